@@ -1,0 +1,63 @@
+"""Steer frozen diffusion language models with learned anchors."""
+
+import os
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from anchordlm.canvas import Anchor, Hole, Rollout
+from anchordlm.errors import AnchorError, InputError
+from anchordlm.task import Constraint, Splits, Task
+
+if TYPE_CHECKING:
+    from anchordlm.backbones.backbone import Backbone
+    from anchordlm.backbones.loading import load_backbone
+    from anchordlm.denoising.decoding import Decoding
+    from anchordlm.denoising.sampler import denoise
+    from anchordlm.jobs import train, train_backbone
+    from anchordlm.plugins import load_env
+    from anchordlm.policy.policy import Policy, load_policy
+    from anchordlm.recipes.loading import load_recipe
+
+# The hub library reads this when it is imported, and TRL pings the hub unless it is set.
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
+__all__ = [
+    "Anchor",
+    "AnchorError",
+    "Backbone",
+    "Constraint",
+    "Decoding",
+    "Hole",
+    "InputError",
+    "Policy",
+    "Rollout",
+    "Splits",
+    "Task",
+    "denoise",
+    "load_backbone",
+    "load_env",
+    "load_policy",
+    "load_recipe",
+    "train",
+    "train_backbone",
+]
+
+# Imported on first use, so that `import anchordlm` and `--help` don't wait for torch.
+_LAZY = {
+    "Backbone": "backbones.backbone",
+    "Decoding": "denoising.decoding",
+    "Policy": "policy.policy",
+    "denoise": "denoising.sampler",
+    "load_backbone": "backbones.loading",
+    "load_env": "plugins",
+    "load_policy": "policy.policy",
+    "load_recipe": "recipes.loading",
+    "train": "jobs",
+    "train_backbone": "jobs",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'anchordlm' has no attribute {name!r}")
+    return getattr(import_module(f"anchordlm.{_LAZY[name]}"), name)

@@ -1,0 +1,3 @@
+from anchordlm.cli import main
+
+main()

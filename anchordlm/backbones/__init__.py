@@ -1,0 +1,1 @@
+"""Checkpoint -> Backbone. All that differs between models ends here."""

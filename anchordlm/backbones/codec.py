@@ -1,0 +1,83 @@
+"""Text to canvases and back, for one backbone. It needs no weights."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from anchordlm.canvas import Anchor, Canvas, Hole, Prompt
+from anchordlm.errors import AnchorError, InputError
+from anchordlm.task import Task
+
+
+class Codec:
+    """A tokenizer with what the sampler must know of it: the mask, the end token and the context limit."""
+
+    def __init__(self, tokenizer: Any, context: int) -> None:
+        if tokenizer.mask_token_id is None:
+            raise InputError(f"The tokenizer of '{tokenizer.name_or_path}' has no mask token. Use a masked LM.")
+        self.tokenizer = tokenizer
+        self.context = context
+        self.mask_id: int = tokenizer.mask_token_id
+        self.pad_id: int = tokenizer.pad_token_id if tokenizer.pad_token_id is not None else self.mask_id
+        self.end_id: int | None = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
+        added = (index for index, token in tokenizer.added_tokens_decoder.items() if token.special)
+        self.special_ids = frozenset([*tokenizer.all_special_ids, *added])
+        # The tokens that the model expects around any text, such as [CLS] and [SEP].
+        framed = tokenizer.encode(tokenizer.mask_token)
+        middle = framed.index(self.mask_id)
+        self._opening, self._closing = framed[:middle], framed[middle + 1 :]
+
+    def encode(self, text: str) -> list[int]:
+        """Text stays text: the name of a special token is spelled out."""
+        return self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        """The text up to the end token."""
+        ids = list(token_ids)
+        if self.end_id in ids:
+            ids = ids[: ids.index(self.end_id)]
+        return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def prompt(self, task: Task) -> Prompt:
+        """What the backbone is shown. A hole of no stated length is as long as its reference."""
+        if task.hole is None:
+            return task.statement
+        if task.hole.length is None and task.reference:
+            return Hole(task.hole.prefix, task.hole.suffix, len(self.encode(task.reference)))
+        return task.hole
+
+    def canvas(self, prompt: Prompt, length: int) -> Canvas:
+        if isinstance(prompt, Hole):
+            length = length if prompt.length is None else prompt.length
+            if length < 1:
+                raise InputError(f"A hole must be at least 1 token long, not {length}.")
+            before, after = self._opening + self.encode(prompt.prefix), self.encode(prompt.suffix) + self._closing
+        elif self.tokenizer.chat_template:
+            turn = [{"role": "user", "content": prompt}]
+            before, after = self.tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=False), []
+        else:
+            before, after = self._opening + self.encode(prompt), self._closing
+        canvas = Canvas(tuple(before), length, tuple(after), isinstance(prompt, Hole))
+        if canvas.size > self.context:
+            raise InputError(
+                f"The prompt ({canvas.size - length} tokens) and the canvas ({length}) exceed the backbone's "
+                f"context of {self.context} tokens. Shorten the prompt or lower the length."
+            )
+        return canvas
+
+    def pin(self, anchors: Sequence[Anchor], length: int) -> tuple[int | None, ...]:
+        """For each of `length` positions, the token that an anchor puts there, or None."""
+        pinned: list[int | None] = [None] * length
+        for anchor in anchors:
+            ids = self.encode(anchor.text)
+            start, end = anchor.position, anchor.position + len(ids)
+            if not ids:
+                raise AnchorError("malformed", f"{anchor} has no tokens. Give it some text.")
+            if start < 0 or end > length:
+                raise AnchorError(
+                    "out_of_range",
+                    f"{anchor} covers positions {start} to {end - 1}, but the canvas has 0 to {length - 1}.",
+                )
+            if any(token is not None for token in pinned[start:end]):
+                raise AnchorError("overlapping", f"{anchor} overlaps another anchor. Move one of them.")
+            pinned[start:end] = ids
+        return tuple(pinned)

@@ -1,0 +1,110 @@
+"""The command line: parse, call the library, print. Heavy imports wait until the recipe is known to be sound."""
+
+import logging
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import anchordlm
+from anchordlm.errors import InputError
+
+app = typer.Typer(
+    help="Steer frozen diffusion language models with learned anchors.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, or the name of a shipped recipe.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe, such as grpo.steps=100.")
+]
+Out = Annotated[Path, typer.Option(metavar="DIR", help="The run folder. The same command resumes a stopped run.")]
+
+
+@app.command()
+def quickstart(out: Out, overrides: Overrides = None) -> None:
+    """Run the whole loop on generated tasks, with no download."""
+    train("quickstart", out, overrides)
+
+
+@app.command()
+def train(recipe: RecipeName, out: Out, overrides: Overrides = None) -> None:
+    """Train an anchor policy, then evaluate it."""
+    from anchordlm.cli import display
+
+    settings = anchordlm.load_recipe(recipe, overrides or [])
+    _quieten()
+    display.show_results(anchordlm.train(settings, out), out)
+
+
+@app.command()
+def train_backbone(recipe: RecipeName, out: Out, overrides: Overrides = None) -> None:
+    """Train a backbone, and print the folder that holds it."""
+    settings = anchordlm.load_recipe(recipe, overrides or [])
+    _quieten()
+    print(anchordlm.train_backbone(settings, out))
+
+
+@app.command()
+def check(recipe: RecipeName, overrides: Overrides = None) -> None:
+    """Validate a recipe, its data and its rewards. Loads no weights."""
+    settings = anchordlm.load_recipe(recipe, overrides or [])
+    from anchordlm import jobs
+    from anchordlm.cli import display
+
+    splits, grades = jobs.check(settings)
+    display.show_check(splits, grades)
+    raise typer.Exit(0 if all(grade.success for grade in grades.values()) else 1)
+
+
+@app.command()
+def generate(
+    prompt: Annotated[str, typer.Argument(help="A prompt, or text with <hole> where it is to be filled.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Decoding settings, such as steps=8.")
+    ] = None,
+    backbone: Annotated[str | None, typer.Option(help="A hub id or folder. By default the policy's own.")] = None,
+    policy: Annotated[Path | None, typer.Option(help="A trained policy's folder.")] = None,
+    anchor: Annotated[
+        list[str] | None, typer.Option(metavar="POSITION:TEXT", help="An anchor, such as '12:while'. May be repeated.")
+    ] = None,
+    seed: Annotated[int, typer.Option(help="The seed of the denoising noise.")] = 0,
+) -> None:
+    """Denoise one prompt, and show the canvas filling in."""
+    from anchordlm.cli.generating import generate_one
+
+    _quieten()
+    generate_one(prompt, overrides or [], backbone, policy, anchor or [], seed)
+
+
+def main() -> None:
+    # Training uses one GPU. Shown several, transformers would copy the model to each, which TRL refuses.
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    log = logging.getLogger("anchordlm")
+    log.addHandler(_AboveBars())
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    try:
+        app(prog_name="anchordlm")
+    except InputError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)
+
+
+class _AboveBars(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        tqdm.write(self.format(record), file=sys.stderr)
+
+
+def _quieten() -> None:
+    """transformers draws a bar at each save and load, which would break up ours."""
+    from transformers.utils import logging as transformers_logging
+
+    transformers_logging.disable_progress_bar()

@@ -1,0 +1,81 @@
+"""What the commands print. Text from users and models is always shown as text, never read as markup."""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from anchordlm.grading import Grade
+from anchordlm.storage import read_lines
+from anchordlm.task import Splits
+
+_SAMPLES = 3
+_LISTED = 20
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def plain(text: str, style: str = "") -> Text:
+    """With control characters replaced, so that a model can't send escape codes to the terminal."""
+    return Text(_CONTROL.sub("\N{REPLACEMENT CHARACTER}", text.replace("\r\n", "\n")), style=style)
+
+
+def show_results(results: dict[str, Any], folder: Path) -> None:
+    console = Console(highlight=False)
+    _show_samples(console, read_lines(folder / "rollouts.jsonl"))
+    table = Table("arm", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for heading in ("tests", "success", "95% interval", "p vs none", "anchored", "passes"):
+        table.add_column(heading, justify="right")
+    for row in results["rows"]:
+        table.add_row(
+            row["arm"],
+            f"{row['pass_rate']:.1%}",
+            f"{row['success_rate']:.1%}",
+            "{:.1f}-{:.1f}".format(*(100 * bound for bound in row["success_interval"])),
+            "" if row["arm"] == "none" else f"{row['p_value']:.2g}",
+            f"{row['anchored_rate']:.0%}",
+            f"{row['forward_passes']:.1f}",
+            style="bold" if row["arm"] == "policy" else None,
+        )
+    console.print(f"{results['rows'][0]['tasks']} held-out {results['split']} tasks, seed {results['seed']}:")
+    console.print(table)
+    console.print("success: the tests pass and every constraint holds. passes: forward passes.")
+    console.print(plain(f"The policy, results.json and rollouts.jsonl are in {folder}."), soft_wrap=True)
+
+
+def _show_samples(console: Console, records: list[dict[str, Any]]) -> None:
+    """The first few tasks, not the best ones."""
+    by_arm = defaultdict(list)
+    for record in records:
+        by_arm[record["arm"]].append(record)
+    for before, after in zip(by_arm["none"][:_SAMPLES], by_arm["policy"], strict=False):
+        prompt = before["prompt"]
+        console.print(plain(before["task_id"], "bold"))
+        console.print(
+            plain(prompt if isinstance(prompt, str) else f"{prompt['prefix']}<hole>{prompt['suffix']}".rstrip())
+        )
+        table = Table(box=box.SQUARE, expand=True)
+        for heading, record in (("no anchor", before), (f"policy: {after['proposal'].strip()}", after)):
+            verdict = "constraint broken" if record["passed"] and not record["success"] else record["status"]
+            outcome = plain(verdict.replace("_", " "), "green" if record["success"] else "red")
+            table.add_column(plain(heading + "\n") + outcome, ratio=1, overflow="fold")
+        table.add_row(plain(before["text"]), plain(after["text"]))
+        console.print(table)
+        console.print()
+
+
+def show_check(splits: Splits, grades: dict[str, Grade]) -> None:
+    console = Console(highlight=False, soft_wrap=True)
+    failures = [(task_id, grade) for task_id, grade in grades.items() if not grade.success]
+    console.print(f"The recipe is valid, with {len(splits.all)} tasks.")
+    console.print(
+        f"{len(grades) - len(failures)} of {len(grades)} references pass their tests and meet their constraints."
+    )
+    for task_id, grade in failures[:_LISTED]:
+        console.print(plain(f"  {task_id}: {'constraint broken' if grade.passed else grade.status}"))
+    if len(failures) > _LISTED:
+        console.print(f"  and {len(failures) - _LISTED} more")

@@ -1,0 +1,1 @@
+"""The one sampler: settings, schedules, orders, noise and anchor placement."""

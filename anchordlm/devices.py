@@ -1,0 +1,28 @@
+"""Choose the device and dtype."""
+
+import torch
+
+from anchordlm.errors import InputError, suggest
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def pick_device(device: str | torch.device | None = None) -> torch.device:
+    if device is None or device == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    chosen = torch.device(device)
+    if chosen.type == "cuda" and not torch.cuda.is_available():
+        raise InputError("The device is cuda, but torch sees no GPU. Use cpu, or install a CUDA build of torch.")
+    return chosen
+
+
+def pick_dtype(device: torch.device, dtype: str | torch.dtype | None = None) -> torch.dtype:
+    """bfloat16 on a GPU that has it. Otherwise float32, since many CPUs only emulate bfloat16, very slowly."""
+    if isinstance(dtype, torch.dtype):
+        return dtype
+    if dtype is None or dtype == "auto":
+        native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if native else torch.float32
+    if dtype not in DTYPES:
+        raise InputError(f"Unknown dtype '{dtype}'. {suggest(dtype, DTYPES)}")
+    return DTYPES[dtype]

@@ -1,0 +1,59 @@
+"""Evaluate every arm, and write results.json and rollouts.jsonl."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from anchordlm.evaluation.arms import Arms, Record
+from anchordlm.evaluation.statistics import mcnemar, wilson
+from anchordlm.progress import log
+from anchordlm.storage import write_lines, write_versioned
+
+
+def evaluate(arms: Arms, folder: Path) -> None:
+    """`none` always runs, since the other arms are tested against it."""
+    names = list(dict.fromkeys(["none", *arms.recipe.evaluation.arms]))
+    if "oracle" in names and not all(task.reference for task in arms.tasks):
+        log.warning("The oracle arm is left out, because not every held-out task has a reference.")
+        names.remove("oracle")
+    records = {arm: arms.records(arm) for arm in names}
+    write_lines(folder / "rollouts.jsonl", (record for arm in names for record in records[arm]))
+    backbone = arms.road.backbone
+    results = {
+        "seed": arms.recipe.seed,
+        "split": arms.recipe.evaluation.split,
+        "backbone_revision": backbone.revision,
+        "device": str(backbone.device),
+        "dtype": str(backbone.dtype).removeprefix("torch."),
+        "decoding": arms.road.decoding.model_dump(),
+        "rows": [summarise(records[arm], records["none"]) for arm in names],
+    }
+    write_versioned(folder / "results.json", "results", results)
+
+
+def summarise(records: Sequence[Record], baseline: Sequence[Record]) -> dict[str, Any]:
+    """One row of the table. docs/metrics.md explains each field."""
+
+    def mean(key: str) -> float:
+        return fmean(record[key] for record in records)
+
+    successes = [record["success"] for record in records]
+    rewards = [record["reward"] for record in records if record["reward"] is not None]
+    return {
+        "backbone": records[0]["backbone"],
+        "arm": records[0]["arm"],
+        "tasks": len(records),
+        "pass_rate": mean("passed"),
+        "success_rate": mean("success"),
+        "success_interval": wilson(successes),
+        "p_value": mcnemar(successes, [record["success"] for record in baseline]),
+        "constraint_rate": mean("constraints_met"),
+        "syntax_rate": mean("valid_syntax"),
+        "anchored_rate": fmean(bool(record["anchors"]) for record in records),
+        "invalid_rate": fmean(bool(record["invalid"]) for record in records),
+        "mean_reward": fmean(rewards) if rewards else None,
+        "forward_passes": mean("forward_passes"),
+        "statuses": dict(Counter(record["status"] for record in records)),
+    }

@@ -1,0 +1,1 @@
+"""Objectives that update a backbone."""

@@ -1,0 +1,40 @@
+"""Read a model's small files, from the hub or a folder, without its weights."""
+
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
+from transformers.utils import cached_file
+
+from anchordlm.errors import InputError
+from anchordlm.storage import CARD, read_versioned
+
+
+def read_model_files(name: str, revision: str | None = None) -> tuple[PreTrainedConfig, Any]:
+    """The config and the tokenizer."""
+    if Path(name).is_dir() and not Path(name, "config.json").exists():
+        raise InputError(f"The folder {name} has no config.json. Name the folder that holds the model itself.")
+    try:
+        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+        return config, AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise InputError(f"Can't load the model '{name}'. Give a hub id or a model's folder. Cause: {cause}") from None
+
+
+def read_card(name: str, kind: str) -> dict[str, Any]:
+    """What anchordlm recorded in a folder that it saved; empty for any other model."""
+    path = Path(name, CARD)
+    return read_versioned(path, kind) if path.exists() else {}
+
+
+def hub_revision(name: str) -> str | None:
+    """The commit that a hub id stands for, which names its folder in the hub's cache."""
+    if Path(name).is_dir():
+        return None
+    return Path(str(cached_file(name, "config.json"))).parent.name
+
+
+def context_limit(config: PreTrainedConfig, tokenizer: Any) -> int:
+    """The most tokens that one row may hold."""
+    return min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", tokenizer.model_max_length))

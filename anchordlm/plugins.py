@@ -1,0 +1,94 @@
+"""Find rewards and environments by entry point, `module:object` or `file.py:object`."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from importlib import import_module
+from importlib.metadata import entry_points
+from importlib.util import find_spec, module_from_spec, spec_from_file_location
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from pydantic import ConfigDict, Field, create_model
+
+from anchordlm.errors import InputError, suggest
+from anchordlm.seeds import derive_seed
+from anchordlm.task import Splits
+from anchordlm.validation import Settings, validate
+
+
+class _Limits(Settings):
+    """Options that every environment takes. They replace the tasks' own limits."""
+
+    cpu_seconds: float | None = Field(default=None, gt=0, le=3600)
+    memory_mb: int | None = Field(default=None, ge=64)
+
+
+def find(kind: str, name: str) -> Callable[..., Any]:
+    """The function that `name` stands for. `kind` is reward or env."""
+    source, _, attribute = name.rpartition(":")
+    if not source:
+        installed = entry_points(group=f"anchordlm.{kind}s")
+        if name not in installed.names:
+            raise InputError(
+                f"Unknown {kind} '{name}'. {suggest(name, installed.names)} For your own, write file.py:function."
+            )
+        return installed[name].load()
+    module = _import_file(Path(source)) if source.endswith(".py") else _import_module(source)
+    if not callable(function := getattr(module, attribute, None)):
+        known = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+        raise InputError(f"{source} has no function '{attribute}'. {suggest(attribute, known) if known else ''}")
+    return function
+
+
+def load_env(name: str, **options: Any) -> Splits:
+    """Build an environment's tasks, after checking the options against its signature."""
+    build = find("env", name)
+    fields: dict[str, Any] = {}
+    takes_any = False
+    for key, parameter in inspect.signature(build, eval_str=True).parameters.items():
+        if parameter.kind is parameter.VAR_KEYWORD:
+            takes_any = True
+        else:
+            annotation = Any if parameter.annotation is parameter.empty else parameter.annotation
+            fields[key] = (annotation, ... if parameter.default is parameter.empty else parameter.default)
+
+    class Base(_Limits):
+        model_config = ConfigDict(extra="allow" if takes_any else "forbid", arbitrary_types_allowed=True)
+
+    checked = dict(validate(create_model("Options", __base__=Base, **fields), options, "env."))
+    limits = {key: value for key in _Limits.model_fields if key not in fields and (value := checked.pop(key))}
+    splits = build(**checked)
+    if not isinstance(splits, Splits):
+        raise InputError(f"The env '{name}' returned a {type(splits).__name__}. Return an anchordlm.Splits.")
+    return (
+        Splits(*([replace(task, **limits) for task in tasks] for tasks in vars(splits).values())) if limits else splits
+    )
+
+
+def _import_module(name: str) -> ModuleType:
+    if not name.partition(".")[0].isidentifier() or find_spec(name.partition(".")[0]) is None:
+        raise InputError(f"No module '{name}' is installed. For a file of your own, write {name}.py:function.")
+    try:
+        return import_module(name)
+    except ImportError as error:
+        raise InputError(f"Importing {name} failed: {error}") from error
+
+
+def _import_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise InputError(f"There is no file {path}. A relative path starts at the recipe's folder or the current one.")
+    name = f"anchordlm_plugin_{derive_seed(path.resolve(), path.read_bytes())}"
+    if name not in sys.modules:
+        spec = spec_from_file_location(name, path)
+        assert spec and spec.loader
+        sys.path.append(str(path.resolve().parent))  # so that it can import the files beside it
+        sys.modules[name] = module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except Exception as error:
+            del sys.modules[name]
+            raise InputError(f"Importing {path} failed: {type(error).__name__}: {error}") from error
+    return sys.modules[name]

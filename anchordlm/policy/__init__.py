@@ -1,0 +1,1 @@
+"""The anchor policy: its text format, warm start and GRPO."""

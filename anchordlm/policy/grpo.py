@@ -1,0 +1,126 @@
+"""GRPO through TRL's stock trainer. To TRL, the frozen backbone is just part of one reward."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from statistics import fmean
+from time import perf_counter
+from typing import Any
+
+from datasets import Dataset
+from transformers import TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+from anchordlm.grading import Grade
+from anchordlm.policy.format import REASONS, Proposal, canvas_length, read_proposal, token_budget, write_prompt
+from anchordlm.policy.policy import Policy
+from anchordlm.recipes.schema import Recipe
+from anchordlm.rollouts import Road
+from anchordlm.seeds import derive_seed
+from anchordlm.stages import StageRun
+from anchordlm.task import Task
+
+
+def train_grpo(recipe: Recipe, road: Road, policy: Policy, tasks: Sequence[Task], folder: Path) -> None:
+    settings = recipe.grpo
+    prompts = [write_prompt(road.backbone.codec.prompt(task), road.decoding.length) for task in tasks]
+    # TRL drops a batch that it can't fill, so a set of fewer tasks than one batch takes is repeated.
+    rows = [row % len(tasks) for row in range(max(len(tasks), settings.batch_size // settings.group_size))]
+    stage, clock = StageRun("grpo", recipe, folder), Clock()
+    config = GRPOConfig(
+        **stage.arguments(),
+        num_generations=settings.group_size,
+        max_completion_length=token_budget(policy.card.limits),
+        temperature=settings.temperature,
+        beta=settings.beta,
+        scale_rewards=settings.scale_rewards,
+        disable_dropout=True,
+        activation_checkpointing=False,
+    )
+    trainer = GRPOTrainer(
+        policy.model,
+        reward_funcs=AnchorReward(recipe, road, tasks, clock),
+        args=config,
+        train_dataset=Dataset.from_dict({"prompt": [prompts[row] for row in rows], "task_index": rows}),
+        processing_class=policy.tokenizer,
+        optimizers=stage.optimizers(policy.model),
+        callbacks=[clock],
+    )
+    stage.run(trainer)
+
+
+class Clock(TrainerCallback):
+    """Splits a step's time into its stages."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = {}
+        self._mark = perf_counter()
+
+    def lap(self, stage: str) -> None:
+        now = perf_counter()
+        self.seconds[stage], self._mark = now - self._mark, now
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._mark = perf_counter()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.lap("update")
+
+
+class AnchorReward:
+    """Read each proposal, denoise around it, and grade the result. It keeps no state that a resume would lose."""
+
+    def __init__(self, recipe: Recipe, road: Road, tasks: Sequence[Task], clock: Clock) -> None:
+        assert recipe.policy is not None
+        self.recipe, self.limits, self.road, self.tasks, self.clock = recipe, recipe.policy.limits, road, tasks, clock
+
+    def __call__(
+        self,
+        completions: list[str],
+        task_index: list[int],
+        trainer_state: Any,
+        log_metric: Callable[[str, float], None],
+        **_: Any,
+    ) -> list[float | None]:
+        self.clock.lap("propose")
+        codec, tasks = self.road.backbone.codec, [self.tasks[index] for index in task_index]
+        proposals = [
+            read_proposal(text, codec, canvas_length(codec.prompt(task), self.road.decoding.length), self.limits)
+            for task, text in zip(tasks, completions, strict=True)
+        ]
+        # A group shares its denoising noise, so that its advantages measure the anchors alone.
+        seeds = [derive_seed(self.recipe.seed, trainer_state.global_step, task.task_id) for task in tasks]
+        rollouts = self.road.denoise(tasks, [proposal.anchors for proposal in proposals], seeds)
+        self.clock.lap("denoise")
+        grades = self.road.grade(tasks, rollouts)
+        self.clock.lap("rewards")
+
+        times = {f"time/{stage}": seconds for stage, seconds in self.clock.seconds.items()}
+        for name, value in {**batch_metrics(task_index, proposals, grades), **times}.items():
+            log_metric(name, value)
+        penalty = self.recipe.grpo.invalid_penalty
+        return [
+            None if grade.reward is None else grade.reward - penalty * bool(proposal.invalid)
+            for proposal, grade in zip(proposals, grades, strict=True)
+        ]
+
+
+def batch_metrics(groups: Sequence[int], proposals: Sequence[Proposal], grades: Sequence[Grade]) -> dict[str, float]:
+    """docs/metrics.md explains each."""
+    choices = defaultdict(set)
+    for group, proposal in zip(groups, proposals, strict=True):
+        choices[group].add(proposal.anchors)
+    metrics = {
+        "pass_rate": fmean(grade.passed for grade in grades),
+        "success_rate": fmean(grade.success for grade in grades),
+        "unscored": fmean(grade.reward is None for grade in grades),
+        "anchors/valid": fmean(not proposal.invalid for proposal in proposals),
+        "anchors/none": fmean(not proposal.invalid and not proposal.anchors for proposal in proposals),
+        "anchors/distinct": fmean(map(len, choices.values())),
+        "anchors/distinct_in_batch": float(len({proposal.anchors for proposal in proposals})),
+        **{f"anchors/{reason}": fmean(proposal.invalid == reason for proposal in proposals) for reason in REASONS},
+    }
+    for name in grades[0].rewards:
+        values = [value for grade in grades if (value := grade.rewards[name]) is not None]
+        metrics[f"reward/{name}"] = fmean(values) if values else float("nan")
+    return metrics

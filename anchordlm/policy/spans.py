@@ -1,0 +1,30 @@
+"""Spans of a right answer, at their true places."""
+
+import random
+
+from anchordlm.backbones.codec import Codec
+from anchordlm.canvas import Anchor
+from anchordlm.recipes.schema import AnchorLimits
+
+_TRIES = 20
+
+
+def draw_spans(answer: str, codec: Codec, length: int, limits: AnchorLimits, rng: random.Random) -> list[Anchor]:
+    """From one to `max_anchors` spans that don't overlap, each `max_tokens` long or as long as the answer allows.
+
+    A span is used only if its text tokenizes back to the same tokens, which rules out half a character.
+    """
+    ids = codec.encode(answer)[:length]
+    wanted = rng.randint(1, limits.max_anchors)
+    size = min(limits.max_tokens, max(1, len(ids) // wanted))
+    spans: list[Anchor] = []
+    for _ in range(_TRIES * wanted if ids else 0):
+        start = rng.randint(0, len(ids) - size)
+        text = codec.decode(ids[start : start + size])
+        if codec.encode(text) == ids[start : start + size] and all(
+            abs(start - span.position) >= size for span in spans
+        ):
+            spans.append(Anchor(text, start))
+            if len(spans) == wanted:
+                break
+    return sorted(spans, key=lambda span: span.position)

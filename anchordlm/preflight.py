@@ -1,0 +1,93 @@
+"""Everything about a recipe that can be checked before any weights load."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from transformers.integrations import get_available_reporting_integrations, get_reporting_integration_callbacks
+
+from anchordlm import scratch
+from anchordlm.backbones.codec import Codec
+from anchordlm.backbones.loading import describe_backbone
+from anchordlm.denoising.decoding import Decoding
+from anchordlm.devices import pick_device
+from anchordlm.errors import InputError
+from anchordlm.finetuning.training import Pair, training_pairs
+from anchordlm.grading import Grader
+from anchordlm.policy.format import write_prompt
+from anchordlm.policy.policy import describe_causal_lm, encode_prompt
+from anchordlm.recipes.schema import SCRATCH, PolicySettings, Recipe
+from anchordlm.task import Splits, Task
+
+
+@dataclass(frozen=True)
+class Prepared:
+    codec: Codec
+    decoding: Decoding  # the recipe's, completed from the backbone's
+    pairs: list[Pair]  # what `finetune` trains on
+
+
+def prepare(recipe: Recipe, splits: Splits, grader: Grader, with_policy: bool) -> Prepared:
+    pick_device(recipe.device)
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise InputError("Training runs in one process. Start it without torchrun or accelerate launch.")
+    _check_trackers(recipe.logging.report_to)
+    _check_splits(recipe, splits, with_policy)
+    if recipe.backbone.model == SCRATCH:
+        texts = (text for task in splits.train for text in (task.statement, _around(task), *task.solutions))
+        tokenizer = scratch.train_tokenizer(texts, recipe.backbone.size)
+        codec, recommended = Codec(tokenizer, tokenizer.model_max_length), Decoding()
+    else:
+        codec, recommended = describe_backbone(recipe.backbone.model)
+    decoding = recipe.decoding.over(recommended)
+    for task in splits.all:
+        with _naming(task):
+            codec.canvas(codec.prompt(task), decoding.length)
+    if with_policy and recipe.policy:
+        _check_policy(recipe.policy, splits, codec, decoding)
+        task = splits.train[0]
+        grader.grade([task], [[]], [task.reference or ""])  # a broken reward shows now, not after the warm start
+    return Prepared(codec, decoding, training_pairs(splits.train, codec, decoding.length) if recipe.finetune else [])
+
+
+def _around(task: Task) -> str:
+    return task.hole.prefix + task.hole.suffix if task.hole else ""
+
+
+@contextmanager
+def _naming(task: Task) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"Task {task.task_id}: {error}") from None
+
+
+def _check_splits(recipe: Recipe, splits: Splits, with_policy: bool) -> None:
+    needed = {"train": "to train on"}
+    if with_policy:
+        if "fixed" in recipe.evaluation.arms:
+            needed["validation"] = "for the fixed arm to choose on"
+        needed[recipe.evaluation.split] = "to evaluate on"
+        if untested := [task for task in splits.all if not task.tests]:
+            raise InputError(f"Task {untested[0].task_id} has no tests, so any answer would pass. Give it some.")
+    for split, purpose in needed.items():
+        if not getattr(splits, split):
+            raise InputError(f"The env has no {split} tasks {purpose}. Add some, or loosen its options.")
+
+
+def _check_policy(policy: PolicySettings, splits: Splits, codec: Codec, decoding: Decoding) -> None:
+    if policy.model != SCRATCH:
+        tokenizer, context = describe_causal_lm(policy.model)
+        for task in splits.all:
+            with _naming(task):
+                encode_prompt(tokenizer, write_prompt(codec.prompt(task), decoding.length), context, policy.limits)
+
+
+def _check_trackers(names: list[str]) -> None:
+    try:
+        get_reporting_integration_callbacks(names)
+    except ValueError as error:
+        raise InputError(f"logging.report_to: {error}") from None
+    if missing := set(names) - set(get_available_reporting_integrations()):
+        raise InputError(f"logging.report_to names {min(missing)}, which isn't installed. Install it with pip.")

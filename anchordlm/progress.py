@@ -1,0 +1,23 @@
+"""Progress bars and log lines, on standard error."""
+
+import logging
+import sys
+
+from tqdm import tqdm
+
+log = logging.getLogger("anchordlm")
+
+
+def bar(name: str, total: int, done: int = 0) -> tqdm:
+    """A bar with the time left. It redraws seldom when it goes to a file."""
+    return tqdm(
+        desc=name,
+        total=total,
+        initial=done,
+        file=sys.stderr,
+        dynamic_ncols=True,
+        smoothing=0.05,
+        mininterval=0.2 if sys.stderr.isatty() else 30,
+        maxinterval=60,
+        bar_format="{desc:<16}{percentage:3.0f}%|{bar}| {n}/{total} [{elapsed} spent, {remaining} left]",
+    )

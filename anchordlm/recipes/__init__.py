@@ -1,0 +1,1 @@
+"""Recipes: their schema, and how files and overrides are read."""

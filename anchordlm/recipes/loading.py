@@ -1,0 +1,127 @@
+"""Read a recipe from YAML, with KEY=VALUE overrides."""
+
+import re
+from collections.abc import Iterable, Iterator
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from anchordlm.errors import InputError, suggest
+from anchordlm.recipes.schema import SCRATCH, Recipe
+from anchordlm.validation import validate
+
+MAX_BYTES = 100_000
+MAX_DEPTH = 20
+
+
+def shipped_recipes() -> dict[str, Path]:
+    return {
+        Path(item.name).stem: Path(str(item))
+        for item in files("anchordlm.configs").iterdir()
+        if item.name.endswith(".yaml")
+    }
+
+
+def load_recipe(recipe: str | Path, overrides: Iterable[str] = ()) -> Recipe:
+    """`recipe` is a path or the name of a shipped recipe. An override looks like `grpo.steps=100`."""
+    path = Path(recipe)
+    if not path.is_file():
+        shipped = shipped_recipes()
+        if str(recipe) not in shipped:
+            raise InputError(f"'{recipe}' is neither a file nor a shipped recipe. {suggest(str(recipe), shipped)}")
+        path = shipped[str(recipe)]
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(f"{path} is over {MAX_BYTES:,} bytes, too large for a recipe. Name a task file in env.data.")
+    settings = _parse(path.read_bytes(), str(path))
+    if not isinstance(settings, dict):
+        raise InputError(f"{path} must hold keys and values, such as 'seed: 0'.")
+    _locate(settings, path.parent)
+    _locate(apply_overrides(settings, overrides), Path.cwd())
+    return validate(Recipe, settings)
+
+
+def apply_overrides(settings: dict[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
+    """Change `settings` in place, and return it. Each value is read as YAML."""
+    for override in overrides:
+        _apply(settings, override)
+    return settings
+
+
+def dump_recipe(recipe: Recipe) -> dict[str, Any]:
+    """Every setting, in a form that loads to the same recipe. Decoding keys left to the backbone stay left out."""
+    return {**recipe.model_dump(), "decoding": recipe.decoding.model_dump(exclude_unset=True)}
+
+
+class _Loader(yaml.SafeLoader):
+    """Safe YAML that refuses a repeated key, and reads 1e-5 as a number."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"the key '{key.value}' is given twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
+)
+
+
+def _parse(text: str | bytes, where: str) -> Any:
+    try:
+        depth = 0
+        for event in yaml.parse(text, _Loader):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_DEPTH:
+                raise InputError(f"{where} is nested more than {MAX_DEPTH} deep.")
+            if isinstance(event, yaml.AliasEvent):
+                raise InputError(f"{where} uses the YAML alias *{event.anchor}. Write the value out.")
+        return yaml.load(text, _Loader)
+    except yaml.YAMLError as error:
+        raise InputError(f"{where} isn't valid YAML: {error}") from None
+
+
+def _apply(settings: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise InputError(f"The override '{override}' must look like KEY=VALUE, as in grpo.steps=100.")
+    *parents, last = key.strip().split(".")
+    section: Any = settings
+    for name in parents:
+        slot = _slot(section, name, key)
+        if isinstance(section, dict) and section.get(slot) is None:
+            section[slot] = {}
+        section = section[slot]
+    section[_slot(section, last, key)] = _parse(text, f"The override '{override}'")
+
+
+def _slot(section: Any, name: str, key: str) -> str | int:
+    if isinstance(section, dict):
+        return name
+    if not isinstance(section, list):
+        raise InputError(f"Can't set {key}: '{name}' would lie inside the plain value {section!r}.")
+    if not name.isdecimal() or int(name) >= len(section):
+        raise InputError(f"Can't set {key}: the list has {len(section)} items, numbered from 0, and no '{name}'.")
+    return int(name)
+
+
+def _locate(settings: dict[str, Any], folder: Path) -> None:
+    """Make absolute each path that names something in `folder`."""
+    for section, key, is_plugin in _path_keys(settings):
+        value = section.get(key) if isinstance(section, dict) else None
+        if isinstance(value, str) and value != SCRATCH:
+            name, colon, attribute = value.rpartition(":") if is_plugin else (value, "", "")
+            path = folder / Path(name).expanduser()
+            if name and path.exists() and (not is_plugin or name.endswith(".py")):
+                section[key] = f"{path.resolve()}{colon}{attribute}"
+
+
+def _path_keys(settings: dict[str, Any]) -> Iterator[tuple[Any, str, bool]]:
+    env, rewards = settings.get("env"), settings.get("rewards")
+    yield from [(env, "data", False), (env, "name", True), (env, "source", True)]
+    yield from [(settings.get(section), "model", False) for section in ("backbone", "policy")]
+    yield from [(reward, "name", True) for reward in (rewards if isinstance(rewards, list) else [])]

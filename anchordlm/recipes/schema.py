@@ -1,0 +1,148 @@
+"""Every key of a recipe. docs/recipes.md explains them."""
+
+from typing import Literal, Self, get_args
+
+from pydantic import ConfigDict, Field, model_validator
+
+from anchordlm.denoising.decoding import Decoding
+from anchordlm.validation import Settings
+
+SCRATCH = "scratch"  # in place of a model's name: random weights, and a tokenizer trained on the tasks
+Arm = Literal["none", "none_full", "warm_start", "fixed", "random_position", "policy", "oracle"]
+
+
+class Size(Settings):
+    layers: int = Field(default=2, gt=0)
+    width: int = Field(default=64, gt=0)
+    heads: int = Field(default=4, gt=0)
+    vocabulary: int = Field(default=1024, ge=260)
+
+    @model_validator(mode="after")
+    def _heads_fit(self) -> Self:
+        if self.width % (2 * self.heads):
+            raise ValueError(f"width ({self.width}) must be a multiple of twice the heads ({self.heads}).")
+        return self
+
+
+class EnvSettings(Settings):
+    """Keys besides `name` are the environment's own options, and are checked against its signature."""
+
+    model_config = ConfigDict(extra="allow")
+    name: str
+
+
+class BackboneSettings(Settings):
+    model: str
+    size: Size = Size()
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    batch_size: int = Field(default=32, gt=0)
+
+
+class Lora(Settings):
+    rank: int = Field(default=16, gt=0)
+    alpha: int = Field(default=32, gt=0)
+
+
+class AnchorLimits(Settings):
+    max_anchors: int = Field(default=1, gt=0)
+    max_tokens: int = Field(default=6, gt=0)
+
+
+class PolicySettings(AnchorLimits):
+    model: str
+    size: Size = Size()
+    lora: Lora | None = None
+
+    @property
+    def limits(self) -> AnchorLimits:
+        return AnchorLimits(max_anchors=self.max_anchors, max_tokens=self.max_tokens)
+
+    @model_validator(mode="after")
+    def _lora_needs_weights(self) -> Self:
+        if self.lora and self.model == SCRATCH:
+            raise ValueError("LoRA adapts a pretrained model. Name one in policy.model, or set policy.lora=null.")
+        return self
+
+
+class Stage(Settings):
+    """What every training stage takes."""
+
+    steps: int = Field(default=200, ge=0)
+    batch_size: int = Field(default=16, gt=0)
+    accumulation: int = Field(default=1, gt=0)
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    learning_rate: float = Field(default=1e-4, gt=0)
+    warmup_share: float = Field(default=0.05, ge=0, lt=1)
+    save_every: int = Field(default=50, gt=0)
+
+    @model_validator(mode="after")
+    def _parts_fit(self) -> Self:
+        if self.batch_size % self.accumulation:
+            raise ValueError(
+                f"batch_size ({self.batch_size}) must be a multiple of accumulation ({self.accumulation})."
+            )
+        return self
+
+
+class Finetune(Stage):
+    objective: Literal["masked_diffusion"] = "masked_diffusion"
+    steps: int = Field(default=1000, gt=0)
+
+
+class WarmStart(Stage):
+    no_anchor_share: float = Field(default=0.05, ge=0, le=1)
+
+
+class Grpo(Stage):
+    batch_size: int = Field(default=32, gt=0)
+    learning_rate: float = Field(default=2e-5, gt=0)
+    group_size: int = Field(default=8, ge=2)
+    temperature: float = Field(default=1.0, gt=0)
+    beta: float = Field(default=0.0, ge=0)
+    scale_rewards: Literal["group", "batch", "none"] = "group"
+    invalid_penalty: float = Field(default=0.5, ge=0)
+
+    @model_validator(mode="after")
+    def _groups_fit(self) -> Self:
+        if self.batch_size % self.group_size:
+            raise ValueError(f"batch_size ({self.batch_size}) must be a multiple of group_size ({self.group_size}).")
+        return self
+
+
+class RewardSettings(Settings):
+    name: str
+    weight: float = 1.0
+
+
+class Evaluation(Settings):
+    arms: list[Arm] = Field(default=list(get_args(Arm)))
+    split: Literal["test", "validation"] = "test"
+    tasks: int | None = Field(default=None, gt=0)
+    fixed_candidates: int = Field(default=16, gt=0)
+    fixed_tasks: int = Field(default=100, gt=0)
+
+
+class Logging(Settings):
+    every: int = Field(default=10, gt=0)
+    report_to: list[str] = Field(default_factory=list)
+
+
+class Recipe(Settings):
+    seed: int = Field(default=0, ge=0, lt=2**32)
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    env: EnvSettings
+    backbone: BackboneSettings
+    finetune: Finetune | None = None
+    decoding: Decoding = Decoding()
+    policy: PolicySettings | None = None
+    warm_start: WarmStart = WarmStart()
+    grpo: Grpo = Grpo()
+    rewards: list[RewardSettings] = Field(default=[RewardSettings(name="success")], min_length=1)
+    evaluation: Evaluation = Evaluation()
+    logging: Logging = Logging()
+
+    @model_validator(mode="after")
+    def _scratch_needs_training(self) -> Self:
+        if self.backbone.model == SCRATCH and self.finetune is None:
+            raise ValueError("backbone.model is scratch, so the recipe needs a finetune section to train it.")
+        return self

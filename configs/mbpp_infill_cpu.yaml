@@ -1,0 +1,37 @@
+# Real weights and real tasks, sized for 2 CPU cores: frozen ModernBERT-base fills one line of an MBPP solution,
+# steered by SmolLM2 with LoRA. MBPP comes from the hub; for a copy on disk, add env.data=path/to/mbpp.jsonl.
+seed: 0
+env:
+  name: infill
+  source: mbpp
+  max_program_chars: 250
+backbone:
+  model: answerdotai/ModernBERT-base
+decoding:
+  steps: 4
+  snap: 2
+policy:
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
+  lora: {rank: 16, alpha: 32}
+  max_tokens: 3
+warm_start:
+  steps: 150
+  batch_size: 4
+  learning_rate: 1e-3
+  save_every: 25
+grpo:
+  steps: 24
+  batch_size: 16
+  group_size: 8
+  accumulation: 2
+  learning_rate: 1e-4
+  save_every: 4
+rewards:
+  - {name: tests, weight: 1.0}
+  - {name: syntax, weight: 0.1}
+evaluation:
+  tasks: 150
+  fixed_candidates: 6
+  fixed_tasks: 30
+logging:
+  every: 4

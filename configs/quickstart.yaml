@@ -1,0 +1,36 @@
+# The whole loop on generated tasks, with no download: train a tiny backbone, freeze it, train a policy over it.
+seed: 0
+env:
+  name: generated
+backbone:
+  model: scratch
+  size: {layers: 3, width: 96, heads: 4}
+  batch_size: 64
+finetune:
+  steps: 2000
+  batch_size: 32
+  optimizer: muon
+  learning_rate: 5e-3
+  save_every: 200
+decoding:
+  length: 44
+  steps: 4
+policy:
+  model: scratch
+  size: {layers: 2, width: 64, heads: 4}
+  max_tokens: 8
+warm_start:
+  steps: 600
+  batch_size: 32
+  learning_rate: 5e-3
+  save_every: 200
+grpo:
+  steps: 250
+  batch_size: 64
+  group_size: 8
+  learning_rate: 1e-3
+rewards:
+  - {name: success, weight: 1.0}
+  - {name: syntax, weight: 0.1}
+logging:
+  every: 50

@@ -1,0 +1,1 @@
+"""Built-in environments. Each is a function from options to `Splits`."""

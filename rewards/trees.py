@@ -1,0 +1,72 @@
+"""Check constraints on the tree-sitter tree, where a word in a comment or a string isn't code."""
+
+from functools import lru_cache
+
+import tree_sitter_python
+from anchordlm.rewards.programs import is_valid
+from tree_sitter import Language, Node, Parser
+
+from anchordlm import Constraint
+
+_PYTHON = Language(tree_sitter_python.language())
+_CONSTRUCTS = {
+    "class_definition": ["class"],
+    "conditional_expression": ["if"],
+    "for_in_clause": ["comprehension"],
+    "for_statement": ["for", "loop"],
+    "future_import_statement": ["import"],
+    "if_clause": ["if"],
+    "if_statement": ["if"],
+    "import_from_statement": ["import"],
+    "import_statement": ["import"],
+    "lambda": ["lambda"],
+    "try_statement": ["try"],
+    "while_statement": ["while", "loop"],
+    "with_statement": ["with"],
+    "yield": ["yield"],
+}
+
+
+def holds(constraint: Constraint, source: str) -> bool:
+    """Whether a program meets the constraint. Text that isn't valid Python meets none, not even by avoiding."""
+    return is_valid(source) and ((constraint.kind, constraint.value) in features(source)) == (constraint.rule == "use")
+
+
+@lru_cache(maxsize=4096)
+def features(source: str) -> frozenset[tuple[str, str]]:
+    """Each (kind, value) that the program uses."""
+    found: set[tuple[str, str]] = set()
+    stack: list[tuple[Node, tuple[str, ...]]] = [(Parser(_PYTHON).parse(source.encode()).root_node, ())]
+    while stack:
+        node, enclosing = stack.pop()
+        found.update(("construct", construct) for construct in _CONSTRUCTS.get(node.type, []))
+        if node.type == "identifier":
+            found.add(("name", _text(node)))
+        elif node.type == "function_definition":
+            enclosing = (*enclosing, _text(node.child_by_field_name("name")))
+        elif node.type == "call":
+            names = _callee(node)
+            found.update(("call", name) for name in names)
+            if names and names[-1].removeprefix("self.").removeprefix("cls.") in enclosing:
+                found.add(("construct", "recursion"))
+        stack += [(child, enclosing) for child in node.named_children]
+    return frozenset(found)
+
+
+def _callee(call: Node) -> list[str]:
+    """The names that a call goes by: `os.path.join()` is join, path.join and os.path.join."""
+    node, parts = call.child_by_field_name("function"), []
+    while node is not None:
+        if node.type == "attribute":
+            parts.append(_text(node.child_by_field_name("attribute")))
+            node = node.child_by_field_name("object")
+        elif node.type in ("parenthesized_expression", "list_splat"):  # the grammar reads [*f(x)] as a call of *f
+            node = next(child for child in node.named_children if child.type != "comment")
+        else:
+            parts.append(_text(node) if node.type == "identifier" else "()")
+            break
+    return [".".join(reversed(parts[:count])) for count in range(1, len(parts) + 1)]
+
+
+def _text(node: Node | None) -> str:
+    return node.text.decode() if node is not None and node.text else ""
