@@ -1,6 +1,6 @@
 """Errors that a user can mend, and their wording."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 
 
@@ -21,4 +21,11 @@ def suggest(word: str, known: Iterable[str]) -> str:
     choices = sorted(known)
     if close := get_close_matches(word.lower(), choices, n=1):
         return f"Did you mean '{close[0]}'?"
-    return f"Choose from: {', '.join(choices)}." if choices else "It takes none."
+    return f"Choose from: {', '.join(choices)}."
+
+
+def refuse_near_misses(keys: Iterable[str], known: Collection[str], prefix: str = "") -> None:
+    """Where extra keys are allowed, raise for one that looks like a mistyped known key."""
+    for key in keys:
+        if key not in known and (close := get_close_matches(key.lower(), known, n=1, cutoff=0.8)):
+            raise InputError(f"Unknown key '{prefix}{key}'. Did you mean '{close[0]}'?")

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Real
 
@@ -38,7 +38,8 @@ class Grader:
     """The recipe's rewards. Tests and constraints are always checked, whatever the rewards are."""
 
     def __init__(self, rewards: Sequence[RewardSettings]) -> None:
-        self.functions, self.weights = {}, {}
+        self.functions: dict[str, Callable[..., object]] = {}
+        self.weights: dict[str, float] = {}
         for reward in rewards:
             function, name = find("reward", reward.name), reward.name.rpartition(":")[2]
             if name in self.functions:

@@ -25,8 +25,9 @@ class Muon(torch.optim.AdamW):
         group = self.param_groups[0]
         for weight in group["params"]:
             if weight.grad is not None:
-                momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight))
-                momentum.lerp_(weight.grad, 1 - _MOMENTUM)
+                if not (state := self.state[weight]):
+                    state.update(momentum=torch.zeros_like(weight), step=torch.tensor(0.0))  # AdamW loads a step
+                momentum = state["momentum"].lerp_(weight.grad, 1 - _MOMENTUM)
                 # The scale gives an update the size of AdamW's (Liu et al., 2025), so one rate serves both.
                 scale = 0.2 * max(weight.shape) ** 0.5
                 weight.sub_(orthogonalise(weight.grad.lerp(momentum, _MOMENTUM)), alpha=group["lr"] * scale)

@@ -13,7 +13,7 @@ from typing import Any
 
 from pydantic import ConfigDict, Field, create_model
 
-from anchordlm.errors import InputError, suggest
+from anchordlm.errors import InputError, refuse_near_misses, suggest
 from anchordlm.seeds import derive_seed
 from anchordlm.task import Splits
 from anchordlm.validation import Settings, validate
@@ -58,6 +58,8 @@ def load_env(name: str, **options: Any) -> Splits:
     class Base(_Limits):
         model_config = ConfigDict(extra="allow" if takes_any else "forbid", arbitrary_types_allowed=True)
 
+    if takes_any:
+        refuse_near_misses(options, [*fields, *_Limits.model_fields], "env.")
     checked = dict(validate(create_model("Options", __base__=Base, **fields), options, "env."))
     limits = {key: value for key in _Limits.model_fields if key not in fields and (value := checked.pop(key))}
     splits = build(**checked)

@@ -43,7 +43,7 @@ def prepare(recipe: Recipe, splits: Splits, grader: Grader, with_policy: bool) -
     decoding = recipe.decoding.over(recommended)
     for task in splits.all:
         with _naming(task):
-            codec.canvas(codec.prompt(task), decoding.length)
+            decoding.check_steps(codec.canvas(codec.prompt(task), decoding.length).length)
     if with_policy and recipe.policy:
         _check_policy(recipe.policy, splits, codec, decoding)
         task = splits.train[0]

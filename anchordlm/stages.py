@@ -1,8 +1,10 @@
 """What the training stages share: Trainer arguments, logs, checkpoints and resuming."""
 
 import json
+import logging
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -90,10 +92,26 @@ class StageRun:
             write_lines(
                 metrics, [row for row in read_lines(metrics) if row["stage"] != self.name or row["step"] <= step]
             )
-        with bar(self.name, trainer.args.max_steps, step) as progress:
+        with bar(self.name, trainer.args.max_steps, step) as progress, _tied_weights_excused(trainer.model):
             trainer.remove_callback(PrinterCallback)
             trainer.add_callback(_Recorder(self, metrics, progress))
             trainer.train(resume_from_checkpoint=str(whole[step]) if step else None)
+
+
+@contextmanager
+def _tied_weights_excused(model: Any) -> Iterator[None]:
+    """On resuming, Trainer warns of missing weights that are only stored under their twin's name."""
+    tied = str(list(getattr(model, "all_tied_weights_keys", {})))
+
+    def keep(record: logging.LogRecord) -> bool:
+        return not record.getMessage().endswith(f"missing keys in the checkpoint model loaded: {tied}.")
+
+    logger = logging.getLogger("transformers.trainer")
+    logger.addFilter(keep)
+    try:
+        yield
+    finally:
+        logger.removeFilter(keep)
 
 
 class Examples(torch.utils.data.Dataset):

@@ -7,7 +7,7 @@ backbone:
   size: {layers: 3, width: 96, heads: 4}
   batch_size: 64
 finetune:
-  steps: 2000
+  steps: 1500
   batch_size: 32
   optimizer: muon
   learning_rate: 5e-3
@@ -20,17 +20,19 @@ policy:
   size: {layers: 2, width: 64, heads: 4}
   max_tokens: 8
 warm_start:
-  steps: 600
+  steps: 800
   batch_size: 32
-  learning_rate: 5e-3
+  optimizer: muon
+  learning_rate: 1e-2
   save_every: 200
 grpo:
-  steps: 250
+  steps: 150
   batch_size: 64
   group_size: 8
-  learning_rate: 1e-3
+  learning_rate: 5e-4
+  save_every: 25
 rewards:
   - {name: success, weight: 1.0}
   - {name: syntax, weight: 0.1}
 logging:
-  every: 50
+  every: 25

@@ -1,7 +1,6 @@
 """A user's own Python tasks, from a file."""
 
 from collections import defaultdict
-from difflib import get_close_matches
 from typing import Annotated, Any, Literal
 
 from anchordlm.envs.files import read_records
@@ -9,6 +8,7 @@ from anchordlm.rewards.programs import is_valid
 from pydantic import Field, field_validator
 
 from anchordlm import Constraint, InputError, Splits, Task
+from anchordlm.errors import refuse_near_misses
 from anchordlm.seeds import derive_seed
 from anchordlm.validation import Settings, validate
 
@@ -60,10 +60,7 @@ def code(data: str, test_share: Share = 0.2, validation_share: Share = 0.1) -> S
 
 def _read_task(fields: dict[str, Any]) -> tuple[str | None, Task]:
     metadata = {key: value for key, value in fields.items() if key not in _Record.model_fields}
-    absent = [key for key in _Record.model_fields if key not in fields]
-    for key in metadata:
-        if close := get_close_matches(key, absent, n=1, cutoff=0.8):
-            raise InputError(f"Unknown field '{key}'. Did you mean '{close[0]}'?")
+    refuse_near_misses(metadata, _Record.model_fields.keys() - fields.keys())
     record = validate(_Record, {key: value for key, value in fields.items() if key not in metadata})
     tests = tuple(test.strip() for test in record.tests)
     for statement in (*tests, *([record.setup] if record.setup.strip() else [])):

@@ -158,7 +158,14 @@ def _tasks(
     function_id = f"{name}/{keep.words}/{change.words}".replace(" ", "-")
     family, rng = FAMILIES[name], random.Random(function_id)
     edge = keep.number
-    inputs = [rng.sample(range(-2, 12), 14), [edge - 1, edge + 1, edge], [edge - 3, edge + 3] * 2, [edge], []]
+    inputs = [
+        rng.sample(range(-2, 12), 14),
+        [edge - 1, edge + 1, edge],
+        [edge + 3, edge - 3] * 2,
+        [edge],
+        [97, -53],
+        [],
+    ]
     tests = tuple(
         f"assert f({items}) == {family.gather([change.apply(item) for item in items if keep.apply(item)])}"
         for items in inputs

@@ -4,6 +4,7 @@ import ast
 import io
 import random
 import tokenize
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any
@@ -73,7 +74,9 @@ def _code_lines(code: str) -> list[int]:
     for token in tokenize.generate_tokens(io.StringIO(code).readline):
         if token.type not in _LAYOUT:
             lines.add(token.start[0])
-    for node in ast.walk(ast.parse(code)):
+    with warnings.catch_warnings(action="ignore"):
+        tree = ast.parse(code)
+    for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             skipped.add(node.lineno)
         elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):

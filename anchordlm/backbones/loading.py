@@ -29,7 +29,8 @@ def describe_backbone(name: str) -> tuple[Codec, Decoding]:
     """A backbone's codec and recommended decoding, without its weights."""
     card = read_card(name, "backbone")
     config, tokenizer = read_model_files(name)
-    if type(config) not in MODEL_FOR_MASKED_LM_MAPPING or config.is_encoder_decoder or getattr(config, "is_decoder", 0):
+    is_causal = config.is_encoder_decoder or getattr(config, "is_decoder", False)
+    if type(config) not in MODEL_FOR_MASKED_LM_MAPPING or is_causal:
         raise InputError(
             f"'{name}' is a {config.model_type} model, not a masked LM. Use one such as answerdotai/ModernBERT-base, "
             "or a folder that train-backbone saved."

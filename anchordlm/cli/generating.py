@@ -38,7 +38,9 @@ def generate_one(
         raise InputError("Name a model with --backbone, or a trained policy with --policy.")
     codec, recommended = describe_backbone(name)
     decoding = decoding.over(recommended)
-    codec.pin(anchors, codec.canvas(prompt, decoding.length).length)  # bad input shows before the weights load
+    codec.canvas(prompt, decoding.length)  # these three raise on bad input, before the weights load
+    codec.pin(anchors, decoding.length)
+    decoding.check_steps(decoding.length)
 
     console, backbone = Console(stderr=True, highlight=False), load_backbone(name)
     if policy:

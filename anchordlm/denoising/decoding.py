@@ -1,9 +1,10 @@
 """The sampler's settings."""
 
-from typing import Literal, Self
+from typing import Literal
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, field_validator
 
+from anchordlm.errors import InputError
 from anchordlm.validation import Settings
 
 Order = Literal["confidence", "margin", "entropy", "random", "left_to_right"]
@@ -26,15 +27,13 @@ class Decoding(Settings):
     def _switch_to_radius(cls, snap: object) -> object:
         return 2 * snap if isinstance(snap, bool) else snap
 
-    @model_validator(mode="after")
-    def _a_step_for_each_block(self) -> Self:
-        if self.steps and self.block and "length" in self.model_fields_set:
-            blocks = -(-self.length // self.block)
-            if self.steps < blocks:
-                raise ValueError(
-                    f"{blocks} blocks need at least {blocks} steps, not {self.steps}. Raise steps or block."
-                )
-        return self
+    def check_steps(self, length: int) -> None:
+        """Raise unless each block of a canvas this long gets a step."""
+        blocks = -(-length // (self.block or length))
+        if self.steps and self.steps < blocks:
+            raise InputError(
+                f"{length} tokens make {blocks} blocks, too many for {self.steps} steps. Raise steps or block."
+            )
 
     def over(self, base: "Decoding") -> "Decoding":
         """These settings, with those that were left out taken from `base`."""

@@ -53,6 +53,8 @@ def denoise(
 
     codec = backbone.codec
     canvas_of = {prompt: codec.canvas(prompt, decoding.length) for prompt in dict.fromkeys(prompts)}
+    for canvas in canvas_of.values():
+        decoding.check_steps(canvas.length)
     canvases = [canvas_of[prompt] for prompt in prompts]
     if decoding.snap:
         for canvas, row_anchors in zip(canvases, anchors, strict=True):

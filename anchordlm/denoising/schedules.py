@@ -14,7 +14,7 @@ def plan(free: Sequence[bool], decoding: Decoding) -> list[tuple[int, int]]:
     steps, block = decoding.steps or length, decoding.block or length
     share = even if decoding.schedule == "even" else proportional
     starts = range(0, length, block)
-    spare = max(0, steps - len(starts))  # beyond the one step that each block needs
+    spare = steps - len(starts)  # beyond the one step that each block needs
     moves = []
     for index, start in enumerate(starts):
         end = min(start + block, length)

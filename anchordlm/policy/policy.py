@@ -77,7 +77,7 @@ class Policy:
             encode_prompt(self.tokenizer, write_prompt(each, length), context, self.card.limits) for each in prompts
         ]
         order = sorted(range(len(rows)), key=lambda index: len(rows[index]))
-        texts = {}
+        texts: dict[int, str] = {}
         self.model.eval()
         for start in range(0, len(order), batch_size):
             chunk = order[start : start + batch_size]

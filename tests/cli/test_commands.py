@@ -1,0 +1,104 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from anchordlm import InputError
+from anchordlm.cli import app, display
+
+ROOT = Path(__file__).parents[2]
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def python(code, folder, **environment):
+    clean = {key: value for key, value in os.environ.items() if key != "HF_HUB_DISABLE_TELEMETRY"}
+    return subprocess.run(
+        [sys.executable, "-c", code], cwd=folder, env=clean | environment, capture_output=True, text=True
+    )
+
+
+def test_help_rewards_and_recipes_need_no_torch_and_telemetry_is_off(tmp_path):
+    code = """
+import sys, anchordlm, anchordlm.cli, anchordlm.rewards
+anchordlm.load_recipe("quickstart")
+anchordlm.cli.app(["--help"], standalone_mode=False)
+assert not {"torch", "transformers"} & set(sys.modules)
+from huggingface_hub import constants
+assert constants.HF_HUB_DISABLE_TELEMETRY
+"""
+    result = python(code, tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert all(command in result.stdout for command in ("quickstart", "train-backbone", "generate", "check"))
+
+
+def test_a_mistake_is_one_line_on_standard_error(tmp_path):
+    command = [sys.executable, "-m", "anchordlm", "quickstart", "grpo.stpes=1", "--out", "run"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert result.stderr == "Error: Unknown key 'grpo.stpes'. Did you mean 'steps'?\n"
+
+
+def test_generate_with_a_typed_anchor_and_with_a_policy(model_folder, finished_run):
+    result = run(
+        "generate", "a<hole>b", "length=6", "steps=2", "--backbone", model_folder("bert"), "--anchor", "0:[b]:"
+    )
+    assert result.stdout.startswith("[b]:")
+    assert "[b]:░░" in result.stderr and "step 2 of 2" in result.stderr
+    assert "The policy proposes: " in run("generate", "f: sum", "--policy", finished_run / "policy").stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["--anchor", "while"], "POSITION:TEXT"), (["--anchor", "99:q"], "0 to 63"), (["step=1"], "steps")],
+)
+def test_generate_checks_its_input_first(finished_run, backbone, no_weights, arguments, message):
+    with pytest.raises(InputError, match=message):
+        run("generate", "x", "--backbone", backbone.name, *arguments)
+
+
+def test_check_lists_references_that_fail(debug_recipe, tmp_path, no_weights, jsonl):
+    tasks = jsonl(ROOT / "examples/own_tasks/tasks.jsonl")
+    arguments = ("check", debug_recipe, f"env={{name: code, data: {tmp_path}/t.json}}")
+    (tmp_path / "t.json").write_text(json.dumps(tasks))
+    result = run(*arguments)
+    assert (result.exit_code, "12 of 12 references pass" in result.stdout) == (0, True)
+    tasks[1]["reference"] = "def total(numbers):\n    return sum(numbers)"
+    (tmp_path / "t.json").write_text(json.dumps(tasks))
+    result = run(*arguments)
+    assert (result.exit_code, "total: constraint broken" in result.stdout) == (1, True)
+
+
+def test_model_text_stays_text_in_the_terminal(finished_run, tmp_path, capsys, jsonl):
+    records = [
+        {**record, "text": "[/red]\x1b[2J", "proposal": "[/x]"} for record in jsonl(finished_run / "rollouts.jsonl")
+    ]
+    (tmp_path / "rollouts.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    display.show_results(json.loads((finished_run / "results.json").read_text()), tmp_path)
+    assert "[/red]\N{REPLACEMENT CHARACTER}[2J" in capsys.readouterr().out
+
+
+def test_the_wheel_holds_every_source_file_and_works_outside_the_checkout(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    folders = {"anchordlm": "anchordlm", **{name: f"anchordlm/{name}" for name in ("configs", "envs", "rewards")}}
+    for name in folders:
+        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    install = ["install", "--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--target", site, source]
+    subprocess.run([sys.executable, "-m", "pip", *install], check=True)
+    for name, place in folders.items():
+        assert all((site / place / path.relative_to(source / name)).exists() for path in (source / name).rglob("*"))
+    code = """
+import anchordlm, anchordlm.rewards
+task = anchordlm.load_env(anchordlm.load_recipe("quickstart").env.name, train=1).test[0]
+print(anchordlm.rewards.success(task, [], task.reference), anchordlm.rewards.__file__)
+"""
+    assert python(code, tmp_path, PYTHONPATH=str(site)).stdout == f"1.0 {site}/anchordlm/rewards/__init__.py\n"

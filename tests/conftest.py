@@ -1,0 +1,113 @@
+"""Tiny models with random weights, saved as the hub's are, and a recipe that runs the real path in seconds."""
+
+import json
+import os
+from pathlib import Path
+
+import anchordlm  # isort: skip  (it turns telemetry off, so it comes before any Hugging Face import)
+
+import pytest
+import torch
+import yaml
+from tokenizers import processors
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
+
+from anchordlm import scratch
+from anchordlm.recipes.schema import Size
+
+TEXTS = ["def add(a, b):\n    return a + b", "for x in xs: while n > 0", 'Anchors:\n@1 "x" no anchor'] * 2
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("hub") and not os.environ.get("ANCHORDLM_TEST_HUB"):
+        pytest.skip("downloads a model; set ANCHORDLM_TEST_HUB=1")
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    if not os.environ.get("ANCHORDLM_TEST_DATA"):
+        pytest.skip("set ANCHORDLM_TEST_DATA to a folder with mbpp/mbpp.jsonl and mbpp/sanitized-mbpp.json")
+    return Path(os.environ["ANCHORDLM_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    """model_folder("bert") is a masked LM that frames its text in special tokens; "llama" and "gpt2" are causal."""
+    root = tmp_path_factory.mktemp("models")
+
+    def make(kind):
+        if not (root / kind).exists():
+            tokenizer = scratch.train_tokenizer(TEXTS, Size())
+            tokenizer.chat_template, tokenizer.model_max_length = None, 400
+            causal = kind in ("llama", "gpt2")
+            if not causal:
+                tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+                    single="<answer> $A <end>", special_tokens=[("<answer>", 3), ("<end>", 1)]
+                )
+            shape = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48}
+            tokens = {"pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 3, "cls_token_id": 3, "sep_token_id": 1}
+            spread = 0.02 if causal else 0.4  # wide weights make a masked LM's predictions depend on the context
+            config = AutoConfig.for_model(
+                kind,
+                vocab_size=len(tokenizer),
+                max_position_embeddings=512,
+                initializer_range=spread,
+                **shape,
+                **tokens,
+            )
+            torch.manual_seed(0)
+            (AutoModelForCausalLM if causal else AutoModelForMaskedLM).from_config(config).save_pretrained(root / kind)
+            tokenizer.save_pretrained(root / kind)
+        return str(root / kind)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def backbone(model_folder):
+    return anchordlm.load_backbone(model_folder("modernbert"), device="cpu")
+
+
+@pytest.fixture(scope="session")
+def debug_recipe(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("recipe")
+    (folder / "mine.py").write_text(
+        "def letters(task, anchors, text):\n    return len(set(text)) / 10 + len(anchors)\n"
+    )
+    recipe = {
+        "device": "cpu",
+        "env": {"name": "generated", "train": 12, "validation": 4, "test": 6},
+        "backbone": {"model": "scratch", "size": {"layers": 1, "width": 32, "heads": 2}},
+        "finetune": {"steps": 6, "batch_size": 4, "save_every": 2, "optimizer": "muon", "learning_rate": 0.01},
+        "decoding": {"length": 44, "steps": 2, "temperature": 1.0, "snap": 1},
+        "policy": {"model": "scratch", "size": {"layers": 1, "width": 32, "heads": 2}, "max_tokens": 2},
+        "warm_start": {"steps": 60, "batch_size": 16, "learning_rate": 0.03, "save_every": 20},
+        "grpo": {"steps": 6, "batch_size": 8, "group_size": 4, "learning_rate": 0.001, "save_every": 2},
+        "rewards": [{"name": "success"}, {"name": "mine.py:letters", "weight": 0.5}],
+        "evaluation": {"fixed_candidates": 3},
+        "logging": {"every": 2},
+    }
+    (folder / "debug.yaml").write_text(yaml.safe_dump(recipe))
+    return folder / "debug.yaml"
+
+
+@pytest.fixture(scope="session")
+def finished_run(debug_recipe, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finished") / "run"
+    anchordlm.train(anchordlm.load_recipe(debug_recipe), folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def jsonl():
+    return lambda path: [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+@pytest.fixture
+def no_weights(monkeypatch):
+    """Fails the test if any model's weights are loaded or made."""
+    for auto in (AutoModelForMaskedLM, AutoModelForCausalLM):
+        for method in ("from_pretrained", "from_config"):
+            monkeypatch.setattr(auto, method, lambda *args, **kwargs: pytest.fail("weights were loaded"))

@@ -1,0 +1,24 @@
+import random
+
+from anchordlm import Decoding
+from anchordlm.denoising.schedules import plan
+
+
+def test_every_plan_fills_each_block_within_the_steps():
+    rng = random.Random(0)
+    for _ in range(2000):
+        length, block = rng.randint(1, 40), rng.randint(1, 45)
+        steps = rng.randint(-(-length // block), 50)
+        free = [rng.random() < 0.8 for _ in range(length)]
+        moves = plan(free, Decoding(steps=steps, block=block, schedule=rng.choice(["even", "proportional"])))
+        assert len(moves) <= steps
+        assert moves == sorted(moves, key=lambda move: move[0])
+        for start in range(0, length, block):
+            end = min(start + block, length)
+            assert sum(count for at, count in moves if at == end) == sum(free[start:end])
+        assert len(plan([True] * length, Decoding(steps=steps, block=block))) == min(steps, length)
+        assert all(count == 1 for _, count in plan(free, Decoding(block=block)))
+
+
+def test_equal_blocks_get_equal_steps_and_the_remainder_goes_first():
+    assert plan([True] * 16, Decoding(steps=6, block=8)) == [(8, 3), (8, 3), (8, 2), (16, 3), (16, 3), (16, 2)]

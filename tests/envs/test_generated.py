@@ -1,0 +1,43 @@
+import random
+
+import pytest
+from anchordlm.rewards.execution import run_all
+
+from anchordlm import InputError, load_env, rewards
+
+
+@pytest.fixture(scope="module")
+def splits():
+    return load_env("generated")
+
+
+def test_no_function_is_in_two_splits_and_the_tasks_never_change(splits):
+    train, validation, test = ({task.prompt for task in tasks} for tasks in vars(splits).values())
+    assert not train & validation and not train & test and not validation & test
+    assert len(test) == len(splits.test) == 500
+    assert {task.task_id.split("/")[0] for task in splits.test} == {"list", "set", "sum", "last"}
+    assert load_env("generated", train=5).test == splits.test
+
+
+def test_tasks_have_several_answers_and_each_succeeds(splits):
+    assert min(len(set(task.solutions)) for task in splits.all) >= 3
+    pairs = [(task, text) for task in random.Random(0).sample(splits.all, 100) for text in task.solutions]
+    assert set(run_all(*zip(*pairs, strict=True))) == {"passed"}
+    assert all(rewards.constraints(task, [], text) == 1 for task, text in pairs)
+
+
+def test_the_tests_tell_a_task_from_its_nearest_neighbours(splits):
+    answers = {tuple(task.task_id.split("/")[:3]): task.reference for task in splits.all}
+    pairs = [
+        (task, answer)
+        for task in splits.test[:12]
+        for function, answer in answers.items()
+        if sum(mine != theirs for mine, theirs in zip(task.task_id.split("/"), function, strict=False)) == 1
+    ]
+    assert len(pairs) > 500
+    assert set(run_all(*zip(*pairs, strict=True))) == {"wrong_answer"}
+
+
+def test_asking_for_too_many():
+    with pytest.raises(InputError, match="2880 functions"):
+        load_env("generated", test=3000)

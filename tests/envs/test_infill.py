@@ -1,0 +1,48 @@
+import json
+
+import pytest
+from anchordlm.rewards import program
+from anchordlm.rewards.execution import run_all
+
+from anchordlm import InputError, load_env
+
+CODE = 'def f(items):\r\n\t"""Not a hole,\r\n\tnor this line."""\r\n\t# nor a comment\r\n\r\n'
+CODE += "\ttotal = sum(items)  \r\n\treturn total + 1"
+
+
+def test_holes_are_lines_of_code_and_problems_keep_their_split(tmp_path):
+    task = {
+        "prompt": "Sum,\nplus one.",
+        "tests": ["assert f([2]) == 3"],
+        "reference": CODE,
+        "constraints": ["use call sum"],
+    }
+    (tmp_path / "t.json").write_text(
+        json.dumps([{**task, "task_id": name, "split": name} for name in ("train", "test")])
+    )
+    splits = load_env("infill", source="code", data=str(tmp_path / "t.json"))
+    assert {task.task_id: task.reference for task in splits.train} == {
+        "train:6": "\ttotal = sum(items)",
+        "train:7": "\treturn total + 1",
+    }
+    assert [task.task_id[:5] for task in splits.test] == ["test:"]
+    assert splits.train[0].hole.prefix.startswith("# Sum,\n# plus one.\n# Call sum.\ndef f(items):\n")
+    assert program(splits.train[1], "X").endswith("sum(items)  \nX\n")
+    assert run_all(splits.train * 2, [task.reference for task in splits.train] + ["\tpass"] * 2) == [
+        *["passed"] * 2,
+        "exception",
+        "wrong_answer",
+    ]
+
+
+def test_every_held_out_mbpp_hole_passes_with_its_own_line(public_data):
+    splits = load_env("infill", source="mbpp", data=str(public_data / "mbpp/mbpp.jsonl"), cpu_seconds=20)
+    assert len({task.task_id.split(":")[0] for task in splits.test}) == len(splits.test) > 490
+    assert set(run_all(splits.test, [task.reference for task in splits.test])) == {"passed"}
+
+
+def test_a_mistyped_option_of_either_env_is_caught():
+    with pytest.raises(InputError, match="Did you mean 'data'"):
+        load_env("infill", source="mbpp", dta="x")
+    with pytest.raises(InputError, match="Did you mean 'holes_per_problem'"):
+        load_env("infill", source="mbpp", holes_per_problme=2)

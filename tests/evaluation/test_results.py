@@ -1,0 +1,64 @@
+import json
+import random
+from collections import defaultdict
+from math import comb, sqrt
+
+import pytest
+
+from anchordlm import Anchor, load_backbone, load_env
+from anchordlm.evaluation.arms import move_at_random
+from anchordlm.evaluation.results import summarise
+from anchordlm.evaluation.statistics import mcnemar, wilson
+
+
+@pytest.mark.parametrize(("wins", "losses"), [(0, 0), (1, 0), (3, 3), (9, 2), (0, 12), (25, 40)])
+def test_mcnemar_equals_the_binomial_tail(wins, losses):
+    first, second = [True] * wins + [False] * losses + [True, False], [False] * wins + [True] * losses + [True, False]
+    tail = sum(comb(wins + losses, k) for k in range(min(wins, losses) + 1)) / 2 ** (wins + losses)
+    assert mcnemar(first, second) == pytest.approx(min(1, 2 * tail))
+
+
+def test_wilson_bounds_lie_196_standard_errors_from_the_rate():
+    for bound in wilson([True] * 7 + [False] * 33):
+        assert abs(7 / 40 - bound) / sqrt(bound * (1 - bound) / 40) == pytest.approx(1.959964)
+
+
+def test_a_row_tests_success_not_passing(finished_run, jsonl):
+    template = jsonl(finished_run / "rollouts.jsonl")[0]
+    records = [{**template, "passed": index < 8, "success": index < 5} for index in range(10)]
+    row = summarise(records, [{**template, "passed": True, "success": False}] * 10)
+    assert (row["tasks"], row["pass_rate"], row["success_rate"]) == (10, 0.8, 0.5)
+    assert row["p_value"] == pytest.approx(2 / 2**5)
+
+
+def test_random_positions_cover_every_other_place(backbone):
+    rng = random.Random(0)
+    places = {move_at_random([Anchor("zq", 2)], backbone.codec, 6, rng)[0].position for _ in range(100)}
+    assert places == {0, 1, 3, 4}
+    assert move_at_random([Anchor("zq", 0)], backbone.codec, 2, rng) == [Anchor("zq", 0)]
+
+
+def test_each_arm_runs_what_it_says(finished_run, jsonl):
+    results, arms = json.loads((finished_run / "results.json").read_text()), defaultdict(list)
+    for record in jsonl(finished_run / "rollouts.jsonl"):
+        arms[record["arm"]].append(record)
+    names = ["none", "none_full", "warm_start", "fixed", "random_position", "policy", "oracle"]
+    assert results["format_version"] == 1
+    assert [row["arm"] for row in results["rows"]] == list(arms) == names
+    tasks = load_env("generated", train=12, validation=4, test=6).test
+    codec = load_backbone(finished_run / "backbone").codec
+
+    for task, *records in zip(tasks, *arms.values(), strict=True):
+        none, full, _, _, moved, policy, oracle = records
+        assert {(record["task_id"], record["noise_seed"]) for record in records} == {(task.task_id, none["noise_seed"])}
+        assert task.constraints[0].sentence in none["prompt"]
+        assert (none["anchors"], none["forward_passes"], full["anchors"], full["forward_passes"]) == ([], 2, [], 44)
+        for there, here in zip(moved["anchors"], policy["anchors"], strict=True):
+            assert there["text"] == here["text"] and there["position"] != here["position"]
+        (span,) = oracle["anchors"]
+        assert codec.encode(task.reference)[span["position"] :][:2] == codec.encode(span["text"])
+    assert len({record["proposal"] for record in arms["fixed"]}) == 1
+    search = jsonl(finished_run / "checkpoints/evaluation/fixed_search.jsonl")
+    best = max(search, key=lambda score: (score["successes"], score["reward"]))
+    assert len(search) == 3
+    assert arms["fixed"][0]["anchors"][0]["text"] == best["anchor"]["text"]

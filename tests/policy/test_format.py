@@ -1,0 +1,65 @@
+import random
+
+import pytest
+
+from anchordlm import Anchor
+from anchordlm.policy.format import REASONS, parse_anchors, read_proposal, write_anchors
+from anchordlm.policy.spans import draw_spans
+from anchordlm.recipes.schema import AnchorLimits
+
+LIMITS = AnchorLimits(max_anchors=2, max_tokens=3)
+
+
+def test_any_anchors_survive_being_written_and_read():
+    rng = random.Random(0)
+    for _ in range(500):
+        texts = ["".join(rng.choices('a "\\@1\n\t`é😀', k=rng.randint(1, 6))) for _ in range(rng.randint(0, 3))]
+        anchors = tuple(Anchor(text, rng.randint(0, 999)) for text in texts)
+        assert parse_anchors(write_anchors(anchors)) == anchors
+
+
+@pytest.mark.parametrize(
+    ("text", "invalid", "anchors"),
+    [
+        ('@2 "zq"', None, [Anchor("zq", 2)]),
+        (' @0 "z" @7 "q"\n', None, [Anchor("z", 0), Anchor("q", 7)]),
+        ("No anchor", None, []),
+        ("", "malformed", []),
+        ('@2 "zq', "malformed", []),
+        ('@2 "zq" and more', "malformed", []),
+        ('@2 ""', "malformed", []),
+        (r'@2 "\x"', "malformed", []),
+        (r'@2 "\ud800"', "malformed", []),
+        ("@" + "9" * 5000 + ' "q"', "malformed", []),
+        ('@0 "q" @1 "q" @2 "q"', "too_many", []),
+        ('@0 "zqzq"', "too_long", []),
+        ('@7 "zq"', "out_of_range", []),
+        ('@-1 "q"', "out_of_range", []),
+        ('@0 "zq" @1 "q"', "overlapping", []),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_proposals(backbone, text, invalid, anchors):
+    proposal = read_proposal(text, backbone.codec, 8, LIMITS)
+    assert (proposal.invalid, list(proposal.anchors)) == (invalid, anchors)
+
+
+def test_no_text_crashes_the_reader(backbone):
+    rng, pieces = random.Random(0), ["@", "@1 ", '@3 "', '"', '"', "\\", "\\u", "d800", "q", " ", "\0", "9", "<mask>"]
+    outcomes = {
+        read_proposal("".join(rng.choices(pieces, k=rng.randint(0, 8))), backbone.codec, 4, LIMITS).invalid
+        for _ in range(5000)
+    }
+    assert {None, "malformed", "too_long"} <= outcomes <= {None, *REASONS}
+
+
+def test_drawn_spans_are_valid_and_lie_at_their_true_places(backbone):
+    codec, rng, answer = backbone.codec, random.Random(0), "def add(é, b):\n\treturn '😀' + b"
+    counts = set()
+    for _ in range(200):
+        spans = draw_spans(answer, codec, 20, LIMITS, rng)
+        counts.add(len(spans))
+        assert read_proposal(write_anchors(spans), codec, 20, LIMITS).invalid is None
+        assert all(pin in (None, token) for pin, token in zip(codec.pin(spans, 20), codec.encode(answer), strict=False))
+    assert counts == {1, 2}
+    assert draw_spans("", codec, 20, LIMITS, rng) == []

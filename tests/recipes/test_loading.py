@@ -1,0 +1,96 @@
+import re
+from pathlib import Path
+
+import pytest
+from pydantic import BaseModel
+
+from anchordlm import InputError, load_recipe
+from anchordlm.recipes import schema
+from anchordlm.recipes.loading import shipped_recipes
+
+PLAIN = "env: {name: generated}\nbackbone: {model: some/model}\n"
+
+
+def test_shipped_recipes_load_by_name():
+    assert load_recipe("mbpp_infill_cpu").policy.lora.rank == 16
+    assert all(load_recipe(name) == load_recipe(path) for name, path in shipped_recipes().items())
+
+
+def test_overrides():
+    changes = ["grpo.learning_rate=1e-5", "rewards.1.weight=2", "evaluation.arms=[policy]", "env.test=9", "seed=3"]
+    recipe = load_recipe("quickstart", changes)
+    assert (recipe.grpo.learning_rate, recipe.rewards[1].weight, recipe.evaluation.arms) == (1e-5, 2.0, ["policy"])
+    assert (recipe.env.test, recipe.seed, recipe.grpo.steps) == (9, 3, load_recipe("quickstart").grpo.steps)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("grpo.stpes=3", "Unknown key 'grpo.stpes'. Did you mean 'steps'?"),
+        ("GRPO.steps=3", "Did you mean 'grpo'?"),
+        ("policy.lora.rnak=3", "Did you mean 'rank'?"),
+        ("rewards.0.wieght=3", "Did you mean 'weight'?"),
+        ("grpo.steps=many", "grpo.steps: should be a valid integer, not 'many'"),
+        ("grpo.steps=true", "valid integer"),
+        ("grpo.steps=-1", "greater than or equal to 0"),
+        ("grpo.learning_rate=.nan", "finite"),
+        ("grpo.batch_size=12", "multiple of group_size"),
+        ("decoding.order=best", "'left_to_right'"),
+        ("rewards=[tests]", "expected a section with keys (name, weight)"),
+        ("rewards.5.weight=1", "numbered from 0"),
+        ("seed.x=1", "plain value"),
+        ("finetune=null", "needs a finetune section"),
+        ("policy.lora.rank=4", "LoRA adapts a pretrained model"),
+        ("steps", "KEY=VALUE"),
+    ],
+)
+def test_mistakes_name_the_fix(override, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        load_recipe("quickstart", [override])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "keys and values"),
+        (PLAIN + "seed: 1\nseed: 2", "'seed' is given twice"),
+        (PLAIN + "grpo:\n\tsteps: 1", "line 4"),
+        (PLAIN + "a: &a [1]\nb: [*a, *a]", "alias"),
+        (PLAIN + "seed: !!python/object/apply:os.getcwd []", "isn't valid YAML"),
+        ("a: " + "[" * 5000, "nested more than"),
+        ("#" * 200_000, "too large"),
+        ("seed: 1", "Missing key 'env'"),
+    ],
+    ids=lambda value: value[-20:],
+)
+def test_bad_files(tmp_path, text, message):
+    (tmp_path / "r.yaml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        load_recipe(tmp_path / "r.yaml")
+
+
+def test_a_file_saved_on_windows_reads_the_same(tmp_path):
+    (tmp_path / "a.yaml").write_text(PLAIN)
+    (tmp_path / "b.yaml").write_text(PLAIN, encoding="utf-8-sig", newline="\r\n")
+    assert load_recipe(tmp_path / "a.yaml") == load_recipe(tmp_path / "b.yaml")
+
+
+def test_paths_start_at_the_recipe_and_those_in_overrides_at_the_current_folder(tmp_path, monkeypatch):
+    (tmp_path / "sub").mkdir()
+    for name in ("t.jsonl", "sub/t.jsonl"):
+        (tmp_path / name).touch()
+    (tmp_path / "sub/r.yaml").write_text("env: {name: code, data: t.jsonl}\nbackbone: {model: some/model}")
+    monkeypatch.chdir(tmp_path)
+    assert load_recipe("sub/r.yaml").env.data == str(tmp_path / "sub/t.jsonl")
+    assert load_recipe("sub/r.yaml", ["env.data=t.jsonl"]).env.data == str(tmp_path / "t.jsonl")
+
+
+def test_a_mistyped_recipe_name():
+    with pytest.raises(InputError, match="Did you mean 'quickstart'"):
+        load_recipe("quikstart")
+
+
+def test_every_key_is_documented():
+    page = (Path(__file__).parents[2] / "docs/recipes.md").read_text()
+    sections = [each for each in vars(schema).values() if isinstance(each, type) and issubclass(each, BaseModel)]
+    assert [key for section in sections for key in section.model_fields if not re.search(rf"[`.]{key}[`.]", page)] == []

@@ -1,0 +1,71 @@
+import ast
+
+import pytest
+from anchordlm.rewards.trees import features, holds
+
+from anchordlm import Constraint, InputError, Task, load_env, rewards
+
+
+@pytest.mark.parametrize(
+    ("feature", "source", "present"),
+    [
+        ("construct while", "while x: pass", True),
+        ("construct while", "x = 'while x: pass'  # while", False),
+        ("construct for", "y = [a for a in b]", False),
+        ("construct comprehension", "y = sum(a for a in b)", True),
+        ("construct loop", "for a in b: pass", True),
+        ("construct if", "y = a if b else c", True),
+        ("construct yield", "def f():\n    yield 1", True),
+        ("construct import", "from os import path", True),
+        ("construct recursion", "def f(n):\n    return f(n - 1)", True),
+        ("construct recursion", "def f(n):\n    return n\nf(1)", False),
+        ("construct recursion", "def sort(xs):\n    xs.sort()", False),
+        ("construct recursion", "class A:\n    def f(self):\n        self.f()", True),
+        ("call sorted", "y = sorted(x)", True),
+        ("call sorted", "y = (sorted)(x)", True),
+        ("call sorted", "y = [*sorted(x)]", True),
+        ("call sorted", "y = f'{sorted(x)}'", True),
+        ("call sorted", "sorted = 'sorted(x)'", False),
+        ("call sort", "x[0].sort()", True),
+        ("call math.sqrt", "math.sqrt(2)", True),
+        ("call math.sqrt", "cmath.sqrt(2)", False),
+        ("name total", "é = 'é'; total = 0", True),
+        ("name total", "subtotal = '''total'''  # total", False),
+    ],
+)
+def test_use_and_avoid(feature, source, present):
+    assert holds(Constraint.parse(f"use {feature}"), source) is present
+    assert holds(Constraint.parse(f"Avoid  {feature}"), source) is not present
+
+
+def test_broken_code_avoids_nothing_and_success_needs_everything():
+    constraints = (Constraint("avoid", "construct", "while"), Constraint("use", "name", "y"))
+    task = Task("t", "p", ("assert x == 1",), constraints=constraints)
+    texts = ["x = = 1", "x = 1", "x = y = 1", "x = y = 2"]
+    assert [rewards.constraints(task, [], text) for text in texts] == [0, 0.5, 1, 1]
+    assert [rewards.success(task, [], text) for text in texts] == [0, 0, 1, 0]
+    assert task.statement == "p\nDo not use a while loop. Use the name y."
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("use while", "three words"),
+        ("use construct whlie", "Did you mean 'while'"),
+        ("use call f()", "plain Python name"),
+    ],
+)
+def test_bad_constraints(text, message):
+    with pytest.raises(InputError, match=message):
+        Constraint.parse(text)
+
+
+@pytest.mark.filterwarnings("ignore:.*invalid escape sequence")
+def test_calls_and_loops_agree_with_pythons_own_parser_on_mbpp(public_data):
+    for task in load_env("mbpp", data=str(public_data / "mbpp/mbpp.jsonl")).all:
+        nodes, found = list(ast.walk(ast.parse(task.reference))), features(task.reference)
+        callees = [node.func for node in nodes if isinstance(node, ast.Call)]
+        calls = {getattr(node, "id", None) or getattr(node, "attr", None) for node in callees} - {None}
+        assert {value for kind, value in found if kind == "call" and value.isidentifier()} == calls, task.task_id
+        for name, kind in [("while", ast.While), ("for", ast.For), ("comprehension", ast.comprehension)]:
+            assert (("construct", name) in found) == any(isinstance(node, kind) for node in nodes), task.task_id
