@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import Annotated, Any, Literal
 
 from anchordlm.envs.files import read_records
-from anchordlm.rewards.programs import is_valid
+from anchordlm.rewards.programs import is_valid, program
 from pydantic import Field, field_validator
 
 from anchordlm import Constraint, InputError, Splits, Task
@@ -70,14 +70,16 @@ def _read_task(fields: dict[str, Any]) -> tuple[str | None, Task]:
         raise InputError(f"The test {loose[0]!r:.80} asserts nothing. Write it as an assert statement.")
     constraints = tuple(map(Constraint.parse, record.constraints))
     reference = record.reference if record.reference and record.reference.strip() else None
-    return record.split, Task(
-        record.task_id, record.prompt, tests, reference, record.setup, constraints, metadata=metadata
-    )
+    task = Task(record.task_id, record.prompt, tests, reference, record.setup, constraints, metadata=metadata)
+    if reference and not is_valid(program(task, reference)):
+        raise InputError("The reference isn't valid Python. Give a whole program, or leave it out.")
+    return record.split, task
 
 
 def _deal(tasks: list[Task], test_share: float, validation_share: float) -> Splits:
     """By a hash of the prompt, so that the file's order doesn't matter and a repeated prompt stays in one split."""
-    prompts = sorted({task.prompt for task in tasks}, key=derive_seed)
+    words = {task.prompt: " ".join(task.prompt.split()) for task in tasks}
+    prompts = sorted(set(words.values()), key=derive_seed)
     test, validation = (max(round(share * len(prompts)), share > 0) for share in (test_share, validation_share))
     if test + validation >= len(prompts):
         raise InputError(
@@ -86,4 +88,4 @@ def _deal(tasks: list[Task], test_share: float, validation_share: float) -> Spli
         )
     ordered = sorted(tasks, key=lambda task: task.task_id)
     parts = map(set, (prompts[test + validation :], prompts[test : test + validation], prompts[:test]))
-    return Splits(*([task for task in ordered if task.prompt in part] for part in parts))
+    return Splits(*([task for task in ordered if words[task.prompt] in part] for part in parts))

@@ -85,6 +85,7 @@ def generate(
 def main() -> None:
     # Training uses one GPU. Shown several, transformers would copy the model to each, which TRL refuses.
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # a model may write any character
     log = logging.getLogger("anchordlm")
     log.addHandler(_AboveBars())
     log.setLevel(logging.INFO)

@@ -65,9 +65,10 @@ def test_files_as_people_save_them_read_the_same(tmp_path):
         (lines([{**RECORDS[0], "tests": ["assert f( == 1"]}]), "isn't valid Python"),
         (lines([{**RECORDS[0], "tests": ["f() == 1"]}]), "asserts nothing"),
         (lines([{**RECORDS[0], "split": "test"}, RECORDS[1]]), "task 1 has no split"),
+        (lines([{**RECORDS[0], "reference": "x = 2 \N{EN DASH} 1"}]), "reference isn't valid Python"),
         (lines(RECORDS[:2]), "leave none to train on"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_bad_files_name_the_cause(tmp_path, content, message):
     with pytest.raises(InputError, match=message):
