@@ -10,7 +10,10 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch
 def pick_device(device: str | torch.device | None = None) -> torch.device:
     if device is None or device == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    chosen = torch.device(device)
+    try:
+        chosen = torch.device(device)
+    except RuntimeError:
+        raise InputError(f"Unknown device '{device}'. Use cpu, cuda, or one such as cuda:1.") from None
     if chosen.type == "cuda" and not torch.cuda.is_available():
         raise InputError("The device is cuda, but torch sees no GPU. Use cpu, or install a CUDA build of torch.")
     return chosen

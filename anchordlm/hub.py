@@ -1,5 +1,6 @@
 """Read a model's small files, from the hub or a folder, without its weights."""
 
+import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from anchordlm.storage import CARD, read_versioned
 def read_model_files(name: str, revision: str | None = None) -> tuple[PreTrainedConfig, Any]:
     """The config and the tokenizer."""
     if Path(name).is_dir() and not Path(name, "config.json").exists():
-        raise InputError(f"The folder {name} has no config.json. Name the folder that holds the model itself.")
+        raise InputError(f"The folder {name} has no config.json. Name a folder with a whole model, not an adapter.")
     try:
         config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
         return config, AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
@@ -33,6 +34,18 @@ def hub_revision(name: str) -> str | None:
     if Path(name).is_dir():
         return None
     return Path(str(cached_file(name, "config.json"))).parent.name
+
+
+def fingerprint(folder: Path) -> str:
+    """Tells one set of weights from another, from pieces spread through its files, so it is quick at any size."""
+    digest = hashlib.sha256()
+    for path in sorted([*folder.glob("*.safetensors"), *folder.glob("*.bin")]):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for offset in range(0, size, max(4096, size // 1024)):
+                file.seek(offset)
+                digest.update(file.read(4096))
+    return digest.hexdigest()[:16]
 
 
 def context_limit(config: PreTrainedConfig, tokenizer: Any) -> int:

@@ -13,11 +13,11 @@ from anchordlm.plugins import load_env
 from anchordlm.policy.grpo import train_grpo
 from anchordlm.policy.policy import load_policy
 from anchordlm.policy.warm_start import warm_start
-from anchordlm.preflight import Prepared, prepare
+from anchordlm.preflight import Prepared, check_signal, prepare
 from anchordlm.progress import log
 from anchordlm.recipes.schema import Recipe
 from anchordlm.rollouts import Road
-from anchordlm.runs import check_folder, open_run
+from anchordlm.runs import open_run
 from anchordlm.storage import read_versioned
 from anchordlm.task import Splits
 
@@ -30,14 +30,16 @@ def train(recipe: Recipe, out: str | Path) -> dict[str, Any]:
     if recipe.policy is None:
         raise InputError("The recipe has no policy section. Add one with policy.model, or use train-backbone.")
     folder = Path(out)
-    splits, grader, prepared = _begin(recipe, folder, with_policy=True)
+    splits, grader, prepared = _begin(recipe, with_policy=True)
+    check_signal(splits.train, grader)
+    recipe = prepared.recipe
     with open_run(folder, recipe, splits):
         if (folder / "results.json").exists():
             log.info("This run is already finished.")
             return read_versioned(folder / "results.json", "results")
-        name = str(_trained_backbone(recipe, prepared, folder)) if recipe.finetune else recipe.backbone.model
+        name = str(_trained_backbone(prepared, folder)) if recipe.finetune else recipe.backbone.model
         backbone = load_backbone(name, recipe.device, recipe.backbone.dtype)
-        road = Road(backbone, prepared.decoding, grader, recipe.backbone.batch_size)
+        road = Road(backbone, recipe.decoding, grader, recipe.backbone.batch_size)
         policies = {"warm_start": folder / "warm_start", "policy": folder / "policy"}
         if not policies["warm_start"].exists():
             warm_start(recipe, road, splits.train, folder).save(policies["warm_start"])
@@ -56,30 +58,28 @@ def train_backbone(recipe: Recipe, out: str | Path) -> Path:
     if recipe.finetune is None:
         raise InputError("The recipe has no finetune section. Add one, for example with finetune.steps=1000.")
     folder = Path(out)
-    splits, _, prepared = _begin(recipe, folder, with_policy=False)
-    with open_run(folder, recipe, splits):
-        return _trained_backbone(recipe, prepared, folder)
+    splits, _, prepared = _begin(recipe, with_policy=False)
+    with open_run(folder, prepared.recipe, splits):
+        return _trained_backbone(prepared, folder)
 
 
 def check(recipe: Recipe) -> tuple[Splits, dict[str, Grade]]:
     """Validate a recipe without loading weights. Returns its tasks, and the grade of each reference by task id."""
-    splits, grader, _ = _begin(recipe, None, with_policy=recipe.policy is not None)
+    splits, grader, _ = _begin(recipe, with_policy=recipe.policy is not None)
     tasks = [task for task in splits.all if task.reference]
     grades = grader.grade(tasks, [[]] * len(tasks), [task.solutions[0] for task in tasks])
     return splits, {task.task_id: grade for task, grade in zip(tasks, grades, strict=True)}
 
 
-def _begin(recipe: Recipe, folder: Path | None, with_policy: bool) -> tuple[Splits, Grader, Prepared]:
+def _begin(recipe: Recipe, with_policy: bool) -> tuple[Splits, Grader, Prepared]:
     grader = Grader(recipe.rewards)
     splits = load_env(**recipe.env.model_dump())
-    if folder is not None:
-        check_folder(folder, recipe, splits)
     log.info("Tasks: %d train, %d validation, %d test.", len(splits.train), len(splits.validation), len(splits.test))
-    return splits, grader, prepare(recipe, splits, grader, with_policy)
+    return splits, grader, prepare(recipe, splits, with_policy)
 
 
-def _trained_backbone(recipe: Recipe, prepared: Prepared, folder: Path) -> Path:
+def _trained_backbone(prepared: Prepared, folder: Path) -> Path:
     destination = folder.resolve() / "backbone"
     if not destination.exists():
-        finetune(recipe, prepared.pairs, prepared.codec, folder, destination)
+        finetune(prepared.recipe, prepared.pairs, prepared.codec, folder, destination)
     return destination

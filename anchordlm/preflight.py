@@ -1,7 +1,7 @@
 """Everything about a recipe that can be checked before any weights load."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -20,15 +20,17 @@ from anchordlm.policy.policy import describe_causal_lm, encode_prompt
 from anchordlm.recipes.schema import SCRATCH, PolicySettings, Recipe
 from anchordlm.task import Splits, Task
 
+_TRIALS = 20
+
 
 @dataclass(frozen=True)
 class Prepared:
+    recipe: Recipe  # with its decoding completed from the backbone's
     codec: Codec
-    decoding: Decoding  # the recipe's, completed from the backbone's
     pairs: list[Pair]  # what `finetune` trains on
 
 
-def prepare(recipe: Recipe, splits: Splits, grader: Grader, with_policy: bool) -> Prepared:
+def prepare(recipe: Recipe, splits: Splits, with_policy: bool) -> Prepared:
     pick_device(recipe.device)
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise InputError("Training runs in one process. Start it without torchrun or accelerate launch.")
@@ -46,9 +48,24 @@ def prepare(recipe: Recipe, splits: Splits, grader: Grader, with_policy: bool) -
             decoding.check_steps(codec.canvas(codec.prompt(task), decoding.length).length)
     if with_policy and recipe.policy:
         _check_policy(recipe.policy, splits, codec, decoding)
-        task = splits.train[0]
-        grader.grade([task], [[]], [task.reference or ""])  # a broken reward shows now, not after the warm start
-    return Prepared(codec, decoding, training_pairs(splits.train, codec, decoding.length) if recipe.finetune else [])
+    pairs = training_pairs(splits.train, codec, decoding.length) if recipe.finetune else []
+    return Prepared(recipe.model_copy(update={"decoding": decoding}), codec, pairs)
+
+
+def check_signal(tasks: Sequence[Task], grader: Grader) -> None:
+    """Try the rewards on a few tasks, so that a broken one shows now and not after the warm start."""
+    tasks = tasks[:: -(-len(tasks) // _TRIALS)]
+    grades = grader.grade(tasks, [[]] * len(tasks), [task.reference or "pass" for task in tasks])
+    if all(grade.reward is None for grade in grades):
+        names = ", ".join(name for name, value in grades[0].rewards.items() if value is None)
+        raise InputError(f"The reward {names} gave no value on any of {len(tasks)} tasks, so nothing could be learned.")
+    references = [(task, grade) for task, grade in zip(tasks, grades, strict=True) if task.reference]
+    if references and not any(grade.passed for _, grade in references):
+        task, grade = references[0]
+        raise InputError(
+            f"None of {len(references)} references tried passes its own tests (task {task.task_id}: {grade.status}). "
+            "`anchordlm check` lists them all."
+        )
 
 
 def _around(task: Task) -> str:

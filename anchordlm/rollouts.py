@@ -21,8 +21,7 @@ class Road:
     def denoise(
         self, tasks: Sequence[Task], anchors: Sequence[Sequence[Anchor]], seeds: Sequence[int]
     ) -> list[Rollout]:
-        prompts = [self.backbone.codec.prompt(task) for task in tasks]
-        return denoise(self.backbone, prompts, self.decoding, anchors, seeds, batch_size=self.batch_size)
+        return denoise(self.backbone, tasks, self.decoding, anchors, seeds, batch_size=self.batch_size)
 
     def grade(self, tasks: Sequence[Task], rollouts: Sequence[Rollout]) -> list[Grade]:
         return self.grader.grade(tasks, [each.anchors for each in rollouts], [each.text for each in rollouts])

@@ -12,42 +12,30 @@ import yaml
 from filelock import FileLock, Timeout
 
 from anchordlm.errors import InputError
+from anchordlm.hub import fingerprint
 from anchordlm.progress import log
-from anchordlm.recipes.loading import dump_recipe
-from anchordlm.recipes.schema import Recipe
+from anchordlm.recipes.schema import SCRATCH, Recipe
 from anchordlm.storage import CARD, read_versioned, write_text, write_versioned
 from anchordlm.task import Splits
 from anchordlm.validation import validate
 
 _LOCK = ".lock"
 _PACKAGES = ("anchordlm", "torch", "transformers", "trl", "peft", "accelerate", "datasets", "tokenizers", "tree-sitter")
-# Keys that may change between a run and its resumption. The tasks themselves are compared, so env.data may move.
-_FREE_KEYS = ("logging.every", "logging.report_to", ".save_every", "env.data", "backbone.batch_size")
-
-
-def check_folder(folder: Path, recipe: Recipe, splits: Splits) -> None:
-    """Raise unless the folder is new, empty, or holds this very run."""
-    if (folder / CARD).exists():
-        card = read_versioned(folder / CARD, "run")
-        there, here = (_flatten(dump_recipe(each)) for each in (validate(Recipe, card["recipe"]), recipe))
-        differences = [
-            f"{key} is {there.get(key)!r} there and {here.get(key)!r} here"
-            for key in {**there, **here}
-            if there.get(key) != here.get(key) and not key.endswith(_FREE_KEYS)
-        ]
-        if differences or card["tasks"] != _digest(splits):
-            cause = "; ".join(differences[:3]) or "its tasks differ"
-            raise InputError(f"{folder} holds another run: {cause}. Choose another --out.")
-    elif folder.exists() and (
-        not folder.is_dir() or any(item.name not in (_LOCK, CARD + ".partial") for item in folder.iterdir())
-    ):
-        raise InputError(f"{folder} already exists and isn't a run folder. Choose a new or empty folder for --out.")
+# Keys that may change between a run and its resumption. The tasks themselves are compared, so their source may move.
+_FREE_KEYS = ("device", "backbone.batch_size", "env.data", "env.name", "env.source")
+_FREE_ENDINGS = (".every", ".report_to", ".save_every", ".accumulation")
 
 
 @contextmanager
 def open_run(folder: Path, recipe: Recipe, splits: Splits) -> Iterator[None]:
-    """Claim the folder, or return to it, and keep other processes out meanwhile."""
-    check_folder(folder, recipe, splits)
+    """Claim a new or empty folder, or return to this very run, and keep other processes out meanwhile."""
+    ours = (_LOCK, CARD + ".partial")
+    is_free = not folder.exists() or (folder.is_dir() and all(item.name in ours for item in folder.iterdir()))
+    if not is_free and not (folder / CARD).exists():
+        raise InputError(f"{folder} already exists and isn't a run folder. Choose a new or empty folder for --out.")
+    card = _describe(recipe, splits)
+    if not is_free:
+        _check_same_run(folder, read_versioned(folder / CARD, "run"), card)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(folder / _LOCK).acquire(timeout=0)
@@ -56,16 +44,50 @@ def open_run(folder: Path, recipe: Recipe, splits: Splits) -> Iterator[None]:
     except OSError as error:
         raise InputError(f"Can't write to {folder}: {error.strerror}. Choose another --out.") from None
     with lock:
-        files = [Path(reward.name.rpartition(":")[0]) for reward in recipe.rewards]
-        code = {str(path): hashlib.sha256(path.read_bytes()).hexdigest() for path in files if path.is_file()}
         if not (folder / CARD).exists():
-            versions = {"python": platform.python_version(), **{name: version(name) for name in _PACKAGES}}
-            card = {"recipe": dump_recipe(recipe), "tasks": _digest(splits), "reward_files": code, "versions": versions}
             write_versioned(folder / CARD, "run", card)
-        elif read_versioned(folder / CARD, "run")["reward_files"] != code:
-            log.warning("A reward file has changed since this run began. Finished work isn't done again.")
-        write_text(folder / "recipe.yaml", yaml.safe_dump(dump_recipe(recipe), sort_keys=False))
+        if not (folder / "results.json").exists():
+            write_text(folder / "recipe.yaml", yaml.safe_dump(card["recipe"], sort_keys=False))
         yield
+
+
+def _describe(recipe: Recipe, splits: Splits) -> dict[str, Any]:
+    files = [Path(reward.name.rpartition(":")[0]) for reward in recipe.rewards]
+    models = {
+        "backbone.model": recipe.backbone.model,
+        "policy.model": recipe.policy.model if recipe.policy else SCRATCH,
+    }
+    return {
+        "recipe": recipe.model_dump(),
+        "tasks": _digest(splits),
+        "model_folders": {
+            key: fingerprint(Path(name)) for key, name in models.items() if name != SCRATCH and Path(name).is_dir()
+        },
+        "reward_files": {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in files if path.is_file()},
+        "versions": {"python": platform.python_version(), **{name: version(name) for name in _PACKAGES}},
+    }
+
+
+def _check_same_run(folder: Path, stored: dict[str, Any], current: dict[str, Any]) -> None:
+    there, here = _identity(stored), _identity(current)
+    differences = [
+        f"{key} is {there.get(key)!r} there and {here.get(key)!r} here"
+        for key in {**there, **here}
+        if there.get(key) != here.get(key) and key not in _FREE_KEYS and not key.endswith(_FREE_ENDINGS)
+    ]
+    if differences or stored["tasks"] != current["tasks"]:
+        cause = "; ".join(differences[:3]) or "its tasks differ"
+        raise InputError(f"{folder} holds another run: {cause}. Choose another --out.")
+    if stored["reward_files"] != current["reward_files"]:
+        log.warning("A reward file has changed since this run began. Finished work isn't done again.")
+
+
+def _identity(card: dict[str, Any]) -> dict[str, Any]:
+    """The recipe by dotted key. No path is left in it, so that a project can move."""
+    recipe = validate(Recipe, card["recipe"])
+    rewards = [(Path(reward.name).name, reward.weight) for reward in recipe.rewards]
+    models = {key: f"a folder with weights {digest}" for key, digest in card["model_folders"].items()}
+    return {**_flatten(recipe.model_dump()), "rewards": rewards, **models}
 
 
 def _digest(splits: Splits) -> str:
@@ -73,7 +95,7 @@ def _digest(splits: Splits) -> str:
     for split, tasks in vars(splits).items():
         for task in tasks:
             hole = task.hole and (task.hole.prefix, task.hole.suffix, task.hole.length)
-            content = (split, task.task_id, task.statement, task.setup, tuple(task.tests), task.solutions, hole)
+            content = (split, task.task_id, task.statement, task.setup, task.tests, task.solutions, hole)
             digest.update(ascii(content).encode())
     return digest.hexdigest()
 

@@ -9,7 +9,7 @@ from anchordlm.recipes.schema import Size
 
 # A line break with its indent (escaped, in an anchor), a word, a run of punctuation, or any one character.
 _PIECES = r'(\n|\\n) *| ?\w+| ?"| ?[^\s\w"\\]+|[\s\S]'
-_CONTEXT = 2048
+_CONTEXT = 32_768  # positions are rotary, so this costs nothing
 
 
 def train_tokenizer(texts: Iterable[str], size: Size) -> PreTrainedTokenizerFast:

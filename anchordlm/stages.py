@@ -154,4 +154,6 @@ def _summary(logs: dict[str, Any]) -> str:
         return ", ".join(f"{name} {value:.2f}{unit}" for name, value in items if value is not None)
 
     reward, *rest = (f"{label} {logs.get(key) or 0:.2f}" for key, label in _SHOWN.items())
+    if logs["unscored"]:
+        rest.append(f"unscored {logs['unscored']:.2f}")
     return f"{reward} ({group('reward/')}) | {', '.join(rest)} | {group('time/', 's')}"

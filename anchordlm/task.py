@@ -81,6 +81,15 @@ class Task:
     memory_mb: int = 1024
     metadata: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
+    def __post_init__(self) -> None:
+        """Lists become tuples, a lone string stands for a tuple of one, and written constraints are read."""
+        for name in ("tests", "constraints", "alternatives"):
+            value = getattr(self, name)
+            items = (value,) if isinstance(value, str | Constraint) else tuple(value)
+            if name == "constraints":
+                items = tuple(Constraint.parse(item) if isinstance(item, str) else item for item in items)
+            object.__setattr__(self, name, items)
+
     @property
     def statement(self) -> str:
         """The prompt with its constraints stated."""

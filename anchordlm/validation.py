@@ -1,6 +1,7 @@
 """Strict settings, with errors that name the key and the fix."""
 
 from collections.abc import Mapping
+from difflib import get_close_matches
 from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -31,7 +32,8 @@ def _explain(schema: type[BaseModel], fault: Mapping[str, Any], prefix: str) -> 
         case "extra_forbidden":
             return f"Unknown key '{key}'. {suggest(str(path[-1]), _section(schema, path[:-1]).model_fields)}"
         case "missing":
-            return f"Missing key '{key}'."
+            close = get_close_matches(str(path[-1]), list(map(str, fault["input"])), n=1, cutoff=0.75)
+            return f"Missing key '{key}'." + (f" Did you mean it by '{close[0]}'?" if close else "")
         case "value_error":
             return f"{key}: {fault['ctx']['error']}" if key else str(fault["ctx"]["error"])
         case "model_type":

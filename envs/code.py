@@ -1,5 +1,7 @@
 """A user's own Python tasks, from a file."""
 
+import ast
+import warnings
 from collections import defaultdict
 from typing import Annotated, Any, Literal
 
@@ -66,14 +68,30 @@ def _read_task(fields: dict[str, Any]) -> tuple[str | None, Task]:
     for statement in (*tests, *([record.setup] if record.setup.strip() else [])):
         if not is_valid(statement):
             raise InputError(f"{statement!r:.80} isn't valid Python, so no answer could pass.")
-    if loose := [test for test in tests if "assert" not in test and "raise" not in test]:
-        raise InputError(f"The test {loose[0]!r:.80} asserts nothing. Write it as an assert statement.")
+    _check_assertions(tests)
     constraints = tuple(map(Constraint.parse, record.constraints))
     reference = record.reference if record.reference and record.reference.strip() else None
     task = Task(record.task_id, record.prompt, tests, reference, record.setup, constraints, metadata=metadata)
     if reference and not is_valid(program(task, reference)):
         raise InputError("The reference isn't valid Python. Give a whole program, or leave it out.")
     return record.split, task
+
+
+def _check_assertions(tests: tuple[str, ...]) -> None:
+    """Refuse the usual ways of writing a test that any answer passes."""
+    with warnings.catch_warnings(action="ignore"):
+        statements = [statement for test in tests for statement in ast.parse(test).body]
+    nodes = [node for statement in statements for node in ast.walk(statement)]
+    used = {node.id for node in nodes if isinstance(node, ast.Name)}
+    for statement in statements:
+        if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Compare):
+            raise InputError(f"The test {ast.unparse(statement)!r:.80} asserts nothing. Put assert before it.")
+        if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) and statement.name not in used:
+            raise InputError(f"The tests define {statement.name} but never call it. Add a line that does.")
+    if any(isinstance(node, ast.Assert) and isinstance(node.test, ast.Tuple) for node in nodes):
+        raise InputError("assert(condition, message) is always true. Drop the parentheses.")
+    if not any("assert" in test or "raise" in test for test in tests):
+        raise InputError(f"The test {tests[0]!r:.80} asserts nothing. Write it as an assert statement.")
 
 
 def _deal(tasks: list[Task], test_share: float, validation_share: float) -> Splits:

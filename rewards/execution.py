@@ -20,7 +20,7 @@ def run_tests(task: Task, text: str) -> Status:
 def run_all(tasks: Sequence[Task], texts: Sequence[str]) -> list[Status]:
     """The verdicts on many answers, run side by side. Equal programs run once."""
     jobs = [
-        Job(program(task, text), task.setup, tuple(task.tests), task.cpu_seconds, task.memory_mb)
+        Job(program(task, text), task.setup, task.tests, task.cpu_seconds, task.memory_mb)
         for task, text in zip(tasks, texts, strict=True)
     ]
     verdicts = {job: _verdicts.get(job) if is_valid(job.program) else Status.SYNTAX_ERROR for job in jobs}

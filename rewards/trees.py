@@ -43,14 +43,26 @@ def features(source: str) -> frozenset[tuple[str, str]]:
         if node.type == "identifier":
             found.add(("name", _text(node)))
         elif node.type == "function_definition":
-            enclosing = (*enclosing, _text(node.child_by_field_name("name")))
+            enclosing = (*enclosing, *_own_names(node))
+        elif node.type == "type_alias_statement" and _text(node.child_by_field_name("left")).startswith("("):
+            found.update([("call", "type"), ("name", "type")])  # how the grammar reads `type(x).a = 1`
         elif node.type == "call":
             names = _callee(node)
             found.update(("call", name) for name in names)
-            if names and names[-1].removeprefix("self.").removeprefix("cls.") in enclosing:
+            if names and names[-1] in enclosing:
                 found.add(("construct", "recursion"))
         stack += [(child, enclosing) for child in node.named_children]
     return frozenset(found)
+
+
+def _own_names(function: Node) -> list[str]:
+    """The names by which a function or a method calls itself."""
+    name, scope = _text(function.child_by_field_name("name")), function.parent
+    while scope is not None and scope.type in ("block", "decorated_definition"):
+        scope = scope.parent
+    if scope is None or scope.type != "class_definition":
+        return [name]
+    return [f"{owner}.{name}" for owner in ("self", "cls", _text(scope.child_by_field_name("name")))]
 
 
 def _callee(call: Node) -> list[str]:

@@ -78,13 +78,13 @@ def debug_recipe(tmp_path_factory):
     )
     recipe = {
         "device": "cpu",
-        "env": {"name": "generated", "train": 12, "validation": 4, "test": 6},
+        "env": {"name": "generated", "train": 3, "validation": 4, "test": 6},
         "backbone": {"model": "scratch", "size": {"layers": 1, "width": 32, "heads": 2}},
         "finetune": {"steps": 6, "batch_size": 4, "save_every": 2, "optimizer": "muon", "learning_rate": 0.01},
         "decoding": {"length": 44, "steps": 2, "temperature": 1.0, "snap": 1},
         "policy": {"model": "scratch", "size": {"layers": 1, "width": 32, "heads": 2}, "max_tokens": 2},
-        "warm_start": {"steps": 60, "batch_size": 16, "learning_rate": 0.03, "save_every": 20},
-        "grpo": {"steps": 6, "batch_size": 8, "group_size": 4, "learning_rate": 0.001, "save_every": 2},
+        "warm_start": {"steps": 120, "optimizer": "muon", "learning_rate": 0.03, "save_every": 20},
+        "grpo": {"steps": 12, "batch_size": 8, "group_size": 4, "learning_rate": 0.001, "save_every": 2},
         "rewards": [{"name": "success"}, {"name": "mine.py:letters", "weight": 0.5}],
         "evaluation": {"fixed_candidates": 3},
         "logging": {"every": 2},

@@ -91,7 +91,7 @@ def test_the_command_resumes_after_ctrl_c_and_after_a_kill(finished_run, debug_r
 
 def test_another_run_is_never_overwritten(finished_run, debug_recipe, tmp_path, no_weights):
     before = contents(finished_run)
-    with pytest.raises(InputError, match=r"another run: grpo\.steps is 6 there and 7 here"):
+    with pytest.raises(InputError, match=r"another run: grpo\.steps is 12 there and 7 here"):
         train(load_recipe(debug_recipe, ["grpo.steps=7"]), finished_run)
     with FileLock(finished_run / ".lock"), pytest.raises(InputError, match="Another process"):
         train(load_recipe(debug_recipe), finished_run)
@@ -110,7 +110,7 @@ def test_another_run_is_never_overwritten(finished_run, debug_recipe, tmp_path, 
     [
         ("env.tset=3", "Did you mean 'test'"),
         ("rewards.0.name=sucess", "Did you mean 'success'"),
-        ("decoding.length=5000", "Task .* exceed the backbone's context"),
+        ("decoding.length=50000", "Task .* exceed the backbone's context"),
         ("decoding.block=4", "too many for 2 steps"),
         ("policy.model=/no/such/folder", "Can't load the model"),
         ("policy=null", "no policy section"),
@@ -162,6 +162,36 @@ def test_whole_answers_to_tasks_without_references_and_a_changed_file(model_fold
     (folder / "tasks.jsonl").write_text(json.dumps(tasks[1:]))
     with pytest.raises(InputError, match="its tasks differ"):
         train(recipe, tmp_path / "run")
+
+
+def test_a_project_may_move_and_split_its_batches_but_not_swap_its_backbone(model_folder, tmp_path, monkeypatch):
+    shutil.copytree(EXAMPLE, tmp_path / "old")
+    shutil.copytree(model_folder("bert"), tmp_path / "old/model")
+
+    def attempt(project, *more):
+        changes = [f"backbone.model={tmp_path / project}/model", "policy={model: scratch}", "grpo.save_every=2", *more]
+        return train(load_recipe(tmp_path / project / "recipe.yaml", changes), tmp_path / project / "run")
+
+    interrupt_at(monkeypatch, [("grpo", 3)])
+    with pytest.raises(KeyboardInterrupt):
+        attempt("old")
+    (tmp_path / "old").rename(tmp_path / "new")
+    assert len(attempt("new", "grpo.accumulation=2")["rows"]) == 7
+    shutil.copytree(model_folder("roberta"), tmp_path / "new/model", dirs_exist_ok=True)
+    with pytest.raises(InputError, match=r"another run: backbone\.model"):
+        attempt("new")
+
+
+def test_a_run_that_could_learn_nothing_is_refused(debug_recipe, tmp_path, no_weights, jsonl):
+    tasks = [{**task, "reference": "x = 1"} for task in jsonl(EXAMPLE / "tasks.jsonl")]
+    (tmp_path / "t.json").write_text(json.dumps(tasks))
+    (tmp_path / "r.py").write_text("def forgetful(task, anchors, text):\n    len(text)\n")
+    for override, message in [
+        (f"env={{name: code, data: {tmp_path}/t.json}}", "None of 9 references"),
+        (f"rewards.1.name={tmp_path}/r.py:forgetful", "forgetful gave no value"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            train(load_recipe(debug_recipe, [override]), tmp_path / "run")
 
 
 @pytest.mark.cuda

@@ -1,6 +1,7 @@
 """Text to canvases and back, for one backbone. It needs no weights."""
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 from anchordlm.canvas import Anchor, Canvas, Hole, Prompt
@@ -37,6 +38,12 @@ class Codec:
             ids = ids[: ids.index(self.end_id)]
         return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
+    def prompts(self, items: Sequence[Prompt | Task]) -> list[Prompt]:
+        """A caller's list of prompts, holes or tasks, as the backbone is shown them."""
+        if isinstance(items, Prompt | Task) or not all(isinstance(item, Prompt | Task) for item in items):
+            raise InputError("prompts must be a list of strings, Holes or Tasks. For one prompt, pass [prompt].")
+        return [self.prompt(item) if isinstance(item, Task) else item for item in items]
+
     def prompt(self, task: Task) -> Prompt:
         """What the backbone is shown. A hole of no stated length is as long as its reference."""
         if task.hole is None:
@@ -68,6 +75,12 @@ class Codec:
         """For each of `length` positions, the token that an anchor puts there, or None."""
         pinned: list[int | None] = [None] * length
         for anchor in anchors:
+            if not (
+                isinstance(anchor, Anchor)
+                and isinstance(anchor.text, str)
+                and isinstance(anchor.position, int | Integral)
+            ):
+                raise AnchorError("malformed", f'{anchor!r} must look like Anchor("while", 12): text, then position.')
             ids = self.encode(anchor.text)
             start, end = anchor.position, anchor.position + len(ids)
             if not ids:

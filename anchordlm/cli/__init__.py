@@ -1,4 +1,4 @@
-"""The command line: parse, call the library, print. Heavy imports wait until the recipe is known to be sound."""
+"""The command line: parse, call the library, print. Heavy imports wait until the recipe's keys are checked."""
 
 import logging
 import os

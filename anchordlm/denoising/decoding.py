@@ -2,9 +2,9 @@
 
 from typing import Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
-from anchordlm.errors import InputError
+from anchordlm.errors import InputError, refuse_near_misses
 from anchordlm.validation import Settings
 
 Order = Literal["confidence", "margin", "entropy", "random", "left_to_right"]
@@ -21,6 +21,12 @@ class Decoding(Settings):
     schedule: Schedule = "even"
     temperature: float = Field(default=0.0, ge=0)
     snap: int = Field(default=0, ge=0)  # how many tokens an anchor may move; True means 2
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_the_nearest_key(cls, data: object) -> object:
+        refuse_near_misses(map(str, data) if isinstance(data, dict) else [], cls.model_fields)
+        return data
 
     @field_validator("snap", mode="before")
     @classmethod

@@ -16,6 +16,7 @@ from anchordlm.denoising.orders import choose_tokens, priority
 from anchordlm.denoising.schedules import plan
 from anchordlm.errors import InputError
 from anchordlm.seeds import derive_seed
+from anchordlm.task import Task
 
 
 class Row(NamedTuple):
@@ -29,21 +30,21 @@ class Row(NamedTuple):
 @torch.inference_mode()
 def denoise(
     backbone: Backbone,
-    prompts: Sequence[Prompt],
+    prompts: Sequence[Prompt | Task],
     decoding: Decoding | None = None,
     anchors: Sequence[Sequence[Anchor]] | None = None,
     seed: int | Sequence[int] = 0,
     *,
     batch_size: int = 32,
 ) -> list[Rollout]:
-    """A rollout for each prompt: a response to a string, or the filling of a `Hole`.
+    """A rollout for each prompt: a response to a string, the filling of a `Hole`, or the answer to a `Task`.
 
     `anchors` holds a list for each prompt. `seed` is one number, from which each row gets its own, or a list with
     one for each row. A row's result doesn't depend on the other rows.
     """
     decoding = (decoding or Decoding()).over(backbone.decoding)
-    if isinstance(prompts, Prompt):
-        raise InputError("prompts must be a list. For one prompt, pass [prompt].")
+    codec = backbone.codec
+    shown = codec.prompts(prompts)
     anchors = [[] for _ in prompts] if anchors is None else anchors
     seeds = _row_seeds(seed, len(prompts))
     if len(anchors) != len(prompts) or any(isinstance(row, Anchor) for row in anchors):
@@ -51,11 +52,10 @@ def denoise(
     if batch_size < 1:
         raise InputError(f"batch_size must be at least 1, not {batch_size}.")
 
-    codec = backbone.codec
-    canvas_of = {prompt: codec.canvas(prompt, decoding.length) for prompt in dict.fromkeys(prompts)}
+    canvas_of = {prompt: codec.canvas(prompt, decoding.length) for prompt in dict.fromkeys(shown)}
     for canvas in canvas_of.values():
         decoding.check_steps(canvas.length)
-    canvases = [canvas_of[prompt] for prompt in prompts]
+    canvases = [canvas_of[prompt] for prompt in shown]
     if decoding.snap:
         for canvas, row_anchors in zip(canvases, anchors, strict=True):
             codec.pin(row_anchors, canvas.length)  # refuse bad anchors before they are moved

@@ -88,7 +88,7 @@ class Arms:
         match arm:
             case "policy" | "warm_start":
                 policy = load_policy(self.policies[arm], self.road.backbone.device)
-                return lambda tasks: policy.proposals(self.road.backbone, [self.codec.prompt(task) for task in tasks])
+                return lambda tasks: policy.proposals(self.road.backbone, tasks)
             case "fixed":
                 return self._always(self._best_fixed())
             case "random_position":

@@ -1,5 +1,6 @@
 """GRPO through TRL's stock trainer. To TRL, the frozen backbone is just part of one reward."""
 
+import random
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -24,8 +25,7 @@ from anchordlm.task import Task
 def train_grpo(recipe: Recipe, road: Road, policy: Policy, tasks: Sequence[Task], folder: Path) -> None:
     settings = recipe.grpo
     prompts = [write_prompt(road.backbone.codec.prompt(task), road.decoding.length) for task in tasks]
-    # TRL drops a batch that it can't fill, so a set of fewer tasks than one batch takes is repeated.
-    rows = [row % len(tasks) for row in range(max(len(tasks), settings.batch_size // settings.group_size))]
+    rows = task_order(len(tasks), settings.steps * settings.batch_size // settings.group_size, recipe.seed)
     stage, clock = StageRun("grpo", recipe, folder), Clock()
     config = GRPOConfig(
         **stage.arguments(),
@@ -35,6 +35,7 @@ def train_grpo(recipe: Recipe, road: Road, policy: Policy, tasks: Sequence[Task]
         beta=settings.beta,
         scale_rewards=settings.scale_rewards,
         disable_dropout=True,
+        shuffle_dataset=False,
         activation_checkpointing=False,
     )
     trainer = GRPOTrainer(
@@ -47,6 +48,12 @@ def train_grpo(recipe: Recipe, road: Road, policy: Policy, tasks: Sequence[Task]
         callbacks=[clock],
     )
     stage.run(trainer)
+
+
+def task_order(tasks: int, draws: int, seed: int) -> list[int]:
+    """Shuffled passes over the tasks, laid out in advance: resumed in a later pass, TRL would repeat its first."""
+    rng = random.Random(derive_seed(seed, "grpo"))
+    return [index for _ in range(-(-draws // tasks)) for index in rng.sample(range(tasks), tasks)][:draws]
 
 
 class Clock(TrainerCallback):
@@ -96,7 +103,8 @@ class AnchorReward:
         self.clock.lap("rewards")
 
         times = {f"time/{stage}": seconds for stage, seconds in self.clock.seconds.items()}
-        for name, value in {**batch_metrics(task_index, proposals, grades), **times}.items():
+        groups = [row // self.recipe.grpo.group_size for row in range(len(tasks))]
+        for name, value in {**batch_metrics(groups, proposals, grades), **times}.items():
             log_metric(name, value)
         penalty = self.recipe.grpo.invalid_penalty
         return [

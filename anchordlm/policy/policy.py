@@ -18,6 +18,7 @@ from anchordlm.hub import context_limit, read_model_files
 from anchordlm.policy.format import Proposal, canvas_length, read_proposal, token_budget, write_prompt
 from anchordlm.recipes.schema import AnchorLimits
 from anchordlm.storage import CARD, atomic, read_versioned, write_versioned
+from anchordlm.task import Task
 from anchordlm.validation import Settings, validate
 
 
@@ -53,18 +54,21 @@ class Policy:
         return self.card.decoding
 
     def propose(
-        self, backbone: Backbone, prompts: Sequence[Prompt], decoding: Decoding | None = None
+        self, backbone: Backbone, prompts: Sequence[Prompt | Task], decoding: Decoding | None = None
     ) -> list[list[Anchor]]:
         """Anchors for `denoise`, a list for each prompt. An invalid proposal gives no anchor."""
         return [list(proposal.anchors) for proposal in self.proposals(backbone, prompts, decoding)]
 
     @torch.no_grad()
     def proposals(
-        self, backbone: Backbone, prompts: Sequence[Prompt], decoding: Decoding | None = None, batch_size: int = 16
+        self,
+        backbone: Backbone,
+        prompts: Sequence[Prompt | Task],
+        decoding: Decoding | None = None,
+        batch_size: int = 16,
     ) -> list[Proposal]:
         """What the policy writes for each prompt, decoded greedily, and how that reads."""
-        if isinstance(prompts, Prompt):
-            raise InputError("prompts must be a list. For one prompt, pass [prompt].")
+        shown = backbone.codec.prompts(prompts)
         length = (decoding or self.decoding).over(self.decoding).length
         greedy = GenerationConfig(
             max_new_tokens=token_budget(self.card.limits),
@@ -73,9 +77,7 @@ class Policy:
             pad_token_id=self.tokenizer.pad_token_id,
         )
         context = context_limit(self.model.config, self.tokenizer)
-        rows = [
-            encode_prompt(self.tokenizer, write_prompt(each, length), context, self.card.limits) for each in prompts
-        ]
+        rows = [encode_prompt(self.tokenizer, write_prompt(each, length), context, self.card.limits) for each in shown]
         order = sorted(range(len(rows)), key=lambda index: len(rows[index]))
         texts: dict[int, str] = {}
         self.model.eval()
@@ -87,7 +89,7 @@ class Policy:
             texts.update(zip(chunk, self.tokenizer.batch_decode(written, skip_special_tokens=True), strict=True))
         return [
             read_proposal(texts[index], backbone.codec, canvas_length(prompt, length), self.card.limits)
-            for index, prompt in enumerate(prompts)
+            for index, prompt in enumerate(shown)
         ]
 
     def save(self, folder: str | Path) -> None:

@@ -49,11 +49,6 @@ def apply_overrides(settings: dict[str, Any], overrides: Iterable[str]) -> dict[
     return settings
 
 
-def dump_recipe(recipe: Recipe) -> dict[str, Any]:
-    """Every setting, in a form that loads to the same recipe. Decoding keys left to the backbone stay left out."""
-    return {**recipe.model_dump(), "decoding": recipe.decoding.model_dump(exclude_unset=True)}
-
-
 class _Loader(yaml.SafeLoader):
     """Safe YAML that refuses a repeated key, and reads 1e-5 as a number."""
 
@@ -81,7 +76,9 @@ def _parse(text: str | bytes, where: str) -> Any:
             if isinstance(event, yaml.AliasEvent):
                 raise InputError(f"{where} uses the YAML alias *{event.anchor}. Write the value out.")
         return yaml.load(text, _Loader)
-    except yaml.YAMLError as error:
+    except InputError:
+        raise
+    except (yaml.YAMLError, ValueError) as error:  # an impossible date gives the second
         raise InputError(f"{where} isn't valid YAML: {error}") from None
 
 

@@ -4,7 +4,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from anchordlm import Anchor, AnchorError, Decoding, Hole, InputError, denoise, load_backbone
+from anchordlm import Anchor, AnchorError, Decoding, Hole, InputError, Task, denoise, load_backbone
 
 ORDERS = ["confidence", "margin", "entropy", "random", "left_to_right"]
 
@@ -51,6 +51,11 @@ def test_a_row_ignores_its_neighbours_and_keeps_its_anchors(model_folder, kind, 
             for anchor in rollout.anchors:
                 ids = backbone.codec.encode(anchor.text)
                 assert rollout.token_ids[anchor.position : anchor.position + len(ids)] == ids
+
+
+def test_a_task_is_shown_with_its_constraints_or_as_a_hole_of_its_true_length(backbone):
+    tasks = [Task("a", "p", constraints="use name y"), Task("b", "p", reference="zqz", hole=Hole("a", "b"))]
+    assert denoise(backbone, tasks) == denoise(backbone, ["p\nUse the name y.", Hole("a", "b", 3)])
 
 
 def test_seeds(backbone):
@@ -146,6 +151,8 @@ def test_anchors_that_cannot_be_pinned_are_refused(backbone, anchors, reason, sn
     [
         ({"prompts": "x"}, "must be a list"),
         ({"anchors": [Anchor("q", 0)]}, "one list for each"),
+        ({"prompts": [[{"role": "user"}]]}, "strings, Holes or Tasks"),
+        ({"anchors": [[Anchor(3, "q")]]}, "text, then position"),
         ({"seed": [1, 2]}, "2 seeds for 1 prompts"),
         ({"decoding": Decoding(length=500)}, "context of 400"),
         ({"decoding": Decoding(length=16, block=4, steps=3)}, "4 blocks, too many for 3 steps"),

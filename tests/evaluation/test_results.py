@@ -45,7 +45,7 @@ def test_each_arm_runs_what_it_says(finished_run, jsonl):
     names = ["none", "none_full", "warm_start", "fixed", "random_position", "policy", "oracle"]
     assert results["format_version"] == 1
     assert [row["arm"] for row in results["rows"]] == list(arms) == names
-    tasks = load_env("generated", train=12, validation=4, test=6).test
+    tasks = load_env("generated", train=3, validation=4, test=6).test
     codec = load_backbone(finished_run / "backbone").codec
 
     for task, *records in zip(tasks, *arms.values(), strict=True):

@@ -53,6 +53,12 @@ def test_tuning_a_pretrained_model_lowers_the_loss(debug_recipe, model_folder, t
     assert load_backbone(folder).decoding.length == 100
 
 
+def test_further_training_keeps_the_recommended_length(debug_recipe, finished_run, tmp_path):
+    recipe = load_recipe(debug_recipe, [f"backbone.model={finished_run / 'backbone'}", "decoding={}"])
+    assert load_backbone(train_backbone(recipe, tmp_path)).decoding.length == 44
+    assert load_recipe(tmp_path / "recipe.yaml").decoding.length == 44
+
+
 def test_accumulation_leaves_the_gradient_as_it_is(debug_recipe, tmp_path, jsonl):
     first = []
     for parts in (1, 2):

@@ -27,7 +27,7 @@ TASK = Task("t", "Write f.", ("assert f() == 1",))
 
 
 def test_every_proposal_is_scored_and_counted_and_a_group_shares_its_noise(debug_recipe, backbone):
-    recipe, metrics = load_recipe(debug_recipe, ["policy.max_anchors=2"]), {}
+    recipe, metrics = load_recipe(debug_recipe, ["policy.max_anchors=2", "grpo.group_size=8"]), {}
     road = Road(backbone, Decoding(length=30, steps=2, temperature=5.0), Grader(recipe.rewards), 8)
     texts = ["no anchor", "junk", '@99 "q"', '@0 "zq" @1 "q"', '@0 "q"', '@0 "q"', '@1 "q"', "no anchor"]
     reward = AnchorReward(recipe, road, [TASK], Clock())
@@ -57,7 +57,12 @@ def test_grpo_moves_the_policy_towards_the_reward_and_leaves_the_backbone_alone(
     )
     used = []
     monkeypatch.setattr(jobs, "load_backbone", lambda *args: used.append(load_backbone(*args)) or used[0])
-    changes = [f"backbone.model={finished_run / 'backbone'}", "finetune=null", "evaluation.arms=[policy]"]
+    changes = [
+        f"backbone.model={finished_run / 'backbone'}",
+        "finetune=null",
+        "env.train=12",
+        "evaluation.arms=[policy]",
+    ]
     changes += [
         f"rewards=[{{name: '{tmp_path}/early.py:early'}}]",
         "logging.every=10",

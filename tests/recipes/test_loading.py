@@ -41,6 +41,9 @@ def test_overrides():
         ("seed.x=1", "plain value"),
         ("finetune=null", "needs a finetune section"),
         ("policy.lora.rank=4", "LoRA adapts a pretrained model"),
+        ("decoding.step=3", "Did you mean 'steps'?"),
+        ("env={nme: code}", "Did you mean it by 'nme'?"),
+        ("seed=2024-13-45", "isn't valid YAML"),
         ("steps", "KEY=VALUE"),
     ],
 )

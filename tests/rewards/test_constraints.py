@@ -21,6 +21,8 @@ from anchordlm import Constraint, InputError, Task, load_env, rewards
         ("construct recursion", "def f(n):\n    return n\nf(1)", False),
         ("construct recursion", "def sort(xs):\n    xs.sort()", False),
         ("construct recursion", "class A:\n    def f(self):\n        self.f()", True),
+        ("construct recursion", "class A:\n    def max(self):\n        max(self.items)", False),
+        ("call type", "type(x).a = 1", True),
         ("call sorted", "y = sorted(x)", True),
         ("call sorted", "y = (sorted)(x)", True),
         ("call sorted", "y = [*sorted(x)]", True),
@@ -58,6 +60,11 @@ def test_broken_code_avoids_nothing_and_success_needs_everything():
 def test_bad_constraints(text, message):
     with pytest.raises(InputError, match=message):
         Constraint.parse(text)
+
+
+def test_a_task_takes_lists_lone_strings_and_written_constraints():
+    tidy = Task("t", "p", ("assert x",), constraints=(Constraint("avoid", "call", "sum"),))
+    assert Task("t", "p", "assert x", constraints=["avoid call sum"]) == tidy
 
 
 @pytest.mark.filterwarnings("ignore:.*invalid escape sequence")
