@@ -121,9 +121,9 @@ def read_policy_card(folder: Path) -> PolicyCard:
         raise InputError(f"{folder} holds no policy. A finished run keeps its policy in DIR/policy.")
     fields = read_versioned(folder / CARD, "policy")
     card = validate(PolicyCard, {key: fields[key] for key in PolicyCard.model_fields if key in fields})
-    for run in folder.resolve().parents[:3]:
-        if Path(card.backbone).name == "backbone" and (run / CARD).exists() and (run / "backbone").is_dir():
-            return card.model_copy(update={"backbone": str(run / "backbone")})
+    own = folder.resolve().parent / "backbone"
+    if Path(card.backbone).name == own.name and (own / CARD).exists() and (own.parent / CARD).exists():
+        return card.model_copy(update={"backbone": str(own)})
     return card
 
 
