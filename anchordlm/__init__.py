@@ -5,8 +5,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from anchordlm.canvas import Anchor, Hole, Rollout
+from anchordlm.cases import Cases
+from anchordlm.constraints import Constraint
 from anchordlm.errors import AnchorError, InputError
-from anchordlm.task import Constraint, Splits, Task
+from anchordlm.task import Splits, Task
 
 if TYPE_CHECKING:
     from anchordlm.backbones.backbone import Backbone
@@ -25,6 +27,7 @@ __all__ = [
     "Anchor",
     "AnchorError",
     "Backbone",
+    "Cases",
     "Constraint",
     "Decoding",
     "Hole",

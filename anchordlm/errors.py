@@ -16,6 +16,10 @@ class AnchorError(InputError):
         self.reason = reason
 
 
+class RewardError(InputError):
+    """A reward raised, or returned something that isn't a score."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """The sentence that follows "unknown X": the nearest known word, or else all of them."""
     choices = sorted(known)

@@ -3,19 +3,21 @@
 from pathlib import Path
 from typing import Any
 
+from anchordlm.auditing import Audit, audit
 from anchordlm.backbones.loading import load_backbone
 from anchordlm.errors import InputError
 from anchordlm.evaluation.arms import Arms
 from anchordlm.evaluation.results import evaluate
 from anchordlm.finetuning.training import finetune
-from anchordlm.grading import Grade, Grader
-from anchordlm.plugins import load_env
+from anchordlm.grading import Grader
+from anchordlm.overlap import load_tasks
 from anchordlm.policy.grpo import train_grpo
 from anchordlm.policy.policy import load_policy
 from anchordlm.policy.warm_start import warm_start
 from anchordlm.preflight import Prepared, check_signal, prepare
 from anchordlm.progress import log
 from anchordlm.recipes.schema import Recipe
+from anchordlm.rewards.execution import require
 from anchordlm.rollouts import Road
 from anchordlm.runs import open_run
 from anchordlm.storage import read_versioned
@@ -31,6 +33,7 @@ def train(recipe: Recipe, out: str | Path) -> dict[str, Any]:
         raise InputError("The recipe has no policy section. Add one with policy.model, or use train-backbone.")
     folder = Path(out)
     splits, grader, prepared = _begin(recipe, with_policy=True)
+    require(splits.all)
     check_signal(splits.train, grader)
     recipe = prepared.recipe
     with open_run(folder, recipe, splits):
@@ -63,19 +66,24 @@ def train_backbone(recipe: Recipe, out: str | Path) -> Path:
         return _trained_backbone(prepared, folder)
 
 
-def check(recipe: Recipe) -> tuple[Splits, dict[str, Grade]]:
-    """Validate a recipe without loading weights. Returns its tasks, and the grade of each reference by task id."""
-    splits, grader, _ = _begin(recipe, with_policy=recipe.policy is not None)
-    tasks = [task for task in splits.all if task.reference]
-    grades = grader.grade(tasks, [[]] * len(tasks), [task.solutions[0] for task in tasks])
-    return splits, {task.task_id: grade for task, grade in zip(tasks, grades, strict=True)}
+def check(recipe: Recipe) -> tuple[Splits, Audit]:
+    """Validate a recipe without loading weights. Returns its tasks, and how its rewards take known answers."""
+    grader, splits = Grader(recipe.rewards), _tasks(recipe)
+    if splits.train or not splits.test:  # a set with only a test split can still be checked
+        prepare(recipe, splits, with_policy=recipe.policy is not None)
+    require(splits.all)
+    return splits, audit([task for task in splits.all if task.is_graded], grader)
 
 
 def _begin(recipe: Recipe, with_policy: bool) -> tuple[Splits, Grader, Prepared]:
-    grader = Grader(recipe.rewards)
-    splits = load_env(**recipe.env.model_dump())
-    log.info("Tasks: %d train, %d validation, %d test.", len(splits.train), len(splits.validation), len(splits.test))
+    grader, splits = Grader(recipe.rewards), _tasks(recipe)
     return splits, grader, prepare(recipe, splits, with_policy)
+
+
+def _tasks(recipe: Recipe) -> Splits:
+    splits = load_tasks(recipe)
+    log.info("Tasks: %d train, %d validation, %d test.", len(splits.train), len(splits.validation), len(splits.test))
+    return splits
 
 
 def _trained_backbone(prepared: Prepared, folder: Path) -> Path:

@@ -13,17 +13,19 @@ from typing import Any
 
 from pydantic import ConfigDict, Field, create_model
 
+from anchordlm.deriving import Deriving, derive_constraints
 from anchordlm.errors import InputError, refuse_near_misses, suggest
 from anchordlm.seeds import derive_seed
 from anchordlm.task import Splits
 from anchordlm.validation import Settings, validate
 
 
-class _Limits(Settings):
-    """Options that every environment takes. They replace the tasks' own limits."""
+class _Common(Settings):
+    """Options that every environment takes. The two limits replace the tasks' own."""
 
     cpu_seconds: float | None = Field(default=None, gt=0, le=3600)
     memory_mb: int | None = Field(default=None, ge=64)
+    constraints: Deriving | None = None
 
 
 def find(kind: str, name: str) -> Callable[..., Any]:
@@ -55,19 +57,20 @@ def load_env(name: str, **options: Any) -> Splits:
             annotation = Any if parameter.annotation is parameter.empty else parameter.annotation
             fields[key] = (annotation, ... if parameter.default is parameter.empty else parameter.default)
 
-    class Base(_Limits):
+    class Base(_Common):
         model_config = ConfigDict(extra="allow" if takes_any else "forbid", arbitrary_types_allowed=True)
 
     if takes_any:
-        refuse_near_misses(options, [*fields, *_Limits.model_fields], "env.")
+        refuse_near_misses(options, [*fields, *_Common.model_fields], "env.")
     checked = dict(validate(create_model("Options", __base__=Base, **fields), options, "env."))
-    limits = {key: value for key in _Limits.model_fields if key not in fields and (value := checked.pop(key))}
+    limits = {key: value for key in _Common.model_fields if key not in fields and (value := checked.pop(key))}
+    deriving = limits.pop("constraints", None)
     splits = build(**checked)
     if not isinstance(splits, Splits):
         raise InputError(f"The env '{name}' returned a {type(splits).__name__}. Return an anchordlm.Splits.")
-    return (
-        Splits(*([replace(task, **limits) for task in tasks] for tasks in vars(splits).values())) if limits else splits
-    )
+    if limits:
+        splits = Splits(*([replace(task, **limits) for task in tasks] for tasks in vars(splits).values()))
+    return derive_constraints(splits, deriving) if deriving else splits
 
 
 def _import_module(name: str) -> ModuleType:

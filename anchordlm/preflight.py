@@ -18,6 +18,7 @@ from anchordlm.grading import Grader
 from anchordlm.policy.format import write_prompt
 from anchordlm.policy.policy import describe_causal_lm, encode_prompt
 from anchordlm.recipes.schema import SCRATCH, PolicySettings, Recipe
+from anchordlm.rewards import Status
 from anchordlm.task import Splits, Task
 
 _TRIALS = 20
@@ -43,7 +44,7 @@ def prepare(recipe: Recipe, splits: Splits, with_policy: bool) -> Prepared:
     else:
         codec, recommended = describe_backbone(recipe.backbone.model)
     decoding = recipe.decoding.over(recommended)
-    for task in splits.all:
+    for task in (*splits.train, *splits.validation, *splits.test):
         with _naming(task):
             decoding.check_steps(codec.canvas(codec.prompt(task), decoding.length).length)
     if with_policy and recipe.policy:
@@ -57,6 +58,8 @@ def check_signal(tasks: Sequence[Task], grader: Grader) -> None:
     tasks = tasks[:: -(-len(tasks) // _TRIALS)]
     grades = grader.grade(tasks, [[]] * len(tasks), [task.reference or "pass" for task in tasks])
     if all(grade.reward is None for grade in grades):
+        if grades[0].status is Status.GRADER_FAULT:
+            raise InputError(f"Task {tasks[0].task_id} can't be graded: {grades[0].detail}.")
         names = ", ".join(name for name, value in grades[0].rewards.items() if value is None)
         raise InputError(f"The reward {names} gave no value on any of {len(tasks)} tasks, so nothing could be learned.")
     references = [(task, grade) for task, grade in zip(tasks, grades, strict=True) if task.reference]
@@ -86,17 +89,18 @@ def _check_splits(recipe: Recipe, splits: Splits, with_policy: bool) -> None:
         if "fixed" in recipe.evaluation.arms:
             needed["validation"] = "for the fixed arm to choose on"
         needed[recipe.evaluation.split] = "to evaluate on"
-        if untested := [task for task in splits.all if not task.tests]:
-            raise InputError(f"Task {untested[0].task_id} has no tests, so any answer would pass. Give it some.")
+        if untested := [task for task in splits.all if not task.is_graded]:
+            raise InputError(f"Task {untested[0].task_id} has no tests and no answer, so anything would pass.")
     for split, purpose in needed.items():
         if not getattr(splits, split):
-            raise InputError(f"The env has no {split} tasks {purpose}. Add some, or loosen its options.")
+            other = " To report on this set, train on another and name this one in evaluation.env." * (split == "train")
+            raise InputError(f"The env has no {split} tasks {purpose}. Add some, or loosen its options.{other}")
 
 
 def _check_policy(policy: PolicySettings, splits: Splits, codec: Codec, decoding: Decoding) -> None:
     if policy.model != SCRATCH:
         tokenizer, context = describe_causal_lm(policy.model)
-        for task in splits.all:
+        for task in (*splits.train, *splits.validation, *splits.test):
             with _naming(task):
                 encode_prompt(tokenizer, write_prompt(codec.prompt(task), decoding.length), context, policy.limits)
 

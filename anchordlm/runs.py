@@ -20,10 +20,21 @@ from anchordlm.task import Splits
 from anchordlm.validation import validate
 
 _LOCK = ".lock"
-_PACKAGES = ("anchordlm", "torch", "transformers", "trl", "peft", "accelerate", "datasets", "tokenizers", "tree-sitter")
+_PACKAGES = (
+    "anchordlm",
+    "torch",
+    "transformers",
+    "trl",
+    "peft",
+    "accelerate",
+    "datasets",
+    "tokenizers",
+    "tree-sitter",
+    "math-verify",
+)
 # Keys that may change between a run and its resumption. The tasks themselves are compared, so their source may move.
-_FREE_KEYS = ("device", "backbone.batch_size", "env.data", "env.name", "env.source")
-_FREE_ENDINGS = (".every", ".report_to", ".save_every", ".accumulation")
+_FREE_KEYS = ("device", "backbone.batch_size", "evaluation.overlap")
+_FREE_ENDINGS = ("env.data", "env.name", "env.source", ".every", ".report_to", ".save_every", ".accumulation")
 
 
 @contextmanager
@@ -92,11 +103,13 @@ def _identity(card: dict[str, Any]) -> dict[str, Any]:
 
 def _digest(splits: Splits) -> str:
     digest = hashlib.sha256()
-    for split, tasks in vars(splits).items():
-        for task in tasks:
+    for split in ("train", "validation", "test"):
+        for task in getattr(splits, split):
             hole = task.hole and (task.hole.prefix, task.hole.suffix, task.hole.length)
             content = (split, task.task_id, task.statement, task.setup, task.tests, task.solutions, hole)
-            digest.update(ascii(content).encode())
+            cases = task.cases and (task.cases.count, task.cases.function, task.cases.rule, task.cases.tolerance)
+            more = (task.starter, task.harness, task.answer, cases)
+            digest.update(ascii(content + more * any(more)).encode())
     return digest.hexdigest()
 
 

@@ -19,7 +19,7 @@ from anchordlm.recipes.schema import Recipe, Stage
 from anchordlm.storage import read_lines, write_lines
 
 _BETAS = (0.9, 0.98)
-_COMPLETE = "complete"  # Trainer writes a checkpoint file by file; this marks one that it finished
+COMPLETE = "complete"  # Trainer writes a checkpoint file by file; this marks one that it finished
 _SHOWN = {
     "reward": "reward",
     "anchors/valid": "valid",
@@ -80,7 +80,7 @@ class StageRun:
         """Train, from the newest whole checkpoint if there is one."""
         whole = {}
         for checkpoint in self.checkpoints.glob("checkpoint-*"):
-            if (checkpoint / _COMPLETE).exists():
+            if (checkpoint / COMPLETE).exists():
                 whole[int(checkpoint.name.removeprefix("checkpoint-"))] = checkpoint
             else:
                 shutil.rmtree(checkpoint)
@@ -135,7 +135,7 @@ class _Recorder(TrainerCallback):
         self.progress.update()
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        (self.stage.checkpoints / f"checkpoint-{state.global_step}" / _COMPLETE).touch()
+        (self.stage.checkpoints / f"checkpoint-{state.global_step}" / COMPLETE).touch()
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         logs = kwargs["logs"]

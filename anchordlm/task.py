@@ -1,73 +1,23 @@
-"""Tasks, their constraints and their splits."""
+"""Tasks and their splits."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from anchordlm.canvas import Hole
+from anchordlm.cases import Cases
+from anchordlm.constraints import PYTHON_KINDS, Constraint
 from anchordlm.errors import InputError, suggest
 
-CONSTRUCTS = {
-    "class": "a class",
-    "comprehension": "a comprehension",
-    "for": "a for loop",
-    "if": "an if",
-    "import": "an import",
-    "lambda": "a lambda",
-    "loop": "a loop",
-    "recursion": "recursion",
-    "try": "a try statement",
-    "while": "a while loop",
-    "with": "a with statement",
-    "yield": "yield",
-}
-
-
-@dataclass(frozen=True)
-class Constraint:
-    """Something the answer must use or avoid, such as `Constraint("avoid", "call", "sorted")`."""
-
-    rule: str  # use or avoid
-    kind: str  # construct, call or name
-    value: str
-
-    def __post_init__(self) -> None:
-        checks = [("rule", self.rule, ["use", "avoid"]), ("kind", self.kind, ["construct", "call", "name"])]
-        if self.kind == "construct":
-            checks.append(("construct", self.value, list(CONSTRUCTS)))
-        for what, word, known in checks:
-            if word not in known:
-                raise InputError(f"Constraint '{self}' has an unknown {what} '{word}'. {suggest(word, known)}")
-        parts = self.value.split(".") if self.kind == "call" else [self.value]
-        if not all(part.isidentifier() for part in parts):
-            raise InputError(f"Constraint '{self}' must end in a plain Python name, such as sorted.")
-
-    def __str__(self) -> str:
-        return f"{self.rule} {self.kind} {self.value}"
-
-    @classmethod
-    def parse(cls, text: str) -> "Constraint":
-        """Read the written form, such as "use construct while"."""
-        if len(words := text.split()) != 3:
-            raise InputError(
-                f"Constraint {text!r} must be three words, as in 'use construct while', 'avoid call sorted' "
-                "or 'use name total'."
-            )
-        rule, kind, value = words[0].lower(), words[1].lower(), words[2]
-        return cls(rule, kind, value.lower() if kind == "construct" else value)
-
-    @property
-    def sentence(self) -> str:
-        """The constraint as a prompt states it."""
-        if self.kind == "call":
-            return f"{'Call' if self.rule == 'use' else 'Do not call'} {self.value}."
-        thing = CONSTRUCTS[self.value] if self.kind == "construct" else f"the name {self.value}"
-        return f"{'Use' if self.rule == 'use' else 'Do not use'} {thing}."
+LANGUAGES = ("python", "javascript", "cpp", "java", "go", "rust")
 
 
 @dataclass(frozen=True)
 class Task:
-    """One problem to answer. With a `hole`, the answer is the text that fills it."""
+    """One problem to answer. With a `hole`, the answer is the text that fills it.
+
+    Code is graded by `tests` or `cases`. Other text is graded by its final `answer`, or by a `verifier`.
+    """
 
     task_id: str
     prompt: str
@@ -77,9 +27,15 @@ class Task:
     constraints: tuple[Constraint, ...] = ()
     alternatives: tuple[str, ...] = ()  # right answers besides the reference
     hole: Hole | None = None
-    cpu_seconds: float = 5.0
+    cpu_seconds: float = 5.0  # at least; more where the reference is slow
     memory_mb: int = 1024
     metadata: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    language: str = "python"
+    starter: str = ""  # code that the prompt shows, up to an open function; a reply may continue or restate it
+    harness: str = ""  # runs before the tests, out of the answer's reach
+    cases: Cases | None = None
+    answer: str | None = None
+    verifier: Callable[["Task", str], bool] | None = None  # is given the whole text
 
     def __post_init__(self) -> None:
         """Lists become tuples, a lone string stands for a tuple of one, and written constraints are read."""
@@ -89,6 +45,33 @@ class Task:
             if name == "constraints":
                 items = tuple(Constraint.parse(item) if isinstance(item, str) else item for item in items)
             object.__setattr__(self, name, items)
+        if self.answer is not None:
+            object.__setattr__(self, "answer", str(self.answer))
+        if fault := self._fault():
+            raise InputError(f"Task {self.task_id} {fault}")
+
+    def _fault(self) -> str | None:
+        if self.language not in LANGUAGES:
+            return f"has an unknown language '{self.language}'. {suggest(self.language, LANGUAGES)}"
+        if sum(map(bool, (self.tests, self.cases, self.answer is not None, self.verifier))) > 1:
+            return "has more than one of tests, cases, answer and verifier. Keep one."
+        if self.cases and (not self.is_python or (self.cases.outputs is None and not self.reference)):
+            return "has cases, which need Python, and either outputs or a reference."
+        if not self.is_python and (needy := [each for each in self.constraints if each.kind in PYTHON_KINDS]):
+            return f"isn't Python, which the constraint '{needy[0]}' needs. Try a phrase."
+        return None
+
+    @property
+    def is_code(self) -> bool:
+        return self.answer is None and self.verifier is None
+
+    @property
+    def is_python(self) -> bool:
+        return self.is_code and self.language == "python"
+
+    @property
+    def is_graded(self) -> bool:
+        return bool(self.tests or self.cases or not self.is_code)
 
     @property
     def statement(self) -> str:
@@ -109,6 +92,7 @@ class Splits:
     train: Sequence[Task]
     validation: Sequence[Task]
     test: Sequence[Task]
+    spare: Sequence[Task] = ()  # in no split, such as few-shot examples; `check` and `score` know them
 
     def __post_init__(self) -> None:
         seen: dict[str, str] = {}
@@ -123,4 +107,4 @@ class Splits:
 
     @property
     def all(self) -> list[Task]:
-        return [*self.train, *self.validation, *self.test]
+        return [*self.train, *self.validation, *self.test, *self.spare]

@@ -1,26 +1,28 @@
-"""Read records from a JSON Lines or JSON file."""
+"""Read records from a JSON Lines, JSON, CSV or Parquet file."""
 
+import csv
 import gzip
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from anchordlm import InputError
 
 MAX_CHARACTERS = 500_000_000  # after unpacking
+SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
+_HEADER_ROWS = 20  # how far down a table's header may be
+Record = dict[str, Any]
 
 
-def read_records(data: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each record, after a phrase that says where it stands. Field names are put in lower case."""
-    path = Path(data)
-    text = _read_text(path)
-    if text.lstrip().startswith("["):
-        records = ((f"{path}, record {number}", record) for number, record in enumerate(_parse(text, str(path)), 1))
-    else:
-        lines = ((f"{path}, line {number}", line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
-        records = ((where, _parse(line, where)) for where, line in lines)
-    for where, record in records:
+def read_records(data: str, columns: Collection[str] = (), limit: int = MAX_CHARACTERS) -> Iterator[tuple[str, Record]]:
+    """Each record, after a phrase that says where it stands. Field names are made plain, and null fields dropped.
+
+    In a CSV file, the header is the first row that names most of `columns`.
+    """
+    for where, record in _read(Path(data), {plain_name(column) for column in columns}, limit):
         if not isinstance(record, dict):
             raise InputError(f'{where}: expected an object such as {{"task_id": ...}}, not {record!r:.60}.')
         fields = {key.strip().lower(): value for key, value in record.items()}
@@ -29,17 +31,47 @@ def read_records(data: str) -> Iterator[tuple[str, dict[str, Any]]]:
         yield where, {key: value for key, value in fields.items() if value is not None}
 
 
-def _read_text(path: Path) -> str:
+def plain_name(column: str) -> str:
+    return re.sub(r"[\s-]+", "_", column.strip().lower())
+
+
+def suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _read(path: Path, columns: set[str], limit: int) -> Iterator[tuple[str, Any]]:
     try:
+        if suffix(path) == ".parquet":
+            yield from _parquet(path, limit)
+            return
+        if suffix(path) in (".xlsx", ".xls", ".ods"):
+            raise InputError(f"{path} is a workbook. Save its sheet as CSV in UTF-8.")
         with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
-            text = file.read(MAX_CHARACTERS + 1)
+            lines = _lines(file, path, limit)
+            yield from _table(lines, path, columns) if suffix(path) in (".csv", ".tsv") else _json(lines, path)
     except UnicodeDecodeError:
-        raise InputError(f"{path} isn't UTF-8 text. Save it as UTF-8, in JSON Lines or JSON.") from None
-    except (OSError, EOFError) as error:
-        raise InputError(f"Can't read the task file {path}: {getattr(error, 'strerror', None) or error}.") from None
-    if len(text) > MAX_CHARACTERS:
-        raise InputError(f"{path} holds over {MAX_CHARACTERS:,} characters. Use a part of it.")
-    return text
+        raise InputError(f"{path} isn't UTF-8 text. Save it as UTF-8.") from None
+    except (OSError, EOFError, csv.Error) as error:
+        raise InputError(f"Can't read {path}: {getattr(error, 'strerror', None) or error}.") from None
+
+
+def _lines(file: IO[str], path: Path, limit: int) -> Iterator[str]:
+    left = limit
+    while line := file.readline(left + 1):
+        if (left := left - len(line)) < 0:
+            raise InputError(f"{path} holds over {limit:,} characters. Use a part of it.")
+        yield line
+
+
+def _json(lines: Iterator[str], path: Path) -> Iterator[tuple[str, Any]]:
+    first = True
+    for number, line in enumerate(lines, 1):
+        if first and line.lstrip().startswith("["):
+            records = _parse("\n" * (number - 1) + line + "".join(lines), str(path))
+            yield from ((f"{path}, record {count}", record) for count, record in enumerate(records, 1))
+        elif line.strip():
+            yield (where := f"{path}, line {number}"), _parse(line, where)
+            first = False
 
 
 def _parse(text: str, where: str) -> Any:
@@ -51,3 +83,48 @@ def _parse(text: str, where: str) -> Any:
         raise InputError(
             f"{where}: not valid JSON ({error}). The file must hold one object on each line, or one list of objects."
         ) from None
+
+
+def _table(lines: Iterator[str], path: Path, columns: set[str]) -> Iterator[tuple[str, Record]]:
+    """Every cell stays text, so that a Sudoku keeps its leading zeros. Empty cells and rows are left out."""
+    csv.field_size_limit(MAX_CHARACTERS)
+    top = list(islice(lines, _HEADER_ROWS))
+    headers = [
+        (row, separator, next(csv.reader([line], delimiter=separator), []))
+        for row, line in enumerate(top)
+        for separator in ",;\t|"
+    ]
+    found = [len(columns & set(map(plain_name, cells))) for _, _, cells in headers]
+    if not any(found):
+        if "".join(top).strip():
+            wanted = ", ".join(sorted(columns))
+            raise InputError(f"{path} has no header row that names any of {wanted}. Add one, or set env.fields.")
+        return
+    start, separator, cells = headers[found.index(max(found))]
+    names = [plain_name(cell) for cell in cells]
+    if twice := [name for name in names if name and names.count(name) > 1]:
+        raise InputError(f"{path} has two columns called {twice[0]}. Keep one of them.")
+    rows = csv.reader(chain(top[start + 1 :], lines), delimiter=separator, strict=True, skipinitialspace=True)
+    for row in rows:
+        where = f"{path}, line {start + 1 + rows.line_num}"
+        if not any(cell.strip() for cell in row) or list(map(plain_name, row)) == names:
+            continue
+        if "".join(row[len(names) :]).strip() or len(row) < len([name for name in names if name]):
+            raise InputError(
+                f"{where} has {len(row)} cells under {len(names)} headings. Quote any cell that holds {separator!r}."
+            )
+        yield where, {name: cell for name, cell in zip(names, row, strict=False) if name and cell.strip()}
+
+
+def _parquet(path: Path, limit: int) -> Iterator[tuple[str, Record]]:
+    import pyarrow  # slow to import, and not needed for other files
+    from pyarrow.parquet import ParquetFile
+
+    try:
+        with ParquetFile(path) as file:
+            if sum(file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups)) > limit:
+                raise InputError(f"{path} holds over {limit:,} bytes. Use a part of it.")
+            rows = (row for batch in file.iter_batches(1024) for row in batch.to_pylist())
+            yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
+    except pyarrow.ArrowException as error:
+        raise InputError(f"{path} isn't a Parquet file ({error}).") from None

@@ -4,13 +4,12 @@ import ast
 import io
 import random
 import tokenize
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any
 
 from anchordlm.rewards import program
-from anchordlm.rewards.programs import is_valid
+from anchordlm.rewards.programs import is_valid, parse
 from pydantic import Field
 
 from anchordlm import Hole, InputError, Splits, Task, load_env
@@ -25,15 +24,16 @@ def infill(
     min_line_chars: Count = 10,
     max_line_chars: Count = 80,
     max_program_chars: Count = 2000,
+    constraints: dict[str, Any] | None = None,
     **source_options: Any,
 ) -> Splits:
     """Holes in the references of the env `source`, which takes the other options. A problem keeps its split.
 
     Every eligible line of a training problem is a task. A held-out problem gives `holes_per_problem` of them.
     """
-    problems = load_env(source, **source_options)
-    if not any(task.reference for task in problems.all):
-        raise InputError(f"Infilling hides lines of references, and the tasks of '{source}' have none.")
+    problems = load_env(source, constraints=constraints, **source_options)
+    if not any(task.reference and task.is_python for task in problems.all):
+        raise InputError(f"Infilling hides lines of Python references, and the tasks of '{source}' have none.")
     sizes = range(min_line_chars, max_line_chars + 1)
 
     def holes(tasks: Sequence[Task], limit: int | None) -> list[Task]:
@@ -74,9 +74,7 @@ def _code_lines(code: str) -> list[int]:
     for token in tokenize.generate_tokens(io.StringIO(code).readline):
         if token.type not in _LAYOUT:
             lines.add(token.start[0])
-    with warnings.catch_warnings(action="ignore"):
-        tree = ast.parse(code)
-    for node in ast.walk(tree):
+    for node in ast.walk(parse(code)):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             skipped.add(node.lineno)
         elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):

@@ -2,33 +2,67 @@
 
 from collections.abc import Sequence
 
-from anchordlm.rewards.execution import run_tests
+from anchordlm.rewards.execution import run_all, run_tests, verdicts
+from anchordlm.rewards.maths.stating import final_answer, last_stated
 from anchordlm.rewards.programs import is_valid, program
-from anchordlm.rewards.sandbox.pool import Status
-from anchordlm.rewards.trees import holds
+from anchordlm.rewards.rules import meets
+from anchordlm.rewards.sandbox.isolation import isolation
+from anchordlm.rewards.sandbox.jobs import Status, Verdict
 
 from anchordlm import Anchor, Task
 
-__all__ = ["Status", "constraints", "program", "run_tests", "success", "syntax", "tests"]
+__all__ = [
+    "Status",
+    "Verdict",
+    "constraints",
+    "final_answer",
+    "isolation",
+    "program",
+    "run_all",
+    "run_tests",
+    "share_passed",
+    "success",
+    "syntax",
+    "tests",
+    "verdicts",
+]
 
 
 def tests(task: Task, anchors: Sequence[Anchor], text: str) -> float | None:
-    """1 if every test passes, else 0. None if the grader failed, which leaves the rollout out of the update."""
+    """1 if every test passes or the final answer is right, else 0. None, which is no score, if the grader failed."""
     status = run_tests(task, text)
     return None if status is Status.GRADER_FAULT else float(status is Status.PASSED)
 
 
-def syntax(task: Task, anchors: Sequence[Anchor], text: str) -> float:
-    """1 if the program is valid Python with at least one statement, else 0."""
-    return float(is_valid(program(task, text)))
+def share_passed(
+    tasks: Sequence[Task], anchors: Sequence[Sequence[Anchor]], texts: Sequence[str]
+) -> list[float | None]:
+    """For a batch: the share of each task's tests that pass."""
+    found = verdicts(tasks, texts)
+    failed = [row for row, verdict in enumerate(found) if verdict.status is not Status.PASSED]
+    again = verdicts([tasks[row] for row in failed], [texts[row] for row in failed], every=True)
+    for row, verdict in zip(failed, again, strict=True):
+        found[row] = verdict
+    return [None if verdict.status is Status.GRADER_FAULT else verdict.share for verdict in found]
+
+
+def syntax(task: Task, anchors: Sequence[Anchor], text: str) -> float | None:
+    """1 if the program compiles or, for a task that isn't code, if a final answer is marked as one. Else 0."""
+    source = program(task, text)
+    if task.is_python:
+        return float(is_valid(source))
+    if not task.is_code:
+        return float(bool((stated := last_stated(source)) and stated.format))
+    status = run_tests(task, text)
+    return None if status is Status.GRADER_FAULT else float(status is not Status.SYNTAX_ERROR)
 
 
 def constraints(task: Task, anchors: Sequence[Anchor], text: str) -> float:
-    """The share of the task's constraints that hold; 1 if it has none. An invalid program meets none."""
+    """The share of the task's constraints that hold; 1 if it has none."""
     if not task.constraints:
         return 1.0
     source = program(task, text)
-    return sum(holds(constraint, source) for constraint in task.constraints) / len(task.constraints)
+    return sum(meets(task, constraint, source) for constraint in task.constraints) / len(task.constraints)
 
 
 def success(task: Task, anchors: Sequence[Anchor], text: str) -> float | None:

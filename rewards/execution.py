@@ -1,35 +1,174 @@
-"""Run a task's tests on an answer."""
+"""Grade answers: run a task's tests in the sandbox, or check the final answer."""
 
+import builtins
+import re
+import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache, partial
 
-from anchordlm.rewards.programs import is_valid, program
-from anchordlm.rewards.sandbox.pool import POOL, Job, Status
+from anchordlm.rewards import languages
+from anchordlm.rewards.maths.checking import check_answer
+from anchordlm.rewards.programs import MAX_CHARACTERS, program, syntax_error
+from anchordlm.rewards.sandbox.isolation import isolation, start_server
+from anchordlm.rewards.sandbox.jobs import Calls, Commands, Job, Statements, Status, Streams, Verdict
+from anchordlm.rewards.sandbox.pool import SIZE, Pool, WorkerDied
 
 from anchordlm import Task
+from anchordlm.errors import RewardError
 
-_MEMORY = 50_000  # verdicts remembered; GRPO meets the same programs again and again
-_verdicts: dict[Job, Status] = {}
+SLACK = 5  # an answer may use this many times the reference's CPU time
+_REFERENCE_SECONDS = 120
+_TRIES = 3
+_REMEMBERED = 50_000  # verdicts; GRPO meets the same programs again and again
+_verdicts: dict[tuple[object, ...], Verdict] = {}
+_references: dict[Job, Verdict] = {}
+_pools: dict[tuple[str, str], Pool] = {}
+_measuring = [threading.Lock() for _ in range(256)]
 
 
 def run_tests(task: Task, text: str) -> Status:
-    """The verdict on one answer, from a separate process with the task's limits on CPU time and memory."""
-    return run_all([task], [text])[0]
+    """The status of one answer."""
+    return verdicts([task], [text])[0].status
 
 
 def run_all(tasks: Sequence[Task], texts: Sequence[str]) -> list[Status]:
-    """The verdicts on many answers, run side by side. Equal programs run once."""
-    jobs = [
-        Job(program(task, text), task.setup, task.tests, task.cpu_seconds, task.memory_mb)
-        for task, text in zip(tasks, texts, strict=True)
-    ]
-    verdicts = {job: _verdicts.get(job) if is_valid(job.program) else Status.SYNTAX_ERROR for job in jobs}
-    if fresh := [job for job, status in verdicts.items() if status is None]:
-        if len(_verdicts) > _MEMORY:
+    """The statuses of many answers, graded side by side."""
+    return [each.status for each in verdicts(tasks, texts)]
+
+
+def verdicts(tasks: Sequence[Task], texts: Sequence[str], every: bool = False, remember: bool = True) -> list[Verdict]:
+    """With `every`, tests go on after one fails, so that each verdict's `share` is complete.
+
+    With `remember`, an answer that was graded before isn't graded again.
+    """
+    pairs = list(zip(tasks, texts, strict=True))
+    keys = [_key(task, text, every) if remember else (row,) for row, (task, text) in enumerate(pairs)]
+    known = {key: verdict for key in keys if remember and (verdict := _verdicts.get(key))}
+    fresh = {key: pair for key, pair in zip(keys, pairs, strict=True) if key not in known}
+    if len(fresh) > 1:
+        threads = ThreadPoolExecutor(SIZE + 1)  # the one more prepares its job while the others wait
+        try:
+            known |= zip(fresh, threads.map(lambda pair: _grade(*pair, every=every), fresh.values()), strict=True)
+        finally:
+            threads.shutdown(cancel_futures=True)
+    else:
+        known |= {key: _grade(*pair, every=every) for key, pair in fresh.items()}
+    if remember:
+        if len(_verdicts) > _REMEMBERED:
             _verdicts.clear()
-        with ThreadPoolExecutor(POOL.size) as threads:
-            for job, status in zip(fresh, threads.map(POOL.run, fresh), strict=True):
-                verdicts[job] = status
-                if status is not Status.GRADER_FAULT:
-                    _verdicts[job] = status
-    return [Status(str(verdicts[job])) for job in jobs]
+        _verdicts.update((key, known[key]) for key in fresh if known[key].status is not Status.GRADER_FAULT)
+    return [known[key] for key in keys]
+
+
+def require(tasks: Sequence[Task]) -> None:
+    """Raise now if the sandbox or a toolchain that these tasks need is missing."""
+    for language in {task.language for task in tasks if task.is_code}:
+        _pool(language)
+
+
+def _key(task: Task, text: str, every: bool) -> tuple[object, ...]:
+    if not task.is_code:
+        return task, text
+    graded_by = (task.tests, task.setup, task.harness, task.cases, task.reference, task.cpu_seconds, task.memory_mb)
+    return text, task.hole, task.starter, task.language, *graded_by, every
+
+
+def _grade(task: Task, text: str, *, every: bool) -> Verdict:
+    source = program(task, text)
+    if task.verifier:
+        return _verify(task, source)
+    if task.answer is not None:
+        return check_answer(task, source)
+    if task.is_python and (error := syntax_error(source)):
+        return Verdict(Status.SYNTAX_ERROR, str(error).replace("<answer>, ", ""))
+    if len(source) > MAX_CHARACTERS:
+        return Verdict(Status.SYNTAX_ERROR, f"over {MAX_CHARACTERS:,} characters")
+    job = Job(_suite(task, source), task.cpu_seconds, task.memory_mb, every)
+    if task.cases and task.cases.outputs is None:
+        reference = _reference(task)
+        if reference.outputs is None:
+            return Verdict(
+                Status.GRADER_FAULT, f"the reference gave no outputs ({reference.status}: {reference.detail})"
+            )
+        job = job._replace(suite=job.suite._replace(outputs=reference.outputs))  # type: ignore[call-arg]
+        return _run(task, _scaled(job, reference))
+    # Most answers never near the limit, so the reference is timed only when one runs out of time.
+    verdict = _run(task, job)
+    spent = verdict.status is not Status.PASSED and verdict.cpu_seconds >= 0.9 * job.cpu_seconds
+    if task.reference and (spent or verdict.status is Status.TIMEOUT):
+        if (reference := _reference(task)).status is Status.GRADER_FAULT:
+            return reference
+        if (longer := _scaled(job, reference)) != job:
+            return _run(task, longer)
+    return verdict
+
+
+def _scaled(job: Job, reference: Verdict) -> Job:
+    earned = SLACK * reference.cpu_seconds if reference.status is Status.PASSED else 0
+    return job._replace(cpu_seconds=max(job.cpu_seconds, earned))
+
+
+def _reference(task: Task) -> Verdict:
+    """Its CPU time and, if the task has no outputs, its results. It runs once, whatever the number of threads."""
+    source = program(task, task.reference or "")
+    if task.is_python and (error := syntax_error(source)):
+        return Verdict(Status.SYNTAX_ERROR, str(error))
+    job = Job(_suite(task, source), max(_REFERENCE_SECONDS, task.cpu_seconds), task.memory_mb)
+    with _measuring[hash(job) % len(_measuring)]:
+        verdict = _references.get(job) or _run(task, job)
+        if len(_references) > _REMEMBERED:
+            _references.clear()
+        if verdict.status is not Status.GRADER_FAULT:
+            _references[job] = verdict
+    return verdict
+
+
+def _suite(task: Task, source: str) -> Statements | Calls | Streams | Commands:
+    if not task.is_python:
+        return languages.commands(task, source)
+    if cases := task.cases:
+        if cases.function:
+            return Calls(source, cases.function, cases.inputs, cases.outputs, cases.rule, cases.tolerance)
+        return Streams(source, cases.inputs, cases.outputs, cases.tolerance)
+    asked_for = _shadowed(task.tests, task.reference and program(task, task.reference))
+    return Statements(source, task.setup, task.harness, task.tests, asked_for)
+
+
+@lru_cache(maxsize=4096)
+def _shadowed(tests: tuple[str, ...], reference: str | None) -> tuple[str, ...]:
+    """The built-in names that a task asks the answer to define, as one of MBPP's does with `sum`."""
+    called = set(re.findall(r"(?<![.\w])([A-Za-z_]\w*)\(", "\n".join(tests)))
+    ours = called & vars(builtins).keys()
+    if reference:
+        return tuple(sorted(ours & set(re.findall(r"^(?:def|class) +(\w+)", reference, re.MULTILINE))))
+    return tuple(sorted(ours)) if ours == called else ()
+
+
+def _verify(task: Task, text: str) -> Verdict:
+    assert task.verifier
+    try:
+        right = task.verifier(task, text)
+    except Exception as error:
+        raise RewardError(f"The verifier of task {task.task_id} raised {error!r} on {text!r:.200}.") from error
+    return Verdict(Status.PASSED, share=1.0) if right else Verdict(Status.WRONG_ANSWER)
+
+
+def _run(task: Task, job: Job) -> Verdict:
+    pool = _pool(task.language)
+    for _ in range(_TRIES):
+        try:
+            status, *rest = pool.ask(job.flatten())
+            verdict = Verdict(Status(status), *rest)
+        except (WorkerDied, OSError) as error:
+            verdict = Verdict(Status.GRADER_FAULT, str(error))
+        if verdict.status is not Status.GRADER_FAULT:
+            break
+    return verdict
+
+
+def _pool(language: str) -> Pool:
+    if (key := (isolation(), language)) not in _pools:
+        tools = () if language == "python" else languages.toolchain(language).folders
+        _pools.setdefault(key, Pool(partial(start_server, key[0], tools)))
+    return _pools[key]

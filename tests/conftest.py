@@ -28,7 +28,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def public_data():
     if not os.environ.get("ANCHORDLM_TEST_DATA"):
-        pytest.skip("set ANCHORDLM_TEST_DATA to a folder with mbpp/mbpp.jsonl and mbpp/sanitized-mbpp.json")
+        pytest.skip("set ANCHORDLM_TEST_DATA to a folder of the public sets; see docs/architecture.md")
     return Path(os.environ["ANCHORDLM_TEST_DATA"])
 
 

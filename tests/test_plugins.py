@@ -13,6 +13,9 @@ def abstains(task, anchors, text): return None
 def raises(task, anchors, text): return 1 / 0
 def nan(task, anchors, text): return float("nan")
 def words(task, anchors, text): return "good"
+def both(tasks, anchors, texts): return [len(tasks) + len(text) for text in texts]
+def picky(tasks, anchors, texts): return [1 / int(task.task_id) for task in tasks]
+def too_few(tasks, anchors, texts): return []
 def short(text): return 0
 def tasks(count: int = 1): return Splits([Task(str(number), "p") for number in range(count)], [], [])
 """
@@ -44,6 +47,7 @@ def test_one_part_without_a_value_leaves_the_rollout_unscored(plugin):
     [
         ("{}:raises", "'raises' raised ZeroDivisionError.*task t7"),
         ("{}:nan", "returned nan on task t7"),
+        ("{}:too_few", "a value for each"),
         ("{}:words", "Return a finite number"),
         ("{}:short", r"must take \(task, anchors, text\)"),
         ("{}:mien", "Did you mean 'mine'"),
@@ -63,3 +67,10 @@ def test_a_users_env_has_its_options_checked(plugin):
         load_env(f"{plugin}:tasks", cuont=3)
     with pytest.raises(InputError, match="valid integer"):
         load_env(f"{plugin}:tasks", count="3")
+
+
+def test_a_batched_reward_gets_lists_and_its_error_names_the_task(plugin):
+    batch = [Task(name, "p", "assert x") for name in "301"], [[]] * 3, ["x", "x=1", ""]
+    assert [each.reward for each in Grader([RewardSettings(name=f"{plugin}:both")]).grade(*batch)] == [4, 6, 3]
+    with pytest.raises(InputError, match=r"'picky' raised ZeroDivisionError.*\(task 0,"):
+        Grader([RewardSettings(name=f"{plugin}:picky")]).grade(*batch)

@@ -1,4 +1,6 @@
+import itertools
 import json
+import math
 import shutil
 import signal
 import subprocess
@@ -9,6 +11,7 @@ import pytest
 from filelock import FileLock
 
 from anchordlm import InputError, load_policy, load_recipe, stages, train
+from anchordlm.grading import Grader
 
 EXAMPLE = Path(__file__).parents[1] / "examples/own_tasks"
 
@@ -72,6 +75,22 @@ def test_a_run_stopped_in_every_stage_ends_the_same(finished_run, debug_recipe, 
     saved.write_text("".join(saved.read_text().splitlines(keepends=True)[:2]))
     train(recipe, tmp_path)
     assert outcome(tmp_path, jsonl) == outcome(finished_run, jsonl)
+
+
+def test_a_broken_reward_saves_the_last_step_and_the_run_ends_the_same(
+    finished_run, debug_recipe, tmp_path, monkeypatch, jsonl
+):
+    recipe, calls = load_recipe(debug_recipe), itertools.count()
+    reward = Grader(recipe.rewards).rewards[1].function
+    with monkeypatch.context() as patch:  # six references are tried first, and then each step grades eight rollouts
+        patch.setitem(
+            reward.__globals__, "len", lambda value: len(value) if next(calls) < 2 * (6 + 5 * 8) else math.nan
+        )
+        with pytest.raises(InputError, match=r"'letters' returned nan on task .* Step 5 is saved"):
+            train(recipe, tmp_path)
+    assert (tmp_path / "checkpoints/grpo/checkpoint-5/complete").exists()
+    train(recipe, tmp_path)
+    assert outcome(tmp_path, jsonl)[:2] == outcome(finished_run, jsonl)[:2]  # one logged mean covers a step less
 
 
 def test_the_command_resumes_after_ctrl_c_and_after_a_kill(finished_run, debug_recipe, tmp_path, jsonl):

@@ -55,11 +55,43 @@ def check(recipe: RecipeName, overrides: Overrides = None) -> None:
     """Validate a recipe, its data and its rewards. Loads no weights."""
     settings = anchordlm.load_recipe(recipe, overrides or [])
     from anchordlm import jobs
-    from anchordlm.cli import display
+    from anchordlm.cli import grading
 
-    splits, grades = jobs.check(settings)
-    display.show_check(splits, grades)
-    raise typer.Exit(0 if all(grade.success for grade in grades.values()) else 1)
+    splits, audit = jobs.check(settings)
+    grading.show_check(splits, audit)
+    raise typer.Exit(1 if audit.failing or audit.too_easy else 0)
+
+
+@app.command()
+def score(
+    samples: Annotated[str, typer.Argument(metavar="SAMPLES", help="JSON Lines: task_id, and completion or solution.")],
+    env: Annotated[str, typer.Option(metavar="NAME", help="The environment that the tasks are from.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="The env's options, such as cpu_seconds=10.")
+    ] = None,
+    data: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Its tasks. By default they come from the hub.")
+    ] = None,
+    k: Annotated[
+        list[int] | None,
+        typer.Option("--k", "-k", min=1, help="A k for pass@k; may be repeated. By default 1, 10, 100."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a line for each sample, not a summary.")] = False,
+) -> None:
+    """Grade saved outputs, and give pass@k. Loads no model."""
+    from anchordlm import scoring
+    from anchordlm.cli import grading
+    from anchordlm.recipes.loading import apply_overrides
+
+    options = apply_overrides({"data": data} if data else {}, (each.removeprefix("env.") for each in overrides or []))
+    if not Path(samples).exists():
+        raise InputError(f"There is no file {samples}.")
+    splits = anchordlm.load_env(env, **options)
+    scores = scoring.score(scoring.read_samples(samples, splits))
+    if as_json:
+        grading.show_lines(scores)
+    else:
+        grading.show_scores(scores, splits, k or [])
 
 
 @app.command()

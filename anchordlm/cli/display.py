@@ -10,12 +10,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from anchordlm.grading import Grade
 from anchordlm.storage import read_lines
-from anchordlm.task import Splits
 
 _SAMPLES = 3
-_LISTED = 20
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -28,7 +25,7 @@ def show_results(results: dict[str, Any], folder: Path) -> None:
     console = Console(highlight=False)
     _show_samples(console, read_lines(folder / "rollouts.jsonl"))
     table = Table("arm", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for heading in ("tests", "success", "95% interval", "p vs none", "anchored", "passes"):
+    for heading in ("tests", "success", "95% interval", "p vs none", "anchored", "share", "passes"):
         table.add_column(heading, justify="right")
     for row in results["rows"]:
         table.add_row(
@@ -38,12 +35,19 @@ def show_results(results: dict[str, Any], folder: Path) -> None:
             "{:.1f}-{:.1f}".format(*(100 * bound for bound in row["success_interval"])),
             "" if row["arm"] == "none" else f"{row['p_value']:.2g}",
             f"{row['anchored_rate']:.0%}",
+            f"{row['anchor_share']:.0%}" if "anchor_share" in row else "",
             f"{row['forward_passes']:.1f}",
             style="bold" if row["arm"] == "policy" else None,
         )
     console.print(f"{results['rows'][0]['tasks']} held-out {results['split']} tasks, seed {results['seed']}:")
     console.print(table)
     console.print("success: the tests pass and every constraint holds. passes: forward passes.")
+    console.print("share: of the output's characters, those that anchors supplied.")
+    for row in results["rows"]:
+        if row.get("anchor_answer_rate"):
+            console.print(
+                f"{row['arm']}: an anchor holds the final answer in {row['anchor_answer_rate']:.1%} of tasks."
+            )
     console.print(plain(f"The policy, results.json and rollouts.jsonl are in {folder}."), soft_wrap=True)
 
 
@@ -66,16 +70,3 @@ def _show_samples(console: Console, records: list[dict[str, Any]]) -> None:
         table.add_row(plain(before["text"]), plain(after["text"]))
         console.print(table)
         console.print()
-
-
-def show_check(splits: Splits, grades: dict[str, Grade]) -> None:
-    console = Console(highlight=False, soft_wrap=True)
-    failures = [(task_id, grade) for task_id, grade in grades.items() if not grade.success]
-    console.print(f"The recipe is valid, with {len(splits.all)} tasks.")
-    console.print(
-        f"{len(grades) - len(failures)} of {len(grades)} references pass their tests and meet their constraints."
-    )
-    for task_id, grade in failures[:_LISTED]:
-        console.print(plain(f"  {task_id}: {'constraint broken' if grade.passed else grade.status}"))
-    if len(failures) > _LISTED:
-        console.print(f"  and {len(failures) - _LISTED} more")

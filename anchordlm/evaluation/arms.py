@@ -64,6 +64,7 @@ class Arms:
                     "seed": self.recipe.seed,
                     "noise_seed": seed,
                     "prompt": asdict(prompt) if isinstance(prompt, Hole) else prompt,
+                    "constraints": list(map(str, task.constraints)),
                     "proposal": proposal.text,
                     "invalid": proposal.invalid,
                     "anchors": [asdict(anchor) for anchor in rollout.anchors],

@@ -1,14 +1,17 @@
 """Evaluate every arm, and write results.json and rollouts.jsonl."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from anchordlm.canvas import Anchor
 from anchordlm.evaluation.arms import Arms, Record
 from anchordlm.evaluation.statistics import mcnemar, wilson
 from anchordlm.progress import log
+from anchordlm.rewards import isolation
+from anchordlm.rewards.anchoring import anchor_share
 from anchordlm.storage import write_lines, write_versioned
 
 
@@ -27,6 +30,7 @@ def evaluate(arms: Arms, folder: Path) -> None:
         "backbone_revision": backbone.revision,
         "device": str(backbone.device),
         "dtype": str(backbone.dtype).removeprefix("torch."),
+        "isolation": isolation() if any(task.is_code for task in arms.tasks) else None,
         "decoding": arms.road.decoding.model_dump(),
         "rows": [summarise(records[arm], records["none"]) for arm in names],
     }
@@ -41,6 +45,13 @@ def summarise(records: Sequence[Record], baseline: Sequence[Record]) -> dict[str
 
     successes = [record["success"] for record in records]
     rewards = [record["reward"] for record in records if record["reward"] is not None]
+    # Records that an earlier release saved lack these fields.
+    shares = [anchor_share([Anchor(**each) for each in record["anchors"]], record["text"]) for record in records]
+    holding = [record["anchor_holds_answer"] for record in records if record.get("anchor_holds_answer") is not None]
+    by_kind = defaultdict(list)
+    for record in records:
+        for kind in {constraint.split()[1] for constraint in record.get("constraints", [])}:
+            by_kind[kind].append(record["success"])
     return {
         "backbone": records[0]["backbone"],
         "arm": records[0]["arm"],
@@ -50,8 +61,13 @@ def summarise(records: Sequence[Record], baseline: Sequence[Record]) -> dict[str
         "success_interval": wilson(successes),
         "p_value": mcnemar(successes, [record["success"] for record in baseline]),
         "constraint_rate": mean("constraints_met"),
+        "by_constraint": {
+            kind: {"tasks": len(each), "success_rate": fmean(each)} for kind, each in sorted(by_kind.items())
+        },
         "syntax_rate": mean("valid_syntax"),
         "anchored_rate": fmean(bool(record["anchors"]) for record in records),
+        "anchor_share": fmean(shares),
+        "anchor_answer_rate": fmean(holding) if holding else None,
         "invalid_rate": fmean(bool(record["invalid"]) for record in records),
         "mean_reward": fmean(rewards) if rewards else None,
         "forward_passes": mean("forward_passes"),

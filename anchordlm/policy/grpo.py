@@ -12,8 +12,10 @@ from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
+from anchordlm.errors import RewardError
 from anchordlm.grading import Grade
 from anchordlm.policy.format import REASONS, Proposal, canvas_length, read_proposal, token_budget, write_prompt
+from anchordlm.policy.halting import Halt
 from anchordlm.policy.policy import Policy
 from anchordlm.recipes.schema import Recipe
 from anchordlm.rollouts import Road
@@ -27,6 +29,7 @@ def train_grpo(recipe: Recipe, road: Road, policy: Policy, tasks: Sequence[Task]
     prompts = [write_prompt(road.backbone.codec.prompt(task), road.decoding.length) for task in tasks]
     rows = task_order(len(tasks), settings.steps * settings.batch_size // settings.group_size, recipe.seed)
     stage, clock = StageRun("grpo", recipe, folder), Clock()
+    halt = Halt(stage.checkpoints)
     config = GRPOConfig(
         **stage.arguments(),
         num_generations=settings.group_size,
@@ -40,12 +43,12 @@ def train_grpo(recipe: Recipe, road: Road, policy: Policy, tasks: Sequence[Task]
     )
     trainer = GRPOTrainer(
         policy.model,
-        reward_funcs=AnchorReward(recipe, road, tasks, clock),
+        reward_funcs=AnchorReward(recipe, road, tasks, clock, halt),
         args=config,
         train_dataset=Dataset.from_dict({"prompt": [prompts[row] for row in rows], "task_index": rows}),
         processing_class=policy.tokenizer,
         optimizers=stage.optimizers(policy.model),
-        callbacks=[clock],
+        callbacks=[clock, halt],
     )
     stage.run(trainer)
 
@@ -77,9 +80,10 @@ class Clock(TrainerCallback):
 class AnchorReward:
     """Read each proposal, denoise around it, and grade the result. It keeps no state that a resume would lose."""
 
-    def __init__(self, recipe: Recipe, road: Road, tasks: Sequence[Task], clock: Clock) -> None:
+    def __init__(self, recipe: Recipe, road: Road, tasks: Sequence[Task], clock: Clock, halt: Halt) -> None:
         assert recipe.policy is not None
-        self.recipe, self.limits, self.road, self.tasks, self.clock = recipe, recipe.policy.limits, road, tasks, clock
+        self.recipe, self.limits, self.road, self.tasks = recipe, recipe.policy.limits, road, tasks
+        self.clock, self.halt = clock, halt
 
     def __call__(
         self,
@@ -99,7 +103,11 @@ class AnchorReward:
         seeds = [derive_seed(self.recipe.seed, trainer_state.global_step, task.task_id) for task in tasks]
         rollouts = self.road.denoise(tasks, [proposal.anchors for proposal in proposals], seeds)
         self.clock.lap("denoise")
-        grades = self.road.grade(tasks, rollouts)
+        try:
+            grades = self.road.grade(tasks, rollouts)
+        except RewardError as error:
+            self.halt.after(error, trainer_state.global_step)
+            return [0.0] * len(tasks)
         self.clock.lap("rewards")
 
         times = {f"time/{stage}": seconds for stage, seconds in self.clock.seconds.items()}
@@ -126,6 +134,8 @@ def batch_metrics(groups: Sequence[int], proposals: Sequence[Proposal], grades: 
         "anchors/none": fmean(not proposal.invalid and not proposal.anchors for proposal in proposals),
         "anchors/distinct": fmean(map(len, choices.values())),
         "anchors/distinct_in_batch": float(len({proposal.anchors for proposal in proposals})),
+        "anchors/share": fmean(grade.anchor_share for grade in grades),
+        "anchors/holds_answer": fmean(bool(grade.anchor_holds_answer) for grade in grades),
         **{f"anchors/{reason}": fmean(proposal.invalid == reason for proposal in proposals) for reason in REASONS},
     }
     for name in grades[0].rewards:

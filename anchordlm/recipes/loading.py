@@ -118,7 +118,8 @@ def _locate(settings: dict[str, Any], folder: Path) -> None:
 
 
 def _path_keys(settings: dict[str, Any]) -> Iterator[tuple[Any, str, bool]]:
-    env, rewards = settings.get("env"), settings.get("rewards")
-    yield from [(env, "data", False), (env, "name", True), (env, "source", True)]
+    evaluation, rewards = settings.get("evaluation"), settings.get("rewards")
+    for env in (settings.get("env"), evaluation.get("env") if isinstance(evaluation, dict) else None):
+        yield from [(env, "data", False), (env, "name", True), (env, "source", True)]
     yield from [(settings.get(section), "model", False) for section in ("backbone", "policy")]
     yield from [(reward, "name", True) for reward in (rewards if isinstance(rewards, list) else [])]

@@ -117,6 +117,8 @@ class RewardSettings(Settings):
 class Evaluation(Settings):
     arms: list[Arm] = Field(default=list(get_args(Arm)))
     split: Literal["test", "validation"] = "test"
+    env: EnvSettings | None = None
+    overlap: Literal["refuse", "drop", "keep"] = "refuse"
     tasks: int | None = Field(default=None, gt=0)
     fixed_candidates: int = Field(default=16, gt=0)
     fixed_tasks: int = Field(default=100, gt=0)

@@ -1,83 +1,109 @@
-"""A pool of fork servers. They start on first use, and stop when this process does."""
+"""Pools of worker processes. Workers start on first use, are replaced when they die, and stop when we do."""
 
 import atexit
-import json
 import os
+import shutil
+import signal
 import subprocess
-import sys
+import threading
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from enum import StrEnum
-from pathlib import Path
-from queue import Empty, SimpleQueue
-from typing import NamedTuple
+from typing import Any
 
-_SERVER = Path(__file__).with_name("server.py")
-_ENVIRONMENT = {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+from . import scratch
+from .wire import Channel, dumps, loads
 
-
-class Status(StrEnum):
-    PASSED = "passed"
-    WRONG_ANSWER = "wrong_answer"
-    SYNTAX_ERROR = "syntax_error"
-    EXCEPTION = "exception"
-    TIMEOUT = "timeout"
-    OUT_OF_MEMORY = "out_of_memory"
-    GRADER_FAULT = "grader_fault"
+SIZE = min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 32)
+_ENVIRONMENT = {
+    "PYTHONHASHSEED": "0",
+    "PYTHONUTF8": "1",
+    "MALLOC_ARENA_MAX": "1",  # an arena for each thread would use up the address space
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+}
 
 
-class Job(NamedTuple):
-    program: str
-    setup: str
-    tests: tuple[str, ...]
-    cpu_seconds: float
-    memory_mb: int
+class WorkerDied(Exception):
+    def __init__(self, code: int, complaint: str) -> None:
+        super().__init__(complaint or f"the worker ended with code {code}")
+        self.code = code
+
+
+class Worker:
+    """A process that answers each message on its standard input, and exits when that closes."""
+
+    def __init__(self, command: Sequence[str], folder: str | None = None, shared: Sequence[int] = ()) -> None:
+        """`folder` is removed when it stops. It inherits the descriptors in `shared`."""
+        self.folder = folder
+        pipe = subprocess.PIPE
+        # In a session of its own, so that Ctrl-C can't turn into a verdict.
+        self.process = subprocess.Popen(
+            command, 0, None, pipe, pipe, pipe, env=_ENVIRONMENT, cwd="/", pass_fds=shared, start_new_session=True
+        )
+        assert self.process.stdin and self.process.stdout
+        self._channel = Channel(self.process.stdout.fileno(), self.process.stdin.fileno())
+
+    def ask(self, message: Any) -> bytes:
+        try:
+            self._channel.send(dumps(message))
+            return self._channel.receive()
+        except (OSError, EOFError):
+            complaint = self.stop()
+            raise WorkerDied(self.process.returncode, complaint) from None
+        except BaseException:  # interrupted: its reply would be taken for the next message's
+            self.stop()
+            raise
+
+    def stop(self) -> str:
+        """Returns the last line that it wrote on standard error."""
+        assert self.process.stdin and self.process.stderr
+        with self.process:
+            self.process.stdin.close()
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(timeout=1)
+            if self.process.returncode != 0:  # still running, or killed with helpers left behind
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(self.process.pid, signal.SIGKILL)
+            os.set_blocking(self.process.stderr.fileno(), False)
+            complaint = self.process.stderr.read() or b""
+        if self.folder:
+            with suppress(OSError):
+                scratch.empty(self.folder)
+            shutil.rmtree(self.folder, ignore_errors=True)
+        return complaint.decode(errors="replace").strip().rpartition("\n")[2]
 
 
 class Pool:
-    def __init__(self) -> None:
-        self.size = min(os.cpu_count() or 1, 16)  # how many jobs are worth running at once
-        self._idle: SimpleQueue[subprocess.Popen[bytes]] = SimpleQueue()
+    """Safe from any thread. A caller beyond the pool's size waits its turn, and the wait counts against no limit."""
+
+    def __init__(self, start: Callable[[], Worker]) -> None:
+        self._start = start
+        self._forget()
+        os.register_at_fork(after_in_child=self._forget)
         atexit.register(self.close)
 
-    def run(self, job: Job) -> Status:
-        """Safe from any thread. If the server dies, the job gets one more try on a new one."""
-        try:
-            server = self._idle.get_nowait()
-        except Empty:
-            server = _start()
-        return self._ask(server, job) or self._ask(_start(), job) or Status.GRADER_FAULT
+    def ask(self, message: Any) -> Any:
+        """Raises WorkerDied if the worker does."""
+        with self._turns:
+            worker = self._take()
+            reply = worker.ask(message)
+            self._idle.append(worker)
+        return loads(reply)
 
     def close(self) -> None:
-        while not self._idle.empty():
-            _stop(self._idle.get())
+        while self._idle:
+            self._idle.pop().stop()
 
-    def _ask(self, server: subprocess.Popen[bytes], job: Job) -> Status | None:
-        assert server.stdin and server.stdout
-        try:
-            server.stdin.write(json.dumps(job._asdict()).encode() + b"\n")
-            server.stdin.flush()
-            status = Status(server.stdout.readline().decode().strip())
-        except (OSError, ValueError):
-            _stop(server)
-            return None
-        self._idle.put(server)
-        return status
+    def _take(self) -> Worker:
+        while True:
+            try:
+                worker = self._idle.pop()
+            except IndexError:
+                return self._start()
+            if worker.process.poll() is None:
+                return worker
+            worker.stop()
 
-
-def _start() -> subprocess.Popen[bytes]:
-    # In a session of its own, so that Ctrl-C can't turn into a verdict. It exits when its input closes.
-    return subprocess.Popen(
-        [sys.executable, "-P", "-s", "-B", str(_SERVER)],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        env=_ENVIRONMENT,
-        start_new_session=True,
-    )
-
-
-def _stop(server: subprocess.Popen[bytes]) -> None:
-    with suppress(OSError), server:
-        server.kill()
-
-
-POOL = Pool()
+    def _forget(self) -> None:
+        self._idle: list[Worker] = []
+        self._turns = threading.Semaphore(SIZE)

@@ -102,3 +102,14 @@ task = anchordlm.load_env(anchordlm.load_recipe("quickstart").env.name, train=1)
 print(anchordlm.rewards.success(task, [], task.reference), anchordlm.rewards.__file__)
 """
     assert python(code, tmp_path, PYTHONPATH=str(site)).stdout == f"1.0 {site}/anchordlm/rewards/__init__.py\n"
+
+
+def test_check_lists_tasks_that_doing_nothing_passes(debug_recipe, tmp_path, no_weights):
+    tasks = [
+        {"task_id": name, "prompt": name, "tests": [test]}
+        for name, test in (("lax", "assert not f(1)"), ("firm", "assert f(1)"))
+    ]
+    (tmp_path / "t.json").write_text(json.dumps(tasks))
+    result = run("check", debug_recipe, f"env={{name: code, data: {tmp_path}/t.json}}")
+    assert result.exit_code == 1
+    assert "passes 1 of 2 tasks.\n  lax: passed by doing nothing\n" in result.stdout

@@ -12,7 +12,7 @@ def splits():
 
 
 def test_no_function_is_in_two_splits_and_the_tasks_never_change(splits):
-    train, validation, test = ({task.prompt for task in tasks} for tasks in vars(splits).values())
+    train, validation, test, _ = ({task.prompt for task in tasks} for tasks in vars(splits).values())
     assert not train & validation and not train & test and not validation & test
     assert len(test) == len(splits.test) == 500
     assert {task.task_id.split("/")[0] for task in splits.test} == {"list", "set", "sum", "last"}

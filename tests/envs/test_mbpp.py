@@ -3,14 +3,17 @@ import pytest
 from anchordlm.rewards.execution import run_all
 
 from anchordlm import InputError, load_env
+from anchordlm.auditing import do_nothing
 
 
-@pytest.mark.parametrize(("name", "sizes"), [("mbpp.jsonl", [374, 90, 500]), ("sanitized-mbpp.json", [120, 43, 257])])
+@pytest.mark.parametrize(
+    ("name", "sizes"), [("mbpp.jsonl", [374, 90, 500, 10]), ("sanitized-mbpp.json", [120, 43, 257, 7])]
+)
 def test_the_published_splits_and_their_references(public_data, name, sizes):
-    splits = load_env("mbpp", data=str(public_data / "mbpp" / name), cpu_seconds=20)
+    splits = load_env("mbpp", data=str(public_data / "mbpp" / name))
     assert [len(tasks) for tasks in vars(splits).values()] == sizes
     assert set(run_all(splits.all, [task.reference for task in splits.all])) == {"passed"}
-    assert "passed" not in run_all(splits.test[:50], ["pass"] * 50)
+    assert "passed" not in run_all(splits.all, list(map(do_nothing, splits.all)))
 
 
 def test_the_hubs_layout(monkeypatch):
@@ -19,7 +22,7 @@ def test_the_hubs_layout(monkeypatch):
     hub = {split: datasets.Dataset.from_list([{**record, "task_id": number}]) for split, number in ids.items()}
     monkeypatch.setattr(datasets, "load_dataset", lambda *name: {("google-research-datasets/mbpp", "full"): hub}[name])
     tasks = load_env("mbpp").all
-    assert [task.task_id for task in tasks] == ["mbpp/601", "mbpp/511", "mbpp/11"]
+    assert [task.task_id for task in tasks] == ["mbpp/601", "mbpp/511", "mbpp/11", "mbpp/1"]
     assert "assert inc(1) == 2" in tasks[0].prompt
     assert tasks[0].reference == "def inc(x):\n  return x + 1"
     with pytest.raises(InputError, match=r"env\.data="):

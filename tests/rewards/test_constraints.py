@@ -76,3 +76,32 @@ def test_calls_and_loops_agree_with_pythons_own_parser_on_mbpp(public_data):
         assert {value for kind, value in found if kind == "call" and value.isidentifier()} == calls, task.task_id
         for name, kind in [("while", ast.While), ("for", ast.For), ("comprehension", ast.comprehension)]:
             assert (("construct", name) in found) == any(isinstance(node, kind) for node in nodes), task.task_id
+
+
+WORKING = "First add 2 and 2.\n\nIt\N{RIGHT SINGLE QUOTATION MARK}s  4, #a #b.\nThe answer is \\boxed{4}."
+
+
+@pytest.mark.parametrize(
+    ("written", "holds"),
+    [
+        ('use phrase "first ADD"', True),
+        ("use phrase it's 4", True),
+        ("use phrase #b", True),
+        ("use phrase ad", False),
+        ("avoid phrase answer", False),
+        ("use format boxed", True),
+        ("use format sentence", True),
+        ("use format hashes", False),
+        ("max steps 2", True),
+        ("min steps 3", False),
+        ("max lines 2", False),
+        ("min words 13", True),
+        ("max words 12", False),
+        ("max characters 20", False),
+    ],
+)
+def test_constraints_on_text(written, holds):
+    task = Task("t", "p", answer="4", constraints=written)
+    assert {rewards.success(task, [], WORKING) for _ in range(20)} == {holds}
+    assert rewards.constraints(task, [], " ") == 0
+    assert Constraint.parse(str(task.constraints[0])) == task.constraints[0]

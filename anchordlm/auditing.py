@@ -1,0 +1,72 @@
+"""Try a recipe's rewards on answers whose worth is known: the references, and one that does nothing."""
+
+import builtins
+import keyword
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from anchordlm.grading import Grade, Grader
+from anchordlm.progress import bar
+from anchordlm.rewards import program
+from anchordlm.task import Task
+
+_CHUNK = 128
+
+
+@dataclass(frozen=True)
+class Audit:
+    """Grades by task id."""
+
+    references: dict[str, Grade]
+    do_nothing: dict[str, Grade]
+
+    @property
+    def failing(self) -> dict[str, Grade]:
+        return {name: grade for name, grade in self.references.items() if not grade.success}
+
+    @property
+    def too_easy(self) -> list[str]:
+        return [name for name, grade in self.do_nothing.items() if grade.passed]
+
+    @property
+    def unrewarded(self) -> list[str]:
+        """Tasks where the verdicts are right, but doing nothing earns as much as the reference."""
+        pairs = ((name, good, self.do_nothing[name]) for name, good in self.references.items() if good.success)
+        return [
+            name
+            for name, good, idle in pairs
+            if not idle.passed and good.reward is not None and idle.reward is not None and idle.reward >= good.reward
+        ]
+
+
+def audit(tasks: Sequence[Task], grader: Grader) -> Audit:
+    answers = [(task, task.reference) for task in tasks if task.reference]
+    known = len(answers)
+    answers += [(task, do_nothing(task)) for task in tasks]
+    grades: list[tuple[str, Grade]] = []
+    with bar("check", len(answers)) as progress:
+        while chunk := answers[len(grades) : len(grades) + _CHUNK]:
+            some, texts = zip(*chunk, strict=True)
+            grades += zip((task.task_id for task in some), grader.grade(some, [[]] * len(some), texts), strict=True)
+            progress.update(len(chunk))
+    return Audit(dict(grades[:known]), dict(grades[known:]))
+
+
+def do_nothing(task: Task) -> str:
+    """For Python, it defines all that the tests call, so that a test which checks nothing does pass."""
+    if not task.is_python:
+        return "" if task.is_code else "I don't know."
+    if task.hole:
+        return re.findall(r"\s*", task.reference or "")[0] + "pass"
+    if task.starter:
+        return task.starter + ("pass" if task.starter.endswith(" ") else "")
+    if task.reference:
+        names = re.findall(r"^(?:def|class) +(\w+)", program(task, task.reference), re.MULTILINE)
+    else:
+        names = [name for name in re.findall(r"(?<![.\w])([A-Za-z_]\w*)\(", "\n".join(task.tests)) if _is_free(name)]
+    return "".join(f"def {name}(*args, **kwargs):\n    pass\n" for name in dict.fromkeys(names)) or "pass"
+
+
+def _is_free(name: str) -> bool:
+    return not keyword.iskeyword(name) and not hasattr(builtins, name)

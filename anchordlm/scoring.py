@@ -1,0 +1,94 @@
+"""Grade saved outputs. No model is loaded, and neither is torch."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+from anchordlm import rewards
+from anchordlm.envs.files import read_records
+from anchordlm.errors import InputError, suggest
+from anchordlm.progress import bar
+from anchordlm.rewards.execution import require
+from anchordlm.task import Splits, Task
+
+_TEXT_FIELDS = ("solution", "completion", "text")  # the last is what rollouts.jsonl has
+_CHUNK = 256
+
+
+@dataclass(frozen=True)
+class Sample:
+    task_id: str | int  # as the file has it
+    task: Task
+    text: str
+    group: str  # the backbone and arm, in a run's rollouts
+
+
+@dataclass(frozen=True)
+class Score:
+    sample: Sample
+    verdict: rewards.Verdict
+    constraints_met: bool
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict.status is rewards.Status.PASSED
+
+
+def read_samples(path: str, splits: Splits) -> list[Sample]:
+    """A task may be named in any case, or without its set's prefix: Mbpp/2, mbpp/2 and 2 are one task."""
+    exact = {task.task_id: task for task in splits.all}
+    loose: dict[str, list[Task]] = defaultdict(list)
+    for task in splits.all:
+        for name in {task.task_id.lower(), task.task_id.lower().partition("/")[2]} - {""}:
+            loose[name].append(task)
+    samples = []
+    for where, record in read_records(path, ["task_id", *_TEXT_FIELDS]):
+        given = record.get("task_id", record.get("question_id"))
+        if not isinstance(given, str | int):
+            raise InputError(f"{where} has no task_id.")
+        name = str(given).strip()
+        matches = [exact[name]] if name in exact else loose.get(name.lower(), [])
+        if len(matches) != 1:
+            hint = suggest(name, exact) if len(exact) < 20 else f"Its ids look like {splits.all[-1].task_id}."
+            raise InputError(f"{where}: the env has no task '{name}'. {hint}")
+        field = next((field for field in _TEXT_FIELDS if field in record), None)
+        if field is None or not isinstance(record[field], str):
+            raise InputError(f"{where} needs a `completion` or a `solution`, as text.")
+        task = matches[0]
+        if field == "solution" and task.hole:
+            task = replace(task, hole=None, reference=rewards.program(task, task.reference or ""))
+        group = " ".join(str(record[key]) for key in ("backbone", "arm") if key in record and "arm" in record)
+        samples.append(Sample(given, task, record[field], group))
+    if not samples:
+        raise InputError(f"{path} holds no samples.")
+    return samples
+
+
+def score(samples: Sequence[Sample]) -> Iterator[Score]:
+    """In the samples' order, as they are graded."""
+    require([sample.task for sample in samples])
+    with bar("score", len(samples)) as progress:
+        for start in range(0, len(samples), _CHUNK):
+            chunk = samples[start : start + _CHUNK]
+            found = rewards.verdicts([sample.task for sample in chunk], [sample.text for sample in chunk])
+            progress.update(len(chunk))
+            for sample, verdict in zip(chunk, found, strict=True):
+                yield Score(sample, verdict, rewards.constraints(sample.task, [], sample.text) == 1)
+
+
+def pass_at_k(scores: Sequence[Score], ks: Sequence[int]) -> dict[int, float]:
+    """The unbiased estimate of Chen et al., 2021, for each k that every task has enough samples for.
+
+    A grader fault is no sample.
+    """
+    outcomes = defaultdict(list)
+    for each in scores:
+        if each.verdict.status is not rewards.Status.GRADER_FAULT:
+            outcomes[each.sample.task.task_id].append(each.passed)
+    return {
+        k: fmean(1 - math.comb(each.count(False), k) / math.comb(len(each), k) for each in outcomes.values())
+        for k in ks
+        if k <= min(map(len, outcomes.values()), default=0)
+    }

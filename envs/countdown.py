@@ -1,0 +1,145 @@
+"""Countdown: reach a target with given numbers, each used once, and the four operations."""
+
+import operator
+import random
+import re
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+from itertools import islice, permutations
+from typing import Annotated
+
+from anchordlm.envs.sources import Hub, Row, convert, rows
+from anchordlm.rewards.maths.stating import last_stated
+from pydantic import Field
+
+from anchordlm import Splits, Task
+
+Puzzle = tuple[tuple[int, ...], int]
+_OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
+_SPELLINGS = [
+    (r"\\times|\\cdot|[×x]", "*"),  # noqa: RUF001
+    (r"\\div|÷", "/"),
+    (r"[−–]", "-"),  # noqa: RUF001
+    (r"\\[dt]?frac\{([^{}]*)\}\{([^{}]*)\}", r"((\1)/(\2))"),
+    (r"\\left|\\right|\\[()\[\]]|[$`]|\.$", ""),
+]
+_HELD_OUT = 500
+
+
+def countdown(
+    data: str | None = None,
+    numbers: Annotated[int, Field(ge=2, le=4)] = 3,
+    train: Annotated[int, Field(ge=0)] = 10_000,
+) -> Splits:
+    """A file is the test split, and the other two are generated to be like it.
+
+    The hub's set, or a file with "train" in its name, gives all three, from its puzzles with this many `numbers`.
+    """
+    found = rows(data, Hub("Jiayi-Pan/Countdown-Tasks-3to4"), ["input", "output", "nums", "target"])
+    read = convert(found, _read_puzzle, "a Countdown record, with nums and target or with input and output")
+    test = [puzzle for split, puzzle in read if split != "train"]
+    given = [puzzle for split, puzzle in read if split == "train" and len(puzzle[0]) == numbers]
+    held_out = min(_HELD_OUT, len(given) // 10) if given else _HELD_OUT
+    supply = _unseen(iter(given) if given else _generate(min(len(test[0][0]), 4) if test else numbers), test)
+    test = test or list(islice(supply, held_out))
+    validation = list(islice(supply, held_out))
+    splits = {"train/": list(islice(supply, train)), "validation/": validation, "": test}
+    return Splits(
+        *([_task(f"countdown/{name}{row}", *each) for row, each in enumerate(part)] for name, part in splits.items())
+    )
+
+
+def is_solution(task: Task, text: str) -> bool:
+    """The expression is worked out here in exact fractions. It is never given to Python."""
+    stated = last_stated(text)
+    written = stated.answer if stated and stated.format else text.strip().rpartition("\n")[2][:1000]
+    for pattern, replacement in _SPELLINGS:
+        written = re.sub(pattern, replacement, written.strip())
+    sides = [side for side in written.split("=") if side.strip() != str(task.metadata["target"])]
+    tokens = re.findall(r"[0-9]+|\S", sides[0] if len(sides) == 1 else "")
+    used = sorted(int(token) for token in tokens if token.isascii() and token.isdecimal())
+    if used != sorted(task.metadata["numbers"]) or len(tokens) > 200:
+        return False
+    try:
+        stack = tokens[::-1]
+        return _sum(stack) == task.metadata["target"] and not stack
+    except (IndexError, ValueError, ZeroDivisionError):
+        return False
+
+
+def _sum(stack: list[str], signs: str = "+-") -> Fraction:
+    def operand() -> Fraction:
+        return _sum(stack, "*/") if signs == "+-" else _atom(stack)
+
+    value = operand()
+    while stack and stack[-1] in signs:
+        value = _OPERATIONS[stack.pop()](value, operand())
+    return value
+
+
+def _atom(stack: list[str]) -> Fraction:
+    if (token := stack.pop()) == "-":
+        return -_atom(stack)
+    if token != "(":
+        return Fraction(int(token))
+    value = _sum(stack)
+    if stack.pop() != ")":
+        raise ValueError
+    return value
+
+
+def _read_puzzle(row: Row) -> tuple[str | None, Puzzle]:
+    given, target = (row.fields[key] for key in (("nums", "target") if "nums" in row.fields else ("input", "output")))
+    numbers = tuple(map(int, re.split(r"[,;\s]+", given.strip("[] ")) if isinstance(given, str) else given))
+    if len(numbers) < 2 or min(numbers) < 0:
+        raise ValueError("it needs two or more whole numbers")
+    return row.split, (numbers, int(target))
+
+
+def _generate(count: int) -> Iterator[Puzzle]:
+    rng = random.Random(0)
+    for _ in range(10**6):
+        numbers = tuple(rng.randint(1, 100) for _ in range(count))
+        value = numbers[0]
+        for number in numbers[1:]:
+            value = rng.choice([result for result, _ in _steps(value, number)])
+        if 1 <= value <= 100:
+            yield tuple(rng.sample(numbers, count)), value
+
+
+def _unseen(puzzles: Iterator[Puzzle], taken: Sequence[Puzzle]) -> Iterator[Puzzle]:
+    """The same numbers in another order are the same puzzle."""
+    seen = {(*sorted(numbers), target) for numbers, target in taken}
+    for numbers, target in puzzles:
+        if (key := (*sorted(numbers), target)) not in seen:
+            seen.add(key)
+            yield numbers, target
+
+
+def _steps(first: int, second: int) -> list[tuple[int, str]]:
+    whole = [(first // second, "/")] if second and not first % second else []
+    return [(first + second, "+"), (first - second, "-"), (first * second, "*"), *whole]
+
+
+def _solve(terms: list[tuple[int, str]], target: int) -> str | None:
+    """By trying everything that stays in whole numbers."""
+    if len(terms) == 1:
+        return terms[0][1][1:-1] if terms[0][0] == target else None
+    for left, right in permutations(range(len(terms)), 2):
+        rest = [term for index, term in enumerate(terms) if index not in (left, right)]
+        for value, sign in _steps(terms[left][0], terms[right][0]):
+            if found := _solve([(value, f"({terms[left][1]} {sign} {terms[right][1]})"), *rest], target):
+                return found
+    return None
+
+
+def _task(name: str, numbers: tuple[int, ...], target: int) -> Task:
+    solution = _solve([(number, str(number)) for number in numbers], target) if len(numbers) <= 4 else None
+    return Task(
+        name,
+        f"Make {target} from the numbers {', '.join(map(str, numbers))}. Use each exactly once, with +, -, *, / and "
+        "parentheses. Give the expression between <answer> and </answer>.",
+        reference=solution and f"<answer>{solution}</answer>",
+        metadata={"numbers": numbers, "target": target, "problem": f"countdown/{sorted(numbers)}/{target}"},
+        verifier=is_solution,
+    )

@@ -1,0 +1,113 @@
+"""LiveCodeBench's code generation problems (Jain et al., 2024): scripts on standard input, and LeetCode methods."""
+
+import base64
+import json
+import pickle
+import re
+import zlib
+from collections.abc import Iterator
+from datetime import date
+from typing import Annotated, Any
+
+from anchordlm.envs.files import MAX_CHARACTERS
+from anchordlm.envs.sources import Hub, Row, convert, rows
+from anchordlm.rewards.sandbox.wire import NotPlain, loads
+from pydantic import Field
+
+from anchordlm import Cases, InputError, Splits, Task
+from anchordlm.progress import log
+
+_MAX_FILE = 8 * 10**9  # characters
+_TOLERANCE = 1e-6
+_AS_JSON = "close(json.loads(json.dumps(result)), expected)"  # so that a tuple is as good as a list
+# LeetCode has these in scope, and the starter code counts on it. Its `pow` stays Python's.
+_IN_SCOPE = """\
+import bisect, collections, functools, heapq, itertools, math, operator, re, string, sys
+from bisect import *
+from collections import *
+from functools import *
+from heapq import *
+from itertools import *
+from math import *
+from string import ascii_lowercase, ascii_uppercase
+from typing import *
+from builtins import pow
+from collections import Counter, OrderedDict
+sys.setrecursionlimit(100_000)
+"""
+
+
+def livecodebench(
+    data: str | None = None,
+    release: Annotated[int, Field(ge=1, le=6)] = 6,
+    since: date | None = None,
+    until: date | None = None,
+) -> Splits:
+    """`release` is the hub's version. `since` and `until` keep the contests of those days and between."""
+    hub = Hub(
+        "livecodebench/code_generation_lite", files=["test.jsonl", *(f"test{n}.jsonl" for n in range(2, release + 1))]
+    )
+    found = _between(rows(data, hub, ["question_id"], _MAX_FILE), since, until)
+    tasks = convert(
+        found, _read_task, "a LiveCodeBench record, with question_id, question_content and public_test_cases"
+    )
+    if public := sum(not task.metadata["private_tests"] for task in tasks):
+        log.warning("%d tasks have only the tests that their statements show, so a pass there proves little.", public)
+    return Splits([], [], tasks)
+
+
+def _between(found: Iterator[Row], since: date | None, until: date | None) -> Iterator[Row]:
+    for row in found:
+        day = str(row.fields.get("contest_date", ""))[:10]
+        if (since or until) and not day:
+            raise InputError(f"{row.where} has no contest_date for env.since and env.until to go by.")
+        if str(since or "") <= day <= str(until or date.max):
+            yield row
+
+
+def _read_task(row: Row) -> Task:
+    record = row.fields
+    private = _read_tests(record.get("private_test_cases"))
+    tests = _read_tests(record["public_test_cases"]) + private
+    inputs, outputs = ([test[key] for test in tests] for key in ("input", "output"))
+    statement, starter = record["question_content"].strip(), record.get("starter_code", "")
+    if tests[0]["testtype"] == "functional":
+        method = (
+            _decoded(record.get("metadata") or {}).get("func_name") or re.findall(r"^ +def (\w+)", starter, re.M)[0]
+        )
+        arguments = [[json.loads(line) for line in each.strip().split("\n")] for each in inputs]
+        cases = Cases.of(arguments, map(json.loads, outputs), f"Solution().{method}", _TOLERANCE, _AS_JSON)
+        request = f"Complete this Python code, and give the whole class.\n```python\n{starter.rstrip()}\n```"
+    else:
+        cases, starter = Cases.of(inputs, outputs, tolerance=_TOLERANCE), ""
+        request = "Write a Python program that reads standard input and prints the answer."
+    kept: dict[str, str] = {
+        key: str(record[key]) for key in ("platform", "difficulty", "contest_date") if key in record
+    }
+    return Task(
+        str(record["question_id"]),
+        f"{statement}\n\n{request}",
+        cpu_seconds=6.0,  # the publisher's limit for a test
+        memory_mb=2048,
+        metadata={"description": statement, "private_tests": len(private), **kept},
+        starter=starter and _IN_SCOPE + starter,
+        cases=cases,
+    )
+
+
+def _read_tests(field: Any) -> list[dict[str, str]]:
+    """JSON, or a pickled JSON string that is compressed and in base 64. The pickle may hold nothing but data."""
+    if isinstance(field, str) and field.strip() and not field.lstrip().startswith("["):
+        unpacker = zlib.decompressobj()
+        try:
+            packed = unpacker.decompress(base64.b64decode(field), MAX_CHARACTERS)
+            if unpacker.unconsumed_tail:
+                raise InputError(f"The tests hold over {MAX_CHARACTERS:,} characters.")
+            field = loads(packed)
+        except (NotPlain, zlib.error, pickle.UnpicklingError, EOFError):
+            raise InputError("private_test_cases is neither JSON nor a compressed pickle of plain text.") from None
+    return list(_decoded(field or []))
+
+
+def _decoded(field: Any) -> Any:
+    return json.loads(field) if isinstance(field, str) else field

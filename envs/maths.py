@@ -1,0 +1,83 @@
+"""Maths problems with a final answer: GSM8K, MATH-500 and a user's own."""
+
+import re
+from collections import defaultdict
+
+from anchordlm.envs.files import Record
+from anchordlm.envs.own import OwnRecord, Share, Text, read_own
+from anchordlm.envs.sources import Hub, Row, convert, rows
+from anchordlm.rewards import final_answer
+from anchordlm.rewards.maths.stating import MAX_ANSWER
+from pydantic import Field
+
+from anchordlm import Constraint, InputError, Splits, Task
+
+INSTRUCTION = "Reason step by step, and end with the final answer."
+_VALIDATION = 500  # GSM8K's last training problems
+
+
+class _Record(OwnRecord):
+    answer: Text = Field(min_length=1)
+
+
+def math(
+    data: str,
+    test_share: Share = 0.2,
+    validation_share: Share = 0.1,
+    fields: dict[str, str] | None = None,
+    config: str | None = None,
+) -> Splits:
+    """`fields` maps our field names to the data's. `config` is for a hub set that has several."""
+    return read_own(data, _Record, _make_task, fields or {}, (test_share, validation_share), config)
+
+
+def gsm8k(data: str | None = None, instruction: str = INSTRUCTION) -> Splits:
+    """Cobbe et al., 2021. A single file is the test split, unless "train" is in its name."""
+    splits: dict[str, list[Task]] = defaultdict(list)
+
+    def read(row: Row) -> None:
+        split, question = row.split or "test", row.fields["question"].strip()
+        # Calculator notes, as in <<2+3=5>>, were for the publisher's decoder.
+        working, answer = re.sub(r"<<[^<>]*>>", "", row.fields["answer"]).rsplit("####", 1)
+        name = f"gsm8k/{split}/".replace("test/", "") + str(len(splits[split]))
+        splits[split].append(
+            _problem(row.fields.get("task_id", name), question, instruction, f"{working}####{answer}", answer)
+        )
+
+    found = rows(data, Hub("openai/gsm8k", "main"), ["question", "answer"])
+    convert(found, read, "a GSM8K record, with a question and an answer that ends in #### and a number")
+    train = splits["train"]
+    kept = len(train) - (0 if splits["validation"] else min(_VALIDATION, len(train) // 10))
+    return Splits(train[:kept], splits["validation"] or train[kept:], splits["test"])
+
+
+def math500(data: str | None = None, instruction: str = INSTRUCTION) -> Splits:
+    """The 500 problems of MATH (Hendrycks et al., 2021) that Lightman et al., 2023, test on."""
+
+    def read(row: Row) -> Task:
+        fields = row.fields
+        name = fields.get("task_id") or fields["unique_id"]
+        metadata = {key: fields[key] for key in ("subject", "level") if key in fields}
+        return _problem(name, fields["problem"], instruction, fields["solution"], str(fields["answer"]), **metadata)
+
+    found = rows(data, Hub("HuggingFaceH4/MATH-500"), ["problem", "solution", "answer"])
+    return Splits([], [], convert(found, read, "a MATH-500 record, with unique_id, problem, solution and answer"))
+
+
+def _problem(name: object, question: str, instruction: str, solution: str, answer: str, **metadata: object) -> Task:
+    prompt, metadata = f"{question}\n{instruction}".strip(), {"description": question, **metadata}
+    return Task(str(name), prompt, reference=solution.strip(), answer=answer.strip(), metadata=metadata)
+
+
+def _make_task(record: _Record, metadata: Record) -> Task:
+    answer, reference = record.answer, record.reference
+    if re.search(r"####|\\boxed", answer):  # a worked solution, as GSM8K and MATH give them
+        answer, reference = final_answer(answer) or "", reference or answer
+    if not 0 < len(answer) <= MAX_ANSWER or "\n" in answer.replace("\\\\\n", ""):
+        raise InputError(f"The answer {record.answer!r:.60} isn't a final answer. Put the working in `reference`.")
+    if re.fullmatch(r"-?\d+,\d{1,2}", answer):
+        raise InputError(
+            f"The answer {answer} could be a decimal or a list. Write a point, or a space after the comma."
+        )
+    constraints = tuple(map(Constraint.parse, record.constraints))
+    return Task(record.task_id, record.prompt, (), reference, constraints=constraints, metadata=metadata, answer=answer)

@@ -1,0 +1,101 @@
+"""Sudoku on a 4 by 4 grid. An answer is checked by the rules, since a quarter of the public puzzles have several."""
+
+import random
+import re
+from collections.abc import Iterator
+from functools import cache
+from itertools import islice, permutations, product
+from typing import Annotated
+
+from anchordlm.envs.sources import Hub, Row, convert, rows
+from anchordlm.rewards.maths.stating import last_stated
+from pydantic import Field
+
+from anchordlm import InputError, Splits, Task
+
+_HELD_OUT, _BLANKS = 500, 8
+_GROUPS = [
+    *(range(4 * line, 4 * line + 4) for line in range(4)),
+    *(range(line, 16, 4) for line in range(4)),
+    *((corner, corner + 1, corner + 4, corner + 5) for corner in (0, 2, 8, 10)),
+]
+
+
+def sudoku(data: str | None = None, train: Annotated[int, Field(ge=0, le=1_000_000)] = 10_000) -> Splits:
+    """`data` is the test split, apart from any file with "train" in its name. What it doesn't give is generated."""
+    expected = "a Sudoku record, with a puzzle"
+    read = convert(rows(data, Hub(data), ["puzzle", "solution"]), _read_puzzle, expected) if data else []
+    test = [puzzle for split, puzzle in read if split != "train"]
+    given = [puzzle for split, puzzle in read if split == "train"]
+    supply = _generate({*test, *given})
+    test, validation = test or list(islice(supply, _HELD_OUT)), list(islice(supply, _HELD_OUT))
+    splits = {"train/": list(islice(given or supply, train)), "validation/": validation, "": test}
+    return Splits(
+        *([_task(f"sudoku/{name}{row}", each) for row, each in enumerate(part)] for name, part in splits.items())
+    )
+
+
+def is_solution(task: Task, text: str) -> bool:
+    """The marked answer must be 16 digits. With none marked, it is the last run of digits, in any layout."""
+    stated = last_stated(text)
+    if stated and stated.format in ("tags", "boxed"):
+        grid = re.sub(r"\D", "", stated.answer)
+    else:
+        grid = re.sub(r"\D", "", "".join(re.findall(r"\d[\d\W]*", text)[-1:]))
+    return grid in _grids() and _fits(task.metadata["puzzle"], grid)
+
+
+@cache
+def _grids() -> list[str]:
+    lines = ["".join(line) for line in permutations("1234")]
+    halves = [top + below for top, below in product(lines, lines) if set(top[:2]) == set(below[2:])]
+    grids = (top + bottom for top, bottom in product(halves, halves))
+    return [grid for grid in grids if all(len({grid[cell] for cell in group}) == 4 for group in _GROUPS)]
+
+
+def _fits(puzzle: str, grid: str) -> bool:
+    return all(clue in ("0", digit) for clue, digit in zip(puzzle, grid, strict=True))
+
+
+def _solutions(puzzle: str) -> list[str]:
+    return re.findall(puzzle.replace("0", r"\d"), _all_grids())
+
+
+@cache
+def _all_grids() -> str:
+    return " ".join(_grids())
+
+
+def _read_puzzle(row: Row) -> tuple[str | None, str]:
+    puzzle = str(row.fields["puzzle"]).strip()
+    if not re.fullmatch(r"[0-4]{16}", puzzle):
+        raise InputError(
+            f"The puzzle {puzzle:.40} isn't 16 digits from 0 to 4. If it was saved as a number, it has lost digits: "
+            "keep the column as text."
+        )
+    if not _solutions(puzzle):
+        raise InputError(f"The puzzle {puzzle} has no solution.")
+    return row.split, puzzle
+
+
+def _generate(seen: set[str]) -> Iterator[str]:
+    rng = random.Random(0)
+    while True:
+        blanks = rng.sample(range(16), _BLANKS)
+        puzzle = "".join("0" if cell in blanks else digit for cell, digit in enumerate(rng.choice(_grids())))
+        if puzzle not in seen:
+            seen.add(puzzle)
+            yield puzzle
+
+
+def _task(name: str, puzzle: str) -> Task:
+    reference, *alternatives = (f"<answer>{grid}</answer>" for grid in _solutions(puzzle))
+    return Task(
+        name,
+        f"Solve this 4x4 Sudoku, written row by row with 0 for a blank: {puzzle}\nEach row, column and 2x2 box holds "
+        "1 to 4 once. Give the 16 digits between <answer> and </answer>.",
+        reference=reference,
+        alternatives=tuple(alternatives),
+        metadata={"puzzle": puzzle, "problem": f"sudoku/{puzzle}"},
+        verifier=is_solution,
+    )

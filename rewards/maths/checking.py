@@ -1,0 +1,76 @@
+"""Whether a reply's final answer is the task's. Plain numbers are compared here, and all else by math-verify."""
+
+import re
+import signal
+import sys
+from fractions import Fraction
+
+from anchordlm.rewards.maths.quantities import Quantity, read_quantity
+from anchordlm.rewards.maths.stating import final_answer
+from anchordlm.rewards.sandbox.jobs import Status, Verdict
+from anchordlm.rewards.sandbox.pool import Pool, Worker, WorkerDied
+
+from anchordlm import Task
+
+ROUNDING = 5e-6  # the relative error of a decimal with six significant digits
+_TRIES = 3
+_UNWORKED = re.compile(r"[\d})] ?(?:[-+*/×÷]|\\times|\\cdot|\\div|x ) ?(?!10\^)[-\d(\\]")  # noqa: RUF001
+_BOOT = """\
+import sys
+sys.path[:] = sys.argv[1:]
+from anchordlm.rewards.maths.worker import main
+main()  # anchordlm maths
+"""
+_WORKERS = Pool(lambda: Worker([sys.executable, "-P", "-B", "-c", _BOOT, *filter(None, sys.path)]))
+
+
+def check_answer(task: Task, text: str) -> Verdict:
+    """Safe from any thread."""
+    if (stated := final_answer(text)) is None:
+        return Verdict(Status.WRONG_ANSWER, "no final answer was found")
+    gold = str(task.answer)
+    status = _compare(task, read_quantity(final_answer(gold) or gold if "\\boxed" in gold else gold), stated)
+    if status is Status.PASSED:
+        return Verdict(status, share=1.0)
+    return Verdict(status, f"expected {gold:.100}, got {stated:.100}")
+
+
+def _compare(task: Task, gold: Quantity, stated: str) -> Status:
+    wanted = gold.number
+    if wanted is not None and re.fullmatch(r"[^,;<>!]*(?<!\bor)=[^=]+", stated) and not re.search(r"\bor\b", stated):
+        stated = stated.rpartition("=")[2]  # "x = 7" and "3 + 4 = 7" both state 7
+    given = read_quantity(stated)
+    if gold.unit and given.unit and gold.unit != given.unit:
+        return Status.WRONG_ANSWER
+    if wanted is not None and (number := given.number) is not None:
+        asked_in = re.search(r"\b(?:in|many) (thousand|million|billion)s?\b", task.prompt.lower())
+        scales = {given.multiplier, 1 if asked_in and asked_in[1] == given.scale else given.multiplier}
+        unworked = wanted.denominator == 1 and given.is_fraction and not gold.is_fraction
+        right = not unworked and any(_same_number(wanted * gold.multiplier, number * scale) for scale in scales)
+        return Status.PASSED if right else Status.WRONG_ANSWER
+    if gold.scale != given.scale or (wanted is not None and _UNWORKED.search(given.value)):
+        return Status.WRONG_ANSWER
+    words = [re.sub(r"^\((\w)\)$", r"\1", each.value).casefold() for each in (gold, given)]
+    if gold.value == given.value or (words[0] == words[1] and words[0].replace(" ", "").isalpha()):
+        return Status.PASSED
+    if re.fullmatch(r"[a-z ]{3,}", words[0]):  # a word, which algebra would take for a product of letters
+        return Status.WRONG_ANSWER
+    return _ask(gold.value, given.value, task)
+
+
+def _same_number(wanted: Fraction, given: Fraction) -> bool:
+    """Exactly, unless one of them has no end as a decimal and the other has."""
+    endless = [pow(10, each.denominator.bit_length(), each.denominator) != 0 for each in (wanted, given)]
+    return abs(wanted - given) <= abs(wanted) * Fraction(ROUNDING if endless[0] != endless[1] else 0)
+
+
+def _ask(gold: str, given: str, task: Task) -> Status:
+    for _ in range(_TRIES):
+        try:
+            return Status(_WORKERS.ask((gold, given, ROUNDING, task.cpu_seconds)))
+        except WorkerDied as death:
+            if death.code == -signal.SIGPROF:
+                return Status.TIMEOUT
+        except OSError:
+            continue
+    return Status.GRADER_FAULT

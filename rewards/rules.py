@@ -1,0 +1,47 @@
+"""Whether an answer meets a constraint."""
+
+import re
+
+from anchordlm.rewards import trees
+from anchordlm.rewards.maths.stating import formats, last_stated
+from anchordlm.rewards.programs import is_valid
+
+from anchordlm import Constraint, Task
+from anchordlm.constraints import PYTHON_KINDS
+
+
+def meets(task: Task, constraint: Constraint, source: str) -> bool:
+    """`source` is what `program` gives. An empty answer or invalid Python meets none, not even by avoiding."""
+    if not source.strip() or (task.is_python and not is_valid(source)):
+        return False
+    if constraint.kind in PYTHON_KINDS:
+        return trees.holds(constraint, source)
+    if constraint.kind == "phrase":
+        return has_phrase(source, constraint.value) == (constraint.rule == "use")
+    if constraint.kind == "format":
+        return (constraint.value in formats(source)) == (constraint.rule == "use")
+    size, bound = count(constraint.kind, source), int(constraint.value)
+    return size >= bound if constraint.rule == "min" else size <= bound
+
+
+def has_phrase(text: str, phrase: str) -> bool:
+    """As whole words, in any case and with any spacing."""
+    phrase, text = (each.casefold().replace("\N{RIGHT SINGLE QUOTATION MARK}", "'") for each in (phrase.strip(), text))
+    before, after = (
+        edge if re.match(r"\w", end) else "" for edge, end in ((r"(?<!\w)", phrase[0]), (r"(?!\w)", phrase[-1]))
+    )
+    return bool(re.search(before + r"\s+".join(map(re.escape, phrase.split())) + after, text))
+
+
+def count(kind: str, text: str) -> int:
+    """A step is a line with something on it besides the final answer."""
+    if kind == "characters":
+        return len(text.strip())
+    if kind == "words":
+        return len(text.split())
+    if kind == "steps" and (stated := last_stated(text)) and stated.format:
+        before = re.sub(
+            r"(?i)\b(so|thus|therefore|hence|the|final|answer|is)\b", "", text[: stated.start].rpartition("\n")[2]
+        )
+        text = text[: text.rfind("\n", 0, stated.start) + 1] + before + text[stated.end :]
+    return sum(bool(re.search(r"\w" if kind == "steps" else r"\S", line)) for line in text.split("\n"))

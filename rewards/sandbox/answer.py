@@ -1,0 +1,69 @@
+"""The life of an answer's process, once it is confined. Nothing here is trusted: the answer can rewrite all of it."""
+
+import atexit
+import gc
+import marshal
+import pickle
+import sys
+import types
+from contextlib import suppress
+from importlib import import_module
+from typing import Any
+
+from .link import Link
+from .wire import Channel, loads
+
+OUT_OF_MEMORY = 12  # a script's exit code
+
+
+def serve(channel: Channel) -> int:
+    """Returns the exit code."""
+    mode, codes, *details = loads(channel.receive())
+    if any(b"random" in code for code in codes):
+        import_module("random").seed(0)
+    name = "__main__" if mode == "script" else "answer"  # so that a function's demo under a main guard stays idle
+    sys.modules[name] = types.ModuleType(name)
+    names = vars(sys.modules[name])
+
+    def load() -> None:
+        for code in codes:
+            exec(marshal.loads(code), names)
+
+    if mode == "script":
+        return _run_script(load, names)
+    link = Link(channel, is_judge=False)
+    link.reply(load)
+    if mode == "calls":
+        link.copies_only = True
+        function, inputs = compile(details[0], "<function>", "eval"), details[1]
+        for arguments in inputs:
+            link.reply(lambda data: eval(function, names)(*pickle.loads(data)), arguments)
+    link.exported[0] = lambda name: eval(name, names)
+    link.wait()
+    return 0
+
+
+def _run_script(load: Any, names: dict[str, Any]) -> int:
+    """As `python script.py` would, down to waiting for threads and flushing files."""
+    sys.stdin = sys.__stdin__ = open(0, closefd=False)  # type: ignore[misc]  # noqa: SIM115
+    sys.stdout = sys.__stdout__ = output = open(1, "w", closefd=False)  # type: ignore[misc]  # noqa: SIM115
+    sys.argv = ["answer.py"]
+    try:
+        load()
+    except SystemExit as request:
+        if request.code:
+            return 1
+    except MemoryError:
+        return OUT_OF_MEMORY
+    except BaseException as error:
+        print(repr(error), file=sys.stderr, flush=True)
+        return 1
+    if threading := sys.modules.get("threading"):
+        threading._shutdown()
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, output):
+        with suppress(ValueError):  # the script closed it
+            stream.flush()
+    names.clear()
+    gc.collect()
+    return 0

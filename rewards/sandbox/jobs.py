@@ -1,0 +1,90 @@
+"""What the sandbox is asked, and what it answers."""
+
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+RETIRED = 75  # the exit code by which a judge asks for a successor
+SECRET = "@SECRET@"  # in the files of `Commands`; the judge puts a fresh random word in its place
+
+
+class Status(StrEnum):
+    PASSED = "passed"
+    WRONG_ANSWER = "wrong_answer"
+    SYNTAX_ERROR = "syntax_error"
+    EXCEPTION = "exception"
+    TIMEOUT = "timeout"
+    OUT_OF_MEMORY = "out_of_memory"
+    GRADER_FAULT = "grader_fault"
+
+
+class Statements(NamedTuple):
+    """Python tests. Each passes by finishing."""
+
+    program: str
+    setup: str
+    harness: str
+    tests: tuple[str, ...]
+    shadowed: tuple[str, ...]  # built-in names that mean the answer's own function
+
+
+class Calls(NamedTuple):
+    """A Python function, called on each input. With no expected results, its own are recorded."""
+
+    program: str
+    function: str
+    inputs: bytes  # compressed, as in `Cases`
+    outputs: bytes | None
+    rule: str
+    tolerance: float
+
+
+class Streams(NamedTuple):
+    """A Python script, run on each input. With no expected output, its own is recorded."""
+
+    program: str
+    inputs: bytes
+    outputs: bytes | None
+    tolerance: float
+
+
+class Commands(NamedTuple):
+    """Files to build and run. They pass by printing the secret, which the last line of their tests does."""
+
+    files: tuple[tuple[str, str], ...]
+    build: tuple[tuple[str, ...], ...]
+    run: tuple[str, ...]
+    environment: tuple[tuple[str, str], ...]
+    signs: tuple[tuple[str, str], ...]  # a phrase on standard error, and the status of a failure that prints it
+
+
+class Job(NamedTuple):
+    suite: Statements | Calls | Streams | Commands
+    cpu_seconds: float
+    memory_mb: int
+    every: bool = False  # go on after a test fails
+
+    def flatten(self) -> tuple[Any, ...]:
+        return (type(self.suite).__name__, tuple(self.suite), *self[1:])
+
+    @classmethod
+    def rebuild(cls, kind: str, suite: tuple[Any, ...], *rest: Any) -> "Job":
+        return cls(globals()[kind](*suite), *rest)
+
+
+class Verdict(NamedTuple):
+    status: Status  # of the first test that failed
+    detail: str = ""  # that test, and what went wrong
+    share: float = 0.0  # of the tests that passed; complete only if every test was run
+    cpu_seconds: float = 0.0
+    outputs: bytes | None = None  # what was recorded
+
+
+class Launch(NamedTuple):
+    """What the judge asks the server for: a process, and its limits."""
+
+    kind: str  # python, program or compiler
+    cpu_seconds: float
+    memory_mb: int
+    file_bytes: int = 16 * 2**20
+    command: tuple[str, ...] = ()
+    environment: tuple[tuple[str, str], ...] = ()

@@ -1,0 +1,227 @@
+"""Calls between the judge and an answer. Data crosses as a copy, and any other object as a `Remote`.
+
+Both ends run this code, since a test may hand the answer a function. The judge believes nothing that it is sent.
+"""
+
+import builtins
+import io
+import pickle
+import re
+import sys
+import types
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext, redirect_stdout, suppress
+from typing import Any
+
+from . import values
+from .remote import BINARY, FORWARDED, Remote
+from .wire import Channel, NotPlain, dumps, loads
+
+_MAX_MESSAGE = 2**30
+_BASES = {kind.__name__: kind for kind in (*values.CONTENTS, types.GeneratorType, re.Match)}
+_TYPES = {kind.__name__: kind for kind in (*values.CONTENTS, *values.SCALARS)}
+_INNARDS = (types.FrameType, types.TracebackType, types.CodeType, types.ModuleType)
+
+
+class Lost(BaseException):
+    """The other end died or sent nonsense. It stays lost, so a test that catches this gains nothing."""
+
+
+class Link:
+    def __init__(self, channel: Channel, is_judge: bool) -> None:
+        self.channel, self.is_judge, self.lost = channel, is_judge, False
+        self.exported: dict[int, Any] = {}
+        self.copies_only = False  # for results that are sent ahead, when no question could be answered
+        self._imported: dict[int, Any] = {}
+
+    def ask(self, request: str, handle: int, *details: Any) -> Any:
+        self.send((request, handle, details))
+        return self.wait()
+
+    def call(self, handle: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """As if the function were here: arguments change with it, and a test that captures printing gets it."""
+        given = (*args, *kwargs.values())
+        result, same_as, changed, printed = self.ask("call", handle, args, kwargs, sys.stdout is not sys.__stdout__)
+        values.overwrite(given, changed)
+        if printed:
+            sys.stdout.write(printed)
+        return result if same_as is None else given[same_as]
+
+    def contents(self, remote: Remote) -> Any:
+        """What an instance of a built-in type's subclass holds. Any other object stands for itself."""
+        held = self.ask("contents", remote._handle) if remote._base in values.CONTENTS else remote
+        return held if type(held) is remote._base else remote
+
+    def send(self, message: Any) -> None:
+        data = self.pack(message)
+        try:
+            self.channel.send(data)
+        except OSError:
+            self.lost = True
+            raise Lost from None
+
+    def receive(self) -> bytes:
+        if not self.lost:
+            with suppress(OSError, EOFError):
+                return self.channel.receive(_MAX_MESSAGE)
+        self.lost = True
+        raise Lost
+
+    def wait(self) -> Any:
+        """The reply to our request. Requests that come before it are served."""
+        while True:
+            request, handle, details = self.unpack(self.receive())
+            if request == "return":
+                return details
+            if request == "raise":
+                raise details
+            self.reply(self._serve, request, handle, *details)
+
+    def reply(self, function: Callable[..., Any], *args: Any) -> None:
+        try:
+            self.send(("return", 0, function(*args)))
+        except Lost:
+            raise
+        except BaseException as error:
+            error.__traceback__ = error.__context__ = None  # frees what a program that ran out of memory holds
+            self.send(("raise", 0, error))
+
+    def _serve(self, request: str, handle: int, *details: Any) -> Any:
+        target = self.exported[handle]
+        if self.is_judge and request.endswith("attr") and (type(details[0]) is not str or details[0][:1] == "_"):
+            raise AttributeError("An answer can use only the public attributes of a test's object.")
+        match request:
+            case "call":
+                return self._call(target, *details)
+            case "binary":
+                name, reflected, other = details
+                if name in ("eq", "ne") and _indiscriminate(lambda probe: target == probe):
+                    return (target is other) == (name == "eq")
+                return BINARY[name](other, target) if reflected else BINARY[name](target, other)
+            case "contains":
+                return details[0] in target and not _indiscriminate(target.__contains__)
+            case "contents":
+                return values.CONTENTS[values.base_of(target) or object](target)
+            case "iterable":
+                return hasattr(target, "__iter__")
+            case "hash":
+                return hash(target)
+            case "exit":
+                return target.__exit__(*details, None)
+            case "await":
+                import asyncio  # slow to import, and seldom needed
+
+                return asyncio.run(target)
+        return FORWARDED[request](target, *details)
+
+    def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], capture: bool) -> tuple[Any, ...]:
+        given = (*args, *kwargs.values())
+        mutable = [index for index, value in enumerate(given) if type(value) not in values.SCALARS]
+        before = mutable and self.pack(given)
+        with redirect_stdout(io.StringIO()) if capture else nullcontext() as printed:
+            result = function(*args, **kwargs)
+        same_as = next((index for index in mutable if given[index] is result), None)
+        changed = given if mutable and self.pack(given) != before else None
+        return result if same_as is None else None, same_as, changed, printed and printed.getvalue()
+
+    def pack(self, value: Any) -> bytes:
+        try:
+            return dumps((True, value))
+        except NotPlain:
+            return dumps((False, self._encode(value)))
+
+    def unpack(self, data: bytes) -> Any:
+        try:
+            is_plain, value = loads(data)
+            return value if is_plain else self._decode(value)
+        except MemoryError:
+            raise
+        except Exception:
+            self.lost = True
+            raise Lost from None
+
+    def _encode(self, value: Any) -> Any:
+        """A scalar, or a tuple that starts with what it stands for."""
+        value = values.unwrap_scalar(value)
+        if type(value) in values.SCALARS:
+            return value
+        if type(value) is Remote:
+            return ("yours", value._handle)
+        if copy := values.take_apart(value):
+            return ("copy", copy[0], [self._encode(part) for part in copy[1]])
+        if isinstance(value, BaseException):
+            fields = {name: field for name, field in vars(value).items() if not name.startswith("_")}
+            return ("error", *map(self._encode, (type(value), value.args, fields)), str(value))
+        if isinstance(value, type) and issubclass(value, BaseException):
+            if "_handle" in vars(value):
+                return ("yours", vars(value)["_handle"])
+            parent = next((base for base in value.__bases__ if issubclass(base, BaseException)), None)
+            return ("error type", self._export(value), value.__module__, value.__name__, self._encode(parent))
+        if isinstance(value, type) and _TYPES.get(value.__name__) is value:
+            return ("type", value.__name__)
+        if self.copies_only:
+            base = values.base_of(value)
+            return self._encode(values.CONTENTS[base](value)) if base else ("object",)
+        if isinstance(value, types.CoroutineType):
+            return ("coroutine", self._export(value))
+        if self.is_judge:
+            if isinstance(value, _INNARDS):
+                raise TypeError(f"A test can't hand an answer a {type(value).__name__}.")
+            if not isinstance(value, Iterator) and isinstance(getattr(value, "__self__", builtins), types.ModuleType):
+                with suppress(Exception):  # what the test itself defines can't be pickled
+                    return ("pickle", pickle.dumps(value))
+        return ("mine", self._export(value), (values.base_of(value) or type(value)).__name__)
+
+    def _decode(self, tree: Any) -> Any:
+        if type(tree) in values.SCALARS:
+            return tree
+        match tree:
+            case ("copy", name, parts):
+                return values.put_together(name, [self._decode(part) for part in parts])
+            case ("mine", int(handle), base):
+                return self._imported.setdefault(handle, Remote(self, handle, _BASES.get(base)))
+            case ("yours", handle):
+                return self.exported[handle]
+            case ("object",):
+                return object()
+            case ("type", name):
+                return _TYPES[name]
+            case ("coroutine", int(handle)):
+                return self._awaited(handle)
+            case ("pickle", data) if not self.is_judge:
+                return pickle.loads(data)
+            case ("error type", int(handle), module, name, parent):
+                known = getattr(sys.modules.get(module), name, None) if module != "answer" else None
+                if isinstance(known, type) and issubclass(known, BaseException):
+                    return known
+                if handle not in self._imported:
+                    self._imported[handle] = type(
+                        name, (self._decode(parent),), {"__str__": _message, "_handle": handle}
+                    )
+                return self._imported[handle]
+            case ("error", kind, args, fields, str(message)) if issubclass(kind := self._decode(kind), BaseException):
+                error = kind.__new__(kind, *self._decode(args))
+                error.args = self._decode(args)
+                vars(error).update(self._decode(fields), _message=message)
+                return error
+        raise ValueError
+
+    def _export(self, value: Any) -> int:
+        handle = id(value)
+        self.exported[handle] = value
+        return handle
+
+    async def _awaited(self, handle: int) -> Any:
+        return self.ask("await", handle)
+
+
+def _message(error: BaseException) -> str:
+    return vars(error).get("_message") or BaseException.__str__(error)
+
+
+def _indiscriminate(test: Callable[[Any], Any]) -> bool:
+    """Whether it says yes to an object that it can know nothing of."""
+    try:
+        return bool(test(object()))
+    except Exception:
+        return False

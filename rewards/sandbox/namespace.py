@@ -1,0 +1,76 @@
+"""The names that tests see: their own, then Python's, and only then the answer's."""
+
+import ast
+import builtins
+import re
+import sys
+from contextlib import suppress
+from functools import lru_cache
+from importlib import import_module
+from types import CodeType
+from typing import Any, NamedTuple
+
+from .link import Link
+from .remote import Remote
+
+# Tests that import only these, and assign to no attribute, leave the judge as they found it.
+_HARMLESS = {"collections", "copy", "functools", "itertools", "math", "random", "re", "string", "typing"}
+
+
+class Script(NamedTuple):
+    """A task's tests, compiled."""
+
+    prelude: list[CodeType]
+    tests: list[CodeType]
+    text: str
+    leaves_traces: bool
+
+
+@lru_cache(maxsize=1024)
+def prepare(setup: str, harness: str, tests: tuple[str, ...]) -> Script:
+    """The setup runs beside the answer, which may need it. The judge repeats its imports and functions for itself."""
+    shared, *trees = map(ast.parse, (setup, harness, *tests))
+    shared.body = [node for node in shared.body if isinstance(node, ast.Import | ast.ImportFrom | ast.FunctionDef)]
+    first, second, *rest = (compile(tree, "<tests>", "exec") for tree in (shared, *trees))
+    text = "\n".join((setup, harness, *tests))
+    suspect = "import" in text or "." in text
+    traces = suspect and any(_leaves_traces(node) for tree in (shared, *trees) for node in ast.walk(tree))
+    return Script([first, second], rest, text, traces)
+
+
+def _leaves_traces(node: ast.AST) -> bool:
+    if isinstance(node, ast.Import):
+        return any(alias.name not in _HARMLESS for alias in node.names)
+    if isinstance(node, ast.ImportFrom):
+        return node.module not in _HARMLESS
+    return isinstance(node, ast.Attribute) and not isinstance(node.ctx, ast.Load)
+
+
+class Fallback(dict[str, Any]):
+    """Stands in for the built-ins. An answer can't replace `abs`, `set` or `math` for its tests by defining its own."""
+
+    def __init__(self, link: Link, script: Script, shadowed: tuple[str, ...]) -> None:
+        super().__init__(vars(builtins))
+        for name in shadowed:
+            del self[name]
+        self._link, self._text = link, script.text
+        self._data: dict[str, tuple[bytes, Any]] = {}
+
+    def __missing__(self, name: str) -> Any:
+        value = self._standard_module(name) or self._link.call(0, (name,), {})
+        if type(value) is Remote or value is sys.modules.get(name, self):
+            self[name] = value
+            return value
+        # A variable. The tests keep their copy, and what they did to it, until the answer changes its own.
+        if (state := self._link.pack(value)) != self._data.get(name, (None,))[0]:
+            self._data[name] = state, value
+        return self._data[name][1]
+
+    def _standard_module(self, name: str) -> Any:
+        """Where the tests use a module that they left to the answer to import."""
+        if name in sys.stdlib_module_names and (used := re.findall(rf"\b{name}\.(\w+)", self._text)):
+            with suppress(ImportError):
+                module = import_module(name)
+                if all(hasattr(module, attribute) for attribute in used):
+                    return module
+        return None

@@ -1,0 +1,109 @@
+import json
+import random
+from fractions import Fraction
+
+import datasets
+import pytest
+from anchordlm.envs import sudoku
+from anchordlm.rewards import run_all, run_tests
+
+from anchordlm import InputError, load_env
+
+
+def sizes(splits):
+    return [len(splits.train), len(splits.validation), len(splits.test)]
+
+
+@pytest.mark.parametrize(
+    ("env", "name", "options", "counts"),
+    [
+        ("gsm8k", "gsm8k", {}, [6973, 500, 1319]),
+        ("math500", "math500/test.jsonl", {}, [0, 0, 500]),
+        ("countdown", "countdown/countdown_cd3_test.jsonl", {"train": 300}, [300, 500, 256]),
+        ("sudoku", "sudoku/4x4_test_sudoku.csv", {"train": 300}, [300, 500, 500]),
+    ],
+)
+def test_every_reference_passes_and_no_empty_answer(public_data, env, name, options, counts):
+    splits = load_env(env, data=str(public_data / name), **options)
+    assert sizes(splits) == counts
+    assert set(run_all(splits.all, [task.reference for task in splits.all])) == {"passed"}
+    assert set(run_all(splits.test, ["<answer></answer>"] * len(splits.test))) == {"wrong_answer"}
+    assert not {task.prompt for task in splits.train} & {task.prompt for task in splits.test}
+
+
+def test_a_users_maths_file(tmp_path):
+    (tmp_path / "t.csv").write_text('q;a;constraints\nHalf of 1?;1/2;use phrase so it is\nAnd?;"2 + 2\n#### 4";\n')
+    first, second = sorted(
+        load_env("math", data=str(tmp_path / "t.csv"), fields={"prompt": "q", "answer": "a"}).all, key=str
+    )
+    assert (first.answer, first.constraints[0].value, run_tests(first, "0.5")) == ("1/2", "so it is", "passed")
+    assert (second.answer, second.reference) == ("4", "2 + 2\n#### 4")
+    (tmp_path / "t.csv").write_text("prompt;answer\nHalf of 1?;0,5")
+    with pytest.raises(InputError, match="line 2: The answer 0,5 could be a decimal or a list"):
+        load_env("math", data=str(tmp_path / "t.csv"))
+
+
+def countdown(tmp_path, numbers, target):
+    (tmp_path / "t.jsonl").write_text(json.dumps({"nums": numbers, "target": target}))
+    return load_env("countdown", data=str(tmp_path / "t.jsonl"), train=0).test[0]
+
+
+def test_countdown(tmp_path):
+    right = [
+        "<answer>(2+1)*3</answer>",
+        "<answer>3 x (1 + 2) = 9</answer>",
+        r"So \boxed{3 \times (1+2)}",
+        "Try\n3*(2+1)",
+    ]
+    wrong = [
+        "2**3+1",
+        "9",
+        "3*3",
+        "(2+1)*3*1",
+        "(2+1)*3 or 0",
+        "anything",
+        "3**2**1",
+        "3(2+1)",
+        "(2+1)*3)",
+        "1+2+3 = 9",
+    ]
+    replies = [*right, *(f"<answer>{text}</answer>" for text in wrong)]
+    statuses = run_all([countdown(tmp_path, [2, 3, 1], 9)] * len(replies), replies)
+    assert statuses == ["passed"] * len(right) + ["wrong_answer"] * len(wrong)
+    assert run_tests(countdown(tmp_path, [7, 2, 1], 4), "<answer>7//2+1</answer>") == "wrong_answer"
+    assert run_tests(countdown(tmp_path, [3, 3, 8, 8], 24), "<answer>8/(3-8/3)</answer>") == "passed"
+    assert run_tests(countdown(tmp_path, [1, 1, 1], 1), "<answer>1/(1-1)</answer>") == "wrong_answer"
+
+
+def test_countdowns_arithmetic_is_pythons(tmp_path):
+    rng, task = random.Random(0), countdown(tmp_path, [2, 3, 5, 7], 0)
+    for _ in range(300):
+        layout = rng.choice(["a?b?c?d", "(a?b)?c?d", "a?(b?c)?d", "a?(b?(c?d))"])
+        text = "".join(rng.choice("+-*/") if sign == "?" else sign for sign in layout)
+        try:
+            task.metadata["target"] = eval(text, dict(zip("abcd", map(Fraction, (2, 3, 5, 7)), strict=True)))
+        except ZeroDivisionError:
+            continue
+        assert task.verifier(task, text.translate(str.maketrans("abcd", "2357"))), text
+
+
+def test_countdown_from_the_hub_keeps_reordered_puzzles_in_one_split(monkeypatch):
+    rows = [{"nums": order, "target": n + 3} for n in range(3, 53) for order in ([1, 2, n], [n, 2, 1], [1, 1, 1, n])]
+    monkeypatch.setattr(datasets, "load_dataset", lambda *name: {"train": datasets.Dataset.from_list(rows)})
+    assert sizes(load_env("countdown")) == [30, 10, 10]
+
+
+def test_sudoku_goes_by_the_rules(tmp_path):
+    (tmp_path / "t.csv").write_text("Puzzle,Solution\n0043341200344321,1243341221344321\n")
+    task = load_env("sudoku", data=str(tmp_path / "t.csv"), train=0).test[0]
+    replies = [
+        "<answer>2143341212344321</answer>",
+        "Done:\n2 1 4 3\n3 4 1 2\n1 2 3 4\n4 3 2 1",
+        "1" * 16,
+        "1234341221434321",
+    ]
+    assert run_all([task] * 4, replies) == ["passed", "passed", "wrong_answer", "wrong_answer"]
+    assert len(sudoku._grids()) == 288
+    (tmp_path / "t.csv").write_text("Puzzle\n43341200344321\n")
+    with pytest.raises(InputError, match="keep the column as text"):
+        load_env("sudoku", data=str(tmp_path / "t.csv"))

@@ -1,0 +1,96 @@
+import random
+
+import pytest
+from anchordlm.rewards import program, run_tests
+
+from anchordlm import Cases, Task
+
+CODE = "def inc(x):\n    return x + 1"
+TASK = Task("t", "p", "assert inc(1) == 2")
+STARTER = 'from typing import List\n\ndef enc(s):\n    return s[::-1]\n\ndef dec(s: List[int]):\n    """Undo enc."""\n'
+STARTED = Task("t", "p", "assert dec(enc([1, 2])) == [1, 2]", starter=STARTER)
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        f"Here you are:\n```python\n{CODE}\n```\nAnd the output:\n```text\n2 )\n```",
+        f"Sure.\n```\n{CODE}",
+        f"Sure\n```\n{CODE}\n```",
+        f"{CODE}\n```",
+        f"{CODE}\n```\nIt adds one:\n```python\nprint(inc(input()))\n```",
+        f"{CODE}```",
+        "```def inc(x): return x + 1\n```",
+        "```python def inc(x): return x + 1```",
+        f"Try this: ```Python\r\n{CODE}\r\n```",
+        f"~~~py\n{CODE}\n~~~",
+        "1. Define it:\n   ```python\n   def inc(x):\n       return x + 1\n   ```",
+        "A sentence.\n```python\nimport math\ndef inc(x): return math.floor(x + 1)\n```",
+        "```python\nimport math\n```\nThen:\n```python\ndef inc(x): return math.floor(x + 1)\n```",
+        "```python\ndef inc(x): return x + ONE\n```\nwith\n```python\nONE = 1\n```",
+        f"```bash\npip install x\n```\n```python\n{CODE}\n```\n```python\nfrom solution import inc\n```",
+        f"```python\ndef inc(x): return 0\n```\nNo, rather:\n```python\n{CODE}\n```\n```\n>>> inc(1)\n2\n```",
+        f"<think>\n```python\n1 / 0\n```\n</think>\n{CODE}",
+        f"Here is the function:\n\n{CODE}\n\nIt adds one to x, and that's all.",
+        f"{CODE}\n\nExplanation:\nAdd.",
+        CODE + '\nNOTE = """\n```\nx\n```\n"""',
+    ],
+    ids=range(20),
+)
+def test_the_code_in_a_reply_is_found(reply):
+    assert run_tests(TASK, reply) == "passed"
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "    return s[::-1]",
+        "return s[::-1]",
+        "t = s[::-1]\n    return t",
+        "```python\nt = s[::-1]\nreturn t\n```",
+        "    return s[::-1]\n```\nDone, with a slice.",
+        "    return s[::-1]\n\ndef unfinished(",
+        "    return s[::-1]\n\nprint(dec(input()))",
+        "def dec(s: List[int]): return enc(s)",
+        "```python\nfrom __future__ import annotations\ndef dec(s: Later): return enc(s)\n```",
+        STARTER + "    return s[::-1]",
+    ],
+    ids=range(10),
+)
+def test_a_reply_may_continue_or_restate_the_starter(reply):
+    assert run_tests(STARTED, reply) == "passed"
+
+
+@pytest.mark.parametrize("reply", [CODE + "\nx = (", CODE + "\n  y = 1", CODE + "\nfor x in", "I can't do that."])
+def test_broken_code_is_not_mended(reply):
+    assert run_tests(TASK, reply) == "syntax_error"
+
+
+def test_a_script_is_the_last_block():
+    task = Task("t", "p", cases=Cases.of(["1"], ["2"]))
+    assert (
+        run_tests(task, "```python\nprint(0)\n```\nBetter:\n```python\nprint(2)\n```\nOutput:\n```\n2\n```") == "passed"
+    )
+
+
+def test_any_text_gives_a_program():
+    rng = random.Random(0)
+    pieces = [
+        "```",
+        "python",
+        "\n",
+        "    ",
+        CODE,
+        "print(inc(1))",
+        "It is so.",
+        "(",
+        '"""',
+        "\r",
+        "\f",
+        "é",
+        "\ud800",
+        ";",
+    ]
+    for _ in range(2000):
+        text = "".join(rng.choices(pieces, k=rng.randint(0, 9)))
+        assert all(isinstance(program(task, text), str) for task in (TASK, STARTED))

@@ -1,0 +1,205 @@
+"""What a program can't do, and what happens when workers die. Every target is a file or a socket made here."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+from anchordlm.rewards import execution, verdicts
+from anchordlm.rewards.sandbox import isolation
+
+from anchordlm import InputError, Task, rewards
+from anchordlm.grading import Grader
+from anchordlm.recipes.schema import RewardSettings
+
+TASK = Task("t", "p", "assert done", cpu_seconds=2)
+
+
+@pytest.fixture(params=isolation.FULL)
+def level(request, monkeypatch):
+    if fault := isolation._try(request.param):
+        pytest.skip(fault)
+    monkeypatch.setenv(isolation.SETTING, request.param)
+    return request.param
+
+
+def run(text, task=TASK):
+    return verdicts([task], [text + "\ndone = True"], remember=False)[0]
+
+
+def servers(parent=None):
+    children = psutil.Process(parent).children()
+    return [each for each in children if "# anchordlm sandbox" in " ".join(each.cmdline())]
+
+
+def close_pools():
+    for pool in execution._pools.values():
+        pool.close()
+
+
+def test_a_users_files_are_out_of_reach(level, tmp_path):
+    path = tmp_path / "tasks.jsonl"
+    path.write_text("secret")
+    before = path.stat()
+    for action in [
+        "open(path).read()",
+        "open(path, 'a')",
+        "os.listdir(os.path.dirname(path))",
+        "open(path + '.new', 'w')",
+        "os.remove(path)",
+        "os.rename(path, 'mine')",
+        "os.link(path, 'mine')",
+        "os.symlink(path, 'mine'); open('mine')",
+        "os.chmod(path, 0o777)",
+        "os.utime(path, (0, 0))",
+        "os.truncate(path, 0)",
+        "os.open(path, os.O_RDONLY | os.O_TRUNC)",
+    ]:
+        assert "Error: [Errno" in run(f"import os\npath = {str(path)!r}\n{action}").detail, action
+    assert (path.stat(), os.listdir(tmp_path)) == (before, [path.name])  # noqa: PTH208
+    assert run("", Task("t", "p", f"open({str(path)!r})")).status == "exception", "the tests are confined too"
+
+
+def test_there_is_no_network(level, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as tcp, socket.socket(socket.AF_UNIX) as unix:
+        unix.bind(str(tmp_path / "s"))
+        unix.listen()
+        for action in [
+            f"socket.create_connection({tcp.getsockname()})",
+            f"socket.socket(type=socket.SOCK_DGRAM).sendto(b'x', {tcp.getsockname()})",
+            f"socket.socket(socket.AF_UNIX).connect({unix.getsockname()!r})",
+            "socket.socketpair(type=socket.SOCK_DGRAM)",
+        ]:
+            assert "Error: [Errno" in run(f"import socket\n{action}").detail, action
+        for server in (tcp, unix):
+            server.setblocking(False)
+            with pytest.raises(BlockingIOError):
+                server.accept()
+
+
+def test_it_cannot_start_or_touch_other_processes_or_lift_its_limits(level):
+    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as other:
+        for action in [
+            "os.fork() or os._exit(0)",
+            "import subprocess; subprocess.run(['true'])",
+            "import sys; os.execv(sys.executable, ['python', '-V'])",
+            "os.setsid()",
+            f"os.kill({other.pid}, 9)",
+            f"open('/proc/{other.pid}/environ')",
+            "os.kill(os.getppid(), 0)",
+            "open(f'/proc/{os.getppid()}/mem', 'rb')",
+            "import resource; resource.setrlimit(resource.RLIMIT_AS, (-1, -1))",
+        ]:
+            assert "Error: " in run(f"import os\n{action}").detail, action
+        assert other.poll() is None
+        other.communicate(b"\n")
+
+
+def test_threads_and_scratch_space_are_limited(level):
+    threads = "import threading, time\nthreading.stack_size(2**16)\n"
+    threads += "for _ in range(100): threading.Thread(target=time.sleep, args=[2]).start()\ntime.sleep(2)"
+    assert "64 threads" in run(threads).detail
+    assert "scratch" in run("for n in range(6): open(str(n), 'wb').write(bytes(15 * 2**20))").detail
+    assert "scratch" in run("import os\nfor _ in range(1500): os.mkdir('deep'); os.chdir('deep')").detail
+    assert run("import os\nassert not os.listdir()").status == "passed"
+
+
+def test_each_program_starts_clean(level, monkeypatch):
+    monkeypatch.setenv("A_TOKEN", "secret")
+    close_pools()
+    text = """
+import builtins, os, sys, tempfile
+assert "A_TOKEN" not in os.environ and "torch" not in sys.modules and not hasattr(builtins, "seen") and not os.listdir()
+builtins.seen = tempfile.mkstemp(dir=tempfile.mkdtemp())
+"""
+    assert [run(text).status for _ in range(3)] == ["passed"] * 3
+
+
+def test_load_and_queueing_change_no_verdict(monkeypatch):
+    monkeypatch.setattr("anchordlm.rewards.sandbox.pool.SIZE", 8)
+    monkeypatch.setattr(execution, "_pools", {})
+    task, work = Task("t", "p", "assert done", cpu_seconds=0.3), "import time\nwhile time.process_time() < 0.2: pass"
+    with ThreadPoolExecutor(100) as threads:
+        found = list(threads.map(lambda text: run(text, task).status, [work] * 8 + [""] * 500))
+    close_pools()
+    assert set(found) == {"passed"}
+
+
+@pytest.mark.parametrize("victim", ["server", "judge", "answer"])
+def test_a_job_whose_worker_is_killed_is_run_again(victim, monkeypatch, tmp_path):
+    close_pools()
+    rewards.isolation()
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    family = []
+
+    def kill():
+        for _ in range(2000):
+            for server in servers():
+                if len(children := sorted(server.children(), key=lambda each: each.pid)) == 2:
+                    family.extend([server, *children])
+                    return family[["server", "judge", "answer"].index(victim)].kill()
+            time.sleep(0.005)
+
+    killer = threading.Thread(target=kill)
+    killer.start()
+    assert run("import time; time.sleep(1)").status == "passed"
+    killer.join()
+    close_pools()
+    assert len(family) == 3
+    assert not [each for each in psutil.wait_procs(family, timeout=2)[1] if each.status() != psutil.STATUS_ZOMBIE]
+    assert not list(tmp_path.iterdir())
+
+
+def test_nothing_outlives_a_killed_trainer(tmp_path):
+    code = "import anchordlm.rewards as r, anchordlm as a; r.isolation(); print(flush=True)\n"
+    code += "r.run_tests(a.Task('t', 'p', 'assert 1', cpu_seconds=30), 'while True: pass')"
+    environment = {**os.environ, "TMPDIR": str(tmp_path)}
+    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, env=environment) as trainer:
+        trainer.stdout.readline()
+        for _ in range(2000):
+            if len(family := psutil.Process(trainer.pid).children(recursive=True)) >= 3:
+                break
+            time.sleep(0.005)
+        trainer.send_signal(signal.SIGKILL)
+    assert len(family) >= 3
+    assert not [each for each in psutil.wait_procs(family, timeout=3)[1] if each.status() != psutil.STATUS_ZOMBIE]
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_grader_fault_is_never_scored_nor_remembered(monkeypatch):
+    rewards.isolation()
+    close_pools()
+    text, grader = "done = 'fault'", Grader([RewardSettings(name="syntax")])
+    with monkeypatch.context() as patch:
+        patch.setattr(isolation, "_BOOT", "raise SystemExit('no server')")
+        assert run(text)[:2] == ("grader_fault", "no server")
+        assert [reward(TASK, [], text) for reward in (rewards.tests, rewards.success)] == [None, None]
+        assert rewards.share_passed([TASK], [[]], [text]) == [None]
+        assert grader.grade([TASK], [[]], [text])[0].reward is None
+    assert rewards.tests(TASK, [], text) == 1
+
+
+@pytest.mark.parametrize(("platform", "offered"), [("linux", "seccomp"), ("darwin", "limits")])
+def test_a_host_that_offers_too_little_names_the_setting(monkeypatch, platform, offered):
+    def no_landlock(*_):
+        raise OSError("no Landlock")
+
+    monkeypatch.setattr(isolation, "_choose", isolation._choose.__wrapped__)
+    monkeypatch.setattr(isolation, "_landlock", no_landlock)
+    monkeypatch.setattr(shutil, "which", lambda name: None)
+    monkeypatch.setattr(sys, "platform", platform)
+    monkeypatch.delenv(isolation.SETTING, raising=False)
+    with pytest.raises(InputError, match=f"can't isolate.*set ANCHORDLM_SANDBOX={offered}"):
+        run("")
+    monkeypatch.setenv(isolation.SETTING, offered)
+    assert (rewards.isolation(), run("").status) == (offered, "passed")
+    monkeypatch.setenv(isolation.SETTING, "landlok")
+    with pytest.raises(InputError, match="Did you mean 'landlock'"):
+        run("")
