@@ -29,7 +29,7 @@ LLADA_NAMES = {
 }
 
 
-def build(family):
+def build(family, device):
     weights = load_file(ROOT / family / "model.safetensors")
     if family == "llada":
         model = LlamaForCausalLM(LlamaConfig(**SHAPE, rope_theta=5e5, rms_norm_eps=1e-5))
@@ -41,13 +41,14 @@ def build(family):
     model.load_state_dict(weights)
     tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(ROOT / family / "tokenizer.json"))
     tokenizer.mask_token = tokenizer.convert_ids_to_tokens(127)
-    return Backbone(model, Codec(tokenizer, 128), Decoding(), family)
+    return Backbone(model.to(device), Codec(tokenizer, 128), Decoding(), family)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("family", ["llada", "dream"])
-def test_recorded_samples_match_exactly(family):
-    backbone, expected = build(family), load_file(ROOT / family / "expected_logits.safetensors")
-    torch.testing.assert_close(backbone.logits(expected["input_ids"]), expected["logits"], atol=1e-4, rtol=0)
+def test_recorded_samples_match_exactly(family, device):
+    backbone, expected = build(family, device), load_file(ROOT / family / "expected_logits.safetensors")
+    torch.testing.assert_close(backbone.logits(expected["input_ids"]).cpu(), expected["logits"], atol=1e-4, rtol=0)
     cases = map(json.loads, (ROOT / family / "expected_samples.jsonl").read_text().splitlines())
     cases = [case for case in cases if case["settings"].keys() <= Decoding.model_fields.keys()]
     assert len(cases) >= 10
