@@ -12,6 +12,7 @@ from anchordlm.task import Splits, Task
 
 if TYPE_CHECKING:
     from anchordlm.backbones.backbone import Backbone
+    from anchordlm.backbones.family import Family
     from anchordlm.backbones.loading import load_backbone
     from anchordlm.denoising.decoding import Decoding
     from anchordlm.denoising.sampler import denoise
@@ -30,6 +31,7 @@ __all__ = [
     "Cases",
     "Constraint",
     "Decoding",
+    "Family",
     "Hole",
     "InputError",
     "Policy",
@@ -49,6 +51,7 @@ __all__ = [
 _LAZY = {
     "Backbone": "backbones.backbone",
     "Decoding": "denoising.decoding",
+    "Family": "backbones.family",
     "Policy": "policy.policy",
     "denoise": "denoising.sampler",
     "load_backbone": "backbones.loading",

@@ -44,5 +44,8 @@ class Rollout:
     text: str  # cut at the end token
     token_ids: list[int]  # the whole response or hole
     anchors: list[Anchor]  # where they were pinned, after any snapping
-    set_at: list[int]  # for each token the step that set it, counted from 1; 0 for an anchor's tokens
+    set_at: list[int]  # for each token the step that last set it, counted from 1; 0 for an anchor's tokens
     forward_passes: int  # snapping's pass included
+    trace: list[tuple[int, int, int]] | None = (
+        None  # on request: (step, position, token), the mask for a token taken back
+    )

@@ -23,6 +23,17 @@ def read_model_files(name: str, revision: str | None = None) -> tuple[PreTrained
         raise InputError(f"Can't load the model '{name}'. Give a hub id or a model's folder. Cause: {cause}") from None
 
 
+def find_file(name: str, file: str) -> str | None:
+    """The path of one of a model's files, fetched if need be. None if the model has no such file."""
+    if Path(name).is_dir():
+        return str(Path(name, file)) if Path(name, file).exists() else None
+    try:
+        return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise InputError(f"Can't load the model '{name}'. Give a hub id or a model's folder. Cause: {cause}") from None
+
+
 def read_card(name: str, kind: str) -> dict[str, Any]:
     """What anchordlm recorded in a folder that it saved; empty for any other model."""
     path = Path(name, CARD)

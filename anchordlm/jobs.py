@@ -1,14 +1,17 @@
 """The jobs behind the commands. Each stage leaves a folder or file when it is done, and is then skipped."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from anchordlm import parallel
 from anchordlm.auditing import Audit, audit
 from anchordlm.backbones.loading import load_backbone
 from anchordlm.errors import InputError
 from anchordlm.evaluation.arms import Arms
 from anchordlm.evaluation.results import evaluate
 from anchordlm.finetuning.training import finetune
+from anchordlm.footprint import estimate_memory
 from anchordlm.grading import Grader
 from anchordlm.overlap import load_tasks
 from anchordlm.policy.grpo import train_grpo
@@ -37,20 +40,22 @@ def train(recipe: Recipe, out: str | Path) -> dict[str, Any]:
     check_signal(splits.train, grader)
     recipe = prepared.recipe
     with open_run(folder, recipe, splits):
-        if (folder / "results.json").exists():
+        if _is_done(folder / "results.json"):
             log.info("This run is already finished.")
             return read_versioned(folder / "results.json", "results")
-        name = str(_trained_backbone(prepared, folder)) if recipe.finetune else recipe.backbone.model
-        backbone = load_backbone(name, recipe.device, recipe.backbone.dtype)
-        road = Road(backbone, recipe.decoding, grader, recipe.backbone.batch_size)
+        settings = recipe.backbone
+        name = str(_trained_backbone(prepared, folder)) if recipe.finetune else settings.model
+        speed = {"compile": settings.compile, "cuda_graphs": settings.cuda_graphs}
+        backbone = load_backbone(name, recipe.device, settings.dtype, **settings.options, **speed)
+        road = Road(backbone, recipe.decoding, grader, settings.batch_size)
         policies = {"warm_start": folder / "warm_start", "policy": folder / "policy"}
-        if not policies["warm_start"].exists():
-            warm_start(recipe, road, splits.train, folder).save(policies["warm_start"])
-        if not policies["policy"].exists():
+        if not _is_done(policies["warm_start"]):
+            parallel.on_main(partial(warm_start(recipe, road, splits.train, folder).save, policies["warm_start"]))
+        if not _is_done(policies["policy"]):
             policy = load_policy(policies["warm_start"], backbone.device, trainable=True)
             if recipe.grpo.steps:
                 train_grpo(recipe, road, policy, splits.train, folder)
-            policy.save(policies["policy"])
+            parallel.on_main(partial(policy.save, policies["policy"]))
             del policy
         evaluate(Arms(recipe, road, splits, policies, folder / "checkpoints" / "evaluation"), folder)
         return read_versioned(folder / "results.json", "results")
@@ -66,16 +71,18 @@ def train_backbone(recipe: Recipe, out: str | Path) -> Path:
         return _trained_backbone(prepared, folder)
 
 
-def check(recipe: Recipe) -> tuple[Splits, Audit]:
-    """Validate a recipe without loading weights. Returns its tasks, and how its rewards take known answers."""
+def check(recipe: Recipe) -> tuple[Splits, Audit, dict[str, int]]:
+    """Validate a recipe without loading weights. Returns its tasks, their audit, and the bytes that it needs."""
     grader, splits = Grader(recipe.rewards), _tasks(recipe)
+    memory = {}
     if splits.train or not splits.test:  # a set with only a test split can still be checked
-        prepare(recipe, splits, with_policy=recipe.policy is not None)
+        memory = estimate_memory(prepare(recipe, splits, with_policy=recipe.policy is not None), splits)
     require(splits.all)
-    return splits, audit([task for task in splits.all if task.is_graded], grader)
+    return splits, audit([task for task in splits.all if task.is_graded], grader), memory
 
 
 def _begin(recipe: Recipe, with_policy: bool) -> tuple[Splits, Grader, Prepared]:
+    parallel.start(recipe.device)
     grader, splits = Grader(recipe.rewards), _tasks(recipe)
     return splits, grader, prepare(recipe, splits, with_policy)
 
@@ -88,6 +95,11 @@ def _tasks(recipe: Recipe) -> Splits:
 
 def _trained_backbone(prepared: Prepared, folder: Path) -> Path:
     destination = folder.resolve() / "backbone"
-    if not destination.exists():
-        finetune(prepared.recipe, prepared.pairs, prepared.codec, folder, destination)
+    if not _is_done(destination):
+        finetune(prepared.recipe, prepared.pairs, prepared.found, folder, destination)
     return destination
+
+
+def _is_done(path: Path) -> bool:
+    """The main process decides, since a shared file system may show the others an older state."""
+    return parallel.on_main(path.exists, share=True)

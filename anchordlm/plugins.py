@@ -30,19 +30,26 @@ class _Common(Settings):
 
 def find(kind: str, name: str) -> Callable[..., Any]:
     """The function that `name` stands for. `kind` is reward or env."""
-    source, _, attribute = name.rpartition(":")
-    if not source:
+    if not name.rpartition(":")[0]:
         installed = entry_points(group=f"anchordlm.{kind}s")
         if name not in installed.names:
             raise InputError(
                 f"Unknown {kind} '{name}'. {suggest(name, installed.names)} For your own, write file.py:function."
             )
         return installed[name].load()
-    module = _import_file(Path(source)) if source.endswith(".py") else _import_module(source)
-    if not callable(function := getattr(module, attribute, None)):
-        known = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
-        raise InputError(f"{source} has no function '{attribute}'. {suggest(attribute, known) if known else ''}")
+    if not callable(function := import_object(name)):
+        raise InputError(f"{name} is a {type(function).__name__}, not a function.")
     return function
+
+
+def import_object(name: str) -> Any:
+    """`module:object` or `file.py:object`."""
+    source, _, attribute = name.rpartition(":")
+    module = _import_file(Path(source)) if source.endswith(".py") else _import_module(source)
+    if not hasattr(module, attribute):
+        known = [key for key in vars(module) if not key.startswith("_")]
+        raise InputError(f"{source} has no '{attribute}'. {suggest(attribute, known) if known else ''}")
+    return getattr(module, attribute)
 
 
 def load_env(name: str, **options: Any) -> Splits:

@@ -1,17 +1,18 @@
 """Everything about a recipe that can be checked before any weights load."""
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.util import find_spec
 
 from transformers.integrations import get_available_reporting_integrations, get_reporting_integration_callbacks
 
-from anchordlm import scratch
+from anchordlm import parallel, scratch
 from anchordlm.backbones.codec import Codec
-from anchordlm.backbones.loading import describe_backbone
+from anchordlm.backbones.describing import Description, describe, describe_scratch
+from anchordlm.backbones.loading import check_options
 from anchordlm.denoising.decoding import Decoding
-from anchordlm.devices import pick_device
+from anchordlm.denoising.sampler import check_cache
 from anchordlm.errors import InputError
 from anchordlm.finetuning.training import Pair, training_pairs
 from anchordlm.grading import Grader
@@ -27,30 +28,36 @@ _TRIALS = 20
 @dataclass(frozen=True)
 class Prepared:
     recipe: Recipe  # with its decoding completed from the backbone's
-    codec: Codec
     pairs: list[Pair]  # what `finetune` trains on
+    found: Description
 
 
 def prepare(recipe: Recipe, splits: Splits, with_policy: bool) -> Prepared:
-    pick_device(recipe.device)
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        raise InputError("Training runs in one process. Start it without torchrun or accelerate launch.")
+    _check_processes(recipe, with_policy)
     _check_trackers(recipe.logging.report_to)
     _check_splits(recipe, splits, with_policy)
-    if recipe.backbone.model == SCRATCH:
+    settings = recipe.backbone
+    if recipe.finetune and (settings.adapter or settings.quantize):
+        raise InputError("finetune trains all the weights, so it takes no backbone.adapter or backbone.quantize.")
+    if settings.model == SCRATCH:
         texts = (text for task in splits.train for text in (task.statement, _around(task), *task.solutions))
         tokenizer = scratch.train_tokenizer(texts, recipe.backbone.size)
-        codec, recommended = Codec(tokenizer, tokenizer.model_max_length), Decoding()
+        found = describe_scratch(settings.family, settings.size, tokenizer)
     else:
-        codec, recommended = describe_backbone(recipe.backbone.model)
-    decoding = recipe.decoding.over(recommended)
+        found = describe(settings.model, settings.family, settings.adapter)
+    codec = found.codec
+    check_options(found, settings.quantize, settings.compile, settings.cuda_graphs)
+    if recipe.finetune and (codec.block or found.adapter):
+        raise InputError("finetune needs a whole model with full attention, not a block model or an adapter.")
+    decoding = recipe.decoding.over(found.decoding)
+    check_cache(decoding, found.family is not None)
     for task in (*splits.train, *splits.validation, *splits.test):
         with _naming(task):
             decoding.check_steps(codec.canvas(codec.prompt(task), decoding.length).length)
     if with_policy and recipe.policy:
         _check_policy(recipe.policy, splits, codec, decoding)
     pairs = training_pairs(splits.train, codec, decoding.length) if recipe.finetune else []
-    return Prepared(recipe.model_copy(update={"decoding": decoding}), codec, pairs)
+    return Prepared(recipe.model_copy(update={"decoding": decoding}), pairs, found)
 
 
 def check_signal(tasks: Sequence[Task], grader: Grader) -> None:
@@ -81,6 +88,17 @@ def _naming(task: Task) -> Iterator[None]:
         yield
     except InputError as error:
         raise InputError(f"Task {task.task_id}: {error}") from None
+
+
+def _check_processes(recipe: Recipe, with_policy: bool) -> None:
+    for name in ("finetune", *(("warm_start", "grpo") if with_policy else ())):
+        if (stage := getattr(recipe, name)) and stage.batch_size % (stage.accumulation * parallel.size()):
+            raise InputError(
+                f"{name}.batch_size ({stage.batch_size}) is shared by {parallel.size()} processes, each with "
+                f"{stage.accumulation} parts. Make it a multiple of {stage.accumulation * parallel.size()}."
+            )
+    if with_policy and recipe.grpo.vllm and not find_spec("vllm"):
+        raise InputError("grpo.vllm needs vLLM. Install anchordlm's extra `vllm`, or set grpo.vllm=null.")
 
 
 def _check_splits(recipe: Recipe, splits: Splits, with_policy: bool) -> None:

@@ -1,6 +1,7 @@
 """Progress bars and log lines, on standard error."""
 
 import logging
+import os
 import sys
 
 from tqdm import tqdm
@@ -15,6 +16,7 @@ def bar(name: str, total: int, done: int = 0) -> tqdm:
         total=total,
         initial=done,
         file=sys.stderr,
+        disable=os.environ.get("RANK", "0") != "0",
         dynamic_ncols=True,
         smoothing=0.05,
         mininterval=0.2 if sys.stderr.isatty() else 30,

@@ -1,14 +1,18 @@
 """The one road that training and evaluation both travel: tasks and anchors -> rollouts -> grades."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from anchordlm import rewards
 from anchordlm.backbones.backbone import Backbone
 from anchordlm.canvas import Anchor, Rollout
 from anchordlm.denoising.decoding import Decoding
-from anchordlm.denoising.sampler import denoise
+from anchordlm.denoising.sampler import stream
 from anchordlm.grading import Grade, Grader
 from anchordlm.task import Task
+
+_TESTING = ThreadPoolExecutor(1, "anchordlm-tests")
 
 
 @dataclass(frozen=True)
@@ -16,12 +20,27 @@ class Road:
     backbone: Backbone
     decoding: Decoding
     grader: Grader
-    batch_size: int
+    batch_size: int | None
+
+    @property
+    def overlaps(self) -> bool:
+        """On a CPU, tests would only take the cores from the backbone."""
+        return self.backbone.device.type != "cpu"
 
     def denoise(
         self, tasks: Sequence[Task], anchors: Sequence[Sequence[Anchor]], seeds: Sequence[int]
     ) -> list[Rollout]:
-        return denoise(self.backbone, tasks, self.decoding, anchors, seeds, batch_size=self.batch_size)
+        """Each batch's tests run while the next batch is denoised, and `grade` finds their verdicts remembered."""
+        done: dict[int, Rollout] = {}
+        testing = []
+        for batch in stream(self.backbone, tasks, self.decoding, anchors, seeds, self.batch_size):
+            done |= batch
+            if self.overlaps and len(done) < len(tasks):
+                texts = [rollout.text for rollout in batch.values()]
+                testing.append(_TESTING.submit(rewards.verdicts, [tasks[index] for index in batch], texts))
+        for future in testing:
+            future.exception()  # waits; `grade` meets any error again, and reports it
+        return [done[index] for index in range(len(tasks))]
 
     def grade(self, tasks: Sequence[Task], rollouts: Sequence[Rollout]) -> list[Grade]:
         return self.grader.grade(tasks, [each.anchors for each in rollouts], [each.text for each in rollouts])

@@ -3,7 +3,7 @@
 import hashlib
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
+from anchordlm import parallel
 from anchordlm.errors import InputError
 from anchordlm.hub import fingerprint
 from anchordlm.progress import log
@@ -33,13 +34,30 @@ _PACKAGES = (
     "math-verify",
 )
 # Keys that may change between a run and its resumption. The tasks themselves are compared, so their source may move.
-_FREE_KEYS = ("device", "backbone.batch_size", "evaluation.overlap")
-_FREE_ENDINGS = ("env.data", "env.name", "env.source", ".every", ".report_to", ".save_every", ".accumulation")
+_FREE_KEYS = ("device", "backbone.batch_size", "backbone.compile", "backbone.cuda_graphs", "evaluation.overlap")
+_FREE_ENDINGS = (
+    "env.data",
+    "env.name",
+    "env.source",
+    ".every",
+    ".report_to",
+    ".save_every",
+    ".accumulation",
+    "vllm.url",
+    ".memory_share",
+)
 
 
 @contextmanager
 def open_run(folder: Path, recipe: Recipe, splits: Splits) -> Iterator[None]:
-    """Claim a new or empty folder, or return to this very run, and keep other processes out meanwhile."""
+    """Claim a new or empty folder, or return to this very run, and keep other runs out meanwhile."""
+    with ExitStack() as held:
+        parallel.on_main(lambda: held.enter_context(_claim(folder, recipe, splits)))
+        yield
+
+
+@contextmanager
+def _claim(folder: Path, recipe: Recipe, splits: Splits) -> Iterator[None]:
     ours = (_LOCK, CARD + ".partial")
     is_free = not folder.exists() or (folder.is_dir() and all(item.name in ours for item in folder.iterdir()))
     if not is_free and not (folder / CARD).exists():
@@ -66,6 +84,7 @@ def _describe(recipe: Recipe, splits: Splits) -> dict[str, Any]:
     files = [Path(reward.name.rpartition(":")[0]) for reward in recipe.rewards]
     models = {
         "backbone.model": recipe.backbone.model,
+        "backbone.adapter": recipe.backbone.adapter or SCRATCH,
         "policy.model": recipe.policy.model if recipe.policy else SCRATCH,
     }
     return {
@@ -98,7 +117,8 @@ def _identity(card: dict[str, Any]) -> dict[str, Any]:
     recipe = validate(Recipe, card["recipe"])
     rewards = [(Path(reward.name).name, reward.weight) for reward in recipe.rewards]
     models = {key: f"a folder with weights {digest}" for key, digest in card["model_folders"].items()}
-    return {**_flatten(recipe.model_dump()), "rewards": rewards, **models}
+    family = {"backbone.family": recipe.backbone.family and Path(recipe.backbone.family).name}
+    return {**_flatten(recipe.model_dump()), "rewards": rewards, **family, **models}
 
 
 def _digest(splits: Splits) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import LlamaConfig, ModernBertConfig, PreTrainedTokenizerFast
+from transformers import AutoConfig, ModernBertConfig, PreTrainedConfig, PreTrainedTokenizerFast
 
 from anchordlm.recipes.schema import Size
 
@@ -52,8 +52,9 @@ def backbone_config(size: Size, tokenizer: PreTrainedTokenizerFast) -> ModernBer
     )
 
 
-def policy_config(size: Size, tokenizer: PreTrainedTokenizerFast) -> LlamaConfig:
-    return LlamaConfig.from_dict({**_shape(size, tokenizer), "tie_word_embeddings": True})
+def decoder_config(kind: str, size: Size, tokenizer: PreTrainedTokenizerFast, **more: object) -> PreTrainedConfig:
+    heads = {"num_key_value_heads": size.heads, "head_dim": size.width // size.heads}
+    return AutoConfig.for_model(kind, **_shape(size, tokenizer), **heads, tie_word_embeddings=True, **more)
 
 
 def _shape(size: Size, tokenizer: PreTrainedTokenizerFast) -> dict[str, object]:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from transformers import PrinterCallback, Trainer, TrainerCallback
 
+from anchordlm import parallel
 from anchordlm.devices import pick_device, pick_dtype
 from anchordlm.muon import Muon
 from anchordlm.progress import bar, log
@@ -59,7 +60,7 @@ class StageRun:
             "run_name": f"{self.folder.resolve().name}/{self.name}",
             "seed": self.recipe.seed,
             "max_steps": stage.steps,
-            "per_device_train_batch_size": stage.batch_size // stage.accumulation,
+            "per_device_train_batch_size": stage.batch_size // stage.accumulation // parallel.size(),
             "gradient_accumulation_steps": stage.accumulation,
             "learning_rate": stage.learning_rate,
             "warmup_steps": round(stage.warmup_share * stage.steps),
@@ -73,29 +74,38 @@ class StageRun:
             "use_cpu": device.type == "cpu",
             "bf16": pick_dtype(device) == torch.bfloat16,
             "dataloader_pin_memory": device.type == "cuda",
+            "ddp_find_unused_parameters": False,
             "remove_unused_columns": False,
         }
 
     def run(self, trainer: Trainer) -> None:
         """Train, from the newest whole checkpoint if there is one."""
-        whole = {}
-        for checkpoint in self.checkpoints.glob("checkpoint-*"):
-            if (checkpoint / COMPLETE).exists():
-                whole[int(checkpoint.name.removeprefix("checkpoint-"))] = checkpoint
-            else:
-                shutil.rmtree(checkpoint)
-        step = max(whole, default=0)
-        if step:
-            log.info("Resuming %s from step %d.", self.name, step)
-        metrics = self.folder / "metrics.jsonl"
-        if metrics.exists():  # steps past the checkpoint are about to be run, and logged, again
-            write_lines(
-                metrics, [row for row in read_lines(metrics) if row["stage"] != self.name or row["step"] <= step]
-            )
+        step, metrics = parallel.on_main(self._rewind, share=True), self.folder / "metrics.jsonl"
         with bar(self.name, trainer.args.max_steps, step) as progress, _tied_weights_excused(trainer.model):
             trainer.remove_callback(PrinterCallback)
             trainer.add_callback(_Recorder(self, metrics, progress))
-            trainer.train(resume_from_checkpoint=str(whole[step]) if step else None)
+            trainer.train(resume_from_checkpoint=str(self.checkpoints / f"checkpoint-{step}") if step else None)
+
+    def _rewind(self) -> int:
+        """Drop what came after the newest whole checkpoint, since it is about to be run and logged again."""
+        step, metrics = 0, self.folder / "metrics.jsonl"
+        for checkpoint in self.checkpoints.glob("checkpoint-*"):
+            if (checkpoint / COMPLETE).exists():
+                step = max(step, int(checkpoint.name.removeprefix("checkpoint-")))
+            else:
+                shutil.rmtree(checkpoint)
+        if step:
+            log.info("Resuming %s from step %d.", self.name, step)
+        if metrics.exists():
+            write_lines(
+                metrics, [row for row in read_lines(metrics) if row["stage"] != self.name or row["step"] <= step]
+            )
+        return step
+
+
+def mark_complete(checkpoints: Path, step: int) -> None:
+    """Once every process has written its part."""
+    parallel.on_main((checkpoints / f"checkpoint-{step}" / COMPLETE).touch)
 
 
 @contextmanager
@@ -135,9 +145,11 @@ class _Recorder(TrainerCallback):
         self.progress.update()
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        (self.stage.checkpoints / f"checkpoint-{state.global_step}" / COMPLETE).touch()
+        mark_complete(self.stage.checkpoints, state.global_step)
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if not parallel.is_main():
+            return
         logs = kwargs["logs"]
         with self.metrics.open("a", encoding="utf-8") as lines:
             lines.write(json.dumps({**logs, "stage": self.stage.name, "step": state.global_step}) + "\n")

@@ -1,140 +1,187 @@
-"""Time `denoise` beside the bare forward passes of the same trunk. The weights are random, so nothing is downloaded."""
+"""Time `denoise` beside the trunk's bare forward passes, and beside the makers' samplers.
+
+    python scripts/benchmark_sampler.py smollm2 --llada CHECKOUT --fast-dllm CHECKOUT
+
+The weights are random and the rows distinct, so nothing is downloaded and nothing is shared. The contenders take turns
+after a short warm-up, and the median counts.
+"""
 
 import argparse
-import random
+import ctypes
+import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from statistics import median
 from time import perf_counter
 from typing import Any, NamedTuple
 
 import torch
 import transformers
+from peer_samplers import Peers
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from anchordlm import Backbone, Decoding, denoise
+from anchordlm.backbones import attention
 from anchordlm.backbones.codec import Codec
+from anchordlm.backbones.loading import compile_layers
 from anchordlm.devices import pick_device, pick_dtype
 
+FIELDS = "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads vocab_size"
+SHAPES = {
+    "llada-8b": ("llama", 32, 4096, 12288, 32, 32, 126464),
+    "dream-7b": ("qwen2", 28, 3584, 18944, 28, 4, 152064),
+    "smollm2": ("llama", 30, 576, 1536, 9, 3, 49152),
+    "tiny": ("llama", 1, 32, 64, 2, 2, 256),
+}
+SUITES = ("exact", "cached", "scaling", "compiled")
 
-class Shape(NamedTuple):
-    model_type: str
-    layers: int
-    width: int
-    mlp_width: int
-    heads: int
-    key_value_heads: int
-    vocabulary: int
 
-
-class Setting(NamedTuple):
-    batch: int
+class Work(NamedTuple):
+    rows: int
     prompt: int
     length: int
     block: int
     steps: int
 
+    def __str__(self) -> str:
+        return "{} rows of {} + {} tokens, blocks of {}, {} steps".format(*self)
 
-SHAPES = {
-    "llada-8b": Shape("llama", 32, 4096, 12288, 32, 32, 126464),
-    "dream-7b": Shape("qwen2", 28, 3584, 18944, 28, 4, 152064),
-    "tiny": Shape("llama", 2, 32, 64, 2, 2, 256),
-}
-SETTINGS = [
-    Setting(batch=1, prompt=128, length=256, block=32, steps=32),
-    Setting(batch=8, prompt=128, length=256, block=32, steps=32),
-    Setting(batch=32, prompt=128, length=128, block=128, steps=8),
-]
-TINY_SETTINGS = [Setting(batch=4, prompt=8, length=16, block=8, steps=4)]
+
+EXACT, LONG, SMALL = Work(8, 64, 64, 32, 8), Work(1, 64, 256, 32, 256), Work(2, 32, 32, 32, 2)
+GROUPS = Work(32, 128, 256, 32, 16)  # as in a GRPO step; only on a GPU
+Job = Callable[[Work], Any]
 
 
 def random_backbone(name: str, device: torch.device) -> Backbone:
-    """A stock causal class, run bidirectionally. Each token is its id, written as a word."""
-    shape = SHAPES[name]
+    """Each token is its id, written as a word."""
+    kind, *sizes = SHAPES[name]
     config = AutoConfig.for_model(
-        shape.model_type,
-        num_hidden_layers=shape.layers,
-        hidden_size=shape.width,
-        intermediate_size=shape.mlp_width,
-        num_attention_heads=shape.heads,
-        num_key_value_heads=shape.key_value_heads,
-        vocab_size=shape.vocabulary,
-        is_causal=False,
-        use_cache=False,
+        kind, **dict(zip(FIELDS.split(), sizes, strict=True)), is_causal=False, use_cache=False
     )
     torch.manual_seed(0)
     with device:
-        model = AutoModelForCausalLM.from_config(config, dtype=pick_dtype(device))
-    if name == "dream-7b":  # Dream's output i - 1 predicts token i
-        model.model.norm.register_forward_hook(lambda _, __, hidden: torch.cat([hidden[:, :1], hidden[:, :-1]], 1))
-    words = ["<mask>", *map(str, range(1, shape.vocabulary))]
-    core = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}))
+        model = AutoModelForCausalLM.from_config(config, dtype=pick_dtype(device), attn_implementation=attention.NAME)
+    core = Tokenizer(models.WordLevel({str(index): index for index in range(config.vocab_size)}))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, mask_token="<mask>")
-    return Backbone(model, Codec(tokenizer, config.max_position_embeddings), Decoding(), name)
+    codec = Codec(PreTrainedTokenizerFast(tokenizer_object=core), 2048, mask_id=0, shift=name == "dream-7b")
+    return Backbone(model, codec, Decoding(), name)
+
+
+def tokens(backbone: Backbone, rows: int, count: int) -> torch.Tensor:
+    return torch.randint(1, backbone.model.config.vocab_size, (rows, count), generator=torch.Generator().manual_seed(0))
 
 
 @torch.inference_mode()
-def run_trunk(backbone: Backbone, input_ids: torch.Tensor, steps: int) -> None:
-    """No vocabulary head, no attention mask and no sampling."""
-    for _ in range(steps):
-        backbone.model.base_model(input_ids=input_ids)
+def trunk(backbone: Backbone, work: Work) -> None:
+    """No vocabulary head, no mask and no sampling."""
+    ids = tokens(backbone, work.rows, work.prompt + work.length).to(backbone.device)
+    for _ in range(work.steps):
+        backbone.model.base_model(input_ids=ids)
 
 
-def measure(job: Callable[[], Any], device: torch.device) -> tuple[float, float | None]:
-    """Seconds, and on a GPU the peak of allocated memory in GiB."""
-    on_gpu = device.type == "cuda"
-    if on_gpu:
-        torch.cuda.synchronize(device)
-        torch.cuda.reset_peak_memory_stats(device)
-    start = perf_counter()
+def ours(backbone: Backbone, work: Work, batch_size: int | None = None, **settings: Any) -> None:
+    prompts = [" ".join(map(str, row)) for row in tokens(backbone, work.rows, work.prompt).tolist()]
+    decoding = Decoding(**{"length": work.length, "block": work.block, "steps": work.steps, **settings})
+    denoise(backbone, prompts, decoding, batch_size=batch_size or work.rows)
+
+
+def measure(job: Callable[[], Any], device: torch.device) -> tuple[float, float]:
+    """Seconds, and the MiB by which memory peaked above where it began. On a CPU the second needs Linux."""
+
+    def memory() -> list[float]:
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+            return [torch.cuda.max_memory_allocated() / 2**20, torch.cuda.memory_allocated() / 2**20]
+        return [
+            int(size) / 1024 for size in re.findall(r"Vm(?:HWM|RSS):\s*(\d+)", Path("/proc/self/status").read_text())
+        ]
+
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    else:
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+    (_, before), start = memory(), perf_counter()
     job()
-    if on_gpu:
-        torch.cuda.synchronize(device)
-    return perf_counter() - start, torch.cuda.max_memory_allocated(device) / 2**30 if on_gpu else None
+    peak, _ = memory()
+    return perf_counter() - start, peak - before
 
 
-def compare(backbone: Backbone, setting: Setting, repeats: int) -> list[str]:
-    """A table row's cells: for the trunk and for each temperature, seconds, then the peaks of memory."""
-    rng = random.Random(0)
-    rows = [rng.choices(range(1, len(backbone.tokenizer)), k=setting.prompt) for _ in range(setting.batch)]
-    prompts = [" ".join(map(str, row)) for row in rows]
-    # Varied tokens, as on a filled canvas: a GPU can run faster on equal values.
-    input_ids = torch.randint(len(backbone.tokenizer), (setting.batch, setting.prompt + setting.length))
-    jobs: list[Callable[[], Any]] = [partial(run_trunk, backbone, input_ids.to(backbone.device), setting.steps)]
-    for temperature in (0.0, 1.0):
-        decoding = Decoding(length=setting.length, block=setting.block, steps=setting.steps, temperature=temperature)
-        jobs.append(partial(denoise, backbone, prompts, decoding, batch_size=setting.batch))
+def race(work: Work, jobs: dict[str, Job], device: torch.device, repeats: int) -> None:
+    """Each time is also given over the first job's."""
+    for job in jobs.values():
+        job(work._replace(length=work.block, steps=min(work.steps, 4 if device.type == "cuda" else 2)))
+    rounds = [[measure(partial(job, work), device) for job in jobs.values()] for _ in range(repeats)]
+    times = [median(seconds for seconds, _ in runs) for runs in zip(*rounds, strict=True)]
+    print(f"\n{work}")
+    for name, seconds, (_, peak) in zip(jobs, times, rounds[-1], strict=True):
+        print(f"  {name:<34}{seconds:9.3f} s{seconds / times[0]:7.2f}x{peak:8.0f} MiB", flush=True)
 
-    # The jobs take turns, so that a drift in speed touches all alike. The first round only warms up.
-    rounds = [[measure(job, backbone.device) for job in jobs] for _ in range(1 + repeats)][1:]
-    trunk, *sampler = (median(seconds for seconds, _ in runs) for runs in zip(*rounds, strict=True))
-    times = [f"{seconds:.3f} ({seconds / trunk:.2f}x)" for seconds in sampler]
-    peaks = " / ".join("-" if peak is None else f"{peak:.1f}" for _, peak in rounds[-1])
-    return [backbone.name, *map(str, setting), f"{trunk:.3f}", *times, peaks]
+
+def run_suites(backbone: Backbone, suites: list[str], peers: Peers, repeats: int) -> None:
+    on_gpu, prompts = backbone.device.type == "cuda", lambda work: tokens(backbone, work.rows, work.prompt)
+    run, us = partial(race, device=backbone.device, repeats=repeats), partial(ours, backbone)
+    graphs = partial(ours, replace(backbone, cuda_graphs=True))
+
+    def peer(name: str, sampler: Any, **settings: Any) -> dict[str, Job]:
+        return {name: lambda work: sampler(backbone, prompts(work), *work[2:], **settings)} if sampler else {}
+
+    for work in [EXACT, *[GROUPS] * on_gpu] if "exact" in suites else []:
+        jobs: dict[str, Job] = {"trunk": partial(trunk, backbone)}
+        for heat in (0.0, 1.0):
+            jobs[f"ours, temperature {heat:g}"] = partial(us, temperature=heat)
+            jobs |= peer(f"LLaDA, temperature {heat:g}", peers.llada, temperature=heat)
+        as_dream = {"block": None, "order": "entropy", "schedule": "proportional", "tempered": True}
+        jobs["ours as Dream, temperature 1"] = partial(us, temperature=1.0, **as_dream)
+        run(work, jobs | peer("Dream, temperature 1", peers.dream, temperature=1.0))
+    if "cached" in suites:
+        jobs = {"ours, dual cache": partial(us, cache="dual")} | peer("Fast-dLLM, dual cache", peers.fast_dllm)
+        if on_gpu:
+            jobs |= {"ours, dual cache, CUDA graphs": partial(graphs, cache="dual"), "ours, exact": us}
+            jobs["ours, exact, CUDA graphs"] = graphs
+        run(LONG, jobs | peer("LLaDA", peers.llada, temperature=0.0))
+    if "scaling" in suites:
+        base = EXACT if on_gpu else SMALL
+        tenfold = {"10 times the batch": 10, "10 times the tasks": 1}
+        jobs = {
+            name: lambda work, scale=scale: us(work._replace(rows=10 * work.rows), batch_size=scale * work.rows)
+            for name, scale in tenfold.items()
+        }
+        run(base, {"ours": us, **jobs})
+    if "compiled" in suites:
+        compile_layers(backbone.model)
+        run(GROUPS if on_gpu else EXACT, {"ours, compiled, temperature 0": us})
+        run(
+            LONG,
+            {
+                "ours, compiled, dual cache": partial(us, cache="dual"),
+                **({"and CUDA graphs": partial(graphs, cache="dual")} if on_gpu else {}),
+            },
+        )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shapes", nargs="+", choices=SHAPES, help="tiny runs on a CPU in seconds")
-    parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
-    parser.add_argument("--repeats", type=int, default=3, help="timed runs, of which the median is shown")
-    arguments = parser.parse_args()
-    if arguments.repeats < 1:
-        parser.error("--repeats must be at least 1")
-
-    device = pick_device(arguments.device)
-    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
-    print(f"{hardware}, {pick_dtype(device)}, torch {torch.__version__}, transformers {transformers.__version__}\n")
-    columns = ["Shape", *map(str.capitalize, Setting._fields), "Trunk, s", "T = 0, s", "T = 1, s", "Peak GiB"]
-    print("|", " | ".join(columns), "|")
-    print("|---" * len(columns) + "|")
-    for name in arguments.shapes:
-        backbone = random_backbone(name, device)
-        for setting in TINY_SETTINGS if name == "tiny" else SETTINGS:
-            print("|", " | ".join(compare(backbone, setting, arguments.repeats)), "|", flush=True)
-        del backbone  # or two models would be held at once
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("shapes", nargs="+", choices=SHAPES)
+    parser.add_argument("--suites", nargs="+", choices=SUITES, default=SUITES[:3])
+    parser.add_argument("--llada", type=Path, help="a checkout of ML-GSAI/LLaDA")
+    parser.add_argument(
+        "--fast-dllm", type=Path, help="a checkout of NVlabs/Fast-dLLM, which also holds Dream's sampler"
+    )
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--repeats", type=int, default=3, choices=range(1, 100), metavar="N")
+    options = parser.parse_args()
+    device = pick_device(options.device)
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} CPU threads"
+    print(f"{hardware}, {pick_dtype(device)}, torch {torch.__version__}, transformers {transformers.__version__}")
+    for name in options.shapes:
+        print(f"\n== {name}")
+        run_suites(
+            random_backbone(name, device), options.suites, Peers(options.llada, options.fast_dllm), options.repeats
+        )
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Tiny models with random weights, saved as the hub's are, and a recipe that runs the real path in seconds."""
 
+import functools
 import json
 import os
 from pathlib import Path
@@ -15,6 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
 from anchordlm import scratch
 from anchordlm.recipes.schema import Size
 
+CONFORMANCE = Path(__file__).parent / "conformance"
 TEXTS = ["def add(a, b):\n    return a + b", "for x in xs: while n > 0", 'Anchors:\n@1 "x" no anchor'] * 2
 
 
@@ -63,6 +65,12 @@ def model_folder(tmp_path_factory):
         return str(root / kind)
 
     return make
+
+
+@pytest.fixture(scope="session")
+def conformance():
+    """conformance("llada") is that family's tiny checkpoint, loaded."""
+    return functools.cache(lambda name, device="cpu": anchordlm.load_backbone(CONFORMANCE / name, device, "float32"))
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """A frozen model that predicts masked tokens."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -8,8 +9,11 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from anchordlm.backbones import attention
 from anchordlm.backbones.codec import Codec
 from anchordlm.denoising.decoding import Decoding
+
+LOGITS_AT_ONCE = 2**26  # 256 MiB in float32
 
 
 @dataclass(repr=False, eq=False)
@@ -21,6 +25,8 @@ class Backbone:
     decoding: Decoding
     name: str
     revision: str | None = None
+    cuda_graphs: bool = False
+    most_tokens: int | None = None  # in a batch; set when a larger one has run out of memory
 
     def __post_init__(self) -> None:
         self.model.eval().requires_grad_(False)
@@ -40,36 +46,55 @@ class Backbone:
     def dtype(self) -> torch.dtype:
         return self.model.dtype
 
+    @property
+    def is_decoder(self) -> bool:
+        """A causal class that runs with our attention, as opposed to a masked LM."""
+        return self.model.config._attn_implementation == attention.NAME
+
     @torch.no_grad()
     def logits(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         """[batch, length, vocabulary]. Row i predicts token i."""
+        ids = torch.as_tensor(input_ids, device=self.device)
         mask = None if attention_mask is None else attention_mask.to(self.device)
-        return self.model(input_ids=torch.as_tensor(input_ids, device=self.device), attention_mask=mask).logits
+        if self.is_decoder:
+            columns = torch.arange(ids.shape[1], device=self.device)[None]
+            mask = attention.visibility(mask, columns, ids.shape[1], self.codec.block)
+        logits = self.model(input_ids=ids, attention_mask=mask).logits
+        return torch.cat([logits[:, :1], logits[:, :-1]], 1) if self.codec.shift else logits
 
-    def predict(
-        self, input_ids: Tensor, attention_mask: Tensor, rows: Tensor, columns: Tensor, holes: Tensor
-    ) -> Tensor:
-        """Float32 logits at the given positions, with -inf on the tokens that can't be written there.
+    def hidden(self, ids: Tensor, columns: Tensor, mask: Tensor | None, memory: attention.Memory | None) -> Tensor:
+        """A decoder's last hidden states for the tokens at `columns`."""
+        trunk = self.model.base_model
+        return trunk(input_ids=ids, attention_mask=mask, position_ids=columns, memory=memory).last_hidden_state
 
-        `holes` marks the positions that lie in a hole, which is filled to its end with plain text.
-        """
-        logits = logits_at(self.model, input_ids, attention_mask, rows, columns).float()
+    def head(self, hidden: Tensor) -> Iterator[Tensor]:
+        """A decoder's logits, a few positions at a time."""
+        head = self.model.get_output_embeddings()
+        return map(head, hidden.split(max(1, LOGITS_AT_ONCE // self.model.config.vocab_size)))
+
+    def writable(self, logits: Tensor, holes: Tensor) -> Tensor:
+        """In float32, with -inf on the tokens that can't be written there. A hole is filled with plain text."""
+        logits = logits.float()
         special, bans = self._bans
         logits[:, special] += bans[holes.long()]
         logits[:, len(self.tokenizer) :] = -torch.inf  # some heads are padded past the vocabulary
         return logits
 
     @cached_property
+    def end_ids(self) -> Tensor:
+        return torch.tensor(sorted(self.codec.end_ids), dtype=torch.long, device=self.device)
+
+    @cached_property
     def _bans(self) -> tuple[Tensor, Tensor]:
         """The special tokens, and what is added to their logits in a response and in a hole."""
         special = sorted(self.codec.special_ids)
-        unwritable = {self.codec.mask_id, self.codec.pad_id} - {self.codec.end_id}
+        unwritable = {self.codec.mask_id, self.codec.pad_id} - self.codec.end_ids
         response = [-torch.inf if token in unwritable else 0.0 for token in special]
         bans = torch.tensor([response, [-torch.inf] * len(special)], device=self.device)
         return torch.tensor(special, device=self.device), bans
 
 
-def logits_at(model: Any, input_ids: Tensor, attention_mask: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+def logits_at(model: Any, input_ids: Tensor, attention_mask: Tensor | None, rows: Tensor, columns: Tensor) -> Tensor:
     """[positions, vocabulary]. The vocabulary head runs on those positions alone.
 
     Each architecture names its head differently, but all feed it the trunk's last hidden state, so that is narrowed.
@@ -78,5 +103,5 @@ def logits_at(model: Any, input_ids: Tensor, attention_mask: Tensor, rows: Tenso
     def narrow(_trunk: object, _inputs: object, output: Any) -> None:
         output.last_hidden_state = output.last_hidden_state[rows, columns][None]
 
-    with model.base_model.register_forward_hook(narrow):
+    with getattr(model, "module", model).base_model.register_forward_hook(narrow):  # inside any parallel wrapper
         return model(input_ids=input_ids, attention_mask=attention_mask).logits[0]

@@ -1,6 +1,7 @@
 """Text to canvases and back, for one backbone. It needs no weights."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import takewhile
 from numbers import Integral
 from typing import Any
 
@@ -10,22 +11,32 @@ from anchordlm.task import Task
 
 
 class Codec:
-    """A tokenizer with what the sampler must know of it: the mask, the end token and the context limit."""
+    """A tokenizer with what the sampler must know of its model. `shift` and `block` are as in `Family`."""
 
-    def __init__(self, tokenizer: Any, context: int) -> None:
-        if tokenizer.mask_token_id is None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        context: int,
+        mask_id: int | None = None,
+        end_ids: Iterable[int] = (),
+        shift: bool = False,
+        block: int | None = None,
+    ) -> None:
+        if mask_id is None and tokenizer.mask_token_id is None:
             raise InputError(f"The tokenizer of '{tokenizer.name_or_path}' has no mask token. Use a masked LM.")
-        self.tokenizer = tokenizer
-        self.context = context
-        self.mask_id: int = tokenizer.mask_token_id
+        self.tokenizer, self.context, self.shift, self.block = tokenizer, context, shift, block
+        self.mask_id: int = tokenizer.mask_token_id if mask_id is None else mask_id
         self.pad_id: int = tokenizer.pad_token_id if tokenizer.pad_token_id is not None else self.mask_id
-        self.end_id: int | None = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
+        own = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
+        ends = [each for each in (own, *end_ids) if each is not None]
+        self.end_id: int | None = next(iter(ends), None)  # what fills a canvas after the response
+        self.end_ids = frozenset(ends)
         added = (index for index, token in tokenizer.added_tokens_decoder.items() if token.special)
-        self.special_ids = frozenset([*tokenizer.all_special_ids, *added])
+        self.special_ids = frozenset([*tokenizer.all_special_ids, *added, *ends, self.mask_id])
         # The tokens that the model expects around any text, such as [CLS] and [SEP].
-        framed = tokenizer.encode(tokenizer.mask_token)
-        middle = framed.index(self.mask_id)
-        self._opening, self._closing = framed[:middle], framed[middle + 1 :]
+        framed = tokenizer("1", return_special_tokens_mask=True)
+        inner = [index for index, is_frame in enumerate(framed["special_tokens_mask"]) if not is_frame]
+        self._opening, self._closing = framed["input_ids"][: inner[0]], framed["input_ids"][inner[-1] + 1 :]
 
     def encode(self, text: str) -> list[int]:
         """Text stays text: the name of a special token is spelled out."""
@@ -33,9 +44,7 @@ class Codec:
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """The text up to the end token."""
-        ids = list(token_ids)
-        if self.end_id in ids:
-            ids = ids[: ids.index(self.end_id)]
+        ids = list(takewhile(lambda token: token not in self.end_ids, token_ids))
         return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
     def prompts(self, items: Sequence[Prompt | Task]) -> list[Prompt]:
@@ -60,9 +69,12 @@ class Codec:
             before, after = self._opening + self.encode(prompt.prefix), self.encode(prompt.suffix) + self._closing
         elif self.tokenizer.chat_template:
             turn = [{"role": "user", "content": prompt}]
-            before, after = self.tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=False), []
+            options = {"add_generation_prompt": True, "enable_thinking": False, "return_dict": False}
+            before, after = self.tokenizer.apply_chat_template(turn, **options), []
         else:
             before, after = self._opening + self.encode(prompt), self._closing
+        if self.shift and not before:  # the first token is predicted from the place before it
+            before = [self.pad_id if self.tokenizer.bos_token_id is None else self.tokenizer.bos_token_id]
         canvas = Canvas(tuple(before), length, tuple(after), isinstance(prompt, Hole))
         if canvas.size > self.context:
             raise InputError(

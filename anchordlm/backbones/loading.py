@@ -1,60 +1,156 @@
 """Load and save backbones."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
-from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForMaskedLM, PreTrainedModel
+from safetensors import SafetensorError
+from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, BitsAndBytesConfig, PreTrainedModel
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping, register_checkpoint_conversion_mapping
+from transformers.core_model_loading import Split, WeightConverter
 
+from anchordlm.backbones import attention
 from anchordlm.backbones.backbone import Backbone
 from anchordlm.backbones.codec import Codec
-from anchordlm.denoising.decoding import Decoding
+from anchordlm.backbones.describing import Description, describe
+from anchordlm.backbones.family import Family
 from anchordlm.devices import pick_device, pick_dtype
 from anchordlm.errors import InputError
-from anchordlm.hub import context_limit, hub_revision, read_card, read_model_files
+from anchordlm.hub import hub_revision
+from anchordlm.recipes.schema import SCRATCH
 from anchordlm.storage import CARD, atomic, write_versioned
+
+Quantize = Literal["4bit", "8bit"] | None
 
 
 def load_backbone(
-    name: str | Path, device: str | torch.device | None = None, dtype: str | torch.dtype | None = None
+    name: str | Path,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    *,
+    family: Family | str | None = None,
+    adapter: str | Path | None = None,
+    quantize: Quantize = None,
+    compile: bool = False,
+    cuda_graphs: bool = False,
 ) -> Backbone:
-    """Load a masked LM, frozen, by hub id or from a folder. The device and dtype are chosen if left out."""
+    """Load a diffusion LM or a masked LM, frozen, by hub id or from a folder. No remote code is run.
+
+    The device, the dtype and the family are chosen if left out. docs/backbones.md explains the rest.
+    """
     name, device = str(name), pick_device(device)
     dtype = pick_dtype(device, dtype)
-    codec, decoding = describe_backbone(name)
-    return Backbone(load_masked_lm(name, device, dtype), codec, decoding, name, hub_revision(name))
+    found = describe(name, family, str(adapter) if adapter else None)
+    check_options(found, quantize, compile, cuda_graphs)
+    model = load_model(found, device, dtype, quantize)
+    graphs = cuda_graphs and device.type == "cuda"
+    backbone = Backbone(model, found.codec, found.decoding, name, hub_revision(found.weights), graphs)
+    _check_sees_ahead(backbone)
+    if compile:
+        compile_layers(model)
+    return backbone
 
 
-def describe_backbone(name: str) -> tuple[Codec, Decoding]:
-    """A backbone's codec and recommended decoding, without its weights."""
-    card = read_card(name, "backbone")
-    config, tokenizer = read_model_files(name)
-    is_causal = config.is_encoder_decoder or getattr(config, "is_decoder", False)
-    if type(config) not in MODEL_FOR_MASKED_LM_MAPPING or is_causal:
-        raise InputError(
-            f"'{name}' is a {config.model_type} model, not a masked LM. Use one such as answerdotai/ModernBERT-base, "
-            "or a folder that train-backbone saved."
-        )
-    return Codec(tokenizer, context_limit(config, tokenizer)), Decoding(**card.get("decoding", {}))
+def check_options(found: Description, quantize: Quantize, compile: bool, cuda_graphs: bool) -> None:
+    if quantize not in (None, "4bit", "8bit"):
+        raise InputError(f"quantize must be '4bit' or '8bit', not {quantize!r}.")
+    if quantize and not find_spec("bitsandbytes"):
+        raise InputError("Quantized loading needs bitsandbytes. Install it, or anchordlm's extra `quantize`.")
+    if (compile or cuda_graphs) and found.family is None:
+        raise InputError("compile and cuda_graphs are for the diffusion families, not for masked LMs. Turn them off.")
+    if cuda_graphs and (quantize or "moe" in found.config.model_type):
+        raise InputError("cuda_graphs can't record expert routing or quantized layers. Turn it off.")
 
 
-def load_masked_lm(name: str, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
+def load_model(
+    found: Description, device: torch.device, dtype: torch.dtype, quantize: Quantize = None
+) -> PreTrainedModel:
+    """Each tensor goes from its file straight to the device, under its stock name."""
+    name, family = found.weights, found.family
+    auto = AutoModelForCausalLM if family else AutoModelForMaskedLM
+    if name == SCRATCH:  # made on the CPU, so that a seed gives the same weights everywhere
+        return auto.from_config(found.config, attn_implementation=attention.NAME if family else None).to(device, dtype)
+    options: dict[str, Any] = {"dtype": dtype, "device_map": device, "trust_remote_code": False}
+    if family:
+        options |= {
+            "config": deepcopy(found.config),
+            "key_mapping": dict(family.keys),
+            "attn_implementation": attention.NAME,
+        }
+    if quantize:
+        bits = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": dtype}
+        options["quantization_config"] = BitsAndBytesConfig(**(bits if quantize == "4bit" else {"load_in_8bit": True}))
     try:
-        model, report = AutoModelForMaskedLM.from_pretrained(
-            name, dtype=dtype, device_map=device, trust_remote_code=False, output_loading_info=True
-        )
-    except OSError as error:
+        with _splitting_qkv(family):
+            model, report = auto.from_pretrained(
+                name, output_loading_info=True, ignore_mismatched_sizes=True, **options
+            )
+    except (OSError, SafetensorError) as error:
         raise InputError(f"Can't load the weights of '{name}': {error}") from None
-    if missing := sorted(report["missing_keys"]):
-        raise InputError(
-            f"'{name}' lacks {len(missing)} tensors, such as {missing[0]}, so it would predict noise. "
-            "Use a checkpoint that was saved with its masked-LM head."
-        )
+    _check_tensors(name, family, report)
+    if found.adapter:
+        from anchordlm.backbones.adapters import add_adapter  # PEFT is slow to import
+
+        add_adapter(model, found.adapter, family)
     return model
+
+
+def compile_layers(model: PreTrainedModel) -> None:
+    """The layers are alike, so one compilation serves for all of them."""
+    for layer in model.base_model.layers:  # type: ignore[union-attr]
+        layer.compile(dynamic=True)
+
+
+@contextmanager
+def _splitting_qkv(family: Family | None) -> Iterator[None]:
+    if not family or not family.fused_qkv:
+        yield
+        return
+    stock = get_checkpoint_conversion_mapping(family.stock_type) or []
+    split = WeightConverter(family.fused_qkv, [f"self_attn.{name}_proj.weight" for name in "qkv"], [Split(dim=0)])
+    register_checkpoint_conversion_mapping(family.stock_type, [split, *stock], overwrite=True)
+    try:
+        yield
+    finally:
+        register_checkpoint_conversion_mapping(family.stock_type, stock, overwrite=True)
+
+
+def _check_tensors(name: str, family: Family | None, report: dict[str, Any]) -> None:
+    fix = f"Is {family.name} its family?" if family else "Use a checkpoint that was saved with its masked-LM head."
+    # BERT's and RoBERTa's checkpoints hold heads for other uses.
+    unused = [
+        key for key in report["unexpected_keys"] if not any(part in key for part in ("pooler.", "seq_relationship."))
+    ]
+    faults = {
+        "lacks {} tensors, such as {}, so it would predict noise": report["missing_keys"],
+        "has {} tensors that the model doesn't use, such as {}": unused,
+        "has {} tensors of another shape than its config gives, such as {}": [
+            each[0] for each in report["mismatched_keys"]
+        ],
+    }
+    for fault, keys in faults.items():
+        if keys:
+            raise InputError(f"'{name}' {fault.format(len(keys), min(keys))}. {fix}")
+
+
+def _check_sees_ahead(backbone: Backbone) -> None:
+    """A causal class that ignores our attention loads without complaint, and then no anchor could steer it."""
+    ordinary = [token for token in range(len(backbone.tokenizer))[-2000:] if token not in backbone.codec.special_ids]
+    mask = backbone.codec.mask_id
+    first, second = (backbone.logits(torch.tensor([[mask, token]]))[0, 0] for token in (ordinary[0], ordinary[-1]))
+    if torch.equal(first, second):
+        raise InputError(
+            f"The attention of '{backbone.name}' is causal: a later token doesn't change an earlier prediction. "
+            "Use a stock class that goes through transformers' attention interface, such as llama or qwen3."
+        )
 
 
 def save_backbone(model: PreTrainedModel, codec: Codec, folder: Path, card: dict[str, Any]) -> None:
     with atomic(folder) as partial:
-        model.save_pretrained(partial)
+        model.save_pretrained(partial, save_original_format="family" not in card)
         codec.tokenizer.save_pretrained(partial)
         write_versioned(partial / CARD, "backbone", card)

@@ -39,7 +39,9 @@ def train(recipe: RecipeName, out: Out, overrides: Overrides = None) -> None:
 
     settings = anchordlm.load_recipe(recipe, overrides or [])
     _quieten()
-    display.show_results(anchordlm.train(settings, out), out)
+    results = anchordlm.train(settings, out)
+    if _is_main():
+        display.show_results(results, out)
 
 
 @app.command()
@@ -47,7 +49,9 @@ def train_backbone(recipe: RecipeName, out: Out, overrides: Overrides = None) ->
     """Train a backbone, and print the folder that holds it."""
     settings = anchordlm.load_recipe(recipe, overrides or [])
     _quieten()
-    print(anchordlm.train_backbone(settings, out))
+    folder = anchordlm.train_backbone(settings, out)
+    if _is_main():
+        print(folder)
 
 
 @app.command()
@@ -57,8 +61,9 @@ def check(recipe: RecipeName, overrides: Overrides = None) -> None:
     from anchordlm import jobs
     from anchordlm.cli import grading
 
-    splits, audit = jobs.check(settings)
+    splits, audit, memory = jobs.check(settings)
     grading.show_check(splits, audit)
+    grading.show_memory(memory)
     raise typer.Exit(1 if audit.failing or audit.too_easy else 0)
 
 
@@ -106,21 +111,26 @@ def generate(
         list[str] | None, typer.Option(metavar="POSITION:TEXT", help="An anchor, such as '12:while'. May be repeated.")
     ] = None,
     seed: Annotated[int, typer.Option(help="The seed of the denoising noise.")] = 0,
+    family: Annotated[str | None, typer.Option(help="The backbone's family, if it isn't recognised.")] = None,
+    quantize: Annotated[str | None, typer.Option(metavar="4bit|8bit", help="Load the backbone in fewer bits.")] = None,
 ) -> None:
     """Denoise one prompt, and show the canvas filling in."""
     from anchordlm.cli.generating import generate_one
 
     _quieten()
-    generate_one(prompt, overrides or [], backbone, policy, anchor or [], seed)
+    options = {key: value for key, value in (("family", family), ("quantize", quantize)) if value}
+    generate_one(prompt, overrides or [], backbone, options, policy, anchor or [], seed)
 
 
 def main() -> None:
-    # Training uses one GPU. Shown several, transformers would copy the model to each, which TRL refuses.
-    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    if (
+        "LOCAL_RANK" not in os.environ
+    ):  # shown several GPUs, one process would copy the model to each, which TRL refuses
+        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # a model may write any character
     log = logging.getLogger("anchordlm")
     log.addHandler(_AboveBars())
-    log.setLevel(logging.INFO)
+    log.setLevel(logging.INFO if _is_main() else logging.ERROR)
     log.propagate = False
     try:
         app(prog_name="anchordlm")
@@ -134,6 +144,11 @@ class _AboveBars(logging.Handler):
         from tqdm import tqdm
 
         tqdm.write(self.format(record), file=sys.stderr)
+
+
+def _is_main() -> bool:
+    """Of the processes that torchrun starts, one speaks for all."""
+    return os.environ.get("RANK", "0") == "0"
 
 
 def _quieten() -> None:

@@ -2,16 +2,18 @@
 
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from rich.text import Text
 
 from anchordlm.backbones.codec import Codec
-from anchordlm.backbones.loading import describe_backbone, load_backbone
+from anchordlm.backbones.describing import describe
+from anchordlm.backbones.loading import load_backbone
 from anchordlm.canvas import Anchor, Hole, Prompt, Rollout
 from anchordlm.cli.display import plain
 from anchordlm.denoising.decoding import Decoding
-from anchordlm.denoising.sampler import denoise
+from anchordlm.denoising.sampler import check_cache, denoise
 from anchordlm.errors import InputError
 from anchordlm.policy.policy import load_policy, read_policy_card
 from anchordlm.recipes.loading import apply_overrides
@@ -22,7 +24,13 @@ _FRAMES = 8
 
 
 def generate_one(
-    text: str, overrides: list[str], name: str | None, policy: Path | None, typed: list[str], seed: int
+    text: str,
+    overrides: list[str],
+    name: str | None,
+    options: dict[str, Any],
+    policy: Path | None,
+    typed: list[str],
+    seed: int,
 ) -> None:
     if policy and typed:
         raise InputError("Give --policy or --anchor, not both.")
@@ -33,16 +41,18 @@ def generate_one(
     decoding = validate(Decoding, apply_overrides({}, overrides))
     if policy:
         card = read_policy_card(policy)
+        options = options if name else card.backbone_options | options
         name, decoding = name or card.backbone, decoding.over(card.decoding)
     if name is None:
         raise InputError("Name a model with --backbone, or a trained policy with --policy.")
-    codec, recommended = describe_backbone(name)
-    decoding = decoding.over(recommended)
-    codec.canvas(prompt, decoding.length)  # these three raise on bad input, before the weights load
+    found = describe(name, options.get("family"), options.get("adapter"))
+    codec, decoding = found.codec, decoding.over(found.decoding)
+    check_cache(decoding, found.family is not None)
+    codec.canvas(prompt, decoding.length)  # these raise on bad input, before the weights load
     codec.pin(anchors, decoding.length)
     decoding.check_steps(decoding.length)
 
-    console, backbone = Console(stderr=True, highlight=False), load_backbone(name)
+    console, backbone = Console(stderr=True, highlight=False), load_backbone(name, **options)
     if policy:
         (proposal,) = load_policy(policy).proposals(backbone, [prompt], decoding)
         note = f" ({proposal.invalid}, so no anchor is used)" if proposal.invalid else ""
@@ -70,7 +80,7 @@ def _frame(rollout: Rollout, codec: Codec, step: int) -> Text:
     def look(position: int) -> str:
         if rollout.set_at[position] > step:
             return "\N{LIGHT SHADE}"
-        if rollout.token_ids[position] == codec.end_id:
+        if rollout.token_ids[position] in codec.end_ids:
             return "\N{MIDDLE DOT}"
         return {step: "green", 0: "bold reverse"}.get(rollout.set_at[position], "none")
 

@@ -84,3 +84,9 @@ def _cause(grade: Grade) -> str:
 def _mean(values: Sequence[float | None]) -> str:
     known = [value for value in values if value is not None]
     return f"{fmean(known):.3g}" if known else "none"
+
+
+def show_memory(memory: dict[str, int]) -> None:
+    if memory:
+        parts = ", ".join(f"{name} {size / 2**30:.1f}" for name, size in memory.items())
+        print(f"Estimated memory on each GPU: {sum(memory.values()) / 2**30:.1f} GiB ({parts}).")

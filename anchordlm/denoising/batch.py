@@ -1,54 +1,116 @@
-"""Canvases as padded tensors."""
+"""Canvases as padded tensors, and the backbone's predictions on them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from anchordlm.backbones.backbone import Backbone
+from anchordlm.backbones.attention import Memory, visibility
+from anchordlm.backbones.backbone import Backbone, logits_at
 from anchordlm.canvas import Canvas
+from anchordlm.denoising.graphs import Replay
+
+Numbers = NDArray[np.int64]  # on the host, so that reading them never waits for the device
+
+
+class View(NamedTuple):
+    """What one forward pass computes."""
+
+    rows: Tensor | None  # None for all
+    columns: Tensor  # [row, token]: the tokens that are fed
+    width: int  # the columns that they see, which may include remembered ones
+    mask: Tensor | None
+    run: Callable[[Tensor], Tensor]  # a decoder's trunk, from token ids to hidden states
 
 
 class Batch:
     """Rows are padded on the right, which leaves every token's position as it would be alone."""
 
-    def __init__(self, backbone: Backbone, canvases: Sequence[Canvas], pins: Sequence[Sequence[int | None]]) -> None:
-        self.backbone = backbone
+    def __init__(
+        self,
+        backbone: Backbone,
+        canvases: Sequence[Canvas],
+        pins: Sequence[Sequence[int | None]],
+        remembers: bool = False,
+    ) -> None:
+        self.backbone, self.device = backbone, backbone.device
         codec = backbone.codec
         rows = [
             [*canvas.before, *(codec.mask_id if token is None else token for token in pinned), *canvas.after]
             for canvas, pinned in zip(canvases, pins, strict=True)
         ]
-        self.ids = self.pad(rows, codec.pad_id)
-        self.attention = self.pad([[1] * len(row) for row in rows], 0)
+        self.ids = self.upload(pad(rows, codec.pad_id))
+        self.sizes = np.array([canvas.size for canvas in canvases])
+        self.starts = np.array([len(canvas.before) for canvas in canvases])
         # [row, position in the response]: still to be set. Kept apart from `ids`, so no token is taken for a mask.
-        self.free = self.pad([[token is None for token in pinned] for pinned in pins], 0).bool()
-        self.starts = torch.tensor([len(canvas.before) for canvas in canvases], device=backbone.device)
-        self.holes = torch.tensor([canvas.is_hole for canvas in canvases], device=backbone.device)
+        self.free = self.upload(pad([[token is None for token in pinned] for pinned in pins], 0)).bool()
+        self.positions = torch.arange(self.free.shape[1], device=self.device)
+        self.columns = self.upload(self.starts)[:, None] + self.positions  # where each position lies in its row
+        self.holes = self.upload(np.array([canvas.is_hole for canvas in canvases]))
+        self.memory = Memory(*self.ids.shape) if remembers else None
+        self._view: tuple[Any, View] | None = None
 
-    def pad(self, rows: Sequence[Sequence[int]], value: int) -> Tensor:
-        tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
-        return pad_sequence(tensors, batch_first=True, padding_value=value).to(self.backbone.device)
+    def upload(self, values: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(values).to(self.device, non_blocking=True)
 
-    def predict(self, rows: Tensor, positions: Tensor) -> Tensor:
-        """Logits at positions of the response. Rows that aren't asked about aren't computed."""
-        live, index = rows.unique_consecutive(return_inverse=True)
-        columns = self.starts[rows] + positions
-        return self.backbone.predict(self.ids[live], self.attention[live], index, columns, self.holes[rows])
+    def view(self, live: Numbers, begin: Numbers, end: Numbers, seen: Numbers) -> View:
+        """Feed the `live` rows their columns from `begin` to `end`, and let them see those before `seen`."""
+        begin, end, seen = begin[live], end[live], seen[live]
+        key = tuple(each.tobytes() for each in (live, begin, end, seen))
+        if self._view is None or self._view[0] != key:
+            self._view = key, self._make_view(live, begin, end, seen)
+        return self._view[1]
 
-    def write(self, rows: Tensor, positions: Tensor, tokens: Tensor) -> None:
-        self.ids[rows, self.starts[rows] + positions] = tokens
-        self.free[rows, positions] = False
+    def _make_view(self, live: Numbers, begin: Numbers, end: Numbers, seen: Numbers) -> View:
+        width, tokens = int(seen.max()), int((end - begin).max())
+        columns = self.upload(begin[:, None] + np.arange(tokens))
+        real = None if seen.min() == width else self.upload(np.arange(width) < seen[:, None])
+        rows = None if len(live) == len(self.sizes) else self.upload(live)
+        if not self.backbone.is_decoder:
+            return View(rows, columns, width, real, torch.clone)
+        # Where a row has fewer tokens to feed than its neighbours, the spare ones are written to a spare column.
+        spare = columns >= self.upload(end)[:, None]
+        written = columns.masked_fill(spare, self.ids.shape[1])
+        mask = visibility(real, columns, width, self.backbone.codec.block)
+        run = partial(self._trunk, rows, columns, written, width, mask)
+        return View(rows, columns, width, mask, Replay(run) if self.backbone.cuda_graphs else run)
+
+    def _trunk(
+        self, rows: Tensor | None, columns: Tensor, written: Tensor, width: int, mask: Tensor | None, ids: Tensor
+    ) -> Tensor:
+        if self.memory:
+            self.memory.rows, self.memory.columns, self.memory.width = rows, written, width
+        return self.backbone.hidden(ids, columns, mask, self.memory)
+
+    def predict(self, view: View, rows: Tensor, positions: Tensor) -> Iterator[Tensor]:
+        """Logits at positions of the response, in that order and in parts. `rows` must be among the view's."""
+        ids = self.ids if view.rows is None else self.ids[view.rows]
+        index = rows if view.rows is None else torch.searchsorted(view.rows, rows.contiguous())
+        columns = self.columns[rows, positions]
+        if self.backbone.is_decoder:
+            hidden = view.run(ids.gather(1, view.columns.clamp(max=ids.shape[1] - 1)))
+            wanted = (columns - int(self.backbone.codec.shift)).clamp(min=0) - view.columns[index, 0]
+            parts = self.backbone.head(hidden[index, wanted])
+        else:
+            parts = iter([logits_at(self.backbone.model, ids[:, : view.width], view.mask, index, columns)])
+        holes, done = self.holes[rows], 0
+        for part in parts:
+            yield self.backbone.writable(part, holes[done : (done := done + len(part))])
+
+    def response(self) -> Tensor:
+        return self.ids.gather(1, self.columns.clamp(max=self.ids.shape[1] - 1))
+
+    def write(self, where: Tensor, tokens: Tensor | int) -> None:
+        """Both are [row, position]. It adds the difference, so that no index has to be read off the device."""
+        self.ids.scatter_add_(1, self.columns.clamp(max=self.ids.shape[1] - 1), (tokens - self.response()) * where)
 
 
-def by_size(canvases: Sequence[Canvas], batch_size: int) -> Iterator[list[int]]:
-    """Batches of indices, in which no row is padded by more than a quarter."""
-    batch: list[int] = []
-    for index in sorted(range(len(canvases)), key=lambda index: canvases[index].size):
-        if batch and (len(batch) == batch_size or canvases[index].size > 1.25 * canvases[batch[0]].size):
-            yield batch
-            batch = []
-        batch.append(index)
-    if batch:
-        yield batch
+def pad(rows: Sequence[Sequence[int]], value: int) -> Numbers:
+    table = np.full((len(rows), max(map(len, rows))), value, dtype=np.int64)
+    for padded, row in zip(table, rows, strict=True):
+        padded[: len(row)] = row
+    return table

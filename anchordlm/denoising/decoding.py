@@ -1,11 +1,11 @@
 """The sampler's settings."""
 
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from anchordlm.errors import InputError, refuse_near_misses
-from anchordlm.validation import Settings
+from anchordlm.validation import Settings, validate
 
 Order = Literal["confidence", "margin", "entropy", "random", "left_to_right"]
 Schedule = Literal["even", "proportional"]
@@ -20,7 +20,20 @@ class Decoding(Settings):
     order: Order = "confidence"
     schedule: Schedule = "even"
     temperature: float = Field(default=0.0, ge=0)
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    tempered: bool = False  # rank positions by the distribution that tokens are drawn from, not by the model's own
+    suppress_end: Literal["last", "ban"] | None = None
     snap: int = Field(default=0, ge=0)  # how many tokens an anchor may move; True means 2
+    # Approximate savings.
+    threshold: float | None = Field(default=None, gt=0, le=1)  # also set each token that is at least this likely
+    cache: Literal["prefix", "dual"] | None = None
+    trim: bool = False  # drop the canvas past an end token
+    # ReMDM.
+    remask: Literal["cap", "rescale", "confidence", "loop"] | None = None
+    remask_rate: float | None = Field(default=None, ge=0, le=1)  # the paper's eta; None: its value for the schedule
+    loop_start: float = Field(default=0.55, gt=0, lt=1)
+    loop_end: float = Field(default=0.05, gt=0, lt=1)
+    loop_visible: float = Field(default=0.9, gt=0, lt=1)
 
     @model_validator(mode="before")
     @classmethod
@@ -33,6 +46,14 @@ class Decoding(Settings):
     def _switch_to_radius(cls, snap: object) -> object:
         return 2 * snap if isinstance(snap, bool) else snap
 
+    @model_validator(mode="after")
+    def _modes_agree(self) -> Self:
+        if self.remask and self.is_adaptive:
+            raise ValueError("remask takes tokens back, while threshold and trim count on their staying. Choose one.")
+        if self.loop_end >= self.loop_start:
+            raise ValueError("Time runs from 1 down to 0, so loop_end must be below loop_start.")
+        return self
+
     def check_steps(self, length: int) -> None:
         """Raise unless each block of a canvas this long gets a step."""
         blocks = -(-length // (self.block or length))
@@ -43,8 +64,13 @@ class Decoding(Settings):
 
     def over(self, base: "Decoding") -> "Decoding":
         """These settings, with those that were left out taken from `base`."""
-        return Decoding(**{**base.model_dump(), **self.model_dump(exclude_unset=True)})
+        return validate(Decoding, {**base.model_dump(), **self.model_dump(exclude_unset=True)})
 
     @property
     def is_random(self) -> bool:
-        return self.temperature > 0 or self.order == "random"
+        return self.temperature > 0 or self.order == "random" or self.remask is not None
+
+    @property
+    def is_adaptive(self) -> bool:
+        """Whether the number of steps depends on what the model predicts."""
+        return self.threshold is not None or self.trim

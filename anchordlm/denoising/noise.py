@@ -7,7 +7,7 @@ from torch import Tensor
 _GAMMA, _FIRST, _SECOND = (value - 2**64 for value in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
 
 
-def uniform(seeds: Tensor, draw: int, positions: Tensor) -> Tensor:
+def uniform(seeds: Tensor, draw: Tensor | int, positions: Tensor) -> Tensor:
     """A float32 in [0, 1) for each (seed, position) pair. Each value of `draw` gives fresh numbers."""
     bits = _mix(_mix(_mix(seeds) + draw) + positions)
     return _shift(bits, 40).to(torch.float32) / 2**24

@@ -1,30 +1,36 @@
 """How many tokens each step sets, and in which block."""
 
 from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
 
 from anchordlm.denoising.decoding import Decoding
 
 
-def plan(free: Sequence[bool], decoding: Decoding) -> list[tuple[int, int]]:
-    """For each step of one row: where its block ends, and how many tokens it sets.
+class Block(NamedTuple):
+    start: int
+    end: int
+    steps: int
+    counts: tuple[int, ...]  # tokens to set; a step that would set none is left out, so it costs no forward pass
 
-    Blocks share the steps by size. A step that would set nothing is left out, so it costs no forward pass.
-    """
+
+def plan(free: Sequence[bool], decoding: Decoding, offset: int = 0) -> list[Block]:
+    """One row's blocks, which share the steps by size. They are counted from `offset` tokens before the response."""
     length = len(free)
-    steps, block = decoding.steps or length, decoding.block or length
+    block = decoding.block or length + offset
+    starts = [0, *range(block - offset % block, length, block)]
+    steps = max(decoding.steps or length, len(starts))
     share = even if decoding.schedule == "even" else proportional
-    starts = range(0, length, block)
     spare = steps - len(starts)  # beyond the one step that each block needs
-    moves = []
-    for index, start in enumerate(starts):
-        end = min(start + block, length)
+    blocks = []
+    for index, (start, end) in enumerate(pairwise([*starts, length])):
         if steps >= length:
             block_steps = steps * end // length - steps * start // length
         else:
             room = length - len(starts)
             block_steps = 1 + spare * (end - index - 1) // room - spare * (start - index) // room
-        moves += [(end, count) for count in share(sum(free[start:end]), block_steps) if count]
-    return moves
+        blocks.append(Block(start, end, block_steps, tuple(filter(None, share(sum(free[start:end]), block_steps)))))
+    return blocks
 
 
 def even(masks: int, steps: int) -> list[int]:

@@ -4,9 +4,11 @@ import random
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from anchordlm import parallel
 from anchordlm.backbones.codec import Codec
 from anchordlm.canvas import Anchor, Hole
 from anchordlm.errors import AnchorError
@@ -38,17 +40,20 @@ class Arms:
 
     def records(self, arm: str) -> list[Record]:
         tasks, path = self.tasks, self.saves / f"{arm}.jsonl"
-        records = read_lines(path) if path.exists() else []
+        records = _saved(path)
         if len(records) < len(tasks):
             propose, road = self._proposer(arm), self._road(arm)
             with bar(arm, len(tasks), len(records)) as progress:
-                while chunk := tasks[len(records) : len(records) + _CHUNK]:
-                    records += self._roll_out(arm, road, chunk, propose(chunk))
-                    write_lines(path, records)
+                while chunk := tasks[len(records) : len(records) + _CHUNK * parallel.size()]:
+                    records += self._roll_out(arm, road, chunk, propose)
+                    parallel.on_main(partial(write_lines, path, records))
                     progress.update(len(chunk))
         return records
 
-    def _roll_out(self, arm: str, road: Road, tasks: Sequence[Task], proposals: Sequence[Proposal]) -> list[Record]:
+    def _roll_out(self, arm: str, road: Road, tasks: Sequence[Task], propose: Proposer) -> list[Record]:
+        return parallel.share_out(lambda ours: self._record(arm, road, ours, propose(ours)), tasks)
+
+    def _record(self, arm: str, road: Road, tasks: Sequence[Task], proposals: Sequence[Proposal]) -> list[Record]:
         seeds = [derive_seed(self.recipe.seed, "evaluation", task.task_id) for task in tasks]
         rollouts = road.denoise(tasks, [proposal.anchors for proposal in proposals], seeds)
         records = []
@@ -80,7 +85,7 @@ class Arms:
     def _road(self, arm: str) -> Road:
         changes: dict[str, Any] = {}
         if arm == "none_full":
-            changes = {"steps": None, "schedule": "even"}
+            changes = {"steps": None, "schedule": "even", "threshold": None, "remask": None}
         elif arm in ("random_position", "oracle"):  # their question is about the very place that they name
             changes = {"snap": 0}
         return replace(self.road, decoding=self.road.decoding.model_copy(update=changes))
@@ -125,13 +130,13 @@ class Arms:
         tasks = sample(self.splits.validation, self.recipe.evaluation.fixed_tasks)
         candidates = self._candidates(tasks)
         path = self.saves / "fixed_search.jsonl"
-        scores = read_lines(path) if path.exists() else []
+        scores = _saved(path)
         with bar("fixed (search)", len(candidates), len(scores)) as progress:
             for anchor in candidates[len(scores) :]:
-                records = self._roll_out("fixed", self.road, tasks, self._always([anchor])(tasks))
+                records = self._roll_out("fixed", self.road, tasks, self._always([anchor]))
                 successes, reward = (sum(record[key] or 0 for record in records) for key in ("success", "reward"))
                 scores.append({"anchor": asdict(anchor), "successes": successes, "reward": reward})
-                write_lines(path, scores)
+                parallel.on_main(partial(write_lines, path, scores))
                 progress.update()
         best = max(scores, key=lambda score: (score["successes"], score["reward"]), default=None)
         anchors = (Anchor(**best["anchor"]),) if best else ()
@@ -141,13 +146,19 @@ class Arms:
     def _candidates(self, tasks: Sequence[Task]) -> list[Anchor]:
         """Half are the trained policy's commonest anchors, and the rest the references' commonest spans."""
         count = self.recipe.evaluation.fixed_candidates
-        proposed = Counter(anchor for proposal in self._proposer("policy")(tasks) for anchor in proposal.anchors)
+        proposed = Counter(
+            anchor for proposal in parallel.share_out(self._proposer("policy"), tasks) for anchor in proposal.anchors
+        )
         rng = random.Random(derive_seed(self.recipe.seed, "fixed"))
         spans = Counter(
             span for task in rng.choices(self.splits.train, k=_SPAN_DRAWS) for span in self._reference_spans(task, rng)
         )
         ranked = [*proposed.most_common(-(-count // 2)), *spans.most_common(count)]
         return list(dict.fromkeys(anchor for anchor, _ in ranked))[:count]
+
+
+def _saved(path: Path) -> list[Record]:
+    return parallel.on_main(lambda: read_lines(path) if path.exists() else [], share=True)
 
 
 def sample(tasks: Sequence[Task], count: int | None) -> Sequence[Task]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from anchordlm import parallel
 from anchordlm.canvas import Anchor
 from anchordlm.evaluation.arms import Arms, Record
 from anchordlm.evaluation.statistics import mcnemar, wilson
@@ -22,7 +23,7 @@ def evaluate(arms: Arms, folder: Path) -> None:
         log.warning("The oracle arm is left out, because not every held-out task has a reference.")
         names.remove("oracle")
     records = {arm: arms.records(arm) for arm in names}
-    write_lines(folder / "rollouts.jsonl", (record for arm in names for record in records[arm]))
+    parallel.on_main(lambda: write_lines(folder / "rollouts.jsonl", (each for arm in names for each in records[arm])))
     backbone = arms.road.backbone
     results = {
         "seed": arms.recipe.seed,
@@ -30,11 +31,13 @@ def evaluate(arms: Arms, folder: Path) -> None:
         "backbone_revision": backbone.revision,
         "device": str(backbone.device),
         "dtype": str(backbone.dtype).removeprefix("torch."),
+        "backbone_options": arms.recipe.backbone.options,
+        "processes": parallel.size(),
         "isolation": isolation() if any(task.is_code for task in arms.tasks) else None,
         "decoding": arms.road.decoding.model_dump(),
         "rows": [summarise(records[arm], records["none"]) for arm in names],
     }
-    write_versioned(folder / "results.json", "results", results)
+    parallel.on_main(lambda: write_versioned(folder / "results.json", "results", results))
 
 
 def summarise(records: Sequence[Record], baseline: Sequence[Record]) -> dict[str, Any]:

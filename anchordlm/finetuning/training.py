@@ -7,17 +7,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForMaskedLM, Trainer, TrainingArguments, set_seed
+from transformers import Trainer, TrainingArguments, set_seed
 
-from anchordlm import scratch
+from anchordlm import parallel
 from anchordlm.backbones.codec import Codec
-from anchordlm.backbones.loading import load_masked_lm, save_backbone
+from anchordlm.backbones.describing import Description
+from anchordlm.backbones.loading import load_model, save_backbone
 from anchordlm.canvas import Canvas
 from anchordlm.devices import pick_device
 from anchordlm.errors import InputError
 from anchordlm.finetuning import masked_diffusion
 from anchordlm.progress import log
-from anchordlm.recipes.schema import SCRATCH, Recipe
+from anchordlm.recipes.schema import Recipe
 from anchordlm.seeds import derive_seed
 from anchordlm.stages import Examples, StageRun
 from anchordlm.task import Task
@@ -48,18 +49,16 @@ def training_pairs(tasks: Sequence[Task], codec: Codec, length: int) -> list[Pai
     return pairs
 
 
-def finetune(recipe: Recipe, pairs: Sequence[Pair], codec: Codec, folder: Path, destination: Path) -> None:
+def finetune(recipe: Recipe, pairs: Sequence[Pair], found: Description, folder: Path, destination: Path) -> None:
     assert recipe.finetune is not None
     set_seed(recipe.seed)
-    if recipe.backbone.model == SCRATCH:
-        model = AutoModelForMaskedLM.from_config(scratch.backbone_config(recipe.backbone.size, codec.tokenizer))
-    else:
-        model = load_masked_lm(recipe.backbone.model, pick_device(recipe.device), torch.float32)
+    codec, model = found.codec, load_model(found, pick_device(recipe.device), torch.float32)
 
     def example(index: int) -> dict[str, Any]:
         rng = random.Random(derive_seed(recipe.seed, "finetune", index))
         canvas, responses = rng.choice(pairs)
-        return masked_diffusion.corrupt(canvas, rng.choice(responses), codec.mask_id, rng)
+        row = masked_diffusion.corrupt(canvas, rng.choice(responses), codec.mask_id, rng)
+        return {**row, "labels": row["labels"].roll(-1)} if codec.shift else row
 
     stage = StageRun("finetune", recipe, folder)
     trainer = _DiffusionTrainer(
@@ -74,9 +73,14 @@ def finetune(recipe: Recipe, pairs: Sequence[Pair], codec: Codec, folder: Path, 
     card = {
         "started_from": recipe.backbone.model,
         "objective": recipe.finetune.objective,
-        "decoding": {"length": recipe.decoding.length},
+        "decoding": {
+            **found.decoding.model_dump(exclude_defaults=True),
+            "length": recipe.decoding.length,
+        },
+        **found.traits,
     }
-    save_backbone(trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False), codec, destination, card)
+    trained = trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+    parallel.on_main(lambda: save_backbone(trained, codec, destination, card))
 
 
 class _DiffusionTrainer(Trainer):

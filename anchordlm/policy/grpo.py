@@ -1,5 +1,6 @@
 """GRPO through TRL's stock trainer. To TRL, the frozen backbone is just part of one reward."""
 
+import os
 import random
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -12,12 +13,13 @@ from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
+from anchordlm import parallel
 from anchordlm.errors import RewardError
 from anchordlm.grading import Grade
 from anchordlm.policy.format import REASONS, Proposal, canvas_length, read_proposal, token_budget, write_prompt
 from anchordlm.policy.halting import Halt
 from anchordlm.policy.policy import Policy
-from anchordlm.recipes.schema import Recipe
+from anchordlm.recipes.schema import Recipe, Vllm
 from anchordlm.rollouts import Road
 from anchordlm.seeds import derive_seed
 from anchordlm.stages import StageRun
@@ -30,6 +32,7 @@ def train_grpo(recipe: Recipe, road: Road, policy: Policy, tasks: Sequence[Task]
     rows = task_order(len(tasks), settings.steps * settings.batch_size // settings.group_size, recipe.seed)
     stage, clock = StageRun("grpo", recipe, folder), Clock()
     halt = Halt(stage.checkpoints)
+    longest = max(map(len, policy.tokenizer(prompts)["input_ids"])) if settings.vllm else 0
     config = GRPOConfig(
         **stage.arguments(),
         num_generations=settings.group_size,
@@ -40,6 +43,7 @@ def train_grpo(recipe: Recipe, road: Road, policy: Policy, tasks: Sequence[Task]
         disable_dropout=True,
         shuffle_dataset=False,
         activation_checkpointing=False,
+        **_vllm_arguments(settings.vllm, longest + token_budget(policy.card.limits)),
     )
     trainer = GRPOTrainer(
         policy.model,
@@ -51,6 +55,18 @@ def train_grpo(recipe: Recipe, road: Road, policy: Policy, tasks: Sequence[Task]
         callbacks=[clock, halt],
     )
     stage.run(trainer)
+
+
+def _vllm_arguments(vllm: Vllm | None, context: int) -> dict[str, Any]:
+    if vllm is None:
+        return {}
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    colocated = {"vllm_gpu_memory_utilization": vllm.memory_share, "vllm_max_model_length": context}
+    return {
+        "use_vllm": True,
+        "vllm_mode": vllm.mode,
+        **({"vllm_server_base_url": vllm.url} if vllm.mode == "server" else colocated),
+    }
 
 
 def task_order(tasks: int, draws: int, seed: int) -> list[int]:
@@ -103,16 +119,21 @@ class AnchorReward:
         seeds = [derive_seed(self.recipe.seed, trainer_state.global_step, task.task_id) for task in tasks]
         rollouts = self.road.denoise(tasks, [proposal.anchors for proposal in proposals], seeds)
         self.clock.lap("denoise")
+        failure = None
         try:
             grades = self.road.grade(tasks, rollouts)
         except RewardError as error:
-            self.halt.after(error, trainer_state.global_step)
+            failure = error
+        if failure := next(filter(None, [failure, *parallel.gather(failure)]), None):
+            self.halt.after(failure, trainer_state.global_step)
             return [0.0] * len(tasks)
         self.clock.lap("rewards")
 
         times = {f"time/{stage}": seconds for stage, seconds in self.clock.seconds.items()}
-        groups = [row // self.recipe.grpo.group_size for row in range(len(tasks))]
-        for name, value in {**batch_metrics(groups, proposals, grades), **times}.items():
+        # A group may be split between processes, so each reports on the whole batch.
+        everyones = [each for part in parallel.gather(list(zip(proposals, grades, strict=True))) for each in part]
+        groups = [row // self.recipe.grpo.group_size for row in range(len(everyones))]
+        for name, value in {**batch_metrics(groups, *zip(*everyones, strict=True)), **times}.items():
             log_metric(name, value)
         penalty = self.recipe.grpo.invalid_penalty
         return [

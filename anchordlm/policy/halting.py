@@ -8,7 +8,7 @@ import torch
 from transformers import TrainerCallback
 
 from anchordlm.errors import RewardError
-from anchordlm.stages import COMPLETE
+from anchordlm.stages import COMPLETE, mark_complete
 
 
 class Halt(TrainerCallback):
@@ -47,5 +47,5 @@ class Halt(TrainerCallback):
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self.error:
-            (self.checkpoints / f"checkpoint-{state.global_step}" / COMPLETE).touch()
+            mark_complete(self.checkpoints, state.global_step)
             raise RewardError(f"{self.error} Step {state.global_step} is saved.") from self.error

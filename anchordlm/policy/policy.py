@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from peft import PeftModel
+from pydantic import Field
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from anchordlm.backbones.backbone import Backbone
@@ -32,6 +33,7 @@ class PolicyCard(Settings):
     backbone_revision: str | None
     decoding: Decoding
     limits: AnchorLimits
+    backbone_options: dict[str, str] = Field(default_factory=dict)  # keywords for load_backbone
 
 
 @dataclass(repr=False, eq=False)

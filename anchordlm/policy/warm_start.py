@@ -88,7 +88,7 @@ def _new_policy(recipe: Recipe, road: Road, lessons: Lessons) -> Policy:
     if settings.model == SCRATCH:
         texts = (text for index in range(_TOKENIZER_EXAMPLES) for text in lessons[index])
         tokenizer, revision = scratch.train_tokenizer(texts, settings.size), None
-        model = AutoModelForCausalLM.from_config(scratch.policy_config(settings.size, tokenizer))
+        model = AutoModelForCausalLM.from_config(scratch.decoder_config("llama", settings.size, tokenizer))
     else:
         tokenizer, revision = describe_causal_lm(settings.model)[0], hub_revision(settings.model)
         model = load_causal_lm(settings.model, backbone.device, lora=settings.lora is not None)
@@ -103,5 +103,6 @@ def _new_policy(recipe: Recipe, road: Road, lessons: Lessons) -> Policy:
         backbone_revision=backbone.revision,
         decoding=road.decoding,
         limits=settings.limits,
+        backbone_options=recipe.backbone.options,
     )
     return Policy(model, tokenizer, card)

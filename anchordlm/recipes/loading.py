@@ -122,4 +122,5 @@ def _path_keys(settings: dict[str, Any]) -> Iterator[tuple[Any, str, bool]]:
     for env in (settings.get("env"), evaluation.get("env") if isinstance(evaluation, dict) else None):
         yield from [(env, "data", False), (env, "name", True), (env, "source", True)]
     yield from [(settings.get(section), "model", False) for section in ("backbone", "policy")]
+    yield from [(settings.get("backbone"), "adapter", False), (settings.get("backbone"), "family", True)]
     yield from [(reward, "name", True) for reward in (rewards if isinstance(rewards, list) else [])]

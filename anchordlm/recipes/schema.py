@@ -1,6 +1,6 @@
 """Every key of a recipe. docs/recipes.md explains them."""
 
-from typing import Literal, Self, get_args
+from typing import Any, Literal, Self, get_args
 
 from pydantic import ConfigDict, Field, model_validator
 
@@ -35,7 +35,17 @@ class BackboneSettings(Settings):
     model: str
     size: Size = Size()
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    batch_size: int = Field(default=32, gt=0)
+    batch_size: int | None = Field(default=None, gt=0)
+    family: str | None = None
+    adapter: str | None = None
+    quantize: Literal["4bit", "8bit"] | None = None
+    compile: bool = False
+    cuda_graphs: bool = False
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Those keywords of `load_backbone` that are set, and that change what the model predicts."""
+        return self.model_dump(include={"family", "adapter", "quantize"}, exclude_none=True)
 
 
 class Lora(Settings):
@@ -93,6 +103,12 @@ class WarmStart(Stage):
     no_anchor_share: float = Field(default=0.05, ge=0, le=1)
 
 
+class Vllm(Settings):
+    mode: Literal["colocate", "server"] = "colocate"
+    memory_share: float = Field(default=0.2, gt=0, lt=1)
+    url: str = "http://127.0.0.1:8000"
+
+
 class Grpo(Stage):
     batch_size: int = Field(default=32, gt=0)
     learning_rate: float = Field(default=2e-5, gt=0)
@@ -101,6 +117,7 @@ class Grpo(Stage):
     beta: float = Field(default=0.0, ge=0)
     scale_rewards: Literal["group", "batch", "none"] = "group"
     invalid_penalty: float = Field(default=0.5, ge=0)
+    vllm: Vllm | None = None
 
     @model_validator(mode="after")
     def _groups_fit(self) -> Self:

@@ -13,7 +13,8 @@ from typing import Any
 from . import scratch
 from .wire import Channel, dumps, loads
 
-SIZE = min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 32)
+_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+SIZE = min(-(-_CORES // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))), 32)  # torchrun's processes share the cores
 _ENVIRONMENT = {
     "PYTHONHASHSEED": "0",
     "PYTHONUTF8": "1",

@@ -1,9 +1,11 @@
 import pytest
 import torch
 from scipy import stats
+from transformers import TopPLogitsWarper
 
+from anchordlm import Decoding
 from anchordlm.denoising.noise import _mix, uniform
-from anchordlm.denoising.orders import choose_tokens, priority
+from anchordlm.denoising.orders import distribution, draw, propose
 
 
 def test_the_mixer_gives_splitmix64s_published_first_output():
@@ -22,14 +24,39 @@ def test_noise_is_uniform_and_independent_across_seeds_draws_and_positions():
 def test_tokens_follow_the_tempered_softmax(temperature):
     logits, draws = torch.tensor([-torch.inf, 1.0, 0.0, -torch.inf, -1.0, 2.0, -torch.inf]), 10_000
     grid = torch.cat([torch.arange(draws - 1) / draws, torch.tensor([1 - 2**-24])])
-    counts = choose_tokens(logits.repeat(draws, 1), temperature, grid).bincount(minlength=7)
+    counts = draw(distribution(logits.repeat(draws, 1), temperature, 1), grid).bincount(minlength=7)
     torch.testing.assert_close(counts / draws, (logits / temperature).softmax(-1), atol=2 / draws, rtol=0)
     assert counts[[0, 3, 6]].sum() == 0
 
 
+@pytest.mark.parametrize("top_p", [0.01, 0.5, 0.9, 0.999])
+def test_top_p_is_transformers_nucleus(top_p):
+    logits = 3 * torch.randn(50, 300, generator=torch.Generator().manual_seed(0))
+    expected = TopPLogitsWarper(top_p)(None, logits / 0.7).softmax(-1)
+    torch.testing.assert_close(distribution(logits, 0.7, top_p), expected)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_float32_draws_from_a_real_sized_vocabulary_match_float64(device):
+    generator = torch.Generator().manual_seed(0)
+    logits, noise = 3 * torch.randn(1, 150_000, generator=generator), torch.rand(300, generator=generator)
+    logits[:, ::3] = -torch.inf
+    tokens = draw(distribution(logits.to(device), 1, 1).expand(300, -1), noise.to(device)).cpu()
+    cdf = logits[0].double().softmax(-1).cumsum(0)
+    assert (tokens % 3).all()
+    assert ((cdf[tokens - 1] - 1e-5 <= noise) & (noise <= cdf[tokens] + 1e-5)).all()
+
+
 def test_scores_match_their_definitions():
     probabilities = torch.tensor([[0.5, 0.5, 0.0], [0.6, 0.25, 0.15]])
-    arguments = (probabilities.log(), torch.tensor([0, 1]), torch.tensor([3, 4]), torch.zeros(2))
-    assert priority("confidence", *arguments).tolist() == pytest.approx([0.5, 0.25])
-    assert priority("margin", *arguments).tolist() == pytest.approx([0.0, 0.35])
-    assert priority("entropy", *arguments).tolist() == pytest.approx(-stats.entropy(probabilities, axis=1))
+
+    def scores(**settings):
+        noise = torch.tensor([[0.0, 0.0], [0.7, 0.0]])
+        return propose(probabilities.log(), Decoding(**settings), torch.tensor([3, 4]), noise).priority.tolist()
+
+    assert scores(temperature=1.0) == pytest.approx([0.5, 0.25])
+    assert scores(order="margin", temperature=0.5) == pytest.approx([0.0, 0.35])
+    assert scores(order="entropy") == pytest.approx(-stats.entropy(probabilities, axis=1))
+    assert scores(order="entropy", temperature=0.5, tempered=True) == pytest.approx(
+        -stats.entropy(probabilities**2, axis=1)
+    )

@@ -1,7 +1,11 @@
 import random
 
 from anchordlm import Decoding
-from anchordlm.denoising.schedules import plan
+from anchordlm.denoising import schedules
+
+
+def plan(*arguments):
+    return [(block.end, count) for block in schedules.plan(*arguments) for count in block.counts]
 
 
 def test_every_plan_fills_each_block_within_the_steps():
@@ -22,3 +26,7 @@ def test_every_plan_fills_each_block_within_the_steps():
 
 def test_equal_blocks_get_equal_steps_and_the_remainder_goes_first():
     assert plan([True] * 16, Decoding(steps=6, block=8)) == [(8, 3), (8, 3), (8, 2), (16, 3), (16, 3), (16, 2)]
+
+
+def test_a_block_models_blocks_are_counted_from_the_start_of_the_prompt():
+    assert plan([True] * 8, Decoding(steps=2, block=4), 7) == [(1, 1), (5, 4), (8, 3)]

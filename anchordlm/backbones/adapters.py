@@ -1,0 +1,29 @@
+"""LoRA adapters from PEFT, whether they were trained on the maker's module names or on the stock ones."""
+
+from peft import LoraConfig, PeftConfig, inject_adapter_in_model, load_peft_weights, set_peft_model_state_dict
+from transformers import PreTrainedModel
+
+from anchordlm.backbones.family import Family
+from anchordlm.errors import InputError
+
+_PREFIX = "base_model.model."
+
+
+def add_adapter(model: PreTrainedModel, name: str, family: Family | None) -> None:
+    """It stays beside the weights: merging would round it away in bfloat16, and can't be done to quantized ones."""
+    config = PeftConfig.from_pretrained(name)
+    if not isinstance(config, LoraConfig):
+        raise InputError(f"'{name}' is a {config.peft_type} adapter. Only LoRA loads as it is: merge this one first.")
+    rename = family.rename if family else str
+    weights = {rename(key.removeprefix(_PREFIX)): each for key, each in load_peft_weights(name, "cpu").items()}
+    config.target_modules = {key.partition(".lora_")[0] for key in weights if ".lora_" in key}
+    config.layers_to_transform = config.layers_pattern = config.exclude_modules = None
+    if absent := sorted(config.target_modules - dict(model.named_modules()).keys()):
+        raise InputError(f"The adapter '{name}' is for a module {absent[0]}, which the model lacks. Merge it first.")
+    try:
+        inject_adapter_in_model(config, model)
+        unused = set_peft_model_state_dict(model, weights).unexpected_keys
+    except (RuntimeError, ValueError, KeyError) as error:
+        raise InputError(f"The adapter '{name}' doesn't fit the model: {str(error)[:300]}") from None
+    if unused:
+        raise InputError(f"The adapter '{name}' has {len(unused)} tensors that fit nowhere, such as {unused[0]}.")

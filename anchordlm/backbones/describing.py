@@ -1,0 +1,145 @@
+"""All that a checkpoint's small files tell: its stock config, its codec and its recommended decoding."""
+
+import json
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers import CONFIG_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, PreTrainedConfig
+
+from anchordlm import scratch
+from anchordlm.backbones.codec import Codec
+from anchordlm.backbones.families import choose_family
+from anchordlm.backbones.family import Config, Family
+from anchordlm.denoising.decoding import Decoding
+from anchordlm.errors import InputError
+from anchordlm.hub import context_limit, find_file, read_card, read_model_files
+from anchordlm.progress import log
+from anchordlm.recipes.schema import SCRATCH, Size
+
+# What a maker's config says of its own code, or of running it causally.
+_NOT_OURS = {"model_type", "architectures", "auto_map", "attn_implementation", "sliding_window", "layer_types"}
+_TRAITS = ("name", "stock_type", "end_tokens", "shift", "block", "context")
+
+
+@dataclass(frozen=True)
+class Description:
+    weights: str  # the hub id or folder of the whole model
+    adapter: str | None
+    family: Family | None  # None for a masked LM
+    config: PreTrainedConfig
+    codec: Codec
+    decoding: Decoding
+
+    @property
+    def traits(self) -> dict[str, Any]:
+        """For the card of a checkpoint that is saved in the stock layout, so that it loads without its family."""
+        if self.family is None:
+            return {}
+        return {"family": {key: getattr(self.family, key) for key in _TRAITS} | {"mask_token": self.codec.mask_id}}
+
+
+def describe(name: str, family: Family | str | None = None, adapter: str | None = None) -> Description:
+    """`name` may itself be an adapter, whose base model is then looked up."""
+    card = read_card(name, "backbone")
+    if not find_file(name, "config.json") and not adapter and (theirs := _read_json(name, "adapter_config.json")):
+        return describe(theirs.get("base_model_name_or_path") or "", family, adapter=name)
+    if adapter and not find_file(adapter, "adapter_config.json"):
+        raise InputError(f"'{adapter}' has no adapter_config.json. Name a folder or hub id that PEFT saved.")
+    if (theirs := _read_json(name, "config.json")) is None:
+        raise InputError(f"'{name}' has no config.json. Give a hub id, or the folder of a model or an adapter.")
+    chosen = Family(**card["family"]) if "family" in card else choose_family(family, theirs, name)
+    if chosen is None:
+        config, codec = _masked_lm(name, theirs)
+    else:
+        config = _stock_config(name, chosen, theirs)
+        codec = _codec(name, chosen, theirs, config)
+    decoding = Decoding(**card.get("decoding", {})).over(chosen.decoding if chosen else Decoding())
+    if chosen and "decoding" not in card:  # leave room for a prompt
+        decoding = decoding.model_copy(update={"length": min(decoding.length, codec.context // 2)})
+    if codec.block:
+        _warn_of_blocks(name, codec.block)
+    return Description(name, adapter, chosen, config, codec, decoding)
+
+
+def describe_scratch(family: str | None, size: Size, tokenizer: Any) -> Description:
+    """A new, small model: a masked LM, or one of a family's class."""
+    if (chosen := choose_family(family, {}, SCRATCH)) is None:
+        codec = Codec(tokenizer, tokenizer.model_max_length)
+        return Description(SCRATCH, None, None, scratch.backbone_config(size, tokenizer), codec, Decoding())
+    if "moe" in chosen.stock_type:
+        raise InputError(f"A backbone from scratch has no experts, so it can't be of the family {chosen.name}.")
+    config = scratch.decoder_config(chosen.stock_type, size, tokenizer, is_causal=False, use_cache=False)
+    codec = Codec(tokenizer, tokenizer.model_max_length, shift=chosen.shift, block=chosen.block)
+    return Description(SCRATCH, None, chosen, config, codec, Decoding())
+
+
+def _read_json(name: str, file: str) -> Config | None:
+    if not (path := find_file(name, file)):
+        return None
+    try:
+        return dict(json.loads(Path(path).read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{path} is damaged ({error}).") from None
+
+
+def _masked_lm(name: str, theirs: Config) -> tuple[PreTrainedConfig, Codec]:
+    kind = theirs.get("model_type", "nameless")
+    is_causal = theirs.get("is_encoder_decoder") or theirs.get("is_decoder")
+    if kind in CONFIG_MAPPING and CONFIG_MAPPING[kind] in MODEL_FOR_MASKED_LM_MAPPING and not is_causal:
+        config, tokenizer = read_model_files(name)
+        if not config.is_encoder_decoder:
+            return config, Codec(tokenizer, context_limit(config, tokenizer))
+    raise InputError(
+        f"'{name}' is a {kind} model, not a masked LM or a diffusion family that is known. If it is a diffusion model, "
+        "name its family in backbone.family, or describe it as docs/backbones.md shows."
+    )
+
+
+def _stock_config(name: str, family: Family, theirs: Config) -> PreTrainedConfig:
+    for key, value in family.requires.items():
+        if theirs.get(key) is not None and theirs[key] != value and (theirs[key] or value):
+            raise InputError(f"'{name}' has {key}={theirs[key]!r}, and the family {family.name} needs {value!r}.")
+    if theirs.get("use_sliding_window"):
+        raise InputError(f"'{name}' has use_sliding_window=True, which isn't supported.")
+    try:
+        fields = {key: value for key, value in family.config(theirs).items() if key not in _NOT_OURS}
+        return AutoConfig.for_model(family.stock_type, **fields | {"is_causal": False, "use_cache": False})
+    except (KeyError, ValueError) as error:
+        raise InputError(f"The config of '{name}' doesn't fit the family {family.name}: {error}") from None
+
+
+def _codec(name: str, family: Family, theirs: Config, config: PreTrainedConfig) -> Codec:
+    kind = "PreTrainedTokenizerFast" if find_file(name, "tokenizer.json") else family.tokenizer
+    try:
+        tokenizer = getattr(transformers, kind).from_pretrained(name)
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f"Can't load the tokenizer of '{name}': {str(error).strip().splitlines()[0]}") from None
+    tokenizer.chat_template = tokenizer.chat_template or family.template
+    vocabulary = tokenizer.get_vocab()
+    # Never generation_config.json, where some makers have it wrong.
+    named = vocabulary.get(family.mask_token)
+    by_number = family.mask_token if isinstance(family.mask_token, int) else None
+    known = [
+        each for each in (named, theirs.get("mask_token_id"), tokenizer.mask_token_id, by_number) if each is not None
+    ]
+    if not known or not 0 <= known[0] < config.vocab_size:
+        raise InputError(
+            f"The mask token of '{name}' is unknown: its tokenizer and config declare none, and it has no "
+            f"{family.mask_token!r}. Set mask_token_id in its config.json, or mask_token in a Family of your own."
+        )
+    context = min(family.context or config.max_position_embeddings, config.max_position_embeddings)
+    ends = [vocabulary[token] for token in family.end_tokens if token in vocabulary]
+    return Codec(tokenizer, context, known[0], ends, family.shift, family.block)
+
+
+@cache
+def _warn_of_blocks(name: str, block: int) -> None:
+    log.warning(
+        "%s attends in blocks of %d tokens. An anchor can't steer the blocks before its own, and neither can the text "
+        "after a hole.",
+        name,
+        block,
+    )

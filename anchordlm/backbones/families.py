@@ -1,0 +1,181 @@
+"""The published families. docs/backbones.md says how far each was verified."""
+
+from dataclasses import replace
+from importlib.metadata import entry_points
+
+from anchordlm.backbones.family import Config, Family
+from anchordlm.denoising.decoding import Decoding
+from anchordlm.errors import InputError, suggest
+from anchordlm.plugins import import_object
+
+_CHATML = (
+    "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n"
+    "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content | trim }}\n<|im_end|>\n{% endfor %}"
+    "<|im_start|>assistant\n{{ '' }}"
+)
+_QWEN_ENDS = ("<|im_end|>", "<|endoftext|>")
+
+
+def _llada(theirs: Config) -> Config:
+    return {
+        "hidden_size": theirs["d_model"],
+        "num_hidden_layers": theirs["n_layers"],
+        "num_attention_heads": theirs["n_heads"],
+        "num_key_value_heads": theirs.get("n_kv_heads") or theirs["n_heads"],
+        "intermediate_size": theirs.get("mlp_hidden_size") or theirs["mlp_ratio"] * theirs["d_model"],
+        "vocab_size": theirs.get("embedding_size") or theirs["vocab_size"],
+        "max_position_embeddings": theirs["max_sequence_length"],
+        "tie_word_embeddings": theirs["weight_tying"],
+        **{key: theirs[key] for key in ("rms_norm_eps", "rope_theta")},
+    }
+
+
+def _llada_moe(theirs: Config) -> Config:
+    if not all(theirs.get("moe_layer_freq") or [1]):
+        raise InputError("It has dense layers between its experts (moe_layer_freq), which isn't supported.")
+    normalised = bool(theirs.get("norm_topk_prob"))
+    return {**theirs, "moe_intermediate_size": theirs["expert_intermediate_size"], "norm_topk_prob": normalised}
+
+
+def _llada2(theirs: Config) -> Config:
+    experts = {"n_routed_experts": theirs["num_experts"], "n_shared_experts": theirs["num_shared_experts"]}
+    return {**theirs, **experts, "use_qk_norm": theirs.get("use_qk_norm", True), "norm_topk_prob": True}
+
+
+LLADA = Family(
+    "llada",
+    "llama",
+    model_type="llada",
+    config=_llada,
+    requires={
+        **{"block_type": "llama", "activation_type": "silu", "layer_norm_type": "rms"},
+        **{"rope": True, "block_group_size": 1, "clip_qkv": None, "multi_query_attention": None},
+        **dict.fromkeys(["alibi", "include_bias", "include_qkv_bias", "attention_layer_norm"], False),
+        **dict.fromkeys(["input_emb_norm", "scale_logits"], False),
+    },
+    keys={
+        r"^model\.transformer\.ff_out": "lm_head",
+        r"transformer\.wte": "embed_tokens",
+        r"transformer\.ln_f": "norm",
+        r"transformer\.blocks": "layers",
+        r"\.attn_norm": ".input_layernorm",
+        r"\.ff_norm": ".post_attention_layernorm",
+        **{rf"(?<=\d)\.{name}_proj": f".self_attn.{name}_proj" for name in "qkv"},
+        r"\.attn_out": ".self_attn.o_proj",
+        r"\.ff_proj": ".mlp.gate_proj",
+        r"(?<=\d)\.up_proj": ".mlp.up_proj",
+        r"\.ff_out": ".mlp.down_proj",
+    },
+    mask_token="<|mdm_mask|>",
+    end_tokens=("<|eot_id|>",),
+    decoding=Decoding(length=256, block=32),
+)
+LLADA_MOE = Family(
+    "llada_moe",
+    "qwen3_moe",
+    model_type="llada",
+    named="LLaDAMoE",
+    config=_llada_moe,
+    requires={
+        **{"qk_layernorm": True, "partial_rotary_factor": 1, "routed_scaling_factor": 1, "clip_qkv": None},
+        **{"moe_router_enable_expert_bias": False, "shared_expert_intermediate_size": None},
+        "moe_router_score_function": "softmax",
+    },
+    mask_token="<|mask|>",
+    end_tokens=("<|role_end|>",),
+    decoding=Decoding(length=256, block=64),
+)
+LLADA2 = Family(
+    "llada2",
+    "glm4_moe",
+    model_type="llada2_moe",
+    config=_llada2,
+    requires={"use_bias": False, "use_qkv_bias": False, "norm_head": False, "score_function": "sigmoid"},
+    keys={
+        r"\.word_embeddings": ".embed_tokens",
+        r"\.attention\.dense": ".self_attn.o_proj",
+        r"\.attention\.query_layernorm": ".self_attn.q_norm",
+        r"\.attention\.key_layernorm": ".self_attn.k_norm",
+        r"\.attention\.query_key_value": ".self_attn.query_key_value",
+        r"\.gate\.expert_bias": ".gate.e_score_correction_bias",
+    },
+    fused_qkv="self_attn.query_key_value.weight",
+    mask_token="<|mask|>",
+    end_tokens=("<|role_end|>",),
+    block=32,
+    decoding=Decoding(length=256, block=32),
+)
+DREAM = Family(
+    "dream",
+    "qwen2",
+    model_type="Dream",
+    tokenizer="Qwen2Tokenizer",
+    mask_token="<|mask|>",
+    end_tokens=(*_QWEN_ENDS, "<|dlm_pad|>"),
+    shift=True,
+    decoding=Decoding(length=256, order="entropy", schedule="proportional", tempered=True),
+)
+OPEN_DCODER = Family(
+    "open_dcoder",
+    "qwen2",
+    model_type="qwen2",  # so only its name tells it from a causal model
+    named="open.?dcoder",
+    tokenizer="Qwen2Tokenizer",
+    mask_token="<M>",
+    end_tokens=_QWEN_ENDS,
+    shift=True,
+    decoding=Decoding(length=128),
+)
+A2D_QWEN2 = replace(
+    OPEN_DCODER,
+    name="a2d_qwen2",
+    model_type="a2d-qwen2",
+    named="",
+    mask_token="<|mask|>",
+    shift=False,
+    decoding=Decoding(length=256),
+)
+A2D_QWEN3 = replace(A2D_QWEN2, name="a2d_qwen3", stock_type="qwen3", model_type="a2d-qwen3")
+SDAR = replace(
+    A2D_QWEN3,
+    name="sdar",
+    model_type="sdar",
+    mask_token=151669,  # its files give this token two names
+    block=4,
+    decoding=Decoding(length=256, block=4),
+)
+# The first that recognises a checkpoint is used.
+FAMILIES = [
+    LLADA_MOE,
+    LLADA,
+    LLADA2,
+    replace(DREAM, name="diffucoder_chat", named="DiffuCoder.*(cpGRPO|Instruct)", template=_CHATML),
+    replace(DREAM, name="dream_v0", named="Dream-v0", context=2048),
+    DREAM,
+    OPEN_DCODER,
+    # Block checkpoints have the same config as the others.
+    *(
+        replace(each, name=f"{each.name}_block", named="bd3lm", block=32, decoding=Decoding(length=256, block=32))
+        for each in (A2D_QWEN2, A2D_QWEN3)
+    ),
+    A2D_QWEN2,
+    A2D_QWEN3,
+    SDAR,
+    replace(SDAR, name="sdar_moe", stock_type="qwen3_moe", model_type="sdar_moe"),
+]
+
+
+def choose_family(wanted: Family | str | None, config: Config, name: str) -> Family | None:
+    """`wanted` is a family, its name, or `file.py:object`. Without it, the checkpoint decides."""
+    if isinstance(wanted, str) and ":" in wanted:
+        wanted = import_object(wanted)
+        if not isinstance(wanted, Family):
+            raise InputError(f"The family is a {type(wanted).__name__}. It must be an anchordlm.Family.")
+    if isinstance(wanted, Family):
+        return wanted
+    known = [*(entry.load() for entry in entry_points(group="anchordlm.families")), *FAMILIES]
+    if wanted is None:
+        return next((family for family in known if family.recognises(config, name)), None)
+    if named := [family for family in known if family.name == wanted]:
+        return named[0]
+    raise InputError(f"Unknown family '{wanted}'. {suggest(wanted, (family.name for family in known))}")

@@ -1,0 +1,42 @@
+"""A family: all that must be known to run its checkpoints on a stock transformers class."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from anchordlm.denoising.decoding import Decoding
+
+Config = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    stock_type: str  # the transformers model_type that runs it, such as llama
+    # How its checkpoints are recognised. With no model_type, it is used only where it is asked for by name.
+    model_type: str | None = None  # in their config.json
+    named: str = ""  # a pattern that their hub id, folder name or `architectures` must also hold
+    # How they are read.
+    config: Callable[[Config], Config] = dict  # their config.json -> the stock config's fields
+    requires: Mapping[str, Any] = field(default_factory=dict)  # settings that the stock class can't vary
+    keys: Mapping[str, str] = field(default_factory=dict)  # regular expression in a tensor's name -> its replacement
+    fused_qkv: str | None = None  # a tensor that holds the query, key and value weights, after renaming
+    tokenizer: str = "PreTrainedTokenizerFast"  # the class for a checkpoint with no tokenizer.json
+    # How they are run.
+    mask_token: str | int | None = None  # where neither the tokenizer nor the config declares it
+    end_tokens: tuple[str, ...] = ()  # besides the tokenizer's own; those that it lacks are ignored
+    shift: bool = False  # the output at position i - 1 predicts token i
+    block: int | None = None  # attention is full within blocks of this size, and causal between them
+    context: int | None = None  # where the config overstates it
+    template: str | None = None  # a chat template, for a tokenizer that has none
+    decoding: Decoding = field(default_factory=Decoding)
+
+    def recognises(self, config: Config, name: str) -> bool:
+        clues = " ".join([*name.rstrip("/").split("/")[-3:], *(config.get("architectures") or [])])
+        return self.model_type == config.get("model_type", "") and bool(re.search(self.named, clues, re.IGNORECASE))
+
+    def rename(self, key: str) -> str:
+        for pattern, replacement in self.keys.items():
+            key = re.sub(pattern, replacement, key)
+        return key

@@ -1,0 +1,58 @@
+"""How much memory a model and a batch need."""
+
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, PreTrainedConfig
+
+from anchordlm.backbones.backbone import LOGITS_AT_ONCE, Backbone
+
+# Tokens in a batch. More would gain no speed, and would leave less denoising for grading to overlap.
+FULL_BATCH = {"cuda": 2**15, "cpu": 2**12}
+HEAD_BYTES = 6 * 4 * LOGITS_AT_ONCE  # the logits in hand, and what sampling makes of them
+
+
+def weight_counts(config: PreTrainedConfig, masked_lm: bool) -> tuple[int, int]:
+    """All the weights, and those in the linear layers that quantizing shrinks. None is allocated."""
+    with torch.device("meta"):
+        kind: Any = (AutoModelForMaskedLM if masked_lm else AutoModelForCausalLM)._model_mapping[type(config)]
+        model = kind(config)
+    linear = [
+        each
+        for each in model.modules()
+        if isinstance(each, torch.nn.Linear) and each is not model.get_output_embeddings()
+    ]
+    return model.num_parameters(), sum(each.weight.numel() for each in linear)
+
+
+def bytes_per_token(config: PreTrainedConfig, width: int, remembers: bool, is_decoder: bool) -> int:
+    """One layer's working memory, any keys and values that are kept, and a masked LM's logits.
+
+    `width` is the bytes in a number.
+    """
+    inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
+    inner = max(inner, getattr(config, "num_experts_per_tok", 0) * config.hidden_size)
+    working = width * (3 * inner + 4 * config.hidden_size) + 8 * config.hidden_size
+    if not is_decoder:
+        return working + 8 * config.vocab_size
+    head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    kept = (
+        2 * (config.num_hidden_layers + 1) * getattr(config, "num_key_value_heads", config.num_attention_heads) * head
+    )
+    return working + width * kept * remembers
+
+
+def batch_tokens(backbone: Backbone, remembers: bool) -> int:
+    """As many as keep the device busy and fit in half of its free memory."""
+    device = backbone.device
+    tokens = FULL_BATCH.get(device.type, FULL_BATCH["cpu"])
+    if device.type == "cuda":
+        free = (
+            torch.cuda.mem_get_info(device)[0]
+            + torch.cuda.memory_reserved(device)
+            - torch.cuda.memory_allocated(device)
+        )
+        each = bytes_per_token(backbone.model.config, backbone.dtype.itemsize, remembers, backbone.is_decoder)
+        # A power of two, so that small changes in free memory don't regroup the rows.
+        tokens = min(tokens, 2 ** (max(1, (free - HEAD_BYTES) // (2 * each)).bit_length() - 1))
+    return tokens

@@ -1,0 +1,202 @@
+"""The denoising loop for one batch: block after block, step after step.
+
+The host knows from the schedule how many masks each row has, so a step needs nothing back from the device. Only
+`threshold` and `trim` make that depend on the predictions, and they read one small table a step.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from anchordlm.backbones.backbone import Backbone
+from anchordlm.canvas import Canvas
+from anchordlm.denoising import remasking
+from anchordlm.denoising.batch import Batch, Numbers, View, pad
+from anchordlm.denoising.decoding import Decoding
+from anchordlm.denoising.noise import uniform
+from anchordlm.denoising.orders import Proposals, propose
+from anchordlm.denoising.schedules import Block, plan
+
+_KEPT_ENDS = 8  # tokens that `trim` leaves after an end token, since a model never saw a canvas stop right at it
+_REMASKING_DRAWS = 2**40  # added to a draw's number, to keep them apart from the tokens'
+_NO_BLOCK = Block(0, 0, 0, ())
+
+
+class Row(NamedTuple):
+    """All that a result depends on, so equal rows are computed once."""
+
+    canvas: Canvas
+    pinned: tuple[int | None, ...]
+    seed: int
+
+
+class Filled(NamedTuple):
+    token_ids: list[int]
+    set_at: list[int]
+    passes: int
+    trace: list[tuple[int, int, int]] | None
+
+
+def remembers(backbone: Backbone, decoding: Decoding) -> bool:
+    """With block attention, finished blocks can't change, so remembering them is exact."""
+    return bool(decoding.cache or backbone.codec.block)
+
+
+class Filling:
+    def __init__(self, backbone: Backbone, rows: Sequence[Row], decoding: Decoding, trace: bool) -> None:
+        self.rows, self.decoding, self.codec = rows, decoding, backbone.codec
+        canvases = [row.canvas for row in rows]
+        self.batch = batch = Batch(backbone, canvases, [row.pinned for row in rows], remembers(backbone, decoding))
+        self.seeds = batch.upload(np.array([row.seed for row in rows], dtype=np.int64))[:, None]
+        self.editable = batch.free.clone()  # all but the anchors
+        self.set_at = torch.zeros_like(batch.free, dtype=torch.long)
+        self.confidence = torch.zeros_like(batch.free, dtype=torch.float32)  # of each token, when it was set
+        self.passes = torch.zeros_like(self.seeds)
+        self.settled = np.zeros_like(batch.sizes)  # the columns whose remembered keys are final
+        self.framed = np.array([bool(canvas.after) for canvas in canvases])
+        self.history: list[Tensor] | None = [] if trace else None
+
+    def run(self) -> list[Filled]:
+        plans = [
+            plan(
+                [token is None for token in row.pinned], self.decoding, len(row.canvas.before) * bool(self.codec.block)
+            )
+            for row in self.rows
+        ]
+        self._record()
+        for index in range(max(map(len, plans))):
+            self._fill_block([blocks[index] if index < len(blocks) else _NO_BLOCK for blocks in plans])
+        columns = (self.batch.response().tolist(), self.set_at.tolist(), self.passes[:, 0].tolist(), self._traces())
+        return [
+            Filled(ids[: row.canvas.length], steps[: row.canvas.length], passes, trace)
+            for row, ids, steps, passes, trace in zip(self.rows, *columns, strict=True)
+        ]
+
+    def _fill_block(self, blocks: Sequence[Block]) -> None:
+        batch, decoding = self.batch, self.decoding
+        begin, end, steps = (np.array(each) for each in list(zip(*blocks, strict=True))[:3])
+        quotas = pad([[*block.counts, 0] for block in blocks], 0)
+        inside = (batch.positions >= batch.upload(begin)[:, None]) & (batch.positions < batch.upload(end)[:, None])
+        on_device, masks = batch.upload(quotas), quotas.sum(1)
+        if decoding.trim:
+            masks = self._count_masks(inside)
+        step = 0
+        while len(live := np.flatnonzero(masks)):
+            view = self._view(live, begin, end, first=not step)
+            active = batch.upload(masks > 0)[:, None]
+            # Remasking makes the number of masks random. Asking about every position keeps it known.
+            asked = (self.editable if decoding.remask else batch.free) & inside & active
+            proposals = self._propose(view, asked, int(masks.sum()))
+            self.passes += active
+            if decoding.remask:
+                self._remask_step(proposals, asked, step, batch.upload(steps.clip(1))[:, None])
+                masks = masks * (steps > step + 1)
+            else:
+                self._set(proposals, asked, on_device[:, step, None])
+                if decoding.trim:
+                    self._close_ended()
+                masks = self._count_masks(inside) if decoding.is_adaptive else masks - quotas[:, step]
+            self._record()
+            step += 1
+
+    def _view(self, live: Numbers, begin: Numbers, end: Numbers, first: bool) -> View:
+        """Fast-dLLM's caches (Wu et al., 2025) compute all at a block's first step, and then only from its start."""
+        batch, size, cache = self.batch, self.codec.block, self.decoding.cache
+        begin, end = (batch.starts + begin - self.codec.shift).clip(0), batch.starts + end
+        if size:
+            begin, seen = begin // size * size, np.minimum(-(-end // size) * size, batch.sizes)
+            view = batch.view(live, np.minimum(self.settled, begin) if first else begin, seen, seen)
+            self.settled[live] = begin[live]
+            return view
+        if first or not cache:
+            return batch.view(live, 0 * begin, batch.sizes, batch.sizes)
+        return batch.view(live, begin, np.minimum(end, batch.sizes) if cache == "dual" else batch.sizes, batch.sizes)
+
+    def _propose(self, view: View, asked: Tensor, count: int) -> Proposals:
+        """[row, position], for the `count` positions that are `asked` about."""
+        batch, decoding = self.batch, self.decoding
+        rows, positions = asked.nonzero_static(size=count).unbind(1)
+        noise = torch.zeros(count, 2, device=batch.device)
+        if decoding.is_random:
+            draws = 2 * self.passes[rows] + torch.arange(2, device=batch.device)
+            noise = uniform(self.seeds[rows], draws, positions[:, None])
+        parts, done = [], 0
+        for logits in batch.predict(view, rows, positions):
+            if decoding.suppress_end == "ban" and self.codec.end_id is not None:
+                logits[:, self.codec.end_id] = -torch.inf
+            these = slice(done, done := done + len(logits))
+            parts.append(propose(logits, decoding, positions[these], noise[these]))
+        tokens, confidence, priority = map(torch.cat, zip(*parts, strict=True))
+        if decoding.suppress_end == "last":
+            is_end = self._is_end(tokens)
+            confidence, priority = confidence.masked_fill(is_end, 0), priority.masked_fill(is_end, -1e30)
+        return Proposals(
+            *(
+                each.new_zeros(asked.shape).index_put_((rows, positions), each)
+                for each in (tokens, confidence, priority)
+            )
+        )
+
+    def _set(self, proposals: Proposals, masks: Tensor, quota: Tensor) -> None:
+        scores = proposals.priority.masked_fill(~masks, -torch.inf)
+        chosen = scores.argsort(dim=1, descending=True, stable=True).argsort(dim=1) < quota
+        if self.decoding.threshold:
+            chosen |= proposals.confidence >= self.decoding.threshold
+        self._write(chosen & masks, proposals.tokens)
+
+    def _write(self, where: Tensor, tokens: Tensor | int) -> None:
+        self.batch.write(where, tokens)
+        self.batch.free &= ~where
+        self.set_at = self.passes.where(where, self.set_at)
+
+    def _remask_step(self, proposals: Proposals, asked: Tensor, step: int, steps: Tensor) -> None:
+        """Chance decides how many masks are set, and the order which. With the random order that is ReMDM exactly."""
+        batch = self.batch
+        forward, back = remasking.chances(self.decoding, step, steps)
+        masks, visible = asked & batch.free, asked & ~batch.free
+        if self.decoding.remask == "confidence":
+            back = back * remasking.spread(self.confidence, visible)
+        luck = uniform(self.seeds, _REMASKING_DRAWS + self.passes, batch.positions)
+        self._set(proposals, masks, (masks & (luck < forward)).sum(1, keepdim=True))
+        self.confidence = proposals.confidence.where(masks, self.confidence)
+        batch.write(taken := visible & (luck < back), self.codec.mask_id)
+        batch.free |= taken
+
+    def _close_ended(self) -> None:
+        """Nothing after an end token is read, so masks there become end tokens without being asked about."""
+        self._write(self.batch.free & self._past_end(), self.codec.end_id or 0)
+
+    def _past_end(self) -> Tensor:
+        return (self._is_end(self.batch.response()) & self.editable & ~self.batch.free).cumsum(1) > 0
+
+    def _is_end(self, tokens: Tensor) -> Tensor:
+        return (tokens[..., None] == self.batch.backbone.end_ids).any(-1)
+
+    def _count_masks(self, inside: Tensor) -> Numbers:
+        """Waits for the device. With `trim` it also cuts each row short, unless tokens must follow its response."""
+        batch, counts = self.batch, [(self.batch.free & inside).sum(1)]
+        if self.decoding.trim:
+            counts.append((~self._past_end()).sum(1))
+        masks, *before_end = torch.stack(counts).cpu().numpy()
+        if before_end:
+            batch.sizes = np.where(
+                self.framed, batch.sizes, np.minimum(batch.sizes, batch.starts + before_end[0] + _KEPT_ENDS)
+            )
+        return masks
+
+    def _record(self) -> None:
+        if self.history is not None:
+            self.history.append(torch.cat([self.passes, self.batch.response()], 1))
+
+    def _traces(self) -> list[list[tuple[int, int, int]] | None]:
+        if self.history is None:
+            return [None] * len(self.rows)
+        traces: list[list[tuple[int, int, int]] | None] = []
+        for row, states in zip(self.rows, torch.stack(self.history, 1).cpu().numpy(), strict=True):
+            passes, tokens = states[1:, 0], states[:, 1 : 1 + row.canvas.length]
+            changes = np.argwhere(tokens[1:] != tokens[:-1])
+            traces.append([(int(passes[at]), int(position), int(tokens[at + 1, position])) for at, position in changes])
+        return traces

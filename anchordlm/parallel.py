@@ -1,0 +1,75 @@
+"""Several processes, as torchrun or `accelerate launch` start them. With one, all of this is a plain call."""
+
+import atexit
+import os
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+from torch import distributed
+
+from anchordlm.devices import pick_device
+from anchordlm.errors import InputError
+
+Item, Result = TypeVar("Item"), TypeVar("Result")
+_PATIENCE = timedelta(hours=2)  # one process may wait this long for another's rollouts
+
+
+def start(device: str) -> None:
+    """Join the other processes, if there are any, and take this one's GPU."""
+    on_gpu = pick_device(device).type == "cuda"
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1 or distributed.is_initialized():
+        return
+    if on_gpu:
+        if (local := int(os.environ["LOCAL_RANK"])) >= torch.cuda.device_count():
+            raise InputError(f"There are more processes than the {torch.cuda.device_count()} GPUs. Start one for each.")
+        torch.cuda.set_device(local)
+    distributed.init_process_group("nccl" if on_gpu else "gloo", timeout=_PATIENCE)
+    atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
+
+
+def size() -> int:
+    return distributed.get_world_size() if distributed.is_initialized() else 1
+
+
+def is_main() -> bool:
+    return size() == 1 or distributed.get_rank() == 0
+
+
+def gather(value: Item) -> list[Item]:
+    """Every process's value, in their order. All must call it."""
+    values = [value] * size()
+    if size() > 1:
+        distributed.all_gather_object(values, value)
+    return values
+
+
+def on_main(action: Callable[[], Any], share: bool = False) -> Any:
+    """The main process acts once all have come, and they wait for it. With `share` they get its result."""
+    gather(None)
+    result = _together(lambda: action() if is_main() else None, share)
+    return result[0]
+
+
+def share_out(work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item]) -> list[Result]:
+    """Each process works on every n-th item, and all get the results in the items' order."""
+    count = size()
+    ours = items[distributed.get_rank() :: count] if count > 1 else items
+    parts = _together(lambda: work(ours) if ours else [], share=True)
+    return [parts[index % count][index // count] for index in range(len(items))]
+
+
+def _together(action: Callable[[], Any], share: bool) -> list[Any]:
+    """If bad input stops one process, it stops all, and none is left waiting."""
+    result, failure = None, None
+    try:
+        result = action()
+    except InputError as error:
+        failure = error
+    outcomes = gather((result if share else None, failure and str(failure)))
+    if failure:
+        raise failure
+    if message := next((message for _, message in outcomes if message), None):
+        raise InputError(message)
+    return [each for each, _ in outcomes]
