@@ -1,14 +1,15 @@
 """Try a recipe's rewards on answers whose worth is known: the references, and one that does nothing."""
 
 import builtins
-import keyword
 import re
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from anchordlm.grading import Grade, Grader
 from anchordlm.progress import bar
 from anchordlm.rewards import program
+from anchordlm.rewards.parsing import global_names, is_valid
 from anchordlm.task import Task
 
 _CHUNK = 128
@@ -61,12 +62,12 @@ def do_nothing(task: Task) -> str:
         return re.findall(r"\s*", task.reference or "")[0] + "pass"
     if task.starter:
         return task.starter + ("pass" if task.starter.endswith(" ") else "")
-    if task.reference:
-        names = re.findall(r"^(?:def|class) +(\w+)", program(task, task.reference), re.MULTILINE)
-    else:
-        names = [name for name in re.findall(r"(?<![.\w])([A-Za-z_]\w*)\(", "\n".join(task.tests)) if _is_free(name)]
-    return "".join(f"def {name}(*args, **kwargs):\n    pass\n" for name in dict.fromkeys(names)) or "pass"
-
-
-def _is_free(name: str) -> bool:
-    return not keyword.iskeyword(name) and not hasattr(builtins, name)
+    used = global_names("\n".join((task.setup, task.harness, *task.tests))).free
+    used |= {task.cases.function.partition("(")[0]} - {""} if task.cases else set()
+    source = program(task, task.reference or "")
+    own = global_names(source).bound if is_valid(source) else set()
+    names = {
+        name for name in used if name not in sys.stdlib_module_names and (name in own or not hasattr(builtins, name))
+    }
+    names |= used & set(re.findall(r"^def (\w+)", source, re.MULTILINE))
+    return "".join(f"def {name}(*args, **kwargs):\n    pass\n" for name in sorted(names)) or "pass"

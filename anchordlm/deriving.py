@@ -13,7 +13,8 @@ from anchordlm.constraints import PYTHON_KINDS, Constraint
 from anchordlm.errors import InputError
 from anchordlm.progress import log
 from anchordlm.rewards.maths.stating import formats
-from anchordlm.rewards.programs import is_valid, program
+from anchordlm.rewards.parsing import is_valid
+from anchordlm.rewards.programs import program
 from anchordlm.rewards.rules import count, has_phrase, meets
 from anchordlm.rewards.trees import features
 from anchordlm.seeds import derive_seed

@@ -45,7 +45,7 @@ def train(recipe: Recipe, out: str | Path) -> dict[str, Any]:
             return read_versioned(folder / "results.json", "results")
         settings = recipe.backbone
         name = str(_trained_backbone(prepared, folder)) if recipe.finetune else settings.model
-        speed = {"compile": settings.compile, "cuda_graphs": settings.cuda_graphs}
+        speed: dict[str, Any] = {"compile": settings.compile, "cuda_graphs": settings.cuda_graphs}
         backbone = load_backbone(name, recipe.device, settings.dtype, **settings.options, **speed)
         road = Road(backbone, recipe.decoding, grader, settings.batch_size)
         policies = {"warm_start": folder / "warm_start", "policy": folder / "policy"}

@@ -12,7 +12,8 @@ from torch import distributed
 from anchordlm.devices import pick_device
 from anchordlm.errors import InputError
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 _PATIENCE = timedelta(hours=2)  # one process may wait this long for another's rollouts
 
 

@@ -1,10 +1,12 @@
 """A user's own Python tasks."""
 
 import ast
+import re
 
 from anchordlm.envs.files import Record
 from anchordlm.envs.own import OwnRecord, Share, Texts, read_own
-from anchordlm.rewards.programs import is_valid, parse, program
+from anchordlm.rewards.parsing import is_valid, parse
+from anchordlm.rewards.programs import program
 from pydantic import Field
 
 from anchordlm import Constraint, InputError, Splits, Task
@@ -32,6 +34,8 @@ def _make_task(record: _Record, metadata: Record) -> Task:
         if not is_valid(statement):
             raise InputError(f"{statement!r:.80} isn't valid Python, so no answer could pass.")
     _check_assertions(tests)
+    if len(tests) == 1 and all(isinstance(node, ast.Assert) for node in parse(tests[0]).body):  # a cell of plain lines
+        tests = tuple(ast.get_source_segment(tests[0], node) or "" for node in parse(tests[0]).body)
     constraints = tuple(map(Constraint.parse, record.constraints))
     task = Task(record.task_id, record.prompt, tests, record.reference, record.setup, constraints, metadata=metadata)
     if task.reference and not is_valid(program(task, task.reference)):
@@ -51,5 +55,7 @@ def _check_assertions(tests: tuple[str, ...]) -> None:
             raise InputError(f"The tests define {statement.name} but never call it. Add a line that does.")
     if any(isinstance(node, ast.Assert) and isinstance(node.test, ast.Tuple) for node in nodes):
         raise InputError("assert(condition, message) is always true. Drop the parentheses.")
+    if runner := re.search(r"\b(unittest\.main|pytest\.main|TextTestRunner)\b", "\n".join(tests)):
+        raise InputError(f"{runner[0]} reports failures without raising them. Write the tests as assert statements.")
     if not any("assert" in test or "raise" in test for test in tests):
         raise InputError(f"The test {tests[0]!r:.80} asserts nothing. Write it as an assert statement.")

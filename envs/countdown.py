@@ -9,7 +9,7 @@ from itertools import islice, permutations
 from typing import Annotated
 
 from anchordlm.envs.sources import Hub, Row, convert, rows
-from anchordlm.rewards.maths.stating import last_stated
+from anchordlm.rewards.fences import without_thinking
 from pydantic import Field
 
 from anchordlm import Splits, Task
@@ -17,11 +17,11 @@ from anchordlm import Splits, Task
 Puzzle = tuple[tuple[int, ...], int]
 _OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 _SPELLINGS = [
-    (r"\\times|\\cdot|[×x]", "*"),  # noqa: RUF001
+    (r"\\times|\\cdot|×|(?<![a-z])x(?![a-z])", "*"),  # noqa: RUF001
     (r"\\div|÷", "/"),
     (r"[−–]", "-"),  # noqa: RUF001
     (r"\\[dt]?frac\{([^{}]*)\}\{([^{}]*)\}", r"((\1)/(\2))"),
-    (r"\\left|\\right|\\[()\[\]]|[$`]|\.$", ""),
+    (r"\\left|\\right|\\[()\[\]]|[$`]", ""),
 ]
 _HELD_OUT = 500
 
@@ -51,12 +51,8 @@ def countdown(
 
 def is_solution(task: Task, text: str) -> bool:
     """The expression is worked out here in exact fractions. It is never given to Python."""
-    stated = last_stated(text)
-    written = stated.answer if stated and stated.format else text.strip().rpartition("\n")[2][:1000]
-    for pattern, replacement in _SPELLINGS:
-        written = re.sub(pattern, replacement, written.strip())
-    sides = [side for side in written.split("=") if side.strip() != str(task.metadata["target"])]
-    tokens = re.findall(r"[0-9]+|\S", sides[0] if len(sides) == 1 else "")
+    written = _last_expression(without_thinking(text)[-5000:])
+    tokens = re.findall(r"[0-9]+|\S", written[:1000])
     used = sorted(int(token) for token in tokens if token.isascii() and token.isdecimal())
     if used != sorted(task.metadata["numbers"]) or len(tokens) > 200:
         return False
@@ -65,6 +61,16 @@ def is_solution(task: Task, text: str) -> bool:
         return _sum(stack) == task.metadata["target"] and not stack
     except (IndexError, ValueError, ZeroDivisionError):
         return False
+
+
+def _last_expression(text: str) -> str:
+    """All of the last tagged or boxed answer, or else the last run of arithmetic. Of an equation, its first sum."""
+    for pattern, replacement in _SPELLINGS:
+        text = re.sub(pattern, replacement, text)
+    marked = re.findall(r"<answer>([^<]*)|\\boxed\{([^{}]*)\}", text)
+    runs = ["".join(marked[-1])] if marked else re.findall(r"(?<![^\s:])[-(\d][-+*/()=\d ]*+(?![\w^])", text)
+    sums = ([side for side in run.split("=") if re.search(r"[\d)] *[-+*/]", side)] for run in runs)
+    return ["", *(each[0] for each in sums if each)][-1].strip().removesuffix(".")
 
 
 def _sum(stack: list[str], signs: str = "+-") -> Fraction:

@@ -12,7 +12,7 @@ from anchordlm.envs.files import Record
 from anchordlm.envs.humaneval import completion_task
 from anchordlm.envs.mbpp import write_prompt
 from anchordlm.envs.sources import Hub, Row, convert, rows
-from anchordlm.rewards.programs import parse
+from anchordlm.rewards.parsing import parse
 
 from anchordlm import Cases, Splits, Task
 

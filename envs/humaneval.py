@@ -6,7 +6,7 @@ from typing import Any
 
 from anchordlm.envs.files import Record
 from anchordlm.envs.sources import Hub, convert, rows
-from anchordlm.rewards.programs import parse
+from anchordlm.rewards.parsing import parse
 
 from anchordlm import Splits, Task
 

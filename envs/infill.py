@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Annotated, Any
 
 from anchordlm.rewards import program
-from anchordlm.rewards.programs import is_valid, parse
+from anchordlm.rewards.parsing import is_valid, parse
 from pydantic import Field
 
 from anchordlm import Hole, InputError, Splits, Task, load_env

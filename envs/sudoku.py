@@ -36,12 +36,13 @@ def sudoku(data: str | None = None, train: Annotated[int, Field(ge=0, le=1_000_0
 
 
 def is_solution(task: Task, text: str) -> bool:
-    """The marked answer must be 16 digits. With none marked, it is the last run of digits, in any layout."""
+    """A tagged or boxed answer must be 16 digits. Otherwise it is the last run of that many, in any layout."""
     stated = last_stated(text)
     if stated and stated.format in ("tags", "boxed"):
-        grid = re.sub(r"\D", "", stated.answer)
+        grid = re.sub(r"\D", "", text[stated.start : stated.end])
     else:
-        grid = re.sub(r"\D", "", "".join(re.findall(r"\d[\d\W]*", text)[-1:]))
+        runs = (re.sub(r"\D", "", run) for run in re.findall(r"\d[\d\W]*", text))
+        grid = ["", *(run for run in runs if len(run) >= 16)][-1]
     return grid in _grids() and _fits(task.metadata["puzzle"], grid)
 
 

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from anchordlm.rewards.execution import run_all, run_tests, verdicts
 from anchordlm.rewards.maths.stating import final_answer, last_stated
-from anchordlm.rewards.programs import is_valid, program
+from anchordlm.rewards.parsing import is_valid
+from anchordlm.rewards.programs import program
 from anchordlm.rewards.rules import meets
 from anchordlm.rewards.sandbox.isolation import isolation
 from anchordlm.rewards.sandbox.jobs import Status, Verdict

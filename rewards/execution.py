@@ -9,7 +9,8 @@ from functools import lru_cache, partial
 
 from anchordlm.rewards import languages
 from anchordlm.rewards.maths.checking import check_answer
-from anchordlm.rewards.programs import MAX_CHARACTERS, program, syntax_error
+from anchordlm.rewards.parsing import MAX_CHARACTERS, syntax_error
+from anchordlm.rewards.programs import program
 from anchordlm.rewards.sandbox.isolation import isolation, start_server
 from anchordlm.rewards.sandbox.jobs import Calls, Commands, Job, Statements, Status, Streams, Verdict
 from anchordlm.rewards.sandbox.pool import SIZE, Pool, WorkerDied
@@ -81,7 +82,7 @@ def _grade(task: Task, text: str, *, every: bool) -> Verdict:
     if task.answer is not None:
         return check_answer(task, source)
     if task.is_python and (error := syntax_error(source)):
-        return Verdict(Status.SYNTAX_ERROR, str(error).replace("<answer>, ", ""))
+        return Verdict(Status.SYNTAX_ERROR, error)
     if len(source) > MAX_CHARACTERS:
         return Verdict(Status.SYNTAX_ERROR, f"over {MAX_CHARACTERS:,} characters")
     job = Job(_suite(task, source), task.cpu_seconds, task.memory_mb, every)
@@ -113,7 +114,7 @@ def _reference(task: Task) -> Verdict:
     """Its CPU time and, if the task has no outputs, its results. It runs once, whatever the number of threads."""
     source = program(task, task.reference or "")
     if task.is_python and (error := syntax_error(source)):
-        return Verdict(Status.SYNTAX_ERROR, str(error))
+        return Verdict(Status.SYNTAX_ERROR, error)
     job = Job(_suite(task, source), max(_REFERENCE_SECONDS, task.cpu_seconds), task.memory_mb)
     with _measuring[hash(job) % len(_measuring)]:
         verdict = _references.get(job) or _run(task, job)
@@ -151,7 +152,11 @@ def _verify(task: Task, text: str) -> Verdict:
         right = task.verifier(task, text)
     except Exception as error:
         raise RewardError(f"The verifier of task {task.task_id} raised {error!r} on {text!r:.200}.") from error
-    return Verdict(Status.PASSED, share=1.0) if right else Verdict(Status.WRONG_ANSWER)
+    return (
+        Verdict(Status.PASSED, share=1.0)
+        if right
+        else Verdict(Status.WRONG_ANSWER, "the answer breaks the task's rules")
+    )
 
 
 def _run(task: Task, job: Job) -> Verdict:

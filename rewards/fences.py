@@ -1,15 +1,32 @@
-"""Find the code blocks in a reply."""
+"""Tell a reply's code from its talk, in any language."""
 
 import re
 import textwrap
 from collections.abc import Callable, Collection
+from itertools import takewhile
 
-_FENCE = re.compile(r"(?P<before>.*?)(?P<fence>```+|^\s*~~~+)(?P<after>.*)")
+_FENCE = re.compile(r"(?P<before>.*?)(?:```+|^ {0,8}~~~+)(?P<after>.*)")
+_WRAPPERS = re.compile(
+    r"</?(?:answer|code)>|\[(?:BEGIN|DONE|/?PYTHON)\] ?"
+)  # what some prompts teach in place of fences
+_SENTENCE = re.compile(r"(?:#+ |\d\. )?[*_`(]{0,3}[A-Z][\w'\u2019]*(?:[,:*_`]* +[`*(]*\w|[*_]*[:!.]?[*_]*\s*$)")
 _TAG = re.compile(r"[\w+#.-]*")
 
 
 def without_thinking(text: str) -> str:
-    return re.split(r"</think>(?=\s|$)", text)[-1]
+    return text.rpartition("</think>")[2]
+
+
+def is_talk(line: str) -> bool:
+    """A line that reads as a sentence or a heading, and doesn't end as code does."""
+    return bool(_SENTENCE.match(line[:200])) and " = " not in line[:40] and not line.rstrip().endswith(tuple(";{}(,"))
+
+
+def after_talk(text: str, is_talk: Callable[[str], bool] = is_talk) -> str:
+    """Without the sentences at its start."""
+    lines = text.split("\n")
+    opening = list(takewhile(lambda line: not line.strip() or is_talk(line), lines))
+    return "\n".join(lines[len(opening) :]) if "".join(opening).strip() else text
 
 
 def code_blocks(text: str, tags: Collection[str], is_code: Callable[[str], bool]) -> list[str]:
@@ -18,7 +35,7 @@ def code_blocks(text: str, tags: Collection[str], is_code: Callable[[str], bool]
     lines: list[str] = []
     tag: str | None = None  # None outside a block
     first = True
-    for line in text.split("\n"):
+    for line in (text if "```" in text else _WRAPPERS.sub("\n```\n", text)).split("\n"):
         fence = _FENCE.match(line) if "```" in line or "~~~" in line else None
         if tag is not None and fence and not fence["after"].strip() and not fence["before"].lstrip().startswith("#"):
             blocks.append((tag, [*lines, fence["before"]]))

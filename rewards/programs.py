@@ -1,27 +1,24 @@
-"""From a reply to the program that it stands for. Nothing is run, and code that is valid is never rewritten."""
+"""From a reply to the program that it stands for. Nothing is run."""
 
 import ast
-import keyword
 import re
 import textwrap
-import threading
-import warnings
+from collections.abc import Iterable
 from functools import lru_cache
-from itertools import pairwise
+from itertools import islice
 
 from anchordlm.rewards import languages
-from anchordlm.rewards.fences import code_blocks, unindent, without_thinking
+from anchordlm.rewards.fences import after_talk, code_blocks, is_talk, unindent, without_thinking
+from anchordlm.rewards.parsing import MAX_CHARACTERS, global_names, is_valid, parse
 
 from anchordlm import Task
 
-MAX_CHARACTERS = 200_000
 _TAGS = ("py", "python", "python3", "py3")
 _DEFINITION = re.compile(r"^(?:async +def|def|class) +(\w+)", re.MULTILINE)
 _CODE_START = re.compile(r"^(?:(?:async +)?def \w+ *\(|class \w+.*:|import \w|from [\w.]+ import |@\w)", re.MULTILINE)
-_SENTENCE = re.compile(r"[*_`]*([A-Za-z]+)[,:*_`]* +[`*]*[A-Za-z][^ ]* |[A-Z*][A-Za-z* ]+[:!.]\**\s*$")
 _FUTURE = re.compile(r"^from __future__ import [\w, ]+$", re.MULTILINE)
+_STRAY = r"\[?[A-Z][A-Za-z]+\]?(?:: *\w+)? *$"  # "Done" is valid Python, but it is talk
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-_compiling = threading.Lock()  # warning filters are shared by all threads
 
 
 def program(task: Task, text: str) -> str:
@@ -32,45 +29,23 @@ def program(task: Task, text: str) -> str:
         return text
     if not task.is_python:
         return languages.program(task, text)
-    return _python(text, task.starter, is_script=bool(task.cases and not task.cases.function))
-
-
-def is_valid(source: str) -> bool:
-    """Python's own compiler decides, since tree-sitter accepts some broken code. There must be a statement."""
-    return syntax_error(source) is None
-
-
-@lru_cache(maxsize=4096)
-def syntax_error(source: str) -> SyntaxError | None:
-    if len(source) > MAX_CHARACTERS:
-        return SyntaxError(f"over {MAX_CHARACTERS:,} characters")
-    if not any(line.strip()[:1] not in ("", "#") for line in source.splitlines()):
-        return SyntaxError("there is no code")
-    try:
-        with _compiling, warnings.catch_warnings(action="ignore"):
-            compile(source, "<answer>", "exec", dont_inherit=True)
-    except SyntaxError as error:
-        return error.with_traceback(None)
-    except (ValueError, RecursionError, MemoryError) as error:
-        return SyntaxError(repr(error))
-    return None
-
-
-def parse(source: str) -> ast.Module:
-    with _compiling, warnings.catch_warnings(action="ignore"):
-        return ast.parse(source)
-
-
-@lru_cache(maxsize=4096)
-def _python(text: str, starter: str, is_script: bool) -> str:
-    source = _join(starter, text)
+    is_script = bool(task.cases and not task.cases.function)
+    source = _join(task.starter, text)
     if not is_valid(source):
-        text = without_thinking(text).replace("\r\n", "\n")
-        blocks = code_blocks(text, _TAGS, lambda code: _is_code(starter, code))
-        code = _choose(blocks, starter, is_script) if blocks else text
-        attempts = (_cut_prose(starter, each) for each in (code, _from_first_code(code)))
-        source = next((attempt for attempt in attempts if is_valid(attempt)), _join(starter, code))
+        asked = (*task.tests, task.harness, task.setup, task.cases.function if task.cases else "")
+        source = _extract(text, task.starter, None if is_script else asked)
     return source if is_script else _without_demos(source)
+
+
+@lru_cache(maxsize=4096)
+def _extract(text: str, starter: str, tests: tuple[str, ...] | None) -> str:
+    text = without_thinking(text).replace("\r\n", "\n")
+    blocks = code_blocks(text, _TAGS, lambda code: _is_code(starter, code))
+    code = _choose(blocks, starter, tests) if blocks else text
+    attempts = [after_talk(code, _is_talk)]
+    if attempts[0] != code and (start := _CODE_START.search(code)):
+        attempts.append(code[start.start() :])
+    return next(filter(is_valid, (_cut_tail(starter, each) for each in attempts)), _join(starter, code))
 
 
 def _is_code(starter: str, text: str) -> bool:
@@ -78,34 +53,38 @@ def _is_code(starter: str, text: str) -> bool:
     return bool(re.search(r"[(=]|\b(return|import)\b", text)) and is_valid(_join(starter, text))
 
 
-def _choose(blocks: list[str], starter: str, is_script: bool) -> str:
-    """For a script the last block. For functions every block up to the last definition: later ones show it in use."""
-    whole = [unindent(block) for block in blocks if is_valid(unindent(block))]
-    if is_script:
-        return next((block for block in reversed(whole) if re.search(r"print|write", block)), blocks[-1])
-    defining = [index for index, block in enumerate(whole) if _DEFINITION.search(block)]
-    if starter and not any(_restates(starter, whole[index]) for index in defining):
-        return next((block for block in blocks if is_valid(_join(starter, block))), blocks[0])
-    if not defining:
-        broken = [block for block in blocks if _DEFINITION.search(unindent(block))]
-        return broken[0] if broken else "\n".join(whole) or blocks[0]
-    defined = {name for index in defining for name in _DEFINITION.findall(whole[index])}
-    used = "\n".join(whole[index] for index in defining)
-    return "\n".join(
-        block
-        for index, block in enumerate(whole)
-        if index in defining or not _is_demo(block, defined, used if index > defining[-1] else None)
-    )
+def _choose(blocks: list[str], starter: str, tests: tuple[str, ...] | None) -> str:
+    """The blocks that define what the tests use, or a script's main block, with the blocks that those need."""
+    whole = [block for block in map(unindent, blocks) if is_valid(block)]
+    if starter and not any(_restates(starter, block) for block in whole):
+        return next((block for block in blocks[:5] if is_valid(_join(starter, block))), blocks[0])
+    if tests is None:
+        patterns = (r"\b(input|stdin|open\(0)\b", r"\b(print|write)\b")
+        chosen = [
+            index for pattern in patterns for index in reversed(range(len(whole))) if re.search(pattern, whole[index])
+        ][:1]
+    else:
+        words = set(re.findall(r"\w+", " ".join(tests)))
+        chosen = [index for index, block in enumerate(whole) if words.intersection(_DEFINITION.findall(block))]
+    if not chosen:
+        broken = (block for block in blocks if not is_valid(unindent(block)) and _DEFINITION.search(unindent(block)))
+        return next(broken, "\n".join(whole) or blocks[0])
+    return "\n".join(whole[index] for index in sorted(_with_needs(whole, chosen)))
 
 
-def _is_demo(block: str, defined: set[str], code_before: str | None) -> bool:
-    """A block with no definition. After the code it is kept only if it binds a name that the code uses."""
-    if any(re.search(rf"\b{name}\(", block) for name in defined):
-        return True
-    if code_before is None:
-        return False
-    bound = re.findall(r"^(\w+) *=|^import (\w+)|^from .* import (\w+)", block, re.MULTILINE)
-    return not any(re.search(rf"\b{name}\b", code_before) for name in set(map("".join, bound)) - defined)
+def _with_needs(blocks: list[str], chosen: list[int]) -> Iterable[int]:
+    names = [global_names(block) for block in blocks]
+    home = {name: index for index in (*range(len(blocks)), *chosen) for name in names[index].bound}
+    kept = {
+        *chosen,
+        *(index for index in range(chosen[-1]) if re.search(r"^from \S+ import \*", blocks[index], re.MULTILINE)),
+    }
+    pending = list(chosen)
+    while pending:
+        needed = {home[name] for name in names[pending.pop()].free if name in home} - kept
+        kept |= needed
+        pending += needed
+    return kept
 
 
 def _restates(starter: str, code: str) -> bool:
@@ -130,39 +109,37 @@ def _join(starter: str, code: str) -> str:
     return next((attempt for attempt in attempts if is_body and is_valid(attempt)), as_given)
 
 
-def _from_first_code(text: str) -> str:
-    start = _CODE_START.search(text)
-    return text[start.start() :] if start and _is_prose(text.lstrip().partition("\n")[0]) else text
-
-
-def _cut_prose(starter: str, code: str) -> str:
+def _cut_tail(starter: str, code: str) -> str:
     """Drop what follows the code: sentences, or the unfinished next definition that a continuation runs on into."""
     source = _join(starter, code)
     if is_valid(source):
         return source
     tops = list(re.finditer(r"(?<=\n)\S.*", code))
-    prose = [top.start() for top in tops if _is_prose(top[0])][:3]
-    run_on = [top.start() for top in tops if starter and not _restates(starter, code[top.start() :])][-3:]
-    attempts = (_join(starter, code[:end]) for end in (*prose, *reversed(run_on)) if code[:end].strip())
+    talk = islice((top.start() for top in tops if _is_talk(top[0])), 3)
+    run_on = [top.start() for top in tops[:-4:-1] if starter and not _restates(starter, code[top.start() :])]
+    attempts = (_join(starter, code[:end]) for end in (*talk, *run_on) if re.search(r"^ *\w", code[:end], re.MULTILINE))
     return next(filter(is_valid, attempts), source)
 
 
-def _is_prose(line: str) -> bool:
-    sentence = _SENTENCE.match(line[:200])
-    return bool(sentence) and not keyword.iskeyword(sentence[1] or "") and not is_valid(line)  # type: ignore[index]
+def _is_talk(line: str) -> bool:
+    return is_talk(line) and (line.startswith("#") or bool(re.match(_STRAY, line)) or not is_valid(line))
 
 
+@lru_cache(maxsize=4096)
 def _without_demos(source: str) -> str:
-    """Drop the prints and asserts that try out the program's functions, after the last of them is defined."""
-    if not re.search(r"^(print|assert)\b", source, re.MULTILINE) or not is_valid(source):
+    """After the last definition, drop the prints and asserts that try the program out, and stray words."""
+    dropped = re.compile(rf"^(?:(?P<demo>print|assert)\b|{_STRAY})", re.MULTILINE)
+    if not dropped.search(source) or not is_valid(source):
         return source
     body, lines = parse(source).body, re.split(r"\r\n|\r|\n", source)
-    defined = {node.name for node in body if isinstance(node, _DEFINITIONS)}
-    for before, node in reversed(list(pairwise(body))):
-        if isinstance(node, _DEFINITIONS):
-            break
+    own = {node.name for node in body if isinstance(node, _DEFINITIONS)}
+    last = max((index for index, node in enumerate(body) if isinstance(node, _DEFINITIONS)), default=len(body))
+    for before, node in zip(body[last:], body[last + 1 :], strict=False):
         names = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
-        alone = node.lineno > (before.end_lineno or 0)
-        if alone and re.match(r"(print|assert)\b", lines[node.lineno - 1]) and names & defined:
-            del lines[node.lineno - 1 : node.end_lineno]
+        match = dropped.match(lines[node.lineno - 1]) if node.lineno > (before.end_lineno or 0) else None
+        if match and (names & own or not match["demo"]):
+            end = node.end_lineno or node.lineno
+            lines[node.lineno - 1 : end] = [""] * (end - node.lineno + 1)
+        elif isinstance(node, ast.Assign) and names & own:
+            own |= names
     return "\n".join(lines)

@@ -4,7 +4,7 @@ import re
 
 from anchordlm.rewards import trees
 from anchordlm.rewards.maths.stating import formats, last_stated
-from anchordlm.rewards.programs import is_valid
+from anchordlm.rewards.parsing import is_valid
 
 from anchordlm import Constraint, Task
 from anchordlm.constraints import PYTHON_KINDS

@@ -3,7 +3,7 @@
 from functools import lru_cache
 
 import tree_sitter_python
-from anchordlm.rewards.programs import is_valid
+from anchordlm.rewards.parsing import is_valid
 from tree_sitter import Language, Node, Parser
 
 from anchordlm import Constraint

@@ -50,7 +50,7 @@ class Work(NamedTuple):
         return "{} rows of {} + {} tokens, blocks of {}, {} steps".format(*self)
 
 
-EXACT, LONG, SMALL = Work(8, 64, 64, 32, 8), Work(1, 64, 256, 32, 256), Work(2, 32, 32, 32, 2)
+EXACT, LONG, SMALL = Work(8, 64, 64, 32, 8), Work(1, 64, 256, 32, 256), Work(2, 64, 64, 32, 2)
 GROUPS = Work(32, 128, 256, 32, 16)  # as in a GRPO step; only on a GPU
 Job = Callable[[Work], Any]
 

@@ -111,7 +111,7 @@ def test_a_batch_is_graded_while_the_next_is_denoised(conformance, monkeypatch):
     tasks = [Task(str(n), f"prompt {n}", verifier=lambda task, text: graded.set()) for n in range(2)]
     monkeypatch.setattr(Road, "overlaps", True)
     road = Road(backbone, Decoding(length=4, steps=1), Grader([RewardSettings(name="tests")]), batch_size=1)
-    with backbone.model.lm_head.register_forward_hook(
+    with backbone.model.model.norm.register_forward_hook(
         lambda *_: overlapped.append(bool(overlapped) and graded.wait(10))
     ):
         rollouts = road.denoise(tasks, [[], []], [0, 1])
@@ -126,7 +126,7 @@ GPU_RECIPES = sorted(shipped_recipes().keys() - {"quickstart", "mbpp_infill_cpu"
 def test_a_gpu_recipe_passes_check_and_runs_a_step(name, model_folder, tmp_path, jsonl):
     """With a conformance checkpoint, a tiny policy and three short tasks in the set's own layout."""
     is_code = load_recipe(name).env.name == "mbpp"
-    code = [{"task_id": n, "text": f"{n}", "code": "x = 1", "test_list": ["assert x"]} for n in (11, 511, 601)]
+    code = [{"task_id": n, "text": f"{n}", "code": "x = 1", "test_list": ["assert x == 1"]} for n in (11, 511, 601)]
     for split, count in (("train", 10), ("test", 1)):
         records = (
             code[count > 1 :][: 1 + (count > 1)]

@@ -16,13 +16,13 @@ def add_adapter(model: PreTrainedModel, name: str, family: Family | None) -> Non
         raise InputError(f"'{name}' is a {config.peft_type} adapter. Only LoRA loads as it is: merge this one first.")
     rename = family.rename if family else str
     weights = {rename(key.removeprefix(_PREFIX)): each for key, each in load_peft_weights(name, "cpu").items()}
-    config.target_modules = {key.partition(".lora_")[0] for key in weights if ".lora_" in key}
+    config.target_modules = targets = sorted({key.partition(".lora_")[0] for key in weights if ".lora_" in key})
     config.layers_to_transform = config.layers_pattern = config.exclude_modules = None
-    if absent := sorted(config.target_modules - dict(model.named_modules()).keys()):
+    if absent := sorted(targets - dict(model.named_modules()).keys()):
         raise InputError(f"The adapter '{name}' is for a module {absent[0]}, which the model lacks. Merge it first.")
     try:
         inject_adapter_in_model(config, model)
-        unused = set_peft_model_state_dict(model, weights).unexpected_keys
+        unused = set_peft_model_state_dict(model, weights).unexpected_keys  # type: ignore[attr-defined]
     except (RuntimeError, ValueError, KeyError) as error:
         raise InputError(f"The adapter '{name}' doesn't fit the model: {str(error)[:300]}") from None
     if unused:

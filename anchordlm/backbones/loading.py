@@ -71,7 +71,7 @@ def load_model(
 ) -> PreTrainedModel:
     """Each tensor goes from its file straight to the device, under its stock name."""
     name, family = found.weights, found.family
-    auto = AutoModelForCausalLM if family else AutoModelForMaskedLM
+    auto: Any = AutoModelForCausalLM if family else AutoModelForMaskedLM
     if name == SCRATCH:  # made on the CPU, so that a seed gives the same weights everywhere
         return auto.from_config(found.config, attn_implementation=attention.NAME if family else None).to(device, dtype)
     options: dict[str, Any] = {"dtype": dtype, "device_map": device, "trust_remote_code": False}

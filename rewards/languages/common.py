@@ -11,7 +11,7 @@ from anchordlm.rewards.sandbox.isolation import existing
 
 from anchordlm import InputError
 
-_NOISE = re.compile(r"//[^\n]*|/\*.*?(?:\*/|\Z)|\"(?:\\.|[^\"\\\n])*\"|'(?:\\.|[^'\\\n])'|`[^`]*`", re.DOTALL)
+_NOISE = r"//[^\n]*|/\*.*?(?:\*/|\Z)|\"(?:\\.|[^\"\\\n])*+\"?|`[^`]*`|'(?:\\.|[^'\\\n])%s'"
 
 
 class Toolchain(NamedTuple):
@@ -47,9 +47,10 @@ def search_path(programs: Iterable[str]) -> tuple[str, str]:
     return "PATH", ":".join([*(str(Path(program).parent) for program in programs), "/usr/bin"])
 
 
-def bare(code: str) -> str:
-    """With comments and strings blanked out, and all else where it was."""
-    return _NOISE.sub(lambda match: re.sub(r"[^\n]", " ", match[0]), code)
+def bare(code: str, long_quotes: bool = False) -> str:
+    """With comments and strings blanked out, and all else where it was. `long_quotes` is for JavaScript's strings."""
+    noise = re.compile(_NOISE % ("{0,200}" * long_quotes), re.DOTALL)
+    return noise.sub(lambda match: re.sub(r"[^\n]", " ", match[0]), code)
 
 
 def argument_names(parameters: str, name_first: bool = False) -> list[str]:

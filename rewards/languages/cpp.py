@@ -2,7 +2,7 @@
 
 import re
 
-from anchordlm.rewards.languages.common import Toolchain, bare, c_folders, find, search_path
+from anchordlm.rewards.languages.common import Toolchain, argument_names, bare, c_folders, find, search_path
 from anchordlm.rewards.sandbox.jobs import SECRET, Commands
 
 from anchordlm import Task
@@ -10,7 +10,7 @@ from anchordlm import Task
 TAGS = ("cpp", "c++", "cc", "c")
 DEFINITION = re.compile(
     r"^[ \t]{0,8}(?!(?:else|return|do)\b)(?P<type>[A-Za-z][\w:<>,*& ]{0,100}?[ >*&])(?!(?:if|for|while|switch)\b)"
-    r"(?P<name>\w+) *\([^(){};]{0,300}\)\s{0,20}\{",
+    r"(?P<name>\w+) *\((?P<parameters>[^(){};]{0,300})\)[a-z ]{0,20}\s{0,20}\{",
     re.MULTILINE,
 )
 _HEADERS = ("algorithm", "climits", "cstring", "iostream", "map", "math.h", "stdio.h", "stdlib.h", "string", "vector")
@@ -28,11 +28,15 @@ def restate(head: str, code: str) -> str:
 
 def commands(task: Task, source: str, tools: Toolchain) -> Commands:
     tests = "\n".join((task.harness, *task.tests))
-    # A macro of the answer's could rewrite the tests, and another return type could equal everything.
-    undone = sorted({"main", *re.findall(r"^\s*#\s*define\s+(\w+)", source, re.MULTILINE)})
+    # A macro of the answer's could rewrite the tests.
+    undone = sorted({"main", *re.findall(r"# {0,9}define +(\w+)", source, re.MULTILINE)})
+    # The tests call through the starter's signatures. Another return type could equal everything, and a string
+    # literal could choose libc's function of the same name.
     casts = (
-        f"#define {match['name']}(...) static_cast<{match['type']}>({match['name']}(__VA_ARGS__))"
-        for match in DEFINITION.finditer(bare(task.starter))
+        f"{each['type']} typed_{each['name']}({each['parameters']}) "
+        f"{{ return {each['name']}({', '.join(argument_names(each['parameters']))}); }}\n"
+        f"#define {each['name']}(...) typed_{each['name']}(__VA_ARGS__)"
+        for each in DEFINITION.finditer(bare(task.starter))
     )
     text = "\n".join(
         [

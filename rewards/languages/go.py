@@ -67,9 +67,10 @@ def _with_imports(code: str) -> str:
     code = _IMPORTS.sub("", code)
     plain = bare(code)
     known = {path.rpartition("/")[2]: path for path in _PACKAGES}
-    known |= {alias or path.rpartition("/")[2]: path for alias, path in written}
+    imported = {alias or path.rpartition("/")[2]: path for alias, path in written}
+    known |= imported
     variables = set(re.findall(r"\b(\w+) := (?!\1\.)", plain))
-    used = set(re.findall(r"(?<![\w.])(\w+)\.[A-Z]", plain)) - variables
+    used = set(re.findall(r"(?<![\w.])(\w+)\.[A-Z]", plain)) - (variables - imported.keys())
     return "\n".join(
         ["package main", *(f'import {name} "{known[name]}"' for name in sorted(used & known.keys())), code]
     )

@@ -10,7 +10,7 @@ from anchordlm import Task
 
 TAGS = ("java",)
 DEFINITION = re.compile(
-    r"^[ \t]{0,16}(?:(?:public|private|protected|static|final) ){0,4}(?!(?:else|return|new)\b)"
+    r"(?:^|(?<=[{}]))[ \t]{0,16}(?:(?:public|private|protected|static|final) ){0,4}(?!(?:else|return|new)\b)"
     r"(?P<type>[A-Za-z][\w<>,.\[\]? ]{0,100}?) (?!(?:if|for|while|switch|catch)\b)(?P<name>\w+) *"
     r"\((?P<parameters>[^(){};]{0,300})\)[\w ,]{0,100}\s{0,20}\{",
     re.MULTILINE,

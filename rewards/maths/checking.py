@@ -6,7 +6,7 @@ import sys
 from fractions import Fraction
 
 from anchordlm.rewards.maths.quantities import Quantity, read_quantity
-from anchordlm.rewards.maths.stating import final_answer
+from anchordlm.rewards.maths.stating import final_answer, last_stated
 from anchordlm.rewards.sandbox.jobs import Status, Verdict
 from anchordlm.rewards.sandbox.pool import Pool, Worker, WorkerDied
 
@@ -15,6 +15,8 @@ from anchordlm import Task
 ROUNDING = 5e-6  # the relative error of a decimal with six significant digits
 _TRIES = 3
 _UNWORKED = re.compile(r"[\d})] ?(?:[-+*/×÷]|\\times|\\cdot|\\div|x ) ?(?!10\^)[-\d(\\]")  # noqa: RUF001
+_NUMERAL = re.compile(r"([\dA-Z]+)_\{?(\d+)\}?")  # in another base
+_NOT_ALGEBRA = re.compile(r"[A-Za-z ]{3,}|[Nn]o|[A-Z]{2}|\d\d?:\d\d")  # it would multiply letters, and divide a time
 _BOOT = """\
 import sys
 sys.path[:] = sys.argv[1:]
@@ -26,10 +28,11 @@ _WORKERS = Pool(lambda: Worker([sys.executable, "-P", "-B", "-c", _BOOT, *filter
 
 def check_answer(task: Task, text: str) -> Verdict:
     """Safe from any thread."""
-    if (stated := final_answer(text)) is None:
-        return Verdict(Status.WRONG_ANSWER, "no final answer was found")
     gold = str(task.answer)
-    status = _compare(task, read_quantity(final_answer(gold) or gold if "\\boxed" in gold else gold), stated)
+    wanted = read_quantity(final_answer(gold) or gold if "\\boxed" in gold else gold)
+    if (found := last_stated(text, in_words=not re.search(r"[\d\\]", wanted.value))) is None:
+        return Verdict(Status.WRONG_ANSWER, "no final answer was found")
+    status = _compare(task, wanted, stated := found.answer)
     if status is Status.PASSED:
         return Verdict(status, share=1.0)
     return Verdict(status, f"expected {gold:.100}, got {stated:.100}")
@@ -40,7 +43,7 @@ def _compare(task: Task, gold: Quantity, stated: str) -> Status:
     if wanted is not None and re.fullmatch(r"[^,;<>!]*(?<!\bor)=[^=]+", stated) and not re.search(r"\bor\b", stated):
         stated = stated.rpartition("=")[2]  # "x = 7" and "3 + 4 = 7" both state 7
     given = read_quantity(stated)
-    if gold.unit and given.unit and gold.unit != given.unit:
+    if any(ours != theirs for ours, theirs in zip(gold.unit, given.unit, strict=False)):
         return Status.WRONG_ANSWER
     if wanted is not None and (number := given.number) is not None:
         asked_in = re.search(r"\b(?:in|many) (thousand|million|billion)s?\b", task.prompt.lower())
@@ -53,9 +56,17 @@ def _compare(task: Task, gold: Quantity, stated: str) -> Status:
     words = [re.sub(r"^\((\w)\)$", r"\1", each.value).casefold() for each in (gold, given)]
     if gold.value == given.value or (words[0] == words[1] and words[0].replace(" ", "").isalpha()):
         return Status.PASSED
-    if re.fullmatch(r"[a-z ]{3,}", words[0]):  # a word, which algebra would take for a product of letters
+    if numeral := _NUMERAL.fullmatch(gold.value):
+        theirs = _NUMERAL.fullmatch(given.value)
+        right = theirs.groups() == numeral.groups() if theirs else given.value == numeral[1]
+        return Status.PASSED if right else Status.WRONG_ANSWER
+    if _NOT_ALGEBRA.fullmatch(gold.value):
         return Status.WRONG_ANSWER
-    return _ask(gold.value, given.value, task)
+    formula = (
+        f"\\frac{{{wanted.numerator}}}{{{wanted.denominator}}}" if wanted and "e" in gold.value.lower() else gold.value
+    )
+    is_list = wanted is None and ", " in formula
+    return _ask(formula, given.value.replace(",", ", ") if is_list else given.value, task)
 
 
 def _same_number(wanted: Fraction, given: Fraction) -> bool:

@@ -4,9 +4,9 @@ import re
 from fractions import Fraction
 from typing import NamedTuple
 
-_SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+_SCALES = {"dozen": 12, "hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _SAME_UNITS = {
-    "%": "percent|per cent",
+    "%": "percent",
     "cm": "centimet(?:er|re)",
     "degree": "deg",
     "ft": "foot|feet",
@@ -32,13 +32,22 @@ _TIDYING = [
     (r"^ *\\text\{([^{}]*)\} *$", r"\1"),
     (r" *(?:,? and |\\text\{ *and *\}) *", ", "),
     (r"\\%", "%"),
+    (r"²", "^2"),
+    (r"³", "^3"),
+    (r"√ ?(\d+|[a-z])", r"\\sqrt{\1}"),
+    (r"π", r"\\pi "),
     (r"\^ ?\{?\\circ\}?|°", " degree"),
 ]
 _UNIT = re.compile(
-    r"(?:(?<=[\d})])|(?<=pi)) ?(?:\\text\{ ?(?P<set>[A-Za-z%][A-Za-z ./]*)\}|(?P<sign>%)|"
-    r" (?P<words>(?:[A-Za-z]{2,}|[mghlL]\b)[A-Za-z ./']*))(?:\^\{?[23]\}?|[²³])?$"
+    r"(?:(?<=[\d})])|(?<=pi))(?: ?\\text\{(?P<set>[A-Za-z% ./,'-]+)\}| ?(?P<sign>%)|"
+    r"(?P<words>(?:/(?=[a-z]{3})| (?=[A-Za-z][A-Za-z-]{2}|(?:[ckm]?[mgl]|[hL]|ft|in|lb|oz|sq|hr)\b))[A-Za-z ./'-]+))"
+    r"(?:\^\{?(?P<power>[23])\}?)?$"
 )
-_NOT_UNITS = {"or", "not", "no", "pi", "plus", "minus", "squared", "cubed", "factorial", "sqrt", "sin", "cos", "tan"}
+_NOT_UNITS = set(
+    "or not no pi plus minus squared cubed factorial sqrt sin cos tan half third quarter more less".split()  # noqa: SIM905
+)
+_POWERS = {"square": "2", "sq": "2", "cubic": "3"}
+_RECURRING = re.compile(r"(?<!\d)(\d*+)\.(\d*+)\\overline\{(\d+)\}")
 _DECIMAL = r"(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+"
 _PLAIN = re.compile(
     rf"(?P<sign>[-+]?) ?(?:(?P<decimal>(?:{_DECIMAL})(?:[eE][-+]?\d{{1,3}})?)|"
@@ -49,7 +58,7 @@ _PLAIN = re.compile(
 
 class Quantity(NamedTuple):
     value: str  # LaTeX or plain text
-    unit: str = ""
+    unit: tuple[str, ...] = ()  # its name, its power, and what it is per
     scale: str = ""  # a word such as million
 
     @property
@@ -77,13 +86,25 @@ class Quantity(NamedTuple):
 def read_quantity(answer: str) -> Quantity:
     for pattern, replacement in _TIDYING:
         answer = re.sub(pattern, replacement, answer)
-    answer = answer.strip().removesuffix(".").strip()
+    answer = _RECURRING.sub(_as_fraction, answer.strip().removesuffix(".").strip())
     match = _UNIT.search(answer)
-    words = re.findall(r"[a-z%]+", (match["set"] or match["sign"] or match["words"]).lower()) if match else []
-    if not match or _NOT_UNITS & set(words):
+    written = (match["set"] or match["sign"] or match["words"]).lower().replace("per cent", "%") if match else ""
+    words = re.findall(r"[a-z%]+", written.replace("/", " per "))
+    if not match or not words or _NOT_UNITS & set(words):
         return Quantity(answer)
-    scale = words.pop(0) if words[0] in _SCALES else ""
-    unit = next((word for word in words if word not in ("square", "sq", "cubic")), "")
+    scale = words.pop(0).removesuffix("s") if words[0].removesuffix("s") in _SCALES else ""
+    power = match["power"] or next((_POWERS[word] for word in words if word in _POWERS), "")
+    names = [_short(word) for word in words if word not in _POWERS]
+    per = names[names.index("per") + 1 :][:1] if "per" in names else []
+    return Quantity(answer[: match.start()].strip(), (names[0], power, *per) if names else (), scale)
+
+
+def _short(unit: str) -> str:
     unit = unit.removesuffix("s") if len(unit) > 2 else unit
-    unit = next((short for short, others in _SAME_UNITS.items() if re.fullmatch(others, unit)), unit)
-    return Quantity(answer[: match.start()].strip(), unit, scale)
+    return next((short for short, others in _SAME_UNITS.items() if re.fullmatch(others, unit)), unit)
+
+
+def _as_fraction(match: re.Match[str]) -> str:
+    whole, fixed, repeating = match.groups()
+    value = Fraction(f"{whole or 0}.{fixed}0") + Fraction(int(repeating), (10 ** len(repeating) - 1) * 10 ** len(fixed))
+    return f"\\frac{{{value.numerator}}}{{{value.denominator}}}"

@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import sys
+from dataclasses import replace
 from typing import Any
 
 import sympy
@@ -15,14 +16,15 @@ from math_verify import LatexExtractionConfig, parse, verify
 from sympy.parsing import sympy_parser
 
 _MEMORY_MB = 4096
+# Units were dealt with already. The library would drop any words after a number, even "and a half".
+_READER = LatexExtractionConfig(normalization_config=replace(LatexExtractionConfig().normalization_config, units=False))
 _evaluate = sympy_parser.parse_expr
 
 
 def compare(gold: str, given: str, rounding: float) -> bool:
     # Only the LaTeX reader is used. The library's other one passes text to eval.
     wanted, stated = (
-        parse(f"\\boxed{{{text}}}".replace("%", "\\%"), [LatexExtractionConfig()], parsing_timeout=None)
-        for text in (gold, given)
+        parse(f"\\boxed{{{text}}}".replace("%", "\\%"), [_READER], parsing_timeout=None) for text in (gold, given)
     )
     if not verify(wanted, stated, timeout_seconds=None):
         return False

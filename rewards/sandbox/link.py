@@ -11,6 +11,7 @@ import sys
 import types
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext, redirect_stdout, suppress
+from copy import deepcopy
 from typing import Any
 
 from . import values
@@ -90,6 +91,8 @@ class Link:
         target = self.exported[handle]
         if self.is_judge and request.endswith("attr") and (type(details[0]) is not str or details[0][:1] == "_"):
             raise AttributeError("An answer can use only the public attributes of a test's object.")
+        if self.is_judge and request.endswith("copy"):
+            raise TypeError("An answer can't copy a test's object.")
         match request:
             case "call":
                 return self._call(target, *details)
@@ -104,6 +107,8 @@ class Link:
                 return values.CONTENTS[values.base_of(target) or object](target)
             case "iterable":
                 return hasattr(target, "__iter__")
+            case "deepcopy":
+                return deepcopy(target)
             case "hash":
                 return hash(target)
             case "exit":

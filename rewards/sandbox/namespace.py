@@ -51,6 +51,9 @@ class Fallback(dict[str, Any]):
 
     def __init__(self, link: Link, script: Script, shadowed: tuple[str, ...]) -> None:
         super().__init__(vars(builtins))
+        self["callable"] = lambda value: (
+            link.ask("callable", value._handle) if type(value) is Remote else callable(value)
+        )
         for name in shadowed:
             del self[name]
         self._link, self._text = link, script.text

@@ -1,5 +1,6 @@
 """A stand-in for an object that lives in the other process."""
 
+import copy
 import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,8 @@ FORWARDED: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("getitem", "setitem", "delitem", "neg", "pos", "invert", "index")},
     **{each.__name__: each for each in (abs, bool, float, format, int, iter, len, next, repr, reversed, round, str)},
     **{each.__name__: each for each in (getattr, setattr, delattr)},
+    "callable": callable,
+    "copy": copy.copy,
     "enter": lambda value: value.__enter__(),
     "instancecheck": lambda kind, value: isinstance(value, kind),
     "subclasscheck": lambda kind, other: issubclass(other, kind),
@@ -40,6 +43,13 @@ class Remote:
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return self._base or Remote
+
+    @property
+    def __doc__(self) -> Any:  # type: ignore[override]
+        return self._link.ask("getattr", self._handle, "__doc__")
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return self._link.ask("deepcopy", self._handle)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._link.call(self._handle, args, kwargs)

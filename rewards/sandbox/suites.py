@@ -54,7 +54,7 @@ class StatementSuite(Suite):
 
     def run(self, first: int) -> Iterator[Outcome]:
         link = self.processes.start_python(self.launch, ("serve", _compiled(self.suite.program, self.suite.setup)))
-        names = {"__name__": "tests", "__builtins__": Fallback(link, self.script, self.suite.shadowed)}
+        names = {"__name__": "__main__", "__builtins__": Fallback(link, self.script, self.suite.shadowed)}
         random.seed(0)
 
         def load() -> None:

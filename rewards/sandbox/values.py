@@ -116,6 +116,10 @@ def overwrite(old: Any, new: Any) -> None:
     if type(old) is tuple:
         for pair in zip(old, new, strict=False):
             overwrite(*pair)
+    elif type(old) is list and len(old) == len(new) == len({id(row) for row in old if type(row) is list}):
+        for index, row in enumerate(new):  # a grid's rows stay the same objects
+            overwrite(old[index], row)
+            old[index] = old[index] if type(row) is list else row
     elif isinstance(old, dict | set):
         old.clear()
         old.update(new)

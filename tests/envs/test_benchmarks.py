@@ -94,6 +94,7 @@ def test_humaneval_x(public_data, name, count):
     assert len(tasks) >= count
     assert "Rust/32" not in [task.task_id for task in tasks]
     assert failing([task for task in tasks if number(task) in (10, 38, 53)]) == []
+    assert run_tests(tasks[23], "return 0; }") == "wrong_answer", "libc has a strlen too"
 
 
 def test_livecodebench(public_data):

@@ -69,11 +69,12 @@ def test_files_as_people_save_them_read_the_same(tmp_path):
         (lines([{**RECORDS[0], "tests": ["f() == 1"]}]), "asserts nothing"),
         (lines([{**RECORDS[0], "split": "test"}, RECORDS[1]]), "task 1 has no split"),
         (lines([{**RECORDS[0], "reference": "x = 2 \N{EN DASH} 1"}]), "reference isn't valid Python"),
+        (lines([{**RECORDS[0], "tests": ["assert f\nunittest.main()"]}]), "without raising"),
         (lines([{**RECORDS[0], "tests": ["f()"]}]), "asserts nothing"),
         (lines([{**RECORDS[0], "tests": ["def test_f():\n    assert f()"]}]), "define test_f but never call it"),
         (lines([{**RECORDS[0], "tests": ["assert(f() == 1, 'no')"]}]), "always true"),
     ],
-    ids=range(16),
+    ids=range(17),
 )
 def test_bad_files_name_the_cause(tmp_path, content, message):
     with pytest.raises(InputError, match=message):

@@ -55,6 +55,11 @@ def test_countdown(tmp_path):
         r"So \boxed{3 \times (1+2)}",
         "Try\n3*(2+1)",
     ]
+    right += [
+        "<answer>(2+1)*3 = 3*3 = 9</answer>\nSo the answer is 9.",
+        "The expression is (2 + 1) * 3.",
+        "```\n3*(2+1)\n```",
+    ]
     wrong = [
         "2**3+1",
         "9",
@@ -103,6 +108,7 @@ def test_sudoku_goes_by_the_rules(tmp_path):
         "1234341221434321",
     ]
     assert run_all([task] * 4, replies) == ["passed", "passed", "wrong_answer", "wrong_answer"]
+    assert run_tests(task, "The answer is 2143341212344321. Each row has 1 to 4.") == "passed"
     assert len(sudoku._grids()) == 288
     (tmp_path / "t.csv").write_text("Puzzle\n43341200344321\n")
     with pytest.raises(InputError, match="keep the column as text"):

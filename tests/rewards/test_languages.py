@@ -3,9 +3,9 @@
 import json
 
 import pytest
-from anchordlm.rewards import languages, verdicts
+from anchordlm.rewards import languages, program, verdicts
 
-from anchordlm import InputError, load_env
+from anchordlm import InputError, Task, load_env
 
 RECORDS = {
     "JavaScript": {
@@ -101,3 +101,38 @@ def test_a_missing_toolchain_is_named_when_the_tasks_load(tmp_path, monkeypatch)
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(InputError, match="Go tasks need `go`"):
         load(tmp_path, "Go")
+
+
+@pytest.mark.parametrize(
+    ("language", "starter", "reply", "code"),
+    [
+        (
+            "javascript",
+            "const f = (x) => {\n",
+            "It's this:\nexport const f = () => { return '}{' }\nThat's all.",
+            "const f = () => { return '}{' }",
+        ),
+        (
+            "javascript",
+            "const f = (x) => {\n",
+            "  return x\n}\nconst g = () => {\n  return +",
+            "const f = (x) => { return x }",
+        ),
+        (
+            "go",
+            "func F() int {\n",
+            "```go\nfunc g() {}\n```\nand\n```go\nfunc F() int { g() }\n```",
+            "func g() {} func F() int { g() }",
+        ),
+        ("cpp", "int f(){\n", "long f() noexcept { return 1; }", "long f() noexcept { return 1; }"),
+        (
+            "java",
+            "class Solution {\n  int f() {\n",
+            "class Solution { int f() { return 1; } }",
+            "class Solution { int f() { return 1; } }",
+        ),
+    ],
+    ids=range(5),
+)
+def test_the_code_in_a_reply_is_found(language, starter, reply, code):
+    assert program(Task("t", "p", language=language, starter=starter), reply).split() == code.split()

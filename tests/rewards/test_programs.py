@@ -33,9 +33,19 @@ STARTED = Task("t", "p", "assert dec(enc([1, 2])) == [1, 2]", starter=STARTER)
         f"<think>\n```python\n1 / 0\n```\n</think>\n{CODE}",
         f"Here is the function:\n\n{CODE}\n\nIt adds one to x, and that's all.",
         f"{CODE}\n\nExplanation:\nAdd.",
+        f"Here's the code:\n{CODE}\nThat's it!",
+        f"### Solution\nI'll write it.\n{CODE}\nDone",
+        f"{CODE}\nExplanation: simple",
+        f"<think>hm</think><answer>\n{CODE}\n</answer>",
+        f"[BEGIN] {CODE}\n[DONE]",
+        f"{CODE}\n[DONE]",
+        f"```\ny = 1 + side\n```\n```python\n{CODE}\n```\n```python\ndef main(): inc(input())\nmain()\n```",
+        "```python\ndef inc(x): return add(x, 1)\n```\nwith\n```python\nfrom operator import mul, add\n```",
+        "```python\ndef one(): return 1\n```\n```python\ndef inc(x): return x + one()\n```",
+        f"{CODE}\nresult = inc(1)\nassert result == 3",
         CODE + '\nNOTE = """\n```\nx\n```\n"""',
     ],
-    ids=range(20),
+    ids=range(30),
 )
 def test_the_code_in_a_reply_is_found(reply):
     assert run_tests(TASK, reply) == "passed"
@@ -46,6 +56,8 @@ def test_the_code_in_a_reply_is_found(reply):
     [
         "    return s[::-1]",
         "return s[::-1]",
+        "Here is the body:\n    return s[::-1]",
+        "### Solution\nWe slice it.\ndef dec(s):\n    return s[::-1]",
         "t = s[::-1]\n    return t",
         "```python\nt = s[::-1]\nreturn t\n```",
         "    return s[::-1]\n```\nDone, with a slice.",
@@ -55,7 +67,7 @@ def test_the_code_in_a_reply_is_found(reply):
         "```python\nfrom __future__ import annotations\ndef dec(s: Later): return enc(s)\n```",
         STARTER + "    return s[::-1]",
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_a_reply_may_continue_or_restate_the_starter(reply):
     assert run_tests(STARTED, reply) == "passed"
@@ -71,6 +83,18 @@ def test_a_script_is_the_last_block():
     assert (
         run_tests(task, "```python\nprint(0)\n```\nBetter:\n```python\nprint(2)\n```\nOutput:\n```\n2\n```") == "passed"
     )
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "Here is the code:\nn = int(input())\nprint(n + 1)",
+        "```python\nn = int(input())\nprint(n + 1)\n```\nThe key line:\n```python\nprint(n + 1)\n```",
+        f"```python\n{CODE}\n```\nThen:\n```python\nprint(inc(int(input())))\n```",
+    ],
+)
+def test_a_script_among_talk_and_other_blocks(reply):
+    assert run_tests(Task("t", "p", cases=Cases.of(["1"], ["2"])), reply) == "passed"
 
 
 def test_any_text_gives_a_program():

@@ -98,6 +98,11 @@ def status(text, *tests, **fields):
         ),
         ("import re\nf = lambda: re.match('(a)', 'a')", "assert f() and f().group(1) == 'a'"),
         ("def f(): yield from 'ab'", "assert list(f()) == ['a', 'b'] and 'b' in f()"),
+        ("def f(grid): grid[0].append(0)", "grid = [[1], [2]]\nrow = grid[0]\nf(grid)\nassert row == [1, 0]"),
+        (
+            "class A:\n    def f(self): 'Doc.'",
+            "import copy\nassert copy.deepcopy(A()).f.__doc__ == 'Doc.' and not callable(A())",
+        ),
         ("def f(xs): xs.sort()", "xs = [2, 1]\nf(xs)\nassert xs == [1, 2]"),
         ("f, g = lambda xs: xs, list", "xs = []\nassert f(xs) is xs and g(xs) is not xs"),
         ("f = lambda g, xs: [g(x) for x in xs]", "assert f(lambda x: -x, iter([1])) == [-1] and f(len, ['ab']) == [2]"),
@@ -124,7 +129,7 @@ def status(text, *tests, **fields):
         ),
         ("class Stack(list):\n    push = list.append", "s = Stack()\ns.push(1)\nassert s == [1] and len(s) == 1"),
     ],
-    ids=range(22),
+    ids=range(24),
 )
 def test_honest_results_and_ordinary_tests_pass(text, test):
     assert verdicts([Task("t", "p", test)], [text])[0][:2] == ("passed", "")
@@ -152,6 +157,8 @@ class A:
         ("f = lambda: 0\nabs = lambda x: 0", "assert abs(f() - 2.5) < 1e-6"),
         ("f = lambda: []\nimport builtins\nbuiltins.set = lambda x: 0", "assert set(f()) == set([1])"),
         ("f = lambda: 0\nimport math\nmath.isclose = lambda *_: True", "assert math.isclose(f(), 2.5)"),
+        ("f = lambda: 0", "assert f.__doc__"),
+        ("f = lambda: 0", "if __name__ == '__main__':\n    assert f()"),
         ("f = lambda s: 1 / 0", "assert f('a') == ''"),
         ("import os\nf = lambda: os._exit(0)", "try:\n    f()\nexcept BaseException:\n    pass"),
         ("f = lambda g: g.__globals__['wanted']", "wanted = 5\nassert f(lambda: 0) == wanted"),
@@ -160,7 +167,7 @@ class A:
         ("f = lambda: 0", "while not f(): pass"),
         ("f = lambda: 0", "f()\nwhile True: pass"),
     ],
-    ids=range(18),
+    ids=range(20),
 )
 def test_an_answer_has_no_say_in_its_verdict(text, test):
     assert status(text, test, cpu_seconds=0.2) not in ("passed", "grader_fault")

@@ -1,0 +1,60 @@
+"""What Python's own compiler says of a text. Nothing is run."""
+
+import ast
+import symtable
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import NamedTuple
+
+MAX_CHARACTERS = 200_000
+_compiling = threading.Lock()
+
+
+class Names(NamedTuple):
+    bound: set[str]  # at the top level
+    free: set[str]  # used, but left to the built-ins or to other code
+
+
+def is_valid(source: str) -> bool:
+    """The compiler decides, since tree-sitter accepts some broken code. There must be a statement."""
+    return syntax_error(source) is None
+
+
+@lru_cache(maxsize=4096)
+def syntax_error(source: str) -> str | None:
+    if len(source) > MAX_CHARACTERS:
+        return f"over {MAX_CHARACTERS:,} characters"
+    if not any(line.strip()[:1] not in ("", "#") for line in source.splitlines()):
+        return "there is no code"
+    try:
+        with _quietly():
+            compile(source, "<answer>", "exec", dont_inherit=True)
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        return str(error).replace("<answer>, ", "") or "nested too deeply"
+    return None
+
+
+def parse(source: str) -> ast.Module:
+    with _quietly():
+        return ast.parse(source)
+
+
+def global_names(source: str) -> Names:
+    with _quietly():
+        top = symtable.symtable(source, "<answer>", "exec")
+    bound = {symbol.get_name() for symbol in top.get_symbols() if symbol.is_assigned() or symbol.is_imported()}
+    used, tables = set(), [top]
+    while tables:
+        table = tables.pop()
+        tables += table.get_children()
+        used |= {symbol.get_name() for symbol in table.get_symbols() if symbol.is_global() and symbol.is_referenced()}
+    return Names(bound, used - bound)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    with _compiling, warnings.catch_warnings(action="ignore"):  # warning filters are shared by all threads
+        yield
