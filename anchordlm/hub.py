@@ -1,14 +1,31 @@
 """Read a model's small files, from the hub or a folder, without its weights."""
 
 import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 from transformers.utils import cached_file
 
 from anchordlm.errors import InputError
 from anchordlm.storage import CARD, read_versioned
+
+# Left to itself on a GPU, transformers also fetches kernels from the hub and runs them.
+NO_REMOTE_CODE = {"trust_remote_code": False, "use_kernels": False}
+
+
+@contextmanager
+def reading(what: str) -> Iterator[None]:
+    """A damaged model file can raise nearly anything, from any of several libraries."""
+    try:
+        yield
+    except (InputError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise InputError(f"Can't load {what}: {type(error).__name__}: {str(error).strip()[:400]}") from error
 
 
 def read_model_files(name: str, revision: str | None = None) -> tuple[PreTrainedConfig, Any]:
@@ -25,6 +42,8 @@ def read_model_files(name: str, revision: str | None = None) -> tuple[PreTrained
 
 def find_file(name: str, file: str) -> str | None:
     """The path of one of a model's files, fetched if need be. None if the model has no such file."""
+    if not Path(name).is_dir() and (name.count("/") > 1 or name[:1] in ("", ".", "/", "~")):
+        raise InputError(f"There is no folder '{name}'. Give a hub id or a model's folder.")
     if Path(name).is_dir():
         return str(Path(name, file)) if Path(name, file).exists() else None
     try:
@@ -36,8 +55,8 @@ def find_file(name: str, file: str) -> str | None:
 
 def read_card(name: str, kind: str) -> dict[str, Any]:
     """What anchordlm recorded in a folder that it saved; empty for any other model."""
-    path = Path(name, CARD)
-    return read_versioned(path, kind) if path.exists() else {}
+    path = find_file(name, CARD)
+    return read_versioned(Path(path), kind) if path else {}
 
 
 def hub_revision(name: str) -> str | None:

@@ -44,7 +44,7 @@ def prepare(recipe: Recipe, splits: Splits, with_policy: bool) -> Prepared:
         tokenizer = scratch.train_tokenizer(texts, recipe.backbone.size)
         found = describe_scratch(settings.family, settings.size, tokenizer)
     else:
-        found = describe(settings.model, settings.family, settings.adapter)
+        found = describe(settings.model, settings.family, settings.adapter, settings.chat)
     codec = found.codec
     check_options(found, settings.quantize, settings.compile, settings.cuda_graphs)
     if recipe.finetune and (codec.block or found.adapter):

@@ -12,6 +12,7 @@ from anchordlm.denoising.sampler import stream
 from anchordlm.grading import Grade, Grader
 from anchordlm.task import Task
 
+_FEWEST_ROWS = 8  # splitting a smaller batch, to overlap its tests, would leave a GPU idle
 _TESTING = ThreadPoolExecutor(1, "anchordlm-tests")
 
 
@@ -33,7 +34,8 @@ class Road:
         """Each batch's tests run while the next batch is denoised, and `grade` finds their verdicts remembered."""
         done: dict[int, Rollout] = {}
         testing = []
-        for batch in stream(self.backbone, tasks, self.decoding, anchors, seeds, self.batch_size):
+        halved = max(_FEWEST_ROWS, -(-len(tasks) // 2)) if self.overlaps else None
+        for batch in stream(self.backbone, tasks, self.decoding, anchors, seeds, self.batch_size or halved):
             done |= batch
             if self.overlaps and len(done) < len(tasks):
                 texts = [rollout.text for rollout in batch.values()]

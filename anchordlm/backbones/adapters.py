@@ -1,6 +1,7 @@
 """LoRA adapters from PEFT, whether they were trained on the maker's module names or on the stock ones."""
 
 from peft import LoraConfig, PeftConfig, inject_adapter_in_model, load_peft_weights, set_peft_model_state_dict
+from peft.utils.other import get_pattern_key
 from transformers import PreTrainedModel
 
 from anchordlm.backbones.family import Family
@@ -15,15 +16,22 @@ def add_adapter(model: PreTrainedModel, name: str, family: Family | None) -> Non
     if not isinstance(config, LoraConfig):
         raise InputError(f"'{name}' is a {config.peft_type} adapter. Only LoRA loads as it is: merge this one first.")
     rename = family.rename if family else str
-    weights = {rename(key.removeprefix(_PREFIX)): each for key, each in load_peft_weights(name, "cpu").items()}
-    config.target_modules = targets = sorted({key.partition(".lora_")[0] for key in weights if ".lora_" in key})
+    theirs = {key.removeprefix(_PREFIX): each for key, each in load_peft_weights(name, "cpu").items()}
+    weights = {rename(key): each for key, each in theirs.items()}
+    modules = {key.partition(".lora_")[0] for key in theirs if ".lora_" in key}
+    config.rank_pattern, config.alpha_pattern = (
+        {
+            rename(module): patterns[key]
+            for module in modules
+            if (key := get_pattern_key([*patterns], module)) in patterns
+        }
+        for patterns in (config.rank_pattern or {}, config.alpha_pattern or {})
+    )
+    config.target_modules = targets = sorted(map(rename, modules))
     config.layers_to_transform = config.layers_pattern = config.exclude_modules = None
     if absent := sorted(targets - dict(model.named_modules()).keys()):
         raise InputError(f"The adapter '{name}' is for a module {absent[0]}, which the model lacks. Merge it first.")
-    try:
-        inject_adapter_in_model(config, model)
-        unused = set_peft_model_state_dict(model, weights).unexpected_keys  # type: ignore[attr-defined]
-    except (RuntimeError, ValueError, KeyError) as error:
-        raise InputError(f"The adapter '{name}' doesn't fit the model: {str(error)[:300]}") from None
+    inject_adapter_in_model(config, model)
+    unused = set_peft_model_state_dict(model, weights).unexpected_keys  # type: ignore[attr-defined]
     if unused:
         raise InputError(f"The adapter '{name}' has {len(unused)} tensors that fit nowhere, such as {unused[0]}.")

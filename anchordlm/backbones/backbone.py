@@ -14,7 +14,6 @@ from anchordlm.backbones.codec import Codec
 from anchordlm.denoising.decoding import Decoding
 
 LOGITS_AT_ONCE = 2**26  # 256 MiB in float32
-_FEW = 64  # positions
 
 
 @dataclass(repr=False, eq=False)
@@ -71,12 +70,7 @@ class Backbone:
     def head(self, hidden: Tensor) -> Iterator[Tensor]:
         """A decoder's logits, a few positions at a time."""
         head = self.model.get_output_embeddings()
-        is_bare = type(head) is torch.nn.Linear and head.bias is None
-        for part in hidden.split(max(1, LOGITS_AT_ONCE // self.model.config.vocab_size)):
-            if is_bare and part.is_cpu and len(part) <= _FEW:  # a CPU streams the large matrix faster from the left
-                yield (head.weight @ part.T).T.contiguous()
-            else:
-                yield head(part)
+        return map(head, hidden.split(max(1, LOGITS_AT_ONCE // self.model.config.vocab_size)))
 
     def writable(self, logits: Tensor, holes: Tensor) -> Tensor:
         """In float32, with -inf on the tokens that can't be written there. A hole is filled with plain text."""

@@ -9,6 +9,8 @@ from anchordlm.canvas import Anchor, Canvas, Hole, Prompt
 from anchordlm.errors import AnchorError, InputError
 from anchordlm.task import Task
 
+_END_TAG = "[/Answer]"  # dllm-hub's ModernBERT chat models end a turn with this plain text
+
 
 class Codec:
     """A tokenizer with what the sampler must know of its model. `shift` and `block` are as in `Family`."""
@@ -45,7 +47,8 @@ class Codec:
     def decode(self, token_ids: Sequence[int]) -> str:
         """The text up to the end token."""
         ids = list(takewhile(lambda token: token not in self.end_ids, token_ids))
-        return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        text = self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return text.partition(_END_TAG)[0] if _END_TAG in (self.tokenizer.chat_template or "") else text
 
     def prompts(self, items: Sequence[Prompt | Task]) -> list[Prompt]:
         """A caller's list of prompts, holes or tasks, as the backbone is shown them."""

@@ -15,13 +15,13 @@ from anchordlm.backbones.families import choose_family
 from anchordlm.backbones.family import Config, Family
 from anchordlm.denoising.decoding import Decoding
 from anchordlm.errors import InputError
-from anchordlm.hub import context_limit, find_file, read_card, read_model_files
+from anchordlm.hub import context_limit, find_file, read_card, read_model_files, reading
 from anchordlm.progress import log
 from anchordlm.recipes.schema import SCRATCH, Size
 
 # What a maker's config says of its own code, or of running it causally.
 _NOT_OURS = {"model_type", "architectures", "auto_map", "attn_implementation", "sliding_window", "layer_types"}
-_TRAITS = ("name", "stock_type", "end_tokens", "shift", "block", "context")
+_TRAITS = ("name", "stock_type", "end_tokens", "filler", "shift", "block", "context")
 
 
 @dataclass(frozen=True)
@@ -41,21 +41,34 @@ class Description:
         return {"family": {key: getattr(self.family, key) for key in _TRAITS} | {"mask_token": self.codec.mask_id}}
 
 
-def describe(name: str, family: Family | str | None = None, adapter: str | None = None) -> Description:
+def describe(
+    name: str, family: Family | str | None = None, adapter: str | None = None, chat: bool | None = None
+) -> Description:
     """`name` may itself be an adapter, whose base model is then looked up."""
     card = read_card(name, "backbone")
     if not find_file(name, "config.json") and not adapter and (theirs := _read_json(name, "adapter_config.json")):
-        return describe(theirs.get("base_model_name_or_path") or "", family, adapter=name)
+        if not (base := theirs.get("base_model_name_or_path")):
+            raise InputError(
+                f"The adapter '{name}' names no base model. Give that as the model, and this as `adapter`."
+            )
+        return describe(base, family, name, chat)
     if adapter and not find_file(adapter, "adapter_config.json"):
         raise InputError(f"'{adapter}' has no adapter_config.json. Name a folder or hub id that PEFT saved.")
     if (theirs := _read_json(name, "config.json")) is None:
-        raise InputError(f"'{name}' has no config.json. Give a hub id, or the folder of a model or an adapter.")
+        cause = (
+            "has no config.json" if Path(name).is_dir() else "is no folder, and no model that the hub or its cache has"
+        )
+        raise InputError(f"'{name}' {cause}. Give a hub id, or the folder of a model or an adapter.")
     chosen = Family(**card["family"]) if "family" in card else choose_family(family, theirs, name)
-    if chosen is None:
-        config, codec = _masked_lm(name, theirs)
-    else:
-        config = _stock_config(name, chosen, theirs)
-        codec = _codec(name, chosen, theirs, config)
+    with reading(f"the config and tokenizer of '{name}'"):
+        if chosen is None:
+            config, codec = _masked_lm(name, theirs)
+        else:
+            config = _stock_config(name, chosen, theirs)
+            codec = _codec(name, chosen, theirs, config)
+        if chat is False or (chat is None and chosen and not chosen.chat):
+            codec.tokenizer.chat_template = None
+        codec.canvas("", 1)  # a broken template shows now
     decoding = Decoding(**card.get("decoding", {})).over(chosen.decoding if chosen else Decoding())
     if chosen and "decoding" not in card:  # leave room for a prompt
         decoding = decoding.model_copy(update={"length": min(decoding.length, codec.context // 2)})
@@ -106,17 +119,15 @@ def _stock_config(name: str, family: Family, theirs: Config) -> PreTrainedConfig
         raise InputError(f"'{name}' has use_sliding_window=True, which isn't supported.")
     try:
         fields = {key: value for key, value in family.config(theirs).items() if key not in _NOT_OURS}
-        return AutoConfig.for_model(family.stock_type, **fields | {"is_causal": False, "use_cache": False})
-    except (KeyError, ValueError) as error:
-        raise InputError(f"The config of '{name}' doesn't fit the family {family.name}: {error}") from None
+        shape = {key: fields[key] for key in ("hidden_size", "num_hidden_layers", "vocab_size")}  # never a default
+        return AutoConfig.for_model(family.stock_type, **fields | shape | {"is_causal": False, "use_cache": False})
+    except KeyError as error:
+        raise InputError(f"The config of '{name}' doesn't fit the family {family.name}: it lacks {error}.") from None
 
 
 def _codec(name: str, family: Family, theirs: Config, config: PreTrainedConfig) -> Codec:
     kind = "PreTrainedTokenizerFast" if find_file(name, "tokenizer.json") else family.tokenizer
-    try:
-        tokenizer = getattr(transformers, kind).from_pretrained(name)
-    except (OSError, ValueError, TypeError) as error:
-        raise InputError(f"Can't load the tokenizer of '{name}': {str(error).strip().splitlines()[0]}") from None
+    tokenizer = getattr(transformers, kind).from_pretrained(name)
     tokenizer.chat_template = tokenizer.chat_template or family.template
     vocabulary = tokenizer.get_vocab()
     # Never generation_config.json, where some makers have it wrong.
@@ -127,12 +138,14 @@ def _codec(name: str, family: Family, theirs: Config, config: PreTrainedConfig) 
     ]
     if not known or not 0 <= known[0] < config.vocab_size:
         raise InputError(
-            f"The mask token of '{name}' is unknown: its tokenizer and config declare none, and it has no "
+            f"The mask token of '{name}' is unknown: its tokenizer and config declare no valid one, and it has no "
             f"{family.mask_token!r}. Set mask_token_id in its config.json, or mask_token in a Family of your own."
         )
     context = min(family.context or config.max_position_embeddings, config.max_position_embeddings)
-    ends = [vocabulary[token] for token in family.end_tokens if token in vocabulary]
-    return Codec(tokenizer, context, known[0], ends, family.shift, family.block)
+    ends = [vocabulary[token] for token in (*family.end_tokens, family.filler) if token in vocabulary]
+    codec = Codec(tokenizer, context, known[0], ends, family.shift, family.block)
+    codec.end_id = vocabulary.get(family.filler, codec.end_id)
+    return codec
 
 
 @cache

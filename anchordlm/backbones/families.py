@@ -124,6 +124,7 @@ OPEN_DCODER = Family(
     mask_token="<M>",
     end_tokens=_QWEN_ENDS,
     shift=True,
+    chat=False,
     decoding=Decoding(length=128),
 )
 A2D_QWEN2 = replace(
@@ -133,6 +134,7 @@ A2D_QWEN2 = replace(
     named="",
     mask_token="<|mask|>",
     shift=False,
+    chat=True,
     decoding=Decoding(length=256),
 )
 A2D_QWEN3 = replace(A2D_QWEN2, name="a2d_qwen3", stock_type="qwen3", model_type="a2d-qwen3")
@@ -149,7 +151,9 @@ FAMILIES = [
     LLADA_MOE,
     LLADA,
     LLADA2,
-    replace(DREAM, name="diffucoder_chat", named="DiffuCoder.*(cpGRPO|Instruct)", template=_CHATML),
+    replace(
+        DREAM, name="diffucoder_chat", named="DiffuCoder.*(cpGRPO|Instruct)", template=_CHATML, filler="<|dlm_pad|>"
+    ),
     replace(DREAM, name="dream_v0", named="Dream-v0", context=2048),
     DREAM,
     OPEN_DCODER,

@@ -3,11 +3,13 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from anchordlm.denoising.decoding import Decoding
 
 Config = dict[str, Any]
+_NAMELESS = re.compile(r"snapshots|[0-9a-f]{40}|checkpoint-\w+")  # folders that take their parent's name
 
 
 @dataclass(frozen=True)
@@ -26,14 +28,18 @@ class Family:
     # How they are run.
     mask_token: str | int | None = None  # where neither the tokenizer nor the config declares it
     end_tokens: tuple[str, ...] = ()  # besides the tokenizer's own; those that it lacks are ignored
+    filler: str | None = None  # what follows a response to the end of the canvas, if not the end-of-text token
     shift: bool = False  # the output at position i - 1 predicts token i
     block: int | None = None  # attention is full within blocks of this size, and causal between them
     context: int | None = None  # where the config overstates it
+    chat: bool = True  # False for a base model, whose tokenizer may have inherited a template
     template: str | None = None  # a chat template, for a tokenizer that has none
     decoding: Decoding = field(default_factory=Decoding)
 
     def recognises(self, config: Config, name: str) -> bool:
-        clues = " ".join([*name.rstrip("/").split("/")[-3:], *(config.get("architectures") or [])])
+        parts = Path(name).resolve().parts if Path(name).is_dir() else [name]
+        label = next((part for part in reversed(parts) if not _NAMELESS.fullmatch(part)), "")
+        clues = " ".join([label, *(config.get("architectures") or [])])
         return self.model_type == config.get("model_type", "") and bool(re.search(self.named, clues, re.IGNORECASE))
 
     def rename(self, key: str) -> str:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, BitsAndBytesConfig, PreTrainedModel
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping, register_checkpoint_conversion_mapping
 from transformers.core_model_loading import Split, WeightConverter
@@ -20,7 +19,8 @@ from anchordlm.backbones.describing import Description, describe
 from anchordlm.backbones.family import Family
 from anchordlm.devices import pick_device, pick_dtype
 from anchordlm.errors import InputError
-from anchordlm.hub import hub_revision
+from anchordlm.hub import NO_REMOTE_CODE, hub_revision, reading
+from anchordlm.progress import log
 from anchordlm.recipes.schema import SCRATCH
 from anchordlm.storage import CARD, atomic, write_versioned
 
@@ -34,6 +34,7 @@ def load_backbone(
     *,
     family: Family | str | None = None,
     adapter: str | Path | None = None,
+    chat: bool | None = None,
     quantize: Quantize = None,
     compile: bool = False,
     cuda_graphs: bool = False,
@@ -44,12 +45,15 @@ def load_backbone(
     """
     name, device = str(name), pick_device(device)
     dtype = pick_dtype(device, dtype)
-    found = describe(name, family, str(adapter) if adapter else None)
+    found = describe(name, family, str(adapter) if adapter else None, chat)
     check_options(found, quantize, compile, cuda_graphs)
     model = load_model(found, device, dtype, quantize)
     graphs = cuda_graphs and device.type == "cuda"
     backbone = Backbone(model, found.codec, found.decoding, name, hub_revision(found.weights), graphs)
     _check_sees_ahead(backbone)
+    if found.family:
+        log.info("%s runs as the family %s.", name, found.family.name)
+        _check_plain_head(backbone)
     if compile:
         compile_layers(model)
     return backbone
@@ -74,7 +78,7 @@ def load_model(
     auto: Any = AutoModelForCausalLM if family else AutoModelForMaskedLM
     if name == SCRATCH:  # made on the CPU, so that a seed gives the same weights everywhere
         return auto.from_config(found.config, attn_implementation=attention.NAME if family else None).to(device, dtype)
-    options: dict[str, Any] = {"dtype": dtype, "device_map": device, "trust_remote_code": False}
+    options: dict[str, Any] = {"dtype": dtype, "device_map": device, **NO_REMOTE_CODE}
     if family:
         options |= {
             "config": deepcopy(found.config),
@@ -84,18 +88,14 @@ def load_model(
     if quantize:
         bits = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": dtype}
         options["quantization_config"] = BitsAndBytesConfig(**(bits if quantize == "4bit" else {"load_in_8bit": True}))
-    try:
-        with _splitting_qkv(family):
-            model, report = auto.from_pretrained(
-                name, output_loading_info=True, ignore_mismatched_sizes=True, **options
-            )
-    except (OSError, SafetensorError) as error:
-        raise InputError(f"Can't load the weights of '{name}': {error}") from None
+    with reading(f"the weights of '{name}'"), _splitting_qkv(family):
+        model, report = auto.from_pretrained(name, output_loading_info=True, ignore_mismatched_sizes=True, **options)
     _check_tensors(name, family, report)
     if found.adapter:
         from anchordlm.backbones.adapters import add_adapter  # PEFT is slow to import
 
-        add_adapter(model, found.adapter, family)
+        with reading(f"the adapter '{found.adapter}'"):
+            add_adapter(model, found.adapter, family)
     return model
 
 
@@ -147,6 +147,16 @@ def _check_sees_ahead(backbone: Backbone) -> None:
             f"The attention of '{backbone.name}' is causal: a later token doesn't change an earlier prediction. "
             "Use a stock class that goes through transformers' attention interface, such as llama or qwen3."
         )
+
+
+@torch.no_grad()
+def _check_plain_head(backbone: Backbone) -> None:
+    """The sampler applies the head by itself, so it would miss any scaling or capping that follows."""
+    ids, columns = torch.tensor([[[backbone.codec.mask_id] * 2], [[0, 1]]], device=backbone.device)
+    whole = backbone.model(input_ids=ids).logits[0]
+    parts = torch.cat(list(backbone.head(backbone.hidden(ids, columns, None, None)[0])))
+    if (whole - parts).abs().max() > 0.05 * whole.abs().max():
+        raise InputError(f"The stock class of '{backbone.name}' scales or caps its logits, which isn't supported.")
 
 
 def save_backbone(model: PreTrainedModel, codec: Codec, folder: Path, card: dict[str, Any]) -> None:

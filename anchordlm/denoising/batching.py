@@ -24,7 +24,7 @@ def in_batches(
 ) -> Iterator[tuple[list[int], Result]]:
     """Each batch's indices, with what `work` makes of them. One that runs out of memory is halved and done again."""
     order = sorted(range(len(canvases)), key=lambda index: canvases[index].size)
-    planned = 2**62 if batch_size or not order else batch_tokens(backbone, remembers)
+    planned = 2**62 if batch_size and backbone.device.type == "cpu" else batch_tokens(backbone, remembers)
     start = 0
     while start < len(order):
         budget, end = min(planned, backbone.most_tokens or planned), start + 1

@@ -19,7 +19,7 @@ class Decoding(Settings):
     block: int | None = Field(default=None, gt=0)  # None: the whole response or hole
     order: Order = "confidence"
     schedule: Schedule = "even"
-    temperature: float = Field(default=0.0, ge=0)
+    temperature: float = Field(default=0.0, ge=0, le=1e6)
     top_p: float = Field(default=1.0, gt=0, le=1)
     tempered: bool = False  # rank positions by the distribution that tokens are drawn from, not by the model's own
     suppress_end: Literal["last", "ban"] | None = None

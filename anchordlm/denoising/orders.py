@@ -25,7 +25,10 @@ def propose(logits: Tensor, decoding: Decoding, positions: Tensor, noise: Tensor
     unchanged = temperature == 1 and decoding.top_p == 1
     ranked = drawn if drawn is not None and (decoding.tempered or unchanged) else logits.softmax(-1)
     confidence = ranked.gather(-1, tokens[:, None]).squeeze(-1)
-    return Proposals(tokens, confidence, priority(decoding.order, ranked, confidence, positions, noise[:, 1]))
+    scores = priority(decoding.order, ranked, confidence, positions, noise[:, 1])
+    if decoding.threshold and ranked is drawn and not unchanged:  # a low temperature makes every token look certain
+        confidence = logits.softmax(-1).gather(-1, tokens[:, None]).squeeze(-1)
+    return Proposals(tokens, confidence, scores)
 
 
 def distribution(logits: Tensor, temperature: float, top_p: float) -> Tensor:

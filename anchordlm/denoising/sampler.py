@@ -49,12 +49,14 @@ def stream(
     trace: bool = False,
 ) -> Iterator[dict[int, Rollout]]:
     """As `denoise`, but each batch's rollouts come as it finishes, by their prompts' indices."""
+    if not isinstance(decoding, Decoding | None):
+        raise InputError(f"decoding must be a Decoding, as in Decoding(steps=8), not a {type(decoding).__name__}.")
     decoding = (decoding or Decoding()).over(backbone.decoding)
     codec = backbone.codec
     shown = codec.prompts(prompts)
     anchors = [[] for _ in prompts] if anchors is None else anchors
     seeds = _row_seeds(seed, len(prompts))
-    if len(anchors) != len(prompts) or any(isinstance(row, Anchor) for row in anchors):
+    if len(anchors) != len(prompts) or not all(isinstance(row, Sequence) for row in anchors):
         raise InputError(f"anchors must hold one list for each of the {len(prompts)} prompts; use [] for no anchor.")
     check_cache(decoding, backbone.is_decoder)
     if batch_size is not None and batch_size < 1:
@@ -105,6 +107,8 @@ def check_cache(decoding: Decoding, is_decoder: bool) -> None:
 def _row_seeds(seed: int | Sequence[int], rows: int) -> list[int]:
     if isinstance(seed, int | Integral):
         return [derive_seed(int(seed), row) for row in range(rows)]
-    if len(seed) != rows:
-        raise InputError(f"Got {len(seed)} seeds for {rows} prompts. Give one number, or one for each prompt.")
+    if seed is None or len(seed) != rows:
+        raise InputError(
+            f"Got {0 if seed is None else len(seed)} seeds for {rows} prompts. Give one number, or one for each prompt."
+        )
     return [int(row_seed) % 2**63 for row_seed in seed]

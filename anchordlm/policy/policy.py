@@ -15,7 +15,7 @@ from anchordlm.canvas import Anchor, Prompt
 from anchordlm.denoising.decoding import Decoding
 from anchordlm.devices import pick_device, pick_dtype
 from anchordlm.errors import InputError
-from anchordlm.hub import context_limit, read_model_files
+from anchordlm.hub import NO_REMOTE_CODE, context_limit, read_model_files, reading
 from anchordlm.policy.format import Proposal, canvas_length, read_proposal, token_budget, write_prompt
 from anchordlm.recipes.schema import AnchorLimits
 from anchordlm.storage import CARD, atomic, read_versioned, write_versioned
@@ -33,7 +33,7 @@ class PolicyCard(Settings):
     backbone_revision: str | None
     decoding: Decoding
     limits: AnchorLimits
-    backbone_options: dict[str, str] = Field(default_factory=dict)  # keywords for load_backbone
+    backbone_options: dict[str, str | bool] = Field(default_factory=dict)  # keywords for load_backbone
 
 
 @dataclass(repr=False, eq=False)
@@ -132,12 +132,10 @@ def read_policy_card(folder: Path) -> PolicyCard:
 def load_causal_lm(name: str, device: torch.device, lora: bool, revision: str | None = None) -> Any:
     """Weights that are trained stay in float32. Under LoRA the frozen ones take the device's dtype."""
     dtype = pick_dtype(device) if lora else torch.float32
-    try:
+    with reading(f"the policy's model '{name}'"):
         model = AutoModelForCausalLM.from_pretrained(
-            name, revision=revision, dtype=dtype, device_map=device, trust_remote_code=False
+            name, revision=revision, dtype=dtype, device_map=device, **NO_REMOTE_CODE
         )
-    except OSError as error:
-        raise InputError(f"Can't load the policy's model '{name}': {error}") from None
     # A publisher's own sampling settings, such as a repetition penalty, would bend the policy's distribution.
     tokens = {name: getattr(model.generation_config, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
     model.generation_config = GenerationConfig(**tokens)

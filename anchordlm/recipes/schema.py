@@ -38,6 +38,7 @@ class BackboneSettings(Settings):
     batch_size: int | None = Field(default=None, gt=0)
     family: str | None = None
     adapter: str | None = None
+    chat: bool | None = None
     quantize: Literal["4bit", "8bit"] | None = None
     compile: bool = False
     cuda_graphs: bool = False
@@ -45,7 +46,7 @@ class BackboneSettings(Settings):
     @property
     def options(self) -> dict[str, Any]:
         """Those keywords of `load_backbone` that are set, and that change what the model predicts."""
-        return self.model_dump(include={"family", "adapter", "quantize"}, exclude_none=True)
+        return self.model_dump(include={"family", "adapter", "chat", "quantize"}, exclude_none=True)
 
 
 class Lora(Settings):

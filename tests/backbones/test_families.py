@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,8 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from anchordlm import Decoding, Family, InputError, denoise, load_backbone, load_recipe, train_backbone
 from anchordlm.backbones import attention
 from anchordlm.backbones.describing import describe
+from anchordlm.backbones.families import LLADA
+from anchordlm.devices import pick_device
 
 ROOT = Path(__file__).parents[1] / "conformance"
 IDS = torch.arange(40, 60)[None]
@@ -76,6 +79,8 @@ def test_diffucoders_template_filler_and_tokenizer_files(tmp_path):
     shown = codec.tokenizer.decode(codec.canvas("Hi", 4).before)
     assert shown.endswith("<|im_start|>user\nHi\n<|im_end|>\n<|im_start|>assistant\n")
     assert (codec.mask_id, codec.decode([*codec.encode("ok"), 99, *codec.encode("no")])) == (100, "ok")
+    assert codec.end_id == 99
+    assert describe(str(folder), chat=False).codec.canvas("Hi", 4).before == tuple(codec.encode("Hi"))
 
 
 def test_a_family_of_ones_own(conformance, tmp_path):
@@ -87,6 +92,13 @@ def test_a_family_of_ones_own(conformance, tmp_path):
     )
     for family in (Family("m", "qwen2", keys={r"^x\.": ""}, shift=True), f"{tmp_path}/mine.py:MINE"):
         assert torch.equal(load_backbone(folder, "cpu", family=family).logits(IDS), conformance("dream").logits(IDS))
+    with pytest.raises(InputError, match="doesn't fit the family dream: it lacks 'hidden_size'"):
+        describe(str(ROOT / "llada"), "dream")
+    with pytest.raises(InputError, match="scales or caps"):
+        load_backbone(
+            variant(tmp_path, "llada", "g"),
+            family=replace(LLADA, stock_type="granite", config=lambda c: {**LLADA.config(c), "logits_scaling": 4}),
+        )
     with pytest.raises(InputError, match="Did you mean 'dream'"):
         load_backbone(folder, family="draem")
 
@@ -111,6 +123,25 @@ def test_a_checkpoint_that_would_predict_noise_is_refused(tmp_path, changes, mes
         load_backbone(folder)
 
 
+@pytest.mark.parametrize("file", ["tokenizer.json", "model.safetensors"])
+def test_a_damaged_file_is_bad_input(tmp_path, file):
+    (variant(tmp_path, "dream") / file).write_text("{}")
+    with pytest.raises(InputError, match="Can't load the"):
+        load_backbone(tmp_path / "model")
+
+
+def test_only_a_checkpoints_own_name_tells_its_family(tmp_path):
+    names = {"bd3lm/checkpoint-final": 32, "bd3lm_or_not/mdlm": None}
+    assert {name: describe(str(variant(tmp_path, "a2d_qwen3", name))).codec.block for name in names} == names
+
+
+def test_no_kernel_comes_from_the_hub_and_each_process_names_its_own_gpu(conformance, monkeypatch):
+    assert not conformance("llada").model.use_kernels
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
+    assert [str(pick_device(name)) for name in (None, "cuda", "cuda:1")] == ["cuda:3", "cuda:3", "cuda:1"]
+
+
 def test_attention_that_turns_out_causal_is_refused(monkeypatch):
     def causal(*arguments, **options):
         return sdpa_attention_forward(*arguments, **options | {"is_causal": True})
@@ -128,7 +159,9 @@ def test_a_prompt_past_the_context_is_refused(conformance):
 @pytest.mark.parametrize("makers_names", [False, True])
 def test_a_lora_adapter(tmp_path, makers_names):
     torch.manual_seed(0)
-    config = LoraConfig(r=2, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    config = LoraConfig(
+        r=2, target_modules=["q_proj", "down_proj"], init_lora_weights=False, alpha_pattern={"down_proj": 32}
+    )
     tuned = get_peft_model(load_backbone(ROOT / "llada", "cpu").model, config)
     tuned.save_pretrained(tmp_path)
     if makers_names:
@@ -140,6 +173,8 @@ def test_a_lora_adapter(tmp_path, makers_names):
         for old, new in swaps.items():
             tensors = {key.replace(old, new): tensor for key, tensor in tensors.items()}
         save_file(tensors, path)
+        settings = tmp_path / "adapter_config.json"
+        settings.write_text(settings.read_text().replace("down_proj", "ff_out"))
     for backbone in (load_backbone(tmp_path, "cpu"), load_backbone(ROOT / "llada", "cpu", adapter=tmp_path)):
         torch.testing.assert_close(backbone.logits(IDS), tuned(IDS).logits)
     with pytest.raises(InputError, match="adapter"):

@@ -198,7 +198,6 @@ def test_logits_come_a_few_positions_at_a_time(conformance, monkeypatch):
     )
     whole, sizes = denoise(backbone, *job), []
     monkeypatch.setattr(backbone_module, "LOGITS_AT_ONCE", 5 * 128)
-    monkeypatch.setattr(backbone_module, "_FEW", 0)
     with backbone.model.lm_head.register_forward_hook(lambda *call: sizes.append(len(call[2]))):
         assert denoise(backbone, *job) == whole
     assert max(sizes) == 5

@@ -47,6 +47,12 @@ def test_float32_draws_from_a_real_sized_vocabulary_match_float64(device):
     assert ((cdf[tokens - 1] - 1e-5 <= noise) & (noise <= cdf[tokens] + 1e-5)).all()
 
 
+def test_a_threshold_looks_at_the_untempered_probability():
+    decoding = Decoding(temperature=0.1, tempered=True, threshold=0.9)
+    found = propose(torch.tensor([[0.6, 0.4]]).log(), decoding, torch.zeros(1), torch.zeros(1, 2))
+    assert (found.confidence.item(), found.priority.item()) == pytest.approx((0.6, 0.983), abs=1e-3)
+
+
 def test_scores_match_their_definitions():
     probabilities = torch.tensor([[0.5, 0.5, 0.0], [0.6, 0.25, 0.15]])
 
