@@ -36,7 +36,7 @@ SHAPES = {
     "smollm2": ("llama", 30, 576, 1536, 9, 3, 49152),
     "tiny": ("llama", 1, 32, 64, 2, 2, 256),
 }
-SUITES = ("exact", "cached", "scaling", "compiled")
+SUITES = ("exact", "cached", "batched", "scaling", "compiled")
 
 
 class Work(NamedTuple):
@@ -88,6 +88,20 @@ def ours(backbone: Backbone, work: Work, batch_size: int | None = None, **settin
     denoise(backbone, prompts, decoding, batch_size=batch_size or work.rows)
 
 
+def in_part(job: Job, field: str, scale: int) -> Job:
+    """For a peer whose rows or steps all cost the same: run a part of them, and have the time scaled up."""
+
+    def run(work: Work) -> int:
+        job(
+            work._replace(
+                **{field: max(getattr(work, field) // scale, 1 if field == "rows" else work.length // work.block)}
+            )
+        )
+        return scale
+
+    return run
+
+
 def measure(job: Callable[[], Any], device: torch.device) -> tuple[float, float]:
     """Seconds, and the MiB by which memory peaked above where it began. On a CPU the second needs Linux."""
 
@@ -105,15 +119,15 @@ def measure(job: Callable[[], Any], device: torch.device) -> tuple[float, float]
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")
     (_, before), start = memory(), perf_counter()
-    job()
+    scale = job() or 1
     peak, _ = memory()
-    return perf_counter() - start, peak - before
+    return scale * (perf_counter() - start), peak - before
 
 
 def race(work: Work, jobs: dict[str, Job], device: torch.device, repeats: int) -> None:
     """Each time is also given over the first job's."""
     for job in jobs.values():
-        job(work._replace(length=work.block, steps=min(work.steps, 4 if device.type == "cuda" else 2)))
+        job(work._replace(steps=min(work.steps, work.length // work.block * (4 if device.type == "cuda" else 2))))
     rounds = [[measure(partial(job, work), device) for job in jobs.values()] for _ in range(repeats)]
     times = [median(seconds for seconds, _ in runs) for runs in zip(*rounds, strict=True)]
     print(f"\n{work}")
@@ -143,6 +157,14 @@ def run_suites(backbone: Backbone, suites: list[str], peers: Peers, repeats: int
             jobs |= {"ours, dual cache, CUDA graphs": partial(graphs, cache="dual"), "ours, exact": us}
             jobs["ours, exact, CUDA graphs"] = graphs
         run(LONG, jobs | peer("LLaDA", peers.llada, temperature=0.0))
+    if "batched" in suites:
+        jobs = {"ours, dual cache": partial(us, cache="dual")}
+        jobs |= {"ours, dual cache, CUDA graphs": partial(graphs, cache="dual")} if on_gpu else {}
+        jobs |= {
+            name: in_part(job, "rows", 8) for name, job in peer("Fast-dLLM, from one row", peers.fast_dllm).items()
+        }
+        sampled = peer("LLaDA, from 16 steps", peers.llada, temperature=0.0)
+        run(LONG._replace(rows=8), jobs | {name: in_part(job, "steps", 16) for name, job in sampled.items()})
     if "scaling" in suites:
         base = EXACT if on_gpu else SMALL
         tenfold = {"10 times the batch": 10, "10 times the tasks": 1}
@@ -166,7 +188,7 @@ def run_suites(backbone: Backbone, suites: list[str], peers: Peers, repeats: int
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("shapes", nargs="+", choices=SHAPES)
-    parser.add_argument("--suites", nargs="+", choices=SUITES, default=SUITES[:3])
+    parser.add_argument("--suites", nargs="+", choices=SUITES, default=SUITES[:4])
     parser.add_argument("--llada", type=Path, help="a checkout of ML-GSAI/LLaDA")
     parser.add_argument(
         "--fast-dllm", type=Path, help="a checkout of NVlabs/Fast-dLLM, which also holds Dream's sampler"

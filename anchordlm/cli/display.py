@@ -25,7 +25,7 @@ def show_results(results: dict[str, Any], folder: Path) -> None:
     console = Console(highlight=False)
     _show_samples(console, read_lines(folder / "rollouts.jsonl"))
     table = Table("arm", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for heading in ("tests", "success", "95% interval", "p vs none", "anchored", "share", "passes"):
+    for heading in ("tests", "success", "95% CI", "p vs none", "anchored", "share", "passes"):
         table.add_column(heading, justify="right")
     for row in results["rows"]:
         table.add_row(
