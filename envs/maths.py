@@ -79,5 +79,7 @@ def _make_task(record: _Record, metadata: Record) -> Task:
         raise InputError(
             f"The answer {answer} could be a decimal or a list. Write a point, or a space after the comma."
         )
+    if re.fullmatch(r"\([\d.]+\)|[\d.,]+-", answer):
+        raise InputError(f"The answer {answer} may be meant as negative. If so, write a minus sign before it.")
     constraints = tuple(map(Constraint.parse, record.constraints))
     return Task(record.task_id, record.prompt, (), reference, constraints=constraints, metadata=metadata, answer=answer)

@@ -84,7 +84,8 @@ def describe_scratch(family: str | None, size: Size, tokenizer: Any) -> Descript
         return Description(SCRATCH, None, None, scratch.backbone_config(size, tokenizer), codec, Decoding())
     if "moe" in chosen.stock_type:
         raise InputError(f"A backbone from scratch has no experts, so it can't be of the family {chosen.name}.")
-    config = scratch.decoder_config(chosen.stock_type, size, tokenizer, is_causal=False, use_cache=False)
+    start = {"initializer_range": size.width**-0.5, "rope_theta": 1000.0}  # as for the masked LM
+    config = scratch.decoder_config(chosen.stock_type, size, tokenizer, is_causal=False, use_cache=False, **start)
     codec = Codec(tokenizer, tokenizer.model_max_length, shift=chosen.shift, block=chosen.block)
     return Description(SCRATCH, None, chosen, config, codec, Decoding())
 

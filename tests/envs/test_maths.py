@@ -41,6 +41,9 @@ def test_a_users_maths_file(tmp_path):
     (tmp_path / "t.csv").write_text("prompt;answer\nHalf of 1?;0,5")
     with pytest.raises(InputError, match="line 2: The answer 0,5 could be a decimal or a list"):
         load_env("math", data=str(tmp_path / "t.csv"))
+    (tmp_path / "t.csv").write_text("prompt;answer\nLess four?;(4)")
+    with pytest.raises(InputError, match="may be meant as negative"):
+        load_env("math", data=str(tmp_path / "t.csv"))
 
 
 def countdown(tmp_path, numbers, target):
