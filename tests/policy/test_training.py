@@ -56,7 +56,7 @@ def test_grpo_moves_the_policy_towards_the_reward_and_leaves_the_backbone_alone(
         "def early(task, anchors, text):\n    return float(bool(anchors) and anchors[0].position < 12)\n"
     )
     used = []
-    monkeypatch.setattr(jobs, "load_backbone", lambda *args: used.append(load_backbone(*args)) or used[0])
+    monkeypatch.setattr(jobs, "load_backbone", lambda *args, **_: used.append(load_backbone(*args)) or used[0])
     changes = [
         f"backbone.model={finished_run / 'backbone'}",
         "finetune=null",
