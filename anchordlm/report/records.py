@@ -1,0 +1,274 @@
+"""results.json and probes.json of any release, as records with every field present and every string showable."""
+
+import math
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from anchordlm.errors import InputError
+from anchordlm.report.wording import one_line, short_names, visible
+
+ALPHA = 0.05
+Interval = tuple[float, float]
+RowKey = tuple[str, ...]
+_KEY = ("backbone", "env", "setting", "arm", "policy")
+_FEATURED = 14  # more rows than this crowd a figure
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, fields: Any) -> Any:
+        return {key: value for key, value in fields.items() if value is not None} if type(fields) is dict else fields
+
+
+class Estimate(Record):
+    rate: float | None = None
+    interval: Interval | None = None
+
+
+class Published(Record):
+    rate: float
+    source: str = ""
+
+
+class Row(Record):
+    key: RowKey = ()  # the names as stored; `backbone` and `policy` are shortened
+    baseline: "Row | None" = None  # the row that `p_value` tests this one against
+    backbone: str
+    arm: str
+    env: str = ""
+    policy: str = ""
+    setting: str = ""
+    sweep: dict[str, Any] = {}
+    decoding: dict[str, Any] = {}
+    model: str = ""
+    revision: str = ""
+    device: str = ""
+    dtype: str = ""
+    kind: str = "diffusion"
+    prompt_template: Any = ""
+    tasks: int
+    seeds: int = 1
+    success_rate: float
+    success_interval: Interval | None = None
+    pass_rate: float | None = None
+    constraint_rate: float | None = None
+    syntax_rate: float | None = None
+    intervals: dict[str, Interval | None] = {}
+    pass_at_k: dict[int, Estimate] = {}
+    p_value: float | None = None
+    p_adjusted: float | None = None
+    gained: list[str] | None = None
+    lost: list[str] | None = None
+    statuses: dict[str, int] = {}
+    anchored_rate: float | None = None
+    invalid_rate: float | None = None
+    anchor_share: float | None = None
+    anchor_answer_rate: float | None = None
+    forward_passes: float | None = None
+    flops_per_token: float | None = None
+    seconds: float | None = None
+    peak_memory: float | None = None
+    published: Published | None = None
+    ar_ness: dict[str, dict[int, float | None] | None] = {}
+
+    @property
+    def change(self) -> float | None:
+        return self.success_rate - self.baseline.success_rate if self.baseline else None
+
+    @property
+    def verdict(self) -> str:
+        """Better or worse than the baseline, where that is significant after correction. Otherwise empty."""
+        if not self.change or self.p_adjusted is None or self.p_adjusted >= ALPHA:
+            return ""
+        return "better" if self.change > 0 else "worse"
+
+
+class Pair(Record):
+    env: str = ""
+    setting: str = ""
+    arm: str = "none"
+    policy: str = ""
+    first: str
+    second: str
+    tasks: int | None = None
+    only_first: int
+    only_second: int
+    p_value: float | None = None
+    p_adjusted: float | None = None
+
+
+class Failure(Record):
+    backbone: str
+    error: str = ""
+
+
+class Round(Record):
+    round: int
+    after: str
+    none: float | None = None
+    policy: float | None = None
+    perplexity: float | None = None
+
+
+class Sink(Record):
+    confidence: list[float | None] = []
+    entropy: list[float | None] = []
+
+
+class Flow(Record):
+    offsets: list[int] = []
+    shift: list[float | None] = []
+    source: str = ""
+
+
+class RewardMap(Record):
+    task_id: str = ""
+    spans: list[str] = []
+    positions: list[int] = []
+    rewards: list[list[float | None]] = []
+    baseline: float | None = None
+
+
+class Probe(Record):
+    backbone: str
+    env: str = ""
+    sink: Sink = Sink()
+    flow: Flow = Flow()
+    reward_map: RewardMap = RewardMap()
+
+
+class Results(Record):
+    rows: list[Row] = []
+    pairs: list[Pair] = []
+    failures: list[Failure] = []
+    rounds: list[Round] = []
+    probes: list[Probe] = []
+    seed: int | None = None
+    seeds: list[int] = []
+    split: str = ""
+    isolation: str = ""
+    processes: int | None = None
+    decoding: dict[str, Any] = {}
+    backbone_options: dict[str, Any] = {}
+    revision: str = Field("", alias="backbone_revision")
+    device: str = ""
+    dtype: str = ""
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if not self.seeds and self.seed is not None:
+            self.seeds = [self.seed]
+        for row in self.rows:
+            row.key, row.model = row_key(vars(row)), row.model or row.backbone
+            for shared in ("revision", "device", "dtype", "decoding") if row.kind == "diffusion" else ():
+                setattr(row, shared, getattr(row, shared) or getattr(self, shared))
+        self._pair_with_baselines()
+        self._correct_tests()
+        self._shorten_names()
+        return self
+
+    def _pair_with_baselines(self) -> None:
+        plain = {(row.backbone, row.env, row.setting): row for row in self.rows if row.arm == "none"}
+        for row in self.rows:
+            baseline = plain.get((row.backbone, row.env, "" if row.arm == "none" else row.setting))
+            if baseline is None or baseline is row:
+                row.p_value = row.p_adjusted = None
+            else:
+                row.baseline = baseline
+
+    def _correct_tests(self) -> None:
+        """Holm's correction, for an earlier release's results, which have none."""
+        tested: list[Row | Pair] = [*self.rows, *self.pairs]
+        tests = [(test, test.p_value) for test in tested if test.p_value is not None]
+        if all(test.p_adjusted is None for test, _ in tests):
+            adjusted = 0.0
+            for rank, (test, p) in enumerate(sorted(tests, key=lambda each: each[1])):
+                test.p_adjusted = adjusted = min(1.0, max(adjusted, p * (len(tests) - rank)))
+
+    def _shorten_names(self) -> None:
+        places = [
+            *((each, "backbone") for each in (*self.rows, *self.probes)),
+            *((pair, side) for pair in self.pairs for side in ("first", "second")),
+            *((each, "policy") for each in (*self.rows, *self.pairs)),
+        ]
+        short = short_names(getattr(record, field) for record, field in places)
+        for record, field in places:
+            setattr(record, field, one_line(short[getattr(record, field)]))
+
+    @cached_property
+    def base(self) -> list[Row]:
+        """The rows at the recipe's own decoding."""
+        return [row for row in self.rows if not row.setting]
+
+    @cached_property
+    def featured(self) -> list[Row]:
+        """The rows for a figure that gives each its own bar or panel."""
+        return [row for row in self.base if len(self.base) <= _FEATURED or row.arm in ("none", "policy")]
+
+    @cached_property
+    def backbones(self) -> list[str]:
+        return distinct([row.backbone for row in self.rows] + [probe.backbone for probe in self.probes])
+
+    @cached_property
+    def envs(self) -> list[str]:
+        return distinct([row.env for row in self.rows] + [probe.env for probe in self.probes])
+
+    @cached_property
+    def several_policies(self) -> bool:
+        return len({(row.arm, row.policy) for row in self.rows}) > len({row.arm for row in self.rows})
+
+    def names(self, row: Row) -> dict[str, str]:
+        """What tells a row from the others. A name that every row shares is left blank."""
+        return {
+            "env": row.env if len(self.envs) > 1 else "",
+            "backbone": row.backbone if len(self.backbones) > 1 else "",
+            "setting": row.setting,
+            "arm": row.arm,
+            "policy": row.policy if self.several_policies else "",
+        }
+
+    def label(self, row: Row) -> str:
+        return joined(self.names(row).values())
+
+
+def normalise(fields: dict[str, Any]) -> Results:
+    try:
+        return Results.model_validate(_showable(fields))
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(
+            f"The results are damaged at {'.'.join(map(str, first['loc']))} ({first['msg']}). "
+            "Restore them from a copy, or run the command that wrote them again."
+        ) from None
+
+
+def row_key(fields: dict[str, Any]) -> RowKey:
+    """What names a row, in results.json and in rollouts.jsonl."""
+    return tuple(visible(str(fields.get(name) or "")) for name in _KEY)
+
+
+Item = TypeVar("Item")
+
+
+def distinct(items: Iterable[Item]) -> list[Item]:
+    return list(dict.fromkeys(items))
+
+
+def joined(names: Iterable[str]) -> str:
+    return " · ".join(filter(None, names))
+
+
+def _showable(value: Any) -> Any:
+    if isinstance(value, str):
+        return visible(value)
+    if isinstance(value, dict):
+        return {_showable(key): _showable(each) for key, each in value.items()}
+    if isinstance(value, Sequence):
+        return list(map(_showable, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value

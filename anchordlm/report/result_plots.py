@@ -1,0 +1,188 @@
+"""Figures of the evaluation: compute, sweeps, overlap, failures and where anchors land."""
+
+import math
+import textwrap
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from matplotlib import ticker
+from matplotlib.axes import Axes
+
+from anchordlm.report.drawing import (
+    BAD,
+    GOOD,
+    GREY,
+    MARKERS,
+    Key,
+    Lines,
+    Series,
+    colour,
+    draw,
+    draw_lines,
+    name,
+    percent,
+    tidy,
+)
+from anchordlm.report.records import Results, Row, distinct, joined
+from anchordlm.report.rollouts import Tallies, Tally
+from anchordlm.report.sweeping import slices, sweep_panel
+from anchordlm.report.tables import causes
+
+MOST_PANELS = 12
+_COSTS = {"forward_passes": "forward passes", "flops_per_token": "FLOPs a token", "seconds": "seconds a rollout"}
+_CAUSES = {
+    "wrong answer": "#5b8def",
+    "exception": "#f2a541",
+    "syntax error": "#d9606a",
+    "constraint broken": "#9b7ede",
+    "timeout": "#3bb3a6",
+    "out of memory": "#92400e",
+}
+
+
+def backbone_key(results: Results, backbone: str) -> Key:
+    """A backbone has the same colour in every figure."""
+    return Key(backbone, colour(results.backbones.index(backbone)))
+
+
+def _arm(results: Results, row: Row) -> str:
+    return joined([row.arm, results.names(row)["policy"]])
+
+
+def _arm_key(results: Results, row: Row) -> Key:
+    policies_first = sorted(results.rows, key=lambda each: each.arm != "policy")
+    index = distinct(["none", *(_arm(results, each) for each in policies_first)]).index(_arm(results, row))
+    return Key(_arm(results, row), colour(index - 1) if index else GREY, MARKERS[index % len(MARKERS)])
+
+
+def compute(results: Results) -> str:
+    """With several backbones, colour tells them apart, and shape the arms."""
+    several = len(results.backbones) > 1
+    shown = [row for row in results.base if not several or row.arm in ("none", "none_full", "none_matched", "policy")]
+    stepped = [row for row in results.rows if row.arm == "none" and set(row.sweep) == {"steps"}]
+
+    def series(row: Row, cost: str) -> Series:
+        line = [each for each in (row, *stepped) if (each is row or each.baseline is row) and getattr(each, cost)]
+        line.sort(key=lambda each: getattr(each, cost))
+        key = _arm_key(results, row)
+        return Series(
+            Key(key.label, backbone_key(results, row.backbone).colour, key.marker) if several else key,
+            [getattr(each, cost) for each in line],
+            [each.success_rate for each in line],
+            [each.success_interval for each in line],
+            joined=len(line) > 1,
+        )
+
+    panels = []
+    for env in results.envs:
+        for cost, label in _COSTS.items():
+            if found := [series(row, cost) for row in shown if row.env == env and getattr(row, cost)]:
+                title = env if len(results.envs) > 1 else ""
+                panels.append(Lines(title, f"{label} (log scale)", "success", found, percent=True, log_x=True))
+    legend = distinct(_arm_key(results, row) for row in shown)
+    if several:
+        legend = [
+            *distinct(backbone_key(results, row.backbone) for row in shown),
+            *(Key(key.label, GREY, key.marker) for key in legend),
+        ]
+    return draw(panels if len(results.rows) > 1 else [], legend, height=3.4)
+
+
+def sweeps(results: Results) -> Iterator[tuple[str, str]]:
+    """A title and a figure for each env and arm. With one backbone, the arms share a figure."""
+    several = len(results.backbones) > 1
+
+    def group(row: Row) -> str:
+        return joined([results.names(row)["env"], f"Arm {_arm(results, row)}" if several else ""])
+
+    def key(row: Row) -> Key:
+        return backbone_key(results, row.backbone) if several else _arm_key(results, row)
+
+    for title in distinct(group(row) for row in results.rows if row.sweep):
+        rows = [row for row in results.rows if group(row) == title]
+        panels = [
+            sweep_panel(rest, swept, "success", found, key, lambda row: (row.success_rate, row.success_interval))
+            for swept in distinct(swept for row in rows for swept in row.sweep)
+            for rest, found in slices(rows, swept).items()
+        ]
+        yield title, draw_lines(sorted(panels, key=lambda panel: bool(panel.title))[:MOST_PANELS])
+
+
+def overlap(results: Results) -> str:
+    rows = [row for row in results.featured if row.baseline and row.gained is not None]
+
+    def panel(axes: Axes) -> None:
+        lost, gained = [len(row.lost or ()) for row in rows], [len(row.gained or ()) for row in rows]
+        for counts, sign, shade in ((lost, -1, BAD), (gained, 1, GOOD)):
+            bars = axes.barh(range(len(rows)), [sign * count for count in counts], 0.66, color=shade)
+            axes.bar_label(bars, [str(count or "") for count in counts], padding=4)
+        margin = 0.06 * (max(lost) + max(gained)) + 1
+        axes.set_xlim(-max(lost) - margin, max(gained) + margin)
+        axes.axvline(0, color=GREY, linewidth=0.8)
+        axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
+        axes.xaxis.set_major_formatter(lambda x, _: f"{abs(x):g}")
+        _name_bars(axes, results, rows, "tasks")
+
+    legend = [Key("lost: only the baseline solves it", BAD, "s"), Key("gained: only this row solves it", GOOD, "s")]
+    return draw(
+        [panel] if any(row.gained or row.lost for row in rows) else [], legend, columns=1, height=_bars_height(rows)
+    )
+
+
+def failures(results: Results) -> str:
+    rows = [row for row in results.featured if row.statuses]
+    shares = list(map(causes, rows))
+    found = distinct(cause for each in shares for cause in each)
+    legend = [Key(cause, _CAUSES.get(cause, GREY), "s") for cause in distinct([*_CAUSES, *found]) if cause in found]
+
+    def panel(axes: Axes) -> None:
+        left = [0.0] * len(rows)
+        for key in legend:
+            widths = [each.get(key.label, 0) for each in shares]
+            axes.barh(range(len(rows)), widths, 0.66, left=left, color=key.colour)
+            left = [start + width for start, width in zip(left, widths, strict=True)]
+        axes.set_xlim(0, 1)
+        axes.xaxis.set_major_formatter(percent)
+        _name_bars(axes, results, rows, "share of rollouts")
+
+    return draw([panel] if found else [], legend, columns=1, height=_bars_height(rows))
+
+
+def _bars_height(rows: Sequence[Row]) -> float:
+    return 0.7 + 0.26 * len(rows)
+
+
+def _name_bars(axes: Axes, results: Results, rows: Sequence[Row], x_label: str) -> None:
+    axes.set_yticks(range(len(rows)), [tidy(results.label(row), 80) for row in rows])
+    axes.set_ylim(len(rows) - 0.4, -0.6)
+    axes.tick_params(axis="y", length=0)
+    axes.spines["left"].set_visible(False)
+    axes.grid(axis="x")
+    name(axes, "", x_label)
+
+
+def landings(results: Results, tallies: Tallies) -> str:
+    rows = sorted((row for row in results.base if tallies[row.key].landings), key=lambda row: row.arm != "policy")
+    featured = {row.key for row in results.featured}
+    rows = ([row for row in rows if row.key in featured] or rows)[:MOST_PANELS]
+    panels = [partial(_landing, results.label(row), tallies[row.key], row.decoding.get("length") or 0) for row in rows]
+    return draw(panels, [Key("the rollout succeeds", GOOD, "s"), Key("it fails", "#c5cbd6", "s")], height=1.9)
+
+
+def _landing(title: str, tally: Tally, length: int, axes: Axes) -> None:
+    length = max(tally.length or length, *(position + 1 for position, _ in tally.landings))
+    width = math.ceil(length / 64)
+    binned: Counter[tuple[int, bool]] = Counter()
+    for (position, success), count in tally.landings.items():
+        binned[position // width, success] += count
+    bins = range(math.ceil(length / width))
+    edges = [index * width - 0.5 for index in range(len(bins) + 1)]
+    for outcomes, shade in (((True, False), "#c5cbd6"), ((True,), GOOD)):
+        shares = [sum(binned[index, outcome] for outcome in outcomes) / binned.total() for index in bins]
+        axes.stairs(shares, edges, fill=True, color=shade)
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_locator(ticker.MaxNLocator(4, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_formatter(percent)
+    name(axes, "", "position", "anchors")
+    axes.set_title(textwrap.fill(tidy(title, 80), 40))

@@ -1,0 +1,68 @@
+"""One pass over rollouts.jsonl, which keeps a few numbers for each rollout and where in the file it lies."""
+
+import json
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from anchordlm.errors import InputError
+from anchordlm.report.records import Results, RowKey, row_key
+from anchordlm.report.wording import clip, visible
+
+_SPAN = 40  # characters by which anchors are told apart and shown
+
+
+class Seen(NamedTuple):
+    offset: int
+    success: bool
+
+
+@dataclass
+class Tally:
+    """The rollouts of one row."""
+
+    seen: dict[tuple[str, Any], Seen] = field(default_factory=dict)  # by task and seed
+    landings: Counter[tuple[int, bool]] = field(default_factory=Counter)  # by position and success
+    anchors: Counter[tuple[str, int]] = field(default_factory=Counter)  # by text and position
+    length: int = 0  # of the longest canvas
+
+    def add(self, record: dict[str, Any], offset: int) -> None:
+        success = bool(record.get("success"))
+        self.seen[visible(str(record["task_id"])), record.get("seed")] = Seen(offset, success)
+        self.length = max(self.length, record.get("length") or 0)
+        for anchor in record.get("anchors") or ():
+            self.landings[int(anchor["position"]), success] += 1
+            self.anchors[clip(anchor["text"], _SPAN), anchor["position"]] += 1
+
+
+Tallies = dict[RowKey, Tally]
+
+
+def tally(path: Path, results: Results) -> Tallies:
+    """A tally for every row. A last line that a kill cut short is passed over, as are rollouts that have no row."""
+    tallies = {row.key: Tally() for row in results.rows}
+    if not path.exists():
+        return tallies
+    offset = 0
+    with path.open("rb") as lines:
+        for number, line in enumerate(lines, 1):
+            if line.endswith(b"\n"):
+                try:
+                    record = json.loads(line)
+                    if found := tallies.get(row_key(record)):
+                        found.add(record, offset)
+                except (ValueError, KeyError, TypeError, AttributeError) as error:
+                    raise InputError(f"{path}, line {number}, is damaged ({error!r}). Delete that line.") from None
+            offset += len(line)
+    return tallies
+
+
+def fill_overlap(results: Results, tallies: Tallies) -> None:
+    """Work out `gained` and `lost` for the rows that lack them. With several seeds, only the evaluation can."""
+    for row in results.rows:
+        if row.baseline and row.gained is None and row.lost is None and row.seeds == 1:
+            ours, theirs = tallies[row.key].seen, tallies[row.baseline.key].seen
+            if shared := [each for each in ours if each in theirs]:
+                row.gained = [each[0] for each in shared if ours[each].success > theirs[each].success]
+                row.lost = [each[0] for each in shared if ours[each].success < theirs[each].success]

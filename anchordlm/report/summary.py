@@ -1,0 +1,134 @@
+"""The answer in plain words. It claims a difference only where the corrected test finds one."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from anchordlm.report.records import ALPHA, Results, Row, distinct, normalise
+from anchordlm.report.wording import ARMS, counted, one_line, points, span
+
+_SPELLED_OUT = 3  # more comparisons than this are counted, and only the extremes are named
+
+
+def answer(results: dict[str, Any]) -> list[str]:
+    """The findings of a results.json, the main one first."""
+    return findings(normalise(results))
+
+
+def findings(results: Results) -> list[str]:
+    steered = [row for row in results.base if row.arm == "policy" and row.baseline]
+    others = [row for row in results.base if row.arm != "none" and row.baseline]
+    swept = [row for row in results.rows if row.setting and row.arm == "none" and row.baseline]
+    sentences = [
+        *_comparisons(results, steered, "anchor policies"),
+        *_rivals(results, steered),
+        *(sentence for env in results.envs for sentence in _standing(results, env, bool(steered))),
+        *_comparisons(results, [] if steered else others, "the other arms"),
+        " ".join(_comparisons(results, swept, "other decoding settings")),
+        *_cautions(results),
+    ]
+    return [one_line(sentence) for sentence in sentences if sentence]
+
+
+def _comparisons(results: Results, rows: Sequence[Row], subject: str) -> Iterator[str]:
+    if len(rows) <= _SPELLED_OUT:
+        for row in rows:
+            sentence = _comparison(results, row)
+            yield sentence[0].upper() + sentence[1:]
+        return
+    verdicts = Counter(row.verdict for row in rows)
+    if verdicts[""] == len(rows):
+        yield f"In {len(rows)} comparisons, {subject} make no difference that is significant after correction."
+        return
+    yield (
+        f"In {len(rows)} comparisons, {subject} raise success in {verdicts['better'] or 'none'} and lower it in "
+        f"{verdicts['worse'] or 'none'}"
+        + (f"; in {verdicts['']} the difference is not significant after correction." if verdicts[""] else ".")
+    )
+    for verdict, name in (("better", "gain"), ("worse", "loss")):
+        if found := [row for row in rows if row.verdict == verdict]:
+            yield f"The largest {name}: {_comparison(results, max(found, key=lambda row: abs(row.change or 0)))}"
+
+
+def _comparison(results: Results, row: Row) -> str:
+    assert row.baseline
+    names = results.names(row)
+    if row.arm == "none":
+        subject, against = f"decoding with {row.setting}", "with the recipe's settings"
+    else:
+        subject = "the policy" if row.arm == "policy" else f"the arm {row.arm}"
+        subject += f" {names['policy']}" if row.arm == "policy" and names["policy"] else ""
+        against = "with no anchor"
+    place = " and ".join(filter(None, [names["backbone"], names["env"]]))
+    subject = f"on {place}, {subject}" if place else subject
+    before, after, tasks = f"{row.baseline.success_rate:.1%}", f"{row.success_rate:.1%}", counted(row.tasks, "task")
+    if row.verdict:
+        verb = "raises success" if row.verdict == "better" else "hurts: it lowers success"
+        change = points(row.change, "+.1f")
+        return f"{subject} {verb} from {before} to {after} on {tasks} ({change} points, {_p(row.p_adjusted)})."
+    if not row.change:
+        return f"{subject} ties: success is {after} on {tasks}, as it is {against}."
+    return f"{subject} scores {after} on {tasks}, against {before} {against}. {_test(row.p_adjusted)}"
+
+
+def _rivals(results: Results, steered: Sequence[Row]) -> Iterator[str]:
+    """Controls that do as well as a policy that helps, and so cast doubt on why it helps."""
+    helped = [row for row in steered if row.verdict == "better"]
+    for arm in distinct(row.arm for row in results.base if row.arm not in ("none", "policy", "oracle")):
+        met = [
+            (row, rival)
+            for row in helped
+            for rival in results.base
+            if rival.arm == arm and rival.baseline is row.baseline
+            if results.names(rival)["policy"] in ("", row.policy)
+        ]
+        level = [(row, rival) for row, rival in met if rival.success_rate >= row.success_rate]
+        control = f"The control {arm}" + (f" ({ARMS[arm]})" if arm in ARMS else "")
+        if level and len(steered) == 1:
+            row, rival = level[0]
+            cost = ""
+            if row.forward_passes and rival.forward_passes and row.forward_passes != rival.forward_passes:
+                cost = f", with {rival.forward_passes:.4g} forward passes against {row.forward_passes:.4g}"
+            yield f"{control} scores at least as high as the policy: {rival.success_rate:.1%}{cost}."
+        elif level:
+            yield f"{control} scores at least as high as the policy in {len(level)} of its {len(met)} gains."
+
+
+def _standing(results: Results, env: str, has_policy: bool) -> Iterator[str]:
+    rows = [row for row in results.base if row.arm == "none" and row.env == env]
+    if not rows or (has_policy and len(rows) == 1):
+        return
+    best, *rest = sorted(rows, key=lambda row: -row.success_rate)
+    opening = f"With no anchor{f' on {env}' if len(results.envs) > 1 else ''}, {best.backbone}"
+    score = f"{best.success_rate:.1%} of {counted(best.tasks, 'task')}"
+    score += f" (95% interval {span(best.success_interval)})" if best.success_interval else ""
+    if not rest:
+        yield f"{opening} solves {score}."
+    elif rest[0].success_rate == best.success_rate:
+        yield f"{opening} and {rest[0].backbone} tie for the highest score: {score}."
+    else:
+        wanted = (env, "", "none", {best.backbone, rest[0].backbone})
+        tests = (p for p in results.pairs if (p.env, p.setting, p.arm, {p.first, p.second}) == wanted)
+        yield (
+            f"{opening} scores highest of {len(rows)} backbones: {score}. Next is {rest[0].backbone}, at "
+            f"{rest[0].success_rate:.1%}. {_test(next((pair.p_adjusted for pair in tests), None))}"
+        )
+
+
+def _cautions(results: Results) -> Iterator[str]:
+    if shares := [row.anchor_answer_rate for row in results.base if row.arm == "policy" and row.anchor_answer_rate]:
+        yield f"The policy's anchor itself holds the final answer in up to {max(shares):.1%} of tasks."
+    if faults := sum(row.statuses.get("grader_fault", 0) for row in results.rows):
+        yield f"The grader failed on {counted(faults, 'rollout')}, counted here as not passed."
+    if results.failures:
+        yield f"There are no results for {', '.join(each.backbone for each in results.failures)}, which failed to load."
+
+
+def _test(p: float | None) -> str:
+    if p is None:
+        return "The difference was not tested."
+    return f"The difference is {'' if p < ALPHA else 'not '}significant after correction ({_p(p)})."
+
+
+def _p(p: float | None) -> str:
+    return f"p = {p:.2g}" if p and p >= 0.001 else "p < 0.001"

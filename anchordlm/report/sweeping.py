@@ -1,0 +1,51 @@
+"""Rows -> the lines of a sweep: those that differ in one decoding key alone."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from anchordlm.report.drawing import Key, Lines, Series
+from anchordlm.report.records import Interval, Row, distinct
+
+Measure = Callable[[Row], tuple[float | None, Interval | None]]
+
+
+def slices(rows: Sequence[Row], swept: str) -> dict[str, list[Row]]:
+    """The rows that vary `swept`, by what else their settings change. The slice that changes nothing else is first."""
+    found = defaultdict(list)
+    for row in rows:
+        found[", ".join(f"{key}={value}" for key, value in row.sweep.items() if key != swept)].append(row)
+    return {
+        rest: found[rest]
+        for rest in sorted(found, key=bool)
+        if any(swept in row.sweep for row in found[rest]) and len({row.setting for row in found[rest]}) > 1
+    }
+
+
+def sweep_panel(
+    title: str, swept: str, y_label: str, rows: Iterable[Row], key: Callable[[Row], Key], measure: Measure
+) -> Lines:
+    """The values are evenly spaced, since they may be names, and the lines are set a little apart."""
+    lines = defaultdict(list)
+    for row in rows:
+        lines[key(row)].append((row.sweep.get(swept, row.decoding.get(swept)), row))
+    lines = defaultdict(list, {each: line for each, line in lines.items() if len(line) > 1})
+    values = sorted((value for line in lines.values() for value, _ in line), key=_rank)
+    ticks = distinct(map(_tick, values))
+    ordered = not any(isinstance(value, str) for value in values)
+    series = []
+    for index, (each, line) in enumerate(lines.items()):
+        line.sort(key=lambda point: _rank(point[0]))
+        shift = (index - (len(lines) - 1) / 2) * (0.2 if ordered else 0.5) / len(lines)
+        measured = [measure(row) for _, row in line]
+        x = [ticks.index(_tick(value)) + shift for value, _ in line]
+        series.append(Series(each, x, [y for y, _ in measured], [bounds for _, bounds in measured], ordered))
+    return Lines(title, swept, y_label, series, percent=True, ticks=ticks)
+
+
+def _rank(value: Any) -> tuple[int, Any]:
+    return (0, value) if isinstance(value, int | float) else (1 + (value is None), str(value))
+
+
+def _tick(value: Any) -> str:
+    return "unset" if value is None else f"{value:g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,213 @@
+"""The report's tables, as rows of strings. A column with nothing in it is left out."""
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from anchordlm.report.records import Interval, Results, Row, distinct, normalise
+from anchordlm.report.rollouts import Tallies
+from anchordlm.report.wording import clip, number, one_line, points, span
+
+Cells = dict[str, str]  # by heading
+_EXAMPLES = 3
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str  # of its files
+    headings: list[str]
+    rows: list[list[str]]
+    numeric: list[bool]  # for each column, whether it is aligned to the right
+
+
+def main_table(results: dict[str, Any]) -> Table:
+    """The rows of a results.json at the recipe's own decoding."""
+    return scores(normalise(results))
+
+
+def scores(results: Results) -> Table:
+    return _table("results", [(results.names(row), _score(row), {}) for row in results.base])
+
+
+def sweeps(results: Results) -> Table:
+    return _table("sweeps", [(results.names(row), _score(row), {}) for row in results.rows if row.setting])
+
+
+def _score(row: Row) -> Cells:
+    return {
+        "tasks": str(row.tasks),
+        "success %": points(row.success_rate),
+        "95% CI": span(row.success_interval),
+        "change": points(row.change, "+.1f"),
+        "p (Holm)": _p(row.p_adjusted),
+        "tests %": points(row.pass_rate),
+        "published %": points(row.published.rate) if row.published else "",
+        "passes": number(row.forward_passes, ".1f"),
+    }
+
+
+def rates(results: Results) -> Table:
+    ks = sorted({k for row in results.rows for k in row.pass_at_k})
+
+    def estimate(rate: float | None, interval: Interval | None) -> str:
+        return points(rate) + (f" ({span(interval)})" if interval else "")
+
+    def cells(row: Row) -> Cells:
+        named = {"tests %": "pass_rate", "constraints %": "constraint_rate", "syntax %": "syntax_rate"}
+        at_k = {k: estimate(each.rate, each.interval) for k, each in row.pass_at_k.items()}
+        return {
+            **{heading: estimate(getattr(row, field), row.intervals.get(field)) for heading, field in named.items()},
+            **{f"pass@{k} %": at_k.get(k, "") for k in ks},
+        }
+
+    return _table("rates", [(results.names(row), cells(row), {}) for row in results.rows])
+
+
+def costs(results: Results) -> Table:
+    def cells(row: Row) -> Cells:
+        return {
+            "success %": points(row.success_rate),
+            "passes": number(row.forward_passes, ".1f"),
+            "GFLOPs a token": number(row.flops_per_token and row.flops_per_token / 1e9, ".4g"),
+            "seconds": number(row.seconds),
+            "peak GiB": number(row.peak_memory and row.peak_memory / 2**30, ".2f"),
+        }
+
+    return _table("costs", [(results.names(row), cells(row), {}) for row in results.rows])
+
+
+def transfer(results: Results) -> Table:
+    """A line for each backbone, and a column for each policy."""
+    steered = [row for row in results.base if row.arm == "policy" and row.baseline]
+    columns = {policy: f"policy {policy}".strip() + " %" for policy in distinct(row.policy for row in steered)}
+    lines: dict[tuple[str, str], tuple[Cells, Cells, Cells]] = {}
+    for row in steered if len(columns) > 1 or len({row.backbone for row in steered}) > 1 else ():
+        assert row.baseline
+        names = {"env": results.names(row)["env"], "backbone": row.backbone}
+        blank = {"no anchor %": points(row.baseline.success_rate), **dict.fromkeys(columns.values(), "")}
+        _, cells, _ = lines.setdefault((row.env, row.backbone), (names, blank, {}))
+        change = points(row.change, "+.1f") + ("*" if row.verdict else "")
+        cells[columns[row.policy]] = f"{points(row.success_rate)} ({change})"
+    return _table("transfer", lines.values())
+
+
+def overlap(results: Results) -> Table:
+    def line(row: Row) -> tuple[Cells, Cells, Cells]:
+        sides = {"gained": row.gained or [], "lost": row.lost or []}
+        counts = {side: str(len(tasks)) for side, tasks in sides.items()}
+        return (
+            results.names(row),
+            {**counts, "p": _p(row.p_value), "p (Holm)": _p(row.p_adjusted)},
+            {f"first {side}": _some(tasks) for side, tasks in sides.items()},
+        )
+
+    return _table("overlap", [line(row) for row in results.rows if row.baseline and row.gained is not None])
+
+
+def pairs(results: Results) -> Table:
+    lines: list[tuple[Cells, Cells, Cells]] = [
+        (
+            {
+                "env": pair.env if len(results.envs) > 1 else "",
+                **pair.model_dump(include={"setting", "arm", "policy", "first", "second"}),
+            },
+            {
+                "tasks": number(pair.tasks, "d"),
+                "only first": str(pair.only_first),
+                "only second": str(pair.only_second),
+                "p": _p(pair.p_value),
+                "p (Holm)": _p(pair.p_adjusted),
+            },
+            {},
+        )
+        for pair in results.pairs
+    ]
+    return _table("pairs", lines)
+
+
+def causes(row: Row) -> dict[str, float]:
+    """The share of a row's rollouts that fail for each reason."""
+    rollouts = max(sum(row.statuses.values()), row.tasks * row.seeds)
+    shares = {status.replace("_", " "): n / rollouts for status, n in row.statuses.items() if n and status != "passed"}
+    if row.statuses and row.pass_rate and row.pass_rate > row.success_rate:
+        shares["constraint broken"] = row.pass_rate - row.success_rate
+    return shares
+
+
+def failures(results: Results) -> Table:
+    rows = [(row, causes(row)) for row in results.rows if row.statuses]
+    found = sorted({cause for _, shares in rows for cause in shares})
+    return _table(
+        "failures",
+        [
+            (results.names(row), {f"{cause} %": points(shares.get(cause, 0)) for cause in found}, {})
+            for row, shares in rows
+            if found
+        ],
+    )
+
+
+def anchors(results: Results, tallies: Tallies) -> Table:
+    def line(row: Row) -> tuple[Cells, Cells, Cells]:
+        counts = tallies[row.key].anchors
+        commonest = [
+            f"@{position} {json.dumps(text, ensure_ascii=False)} ({count / counts.total():.0%})"
+            for (text, position), count in counts.most_common(_EXAMPLES)
+        ]
+        cells = {
+            "anchored %": points(row.anchored_rate),
+            "invalid %": points(row.invalid_rate),
+            "of output %": points(row.anchor_share),
+            "distinct": str(len(counts)),
+        }
+        return results.names(row), cells, {"commonest": ", ".join(commonest)}
+
+    return _table("anchors", [line(row) for row in results.rows if tallies[row.key].anchors or row.invalid_rate])
+
+
+def rounds(results: Results) -> Table:
+    return _table(
+        "rounds",
+        [
+            (
+                {"round": str(each.round), "after": each.after},
+                {
+                    "no anchor %": points(each.none),
+                    "policy %": points(each.policy),
+                    "perplexity": number(each.perplexity, ".2f"),
+                },
+                {},
+            )
+            for each in results.rounds
+        ],
+    )
+
+
+def backbones(results: Results) -> Table:
+    fields = ("backbone", "kind", "model", "revision", "device", "dtype")
+    found = distinct(tuple(getattr(row, field) for field in fields) for row in results.rows)
+    return _table("backbones", [(dict(zip(fields, each, strict=True)), {}, {}) for each in found])
+
+
+def _table(name: str, lines: Iterable[tuple[Cells, Cells, Cells]]) -> Table:
+    """Each line is its names, its numbers and its notes, and has the same headings as the others."""
+    cells = [
+        [(heading, text, part == 1) for part, each in enumerate(line) for heading, text in each.items()]
+        for line in lines
+    ]
+    columns = [column for column in zip(*cells, strict=True) if any(text for _, text, _ in column)]
+    return Table(
+        name,
+        [one_line(column[0][0]) for column in columns],
+        [[one_line(text) for _, text, _ in row] for row in zip(*columns, strict=True)],
+        [column[0][2] for column in columns],
+    )
+
+
+def _p(p: float | None) -> str:
+    return "<1e-300" if p is not None and p < 1e-300 else number(p, ".2g")
+
+
+def _some(tasks: Sequence[str]) -> str:
+    return ", ".join([clip(task, 60) for task in tasks[:_EXAMPLES]] + ["…"] * (len(tasks) > _EXAMPLES))

@@ -1,0 +1,66 @@
+"""Text and numbers as the report shows them."""
+
+import re
+from collections.abc import Iterable
+
+ARMS = {
+    "none": "no anchor",
+    "policy": "the trained policy",
+    "none_full": "no anchor, one token a step",
+    "none_matched": "no anchor, with the policy's compute",
+    "warm_start": "the policy before GRPO",
+    "fixed": "the best single anchor",
+    "shuffled": "another task's anchor",
+    "random_position": "the policy's span somewhere else",
+    "in_prompt": "the policy's span in the prompt",
+    "policy_alone": "the policy's base model alone",
+    "oracle": "a span of the reference at its true place",
+}
+_NAME = 32  # characters
+_PATH = re.compile(r"[\w./~-]+")
+# Control characters but tab and newline, marks that reorder text, lone surrogates, and what XML forbids.
+_UNSHOWABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+def visible(text: str) -> str:
+    """With each character that can't be shown written as its escape, such as \\x1b."""
+    return _UNSHOWABLE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def one_line(text: str) -> str:
+    return visible(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def clip(text: str, most: int) -> str:
+    return text if len(text) <= most else text[: most - 1] + "…"
+
+
+def short_names(names: Iterable[str]) -> dict[str, str]:
+    """The end of each path or hub id. Names that would then be alike stay whole."""
+
+    def shorten(name: str) -> str:
+        parts = name.rstrip("/").split("/")
+        if len(name) <= _NAME and not _PATH.fullmatch(name):
+            return name
+        return clip("/".join(parts[-2:]) if parts[-1] in ("backbone", "policy", "warm_start") else parts[-1], _NAME)
+
+    short = {name: shorten(name) for name in names}
+    taken = list(short.values())
+    return {name: each if taken.count(each) == 1 else name for name, each in short.items()}
+
+
+def number(value: float | None, form: str = ".3g") -> str:
+    return "" if value is None else format(value, form)
+
+
+def points(rate: float | None, form: str = ".1f") -> str:
+    """A fraction as a percentage, without the sign that would stop a spreadsheet from reading it as a number."""
+    return "" if rate is None else format(100 * rate, form)
+
+
+def span(interval: tuple[float, float] | None) -> str:
+    return " to ".join(map(points, interval or ()))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
