@@ -1,0 +1,70 @@
+import pytest
+from statsmodels.stats.multitest import multipletests
+
+from anchordlm.report.records import normalise
+from anchordlm.report.summary import answer
+
+
+@pytest.mark.parametrize(
+    ("rate", "adjusted", "expected"),
+    [
+        (0.7, 1e-9, "The policy raises success from 50.0% to 70.0% on 100 tasks (+20.0 points, p < 0.001)."),
+        (0.3, 0.02, "The policy hurts: it lowers success from 50.0% to 30.0% on 100 tasks (-20.0 points, p = 0.02)."),
+        (0.6, 0.08, "against 50.0% with no anchor. The difference is not significant after correction (p = 0.08)."),
+        (0.5, 1.0, "The policy ties: success is 50.0% on 100 tasks, as it is with no anchor."),
+    ],
+)
+def test_the_answer_follows_the_corrected_test(row, rate, adjusted, expected):
+    (sentence,) = answer({"rows": [row("none", 0.5), row("policy", rate, p_value=adjusted / 4, p_adjusted=adjusted)]})
+    assert sentence.endswith(expected)
+
+
+def test_uncorrected_results_get_holms_correction(row):
+    raw = {"policy": 0.03, "fixed": 0.011, "oracle": 0.6, "warm_start": 0.012}
+    results = {"rows": [row("none", 0.5, p_value=1.0), *(row(arm, 0.6, p_value=p) for arm, p in raw.items())]}
+    baseline, *tested = normalise(results).rows
+    assert baseline.p_adjusted is None
+    assert [each.p_adjusted for each in tested] == pytest.approx(multipletests(list(raw.values()), method="holm")[1])
+    assert "not significant" in answer(results)[0]
+
+
+def test_a_control_that_matches_the_policy_is_named(row):
+    rows = [
+        row("none", 0.1),
+        row("policy", 0.7, p_value=1e-9, forward_passes=4, policy="trained"),
+        row("none_full", 0.9, forward_passes=44),
+        row("warm_start", 0.7, policy="untrained"),
+        row("fixed", 0.2),
+    ]
+    _, full, warm = answer({"rows": rows})
+    assert full.endswith("at least as high as the policy: 90.0%, with 44 forward passes against 4.")
+    assert "warm_start" in warm
+
+
+def test_many_comparisons_are_counted_and_their_extremes_named(row):
+    scores = {"a": (0.9, 1e-6), "b": (0.7, 0.01), "c": (0.55, 0.9), "d": (0.2, 1e-4)}
+    rows = [row("none", 0.5, backbone=name) for name in scores]
+    rows += [row("policy", rate, backbone=name, p_adjusted=p, p_value=p) for name, (rate, p) in scores.items()]
+    count, gain, loss, standing = answer({"rows": rows})
+    assert "raise success in 2 and lower it in 1; in 1 the difference is not significant" in count
+    assert gain.startswith("The largest gain: on a,") and loss.startswith("The largest loss: on d,")
+    assert "tie" in standing
+    unsure = answer({"rows": [each | {"p_adjusted": 0.06} for each in rows]})[0]
+    assert unsure == "In 4 comparisons, anchor policies make no difference that is significant after correction."
+
+
+def test_backbones_sweeps_faults_and_failures(row):
+    results = {
+        "rows": [
+            row("none", 0.5, statuses={"grader_fault": 2}),
+            row("none", 0.3, setting="order=random", sweep={"order": "random"}, p_value=0.001, p_adjusted=0.002),
+            row("none", 0.55, backbone="c", kind="endpoint"),
+        ],
+        "pairs": [{"first": "b", "second": "c", "only_first": 1, "only_second": 6, "p_value": 0.1, "p_adjusted": 0.1}],
+        "failures": [{"backbone": "gone\x1b", "error": None}],
+    }
+    standing, sweep, faults, failed = answer(results)
+    assert "c scores highest" in standing and "not significant" in standing
+    assert sweep.startswith("On b, decoding with order=random hurts")
+    assert "2 rollouts" in faults
+    assert failed == "There are no results for gone\\x1b, which failed to load."
