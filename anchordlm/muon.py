@@ -16,6 +16,7 @@ class Muon(torch.optim.AdamW):
     def __init__(self, model: Any, lr: float, betas: tuple[float, float]) -> None:
         head = model.get_output_embeddings()
         matrices = [each.weight for each in model.modules() if isinstance(each, torch.nn.Linear) and each is not head]
+        matrices = [each for each in matrices if each.requires_grad]
         hidden = set(matrices)
         others = [each for each in model.parameters() if each not in hidden]
         super().__init__([{"params": matrices}, {"params": others}], lr=lr, betas=betas, weight_decay=0.0)

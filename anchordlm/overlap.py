@@ -14,6 +14,7 @@ _TELLING = 40  # characters; a shorter description or reference may be shared by
 
 def load_tasks(recipe: Recipe) -> Splits:
     """`evaluation.env`, if there is one, supplies the test split."""
+    assert recipe.env is not None
     splits, other = load_env(**recipe.env.model_dump()), recipe.evaluation.env
     try:
         test = load_env(**other.model_dump()).test if other else splits.test

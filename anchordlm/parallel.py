@@ -4,6 +4,7 @@ import atexit
 import os
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -11,6 +12,7 @@ from torch import distributed
 
 from anchordlm.devices import pick_device
 from anchordlm.errors import InputError
+from anchordlm.storage import read_lines
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -51,6 +53,15 @@ def on_main(action: Callable[[], Any], share: bool = False) -> Any:
     gather(None)
     result = _together(lambda: action() if is_main() else None, share)
     return result[0]
+
+
+def exists(path: Path) -> bool:
+    """The main process decides, since a shared file system may show the others an older state."""
+    return on_main(path.exists, share=True)
+
+
+def saved_lines(path: Path) -> list[dict[str, Any]]:
+    return on_main(lambda: read_lines(path) if path.exists() else [], share=True)
 
 
 def share_out(work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item]) -> list[Result]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
+from typing import Literal
 
 from transformers.integrations import get_available_reporting_integrations, get_reporting_integration_callbacks
 
@@ -11,10 +12,14 @@ from anchordlm import parallel, scratch
 from anchordlm.backbones.codec import Codec
 from anchordlm.backbones.describing import Description, describe, describe_scratch
 from anchordlm.backbones.loading import check_options
+from anchordlm.canvas import Hole
 from anchordlm.denoising.decoding import Decoding
 from anchordlm.denoising.sampler import check_cache
 from anchordlm.errors import InputError
-from anchordlm.finetuning.training import Pair, training_pairs
+from anchordlm.evaluation.measures import Measuring
+from anchordlm.finetuning.documents import Corpus
+from anchordlm.finetuning.rows import Rows
+from anchordlm.finetuning.starting import check_devices, check_start
 from anchordlm.grading import Grader
 from anchordlm.policy.format import write_prompt
 from anchordlm.policy.policy import describe_causal_lm, encode_prompt
@@ -22,42 +27,60 @@ from anchordlm.recipes.schema import SCRATCH, PolicySettings, Recipe
 from anchordlm.rewards import Status
 from anchordlm.task import Splits, Task
 
+Job = Literal["policy", "backbone", "measures"]
 _TRIALS = 20
+_TOKENIZER_CHARACTERS = 100_000_000
 
 
 @dataclass(frozen=True)
 class Prepared:
     recipe: Recipe  # with its decoding completed from the backbone's
-    pairs: list[Pair]  # what `finetune` trains on
     found: Description
+    rows: Rows  # what `finetune` trains on
+    longest_row: int  # among the first of them
+    measuring: Measuring | None
+
+    @property
+    def data_identity(self) -> str | None:
+        return self.rows.corpus.identity if self.rows.corpus else None
 
 
-def prepare(recipe: Recipe, splits: Splits, with_policy: bool) -> Prepared:
-    _check_processes(recipe, with_policy)
-    _check_trackers(recipe.logging.report_to)
-    _check_splits(recipe, splits, with_policy)
-    settings = recipe.backbone
-    if recipe.finetune and (settings.adapter or settings.quantize):
-        raise InputError("finetune trains all the weights, so it takes no backbone.adapter or backbone.quantize.")
+def prepare(recipe: Recipe, splits: Splits, job: Job, anywhere: bool = False) -> Prepared:
+    """With `anywhere`, the recipe may be meant for other devices than this machine's."""
+    trains = job != "measures" and recipe.finetune is not None
+    if job != "measures":
+        _check_processes(recipe, job == "policy")
+        _check_trackers(recipe.logging.report_to)
+        _check_splits(recipe, splits, job == "policy")
+    settings, corpus = recipe.backbone, Corpus(recipe.data) if recipe.data else None
     if settings.model == SCRATCH:
-        texts = (text for task in splits.train for text in (task.statement, _around(task), *task.solutions))
-        tokenizer = scratch.train_tokenizer(texts, recipe.backbone.size)
-        found = describe_scratch(settings.family, settings.size, tokenizer)
+        found = describe_scratch(
+            settings.family, settings.size, scratch.train_tokenizer(_texts(splits, corpus), settings.size)
+        )
     else:
         found = describe(settings.model, settings.family, settings.adapter, settings.chat)
-    codec = found.codec
     check_options(found, settings.quantize, settings.compile, settings.cuda_graphs)
-    if recipe.finetune and (codec.block or found.adapter):
-        raise InputError("finetune needs a whole model with full attention, not a block model or an adapter.")
-    decoding = recipe.decoding.over(found.decoding)
-    check_cache(decoding, found.family is not None)
-    for task in (*splits.train, *splits.validation, *splits.test):
-        with _naming(task):
-            decoding.check_steps(codec.canvas(codec.prompt(task), decoding.length).length)
-    if with_policy and recipe.policy:
+    if trains:
+        check_start(recipe, found)
+        if not anywhere:
+            check_devices(recipe)
+    codec, decoding = found.codec, recipe.decoding.over(found.decoding)
+    recipe = recipe.model_copy(update={"decoding": decoding})
+    check_tasks([*splits.train, *splits.validation, *splits.test], found, decoding)
+    if job == "policy" and recipe.policy:
         _check_policy(recipe.policy, splits, codec, decoding)
-    pairs = training_pairs(splits.train, codec, decoding.length) if recipe.finetune else []
-    return Prepared(recipe.model_copy(update={"decoding": decoding}), pairs, found)
+    if corpus:
+        decoding.check_steps(codec.canvas(Hole("", ""), decoding.length).length)
+    rows = Rows(recipe, codec, splits.train, corpus)
+    measuring = Measuring(recipe, rows, splits) if recipe.measures or job == "measures" else None
+    return Prepared(recipe, found, rows, rows.check() if trains else 0, measuring)
+
+
+def check_tasks(tasks: Sequence[Task], found: Description, decoding: Decoding) -> None:
+    check_cache(decoding, found.family is not None)
+    for task in tasks:
+        with _naming(task):
+            decoding.check_steps(found.codec.canvas(found.codec.prompt(task), decoding.length).length)
 
 
 def check_signal(tasks: Sequence[Task], grader: Grader) -> None:
@@ -78,8 +101,15 @@ def check_signal(tasks: Sequence[Task], grader: Grader) -> None:
         )
 
 
-def _around(task: Task) -> str:
-    return task.hole.prefix + task.hole.suffix if task.hole else ""
+def _texts(splits: Splits, corpus: Corpus | None) -> Iterator[str]:
+    """What a new tokenizer learns from."""
+    for task in splits.train:
+        yield from (task.statement, task.hole.prefix + task.hole.suffix if task.hole else "", *task.solutions)
+    size = 0
+    for document in corpus.documents("train") if corpus else ():
+        yield from (document.prompt or "", document.text)
+        if (size := size + len(document.text)) > _TOKENIZER_CHARACTERS:
+            return
 
 
 @contextmanager
@@ -102,8 +132,10 @@ def _check_processes(recipe: Recipe, with_policy: bool) -> None:
 
 
 def _check_splits(recipe: Recipe, splits: Splits, with_policy: bool) -> None:
-    needed = {"train": "to train on"}
+    needed = {"train": "to train on"} if with_policy or not recipe.data else {}
     if with_policy:
+        if recipe.alongside:
+            needed["validation"] = "to measure each round on"
         if "fixed" in recipe.evaluation.arms:
             needed["validation"] = "for the fixed arm to choose on"
         needed[recipe.evaluation.split] = "to evaluate on"

@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 
 from anchordlm import rewards
 from anchordlm.backbones.backbone import Backbone
+from anchordlm.backbones.loading import load_backbone
 from anchordlm.canvas import Anchor, Rollout
 from anchordlm.denoising.decoding import Decoding
 from anchordlm.denoising.sampler import stream
 from anchordlm.grading import Grade, Grader
+from anchordlm.recipes.schema import Recipe
 from anchordlm.task import Task
 
 _FEWEST_ROWS = 8  # splitting a smaller batch, to overlap its tests, would leave a GPU idle
@@ -46,3 +49,11 @@ class Road:
 
     def grade(self, tasks: Sequence[Task], rollouts: Sequence[Rollout]) -> list[Grade]:
         return self.grader.grade(tasks, [each.anchors for each in rollouts], [each.text for each in rollouts])
+
+
+def open_road(recipe: Recipe, grader: Grader) -> Road:
+    """Loads the recipe's backbone."""
+    settings = recipe.backbone
+    speed: dict[str, Any] = {"compile": settings.compile, "cuda_graphs": settings.cuda_graphs}
+    backbone = load_backbone(settings.model, recipe.device, settings.dtype, **settings.options, **speed)
+    return Road(backbone, recipe.decoding, grader, settings.batch_size)

@@ -37,6 +37,10 @@ _PACKAGES = (
 _FREE_KEYS = ("device", "backbone.batch_size", "backbone.compile", "backbone.cuda_graphs", "evaluation.overlap")
 _FREE_ENDINGS = (
     "env.data",
+    ".data.train",
+    ".data.validation",
+    ".data.test",
+    ".activation_checkpointing",
     "env.name",
     "env.source",
     ".every",
@@ -49,20 +53,22 @@ _FREE_ENDINGS = (
 
 
 @contextmanager
-def open_run(folder: Path, recipe: Recipe, splits: Splits) -> Iterator[None]:
-    """Claim a new or empty folder, or return to this very run, and keep other runs out meanwhile."""
+def open_run(folder: Path, recipe: Recipe, splits: Splits, data: str | None = None) -> Iterator[None]:
+    """Claim a new or empty folder, or return to this very run, and keep other runs out meanwhile.
+
+    `data` identifies any corpus.
+    """
     with ExitStack() as held:
-        parallel.on_main(lambda: held.enter_context(_claim(folder, recipe, splits)))
+        parallel.on_main(lambda: held.enter_context(_claim(folder, _describe(recipe, splits, data))))
         yield
 
 
 @contextmanager
-def _claim(folder: Path, recipe: Recipe, splits: Splits) -> Iterator[None]:
+def _claim(folder: Path, card: dict[str, Any]) -> Iterator[None]:
     ours = (_LOCK, CARD + ".partial")
     is_free = not folder.exists() or (folder.is_dir() and all(item.name in ours for item in folder.iterdir()))
     if not is_free and not (folder / CARD).exists():
         raise InputError(f"{folder} already exists and isn't a run folder. Choose a new or empty folder for --out.")
-    card = _describe(recipe, splits)
     if not is_free:
         _check_same_run(folder, read_versioned(folder / CARD, "run"), card)
     try:
@@ -80,7 +86,7 @@ def _claim(folder: Path, recipe: Recipe, splits: Splits) -> Iterator[None]:
         yield
 
 
-def _describe(recipe: Recipe, splits: Splits) -> dict[str, Any]:
+def _describe(recipe: Recipe, splits: Splits, data: str | None) -> dict[str, Any]:
     files = [Path(reward.name.rpartition(":")[0]) for reward in recipe.rewards]
     models = {
         "backbone.model": recipe.backbone.model,
@@ -90,6 +96,7 @@ def _describe(recipe: Recipe, splits: Splits) -> dict[str, Any]:
     return {
         "recipe": recipe.model_dump(),
         "tasks": _digest(splits),
+        "data": data,
         "model_folders": {
             key: fingerprint(Path(name)) for key, name in models.items() if name != SCRATCH and Path(name).is_dir()
         },
@@ -105,6 +112,8 @@ def _check_same_run(folder: Path, stored: dict[str, Any], current: dict[str, Any
         for key in {**there, **here}
         if there.get(key) != here.get(key) and key not in _FREE_KEYS and not key.endswith(_FREE_ENDINGS)
     ]
+    if stored.get("data") != current["data"]:
+        differences.append("the content of finetune.data differs")
     if differences or stored["tasks"] != current["tasks"]:
         cause = "; ".join(differences[:3]) or "its tasks differ"
         raise InputError(f"{folder} holds another run: {cause}. Choose another --out.")
@@ -118,7 +127,8 @@ def _identity(card: dict[str, Any]) -> dict[str, Any]:
     rewards = [(Path(reward.name).name, reward.weight) for reward in recipe.rewards]
     models = {key: f"a folder with weights {digest}" for key, digest in card["model_folders"].items()}
     family = {"backbone.family": recipe.backbone.family and Path(recipe.backbone.family).name}
-    return {**_flatten(recipe.model_dump()), "rewards": rewards, **family, **models}
+    labels = {"finetune.labels": Path(recipe.finetune.labels).name} if recipe.finetune else {}
+    return {**_flatten(recipe.model_dump()), "rewards": rewards, **labels, **family, **models}
 
 
 def _digest(splits: Splits) -> str:

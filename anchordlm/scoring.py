@@ -78,8 +78,13 @@ def score(samples: Sequence[Sample]) -> Iterator[Score]:
                 yield Score(sample, verdict, rewards.constraints(sample.task, [], sample.text) == 1)
 
 
+def unbiased_pass_at_k(samples: int, passes: int, k: int) -> float:
+    """The chance that k of the samples hold one that passes (Chen et al., 2021)."""
+    return 1 - math.comb(samples - passes, k) / math.comb(samples, k)
+
+
 def pass_at_k(scores: Sequence[Score], ks: Sequence[int]) -> dict[int, float]:
-    """The unbiased estimate of Chen et al., 2021, for each k that every task has enough samples for.
+    """For each k that every task has enough samples for.
 
     A grader fault is no sample.
     """
@@ -88,7 +93,7 @@ def pass_at_k(scores: Sequence[Score], ks: Sequence[int]) -> dict[int, float]:
         if each.verdict.status is not rewards.Status.GRADER_FAULT:
             outcomes[each.sample.task.task_id].append(each.passed)
     return {
-        k: fmean(1 - math.comb(each.count(False), k) / math.comb(len(each), k) for each in outcomes.values())
+        k: fmean(unbiased_pass_at_k(len(each), sum(each), k) for each in outcomes.values())
         for k in ks
         if k <= min(map(len, outcomes.values()), default=0)
     }

@@ -68,7 +68,7 @@ class StageRun:
             "adam_beta2": _BETAS[1],
             "save_steps": stage.save_every,
             "save_total_limit": 2,  # the older one stands in if a kill cuts the newer one short
-            "logging_steps": min(self.recipe.logging.every, stage.steps),
+            "logging_steps": min(self.recipe.logging.every, stage.steps or 1),
             "report_to": self.recipe.logging.report_to,
             "disable_tqdm": True,
             "use_cpu": device.type == "cpu",
@@ -81,7 +81,7 @@ class StageRun:
     def run(self, trainer: Trainer) -> None:
         """Train, from the newest whole checkpoint if there is one."""
         step, metrics = parallel.on_main(self._rewind, share=True), self.folder / "metrics.jsonl"
-        with bar(self.name, trainer.args.max_steps, step) as progress, _tied_weights_excused(trainer.model):
+        with bar(self.name, trainer.args.max_steps, step) as progress, _unsaved_weights_excused(trainer.model):
             trainer.remove_callback(PrinterCallback)
             trainer.add_callback(_Recorder(self, metrics, progress))
             trainer.train(resume_from_checkpoint=str(self.checkpoints / f"checkpoint-{step}") if step else None)
@@ -109,12 +109,13 @@ def mark_complete(checkpoints: Path, step: int) -> None:
 
 
 @contextmanager
-def _tied_weights_excused(model: Any) -> Iterator[None]:
-    """On resuming, Trainer warns of missing weights that are only stored under their twin's name."""
-    tied = str(list(getattr(model, "all_tied_weights_keys", {})))
+def _unsaved_weights_excused(model: Any) -> Iterator[None]:
+    """On resuming, Trainer warns of missing weights that are frozen, or only stored under their twin's name."""
+    trained = [f"'{name}'" for name, weight in model.named_parameters() if weight.requires_grad]
 
     def keep(record: logging.LogRecord) -> bool:
-        return not record.getMessage().endswith(f"missing keys in the checkpoint model loaded: {tied}.")
+        message = record.getMessage()
+        return "missing keys in the checkpoint" not in message or any(name in message for name in trained)
 
     logger = logging.getLogger("transformers.trainer")
     logger.addFilter(keep)
@@ -159,7 +160,8 @@ class _Recorder(TrainerCallback):
 
 def _summary(logs: dict[str, Any]) -> str:
     if "reward" not in logs:
-        return f"loss {logs['loss']:.3f}"
+        parts = f" (bound {logs['bound']:.3f}, anchor {logs['anchor_loss']:.3f})" if logs.get("anchor_loss") else ""
+        return f"loss {logs['loss']:.3f}{parts}"
 
     def group(prefix: str, unit: str = "") -> str:
         items = ((key.removeprefix(prefix), value) for key, value in logs.items() if key.startswith(prefix))

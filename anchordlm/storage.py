@@ -10,7 +10,8 @@ from typing import Any
 from anchordlm.errors import InputError
 
 CARD = "anchordlm.json"  # says what a backbone, policy or run folder is
-FORMAT_VERSIONS = {"backbone": 1, "policy": 1, "run": 1, "results": 1}
+MEASURES = "measures.json"
+FORMAT_VERSIONS = {"backbone": 2, "policy": 1, "run": 1, "results": 1, "measures": 1, "probe": 1}
 
 
 @contextmanager

@@ -30,6 +30,7 @@ rewards:
   - {name: tests, weight: 1.0}
   - {name: syntax, weight: 0.1}
 evaluation:
+  overlap: drop  # one training line is also a test line
   tasks: 150
   fixed_candidates: 6
   fixed_tasks: 30

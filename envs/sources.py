@@ -35,16 +35,18 @@ class Row(NamedTuple):
 def rows(data: str | None, hub: Hub, columns: Collection[str] = (), limit: int = MAX_CHARACTERS) -> Iterator[Row]:
     """`data` is a file, a folder, or another hub id with the same layout as `hub`."""
     path = Path(data or "")
-    if not data or (not path.exists() and re.fullmatch(r"\w[\w.-]*/[\w.-]+", data) and suffix(path) not in SUFFIXES):
+    if not data or (is_hub_id(data) and suffix(path) not in SUFFIXES):
         yield from _from_hub(hub._replace(name=data or hub.name), limit)
         return
     files = [path]
     if path.is_dir():
-        files = sorted(each for each in path.iterdir() if suffix(each) in SUFFIXES and _split_of(each))
+        files = sorted(each for each in path.iterdir() if suffix(each) in SUFFIXES and split_of(each.name))
         if not files:
             raise InputError(f"{data} has no file with train, validation or test in its name. Name one file instead.")
     for file in files:
-        yield from (Row(where, _split_of(file), fields) for where, fields in read_records(str(file), columns, limit))
+        yield from (
+            Row(where, split_of(file.name), fields) for where, fields in read_records(str(file), columns, limit)
+        )
 
 
 def convert(found: Iterator[Row], read: Callable[[Row], Item], expected: str) -> list[Item]:
@@ -62,8 +64,12 @@ def convert(found: Iterator[Row], read: Callable[[Row], Item], expected: str) ->
     return items
 
 
-def _split_of(file: Path) -> str | None:
-    named = {_SPLIT_WORDS[word] for word in re.findall(r"[a-z]+", file.name.lower()) if word in _SPLIT_WORDS}
+def is_hub_id(name: str) -> bool:
+    return not Path(name).exists() and bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name))
+
+
+def split_of(name: str) -> str | None:
+    named = {_SPLIT_WORDS[word] for word in re.findall(r"[a-z]+", name.lower()) if word in _SPLIT_WORDS}
     return named.pop() if len(named) == 1 else None
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import anchordlm  # isort: skip  (it turns telemetry off, so it comes before any Hugging Face import)
 
+import datasets
 import pytest
 import torch
 import yaml
@@ -25,6 +26,12 @@ def pytest_runtest_setup(item):
         pytest.skip("downloads a model; set ANCHORDLM_TEST_HUB=1")
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Labelled rows stay out of the user's cache."""
+    os.environ["HF_DATASETS_CACHE"] = datasets.config.HF_DATASETS_CACHE = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(scope="session")

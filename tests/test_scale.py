@@ -119,7 +119,7 @@ def test_a_batch_is_graded_while_the_next_is_denoised(conformance, monkeypatch):
     assert [grade.reward for grade in road.grade(tasks, rollouts)] == [0, 0]
 
 
-GPU_RECIPES = sorted(shipped_recipes().keys() - {"quickstart", "mbpp_infill_cpu"})
+GPU_RECIPES = sorted(name for name in shipped_recipes() if name.endswith(("_code", "_math", "_24gb")))
 
 
 @pytest.mark.parametrize("name", GPU_RECIPES)

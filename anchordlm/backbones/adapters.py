@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 from anchordlm.backbones.family import Family
 from anchordlm.errors import InputError
 
-_PREFIX = "base_model.model."
+PREFIX = "base_model.model."
 
 
 def add_adapter(model: PreTrainedModel, name: str, family: Family | None) -> None:
@@ -16,7 +16,7 @@ def add_adapter(model: PreTrainedModel, name: str, family: Family | None) -> Non
     if not isinstance(config, LoraConfig):
         raise InputError(f"'{name}' is a {config.peft_type} adapter. Only LoRA loads as it is: merge this one first.")
     rename = family.rename if family else str
-    theirs = {key.removeprefix(_PREFIX): each for key, each in load_peft_weights(name, "cpu").items()}
+    theirs = {key.removeprefix(PREFIX): each for key, each in load_peft_weights(name, "cpu").items()}
     weights = {rename(key): each for key, each in theirs.items()}
     modules = {key.partition(".lora_")[0] for key in theirs if ".lora_" in key}
     config.rank_pattern, config.alpha_pattern = (

@@ -94,14 +94,24 @@ class Backbone:
         return torch.tensor(special, device=self.device), bans
 
 
-def logits_at(model: Any, input_ids: Tensor, attention_mask: Tensor | None, rows: Tensor, columns: Tensor) -> Tensor:
+def logits_at(
+    model: Any,
+    input_ids: Tensor,
+    attention_mask: Tensor | None,
+    rows: Tensor,
+    columns: Tensor,
+    anchors: tuple[Tensor, ...] | None = None,
+) -> Tensor:
     """[positions, vocabulary]. The vocabulary head runs on those positions alone.
+
+    A two-stage model's anchor logits follow, at the rows and columns in `anchors`.
 
     Each architecture names its head differently, but all feed it the trunk's last hidden state, so that is narrowed.
     """
 
     def narrow(_trunk: object, _inputs: object, output: Any) -> None:
-        output.last_hidden_state = output.last_hidden_state[rows, columns][None]
+        states = output.last_hidden_state[rows, columns]
+        output.last_hidden_state = (torch.cat([states, output.anchor_state[anchors]]) if anchors else states)[None]
 
     with getattr(model, "module", model).base_model.register_forward_hook(narrow):  # inside any parallel wrapper
         return model(input_ids=input_ids, attention_mask=attention_mask).logits[0]

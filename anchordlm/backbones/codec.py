@@ -44,6 +44,13 @@ class Codec:
         """Text stays text: the name of a special token is spelled out."""
         return self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
 
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """Also the characters that each token spells, or spells a part of."""
+        found = self.tokenizer(
+            text, add_special_tokens=False, split_special_tokens=True, verbose=False, return_offsets_mapping=True
+        )
+        return found["input_ids"], found["offset_mapping"]
+
     def decode(self, token_ids: Sequence[int]) -> str:
         """The text up to the end token."""
         ids = list(takewhile(lambda token: token not in self.end_ids, token_ids))

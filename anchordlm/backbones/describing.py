@@ -1,17 +1,18 @@
 """All that a checkpoint's small files tell: its stock config, its codec and its recommended decoding."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import transformers
 from transformers import CONFIG_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, PreTrainedConfig
 
 from anchordlm import scratch
+from anchordlm.backbones import denoiser
 from anchordlm.backbones.codec import Codec
-from anchordlm.backbones.families import choose_family
+from anchordlm.backbones.families import CAUSAL, choose_family
 from anchordlm.backbones.family import Config, Family
 from anchordlm.denoising.decoding import Decoding
 from anchordlm.errors import InputError
@@ -24,6 +25,11 @@ _NOT_OURS = {"model_type", "architectures", "auto_map", "attn_implementation", "
 _TRAITS = ("name", "stock_type", "end_tokens", "filler", "shift", "block", "context")
 
 
+class Denoiser(NamedTuple):
+    shape: dict[str, Any]
+    file: str | None
+
+
 @dataclass(frozen=True)
 class Description:
     weights: str  # the hub id or folder of the whole model
@@ -32,13 +38,16 @@ class Description:
     config: PreTrainedConfig
     codec: Codec
     decoding: Decoding
+    denoiser: Denoiser | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # what `weights` had to be described with
 
     @property
     def traits(self) -> dict[str, Any]:
         """For the card of a checkpoint that is saved in the stock layout, so that it loads without its family."""
         if self.family is None:
             return {}
-        return {"family": {key: getattr(self.family, key) for key in _TRAITS} | {"mask_token": self.codec.mask_id}}
+        traits = {key: getattr(self.family, key) for key in _TRAITS} | {"mask_token": self.codec.mask_id}
+        return {"family": traits | ({"name": "converted"} if self.family.name == CAUSAL else {})}
 
 
 def describe(
@@ -54,6 +63,12 @@ def describe(
         return describe(base, family, name, chat)
     if adapter and not find_file(adapter, "adapter_config.json"):
         raise InputError(f"'{adapter}' has no adapter_config.json. Name a folder or hub id that PEFT saved.")
+    # An adapter of ours says how its base model is read, and has its own decoding and denoiser.
+    own = read_card(adapter, "backbone") if adapter else {}
+    options = own.get("base_options", {}) | {
+        key: each for key, each in (("family", family), ("chat", chat)) if each is not None
+    }
+    family, chat, card = options.get("family"), options.get("chat"), card | own
     if (theirs := _read_json(name, "config.json")) is None:
         cause = (
             "has no config.json" if Path(name).is_dir() else "is no folder, and no model that the hub or its cache has"
@@ -74,7 +89,11 @@ def describe(
         decoding = decoding.model_copy(update={"length": min(decoding.length, codec.context // 2)})
     if codec.block:
         _warn_of_blocks(name, codec.block)
-    return Description(name, adapter, chosen, config, codec, decoding)
+    holder = adapter if adapter and "denoiser" in own else name
+    second = Denoiser(card["denoiser"], find_file(holder, denoiser.FILE)) if "denoiser" in card else None
+    if second and not second.file:
+        raise InputError(f"'{holder}' is a two-stage backbone, but has no {denoiser.FILE}. Restore it from a copy.")
+    return Description(name, adapter, chosen, config, codec, decoding, second, options)
 
 
 def describe_scratch(family: str | None, size: Size, tokenizer: Any) -> Description:
@@ -108,7 +127,8 @@ def _masked_lm(name: str, theirs: Config) -> tuple[PreTrainedConfig, Codec]:
             return config, Codec(tokenizer, context_limit(config, tokenizer))
     raise InputError(
         f"'{name}' is a {kind} model, not a masked LM or a diffusion family that is known. If it is a diffusion model, "
-        "name its family in backbone.family, or describe it as docs/backbones.md shows."
+        "name its family in backbone.family, or describe it as docs/backbones.md shows. To convert a causal LM by "
+        "training, set backbone.family=causal."
     )
 
 
@@ -120,7 +140,9 @@ def _stock_config(name: str, family: Family, theirs: Config) -> PreTrainedConfig
         raise InputError(f"'{name}' has use_sliding_window=True, which isn't supported.")
     try:
         fields = {key: value for key, value in family.config(theirs).items() if key not in _NOT_OURS}
-        shape = {key: fields[key] for key in ("hidden_size", "num_hidden_layers", "vocab_size")}  # never a default
+        aliases = CONFIG_MAPPING[family.stock_type].attribute_map
+        sizes = (aliases.get(key, key) for key in ("hidden_size", "num_hidden_layers", "vocab_size"))
+        shape = {key: fields[key] for key in sizes}  # never a default
         return AutoConfig.for_model(family.stock_type, **fields | shape | {"is_causal": False, "use_cache": False})
     except KeyError as error:
         raise InputError(f"The config of '{name}' doesn't fit the family {family.name}: it lacks {error}.") from None
@@ -128,7 +150,11 @@ def _stock_config(name: str, family: Family, theirs: Config) -> PreTrainedConfig
 
 def _codec(name: str, family: Family, theirs: Config, config: PreTrainedConfig) -> Codec:
     kind = "PreTrainedTokenizerFast" if find_file(name, "tokenizer.json") else family.tokenizer
-    tokenizer = getattr(transformers, kind).from_pretrained(name)
+    if is_new := family.name == CAUSAL:
+        tokenizer = read_model_files(name)[1]
+        tokenizer.add_special_tokens({"mask_token": family.mask_token})
+    else:
+        tokenizer = getattr(transformers, kind).from_pretrained(name)
     tokenizer.chat_template = tokenizer.chat_template or family.template
     vocabulary = tokenizer.get_vocab()
     # Never generation_config.json, where some makers have it wrong.
@@ -137,7 +163,7 @@ def _codec(name: str, family: Family, theirs: Config, config: PreTrainedConfig) 
     known = [
         each for each in (named, theirs.get("mask_token_id"), tokenizer.mask_token_id, by_number) if each is not None
     ]
-    if not known or not 0 <= known[0] < config.vocab_size:
+    if not known or not 0 <= known[0] < config.vocab_size + is_new:
         raise InputError(
             f"The mask token of '{name}' is unknown: its tokenizer and config declare no valid one, and it has no "
             f"{family.mask_token!r}. Set mask_token_id in its config.json, or mask_token in a Family of your own."

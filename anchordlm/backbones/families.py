@@ -3,6 +3,8 @@
 from dataclasses import replace
 from importlib.metadata import entry_points
 
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
 from anchordlm.backbones.family import Config, Family
 from anchordlm.denoising.decoding import Decoding
 from anchordlm.errors import InputError, suggest
@@ -13,6 +15,7 @@ _CHATML = (
     "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content | trim }}\n<|im_end|>\n{% endfor %}"
     "<|im_start|>assistant\n{{ '' }}"
 )
+CAUSAL = "causal"  # any causal LM, to be converted by `finetune`
 _QWEN_ENDS = ("<|im_end|>", "<|endoftext|>")
 
 
@@ -177,9 +180,15 @@ def choose_family(wanted: Family | str | None, config: Config, name: str) -> Fam
             raise InputError(f"The family is a {type(wanted).__name__}. It must be an anchordlm.Family.")
     if isinstance(wanted, Family):
         return wanted
+    if wanted == CAUSAL:  # it keeps predicting from the place before, as Dream does
+        if config.get("model_type") not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or "MaskedLM" in str(
+            config.get("architectures")
+        ):
+            raise InputError(f"The family causal converts a pretrained causal LM, and '{name}' isn't one.")
+        return Family(CAUSAL, config["model_type"], mask_token="<|diffusion_mask|>", shift=True)
     known = [*(entry.load() for entry in entry_points(group="anchordlm.families")), *FAMILIES]
     if wanted is None:
         return next((family for family in known if family.recognises(config, name)), None)
     if named := [family for family in known if family.name == wanted]:
         return named[0]
-    raise InputError(f"Unknown family '{wanted}'. {suggest(wanted, (family.name for family in known))}")
+    raise InputError(f"Unknown family '{wanted}'. {suggest(wanted, [CAUSAL, *(family.name for family in known)])}")

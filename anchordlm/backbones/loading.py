@@ -1,4 +1,4 @@
-"""Load and save backbones."""
+"""Load backbones."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,21 +8,22 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, BitsAndBytesConfig, PreTrainedModel
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping, register_checkpoint_conversion_mapping
 from transformers.core_model_loading import Split, WeightConverter
 
 from anchordlm.backbones import attention
 from anchordlm.backbones.backbone import Backbone
-from anchordlm.backbones.codec import Codec
+from anchordlm.backbones.denoiser import add_denoiser
 from anchordlm.backbones.describing import Description, describe
+from anchordlm.backbones.families import CAUSAL
 from anchordlm.backbones.family import Family
 from anchordlm.devices import pick_device, pick_dtype
 from anchordlm.errors import InputError
 from anchordlm.hub import NO_REMOTE_CODE, hub_revision, reading
 from anchordlm.progress import log
 from anchordlm.recipes.schema import SCRATCH
-from anchordlm.storage import CARD, atomic, write_versioned
 
 Quantize = Literal["4bit", "8bit"] | None
 
@@ -91,12 +92,27 @@ def load_model(
     with reading(f"the weights of '{name}'"), _splitting_qkv(family):
         model, report = auto.from_pretrained(name, output_loading_info=True, ignore_mismatched_sizes=True, **options)
     _check_tensors(name, family, report)
+    if family and family.name == CAUSAL:
+        _add_mask_token(model, found.codec.mask_id)
     if found.adapter:
         from anchordlm.backbones.adapters import add_adapter  # PEFT is slow to import
 
         with reading(f"the adapter '{found.adapter}'"):
             add_adapter(model, found.adapter, family)
+    if found.denoiser:
+        with reading(f"the denoiser of '{found.adapter or name}'"):
+            add_denoiser(model, found.denoiser.shape).load_state_dict(load_file(str(found.denoiser.file)))
     return model
+
+
+@torch.no_grad()
+def _add_mask_token(model: PreTrainedModel, mask_id: int) -> None:
+    """It starts at the mean of the other tokens, so it is the same at every load, and is never the likeliest."""
+    if mask_id >= model.config.vocab_size:
+        model.resize_token_embeddings(mask_id + 1, mean_resizing=False)
+    table: Any
+    for table in (model.get_input_embeddings(), model.get_output_embeddings()):
+        table.weight[mask_id] = table.weight[:mask_id].mean(0)
 
 
 def compile_layers(model: PreTrainedModel) -> None:
@@ -157,10 +173,3 @@ def _check_plain_head(backbone: Backbone) -> None:
     parts = torch.cat(list(backbone.head(backbone.hidden(ids, columns, None, None)[0])))
     if (whole - parts).abs().max() > 0.05 * whole.abs().max():
         raise InputError(f"The stock class of '{backbone.name}' scales or caps its logits, which isn't supported.")
-
-
-def save_backbone(model: PreTrainedModel, codec: Codec, folder: Path, card: dict[str, Any]) -> None:
-    with atomic(folder) as partial:
-        model.save_pretrained(partial, save_original_format="family" not in card)
-        codec.tokenizer.save_pretrained(partial)
-        write_versioned(partial / CARD, "backbone", card)

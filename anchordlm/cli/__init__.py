@@ -1,15 +1,17 @@
 """The command line: parse, call the library, print. Heavy imports wait until the recipe's keys are checked."""
 
+import json
 import logging
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import anchordlm
 from anchordlm.errors import InputError
+from anchordlm.storage import MEASURES, read_versioned
 
 app = typer.Typer(
     help="Steer frozen diffusion language models with learned anchors.",
@@ -19,11 +21,20 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
+probe = typer.Typer(help="Analyse a frozen backbone.", no_args_is_help=True, rich_markup_mode=None)
+app.add_typer(probe, name="probe")
+
 RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, or the name of a shipped recipe.")]
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe, such as grpo.steps=100.")
 ]
 Out = Annotated[Path, typer.Option(metavar="DIR", help="The run folder. The same command resumes a stopped run.")]
+EnvOptions = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="The env's options, such as cpu_seconds=10.")
+]
+Data = Annotated[str | None, typer.Option(metavar="FILE", help="Its tasks. By default they come from the hub.")]
+Family = Annotated[str | None, typer.Option(help="The backbone's family, if it isn't recognised.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON Lines.")]
 
 
 @app.command()
@@ -47,11 +58,28 @@ def train(recipe: RecipeName, out: Out, overrides: Overrides = None) -> None:
 @app.command()
 def train_backbone(recipe: RecipeName, out: Out, overrides: Overrides = None) -> None:
     """Train a backbone, and print the folder that holds it."""
+    from anchordlm.cli import display
+
     settings = anchordlm.load_recipe(recipe, overrides or [])
     _quieten()
     folder = anchordlm.train_backbone(settings, out)
     if _is_main():
+        if settings.measures:
+            display.show_measures(read_versioned(out / MEASURES, "measures"))
         print(folder)
+
+
+@app.command()
+def measure(recipe: RecipeName, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Measure a backbone on a recipe's held-out data: perplexity, syntax, pass@k and sample quality."""
+    settings = anchordlm.load_recipe(recipe, overrides or [])
+    from anchordlm import jobs
+    from anchordlm.cli import display
+
+    _quieten()
+    found = jobs.measure(settings)
+    if _is_main():
+        print(json.dumps(found)) if as_json else display.show_measures(found)
 
 
 @app.command()
@@ -71,12 +99,8 @@ def check(recipe: RecipeName, overrides: Overrides = None) -> None:
 def score(
     samples: Annotated[str, typer.Argument(metavar="SAMPLES", help="JSON Lines: task_id, and completion or solution.")],
     env: Annotated[str, typer.Option(metavar="NAME", help="The environment that the tasks are from.")],
-    overrides: Annotated[
-        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="The env's options, such as cpu_seconds=10.")
-    ] = None,
-    data: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Its tasks. By default they come from the hub.")
-    ] = None,
+    overrides: EnvOptions = None,
+    data: Data = None,
     k: Annotated[
         list[int] | None,
         typer.Option("--k", "-k", min=1, help="A k for pass@k; may be repeated. By default 1, 10, 100."),
@@ -86,9 +110,8 @@ def score(
     """Grade saved outputs, and give pass@k. Loads no model."""
     from anchordlm import scoring
     from anchordlm.cli import grading
-    from anchordlm.recipes.loading import apply_overrides
 
-    options = apply_overrides({"data": data} if data else {}, (each.removeprefix("env.") for each in overrides or []))
+    options = _env_options(data, overrides)
     if not Path(samples).exists():
         raise InputError(f"There is no file {samples}.")
     splits = anchordlm.load_env(env, **options)
@@ -111,7 +134,7 @@ def generate(
         list[str] | None, typer.Option(metavar="POSITION:TEXT", help="An anchor, such as '12:while'. May be repeated.")
     ] = None,
     seed: Annotated[int, typer.Option(help="The seed of the denoising noise.")] = 0,
-    family: Annotated[str | None, typer.Option(help="The backbone's family, if it isn't recognised.")] = None,
+    family: Family = None,
     quantize: Annotated[str | None, typer.Option(metavar="4bit|8bit", help="Load the backbone in fewer bits.")] = None,
 ) -> None:
     """Denoise one prompt, and show the canvas filling in."""
@@ -120,6 +143,44 @@ def generate(
     _quieten()
     options = {key: value for key, value in (("family", family), ("quantize", quantize)) if value}
     generate_one(prompt, overrides or [], backbone, options, policy, anchor or [], seed)
+
+
+@app.command()
+def anchortree(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="Source code, or a reply with fenced code.")],
+    language: Annotated[str | None, typer.Option(help="By default the file's suffix names it.")] = None,
+    decay: Annotated[float, typer.Option(help="How fast weights fall with depth; 0 for not at all.")] = 0.5,
+    as_json: AsJson = False,
+) -> None:
+    """Show a file coloured by its anchor weights."""
+    from anchordlm.cli.weights import show_weights
+
+    show_weights(file, language, decay, as_json)
+
+
+@probe.command()
+def ancestry(
+    backbone: Annotated[str, typer.Option(help="A hub id or folder.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where ancestry.png and ancestry.json go.")],
+    overrides: EnvOptions = None,
+    env: Annotated[str, typer.Option(metavar="NAME", help="Its test split's references are probed.")] = "humaneval",
+    data: Data = None,
+    targets: Annotated[int, typer.Option(min=2, help="How many tokens are probed.")] = 200,
+    ancestors: Annotated[int, typer.Option(min=1, help="How many are revealed.")] = 3,
+    family: Family = None,
+    seed: Annotated[int, typer.Option(help="The seed of the targets and the noise.")] = 0,
+) -> None:
+    """Plot how well a token is predicted as its ancestors in the syntax tree are revealed."""
+    from anchordlm.cli.probing import probe_ancestry
+
+    _quieten()
+    probe_ancestry(backbone, family, env, _env_options(data, overrides), out, targets, ancestors, seed)
+
+
+def _env_options(data: str | None, overrides: list[str] | None) -> dict[str, Any]:
+    from anchordlm.recipes.loading import apply_overrides
+
+    return apply_overrides({"data": data} if data else {}, (each.removeprefix("env.") for each in overrides or []))
 
 
 def main() -> None:
@@ -152,7 +213,9 @@ def _is_main() -> bool:
 
 
 def _quieten() -> None:
-    """transformers draws a bar at each save and load, which would break up ours."""
+    """Libraries draw a bar at each save and load, which would break up ours."""
+    from datasets import disable_progress_bars
     from transformers.utils import logging as transformers_logging
 
+    disable_progress_bars()
     transformers_logging.disable_progress_bar()

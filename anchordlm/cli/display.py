@@ -24,6 +24,8 @@ def plain(text: str, style: str = "") -> Text:
 def show_results(results: dict[str, Any], folder: Path) -> None:
     console = Console(highlight=False)
     _show_samples(console, read_lines(folder / "rollouts.jsonl"))
+    if "rounds" in results:
+        _show_rounds(console, results["rounds"])
     table = Table("arm", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for heading in ("tests", "success", "95% CI", "p vs none", "anchored", "share", "passes"):
         table.add_column(heading, justify="right")
@@ -49,6 +51,31 @@ def show_results(results: dict[str, Any], folder: Path) -> None:
                 f"{row['arm']}: an anchor holds the final answer in {row['anchor_answer_rate']:.1%} of tasks."
             )
     console.print(plain(f"The policy, results.json and rollouts.jsonl are in {folder}."), soft_wrap=True)
+
+
+def show_measures(found: dict[str, Any]) -> None:
+    lines = {"parameters": f"{found['parameters']:,}"}
+    if "perplexity" in found:
+        lines["perplexity bound"] = "{perplexity:.5g} +- {perplexity_error:.2g} over {tokens:,} tokens".format(**found)
+    if "tasks" in found:
+        lines["valid syntax"] = f"{found['syntax_rate']:.1%} over {found['tasks']} tasks"
+        lines |= {f"pass@{k}": f"{rate:.1%}" for k, rate in found["pass_at_k"].items()}
+    for key in ("generative_perplexity", "entropy"):
+        if found.get(key) is not None and found[f"real_{key}"] is not None:
+            lines[key.replace("_", " ")] = f"{found[key]:.4g}; held-out text has {found[f'real_{key}']:.4g}"
+    if found.get("mauve") is not None:
+        lines["MAUVE"] = f"{found['mauve']:.3f}"
+    print(f"On held-out {found['split']} data:", *(f"  {name:<23}{value}" for name, value in lines.items()), sep="\n")
+
+
+def _show_rounds(console: Console, points: list[dict[str, Any]]) -> None:
+    table = Table("round", "after", box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in ("perplexity", "no anchor", "policy"):
+        table.add_column(heading, justify="right")
+    for point in points:
+        perplexity = f"{point['perplexity']:.4g}" if point["perplexity"] else ""
+        table.add_row(str(point["round"]), point["after"], perplexity, f"{point['none']:.1%}", f"{point['policy']:.1%}")
+    console.print("The backbone's perplexity bound, and success on validation tasks:", table)
 
 
 def _show_samples(console: Console, records: list[dict[str, Any]]) -> None:

@@ -65,6 +65,9 @@ class Batch:
             self._view = key, self._make_view(live, begin, end, seen)
         return self._view[1]
 
+    def whole(self) -> View:
+        return self.view(np.arange(len(self.sizes)), 0 * self.sizes, self.sizes, self.sizes)
+
     def _make_view(self, live: Numbers, begin: Numbers, end: Numbers, seen: Numbers) -> View:
         width, tokens = int(seen.max()), int((end - begin).max())
         columns = self.upload(begin[:, None] + np.arange(tokens))

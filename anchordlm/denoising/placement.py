@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,7 +32,7 @@ def snap(
         tokens = sorted({token for canvas in chunk for row in rows_of[canvas] for span in spans[row] for token in span})
         column = {token: index for index, token in enumerate(tokens)}
         batch = Batch(backbone, chunk, [[None] * canvas.length for canvas in chunk])
-        view = batch.view(np.arange(len(chunk)), 0 * batch.sizes, batch.sizes, batch.sizes)
+        view = batch.whole()
         parts = [part.log_softmax(-1)[:, tokens] for part in batch.predict(view, *batch.free.nonzero(as_tuple=True))]
         tables = torch.cat(parts).cpu().split([canvas.length for canvas in chunk])
         return {

@@ -19,7 +19,7 @@ from anchordlm.progress import bar, log
 from anchordlm.recipes.schema import Recipe
 from anchordlm.rollouts import Road
 from anchordlm.seeds import derive_seed
-from anchordlm.storage import read_lines, write_lines
+from anchordlm.storage import write_lines
 from anchordlm.task import Splits, Task
 
 Record = dict[str, Any]  # a line of rollouts.jsonl
@@ -40,7 +40,7 @@ class Arms:
 
     def records(self, arm: str) -> list[Record]:
         tasks, path = self.tasks, self.saves / f"{arm}.jsonl"
-        records = _saved(path)
+        records = parallel.saved_lines(path)
         if len(records) < len(tasks):
             propose, road = self._proposer(arm), self._road(arm)
             with bar(arm, len(tasks), len(records)) as progress:
@@ -130,7 +130,7 @@ class Arms:
         tasks = sample(self.splits.validation, self.recipe.evaluation.fixed_tasks)
         candidates = self._candidates(tasks)
         path = self.saves / "fixed_search.jsonl"
-        scores = _saved(path)
+        scores = parallel.saved_lines(path)
         with bar("fixed (search)", len(candidates), len(scores)) as progress:
             for anchor in candidates[len(scores) :]:
                 records = self._roll_out("fixed", self.road, tasks, self._always([anchor]))
@@ -155,10 +155,6 @@ class Arms:
         )
         ranked = [*proposed.most_common(-(-count // 2)), *spans.most_common(count)]
         return list(dict.fromkeys(anchor for anchor, _ in ranked))[:count]
-
-
-def _saved(path: Path) -> list[Record]:
-    return parallel.on_main(lambda: read_lines(path) if path.exists() else [], share=True)
 
 
 def sample(tasks: Sequence[Task], count: int | None) -> Sequence[Task]:

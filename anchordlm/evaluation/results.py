@@ -16,7 +16,7 @@ from anchordlm.rewards.anchoring import anchor_share
 from anchordlm.storage import write_lines, write_versioned
 
 
-def evaluate(arms: Arms, folder: Path) -> None:
+def evaluate(arms: Arms, folder: Path, more: dict[str, Any]) -> None:
     """`none` always runs, since the other arms are tested against it."""
     names = list(dict.fromkeys(["none", *arms.recipe.evaluation.arms]))
     if "oracle" in names and not all(task.reference for task in arms.tasks):
@@ -36,6 +36,7 @@ def evaluate(arms: Arms, folder: Path) -> None:
         "isolation": isolation() if any(task.is_code for task in arms.tasks) else None,
         "decoding": arms.road.decoding.model_dump(),
         "rows": [summarise(records[arm], records["none"]) for arm in names],
+        **more,
     }
     parallel.on_main(lambda: write_versioned(folder / "results.json", "results", results))
 

@@ -1,90 +1,148 @@
-"""Train a backbone on the tasks' solutions."""
+"""Train a backbone."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from datasets import Dataset, IterableDataset
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from transformers import Trainer, TrainingArguments, set_seed
 
 from anchordlm import parallel
-from anchordlm.backbones.codec import Codec
 from anchordlm.backbones.describing import Description
-from anchordlm.backbones.loading import load_model, save_backbone
-from anchordlm.canvas import Canvas
-from anchordlm.devices import pick_device
-from anchordlm.errors import InputError
+from anchordlm.backbones.families import CAUSAL
+from anchordlm.backbones.saving import save_backbone
+from anchordlm.devices import pick_device, pick_dtype
 from anchordlm.finetuning import masked_diffusion
-from anchordlm.progress import log
-from anchordlm.recipes.schema import Recipe
+from anchordlm.finetuning.labels import labels_name
+from anchordlm.finetuning.rows import Row
+from anchordlm.finetuning.starting import starting_model
+from anchordlm.recipes.schema import Finetune, Recipe
 from anchordlm.seeds import derive_seed
 from anchordlm.stages import Examples, StageRun
-from anchordlm.task import Task
 
-Pair = tuple[Canvas, list[list[int]]]  # a canvas, and the responses that fill it rightly
-
-
-def training_pairs(tasks: Sequence[Task], codec: Codec, length: int) -> list[Pair]:
-    """The tasks with a solution that fits their canvas. End tokens fill the rest of a response."""
-    pairs, dropped = [], 0
-    for task in tasks:
-        canvas, responses = codec.canvas(codec.prompt(task), length), []
-        for ids in map(codec.encode, task.solutions):
-            room = canvas.length - len(ids)
-            if room == 0:
-                responses.append(ids)
-            elif room > 0 and not canvas.is_hole and codec.end_id is not None:
-                responses.append(ids + [codec.end_id] * room)
-            else:
-                dropped += 1
-        if responses:
-            pairs.append((canvas, responses))
-    if not pairs:
-        fix = "Raise decoding.length." if dropped else "Give the tasks a reference."
-        raise InputError(f"No training task has a reference of at most {length} tokens to train the backbone on. {fix}")
-    if dropped:
-        log.warning("%d solutions don't fit a canvas of %d tokens, and aren't trained on.", dropped, length)
-    return pairs
+_SHUFFLED = 10_000  # rows of a stream that are held, to draw from
 
 
-def finetune(recipe: Recipe, pairs: Sequence[Pair], found: Description, folder: Path, destination: Path) -> None:
-    assert recipe.finetune is not None
+def finetune(
+    recipe: Recipe,
+    rows: Dataset | IterableDataset,
+    found: Description,
+    folder: Path,
+    destination: Path,
+    rollouts: Sequence[Row] = (),
+) -> None:
+    """`rollouts` make up `alongside.rollout_share` of the examples."""
+    settings, codec = recipe.finetune, found.codec
+    assert settings is not None
     set_seed(recipe.seed)
-    codec, model = found.codec, load_model(found, pick_device(recipe.device), torch.float32)
+    model, found = starting_model(recipe, found)
+    share = recipe.alongside.rollout_share if recipe.alongside and rollouts else 0
 
-    def example(index: int) -> dict[str, Any]:
+    def example(index: int, row: Row) -> dict[str, Tensor]:
         rng = random.Random(derive_seed(recipe.seed, "finetune", index))
-        canvas, responses = rng.choice(pairs)
-        row = masked_diffusion.corrupt(canvas, rng.choice(responses), codec.mask_id, rng)
-        return {**row, "labels": row["labels"].roll(-1)} if codec.shift else row
+        return masked_diffusion.corrupt(rng.choice(rollouts) if rng.random() < share else row, codec, rng)
 
+    examples: Any
+    if isinstance(rows, IterableDataset):
+        examples = _Stream(rows.shuffle(recipe.seed, buffer_size=_SHUFFLED), example)
+    else:  # every row comes once before any comes twice, as far as the count goes
+        order = np.random.default_rng(recipe.seed).permutation(len(rows))
+        examples = Examples(lambda index: example(index, rows[int(order[index % len(rows)])]), settings)
     stage = StageRun("finetune", recipe, folder)
     trainer = _DiffusionTrainer(
         model,
-        TrainingArguments(**stage.arguments()),
+        TrainingArguments(**stage.arguments() | _arguments(settings, pick_device(recipe.device))),
         optimizers=stage.optimizers(model),
         data_collator=partial(masked_diffusion.collate, pad_id=codec.pad_id),
-        train_dataset=Examples(example, recipe.finetune),
+        train_dataset=examples,
     )
     trainer.model_accepts_loss_kwargs = False  # the loss is a mean over rows, so Trainer must average the parts
-    stage.run(trainer)
+    trainer.anchor_weight = settings.anchor_weight * (labels_name(recipe) != "none")
+    if found.family and found.family.name == CAUSAL and not found.adapter:
+        trainer.anneal_steps = round(settings.anneal_share * settings.steps)
+    if settings.steps:
+        stage.run(trainer)
     card = {
         "started_from": recipe.backbone.model,
-        "objective": recipe.finetune.objective,
-        "decoding": {
-            **found.decoding.model_dump(exclude_defaults=True),
-            "length": recipe.decoding.length,
-        },
-        **found.traits,
+        "objective": settings.objective,
+        "labels": Path(labels_name(recipe)).name,
+        "decoding": {**found.decoding.model_dump(exclude_defaults=True), "length": recipe.decoding.length},
     }
+    whole = StateDictOptions(full_state_dict=True, cpu_offload=True)
+    weights: Any = get_model_state_dict(model, options=whole) if settings.fsdp else model.state_dict()
     trained = trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
-    parallel.on_main(lambda: save_backbone(trained, codec, destination, card))
+    parallel.on_main(lambda: save_backbone(trained, weights, found, destination, card))
+
+
+def _arguments(settings: Finetune, device: torch.device) -> dict[str, Any]:
+    precision = pick_dtype(device, settings.precision)
+    sharded = {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": "SHARDED_STATE_DICT"}}
+    return {
+        "bf16": precision == torch.bfloat16,
+        "fp16": precision == torch.float16,
+        "activation_checkpointing": settings.activation_checkpointing,
+        "accelerator_config": {"dispatch_batches": False},  # each process reads a stream for itself
+        **(sharded if settings.fsdp else {}),
+    }
+
+
+class _Stream(torch.utils.data.IterableDataset):
+    """Pass after pass. A resumed run reads up to where it was, and so sees the same examples."""
+
+    def __init__(self, rows: IterableDataset, example: Callable[[int, Row], dict[str, Tensor]]) -> None:
+        self.rows, self.example = rows, example
+
+    def __iter__(self) -> Iterator[dict[str, Tensor]]:
+        indices = count()
+        for epoch in count():
+            self.rows.set_epoch(epoch)
+            yield from (self.example(next(indices), row) for row in self.rows)
 
 
 class _DiffusionTrainer(Trainer):
+    anchor_weight = 0.0
+    anneal_steps = 0
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._terms: list[Tensor] = []
+
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        return masked_diffusion.loss(model, **inputs)
+        if self.state.global_step < self.anneal_steps:
+            mask = annealed(inputs["attention_mask"], self.state.global_step / self.anneal_steps)
+            inputs = {**inputs, "attention_mask": mask}
+        bound, anchor = (each.mean() for each in masked_diffusion.terms(model, **inputs))
+        self._terms.append(torch.stack([bound, anchor]).detach())
+        return bound + self.anchor_weight * anchor
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs:
+            means = self.accelerator.reduce(torch.stack(self._terms).mean(0), "mean").tolist()
+            logs, self._terms = {**logs, "bound": means[0], "anchor_loss": means[1]}, []
+        super().log(logs, start_time)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """A checkpoint holds what is trained, under the names that it has in memory. FSDP saves its own shards."""
+        if output_dir and self.args.should_save:
+            Path(output_dir).mkdir(parents=True, exist_ok=True)
+            if not self.is_fsdp_enabled and self.model:
+                trained = {
+                    name: each.contiguous() for name, each in self.model.named_parameters() if each.requires_grad
+                }
+                save_file(trained, Path(output_dir, "model.safetensors"))
+
+
+def annealed(real: Tensor, progress: float) -> Tensor:
+    """[row, 1, query, key], added to attention scores: later tokens count `progress` times as much as they would."""
+    is_later = torch.ones(real.shape[1], real.shape[1], device=real.device).triu(1).bool()
+    return (real[:, None, None, :] * torch.where(is_later, progress, 1.0)).log()

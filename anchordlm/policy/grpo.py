@@ -14,6 +14,7 @@ from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from anchordlm import parallel
+from anchordlm.canvas import Rollout
 from anchordlm.errors import RewardError
 from anchordlm.grading import Grade
 from anchordlm.policy.format import REASONS, Proposal, canvas_length, read_proposal, token_budget, write_prompt
@@ -23,7 +24,10 @@ from anchordlm.recipes.schema import Recipe, Vllm
 from anchordlm.rollouts import Road
 from anchordlm.seeds import derive_seed
 from anchordlm.stages import StageRun
+from anchordlm.storage import write_lines
 from anchordlm.task import Task
+
+SUCCESSES = "checkpoints/successes"  # rollouts that the backbone goes on to learn from
 
 
 def train_grpo(recipe: Recipe, road: Road, policy: Policy, tasks: Sequence[Task], folder: Path) -> None:
@@ -47,7 +51,7 @@ def train_grpo(recipe: Recipe, road: Road, policy: Policy, tasks: Sequence[Task]
     )
     trainer = GRPOTrainer(
         policy.model,
-        reward_funcs=AnchorReward(recipe, road, tasks, clock, halt),
+        reward_funcs=AnchorReward(recipe, road, tasks, clock, halt, folder),
         args=config,
         train_dataset=Dataset.from_dict({"prompt": [prompts[row] for row in rows], "task_index": rows}),
         processing_class=policy.tokenizer,
@@ -96,10 +100,12 @@ class Clock(TrainerCallback):
 class AnchorReward:
     """Read each proposal, denoise around it, and grade the result. It keeps no state that a resume would lose."""
 
-    def __init__(self, recipe: Recipe, road: Road, tasks: Sequence[Task], clock: Clock, halt: Halt) -> None:
+    def __init__(
+        self, recipe: Recipe, road: Road, tasks: Sequence[Task], clock: Clock, halt: Halt, folder: Path
+    ) -> None:
         assert recipe.policy is not None
         self.recipe, self.limits, self.road, self.tasks = recipe, recipe.policy.limits, road, tasks
-        self.clock, self.halt = clock, halt
+        self.clock, self.halt, self.folder = clock, halt, folder
 
     def __call__(
         self,
@@ -128,6 +134,8 @@ class AnchorReward:
             self.halt.after(failure, trainer_state.global_step)
             return [0.0] * len(tasks)
         self.clock.lap("rewards")
+        if self.recipe.alongside:
+            self._keep(tasks, rollouts, grades, trainer_state.global_step)
 
         times = {f"time/{stage}": seconds for stage, seconds in self.clock.seconds.items()}
         # A group may be split between processes, so each reports on the whole batch.
@@ -140,6 +148,16 @@ class AnchorReward:
             None if grade.reward is None else grade.reward - penalty * bool(proposal.invalid)
             for proposal, grade in zip(proposals, grades, strict=True)
         ]
+
+    def _keep(self, tasks: Sequence[Task], rollouts: Sequence[Rollout], grades: Sequence[Grade], step: int) -> None:
+        """A file for each step, so that a step that is run again replaces its own."""
+        ours = [
+            {"task_id": task.task_id, "text": rollout.text}
+            for task, rollout, grade in zip(tasks, rollouts, grades, strict=True)
+            if grade.success
+        ]
+        lines = [line for part in parallel.gather(ours) for line in part]
+        parallel.on_main(lambda: write_lines(self.folder / SUCCESSES / f"{step}.jsonl", lines))
 
 
 def batch_metrics(groups: Sequence[int], proposals: Sequence[Proposal], grades: Sequence[Grade]) -> dict[str, float]:

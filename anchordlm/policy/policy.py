@@ -142,12 +142,12 @@ def load_causal_lm(name: str, device: torch.device, lora: bool, revision: str | 
     return model
 
 
-def describe_causal_lm(name: str) -> tuple[Any, int]:
-    """A policy model's tokenizer and context limit, without its weights."""
+def describe_causal_lm(name: str, role: str = "policy") -> tuple[Any, int]:
+    """Its tokenizer and context limit, without its weights."""
     config, tokenizer = read_model_files(name)
     is_masked_lm = any(architecture.endswith("MaskedLM") for architecture in config.architectures or [])
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or is_masked_lm or tokenizer.eos_token is None:
-        raise InputError(f"The policy '{name}' isn't a causal LM. Use one such as HuggingFaceTB/SmolLM2-135M-Instruct.")
+        raise InputError(f"The {role} '{name}' isn't a causal LM. Use one such as HuggingFaceTB/SmolLM2-135M-Instruct.")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     return tokenizer, context_limit(config, tokenizer)
 

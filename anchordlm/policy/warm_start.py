@@ -9,6 +9,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, DataCollatorForSeq2Seq, Trainer, TrainingArguments, set_seed
 
 from anchordlm import rewards, scratch
+from anchordlm.anchortree.weights import in_context, token_weights
 from anchordlm.hub import hub_revision
 from anchordlm.policy.format import canvas_length, write_anchors, write_prompt
 from anchordlm.policy.policy import Policy, PolicyCard, describe_causal_lm, load_causal_lm
@@ -50,8 +51,17 @@ class Lessons:
         prompt = codec.prompt(task)
         anchors = []
         if rng.random() >= self.recipe.warm_start.no_anchor_share:
-            anchors = draw_spans(rng.choice(answers), codec, canvas_length(prompt, length), self.limits, rng)
+            answer = rng.choice(answers)
+            anchors = draw_spans(
+                answer, codec, canvas_length(prompt, length), self.limits, rng, self._weights(task, answer)
+            )
         return write_prompt(prompt, length), write_anchors(anchors)
+
+    def _weights(self, task: Task, answer: str) -> list[float]:
+        if self.recipe.warm_start.spans == "uniform":
+            return []
+        text, language, offsets = in_context(task, answer, self.road.backbone.codec.encode_with_offsets(answer)[1])
+        return token_weights(text, language, offsets, self.recipe.anchortree.decay)
 
 
 def warm_start(recipe: Recipe, road: Road, tasks: Sequence[Task], folder: Path) -> Policy:

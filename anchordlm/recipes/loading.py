@@ -123,4 +123,8 @@ def _path_keys(settings: dict[str, Any]) -> Iterator[tuple[Any, str, bool]]:
         yield from [(env, "data", False), (env, "name", True), (env, "source", True)]
     yield from [(settings.get(section), "model", False) for section in ("backbone", "policy")]
     yield from [(settings.get("backbone"), "adapter", False), (settings.get("backbone"), "family", True)]
+    if isinstance(finetune := settings.get("finetune"), dict):
+        yield finetune, "labels", True
+        yield from [(finetune.get("data"), split, False) for split in ("train", "validation", "test")]
+    yield settings.get("measures"), "judge", False
     yield from [(reward, "name", True) for reward in (rewards if isinstance(rewards, list) else [])]

@@ -1,5 +1,6 @@
 """Every key of a recipe. docs/recipes.md explains them."""
 
+from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
 from pydantic import ConfigDict, Field, model_validator
@@ -95,13 +96,71 @@ class Stage(Settings):
         return self
 
 
+class AnchorTree(Settings):
+    decay: float = Field(default=0.5, ge=0, le=4)
+
+
+class Data(Settings):
+    """Text or prompts and responses to train on, in place of the tasks' solutions."""
+
+    train: str
+    validation: str | None = None
+    test: str | None = None
+    config: str | None = None
+    fields: dict[Literal["text", "prompt", "response"], str] = Field(default_factory=dict)
+    language: str | None = None
+    stream: bool | None = None
+
+
 class Finetune(Stage):
-    objective: Literal["masked_diffusion"] = "masked_diffusion"
-    steps: int = Field(default=1000, gt=0)
+    objective: Literal["masked_diffusion", "anchored"] = "masked_diffusion"
+    steps: int = Field(default=1000, ge=0)
+    labels: str = "anchortree"
+    anchor_weight: float = Field(default=0.1, ge=0)
+    rare_count: int = Field(default=5, gt=0)
+    denoiser_layers: int = Field(default=0, ge=0)
+    data: Data | None = None
+    lora: Lora | None = None
+    anneal_share: float = Field(default=0.1, ge=0, le=1)
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    activation_checkpointing: bool = False
+    fsdp: bool = False
+
+    @model_validator(mode="after")
+    def _options_agree(self) -> Self:
+        if self.fsdp and self.optimizer == "muon":
+            raise ValueError("muon needs whole matrices, and fsdp splits them. Use optimizer=adamw.")
+        return self
+
+
+class Alongside(Settings):
+    """Rounds of GRPO and backbone updates. An update takes its other settings from `finetune`."""
+
+    rounds: int = Field(default=3, gt=0)
+    steps: int = Field(default=100, ge=0)
+    learning_rate: float | None = Field(default=None, gt=0)
+    rollout_share: float = Field(default=0.5, ge=0, le=1)
+    tasks: int = Field(default=200, gt=0)
+
+
+class Measures(Settings):
+    rows: int = Field(default=500, gt=0)
+    draws: int = Field(default=8, ge=2)
+    samples: int = Field(default=1, ge=0)
+    texts: int = Field(default=0, ge=0)
+    judge: str = "openai-community/gpt2-large"
+    mauve: bool = False
+
+    @model_validator(mode="after")
+    def _mauve_needs_texts(self) -> Self:
+        if self.mauve and self.texts < 20:
+            raise ValueError("mauve compares two sets of texts. Set texts to 20 at least; papers use 5000.")
+        return self
 
 
 class WarmStart(Stage):
     no_anchor_share: float = Field(default=0.05, ge=0, le=1)
+    spans: Literal["uniform", "anchortree"] = "uniform"
 
 
 class Vllm(Settings):
@@ -150,9 +209,12 @@ class Logging(Settings):
 class Recipe(Settings):
     seed: int = Field(default=0, ge=0, lt=2**32)
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    env: EnvSettings
+    env: EnvSettings | None = None
     backbone: BackboneSettings
     finetune: Finetune | None = None
+    anchortree: AnchorTree = AnchorTree()
+    alongside: Alongside | None = None
+    measures: Measures | None = None
     decoding: Decoding = Decoding()
     policy: PolicySettings | None = None
     warm_start: WarmStart = WarmStart()
@@ -161,8 +223,23 @@ class Recipe(Settings):
     evaluation: Evaluation = Evaluation()
     logging: Logging = Logging()
 
+    @property
+    def data(self) -> Data | None:
+        return self.finetune.data if self.finetune else None
+
+    def with_backbone(self, trained: Path) -> Self:
+        """A trained backbone's folder says all of how it is read."""
+        changes = {"model": str(trained), "family": None, "adapter": None, "chat": None}
+        return self.model_copy(update={"backbone": self.backbone.model_copy(update=changes)})
+
     @model_validator(mode="after")
-    def _scratch_needs_training(self) -> Self:
-        if self.backbone.model == SCRATCH and self.finetune is None:
+    def _sections_agree(self) -> Self:
+        if self.env is None and (self.policy or not self.data):
+            raise ValueError("Missing key 'env'. Only a backbone that trains on finetune.data can do without tasks.")
+        if self.backbone.model == SCRATCH and not (self.finetune and self.finetune.steps):
             raise ValueError("backbone.model is scratch, so the recipe needs a finetune section to train it.")
+        if self.backbone.model == SCRATCH and self.finetune and self.finetune.lora:
+            raise ValueError("LoRA adapts a pretrained model. Name one in backbone.model, or set finetune.lora=null.")
+        if self.alongside and not (self.finetune and self.policy):
+            raise ValueError("alongside needs a policy section and a finetune section, which may have steps: 0.")
         return self

@@ -63,3 +63,9 @@ def test_drawn_spans_are_valid_and_lie_at_their_true_places(backbone):
         assert all(pin in (None, token) for pin, token in zip(codec.pin(spans, 20), codec.encode(answer), strict=False))
     assert counts == {1, 2}
     assert draw_spans("", codec, 20, LIMITS, rng) == []
+
+
+def test_weighted_spans_are_drawn_in_proportion_to_their_weight(backbone):
+    rng, limits = random.Random(0), AnchorLimits(max_tokens=2)
+    starts = [draw_spans("z.q,j", backbone.codec, 5, limits, rng, [3, 0, 0, 0, 1])[0].position for _ in range(2000)]
+    assert set(starts) == {0, 3} and starts.count(0) / 2000 == pytest.approx(0.75, abs=0.03)

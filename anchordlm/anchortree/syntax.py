@@ -1,0 +1,150 @@
+"""The leaves of a text's syntax tree, in any of the six languages, at character offsets."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from typing import Literal, NamedTuple
+
+from tree_sitter import Language, Node, Parser
+
+from anchordlm.errors import InputError, suggest
+from anchordlm.task import LANGUAGES
+
+MAX_CHARACTERS = 2_000_000
+MAX_INDENTS = 300  # the Python grammar overruns a buffer, and crashes, at about 500 levels
+MARKDOWN = "markdown"  # in place of a language: only fenced blocks are code
+SUFFIXES = {
+    **dict.fromkeys([".py", ".pyi"], "python"),
+    **dict.fromkeys([".js", ".mjs", ".cjs", ".jsx"], "javascript"),
+    **dict.fromkeys([".cpp", ".cc", ".cxx", ".hpp", ".h"], "cpp"),
+    **{".java": "java", ".go": "go", ".rs": "rust", ".md": MARKDOWN},
+}
+_TAGS = {
+    **{suffix[1:]: language for suffix, language in SUFFIXES.items() if language != MARKDOWN},
+    **{language: language for language in LANGUAGES},
+    **{"python3": "python", "c++": "cpp", "golang": "go"},
+}
+_FENCE = re.compile(r"^[ \t]*(?P<bar>```++|~~~++)[ \t]*+(?P<tag>[\w+#.-]*+)[^`\n]*$", re.MULTILINE)
+_INDENT = re.compile(r"^(?:[ \t\f]|\\\r?\n)*", re.MULTILINE)
+# The Python grammar takes quadratic time on a long run of comments, so such a run is parsed as one line.
+_COMMENT_LINES = re.compile(r"(?:^[ \t]*#.*\n){100,}", re.MULTILINE)
+# Named nodes that hold plain text. Each counts as one leaf, since its children cover only a part of it.
+_TEXT = re.compile(r"comment$|_content$|_fragment$|^char(acter)?_literal$|^rune_literal$|^regex$|^jsx_text$")
+_KEYWORD_TYPES = {"primitive_type", "void_type", "boolean_type", "null_literal", "mutable_specifier"}
+_WORD = re.compile(r"#?[^\W\d_]\w*")
+
+Kind = Literal["keyword", "identifier", "text", "other"]  # text is a comment, or what a string holds
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Scope:
+    """A node above some leaves. `head` is the first keyword or identifier among its own, such as a loop's `for`."""
+
+    outer: "Scope | None"
+    head: tuple[int, int] | None = None
+
+
+class Leaf(NamedTuple):
+    start: int
+    end: int
+    kind: Kind
+    depth: int  # a child of the root has 1
+    parent: Scope
+
+    @property
+    def is_anchor(self) -> bool:
+        return self.kind in ("keyword", "identifier")
+
+    def ancestors(self) -> Iterator[tuple[int, int]]:
+        """Where the heads of the nodes above it start and end, nearest first."""
+        scope: Scope | None = self.parent
+        while scope:
+            if scope.head and scope.head[0] != self.start:
+                yield scope.head
+            scope = scope.outer
+
+
+def leaves(text: str, language: str) -> list[Leaf]:
+    """In order. Of a reply with fenced code, those of its blocks. Code that doesn't parse has leaves all the same."""
+    check_language(language)
+    if len(text) > MAX_CHARACTERS:
+        raise InputError(f"The text has over {MAX_CHARACTERS:,} characters, too many to parse. Split it.")
+    text = text.encode(errors="replace").decode()  # half a surrogate pair becomes one other character
+    text = re.sub("\r(?!\n)", "\n", text)
+    fences = list(_FENCE.finditer(text))
+    if language != MARKDOWN:
+        root = _parse(text, language)
+        if not fences or _is_quoted(root, len(text[: fences[0].start("bar")].encode())):
+            return _walk(root, text, 0)
+    found = []
+    for tag, start, end in _blocks(fences, len(text)):
+        if inner := _TAGS.get(tag) if tag else language.replace(MARKDOWN, "python"):
+            found += _walk(_parse(text[start:end], inner), text[start:end], start)
+    return found
+
+
+def check_language(language: str) -> None:
+    if language not in (*LANGUAGES, MARKDOWN):
+        raise InputError(f"Unknown language '{language}'. {suggest(language, [*LANGUAGES, MARKDOWN])}")
+
+
+def _blocks(fences: list[re.Match[str]], size: int) -> Iterator[tuple[str, int, int]]:
+    """Each block's tag, start and end. One that is never closed runs to the end."""
+    opening = None
+    for fence in fences:
+        if opening is None:
+            opening = fence
+        elif not fence["tag"] and fence["bar"].startswith(opening["bar"]):
+            yield opening["tag"].lower(), opening.end(), fence.start()
+            opening = None
+    if opening:
+        yield opening["tag"].lower(), opening.end(), size
+
+
+def _is_quoted(root: Node, byte: int) -> bool:
+    """A fence in a docstring or a comment doesn't make a file a reply."""
+    node = root.descendant_for_byte_range(byte, byte + 3)
+    if node is None or not _TEXT.search(node.type):
+        return False
+    return node.type.endswith("comment") or not (node.parent and node.parent.has_error)
+
+
+def _parse(code: str, language: str) -> Node:
+    if language == "python":
+        if len(set(_INDENT.findall(code))) > MAX_INDENTS:
+            raise InputError(f"The code is indented in over {MAX_INDENTS} ways, which is too deep to parse.")
+        code = _COMMENT_LINES.sub(lambda run: run[0][:-1].replace("\n", " ") + "\n", code)
+    return Parser(_grammar(language)).parse(code.encode()).root_node
+
+
+@cache
+def _grammar(language: str) -> Language:
+    return Language(import_module(f"tree_sitter_{language}").language())
+
+
+def _walk(root: Node, code: str, offset: int) -> list[Leaf]:
+    """With a stack of its own, since a tree may be deeper than Python's."""
+    source, found, byte = code.encode(), [], 0
+    stack: list[tuple[Node, int, Scope]] = [(root, 0, Scope(None))]
+    while stack:
+        node, depth, parent = stack.pop()
+        is_text = node.is_named and bool(_TEXT.search(node.type))
+        if node.child_count and not is_text:
+            scope = Scope(parent)
+            stack += [(child, depth + 1, scope) for child in reversed(node.children)]
+        elif depth and (word := source[node.start_byte : node.end_byte].decode().removesuffix("\r")):
+            offset += len(source[byte : node.start_byte].decode())
+            byte = node.start_byte
+            found.append(Leaf(offset, offset + len(word), "text" if is_text else _kind(node, word), depth, parent))
+            if found[-1].is_anchor and not parent.head:
+                parent.head = found[-1][:2]
+    return found
+
+
+def _kind(node: Node, word: str) -> Kind:
+    if "identifier" in node.type or node.type == "label_name":
+        return "identifier"
+    spells_itself = not node.is_named or node.type == word.lower() or node.type in _KEYWORD_TYPES
+    return "keyword" if spells_itself and _WORD.fullmatch(word) else "other"

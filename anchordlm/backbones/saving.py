@@ -1,0 +1,39 @@
+"""Save a trained backbone: a stock transformers or PEFT folder, with a card and any denoiser beside it."""
+
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+from peft import get_peft_model_state_dict
+from safetensors.torch import save_file
+from torch import Tensor
+
+from anchordlm.backbones import denoiser
+from anchordlm.backbones.adapters import PREFIX
+from anchordlm.backbones.describing import Description
+from anchordlm.hub import hub_revision
+from anchordlm.storage import CARD, atomic, write_versioned
+
+
+def save_backbone(
+    model: Any, weights: dict[str, Tensor], found: Description, folder: Path, card: dict[str, Any]
+) -> None:
+    """`weights` is the model's whole state, which under FSDP the model itself doesn't hold."""
+    first = {name: each for name, each in weights.items() if not name.startswith(denoiser.PREFIX)}
+    second = {name.removeprefix(denoiser.PREFIX): each for name, each in weights.items() if name not in first}
+    with atomic(folder) as partial:
+        if hasattr(model, "peft_config"):
+            config = deepcopy(model.peft_config["default"])
+            config.base_model_name_or_path = found.weights
+            config.save_pretrained(partial)
+            adapter = get_peft_model_state_dict(model, first, save_embedding_layers=False)
+            save_file({PREFIX + name: each for name, each in adapter.items()}, partial / "adapter_model.safetensors")
+            card = {**card, "base_revision": hub_revision(found.weights), "base_options": found.options}
+        else:
+            model.save_pretrained(partial, state_dict=first, save_original_format=found.family is None)
+            found.codec.tokenizer.save_pretrained(partial)
+            card = {**card, **found.traits}
+        if found.denoiser:
+            save_file(second, partial / denoiser.FILE)
+            card["denoiser"] = found.denoiser.shape
+        write_versioned(partial / CARD, "backbone", card)

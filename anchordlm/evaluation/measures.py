@@ -1,0 +1,131 @@
+"""A backbone by itself, on held-out data. docs/finetuning.md explains each measure."""
+
+import heapq
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib.util import find_spec
+from itertools import islice
+from statistics import fmean
+from typing import Any
+
+from anchordlm import parallel
+from anchordlm.canvas import Hole
+from anchordlm.denoising.sampler import denoise
+from anchordlm.errors import InputError
+from anchordlm.evaluation import texts
+from anchordlm.evaluation.arms import sample
+from anchordlm.evaluation.perplexity import perplexity_bound
+from anchordlm.finetuning.labels import unlabelled
+from anchordlm.finetuning.rows import Row, Rows, solutions
+from anchordlm.policy.policy import describe_causal_lm
+from anchordlm.recipes.schema import Measures, Recipe
+from anchordlm.rewards.execution import require
+from anchordlm.rollouts import Road
+from anchordlm.scoring import unbiased_pass_at_k
+from anchordlm.seeds import derive_seed
+from anchordlm.task import Splits, Task
+
+_LOOKED_AT = 20  # held-out rows that are read for each one that is used
+
+
+class Measuring:
+    """Building one checks the settings and reads the held-out data. It loads no weights."""
+
+    def __init__(self, recipe: Recipe, rows: Rows, splits: Splits) -> None:
+        self.recipe, self.settings, split = recipe, recipe.measures or Measures(), recipe.evaluation.split
+        maker, count = replace(rows.maker, labeller=unlabelled), self.settings.rows
+        tasks: Sequence[Task] = getattr(splits, split)
+        if rows.corpus:
+            found = islice(filter(None, maker.from_documents(rows.corpus.documents(split))), _LOOKED_AT * count)
+            self.rows = heapq.nsmallest(count, found, key=lambda row: derive_seed(row["ids"]))
+        else:
+            self.rows = list(filter(None, maker.from_tasks(solutions(sample(tasks, count), first_only=True))))
+        graded = [task for task in tasks if task.is_graded and self.settings.samples]
+        self.tasks = sample(graded, recipe.evaluation.tasks)
+        if not self.rows and not self.tasks:
+            fix = f"Name some in finetune.data.{split}" if rows.corpus else "Add some to the env"
+            raise InputError(f"There is no {split} data to measure on. {fix}, or set measures=null.")
+        require(self.tasks)
+        if self.settings.samples > 1 and self.tasks and not recipe.decoding.is_random:
+            raise InputError(
+                "measures.samples is above 1, but every sample would be the same. Set decoding.temperature."
+            )
+        if self.settings.texts:
+            self._check_texts()
+
+    def _check_texts(self) -> None:
+        if not self.recipe.decoding.temperature:
+            raise InputError("measures.texts draws unconditional samples. Set decoding.temperature, usually to 1.")
+        if len(self.rows) < self.settings.texts:
+            raise InputError(
+                f"measures.texts is {self.settings.texts}, and each is set beside a held-out row, but there are "
+                f"{len(self.rows)}. Lower it, or raise measures.rows."
+            )
+        if self.settings.mauve and not find_spec("mauve"):
+            raise InputError("measures.mauve needs mauve-text. Install anchordlm's extra `mauve`.")
+        describe_causal_lm(self.settings.judge, "judge")
+
+    def run(self, road: Road) -> dict[str, Any]:
+        backbone = road.backbone
+        found: dict[str, Any] = {
+            "backbone": backbone.name,
+            "split": self.recipe.evaluation.split,
+            "seed": self.recipe.seed,
+            "decoding": road.decoding.model_dump(),
+            "parameters": backbone.model.num_parameters(),
+        }
+        if self.rows and not backbone.codec.block:
+            found |= perplexity_bound(backbone, self.rows, self.settings.draws)
+        if self.tasks:
+            found |= self._answers(road)
+        if self.settings.texts:
+            found |= self._texts(road)
+        return found
+
+    def _answers(self, road: Road) -> dict[str, Any]:
+        count = self.settings.samples
+
+        def grade(ours: Sequence[tuple[Task, int]]) -> list[Any]:
+            tasks = [task for task, _ in ours]
+            seeds = [derive_seed(self.recipe.seed, "measures", task.task_id, index) for task, index in ours]
+            return road.grade(tasks, road.denoise(tasks, [[]] * len(tasks), seeds))
+
+        grades = parallel.share_out(grade, [(task, index) for task in self.tasks for index in range(count)])
+        passes = [sum(each.passed for each in grades[start : start + count]) for start in range(0, len(grades), count)]
+        ks = sorted({k for k in (1, 10, 100, count) if k <= count})
+        return {
+            "tasks": len(self.tasks),
+            "syntax_rate": fmean(each.valid_syntax for each in grades),
+            "pass_at_k": {str(k): fmean(unbiased_pass_at_k(count, each, k) for each in passes) for k in ks},
+            "passes": {task.task_id: each for task, each in zip(self.tasks, passes, strict=True)},
+        }
+
+    def _texts(self, road: Road) -> dict[str, Any]:
+        backbone = road.backbone
+
+        def write(seeds: Sequence[int]) -> list[list[int]]:
+            rollouts = denoise(
+                backbone, [Hole("", "")] * len(seeds), road.decoding, None, seeds, batch_size=road.batch_size
+            )
+            return [each.token_ids for each in rollouts]
+
+        written = parallel.share_out(
+            write, [derive_seed(self.recipe.seed, "texts", index) for index in range(self.settings.texts)]
+        )
+        real = [_content(row) for row in self.rows[: self.settings.texts]]
+        judge = texts.Judge(self.settings.judge, backbone.device)
+        shown = [backbone.tokenizer.batch_decode(each, skip_special_tokens=True) for each in (written, real)]
+        (ours, our_features), (theirs, their_features) = map(judge.read, shown)
+        return {
+            "judge": self.settings.judge,
+            "generative_perplexity": ours,
+            "entropy": texts.mean_entropy(written),
+            "real_generative_perplexity": theirs,
+            "real_entropy": texts.mean_entropy(real),
+            "mauve": texts.mauve(their_features, our_features) if self.settings.mauve else None,
+            "texts": shown[0],
+        }
+
+
+def _content(row: Row) -> list[int]:
+    return row["ids"][row["start"] : row["start"] + row["tokens"]]

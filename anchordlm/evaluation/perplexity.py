@@ -1,0 +1,44 @@
+"""A backbone's perplexity bound, with its Monte Carlo error."""
+
+import math
+import random
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from anchordlm import parallel
+from anchordlm.backbones.backbone import LOGITS_AT_ONCE, Backbone
+from anchordlm.finetuning.masked_diffusion import collate, corrupt, terms
+from anchordlm.finetuning.rows import Row
+from anchordlm.seeds import derive_seed
+
+_MOST_TOKENS = 2**12  # in a batch
+
+
+def perplexity_bound(backbone: Backbone, rows: Sequence[Row], draws: int) -> dict[str, float]:
+    """exp(nats / tokens), and its standard error over masks. Every backbone is given the same masks.
+
+    The nats cover a whole canvas, and the tokens count a response with one end token, so filler can't flatter it.
+    """
+    nats = np.array(parallel.share_out(lambda ours: estimate_nats(backbone, ours, draws), rows))
+    tokens = sum(row["tokens"] for row in rows)
+    perplexity = math.exp(min(nats.mean(1).sum() / tokens, 700))
+    error = math.sqrt(nats.var(1, ddof=1).sum() / draws) / tokens
+    return {"perplexity": perplexity, "perplexity_error": perplexity * error, "tokens": tokens}
+
+
+@torch.inference_mode()
+def estimate_nats(backbone: Backbone, rows: Sequence[Row], draws: int) -> list[list[float]]:
+    """For each row, independent estimates of the bound on its negative log-likelihood."""
+    codec, found = backbone.codec, np.zeros((len(rows), draws))
+    jobs = sorted(np.ndindex(found.shape), key=lambda job: -len(rows[job[0]]["ids"]))
+    tokens, done = min(_MOST_TOKENS, 2 * LOGITS_AT_ONCE // backbone.model.config.vocab_size), 0
+    while done < len(jobs):
+        part = jobs[done : (done := done + max(1, tokens // len(rows[jobs[done][0]]["ids"])))]
+        masked = [corrupt(rows[row], codec, random.Random(derive_seed(rows[row]["ids"], draw))) for row, draw in part]
+        batch = {name: each.to(backbone.device) for name, each in collate(masked, codec.pad_id).items()}
+        batch["weights"].zero_()
+        for (row, draw), value in zip(part, terms(backbone.model, **batch).bound.tolist(), strict=True):
+            found[row, draw] = value * len(rows[row]["weights"])
+    return found.tolist()

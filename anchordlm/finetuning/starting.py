@@ -1,0 +1,64 @@
+"""The model that training starts from. Whatever is added to it changes no prediction until it is trained."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from peft import LoraConfig, inject_adapter_in_model
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from anchordlm import parallel
+from anchordlm.backbones.denoiser import PREFIX, add_denoiser, denoiser_shape
+from anchordlm.backbones.describing import Denoiser, Description
+from anchordlm.backbones.loading import load_model
+from anchordlm.devices import pick_device, pick_dtype
+from anchordlm.errors import InputError
+from anchordlm.recipes.schema import Recipe
+
+
+def check_start(recipe: Recipe, found: Description) -> None:
+    settings = recipe.finetune
+    assert settings is not None
+    if found.codec.block:
+        raise InputError("finetune needs a model with full attention, not a block model.")
+    if recipe.backbone.quantize:
+        raise InputError("finetune can't train a quantized model. Set backbone.quantize=null, and use finetune.lora.")
+    if found.adapter and not settings.lora:
+        raise InputError("The backbone has an adapter. To train that further, set finetune.lora={}.")
+    if found.denoiser and settings.denoiser_layers not in (0, layers := found.denoiser.shape["num_hidden_layers"]):
+        raise InputError(f"The backbone already has a denoiser. Set finetune.denoiser_layers={layers}.")
+
+
+def check_devices(recipe: Recipe) -> None:
+    settings, on_gpus = recipe.finetune, pick_device(recipe.device).type == "cuda"
+    assert settings is not None
+    if settings.precision == "float16" and not on_gpus:
+        raise InputError("finetune.precision=float16 needs a GPU. Use float32.")
+    if settings.fsdp and not (on_gpus and parallel.size() > 1):
+        raise InputError("finetune.fsdp needs several GPUs. Start with torchrun, or set finetune.fsdp=false.")
+
+
+def starting_model(recipe: Recipe, found: Description) -> tuple[PreTrainedModel, Description]:
+    """Weights that are trained are in float32. Under LoRA the frozen ones take the backbone's dtype."""
+    settings, device = recipe.finetune, pick_device(recipe.device)
+    assert settings is not None
+    halved = settings.lora and pick_dtype(device, settings.precision) != torch.float32
+    model = load_model(found, device, pick_dtype(device, settings.precision) if halved else torch.float32)
+    if settings.lora and not found.adapter:
+        trunk, is_transposed = (
+            set(model.base_model.modules()),
+            any(isinstance(each, Conv1D) for each in model.modules()),
+        )
+        layers = [
+            name for name, each in model.named_modules() if each in trunk and type(each) in (torch.nn.Linear, Conv1D)
+        ]
+        rank: dict[str, Any] = {"r": settings.lora.rank, "lora_alpha": settings.lora.alpha}
+        inject_adapter_in_model(LoraConfig(target_modules=layers, fan_in_fan_out=is_transposed, **rank), model)
+    if settings.denoiser_layers and not found.denoiser:
+        add_denoiser(model, shape := denoiser_shape(found.config, settings.denoiser_layers))
+        found = replace(found, denoiser=Denoiser(shape, None))
+    for name, weight in model.named_parameters():
+        if weight.requires_grad_(not settings.lora or ".lora_" in name or name.startswith(PREFIX)).requires_grad:
+            weight.data = weight.data.float()
+    return model, found

@@ -1,0 +1,1 @@
+"""Probes: what a frozen backbone does, and why an anchor changes it."""

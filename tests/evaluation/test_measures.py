@@ -1,0 +1,48 @@
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from anchordlm.cli import app
+from anchordlm.evaluation import texts
+
+
+def run(*words):
+    return CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False).stdout
+
+
+def test_entropy_by_hand():
+    assert texts.mean_entropy([[1, 1, 1, 1], [1, 1, 2, 3]]) == pytest.approx(1.5 * math.log(2) / 2)
+
+
+def test_generative_perplexity_pools_the_judges_own_loss(model_folder):
+    judge = texts.Judge(model_folder("gpt2"), torch.device("cpu"))
+    rows = [torch.tensor([judge.tokenizer.encode(text)]) for text in ("a + b zq", "while n > 0: for x in xs")]
+    nats = sum(judge.model(row, labels=row).loss.item() * (row.numel() - 1) for row in rows)
+    found, features = judge.read(["a + b zq", "while n > 0: for x in xs", ""])
+    assert found == pytest.approx(math.exp(nats / sum(row.numel() - 1 for row in rows)), rel=1e-4)
+    assert features.shape == (3, 32)
+
+
+def test_mauve_tells_like_from_unlike():
+    first, second = np.random.default_rng(0).normal(size=(2, 200, 4)).astype(np.float32)
+    assert texts.mauve(first, second) > 0.7 > 0.1 > texts.mauve(first, second + 5)
+
+
+def test_tasks_are_measured_after_training_and_again_on_request(debug_recipe, tmp_path):
+    shown = run("train-backbone", debug_recipe, "measures={samples: 3}", "--out", tmp_path)
+    assert "perplexity bound" in shown and "pass@3" in shown and shown.splitlines()[-1] == str(tmp_path / "backbone")
+    again = run("measure", debug_recipe, "measures={samples: 3}", f"backbone.model={tmp_path}/backbone", "--json")
+    assert json.loads(again).items() <= json.loads((tmp_path / "measures.json").read_text()).items()
+
+
+def test_text_is_measured(model_folder, tmp_path):
+    (tmp_path / "a.txt").write_text("".join(f"line {number} of the text, which goes on\n\n" for number in range(900)))
+    changes = [f"finetune.data.train={tmp_path}/a.txt", f"measures.judge={model_folder('gpt2')}", "measures.texts=20"]
+    changes += ["finetune.steps=2", "decoding.length=6", "decoding.steps=2", "backbone.size.width=16"]
+    assert "MAUVE" in run("train-backbone", "adlm_cpu", *changes, "--out", tmp_path / "run")
+    found = json.loads((tmp_path / "run/measures.json").read_text())
+    assert len(set(found["texts"])) == 20 and 0 < found["real_entropy"] <= math.log(6)
