@@ -14,12 +14,13 @@ if TYPE_CHECKING:
     from anchordlm.backbones.backbone import Backbone
     from anchordlm.backbones.family import Family
     from anchordlm.backbones.loading import load_backbone
+    from anchordlm.comparing.job import compare
     from anchordlm.denoising.decoding import Decoding
     from anchordlm.denoising.sampler import denoise
     from anchordlm.jobs import train, train_backbone
     from anchordlm.plugins import load_env
     from anchordlm.policy.policy import Policy, load_policy
-    from anchordlm.recipes.loading import load_recipe
+    from anchordlm.recipes.loading import load_comparison, load_recipe
 
 # The hub library reads this when it is imported, and TRL pings the hub unless it is set.
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -38,8 +39,10 @@ __all__ = [
     "Rollout",
     "Splits",
     "Task",
+    "compare",
     "denoise",
     "load_backbone",
+    "load_comparison",
     "load_env",
     "load_policy",
     "load_recipe",
@@ -53,8 +56,10 @@ _LAZY = {
     "Decoding": "denoising.decoding",
     "Family": "backbones.family",
     "Policy": "policy.policy",
+    "compare": "comparing.job",
     "denoise": "denoising.sampler",
     "load_backbone": "backbones.loading",
+    "load_comparison": "recipes.loading",
     "load_env": "plugins",
     "load_policy": "policy.policy",
     "load_recipe": "recipes.loading",

@@ -49,3 +49,4 @@ class Rollout:
     trace: list[tuple[int, int, int]] | None = (
         None  # on request: (step, position, token), the mask for a token taken back
     )
+    flops: int = 0  # as if it were denoised alone; snapping's pass included

@@ -20,6 +20,10 @@ class RewardError(InputError):
     """A reward raised, or returned something that isn't a score."""
 
 
+class UnreachableError(InputError):
+    """The hub doesn't give a model: the name is wrong, the model is gated, or there is no connection."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """The sentence that follows "unknown X": the nearest known word, or else all of them."""
     choices = sorted(known)

@@ -10,7 +10,7 @@ import torch
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 from transformers.utils import cached_file
 
-from anchordlm.errors import InputError
+from anchordlm.errors import InputError, UnreachableError
 from anchordlm.storage import CARD, read_versioned
 
 # Left to itself on a GPU, transformers also fetches kernels from the hub and runs them.
@@ -37,12 +37,17 @@ def read_model_files(name: str, revision: str | None = None) -> tuple[PreTrained
         return config, AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
     except (OSError, ValueError) as error:
         cause = str(error).strip().splitlines()[0]
-        raise InputError(f"Can't load the model '{name}'. Give a hub id or a model's folder. Cause: {cause}") from None
+        kind = UnreachableError if isinstance(error, OSError) and _may_be_hub_id(name) else InputError
+        raise kind(f"Can't load the model '{name}'. Give a hub id or a model's folder. Cause: {cause}") from None
+
+
+def _may_be_hub_id(name: str) -> bool:
+    return not Path(name).is_dir() and name.count("/") < 2 and name[:1] not in ("", ".", "/", "~")
 
 
 def find_file(name: str, file: str) -> str | None:
     """The path of one of a model's files, fetched if need be. None if the model has no such file."""
-    if not Path(name).is_dir() and (name.count("/") > 1 or name[:1] in ("", ".", "/", "~")):
+    if not Path(name).is_dir() and not _may_be_hub_id(name):
         raise InputError(f"There is no folder '{name}'. Give a hub id or a model's folder.")
     if Path(name).is_dir():
         return str(Path(name, file)) if Path(name, file).exists() else None
@@ -50,7 +55,9 @@ def find_file(name: str, file: str) -> str | None:
         return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
     except (OSError, ValueError) as error:
         cause = str(error).strip().splitlines()[0]
-        raise InputError(f"Can't load the model '{name}'. Give a hub id or a model's folder. Cause: {cause}") from None
+        raise UnreachableError(
+            f"Can't load the model '{name}'. Give a hub id or a model's folder. Cause: {cause}"
+        ) from None
 
 
 def read_card(name: str, kind: str) -> dict[str, Any]:
@@ -63,7 +70,12 @@ def hub_revision(name: str) -> str | None:
     """The commit that a hub id stands for, which names its folder in the hub's cache."""
     if Path(name).is_dir():
         return None
-    return Path(str(cached_file(name, "config.json"))).parent.name
+    return Path(str(find_file(name, "config.json") or find_file(name, "adapter_config.json"))).parent.name
+
+
+def model_identity(name: str) -> str:
+    """Stays the same when a folder moves, and changes with its weights or with a hub model's revision."""
+    return fingerprint(Path(name)) if Path(name).is_dir() else f"{name}@{hub_revision(name)}"
 
 
 def fingerprint(folder: Path) -> str:

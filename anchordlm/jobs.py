@@ -6,7 +6,7 @@ from typing import Any
 from anchordlm import parallel
 from anchordlm.auditing import Audit, audit
 from anchordlm.errors import InputError
-from anchordlm.evaluation.arms import Arms
+from anchordlm.evaluation.arms import run_arms
 from anchordlm.evaluation.measures import Measuring
 from anchordlm.evaluation.results import evaluate
 from anchordlm.finetuning.training import finetune
@@ -17,6 +17,7 @@ from anchordlm.policy.training import trained_policy, warmed_policy
 from anchordlm.preflight import Job, Prepared, check_signal, prepare
 from anchordlm.progress import log
 from anchordlm.recipes.schema import SCRATCH, Recipe
+from anchordlm.report.page import write_report
 from anchordlm.rewards.execution import require
 from anchordlm.rollouts import Road, open_road
 from anchordlm.rounds import Rounds
@@ -41,7 +42,10 @@ def train(recipe: Recipe, out: str | Path) -> dict[str, Any]:
         if parallel.exists(folder / "results.json"):
             log.info("This run is already finished.")
         else:
+            parallel.on_main(lambda: (folder / "report.html").unlink(missing_ok=True))
             _train(prepared, splits, grader, folder)
+        if not parallel.exists(folder / "report.html"):
+            parallel.on_main(lambda: write_report(folder))
         return read_versioned(folder / "results.json", "results")
 
 
@@ -56,13 +60,10 @@ def _train(prepared: Prepared, splits: Splits, grader: Grader, folder: Path) -> 
             recipe = recipe.with_backbone(_trained_backbone(prepared, folder))
         road = open_road(recipe, grader)
         start = warmed_policy(recipe, road, splits.train, folder)
-    policies = {
-        "warm_start": folder / "warm_start",
-        "policy": trained_policy(recipe, road, splits.train, start, folder),
-    }
+    policy = trained_policy(recipe, road, splits.train, start, folder)
     if prepared.measuring:
         _measure(prepared.measuring, road, folder)
-    evaluate(Arms(recipe, road, splits, policies, folder / "checkpoints" / "evaluation"), folder, more)
+    evaluate(recipe, run_arms(recipe, road, splits, policy, folder / "checkpoints" / "evaluation"), folder, more)
 
 
 def train_backbone(recipe: Recipe, out: str | Path) -> Path:

@@ -55,6 +55,13 @@ def on_main(action: Callable[[], Any], share: bool = False) -> Any:
     return result[0]
 
 
+def on_each(action: Callable[[], Any]) -> Any:
+    """Each process acts for itself, but bad input on one stops all."""
+    own = []
+    _together(lambda: own.append(action()), share=False)
+    return own[0]
+
+
 def exists(path: Path) -> bool:
     """The main process decides, since a shared file system may show the others an older state."""
     return on_main(path.exists, share=True)

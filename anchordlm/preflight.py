@@ -79,7 +79,7 @@ def prepare(recipe: Recipe, splits: Splits, job: Job, anywhere: bool = False) ->
 def check_tasks(tasks: Sequence[Task], found: Description, decoding: Decoding) -> None:
     check_cache(decoding, found.family is not None)
     for task in tasks:
-        with _naming(task):
+        with naming(task):
             decoding.check_steps(found.codec.canvas(found.codec.prompt(task), decoding.length).length)
 
 
@@ -113,7 +113,7 @@ def _texts(splits: Splits, corpus: Corpus | None) -> Iterator[str]:
 
 
 @contextmanager
-def _naming(task: Task) -> Iterator[None]:
+def naming(task: Task) -> Iterator[None]:
     try:
         yield
     except InputError as error:
@@ -151,7 +151,7 @@ def _check_policy(policy: PolicySettings, splits: Splits, codec: Codec, decoding
     if policy.model != SCRATCH:
         tokenizer, context = describe_causal_lm(policy.model)
         for task in (*splits.train, *splits.validation, *splits.test):
-            with _naming(task):
+            with naming(task):
                 encode_prompt(tokenizer, write_prompt(codec.prompt(task), decoding.length), context, policy.limits)
 
 

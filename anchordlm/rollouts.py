@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from anchordlm import rewards
@@ -12,7 +12,7 @@ from anchordlm.canvas import Anchor, Rollout
 from anchordlm.denoising.decoding import Decoding
 from anchordlm.denoising.sampler import stream
 from anchordlm.grading import Grade, Grader
-from anchordlm.recipes.schema import Recipe
+from anchordlm.recipes.schema import BackboneSettings, Recipe
 from anchordlm.task import Task
 
 _FEWEST_ROWS = 8  # splitting a smaller batch, to overlap its tests, would leave a GPU idle
@@ -30,6 +30,9 @@ class Road:
     def overlaps(self) -> bool:
         """On a CPU, tests would only take the cores from the backbone."""
         return self.backbone.device.type != "cpu"
+
+    def with_decoding(self, **changes: Any) -> "Road":
+        return replace(self, decoding=self.decoding.model_copy(update=changes))
 
     def denoise(
         self, tasks: Sequence[Task], anchors: Sequence[Sequence[Anchor]], seeds: Sequence[int]
@@ -52,8 +55,10 @@ class Road:
 
 
 def open_road(recipe: Recipe, grader: Grader) -> Road:
-    """Loads the recipe's backbone."""
-    settings = recipe.backbone
+    return load_road(recipe.backbone, recipe.device, recipe.decoding, grader)
+
+
+def load_road(settings: BackboneSettings, device: str, decoding: Decoding, grader: Grader) -> Road:
     speed: dict[str, Any] = {"compile": settings.compile, "cuda_graphs": settings.cuda_graphs}
-    backbone = load_backbone(settings.model, recipe.device, settings.dtype, **settings.options, **speed)
-    return Road(backbone, recipe.decoding, grader, settings.batch_size)
+    backbone = load_backbone(settings.model, device, settings.dtype, **settings.options, **speed)
+    return Road(backbone, decoding, grader, settings.batch_size)

@@ -6,7 +6,7 @@ from typing import Any
 
 from anchordlm import parallel
 from anchordlm.backbones.describing import describe
-from anchordlm.evaluation.arms import Arms, sample
+from anchordlm.evaluation.arms import run_arms, sample
 from anchordlm.evaluation.perplexity import perplexity_bound
 from anchordlm.finetuning.rows import Row, solutions
 from anchordlm.finetuning.training import finetune
@@ -85,9 +85,7 @@ class Rounds:
             return
         held_out = self.recipe.evaluation.model_copy(update={"split": "validation", "tasks": self.settings.tasks})
         saves = self.folder / "checkpoints" / "progress" / f"{number}-{after}"
-        arms = Arms(
-            self.recipe.model_copy(update={"evaluation": held_out}), self.road, self.splits, {"policy": policy}, saves
-        )
+        arms = run_arms(self.recipe.model_copy(update={"evaluation": held_out}), self.road, self.splits, policy, saves)
         point: dict[str, Any] = {"round": number, "after": after}
         if after == "policy":  # the backbone is as it was
             point = self.progress[-1] | point

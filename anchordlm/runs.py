@@ -2,8 +2,8 @@
 
 import hashlib
 import platform
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from anchordlm import parallel
 from anchordlm.errors import InputError
 from anchordlm.hub import fingerprint
 from anchordlm.progress import log
-from anchordlm.recipes.schema import SCRATCH, Recipe
+from anchordlm.recipes.schema import SCRATCH, Recipe, RewardSettings
 from anchordlm.storage import CARD, read_versioned, write_text, write_versioned
 from anchordlm.task import Splits
 from anchordlm.validation import validate
@@ -58,36 +58,67 @@ def open_run(folder: Path, recipe: Recipe, splits: Splits, data: str | None = No
 
     `data` identifies any corpus.
     """
-    with ExitStack() as held:
-        parallel.on_main(lambda: held.enter_context(_claim(folder, _describe(recipe, splits, data))))
-        yield
+    card = _describe(recipe, splits, data)
 
-
-@contextmanager
-def _claim(folder: Path, card: dict[str, Any]) -> Iterator[None]:
-    ours = (_LOCK, CARD + ".partial")
-    is_free = not folder.exists() or (folder.is_dir() and all(item.name in ours for item in folder.iterdir()))
-    if not is_free and not (folder / CARD).exists():
-        raise InputError(f"{folder} already exists and isn't a run folder. Choose a new or empty folder for --out.")
-    if not is_free:
-        _check_same_run(folder, read_versioned(folder / CARD, "run"), card)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / _LOCK).acquire(timeout=0)
-    except Timeout:
-        raise InputError(f"Another process is running in {folder}. Wait for it, or choose another --out.") from None
-    except OSError as error:
-        raise InputError(f"Can't write to {folder}: {error.strerror}. Choose another --out.") from None
-    with lock:
+    def enter(held: ExitStack) -> None:
+        if stored := _stored_card(folder, "run"):
+            _check_same_run(folder, stored, card)
+        held.enter_context(_lock(folder))
         if not (folder / CARD).exists():
             write_versioned(folder / CARD, "run", card)
         if not (folder / "results.json").exists():
             write_text(folder / "recipe.yaml", yaml.safe_dump(card["recipe"], sort_keys=False))
+
+    with ExitStack() as held:
+        parallel.on_main(lambda: enter(held))
         yield
 
 
+@contextmanager
+def open_comparison(folder: Path, recipe: dict[str, Any]) -> Iterator[None]:
+    """Any comparison may go on in another's folder, since cells are kept apart by what they depend on."""
+
+    def enter(held: ExitStack) -> None:
+        _stored_card(folder, "comparison")
+        held.enter_context(_lock(folder))
+        write_versioned(folder / CARD, "comparison", {"versions": _versions()})
+        write_text(folder / "recipe.yaml", yaml.safe_dump(recipe, sort_keys=False))
+
+    with ExitStack() as held:
+        parallel.on_main(lambda: enter(held))
+        yield
+
+
+def _stored_card(folder: Path, kind: str) -> dict[str, Any] | None:
+    """None for a new or empty folder."""
+    ours = (_LOCK, CARD + ".partial")
+    if not folder.exists() or (folder.is_dir() and all(item.name in ours for item in folder.iterdir())):
+        return None
+    if not (folder / CARD).exists():
+        raise InputError(f"{folder} already exists and isn't a run folder. Choose a new or empty folder for --out.")
+    return read_versioned(folder / CARD, kind)
+
+
+def _lock(folder: Path) -> AbstractContextManager[Any]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        return FileLock(folder / _LOCK).acquire(timeout=0)
+    except Timeout:
+        raise InputError(f"Another process is running in {folder}. Wait for it, or choose another --out.") from None
+    except OSError as error:
+        raise InputError(f"Can't write to {folder}: {error.strerror}. Choose another --out.") from None
+
+
+def _versions() -> dict[str, str]:
+    return {"python": platform.python_version(), **{name: version(name) for name in _PACKAGES}}
+
+
+def reward_files(rewards: Sequence[RewardSettings]) -> dict[str, str]:
+    files = [Path(reward.name.rpartition(":")[0]) for reward in rewards]
+    return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in files if path.is_file()}
+
+
 def _describe(recipe: Recipe, splits: Splits, data: str | None) -> dict[str, Any]:
-    files = [Path(reward.name.rpartition(":")[0]) for reward in recipe.rewards]
     models = {
         "backbone.model": recipe.backbone.model,
         "backbone.adapter": recipe.backbone.adapter or SCRATCH,
@@ -95,13 +126,13 @@ def _describe(recipe: Recipe, splits: Splits, data: str | None) -> dict[str, Any
     }
     return {
         "recipe": recipe.model_dump(),
-        "tasks": _digest(splits),
+        "tasks": task_digest(splits),
         "data": data,
         "model_folders": {
             key: fingerprint(Path(name)) for key, name in models.items() if name != SCRATCH and Path(name).is_dir()
         },
-        "reward_files": {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in files if path.is_file()},
-        "versions": {"python": platform.python_version(), **{name: version(name) for name in _PACKAGES}},
+        "reward_files": reward_files(recipe.rewards),
+        "versions": _versions(),
     }
 
 
@@ -131,7 +162,7 @@ def _identity(card: dict[str, Any]) -> dict[str, Any]:
     return {**_flatten(recipe.model_dump()), "rewards": rewards, **labels, **family, **models}
 
 
-def _digest(splits: Splits) -> str:
+def task_digest(splits: Splits) -> str:
     digest = hashlib.sha256()
     for split in ("train", "validation", "test"):
         for task in getattr(splits, split):

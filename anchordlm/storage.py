@@ -11,7 +11,7 @@ from anchordlm.errors import InputError
 
 CARD = "anchordlm.json"  # says what a backbone, policy or run folder is
 MEASURES = "measures.json"
-FORMAT_VERSIONS = {"backbone": 2, "policy": 1, "run": 1, "results": 1, "measures": 1, "probe": 1}
+FORMAT_VERSIONS = {"comparison": 1, "backbone": 2, "policy": 1, "run": 1, "results": 1, "measures": 1, "probe": 1}
 
 
 @contextmanager
@@ -30,7 +30,8 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
-    write_text(path, "".join(json.dumps(record) + "\n" for record in records))
+    with atomic(path) as partial, partial.open("w", encoding="utf-8") as lines:
+        lines.writelines(json.dumps(record) + "\n" for record in records)
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:

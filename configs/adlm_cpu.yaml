@@ -8,9 +8,9 @@ finetune:
   objective: anchored
   labels: rare
   rare_count: 1  # the paper's 5 is for rows of 1,024 tokens
-  anchor_weight: 0.03
+  anchor_weight: 0.003
   denoiser_layers: 1
-  steps: 1000
+  steps: 800
   batch_size: 32
   optimizer: muon
   learning_rate: 5e-3

@@ -8,7 +8,7 @@ backbone:
 finetune:
   objective: anchored
   labels: anchortree
-  anchor_weight: 0.1
+  anchor_weight: 0.03
   denoiser_layers: 1
   steps: 600
   batch_size: 32

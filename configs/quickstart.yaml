@@ -4,9 +4,11 @@ env:
   name: generated
 backbone:
   model: scratch
-  size: {layers: 3, width: 96, heads: 4}
+  size: {layers: 2, width: 96, heads: 4}
   batch_size: 64
-finetune:
+finetune:  # AnCoder
+  objective: anchored
+  denoiser_layers: 1
   steps: 1500
   batch_size: 32
   optimizer: muon

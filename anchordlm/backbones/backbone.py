@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from anchordlm.backbones import attention
 from anchordlm.backbones.codec import Codec
+from anchordlm.backbones.flops import Cost
 from anchordlm.denoising.decoding import Decoding
 
 LOGITS_AT_ONCE = 2**26  # 256 MiB in float32
@@ -79,6 +80,10 @@ class Backbone:
         logits[:, special] += bans[holes.long()]
         logits[:, len(self.tokenizer) :] = -torch.inf  # some heads are padded past the vocabulary
         return logits
+
+    @cached_property
+    def cost(self) -> Cost:
+        return Cost.of(self.model)
 
     @cached_property
     def end_ids(self) -> Tensor:

@@ -1,6 +1,7 @@
 """Text to canvases and back, for one backbone. It needs no weights."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import takewhile
 from numbers import Integral
 from typing import Any
@@ -56,6 +57,20 @@ class Codec:
         ids = list(takewhile(lambda token: token not in self.end_ids, token_ids))
         text = self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         return text.partition(_END_TAG)[0] if _END_TAG in (self.tokenizer.chat_template or "") else text
+
+    def pieces(self, token_ids: Sequence[int]) -> list[str | None]:
+        """Each token's text, and None for an end token. A character goes to the token that completes it."""
+        spell = partial(self.tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        pieces: list[str | None] = []
+        context = done = 0  # a token is spelled after the piece before it, which decides any space between them
+        for index, token in enumerate(token_ids):
+            text = "" if token in self.end_ids else spell(token_ids[context : index + 1])
+            if text.endswith("\N{REPLACEMENT CHARACTER}") and index - done < 3 and index + 1 < len(token_ids):
+                pieces.append("")
+            else:
+                pieces.append(None if token in self.end_ids else text[len(spell(token_ids[context:done])) :])
+                context, done = done, index + 1
+        return pieces
 
     def prompts(self, items: Sequence[Prompt | Task]) -> list[Prompt]:
         """A caller's list of prompts, holes or tasks, as the backbone is shown them."""

@@ -15,7 +15,7 @@ from anchordlm.backbones.codec import Codec
 from anchordlm.backbones.families import CAUSAL, choose_family
 from anchordlm.backbones.family import Config, Family
 from anchordlm.denoising.decoding import Decoding
-from anchordlm.errors import InputError
+from anchordlm.errors import InputError, UnreachableError
 from anchordlm.hub import context_limit, find_file, read_card, read_model_files, reading
 from anchordlm.progress import log
 from anchordlm.recipes.schema import SCRATCH, Size
@@ -73,7 +73,8 @@ def describe(
         cause = (
             "has no config.json" if Path(name).is_dir() else "is no folder, and no model that the hub or its cache has"
         )
-        raise InputError(f"'{name}' {cause}. Give a hub id, or the folder of a model or an adapter.")
+        kind = InputError if Path(name).is_dir() else UnreachableError
+        raise kind(f"'{name}' {cause}. Give a hub id, or the folder of a model or an adapter.")
     chosen = Family(**card["family"]) if "family" in card else choose_family(family, theirs, name)
     with reading(f"the config and tokenizer of '{name}'"):
         if chosen is None:

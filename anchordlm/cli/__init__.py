@@ -83,9 +83,36 @@ def measure(recipe: RecipeName, overrides: Overrides = None, as_json: AsJson = F
 
 
 @app.command()
+def compare(recipe: RecipeName, out: Out, overrides: Overrides = None) -> None:
+    """Run backbones, arms and settings on the same tasks, and write a report."""
+    settings = anchordlm.load_comparison(recipe, overrides or [])
+    from anchordlm.cli.comparing import show_comparison
+
+    _quieten()
+    results = anchordlm.compare(settings, out)
+    if _is_main():
+        show_comparison(results, out)
+    raise typer.Exit(1 if results["failures"] else 0)
+
+
+@app.command()
+def report(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A finished run or comparison.")]) -> None:
+    """Write the HTML report and its tables again, and print the page's path."""
+    from anchordlm.report.page import write_report
+
+    print(write_report(folder))
+
+
+@app.command()
 def check(recipe: RecipeName, overrides: Overrides = None) -> None:
     """Validate a recipe, its data and its rewards. Loads no weights."""
-    settings = anchordlm.load_recipe(recipe, overrides or [])
+    from anchordlm.recipes.loading import load_any
+    from anchordlm.recipes.schema import Recipe
+
+    if not isinstance(settings := load_any(recipe, overrides or []), Recipe):
+        from anchordlm.cli.comparing import check_comparison
+
+        raise typer.Exit(0 if check_comparison(settings) else 1)
     from anchordlm import jobs
     from anchordlm.cli import grading
 

@@ -50,7 +50,7 @@ def show_results(results: dict[str, Any], folder: Path) -> None:
             console.print(
                 f"{row['arm']}: an anchor holds the final answer in {row['anchor_answer_rate']:.1%} of tasks."
             )
-    console.print(plain(f"The policy, results.json and rollouts.jsonl are in {folder}."), soft_wrap=True)
+    console.print(plain(f"The policy, report.html, results.json and rollouts.jsonl are in {folder}."), soft_wrap=True)
 
 
 def show_measures(found: dict[str, Any]) -> None:

@@ -47,6 +47,14 @@ def show_scores(scores: Iterable[Score], splits: Splits, wanted: Sequence[int]) 
 
 
 def show_check(splits: Splits, audit: Audit) -> None:
+    print(f"The recipe is valid, with {len(splits.all)} tasks." if splits.all else "The recipe and its data are valid.")
+    if splits.all and not splits.train:
+        print("None is a training task. To train, name another env, and this one in evaluation.env.")
+    if splits.all:
+        show_audit(audit)
+
+
+def show_audit(audit: Audit) -> None:
     console = Console(highlight=False, soft_wrap=True)
 
     def section(heading: str, lines: Sequence[str]) -> None:
@@ -56,9 +64,6 @@ def show_check(splits: Splits, audit: Audit) -> None:
         if len(lines) > _LISTED:
             console.print(f"  and {len(lines) - _LISTED} more")
 
-    console.print(f"The recipe is valid, with {len(splits.all)} tasks.")
-    if not splits.train:
-        console.print("None is a training task. To train, name another env, and this one in evaluation.env.")
     total = len(audit.references)
     section(
         f"{total - len(audit.failing)} of {total} references pass their tests and meet their constraints.",

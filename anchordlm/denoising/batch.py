@@ -25,6 +25,8 @@ class View(NamedTuple):
     width: int  # the columns that they see, which may include remembered ones
     mask: Tensor | None
     run: Callable[[Tensor], Tensor]  # a decoder's trunk, from token ids to hidden states
+    fed: Numbers  # for each of its rows, less padding
+    seen: Numbers
 
 
 class Batch:
@@ -74,13 +76,13 @@ class Batch:
         real = None if seen.min() == width else self.upload(np.arange(width) < seen[:, None])
         rows = None if len(live) == len(self.sizes) else self.upload(live)
         if not self.backbone.is_decoder:
-            return View(rows, columns, width, real, torch.clone)
+            return View(rows, columns, width, real, torch.clone, end - begin, seen)
         # Where a row has fewer tokens to feed than its neighbours, the spare ones are written to a spare column.
         spare = columns >= self.upload(end)[:, None]
         written = columns.masked_fill(spare, self.ids.shape[1])
         mask = visibility(real, columns, width, self.backbone.codec.block)
         run = partial(self._trunk, rows, columns, written, width, mask)
-        return View(rows, columns, width, mask, Replay(run) if self.backbone.cuda_graphs else run)
+        return View(rows, columns, width, mask, Replay(run) if self.backbone.cuda_graphs else run, end - begin, seen)
 
     def _trunk(
         self, rows: Tensor | None, columns: Tensor, written: Tensor, width: int, mask: Tensor | None, ids: Tensor

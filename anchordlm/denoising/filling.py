@@ -38,6 +38,7 @@ class Filled(NamedTuple):
     set_at: list[int]
     passes: int
     trace: list[tuple[int, int, int]] | None
+    flops: int
 
 
 def remembers(backbone: Backbone, decoding: Decoding) -> bool:
@@ -55,6 +56,7 @@ class Filling:
         self.set_at = torch.zeros_like(batch.free, dtype=torch.long)
         self.confidence = torch.zeros_like(batch.free, dtype=torch.float32)  # of each token, when it was set
         self.passes = torch.zeros_like(self.seeds)
+        self.flops = np.zeros_like(batch.sizes)
         self.settled = np.zeros_like(batch.sizes)  # the columns whose remembered keys are final
         self.framed = np.array([bool(canvas.after) for canvas in canvases])
         self.history: list[Tensor] | None = [] if trace else None
@@ -71,8 +73,8 @@ class Filling:
             self._fill_block([blocks[index] if index < len(blocks) else _NO_BLOCK for blocks in plans])
         columns = (self.batch.response().tolist(), self.set_at.tolist(), self.passes[:, 0].tolist(), self._traces())
         return [
-            Filled(ids[: row.canvas.length], steps[: row.canvas.length], passes, trace)
-            for row, ids, steps, passes, trace in zip(self.rows, *columns, strict=True)
+            Filled(ids[: row.canvas.length], steps[: row.canvas.length], passes, trace, flops)
+            for row, ids, steps, passes, trace, flops in zip(self.rows, *columns, self.flops.tolist(), strict=True)
         ]
 
     def _fill_block(self, blocks: Sequence[Block]) -> None:
@@ -91,6 +93,7 @@ class Filling:
             asked = (self.editable if decoding.remask else batch.free) & inside & active
             proposals = self._propose(view, asked, int(masks.sum()))
             self.passes += active
+            self.flops[live] += batch.backbone.cost.forward(view.fed, view.seen, masks[live])
             if decoding.remask:
                 self._remask_step(proposals, asked, step, batch.upload(steps.clip(1))[:, None])
                 masks = masks * (steps > step + 1)

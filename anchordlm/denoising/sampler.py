@@ -83,6 +83,10 @@ def stream(
     def fill(indices: list[int]) -> list[Filled]:
         return Filling(backbone, [distinct[index] for index in indices], decoding, trace).run()
 
+    def snapping(index: int) -> int:
+        size, length = canvases[index].size, canvases[index].length
+        return backbone.cost.forward(size, size, length) if decoding.snap and anchors[index] else 0
+
     shapes = [row.canvas for row in distinct]
     for indices, results in in_batches(backbone, shapes, fill, batch_size, remembers(backbone, decoding)):
         yield {
@@ -91,8 +95,9 @@ def stream(
                 list(filled.token_ids),
                 list(anchors[index]),
                 list(filled.set_at),
-                filled.passes + bool(decoding.snap and anchors[index]),
+                filled.passes + bool(snapping(index)),
                 filled.trace and list(filled.trace),
+                filled.flops + snapping(index),
             )
             for row, filled in zip(indices, results, strict=True)
             for index in asked_by[distinct[row]]

@@ -1,118 +1,169 @@
 """The arms of an evaluation. Each rules out one wrong reason for a policy to look good."""
 
+import math
 import random
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
-from functools import partial
+from dataclasses import asdict, dataclass
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from anchordlm import parallel
-from anchordlm.backbones.codec import Codec
-from anchordlm.canvas import Anchor, Hole
-from anchordlm.errors import AnchorError
+from anchordlm.baselines.local import Transformers
+from anchordlm.canvas import Anchor, Rollout
+from anchordlm.evaluation import cells, controls
+from anchordlm.evaluation.cells import Record
 from anchordlm.policy.format import Proposal, canvas_length, read_proposal, write_anchors
-from anchordlm.policy.policy import load_policy
+from anchordlm.policy.policy import load_policy, read_policy_card
 from anchordlm.policy.spans import draw_spans
+from anchordlm.probes.order import ar_ness
 from anchordlm.progress import bar, log
-from anchordlm.recipes.schema import Recipe
+from anchordlm.recipes.schema import SCRATCH, AnchorLimits, Held, Recipe
 from anchordlm.rollouts import Road
 from anchordlm.seeds import derive_seed
 from anchordlm.storage import write_lines
 from anchordlm.task import Splits, Task
 
-Record = dict[str, Any]  # a line of rollouts.jsonl
 Proposer = Callable[[Sequence[Task]], list[Proposal]]
-_CHUNK = 64  # tasks between two saves
 _SPAN_DRAWS = 2000  # reference spans among which `fixed` looks for common ones
+_BORROWING = ("shuffled", "random_position", "in_prompt")  # they take the policy's anchors, and so bear its cost
 
 
+def obstacle(arm: str, splits: Splits, tasks: Sequence[Task], base_model: str | None) -> str | None:
+    """Why an arm can't run, if it can't."""
+    if arm == "oracle" and not all(task.reference for task in tasks):
+        return "not every held-out task has a reference"
+    if arm == "fixed" and not splits.validation:
+        return "there are no validation tasks to choose on"
+    if arm == "shuffled" and len(tasks) < 2:
+        return "there is no other task"
+    if arm == "policy_alone" and base_model == SCRATCH:
+        return "the policy was trained from scratch, and has no base model"
+    return None
+
+
+@dataclass(frozen=True)
 class Arms:
-    """Runs arms on the same tasks with the same denoising noise, and saves the records as it goes."""
+    """Runs arms on the same tasks with the same denoising noise. `saves` gives the file of an arm's records."""
 
-    def __init__(self, recipe: Recipe, road: Road, splits: Splits, policies: dict[str, Path], saves: Path) -> None:
-        assert recipe.policy is not None
-        self.recipe, self.limits, self.road, self.splits = recipe, recipe.policy.limits, road, splits
-        self.policies, self.saves = policies, saves
-        self.codec = road.backbone.codec
-        self.tasks = sample(getattr(splits, recipe.evaluation.split), recipe.evaluation.tasks)
+    road: Road
+    splits: Splits
+    held: Held
+    seed: int
+    limits: AnchorLimits
+    policy: Path | None  # its warm start lies beside it
+    saves: Callable[[str], Path]
+
+    @cached_property
+    def tasks(self) -> Sequence[Task]:
+        return sample(getattr(self.splits, self.held.split), self.held.tasks)
 
     def records(self, arm: str) -> list[Record]:
-        tasks, path = self.tasks, self.saves / f"{arm}.jsonl"
-        records = parallel.saved_lines(path)
-        if len(records) < len(tasks):
-            propose, road = self._proposer(arm), self._road(arm)
-            with bar(arm, len(tasks), len(records)) as progress:
-                while chunk := tasks[len(records) : len(records) + _CHUNK * parallel.size()]:
-                    records += self._roll_out(arm, road, chunk, propose)
-                    parallel.on_main(partial(write_lines, path, records))
-                    progress.update(len(chunk))
-        return records
+        def prepare() -> cells.Work:
+            if arm == "policy_alone":
+                return self._alone()
+            borrowed = self._by_task("policy") if arm in _BORROWING else {}
+            return partial(self._roll_out, self._road(arm), self._proposer(arm, borrowed), borrowed, arm == "in_prompt")
 
-    def _roll_out(self, arm: str, road: Road, tasks: Sequence[Task], propose: Proposer) -> list[Record]:
-        return parallel.share_out(lambda ours: self._record(arm, road, ours, propose(ours)), tasks)
+        return cells.fill(self.saves(arm), self.tasks, arm, prepare)
 
-    def _record(self, arm: str, road: Road, tasks: Sequence[Task], proposals: Sequence[Proposal]) -> list[Record]:
-        seeds = [derive_seed(self.recipe.seed, "evaluation", task.task_id) for task in tasks]
-        rollouts = road.denoise(tasks, [proposal.anchors for proposal in proposals], seeds)
+    def _by_task(self, arm: str) -> dict[str, Record]:
+        return {record["task_id"]: record for record in self.records(arm)}
+
+    def _alone(self) -> cells.Work:
+        assert self.policy is not None
+        backbone = self.road.backbone
+        writer = Transformers(read_policy_card(self.policy).base_model, None, backbone.device, backbone.dtype)
+        return partial(cells.written, writer, self.road.grader, self.road.decoding, self.seed)
+
+    def _roll_out(
+        self, road: Road, propose: Proposer, borrowed: dict[str, Record], as_hints: bool, tasks: Sequence[Task]
+    ) -> list[Record]:
+        backbone, meter = road.backbone, cells.Meter(str(road.backbone.device))
+        proposals, proposing = propose(tasks), meter.lap() / len(tasks)
+        shown, anchors = tasks, [proposal.anchors for proposal in proposals]
+        if as_hints:
+            shown, anchors = list(map(controls.with_hint, tasks, anchors)), [()] * len(tasks)
+        rollouts = road.denoise(shown, anchors, [cells.noise_seed(self.seed, task) for task in tasks])
+        denoising, peak = meter.lap() / len(tasks), meter.peak()
         records = []
-        for task, proposal, seed, rollout, grade in zip(
-            tasks, proposals, seeds, rollouts, road.grade(tasks, rollouts), strict=True
+        for task, seen, proposal, rollout, grade in zip(
+            tasks, shown, proposals, rollouts, road.grade(tasks, rollouts), strict=True
         ):
-            prompt = self.codec.prompt(task)
+            own = {
+                "policy_flops": proposal.flops,
+                "policy_seconds": proposing * bool(proposal.flops),
+                "peak_memory": peak,
+            }
+            spent = borrowed.get(task.task_id, own)
             records.append(
-                {
-                    "backbone": road.backbone.name,
-                    "arm": arm,
-                    "task_id": task.task_id,
-                    "seed": self.recipe.seed,
-                    "noise_seed": seed,
-                    "prompt": asdict(prompt) if isinstance(prompt, Hole) else prompt,
-                    "constraints": list(map(str, task.constraints)),
-                    "proposal": proposal.text,
-                    "invalid": proposal.invalid,
-                    "anchors": [asdict(anchor) for anchor in rollout.anchors],
-                    "text": rollout.text,
-                    "forward_passes": rollout.forward_passes,
-                    "passed": grade.passed,
-                    "success": grade.success,
-                    **asdict(grade),
+                cells.graded(task, backbone.codec.prompt(seen), self.seed, rollout.text, grade)
+                | {"proposal": proposal.text, "invalid": proposal.invalid, **self._canvas(rollout)}
+                | {key: spent[key] for key in own}
+                | {"flops": rollout.flops + spent["policy_flops"], "seconds": denoising + spent["policy_seconds"]}
+                | {
+                    "revision": backbone.revision,
+                    "device": str(backbone.device),
+                    "dtype": str(backbone.dtype).removeprefix("torch."),
                 }
             )
         return records
+
+    def _canvas(self, rollout: Rollout) -> Record:
+        pieces = self.road.backbone.codec.pieces(rollout.token_ids)
+        return {
+            "anchors": [asdict(anchor) for anchor in rollout.anchors],
+            "length": len(pieces),
+            "tokens": pieces,
+            "set_at": rollout.set_at,
+            "ar_ness": ar_ness(rollout.set_at[: pieces.index(None) + 1 if None in pieces else None]),
+            "forward_passes": rollout.forward_passes,
+        }
 
     def _road(self, arm: str) -> Road:
         changes: dict[str, Any] = {}
         if arm == "none_full":
             changes = {"steps": None, "schedule": "even", "threshold": None, "remask": None}
+        elif arm == "none_matched" and (steps := self.road.decoding.steps):
+            theirs, ours = (sum(record["flops"] for record in self.records(each)) for each in ("policy", "none"))
+            changes = {"steps": max(steps, math.ceil(steps * theirs / ours))}
         elif arm in ("random_position", "oracle"):  # their question is about the very place that they name
             changes = {"snap": 0}
-        return replace(self.road, decoding=self.road.decoding.model_copy(update=changes))
+        return self.road.with_decoding(**changes)
 
-    def _proposer(self, arm: str) -> Proposer:
+    def _proposer(self, arm: str, borrowed: dict[str, Record]) -> Proposer:
+        codec = self.road.backbone.codec
+        placed = {name: [Anchor(**anchor) for anchor in record["anchors"]] for name, record in borrowed.items()}
         match arm:
             case "policy" | "warm_start":
-                policy = load_policy(self.policies[arm], self.road.backbone.device)
-                return lambda tasks: policy.proposals(self.road.backbone, tasks)
+                assert self.policy is not None
+                policy = load_policy(
+                    self.policy if arm == "policy" else self.policy.with_name(arm), self.road.backbone.device
+                )
+                return lambda tasks: policy.proposals(self.road.backbone, tasks, self.road.decoding, limits=self.limits)
             case "fixed":
                 return self._always(self._best_fixed())
-            case "random_position":
-                placed = {record["task_id"]: record["anchors"] for record in self.records("policy")}
+            case "shuffled":
+                donor = controls.donors(list(placed), random.Random(derive_seed(self.seed, "shuffled")))
                 return self._each(
-                    lambda task, rng: move_at_random(
-                        [Anchor(**anchor) for anchor in placed[task.task_id]], self.codec, self._length(task), rng
-                    )
+                    lambda task, _: controls.drawn_in(placed[donor[task.task_id]], codec, self._length(task))
                 )
+            case "random_position":
+                return self._each(
+                    lambda task, rng: controls.move_at_random(placed[task.task_id], codec, self._length(task), rng)
+                )
+            case "in_prompt":
+                return self._each(lambda task, _: placed[task.task_id])
             case "oracle":
-                return self._each(self._reference_spans)
+                return self._each(self.reference_spans)
             case _:
                 return self._always(())
 
     def _each(self, choose: Callable[[Task, random.Random], Sequence[Anchor]]) -> Proposer:
         def proposal(task: Task) -> Proposal:
-            anchors = choose(task, random.Random(derive_seed(self.recipe.seed, "arm", task.task_id)))
-            return read_proposal(write_anchors(anchors), self.codec, self._length(task), self.limits)
+            anchors = choose(task, random.Random(derive_seed(self.seed, "arm", task.task_id)))
+            return read_proposal(write_anchors(anchors), self.road.backbone.codec, self._length(task), self.limits)
 
         return lambda tasks: [proposal(task) for task in tasks]
 
@@ -120,20 +171,22 @@ class Arms:
         return self._each(lambda task, rng: anchors)
 
     def _length(self, task: Task) -> int:
-        return canvas_length(self.codec.prompt(task), self.road.decoding.length)
+        return canvas_length(self.road.backbone.codec.prompt(task), self.road.decoding.length)
 
-    def _reference_spans(self, task: Task, rng: random.Random) -> list[Anchor]:
-        return draw_spans(task.reference or "", self.codec, self._length(task), self.limits, rng)
+    def reference_spans(self, task: Task, rng: random.Random) -> list[Anchor]:
+        return draw_spans(task.reference or "", self.road.backbone.codec, self._length(task), self.limits, rng)
 
     def _best_fixed(self) -> tuple[Anchor, ...]:
         """The candidate with the most successes on validation tasks; the mean reward breaks ties."""
-        tasks = sample(self.splits.validation, self.recipe.evaluation.fixed_tasks)
+        tasks = sample(self.splits.validation, self.held.fixed_tasks)
         candidates = self._candidates(tasks)
-        path = self.saves / "fixed_search.jsonl"
+        path = self.saves("fixed").with_name(f"{self.saves('fixed').stem}_search.jsonl")
         scores = parallel.saved_lines(path)
         with bar("fixed (search)", len(candidates), len(scores)) as progress:
             for anchor in candidates[len(scores) :]:
-                records = self._roll_out("fixed", self.road, tasks, self._always([anchor]))
+                records = parallel.share_out(
+                    partial(self._roll_out, self.road, self._always([anchor]), {}, False), tasks
+                )
                 successes, reward = (sum(record[key] or 0 for record in records) for key in ("success", "reward"))
                 scores.append({"anchor": asdict(anchor), "successes": successes, "reward": reward})
                 parallel.on_main(partial(write_lines, path, scores))
@@ -144,38 +197,27 @@ class Arms:
         return anchors
 
     def _candidates(self, tasks: Sequence[Task]) -> list[Anchor]:
-        """Half are the trained policy's commonest anchors, and the rest the references' commonest spans."""
-        count = self.recipe.evaluation.fixed_candidates
-        proposed = Counter(
-            anchor for proposal in parallel.share_out(self._proposer("policy"), tasks) for anchor in proposal.anchors
-        )
-        rng = random.Random(derive_seed(self.recipe.seed, "fixed"))
-        spans = Counter(
-            span for task in rng.choices(self.splits.train, k=_SPAN_DRAWS) for span in self._reference_spans(task, rng)
-        )
+        """Half are any policy's commonest anchors, and the rest the references' commonest spans."""
+        count, rng = self.held.fixed_candidates, random.Random(derive_seed(self.seed, "fixed"))
+        proposals = parallel.share_out(self._proposer("policy", {}), tasks) if self.policy else []
+        proposed = Counter(anchor for proposal in proposals for anchor in proposal.anchors)
+        drawn = rng.choices(self.splits.train or self.splits.validation, k=_SPAN_DRAWS)
+        spans = Counter(span for task in drawn for span in self.reference_spans(task, rng))
         ranked = [*proposed.most_common(-(-count // 2)), *spans.most_common(count)]
         return list(dict.fromkeys(anchor for anchor, _ in ranked))[:count]
 
 
+def run_arms(recipe: Recipe, road: Road, splits: Splits, policy: Path, saves: Path) -> Arms:
+    """The arms of a training run."""
+    assert recipe.policy is not None
+    return Arms(
+        road, splits, recipe.evaluation, recipe.seed, recipe.policy.limits, policy, lambda arm: saves / f"{arm}.jsonl"
+    )
+
+
 def sample(tasks: Sequence[Task], count: int | None) -> Sequence[Task]:
-    """At most `count` tasks, in their order. They are the same for every seed."""
+    """At most `count` tasks, in their order. They are the same for every seed, and a larger count keeps them."""
     if count is None:
         return tasks
     chosen = set(sorted((task.task_id for task in tasks), key=derive_seed)[:count])
     return [task for task in tasks if task.task_id in chosen]
-
-
-def move_at_random(anchors: Sequence[Anchor], codec: Codec, length: int, rng: random.Random) -> list[Anchor]:
-    """Move each anchor to another place, drawn uniformly from those where it fits. It stays if there is none."""
-    moved = list(anchors)
-    for index, anchor in enumerate(anchors):
-        for position in rng.sample(range(length), length):
-            trial = [*moved[:index], Anchor(anchor.text, position), *moved[index + 1 :]]
-            try:
-                codec.pin(trial, length)
-            except AnchorError:
-                continue
-            if position != anchor.position:
-                moved = trial
-                break
-    return moved

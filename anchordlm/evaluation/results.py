@@ -1,79 +1,129 @@
-"""Evaluate every arm, and write results.json and rollouts.jsonl."""
+"""Records -> the rows of results.json. docs/metrics.md explains each field."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+
 from anchordlm import parallel
-from anchordlm.canvas import Anchor
-from anchordlm.evaluation.arms import Arms, Record
-from anchordlm.evaluation.statistics import mcnemar, wilson
+from anchordlm.evaluation.arms import Arms, obstacle
+from anchordlm.evaluation.cells import Record
+from anchordlm.evaluation.statistics import bootstrap, holm, mcnemar, wilson
+from anchordlm.probes.order import KS
 from anchordlm.progress import log
+from anchordlm.recipes.schema import Recipe
 from anchordlm.rewards import isolation
-from anchordlm.rewards.anchoring import anchor_share
+from anchordlm.scoring import unbiased_pass_at_k
 from anchordlm.storage import write_lines, write_versioned
 
+Row = dict[str, Any]
+_RATES = {
+    "pass_rate": "passed",
+    "success_rate": "success",
+    "constraint_rate": "constraints_met",
+    "syntax_rate": "valid_syntax",
+}
 
-def evaluate(arms: Arms, folder: Path, more: dict[str, Any]) -> None:
-    """`none` always runs, since the other arms are tested against it."""
-    names = list(dict.fromkeys(["none", *arms.recipe.evaluation.arms]))
-    if "oracle" in names and not all(task.reference for task in arms.tasks):
-        log.warning("The oracle arm is left out, because not every held-out task has a reference.")
-        names.remove("oracle")
-    records = {arm: arms.records(arm) for arm in names}
-    parallel.on_main(lambda: write_lines(folder / "rollouts.jsonl", (each for arm in names for each in records[arm])))
+
+def evaluate(recipe: Recipe, arms: Arms, folder: Path, more: dict[str, Any]) -> None:
+    """A training run's results. `none` always runs, since the other arms are tested against it."""
+    assert recipe.policy is not None
     backbone = arms.road.backbone
+    records: dict[str, list[Record]] = {}
+    for arm in dict.fromkeys(["none", *recipe.evaluation.arms]):
+        if reason := obstacle(arm, arms.splits, arms.tasks, recipe.policy.model):
+            log.warning("The %s arm is left out, because %s.", arm, reason)
+        else:
+            names = {"backbone": backbone.name, "arm": arm, "seed": recipe.seed}
+            records[arm] = [names | record for record in arms.records(arm)]
+    rows = [
+        {"backbone": backbone.name, "arm": arm, **summarise(own), **against(successes(own), successes(records["none"]))}
+        | {"success_interval": wilson([record["success"] for record in own])}
+        for arm, own in records.items()
+    ]
+    correct(rows[1:])
     results = {
-        "seed": arms.recipe.seed,
-        "split": arms.recipe.evaluation.split,
+        "seed": recipe.seed,
+        "split": recipe.evaluation.split,
         "backbone_revision": backbone.revision,
         "device": str(backbone.device),
         "dtype": str(backbone.dtype).removeprefix("torch."),
-        "backbone_options": arms.recipe.backbone.options,
+        "backbone_options": recipe.backbone.options,
         "processes": parallel.size(),
         "isolation": isolation() if any(task.is_code for task in arms.tasks) else None,
         "decoding": arms.road.decoding.model_dump(),
-        "rows": [summarise(records[arm], records["none"]) for arm in names],
+        "rows": rows,
         **more,
     }
+    parallel.on_main(lambda: write_lines(folder / "rollouts.jsonl", (each for own in records.values() for each in own)))
     parallel.on_main(lambda: write_versioned(folder / "results.json", "results", results))
 
 
-def summarise(records: Sequence[Record], baseline: Sequence[Record]) -> dict[str, Any]:
-    """One row of the table. docs/metrics.md explains each field."""
-
-    def mean(key: str) -> float:
-        return fmean(record[key] for record in records)
-
-    successes = [record["success"] for record in records]
-    rewards = [record["reward"] for record in records if record["reward"] is not None]
-    # Records that an earlier release saved lack these fields.
-    shares = [anchor_share([Anchor(**each) for each in record["anchors"]], record["text"]) for record in records]
-    holding = [record["anchor_holds_answer"] for record in records if record.get("anchor_holds_answer") is not None]
-    by_kind = defaultdict(list)
+def successes(records: Iterable[Record]) -> dict[str, int]:
+    """For each task, the seeds that succeed."""
+    counts: dict[str, int] = defaultdict(int)
     for record in records:
-        for kind in {constraint.split()[1] for constraint in record.get("constraints", [])}:
-            by_kind[kind].append(record["success"])
+        counts[record["task_id"]] += record["success"]
+    return dict(counts)
+
+
+def against(ours: Mapping[str, int], theirs: Mapping[str, int]) -> Row:
     return {
-        "backbone": records[0]["backbone"],
-        "arm": records[0]["arm"],
-        "tasks": len(records),
-        "pass_rate": mean("passed"),
-        "success_rate": mean("success"),
-        "success_interval": wilson(successes),
-        "p_value": mcnemar(successes, [record["success"] for record in baseline]),
-        "constraint_rate": mean("constraints_met"),
+        "p_value": mcnemar(list(ours.values()), [theirs[task] for task in ours]),
+        "gained": [task for task, count in ours.items() if count and not theirs[task]],
+        "lost": [task for task, count in ours.items() if theirs[task] and not count],
+    }
+
+
+def correct(tests: Sequence[Row]) -> None:
+    for test, adjusted in zip(tests, holm([test["p_value"] for test in tests]), strict=True):
+        test["p_adjusted"] = adjusted
+
+
+def summarise(records: Sequence[Record]) -> Row:
+    """`records` holds every task once for each seed."""
+
+    def mean(key: str) -> float | None:
+        known = [record[key] for record in records if record.get(key) is not None]
+        return fmean(known) if known else None
+
+    by_task, by_kind = defaultdict(list), defaultdict(list)
+    for record in records:
+        by_task[record["task_id"]].append(record)
+        for kind in {constraint.split()[1] for constraint in record["constraints"]}:
+            by_kind[kind].append(record["success"])
+    seeds = len(records) // len(by_task)
+    counts = {name: [sum(each[key] for each in own) for own in by_task.values()] for name, key in _RATES.items()}
+    intervals = {name: bootstrap([count / seeds for count in own]) for name, own in counts.items()}
+    ks = [k for k in sorted({1, 2, 4, 10, 100, seeds}) if k <= seeds]
+    at_k = {str(k): [unbiased_pass_at_k(seeds, count, k) for count in counts["pass_rate"]] for k in ks}
+    flops, length, orders = mean("flops"), mean("length"), [each["ar_ness"] for each in records if each.get("ar_ness")]
+    return {
+        "tasks": len(by_task),
+        "seeds": seeds,
+        **{name: mean(key) for name, key in _RATES.items()},
+        "success_interval": intervals.pop("success_rate"),
+        "intervals": intervals,
+        "pass_at_k": {k: {"rate": fmean(own), "interval": bootstrap(own)} for k, own in at_k.items()},
         "by_constraint": {
-            kind: {"tasks": len(each), "success_rate": fmean(each)} for kind, each in sorted(by_kind.items())
+            kind: {"tasks": len(own) // seeds, "success_rate": fmean(own)} for kind, own in sorted(by_kind.items())
         },
-        "syntax_rate": mean("valid_syntax"),
         "anchored_rate": fmean(bool(record["anchors"]) for record in records),
-        "anchor_share": fmean(shares),
-        "anchor_answer_rate": fmean(holding) if holding else None,
+        "anchor_share": mean("anchor_share"),
+        "anchor_answer_rate": mean("anchor_holds_answer"),
         "invalid_rate": fmean(bool(record["invalid"]) for record in records),
-        "mean_reward": fmean(rewards) if rewards else None,
+        "mean_reward": mean("reward"),
         "forward_passes": mean("forward_passes"),
+        "flops_per_token": flops / length if flops and length else None,
+        "seconds": mean("seconds"),
+        "peak_memory": max(record["peak_memory"] or 0 for record in records) or None,
+        "ar_ness": {
+            kind: dict(zip(map(str, KS), np.mean([each[kind] for each in orders], 0).tolist(), strict=True))
+            for kind in ("local", "global")
+            if orders
+        },
         "statuses": dict(Counter(record["status"] for record in records)),
     }

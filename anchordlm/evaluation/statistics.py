@@ -1,16 +1,50 @@
-"""Intervals and paired tests on yes-or-no outcomes, one for each task."""
+"""Intervals and paired tests. The unit is always the task: its seeds are averaged first, and never count as tasks."""
 
+from collections import Counter
 from collections.abc import Sequence
 
-from scipy.stats import binomtest
+import numpy as np
+from scipy.stats import binom, binomtest
+
+_RESAMPLES = 10_000
 
 
-def mcnemar(first: Sequence[bool], second: Sequence[bool]) -> float:
-    """The exact two-sided p-value for two arms on the same tasks. Only tasks where they differ count."""
-    differing = [a for a, b in zip(first, second, strict=True) if a != b]
-    return float(binomtest(sum(differing), len(differing)).pvalue) if differing else 1.0
+def mcnemar(first: Sequence[int], second: Sequence[int]) -> float:
+    """The exact two-sided p-value for two arms, from each task's successes. Only tasks where they differ count.
+
+    With one seed this is McNemar's test. With more it is the same test on counts: of all the ways to swap the arms
+    within tasks, the share that leaves a total difference at least as large.
+    """
+    differences = [int(a) - int(b) for a, b in zip(first, second, strict=True) if a != b]
+    chances = np.ones(1)  # of each sum of the differences that favour the first arm
+    for size, tasks in Counter(map(abs, differences)).items():
+        spread = np.zeros(size * tasks + 1)
+        spread[::size] = binom.pmf(range(tasks + 1), tasks, 0.5)
+        chances = np.convolve(chances, spread)
+    smaller = (sum(map(abs, differences)) - abs(sum(differences))) // 2
+    return min(1.0, 2 * float(chances[: smaller + 1].sum()))
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    """Corrected so that the chance of any false finding among them is at most the level that they are read at."""
+    adjusted, floor = [0.0] * len(p_values), 0.0
+    for rank, index in enumerate(np.argsort(p_values)):
+        adjusted[index] = floor = min(1.0, max(floor, p_values[index] * (len(p_values) - rank)))
+    return adjusted
 
 
 def wilson(outcomes: Sequence[bool]) -> list[float]:
     """The 95% Wilson interval for the share of yeses."""
     return [float(bound) for bound in binomtest(sum(outcomes), len(outcomes)).proportion_ci(method="wilson")]
+
+
+def bootstrap(rates: Sequence[float]) -> list[float]:
+    """The 95% percentile interval for the mean of the tasks' rates, over tasks drawn with replacement.
+
+    If no task or every task is solved, all draws are alike and would claim certainty, so Wilson's interval stands in.
+    """
+    levels, counts = np.unique(rates, return_counts=True)
+    if levels.tolist() in ([0], [1]):
+        return wilson([bool(levels[0])] * len(rates))
+    draws = np.random.default_rng(0).multinomial(len(rates), counts / len(rates), _RESAMPLES)
+    return np.percentile(draws @ levels / len(rates), [2.5, 97.5]).tolist()

@@ -25,6 +25,7 @@ class Proposal:
     text: str
     anchors: tuple[Anchor, ...] = ()
     invalid: str | None = None
+    flops: int = 0  # what a policy spent on it
 
 
 def canvas_length(prompt: Prompt, length: int) -> int:

@@ -1,7 +1,7 @@
 """A causal LM that proposes anchors."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from pydantic import Field
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from anchordlm.backbones.backbone import Backbone
+from anchordlm.backbones.flops import Cost
 from anchordlm.canvas import Anchor, Prompt
 from anchordlm.denoising.decoding import Decoding
 from anchordlm.devices import pick_device, pick_dtype
@@ -68,8 +69,9 @@ class Policy:
         prompts: Sequence[Prompt | Task],
         decoding: Decoding | None = None,
         batch_size: int = 16,
+        limits: AnchorLimits | None = None,
     ) -> list[Proposal]:
-        """What the policy writes for each prompt, decoded greedily, and how that reads."""
+        """What the policy writes for each prompt, decoded greedily, and how that reads within `limits` or its own."""
         shown = backbone.codec.prompts(prompts)
         length = (decoding or self.decoding).over(self.decoding).length
         greedy = GenerationConfig(
@@ -82,6 +84,8 @@ class Policy:
         rows = [encode_prompt(self.tokenizer, write_prompt(each, length), context, self.card.limits) for each in shown]
         order = sorted(range(len(rows)), key=lambda index: len(rows[index]))
         texts: dict[int, str] = {}
+        flops: dict[int, int] = {}
+        cost = Cost.of(self.model)
         self.model.eval()
         for start in range(0, len(order), batch_size):
             chunk = order[start : start + batch_size]
@@ -89,8 +93,15 @@ class Policy:
             written = self.model.generate(**inputs.to(self.model.device), generation_config=greedy)
             written = written[:, inputs["input_ids"].shape[1] :]
             texts.update(zip(chunk, self.tokenizer.batch_decode(written, skip_special_tokens=True), strict=True))
+            sizes = ((written == self.tokenizer.eos_token_id).cumsum(1) == 0).sum(1).add(1).clamp(max=written.shape[1])
+            flops |= {
+                row: cost.generation(len(rows[row]), size) for row, size in zip(chunk, sizes.tolist(), strict=True)
+            }
+        limits = limits or self.card.limits
         return [
-            read_proposal(texts[index], backbone.codec, canvas_length(prompt, length), self.card.limits)
+            replace(
+                read_proposal(texts[index], backbone.codec, canvas_length(prompt, length), limits), flops=flops[index]
+            )
             for index, prompt in enumerate(shown)
         ]
 

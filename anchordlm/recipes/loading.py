@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from anchordlm.errors import InputError, suggest
+from anchordlm.recipes.comparison import Comparison
 from anchordlm.recipes.schema import SCRATCH, Recipe
 from anchordlm.validation import validate
 
@@ -26,6 +27,19 @@ def shipped_recipes() -> dict[str, Path]:
 
 def load_recipe(recipe: str | Path, overrides: Iterable[str] = ()) -> Recipe:
     """`recipe` is a path or the name of a shipped recipe. An override looks like `grpo.steps=100`."""
+    if isinstance(found := load_any(recipe, overrides), Comparison):
+        raise InputError(f"'{recipe}' lists backbones, so it is a comparison. Run it with `anchordlm compare`.")
+    return found
+
+
+def load_comparison(recipe: str | Path, overrides: Iterable[str] = ()) -> Comparison:
+    """As `load_recipe`, for `compare`."""
+    if isinstance(found := load_any(recipe, overrides), Recipe):
+        raise InputError(f"'{recipe}' is for training. A comparison lists backbones and envs; start from compare_cpu.")
+    return found
+
+
+def load_any(recipe: str | Path, overrides: Iterable[str]) -> Recipe | Comparison:
     path = Path(recipe)
     if not path.is_file():
         shipped = shipped_recipes()
@@ -39,7 +53,11 @@ def load_recipe(recipe: str | Path, overrides: Iterable[str] = ()) -> Recipe:
         raise InputError(f"{path} must hold keys and values, such as 'seed: 0'.")
     _locate(settings, path.parent)
     _locate(apply_overrides(settings, overrides), Path.cwd())
-    return validate(Recipe, settings)
+    return (
+        validate(Comparison, settings)
+        if "backbone" not in settings and {"backbones", "envs"} & settings.keys()
+        else validate(Recipe, settings)
+    )
 
 
 def apply_overrides(settings: dict[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
@@ -118,13 +136,18 @@ def _locate(settings: dict[str, Any], folder: Path) -> None:
 
 
 def _path_keys(settings: dict[str, Any]) -> Iterator[tuple[Any, str, bool]]:
-    evaluation, rewards = settings.get("evaluation"), settings.get("rewards")
-    for env in (settings.get("env"), evaluation.get("env") if isinstance(evaluation, dict) else None):
+    def listed(key: str) -> list[Any]:
+        return settings[key] if isinstance(settings.get(key), list) else []
+
+    def inner(section: str, key: str) -> Any:
+        return settings[section].get(key) if isinstance(settings.get(section), dict) else None
+
+    for env in (settings.get("env"), inner("evaluation", "env"), *listed("envs")):
         yield from [(env, "data", False), (env, "name", True), (env, "source", True)]
-    yield from [(settings.get(section), "model", False) for section in ("backbone", "policy")]
-    yield from [(settings.get("backbone"), "adapter", False), (settings.get("backbone"), "family", True)]
-    if isinstance(finetune := settings.get("finetune"), dict):
-        yield finetune, "labels", True
-        yield from [(finetune.get("data"), split, False) for split in ("train", "validation", "test")]
-    yield settings.get("measures"), "judge", False
-    yield from [(reward, "name", True) for reward in (rewards if isinstance(rewards, list) else [])]
+    for backbone in (settings.get("backbone"), *listed("backbones")):
+        yield from [(backbone, "model", False), (backbone, "adapter", False), (backbone, "family", True)]
+    yield from [(settings.get("policy"), "model", False), (settings.get("measures"), "judge", False)]
+    yield settings.get("finetune"), "labels", True
+    yield from [(inner("finetune", "data"), split, False) for split in ("train", "validation", "test")]
+    yield from [(reward, "name", True) for reward in listed("rewards")]
+    yield from [(policy, "folder", False) for policy in listed("policies")]

@@ -1,7 +1,7 @@
 """Every key of a recipe. docs/recipes.md explains them."""
 
 from pathlib import Path
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
@@ -9,7 +9,19 @@ from anchordlm.denoising.decoding import Decoding
 from anchordlm.validation import Settings
 
 SCRATCH = "scratch"  # in place of a model's name: random weights, and a tokenizer trained on the tasks
-Arm = Literal["none", "none_full", "warm_start", "fixed", "random_position", "policy", "oracle"]
+Arm = Literal[
+    "none",
+    "none_full",
+    "none_matched",
+    "warm_start",
+    "fixed",
+    "shuffled",
+    "random_position",
+    "in_prompt",
+    "policy_alone",
+    "policy",
+    "oracle",
+]
 
 
 class Size(Settings):
@@ -116,7 +128,7 @@ class Finetune(Stage):
     objective: Literal["masked_diffusion", "anchored"] = "masked_diffusion"
     steps: int = Field(default=1000, ge=0)
     labels: str = "anchortree"
-    anchor_weight: float = Field(default=0.1, ge=0)
+    anchor_weight: float = Field(default=0.03, ge=0)
     rare_count: int = Field(default=5, gt=0)
     denoiser_layers: int = Field(default=0, ge=0)
     data: Data | None = None
@@ -191,14 +203,19 @@ class RewardSettings(Settings):
     weight: float = 1.0
 
 
-class Evaluation(Settings):
-    arms: list[Arm] = Field(default=list(get_args(Arm)))
+class Held(Settings):
+    """Which held-out tasks are used."""
+
     split: Literal["test", "validation"] = "test"
-    env: EnvSettings | None = None
-    overlap: Literal["refuse", "drop", "keep"] = "refuse"
     tasks: int | None = Field(default=None, gt=0)
     fixed_candidates: int = Field(default=16, gt=0)
     fixed_tasks: int = Field(default=100, gt=0)
+
+
+class Evaluation(Held):
+    arms: list[Arm] = Field(default=["none", "none_full", "warm_start", "fixed", "random_position", "policy", "oracle"])
+    env: EnvSettings | None = None
+    overlap: Literal["refuse", "drop", "keep"] = "refuse"
 
 
 class Logging(Settings):

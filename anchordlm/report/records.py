@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from anchordlm.errors import InputError
+from anchordlm.evaluation.statistics import holm
 from anchordlm.report.wording import one_line, short_names, visible
 
 ALPHA = 0.05
@@ -187,9 +188,8 @@ class Results(Record):
         tested: list[Row | Pair] = [*self.rows, *self.pairs]
         tests = [(test, test.p_value) for test in tested if test.p_value is not None]
         if all(test.p_adjusted is None for test, _ in tests):
-            adjusted = 0.0
-            for rank, (test, p) in enumerate(sorted(tests, key=lambda each: each[1])):
-                test.p_adjusted = adjusted = min(1.0, max(adjusted, p * (len(tests) - rank)))
+            for (test, _), adjusted in zip(tests, holm([p for _, p in tests]), strict=True):
+                test.p_adjusted = adjusted
 
     def _shorten_names(self) -> None:
         places = [

@@ -121,7 +121,7 @@ def _cautions(results: Results) -> Iterator[str]:
     if faults := sum(row.statuses.get("grader_fault", 0) for row in results.rows):
         yield f"The grader failed on {counted(faults, 'rollout')}, counted here as not passed."
     if results.failures:
-        yield f"There are no results for {', '.join(each.backbone for each in results.failures)}, which failed to load."
+        yield f"Results are missing for {', '.join(distinct(each.backbone for each in results.failures))}, which failed."
 
 
 def _test(p: float | None) -> str:

@@ -1,14 +1,18 @@
 import json
 import random
 from collections import defaultdict
+from itertools import combinations, product
 from math import comb, sqrt
 
+import numpy as np
 import pytest
+from scipy import stats
+from statsmodels.stats import contingency_tables, multitest
 
 from anchordlm import Anchor, load_backbone, load_env
-from anchordlm.evaluation.arms import move_at_random
-from anchordlm.evaluation.results import summarise
-from anchordlm.evaluation.statistics import mcnemar, wilson
+from anchordlm.evaluation.controls import move_at_random
+from anchordlm.evaluation.results import against, successes, summarise
+from anchordlm.evaluation.statistics import bootstrap, holm, mcnemar, wilson
 
 
 @pytest.mark.parametrize(("wins", "losses"), [(0, 0), (1, 0), (3, 3), (9, 2), (0, 12), (25, 40)])
@@ -16,6 +20,48 @@ def test_mcnemar_equals_the_binomial_tail(wins, losses):
     first, second = [True] * wins + [False] * losses + [True, False], [False] * wins + [True] * losses + [True, False]
     tail = sum(comb(wins + losses, k) for k in range(min(wins, losses) + 1)) / 2 ** (wins + losses)
     assert mcnemar(first, second) == pytest.approx(min(1, 2 * tail))
+    assert mcnemar(first, second) == pytest.approx(contingency_tables.mcnemar([[1, wins], [losses, 1]]).pvalue)
+
+
+def test_with_several_seeds_it_is_the_exact_test_over_all_swaps():
+    rng = np.random.default_rng(0)
+    for first, second in rng.integers(0, 4, (20, 2, 9)):
+        totals = abs(np.array(list(product([1, -1], repeat=9))) @ (first - second))
+        assert mcnemar(first, second) == pytest.approx((totals >= abs((first - second).sum())).mean())
+        theirs = stats.permutation_test((first - second,), np.sum, permutation_type="samples")
+        assert mcnemar(first, second) == pytest.approx(theirs.pvalue)
+
+
+def test_holm_agrees_with_statsmodels():
+    for p_values in np.random.default_rng(0).random((3, 12)).round(1) ** 3:
+        assert holm(p_values) == pytest.approx(multitest.multipletests(p_values, method="holm")[1])
+
+
+def test_the_bootstrap_agrees_with_scipy_and_never_claims_certainty():
+    rates = np.random.default_rng(0).integers(0, 4, 150) / 3
+    theirs = stats.bootstrap((rates,), np.mean, method="percentile", rng=1).confidence_interval
+    assert bootstrap(rates) == pytest.approx(list(theirs), abs=0.005)
+    assert bootstrap([0.0] * 20) == pytest.approx([0, 0.1611], abs=1e-4)
+
+
+def test_seeds_are_never_counted_as_tasks(finished_run, jsonl):
+    template = jsonl(finished_run / "rollouts.jsonl")[0]
+    once = [{**template, "task_id": index, "passed": index < 6, "success": index < 6} for index in range(20)]
+    one, five = summarise(once), summarise(once * 5)
+    assert (five["tasks"], five["seeds"], five["success_interval"]) == (20, 5, one["success_interval"])
+    assert against(successes(once * 5), dict.fromkeys(range(20), 0))["p_value"] == pytest.approx(2 / 2**6)
+
+
+def test_pass_at_k_is_the_share_of_subsets_that_hold_a_pass(finished_run, jsonl):
+    template, outcomes = jsonl(finished_run / "rollouts.jsonl")[0], [[1, 0, 0, 0, 1], [0] * 5, [0, 1, 1, 1, 0]]
+    row = summarise(
+        [{**template, "task_id": task, "passed": each} for task, own in enumerate(outcomes) for each in own]
+    )
+    assert list(row["pass_at_k"]) == ["1", "2", "4", "5"]
+    for k, found in row["pass_at_k"].items():
+        assert found["rate"] == pytest.approx(
+            np.mean([any(some) for own in outcomes for some in combinations(own, int(k))])
+        )
 
 
 def test_wilson_bounds_lie_196_standard_errors_from_the_rate():
@@ -25,8 +71,8 @@ def test_wilson_bounds_lie_196_standard_errors_from_the_rate():
 
 def test_a_row_tests_success_not_passing(finished_run, jsonl):
     template = jsonl(finished_run / "rollouts.jsonl")[0]
-    records = [{**template, "passed": index < 8, "success": index < 5} for index in range(10)]
-    row = summarise(records, [{**template, "passed": True, "success": False}] * 10)
+    records = [{**template, "task_id": index, "passed": index < 8, "success": index < 5} for index in range(10)]
+    row = summarise(records) | against(successes(records), dict.fromkeys(range(10), 0))
     assert (row["tasks"], row["pass_rate"], row["success_rate"]) == (10, 0.8, 0.5)
     assert row["p_value"] == pytest.approx(2 / 2**5)
 

@@ -1,0 +1,141 @@
+"""A causal LM on this machine, through transformers or vLLM."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, GenerationConfig, TopPLogitsWarper
+
+from anchordlm.backbones.flops import Cost
+from anchordlm.baselines.writer import Written, filling, left_side
+from anchordlm.canvas import Hole, Prompt
+from anchordlm.denoising.decoding import Decoding
+from anchordlm.errors import InputError
+from anchordlm.hub import NO_REMOTE_CODE, hub_revision, read_model_files, reading
+from anchordlm.policy.policy import describe_causal_lm
+
+_BATCH = 16
+
+
+class CausalCodec:
+    """Prompts to token ids. It needs no weights."""
+
+    def __init__(self, name: str, chat: bool | None = None) -> None:
+        self.tokenizer, self.context = describe_causal_lm(name, "baseline")
+        self.tokenizer.padding_side = "left"
+        if chat is False:
+            self.tokenizer.chat_template = None
+
+    def encode(self, prompt: Prompt, length: int) -> list[int]:
+        if isinstance(prompt, str) and self.tokenizer.chat_template:
+            options = {"add_generation_prompt": True, "enable_thinking": False, "return_dict": False}
+            ids = self.tokenizer.apply_chat_template([{"role": "user", "content": prompt}], **options)
+        else:
+            text = left_side(prompt) if isinstance(prompt, Hole) else prompt
+            ids = self.tokenizer.encode(text, split_special_tokens=True, verbose=False) or [self.tokenizer.eos_token_id]
+        if len(ids) + length > self.context:
+            raise InputError(
+                f"The prompt ({len(ids)} tokens) and the response ({length}) exceed the model's context of "
+                f"{self.context} tokens. Lower decoding.length."
+            )
+        return ids
+
+    def decode(self, prompt: Prompt, given: list[int], written: list[int]) -> str:
+        """After the prompt's last token, since a SentencePiece tokenizer drops the space that a text begins with."""
+        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+        before, whole = (self.tokenizer.decode(ids, **options) for ids in (given[-1:], given[-1:] + written))
+        text = whole.removeprefix(before)
+        return filling(prompt, text) if isinstance(prompt, Hole) else text
+
+
+class _Local(ABC):
+    chunk = 64
+    cost: Cost
+
+    def __init__(self, name: str, chat: bool | None, device: torch.device, dtype: torch.dtype) -> None:
+        self.codec = CausalCodec(name, chat)
+        self.source = {
+            "revision": hub_revision(name),
+            "device": str(device),
+            "dtype": str(dtype).removeprefix("torch."),
+        }
+
+    def write(self, prompts: Sequence[Prompt], decoding: Decoding, seeds: Sequence[int]) -> list[Written]:
+        given = [self.codec.encode(prompt, decoding.length) for prompt in prompts]
+        return [
+            Written(self.codec.decode(prompt, ids, new), len(new), self.cost.generation(len(ids), len(new)))
+            for prompt, ids, new in zip(prompts, given, self._generate(given, decoding, seeds), strict=True)
+        ]
+
+    @abstractmethod
+    def _generate(self, given: list[list[int]], decoding: Decoding, seeds: Sequence[int]) -> list[list[int]]:
+        """Each row's new tokens, with its end token."""
+
+
+class Transformers(_Local):
+    in_process = True
+
+    def __init__(
+        self, name: str, chat: bool | None, device: torch.device, dtype: torch.dtype, batch_size: int | None = None
+    ) -> None:
+        super().__init__(name, chat, device, dtype)
+        with reading(f"the weights of '{name}'"):
+            self.model: Any = AutoModelForCausalLM.from_pretrained(
+                name, dtype=dtype, device_map=device, **NO_REMOTE_CODE
+            )
+        theirs = self.model.generation_config.eos_token_id
+        self.ends = {self.codec.tokenizer.eos_token_id, *(theirs if isinstance(theirs, list) else [theirs])} - {None}
+        # A publisher's own sampling settings would make its temperature mean something else than the others'.
+        self.model.generation_config = GenerationConfig(
+            eos_token_id=sorted(self.ends), pad_token_id=self.codec.tokenizer.pad_token_id
+        )
+        self.cost, self.batch_size = Cost.of(self.model), batch_size or _BATCH
+
+    @torch.inference_mode()
+    def _generate(self, given: list[list[int]], decoding: Decoding, seeds: Sequence[int]) -> list[list[int]]:
+        order, found = sorted(range(len(given)), key=lambda index: len(given[index])), {}
+        for start in range(0, len(order), self.batch_size):
+            rows = order[start : start + self.batch_size]
+            inputs = self.codec.tokenizer.pad({"input_ids": [given[row] for row in rows]}, return_tensors="pt")
+            draws = [_Draws(decoding, [seeds[row] for row in rows], self.model.device)] if decoding.temperature else []
+            output = self.model.generate(
+                **inputs.to(self.model.device), max_new_tokens=decoding.length, logits_processor=draws
+            )
+            for row, ids in zip(rows, output[:, inputs["input_ids"].shape[1] :].tolist(), strict=True):
+                found[row] = ids[: next((at + 1 for at, token in enumerate(ids) if token in self.ends), None)]
+        return [found[row] for row in range(len(given))]
+
+
+class _Draws:
+    """Samples each row from its own seed, which `generate` can't, and leaves its greedy choice no other token."""
+
+    def __init__(self, decoding: Decoding, seeds: Sequence[int], device: torch.device) -> None:
+        self.decoding, self.generators = decoding, [torch.Generator(device).manual_seed(seed) for seed in seeds]
+
+    def __call__(self, input_ids: Any, scores: Any) -> Tensor:
+        chances = TopPLogitsWarper(self.decoding.top_p)(input_ids, scores / self.decoding.temperature).softmax(-1)
+        drawn = [torch.multinomial(row, 1, generator=own) for row, own in zip(chances, self.generators, strict=True)]
+        return torch.full_like(scores, -torch.inf).scatter(1, torch.stack(drawn), 0)
+
+
+class Vllm(_Local):
+    in_process = False
+
+    def __init__(self, name: str, chat: bool | None, device: torch.device, dtype: torch.dtype, context: int) -> None:
+        super().__init__(name, chat, device, dtype)
+        os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+        import vllm  # an extra
+
+        with torch.device("meta"):
+            self.cost = Cost.of(AutoModelForCausalLM.from_config(read_model_files(name)[0]))
+        self.engine = vllm.LLM(name, dtype=self.source["dtype"], max_model_len=context, generation_config="vllm")
+        self.settings = vllm.SamplingParams
+
+    def _generate(self, given: list[list[int]], decoding: Decoding, seeds: Sequence[int]) -> list[list[int]]:
+        shared = {"max_tokens": decoding.length, "temperature": decoding.temperature, "top_p": decoding.top_p}
+        settings = [self.settings(seed=seed, **shared) for seed in seeds]
+        outputs = self.engine.generate([{"prompt_token_ids": ids} for ids in given], settings, use_tqdm=False)
+        return [list(each.outputs[0].token_ids) for each in outputs]

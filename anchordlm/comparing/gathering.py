@@ -1,0 +1,133 @@
+"""Cells -> rollouts.jsonl, results.json, probes.json and samples for EvalPlus. One row is in memory at a time."""
+
+import json
+import re
+import shutil
+from collections import defaultdict
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+from anchordlm import parallel, rewards
+from anchordlm.comparing.plan import Cell, Subject
+from anchordlm.comparing.running import Runner
+from anchordlm.evaluation.cells import Record
+from anchordlm.evaluation.results import Row, against, correct, successes, summarise
+from anchordlm.seeds import derive_seed
+from anchordlm.storage import atomic, read_lines, write_lines, write_versioned
+
+_KINDS = {"transformers": "autoregressive", "vllm": "autoregressive"}
+_NAMES = ("backbone", "env", "setting", "arm", "policy")
+
+
+def gather(runner: Runner) -> None:
+    plan, folder, rows = runner.plan, runner.folder, []
+    solved: dict[tuple[Any, ...], dict[str, int]] = {}
+    shutil.rmtree(folder / "samples", ignore_errors=True)
+    with atomic(folder / "rollouts.jsonl") as partial, partial.open("w", encoding="utf-8") as lines:
+        for subject in plan.subjects:
+            for cell in subject.cells:
+                key = (
+                    subject.entry.title,
+                    cell.suite.title,
+                    cell.setting,
+                    cell.arm,
+                    cell.guide.title if cell.guide else None,
+                )
+                names = dict(zip(_NAMES, key, strict=True))
+                if records := _records(runner, subject, cell):
+                    lines.writelines(json.dumps(names | record) + "\n" for record in records)
+                    rows.append(names | _origin(subject, cell, records[0]) | summarise(records))
+                    rows[-1]["samples"] = _export(folder, key, cell, records)
+                    solved[key] = successes(records)
+                    baseline = (*key[:2], "" if cell.arm == "none" else cell.setting, "none", None)
+                    rows[-1] |= against(solved[key], solved.get(baseline, solved[key]))
+    pairs = _pairs(solved)
+    correct([*(row for row in rows if row["arm"] != "none" or row["setting"]), *pairs])
+    results = {
+        "seeds": plan.recipe.seeds,
+        "split": plan.recipe.evaluation.split,
+        "processes": parallel.size(),
+        "isolation": rewards.isolation()
+        if any(task.is_code for suite in plan.suites for task in suite.tasks)
+        else None,
+        "rows": rows,
+        "pairs": pairs,
+        "failures": [
+            {"backbone": each.entry.title, "error": str(error)} for each in plan.subjects for error in each.errors
+        ],
+    }
+    probes = [
+        {"backbone": subject.entry.title, "env": cell.suite.title, **read_lines(path)[0]}
+        for subject in plan.subjects
+        for path, cell in runner.probed(subject).items()
+        if path.exists()
+    ]
+    write_versioned(folder / "probes.json", "results", {"probes": probes})
+    write_versioned(folder / "results.json", "results", results)
+
+
+def _records(runner: Runner, subject: Subject, cell: Cell) -> list[Record]:
+    """Empty unless the cell is whole."""
+    records = []
+    for seed in runner.recipe.seeds:
+        path = runner.path(subject, cell, seed)
+        found = {record["task_id"]: record for record in read_lines(path)} if path.exists() else {}
+        if any(task.task_id not in found for task in cell.suite.tasks):
+            return []
+        records += [{"seed": seed, **found[task.task_id]} for task in cell.suite.tasks]
+    return records
+
+
+def _origin(subject: Subject, cell: Cell, record: Record) -> Row:
+    entry, is_diffusion = subject.entry, subject.entry.engine == "diffusion"
+    scores = [
+        each for each in entry.published if cell.suite.title in each.scores and cell.arm == "none" and not cell.sweep
+    ]
+    return {
+        "model": entry.model,
+        "kind": _KINDS.get(entry.engine, entry.engine),
+        "backbone_options": entry.options,
+        **{key: record[key] for key in ("revision", "device", "dtype")},
+        "sweep": cell.sweep,
+        "decoding": cell.decoding.model_dump(include=None if is_diffusion else {"length", "temperature", "top_p"}),
+        "prompt_template": subject.template,
+        "published": {"rate": scores[0].scores[cell.suite.title] / 100, "source": scores[0].source} if scores else None,
+    }
+
+
+def _export(folder: Path, key: tuple[str | None, ...], cell: Cell, records: list[Record]) -> str | None:
+    """As EvalPlus reads them: `solution` is the whole program that was graded."""
+    tasks = {task.task_id: task for task in cell.suite.tasks}
+    if not all(task.is_code for task in tasks.values()):
+        return None
+    words = re.sub(r"[^A-Za-z0-9.=_-]+", "_", "-".join(filter(None, key))).lstrip(".-")[:150]
+    name = f"samples/{words}-{derive_seed(*key) % 16**6:06x}.jsonl"
+    programs = (
+        {"task_id": each["task_id"], "solution": rewards.program(tasks[each["task_id"]], each["text"])}
+        for each in records
+    )
+    write_lines(folder / name, programs)
+    return name
+
+
+def _pairs(solved: dict[tuple[Any, ...], dict[str, int]]) -> list[Row]:
+    """Backbone against backbone, with no anchor and with each policy, at the recipe's own decoding."""
+    groups = defaultdict(list)
+    for (backbone, *rest), counts in solved.items():
+        if not rest[1] and rest[2] in ("none", "policy"):
+            groups[tuple(rest)].append((backbone, counts))
+    pairs = []
+    for names, members in groups.items():
+        for (first, ours), (second, theirs) in combinations(members, 2):
+            test = against(ours, theirs)
+            sides = {
+                "first": first,
+                "second": second,
+                "only_first": len(test["gained"]),
+                "only_second": len(test["lost"]),
+            }
+            pairs.append(
+                {**dict(zip(_NAMES[1:], names, strict=True)), **sides, "tasks": len(ours), "p_value": test["p_value"]}
+            )
+    return pairs

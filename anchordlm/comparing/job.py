@@ -1,0 +1,47 @@
+"""The jobs behind `compare`, and behind `check` on its recipes."""
+
+from pathlib import Path
+from typing import Any
+
+from anchordlm import parallel
+from anchordlm.auditing import Audit, audit
+from anchordlm.comparing.gathering import gather
+from anchordlm.comparing.plan import Plan
+from anchordlm.comparing.running import Runner
+from anchordlm.errors import InputError
+from anchordlm.grading import Grader
+from anchordlm.preflight import check_signal
+from anchordlm.progress import log
+from anchordlm.recipes.comparison import Comparison
+from anchordlm.report.page import write_report
+from anchordlm.rewards.execution import require
+from anchordlm.runs import open_comparison
+from anchordlm.storage import read_versioned
+
+
+def compare(recipe: Comparison, out: str | Path) -> dict[str, Any]:
+    """Run the cells that `out` doesn't hold yet, write the report, and return what results.json holds."""
+    parallel.start(recipe.device)
+    folder, grader, plan = Path(out), Grader(recipe.rewards), Plan(recipe)
+    failures = [f"{subject.entry.title}: {error}" for subject in plan.subjects for error in subject.errors]
+    if not any(subject.cells for subject in plan.subjects):
+        raise InputError("\n".join(["No backbone can be run.", *failures]))
+    for failure in failures:
+        log.warning("Left out %s", failure)
+    for suite in plan.suites:
+        require(suite.tasks)
+        check_signal(suite.tasks, grader)
+    with open_comparison(folder, recipe.model_dump(exclude_unset=True)):
+        runner = Runner(plan, grader, folder)
+        for subject in plan.subjects:
+            runner.run(subject)
+        parallel.on_main(lambda: gather(runner))
+        parallel.on_main(lambda: write_report(folder))
+        return read_versioned(folder / "results.json", "results")
+
+
+def check(recipe: Comparison) -> tuple[Plan, list[Audit]]:
+    """Loads no weights, and sends nothing to an endpoint."""
+    grader, plan = Grader(recipe.rewards), Plan(recipe)
+    require([task for suite in plan.suites for task in suite.tasks])
+    return plan, [audit(suite.tasks, grader) for suite in plan.suites]

@@ -1,0 +1,49 @@
+"""What the control arms make of a policy's anchors."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import replace
+
+from anchordlm.backbones.codec import Codec
+from anchordlm.canvas import Anchor
+from anchordlm.errors import AnchorError
+from anchordlm.task import Task
+
+
+def move_at_random(anchors: Sequence[Anchor], codec: Codec, length: int, rng: random.Random) -> list[Anchor]:
+    """Move each anchor to another place, drawn uniformly from those where it fits. It stays if there is none."""
+    moved = list(anchors)
+    for index, anchor in enumerate(anchors):
+        for position in rng.sample(range(length), length):
+            trial = [*moved[:index], Anchor(anchor.text, position), *moved[index + 1 :]]
+            try:
+                codec.pin(trial, length)
+            except AnchorError:
+                continue
+            if position != anchor.position:
+                moved = trial
+                break
+    return moved
+
+
+def donors(names: Sequence[str], rng: random.Random) -> dict[str, str]:
+    """For each task, another. Each gives once, so the same anchors are used as a whole."""
+    ring = rng.sample(names, len(names))
+    return dict(zip(ring, [*ring[1:], ring[0]], strict=True))
+
+
+def drawn_in(anchors: Sequence[Anchor], codec: Codec, length: int) -> list[Anchor]:
+    """Another task's anchors, moved left together as far as a shorter hole needs."""
+    excess = max((each.position + len(codec.encode(each.text)) - length for each in anchors), default=0)
+    return [Anchor(each.text, each.position - max(0, excess)) for each in anchors]
+
+
+def with_hint(task: Task, anchors: Sequence[Anchor]) -> Task:
+    """The spans follow the prompt. A hole has no prompt but its program, so there they are a comment at the top."""
+    if not anchors:
+        return task
+    spans = " ... ".join(each.text for each in anchors)
+    if task.hole is None:
+        return replace(task, prompt=f"{task.statement}\nInclude this text: {spans}", constraints=())
+    comment = f"{'#' if task.language == 'python' else '//'} The missing part includes: {' '.join(spans.split())}\n"
+    return replace(task, hole=replace(task.hole, prefix=comment + task.hole.prefix))

@@ -1,0 +1,132 @@
+"""Every key of a recipe for `compare`. docs/compare.md explains them."""
+
+from collections.abc import Iterator
+from itertools import product
+from pathlib import Path
+from typing import Any, Literal, Self, get_args
+
+from pydantic import Field, model_validator
+
+from anchordlm.denoising.decoding import Decoding
+from anchordlm.recipes.schema import SCRATCH, AnchorLimits, Arm, BackboneSettings, EnvSettings, Held, RewardSettings
+from anchordlm.validation import Settings, validate
+
+POLICY_ARMS = ("policy", "warm_start", "none_matched", "shuffled", "random_position", "in_prompt", "policy_alone")
+_MOST_SETTINGS = 1000
+
+
+def short_name(path: str) -> str:
+    """A run's backbone or policy goes by its run's name."""
+    return (
+        Path(path).parent.name
+        if Path(path).name in ("backbone", "policy") and Path(path).parent.name
+        else Path(path).name
+    )
+
+
+class Env(EnvSettings):
+    label: str | None = None
+
+    @property
+    def title(self) -> str:
+        source = (self.model_extra or {}).get("source")
+        return self.label or "_".join(str(name).rpartition(":")[2] for name in (source, self.name) if name)
+
+
+class Endpoint(Settings):
+    url: str = Field(pattern=r"^https?://[^\s@?]+$")
+    key_variable: str | None = None
+    concurrency: int = Field(default=4, gt=0, le=256)
+    requests_per_minute: float | None = Field(default=None, gt=0)
+    retries: int = Field(default=5, ge=0)
+    timeout: float = Field(default=300.0, gt=0)
+    body: dict[str, Any] = Field(default_factory=dict)
+
+
+class Published(Settings):
+    source: str
+    scores: dict[str, float]  # by env, in percent
+
+
+class Entry(BackboneSettings):
+    label: str | None = None
+    engine: Literal["diffusion", "transformers", "vllm", "endpoint"] = "diffusion"
+    endpoint: Endpoint | None = None
+    decoding: Decoding = Decoding()
+    published: list[Published] = Field(default_factory=list)
+
+    @property
+    def title(self) -> str:
+        return self.label or short_name(self.model)
+
+    @model_validator(mode="after")
+    def _options_fit_the_engine(self) -> Self:
+        if self.model == SCRATCH:
+            raise ValueError("compare takes trained models. Name the folder that train-backbone prints.")
+        if (self.engine == "endpoint") != (self.endpoint is not None):
+            raise ValueError("engine: endpoint and an endpoint section with its url go together.")
+        if self.engine != "diffusion" and (other := self.options.keys() - {"chat"}):
+            raise ValueError(f"{min(other)} is for diffusion backbones, not for the engine {self.engine}.")
+        return self
+
+
+class PolicyEntry(Settings):
+    folder: str
+    label: str | None = None
+
+    @property
+    def title(self) -> str:
+        return self.label or short_name(self.folder)
+
+
+class Probes(Settings):
+    tasks: int = Field(default=32, gt=0)
+    spans: int = Field(default=4, ge=0)
+    positions: int = Field(default=12, gt=0)
+
+
+class Comparison(Settings):
+    seeds: list[int] = Field(default=[0], min_length=1)
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    envs: list[Env] = Field(min_length=1)
+    backbones: list[Entry] = Field(min_length=1)
+    policies: list[PolicyEntry] = Field(default_factory=list)
+    arms: list[Arm] | None = None
+    anchors: AnchorLimits = AnchorLimits()
+    decoding: Decoding = Decoding()
+    sweeps: dict[str, list[Any]] = Field(default_factory=dict)
+    grid: bool = False
+    sweep_arms: list[Arm] = Field(default=["none", "policy"])
+    rewards: list[RewardSettings] = Field(default=[RewardSettings(name="success")], min_length=1)
+    evaluation: Held = Held()
+    probes: Probes | None = Probes()
+
+    @property
+    def all_arms(self) -> list[str]:
+        """`none` always runs, since the others are tested against it."""
+        possible = [arm for arm in get_args(Arm) if self.policies or arm not in POLICY_ARMS]
+        return list(dict.fromkeys(["none", *(possible if self.arms is None else self.arms)]))
+
+    def changes(self) -> Iterator[dict[str, Any]]:
+        """What each setting changes in the decoding. The first changes nothing."""
+        yield {}
+        if self.grid:
+            yield from (dict(zip(self.sweeps, values, strict=True)) for values in product(*self.sweeps.values()))
+        else:
+            yield from ({key: value} for key, values in self.sweeps.items() for value in values)
+
+    @model_validator(mode="after")
+    def _parts_agree(self) -> Self:
+        for key in ("envs", "backbones", "policies"):
+            titles = [each.title for each in getattr(self, key)]
+            if twice := [title for title in titles if titles.count(title) > 1]:
+                raise ValueError(f"Two {key} are called '{twice[0]}'. Give one of them a label.")
+        if len(set(self.seeds)) < len(self.seeds):
+            raise ValueError("seeds holds a number twice, which would count the same rollouts twice.")
+        if not self.policies and (needy := [arm for arm in self.arms or () if arm in POLICY_ARMS]):
+            raise ValueError(f"The arm {needy[0]} needs a policy. Add one, as in policies=[{{folder: runs/x/policy}}].")
+        for count, change in enumerate(self.changes()):
+            if count > _MOST_SETTINGS:
+                raise ValueError(f"sweeps makes over {_MOST_SETTINGS} settings. Use fewer values, or grid: false.")
+            validate(Decoding, change, "sweeps.")
+        return self

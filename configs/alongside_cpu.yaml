@@ -1,0 +1,46 @@
+# The quickstart, with its GRPO time shared between the two models: in each round the policy trains over the frozen
+# backbone, and then the backbone takes AnCoder updates on the references and on the rollouts that succeeded.
+env:
+  name: generated
+backbone:
+  model: scratch
+  size: {layers: 2, width: 96, heads: 4}
+  batch_size: 64
+finetune:
+  objective: anchored
+  denoiser_layers: 1
+  steps: 1500
+  batch_size: 32
+  optimizer: muon
+  learning_rate: 5e-3
+  save_every: 200
+alongside:
+  rounds: 3
+  steps: 100
+  learning_rate: 1e-3
+decoding:
+  length: 44
+  steps: 4
+policy:
+  model: scratch
+  size: {layers: 2, width: 64, heads: 4}
+  max_tokens: 8
+warm_start:
+  steps: 800
+  batch_size: 32
+  optimizer: muon
+  learning_rate: 1e-2
+  save_every: 200
+grpo:
+  steps: 30
+  batch_size: 64
+  group_size: 8
+  learning_rate: 5e-4
+  save_every: 10
+rewards:
+  - {name: success, weight: 1.0}
+  - {name: syntax, weight: 0.1}
+evaluation:
+  arms: [policy]
+logging:
+  every: 10

@@ -1,0 +1,22 @@
+# Five masked LMs and a left-to-right baseline fill one line of an MBPP solution, sized for 2 CPU cores.
+# MBPP comes from the hub; for a copy on disk, add envs.0.data=path/to/mbpp.jsonl.
+seeds: [0]
+envs:
+  - {name: infill, source: mbpp, max_program_chars: 250}
+backbones:
+  - model: answerdotai/ModernBERT-base
+  - model: FacebookAI/roberta-base
+  - model: distilbert/distilroberta-base
+  - model: distilbert/distilbert-base-uncased
+  - model: answerdotai/ModernBERT-large
+  - {model: HuggingFaceTB/SmolLM2-135M-Instruct, engine: transformers}
+arms: [none]
+decoding:
+  length: 32  # the baseline's limit; a backbone is told the line's length
+  steps: 4
+sweeps:
+  order: [confidence, random]
+evaluation:
+  tasks: 100
+probes: {tasks: 8, spans: 2, positions: 6}
+anchors: {max_tokens: 3}
