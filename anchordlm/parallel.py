@@ -11,7 +11,7 @@ import torch
 from torch import distributed
 
 from anchordlm.devices import pick_device
-from anchordlm.errors import InputError
+from anchordlm.errors import InputError, RewardError
 from anchordlm.storage import read_lines
 
 Item = TypeVar("Item")
@@ -56,7 +56,7 @@ def on_main(action: Callable[[], Any], share: bool = False) -> Any:
 
 
 def on_each(action: Callable[[], Any]) -> Any:
-    """Each process acts for itself, but bad input on one stops all."""
+    """Each process acts for itself, but a failure on one stops all."""
     own = []
     _together(lambda: own.append(action()), share=False)
     return own[0]
@@ -80,15 +80,15 @@ def share_out(work: Callable[[Sequence[Item]], list[Result]], items: Sequence[It
 
 
 def _together(action: Callable[[], Any], share: bool) -> list[Any]:
-    """If bad input stops one process, it stops all, and none is left waiting."""
+    """What stops one process stops all, and none is left waiting."""
     result, failure = None, None
     try:
         result = action()
-    except InputError as error:
+    except Exception as error:
         failure = error
-    outcomes = gather((result if share else None, failure and str(failure)))
+    outcomes = gather((result if share else None, failure and (isinstance(failure, RewardError), str(failure))))
     if failure:
         raise failure
-    if message := next((message for _, message in outcomes if message), None):
-        raise InputError(message)
+    if theirs := next((each for _, each in outcomes if each), None):
+        raise (RewardError if theirs[0] else InputError)(theirs[1])
     return [each for each, _ in outcomes]

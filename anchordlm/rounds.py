@@ -4,6 +4,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from datasets import IterableDataset
+
 from anchordlm import parallel
 from anchordlm.backbones.describing import describe
 from anchordlm.evaluation.arms import run_arms, sample
@@ -66,7 +68,11 @@ class Rounds:
         destination = (self.folder if is_last else self.folder / "rounds" / str(number)) / "backbone"
         self._road = None  # makes room for the copy that is trained
         if not parallel.exists(destination):
-            finetune(recipe, self.rows.dataset(), self.found, here, destination, self._successes(here))
+            rows = self.rows.dataset()
+            if number and isinstance(rows, IterableDataset):  # a stream goes on from about where the last turn left it
+                used = (self.stage.steps + (number - 1) * self.settings.steps) * self.stage.batch_size
+                rows = rows.repeat(None).skip(used)
+            finetune(recipe, rows, self.found, here, destination, self._successes(here))
         self.recipe, self.found = self.recipe.with_backbone(destination), describe(str(destination))
 
     def _successes(self, here: Path) -> list[Row]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import platform
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib.metadata import version
 from pathlib import Path
@@ -15,7 +15,7 @@ from anchordlm import parallel
 from anchordlm.errors import InputError
 from anchordlm.hub import fingerprint
 from anchordlm.progress import log
-from anchordlm.recipes.schema import SCRATCH, Recipe, RewardSettings
+from anchordlm.recipes.schema import SCRATCH, Recipe
 from anchordlm.storage import CARD, read_versioned, write_text, write_versioned
 from anchordlm.task import Splits
 from anchordlm.validation import validate
@@ -113,8 +113,9 @@ def _versions() -> dict[str, str]:
     return {"python": platform.python_version(), **{name: version(name) for name in _PACKAGES}}
 
 
-def reward_files(rewards: Sequence[RewardSettings]) -> dict[str, str]:
-    files = [Path(reward.name.rpartition(":")[0]) for reward in rewards]
+def _own_files(recipe: Recipe) -> dict[str, str]:
+    names = [*(reward.name for reward in recipe.rewards), recipe.finetune.labels if recipe.finetune else ""]
+    files = [Path(name.rpartition(":")[0]) for name in names]
     return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in files if path.is_file()}
 
 
@@ -126,12 +127,12 @@ def _describe(recipe: Recipe, splits: Splits, data: str | None) -> dict[str, Any
     }
     return {
         "recipe": recipe.model_dump(),
-        "tasks": task_digest(splits),
+        "tasks": _digest(splits),
         "data": data,
         "model_folders": {
             key: fingerprint(Path(name)) for key, name in models.items() if name != SCRATCH and Path(name).is_dir()
         },
-        "reward_files": reward_files(recipe.rewards),
+        "reward_files": _own_files(recipe),
         "versions": _versions(),
     }
 
@@ -149,7 +150,7 @@ def _check_same_run(folder: Path, stored: dict[str, Any], current: dict[str, Any
         cause = "; ".join(differences[:3]) or "its tasks differ"
         raise InputError(f"{folder} holds another run: {cause}. Choose another --out.")
     if stored["reward_files"] != current["reward_files"]:
-        log.warning("A reward file has changed since this run began. Finished work isn't done again.")
+        log.warning("A file of rewards or labels has changed since this run began. Finished work isn't done again.")
 
 
 def _identity(card: dict[str, Any]) -> dict[str, Any]:
@@ -162,7 +163,7 @@ def _identity(card: dict[str, Any]) -> dict[str, Any]:
     return {**_flatten(recipe.model_dump()), "rewards": rewards, **labels, **family, **models}
 
 
-def task_digest(splits: Splits) -> str:
+def _digest(splits: Splits) -> str:
     digest = hashlib.sha256()
     for split in ("train", "validation", "test"):
         for task in getattr(splits, split):

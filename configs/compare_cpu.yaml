@@ -7,7 +7,7 @@ backbones:
   - model: answerdotai/ModernBERT-base
   - model: FacebookAI/roberta-base
   - model: distilbert/distilroberta-base
-  - model: distilbert/distilbert-base-uncased
+  - model: FacebookAI/roberta-large
   - model: answerdotai/ModernBERT-large
   - {model: HuggingFaceTB/SmolLM2-135M-Instruct, engine: transformers}
 arms: [none]

@@ -13,7 +13,10 @@ from anchordlm import InputError
 Item = TypeVar("Item")
 _SPLIT_WORDS = {
     "train": "train",
+    "training": "train",
     "test": "test",
+    "testing": "test",
+    "val": "validation",
     "validation": "validation",
     "valid": "validation",
     "dev": "validation",

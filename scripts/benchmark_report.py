@@ -106,6 +106,7 @@ def _cells(
                 "sweep": sweep,
                 "decoding": decoding,
                 "forward_passes": passes,
+                "flops": 512 * size * (passes if diffusion else 1),
                 "flops_per_token": 2 * size * (passes if diffusion else 1) + 1e9 * bool(policy),
                 "seconds": passes * size / 2e11 + 0.05 * bool(policy),
                 "peak_memory": 2.2 * size,

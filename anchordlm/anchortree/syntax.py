@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
+from itertools import dropwhile
 from typing import Literal, NamedTuple
 
 from tree_sitter import Language, Node, Parser
@@ -26,10 +27,13 @@ _TAGS = {
     **{language: language for language in LANGUAGES},
     **{"python3": "python", "c++": "cpp", "golang": "go"},
 }
-_FENCE = re.compile(r"^[ \t]*(?P<bar>```++|~~~++)[ \t]*+(?P<tag>[\w+#.-]*+)[^`\n]*$", re.MULTILINE)
+# On a line of its own, or with a tag at the end of a sentence.
+_FENCE = re.compile(
+    r"(?:^[ \t]*+|(?<!`)(?=```\w++\r?$))(?P<bar>```++|~~~++)[ \t]*+(?P<tag>[\w+#.-]*+)[^`\n]*+$", re.MULTILINE
+)
 _INDENT = re.compile(r"^(?:[ \t\f]|\\\r?\n)*", re.MULTILINE)
 # The Python grammar takes quadratic time on a long run of comments, so such a run is parsed as one line.
-_COMMENT_LINES = re.compile(r"(?:^[ \t]*#.*\n){100,}", re.MULTILINE)
+_COMMENT_LINES = re.compile(r"(?:^[ \t]*+#.*+\n(?:[ \t\r]*+\n)*+){100,}", re.MULTILINE)
 # Named nodes that hold plain text. Each counts as one leaf, since its children cover only a part of it.
 _TEXT = re.compile(r"comment$|_content$|_fragment$|^char(acter)?_literal$|^rune_literal$|^regex$|^jsx_text$")
 _KEYWORD_TYPES = {"primitive_type", "void_type", "boolean_type", "null_literal", "mutable_specifier"}
@@ -73,12 +77,16 @@ def leaves(text: str, language: str) -> list[Leaf]:
         raise InputError(f"The text has over {MAX_CHARACTERS:,} characters, too many to parse. Split it.")
     text = text.encode(errors="replace").decode()  # half a surrogate pair becomes one other character
     text = re.sub("\r(?!\n)", "\n", text)
-    fences = list(_FENCE.finditer(text))
+    fences, found = list(_FENCE.finditer(text)), []
     if language != MARKDOWN:
         root = _parse(text, language)
+        fences = list(dropwhile(lambda fence: fence["bar"][0] == "~" and not fence["tag"], fences))  # underlines
         if not fences or _is_quoted(root, len(text[: fences[0].start("bar")].encode())):
             return _walk(root, text, 0)
-    found = []
+        if not fences[0]["tag"] and not (root := _parse(before := text[: fences[0].start()], language)).has_error:
+            code = _walk(root, before, 0)
+            if any(leaf.kind == "other" for leaf in code):  # the prompt opened this block, and a bare word isn't one
+                found, fences = code, fences[1:]
     for tag, start, end in _blocks(fences, len(text)):
         if inner := _TAGS.get(tag) if tag else language.replace(MARKDOWN, "python"):
             found += _walk(_parse(text[start:end], inner), text[start:end], start)

@@ -1,5 +1,6 @@
 """LoRA adapters from PEFT, whether they were trained on the maker's module names or on the stock ones."""
 
+import torch
 from peft import LoraConfig, PeftConfig, inject_adapter_in_model, load_peft_weights, set_peft_model_state_dict
 from peft.utils.other import get_pattern_key
 from transformers import PreTrainedModel
@@ -10,7 +11,7 @@ from anchordlm.errors import InputError
 PREFIX = "base_model.model."
 
 
-def add_adapter(model: PreTrainedModel, name: str, family: Family | None) -> None:
+def add_adapter(model: PreTrainedModel, name: str, family: Family | None, dtype: torch.dtype) -> None:
     """It stays beside the weights: merging would round it away in bfloat16, and can't be done to quantized ones."""
     config = PeftConfig.from_pretrained(name)
     if not isinstance(config, LoraConfig):
@@ -32,6 +33,9 @@ def add_adapter(model: PreTrainedModel, name: str, family: Family | None) -> Non
     if absent := sorted(targets - dict(model.named_modules()).keys()):
         raise InputError(f"The adapter '{name}' is for a module {absent[0]}, which the model lacks. Merge it first.")
     inject_adapter_in_model(config, model)
+    for key, weight in model.named_parameters():
+        if ".lora_" in key and dtype == torch.float32:
+            weight.data = weight.data.float()
     unused = set_peft_model_state_dict(model, weights).unexpected_keys  # type: ignore[attr-defined]
     if unused:
         raise InputError(f"The adapter '{name}' has {len(unused)} tensors that fit nowhere, such as {unused[0]}.")

@@ -73,5 +73,11 @@ def visibility(real: Tensor | None, columns: Tensor, width: int, block: int | No
     return earlier if mask is None else earlier & mask
 
 
+def annealed(real: Tensor, progress: float) -> Tensor:
+    """[row, 1, query, key], added to attention scores: later tokens count `progress` times as much as they would."""
+    is_later = torch.ones(real.shape[1], real.shape[1], device=real.device).triu(1).bool()
+    return (real[:, None, None, :] * torch.where(is_later, progress, 1.0)).log()
+
+
 AttentionInterface.register(NAME, _attend)
 AttentionMaskInterface.register(NAME, _padding_mask)

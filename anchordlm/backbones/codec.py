@@ -47,6 +47,8 @@ class Codec:
 
     def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
         """Also the characters that each token spells, or spells a part of."""
+        if not self.tokenizer.is_fast:
+            raise InputError("Labels need a tokenizer that gives offsets, and this backbone has no tokenizer.json.")
         found = self.tokenizer(
             text, add_special_tokens=False, split_special_tokens=True, verbose=False, return_offsets_mapping=True
         )

@@ -7,6 +7,7 @@ it shares the vocabulary head, so adding one changes no prediction until it is t
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import LlamaConfig, LlamaModel, PreTrainedConfig, PreTrainedModel
 
@@ -36,7 +37,7 @@ def _rope_theta(config: PreTrainedConfig) -> float:
     return rope.get("full_attention", rope).get("rope_theta", 10_000.0)
 
 
-def add_denoiser(model: PreTrainedModel, shape: dict[str, Any]) -> nn.Module:
+def add_denoiser(model: PreTrainedModel, shape: dict[str, Any], dtype: torch.dtype = torch.float32) -> nn.Module:
     """From now on the trunk's last hidden state is the denoiser's, and the anchor network's is `anchor_state`."""
     no_tokens = {"vocab_size": 1, "bos_token_id": None, "eos_token_id": None}
     config = LlamaConfig.from_dict({**shape, **no_tokens, "is_causal": False, "use_cache": False})
@@ -53,6 +54,7 @@ def add_denoiser(model: PreTrainedModel, shape: dict[str, Any]) -> nn.Module:
         output.anchor_state = output.last_hidden_state
         output.last_hidden_state = stage(inputs_embeds=output.anchor_state, **shared).last_hidden_state
 
-    model.denoiser = stage.to(model.device, model.dtype)
+    stage.layers.to(dtype)  # the rotary frequencies stay exact
+    model.denoiser = stage.to(model.device)
     model.base_model.register_forward_hook(denoise, with_kwargs=True)
     return stage

@@ -16,7 +16,7 @@ from anchordlm.backbones.families import CAUSAL, choose_family
 from anchordlm.backbones.family import Config, Family
 from anchordlm.denoising.decoding import Decoding
 from anchordlm.errors import InputError, UnreachableError
-from anchordlm.hub import context_limit, find_file, read_card, read_model_files, reading
+from anchordlm.hub import context_limit, find_file, model_identity, read_card, read_model_files, reading
 from anchordlm.progress import log
 from anchordlm.recipes.schema import SCRATCH, Size
 
@@ -90,6 +90,8 @@ def describe(
         decoding = decoding.model_copy(update={"length": min(decoding.length, codec.context // 2)})
     if codec.block:
         _warn_of_blocks(name, codec.block)
+    if "base" in own and own["base"] != model_identity(name):
+        log.warning("'%s' has other weights than those that the adapter '%s' was trained on.", name, adapter)
     holder = adapter if adapter and "denoiser" in own else name
     second = Denoiser(card["denoiser"], find_file(holder, denoiser.FILE)) if "denoiser" in card else None
     if second and not second.file:
@@ -129,7 +131,7 @@ def _masked_lm(name: str, theirs: Config) -> tuple[PreTrainedConfig, Codec]:
     raise InputError(
         f"'{name}' is a {kind} model, not a masked LM or a diffusion family that is known. If it is a diffusion model, "
         "name its family in backbone.family, or describe it as docs/backbones.md shows. To convert a causal LM by "
-        "training, set backbone.family=causal."
+        "training, set backbone.family=causal; to compare with one, give it engine: transformers."
     )
 
 

@@ -51,10 +51,9 @@ def load_backbone(
     model = load_model(found, device, dtype, quantize)
     graphs = cuda_graphs and device.type == "cuda"
     backbone = Backbone(model, found.codec, found.decoding, name, hub_revision(found.weights), graphs)
-    _check_sees_ahead(backbone)
+    check_runs(backbone)
     if found.family:
         log.info("%s runs as the family %s.", name, found.family.name)
-        _check_plain_head(backbone)
     if compile:
         compile_layers(model)
     return backbone
@@ -72,9 +71,12 @@ def check_options(found: Description, quantize: Quantize, compile: bool, cuda_gr
 
 
 def load_model(
-    found: Description, device: torch.device, dtype: torch.dtype, quantize: Quantize = None
+    found: Description, device: torch.device, dtype: torch.dtype, quantize: Quantize = None, to_train: bool = False
 ) -> PreTrainedModel:
-    """Each tensor goes from its file straight to the device, under its stock name."""
+    """Each tensor goes from its file straight to the device, under its stock name.
+
+    With `to_train`, an adapter and a denoiser are kept in float32.
+    """
     name, family = found.weights, found.family
     auto: Any = AutoModelForCausalLM if family else AutoModelForMaskedLM
     if name == SCRATCH:  # made on the CPU, so that a seed gives the same weights everywhere
@@ -94,14 +96,15 @@ def load_model(
     _check_tensors(name, family, report)
     if family and family.name == CAUSAL:
         _add_mask_token(model, found.codec.mask_id)
+    dtype = torch.float32 if to_train else dtype
     if found.adapter:
         from anchordlm.backbones.adapters import add_adapter  # PEFT is slow to import
 
         with reading(f"the adapter '{found.adapter}'"):
-            add_adapter(model, found.adapter, family)
+            add_adapter(model, found.adapter, family, dtype)
     if found.denoiser:
         with reading(f"the denoiser of '{found.adapter or name}'"):
-            add_denoiser(model, found.denoiser.shape).load_state_dict(load_file(str(found.denoiser.file)))
+            add_denoiser(model, found.denoiser.shape, dtype).load_state_dict(load_file(str(found.denoiser.file)))
     return model
 
 
@@ -151,6 +154,12 @@ def _check_tensors(name: str, family: Family | None, report: dict[str, Any]) -> 
     for fault, keys in faults.items():
         if keys:
             raise InputError(f"'{name}' {fault.format(len(keys), min(keys))}. {fix}")
+
+
+def check_runs(backbone: Backbone) -> None:
+    _check_sees_ahead(backbone)
+    if backbone.is_decoder:
+        _check_plain_head(backbone)
 
 
 def _check_sees_ahead(backbone: Backbone) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from anchordlm.backbones import denoiser
 from anchordlm.backbones.adapters import PREFIX
 from anchordlm.backbones.describing import Description
-from anchordlm.hub import hub_revision
+from anchordlm.hub import model_identity
 from anchordlm.storage import CARD, atomic, write_versioned
 
 
@@ -28,7 +28,7 @@ def save_backbone(
             config.save_pretrained(partial)
             adapter = get_peft_model_state_dict(model, first, save_embedding_layers=False)
             save_file({PREFIX + name: each for name, each in adapter.items()}, partial / "adapter_model.safetensors")
-            card = {**card, "base_revision": hub_revision(found.weights), "base_options": found.options}
+            card = {**card, "base": model_identity(found.weights), "base_options": found.options}
         else:
             model.save_pretrained(partial, state_dict=first, save_original_format=found.family is None)
             found.codec.tokenizer.save_pretrained(partial)

@@ -35,14 +35,21 @@ def api_key(settings: Endpoint) -> str | None:
 
 
 class Remote:
-    in_process = False
+    measured: tuple[str, ...] = ()  # its time is mostly waiting
 
     def __init__(self, model: str, settings: Endpoint, chat: bool | None) -> None:
         self.model, self.settings, self.is_chat, self.key = model, settings, chat is not False, api_key(settings)
         self.source: dict[str, str | None] = dict.fromkeys(["revision", "device", "dtype"])
         self.chunk = settings.concurrency  # a failure loses few of the replies that were paid for
         self.url = settings.url.rstrip("/") + ("/chat/completions" if self.is_chat else "/completions")
-        retry = Retry(
+        wait_turn = self._wait_turn
+
+        class Paced(Retry):
+            def sleep(self, response: Any = None) -> None:
+                super().sleep(response)
+                wait_turn()
+
+        retry = Paced(
             settings.retries,
             allowed_methods=["POST"],
             status_forcelist=_PASSING,
@@ -83,10 +90,13 @@ class Remote:
             text = filling(prompt, text)
         return Written(text, tokens)
 
-    def _post(self, body: dict[str, Any]) -> requests.Response:
+    def _wait_turn(self) -> None:
         with self._turn:
             time.sleep(max(0, self._next_start - time.monotonic()))
             self._next_start = time.monotonic() + 60 / (self.settings.requests_per_minute or float("inf"))
+
+    def _post(self, body: dict[str, Any]) -> requests.Response:
+        self._wait_turn()
         headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
         try:
             response = self.session.post(

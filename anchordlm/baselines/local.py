@@ -3,6 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, GenerationConfig, TopPLogitsWarper
 
 from anchordlm.backbones.flops import Cost
-from anchordlm.baselines.writer import Written, filling, left_side
+from anchordlm.baselines.writer import Written, filling, is_filled, left_side
 from anchordlm.canvas import Hole, Prompt
 from anchordlm.denoising.decoding import Decoding
 from anchordlm.errors import InputError
@@ -44,11 +45,17 @@ class CausalCodec:
         return ids
 
     def decode(self, prompt: Prompt, given: list[int], written: list[int]) -> str:
+        text = self._continuation(given, written)
+        return filling(prompt, text) if isinstance(prompt, Hole) else text
+
+    def is_done(self, prompt: Prompt, given: list[int], written: list[int]) -> bool:
+        return isinstance(prompt, Hole) and is_filled(prompt, self._continuation(given, written))
+
+    def _continuation(self, given: list[int], written: list[int]) -> str:
         """After the prompt's last token, since a SentencePiece tokenizer drops the space that a text begins with."""
         options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
         before, whole = (self.tokenizer.decode(ids, **options) for ids in (given[-1:], given[-1:] + written))
-        text = whole.removeprefix(before)
-        return filling(prompt, text) if isinstance(prompt, Hole) else text
+        return whole.removeprefix(before)
 
 
 class _Local(ABC):
@@ -65,18 +72,23 @@ class _Local(ABC):
 
     def write(self, prompts: Sequence[Prompt], decoding: Decoding, seeds: Sequence[int]) -> list[Written]:
         given = [self.codec.encode(prompt, decoding.length) for prompt in prompts]
-        return [
-            Written(self.codec.decode(prompt, ids, new), len(new), self.cost.generation(len(ids), len(new)))
-            for prompt, ids, new in zip(prompts, given, self._generate(given, decoding, seeds), strict=True)
-        ]
+        found = []
+        for prompt, ids, new in zip(prompts, given, self._generate(prompts, given, decoding, seeds), strict=True):
+            size = next((size for size in range(1, len(new)) if self.codec.is_done(prompt, ids, new[:size])), len(new))
+            found.append(
+                Written(self.codec.decode(prompt, ids, new[:size]), size, self.cost.generation(len(ids), size))
+            )
+        return found
 
     @abstractmethod
-    def _generate(self, given: list[list[int]], decoding: Decoding, seeds: Sequence[int]) -> list[list[int]]:
+    def _generate(
+        self, prompts: Sequence[Prompt], given: list[list[int]], decoding: Decoding, seeds: Sequence[int]
+    ) -> list[list[int]]:
         """Each row's new tokens, with its end token."""
 
 
 class Transformers(_Local):
-    in_process = True
+    measured: tuple[str, ...] = ("seconds", "peak_memory")
 
     def __init__(
         self, name: str, chat: bool | None, device: torch.device, dtype: torch.dtype, batch_size: int | None = None
@@ -95,18 +107,30 @@ class Transformers(_Local):
         self.cost, self.batch_size = Cost.of(self.model), batch_size or _BATCH
 
     @torch.inference_mode()
-    def _generate(self, given: list[list[int]], decoding: Decoding, seeds: Sequence[int]) -> list[list[int]]:
+    def _generate(
+        self, prompts: Sequence[Prompt], given: list[list[int]], decoding: Decoding, seeds: Sequence[int]
+    ) -> list[list[int]]:
         order, found = sorted(range(len(given)), key=lambda index: len(given[index])), {}
         for start in range(0, len(order), self.batch_size):
             rows = order[start : start + self.batch_size]
             inputs = self.codec.tokenizer.pad({"input_ids": [given[row] for row in rows]}, return_tensors="pt")
             draws = [_Draws(decoding, [seeds[row] for row in rows], self.model.device)] if decoding.temperature else []
+            filled = partial(self._filled, [prompts[row] for row in rows], inputs["input_ids"].shape[1])
             output = self.model.generate(
-                **inputs.to(self.model.device), max_new_tokens=decoding.length, logits_processor=draws
+                **inputs.to(self.model.device),
+                max_new_tokens=decoding.length,
+                logits_processor=draws,
+                stopping_criteria=[filled],
             )
             for row, ids in zip(rows, output[:, inputs["input_ids"].shape[1] :].tolist(), strict=True):
                 found[row] = ids[: next((at + 1 for at, token in enumerate(ids) if token in self.ends), None)]
         return [found[row] for row in range(len(given))]
+
+    def _filled(self, prompts: Sequence[Prompt], start: int, input_ids: Tensor, scores: object, **_: object) -> Tensor:
+        rows = zip(prompts, input_ids.tolist(), strict=True)
+        return input_ids.new_tensor(
+            [self.codec.is_done(prompt, ids[:start], ids[start:]) for prompt, ids in rows]
+        ).bool()
 
 
 class _Draws:
@@ -122,7 +146,7 @@ class _Draws:
 
 
 class Vllm(_Local):
-    in_process = False
+    measured: tuple[str, ...] = ("seconds",)
 
     def __init__(self, name: str, chat: bool | None, device: torch.device, dtype: torch.dtype, context: int) -> None:
         super().__init__(name, chat, device, dtype)
@@ -134,7 +158,9 @@ class Vllm(_Local):
         self.engine = vllm.LLM(name, dtype=self.source["dtype"], max_model_len=context, generation_config="vllm")
         self.settings = vllm.SamplingParams
 
-    def _generate(self, given: list[list[int]], decoding: Decoding, seeds: Sequence[int]) -> list[list[int]]:
+    def _generate(
+        self, prompts: Sequence[Prompt], given: list[list[int]], decoding: Decoding, seeds: Sequence[int]
+    ) -> list[list[int]]:
         shared = {"max_tokens": decoding.length, "temperature": decoding.temperature, "top_p": decoding.top_p}
         settings = [self.settings(seed=seed, **shared) for seed in seeds]
         outputs = self.engine.generate([{"prompt_token_ids": ids} for ids in given], settings, use_tqdm=False)

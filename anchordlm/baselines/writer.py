@@ -15,7 +15,7 @@ class Written(NamedTuple):
 
 class Writer(Protocol):
     source: dict[str, str | None]  # revision, device and dtype
-    in_process: bool  # so that its memory can be measured
+    measured: tuple[str, ...]  # those of seconds and peak_memory that this process can tell
     chunk: int  # prompts between two saves
 
     def write(self, prompts: Sequence[Prompt], decoding: Decoding, seeds: Sequence[int]) -> list[Written]:
@@ -25,6 +25,11 @@ class Writer(Protocol):
 def left_side(hole: Hole) -> str:
     """Without its last white space, which most tokenizers join to what follows: a line break to its indent."""
     return hole.prefix.rstrip()
+
+
+def is_filled(hole: Hole, continuation: str) -> bool:
+    """Whether more text could change nothing."""
+    return (text := filling(hole, continuation)) != "" and filling(hole, continuation + "more") == text
 
 
 def filling(hole: Hole, continuation: str) -> str:

@@ -19,7 +19,7 @@ from anchordlm.report.summary import findings
 
 def show_comparison(results: dict[str, Any], folder: Path) -> None:
     console, records = Console(highlight=False), normalise(results)
-    wide = console if console.is_terminal and console.width >= 110 else Console(highlight=False, width=200)
+    wide = console if console.is_terminal else Console(highlight=False, width=200)
     for found in (tables.scores(records), tables.sweeps(records)):
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
         for heading, is_number in zip(found.headings, found.numeric, strict=True):

@@ -12,7 +12,7 @@ from anchordlm import parallel, rewards
 from anchordlm.comparing.plan import Cell, Subject
 from anchordlm.comparing.running import Runner
 from anchordlm.evaluation.cells import Record
-from anchordlm.evaluation.results import Row, against, correct, successes, summarise
+from anchordlm.evaluation.results import CONTROLS, Row, against, correct, successes, summarise
 from anchordlm.seeds import derive_seed
 from anchordlm.storage import atomic, read_lines, write_lines, write_versioned
 
@@ -42,6 +42,11 @@ def gather(runner: Runner) -> None:
                     solved[key] = successes(records)
                     baseline = (*key[:2], "" if cell.arm == "none" else cell.setting, "none", None)
                     rows[-1] |= against(solved[key], solved.get(baseline, solved[key]))
+    for row in rows:
+        guide = row["policy"] or (plan.guides[0].title if len(plan.guides) == 1 else None)
+        own = tuple(row[name] for name in _NAMES)
+        if row["arm"] in CONTROLS and (steered := solved.get((*own[:3], "policy", guide))):
+            row["against_policy"] = {"p_value": against(solved[own], steered)["p_value"]}
     pairs = _pairs(solved)
     correct([*(row for row in rows if row["arm"] != "none" or row["setting"]), *pairs])
     results = {
@@ -80,18 +85,26 @@ def _records(runner: Runner, subject: Subject, cell: Cell) -> list[Record]:
 
 
 def _origin(subject: Subject, cell: Cell, record: Record) -> Row:
+    """A published score is for a whole split, so it isn't shown beside a sample of one."""
     entry, is_diffusion = subject.entry, subject.entry.engine == "diffusion"
     scores = [
-        each for each in entry.published if cell.suite.title in each.scores and cell.arm == "none" and not cell.sweep
+        each
+        for each in entry.published
+        if cell.suite.title in each.scores and cell.arm == "none" and not cell.sweep and cell.suite.is_whole
     ]
+    model, kind, template = entry.model, _KINDS.get(entry.engine, entry.engine), subject.template
+    if cell.guide and cell.arm == "policy_alone":
+        model, kind, template, is_diffusion = cell.guide.card.base_model, "autoregressive", "the model's own", False
+    if kind != "endpoint" and all(task.hole for task in cell.suite.tasks):
+        template = "none, at a hole"
     return {
-        "model": entry.model,
-        "kind": _KINDS.get(entry.engine, entry.engine),
+        "model": model,
+        "kind": kind,
         "backbone_options": entry.options,
         **{key: record[key] for key in ("revision", "device", "dtype")},
         "sweep": cell.sweep,
         "decoding": cell.decoding.model_dump(include=None if is_diffusion else {"length", "temperature", "top_p"}),
-        "prompt_template": subject.template,
+        "prompt_template": template,
         "published": {"rate": scores[0].scores[cell.suite.title] / 100, "source": scores[0].source} if scores else None,
     }
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from anchordlm import parallel
 from anchordlm.auditing import Audit, audit
+from anchordlm.baselines.endpoint import api_key
 from anchordlm.comparing.gathering import gather
 from anchordlm.comparing.plan import Plan
 from anchordlm.comparing.running import Runner
@@ -22,7 +23,8 @@ from anchordlm.storage import read_versioned
 def compare(recipe: Comparison, out: str | Path) -> dict[str, Any]:
     """Run the cells that `out` doesn't hold yet, write the report, and return what results.json holds."""
     parallel.start(recipe.device)
-    folder, grader, plan = Path(out), Grader(recipe.rewards), Plan(recipe)
+    folder, grader = Path(out), Grader(recipe.rewards)
+    plan = Plan(recipe, grader)
     failures = [f"{subject.entry.title}: {error}" for subject in plan.subjects for error in subject.errors]
     if not any(subject.cells for subject in plan.subjects):
         raise InputError("\n".join(["No backbone can be run.", *failures]))
@@ -42,6 +44,13 @@ def compare(recipe: Comparison, out: str | Path) -> dict[str, Any]:
 
 def check(recipe: Comparison) -> tuple[Plan, list[Audit]]:
     """Loads no weights, and sends nothing to an endpoint."""
-    grader, plan = Grader(recipe.rewards), Plan(recipe)
+    grader = Grader(recipe.rewards)
+    plan = Plan(recipe, grader)
+    for subject in plan.subjects:
+        try:
+            if subject.entry.endpoint:
+                api_key(subject.entry.endpoint)
+        except InputError as error:
+            subject.errors.append(error)
     require([task for suite in plan.suites for task in suite.tasks])
     return plan, [audit(suite.tasks, grader) for suite in plan.suites]

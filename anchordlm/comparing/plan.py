@@ -4,34 +4,34 @@ A cell's file is named by a digest of all that its rollouts depend on. So a chan
 holds, and can't be given one that doesn't.
 """
 
-import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from anchordlm import digests, parallel
 from anchordlm.backbones.describing import Description, describe
 from anchordlm.backbones.loading import check_options
-from anchordlm.baselines.endpoint import api_key
 from anchordlm.baselines.local import CausalCodec
 from anchordlm.denoising.decoding import Decoding
 from anchordlm.devices import pick_device, pick_dtype
 from anchordlm.errors import InputError
 from anchordlm.evaluation.arms import obstacle, sample
-from anchordlm.hub import model_identity
+from anchordlm.grading import Grader
+from anchordlm.hub import reading
 from anchordlm.plugins import load_env
 from anchordlm.policy.policy import PolicyCard, read_policy_card
 from anchordlm.preflight import check_tasks, naming
 from anchordlm.progress import log
 from anchordlm.recipes.comparison import POLICY_ARMS, Comparison, Entry, Env, PolicyEntry
 from anchordlm.recipes.schema import AnchorLimits
-from anchordlm.runs import reward_files, task_digest
 from anchordlm.task import Splits, Task
 from anchordlm.validation import validate
 
 _SAMPLING = {"length", "temperature", "top_p"}  # all that a baseline reads of the decoding
 _DRAWN = ("oracle", "shuffled", "random_position", "fixed")  # arms that depend on the seed even where denoising doesn't
+_LOOKED_AT = 50
 _SPLIT_FINER = 3  # another tokenizer may make this many times the tokens of a policy's span
 
 
@@ -40,7 +40,9 @@ class Suite:
     title: str
     splits: Splits
     tasks: Sequence[Task]
-    digest: str
+    digest: str  # of the whole held-out split, so that more of its tasks can be added
+    choosing_digest: str  # of the tasks that `fixed` chooses with
+    is_whole: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,13 +83,21 @@ class Subject:
 
 
 class Plan:
-    def __init__(self, recipe: Comparison) -> None:
+    def __init__(self, recipe: Comparison, grader: Grader) -> None:
         self.recipe, self.device = recipe, pick_device(recipe.device)
-        self.rewards = [(Path(each.name).name, each.weight) for each in recipe.rewards], reward_files(recipe.rewards)
+        self.rewards = [
+            (reward.name, reward.weight, ":" in named.name and digests.of_code(reward.function))
+            for named, reward in zip(recipe.rewards, grader.rewards, strict=True)
+        ]
         self.guides = list(map(_guide, recipe.policies))
         self.suites = list(map(self._suite, recipe.envs))
         self.arms = {suite: list(self._arms(suite)) for suite in self.suites}
         self.subjects = list(map(self._subject, recipe.backbones))
+        titles = [suite.title for suite in self.suites]
+        if unused := {env for entry in recipe.backbones for each in entry.published for env in each.scores} - {*titles}:
+            log.warning(
+                "There are published scores for %s, but the envs are %s.", ", ".join(sorted(unused)), ", ".join(titles)
+            )
 
     def file(self, subject: Subject, cell: Cell, seed: int) -> str:
         arm, held, is_diffusion = cell.arm, self.recipe.evaluation, subject.entry.engine == "diffusion"
@@ -101,11 +111,13 @@ class Plan:
             ),
             seed if is_random else None,
             cell.guide.digest if cell.guide and (arm in POLICY_ARMS or arm == "fixed") else None,
-            self.limits(subject, cell) if arm not in ("none", "none_full", "policy_alone") else None,
+            self.limits(subject, cell).model_dump(exclude_defaults=True)
+            if arm not in ("none", "none_full", "policy_alone")
+            else None,
             held.tasks if arm in ("shuffled", "none_matched") else None,  # these two look at all the tasks at once
-            (held.fixed_candidates, held.fixed_tasks) if arm == "fixed" else None,
+            (held.fixed_candidates, held.fixed_tasks, cell.suite.choosing_digest) if arm == "fixed" else None,
         ]
-        return f"{arm}-{hashlib.sha256(ascii(parts).encode()).hexdigest()[:20]}.jsonl"
+        return f"{arm}-{digests.digest(parts)}.jsonl"
 
     def limits(self, subject: Subject, cell: Cell) -> AnchorLimits:
         """A policy's limit is in its own backbone's tokens. The oracle has the recipe's, or the first policy's."""
@@ -129,8 +141,9 @@ class Plan:
             raise InputError(f"The env {env.title} has no {held.split} tasks. Add some, or change evaluation.split.")
         if untested := [task for task in tasks if not task.is_graded]:
             raise InputError(f"Task {untested[0].task_id} has no tests and no answer, so anything would pass.")
-        limits = [(task.cpu_seconds, task.memory_mb, task.language) for task in getattr(splits, held.split)]
-        return Suite(env.title, splits, tasks, task_digest(splits) + hashlib.sha256(ascii(limits).encode()).hexdigest())
+        choosing = digests.of_tasks([*splits.train, *splits.validation]) if "fixed" in self.recipe.all_arms else ""
+        whole = getattr(splits, held.split)
+        return Suite(env.title, splits, tasks, digests.of_tasks(whole), choosing, len(tasks) == len(whole))
 
     def _arms(self, suite: Suite) -> Iterator[tuple[str, Guide | None]]:
         for arm in self.recipe.all_arms:
@@ -146,21 +159,23 @@ class Plan:
     def _subject(self, entry: Entry) -> Subject:
         subject = Subject(entry)
         try:
-            reader = self._read(subject)
+            with reading(f"the config and tokenizer of '{entry.model}'"):
+                reader = self._read(subject)
             base = entry.decoding.over(
                 self.recipe.decoding.over(reader.decoding if isinstance(reader, Description) else Decoding())
             )
         except InputError as error:
             subject.errors.append(error)
             return subject
+        known = Decoding.model_fields if entry.engine == "diffusion" else _SAMPLING
         sweeps = [
-            {key: value for key, value in change.items() if value != getattr(base, key)}
+            {key: value for key, value in change.items() if key in known and value != getattr(base, key)}
             for change in self.recipe.changes()
         ]
+        if isinstance(reader, Description):
+            self._caution(entry.title, reader, base)
         for suite in self.suites:
-            for sweep in {
-                str(each): each for each in sweeps if entry.engine == "diffusion" or each.keys() <= _SAMPLING
-            }.values():
+            for sweep in {str(each): each for each in sweeps}.values():
                 try:
                     decoding = validate(Decoding, base.model_dump() | sweep)
                     self._check(subject, reader, suite, decoding)
@@ -174,15 +189,36 @@ class Plan:
                 subject.cells += [Cell(suite, sweep, decoding, arm, guide) for arm, guide in arms if arm in wanted]
         return subject
 
+    def _caution(self, title: str, found: Description, decoding: Decoding) -> None:
+        """Of what would make a row measure something else than it seems to."""
+        for suite in self.suites:
+            code = [task.reference for task in suite.tasks[:_LOOKED_AT] if task.reference and task.is_code]
+            if (lost := sum(found.codec.decode(found.codec.encode(text)) != text for text in code)) > len(code) / 2:
+                log.warning(
+                    "The tokenizer of %s changes %d of %d references of %s, so it can hardly pass.",
+                    title,
+                    lost,
+                    len(code),
+                    suite.title,
+                )
+        for guide in self.guides:
+            theirs = guide.card.decoding
+            if keys := [key for key in ("length", "steps", "snap") if getattr(theirs, key) != getattr(decoding, key)]:
+                wanted = " ".join(f"decoding.{key}={getattr(theirs, key)}" for key in keys)
+                log.warning("The policy %s was trained with %s, which %s doesn't run with.", guide.title, wanted, title)
+
     def _read(self, subject: Subject) -> Description | CausalCodec | None:
         entry = subject.entry
         if entry.endpoint:
-            api_key(entry.endpoint)
             subject.identity = (entry.model, entry.endpoint.url, entry.endpoint.body, entry.chat)
             subject.template = "<prompt>" if entry.chat is False else "the server's own"
             return None
         if entry.engine == "vllm" and not find_spec("vllm"):
             raise InputError("The engine vllm needs vLLM. Install anchordlm's extra `vllm`, or use transformers.")
+        if entry.engine == "vllm" and parallel.size() > 1:
+            raise InputError(
+                "The engine vllm runs in one process. Run its cells without torchrun, into the same folder."
+            )
         reader: Description | CausalCodec
         if entry.engine == "diffusion":
             reader = describe(entry.model, entry.family, entry.adapter, entry.chat)
@@ -197,7 +233,7 @@ class Plan:
             subject.template = tokenizer.apply_chat_template(
                 turn, add_generation_prompt=True, enable_thinking=False, tokenize=False
             )
-        models = [model_identity(name) for name in weights if name]
+        models = [digests.of_model(name) for name in weights if name]
         subject.identity = (
             entry.engine,
             models,
@@ -225,5 +261,5 @@ def _guide(entry: PolicyEntry) -> Guide:
     folder = Path(entry.folder)
     folder = folder / "policy" if (folder / "policy").is_dir() else folder
     card, start = read_policy_card(folder), folder.with_name("warm_start")
-    digest = model_identity(str(folder)) + (model_identity(str(start)) if start.is_dir() else "")
+    digest = digests.of_model(folder) + (digests.of_model(start) if start.is_dir() else "")
     return Guide(entry.title, folder, card, digest)

@@ -2,6 +2,8 @@
 
 import gc
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -24,6 +26,20 @@ from anchordlm.progress import log
 from anchordlm.rollouts import Road, load_road
 from anchordlm.seeds import derive_seed
 from anchordlm.storage import write_lines
+
+
+@contextmanager
+def _contained(subject: Subject, where: str) -> Iterator[None]:
+    """Whatever goes wrong with a model costs only the work in hand. A broken reward would cost all, so it stops."""
+    try:
+        yield
+    except RewardError:
+        raise
+    except Exception as error:
+        cause = where + (str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}")
+        log.error("%s failed. %s", subject.entry.title, cause)
+        if cause not in map(str, subject.errors):
+            subject.errors.append(InputError(cause))  # with no traceback, which would keep the weights alive
 
 
 class Runner:
@@ -49,17 +65,8 @@ class Runner:
         return paths
 
     def run(self, subject: Subject) -> None:
-        """Whatever goes wrong with a model costs only its own cells. A broken reward would cost all, so it stops."""
-        try:
+        with _contained(subject, ""):
             self._fill(subject)
-        except RewardError:
-            raise
-        except Exception as error:
-            if parallel.size() > 1 and not isinstance(error, InputError):  # the other processes can't be told
-                raise
-            cause = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
-            log.error("%s failed: %s", subject.entry.title, cause)
-            subject.errors.append(InputError(cause))  # with no traceback, which would keep the weights alive
         gc.collect()
         torch.cuda.empty_cache()
 
@@ -78,15 +85,18 @@ class Runner:
             return
         model = parallel.on_each(partial(self._load, subject))
         for path, (cell, seed) in jobs.items():
-            log.info(
-                "%s, seed %d", ", ".join(filter(None, [subject.entry.title, cell.suite.title, cell.setting])), seed
+            where = ", ".join(
+                filter(None, [cell.suite.title, cell.setting, cell.arm, cell.guide.title if cell.guide else ""])
             )
-            if isinstance(model, Road):
-                self._arms(model, subject, cell, seed).records(cell.arm)
-            else:
-                self._write(model, cell, seed, path)
+            log.info("%s: %s, seed %d", subject.entry.title, where, seed)
+            with _contained(subject, f"On {where}: "):
+                if isinstance(model, Road):
+                    self._arms(model, subject, cell, seed).records(cell.arm)
+                else:
+                    self._write(model, cell, seed, path)
         for path, cell in probes.items():
-            self._probe(self._arms(model, subject, cell, self.recipe.seeds[0]), subject, cell, path)
+            with _contained(subject, f"In the probes on {cell.suite.title}: "):
+                self._probe(self._arms(model, subject, cell, self.recipe.seeds[0]), subject, cell, path)
 
     def _write(self, writer: Writer, cell: Cell, seed: int, path: Path) -> None:
         work = partial(cells.written, writer, self.grader, cell.decoding, seed)

@@ -75,6 +75,7 @@ class Arms:
         assert self.policy is not None
         backbone = self.road.backbone
         writer = Transformers(read_policy_card(self.policy).base_model, None, backbone.device, backbone.dtype)
+        writer.measured = ("seconds",)  # the backbone is in memory too
         return partial(cells.written, writer, self.road.grader, self.road.decoding, self.seed)
 
     def _roll_out(
@@ -112,12 +113,14 @@ class Arms:
 
     def _canvas(self, rollout: Rollout) -> Record:
         pieces = self.road.backbone.codec.pieces(rollout.token_ids)
+        kept = pieces.index(None) + 1 if None in pieces else len(pieces)
         return {
             "anchors": [asdict(anchor) for anchor in rollout.anchors],
             "length": len(pieces),
+            "kept": kept,
             "tokens": pieces,
             "set_at": rollout.set_at,
-            "ar_ness": ar_ness(rollout.set_at[: pieces.index(None) + 1 if None in pieces else None]),
+            "ar_ness": ar_ness(rollout.set_at[:kept]),
             "forward_passes": rollout.forward_passes,
         }
 

@@ -77,11 +77,17 @@ def written(writer: Writer, grader: Grader, decoding: Decoding, seed: int, tasks
     """A baseline's records."""
     prompts, meter = [task.hole or task.statement for task in tasks], Meter(writer.source["device"])
     outputs = writer.write(prompts, decoding, [noise_seed(seed, task) for task in tasks])
-    spent = {"seconds": meter.lap() / len(tasks), "peak_memory": meter.peak() if writer.in_process else None}
+    spent = {"seconds": meter.lap() / len(tasks), "peak_memory": meter.peak()}
+    spent = {key: value if key in writer.measured else None for key, value in spent.items()}
     grades = grader.grade(tasks, [[]] * len(tasks), [each.text for each in outputs])
     return [
         graded(task, prompt, seed, output.text, grade)
-        | {"length": output.tokens, "forward_passes": output.flops and output.tokens, "flops": output.flops}
+        | {
+            "length": output.tokens,
+            "kept": output.tokens,
+            "forward_passes": output.flops and output.tokens,
+            "flops": output.flops,
+        }
         | spent
         | writer.source
         for task, prompt, output, grade in zip(tasks, prompts, outputs, grades, strict=True)

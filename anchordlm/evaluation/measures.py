@@ -16,7 +16,7 @@ from anchordlm.evaluation import texts
 from anchordlm.evaluation.arms import sample
 from anchordlm.evaluation.perplexity import perplexity_bound
 from anchordlm.finetuning.labels import unlabelled
-from anchordlm.finetuning.rows import Row, Rows, solutions
+from anchordlm.finetuning.rows import Row, Rows, fitting, solutions
 from anchordlm.policy.policy import describe_causal_lm
 from anchordlm.recipes.schema import Measures, Recipe
 from anchordlm.rewards.execution import require
@@ -36,10 +36,10 @@ class Measuring:
         maker, count = replace(rows.maker, labeller=unlabelled), self.settings.rows
         tasks: Sequence[Task] = getattr(splits, split)
         if rows.corpus:
-            found = islice(filter(None, maker.from_documents(rows.corpus.documents(split))), _LOOKED_AT * count)
+            found = fitting(islice(maker.from_documents(rows.corpus.documents(split)), _LOOKED_AT * count), split)
             self.rows = heapq.nsmallest(count, found, key=lambda row: derive_seed(row["ids"]))
         else:
-            self.rows = list(filter(None, maker.from_tasks(solutions(sample(tasks, count), first_only=True))))
+            self.rows = list(fitting(maker.from_tasks(solutions(sample(tasks, count), first_only=True)), split))
         graded = [task for task in tasks if task.is_graded and self.settings.samples]
         self.tasks = sample(graded, recipe.evaluation.tasks)
         if not self.rows and not self.tasks:

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
@@ -14,12 +14,13 @@ from anchordlm.evaluation.cells import Record
 from anchordlm.evaluation.statistics import bootstrap, holm, mcnemar, wilson
 from anchordlm.probes.order import KS
 from anchordlm.progress import log
-from anchordlm.recipes.schema import Recipe
+from anchordlm.recipes.schema import Arm, Recipe
 from anchordlm.rewards import isolation
 from anchordlm.scoring import unbiased_pass_at_k
 from anchordlm.storage import write_lines, write_versioned
 
 Row = dict[str, Any]
+CONTROLS = set(get_args(Arm)) - {"none", "policy"}
 _RATES = {
     "pass_rate": "passed",
     "success_rate": "success",
@@ -44,6 +45,11 @@ def evaluate(recipe: Recipe, arms: Arms, folder: Path, more: dict[str, Any]) -> 
         | {"success_interval": wilson([record["success"] for record in own])}
         for arm, own in records.items()
     ]
+    for row, arm in zip(rows, records, strict=True):
+        if "policy" in records and arm in CONTROLS:
+            row["against_policy"] = {
+                "p_value": against(successes(records[arm]), successes(records["policy"]))["p_value"]
+            }
     correct(rows[1:])
     results = {
         "seed": recipe.seed,
@@ -73,12 +79,14 @@ def successes(records: Iterable[Record]) -> dict[str, int]:
 def against(ours: Mapping[str, int], theirs: Mapping[str, int]) -> Row:
     return {
         "p_value": mcnemar(list(ours.values()), [theirs[task] for task in ours]),
-        "gained": [task for task, count in ours.items() if count and not theirs[task]],
-        "lost": [task for task, count in ours.items() if theirs[task] and not count],
+        "gained": [task for task, count in ours.items() if count > theirs[task]],
+        "lost": [task for task, count in ours.items() if count < theirs[task]],
     }
 
 
 def correct(tests: Sequence[Row]) -> None:
+    """Holm's correction over these tests, and over any of a control against the policy."""
+    tests = [*tests, *(test["against_policy"] for test in tests if "against_policy" in test)]
     for test, adjusted in zip(tests, holm([test["p_value"] for test in tests]), strict=True):
         test["p_adjusted"] = adjusted
 
@@ -100,7 +108,7 @@ def summarise(records: Sequence[Record]) -> Row:
     intervals = {name: bootstrap([count / seeds for count in own]) for name, own in counts.items()}
     ks = [k for k in sorted({1, 2, 4, 10, 100, seeds}) if k <= seeds]
     at_k = {str(k): [unbiased_pass_at_k(seeds, count, k) for count in counts["pass_rate"]] for k in ks}
-    flops, length, orders = mean("flops"), mean("length"), [each["ar_ness"] for each in records if each.get("ar_ness")]
+    flops, kept, orders = mean("flops"), mean("kept"), [each["ar_ness"] for each in records if each.get("ar_ness")]
     return {
         "tasks": len(by_task),
         "seeds": seeds,
@@ -117,7 +125,8 @@ def summarise(records: Sequence[Record]) -> Row:
         "invalid_rate": fmean(bool(record["invalid"]) for record in records),
         "mean_reward": mean("reward"),
         "forward_passes": mean("forward_passes"),
-        "flops_per_token": flops / length if flops and length else None,
+        "flops": flops,
+        "flops_per_token": flops / kept if flops and kept else None,
         "seconds": mean("seconds"),
         "peak_memory": max(record["peak_memory"] or 0 for record in records) or None,
         "ar_ness": {

@@ -41,10 +41,11 @@ def wilson(outcomes: Sequence[bool]) -> list[float]:
 def bootstrap(rates: Sequence[float]) -> list[float]:
     """The 95% percentile interval for the mean of the tasks' rates, over tasks drawn with replacement.
 
-    If no task or every task is solved, all draws are alike and would claim certainty, so Wilson's interval stands in.
+    Near 0 or 1 the draws vary too little, so for yes-or-no outcomes it is widened to hold Wilson's interval.
     """
     levels, counts = np.unique(rates, return_counts=True)
-    if levels.tolist() in ([0], [1]):
-        return wilson([bool(levels[0])] * len(rates))
     draws = np.random.default_rng(0).multinomial(len(rates), counts / len(rates), _RESAMPLES)
-    return np.percentile(draws @ levels / len(rates), [2.5, 97.5]).tolist()
+    bounds = np.percentile(draws @ levels / len(rates), [2.5, 97.5]).tolist()
+    if set(levels) <= {0, 1}:
+        bounds += wilson([bool(rate) for rate in rates])
+    return [min(bounds), max(bounds)]

@@ -2,10 +2,9 @@
 
 import gzip
 import hashlib
-import re
 import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
@@ -20,12 +19,14 @@ from anchordlm.errors import InputError
 from anchordlm.progress import log
 from anchordlm.recipes.schema import Data
 from anchordlm.seeds import derive_seed
+from anchordlm.task import LANGUAGES
 
 STREAM_ABOVE = 2**30  # bytes
 _ONE_IN = 50  # the documents that stand in for a missing held-out split
 _FIELDS = {
     "text": ("text", "content", "code"),
     "prompt": ("prompt", "instruction", "question"),
+    "input": ("input",),
     "response": ("response", "completion", "output", "answer"),
 }
 _SUFFIXES = {*files.SUFFIXES, *syntax.SUFFIXES, ".txt"}
@@ -42,7 +43,8 @@ class _Hub:
     name: str
     config: str | None
     split: str
-    size: int | None
+    commit: str | None
+    size: int | None = field(repr=False)  # not always known before the first download
 
 
 Source = Path | _Hub
@@ -105,8 +107,16 @@ class Corpus:
         else:
             yield from _plain(source, syntax.SUFFIXES.get(files.suffix(source)), language)
             return
+        has_read = False
         for where, record in records:
-            yield _document(where, record, self.settings.fields, language)
+            if document := _document(record, self.settings.fields, language, where):
+                has_read = True
+                yield document
+            elif not has_read:  # later, it is only an empty cell
+                raise InputError(
+                    f"{where} has no text, and no prompt with a response, but {', '.join(record) or 'nothing'}. "
+                    "Name the right ones, as in finetune.data.fields={prompt: question, response: solution}."
+                )
 
 
 def _locate(name: str, split: str, config: str | None) -> dict[str, list[Source]]:
@@ -115,18 +125,17 @@ def _locate(name: str, split: str, config: str | None) -> dict[str, list[Source]
     found: dict[str | None, list[Source]] = {}
     if is_hub_id(name) and files.suffix(path) not in _SUFFIXES:
         try:
-            sizes = datasets.load_dataset_builder(name, config).info.splits or {}
+            builder = datasets.load_dataset_builder(name, config)
+            sizes = builder.info.splits or {}
             for each in sizes or datasets.get_dataset_split_names(name, config):
                 size = sizes[each].num_bytes if sizes else None
-                found.setdefault(split_of(each), []).append(_Hub(name, config, each, size))
+                found.setdefault(split_of(each), []).append(_Hub(name, config, each, builder.hash, size))
         except Exception as error:  # the hub's clients raise many kinds, with no common base
             raise InputError(f"There is no file {name}, and the hub can't give it: {error!r:.300}") from error
     elif path.is_dir():
-        for file in sorted(path.rglob("*")):
-            inner = file.relative_to(path)
-            if files.suffix(file) in _SUFFIXES and file.is_file() and not re.search(r"(^|/)\.", inner.as_posix()):
-                is_source = files.suffix(file) in syntax.SUFFIXES  # test_parser.py is code like any other
-                found.setdefault(None if is_source else split_of(str(inner)), []).append(file)
+        for own_split, file in _in_folder(path):
+            found.setdefault(own_split, []).append(file)
+        log.info("Files in %s: %s.", name, ", ".join(f"{len(each)} {key or split}" for key, each in found.items()) or 0)
     elif not path.exists():
         raise InputError(f"There is no file or folder {name}.")
     elif files.suffix(path) in _SUFFIXES:
@@ -138,10 +147,36 @@ def _locate(name: str, split: str, config: str | None) -> dict[str, list[Source]
     return {**{key: sources for key, sources in found.items() if key}, split: own}
 
 
+def _in_folder(folder: Path) -> Iterator[tuple[str | None, Path]]:
+    """Data files are split by the words in their paths. Of a project, only the source files are read.
+
+    Those are split only by top-level folders with a train among them, since test_parser.py is code like any other.
+    """
+    paths = [
+        path.relative_to(folder)
+        for path in sorted(folder.rglob("*"))
+        if files.suffix(path) in _SUFFIXES and path.is_file()
+    ]
+    paths = [path for path in paths if not any(part.startswith(".") for part in path.parts)]
+    code = {path for path in paths if syntax.SUFFIXES.get(files.suffix(path)) in LANGUAGES}
+    tops = {path: split_of(path.parts[0]) if len(path.parts) > 1 or path not in code else None for path in paths}
+    if not code or any(split == "train" and path not in code and len(path.parts) == 1 for path, split in tops.items()):
+        yield from ((tops[path] or split_of(str(path)), folder / path) for path in paths if path not in code)
+    else:
+        is_split = "train" in tops.values()
+        chosen = (path for path in paths if path in code or (is_split and tops[path] and len(path.parts) > 1))
+        yield from ((tops[path] if is_split else None, folder / path) for path in chosen)
+
+
 def _from_hub(hub: _Hub, streams: bool) -> Iterator[tuple[str, files.Record]]:
-    records = datasets.load_dataset(hub.name, hub.config, split=hub.split, streaming=streams)
-    for number, record in enumerate(records, 1):
-        yield f"{hub.name}, {hub.split} row {number}", {key.lower(): value for key, value in record.items()}
+    try:
+        records = datasets.load_dataset(hub.name, hub.config, split=hub.split, streaming=streams)
+        for number, record in enumerate(records, 1):
+            yield f"{hub.name}, {hub.split} row {number}", {key.lower(): value for key, value in record.items()}
+    except Exception as error:  # as above
+        raise InputError(
+            f"Reading {hub.name} from the hub failed: {error!r:.300}. The same command resumes."
+        ) from error
 
 
 def _plain(path: Path, own_language: str | None, language: str) -> Iterator[Document]:
@@ -172,19 +207,18 @@ def _joined(lines: Iterator[str]) -> Iterator[str]:
     yield "".join(kept)
 
 
-def _document(where: str, record: files.Record, named: Mapping[Any, str], language: str) -> Document:
-    def field(role: str) -> str | None:
-        names = [named[role].strip().lower(), files.plain_name(named[role])] if role in named else _FIELDS[role]
-        value = next((record[name] for name in names if record.get(name) is not None), None)
-        if not isinstance(value, str | int | float | None):
+def _document(record: files.Record, named: Mapping[Any, str], language: str, where: str) -> Document | None:
+    def read(role: str) -> str | None:
+        names = {named[role].strip().lower(), files.plain_name(named[role])} if role in named else _FIELDS[role]
+        if len(present := [name for name in names if record.get(name) is not None]) > 1:
+            raise InputError(f"{where} has {' and '.join(present)}. Say which is the {role}, in finetune.data.fields.")
+        if not isinstance(value := record[present[0]] if present else None, str | int | float | None):
             raise InputError(f"{where}: the {role} must be a string, not a {type(value).__name__}.")
         return None if value is None else str(value).encode(errors="replace").decode()
 
-    if "text" not in named and (prompt := field("prompt")) is not None and (response := field("response")) is not None:
-        return Document(response, language, prompt)
-    if ("text" in named or not named) and (text := field("text")) is not None:
+    if "text" not in named and (prompt := read("prompt")) is not None and (response := read("response")) is not None:
+        more = None if "prompt" in named else read("input")  # Alpaca's layout
+        return Document(response, language, f"{prompt}\n\n{more}" if more else prompt)
+    if ("text" in named or not named) and (text := read("text")) is not None:
         return Document(text, language)
-    raise InputError(
-        f"{where} has no text, and no prompt with a response; its fields are {', '.join(record) or 'empty'}. "
-        "Name the right ones, as in finetune.data.fields={prompt: question, response: solution}."
-    )
+    return None

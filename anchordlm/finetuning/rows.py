@@ -1,23 +1,22 @@
 """Training rows: token ids, the part of them that is to be predicted, and its anchor labels."""
 
 import hashlib
-import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby, islice
-from pathlib import Path
 from typing import Any, TypedDict
 
 from datasets import Dataset, Features, IterableDataset, List, Value
 from datasets.exceptions import DatasetGenerationError
 
+from anchordlm import digests
 from anchordlm.anchortree.weights import in_context
 from anchordlm.backbones.codec import Codec
 from anchordlm.canvas import Canvas, Hole
 from anchordlm.errors import InputError
 from anchordlm.finetuning.documents import Corpus, Document
-from anchordlm.finetuning.labels import Labeller, Passage, find_labeller, labels_name
+from anchordlm.finetuning.labels import Labeller, Passage, find_labeller, labels_name, unlabelled
 from anchordlm.plugins import import_object
 from anchordlm.progress import log
 from anchordlm.recipes.schema import Recipe
@@ -48,13 +47,18 @@ class RowMaker:
         for task, group in groupby(answers, lambda pair: pair[0]):
             canvas = self.codec.canvas(self.codec.prompt(task), self.length)
             for _, answer in group:
-                ids, offsets = self.codec.encode_with_offsets(answer)
+                ids, offsets = self._encode(answer)
                 text, language, offsets = in_context(task, answer, offsets)
                 yield self._response(canvas, Passage(ids, offsets, text, language, ()))
 
     def from_documents(self, documents: Iterable[Document]) -> Iterator[Row | None]:
         for is_raw, group in groupby(documents, lambda document: document.prompt is None):
             yield from (self._packed if is_raw else partial(map, self._reply))(group)
+
+    def _encode(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        if self.labeller is unlabelled:  # not every tokenizer has offsets
+            return (ids := self.codec.encode(text)), [(0, 0)] * len(ids)
+        return self.codec.encode_with_offsets(text)
 
     def _reply(self, document: Document) -> Row | None:
         try:
@@ -64,7 +68,7 @@ class RowMaker:
         return self._response(canvas, self._passage(document))
 
     def _passage(self, document: Document) -> Passage:
-        return Passage(*self.codec.encode_with_offsets(document.text), document.text, document.language, ())
+        return Passage(*self._encode(document.text), document.text, document.language, ())
 
     def _response(self, canvas: Canvas, passage: Passage) -> Row | None:
         room = canvas.length - len(passage.ids)
@@ -104,6 +108,16 @@ def solutions(tasks: Iterable[Task], first_only: bool = False) -> Iterator[tuple
     return ((task, solution) for task in tasks for solution in task.solutions[: 1 if first_only else None])
 
 
+def fitting(rows: Iterable[Row | None], which: str) -> Iterator[Row]:
+    counts = [0, 0]
+    for row in rows:
+        counts[row is None] += 1
+        if row:
+            yield row
+    if counts[True]:
+        log.warning("%d of %d %s answers don't fit their canvas, and are left out.", counts[True], sum(counts), which)
+
+
 class Rows:
     """What a recipe trains a backbone on: its `corpus` if it has one, and otherwise the tasks' solutions."""
 
@@ -112,25 +126,25 @@ class Rows:
         self.maker = RowMaker(codec, recipe.decoding.length, find_labeller(recipe))
 
     def __iter__(self) -> Iterator[Row]:
-        maker, dropped = self.maker, 0
-        for row in (
-            maker.from_documents(self.corpus.documents("train"))
-            if self.corpus
-            else maker.from_tasks(solutions(self.tasks))
-        ):
-            dropped += row is None
-            if row:
-                yield row
-        if dropped:
-            log.warning("%d solutions don't fit a canvas of %d tokens, and aren't trained on.", dropped, maker.length)
+        return fitting(self._candidates(), "training")
+
+    def _candidates(self) -> Iterator[Row | None]:
+        if self.corpus:
+            return self.maker.from_documents(self.corpus.documents("train"))
+        return self.maker.from_tasks(solutions(self.tasks))
 
     def check(self) -> int:
         """Look at the first rows, and return the size of the longest."""
-        if not (first := list(islice(self, _TRIALS))):
-            has_any = next(self.corpus.documents("train") if self.corpus else solutions(self.tasks), None)
-            fix = "Raise decoding.length." if has_any else "Add text." if self.corpus else "Give the tasks a reference."
+        tried = list(islice(self._candidates(), _TRIALS))
+        if not (first := list(fitting(tried, "first training")) or list(islice(self, 1))):
+            empty = (
+                "The data is empty, or its few documents are all held out."
+                if self.corpus
+                else "Give the tasks a reference."
+            )
             raise InputError(
-                f"There is no answer of at most {self.maker.length} tokens to train the backbone on. {fix}"
+                f"There is no answer of at most {self.maker.length} tokens to train the backbone on. "
+                + ("Raise decoding.length." if tried else empty)
             )
         if (name := labels_name(self.recipe)) != "none" and not any(any(row["weights"]) for row in first):
             raise InputError(
@@ -152,8 +166,11 @@ class Rows:
         recipe, codec, name = self.recipe, self.maker.codec, labels_name(self.recipe)
         assert recipe.finetune is not None
         labels = (name, recipe.anchortree.decay, recipe.finetune.rare_count)
-        own_code = Path(inspect.getfile(import_object(name))).read_bytes() if ":" in name else b""
-        tokenizer = (codec.tokenizer.backend_tokenizer.to_str(), codec.tokenizer.chat_template)
+        own_code = ":" in name and digests.of_code(import_object(name))
+        tokenizer = (
+            codec.tokenizer.backend_tokenizer.to_str() if codec.tokenizer.is_fast else codec.tokenizer.get_vocab(),
+            codec.tokenizer.chat_template,
+        )
         layout = (codec.end_id, codec.shift, codec.context, self.maker.length)
         digest = hashlib.sha256(ascii((_VERSION, labels, own_code, tokenizer, layout)).encode())
         if self.corpus:

@@ -9,12 +9,14 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from anchordlm import parallel
+from anchordlm.backbones.attention import annealed
+from anchordlm.backbones.backbone import Backbone, logits_at
 from anchordlm.backbones.denoiser import PREFIX, add_denoiser, denoiser_shape
 from anchordlm.backbones.describing import Denoiser, Description
-from anchordlm.backbones.loading import load_model
+from anchordlm.backbones.loading import check_runs, load_model
 from anchordlm.devices import pick_device, pick_dtype
 from anchordlm.errors import InputError
-from anchordlm.recipes.schema import Recipe
+from anchordlm.recipes.schema import SCRATCH, Recipe
 
 
 def check_start(recipe: Recipe, found: Description) -> None:
@@ -43,13 +45,14 @@ def starting_model(recipe: Recipe, found: Description) -> tuple[PreTrainedModel,
     """Weights that are trained are in float32. Under LoRA the frozen ones take the backbone's dtype."""
     settings, device = recipe.finetune, pick_device(recipe.device)
     assert settings is not None
-    halved = settings.lora and pick_dtype(device, settings.precision) != torch.float32
-    model = load_model(found, device, pick_dtype(device, settings.precision) if halved else torch.float32)
+    dtype = pick_dtype(device, settings.precision) if settings.lora else torch.float32
+    model = load_model(found, device, dtype, to_train=True)
+    if found.family and found.weights != SCRATCH:
+        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+            _try_out(Backbone(model, found.codec, found.decoding, found.weights))
     if settings.lora and not found.adapter:
-        trunk, is_transposed = (
-            set(model.base_model.modules()),
-            any(isinstance(each, Conv1D) for each in model.modules()),
-        )
+        trunk = set(model.base_model.modules())
+        is_transposed = any(isinstance(each, Conv1D) for each in trunk)
         layers = [
             name for name, each in model.named_modules() if each in trunk and type(each) in (torch.nn.Linear, Conv1D)
         ]
@@ -62,3 +65,18 @@ def starting_model(recipe: Recipe, found: Description) -> tuple[PreTrainedModel,
         if weight.requires_grad_(not settings.lora or ".lora_" in name or name.startswith(PREFIX)).requires_grad:
             weight.data = weight.data.float()
     return model, found
+
+
+def _try_out(backbone: Backbone) -> None:
+    """A class that can't be trained, or whose result wouldn't load, shows now and not after the run."""
+    ids = torch.full((1, 3), backbone.codec.mask_id, device=backbone.device)
+    one = ids.new_zeros(1)
+    try:
+        if len(logits_at(backbone.model, ids, annealed(torch.ones_like(ids), 0.5), one, one)) != 1:
+            raise ValueError("its head doesn't read its trunk's output")
+    except (ValueError, RuntimeError, TypeError, IndexError) as error:
+        raise InputError(
+            f"The class of '{backbone.name}' can't be trained as a diffusion model ({error}). Use one that goes "
+            "through transformers' attention interface, such as llama, qwen3 or gpt2."
+        ) from error
+    check_runs(backbone)

@@ -16,6 +16,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_
 from transformers import Trainer, TrainingArguments, set_seed
 
 from anchordlm import parallel
+from anchordlm.backbones.attention import annealed
 from anchordlm.backbones.describing import Description
 from anchordlm.backbones.families import CAUSAL
 from anchordlm.backbones.saving import save_backbone
@@ -140,9 +141,3 @@ class _DiffusionTrainer(Trainer):
                     name: each.contiguous() for name, each in self.model.named_parameters() if each.requires_grad
                 }
                 save_file(trained, Path(output_dir, "model.safetensors"))
-
-
-def annealed(real: Tensor, progress: float) -> Tensor:
-    """[row, 1, query, key], added to attention scores: later tokens count `progress` times as much as they would."""
-    is_later = torch.ones(real.shape[1], real.shape[1], device=real.device).triu(1).bool()
-    return (real[:, None, None, :] * torch.where(is_later, progress, 1.0)).log()

@@ -125,7 +125,10 @@ def _slot(section: Any, name: str, key: str) -> str | int:
 
 
 def _locate(settings: dict[str, Any], folder: Path) -> None:
-    """Make absolute each path that names something in `folder`."""
+    """Make absolute each path that names something in `folder`. In a comparison's lists, a name may stand alone."""
+    for section, key in (("envs", "name"), ("backbones", "model"), ("policies", "folder")):
+        if isinstance(settings.get(section), list):
+            settings[section] = [{key: each} if isinstance(each, str) else each for each in settings[section]]
     for section, key, is_plugin in _path_keys(settings):
         value = section.get(key) if isinstance(section, dict) else None
         if isinstance(value, str) and value != SCRATCH:

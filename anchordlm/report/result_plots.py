@@ -30,7 +30,7 @@ from anchordlm.report.sweeping import slices, sweep_panel
 from anchordlm.report.tables import causes
 
 MOST_PANELS = 12
-_COSTS = {"forward_passes": "forward passes", "flops_per_token": "FLOPs a token", "seconds": "seconds a rollout"}
+_COSTS = {"forward_passes": "forward passes", "flops": "FLOPs a rollout", "seconds": "seconds a rollout"}
 _CAUSES = {
     "wrong answer": "#5b8def",
     "exception": "#f2a541",

@@ -7,6 +7,7 @@ from typing import Any
 from anchordlm.report.records import ALPHA, Results, Row, distinct, normalise
 from anchordlm.report.wording import ARMS, counted, one_line, points, span
 
+_MATCHED = 0.95
 _SPELLED_OUT = 3  # more comparisons than this are counted, and only the extremes are named
 
 
@@ -118,10 +119,15 @@ def _standing(results: Results, env: str, has_policy: bool) -> Iterator[str]:
 def _cautions(results: Results) -> Iterator[str]:
     if shares := [row.anchor_answer_rate for row in results.base if row.arm == "policy" and row.anchor_answer_rate]:
         yield f"The policy's anchor itself holds the final answer in up to {max(shares):.1%} of tasks."
+    spent = {(row.backbone, row.env, row.policy): row.flops for row in results.base if row.arm == "policy"}
+    for row in results.base:
+        theirs = spent.get((row.backbone, row.env, row.policy))
+        if row.arm == "none_matched" and row.flops and theirs and row.flops < _MATCHED * theirs:
+            yield f"{results.label(row)} can spend only {row.flops / theirs:.0%} of the policy's FLOPs."
     if faults := sum(row.statuses.get("grader_fault", 0) for row in results.rows):
         yield f"The grader failed on {counted(faults, 'rollout')}, counted here as not passed."
     if results.failures:
-        yield f"Results are missing for {', '.join(distinct(each.backbone for each in results.failures))}, which failed."
+        yield f"Failures cost {', '.join(distinct(each.backbone for each in results.failures))} some or all rows."
 
 
 def _test(p: float | None) -> str:

@@ -27,7 +27,8 @@ def main_table(results: dict[str, Any]) -> Table:
 
 
 def scores(results: Results) -> Table:
-    return _table("results", [(results.names(row), _score(row), {}) for row in results.base])
+    notes = {"autoregressive": "left to right", "endpoint": "endpoint"}
+    return _table("results", [(results.names(row), _score(row), {"kind": notes.get(row.kind, "")}) for row in results.base])
 
 
 def sweeps(results: Results) -> Table:
@@ -41,6 +42,7 @@ def _score(row: Row) -> Cells:
         "95% CI": span(row.success_interval),
         "change": points(row.change, "+.1f"),
         "p (Holm)": _p(row.p_adjusted),
+        "p vs policy": _p(row.against_policy.get("p_adjusted")),
         "tests %": points(row.pass_rate),
         "published %": points(row.published.rate) if row.published else "",
         "passes": number(row.forward_passes, ".1f"),
@@ -69,6 +71,7 @@ def costs(results: Results) -> Table:
         return {
             "success %": points(row.success_rate),
             "passes": number(row.forward_passes, ".1f"),
+            "GFLOPs": number(row.flops and row.flops / 1e9, ".4g"),
             "GFLOPs a token": number(row.flops_per_token and row.flops_per_token / 1e9, ".4g"),
             "seconds": number(row.seconds),
             "peak GiB": number(row.peak_memory and row.peak_memory / 2**30, ".2f"),

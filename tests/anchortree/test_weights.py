@@ -105,6 +105,19 @@ def test_only_fenced_code_counts_in_a_reply(language):
     assert weighed(reply, language)[: len(weighed(CODE))] == weighed(CODE)
 
 
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "g(x)\n```\nThis works for all input.",
+        "Here it is: ```python\ng(x)\n```\nThis works for all input.",
+        "Sure\n```\ng(x)",
+        'g(x)\n"""\n~~~~~\n',
+    ],
+)
+def test_a_stray_fence_leaves_the_code_its_weights(reply):
+    assert anchors(reply) == ["g", "x"]
+
+
 def test_a_fence_in_a_docstring_is_text():
     assert anchors('def f():\n    """\n    ```python\n    g(x)\n    ```\n    """\n') == ["def", "f"]
     assert anchors("Use for and while.", "markdown") == []
@@ -134,7 +147,7 @@ def test_deep_nesting_keeps_a_positive_weight_or_is_refused():
     with pytest.raises(InputError, match="too many to parse"):
         leaves("x" * (syntax.MAX_CHARACTERS + 1), "python")
     assert token_weights(nested(600), "python", [(0, 2)], 0.5) == [0]
-    assert anchors("def f():\n" + "  # for\n" * 5000 + "  pass\n") == ["def", "f", "pass"]
+    assert anchors("def f():\n" + "  # for\n\n" * 5000 + "  pass\n") == ["def", "f", "pass"]
 
 
 @pytest.mark.parametrize("model", ["bytes", pytest.param("answerdotai/ModernBERT-base", marks=pytest.mark.hub)])

@@ -67,7 +67,13 @@ def test_an_endpoint_is_retried_when_it_asks_and_gets_the_settings(server, waits
     assert sum(waits) == 6
 
 
-def test_requests_are_spaced_by_the_rate_limit(server, waits):
+def test_requests_and_their_retries_are_spaced_by_the_rate_limit(server, waits):
+    server.script = [None, (500, {})]
+    endpoint.Remote("m", Endpoint(url=server.url, requests_per_minute=6), None).write(["hi"] * 2, Decoding(), [0, 1])
+    assert (len(server.seen), sum(waits)) == (3, 20)
+
+
+def test_no_key_is_sent_unless_one_is_named(server, waits):
     endpoint.Remote("m", Endpoint(url=server.url, requests_per_minute=30), None).write(["hi"] * 5, Decoding(), range(5))
     assert waits == [0, 2, 2, 2, 2] and {key for _, key, _ in server.seen} == {None}
 
@@ -136,6 +142,18 @@ def test_a_local_baseline_is_the_models_own_and_ignores_its_batch(model_folder, 
     hot = Decoding(length=6, temperature=1.0, top_p=0.9)
     together = writer.write([*prompts, prompts[0]], hot, [0, 1, 2])
     assert together[:1] == writer.write(prompts[:1], hot, [0]) != together[2:]
+
+
+def test_a_baseline_stops_at_the_end_of_its_line(model_folder):
+    writer = Transformers(model_folder("llama"), None, *CPU)
+    script, passes = writer.codec.tokenizer.encode("\nz\nqqqq"), []
+
+    def recite(module, inputs, logits):
+        passes.append(logits[..., script[len(passes)]].add_(100))
+
+    with writer.model.lm_head.register_forward_hook(recite):
+        (written,) = writer.write([LINE], Decoding(length=7), [0])
+    assert (written.text, written.tokens, len(passes)) == ("z", 3, 3)
 
 
 def test_vllm_is_given_the_same_tokens_and_each_rows_seed(model_folder, monkeypatch):

@@ -12,8 +12,10 @@ from typer.testing import CliRunner
 from anchordlm import InputError, compare, load_comparison, load_recipe, train
 from anchordlm.cli import app
 from anchordlm.comparing import running
+from anchordlm.comparing.plan import Plan
 from anchordlm.evaluation import cells
 from anchordlm.evaluation.arms import Arms
+from anchordlm.grading import Grader
 
 CONFORMANCE = Path(__file__).parents[1] / "conformance"
 
@@ -79,6 +81,7 @@ def test_the_table_has_every_row_and_says_where_each_came_from(finished, jsonl):
     assert (
         rows["bert", "steps=3", "none"]["forward_passes"] == 3 and rows["llama", "", "none"]["kind"] == "autoregressive"
     )
+    assert {arm for (_, _, arm), row in rows.items() if "against_policy" not in row} == {"none", "policy"}
     assert len(results["pairs"]) == 3 + 1
     for setting, differ in (("", False), ("temperature=1.0", True)):
         texts = [record["text"] for record in records["bert", setting, "none"]]
@@ -184,6 +187,46 @@ def test_a_broken_backbone_costs_only_its_cells_and_none_outlives_its_turn(recip
     assert shown.exit_code == 1 and "damaged: Can't load the weights" in shown.stdout and "has no cache" in shown.stdout
 
 
+def test_a_broken_policy_costs_only_its_own_rows(recipe, finished, finished_run, tmp_path):
+    shutil.copytree(finished_run / "policy", tmp_path / "bad")
+    (tmp_path / "bad/model.safetensors").write_bytes(b"half")
+    changes = [
+        f"policies=[{tmp_path}/bad, {finished_run}]",
+        f"backbones=[{finished_run}/backbone]",
+        "arms=[policy, oracle]",
+    ]
+    results = compare(
+        load_comparison(recipe, [*changes, "sweeps={}", "probes=null"]), shutil.copytree(finished, tmp_path / "out")
+    )
+    assert [(row["arm"], row["policy"]) for row in results["rows"]] == [
+        ("none", None),
+        ("policy", "run"),
+        ("oracle", None),
+    ]
+    assert [each["error"][:26] for each in results["failures"]] == ["On generated, policy, bad:"]
+
+
+def test_a_cell_is_not_reused_once_what_it_depends_on_has_changed(recipe, model_folder, tmp_path):
+    model = shutil.copytree(model_folder("bert"), tmp_path / "model")
+    env = tmp_path / "env.py"
+    source = "from anchordlm import *\ndef env():\n    return Splits([], [], [Task('a', 'p', {})])\n"
+
+    def name(grading="verifier=lambda task, text: True", *changes):
+        env.write_text(source.format(grading))
+        settings = load_comparison(recipe, [f"envs=['{env}:env']", f"backbones=[{model}]", *changes])
+        plan = Plan(settings, Grader(settings.rewards))
+        return plan.file(plan.subjects[0], plan.subjects[0].cells[0], 0)
+
+    names = [
+        name(),
+        name("verifier=lambda task, text: False"),
+        *(name(f"cases=Cases.of([[1]], [{n}], 'f')") for n in (1, 2)),
+    ]
+    assert name() == names[0]
+    (model / "config.json").write_text((model / "config.json").read_text().replace('"gelu"', '"relu"'))
+    assert len({*names, name()}) == 5
+
+
 def test_the_policys_base_model_writes_alone(debug_recipe, recipe, finished_run, model_folder, tmp_path, jsonl):
     changes = [f"backbone.model={finished_run}/backbone", "finetune=null", f"policy.model={model_folder('llama')}"]
     changes += ["warm_start.steps=0", "grpo.steps=0", "evaluation.arms=[policy_alone]", "decoding.temperature=0"]
@@ -213,6 +256,10 @@ def test_exported_samples_score_as_they_did(finished, jsonl):
         ("backbones=[{model: /no/such}]", "No backbone can be run"),
         ("backbones.2.quantize=4bit", "not for the engine"),
         ("policies.0.folder=/no/such", "holds no policy"),
+        (
+            "backbones=[{model: m, engine: endpoint, endpoint: {url: 'http://127.0.0.1:1', key_variable: sk-1}}]",
+            "not the key",
+        ),
         ("envs.0.tset=1", "Did you mean 'test'"),
     ],
 )
@@ -247,3 +294,9 @@ def test_the_published_comparison_passes_check(public_data, model_folder):
     command = ["check", "compare_published", *changes, "evaluation.tasks=1", "decoding.length=4"]
     shown = CliRunner().invoke(app, command, catch_exceptions=False)
     assert shown.exit_code == 0 and shown.stdout.count(": 4 rows.") == 10, shown.stdout
+
+
+@pytest.mark.cuda
+def test_a_comparison_on_a_gpu(recipe, tmp_path):
+    results = compare(load_comparison(recipe, ["device=cuda"]), tmp_path)
+    assert not results["failures"] and all(row["device"].startswith("cuda") for row in results["rows"])

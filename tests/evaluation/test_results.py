@@ -41,6 +41,7 @@ def test_the_bootstrap_agrees_with_scipy_and_never_claims_certainty():
     rates = np.random.default_rng(0).integers(0, 4, 150) / 3
     theirs = stats.bootstrap((rates,), np.mean, method="percentile", rng=1).confidence_interval
     assert bootstrap(rates) == pytest.approx(list(theirs), abs=0.005)
+    assert bootstrap([1] + [0] * 99) == pytest.approx([0, 0.0545], abs=1e-4)
     assert bootstrap([0.0] * 20) == pytest.approx([0, 0.1611], abs=1e-4)
 
 

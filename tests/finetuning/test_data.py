@@ -32,7 +32,7 @@ def test_responses_are_filled_with_end_tokens_and_long_ones_are_dropped(rows, ba
     (row,) = rows("decoding.length=4", tasks=tasks)
     assert row["ids"][row["start"] :][:4] == [*codec.encode("zq"), codec.end_id, codec.end_id]
     assert (row["tokens"], row["weights"]) == (3, [1, 1, 0, 0])
-    assert "1 solutions don't fit" in caplog.text
+    assert "1 of 2 training answers don't fit" in caplog.text
     with pytest.raises(InputError, match=r"Raise decoding\.length"):
         rows("decoding.length=1", tasks=tasks).check()
 
@@ -116,6 +116,32 @@ def test_a_folder_is_split_by_name_except_for_source_files(tmp_path):
         texts(train=tmp_path / "code", test=tmp_path / "code/test_a.py")
 
 
+@pytest.mark.parametrize(
+    ("names", "train", "test"),
+    [
+        ("train/a.py test/b.py val/c.py setup.py", "train/a.py", "test/b.py"),
+        ("training.txt val.txt testing.txt load.py", "training.txt", "testing.txt"),
+        ("a.py train.py requirements-test.txt package.json docs/train.txt", "a.py train.py", ""),
+    ],
+)
+def test_held_out_files_are_never_trained_on_and_stray_ones_are_ignored(tmp_path, names, train, test):
+    for name in names.split():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(name)
+    assert (texts(train=tmp_path), texts("test", train=tmp_path)) == (train.split(), test.split())
+
+
+def test_no_field_is_silently_lost(tmp_path):
+    records = [{"instruction": "Fix", "input": "retrun", "output": "return"}, {"instruction": "Empty", "output": None}]
+    (tmp_path / "a.json").write_text(json.dumps(records))
+    assert list(Corpus(Data(train=str(tmp_path))).documents("train")) == [
+        Document("return", "markdown", "Fix\n\nretrun")
+    ]
+    (tmp_path / "a.json").write_text('{"text": "Add", "code": "a + b"}')
+    with pytest.raises(InputError, match="has text and code"):
+        texts(train=tmp_path)
+
+
 def test_files_as_they_are_saved(tmp_path):
     (tmp_path / "a.TXT.gz").write_bytes(gzip.compress(b"\xef\xbb\xbfone\r\ntwo\r\n \r\n\r\nthree"))
     assert texts(train=tmp_path / "a.TXT.gz") == ["one\ntwo\n", "three"]
@@ -130,7 +156,7 @@ def test_files_as_they_are_saved(tmp_path):
 def test_a_hub_set_keeps_its_splits_and_streams_when_large(monkeypatch, size, streams):
     splits = {name: SimpleNamespace(num_bytes=size) for name in ("train", "validation", "test")}
     monkeypatch.setattr(
-        datasets, "load_dataset_builder", lambda *_: SimpleNamespace(info=SimpleNamespace(splits=splits))
+        datasets, "load_dataset_builder", lambda *_: SimpleNamespace(hash="0", info=SimpleNamespace(splits=splits))
     )
     monkeypatch.setattr(datasets, "load_dataset", lambda *named, **how: [{"text": f"{named} {how}"}, {"text": ""}])
     assert texts("test", train="some/set", config="v1") == [

@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -6,12 +7,12 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from anchordlm import Decoding, InputError, denoise, load_backbone, load_recipe, stages, train_backbone
+from anchordlm.backbones.attention import annealed
 from anchordlm.backbones.describing import describe
 from anchordlm.backbones.loading import load_model
-from anchordlm.finetuning.training import annealed
 
 CONFORMANCE = Path(__file__).parents[1] / "conformance"
 ANCODER = ["finetune.objective=anchored", "finetune.denoiser_layers=1"]
@@ -129,6 +130,38 @@ def test_an_adapter_and_its_denoiser_train_further(run, start, code):
     assert weights(run(f"backbone.model={first}", *changes)) != weights(first)
 
 
+def test_half_precision_rounds_neither_what_is_trained_nor_the_rotary_frequencies(run, start, code):
+    changes = [*code, *ANCODER, "finetune.lora={}"]
+    first = run(*start("llada"), *changes, out="first")
+    again = run(f"backbone.model={first}", *changes, "finetune.steps=0", "finetune.precision=bfloat16")
+    assert weights(again) == weights(first)
+    halved = load_backbone(first, "cpu", "bfloat16")
+    assert halved.model.denoiser.rotary_emb.inv_freq.dtype == torch.float32 and halved.logits(IDS).isfinite().all()
+
+
+def test_a_changed_base_model_is_noticed(run, code, model_folder, tmp_path, caplog):
+    base = shutil.copytree(model_folder("bert"), tmp_path / "base")
+    folder = run(f"backbone.model={base}", *code, "finetune.lora={}", "finetune.steps=0")
+    describe(str(folder))
+    assert "other weights" not in caplog.text
+    shutil.copy(Path(model_folder("roberta"), "model.safetensors"), base)
+    describe(str(folder))
+    assert "other weights" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("kind", "more"), [("granite", {"logits_scaling": 8.0}), ("opt", {"ffn_dim": 8}), ("bloom", {})]
+)
+def test_a_class_that_cannot_be_converted_is_refused_before_training(run, code, model_folder, tmp_path, kind, more):
+    folder = shutil.copytree(model_folder("llama"), tmp_path / kind)
+    shape = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    config = AutoConfig.for_model(kind, vocab_size=400, max_position_embeddings=99, **shape, **more)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    with pytest.raises(InputError, match="class of"):
+        run(f"backbone.model={folder}", "backbone.family=causal", *code)
+    assert not (tmp_path / "run/metrics.jsonl").exists()
+
+
 def test_further_training_keeps_the_recommended_length(run, finished_run):
     folder = run(f"backbone.model={finished_run / 'backbone'}", "decoding={}")
     assert load_backbone(folder).decoding.length == load_recipe(folder.parent / "recipe.yaml").decoding.length == 44
@@ -212,3 +245,13 @@ def test_bad_input_stops_before_weights_load(run, code, tmp_path, no_weights, ch
     with pytest.raises(InputError, match=message):
         run(*code, *ANCODER, *changes)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+@pytest.mark.parametrize(("name", "lora"), [("modernbert", "null"), ("llada", "{}"), ("llama", "{}")])
+def test_mixed_precision_on_a_gpu(run, start, code, jsonl, name, lora, precision):
+    changes = [f"finetune.lora={lora}", f"finetune.precision={precision}", "finetune.activation_checkpointing=true"]
+    folder = run(*start(name), *code, *ANCODER, *changes, "device=cuda", "finetune.steps=20", "measures={}")
+    assert losses(jsonl, folder)[-1] < losses(jsonl, folder)[0]
+    assert load_backbone(folder, "cuda").logits(IDS).isfinite().all()

@@ -5,7 +5,7 @@ import pytest
 from pydantic import BaseModel
 
 from anchordlm import InputError, load_recipe
-from anchordlm.recipes import schema
+from anchordlm.recipes import comparison, schema
 from anchordlm.recipes.loading import shipped_recipes
 
 PLAIN = "env: {name: generated}\nbackbone: {model: some/model}\n"
@@ -94,6 +94,12 @@ def test_a_mistyped_recipe_name():
 
 
 def test_every_key_is_documented():
-    page = (Path(__file__).parents[2] / "docs/recipes.md").read_text()
-    sections = [each for each in vars(schema).values() if isinstance(each, type) and issubclass(each, BaseModel)]
+    page = "".join(
+        (Path(__file__).parents[2] / f"docs/{name}.md").read_text() for name in ("recipes", "finetuning", "compare")
+    )
+    sections = [
+        each
+        for each in (vars(schema) | vars(comparison)).values()
+        if isinstance(each, type) and issubclass(each, BaseModel)
+    ]
     assert [key for section in sections for key in section.model_fields if not re.search(rf"[`.]{key}[`.]", page)] == []

@@ -49,7 +49,7 @@ def test_a_run_whose_backbones_all_failed_says_so(tmp_path):
         tmp_path / "results.json", "results", {"rows": [], "failures": [{"backbone": "b", "error": "gone"}]}
     )
     page = write_report(tmp_path)
-    assert sections(page) == ["setup"] and "b, which failed to load" in page.read_text()
+    assert sections(page) == ["setup"] and "Failures cost b some or all rows" in page.read_text()
 
 
 def test_probes_alone_make_a_report_that_is_the_same_each_time(tmp_path):

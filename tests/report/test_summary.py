@@ -67,4 +67,4 @@ def test_backbones_sweeps_faults_and_failures(row):
     assert "c scores highest" in standing and "not significant" in standing
     assert sweep.startswith("On b, decoding with order=random hurts")
     assert "2 rollouts" in faults
-    assert failed == "There are no results for gone\\x1b, which failed to load."
+    assert failed == "Failures cost gone\\x1b some or all rows."

@@ -1,4 +1,7 @@
-"""What a release stored opens in every later one. The folder v1 is a tiny quickstart run; never write it again."""
+"""What a release stored opens in every later one. Never write these folders again.
+
+v1 is a tiny quickstart run. v2 has a two-stage backbone with its measures, and a comparison of it.
+"""
 
 import json
 import shutil
@@ -6,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from anchordlm import Anchor, load_backbone, load_policy, load_recipe, train
+from anchordlm import Anchor, compare, load_backbone, load_comparison, load_policy, load_recipe, train, train_backbone
 
-V1 = Path(__file__).parent / "v1"
+V1, V2 = (Path(__file__).parent / name for name in ("v1", "v2"))
 
 
 def test_a_version_1_backbone_and_policy_behave_as_they_did(jsonl):
@@ -26,3 +29,17 @@ def test_a_version_1_run_opens_and_resumes(tmp_path):
     assert train(recipe, folder) == stored
     (folder / "results.json").unlink()
     assert [row["arm"] for row in train(recipe, folder)["rows"]] == [row["arm"] for row in stored["rows"]]
+
+
+def test_a_version_2_backbone_behaves_as_it_did(tmp_path):
+    folder = shutil.copytree(V2 / "run", tmp_path / "run")
+    backbone = load_backbone(train_backbone(load_recipe(folder / "recipe.yaml"), folder), device="cpu")
+    assert backbone.logits([[5, 2, 200]])[0, 1, :3].tolist() == pytest.approx([-1.3838, 1.7087, -0.4299], abs=1e-3)
+    assert (folder / "measures.json").read_bytes() == (V2 / "run/measures.json").read_bytes()
+
+
+def test_a_stored_comparison_keeps_its_cells(tmp_path, no_weights):
+    folder = shutil.copytree(V2 / "comparison", tmp_path / "comparison")
+    results = compare(load_comparison(V2 / "compare.yaml"), folder)
+    stored = json.loads((V2 / "comparison/results.json").read_text())
+    assert [row["seconds"] for row in results["rows"]] == [row["seconds"] for row in stored["rows"]]
