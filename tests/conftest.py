@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import sys
 from pathlib import Path
 
 import anchordlm  # isort: skip  (it turns telemetry off, so it comes before any Hugging Face import)
@@ -113,6 +114,19 @@ def finished_run(debug_recipe, tmp_path_factory):
     folder = tmp_path_factory.mktemp("finished") / "run"
     anchordlm.train(anchordlm.load_recipe(debug_recipe), folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def launcher():
+    """torchrun, with two processes on loopback."""
+    return [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
 
 
 @pytest.fixture(scope="session")

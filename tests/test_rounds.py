@@ -61,3 +61,13 @@ def test_either_model_can_sit_out(debug_recipe, changes, model_folder, tmp_path,
     results = train(load_recipe(debug_recipe, [*changes, *start, off]), tmp_path)
     assert [point["after"] for point in results["rounds"]] == ["start", turn, turn]
     assert (tmp_path / "backbone/adapter_config.json").exists() == (turn == "backbone")
+
+
+def test_a_stream_goes_on_from_round_to_round(debug_recipe, changes, tmp_path, monkeypatch):
+    (tmp_path / "a.txt").write_text("".join(f"line {number}\n\n" for number in range(60)))
+    first, real = [], rounds.finetune
+    monkeypatch.setattr(rounds, "finetune", lambda *args: first.append(next(iter(args[1]))["ids"]) or real(*args))
+    monkeypatch.setattr("anchordlm.finetuning.training._SHUFFLED", 10)
+    more = [f"finetune.data={{train: {tmp_path}/a.txt, stream: true}}", "grpo.steps=0"]
+    train(load_recipe(debug_recipe, [*changes, *more]), tmp_path / "run")
+    assert len(set(map(tuple, first))) == 3

@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-import sys
 import threading
 from pathlib import Path
 from types import SimpleNamespace
@@ -34,16 +33,8 @@ def witness(task, anchors, text):
 """
 
 
-def test_two_processes_train_and_evaluate_and_stop_together(debug_recipe, finished_run, tmp_path, jsonl):
+def test_two_processes_train_and_evaluate_and_stop_together(launcher, debug_recipe, finished_run, tmp_path, jsonl):
     (tmp_path / "mine.py").write_text(WITNESS)
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
     command = [*launcher, "-m", "anchordlm", "train", debug_recipe, "rewards.1.name=mine.py:witness", "--out", "run"]
     (tmp_path / "break").touch()
     stopped = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)

@@ -126,14 +126,12 @@ class Runner:
     def _probe(self, arms: Arms, subject: Subject, cell: Cell, path: Path) -> None:
         settings, rng = self.recipe.probes, random.Random(0)
         assert settings is not None
-        tasks, oracle = (
-            sample(arms.tasks, settings.tasks),
-            replace(arms, limits=self.plan.limits(subject, replace(cell, guide=None))),
-        )
-        placed = {
-            record["task_id"]: [Anchor(**each) for each in record["anchors"]] for record in arms.records(cell.arm)
-        }
-        anchors, source = [placed[task.task_id] for task in tasks], "policy"
+        oracle = replace(arms, limits=self.plan.limits(subject, replace(cell, guide=None)))
+        records = {record["task_id"]: record for record in arms.records(cell.arm)}
+        # The map is of the first task, so one where the policy's anchor works goes first.
+        works = {name for name, record in records.items() if record["anchors"] and record["success"]}
+        tasks = sorted(sample(arms.tasks, settings.tasks), key=lambda task: task.task_id not in works)
+        anchors, source = [[Anchor(**each) for each in records[task.task_id]["anchors"]] for task in tasks], "policy"
         if not any(anchors):
             anchors, source = [oracle.reference_spans(task, rng) for task in tasks], "oracle"
         found = flow.sink_and_flow(arms.road, tasks, anchors)

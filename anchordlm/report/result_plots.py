@@ -4,6 +4,7 @@ import math
 import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from functools import partial
 
 from matplotlib import ticker
@@ -60,10 +61,11 @@ def compute(results: Results) -> str:
     """With several backbones, colour tells them apart, and shape the arms."""
     several = len(results.backbones) > 1
     shown = [row for row in results.base if not several or row.arm in ("none", "none_full", "none_matched", "policy")]
-    stepped = [row for row in results.rows if row.arm == "none" and set(row.sweep) == {"steps"}]
+    stepped = [row for row in results.rows if set(row.sweep) == {"steps"}]
 
     def series(row: Row, cost: str) -> Series:
-        line = [each for each in (row, *stepped) if (each is row or each.baseline is row) and getattr(each, cost)]
+        same = attrgetter("backbone", "env", "arm", "policy")
+        line = [each for each in (row, *stepped) if same(each) == same(row) and getattr(each, cost)]
         line.sort(key=lambda each: getattr(each, cost))
         key = _arm_key(results, row)
         return Series(

@@ -1,7 +1,6 @@
 import json
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -203,18 +202,12 @@ for name in ("ddp", "fsdp", "fsdp"):
 """
 
 
-def test_two_processes_on_a_stream_train_what_one_does_with_ddp_or_fsdp(run, debug_recipe, start, code, tmp_path):
+def test_two_processes_on_a_stream_train_what_one_does_with_ddp_or_fsdp(
+    launcher, run, debug_recipe, start, code, tmp_path
+):
     changes = [*start("llada"), *code, *ANCODER, "finetune.data.stream=true", "finetune.optimizer=adamw"]
     changes += ["finetune.learning_rate=1e-3", "finetune.activation_checkpointing=true"]
     (tmp_path / "sharded.py").write_text(SHARDED)
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
     result = subprocess.run(
         [*launcher, "sharded.py", debug_recipe, *changes], cwd=tmp_path, capture_output=True, text=True, timeout=300
     )

@@ -6,14 +6,14 @@ from pydantic import BaseModel
 
 from anchordlm import InputError, load_recipe
 from anchordlm.recipes import comparison, schema
-from anchordlm.recipes.loading import shipped_recipes
+from anchordlm.recipes.loading import load_any, shipped_recipes
 
 PLAIN = "env: {name: generated}\nbackbone: {model: some/model}\n"
 
 
 def test_shipped_recipes_load_by_name():
     assert load_recipe("mbpp_infill_cpu").policy.lora.rank == 16
-    assert all(load_recipe(name) == load_recipe(path) for name, path in shipped_recipes().items())
+    assert all(load_any(name, []) == load_any(path, []) for name, path in shipped_recipes().items())
 
 
 def test_overrides():
@@ -62,7 +62,8 @@ def test_mistakes_name_the_fix(override, message):
         (PLAIN + "seed: !!python/object/apply:os.getcwd []", "isn't valid YAML"),
         ("a: " + "[" * 5000, "nested more than"),
         ("#" * 200_000, "too large"),
-        ("seed: 1", "Missing key 'env'"),
+        ("seed: 1", "Missing key 'backbone'"),
+        ("backbone: {model: m}", "Missing key 'env'"),
     ],
     ids=lambda value: value[-20:],
 )
