@@ -1,6 +1,6 @@
 """The records that go into and come out of the sampler."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -49,4 +49,4 @@ class Rollout:
     trace: list[tuple[int, int, int]] | None = (
         None  # on request: (step, position, token), the mask for a token taken back
     )
-    flops: int = 0  # as if it were denoised alone; snapping's pass included
+    flops: int = field(default=0, compare=False)  # as if it were denoised alone; snapping's pass included

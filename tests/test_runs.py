@@ -23,7 +23,8 @@ def contents(folder):
 def outcome(folder, jsonl):
     """All that a resumed run must reproduce: weights, rollouts and logged losses."""
     weights = {str(path.relative_to(folder)): path.read_bytes() for path in folder.glob("*/*.safetensors")}
-    rollouts = [{**record, "backbone": None} for record in jsonl(folder / "rollouts.jsonl")]
+    varying = dict.fromkeys(["backbone", "seconds", "policy_seconds", "peak_memory"])
+    rollouts = [record | varying for record in jsonl(folder / "rollouts.jsonl")]
     losses = [(row["stage"], row["step"], row["loss"]) for row in jsonl(folder / "metrics.jsonl") if "loss" in row]
     return weights, rollouts, losses
 

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 from collections import defaultdict
 from itertools import combinations
 from pathlib import Path
@@ -23,7 +22,8 @@ _NAMES = ("backbone", "env", "setting", "arm", "policy")
 def gather(runner: Runner) -> None:
     plan, folder, rows = runner.plan, runner.folder, []
     solved: dict[tuple[Any, ...], dict[str, int]] = {}
-    shutil.rmtree(folder / "samples", ignore_errors=True)
+    for stale in folder.glob(f"samples/*-{'[0-9a-f]' * 6}.jsonl"):  # EvalPlus keeps its own results beside these
+        stale.unlink()
     with atomic(folder / "rollouts.jsonl") as partial, partial.open("w", encoding="utf-8") as lines:
         for subject in plan.subjects:
             for cell in subject.cells:
@@ -41,14 +41,14 @@ def gather(runner: Runner) -> None:
                     rows[-1]["samples"] = _export(folder, key, cell, records)
                     solved[key] = successes(records)
                     baseline = (*key[:2], "" if cell.arm == "none" else cell.setting, "none", None)
-                    rows[-1] |= against(solved[key], solved.get(baseline, solved[key]))
+                    rows[-1] |= against(solved[key], solved[baseline]) if baseline in solved else {"p_value": None}
     for row in rows:
         guide = row["policy"] or (plan.guides[0].title if len(plan.guides) == 1 else None)
         own = tuple(row[name] for name in _NAMES)
         if row["arm"] in CONTROLS and (steered := solved.get((*own[:3], "policy", guide))):
             row["against_policy"] = {"p_value": against(solved[own], steered)["p_value"]}
     pairs = _pairs(solved)
-    correct([*(row for row in rows if row["arm"] != "none" or row["setting"]), *pairs])
+    correct([*(row for row in rows if row["p_value"] is not None and (row["arm"] != "none" or row["setting"])), *pairs])
     results = {
         "seeds": plan.recipe.seeds,
         "split": plan.recipe.evaluation.split,

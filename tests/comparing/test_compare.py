@@ -130,6 +130,7 @@ def test_it_gives_what_training_gave(recipe, finished_run, tmp_path, jsonl):
 
 def test_only_new_cells_are_computed(recipe, finished, tmp_path, made, monkeypatch):
     folder = shutil.copytree(finished, tmp_path / "out")
+    (theirs := folder / "samples/run_eval_results.json").write_text("{}")
     monkeypatch.setattr("anchordlm.comparing.job.write_report", lambda folder: None)
     with monkeypatch.context() as patch:
         patch.setattr(running.Runner, "_load", lambda *_: pytest.fail("a model was loaded"))
@@ -139,7 +140,7 @@ def test_only_new_cells_are_computed(recipe, finished, tmp_path, made, monkeypat
         )["failures"]
     results = compare(load_comparison(recipe, ["sweep_arms=[policy, oracle]", "backbones.2.decoding.length=9"]), folder)
     assert len(made) == len(set(made)) == 6 * (2 * 2 * 2 + 3)
-    assert len(results["rows"]) == 30 + 4
+    assert len(results["rows"]) == 30 + 4 == len(list(theirs.parent.glob("*.jsonl"))) and theirs.exists()
 
 
 def test_a_killed_run_keeps_what_it_saved(recipe, finished, tmp_path, made, monkeypatch, jsonl):

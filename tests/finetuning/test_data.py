@@ -81,7 +81,7 @@ def test_packing_loses_no_token_and_no_label(backbone, length):
 def test_labels_are_made_once_and_again_when_anything_changes(rows, tmp_path, monkeypatch):
     calls, real = [], labels.token_weights
     monkeypatch.setattr(labels, "token_weights", lambda *given: calls.append(1) or real(*given))
-    (tmp_path / "a.py").write_text(f"x = {str(tmp_path)!r}")
+    (tmp_path / "a.py").write_text("x = 1")
 
     def labelled(*changes):
         calls.clear()
@@ -94,7 +94,7 @@ def test_labels_are_made_once_and_again_when_anything_changes(rows, tmp_path, mo
         1,
         1,
     ]
-    (tmp_path / "a.py").write_text(f"y = {str(tmp_path)!r}")
+    (tmp_path / "a.py").write_text("y = 1")
     assert labelled()
 
 

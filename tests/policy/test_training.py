@@ -12,7 +12,6 @@ from anchordlm import (
     InputError,
     Task,
     denoise,
-    jobs,
     load_backbone,
     load_policy,
     load_recipe,
@@ -30,7 +29,7 @@ def test_every_proposal_is_scored_and_counted_and_a_group_shares_its_noise(debug
     recipe, metrics = load_recipe(debug_recipe, ["policy.max_anchors=2", "grpo.group_size=8"]), {}
     road = Road(backbone, Decoding(length=30, steps=2, temperature=5.0), Grader(recipe.rewards), 8)
     texts = ["no anchor", "junk", '@99 "q"', '@0 "zq" @1 "q"', '@0 "q"', '@0 "q"', '@1 "q"', "no anchor"]
-    reward = AnchorReward(recipe, road, [TASK], Clock(), None)
+    reward = AnchorReward(recipe, road, [TASK], Clock(), None, folder=None)
     scores = reward(texts, [0] * 8, SimpleNamespace(global_step=0), metrics.__setitem__)
     assert scores[1:4] == pytest.approx([scores[0] - 0.5] * 3)
     assert (scores[4], scores[7]) == (scores[5], scores[0])
@@ -56,7 +55,9 @@ def test_grpo_moves_the_policy_towards_the_reward_and_leaves_the_backbone_alone(
         "def early(task, anchors, text):\n    return float(bool(anchors) and anchors[0].position < 12)\n"
     )
     used = []
-    monkeypatch.setattr(jobs, "load_backbone", lambda *args, **_: used.append(load_backbone(*args)) or used[0])
+    monkeypatch.setattr(
+        "anchordlm.rollouts.load_backbone", lambda *args, **_: used.append(load_backbone(*args)) or used[0]
+    )
     changes = [
         f"backbone.model={finished_run / 'backbone'}",
         "finetune=null",
