@@ -4,8 +4,8 @@ import math
 import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from operator import attrgetter
 from functools import partial
+from operator import attrgetter
 
 from matplotlib import ticker
 from matplotlib.axes import Axes

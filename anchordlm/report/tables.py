@@ -28,7 +28,9 @@ def main_table(results: dict[str, Any]) -> Table:
 
 def scores(results: Results) -> Table:
     notes = {"autoregressive": "left to right", "endpoint": "endpoint"}
-    return _table("results", [(results.names(row), _score(row), {"kind": notes.get(row.kind, "")}) for row in results.base])
+    return _table(
+        "results", [(results.names(row), _score(row), {"kind": notes.get(row.kind, "")}) for row in results.base]
+    )
 
 
 def sweeps(results: Results) -> Table:
