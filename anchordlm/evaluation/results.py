@@ -45,10 +45,10 @@ def evaluate(recipe: Recipe, arms: Arms, folder: Path, more: dict[str, Any]) -> 
         | {"success_interval": wilson([record["success"] for record in own])}
         for arm, own in records.items()
     ]
-    for row, arm in zip(rows, records, strict=True):
-        if "policy" in records and arm in CONTROLS:
+    for row, name in zip(rows, records, strict=True):
+        if "policy" in records and name in CONTROLS:
             row["against_policy"] = {
-                "p_value": against(successes(records[arm]), successes(records["policy"]))["p_value"]
+                "p_value": against(successes(records[name]), successes(records["policy"]))["p_value"]
             }
     correct(rows[1:])
     results = {
