@@ -178,7 +178,7 @@ def test_ways_to_save_memory_leave_the_gradient_as_it_is(run, jsonl, change, tol
 
 SHARDED = """
 # accelerate offers FSDP only on GPUs, though torch runs it on CPUs too. This lifts that one test.
-import sys
+import os, sys
 from accelerate import state, DistributedType
 from anchordlm import load_recipe, preflight, stages, train_backbone
 preflight.check_devices = lambda recipe: None
@@ -199,6 +199,7 @@ for name in ("ddp", "fsdp", "fsdp"):
         train_backbone(load_recipe(sys.argv[1], [*sys.argv[2:], f"finetune.fsdp={name == 'fsdp'}"]), name)
     except KeyboardInterrupt:
         pass
+os._exit(0)  # after FSDP on the CPU, a process sometimes aborts while Python shuts down
 """
 
 
