@@ -10,6 +10,7 @@ from anchordlm.hub import model_identity
 from anchordlm.task import Task
 
 _SMALL_FILES = (".json", ".jinja", ".txt", ".model")  # a model's config and tokenizer
+_UNDIGESTED = ("verifier", "metadata", "problem")
 
 
 def digest(parts: Iterable[Any]) -> str:
@@ -29,7 +30,7 @@ def of_tasks(tasks: Iterable[Task]) -> str:
     verifiers = {}
     for task in tasks:
         # Only what is set, so that a field that a later release adds changes no digest.
-        parts += [(key, value) for key, value in vars(task).items() if value and key not in ("verifier", "metadata")]
+        parts += [(key, value) for key, value in vars(task).items() if value and key not in _UNDIGESTED]
         parts += [task.cases.inputs, task.cases.outputs] if task.cases else []
         if task.verifier:
             verifiers[getattr(task.verifier, "__code__", task.verifier)] = task.verifier

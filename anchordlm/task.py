@@ -36,6 +36,7 @@ class Task:
     cases: Cases | None = None
     answer: str | None = None
     verifier: Callable[["Task", str], bool] | None = None  # is given the whole text
+    problem: str = ""  # shared by tasks that are cut from one problem; the statistics resample them together
 
     def __post_init__(self) -> None:
         """Lists become tuples, a lone string stands for a tuple of one, and written constraints are read."""

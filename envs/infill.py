@@ -62,9 +62,8 @@ def _holes(task: Task, sizes: range, max_program_chars: int) -> list[Task]:
         line = lines[index].rstrip()
         if len(line.strip()) in sizes:
             hole = Hole(comment + "".join(lines[:index]), "\n" + "".join(lines[index + 1 :]))
-            holes.append(
-                replace(task, task_id=f"{task.task_id}:{index + 1}", reference=line, alternatives=(), hole=hole)
-            )
+            name, problem = f"{task.task_id}:{index + 1}", task.problem or task.task_id
+            holes.append(replace(task, task_id=name, reference=line, alternatives=(), hole=hole, problem=problem))
     return holes
 
 

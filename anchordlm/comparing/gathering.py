@@ -11,7 +11,16 @@ from anchordlm import parallel, rewards
 from anchordlm.comparing.plan import Cell, Subject
 from anchordlm.comparing.running import Runner
 from anchordlm.evaluation.cells import Record
-from anchordlm.evaluation.results import CONTROLS, Row, against, correct, successes, summarise
+from anchordlm.evaluation.results import (
+    Row,
+    Solved,
+    against,
+    against_policy,
+    correct,
+    successes,
+    summarise,
+    with_problems,
+)
 from anchordlm.seeds import derive_seed
 from anchordlm.storage import atomic, read_lines, write_lines, write_versioned
 
@@ -21,7 +30,7 @@ _NAMES = ("backbone", "env", "setting", "arm", "policy")
 
 def gather(runner: Runner) -> None:
     plan, folder, rows = runner.plan, runner.folder, []
-    solved: dict[tuple[Any, ...], dict[str, int]] = {}
+    solved: dict[tuple[Any, ...], Solved] = {}
     for stale in folder.glob(f"samples/*-{'[0-9a-f]' * 6}.jsonl"):  # EvalPlus keeps its own results beside these
         stale.unlink()
     with atomic(folder / "rollouts.jsonl") as partial, partial.open("w", encoding="utf-8") as lines:
@@ -45,8 +54,7 @@ def gather(runner: Runner) -> None:
     for row in rows:
         guide = row["policy"] or (plan.guides[0].title if len(plan.guides) == 1 else None)
         own = tuple(row[name] for name in _NAMES)
-        if row["arm"] in CONTROLS and (steered := solved.get((*own[:3], "policy", guide))):
-            row["against_policy"] = {"p_value": against(solved[own], steered)["p_value"]}
+        row |= against_policy(row["arm"], solved[own], solved.get((*own[:3], "policy", guide)))
     pairs = _pairs(solved)
     correct([*(row for row in rows if row["p_value"] is not None and (row["arm"] != "none" or row["setting"])), *pairs])
     results = {
@@ -80,7 +88,7 @@ def _records(runner: Runner, subject: Subject, cell: Cell) -> list[Record]:
         found = {record["task_id"]: record for record in read_lines(path)} if path.exists() else {}
         if any(task.task_id not in found for task in cell.suite.tasks):
             return []
-        records += [{"seed": seed, **found[task.task_id]} for task in cell.suite.tasks]
+        records += with_problems(cell.suite.tasks, ({"seed": seed, **found[task.task_id]} for task in cell.suite.tasks))
     return records
 
 
@@ -124,7 +132,7 @@ def _export(folder: Path, key: tuple[str | None, ...], cell: Cell, records: list
     return name
 
 
-def _pairs(solved: dict[tuple[Any, ...], dict[str, int]]) -> list[Row]:
+def _pairs(solved: dict[tuple[Any, ...], Solved]) -> list[Row]:
     """Backbone against backbone, with no anchor and with each policy, at the recipe's own decoding."""
     groups = defaultdict(list)
     for (backbone, *rest), counts in solved.items():

@@ -1,7 +1,7 @@
 """Records -> the rows of results.json. docs/metrics.md explains each field."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any, get_args
@@ -11,16 +11,18 @@ import numpy as np
 from anchordlm import parallel
 from anchordlm.evaluation.arms import Arms, obstacle
 from anchordlm.evaluation.cells import Record
-from anchordlm.evaluation.statistics import bootstrap, holm, mcnemar, wilson
+from anchordlm.evaluation.statistics import bootstrap, holm, mcnemar
 from anchordlm.probes.order import KS
 from anchordlm.progress import log
 from anchordlm.recipes.schema import Arm, Recipe
 from anchordlm.rewards import isolation
 from anchordlm.scoring import unbiased_pass_at_k
 from anchordlm.storage import write_lines, write_versioned
+from anchordlm.task import Task
 
 Row = dict[str, Any]
-CONTROLS = set(get_args(Arm)) - {"none", "policy"}
+Solved = dict[tuple[str, str], int]  # for each problem and task, the seeds that succeed
+_CONTROLS = set(get_args(Arm)) - {"none", "policy"}
 _RATES = {
     "pass_rate": "passed",
     "success_rate": "success",
@@ -39,17 +41,13 @@ def evaluate(recipe: Recipe, arms: Arms, folder: Path, more: dict[str, Any]) -> 
             log.warning("The %s arm is left out, because %s.", arm, reason)
         else:
             names = {"backbone": backbone.name, "arm": arm, "seed": recipe.seed}
-            records[arm] = [names | record for record in arms.records(arm)]
+            records[arm] = [names | record for record in with_problems(arms.tasks, arms.records(arm))]
+    solved = {arm: successes(own) for arm, own in records.items()}
     rows = [
-        {"backbone": backbone.name, "arm": arm, **summarise(own), **against(successes(own), successes(records["none"]))}
-        | {"success_interval": wilson([record["success"] for record in own])}
+        {"backbone": backbone.name, "arm": arm, **summarise(own), **against(solved[arm], solved["none"])}
+        | against_policy(arm, solved[arm], solved.get("policy"))
         for arm, own in records.items()
     ]
-    for row, name in zip(rows, records, strict=True):
-        if "policy" in records and name in CONTROLS:
-            row["against_policy"] = {
-                "p_value": against(successes(records[name]), successes(records["policy"]))["p_value"]
-            }
     correct(rows[1:])
     results = {
         "seed": recipe.seed,
@@ -68,20 +66,32 @@ def evaluate(recipe: Recipe, arms: Arms, folder: Path, more: dict[str, Any]) -> 
     parallel.on_main(lambda: write_versioned(folder / "results.json", "results", results))
 
 
-def successes(records: Iterable[Record]) -> dict[str, int]:
-    """For each task, the seeds that succeed."""
-    counts: dict[str, int] = defaultdict(int)
+def with_problems(tasks: Sequence[Task], records: Iterable[Record]) -> list[Record]:
+    """Saved records don't name their problem, since no rollout depends on it."""
+    return [record | {"problem": task.problem or task.task_id} for task, record in zip(tasks, records, strict=True)]
+
+
+def successes(records: Iterable[Record]) -> Solved:
+    counts: Solved = defaultdict(int)
     for record in records:
-        counts[record["task_id"]] += record["success"]
+        counts[record["problem"], record["task_id"]] += record["success"]
     return dict(counts)
 
 
-def against(ours: Mapping[str, int], theirs: Mapping[str, int]) -> Row:
+def against(ours: Solved, theirs: Solved) -> Row:
+    leads: dict[str, int] = defaultdict(int)
+    for (problem, task), count in ours.items():
+        leads[problem] += count - theirs[problem, task]
     return {
-        "p_value": mcnemar(list(ours.values()), [theirs[task] for task in ours]),
-        "gained": [task for task, count in ours.items() if count > theirs[task]],
-        "lost": [task for task, count in ours.items() if count < theirs[task]],
+        "p_value": mcnemar(list(leads.values()), [0] * len(leads)),
+        "gained": [key[1] for key, count in ours.items() if count > theirs[key]],
+        "lost": [key[1] for key, count in ours.items() if count < theirs[key]],
     }
+
+
+def against_policy(arm: str, ours: Solved, policy: Solved | None) -> Row:
+    """What a control's row gains, where the policy was run too."""
+    return {"against_policy": {"p_value": against(ours, policy)["p_value"]}} if policy and arm in _CONTROLS else {}
 
 
 def correct(tests: Sequence[Row]) -> None:
@@ -105,17 +115,19 @@ def summarise(records: Sequence[Record]) -> Row:
             by_kind[kind].append(record["success"])
     seeds = len(records) // len(by_task)
     counts = {name: [sum(each[key] for each in own) for own in by_task.values()] for name, key in _RATES.items()}
-    intervals = {name: bootstrap([count / seeds for count in own]) for name, own in counts.items()}
+    problems = [own[0]["problem"] for own in by_task.values()]
+    intervals = {name: bootstrap([count / seeds for count in own], problems) for name, own in counts.items()}
     ks = [k for k in sorted({1, 2, 4, 10, 100, seeds}) if k <= seeds]
     at_k = {str(k): [unbiased_pass_at_k(seeds, count, k) for count in counts["pass_rate"]] for k in ks}
     flops, kept, orders = mean("flops"), mean("kept"), [each["ar_ness"] for each in records if each.get("ar_ness")]
     return {
         "tasks": len(by_task),
+        "problems": len(set(problems)),
         "seeds": seeds,
         **{name: mean(key) for name, key in _RATES.items()},
         "success_interval": intervals.pop("success_rate"),
         "intervals": intervals,
-        "pass_at_k": {k: {"rate": fmean(own), "interval": bootstrap(own)} for k, own in at_k.items()},
+        "pass_at_k": {k: {"rate": fmean(own), "interval": bootstrap(own, problems)} for k, own in at_k.items()},
         "by_constraint": {
             kind: {"tasks": len(own) // seeds, "success_rate": fmean(own)} for kind, own in sorted(by_kind.items())
         },

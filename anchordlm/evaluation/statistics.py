@@ -1,7 +1,7 @@
-"""Intervals and paired tests. The unit is always the task: its seeds are averaged first, and never count as tasks."""
+"""Intervals and paired tests. The unit is the problem: neither its tasks nor their seeds count as more problems."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 from scipy.stats import binom, binomtest
@@ -10,10 +10,10 @@ _RESAMPLES = 10_000
 
 
 def mcnemar(first: Sequence[int], second: Sequence[int]) -> float:
-    """The exact two-sided p-value for two arms, from each task's successes. Only tasks where they differ count.
+    """The exact two-sided p-value for two arms, from each problem's successes. Only those where they differ count.
 
-    With one seed this is McNemar's test. With more it is the same test on counts: of all the ways to swap the arms
-    within tasks, the share that leaves a total difference at least as large.
+    With one try each this is McNemar's test. With more it is the same test on counts: of all the ways to swap the arms
+    within problems, the share that leaves a total difference at least as large.
     """
     differences = [int(a) - int(b) for a, b in zip(first, second, strict=True) if a != b]
     chances = np.ones(1)  # of each sum of the differences that favour the first arm
@@ -38,14 +38,17 @@ def wilson(outcomes: Sequence[bool]) -> list[float]:
     return [float(bound) for bound in binomtest(sum(outcomes), len(outcomes)).proportion_ci(method="wilson")]
 
 
-def bootstrap(rates: Sequence[float]) -> list[float]:
-    """The 95% percentile interval for the mean of the tasks' rates, over tasks drawn with replacement.
+def bootstrap(rates: Sequence[float], problems: Sequence[Hashable] | None = None) -> list[float]:
+    """The 95% percentile interval for the mean of the tasks' rates, over their problems drawn with replacement.
 
     Near 0 or 1 the draws vary too little, so for yes-or-no outcomes it is widened to hold Wilson's interval.
     """
-    levels, counts = np.unique(rates, return_counts=True)
-    draws = np.random.default_rng(0).multinomial(len(rates), counts / len(rates), _RESAMPLES)
-    bounds = np.percentile(draws @ levels / len(rates), [2.5, 97.5]).tolist()
-    if set(levels) <= {0, 1}:
+    totals: dict[Hashable, np.ndarray] = defaultdict(lambda: np.zeros(2))
+    for problem, rate in zip(problems or range(len(rates)), rates, strict=True):
+        totals[problem] += (rate, 1)
+    levels, counts = np.unique(list(totals.values()), axis=0, return_counts=True)
+    sums, tasks = (np.random.default_rng(0).multinomial(len(totals), counts / len(totals), _RESAMPLES) @ levels).T
+    bounds = np.percentile(sums / tasks, [2.5, 97.5]).tolist()
+    if set(rates) <= {0, 1}:
         bounds += wilson([bool(rate) for rate in rates])
     return [min(bounds), max(bounds)]

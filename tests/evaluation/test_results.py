@@ -47,16 +47,41 @@ def test_the_bootstrap_agrees_with_scipy_and_never_claims_certainty():
 
 def test_seeds_are_never_counted_as_tasks(finished_run, jsonl):
     template = jsonl(finished_run / "rollouts.jsonl")[0]
-    once = [{**template, "task_id": index, "passed": index < 6, "success": index < 6} for index in range(20)]
+    once = [
+        {**template, "task_id": index, "problem": index, "passed": index < 6, "success": index < 6}
+        for index in range(20)
+    ]
     one, five = summarise(once), summarise(once * 5)
     assert (five["tasks"], five["seeds"], five["success_interval"]) == (20, 5, one["success_interval"])
-    assert against(successes(once * 5), dict.fromkeys(range(20), 0))["p_value"] == pytest.approx(2 / 2**6)
+    assert against(successes(once * 5), defaultdict(int))["p_value"] == pytest.approx(2 / 2**6)
+
+
+def test_the_holes_of_one_problem_count_once(finished_run, jsonl):
+    template = jsonl(finished_run / "rollouts.jsonl")[0]
+    holes = [{**template, "task_id": index, "problem": index // 5, "success": index < 30} for index in range(100)]
+    row = summarise(holes)
+    assert (row["tasks"], row["problems"], row["success_interval"]) == (100, 20, [0.1, 0.5])  # Binomial(20, 0.3) / 20
+    assert against(successes(holes), defaultdict(int))["p_value"] == pytest.approx(2 / 2**6)
+
+
+def test_the_bootstrap_over_unequal_problems_agrees_with_scipy():
+    rng = np.random.default_rng(0)
+    sizes, chances = rng.integers(1, 9, 80), rng.random(80)
+    problems = np.repeat(range(80), sizes)
+    rates = rng.random(len(problems)) < chances[problems]
+    data = (np.bincount(problems, rates), sizes)
+    theirs = stats.bootstrap(data, lambda a, b: a.sum() / b.sum(), paired=True, method="percentile", rng=1)
+    assert bootstrap(rates, problems.tolist()) == pytest.approx(list(theirs.confidence_interval), abs=0.005)
 
 
 def test_pass_at_k_is_the_share_of_subsets_that_hold_a_pass(finished_run, jsonl):
     template, outcomes = jsonl(finished_run / "rollouts.jsonl")[0], [[1, 0, 0, 0, 1], [0] * 5, [0, 1, 1, 1, 0]]
     row = summarise(
-        [{**template, "task_id": task, "passed": each} for task, own in enumerate(outcomes) for each in own]
+        [
+            {**template, "task_id": task, "problem": task, "passed": each}
+            for task, own in enumerate(outcomes)
+            for each in own
+        ]
     )
     assert list(row["pass_at_k"]) == ["1", "2", "4", "5"]
     for k, found in row["pass_at_k"].items():
@@ -72,8 +97,11 @@ def test_wilson_bounds_lie_196_standard_errors_from_the_rate():
 
 def test_a_row_tests_success_not_passing(finished_run, jsonl):
     template = jsonl(finished_run / "rollouts.jsonl")[0]
-    records = [{**template, "task_id": index, "passed": index < 8, "success": index < 5} for index in range(10)]
-    row = summarise(records) | against(successes(records), dict.fromkeys(range(10), 0))
+    records = [
+        {**template, "task_id": index, "problem": index, "passed": index < 8, "success": index < 5}
+        for index in range(10)
+    ]
+    row = summarise(records) | against(successes(records), defaultdict(int))
     assert (row["tasks"], row["pass_rate"], row["success_rate"]) == (10, 0.8, 0.5)
     assert row["p_value"] == pytest.approx(2 / 2**5)
 
