@@ -3,11 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from numbers import Integral
+from typing import Any
 
 import torch
 
 from anchordlm.backbones.backbone import Backbone
-from anchordlm.canvas import Anchor, Prompt, Rollout
+from anchordlm.backbones.codec import Codec
+from anchordlm.canvas import Anchor, Canvas, Prompt, Rollout
 from anchordlm.denoising import placement
 from anchordlm.denoising.batching import in_batches
 from anchordlm.denoising.decoding import Decoding
@@ -19,7 +21,7 @@ from anchordlm.task import Task
 
 def denoise(
     backbone: Backbone,
-    prompts: Sequence[Prompt | Task],
+    prompts: Sequence[Prompt | Task] | list[Canvas],
     decoding: Decoding | None = None,
     anchors: Sequence[Sequence[Anchor]] | None = None,
     seed: int | Sequence[int] = 0,
@@ -41,7 +43,7 @@ def denoise(
 @torch.inference_mode()
 def stream(
     backbone: Backbone,
-    prompts: Sequence[Prompt | Task],
+    prompts: Sequence[Prompt | Task] | list[Canvas],
     decoding: Decoding | None,
     anchors: Sequence[Sequence[Anchor]] | None,
     seed: int | Sequence[int],
@@ -53,7 +55,7 @@ def stream(
         raise InputError(f"decoding must be a Decoding, as in Decoding(steps=8), not a {type(decoding).__name__}.")
     decoding = (decoding or Decoding()).over(backbone.decoding)
     codec = backbone.codec
-    shown = codec.prompts(prompts)
+    canvases = _lay_out(codec, prompts, decoding.length)
     anchors = [[] for _ in prompts] if anchors is None else anchors
     seeds = _row_seeds(seed, len(prompts))
     if len(anchors) != len(prompts) or not all(isinstance(row, Sequence) for row in anchors):
@@ -62,10 +64,8 @@ def stream(
     if batch_size is not None and batch_size < 1:
         raise InputError(f"batch_size must be at least 1, not {batch_size}.")
 
-    canvas_of = {prompt: codec.canvas(prompt, decoding.length) for prompt in dict.fromkeys(shown)}
-    for canvas in canvas_of.values():
+    for canvas in canvases:
         decoding.check_steps(canvas.length)
-    canvases = [canvas_of[prompt] for prompt in shown]
     if decoding.snap:
         for canvas, row_anchors in zip(canvases, anchors, strict=True):
             codec.pin(row_anchors, canvas.length)  # refuse bad anchors before they are moved
@@ -102,6 +102,15 @@ def stream(
             for row, filled in zip(indices, results, strict=True)
             for index in asked_by[distinct[row]]
         }
+
+
+def _lay_out(codec: Codec, prompts: Any, length: int) -> list[Canvas]:
+    """A caller with its own rules for templates and truncation gives canvases, which are taken as they are."""
+    if isinstance(prompts, list) and all(isinstance(each, Canvas) for each in prompts):
+        return prompts
+    shown = codec.prompts(prompts)
+    canvas_of = {prompt: codec.canvas(prompt, length) for prompt in dict.fromkeys(shown)}
+    return [canvas_of[prompt] for prompt in shown]
 
 
 def check_cache(decoding: Decoding, is_decoder: bool) -> None:
