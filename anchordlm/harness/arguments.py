@@ -1,0 +1,90 @@
+"""The harness's --model_args and generation kwargs, as our settings. Nothing here loads weights."""
+
+from collections.abc import Container, Mapping
+from pathlib import Path
+from typing import Any
+
+from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.utils import warning_once
+from pydantic import Field
+
+from anchordlm.backbones.describing import describe
+from anchordlm.backbones.loading import check_options
+from anchordlm.denoising.decoding import Decoding
+from anchordlm.denoising.sampler import check_cache
+from anchordlm.errors import InputError, suggest
+from anchordlm.policy.policy import read_policy_card
+from anchordlm.progress import log
+from anchordlm.recipes.schema import BackboneSettings
+from anchordlm.validation import Settings, validate
+
+_BACKBONE_KEYS = BackboneSettings.model_fields.keys() - {"model", "size"}
+
+
+class _Own(Settings):
+    pretrained: str | None = None
+    policy: str | None = None
+    device: str = "auto"
+    draws: int = Field(default=128, gt=0)
+    max_length: int | None = Field(default=None, gt=0)
+    max_batch_size: int | None = Field(default=None, gt=0)
+    trust_remote_code: bool = False  # the harness adds it for a data set's sake; no model's code is ever run
+
+
+class Arguments:
+    """Checked model_args: our own keys, a recipe's `backbone` keys and its `decoding` keys, side by side."""
+
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        known = {*_Own.model_fields, *_BACKBONE_KEYS, *Decoding.model_fields}
+        for key in given:
+            if key not in known:
+                raise InputError(f"Unknown key '{key}' in model_args. {suggest(key, known)}")
+        own = validate(_Own, _among(given, _Own.model_fields))
+        self.policy, self.draws, self.max_length = own.policy, own.draws, own.max_length
+        self.device = "auto" if own.device == "cuda:0" else own.device  # the harness's default, even with no GPU
+
+        card = read_policy_card(Path(own.policy)) if own.policy else None
+        if own.pretrained:
+            options: dict[str, Any] = {"model": own.pretrained}
+        elif card:
+            options = {"model": card.backbone, **card.backbone_options}
+        else:
+            raise InputError("Name a backbone with pretrained=NAME in model_args, or a policy with policy=FOLDER.")
+        options |= _among(given, _BACKBONE_KEYS)
+        if isinstance(size := options.get("batch_size"), str):  # the flag's value comes as text
+            options["batch_size"] = None if size.startswith("auto") else int(size) if size.isdecimal() else size
+        self.backbone = backbone = validate(BackboneSettings, options)
+        self.batch_size = backbone.batch_size or own.max_batch_size
+
+        self._stated = _among(given, Decoding.model_fields)
+        validate(Decoding, self._stated)
+        self.found = describe(backbone.model, backbone.family, backbone.adapter, backbone.chat)
+        check_options(self.found, backbone.quantize, backbone.compile, backbone.cuda_graphs)
+        if (self.max_length or 0) > self.found.codec.context:
+            raise InputError(f"max_length can't exceed the backbone's context of {self.found.codec.context} tokens.")
+        self._recommended = card.decoding.over(self.found.decoding) if card else self.found.decoding
+        decoding = self._decoding({})
+        if "length" in self._stated:  # otherwise it is a task's to give
+            decoding.check_steps(decoding.length)
+
+    def generation(self, kwargs: dict[str, Any]) -> tuple[Decoding, list[str]]:
+        """A request's decoding and stop strings. model_args win over the task, and the task over recommendations."""
+        asked = dict(normalize_gen_kwargs(kwargs, self._recommended.length))
+        until = [stop for stop in asked.pop("until") if stop]
+        asked.setdefault("length", asked.pop("max_gen_toks"))
+        if asked.pop("do_sample"):
+            asked.setdefault("temperature", 1.0)
+        if ignored := sorted(asked.keys() - Decoding.model_fields.keys()):
+            warning_once(log, f"The sampler has no such settings, so they are ignored: {', '.join(ignored)}.")
+        decoding = self._decoding(_among(asked, Decoding.model_fields))
+        decoding.check_steps(decoding.length)
+        return decoding, until
+
+    def _decoding(self, asked: dict[str, Any]) -> Decoding:
+        decoding = validate(Decoding, asked | self._stated).over(self._recommended)
+        check_cache(decoding, self.found.family is not None)
+        return decoding
+
+
+def _among(given: Mapping[str, Any], keys: Container[str]) -> dict[str, Any]:
+    return {key: value for key, value in given.items() if key in keys}

@@ -1,0 +1,195 @@
+"""Answer the harness's requests with our sampler and our likelihood bound."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+from statistics import fmean
+from typing import Any, Self
+
+import torch
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import LM
+from lm_eval.api.registry import register_model
+from lm_eval.utils import simple_parse_args_string, warning_once
+
+from anchordlm import parallel
+from anchordlm.backbones.backbone import Backbone
+from anchordlm.backbones.loading import load_backbone
+from anchordlm.canvas import Anchor
+from anchordlm.denoising.decoding import Decoding
+from anchordlm.denoising.sampler import denoise, stream
+from anchordlm.devices import pick_device, pick_dtype
+from anchordlm.errors import InputError
+from anchordlm.evaluation.perplexity import estimate_nats
+from anchordlm.finetuning.rows import Row
+from anchordlm.harness.arguments import Arguments
+from anchordlm.harness.layout import Layout, Scored, question, write_chat
+from anchordlm.hub import model_identity
+from anchordlm.policy.policy import Policy, load_policy
+from anchordlm.progress import bar, log
+from anchordlm.seeds import derive_seed
+
+_CHUNK = 64  # likelihood requests between two saves to the harness's cache
+_GREEDY = Decoding(**Decoding().model_dump())  # every key is set, so none comes from the backbone's recommendation
+
+
+@register_model("anchordlm")
+class HarnessModel(LM):
+    """The keywords are the model_args. Weights load at the first request, once that has been checked too."""
+
+    def __init__(self, **model_args: Any) -> None:
+        super().__init__()
+        self._arguments = arguments = Arguments(model_args)
+        self._layout = Layout(arguments.found.codec, arguments.max_length)
+        self._seed = torch.initial_seed()  # the harness has set it from --seed
+        self._decodings: set[Decoding] = set()
+        self.tokenizer = arguments.found.codec.tokenizer
+        parallel.start(arguments.device)
+        self._device, self._world_size = pick_device(arguments.device), parallel.size()
+        self._rank = torch.distributed.get_rank() if self._world_size > 1 else 0
+
+    @classmethod
+    def create_from_arg_obj(cls, arg_dict: dict[str, Any], additional_config: dict[str, Any] | None = None) -> Self:
+        """The flags always give a device and a batch size, so the same key in model_args must win and not clash."""
+        return cls(**{key: each for key, each in (additional_config or {}).items() if each is not None} | arg_dict)
+
+    @classmethod
+    def create_from_arg_string(cls, arg_string: str, additional_config: dict[str, Any] | None = None) -> Self:
+        return cls.create_from_arg_obj(simple_parse_args_string(arg_string), additional_config)
+
+    @cached_property
+    def backbone(self) -> Backbone:
+        settings = self._arguments.backbone
+        speed: dict[str, Any] = {"compile": settings.compile, "cuda_graphs": settings.cuda_graphs}
+        return load_backbone(settings.model, self.device, settings.dtype, **settings.options, **speed)
+
+    @cached_property
+    def policy(self) -> Policy | None:
+        return load_policy(self._arguments.policy, self.device) if self._arguments.policy else None
+
+    def generate_until(self, requests: list[Instance]) -> list[str]:
+        """The whole canvas is filled, and then cut at the first stop string."""
+        groups, stops, canvases, seeds = defaultdict(list), [], [], []
+        seen: Counter[tuple[int | None, str]] = Counter()
+        for index, request in enumerate(requests):
+            context, kwargs = request.args
+            decoding, until = self._arguments.generation(kwargs)
+            groups[decoding].append(index)
+            stops.append(until)
+            canvases.append(self._layout.response(context, decoding.length))
+            seen[key := (request.doc_id, context)] += 1  # a task's repeats come as equal requests
+            seeds.append(derive_seed(self._seed, key, seen[key]))
+        self._decodings |= groups.keys()
+
+        texts = [""] * len(requests)
+        with bar("generating", len(requests)) as progress:
+            for decoding, group in groups.items():
+                anchors = self._anchors([requests[index].args[0] for index in group], decoding)
+                rows, noise = [canvases[index] for index in group], [seeds[index] for index in group]
+                for batch in stream(self.backbone, rows, decoding, anchors, noise, self._arguments.batch_size):
+                    for row, rollout in batch.items():
+                        index, text = group[row], rollout.text
+                        texts[index] = text[: min((text.find(s) for s in stops[index] if s in text), default=None)]
+                        self.cache_hook.add_partial("generate_until", requests[index].args, texts[index])
+                    progress.update(len(batch))
+        return texts
+
+    def _anchors(self, contexts: list[str], decoding: Decoding) -> list[list[Anchor]] | None:
+        if self.policy is None:
+            return None
+        anchors = self.policy.propose(self.backbone, list(map(question, contexts)), decoding)
+        if unsteered := anchors.count([]):
+            log.warning("The policy gives no anchor, or an invalid one, to %d of %d prompts.", unsteered, len(anchors))
+        return anchors
+
+    def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
+        """A lower bound, and whether greedy denoising at one token a step writes the continuation."""
+        self._check_likelihood()
+        rows = [self._layout.continuation(*request.args) for request in requests]
+        results: list[tuple[float, bool]] = []
+        with bar("likelihood", len(rows)) as progress:
+            for start in range(0, len(rows), _CHUNK):
+                chunk = rows[start : start + _CHUNK]
+                results += zip(self._bounds(chunk), self._are_greedy(chunk), strict=True)
+                for request, result in zip(requests[start : len(results)], results[start:], strict=True):
+                    self.cache_hook.add_partial("loglikelihood", request.args, result)
+                progress.update(len(chunk))
+        return results
+
+    def loglikelihood_rolling(self, requests: list[Instance]) -> list[float]:
+        self._check_likelihood()
+        results = []
+        with bar("likelihood", len(requests)) as progress:
+            for request in requests:
+                results.append(sum(self._bounds(self._layout.document(*request.args)), 0.0))
+                self.cache_hook.add_partial("loglikelihood_rolling", request.args, results[-1])
+                progress.update()
+        return results
+
+    def _check_likelihood(self) -> None:
+        if self._arguments.found.codec.block:
+            raise InputError(
+                "The likelihood bound needs full attention, and this backbone attends in blocks. Use tasks that "
+                "generate, such as mmlu_generative in place of mmlu."
+            )
+        if self._arguments.policy:
+            warning_once(log, "A policy steers only generation. Likelihoods are the backbone's own.")
+
+    def _bounds(self, rows: Sequence[Scored]) -> list[float]:
+        """One token has only one mask, so a single pass is exact. An empty text is certain."""
+        groups = defaultdict(list)
+        for row in dict.fromkeys(row for row in rows if row.ids):
+            groups[self._arguments.draws if len(row.ids) > 1 else 1].append(row)
+        bounds: dict[Scored, float] = {}
+        for draws, group in groups.items():
+            nats = estimate_nats(self.backbone, list(map(_as_row, group)), draws)
+            bounds |= {row: -fmean(each) for row, each in zip(group, nats, strict=True)}
+        return [bounds[row] if row.ids else 0.0 for row in rows]
+
+    def _are_greedy(self, rows: Sequence[Scored]) -> list[bool]:
+        canvases = [row.canvas for row in rows if row.ids]
+        rollouts = iter(denoise(self.backbone, canvases, _GREEDY, batch_size=self._arguments.batch_size))
+        return [not row.ids or tuple(next(rollouts).token_ids) == row.ids for row in rows]
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        self.chat_template()
+        return write_chat(chat_history, add_generation_prompt)
+
+    def chat_template(self, chat_template: bool | str = True) -> str:
+        if not self.tokenizer.chat_template:
+            raise InputError(
+                f"'{self._arguments.backbone.model}' has no chat template in use. Leave out --apply_chat_template, or "
+                "add chat=true to model_args if its tokenizer has one."
+            )
+        if isinstance(chat_template, str):
+            raise InputError(f"Only the backbone's own template is used. Drop '{chat_template}' after the flag.")
+        return self.tokenizer.get_chat_template()
+
+    @property
+    def tokenizer_name(self) -> str:
+        """Names the harness's cache of templated requests. Ours hold no template, so all backbones share one."""
+        return "anchordlm"
+
+    def get_model_info(self) -> dict[str, Any]:
+        """For the `config` of the harness's results."""
+        arguments = self._arguments
+        found = {"backbone": arguments.backbone.model, "identity": model_identity(arguments.found.weights)}
+        found["dtype"] = str(pick_dtype(self.device, arguments.backbone.dtype))
+        decodings = [each.model_dump() for each in sorted(self._decodings, key=repr)]
+        return {"anchordlm": found | {"device": str(self.device), "draws": arguments.draws, "decodings": decodings}}
+
+    def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        return torch.stack(parallel.gather(tensor.cpu()))
+
+    def gather_object(self, obj: Any, dst: int = 0) -> list[Any]:
+        return parallel.gather(obj)
+
+    def barrier(self) -> None:
+        parallel.gather(None)
+
+
+def _as_row(scored: Scored) -> Row:
+    canvas, ids = scored
+    return Row(
+        ids=[*canvas.before, *ids, *canvas.after], start=len(canvas.before), tokens=len(ids), weights=[0.0] * len(ids)
+    )

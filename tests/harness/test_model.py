@@ -1,0 +1,276 @@
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tomllib
+from itertools import combinations
+from math import comb, log
+from pathlib import Path
+from pkgutil import resolve_name
+
+import pytest
+import torch
+import yaml
+from lm_eval.api import registry
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import CachingLM
+
+from anchordlm import Decoding, InputError, denoise, load_backbone
+from anchordlm.denoising.filling import Filling
+from anchordlm.harness.layout import Layout
+from anchordlm.harness.model import HarnessModel
+
+TESTS = Path(__file__).parents[1]
+V1, CONFORMANCE = TESTS / "stored" / "v1", TESTS / "conformance"
+USER = {"role": "user", "content": "for x in"}
+
+
+def build(pretrained=None, **model_args):
+    """As the command does, with its flags' defaults."""
+    named = {"pretrained": str(pretrained)} if pretrained else {}
+    flags = {"batch_size": 1, "max_batch_size": None, "device": "cuda:0"}
+    return registry.get_model("anchordlm").create_from_arg_obj({"device": "cpu", **named, **model_args}, flags)
+
+
+def with_template(family, folder):
+    """A copy of the family's tiny checkpoint whose chat template has roles and special tokens."""
+    shutil.copytree(CONFORMANCE / family, folder / family)
+    turn = "{{ message.role }}: {{ message.content }}{{ eos_token }}"
+    opener = "{% if add_generation_prompt %}assistant:{% endif %}"
+    (folder / family / "chat_template.jinja").write_text(
+        "{% for message in messages %}" + turn + "{% endfor %}" + opener
+    )
+    return folder / family
+
+
+def ask(model, kind, *arguments):
+    return getattr(model, kind)([Instance(kind, {}, each, 0) for each in arguments])
+
+
+def by_enumeration(backbone, before, ids, after):
+    """The bound over every mask, from full logits, and the standard deviation of one draw."""
+    clean, size, outcomes = torch.tensor([*before, *ids, *after]), len(ids), []
+    for count in range(1, size + 1):
+        for hidden in map(list, combinations(range(len(before), len(before) + size), count)):
+            noisy = clean.index_fill(0, torch.tensor(hidden), backbone.codec.mask_id)
+            log_probs = backbone.logits(noisy[None])[0].log_softmax(-1)[hidden, clean[hidden]]
+            outcomes.append((1 / size / comb(size, count), size * log_probs.mean().item()))
+    mean = sum(chance * value for chance, value in outcomes)
+    return mean, sum(chance * (value - mean) ** 2 for chance, value in outcomes) ** 0.5
+
+
+def test_the_command_runs_local_tasks_of_each_kind_with_a_policy(tmp_path, jsonl):
+    recorded = [each for each in jsonl(V1 / "rollouts.jsonl") if each["arm"] == "policy"]
+    (tmp_path / "data.jsonl").write_text("".join(json.dumps(each) + "\n" for each in recorded))
+    shared = {
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": str(tmp_path / "data.jsonl")}},
+        "test_split": "test",
+        "doc_to_text": "prompt",
+    }
+    tasks = {
+        "own_generate": {
+            "output_type": "generate_until",
+            "doc_to_target": "text",
+            "generation_kwargs": {"until": ["never"], "do_sample": False},
+            "metric_list": [{"metric": "exact_match"}],
+        },
+        "own_choice": {"output_type": "multiple_choice", "doc_to_choice": ["f f", "zq"], "doc_to_target": 0},
+        "own_rolling": {"output_type": "loglikelihood_rolling", "doc_to_target": "prompt"},
+    }
+    for name, task in tasks.items():
+        (tmp_path / f"{name}.yaml").write_text(yaml.safe_dump({"task": name, **shared, **task}))
+    reads_entry_points = hasattr(registry, "import_plugins")
+    done = subprocess.run(
+        [
+            *(sys.executable, "-m", "lm_eval" if reads_entry_points else "anchordlm.harness", "--model", "anchordlm"),
+            *("--model_args", f"policy={V1 / 'policy'},draws=8", "--batch_size", "auto", "--device", "cpu"),
+            *("--include_path", tmp_path, "--tasks", ",".join(tasks), "--apply_chat_template"),
+            *("--log_samples", "--output_path", tmp_path / "out"),
+        ],
+        env=os.environ | {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"},
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    report = json.loads(next(tmp_path.rglob("results_*.json")).read_text())
+    assert all(each["anchors"] for each in recorded)
+    assert report["results"]["own_generate"]["exact_match,none"] == 1  # the very texts that its training run recorded
+    assert report["config"]["anchordlm"]["decodings"][0]["steps"] == 4
+
+    alone = build(V1 / "backbone", draws=8)
+    sample = jsonl(next(tmp_path.rglob("samples_own_choice_*")))[0]
+    direct = ask(alone, "loglikelihood", *(tuple(each.values()) for each in sample["arguments"].values()))
+    assert [float(each[0]) for each in sample["filtered_resps"]] == pytest.approx([each[0] for each in direct], 1e-4)
+    assert report["results"]["own_choice"]["acc,none"] == 1  # this backbone writes little but " f"
+    prompts = [each["prompt"] for each in recorded]
+    nats = -sum(ask(alone, "loglikelihood_rolling", *zip(prompts)))
+    bits = nats / sum(map(len, prompts)) / log(2)
+    assert report["results"]["own_rolling"]["bits_per_byte,none"] == pytest.approx(bits, 1e-4)
+
+
+def test_the_entry_point_names_the_registered_class():
+    points = tomllib.loads((TESTS.parent / "pyproject.toml").read_text())["project"]["entry-points"]["lm_eval.models"]
+    assert resolve_name(points["anchordlm"]) is registry.get_model("anchordlm") is HarnessModel
+    assert "hf" in registry.model_registry  # registering ours first must not hide the harness's own
+
+
+@pytest.mark.parametrize("kind", ["modernbert", "llada", "dream"])
+def test_likelihood_agrees_with_every_mask_enumerated(kind, model_folder):
+    model = build(model_folder(kind) if kind == "modernbert" else CONFORMANCE / kind, draws=1000, chat=False)
+    backbone = model.backbone
+    canvas, ids = backbone.codec.canvas("def add", 1), backbone.codec.encode("(a,b")
+    assert 3 <= len(ids) <= 4
+    (several, _), (one, _), empty = ask(model, "loglikelihood", ("def add", "(a,b"), ("def add", "("), ("def add", ""))
+    exact, spread = by_enumeration(backbone, canvas.before, ids, canvas.after)
+    assert abs(several - exact) < 4 * spread / 1000**0.5 < 0.05 * -exact
+    assert one == pytest.approx(by_enumeration(backbone, canvas.before, ids[:1], canvas.after)[0], rel=1e-4)
+    assert empty == (0.0, True)
+
+    bare = backbone.codec.canvas("", 1)
+    exact, spread = by_enumeration(backbone, bare.before, ids, bare.after)
+    whole, nothing = ask(model, "loglikelihood_rolling", ("(a,b",), ("",))
+    assert abs(whole - exact) < 4 * spread / 1000**0.5
+    assert nothing == 0
+
+
+def test_only_what_greedy_denoising_writes_is_greedy():
+    model = build(V1 / "backbone", draws=2, temperature=5.0, chat=False)
+    (rollout,) = denoise(model.backbone, ["sum of"], Decoding(length=3))
+    found = ask(model, "loglikelihood", ("sum of", rollout.text), ("sum of", ""), ("sum of", rollout.text + " sum"))
+    assert [greedy for _, greedy in found] == [True, True, False]
+
+
+def test_a_token_that_spans_the_boundary_is_scored(backbone):
+    layout, encode = Layout(backbone.codec, None), backbone.codec.encode
+    space, word = encode(" return")
+    assert layout.continuation("a ret", "urn") == (backbone.codec.canvas("a ", 1), (word,))
+    for pair in [("a", " return"), ("a ", "return")]:
+        assert layout.continuation(*pair) == (backbone.codec.canvas("a", 2), (space, word))
+
+
+@pytest.mark.parametrize("kind", ["masked LM", "llada", "dream"])
+def test_long_texts_fit_and_each_token_of_a_document_is_scored_once(kind, backbone, conformance):
+    codec = (backbone if kind == "masked LM" else conformance(kind)).codec
+    layout, text = Layout(codec, 12), "def add(a, b):\n    return a + b; for x in xs: while n > 0"
+    ids, windows = codec.encode(text), layout.document(text)
+    assert [token for window in windows for token in window.ids] == ids
+    assert len(windows) > 1
+    assert {window.canvas.size for window in windows} == {12}
+    assert all(window.canvas.before for window in windows) or not codec.shift
+    cut = layout.response(text, 5)
+    assert (cut.size, list(cut.before[-4:])) == (12, ids[-4:])
+    assert kind != "masked LM" or (cut.before[0], cut.after) == (3, (1,))
+
+
+@pytest.mark.parametrize("chat", [False, True])
+@pytest.mark.parametrize("family", ["llada", "dream", "llada2"])
+def test_generation_is_the_samplers_with_a_template_only_when_asked(family, chat, tmp_path):
+    folder = with_template(family, tmp_path)
+    model, reference = build(folder, steps=4), load_backbone(folder, "cpu", chat=chat)
+    (rollout,) = denoise(reference, [USER["content"]], Decoding(length=12, steps=4))
+    context, text = model.apply_chat_template([USER]) if chat else USER["content"], rollout.text
+    stops = ["", text[-3:], text[2:4]]
+    found = ask(model, "generate_until", *((context, {"max_gen_toks": 12, "until": each}) for each in ([], stops)))
+    assert len(text) > 4
+    assert found == [text, re.split("|".join(map(re.escape, stops[1:])), text)[0]]
+
+
+def test_a_chat_keeps_its_turns_and_a_begun_answer(tmp_path):
+    model = build(with_template("llada", tmp_path))
+    codec = model.backbone.codec
+    layout, ids = Layout(codec, None), tuple(codec.encode("xs"))
+    assert layout.continuation(model.apply_chat_template([USER]), "xs") == (codec.canvas("for x in", len(ids)), ids)
+    turns = [USER, {"role": "assistant", "content": "xs"}, USER, {"role": "assistant", "content": "while"}]
+    text = model.tokenizer.decode(layout.response(model.apply_chat_template(turns, False), 4).before)
+    assert text.count("for x in") == 2
+    assert text.endswith("while")
+
+
+def test_a_policy_reads_the_users_last_words_and_steers_plain_prompts_too(monkeypatch):
+    model, prompt, read = build(policy=str(V1 / "policy")), "f: sum of numbers below 8, each plus 4", []
+    propose = model.policy.propose
+    monkeypatch.setattr(model.policy, "propose", lambda *args: read.extend(args[1]) or propose(*args))
+    chat = model.apply_chat_template([USER, {"role": "assistant", "content": "xs"}, {**USER, "content": prompt}])
+    texts = ask(model, "generate_until", (chat, {}), (prompt, {}))
+    ((anchor,),) = propose(model.backbone, [prompt])
+    assert read == [prompt, prompt]
+    assert all(anchor.text in text for text in texts)
+    assert anchor.text not in ask(build(V1 / "backbone", steps=4), "generate_until", (prompt, {}))[0]
+
+
+def test_model_args_win_over_the_task_and_the_task_over_the_policy(caplog):
+    def used(kwargs, **model_args):
+        decoding, _ = build(policy=str(V1 / "policy"), **model_args)._arguments.generation(kwargs)
+        return decoding.length, decoding.steps, decoding.temperature
+
+    assert used({}) == (44, 4, 0)
+    assert used({"max_new_tokens": 9, "steps": 3, "temperature": 0.7, "do_sample": False}) == (9, 3, 0)
+    assert used({"do_sample": True, "num_beams": 2}) == (44, 4, 1)
+    assert "num_beams" in caplog.text
+    assert used({"max_gen_toks": 9, "do_sample": False}, length=20, temperature=0.5) == (20, 4, 0.5)
+
+
+def test_repeats_differ_and_follow_the_seed_whatever_the_batch(model_folder):
+    def samples(seed, batch_size):
+        torch.manual_seed(seed)
+        model = build(model_folder("modernbert"), batch_size=batch_size, steps=2, suppress_end="ban")
+        return ask(model, "generate_until", *[("a", {"max_gen_toks": 8, "do_sample": True, "temperature": 2.0})] * 3)
+
+    first = samples(1, "auto")
+    assert len(set(first)) == 3
+    assert first == samples(1, "2") != samples(2, "auto")
+
+
+def test_a_stopped_run_keeps_its_finished_batches_in_the_cache(tmp_path, monkeypatch):
+    model = CachingLM(build(V1 / "backbone", length=4), str(tmp_path / "cache.db"))
+    run, batches = Filling.run, []
+
+    def stop_at_second(self):
+        batches.append(self)
+        if len(batches) == 2:
+            raise KeyboardInterrupt
+        return run(self)
+
+    monkeypatch.setattr(Filling, "run", stop_at_second)
+    with pytest.raises(KeyboardInterrupt):
+        ask(model, "generate_until", ("a", {}), ("b", {}))
+    assert len(ask(model, "generate_until", ("a", {}), ("b", {}))) == 2
+    assert len(batches) == 3
+
+
+@pytest.mark.parametrize(
+    ("model_args", "message"),
+    [
+        ({"pretrained": None}, "pretrained=NAME"),
+        ({"pretrained": "./nowhere"}, "no folder"),
+        ({"gen_length": 8}, "Did you mean 'length'"),
+        ({"policy": str(V1 / "backbone" / "nowhere")}, "holds no policy"),
+        ({"steps": "many"}, "steps: should be a valid integer"),
+        ({"draws": 0}, "draws: should be greater than 0"),
+        ({"dtype": "half"}, "bfloat16"),
+        ({"device": "gpu"}, "Use cpu, cuda"),
+        ({"batch_size": "big"}, "batch_size: should be"),
+        ({"max_length": 10**6}, "context of"),
+        ({"cache": "prefix"}, "has no cache"),
+        ({"compile": True}, "Turn them off"),
+        ({"length": 8, "block": 2, "steps": 2}, "Raise steps"),
+    ],
+)
+def test_bad_model_args_are_refused_before_weights_load(model_args, message, model_folder, request):
+    folder = model_folder("modernbert")
+    request.getfixturevalue("no_weights")
+    with pytest.raises(InputError, match=message):
+        build(**{"pretrained": folder} | model_args)
+
+
+def test_requests_that_cant_be_met_are_refused_before_weights_load(no_weights):
+    with pytest.raises(InputError, match="attends in blocks"):
+        ask(build(CONFORMANCE / "llada2"), "loglikelihood", ("a", "b"))
+    with pytest.raises(InputError, match="Lower length"):
+        ask(build(CONFORMANCE / "llada"), "generate_until", ("a", {"max_gen_toks": 512}))
+    with pytest.raises(InputError, match="Leave out --apply_chat_template"):
+        build(CONFORMANCE / "llada", chat=False).apply_chat_template([USER])
