@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from anchordlm.grading import Grade, Grader
 from anchordlm.progress import bar
-from anchordlm.rewards import program
+from anchordlm.rewards import Status, program
 from anchordlm.rewards.parsing import global_names, is_valid
 from anchordlm.task import Task
 
@@ -24,7 +24,12 @@ class Audit:
 
     @property
     def failing(self) -> dict[str, Grade]:
-        return {name: grade for name, grade in self.references.items() if not grade.success}
+        waiting = self.unjudged
+        return {name: grade for name, grade in self.references.items() if not grade.success and name not in waiting}
+
+    @property
+    def unjudged(self) -> set[str]:
+        return {name for name, grade in self.references.items() if grade.status is Status.UNJUDGED}
 
     @property
     def too_easy(self) -> list[str]:

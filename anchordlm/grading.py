@@ -30,6 +30,7 @@ class Grade:
     detail: str = ""  # the first test that failed, and how
     anchor_share: float = 0.0
     anchor_holds_answer: bool | None = None
+    measures: dict[str, float] | None = None  # the verifier's own, such as edit similarity
 
     @property
     def passed(self) -> bool:
@@ -120,6 +121,7 @@ class Grader:
                     rewards={each.name: value for each, value in zip(self.rewards, values, strict=True)},
                     reward=sum(terms) if scored else None,
                     detail=verdict.detail,
+                    measures=verdict.measures,
                     anchor_share=anchor_share(pinned, text),
                     anchor_holds_answer=holds_answer(task, pinned, text, verdict.status is built_in.Status.PASSED),
                 )

@@ -25,6 +25,7 @@ from anchordlm.policy.format import write_prompt
 from anchordlm.policy.policy import describe_causal_lm, encode_prompt
 from anchordlm.recipes.schema import SCRATCH, PolicySettings, Recipe
 from anchordlm.rewards import Status
+from anchordlm.rewards.patches import is_patch
 from anchordlm.task import Splits, Task
 
 Job = Literal["policy", "backbone", "measures"]
@@ -47,6 +48,8 @@ class Prepared:
 
 def prepare(recipe: Recipe, splits: Splits, job: Job, anywhere: bool = False) -> Prepared:
     """With `anywhere`, the recipe may be meant for other devices than this machine's."""
+    if any(map(is_patch, splits.all)):
+        raise InputError("Only SWE-bench's harness can judge a patch. Train on another env, and use this in `compare`.")
     trains = job != "measures" and recipe.finetune is not None
     if job != "measures":
         _check_processes(recipe, job == "policy")
@@ -87,6 +90,8 @@ def check_signal(tasks: Sequence[Task], grader: Grader) -> None:
     """Try the rewards on a few tasks, so that a broken one shows now and not after the warm start."""
     tasks = tasks[:: -(-len(tasks) // _TRIALS)]
     grades = grader.grade(tasks, [[]] * len(tasks), [task.reference or "pass" for task in tasks])
+    if any(map(is_patch, tasks)):  # their verdicts come later
+        return
     if all(grade.reward is None for grade in grades):
         if grades[0].status is Status.GRADER_FAULT:
             raise InputError(f"Task {tasks[0].task_id} can't be graded: {grades[0].detail}.")

@@ -4,16 +4,19 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from statistics import fmean
 
 from anchordlm import rewards
-from anchordlm.envs.files import read_records
+from anchordlm.envs.files import Record, read_records
 from anchordlm.errors import InputError, suggest
 from anchordlm.progress import bar
 from anchordlm.rewards.execution import require
+from anchordlm.rewards.patches import is_patch, patch_in, submitted
 from anchordlm.task import Splits, Task
 
-_TEXT_FIELDS = ("solution", "completion", "text")  # the last is what rollouts.jsonl has
+_TEXT_FIELDS = ("solution", "completion", "model_patch", "text")  # the last is what rollouts.jsonl has
+_GROUP_FIELDS = ("backbone", "env", "setting", "arm")
 _CHUNK = 256
 
 
@@ -22,7 +25,7 @@ class Sample:
     task_id: str | int  # as the file has it
     task: Task
     text: str
-    group: str  # the backbone and arm, in a run's rollouts
+    group: str  # the row, in a run's rollouts; the model, in SWE-bench's predictions
 
 
 @dataclass(frozen=True)
@@ -44,8 +47,8 @@ def read_samples(path: str, splits: Splits) -> list[Sample]:
         for name in {task.task_id.lower(), task.task_id.lower().partition("/")[2]} - {""}:
             loose[name].append(task)
     samples = []
-    for where, record in read_records(path, ["task_id", *_TEXT_FIELDS]):
-        given = record.get("task_id", record.get("question_id"))
+    for where, record in _records(path):
+        given = record.get("task_id", record.get("question_id", record.get("instance_id")))
         if not isinstance(given, str | int):
             raise InputError(f"{where} has no task_id.")
         name = str(given).strip()
@@ -53,17 +56,34 @@ def read_samples(path: str, splits: Splits) -> list[Sample]:
         if len(matches) != 1:
             hint = suggest(name, exact) if len(exact) < 20 else f"Its ids look like {splits.all[-1].task_id}."
             raise InputError(f"{where}: the env has no task '{name}'. {hint}")
+        if is_patch(matches[0]) and "model_name_or_path" in record:
+            record = {"model_patch": ""} | record  # the harness takes null for an empty patch
         field = next((field for field in _TEXT_FIELDS if field in record), None)
         if field is None or not isinstance(record[field], str):
             raise InputError(f"{where} needs a `completion` or a `solution`, as text.")
         task = matches[0]
         if field == "solution" and task.hole:
             task = replace(task, hole=None, reference=rewards.program(task, task.reference or ""))
-        group = " ".join(str(record[key]) for key in ("backbone", "arm") if key in record and "arm" in record)
+        group = " ".join(str(record[key]) for key in _GROUP_FIELDS if record.get(key) and "arm" in record)
+        if is_patch(task) and field == "model_patch":
+            group = str(record.get("model_name_or_path", ""))
+            task = submitted(task, group, record[field])
+        elif is_patch(task) and "predictions" in record:
+            task = submitted(task, Path(str(record["predictions"])).stem, patch_in(record[field]))
         samples.append(Sample(given, task, record[field], group))
     if not samples:
         raise InputError(f"{path} holds no samples.")
     return samples
+
+
+def _records(path: str) -> Iterator[tuple[str, Record]]:
+    """SWE-bench's predictions may also be one object, with a prediction for each instance."""
+    for where, record in read_records(path, ["task_id", "instance_id", *_TEXT_FIELDS]):
+        if record and all(isinstance(each, dict) and "instance_id" in each for each in record.values()):
+            for name, each in record.items():
+                yield f"{where}, {name}", {key: value for key, value in each.items() if value is not None}
+        else:
+            yield where, record
 
 
 def score(samples: Sequence[Sample]) -> Iterator[Score]:
@@ -83,11 +103,22 @@ def unbiased_pass_at_k(samples: int, passes: int, k: int) -> float:
     return 1 - math.comb(samples - passes, k) / math.comb(samples, k)
 
 
+def mean_measures(scores: Sequence[Score]) -> dict[str, float]:
+    """Each of the verifier's measures, averaged over a task's samples and then over the tasks."""
+    found: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for each in scores:
+        for name, value in (each.verdict.measures or {}).items():
+            found[name][each.sample.task.task_id].append(value)
+    return {name: fmean(map(fmean, by_task.values())) for name, by_task in found.items()}
+
+
 def pass_at_k(scores: Sequence[Score], ks: Sequence[int]) -> dict[int, float]:
     """For each k that every task has enough samples for.
 
-    A grader fault is no sample.
+    A grader fault is no sample. There is no rate while a patch is unjudged, since those judged are no fair draw.
     """
+    if any(each.verdict.status is rewards.Status.UNJUDGED for each in scores):
+        return {}
     outcomes = defaultdict(list)
     for each in scores:
         if each.verdict.status is not rewards.Status.GRADER_FAULT:

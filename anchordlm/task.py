@@ -35,7 +35,7 @@ class Task:
     harness: str = ""  # runs before the tests, out of the answer's reach
     cases: Cases | None = None
     answer: str | None = None
-    verifier: Callable[["Task", str], bool] | None = None  # is given the whole text
+    verifier: Callable[["Task", str], Any] | None = None  # is given the whole text; returns a bool or a Verdict
     problem: str = ""  # shared by tasks that are cut from one problem; the statistics resample them together
 
     def __post_init__(self) -> None:

@@ -69,6 +69,8 @@ def _json(lines: Iterator[str], path: Path) -> Iterator[tuple[str, Any]]:
         if first and line.lstrip().startswith("["):
             records = _parse("\n" * (number - 1) + line + "".join(lines), str(path))
             yield from ((f"{path}, record {count}", record) for count, record in enumerate(records, 1))
+        elif first and line.strip() == "{":  # one object, written out over many lines
+            yield str(path), _parse("\n" * (number - 1) + line + "".join(lines), str(path))
         elif line.strip():
             yield (where := f"{path}, line {number}"), _parse(line, where)
             first = False

@@ -27,6 +27,7 @@ class Hub(NamedTuple):
     name: str
     config: str | None = None
     files: Sequence[str] = ()  # for a set whose loading script `datasets` no longer runs
+    split: str | None = None  # the only one to read
 
 
 class Row(NamedTuple):
@@ -90,7 +91,9 @@ def _from_hub(hub: Hub, limit: int) -> Iterator[Row]:
 
     with _asking(hub):
         splits = datasets.load_dataset(hub.name, hub.config)
-    for split, records in splits.items():
+    if hub.split and hub.split not in splits:
+        raise InputError(f"{hub.name} has no split {hub.split}, only {', '.join(splits)}. Name another set or a file.")
+    for split, records in [(hub.split, splits[hub.split])] if hub.split else splits.items():
         for number, record in enumerate(records, 1):
             fields = {key.lower(): value for key, value in record.items() if value is not None}
             yield Row(f"{hub.name}, {split} row {number}", _SPLIT_WORDS.get(split), fields)

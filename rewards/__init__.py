@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from anchordlm.rewards.execution import run_all, run_tests, verdicts
+from anchordlm.rewards.judging import Judge
 from anchordlm.rewards.maths.stating import final_answer, last_stated
 from anchordlm.rewards.parsing import is_valid
 from anchordlm.rewards.programs import program
@@ -30,9 +31,9 @@ __all__ = [
 
 
 def tests(task: Task, anchors: Sequence[Anchor], text: str) -> float | None:
-    """1 if every test passes or the final answer is right, else 0. None, which is no score, if the grader failed."""
+    """1 if every test passes or the final answer is right, else 0. None, which is no score, if it wasn't judged."""
     status = run_tests(task, text)
-    return None if status is Status.GRADER_FAULT else float(status is Status.PASSED)
+    return float(status is Status.PASSED) if status.is_judged else None
 
 
 def share_passed(
@@ -44,7 +45,7 @@ def share_passed(
     again = verdicts([tasks[row] for row in failed], [texts[row] for row in failed], every=True)
     for row, verdict in zip(failed, again, strict=True):
         found[row] = verdict
-    return [None if verdict.status is Status.GRADER_FAULT else verdict.share for verdict in found]
+    return [verdict.share if verdict.status.is_judged else None for verdict in found]
 
 
 def syntax(task: Task, anchors: Sequence[Anchor], text: str) -> float | None:
@@ -52,6 +53,8 @@ def syntax(task: Task, anchors: Sequence[Anchor], text: str) -> float | None:
     source = program(task, text)
     if task.is_python:
         return float(is_valid(source))
+    if isinstance(task.verifier, Judge):
+        return float(bool(task.verifier.answer(source).strip()))
     if not task.is_code:
         return float(bool((stated := last_stated(source)) and stated.format))
     status = run_tests(task, text)

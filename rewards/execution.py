@@ -152,6 +152,8 @@ def _verify(task: Task, text: str) -> Verdict:
         right = task.verifier(task, text)
     except Exception as error:
         raise RewardError(f"The verifier of task {task.task_id} raised {error!r} on {text!r:.200}.") from error
+    if isinstance(right, Verdict):
+        return right
     return (
         Verdict(Status.PASSED, share=1.0)
         if right

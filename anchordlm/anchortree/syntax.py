@@ -79,17 +79,17 @@ def leaves(text: str, language: str) -> list[Leaf]:
     text = re.sub("\r(?!\n)", "\n", text)
     fences, found = list(_FENCE.finditer(text)), []
     if language != MARKDOWN:
-        root = _parse(text, language)
+        root = parse(text, language)
         fences = list(dropwhile(lambda fence: fence["bar"][0] == "~" and not fence["tag"], fences))  # underlines
         if not fences or _is_quoted(root, len(text[: fences[0].start("bar")].encode())):
             return _walk(root, text, 0)
-        if not fences[0]["tag"] and not (root := _parse(before := text[: fences[0].start()], language)).has_error:
+        if not fences[0]["tag"] and not (root := parse(before := text[: fences[0].start()], language)).has_error:
             code = _walk(root, before, 0)
             if any(leaf.kind == "other" for leaf in code):  # the prompt opened this block, and a bare word isn't one
                 found, fences = code, fences[1:]
     for tag, start, end in _blocks(fences, len(text)):
         if inner := _TAGS.get(tag) if tag else language.replace(MARKDOWN, "python"):
-            found += _walk(_parse(text[start:end], inner), text[start:end], start)
+            found += _walk(parse(text[start:end], inner), text[start:end], start)
     return found
 
 
@@ -119,7 +119,7 @@ def _is_quoted(root: Node, byte: int) -> bool:
     return node.type.endswith("comment") or not (node.parent and node.parent.has_error)
 
 
-def _parse(code: str, language: str) -> Node:
+def parse(code: str, language: str) -> Node:
     if language == "python":
         if len(set(_INDENT.findall(code))) > MAX_INDENTS:
             raise InputError(f"The code is indented in over {MAX_INDENTS} ways, which is too deep to parse.")

@@ -20,7 +20,7 @@ from anchordlm.report.summary import findings
 def show_comparison(results: dict[str, Any], folder: Path) -> None:
     console, records = Console(highlight=False), normalise(results)
     wide = console if console.is_terminal else Console(highlight=False, width=200)
-    for found in (tables.scores(records), tables.sweeps(records)):
+    for found in (tables.scores(records), tables.sweeps(records), tables.unjudged(records)):
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
         for heading, is_number in zip(found.headings, found.numeric, strict=True):
             table.add_column(plain(heading), justify="right" if is_number else "left", overflow="fold")
@@ -29,6 +29,11 @@ def show_comparison(results: dict[str, Any], folder: Path) -> None:
         if found.rows:
             wide.print(table)
     failures = [f"{each.backbone}: {each.error}" for each in records.failures]
+    if records.unjudged:
+        failures.append(
+            f"Run the harness on each file in {folder / 'predictions'}. Then repeat this command with "
+            "envs.N.results=FOLDER, for the folder that it ran in."
+        )
     for line in (*findings(records), *failures, f"The report is {folder / 'report.html'}."):
         console.print(plain(line), soft_wrap=True)
 

@@ -11,7 +11,7 @@ from anchordlm.auditing import Audit
 from anchordlm.cli.display import plain
 from anchordlm.grading import Grade
 from anchordlm.rewards import Status
-from anchordlm.scoring import Score, pass_at_k
+from anchordlm.scoring import Score, mean_measures, pass_at_k
 from anchordlm.task import Splits
 
 _LISTED = 20
@@ -21,7 +21,10 @@ _USUAL_KS = (1, 10, 100)
 def show_lines(scores: Iterable[Score]) -> None:
     for each in scores:
         line = {"task_id": each.sample.task_id, "passed": each.passed, "status": each.verdict.status}
-        print(json.dumps({**line, "success": each.passed and each.constraints_met, "detail": each.verdict.detail}))
+        line |= {"success": each.passed and each.constraints_met, "detail": each.verdict.detail}
+        if each.verdict.status is Status.UNJUDGED:
+            line |= {"passed": None, "success": None}
+        print(json.dumps(line | ({"measures": each.verdict.measures} if each.verdict.measures else {})))
 
 
 def show_scores(scores: Iterable[Score], splits: Splits, wanted: Sequence[int]) -> None:
@@ -33,15 +36,21 @@ def show_scores(scores: Iterable[Score], splits: Splits, wanted: Sequence[int]) 
         absent = sum(task.task_id not in present for task in splits.test)
         note = f"; {absent} of the {len(splits.test)} test tasks have none" * bool(absent)
         console.print(plain(f"{group}{': ' * bool(group)}{len(members)} samples of {len(present)} tasks{note}", "bold"))
+        waiting = [each for each in members if each.verdict.status is Status.UNJUDGED]
         rates = pass_at_k(members, wanted or _USUAL_KS)
         lines = {f"pass@{k}": f"{rate:.1%}" for k, rate in rates.items()}
-        lines |= {f"pass@{k}": f"needs {k} samples of each task" for k in wanted if k not in rates}
-        if any(each.sample.task.constraints for each in members):
+        lines |= {f"pass@{k}": f"needs {k} samples of each task" for k in wanted if k not in rates and not waiting}
+        lines |= {name: f"{mean:.1%}" for name, mean in mean_measures(members).items()}
+        if not waiting and any(each.sample.task.constraints for each in members):
             lines["success"] = f"{fmean(each.passed and each.constraints_met for each in members):.1%}"
         statuses = Counter(each.verdict.status for each in members)
         lines |= {status.replace("_", " "): str(statuses[status]) for status in Status if statuses[status]}
+        width = max(14, *(len(name) + 1 for name in lines))
         for name, value in lines.items():
-            console.print(f"  {name:<14}{value:>7}")
+            console.print(plain(f"  {name:<{width}}{value:>7}"))
+        if waiting:
+            first = f"{waiting[0].sample.task_id}: {waiting[0].verdict.detail}"
+            console.print(plain(f"There is no pass@k until every patch is judged. The first that isn't is {first}."))
         if faults := [each for each in members if each.verdict.status is Status.GRADER_FAULT]:
             console.print(plain(f"Grader faults are left out of pass@k. The first: {faults[0].verdict.detail}"))
 
@@ -64,7 +73,13 @@ def show_audit(audit: Audit) -> None:
         if len(lines) > _LISTED:
             console.print(f"  and {len(lines) - _LISTED} more")
 
-    total = len(audit.references)
+    total = len(audit.references) - len(audit.unjudged)
+    if audit.unjudged:
+        console.print(
+            f"{len(audit.unjudged)} references are NOT CHECKED, since only SWE-bench's harness can judge them."
+        )
+        if not total:
+            return
     section(
         f"{total - len(audit.failing)} of {total} references pass their tests and meet their constraints.",
         [f"{name}: {_cause(grade)}" for name, grade in audit.failing.items()],

@@ -1,4 +1,4 @@
-"""Cells -> rollouts.jsonl, results.json, probes.json and samples for EvalPlus. One row is in memory at a time."""
+"""Cells -> rollouts.jsonl, results.json, probes.json, and files for other graders. One row is in memory at a time."""
 
 import json
 import re
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from anchordlm import parallel, rewards
+from anchordlm.comparing import judging
 from anchordlm.comparing.plan import Cell, Subject
 from anchordlm.comparing.running import Runner
 from anchordlm.evaluation.cells import Record
@@ -21,6 +22,7 @@ from anchordlm.evaluation.results import (
     summarise,
     with_problems,
 )
+from anchordlm.recipes.comparison import Comparison
 from anchordlm.seeds import derive_seed
 from anchordlm.storage import atomic, read_lines, write_lines, write_versioned
 
@@ -33,6 +35,9 @@ def gather(runner: Runner) -> None:
     solved: dict[tuple[Any, ...], Solved] = {}
     for stale in folder.glob(f"samples/*-{'[0-9a-f]' * 6}.jsonl"):  # EvalPlus keeps its own results beside these
         stale.unlink()
+    for stale in folder.glob(f"predictions/*-{'[0-9a-f]' * 12}.jsonl"):
+        stale.unlink()
+    unjudged: list[Row] = []
     with atomic(folder / "rollouts.jsonl") as partial, partial.open("w", encoding="utf-8") as lines:
         for subject in plan.subjects:
             for cell in subject.cells:
@@ -44,19 +49,29 @@ def gather(runner: Runner) -> None:
                     cell.guide.title if cell.guide else None,
                 )
                 names = dict(zip(_NAMES, key, strict=True))
-                if records := _records(runner, subject, cell):
-                    lines.writelines(json.dumps(names | record) + "\n" for record in records)
-                    rows.append(names | _origin(subject, cell, records[0]) | summarise(records))
-                    rows[-1]["samples"] = _export(folder, key, cell, records)
-                    solved[key] = successes(records)
-                    baseline = (*key[:2], "" if cell.arm == "none" else cell.setting, "none", None)
-                    rows[-1] |= against(solved[key], solved[baseline]) if baseline in solved else {"p_value": None}
+                if not (records := _records(runner, subject, cell)):
+                    continue
+                tasks = {task.task_id: task for task in cell.suite.tasks}
+                judging.write_predictions(folder, _words(key), tasks, records)
+                judging.judge_again(runner.grader, tasks, records)
+                lines.writelines(json.dumps(names | record) + "\n" for record in records)
+                if counts := judging.waiting(records):
+                    unjudged.append(names | counts)
+                    continue
+                rows.append(names | _origin(subject, cell, records[0]) | summarise(records))
+                rows[-1]["samples"] = _export(folder, key, cell, records)
+                if files := judging.predictions(records):
+                    rows[-1]["predictions"] = files
+                solved[key] = successes(records)
+                baseline = (*key[:2], "" if cell.arm == "none" else cell.setting, "none", None)
+                rows[-1] |= against(solved[key], solved[baseline]) if baseline in solved else {"p_value": None}
     for row in rows:
         guide = row["policy"] or (plan.guides[0].title if len(plan.guides) == 1 else None)
         own = tuple(row[name] for name in _NAMES)
         row |= against_policy(row["arm"], solved[own], solved.get((*own[:3], "policy", guide)))
     pairs = _pairs(solved)
-    correct([*(row for row in rows if row["p_value"] is not None and (row["arm"] != "none" or row["setting"])), *pairs])
+    tested = [row for row in rows if row["p_value"] is not None and (row["arm"] != "none" or row["setting"])]
+    correct([*tested, *pairs, *_place_in_sweeps(plan.recipe, rows, solved)])
     results = {
         "seeds": plan.recipe.seeds,
         "split": plan.recipe.evaluation.split,
@@ -66,6 +81,7 @@ def gather(runner: Runner) -> None:
         else None,
         "rows": rows,
         "pairs": pairs,
+        **({"unjudged": unjudged} if unjudged else {}),
         "failures": [
             {"backbone": each.entry.title, "error": str(error)} for each in plan.subjects for error in each.errors
         ],
@@ -117,19 +133,37 @@ def _origin(subject: Subject, cell: Cell, record: Record) -> Row:
     }
 
 
+def _words(key: tuple[str | None, ...]) -> str:
+    return re.sub(r"[^A-Za-z0-9.=_-]+", "_", "-".join(filter(None, key))).lstrip(".-")[:150]
+
+
 def _export(folder: Path, key: tuple[str | None, ...], cell: Cell, records: list[Record]) -> str | None:
     """As EvalPlus reads them: `solution` is the whole program that was graded."""
     tasks = {task.task_id: task for task in cell.suite.tasks}
     if not all(task.is_code for task in tasks.values()):
         return None
-    words = re.sub(r"[^A-Za-z0-9.=_-]+", "_", "-".join(filter(None, key))).lstrip(".-")[:150]
-    name = f"samples/{words}-{derive_seed(*key) % 16**6:06x}.jsonl"
+    name = f"samples/{_words(key)}-{derive_seed(*key) % 16**6:06x}.jsonl"
     programs = (
         {"task_id": each["task_id"], "solution": rewards.program(tasks[each["task_id"]], each["text"])}
         for each in records
     )
     write_lines(folder / name, programs)
     return name
+
+
+def _place_in_sweeps(recipe: Comparison, rows: list[Row], solved: dict[tuple[Any, ...], Solved]) -> list[Row]:
+    """Tell each row of a swept env its place. Return its tests against the first value, where the tasks are alike."""
+    places = {point.title: place for env in recipe.envs for point, place in env.points() if place}
+    firsts: dict[tuple[Any, ...], Solved] = {}
+    tests = []
+    for row in (row for row in rows if row["env"] in places):
+        row["env_sweep"] = place = dict(places[row["env"]])
+        ours = solved[tuple(row[name] for name in _NAMES)]
+        first = firsts.setdefault(tuple((row | place)[name] for name in _NAMES), ours)
+        if first is not ours and first.keys() == ours.keys() and not row["setting"]:
+            place["p_value"] = against(ours, first)["p_value"]
+            tests.append(place)
+    return tests
 
 
 def _pairs(solved: dict[tuple[Any, ...], Solved]) -> list[Row]:

@@ -90,7 +90,7 @@ class Plan:
             for named, reward in zip(recipe.rewards, grader.rewards, strict=True)
         ]
         self.guides = list(map(_guide, recipe.policies))
-        self.suites = list(map(self._suite, recipe.envs))
+        self.suites = list(map(self._suite, recipe.all_envs))
         self.arms = {suite: list(self._arms(suite)) for suite in self.suites}
         self.subjects = list(map(self._subject, recipe.backbones))
         titles = [suite.title for suite in self.suites]
@@ -133,7 +133,7 @@ class Plan:
 
     def _suite(self, env: Env) -> Suite:
         try:
-            splits = load_env(**env.model_dump(exclude={"label"}))
+            splits = load_env(**env.model_dump(exclude={"label", "sweeps"}))
         except InputError as error:
             raise InputError(f"The env {env.title}: {error}".replace("env.data", "envs.N.data")) from None
         held = self.recipe.evaluation

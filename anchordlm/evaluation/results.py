@@ -101,6 +101,16 @@ def correct(tests: Sequence[Row]) -> None:
         test["p_adjusted"] = adjusted
 
 
+def _measures(records: Sequence[Record]) -> Row:
+    """The mean and the interval of each measure that the tasks' verifier gives."""
+    found: dict[str, dict[tuple[str, str], list[float]]] = defaultdict(lambda: defaultdict(list))
+    for record in records:
+        for name, value in (record.get("measures") or {}).items():
+            found[name][record["problem"], record["task_id"]].append(value)
+    means = {name: ([*map(fmean, own.values())], [key[0] for key in own]) for name, own in found.items()}
+    return {name: {"rate": fmean(own[0]), "interval": bootstrap(*own)} for name, own in means.items()}
+
+
 def summarise(records: Sequence[Record]) -> Row:
     """`records` holds every task once for each seed."""
 
@@ -131,6 +141,7 @@ def summarise(records: Sequence[Record]) -> Row:
         "by_constraint": {
             kind: {"tasks": len(own) // seeds, "success_rate": fmean(own)} for kind, own in sorted(by_kind.items())
         },
+        **({"measures": measures} if (measures := _measures(records)) else {}),
         "anchored_rate": fmean(bool(record["anchors"]) for record in records),
         "anchor_share": mean("anchor_share"),
         "anchor_answer_rate": mean("anchor_holds_answer"),

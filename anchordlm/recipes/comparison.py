@@ -27,11 +27,32 @@ def short_name(path: str) -> str:
 
 class Env(EnvSettings):
     label: str | None = None
+    sweeps: dict[str, list[Any]] = Field(default_factory=dict)  # values for one of the env's options
 
     @property
     def title(self) -> str:
         source = (self.model_extra or {}).get("source")
         return self.label or "_".join(str(name).rpartition(":")[2] for name in (source, self.name) if name)
+
+    def points(self) -> Iterator[tuple["Env", dict[str, Any] | None]]:
+        """The env at each swept value, with where in the sweep that is. With no sweep, itself."""
+        if not self.sweeps:
+            yield self, None
+        for option, values in self.sweeps.items():
+            for value in values:
+                changes = {option: value, "label": f"{self.title} {option}={value}", "sweeps": {}}
+                yield self.model_copy(update=changes), {"env": self.title, "option": option, "value": value}
+
+    @model_validator(mode="after")
+    def _sweeps_one_option(self) -> Self:
+        if len(self.sweeps) > 1:
+            raise ValueError("sweeps takes one of the env's options. For another, list the env again with a label.")
+        for option, values in self.sweeps.items():
+            if option in (*type(self).model_fields, *(self.model_extra or ())):
+                raise ValueError(f"{option} is both set and swept. Keep one of the two.")
+            if not values or len(set(map(str, values))) < len(values):
+                raise ValueError(f"sweeps.{option} needs one or more values, each of them once.")
+        return self
 
 
 class Endpoint(Settings):
@@ -116,6 +137,10 @@ class Comparison(Settings):
     probes: Probes | None = Probes()
 
     @property
+    def all_envs(self) -> list[Env]:
+        return [point for env in self.envs for point, _ in env.points()]
+
+    @property
     def all_arms(self) -> list[str]:
         """`none` always runs, since the others are tested against it."""
         possible = [arm for arm in get_args(Arm) if self.policies or arm not in POLICY_ARMS]
@@ -133,6 +158,7 @@ class Comparison(Settings):
     def _parts_agree(self) -> Self:
         for key in ("envs", "backbones", "policies"):
             titles = [each.title for each in getattr(self, key)]
+            titles += [point.title for env in self.envs for point, at in env.points() if at and key == "envs"]
             if twice := [title for title in titles if titles.count(title) > 1]:
                 raise ValueError(f"Two {key} are called '{twice[0]}'. Give one of them a label.")
         if len(set(self.seeds)) < len(self.seeds):
@@ -142,5 +168,9 @@ class Comparison(Settings):
         for count, change in enumerate(self.changes()):
             if count > _MOST_SETTINGS:
                 raise ValueError(f"sweeps makes over {_MOST_SETTINGS} settings. Use fewer values, or grid: false.")
+            if "context" in change:
+                raise ValueError(
+                    "context is an env's option. Sweep it there: {name: repoqa, sweeps: {context: [...]}}."
+                )
             validate(Decoding, change, "sweeps.")
         return self

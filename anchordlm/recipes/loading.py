@@ -147,6 +147,7 @@ def _path_keys(settings: dict[str, Any]) -> Iterator[tuple[Any, str, bool]]:
 
     for env in (settings.get("env"), inner("evaluation", "env"), *listed("envs")):
         yield from [(env, "data", False), (env, "name", True), (env, "source", True)]
+        yield from [(env, "tokenizer", False), (env, "results", False)]
     for backbone in (settings.get("backbone"), *listed("backbones")):
         yield from [(backbone, "model", False), (backbone, "adapter", False), (backbone, "family", True)]
     yield from [(settings.get("policy"), "model", False), (settings.get("measures"), "judge", False)]

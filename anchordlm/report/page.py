@@ -16,7 +16,7 @@ from anchordlm.report.exports import FORMATS
 from anchordlm.report.records import ALPHA, Results, distinct, joined, normalise
 from anchordlm.report.rollouts import fill_overlap, tally
 from anchordlm.report.summary import findings
-from anchordlm.report.wording import ARMS, clip, counted, visible
+from anchordlm.report.wording import ARMS, MEASURES, clip, counted, visible
 from anchordlm.storage import read_versioned, write_text
 
 
@@ -26,11 +26,12 @@ def write_report(folder: Path) -> Path:
     tallies = tally(folder / "rollouts.jsonl", results)
     fill_overlap(results, tallies)
     builders = [tables.scores, tables.rates, tables.costs, tables.sweeps, tables.transfer, tables.overlap]
-    builders += [tables.pairs, tables.failures, tables.rounds, tables.backbones]
+    builders += [tables.pairs, tables.failures, tables.rounds, tables.backbones, tables.env_sweeps, tables.unjudged]
     built = [*(build(results) for build in builders), tables.anchors(results, tallies)]
     figures = {
         "compute": result_plots.compute(results),
         "sweeps": list(result_plots.sweeps(results)),
+        "env_sweeps": list(result_plots.env_sweeps(results)),
         "overlap": result_plots.overlap(results),
         "failures": result_plots.failures(results),
         "curves": training_plots.curves(folder),
@@ -47,6 +48,7 @@ def write_report(folder: Path) -> Path:
         findings=findings(results),
         results=results,
         arms={arm: ARMS[arm] for arm in distinct(row.arm for row in results.rows) if arm in ARMS},
+        measures={name: MEASURES[name] for name in results.measures if name in MEASURES},
         sources=distinct(row.published.source for row in results.rows if row.published and row.published.source),
         tables={table.name: table for table in built if table.rows},
         figures=figures,
@@ -99,10 +101,11 @@ def _base64(data: bytes) -> str:
 
 def _scope(results: Results) -> str:
     backbones = results.backbones
+    swept = {row.env: row.env_sweep.env for row in results.rows if row.env_sweep}
     return joined(
         [
             backbones[0] if len(backbones) == 1 else counted(len(backbones), "backbone"),
-            ", ".join(filter(None, results.envs)),
+            ", ".join(filter(None, distinct(swept.get(env, env) for env in results.envs))),
             results.split and f"{results.split} split",
             counted(len(results.seeds), "seed") if results.seeds else "",
         ]

@@ -37,6 +37,15 @@ class Published(Record):
     source: str = ""
 
 
+class EnvSweep(Record):
+    """A row's place in a sweep of one of its env's options, and its test against the first value."""
+
+    env: str
+    option: str
+    value: Any = None
+    p_adjusted: float | None = None
+
+
 class Row(Record):
     key: RowKey = ()  # the names as stored; `backbone` and `policy` are shortened
     baseline: "Row | None" = None  # the row that `p_value` tests this one against
@@ -46,6 +55,7 @@ class Row(Record):
     policy: str = ""
     setting: str = ""
     sweep: dict[str, Any] = {}
+    env_sweep: EnvSweep | None = None
     decoding: dict[str, Any] = {}
     model: str = ""
     revision: str = ""
@@ -62,6 +72,7 @@ class Row(Record):
     syntax_rate: float | None = None
     intervals: dict[str, Interval | None] = {}
     pass_at_k: dict[int, Estimate] = {}
+    measures: dict[str, Estimate] = {}
     p_value: float | None = None
     p_adjusted: float | None = None
     gained: list[str] | None = None
@@ -104,6 +115,21 @@ class Pair(Record):
     only_second: int
     p_value: float | None = None
     p_adjusted: float | None = None
+
+
+class Unjudged(Record):
+    """A row that waits for SWE-bench's harness, and so has counts but no rate."""
+
+    env: str = ""
+    backbone: str
+    setting: str = ""
+    arm: str
+    policy: str = ""
+    resolved: int
+    unresolved: int
+    unjudged: int
+    reason: str = ""
+    predictions: list[str] = []
 
 
 class Failure(Record):
@@ -149,6 +175,7 @@ class Probe(Record):
 class Results(Record):
     rows: list[Row] = []
     pairs: list[Pair] = []
+    unjudged: list[Unjudged] = []
     failures: list[Failure] = []
     rounds: list[Round] = []
     probes: list[Probe] = []
@@ -195,9 +222,9 @@ class Results(Record):
 
     def _shorten_names(self) -> None:
         places = [
-            *((each, "backbone") for each in (*self.rows, *self.probes)),
+            *((each, "backbone") for each in (*self.rows, *self.probes, *self.unjudged)),
             *((pair, side) for pair in self.pairs for side in ("first", "second")),
-            *((each, "policy") for each in (*self.rows, *self.pairs)),
+            *((each, "policy") for each in (*self.rows, *self.pairs, *self.unjudged)),
         ]
         short = short_names(getattr(record, field) for record, field in places)
         for record, field in places:
@@ -215,11 +242,30 @@ class Results(Record):
 
     @cached_property
     def backbones(self) -> list[str]:
-        return distinct([row.backbone for row in self.rows] + [probe.backbone for probe in self.probes])
+        return distinct(each.backbone for part in (self.rows, self.probes, self.unjudged) for each in part)
 
     @cached_property
     def envs(self) -> list[str]:
-        return distinct([row.env for row in self.rows] + [probe.env for probe in self.probes])
+        return distinct(each.env for part in (self.rows, self.probes, self.unjudged) for each in part)
+
+    @cached_property
+    def measures(self) -> list[str]:
+        return distinct(name for row in self.rows for name in row.measures)
+
+    @cached_property
+    def env_sweeps(self) -> dict[tuple[str, str], list[Row]]:
+        """By env and swept option, its rows at the recipe's own decoding."""
+        found: dict[tuple[str, str], list[Row]] = {}
+        for row in self.base:
+            if row.env_sweep:
+                found.setdefault((row.env_sweep.env, row.env_sweep.option), []).append(row)
+        return found
+
+    @cached_property
+    def main_envs(self) -> list[str]:
+        """Of a swept env, only its first value."""
+        later = {row.env for rows in self.env_sweeps.values() for row in rows if row.env != rows[0].env}
+        return [env for env in self.envs if env not in later]
 
     @cached_property
     def several_policies(self) -> bool:

@@ -25,7 +25,7 @@ from anchordlm.report.drawing import (
     percent,
     tidy,
 )
-from anchordlm.report.records import Results, Row, distinct, joined
+from anchordlm.report.records import Estimate, Interval, Results, Row, distinct, joined
 from anchordlm.report.rollouts import Tallies, Tally
 from anchordlm.report.sweeping import slices, sweep_panel
 from anchordlm.report.tables import causes
@@ -77,7 +77,7 @@ def compute(results: Results) -> str:
         )
 
     panels = []
-    for env in results.envs:
+    for env in results.main_envs:
         for cost, label in _COSTS.items():
             if found := [series(row, cost) for row in shown if row.env == env and getattr(row, cost)]:
                 title = env if len(results.envs) > 1 else ""
@@ -109,6 +109,28 @@ def sweeps(results: Results) -> Iterator[tuple[str, str]]:
             for rest, found in slices(rows, swept).items()
         ]
         yield title, draw_lines(sorted(panels, key=lambda panel: bool(panel.title))[:MOST_PANELS])
+
+
+def env_sweeps(results: Results) -> Iterator[tuple[str, str]]:
+    """A title and a figure for each swept env: success and each measure, with no anchor and with each policy."""
+
+    def key(row: Row) -> Key:
+        arm = _arm_key(results, row)
+        if len(results.backbones) == 1:
+            return arm
+        label = joined([row.backbone, arm.label if row.arm != "none" else ""])
+        return Key(label, backbone_key(results, row.backbone).colour, arm.marker)
+
+    def measure(name: str, row: Row) -> tuple[float | None, Interval | None]:
+        found = row.measures.get(name, Estimate())
+        return found.rate, found.interval
+
+    for (env, option), rows in results.env_sweeps.items():
+        shown = [row for row in rows if row.arm in ("none", "policy")]
+        panels = [sweep_panel("success", option, "", shown, key, attrgetter("success_rate", "success_interval"))]
+        for each in distinct(each for row in shown for each in row.measures):
+            panels.append(sweep_panel(each, option, "", shown, key, partial(measure, each)))
+        yield env, draw_lines(panels, columns=4)
 
 
 def overlap(results: Results) -> str:

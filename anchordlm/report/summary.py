@@ -23,7 +23,8 @@ def findings(results: Results) -> list[str]:
     sentences = [
         *_comparisons(results, steered, "anchor policies"),
         *_rivals(results, steered),
-        *(sentence for env in results.envs for sentence in _standing(results, env, bool(steered))),
+        *(sentence for env in results.main_envs for sentence in _standing(results, env, bool(steered))),
+        *_trends(results),
         *_comparisons(results, [] if steered else others, "the other arms"),
         " ".join(_comparisons(results, swept, "other decoding settings")),
         *_cautions(results),
@@ -116,7 +117,25 @@ def _standing(results: Results, env: str, has_policy: bool) -> Iterator[str]:
         )
 
 
+def _trends(results: Results) -> Iterator[str]:
+    """With no anchor, from the first value of a swept env to the last that the backbone ran."""
+    for (env, option), rows in results.env_sweeps.items():
+        for backbone in results.backbones:
+            line = [(row, row.env_sweep) for row in rows if row.env_sweep and row.backbone == backbone]
+            if len(line := [each for each in line if each[0].arm == "none"]) > 1:
+                (first, start), (last, end) = line[0], line[-1]
+                yield (
+                    f"On {env}, {backbone} scores {first.success_rate:.1%} with {option} {start.value}, and "
+                    f"{last.success_rate:.1%} with {end.value}."
+                    + f" {_test(end.p_adjusted)}"
+                    * (first.success_rate != last.success_rate)
+                )
+
+
 def _cautions(results: Results) -> Iterator[str]:
+    if count := sum(each.unjudged for each in results.unjudged):
+        rows = counted(len(results.unjudged), "row")
+        yield f"The SWE-bench harness has yet to judge {counted(count, 'prediction')}, so there is no score for {rows}."
     if shares := [row.anchor_answer_rate for row in results.base if row.arm == "policy" and row.anchor_answer_rate]:
         yield f"The policy's anchor itself holds the final answer in up to {max(shares):.1%} of tasks."
     spent = {(row.backbone, row.env, row.policy): row.flops for row in results.base if row.arm == "policy"}

@@ -1,4 +1,4 @@
-"""Rows -> the lines of a sweep: those that differ in one decoding key alone."""
+"""Rows -> the lines of a sweep: those that differ in one decoding key, or one option of their env, alone."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -28,7 +28,7 @@ def sweep_panel(
     """The values are evenly spaced, since they may be names, and the lines are set a little apart."""
     lines = defaultdict(list)
     for row in rows:
-        lines[key(row)].append((row.sweep.get(swept, row.decoding.get(swept)), row))
+        lines[key(row)].append((_value(row, swept), row))
     lines = defaultdict(list, {each: line for each, line in lines.items() if len(line) > 1})
     values = sorted((value for line in lines.values() for value, _ in line), key=_rank)
     ticks = distinct(map(_tick, values))
@@ -41,6 +41,12 @@ def sweep_panel(
         x = [ticks.index(_tick(value)) + shift for value, _ in line]
         series.append(Series(each, x, [y for y, _ in measured], [bounds for _, bounds in measured], ordered))
     return Lines(title, swept, y_label, series, percent=True, ticks=ticks)
+
+
+def _value(row: Row, swept: str) -> Any:
+    if row.env_sweep and row.env_sweep.option == swept:
+        return row.env_sweep.value
+    return row.sweep.get(swept, row.decoding.get(swept))
 
 
 def _rank(value: Any) -> tuple[int, Any]:

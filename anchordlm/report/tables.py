@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from anchordlm.report.records import Interval, Results, Row, distinct, normalise
+from anchordlm.report.records import Estimate, Interval, Results, Row, distinct, normalise
 from anchordlm.report.rollouts import Tallies
 from anchordlm.report.wording import clip, number, one_line, points, span
 
@@ -29,15 +29,42 @@ def main_table(results: dict[str, Any]) -> Table:
 def scores(results: Results) -> Table:
     notes = {"autoregressive": "left to right", "endpoint": "endpoint"}
     return _table(
-        "results", [(results.names(row), _score(row), {"kind": notes.get(row.kind, "")}) for row in results.base]
+        "results",
+        [(results.names(row), _score(results, row), {"kind": notes.get(row.kind, "")}) for row in results.base],
     )
 
 
 def sweeps(results: Results) -> Table:
-    return _table("sweeps", [(results.names(row), _score(row), {}) for row in results.rows if row.setting])
+    return _table("sweeps", [(results.names(row), _score(results, row), {}) for row in results.rows if row.setting])
 
 
-def _score(row: Row) -> Cells:
+def env_sweeps(results: Results) -> Table:
+    def line(row: Row) -> tuple[Cells, Cells, Cells]:
+        assert row.env_sweep
+        cells = {"tasks": str(row.tasks), "success %": points(row.success_rate), "95% CI": span(row.success_interval)}
+        cells |= {"p vs first (Holm)": _p(row.env_sweep.p_adjusted), **_measures(results, row)}
+        return results.names(row), cells | {"seconds": number(row.seconds)}, {}
+
+    return _table("env_sweeps", [line(row) for rows in results.env_sweeps.values() for row in rows])
+
+
+def unjudged(results: Results) -> Table:
+    lines = [
+        (
+            {name: getattr(each, name) for name in ("env", "backbone", "setting", "arm", "policy")},
+            {name: str(getattr(each, name)) for name in ("resolved", "unresolved", "unjudged")},
+            {"predictions": " ".join(each.predictions)},
+        )
+        for each in results.unjudged
+    ]
+    return _table("unjudged", lines)
+
+
+def _measures(results: Results, row: Row) -> Cells:
+    return {f"{name} %": points(row.measures.get(name, Estimate()).rate) for name in results.measures}
+
+
+def _score(results: Results, row: Row) -> Cells:
     return {
         "tasks": str(row.tasks),
         "success %": points(row.success_rate),
@@ -46,6 +73,7 @@ def _score(row: Row) -> Cells:
         "p (Holm)": _p(row.p_adjusted),
         "p vs policy": _p(row.against_policy.get("p_adjusted")),
         "tests %": points(row.pass_rate),
+        **_measures(results, row),
         "published %": points(row.published.rate) if row.published else "",
         "passes": number(row.forward_passes, ".1f"),
     }
@@ -60,9 +88,11 @@ def rates(results: Results) -> Table:
     def cells(row: Row) -> Cells:
         named = {"tests %": "pass_rate", "constraints %": "constraint_rate", "syntax %": "syntax_rate"}
         at_k = {k: estimate(each.rate, each.interval) for k, each in row.pass_at_k.items()}
+        measured = {name: estimate(each.rate, each.interval) for name, each in row.measures.items()}
         return {
             **{heading: estimate(getattr(row, field), row.intervals.get(field)) for heading, field in named.items()},
             **{f"pass@{k} %": at_k.get(k, "") for k in ks},
+            **{f"{name} %": measured.get(name, "") for name in results.measures},
         }
 
     return _table("rates", [(results.names(row), cells(row), {}) for row in results.rows])

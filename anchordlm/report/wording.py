@@ -16,6 +16,11 @@ ARMS = {
     "policy_alone": "the policy's base model alone",
     "oracle": "a span of the reference at its true place",
 }
+MEASURES = {
+    "BLEU": "of the answer with the described function",
+    "nearest": "no other needle is as near by BLEU; a pass must also reach the threshold",
+    "edit similarity": "of the first line of code with the true one",
+}
 _NAME = 32  # characters
 _PATH = re.compile(r"[\w./~-]+")
 # Control characters but tab and newline, marks that reorder text, lone surrogates, and what XML forbids.

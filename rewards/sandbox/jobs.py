@@ -15,6 +15,12 @@ class Status(StrEnum):
     TIMEOUT = "timeout"
     OUT_OF_MEMORY = "out_of_memory"
     GRADER_FAULT = "grader_fault"
+    UNJUDGED = "unjudged"  # a patch that waits for SWE-bench's harness
+
+    @property
+    def is_judged(self) -> bool:
+        """Whether it says anything of the answer."""
+        return self not in (Status.GRADER_FAULT, Status.UNJUDGED)
 
 
 class Statements(NamedTuple):
@@ -77,6 +83,7 @@ class Verdict(NamedTuple):
     share: float = 0.0  # of the tests that passed; complete only if every test was run
     cpu_seconds: float = 0.0
     outputs: bytes | None = None  # what was recorded
+    measures: dict[str, float] | None = None  # a verifier's own numbers by name, each from 0 to 1
 
 
 class Launch(NamedTuple):

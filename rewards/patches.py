@@ -1,0 +1,133 @@
+"""Patches, which only SWE-bench's own harness can judge. Its verdicts are read from the files that it leaves."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from anchordlm.envs.files import read_records
+from anchordlm.rewards.fences import without_thinking
+from anchordlm.rewards.judging import Judge, blocks
+from anchordlm.rewards.sandbox.jobs import Status, Verdict
+
+from anchordlm import InputError, Task
+from anchordlm.progress import log
+
+_START = re.compile(r"^(?:diff --git |--- \S)", re.MULTILINE)
+_TAGGED = re.compile(r"<(patch|diff)>\n?(.*?)(?:^</\1>|</\1>\s*\Z|\Z)", re.MULTILINE | re.DOTALL)
+_RESOLVED = Verdict(Status.PASSED, share=1.0)
+_UNRESOLVED = Verdict(Status.WRONG_ANSWER, "the harness found the issue unresolved")
+_EMPTY = Verdict(Status.SYNTAX_ERROR, "the harness found the patch empty")
+_WAITING = Verdict(Status.UNJUDGED, "the env's `results` hold no verdict of the harness on this patch")
+_LOGGED = {
+    ">>>>> Patch Apply Failed": Verdict(Status.SYNTAX_ERROR, "the harness couldn't apply the patch"),
+    "Test timed out after": Verdict(Status.TIMEOUT, "the tests ran out of time in the harness"),
+}
+
+
+def patch_in(text: str) -> str:
+    """A bare diff as it is, or the diff in a reply's tags or fences, or after its talk. Empty if there is none."""
+    if not _START.match(text):
+        text = without_thinking(text)
+        tagged = [body for _, body in _TAGGED.findall(text)]
+        fenced = [block.code for block in blocks(text)]
+        text = next((each[start.start() :] for each in (*tagged, *fenced, text) if (start := _START.search(each))), "")
+        text = re.split(r"(?m)^```", text)[0]  # a fence inside the tags
+    return text.removesuffix("\n") + "\n" if text else ""
+
+
+def is_patch(task: Task) -> bool:
+    return isinstance(task.verifier, Harness)
+
+
+def submitted(task: Task, model: str, patch: str) -> Task:
+    """The task with a prediction, as the harness was given it. A run's summary knows it only by the model's name."""
+    return replace(task, metadata={**task.metadata, "prediction": (model.replace("/", "__"), patch)})
+
+
+class Harness(Judge):
+    """`results` is a run's summary, or a folder with summaries or logs. Of two verdicts, the later one holds."""
+
+    def __init__(self, results: str | None, errors_fail: bool) -> None:
+        status = Status.EXCEPTION if errors_fail else Status.UNJUDGED
+        self.error = Verdict(status, "the harness met an error; run it again, or set errors_fail=true on the env")
+        self.by_patch: dict[tuple[str, str], Verdict] = {}  # with the instance first
+        self.by_model: dict[tuple[str, str], Verdict] = {}
+        self.shown: dict[tuple[str, str], set[str]] = {}  # the patches that the logs have under a model's name
+        if results is not None:
+            self._read(Path(results).expanduser())
+
+    def answer(self, text: str) -> str:
+        return patch_in(text)
+
+    def __call__(self, task: Task, text: str) -> Verdict:
+        model, patch = task.metadata.get("prediction") or ("", patch_in(text))
+        found = [self.by_patch.get((task.task_id, patch))]
+        if patch in self.shown.get((task.task_id, model), {patch}):  # else the summary is of another patch
+            found.append(self.by_model.get((task.task_id, model)))
+        known = [verdict for verdict in found if verdict and (verdict is not _EMPTY or not patch)]
+        if not patch and not any(verdict is _EMPTY for verdict in known):  # the harness never runs an empty patch
+            return _WAITING
+        return min(known, key=lambda verdict: verdict is self.error, default=_WAITING)
+
+    def _read(self, path: Path) -> None:
+        if not path.exists():
+            raise InputError(f"There is no {path} for env.results. Name the folder that the harness ran in.")
+        if path.is_file() and not self._read_summary(path):
+            raise InputError(
+                f"{path} isn't a run's summary, with resolved_ids. Name the folder that the harness ran in."
+            )
+        if path.is_dir():
+            for summary in _by_age(path, "*.*.json", "*/*.*.json"):
+                self._read_summary(summary)
+            for patch in _by_age(path, "**/patch.diff"):
+                self._read_logs(patch)
+        if not self.by_patch and not self.by_model:
+            log.warning("%s holds no report of the SWE-bench harness yet.", path)
+
+    def _read_summary(self, path: Path) -> bool:
+        """It is called MODEL.RUN_ID.json. The lists that a release of the harness lacks count as empty."""
+        where, report = next(read_records(str(path)), ("", {}))
+        lists = {
+            "unresolved_ids": _UNRESOLVED,
+            "resolved_ids": _RESOLVED,
+            "empty_patch_ids": _EMPTY,
+            "error_ids": self.error,
+            "infra_failure_ids": self.error,  # these are also in one of the lists above
+        }
+        if "resolved_ids" not in report:
+            return False
+        if path.name.count(".") < 2:
+            raise InputError(f"Only its name tells whose results {path} holds. Call it MODEL.RUN_ID.json again.")
+        if wrong := [name for name in lists if not isinstance(report.get(name, []), list)]:
+            raise InputError(f"{where}: {wrong[0]} must be a list of instance ids, as the harness writes it.")
+        found = {str(instance): verdict for name, verdict in lists.items() for instance in report.get(name, [])}
+        for instance, verdict in found.items():
+            self._keep(self.by_model, (instance, path.stem.rpartition(".")[0]), verdict)
+        return True
+
+    def _read_logs(self, path: Path) -> None:
+        """`path` is RUN_ID/MODEL/INSTANCE/patch.diff. With no report, the harness failed or is still at work."""
+        folder, patch = path.resolve().parent, path.read_bytes().decode(errors="replace")
+        report, notes, verdict = folder / "report.json", folder / "run_instance.log", None
+        if report.is_file() and report.stat().st_size:
+            where, record = next(read_records(str(report)), (str(report), {}))
+            outcome = record.get(folder.name.lower())
+            if not isinstance(outcome, dict) or not isinstance(outcome.get("resolved"), bool):
+                raise InputError(f"{where} doesn't say whether {folder.name} is resolved. Delete it, and judge again.")
+            verdict = _RESOLVED if outcome["resolved"] else self.error if outcome.get("infra_failure") else _UNRESOLVED
+        elif notes.is_file():
+            text = notes.read_text(encoding="utf-8", errors="replace")
+            verdict = next((each for sign, each in _LOGGED.items() if sign in text), None)
+        self.shown.setdefault((folder.name, folder.parent.name), set()).add(patch)
+        if verdict:
+            self._keep(self.by_patch, (folder.name, patch), verdict)
+
+    def _keep(self, verdicts: dict[tuple[str, str], Verdict], key: tuple[str, str], verdict: Verdict) -> None:
+        if verdict is not self.error or key not in verdicts:
+            verdicts[key] = verdict
+
+
+def _by_age(folder: Path, *patterns: str) -> Iterator[Path]:
+    found = (path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
+    yield from sorted(found, key=lambda path: (path.stat().st_mtime, path))
