@@ -51,7 +51,8 @@ def _repositories(data: str, languages: Sequence[str] | None) -> Iterator[Row]:
 def _tasks(row: Row, context: int, threshold: float, count: Count) -> list[Task]:
     language, repository = row.fields["language"], row.fields["it"]
     content, needles = repository["content"], repository.get("needles") or []
-    lines, starts = [], {}
+    lines: list[str] = []
+    starts = {}
     for path in _in_order(content, repository["dependency"]) if needles else ():
         starts[path] = len(lines) + 1
         lines += [f"{comment_mark(language)} Path: {path}", *content[path].split("\n")]

@@ -76,7 +76,7 @@ class Needle(Judge):
         nearest, score = max(scores, key=scores.__getitem__), scores[self.name]
         is_nearest = nearest == self.name and score > 0
         passed = is_nearest and score >= self.threshold
-        measures = {"BLEU": score, "nearest": float(is_nearest), f"nearest at BLEU {self.threshold:g}": float(passed)}
+        measures = {"BLEU": score, "nearest": float(is_nearest), f"pass at {self.threshold:g}": float(passed)}
         if passed:
             return Verdict(Status.PASSED, share=1.0, measures=measures)
         if is_nearest:

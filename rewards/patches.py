@@ -18,7 +18,7 @@ _TAGGED = re.compile(r"<(patch|diff)>\n?(.*?)(?:^</\1>|</\1>\s*\Z|\Z)", re.MULTI
 _RESOLVED = Verdict(Status.PASSED, share=1.0)
 _UNRESOLVED = Verdict(Status.WRONG_ANSWER, "the harness found the issue unresolved")
 _EMPTY = Verdict(Status.SYNTAX_ERROR, "the harness found the patch empty")
-_WAITING = Verdict(Status.UNJUDGED, "the env's `results` hold no verdict of the harness on this patch")
+_WAITING = Verdict(Status.UNJUDGED, "env.results holds no verdict of the harness on this patch")
 _LOGGED = {
     ">>>>> Patch Apply Failed": Verdict(Status.SYNTAX_ERROR, "the harness couldn't apply the patch"),
     "Test timed out after": Verdict(Status.TIMEOUT, "the tests ran out of time in the harness"),

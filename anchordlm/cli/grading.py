@@ -20,7 +20,7 @@ _USUAL_KS = (1, 10, 100)
 
 def show_lines(scores: Iterable[Score]) -> None:
     for each in scores:
-        line = {"task_id": each.sample.task_id, "passed": each.passed, "status": each.verdict.status}
+        line: dict[str, object] = {"task_id": each.sample.task_id, "passed": each.passed, "status": each.verdict.status}
         line |= {"success": each.passed and each.constraints_met, "detail": each.verdict.detail}
         if each.verdict.status is Status.UNJUDGED:
             line |= {"passed": None, "success": None}

@@ -31,7 +31,8 @@ _NAMES = ("backbone", "env", "setting", "arm", "policy")
 
 
 def gather(runner: Runner) -> None:
-    plan, folder, rows = runner.plan, runner.folder, []
+    plan, folder = runner.plan, runner.folder
+    rows: list[Row] = []
     solved: dict[tuple[Any, ...], Solved] = {}
     for stale in folder.glob(f"samples/*-{'[0-9a-f]' * 6}.jsonl"):  # EvalPlus keeps its own results beside these
         stale.unlink()

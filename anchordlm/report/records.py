@@ -95,6 +95,10 @@ class Row(Record):
     def change(self) -> float | None:
         return self.success_rate - self.baseline.success_rate if self.baseline else None
 
+    def is_measured(self, rate: float | None) -> bool:
+        """Whether a measure gives that rate, by the benchmark's own name for it."""
+        return rate is not None and any(math.isclose(each.rate or 0, rate) for each in self.measures.values())
+
     @property
     def verdict(self) -> str:
         """Better or worse than the baseline, where that is significant after correction. Otherwise empty."""
@@ -232,8 +236,8 @@ class Results(Record):
 
     @cached_property
     def base(self) -> list[Row]:
-        """The rows at the recipe's own decoding."""
-        return [row for row in self.rows if not row.setting]
+        """The rows at the recipe's own decoding, env by env."""
+        return sorted((row for row in self.rows if not row.setting), key=lambda row: self.envs.index(row.env))
 
     @cached_property
     def featured(self) -> list[Row]:

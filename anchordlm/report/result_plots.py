@@ -27,7 +27,7 @@ from anchordlm.report.drawing import (
 )
 from anchordlm.report.records import Estimate, Interval, Results, Row, distinct, joined
 from anchordlm.report.rollouts import Tallies, Tally
-from anchordlm.report.sweeping import slices, sweep_panel
+from anchordlm.report.sweeping import Measure, slices, sweep_panel
 from anchordlm.report.tables import causes
 
 MOST_PANELS = 12
@@ -112,7 +112,7 @@ def sweeps(results: Results) -> Iterator[tuple[str, str]]:
 
 
 def env_sweeps(results: Results) -> Iterator[tuple[str, str]]:
-    """A title and a figure for each swept env: success and each measure, with no anchor and with each policy."""
+    """A title and a figure for each swept env: each measure, and success unless one of them is success."""
 
     def key(row: Row) -> Key:
         arm = _arm_key(results, row)
@@ -127,10 +127,10 @@ def env_sweeps(results: Results) -> Iterator[tuple[str, str]]:
 
     for (env, option), rows in results.env_sweeps.items():
         shown = [row for row in rows if row.arm in ("none", "policy")]
-        panels = [sweep_panel("success", option, "", shown, key, attrgetter("success_rate", "success_interval"))]
-        for each in distinct(each for row in shown for each in row.measures):
-            panels.append(sweep_panel(each, option, "", shown, key, partial(measure, each)))
-        yield env, draw_lines(panels, columns=4)
+        lines: dict[str, Measure] = {each: partial(measure, each) for row in shown for each in row.measures}
+        if not all(row.is_measured(row.success_rate) for row in shown):
+            lines = {"success": attrgetter("success_rate", "success_interval"), **lines}
+        yield env, draw_lines([sweep_panel(title, option, "", shown, key, line) for title, line in lines.items()])
 
 
 def overlap(results: Results) -> str:

@@ -72,7 +72,7 @@ def _score(results: Results, row: Row) -> Cells:
         "change": points(row.change, "+.1f"),
         "p (Holm)": _p(row.p_adjusted),
         "p vs policy": _p(row.against_policy.get("p_adjusted")),
-        "tests %": points(row.pass_rate),
+        "tests %": "" if row.is_measured(row.pass_rate) else points(row.pass_rate),
         **_measures(results, row),
         "published %": points(row.published.rate) if row.published else "",
         "passes": number(row.forward_passes, ".1f"),

@@ -18,7 +18,7 @@ ARMS = {
 }
 MEASURES = {
     "BLEU": "of the answer with the described function",
-    "nearest": "no other needle is as near by BLEU; a pass must also reach the threshold",
+    "nearest": "no other needle is as near by BLEU; a pass also needs the BLEU that its heading gives",
     "edit similarity": "of the first line of code with the true one",
 }
 _NAME = 32  # characters

@@ -89,7 +89,7 @@ def test_another_threshold_judges_the_saved_rollouts_again(tmp_path, script, mon
             comparison(tmp_path, {"name": "repoqa", "data": data, "threshold": threshold}), tmp_path / "out"
         )
         (row,) = results["rows"]
-        assert row["success_rate"] == row["measures"][f"nearest at BLEU {threshold}"]["rate"] == rate
+        assert row["success_rate"] == row["measures"][f"pass at {threshold}"]["rate"] == rate
     assert len(asked) == 1
 
 

@@ -105,7 +105,7 @@ def test_a_needle_must_be_nearest_and_reach_the_threshold(tmp_path):
     strict, loose = (load_env("repoqa", data=data, threshold=value).test for value in (0.8, 0.1))
     most = "\n".join(strict[0].reference.split("\n")[1:4])
     found = verdict(strict[0], most)
-    assert found.measures == {"BLEU": found.share, "nearest": 1, "nearest at BLEU 0.8": 0} and 0.1 < found.share < 0.8
+    assert found.measures == {"BLEU": found.share, "nearest": 1, "pass at 0.8": 0} and 0.1 < found.share < 0.8
     assert "under the threshold of 0.8" in found.detail and verdict(loose[0], most).status == "passed"
     assert "nearer to join" in verdict(loose[0], loose[1].reference).detail
 
