@@ -42,8 +42,12 @@ class Deriving(Settings):
         return self
 
 
-def derive_constraints(splits: Splits, settings: Deriving) -> Splits:
-    """A task's own constraints are kept. One with no reference, or with nothing to draw from, gets no more."""
+def derive_constraints(splits: Splits, settings: Deriving, of_holes: bool = False) -> Splits:
+    """A task's own constraints are kept. One with no reference, or with nothing to draw from, gets no more.
+
+    With `of_holes` they ask only for what a hole's own text must supply.
+    """
+    options = _hole_options if of_holes else _options
     found = {task.task_id: _features(task) for task in splits.all if task.reference}
     if not found:
         raise InputError("env.constraints are drawn from references, and these tasks have none.")
@@ -59,7 +63,7 @@ def derive_constraints(splits: Splits, settings: Deriving) -> Splits:
         kinds = settings.held_out if unseen else seen
         drawn = []
         for kind in rng.sample(kinds, len(kinds)) if task.reference else ():
-            rules = [each for each in _options(task, kind, found[task.task_id], common.get(kind, [])) if each]
+            rules = [each for each in options(task, kind, found[task.task_id], common.get(kind, [])) if each]
             drawn += [rng.choice(rng.choice(rules))] if rules else []
         task = replace(task, constraints=(*task.constraints, *drawn[: settings.per_task]))
         meeting = (text for text in task.alternatives if all(meets(task, each, program(task, text)) for each in drawn))
@@ -71,7 +75,7 @@ def derive_constraints(splits: Splits, settings: Deriving) -> Splits:
         raise InputError(
             f"No task could be given a constraint of the kind '{unused[0]}'. Drop it from env.constraints."
         )
-    if bare := sum(not task.constraints for task in result.all):
+    if not of_holes and (bare := sum(not task.constraints for task in result.all)):
         log.warning("%d tasks got no constraint, because their references offer none of the wanted kinds.", bare)
     return result
 
@@ -112,3 +116,12 @@ def _options(task: Task, kind: str, own: set[Feature], common: list[str]) -> lis
         [Constraint(rule, kind, value) for value in values] for rule, values in (("use", used), ("avoid", unused))
     )
     return [[each for each in group if meets(task, each, source)] for group in groups]
+
+
+def _hole_options(task: Task, kind: str, own: set[Feature], common: list[str]) -> list[list[Constraint]]:
+    """To use a construct, call or name whose word is in the hole, and in no code around it."""
+    assert task.hole and task.reference
+    around = re.sub(r"(?m)^#.*", "", task.hole.prefix + task.hole.suffix)
+    words = set(re.findall(r"\w+", task.reference)) - set(re.findall(r"\w+", around))
+    values = [value for each, value in sorted(own) if each == kind and value.rpartition(".")[2] in words]
+    return [[Constraint("use", kind, value) for value in values if kind in PYTHON_KINDS]]

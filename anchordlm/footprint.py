@@ -6,7 +6,7 @@ from anchordlm.devices import DTYPES
 from anchordlm.hub import read_model_files
 from anchordlm.policy.format import token_budget
 from anchordlm.preflight import Prepared
-from anchordlm.recipes.schema import SCRATCH
+from anchordlm.recipes.schema import SCRATCH, Reinforce
 from anchordlm.task import Splits
 
 _QUANTIZED_BYTES = {"4bit": 0.5625, "8bit": 1}  # 4 bits, and a float32 scale for each 64 weights
@@ -24,15 +24,18 @@ def estimate_memory(prepared: Prepared, splits: Splits) -> dict[str, int]:
     canvases = [codec.canvas(codec.prompt(task), recipe.decoding.length) for task in splits.train]
     longest = max([prepared.longest_row, *(canvas.size for canvas in canvases)])
     memory = {"backbone": (weights - linear) * width + linear * _QUANTIZED_BYTES.get(settings.quantize or "", width)}
-    if stage := recipe.finetune:
-        layers = config.num_hidden_layers + stage.denoiser_layers
+    added = recipe.finetune.denoiser_layers if recipe.finetune else 0
+    for stage in recipe.tunings.values():
+        layers = config.num_hidden_layers + added
         kept = _KEPT_FOR_BACKWARD * bytes_per_token(config, 2, False, True)
         kept = kept + 2 * layers * config.hidden_size if stage.activation_checkpointing else kept * layers
-        trained = linear // config.num_hidden_layers * stage.denoiser_layers
+        trained = linear // config.num_hidden_layers * added
         trained += 2 * stage.lora.rank * linear // config.hidden_size if stage.lora else weights
         tokens = stage.batch_size // stage.accumulation * longest
-        name = "finetuning (before FSDP divides it)" if stage.fsdp else "finetuning"
-        memory[name] = trained * _TRAINED_BYTES + tokens * (kept + 12 * config.vocab_size)
+        name = "finetuning (before FSDP divides it)" if getattr(stage, "fsdp", False) else "finetuning"
+        if isinstance(stage, Reinforce):  # three views of each rollout, and a reference a quarter the optimizer's size
+            tokens, trained = tokens * (1 if stage.estimator == "d1" else 3), trained + trained // 4 * bool(stage.beta)
+        memory[name] = max(memory.get(name, 0), trained * _TRAINED_BYTES + tokens * (kept + 12 * config.vocab_size))
     if policy := recipe.policy:
         each = bytes_per_token(config, width, bool(recipe.decoding.cache or codec.block), is_decoder)
         rows = settings.batch_size or min(recipe.grpo.batch_size, max(1, FULL_BATCH["cuda"] // longest))
@@ -44,7 +47,7 @@ def estimate_memory(prepared: Prepared, splits: Splits) -> dict[str, int]:
             else read_model_files(policy.model)[0]
         )
         weights = weight_counts(config, masked_lm=False)[0]
-        tokens = max(canvas.size - canvas.length for canvas in canvases) + token_budget(policy.limits)
+        tokens = max(canvas.size - canvas.length for canvas in canvases) + token_budget("", 0, policy.limits, 0)
         kept = config.num_hidden_layers * _KEPT_FOR_BACKWARD * bytes_per_token(config, 2, False, True)
         rows, lessons = (each.batch_size // each.accumulation for each in (recipe.grpo, recipe.warm_start))
         updating = tokens * max(rows * kept, lessons * (kept + 12 * config.vocab_size))

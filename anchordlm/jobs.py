@@ -5,24 +5,28 @@ from typing import Any
 
 from anchordlm import parallel
 from anchordlm.auditing import Audit, audit
+from anchordlm.backbones.describing import describe
+from anchordlm.comparing.job import compare
 from anchordlm.errors import InputError
 from anchordlm.evaluation.arms import run_arms
 from anchordlm.evaluation.measures import Measuring
 from anchordlm.evaluation.results import evaluate
+from anchordlm.finetuning.chains import comparison
+from anchordlm.finetuning.reinforcing import reinforce
 from anchordlm.finetuning.training import finetune
 from anchordlm.footprint import estimate_memory
 from anchordlm.grading import Grader
 from anchordlm.overlap import load_tasks
 from anchordlm.policy.training import trained_policy, warmed_policy
-from anchordlm.preflight import Job, Prepared, check_signal, prepare
+from anchordlm.preflight import Job, Prepared, check_signal, prepare, prepare_chains
 from anchordlm.progress import log
 from anchordlm.recipes.schema import SCRATCH, Recipe
 from anchordlm.report.page import write_report
 from anchordlm.rewards.execution import require
 from anchordlm.rollouts import Road, open_road
 from anchordlm.rounds import Rounds
-from anchordlm.runs import open_run
-from anchordlm.storage import MEASURES, read_versioned, write_versioned
+from anchordlm.runs import as_begun, open_run
+from anchordlm.storage import BEFORE_RL, COMPARISON, MEASURES, read_versioned, write_versioned
 from anchordlm.task import Splits
 
 
@@ -35,7 +39,7 @@ def train(recipe: Recipe, out: str | Path) -> dict[str, Any]:
     if recipe.policy is None:
         raise InputError("The recipe has no policy section. Add one with policy.model, or use train-backbone.")
     folder = Path(out)
-    splits, grader, prepared = _begin(recipe, "policy")
+    splits, grader, prepared = _begin(recipe, "policy", folder)
     require(splits.all)
     check_signal(splits.train, grader)
     with open_run(folder, prepared.recipe, splits, prepared.data_identity):
@@ -56,8 +60,8 @@ def _train(prepared: Prepared, splits: Splits, grader: Grader, folder: Path) -> 
         start, road, more = rounds.run(), rounds.road, {"rounds": rounds.progress}
         recipe = rounds.recipe.model_copy(update={"grpo": recipe.grpo.model_copy(update={"steps": 0})})
     else:
-        if recipe.finetune and recipe.finetune.steps:
-            recipe = recipe.with_backbone(_trained_backbone(prepared, folder))
+        if any(stage.steps for stage in recipe.tunings.values()):
+            recipe = recipe.with_backbone(_trained_backbone(prepared, splits, grader, folder))
         road = open_road(recipe, grader)
         start = warmed_policy(recipe, road, splits.train, folder)
     policy = trained_policy(recipe, road, splits.train, start, folder)
@@ -69,19 +73,39 @@ def _train(prepared: Prepared, splits: Splits, grader: Grader, folder: Path) -> 
 def train_backbone(recipe: Recipe, out: str | Path) -> Path:
     """Train a backbone, and return the folder that `load_backbone` takes. A second call resumes.
 
-    With a `measures` section, the backbone's held-out measures are written to measures.json.
+    With a `measures` section, the backbone's held-out measures are written to measures.json. With `acot` the
+    result is a left-to-right model.
     """
-    if recipe.finetune is None:
-        raise InputError("The recipe has no finetune section. Add one, for example with finetune.steps=1000.")
+    if recipe.acot:
+        return _train_chains(recipe, Path(out))
+    if not recipe.tunings:
+        raise InputError(
+            "The recipe has no finetune or reinforce section. Add one, for example with finetune.steps=1000."
+        )
     if recipe.alongside:
         raise InputError("alongside trains a policy too. Use `train`, or set alongside=null.")
     folder = Path(out)
-    splits, grader, prepared = _begin(recipe, "backbone")
+    splits, grader, prepared = _begin(recipe, "backbone", folder)
+    if recipe.reinforce:
+        require(splits.train)
+        check_signal(splits.train, grader)
     with open_run(folder, prepared.recipe, splits, prepared.data_identity):
-        destination = _trained_backbone(prepared, folder)
+        destination = _trained_backbone(prepared, splits, grader, folder)
         if prepared.measuring and not parallel.exists(folder / MEASURES):
             _measure(prepared.measuring, open_road(prepared.recipe.with_backbone(destination), grader), folder)
         return destination
+
+
+def _train_chains(recipe: Recipe, folder: Path) -> Path:
+    """A model for each method, and their comparison. Returns the first one's folder."""
+    parallel.start(recipe.device)
+    splits = _tasks(recipe)
+    methods = prepare_chains(recipe, splits)
+    check_signal(splits.train, Grader(recipe.rewards))
+    with open_run(folder, recipe, splits):
+        models = {each.method: each.train(folder.resolve() / each.method) for each in methods}
+        compare(comparison(recipe, models), folder / COMPARISON)
+    return next(iter(models.values()))
 
 
 def measure(recipe: Recipe) -> dict[str, Any]:
@@ -97,14 +121,17 @@ def check(recipe: Recipe) -> tuple[Splits, Audit, dict[str, int]]:
     """Validate a recipe without loading weights. Returns its tasks, their audit, and the bytes that it needs."""
     grader, splits = Grader(recipe.rewards), _tasks(recipe)
     memory = {}
-    if splits.train or recipe.data or not splits.test:  # a set with only a test split can still be checked
+    if recipe.acot:
+        prepare_chains(recipe, splits)
+    elif splits.train or recipe.data or not splits.test:  # a set with only a test split can still be checked
         memory = estimate_memory(prepare(recipe, splits, "policy" if recipe.policy else "backbone", True), splits)
     require(splits.all)
     return splits, audit([task for task in splits.all if task.is_graded], grader), memory
 
 
-def _begin(recipe: Recipe, job: Job) -> tuple[Splits, Grader, Prepared]:
+def _begin(recipe: Recipe, job: Job, folder: Path | None = None) -> tuple[Splits, Grader, Prepared]:
     parallel.start(recipe.device)
+    recipe = as_begun(folder, recipe) if folder else recipe
     grader, splits = Grader(recipe.rewards), _tasks(recipe)
     return splits, grader, prepare(recipe, splits, job)
 
@@ -117,10 +144,20 @@ def _tasks(recipe: Recipe) -> Splits:
     return splits
 
 
-def _trained_backbone(prepared: Prepared, folder: Path) -> Path:
-    destination = folder.resolve() / "backbone"
+def _trained_backbone(prepared: Prepared, splits: Splits, grader: Grader, folder: Path) -> Path:
+    """Where RL follows supervised training, the backbone that it starts from and that one's measures are kept too."""
+    recipe, found, destination = prepared.recipe, prepared.found, folder.resolve() / "backbone"
+    before = folder.resolve() / BEFORE_RL
+    if recipe.finetune and (recipe.finetune.steps or recipe.finetune.denoiser_layers or not recipe.reinforce):
+        tuned = before / "backbone" if recipe.reinforce else destination
+        if not parallel.exists(tuned):
+            finetune(recipe, prepared.rows.dataset(), found, folder, tuned)
+        recipe = recipe.with_backbone(tuned)
+        found = describe(str(tuned)) if recipe.reinforce else found
     if not parallel.exists(destination):
-        finetune(prepared.recipe, prepared.rows.dataset(), prepared.found, folder, destination)
+        if prepared.measuring and not parallel.exists(before / MEASURES):
+            _measure(prepared.measuring, open_road(recipe, grader), before)
+        reinforce(recipe, splits.train, grader, found, folder, destination)
     return destination
 
 

@@ -36,8 +36,12 @@ def size() -> int:
     return distributed.get_world_size() if distributed.is_initialized() else 1
 
 
+def rank() -> int:
+    return distributed.get_rank() if size() > 1 else 0
+
+
 def is_main() -> bool:
-    return size() == 1 or distributed.get_rank() == 0
+    return rank() == 0
 
 
 def gather(value: Item) -> list[Item]:
@@ -74,7 +78,7 @@ def saved_lines(path: Path) -> list[dict[str, Any]]:
 def share_out(work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item]) -> list[Result]:
     """Each process works on every n-th item, and all get the results in the items' order."""
     count = size()
-    ours = items[distributed.get_rank() :: count] if count > 1 else items
+    ours = items[rank() :: count] if count > 1 else items
     parts = _together(lambda: work(ours) if ours else [], share=True)
     return [parts[index % count][index // count] for index in range(len(items))]
 

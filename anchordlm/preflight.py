@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Literal
 
 from transformers.integrations import get_available_reporting_integrations, get_reporting_integration_callbacks
@@ -12,18 +13,19 @@ from anchordlm import parallel, scratch
 from anchordlm.backbones.codec import Codec
 from anchordlm.backbones.describing import Description, describe, describe_scratch
 from anchordlm.backbones.loading import check_options
+from anchordlm.baselines.local import CausalCodec
 from anchordlm.canvas import Hole
 from anchordlm.denoising.decoding import Decoding
 from anchordlm.denoising.sampler import check_cache
 from anchordlm.errors import InputError
 from anchordlm.evaluation.measures import Measuring
+from anchordlm.finetuning.chains import Chains
 from anchordlm.finetuning.documents import Corpus
 from anchordlm.finetuning.rows import Rows
 from anchordlm.finetuning.starting import check_devices, check_start
 from anchordlm.grading import Grader
-from anchordlm.policy.format import write_prompt
-from anchordlm.policy.policy import describe_causal_lm, encode_prompt
-from anchordlm.recipes.schema import SCRATCH, PolicySettings, Recipe
+from anchordlm.policy.policy import describe_causal_lm, encode_prompt, read_policy_card
+from anchordlm.recipes.schema import ORACLE, SCRATCH, PolicySettings, Recipe, Reinforce
 from anchordlm.rewards import Status
 from anchordlm.rewards.patches import is_patch
 from anchordlm.task import Splits, Task
@@ -35,7 +37,7 @@ _TOKENIZER_CHARACTERS = 100_000_000
 
 @dataclass(frozen=True)
 class Prepared:
-    recipe: Recipe  # with its decoding completed from the backbone's
+    recipe: Recipe  # with its decoding completed from the backbone's, and no guesses unless the tasks are holes
     found: Description
     rows: Rows  # what `finetune` trains on
     longest_row: int  # among the first of them
@@ -63,13 +65,18 @@ def prepare(recipe: Recipe, splits: Splits, job: Job, anywhere: bool = False) ->
     else:
         found = describe(settings.model, settings.family, settings.adapter, settings.chat)
     check_options(found, settings.quantize, settings.compile, settings.cuda_graphs)
-    if trains:
+    if job != "measures" and recipe.reinforce:
+        _check_reinforce(recipe.reinforce, splits)
+    if job != "measures":
         check_start(recipe, found)
         if not anywhere:
             check_devices(recipe)
     codec, decoding = found.codec, recipe.decoding.over(found.decoding)
     recipe = recipe.model_copy(update={"decoding": decoding})
-    check_tasks([*splits.train, *splits.validation, *splits.test], found, decoding)
+    tasks = [*splits.train, *splits.validation, *splits.test]
+    if recipe.policy and not all(task.hole for task in tasks):
+        recipe = recipe.model_copy(update={"policy": recipe.policy.model_copy(update={"guesses": 0})})
+    check_tasks(tasks, found, decoding)
     if job == "policy" and recipe.policy:
         _check_policy(recipe.policy, splits, codec, decoding)
     if corpus:
@@ -77,6 +84,21 @@ def prepare(recipe: Recipe, splits: Splits, job: Job, anywhere: bool = False) ->
     rows = Rows(recipe, codec, splits.train, corpus)
     measuring = Measuring(recipe, rows, splits) if recipe.measures or job == "measures" else None
     return Prepared(recipe, found, rows, rows.check() if trains else 0, measuring)
+
+
+def prepare_chains(recipe: Recipe, splits: Splits) -> list[Chains]:
+    assert recipe.acot is not None
+    _check_processes(recipe, with_policy=False)
+    _check_trackers(recipe.logging.report_to)
+    _check_splits(recipe, splits, with_policy=False)
+    methods, codec = (
+        [Chains(recipe, each, splits.train) for each in dict.fromkeys(recipe.acot.methods)],
+        CausalCodec(recipe.backbone.model, chat=False),
+    )
+    for task in getattr(splits, recipe.evaluation.split):
+        with naming(task):
+            codec.encode(task.statement, recipe.decoding.length + recipe.acot.slots + 3)
+    return methods
 
 
 def check_tasks(tasks: Sequence[Task], found: Description, decoding: Decoding) -> None:
@@ -126,7 +148,7 @@ def naming(task: Task) -> Iterator[None]:
 
 
 def _check_processes(recipe: Recipe, with_policy: bool) -> None:
-    for name in ("finetune", *(("warm_start", "grpo") if with_policy else ())):
+    for name in (*recipe.tunings, "acot", *(("warm_start", "grpo") if with_policy else ())):
         if (stage := getattr(recipe, name)) and stage.batch_size % (stage.accumulation * parallel.size()):
             raise InputError(
                 f"{name}.batch_size ({stage.batch_size}) is shared by {parallel.size()} processes, each with "
@@ -137,7 +159,9 @@ def _check_processes(recipe: Recipe, with_policy: bool) -> None:
 
 
 def _check_splits(recipe: Recipe, splits: Splits, with_policy: bool) -> None:
-    needed = {"train": "to train on"} if with_policy or not recipe.data else {}
+    needed = {"train": "to train on"} if with_policy or recipe.reinforce or not recipe.data else {}
+    if recipe.acot:
+        needed[recipe.evaluation.split] = "to evaluate on"
     if with_policy:
         if recipe.alongside:
             needed["validation"] = "to measure each round on"
@@ -153,11 +177,22 @@ def _check_splits(recipe: Recipe, splits: Splits, with_policy: bool) -> None:
 
 
 def _check_policy(policy: PolicySettings, splits: Splits, codec: Codec, decoding: Decoding) -> None:
+    if policy.bar_answer and (other := [task for task in splits.all if task.answer is None]):
+        raise InputError(f"policy.bar_answer needs final answers, and task {other[0].task_id} has none. Leave it out.")
     if policy.model != SCRATCH:
         tokenizer, context = describe_causal_lm(policy.model)
         for task in (*splits.train, *splits.validation, *splits.test):
             with naming(task):
-                encode_prompt(tokenizer, write_prompt(codec.prompt(task), decoding.length), context, policy.limits)
+                encode_prompt(tokenizer, context, codec.prompt(task), decoding.length, policy.limits, policy.guesses)
+
+
+def _check_reinforce(settings: Reinforce, splits: Splits) -> None:
+    if untested := [task for task in splits.train if not task.is_graded]:
+        raise InputError(f"Task {untested[0].task_id} has no tests and no answer, so anything would pass.")
+    if settings.anchors == ORACLE and not any(task.reference for task in splits.train):
+        raise InputError("reinforce.anchors=oracle pins spans of references, and no task has one. Name a policy.")
+    if settings.anchors not in (None, ORACLE):
+        read_policy_card(Path(str(settings.anchors)))
 
 
 def _check_trackers(names: list[str]) -> None:

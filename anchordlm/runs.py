@@ -50,6 +50,18 @@ _FREE_ENDINGS = (
     "vllm.url",
     ".memory_share",
 )
+# What a version 1 run did, by the keys that it didn't have.
+_VERSION_1 = {"policy": {"guesses": 0}, "warm_start": {"search_tasks": 0}}
+
+
+def as_begun(folder: Path, recipe: Recipe) -> Recipe:
+    """A version 1 run goes on by the methods that it began with, unless the recipe names others."""
+    stored = parallel.on_main(lambda: _stored_card(folder, "run"), share=True)
+    for name, keys in _VERSION_1.items() if stored and stored["format_version"] == 1 else ():
+        if section := getattr(recipe, name):
+            unset = {key: value for key, value in keys.items() if key not in section.model_fields_set}
+            recipe = recipe.model_copy(update={name: section.model_copy(update=unset)})
+    return recipe
 
 
 @contextmanager
@@ -123,6 +135,7 @@ def _describe(recipe: Recipe, splits: Splits, data: str | None) -> dict[str, Any
     models = {
         "backbone.model": recipe.backbone.model,
         "backbone.adapter": recipe.backbone.adapter or SCRATCH,
+        "reinforce.anchors": (recipe.reinforce and recipe.reinforce.anchors) or SCRATCH,
         "policy.model": recipe.policy.model if recipe.policy else SCRATCH,
     }
     return {
@@ -155,7 +168,8 @@ def _check_same_run(folder: Path, stored: dict[str, Any], current: dict[str, Any
 
 def _identity(card: dict[str, Any]) -> dict[str, Any]:
     """The recipe by dotted key. No path is left in it, so that a project can move."""
-    recipe = validate(Recipe, card["recipe"])
+    older = {name: keys | card["recipe"][name] for name, keys in _VERSION_1.items() if card["recipe"][name]}
+    recipe = validate(Recipe, card["recipe"] | older)
     rewards = [(Path(reward.name).name, reward.weight) for reward in recipe.rewards]
     models = {key: f"a folder with weights {digest}" for key, digest in card["model_folders"].items()}
     family = {"backbone.family": recipe.backbone.family and Path(recipe.backbone.family).name}

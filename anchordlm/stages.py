@@ -167,7 +167,9 @@ def _summary(logs: dict[str, Any]) -> str:
         items = ((key.removeprefix(prefix), value) for key, value in logs.items() if key.startswith(prefix))
         return ", ".join(f"{name} {value:.2f}{unit}" for name, value in items if value is not None)
 
-    reward, *rest = (f"{label} {logs.get(key) or 0:.2f}" for key, label in _SHOWN.items())
+    reward, *rest = (f"{label} {logs.get(key) or 0:.2f}" for key, label in _SHOWN.items() if key in logs)
+    if "kl" in logs and "clipped" in logs:
+        return f"{reward} | success {logs['success_rate']:.2f}, {', '.join(rest)}, kl {logs['kl']:.3g}"
     if logs["unscored"]:
         rest.append(f"unscored {logs['unscored']:.2f}")
     return f"{reward} ({group('reward/')}) | {', '.join(rest)} | {group('time/', 's')}"

@@ -11,7 +11,18 @@ from anchordlm.errors import InputError
 
 CARD = "anchordlm.json"  # says what a backbone, policy or run folder is
 MEASURES = "measures.json"
-FORMAT_VERSIONS = {"comparison": 1, "backbone": 2, "policy": 1, "run": 1, "results": 1, "measures": 1, "probe": 1}
+BEFORE_RL = "before_rl"
+COMPARISON = "comparison"
+FORMAT_VERSIONS = {
+    "comparison": 1,
+    "backbone": 2,
+    "policy": 2,
+    "run": 2,
+    "results": 1,
+    "measures": 1,
+    "probe": 1,
+    "reasoner": 1,
+}
 
 
 @contextmanager

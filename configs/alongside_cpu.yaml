@@ -27,6 +27,7 @@ policy:
   max_tokens: 8
 warm_start:
   steps: 800
+  search_tasks: 0
   batch_size: 32
   optimizer: muon
   learning_rate: 1e-2

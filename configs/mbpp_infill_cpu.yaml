@@ -5,19 +5,19 @@ env:
   name: infill
   source: mbpp
   max_program_chars: 250
+  holes_per_problem: 2
 backbone:
   model: answerdotai/ModernBERT-base
 decoding:
   steps: 4
-  snap: 2
 policy:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
   lora: {rank: 16, alpha: 32}
-  max_tokens: 3
+  max_tokens: 6
 warm_start:
-  steps: 150
+  steps: 100
   batch_size: 4
-  learning_rate: 1e-3
+  learning_rate: 5e-4
   save_every: 25
 grpo:
   steps: 24
@@ -31,7 +31,7 @@ rewards:
   - {name: syntax, weight: 0.1}
 evaluation:
   overlap: drop  # one training line is also a test line
-  tasks: 150
+  tasks: 500
   fixed_candidates: 6
   fixed_tasks: 30
 logging:

@@ -16,11 +16,11 @@ finetune:  # AnCoder
   save_every: 200
 decoding:
   length: 44
-  steps: 4
+  steps: 5
 policy:
   model: scratch
   size: {layers: 2, width: 64, heads: 4}
-  max_tokens: 8
+  max_tokens: 12
 warm_start:
   steps: 800
   batch_size: 32
@@ -28,7 +28,7 @@ warm_start:
   learning_rate: 1e-2
   save_every: 200
 grpo:
-  steps: 150
+  steps: 100
   batch_size: 64
   group_size: 8
   learning_rate: 5e-4

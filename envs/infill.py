@@ -6,6 +6,7 @@ import random
 import tokenize
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import Annotated, Any
 
 from anchordlm.rewards import program
@@ -13,6 +14,7 @@ from anchordlm.rewards.parsing import is_valid, parse
 from pydantic import Field
 
 from anchordlm import Hole, InputError, Splits, Task, load_env
+from anchordlm.deriving import Deriving, derive_constraints
 
 Count = Annotated[int, Field(gt=0)]
 _LAYOUT = {tokenize.COMMENT, tokenize.NL, tokenize.NEWLINE, tokenize.INDENT, tokenize.DEDENT, tokenize.ENDMARKER}
@@ -25,28 +27,46 @@ def infill(
     max_line_chars: Count = 80,
     max_program_chars: Count = 2000,
     constraints: dict[str, Any] | None = None,
+    line_constraints: Deriving | None = None,
     **source_options: Any,
 ) -> Splits:
     """Holes in the references of the env `source`, which takes the other options. A problem keeps its split.
 
     Every eligible line of a training problem is a task. A held-out problem gives `holes_per_problem` of them.
+    `constraints` are the whole program's. With `line_constraints`, only lines that can be given one are tasks.
     """
     problems = load_env(source, constraints=constraints, **source_options)
     if not any(task.reference and task.is_python for task in problems.all):
         raise InputError(f"Infilling hides lines of Python references, and the tasks of '{source}' have none.")
     sizes = range(min_line_chars, max_line_chars + 1)
-
-    def holes(tasks: Sequence[Task], limit: int | None) -> list[Task]:
-        found = []
-        for task in tasks:
-            options = _holes(task, sizes, max_program_chars)
-            found += random.Random(task.task_id).sample(options, limit) if limit and len(options) > limit else options
-        return found
-
-    return Splits(
-        holes(problems.train, None),
-        *(holes(tasks, holes_per_problem) for tasks in (problems.validation, problems.test)),
+    holes = Splits(
+        *(
+            [hole for task in tasks for hole in _holes(task, sizes, max_program_chars)]
+            for tasks in (problems.train, problems.validation, problems.test)
+        )
     )
+    if line_constraints:
+        asked = derive_constraints(holes, line_constraints, of_holes=True)
+        holes = Splits(*(_restated(*pair) for pair in zip(vars(holes).values(), vars(asked).values(), strict=True)))
+    return Splits(holes.train, *(_some(tasks, holes_per_problem) for tasks in (holes.validation, holes.test)))
+
+
+def _some(holes: Sequence[Task], limit: int) -> list[Task]:
+    programs = groupby(holes, lambda hole: hole.task_id.rpartition(":")[0])
+    drawn = []
+    for name, own in ((name, list(own)) for name, own in programs):
+        drawn += random.Random(name).sample(own, limit) if len(own) > limit else own
+    return drawn
+
+
+def _restated(before: Sequence[Task], after: Sequence[Task]) -> list[Task]:
+    """The tasks that gained constraints, with those in a comment on top."""
+    found = []
+    for old, new in zip(before, after, strict=True):
+        if new.hole and (gained := new.constraints[len(old.constraints) :]):
+            comment = f"# {' '.join(each.sentence for each in gained)}\n"
+            found.append(replace(new, hole=replace(new.hole, prefix=comment + new.hole.prefix)))
+    return found
 
 
 def _holes(task: Task, sizes: range, max_program_chars: int) -> list[Task]:

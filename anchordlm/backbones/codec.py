@@ -60,6 +60,10 @@ class Codec:
         text = self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         return text.partition(_END_TAG)[0] if _END_TAG in (self.tokenizer.chat_template or "") else text
 
+    def kept(self, token_ids: Sequence[int]) -> int:
+        """The tokens up to the first end token, and that one."""
+        return next((at + 1 for at, token in enumerate(token_ids) if token in self.end_ids), len(token_ids))
+
     def pieces(self, token_ids: Sequence[int]) -> list[str | None]:
         """Each token's text, and None for an end token. A character goes to the token that completes it."""
         spell = partial(self.tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)

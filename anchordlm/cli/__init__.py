@@ -11,7 +11,7 @@ import typer
 
 import anchordlm
 from anchordlm.errors import InputError
-from anchordlm.storage import MEASURES, read_versioned
+from anchordlm.storage import BEFORE_RL, COMPARISON, MEASURES, read_versioned
 
 app = typer.Typer(
     help="Steer frozen diffusion language models with learned anchors.",
@@ -64,6 +64,12 @@ def train_backbone(recipe: RecipeName, out: Out, overrides: Overrides = None) ->
     _quieten()
     folder = anchordlm.train_backbone(settings, out)
     if _is_main():
+        if settings.acot:
+            from anchordlm.cli.comparing import show_comparison
+
+            show_comparison(read_versioned(out / COMPARISON / "results.json", "results"), out / COMPARISON)
+        if settings.measures and settings.reinforce:
+            display.show_measures(read_versioned(out / BEFORE_RL / MEASURES, "measures"), "Before RL, on")
         if settings.measures:
             display.show_measures(read_versioned(out / MEASURES, "measures"))
         print(folder)

@@ -53,19 +53,26 @@ def show_results(results: dict[str, Any], folder: Path) -> None:
     console.print(plain(f"The policy, report.html, results.json and rollouts.jsonl are in {folder}."), soft_wrap=True)
 
 
-def show_measures(found: dict[str, Any]) -> None:
+def show_measures(found: dict[str, Any], opening: str = "On") -> None:
     lines = {"parameters": f"{found['parameters']:,}"}
     if "perplexity" in found:
         lines["perplexity bound"] = "{perplexity:.5g} +- {perplexity_error:.2g} over {tokens:,} tokens".format(**found)
     if "tasks" in found:
         lines["valid syntax"] = f"{found['syntax_rate']:.1%} over {found['tasks']} tasks"
         lines |= {f"pass@{k}": f"{rate:.1%}" for k, rate in found["pass_at_k"].items()}
+    if found.get("ar_ness"):
+        lines["success"] = f"{found['success_rate']:.1%}"
+        lines["AR-ness at 1"] = ", ".join(f"{kind} {own['1']:.2f}" for kind, own in found["ar_ness"].items())
     for key in ("generative_perplexity", "entropy"):
         if found.get(key) is not None and found[f"real_{key}"] is not None:
             lines[key.replace("_", " ")] = f"{found[key]:.4g}; held-out text has {found[f'real_{key}']:.4g}"
     if found.get("mauve") is not None:
         lines["MAUVE"] = f"{found['mauve']:.3f}"
-    print(f"On held-out {found['split']} data:", *(f"  {name:<23}{value}" for name, value in lines.items()), sep="\n")
+    print(
+        f"{opening} held-out {found['split']} data:",
+        *(f"  {name:<23}{value}" for name, value in lines.items()),
+        sep="\n",
+    )
 
 
 def _show_rounds(console: Console, points: list[dict[str, Any]]) -> None:

@@ -1,7 +1,8 @@
-"""Snapping: move each anchor to the nearby place where the backbone finds it likeliest."""
+"""What the backbone expects of an empty canvas, and snapping anchors to that."""
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +13,43 @@ from anchordlm.denoising.batch import Batch
 from anchordlm.denoising.batching import in_batches
 
 
+class Look(NamedTuple):
+    """Log-probabilities on a canvas with no anchor."""
+
+    table: Tensor  # [position, column], for some tokens only
+    columns: dict[int, int]
+    best: Tensor  # at each position, of the likeliest token of all
+
+    def of(self, span: Sequence[int]) -> Tensor:
+        return self.table[:, [self.columns[token] for token in span]]
+
+
+@torch.inference_mode()
+def first_look(
+    backbone: Backbone, canvases: Sequence[Canvas], spans: Sequence[Sequence[list[int]]], batch_size: int | None
+) -> dict[Canvas, Look]:
+    """For the tokens of each row's spans. Equal canvases share a forward pass, and a row with no span needs none."""
+    wanted: dict[Canvas, set[int]] = defaultdict(set)
+    for canvas, own in zip(canvases, spans, strict=True):
+        for span in own:
+            wanted[canvas].update(span)
+    distinct = list(wanted)
+
+    def look(indices: list[int]) -> dict[Canvas, Look]:
+        chunk = [distinct[index] for index in indices]
+        tokens = sorted(set().union(*(wanted[canvas] for canvas in chunk)))
+        columns = {token: index for index, token in enumerate(tokens)}
+        batch = Batch(backbone, chunk, [[None] * canvas.length for canvas in chunk])
+        parts = (part.log_softmax(-1) for part in batch.predict(batch.whole(), *batch.free.nonzero(as_tuple=True)))
+        kept = torch.cat([torch.cat([part[:, tokens], part.amax(-1, keepdim=True)], 1) for part in parts])
+        tables = kept.cpu().split([canvas.length for canvas in chunk])
+        return {canvas: Look(table, columns, table[:, -1]) for canvas, table in zip(chunk, tables, strict=True)}
+
+    return {
+        canvas: each for _, found in in_batches(backbone, distinct, look, batch_size) for canvas, each in found.items()
+    }
+
+
 def snap(
     backbone: Backbone,
     canvases: Sequence[Canvas],
@@ -19,52 +57,25 @@ def snap(
     radius: int,
     batch_size: int | None,
 ) -> list[list[Anchor]]:
-    """The moved anchors. Rows with the same canvas share one forward pass, made with no anchor on it."""
+    """Move each anchor to the place within `radius` where the backbone finds it likeliest."""
     spans = [[backbone.codec.encode(anchor.text) for anchor in each] for each in anchors]
-    rows_of = defaultdict(list)
-    for row, canvas in enumerate(canvases):
-        if anchors[row]:
-            rows_of[canvas].append(row)
-    distinct = list(rows_of)
-
-    def place(indices: list[int]) -> dict[int, list[int]]:
-        chunk = [distinct[index] for index in indices]
-        tokens = sorted({token for canvas in chunk for row in rows_of[canvas] for span in spans[row] for token in span})
-        column = {token: index for index, token in enumerate(tokens)}
-        batch = Batch(backbone, chunk, [[None] * canvas.length for canvas in chunk])
-        view = batch.whole()
-        parts = [part.log_softmax(-1)[:, tokens] for part in batch.predict(view, *batch.free.nonzero(as_tuple=True))]
-        tables = torch.cat(parts).cpu().split([canvas.length for canvas in chunk])
-        return {
-            row: _best_starts(
-                table,
-                [[column[token] for token in span] for span in spans[row]],
-                [each.position for each in anchors[row]],
-                radius,
-            )
-            for canvas, table in zip(chunk, tables, strict=True)
-            for row in rows_of[canvas]
-        }
-
-    starts = {
-        row: each for _, placed in in_batches(backbone, distinct, place, batch_size) for row, each in placed.items()
-    }
-    return [
-        [Anchor(anchor.text, start) for anchor, start in zip(each, starts.get(row, []), strict=True)]
-        for row, each in enumerate(anchors)
-    ]
+    looks, moved = first_look(backbone, canvases, spans, batch_size), []
+    for canvas, own, ids in zip(canvases, anchors, spans, strict=True):
+        starts = _best_starts(looks[canvas], ids, [each.position for each in own], radius) if own else []
+        moved.append([Anchor(anchor.text, start) for anchor, start in zip(own, starts, strict=True)])
+    return moved
 
 
-def _best_starts(log_probs: Tensor, spans: list[list[int]], starts: list[int], radius: int) -> list[int]:
+def _best_starts(look: Look, spans: list[list[int]], starts: list[int], radius: int) -> list[int]:
     """Spans move in turn, never onto one another. The nearer place wins a tie."""
     for index, span in enumerate(spans):
         home, size = starts[index], len(span)
         others = [(starts[other], len(spans[other])) for other in range(len(spans)) if other != index]
         places = [
             place
-            for place in range(max(0, home - radius), min(len(log_probs) - size, home + radius) + 1)
+            for place in range(max(0, home - radius), min(len(look.best) - size, home + radius) + 1)
             if all(place + size <= start or start + width <= place for start, width in others)
         ]
-        table = log_probs[:, span]
+        table = look.of(span)
         _, _, starts[index] = max((table.diagonal(-place).sum().item(), -abs(place - home), place) for place in places)
     return starts

@@ -14,7 +14,7 @@ from anchordlm.baselines.local import Transformers
 from anchordlm.canvas import Anchor, Rollout
 from anchordlm.evaluation import cells, controls
 from anchordlm.evaluation.cells import Record
-from anchordlm.policy.format import Proposal, canvas_length, read_proposal, write_anchors
+from anchordlm.policy.format import Proposal, canvas_length, read_proposal, unless_barred, write_anchors
 from anchordlm.policy.policy import load_policy, read_policy_card
 from anchordlm.policy.spans import draw_spans
 from anchordlm.probes.order import ar_ness
@@ -82,7 +82,8 @@ class Arms:
         self, road: Road, propose: Proposer, borrowed: dict[str, Record], as_hints: bool, tasks: Sequence[Task]
     ) -> list[Record]:
         backbone, meter = road.backbone, cells.Meter(str(road.backbone.device))
-        proposals, proposing = propose(tasks), meter.lap() / len(tasks)
+        proposals = [unless_barred(*each, self.limits) for each in zip(tasks, propose(tasks), strict=True)]
+        proposing = meter.lap() / len(tasks)
         shown, anchors = tasks, [proposal.anchors for proposal in proposals]
         if as_hints:
             shown, anchors = list(map(controls.with_hint, tasks, anchors)), [()] * len(tasks)
@@ -95,14 +96,16 @@ class Arms:
             own = {
                 "policy_flops": proposal.flops,
                 "policy_seconds": proposing * bool(proposal.flops),
+                "policy_passes": proposal.passes,
                 "peak_memory": peak,
             }
-            spent = borrowed.get(task.task_id, own)
+            spent = own | borrowed.get(task.task_id, {})
             records.append(
                 cells.graded(task, backbone.codec.prompt(seen), self.seed, rollout.text, grade)
                 | {"proposal": proposal.text, "invalid": proposal.invalid, **self._canvas(rollout)}
                 | {key: spent[key] for key in own}
                 | {"flops": rollout.flops + spent["policy_flops"], "seconds": denoising + spent["policy_seconds"]}
+                | {"forward_passes": rollout.forward_passes + spent["policy_passes"]}
                 | {
                     "revision": backbone.revision,
                     "device": str(backbone.device),
@@ -112,8 +115,8 @@ class Arms:
         return records
 
     def _canvas(self, rollout: Rollout) -> Record:
-        pieces = self.road.backbone.codec.pieces(rollout.token_ids)
-        kept = pieces.index(None) + 1 if None in pieces else len(pieces)
+        codec = self.road.backbone.codec
+        pieces, kept = codec.pieces(rollout.token_ids), codec.kept(rollout.token_ids)
         return {
             "anchors": [asdict(anchor) for anchor in rollout.anchors],
             "length": len(pieces),
@@ -121,7 +124,6 @@ class Arms:
             "tokens": pieces,
             "set_at": rollout.set_at,
             "ar_ness": ar_ness(rollout.set_at[:kept]),
-            "forward_passes": rollout.forward_passes,
         }
 
     def _road(self, arm: str) -> Road:
@@ -177,7 +179,7 @@ class Arms:
         return canvas_length(self.road.backbone.codec.prompt(task), self.road.decoding.length)
 
     def reference_spans(self, task: Task, rng: random.Random) -> list[Anchor]:
-        return draw_spans(task.reference or "", self.road.backbone.codec, self._length(task), self.limits, rng)
+        return draw_spans(task, task.reference or "", self.road.backbone.codec, self._length(task), self.limits, rng)
 
     def _best_fixed(self) -> tuple[Anchor, ...]:
         """The candidate with the most successes on validation tasks; the mean reward breaks ties."""

@@ -18,6 +18,7 @@ from anchordlm.evaluation.perplexity import perplexity_bound
 from anchordlm.finetuning.labels import unlabelled
 from anchordlm.finetuning.rows import Row, Rows, fitting, solutions
 from anchordlm.policy.policy import describe_causal_lm
+from anchordlm.probes.order import ar_ness, mean_ar_ness
 from anchordlm.recipes.schema import Measures, Recipe
 from anchordlm.rewards.execution import require
 from anchordlm.rollouts import Road
@@ -88,14 +89,19 @@ class Measuring:
         def grade(ours: Sequence[tuple[Task, int]]) -> list[Any]:
             tasks = [task for task, _ in ours]
             seeds = [derive_seed(self.recipe.seed, "measures", task.task_id, index) for task, index in ours]
-            return road.grade(tasks, road.denoise(tasks, [[]] * len(tasks), seeds))
+            rollouts = road.denoise(tasks, [[]] * len(tasks), seeds)
+            orders = [ar_ness(each.set_at[: road.backbone.codec.kept(each.token_ids)]) for each in rollouts]
+            return list(zip(road.grade(tasks, rollouts), orders, strict=True))
 
-        grades = parallel.share_out(grade, [(task, index) for task in self.tasks for index in range(count)])
+        samples = [(task, index) for task in self.tasks for index in range(count)]
+        grades, orders = zip(*parallel.share_out(grade, samples), strict=True)
         passes = [sum(each.passed for each in grades[start : start + count]) for start in range(0, len(grades), count)]
         ks = sorted({k for k in (1, 10, 100, count) if k <= count})
         return {
             "tasks": len(self.tasks),
             "syntax_rate": fmean(each.valid_syntax for each in grades),
+            "success_rate": fmean(each.success for each in grades),
+            "ar_ness": mean_ar_ness(orders),
             "pass_at_k": {str(k): fmean(unbiased_pass_at_k(count, each, k) for each in passes) for k in ks},
             "passes": {task.task_id: each for task, each in zip(self.tasks, passes, strict=True)},
         }

@@ -6,13 +6,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, get_args
 
-import numpy as np
-
 from anchordlm import parallel
 from anchordlm.evaluation.arms import Arms, obstacle
 from anchordlm.evaluation.cells import Record
 from anchordlm.evaluation.statistics import bootstrap, holm, mcnemar
-from anchordlm.probes.order import KS
+from anchordlm.probes.order import mean_ar_ness
 from anchordlm.progress import log
 from anchordlm.recipes.schema import Arm, Recipe
 from anchordlm.rewards import isolation
@@ -129,7 +127,7 @@ def summarise(records: Sequence[Record]) -> Row:
     intervals = {name: bootstrap([count / seeds for count in own], problems) for name, own in counts.items()}
     ks = [k for k in sorted({1, 2, 4, 10, 100, seeds}) if k <= seeds]
     at_k = {str(k): [unbiased_pass_at_k(seeds, count, k) for count in counts["pass_rate"]] for k in ks}
-    flops, kept, orders = mean("flops"), mean("kept"), [each["ar_ness"] for each in records if each.get("ar_ness")]
+    flops, kept = mean("flops"), mean("kept")
     return {
         "tasks": len(by_task),
         "problems": len(set(problems)),
@@ -152,10 +150,6 @@ def summarise(records: Sequence[Record]) -> Row:
         "flops_per_token": flops / kept if flops and kept else None,
         "seconds": mean("seconds"),
         "peak_memory": max(record["peak_memory"] or 0 for record in records) or None,
-        "ar_ness": {
-            kind: dict(zip(map(str, KS), np.mean([each[kind] for each in orders], 0).tolist(), strict=True))
-            for kind in ("local", "global")
-            if orders
-        },
+        "ar_ness": mean_ar_ness(each.get("ar_ness") for each in records),
         "statuses": dict(Counter(record["status"] for record in records)),
     }

@@ -16,35 +16,36 @@ from anchordlm.backbones.describing import Denoiser, Description
 from anchordlm.backbones.loading import check_runs, load_model
 from anchordlm.devices import pick_device, pick_dtype
 from anchordlm.errors import InputError
-from anchordlm.recipes.schema import SCRATCH, Recipe
+from anchordlm.recipes.schema import SCRATCH, Finetune, Recipe, Tuning
 
 
 def check_start(recipe: Recipe, found: Description) -> None:
-    settings = recipe.finetune
-    assert settings is not None
-    if found.codec.block:
-        raise InputError("finetune needs a model with full attention, not a block model.")
-    if recipe.backbone.quantize:
-        raise InputError("finetune can't train a quantized model. Set backbone.quantize=null, and use finetune.lora.")
-    if found.adapter and not settings.lora:
-        raise InputError("The backbone has an adapter. To train that further, set finetune.lora={}.")
-    if found.denoiser and settings.denoiser_layers not in (0, layers := found.denoiser.shape["num_hidden_layers"]):
+    has_adapter = bool(found.adapter)
+    for name, settings in recipe.tunings.items():
+        if found.codec.block:
+            raise InputError(f"{name} needs a model with full attention, not a block model.")
+        if recipe.backbone.quantize:
+            raise InputError(f"{name} can't train a quantized model. Set backbone.quantize=null, and use {name}.lora.")
+        if has_adapter and not settings.lora:
+            raise InputError(f"The backbone has an adapter. To train that further, set {name}.lora={{}}.")
+        has_adapter = bool(settings.lora)
+    wanted = recipe.finetune.denoiser_layers if recipe.finetune else 0
+    if found.denoiser and wanted not in (0, layers := found.denoiser.shape["num_hidden_layers"]):
         raise InputError(f"The backbone already has a denoiser. Set finetune.denoiser_layers={layers}.")
 
 
 def check_devices(recipe: Recipe) -> None:
-    settings, on_gpus = recipe.finetune, pick_device(recipe.device).type == "cuda"
-    assert settings is not None
-    if settings.precision == "float16" and not on_gpus:
-        raise InputError("finetune.precision=float16 needs a GPU. Use float32.")
-    if settings.fsdp and not (on_gpus and parallel.size() > 1):
+    on_gpus = pick_device(recipe.device).type == "cuda"
+    for name, settings in recipe.tunings.items():
+        if settings.precision == "float16" and not on_gpus:
+            raise InputError(f"{name}.precision=float16 needs a GPU. Use float32.")
+    if recipe.finetune and recipe.finetune.fsdp and not (on_gpus and parallel.size() > 1):
         raise InputError("finetune.fsdp needs several GPUs. Start with torchrun, or set finetune.fsdp=false.")
 
 
-def starting_model(recipe: Recipe, found: Description) -> tuple[PreTrainedModel, Description]:
+def starting_model(where: str, settings: Tuning, found: Description) -> tuple[PreTrainedModel, Description]:
     """Weights that are trained are in float32. Under LoRA the frozen ones take the backbone's dtype."""
-    settings, device = recipe.finetune, pick_device(recipe.device)
-    assert settings is not None
+    device = pick_device(where)
     dtype = pick_dtype(device, settings.precision) if settings.lora else torch.float32
     model = load_model(found, device, dtype, to_train=True)
     if found.family and found.weights != SCRATCH:
@@ -58,7 +59,7 @@ def starting_model(recipe: Recipe, found: Description) -> tuple[PreTrainedModel,
         ]
         rank: dict[str, Any] = {"r": settings.lora.rank, "lora_alpha": settings.lora.alpha}
         inject_adapter_in_model(LoraConfig(target_modules=layers, fan_in_fan_out=is_transposed, **rank), model)
-    if settings.denoiser_layers and not found.denoiser:
+    if isinstance(settings, Finetune) and settings.denoiser_layers and not found.denoiser:
         add_denoiser(model, shape := denoiser_shape(found.config, settings.denoiser_layers))
         found = replace(found, denoiser=Denoiser(shape, None))
     for name, weight in model.named_parameters():

@@ -1,6 +1,7 @@
 """Train a backbone."""
 
 import random
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import count
@@ -25,7 +26,7 @@ from anchordlm.finetuning import masked_diffusion
 from anchordlm.finetuning.labels import labels_name
 from anchordlm.finetuning.rows import Row
 from anchordlm.finetuning.starting import starting_model
-from anchordlm.recipes.schema import Finetune, Recipe
+from anchordlm.recipes.schema import Recipe, Tuning
 from anchordlm.seeds import derive_seed
 from anchordlm.stages import Examples, StageRun
 
@@ -44,7 +45,7 @@ def finetune(
     settings, codec = recipe.finetune, found.codec
     assert settings is not None
     set_seed(recipe.seed)
-    model, found = starting_model(recipe, found)
+    model, found = starting_model(recipe.device, settings, found)
     share = recipe.alongside.rollout_share if recipe.alongside and rollouts else 0
 
     def example(index: int, row: Row) -> dict[str, Tensor]:
@@ -60,39 +61,44 @@ def finetune(
     stage = StageRun("finetune", recipe, folder)
     trainer = _DiffusionTrainer(
         model,
-        TrainingArguments(**stage.arguments() | _arguments(settings, pick_device(recipe.device))),
+        backbone_arguments(stage, settings),
         optimizers=stage.optimizers(model),
         data_collator=partial(masked_diffusion.collate, pad_id=codec.pad_id),
         train_dataset=examples,
     )
-    trainer.model_accepts_loss_kwargs = False  # the loss is a mean over rows, so Trainer must average the parts
     trainer.anchor_weight = settings.anchor_weight * (labels_name(recipe) != "none")
     if found.family and found.family.name == CAUSAL and not found.adapter:
         trainer.anneal_steps = round(settings.anneal_share * settings.steps)
     if settings.steps:
         stage.run(trainer)
-    card = {
-        "started_from": recipe.backbone.model,
-        "objective": settings.objective,
-        "labels": Path(labels_name(recipe)).name,
-        "decoding": {**found.decoding.model_dump(exclude_defaults=True), "length": recipe.decoding.length},
-    }
+    save_trained(
+        trainer, recipe, found, destination, {"objective": settings.objective, "labels": Path(labels_name(recipe)).name}
+    )
+
+
+def save_trained(
+    trainer: Trainer, recipe: Recipe, found: Description, destination: Path, method: dict[str, str]
+) -> None:
+    decoding = {**found.decoding.model_dump(exclude_defaults=True), "length": recipe.decoding.length}
+    card, model = {"started_from": recipe.backbone.model, **method, "decoding": decoding}, trainer.model
+    assert model is not None
     whole = StateDictOptions(full_state_dict=True, cpu_offload=True)
-    weights: Any = get_model_state_dict(model, options=whole) if settings.fsdp else model.state_dict()
+    weights: Any = get_model_state_dict(model, options=whole) if trainer.is_fsdp_enabled else model.state_dict()
     trained = trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
     parallel.on_main(lambda: save_backbone(trained, weights, found, destination, card))
 
 
-def _arguments(settings: Finetune, device: torch.device) -> dict[str, Any]:
-    precision = pick_dtype(device, settings.precision)
+def backbone_arguments(stage: StageRun, settings: Tuning) -> TrainingArguments:
+    precision = pick_dtype(pick_device(stage.recipe.device), settings.precision)
     sharded = {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": "SHARDED_STATE_DICT"}}
-    return {
+    own = {
         "bf16": precision == torch.bfloat16,
         "fp16": precision == torch.float16,
         "activation_checkpointing": settings.activation_checkpointing,
         "accelerator_config": {"dispatch_batches": False},  # each process reads a stream for itself
-        **(sharded if settings.fsdp else {}),
+        **(sharded if getattr(settings, "fsdp", False) else {}),
     }
+    return TrainingArguments(**stage.arguments() | own)
 
 
 class _Stream(torch.utils.data.IterableDataset):
@@ -108,28 +114,24 @@ class _Stream(torch.utils.data.IterableDataset):
             yield from (self.example(next(indices), row) for row in self.rows)
 
 
-class _DiffusionTrainer(Trainer):
-    anchor_weight = 0.0
-    anneal_steps = 0
+class BackboneTrainer(Trainer):
+    """For a loss that is a mean, so that Trainer must average the parts of a batch."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._terms: list[Tensor] = []
+        self.model_accepts_loss_kwargs = False
+        self._noted: dict[str, list[Tensor]] = defaultdict(list)
 
-    def compute_loss(
-        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
-    ) -> Any:
-        if self.state.global_step < self.anneal_steps:
-            mask = annealed(inputs["attention_mask"], self.state.global_step / self.anneal_steps)
-            inputs = {**inputs, "attention_mask": mask}
-        bound, anchor = (each.mean() for each in masked_diffusion.terms(model, **inputs))
-        self._terms.append(torch.stack([bound, anchor]).detach())
-        return bound + self.anchor_weight * anchor
+    def note(self, **values: Tensor | float) -> None:
+        """The next line of the log gets the mean of each."""
+        for name, value in values.items():
+            self._noted[name].append(torch.as_tensor(value, dtype=torch.float32, device=self.args.device).detach())
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
-            means = self.accelerator.reduce(torch.stack(self._terms).mean(0), "mean").tolist()
-            logs, self._terms = {**logs, "bound": means[0], "anchor_loss": means[1]}, []
+            means = torch.stack([torch.stack(values).mean() for values in self._noted.values()])
+            logs = logs | dict(zip(self._noted, self.accelerator.reduce(means, "mean").tolist(), strict=True))
+            self._noted.clear()
         super().log(logs, start_time)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
@@ -141,3 +143,18 @@ class _DiffusionTrainer(Trainer):
                     name: each.contiguous() for name, each in self.model.named_parameters() if each.requires_grad
                 }
                 save_file(trained, Path(output_dir, "model.safetensors"))
+
+
+class _DiffusionTrainer(BackboneTrainer):
+    anchor_weight = 0.0
+    anneal_steps = 0
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        if self.state.global_step < self.anneal_steps:
+            mask = annealed(inputs["attention_mask"], self.state.global_step / self.anneal_steps)
+            inputs = {**inputs, "attention_mask": mask}
+        bound, anchor = (each.mean() for each in masked_diffusion.terms(model, **inputs))
+        self.note(bound=bound, anchor_loss=anchor)
+        return bound + self.anchor_weight * anchor

@@ -1,20 +1,24 @@
 """What a policy reads and writes. It is all ordinary text, so any causal LM can be a policy.
 
 An anchor is written `@12 "while"`: a position, then the text as a JSON string. Several are separated by spaces.
+A policy that guesses at holes writes no position. It reads what follows the hole, and goes on from what precedes it.
 """
 
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from anchordlm.backbones.codec import Codec
+from anchordlm.baselines.writer import left_side
 from anchordlm.canvas import Anchor, Hole, Prompt
 from anchordlm.errors import AnchorError
 from anchordlm.recipes.schema import AnchorLimits
+from anchordlm.rewards.anchoring import holds_answer
+from anchordlm.task import Task
 
 NO_ANCHOR = "no anchor"
-REASONS = ("malformed", "too_many", "too_long", "out_of_range", "overlapping")
+REASONS = ("malformed", "too_many", "too_long", "out_of_range", "overlapping", "barred", "wrong_length")
 _ANCHOR = re.compile(r'\s*@(-?[0-9]{1,9}) ?("(?:[^"\\]|\\.)*")')
 
 
@@ -25,7 +29,8 @@ class Proposal:
     text: str
     anchors: tuple[Anchor, ...] = ()
     invalid: str | None = None
-    flops: int = 0  # what a policy spent on it
+    flops: int = 0  # what a policy spent on it, with any pass of the backbone
+    passes: int = 0  # of the backbone
 
 
 def canvas_length(prompt: Prompt, length: int) -> int:
@@ -33,10 +38,27 @@ def canvas_length(prompt: Prompt, length: int) -> int:
     return (prompt.length or length) if isinstance(prompt, Hole) else length
 
 
-def write_prompt(prompt: Prompt, length: int) -> str:
+def write_prompt(prompt: Prompt, length: int, guesses: int = 0) -> str:
+    if hole := guessed_hole(prompt, length, guesses):
+        return f"# After the gap:{hole.suffix}# Before it:\n{left_side(hole)}"
     if isinstance(prompt, Hole):
         prompt = f"{prompt.prefix}<hole of {canvas_length(prompt, length)} tokens>{prompt.suffix}"
     return f"{prompt}\nAnchors:\n"
+
+
+def guessed_hole(prompt: Prompt, length: int, guesses: int) -> Hole | None:
+    """The hole with its length, if the prompt is one and the policy guesses."""
+    return replace(prompt, length=canvas_length(prompt, length)) if guesses and isinstance(prompt, Hole) else None
+
+
+def write_guess(hole: Hole, text: str) -> str:
+    return hole.prefix.removeprefix(left_side(hole)) + text
+
+
+def read_guess(hole: Hole, written: str) -> str | None:
+    """None unless it begins as it must, with the white space that the prompt left out."""
+    space = write_guess(hole, "")
+    return written[len(space) :] if space.startswith(written[: len(space)]) else None
 
 
 def write_anchors(anchors: Sequence[Anchor]) -> str:
@@ -75,6 +97,20 @@ def read_proposal(text: str, codec: Codec, length: int, limits: AnchorLimits) ->
     return Proposal(text, anchors)
 
 
-def token_budget(limits: AnchorLimits) -> int:
+def is_barred(task: Task, anchors: Sequence[Anchor], limits: AnchorLimits) -> bool:
+    return limits.bar_answer and bool(holds_answer(task, anchors, "", passed=False))
+
+
+def unless_barred(task: Task, proposal: Proposal, limits: AnchorLimits) -> Proposal:
+    """The bar needs the task's answer, so it holds in training and evaluation, and not for a bare prompt."""
+    return replace(proposal, anchors=(), invalid="barred") if is_barred(task, proposal.anchors, limits) else proposal
+
+
+def token_budget(prompt: Prompt, length: int, limits: AnchorLimits, guesses: int) -> int:
     """How many of its own tokens a policy may write. Escapes and another tokenizer can triple a span."""
-    return limits.max_anchors * (3 * limits.max_tokens + 8) + 1
+    hole = guessed_hole(prompt, length, guesses)
+    return guess_budget(hole) if hole else limits.max_anchors * (3 * limits.max_tokens + 8) + 1
+
+
+def guess_budget(hole: Hole) -> int:
+    return 2 * (hole.length or 0) + 8

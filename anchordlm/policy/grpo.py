@@ -17,7 +17,18 @@ from anchordlm import parallel
 from anchordlm.canvas import Rollout
 from anchordlm.errors import RewardError
 from anchordlm.grading import Grade
-from anchordlm.policy.format import REASONS, Proposal, canvas_length, read_proposal, token_budget, write_prompt
+from anchordlm.policy.choosing import choose
+from anchordlm.policy.format import (
+    REASONS,
+    Proposal,
+    canvas_length,
+    guessed_hole,
+    read_guess,
+    read_proposal,
+    token_budget,
+    unless_barred,
+    write_prompt,
+)
 from anchordlm.policy.halting import Halt
 from anchordlm.policy.policy import Policy
 from anchordlm.recipes.schema import Recipe, Vllm
@@ -32,7 +43,9 @@ SUCCESSES = "checkpoints/successes"  # rollouts that the backbone goes on to lea
 
 def train_grpo(recipe: Recipe, road: Road, policy: Policy, tasks: Sequence[Task], folder: Path) -> None:
     settings = recipe.grpo
-    prompts = [write_prompt(road.backbone.codec.prompt(task), road.decoding.length) for task in tasks]
+    shown, length, card = road.backbone.codec.prompts(tasks), road.decoding.length, policy.card
+    prompts = [write_prompt(each, length, card.guesses) for each in shown]
+    budget = max(token_budget(each, length, card.limits, card.guesses) for each in shown)
     rows = task_order(len(tasks), settings.steps * settings.batch_size // settings.group_size, recipe.seed)
     stage, clock = StageRun("grpo", recipe, folder), Clock()
     halt = Halt(stage.checkpoints)
@@ -40,18 +53,18 @@ def train_grpo(recipe: Recipe, road: Road, policy: Policy, tasks: Sequence[Task]
     config = GRPOConfig(
         **stage.arguments(),
         num_generations=settings.group_size,
-        max_completion_length=token_budget(policy.card.limits),
+        max_completion_length=budget,
         temperature=settings.temperature,
         beta=settings.beta,
         scale_rewards=settings.scale_rewards,
         disable_dropout=True,
         shuffle_dataset=False,
         activation_checkpointing=False,
-        **_vllm_arguments(settings.vllm, longest + token_budget(policy.card.limits)),
+        **_vllm_arguments(settings.vllm, longest + budget),
     )
     trainer = GRPOTrainer(
         policy.model,
-        reward_funcs=AnchorReward(recipe, road, tasks, clock, halt, folder),
+        reward_funcs=AnchorReward(recipe, road, tasks, clock, halt, folder, card.guesses),
         args=config,
         train_dataset=Dataset.from_dict({"prompt": [prompts[row] for row in rows], "task_index": rows}),
         processing_class=policy.tokenizer,
@@ -101,11 +114,18 @@ class AnchorReward:
     """Read each proposal, denoise around it, and grade the result. It keeps no state that a resume would lose."""
 
     def __init__(
-        self, recipe: Recipe, road: Road, tasks: Sequence[Task], clock: Clock, halt: Halt, folder: Path
+        self,
+        recipe: Recipe,
+        road: Road,
+        tasks: Sequence[Task],
+        clock: Clock,
+        halt: Halt,
+        folder: Path,
+        guesses: int = 0,
     ) -> None:
         assert recipe.policy is not None
         self.recipe, self.limits, self.road, self.tasks = recipe, recipe.policy.limits, road, tasks
-        self.clock, self.halt, self.folder = clock, halt, folder
+        self.clock, self.halt, self.folder, self.guesses = clock, halt, folder, guesses
 
     def __call__(
         self,
@@ -116,10 +136,9 @@ class AnchorReward:
         **_: Any,
     ) -> list[float | None]:
         self.clock.lap("propose")
-        codec, tasks = self.road.backbone.codec, [self.tasks[index] for index in task_index]
+        tasks = [self.tasks[index] for index in task_index]
         proposals = [
-            read_proposal(text, codec, canvas_length(codec.prompt(task), self.road.decoding.length), self.limits)
-            for task, text in zip(tasks, completions, strict=True)
+            unless_barred(*each, self.limits) for each in zip(tasks, self._read(tasks, completions), strict=True)
         ]
         # A group shares its denoising noise, so that its advantages measure the anchors alone.
         seeds = [derive_seed(self.recipe.seed, trainer_state.global_step, task.task_id) for task in tasks]
@@ -147,6 +166,18 @@ class AnchorReward:
         return [
             None if grade.reward is None else grade.reward - penalty * bool(proposal.invalid)
             for proposal, grade in zip(proposals, grades, strict=True)
+        ]
+
+    def _read(self, tasks: Sequence[Task], texts: Sequence[str]) -> list[Proposal]:
+        """A sampled guess is the only one for its rollout, and becomes anchors as a chosen one does."""
+        backbone, length = self.road.backbone, self.road.decoding.length
+        shown = backbone.codec.prompts(tasks)
+        holes = {row: hole for row, each in enumerate(shown) if (hole := guessed_hole(each, length, self.guesses))}
+        guesses = [{read_guess(hole, texts[row]) or "": 0.0} for row, hole in holes.items()]
+        chosen = dict(zip(holes, choose(backbone, list(holes.values()), guesses, self.limits), strict=True))
+        return [
+            chosen.get(row) or read_proposal(text, backbone.codec, canvas_length(prompt, length), self.limits)
+            for row, (prompt, text) in enumerate(zip(shown, texts, strict=True))
         ]
 
     def _keep(self, tasks: Sequence[Task], rollouts: Sequence[Rollout], grades: Sequence[Grade], step: int) -> None:

@@ -1,6 +1,6 @@
 """A causal LM that proposes anchors."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from peft import PeftModel
 from pydantic import Field
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
+from anchordlm import rewards
 from anchordlm.backbones.backbone import Backbone
 from anchordlm.backbones.flops import Cost
 from anchordlm.canvas import Anchor, Prompt
@@ -17,7 +18,9 @@ from anchordlm.denoising.decoding import Decoding
 from anchordlm.devices import pick_device, pick_dtype
 from anchordlm.errors import InputError
 from anchordlm.hub import NO_REMOTE_CODE, context_limit, read_model_files, reading
-from anchordlm.policy.format import Proposal, canvas_length, read_proposal, token_budget, write_prompt
+from anchordlm.policy.choosing import choose
+from anchordlm.policy.format import Proposal, canvas_length, guessed_hole, read_proposal, token_budget, write_prompt
+from anchordlm.policy.guessing import guess
 from anchordlm.recipes.schema import AnchorLimits
 from anchordlm.storage import CARD, atomic, read_versioned, write_versioned
 from anchordlm.task import Task
@@ -35,6 +38,7 @@ class PolicyCard(Settings):
     decoding: Decoding
     limits: AnchorLimits
     backbone_options: dict[str, str | bool] = Field(default_factory=dict)  # keywords for load_backbone
+    guesses: int = 0  # at a hole; with 0 it writes positions there too
 
 
 @dataclass(repr=False, eq=False)
@@ -71,39 +75,45 @@ class Policy:
         batch_size: int = 16,
         limits: AnchorLimits | None = None,
     ) -> list[Proposal]:
-        """What the policy writes for each prompt, decoded greedily, and how that reads within `limits` or its own."""
-        shown = backbone.codec.prompts(prompts)
+        """What the policy writes for each prompt, and how that reads within `limits` or its own. Nothing is sampled."""
+        shown, card, limits = backbone.codec.prompts(prompts), self.card, limits or self.card.limits
         length = (decoding or self.decoding).over(self.decoding).length
-        greedy = GenerationConfig(
-            max_new_tokens=token_budget(self.card.limits),
-            do_sample=False,
-            eos_token_id=self.tokenizer.eos_token_id,
-            pad_token_id=self.tokenizer.pad_token_id,
-        )
         context = context_limit(self.model.config, self.tokenizer)
-        rows = [encode_prompt(self.tokenizer, write_prompt(each, length), context, self.card.limits) for each in shown]
-        order = sorted(range(len(rows)), key=lambda index: len(rows[index]))
-        texts: dict[int, str] = {}
-        flops: dict[int, int] = {}
-        cost = Cost.of(self.model)
+        rows = [encode_prompt(self.tokenizer, context, each, length, card.limits, card.guesses) for each in shown]
+        holes = {row: hole for row, each in enumerate(shown) if (hole := guessed_hole(each, length, card.guesses))}
+        found: dict[int, Proposal] = {}
         self.model.eval()
-        for start in range(0, len(order), batch_size):
-            chunk = order[start : start + batch_size]
-            inputs = self.tokenizer.pad({"input_ids": [rows[index] for index in chunk]}, return_tensors="pt")
-            written = self.model.generate(**inputs.to(self.model.device), generation_config=greedy)
-            written = written[:, inputs["input_ids"].shape[1] :]
-            texts.update(zip(chunk, self.tokenizer.batch_decode(written, skip_special_tokens=True), strict=True))
-            sizes = ((written == self.tokenizer.eos_token_id).cumsum(1) == 0).sum(1).add(1).clamp(max=written.shape[1])
-            flops |= {
-                row: cost.generation(len(rows[row]), size) for row, size in zip(chunk, sizes.tolist(), strict=True)
-            }
-        limits = limits or self.card.limits
-        return [
-            replace(
-                read_proposal(texts[index], backbone.codec, canvas_length(prompt, length), limits), flops=flops[index]
+
+        def chunks(some: Iterable[int]) -> Iterator[list[int]]:
+            order = sorted(some, key=lambda row: len(rows[row]))
+            return (order[start : start + batch_size] for start in range(0, len(order), batch_size))
+
+        for chunk in chunks(row for row in range(len(rows)) if row not in holes):
+            written = self._write([rows[row] for row in chunk], token_budget("", length, card.limits, 0))
+            for row, (text, flops) in zip(chunk, written, strict=True):
+                proposal = read_proposal(text, backbone.codec, canvas_length(shown[row], length), limits)
+                found[row] = replace(proposal, flops=flops)
+        for chunk in chunks(holes):
+            some = [holes[row] for row in chunk]
+            guesses = guess(
+                self.model, self.tokenizer, backbone.codec, some, [rows[row] for row in chunk], card.guesses
             )
-            for index, prompt in enumerate(shown)
-        ]
+            allowed = [_allowed(prompts[row], each.scores) for row, each in zip(chunk, guesses, strict=True)]
+            for row, each, proposal in zip(chunk, guesses, choose(backbone, some, allowed, limits), strict=True):
+                found[row] = replace(proposal, flops=proposal.flops + each.flops)
+        return [found[row] for row in range(len(rows))]
+
+    def _write(self, rows: Sequence[list[int]], budget: int) -> list[tuple[str, int]]:
+        """Each row's greedy text, and the FLOPs that it took."""
+        end, cost = self.tokenizer.eos_token_id, Cost.of(self.model)
+        greedy = GenerationConfig(
+            max_new_tokens=budget, do_sample=False, eos_token_id=end, pad_token_id=self.tokenizer.pad_token_id
+        )
+        inputs = self.tokenizer.pad({"input_ids": rows}, return_tensors="pt").to(self.model.device)
+        written = self.model.generate(**inputs, generation_config=greedy)[:, inputs["input_ids"].shape[1] :]
+        sizes = ((written == end).cumsum(1) == 0).sum(1).add(1).clamp(max=written.shape[1]).tolist()
+        texts = self.tokenizer.batch_decode(written, skip_special_tokens=True)
+        return [(text, cost.generation(len(row), size)) for text, row, size in zip(texts, rows, sizes, strict=True)]
 
     def save(self, folder: str | Path) -> None:
         """Write to a new folder. With LoRA only the adapter is stored."""
@@ -113,6 +123,13 @@ class Policy:
             self.model.save_pretrained(partial, **({"selected_adapters": ["default"]} if self.card.lora else {}))
             self.tokenizer.save_pretrained(partial)
             write_versioned(partial / CARD, "policy", self.card.model_dump())
+
+
+def _allowed(prompt: Prompt | Task, scores: dict[str, float]) -> dict[str, float]:
+    """The guesses that meet the constraints that a task states, if any does. No test is run."""
+    if not isinstance(prompt, Task):
+        return scores
+    return {text: score for text, score in scores.items() if rewards.constraints(prompt, [], text) == 1} or scores
 
 
 def load_policy(folder: str | Path, device: str | torch.device | None = None, *, trainable: bool = False) -> Policy:
@@ -163,12 +180,14 @@ def describe_causal_lm(name: str, role: str = "policy") -> tuple[Any, int]:
     return tokenizer, context_limit(config, tokenizer)
 
 
-def encode_prompt(tokenizer: Any, text: str, context: int, limits: AnchorLimits) -> list[int]:
+def encode_prompt(
+    tokenizer: Any, context: int, prompt: Prompt, length: int, limits: AnchorLimits, guesses: int
+) -> list[int]:
     """Tokenize as TRL does, so that the warm start, GRPO and evaluation all show the policy the same tokens."""
-    ids = tokenizer(text, verbose=False)["input_ids"]
-    if len(ids) + token_budget(limits) > context:
+    ids = tokenizer(write_prompt(prompt, length, guesses), verbose=False)["input_ids"]
+    if len(ids) + (budget := token_budget(prompt, length, limits, guesses)) > context:
         raise InputError(
-            f"The prompt ({len(ids)} tokens) and the anchors (up to {token_budget(limits)}) exceed the policy's "
+            f"The prompt ({len(ids)} tokens) and the anchors (up to {budget}) exceed the policy's "
             f"context of {context} tokens. Shorten the prompt, or use another policy model."
         )
     return ids

@@ -5,13 +5,21 @@ from collections.abc import Sequence
 
 from anchordlm.backbones.codec import Codec
 from anchordlm.canvas import Anchor
+from anchordlm.policy.format import is_barred
 from anchordlm.recipes.schema import AnchorLimits
+from anchordlm.task import Task
 
 _TRIES = 20
 
 
 def draw_spans(
-    answer: str, codec: Codec, length: int, limits: AnchorLimits, rng: random.Random, weights: Sequence[float] = ()
+    task: Task,
+    answer: str,
+    codec: Codec,
+    length: int,
+    limits: AnchorLimits,
+    rng: random.Random,
+    weights: Sequence[float] = (),
 ) -> list[Anchor]:
     """From one to `max_anchors` spans that don't overlap, each `max_tokens` long or as long as the answer allows.
 
@@ -26,9 +34,9 @@ def draw_spans(
     for _ in range(_TRIES * wanted if ids else 0):
         start = rng.choices(range(len(chances)), chances)[0] if any(chances) else rng.randint(0, len(ids) - size)
         text = codec.decode(ids[start : start + size])
-        if codec.encode(text) == ids[start : start + size] and all(
-            abs(start - span.position) >= size for span in spans
-        ):
+        is_apart = all(abs(start - span.position) >= size for span in spans)
+        is_whole = codec.encode(text) == ids[start : start + size]
+        if is_apart and is_whole and not is_barred(task, [*spans, Anchor(text, start)], limits):
             spans.append(Anchor(text, start))
             if len(spans) == wanted:
                 break

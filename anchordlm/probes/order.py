@@ -5,7 +5,7 @@ right. Anchors are lifted off the canvas, so they neither count nor break a run.
 """
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from statistics import fmean
 
 KS = range(1, 9)
@@ -25,4 +25,14 @@ def ar_ness(set_at: Sequence[int]) -> dict[str, list[float]] | None:
     return {
         "local": [round(fmean([run >= k for run in runs]), 4) for k in KS],
         "global": [round(fmean([rank < k for rank in ranks]), 4) for k in KS],
+    }
+
+
+def mean_ar_ness(orders: Iterable[dict[str, list[float]] | None]) -> dict[str, dict[str, float]]:
+    """By kind and k. Empty if no rollout had a token to set."""
+    known = list(filter(None, orders))
+    return {
+        kind: {str(k): fmean(each[kind][index] for each in known) for index, k in enumerate(KS)}
+        for kind in ("local", "global")
+        if known
     }

@@ -151,7 +151,7 @@ def _path_keys(settings: dict[str, Any]) -> Iterator[tuple[Any, str, bool]]:
     for backbone in (settings.get("backbone"), *listed("backbones")):
         yield from [(backbone, "model", False), (backbone, "adapter", False), (backbone, "family", True)]
     yield from [(settings.get("policy"), "model", False), (settings.get("measures"), "judge", False)]
-    yield settings.get("finetune"), "labels", True
+    yield from [(settings.get("finetune"), "labels", True), (settings.get("reinforce"), "anchors", False)]
     yield from [(inner("finetune", "data"), split, False) for split in ("train", "validation", "test")]
     yield from [(reward, "name", True) for reward in listed("rewards")]
     yield from [(policy, "folder", False) for policy in listed("policies")]

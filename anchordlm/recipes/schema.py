@@ -9,6 +9,7 @@ from anchordlm.denoising.decoding import Decoding
 from anchordlm.validation import Settings
 
 SCRATCH = "scratch"  # in place of a model's name: random weights, and a tokenizer trained on the tasks
+ORACLE = "oracle"  # in place of a policy's folder: spans of the reference
 Arm = Literal[
     "none",
     "none_full",
@@ -70,16 +71,18 @@ class Lora(Settings):
 class AnchorLimits(Settings):
     max_anchors: int = Field(default=1, gt=0)
     max_tokens: int = Field(default=6, gt=0)
+    bar_answer: bool = Field(default=False, repr=False)  # stored comparisons name their probes by the repr
 
 
 class PolicySettings(AnchorLimits):
     model: str
     size: Size = Size()
     lora: Lora | None = None
+    guesses: int = Field(default=8, ge=0, le=256)
 
     @property
     def limits(self) -> AnchorLimits:
-        return AnchorLimits(max_anchors=self.max_anchors, max_tokens=self.max_tokens)
+        return AnchorLimits(**self.model_dump(include=set(AnchorLimits.model_fields)))
 
     @model_validator(mode="after")
     def _lora_needs_weights(self) -> Self:
@@ -124,7 +127,28 @@ class Data(Settings):
     stream: bool | None = None
 
 
-class Finetune(Stage):
+class Tuning(Stage):
+    """What every stage that trains a backbone takes."""
+
+    lora: Lora | None = None
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    activation_checkpointing: bool = False
+
+
+class Grouped(Stage):
+    """What both kinds of GRPO take."""
+
+    batch_size: int = Field(default=32, gt=0)
+    group_size: int = Field(default=8, ge=2)
+
+    @model_validator(mode="after")
+    def _groups_fit(self) -> Self:
+        if self.batch_size % self.group_size:
+            raise ValueError(f"batch_size ({self.batch_size}) must be a multiple of group_size ({self.group_size}).")
+        return self
+
+
+class Finetune(Tuning):
     objective: Literal["masked_diffusion", "anchored"] = "masked_diffusion"
     steps: int = Field(default=1000, ge=0)
     labels: str = "anchortree"
@@ -132,10 +156,7 @@ class Finetune(Stage):
     rare_count: int = Field(default=5, gt=0)
     denoiser_layers: int = Field(default=0, ge=0)
     data: Data | None = None
-    lora: Lora | None = None
     anneal_share: float = Field(default=0.1, ge=0, le=1)
-    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    activation_checkpointing: bool = False
     fsdp: bool = False
 
     @model_validator(mode="after")
@@ -143,6 +164,33 @@ class Finetune(Stage):
         if self.fsdp and self.optimizer == "muon":
             raise ValueError("muon needs whole matrices, and fsdp splits them. Use optimizer=adamw.")
         return self
+
+
+class Reinforce(Grouped, Tuning):
+    steps: int = Field(default=200, gt=0)
+    learning_rate: float = Field(default=1e-6, gt=0)
+    estimator: Literal["coupled", "independent", "d1"] = "coupled"
+    baseline: Literal["mean", "leave_one_out"] = "mean"
+    iterations: int = Field(default=2, gt=0)
+    clip: float = Field(default=0.5, gt=0)
+    beta: float = Field(default=0.01, ge=0)
+    temperature: float = Field(default=1.0, gt=0, le=1e6)
+    anchors: str | None = None
+    anchored_share: float = Field(default=0.5, ge=0, le=1)
+
+    @model_validator(mode="after")
+    def _saves_between_draws(self) -> Self:
+        if self.save_every % self.iterations:
+            raise ValueError(f"save_every ({self.save_every}) must be a multiple of iterations ({self.iterations}).")
+        return self
+
+
+class Acot(Stage):
+    steps: int = Field(default=1000, gt=0)
+    methods: list[Literal["acot", "cot", "no_cot"]] = Field(default=["acot", "cot", "no_cot"], min_length=1)
+    slots: int = Field(default=6, gt=0, le=64)
+    growth_share: float = Field(default=0.6, ge=0, le=0.9)
+    drop_steps: bool = False
 
 
 class Alongside(Settings):
@@ -173,6 +221,8 @@ class Measures(Settings):
 class WarmStart(Stage):
     no_anchor_share: float = Field(default=0.05, ge=0, le=1)
     spans: Literal["uniform", "anchortree"] = "uniform"
+    search_tasks: int = Field(default=1000, ge=0)
+    search_spans: int = Field(default=8, gt=0)
 
 
 class Vllm(Settings):
@@ -181,21 +231,13 @@ class Vllm(Settings):
     url: str = "http://127.0.0.1:8000"
 
 
-class Grpo(Stage):
-    batch_size: int = Field(default=32, gt=0)
+class Grpo(Grouped):
     learning_rate: float = Field(default=2e-5, gt=0)
-    group_size: int = Field(default=8, ge=2)
     temperature: float = Field(default=1.0, gt=0)
     beta: float = Field(default=0.0, ge=0)
     scale_rewards: Literal["group", "batch", "none"] = "group"
     invalid_penalty: float = Field(default=0.5, ge=0)
     vllm: Vllm | None = None
-
-    @model_validator(mode="after")
-    def _groups_fit(self) -> Self:
-        if self.batch_size % self.group_size:
-            raise ValueError(f"batch_size ({self.batch_size}) must be a multiple of group_size ({self.group_size}).")
-        return self
 
 
 class RewardSettings(Settings):
@@ -229,6 +271,8 @@ class Recipe(Settings):
     env: EnvSettings | None = None
     backbone: BackboneSettings
     finetune: Finetune | None = None
+    reinforce: Reinforce | None = None
+    acot: Acot | None = None
     anchortree: AnchorTree = AnchorTree()
     alongside: Alongside | None = None
     measures: Measures | None = None
@@ -244,6 +288,11 @@ class Recipe(Settings):
     def data(self) -> Data | None:
         return self.finetune.data if self.finetune else None
 
+    @property
+    def tunings(self) -> dict[str, Tuning]:
+        """The stages that train the backbone, in their order."""
+        return {name: stage for name in ("finetune", "reinforce") if (stage := getattr(self, name))}
+
     def with_backbone(self, trained: Path) -> Self:
         """A trained backbone's folder says all of how it is read."""
         changes = {"model": str(trained), "family": None, "adapter": None, "chat": None}
@@ -251,12 +300,19 @@ class Recipe(Settings):
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
-        if self.env is None and (self.policy or not self.data):
+        if self.env is None and (self.policy or self.reinforce or not self.data):
             raise ValueError("Missing key 'env'. Only a backbone that trains on finetune.data can do without tasks.")
         if self.backbone.model == SCRATCH and not (self.finetune and self.finetune.steps):
             raise ValueError("backbone.model is scratch, so the recipe needs a finetune section to train it.")
         if self.backbone.model == SCRATCH and self.finetune and self.finetune.lora:
             raise ValueError("LoRA adapts a pretrained model. Name one in backbone.model, or set finetune.lora=null.")
+        if self.acot and (self.tunings or self.policy or self.measures or self.backbone.options):
+            raise ValueError(
+                "acot trains a left-to-right model alone. Drop finetune, reinforce, policy, measures and the "
+                "backbone's options."
+            )
+        if self.alongside and self.reinforce:
+            raise ValueError("alongside and reinforce both go on training the backbone. Set one of them to null.")
         if self.alongside and not (self.finetune and self.policy):
             raise ValueError("alongside needs a policy section and a finetune section, which may have steps: 0.")
         return self

@@ -14,6 +14,7 @@ from anchordlm.storage import read_lines
 _POINTS = 300  # a longer curve is averaged over runs of steps
 _CURVES = [  # stage, logged name, title, whether it is a share
     ("finetune", "loss", "Backbone: loss", False),
+    ("reinforce", "reward", "Backbone RL: reward", False),
     ("warm_start", "loss", "Warm start: loss", False),
     ("grpo", "reward", "GRPO: reward", False),
     ("grpo", "success_rate", "GRPO: success", True),

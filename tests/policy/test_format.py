@@ -2,12 +2,12 @@ import random
 
 import pytest
 
-from anchordlm import Anchor
+from anchordlm import Anchor, Task
 from anchordlm.policy.format import REASONS, parse_anchors, read_proposal, write_anchors
 from anchordlm.policy.spans import draw_spans
 from anchordlm.recipes.schema import AnchorLimits
 
-LIMITS = AnchorLimits(max_anchors=2, max_tokens=3)
+LIMITS, TASK = AnchorLimits(max_anchors=2, max_tokens=3), Task("t", "p")
 
 
 def test_any_anchors_survive_being_written_and_read():
@@ -57,15 +57,17 @@ def test_drawn_spans_are_valid_and_lie_at_their_true_places(backbone):
     codec, rng, answer = backbone.codec, random.Random(0), "def add(é, b):\n\treturn '😀' + b"
     counts = set()
     for _ in range(200):
-        spans = draw_spans(answer, codec, 20, LIMITS, rng)
+        spans = draw_spans(TASK, answer, codec, 20, LIMITS, rng)
         counts.add(len(spans))
         assert read_proposal(write_anchors(spans), codec, 20, LIMITS).invalid is None
         assert all(pin in (None, token) for pin, token in zip(codec.pin(spans, 20), codec.encode(answer), strict=False))
     assert counts == {1, 2}
-    assert draw_spans("", codec, 20, LIMITS, rng) == []
+    assert draw_spans(TASK, "", codec, 20, LIMITS, rng) == []
 
 
 def test_weighted_spans_are_drawn_in_proportion_to_their_weight(backbone):
     rng, limits = random.Random(0), AnchorLimits(max_tokens=2)
-    starts = [draw_spans("z.q,j", backbone.codec, 5, limits, rng, [3, 0, 0, 0, 1])[0].position for _ in range(2000)]
+    starts = [
+        draw_spans(TASK, "z.q,j", backbone.codec, 5, limits, rng, [3, 0, 0, 0, 1])[0].position for _ in range(2000)
+    ]
     assert set(starts) == {0, 3} and starts.count(0) / 2000 == pytest.approx(0.75, abs=0.03)

@@ -19,7 +19,7 @@ from anchordlm import (
 )
 from anchordlm.grading import Grader
 from anchordlm.policy.grpo import AnchorReward, Clock
-from anchordlm.policy.warm_start import Lessons
+from anchordlm.policy.lessons import Lessons
 from anchordlm.rollouts import Road
 
 TASK = Task("t", "Write f.", ("assert f() == 1",))
@@ -38,11 +38,11 @@ def test_every_proposal_is_scored_and_counted_and_a_group_shares_its_noise(debug
     assert sum(scores) / 8 == pytest.approx(metrics["reward/success"] + 0.5 * metrics["reward/letters"] - 0.5 * 3 / 8)
 
 
-def test_the_warm_start_skips_answers_that_break_the_constraint(debug_recipe, backbone):
-    recipe = load_recipe(debug_recipe, ["warm_start.no_anchor_share=0.25"])
+def test_the_warm_start_skips_answers_that_break_the_constraint(debug_recipe, backbone, tmp_path):
+    recipe = load_recipe(debug_recipe, ["warm_start.no_anchor_share=0.25", "policy.guesses=0"])
     road = Road(backbone, Decoding(length=8), Grader(recipe.rewards), 8)
     task = Task("t", "p", reference="zzzz", alternatives=("qqqq",), constraints=(Constraint("avoid", "name", "zzzz"),))
-    lessons = Lessons(recipe, road, [task])
+    lessons = Lessons(recipe, road, [task], tmp_path)
     targets = [lessons[index][1] for index in range(400)]
     assert set(targets) == {"no anchor", '@0 "qq"', '@1 "qq"', '@2 "qq"'}
     assert targets.count("no anchor") == pytest.approx(100, abs=30)

@@ -1,0 +1,43 @@
+"""Find out, through the frozen backbone, which spans of a right answer help it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from itertools import islice
+from pathlib import Path
+
+from anchordlm.canvas import Anchor
+from anchordlm.evaluation import cells
+from anchordlm.rollouts import Road
+from anchordlm.seeds import derive_seed
+from anchordlm.task import Task
+
+Choice = tuple[Anchor, ...]
+
+
+def helpful_spans(
+    road: Road, tasks: Sequence[Task], draw: Callable[[Task], list[Choice]], seed: int, path: Path
+) -> dict[str, list[Choice]]:
+    """By task id: those of its drawn choices that earn the highest reward, if that is above no anchor's.
+
+    Each task's result is saved to `path`, so that the search resumes.
+    """
+
+    def search(some: Sequence[Task]) -> list[cells.Record]:
+        choices = [list(dict.fromkeys([(), *draw(task)])) for task in some]
+        rows = [task for task, own in zip(some, choices, strict=True) for _ in own]
+        seeds = [derive_seed(seed, "search", task.task_id) for task in rows]
+        rollouts = road.denoise(rows, [choice for own in choices for choice in own], seeds)
+        outcomes = zip(rollouts, road.grade(rows, rollouts), strict=True)
+        records = []
+        for task, own in zip(some, choices, strict=True):
+            made, grades = zip(*islice(outcomes, len(own)), strict=True)
+            rewards = [-float("inf") if grade.reward is None else grade.reward for grade in grades]
+            best = [choice for choice, each in zip(own, rewards, strict=True) if rewards[0] < each == max(rewards)]
+            helpful = [list(map(asdict, choice)) for choice in best]
+            records.append({"task_id": task.task_id, "helpful": helpful, "flops": sum(each.flops for each in made)})
+        return records
+
+    return {
+        record["task_id"]: [tuple(Anchor(**anchor) for anchor in choice) for choice in record["helpful"]]
+        for record in cells.fill(path, tasks, "search", lambda: search)
+    }

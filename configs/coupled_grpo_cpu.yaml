@@ -1,0 +1,30 @@
+# Coupled-GRPO on the generated tasks, for train-backbone: the quickstart's backbone, and then RL on its own rollouts.
+seed: 0
+env:
+  name: generated
+backbone:
+  model: scratch
+  size: {layers: 2, width: 96, heads: 4}
+  batch_size: 64
+finetune:
+  objective: anchored
+  denoiser_layers: 1
+  steps: 1500
+  batch_size: 32
+  optimizer: muon
+  learning_rate: 5e-3
+  save_every: 200
+reinforce:
+  steps: 150
+  batch_size: 64
+  group_size: 8
+  learning_rate: 3e-4
+decoding:
+  length: 44
+  steps: 5
+rewards:
+  - {name: success, weight: 1.0}
+  - {name: syntax, weight: 0.1}
+measures: {}
+logging:
+  every: 10

@@ -1,0 +1,37 @@
+# Generated word problems, with no download: train a tiny backbone, freeze it, and train a policy whose anchors may
+# not hold the final answer.
+seed: 0
+env:
+  name: word_problems
+backbone:
+  model: scratch
+  size: {layers: 3, width: 96, heads: 4}
+  batch_size: 64
+finetune:
+  steps: 2500
+  batch_size: 32
+  optimizer: muon
+  learning_rate: 1e-2
+  save_every: 200
+decoding:
+  length: 36
+  steps: 4
+policy:
+  model: scratch
+  size: {layers: 2, width: 64, heads: 4}
+  max_tokens: 8
+  bar_answer: true
+warm_start:
+  steps: 800
+  batch_size: 32
+  optimizer: muon
+  learning_rate: 1e-2
+  save_every: 200
+grpo:
+  steps: 100
+  batch_size: 64
+  group_size: 8
+  learning_rate: 5e-4
+  save_every: 25
+logging:
+  every: 25

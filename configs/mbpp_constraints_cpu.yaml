@@ -1,0 +1,26 @@
+# mbpp_infill_cpu with a constraint on each hidden line, such as "Call sorted.", which every arm's prompt states.
+# Constraints on names go to test tasks only. For MBPP on disk, add env.data=path/to/mbpp.jsonl.
+seed: 0
+env:
+  name: infill
+  source: mbpp
+  max_program_chars: 250
+  line_constraints: {kinds: [call, construct], held_out: [name]}
+backbone:
+  model: answerdotai/ModernBERT-base
+decoding:
+  steps: 4
+policy:
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
+  lora: {rank: 16, alpha: 32}
+warm_start:
+  steps: 80
+  batch_size: 4
+  learning_rate: 5e-4
+  save_every: 20
+grpo:
+  steps: 0
+evaluation:
+  overlap: drop
+logging:
+  every: 20

@@ -1,0 +1,62 @@
+import json
+import re
+
+import pytest
+from anchordlm.rewards import tests as passes
+
+from anchordlm import InputError, load_env
+
+
+def implied(prompt, name):
+    """All that the prompt's rules say of `name`, by forward chaining."""
+    rules = re.findall(r"(\w+) is (?:a )?([\w ]+)\.", re.split("True or false|Is ", prompt)[0])
+    known = {name}
+    for _ in rules:
+        known |= {then for given, then in rules if given in known}
+    return known
+
+
+@pytest.mark.parametrize(("hops", "distractors"), [(1, 0), (3, 5), (8, 20)])
+def test_generated_answers_follow_from_the_rules(hops, distractors):
+    for task in load_env("prontoqa", train=0, hops=hops, distractors=distractors).validation:
+        name, claim = re.search(r"false: (\w+) is (.+)\.", task.prompt).groups()
+        opposite = claim.removeprefix("not ") if "not " in claim else f"not {claim}"
+        assert implied(task.prompt, name) & {claim, opposite} == {
+            claim if task.reference.endswith("True") else opposite
+        }
+    for task in load_env("prosqa", train=0, hops=hops, distractors=distractors).validation:
+        name, *options = re.search(r"Is (\w+) a (\w+) or (\w+)\?", task.prompt).groups()
+        assert implied(task.prompt, name) & set(options) == {task.reference.split()[-1].strip(".")}
+
+
+def test_only_a_reply_that_settles_on_the_right_option_passes(tmp_path):
+    record = {
+        "question": "Is Tom a wumpus or lempus?",
+        "steps": ["Tom is a rempus.", "Rempuses are lempuses."],
+        "answer": "Tom is a lempus.",
+    }
+    (tmp_path / "a.json").write_text(json.dumps([record]))
+    (task,) = load_env("prosqa", data=str(tmp_path / "a.json"), train=1).test
+    assert task.metadata["important"] == ["Tom", "rempus", "lempus"]
+    assert all(
+        passes(task, [], text) for text in (task.reference, "No wumpus here. So he is a **Lempus**.", "### lempus")
+    )
+    wrong = ("", "A lempus or wumpus.", "Tom is not a lempus.", "Tom is a lempus.\n#### Tom is a wumpus.")
+    assert not any(passes(task, [], text) for text in wrong)
+    (tmp_path / "a.json").write_text(json.dumps([record | {"answer": "Tom is a zumpus."}]))
+    with pytest.raises(InputError, match="isn't a record"):
+        load_env("prosqa", data=str(tmp_path / "a.json"))
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "count"),
+    [
+        ("prosqa", "prosqa", 500),
+        ("prontoqa", "prontoqa/prontoqa_test.json.gz", 800),
+        ("prontoqa", "prontoqa/logiclm_dev.json.gz", 500),
+    ],
+)
+def test_the_public_files_load_and_their_references_pass(public_data, name, data, count):
+    tasks = load_env(name, data=str(public_data / data), train=1).test
+    assert len(tasks) == count and all(passes(task, [], task.reference) for task in tasks)
+    assert not any(passes(task, [], f"#### {task.metadata['wrong']}") for task in tasks)
