@@ -15,11 +15,11 @@ finetune:
   save_every: 200
 decoding:
   length: 36
-  steps: 4
+  steps: 3
 policy:
   model: scratch
   size: {layers: 2, width: 64, heads: 4}
-  max_tokens: 8
+  max_tokens: 12
   bar_answer: true
 warm_start:
   steps: 800

@@ -14,7 +14,7 @@ policy:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
   lora: {rank: 16, alpha: 32}
 warm_start:
-  steps: 80
+  steps: 60
   batch_size: 4
   learning_rate: 5e-4
   save_every: 20
@@ -22,5 +22,7 @@ grpo:
   steps: 0
 evaluation:
   overlap: drop
+  arms: [policy]
+  tasks: 200
 logging:
   every: 20

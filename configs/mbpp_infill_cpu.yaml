@@ -13,26 +13,21 @@ decoding:
 policy:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
   lora: {rank: 16, alpha: 32}
-  max_tokens: 6
 warm_start:
   steps: 100
   batch_size: 4
   learning_rate: 5e-4
   save_every: 25
 grpo:
-  steps: 24
+  steps: 0  # the few hundred rollouts that 2 cores afford gained nothing; docs/results.md has the trial
   batch_size: 16
-  group_size: 8
   accumulation: 2
   learning_rate: 1e-4
   save_every: 4
-rewards:
-  - {name: tests, weight: 1.0}
-  - {name: syntax, weight: 0.1}
 evaluation:
   overlap: drop  # one training line is also a test line
   tasks: 500
   fixed_candidates: 6
   fixed_tasks: 30
 logging:
-  every: 4
+  every: 20

@@ -93,7 +93,7 @@ class Arms:
         for task, seen, proposal, rollout, grade in zip(
             tasks, shown, proposals, rollouts, road.grade(tasks, rollouts), strict=True
         ):
-            own = {
+            own: Record = {
                 "policy_flops": proposal.flops,
                 "policy_seconds": proposing * bool(proposal.flops),
                 "policy_passes": proposal.passes,

@@ -91,7 +91,7 @@ def save_trained(
 def backbone_arguments(stage: StageRun, settings: Tuning) -> TrainingArguments:
     precision = pick_dtype(pick_device(stage.recipe.device), settings.precision)
     sharded = {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": "SHARDED_STATE_DICT"}}
-    own = {
+    own: dict[str, Any] = {
         "bf16": precision == torch.bfloat16,
         "fp16": precision == torch.float16,
         "activation_checkpointing": settings.activation_checkpointing,

@@ -56,9 +56,11 @@ def write_guess(hole: Hole, text: str) -> str:
 
 
 def read_guess(hole: Hole, written: str) -> str | None:
-    """None unless it begins as it must, with the white space that the prompt left out."""
+    """None unless it begins with the white space that the prompt left out. A hole that ends a line takes one line."""
     space = write_guess(hole, "")
-    return written[len(space) :] if space.startswith(written[: len(space)]) else None
+    if not space.startswith(written[: len(space)]):
+        return None
+    return written[len(space) :].partition("\n")[0] if hole.suffix.startswith("\n") else written[len(space) :]
 
 
 def write_anchors(anchors: Sequence[Anchor]) -> str:

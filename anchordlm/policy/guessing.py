@@ -15,7 +15,7 @@ from transformers import DynamicCache
 from anchordlm.backbones.codec import Codec
 from anchordlm.backbones.flops import Cost
 from anchordlm.canvas import Hole
-from anchordlm.policy.format import guess_budget, read_guess
+from anchordlm.policy.format import guess_budget, read_guess, write_guess
 from anchordlm.supervising import takes
 
 _MARGIN = 6.0  # nats; a beam that falls this far behind a finished guess is given up
@@ -24,7 +24,7 @@ _MARGIN = 6.0  # nats; a beam that falls this far behind a finished guess is giv
 @dataclass
 class Guesses:
     hole: Hole  # with its length
-    scores: dict[str, float] = field(default_factory=dict)  # each guess's log-probability, its end token included
+    scores: dict[str, float] = field(default_factory=dict)  # each guess's log-probability, its ending included
     flops: int = 0
 
     def offer(self, written: str, score: float, ended: float, codec: Codec) -> bool:
@@ -32,9 +32,10 @@ class Guesses:
         text = read_guess(self.hole, written)
         if text is None or (spare := (self.hole.length or 0) - len(codec.encode(text))) < 0:
             return False
+        is_over = len(written) > len(write_guess(self.hole, text))  # it has gone on to the next line
         if not spare:
-            self.scores[text] = max(ended, self.scores.get(text, ended))
-        return score > max(self.scores.values(), default=-torch.inf) - _MARGIN
+            self.scores[text] = max(score if is_over else ended, self.scores.get(text, -torch.inf))
+        return not is_over and score > max(self.scores.values(), default=-torch.inf) - _MARGIN
 
 
 @torch.inference_mode()

@@ -75,7 +75,9 @@ class Lessons:
             return [self._draw(task, answers[task], rng) for _ in range(settings.search_spans)]
 
         found = helpful_spans(self.road, list(answers), draw, seed, folder / "checkpoints" / "search.jsonl")
-        log.info("A span helps on %d of %d tasks.", helped := sum(map(bool, found.values())), len(found))
+        log.info(
+            "The search found a best span for %d of %d tasks.", helped := sum(map(any, found.values())), len(found)
+        )
         return [(task, found[task.task_id]) for task in answers if helped]
 
     def _weights(self, task: Task, answer: str) -> list[float]:

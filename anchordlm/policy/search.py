@@ -17,9 +17,10 @@ Choice = tuple[Anchor, ...]
 def helpful_spans(
     road: Road, tasks: Sequence[Task], draw: Callable[[Task], list[Choice]], seed: int, path: Path
 ) -> dict[str, list[Choice]]:
-    """By task id: those of its drawn choices that earn the highest reward, if that is above no anchor's.
+    """By task id: of no anchor and its drawn choices, those with the highest reward. None, if all earn the same.
 
-    Each task's result is saved to `path`, so that the search resumes.
+    A span that ties with no anchor is kept. Otherwise, over a backbone that often succeeds alone, the policy would
+    learn to say nothing. Each task's result is saved to `path`, so that the search resumes.
     """
 
     def search(some: Sequence[Task]) -> list[cells.Record]:
@@ -32,7 +33,7 @@ def helpful_spans(
         for task, own in zip(some, choices, strict=True):
             made, grades = zip(*islice(outcomes, len(own)), strict=True)
             rewards = [-float("inf") if grade.reward is None else grade.reward for grade in grades]
-            best = [choice for choice, each in zip(own, rewards, strict=True) if rewards[0] < each == max(rewards)]
+            best = [choice for choice, each in zip(own, rewards, strict=True) if min(rewards) < each == max(rewards)]
             helpful = [list(map(asdict, choice)) for choice in best]
             records.append({"task_id": task.task_id, "helpful": helpful, "flops": sum(each.flops for each in made)})
         return records

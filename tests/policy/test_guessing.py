@@ -13,7 +13,7 @@ from anchordlm.policy.guessing import guess
 from anchordlm.policy.policy import _allowed
 from anchordlm.recipes.schema import AnchorLimits
 
-HOLES = [Hole("def add(a, b):", "\n", 2), Hole("for x", " in xs: while n > 0", 1), Hole("a +", "", 3)]
+HOLES = [Hole("def add(a, b):", " a", 2), Hole("for x", " in xs: while n > 0", 1), Hole("a +", "", 3)]
 
 
 def guessed(folder, codec, holes, width):
@@ -57,6 +57,7 @@ def test_a_guess_reads_back_as_it_was_written(prefix):
     hole = Hole(prefix, "\n")
     assert read_guess(hole, written := write_guess(hole, "  y")) == "  y"
     assert (write_prompt(hole, 3, guesses=1) + written).endswith(f"{prefix}  y")
+    assert read_guess(hole, written + "\nz") == "  y" != read_guess(Hole(prefix, ")"), written + "\nz")
     assert read_guess(Hole("if x:\n", ""), " y") is None
 
 
