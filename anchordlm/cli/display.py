@@ -45,6 +45,8 @@ def show_results(results: dict[str, Any], folder: Path) -> None:
     console.print(table)
     console.print("success: the tests pass and every constraint holds. passes: forward passes.")
     console.print("share: of the output's characters, those that anchors supplied.")
+    if results.get("unseen_constraints"):
+        _show_constraints(console, results)
     for row in results["rows"]:
         if row.get("anchor_answer_rate"):
             console.print(
@@ -73,6 +75,16 @@ def show_measures(found: dict[str, Any], opening: str = "On") -> None:
         *(f"  {name:<23}{value}" for name, value in lines.items()),
         sep="\n",
     )
+
+
+def _show_constraints(console: Console, results: dict[str, Any]) -> None:
+    table, kinds = Table("arm", box=box.SIMPLE_HEAD, pad_edge=False), results["rows"][0]["by_constraint"]
+    for kind, own in kinds.items():
+        note = ", unseen in training" * (kind in results["unseen_constraints"])
+        table.add_column(f"{kind} ({own['tasks']}{note})", justify="right")
+    for row in results["rows"]:
+        table.add_row(row["arm"], *(f"{row['by_constraint'][kind]['success_rate']:.1%}" for kind in kinds))
+    console.print("Success by the kind of constraint:", table)
 
 
 def _show_rounds(console: Console, points: list[dict[str, Any]]) -> None:

@@ -57,11 +57,16 @@ def evaluate(recipe: Recipe, arms: Arms, folder: Path, more: dict[str, Any]) -> 
         "processes": parallel.size(),
         "isolation": isolation() if any(task.is_code for task in arms.tasks) else None,
         "decoding": arms.road.decoding.model_dump(),
+        "unseen_constraints": sorted(_kinds(arms.tasks) - _kinds(arms.splits.train)),
         "rows": rows,
         **more,
     }
     parallel.on_main(lambda: write_lines(folder / "rollouts.jsonl", (each for own in records.values() for each in own)))
     parallel.on_main(lambda: write_versioned(folder / "results.json", "results", results))
+
+
+def _kinds(tasks: Iterable[Task]) -> set[str]:
+    return {constraint.kind for task in tasks for constraint in task.constraints}
 
 
 def with_problems(tasks: Sequence[Task], records: Iterable[Record]) -> list[Record]:

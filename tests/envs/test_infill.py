@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from anchordlm.rewards import program
+from anchordlm.rewards import constraints, program
 from anchordlm.rewards.execution import run_all
 
 from anchordlm import InputError, load_env
@@ -33,6 +33,21 @@ def test_holes_are_lines_of_code_and_problems_keep_their_split(tmp_path):
         "exception",
         "wrong_answer",
     ]
+
+
+def test_a_line_constraint_asks_for_what_only_that_line_supplies(tmp_path):
+    code = "def f(xs):\n    ys = sorted(xs)\n    if len(ys) > 1:\n        ys = ys[1:] + ys\n    return len(ys) + 100"
+    task = {"prompt": "Count, if sorted.", "tests": ["assert f([]) == 100"], "reference": code}
+    (tmp_path / "t.json").write_text(
+        json.dumps([task | {"task_id": name, "split": name} for name in ("train", "test")])
+    )
+    options = {"data": str(tmp_path / "t.json"), "line_constraints": {"kinds": ["call", "construct"]}}
+    splits = load_env("infill", source="code", holes_per_problem=9, **options)
+    assert [(task.task_id, task.problem, task.hole.prefix.partition("\n")[0]) for task in splits.test] == [
+        ("test:2", "test", "# Call sorted."),
+        ("test:3", "test", "# Use an if."),
+    ]
+    assert [constraints(splits.test[0], [], line) for line in ("    ys = sorted(xs)", "    ys = xs")] == [1, 0]
 
 
 def test_every_held_out_mbpp_hole_passes_with_its_own_line(public_data):

@@ -1,4 +1,5 @@
 import shutil
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +11,7 @@ from anchordlm import (
     Constraint,
     Decoding,
     InputError,
+    Splits,
     Task,
     denoise,
     load_backbone,
@@ -17,6 +19,7 @@ from anchordlm import (
     load_recipe,
     train,
 )
+from anchordlm.evaluation.arms import run_arms
 from anchordlm.grading import Grader
 from anchordlm.policy.grpo import AnchorReward, Clock
 from anchordlm.policy.lessons import Lessons
@@ -39,13 +42,46 @@ def test_every_proposal_is_scored_and_counted_and_a_group_shares_its_noise(debug
 
 
 def test_the_warm_start_skips_answers_that_break_the_constraint(debug_recipe, backbone, tmp_path):
-    recipe = load_recipe(debug_recipe, ["warm_start.no_anchor_share=0.25", "policy.guesses=0"])
+    recipe = load_recipe(
+        debug_recipe, ["warm_start.no_anchor_share=0.25", "warm_start.search_tasks=0", "policy.guesses=0"]
+    )
     road = Road(backbone, Decoding(length=8), Grader(recipe.rewards), 8)
     task = Task("t", "p", reference="zzzz", alternatives=("qqqq",), constraints=(Constraint("avoid", "name", "zzzz"),))
     lessons = Lessons(recipe, road, [task], tmp_path)
     targets = [lessons[index][1] for index in range(400)]
     assert set(targets) == {"no anchor", '@0 "qq"', '@1 "qq"', '@2 "qq"'}
     assert targets.count("no anchor") == pytest.approx(100, abs=30)
+
+
+def test_the_search_teaches_the_best_spans_and_no_anchor_where_none_matters(debug_recipe, backbone, tmp_path):
+    (tmp_path / "r.py").write_text(
+        "def r(task, anchors, text):\n    return task.prompt == 'p' and 'q' in str(anchors)\n"
+    )
+    changes = ["warm_start={no_anchor_share: 0, search_spans: 30}", "policy.guesses=0"]
+    recipe = load_recipe(debug_recipe, [*changes, f"rewards=[{{name: '{tmp_path}/r.py:r'}}]"])
+    road = Road(backbone, Decoding(length=8, steps=1), Grader(recipe.rewards), 8)
+    tasks = [Task(name, name, reference="zzqzz", answer="1") for name in "pj"]
+    expected = {("p", '@1 "zq"'), ("p", '@2 "qz"'), ("j", "no anchor")}
+    for each in (road, replace(road, grader=None)):  # the second finds the search saved
+        lessons = Lessons(recipe, each, tasks, tmp_path)
+        assert {(lessons[index][0][0], lessons[index][1]) for index in range(60)} == expected
+
+
+def test_a_barred_answer_is_never_taught_rewarded_or_evaluated(debug_recipe, backbone, tmp_path):
+    changes = ["policy.bar_answer=true", "policy.guesses=0", "warm_start={search_tasks: 0}", "grpo.group_size=2"]
+    recipe, metrics = load_recipe(debug_recipe, changes), {}
+    road = Road(backbone, Decoding(length=8, steps=1), Grader(recipe.rewards), 8)
+    task = Task("t", "p", reference="3+4=7.", answer="7")
+    lessons = Lessons(recipe, road, [task], tmp_path)
+    assert {lessons[index][1] for index in range(99)} == {"no anchor", '@0 "3+"', '@1 "+4"', '@2 "4="'}
+    reward = AnchorReward(recipe, road, [task], Clock(), None, folder=None)
+    barred, plain = reward(['@0 "=7"', "no anchor"], [0, 0], SimpleNamespace(global_step=0), metrics.__setitem__)
+    assert (barred, metrics["anchors/barred"], metrics["anchors/holds_answer"]) == (plain - 0.5, 0.5, 0)
+    arms = run_arms(recipe, road, Splits([], [], [task]), tmp_path, tmp_path)
+    (record,) = arms._roll_out(road, arms._always([Anchor("7", 0)]), {}, False, [task])
+    assert (record["invalid"], record["anchors"]) == ("barred", [])
+    with pytest.raises(InputError, match="bar_answer needs final answers"):
+        train(recipe, tmp_path / "run")
 
 
 def test_grpo_moves_the_policy_towards_the_reward_and_leaves_the_backbone_alone(

@@ -95,9 +95,8 @@ def test_a_mistyped_recipe_name():
 
 
 def test_every_key_is_documented():
-    page = "".join(
-        (Path(__file__).parents[2] / f"docs/{name}.md").read_text() for name in ("recipes", "finetuning", "compare")
-    )
+    names = ("recipes", "finetuning", "reasoning", "compare")
+    page = "".join((Path(__file__).parents[2] / f"docs/{name}.md").read_text() for name in names)
     sections = [
         each
         for each in (vars(schema) | vars(comparison)).values()

@@ -1,6 +1,7 @@
 """What a release stored opens in every later one. Never write these folders again.
 
 v1 is a tiny quickstart run. v2 has a two-stage backbone with its measures, and a comparison of it.
+v3 is a version 2 run, whose version 2 policy guesses at holes.
 """
 
 import json
@@ -8,10 +9,23 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
-from anchordlm import Anchor, compare, load_backbone, load_comparison, load_policy, load_recipe, train, train_backbone
+from anchordlm import (
+    Anchor,
+    InputError,
+    compare,
+    load_backbone,
+    load_comparison,
+    load_env,
+    load_policy,
+    load_recipe,
+    train,
+    train_backbone,
+)
 
-V1, V2 = (Path(__file__).parent / name for name in ("v1", "v2"))
+V1, V2, V3 = (Path(__file__).parent / name for name in ("v1", "v2", "v3"))
 
 
 def test_a_version_1_backbone_and_policy_behave_as_they_did(jsonl):
@@ -29,6 +43,28 @@ def test_a_version_1_run_opens_and_resumes(tmp_path):
     assert train(recipe, folder) == stored
     (folder / "results.json").unlink()
     assert [row["arm"] for row in train(recipe, folder)["rows"]] == [row["arm"] for row in stored["rows"]]
+
+
+def test_a_version_1_run_goes_on_by_the_methods_that_it_began_with(tmp_path):
+    folder = shutil.copytree(V1, tmp_path / "run")
+    for name in ("policy", "warm_start"):
+        shutil.rmtree(folder / name)
+    (folder / "results.json").unlink()
+    with pytest.raises(InputError, match="search_tasks is 0 there"):
+        train(load_recipe(folder / "recipe.yaml", ["warm_start.search_tasks=5"]), folder)
+    train(load_recipe(folder / "recipe.yaml"), folder)
+    ours, theirs = (load_file(each / "warm_start/model.safetensors") for each in (folder, V1))
+    torch.testing.assert_close(ours, theirs, atol=0.02, rtol=0)
+
+
+def test_a_version_2_policy_guesses_as_it_did_and_its_run_opens(tmp_path, jsonl):
+    folder = shutil.copytree(V3, tmp_path / "run")
+    assert train(load_recipe(folder / "recipe.yaml"), folder) == json.loads((V3 / "results.json").read_text())
+    policy = load_policy(folder / "policy", device="cpu")
+    records = [record for record in jsonl(V3 / "rollouts.jsonl") if record["arm"] == "policy"]
+    tasks = load_env("infill", source="generated", train=3, validation=2, test=3).test
+    proposed = policy.propose(load_backbone(policy.backbone, "cpu"), tasks)
+    assert any(proposed) and proposed == [[Anchor(**anchor) for anchor in record["anchors"]] for record in records]
 
 
 def test_a_version_2_backbone_behaves_as_it_did(tmp_path):
