@@ -148,13 +148,15 @@ def _trained_backbone(prepared: Prepared, splits: Splits, grader: Grader, folder
     """Where RL follows supervised training, the backbone that it starts from and that one's measures are kept too."""
     recipe, found, destination = prepared.recipe, prepared.found, folder.resolve() / "backbone"
     before = folder.resolve() / BEFORE_RL
+    if parallel.exists(destination):
+        return destination
     if recipe.finetune and (recipe.finetune.steps or recipe.finetune.denoiser_layers or not recipe.reinforce):
         tuned = before / "backbone" if recipe.reinforce else destination
         if not parallel.exists(tuned):
             finetune(recipe, prepared.rows.dataset(), found, folder, tuned)
         recipe = recipe.with_backbone(tuned)
         found = describe(str(tuned)) if recipe.reinforce else found
-    if not parallel.exists(destination):
+    if recipe.reinforce:
         if prepared.measuring and not parallel.exists(before / MEASURES):
             _measure(prepared.measuring, open_road(recipe, grader), before)
         reinforce(recipe, splits.train, grader, found, folder, destination)

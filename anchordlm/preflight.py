@@ -24,8 +24,11 @@ from anchordlm.finetuning.documents import Corpus
 from anchordlm.finetuning.rows import Rows
 from anchordlm.finetuning.starting import check_devices, check_start
 from anchordlm.grading import Grader
+from anchordlm.hub import read_model_files
+from anchordlm.policy.guessing import can_guess
 from anchordlm.policy.policy import describe_causal_lm, encode_prompt, read_policy_card
-from anchordlm.recipes.schema import ORACLE, SCRATCH, PolicySettings, Recipe, Reinforce
+from anchordlm.progress import log
+from anchordlm.recipes.schema import ORACLE, SCRATCH, AnchorLimits, PolicySettings, Recipe, Reinforce
 from anchordlm.rewards import Status
 from anchordlm.rewards.patches import is_patch
 from anchordlm.task import Splits, Task
@@ -66,7 +69,7 @@ def prepare(recipe: Recipe, splits: Splits, job: Job, anywhere: bool = False) ->
         found = describe(settings.model, settings.family, settings.adapter, settings.chat)
     check_options(found, settings.quantize, settings.compile, settings.cuda_graphs)
     if job != "measures" and recipe.reinforce:
-        _check_reinforce(recipe.reinforce, splits)
+        _check_reinforce(recipe.reinforce, splits, found.codec, recipe.decoding.over(found.decoding).length)
     if job != "measures":
         check_start(recipe, found)
         if not anywhere:
@@ -74,7 +77,7 @@ def prepare(recipe: Recipe, splits: Splits, job: Job, anywhere: bool = False) ->
     codec, decoding = found.codec, recipe.decoding.over(found.decoding)
     recipe = recipe.model_copy(update={"decoding": decoding})
     tasks = [*splits.train, *splits.validation, *splits.test]
-    if recipe.policy and not all(task.hole for task in tasks):
+    if recipe.policy and not _guesses(recipe.policy, tasks):
         recipe = recipe.model_copy(update={"policy": recipe.policy.model_copy(update={"guesses": 0})})
     check_tasks(tasks, found, decoding)
     if job == "policy" and recipe.policy:
@@ -176,23 +179,43 @@ def _check_splits(recipe: Recipe, splits: Splits, with_policy: bool) -> None:
             raise InputError(f"The env has no {split} tasks {purpose}. Add some, or loosen its options.{other}")
 
 
+def _guesses(policy: PolicySettings, tasks: Sequence[Task]) -> bool:
+    if not policy.guesses or not all(task.hole for task in tasks):
+        return False
+    if policy.model == SCRATCH:
+        return True
+    describe_causal_lm(policy.model)
+    if not (is_able := can_guess(read_model_files(policy.model)[0])):
+        log.warning("%s has layers that can't search for guesses, so it writes spans with positions.", policy.model)
+    return is_able
+
+
 def _check_policy(policy: PolicySettings, splits: Splits, codec: Codec, decoding: Decoding) -> None:
     if policy.bar_answer and (other := [task for task in splits.all if task.answer is None]):
         raise InputError(f"policy.bar_answer needs final answers, and task {other[0].task_id} has none. Leave it out.")
     if policy.model != SCRATCH:
-        tokenizer, context = describe_causal_lm(policy.model)
-        for task in (*splits.train, *splits.validation, *splits.test):
-            with naming(task):
-                encode_prompt(tokenizer, context, codec.prompt(task), decoding.length, policy.limits, policy.guesses)
+        tasks = [*splits.train, *splits.validation, *splits.test]
+        _check_prompts(policy.model, tasks, codec, decoding.length, policy.limits, policy.guesses)
 
 
-def _check_reinforce(settings: Reinforce, splits: Splits) -> None:
+def _check_prompts(
+    model: str, tasks: Sequence[Task], codec: Codec, length: int, limits: AnchorLimits, guesses: int
+) -> None:
+    tokenizer, context = describe_causal_lm(model)
+    for task in tasks:
+        with naming(task):
+            encode_prompt(tokenizer, context, codec.prompt(task), length, limits, guesses)
+
+
+def _check_reinforce(settings: Reinforce, splits: Splits, codec: Codec, length: int) -> None:
     if untested := [task for task in splits.train if not task.is_graded]:
         raise InputError(f"Task {untested[0].task_id} has no tests and no answer, so anything would pass.")
     if settings.anchors == ORACLE and not any(task.reference for task in splits.train):
         raise InputError("reinforce.anchors=oracle pins spans of references, and no task has one. Name a policy.")
     if settings.anchors not in (None, ORACLE):
-        read_policy_card(Path(str(settings.anchors)))
+        card = read_policy_card(Path(str(settings.anchors)))
+        model = card.base_model if card.lora else str(settings.anchors)
+        _check_prompts(model, splits.train, codec, length, card.limits, card.guesses)
 
 
 def _check_trackers(names: list[str]) -> None:

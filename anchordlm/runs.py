@@ -161,7 +161,10 @@ def _check_same_run(folder: Path, stored: dict[str, Any], current: dict[str, Any
         differences.append("the content of finetune.data differs")
     if differences or stored["tasks"] != current["tasks"]:
         cause = "; ".join(differences[:3]) or "its tasks differ"
-        raise InputError(f"{folder} holds another run: {cause}. Choose another --out.")
+        raise InputError(
+            f"{folder} holds another run: {cause}. Choose another --out, or go on with that run by giving "
+            f"{folder / 'recipe.yaml'} as the recipe."
+        )
     if stored["reward_files"] != current["reward_files"]:
         log.warning("A file of rewards or labels has changed since this run began. Finished work isn't done again.")
 

@@ -19,6 +19,7 @@ from anchordlm.errors import InputError, UnreachableError
 from anchordlm.hub import context_limit, find_file, model_identity, read_card, read_model_files, reading
 from anchordlm.progress import log
 from anchordlm.recipes.schema import SCRATCH, Size
+from anchordlm.storage import BEFORE_RL
 
 # What a maker's config says of its own code, or of running it causally.
 _NOT_OURS = {"model_type", "architectures", "auto_map", "attn_implementation", "sliding_window", "layer_types"}
@@ -60,7 +61,9 @@ def describe(
             raise InputError(
                 f"The adapter '{name}' names no base model. Give that as the model, and this as `adapter`."
             )
-        return describe(base, family, name, chat)
+        beside = Path(name).resolve().parent / BEFORE_RL / "backbone"  # a run's own start, wherever the run has moved
+        is_own = Path(base).parts[-2:] == beside.parts[-2:] and beside.is_dir()
+        return describe(str(beside) if is_own else base, family, name, chat)
     if adapter and not find_file(adapter, "adapter_config.json"):
         raise InputError(f"'{adapter}' has no adapter_config.json. Name a folder or hub id that PEFT saved.")
     # An adapter of ours says how its base model is read, and has its own decoding and denoiser.

@@ -148,7 +148,10 @@ class Plan:
     def _arms(self, suite: Suite) -> Iterator[tuple[str, Guide | None]]:
         for arm in self.recipe.all_arms:
             for guide in self.guides if self.guides and (arm in POLICY_ARMS or arm == "fixed") else [None]:
-                reason = obstacle(arm, suite.splits, suite.tasks, guide.card.base_model if guide else None)
+                base, guesses = (guide.card.base_model, guide.card.guesses) if guide else (None, 0)
+                if arm == "guess_alone" and not guesses and self.recipe.arms is None:
+                    continue
+                reason = obstacle(arm, suite.splits, suite.tasks, base, guesses)
                 if guide and arm == "warm_start" and not guide.folder.with_name(arm).is_dir():
                     reason = f"{guide.folder} has no warm_start beside it"
                 if reason:

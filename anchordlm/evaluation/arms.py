@@ -11,6 +11,7 @@ from typing import Any
 
 from anchordlm import parallel
 from anchordlm.baselines.local import Transformers
+from anchordlm.baselines.writer import Written
 from anchordlm.canvas import Anchor, Rollout
 from anchordlm.evaluation import cells, controls
 from anchordlm.evaluation.cells import Record
@@ -30,7 +31,7 @@ _SPAN_DRAWS = 2000  # reference spans among which `fixed` looks for common ones
 _BORROWING = ("shuffled", "random_position", "in_prompt")  # they take the policy's anchors, and so bear its cost
 
 
-def obstacle(arm: str, splits: Splits, tasks: Sequence[Task], base_model: str | None) -> str | None:
+def obstacle(arm: str, splits: Splits, tasks: Sequence[Task], base_model: str | None, guesses: int) -> str | None:
     """Why an arm can't run, if it can't."""
     if arm == "oracle" and not all(task.reference for task in tasks):
         return "not every held-out task has a reference"
@@ -40,6 +41,8 @@ def obstacle(arm: str, splits: Splits, tasks: Sequence[Task], base_model: str | 
         return "there is no other task"
     if arm == "policy_alone" and base_model == SCRATCH:
         return "the policy was trained from scratch, and has no base model"
+    if arm == "guess_alone" and not (guesses and all(task.hole for task in tasks)):
+        return "the policy makes no guesses here"
     return None
 
 
@@ -63,6 +66,8 @@ class Arms:
         def prepare() -> cells.Work:
             if arm == "policy_alone":
                 return self._alone()
+            if arm == "guess_alone":
+                return partial(self._guessed, self._by_task("policy"))
             borrowed = self._by_task("policy") if arm in _BORROWING else {}
             return partial(self._roll_out, self._road(arm), self._proposer(arm, borrowed), borrowed, arm == "in_prompt")
 
@@ -77,6 +82,17 @@ class Arms:
         writer = Transformers(read_policy_card(self.policy).base_model, None, backbone.device, backbone.dtype)
         writer.measured = ("seconds",)  # the backbone is in memory too
         return partial(cells.written, writer, self.road.grader, self.road.decoding, self.seed)
+
+    def _guessed(self, steered: dict[str, Record], tasks: Sequence[Task]) -> list[Record]:
+        guesses = [Written(*steered[task.task_id]["guess"]) for task in tasks]
+        grades = self.road.grader.grade(tasks, [[]] * len(tasks), [guess.text for guess in guesses])
+        return [
+            cells.graded(task, self.road.backbone.codec.prompt(task), self.seed, guess.text, grade)
+            | {"length": guess.tokens, "kept": guess.tokens, "forward_passes": 0, "flops": guess.flops}
+            | {key: steered[task.task_id][key] for key in ("revision", "device", "dtype")}
+            | {"seconds": None, "peak_memory": None}
+            for task, guess, grade in zip(tasks, guesses, grades, strict=True)
+        ]
 
     def _roll_out(
         self, road: Road, propose: Proposer, borrowed: dict[str, Record], as_hints: bool, tasks: Sequence[Task]
@@ -102,7 +118,12 @@ class Arms:
             spent = own | borrowed.get(task.task_id, {})
             records.append(
                 cells.graded(task, backbone.codec.prompt(seen), self.seed, rollout.text, grade)
-                | {"proposal": proposal.text, "invalid": proposal.invalid, **self._canvas(rollout)}
+                | {
+                    "proposal": proposal.text,
+                    "invalid": proposal.invalid,
+                    "guess": proposal.guess,
+                    **self._canvas(rollout),
+                }
                 | {key: spent[key] for key in own}
                 | {"flops": rollout.flops + spent["policy_flops"], "seconds": denoising + spent["policy_seconds"]}
                 | {"forward_passes": rollout.forward_passes + spent["policy_passes"]}

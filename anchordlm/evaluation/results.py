@@ -35,7 +35,7 @@ def evaluate(recipe: Recipe, arms: Arms, folder: Path, more: dict[str, Any]) -> 
     backbone = arms.road.backbone
     records: dict[str, list[Record]] = {}
     for arm in dict.fromkeys(["none", *recipe.evaluation.arms]):
-        if reason := obstacle(arm, arms.splits, arms.tasks, recipe.policy.model):
+        if reason := obstacle(arm, arms.splits, arms.tasks, recipe.policy.model, recipe.policy.guesses):
             log.warning("The %s arm is left out, because %s.", arm, reason)
         else:
             names = {"backbone": backbone.name, "arm": arm, "seed": recipe.seed}

@@ -20,7 +20,7 @@ from anchordlm.finetuning import estimators
 from anchordlm.finetuning.starting import starting_model
 from anchordlm.finetuning.training import BackboneTrainer, backbone_arguments, save_trained
 from anchordlm.grading import Grade, Grader
-from anchordlm.policy.format import canvas_length
+from anchordlm.policy.format import canvas_length, unless_barred
 from anchordlm.policy.grpo import task_order
 from anchordlm.policy.policy import load_policy
 from anchordlm.policy.spans import draw_spans
@@ -116,7 +116,8 @@ class Practice:
             task for task in tasks if self.settings.anchors and rngs[task].random() < self.settings.anchored_share
         ]
         if self.policy:
-            found = self.policy.propose(backbone, chosen, decoding)
+            proposals = zip(chosen, self.policy.proposals(backbone, chosen, decoding), strict=True)
+            found = [list(unless_barred(*each, self.policy.card.limits).anchors) for each in proposals]
         else:
             codec, limits = backbone.codec, self.recipe.policy.limits if self.recipe.policy else AnchorLimits()
             found = [

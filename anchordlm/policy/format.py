@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from anchordlm.backbones.codec import Codec
-from anchordlm.baselines.writer import left_side
+from anchordlm.baselines.writer import Written, left_side
 from anchordlm.canvas import Anchor, Hole, Prompt
 from anchordlm.errors import AnchorError
 from anchordlm.recipes.schema import AnchorLimits
@@ -31,6 +31,7 @@ class Proposal:
     invalid: str | None = None
     flops: int = 0  # what a policy spent on it, with any pass of the backbone
     passes: int = 0  # of the backbone
+    guess: Written | None = None  # at a hole, the policy's best by its own score, which the backbone had no say in
 
 
 def canvas_length(prompt: Prompt, length: int) -> int:
@@ -58,9 +59,14 @@ def write_guess(hole: Hole, text: str) -> str:
 def read_guess(hole: Hole, written: str) -> str | None:
     """None unless it begins with the white space that the prompt left out. A hole that ends a line takes one line."""
     space = write_guess(hole, "")
+    if space == " " and not written.startswith(
+        " "
+    ):  # a SentencePiece tokenizer drops the space that a text begins with
+        written = space + written
     if not space.startswith(written[: len(space)]):
         return None
-    return written[len(space) :].partition("\n")[0] if hole.suffix.startswith("\n") else written[len(space) :]
+    text = written[len(space) :]
+    return re.split(r"[\r\n]", text)[0] if hole.suffix.startswith(("\n", "\r\n")) else text
 
 
 def write_anchors(anchors: Sequence[Anchor]) -> str:
@@ -100,7 +106,9 @@ def read_proposal(text: str, codec: Codec, length: int, limits: AnchorLimits) ->
 
 
 def is_barred(task: Task, anchors: Sequence[Anchor], limits: AnchorLimits) -> bool:
-    return limits.bar_answer and bool(holds_answer(task, anchors, "", passed=False))
+    """Whether they hold the final answer, apart or side by side."""
+    joined = Anchor("".join(each.text for each in sorted(anchors, key=lambda each: each.position)), 0)
+    return limits.bar_answer and any(holds_answer(task, each, "", passed=False) for each in (anchors, [joined]))
 
 
 def unless_barred(task: Task, proposal: Proposal, limits: AnchorLimits) -> Proposal:

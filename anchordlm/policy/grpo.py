@@ -17,6 +17,7 @@ from anchordlm import parallel
 from anchordlm.canvas import Rollout
 from anchordlm.errors import RewardError
 from anchordlm.grading import Grade
+from anchordlm.hub import context_limit
 from anchordlm.policy.choosing import choose
 from anchordlm.policy.format import (
     REASONS,
@@ -49,7 +50,8 @@ def train_grpo(recipe: Recipe, road: Road, policy: Policy, tasks: Sequence[Task]
     rows = task_order(len(tasks), settings.steps * settings.batch_size // settings.group_size, recipe.seed)
     stage, clock = StageRun("grpo", recipe, folder), Clock()
     halt = Halt(stage.checkpoints)
-    longest = max(map(len, policy.tokenizer(prompts)["input_ids"])) if settings.vllm else 0
+    longest = max(map(len, policy.tokenizer(prompts)["input_ids"]))
+    budget = min(budget, context_limit(policy.model.config, policy.tokenizer) - longest)
     config = GRPOConfig(
         **stage.arguments(),
         num_generations=settings.group_size,

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, DynamicCache
 
 from anchordlm.backbones.codec import Codec
 from anchordlm.backbones.flops import Cost
@@ -72,6 +72,13 @@ def guess(
             [[*written[row][parent], token] for parent, token in zip(*own, strict=True)]
             for row, *own in zip(rows, parents.tolist(), tokens.tolist(), strict=True)
         ]
+
+
+def can_guess(config: Any) -> bool:
+    """The search needs every layer to be full attention under our own mask and positions."""
+    layers = getattr(config, "layer_types", None) or ()
+    is_full = set(layers) == {"full_attention"} if layers else not getattr(config, "sliding_window", None)
+    return is_full and MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].is_backend_compatible()
 
 
 class _Tree:

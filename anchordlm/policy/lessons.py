@@ -66,7 +66,9 @@ class Lessons:
         return tuple(draw_spans(task, answer, codec, length, self.settings.limits, rng, self._weights(task, answer)))
 
     def _search(self, folder: Path) -> list[tuple[Task, list[Choice]]]:
-        """Empty if no span ever helps, since GRPO could find nothing from a policy that only says "no anchor"."""
+        """Where every choice earns the same, the lesson is "no anchor". If that is on most tasks, it is their spans
+        instead, since GRPO could find nothing from a policy that hardly ever anchors.
+        """
         settings, seed = self.recipe.warm_start, self.recipe.seed
         answers = dict(self.shuffled[: settings.search_tasks])
 
@@ -75,10 +77,9 @@ class Lessons:
             return [self._draw(task, answers[task], rng) for _ in range(settings.search_spans)]
 
         found = helpful_spans(self.road, list(answers), draw, seed, folder / "checkpoints" / "search.jsonl")
-        log.info(
-            "The search found a best span for %d of %d tasks.", helped := sum(map(any, found.values())), len(found)
-        )
-        return [(task, found[task.task_id]) for task in answers if helped]
+        helped = sum(map(any, found.values()))
+        log.info("The search found a best span for %d of %d tasks.", helped, len(found))
+        return [(task, found[task.task_id] or (draw(task) if 2 * helped < len(found) else [])) for task in answers]
 
     def _weights(self, task: Task, answer: str) -> list[float]:
         if self.recipe.warm_start.spans == "uniform":

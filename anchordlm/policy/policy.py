@@ -13,6 +13,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, Auto
 from anchordlm import rewards
 from anchordlm.backbones.backbone import Backbone
 from anchordlm.backbones.flops import Cost
+from anchordlm.baselines.writer import Written
 from anchordlm.canvas import Anchor, Prompt
 from anchordlm.denoising.decoding import Decoding
 from anchordlm.devices import pick_device, pick_dtype
@@ -99,8 +100,10 @@ class Policy:
                 self.model, self.tokenizer, backbone.codec, some, [rows[row] for row in chunk], card.guesses
             )
             allowed = [_allowed(prompts[row], each.scores) for row, each in zip(chunk, guesses, strict=True)]
-            for row, each, proposal in zip(chunk, guesses, choose(backbone, some, allowed, limits), strict=True):
-                found[row] = replace(proposal, flops=proposal.flops + each.flops)
+            chosen = choose(backbone, some, allowed, limits)
+            for row, each, scores, proposal in zip(chunk, guesses, allowed, chosen, strict=True):
+                own = Written(max(scores, key=scores.__getitem__, default=""), holes[row].length, each.flops)
+                found[row] = replace(proposal, flops=proposal.flops + each.flops, guess=own)
         return [found[row] for row in range(len(rows))]
 
     def _write(self, rows: Sequence[list[int]], budget: int) -> list[tuple[str, int]]:

@@ -12,7 +12,16 @@ from anchordlm.denoising.decoding import Decoding
 from anchordlm.recipes.schema import SCRATCH, AnchorLimits, Arm, BackboneSettings, EnvSettings, Held, RewardSettings
 from anchordlm.validation import Settings, validate
 
-POLICY_ARMS = ("policy", "warm_start", "none_matched", "shuffled", "random_position", "in_prompt", "policy_alone")
+POLICY_ARMS = (
+    "policy",
+    "warm_start",
+    "none_matched",
+    "shuffled",
+    "random_position",
+    "in_prompt",
+    "policy_alone",
+    "guess_alone",
+)
 _MOST_SETTINGS = 1000
 
 

@@ -20,6 +20,7 @@ Arm = Literal[
     "random_position",
     "in_prompt",
     "policy_alone",
+    "guess_alone",
     "policy",
     "oracle",
 ]

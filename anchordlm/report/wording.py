@@ -14,6 +14,7 @@ ARMS = {
     "random_position": "the policy's span somewhere else",
     "in_prompt": "the policy's span in the prompt",
     "policy_alone": "the policy's base model alone",
+    "guess_alone": "the policy's own guess as the whole answer",
     "oracle": "a span of the reference at its true place",
 }
 MEASURES = {

@@ -140,6 +140,13 @@ def test_an_anchored_lora_run_resumes_to_the_same_weights_in_other_parts(recipe,
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
 
 
+def test_a_run_with_lora_over_its_own_start_can_be_moved(debug_recipe, finished_run, tmp_path):
+    changes = ["reinforce={steps: 1, batch_size: 8, lora: {rank: 2}}", f"reinforce.anchors={finished_run}/policy"]
+    before = load_backbone(train_backbone(load_recipe(debug_recipe, changes), tmp_path / "run")).logits([[5, 2]])
+    moved = (tmp_path / "run").rename(tmp_path / "moved")
+    assert torch.equal(load_backbone(moved / "backbone").logits([[5, 2]]), before)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from anchordlm import Anchor, Hole, Task, load_policy, load_recipe, train
 from anchordlm.policy.choosing import choose, surprising_spans
 from anchordlm.policy.format import read_guess, write_guess, write_prompt
-from anchordlm.policy.guessing import guess
+from anchordlm.policy.guessing import can_guess, guess
 from anchordlm.policy.policy import _allowed
 from anchordlm.recipes.schema import AnchorLimits
 
@@ -59,6 +59,15 @@ def test_a_guess_reads_back_as_it_was_written(prefix):
     assert (write_prompt(hole, 3, guesses=1) + written).endswith(f"{prefix}  y")
     assert read_guess(hole, written + "\nz") == "  y" != read_guess(Hole(prefix, ")"), written + "\nz")
     assert read_guess(Hole("if x:\n", ""), " y") is None
+
+
+def test_a_guess_survives_a_dropped_space_and_a_windows_line_end():
+    assert read_guess(Hole("x = ", ")"), "y") == read_guess(Hole("if x:\r\n", "\r\n"), "\r\ny\r\nz") == "y"
+
+
+def test_only_models_with_plain_attention_guess():
+    kinds = ("llama", "gpt2", "qwen3", "gemma3_text", "mistral", "mamba", "bloom")
+    assert [kind for kind in kinds if can_guess(AutoConfig.for_model(kind))] == ["llama", "gpt2", "qwen3"]
 
 
 def test_the_span_holds_the_most_surprise_that_any_window_does(backbone):
@@ -111,11 +120,11 @@ def test_a_policy_learns_to_guess_what_a_random_backbone_cannot(model_folder, de
         "policy.max_tokens=12",
         "warm_start={steps: 40, batch_size: 4, learning_rate: 0.02}",
         "grpo={steps: 2, batch_size: 8}",
-        "evaluation.arms=[policy, shuffled]",
+        "evaluation.arms=[policy, shuffled, guess_alone]",
     ]
     rows = train(load_recipe(debug_recipe, changes), tmp_path / "run")["rows"]
-    assert [(row["success_rate"], row["anchored_rate"]) for row in rows[:2]] == [(0, 0), (1, 1)]
+    assert [(row["success_rate"], row["anchored_rate"]) for row in rows] == [(0, 0), (1, 1), (1, 1), (1, 0)]
     assert load_policy(tmp_path / "run/policy").card.guesses == 8
     assert any(row.get("success_rate") for row in jsonl(tmp_path / "run/metrics.jsonl"))
-    for record in jsonl(tmp_path / "run/rollouts.jsonl"):
+    for record in jsonl(tmp_path / "run/rollouts.jsonl")[:6]:
         assert record["forward_passes"] == max(record["set_at"]) + (record["arm"] != "none")

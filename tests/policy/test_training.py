@@ -21,6 +21,7 @@ from anchordlm import (
 )
 from anchordlm.evaluation.arms import run_arms
 from anchordlm.grading import Grader
+from anchordlm.policy.format import is_barred
 from anchordlm.policy.grpo import AnchorReward, Clock
 from anchordlm.policy.lessons import Lessons
 from anchordlm.rollouts import Road
@@ -65,6 +66,8 @@ def test_the_search_teaches_the_best_spans_and_no_anchor_where_none_matters(debu
     for each in (road, replace(road, grader=None)):  # the second finds the search saved
         lessons = Lessons(recipe, each, tasks, tmp_path)
         assert {(lessons[index][0][0], lessons[index][1]) for index in range(60)} == expected
+    hard = Lessons(recipe, road, [*tasks, replace(tasks[1], task_id="k")], tmp_path)
+    assert "no anchor" not in {hard[index][1] for index in range(60)}
 
 
 def test_a_barred_answer_is_never_taught_rewarded_or_evaluated(debug_recipe, backbone, tmp_path):
@@ -77,6 +80,7 @@ def test_a_barred_answer_is_never_taught_rewarded_or_evaluated(debug_recipe, bac
     reward = AnchorReward(recipe, road, [task], Clock(), None, folder=None)
     barred, plain = reward(['@0 "=7"', "no anchor"], [0, 0], SimpleNamespace(global_step=0), metrics.__setitem__)
     assert (barred, metrics["anchors/barred"], metrics["anchors/holds_answer"]) == (plain - 0.5, 0.5, 0)
+    assert is_barred(replace(task, answer="12"), [Anchor("2", 3), Anchor("= 1", 1)], recipe.policy.limits)
     arms = run_arms(recipe, road, Splits([], [], [task]), tmp_path, tmp_path)
     (record,) = arms._roll_out(road, arms._always([Anchor("7", 0)]), {}, False, [task])
     assert (record["invalid"], record["anchors"]) == ("barred", [])
