@@ -56,7 +56,7 @@ _VERSION_1 = {"policy": {"guesses": 0}, "warm_start": {"search_tasks": 0}}
 
 def as_begun(folder: Path, recipe: Recipe) -> Recipe:
     """A version 1 run goes on by the methods that it began with, unless the recipe names others."""
-    stored = parallel.on_main(lambda: _stored_card(folder, "run"), share=True)
+    stored = _stored_card(folder, "run")
     for name, keys in _VERSION_1.items() if stored and stored["format_version"] == 1 else ():
         if section := getattr(recipe, name):
             unset = {key: value for key, value in keys.items() if key not in section.model_fields_set}

@@ -16,7 +16,7 @@ from anchordlm.envs.sources import Hub, Row, convert, rows
 from anchordlm.rewards.maths.stating import without_thinking
 from pydantic import Field
 
-from anchordlm import Splits, Task
+from anchordlm import InputError, Splits, Task
 
 Size = Annotated[int, Field(ge=0, le=1_000_000)]
 Hops = Annotated[int, Field(ge=1, le=8)]
@@ -88,13 +88,12 @@ def _task(problem: Problem) -> Task:
     question, steps, answer = problem
     if isinstance(steps, str):
         raise TypeError("steps must be a list")
-    right = re.findall(r"[a-z]+", answer.lower())[-1]
-    options = (
-        ("true", "false")
-        if right in ("true", "false")
-        else re.findall(r"(\w+) or (?:an? )?(\w+)\?", question.lower())[-1]
-    )
-    (wrong,) = set(options) - {right}
+    right = ["", *re.findall(r"[a-z]+", answer.lower())][-1]
+    offered = [("true", "false"), *re.findall(r"(\w+)\s+or\s+(?:an?\s+)?(\w+)\s*\?", question.lower())]
+    options = set(offered[0 if right in offered[0] else -1])
+    if right not in options or len(options) < 2:
+        raise InputError(f"The answer {answer!r:.60} must be True, False, or end in the X or Y of a closing 'X or Y?'.")
+    (wrong,) = options - {right}
     names = re.findall(r"\w+pus|\b[A-Z]\w*(?= is\b)", " ".join(steps))
     metadata = {
         "right": right,

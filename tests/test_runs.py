@@ -41,7 +41,7 @@ def interrupt_at(monkeypatch, stops):
 
 
 def test_the_folder_holds_the_recipe_versions_and_metrics(finished_run, debug_recipe, jsonl):
-    assert load_recipe(finished_run / "recipe.yaml") == load_recipe(debug_recipe)
+    assert load_recipe(finished_run / "recipe.yaml") == load_recipe(debug_recipe, ["policy.guesses=0"])  # no holes
     assert {"anchordlm", "torch", "trl"} <= json.loads((finished_run / "anchordlm.json").read_text())["versions"].keys()
     row = [row for row in jsonl(finished_run / "metrics.jsonl") if "reward" in row][-1]
     logged = {
@@ -83,10 +83,12 @@ def test_a_broken_reward_saves_the_last_step_and_the_run_ends_the_same(
 ):
     recipe, calls = load_recipe(debug_recipe), itertools.count()
     reward = Grader(recipe.rewards).rewards[1].function
-    with monkeypatch.context() as patch:  # six references are tried first, and then each step grades eight rollouts
-        patch.setitem(
-            reward.__globals__, "len", lambda value: len(value) if next(calls) < 2 * (6 + 5 * 8) else math.nan
-        )
+
+    def failing(value):  # after the warm start, each step grades eight rollouts
+        return math.nan if (tmp_path / "warm_start").exists() and next(calls) >= 2 * 5 * 8 else len(value)
+
+    with monkeypatch.context() as patch:
+        patch.setitem(reward.__globals__, "len", failing)
         with pytest.raises(InputError, match=r"'letters' returned nan on task .* Step 5 is saved"):
             train(recipe, tmp_path)
     assert (tmp_path / "checkpoints/grpo/checkpoint-5/complete").exists()

@@ -24,10 +24,10 @@ import os, pathlib, torch.distributed as processes
 calls = 0
 def witness(task, anchors, text):
     global calls
-    calls += 1
     here = pathlib.Path(__file__).parent
+    calls += (here / "run/warm_start").exists()
     (here / f"{processes.get_rank()} of {processes.get_world_size()}").touch()
-    if (here / "break").exists() and processes.get_rank() == 1 and calls > 6 + 3 * 4:
+    if (here / "break").exists() and processes.get_rank() == 1 and calls > 3 * 4:
         raise ValueError("broken")
     return len(set(text)) / 10 + len(anchors)
 """

@@ -78,7 +78,8 @@ def can_guess(config: Any) -> bool:
     """The search needs every layer to be full attention under our own mask and positions."""
     layers = getattr(config, "layer_types", None) or ()
     is_full = set(layers) == {"full_attention"} if layers else not getattr(config, "sliding_window", None)
-    return is_full and MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].is_backend_compatible()
+    model: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    return is_full and model.is_backend_compatible()
 
 
 class _Tree:

@@ -110,7 +110,7 @@ def test_grpo_moves_the_policy_towards_the_reward_and_leaves_the_backbone_alone(
         "logging.report_to=[tensorboard]",
     ]
     changes += [
-        "warm_start={steps: 200, learning_rate: 0.02}",
+        "warm_start={steps: 200, learning_rate: 0.02, search_tasks: 0}",
         "grpo={steps: 50, batch_size: 64, learning_rate: 0.003}",
     ]
     train(load_recipe(debug_recipe, changes), tmp_path / "run")
