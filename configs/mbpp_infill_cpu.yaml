@@ -24,10 +24,14 @@ grpo:
   accumulation: 2
   learning_rate: 1e-4
   save_every: 4
+rewards:
+  - {name: tests, weight: 1.0}
+  - {name: syntax, weight: 0.1}
 evaluation:
+  arms: [none_matched, policy_alone, guess_alone, policy]
   overlap: drop  # one training line is also a test line
   tasks: 500
-  fixed_candidates: 6
-  fixed_tasks: 30
+  fixed_candidates: 4
+  fixed_tasks: 25
 logging:
   every: 20

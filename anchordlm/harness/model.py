@@ -46,7 +46,7 @@ class HarnessModel(LM):
         self.tokenizer = arguments.found.codec.tokenizer
         parallel.start(arguments.device)
         self._device, self._world_size = pick_device(arguments.device), parallel.size()
-        self._rank = torch.distributed.get_rank() if self._world_size > 1 else 0
+        self._rank = parallel.rank()
 
     @classmethod
     def create_from_arg_obj(cls, arg_dict: dict[str, Any], additional_config: dict[str, Any] | None = None) -> Self:
