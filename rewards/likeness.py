@@ -26,6 +26,8 @@ _FUNCTIONS = {
     "go": "function_declaration",
     "rust": "function_item",
 }
+# Laxer than `blocks`: only one line is wanted, so a fence may share its line with talk or with that code.
+_FENCED = re.compile(r"(?:^```[^`\n]*|```\w*[ \t\r]*)\n(.*?)(?:```[ \t\r]*$|\Z)", re.MULTILINE | re.DOTALL)
 _LONG_COMMENTS = {"python": (('"""', "'''"), ('"""', "'''")), "java": (("/*",), ("*/",))}
 
 
@@ -117,7 +119,7 @@ class NextLine(Judge):
         """The first line that is neither blank nor a comment, or else the first line."""
         if self.is_reply:
             text = without_thinking(text)
-            text = next((block.code for block in blocks(text)), text)
+            text = next((code for code in _FENCED.findall(text) if code.strip()), text)
         lines, in_comment = text[:MAX_CHARACTERS].lstrip("\n").split("\n"), False
         openers, closers = _LONG_COMMENTS[self.language]
         for line in lines:

@@ -173,6 +173,15 @@ def test_the_next_line_is_the_first_that_is_no_comment():
     assert NextLine("python", False).answer("\n# only\n") == "# only"
 
 
+@pytest.mark.parametrize(
+    "form",
+    [" ```python\n{}\n```", "It is: ```python\n{}\n```\n", "```python\n{}```", "{}\n```\n", "```py:a.py\n{}", "{}"],
+)
+@pytest.mark.parametrize("line", ["    x = 1", '    fence = "```"'])
+def test_the_next_line_is_found_wherever_its_fence_stands(form, line):
+    assert NextLine("python", True).answer(form.format(line)) == line
+
+
 def test_score_gives_exact_match_and_edit_similarity(tmp_path):
     data = write(tmp_path / "data.json", [LINE | {"next_line": "    return a + b"}] * 2)
     texts = [(0, "return a + b"), (1, "    return a - b"), (1, "")]
