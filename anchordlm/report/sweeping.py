@@ -29,7 +29,7 @@ def sweep_panel(
     lines = defaultdict(list)
     for row in rows:
         lines[key(row)].append((_value(row, swept), row))
-    lines = defaultdict(list, {each: line for each, line in lines.items() if len(line) > 1})
+    lines = defaultdict(list, {each: line for each, line in lines.items() if _is_swept(line, swept)})
     values = sorted((value for line in lines.values() for value, _ in line), key=_rank)
     ticks = distinct(map(_tick, values))
     ordered = not any(isinstance(value, str) for value in values)
@@ -41,6 +41,11 @@ def sweep_panel(
         x = [ticks.index(_tick(value)) + shift for value, _ in line]
         series.append(Series(each, x, [y for y, _ in measured], [bounds for _, bounds in measured], ordered))
     return Lines(title, swept, y_label, series, percent=True, ticks=ticks)
+
+
+def _is_swept(line: Sequence[tuple[Any, Row]], swept: str) -> bool:
+    """In an env's sweep one point counts, since a backbone may hold only the shortest context."""
+    return len(line) > 1 or any(row.env_sweep and row.env_sweep.option == swept for _, row in line)
 
 
 def _value(row: Row, swept: str) -> Any:

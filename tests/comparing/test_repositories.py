@@ -76,6 +76,17 @@ def test_a_sweep_of_context_is_tested_on_the_same_tasks_and_plotted(tmp_path, sc
     assert {"32", "128", "context", "edit similarity"} <= set(re.findall(r">([^<]+)</text>", figure))
 
 
+def test_a_backbone_that_holds_only_the_shortest_context_is_plotted(tmp_path):
+    line = {"file_path": "a.py", "context": "b = 1\n" * 99, "import_statement": "", "code": "", "next_line": "x = 3"}
+    env = {"name": "repobench", "data": write(tmp_path / "d.json", line), "instruct": False}
+    backbone = str(Path(__file__).parents[1] / "conformance" / "llada")  # of 128 tokens
+    keys = {"arms": ["none"], "decoding": {"length": 4, "steps": 1}, "probes": None, "device": "cpu"}
+    recipe = comparison(tmp_path, env | {"sweeps": {"context": [16, 512]}}, backbone, **keys)
+    assert [row["env"] for row in compare(recipe, tmp_path / "out")["rows"]] == ["repobench context=16"]
+    section = re.search(r'id="env_sweeps".*?</section>', (tmp_path / "out/report.html").read_text(), re.S)[0]
+    assert {"16", "edit similarity"} <= set(re.findall(r">([^<]+)</text>", section))
+
+
 def test_another_threshold_judges_the_saved_rollouts_again(tmp_path, script, monkeypatch):
     monkeypatch.setattr(page.result_plots, "draw", lambda *panels, **style: "")
     needle = {"name": "add", "path": "a.py", "start_line": 0, "end_line": 3, "description": "Adds."}
