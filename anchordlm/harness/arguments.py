@@ -78,6 +78,12 @@ class Arguments:
             warning_once(log, f"The sampler has no such settings, so they are ignored: {', '.join(ignored)}.")
         decoding = self._decoding(_among(asked, Decoding.model_fields))
         decoding.check_steps(decoding.length)
+        if self.policy and "length" not in self._stated and decoding.length != (own := self._recommended.length):
+            warning_once(
+                log,
+                f"The task asks for {decoding.length} tokens, and the policy was trained on a canvas of {own}. To keep "
+                f"its canvas, add length={own} to model_args.",
+            )
         return decoding, until
 
     def _decoding(self, asked: dict[str, Any]) -> Decoding:

@@ -214,6 +214,16 @@ def test_model_args_win_over_the_task_and_the_task_over_the_policy(caplog):
     assert used({"max_gen_toks": 9, "do_sample": False}, length=20, temperature=0.5) == (20, 4, 0.5)
 
 
+def test_a_task_that_changes_the_policys_canvas_is_warned_of(caplog):
+    build(policy=str(V1 / "policy"), length=30)._arguments.generation({"max_gen_toks": 256})
+    build(V1 / "backbone")._arguments.generation({"max_gen_toks": 256})
+    arguments = build(policy=str(V1 / "policy"))._arguments
+    arguments.generation({})
+    assert "canvas" not in caplog.text
+    arguments.generation({"max_gen_toks": 256})
+    assert "add length=44 to model_args" in caplog.text
+
+
 def test_repeats_differ_and_follow_the_seed_whatever_the_batch(model_folder):
     def samples(seed, batch_size):
         torch.manual_seed(seed)
