@@ -11,7 +11,7 @@ envs:
     tokenizer: codellama/CodeLlama-7b-Instruct-hf
     sweeps: {context: [1024, 2048, 4096, 8192, 16384]}
   - name: swebench  # writes predictions; to read the harness's verdicts, run again with envs.2.results=FOLDER
-    data: princeton-nlp/SWE-bench_bm25_13K
+    data: princeton-nlp/SWE-bench_bm25_13K  # not only Verified: judge with --dataset_name SWE-bench/SWE-bench
 arms: [none]
 decoding: {length: 512, order: confidence, temperature: 0.0}
 evaluation: {tasks: 100}
