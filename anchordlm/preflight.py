@@ -25,6 +25,7 @@ from anchordlm.finetuning.rows import Rows
 from anchordlm.finetuning.starting import check_devices, check_start
 from anchordlm.grading import Grader
 from anchordlm.hub import read_model_files
+from anchordlm.policy.format import canvas_length
 from anchordlm.policy.guessing import can_guess
 from anchordlm.policy.policy import describe_causal_lm, encode_prompt, read_policy_card
 from anchordlm.progress import log
@@ -69,7 +70,7 @@ def prepare(recipe: Recipe, splits: Splits, job: Job, anywhere: bool = False) ->
         found = describe(settings.model, settings.family, settings.adapter, settings.chat)
     check_options(found, settings.quantize, settings.compile, settings.cuda_graphs)
     if job != "measures" and recipe.reinforce:
-        _check_reinforce(recipe.reinforce, splits, found.codec, recipe.decoding.over(found.decoding).length)
+        _check_reinforce(recipe.reinforce, splits, found.codec, recipe.decoding.over(found.decoding))
     if job != "measures":
         check_start(recipe, found)
         if not anywhere:
@@ -207,7 +208,13 @@ def _check_prompts(
             encode_prompt(tokenizer, context, codec.prompt(task), length, limits, guesses)
 
 
-def _check_reinforce(settings: Reinforce, splits: Splits, codec: Codec, length: int) -> None:
+def _check_reinforce(settings: Reinforce, splits: Splits, codec: Codec, decoding: Decoding) -> None:
+    if settings.rollout_steps:
+        try:
+            for length in {canvas_length(codec.prompt(task), decoding.length) for task in splits.train}:
+                settings.sampling(decoding).check_steps(length)
+        except InputError as error:
+            raise InputError(f"reinforce.rollout_steps: {error}") from None
     if untested := [task for task in splits.train if not task.is_graded]:
         raise InputError(f"Task {untested[0].task_id} has no tests and no answer, so anything would pass.")
     if settings.anchors == ORACLE and not any(task.reference for task in splits.train):
@@ -215,7 +222,7 @@ def _check_reinforce(settings: Reinforce, splits: Splits, codec: Codec, length: 
     if settings.anchors not in (None, ORACLE):
         card = read_policy_card(Path(str(settings.anchors)))
         model = card.base_model if card.lora else str(settings.anchors)
-        _check_prompts(model, splits.train, codec, length, card.limits, card.guesses)
+        _check_prompts(model, splits.train, codec, decoding.length, card.limits, card.guesses)
 
 
 def _check_trackers(names: list[str]) -> None:

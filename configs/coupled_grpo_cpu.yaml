@@ -15,10 +15,13 @@ finetune:
   learning_rate: 5e-3
   save_every: 200
 reinforce:
-  steps: 150
+  steps: 100
   batch_size: 64
   group_size: 8
-  learning_rate: 3e-4
+  iterations: 1
+  learning_rate: 1.5e-4
+  beta: 0  # at such a rate the KL estimate spikes, and drowns the gradient
+  rollout_steps: 11  # at 5 steps only one sample in a hundred succeeds, which is too few to learn from
 decoding:
   length: 44
   steps: 5

@@ -88,11 +88,15 @@ def _task(problem: Problem) -> Task:
     question, steps, answer = problem
     if isinstance(steps, str):
         raise TypeError("steps must be a list")
+    if not question.strip():
+        raise InputError("The question is empty.")
     right = ["", *re.findall(r"[a-z]+", answer.lower())][-1]
     offered = [("true", "false"), *re.findall(r"(\w+)\s+or\s+(?:an?\s+)?(\w+)\s*\?", question.lower())]
     options = set(offered[0 if right in offered[0] else -1])
     if right not in options or len(options) < 2:
-        raise InputError(f"The answer {answer!r:.60} must be True, False, or end in the X or Y of a closing 'X or Y?'.")
+        raise InputError(
+            f"The answer {answer!r:.60} must be True, False, or end in X or Y where the question closes with 'X or Y?'."
+        )
     (wrong,) = options - {right}
     names = re.findall(r"\w+pus|\b[A-Z]\w*(?= is\b)", " ".join(steps))
     metadata = {

@@ -45,7 +45,7 @@ def reinforce(
     backbone = Backbone(model, found.codec, found.decoding, found.weights)
     for weight in trained:
         weight.requires_grad_()
-    road = Road(backbone, recipe.decoding, grader, recipe.backbone.batch_size)
+    road = Road(backbone, settings.sampling(recipe.decoding), grader, recipe.backbone.batch_size)
     stage = StageRun("reinforce", recipe, folder)
     trainer = _Reinforcer(
         model,
@@ -53,7 +53,7 @@ def reinforce(
         optimizers=stage.optimizers(model),
         train_dataset=Examples(lambda index: {"index": index}, settings),  # it only counts; rollouts take its place
     )
-    trainer.begin(Practice(recipe, road.with_decoding(temperature=settings.temperature), tasks), trained)
+    trainer.begin(Practice(recipe, road, tasks), trained)
     stage.run(trainer)
     save_trained(trainer, recipe, found, destination, {"objective": f"grpo/{settings.estimator}", "labels": "none"})
 

@@ -176,6 +176,7 @@ class Reinforce(Grouped, Tuning):
     clip: float = Field(default=0.5, gt=0)
     beta: float = Field(default=0.01, ge=0)
     temperature: float = Field(default=1.0, gt=0, le=1e6)
+    rollout_steps: int | None = Field(default=None, gt=0)
     anchors: str | None = None
     anchored_share: float = Field(default=0.5, ge=0, le=1)
 
@@ -184,6 +185,11 @@ class Reinforce(Grouped, Tuning):
         if self.save_every % self.iterations:
             raise ValueError(f"save_every ({self.save_every}) must be a multiple of iterations ({self.iterations}).")
         return self
+
+    def sampling(self, decoding: Decoding) -> Decoding:
+        """How its rollouts are drawn, in a recipe that is evaluated with `decoding`."""
+        changes = {"temperature": self.temperature, "steps": self.rollout_steps or decoding.steps}
+        return decoding.model_copy(update=changes)
 
 
 class Acot(Stage):

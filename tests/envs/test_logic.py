@@ -43,9 +43,10 @@ def test_only_a_reply_that_settles_on_the_right_option_passes(tmp_path):
     )
     wrong = ("", "A lempus or wumpus.", "Tom is not a lempus.", "Tom is a lempus.\n#### Tom is a wumpus.")
     assert not any(passes(task, [], text) for text in wrong)
-    (tmp_path / "a.json").write_text(json.dumps([record | {"answer": "Tom is a zumpus."}]))
-    with pytest.raises(InputError, match="must be True, False"):
-        load_env("prosqa", data=str(tmp_path / "a.json"))
+    for change, message in [({"answer": "Tom is a zumpus."}, "must be True, False"), ({"question": " "}, "is empty")]:
+        (tmp_path / "a.json").write_text(json.dumps([record | change]))
+        with pytest.raises(InputError, match=message):
+            load_env("prosqa", data=str(tmp_path / "a.json"))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 import math
 import random
-from itertools import product
+import subprocess
+from itertools import groupby, product
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from safetensors.torch import load_file
 from anchordlm import Anchor, Decoding, InputError, denoise, load_backbone, load_recipe, train_backbone
 from anchordlm.finetuning import reinforcing
 from anchordlm.finetuning.estimators import advantages, draw_views, lay_out, token_losses, token_scores
+from anchordlm.rollouts import Road
 
 
 def rolled_out(backbone, length, anchors=()):
@@ -117,6 +119,19 @@ def test_the_backbone_moves_towards_the_reward(recipe, estimator, tmp_path, json
     assert all("ar_ness" in (tmp_path / "run" / each / "measures.json").read_text() for each in ("", "before_rl"))
 
 
+def test_rollouts_have_their_own_steps_and_temperature_and_the_measures_keep_the_recipes(recipe, tmp_path, monkeypatch):
+    seen, original = [], Road.denoise
+
+    def watched(road, *arguments):
+        seen.append((road.decoding.steps, road.decoding.temperature))
+        return original(road, *arguments)
+
+    monkeypatch.setattr(Road, "denoise", watched)
+    changes = ["decoding.steps=2", "reinforce.steps=1", "reinforce.rollout_steps=7", "measures={draws: 2}"]
+    train_backbone(recipe(*changes), tmp_path / "run")
+    assert [key for key, _ in groupby(seen)] == [(2, 0), (7, 1), (2, 0)]
+
+
 def test_an_anchored_lora_run_resumes_to_the_same_weights_in_other_parts(recipe, finished_run, tmp_path, monkeypatch):
     changes = [
         "reinforce.lora={rank: 2}",
@@ -153,8 +168,20 @@ def test_a_run_with_lora_over_its_own_start_can_be_moved(debug_recipe, finished_
         ("reinforce.anchors=nowhere", "holds no policy"),
         ("reinforce.iterations=3", "multiple of iterations"),
         ("backbone.quantize=4bit", "quantize"),
+        ("reinforce.rollout_steps=1", "rollout_steps: 10 tokens make 2 blocks"),
     ],
 )
 def test_bad_settings_are_refused_before_any_weights_load(recipe, no_weights, tmp_path, change, message):
     with pytest.raises(InputError, match=message):
-        train_backbone(recipe(change), tmp_path / "run")
+        train_backbone(recipe(change, "decoding.block=5"), tmp_path / "run")
+
+
+def test_two_processes_share_a_group_and_draw_what_one_does(launcher, recipe, tmp_path, jsonl):
+    alone = recipe("logging.every=1", "reinforce.steps=2")
+    train_backbone(alone, tmp_path / "one")
+    command = [*launcher, "-m", "anchordlm", "train-backbone", "one/recipe.yaml", "--out", "two"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 0, result.stderr[-4000:]
+    one, two = (jsonl(tmp_path / name / "metrics.jsonl")[0] for name in ("one", "two"))
+    # In a draw's first update every ratio is 1, so the loss is the advantages' mean over tokens, whatever the masks.
+    assert one["loss"] and (two["reward"], two["loss"]) == pytest.approx((one["reward"], one["loss"]), abs=1e-4)
