@@ -1,0 +1,48 @@
+"""How much a rollout's scores vary with the masks, for a coupled pair and for an independent one.
+
+    python scripts/benchmark_estimators.py RECIPE [KEY=VALUE ...]
+
+The recipe needs a trained `backbone.model` and a `reinforce` section. Both pairs score the same training rollouts.
+"""
+
+import random
+import sys
+from statistics import fmean
+
+import torch
+
+from anchordlm import load_recipe
+from anchordlm.finetuning.estimators import NOISE, lay_out, token_scores
+from anchordlm.grading import Grader
+from anchordlm.overlap import load_tasks
+from anchordlm.rollouts import load_road
+
+ROLLOUTS, DRAWS = 32, 32
+
+
+@torch.no_grad()
+def main() -> None:
+    if len(sys.argv) < 2 or sys.argv[1].startswith("-"):
+        sys.exit(__doc__)
+    recipe = load_recipe(sys.argv[1], sys.argv[2:])
+    if recipe.reinforce is None:
+        sys.exit(__doc__)
+    road = load_road(recipe.backbone, recipe.device, recipe.reinforce.sampling(recipe.decoding), Grader(recipe.rewards))
+    model, codec, rng = road.backbone.model, road.backbone.codec, random.Random(recipe.seed)
+    tasks = load_tasks(recipe).train[:ROLLOUTS]
+    rollouts = road.denoise(tasks, [[]] * len(tasks), range(len(tasks)))
+    variances: dict[str, list[float]] = {"coupled": [], "independent": []}
+    for task, rollout in zip(tasks, rollouts, strict=True):
+        canvas, noise = codec.canvas(codec.prompt(task), road.decoding.length), rng.uniform(*NOISE)
+        for estimator, found in variances.items():
+            views = lay_out(estimator, [(canvas, rollout)] * DRAWS, codec, noise, rng)
+            scores = token_scores(model, **{name: each.to(model.device) for name, each in views.items()})
+            found.append(scores.var(0).sum().item() / views["weights"][0].any(0).sum().item())
+    for estimator, found in variances.items():
+        print(f"{estimator}: a token's score has the variance {fmean(found):.4f}")
+    lower = sum(ours < theirs for ours, theirs in zip(*variances.values(), strict=True))
+    print(f"coupled is lower on {lower} of {len(tasks)} rollouts")
+
+
+if __name__ == "__main__":
+    main()
