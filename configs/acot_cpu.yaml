@@ -1,15 +1,16 @@
 # GPT-2 with an anchored chain of thought, a plain one and none, for train-backbone. It is sized for 2 CPU cores, so the
-# tasks are generated, and shorter than ProntoQA's own. For those, add env.data=FOLDER env.hops=5 decoding.length=128.
+# tasks are generated, and shorter than ProsQA's own. To test on those, add
+# env.data=FOLDER env.hops=4 env.distractors=14 decoding.length=128.
 seed: 0
 env:
-  name: prontoqa
+  name: prosqa
   train: 1000
-  hops: 2
-  distractors: 0
+  hops: 3
+  distractors: 2
 backbone:
   model: openai-community/gpt2
 acot:
-  slots: 3
+  slots: 4  # a name and three concepts
   steps: 100
   batch_size: 4
   learning_rate: 1e-4
