@@ -127,7 +127,7 @@ def test_rollouts_have_their_own_steps_and_temperature_and_the_measures_keep_the
         return original(road, *arguments)
 
     monkeypatch.setattr(Road, "denoise", watched)
-    changes = ["decoding.steps=2", "reinforce.steps=1", "reinforce.rollout_steps=7", "measures={draws: 2}"]
+    changes = ["decoding={steps: 2, temperature: 0}", "reinforce={steps: 1, rollout_steps: 7}", "measures={draws: 2}"]
     train_backbone(recipe(*changes), tmp_path / "run")
     assert [key for key, _ in groupby(seen)] == [(2, 0), (7, 1), (2, 0)]
 
