@@ -1,6 +1,5 @@
 """Steer frozen diffusion language models with learned anchors."""
 
-import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +7,7 @@ from anchordlm.canvas import Anchor, Hole, Rollout
 from anchordlm.cases import Cases
 from anchordlm.constraints import Constraint
 from anchordlm.errors import AnchorError, InputError
+from anchordlm.offline import stop_unasked_requests
 from anchordlm.task import Splits, Task
 
 if TYPE_CHECKING:
@@ -22,8 +22,7 @@ if TYPE_CHECKING:
     from anchordlm.policy.policy import Policy, load_policy
     from anchordlm.recipes.loading import load_comparison, load_recipe
 
-# The hub library reads this when it is imported, and TRL pings the hub unless it is set.
-os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+stop_unasked_requests()
 
 __all__ = [
     "Anchor",

@@ -94,6 +94,8 @@ def load_model(
     with reading(f"the weights of '{name}'"), _splitting_qkv(family):
         model, report = auto.from_pretrained(name, output_loading_info=True, ignore_mismatched_sizes=True, **options)
     _check_tensors(name, family, report)
+    if quantize == "4bit":
+        _limit_packed_kernel(model, dtype)
     if family and family.name == CAUSAL:
         _add_mask_token(model, found.codec.mask_id)
     dtype = torch.float32 if to_train else dtype
@@ -106,6 +108,15 @@ def load_model(
         with reading(f"the denoiser of '{found.adapter or name}'"):
             add_denoiser(model, found.denoiser.shape, dtype).load_state_dict(load_file(str(found.denoiser.file)))
     return model
+
+
+def _limit_packed_kernel(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """bitsandbytes' kernel for CPUs with AVX512-BF16 computes in bfloat16, and takes only whole tiles of a matrix."""
+    layer: Any
+    for layer in model.modules():
+        if getattr(layer, "support_avx512bf16_for_cpu", False):
+            has_whole_tiles = layer.out_features % 32 == layer.in_features % layer.weight.blocksize == 0
+            layer.support_avx512bf16_for_cpu = has_whole_tiles and dtype == torch.bfloat16
 
 
 @torch.no_grad()

@@ -192,6 +192,15 @@ def test_quantized_loading(conformance, tmp_path, quantize, agreement, device):
     assert len(denoise(backbone, ["x"], Decoding(length=4, cache="dual"))[0].token_ids) == 4
 
 
+def test_4_bits_run_where_bitsandbytes_would_pack_layers_that_its_kernel_cannot_take(monkeypatch):
+    layers = pytest.importorskip("bitsandbytes.nn.modules")
+    logits = []
+    for has_instructions in (False, True):
+        monkeypatch.setattr(layers, "has_avx512bf16", lambda answer=has_instructions: answer)
+        logits.append(load_backbone(ROOT / "llada", "cpu", "float32", quantize="4bit").logits(IDS))
+    assert torch.equal(*logits)
+
+
 @pytest.mark.parametrize("family", ["llada", "dream"])
 def test_a_finetuned_family_learns_and_loads_in_the_stock_layout(debug_recipe, tmp_path, family):
     (tmp_path / "t.jsonl").write_text(

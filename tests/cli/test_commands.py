@@ -19,7 +19,9 @@ def run(*arguments):
 
 
 def python(code, folder, **environment):
-    clean = {key: value for key, value in os.environ.items() if key != "HF_HUB_DISABLE_TELEMETRY"}
+    clean = {
+        key: value for key, value in os.environ.items() if key not in ("HF_HUB_DISABLE_TELEMETRY", "LOCAL_KERNELS")
+    }
     return subprocess.run(
         [sys.executable, "-c", code], cwd=folder, env=clean | environment, capture_output=True, text=True
     )
@@ -37,6 +39,20 @@ assert constants.HF_HUB_DISABLE_TELEMETRY
     result = python(code, tmp_path)
     assert result.returncode == 0, result.stderr
     assert all(command in result.stdout for command in ("quickstart", "train-backbone", "generate", "check"))
+
+
+def test_bitsandbytes_is_silent_and_offline_on_a_cpu_with_avx512_bf16(tmp_path):
+    pytest.importorskip("bitsandbytes")
+    code = """
+import ctypes, socket, anchordlm
+asked, lookup = [], ctypes.CDLL.__getitem__
+ctypes.CDLL.__getitem__ = lambda self, name: (lambda: True) if name == "has_avx512bf16_cpu" else lookup(self, name)
+socket.getaddrinfo = lambda *arguments, **_: asked.append(arguments) or []
+from bitsandbytes.backends.cpu import ops
+assert ops.gemm_4bit_forward_kernel is None and not asked, asked
+"""
+    result = python(code, tmp_path)
+    assert (result.returncode, result.stderr) == (0, "")
 
 
 def test_a_mistake_is_one_line_on_standard_error(tmp_path):
