@@ -3,24 +3,24 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from anchordlm.canvas import Anchor, Hole, Rollout
-from anchordlm.cases import Cases
-from anchordlm.constraints import Constraint
-from anchordlm.errors import AnchorError, InputError
-from anchordlm.offline import stop_unasked_requests
-from anchordlm.task import Splits, Task
+from anchordlm.core.canvas import Anchor, Hole, Rollout
+from anchordlm.core.cases import Cases
+from anchordlm.core.constraints import Constraint
+from anchordlm.core.task import Splits, Task
+from anchordlm.utils.errors import AnchorError, InputError
+from anchordlm.utils.offline import stop_unasked_requests
 
 if TYPE_CHECKING:
     from anchordlm.backbones.backbone import Backbone
     from anchordlm.backbones.family import Family
     from anchordlm.backbones.loading import load_backbone
-    from anchordlm.comparing.job import compare
-    from anchordlm.denoising.decoding import Decoding
+    from anchordlm.core.decoding import Decoding
     from anchordlm.denoising.sampler import denoise
-    from anchordlm.jobs import train, train_backbone
-    from anchordlm.plugins import load_env
+    from anchordlm.envs.loading import load_env
     from anchordlm.policy.policy import Policy, load_policy
     from anchordlm.recipes.loading import load_comparison, load_recipe
+    from anchordlm.workflows.compare import compare
+    from anchordlm.workflows.train import train, train_backbone
 
 stop_unasked_requests()
 
@@ -52,18 +52,18 @@ __all__ = [
 # Imported on first use, so that `import anchordlm` and `--help` don't wait for torch.
 _LAZY = {
     "Backbone": "backbones.backbone",
-    "Decoding": "denoising.decoding",
+    "Decoding": "core.decoding",
     "Family": "backbones.family",
     "Policy": "policy.policy",
-    "compare": "comparing.job",
+    "compare": "workflows.compare",
     "denoise": "denoising.sampler",
     "load_backbone": "backbones.loading",
     "load_comparison": "recipes.loading",
-    "load_env": "plugins",
+    "load_env": "envs.loading",
     "load_policy": "policy.policy",
     "load_recipe": "recipes.loading",
-    "train": "jobs",
-    "train_backbone": "jobs",
+    "train": "workflows.train",
+    "train_backbone": "workflows.train",
 }
 
 

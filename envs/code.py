@@ -3,13 +3,13 @@
 import ast
 import re
 
-from anchordlm.envs.files import Record
-from anchordlm.envs.own import OwnRecord, Share, Texts, read_own
-from anchordlm.rewards.parsing import is_valid, parse
-from anchordlm.rewards.programs import program
 from pydantic import Field
 
 from anchordlm import Constraint, InputError, Splits, Task
+from anchordlm.envs.own import OwnRecord, Share, Texts, read_own
+from anchordlm.rewards.parsing import is_valid, parse
+from anchordlm.rewards.programs import program
+from anchordlm.utils.files import Record
 
 
 class _Record(OwnRecord):

@@ -8,11 +8,11 @@ from fractions import Fraction
 from itertools import islice, permutations
 from typing import Annotated
 
-from anchordlm.envs.sources import Hub, Row, convert, rows
-from anchordlm.rewards.fences import without_thinking
 from pydantic import Field
 
 from anchordlm import Splits, Task
+from anchordlm.envs.sources import Hub, Row, convert, rows
+from anchordlm.rewards.fences import without_thinking
 
 Puzzle = tuple[tuple[int, ...], int]
 _OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}

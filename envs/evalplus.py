@@ -8,13 +8,12 @@ import ast
 import re
 from typing import Any
 
-from anchordlm.envs.files import Record
+from anchordlm import Cases, Splits, Task
 from anchordlm.envs.humaneval import completion_task
 from anchordlm.envs.mbpp import write_prompt
 from anchordlm.envs.sources import Hub, Row, convert, rows
 from anchordlm.rewards.parsing import parse
-
-from anchordlm import Cases, Splits, Task
+from anchordlm.utils.files import Record
 
 _MEMORY_MB = 4096  # EvalPlus's own limit
 _LEAST_TOLERANCE = 1e-6

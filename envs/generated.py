@@ -10,10 +10,10 @@ from collections.abc import Callable
 from itertools import product
 from typing import Annotated, Any, NamedTuple
 
-from anchordlm.rewards.trees import holds
 from pydantic import Field
 
 from anchordlm import Constraint, InputError, Splits, Task
+from anchordlm.rewards.trees import holds
 
 
 class Part(NamedTuple):

@@ -4,11 +4,10 @@ import ast
 import re
 from typing import Any
 
-from anchordlm.envs.files import Record
+from anchordlm import Splits, Task
 from anchordlm.envs.sources import Hub, convert, rows
 from anchordlm.rewards.parsing import parse
-
-from anchordlm import Splits, Task
+from anchordlm.utils.files import Record
 
 COLUMNS = ("task_id", "prompt", "canonical_solution", "test")
 

@@ -4,16 +4,16 @@ import re
 from dataclasses import replace
 from typing import Annotated, Literal
 
-from anchordlm.envs.files import Record
+from pydantic import BeforeValidator
+
+from anchordlm import InputError, Splits, Task
 from anchordlm.envs.humaneval import COLUMNS, completion_task, python_task
 from anchordlm.envs.sources import Hub, Row, convert, rows
 from anchordlm.rewards import Status, verdicts
 from anchordlm.rewards.languages import rust, toolchain
 from anchordlm.rewards.languages.common import bare
-from pydantic import BeforeValidator
-
-from anchordlm import InputError, Splits, Task
-from anchordlm.progress import log
+from anchordlm.utils.files import Record
+from anchordlm.utils.logging import log
 
 _TITLES = {"python": "Python", "javascript": "JavaScript", "cpp": "C++", "java": "Java", "go": "Go", "rust": "Rust"}
 _OTHER_NAMES = {"js": "javascript", "c++": "cpp", "py": "python", "golang": "go"}

@@ -9,12 +9,13 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Annotated, Any
 
-from anchordlm.rewards import program
-from anchordlm.rewards.parsing import is_valid, parse
 from pydantic import Field
 
-from anchordlm import Hole, InputError, Splits, Task, load_env
-from anchordlm.deriving import Deriving, derive_constraints
+from anchordlm import Hole, InputError, Splits, Task
+from anchordlm.envs.derived_constraints import Deriving, derive_constraints
+from anchordlm.envs.loading import load_env
+from anchordlm.rewards import program
+from anchordlm.rewards.parsing import is_valid, parse
 
 Count = Annotated[int, Field(gt=0)]
 _LAYOUT = {tokenize.COMMENT, tokenize.NL, tokenize.NEWLINE, tokenize.INDENT, tokenize.DEDENT, tokenize.ENDMARKER}

@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from datetime import date
 from typing import Annotated, Any
 
-from anchordlm.envs.files import MAX_CHARACTERS
-from anchordlm.envs.sources import Hub, Row, convert, rows
-from anchordlm.rewards.sandbox.wire import NotPlain, loads
 from pydantic import Field
 
 from anchordlm import Cases, InputError, Splits, Task
-from anchordlm.progress import log
+from anchordlm.envs.sources import Hub, Row, convert, rows
+from anchordlm.rewards.sandbox.wire import NotPlain, loads
+from anchordlm.utils.files import MAX_CHARACTERS
+from anchordlm.utils.logging import log
 
 _MAX_FILE = 8 * 10**9  # characters
 _TOLERANCE = 1e-6

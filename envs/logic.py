@@ -12,11 +12,11 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Annotated, NamedTuple
 
-from anchordlm.envs.sources import Hub, Row, convert, rows
-from anchordlm.rewards.maths.stating import without_thinking
 from pydantic import Field
 
 from anchordlm import InputError, Splits, Task
+from anchordlm.envs.sources import Hub, Row, convert, rows
+from anchordlm.rewards.maths.extract_answer import without_thinking
 
 Size = Annotated[int, Field(ge=0, le=1_000_000)]
 Hops = Annotated[int, Field(ge=1, le=8)]

@@ -3,14 +3,14 @@
 import re
 from collections import defaultdict
 
-from anchordlm.envs.files import Record
-from anchordlm.envs.own import OwnRecord, Share, Text, read_own
-from anchordlm.envs.sources import Hub, Row, convert, rows
-from anchordlm.rewards import final_answer
-from anchordlm.rewards.maths.stating import MAX_ANSWER
 from pydantic import Field
 
 from anchordlm import Constraint, InputError, Splits, Task
+from anchordlm.envs.own import OwnRecord, Share, Text, read_own
+from anchordlm.envs.sources import Hub, Row, convert, rows
+from anchordlm.rewards import final_answer
+from anchordlm.rewards.maths.extract_answer import MAX_ANSWER
+from anchordlm.utils.files import Record
 
 INSTRUCTION = "Reason step by step, and end with the final answer."
 _VALIDATION = 500  # GSM8K's last training problems

@@ -2,9 +2,8 @@
 
 from typing import Literal
 
-from anchordlm.envs.sources import Hub, Row, convert, rows
-
 from anchordlm import Splits, Task
+from anchordlm.envs.sources import Hub, Row, convert, rows
 
 HUB_ID = "google-research-datasets/mbpp"
 _SPLITS = (range(601, 975), range(511, 601), range(11, 511), range(1, 11))  # by task id; the last are few-shot examples

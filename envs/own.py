@@ -8,14 +8,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
-from anchordlm.envs.files import Record, plain_name
-from anchordlm.envs.sources import Hub, rows
 from pydantic import BeforeValidator, Field
 
 from anchordlm import InputError, Splits, Task
-from anchordlm.errors import refuse_near_misses, suggest
-from anchordlm.seeds import derive_seed
-from anchordlm.validation import Settings, validate
+from anchordlm.envs.sources import Hub, rows
+from anchordlm.utils.errors import refuse_near_misses, suggest
+from anchordlm.utils.files import Record, plain_name
+from anchordlm.utils.seeds import derive_seed
+from anchordlm.utils.validation import Settings, validate
 
 
 def _as_list(value: Any) -> Any:

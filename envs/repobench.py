@@ -6,13 +6,13 @@ from itertools import count as counting
 from pathlib import Path
 from typing import Annotated, Literal
 
-from anchordlm.envs.budgets import Context, Count, fitting, line_counter
-from anchordlm.envs.files import Record, suffix
-from anchordlm.envs.sources import Hub, Row, convert, rows
-from anchordlm.rewards.likeness import NextLine, comment_mark
 from pydantic import Field
 
 from anchordlm import InputError, Splits, Task
+from anchordlm.envs.budgets import Context, Count, fitting, line_counter
+from anchordlm.envs.sources import Hub, Row, convert, rows
+from anchordlm.rewards.similarity import NextLine, comment_mark
+from anchordlm.utils.files import Record, suffix
 
 _REQUEST = "Write the next line of the last file, with its indent, in a block fenced by ```."
 _MAX_FILE = 4 * 10**9  # characters

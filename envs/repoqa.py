@@ -4,13 +4,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Annotated, Any, Literal, get_args
 
-from anchordlm.envs.budgets import Context, Count, fitting, line_counter
-from anchordlm.envs.files import read_records
-from anchordlm.envs.sources import Row, convert
-from anchordlm.rewards.likeness import Needle, comment_mark
 from pydantic import Field
 
 from anchordlm import InputError, Splits, Task
+from anchordlm.envs.budgets import Context, Count, fitting, line_counter
+from anchordlm.envs.sources import Row, convert
+from anchordlm.rewards.similarity import Needle, comment_mark
+from anchordlm.utils.files import read_records
 
 Language = Literal["python", "cpp", "java", "typescript", "rust", "go"]
 _REQUEST = "One function in the code matches the description. Copy that function exactly, in a block fenced by ```."

@@ -6,9 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from anchordlm.envs.files import MAX_CHARACTERS, SUFFIXES, Record, read_records, suffix
-
 from anchordlm import InputError
+from anchordlm.utils.files import MAX_CHARACTERS, SUFFIXES, Record, read_records, suffix
 
 Item = TypeVar("Item")
 _SPLIT_WORDS = {

@@ -7,11 +7,11 @@ from functools import cache
 from itertools import islice, permutations, product
 from typing import Annotated
 
-from anchordlm.envs.sources import Hub, Row, convert, rows
-from anchordlm.rewards.maths.stating import last_stated
 from pydantic import Field
 
 from anchordlm import InputError, Splits, Task
+from anchordlm.envs.sources import Hub, Row, convert, rows
+from anchordlm.rewards.maths.extract_answer import last_stated
 
 _HELD_OUT, _BLANKS = 500, 8
 _GROUPS = [

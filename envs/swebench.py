@@ -1,10 +1,9 @@
 """SWE-bench (Jimenez et al., 2024): write a patch for an issue. The official harness judges it, somewhere else."""
 
+from anchordlm import Splits, Task
 from anchordlm.envs.sources import Hub, Row, convert, rows
 from anchordlm.rewards.patches import Harness, patch_in
-
-from anchordlm import Splits, Task
-from anchordlm.progress import log
+from anchordlm.utils.logging import log
 
 _REQUEST = "Write a patch that resolves this issue, as a unified diff for `git apply`, in a block fenced by ```diff."
 _MAX_FILE = 4 * 10**9  # characters

@@ -2,16 +2,15 @@
 
 from collections.abc import Sequence
 
+from anchordlm import Anchor, Task
 from anchordlm.rewards.execution import run_all, run_tests, verdicts
-from anchordlm.rewards.judging import Judge
-from anchordlm.rewards.maths.stating import final_answer, last_stated
+from anchordlm.rewards.maths.extract_answer import final_answer, last_stated
 from anchordlm.rewards.parsing import is_valid
 from anchordlm.rewards.programs import program
 from anchordlm.rewards.rules import meets
 from anchordlm.rewards.sandbox.isolation import isolation
 from anchordlm.rewards.sandbox.jobs import Status, Verdict
-
-from anchordlm import Anchor, Task
+from anchordlm.rewards.verifier import Judge
 
 __all__ = [
     "Status",

@@ -3,10 +3,9 @@
 import re
 from collections.abc import Sequence
 
-from anchordlm.rewards.maths.quantities import Quantity, read_quantity
-from anchordlm.rewards.maths.stating import final_answer
-
 from anchordlm import Anchor, Task
+from anchordlm.rewards.maths.extract_answer import final_answer
+from anchordlm.rewards.maths.quantities import Quantity, read_quantity
 
 
 def anchor_share(anchors: Sequence[Anchor], text: str) -> float:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
 
+from anchordlm import Task
 from anchordlm.rewards import languages
 from anchordlm.rewards.maths.checking import check_answer
 from anchordlm.rewards.parsing import MAX_CHARACTERS, syntax_error
@@ -14,9 +15,7 @@ from anchordlm.rewards.programs import program
 from anchordlm.rewards.sandbox.isolation import isolation, start_server
 from anchordlm.rewards.sandbox.jobs import Calls, Commands, Job, Statements, Status, Streams, Verdict
 from anchordlm.rewards.sandbox.pool import SIZE, Pool, WorkerDied
-
-from anchordlm import Task
-from anchordlm.errors import RewardError
+from anchordlm.utils.errors import RewardError
 
 SLACK = 5  # an answer may use this many times the reference's CPU time
 _REFERENCE_SECONDS = 120

@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from anchordlm.envs.files import read_records
-from anchordlm.rewards.fences import without_thinking
-from anchordlm.rewards.judging import Judge, blocks
-from anchordlm.rewards.sandbox.jobs import Status, Verdict
-
 from anchordlm import InputError, Task
-from anchordlm.progress import log
+from anchordlm.rewards.fences import without_thinking
+from anchordlm.rewards.sandbox.jobs import Status, Verdict
+from anchordlm.rewards.verifier import Judge, blocks
+from anchordlm.utils.files import read_records
+from anchordlm.utils.logging import log
 
 _START = re.compile(r"^(?:diff --git |--- \S)", re.MULTILINE)
 _TAGGED = re.compile(r"<(patch|diff)>\n?(.*?)(?:^</\1>|</\1>\s*\Z|\Z)", re.MULTILINE | re.DOTALL)

@@ -7,11 +7,10 @@ from collections.abc import Iterable
 from functools import lru_cache
 from itertools import islice
 
+from anchordlm import Task
 from anchordlm.rewards import languages
 from anchordlm.rewards.fences import after_talk, code_blocks, is_talk, unindent, without_thinking
 from anchordlm.rewards.parsing import MAX_CHARACTERS, global_names, is_valid, parse
-
-from anchordlm import Task
 
 _TAGS = ("py", "python", "python3", "py3")
 _DEFINITION = re.compile(r"^(?:async +def|def|class) +(\w+)", re.MULTILINE)

@@ -2,12 +2,11 @@
 
 import re
 
-from anchordlm.rewards import trees
-from anchordlm.rewards.maths.stating import formats, last_stated
-from anchordlm.rewards.parsing import is_valid
-
 from anchordlm import Constraint, Task
-from anchordlm.constraints import PYTHON_KINDS
+from anchordlm.core.constraints import PYTHON_KINDS
+from anchordlm.rewards import trees
+from anchordlm.rewards.maths.extract_answer import formats, last_stated
+from anchordlm.rewards.parsing import is_valid
 
 
 def meets(task: Task, constraint: Constraint, source: str) -> bool:

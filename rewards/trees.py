@@ -3,10 +3,10 @@
 from functools import lru_cache
 
 import tree_sitter_python
-from anchordlm.rewards.parsing import is_valid
 from tree_sitter import Language, Node, Parser
 
 from anchordlm import Constraint
+from anchordlm.rewards.parsing import is_valid
 
 _PYTHON = Language(tree_sitter_python.language())
 _CONSTRUCTS = {

@@ -10,10 +10,10 @@ from statistics import fmean
 from time import perf_counter
 
 from anchordlm import Decoding, denoise, load_backbone, load_recipe
+from anchordlm.envs.decontamination import load_tasks
 from anchordlm.evaluation.arms import sample
 from anchordlm.evaluation.statistics import mcnemar
-from anchordlm.grading import Grader
-from anchordlm.overlap import load_tasks
+from anchordlm.rewards.grader import Grader
 
 MODES = {
     "exact": {},

@@ -12,10 +12,10 @@ from statistics import fmean
 import torch
 
 from anchordlm import load_recipe
-from anchordlm.finetuning.estimators import NOISE, lay_out, token_scores
-from anchordlm.grading import Grader
-from anchordlm.overlap import load_tasks
-from anchordlm.rollouts import load_road
+from anchordlm.envs.decontamination import load_tasks
+from anchordlm.rewards.grader import Grader
+from anchordlm.rollouts.engine import load_road
+from anchordlm.training.estimators import NOISE, lay_out, token_scores
 
 ROLLOUTS, DRAWS = 32, 32
 

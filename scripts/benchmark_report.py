@@ -25,7 +25,7 @@ from time import perf_counter
 from typing import Any
 
 from anchordlm.evaluation.statistics import mcnemar, wilson
-from anchordlm.storage import write_lines, write_versioned
+from anchordlm.utils.storage import write_lines, write_versioned
 
 BACKBONES = ["aspen-8b", "birch-7b", "cedar-7b", "dogwood-1b", "elm-base", "fir-ar-7b"]  # the last is autoregressive
 POLICIES = ["on-aspen", "on-cedar"]

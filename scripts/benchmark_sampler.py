@@ -27,7 +27,7 @@ from anchordlm import Backbone, Decoding, denoise
 from anchordlm.backbones import attention
 from anchordlm.backbones.codec import Codec
 from anchordlm.backbones.loading import compile_layers
-from anchordlm.devices import pick_device, pick_dtype
+from anchordlm.utils.devices import pick_device, pick_dtype
 
 FIELDS = "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads vocab_size"
 SHAPES = {

@@ -14,9 +14,9 @@ from pathlib import Path
 from time import perf_counter
 
 import psutil
-from anchordlm.rewards import execution
 
 from anchordlm import Task, rewards
+from anchordlm.rewards import execution
 
 TASK = Task("inc", "Add one.", ("assert inc(1) == 2", "assert inc(5) == 6"), cpu_seconds=0.25, memory_mb=128)
 RIGHT = "def inc(x): return x + 1\n"

@@ -15,8 +15,8 @@ import yaml
 from tokenizers import processors
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
 
-from anchordlm import scratch
-from anchordlm.recipes.schema import Size
+from anchordlm.backbones import scratch
+from anchordlm.backbones.settings import Size
 
 CONFORMANCE = Path(__file__).parent / "conformance"
 TEXTS = ["def add(a, b):\n    return a + b", "for x in xs: while n > 0", 'Anchors:\n@1 "x" no anchor'] * 2

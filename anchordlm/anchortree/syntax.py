@@ -10,8 +10,8 @@ from typing import Literal, NamedTuple
 
 from tree_sitter import Language, Node, Parser
 
-from anchordlm.errors import InputError, suggest
-from anchordlm.task import LANGUAGES
+from anchordlm.core.task import LANGUAGES
+from anchordlm.utils.errors import InputError, suggest
 
 MAX_CHARACTERS = 2_000_000
 MAX_INDENTS = 300  # the Python grammar overruns a buffer, and crashes, at about 500 levels

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anchordlm.anchortree.syntax import MARKDOWN, Leaf, leaves
-from anchordlm.errors import InputError
-from anchordlm.progress import log
-from anchordlm.task import Task
+from anchordlm.core.task import Task
+from anchordlm.utils.errors import InputError
+from anchordlm.utils.logging import log
 
 ANCHORS = ("keyword", "identifier")
 

@@ -6,7 +6,7 @@ from peft.utils.other import get_pattern_key
 from transformers import PreTrainedModel
 
 from anchordlm.backbones.family import Family
-from anchordlm.errors import InputError
+from anchordlm.utils.errors import InputError
 
 PREFIX = "base_model.model."
 

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from anchordlm.backbones import attention
 from anchordlm.backbones.codec import Codec
 from anchordlm.backbones.flops import Cost
-from anchordlm.denoising.decoding import Decoding
+from anchordlm.core.decoding import Decoding
 
 LOGITS_AT_ONCE = 2**26  # 256 MiB in float32
 

@@ -6,9 +6,9 @@ from itertools import takewhile
 from numbers import Integral
 from typing import Any
 
-from anchordlm.canvas import Anchor, Canvas, Hole, Prompt
-from anchordlm.errors import AnchorError, InputError
-from anchordlm.task import Task
+from anchordlm.core.canvas import Anchor, Canvas, Hole, Prompt
+from anchordlm.core.task import Task
+from anchordlm.utils.errors import AnchorError, InputError
 
 _END_TAG = "[/Answer]"  # dllm-hub's ModernBERT chat models end a turn with this plain text
 

@@ -6,9 +6,9 @@ from importlib.metadata import entry_points
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from anchordlm.backbones.family import Config, Family
-from anchordlm.denoising.decoding import Decoding
-from anchordlm.errors import InputError, suggest
-from anchordlm.plugins import import_object
+from anchordlm.core.decoding import Decoding
+from anchordlm.utils.errors import InputError, suggest
+from anchordlm.utils.plugins import import_object
 
 _CHATML = (
     "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n"

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from anchordlm.denoising.decoding import Decoding
+from anchordlm.core.decoding import Decoding
 
 Config = dict[str, Any]
 _NAMELESS = re.compile(r"snapshots|[0-9a-f]{40}|checkpoint-\w+")  # folders that take their parent's name

@@ -16,14 +16,14 @@ from transformers.core_model_loading import Split, WeightConverter
 from anchordlm.backbones import attention
 from anchordlm.backbones.backbone import Backbone
 from anchordlm.backbones.denoiser import add_denoiser
-from anchordlm.backbones.describing import Description, describe
+from anchordlm.backbones.description import Description, describe
 from anchordlm.backbones.families import CAUSAL
 from anchordlm.backbones.family import Family
-from anchordlm.devices import pick_device, pick_dtype
-from anchordlm.errors import InputError
-from anchordlm.hub import NO_REMOTE_CODE, hub_revision, reading
-from anchordlm.progress import log
-from anchordlm.recipes.schema import SCRATCH
+from anchordlm.backbones.settings import SCRATCH
+from anchordlm.utils.devices import pick_device, pick_dtype
+from anchordlm.utils.errors import InputError
+from anchordlm.utils.hub import NO_REMOTE_CODE, hub_revision, reading
+from anchordlm.utils.logging import log
 
 Quantize = Literal["4bit", "8bit"] | None
 
@@ -100,7 +100,7 @@ def load_model(
         _add_mask_token(model, found.codec.mask_id)
     dtype = torch.float32 if to_train else dtype
     if found.adapter:
-        from anchordlm.backbones.adapters import add_adapter  # PEFT is slow to import
+        from anchordlm.backbones.adapters import add_adapter
 
         with reading(f"the adapter '{found.adapter}'"):
             add_adapter(model, found.adapter, family, dtype)

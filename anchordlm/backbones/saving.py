@@ -10,9 +10,9 @@ from torch import Tensor
 
 from anchordlm.backbones import denoiser
 from anchordlm.backbones.adapters import PREFIX
-from anchordlm.backbones.describing import Description
-from anchordlm.hub import model_identity
-from anchordlm.storage import CARD, atomic, write_versioned
+from anchordlm.backbones.description import Description
+from anchordlm.utils.hub import model_identity
+from anchordlm.utils.storage import CARD, atomic, write_versioned
 
 
 def save_backbone(

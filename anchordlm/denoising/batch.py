@@ -11,7 +11,7 @@ from torch import Tensor
 
 from anchordlm.backbones.attention import Memory, visibility
 from anchordlm.backbones.backbone import Backbone, logits_at
-from anchordlm.canvas import Canvas
+from anchordlm.core.canvas import Canvas
 from anchordlm.denoising.graphs import Replay
 
 Numbers = NDArray[np.int64]  # on the host, so that reading them never waits for the device

@@ -7,9 +7,9 @@ import torch
 
 from anchordlm.backbones.backbone import Backbone
 from anchordlm.backbones.sizing import batch_tokens
-from anchordlm.canvas import Canvas
-from anchordlm.errors import InputError
-from anchordlm.progress import log
+from anchordlm.core.canvas import Canvas
+from anchordlm.utils.errors import InputError
+from anchordlm.utils.logging import log
 
 Result = TypeVar("Result")
 _PADDING = 1.25  # the longest row of a batch over its shortest

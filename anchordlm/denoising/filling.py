@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from anchordlm.backbones.backbone import Backbone
-from anchordlm.canvas import Canvas
+from anchordlm.core.canvas import Canvas
+from anchordlm.core.decoding import Decoding
 from anchordlm.denoising import remasking
 from anchordlm.denoising.batch import Batch, Numbers, View, pad
-from anchordlm.denoising.decoding import Decoding
 from anchordlm.denoising.noise import uniform
 from anchordlm.denoising.orders import Proposals, propose
 from anchordlm.denoising.schedules import Block, plan

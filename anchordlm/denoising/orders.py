@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from anchordlm.denoising.decoding import Decoding, Order
+from anchordlm.core.decoding import Decoding, Order
 
 
 class Proposals(NamedTuple):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from anchordlm.backbones.backbone import Backbone
-from anchordlm.canvas import Anchor, Canvas
+from anchordlm.core.canvas import Anchor, Canvas
 from anchordlm.denoising.batch import Batch
 from anchordlm.denoising.batching import in_batches
 

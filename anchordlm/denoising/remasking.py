@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from anchordlm.denoising.decoding import Decoding
+from anchordlm.core.decoding import Decoding
 
 _RATES = {"cap": 0.008, "rescale": 0.015, "confidence": 1.0, "loop": 0.02}
 

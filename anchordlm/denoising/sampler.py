@@ -9,14 +9,14 @@ import torch
 
 from anchordlm.backbones.backbone import Backbone
 from anchordlm.backbones.codec import Codec
-from anchordlm.canvas import Anchor, Canvas, Prompt, Rollout
+from anchordlm.core.canvas import Anchor, Canvas, Prompt, Rollout
+from anchordlm.core.decoding import Decoding
+from anchordlm.core.task import Task
 from anchordlm.denoising import placement
 from anchordlm.denoising.batching import in_batches
-from anchordlm.denoising.decoding import Decoding
 from anchordlm.denoising.filling import Filled, Filling, Row, remembers
-from anchordlm.errors import InputError
-from anchordlm.seeds import derive_seed
-from anchordlm.task import Task
+from anchordlm.utils.errors import InputError
+from anchordlm.utils.seeds import derive_seed
 
 
 def denoise(

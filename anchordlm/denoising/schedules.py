@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from anchordlm.denoising.decoding import Decoding
+from anchordlm.core.decoding import Decoding
 
 
 class Block(NamedTuple):

@@ -9,22 +9,26 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from anchordlm import parallel
-from anchordlm.baselines.local import Transformers
-from anchordlm.baselines.writer import Written
-from anchordlm.canvas import Anchor, Rollout
+from anchordlm.backbones.settings import SCRATCH
+from anchordlm.causal_lm.baseline import Written
+from anchordlm.causal_lm.local import Transformers
+from anchordlm.core.canvas import Anchor, Rollout
+from anchordlm.core.limits import AnchorLimits
+from anchordlm.core.task import Splits, Task
 from anchordlm.evaluation import cells, controls
-from anchordlm.evaluation.cells import Record
+from anchordlm.evaluation.probes.order import ar_ness
+from anchordlm.evaluation.settings import Held
 from anchordlm.policy.format import Proposal, canvas_length, read_proposal, unless_barred, write_anchors
 from anchordlm.policy.policy import load_policy, read_policy_card
 from anchordlm.policy.spans import draw_spans
-from anchordlm.probes.order import ar_ness
-from anchordlm.progress import bar, log
-from anchordlm.recipes.schema import SCRATCH, AnchorLimits, Held, Recipe
-from anchordlm.rollouts import Road
-from anchordlm.seeds import derive_seed
-from anchordlm.storage import write_lines
-from anchordlm.task import Splits, Task
+from anchordlm.recipes.schema import Recipe
+from anchordlm.rollouts import cache
+from anchordlm.rollouts.cache import Record
+from anchordlm.rollouts.engine import Road
+from anchordlm.utils import distributed
+from anchordlm.utils.logging import bar, log
+from anchordlm.utils.seeds import derive_seed
+from anchordlm.utils.storage import write_lines
 
 Proposer = Callable[[Sequence[Task]], list[Proposal]]
 _SPAN_DRAWS = 2000  # reference spans among which `fixed` looks for common ones
@@ -63,7 +67,7 @@ class Arms:
         return sample(getattr(self.splits, self.held.split), self.held.tasks)
 
     def records(self, arm: str) -> list[Record]:
-        def prepare() -> cells.Work:
+        def prepare() -> cache.Work:
             if arm == "policy_alone":
                 return self._alone()
             if arm == "guess_alone":
@@ -71,12 +75,12 @@ class Arms:
             borrowed = self._by_task("policy") if arm in _BORROWING else {}
             return partial(self._roll_out, self._road(arm), self._proposer(arm, borrowed), borrowed, arm == "in_prompt")
 
-        return cells.fill(self.saves(arm), self.tasks, arm, prepare)
+        return cache.fill(self.saves(arm), self.tasks, arm, prepare)
 
     def _by_task(self, arm: str) -> dict[str, Record]:
         return {record["task_id"]: record for record in self.records(arm)}
 
-    def _alone(self) -> cells.Work:
+    def _alone(self) -> cache.Work:
         assert self.policy is not None
         backbone = self.road.backbone
         writer = Transformers(read_policy_card(self.policy).base_model, None, backbone.device, backbone.dtype)
@@ -207,15 +211,15 @@ class Arms:
         tasks = sample(self.splits.validation, self.held.fixed_tasks)
         candidates = self._candidates(tasks)
         path = self.saves("fixed").with_name(f"{self.saves('fixed').stem}_search.jsonl")
-        scores = parallel.saved_lines(path)
+        scores = distributed.saved_lines(path)
         with bar("fixed (search)", len(candidates), len(scores)) as progress:
             for anchor in candidates[len(scores) :]:
-                records = parallel.share_out(
+                records = distributed.share_out(
                     partial(self._roll_out, self.road, self._always([anchor]), {}, False), tasks
                 )
                 successes, reward = (sum(record[key] or 0 for record in records) for key in ("success", "reward"))
                 scores.append({"anchor": asdict(anchor), "successes": successes, "reward": reward})
-                parallel.on_main(partial(write_lines, path, scores))
+                distributed.on_main(partial(write_lines, path, scores))
                 progress.update()
         best = max(scores, key=lambda score: (score["successes"], score["reward"]), default=None)
         anchors = (Anchor(**best["anchor"]),) if best else ()
@@ -225,7 +229,7 @@ class Arms:
     def _candidates(self, tasks: Sequence[Task]) -> list[Anchor]:
         """Half are any policy's commonest anchors, and the rest the references' commonest spans."""
         count, rng = self.held.fixed_candidates, random.Random(derive_seed(self.seed, "fixed"))
-        proposals = parallel.share_out(self._proposer("policy", {}), tasks) if self.policy else []
+        proposals = distributed.share_out(self._proposer("policy", {}), tasks) if self.policy else []
         proposed = Counter(anchor for proposal in proposals for anchor in proposal.anchors)
         drawn = rng.choices(self.splits.train or self.splits.validation, k=_SPAN_DRAWS)
         spans = Counter(span for task in drawn for span in self.reference_spans(task, rng))

@@ -1,55 +1,21 @@
 """A cell is one arm on some tasks, with one seed. Its rollouts are saved as they finish, and are made only once."""
 
-import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from time import perf_counter
-from typing import Any
 
 import torch
 
-from anchordlm import parallel
-from anchordlm.baselines.writer import Writer
-from anchordlm.canvas import Hole, Prompt
-from anchordlm.denoising.decoding import Decoding
-from anchordlm.grading import Grade, Grader
-from anchordlm.progress import bar
-from anchordlm.seeds import derive_seed
-from anchordlm.storage import write_lines
-from anchordlm.task import Task
-
-Record = dict[str, Any]  # a line of rollouts.jsonl
-Work = Callable[[Sequence[Task]], list[Record]]
-CHUNK = 64  # tasks between two saves
-
-
-def saved(path: Path) -> dict[str, Record]:
-    """By task. An earlier release's records have no costs, and so are made again."""
-    return {record["task_id"]: record for record in parallel.saved_lines(path) if "flops" in record}
-
-
-def fill(path: Path, tasks: Sequence[Task], name: str, prepare: Callable[[], Work], chunk: int = CHUNK) -> list[Record]:
-    """A record for each task. `prepare` is called only if some are missing."""
-    records = saved(path)
-    if missing := [task for task in tasks if task.task_id not in records]:
-        work, size = prepare(), chunk * parallel.size()
-        parallel.on_main(lambda: write_lines(path, records.values()))  # less any line that a kill cut short
-        with bar(name, len(tasks), len(tasks) - len(missing)) as progress:
-            for start in range(0, len(missing), size):
-                new = parallel.share_out(work, missing[start : start + size])
-                parallel.on_main(partial(_append, path, new))
-                records |= {record["task_id"]: record for record in new}
-                progress.update(len(new))
-    return [records[task.task_id] for task in tasks]
-
-
-def _append(path: Path, records: Sequence[Record]) -> None:
-    with path.open("a", encoding="utf-8") as lines:
-        lines.writelines(json.dumps(record) + "\n" for record in records)
+from anchordlm.causal_lm.baseline import Writer
+from anchordlm.core.canvas import Hole, Prompt
+from anchordlm.core.decoding import Decoding
+from anchordlm.core.task import Task
+from anchordlm.rewards.grader import Grade, Grader
+from anchordlm.rollouts.cache import Record
+from anchordlm.utils.seeds import derive_seed
 
 
 def noise_seed(seed: int, task: Task) -> int:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from anchordlm.backbones.codec import Codec
-from anchordlm.canvas import Anchor
-from anchordlm.errors import AnchorError
-from anchordlm.task import Task
+from anchordlm.core.canvas import Anchor
+from anchordlm.core.task import Task
+from anchordlm.utils.errors import AnchorError
 
 
 def move_at_random(anchors: Sequence[Anchor], codec: Codec, length: int, rng: random.Random) -> list[Anchor]:

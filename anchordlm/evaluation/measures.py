@@ -8,23 +8,24 @@ from itertools import islice
 from statistics import fmean
 from typing import Any
 
-from anchordlm import parallel
-from anchordlm.canvas import Hole
+from anchordlm.causal_lm.loading import describe_causal_lm
+from anchordlm.core.canvas import Hole
+from anchordlm.core.task import Splits, Task
 from anchordlm.denoising.sampler import denoise
-from anchordlm.errors import InputError
 from anchordlm.evaluation import texts
 from anchordlm.evaluation.arms import sample
 from anchordlm.evaluation.perplexity import perplexity_bound
-from anchordlm.finetuning.labels import unlabelled
-from anchordlm.finetuning.rows import Row, Rows, fitting, solutions
-from anchordlm.policy.policy import describe_causal_lm
-from anchordlm.probes.order import ar_ness, mean_ar_ness
-from anchordlm.recipes.schema import Measures, Recipe
+from anchordlm.evaluation.probes.order import ar_ness, mean_ar_ness
+from anchordlm.evaluation.settings import Measures
+from anchordlm.evaluation.statistics import unbiased_pass_at_k
+from anchordlm.recipes.schema import Recipe
 from anchordlm.rewards.execution import require
-from anchordlm.rollouts import Road
-from anchordlm.scoring import unbiased_pass_at_k
-from anchordlm.seeds import derive_seed
-from anchordlm.task import Splits, Task
+from anchordlm.rollouts.engine import Road
+from anchordlm.training.labels import unlabelled
+from anchordlm.training.rows import Row, Rows, fitting, solutions
+from anchordlm.utils import distributed
+from anchordlm.utils.errors import InputError
+from anchordlm.utils.seeds import derive_seed
 
 _LOOKED_AT = 20  # held-out rows that are read for each one that is used
 
@@ -94,7 +95,7 @@ class Measuring:
             return list(zip(road.grade(tasks, rollouts), orders, strict=True))
 
         samples = [(task, index) for task in self.tasks for index in range(count)]
-        grades, orders = zip(*parallel.share_out(grade, samples), strict=True)
+        grades, orders = zip(*distributed.share_out(grade, samples), strict=True)
         passes = [sum(each.passed for each in grades[start : start + count]) for start in range(0, len(grades), count)]
         ks = sorted({k for k in (1, 10, 100, count) if k <= count})
         return {
@@ -115,7 +116,7 @@ class Measuring:
             )
             return [each.token_ids for each in rollouts]
 
-        written = parallel.share_out(
+        written = distributed.share_out(
             write, [derive_seed(self.recipe.seed, "texts", index) for index in range(self.settings.texts)]
         )
         real = [_content(row) for row in self.rows[: self.settings.texts]]

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from anchordlm import parallel
 from anchordlm.backbones.backbone import LOGITS_AT_ONCE, Backbone
-from anchordlm.finetuning.masked_diffusion import collate, corrupt, terms
-from anchordlm.finetuning.rows import Row
-from anchordlm.seeds import derive_seed
+from anchordlm.training.masked_diffusion import collate, corrupt, terms
+from anchordlm.training.rows import Row
+from anchordlm.utils import distributed
+from anchordlm.utils.seeds import derive_seed
 
 _MOST_TOKENS = 2**12  # in a batch
 
@@ -21,7 +21,7 @@ def perplexity_bound(backbone: Backbone, rows: Sequence[Row], draws: int) -> dic
 
     The nats cover a whole canvas, and the tokens count a response with one end token, so filler can't flatter it.
     """
-    nats = np.array(parallel.share_out(lambda ours: estimate_nats(backbone, ours, draws), rows))
+    nats = np.array(distributed.share_out(lambda ours: estimate_nats(backbone, ours, draws), rows))
     tokens = sum(row["tokens"] for row in rows)
     perplexity = math.exp(min(nats.mean(1).sum() / tokens, 700))
     error = math.sqrt(nats.var(1, ddof=1).sum() / draws) / tokens

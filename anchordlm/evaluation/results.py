@@ -6,17 +6,17 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, get_args
 
-from anchordlm import parallel
+from anchordlm.core.task import Task
 from anchordlm.evaluation.arms import Arms, obstacle
-from anchordlm.evaluation.cells import Record
-from anchordlm.evaluation.statistics import bootstrap, holm, mcnemar
-from anchordlm.probes.order import mean_ar_ness
-from anchordlm.progress import log
-from anchordlm.recipes.schema import Arm, Recipe
+from anchordlm.evaluation.probes.order import mean_ar_ness
+from anchordlm.evaluation.settings import Arm
+from anchordlm.evaluation.statistics import bootstrap, holm, mcnemar, unbiased_pass_at_k
+from anchordlm.recipes.schema import Recipe
 from anchordlm.rewards import isolation
-from anchordlm.scoring import unbiased_pass_at_k
-from anchordlm.storage import write_lines, write_versioned
-from anchordlm.task import Task
+from anchordlm.rollouts.cache import Record
+from anchordlm.utils import distributed
+from anchordlm.utils.logging import log
+from anchordlm.utils.storage import write_lines, write_versioned
 
 Row = dict[str, Any]
 Solved = dict[tuple[str, str], int]  # for each problem and task, the seeds that succeed
@@ -54,15 +54,17 @@ def evaluate(recipe: Recipe, arms: Arms, folder: Path, more: dict[str, Any]) -> 
         "device": str(backbone.device),
         "dtype": str(backbone.dtype).removeprefix("torch."),
         "backbone_options": recipe.backbone.options,
-        "processes": parallel.size(),
+        "processes": distributed.size(),
         "isolation": isolation() if any(task.is_code for task in arms.tasks) else None,
         "decoding": arms.road.decoding.model_dump(),
         "unseen_constraints": sorted(_kinds(arms.tasks) - _kinds(arms.splits.train)),
         "rows": rows,
         **more,
     }
-    parallel.on_main(lambda: write_lines(folder / "rollouts.jsonl", (each for own in records.values() for each in own)))
-    parallel.on_main(lambda: write_versioned(folder / "results.json", "results", results))
+    distributed.on_main(
+        lambda: write_lines(folder / "rollouts.jsonl", (each for own in records.values() for each in own))
+    )
+    distributed.on_main(lambda: write_versioned(folder / "results.json", "results", results))
 
 
 def _kinds(tasks: Iterable[Task]) -> set[str]:

@@ -12,8 +12,8 @@ from scipy.stats import entropy
 from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM
 
-from anchordlm.hub import NO_REMOTE_CODE, reading
-from anchordlm.policy.policy import describe_causal_lm
+from anchordlm.causal_lm.loading import describe_causal_lm
+from anchordlm.utils.hub import NO_REMOTE_CODE, reading
 
 
 def mean_entropy(samples: Sequence[Sequence[int]]) -> float:

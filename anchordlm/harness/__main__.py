@@ -3,7 +3,7 @@
 import sys
 from importlib.util import find_spec
 
-from anchordlm.errors import InputError
+from anchordlm.utils.errors import InputError
 
 
 def main() -> None:

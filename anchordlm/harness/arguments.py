@@ -8,15 +8,15 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import warning_once
 from pydantic import Field
 
-from anchordlm.backbones.describing import describe
+from anchordlm.backbones.description import describe
 from anchordlm.backbones.loading import check_options
-from anchordlm.denoising.decoding import Decoding
+from anchordlm.backbones.settings import BackboneSettings
+from anchordlm.core.decoding import Decoding
 from anchordlm.denoising.sampler import check_cache
-from anchordlm.errors import InputError, suggest
 from anchordlm.policy.policy import read_policy_card
-from anchordlm.progress import log
-from anchordlm.recipes.schema import BackboneSettings
-from anchordlm.validation import Settings, validate
+from anchordlm.utils.errors import InputError, suggest
+from anchordlm.utils.logging import log
+from anchordlm.utils.validation import Settings, validate
 
 _BACKBONE_KEYS = BackboneSettings.model_fields.keys() - {"model", "size"}
 

@@ -8,9 +8,9 @@ from jinja2 import TemplateError
 from lm_eval.utils import warning_once
 
 from anchordlm.backbones.codec import Codec
-from anchordlm.canvas import Canvas, Hole
-from anchordlm.errors import InputError
-from anchordlm.progress import log
+from anchordlm.core.canvas import Canvas, Hole
+from anchordlm.utils.errors import InputError
+from anchordlm.utils.logging import log
 
 _CHAT = '{"anchordlm_chat": '
 _WINDOW = 2048  # of a document, unless max_length is given; each masked token takes a row of logits

@@ -12,22 +12,22 @@ from lm_eval.api.model import LM
 from lm_eval.api.registry import register_model
 from lm_eval.utils import simple_parse_args_string, warning_once
 
-from anchordlm import parallel
 from anchordlm.backbones.backbone import Backbone
 from anchordlm.backbones.loading import load_backbone
-from anchordlm.canvas import Anchor
-from anchordlm.denoising.decoding import Decoding
+from anchordlm.core.canvas import Anchor
+from anchordlm.core.decoding import Decoding
 from anchordlm.denoising.sampler import denoise, stream
-from anchordlm.devices import pick_device, pick_dtype
-from anchordlm.errors import InputError
 from anchordlm.evaluation.perplexity import estimate_nats
-from anchordlm.finetuning.rows import Row
 from anchordlm.harness.arguments import Arguments
 from anchordlm.harness.layout import Layout, Scored, question, write_chat
-from anchordlm.hub import model_identity
 from anchordlm.policy.policy import Policy, load_policy
-from anchordlm.progress import bar, log
-from anchordlm.seeds import derive_seed
+from anchordlm.training.rows import Row
+from anchordlm.utils import distributed
+from anchordlm.utils.devices import pick_device, pick_dtype
+from anchordlm.utils.errors import InputError
+from anchordlm.utils.hub import model_identity
+from anchordlm.utils.logging import bar, log
+from anchordlm.utils.seeds import derive_seed
 
 _CHUNK = 64  # likelihood requests between two saves to the harness's cache
 _GREEDY = Decoding(**Decoding().model_dump())  # every key is set, so none comes from the backbone's recommendation
@@ -44,9 +44,9 @@ class HarnessModel(LM):
         self._seed = torch.initial_seed()  # the harness has set it from --seed
         self._decodings: set[Decoding] = set()
         self.tokenizer = arguments.found.codec.tokenizer
-        parallel.start(arguments.device)
-        self._device, self._world_size = pick_device(arguments.device), parallel.size()
-        self._rank = parallel.rank()
+        distributed.start(arguments.device)
+        self._device, self._world_size = pick_device(arguments.device), distributed.size()
+        self._rank = distributed.rank()
 
     @classmethod
     def create_from_arg_obj(cls, arg_dict: dict[str, Any], additional_config: dict[str, Any] | None = None) -> Self:
@@ -179,13 +179,13 @@ class HarnessModel(LM):
         return {"anchordlm": found | {"device": str(self.device), "draws": arguments.draws, "decodings": decodings}}
 
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
-        return torch.stack(parallel.gather(tensor.cpu()))
+        return torch.stack(distributed.gather(tensor.cpu()))
 
     def gather_object(self, obj: Any, dst: int = 0) -> list[Any]:
-        return parallel.gather(obj)
+        return distributed.gather(obj)
 
     def barrier(self) -> None:
-        parallel.gather(None)
+        distributed.gather(None)
 
 
 def _as_row(scored: Scored) -> Row:

@@ -1,1 +1,1 @@
-"""The anchor policy: its text format, warm start and GRPO."""
+"""The kinds of policy, for inference. `training` trains them."""

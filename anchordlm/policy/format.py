@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from anchordlm.backbones.codec import Codec
-from anchordlm.baselines.writer import Written, left_side
-from anchordlm.canvas import Anchor, Hole, Prompt
-from anchordlm.errors import AnchorError
-from anchordlm.recipes.schema import AnchorLimits
+from anchordlm.causal_lm.baseline import Written, left_side
+from anchordlm.core.canvas import Anchor, Hole, Prompt
+from anchordlm.core.limits import AnchorLimits
+from anchordlm.core.task import Task
 from anchordlm.rewards.anchoring import holds_answer
-from anchordlm.task import Task
+from anchordlm.utils.errors import AnchorError
 
 NO_ANCHOR = "no anchor"
 REASONS = ("malformed", "too_many", "too_long", "out_of_range", "overlapping", "barred", "wrong_length")

@@ -8,24 +8,25 @@ from typing import Any
 import torch
 from peft import PeftModel
 from pydantic import Field
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoTokenizer, GenerationConfig
 
 from anchordlm import rewards
 from anchordlm.backbones.backbone import Backbone
 from anchordlm.backbones.flops import Cost
-from anchordlm.baselines.writer import Written
-from anchordlm.canvas import Anchor, Prompt
-from anchordlm.denoising.decoding import Decoding
-from anchordlm.devices import pick_device, pick_dtype
-from anchordlm.errors import InputError
-from anchordlm.hub import NO_REMOTE_CODE, context_limit, read_model_files, reading
-from anchordlm.policy.choosing import choose
+from anchordlm.causal_lm.baseline import Written
+from anchordlm.causal_lm.loading import load_causal_lm
+from anchordlm.core.canvas import Anchor, Prompt
+from anchordlm.core.decoding import Decoding
+from anchordlm.core.limits import AnchorLimits
+from anchordlm.core.task import Task
+from anchordlm.policy.beam_search import guess
 from anchordlm.policy.format import Proposal, canvas_length, guessed_hole, read_proposal, token_budget, write_prompt
-from anchordlm.policy.guessing import guess
-from anchordlm.recipes.schema import AnchorLimits
-from anchordlm.storage import CARD, atomic, read_versioned, write_versioned
-from anchordlm.task import Task
-from anchordlm.validation import Settings, validate
+from anchordlm.policy.rerank import choose
+from anchordlm.utils.devices import pick_device
+from anchordlm.utils.errors import InputError
+from anchordlm.utils.hub import context_limit
+from anchordlm.utils.storage import CARD, atomic, read_versioned, write_versioned
+from anchordlm.utils.validation import Settings, validate
 
 
 class PolicyCard(Settings):
@@ -158,29 +159,6 @@ def read_policy_card(folder: Path) -> PolicyCard:
     if Path(card.backbone).name == own.name and (own / CARD).exists() and (own.parent / CARD).exists():
         return card.model_copy(update={"backbone": str(own)})
     return card
-
-
-def load_causal_lm(name: str, device: torch.device, lora: bool, revision: str | None = None) -> Any:
-    """Weights that are trained stay in float32. Under LoRA the frozen ones take the device's dtype."""
-    dtype = pick_dtype(device) if lora else torch.float32
-    with reading(f"the policy's model '{name}'"):
-        model = AutoModelForCausalLM.from_pretrained(
-            name, revision=revision, dtype=dtype, device_map=device, **NO_REMOTE_CODE
-        )
-    # A publisher's own sampling settings, such as a repetition penalty, would bend the policy's distribution.
-    tokens = {name: getattr(model.generation_config, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
-    model.generation_config = GenerationConfig(**tokens)
-    return model
-
-
-def describe_causal_lm(name: str, role: str = "policy") -> tuple[Any, int]:
-    """Its tokenizer and context limit, without its weights."""
-    config, tokenizer = read_model_files(name)
-    is_masked_lm = any(architecture.endswith("MaskedLM") for architecture in config.architectures or [])
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or is_masked_lm or tokenizer.eos_token is None:
-        raise InputError(f"The {role} '{name}' isn't a causal LM. Use one such as HuggingFaceTB/SmolLM2-135M-Instruct.")
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    return tokenizer, context_limit(config, tokenizer)
 
 
 def encode_prompt(

@@ -4,10 +4,10 @@ import random
 from collections.abc import Sequence
 
 from anchordlm.backbones.codec import Codec
-from anchordlm.canvas import Anchor
+from anchordlm.core.canvas import Anchor
+from anchordlm.core.limits import AnchorLimits
+from anchordlm.core.task import Task
 from anchordlm.policy.format import is_barred
-from anchordlm.recipes.schema import AnchorLimits
-from anchordlm.task import Task
 
 _TRIES = 20
 

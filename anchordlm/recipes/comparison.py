@@ -1,6 +1,5 @@
 """Every key of a recipe for `compare`. docs/compare.md explains them."""
 
-import re
 from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
@@ -8,9 +7,14 @@ from typing import Any, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
-from anchordlm.denoising.decoding import Decoding
-from anchordlm.recipes.schema import SCRATCH, AnchorLimits, Arm, BackboneSettings, EnvSettings, Held, RewardSettings
-from anchordlm.validation import Settings, validate
+from anchordlm.backbones.settings import SCRATCH, BackboneSettings
+from anchordlm.causal_lm.settings import Endpoint
+from anchordlm.core.decoding import Decoding
+from anchordlm.core.limits import AnchorLimits
+from anchordlm.envs.loading import EnvSettings
+from anchordlm.evaluation.settings import Arm, Held, Probes
+from anchordlm.rewards.grader import RewardSettings
+from anchordlm.utils.validation import Settings, validate
 
 POLICY_ARMS = (
     "policy",
@@ -64,29 +68,6 @@ class Env(EnvSettings):
         return self
 
 
-class Endpoint(Settings):
-    url: str
-    key_variable: str | None = None
-    concurrency: int = Field(default=4, gt=0, le=256)
-    requests_per_minute: float | None = Field(default=None, gt=0)
-    retries: int = Field(default=5, ge=0)
-    timeout: float = Field(default=300.0, gt=0)
-    body: dict[str, Any] = Field(default_factory=dict)
-
-    @model_validator(mode="after")
-    def _holds_no_secret(self) -> Self:
-        """These messages don't repeat the value, which may be a key."""
-        if not re.fullmatch(r"https?://[^\s@?]+", self.url):
-            raise ValueError(
-                "url must look like https://host/v1, with no password or query. A key goes by key_variable."
-            )
-        if self.key_variable and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", self.key_variable):
-            raise ValueError("key_variable is the name of an environment variable, such as MY_API_KEY, not the key.")
-        if set_here := [key for key in ("temperature", "top_p", "seed") if self.body.get(key) is not None]:
-            raise ValueError(f"body sets {set_here[0]}, so the results would misstate it. Use decoding and seeds.")
-        return self
-
-
 class Published(Settings):
     source: str
     scores: dict[str, float]  # by env, in percent
@@ -121,12 +102,6 @@ class PolicyEntry(Settings):
     @property
     def title(self) -> str:
         return self.label or short_name(self.folder)
-
-
-class Probes(Settings):
-    tasks: int = Field(default=32, gt=0)
-    spans: int = Field(default=4, ge=0)
-    positions: int = Field(default=12, gt=0)
 
 
 class Comparison(Settings):

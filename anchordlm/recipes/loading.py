@@ -8,10 +8,11 @@ from typing import Any
 
 import yaml
 
-from anchordlm.errors import InputError, suggest
+from anchordlm.backbones.settings import SCRATCH
 from anchordlm.recipes.comparison import Comparison
-from anchordlm.recipes.schema import SCRATCH, Recipe
-from anchordlm.validation import validate
+from anchordlm.recipes.schema import Recipe
+from anchordlm.utils.errors import InputError, suggest
+from anchordlm.utils.validation import validate
 
 MAX_BYTES = 100_000
 MAX_DEPTH = 20

@@ -10,14 +10,14 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from anchordlm.errors import InputError
 from anchordlm.report import probe_plots, result_plots, tables, training_plots, viewer
 from anchordlm.report.exports import FORMATS
 from anchordlm.report.records import ALPHA, Results, distinct, joined, normalise
 from anchordlm.report.rollouts import fill_overlap, tally
 from anchordlm.report.summary import findings
 from anchordlm.report.wording import ARMS, MEASURES, clip, counted, visible
-from anchordlm.storage import read_versioned, write_text
+from anchordlm.utils.errors import InputError
+from anchordlm.utils.storage import read_versioned, write_text
 
 
 def write_report(folder: Path) -> Path:

@@ -7,9 +7,9 @@ from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from anchordlm.errors import InputError
 from anchordlm.evaluation.statistics import holm
 from anchordlm.report.wording import one_line, short_names, visible
+from anchordlm.utils.errors import InputError
 
 ALPHA = 0.05
 Interval = tuple[float, float]

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from anchordlm.errors import InputError
 from anchordlm.report.records import Results, RowKey, row_key
 from anchordlm.report.wording import clip, visible
+from anchordlm.utils.errors import InputError
 
 _SPAN = 40  # characters by which anchors are told apart and shown
 

@@ -6,10 +6,10 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from anchordlm.errors import InputError
 from anchordlm.report.drawing import GREY, Key, Lines, Series, colour, draw_lines
 from anchordlm.report.records import Results
-from anchordlm.storage import read_lines
+from anchordlm.utils.errors import InputError
+from anchordlm.utils.storage import read_lines
 
 _POINTS = 300  # a longer curve is averaged over runs of steps
 _CURVES = [  # stage, logged name, title, whether it is a share

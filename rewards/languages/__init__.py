@@ -9,12 +9,11 @@ import threading
 from functools import cache, partial
 from types import ModuleType
 
+from anchordlm import Task
 from anchordlm.rewards.fences import after_talk, code_blocks, is_talk, unindent, without_thinking
 from anchordlm.rewards.languages import cpp, go, java, javascript, rust
 from anchordlm.rewards.languages.common import Toolchain, bare
 from anchordlm.rewards.sandbox.jobs import Commands
-
-from anchordlm import Task
 
 _MODULES: dict[str, ModuleType] = {"cpp": cpp, "go": go, "java": java, "javascript": javascript, "rust": rust}
 _searching = threading.Lock()

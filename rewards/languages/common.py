@@ -7,9 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from anchordlm.rewards.sandbox.isolation import existing
-
 from anchordlm import InputError
+from anchordlm.rewards.sandbox.isolation import existing
 
 _NOISE = r"//[^\n]*|/\*.*?(?:\*/|\Z)|\"(?:\\.|[^\"\\\n])*+\"?|`[^`]*`|'(?:\\.|[^'\\\n])%s'"
 

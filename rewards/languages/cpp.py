@@ -2,10 +2,9 @@
 
 import re
 
+from anchordlm import Task
 from anchordlm.rewards.languages.common import Toolchain, argument_names, bare, c_folders, find, search_path
 from anchordlm.rewards.sandbox.jobs import SECRET, Commands
-
-from anchordlm import Task
 
 TAGS = ("cpp", "c++", "cc", "c")
 DEFINITION = re.compile(

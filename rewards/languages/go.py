@@ -4,10 +4,9 @@ import os
 import re
 from pathlib import Path
 
+from anchordlm import Task
 from anchordlm.rewards.languages.common import Toolchain, ask, bare, find
 from anchordlm.rewards.sandbox.jobs import SECRET, Commands
-
-from anchordlm import Task
 
 TAGS = ("go", "golang")
 DEFINITION = re.compile(r"^func (?P<name>\w+)", re.MULTILINE)

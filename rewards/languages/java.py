@@ -3,10 +3,9 @@
 import re
 from pathlib import Path
 
+from anchordlm import Task
 from anchordlm.rewards.languages.common import Toolchain, argument_names, ask, bare, find
 from anchordlm.rewards.sandbox.jobs import SECRET, Commands
-
-from anchordlm import Task
 
 TAGS = ("java",)
 DEFINITION = re.compile(

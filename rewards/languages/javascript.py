@@ -3,11 +3,10 @@
 import json
 import re
 
+from anchordlm import Task
 from anchordlm.rewards.languages.common import Toolchain, ask, bare, find
 from anchordlm.rewards.sandbox.isolation import existing
 from anchordlm.rewards.sandbox.jobs import SECRET, Commands
-
-from anchordlm import Task
 
 TAGS = ("javascript", "js", "node")
 DEFINITION = re.compile(

@@ -5,12 +5,11 @@ import signal
 import sys
 from fractions import Fraction
 
+from anchordlm import Task
+from anchordlm.rewards.maths.extract_answer import final_answer, last_stated
 from anchordlm.rewards.maths.quantities import Quantity, read_quantity
-from anchordlm.rewards.maths.stating import final_answer, last_stated
 from anchordlm.rewards.sandbox.jobs import Status, Verdict
 from anchordlm.rewards.sandbox.pool import Pool, Worker, WorkerDied
-
-from anchordlm import Task
 
 ROUNDING = 5e-6  # the relative error of a decimal with six significant digits
 _TRIES = 3

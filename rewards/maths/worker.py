@@ -9,11 +9,12 @@ from dataclasses import replace
 from typing import Any
 
 import sympy
-from anchordlm.rewards.sandbox.jobs import Status
-from anchordlm.rewards.sandbox.walls import limit_memory
-from anchordlm.rewards.sandbox.wire import Channel, dumps, loads
 from math_verify import LatexExtractionConfig, parse, verify
 from sympy.parsing import sympy_parser
+
+from anchordlm.rewards.sandbox.confinement import limit_memory
+from anchordlm.rewards.sandbox.jobs import Status
+from anchordlm.rewards.sandbox.wire import Channel, dumps, loads
 
 _MEMORY_MB = 4096
 # Units were dealt with already. The library would drop any words after a number, even "and a half".

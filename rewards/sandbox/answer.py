@@ -10,7 +10,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
-from .link import Link
+from .rpc import Link
 from .wire import Channel, loads
 
 OUT_OF_MEMORY = 12  # a script's exit code

@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 
-from anchordlm.errors import InputError, suggest
+from anchordlm.utils.errors import InputError, suggest
 
 from .jobs import Job, Statements, Status
 from .pool import Worker, WorkerDied

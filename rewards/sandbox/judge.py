@@ -12,8 +12,8 @@ import warnings
 import zlib
 
 from .jobs import RETIRED, Job, Status, Verdict
-from .link import Lost
 from .process import Processes
+from .rpc import Lost
 from .suites import PASSED, SUITES, Outcome, Suite
 from .wire import Channel, dumps, loads
 

@@ -10,8 +10,8 @@ from importlib import import_module
 from types import CodeType
 from typing import Any, NamedTuple
 
-from .link import Link
 from .remote import Remote
+from .rpc import Link
 
 # Tests that import only these, and assign to no attribute, leave the judge as they found it.
 _HARMLESS = {"collections", "copy", "functools", "itertools", "math", "random", "re", "string", "typing"}

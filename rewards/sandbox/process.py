@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .jobs import Launch, Status
-from .link import Link
+from .rpc import Link
 from .wire import Channel, dumps, loads
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .link import Link
+    from .rpc import Link
 
 # What each request does in the process that owns the object.
 FORWARDED: dict[str, Callable[..., Any]] = {

@@ -18,8 +18,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from . import answer, scratch
+from .confinement import Walls, die_with, limit, limit_memory, set_limits
 from .jobs import RETIRED, Launch, Status
-from .walls import Walls, die_with, limit, limit_memory, set_limits
 from .wire import Channel, dumps, loads
 
 MAX_THREADS = 64

@@ -15,10 +15,10 @@ from typing import IO, Any
 
 from . import answer
 from .jobs import SECRET, Calls, Commands, Job, Launch, Statements, Status, Streams
-from .link import Link, Lost
 from .matching import close, same_output
 from .namespace import Fallback, prepare
 from .process import Ending, Processes
+from .rpc import Link, Lost
 
 Outcome = tuple[Status, str]
 PASSED: Outcome = (Status.PASSED, "")

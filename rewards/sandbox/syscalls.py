@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from .walls import OWN_PID
+from .confinement import OWN_PID
 
 # Calls that touch only the process itself, or files by a route that Landlock watches. A name that this
 # processor lacks is skipped.

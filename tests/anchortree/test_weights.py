@@ -13,7 +13,7 @@ from anchordlm import Hole, InputError, Task
 from anchordlm.anchortree import syntax
 from anchordlm.anchortree.syntax import leaves
 from anchordlm.anchortree.weights import in_context, token_weights, weight
-from anchordlm.backbones.describing import describe
+from anchordlm.backbones.description import describe
 from anchordlm.cli import app
 
 CODE = """def größe(items):  # for while é

@@ -12,9 +12,9 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from anchordlm import Decoding, Family, InputError, denoise, load_backbone, load_recipe, train_backbone
 from anchordlm.backbones import attention
-from anchordlm.backbones.describing import describe
+from anchordlm.backbones.description import describe
 from anchordlm.backbones.families import LLADA
-from anchordlm.devices import pick_device
+from anchordlm.utils.devices import pick_device
 
 ROOT = Path(__file__).parents[1] / "conformance"
 IDS = torch.arange(40, 60)[None]

@@ -4,7 +4,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from anchordlm import Anchor, Decoding, denoise
-from anchordlm.baselines.local import Transformers
+from anchordlm.causal_lm.local import Transformers
 
 
 def counted(action):

@@ -10,10 +10,10 @@ from datetime import date
 import datasets
 import huggingface_hub
 import pytest
-from anchordlm.rewards import run_all, run_tests, share_passed
 
 from anchordlm import InputError, load_env
-from anchordlm.auditing import do_nothing
+from anchordlm.rewards import run_all, run_tests, share_passed
+from anchordlm.workflows.check import do_nothing
 
 PLUS = {"humaneval_plus": "humanevalplus/HumanEvalPlus", "mbpp_plus": "mbppplus/MbppPlus"}
 SLOW = {15, 36, 59, 83, 94, 130, 139}, {84, 123, 255, 271, 300, 389, 392, 583, 589, 592, 599, 603}  # over a second

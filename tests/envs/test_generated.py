@@ -1,9 +1,9 @@
 import random
 
 import pytest
-from anchordlm.rewards.execution import run_all
 
 from anchordlm import InputError, load_env, rewards
+from anchordlm.rewards.execution import run_all
 
 
 @pytest.fixture(scope="module")

@@ -1,10 +1,10 @@
 import json
 
 import pytest
-from anchordlm.rewards import constraints, program
-from anchordlm.rewards.execution import run_all
 
 from anchordlm import InputError, load_env
+from anchordlm.rewards import constraints, program
+from anchordlm.rewards.execution import run_all
 
 CODE = 'def f(items):\r\n\t"""Not a hole,\r\n\tnor this line."""\r\n\t# nor a comment\r\n\r\n'
 CODE += "\ttotal = sum(items)  \r\n\treturn total + 1"

@@ -2,9 +2,9 @@ import json
 import re
 
 import pytest
-from anchordlm.rewards import tests as passes
 
 from anchordlm import InputError, load_env
+from anchordlm.rewards import tests as passes
 
 
 def implied(prompt, name):

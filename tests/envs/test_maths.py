@@ -4,10 +4,10 @@ from fractions import Fraction
 
 import datasets
 import pytest
-from anchordlm.envs import sudoku
-from anchordlm.rewards import run_all, run_tests
 
 from anchordlm import InputError, load_env
+from anchordlm.envs import sudoku
+from anchordlm.rewards import run_all, run_tests
 
 
 def sizes(splits):

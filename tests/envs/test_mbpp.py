@@ -1,9 +1,9 @@
 import datasets
 import pytest
-from anchordlm.rewards.execution import run_all
 
 from anchordlm import InputError, load_env
-from anchordlm.auditing import do_nothing
+from anchordlm.rewards.execution import run_all
+from anchordlm.workflows.check import do_nothing
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,9 @@
 import re
 
 import pytest
-from anchordlm.rewards import success
 
 from anchordlm import InputError, load_env
+from anchordlm.rewards import success
 
 
 @pytest.mark.parametrize("steps", [3, 5])

@@ -3,9 +3,9 @@ import random
 import pytest
 
 from anchordlm import Anchor, Task
+from anchordlm.core.limits import AnchorLimits
 from anchordlm.policy.format import REASONS, parse_anchors, read_proposal, write_anchors
 from anchordlm.policy.spans import draw_spans
-from anchordlm.recipes.schema import AnchorLimits
 
 LIMITS, TASK = AnchorLimits(max_anchors=2, max_tokens=3), Task("t", "p")
 

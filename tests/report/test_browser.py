@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from anchordlm.report.page import write_report
-from anchordlm.storage import write_lines, write_versioned
+from anchordlm.utils.storage import write_lines, write_versioned
 
 pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")
 

@@ -11,7 +11,7 @@ from anchordlm.report.page import write_report
 from anchordlm.report.records import normalise
 from anchordlm.report.rollouts import fill_overlap, tally
 from anchordlm.report.sweeping import slices
-from anchordlm.storage import write_lines, write_versioned
+from anchordlm.utils.storage import write_lines, write_versioned
 
 
 def sections(path):

@@ -1,9 +1,9 @@
 import ast
 
 import pytest
-from anchordlm.rewards.trees import features, holds
 
 from anchordlm import Constraint, InputError, Task, load_env, rewards
+from anchordlm.rewards.trees import features, holds
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,9 @@
 import json
 
 import pytest
-from anchordlm.rewards import languages, program, verdicts
 
 from anchordlm import InputError, Task, load_env
+from anchordlm.rewards import languages, program, verdicts
 
 RECORDS = {
     "JavaScript": {

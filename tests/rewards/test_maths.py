@@ -7,10 +7,10 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from anchordlm.rewards import final_answer, run_all, run_tests
-from anchordlm.rewards.anchoring import anchor_share, holds_answer
 
 from anchordlm import Anchor, Task
+from anchordlm.rewards import final_answer, run_all, run_tests
+from anchordlm.rewards.anchoring import anchor_share, holds_answer
 
 RIGHT = {
     "1250": [

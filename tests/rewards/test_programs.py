@@ -1,9 +1,9 @@
 import random
 
 import pytest
-from anchordlm.rewards import program, run_tests
 
 from anchordlm import Cases, Task
+from anchordlm.rewards import program, run_tests
 
 CODE = "def inc(x):\n    return x + 1"
 TASK = Task("t", "p", "assert inc(1) == 2")

@@ -12,12 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from anchordlm.rewards import execution, verdicts
-from anchordlm.rewards.sandbox import isolation
 
 from anchordlm import InputError, Task, rewards
-from anchordlm.grading import Grader
-from anchordlm.recipes.schema import RewardSettings
+from anchordlm.rewards import execution, verdicts
+from anchordlm.rewards.grader import Grader, RewardSettings
+from anchordlm.rewards.sandbox import isolation
 
 TASK = Task("t", "p", "assert done", cpu_seconds=2)
 

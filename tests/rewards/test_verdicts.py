@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 import pytest
-from anchordlm.rewards import run_tests, share_passed, verdicts
 
 from anchordlm import Cases, Hole, Task, rewards
+from anchordlm.rewards import run_tests, share_passed, verdicts
 
 TASK = Task("inc", "Add one.", ("assert inc(1) == 2", "assert inc(5) == 6"), cpu_seconds=0.3, memory_mb=256)
 BY_CASES = replace(TASK, tests=(), cases=Cases.of([[1], [5]], [2, 6], "inc"))

@@ -1,0 +1,190 @@
+"""All that a checkpoint's small files tell: its stock config, its codec and its recommended decoding."""
+
+import json
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import transformers
+from transformers import CONFIG_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, PreTrainedConfig
+
+from anchordlm.backbones import denoiser, scratch
+from anchordlm.backbones.codec import Codec
+from anchordlm.backbones.families import CAUSAL, choose_family
+from anchordlm.backbones.family import Config, Family
+from anchordlm.backbones.settings import SCRATCH, Size
+from anchordlm.core.decoding import Decoding
+from anchordlm.utils.errors import InputError, UnreachableError
+from anchordlm.utils.hub import context_limit, find_file, model_identity, read_card, read_model_files, reading
+from anchordlm.utils.logging import log
+from anchordlm.utils.storage import BEFORE_RL
+
+# What a maker's config says of its own code, or of running it causally.
+_NOT_OURS = {"model_type", "architectures", "auto_map", "attn_implementation", "sliding_window", "layer_types"}
+_TRAITS = ("name", "stock_type", "end_tokens", "filler", "shift", "block", "context")
+
+
+class Denoiser(NamedTuple):
+    shape: dict[str, Any]
+    file: str | None
+
+
+@dataclass(frozen=True)
+class Description:
+    weights: str  # the hub id or folder of the whole model
+    adapter: str | None
+    family: Family | None  # None for a masked LM
+    config: PreTrainedConfig
+    codec: Codec
+    decoding: Decoding
+    denoiser: Denoiser | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # what `weights` had to be described with
+
+    @property
+    def traits(self) -> dict[str, Any]:
+        """For the card of a checkpoint that is saved in the stock layout, so that it loads without its family."""
+        if self.family is None:
+            return {}
+        traits = {key: getattr(self.family, key) for key in _TRAITS} | {"mask_token": self.codec.mask_id}
+        return {"family": traits | ({"name": "converted"} if self.family.name == CAUSAL else {})}
+
+
+def describe(
+    name: str, family: Family | str | None = None, adapter: str | None = None, chat: bool | None = None
+) -> Description:
+    """`name` may itself be an adapter, whose base model is then looked up."""
+    card = read_card(name, "backbone")
+    if not find_file(name, "config.json") and not adapter and (theirs := _read_json(name, "adapter_config.json")):
+        if not (base := theirs.get("base_model_name_or_path")):
+            raise InputError(
+                f"The adapter '{name}' names no base model. Give that as the model, and this as `adapter`."
+            )
+        beside = Path(name).resolve().parent / BEFORE_RL / "backbone"  # a run's own start, wherever the run has moved
+        is_own = Path(base).parts[-2:] == beside.parts[-2:] and beside.is_dir()
+        return describe(str(beside) if is_own else base, family, name, chat)
+    if adapter and not find_file(adapter, "adapter_config.json"):
+        raise InputError(f"'{adapter}' has no adapter_config.json. Name a folder or hub id that PEFT saved.")
+    # An adapter of ours says how its base model is read, and has its own decoding and denoiser.
+    own = read_card(adapter, "backbone") if adapter else {}
+    options = own.get("base_options", {}) | {
+        key: each for key, each in (("family", family), ("chat", chat)) if each is not None
+    }
+    family, chat, card = options.get("family"), options.get("chat"), card | own
+    if (theirs := _read_json(name, "config.json")) is None:
+        cause = (
+            "has no config.json" if Path(name).is_dir() else "is no folder, and no model that the hub or its cache has"
+        )
+        kind = InputError if Path(name).is_dir() else UnreachableError
+        raise kind(f"'{name}' {cause}. Give a hub id, or the folder of a model or an adapter.")
+    chosen = Family(**card["family"]) if "family" in card else choose_family(family, theirs, name)
+    with reading(f"the config and tokenizer of '{name}'"):
+        if chosen is None:
+            config, codec = _masked_lm(name, theirs)
+        else:
+            config = _stock_config(name, chosen, theirs)
+            codec = _codec(name, chosen, theirs, config)
+        if chat is False or (chat is None and chosen and not chosen.chat):
+            codec.tokenizer.chat_template = None
+        codec.canvas("", 1)  # a broken template shows now
+    decoding = Decoding(**card.get("decoding", {})).over(chosen.decoding if chosen else Decoding())
+    if chosen and "decoding" not in card:  # leave room for a prompt
+        decoding = decoding.model_copy(update={"length": min(decoding.length, codec.context // 2)})
+    if codec.block:
+        _warn_of_blocks(name, codec.block)
+    if "base" in own and own["base"] != model_identity(name):
+        log.warning("'%s' has other weights than those that the adapter '%s' was trained on.", name, adapter)
+    holder = adapter if adapter and "denoiser" in own else name
+    second = Denoiser(card["denoiser"], find_file(holder, denoiser.FILE)) if "denoiser" in card else None
+    if second and not second.file:
+        raise InputError(f"'{holder}' is a two-stage backbone, but has no {denoiser.FILE}. Restore it from a copy.")
+    return Description(name, adapter, chosen, config, codec, decoding, second, options)
+
+
+def describe_scratch(family: str | None, size: Size, tokenizer: Any) -> Description:
+    """A new, small model: a masked LM, or one of a family's class."""
+    if (chosen := choose_family(family, {}, SCRATCH)) is None:
+        codec = Codec(tokenizer, tokenizer.model_max_length)
+        return Description(SCRATCH, None, None, scratch.backbone_config(size, tokenizer), codec, Decoding())
+    if "moe" in chosen.stock_type:
+        raise InputError(f"A backbone from scratch has no experts, so it can't be of the family {chosen.name}.")
+    start = {"initializer_range": size.width**-0.5, "rope_theta": 1000.0}  # as for the masked LM
+    config = scratch.decoder_config(chosen.stock_type, size, tokenizer, is_causal=False, use_cache=False, **start)
+    codec = Codec(tokenizer, tokenizer.model_max_length, shift=chosen.shift, block=chosen.block)
+    return Description(SCRATCH, None, chosen, config, codec, Decoding())
+
+
+def _read_json(name: str, file: str) -> Config | None:
+    if not (path := find_file(name, file)):
+        return None
+    try:
+        return dict(json.loads(Path(path).read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{path} is damaged ({error}).") from None
+
+
+def _masked_lm(name: str, theirs: Config) -> tuple[PreTrainedConfig, Codec]:
+    kind = theirs.get("model_type", "nameless")
+    is_causal = theirs.get("is_encoder_decoder") or theirs.get("is_decoder")
+    if kind in CONFIG_MAPPING and CONFIG_MAPPING[kind] in MODEL_FOR_MASKED_LM_MAPPING and not is_causal:
+        config, tokenizer = read_model_files(name)
+        if not config.is_encoder_decoder:
+            return config, Codec(tokenizer, context_limit(config, tokenizer))
+    raise InputError(
+        f"'{name}' is a {kind} model, not a masked LM or a diffusion family that is known. If it is a diffusion model, "
+        "name its family in backbone.family, or describe it as docs/backbones.md shows. To convert a causal LM by "
+        "training, set backbone.family=causal; to compare with one, give it engine: transformers."
+    )
+
+
+def _stock_config(name: str, family: Family, theirs: Config) -> PreTrainedConfig:
+    for key, value in family.requires.items():
+        if theirs.get(key) is not None and theirs[key] != value and (theirs[key] or value):
+            raise InputError(f"'{name}' has {key}={theirs[key]!r}, and the family {family.name} needs {value!r}.")
+    if theirs.get("use_sliding_window"):
+        raise InputError(f"'{name}' has use_sliding_window=True, which isn't supported.")
+    try:
+        fields = {key: value for key, value in family.config(theirs).items() if key not in _NOT_OURS}
+        aliases = CONFIG_MAPPING[family.stock_type].attribute_map
+        sizes = (aliases.get(key, key) for key in ("hidden_size", "num_hidden_layers", "vocab_size"))
+        shape = {key: fields[key] for key in sizes}  # never a default
+        return AutoConfig.for_model(family.stock_type, **fields | shape | {"is_causal": False, "use_cache": False})
+    except KeyError as error:
+        raise InputError(f"The config of '{name}' doesn't fit the family {family.name}: it lacks {error}.") from None
+
+
+def _codec(name: str, family: Family, theirs: Config, config: PreTrainedConfig) -> Codec:
+    kind = "PreTrainedTokenizerFast" if find_file(name, "tokenizer.json") else family.tokenizer
+    if is_new := family.name == CAUSAL:
+        tokenizer = read_model_files(name)[1]
+        tokenizer.add_special_tokens({"mask_token": family.mask_token})
+    else:
+        tokenizer = getattr(transformers, kind).from_pretrained(name)
+    tokenizer.chat_template = tokenizer.chat_template or family.template
+    vocabulary = tokenizer.get_vocab()
+    # Never generation_config.json, where some makers have it wrong.
+    named = vocabulary.get(family.mask_token)
+    by_number = family.mask_token if isinstance(family.mask_token, int) else None
+    known = [
+        each for each in (named, theirs.get("mask_token_id"), tokenizer.mask_token_id, by_number) if each is not None
+    ]
+    if not known or not 0 <= known[0] < config.vocab_size + is_new:
+        raise InputError(
+            f"The mask token of '{name}' is unknown: its tokenizer and config declare no valid one, and it has no "
+            f"{family.mask_token!r}. Set mask_token_id in its config.json, or mask_token in a Family of your own."
+        )
+    context = min(family.context or config.max_position_embeddings, config.max_position_embeddings)
+    ends = [vocabulary[token] for token in (*family.end_tokens, family.filler) if token in vocabulary]
+    codec = Codec(tokenizer, context, known[0], ends, family.shift, family.block)
+    codec.end_id = vocabulary.get(family.filler, codec.end_id)
+    return codec
+
+
+@cache
+def _warn_of_blocks(name: str, block: int) -> None:
+    log.warning(
+        "%s attends in blocks of %d tokens. An anchor can't steer the blocks before its own, and neither can the text "
+        "after a hole.",
+        name,
+        block,
+    )

@@ -1,0 +1,1 @@
+"""Load left-to-right models and generate with them: policies, baselines and judges alike."""

@@ -1,0 +1,113 @@
+"""A model behind an OpenAI-compatible API. It may be a closed diffusion model, but it can't be given anchors."""
+
+import os
+import re
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import requests
+from requests.adapters import HTTPAdapter, Retry
+
+from anchordlm.causal_lm.baseline import Written, filling, left_side
+from anchordlm.causal_lm.settings import Endpoint
+from anchordlm.core.canvas import Hole, Prompt
+from anchordlm.core.decoding import Decoding
+from anchordlm.utils.errors import InputError
+
+_PASSING = (408, 429, 500, 502, 503, 504)
+_FILL = "Reply with only the text that replaces <hole>, with its indentation.\n\n{0.prefix}<hole>{0.suffix}"
+_FENCED = re.compile(r"```[^\n]*\n(.*?)\n?```", re.DOTALL)
+
+
+def api_key(settings: Endpoint) -> str | None:
+    """Only the variable that the recipe names is read, so no key goes to a server that it wasn't meant for."""
+    if settings.key_variable is None:
+        return None
+    if not re.fullmatch(r"[!-~]+", key := os.environ.get(settings.key_variable, "").strip()):
+        raise InputError(
+            "endpoint.key_variable names an environment variable that holds no key. Set it to the API key."
+        )
+    return key
+
+
+class Remote:
+    measured: tuple[str, ...] = ()  # its time is mostly waiting
+
+    def __init__(self, model: str, settings: Endpoint, chat: bool | None) -> None:
+        self.model, self.settings, self.is_chat, self.key = model, settings, chat is not False, api_key(settings)
+        self.source: dict[str, str | None] = dict.fromkeys(["revision", "device", "dtype"])
+        self.chunk = settings.concurrency  # a failure loses few of the replies that were paid for
+        self.url = settings.url.rstrip("/") + ("/chat/completions" if self.is_chat else "/completions")
+        wait_turn = self._wait_turn
+
+        class Paced(Retry):
+            def sleep(self, response: Any = None) -> None:
+                super().sleep(response)
+                wait_turn()
+
+        retry = Paced(
+            settings.retries,
+            allowed_methods=["POST"],
+            status_forcelist=_PASSING,
+            backoff_factor=1,
+            raise_on_status=False,
+        )
+        self.session = requests.Session()
+        self.session.mount(self.url, HTTPAdapter(pool_maxsize=settings.concurrency, max_retries=retry))
+        self._turn, self._next_start = threading.Lock(), 0.0
+
+    def write(self, prompts: Sequence[Prompt], decoding: Decoding, seeds: Sequence[int]) -> list[Written]:
+        with ThreadPoolExecutor(self.settings.concurrency) as pool:
+            return list(pool.map(partial(self._write, decoding), prompts, seeds))
+
+    def _write(self, decoding: Decoding, prompt: Prompt, seed: int) -> Written:
+        text = prompt if isinstance(prompt, str) else _FILL.format(prompt) if self.is_chat else left_side(prompt)
+        body = {
+            "model": self.model,
+            **({"messages": [{"role": "user", "content": text}]} if self.is_chat else {"prompt": text}),
+            "max_tokens": decoding.length,
+            "temperature": decoding.temperature,
+            "top_p": decoding.top_p,
+            "seed": seed % 2**31,
+            **self.settings.body,
+        }
+        response = self._post({key: value for key, value in body.items() if value is not None})
+        try:
+            reply = response.json()
+            text = (reply["choices"][0]["message"]["content"] if self.is_chat else reply["choices"][0]["text"]) or ""
+            tokens = (reply.get("usage") or {}).get("completion_tokens")
+            text, tokens = text.encode(errors="replace").decode(), tokens and int(tokens)
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise self._error(f"didn't answer as OpenAI's API does: {response.text}") from None
+        self.source["revision"] = str(reply.get("system_fingerprint") or reply.get("model") or "") or None
+        if isinstance(prompt, Hole) and self.is_chat:
+            text = fenced[1] if (fenced := _FENCED.search(text)) else text.strip("\n")
+        elif isinstance(prompt, Hole):
+            text = filling(prompt, text)
+        return Written(text, tokens)
+
+    def _wait_turn(self) -> None:
+        with self._turn:
+            time.sleep(max(0, self._next_start - time.monotonic()))
+            self._next_start = time.monotonic() + 60 / (self.settings.requests_per_minute or float("inf"))
+
+    def _post(self, body: dict[str, Any]) -> requests.Response:
+        self._wait_turn()
+        headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
+        try:
+            response = self.session.post(
+                self.url, json=body, headers=headers, timeout=self.settings.timeout, allow_redirects=False
+            )
+        except requests.RequestException as error:
+            raise self._error(f"can't be reached: {error}") from None
+        if response.status_code != 200:
+            raise self._error(f"answered {response.status_code}: {response.text}")
+        return response
+
+    def _error(self, cause: str) -> InputError:
+        """The message goes into the report, and some servers echo the key."""
+        return InputError(f"{self.url} {cause.replace(self.key, '<key>') if self.key else cause:.400}")

@@ -1,0 +1,38 @@
+"""Load a causal LM, or only its tokenizer."""
+
+import inspect
+from typing import Any
+
+import torch
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, GenerationConfig
+
+from anchordlm.utils.devices import pick_dtype
+from anchordlm.utils.errors import InputError
+from anchordlm.utils.hub import NO_REMOTE_CODE, context_limit, read_model_files, reading
+
+
+def load_causal_lm(name: str, device: torch.device, lora: bool, revision: str | None = None) -> Any:
+    """Weights that are trained stay in float32. Under LoRA the frozen ones take the device's dtype."""
+    dtype = pick_dtype(device) if lora else torch.float32
+    with reading(f"the policy's model '{name}'"):
+        model = AutoModelForCausalLM.from_pretrained(
+            name, revision=revision, dtype=dtype, device_map=device, **NO_REMOTE_CODE
+        )
+    # A publisher's own sampling settings, such as a repetition penalty, would bend the policy's distribution.
+    tokens = {name: getattr(model.generation_config, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    model.generation_config = GenerationConfig(**tokens)
+    return model
+
+
+def describe_causal_lm(name: str, role: str = "policy") -> tuple[Any, int]:
+    """Its tokenizer and context limit, without its weights."""
+    config, tokenizer = read_model_files(name)
+    is_masked_lm = any(architecture.endswith("MaskedLM") for architecture in config.architectures or [])
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or is_masked_lm or tokenizer.eos_token is None:
+        raise InputError(f"The {role} '{name}' isn't a causal LM. Use one such as HuggingFaceTB/SmolLM2-135M-Instruct.")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    return tokenizer, context_limit(config, tokenizer)
+
+
+def takes(model: Any, argument: str) -> bool:
+    return argument in inspect.signature(getattr(model, "get_base_model", lambda: model)().forward).parameters

@@ -1,0 +1,254 @@
+"""The commands: parse, call the library, print. Heavy imports wait until the recipe's keys are checked."""
+
+import json
+import logging
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import anchordlm
+from anchordlm.utils.errors import InputError
+from anchordlm.utils.storage import BEFORE_RL, COMPARISON, MEASURES, read_versioned
+
+app = typer.Typer(
+    help="Steer frozen diffusion language models with learned anchors.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+probe = typer.Typer(help="Analyse a frozen backbone.", no_args_is_help=True, rich_markup_mode=None)
+app.add_typer(probe, name="probe")
+
+RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, or the name of a shipped recipe.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe, such as grpo.steps=100.")
+]
+Out = Annotated[Path, typer.Option(metavar="DIR", help="The run folder. The same command resumes a stopped run.")]
+EnvOptions = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="The env's options, such as cpu_seconds=10.")
+]
+Data = Annotated[str | None, typer.Option(metavar="FILE", help="Its tasks. By default they come from the hub.")]
+Family = Annotated[str | None, typer.Option(help="The backbone's family, if it isn't recognised.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON Lines.")]
+
+
+@app.command()
+def quickstart(out: Out, overrides: Overrides = None) -> None:
+    """Run the whole loop on generated tasks, with no download."""
+    train("quickstart", out, overrides)
+
+
+@app.command()
+def train(recipe: RecipeName, out: Out, overrides: Overrides = None) -> None:
+    """Train an anchor policy, then evaluate it."""
+    from anchordlm.cli import display
+
+    settings = anchordlm.load_recipe(recipe, overrides or [])
+    _quieten()
+    results = anchordlm.train(settings, out)
+    if _is_main():
+        display.show_results(results, out)
+
+
+@app.command()
+def train_backbone(recipe: RecipeName, out: Out, overrides: Overrides = None) -> None:
+    """Train a backbone, and print the folder that holds it."""
+    from anchordlm.cli import display
+
+    settings = anchordlm.load_recipe(recipe, overrides or [])
+    _quieten()
+    folder = anchordlm.train_backbone(settings, out)
+    if _is_main():
+        if settings.acot:
+            from anchordlm.cli.compare import show_comparison
+
+            show_comparison(read_versioned(out / COMPARISON / "results.json", "results"), out / COMPARISON)
+        if settings.measures and settings.reinforce:
+            display.show_measures(read_versioned(out / BEFORE_RL / MEASURES, "measures"), "Before RL, on")
+        if settings.measures:
+            display.show_measures(read_versioned(out / MEASURES, "measures"))
+        print(folder)
+
+
+@app.command()
+def measure(recipe: RecipeName, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Measure a backbone on a recipe's held-out data: perplexity, syntax, pass@k and sample quality."""
+    settings = anchordlm.load_recipe(recipe, overrides or [])
+    from anchordlm.cli import display
+    from anchordlm.workflows import train as workflow
+
+    _quieten()
+    found = workflow.measure(settings)
+    if _is_main():
+        print(json.dumps(found)) if as_json else display.show_measures(found)
+
+
+@app.command()
+def compare(recipe: RecipeName, out: Out, overrides: Overrides = None) -> None:
+    """Run backbones, arms and settings on the same tasks, and write a report."""
+    settings = anchordlm.load_comparison(recipe, overrides or [])
+    from anchordlm.cli.compare import show_comparison
+
+    _quieten()
+    results = anchordlm.compare(settings, out)
+    if _is_main():
+        show_comparison(results, out)
+    raise typer.Exit(1 if results["failures"] else 0)
+
+
+@app.command()
+def report(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A finished run or comparison.")]) -> None:
+    """Write the HTML report and its tables again, and print the page's path."""
+    from anchordlm.report.page import write_report
+
+    print(write_report(folder))
+
+
+@app.command()
+def check(recipe: RecipeName, overrides: Overrides = None) -> None:
+    """Validate a recipe, its data and its rewards. Loads no weights."""
+    from anchordlm.recipes.loading import load_any
+    from anchordlm.recipes.schema import Recipe
+
+    if not isinstance(settings := load_any(recipe, overrides or []), Recipe):
+        from anchordlm.cli.compare import check_comparison
+
+        raise typer.Exit(0 if check_comparison(settings) else 1)
+    from anchordlm.cli.score import show_check, show_memory
+    from anchordlm.workflows import train as workflow
+
+    splits, audit, memory = workflow.check(settings)
+    show_check(splits, audit)
+    show_memory(memory)
+    raise typer.Exit(1 if audit.failing or audit.too_easy else 0)
+
+
+@app.command()
+def score(
+    samples: Annotated[str, typer.Argument(metavar="SAMPLES", help="JSON Lines: task_id, and completion or solution.")],
+    env: Annotated[str, typer.Option(metavar="NAME", help="The environment that the tasks are from.")],
+    overrides: EnvOptions = None,
+    data: Data = None,
+    k: Annotated[
+        list[int] | None,
+        typer.Option("--k", "-k", min=1, help="A k for pass@k; may be repeated. By default 1, 10, 100."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a line for each sample, not a summary.")] = False,
+) -> None:
+    """Grade saved outputs, and give pass@k. Loads no model."""
+    from anchordlm.cli.score import show_lines, show_scores
+    from anchordlm.workflows import score as workflow
+
+    options = _env_options(data, overrides)
+    if not Path(samples).exists():
+        raise InputError(f"There is no file {samples}.")
+    splits = anchordlm.load_env(env, **options)
+    scores = workflow.score(workflow.read_samples(samples, splits))
+    if as_json:
+        show_lines(scores)
+    else:
+        show_scores(scores, splits, k or [])
+
+
+@app.command()
+def generate(
+    prompt: Annotated[str, typer.Argument(help="A prompt, or text with <hole> where it is to be filled.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Decoding settings, such as steps=8.")
+    ] = None,
+    backbone: Annotated[str | None, typer.Option(help="A hub id or folder. By default the policy's own.")] = None,
+    policy: Annotated[Path | None, typer.Option(help="A trained policy's folder.")] = None,
+    anchor: Annotated[
+        list[str] | None, typer.Option(metavar="POSITION:TEXT", help="An anchor, such as '12:while'. May be repeated.")
+    ] = None,
+    seed: Annotated[int, typer.Option(help="The seed of the denoising noise.")] = 0,
+    family: Family = None,
+    quantize: Annotated[str | None, typer.Option(metavar="4bit|8bit", help="Load the backbone in fewer bits.")] = None,
+) -> None:
+    """Denoise one prompt, and show the canvas filling in."""
+    from anchordlm.cli.generate import generate_one
+
+    _quieten()
+    options = {key: value for key, value in (("family", family), ("quantize", quantize)) if value}
+    generate_one(prompt, overrides or [], backbone, options, policy, anchor or [], seed)
+
+
+@app.command()
+def anchortree(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="Source code, or a reply with fenced code.")],
+    language: Annotated[str | None, typer.Option(help="By default the file's suffix names it.")] = None,
+    decay: Annotated[float, typer.Option(help="How fast weights fall with depth; 0 for not at all.")] = 0.5,
+    as_json: AsJson = False,
+) -> None:
+    """Show a file coloured by its anchor weights."""
+    from anchordlm.cli.anchortree import show_weights
+
+    show_weights(file, language, decay, as_json)
+
+
+@probe.command()
+def ancestry(
+    backbone: Annotated[str, typer.Option(help="A hub id or folder.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where ancestry.png and ancestry.json go.")],
+    overrides: EnvOptions = None,
+    env: Annotated[str, typer.Option(metavar="NAME", help="Its test split's references are probed.")] = "humaneval",
+    data: Data = None,
+    targets: Annotated[int, typer.Option(min=2, help="How many tokens are probed.")] = 200,
+    ancestors: Annotated[int, typer.Option(min=1, help="How many are revealed.")] = 3,
+    family: Family = None,
+    seed: Annotated[int, typer.Option(help="The seed of the targets and the noise.")] = 0,
+) -> None:
+    """Plot how well a token is predicted as its ancestors in the syntax tree are revealed."""
+    from anchordlm.cli.probe import probe_ancestry
+
+    _quieten()
+    probe_ancestry(backbone, family, env, _env_options(data, overrides), out, targets, ancestors, seed)
+
+
+def _env_options(data: str | None, overrides: list[str] | None) -> dict[str, Any]:
+    from anchordlm.recipes.loading import apply_overrides
+
+    return apply_overrides({"data": data} if data else {}, (each.removeprefix("env.") for each in overrides or []))
+
+
+def main() -> None:
+    if (
+        "LOCAL_RANK" not in os.environ
+    ):  # shown several GPUs, one process would copy the model to each, which TRL refuses
+        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # a model may write any character
+    log = logging.getLogger("anchordlm")
+    log.addHandler(_AboveBars())
+    log.setLevel(logging.INFO if _is_main() else logging.ERROR)
+    log.propagate = False
+    try:
+        app(prog_name="anchordlm")
+    except InputError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)
+
+
+class _AboveBars(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        tqdm.write(self.format(record), file=sys.stderr)
+
+
+def _is_main() -> bool:
+    """Of the processes that torchrun starts, one speaks for all."""
+    return os.environ.get("RANK", "0") == "0"
+
+
+def _quieten() -> None:
+    """Libraries draw a bar at each save and load, which would break up ours."""
+    from datasets import disable_progress_bars
+    from transformers.utils import logging as transformers_logging
+
+    disable_progress_bars()
+    transformers_logging.disable_progress_bar()

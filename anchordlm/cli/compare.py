@@ -1,0 +1,55 @@
+"""What `compare` prints, and `check` on its recipes."""
+
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from anchordlm.cli.display import plain
+from anchordlm.cli.score import show_audit
+from anchordlm.recipes.comparison import Comparison
+from anchordlm.report import tables
+from anchordlm.report.records import normalise
+from anchordlm.report.summary import findings
+from anchordlm.utils.errors import UnreachableError
+from anchordlm.workflows.compare import check
+
+
+def show_comparison(results: dict[str, Any], folder: Path) -> None:
+    console, records = Console(highlight=False), normalise(results)
+    wide = console if console.is_terminal else Console(highlight=False, width=200)
+    for found in (tables.scores(records), tables.sweeps(records), tables.unjudged(records)):
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+        for heading, is_number in zip(found.headings, found.numeric, strict=True):
+            table.add_column(plain(heading), justify="right" if is_number else "left", overflow="fold")
+        for row in found.rows:
+            table.add_row(*map(plain, row))
+        if found.rows:
+            wide.print(table)
+    failures = [f"{each.backbone}: {each.error}" for each in records.failures]
+    if records.unjudged:
+        failures.append(
+            f"Run the harness on each file in {folder / 'predictions'}. Then repeat this command with "
+            "envs.N.results=FOLDER, for the folder that it ran in."
+        )
+    for line in (*findings(records), *failures, f"The report is {folder / 'report.html'}."):
+        console.print(plain(line), soft_wrap=True)
+
+
+def check_comparison(recipe: Comparison) -> bool:
+    """A model that the hub doesn't give now may be there where the comparison runs, so that is no fault."""
+    console, (plan, audits) = Console(highlight=False, soft_wrap=True), check(recipe)
+    console.print("The recipe is valid.")
+    for suite, audit in zip(plan.suites, audits, strict=True):
+        console.print(plain(f"{suite.title}: {len(suite.tasks)} tasks", "bold"))
+        show_audit(audit)
+    faults = [audit for audit in audits if audit.failing or audit.too_easy]
+    for subject in plan.subjects:
+        if subject.cells:
+            console.print(plain(f"{subject.entry.title}: {len(subject.cells)} rows."))
+        for error in subject.errors:
+            verdict = "NOT CHECKED" if isinstance(error, UnreachableError) else "FAULT"
+            console.print(plain(f"{subject.entry.title}: {verdict}. {error}"))
+    return not faults and all(isinstance(error, UnreachableError) for each in plan.subjects for error in each.errors)

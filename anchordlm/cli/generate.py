@@ -1,0 +1,91 @@
+"""The `generate` command."""
+
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from anchordlm.backbones.codec import Codec
+from anchordlm.backbones.description import describe
+from anchordlm.backbones.loading import load_backbone
+from anchordlm.cli.display import plain
+from anchordlm.core.canvas import Anchor, Hole, Prompt, Rollout
+from anchordlm.core.decoding import Decoding
+from anchordlm.denoising.sampler import check_cache, denoise
+from anchordlm.policy.policy import load_policy, read_policy_card
+from anchordlm.recipes.loading import apply_overrides
+from anchordlm.utils.errors import InputError
+from anchordlm.utils.validation import validate
+
+HOLE = "<hole>"
+_FRAMES = 8
+
+
+def generate_one(
+    text: str,
+    overrides: list[str],
+    name: str | None,
+    options: dict[str, Any],
+    policy: Path | None,
+    typed: list[str],
+    seed: int,
+) -> None:
+    if policy and typed:
+        raise InputError("Give --policy or --anchor, not both.")
+    if text.count(HOLE) > 1:
+        raise InputError(f"The text may have one {HOLE}, not {text.count(HOLE)}.")
+    prompt: Prompt = Hole(text.partition(HOLE)[0], text.partition(HOLE)[2]) if HOLE in text else text
+    anchors = [_read_anchor(each) for each in typed]
+    decoding = validate(Decoding, apply_overrides({}, overrides))
+    if policy:
+        card = read_policy_card(policy)
+        options = options if name else card.backbone_options | options
+        name, decoding = name or card.backbone, decoding.over(card.decoding)
+    if name is None:
+        raise InputError("Name a model with --backbone, or a trained policy with --policy.")
+    found = describe(name, options.get("family"), options.get("adapter"), options.get("chat"))
+    codec, decoding = found.codec, decoding.over(found.decoding)
+    check_cache(decoding, found.family is not None)
+    codec.canvas(prompt, decoding.length)  # these raise on bad input, before the weights load
+    codec.pin(anchors, decoding.length)
+    decoding.check_steps(decoding.length)
+
+    console, backbone = Console(stderr=True, highlight=False), load_backbone(name, **options)
+    if policy:
+        (proposal,) = load_policy(policy).proposals(backbone, [prompt], decoding)
+        note = f" ({proposal.invalid}, so no anchor is used)" if proposal.invalid else ""
+        console.print(plain(f"The policy proposes: {proposal.text}{note}"))
+        anchors = list(proposal.anchors)
+    (rollout,) = denoise(backbone, [prompt], decoding, [anchors], seed)
+    steps = max(rollout.set_at)
+    for step in sorted({round(steps * frame / _FRAMES) for frame in range(_FRAMES + 1)}):
+        console.rule(f"step {step} of {steps}", align="left", style="dim")
+        console.print(_frame(rollout, codec, step))
+    console.rule(style="dim")
+    print(plain(rollout.text).plain)
+
+
+def _read_anchor(typed: str) -> Anchor:
+    position, _, text = typed.partition(":")
+    if not position.strip().isdecimal() or not text:
+        raise InputError(f"--anchor takes POSITION:TEXT, as in '12:while', not {typed!r}.")
+    return Anchor(text, int(position))
+
+
+def _frame(rollout: Rollout, codec: Codec, step: int) -> Text:
+    """The canvas after `step`: masks shaded, end tokens as dots, anchors highlighted and new tokens green."""
+
+    def look(position: int) -> str:
+        if rollout.set_at[position] > step:
+            return "\N{LIGHT SHADE}"
+        if rollout.token_ids[position] in codec.end_ids:
+            return "\N{MIDDLE DOT}"
+        return {step: "green", 0: "bold reverse"}.get(rollout.set_at[position], "none")
+
+    frame = Text()
+    for style, positions in groupby(range(len(rollout.token_ids)), look):
+        ids = [rollout.token_ids[position] for position in positions]
+        frame += Text(style * len(ids), "dim") if len(style) == 1 else plain(codec.decode(ids), style)
+    return frame

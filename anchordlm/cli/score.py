@@ -1,0 +1,112 @@
+"""What `score` and `check` print."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+
+from rich.console import Console
+
+from anchordlm.cli.display import plain
+from anchordlm.core.task import Splits
+from anchordlm.rewards import Status
+from anchordlm.rewards.grader import Grade
+from anchordlm.workflows.check import Audit
+from anchordlm.workflows.score import Score, mean_measures, pass_at_k
+
+_LISTED = 20
+_USUAL_KS = (1, 10, 100)
+
+
+def show_lines(scores: Iterable[Score]) -> None:
+    for each in scores:
+        line: dict[str, object] = {"task_id": each.sample.task_id, "passed": each.passed, "status": each.verdict.status}
+        line |= {"success": each.passed and each.constraints_met, "detail": each.verdict.detail}
+        if each.verdict.status is Status.UNJUDGED:
+            line |= {"passed": None, "success": None}
+        print(json.dumps(line | ({"measures": each.verdict.measures} if each.verdict.measures else {})))
+
+
+def show_scores(scores: Iterable[Score], splits: Splits, wanted: Sequence[int]) -> None:
+    console, groups = Console(highlight=False, soft_wrap=True), defaultdict(list)
+    for each in scores:
+        groups[each.sample.group].append(each)
+    for group, members in groups.items():
+        present = {each.sample.task.task_id for each in members}
+        absent = sum(task.task_id not in present for task in splits.test)
+        note = f"; {absent} of the {len(splits.test)} test tasks have none" * bool(absent)
+        console.print(plain(f"{group}{': ' * bool(group)}{len(members)} samples of {len(present)} tasks{note}", "bold"))
+        waiting = [each for each in members if each.verdict.status is Status.UNJUDGED]
+        rates = pass_at_k(members, wanted or _USUAL_KS)
+        lines = {f"pass@{k}": f"{rate:.1%}" for k, rate in rates.items()}
+        lines |= {f"pass@{k}": f"needs {k} samples of each task" for k in wanted if k not in rates and not waiting}
+        lines |= {name: f"{mean:.1%}" for name, mean in mean_measures(members).items()}
+        if not waiting and any(each.sample.task.constraints for each in members):
+            lines["success"] = f"{fmean(each.passed and each.constraints_met for each in members):.1%}"
+        statuses = Counter(each.verdict.status for each in members)
+        lines |= {status.replace("_", " "): str(statuses[status]) for status in Status if statuses[status]}
+        width = max(14, *(len(name) + 1 for name in lines))
+        for name, value in lines.items():
+            console.print(plain(f"  {name:<{width}}{value:>7}"))
+        if waiting:
+            first = f"{waiting[0].sample.task_id}: {waiting[0].verdict.detail}"
+            console.print(plain(f"There is no pass@k until every patch is judged. The first that isn't is {first}."))
+        if faults := [each for each in members if each.verdict.status is Status.GRADER_FAULT]:
+            console.print(plain(f"Grader faults are left out of pass@k. The first: {faults[0].verdict.detail}"))
+
+
+def show_check(splits: Splits, audit: Audit) -> None:
+    print(f"The recipe is valid, with {len(splits.all)} tasks." if splits.all else "The recipe and its data are valid.")
+    if splits.all and not splits.train:
+        print("None is a training task. To train, name another env, and this one in evaluation.env.")
+    if splits.all:
+        show_audit(audit)
+
+
+def show_audit(audit: Audit) -> None:
+    console = Console(highlight=False, soft_wrap=True)
+
+    def section(heading: str, lines: Sequence[str]) -> None:
+        console.print(heading)
+        for line in lines[:_LISTED]:
+            console.print(plain("  " + " ".join(line.split())))
+        if len(lines) > _LISTED:
+            console.print(f"  and {len(lines) - _LISTED} more")
+
+    total = len(audit.references) - len(audit.unjudged)
+    if audit.unjudged:
+        console.print(
+            f"{len(audit.unjudged)} references are NOT CHECKED, since only SWE-bench's harness can judge them."
+        )
+        if not total:
+            return
+    section(
+        f"{total - len(audit.failing)} of {total} references pass their tests and meet their constraints.",
+        [f"{name}: {_cause(grade)}" for name, grade in audit.failing.items()],
+    )
+    section(
+        f"A do-nothing answer passes {len(audit.too_easy)} of {len(audit.do_nothing)} tasks.",
+        [f"{name}: passed by doing nothing" for name in audit.too_easy],
+    )
+    if audit.unrewarded:
+        section(f"On {len(audit.unrewarded)} more, it earns as much reward as the reference.", audit.unrewarded)
+    for name in next((grade.rewards for grade in audit.do_nothing.values()), {}):
+        means = (
+            _mean([grade.rewards[name] for grade in each.values()]) for each in (audit.references, audit.do_nothing)
+        )
+        console.print(plain("Mean reward {}: {} for references, {} for doing nothing.".format(name, *means)))
+
+
+def _cause(grade: Grade) -> str:
+    return "constraint broken" if grade.passed else f"{grade.status} ({grade.detail})".removesuffix(" ()")
+
+
+def _mean(values: Sequence[float | None]) -> str:
+    known = [value for value in values if value is not None]
+    return f"{fmean(known):.3g}" if known else "none"
+
+
+def show_memory(memory: dict[str, int]) -> None:
+    if memory:
+        parts = ", ".join(f"{name} {size / 2**30:.1f}" for name, size in memory.items())
+        print(f"Estimated memory on each GPU: {sum(memory.values()) / 2**30:.1f} GiB ({parts}).")

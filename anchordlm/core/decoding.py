@@ -1,0 +1,76 @@
+"""The sampler's settings."""
+
+from typing import Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from anchordlm.utils.errors import InputError, refuse_near_misses
+from anchordlm.utils.validation import Settings, validate
+
+Order = Literal["confidence", "margin", "entropy", "random", "left_to_right"]
+Schedule = Literal["even", "proportional"]
+
+
+class Decoding(Settings):
+    """How a canvas is filled. What the caller leaves out takes the backbone's recommended value."""
+
+    length: int = Field(default=64, gt=0)  # tokens in a response
+    steps: int | None = Field(default=None, gt=0)  # None: as many as tokens
+    block: int | None = Field(default=None, gt=0)  # None: the whole response or hole
+    order: Order = "confidence"
+    schedule: Schedule = "even"
+    temperature: float = Field(default=0.0, ge=0, le=1e6)
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    tempered: bool = False  # rank positions by the distribution that tokens are drawn from, not by the model's own
+    suppress_end: Literal["last", "ban"] | None = None
+    snap: int = Field(default=0, ge=0)  # how many tokens an anchor may move; True means 2
+    # Approximate savings.
+    threshold: float | None = Field(default=None, gt=0, le=1)  # also set each token that is at least this likely
+    cache: Literal["prefix", "dual"] | None = None
+    trim: bool = False  # drop the canvas past an end token
+    # ReMDM.
+    remask: Literal["cap", "rescale", "confidence", "loop"] | None = None
+    remask_rate: float | None = Field(default=None, ge=0, le=1)  # the paper's eta; None: its value for the schedule
+    loop_start: float = Field(default=0.55, gt=0, lt=1)
+    loop_end: float = Field(default=0.05, gt=0, lt=1)
+    loop_visible: float = Field(default=0.9, gt=0, lt=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_the_nearest_key(cls, data: object) -> object:
+        refuse_near_misses(map(str, data) if isinstance(data, dict) else [], cls.model_fields)
+        return data
+
+    @field_validator("snap", mode="before")
+    @classmethod
+    def _switch_to_radius(cls, snap: object) -> object:
+        return 2 * snap if isinstance(snap, bool) else snap
+
+    @model_validator(mode="after")
+    def _modes_agree(self) -> Self:
+        if self.remask and self.is_adaptive:
+            raise ValueError("remask takes tokens back, while threshold and trim count on their staying. Choose one.")
+        if self.loop_end >= self.loop_start:
+            raise ValueError("Time runs from 1 down to 0, so loop_end must be below loop_start.")
+        return self
+
+    def check_steps(self, length: int) -> None:
+        """Raise unless each block of a canvas this long gets a step."""
+        blocks = -(-length // (self.block or length))
+        if self.steps and self.steps < blocks:
+            raise InputError(
+                f"{length} tokens make {blocks} blocks, too many for {self.steps} steps. Raise steps or block."
+            )
+
+    def over(self, base: "Decoding") -> "Decoding":
+        """These settings, with those that were left out taken from `base`."""
+        return validate(Decoding, {**base.model_dump(), **self.model_dump(exclude_unset=True)})
+
+    @property
+    def is_random(self) -> bool:
+        return self.temperature > 0 or self.order == "random" or self.remask is not None
+
+    @property
+    def is_adaptive(self) -> bool:
+        """Whether the number of steps depends on what the model predicts."""
+        return self.threshold is not None or self.trim

@@ -1,0 +1,21 @@
+"""The fingerprint of tasks, by which saved work is matched to them."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from anchordlm.core.task import Task
+from anchordlm.utils.digests import digest, of_code
+
+_UNDIGESTED = ("verifier", "metadata", "problem")
+
+
+def fingerprint(tasks: Iterable[Task]) -> str:
+    parts: list[Any] = []
+    verifiers = {}
+    for task in tasks:
+        # Only what is set, so that a field that a later release adds changes no digest.
+        parts += [(key, value) for key, value in vars(task).items() if value and key not in _UNDIGESTED]
+        parts += [task.cases.inputs, task.cases.outputs] if task.cases else []
+        if task.verifier:
+            verifiers[getattr(task.verifier, "__code__", task.verifier)] = task.verifier
+    return digest([*parts, *dict.fromkeys(map(of_code, verifiers.values()))])

@@ -1,0 +1,111 @@
+"""Tasks and their splits."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from anchordlm.core.canvas import Hole
+from anchordlm.core.cases import Cases
+from anchordlm.core.constraints import PYTHON_KINDS, Constraint
+from anchordlm.utils.errors import InputError, suggest
+
+LANGUAGES = ("python", "javascript", "cpp", "java", "go", "rust")
+
+
+@dataclass(frozen=True)
+class Task:
+    """One problem to answer. With a `hole`, the answer is the text that fills it.
+
+    Code is graded by `tests` or `cases`. Other text is graded by its final `answer`, or by a `verifier`.
+    """
+
+    task_id: str
+    prompt: str
+    tests: tuple[str, ...] = ()  # statements that raise when the answer is wrong
+    reference: str | None = None
+    setup: str = ""  # runs after the answer and before the tests
+    constraints: tuple[Constraint, ...] = ()
+    alternatives: tuple[str, ...] = ()  # right answers besides the reference
+    hole: Hole | None = None
+    cpu_seconds: float = 5.0  # at least; more where the reference is slow
+    memory_mb: int = 1024
+    metadata: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    language: str = "python"
+    starter: str = ""  # code that the prompt shows, up to an open function; a reply may continue or restate it
+    harness: str = ""  # runs before the tests, out of the answer's reach
+    cases: Cases | None = None
+    answer: str | None = None
+    verifier: Callable[["Task", str], Any] | None = None  # is given the whole text; returns a bool or a Verdict
+    problem: str = ""  # shared by tasks that are cut from one problem; the statistics resample them together
+
+    def __post_init__(self) -> None:
+        """Lists become tuples, a lone string stands for a tuple of one, and written constraints are read."""
+        for name in ("tests", "constraints", "alternatives"):
+            value = getattr(self, name)
+            items = (value,) if isinstance(value, str | Constraint) else tuple(value)
+            if name == "constraints":
+                items = tuple(Constraint.parse(item) if isinstance(item, str) else item for item in items)
+            object.__setattr__(self, name, items)
+        if self.answer is not None:
+            object.__setattr__(self, "answer", str(self.answer))
+        if fault := self._fault():
+            raise InputError(f"Task {self.task_id} {fault}")
+
+    def _fault(self) -> str | None:
+        if self.language not in LANGUAGES:
+            return f"has an unknown language '{self.language}'. {suggest(self.language, LANGUAGES)}"
+        if sum(map(bool, (self.tests, self.cases, self.answer is not None, self.verifier))) > 1:
+            return "has more than one of tests, cases, answer and verifier. Keep one."
+        if self.cases and (not self.is_python or (self.cases.outputs is None and not self.reference)):
+            return "has cases, which need Python, and either outputs or a reference."
+        if not self.is_python and (needy := [each for each in self.constraints if each.kind in PYTHON_KINDS]):
+            return f"isn't Python, which the constraint '{needy[0]}' needs. Try a phrase."
+        return None
+
+    @property
+    def is_code(self) -> bool:
+        return self.answer is None and self.verifier is None
+
+    @property
+    def is_python(self) -> bool:
+        return self.is_code and self.language == "python"
+
+    @property
+    def is_graded(self) -> bool:
+        return bool(self.tests or self.cases or not self.is_code)
+
+    @property
+    def statement(self) -> str:
+        """The prompt with its constraints stated."""
+        sentences = " ".join(constraint.sentence for constraint in self.constraints)
+        return f"{self.prompt}\n{sentences}" if sentences else self.prompt
+
+    @property
+    def solutions(self) -> tuple[str, ...]:
+        """Every known right answer."""
+        return (self.reference, *self.alternatives) if self.reference else self.alternatives
+
+
+@dataclass(frozen=True)
+class Splits:
+    """What an environment returns: tasks to learn from, to choose on, and to report on."""
+
+    train: Sequence[Task]
+    validation: Sequence[Task]
+    test: Sequence[Task]
+    spare: Sequence[Task] = ()  # in no split, such as few-shot examples; `check` and `score` know them
+
+    def __post_init__(self) -> None:
+        seen: dict[str, str] = {}
+        for split, tasks in vars(self).items():
+            for task in tasks:
+                if task.task_id in seen:
+                    raise InputError(
+                        f"Task id '{task.task_id}' is used twice (in {seen[task.task_id]} and in {split}). "
+                        "Give every task its own id."
+                    )
+                seen[task.task_id] = split
+
+    @property
+    def all(self) -> list[Task]:
+        return [*self.train, *self.validation, *self.test, *self.spare]

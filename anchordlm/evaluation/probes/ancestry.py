@@ -1,0 +1,149 @@
+"""AnCoder's ancestry probe: how well a token is predicted, under heavy noise, as its ancestors are revealed.
+
+The paper gives the set-up but not the measure. The measure, and what counts as an ancestor, are ours.
+"""
+
+import random
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from itertools import product
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from scipy.stats import sem
+
+from anchordlm.anchortree.syntax import leaves
+from anchordlm.anchortree.weights import in_context
+from anchordlm.backbones.backbone import Backbone
+from anchordlm.backbones.codec import Codec
+from anchordlm.core.canvas import Hole
+from anchordlm.core.task import Task
+from anchordlm.denoising.batch import Batch
+from anchordlm.denoising.batching import in_batches
+from anchordlm.utils.errors import InputError
+from anchordlm.utils.logging import bar
+from anchordlm.utils.seeds import derive_seed
+
+NOISES = (0.85, 0.95)
+ORDERS = {"nearest": "ancestors, nearest first", "outermost": "ancestors, outermost first", "random": "random tokens"}
+_LONG_TEXT = 40  # characters; longer comments and strings are docstrings, and are cut to this
+
+
+class Target(NamedTuple):
+    task_id: str
+    ids: list[int]  # the whole program
+    own: range  # its token positions; the first is predicted
+    ancestors: list[range]  # nearest first
+
+
+def find_targets(tasks: Sequence[Task], codec: Codec, count: int, depth: int, seed: int) -> list[Target]:
+    """Keywords and identifiers with `depth` ancestors or more. No task gives a second before each has given one."""
+    rng = random.Random(derive_seed(seed, "ancestry"))
+    ranked = []
+    for task in tasks:
+        found = list(_targets(task, codec, depth)) if task.reference and task.is_code else []
+        ranked += [(rank, rng.random(), each) for rank, each in enumerate(rng.sample(found, min(count, len(found))))]
+    if len(ranked) < 2:
+        raise InputError(
+            f"Fewer than two words of the references have {depth} ancestors. Lower --ancestors, or use code."
+        )
+    return [target for *_, target in sorted(ranked, key=lambda each: each[:2])[:count]]
+
+
+def _targets(task: Task, codec: Codec, depth: int) -> Iterator[Target]:
+    text, language, _ = in_context(task, task.reference or "", [])
+    for leaf in reversed(leaves(text, language)):
+        if leaf.kind == "text" and leaf.end - leaf.start > _LONG_TEXT and not text.startswith("/*", leaf.start):
+            text = text[: leaf.start] + text[leaf.start : leaf.start + _LONG_TEXT].rstrip("\\") + text[leaf.end :]
+    ids, offsets = codec.encode_with_offsets(text)
+    if codec.canvas(Hole("", ""), 1).size - 1 + len(ids) > codec.context:
+        return
+    starts, ends = [start for start, _ in offsets], [end for _, end in offsets]
+
+    def tokens(start: int, end: int) -> range:
+        return range(bisect_right(ends, start), bisect_left(starts, end))
+
+    for leaf in leaves(text, language):
+        if leaf.is_anchor and len(chain := [tokens(*head) for head in leaf.ancestors()]) >= depth:
+            own = tokens(leaf.start, leaf.end)
+            positions = [position for span in (own, *chain) for position in span]
+            if own and len(set(positions)) == len(positions):  # no token is shared by two of the words
+                yield Target(task.task_id, ids, own, chain)
+
+
+def revealed(target: Target, noise: float, depth: int, seed: int) -> dict[tuple[str, int], frozenset[int]]:
+    """The visible positions, by order and by the number of ancestors. All start from one draw of the noise.
+
+    The random order reveals as many tokens as the nearest ancestors have, and none of the ancestors' own.
+    """
+    rng = random.Random(derive_seed(seed, target.task_id, target.own.start, noise))
+    family = {position for span in (target.own, *target.ancestors) for position in span}
+    others = [position for position in range(len(target.ids)) if position not in family]
+    visible = frozenset(position for position in others if rng.random() >= noise)
+    spare = [position for position in rng.sample(others, len(others)) if position not in visible]
+    shown = {}
+    for count in range(depth + 1):
+        nearest = [position for span in target.ancestors[:count] for position in span]
+        outermost = [position for span in target.ancestors[::-1][:count] for position in span]
+        for order, positions in zip(ORDERS, (nearest, outermost, spare[: len(nearest)]), strict=True):
+            shown[order, count] = visible.union(positions)
+    return shown
+
+
+@torch.inference_mode()
+def probe(backbone: Backbone, targets: Sequence[Target], depth: int, seed: int) -> list[dict[str, Any]]:
+    """A point for each noise, order and count. `gain` is paired: each target against itself with nothing revealed."""
+    scores = np.zeros((len(NOISES), len(ORDERS), depth + 1, len(targets)))
+    with bar("ancestry", len(targets)) as progress:
+        for index, target in enumerate(targets):
+            shown = [each for noise in NOISES for each in _in_order(revealed(target, noise, depth, seed), depth)]
+            known = _log_probabilities(backbone, target, list(dict.fromkeys(shown)))
+            scores[..., index] = np.reshape([known[each] for each in shown], scores.shape[:3])
+            progress.update()
+    return [
+        {
+            "noise": noise,
+            "order": order,
+            "revealed": count,
+            "log_probability": scores[i, j, count].mean(),
+            "probability": np.exp(scores[i, j, count]).mean(),
+            "gain": (scores[i, j, count] - scores[i, j, 0]).mean(),
+            "gain_error": float(sem(scores[i, j, count] - scores[i, j, 0])),
+        }
+        for (i, noise), (j, order), count in product(enumerate(NOISES), enumerate(ORDERS), range(depth + 1))
+    ]
+
+
+def _in_order(shown: dict[tuple[str, int], frozenset[int]], depth: int) -> list[frozenset[int]]:
+    return [shown[order, count] for order in ORDERS for count in range(depth + 1)]
+
+
+def _log_probabilities(backbone: Backbone, target: Target, shown: list[frozenset[int]]) -> dict[frozenset[int], float]:
+    canvases = [backbone.codec.canvas(Hole("", ""), len(target.ids))] * len(shown)
+
+    def score(indices: list[int]) -> dict[frozenset[int], float]:
+        pins = [[token if at in shown[index] else None for at, token in enumerate(target.ids)] for index in indices]
+        batch = Batch(backbone, canvases[: len(indices)], pins)
+        rows = torch.arange(len(indices), device=backbone.device)
+        logits = torch.cat(list(batch.predict(batch.whole(), rows, torch.full_like(rows, target.own.start))))
+        values = logits.log_softmax(-1)[:, target.ids[target.own.start]].tolist()
+        return {shown[index]: value for index, value in zip(indices, values, strict=True)}
+
+    return {key: value for _, part in in_batches(backbone, canvases, score, None) for key, value in part.items()}
+
+
+def plot(points: Sequence[dict[str, Any]], path: Path) -> None:
+    figure = Figure((9, 3.6), layout="constrained")
+    for axes, noise in zip(figure.subplots(1, len(NOISES), sharey=True), NOISES, strict=True):
+        for order, label in ORDERS.items():
+            line = [point for point in points if (point["noise"], point["order"]) == (noise, order)]
+            x, y, error = ([point[key] for point in line] for key in ("revealed", "log_probability", "gain_error"))
+            axes.errorbar(x, y, error, label=label, marker="o", capsize=3, linestyle="--" if order == "random" else "-")
+        axes.set(title=f"noise {noise}", xlabel="words revealed", xticks=x)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.axes[0].set_ylabel("log-probability of the target")
+    figure.axes[0].legend(frameon=False)
+    figure.savefig(path, dpi=150)

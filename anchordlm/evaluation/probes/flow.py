@@ -1,0 +1,72 @@
+"""The first step's predictions: their entropy sink (DiffuCoder), and what an anchor does to them and to the reward."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from itertools import product
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from anchordlm.backbones.backbone import Backbone
+from anchordlm.core.canvas import Anchor
+from anchordlm.core.task import Task
+from anchordlm.denoising.batch import Batch
+from anchordlm.rollouts.engine import Road
+from anchordlm.utils.seeds import derive_seed
+
+
+@torch.inference_mode()
+def first_step(backbone: Backbone, task: Task, length: int, anchors: Sequence[Anchor]) -> Tensor:
+    """[position, vocabulary]: the probabilities that denoising starts from."""
+    canvas = backbone.codec.canvas(backbone.codec.prompt(task), length)
+    batch = Batch(backbone, [canvas], [backbone.codec.pin(anchors, canvas.length)])
+    return torch.cat([part.softmax(-1) for part in batch.predict(batch.whole(), 0 * batch.positions, batch.positions)])
+
+
+def sink_and_flow(road: Road, tasks: Sequence[Task], anchors: Sequence[Sequence[Anchor]]) -> dict[str, Any]:
+    """At a mask, the flow's initial velocity is the predicted distribution, so its change is their total variation."""
+    backbone, length = road.backbone, road.decoding.length
+    confidence, entropy, shifts = (defaultdict[int, list[float]](list) for _ in range(3))
+    for task, own in zip(tasks, anchors, strict=True):
+        plain = first_step(backbone, task, length, [])
+        for table, values in ((confidence, plain.amax(-1)), (entropy, torch.special.entr(plain).sum(-1))):
+            for position, value in enumerate(values.tolist()):
+                table[position].append(value)
+        pinned = [at for at, token in enumerate(backbone.codec.pin(own, len(plain))) if token is not None]
+        moved = (first_step(backbone, task, length, own) - plain).abs().sum(-1) / 2 if pinned else plain[:0, 0]
+        for position, value in enumerate(moved.tolist()):
+            if offset := min((position - at for at in pinned), key=abs):
+                shifts[offset].append(value)
+    return {
+        "sink": {"confidence": _means(confidence), "entropy": _means(entropy)},
+        "flow": {
+            "offsets": sorted(shifts),
+            "shift": _means(shifts),
+            "counts": [len(shifts[at]) for at in sorted(shifts)],
+        },
+    }
+
+
+def _means(table: Mapping[int, list[float]]) -> list[float]:
+    return [fmean(table[key]) for key in sorted(table)]
+
+
+def reward_map(road: Road, task: Task, spans: Sequence[Anchor], most_positions: int) -> dict[str, Any]:
+    """Each span at its own place and at others spread over the canvas, with the same noise. `road` mustn't snap."""
+    codec = road.backbone.codec
+    length = codec.canvas(codec.prompt(task), road.decoding.length).length
+    spread = np.linspace(0, length - 1, min(length, most_positions)).round().astype(int).tolist()
+    positions, texts = (
+        sorted({*spread, *(span.position for span in spans)}),
+        list(dict.fromkeys(span.text for span in spans)),
+    )
+    tried = [Anchor(text, at) for text, at in product(texts, positions) if at + len(codec.encode(text)) <= length]
+    tasks = [task] * (len(tried) + 1)
+    rollouts = road.denoise(tasks, [[], *([each] for each in tried)], [derive_seed("map", task.task_id)] * len(tasks))
+    baseline, *rewards = (grade.reward for grade in road.grade(tasks, rollouts))
+    found = dict(zip(tried, rewards, strict=True))
+    table = [[found.get(Anchor(text, at)) for at in positions] for text in texts]
+    return {"task_id": task.task_id, "spans": texts, "positions": positions, "rewards": table, "baseline": baseline}

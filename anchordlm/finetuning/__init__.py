@@ -1,1 +1,0 @@
-"""Objectives that update a backbone."""

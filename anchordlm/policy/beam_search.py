@@ -1,0 +1,107 @@
+"""A policy's likeliest guesses at a hole, among those that fill it exactly.
+
+It is a beam search. A hole's beams share one row of keys and values, and each sees only the prompt and its own tokens,
+so the prompt is read once and nothing is copied when beams change places.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, DynamicCache
+
+from anchordlm.backbones.codec import Codec
+from anchordlm.backbones.flops import Cost
+from anchordlm.causal_lm.loading import takes
+from anchordlm.core.canvas import Hole
+from anchordlm.policy.format import guess_budget, read_guess, write_guess
+
+_MARGIN = 6.0  # nats; a beam that falls this far behind a finished guess is given up
+
+
+@dataclass
+class Guesses:
+    hole: Hole  # with its length
+    scores: dict[str, float] = field(default_factory=dict)  # each guess's log-probability, its ending included
+    flops: int = 0
+
+    def offer(self, written: str, score: float, ended: float, codec: Codec) -> bool:
+        """Keep what is written if it fills the hole. Returns whether it is worth going on from."""
+        text = read_guess(self.hole, written)
+        if text is None or (spare := (self.hole.length or 0) - len(codec.encode(text))) < 0:
+            return False
+        is_over = len(written) > len(write_guess(self.hole, text))  # it has gone on to the next line
+        if not spare:
+            self.scores[text] = max(score if is_over else ended, self.scores.get(text, -torch.inf))
+        return not is_over and score > max(self.scores.values(), default=-torch.inf) - _MARGIN
+
+
+@torch.inference_mode()
+def guess(
+    model: Any, tokenizer: Any, codec: Codec, holes: Sequence[Hole], prompts: Sequence[list[int]], width: int
+) -> list[Guesses]:
+    found, cost = [Guesses(hole) for hole in holes], Cost.of(model)
+    tree = _Tree(model, tokenizer.pad({"input_ids": prompts}, return_tensors="pt").to(model.device))
+    live = list(range(len(holes)))
+    written: list[list[list[int]]] = [[[]] for _ in holes]  # the tokens of each live hole's beams
+    while True:
+        totals = tree.log_probs + tree.scores[..., None]
+        going = []
+        for index, beams, scores, ends in zip(
+            live, written, tree.scores.tolist(), totals[..., tokenizer.eos_token_id].tolist(), strict=True
+        ):
+            own, size = found[index], len(beams[0])
+            seen = len(prompts[index]) + size
+            own.flops += len(beams) * cost.forward(1, seen, 1) if size else cost.generation(seen, 1)
+            offers = zip(tokenizer.batch_decode(beams), scores, ends, strict=True)
+            has_room = size + 1 < guess_budget(own.hole)
+            going.append(
+                [score > -torch.inf and own.offer(text, score, end, codec) and has_room for text, score, end in offers]
+            )
+        if not (rows := [row for row, beams in enumerate(going) if any(beams)]):
+            return found
+        totals[~torch.tensor(going, device=totals.device)] = -torch.inf
+        totals[..., tokenizer.all_special_ids] = totals[..., len(tokenizer) :] = -torch.inf
+        best, places = totals[rows].flatten(1).topk(min(width, len(tokenizer)))
+        parents, tokens = places // totals.shape[-1], places % totals.shape[-1]
+        tree.grow(rows, parents, tokens, best)
+        live = [live[row] for row in rows]
+        written = [
+            [[*written[row][parent], token] for parent, token in zip(*own, strict=True)]
+            for row, *own in zip(rows, parents.tolist(), tokens.tolist(), strict=True)
+        ]
+
+
+def can_guess(config: Any) -> bool:
+    """The search needs every layer to be full attention under our own mask and positions."""
+    layers = getattr(config, "layer_types", None) or ()
+    is_full = set(layers) == {"full_attention"} if layers else not getattr(config, "sliding_window", None)
+    model: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    return is_full and model.is_backend_compatible()
+
+
+class _Tree:
+    """`scores` is [hole, beam], and `log_probs` is each beam's next token. Prompts are padded on the left."""
+
+    def __init__(self, model: Any, inputs: Any) -> None:
+        self.model, self.cache, real = model, DynamicCache(), inputs["attention_mask"]
+        self.keyword = "cache" if takes(model, "cache") else "past_key_values"  # transformers renamed it
+        self._feed(inputs["input_ids"], real, (real.cumsum(1) - 1).clamp(min=0), 1)
+        self.sees, self.scores = real.bool()[:, None], torch.zeros(len(real), 1, device=real.device)
+
+    def grow(self, rows: list[int], parents: Tensor, tokens: Tensor, scores: Tensor) -> None:
+        """Keep the holes in `rows`, and give each a new set of beams."""
+        if len(rows) < len(self.sees):
+            self.cache.batch_select_indices(torch.tensor(rows, device=tokens.device))
+        past = self.sees[rows].take_along_dim(parents[..., None], 1)
+        itself = torch.eye(tokens.shape[1], dtype=torch.bool, device=tokens.device).expand(len(rows), -1, -1)
+        self.sees, self.scores = torch.cat([past, itself], 2), scores
+        mask = torch.where(self.sees, 0, torch.finfo(self.model.dtype).min).to(self.model.dtype)
+        self._feed(tokens, mask[:, None], past.sum(2), tokens.shape[1])
+
+    def _feed(self, ids: Tensor, mask: Tensor, positions: Tensor, kept: int) -> None:
+        memory = {self.keyword: self.cache, "use_cache": True}
+        output = self.model(input_ids=ids, attention_mask=mask, position_ids=positions, logits_to_keep=kept, **memory)
+        self.log_probs = output.logits[:, -kept:].float().log_softmax(-1)

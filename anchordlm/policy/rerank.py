@@ -1,0 +1,61 @@
+"""From a policy's guesses at a hole to anchors, by one pass of the backbone over the empty hole.
+
+That pass ranks the guesses, together with the policy's own scores. Of the best, only what the backbone would not have
+written is pinned. So the policy never counts the backbone's tokens, and a guess that tells it nothing is no anchor.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor
+
+from anchordlm.backbones.backbone import Backbone
+from anchordlm.backbones.codec import Codec
+from anchordlm.core.canvas import Anchor, Hole
+from anchordlm.core.limits import AnchorLimits
+from anchordlm.denoising.placement import first_look
+from anchordlm.policy.format import Proposal
+
+_BACKBONE_WEIGHT = 0.5  # its log-probabilities are each token's alone, so they overstate its doubt about a whole guess
+
+
+def choose(
+    backbone: Backbone, holes: Sequence[Hole], guesses: Sequence[Mapping[str, float]], limits: AnchorLimits
+) -> list[Proposal]:
+    """`guesses` holds, for each hole, texts with their log-probabilities. Holes must have their lengths."""
+    codec = backbone.codec
+    canvases = [codec.canvas(hole, 0) for hole in holes]
+    fitting = [
+        {text: ids for text in own if len(ids := codec.encode(text)) == canvas.length}
+        for canvas, own in zip(canvases, guesses, strict=True)
+    ]
+    looks = first_look(backbone, canvases, [list(own.values()) for own in fitting], None)
+    proposals = []
+    for canvas, scores, own in zip(canvases, guesses, fitting, strict=True):
+        if not own:
+            proposals.append(Proposal(next(iter(scores), ""), invalid="wrong_length"))
+            continue
+        look = looks[canvas]
+        chances = {text: look.of(ids).diagonal() for text, ids in own.items()}
+        _, best = max((scores[text] + _BACKBONE_WEIGHT * each.sum().item(), text) for text, each in chances.items())
+        anchors = surprising_spans(own[best], look.best - chances[best], codec, limits)
+        proposals.append(
+            Proposal(best, anchors, flops=backbone.cost.forward(canvas.size, canvas.size, canvas.length), passes=1)
+        )
+    return proposals
+
+
+def surprising_spans(ids: list[int], surprise: Tensor, codec: Codec, limits: AnchorLimits) -> tuple[Anchor, ...]:
+    """The spans with the most `surprise`, which is 0 where the token is the backbone's own first choice.
+
+    Each begins and ends on a surprise, and tokenizes back to the same tokens.
+    """
+    values = surprise.tolist()
+    places = [place for place, value in enumerate(values) if value > 0]
+    spans = [range(first, last + 1) for first in places for last in places if 0 <= last - first < limits.max_tokens]
+    taken: dict[range, Anchor] = {}
+    for span in sorted(spans, key=lambda span: -sum(values[span.start : span.stop])):
+        if len(taken) < limits.max_anchors and not any(place in other for other in taken for place in span):
+            text = codec.decode(ids[span.start : span.stop])
+            if codec.encode(text) == ids[span.start : span.stop]:
+                taken[span] = Anchor(text, span.start)
+    return tuple(sorted(taken.values(), key=lambda anchor: anchor.position))

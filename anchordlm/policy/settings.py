@@ -1,0 +1,25 @@
+"""The settings of a new policy."""
+
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from anchordlm.backbones.settings import SCRATCH, Lora, Size
+from anchordlm.core.limits import AnchorLimits
+
+
+class PolicySettings(AnchorLimits):
+    model: str
+    size: Size = Size()
+    lora: Lora | None = None
+    guesses: int = Field(default=8, ge=0, le=256)
+
+    @property
+    def limits(self) -> AnchorLimits:
+        return AnchorLimits(**self.model_dump(include=set(AnchorLimits.model_fields)))
+
+    @model_validator(mode="after")
+    def _lora_needs_weights(self) -> Self:
+        if self.lora and self.model == SCRATCH:
+            raise ValueError("LoRA adapts a pretrained model. Name one in policy.model, or set policy.lora=null.")
+        return self

@@ -1,0 +1,1 @@
+"""Propose, denoise and grade."""

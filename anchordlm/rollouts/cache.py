@@ -1,0 +1,45 @@
+"""Records that are saved as they finish, so that each is made only once."""
+
+import json
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from anchordlm.core.task import Task
+from anchordlm.utils import distributed
+from anchordlm.utils.logging import bar
+from anchordlm.utils.storage import write_lines
+
+Record = dict[str, Any]  # a line of rollouts.jsonl
+
+
+Work = Callable[[Sequence[Task]], list[Record]]
+
+
+CHUNK = 64  # tasks between two saves
+
+
+def saved(path: Path) -> dict[str, Record]:
+    """By task. An earlier release's records have no costs, and so are made again."""
+    return {record["task_id"]: record for record in distributed.saved_lines(path) if "flops" in record}
+
+
+def fill(path: Path, tasks: Sequence[Task], name: str, prepare: Callable[[], Work], chunk: int = CHUNK) -> list[Record]:
+    """A record for each task. `prepare` is called only if some are missing."""
+    records = saved(path)
+    if missing := [task for task in tasks if task.task_id not in records]:
+        work, size = prepare(), chunk * distributed.size()
+        distributed.on_main(lambda: write_lines(path, records.values()))  # less any line that a kill cut short
+        with bar(name, len(tasks), len(tasks) - len(missing)) as progress:
+            for start in range(0, len(missing), size):
+                new = distributed.share_out(work, missing[start : start + size])
+                distributed.on_main(partial(_append, path, new))
+                records |= {record["task_id"]: record for record in new}
+                progress.update(len(new))
+    return [records[task.task_id] for task in tasks]
+
+
+def _append(path: Path, records: Sequence[Record]) -> None:
+    with path.open("a", encoding="utf-8") as lines:
+        lines.writelines(json.dumps(record) + "\n" for record in records)

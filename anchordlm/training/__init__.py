@@ -1,0 +1,1 @@
+"""The trainers. Each takes its own settings, and none sees a recipe."""

@@ -1,0 +1,203 @@
+"""Train a backbone by RL on its own rollouts: DiffuCoder's coupled-GRPO, or d1's."""
+
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import set_seed
+from trl.trainer.utils import disable_dropout_in_model
+
+from anchordlm.backbones.backbone import Backbone
+from anchordlm.backbones.description import Description
+from anchordlm.core.canvas import Anchor
+from anchordlm.core.limits import AnchorLimits
+from anchordlm.core.task import Task
+from anchordlm.policy.format import canvas_length, unless_barred
+from anchordlm.policy.policy import load_policy
+from anchordlm.policy.spans import draw_spans
+from anchordlm.recipes.schema import Recipe
+from anchordlm.rewards.grader import Grade, Grader
+from anchordlm.rollouts.engine import Road
+from anchordlm.training import estimators
+from anchordlm.training.backbone_sft import BackboneTrainer, backbone_arguments, save_trained
+from anchordlm.training.settings import ORACLE
+from anchordlm.training.stages import Examples, StageRun, task_order
+from anchordlm.training.starting_model import starting_model
+from anchordlm.utils import distributed
+from anchordlm.utils.seeds import derive_seed
+
+Part = dict[str, Any]  # what one forward and backward pass takes
+
+
+def reinforce(
+    recipe: Recipe, tasks: Sequence[Task], grader: Grader, found: Description, folder: Path, destination: Path
+) -> None:
+    settings = recipe.reinforce
+    assert settings is not None
+    set_seed(recipe.seed)
+    model, found = starting_model(recipe.device, settings, found)
+    disable_dropout_in_model(model)  # old and new scores must differ by the update alone
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    backbone = Backbone(model, found.codec, found.decoding, found.weights)
+    for weight in trained:
+        weight.requires_grad_()
+    road = Road(backbone, settings.sampling(recipe.decoding), grader, recipe.backbone.batch_size)
+    stage = StageRun("reinforce", recipe, folder)
+    trainer = _Reinforcer(
+        model,
+        backbone_arguments(stage, settings),
+        optimizers=stage.optimizers(model),
+        train_dataset=Examples(lambda index: {"index": index}, settings),  # it only counts; rollouts take its place
+    )
+    trainer.begin(Practice(recipe, road, tasks), trained)
+    stage.run(trainer)
+    save_trained(trainer, recipe, found, destination, {"objective": f"grpo/{settings.estimator}", "labels": "none"})
+
+
+class Practice:
+    """Rollouts with their advantages. Each draw depends only on its number and the weights, so a run resumes."""
+
+    def __init__(self, recipe: Recipe, road: Road, tasks: Sequence[Task]) -> None:
+        assert recipe.reinforce is not None
+        self.recipe, self.settings, self.road, self.tasks = recipe, recipe.reinforce, road, tasks
+        self.groups = self.settings.batch_size // self.settings.group_size
+        self.order = task_order(len(tasks), self.groups * self.settings.steps, recipe.seed)
+        folder = self.settings.anchors
+        self.policy = load_policy(folder, road.backbone.device) if folder and folder != ORACLE else None
+
+    def draw(self, number: int) -> tuple[list[list[Part]], list[Grade], list[float]]:
+        """This process's parts for each of the updates that a draw serves; then everyone's grades and advantages."""
+        settings, codec, seed = self.settings, self.road.backbone.codec, derive_seed(self.recipe.seed, "rl", number)
+        share = settings.batch_size // distributed.size()
+        ours = range(share * distributed.rank(), share * (distributed.rank() + 1))
+        tasks = [self.tasks[self.order[number * self.groups + row // settings.group_size]] for row in ours]
+        anchors = self._anchors(list(dict.fromkeys(tasks)), seed)
+        rollouts = self.road.denoise(tasks, [anchors[task] for task in tasks], [derive_seed(seed, row) for row in ours])
+        grades = [
+            each
+            for part in distributed.gather(distributed.on_each(lambda: self.road.grade(tasks, rollouts)))
+            for each in part
+        ]
+        gains = [
+            gain
+            for start in range(0, len(grades), settings.group_size)
+            for gain in estimators.advantages(
+                [each.reward for each in grades[start : start + settings.group_size]], settings.baseline
+            )
+        ]
+        laid = [
+            (codec.canvas(codec.prompt(task), self.road.decoding.length), each)
+            for task, each in zip(tasks, rollouts, strict=True)
+        ]
+        updates, size = [], share // settings.accumulation
+        for iteration in range(settings.iterations):
+            noise = random.Random(derive_seed(seed, "noise", iteration)).uniform(*estimators.NOISE)
+            rng = random.Random(derive_seed(seed, "masks", iteration, ours.start))
+            updates.append(
+                [
+                    {
+                        "views": estimators.lay_out(settings.estimator, laid[start : start + size], codec, noise, rng),
+                        "advantage": torch.tensor(gains[ours.start + start :][:size])[:, None],
+                    }
+                    for start in range(0, share, size)
+                ]
+            )
+        return updates, grades, gains
+
+    def _anchors(self, tasks: Sequence[Task], seed: int) -> dict[Task, Sequence[Anchor]]:
+        """A group shares its anchors, so that its advantages measure the backbone alone."""
+        backbone, decoding = self.road.backbone, self.road.decoding
+        rngs = {task: random.Random(derive_seed(seed, "anchors", task.task_id)) for task in tasks}
+        chosen = [
+            task for task in tasks if self.settings.anchors and rngs[task].random() < self.settings.anchored_share
+        ]
+        if self.policy:
+            proposals = zip(chosen, self.policy.proposals(backbone, chosen, decoding), strict=True)
+            found = [list(unless_barred(*each, self.policy.card.limits).anchors) for each in proposals]
+        else:
+            codec, limits = backbone.codec, self.recipe.policy.limits if self.recipe.policy else AnchorLimits()
+            found = [
+                draw_spans(
+                    task,
+                    task.reference or "",
+                    codec,
+                    canvas_length(codec.prompt(task), decoding.length),
+                    limits,
+                    rngs[task],
+                )
+                for task in chosen
+            ]
+        return dict.fromkeys(tasks, ()) | dict(zip(chosen, found, strict=True))
+
+
+class _Reinforcer(BackboneTrainer):
+    def begin(self, practice: Practice, trained: list[torch.nn.Parameter]) -> None:
+        """The reference is a copy of only the weights that are trained, taken before any checkpoint is read."""
+        self.practice, self.settings, self.trained = practice, practice.settings, trained
+        self.reference = [weight.detach().clone() for weight in trained] if self.settings.beta else []
+        self.updates: list[list[Part]] = []
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
+        super().get_batch_samples(epoch_iterator, num_batches, device)
+        number, iteration = divmod(self.state.global_step, self.settings.iterations)
+        if not iteration:
+            with self.accelerator.autocast():
+                self._draw(number)
+        return self.updates[iteration], None
+
+    @torch.no_grad()
+    def _draw(self, number: int) -> None:
+        model = self.practice.road.backbone.model.eval()
+        self.updates, grades, gains = self.practice.draw(number)
+        parts = [part for update in self.updates for part in update]
+
+        def score(part: Part) -> Tensor:
+            return estimators.token_scores(model, **{key: each.to(model.device) for key, each in part["views"].items()})
+
+        tokens = sum(distributed.gather(sum(part["views"]["weights"].any(1).sum().item() for part in self.updates[0])))
+        for index, part in enumerate(parts):
+            part["tokens"] = max(1, tokens) / self.settings.accumulation / distributed.size()
+            if index >= self.settings.accumulation:  # in the first update the scores are their own old ones
+                part["old"] = score(part)
+        with self._reference_weights():
+            for part in parts if self.reference else ():
+                part["reference"] = score(part)
+        size, rewards = self.settings.group_size, [each.reward for each in grades if each.reward is not None]
+        self.note(
+            reward=fmean(rewards or [0]),
+            pass_rate=fmean(each.passed for each in grades),
+            success_rate=fmean(each.success for each in grades),
+            unscored=1 - len(rewards) / len(grades),
+            frac_reward_zero_std=fmean(not any(gains[start : start + size]) for start in range(0, len(gains), size)),
+        )
+
+    @contextmanager
+    def _reference_weights(self) -> Iterator[None]:
+        def swap() -> None:
+            torch.clear_autocast_cache()
+            for weight, other in zip(self.trained, self.reference, strict=False):
+                weight.data, other.data = other.data, weight.data
+
+        swap()
+        try:
+            yield
+        finally:
+            swap()
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        """The mean over the whole batch's tokens. A place with no weight scores 0 everywhere, and is left out."""
+        scores, counted = estimators.token_scores(model, **inputs["views"]), inputs["views"]["weights"].any(1)
+        old, reference = (inputs.get(name, scores.detach()) for name in ("old", "reference"))
+        losses = estimators.token_losses(scores, old, reference, inputs["advantage"], self.settings.clip)
+        loss, divergence = (each[counted].sum() / inputs["tokens"] for each in losses)
+        self.note(
+            kl=divergence, clipped=(((scores - old).exp() - 1).abs() > self.settings.clip).sum() / inputs["tokens"]
+        )
+        return loss + self.settings.beta * divergence

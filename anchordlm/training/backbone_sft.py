@@ -1,0 +1,161 @@
+"""Train a backbone."""
+
+import random
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from datasets import Dataset, IterableDataset
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from transformers import Trainer, TrainingArguments, set_seed
+
+from anchordlm.backbones.attention import annealed
+from anchordlm.backbones.description import Description
+from anchordlm.backbones.families import CAUSAL
+from anchordlm.backbones.saving import save_backbone
+from anchordlm.recipes.schema import Recipe
+from anchordlm.training import masked_diffusion
+from anchordlm.training.labels import labels_name
+from anchordlm.training.rows import Row
+from anchordlm.training.settings import Tuning
+from anchordlm.training.stages import Examples, StageRun
+from anchordlm.training.starting_model import starting_model
+from anchordlm.utils import distributed
+from anchordlm.utils.devices import pick_device, pick_dtype
+from anchordlm.utils.seeds import derive_seed
+
+_SHUFFLED = 10_000  # rows of a stream that are held, to draw from
+
+
+def finetune(
+    recipe: Recipe,
+    rows: Dataset | IterableDataset,
+    found: Description,
+    folder: Path,
+    destination: Path,
+    rollouts: Sequence[Row] = (),
+) -> None:
+    """`rollouts` make up `alongside.rollout_share` of the examples."""
+    settings, codec = recipe.finetune, found.codec
+    assert settings is not None
+    set_seed(recipe.seed)
+    model, found = starting_model(recipe.device, settings, found)
+    share = recipe.alongside.rollout_share if recipe.alongside and rollouts else 0
+
+    def example(index: int, row: Row) -> dict[str, Tensor]:
+        rng = random.Random(derive_seed(recipe.seed, "finetune", index))
+        return masked_diffusion.corrupt(rng.choice(rollouts) if rng.random() < share else row, codec, rng)
+
+    examples: Any
+    if isinstance(rows, IterableDataset):
+        examples = _Stream(rows.shuffle(recipe.seed, buffer_size=_SHUFFLED), example)
+    else:  # every row comes once before any comes twice, as far as the count goes
+        order = np.random.default_rng(recipe.seed).permutation(len(rows))
+        examples = Examples(lambda index: example(index, rows[int(order[index % len(rows)])]), settings)
+    stage = StageRun("finetune", recipe, folder)
+    trainer = _DiffusionTrainer(
+        model,
+        backbone_arguments(stage, settings),
+        optimizers=stage.optimizers(model),
+        data_collator=partial(masked_diffusion.collate, pad_id=codec.pad_id),
+        train_dataset=examples,
+    )
+    trainer.anchor_weight = settings.anchor_weight * (labels_name(recipe) != "none")
+    if found.family and found.family.name == CAUSAL and not found.adapter:
+        trainer.anneal_steps = round(settings.anneal_share * settings.steps)
+    if settings.steps:
+        stage.run(trainer)
+    save_trained(
+        trainer, recipe, found, destination, {"objective": settings.objective, "labels": Path(labels_name(recipe)).name}
+    )
+
+
+def save_trained(
+    trainer: Trainer, recipe: Recipe, found: Description, destination: Path, method: dict[str, str]
+) -> None:
+    decoding = {**found.decoding.model_dump(exclude_defaults=True), "length": recipe.decoding.length}
+    card, model = {"started_from": recipe.backbone.model, **method, "decoding": decoding}, trainer.model
+    assert model is not None
+    whole = StateDictOptions(full_state_dict=True, cpu_offload=True)
+    weights: Any = get_model_state_dict(model, options=whole) if trainer.is_fsdp_enabled else model.state_dict()
+    trained = trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+    distributed.on_main(lambda: save_backbone(trained, weights, found, destination, card))
+
+
+def backbone_arguments(stage: StageRun, settings: Tuning) -> TrainingArguments:
+    precision = pick_dtype(pick_device(stage.recipe.device), settings.precision)
+    sharded = {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": "SHARDED_STATE_DICT"}}
+    own: dict[str, Any] = {
+        "bf16": precision == torch.bfloat16,
+        "fp16": precision == torch.float16,
+        "activation_checkpointing": settings.activation_checkpointing,
+        "accelerator_config": {"dispatch_batches": False},  # each process reads a stream for itself
+        **(sharded if getattr(settings, "fsdp", False) else {}),
+    }
+    return TrainingArguments(**stage.arguments() | own)
+
+
+class _Stream(torch.utils.data.IterableDataset):
+    """Pass after pass. A resumed run reads up to where it was, and so sees the same examples."""
+
+    def __init__(self, rows: IterableDataset, example: Callable[[int, Row], dict[str, Tensor]]) -> None:
+        self.rows, self.example = rows, example
+
+    def __iter__(self) -> Iterator[dict[str, Tensor]]:
+        indices = count()
+        for epoch in count():
+            self.rows.set_epoch(epoch)
+            yield from (self.example(next(indices), row) for row in self.rows)
+
+
+class BackboneTrainer(Trainer):
+    """For a loss that is a mean, so that Trainer must average the parts of a batch."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.model_accepts_loss_kwargs = False
+        self._noted: dict[str, list[Tensor]] = defaultdict(list)
+
+    def note(self, **values: Tensor | float) -> None:
+        """The next line of the log gets the mean of each."""
+        for name, value in values.items():
+            self._noted[name].append(torch.as_tensor(value, dtype=torch.float32, device=self.args.device).detach())
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs:
+            means = torch.stack([torch.stack(values).mean() for values in self._noted.values()])
+            logs = logs | dict(zip(self._noted, self.accelerator.reduce(means, "mean").tolist(), strict=True))
+            self._noted.clear()
+        super().log(logs, start_time)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """A checkpoint holds what is trained, under the names that it has in memory. FSDP saves its own shards."""
+        if output_dir and self.args.should_save:
+            Path(output_dir).mkdir(parents=True, exist_ok=True)
+            if not self.is_fsdp_enabled and self.model:
+                trained = {
+                    name: each.contiguous() for name, each in self.model.named_parameters() if each.requires_grad
+                }
+                save_file(trained, Path(output_dir, "model.safetensors"))
+
+
+class _DiffusionTrainer(BackboneTrainer):
+    anchor_weight = 0.0
+    anneal_steps = 0
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        if self.state.global_step < self.anneal_steps:
+            mask = annealed(inputs["attention_mask"], self.state.global_step / self.anneal_steps)
+            inputs = {**inputs, "attention_mask": mask}
+        bound, anchor = (each.mean() for each in masked_diffusion.terms(model, **inputs))
+        self.note(bound=bound, anchor_loss=anchor)
+        return bound + self.anchor_weight * anchor

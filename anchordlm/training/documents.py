@@ -1,0 +1,224 @@
+"""Raw text and code, or prompts and responses: from a file, a folder or the hub, read as they are needed."""
+
+import gzip
+import hashlib
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import datasets
+
+from anchordlm.anchortree import syntax
+from anchordlm.core.task import LANGUAGES
+from anchordlm.envs.sources import is_hub_id, split_of
+from anchordlm.training.settings import Data
+from anchordlm.utils import files
+from anchordlm.utils.errors import InputError
+from anchordlm.utils.logging import log
+from anchordlm.utils.seeds import derive_seed
+
+STREAM_ABOVE = 2**30  # bytes
+_ONE_IN = 50  # the documents that stand in for a missing held-out split
+_FIELDS = {
+    "text": ("text", "content", "code"),
+    "prompt": ("prompt", "instruction", "question"),
+    "input": ("input",),
+    "response": ("response", "completion", "output", "answer"),
+}
+_SUFFIXES = {*files.SUFFIXES, *syntax.SUFFIXES, ".txt"}
+
+
+class Document(NamedTuple):
+    text: str
+    language: str
+    prompt: str | None = None  # with one, `text` is its response
+
+
+@dataclass(frozen=True)
+class _Hub:
+    name: str
+    config: str | None
+    split: str
+    commit: str | None
+    size: int | None = field(repr=False)  # not always known before the first download
+
+
+Source = Path | _Hub
+
+
+class Corpus:
+    """A held-out split that the data lacks is cut from the training documents by their text, so twins stay together."""
+
+    def __init__(self, settings: Data) -> None:
+        self.settings = settings
+        if settings.language:
+            syntax.check_language(settings.language)
+        self.sources = _locate(settings.train, "train", settings.config)
+        for split in ("validation", "test"):
+            if name := getattr(settings, split):
+                self.sources[split] = _locate(name, split, settings.config)[split]
+        if shared := set(self.sources["train"]) & {*self.sources.get("validation", ()), *self.sources.get("test", ())}:
+            self.sources["train"] = [source for source in self.sources["train"] if source not in shared]
+            if not self.sources["train"]:
+                raise InputError("finetune.data holds out all that it trains on. Name other data for train.")
+
+    @cached_property
+    def streams(self) -> bool:
+        if self.settings.stream is not None:
+            return self.settings.stream
+        sizes = [each.stat().st_size if isinstance(each, Path) else each.size for each in self.sources["train"]]
+        return None in sizes or sum(filter(None, sizes)) > STREAM_ABOVE
+
+    @cached_property
+    def identity(self) -> str:
+        """Changes when the data does, and not when it moves. Of a stream, only the size counts."""
+
+        def mark(source: Source) -> object:
+            if isinstance(source, _Hub):
+                return source
+            if self.streams:
+                return files.suffix(source), source.stat().st_size
+            with source.open("rb") as file:
+                return files.suffix(source), hashlib.file_digest(file, "sha256").hexdigest()
+
+        marks = {split: list(map(mark, sources)) for split, sources in sorted(self.sources.items())}
+        return hashlib.sha256(ascii(marks).encode()).hexdigest()
+
+    def documents(self, split: str) -> Iterator[Document]:
+        missing = {share: name for share, name in enumerate(("validation", "test")) if name not in self.sources}
+        is_cut = split == "train" or split not in self.sources
+        for source in self.sources["train" if is_cut else split]:
+            for document in self._read(source):
+                share = derive_seed(document.prompt or document.text) % _ONE_IN
+                if document.text.strip() and (not is_cut or missing.get(share, "train") == split):
+                    yield document
+
+    def _read(self, source: Source) -> Iterator[Document]:
+        language = self.settings.language or syntax.MARKDOWN
+        if isinstance(source, _Hub):
+            records = _from_hub(source, self.streams)
+        elif files.suffix(source) in files.SUFFIXES:
+            names = [*self.settings.fields.values(), *(name for names in _FIELDS.values() for name in names)]
+            records = files.read_records(str(source), names, sys.maxsize - 1)
+        else:
+            yield from _plain(source, syntax.SUFFIXES.get(files.suffix(source)), language)
+            return
+        has_read = False
+        for where, record in records:
+            if document := _document(record, self.settings.fields, language, where):
+                has_read = True
+                yield document
+            elif not has_read:  # later, it is only an empty cell
+                raise InputError(
+                    f"{where} has no text, and no prompt with a response, but {', '.join(record) or 'nothing'}. "
+                    "Name the right ones, as in finetune.data.fields={prompt: question, response: solution}."
+                )
+
+
+def _locate(name: str, split: str, config: str | None) -> dict[str, list[Source]]:
+    """By split. A file belongs to `split`, and so does all in a folder that isn't named for another."""
+    path = Path(name)
+    found: dict[str | None, list[Source]] = {}
+    if is_hub_id(name) and files.suffix(path) not in _SUFFIXES:
+        try:
+            builder = datasets.load_dataset_builder(name, config)
+            sizes = builder.info.splits or {}
+            for each in sizes or datasets.get_dataset_split_names(name, config):
+                size = sizes[each].num_bytes if sizes else None
+                found.setdefault(split_of(each), []).append(_Hub(name, config, each, builder.hash, size))
+        except Exception as error:  # the hub's clients raise many kinds, with no common base
+            raise InputError(f"There is no file {name}, and the hub can't give it: {error!r:.300}") from error
+    elif path.is_dir():
+        for own_split, file in _in_folder(path):
+            found.setdefault(own_split, []).append(file)
+        log.info("Files in %s: %s.", name, ", ".join(f"{len(each)} {key or split}" for key, each in found.items()) or 0)
+    elif not path.exists():
+        raise InputError(f"There is no file or folder {name}.")
+    elif files.suffix(path) in _SUFFIXES:
+        found[None] = [path]
+    if not (own := found.get(split) or found.get(None)):
+        raise InputError(f"{name} has no {split} data. Files must end in one of {', '.join(sorted(_SUFFIXES))}.")
+    if found.get(split) and found.get(None):
+        log.warning("%s has %s data by name, so %d other parts are left out.", name, split, len(found[None]))
+    return {**{key: sources for key, sources in found.items() if key}, split: own}
+
+
+def _in_folder(folder: Path) -> Iterator[tuple[str | None, Path]]:
+    """Data files are split by the words in their paths. Of a project, only the source files are read.
+
+    Those are split only by top-level folders with a train among them, since test_parser.py is code like any other.
+    """
+    paths = [
+        path.relative_to(folder)
+        for path in sorted(folder.rglob("*"))
+        if files.suffix(path) in _SUFFIXES and path.is_file()
+    ]
+    paths = [path for path in paths if not any(part.startswith(".") for part in path.parts)]
+    code = {path for path in paths if syntax.SUFFIXES.get(files.suffix(path)) in LANGUAGES}
+    tops = {path: split_of(path.parts[0]) if len(path.parts) > 1 or path not in code else None for path in paths}
+    if not code or any(split == "train" and path not in code and len(path.parts) == 1 for path, split in tops.items()):
+        yield from ((tops[path] or split_of(str(path)), folder / path) for path in paths if path not in code)
+    else:
+        is_split = "train" in tops.values()
+        chosen = (path for path in paths if path in code or (is_split and tops[path] and len(path.parts) > 1))
+        yield from ((tops[path] if is_split else None, folder / path) for path in chosen)
+
+
+def _from_hub(hub: _Hub, streams: bool) -> Iterator[tuple[str, files.Record]]:
+    try:
+        records = datasets.load_dataset(hub.name, hub.config, split=hub.split, streaming=streams)
+        for number, record in enumerate(records, 1):
+            yield f"{hub.name}, {hub.split} row {number}", {key.lower(): value for key, value in record.items()}
+    except Exception as error:  # as above
+        raise InputError(
+            f"Reading {hub.name} from the hub failed: {error!r:.300}. The same command resumes."
+        ) from error
+
+
+def _plain(path: Path, own_language: str | None, language: str) -> Iterator[Document]:
+    """A source file is one document. In a text file, blank lines part them."""
+    try:
+        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
+            if own_language or language != syntax.MARKDOWN:
+                while text := file.read(syntax.MAX_CHARACTERS):
+                    yield Document(text, own_language or language)
+                return
+            lines = iter(lambda: file.readline(syntax.MAX_CHARACTERS), "")
+            for _, paragraph in groupby(lines, lambda line: not line.strip()):
+                yield from (Document(text, language) for text in _joined(paragraph))
+    except UnicodeDecodeError:
+        raise InputError(f"{path} isn't UTF-8 text. Save it as UTF-8, or move it away.") from None
+    except (OSError, EOFError) as error:
+        raise InputError(f"Can't read {path}: {error}.") from None
+
+
+def _joined(lines: Iterator[str]) -> Iterator[str]:
+    """A file with no blank line is still not held whole."""
+    kept, size = [], 0
+    for line in lines:
+        kept.append(line)
+        if (size := size + len(line)) > 100_000:
+            yield "".join(kept)
+            kept, size = [], 0
+    yield "".join(kept)
+
+
+def _document(record: files.Record, named: Mapping[Any, str], language: str, where: str) -> Document | None:
+    def read(role: str) -> str | None:
+        names = {named[role].strip().lower(), files.plain_name(named[role])} if role in named else _FIELDS[role]
+        if len(present := [name for name in names if record.get(name) is not None]) > 1:
+            raise InputError(f"{where} has {' and '.join(present)}. Say which is the {role}, in finetune.data.fields.")
+        if not isinstance(value := record[present[0]] if present else None, str | int | float | None):
+            raise InputError(f"{where}: the {role} must be a string, not a {type(value).__name__}.")
+        return None if value is None else str(value).encode(errors="replace").decode()
+
+    if "text" not in named and (prompt := read("prompt")) is not None and (response := read("response")) is not None:
+        more = None if "prompt" in named else read("input")  # Alpaca's layout
+        return Document(response, language, f"{prompt}\n\n{more}" if more else prompt)
+    if ("text" in named or not named) and (text := read("text")) is not None:
+        return Document(text, language)
+    return None

@@ -1,0 +1,89 @@
+"""Scores for the tokens of a rollout, which RL uses in place of the log-probabilities that a DLM can't give.
+
+A score is a weighted sum of a token's log-probabilities on a few masked views of its canvas. An anchor's tokens are
+given, like the prompt's: they are never masked, and have no score.
+"""
+
+import random
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from anchordlm.backbones.backbone import logits_at
+from anchordlm.backbones.codec import Codec
+from anchordlm.core.canvas import Canvas, Rollout
+from anchordlm.training.masked_diffusion import collate
+
+NOISE = (0.2, 0.8)  # DiffuCoder draws the share of masks from this range
+_PROMPT_NOISE = 0.15  # d1's
+
+
+class View(NamedTuple):
+    masked: list[int]  # columns of the row
+    weight: float
+
+
+def draw_views(
+    estimator: str, given: Sequence[int], written: Sequence[int], noise: float, rng: random.Random
+) -> list[View]:
+    """`given` and `written` are the columns of the prompt, and those that the backbone filled."""
+    if estimator == "d1":
+        return [View([*(column for column in given if rng.random() < _PROMPT_NOISE), *written], 1)]
+    first = [column for column in written if rng.random() < noise]
+    if estimator == "coupled":
+        second = sorted(set(written) - set(first))
+    else:
+        second = [column for column in written if rng.random() >= noise]
+    return [View(list(written), 1 / 2), View(first, 1 / (2 * noise)), View(second, 1 / (2 * (1 - noise)))]
+
+
+def lay_out(
+    estimator: str, rollouts: Sequence[tuple[Canvas, Rollout]], codec: Codec, noise: float, rng: random.Random
+) -> dict[str, Tensor]:
+    """[rollout, view, column]. Tokens after the first end token are masked like the rest, but have no weight."""
+    rows = []
+    for canvas, rollout in rollouts:
+        clean, start = torch.tensor([*canvas.before, *rollout.token_ids, *canvas.after]), len(canvas.before)
+        written = [start + at for at, step in enumerate(rollout.set_at) if step]
+        counted = torch.zeros(len(clean))
+        counted[written] = 1
+        counted[start + codec.kept(rollout.token_ids) :] = 0
+        given = [*range(start), *range(start + canvas.length, canvas.size)]
+        for view in draw_views(estimator, given, written, noise, rng):
+            masked = torch.zeros(len(clean), dtype=torch.bool)
+            masked[view.masked] = True
+            outputs = {"targets": clean, "weights": view.weight * counted * masked}
+            rows.append(
+                {"input_ids": clean.masked_fill(masked, codec.mask_id), "attention_mask": torch.ones_like(clean)}
+                | {name: each.roll(-1) if codec.shift else each for name, each in outputs.items()}
+            )
+    return {name: each.unflatten(0, (len(rollouts), -1)) for name, each in collate(rows, codec.pad_id).items()}
+
+
+def token_scores(model: Any, input_ids: Tensor, attention_mask: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+    """[rollout, column], from what `lay_out` gives. With two masks it is 1.5 times a log-probability."""
+    flat = weights.flatten(0, 1)
+    places = flat.nonzero(as_tuple=True)
+    logits = logits_at(model, input_ids.flatten(0, 1), attention_mask.flatten(0, 1), places[0], places[1])
+    scores = -cross_entropy(logits.float(), targets.flatten(0, 1)[places], reduction="none") * flat[places]
+    return torch.zeros_like(flat).index_put(places, scores).view_as(weights).sum(1)
+
+
+def advantages(rewards: Sequence[float | None], baseline: str) -> list[float]:
+    """Of one group. A rollout with no reward gets 0, and is no part of the others' baseline."""
+    known = [reward for reward in rewards if reward is not None]
+    if len(set(known)) < 2:
+        return [0.0] * len(rewards)
+    scale = len(known) / (len(known) - 1) if baseline == "leave_one_out" else 1
+    return [0.0 if reward is None else scale * (reward - sum(known) / len(known)) for reward in rewards]
+
+
+def token_losses(
+    scores: Tensor, old: Tensor, reference: Tensor, advantage: Tensor, clip: float
+) -> tuple[Tensor, Tensor]:
+    """GRPO's clipped loss, and its estimate of the KL divergence from the reference."""
+    ratio, gap = (scores - old).exp(), reference - scores
+    return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage), gap.exp() - gap - 1

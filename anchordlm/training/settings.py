@@ -1,0 +1,142 @@
+"""Each trainer's settings. docs/recipes.md explains them."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from anchordlm.backbones.settings import Lora
+from anchordlm.core.decoding import Decoding
+from anchordlm.utils.validation import Settings
+
+ORACLE = "oracle"  # in place of a policy's folder: spans of the reference
+
+
+class Logging(Settings):
+    every: int = Field(default=10, gt=0)
+    report_to: list[str] = Field(default_factory=list)
+
+
+class Stage(Settings):
+    """What every training stage takes."""
+
+    steps: int = Field(default=200, ge=0)
+    batch_size: int = Field(default=16, gt=0)
+    accumulation: int = Field(default=1, gt=0)
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    learning_rate: float = Field(default=1e-4, gt=0)
+    warmup_share: float = Field(default=0.05, ge=0, lt=1)
+    save_every: int = Field(default=50, gt=0)
+
+    @model_validator(mode="after")
+    def _parts_fit(self) -> Self:
+        if self.batch_size % self.accumulation:
+            raise ValueError(
+                f"batch_size ({self.batch_size}) must be a multiple of accumulation ({self.accumulation})."
+            )
+        return self
+
+
+class Data(Settings):
+    """Text or prompts and responses to train on, in place of the tasks' solutions."""
+
+    train: str
+    validation: str | None = None
+    test: str | None = None
+    config: str | None = None
+    fields: dict[Literal["text", "prompt", "response"], str] = Field(default_factory=dict)
+    language: str | None = None
+    stream: bool | None = None
+
+
+class Tuning(Stage):
+    """What every stage that trains a backbone takes."""
+
+    lora: Lora | None = None
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    activation_checkpointing: bool = False
+
+
+class Grouped(Stage):
+    """What both kinds of GRPO take."""
+
+    batch_size: int = Field(default=32, gt=0)
+    group_size: int = Field(default=8, ge=2)
+
+    @model_validator(mode="after")
+    def _groups_fit(self) -> Self:
+        if self.batch_size % self.group_size:
+            raise ValueError(f"batch_size ({self.batch_size}) must be a multiple of group_size ({self.group_size}).")
+        return self
+
+
+class Finetune(Tuning):
+    objective: Literal["masked_diffusion", "anchored"] = "masked_diffusion"
+    steps: int = Field(default=1000, ge=0)
+    labels: str = "anchortree"
+    anchor_weight: float = Field(default=0.03, ge=0)
+    rare_count: int = Field(default=5, gt=0)
+    denoiser_layers: int = Field(default=0, ge=0)
+    data: Data | None = None
+    anneal_share: float = Field(default=0.1, ge=0, le=1)
+    fsdp: bool = False
+
+    @model_validator(mode="after")
+    def _options_agree(self) -> Self:
+        if self.fsdp and self.optimizer == "muon":
+            raise ValueError("muon needs whole matrices, and fsdp splits them. Use optimizer=adamw.")
+        return self
+
+
+class Reinforce(Grouped, Tuning):
+    steps: int = Field(default=200, gt=0)
+    learning_rate: float = Field(default=1e-6, gt=0)
+    estimator: Literal["coupled", "independent", "d1"] = "coupled"
+    baseline: Literal["mean", "leave_one_out"] = "mean"
+    iterations: int = Field(default=2, gt=0)
+    clip: float = Field(default=0.5, gt=0)
+    beta: float = Field(default=0.01, ge=0)
+    temperature: float = Field(default=1.0, gt=0, le=1e6)
+    rollout_steps: int | None = Field(default=None, gt=0)
+    anchors: str | None = None
+    anchored_share: float = Field(default=0.5, ge=0, le=1)
+
+    @model_validator(mode="after")
+    def _saves_between_draws(self) -> Self:
+        if self.save_every % self.iterations:
+            raise ValueError(f"save_every ({self.save_every}) must be a multiple of iterations ({self.iterations}).")
+        return self
+
+    def sampling(self, decoding: Decoding) -> Decoding:
+        """How its rollouts are drawn, in a recipe that is evaluated with `decoding`."""
+        changes = {"temperature": self.temperature, "steps": self.rollout_steps or decoding.steps}
+        return decoding.model_copy(update=changes)
+
+
+class Acot(Stage):
+    steps: int = Field(default=1000, gt=0)
+    methods: list[Literal["acot", "cot", "no_cot"]] = Field(default=["acot", "cot", "no_cot"], min_length=1)
+    slots: int = Field(default=6, gt=0, le=64)
+    growth_share: float = Field(default=0.6, ge=0, le=0.9)
+    drop_steps: bool = False
+
+
+class WarmStart(Stage):
+    no_anchor_share: float = Field(default=0.05, ge=0, le=1)
+    spans: Literal["uniform", "anchortree"] = "uniform"
+    search_tasks: int = Field(default=1000, ge=0)
+    search_spans: int = Field(default=8, gt=0)
+
+
+class Vllm(Settings):
+    mode: Literal["colocate", "server"] = "colocate"
+    memory_share: float = Field(default=0.2, gt=0, lt=1)
+    url: str = "http://127.0.0.1:8000"
+
+
+class Grpo(Grouped):
+    learning_rate: float = Field(default=2e-5, gt=0)
+    temperature: float = Field(default=1.0, gt=0)
+    beta: float = Field(default=0.0, ge=0)
+    scale_rewards: Literal["group", "batch", "none"] = "group"
+    invalid_penalty: float = Field(default=0.5, ge=0)
+    vllm: Vllm | None = None

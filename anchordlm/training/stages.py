@@ -1,0 +1,184 @@
+"""What the training stages share: Trainer arguments, logs, checkpoints and resuming."""
+
+import json
+import logging
+import random
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PrinterCallback, Trainer, TrainerCallback
+
+from anchordlm.recipes.schema import Recipe
+from anchordlm.training.muon import Muon
+from anchordlm.training.settings import Stage
+from anchordlm.utils import distributed
+from anchordlm.utils.devices import pick_device, pick_dtype
+from anchordlm.utils.logging import bar, log
+from anchordlm.utils.seeds import derive_seed
+from anchordlm.utils.storage import read_lines, write_lines
+
+_BETAS = (0.9, 0.98)
+COMPLETE = "complete"  # Trainer writes a checkpoint file by file; this marks one that it finished
+_SHOWN = {
+    "reward": "reward",
+    "anchors/valid": "valid",
+    "anchors/distinct": "distinct",
+    "entropy": "entropy",
+    "frac_reward_zero_std": "flat",
+}
+
+
+@dataclass(frozen=True)
+class StageRun:
+    """One stage of a run: `name` is its section of the recipe."""
+
+    name: str
+    recipe: Recipe
+    folder: Path
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.folder / "checkpoints" / self.name
+
+    @property
+    def settings(self) -> Stage:
+        return getattr(self.recipe, self.name)
+
+    def optimizers(self, model: Any) -> tuple[Any, None]:
+        """For Trainer's argument of that name. Given None, it makes its own AdamW and schedule."""
+        if self.settings.optimizer == "muon":
+            return Muon(model.to(pick_device(self.recipe.device)), self.settings.learning_rate, _BETAS), None
+        return None, None
+
+    def arguments(self) -> dict[str, Any]:
+        """Keywords for TrainingArguments and its subclasses."""
+        stage, device = self.settings, pick_device(self.recipe.device)
+        return {
+            "output_dir": str(self.checkpoints),
+            "run_name": f"{self.folder.resolve().name}/{self.name}",
+            "seed": self.recipe.seed,
+            "max_steps": stage.steps,
+            "per_device_train_batch_size": stage.batch_size // stage.accumulation // distributed.size(),
+            "gradient_accumulation_steps": stage.accumulation,
+            "learning_rate": stage.learning_rate,
+            "warmup_steps": round(stage.warmup_share * stage.steps),
+            "adam_beta1": _BETAS[0],
+            "adam_beta2": _BETAS[1],
+            "save_steps": stage.save_every,
+            "save_total_limit": 2,  # the older one stands in if a kill cuts the newer one short
+            "logging_steps": min(self.recipe.logging.every, stage.steps or 1),
+            "report_to": self.recipe.logging.report_to,
+            "disable_tqdm": True,
+            "use_cpu": device.type == "cpu",
+            "bf16": pick_dtype(device) == torch.bfloat16,
+            "dataloader_pin_memory": device.type == "cuda",
+            "ddp_find_unused_parameters": False,
+            "remove_unused_columns": False,
+        }
+
+    def run(self, trainer: Trainer) -> None:
+        """Train, from the newest whole checkpoint if there is one."""
+        step, metrics = distributed.on_main(self._rewind, share=True), self.folder / "metrics.jsonl"
+        with bar(self.name, trainer.args.max_steps, step) as progress, _unsaved_weights_excused(trainer.model):
+            trainer.remove_callback(PrinterCallback)
+            trainer.add_callback(_Recorder(self, metrics, progress))
+            trainer.train(resume_from_checkpoint=str(self.checkpoints / f"checkpoint-{step}") if step else None)
+
+    def _rewind(self) -> int:
+        """Drop what came after the newest whole checkpoint, since it is about to be run and logged again."""
+        step, metrics = 0, self.folder / "metrics.jsonl"
+        for checkpoint in self.checkpoints.glob("checkpoint-*"):
+            if (checkpoint / COMPLETE).exists():
+                step = max(step, int(checkpoint.name.removeprefix("checkpoint-")))
+            else:
+                shutil.rmtree(checkpoint)
+        if step:
+            log.info("Resuming %s from step %d.", self.name, step)
+        if metrics.exists():
+            write_lines(
+                metrics, [row for row in read_lines(metrics) if row["stage"] != self.name or row["step"] <= step]
+            )
+        return step
+
+
+def mark_complete(checkpoints: Path, step: int) -> None:
+    """Once every process has written its part."""
+    distributed.on_main((checkpoints / f"checkpoint-{step}" / COMPLETE).touch)
+
+
+@contextmanager
+def _unsaved_weights_excused(model: Any) -> Iterator[None]:
+    """On resuming, Trainer warns of missing weights that are frozen, or only stored under their twin's name."""
+    trained = [f"'{name}'" for name, weight in model.named_parameters() if weight.requires_grad]
+
+    def keep(record: logging.LogRecord) -> bool:
+        message = record.getMessage()
+        return "missing keys in the checkpoint" not in message or any(name in message for name in trained)
+
+    logger = logging.getLogger("transformers.trainer")
+    logger.addFilter(keep)
+    try:
+        yield
+    finally:
+        logger.removeFilter(keep)
+
+
+class Examples(torch.utils.data.Dataset):
+    """Example i is `make(i)`. With its randomness drawn from i, a resumed run sees the same examples."""
+
+    def __init__(self, make: Callable[[int], dict[str, Any]], stage: Stage) -> None:
+        self.make, self.count = make, stage.steps * stage.batch_size
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return self.make(index)
+
+
+class _Recorder(TrainerCallback):
+    def __init__(self, stage: StageRun, metrics: Path, progress: Any) -> None:
+        self.stage, self.metrics, self.progress = stage, metrics, progress
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.progress.update()
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        mark_complete(self.stage.checkpoints, state.global_step)
+
+    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if not distributed.is_main():
+            return
+        logs = kwargs["logs"]
+        with self.metrics.open("a", encoding="utf-8") as lines:
+            lines.write(json.dumps({**logs, "stage": self.stage.name, "step": state.global_step}) + "\n")
+        if "loss" in logs:
+            log.info("%s %d: %s", self.stage.name, state.global_step, _summary(logs))
+
+
+def _summary(logs: dict[str, Any]) -> str:
+    if "reward" not in logs:
+        parts = f" (bound {logs['bound']:.3f}, anchor {logs['anchor_loss']:.3f})" if logs.get("anchor_loss") else ""
+        return f"loss {logs['loss']:.3f}{parts}"
+
+    def group(prefix: str, unit: str = "") -> str:
+        items = ((key.removeprefix(prefix), value) for key, value in logs.items() if key.startswith(prefix))
+        return ", ".join(f"{name} {value:.2f}{unit}" for name, value in items if value is not None)
+
+    reward, *rest = (f"{label} {logs.get(key) or 0:.2f}" for key, label in _SHOWN.items() if key in logs)
+    if "kl" in logs and "clipped" in logs:
+        return f"{reward} | success {logs['success_rate']:.2f}, {', '.join(rest)}, kl {logs['kl']:.3g}"
+    if logs["unscored"]:
+        rest.append(f"unscored {logs['unscored']:.2f}")
+    return f"{reward} ({group('reward/')}) | {', '.join(rest)} | {group('time/', 's')}"
+
+
+def task_order(tasks: int, draws: int, seed: int) -> list[int]:
+    """Shuffled passes over the tasks, laid out in advance: resumed in a later pass, TRL would repeat its first."""
+    rng = random.Random(derive_seed(seed, "grpo"))
+    return [index for _ in range(-(-draws // tasks)) for index in rng.sample(range(tasks), tasks)][:draws]

@@ -1,0 +1,85 @@
+"""The model that training starts from. Whatever is added to it changes no prediction until it is trained."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from peft import LoraConfig, inject_adapter_in_model
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from anchordlm.backbones.attention import annealed
+from anchordlm.backbones.backbone import Backbone, logits_at
+from anchordlm.backbones.denoiser import PREFIX, add_denoiser, denoiser_shape
+from anchordlm.backbones.description import Denoiser, Description
+from anchordlm.backbones.loading import check_runs, load_model
+from anchordlm.backbones.settings import SCRATCH
+from anchordlm.recipes.schema import Recipe
+from anchordlm.training.settings import Finetune, Tuning
+from anchordlm.utils import distributed
+from anchordlm.utils.devices import pick_device, pick_dtype
+from anchordlm.utils.errors import InputError
+
+
+def check_start(recipe: Recipe, found: Description) -> None:
+    has_adapter = bool(found.adapter)
+    for name, settings in recipe.tunings.items():
+        if found.codec.block:
+            raise InputError(f"{name} needs a model with full attention, not a block model.")
+        if recipe.backbone.quantize:
+            raise InputError(f"{name} can't train a quantized model. Set backbone.quantize=null, and use {name}.lora.")
+        if has_adapter and not settings.lora:
+            raise InputError(f"The backbone has an adapter. To train that further, set {name}.lora={{}}.")
+        has_adapter = bool(settings.lora)
+    wanted = recipe.finetune.denoiser_layers if recipe.finetune else 0
+    if found.denoiser and wanted not in (0, layers := found.denoiser.shape["num_hidden_layers"]):
+        raise InputError(f"The backbone already has a denoiser. Set finetune.denoiser_layers={layers}.")
+
+
+def check_devices(recipe: Recipe) -> None:
+    on_gpus = pick_device(recipe.device).type == "cuda"
+    for name, settings in recipe.tunings.items():
+        if settings.precision == "float16" and not on_gpus:
+            raise InputError(f"{name}.precision=float16 needs a GPU. Use float32.")
+    if recipe.finetune and recipe.finetune.fsdp and not (on_gpus and distributed.size() > 1):
+        raise InputError("finetune.fsdp needs several GPUs. Start with torchrun, or set finetune.fsdp=false.")
+
+
+def starting_model(where: str, settings: Tuning, found: Description) -> tuple[PreTrainedModel, Description]:
+    """Weights that are trained are in float32. Under LoRA the frozen ones take the backbone's dtype."""
+    device = pick_device(where)
+    dtype = pick_dtype(device, settings.precision) if settings.lora else torch.float32
+    model = load_model(found, device, dtype, to_train=True)
+    if found.family and found.weights != SCRATCH:
+        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+            _try_out(Backbone(model, found.codec, found.decoding, found.weights))
+    if settings.lora and not found.adapter:
+        trunk = set(model.base_model.modules())
+        is_transposed = any(isinstance(each, Conv1D) for each in trunk)
+        layers = [
+            name for name, each in model.named_modules() if each in trunk and type(each) in (torch.nn.Linear, Conv1D)
+        ]
+        rank: dict[str, Any] = {"r": settings.lora.rank, "lora_alpha": settings.lora.alpha}
+        inject_adapter_in_model(LoraConfig(target_modules=layers, fan_in_fan_out=is_transposed, **rank), model)
+    if isinstance(settings, Finetune) and settings.denoiser_layers and not found.denoiser:
+        add_denoiser(model, shape := denoiser_shape(found.config, settings.denoiser_layers))
+        found = replace(found, denoiser=Denoiser(shape, None))
+    for name, weight in model.named_parameters():
+        if weight.requires_grad_(not settings.lora or ".lora_" in name or name.startswith(PREFIX)).requires_grad:
+            weight.data = weight.data.float()
+    return model, found
+
+
+def _try_out(backbone: Backbone) -> None:
+    """A class that can't be trained, or whose result wouldn't load, shows now and not after the run."""
+    ids = torch.full((1, 3), backbone.codec.mask_id, device=backbone.device)
+    one = ids.new_zeros(1)
+    try:
+        if len(logits_at(backbone.model, ids, annealed(torch.ones_like(ids), 0.5), one, one)) != 1:
+            raise ValueError("its head doesn't read its trunk's output")
+    except (ValueError, RuntimeError, TypeError, IndexError) as error:
+        raise InputError(
+            f"The class of '{backbone.name}' can't be trained as a diffusion model ({error}). Use one that goes "
+            "through transformers' attention interface, such as llama, qwen3 or gpt2."
+        ) from error
+    check_runs(backbone)

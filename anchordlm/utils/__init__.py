@@ -1,0 +1,1 @@
+"""Errors, logging, files, devices, processes, the hub, seeds and plug-in lookup."""

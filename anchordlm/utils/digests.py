@@ -1,0 +1,38 @@
+"""Digests of what saved work depends on. Each stays the same when its files move."""
+
+import ast
+import hashlib
+import inspect
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+# Comparisons of format 1 named these files by all their bytes. A change to a file's code ends its entry's use.
+_AS_STORED = {
+    "eb4461933c6f477f8809": "5a952961994dc15ed0a7",  # envs/countdown.py
+    "3c30c4c89df20a8991ac": "9c85eace20eea885f922",  # envs/logic.py
+    "74a28d1dff4b05fb5d71": "715622915f0486018167",  # envs/sudoku.py
+    "1087f55fad77efb3c63e": "9cadcf93d5f2b9bb8493",  # rewards/__init__.py
+}
+
+
+def digest(parts: Iterable[Any]) -> str:
+    found = hashlib.sha256()
+    for part in parts:
+        found.update(hashlib.sha256(part if isinstance(part, bytes) else ascii(part).encode()).digest())
+    return found.hexdigest()[:20]
+
+
+def of_code(function: Any) -> str:
+    """The file that defines a function. What that file imports isn't followed.
+
+    Our own files count without their imports, so that moving a module doesn't cost anyone their saved rollouts.
+    """
+    code = getattr(inspect.unwrap(getattr(function, "func", function)), "__code__", None)
+    path = Path(code.co_filename if code else "")
+    if path.is_file() and (getattr(function, "__module__", None) or "").startswith("anchordlm."):
+        source = path.read_text(encoding="utf-8")
+        nodes = [node for node in ast.parse(source).body if not isinstance(node, ast.Import | ast.ImportFrom)]
+        own = digest(ast.get_source_segment(source, node) for node in nodes)
+        return _AS_STORED.get(own, own)
+    return digest([path.read_bytes() if path.is_file() else code and code.co_code])

@@ -1,0 +1,98 @@
+"""Several processes, as torchrun or `accelerate launch` start them. With one, all of this is a plain call."""
+
+import atexit
+import os
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from anchordlm.utils.devices import pick_device
+from anchordlm.utils.errors import InputError, RewardError
+from anchordlm.utils.storage import read_lines
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+_PATIENCE = timedelta(hours=2)  # one process may wait this long for another's rollouts
+
+
+def start(device: str) -> None:
+    """Join the other processes, if there are any, and take this one's GPU."""
+    on_gpu = pick_device(device).type == "cuda"
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1 or dist.is_initialized():
+        return
+    if on_gpu:
+        if (local := int(os.environ["LOCAL_RANK"])) >= torch.cuda.device_count():
+            raise InputError(f"There are more processes than the {torch.cuda.device_count()} GPUs. Start one for each.")
+        torch.cuda.set_device(local)
+    dist.init_process_group("nccl" if on_gpu else "gloo", timeout=_PATIENCE)
+    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+
+
+def size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def rank() -> int:
+    return dist.get_rank() if size() > 1 else 0
+
+
+def is_main() -> bool:
+    return rank() == 0
+
+
+def gather(value: Item) -> list[Item]:
+    """Every process's value, in their order. All must call it."""
+    values = [value] * size()
+    if size() > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def on_main(action: Callable[[], Any], share: bool = False) -> Any:
+    """The main process acts once all have come, and they wait for it. With `share` they get its result."""
+    gather(None)
+    result = _together(lambda: action() if is_main() else None, share)
+    return result[0]
+
+
+def on_each(action: Callable[[], Any]) -> Any:
+    """Each process acts for itself, but a failure on one stops all."""
+    own = []
+    _together(lambda: own.append(action()), share=False)
+    return own[0]
+
+
+def exists(path: Path) -> bool:
+    """The main process decides, since a shared file system may show the others an older state."""
+    return on_main(path.exists, share=True)
+
+
+def saved_lines(path: Path) -> list[dict[str, Any]]:
+    return on_main(lambda: read_lines(path) if path.exists() else [], share=True)
+
+
+def share_out(work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item]) -> list[Result]:
+    """Each process works on every n-th item, and all get the results in the items' order."""
+    count = size()
+    ours = items[rank() :: count] if count > 1 else items
+    parts = _together(lambda: work(ours) if ours else [], share=True)
+    return [parts[index % count][index // count] for index in range(len(items))]
+
+
+def _together(action: Callable[[], Any], share: bool) -> list[Any]:
+    """What stops one process stops all, and none is left waiting."""
+    result, failure = None, None
+    try:
+        result = action()
+    except Exception as error:
+        failure = error
+    outcomes = gather((result if share else None, failure and (isinstance(failure, RewardError), str(failure))))
+    if failure:
+        raise failure
+    if theirs := next((each for _, each in outcomes if each), None):
+        raise (RewardError if theirs[0] else InputError)(theirs[1])
+    return [each for each, _ in outcomes]

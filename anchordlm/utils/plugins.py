@@ -1,0 +1,63 @@
+"""Find rewards and environments by entry point, `module:object` or `file.py:object`."""
+
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from importlib.metadata import entry_points
+from importlib.util import find_spec, module_from_spec, spec_from_file_location
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from anchordlm.utils.errors import InputError, suggest
+from anchordlm.utils.seeds import derive_seed
+
+
+def find(kind: str, name: str) -> Callable[..., Any]:
+    """The function that `name` stands for. `kind` is reward or env."""
+    if not name.rpartition(":")[0]:
+        installed = entry_points(group=f"anchordlm.{kind}s")
+        if name not in installed.names:
+            raise InputError(
+                f"Unknown {kind} '{name}'. {suggest(name, installed.names)} For your own, write file.py:function."
+            )
+        return installed[name].load()
+    if not callable(function := import_object(name)):
+        raise InputError(f"{name} is a {type(function).__name__}, not a function.")
+    return function
+
+
+def import_object(name: str) -> Any:
+    """`module:object` or `file.py:object`."""
+    source, _, attribute = name.rpartition(":")
+    module = _import_file(Path(source)) if source.endswith(".py") else _import_module(source)
+    if not hasattr(module, attribute):
+        known = [key for key in vars(module) if not key.startswith("_")]
+        raise InputError(f"{source} has no '{attribute}'. {suggest(attribute, known) if known else ''}")
+    return getattr(module, attribute)
+
+
+def _import_module(name: str) -> ModuleType:
+    if not name.partition(".")[0].isidentifier() or find_spec(name.partition(".")[0]) is None:
+        raise InputError(f"No module '{name}' is installed. For a file of your own, write {name}.py:function.")
+    try:
+        return import_module(name)
+    except ImportError as error:
+        raise InputError(f"Importing {name} failed: {error}") from error
+
+
+def _import_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise InputError(f"There is no file {path}. A relative path starts at the recipe's folder or the current one.")
+    name = f"anchordlm_plugin_{derive_seed(path.resolve(), path.read_bytes())}"
+    if name not in sys.modules:
+        spec = spec_from_file_location(name, path)
+        assert spec and spec.loader
+        sys.path.append(str(path.resolve().parent))  # so that it can import the files beside it
+        sys.modules[name] = module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except Exception as error:
+            del sys.modules[name]
+            raise InputError(f"Importing {path} failed: {type(error).__name__}: {error}") from error
+    return sys.modules[name]

@@ -1,0 +1,72 @@
+"""Versioned JSON files, and writes that a kill can't leave half done."""
+
+import json
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from anchordlm.utils.errors import InputError
+
+CARD = "anchordlm.json"  # says what a backbone, policy or run folder is
+MEASURES = "measures.json"
+BEFORE_RL = "before_rl"
+COMPARISON = "comparison"
+FORMAT_VERSIONS = {
+    "comparison": 1,
+    "backbone": 2,
+    "policy": 2,
+    "run": 2,
+    "results": 1,
+    "measures": 1,
+    "probe": 1,
+    "reasoner": 1,
+}
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """A scratch path to write a file or folder to. It becomes `path` when the block ends well."""
+    partial = path.with_name(path.name + ".partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    yield partial
+    partial.replace(path)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def write_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
+    with atomic(path) as partial, partial.open("w", encoding="utf-8") as lines:
+        lines.writelines(json.dumps(record) + "\n" for record in records)
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    """The records of a JSON Lines file of ours, less a last line that a kill cut short."""
+    with path.open(encoding="utf-8") as lines:
+        return [json.loads(line) for line in lines if line.endswith("\n")]
+
+
+def write_versioned(path: Path, kind: str, fields: Mapping[str, Any]) -> None:
+    write_text(path, json.dumps({"format_version": FORMAT_VERSIONS[kind], "kind": kind, **fields}, indent=2) + "\n")
+
+
+def read_versioned(path: Path, kind: str) -> dict[str, Any]:
+    try:
+        fields = json.loads(path.read_bytes())
+        found, version = fields["kind"], int(fields["format_version"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged ({error!r}). Restore it from a copy.") from None
+    if found != kind:
+        hint = f" Try {path.parent / kind}." if (path.parent / kind).is_dir() else ""
+        raise InputError(f"{path.parent} holds a {found}, not a {kind}.{hint}")
+    if version > FORMAT_VERSIONS[kind]:
+        raise InputError(
+            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSIONS[kind]}. "
+            "Upgrade anchordlm."
+        )
+    return fields

@@ -1,0 +1,78 @@
+"""Try a recipe's rewards on answers whose worth is known: the references, and one that does nothing."""
+
+import builtins
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from anchordlm.core.task import Task
+from anchordlm.rewards import Status, program
+from anchordlm.rewards.grader import Grade, Grader
+from anchordlm.rewards.parsing import global_names, is_valid
+from anchordlm.utils.logging import bar
+
+_CHUNK = 128
+
+
+@dataclass(frozen=True)
+class Audit:
+    """Grades by task id."""
+
+    references: dict[str, Grade]
+    do_nothing: dict[str, Grade]
+
+    @property
+    def failing(self) -> dict[str, Grade]:
+        waiting = self.unjudged
+        return {name: grade for name, grade in self.references.items() if not grade.success and name not in waiting}
+
+    @property
+    def unjudged(self) -> set[str]:
+        return {name for name, grade in self.references.items() if grade.status is Status.UNJUDGED}
+
+    @property
+    def too_easy(self) -> list[str]:
+        return [name for name, grade in self.do_nothing.items() if grade.passed]
+
+    @property
+    def unrewarded(self) -> list[str]:
+        """Tasks where the verdicts are right, but doing nothing earns as much as the reference."""
+        pairs = ((name, good, self.do_nothing[name]) for name, good in self.references.items() if good.success)
+        return [
+            name
+            for name, good, idle in pairs
+            if not idle.passed and good.reward is not None and idle.reward is not None and idle.reward >= good.reward
+        ]
+
+
+def audit(tasks: Sequence[Task], grader: Grader) -> Audit:
+    answers = [(task, task.reference) for task in tasks if task.reference]
+    known = len(answers)
+    answers += [(task, do_nothing(task)) for task in tasks]
+    grades: list[tuple[str, Grade]] = []
+    with bar("check", len(answers)) as progress:
+        while chunk := answers[len(grades) : len(grades) + _CHUNK]:
+            some, texts = zip(*chunk, strict=True)
+            grades += zip((task.task_id for task in some), grader.grade(some, [[]] * len(some), texts), strict=True)
+            progress.update(len(chunk))
+    return Audit(dict(grades[:known]), dict(grades[known:]))
+
+
+def do_nothing(task: Task) -> str:
+    """For Python, it defines all that the tests call, so that a test which checks nothing does pass."""
+    if not task.is_python:
+        return "" if task.is_code else "I don't know."
+    if task.hole:
+        return re.findall(r"\s*", task.reference or "")[0] + "pass"
+    if task.starter:
+        return task.starter + ("pass" if task.starter.endswith(" ") else "")
+    used = global_names("\n".join((task.setup, task.harness, *task.tests))).free
+    used |= {task.cases.function.partition("(")[0]} - {""} if task.cases else set()
+    source = program(task, task.reference or "")
+    own = global_names(source).bound if is_valid(source) else set()
+    names = {
+        name for name in used if name not in sys.stdlib_module_names and (name in own or not hasattr(builtins, name))
+    }
+    names |= used & set(re.findall(r"^def (\w+)", source, re.MULTILINE))
+    return "".join(f"def {name}(*args, **kwargs):\n    pass\n" for name in sorted(names)) or "pass"

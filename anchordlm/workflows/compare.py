@@ -1,0 +1,56 @@
+"""The jobs behind `compare`, and behind `check` on its recipes."""
+
+from pathlib import Path
+from typing import Any
+
+from anchordlm.causal_lm.endpoint import api_key
+from anchordlm.recipes.comparison import Comparison
+from anchordlm.report.page import write_report
+from anchordlm.rewards.execution import require
+from anchordlm.rewards.grader import Grader
+from anchordlm.utils import distributed
+from anchordlm.utils.errors import InputError
+from anchordlm.utils.logging import log
+from anchordlm.utils.storage import read_versioned
+from anchordlm.workflows.check import Audit, audit
+from anchordlm.workflows.comparison_plan import Plan
+from anchordlm.workflows.evaluator import Runner
+from anchordlm.workflows.gathering import gather
+from anchordlm.workflows.preflight import check_signal
+from anchordlm.workflows.runs import open_comparison
+
+
+def compare(recipe: Comparison, out: str | Path) -> dict[str, Any]:
+    """Run the cells that `out` doesn't hold yet, write the report, and return what results.json holds."""
+    distributed.start(recipe.device)
+    folder, grader = Path(out), Grader(recipe.rewards)
+    plan = Plan(recipe, grader)
+    failures = [f"{subject.entry.title}: {error}" for subject in plan.subjects for error in subject.errors]
+    if not any(subject.cells for subject in plan.subjects):
+        raise InputError("\n".join(["No backbone can be run.", *failures]))
+    for failure in failures:
+        log.warning("Left out %s", failure)
+    for suite in plan.suites:
+        require(suite.tasks)
+        check_signal(suite.tasks, grader)
+    with open_comparison(folder, recipe.model_dump(exclude_unset=True)):
+        runner = Runner(plan, grader, folder)
+        for subject in plan.subjects:
+            runner.run(subject)
+        distributed.on_main(lambda: gather(runner))
+        distributed.on_main(lambda: write_report(folder))
+        return read_versioned(folder / "results.json", "results")
+
+
+def check(recipe: Comparison) -> tuple[Plan, list[Audit]]:
+    """Loads no weights, and sends nothing to an endpoint."""
+    grader = Grader(recipe.rewards)
+    plan = Plan(recipe, grader)
+    for subject in plan.subjects:
+        try:
+            if subject.entry.endpoint:
+                api_key(subject.entry.endpoint)
+        except InputError as error:
+            subject.errors.append(error)
+    require([task for suite in plan.suites for task in suite.tasks])
+    return plan, [audit(suite.tasks, grader) for suite in plan.suites]

@@ -1,0 +1,240 @@
+"""Everything about a recipe that can be checked before any weights load."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Literal
+
+from transformers.integrations import get_available_reporting_integrations, get_reporting_integration_callbacks
+
+from anchordlm.backbones import scratch
+from anchordlm.backbones.codec import Codec
+from anchordlm.backbones.description import Description, describe, describe_scratch
+from anchordlm.backbones.loading import check_options
+from anchordlm.backbones.settings import SCRATCH
+from anchordlm.causal_lm.loading import describe_causal_lm
+from anchordlm.causal_lm.local import CausalCodec
+from anchordlm.core.canvas import Hole
+from anchordlm.core.decoding import Decoding
+from anchordlm.core.limits import AnchorLimits
+from anchordlm.core.task import Splits, Task
+from anchordlm.denoising.sampler import check_cache
+from anchordlm.evaluation.measures import Measuring
+from anchordlm.policy.beam_search import can_guess
+from anchordlm.policy.format import canvas_length
+from anchordlm.policy.policy import encode_prompt, read_policy_card
+from anchordlm.policy.settings import PolicySettings
+from anchordlm.recipes.schema import Recipe
+from anchordlm.rewards import Status
+from anchordlm.rewards.grader import Grader
+from anchordlm.rewards.patches import is_patch
+from anchordlm.training.acot import Chains
+from anchordlm.training.documents import Corpus
+from anchordlm.training.rows import Rows
+from anchordlm.training.settings import ORACLE, Reinforce
+from anchordlm.training.starting_model import check_devices, check_start
+from anchordlm.utils import distributed
+from anchordlm.utils.errors import InputError
+from anchordlm.utils.hub import read_model_files
+from anchordlm.utils.logging import log
+
+Job = Literal["policy", "backbone", "measures"]
+_TRIALS = 20
+_TOKENIZER_CHARACTERS = 100_000_000
+
+
+@dataclass(frozen=True)
+class Prepared:
+    recipe: Recipe  # with its decoding completed from the backbone's, and no guesses unless the tasks are holes
+    found: Description
+    rows: Rows  # what `finetune` trains on
+    longest_row: int  # among the first of them
+    measuring: Measuring | None
+
+    @property
+    def data_identity(self) -> str | None:
+        return self.rows.corpus.identity if self.rows.corpus else None
+
+
+def prepare(recipe: Recipe, splits: Splits, job: Job, anywhere: bool = False) -> Prepared:
+    """With `anywhere`, the recipe may be meant for other devices than this machine's."""
+    if any(map(is_patch, splits.all)):
+        raise InputError("Only SWE-bench's harness can judge a patch. Train on another env, and use this in `compare`.")
+    trains = job != "measures" and recipe.finetune is not None
+    if job != "measures":
+        _check_processes(recipe, job == "policy")
+        _check_trackers(recipe.logging.report_to)
+        _check_splits(recipe, splits, job == "policy")
+    settings, corpus = recipe.backbone, Corpus(recipe.data) if recipe.data else None
+    if settings.model == SCRATCH:
+        found = describe_scratch(
+            settings.family, settings.size, scratch.train_tokenizer(_texts(splits, corpus), settings.size)
+        )
+    else:
+        found = describe(settings.model, settings.family, settings.adapter, settings.chat)
+    check_options(found, settings.quantize, settings.compile, settings.cuda_graphs)
+    if job != "measures" and recipe.reinforce:
+        _check_reinforce(recipe.reinforce, splits, found.codec, recipe.decoding.over(found.decoding))
+    if job != "measures":
+        check_start(recipe, found)
+        if not anywhere:
+            check_devices(recipe)
+    codec, decoding = found.codec, recipe.decoding.over(found.decoding)
+    recipe = recipe.model_copy(update={"decoding": decoding})
+    tasks = [*splits.train, *splits.validation, *splits.test]
+    if recipe.policy and not _guesses(recipe.policy, tasks):
+        recipe = recipe.model_copy(update={"policy": recipe.policy.model_copy(update={"guesses": 0})})
+    check_tasks(tasks, found, decoding)
+    if job == "policy" and recipe.policy:
+        _check_policy(recipe.policy, splits, codec, decoding)
+    if corpus:
+        decoding.check_steps(codec.canvas(Hole("", ""), decoding.length).length)
+    rows = Rows(recipe, codec, splits.train, corpus)
+    measuring = Measuring(recipe, rows, splits) if recipe.measures or job == "measures" else None
+    return Prepared(recipe, found, rows, rows.check() if trains else 0, measuring)
+
+
+def prepare_chains(recipe: Recipe, splits: Splits) -> list[Chains]:
+    assert recipe.acot is not None
+    _check_processes(recipe, with_policy=False)
+    _check_trackers(recipe.logging.report_to)
+    _check_splits(recipe, splits, with_policy=False)
+    methods, codec = (
+        [Chains(recipe, each, splits.train) for each in dict.fromkeys(recipe.acot.methods)],
+        CausalCodec(recipe.backbone.model, chat=False),
+    )
+    for task in getattr(splits, recipe.evaluation.split):
+        with naming(task):
+            codec.encode(task.statement, recipe.decoding.length + recipe.acot.slots + 3)
+    return methods
+
+
+def check_tasks(tasks: Sequence[Task], found: Description, decoding: Decoding) -> None:
+    check_cache(decoding, found.family is not None)
+    for task in tasks:
+        with naming(task):
+            decoding.check_steps(found.codec.canvas(found.codec.prompt(task), decoding.length).length)
+
+
+def check_signal(tasks: Sequence[Task], grader: Grader) -> None:
+    """Try the rewards on a few tasks, so that a broken one shows now and not after the warm start."""
+    tasks = tasks[:: -(-len(tasks) // _TRIALS)]
+    grades = grader.grade(tasks, [[]] * len(tasks), [task.reference or "pass" for task in tasks])
+    if any(map(is_patch, tasks)):  # their verdicts come later
+        return
+    if all(grade.reward is None for grade in grades):
+        if grades[0].status is Status.GRADER_FAULT:
+            raise InputError(f"Task {tasks[0].task_id} can't be graded: {grades[0].detail}.")
+        names = ", ".join(name for name, value in grades[0].rewards.items() if value is None)
+        raise InputError(f"The reward {names} gave no value on any of {len(tasks)} tasks, so nothing could be learned.")
+    references = [(task, grade) for task, grade in zip(tasks, grades, strict=True) if task.reference]
+    if references and not any(grade.passed for _, grade in references):
+        task, grade = references[0]
+        raise InputError(
+            f"None of {len(references)} references tried passes its own tests (task {task.task_id}: {grade.status}). "
+            "`anchordlm check` lists them all."
+        )
+
+
+def _texts(splits: Splits, corpus: Corpus | None) -> Iterator[str]:
+    """What a new tokenizer learns from."""
+    for task in splits.train:
+        yield from (task.statement, task.hole.prefix + task.hole.suffix if task.hole else "", *task.solutions)
+    size = 0
+    for document in corpus.documents("train") if corpus else ():
+        yield from (document.prompt or "", document.text)
+        if (size := size + len(document.text)) > _TOKENIZER_CHARACTERS:
+            return
+
+
+@contextmanager
+def naming(task: Task) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"Task {task.task_id}: {error}") from None
+
+
+def _check_processes(recipe: Recipe, with_policy: bool) -> None:
+    for name in (*recipe.tunings, "acot", *(("warm_start", "grpo") if with_policy else ())):
+        if (stage := getattr(recipe, name)) and stage.batch_size % (stage.accumulation * distributed.size()):
+            raise InputError(
+                f"{name}.batch_size ({stage.batch_size}) is shared by {distributed.size()} processes, each with "
+                f"{stage.accumulation} parts. Make it a multiple of {stage.accumulation * distributed.size()}."
+            )
+    if with_policy and recipe.grpo.vllm and not find_spec("vllm"):
+        raise InputError("grpo.vllm needs vLLM. Install anchordlm's extra `vllm`, or set grpo.vllm=null.")
+
+
+def _check_splits(recipe: Recipe, splits: Splits, with_policy: bool) -> None:
+    needed = {"train": "to train on"} if with_policy or recipe.reinforce or not recipe.data else {}
+    if recipe.acot:
+        needed[recipe.evaluation.split] = "to evaluate on"
+    if with_policy:
+        if recipe.alongside:
+            needed["validation"] = "to measure each round on"
+        if "fixed" in recipe.evaluation.arms:
+            needed["validation"] = "for the fixed arm to choose on"
+        needed[recipe.evaluation.split] = "to evaluate on"
+        if untested := [task for task in splits.all if not task.is_graded]:
+            raise InputError(f"Task {untested[0].task_id} has no tests and no answer, so anything would pass.")
+    for split, purpose in needed.items():
+        if not getattr(splits, split):
+            other = " To report on this set, train on another and name this one in evaluation.env." * (split == "train")
+            raise InputError(f"The env has no {split} tasks {purpose}. Add some, or loosen its options.{other}")
+
+
+def _guesses(policy: PolicySettings, tasks: Sequence[Task]) -> bool:
+    if not policy.guesses or not all(task.hole for task in tasks):
+        return False
+    if policy.model == SCRATCH:
+        return True
+    describe_causal_lm(policy.model)
+    if not (is_able := can_guess(read_model_files(policy.model)[0])):
+        log.warning("%s has layers that can't search for guesses, so it writes spans with positions.", policy.model)
+    return is_able
+
+
+def _check_policy(policy: PolicySettings, splits: Splits, codec: Codec, decoding: Decoding) -> None:
+    if policy.bar_answer and (other := [task for task in splits.all if task.answer is None]):
+        raise InputError(f"policy.bar_answer needs final answers, and task {other[0].task_id} has none. Leave it out.")
+    if policy.model != SCRATCH:
+        tasks = [*splits.train, *splits.validation, *splits.test]
+        _check_prompts(policy.model, tasks, codec, decoding.length, policy.limits, policy.guesses)
+
+
+def _check_prompts(
+    model: str, tasks: Sequence[Task], codec: Codec, length: int, limits: AnchorLimits, guesses: int
+) -> None:
+    tokenizer, context = describe_causal_lm(model)
+    for task in tasks:
+        with naming(task):
+            encode_prompt(tokenizer, context, codec.prompt(task), length, limits, guesses)
+
+
+def _check_reinforce(settings: Reinforce, splits: Splits, codec: Codec, decoding: Decoding) -> None:
+    if settings.rollout_steps:
+        try:
+            for length in {canvas_length(codec.prompt(task), decoding.length) for task in splits.train}:
+                settings.sampling(decoding).check_steps(length)
+        except InputError as error:
+            raise InputError(f"reinforce.rollout_steps: {error}") from None
+    if untested := [task for task in splits.train if not task.is_graded]:
+        raise InputError(f"Task {untested[0].task_id} has no tests and no answer, so anything would pass.")
+    if settings.anchors == ORACLE and not any(task.reference for task in splits.train):
+        raise InputError("reinforce.anchors=oracle pins spans of references, and no task has one. Name a policy.")
+    if settings.anchors not in (None, ORACLE):
+        card = read_policy_card(Path(str(settings.anchors)))
+        model = card.base_model if card.lora else str(settings.anchors)
+        _check_prompts(model, splits.train, codec, decoding.length, card.limits, card.guesses)
+
+
+def _check_trackers(names: list[str]) -> None:
+    try:
+        get_reporting_integration_callbacks(names)
+    except ValueError as error:
+        raise InputError(f"logging.report_to: {error}") from None
+    if missing := set(names) - set(get_available_reporting_integrations()):
+        raise InputError(f"logging.report_to names {min(missing)}, which isn't installed. Install it with pip.")

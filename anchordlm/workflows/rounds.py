@@ -1,0 +1,112 @@
+"""Train the policy and the backbone in turns. Each turn leaves a folder under rounds/, so a run resumes at any."""
+
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from datasets import IterableDataset
+
+from anchordlm.backbones.description import describe
+from anchordlm.core.task import Splits
+from anchordlm.evaluation.arms import run_arms, sample
+from anchordlm.evaluation.perplexity import perplexity_bound
+from anchordlm.recipes.schema import Recipe
+from anchordlm.rewards.grader import Grader
+from anchordlm.rollouts.engine import Road, open_road
+from anchordlm.training.backbone_sft import finetune
+from anchordlm.training.policy_grpo import SUCCESSES
+from anchordlm.training.rows import Row, solutions
+from anchordlm.utils import distributed
+from anchordlm.utils.logging import log
+from anchordlm.utils.seeds import derive_seed
+from anchordlm.utils.storage import read_lines, write_lines
+from anchordlm.workflows.policy_stages import trained_policy, warmed_policy
+from anchordlm.workflows.preflight import Prepared
+
+_DRAWS = 4  # masks for each held-out answer, in the perplexity bound
+
+
+class Rounds:
+    def __init__(self, prepared: Prepared, splits: Splits, grader: Grader, folder: Path) -> None:
+        assert prepared.recipe.alongside and prepared.recipe.finetune
+        self.settings, self.stage, self.rows = prepared.recipe.alongside, prepared.recipe.finetune, prepared.rows
+        self.recipe, self.found = prepared.recipe, prepared.found  # the recipe always names the newest backbone
+        self.splits, self.grader, self.folder = splits, grader, folder.resolve()
+        self.progress: list[dict[str, Any]] = distributed.saved_lines(self.folder / "rounds" / "progress.jsonl")
+        self._road: Road | None = None
+
+    def run(self) -> Path:
+        """Returns the last policy. `road` and `recipe` then have the last backbone."""
+        if self.stage.steps:
+            self._update_backbone(0, self.recipe, self.folder)
+        policy = self.folder / "warm_start"
+        if not distributed.exists(policy):
+            warmed_policy(self.recipe, self.road, self.splits.train, self.folder)
+        self._measure(0, "start", policy)
+        rate = self.settings.learning_rate or self.stage.learning_rate
+        update = self.stage.model_copy(update={"steps": self.settings.steps, "learning_rate": rate})
+        for number in range(1, self.settings.rounds + 1):
+            here, seed = self.folder / "rounds" / str(number), derive_seed(self.recipe.seed, "round", number) % 2**32
+            recipe = self.recipe.model_copy(update={"seed": seed, "finetune": update})
+            if recipe.grpo.steps:
+                if not distributed.exists(here / "policy"):
+                    trained_policy(recipe, self.road, self.splits.train, policy, here)
+                self._measure(number, "policy", policy := here / "policy")
+            if update.steps:
+                self._update_backbone(number, recipe, here)
+                self._measure(number, "backbone", policy)
+        return policy
+
+    @property
+    def road(self) -> Road:
+        """Loaded only when there is work for it."""
+        self._road = self._road or open_road(self.recipe, self.grader)
+        return self._road
+
+    def _update_backbone(self, number: int, recipe: Recipe, here: Path) -> None:
+        is_last = number == (self.settings.rounds if self.settings.steps else 0)
+        destination = (self.folder if is_last else self.folder / "rounds" / str(number)) / "backbone"
+        self._road = None  # makes room for the copy that is trained
+        if not distributed.exists(destination):
+            rows = self.rows.dataset()
+            if number and isinstance(rows, IterableDataset):  # a stream goes on from about where the last turn left it
+                used = (self.stage.steps + (number - 1) * self.settings.steps) * self.stage.batch_size
+                rows = rows.repeat(None).skip(used)
+            finetune(recipe, rows, self.found, here, destination, self._successes(here))
+        self.recipe, self.found = self.recipe.with_backbone(destination), describe(str(destination))
+
+    def _successes(self, here: Path) -> list[Row]:
+        """This round's distinct rollouts that passed their tests and met their constraints."""
+        tasks = {task.task_id: task for task in self.splits.train}
+        lines = (line for path in (here / SUCCESSES).glob("*.jsonl") for line in read_lines(path))
+        answers = sorted({(line["task_id"], line["text"]) for line in lines})
+        rows = list(filter(None, self.rows.maker.from_tasks((tasks[name], text) for name, text in answers)))
+        if here != self.folder:
+            log.info("The backbone learns from the references and from %d rollouts that succeeded.", len(rows))
+        return rows
+
+    def _measure(self, number: int, after: str, policy: Path) -> None:
+        """On validation tasks, so that the test split is seen once, at the end."""
+        if any((point["round"], point["after"]) == (number, after) for point in self.progress):
+            return
+        held_out = self.recipe.evaluation.model_copy(update={"split": "validation", "tasks": self.settings.tasks})
+        saves = self.folder / "checkpoints" / "progress" / f"{number}-{after}"
+        arms = run_arms(self.recipe.model_copy(update={"evaluation": held_out}), self.road, self.splits, policy, saves)
+        point: dict[str, Any] = {"round": number, "after": after}
+        if after == "policy":  # the backbone is as it was
+            point = self.progress[-1] | point
+        else:
+            tasks = sample(self.splits.validation, self.settings.tasks)
+            rows = list(filter(None, self.rows.maker.from_tasks(solutions(tasks, first_only=True))))
+            point |= perplexity_bound(self.road.backbone, rows, _DRAWS) if rows else {"perplexity": None}
+            point["none"] = fmean(record["success"] for record in arms.records("none"))
+        point["policy"] = fmean(record["success"] for record in arms.records("policy"))
+        log.info(
+            "Round %d, %s: success is %.1f%% with the policy, %.1f%% without.",
+            number,
+            after,
+            100 * point["policy"],
+            100 * point["none"],
+        )
+        self.progress.append(point)
+        distributed.on_main(lambda: write_lines(self.folder / "rounds" / "progress.jsonl", self.progress))

@@ -1,0 +1,200 @@
+"""The run folder: whose it is, and what it was made with."""
+
+import hashlib
+import platform
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from anchordlm.backbones.settings import SCRATCH
+from anchordlm.core.task import Splits
+from anchordlm.recipes.schema import Recipe
+from anchordlm.utils import distributed
+from anchordlm.utils.errors import InputError
+from anchordlm.utils.hub import weights_digest
+from anchordlm.utils.logging import log
+from anchordlm.utils.storage import CARD, read_versioned, write_text, write_versioned
+from anchordlm.utils.validation import validate
+
+_LOCK = ".lock"
+_PACKAGES = (
+    "anchordlm",
+    "torch",
+    "transformers",
+    "trl",
+    "peft",
+    "accelerate",
+    "datasets",
+    "tokenizers",
+    "tree-sitter",
+    "math-verify",
+)
+# Keys that may change between a run and its resumption. The tasks themselves are compared, so their source may move.
+_FREE_KEYS = ("device", "backbone.batch_size", "backbone.compile", "backbone.cuda_graphs", "evaluation.overlap")
+_FREE_ENDINGS = (
+    "env.data",
+    ".data.train",
+    ".data.validation",
+    ".data.test",
+    ".activation_checkpointing",
+    "env.name",
+    "env.source",
+    ".every",
+    ".report_to",
+    ".save_every",
+    ".accumulation",
+    "vllm.url",
+    ".memory_share",
+)
+# What a version 1 run did, by the keys that it didn't have.
+_VERSION_1 = {"policy": {"guesses": 0}, "warm_start": {"search_tasks": 0}}
+
+
+def as_begun(folder: Path, recipe: Recipe) -> Recipe:
+    """A version 1 run goes on by the methods that it began with, unless the recipe names others."""
+    stored = _stored_card(folder, "run")
+    for name, keys in _VERSION_1.items() if stored and stored["format_version"] == 1 else ():
+        if section := getattr(recipe, name):
+            unset = {key: value for key, value in keys.items() if key not in section.model_fields_set}
+            recipe = recipe.model_copy(update={name: section.model_copy(update=unset)})
+    return recipe
+
+
+@contextmanager
+def open_run(folder: Path, recipe: Recipe, splits: Splits, data: str | None = None) -> Iterator[None]:
+    """Claim a new or empty folder, or return to this very run, and keep other runs out meanwhile.
+
+    `data` identifies any corpus.
+    """
+    card = _describe(recipe, splits, data)
+
+    def enter(held: ExitStack) -> None:
+        if stored := _stored_card(folder, "run"):
+            _check_same_run(folder, stored, card)
+        held.enter_context(_lock(folder))
+        if not (folder / CARD).exists():
+            write_versioned(folder / CARD, "run", card)
+        if not (folder / "results.json").exists():
+            write_text(folder / "recipe.yaml", yaml.safe_dump(card["recipe"], sort_keys=False))
+
+    with ExitStack() as held:
+        distributed.on_main(lambda: enter(held))
+        yield
+
+
+@contextmanager
+def open_comparison(folder: Path, recipe: dict[str, Any]) -> Iterator[None]:
+    """Any comparison may go on in another's folder, since cells are kept apart by what they depend on."""
+
+    def enter(held: ExitStack) -> None:
+        _stored_card(folder, "comparison")
+        held.enter_context(_lock(folder))
+        write_versioned(folder / CARD, "comparison", {"versions": _versions()})
+        write_text(folder / "recipe.yaml", yaml.safe_dump(recipe, sort_keys=False))
+
+    with ExitStack() as held:
+        distributed.on_main(lambda: enter(held))
+        yield
+
+
+def _stored_card(folder: Path, kind: str) -> dict[str, Any] | None:
+    """None for a new or empty folder."""
+    ours = (_LOCK, CARD + ".partial")
+    if not folder.exists() or (folder.is_dir() and all(item.name in ours for item in folder.iterdir())):
+        return None
+    if not (folder / CARD).exists():
+        raise InputError(f"{folder} already exists and isn't a run folder. Choose a new or empty folder for --out.")
+    return read_versioned(folder / CARD, kind)
+
+
+def _lock(folder: Path) -> AbstractContextManager[Any]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        return FileLock(folder / _LOCK).acquire(timeout=0)
+    except Timeout:
+        raise InputError(f"Another process is running in {folder}. Wait for it, or choose another --out.") from None
+    except OSError as error:
+        raise InputError(f"Can't write to {folder}: {error.strerror}. Choose another --out.") from None
+
+
+def _versions() -> dict[str, str]:
+    return {"python": platform.python_version(), **{name: version(name) for name in _PACKAGES}}
+
+
+def _own_files(recipe: Recipe) -> dict[str, str]:
+    names = [*(reward.name for reward in recipe.rewards), recipe.finetune.labels if recipe.finetune else ""]
+    files = [Path(name.rpartition(":")[0]) for name in names]
+    return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in files if path.is_file()}
+
+
+def _describe(recipe: Recipe, splits: Splits, data: str | None) -> dict[str, Any]:
+    models = {
+        "backbone.model": recipe.backbone.model,
+        "backbone.adapter": recipe.backbone.adapter or SCRATCH,
+        "reinforce.anchors": (recipe.reinforce and recipe.reinforce.anchors) or SCRATCH,
+        "policy.model": recipe.policy.model if recipe.policy else SCRATCH,
+    }
+    return {
+        "recipe": recipe.model_dump(),
+        "tasks": _digest(splits),
+        "data": data,
+        "model_folders": {
+            key: weights_digest(Path(name)) for key, name in models.items() if name != SCRATCH and Path(name).is_dir()
+        },
+        "reward_files": _own_files(recipe),
+        "versions": _versions(),
+    }
+
+
+def _check_same_run(folder: Path, stored: dict[str, Any], current: dict[str, Any]) -> None:
+    there, here = _identity(stored), _identity(current)
+    differences = [
+        f"{key} is {there.get(key)!r} there and {here.get(key)!r} here"
+        for key in {**there, **here}
+        if there.get(key) != here.get(key) and key not in _FREE_KEYS and not key.endswith(_FREE_ENDINGS)
+    ]
+    if stored.get("data") != current["data"]:
+        differences.append("the content of finetune.data differs")
+    if differences or stored["tasks"] != current["tasks"]:
+        cause = "; ".join(differences[:3]) or "its tasks differ"
+        raise InputError(
+            f"{folder} holds another run: {cause}. Choose another --out, or go on with that run by giving "
+            f"{folder / 'recipe.yaml'} as the recipe."
+        )
+    if stored["reward_files"] != current["reward_files"]:
+        log.warning("A file of rewards or labels has changed since this run began. Finished work isn't done again.")
+
+
+def _identity(card: dict[str, Any]) -> dict[str, Any]:
+    """The recipe by dotted key. No path is left in it, so that a project can move."""
+    older = {name: keys | card["recipe"][name] for name, keys in _VERSION_1.items() if card["recipe"][name]}
+    recipe = validate(Recipe, card["recipe"] | older)
+    rewards = [(Path(reward.name).name, reward.weight) for reward in recipe.rewards]
+    models = {key: f"a folder with weights {digest}" for key, digest in card["model_folders"].items()}
+    family = {"backbone.family": recipe.backbone.family and Path(recipe.backbone.family).name}
+    labels = {"finetune.labels": Path(recipe.finetune.labels).name} if recipe.finetune else {}
+    return {**_flatten(recipe.model_dump()), "rewards": rewards, **labels, **family, **models}
+
+
+def _digest(splits: Splits) -> str:
+    digest = hashlib.sha256()
+    for split in ("train", "validation", "test"):
+        for task in getattr(splits, split):
+            hole = task.hole and (task.hole.prefix, task.hole.suffix, task.hole.length)
+            content = (split, task.task_id, task.statement, task.setup, task.tests, task.solutions, hole)
+            cases = task.cases and (task.cases.count, task.cases.function, task.cases.rule, task.cases.tolerance)
+            more = (task.starter, task.harness, task.answer, cases)
+            digest.update(ascii(content + more * any(more)).encode())
+    return digest.hexdigest()
+
+
+def _flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in settings.items():
+        flat.update(_flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value})
+    return flat

@@ -1,0 +1,169 @@
+"""The jobs behind the commands. Each stage leaves a folder or file when it is done, and is then skipped."""
+
+from pathlib import Path
+from typing import Any
+
+from anchordlm.backbones.description import describe
+from anchordlm.backbones.settings import SCRATCH
+from anchordlm.core.task import Splits
+from anchordlm.envs.decontamination import load_tasks
+from anchordlm.evaluation.arms import run_arms
+from anchordlm.evaluation.measures import Measuring
+from anchordlm.evaluation.results import evaluate
+from anchordlm.recipes.schema import Recipe
+from anchordlm.report.page import write_report
+from anchordlm.rewards.execution import require
+from anchordlm.rewards.grader import Grader
+from anchordlm.rollouts.engine import Road, open_road
+from anchordlm.training.acot import comparison
+from anchordlm.training.backbone_grpo import reinforce
+from anchordlm.training.backbone_sft import finetune
+from anchordlm.utils import distributed
+from anchordlm.utils.errors import InputError
+from anchordlm.utils.logging import log
+from anchordlm.utils.storage import BEFORE_RL, COMPARISON, MEASURES, read_versioned, write_versioned
+from anchordlm.workflows.check import Audit, audit
+from anchordlm.workflows.compare import compare
+from anchordlm.workflows.memory import estimate_memory
+from anchordlm.workflows.policy_stages import trained_policy, warmed_policy
+from anchordlm.workflows.preflight import Job, Prepared, check_signal, prepare, prepare_chains
+from anchordlm.workflows.rounds import Rounds
+from anchordlm.workflows.runs import as_begun, open_run
+
+
+def train(recipe: Recipe, out: str | Path) -> dict[str, Any]:
+    """Train an anchor policy, evaluate it, and return what results.json holds.
+
+    With a `finetune` section the backbone is trained first, and with `alongside` between rounds of GRPO too. A second
+    call with the same arguments resumes.
+    """
+    if recipe.policy is None:
+        raise InputError("The recipe has no policy section. Add one with policy.model, or use train-backbone.")
+    folder = Path(out)
+    splits, grader, prepared = _begin(recipe, "policy", folder)
+    require(splits.all)
+    check_signal(splits.train, grader)
+    with open_run(folder, prepared.recipe, splits, prepared.data_identity):
+        if distributed.exists(folder / "results.json"):
+            log.info("This run is already finished.")
+        else:
+            distributed.on_main(lambda: (folder / "report.html").unlink(missing_ok=True))
+            _train(prepared, splits, grader, folder)
+        if not distributed.exists(folder / "report.html"):
+            distributed.on_main(lambda: write_report(folder))
+        return read_versioned(folder / "results.json", "results")
+
+
+def _train(prepared: Prepared, splits: Splits, grader: Grader, folder: Path) -> None:
+    recipe, more = prepared.recipe, {}
+    if recipe.alongside:
+        rounds = Rounds(prepared, splits, grader, folder)
+        start, road, more = rounds.run(), rounds.road, {"rounds": rounds.progress}
+        recipe = rounds.recipe.model_copy(update={"grpo": recipe.grpo.model_copy(update={"steps": 0})})
+    else:
+        if any(stage.steps for stage in recipe.tunings.values()):
+            recipe = recipe.with_backbone(_trained_backbone(prepared, splits, grader, folder))
+        road = open_road(recipe, grader)
+        start = warmed_policy(recipe, road, splits.train, folder)
+    policy = trained_policy(recipe, road, splits.train, start, folder)
+    if prepared.measuring:
+        _measure(prepared.measuring, road, folder)
+    evaluate(recipe, run_arms(recipe, road, splits, policy, folder / "checkpoints" / "evaluation"), folder, more)
+
+
+def train_backbone(recipe: Recipe, out: str | Path) -> Path:
+    """Train a backbone, and return the folder that `load_backbone` takes. A second call resumes.
+
+    With a `measures` section, the backbone's held-out measures are written to measures.json. With `acot` the
+    result is a left-to-right model.
+    """
+    if recipe.acot:
+        return _train_chains(recipe, Path(out))
+    if not recipe.tunings:
+        raise InputError(
+            "The recipe has no finetune or reinforce section. Add one, for example with finetune.steps=1000."
+        )
+    if recipe.alongside:
+        raise InputError("alongside trains a policy too. Use `train`, or set alongside=null.")
+    folder = Path(out)
+    splits, grader, prepared = _begin(recipe, "backbone", folder)
+    if recipe.reinforce:
+        require(splits.train)
+        check_signal(splits.train, grader)
+    with open_run(folder, prepared.recipe, splits, prepared.data_identity):
+        destination = _trained_backbone(prepared, splits, grader, folder)
+        if prepared.measuring and not distributed.exists(folder / MEASURES):
+            _measure(prepared.measuring, open_road(prepared.recipe.with_backbone(destination), grader), folder)
+        return destination
+
+
+def _train_chains(recipe: Recipe, folder: Path) -> Path:
+    """A model for each method, and their comparison. Returns the first one's folder."""
+    distributed.start(recipe.device)
+    splits = _tasks(recipe)
+    methods = prepare_chains(recipe, splits)
+    check_signal(splits.train, Grader(recipe.rewards))
+    with open_run(folder, recipe, splits):
+        models = {each.method: each.train(folder.resolve() / each.method) for each in methods}
+        compare(comparison(recipe, models), folder / COMPARISON)
+    return next(iter(models.values()))
+
+
+def measure(recipe: Recipe) -> dict[str, Any]:
+    """The held-out measures of `backbone.model` as it is."""
+    if recipe.backbone.model == SCRATCH:
+        raise InputError("Name a trained backbone to measure, as in backbone.model=runs/tiny/backbone.")
+    _, grader, prepared = _begin(recipe, "measures")
+    assert prepared.measuring is not None
+    return prepared.measuring.run(open_road(prepared.recipe, grader))
+
+
+def check(recipe: Recipe) -> tuple[Splits, Audit, dict[str, int]]:
+    """Validate a recipe without loading weights. Returns its tasks, their audit, and the bytes that it needs."""
+    grader, splits = Grader(recipe.rewards), _tasks(recipe)
+    memory = {}
+    if recipe.acot:
+        prepare_chains(recipe, splits)
+    elif splits.train or recipe.data or not splits.test:  # a set with only a test split can still be checked
+        memory = estimate_memory(prepare(recipe, splits, "policy" if recipe.policy else "backbone", True), splits)
+    require(splits.all)
+    return splits, audit([task for task in splits.all if task.is_graded], grader), memory
+
+
+def _begin(recipe: Recipe, job: Job, folder: Path | None = None) -> tuple[Splits, Grader, Prepared]:
+    distributed.start(recipe.device)
+    recipe = as_begun(folder, recipe) if folder else recipe
+    grader, splits = Grader(recipe.rewards), _tasks(recipe)
+    return splits, grader, prepare(recipe, splits, job)
+
+
+def _tasks(recipe: Recipe) -> Splits:
+    if recipe.env is None:
+        return Splits([], [], [])
+    splits = load_tasks(recipe)
+    log.info("Tasks: %d train, %d validation, %d test.", len(splits.train), len(splits.validation), len(splits.test))
+    return splits
+
+
+def _trained_backbone(prepared: Prepared, splits: Splits, grader: Grader, folder: Path) -> Path:
+    """Where RL follows supervised training, the backbone that it starts from and that one's measures are kept too."""
+    recipe, found, destination = prepared.recipe, prepared.found, folder.resolve() / "backbone"
+    before = folder.resolve() / BEFORE_RL
+    if distributed.exists(destination):
+        return destination
+    if recipe.finetune and (recipe.finetune.steps or recipe.finetune.denoiser_layers or not recipe.reinforce):
+        tuned = before / "backbone" if recipe.reinforce else destination
+        if not distributed.exists(tuned):
+            finetune(recipe, prepared.rows.dataset(), found, folder, tuned)
+        recipe = recipe.with_backbone(tuned)
+        found = describe(str(tuned)) if recipe.reinforce else found
+    if recipe.reinforce:
+        if prepared.measuring and not distributed.exists(before / MEASURES):
+            _measure(prepared.measuring, open_road(recipe, grader), before)
+        reinforce(recipe, splits.train, grader, found, folder, destination)
+    return destination
+
+
+def _measure(measuring: Measuring, road: Road, folder: Path) -> None:
+    found = measuring.run(road)
+    distributed.on_main(lambda: write_versioned(folder / MEASURES, "measures", found))

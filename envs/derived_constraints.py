@@ -1,0 +1,127 @@
+"""Give any tasks constraints that their references satisfy."""
+
+import random
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from anchordlm.core.constraints import PYTHON_KINDS, Constraint
+from anchordlm.core.task import Splits, Task
+from anchordlm.rewards.maths.extract_answer import formats
+from anchordlm.rewards.parsing import is_valid
+from anchordlm.rewards.programs import program
+from anchordlm.rewards.rules import count, has_phrase, meets
+from anchordlm.rewards.trees import features
+from anchordlm.utils.errors import InputError
+from anchordlm.utils.logging import log
+from anchordlm.utils.seeds import derive_seed
+from anchordlm.utils.validation import Settings
+
+Kind = Literal["construct", "call", "name", "phrase", "format", "steps", "words", "lines", "characters"]
+Feature = tuple[str, str]
+_COMMON = 30  # of each kind, the commonest features are those worth banning
+_ROOM = 1.25  # a bound on length leaves this much to spare
+
+
+class Deriving(Settings):
+    """`kinds` defaults to all that suit the tasks. Those in `held_out` go to test tasks only, and to half of them."""
+
+    kinds: list[Kind] | None = None
+    held_out: list[Kind] = Field(default_factory=list)
+    per_task: int = Field(default=1, gt=0, le=9)
+    seed: int = 0
+
+    @model_validator(mode="after")
+    def _some_to_train_on(self) -> Self:
+        if self.kinds is not None and not set(self.kinds) - set(self.held_out):
+            raise ValueError("Every kind is held out, so training would see none. Add one to `kinds`.")
+        return self
+
+
+def derive_constraints(splits: Splits, settings: Deriving, of_holes: bool = False) -> Splits:
+    """A task's own constraints are kept. One with no reference, or with nothing to draw from, gets no more.
+
+    With `of_holes` they ask only for what a hole's own text must supply.
+    """
+    options = _hole_options if of_holes else _options
+    found = {task.task_id: _features(task) for task in splits.all if task.reference}
+    if not found:
+        raise InputError("env.constraints are drawn from references, and these tasks have none.")
+    tally = Counter(feature for task in splits.train or splits.all for feature in sorted(found.get(task.task_id, ())))
+    common: dict[str, list[str]] = {}
+    for (kind, value), _ in tally.most_common():
+        common.setdefault(kind, []).append(value)
+
+    def constrain(task: Task, is_test: bool) -> Task:
+        rng = random.Random(derive_seed(settings.seed, "constraints", task.task_id))
+        seen = [kind for kind in settings.kinds or _usual_kinds(task) if kind not in settings.held_out]
+        unseen = is_test and bool(settings.held_out) and rng.random() < 0.5
+        kinds = settings.held_out if unseen else seen
+        drawn = []
+        for kind in rng.sample(kinds, len(kinds)) if task.reference else ():
+            rules = [each for each in options(task, kind, found[task.task_id], common.get(kind, [])) if each]
+            drawn += [rng.choice(rng.choice(rules))] if rules else []
+        task = replace(task, constraints=(*task.constraints, *drawn[: settings.per_task]))
+        meeting = (text for text in task.alternatives if all(meets(task, each, program(task, text)) for each in drawn))
+        return replace(task, alternatives=tuple(meeting))
+
+    result = Splits(*([constrain(task, name == "test") for task in tasks] for name, tasks in vars(splits).items()))
+    given = {constraint.kind for task in result.all for constraint in task.constraints}
+    if unused := [kind for kind in (*(settings.kinds or ()), *settings.held_out) if kind not in given]:
+        raise InputError(
+            f"No task could be given a constraint of the kind '{unused[0]}'. Drop it from env.constraints."
+        )
+    if not of_holes and (bare := sum(not task.constraints for task in result.all)):
+        log.warning("%d tasks got no constraint, because their references offer none of the wanted kinds.", bare)
+    return result
+
+
+def _usual_kinds(task: Task) -> Sequence[Kind]:
+    if task.is_code:
+        return ("construct", "call", "name", "lines") if task.is_python else ("phrase", "lines")
+    return ("phrase", "format", "steps", "words")
+
+
+def _features(task: Task) -> set[Feature]:
+    source = program(task, task.reference or "")
+    found = {("phrase", word) for word in re.findall(r"(?<![\\\w])[a-z]{3,}\b", source.lower())}
+    if task.is_python:
+        return found | {each for each in (features(source) if is_valid(source) else ()) if "(" not in each[1]}
+    return found if task.is_code else found | {("format", name) for name in formats(source)}
+
+
+def _options(task: Task, kind: str, own: set[Feature], common: list[str]) -> list[list[Constraint]]:
+    """The constraints of this kind that the reference meets and that the prompt doesn't settle, grouped by rule."""
+    source = program(task, task.reference or "")
+    if kind in PYTHON_KINDS and not task.is_python:
+        return []
+    if kind in ("steps", "words", "lines", "characters"):
+        size = count(kind, source)
+        bounds = [("max", size), ("min", size)] if kind == "steps" else [("max", int(_ROOM * size) + 1)]
+        return [[Constraint(rule, kind, str(bound))] for rule, bound in bounds if bound > (rule == "min")]
+    shown = task.prompt + task.starter
+    if kind == "construct":
+        given = features(task.starter) if task.starter and is_valid(task.starter) else frozenset()
+        used = [value for each, value in sorted(own - given) if each == kind]
+    else:
+        used = [
+            value for each, value in sorted(own) if each == kind and (kind == "format" or not has_phrase(shown, value))
+        ]
+    unused = [] if kind in ("format", "name") else [value for value in common[:_COMMON] if (kind, value) not in own]
+    groups = (
+        [Constraint(rule, kind, value) for value in values] for rule, values in (("use", used), ("avoid", unused))
+    )
+    return [[each for each in group if meets(task, each, source)] for group in groups]
+
+
+def _hole_options(task: Task, kind: str, own: set[Feature], common: list[str]) -> list[list[Constraint]]:
+    """To use a construct, call or name whose word is in the hole, and in no code around it."""
+    assert task.hole and task.reference
+    around = re.sub(r"(?m)^#.*", "", task.hole.prefix + task.hole.suffix)
+    words = set(re.findall(r"\w+", task.reference)) - set(re.findall(r"\w+", around))
+    values = [value for each, value in sorted(own) if each == kind and value.rpartition(".")[2] in words]
+    return [[Constraint("use", kind, value) for value in values if kind in PYTHON_KINDS]]

@@ -1,0 +1,56 @@
+"""Build an environment's tasks from its name and options."""
+
+import inspect
+from dataclasses import replace
+from typing import Any
+
+from pydantic import ConfigDict, Field, create_model
+
+from anchordlm.core.task import Splits
+from anchordlm.envs.derived_constraints import Deriving, derive_constraints
+from anchordlm.utils.errors import InputError, refuse_near_misses
+from anchordlm.utils.plugins import find
+from anchordlm.utils.validation import Settings, validate
+
+
+class EnvSettings(Settings):
+    """Keys besides `name` are the environment's own options, and are checked against its signature."""
+
+    model_config = ConfigDict(extra="allow")
+    name: str
+
+
+class _Common(Settings):
+    """Options that every environment takes. The two limits replace the tasks' own."""
+
+    cpu_seconds: float | None = Field(default=None, gt=0, le=3600)
+    memory_mb: int | None = Field(default=None, ge=64)
+    constraints: Deriving | None = None
+
+
+def load_env(name: str, **options: Any) -> Splits:
+    """Build an environment's tasks, after checking the options against its signature."""
+    build = find("env", name)
+    fields: dict[str, Any] = {}
+    takes_any = False
+    for key, parameter in inspect.signature(build, eval_str=True).parameters.items():
+        if parameter.kind is parameter.VAR_KEYWORD:
+            takes_any = True
+        else:
+            annotation = Any if parameter.annotation is parameter.empty else parameter.annotation
+            fields[key] = (annotation, ... if parameter.default is parameter.empty else parameter.default)
+
+    class Base(_Common):
+        model_config = ConfigDict(extra="allow" if takes_any else "forbid", arbitrary_types_allowed=True)
+
+    if takes_any:
+        refuse_near_misses(options, [*fields, *_Common.model_fields], "env.")
+    checked = dict(validate(create_model("Options", __base__=Base, **fields), options, "env."))
+    limits = {key: value for key in _Common.model_fields if key not in fields and (value := checked.pop(key))}
+    deriving = limits.pop("constraints", None)
+    splits = build(**checked)
+    if not isinstance(splits, Splits):
+        raise InputError(f"The env '{name}' returned a {type(splits).__name__}. Return an anchordlm.Splits.")
+    if limits:
+        splits = Splits(*([replace(task, **limits) for task in tasks] for tasks in vars(splits).values()))
+    return derive_constraints(splits, deriving) if deriving else splits

@@ -1,0 +1,147 @@
+import shutil
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from anchordlm import (
+    Anchor,
+    Constraint,
+    Decoding,
+    InputError,
+    Splits,
+    Task,
+    denoise,
+    load_backbone,
+    load_policy,
+    load_recipe,
+    train,
+)
+from anchordlm.evaluation.arms import run_arms
+from anchordlm.policy.format import is_barred
+from anchordlm.rewards.grader import Grader
+from anchordlm.rollouts.engine import Road
+from anchordlm.training.policy_grpo import AnchorReward, Clock
+from anchordlm.training.warm_start_dataset import Lessons
+
+TASK = Task("t", "Write f.", ("assert f() == 1",))
+
+
+def test_every_proposal_is_scored_and_counted_and_a_group_shares_its_noise(debug_recipe, backbone):
+    recipe, metrics = load_recipe(debug_recipe, ["policy.max_anchors=2", "grpo.group_size=8"]), {}
+    road = Road(backbone, Decoding(length=30, steps=2, temperature=5.0), Grader(recipe.rewards), 8)
+    texts = ["no anchor", "junk", '@99 "q"', '@0 "zq" @1 "q"', '@0 "q"', '@0 "q"', '@1 "q"', "no anchor"]
+    reward = AnchorReward(recipe, road, [TASK], Clock(), None, folder=None)
+    scores = reward(texts, [0] * 8, SimpleNamespace(global_step=0), metrics.__setitem__)
+    assert scores[1:4] == pytest.approx([scores[0] - 0.5] * 3)
+    assert (scores[4], scores[7]) == (scores[5], scores[0])
+    assert (metrics["anchors/valid"], metrics["anchors/none"], metrics["anchors/distinct"]) == (5 / 8, 2 / 8, 3)
+    assert [metrics[f"anchors/{reason}"] for reason in ("malformed", "out_of_range", "overlapping")] == [1 / 8] * 3
+    assert sum(scores) / 8 == pytest.approx(metrics["reward/success"] + 0.5 * metrics["reward/letters"] - 0.5 * 3 / 8)
+
+
+def test_the_warm_start_skips_answers_that_break_the_constraint(debug_recipe, backbone, tmp_path):
+    recipe = load_recipe(
+        debug_recipe, ["warm_start.no_anchor_share=0.25", "warm_start.search_tasks=0", "policy.guesses=0"]
+    )
+    road = Road(backbone, Decoding(length=8), Grader(recipe.rewards), 8)
+    task = Task("t", "p", reference="zzzz", alternatives=("qqqq",), constraints=(Constraint("avoid", "name", "zzzz"),))
+    lessons = Lessons(recipe, road, [task], tmp_path)
+    targets = [lessons[index][1] for index in range(400)]
+    assert set(targets) == {"no anchor", '@0 "qq"', '@1 "qq"', '@2 "qq"'}
+    assert targets.count("no anchor") == pytest.approx(100, abs=30)
+
+
+def test_the_search_teaches_the_best_spans_and_no_anchor_where_none_matters(debug_recipe, backbone, tmp_path):
+    (tmp_path / "r.py").write_text(
+        "def r(task, anchors, text):\n    return task.prompt == 'p' and 'q' in str(anchors)\n"
+    )
+    changes = ["warm_start={no_anchor_share: 0, search_spans: 30}", "policy.guesses=0"]
+    recipe = load_recipe(debug_recipe, [*changes, f"rewards=[{{name: '{tmp_path}/r.py:r'}}]"])
+    road = Road(backbone, Decoding(length=8, steps=1), Grader(recipe.rewards), 8)
+    tasks = [Task(name, name, reference="zzqzz", answer="1") for name in "pj"]
+    expected = {("p", '@1 "zq"'), ("p", '@2 "qz"'), ("j", "no anchor")}
+    for each in (road, replace(road, grader=None)):  # the second finds the search saved
+        lessons = Lessons(recipe, each, tasks, tmp_path)
+        assert {(lessons[index][0][0], lessons[index][1]) for index in range(60)} == expected
+    hard = Lessons(recipe, road, [*tasks, replace(tasks[1], task_id="k")], tmp_path)
+    assert "no anchor" not in {hard[index][1] for index in range(60)}
+
+
+def test_a_barred_answer_is_never_taught_rewarded_or_evaluated(debug_recipe, backbone, tmp_path):
+    changes = ["policy.bar_answer=true", "policy.guesses=0", "warm_start={search_tasks: 0}", "grpo.group_size=2"]
+    recipe, metrics = load_recipe(debug_recipe, changes), {}
+    road = Road(backbone, Decoding(length=8, steps=1), Grader(recipe.rewards), 8)
+    task = Task("t", "p", reference="3+4=7.", answer="7")
+    lessons = Lessons(recipe, road, [task], tmp_path)
+    assert {lessons[index][1] for index in range(99)} == {"no anchor", '@0 "3+"', '@1 "+4"', '@2 "4="'}
+    reward = AnchorReward(recipe, road, [task], Clock(), None, folder=None)
+    barred, plain = reward(['@0 "=7"', "no anchor"], [0, 0], SimpleNamespace(global_step=0), metrics.__setitem__)
+    assert (barred, metrics["anchors/barred"], metrics["anchors/holds_answer"]) == (plain - 0.5, 0.5, 0)
+    assert is_barred(replace(task, answer="12"), [Anchor("2", 3), Anchor("= 1", 1)], recipe.policy.limits)
+    arms = run_arms(recipe, road, Splits([], [], [task]), tmp_path, tmp_path)
+    (record,) = arms._roll_out(road, arms._always([Anchor("7", 0)]), {}, False, [task])
+    assert (record["invalid"], record["anchors"]) == ("barred", [])
+    with pytest.raises(InputError, match="bar_answer needs final answers"):
+        train(recipe, tmp_path / "run")
+
+
+def test_grpo_moves_the_policy_towards_the_reward_and_leaves_the_backbone_alone(
+    debug_recipe, finished_run, tmp_path, monkeypatch, jsonl
+):
+    (tmp_path / "early.py").write_text(
+        "def early(task, anchors, text):\n    return float(bool(anchors) and anchors[0].position < 12)\n"
+    )
+    used = []
+    monkeypatch.setattr(
+        "anchordlm.rollouts.engine.load_backbone", lambda *args, **_: used.append(load_backbone(*args)) or used[0]
+    )
+    changes = [
+        f"backbone.model={finished_run / 'backbone'}",
+        "finetune=null",
+        "env.train=12",
+        "evaluation.arms=[policy]",
+    ]
+    changes += [
+        f"rewards=[{{name: '{tmp_path}/early.py:early'}}]",
+        "logging.every=10",
+        "logging.report_to=[tensorboard]",
+    ]
+    changes += [
+        "warm_start={steps: 200, learning_rate: 0.02, search_tasks: 0}",
+        "grpo={steps: 50, batch_size: 64, learning_rate: 0.003}",
+    ]
+    train(load_recipe(debug_recipe, changes), tmp_path / "run")
+
+    rewards = [row["reward/early"] for row in jsonl(tmp_path / "run/metrics.jsonl") if "reward/early" in row]
+    assert rewards[0] + 0.25 < rewards[-1]
+    stored, after = load_file(finished_run / "backbone/model.safetensors"), used[0].model.state_dict()
+    assert all(torch.equal(after[name], tensor) for name, tensor in stored.items())
+    assert all(parameter.grad is None for parameter in used[0].model.parameters())
+    (events,) = (tmp_path / "run/checkpoints/grpo").rglob("events.out.tfevents.*")
+    assert all(name in events.read_bytes() for name in (b"reward/early", b"anchors/valid", b"time/denoise"))
+
+
+def test_a_saved_policy_knows_its_backbone_and_repeats_the_evaluation(finished_run, tmp_path, jsonl):
+    moved = shutil.copytree(finished_run, tmp_path / "moved")
+    policy = load_policy(moved / "policy", device="cpu")
+    assert policy.backbone == str(moved / "backbone")
+    assert policy.decoding == Decoding(length=44, steps=2, temperature=1.0, snap=1)
+    backbone = load_backbone(policy.backbone, device="cpu")
+    records = [record for record in jsonl(moved / "rollouts.jsonl") if record["arm"] == "policy"]
+    prompts, seeds = ([record[key] for record in records] for key in ("prompt", "noise_seed"))
+    rollouts = denoise(backbone, prompts, policy.decoding, policy.propose(backbone, prompts), seeds)
+    assert any(rollout.anchors for rollout in rollouts)
+    for rollout, record in zip(rollouts, records, strict=True):
+        assert (rollout.text, rollout.anchors) == (record["text"], [Anchor(**each) for each in record["anchors"]])
+
+
+def test_other_folders_are_not_policies_and_are_not_overwritten(finished_run, tmp_path):
+    with pytest.raises(InputError, match="holds no policy"):
+        load_policy(tmp_path)
+    with pytest.raises(InputError, match="holds a run, not a policy"):
+        load_policy(finished_run)
+    with pytest.raises(InputError, match="isn't empty"):
+        load_policy(finished_run / "policy").save(finished_run / "backbone")

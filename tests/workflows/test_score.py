@@ -1,0 +1,72 @@
+import json
+import subprocess
+import sys
+from itertools import combinations
+from statistics import fmean
+
+import pytest
+from typer.testing import CliRunner
+
+from anchordlm import InputError, load_env
+from anchordlm.cli import app
+from anchordlm.workflows.score import pass_at_k, read_samples, score
+
+TASKS = [{"task_id": f"Set/{n}", "prompt": f"Give {n}.", "tests": [f"assert f() == {n}"]} for n in range(3)]
+
+
+def write(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return str(path)
+
+
+def test_json_lines_come_in_order_and_torch_is_not_imported(tmp_path):
+    samples = [
+        {"task_id": "Set/1", "completion": "```python\ndef f(): return 1\n```"},
+        {"task_id": 0, "solution": "def f(): return 1"},
+        {"task_id": "set/1", "completion": ""},
+    ]
+    arguments = [write(tmp_path / "s.jsonl", samples), "--env", "code", "--data", write(tmp_path / "t.jsonl", TASKS)]
+    command = [sys.executable, "-X", "importtime", "-m", "anchordlm", "score", *arguments, "--json"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    lines = [list(json.loads(line).values())[:3] for line in result.stdout.splitlines()]
+    assert lines == [["Set/1", True, "passed"], [0, False, "wrong_answer"], ["set/1", False, "syntax_error"]]
+    assert " torch\n" not in result.stderr
+
+
+def test_pass_at_k_is_the_share_of_subsets_with_a_pass(tmp_path):
+    outcomes = {0: [1, 0, 0, 0, 1], 1: [0, 0, 0], 2: [1, 1, 0, 1]}
+    records = [
+        {"task_id": n, "solution": f"f = lambda: {n if right else -1}"} for n in outcomes for right in outcomes[n]
+    ]
+    splits = load_env("code", data=write(tmp_path / "t.jsonl", TASKS))
+    scores = list(score(read_samples(write(tmp_path / "s.jsonl", records), splits)))
+    expected = {k: fmean(fmean(map(any, combinations(each, k))) for each in outcomes.values()) for k in (1, 2, 3)}
+    assert pass_at_k(scores, [1, 2, 3, 4]) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("records", "message"),
+    [
+        ([], "holds no samples"),
+        ([{"completion": "x"}], "line 1 has no task_id"),
+        ([{"task_id": "Set/7", "completion": "x"}], "no task 'Set/7'"),
+        ([{"task_id": "Set/1", "completion": ["x"]}], "needs a `completion` or a `solution`"),
+    ],
+)
+def test_bad_samples_name_the_cause(tmp_path, records, message):
+    with pytest.raises(InputError, match=message):
+        read_samples(write(tmp_path / "s.jsonl", records), load_env("code", data=write(tmp_path / "t.jsonl", TASKS)))
+
+
+def test_a_runs_rollouts_are_regraded_by_arm(finished_run):
+    arguments = [
+        "score",
+        str(finished_run / "rollouts.jsonl"),
+        "--env",
+        "generated",
+        "train=3",
+        "validation=4",
+        "test=6",
+    ]
+    output = CliRunner().invoke(app, arguments, catch_exceptions=False).stdout
+    assert " policy: 6 samples of 6 tasks\n  pass@1" in output
