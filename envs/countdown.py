@@ -11,7 +11,7 @@ from typing import Annotated
 from pydantic import Field
 
 from anchordlm import Splits, Task
-from anchordlm.envs.sources import Hub, Row, convert, rows
+from anchordlm.envs.sources import Hub, SourceRecord, convert, rows
 from anchordlm.rewards.fences import without_thinking
 
 Puzzle = tuple[tuple[int, ...], int]
@@ -94,7 +94,7 @@ def _atom(stack: list[str]) -> Fraction:
     return value
 
 
-def _read_puzzle(row: Row) -> tuple[str | None, Puzzle]:
+def _read_puzzle(row: SourceRecord) -> tuple[str | None, Puzzle]:
     given, target = (row.fields[key] for key in (("nums", "target") if "nums" in row.fields else ("input", "output")))
     numbers = tuple(map(int, re.split(r"[,;\s]+", given.strip("[] ")) if isinstance(given, str) else given))
     if len(numbers) < 2 or min(numbers) < 0:

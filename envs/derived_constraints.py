@@ -27,7 +27,7 @@ _COMMON = 30  # of each kind, the commonest features are those worth banning
 _ROOM = 1.25  # a bound on length leaves this much to spare
 
 
-class Deriving(Settings):
+class ConstraintSettings(Settings):
     """`kinds` defaults to all that suit the tasks. Those in `held_out` go to test tasks only, and to half of them."""
 
     kinds: list[Kind] | None = None
@@ -42,7 +42,7 @@ class Deriving(Settings):
         return self
 
 
-def derive_constraints(splits: Splits, settings: Deriving, of_holes: bool = False) -> Splits:
+def derive_constraints(splits: Splits, settings: ConstraintSettings, of_holes: bool = False) -> Splits:
     """A task's own constraints are kept. One with no reference, or with nothing to draw from, gets no more.
 
     With `of_holes` they ask only for what a hole's own text must supply.

@@ -11,7 +11,7 @@ from typing import Any
 from anchordlm import Cases, Splits, Task
 from anchordlm.envs.humaneval import completion_task
 from anchordlm.envs.mbpp import write_prompt
-from anchordlm.envs.sources import Hub, Row, convert, rows
+from anchordlm.envs.sources import Hub, SourceRecord, convert, rows
 from anchordlm.rewards.parsing import parse
 from anchordlm.utils.files import Record
 
@@ -41,7 +41,7 @@ _SHAPES = {int(number): (argument, depths) for argument, depths, numbers in _TUP
 
 
 def humaneval_plus(data: str | None = None, instruct: bool = True) -> Splits:
-    def read(row: Row) -> Task:
+    def read(row: SourceRecord) -> Task:
         record = row.fields
         rule = _IS_ROOT if record["entry_point"] == "find_zero" else ""
         cases = Cases.of(_inputs(record), None, record["entry_point"], _tolerance(record), rule)
@@ -56,7 +56,7 @@ def mbpp_plus(data: str | None = None) -> Splits:
     return Splits([], [], convert(rows(data, Hub("evalplus/mbppplus"), ["prompt"]), _read_mbpp, expected))
 
 
-def _read_mbpp(row: Row) -> Task:
+def _read_mbpp(row: SourceRecord) -> Task:
     record = row.fields
     number, inputs = int(str(record["task_id"]).rpartition("/")[2]), _inputs(record)
     if "plus_input" in record:

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator
 
 from anchordlm import InputError, Splits, Task
 from anchordlm.envs.humaneval import COLUMNS, completion_task, python_task
-from anchordlm.envs.sources import Hub, Row, convert, rows
+from anchordlm.envs.sources import Hub, SourceRecord, convert, rows
 from anchordlm.rewards import Status, verdicts
 from anchordlm.rewards.languages import rust, toolchain
 from anchordlm.rewards.languages.common import bare
@@ -38,7 +38,7 @@ def humaneval_x(data: str | None = None, language: Language = None, instruct: bo
     folder = "js" if language == "javascript" else language
     hub = Hub("THUDM/humaneval-x", files=[f"data/{folder}/data/humaneval.jsonl"])
 
-    def read(row: Row) -> Task:
+    def read(row: SourceRecord) -> Task:
         found = str(_language(row.fields["task_id"].partition("/")[0]))
         if language not in (None, found):
             raise InputError(f"The task is in {found}, but env.language is {language}.")

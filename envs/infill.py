@@ -12,7 +12,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from anchordlm import Hole, InputError, Splits, Task
-from anchordlm.envs.derived_constraints import Deriving, derive_constraints
+from anchordlm.envs.derived_constraints import ConstraintSettings, derive_constraints
 from anchordlm.envs.loading import load_env
 from anchordlm.rewards import program
 from anchordlm.rewards.parsing import is_valid, parse
@@ -28,7 +28,7 @@ def infill(
     max_line_chars: Count = 80,
     max_program_chars: Count = 2000,
     constraints: dict[str, Any] | None = None,
-    line_constraints: Deriving | None = None,
+    line_constraints: ConstraintSettings | None = None,
     **source_options: Any,
 ) -> Splits:
     """Holes in the references of the env `source`, which takes the other options. A problem keeps its split.

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from anchordlm import Cases, InputError, Splits, Task
-from anchordlm.envs.sources import Hub, Row, convert, rows
+from anchordlm.envs.sources import Hub, SourceRecord, convert, rows
 from anchordlm.rewards.sandbox.wire import NotPlain, loads
 from anchordlm.utils.files import MAX_CHARACTERS
 from anchordlm.utils.logging import log
@@ -56,7 +56,7 @@ def livecodebench(
     return Splits([], [], tasks)
 
 
-def _between(found: Iterator[Row], since: date | None, until: date | None) -> Iterator[Row]:
+def _between(found: Iterator[SourceRecord], since: date | None, until: date | None) -> Iterator[SourceRecord]:
     for row in found:
         day = str(row.fields.get("contest_date", ""))[:10]
         if (since or until) and not day:
@@ -65,7 +65,7 @@ def _between(found: Iterator[Row], since: date | None, until: date | None) -> It
             yield row
 
 
-def _read_task(row: Row) -> Task:
+def _read_task(row: SourceRecord) -> Task:
     record = row.fields
     private = _read_tests(record.get("private_test_cases"))
     tests = _read_tests(record["public_test_cases"]) + private

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ConfigDict, Field, create_model
 
 from anchordlm.core.task import Splits
-from anchordlm.envs.derived_constraints import Deriving, derive_constraints
+from anchordlm.envs.derived_constraints import ConstraintSettings, derive_constraints
 from anchordlm.utils.errors import InputError, refuse_near_misses
 from anchordlm.utils.plugins import find
 from anchordlm.utils.validation import Settings, validate
@@ -25,7 +25,7 @@ class _Common(Settings):
 
     cpu_seconds: float | None = Field(default=None, gt=0, le=3600)
     memory_mb: int | None = Field(default=None, ge=64)
-    constraints: Deriving | None = None
+    constraints: ConstraintSettings | None = None
 
 
 def load_env(name: str, **options: Any) -> Splits:
@@ -47,10 +47,10 @@ def load_env(name: str, **options: Any) -> Splits:
         refuse_near_misses(options, [*fields, *_Common.model_fields], "env.")
     checked = dict(validate(create_model("Options", __base__=Base, **fields), options, "env."))
     limits = {key: value for key in _Common.model_fields if key not in fields and (value := checked.pop(key))}
-    deriving = limits.pop("constraints", None)
+    constraint_settings = limits.pop("constraints", None)
     splits = build(**checked)
     if not isinstance(splits, Splits):
         raise InputError(f"The env '{name}' returned a {type(splits).__name__}. Return an anchordlm.Splits.")
     if limits:
         splits = Splits(*([replace(task, **limits) for task in tasks] for tasks in vars(splits).values()))
-    return derive_constraints(splits, deriving) if deriving else splits
+    return derive_constraints(splits, constraint_settings) if constraint_settings else splits

@@ -15,7 +15,7 @@ from typing import Annotated, NamedTuple
 from pydantic import Field
 
 from anchordlm import InputError, Splits, Task
-from anchordlm.envs.sources import Hub, Row, convert, rows
+from anchordlm.envs.sources import Hub, SourceRecord, convert, rows
 from anchordlm.rewards.maths.extract_answer import without_thinking
 
 Size = Annotated[int, Field(ge=0, le=1_000_000)]
@@ -74,7 +74,7 @@ def _splits(name: str, data: str | None, train: int, draw: Callable[[random.Rand
     )
 
 
-def _read(row: Row) -> Problem:
+def _read(row: SourceRecord) -> Problem:
     fields = row.fields
     if "options" not in fields:
         return Problem(fields["question"], fields["steps"], str(fields["answer"]))

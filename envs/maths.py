@@ -7,7 +7,7 @@ from pydantic import Field
 
 from anchordlm import Constraint, InputError, Splits, Task
 from anchordlm.envs.own import OwnRecord, Share, Text, read_own
-from anchordlm.envs.sources import Hub, Row, convert, rows
+from anchordlm.envs.sources import Hub, SourceRecord, convert, rows
 from anchordlm.rewards import final_answer
 from anchordlm.rewards.maths.extract_answer import MAX_ANSWER
 from anchordlm.utils.files import Record
@@ -35,7 +35,7 @@ def gsm8k(data: str | None = None, instruction: str = INSTRUCTION) -> Splits:
     """Cobbe et al., 2021. A single file is the test split, unless "train" is in its name."""
     splits: dict[str, list[Task]] = defaultdict(list)
 
-    def read(row: Row) -> None:
+    def read(row: SourceRecord) -> None:
         split, question = row.split or "test", row.fields["question"].strip()
         # Calculator notes, as in <<2+3=5>>, were for the publisher's decoder.
         working, answer = re.sub(r"<<[^<>]*>>", "", row.fields["answer"]).rsplit("####", 1)
@@ -54,7 +54,7 @@ def gsm8k(data: str | None = None, instruction: str = INSTRUCTION) -> Splits:
 def math500(data: str | None = None, instruction: str = INSTRUCTION) -> Splits:
     """The 500 problems of MATH (Hendrycks et al., 2021) that Lightman et al., 2023, test on."""
 
-    def read(row: Row) -> Task:
+    def read(row: SourceRecord) -> Task:
         fields = row.fields
         name = fields.get("task_id") or fields["unique_id"]
         metadata = {key: fields[key] for key in ("subject", "level") if key in fields}

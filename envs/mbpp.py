@@ -3,7 +3,7 @@
 from typing import Literal
 
 from anchordlm import Splits, Task
-from anchordlm.envs.sources import Hub, Row, convert, rows
+from anchordlm.envs.sources import Hub, SourceRecord, convert, rows
 
 HUB_ID = "google-research-datasets/mbpp"
 _SPLITS = (range(601, 975), range(511, 601), range(11, 511), range(1, 11))  # by task id; the last are few-shot examples
@@ -25,7 +25,7 @@ def write_prompt(description: str, test: str) -> str:
     return f"{description}\nYour code should pass this test:\n{test}"
 
 
-def _read_task(row: Row) -> Task:
+def _read_task(row: SourceRecord) -> Task:
     record = row.fields
     description = (record.get("text") or record["prompt"]).strip()
     if isinstance(record["test_list"], str):

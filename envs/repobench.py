@@ -10,7 +10,7 @@ from pydantic import Field
 
 from anchordlm import InputError, Splits, Task
 from anchordlm.envs.budgets import Context, Count, fitting, line_counter
-from anchordlm.envs.sources import Hub, Row, convert, rows
+from anchordlm.envs.sources import Hub, SourceRecord, convert, rows
 from anchordlm.rewards.similarity import NextLine, comment_mark
 from anchordlm.utils.files import Record, suffix
 
@@ -34,7 +34,7 @@ def repobench(
     found = rows(data, Hub(f"tianyang/repobench_{language}_v1.1", split=subset), limit=_MAX_FILE)
     prompt, numbers = partial(_prompt, context=context, count=line_counter(tokenizer)), counting()
 
-    def read(row: Row) -> Task | None:
+    def read(row: SourceRecord) -> Task | None:
         record, number = row.fields, next(numbers)
         if levels and record["level"] not in levels:
             return None

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from anchordlm import InputError, Splits, Task
 from anchordlm.envs.budgets import Context, Count, fitting, line_counter
-from anchordlm.envs.sources import Row, convert
+from anchordlm.envs.sources import SourceRecord, convert
 from anchordlm.rewards.similarity import Needle, comment_mark
 from anchordlm.utils.files import read_records
 
@@ -37,7 +37,7 @@ def repoqa(
     return Splits([], [], tasks)
 
 
-def _repositories(data: str, languages: Sequence[str] | None) -> Iterator[Row]:
+def _repositories(data: str, languages: Sequence[str] | None) -> Iterator[SourceRecord]:
     for where, record in read_records(data, ["python"]):
         if not record.keys() <= set(get_args(Language)) or not all(isinstance(each, list) for each in record.values()):
             raise InputError(f"{where} isn't RepoQA's object, which maps languages such as python to repositories.")
@@ -45,10 +45,12 @@ def _repositories(data: str, languages: Sequence[str] | None) -> Iterator[Row]:
             raise InputError(f"{data} has no {min(absent)} repository. Take it out of env.languages.")
         for language in (each for each in record if not languages or each in languages):
             for number, repository in enumerate(record[language], 1):
-                yield Row(f"{data}, {language} repository {number}", None, {"language": language, "it": repository})
+                yield SourceRecord(
+                    f"{data}, {language} repository {number}", None, {"language": language, "it": repository}
+                )
 
 
-def _tasks(row: Row, context: int, threshold: float, count: Count) -> list[Task]:
+def _tasks(row: SourceRecord, context: int, threshold: float, count: Count) -> list[Task]:
     language, repository = row.fields["language"], row.fields["it"]
     content, needles = repository["content"], repository.get("needles") or []
     lines: list[str] = []

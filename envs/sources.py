@@ -29,13 +29,15 @@ class Hub(NamedTuple):
     split: str | None = None  # the only one to read
 
 
-class Row(NamedTuple):
+class SourceRecord(NamedTuple):
     where: str
     split: str | None  # as the hub or the file's name has it
     fields: Record
 
 
-def rows(data: str | None, hub: Hub, columns: Collection[str] = (), limit: int = MAX_CHARACTERS) -> Iterator[Row]:
+def rows(
+    data: str | None, hub: Hub, columns: Collection[str] = (), limit: int = MAX_CHARACTERS
+) -> Iterator[SourceRecord]:
     """`data` is a file, a folder, or another hub id with the same layout as `hub`."""
     path = Path(data or "")
     if not data or (is_hub_id(data) and suffix(path) not in SUFFIXES):
@@ -48,11 +50,12 @@ def rows(data: str | None, hub: Hub, columns: Collection[str] = (), limit: int =
             raise InputError(f"{data} has no file with train, validation or test in its name. Name one file instead.")
     for file in files:
         yield from (
-            Row(where, split_of(file.name), fields) for where, fields in read_records(str(file), columns, limit)
+            SourceRecord(where, split_of(file.name), fields)
+            for where, fields in read_records(str(file), columns, limit)
         )
 
 
-def convert(found: Iterator[Row], read: Callable[[Row], Item], expected: str) -> list[Item]:
+def convert(found: Iterator[SourceRecord], read: Callable[[SourceRecord], Item], expected: str) -> list[Item]:
     """Read every row. `expected` ends the sentence "The record isn't ..." and names its fields."""
     items = []
     for row in found:
@@ -76,7 +79,7 @@ def split_of(name: str) -> str | None:
     return named.pop() if len(named) == 1 else None
 
 
-def _from_hub(hub: Hub, limit: int) -> Iterator[Row]:
+def _from_hub(hub: Hub, limit: int) -> Iterator[SourceRecord]:
     # Both are slow to import, and not needed for a file.
     if hub.files:
         import huggingface_hub
@@ -84,7 +87,7 @@ def _from_hub(hub: Hub, limit: int) -> Iterator[Row]:
         for name in hub.files:
             with _asking(hub):
                 file = huggingface_hub.hf_hub_download(hub.name, name, repo_type="dataset")
-            yield from (Row(where, "test", fields) for where, fields in read_records(file, limit=limit))
+            yield from (SourceRecord(where, "test", fields) for where, fields in read_records(file, limit=limit))
         return
     import datasets
 
@@ -95,7 +98,7 @@ def _from_hub(hub: Hub, limit: int) -> Iterator[Row]:
     for split, records in [(hub.split, splits[hub.split])] if hub.split else splits.items():
         for number, record in enumerate(records, 1):
             fields = {key.lower(): value for key, value in record.items() if value is not None}
-            yield Row(f"{hub.name}, {split} row {number}", _SPLIT_WORDS.get(split), fields)
+            yield SourceRecord(f"{hub.name}, {split} row {number}", _SPLIT_WORDS.get(split), fields)
 
 
 @contextmanager

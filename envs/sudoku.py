@@ -10,7 +10,7 @@ from typing import Annotated
 from pydantic import Field
 
 from anchordlm import InputError, Splits, Task
-from anchordlm.envs.sources import Hub, Row, convert, rows
+from anchordlm.envs.sources import Hub, SourceRecord, convert, rows
 from anchordlm.rewards.maths.extract_answer import last_stated
 
 _HELD_OUT, _BLANKS = 500, 8
@@ -67,7 +67,7 @@ def _all_grids() -> str:
     return " ".join(_grids())
 
 
-def _read_puzzle(row: Row) -> tuple[str | None, str]:
+def _read_puzzle(row: SourceRecord) -> tuple[str | None, str]:
     puzzle = str(row.fields["puzzle"]).strip()
     if not re.fullmatch(r"[0-4]{16}", puzzle):
         raise InputError(

@@ -1,7 +1,7 @@
 """SWE-bench (Jimenez et al., 2024): write a patch for an issue. The official harness judges it, somewhere else."""
 
 from anchordlm import Splits, Task
-from anchordlm.envs.sources import Hub, Row, convert, rows
+from anchordlm.envs.sources import Hub, SourceRecord, convert, rows
 from anchordlm.rewards.patches import Harness, patch_in
 from anchordlm.utils.logging import log
 
@@ -13,7 +13,7 @@ def swebench(data: str | None = None, results: str | None = None, errors_fail: b
     """`results` is where the harness left its verdicts. With `errors_fail`, an error of its own counts as a failure."""
     harness = Harness(results, errors_fail)
 
-    def read(row: Row) -> Task:
+    def read(row: SourceRecord) -> Task:
         record = row.fields
         issue = f"An issue in {record['repo']}:\n\n{record['problem_statement'].strip()}\n\n{_REQUEST}"
         return Task(

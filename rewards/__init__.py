@@ -10,7 +10,7 @@ from anchordlm.rewards.programs import program
 from anchordlm.rewards.rules import meets
 from anchordlm.rewards.sandbox.isolation import isolation
 from anchordlm.rewards.sandbox.jobs import Status, Verdict
-from anchordlm.rewards.verifier import Judge
+from anchordlm.rewards.verifier import Verifier
 
 __all__ = [
     "Status",
@@ -52,7 +52,7 @@ def syntax(task: Task, anchors: Sequence[Anchor], text: str) -> float | None:
     source = program(task, text)
     if task.is_python:
         return float(is_valid(source))
-    if isinstance(task.verifier, Judge):
+    if isinstance(task.verifier, Verifier):
         return float(bool(task.verifier.answer(source).strip()))
     if not task.is_code:
         return float(bool((stated := last_stated(source)) and stated.format))

@@ -8,7 +8,7 @@ from pathlib import Path
 from anchordlm import InputError, Task
 from anchordlm.rewards.fences import without_thinking
 from anchordlm.rewards.sandbox.jobs import Status, Verdict
-from anchordlm.rewards.verifier import Judge, blocks
+from anchordlm.rewards.verifier import Verifier, blocks
 from anchordlm.utils.files import read_records
 from anchordlm.utils.logging import log
 
@@ -44,7 +44,7 @@ def submitted(task: Task, model: str, patch: str) -> Task:
     return replace(task, metadata={**task.metadata, "prediction": (model.replace("/", "__"), patch)})
 
 
-class Harness(Judge):
+class Harness(Verifier):
     """`results` is a run's summary, or a folder with summaries or logs. Of two verdicts, the later one holds."""
 
     def __init__(self, results: str | None, errors_fail: bool) -> None:

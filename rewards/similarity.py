@@ -1,4 +1,4 @@
-"""Judge a reply by its likeness to real code, as RepoQA and RepoBench do. Nothing is run."""
+"""Verifier a reply by its likeness to real code, as RepoQA and RepoBench do. Nothing is run."""
 
 import math
 import re
@@ -15,7 +15,7 @@ from anchordlm.anchortree.syntax import parse
 from anchordlm.rewards.fences import without_thinking
 from anchordlm.rewards.parsing import MAX_CHARACTERS
 from anchordlm.rewards.sandbox.jobs import Status, Verdict
-from anchordlm.rewards.verifier import Judge, blocks
+from anchordlm.rewards.verifier import Verifier, blocks
 
 _ORDERS = 4
 _SMOOTHING = 5
@@ -58,7 +58,7 @@ def edit_similarity(line: str, reference: str) -> float:
 
 
 @dataclass(frozen=True, eq=False)
-class Needle(Judge):
+class Needle(Verifier):
     """Passes a function that is nearer to the needle `name` than to the other `needles`, and near enough."""
 
     name: str
@@ -109,7 +109,7 @@ def _has_plain_name(function: Node) -> bool:
 
 
 @dataclass(frozen=True)
-class NextLine(Judge):
+class NextLine(Verifier):
     """Passes a line with the same words as the task's reference. With `is_reply`, a fenced block holds the line."""
 
     language: str

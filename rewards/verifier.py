@@ -12,7 +12,7 @@ from anchordlm.rewards.sandbox.jobs import Verdict
 _BLOCK = re.compile(r"^```([^`\n]*)\n(.*?)(^```|\Z)", re.MULTILINE | re.DOTALL)
 
 
-class Judge(ABC):
+class Verifier(ABC):
     """A task's `verifier`. Its settings name no cell, so `compare` asks it again about saved rollouts."""
 
     @abstractmethod

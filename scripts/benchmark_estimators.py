@@ -14,7 +14,7 @@ import torch
 from anchordlm import load_recipe
 from anchordlm.envs.decontamination import load_tasks
 from anchordlm.rewards.grader import Grader
-from anchordlm.rollouts.engine import load_road
+from anchordlm.rollouts.engine import load_engine
 from anchordlm.training.estimators import NOISE, lay_out, token_scores
 
 ROLLOUTS, DRAWS = 32, 32
@@ -27,13 +27,15 @@ def main() -> None:
     recipe = load_recipe(sys.argv[1], sys.argv[2:])
     if recipe.reinforce is None:
         sys.exit(__doc__)
-    road = load_road(recipe.backbone, recipe.device, recipe.reinforce.sampling(recipe.decoding), Grader(recipe.rewards))
-    model, codec, rng = road.backbone.model, road.backbone.codec, random.Random(recipe.seed)
+    engine = load_engine(
+        recipe.backbone, recipe.device, recipe.reinforce.sampling(recipe.decoding), Grader(recipe.rewards)
+    )
+    model, codec, rng = engine.backbone.model, engine.backbone.codec, random.Random(recipe.seed)
     tasks = load_tasks(recipe).train[:ROLLOUTS]
-    rollouts = road.denoise(tasks, [[]] * len(tasks), range(len(tasks)))
+    rollouts = engine.denoise(tasks, [[]] * len(tasks), range(len(tasks)))
     variances: dict[str, list[float]] = {"coupled": [], "independent": []}
     for task, rollout in zip(tasks, rollouts, strict=True):
-        canvas, noise = codec.canvas(codec.prompt(task), road.decoding.length), rng.uniform(*NOISE)
+        canvas, noise = codec.canvas(codec.prompt(task), engine.decoding.length), rng.uniform(*NOISE)
         for estimator, found in variances.items():
             views = lay_out(estimator, [(canvas, rollout)] * DRAWS, codec, noise, rng)
             scores = token_scores(model, **{name: each.to(model.device) for name, each in views.items()})

@@ -7,18 +7,18 @@ from anchordlm.core.canvas import Hole, Prompt
 from anchordlm.core.decoding import Decoding
 
 
-class Written(NamedTuple):
+class Completion(NamedTuple):
     text: str
     tokens: int | None = None
     flops: int | None = None
 
 
-class Writer(Protocol):
+class Baseline(Protocol):
     source: dict[str, str | None]  # revision, device and dtype
     measured: tuple[str, ...]  # those of seconds and peak_memory that this process can tell
     chunk: int  # prompts between two saves
 
-    def write(self, prompts: Sequence[Prompt], decoding: Decoding, seeds: Sequence[int]) -> list[Written]:
+    def write(self, prompts: Sequence[Prompt], decoding: Decoding, seeds: Sequence[int]) -> list[Completion]:
         """Of `decoding`, only `length`, `temperature` and `top_p` apply."""
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import requests
 from requests.adapters import HTTPAdapter, Retry
 
-from anchordlm.causal_lm.baseline import Written, filling, left_side
+from anchordlm.causal_lm.baseline import Completion, filling, left_side
 from anchordlm.causal_lm.settings import Endpoint
 from anchordlm.core.canvas import Hole, Prompt
 from anchordlm.core.decoding import Decoding
@@ -60,11 +60,11 @@ class Remote:
         self.session.mount(self.url, HTTPAdapter(pool_maxsize=settings.concurrency, max_retries=retry))
         self._turn, self._next_start = threading.Lock(), 0.0
 
-    def write(self, prompts: Sequence[Prompt], decoding: Decoding, seeds: Sequence[int]) -> list[Written]:
+    def write(self, prompts: Sequence[Prompt], decoding: Decoding, seeds: Sequence[int]) -> list[Completion]:
         with ThreadPoolExecutor(self.settings.concurrency) as pool:
             return list(pool.map(partial(self._write, decoding), prompts, seeds))
 
-    def _write(self, decoding: Decoding, prompt: Prompt, seed: int) -> Written:
+    def _write(self, decoding: Decoding, prompt: Prompt, seed: int) -> Completion:
         text = prompt if isinstance(prompt, str) else _FILL.format(prompt) if self.is_chat else left_side(prompt)
         body = {
             "model": self.model,
@@ -88,7 +88,7 @@ class Remote:
             text = fenced[1] if (fenced := _FENCED.search(text)) else text.strip("\n")
         elif isinstance(prompt, Hole):
             text = filling(prompt, text)
-        return Written(text, tokens)
+        return Completion(text, tokens)
 
     def _wait_turn(self) -> None:
         with self._turn:

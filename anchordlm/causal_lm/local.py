@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, GenerationConfig, TopPLogitsWarper
 
 from anchordlm.backbones.flops import Cost
-from anchordlm.causal_lm.baseline import Written, filling, is_filled, left_side
+from anchordlm.causal_lm.baseline import Completion, filling, is_filled, left_side
 from anchordlm.causal_lm.loading import describe_causal_lm
 from anchordlm.core.canvas import Hole, Prompt
 from anchordlm.core.decoding import Decoding
@@ -70,13 +70,13 @@ class _Local(ABC):
             "dtype": str(dtype).removeprefix("torch."),
         }
 
-    def write(self, prompts: Sequence[Prompt], decoding: Decoding, seeds: Sequence[int]) -> list[Written]:
+    def write(self, prompts: Sequence[Prompt], decoding: Decoding, seeds: Sequence[int]) -> list[Completion]:
         given = [self.codec.encode(prompt, decoding.length) for prompt in prompts]
         found = []
         for prompt, ids, new in zip(prompts, given, self._generate(prompts, given, decoding, seeds), strict=True):
             size = next((size for size in range(1, len(new)) if self.codec.is_done(prompt, ids, new[:size])), len(new))
             found.append(
-                Written(self.codec.decode(prompt, ids, new[:size]), size, self.cost.generation(len(ids), size))
+                Completion(self.codec.decode(prompt, ids, new[:size]), size, self.cost.generation(len(ids), size))
             )
         return found
 

@@ -42,14 +42,14 @@ def check_comparison(recipe: Comparison) -> bool:
     """A model that the hub doesn't give now may be there where the comparison runs, so that is no fault."""
     console, (plan, audits) = Console(highlight=False, soft_wrap=True), check(recipe)
     console.print("The recipe is valid.")
-    for suite, audit in zip(plan.suites, audits, strict=True):
-        console.print(plain(f"{suite.title}: {len(suite.tasks)} tasks", "bold"))
+    for env, audit in zip(plan.envs, audits, strict=True):
+        console.print(plain(f"{env.title}: {len(env.tasks)} tasks", "bold"))
         show_audit(audit)
     faults = [audit for audit in audits if audit.failing or audit.too_easy]
-    for subject in plan.subjects:
-        if subject.cells:
-            console.print(plain(f"{subject.entry.title}: {len(subject.cells)} rows."))
-        for error in subject.errors:
+    for spec in plan.models:
+        if spec.cells:
+            console.print(plain(f"{spec.entry.title}: {len(spec.cells)} rows."))
+        for error in spec.errors:
             verdict = "NOT CHECKED" if isinstance(error, UnreachableError) else "FAULT"
-            console.print(plain(f"{subject.entry.title}: {verdict}. {error}"))
-    return not faults and all(isinstance(error, UnreachableError) for each in plan.subjects for error in each.errors)
+            console.print(plain(f"{spec.entry.title}: {verdict}. {error}"))
+    return not faults and all(isinstance(error, UnreachableError) for each in plan.models for error in each.errors)

@@ -25,7 +25,7 @@ _REMASKING_DRAWS = 2**40  # added to a draw's number, to keep them apart from th
 _NO_BLOCK = Block(0, 0, 0, ())
 
 
-class Row(NamedTuple):
+class PinnedCanvas(NamedTuple):
     """All that a result depends on, so equal rows are computed once."""
 
     canvas: Canvas
@@ -47,7 +47,7 @@ def remembers(backbone: Backbone, decoding: Decoding) -> bool:
 
 
 class Filling:
-    def __init__(self, backbone: Backbone, rows: Sequence[Row], decoding: Decoding, trace: bool) -> None:
+    def __init__(self, backbone: Backbone, rows: Sequence[PinnedCanvas], decoding: Decoding, trace: bool) -> None:
         self.rows, self.decoding, self.codec = rows, decoding, backbone.codec
         canvases = [row.canvas for row in rows]
         self.batch = batch = Batch(backbone, canvases, [row.pinned for row in rows], remembers(backbone, decoding))

@@ -14,7 +14,7 @@ from anchordlm.core.decoding import Decoding
 from anchordlm.core.task import Task
 from anchordlm.denoising import placement
 from anchordlm.denoising.batching import in_batches
-from anchordlm.denoising.filling import Filled, Filling, Row, remembers
+from anchordlm.denoising.filling import Filled, Filling, PinnedCanvas, remembers
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.seeds import derive_seed
 
@@ -71,7 +71,7 @@ def stream(
             codec.pin(row_anchors, canvas.length)  # refuse bad anchors before they are moved
         anchors = placement.snap(backbone, canvases, anchors, decoding.snap, batch_size)
     rows = [
-        Row(canvas, codec.pin(row_anchors, canvas.length), row_seed if decoding.is_random else 0)
+        PinnedCanvas(canvas, codec.pin(row_anchors, canvas.length), row_seed if decoding.is_random else 0)
         for canvas, row_anchors, row_seed in zip(canvases, anchors, seeds, strict=True)
     ]
 

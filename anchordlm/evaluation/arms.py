@@ -10,21 +10,21 @@ from pathlib import Path
 from typing import Any
 
 from anchordlm.backbones.settings import SCRATCH
-from anchordlm.causal_lm.baseline import Written
+from anchordlm.causal_lm.baseline import Completion
 from anchordlm.causal_lm.local import Transformers
 from anchordlm.core.canvas import Anchor, Rollout
 from anchordlm.core.limits import AnchorLimits
 from anchordlm.core.task import Splits, Task
 from anchordlm.evaluation import cells, controls
 from anchordlm.evaluation.probes.order import ar_ness
-from anchordlm.evaluation.settings import Held
+from anchordlm.evaluation.settings import EvalSplit
 from anchordlm.policy.format import Proposal, canvas_length, read_proposal, unless_barred, write_anchors
 from anchordlm.policy.policy import load_policy, read_policy_card
 from anchordlm.policy.spans import draw_spans
 from anchordlm.recipes.schema import Recipe
 from anchordlm.rollouts import cache
 from anchordlm.rollouts.cache import Record
-from anchordlm.rollouts.engine import Road
+from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.utils import distributed
 from anchordlm.utils.logging import bar, log
 from anchordlm.utils.seeds import derive_seed
@@ -54,9 +54,9 @@ def obstacle(arm: str, splits: Splits, tasks: Sequence[Task], base_model: str | 
 class Arms:
     """Runs arms on the same tasks with the same denoising noise. `saves` gives the file of an arm's records."""
 
-    road: Road
+    engine: RolloutEngine
     splits: Splits
-    held: Held
+    held: EvalSplit
     seed: int
     limits: AnchorLimits
     policy: Path | None  # its warm start lies beside it
@@ -73,7 +73,9 @@ class Arms:
             if arm == "guess_alone":
                 return partial(self._guessed, self._by_task("policy"))
             borrowed = self._by_task("policy") if arm in _BORROWING else {}
-            return partial(self._roll_out, self._road(arm), self._proposer(arm, borrowed), borrowed, arm == "in_prompt")
+            return partial(
+                self._roll_out, self._engine(arm), self._proposer(arm, borrowed), borrowed, arm == "in_prompt"
+            )
 
         return cache.fill(self.saves(arm), self.tasks, arm, prepare)
 
@@ -82,16 +84,16 @@ class Arms:
 
     def _alone(self) -> cache.Work:
         assert self.policy is not None
-        backbone = self.road.backbone
+        backbone = self.engine.backbone
         writer = Transformers(read_policy_card(self.policy).base_model, None, backbone.device, backbone.dtype)
         writer.measured = ("seconds",)  # the backbone is in memory too
-        return partial(cells.written, writer, self.road.grader, self.road.decoding, self.seed)
+        return partial(cells.written, writer, self.engine.grader, self.engine.decoding, self.seed)
 
     def _guessed(self, steered: dict[str, Record], tasks: Sequence[Task]) -> list[Record]:
-        guesses = [Written(*steered[task.task_id]["guess"]) for task in tasks]
-        grades = self.road.grader.grade(tasks, [[]] * len(tasks), [guess.text for guess in guesses])
+        guesses = [Completion(*steered[task.task_id]["guess"]) for task in tasks]
+        grades = self.engine.grader.grade(tasks, [[]] * len(tasks), [guess.text for guess in guesses])
         return [
-            cells.graded(task, self.road.backbone.codec.prompt(task), self.seed, guess.text, grade)
+            cells.graded(task, self.engine.backbone.codec.prompt(task), self.seed, guess.text, grade)
             | {"length": guess.tokens, "kept": guess.tokens, "forward_passes": 0, "flops": guess.flops}
             | {key: steered[task.task_id][key] for key in ("revision", "device", "dtype")}
             | {"seconds": None, "peak_memory": None}
@@ -99,19 +101,24 @@ class Arms:
         ]
 
     def _roll_out(
-        self, road: Road, propose: Proposer, borrowed: dict[str, Record], as_hints: bool, tasks: Sequence[Task]
+        self,
+        engine: RolloutEngine,
+        propose: Proposer,
+        borrowed: dict[str, Record],
+        as_hints: bool,
+        tasks: Sequence[Task],
     ) -> list[Record]:
-        backbone, meter = road.backbone, cells.Meter(str(road.backbone.device))
+        backbone, meter = engine.backbone, cells.Meter(str(engine.backbone.device))
         proposals = [unless_barred(*each, self.limits) for each in zip(tasks, propose(tasks), strict=True)]
         proposing = meter.lap() / len(tasks)
         shown, anchors = tasks, [proposal.anchors for proposal in proposals]
         if as_hints:
             shown, anchors = list(map(controls.with_hint, tasks, anchors)), [()] * len(tasks)
-        rollouts = road.denoise(shown, anchors, [cells.noise_seed(self.seed, task) for task in tasks])
+        rollouts = engine.denoise(shown, anchors, [cells.noise_seed(self.seed, task) for task in tasks])
         denoising, peak = meter.lap() / len(tasks), meter.peak()
         records = []
         for task, seen, proposal, rollout, grade in zip(
-            tasks, shown, proposals, rollouts, road.grade(tasks, rollouts), strict=True
+            tasks, shown, proposals, rollouts, engine.grade(tasks, rollouts), strict=True
         ):
             own: Record = {
                 "policy_flops": proposal.flops,
@@ -140,7 +147,7 @@ class Arms:
         return records
 
     def _canvas(self, rollout: Rollout) -> Record:
-        codec = self.road.backbone.codec
+        codec = self.engine.backbone.codec
         pieces, kept = codec.pieces(rollout.token_ids), codec.kept(rollout.token_ids)
         return {
             "anchors": [asdict(anchor) for anchor in rollout.anchors],
@@ -151,27 +158,29 @@ class Arms:
             "ar_ness": ar_ness(rollout.set_at[:kept]),
         }
 
-    def _road(self, arm: str) -> Road:
+    def _engine(self, arm: str) -> RolloutEngine:
         changes: dict[str, Any] = {}
         if arm == "none_full":
             changes = {"steps": None, "schedule": "even", "threshold": None, "remask": None}
-        elif arm == "none_matched" and (steps := self.road.decoding.steps):
+        elif arm == "none_matched" and (steps := self.engine.decoding.steps):
             theirs, ours = (sum(record["flops"] for record in self.records(each)) for each in ("policy", "none"))
             changes = {"steps": max(steps, math.ceil(steps * theirs / ours))}
         elif arm in ("random_position", "oracle"):  # their question is about the very place that they name
             changes = {"snap": 0}
-        return self.road.with_decoding(**changes)
+        return self.engine.with_decoding(**changes)
 
     def _proposer(self, arm: str, borrowed: dict[str, Record]) -> Proposer:
-        codec = self.road.backbone.codec
+        codec = self.engine.backbone.codec
         placed = {name: [Anchor(**anchor) for anchor in record["anchors"]] for name, record in borrowed.items()}
         match arm:
             case "policy" | "warm_start":
                 assert self.policy is not None
                 policy = load_policy(
-                    self.policy if arm == "policy" else self.policy.with_name(arm), self.road.backbone.device
+                    self.policy if arm == "policy" else self.policy.with_name(arm), self.engine.backbone.device
                 )
-                return lambda tasks: policy.proposals(self.road.backbone, tasks, self.road.decoding, limits=self.limits)
+                return lambda tasks: policy.proposals(
+                    self.engine.backbone, tasks, self.engine.decoding, limits=self.limits
+                )
             case "fixed":
                 return self._always(self._best_fixed())
             case "shuffled":
@@ -193,7 +202,7 @@ class Arms:
     def _each(self, choose: Callable[[Task, random.Random], Sequence[Anchor]]) -> Proposer:
         def proposal(task: Task) -> Proposal:
             anchors = choose(task, random.Random(derive_seed(self.seed, "arm", task.task_id)))
-            return read_proposal(write_anchors(anchors), self.road.backbone.codec, self._length(task), self.limits)
+            return read_proposal(write_anchors(anchors), self.engine.backbone.codec, self._length(task), self.limits)
 
         return lambda tasks: [proposal(task) for task in tasks]
 
@@ -201,10 +210,10 @@ class Arms:
         return self._each(lambda task, rng: anchors)
 
     def _length(self, task: Task) -> int:
-        return canvas_length(self.road.backbone.codec.prompt(task), self.road.decoding.length)
+        return canvas_length(self.engine.backbone.codec.prompt(task), self.engine.decoding.length)
 
     def reference_spans(self, task: Task, rng: random.Random) -> list[Anchor]:
-        return draw_spans(task, task.reference or "", self.road.backbone.codec, self._length(task), self.limits, rng)
+        return draw_spans(task, task.reference or "", self.engine.backbone.codec, self._length(task), self.limits, rng)
 
     def _best_fixed(self) -> tuple[Anchor, ...]:
         """The candidate with the most successes on validation tasks; the mean reward breaks ties."""
@@ -215,7 +224,7 @@ class Arms:
         with bar("fixed (search)", len(candidates), len(scores)) as progress:
             for anchor in candidates[len(scores) :]:
                 records = distributed.share_out(
-                    partial(self._roll_out, self.road, self._always([anchor]), {}, False), tasks
+                    partial(self._roll_out, self.engine, self._always([anchor]), {}, False), tasks
                 )
                 successes, reward = (sum(record[key] or 0 for record in records) for key in ("success", "reward"))
                 scores.append({"anchor": asdict(anchor), "successes": successes, "reward": reward})
@@ -237,11 +246,11 @@ class Arms:
         return list(dict.fromkeys(anchor for anchor, _ in ranked))[:count]
 
 
-def run_arms(recipe: Recipe, road: Road, splits: Splits, policy: Path, saves: Path) -> Arms:
+def run_arms(recipe: Recipe, engine: RolloutEngine, splits: Splits, policy: Path, saves: Path) -> Arms:
     """The arms of a training run."""
     assert recipe.policy is not None
     return Arms(
-        road, splits, recipe.evaluation, recipe.seed, recipe.policy.limits, policy, lambda arm: saves / f"{arm}.jsonl"
+        engine, splits, recipe.evaluation, recipe.seed, recipe.policy.limits, policy, lambda arm: saves / f"{arm}.jsonl"
     )
 
 

@@ -9,7 +9,7 @@ from time import perf_counter
 
 import torch
 
-from anchordlm.causal_lm.baseline import Writer
+from anchordlm.causal_lm.baseline import Baseline
 from anchordlm.core.canvas import Hole, Prompt
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.task import Task
@@ -39,7 +39,7 @@ def graded(task: Task, prompt: Prompt, seed: int, text: str, grade: Grade) -> Re
     }
 
 
-def written(writer: Writer, grader: Grader, decoding: Decoding, seed: int, tasks: Sequence[Task]) -> list[Record]:
+def written(writer: Baseline, grader: Grader, decoding: Decoding, seed: int, tasks: Sequence[Task]) -> list[Record]:
     """A baseline's records."""
     prompts, meter = [task.hole or task.statement for task in tasks], Meter(writer.source["device"])
     outputs = writer.write(prompts, decoding, [noise_seed(seed, task) for task in tasks])

@@ -20,9 +20,9 @@ from anchordlm.evaluation.settings import Measures
 from anchordlm.evaluation.statistics import unbiased_pass_at_k
 from anchordlm.recipes.schema import Recipe
 from anchordlm.rewards.execution import require
-from anchordlm.rollouts.engine import Road
+from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.training.labels import unlabelled
-from anchordlm.training.rows import Row, Rows, fitting, solutions
+from anchordlm.training.rows import TrainingRow, TrainingRows, fitting, solutions
 from anchordlm.utils import distributed
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.seeds import derive_seed
@@ -30,10 +30,10 @@ from anchordlm.utils.seeds import derive_seed
 _LOOKED_AT = 20  # held-out rows that are read for each one that is used
 
 
-class Measuring:
+class Measurer:
     """Building one checks the settings and reads the held-out data. It loads no weights."""
 
-    def __init__(self, recipe: Recipe, rows: Rows, splits: Splits) -> None:
+    def __init__(self, recipe: Recipe, rows: TrainingRows, splits: Splits) -> None:
         self.recipe, self.settings, split = recipe, recipe.measures or Measures(), recipe.evaluation.split
         maker, count = replace(rows.maker, labeller=unlabelled), self.settings.rows
         tasks: Sequence[Task] = getattr(splits, split)
@@ -67,32 +67,32 @@ class Measuring:
             raise InputError("measures.mauve needs mauve-text. Install anchordlm's extra `mauve`.")
         describe_causal_lm(self.settings.judge, "judge")
 
-    def run(self, road: Road) -> dict[str, Any]:
-        backbone = road.backbone
+    def run(self, engine: RolloutEngine) -> dict[str, Any]:
+        backbone = engine.backbone
         found: dict[str, Any] = {
             "backbone": backbone.name,
             "split": self.recipe.evaluation.split,
             "seed": self.recipe.seed,
-            "decoding": road.decoding.model_dump(),
+            "decoding": engine.decoding.model_dump(),
             "parameters": backbone.model.num_parameters(),
         }
         if self.rows and not backbone.codec.block:
             found |= perplexity_bound(backbone, self.rows, self.settings.draws)
         if self.tasks:
-            found |= self._answers(road)
+            found |= self._answers(engine)
         if self.settings.texts:
-            found |= self._texts(road)
+            found |= self._texts(engine)
         return found
 
-    def _answers(self, road: Road) -> dict[str, Any]:
+    def _answers(self, engine: RolloutEngine) -> dict[str, Any]:
         count = self.settings.samples
 
         def grade(ours: Sequence[tuple[Task, int]]) -> list[Any]:
             tasks = [task for task, _ in ours]
             seeds = [derive_seed(self.recipe.seed, "measures", task.task_id, index) for task, index in ours]
-            rollouts = road.denoise(tasks, [[]] * len(tasks), seeds)
-            orders = [ar_ness(each.set_at[: road.backbone.codec.kept(each.token_ids)]) for each in rollouts]
-            return list(zip(road.grade(tasks, rollouts), orders, strict=True))
+            rollouts = engine.denoise(tasks, [[]] * len(tasks), seeds)
+            orders = [ar_ness(each.set_at[: engine.backbone.codec.kept(each.token_ids)]) for each in rollouts]
+            return list(zip(engine.grade(tasks, rollouts), orders, strict=True))
 
         samples = [(task, index) for task in self.tasks for index in range(count)]
         grades, orders = zip(*distributed.share_out(grade, samples), strict=True)
@@ -107,12 +107,12 @@ class Measuring:
             "passes": {task.task_id: each for task, each in zip(self.tasks, passes, strict=True)},
         }
 
-    def _texts(self, road: Road) -> dict[str, Any]:
-        backbone = road.backbone
+    def _texts(self, engine: RolloutEngine) -> dict[str, Any]:
+        backbone = engine.backbone
 
         def write(seeds: Sequence[int]) -> list[list[int]]:
             rollouts = denoise(
-                backbone, [Hole("", "")] * len(seeds), road.decoding, None, seeds, batch_size=road.batch_size
+                backbone, [Hole("", "")] * len(seeds), engine.decoding, None, seeds, batch_size=engine.batch_size
             )
             return [each.token_ids for each in rollouts]
 
@@ -134,5 +134,5 @@ class Measuring:
         }
 
 
-def _content(row: Row) -> list[int]:
+def _content(row: TrainingRow) -> list[int]:
     return row["ids"][row["start"] : row["start"] + row["tokens"]]

@@ -9,14 +9,14 @@ import torch
 
 from anchordlm.backbones.backbone import LOGITS_AT_ONCE, Backbone
 from anchordlm.training.masked_diffusion import collate, corrupt, terms
-from anchordlm.training.rows import Row
+from anchordlm.training.rows import TrainingRow
 from anchordlm.utils import distributed
 from anchordlm.utils.seeds import derive_seed
 
 _MOST_TOKENS = 2**12  # in a batch
 
 
-def perplexity_bound(backbone: Backbone, rows: Sequence[Row], draws: int) -> dict[str, float]:
+def perplexity_bound(backbone: Backbone, rows: Sequence[TrainingRow], draws: int) -> dict[str, float]:
     """exp(nats / tokens), and its standard error over masks. Every backbone is given the same masks.
 
     The nats cover a whole canvas, and the tokens count a response with one end token, so filler can't flatter it.
@@ -29,7 +29,7 @@ def perplexity_bound(backbone: Backbone, rows: Sequence[Row], draws: int) -> dic
 
 
 @torch.inference_mode()
-def estimate_nats(backbone: Backbone, rows: Sequence[Row], draws: int) -> list[list[float]]:
+def estimate_nats(backbone: Backbone, rows: Sequence[TrainingRow], draws: int) -> list[list[float]]:
     """For each row, independent estimates of the bound on its negative log-likelihood."""
     codec, found = backbone.codec, np.zeros((len(rows), draws))
     jobs = sorted(np.ndindex(found.shape), key=lambda job: -len(rows[job[0]]["ids"]))

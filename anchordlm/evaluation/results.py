@@ -18,7 +18,7 @@ from anchordlm.utils import distributed
 from anchordlm.utils.logging import log
 from anchordlm.utils.storage import write_lines, write_versioned
 
-Row = dict[str, Any]
+ResultRow = dict[str, Any]
 Solved = dict[tuple[str, str], int]  # for each problem and task, the seeds that succeed
 _CONTROLS = set(get_args(Arm)) - {"none", "policy"}
 _RATES = {
@@ -32,7 +32,7 @@ _RATES = {
 def evaluate(recipe: Recipe, arms: Arms, folder: Path, more: dict[str, Any]) -> None:
     """A training run's results. `none` always runs, since the other arms are tested against it."""
     assert recipe.policy is not None
-    backbone = arms.road.backbone
+    backbone = arms.engine.backbone
     records: dict[str, list[Record]] = {}
     for arm in dict.fromkeys(["none", *recipe.evaluation.arms]):
         if reason := obstacle(arm, arms.splits, arms.tasks, recipe.policy.model, recipe.policy.guesses):
@@ -56,7 +56,7 @@ def evaluate(recipe: Recipe, arms: Arms, folder: Path, more: dict[str, Any]) -> 
         "backbone_options": recipe.backbone.options,
         "processes": distributed.size(),
         "isolation": isolation() if any(task.is_code for task in arms.tasks) else None,
-        "decoding": arms.road.decoding.model_dump(),
+        "decoding": arms.engine.decoding.model_dump(),
         "unseen_constraints": sorted(_kinds(arms.tasks) - _kinds(arms.splits.train)),
         "rows": rows,
         **more,
@@ -83,7 +83,7 @@ def successes(records: Iterable[Record]) -> Solved:
     return dict(counts)
 
 
-def against(ours: Solved, theirs: Solved) -> Row:
+def against(ours: Solved, theirs: Solved) -> ResultRow:
     leads: dict[str, int] = defaultdict(int)
     for (problem, task), count in ours.items():
         leads[problem] += count - theirs[problem, task]
@@ -94,19 +94,19 @@ def against(ours: Solved, theirs: Solved) -> Row:
     }
 
 
-def against_policy(arm: str, ours: Solved, policy: Solved | None) -> Row:
+def against_policy(arm: str, ours: Solved, policy: Solved | None) -> ResultRow:
     """What a control's row gains, where the policy was run too."""
     return {"against_policy": {"p_value": against(ours, policy)["p_value"]}} if policy and arm in _CONTROLS else {}
 
 
-def correct(tests: Sequence[Row]) -> None:
+def correct(tests: Sequence[ResultRow]) -> None:
     """Holm's correction over these tests, and over any of a control against the policy."""
     tests = [*tests, *(test["against_policy"] for test in tests if "against_policy" in test)]
     for test, adjusted in zip(tests, holm([test["p_value"] for test in tests]), strict=True):
         test["p_adjusted"] = adjusted
 
 
-def _measures(records: Sequence[Record]) -> Row:
+def _measures(records: Sequence[Record]) -> ResultRow:
     """The mean and the interval of each measure that the tasks' verifier gives."""
     found: dict[str, dict[tuple[str, str], list[float]]] = defaultdict(lambda: defaultdict(list))
     for record in records:
@@ -116,7 +116,7 @@ def _measures(records: Sequence[Record]) -> Row:
     return {name: {"rate": fmean(own[0]), "interval": bootstrap(*own)} for name, own in means.items()}
 
 
-def summarise(records: Sequence[Record]) -> Row:
+def summarise(records: Sequence[Record]) -> ResultRow:
     """`records` holds every task once for each seed."""
 
     def mean(key: str) -> float | None:

@@ -23,7 +23,7 @@ Arm = Literal[
 ]
 
 
-class Held(Settings):
+class EvalSplit(Settings):
     """Which held-out tasks are used."""
 
     split: Literal["test", "validation"] = "test"
@@ -32,7 +32,7 @@ class Held(Settings):
     fixed_tasks: int = Field(default=100, gt=0)
 
 
-class Evaluation(Held):
+class Evaluation(EvalSplit):
     arms: list[Arm] = Field(default=["none", "none_full", "warm_start", "fixed", "random_position", "policy", "oracle"])
     env: EnvSettings | None = None
     overlap: Literal["refuse", "drop", "keep"] = "refuse"

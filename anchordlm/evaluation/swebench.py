@@ -1,4 +1,4 @@
-"""Saved rollouts -> predictions for SWE-bench's harness, and their verdicts as a `Judge` gives them today."""
+"""Saved rollouts -> predictions for SWE-bench's harness, and their verdicts as a `Verifier` gives them today."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -7,11 +7,11 @@ from pathlib import Path
 
 from anchordlm.core.canvas import Anchor
 from anchordlm.core.task import Task
-from anchordlm.evaluation.results import Row
+from anchordlm.evaluation.results import ResultRow
 from anchordlm.rewards import Status, verdicts
 from anchordlm.rewards.grader import Grader
 from anchordlm.rewards.patches import is_patch, patch_in, submitted
-from anchordlm.rewards.verifier import Judge
+from anchordlm.rewards.verifier import Verifier
 from anchordlm.rollouts.cache import Record
 from anchordlm.utils.seeds import derive_seed
 from anchordlm.utils.storage import write_lines
@@ -41,7 +41,7 @@ def judge_again(grader: Grader, tasks: Mapping[str, Task], records: Sequence[Rec
     """A threshold may have moved, or the harness may have run. Rewards are asked only where a verdict changes."""
     for record in records:
         task, text = tasks[record["task_id"]], record["text"]
-        if not isinstance(task.verifier, Judge):
+        if not isinstance(task.verifier, Verifier):
             continue
         if "predictions" in record:
             task = submitted(task, Path(record["predictions"]).stem, patch_in(text))
@@ -53,7 +53,7 @@ def judge_again(grader: Grader, tasks: Mapping[str, Task], records: Sequence[Rec
             record |= {"passed": None, "success": None}
 
 
-def waiting(records: Sequence[Record]) -> Row | None:
+def waiting(records: Sequence[Record]) -> ResultRow | None:
     """What is known of a row with an unjudged rollout. It gets no rate, since that would count them as failures."""
     counts = Counter(record["passed"] for record in records)
     if not counts[None]:

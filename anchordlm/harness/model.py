@@ -21,7 +21,7 @@ from anchordlm.evaluation.perplexity import estimate_nats
 from anchordlm.harness.arguments import Arguments
 from anchordlm.harness.layout import Layout, Scored, question, write_chat
 from anchordlm.policy.policy import Policy, load_policy
-from anchordlm.training.rows import Row
+from anchordlm.training.rows import TrainingRow
 from anchordlm.utils import distributed
 from anchordlm.utils.devices import pick_device, pick_dtype
 from anchordlm.utils.errors import InputError
@@ -188,8 +188,8 @@ class HarnessModel(LM):
         distributed.gather(None)
 
 
-def _as_row(scored: Scored) -> Row:
+def _as_row(scored: Scored) -> TrainingRow:
     canvas, ids = scored
-    return Row(
+    return TrainingRow(
         ids=[*canvas.before, *ids, *canvas.after], start=len(canvas.before), tokens=len(ids), weights=[0.0] * len(ids)
     )

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from anchordlm.backbones.codec import Codec
-from anchordlm.causal_lm.baseline import Written, left_side
+from anchordlm.causal_lm.baseline import Completion, left_side
 from anchordlm.core.canvas import Anchor, Hole, Prompt
 from anchordlm.core.limits import AnchorLimits
 from anchordlm.core.task import Task
@@ -31,7 +31,7 @@ class Proposal:
     invalid: str | None = None
     flops: int = 0  # what a policy spent on it, with any pass of the backbone
     passes: int = 0  # of the backbone
-    guess: Written | None = None  # at a hole, the policy's best by its own score, which the backbone had no say in
+    guess: Completion | None = None  # at a hole, the policy's best by its own score, which the backbone had no say in
 
 
 def canvas_length(prompt: Prompt, length: int) -> int:

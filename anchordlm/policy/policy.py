@@ -13,7 +13,7 @@ from transformers import AutoTokenizer, GenerationConfig
 from anchordlm import rewards
 from anchordlm.backbones.backbone import Backbone
 from anchordlm.backbones.flops import Cost
-from anchordlm.causal_lm.baseline import Written
+from anchordlm.causal_lm.baseline import Completion
 from anchordlm.causal_lm.loading import load_causal_lm
 from anchordlm.core.canvas import Anchor, Prompt
 from anchordlm.core.decoding import Decoding
@@ -103,7 +103,7 @@ class Policy:
             allowed = [_allowed(prompts[row], each.scores) for row, each in zip(chunk, guesses, strict=True)]
             chosen = choose(backbone, some, allowed, limits)
             for row, each, scores, proposal in zip(chunk, guesses, allowed, chosen, strict=True):
-                own = Written(max(scores, key=scores.__getitem__, default=""), holes[row].length, each.flops)
+                own = Completion(max(scores, key=scores.__getitem__, default=""), holes[row].length, each.flops)
                 found[row] = replace(proposal, flops=proposal.flops + each.flops, guess=own)
         return [found[row] for row in range(len(rows))]
 

@@ -12,7 +12,7 @@ from anchordlm.causal_lm.settings import Endpoint
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.limits import AnchorLimits
 from anchordlm.envs.loading import EnvSettings
-from anchordlm.evaluation.settings import Arm, Held, Probes
+from anchordlm.evaluation.settings import Arm, EvalSplit, Probes
 from anchordlm.rewards.grader import RewardSettings
 from anchordlm.utils.validation import Settings, validate
 
@@ -117,7 +117,7 @@ class Comparison(Settings):
     grid: bool = False
     sweep_arms: list[Arm] = Field(default=["none", "policy"])
     rewards: list[RewardSettings] = Field(default=[RewardSettings(name="success")], min_length=1)
-    evaluation: Held = Held()
+    evaluation: EvalSplit = EvalSplit()
     probes: Probes | None = Probes()
 
     @property

@@ -1,4 +1,4 @@
-"""The one road that training and evaluation both travel: tasks and anchors -> rollouts -> grades."""
+"""The one engine that training and evaluation both travel: tasks and anchors -> rollouts -> grades."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -21,7 +21,7 @@ _TESTING = ThreadPoolExecutor(1, "anchordlm-tests")
 
 
 @dataclass(frozen=True)
-class Road:
+class RolloutEngine:
     backbone: Backbone
     decoding: Decoding
     grader: Grader
@@ -32,7 +32,7 @@ class Road:
         """On a CPU, tests would only take the cores from the backbone."""
         return self.backbone.device.type != "cpu"
 
-    def with_decoding(self, **changes: Any) -> "Road":
+    def with_decoding(self, **changes: Any) -> "RolloutEngine":
         return replace(self, decoding=self.decoding.model_copy(update=changes))
 
     def denoise(
@@ -55,11 +55,11 @@ class Road:
         return self.grader.grade(tasks, [each.anchors for each in rollouts], [each.text for each in rollouts])
 
 
-def open_road(recipe: Recipe, grader: Grader) -> Road:
-    return load_road(recipe.backbone, recipe.device, recipe.decoding, grader)
+def open_engine(recipe: Recipe, grader: Grader) -> RolloutEngine:
+    return load_engine(recipe.backbone, recipe.device, recipe.decoding, grader)
 
 
-def load_road(settings: BackboneSettings, device: str, decoding: Decoding, grader: Grader) -> Road:
+def load_engine(settings: BackboneSettings, device: str, decoding: Decoding, grader: Grader) -> RolloutEngine:
     speed: dict[str, Any] = {"compile": settings.compile, "cuda_graphs": settings.cuda_graphs}
     backbone = load_backbone(settings.model, device, settings.dtype, **settings.options, **speed)
-    return Road(backbone, decoding, grader, settings.batch_size)
+    return RolloutEngine(backbone, decoding, grader, settings.batch_size)

@@ -28,7 +28,7 @@ from anchordlm.utils.validation import validate
 OPEN, SLOT, CLOSE = "<BoA>", "<ANT>", "<EoA>"
 
 
-class Chains:
+class ChainDataset:
     """One method's examples. Building it checks the tasks, and loads no weights."""
 
     def __init__(self, recipe: Recipe, method: str, tasks: Sequence[Task]) -> None:

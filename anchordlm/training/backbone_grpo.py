@@ -22,7 +22,7 @@ from anchordlm.policy.policy import load_policy
 from anchordlm.policy.spans import draw_spans
 from anchordlm.recipes.schema import Recipe
 from anchordlm.rewards.grader import Grade, Grader
-from anchordlm.rollouts.engine import Road
+from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.training import estimators
 from anchordlm.training.backbone_sft import BackboneTrainer, backbone_arguments, save_trained
 from anchordlm.training.settings import ORACLE
@@ -46,41 +46,43 @@ def reinforce(
     backbone = Backbone(model, found.codec, found.decoding, found.weights)
     for weight in trained:
         weight.requires_grad_()
-    road = Road(backbone, settings.sampling(recipe.decoding), grader, recipe.backbone.batch_size)
+    engine = RolloutEngine(backbone, settings.sampling(recipe.decoding), grader, recipe.backbone.batch_size)
     stage = StageRun("reinforce", recipe, folder)
-    trainer = _Reinforcer(
+    trainer = _GrpoTrainer(
         model,
         backbone_arguments(stage, settings),
         optimizers=stage.optimizers(model),
         train_dataset=Examples(lambda index: {"index": index}, settings),  # it only counts; rollouts take its place
     )
-    trainer.begin(Practice(recipe, road, tasks), trained)
+    trainer.begin(RolloutSampler(recipe, engine, tasks), trained)
     stage.run(trainer)
     save_trained(trainer, recipe, found, destination, {"objective": f"grpo/{settings.estimator}", "labels": "none"})
 
 
-class Practice:
+class RolloutSampler:
     """Rollouts with their advantages. Each draw depends only on its number and the weights, so a run resumes."""
 
-    def __init__(self, recipe: Recipe, road: Road, tasks: Sequence[Task]) -> None:
+    def __init__(self, recipe: Recipe, engine: RolloutEngine, tasks: Sequence[Task]) -> None:
         assert recipe.reinforce is not None
-        self.recipe, self.settings, self.road, self.tasks = recipe, recipe.reinforce, road, tasks
+        self.recipe, self.settings, self.engine, self.tasks = recipe, recipe.reinforce, engine, tasks
         self.groups = self.settings.batch_size // self.settings.group_size
         self.order = task_order(len(tasks), self.groups * self.settings.steps, recipe.seed)
         folder = self.settings.anchors
-        self.policy = load_policy(folder, road.backbone.device) if folder and folder != ORACLE else None
+        self.policy = load_policy(folder, engine.backbone.device) if folder and folder != ORACLE else None
 
     def draw(self, number: int) -> tuple[list[list[Part]], list[Grade], list[float]]:
         """This process's parts for each of the updates that a draw serves; then everyone's grades and advantages."""
-        settings, codec, seed = self.settings, self.road.backbone.codec, derive_seed(self.recipe.seed, "rl", number)
+        settings, codec, seed = self.settings, self.engine.backbone.codec, derive_seed(self.recipe.seed, "rl", number)
         share = settings.batch_size // distributed.size()
         ours = range(share * distributed.rank(), share * (distributed.rank() + 1))
         tasks = [self.tasks[self.order[number * self.groups + row // settings.group_size]] for row in ours]
         anchors = self._anchors(list(dict.fromkeys(tasks)), seed)
-        rollouts = self.road.denoise(tasks, [anchors[task] for task in tasks], [derive_seed(seed, row) for row in ours])
+        rollouts = self.engine.denoise(
+            tasks, [anchors[task] for task in tasks], [derive_seed(seed, row) for row in ours]
+        )
         grades = [
             each
-            for part in distributed.gather(distributed.on_each(lambda: self.road.grade(tasks, rollouts)))
+            for part in distributed.gather(distributed.on_each(lambda: self.engine.grade(tasks, rollouts)))
             for each in part
         ]
         gains = [
@@ -91,7 +93,7 @@ class Practice:
             )
         ]
         laid = [
-            (codec.canvas(codec.prompt(task), self.road.decoding.length), each)
+            (codec.canvas(codec.prompt(task), self.engine.decoding.length), each)
             for task, each in zip(tasks, rollouts, strict=True)
         ]
         updates, size = [], share // settings.accumulation
@@ -111,7 +113,7 @@ class Practice:
 
     def _anchors(self, tasks: Sequence[Task], seed: int) -> dict[Task, Sequence[Anchor]]:
         """A group shares its anchors, so that its advantages measure the backbone alone."""
-        backbone, decoding = self.road.backbone, self.road.decoding
+        backbone, decoding = self.engine.backbone, self.engine.decoding
         rngs = {task: random.Random(derive_seed(seed, "anchors", task.task_id)) for task in tasks}
         chosen = [
             task for task in tasks if self.settings.anchors and rngs[task].random() < self.settings.anchored_share
@@ -135,10 +137,10 @@ class Practice:
         return dict.fromkeys(tasks, ()) | dict(zip(chosen, found, strict=True))
 
 
-class _Reinforcer(BackboneTrainer):
-    def begin(self, practice: Practice, trained: list[torch.nn.Parameter]) -> None:
+class _GrpoTrainer(BackboneTrainer):
+    def begin(self, sampler: RolloutSampler, trained: list[torch.nn.Parameter]) -> None:
         """The reference is a copy of only the weights that are trained, taken before any checkpoint is read."""
-        self.practice, self.settings, self.trained = practice, practice.settings, trained
+        self.sampler, self.settings, self.trained = sampler, sampler.settings, trained
         self.reference = [weight.detach().clone() for weight in trained] if self.settings.beta else []
         self.updates: list[list[Part]] = []
 
@@ -152,8 +154,8 @@ class _Reinforcer(BackboneTrainer):
 
     @torch.no_grad()
     def _draw(self, number: int) -> None:
-        model = self.practice.road.backbone.model.eval()
-        self.updates, grades, gains = self.practice.draw(number)
+        model = self.sampler.engine.backbone.model.eval()
+        self.updates, grades, gains = self.sampler.draw(number)
         parts = [part for update in self.updates for part in update]
 
         def score(part: Part) -> Tensor:

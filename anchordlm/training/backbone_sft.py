@@ -23,7 +23,7 @@ from anchordlm.backbones.saving import save_backbone
 from anchordlm.recipes.schema import Recipe
 from anchordlm.training import masked_diffusion
 from anchordlm.training.labels import labels_name
-from anchordlm.training.rows import Row
+from anchordlm.training.rows import TrainingRow
 from anchordlm.training.settings import Tuning
 from anchordlm.training.stages import Examples, StageRun
 from anchordlm.training.starting_model import starting_model
@@ -40,7 +40,7 @@ def finetune(
     found: Description,
     folder: Path,
     destination: Path,
-    rollouts: Sequence[Row] = (),
+    rollouts: Sequence[TrainingRow] = (),
 ) -> None:
     """`rollouts` make up `alongside.rollout_share` of the examples."""
     settings, codec = recipe.finetune, found.codec
@@ -49,7 +49,7 @@ def finetune(
     model, found = starting_model(recipe.device, settings, found)
     share = recipe.alongside.rollout_share if recipe.alongside and rollouts else 0
 
-    def example(index: int, row: Row) -> dict[str, Tensor]:
+    def example(index: int, row: TrainingRow) -> dict[str, Tensor]:
         rng = random.Random(derive_seed(recipe.seed, "finetune", index))
         return masked_diffusion.corrupt(rng.choice(rollouts) if rng.random() < share else row, codec, rng)
 
@@ -105,7 +105,7 @@ def backbone_arguments(stage: StageRun, settings: Tuning) -> TrainingArguments:
 class _Stream(torch.utils.data.IterableDataset):
     """Pass after pass. A resumed run reads up to where it was, and so sees the same examples."""
 
-    def __init__(self, rows: IterableDataset, example: Callable[[int, Row], dict[str, Tensor]]) -> None:
+    def __init__(self, rows: IterableDataset, example: Callable[[int, TrainingRow], dict[str, Tensor]]) -> None:
         self.rows, self.example = rows, example
 
     def __iter__(self) -> Iterator[dict[str, Tensor]]:

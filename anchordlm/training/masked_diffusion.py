@@ -17,7 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from anchordlm.backbones.backbone import logits_at
 from anchordlm.backbones.codec import Codec
-from anchordlm.training.rows import Row
+from anchordlm.training.rows import TrainingRow
 
 
 class Terms(NamedTuple):
@@ -27,7 +27,7 @@ class Terms(NamedTuple):
     anchor: Tensor
 
 
-def corrupt(row: Row, codec: Codec, rng: random.Random) -> dict[str, Tensor]:
+def corrupt(row: TrainingRow, codec: Codec, rng: random.Random) -> dict[str, Tensor]:
     """Only the response is ever masked. All but `input_ids` are laid out as the model's outputs are."""
     clean, start, length = torch.tensor(row["ids"]), row["start"], len(row["weights"])
     masked, weights = torch.zeros_like(clean, dtype=torch.bool), torch.zeros(len(clean))

@@ -29,7 +29,7 @@ from anchordlm.policy.policy import Policy
 from anchordlm.policy.rerank import choose
 from anchordlm.recipes.schema import Recipe
 from anchordlm.rewards.grader import Grade
-from anchordlm.rollouts.engine import Road
+from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.training.halting import Halt
 from anchordlm.training.settings import Vllm
 from anchordlm.training.stages import StageRun, task_order
@@ -42,9 +42,9 @@ from anchordlm.utils.storage import write_lines
 SUCCESSES = "checkpoints/successes"  # rollouts that the backbone goes on to learn from
 
 
-def train_grpo(recipe: Recipe, road: Road, policy: Policy, tasks: Sequence[Task], folder: Path) -> None:
+def train_grpo(recipe: Recipe, engine: RolloutEngine, policy: Policy, tasks: Sequence[Task], folder: Path) -> None:
     settings = recipe.grpo
-    shown, length, card = road.backbone.codec.prompts(tasks), road.decoding.length, policy.card
+    shown, length, card = engine.backbone.codec.prompts(tasks), engine.decoding.length, policy.card
     prompts = [write_prompt(each, length, card.guesses) for each in shown]
     budget = max(token_budget(each, length, card.limits, card.guesses) for each in shown)
     rows = task_order(len(tasks), settings.steps * settings.batch_size // settings.group_size, recipe.seed)
@@ -66,7 +66,7 @@ def train_grpo(recipe: Recipe, road: Road, policy: Policy, tasks: Sequence[Task]
     )
     trainer = GRPOTrainer(
         policy.model,
-        reward_funcs=AnchorReward(recipe, road, tasks, clock, halt, folder, card.guesses),
+        reward_funcs=AnchorReward(recipe, engine, tasks, clock, halt, folder, card.guesses),
         args=config,
         train_dataset=Dataset.from_dict({"prompt": [prompts[row] for row in rows], "task_index": rows}),
         processing_class=policy.tokenizer,
@@ -112,7 +112,7 @@ class AnchorReward:
     def __init__(
         self,
         recipe: Recipe,
-        road: Road,
+        engine: RolloutEngine,
         tasks: Sequence[Task],
         clock: Clock,
         halt: Halt,
@@ -120,7 +120,7 @@ class AnchorReward:
         guesses: int = 0,
     ) -> None:
         assert recipe.policy is not None
-        self.recipe, self.limits, self.road, self.tasks = recipe, recipe.policy.limits, road, tasks
+        self.recipe, self.limits, self.engine, self.tasks = recipe, recipe.policy.limits, engine, tasks
         self.clock, self.halt, self.folder, self.guesses = clock, halt, folder, guesses
 
     def __call__(
@@ -138,11 +138,11 @@ class AnchorReward:
         ]
         # A group shares its denoising noise, so that its advantages measure the anchors alone.
         seeds = [derive_seed(self.recipe.seed, trainer_state.global_step, task.task_id) for task in tasks]
-        rollouts = self.road.denoise(tasks, [proposal.anchors for proposal in proposals], seeds)
+        rollouts = self.engine.denoise(tasks, [proposal.anchors for proposal in proposals], seeds)
         self.clock.lap("denoise")
         failure = None
         try:
-            grades = self.road.grade(tasks, rollouts)
+            grades = self.engine.grade(tasks, rollouts)
         except RewardError as error:
             failure = error
         if failure := next(filter(None, [failure, *distributed.gather(failure)]), None):
@@ -166,7 +166,7 @@ class AnchorReward:
 
     def _read(self, tasks: Sequence[Task], texts: Sequence[str]) -> list[Proposal]:
         """A sampled guess is the only one for its rollout, and becomes anchors as a chosen one does."""
-        backbone, length = self.road.backbone, self.road.decoding.length
+        backbone, length = self.engine.backbone, self.engine.decoding.length
         shown = backbone.codec.prompts(tasks)
         holes = {row: hole for row, each in enumerate(shown) if (hole := guessed_hole(each, length, self.guesses))}
         guesses = [{read_guess(hole, texts[row]) or "": 0.0} for row, hole in holes.items()]

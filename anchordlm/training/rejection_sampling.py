@@ -8,14 +8,14 @@ from pathlib import Path
 from anchordlm.core.canvas import Anchor
 from anchordlm.core.task import Task
 from anchordlm.rollouts import cache
-from anchordlm.rollouts.engine import Road
+from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.utils.seeds import derive_seed
 
 Choice = tuple[Anchor, ...]
 
 
 def helpful_spans(
-    road: Road, tasks: Sequence[Task], draw: Callable[[Task], list[Choice]], seed: int, path: Path
+    engine: RolloutEngine, tasks: Sequence[Task], draw: Callable[[Task], list[Choice]], seed: int, path: Path
 ) -> dict[str, list[Choice]]:
     """By task id: of no anchor and its drawn choices, those with the highest reward. None, if all earn the same.
 
@@ -27,8 +27,8 @@ def helpful_spans(
         choices = [list(dict.fromkeys([(), *draw(task)])) for task in some]
         rows = [task for task, own in zip(some, choices, strict=True) for _ in own]
         seeds = [derive_seed(seed, "search", task.task_id) for task in rows]
-        rollouts = road.denoise(rows, [choice for own in choices for choice in own], seeds)
-        outcomes = zip(rollouts, road.grade(rows, rollouts), strict=True)
+        rollouts = engine.denoise(rows, [choice for own in choices for choice in own], seeds)
+        outcomes = zip(rollouts, engine.grade(rows, rollouts), strict=True)
         records = []
         for task, own in zip(some, choices, strict=True):
             made, grades = zip(*islice(outcomes, len(own)), strict=True)

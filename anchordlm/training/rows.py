@@ -29,7 +29,7 @@ _FEATURES = Features(
 )
 
 
-class Row(TypedDict):
+class TrainingRow(TypedDict):
     ids: list[int]
     start: int  # where the part to predict begins
     tokens: int  # of that part, all but the filler after the first end token
@@ -42,7 +42,7 @@ class RowMaker:
     length: int
     labeller: Labeller
 
-    def from_tasks(self, answers: Iterable[tuple[Task, str]]) -> Iterator[Row | None]:
+    def from_tasks(self, answers: Iterable[tuple[Task, str]]) -> Iterator[TrainingRow | None]:
         """None stands for an answer that doesn't fit."""
         for task, group in groupby(answers, lambda pair: pair[0]):
             canvas = self.codec.canvas(self.codec.prompt(task), self.length)
@@ -51,7 +51,7 @@ class RowMaker:
                 text, language, offsets = in_context(task, answer, offsets)
                 yield self._response(canvas, Passage(ids, offsets, text, language, ()))
 
-    def from_documents(self, documents: Iterable[Document]) -> Iterator[Row | None]:
+    def from_documents(self, documents: Iterable[Document]) -> Iterator[TrainingRow | None]:
         for is_raw, group in groupby(documents, lambda document: document.prompt is None):
             yield from (self._packed if is_raw else partial(map, self._reply))(group)
 
@@ -60,7 +60,7 @@ class RowMaker:
             return (ids := self.codec.encode(text)), [(0, 0)] * len(ids)
         return self.codec.encode_with_offsets(text)
 
-    def _reply(self, document: Document) -> Row | None:
+    def _reply(self, document: Document) -> TrainingRow | None:
         try:
             canvas = self.codec.canvas(document.prompt or "", self.length)
         except InputError:
@@ -70,15 +70,15 @@ class RowMaker:
     def _passage(self, document: Document) -> Passage:
         return Passage(*self._encode(document.text), document.text, document.language, ())
 
-    def _response(self, canvas: Canvas, passage: Passage) -> Row | None:
+    def _response(self, canvas: Canvas, passage: Passage) -> TrainingRow | None:
         room = canvas.length - len(passage.ids)
         if room < 0 or (room and (canvas.is_hole or self.codec.end_id is None)):
             return None
         ids = [*canvas.before, *passage.ids, *[self.codec.end_id or 0] * room, *canvas.after]
         weights = [*self.labeller(passage._replace(row=ids)), *[0.0] * room]
-        return Row(ids=ids, start=len(canvas.before), tokens=len(passage.ids) + bool(room), weights=weights)
+        return TrainingRow(ids=ids, start=len(canvas.before), tokens=len(passage.ids) + bool(room), weights=weights)
 
-    def _packed(self, documents: Iterable[Document]) -> Iterator[Row]:
+    def _packed(self, documents: Iterable[Document]) -> Iterator[TrainingRow]:
         """Documents follow one another, each closed by an end token, and are cut into rows of `length`."""
         pieces: list[Passage] = []
         room = self.length
@@ -93,7 +93,7 @@ class RowMaker:
         if pieces:
             yield self._window(pieces)
 
-    def _window(self, pieces: Sequence[Passage]) -> Row:
+    def _window(self, pieces: Sequence[Passage]) -> TrainingRow:
         canvas = self.codec.canvas(Hole("", ""), sum(len(piece.ids) for piece in pieces))
         ids = [*canvas.before, *(token for piece in pieces for token in piece.ids), *canvas.after]
         weights: list[float] = []
@@ -101,14 +101,14 @@ class RowMaker:
             count = len(piece.offsets)  # an end token has no characters
             weights += self.labeller(piece._replace(ids=piece.ids[:count], row=ids)) if count else []
             weights += [0.0] * (len(piece.ids) - count)
-        return Row(ids=ids, start=len(canvas.before), tokens=canvas.length, weights=weights)
+        return TrainingRow(ids=ids, start=len(canvas.before), tokens=canvas.length, weights=weights)
 
 
 def solutions(tasks: Iterable[Task], first_only: bool = False) -> Iterator[tuple[Task, str]]:
     return ((task, solution) for task in tasks for solution in task.solutions[: 1 if first_only else None])
 
 
-def fitting(rows: Iterable[Row | None], which: str) -> Iterator[Row]:
+def fitting(rows: Iterable[TrainingRow | None], which: str) -> Iterator[TrainingRow]:
     counts = [0, 0]
     for row in rows:
         counts[row is None] += 1
@@ -118,17 +118,17 @@ def fitting(rows: Iterable[Row | None], which: str) -> Iterator[Row]:
         log.warning("%d of %d %s answers don't fit their canvas, and are left out.", counts[True], sum(counts), which)
 
 
-class Rows:
+class TrainingRows:
     """What a recipe trains a backbone on: its `corpus` if it has one, and otherwise the tasks' solutions."""
 
     def __init__(self, recipe: Recipe, codec: Codec, tasks: Sequence[Task], corpus: Corpus | None) -> None:
         self.recipe, self.tasks, self.corpus = recipe, tasks, corpus
         self.maker = RowMaker(codec, recipe.decoding.length, find_labeller(recipe))
 
-    def __iter__(self) -> Iterator[Row]:
+    def __iter__(self) -> Iterator[TrainingRow]:
         return fitting(self._candidates(), "training")
 
-    def _candidates(self) -> Iterator[Row | None]:
+    def _candidates(self) -> Iterator[TrainingRow | None]:
         if self.corpus:
             return self.maker.from_documents(self.corpus.documents("train"))
         return self.maker.from_tasks(solutions(self.tasks))
@@ -187,9 +187,9 @@ class Rows:
 class _Unhashed:
     """`datasets` pickles a generator to name it, and so would pickle every task and the tokenizer."""
 
-    rows: Callable[[], Iterator[Row]]
+    rows: Callable[[], Iterator[TrainingRow]]
 
-    def __call__(self) -> Iterator[Row]:
+    def __call__(self) -> Iterator[TrainingRow]:
         return self.rows()
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -1,4 +1,4 @@
-"""Teach a new policy its lessons, before GRPO."""
+"""Supervised training of a new policy, before GRPO."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,22 +13,22 @@ from anchordlm.causal_lm.loading import describe_causal_lm, load_causal_lm
 from anchordlm.core.task import Task
 from anchordlm.policy.policy import Policy, PolicyCard
 from anchordlm.recipes.schema import Recipe
-from anchordlm.rollouts.engine import Road
+from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.training.causal_sft import Example, continuation, supervise
 from anchordlm.training.stages import StageRun
-from anchordlm.training.warm_start_dataset import Lessons
+from anchordlm.training.warm_start_dataset import WarmStartDataset
 from anchordlm.utils.hub import hub_revision
 
 _TOKENIZER_EXAMPLES = 5000
 
 
-def warm_start(recipe: Recipe, road: Road, tasks: Sequence[Task], folder: Path) -> Policy:
-    lessons = Lessons(recipe, road, tasks, folder)
-    policy = _new_policy(recipe, road, lessons)
+def warm_start(recipe: Recipe, engine: RolloutEngine, tasks: Sequence[Task], folder: Path) -> Policy:
+    dataset = WarmStartDataset(recipe, engine, tasks, folder)
+    policy = _new_policy(recipe, engine, dataset)
     tokenizer = policy.tokenizer
 
     def example(index: int) -> Example:
-        prompt, answer = lessons[index]
+        prompt, answer = dataset[index]
         written = tokenizer.encode(answer, add_special_tokens=False)
         return continuation(tokenizer(prompt)["input_ids"], [*written, tokenizer.eos_token_id])
 
@@ -38,13 +38,13 @@ def warm_start(recipe: Recipe, road: Road, tasks: Sequence[Task], folder: Path) 
     return policy
 
 
-def _new_policy(recipe: Recipe, road: Road, lessons: Lessons) -> Policy:
-    settings, backbone = recipe.policy, road.backbone
+def _new_policy(recipe: Recipe, engine: RolloutEngine, dataset: WarmStartDataset) -> Policy:
+    settings, backbone = recipe.policy, engine.backbone
     assert settings is not None
     set_seed(recipe.seed)
     model: Any
     if settings.model == SCRATCH:
-        texts = (text for index in range(_TOKENIZER_EXAMPLES) for text in lessons[index])
+        texts = (text for index in range(_TOKENIZER_EXAMPLES) for text in dataset[index])
         tokenizer, revision = scratch.train_tokenizer(texts, settings.size), None
         model = AutoModelForCausalLM.from_config(scratch.decoder_config("llama", settings.size, tokenizer))
     else:
@@ -59,7 +59,7 @@ def _new_policy(recipe: Recipe, road: Road, lessons: Lessons) -> Policy:
         lora=settings.lora is not None,
         backbone=backbone.name,
         backbone_revision=backbone.revision,
-        decoding=road.decoding,
+        decoding=engine.decoding,
         limits=settings.limits,
         backbone_options=recipe.backbone.options,
         guesses=settings.guesses,

@@ -9,10 +9,10 @@ from typing import Any
 
 # Comparisons of format 1 named these files by all their bytes. A change to a file's code ends its entry's use.
 _AS_STORED = {
-    "eb4461933c6f477f8809": "5a952961994dc15ed0a7",  # envs/countdown.py
-    "3c30c4c89df20a8991ac": "9c85eace20eea885f922",  # envs/logic.py
-    "74a28d1dff4b05fb5d71": "715622915f0486018167",  # envs/sudoku.py
-    "1087f55fad77efb3c63e": "9cadcf93d5f2b9bb8493",  # rewards/__init__.py
+    "ccb35f06c7f323227471": "5a952961994dc15ed0a7",  # envs/countdown.py
+    "41fcdecd2b3380b64b62": "9c85eace20eea885f922",  # envs/logic.py
+    "7300f7ca0bbf99fac844": "715622915f0486018167",  # envs/sudoku.py
+    "f7ab8e11c0080a269417": "9cadcf93d5f2b9bb8493",  # rewards/__init__.py
 }
 
 

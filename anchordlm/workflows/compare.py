@@ -25,18 +25,18 @@ def compare(recipe: Comparison, out: str | Path) -> dict[str, Any]:
     distributed.start(recipe.device)
     folder, grader = Path(out), Grader(recipe.rewards)
     plan = Plan(recipe, grader)
-    failures = [f"{subject.entry.title}: {error}" for subject in plan.subjects for error in subject.errors]
-    if not any(subject.cells for subject in plan.subjects):
+    failures = [f"{spec.entry.title}: {error}" for spec in plan.models for error in spec.errors]
+    if not any(spec.cells for spec in plan.models):
         raise InputError("\n".join(["No backbone can be run.", *failures]))
     for failure in failures:
         log.warning("Left out %s", failure)
-    for suite in plan.suites:
-        require(suite.tasks)
-        check_signal(suite.tasks, grader)
+    for env in plan.envs:
+        require(env.tasks)
+        check_signal(env.tasks, grader)
     with open_comparison(folder, recipe.model_dump(exclude_unset=True)):
         runner = Runner(plan, grader, folder)
-        for subject in plan.subjects:
-            runner.run(subject)
+        for spec in plan.models:
+            runner.run(spec)
         distributed.on_main(lambda: gather(runner))
         distributed.on_main(lambda: write_report(folder))
         return read_versioned(folder / "results.json", "results")
@@ -46,11 +46,11 @@ def check(recipe: Comparison) -> tuple[Plan, list[Audit]]:
     """Loads no weights, and sends nothing to an endpoint."""
     grader = Grader(recipe.rewards)
     plan = Plan(recipe, grader)
-    for subject in plan.subjects:
+    for spec in plan.models:
         try:
-            if subject.entry.endpoint:
-                api_key(subject.entry.endpoint)
+            if spec.entry.endpoint:
+                api_key(spec.entry.endpoint)
         except InputError as error:
-            subject.errors.append(error)
-    require([task for suite in plan.suites for task in suite.tasks])
-    return plan, [audit(suite.tasks, grader) for suite in plan.suites]
+            spec.errors.append(error)
+    require([task for env in plan.envs for task in env.tasks])
+    return plan, [audit(env.tasks, grader) for env in plan.envs]

@@ -37,7 +37,7 @@ _SPLIT_FINER = 3  # another tokenizer may make this many times the tokens of a p
 
 
 @dataclass(frozen=True, eq=False)
-class Suite:
+class EnvSpec:
     title: str
     splits: Splits
     tasks: Sequence[Task]
@@ -47,7 +47,7 @@ class Suite:
 
 
 @dataclass(frozen=True, eq=False)
-class Guide:
+class PolicySpec:
     """A trained policy."""
 
     title: str
@@ -60,11 +60,11 @@ class Guide:
 class Cell:
     """A row of the table. It has a file for each seed that makes a difference."""
 
-    suite: Suite
+    env: EnvSpec
     sweep: dict[str, Any]
     decoding: Decoding
     arm: str
-    guide: Guide | None
+    policy: PolicySpec | None
 
     @property
     def setting(self) -> str:
@@ -72,7 +72,7 @@ class Cell:
 
 
 @dataclass
-class Subject:
+class ModelSpec:
     """A backbone or a baseline, with its cells, and why any others can't be run."""
 
     entry: Entry
@@ -90,49 +90,49 @@ class Plan:
             (reward.name, reward.weight, ":" in named.name and digests.of_code(reward.function))
             for named, reward in zip(recipe.rewards, grader.rewards, strict=True)
         ]
-        self.guides = list(map(_guide, recipe.policies))
-        self.suites = list(map(self._suite, recipe.all_envs))
-        self.arms = {suite: list(self._arms(suite)) for suite in self.suites}
-        self.subjects = list(map(self._subject, recipe.backbones))
-        titles = [suite.title for suite in self.suites]
+        self.policies = list(map(_policy_spec, recipe.policies))
+        self.envs = list(map(self._env_spec, recipe.all_envs))
+        self.arms = {env: list(self._arms(env)) for env in self.envs}
+        self.models = list(map(self._model_spec, recipe.backbones))
+        titles = [env.title for env in self.envs]
         if unused := {env for entry in recipe.backbones for each in entry.published for env in each.scores} - {*titles}:
             log.warning(
                 "There are published scores for %s, but the envs are %s.", ", ".join(sorted(unused)), ", ".join(titles)
             )
 
-    def file(self, subject: Subject, cell: Cell, seed: int) -> str:
-        arm, held, is_diffusion = cell.arm, self.recipe.evaluation, subject.entry.engine == "diffusion"
+    def file(self, spec: ModelSpec, cell: Cell, seed: int) -> str:
+        arm, held, is_diffusion = cell.arm, self.recipe.evaluation, spec.entry.engine == "diffusion"
         writes_alone = arm == "policy_alone" or not is_diffusion
         is_random = bool(cell.decoding.temperature) if writes_alone else cell.decoding.is_random or arm in _DRAWN
         parts = [
-            pick_dtype(self.device, subject.entry.dtype) if arm == "policy_alone" else subject.identity,
-            (cell.suite.digest, held.split, self.rewards),
+            pick_dtype(self.device, spec.entry.dtype) if arm == "policy_alone" else spec.identity,
+            (cell.env.digest, held.split, self.rewards),
             sorted(
                 cell.decoding.model_dump(include=_SAMPLING if writes_alone else None, exclude_defaults=True).items()
             ),
             seed if is_random else None,
-            cell.guide.digest if cell.guide and (arm in POLICY_ARMS or arm == "fixed") else None,
-            self.limits(subject, cell).model_dump(exclude_defaults=True)
+            cell.policy.digest if cell.policy and (arm in POLICY_ARMS or arm == "fixed") else None,
+            self.limits(spec, cell).model_dump(exclude_defaults=True)
             if arm not in ("none", "none_full", "policy_alone")
             else None,
             held.tasks if arm in ("shuffled", "none_matched") else None,  # these two look at all the tasks at once
-            (held.fixed_candidates, held.fixed_tasks, cell.suite.choosing_digest) if arm == "fixed" else None,
+            (held.fixed_candidates, held.fixed_tasks, cell.env.choosing_digest) if arm == "fixed" else None,
         ]
         return f"{arm}-{digests.digest(parts)}.jsonl"
 
-    def limits(self, subject: Subject, cell: Cell) -> AnchorLimits:
+    def limits(self, spec: ModelSpec, cell: Cell) -> AnchorLimits:
         """A policy's limit is in its own backbone's tokens. The oracle has the recipe's, or the first policy's."""
-        if cell.guide is None:
-            stated = "anchors" in self.recipe.model_fields_set or not self.guides
-            return self.recipe.anchors if stated else self.guides[0].card.limits
-        limits, is_own = cell.guide.card.limits, subject.entry.model == cell.guide.card.backbone
+        if cell.policy is None:
+            stated = "anchors" in self.recipe.model_fields_set or not self.policies
+            return self.recipe.anchors if stated else self.policies[0].card.limits
+        limits, is_own = cell.policy.card.limits, spec.entry.model == cell.policy.card.backbone
         return (
             limits
             if is_own or cell.arm == "fixed"
             else limits.model_copy(update={"max_tokens": _SPLIT_FINER * limits.max_tokens})
         )
 
-    def _suite(self, env: Env) -> Suite:
+    def _env_spec(self, env: Env) -> EnvSpec:
         try:
             splits = load_env(**env.model_dump(exclude={"label", "sweeps"}))
         except InputError as error:
@@ -144,33 +144,33 @@ class Plan:
             raise InputError(f"Task {untested[0].task_id} has no tests and no answer, so anything would pass.")
         choosing = fingerprint([*splits.train, *splits.validation]) if "fixed" in self.recipe.all_arms else ""
         whole = getattr(splits, held.split)
-        return Suite(env.title, splits, tasks, fingerprint(whole), choosing, len(tasks) == len(whole))
+        return EnvSpec(env.title, splits, tasks, fingerprint(whole), choosing, len(tasks) == len(whole))
 
-    def _arms(self, suite: Suite) -> Iterator[tuple[str, Guide | None]]:
+    def _arms(self, env: EnvSpec) -> Iterator[tuple[str, PolicySpec | None]]:
         for arm in self.recipe.all_arms:
-            for guide in self.guides if self.guides and (arm in POLICY_ARMS or arm == "fixed") else [None]:
-                base, guesses = (guide.card.base_model, guide.card.guesses) if guide else (None, 0)
+            for policy in self.policies if self.policies and (arm in POLICY_ARMS or arm == "fixed") else [None]:
+                base, guesses = (policy.card.base_model, policy.card.guesses) if policy else (None, 0)
                 if arm == "guess_alone" and not guesses and self.recipe.arms is None:
                     continue
-                reason = obstacle(arm, suite.splits, suite.tasks, base, guesses)
-                if guide and arm == "warm_start" and not guide.folder.with_name(arm).is_dir():
-                    reason = f"{guide.folder} has no warm_start beside it"
+                reason = obstacle(arm, env.splits, env.tasks, base, guesses)
+                if policy and arm == "warm_start" and not policy.folder.with_name(arm).is_dir():
+                    reason = f"{policy.folder} has no warm_start beside it"
                 if reason:
-                    log.warning("On %s the %s arm is left out, because %s.", suite.title, arm, reason)
+                    log.warning("On %s the %s arm is left out, because %s.", env.title, arm, reason)
                 else:
-                    yield arm, guide
+                    yield arm, policy
 
-    def _subject(self, entry: Entry) -> Subject:
-        subject = Subject(entry)
+    def _model_spec(self, entry: Entry) -> ModelSpec:
+        spec = ModelSpec(entry)
         try:
             with reading(f"the config and tokenizer of '{entry.model}'"):
-                reader = self._read(subject)
+                reader = self._read(spec)
             base = entry.decoding.over(
                 self.recipe.decoding.over(reader.decoding if isinstance(reader, Description) else Decoding())
             )
         except InputError as error:
-            subject.errors.append(error)
-            return subject
+            spec.errors.append(error)
+            return spec
         known = Decoding.model_fields if entry.engine == "diffusion" else _SAMPLING
         sweeps = [
             {key: value for key, value in change.items() if key in known and value != getattr(base, key)}
@@ -178,44 +178,46 @@ class Plan:
         ]
         if isinstance(reader, Description):
             self._caution(entry.title, reader, base)
-        for suite in self.suites:
+        for env in self.envs:
             for sweep in {str(each): each for each in sweeps}.values():
                 try:
                     decoding = validate(Decoding, base.model_dump() | sweep)
-                    self._check(subject, reader, suite, decoding)
+                    self._check(spec, reader, env, decoding)
                 except InputError as error:
-                    subject.errors.append(InputError(f"On {suite.title}{f' with {sweep}' * bool(sweep)}: {error}"))
+                    spec.errors.append(InputError(f"On {env.title}{f' with {sweep}' * bool(sweep)}: {error}"))
                     if not sweep:  # the others would have nothing to be tested against
                         break
                     continue
                 wanted = ["none", *(self.recipe.sweep_arms if sweep else self.recipe.all_arms)]
-                arms = self.arms[suite] if entry.engine == "diffusion" else [("none", None)]
-                subject.cells += [Cell(suite, sweep, decoding, arm, guide) for arm, guide in arms if arm in wanted]
-        return subject
+                arms = self.arms[env] if entry.engine == "diffusion" else [("none", None)]
+                spec.cells += [Cell(env, sweep, decoding, arm, policy) for arm, policy in arms if arm in wanted]
+        return spec
 
     def _caution(self, title: str, found: Description, decoding: Decoding) -> None:
         """Of what would make a row measure something else than it seems to."""
-        for suite in self.suites:
-            code = [task.reference for task in suite.tasks[:_LOOKED_AT] if task.reference and task.is_code]
+        for env in self.envs:
+            code = [task.reference for task in env.tasks[:_LOOKED_AT] if task.reference and task.is_code]
             if (lost := sum(found.codec.decode(found.codec.encode(text)) != text for text in code)) > len(code) / 2:
                 log.warning(
                     "The tokenizer of %s changes %d of %d references of %s, so it can hardly pass.",
                     title,
                     lost,
                     len(code),
-                    suite.title,
+                    env.title,
                 )
-        for guide in self.guides:
-            theirs = guide.card.decoding
+        for policy in self.policies:
+            theirs = policy.card.decoding
             if keys := [key for key in ("length", "steps", "snap") if getattr(theirs, key) != getattr(decoding, key)]:
                 wanted = " ".join(f"decoding.{key}={getattr(theirs, key)}" for key in keys)
-                log.warning("The policy %s was trained with %s, which %s doesn't run with.", guide.title, wanted, title)
+                log.warning(
+                    "The policy %s was trained with %s, which %s doesn't run with.", policy.title, wanted, title
+                )
 
-    def _read(self, subject: Subject) -> Description | CausalCodec | None:
-        entry = subject.entry
+    def _read(self, spec: ModelSpec) -> Description | CausalCodec | None:
+        entry = spec.entry
         if entry.endpoint:
-            subject.identity = (entry.model, entry.endpoint.url, entry.endpoint.body, entry.chat)
-            subject.template = "<prompt>" if entry.chat is False else "the server's own"
+            spec.identity = (entry.model, entry.endpoint.url, entry.endpoint.body, entry.chat)
+            spec.template = "<prompt>" if entry.chat is False else "the server's own"
             return None
         if entry.engine == "vllm" and not find_spec("vllm"):
             raise InputError("The engine vllm needs vLLM. Install anchordlm's extra `vllm`, or use transformers.")
@@ -231,14 +233,14 @@ class Plan:
         else:
             reader = CausalCodec(entry.model, entry.chat)
             tokenizer, weights, traits = reader.tokenizer, [entry.model], {}
-        subject.template = "<prompt>"
+        spec.template = "<prompt>"
         if tokenizer.chat_template:
-            turn = [{"role": "user", "content": subject.template}]
-            subject.template = tokenizer.apply_chat_template(
+            turn = [{"role": "user", "content": spec.template}]
+            spec.template = tokenizer.apply_chat_template(
                 turn, add_generation_prompt=True, enable_thinking=False, tokenize=False
             )
         models = [model_digest(name) for name in weights if name]
-        subject.identity = (
+        spec.identity = (
             entry.engine,
             models,
             traits,
@@ -249,21 +251,21 @@ class Plan:
         return reader
 
     def _check(
-        self, subject: Subject, reader: Description | CausalCodec | None, suite: Suite, decoding: Decoding
+        self, spec: ModelSpec, reader: Description | CausalCodec | None, env: EnvSpec, decoding: Decoding
     ) -> None:
         if isinstance(reader, Description):
-            check_tasks(suite.tasks, reader, decoding)
-        for task in suite.tasks if isinstance(reader, CausalCodec) else ():
+            check_tasks(env.tasks, reader, decoding)
+        for task in env.tasks if isinstance(reader, CausalCodec) else ():
             assert isinstance(reader, CausalCodec)
             with naming(task):
                 size = len(reader.encode(task.hole or task.statement, decoding.length)) + decoding.length
-            subject.longest = max(subject.longest, size)
+            spec.longest = max(spec.longest, size)
 
 
-def _guide(entry: PolicyEntry) -> Guide:
+def _policy_spec(entry: PolicyEntry) -> PolicySpec:
     """A run's folder stands for its policy."""
     folder = Path(entry.folder)
     folder = folder / "policy" if (folder / "policy").is_dir() else folder
     card, start = read_policy_card(folder), folder.with_name("warm_start")
     digest = model_digest(folder) + (model_digest(start) if start.is_dir() else "")
-    return Guide(entry.title, folder, card, digest)
+    return PolicySpec(entry.title, folder, card, digest)

@@ -21,7 +21,7 @@ from anchordlm.core.decoding import Decoding
 from anchordlm.core.limits import AnchorLimits
 from anchordlm.core.task import Splits, Task
 from anchordlm.denoising.sampler import check_cache
-from anchordlm.evaluation.measures import Measuring
+from anchordlm.evaluation.measures import Measurer
 from anchordlm.policy.beam_search import can_guess
 from anchordlm.policy.format import canvas_length
 from anchordlm.policy.policy import encode_prompt, read_policy_card
@@ -30,9 +30,9 @@ from anchordlm.recipes.schema import Recipe
 from anchordlm.rewards import Status
 from anchordlm.rewards.grader import Grader
 from anchordlm.rewards.patches import is_patch
-from anchordlm.training.acot import Chains
+from anchordlm.training.acot import ChainDataset
 from anchordlm.training.documents import Corpus
-from anchordlm.training.rows import Rows
+from anchordlm.training.rows import TrainingRows
 from anchordlm.training.settings import ORACLE, Reinforce
 from anchordlm.training.starting_model import check_devices, check_start
 from anchordlm.utils import distributed
@@ -49,9 +49,9 @@ _TOKENIZER_CHARACTERS = 100_000_000
 class Prepared:
     recipe: Recipe  # with its decoding completed from the backbone's, and no guesses unless the tasks are holes
     found: Description
-    rows: Rows  # what `finetune` trains on
+    rows: TrainingRows  # what `finetune` trains on
     longest_row: int  # among the first of them
-    measuring: Measuring | None
+    measurer: Measurer | None
 
     @property
     def data_identity(self) -> str | None:
@@ -91,18 +91,18 @@ def prepare(recipe: Recipe, splits: Splits, job: Job, anywhere: bool = False) ->
         _check_policy(recipe.policy, splits, codec, decoding)
     if corpus:
         decoding.check_steps(codec.canvas(Hole("", ""), decoding.length).length)
-    rows = Rows(recipe, codec, splits.train, corpus)
-    measuring = Measuring(recipe, rows, splits) if recipe.measures or job == "measures" else None
-    return Prepared(recipe, found, rows, rows.check() if trains else 0, measuring)
+    rows = TrainingRows(recipe, codec, splits.train, corpus)
+    measurer = Measurer(recipe, rows, splits) if recipe.measures or job == "measures" else None
+    return Prepared(recipe, found, rows, rows.check() if trains else 0, measurer)
 
 
-def prepare_chains(recipe: Recipe, splits: Splits) -> list[Chains]:
+def prepare_chains(recipe: Recipe, splits: Splits) -> list[ChainDataset]:
     assert recipe.acot is not None
     _check_processes(recipe, with_policy=False)
     _check_trackers(recipe.logging.report_to)
     _check_splits(recipe, splits, with_policy=False)
     methods, codec = (
-        [Chains(recipe, each, splits.train) for each in dict.fromkeys(recipe.acot.methods)],
+        [ChainDataset(recipe, each, splits.train) for each in dict.fromkeys(recipe.acot.methods)],
         CausalCodec(recipe.backbone.model, chat=False),
     )
     for task in getattr(splits, recipe.evaluation.split):

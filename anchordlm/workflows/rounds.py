@@ -12,10 +12,10 @@ from anchordlm.evaluation.arms import run_arms, sample
 from anchordlm.evaluation.perplexity import perplexity_bound
 from anchordlm.recipes.schema import Recipe
 from anchordlm.rewards.grader import Grader
-from anchordlm.rollouts.engine import Road, open_road
+from anchordlm.rollouts.engine import RolloutEngine, open_engine
 from anchordlm.training.backbone_sft import finetune
 from anchordlm.training.policy_grpo import SUCCESSES
-from anchordlm.training.rows import Row, solutions
+from anchordlm.training.rows import TrainingRow, solutions
 from anchordlm.utils import distributed
 from anchordlm.utils.logging import log
 from anchordlm.utils.seeds import derive_seed
@@ -33,15 +33,15 @@ class Rounds:
         self.recipe, self.found = prepared.recipe, prepared.found  # the recipe always names the newest backbone
         self.splits, self.grader, self.folder = splits, grader, folder.resolve()
         self.progress: list[dict[str, Any]] = distributed.saved_lines(self.folder / "rounds" / "progress.jsonl")
-        self._road: Road | None = None
+        self._engine: RolloutEngine | None = None
 
     def run(self) -> Path:
-        """Returns the last policy. `road` and `recipe` then have the last backbone."""
+        """Returns the last policy. `engine` and `recipe` then have the last backbone."""
         if self.stage.steps:
             self._update_backbone(0, self.recipe, self.folder)
         policy = self.folder / "warm_start"
         if not distributed.exists(policy):
-            warmed_policy(self.recipe, self.road, self.splits.train, self.folder)
+            warmed_policy(self.recipe, self.engine, self.splits.train, self.folder)
         self._measure(0, "start", policy)
         rate = self.settings.learning_rate or self.stage.learning_rate
         update = self.stage.model_copy(update={"steps": self.settings.steps, "learning_rate": rate})
@@ -50,7 +50,7 @@ class Rounds:
             recipe = self.recipe.model_copy(update={"seed": seed, "finetune": update})
             if recipe.grpo.steps:
                 if not distributed.exists(here / "policy"):
-                    trained_policy(recipe, self.road, self.splits.train, policy, here)
+                    trained_policy(recipe, self.engine, self.splits.train, policy, here)
                 self._measure(number, "policy", policy := here / "policy")
             if update.steps:
                 self._update_backbone(number, recipe, here)
@@ -58,15 +58,15 @@ class Rounds:
         return policy
 
     @property
-    def road(self) -> Road:
+    def engine(self) -> RolloutEngine:
         """Loaded only when there is work for it."""
-        self._road = self._road or open_road(self.recipe, self.grader)
-        return self._road
+        self._engine = self._engine or open_engine(self.recipe, self.grader)
+        return self._engine
 
     def _update_backbone(self, number: int, recipe: Recipe, here: Path) -> None:
         is_last = number == (self.settings.rounds if self.settings.steps else 0)
         destination = (self.folder if is_last else self.folder / "rounds" / str(number)) / "backbone"
-        self._road = None  # makes room for the copy that is trained
+        self._engine = None  # makes room for the copy that is trained
         if not distributed.exists(destination):
             rows = self.rows.dataset()
             if number and isinstance(rows, IterableDataset):  # a stream goes on from about where the last turn left it
@@ -75,7 +75,7 @@ class Rounds:
             finetune(recipe, rows, self.found, here, destination, self._successes(here))
         self.recipe, self.found = self.recipe.with_backbone(destination), describe(str(destination))
 
-    def _successes(self, here: Path) -> list[Row]:
+    def _successes(self, here: Path) -> list[TrainingRow]:
         """This round's distinct rollouts that passed their tests and met their constraints."""
         tasks = {task.task_id: task for task in self.splits.train}
         lines = (line for path in (here / SUCCESSES).glob("*.jsonl") for line in read_lines(path))
@@ -91,14 +91,16 @@ class Rounds:
             return
         held_out = self.recipe.evaluation.model_copy(update={"split": "validation", "tasks": self.settings.tasks})
         saves = self.folder / "checkpoints" / "progress" / f"{number}-{after}"
-        arms = run_arms(self.recipe.model_copy(update={"evaluation": held_out}), self.road, self.splits, policy, saves)
+        arms = run_arms(
+            self.recipe.model_copy(update={"evaluation": held_out}), self.engine, self.splits, policy, saves
+        )
         point: dict[str, Any] = {"round": number, "after": after}
         if after == "policy":  # the backbone is as it was
             point = self.progress[-1] | point
         else:
             tasks = sample(self.splits.validation, self.settings.tasks)
             rows = list(filter(None, self.rows.maker.from_tasks(solutions(tasks, first_only=True))))
-            point |= perplexity_bound(self.road.backbone, rows, _DRAWS) if rows else {"perplexity": None}
+            point |= perplexity_bound(self.engine.backbone, rows, _DRAWS) if rows else {"perplexity": None}
             point["none"] = fmean(record["success"] for record in arms.records("none"))
         point["policy"] = fmean(record["success"] for record in arms.records("policy"))
         log.info(

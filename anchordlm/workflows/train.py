@@ -8,13 +8,13 @@ from anchordlm.backbones.settings import SCRATCH
 from anchordlm.core.task import Splits
 from anchordlm.envs.decontamination import load_tasks
 from anchordlm.evaluation.arms import run_arms
-from anchordlm.evaluation.measures import Measuring
+from anchordlm.evaluation.measures import Measurer
 from anchordlm.evaluation.results import evaluate
 from anchordlm.recipes.schema import Recipe
 from anchordlm.report.page import write_report
 from anchordlm.rewards.execution import require
 from anchordlm.rewards.grader import Grader
-from anchordlm.rollouts.engine import Road, open_road
+from anchordlm.rollouts.engine import RolloutEngine, open_engine
 from anchordlm.training.acot import comparison
 from anchordlm.training.backbone_grpo import reinforce
 from anchordlm.training.backbone_sft import finetune
@@ -58,17 +58,17 @@ def _train(prepared: Prepared, splits: Splits, grader: Grader, folder: Path) -> 
     recipe, more = prepared.recipe, {}
     if recipe.alongside:
         rounds = Rounds(prepared, splits, grader, folder)
-        start, road, more = rounds.run(), rounds.road, {"rounds": rounds.progress}
+        start, engine, more = rounds.run(), rounds.engine, {"rounds": rounds.progress}
         recipe = rounds.recipe.model_copy(update={"grpo": recipe.grpo.model_copy(update={"steps": 0})})
     else:
         if any(stage.steps for stage in recipe.tunings.values()):
             recipe = recipe.with_backbone(_trained_backbone(prepared, splits, grader, folder))
-        road = open_road(recipe, grader)
-        start = warmed_policy(recipe, road, splits.train, folder)
-    policy = trained_policy(recipe, road, splits.train, start, folder)
-    if prepared.measuring:
-        _measure(prepared.measuring, road, folder)
-    evaluate(recipe, run_arms(recipe, road, splits, policy, folder / "checkpoints" / "evaluation"), folder, more)
+        engine = open_engine(recipe, grader)
+        start = warmed_policy(recipe, engine, splits.train, folder)
+    policy = trained_policy(recipe, engine, splits.train, start, folder)
+    if prepared.measurer:
+        _measure(prepared.measurer, engine, folder)
+    evaluate(recipe, run_arms(recipe, engine, splits, policy, folder / "checkpoints" / "evaluation"), folder, more)
 
 
 def train_backbone(recipe: Recipe, out: str | Path) -> Path:
@@ -92,8 +92,8 @@ def train_backbone(recipe: Recipe, out: str | Path) -> Path:
         check_signal(splits.train, grader)
     with open_run(folder, prepared.recipe, splits, prepared.data_identity):
         destination = _trained_backbone(prepared, splits, grader, folder)
-        if prepared.measuring and not distributed.exists(folder / MEASURES):
-            _measure(prepared.measuring, open_road(prepared.recipe.with_backbone(destination), grader), folder)
+        if prepared.measurer and not distributed.exists(folder / MEASURES):
+            _measure(prepared.measurer, open_engine(prepared.recipe.with_backbone(destination), grader), folder)
         return destination
 
 
@@ -114,8 +114,8 @@ def measure(recipe: Recipe) -> dict[str, Any]:
     if recipe.backbone.model == SCRATCH:
         raise InputError("Name a trained backbone to measure, as in backbone.model=runs/tiny/backbone.")
     _, grader, prepared = _begin(recipe, "measures")
-    assert prepared.measuring is not None
-    return prepared.measuring.run(open_road(prepared.recipe, grader))
+    assert prepared.measurer is not None
+    return prepared.measurer.run(open_engine(prepared.recipe, grader))
 
 
 def check(recipe: Recipe) -> tuple[Splits, Audit, dict[str, int]]:
@@ -158,12 +158,12 @@ def _trained_backbone(prepared: Prepared, splits: Splits, grader: Grader, folder
         recipe = recipe.with_backbone(tuned)
         found = describe(str(tuned)) if recipe.reinforce else found
     if recipe.reinforce:
-        if prepared.measuring and not distributed.exists(before / MEASURES):
-            _measure(prepared.measuring, open_road(recipe, grader), before)
+        if prepared.measurer and not distributed.exists(before / MEASURES):
+            _measure(prepared.measurer, open_engine(recipe, grader), before)
         reinforce(recipe, splits.train, grader, found, folder, destination)
     return destination
 
 
-def _measure(measuring: Measuring, road: Road, folder: Path) -> None:
-    found = measuring.run(road)
+def _measure(measurer: Measurer, engine: RolloutEngine, folder: Path) -> None:
+    found = measurer.run(engine)
     distributed.on_main(lambda: write_versioned(folder / MEASURES, "measures", found))

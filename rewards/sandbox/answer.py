@@ -10,7 +10,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
-from .rpc import Link
+from .rpc import Connection
 from .wire import Channel, loads
 
 OUT_OF_MEMORY = 12  # a script's exit code
@@ -31,7 +31,7 @@ def serve(channel: Channel) -> int:
 
     if mode == "script":
         return _run_script(load, names)
-    link = Link(channel, is_judge=False)
+    link = Connection(channel, is_judge=False)
     link.reply(load)
     if mode == "calls":
         link.copies_only = True

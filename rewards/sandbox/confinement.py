@@ -21,7 +21,7 @@ class _Filter(ctypes.Structure):
     _fields_ = (("length", ctypes.c_ushort), ("instructions", ctypes.c_char_p))
 
 
-class Walls:
+class Confinement:
     """The rules come ready-made from the trainer. The libraries that make them would slow each fork by a third."""
 
     def __init__(self, ruleset: int | None, filters: dict[str, bytes]) -> None:

@@ -11,7 +11,7 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from .remote import Remote
-from .rpc import Link
+from .rpc import Connection
 
 # Tests that import only these, and assign to no attribute, leave the judge as they found it.
 _HARMLESS = {"collections", "copy", "functools", "itertools", "math", "random", "re", "string", "typing"}
@@ -49,7 +49,7 @@ def _leaves_traces(node: ast.AST) -> bool:
 class Fallback(dict[str, Any]):
     """Stands in for the built-ins. An answer can't replace `abs`, `set` or `math` for its tests by defining its own."""
 
-    def __init__(self, link: Link, script: Script, shadowed: tuple[str, ...]) -> None:
+    def __init__(self, link: Connection, script: Script, shadowed: tuple[str, ...]) -> None:
         super().__init__(vars(builtins))
         self["callable"] = lambda value: (
             link.ask("callable", value._handle) if type(value) is Remote else callable(value)

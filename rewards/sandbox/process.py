@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .jobs import Launch, Status
-from .rpc import Link
+from .rpc import Connection
 from .wire import Channel, dumps, loads
 
 
@@ -45,8 +45,10 @@ class Processes:
         signal.setitimer(signal.ITIMER_PROF, self._allowance)
         return Channel(self._line.fileno(), self._line.fileno())
 
-    def start_python(self, launch: Launch, task: tuple[Any, ...], streams: Sequence[int | None] = (None,) * 3) -> Link:
-        link = Link(self.start(launch, streams), is_judge=True)
+    def start_python(
+        self, launch: Launch, task: tuple[Any, ...], streams: Sequence[int | None] = (None,) * 3
+    ) -> Connection:
+        link = Connection(self.start(launch, streams), is_judge=True)
         try:
             link.channel.send(dumps(task))
         except OSError:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .rpc import Link
+    from .rpc import Connection
 
 # What each request does in the process that owns the object.
 FORWARDED: dict[str, Callable[..., Any]] = {
@@ -34,9 +34,9 @@ class Remote:
     __slots__ = ("_base", "_handle", "_link")
     _base: type | None
     _handle: int
-    _link: "Link"
+    _link: "Connection"
 
-    def __init__(self, link: "Link", handle: int, base: type | None) -> None:
+    def __init__(self, link: "Connection", handle: int, base: type | None) -> None:
         for name, value in (("_link", link), ("_handle", handle), ("_base", base)):
             object.__setattr__(self, name, value)
 

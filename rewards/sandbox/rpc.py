@@ -28,7 +28,7 @@ class Lost(BaseException):
     """The other end died or sent nonsense. It stays lost, so a test that catches this gains nothing."""
 
 
-class Link:
+class Connection:
     def __init__(self, channel: Channel, is_judge: bool) -> None:
         self.channel, self.is_judge, self.lost = channel, is_judge, False
         self.exported: dict[int, Any] = {}

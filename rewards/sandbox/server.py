@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from . import answer, scratch
-from .confinement import Walls, die_with, limit, limit_memory, set_limits
+from .confinement import Confinement, die_with, limit, limit_memory, set_limits
 from .jobs import RETIRED, Launch, Status
 from .wire import Channel, dumps, loads
 
@@ -75,7 +75,7 @@ _OVERFULL = (Status.EXCEPTION.value, "filled its scratch folder")
 
 
 class Server:
-    def __init__(self, folder: str, walls: Walls) -> None:
+    def __init__(self, folder: str, walls: Confinement) -> None:
         self.folder, self.walls, self.pid = folder, walls, os.getpid()
         self.child: Child | None = None
         self.alarm, self.raise_alarm = os.pipe()  # a fork that couldn't confine itself says so here
@@ -230,7 +230,7 @@ def main() -> NoReturn:
         site.setquit()
         for name in _PRELOADED:
             import_module(name)
-        server = Server(folder, Walls(ruleset, filters))
+        server = Server(folder, Confinement(ruleset, filters))
         trainer.send(b"")  # only now is a job sent, so none was read along with the settings
         gc.freeze()
         while server.serve():

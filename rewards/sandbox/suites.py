@@ -18,7 +18,7 @@ from .jobs import SECRET, Calls, Commands, Job, Launch, Statements, Status, Stre
 from .matching import close, same_output
 from .namespace import Fallback, prepare
 from .process import Ending, Processes
-from .rpc import Link, Lost
+from .rpc import Connection, Lost
 
 Outcome = tuple[Status, str]
 PASSED: Outcome = (Status.PASSED, "")
@@ -183,7 +183,7 @@ class CommandSuite(Suite):
 SUITES = {Statements: StatementSuite, Calls: CallSuite, Streams: StreamSuite, Commands: CommandSuite}
 
 
-def _attempt(link: Link, function: Any, *args: Any) -> Outcome:
+def _attempt(link: Connection, function: Any, *args: Any) -> Outcome:
     """Only returning from `function`, here in the judge, is a pass."""
     outcome = PASSED
     try:

@@ -4,7 +4,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from anchordlm import InputError, Task, load_recipe, train_backbone
-from anchordlm.training.acot import Chains
+from anchordlm.training.acot import ChainDataset
 
 TASK = Task("t", "Q?", reference="3 + 4 = 7\n7 * 2 = 14\n#### 14", answer="14")
 
@@ -21,14 +21,14 @@ def taught(chains, example):
 
 
 def test_each_slot_predicts_an_important_token_and_the_reply_follows_the_row(recipe):
-    chains = Chains(recipe("acot.slots=8"), "acot", [TASK])
+    chains = ChainDataset(recipe("acot.slots=8"), "acot", [TASK])
     pairs = taught(chains, chains.example(TASK, 8))
     assert pairs[:7] == [*(("<ANT>", number) for number in "347721"), ("<EoA>", "3")]
     assert "".join(label for _, label in pairs[6:]) == "3+4=77*2=14####14<end>"
 
 
 def test_slots_grow_from_none_and_may_each_replace_a_step(recipe):
-    chains = Chains(recipe("acot={slots: 2, steps: 10, batch_size: 1, drop_steps: true}"), "acot", [TASK])
+    chains = ChainDataset(recipe("acot={slots: 2, steps: 10, batch_size: 1, drop_steps: true}"), "acot", [TASK])
     assert [chains.tokenizer.decode(chains[index]["input_ids"]) for index in range(10)] == (
         [f"Q?\n{TASK.reference}<end>"] * 3
         + ["Q?\n<BoA><ANT><EoA>7 * 2 = 14\n#### 14<end>"] * 3

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from anchordlm import Anchor, Decoding, InputError, denoise, load_backbone, load_recipe, train_backbone
-from anchordlm.rollouts.engine import Road
+from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.training import backbone_grpo
 from anchordlm.training.estimators import advantages, draw_views, lay_out, token_losses, token_scores
 
@@ -120,13 +120,13 @@ def test_the_backbone_moves_towards_the_reward(recipe, estimator, tmp_path, json
 
 
 def test_rollouts_have_their_own_steps_and_temperature_and_the_measures_keep_the_recipes(recipe, tmp_path, monkeypatch):
-    seen, original = [], Road.denoise
+    seen, original = [], RolloutEngine.denoise
 
-    def watched(road, *arguments):
-        seen.append((road.decoding.steps, road.decoding.temperature))
-        return original(road, *arguments)
+    def watched(engine, *arguments):
+        seen.append((engine.decoding.steps, engine.decoding.temperature))
+        return original(engine, *arguments)
 
-    monkeypatch.setattr(Road, "denoise", watched)
+    monkeypatch.setattr(RolloutEngine, "denoise", watched)
     changes = ["decoding={steps: 2, temperature: 0}", "reinforce={steps: 1, rollout_steps: 7}", "measures={draws: 2}"]
     train_backbone(recipe(*changes), tmp_path / "run")
     assert [key for key, _ in groupby(seen)] == [(2, 0), (7, 1), (2, 0)]
@@ -139,7 +139,7 @@ def test_an_anchored_lora_run_resumes_to_the_same_weights_in_other_parts(recipe,
         "reinforce.anchored_share=1",
         "reinforce.batch_size=32",
     ]
-    whole, draw = train_backbone(recipe(*changes), tmp_path / "whole"), backbone_grpo.Practice.draw
+    whole, draw = train_backbone(recipe(*changes), tmp_path / "whole"), backbone_grpo.RolloutSampler.draw
 
     def killed(self, number):
         if number:
@@ -147,7 +147,7 @@ def test_an_anchored_lora_run_resumes_to_the_same_weights_in_other_parts(recipe,
         return draw(self, number)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(backbone_grpo.Practice, "draw", killed)
+        patch.setattr(backbone_grpo.RolloutSampler, "draw", killed)
         train_backbone(recipe(*changes), tmp_path / "cut")
     resumed = train_backbone(recipe(*changes, "reinforce.accumulation=2"), tmp_path / "cut")
     ours, theirs = (load_file(each / "adapter_model.safetensors") for each in (whole, resumed))

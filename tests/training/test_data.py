@@ -8,7 +8,7 @@ import pytest
 from anchordlm import InputError, Task, load_recipe
 from anchordlm.training import labels
 from anchordlm.training.documents import Corpus, Document
-from anchordlm.training.rows import RowMaker, Rows
+from anchordlm.training.rows import RowMaker, TrainingRows
 from anchordlm.training.settings import Data
 
 PROGRAMS = [f"def f{number}(a):\n    return a + {number}\n" for number in range(300)]
@@ -22,7 +22,7 @@ def texts(split="train", **settings):
 def rows(debug_recipe, backbone):
     def make(*changes, tasks=()):
         recipe = load_recipe(debug_recipe, ["finetune.objective=anchored", *changes])
-        return Rows(recipe, backbone.codec, tasks, recipe.data and Corpus(recipe.data))
+        return TrainingRows(recipe, backbone.codec, tasks, recipe.data and Corpus(recipe.data))
 
     return make
 

@@ -22,18 +22,18 @@ from anchordlm import (
 from anchordlm.evaluation.arms import run_arms
 from anchordlm.policy.format import is_barred
 from anchordlm.rewards.grader import Grader
-from anchordlm.rollouts.engine import Road
+from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.training.policy_grpo import AnchorReward, Clock
-from anchordlm.training.warm_start_dataset import Lessons
+from anchordlm.training.warm_start_dataset import WarmStartDataset
 
 TASK = Task("t", "Write f.", ("assert f() == 1",))
 
 
 def test_every_proposal_is_scored_and_counted_and_a_group_shares_its_noise(debug_recipe, backbone):
     recipe, metrics = load_recipe(debug_recipe, ["policy.max_anchors=2", "grpo.group_size=8"]), {}
-    road = Road(backbone, Decoding(length=30, steps=2, temperature=5.0), Grader(recipe.rewards), 8)
+    engine = RolloutEngine(backbone, Decoding(length=30, steps=2, temperature=5.0), Grader(recipe.rewards), 8)
     texts = ["no anchor", "junk", '@99 "q"', '@0 "zq" @1 "q"', '@0 "q"', '@0 "q"', '@1 "q"', "no anchor"]
-    reward = AnchorReward(recipe, road, [TASK], Clock(), None, folder=None)
+    reward = AnchorReward(recipe, engine, [TASK], Clock(), None, folder=None)
     scores = reward(texts, [0] * 8, SimpleNamespace(global_step=0), metrics.__setitem__)
     assert scores[1:4] == pytest.approx([scores[0] - 0.5] * 3)
     assert (scores[4], scores[7]) == (scores[5], scores[0])
@@ -46,10 +46,10 @@ def test_the_warm_start_skips_answers_that_break_the_constraint(debug_recipe, ba
     recipe = load_recipe(
         debug_recipe, ["warm_start.no_anchor_share=0.25", "warm_start.search_tasks=0", "policy.guesses=0"]
     )
-    road = Road(backbone, Decoding(length=8), Grader(recipe.rewards), 8)
+    engine = RolloutEngine(backbone, Decoding(length=8), Grader(recipe.rewards), 8)
     task = Task("t", "p", reference="zzzz", alternatives=("qqqq",), constraints=(Constraint("avoid", "name", "zzzz"),))
-    lessons = Lessons(recipe, road, [task], tmp_path)
-    targets = [lessons[index][1] for index in range(400)]
+    dataset = WarmStartDataset(recipe, engine, [task], tmp_path)
+    targets = [dataset[index][1] for index in range(400)]
     assert set(targets) == {"no anchor", '@0 "qq"', '@1 "qq"', '@2 "qq"'}
     assert targets.count("no anchor") == pytest.approx(100, abs=30)
 
@@ -60,29 +60,29 @@ def test_the_search_teaches_the_best_spans_and_no_anchor_where_none_matters(debu
     )
     changes = ["warm_start={no_anchor_share: 0, search_spans: 30}", "policy.guesses=0"]
     recipe = load_recipe(debug_recipe, [*changes, f"rewards=[{{name: '{tmp_path}/r.py:r'}}]"])
-    road = Road(backbone, Decoding(length=8, steps=1), Grader(recipe.rewards), 8)
+    engine = RolloutEngine(backbone, Decoding(length=8, steps=1), Grader(recipe.rewards), 8)
     tasks = [Task(name, name, reference="zzqzz", answer="1") for name in "pj"]
     expected = {("p", '@1 "zq"'), ("p", '@2 "qz"'), ("j", "no anchor")}
-    for each in (road, replace(road, grader=None)):  # the second finds the search saved
-        lessons = Lessons(recipe, each, tasks, tmp_path)
-        assert {(lessons[index][0][0], lessons[index][1]) for index in range(60)} == expected
-    hard = Lessons(recipe, road, [*tasks, replace(tasks[1], task_id="k")], tmp_path)
+    for each in (engine, replace(engine, grader=None)):  # the second finds the search saved
+        dataset = WarmStartDataset(recipe, each, tasks, tmp_path)
+        assert {(dataset[index][0][0], dataset[index][1]) for index in range(60)} == expected
+    hard = WarmStartDataset(recipe, engine, [*tasks, replace(tasks[1], task_id="k")], tmp_path)
     assert "no anchor" not in {hard[index][1] for index in range(60)}
 
 
 def test_a_barred_answer_is_never_taught_rewarded_or_evaluated(debug_recipe, backbone, tmp_path):
     changes = ["policy.bar_answer=true", "policy.guesses=0", "warm_start={search_tasks: 0}", "grpo.group_size=2"]
     recipe, metrics = load_recipe(debug_recipe, changes), {}
-    road = Road(backbone, Decoding(length=8, steps=1), Grader(recipe.rewards), 8)
+    engine = RolloutEngine(backbone, Decoding(length=8, steps=1), Grader(recipe.rewards), 8)
     task = Task("t", "p", reference="3+4=7.", answer="7")
-    lessons = Lessons(recipe, road, [task], tmp_path)
-    assert {lessons[index][1] for index in range(99)} == {"no anchor", '@0 "3+"', '@1 "+4"', '@2 "4="'}
-    reward = AnchorReward(recipe, road, [task], Clock(), None, folder=None)
+    dataset = WarmStartDataset(recipe, engine, [task], tmp_path)
+    assert {dataset[index][1] for index in range(99)} == {"no anchor", '@0 "3+"', '@1 "+4"', '@2 "4="'}
+    reward = AnchorReward(recipe, engine, [task], Clock(), None, folder=None)
     barred, plain = reward(['@0 "=7"', "no anchor"], [0, 0], SimpleNamespace(global_step=0), metrics.__setitem__)
     assert (barred, metrics["anchors/barred"], metrics["anchors/holds_answer"]) == (plain - 0.5, 0.5, 0)
     assert is_barred(replace(task, answer="12"), [Anchor("2", 3), Anchor("= 1", 1)], recipe.policy.limits)
-    arms = run_arms(recipe, road, Splits([], [], [task]), tmp_path, tmp_path)
-    (record,) = arms._roll_out(road, arms._always([Anchor("7", 0)]), {}, False, [task])
+    arms = run_arms(recipe, engine, Splits([], [], [task]), tmp_path, tmp_path)
+    (record,) = arms._roll_out(engine, arms._always([Anchor("7", 0)]), {}, False, [task])
     assert (record["invalid"], record["anchors"]) == ("barred", [])
     with pytest.raises(InputError, match="bar_answer needs final answers"):
         train(recipe, tmp_path / "run")

@@ -169,15 +169,15 @@ def test_a_broken_backbone_costs_only_its_cells_and_none_outlives_its_turn(recip
         CONFORMANCE / "llada",
         model_folder("roberta"),
     ]
-    alive, real = [], evaluator.load_road
+    alive, real = [], evaluator.load_engine
 
     def load(*args):
         gc.collect()
         assert not any(each() for each in alive)
-        alive.append(weakref.ref((road := real(*args)).backbone.model))
-        return road
+        alive.append(weakref.ref((engine := real(*args)).backbone.model))
+        return engine
 
-    monkeypatch.setattr(evaluator, "load_road", load)
+    monkeypatch.setattr(evaluator, "load_engine", load)
     changes = [f"backbones={json.dumps([{'model': str(each)} for each in models])}", "arms=[none]", "decoding.length=8"]
     changes += ["sweeps={cache: [dual]}", "seeds=[0]"]
     shown = CliRunner().invoke(
@@ -216,7 +216,7 @@ def test_a_cell_is_not_reused_once_what_it_depends_on_has_changed(recipe, model_
         env.write_text(source.format(grading))
         settings = load_comparison(recipe, [f"envs=['{env}:env']", f"backbones=[{model}]", *changes])
         plan = Plan(settings, Grader(settings.rewards))
-        return plan.file(plan.subjects[0], plan.subjects[0].cells[0], 0)
+        return plan.file(plan.models[0], plan.models[0].cells[0], 0)
 
     names = [
         name(),

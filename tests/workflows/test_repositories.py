@@ -9,7 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 from anchordlm import InputError, compare, load_comparison, load_env, load_recipe, rewards, train
-from anchordlm.causal_lm.baseline import Written
+from anchordlm.causal_lm.baseline import Completion
 from anchordlm.causal_lm.endpoint import Remote
 from anchordlm.cli import app
 from anchordlm.report import page
@@ -38,7 +38,7 @@ def script(monkeypatch):
     def install(reply):
         asked = []
         monkeypatch.setattr(
-            Remote, "write", lambda _, prompts, *rest: asked.extend(prompts) or [Written(reply(p)) for p in prompts]
+            Remote, "write", lambda _, prompts, *rest: asked.extend(prompts) or [Completion(reply(p)) for p in prompts]
         )
         return asked
 

@@ -15,7 +15,7 @@ from anchordlm import Decoding, InputError, Task, load_recipe, train
 from anchordlm.cli import app
 from anchordlm.recipes.loading import shipped_recipes
 from anchordlm.rewards.grader import Grader, RewardSettings
-from anchordlm.rollouts.engine import Road
+from anchordlm.rollouts.engine import RolloutEngine
 
 ROOT = Path(__file__).parents[1]
 WITNESS = """
@@ -99,14 +99,14 @@ def test_the_policy_is_sampled_through_trls_vllm_hook(debug_recipe, finished_run
 def test_a_batch_is_graded_while_the_next_is_denoised(conformance, monkeypatch):
     backbone, graded, overlapped = conformance("llada"), threading.Event(), []
     tasks = [Task(str(n), f"prompt {n}", verifier=lambda task, text: graded.set()) for n in range(2)]
-    monkeypatch.setattr(Road, "overlaps", True)
-    road = Road(backbone, Decoding(length=4, steps=1), Grader([RewardSettings(name="tests")]), batch_size=1)
+    monkeypatch.setattr(RolloutEngine, "overlaps", True)
+    engine = RolloutEngine(backbone, Decoding(length=4, steps=1), Grader([RewardSettings(name="tests")]), batch_size=1)
     with backbone.model.model.norm.register_forward_hook(
         lambda *_: overlapped.append(bool(overlapped) and graded.wait(10))
     ):
-        rollouts = road.denoise(tasks, [[], []], [0, 1])
+        rollouts = engine.denoise(tasks, [[], []], [0, 1])
     assert overlapped == [False, True]
-    assert [grade.reward for grade in road.grade(tasks, rollouts)] == [0, 0]
+    assert [grade.reward for grade in engine.grade(tasks, rollouts)] == [0, 0]
 
 
 GPU_RECIPES = sorted(name for name in shipped_recipes() if name.endswith(("_code", "_math", "_24gb")))

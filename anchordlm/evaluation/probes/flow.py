@@ -14,7 +14,7 @@ from anchordlm.backbones.backbone import Backbone
 from anchordlm.core.canvas import Anchor
 from anchordlm.core.task import Task
 from anchordlm.denoising.batch import Batch
-from anchordlm.rollouts.engine import Road
+from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.utils.seeds import derive_seed
 
 
@@ -26,9 +26,9 @@ def first_step(backbone: Backbone, task: Task, length: int, anchors: Sequence[An
     return torch.cat([part.softmax(-1) for part in batch.predict(batch.whole(), 0 * batch.positions, batch.positions)])
 
 
-def sink_and_flow(road: Road, tasks: Sequence[Task], anchors: Sequence[Sequence[Anchor]]) -> dict[str, Any]:
+def sink_and_flow(engine: RolloutEngine, tasks: Sequence[Task], anchors: Sequence[Sequence[Anchor]]) -> dict[str, Any]:
     """At a mask, the flow's initial velocity is the predicted distribution, so its change is their total variation."""
-    backbone, length = road.backbone, road.decoding.length
+    backbone, length = engine.backbone, engine.decoding.length
     confidence, entropy, shifts = (defaultdict[int, list[float]](list) for _ in range(3))
     for task, own in zip(tasks, anchors, strict=True):
         plain = first_step(backbone, task, length, [])
@@ -54,10 +54,10 @@ def _means(table: Mapping[int, list[float]]) -> list[float]:
     return [fmean(table[key]) for key in sorted(table)]
 
 
-def reward_map(road: Road, task: Task, spans: Sequence[Anchor], most_positions: int) -> dict[str, Any]:
-    """Each span at its own place and at others spread over the canvas, with the same noise. `road` mustn't snap."""
-    codec = road.backbone.codec
-    length = codec.canvas(codec.prompt(task), road.decoding.length).length
+def reward_map(engine: RolloutEngine, task: Task, spans: Sequence[Anchor], most_positions: int) -> dict[str, Any]:
+    """Each span at its own place and at others spread over the canvas, with the same noise. `engine` mustn't snap."""
+    codec = engine.backbone.codec
+    length = codec.canvas(codec.prompt(task), engine.decoding.length).length
     spread = np.linspace(0, length - 1, min(length, most_positions)).round().astype(int).tolist()
     positions, texts = (
         sorted({*spread, *(span.position for span in spans)}),
@@ -65,8 +65,8 @@ def reward_map(road: Road, task: Task, spans: Sequence[Anchor], most_positions: 
     )
     tried = [Anchor(text, at) for text, at in product(texts, positions) if at + len(codec.encode(text)) <= length]
     tasks = [task] * (len(tried) + 1)
-    rollouts = road.denoise(tasks, [[], *([each] for each in tried)], [derive_seed("map", task.task_id)] * len(tasks))
-    baseline, *rewards = (grade.reward for grade in road.grade(tasks, rollouts))
+    rollouts = engine.denoise(tasks, [[], *([each] for each in tried)], [derive_seed("map", task.task_id)] * len(tasks))
+    baseline, *rewards = (grade.reward for grade in engine.grade(tasks, rollouts))
     found = dict(zip(tried, rewards, strict=True))
     table = [[found.get(Anchor(text, at)) for at in positions] for text in texts]
     return {"task_id": task.task_id, "spans": texts, "positions": positions, "rewards": table, "baseline": baseline}

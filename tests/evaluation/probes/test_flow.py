@@ -4,17 +4,17 @@ import torch
 from anchordlm import Anchor, Decoding, Task, denoise
 from anchordlm.evaluation.probes.flow import reward_map, sink_and_flow
 from anchordlm.rewards.grader import Grader, RewardSettings
-from anchordlm.rollouts.engine import Road
+from anchordlm.rollouts.engine import RolloutEngine
 
 TASK = Task("t", "a + b", verifier=lambda task, text: text.startswith("z"))
 
 
 @pytest.fixture
-def road(backbone):
-    return Road(backbone, Decoding(length=5, steps=2), Grader([RewardSettings(name="tests")]), None)
+def engine(backbone):
+    return RolloutEngine(backbone, Decoding(length=5, steps=2), Grader([RewardSettings(name="tests")]), None)
 
 
-def test_the_sink_and_the_shift_agree_with_full_logits(road, backbone):
+def test_the_sink_and_the_shift_agree_with_full_logits(engine, backbone):
     canvas, (z,) = backbone.codec.canvas("a + b", 5), backbone.codec.encode("z")
 
     def predicted(pinned):
@@ -22,7 +22,7 @@ def test_the_sink_and_the_shift_agree_with_full_logits(road, backbone):
         logits = backbone.logits(torch.tensor([[*canvas.before, *row, *canvas.after]]))[0, len(canvas.before) :][:5]
         return backbone.writable(logits, torch.zeros(5)).softmax(-1)
 
-    found, plain = sink_and_flow(road, [TASK, TASK], [[Anchor("z", 1)], []]), predicted([])
+    found, plain = sink_and_flow(engine, [TASK, TASK], [[Anchor("z", 1)], []]), predicted([])
     assert found["sink"]["confidence"] == pytest.approx(plain.max(-1).values.tolist(), abs=1e-4)
     assert found["sink"]["entropy"] == pytest.approx(
         torch.distributions.Categorical(plain).entropy().tolist(), abs=1e-3
@@ -32,8 +32,8 @@ def test_the_sink_and_the_shift_agree_with_full_logits(road, backbone):
     assert found["flow"]["shift"] == pytest.approx(gained[[0, 2, 3, 4]].tolist(), abs=1e-4)
 
 
-def test_the_map_holds_each_rollouts_reward(road, backbone):
-    found = reward_map(road, TASK, [Anchor("zq", 1)], 3)
+def test_the_map_holds_each_rollouts_reward(engine, backbone):
+    found = reward_map(engine, TASK, [Anchor("zq", 1)], 3)
     assert found["positions"] == [0, 1, 2, 4]
-    texts = [denoise(backbone, [TASK], road.decoding, [[Anchor("zq", at)]])[0].text for at in range(3)]
+    texts = [denoise(backbone, [TASK], engine.decoding, [[Anchor("zq", at)]])[0].text for at in range(3)]
     assert found["rewards"] == [[*(text.startswith("z") for text in texts), None]] and found["rewards"][0][0] == 1
