@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from anchordlm.core.decoding import Decoding
     from anchordlm.denoising.sampler import denoise
     from anchordlm.envs.loading import load_env
+    from anchordlm.evaluation.arms import Arm
+    from anchordlm.policy.kind import PolicyKind
     from anchordlm.policy.policy import Policy, load_policy
     from anchordlm.recipes.loading import load_comparison, load_recipe
     from anchordlm.workflows.compare import compare
@@ -27,6 +29,7 @@ stop_unasked_requests()
 __all__ = [
     "Anchor",
     "AnchorError",
+    "Arm",
     "Backbone",
     "Cases",
     "Constraint",
@@ -35,6 +38,7 @@ __all__ = [
     "Hole",
     "InputError",
     "Policy",
+    "PolicyKind",
     "Rollout",
     "Splits",
     "Task",
@@ -51,10 +55,12 @@ __all__ = [
 
 # Imported on first use, so that `import anchordlm` and `--help` don't wait for torch.
 _LAZY = {
+    "Arm": "evaluation.arms",
     "Backbone": "backbones.backbone",
     "Decoding": "core.decoding",
     "Family": "backbones.family",
     "Policy": "policy.policy",
+    "PolicyKind": "policy.kind",
     "compare": "workflows.compare",
     "denoise": "denoising.sampler",
     "load_backbone": "backbones.loading",

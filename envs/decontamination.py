@@ -1,36 +1,32 @@
-"""A recipe's tasks, with no held-out problem among those that are learned from."""
+"""An env's tasks, with no held-out problem among those that are learned from."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from anchordlm.core.task import Splits, Task
-from anchordlm.envs.loading import load_env
-from anchordlm.recipes.schema import Recipe
+from anchordlm.envs.loading import EnvSettings, load_env
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.logging import log
 
 _TELLING = 40  # characters; a shorter description or reference may be shared by chance
 
 
-def load_tasks(recipe: Recipe) -> Splits:
-    """`evaluation.env`, if there is one, supplies the test split."""
-    assert recipe.env is not None
-    splits, other = load_env(**recipe.env.model_dump()), recipe.evaluation.env
+def load_splits(env: EnvSettings, other: EnvSettings | None = None, overlap: str = "refuse") -> Splits:
+    """The env `other`, if there is one, supplies the test split. `overlap` is refuse, drop or keep."""
+    splits = load_env(**env.model_dump())
     try:
         test = load_env(**other.model_dump()).test if other else splits.test
     except InputError as error:
         raise InputError(f"evaluation.env: {error}") from None
     leaks = {name: overlapping(getattr(splits, name), test, bool(other)) for name in ("train", "validation")}
     if found := [_describe(name, leaked) for name, leaked in leaks.items() if leaked]:
-        if recipe.evaluation.overlap == "refuse":
+        if overlap == "refuse":
             raise InputError(
                 f"Test tasks would be learned from: {'; '.join(found)}. Set evaluation.overlap=drop to leave those out."
             )
-        log.warning("%s: %s.", "Left out" if recipe.evaluation.overlap == "drop" else "Kept", "; ".join(found))
+        log.warning("%s: %s.", "Left out" if overlap == "drop" else "Kept", "; ".join(found))
     parts = {
-        name: [
-            task for task in getattr(splits, name) if recipe.evaluation.overlap == "keep" or task.task_id not in leaked
-        ]
+        name: [task for task in getattr(splits, name) if overlap == "keep" or task.task_id not in leaked]
         for name, leaked in leaks.items()
     }
     if not other:

@@ -10,10 +10,10 @@ from statistics import fmean
 from time import perf_counter
 
 from anchordlm import Decoding, denoise, load_backbone, load_recipe
-from anchordlm.envs.decontamination import load_tasks
-from anchordlm.evaluation.arms import sample
+from anchordlm.evaluation.specs import sample
 from anchordlm.evaluation.statistics import mcnemar
 from anchordlm.rewards.grader import Grader
+from anchordlm.workflows.preflight import load_tasks
 
 MODES = {
     "exact": {},

@@ -12,10 +12,10 @@ from statistics import fmean
 import torch
 
 from anchordlm import load_recipe
-from anchordlm.envs.decontamination import load_tasks
 from anchordlm.rewards.grader import Grader
 from anchordlm.rollouts.engine import load_engine
-from anchordlm.training.estimators import NOISE, lay_out, token_scores
+from anchordlm.training.estimators import ESTIMATORS, NOISE, lay_out, token_scores
+from anchordlm.workflows.preflight import load_tasks
 
 ROLLOUTS, DRAWS = 32, 32
 
@@ -37,7 +37,7 @@ def main() -> None:
     for task, rollout in zip(tasks, rollouts, strict=True):
         canvas, noise = codec.canvas(codec.prompt(task), engine.decoding.length), rng.uniform(*NOISE)
         for estimator, found in variances.items():
-            views = lay_out(estimator, [(canvas, rollout)] * DRAWS, codec, noise, rng)
+            views = lay_out(ESTIMATORS[estimator], [(canvas, rollout)] * DRAWS, codec, noise, rng)
             scores = token_scores(model, **{name: each.to(model.device) for name, each in views.items()})
             found.append(scores.var(0).sum().item() / views["weights"][0].any(0).sum().item())
     for estimator, found in variances.items():

@@ -19,11 +19,10 @@ from torch.nn.functional import cross_entropy
 from anchordlm import load_recipe
 from anchordlm.backbones.backbone import logits_at
 from anchordlm.core.task import Splits
-from anchordlm.envs.decontamination import load_tasks
 from anchordlm.training.masked_diffusion import collate, corrupt, terms
 from anchordlm.training.starting_model import starting_model
 from anchordlm.utils.devices import pick_dtype
-from anchordlm.workflows.preflight import prepare
+from anchordlm.workflows.preflight import load_tasks, prepare
 
 BATCHES = 12
 

@@ -1,7 +1,7 @@
 """A frozen model that predicts masked tokens."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -28,6 +28,7 @@ class Backbone:
     revision: str | None = None
     cuda_graphs: bool = False
     most_tokens: int | None = None  # in a batch; set when a larger one has run out of memory
+    options: dict[str, Any] = field(default_factory=dict)  # the keywords of `load_backbone` that change predictions
 
     def __post_init__(self) -> None:
         self.model.eval().requires_grad_(False)

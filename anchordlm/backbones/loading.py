@@ -51,6 +51,8 @@ def load_backbone(
     model = load_model(found, device, dtype, quantize)
     graphs = cuda_graphs and device.type == "cuda"
     backbone = Backbone(model, found.codec, found.decoding, name, hub_revision(found.weights), graphs)
+    options = {"family": family, "adapter": adapter and str(adapter), "chat": chat, "quantize": quantize}
+    backbone.options = {key: value for key, value in options.items() if isinstance(value, str | bool)}
     check_runs(backbone)
     if found.family:
         log.info("%s runs as the family %s.", name, found.family.name)

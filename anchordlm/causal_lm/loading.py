@@ -6,20 +6,17 @@ from typing import Any
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, GenerationConfig
 
-from anchordlm.utils.devices import pick_dtype
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.hub import NO_REMOTE_CODE, context_limit, read_model_files, reading
 
 
-def load_causal_lm(name: str, device: torch.device, lora: bool, revision: str | None = None) -> Any:
-    """Weights that are trained stay in float32. Under LoRA the frozen ones take the device's dtype."""
-    dtype = pick_dtype(device) if lora else torch.float32
-    with reading(f"the policy's model '{name}'"):
+def load_causal_lm(name: str, device: torch.device, dtype: torch.dtype, revision: str | None = None) -> Any:
+    """The publisher's sampling settings are dropped, since a repetition penalty, say, would bend the distribution."""
+    with reading(f"the weights of '{name}'"):
         model = AutoModelForCausalLM.from_pretrained(
             name, revision=revision, dtype=dtype, device_map=device, **NO_REMOTE_CODE
         )
-    # A publisher's own sampling settings, such as a repetition penalty, would bend the policy's distribution.
-    tokens = {name: getattr(model.generation_config, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    tokens = {key: getattr(model.generation_config, key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
     model.generation_config = GenerationConfig(**tokens)
     return model
 

@@ -8,15 +8,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, GenerationConfig, TopPLogitsWarper
+from transformers import AutoModelForCausalLM, TopPLogitsWarper
 
 from anchordlm.backbones.flops import Cost
 from anchordlm.causal_lm.baseline import Completion, filling, is_filled, left_side
-from anchordlm.causal_lm.loading import describe_causal_lm
+from anchordlm.causal_lm.generation import generate
+from anchordlm.causal_lm.loading import describe_causal_lm, load_causal_lm
 from anchordlm.core.canvas import Hole, Prompt
 from anchordlm.core.decoding import Decoding
 from anchordlm.utils.errors import InputError
-from anchordlm.utils.hub import NO_REMOTE_CODE, hub_revision, read_model_files, reading
+from anchordlm.utils.hub import hub_revision, read_model_files
 
 _BATCH = 16
 
@@ -26,7 +27,6 @@ class CausalCodec:
 
     def __init__(self, name: str, chat: bool | None = None) -> None:
         self.tokenizer, self.context = describe_causal_lm(name, "baseline")
-        self.tokenizer.padding_side = "left"
         if chat is False:
             self.tokenizer.chat_template = None
 
@@ -94,37 +94,20 @@ class Transformers(_Local):
         self, name: str, chat: bool | None, device: torch.device, dtype: torch.dtype, batch_size: int | None = None
     ) -> None:
         super().__init__(name, chat, device, dtype)
-        with reading(f"the weights of '{name}'"):
-            self.model: Any = AutoModelForCausalLM.from_pretrained(
-                name, dtype=dtype, device_map=device, **NO_REMOTE_CODE
-            )
+        self.model = load_causal_lm(name, device, dtype)
         theirs = self.model.generation_config.eos_token_id
         self.ends = {self.codec.tokenizer.eos_token_id, *(theirs if isinstance(theirs, list) else [theirs])} - {None}
-        # A publisher's own sampling settings would make its temperature mean something else than the others'.
-        self.model.generation_config = GenerationConfig(
-            eos_token_id=sorted(self.ends), pad_token_id=self.codec.tokenizer.pad_token_id
-        )
         self.cost, self.batch_size = Cost.of(self.model), batch_size or _BATCH
 
-    @torch.inference_mode()
     def _generate(
         self, prompts: Sequence[Prompt], given: list[list[int]], decoding: Decoding, seeds: Sequence[int]
     ) -> list[list[int]]:
-        order, found = sorted(range(len(given)), key=lambda index: len(given[index])), {}
-        for start in range(0, len(order), self.batch_size):
-            rows = order[start : start + self.batch_size]
-            inputs = self.codec.tokenizer.pad({"input_ids": [given[row] for row in rows]}, return_tensors="pt")
+        def options(rows: list[int], start: int) -> dict[str, Any]:
             draws = [_Draws(decoding, [seeds[row] for row in rows], self.model.device)] if decoding.temperature else []
-            filled = partial(self._filled, [prompts[row] for row in rows], inputs["input_ids"].shape[1])
-            output = self.model.generate(
-                **inputs.to(self.model.device),
-                max_new_tokens=decoding.length,
-                logits_processor=draws,
-                stopping_criteria=[filled],
-            )
-            for row, ids in zip(rows, output[:, inputs["input_ids"].shape[1] :].tolist(), strict=True):
-                found[row] = ids[: next((at + 1 for at, token in enumerate(ids) if token in self.ends), None)]
-        return [found[row] for row in range(len(given))]
+            filled = partial(self._filled, [prompts[row] for row in rows], start)
+            return {"logits_processor": draws, "stopping_criteria": [filled]}
+
+        return generate(self.model, self.codec.tokenizer, given, decoding.length, self.ends, self.batch_size, options)
 
     def _filled(self, prompts: Sequence[Prompt], start: int, input_ids: Tensor, scores: object, **_: object) -> Tensor:
         rows = zip(prompts, input_ids.tolist(), strict=True)

@@ -1,5 +1,6 @@
 """The `generate` command."""
 
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,11 @@ from anchordlm.backbones.loading import load_backbone
 from anchordlm.cli.display import plain
 from anchordlm.core.canvas import Anchor, Hole, Prompt, Rollout
 from anchordlm.core.decoding import Decoding
-from anchordlm.denoising.sampler import check_cache, denoise
+from anchordlm.denoising.sampler import check_cache
+from anchordlm.policy.format import Proposal
 from anchordlm.policy.policy import load_policy, read_policy_card
 from anchordlm.recipes.loading import apply_overrides
+from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.validation import validate
 
@@ -52,13 +55,14 @@ def generate_one(
     codec.pin(anchors, decoding.length)
     decoding.check_steps(decoding.length)
 
-    console, backbone = Console(stderr=True, highlight=False), load_backbone(name, **options)
+    console, engine = Console(stderr=True, highlight=False), RolloutEngine(load_backbone(name, **options), decoding)
     if policy:
-        (proposal,) = load_policy(policy).proposals(backbone, [prompt], decoding)
+        engine = replace(engine, limits=card.limits)
+    proposer = engine.policy_proposer(load_policy(policy)) if policy else lambda _: [Proposal("", tuple(anchors))]
+    (proposal,), (rollout,), _, _ = engine.run([prompt], seed, proposer)
+    if policy:
         note = f" ({proposal.invalid}, so no anchor is used)" if proposal.invalid else ""
         console.print(plain(f"The policy proposes: {proposal.text}{note}"))
-        anchors = list(proposal.anchors)
-    (rollout,) = denoise(backbone, [prompt], decoding, [anchors], seed)
     steps = max(rollout.set_at)
     for step in sorted({round(steps * frame / _FRAMES) for frame in range(_FRAMES + 1)}):
         console.rule(f"step {step} of {steps}", align="left", style="dim")

@@ -12,7 +12,7 @@ from anchordlm.core.task import Splits
 from anchordlm.rewards import Status
 from anchordlm.rewards.grader import Grade
 from anchordlm.workflows.check import Audit
-from anchordlm.workflows.score import Score, mean_measures, pass_at_k
+from anchordlm.workflows.score import Score, mean_measures, mean_pass_at_k
 
 _LISTED = 20
 _USUAL_KS = (1, 10, 100)
@@ -37,7 +37,7 @@ def show_scores(scores: Iterable[Score], splits: Splits, wanted: Sequence[int]) 
         note = f"; {absent} of the {len(splits.test)} test tasks have none" * bool(absent)
         console.print(plain(f"{group}{': ' * bool(group)}{len(members)} samples of {len(present)} tasks{note}", "bold"))
         waiting = [each for each in members if each.verdict.status is Status.UNJUDGED]
-        rates = pass_at_k(members, wanted or _USUAL_KS)
+        rates = mean_pass_at_k(members, wanted or _USUAL_KS)
         lines = {f"pass@{k}": f"{rate:.1%}" for k, rate in rates.items()}
         lines |= {f"pass@{k}": f"needs {k} samples of each task" for k in wanted if k not in rates and not waiting}
         lines |= {name: f"{mean:.1%}" for name, mean in mean_measures(members).items()}

@@ -9,13 +9,17 @@ from anchordlm.utils.digests import digest, of_code
 _UNDIGESTED = ("verifier", "metadata", "problem")
 
 
-def fingerprint(tasks: Iterable[Task]) -> str:
+def fingerprint(tasks: Iterable[Task], with_verifiers: bool = True) -> str:
+    """Changes with the tasks, and not when their files move.
+
+    A run leaves out the verifiers' code, so that a verifier that raises can be fixed and the run resumed.
+    """
     parts: list[Any] = []
     verifiers = {}
     for task in tasks:
-        # Only what is set, so that a field that a later release adds changes no digest.
+        # Only what is set, so that a field that a later release adds changes no fingerprint.
         parts += [(key, value) for key, value in vars(task).items() if value and key not in _UNDIGESTED]
         parts += [task.cases.inputs, task.cases.outputs] if task.cases else []
-        if task.verifier:
+        if task.verifier and with_verifiers:
             verifiers[getattr(task.verifier, "__code__", task.verifier)] = task.verifier
     return digest([*parts, *dict.fromkeys(map(of_code, verifiers.values()))])

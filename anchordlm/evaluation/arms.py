@@ -1,262 +1,251 @@
-"""The arms of an evaluation. Each rules out one wrong reason for a policy to look good."""
+"""The table of arms. Each rules out one wrong reason for a policy to look good. Nothing here imports torch."""
 
 import math
 import random
-from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
-from functools import cached_property, partial
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from anchordlm.backbones.settings import SCRATCH
-from anchordlm.causal_lm.baseline import Completion
-from anchordlm.causal_lm.local import Transformers
-from anchordlm.core.canvas import Anchor, Rollout
-from anchordlm.core.limits import AnchorLimits
-from anchordlm.core.task import Splits, Task
-from anchordlm.evaluation import cells, controls
-from anchordlm.evaluation.probes.order import ar_ness
-from anchordlm.evaluation.settings import EvalSplit
-from anchordlm.policy.format import Proposal, canvas_length, read_proposal, unless_barred, write_anchors
-from anchordlm.policy.policy import load_policy, read_policy_card
-from anchordlm.policy.spans import draw_spans
-from anchordlm.recipes.schema import Recipe
-from anchordlm.rollouts import cache
-from anchordlm.rollouts.cache import Record
-from anchordlm.rollouts.engine import RolloutEngine
-from anchordlm.utils import distributed
-from anchordlm.utils.logging import bar, log
+from anchordlm.core.canvas import Anchor
+from anchordlm.core.task import Task
+from anchordlm.evaluation import controls
+from anchordlm.policy.format import Proposal
+from anchordlm.utils.errors import InputError
+from anchordlm.utils.plugins import find_class
 from anchordlm.utils.seeds import derive_seed
-from anchordlm.utils.storage import write_lines
 
-Proposer = Callable[[Sequence[Task]], list[Proposal]]
-_SPAN_DRAWS = 2000  # reference spans among which `fixed` looks for common ones
-_BORROWING = ("shuffled", "random_position", "in_prompt")  # they take the policy's anchors, and so bear its cost
-
-
-def obstacle(arm: str, splits: Splits, tasks: Sequence[Task], base_model: str | None, guesses: int) -> str | None:
-    """Why an arm can't run, if it can't."""
-    if arm == "oracle" and not all(task.reference for task in tasks):
-        return "not every held-out task has a reference"
-    if arm == "fixed" and not splits.validation:
-        return "there are no validation tasks to choose on"
-    if arm == "shuffled" and len(tasks) < 2:
-        return "there is no other task"
-    if arm == "policy_alone" and base_model == SCRATCH:
-        return "the policy was trained from scratch, and has no base model"
-    if arm == "guess_alone" and not (guesses and all(task.hole for task in tasks)):
-        return "the policy makes no guesses here"
-    return None
+if TYPE_CHECKING:
+    from anchordlm.evaluation.runner import ArmRunner
+    from anchordlm.evaluation.specs import EnvSpec, PolicySpec
 
 
-@dataclass(frozen=True)
-class Arms:
-    """Runs arms on the same tasks with the same denoising noise. `saves` gives the file of an arm's records."""
+class Arm:
+    """One way to answer the held-out tasks: a row of the results table. All arms share their tasks and noise.
 
-    engine: RolloutEngine
-    splits: Splits
-    held: EvalSplit
-    seed: int
-    limits: AnchorLimits
-    policy: Path | None  # its warm start lies beside it
-    saves: Callable[[str], Path]
+    Subclass it, and list the class among the arms as `file.py:Class`. Override `anchors`, `decoding` or both. With
+    `borrows_anchors`, `self.policy_anchors[task.task_id]` holds what the policy pinned, and the row bears its cost.
 
-    @cached_property
-    def tasks(self) -> Sequence[Task]:
-        return sample(getattr(self.splits, self.held.split), self.held.tasks)
+    Example:
+        >>> class Opening(Arm):
+        ...     description = "every answer opens with def"
+        ...
+        ...     def anchors(self, task, rng):
+        ...         return [Anchor("def", 0)]
+    """
 
-    def records(self, arm: str) -> list[Record]:
-        def prepare() -> cache.Work:
-            if arm == "policy_alone":
-                return self._alone()
-            if arm == "guess_alone":
-                return partial(self._guessed, self._by_task("policy"))
-            borrowed = self._by_task("policy") if arm in _BORROWING else {}
-            return partial(
-                self._roll_out, self._engine(arm), self._proposer(arm, borrowed), borrowed, arm == "in_prompt"
-            )
+    name: ClassVar[str]  # by default the class's own
+    description: ClassVar[str] = ""
+    needs_policy: ClassVar[bool] = False
+    borrows_anchors: ClassVar[bool] = False
+    # What else its saved rollouts depend on.
+    is_random: ClassVar[bool] = True  # on the seed, even where denoising doesn't
+    pins_anchors: ClassVar[bool] = True  # on the limits of anchors
+    uses_backbone: ClassVar[bool] = True
+    sees_all_tasks: ClassVar[bool] = False  # on which other tasks are evaluated
+    is_tuned: ClassVar[bool] = False  # on the validation tasks, and on the policy if there is one
 
-        return cache.fill(self.saves(arm), self.tasks, arm, prepare)
+    def __init_subclass__(cls) -> None:
+        cls.name = vars(cls).get("name", cls.__name__)
+        cls.needs_policy = cls.needs_policy or cls.borrows_anchors
 
-    def _by_task(self, arm: str) -> dict[str, Record]:
-        return {record["task_id"]: record for record in self.records(arm)}
-
-    def _alone(self) -> cache.Work:
-        assert self.policy is not None
-        backbone = self.engine.backbone
-        writer = Transformers(read_policy_card(self.policy).base_model, None, backbone.device, backbone.dtype)
-        writer.measured = ("seconds",)  # the backbone is in memory too
-        return partial(cells.written, writer, self.engine.grader, self.engine.decoding, self.seed)
-
-    def _guessed(self, steered: dict[str, Record], tasks: Sequence[Task]) -> list[Record]:
-        guesses = [Completion(*steered[task.task_id]["guess"]) for task in tasks]
-        grades = self.engine.grader.grade(tasks, [[]] * len(tasks), [guess.text for guess in guesses])
-        return [
-            cells.graded(task, self.engine.backbone.codec.prompt(task), self.seed, guess.text, grade)
-            | {"length": guess.tokens, "kept": guess.tokens, "forward_passes": 0, "flops": guess.flops}
-            | {key: steered[task.task_id][key] for key in ("revision", "device", "dtype")}
-            | {"seconds": None, "peak_memory": None}
-            for task, guess, grade in zip(tasks, guesses, grades, strict=True)
-        ]
-
-    def _roll_out(
-        self,
-        engine: RolloutEngine,
-        propose: Proposer,
-        borrowed: dict[str, Record],
-        as_hints: bool,
-        tasks: Sequence[Task],
-    ) -> list[Record]:
-        backbone, meter = engine.backbone, cells.Meter(str(engine.backbone.device))
-        proposals = [unless_barred(*each, self.limits) for each in zip(tasks, propose(tasks), strict=True)]
-        proposing = meter.lap() / len(tasks)
-        shown, anchors = tasks, [proposal.anchors for proposal in proposals]
-        if as_hints:
-            shown, anchors = list(map(controls.with_hint, tasks, anchors)), [()] * len(tasks)
-        rollouts = engine.denoise(shown, anchors, [cells.noise_seed(self.seed, task) for task in tasks])
-        denoising, peak = meter.lap() / len(tasks), meter.peak()
-        records = []
-        for task, seen, proposal, rollout, grade in zip(
-            tasks, shown, proposals, rollouts, engine.grade(tasks, rollouts), strict=True
-        ):
-            own: Record = {
-                "policy_flops": proposal.flops,
-                "policy_seconds": proposing * bool(proposal.flops),
-                "policy_passes": proposal.passes,
-                "peak_memory": peak,
-            }
-            spent = own | borrowed.get(task.task_id, {})
-            records.append(
-                cells.graded(task, backbone.codec.prompt(seen), self.seed, rollout.text, grade)
-                | {
-                    "proposal": proposal.text,
-                    "invalid": proposal.invalid,
-                    "guess": proposal.guess,
-                    **self._canvas(rollout),
-                }
-                | {key: spent[key] for key in own}
-                | {"flops": rollout.flops + spent["policy_flops"], "seconds": denoising + spent["policy_seconds"]}
-                | {"forward_passes": rollout.forward_passes + spent["policy_passes"]}
-                | {
-                    "revision": backbone.revision,
-                    "device": str(backbone.device),
-                    "dtype": str(backbone.dtype).removeprefix("torch."),
-                }
-            )
-        return records
-
-    def _canvas(self, rollout: Rollout) -> Record:
-        codec = self.engine.backbone.codec
-        pieces, kept = codec.pieces(rollout.token_ids), codec.kept(rollout.token_ids)
-        return {
-            "anchors": [asdict(anchor) for anchor in rollout.anchors],
-            "length": len(pieces),
-            "kept": kept,
-            "tokens": pieces,
-            "set_at": rollout.set_at,
-            "ar_ness": ar_ness(rollout.set_at[:kept]),
+    def __init__(self, runner: "ArmRunner") -> None:
+        """Every process builds the arm, and then gets its share of the tasks."""
+        self.runner = runner
+        self.borrowed = runner.by_task("policy") if self.borrows_anchors else {}
+        self.policy_anchors = {
+            name: [Anchor(**anchor) for anchor in record["anchors"]] for name, record in self.borrowed.items()
         }
+        self.engine = runner.engine.with_decoding(**self.decoding())
 
-    def _engine(self, arm: str) -> RolloutEngine:
-        changes: dict[str, Any] = {}
-        if arm == "none_full":
-            changes = {"steps": None, "schedule": "even", "threshold": None, "remask": None}
-        elif arm == "none_matched" and (steps := self.engine.decoding.steps):
-            theirs, ours = (sum(record["flops"] for record in self.records(each)) for each in ("policy", "none"))
-            changes = {"steps": max(steps, math.ceil(steps * theirs / ours))}
-        elif arm in ("random_position", "oracle"):  # their question is about the very place that they name
-            changes = {"snap": 0}
-        return self.engine.with_decoding(**changes)
+    @classmethod
+    def obstacle(cls, env: "EnvSpec", policy: "PolicySpec | None") -> str | None:
+        """Why the arm can't run, if it can't."""
+        return None
 
-    def _proposer(self, arm: str, borrowed: dict[str, Record]) -> Proposer:
+    def decoding(self) -> dict[str, Any]:
+        """Changes to the decoding, which is `self.runner.engine.decoding`."""
+        return {}
+
+    def anchors(self, task: Task, rng: random.Random) -> Sequence[Anchor]:
+        """What to pin for this task. `rng` depends only on the seed and the task."""
+        return ()
+
+    def propose(self, tasks: Sequence[Task]) -> list[Proposal]:
+        rngs = (random.Random(derive_seed(self.runner.seed, "arm", task.task_id)) for task in tasks)
+        return list(map(self.engine.proposal, tasks, map(self.anchors, tasks, rngs)))
+
+    def records(self, tasks: Sequence[Task]) -> list[dict[str, Any]]:
+        """A line of rollouts.jsonl for each task."""
+        return self.runner.roll_out(self.engine, tasks, self.propose, self.borrowed)
+
+
+class NoAnchor(Arm):
+    name, description = "none", "no anchor"
+    is_random = pins_anchors = False
+
+
+class FullSteps(NoAnchor):
+    name, description = "none_full", "no anchor, one token a step"
+
+    def decoding(self) -> dict[str, Any]:
+        return {"steps": None, "schedule": "even", "threshold": None, "remask": None}
+
+
+class MatchedCompute(Arm):
+    name, description = "none_matched", "no anchor, with the policy's compute"
+    needs_policy, is_random, sees_all_tasks = True, False, True
+
+    def decoding(self) -> dict[str, Any]:
+        if not (steps := self.runner.engine.decoding.steps):
+            return {}
+        theirs, ours = (sum(record["flops"] for record in self.runner.records(arm)) for arm in ("policy", "none"))
+        return {"steps": max(steps, math.ceil(steps * theirs / ours))}
+
+
+class TrainedPolicy(Arm):
+    name, description = "policy", "the trained policy"
+    needs_policy, is_random = True, False
+
+    def __init__(self, runner: "ArmRunner") -> None:
+        super().__init__(runner)
+        self.proposer = runner.policy_proposer(before_grpo=self.name == "warm_start")
+
+    def propose(self, tasks: Sequence[Task]) -> list[Proposal]:
+        return self.proposer(tasks)
+
+
+class WarmStartPolicy(TrainedPolicy):
+    name, description = "warm_start", "the policy before GRPO"
+
+    @classmethod
+    def obstacle(cls, env: "EnvSpec", policy: "PolicySpec | None") -> str | None:
+        return f"{policy.folder} has no warm_start beside it" if policy and not policy.warm_start.is_dir() else None
+
+
+class Fixed(Arm):
+    name, description = "fixed", "the best single anchor"
+    is_tuned = True
+
+    def __init__(self, runner: "ArmRunner") -> None:
+        super().__init__(runner)
+        self.best = runner.best_fixed_anchor()
+
+    @classmethod
+    def obstacle(cls, env: "EnvSpec", policy: "PolicySpec | None") -> str | None:
+        return None if env.splits.validation else "there are no validation tasks to choose on"
+
+    def anchors(self, task: Task, rng: random.Random) -> Sequence[Anchor]:
+        return self.best
+
+
+class Shuffled(Arm):
+    name, description = "shuffled", "another task's anchor"
+    borrows_anchors = sees_all_tasks = True
+
+    def __init__(self, runner: "ArmRunner") -> None:
+        super().__init__(runner)
+        self.donors = controls.donors(list(self.borrowed), random.Random(derive_seed(runner.seed, "shuffled")))
+
+    @classmethod
+    def obstacle(cls, env: "EnvSpec", policy: "PolicySpec | None") -> str | None:
+        return "there is no other task" if len(env.tasks) < 2 else None
+
+    def anchors(self, task: Task, rng: random.Random) -> Sequence[Anchor]:
+        theirs = self.policy_anchors[self.donors[task.task_id]]
+        return controls.drawn_in(theirs, self.engine.backbone.codec, self.engine.length(task))
+
+
+class RandomPosition(Arm):
+    name, description = "random_position", "the policy's span somewhere else"
+    borrows_anchors = True
+
+    def decoding(self) -> dict[str, Any]:
+        return {"snap": 0}  # its question is about the very place that it names
+
+    def anchors(self, task: Task, rng: random.Random) -> Sequence[Anchor]:
         codec = self.engine.backbone.codec
-        placed = {name: [Anchor(**anchor) for anchor in record["anchors"]] for name, record in borrowed.items()}
-        match arm:
-            case "policy" | "warm_start":
-                assert self.policy is not None
-                policy = load_policy(
-                    self.policy if arm == "policy" else self.policy.with_name(arm), self.engine.backbone.device
-                )
-                return lambda tasks: policy.proposals(
-                    self.engine.backbone, tasks, self.engine.decoding, limits=self.limits
-                )
-            case "fixed":
-                return self._always(self._best_fixed())
-            case "shuffled":
-                donor = controls.donors(list(placed), random.Random(derive_seed(self.seed, "shuffled")))
-                return self._each(
-                    lambda task, _: controls.drawn_in(placed[donor[task.task_id]], codec, self._length(task))
-                )
-            case "random_position":
-                return self._each(
-                    lambda task, rng: controls.move_at_random(placed[task.task_id], codec, self._length(task), rng)
-                )
-            case "in_prompt":
-                return self._each(lambda task, _: placed[task.task_id])
-            case "oracle":
-                return self._each(self.reference_spans)
-            case _:
-                return self._always(())
-
-    def _each(self, choose: Callable[[Task, random.Random], Sequence[Anchor]]) -> Proposer:
-        def proposal(task: Task) -> Proposal:
-            anchors = choose(task, random.Random(derive_seed(self.seed, "arm", task.task_id)))
-            return read_proposal(write_anchors(anchors), self.engine.backbone.codec, self._length(task), self.limits)
-
-        return lambda tasks: [proposal(task) for task in tasks]
-
-    def _always(self, anchors: Sequence[Anchor]) -> Proposer:
-        return self._each(lambda task, rng: anchors)
-
-    def _length(self, task: Task) -> int:
-        return canvas_length(self.engine.backbone.codec.prompt(task), self.engine.decoding.length)
-
-    def reference_spans(self, task: Task, rng: random.Random) -> list[Anchor]:
-        return draw_spans(task, task.reference or "", self.engine.backbone.codec, self._length(task), self.limits, rng)
-
-    def _best_fixed(self) -> tuple[Anchor, ...]:
-        """The candidate with the most successes on validation tasks; the mean reward breaks ties."""
-        tasks = sample(self.splits.validation, self.held.fixed_tasks)
-        candidates = self._candidates(tasks)
-        path = self.saves("fixed").with_name(f"{self.saves('fixed').stem}_search.jsonl")
-        scores = distributed.saved_lines(path)
-        with bar("fixed (search)", len(candidates), len(scores)) as progress:
-            for anchor in candidates[len(scores) :]:
-                records = distributed.share_out(
-                    partial(self._roll_out, self.engine, self._always([anchor]), {}, False), tasks
-                )
-                successes, reward = (sum(record[key] or 0 for record in records) for key in ("success", "reward"))
-                scores.append({"anchor": asdict(anchor), "successes": successes, "reward": reward})
-                distributed.on_main(partial(write_lines, path, scores))
-                progress.update()
-        best = max(scores, key=lambda score: (score["successes"], score["reward"]), default=None)
-        anchors = (Anchor(**best["anchor"]),) if best else ()
-        log.info("The best fixed anchor is %s.", write_anchors(anchors))
-        return anchors
-
-    def _candidates(self, tasks: Sequence[Task]) -> list[Anchor]:
-        """Half are any policy's commonest anchors, and the rest the references' commonest spans."""
-        count, rng = self.held.fixed_candidates, random.Random(derive_seed(self.seed, "fixed"))
-        proposals = distributed.share_out(self._proposer("policy", {}), tasks) if self.policy else []
-        proposed = Counter(anchor for proposal in proposals for anchor in proposal.anchors)
-        drawn = rng.choices(self.splits.train or self.splits.validation, k=_SPAN_DRAWS)
-        spans = Counter(span for task in drawn for span in self.reference_spans(task, rng))
-        ranked = [*proposed.most_common(-(-count // 2)), *spans.most_common(count)]
-        return list(dict.fromkeys(anchor for anchor, _ in ranked))[:count]
+        return controls.move_at_random(self.policy_anchors[task.task_id], codec, self.engine.length(task), rng)
 
 
-def run_arms(recipe: Recipe, engine: RolloutEngine, splits: Splits, policy: Path, saves: Path) -> Arms:
-    """The arms of a training run."""
-    assert recipe.policy is not None
-    return Arms(
-        engine, splits, recipe.evaluation, recipe.seed, recipe.policy.limits, policy, lambda arm: saves / f"{arm}.jsonl"
+class InPrompt(Arm):
+    name, description = "in_prompt", "the policy's span in the prompt"
+    borrows_anchors, is_random = True, False
+
+    def anchors(self, task: Task, rng: random.Random) -> Sequence[Anchor]:
+        return self.policy_anchors[task.task_id]
+
+    def records(self, tasks: Sequence[Task]) -> list[dict[str, Any]]:
+        return self.runner.roll_out(self.engine, tasks, self.propose, self.borrowed, controls.with_hint)
+
+
+class PolicyAlone(Arm):
+    name, description = "policy_alone", "the policy's base model alone"
+    needs_policy, pins_anchors, uses_backbone = True, False, False
+
+    def __init__(self, runner: "ArmRunner") -> None:
+        super().__init__(runner)
+        self.work = runner.base_model_work()
+
+    @classmethod
+    def obstacle(cls, env: "EnvSpec", policy: "PolicySpec | None") -> str | None:
+        is_new = policy and policy.card.base_model == SCRATCH
+        return "the policy was trained from scratch, and has no base model" if is_new else None
+
+    def records(self, tasks: Sequence[Task]) -> list[dict[str, Any]]:
+        return self.work(tasks)
+
+
+class GuessAlone(Arm):
+    name, description = "guess_alone", "the policy's own guess as the whole answer"
+    borrows_anchors, is_random = True, False
+
+    @classmethod
+    def obstacle(cls, env: "EnvSpec", policy: "PolicySpec | None") -> str | None:
+        guesses = policy and policy.card.guesses and all(task.hole for task in env.tasks)
+        return None if guesses else "the policy makes no guesses here"
+
+    def records(self, tasks: Sequence[Task]) -> list[dict[str, Any]]:
+        return self.runner.grade_guesses(tasks, self.borrowed)
+
+
+class Oracle(Arm):
+    name, description = "oracle", "a span of the reference at its true place"
+
+    @classmethod
+    def obstacle(cls, env: "EnvSpec", policy: "PolicySpec | None") -> str | None:
+        return None if all(task.reference for task in env.tasks) else "not every held-out task has a reference"
+
+    def decoding(self) -> dict[str, Any]:
+        return {"snap": 0}  # its question is about the very place that it names
+
+    def anchors(self, task: Task, rng: random.Random) -> Sequence[Anchor]:
+        return self.engine.spans(task, task.reference, rng)
+
+
+ARMS: dict[str, type[Arm]] = {
+    arm.name: arm
+    for arm in (
+        NoAnchor,
+        FullSteps,
+        MatchedCompute,
+        WarmStartPolicy,
+        Fixed,
+        Shuffled,
+        RandomPosition,
+        InPrompt,
+        PolicyAlone,
+        GuessAlone,
+        TrainedPolicy,
+        Oracle,
     )
+}
 
 
-def sample(tasks: Sequence[Task], count: int | None) -> Sequence[Task]:
-    """At most `count` tasks, in their order. They are the same for every seed, and a larger count keeps them."""
-    if count is None:
-        return tasks
-    chosen = set(sorted((task.task_id for task in tasks), key=derive_seed)[:count])
-    return [task for task in tasks if task.task_id in chosen]
+def find_arms(names: Sequence[str]) -> list[type[Arm]]:
+    """`none` is always among them, and first, since the others are tested against it."""
+    arms = list(dict.fromkeys(find_class(name, ARMS, Arm, "arm") for name in ["none", *names]))
+    taken = dict(ARMS)
+    for arm in arms:
+        if taken.setdefault(arm.name, arm) is not arm or not arm.name.isidentifier():
+            raise InputError(f"An arm can't be called '{arm.name}'. Give it a name of its own, as for a variable.")
+    return arms

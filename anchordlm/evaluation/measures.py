@@ -10,15 +10,14 @@ from typing import Any
 
 from anchordlm.causal_lm.loading import describe_causal_lm
 from anchordlm.core.canvas import Hole
+from anchordlm.core.decoding import Decoding
 from anchordlm.core.task import Splits, Task
-from anchordlm.denoising.sampler import denoise
 from anchordlm.evaluation import texts
-from anchordlm.evaluation.arms import sample
+from anchordlm.evaluation.pass_at_k import pass_at_k
 from anchordlm.evaluation.perplexity import perplexity_bound
 from anchordlm.evaluation.probes.order import ar_ness, mean_ar_ness
-from anchordlm.evaluation.settings import Measures
-from anchordlm.evaluation.statistics import unbiased_pass_at_k
-from anchordlm.recipes.schema import Recipe
+from anchordlm.evaluation.settings import EvalSplit, Measures
+from anchordlm.evaluation.specs import sample
 from anchordlm.rewards.execution import require
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.training.labels import unlabelled
@@ -33,8 +32,11 @@ _LOOKED_AT = 20  # held-out rows that are read for each one that is used
 class Measurer:
     """Building one checks the settings and reads the held-out data. It loads no weights."""
 
-    def __init__(self, recipe: Recipe, rows: TrainingRows, splits: Splits) -> None:
-        self.recipe, self.settings, split = recipe, recipe.measures or Measures(), recipe.evaluation.split
+    def __init__(
+        self, settings: Measures, held_out: EvalSplit, rows: TrainingRows, splits: Splits, decoding: Decoding, seed: int
+    ) -> None:
+        self.settings, self.split, self.decoding, self.seed = settings, held_out.split, decoding, seed
+        split = held_out.split
         maker, count = replace(rows.maker, labeller=unlabelled), self.settings.rows
         tasks: Sequence[Task] = getattr(splits, split)
         if rows.corpus:
@@ -43,12 +45,12 @@ class Measurer:
         else:
             self.rows = list(fitting(maker.from_tasks(solutions(sample(tasks, count), first_only=True)), split))
         graded = [task for task in tasks if task.is_graded and self.settings.samples]
-        self.tasks = sample(graded, recipe.evaluation.tasks)
+        self.tasks = sample(graded, held_out.tasks)
         if not self.rows and not self.tasks:
             fix = f"Name some in finetune.data.{split}" if rows.corpus else "Add some to the env"
             raise InputError(f"There is no {split} data to measure on. {fix}, or set measures=null.")
         require(self.tasks)
-        if self.settings.samples > 1 and self.tasks and not recipe.decoding.is_random:
+        if self.settings.samples > 1 and self.tasks and not decoding.is_random:
             raise InputError(
                 "measures.samples is above 1, but every sample would be the same. Set decoding.temperature."
             )
@@ -56,7 +58,7 @@ class Measurer:
             self._check_texts()
 
     def _check_texts(self) -> None:
-        if not self.recipe.decoding.temperature:
+        if not self.decoding.temperature:
             raise InputError("measures.texts draws unconditional samples. Set decoding.temperature, usually to 1.")
         if len(self.rows) < self.settings.texts:
             raise InputError(
@@ -71,8 +73,8 @@ class Measurer:
         backbone = engine.backbone
         found: dict[str, Any] = {
             "backbone": backbone.name,
-            "split": self.recipe.evaluation.split,
-            "seed": self.recipe.seed,
+            "split": self.split,
+            "seed": self.seed,
             "decoding": engine.decoding.model_dump(),
             "parameters": backbone.model.num_parameters(),
         }
@@ -89,35 +91,33 @@ class Measurer:
 
         def grade(ours: Sequence[tuple[Task, int]]) -> list[Any]:
             tasks = [task for task, _ in ours]
-            seeds = [derive_seed(self.recipe.seed, "measures", task.task_id, index) for task, index in ours]
-            rollouts = engine.denoise(tasks, [[]] * len(tasks), seeds)
+            seeds = [derive_seed(self.seed, "measures", task.task_id, index) for task, index in ours]
+            _, rollouts, grades, _ = engine.run(tasks, seeds)
             orders = [ar_ness(each.set_at[: engine.backbone.codec.kept(each.token_ids)]) for each in rollouts]
-            return list(zip(engine.grade(tasks, rollouts), orders, strict=True))
+            return list(zip(grades, orders, strict=True))
 
         samples = [(task, index) for task in self.tasks for index in range(count)]
         grades, orders = zip(*distributed.share_out(grade, samples), strict=True)
         passes = [sum(each.passed for each in grades[start : start + count]) for start in range(0, len(grades), count)]
-        ks = sorted({k for k in (1, 10, 100, count) if k <= count})
+        at_k = pass_at_k([(count, passed) for passed in passes], sorted({1, 10, 100, count}))
         return {
             "tasks": len(self.tasks),
             "syntax_rate": fmean(each.valid_syntax for each in grades),
             "success_rate": fmean(each.success for each in grades),
             "ar_ness": mean_ar_ness(orders),
-            "pass_at_k": {str(k): fmean(unbiased_pass_at_k(count, each, k) for each in passes) for k in ks},
+            "pass_at_k": {str(k): fmean(rates) for k, rates in at_k.items()},
             "passes": {task.task_id: each for task, each in zip(self.tasks, passes, strict=True)},
         }
 
     def _texts(self, engine: RolloutEngine) -> dict[str, Any]:
-        backbone = engine.backbone
+        backbone, engine = engine.backbone, replace(engine, grader=None)
 
         def write(seeds: Sequence[int]) -> list[list[int]]:
-            rollouts = denoise(
-                backbone, [Hole("", "")] * len(seeds), engine.decoding, None, seeds, batch_size=engine.batch_size
-            )
+            rollouts = engine.denoise([Hole("", "")] * len(seeds), [()] * len(seeds), seeds)
             return [each.token_ids for each in rollouts]
 
         written = distributed.share_out(
-            write, [derive_seed(self.recipe.seed, "texts", index) for index in range(self.settings.texts)]
+            write, [derive_seed(self.seed, "texts", index) for index in range(self.settings.texts)]
         )
         real = [_content(row) for row in self.rows[: self.settings.texts]]
         judge = texts.Judge(self.settings.judge, backbone.device)

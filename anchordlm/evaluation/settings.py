@@ -1,26 +1,19 @@
 """The settings of an evaluation."""
 
-from typing import Literal, Self
+from pathlib import Path
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
+from anchordlm.backbones.settings import SCRATCH, BackboneSettings
+from anchordlm.causal_lm.settings import Endpoint
+from anchordlm.core.decoding import Decoding
 from anchordlm.envs.loading import EnvSettings
+from anchordlm.evaluation.arms import ARMS
+from anchordlm.utils.plugins import check_name
 from anchordlm.utils.validation import Settings
 
-Arm = Literal[
-    "none",
-    "none_full",
-    "none_matched",
-    "warm_start",
-    "fixed",
-    "shuffled",
-    "random_position",
-    "in_prompt",
-    "policy_alone",
-    "guess_alone",
-    "policy",
-    "oracle",
-]
+ArmName = Annotated[str, AfterValidator(lambda name: check_name(name, ARMS, "arm"))]
 
 
 class EvalSplit(Settings):
@@ -33,7 +26,9 @@ class EvalSplit(Settings):
 
 
 class Evaluation(EvalSplit):
-    arms: list[Arm] = Field(default=["none", "none_full", "warm_start", "fixed", "random_position", "policy", "oracle"])
+    arms: list[ArmName] = Field(
+        default=["none", "none_full", "warm_start", "fixed", "random_position", "policy", "oracle"]
+    )
     env: EnvSettings | None = None
     overlap: Literal["refuse", "drop", "keep"] = "refuse"
 
@@ -57,3 +52,39 @@ class Probes(Settings):
     tasks: int = Field(default=32, gt=0)
     spans: int = Field(default=4, ge=0)
     positions: int = Field(default=12, gt=0)
+
+
+def short_name(path: str) -> str:
+    """A run's backbone or policy goes by its run's name."""
+    return (
+        Path(path).parent.name
+        if Path(path).name in ("backbone", "policy") and Path(path).parent.name
+        else Path(path).name
+    )
+
+
+class Published(Settings):
+    source: str
+    scores: dict[str, float]  # by env, in percent
+
+
+class Entry(BackboneSettings):
+    label: str | None = None
+    engine: Literal["diffusion", "transformers", "vllm", "endpoint"] = "diffusion"
+    endpoint: Endpoint | None = None
+    decoding: Decoding = Decoding()
+    published: list[Published] = Field(default_factory=list)
+
+    @property
+    def title(self) -> str:
+        return self.label or short_name(self.model)
+
+    @model_validator(mode="after")
+    def _options_fit_the_engine(self) -> Self:
+        if self.model == SCRATCH:
+            raise ValueError("compare takes trained models. Name the folder that train-backbone prints.")
+        if (self.engine == "endpoint") != (self.endpoint is not None):
+            raise ValueError("engine: endpoint and an endpoint section with its url go together.")
+        if self.engine != "diffusion" and (other := self.options.keys() - {"chat"}):
+            raise ValueError(f"{min(other)} is for diffusion backbones, not for the engine {self.engine}.")
+        return self

@@ -1,6 +1,5 @@
 """Intervals and paired tests. The unit is the problem: neither its tasks nor their seeds count as more problems."""
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 
@@ -53,8 +52,3 @@ def bootstrap(rates: Sequence[float], problems: Sequence[Hashable] | None = None
     if set(rates) <= {0, 1}:
         bounds += wilson([bool(rate) for rate in rates])
     return [min(bounds), max(bounds)]
-
-
-def unbiased_pass_at_k(samples: int, passes: int, k: int) -> float:
-    """The chance that k of the samples hold one that passes (Chen et al., 2021)."""
-    return 1 - math.comb(samples - passes, k) / math.comb(samples, k)

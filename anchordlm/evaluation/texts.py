@@ -10,10 +10,8 @@ import torch
 from numpy.typing import NDArray
 from scipy.stats import entropy
 from torch.nn.functional import cross_entropy
-from transformers import AutoModelForCausalLM
 
-from anchordlm.causal_lm.loading import describe_causal_lm
-from anchordlm.utils.hub import NO_REMOTE_CODE, reading
+from anchordlm.causal_lm.loading import describe_causal_lm, load_causal_lm
 
 
 def mean_entropy(samples: Sequence[Sequence[int]]) -> float:
@@ -25,11 +23,8 @@ class Judge:
     """A causal LM that reads texts."""
 
     def __init__(self, name: str, device: torch.device) -> None:
-        self.tokenizer, self.context = describe_causal_lm(name)
-        with reading(f"the judge '{name}'"):
-            self.model = AutoModelForCausalLM.from_pretrained(
-                name, dtype=torch.float32, device_map=device, **NO_REMOTE_CODE
-            )
+        self.tokenizer, self.context = describe_causal_lm(name, "judge")
+        self.model = load_causal_lm(name, device, torch.float32)
 
     @torch.inference_mode()
     def read(self, texts: Sequence[str]) -> tuple[float | None, NDArray[np.float32]]:

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from statistics import fmean
 from typing import Any, Self
@@ -13,14 +14,13 @@ from lm_eval.api.registry import register_model
 from lm_eval.utils import simple_parse_args_string, warning_once
 
 from anchordlm.backbones.backbone import Backbone
-from anchordlm.backbones.loading import load_backbone
 from anchordlm.core.canvas import Anchor
 from anchordlm.core.decoding import Decoding
-from anchordlm.denoising.sampler import denoise, stream
 from anchordlm.evaluation.perplexity import estimate_nats
 from anchordlm.harness.arguments import Arguments
 from anchordlm.harness.layout import Layout, Scored, question, write_chat
 from anchordlm.policy.policy import Policy, load_policy
+from anchordlm.rollouts.engine import RolloutEngine, load_engine
 from anchordlm.training.rows import TrainingRow
 from anchordlm.utils import distributed
 from anchordlm.utils.devices import pick_device, pick_dtype
@@ -58,10 +58,13 @@ class HarnessModel(LM):
         return cls.create_from_arg_obj(simple_parse_args_string(arg_string), additional_config)
 
     @cached_property
+    def engine(self) -> RolloutEngine:
+        engine = load_engine(self._arguments.backbone, self.device, _GREEDY, None)
+        return replace(engine, batch_size=self._arguments.batch_size)
+
+    @property
     def backbone(self) -> Backbone:
-        settings = self._arguments.backbone
-        speed: dict[str, Any] = {"compile": settings.compile, "cuda_graphs": settings.cuda_graphs}
-        return load_backbone(settings.model, self.device, settings.dtype, **settings.options, **speed)
+        return self.engine.backbone
 
     @cached_property
     def policy(self) -> Policy | None:
@@ -84,9 +87,10 @@ class HarnessModel(LM):
         texts = [""] * len(requests)
         with bar("generating", len(requests)) as progress:
             for decoding, group in groups.items():
-                anchors = self._anchors([requests[index].args[0] for index in group], decoding)
+                engine = replace(self.engine, decoding=decoding)
+                anchors = self._anchors(engine, [requests[index].args[0] for index in group])
                 rows, noise = [canvases[index] for index in group], [seeds[index] for index in group]
-                for batch in stream(self.backbone, rows, decoding, anchors, noise, self._arguments.batch_size):
+                for batch in engine.stream(rows, anchors, noise):
                     for row, rollout in batch.items():
                         index, text = group[row], rollout.text
                         texts[index] = text[: min((text.find(s) for s in stops[index] if s in text), default=None)]
@@ -94,11 +98,10 @@ class HarnessModel(LM):
                     progress.update(len(batch))
         return texts
 
-    def _anchors(self, contexts: list[str], decoding: Decoding) -> list[list[Anchor]] | None:
-        if self.policy is None:
-            return None
-        anchors = self.policy.propose(self.backbone, list(map(question, contexts)), decoding)
-        if unsteered := anchors.count([]):
+    def _anchors(self, engine: RolloutEngine, contexts: list[str]) -> list[tuple[Anchor, ...]]:
+        proposer = replace(engine, limits=self.policy.card.limits).policy_proposer(self.policy) if self.policy else None
+        anchors = [proposal.anchors for proposal in engine.propose(list(map(question, contexts)), proposer)]
+        if proposer and (unsteered := anchors.count(())):
             log.warning("The policy gives no anchor, or an invalid one, to %d of %d prompts.", unsteered, len(anchors))
         return anchors
 
@@ -148,7 +151,7 @@ class HarnessModel(LM):
 
     def _are_greedy(self, rows: Sequence[Scored]) -> list[bool]:
         canvases = [row.canvas for row in rows if row.ids]
-        rollouts = iter(denoise(self.backbone, canvases, _GREEDY, batch_size=self._arguments.batch_size))
+        rollouts = iter(self.engine.denoise(canvases, [()] * len(canvases), 0))
         return [not row.ids or tuple(next(rollouts).token_ids) == row.ids for row in rows]
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:

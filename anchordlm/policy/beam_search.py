@@ -4,6 +4,7 @@ It is a beam search. A hole's beams share one row of keys and values, and each s
 so the prompt is read once and nothing is copied when beams change places.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,11 +15,30 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, DynamicCache
 
 from anchordlm.backbones.codec import Codec
 from anchordlm.backbones.flops import Cost
+from anchordlm.causal_lm.baseline import left_side
 from anchordlm.causal_lm.loading import takes
 from anchordlm.core.canvas import Hole
-from anchordlm.policy.format import guess_budget, read_guess, write_guess
 
 _MARGIN = 6.0  # nats; a beam that falls this far behind a finished guess is given up
+
+
+def write_guess(hole: Hole, text: str) -> str:
+    return hole.prefix.removeprefix(left_side(hole)) + text
+
+
+def read_guess(hole: Hole, written: str) -> str | None:
+    """None unless it begins with the white space that the prompt left out. A hole that ends a line takes one line."""
+    space = write_guess(hole, "")
+    if space == " " and written[:1] != " ":  # a SentencePiece tokenizer drops the space that a text begins with
+        written = space + written
+    if not space.startswith(written[: len(space)]):
+        return None
+    text = written[len(space) :]
+    return re.split(r"[\r\n]", text)[0] if hole.suffix.startswith(("\n", "\r\n")) else text
+
+
+def guess_budget(hole: Hole) -> int:
+    return 2 * (hole.length or 0) + 8
 
 
 @dataclass
@@ -43,7 +63,9 @@ def guess(
     model: Any, tokenizer: Any, codec: Codec, holes: Sequence[Hole], prompts: Sequence[list[int]], width: int
 ) -> list[Guesses]:
     found, cost = [Guesses(hole) for hole in holes], Cost.of(model)
-    tree = _Tree(model, tokenizer.pad({"input_ids": prompts}, return_tensors="pt").to(model.device))
+    tree = _Tree(
+        model, tokenizer.pad({"input_ids": prompts}, padding_side="left", return_tensors="pt").to(model.device)
+    )
     live = list(range(len(holes)))
     written: list[list[list[int]]] = [[[]] for _ in holes]  # the tokens of each live hole's beams
     while True:

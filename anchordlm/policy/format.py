@@ -1,16 +1,15 @@
-"""What a policy reads and writes. It is all ordinary text, so any causal LM can be a policy.
+"""Proposals, their limits, and anchors as text.
 
 An anchor is written `@12 "while"`: a position, then the text as a JSON string. Several are separated by spaces.
-A policy that guesses at holes writes no position. It reads what follows the hole, and goes on from what precedes it.
 """
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from anchordlm.backbones.codec import Codec
-from anchordlm.causal_lm.baseline import Completion, left_side
+from anchordlm.causal_lm.baseline import Completion
 from anchordlm.core.canvas import Anchor, Hole, Prompt
 from anchordlm.core.limits import AnchorLimits
 from anchordlm.core.task import Task
@@ -39,36 +38,6 @@ def canvas_length(prompt: Prompt, length: int) -> int:
     return (prompt.length or length) if isinstance(prompt, Hole) else length
 
 
-def write_prompt(prompt: Prompt, length: int, guesses: int = 0) -> str:
-    if hole := guessed_hole(prompt, length, guesses):
-        return f"# After the gap:{hole.suffix}# Before it:\n{left_side(hole)}"
-    if isinstance(prompt, Hole):
-        prompt = f"{prompt.prefix}<hole of {canvas_length(prompt, length)} tokens>{prompt.suffix}"
-    return f"{prompt}\nAnchors:\n"
-
-
-def guessed_hole(prompt: Prompt, length: int, guesses: int) -> Hole | None:
-    """The hole with its length, if the prompt is one and the policy guesses."""
-    return replace(prompt, length=canvas_length(prompt, length)) if guesses and isinstance(prompt, Hole) else None
-
-
-def write_guess(hole: Hole, text: str) -> str:
-    return hole.prefix.removeprefix(left_side(hole)) + text
-
-
-def read_guess(hole: Hole, written: str) -> str | None:
-    """None unless it begins with the white space that the prompt left out. A hole that ends a line takes one line."""
-    space = write_guess(hole, "")
-    if space == " " and not written.startswith(
-        " "
-    ):  # a SentencePiece tokenizer drops the space that a text begins with
-        written = space + written
-    if not space.startswith(written[: len(space)]):
-        return None
-    text = written[len(space) :]
-    return re.split(r"[\r\n]", text)[0] if hole.suffix.startswith(("\n", "\r\n")) else text
-
-
 def write_anchors(anchors: Sequence[Anchor]) -> str:
     return " ".join(f"@{each.position} {json.dumps(each.text, ensure_ascii=False)}" for each in anchors) or NO_ANCHOR
 
@@ -91,17 +60,19 @@ def parse_anchors(text: str) -> tuple[Anchor, ...]:
     return tuple(anchors)
 
 
-def read_proposal(text: str, codec: Codec, length: int, limits: AnchorLimits) -> Proposal:
+def read_proposal(
+    text: str, codec: Codec, length: int, limits: AnchorLimits, parse: Callable[[str], Sequence[Anchor]] = parse_anchors
+) -> Proposal:
     """Never raises, whatever the text."""
     try:
-        anchors = parse_anchors(text)
+        anchors = tuple(parse(text))
         if len(anchors) > limits.max_anchors:
             return Proposal(text, invalid="too_many")
         if any(len(codec.encode(anchor.text)) > limits.max_tokens for anchor in anchors):
             return Proposal(text, invalid="too_long")
         codec.pin(anchors, length)
-    except AnchorError as error:
-        return Proposal(text, invalid=error.reason)
+    except ValueError as error:
+        return Proposal(text, invalid=error.reason if isinstance(error, AnchorError) else "malformed")
     return Proposal(text, anchors)
 
 
@@ -114,13 +85,3 @@ def is_barred(task: Task, anchors: Sequence[Anchor], limits: AnchorLimits) -> bo
 def unless_barred(task: Task, proposal: Proposal, limits: AnchorLimits) -> Proposal:
     """The bar needs the task's answer, so it holds in training and evaluation, and not for a bare prompt."""
     return replace(proposal, anchors=(), invalid="barred") if is_barred(task, proposal.anchors, limits) else proposal
-
-
-def token_budget(prompt: Prompt, length: int, limits: AnchorLimits, guesses: int) -> int:
-    """How many of its own tokens a policy may write. Escapes and another tokenizer can triple a span."""
-    hole = guessed_hole(prompt, length, guesses)
-    return guess_budget(hole) if hole else limits.max_anchors * (3 * limits.max_tokens + 8) + 1
-
-
-def guess_budget(hole: Hole) -> int:
-    return 2 * (hole.length or 0) + 8

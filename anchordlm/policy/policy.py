@@ -1,32 +1,35 @@
 """A causal LM that proposes anchors."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from pydantic import Field
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import AutoTokenizer
 
-from anchordlm import rewards
 from anchordlm.backbones.backbone import Backbone
-from anchordlm.backbones.flops import Cost
-from anchordlm.causal_lm.baseline import Completion
-from anchordlm.causal_lm.loading import load_causal_lm
+from anchordlm.backbones.settings import SCRATCH
+from anchordlm.causal_lm.loading import describe_causal_lm, load_causal_lm
 from anchordlm.core.canvas import Anchor, Prompt
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.limits import AnchorLimits
 from anchordlm.core.task import Task
-from anchordlm.policy.beam_search import guess
-from anchordlm.policy.format import Proposal, canvas_length, guessed_hole, read_proposal, token_budget, write_prompt
-from anchordlm.policy.rerank import choose
-from anchordlm.utils.devices import pick_device
+from anchordlm.policy.format import Proposal
+from anchordlm.policy.guesser import Guesser
+from anchordlm.policy.kind import PolicyKind, Writer
+from anchordlm.policy.settings import KindSettings, PolicySettings
+from anchordlm.utils.devices import pick_device, pick_dtype
 from anchordlm.utils.errors import InputError
-from anchordlm.utils.hub import context_limit
+from anchordlm.utils.hub import hub_revision
+from anchordlm.utils.plugins import find_class
 from anchordlm.utils.storage import CARD, atomic, read_versioned, write_versioned
 from anchordlm.utils.validation import Settings, validate
+
+KINDS: dict[str, type[PolicyKind]] = {"writer": Writer, "guesser": Guesser}
 
 
 class PolicyCard(Settings):
@@ -40,7 +43,23 @@ class PolicyCard(Settings):
     decoding: Decoding
     limits: AnchorLimits
     backbone_options: dict[str, str | bool] = Field(default_factory=dict)  # keywords for load_backbone
-    guesses: int = 0  # at a hole; with 0 it writes positions there too
+    guesses: int = 0  # a guesser's beam width
+    policy_kind: str | None = None  # before format 3, `guesses` alone told the kind
+
+    def load_kind(self) -> PolicyKind:
+        return load_kind(KindSettings(kind=self.policy_kind, guesses=self.guesses, **self.limits.model_dump()))
+
+    def for_backbone(self, backbone: Backbone) -> Self:
+        return self.model_copy(update=_backbone_fields(backbone))
+
+
+def load_kind(settings: KindSettings) -> PolicyKind:
+    name = settings.kind or ("guesser" if settings.guesses else "writer")
+    return find_class(name, KINDS, PolicyKind, "policy.kind")(settings)  # type: ignore[type-abstract]
+
+
+def _backbone_fields(backbone: Backbone) -> dict[str, Any]:
+    return {"backbone": backbone.name, "backbone_revision": backbone.revision, "backbone_options": backbone.options}
 
 
 @dataclass(repr=False, eq=False)
@@ -62,6 +81,11 @@ class Policy:
         """The settings that it was trained for."""
         return self.card.decoding
 
+    @cached_property
+    def kind(self) -> PolicyKind:
+        """What it reads, and how what it writes becomes anchors."""
+        return self.card.load_kind()
+
     def propose(
         self, backbone: Backbone, prompts: Sequence[Prompt | Task], decoding: Decoding | None = None
     ) -> list[list[Anchor]]:
@@ -78,46 +102,8 @@ class Policy:
         limits: AnchorLimits | None = None,
     ) -> list[Proposal]:
         """What the policy writes for each prompt, and how that reads within `limits` or its own. Nothing is sampled."""
-        shown, card, limits = backbone.codec.prompts(prompts), self.card, limits or self.card.limits
-        length = (decoding or self.decoding).over(self.decoding).length
-        context = context_limit(self.model.config, self.tokenizer)
-        rows = [encode_prompt(self.tokenizer, context, each, length, card.limits, card.guesses) for each in shown]
-        holes = {row: hole for row, each in enumerate(shown) if (hole := guessed_hole(each, length, card.guesses))}
-        found: dict[int, Proposal] = {}
-        self.model.eval()
-
-        def chunks(some: Iterable[int]) -> Iterator[list[int]]:
-            order = sorted(some, key=lambda row: len(rows[row]))
-            return (order[start : start + batch_size] for start in range(0, len(order), batch_size))
-
-        for chunk in chunks(row for row in range(len(rows)) if row not in holes):
-            written = self._write([rows[row] for row in chunk], token_budget("", length, card.limits, 0))
-            for row, (text, flops) in zip(chunk, written, strict=True):
-                proposal = read_proposal(text, backbone.codec, canvas_length(shown[row], length), limits)
-                found[row] = replace(proposal, flops=flops)
-        for chunk in chunks(holes):
-            some = [holes[row] for row in chunk]
-            guesses = guess(
-                self.model, self.tokenizer, backbone.codec, some, [rows[row] for row in chunk], card.guesses
-            )
-            allowed = [_allowed(prompts[row], each.scores) for row, each in zip(chunk, guesses, strict=True)]
-            chosen = choose(backbone, some, allowed, limits)
-            for row, each, scores, proposal in zip(chunk, guesses, allowed, chosen, strict=True):
-                own = Completion(max(scores, key=scores.__getitem__, default=""), holes[row].length, each.flops)
-                found[row] = replace(proposal, flops=proposal.flops + each.flops, guess=own)
-        return [found[row] for row in range(len(rows))]
-
-    def _write(self, rows: Sequence[list[int]], budget: int) -> list[tuple[str, int]]:
-        """Each row's greedy text, and the FLOPs that it took."""
-        end, cost = self.tokenizer.eos_token_id, Cost.of(self.model)
-        greedy = GenerationConfig(
-            max_new_tokens=budget, do_sample=False, eos_token_id=end, pad_token_id=self.tokenizer.pad_token_id
-        )
-        inputs = self.tokenizer.pad({"input_ids": rows}, return_tensors="pt").to(self.model.device)
-        written = self.model.generate(**inputs, generation_config=greedy)[:, inputs["input_ids"].shape[1] :]
-        sizes = ((written == end).cumsum(1) == 0).sum(1).add(1).clamp(max=written.shape[1]).tolist()
-        texts = self.tokenizer.batch_decode(written, skip_special_tokens=True)
-        return [(text, cost.generation(len(row), size)) for text, row, size in zip(texts, rows, sizes, strict=True)]
+        length, limits = (decoding or self.decoding).over(self.decoding).length, limits or self.card.limits
+        return self.kind.propose(self.model.eval(), self.tokenizer, backbone, prompts, length, limits, batch_size)
 
     def save(self, folder: str | Path) -> None:
         """Write to a new folder. With LoRA only the adapter is stored."""
@@ -129,11 +115,29 @@ class Policy:
             write_versioned(partial / CARD, "policy", self.card.model_dump())
 
 
-def _allowed(prompt: Prompt | Task, scores: dict[str, float]) -> dict[str, float]:
-    """The guesses that meet the constraints that a task states, if any does. No test is run."""
-    if not isinstance(prompt, Task):
-        return scores
-    return {text: score for text, score in scores.items() if rewards.constraints(prompt, [], text) == 1} or scores
+def new_policy(model: Any, tokenizer: Any, settings: PolicySettings, backbone: Backbone, decoding: Decoding) -> Policy:
+    """`model` is `settings.model`, loaded. It gets its LoRA adapter here."""
+    if lora := settings.lora:
+        config = LoraConfig(task_type="CAUSAL_LM", r=lora.rank, lora_alpha=lora.alpha, target_modules="all-linear")
+        model = get_peft_model(model, config)
+    card = PolicyCard(
+        base_model=settings.model,
+        base_revision=None if settings.model == SCRATCH else hub_revision(settings.model),
+        lora=isinstance(model, PeftModel),
+        decoding=decoding,
+        limits=settings.limits,
+        guesses=settings.guesses,
+        policy_kind=settings.kind,
+        **_backbone_fields(backbone),
+    )
+    tokenizer.padding_side = "left"
+    return Policy(model, tokenizer, card)
+
+
+def load_base_model(settings: PolicySettings, device: torch.device) -> tuple[Any, Any]:
+    """With its tokenizer. Weights that are trained stay in float32, and frozen ones take the device's dtype."""
+    tokenizer = describe_causal_lm(settings.model)[0]
+    return load_causal_lm(settings.model, device, pick_dtype(device) if settings.lora else torch.float32), tokenizer
 
 
 def load_policy(folder: str | Path, device: str | torch.device | None = None, *, trainable: bool = False) -> Policy:
@@ -142,10 +146,10 @@ def load_policy(folder: str | Path, device: str | torch.device | None = None, *,
     card = read_policy_card(folder)
     model: Any
     if card.lora:
-        base = load_causal_lm(card.base_model, device, lora=True, revision=card.base_revision)
+        base = load_causal_lm(card.base_model, device, pick_dtype(device), card.base_revision)
         model = PeftModel.from_pretrained(base, folder, is_trainable=trainable, torch_device=str(device))
     else:
-        model = load_causal_lm(str(folder), device, lora=False)
+        model = load_causal_lm(str(folder), device, torch.float32)
     return Policy(model, AutoTokenizer.from_pretrained(folder, padding_side="left"), card)
 
 
@@ -159,16 +163,3 @@ def read_policy_card(folder: Path) -> PolicyCard:
     if Path(card.backbone).name == own.name and (own / CARD).exists() and (own.parent / CARD).exists():
         return card.model_copy(update={"backbone": str(own)})
     return card
-
-
-def encode_prompt(
-    tokenizer: Any, context: int, prompt: Prompt, length: int, limits: AnchorLimits, guesses: int
-) -> list[int]:
-    """Tokenize as TRL does, so that the warm start, GRPO and evaluation all show the policy the same tokens."""
-    ids = tokenizer(write_prompt(prompt, length, guesses), verbose=False)["input_ids"]
-    if len(ids) + (budget := token_budget(prompt, length, limits, guesses)) > context:
-        raise InputError(
-            f"The prompt ({len(ids)} tokens) and the anchors (up to {budget}) exceed the policy's "
-            f"context of {context} tokens. Shorten the prompt, or use another policy model."
-        )
-    return ids

@@ -1,4 +1,4 @@
-"""The settings of a new policy."""
+"""The settings of a policy."""
 
 from typing import Self
 
@@ -8,15 +8,21 @@ from anchordlm.backbones.settings import SCRATCH, Lora, Size
 from anchordlm.core.limits import AnchorLimits
 
 
-class PolicySettings(AnchorLimits):
-    model: str
-    size: Size = Size()
-    lora: Lora | None = None
+class KindSettings(AnchorLimits):
+    """What a kind of policy is built from. With no `kind`, it is a guesser if it has `guesses`, and else a writer."""
+
+    kind: str | None = None
     guesses: int = Field(default=8, ge=0, le=256)
 
     @property
     def limits(self) -> AnchorLimits:
         return AnchorLimits(**self.model_dump(include=set(AnchorLimits.model_fields)))
+
+
+class PolicySettings(KindSettings):
+    model: str
+    size: Size = Size()
+    lora: Lora | None = None
 
     @model_validator(mode="after")
     def _lora_needs_weights(self) -> Self:

@@ -2,40 +2,19 @@
 
 from collections.abc import Iterator
 from itertools import product
-from pathlib import Path
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from anchordlm.backbones.settings import SCRATCH, BackboneSettings
-from anchordlm.causal_lm.settings import Endpoint
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.limits import AnchorLimits
 from anchordlm.envs.loading import EnvSettings
-from anchordlm.evaluation.settings import Arm, EvalSplit, Probes
+from anchordlm.evaluation.arms import ARMS
+from anchordlm.evaluation.settings import ArmName, Entry, EvalSplit, Probes, short_name
 from anchordlm.rewards.grader import RewardSettings
 from anchordlm.utils.validation import Settings, validate
 
-POLICY_ARMS = (
-    "policy",
-    "warm_start",
-    "none_matched",
-    "shuffled",
-    "random_position",
-    "in_prompt",
-    "policy_alone",
-    "guess_alone",
-)
 _MOST_SETTINGS = 1000
-
-
-def short_name(path: str) -> str:
-    """A run's backbone or policy goes by its run's name."""
-    return (
-        Path(path).parent.name
-        if Path(path).name in ("backbone", "policy") and Path(path).parent.name
-        else Path(path).name
-    )
 
 
 class Env(EnvSettings):
@@ -68,33 +47,6 @@ class Env(EnvSettings):
         return self
 
 
-class Published(Settings):
-    source: str
-    scores: dict[str, float]  # by env, in percent
-
-
-class Entry(BackboneSettings):
-    label: str | None = None
-    engine: Literal["diffusion", "transformers", "vllm", "endpoint"] = "diffusion"
-    endpoint: Endpoint | None = None
-    decoding: Decoding = Decoding()
-    published: list[Published] = Field(default_factory=list)
-
-    @property
-    def title(self) -> str:
-        return self.label or short_name(self.model)
-
-    @model_validator(mode="after")
-    def _options_fit_the_engine(self) -> Self:
-        if self.model == SCRATCH:
-            raise ValueError("compare takes trained models. Name the folder that train-backbone prints.")
-        if (self.engine == "endpoint") != (self.endpoint is not None):
-            raise ValueError("engine: endpoint and an endpoint section with its url go together.")
-        if self.engine != "diffusion" and (other := self.options.keys() - {"chat"}):
-            raise ValueError(f"{min(other)} is for diffusion backbones, not for the engine {self.engine}.")
-        return self
-
-
 class PolicyEntry(Settings):
     folder: str
     label: str | None = None
@@ -110,12 +62,12 @@ class Comparison(Settings):
     envs: list[Env] = Field(min_length=1)
     backbones: list[Entry] = Field(min_length=1)
     policies: list[PolicyEntry] = Field(default_factory=list)
-    arms: list[Arm] | None = None
+    arms: list[ArmName] | None = None
     anchors: AnchorLimits = AnchorLimits()
     decoding: Decoding = Decoding()
     sweeps: dict[str, list[Any]] = Field(default_factory=dict)
     grid: bool = False
-    sweep_arms: list[Arm] = Field(default=["none", "policy"])
+    sweep_arms: list[ArmName] = Field(default=["none", "policy"])
     rewards: list[RewardSettings] = Field(default=[RewardSettings(name="success")], min_length=1)
     evaluation: EvalSplit = EvalSplit()
     probes: Probes | None = Probes()
@@ -127,7 +79,7 @@ class Comparison(Settings):
     @property
     def all_arms(self) -> list[str]:
         """`none` always runs, since the others are tested against it."""
-        possible = [arm for arm in get_args(Arm) if self.policies or arm not in POLICY_ARMS]
+        possible = [name for name, arm in ARMS.items() if self.policies or not arm.needs_policy]
         return list(dict.fromkeys(["none", *(possible if self.arms is None else self.arms)]))
 
     def changes(self) -> Iterator[dict[str, Any]]:
@@ -147,7 +99,7 @@ class Comparison(Settings):
                 raise ValueError(f"Two {key} are called '{twice[0]}'. Give one of them a label.")
         if len(set(self.seeds)) < len(self.seeds):
             raise ValueError("seeds holds a number twice, which would count the same rollouts twice.")
-        if not self.policies and (needy := [arm for arm in self.arms or () if arm in POLICY_ARMS]):
+        if not self.policies and (needy := [arm for arm in self.arms or () if arm in ARMS and ARMS[arm].needs_policy]):
             raise ValueError(f"The arm {needy[0]} needs a policy. Add one, as in policies=[{{folder: runs/x/policy}}].")
         for count, change in enumerate(self.changes()):
             if count > _MOST_SETTINGS:

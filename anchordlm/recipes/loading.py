@@ -127,11 +127,11 @@ def _slot(section: Any, name: str, key: str) -> str | int:
 
 def _locate(settings: dict[str, Any], folder: Path) -> None:
     """Make absolute each path that names something in `folder`. In a comparison's lists, a name may stand alone."""
-    for section, key in (("envs", "name"), ("backbones", "model"), ("policies", "folder")):
-        if isinstance(settings.get(section), list):
-            settings[section] = [{key: each} if isinstance(each, str) else each for each in settings[section]]
+    for listing, field in (("envs", "name"), ("backbones", "model"), ("policies", "folder")):
+        if isinstance(settings.get(listing), list):
+            settings[listing] = [{field: item} if isinstance(item, str) else item for item in settings[listing]]
     for section, key, is_plugin in _path_keys(settings):
-        value = section.get(key) if isinstance(section, dict) else None
+        value = section[key] if isinstance(key, int) else section.get(key) if isinstance(section, dict) else None
         if isinstance(value, str) and value != SCRATCH:
             name, colon, attribute = value.rpartition(":") if is_plugin else (value, "", "")
             path = folder / Path(name).expanduser()
@@ -139,7 +139,7 @@ def _locate(settings: dict[str, Any], folder: Path) -> None:
                 section[key] = f"{path.resolve()}{colon}{attribute}"
 
 
-def _path_keys(settings: dict[str, Any]) -> Iterator[tuple[Any, str, bool]]:
+def _path_keys(settings: dict[str, Any]) -> Iterator[tuple[Any, str | int, bool]]:
     def listed(key: str) -> list[Any]:
         return settings[key] if isinstance(settings.get(key), list) else []
 
@@ -153,6 +153,9 @@ def _path_keys(settings: dict[str, Any]) -> Iterator[tuple[Any, str, bool]]:
         yield from [(backbone, "model", False), (backbone, "adapter", False), (backbone, "family", True)]
     yield from [(settings.get("policy"), "model", False), (settings.get("measures"), "judge", False)]
     yield from [(settings.get("finetune"), "labels", True), (settings.get("reinforce"), "anchors", False)]
+    yield from [(settings.get("policy"), "kind", True), (settings.get("reinforce"), "estimator", True)]
+    for arms in (inner("evaluation", "arms"), settings.get("arms"), settings.get("sweep_arms")):
+        yield from [(arms, index, True) for index in range(len(arms))] if isinstance(arms, list) else ()
     yield from [(inner("finetune", "data"), split, False) for split in ("train", "validation", "test")]
     yield from [(reward, "name", True) for reward in listed("rewards")]
     yield from [(policy, "folder", False) for policy in listed("policies")]

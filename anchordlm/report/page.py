@@ -15,7 +15,7 @@ from anchordlm.report.exports import FORMATS
 from anchordlm.report.records import ALPHA, Results, distinct, joined, normalise
 from anchordlm.report.rollouts import fill_overlap, tally
 from anchordlm.report.summary import findings
-from anchordlm.report.wording import ARMS, MEASURES, clip, counted, visible
+from anchordlm.report.wording import MEASURES, clip, counted, visible
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.storage import read_versioned, write_text
 
@@ -47,7 +47,7 @@ def write_report(folder: Path) -> Path:
         scope=_scope(results),
         findings=findings(results),
         results=results,
-        arms={arm: ARMS[arm] for arm in distinct(row.arm for row in results.rows) if arm in ARMS},
+        arms={row.arm: row.description for row in results.rows if row.description},
         measures={name: MEASURES[name] for name in results.measures if name in MEASURES},
         sources=distinct(row.published.source for row in results.rows if row.published and row.published.source),
         tables={table.name: table for table in built if table.rows},

@@ -7,6 +7,7 @@ from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from anchordlm.evaluation.arms import ARMS
 from anchordlm.evaluation.statistics import holm
 from anchordlm.report.wording import one_line, short_names, visible
 from anchordlm.utils.errors import InputError
@@ -51,6 +52,7 @@ class Row(Record):
     baseline: "Row | None" = None  # the row that `p_value` tests this one against
     backbone: str
     arm: str
+    description: str = ""  # of the arm
     env: str = ""
     policy: str = ""
     setting: str = ""
@@ -200,6 +202,7 @@ class Results(Record):
             self.seeds = [self.seed]
         for row in self.rows:
             row.key, row.model = row_key(vars(row)), row.model or row.backbone
+            row.description = ARMS[row.arm].description if row.arm in ARMS else row.description
             for shared in ("revision", "device", "dtype", "decoding") if row.kind == "diffusion" else ():
                 setattr(row, shared, getattr(row, shared) or getattr(self, shared))
         self._pair_with_baselines()

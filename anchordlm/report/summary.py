@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from anchordlm.report.records import ALPHA, Results, Row, distinct, normalise
-from anchordlm.report.wording import ARMS, counted, one_line, points, span
+from anchordlm.report.wording import counted, one_line, points, span
 
 _MATCHED = 0.95
 _SPELLED_OUT = 3  # more comparisons than this are counted, and only the extremes are named
@@ -85,7 +85,7 @@ def _rivals(results: Results, steered: Sequence[Row]) -> Iterator[str]:
             if results.names(rival)["policy"] in ("", row.policy)
         ]
         level = [(row, rival) for row, rival in met if rival.success_rate >= row.success_rate]
-        control = f"The control {arm}" + (f" ({ARMS[arm]})" if arm in ARMS else "")
+        control = f"The control {arm}" + (f" ({level[0][1].description})" if level and level[0][1].description else "")
         if level and len(steered) == 1:
             row, rival = level[0]
             cost = ""

@@ -14,7 +14,7 @@ from markupsafe import Markup
 
 from anchordlm.report.records import Results, Row, joined
 from anchordlm.report.rollouts import Tallies
-from anchordlm.report.wording import ARMS, clip, visible
+from anchordlm.report.wording import clip, visible
 
 BUDGET = 8_000_000  # bytes of JSON
 PER_ROW = 500
@@ -104,7 +104,7 @@ def _cases(row: Row, tallies: Tallies) -> dict[str, list[Case]]:
 
 def _view(results: Results, row: Row, cases: dict[str, list[Case]]) -> dict[str, Any]:
     def title(side: Row) -> str:
-        meaning = ARMS.get(side.arm, side.arm)
+        meaning = side.description or side.arm
         return joined([meaning[:1].upper() + meaning[1:], side.setting])
 
     return {

@@ -3,20 +3,6 @@
 import re
 from collections.abc import Iterable
 
-ARMS = {
-    "none": "no anchor",
-    "policy": "the trained policy",
-    "none_full": "no anchor, one token a step",
-    "none_matched": "no anchor, with the policy's compute",
-    "warm_start": "the policy before GRPO",
-    "fixed": "the best single anchor",
-    "shuffled": "another task's anchor",
-    "random_position": "the policy's span somewhere else",
-    "in_prompt": "the policy's span in the prompt",
-    "policy_alone": "the policy's base model alone",
-    "guess_alone": "the policy's own guess as the whole answer",
-    "oracle": "a span of the reference at its true place",
-}
 MEASURES = {
     "BLEU": "of the answer with the described function",
     "nearest": "no other needle is as near by BLEU; a pass also needs the BLEU that its heading gives",

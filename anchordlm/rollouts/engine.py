@@ -1,48 +1,86 @@
-"""The one engine that training and evaluation both travel: tasks and anchors -> rollouts -> grades."""
+"""The rollout engine: propose, denoise, grade. Training, evaluation, `generate` and lm-eval all go through it."""
 
-from collections.abc import Sequence
+import random
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from time import perf_counter
+from typing import Any, NamedTuple, Self
 
 from anchordlm import rewards
 from anchordlm.backbones.backbone import Backbone
 from anchordlm.backbones.loading import load_backbone
 from anchordlm.backbones.settings import BackboneSettings
-from anchordlm.core.canvas import Anchor, Rollout
+from anchordlm.core.canvas import Anchor, Canvas, Prompt, Rollout
 from anchordlm.core.decoding import Decoding
+from anchordlm.core.limits import AnchorLimits
 from anchordlm.core.task import Task
 from anchordlm.denoising.sampler import stream
-from anchordlm.recipes.schema import Recipe
+from anchordlm.policy.format import Proposal, canvas_length, read_proposal, unless_barred, write_anchors
+from anchordlm.policy.policy import Policy
+from anchordlm.policy.spans import draw_spans
 from anchordlm.rewards.grader import Grade, Grader
+from anchordlm.utils.validation import validate
 
+Proposer = Callable[[Sequence[Any]], list[Proposal]]  # a proposal for each task or prompt
 _FEWEST_ROWS = 8  # splitting a smaller batch, to overlap its tests, would leave a GPU idle
 _TESTING = ThreadPoolExecutor(1, "anchordlm-tests")
+
+
+class RolloutBatch(NamedTuple):
+    proposals: list[Proposal]
+    rollouts: list[Rollout]
+    grades: list[Grade]  # empty if the engine has no grader
+    seconds: dict[str, float]  # for propose, denoise and rewards
 
 
 @dataclass(frozen=True)
 class RolloutEngine:
     backbone: Backbone
     decoding: Decoding
-    grader: Grader
-    batch_size: int | None
+    grader: Grader | None = None
+    batch_size: int | None = None
+    limits: AnchorLimits = field(default_factory=AnchorLimits)
 
-    @property
-    def overlaps(self) -> bool:
-        """On a CPU, tests would only take the cores from the backbone."""
-        return self.backbone.device.type != "cpu"
+    def run(
+        self,
+        tasks: Sequence[Any],
+        seeds: int | Sequence[int],
+        proposer: Proposer | None = None,
+        hint: Callable[[Task, Sequence[Anchor]], Task] | None = None,
+    ) -> RolloutBatch:
+        """Roll out each task around its proposal. With `hint`, that puts the anchors in the prompt and none is pinned.
 
-    def with_decoding(self, **changes: Any) -> "RolloutEngine":
-        return replace(self, decoding=self.decoding.model_copy(update=changes))
+        An engine with no grader takes bare prompts too.
+        """
+        start = perf_counter()
+        proposals = self.propose(tasks, proposer)
+        shown, anchors = tasks, [proposal.anchors for proposal in proposals]
+        if hint:
+            shown, anchors = list(map(hint, tasks, anchors)), [()] * len(tasks)
+        proposed = perf_counter()
+        rollouts = self.denoise(shown, anchors, seeds)
+        denoised = perf_counter()
+        grades = self.grade(tasks, rollouts) if self.grader else []
+        seconds = {"propose": proposed - start, "denoise": denoised - proposed, "rewards": perf_counter() - denoised}
+        return RolloutBatch(proposals, rollouts, grades, seconds)
+
+    def propose(self, tasks: Sequence[Prompt | Task], proposer: Proposer | None) -> list[Proposal]:
+        """A proposal that holds a barred answer is invalid."""
+        proposals = proposer(tasks) if proposer else [Proposal("")] * len(tasks)
+        return [
+            unless_barred(task, proposal, self.limits) if isinstance(task, Task) else proposal
+            for task, proposal in zip(tasks, proposals, strict=True)
+        ]
 
     def denoise(
-        self, tasks: Sequence[Task], anchors: Sequence[Sequence[Anchor]], seeds: Sequence[int]
+        self, tasks: Sequence[Any], anchors: Sequence[Sequence[Anchor]], seeds: int | Sequence[int]
     ) -> list[Rollout]:
         """Each batch's tests run while the next batch is denoised, and `grade` finds their verdicts remembered."""
         done: dict[int, Rollout] = {}
         testing = []
         halved = max(_FEWEST_ROWS, -(-len(tasks) // 2)) if self.overlaps else None
-        for batch in stream(self.backbone, tasks, self.decoding, anchors, seeds, self.batch_size or halved):
+        for batch in replace(self, batch_size=self.batch_size or halved).stream(tasks, anchors, seeds):
             done |= batch
             if self.overlaps and len(done) < len(tasks):
                 texts = [rollout.text for rollout in batch.values()]
@@ -51,15 +89,44 @@ class RolloutEngine:
             future.exception()  # waits; `grade` meets any error again, and reports it
         return [done[index] for index in range(len(tasks))]
 
+    def stream(
+        self,
+        prompts: Sequence[Prompt | Task] | list[Canvas],
+        anchors: Sequence[Sequence[Anchor]],
+        seeds: int | Sequence[int],
+    ) -> Iterator[dict[int, Rollout]]:
+        """Each batch's rollouts as it finishes, by their prompts' indices."""
+        return stream(self.backbone, prompts, self.decoding, anchors, seeds, self.batch_size)
+
     def grade(self, tasks: Sequence[Task], rollouts: Sequence[Rollout]) -> list[Grade]:
+        assert self.grader is not None
         return self.grader.grade(tasks, [each.anchors for each in rollouts], [each.text for each in rollouts])
 
+    @property
+    def overlaps(self) -> bool:
+        """On a CPU, tests would only take the cores from the backbone."""
+        return self.grader is not None and self.backbone.device.type != "cpu"
 
-def open_engine(recipe: Recipe, grader: Grader) -> RolloutEngine:
-    return load_engine(recipe.backbone, recipe.device, recipe.decoding, grader)
+    def with_decoding(self, **changes: Any) -> Self:
+        return replace(self, decoding=validate(Decoding, self.decoding.model_dump(exclude_unset=True) | changes))
+
+    def length(self, task: Task) -> int:
+        """The tokens that the backbone fills for this task."""
+        return canvas_length(self.backbone.codec.prompt(task), self.decoding.length)
+
+    def policy_proposer(self, policy: Policy) -> Proposer:
+        return lambda tasks: policy.proposals(self.backbone, tasks, self.decoding, limits=self.limits)
+
+    def proposal(self, task: Task, anchors: Sequence[Anchor]) -> Proposal:
+        """Given anchors, held to the limits as a policy's are."""
+        return read_proposal(write_anchors(anchors), self.backbone.codec, self.length(task), self.limits)
+
+    def spans(self, task: Task, answer: str | None, rng: random.Random, weights: Sequence[float] = ()) -> list[Anchor]:
+        """Random spans of an answer, at their true places."""
+        return draw_spans(task, answer or "", self.backbone.codec, self.length(task), self.limits, rng, weights)
 
 
-def load_engine(settings: BackboneSettings, device: str, decoding: Decoding, grader: Grader) -> RolloutEngine:
+def load_engine(settings: BackboneSettings, device: Any, decoding: Decoding, grader: Grader | None) -> RolloutEngine:
     speed: dict[str, Any] = {"compile": settings.compile, "cuda_graphs": settings.cuda_graphs}
     backbone = load_backbone(settings.model, device, settings.dtype, **settings.options, **speed)
     return RolloutEngine(backbone, decoding, grader, settings.batch_size)

@@ -11,19 +11,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import set_seed
 
 from anchordlm.causal_lm.loading import describe_causal_lm, load_causal_lm
 from anchordlm.core.task import Task
-from anchordlm.recipes.comparison import Comparison
-from anchordlm.recipes.schema import Recipe
 from anchordlm.training.causal_sft import Example, continuation, supervise
+from anchordlm.training.settings import Acot
 from anchordlm.training.stages import StageRun, task_order
 from anchordlm.utils import distributed
 from anchordlm.utils.devices import pick_device
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.storage import CARD, atomic, write_versioned
-from anchordlm.utils.validation import validate
 
 OPEN, SLOT, CLOSE = "<BoA>", "<ANT>", "<EoA>"
 
@@ -31,10 +30,9 @@ OPEN, SLOT, CLOSE = "<BoA>", "<ANT>", "<EoA>"
 class ChainDataset:
     """One method's examples. Building it checks the tasks, and loads no weights."""
 
-    def __init__(self, recipe: Recipe, method: str, tasks: Sequence[Task]) -> None:
-        assert recipe.acot is not None
-        self.recipe, self.settings, self.method = recipe, recipe.acot, method
-        self.tokenizer, context = describe_causal_lm(recipe.backbone.model, "backbone")
+    def __init__(self, settings: Acot, model: str, method: str, tasks: Sequence[Task], seed: int) -> None:
+        self.settings, self.model, self.method = settings, model, method
+        self.tokenizer, context = describe_causal_lm(model, "backbone")
         self.slots = self.settings.slots * (method == "acot")
         self.tokenizer.add_tokens([OPEN, SLOT, CLOSE] * bool(self.slots), special_tokens=True)
         self.tokenizer.chat_template = "{{ messages[-1].content }}{{ '\\n' }}" + _row(self.slots)
@@ -47,7 +45,7 @@ class ChainDataset:
         for task in self.tasks:
             if (size := len(self.example(task, 0)["input_ids"]) + self.slots + 2) > context:
                 raise InputError(f"Task {task.task_id} takes {size} tokens, and the model's context is {context}.")
-        self.order = task_order(len(self.tasks), self.settings.steps * self.settings.batch_size, recipe.seed)
+        self.order = task_order(len(self.tasks), self.settings.steps * self.settings.batch_size, seed)
 
     def __getitem__(self, index: int) -> Example:
         """Training begins with no slot, and gains them at even intervals."""
@@ -74,16 +72,14 @@ class ChainDataset:
     def _encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
 
-    def train(self, folder: Path) -> Path:
+    def train(self, stage: StageRun[Acot]) -> Path:
         """Returns the model's folder: a stock causal LM, with a card."""
-        if not distributed.exists(destination := folder / "model"):
-            set_seed(self.recipe.seed)
-            model = load_causal_lm(self.recipe.backbone.model, pick_device(self.recipe.device), lora=False)
+        if not distributed.exists(destination := stage.folder / "model"):
+            set_seed(stage.seed)
+            model = load_causal_lm(self.model, pick_device(stage.device), torch.float32)
             if len(self.tokenizer) > model.get_input_embeddings().num_embeddings:
                 model.resize_token_embeddings(len(self.tokenizer))
-            supervise(
-                StageRun("acot", self.recipe, folder), model, self.__getitem__, train_sampling_strategy="sequential"
-            )
+            supervise(stage, model, self.__getitem__, train_sampling_strategy="sequential")
             distributed.on_main(lambda: self._save(model, destination))
         return destination
 
@@ -91,31 +87,13 @@ class ChainDataset:
         with atomic(destination) as partial:
             model.save_pretrained(partial)
             self.tokenizer.save_pretrained(partial)
-            card = {"started_from": self.recipe.backbone.model, "method": self.method, "slots": self.slots}
+            card = {"started_from": self.model, "method": self.method, "slots": self.slots}
             write_versioned(partial / CARD, "reasoner", card)
 
 
 def important(task: Task) -> Sequence[str]:
     """The words that the env names, or else the reasoning's numbers, in order."""
     return task.metadata.get("important") or re.findall(r"\d+(?:[.,]\d+)*", "\n".join(_steps(task)))
-
-
-def comparison(recipe: Recipe, models: dict[str, Path]) -> Comparison:
-    """The trained models as left-to-right baselines, on the recipe's held-out tasks."""
-    env = recipe.evaluation.env or recipe.env
-    assert env is not None
-    engine = {"engine": "transformers", "dtype": recipe.backbone.dtype, "batch_size": recipe.backbone.batch_size}
-    settings = {
-        "seeds": [recipe.seed],
-        "device": recipe.device,
-        "envs": [env.model_dump()],
-        "backbones": [{"model": str(model), "label": method, **engine} for method, model in models.items()],
-        "arms": ["none"],
-        "decoding": recipe.decoding.model_dump(exclude_unset=True),
-        "rewards": [reward.model_dump() for reward in recipe.rewards],
-        "evaluation": recipe.evaluation.model_dump(include={"split", "tasks"}),
-    }
-    return validate(Comparison, settings)
 
 
 def _steps(task: Task) -> list[str]:

@@ -1,8 +1,10 @@
 """Train a backbone by RL on its own rollouts: DiffuCoder's coupled-GRPO, or d1's."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -14,18 +16,14 @@ from trl.trainer.utils import disable_dropout_in_model
 
 from anchordlm.backbones.backbone import Backbone
 from anchordlm.backbones.description import Description
-from anchordlm.core.canvas import Anchor
-from anchordlm.core.limits import AnchorLimits
 from anchordlm.core.task import Task
-from anchordlm.policy.format import canvas_length, unless_barred
+from anchordlm.policy.format import Proposal
 from anchordlm.policy.policy import load_policy
-from anchordlm.policy.spans import draw_spans
-from anchordlm.recipes.schema import Recipe
-from anchordlm.rewards.grader import Grade, Grader
+from anchordlm.rewards.grader import Grade
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.training import estimators
 from anchordlm.training.backbone_sft import BackboneTrainer, backbone_arguments, save_trained
-from anchordlm.training.settings import ORACLE
+from anchordlm.training.settings import ORACLE, Reinforce
 from anchordlm.training.stages import Examples, StageRun, task_order
 from anchordlm.training.starting_model import starting_model
 from anchordlm.utils import distributed
@@ -35,56 +33,56 @@ Part = dict[str, Any]  # what one forward and backward pass takes
 
 
 def reinforce(
-    recipe: Recipe, tasks: Sequence[Task], grader: Grader, found: Description, folder: Path, destination: Path
+    stage: StageRun[Reinforce],
+    tasks: Sequence[Task],
+    checkpoint: Description,
+    make_engine: Callable[[Backbone], RolloutEngine],
+    destination: Path,
+    card: Mapping[str, Any],
 ) -> None:
-    settings = recipe.reinforce
-    assert settings is not None
-    set_seed(recipe.seed)
-    model, found = starting_model(recipe.device, settings, found)
+    """`make_engine` is given the backbone that is trained. `card` is saved with it."""
+    settings = stage.settings
+    set_seed(stage.seed)
+    model, checkpoint = starting_model(stage.device, settings, checkpoint)
     disable_dropout_in_model(model)  # old and new scores must differ by the update alone
     trained = [weight for weight in model.parameters() if weight.requires_grad]
-    backbone = Backbone(model, found.codec, found.decoding, found.weights)
+    engine = make_engine(Backbone(model, checkpoint.codec, checkpoint.decoding, checkpoint.weights))
     for weight in trained:
         weight.requires_grad_()
-    engine = RolloutEngine(backbone, settings.sampling(recipe.decoding), grader, recipe.backbone.batch_size)
-    stage = StageRun("reinforce", recipe, folder)
     trainer = _GrpoTrainer(
         model,
-        backbone_arguments(stage, settings),
+        backbone_arguments(stage),
         optimizers=stage.optimizers(model),
         train_dataset=Examples(lambda index: {"index": index}, settings),  # it only counts; rollouts take its place
     )
-    trainer.begin(RolloutSampler(recipe, engine, tasks), trained)
+    trainer.begin(RolloutSampler(settings, stage.seed, engine, tasks), trained)
     stage.run(trainer)
-    save_trained(trainer, recipe, found, destination, {"objective": f"grpo/{settings.estimator}", "labels": "none"})
+    method = {"objective": f"grpo/{Path(settings.estimator).name}", "labels": "none"}
+    save_trained(trainer, checkpoint, destination, {**card, **method})
 
 
 class RolloutSampler:
     """Rollouts with their advantages. Each draw depends only on its number and the weights, so a run resumes."""
 
-    def __init__(self, recipe: Recipe, engine: RolloutEngine, tasks: Sequence[Task]) -> None:
-        assert recipe.reinforce is not None
-        self.recipe, self.settings, self.engine, self.tasks = recipe, recipe.reinforce, engine, tasks
-        self.groups = self.settings.batch_size // self.settings.group_size
-        self.order = task_order(len(tasks), self.groups * self.settings.steps, recipe.seed)
-        folder = self.settings.anchors
+    def __init__(self, settings: Reinforce, seed: int, engine: RolloutEngine, tasks: Sequence[Task]) -> None:
+        self.settings, self.seed, self.tasks = settings, seed, tasks
+        self.estimator = estimators.find_estimator(settings.estimator)
+        self.groups = settings.batch_size // settings.group_size
+        self.order = task_order(len(tasks), self.groups * settings.steps, seed)
+        folder = settings.anchors
         self.policy = load_policy(folder, engine.backbone.device) if folder and folder != ORACLE else None
+        limits = self.policy.card.limits if self.policy else engine.limits
+        self.engine = replace(engine, decoding=settings.sampling(engine.decoding), limits=limits)
 
     def draw(self, number: int) -> tuple[list[list[Part]], list[Grade], list[float]]:
         """This process's parts for each of the updates that a draw serves; then everyone's grades and advantages."""
-        settings, codec, seed = self.settings, self.engine.backbone.codec, derive_seed(self.recipe.seed, "rl", number)
+        settings, codec, seed = self.settings, self.engine.backbone.codec, derive_seed(self.seed, "rl", number)
         share = settings.batch_size // distributed.size()
         ours = range(share * distributed.rank(), share * (distributed.rank() + 1))
         tasks = [self.tasks[self.order[number * self.groups + row // settings.group_size]] for row in ours]
-        anchors = self._anchors(list(dict.fromkeys(tasks)), seed)
-        rollouts = self.engine.denoise(
-            tasks, [anchors[task] for task in tasks], [derive_seed(seed, row) for row in ours]
-        )
-        grades = [
-            each
-            for part in distributed.gather(distributed.on_each(lambda: self.engine.grade(tasks, rollouts)))
-            for each in part
-        ]
+        seeds = [derive_seed(seed, row) for row in ours]
+        batch = distributed.on_each(lambda: self.engine.run(tasks, seeds, partial(self._propose, seed)))
+        grades = [grade for part in distributed.gather(batch.grades) for grade in part]
         gains = [
             gain
             for start in range(0, len(grades), settings.group_size)
@@ -94,7 +92,7 @@ class RolloutSampler:
         ]
         laid = [
             (codec.canvas(codec.prompt(task), self.engine.decoding.length), each)
-            for task, each in zip(tasks, rollouts, strict=True)
+            for task, each in zip(tasks, batch.rollouts, strict=True)
         ]
         updates, size = [], share // settings.accumulation
         for iteration in range(settings.iterations):
@@ -103,7 +101,7 @@ class RolloutSampler:
             updates.append(
                 [
                     {
-                        "views": estimators.lay_out(settings.estimator, laid[start : start + size], codec, noise, rng),
+                        "views": estimators.lay_out(self.estimator, laid[start : start + size], codec, noise, rng),
                         "advantage": torch.tensor(gains[ours.start + start :][:size])[:, None],
                     }
                     for start in range(0, share, size)
@@ -111,30 +109,17 @@ class RolloutSampler:
             )
         return updates, grades, gains
 
-    def _anchors(self, tasks: Sequence[Task], seed: int) -> dict[Task, Sequence[Anchor]]:
+    def _propose(self, seed: int, tasks: Sequence[Task]) -> list[Proposal]:
         """A group shares its anchors, so that its advantages measure the backbone alone."""
-        backbone, decoding = self.engine.backbone, self.engine.decoding
+        engine = self.engine
         rngs = {task: random.Random(derive_seed(seed, "anchors", task.task_id)) for task in tasks}
-        chosen = [
-            task for task in tasks if self.settings.anchors and rngs[task].random() < self.settings.anchored_share
-        ]
+        chosen = [task for task in rngs if self.settings.anchors and rngs[task].random() < self.settings.anchored_share]
         if self.policy:
-            proposals = zip(chosen, self.policy.proposals(backbone, chosen, decoding), strict=True)
-            found = [list(unless_barred(*each, self.policy.card.limits).anchors) for each in proposals]
+            proposals = engine.policy_proposer(self.policy)(chosen)
         else:
-            codec, limits = backbone.codec, self.recipe.policy.limits if self.recipe.policy else AnchorLimits()
-            found = [
-                draw_spans(
-                    task,
-                    task.reference or "",
-                    codec,
-                    canvas_length(codec.prompt(task), decoding.length),
-                    limits,
-                    rngs[task],
-                )
-                for task in chosen
-            ]
-        return dict.fromkeys(tasks, ()) | dict(zip(chosen, found, strict=True))
+            proposals = [engine.proposal(task, engine.spans(task, task.reference, rngs[task])) for task in chosen]
+        by_task = dict(zip(chosen, proposals, strict=True))
+        return [by_task.get(task, Proposal("")) for task in tasks]
 
 
 class _GrpoTrainer(BackboneTrainer):

@@ -2,7 +2,7 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -20,11 +20,9 @@ from anchordlm.backbones.attention import annealed
 from anchordlm.backbones.description import Description
 from anchordlm.backbones.families import CAUSAL
 from anchordlm.backbones.saving import save_backbone
-from anchordlm.recipes.schema import Recipe
 from anchordlm.training import masked_diffusion
-from anchordlm.training.labels import labels_name
 from anchordlm.training.rows import TrainingRow
-from anchordlm.training.settings import Tuning
+from anchordlm.training.settings import Finetune, Tuning
 from anchordlm.training.stages import Examples, StageRun
 from anchordlm.training.starting_model import starting_model
 from anchordlm.utils import distributed
@@ -35,53 +33,52 @@ _SHUFFLED = 10_000  # rows of a stream that are held, to draw from
 
 
 def finetune(
-    recipe: Recipe,
+    stage: StageRun[Finetune],
     rows: Dataset | IterableDataset,
     found: Description,
-    folder: Path,
     destination: Path,
+    card: Mapping[str, Any],
     rollouts: Sequence[TrainingRow] = (),
+    rollout_share: float = 0.0,
 ) -> None:
-    """`rollouts` make up `alongside.rollout_share` of the examples."""
-    settings, codec = recipe.finetune, found.codec
-    assert settings is not None
-    set_seed(recipe.seed)
-    model, found = starting_model(recipe.device, settings, found)
-    share = recipe.alongside.rollout_share if recipe.alongside and rollouts else 0
+    """Train on `rows`, with `rollouts` making up their share of the examples. `card` is saved with the backbone."""
+    settings, codec = stage.settings, found.codec
+    set_seed(stage.seed)
+    model, found = starting_model(stage.device, settings, found)
+    share = rollout_share if rollouts else 0
 
     def example(index: int, row: TrainingRow) -> dict[str, Tensor]:
-        rng = random.Random(derive_seed(recipe.seed, "finetune", index))
+        rng = random.Random(derive_seed(stage.seed, "finetune", index))
         return masked_diffusion.corrupt(rng.choice(rollouts) if rng.random() < share else row, codec, rng)
 
     examples: Any
     if isinstance(rows, IterableDataset):
-        examples = _Stream(rows.shuffle(recipe.seed, buffer_size=_SHUFFLED), example)
+        examples = _Stream(rows.shuffle(stage.seed, buffer_size=_SHUFFLED), example)
     else:  # every row comes once before any comes twice, as far as the count goes
-        order = np.random.default_rng(recipe.seed).permutation(len(rows))
+        order = np.random.default_rng(stage.seed).permutation(len(rows))
         examples = Examples(lambda index: example(index, rows[int(order[index % len(rows)])]), settings)
-    stage = StageRun("finetune", recipe, folder)
     trainer = _DiffusionTrainer(
         model,
-        backbone_arguments(stage, settings),
+        backbone_arguments(stage),
         optimizers=stage.optimizers(model),
         data_collator=partial(masked_diffusion.collate, pad_id=codec.pad_id),
         train_dataset=examples,
     )
-    trainer.anchor_weight = settings.anchor_weight * (labels_name(recipe) != "none")
+    trainer.anchor_weight = settings.anchor_weight * (settings.labels_in_use != "none")
     if found.family and found.family.name == CAUSAL and not found.adapter:
         trainer.anneal_steps = round(settings.anneal_share * settings.steps)
     if settings.steps:
         stage.run(trainer)
     save_trained(
-        trainer, recipe, found, destination, {"objective": settings.objective, "labels": Path(labels_name(recipe)).name}
+        trainer,
+        found,
+        destination,
+        {**card, "objective": settings.objective, "labels": Path(settings.labels_in_use).name},
     )
 
 
-def save_trained(
-    trainer: Trainer, recipe: Recipe, found: Description, destination: Path, method: dict[str, str]
-) -> None:
-    decoding = {**found.decoding.model_dump(exclude_defaults=True), "length": recipe.decoding.length}
-    card, model = {"started_from": recipe.backbone.model, **method, "decoding": decoding}, trainer.model
+def save_trained(trainer: Trainer, found: Description, destination: Path, card: dict[str, Any]) -> None:
+    model = trainer.model
     assert model is not None
     whole = StateDictOptions(full_state_dict=True, cpu_offload=True)
     weights: Any = get_model_state_dict(model, options=whole) if trainer.is_fsdp_enabled else model.state_dict()
@@ -89,8 +86,9 @@ def save_trained(
     distributed.on_main(lambda: save_backbone(trained, weights, found, destination, card))
 
 
-def backbone_arguments(stage: StageRun, settings: Tuning) -> TrainingArguments:
-    precision = pick_dtype(pick_device(stage.recipe.device), settings.precision)
+def backbone_arguments(stage: StageRun[Tuning]) -> TrainingArguments:
+    settings = stage.settings
+    precision = pick_dtype(pick_device(stage.device), settings.precision)
     sharded = {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": "SHARDED_STATE_DICT"}}
     own: dict[str, Any] = {
         "bf16": precision == torch.bfloat16,

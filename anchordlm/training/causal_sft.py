@@ -8,6 +8,7 @@ from transformers import Trainer, TrainingArguments
 
 from anchordlm.causal_lm.loading import takes
 from anchordlm.denoising.batch import pad
+from anchordlm.training.settings import Stage
 from anchordlm.training.stages import Examples, StageRun
 
 IGNORED = -100  # in place of a label
@@ -18,7 +19,7 @@ def continuation(prompt: list[int], answer: list[int]) -> Example:
     return {"input_ids": prompt + answer, "labels": [IGNORED] * len(prompt) + answer}
 
 
-def supervise(stage: StageRun, model: Any, example: Callable[[int], Example], **arguments: Any) -> None:
+def supervise(stage: StageRun[Stage], model: Any, example: Callable[[int], Example], **arguments: Any) -> None:
     """Rows are padded on the right. The vocabulary head runs only from the batch's first label on."""
     narrows = takes(model, "logits_to_keep")
 

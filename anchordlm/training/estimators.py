@@ -5,7 +5,7 @@ given, like the prompt's: they are never masked, and have no score.
 """
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,8 @@ from anchordlm.backbones.backbone import logits_at
 from anchordlm.backbones.codec import Codec
 from anchordlm.core.canvas import Canvas, Rollout
 from anchordlm.training.masked_diffusion import collate
+from anchordlm.utils.errors import InputError
+from anchordlm.utils.plugins import check_name, find
 
 NOISE = (0.2, 0.8)  # DiffuCoder draws the share of masks from this range
 _PROMPT_NOISE = 0.15  # d1's
@@ -26,25 +28,59 @@ class View(NamedTuple):
     weight: float
 
 
-def draw_views(
-    estimator: str, given: Sequence[int], written: Sequence[int], noise: float, rng: random.Random
-) -> list[View]:
-    """`given` and `written` are the columns of the prompt, and those that the backbone filled."""
-    if estimator == "d1":
-        return [View([*(column for column in given if rng.random() < _PROMPT_NOISE), *written], 1)]
+# Given the columns of the prompt, those that the backbone filled, a noise level and a generator, it draws views.
+Estimator = Callable[[Sequence[int], Sequence[int], float, random.Random], Sequence[tuple[Sequence[int], float]]]
+
+
+def coupled(given: Sequence[int], written: Sequence[int], noise: float, rng: random.Random) -> list[View]:
+    """DiffuCoder's: the whole answer masked, and two masks that are each other's complement."""
     first = [column for column in written if rng.random() < noise]
-    if estimator == "coupled":
-        second = sorted(set(written) - set(first))
-    else:
-        second = [column for column in written if rng.random() >= noise]
+    return _with_whole(written, first, sorted(set(written) - set(first)), noise)
+
+
+def independent(given: Sequence[int], written: Sequence[int], noise: float, rng: random.Random) -> list[View]:
+    first = [column for column in written if rng.random() < noise]
+    return _with_whole(written, first, [column for column in written if rng.random() >= noise], noise)
+
+
+def d1(given: Sequence[int], written: Sequence[int], noise: float, rng: random.Random) -> list[View]:
+    return [View([*(column for column in given if rng.random() < _PROMPT_NOISE), *written], 1)]
+
+
+def _with_whole(written: Sequence[int], first: list[int], second: list[int], noise: float) -> list[View]:
     return [View(list(written), 1 / 2), View(first, 1 / (2 * noise)), View(second, 1 / (2 * (1 - noise)))]
 
 
+ESTIMATORS: dict[str, Estimator] = {"coupled": coupled, "independent": independent, "d1": d1}
+
+
+def find_estimator(name: str) -> Estimator:
+    """A user's own is tried once, so that a wrong one shows before any weights load."""
+    if check_name(name, ESTIMATORS, "reinforce.estimator") in ESTIMATORS:
+        return ESTIMATORS[name]
+    estimator = find("estimator", name)
+    try:
+        count_views(estimator)
+    except Exception as error:
+        raise InputError(
+            f"The estimator {name} must take (given, written, noise, rng), and return a list of (masked columns, "
+            f"weight). It raised {error!r}."
+        ) from error
+    return estimator
+
+
+def count_views(estimator: Estimator) -> int:
+    views = [View(list(masked), float(weight)) for masked, weight in estimator([0, 1], [2, 3], 0.5, random.Random(0))]
+    if not views:
+        raise ValueError("no view was returned")
+    return len(views)
+
+
 def lay_out(
-    estimator: str, rollouts: Sequence[tuple[Canvas, Rollout]], codec: Codec, noise: float, rng: random.Random
+    estimator: Estimator, rollouts: Sequence[tuple[Canvas, Rollout]], codec: Codec, noise: float, rng: random.Random
 ) -> dict[str, Tensor]:
     """[rollout, view, column]. Tokens after the first end token are masked like the rest, but have no weight."""
-    rows = []
+    rows, count = [], count_views(estimator)
     for canvas, rollout in rollouts:
         clean, start = torch.tensor([*canvas.before, *rollout.token_ids, *canvas.after]), len(canvas.before)
         written = [start + at for at, step in enumerate(rollout.set_at) if step]
@@ -52,10 +88,13 @@ def lay_out(
         counted[written] = 1
         counted[start + codec.kept(rollout.token_ids) :] = 0
         given = [*range(start), *range(start + canvas.length, canvas.size)]
-        for view in draw_views(estimator, given, written, noise, rng):
+        views = estimator(given, written, noise, rng)
+        if len(views) != count:
+            raise InputError(f"The estimator gave {len(views)} views and also {count}. Give the same number each time.")
+        for columns, weight in views:
             masked = torch.zeros(len(clean), dtype=torch.bool)
-            masked[view.masked] = True
-            outputs = {"targets": clean, "weights": view.weight * counted * masked}
+            masked[list(columns)] = True
+            outputs = {"targets": clean, "weights": weight * counted * masked}
             rows.append(
                 {"input_ids": clean.masked_fill(masked, codec.mask_id), "attention_mask": torch.ones_like(clean)}
                 | {name: each.roll(-1) if codec.shift else each for name, each in outputs.items()}

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from anchordlm.anchortree.weights import ANCHORS, token_weights
-from anchordlm.recipes.schema import Recipe
+from anchordlm.training.settings import Finetune
 from anchordlm.utils.errors import InputError, suggest
 from anchordlm.utils.plugins import find
 
@@ -30,20 +30,14 @@ class Passage(NamedTuple):
 Labeller = Callable[[Passage], Sequence[float]]
 
 
-def labels_name(recipe: Recipe) -> str:
-    stage = recipe.finetune
-    return stage.labels if stage and stage.objective == "anchored" and stage.anchor_weight else "none"
-
-
-def find_labeller(recipe: Recipe) -> Labeller:
-    name = labels_name(recipe)
+def find_labeller(settings: Finetune, decay: float) -> Labeller:
+    name = settings.labels_in_use
     if name == "none":
         return unlabelled
-    assert recipe.finetune is not None
     if name == "rare":
-        return partial(rare, most=recipe.finetune.rare_count)
+        return partial(rare, most=settings.rare_count)
     if name in BY_SYNTAX:
-        return partial(by_syntax, decay=recipe.anchortree.decay, kinds=BY_SYNTAX[name])
+        return partial(by_syntax, decay=decay, kinds=BY_SYNTAX[name])
     if ":" not in name:
         known = suggest(name, [*BY_SYNTAX, "rare", "none"])
         raise InputError(f"Unknown finetune.labels '{name}'. {known} For your own, write file.py:function.")

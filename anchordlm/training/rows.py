@@ -14,9 +14,9 @@ from anchordlm.anchortree.weights import in_context
 from anchordlm.backbones.codec import Codec
 from anchordlm.core.canvas import Canvas, Hole
 from anchordlm.core.task import Task
-from anchordlm.recipes.schema import Recipe
 from anchordlm.training.documents import Corpus, Document
-from anchordlm.training.labels import Labeller, Passage, find_labeller, labels_name, unlabelled
+from anchordlm.training.labels import Labeller, Passage, find_labeller, unlabelled
+from anchordlm.training.settings import Finetune
 from anchordlm.utils import digests
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.logging import log
@@ -119,11 +119,13 @@ def fitting(rows: Iterable[TrainingRow | None], which: str) -> Iterator[Training
 
 
 class TrainingRows:
-    """What a recipe trains a backbone on: its `corpus` if it has one, and otherwise the tasks' solutions."""
+    """What a backbone is trained on: the `corpus` if there is one, and otherwise the tasks' solutions."""
 
-    def __init__(self, recipe: Recipe, codec: Codec, tasks: Sequence[Task], corpus: Corpus | None) -> None:
-        self.recipe, self.tasks, self.corpus = recipe, tasks, corpus
-        self.maker = RowMaker(codec, recipe.decoding.length, find_labeller(recipe))
+    def __init__(
+        self, settings: Finetune, decay: float, codec: Codec, length: int, tasks: Sequence[Task], corpus: Corpus | None
+    ) -> None:
+        self.settings, self.decay, self.tasks, self.corpus = settings, decay, tasks, corpus
+        self.maker = RowMaker(codec, length, find_labeller(settings, decay))
 
     def __iter__(self) -> Iterator[TrainingRow]:
         return fitting(self._candidates(), "training")
@@ -146,7 +148,7 @@ class TrainingRows:
                 f"There is no answer of at most {self.maker.length} tokens to train the backbone on. "
                 + ("Raise decoding.length." if tried else empty)
             )
-        if (name := labels_name(self.recipe)) != "none" and not any(any(row["weights"]) for row in first):
+        if (name := self.settings.labels_in_use) != "none" and not any(any(row["weights"]) for row in first):
             raise InputError(
                 f"finetune.labels is {name}, which marks no token in the first {len(first)} rows. For code with no "
                 "fences around it, set finetune.data.language. For prose, use finetune.labels=rare."
@@ -163,9 +165,8 @@ class TrainingRows:
             raise (error.__cause__ if isinstance(error.__cause__, InputError) else error) from None
 
     def _fingerprint(self) -> str:
-        recipe, codec, name = self.recipe, self.maker.codec, labels_name(self.recipe)
-        assert recipe.finetune is not None
-        labels = (name, recipe.anchortree.decay, recipe.finetune.rare_count)
+        codec, name = self.maker.codec, self.settings.labels_in_use
+        labels = (name, self.decay, self.settings.rare_count)
         own_code = ":" in name and digests.of_code(import_object(name))
         tokenizer = (
             codec.tokenizer.backend_tokenizer.to_str() if codec.tokenizer.is_fast else codec.tokenizer.get_vocab(),

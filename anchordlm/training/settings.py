@@ -80,6 +80,10 @@ class Finetune(Tuning):
     anneal_share: float = Field(default=0.1, ge=0, le=1)
     fsdp: bool = False
 
+    @property
+    def labels_in_use(self) -> str:
+        return self.labels if self.objective == "anchored" and self.anchor_weight else "none"
+
     @model_validator(mode="after")
     def _options_agree(self) -> Self:
         if self.fsdp and self.optimizer == "muon":
@@ -90,7 +94,7 @@ class Finetune(Tuning):
 class Reinforce(Grouped, Tuning):
     steps: int = Field(default=200, gt=0)
     learning_rate: float = Field(default=1e-6, gt=0)
-    estimator: Literal["coupled", "independent", "d1"] = "coupled"
+    estimator: str = "coupled"
     baseline: Literal["mean", "leave_one_out"] = "mean"
     iterations: int = Field(default=2, gt=0)
     clip: float = Field(default=0.5, gt=0)

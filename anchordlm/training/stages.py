@@ -6,22 +6,22 @@ import random
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from transformers import PrinterCallback, Trainer, TrainerCallback
 
-from anchordlm.recipes.schema import Recipe
 from anchordlm.training.muon import Muon
-from anchordlm.training.settings import Stage
+from anchordlm.training.settings import Logging, Stage
 from anchordlm.utils import distributed
 from anchordlm.utils.devices import pick_device, pick_dtype
 from anchordlm.utils.logging import bar, log
 from anchordlm.utils.seeds import derive_seed
 from anchordlm.utils.storage import read_lines, write_lines
 
+StageSettings = TypeVar("StageSettings", bound=Stage, covariant=True)
 _BETAS = (0.9, 0.98)
 COMPLETE = "complete"  # Trainer writes a checkpoint file by file; this marks one that it finished
 _SHOWN = {
@@ -34,34 +34,33 @@ _SHOWN = {
 
 
 @dataclass(frozen=True)
-class StageRun:
-    """One stage of a run: `name` is its section of the recipe."""
+class StageRun(Generic[StageSettings]):
+    """One trainer's settings, and where it runs. `name` is that of its checkpoints and its lines in metrics.jsonl."""
 
     name: str
-    recipe: Recipe
+    settings: StageSettings
     folder: Path
+    seed: int = 0
+    device: str = "auto"
+    logging: Logging = field(default_factory=Logging)
 
     @property
     def checkpoints(self) -> Path:
         return self.folder / "checkpoints" / self.name
 
-    @property
-    def settings(self) -> Stage:
-        return getattr(self.recipe, self.name)
-
     def optimizers(self, model: Any) -> tuple[Any, None]:
         """For Trainer's argument of that name. Given None, it makes its own AdamW and schedule."""
         if self.settings.optimizer == "muon":
-            return Muon(model.to(pick_device(self.recipe.device)), self.settings.learning_rate, _BETAS), None
+            return Muon(model.to(pick_device(self.device)), self.settings.learning_rate, _BETAS), None
         return None, None
 
     def arguments(self) -> dict[str, Any]:
         """Keywords for TrainingArguments and its subclasses."""
-        stage, device = self.settings, pick_device(self.recipe.device)
+        stage, device = self.settings, pick_device(self.device)
         return {
             "output_dir": str(self.checkpoints),
             "run_name": f"{self.folder.resolve().name}/{self.name}",
-            "seed": self.recipe.seed,
+            "seed": self.seed,
             "max_steps": stage.steps,
             "per_device_train_batch_size": stage.batch_size // stage.accumulation // distributed.size(),
             "gradient_accumulation_steps": stage.accumulation,
@@ -71,8 +70,8 @@ class StageRun:
             "adam_beta2": _BETAS[1],
             "save_steps": stage.save_every,
             "save_total_limit": 2,  # the older one stands in if a kill cuts the newer one short
-            "logging_steps": min(self.recipe.logging.every, stage.steps or 1),
-            "report_to": self.recipe.logging.report_to,
+            "logging_steps": min(self.logging.every, stage.steps or 1),
+            "report_to": self.logging.report_to,
             "disable_tqdm": True,
             "use_cpu": device.type == "cpu",
             "bf16": pick_dtype(device) == torch.bfloat16,
@@ -142,7 +141,7 @@ class Examples(torch.utils.data.Dataset):
 
 
 class _Recorder(TrainerCallback):
-    def __init__(self, stage: StageRun, metrics: Path, progress: Any) -> None:
+    def __init__(self, stage: StageRun[Stage], metrics: Path, progress: Any) -> None:
         self.stage, self.metrics, self.progress = stage, metrics, progress
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

@@ -1,5 +1,6 @@
 """The model that training starts from. Whatever is added to it changes no prediction until it is trained."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -14,35 +15,34 @@ from anchordlm.backbones.denoiser import PREFIX, add_denoiser, denoiser_shape
 from anchordlm.backbones.description import Denoiser, Description
 from anchordlm.backbones.loading import check_runs, load_model
 from anchordlm.backbones.settings import SCRATCH
-from anchordlm.recipes.schema import Recipe
 from anchordlm.training.settings import Finetune, Tuning
 from anchordlm.utils import distributed
 from anchordlm.utils.devices import pick_device, pick_dtype
 from anchordlm.utils.errors import InputError
 
 
-def check_start(recipe: Recipe, found: Description) -> None:
+def check_start(tunings: Mapping[str, Tuning], found: Description, quantize: str | None) -> None:
     has_adapter = bool(found.adapter)
-    for name, settings in recipe.tunings.items():
+    for name, settings in tunings.items():
         if found.codec.block:
             raise InputError(f"{name} needs a model with full attention, not a block model.")
-        if recipe.backbone.quantize:
+        if quantize:
             raise InputError(f"{name} can't train a quantized model. Set backbone.quantize=null, and use {name}.lora.")
         if has_adapter and not settings.lora:
             raise InputError(f"The backbone has an adapter. To train that further, set {name}.lora={{}}.")
         has_adapter = bool(settings.lora)
-    wanted = recipe.finetune.denoiser_layers if recipe.finetune else 0
+    wanted = getattr(tunings.get("finetune"), "denoiser_layers", 0)
     if found.denoiser and wanted not in (0, layers := found.denoiser.shape["num_hidden_layers"]):
         raise InputError(f"The backbone already has a denoiser. Set finetune.denoiser_layers={layers}.")
 
 
-def check_devices(recipe: Recipe) -> None:
-    on_gpus = pick_device(recipe.device).type == "cuda"
-    for name, settings in recipe.tunings.items():
+def check_devices(tunings: Mapping[str, Tuning], device: str) -> None:
+    on_gpus = pick_device(device).type == "cuda"
+    for name, settings in tunings.items():
         if settings.precision == "float16" and not on_gpus:
             raise InputError(f"{name}.precision=float16 needs a GPU. Use float32.")
-    if recipe.finetune and recipe.finetune.fsdp and not (on_gpus and distributed.size() > 1):
-        raise InputError("finetune.fsdp needs several GPUs. Start with torchrun, or set finetune.fsdp=false.")
+        if isinstance(settings, Finetune) and settings.fsdp and not (on_gpus and distributed.size() > 1):
+            raise InputError("finetune.fsdp needs several GPUs. Start with torchrun, or set finetune.fsdp=false.")
 
 
 def starting_model(where: str, settings: Tuning, found: Description) -> tuple[PreTrainedModel, Description]:

@@ -24,12 +24,13 @@ def digest(parts: Iterable[Any]) -> str:
 
 
 def of_code(function: Any) -> str:
-    """The file that defines a function. What that file imports isn't followed.
+    """The file that defines a function or class. What that file imports isn't followed.
 
     Our own files count without their imports, so that moving a module doesn't cost anyone their saved rollouts.
     """
     code = getattr(inspect.unwrap(getattr(function, "func", function)), "__code__", None)
-    path = Path(code.co_filename if code else "")
+    module = inspect.getmodule(function) if isinstance(function, type) else None
+    path = Path(code.co_filename if code else getattr(module, "__file__", ""))
     if path.is_file() and (getattr(function, "__module__", None) or "").startswith("anchordlm."):
         source = path.read_text(encoding="utf-8")
         nodes = [node for node in ast.parse(source).body if not isinstance(node, ast.Import | ast.ImportFrom)]

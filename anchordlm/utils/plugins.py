@@ -1,16 +1,19 @@
-"""Find rewards and environments by entry point, `module:object` or `file.py:object`."""
+"""Find plug-ins by entry point, `module:object` or `file.py:object`."""
 
+import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from importlib import import_module
 from importlib.metadata import entry_points
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from anchordlm.utils.errors import InputError, suggest
 from anchordlm.utils.seeds import derive_seed
+
+Base = TypeVar("Base")
 
 
 def find(kind: str, name: str) -> Callable[..., Any]:
@@ -25,6 +28,25 @@ def find(kind: str, name: str) -> Callable[..., Any]:
     if not callable(function := import_object(name)):
         raise InputError(f"{name} is a {type(function).__name__}, not a function.")
     return function
+
+
+def find_class(name: str, built_in: Mapping[str, type[Base]], base: type[Base], what: str) -> type[Base]:
+    """A built-in class by its name, or a user's subclass of `base`."""
+    if name in built_in:
+        return built_in[name]
+    check_name(name, built_in, what)
+    if not (isinstance(plugin := import_object(name), type) and issubclass(plugin, base)):
+        raise InputError(f"The {what} {name} must be a subclass of anchordlm.{base.__name__}.")
+    if inspect.isabstract(plugin):
+        raise InputError(f"The {what} {name} must define {' and '.join(sorted(vars(plugin)['__abstractmethods__']))}.")
+    return plugin
+
+
+def check_name(name: str, built_in: Collection[str], what: str) -> str:
+    """Refuse a name that is neither built in nor a plug-in's. Nothing is imported."""
+    if name not in built_in and not name.rpartition(":")[0]:
+        raise InputError(f"Unknown {what} '{name}'. {suggest(name, built_in)} For your own, write file.py:object.")
+    return name
 
 
 def import_object(name: str) -> Any:

@@ -16,8 +16,8 @@ COMPARISON = "comparison"
 FORMAT_VERSIONS = {
     "comparison": 1,
     "backbone": 2,
-    "policy": 2,
-    "run": 2,
+    "policy": 3,
+    "run": 3,
     "results": 1,
     "measures": 1,
     "probe": 1,

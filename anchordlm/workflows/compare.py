@@ -4,6 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from anchordlm.causal_lm.endpoint import api_key
+from anchordlm.evaluation.evaluator import Evaluator
+from anchordlm.evaluation.gathering import gather, gather_probes
 from anchordlm.recipes.comparison import Comparison
 from anchordlm.report.page import write_report
 from anchordlm.rewards.execution import require
@@ -11,11 +13,9 @@ from anchordlm.rewards.grader import Grader
 from anchordlm.utils import distributed
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.logging import log
-from anchordlm.utils.storage import read_versioned
+from anchordlm.utils.storage import read_versioned, write_versioned
 from anchordlm.workflows.check import Audit, audit
 from anchordlm.workflows.comparison_plan import Plan
-from anchordlm.workflows.evaluator import Runner
-from anchordlm.workflows.gathering import gather
 from anchordlm.workflows.preflight import check_signal
 from anchordlm.workflows.runs import open_comparison
 
@@ -24,7 +24,7 @@ def compare(recipe: Comparison, out: str | Path) -> dict[str, Any]:
     """Run the cells that `out` doesn't hold yet, write the report, and return what results.json holds."""
     distributed.start(recipe.device)
     folder, grader = Path(out), Grader(recipe.rewards)
-    plan = Plan(recipe, grader)
+    plan = Plan(recipe, grader, folder)
     failures = [f"{spec.entry.title}: {error}" for spec in plan.models for error in spec.errors]
     if not any(spec.cells for spec in plan.models):
         raise InputError("\n".join(["No backbone can be run.", *failures]))
@@ -34,12 +34,16 @@ def compare(recipe: Comparison, out: str | Path) -> dict[str, Any]:
         require(env.tasks)
         check_signal(env.tasks, grader)
     with open_comparison(folder, recipe.model_dump(exclude_unset=True)):
-        runner = Runner(plan, grader, folder)
-        for spec in plan.models:
-            runner.run(spec)
-        distributed.on_main(lambda: gather(runner))
-        distributed.on_main(lambda: write_report(folder))
+        evaluator = Evaluator(plan.models, grader, recipe.seeds, recipe.device, recipe.probes, plan.oracle_limits)
+        evaluator.run()
+        distributed.on_main(lambda: _write_results(evaluator, folder))
         return read_versioned(folder / "results.json", "results")
+
+
+def _write_results(evaluator: Evaluator, folder: Path) -> None:
+    write_versioned(folder / "probes.json", "results", {"probes": gather_probes(evaluator)})
+    write_versioned(folder / "results.json", "results", gather(evaluator, folder))
+    write_report(folder)
 
 
 def check(recipe: Comparison) -> tuple[Plan, list[Audit]]:

@@ -4,8 +4,7 @@ A cell's file is named by a digest of all that its rollouts depend on. So a chan
 holds, and can't be given one that doesn't.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -16,11 +15,12 @@ from anchordlm.causal_lm.local import CausalCodec
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.fingerprint import fingerprint
 from anchordlm.core.limits import AnchorLimits
-from anchordlm.core.task import Splits, Task
 from anchordlm.envs.loading import load_env
-from anchordlm.evaluation.arms import obstacle, sample
-from anchordlm.policy.policy import PolicyCard, read_policy_card
-from anchordlm.recipes.comparison import POLICY_ARMS, Comparison, Entry, Env, PolicyEntry
+from anchordlm.evaluation.arms import ARMS, Arm, find_arms
+from anchordlm.evaluation.settings import Entry
+from anchordlm.evaluation.specs import Cell, EnvSpec, ModelSpec, PolicySpec, prompt_template, runnable_arms
+from anchordlm.policy.policy import read_policy_card
+from anchordlm.recipes.comparison import Comparison, Env, PolicyEntry
 from anchordlm.rewards.grader import Grader
 from anchordlm.utils import digests, distributed
 from anchordlm.utils.devices import pick_device, pick_dtype
@@ -31,146 +31,108 @@ from anchordlm.utils.validation import validate
 from anchordlm.workflows.preflight import check_tasks, naming
 
 _SAMPLING = {"length", "temperature", "top_p"}  # all that a baseline reads of the decoding
-_DRAWN = ("oracle", "shuffled", "random_position", "fixed")  # arms that depend on the seed even where denoising doesn't
 _LOOKED_AT = 50
 _SPLIT_FINER = 3  # another tokenizer may make this many times the tokens of a policy's span
 
 
-@dataclass(frozen=True, eq=False)
-class EnvSpec:
-    title: str
-    splits: Splits
-    tasks: Sequence[Task]
-    digest: str  # of the whole held-out split, so that more of its tasks can be added
-    choosing_digest: str  # of the tasks that `fixed` chooses with
-    is_whole: bool
-
-
-@dataclass(frozen=True, eq=False)
-class PolicySpec:
-    """A trained policy."""
-
-    title: str
-    folder: Path
-    card: PolicyCard
-    digest: str
-
-
-@dataclass(frozen=True)
-class Cell:
-    """A row of the table. It has a file for each seed that makes a difference."""
-
-    env: EnvSpec
-    sweep: dict[str, Any]
-    decoding: Decoding
-    arm: str
-    policy: PolicySpec | None
-
-    @property
-    def setting(self) -> str:
-        return ", ".join(f"{key}={'null' if value is None else value}" for key, value in self.sweep.items())
-
-
-@dataclass
-class ModelSpec:
-    """A backbone or a baseline, with its cells, and why any others can't be run."""
-
-    entry: Entry
-    identity: Any = None
-    template: str = ""
-    longest: int = 0  # prompt and response, in a baseline's tokens
-    cells: list[Cell] = field(default_factory=list)
-    errors: list[Exception] = field(default_factory=list)
-
-
 class Plan:
-    def __init__(self, recipe: Comparison, grader: Grader) -> None:
-        self.recipe, self.device = recipe, pick_device(recipe.device)
+    def __init__(self, recipe: Comparison, grader: Grader, folder: Path = Path()) -> None:
+        self.recipe, self.device, self.folder = recipe, pick_device(recipe.device), folder
+        self.arms = find_arms(recipe.all_arms)
+        self.sweep_arms = find_arms(recipe.sweep_arms)
         self.rewards = [
             (reward.name, reward.weight, ":" in named.name and digests.of_code(reward.function))
             for named, reward in zip(recipe.rewards, grader.rewards, strict=True)
         ]
-        self.policies = list(map(_policy_spec, recipe.policies))
-        self.envs = list(map(self._env_spec, recipe.all_envs))
-        self.arms = {env: list(self._arms(env)) for env in self.envs}
+        # Of each env: its whole held-out split, so that more of its tasks can be added, and what arms are tuned on.
+        self.env_digests: dict[EnvSpec, tuple[str, str]] = {}
+        self.policy_digests: dict[PolicySpec, str] = {}
+        self.policies = list(map(self._policy_spec, recipe.policies))
+        # The oracle has the recipe's limits, or the first policy's.
+        is_stated = "anchors" in recipe.model_fields_set or not self.policies
+        self.oracle_limits = recipe.anchors if is_stated else self.policies[0].card.limits
+        self.envs = [self._env_spec(*point) for env in recipe.envs for point in env.points()]
+        self.runnable = {
+            env: list(runnable_arms(self.arms, env, self.policies, recipe.arms is not None)) for env in self.envs
+        }
         self.models = list(map(self._model_spec, recipe.backbones))
         titles = [env.title for env in self.envs]
-        if unused := {env for entry in recipe.backbones for each in entry.published for env in each.scores} - {*titles}:
+        if unused := {env for entry in recipe.backbones for paper in entry.published for env in paper.scores} - {
+            *titles
+        }:
             log.warning(
                 "There are published scores for %s, but the envs are %s.", ", ".join(sorted(unused)), ", ".join(titles)
             )
 
-    def file(self, spec: ModelSpec, cell: Cell, seed: int) -> str:
-        arm, held, is_diffusion = cell.arm, self.recipe.evaluation, spec.entry.engine == "diffusion"
-        writes_alone = arm == "policy_alone" or not is_diffusion
-        is_random = bool(cell.decoding.temperature) if writes_alone else cell.decoding.is_random or arm in _DRAWN
+    def _path(self, entry: Entry, identity: Any, cell: Cell, seed: int) -> Path:
+        arm, held_out = cell.arm, self.recipe.evaluation
+        writes_alone = not arm.uses_backbone or entry.engine != "diffusion"
+        is_random = bool(cell.decoding.temperature) if writes_alone else cell.decoding.is_random or arm.is_random
+        decoding = cell.decoding.model_dump(include=_SAMPLING if writes_alone else None, exclude_defaults=True)
+        policy = cell.policy if arm.needs_policy or arm.is_tuned else None
+        tasks, tuning_tasks = self.env_digests[cell.env]
         parts = [
-            pick_dtype(self.device, spec.entry.dtype) if arm == "policy_alone" else spec.identity,
-            (cell.env.digest, held.split, self.rewards),
-            sorted(
-                cell.decoding.model_dump(include=_SAMPLING if writes_alone else None, exclude_defaults=True).items()
-            ),
+            identity if arm.uses_backbone else pick_dtype(self.device, entry.dtype),
+            (tasks, held_out.split, self.rewards),
+            sorted(decoding.items()),
             seed if is_random else None,
-            cell.policy.digest if cell.policy and (arm in POLICY_ARMS or arm == "fixed") else None,
-            self.limits(spec, cell).model_dump(exclude_defaults=True)
-            if arm not in ("none", "none_full", "policy_alone")
-            else None,
-            held.tasks if arm in ("shuffled", "none_matched") else None,  # these two look at all the tasks at once
-            (held.fixed_candidates, held.fixed_tasks, cell.env.choosing_digest) if arm == "fixed" else None,
+            self.policy_digests[policy] if policy else None,
+            cell.limits.model_dump(exclude_defaults=True) if arm.pins_anchors else None,
+            held_out.tasks if arm.sees_all_tasks else None,
+            (held_out.fixed_candidates, held_out.fixed_tasks, tuning_tasks) if arm.is_tuned else None,
+            *([] if arm.name in ARMS else [digests.of_code(arm)]),
         ]
-        return f"{arm}-{digests.digest(parts)}.jsonl"
+        return self.folder / "cells" / f"{arm.name}-{digests.digest(parts)}.jsonl"
 
-    def limits(self, spec: ModelSpec, cell: Cell) -> AnchorLimits:
-        """A policy's limit is in its own backbone's tokens. The oracle has the recipe's, or the first policy's."""
-        if cell.policy is None:
-            stated = "anchors" in self.recipe.model_fields_set or not self.policies
-            return self.recipe.anchors if stated else self.policies[0].card.limits
-        limits, is_own = cell.policy.card.limits, spec.entry.model == cell.policy.card.backbone
-        return (
-            limits
-            if is_own or cell.arm == "fixed"
-            else limits.model_copy(update={"max_tokens": _SPLIT_FINER * limits.max_tokens})
+    def _limits(self, entry: Entry, arm: type[Arm], policy: PolicySpec | None) -> AnchorLimits:
+        """A policy's limit is in its own backbone's tokens."""
+        if policy is None:
+            return self.oracle_limits
+        limits = policy.card.limits
+        if entry.model == policy.card.backbone or arm.is_tuned:
+            return limits
+        return limits.model_copy(update={"max_tokens": _SPLIT_FINER * limits.max_tokens})
+
+    def _policy_spec(self, entry: PolicyEntry) -> PolicySpec:
+        """A run's folder stands for its policy."""
+        folder = Path(entry.folder)
+        folder = folder / "policy" if (folder / "policy").is_dir() else folder
+        policy = PolicySpec(entry.title, folder, read_policy_card(folder))
+        self.policy_digests[policy] = "".join(
+            model_digest(path) for path in (folder, policy.warm_start) if path.is_dir()
         )
+        if ":" in (policy.card.policy_kind or ""):
+            self.policy_digests[policy] += digests.of_code(type(policy.card.load_kind()))
+        return policy
 
-    def _env_spec(self, env: Env) -> EnvSpec:
+    def _env_spec(self, settings: Env, sweep: dict[str, Any] | None) -> EnvSpec:
         try:
-            splits = load_env(**env.model_dump(exclude={"label", "sweeps"}))
+            splits = load_env(**settings.model_dump(exclude={"label", "sweeps"}))
         except InputError as error:
-            raise InputError(f"The env {env.title}: {error}".replace("env.data", "envs.N.data")) from None
-        held = self.recipe.evaluation
-        if not (tasks := sample(getattr(splits, held.split), held.tasks)):
-            raise InputError(f"The env {env.title} has no {held.split} tasks. Add some, or change evaluation.split.")
-        if untested := [task for task in tasks if not task.is_graded]:
+            raise InputError(f"The env {settings.title}: {error}".replace("env.data", "envs.N.data")) from None
+        env = EnvSpec(settings.title, splits, self.recipe.evaluation, sweep)
+        if not env.tasks:
+            raise InputError(
+                f"The env {env.title} has no {env.settings.split} tasks. Add some, or change evaluation.split."
+            )
+        if untested := [task for task in env.tasks if not task.is_graded]:
             raise InputError(f"Task {untested[0].task_id} has no tests and no answer, so anything would pass.")
-        choosing = fingerprint([*splits.train, *splits.validation]) if "fixed" in self.recipe.all_arms else ""
-        whole = getattr(splits, held.split)
-        return EnvSpec(env.title, splits, tasks, fingerprint(whole), choosing, len(tasks) == len(whole))
-
-    def _arms(self, env: EnvSpec) -> Iterator[tuple[str, PolicySpec | None]]:
-        for arm in self.recipe.all_arms:
-            for policy in self.policies if self.policies and (arm in POLICY_ARMS or arm == "fixed") else [None]:
-                base, guesses = (policy.card.base_model, policy.card.guesses) if policy else (None, 0)
-                if arm == "guess_alone" and not guesses and self.recipe.arms is None:
-                    continue
-                reason = obstacle(arm, env.splits, env.tasks, base, guesses)
-                if policy and arm == "warm_start" and not policy.folder.with_name(arm).is_dir():
-                    reason = f"{policy.folder} has no warm_start beside it"
-                if reason:
-                    log.warning("On %s the %s arm is left out, because %s.", env.title, arm, reason)
-                else:
-                    yield arm, policy
+        tuning = fingerprint([*splits.train, *splits.validation]) if any(arm.is_tuned for arm in self.arms) else ""
+        self.env_digests[env] = fingerprint(env.whole_split), tuning
+        return env
 
     def _model_spec(self, entry: Entry) -> ModelSpec:
         spec = ModelSpec(entry)
         try:
             with reading(f"the config and tokenizer of '{entry.model}'"):
-                reader = self._read(spec)
+                reader, identity = self._read(spec)
             base = entry.decoding.over(
                 self.recipe.decoding.over(reader.decoding if isinstance(reader, Description) else Decoding())
             )
         except InputError as error:
             spec.errors.append(error)
             return spec
+        path = partial(self._path, entry, identity)
         known = Decoding.model_fields if entry.engine == "diffusion" else _SAMPLING
         sweeps = [
             {key: value for key, value in change.items() if key in known and value != getattr(base, key)}
@@ -188,9 +150,11 @@ class Plan:
                     if not sweep:  # the others would have nothing to be tested against
                         break
                     continue
-                wanted = ["none", *(self.recipe.sweep_arms if sweep else self.recipe.all_arms)]
-                arms = self.arms[env] if entry.engine == "diffusion" else [("none", None)]
-                spec.cells += [Cell(env, sweep, decoding, arm, policy) for arm, policy in arms if arm in wanted]
+                spec.cells += [
+                    Cell(env, arm, policy, decoding, self._limits(entry, arm, policy), path, sweep)
+                    for arm, policy in self.runnable[env]
+                    if (entry.engine == "diffusion" or arm.name == "none") and (not sweep or arm in self.sweep_arms)
+                ]
         return spec
 
     def _caution(self, title: str, found: Description, decoding: Decoding) -> None:
@@ -213,12 +177,12 @@ class Plan:
                     "The policy %s was trained with %s, which %s doesn't run with.", policy.title, wanted, title
                 )
 
-    def _read(self, spec: ModelSpec) -> Description | CausalCodec | None:
+    def _read(self, spec: ModelSpec) -> tuple[Description | CausalCodec | None, Any]:
+        """What lays out the model's prompts, and what identifies its outputs."""
         entry = spec.entry
         if entry.endpoint:
-            spec.identity = (entry.model, entry.endpoint.url, entry.endpoint.body, entry.chat)
             spec.template = "<prompt>" if entry.chat is False else "the server's own"
-            return None
+            return None, (entry.model, entry.endpoint.url, entry.endpoint.body, entry.chat)
         if entry.engine == "vllm" and not find_spec("vllm"):
             raise InputError("The engine vllm needs vLLM. Install anchordlm's extra `vllm`, or use transformers.")
         if entry.engine == "vllm" and distributed.size() > 1:
@@ -233,22 +197,9 @@ class Plan:
         else:
             reader = CausalCodec(entry.model, entry.chat)
             tokenizer, weights, traits = reader.tokenizer, [entry.model], {}
-        spec.template = "<prompt>"
-        if tokenizer.chat_template:
-            turn = [{"role": "user", "content": spec.template}]
-            spec.template = tokenizer.apply_chat_template(
-                turn, add_generation_prompt=True, enable_thinking=False, tokenize=False
-            )
-        models = [model_digest(name) for name in weights if name]
-        spec.identity = (
-            entry.engine,
-            models,
-            traits,
-            tokenizer.chat_template,
-            entry.quantize,
-            pick_dtype(self.device, entry.dtype),
-        )
-        return reader
+        spec.template, models = prompt_template(tokenizer), [model_digest(name) for name in weights if name]
+        dtype = pick_dtype(self.device, entry.dtype)
+        return reader, (entry.engine, models, traits, tokenizer.chat_template, entry.quantize, dtype)
 
     def _check(
         self, spec: ModelSpec, reader: Description | CausalCodec | None, env: EnvSpec, decoding: Decoding
@@ -260,12 +211,3 @@ class Plan:
             with naming(task):
                 size = len(reader.encode(task.hole or task.statement, decoding.length)) + decoding.length
             spec.longest = max(spec.longest, size)
-
-
-def _policy_spec(entry: PolicyEntry) -> PolicySpec:
-    """A run's folder stands for its policy."""
-    folder = Path(entry.folder)
-    folder = folder / "policy" if (folder / "policy").is_dir() else folder
-    card, start = read_policy_card(folder), folder.with_name("warm_start")
-    digest = model_digest(folder) + (model_digest(start) if start.is_dir() else "")
-    return PolicySpec(entry.title, folder, card, digest)

@@ -4,7 +4,8 @@ from anchordlm.backbones import scratch
 from anchordlm.backbones.settings import SCRATCH
 from anchordlm.backbones.sizing import FULL_BATCH, HEAD_BYTES, bytes_per_token, weight_counts
 from anchordlm.core.task import Splits
-from anchordlm.policy.format import token_budget
+from anchordlm.policy.policy import load_kind
+from anchordlm.training.estimators import count_views, find_estimator
 from anchordlm.training.settings import Reinforce
 from anchordlm.utils.devices import DTYPES
 from anchordlm.utils.hub import read_model_files
@@ -34,8 +35,11 @@ def estimate_memory(prepared: Prepared, splits: Splits) -> dict[str, int]:
         trained += 2 * stage.lora.rank * linear // config.hidden_size if stage.lora else weights
         tokens = stage.batch_size // stage.accumulation * longest
         name = "finetuning (before FSDP divides it)" if getattr(stage, "fsdp", False) else "finetuning"
-        if isinstance(stage, Reinforce):  # three views of each rollout, and a reference a quarter the optimizer's size
-            tokens, trained = tokens * (1 if stage.estimator == "d1" else 3), trained + trained // 4 * bool(stage.beta)
+        if isinstance(stage, Reinforce):  # the views of each rollout, and a reference a quarter the optimizer's size
+            tokens, trained = (
+                tokens * count_views(find_estimator(stage.estimator)),
+                trained + trained // 4 * bool(stage.beta),
+            )
         memory[name] = max(memory.get(name, 0), trained * _TRAINED_BYTES + tokens * (kept + 12 * config.vocab_size))
     if policy := recipe.policy:
         each = bytes_per_token(config, width, bool(recipe.decoding.cache or codec.block), is_decoder)
@@ -48,7 +52,7 @@ def estimate_memory(prepared: Prepared, splits: Splits) -> dict[str, int]:
             else read_model_files(policy.model)[0]
         )
         weights = weight_counts(config, masked_lm=False)[0]
-        tokens = max(canvas.size - canvas.length for canvas in canvases) + token_budget("", 0, policy.limits, 0)
+        tokens = max(canvas.size - canvas.length for canvas in canvases) + load_kind(policy).token_budget("", 0)
         kept = config.num_hidden_layers * _KEPT_FOR_BACKWARD * bytes_per_token(config, 2, False, True)
         rows, examples = (each.batch_size // each.accumulation for each in (recipe.grpo, recipe.warm_start))
         updating = tokens * max(rows * kept, examples * (kept + 12 * config.vocab_size))

@@ -18,13 +18,16 @@ from anchordlm.causal_lm.loading import describe_causal_lm
 from anchordlm.causal_lm.local import CausalCodec
 from anchordlm.core.canvas import Hole
 from anchordlm.core.decoding import Decoding
-from anchordlm.core.limits import AnchorLimits
 from anchordlm.core.task import Splits, Task
 from anchordlm.denoising.sampler import check_cache
+from anchordlm.envs.decontamination import load_splits
+from anchordlm.evaluation.arms import find_arms
 from anchordlm.evaluation.measures import Measurer
+from anchordlm.evaluation.settings import Measures
 from anchordlm.policy.beam_search import can_guess
 from anchordlm.policy.format import canvas_length
-from anchordlm.policy.policy import encode_prompt, read_policy_card
+from anchordlm.policy.kind import PolicyKind
+from anchordlm.policy.policy import load_kind, read_policy_card
 from anchordlm.policy.settings import PolicySettings
 from anchordlm.recipes.schema import Recipe
 from anchordlm.rewards import Status
@@ -32,8 +35,9 @@ from anchordlm.rewards.grader import Grader
 from anchordlm.rewards.patches import is_patch
 from anchordlm.training.acot import ChainDataset
 from anchordlm.training.documents import Corpus
+from anchordlm.training.estimators import find_estimator
 from anchordlm.training.rows import TrainingRows
-from anchordlm.training.settings import ORACLE, Reinforce
+from anchordlm.training.settings import ORACLE, Finetune, Reinforce
 from anchordlm.training.starting_model import check_devices, check_start
 from anchordlm.utils import distributed
 from anchordlm.utils.errors import InputError
@@ -58,6 +62,14 @@ class Prepared:
         return self.rows.corpus.identity if self.rows.corpus else None
 
 
+def load_tasks(recipe: Recipe) -> Splits:
+    if recipe.env is None:
+        return Splits([], [], [])
+    splits = load_splits(recipe.env, recipe.evaluation.env, recipe.evaluation.overlap)
+    log.info("Tasks: %d train, %d validation, %d test.", len(splits.train), len(splits.validation), len(splits.test))
+    return splits
+
+
 def prepare(recipe: Recipe, splits: Splits, job: Job, anywhere: bool = False) -> Prepared:
     """With `anywhere`, the recipe may be meant for other devices than this machine's."""
     if any(map(is_patch, splits.all)):
@@ -78,9 +90,9 @@ def prepare(recipe: Recipe, splits: Splits, job: Job, anywhere: bool = False) ->
     if job != "measures" and recipe.reinforce:
         _check_reinforce(recipe.reinforce, splits, found.codec, recipe.decoding.over(found.decoding))
     if job != "measures":
-        check_start(recipe, found)
+        check_start(recipe.tunings, found, settings.quantize)
         if not anywhere:
-            check_devices(recipe)
+            check_devices(recipe.tunings, recipe.device)
     codec, decoding = found.codec, recipe.decoding.over(found.decoding)
     recipe = recipe.model_copy(update={"decoding": decoding})
     tasks = [*splits.train, *splits.validation, *splits.test]
@@ -91,8 +103,12 @@ def prepare(recipe: Recipe, splits: Splits, job: Job, anywhere: bool = False) ->
         _check_policy(recipe.policy, splits, codec, decoding)
     if corpus:
         decoding.check_steps(codec.canvas(Hole("", ""), decoding.length).length)
-    rows = TrainingRows(recipe, codec, splits.train, corpus)
-    measurer = Measurer(recipe, rows, splits) if recipe.measures or job == "measures" else None
+    rows = TrainingRows(
+        recipe.finetune or Finetune(), recipe.anchortree.decay, codec, decoding.length, splits.train, corpus
+    )
+    measurer = None
+    if recipe.measures or job == "measures":
+        measurer = Measurer(recipe.measures or Measures(), recipe.evaluation, rows, splits, decoding, recipe.seed)
     return Prepared(recipe, found, rows, rows.check() if trains else 0, measurer)
 
 
@@ -102,7 +118,10 @@ def prepare_chains(recipe: Recipe, splits: Splits) -> list[ChainDataset]:
     _check_trackers(recipe.logging.report_to)
     _check_splits(recipe, splits, with_policy=False)
     methods, codec = (
-        [ChainDataset(recipe, each, splits.train) for each in dict.fromkeys(recipe.acot.methods)],
+        [
+            ChainDataset(recipe.acot, recipe.backbone.model, method, splits.train, recipe.seed)
+            for method in dict.fromkeys(recipe.acot.methods)
+        ],
         CausalCodec(recipe.backbone.model, chat=False),
     )
     for task in getattr(splits, recipe.evaluation.split):
@@ -175,8 +194,9 @@ def _check_splits(recipe: Recipe, splits: Splits, with_policy: bool) -> None:
     if with_policy:
         if recipe.alongside:
             needed["validation"] = "to measure each round on"
-        if "fixed" in recipe.evaluation.arms:
-            needed["validation"] = "for the fixed arm to choose on"
+        for arm in find_arms(recipe.evaluation.arms):
+            if arm.is_tuned:
+                needed["validation"] = f"for the {arm.name} arm to choose on"
         needed[recipe.evaluation.split] = "to evaluate on"
         if untested := [task for task in splits.all if not task.is_graded]:
             raise InputError(f"Task {untested[0].task_id} has no tests and no answer, so anything would pass.")
@@ -187,34 +207,39 @@ def _check_splits(recipe: Recipe, splits: Splits, with_policy: bool) -> None:
 
 
 def _guesses(policy: PolicySettings, tasks: Sequence[Task]) -> bool:
-    if not policy.guesses or not all(task.hole for task in tasks):
+    """Unless a kind is named, a policy guesses wherever it can."""
+    if policy.kind not in (None, "guesser"):
         return False
-    if policy.model == SCRATCH:
-        return True
-    describe_causal_lm(policy.model)
-    if not (is_able := can_guess(read_model_files(policy.model)[0])):
-        log.warning("%s has layers that can't search for guesses, so it writes spans with positions.", policy.model)
-    return is_able
+    obstacle = None
+    if not policy.guesses or not all(task.hole for task in tasks):
+        obstacle = "not every task is a hole" if policy.guesses else "policy.guesses is 0"
+    elif policy.model != SCRATCH:
+        describe_causal_lm(policy.model)
+        if not can_guess(read_model_files(policy.model)[0]):
+            obstacle = f"{policy.model} has layers that can't search for guesses"
+            log.warning("%s, so it can only write spans with positions.", obstacle)
+    if obstacle and policy.kind:
+        raise InputError(f"policy.kind is guesser, but {obstacle}. Use policy.kind=writer.")
+    return not obstacle
 
 
 def _check_policy(policy: PolicySettings, splits: Splits, codec: Codec, decoding: Decoding) -> None:
     if policy.bar_answer and (other := [task for task in splits.all if task.answer is None]):
         raise InputError(f"policy.bar_answer needs final answers, and task {other[0].task_id} has none. Leave it out.")
+    kind = load_kind(policy)
     if policy.model != SCRATCH:
-        tasks = [*splits.train, *splits.validation, *splits.test]
-        _check_prompts(policy.model, tasks, codec, decoding.length, policy.limits, policy.guesses)
+        _check_prompts(policy.model, kind, [*splits.train, *splits.validation, *splits.test], codec, decoding.length)
 
 
-def _check_prompts(
-    model: str, tasks: Sequence[Task], codec: Codec, length: int, limits: AnchorLimits, guesses: int
-) -> None:
+def _check_prompts(model: str, kind: PolicyKind, tasks: Sequence[Task], codec: Codec, length: int) -> None:
     tokenizer, context = describe_causal_lm(model)
     for task in tasks:
         with naming(task):
-            encode_prompt(tokenizer, context, codec.prompt(task), length, limits, guesses)
+            kind.encode(tokenizer, context, codec.prompt(task), length)
 
 
 def _check_reinforce(settings: Reinforce, splits: Splits, codec: Codec, decoding: Decoding) -> None:
+    find_estimator(settings.estimator)
     if settings.rollout_steps:
         try:
             for length in {canvas_length(codec.prompt(task), decoding.length) for task in splits.train}:
@@ -228,7 +253,7 @@ def _check_reinforce(settings: Reinforce, splits: Splits, codec: Codec, decoding
     if settings.anchors not in (None, ORACLE):
         card = read_policy_card(Path(str(settings.anchors)))
         model = card.base_model if card.lora else str(settings.anchors)
-        _check_prompts(model, splits.train, codec, decoding.length, card.limits, card.guesses)
+        _check_prompts(model, card.load_kind(), splits.train, codec, decoding.length)
 
 
 def _check_trackers(names: list[str]) -> None:

@@ -8,20 +8,27 @@ from datasets import IterableDataset
 
 from anchordlm.backbones.description import describe
 from anchordlm.core.task import Splits
-from anchordlm.evaluation.arms import run_arms, sample
 from anchordlm.evaluation.perplexity import perplexity_bound
+from anchordlm.evaluation.runner import ArmRunner
 from anchordlm.recipes.schema import Recipe
 from anchordlm.rewards.grader import Grader
-from anchordlm.rollouts.engine import RolloutEngine, open_engine
+from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.training.backbone_sft import finetune
-from anchordlm.training.policy_grpo import SUCCESSES
 from anchordlm.training.rows import TrainingRow, solutions
 from anchordlm.utils import distributed
 from anchordlm.utils.logging import log
 from anchordlm.utils.seeds import derive_seed
 from anchordlm.utils.storage import read_lines, write_lines
-from anchordlm.workflows.policy_stages import trained_policy, warmed_policy
 from anchordlm.workflows.preflight import Prepared
+from anchordlm.workflows.stages import (
+    SUCCESSES,
+    backbone_card,
+    open_engine,
+    policy_cells,
+    stage_run,
+    trained_policy,
+    warmed_policy,
+)
 
 _DRAWS = 4  # masks for each held-out answer, in the perplexity bound
 
@@ -72,7 +79,8 @@ class Rounds:
             if number and isinstance(rows, IterableDataset):  # a stream goes on from about where the last turn left it
                 used = (self.stage.steps + (number - 1) * self.settings.steps) * self.stage.batch_size
                 rows = rows.repeat(None).skip(used)
-            finetune(recipe, rows, self.found, here, destination, self._successes(here))
+            stage, card = stage_run(recipe, "finetune", here), backbone_card(recipe, self.found)
+            finetune(stage, rows, self.found, destination, card, self._successes(here), self.settings.rollout_share)
         self.recipe, self.found = self.recipe.with_backbone(destination), describe(str(destination))
 
     def _successes(self, here: Path) -> list[TrainingRow]:
@@ -89,17 +97,17 @@ class Rounds:
         """On validation tasks, so that the test split is seen once, at the end."""
         if any((point["round"], point["after"]) == (number, after) for point in self.progress):
             return
-        held_out = self.recipe.evaluation.model_copy(update={"split": "validation", "tasks": self.settings.tasks})
-        saves = self.folder / "checkpoints" / "progress" / f"{number}-{after}"
-        arms = run_arms(
-            self.recipe.model_copy(update={"evaluation": held_out}), self.engine, self.splits, policy, saves
+        held_out = self.recipe.evaluation.model_copy(
+            update={"split": "validation", "tasks": self.settings.tasks, "arms": ["policy"]}
         )
+        saves = self.folder / "checkpoints" / "progress" / f"{number}-{after}"
+        cell = policy_cells(held_out, self.engine, self.splits, policy, saves)[-1]
+        arms = ArmRunner(self.engine, cell, self.recipe.seed)
         point: dict[str, Any] = {"round": number, "after": after}
         if after == "policy":  # the backbone is as it was
             point = self.progress[-1] | point
         else:
-            tasks = sample(self.splits.validation, self.settings.tasks)
-            rows = list(filter(None, self.rows.maker.from_tasks(solutions(tasks, first_only=True))))
+            rows = list(filter(None, self.rows.maker.from_tasks(solutions(cell.env.tasks, first_only=True))))
             point |= perplexity_bound(self.engine.backbone, rows, _DRAWS) if rows else {"perplexity": None}
             point["none"] = fmean(record["success"] for record in arms.records("none"))
         point["policy"] = fmean(record["success"] for record in arms.records("policy"))

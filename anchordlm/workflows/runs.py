@@ -12,6 +12,7 @@ import yaml
 from filelock import FileLock, Timeout
 
 from anchordlm.backbones.settings import SCRATCH
+from anchordlm.core.fingerprint import fingerprint
 from anchordlm.core.task import Splits
 from anchordlm.recipes.schema import Recipe
 from anchordlm.utils import distributed
@@ -51,6 +52,7 @@ _FREE_ENDINGS = (
     "vllm.url",
     ".memory_share",
 )
+_PLUGIN_KEYS = ("backbone.family", "finetune.labels", "policy.kind", "reinforce.estimator")
 # What a version 1 run did, by the keys that it didn't have.
 _VERSION_1 = {"policy": {"guesses": 0}, "warm_start": {"search_tasks": 0}}
 
@@ -75,7 +77,8 @@ def open_run(folder: Path, recipe: Recipe, splits: Splits, data: str | None = No
 
     def enter(held: ExitStack) -> None:
         if stored := _stored_card(folder, "run"):
-            _check_same_run(folder, stored, card)
+            as_stored = {"tasks": _format_2_tasks(splits)} if stored["format_version"] < 3 else {}
+            _check_same_run(folder, stored, card | as_stored)
         held.enter_context(_lock(folder))
         if not (folder / CARD).exists():
             write_versioned(folder / CARD, "run", card)
@@ -127,7 +130,9 @@ def _versions() -> dict[str, str]:
 
 
 def _own_files(recipe: Recipe) -> dict[str, str]:
-    names = [*(reward.name for reward in recipe.rewards), recipe.finetune.labels if recipe.finetune else ""]
+    keys = _flatten(recipe.model_dump())
+    names = [reward.name for reward in recipe.rewards] + recipe.evaluation.arms
+    names += [keys.get(key) or "" for key in _PLUGIN_KEYS if key != "backbone.family"]
     files = [Path(name.rpartition(":")[0]) for name in names]
     return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in files if path.is_file()}
 
@@ -141,7 +146,7 @@ def _describe(recipe: Recipe, splits: Splits, data: str | None) -> dict[str, Any
     }
     return {
         "recipe": recipe.model_dump(),
-        "tasks": _digest(splits),
+        "tasks": [fingerprint(tasks, with_verifiers=False) for tasks in (splits.train, splits.validation, splits.test)],
         "data": data,
         "model_folders": {
             key: weights_digest(Path(name)) for key, name in models.items() if name != SCRATCH and Path(name).is_dir()
@@ -167,7 +172,9 @@ def _check_same_run(folder: Path, stored: dict[str, Any], current: dict[str, Any
             f"{folder / 'recipe.yaml'} as the recipe."
         )
     if stored["reward_files"] != current["reward_files"]:
-        log.warning("A file of rewards or labels has changed since this run began. Finished work isn't done again.")
+        log.warning(
+            "A file of rewards or other plug-ins has changed since this run began. Finished work isn't done again."
+        )
 
 
 def _identity(card: dict[str, Any]) -> dict[str, Any]:
@@ -176,12 +183,21 @@ def _identity(card: dict[str, Any]) -> dict[str, Any]:
     recipe = validate(Recipe, card["recipe"] | older)
     rewards = [(Path(reward.name).name, reward.weight) for reward in recipe.rewards]
     models = {key: f"a folder with weights {digest}" for key, digest in card["model_folders"].items()}
-    family = {"backbone.family": recipe.backbone.family and Path(recipe.backbone.family).name}
-    labels = {"finetune.labels": Path(recipe.finetune.labels).name} if recipe.finetune else {}
-    return {**_flatten(recipe.model_dump()), "rewards": rewards, **labels, **family, **models}
+    keys = _flatten(recipe.model_dump())
+    plugins = {key: Path(keys[key]).name for key in _PLUGIN_KEYS if keys.get(key)}
+    arms = [Path(arm).name for arm in recipe.evaluation.arms]
+    return {**keys, "rewards": rewards, "evaluation.arms": arms, **plugins, **models}
 
 
-def _digest(splits: Splits) -> str:
+def _flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in settings.items():
+        flat.update(_flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value})
+    return flat
+
+
+def _format_2_tasks(splits: Splits) -> str:
+    """What formats 1 and 2 stored in place of fingerprints. It is only compared, and never stored again."""
     digest = hashlib.sha256()
     for split in ("train", "validation", "test"):
         for task in getattr(splits, split):
@@ -191,10 +207,3 @@ def _digest(splits: Splits) -> str:
             more = (task.starter, task.harness, task.answer, cases)
             digest.update(ascii(content + more * any(more)).encode())
     return digest.hexdigest()
-
-
-def _flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
-    for key, value in settings.items():
-        flat.update(_flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value})
-    return flat

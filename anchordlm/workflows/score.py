@@ -8,7 +8,7 @@ from statistics import fmean
 
 from anchordlm import rewards
 from anchordlm.core.task import Splits, Task
-from anchordlm.evaluation.statistics import unbiased_pass_at_k
+from anchordlm.evaluation.pass_at_k import pass_at_k
 from anchordlm.rewards.execution import require
 from anchordlm.rewards.patches import is_patch, patch_in, submitted
 from anchordlm.utils.errors import InputError, suggest
@@ -107,7 +107,7 @@ def mean_measures(scores: Sequence[Score]) -> dict[str, float]:
     return {name: fmean(map(fmean, by_task.values())) for name, by_task in found.items()}
 
 
-def pass_at_k(scores: Sequence[Score], ks: Sequence[int]) -> dict[int, float]:
+def mean_pass_at_k(scores: Sequence[Score], ks: Sequence[int]) -> dict[int, float]:
     """For each k that every task has enough samples for.
 
     A grader fault is no sample. There is no rate while a patch is unjudged, since those judged are no fair draw.
@@ -118,8 +118,5 @@ def pass_at_k(scores: Sequence[Score], ks: Sequence[int]) -> dict[int, float]:
     for each in scores:
         if each.verdict.status is not rewards.Status.GRADER_FAULT:
             outcomes[each.sample.task.task_id].append(each.passed)
-    return {
-        k: fmean(unbiased_pass_at_k(len(each), sum(each), k) for each in outcomes.values())
-        for k in ks
-        if k <= min(map(len, outcomes.values()), default=0)
-    }
+    counts = [(len(samples), sum(samples)) for samples in outcomes.values()]
+    return {k: fmean(rates) for k, rates in pass_at_k(counts, ks).items()}

@@ -1,34 +1,41 @@
-"""The jobs behind the commands. Each stage leaves a folder or file when it is done, and is then skipped."""
+"""The workflows behind `train`, `train-backbone`, `measure` and `check`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from anchordlm.backbones.description import describe
 from anchordlm.backbones.settings import SCRATCH
 from anchordlm.core.task import Splits
-from anchordlm.envs.decontamination import load_tasks
-from anchordlm.evaluation.arms import run_arms
 from anchordlm.evaluation.measures import Measurer
-from anchordlm.evaluation.results import evaluate
+from anchordlm.recipes.comparison import Comparison
 from anchordlm.recipes.schema import Recipe
 from anchordlm.report.page import write_report
 from anchordlm.rewards.execution import require
 from anchordlm.rewards.grader import Grader
-from anchordlm.rollouts.engine import RolloutEngine, open_engine
-from anchordlm.training.acot import comparison
+from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.training.backbone_grpo import reinforce
 from anchordlm.training.backbone_sft import finetune
 from anchordlm.utils import distributed
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.logging import log
 from anchordlm.utils.storage import BEFORE_RL, COMPARISON, MEASURES, read_versioned, write_versioned
+from anchordlm.utils.validation import validate
 from anchordlm.workflows.check import Audit, audit
 from anchordlm.workflows.compare import compare
 from anchordlm.workflows.memory import estimate_memory
-from anchordlm.workflows.policy_stages import trained_policy, warmed_policy
-from anchordlm.workflows.preflight import Job, Prepared, check_signal, prepare, prepare_chains
+from anchordlm.workflows.preflight import Job, Prepared, check_signal, load_tasks, prepare, prepare_chains
 from anchordlm.workflows.rounds import Rounds
 from anchordlm.workflows.runs import as_begun, open_run
+from anchordlm.workflows.stages import (
+    backbone_card,
+    engine_around,
+    evaluate,
+    open_engine,
+    stage_run,
+    trained_policy,
+    warmed_policy,
+)
 
 
 def train(recipe: Recipe, out: str | Path) -> dict[str, Any]:
@@ -68,7 +75,7 @@ def _train(prepared: Prepared, splits: Splits, grader: Grader, folder: Path) -> 
     policy = trained_policy(recipe, engine, splits.train, start, folder)
     if prepared.measurer:
         _measure(prepared.measurer, engine, folder)
-    evaluate(recipe, run_arms(recipe, engine, splits, policy, folder / "checkpoints" / "evaluation"), folder, more)
+    evaluate(recipe, engine, splits, policy, folder, more)
 
 
 def train_backbone(recipe: Recipe, out: str | Path) -> Path:
@@ -100,12 +107,15 @@ def train_backbone(recipe: Recipe, out: str | Path) -> Path:
 def _train_chains(recipe: Recipe, folder: Path) -> Path:
     """A model for each method, and their comparison. Returns the first one's folder."""
     distributed.start(recipe.device)
-    splits = _tasks(recipe)
+    splits = load_tasks(recipe)
     methods = prepare_chains(recipe, splits)
     check_signal(splits.train, Grader(recipe.rewards))
     with open_run(folder, recipe, splits):
-        models = {each.method: each.train(folder.resolve() / each.method) for each in methods}
-        compare(comparison(recipe, models), folder / COMPARISON)
+        models = {
+            dataset.method: dataset.train(stage_run(recipe, "acot", folder.resolve() / dataset.method))
+            for dataset in methods
+        }
+        compare(_chain_comparison(recipe, models), folder / COMPARISON)
     return next(iter(models.values()))
 
 
@@ -120,7 +130,7 @@ def measure(recipe: Recipe) -> dict[str, Any]:
 
 def check(recipe: Recipe) -> tuple[Splits, Audit, dict[str, int]]:
     """Validate a recipe without loading weights. Returns its tasks, their audit, and the bytes that it needs."""
-    grader, splits = Grader(recipe.rewards), _tasks(recipe)
+    grader, splits = Grader(recipe.rewards), load_tasks(recipe)
     memory = {}
     if recipe.acot:
         prepare_chains(recipe, splits)
@@ -133,16 +143,8 @@ def check(recipe: Recipe) -> tuple[Splits, Audit, dict[str, int]]:
 def _begin(recipe: Recipe, job: Job, folder: Path | None = None) -> tuple[Splits, Grader, Prepared]:
     distributed.start(recipe.device)
     recipe = as_begun(folder, recipe) if folder else recipe
-    grader, splits = Grader(recipe.rewards), _tasks(recipe)
+    grader, splits = Grader(recipe.rewards), load_tasks(recipe)
     return splits, grader, prepare(recipe, splits, job)
-
-
-def _tasks(recipe: Recipe) -> Splits:
-    if recipe.env is None:
-        return Splits([], [], [])
-    splits = load_tasks(recipe)
-    log.info("Tasks: %d train, %d validation, %d test.", len(splits.train), len(splits.validation), len(splits.test))
-    return splits
 
 
 def _trained_backbone(prepared: Prepared, splits: Splits, grader: Grader, folder: Path) -> Path:
@@ -154,16 +156,41 @@ def _trained_backbone(prepared: Prepared, splits: Splits, grader: Grader, folder
     if recipe.finetune and (recipe.finetune.steps or recipe.finetune.denoiser_layers or not recipe.reinforce):
         tuned = before / "backbone" if recipe.reinforce else destination
         if not distributed.exists(tuned):
-            finetune(recipe, prepared.rows.dataset(), found, folder, tuned)
+            finetune(
+                stage_run(recipe, "finetune", folder),
+                prepared.rows.dataset(),
+                found,
+                tuned,
+                backbone_card(recipe, found),
+            )
         recipe = recipe.with_backbone(tuned)
         found = describe(str(tuned)) if recipe.reinforce else found
     if recipe.reinforce:
         if prepared.measurer and not distributed.exists(before / MEASURES):
             _measure(prepared.measurer, open_engine(recipe, grader), before)
-        reinforce(recipe, splits.train, grader, found, folder, destination)
+        stage, make_engine = stage_run(recipe, "reinforce", folder), partial(engine_around, recipe, grader)
+        reinforce(stage, splits.train, found, make_engine, destination, backbone_card(recipe, found))
     return destination
 
 
 def _measure(measurer: Measurer, engine: RolloutEngine, folder: Path) -> None:
     found = measurer.run(engine)
     distributed.on_main(lambda: write_versioned(folder / MEASURES, "measures", found))
+
+
+def _chain_comparison(recipe: Recipe, models: dict[str, Path]) -> Comparison:
+    """The trained models as left-to-right baselines, on the recipe's held-out tasks."""
+    env = recipe.evaluation.env or recipe.env
+    assert env is not None
+    engine = {"engine": "transformers", "dtype": recipe.backbone.dtype, "batch_size": recipe.backbone.batch_size}
+    settings = {
+        "seeds": [recipe.seed],
+        "device": recipe.device,
+        "envs": [env.model_dump()],
+        "backbones": [{"model": str(model), "label": method, **engine} for method, model in models.items()],
+        "arms": ["none"],
+        "decoding": recipe.decoding.model_dump(exclude_unset=True),
+        "rewards": [reward.model_dump() for reward in recipe.rewards],
+        "evaluation": recipe.evaluation.model_dump(include={"split", "tasks"}),
+    }
+    return validate(Comparison, settings)

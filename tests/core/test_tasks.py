@@ -5,7 +5,7 @@ import json
 import pytest
 
 from anchordlm import InputError, Task, load_env, load_recipe, rewards
-from anchordlm.envs.decontamination import load_tasks
+from anchordlm.workflows.preflight import load_tasks
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from anchordlm import Anchor, Hole, Task, load_policy, load_recipe, train
 from anchordlm.core.limits import AnchorLimits
-from anchordlm.policy.beam_search import can_guess, guess
-from anchordlm.policy.format import read_guess, write_guess, write_prompt
-from anchordlm.policy.policy import _allowed
+from anchordlm.policy.beam_search import can_guess, guess, read_guess, write_guess
+from anchordlm.policy.guesser import Guesser, _allowed
 from anchordlm.policy.rerank import choose, surprising_spans
+from anchordlm.policy.settings import KindSettings
 
+GUESSER = Guesser(KindSettings())
 HOLES = [Hole("def add(a, b):", " a", 2), Hole("for x", " in xs: while n > 0", 1), Hole("a +", "", 3)]
 
 
@@ -20,7 +21,7 @@ def guessed(folder, codec, holes, width):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder, initializer_range=0.3)).eval()
     tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
-    prompts = [tokenizer.encode(write_prompt(hole, 0, width)) for hole in holes]
+    prompts = [tokenizer.encode(GUESSER.prompt(hole, 0)) for hole in holes]
 
     @torch.no_grad()
     def next_token(prompt, written):
@@ -56,7 +57,7 @@ def test_the_search_equals_a_plain_beam_search_with_no_cache(model_folder, backb
 def test_a_guess_reads_back_as_it_was_written(prefix):
     hole = Hole(prefix, "\n")
     assert read_guess(hole, written := write_guess(hole, "  y")) == "  y"
-    assert (write_prompt(hole, 3, guesses=1) + written).endswith(f"{prefix}  y")
+    assert (GUESSER.prompt(hole, 3) + written).endswith(f"{prefix}  y")
     assert read_guess(hole, written + "\nz") == "  y" != read_guess(Hole(prefix, ")"), written + "\nz")
     assert read_guess(Hole("if x:\n", ""), " y") is None
 

@@ -9,6 +9,10 @@ from anchordlm.training.acot import ChainDataset
 TASK = Task("t", "Q?", reference="3 + 4 = 7\n7 * 2 = 14\n#### 14", answer="14")
 
 
+def dataset(recipe):
+    return ChainDataset(recipe.acot, recipe.backbone.model, "acot", [TASK], recipe.seed)
+
+
 @pytest.fixture
 def recipe(model_folder):
     return lambda *more: load_recipe("acot_cpu", [f"backbone.model={model_folder('gpt2')}", "device=cpu", *more])
@@ -21,14 +25,14 @@ def taught(chains, example):
 
 
 def test_each_slot_predicts_an_important_token_and_the_reply_follows_the_row(recipe):
-    chains = ChainDataset(recipe("acot.slots=8"), "acot", [TASK])
+    chains = dataset(recipe("acot.slots=8"))
     pairs = taught(chains, chains.example(TASK, 8))
     assert pairs[:7] == [*(("<ANT>", number) for number in "347721"), ("<EoA>", "3")]
     assert "".join(label for _, label in pairs[6:]) == "3+4=77*2=14####14<end>"
 
 
 def test_slots_grow_from_none_and_may_each_replace_a_step(recipe):
-    chains = ChainDataset(recipe("acot={slots: 2, steps: 10, batch_size: 1, drop_steps: true}"), "acot", [TASK])
+    chains = dataset(recipe("acot={slots: 2, steps: 10, batch_size: 1, drop_steps: true}"))
     assert [chains.tokenizer.decode(chains[index]["input_ids"]) for index in range(10)] == (
         [f"Q?\n{TASK.reference}<end>"] * 3
         + ["Q?\n<BoA><ANT><EoA>7 * 2 = 14\n#### 14<end>"] * 3

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from anchordlm import Anchor, Decoding, InputError, denoise, load_backbone, load_recipe, train_backbone
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.training import backbone_grpo
-from anchordlm.training.estimators import advantages, draw_views, lay_out, token_losses, token_scores
+from anchordlm.training.estimators import ESTIMATORS, advantages, coupled, d1, lay_out, token_losses, token_scores
 
 
 def rolled_out(backbone, length, anchors=()):
@@ -23,12 +23,12 @@ def test_a_pair_of_masks_scores_each_token_exactly_once():
     rng = random.Random(0)
     for size in range(60):
         written = sorted(rng.sample(range(5, 99), size))
-        whole, first, second = draw_views("coupled", range(5), written, rng.uniform(0.2, 0.8), rng)
+        whole, first, second = coupled(range(5), written, rng.uniform(0.2, 0.8), rng)
         assert sorted(first.masked + second.masked) == written == whole.masked
 
 
 def test_d1_masks_the_whole_answer_and_some_of_the_prompt():
-    ((masked, weight),) = draw_views("d1", range(10_000), [10_001, 10_003], 0.5, random.Random(0))
+    ((masked, weight),) = d1(range(10_000), [10_001, 10_003], 0.5, random.Random(0))
     assert (masked[-2:], weight) == ([10_001, 10_003], 1) and len(masked) == pytest.approx(1500, abs=100)
 
 
@@ -55,7 +55,7 @@ def test_both_pairs_have_the_mean_over_all_masks_and_the_coupled_one_varies_less
 
     exact, spreads = (score([True] * 3) + mean(noise) + mean(1 - noise)) / 2, {}
     for estimator in ("coupled", "independent"):
-        views = lay_out(estimator, [(canvas, rollout)] * 1000, backbone.codec, noise, random.Random(0))
+        views = lay_out(ESTIMATORS[estimator], [(canvas, rollout)] * 1000, backbone.codec, noise, random.Random(0))
         scores = token_scores(backbone.model, **views)[:, start - backbone.codec.shift :][:, :3]
         assert ((scores.mean(0) - exact).abs() < 4 * scores.std(0) / math.sqrt(1000)).all()
         spreads[estimator] = scores.var(0)
@@ -70,7 +70,7 @@ def test_anchors_and_what_follows_the_end_get_no_gradient(backbone, estimator):
     canvas, rollout = rolled_out(backbone, 8, [Anchor("zq", 2)])
     rollout.token_ids[5] = backbone.codec.end_id
     views, start = (
-        lay_out(estimator, [(canvas, rollout)] * 30, backbone.codec, 0.5, random.Random(0)),
+        lay_out(ESTIMATORS[estimator], [(canvas, rollout)] * 30, backbone.codec, 0.5, random.Random(0)),
         len(canvas.before),
     )
     assert (views["input_ids"][..., start + 2 : start + 4] == torch.tensor(backbone.codec.encode("zq"))).all()

@@ -181,8 +181,10 @@ SHARDED = """
 # accelerate offers FSDP only on GPUs, though torch runs it on CPUs too. This lifts that one test.
 import os, sys
 from accelerate import state, DistributedType
-from anchordlm import load_recipe, preflight, stages, train_backbone
-preflight.check_devices = lambda recipe: None
+from anchordlm import load_recipe, train_backbone
+from anchordlm.training import stages
+from anchordlm.workflows import preflight
+preflight.check_devices = lambda *_: None
 original = state.AcceleratorState.__init__
 def sharded(self, *args, fsdp_plugin=None, **kwargs):
     original(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)

@@ -22,7 +22,14 @@ def texts(split="train", **settings):
 def rows(debug_recipe, backbone):
     def make(*changes, tasks=()):
         recipe = load_recipe(debug_recipe, ["finetune.objective=anchored", *changes])
-        return TrainingRows(recipe, backbone.codec, tasks, recipe.data and Corpus(recipe.data))
+        return TrainingRows(
+            recipe.finetune,
+            recipe.anchortree.decay,
+            backbone.codec,
+            recipe.decoding.length,
+            tasks,
+            recipe.data and Corpus(recipe.data),
+        )
 
     return make
 

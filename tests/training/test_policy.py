@@ -11,7 +11,6 @@ from anchordlm import (
     Constraint,
     Decoding,
     InputError,
-    Splits,
     Task,
     denoise,
     load_backbone,
@@ -19,22 +18,32 @@ from anchordlm import (
     load_recipe,
     train,
 )
-from anchordlm.evaluation.arms import run_arms
 from anchordlm.policy.format import is_barred
+from anchordlm.policy.policy import load_kind
 from anchordlm.rewards.grader import Grader
 from anchordlm.rollouts.engine import RolloutEngine
-from anchordlm.training.policy_grpo import AnchorReward, Clock
+from anchordlm.training.anchor_reward import AnchorReward
 from anchordlm.training.warm_start_dataset import WarmStartDataset
 
 TASK = Task("t", "Write f.", ("assert f() == 1",))
+
+
+def reward_for(recipe, engine, task):
+    policy = SimpleNamespace(kind=load_kind(recipe.policy.model_copy(update={"guesses": 0})), card=recipe.policy)
+    return AnchorReward(engine, policy, [task], recipe.grpo.invalid_penalty, recipe.seed)
+
+
+def dataset_for(recipe, engine, tasks, folder):
+    kind, decay = load_kind(recipe.policy), recipe.anchortree.decay
+    return WarmStartDataset(recipe.warm_start, kind, engine, tasks, recipe.seed, folder / "search.jsonl", decay)
 
 
 def test_every_proposal_is_scored_and_counted_and_a_group_shares_its_noise(debug_recipe, backbone):
     recipe, metrics = load_recipe(debug_recipe, ["policy.max_anchors=2", "grpo.group_size=8"]), {}
     engine = RolloutEngine(backbone, Decoding(length=30, steps=2, temperature=5.0), Grader(recipe.rewards), 8)
     texts = ["no anchor", "junk", '@99 "q"', '@0 "zq" @1 "q"', '@0 "q"', '@0 "q"', '@1 "q"', "no anchor"]
-    reward = AnchorReward(recipe, engine, [TASK], Clock(), None, folder=None)
-    scores = reward(texts, [0] * 8, SimpleNamespace(global_step=0), metrics.__setitem__)
+    reward = reward_for(recipe, engine, TASK)
+    scores = reward(texts, ["t"] * 8, SimpleNamespace(global_step=0), metrics.__setitem__)
     assert scores[1:4] == pytest.approx([scores[0] - 0.5] * 3)
     assert (scores[4], scores[7]) == (scores[5], scores[0])
     assert (metrics["anchors/valid"], metrics["anchors/none"], metrics["anchors/distinct"]) == (5 / 8, 2 / 8, 3)
@@ -48,7 +57,7 @@ def test_the_warm_start_skips_answers_that_break_the_constraint(debug_recipe, ba
     )
     engine = RolloutEngine(backbone, Decoding(length=8), Grader(recipe.rewards), 8)
     task = Task("t", "p", reference="zzzz", alternatives=("qqqq",), constraints=(Constraint("avoid", "name", "zzzz"),))
-    dataset = WarmStartDataset(recipe, engine, [task], tmp_path)
+    dataset = dataset_for(recipe, engine, [task], tmp_path)
     targets = [dataset[index][1] for index in range(400)]
     assert set(targets) == {"no anchor", '@0 "qq"', '@1 "qq"', '@2 "qq"'}
     assert targets.count("no anchor") == pytest.approx(100, abs=30)
@@ -64,9 +73,9 @@ def test_the_search_teaches_the_best_spans_and_no_anchor_where_none_matters(debu
     tasks = [Task(name, name, reference="zzqzz", answer="1") for name in "pj"]
     expected = {("p", '@1 "zq"'), ("p", '@2 "qz"'), ("j", "no anchor")}
     for each in (engine, replace(engine, grader=None)):  # the second finds the search saved
-        dataset = WarmStartDataset(recipe, each, tasks, tmp_path)
+        dataset = dataset_for(recipe, each, tasks, tmp_path)
         assert {(dataset[index][0][0], dataset[index][1]) for index in range(60)} == expected
-    hard = WarmStartDataset(recipe, engine, [*tasks, replace(tasks[1], task_id="k")], tmp_path)
+    hard = dataset_for(recipe, engine, [*tasks, replace(tasks[1], task_id="k")], tmp_path)
     assert "no anchor" not in {hard[index][1] for index in range(60)}
 
 
@@ -75,15 +84,15 @@ def test_a_barred_answer_is_never_taught_rewarded_or_evaluated(debug_recipe, bac
     recipe, metrics = load_recipe(debug_recipe, changes), {}
     engine = RolloutEngine(backbone, Decoding(length=8, steps=1), Grader(recipe.rewards), 8)
     task = Task("t", "p", reference="3+4=7.", answer="7")
-    dataset = WarmStartDataset(recipe, engine, [task], tmp_path)
+    dataset = dataset_for(recipe, engine, [task], tmp_path)
     assert {dataset[index][1] for index in range(99)} == {"no anchor", '@0 "3+"', '@1 "+4"', '@2 "4="'}
-    reward = AnchorReward(recipe, engine, [task], Clock(), None, folder=None)
-    barred, plain = reward(['@0 "=7"', "no anchor"], [0, 0], SimpleNamespace(global_step=0), metrics.__setitem__)
+    reward = reward_for(recipe, engine, task)
+    barred, plain = reward(['@0 "=7"', "no anchor"], ["t", "t"], SimpleNamespace(global_step=0), metrics.__setitem__)
     assert (barred, metrics["anchors/barred"], metrics["anchors/holds_answer"]) == (plain - 0.5, 0.5, 0)
     assert is_barred(replace(task, answer="12"), [Anchor("2", 3), Anchor("= 1", 1)], recipe.policy.limits)
-    arms = run_arms(recipe, engine, Splits([], [], [task]), tmp_path, tmp_path)
-    (record,) = arms._roll_out(engine, arms._always([Anchor("7", 0)]), {}, False, [task])
-    assert (record["invalid"], record["anchors"]) == ("barred", [])
+    barring = replace(engine, limits=recipe.policy.limits)
+    (proposal,), (rollout,), _, _ = barring.run([task], 0, lambda _: [barring.proposal(task, [Anchor("7", 0)])])
+    assert (proposal.invalid, rollout.anchors) == ("barred", [])
     with pytest.raises(InputError, match="bar_answer needs final answers"):
         train(recipe, tmp_path / "run")
 

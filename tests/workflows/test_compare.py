@@ -11,10 +11,10 @@ from typer.testing import CliRunner
 
 from anchordlm import InputError, compare, load_comparison, load_recipe, train
 from anchordlm.cli import app
-from anchordlm.evaluation.arms import Arms
+from anchordlm.evaluation import evaluator
+from anchordlm.evaluation.runner import ArmRunner
 from anchordlm.rewards.grader import Grader
 from anchordlm.rollouts import cache
-from anchordlm.workflows import evaluator
 from anchordlm.workflows.comparison_plan import Plan
 
 CONFORMANCE = Path(__file__).parents[1] / "conformance"
@@ -133,7 +133,7 @@ def test_only_new_cells_are_computed(recipe, finished, tmp_path, made, monkeypat
     (theirs := folder / "samples/run_eval_results.json").write_text("{}")
     monkeypatch.setattr("anchordlm.workflows.compare.write_report", lambda folder: None)
     with monkeypatch.context() as patch:
-        patch.setattr(evaluator.Runner, "_load", lambda *_: pytest.fail("a model was loaded"))
+        patch.setattr(evaluator.Evaluator, "_load", lambda *_: pytest.fail("a model was loaded"))
         assert compare(load_comparison(recipe), folder) == json.loads((finished / "results.json").read_text())
         assert not compare(
             load_comparison(recipe, ["arms=[oracle]", "backbones.1.label=renamed", "probes=null"]), folder
@@ -144,11 +144,13 @@ def test_only_new_cells_are_computed(recipe, finished, tmp_path, made, monkeypat
 
 
 def test_a_killed_run_keeps_what_it_saved(recipe, finished, tmp_path, made, monkeypatch, jsonl):
-    changes, real = ["arms=[none]", "sweeps={}", "probes=null"], Arms._roll_out
+    changes, real = ["arms=[none]", "sweeps={}", "probes=null"], ArmRunner.roll_out
     monkeypatch.setattr(cache.fill, "__defaults__", (2,))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(
-            Arms, "_roll_out", lambda *args: real(*args) if len(made) < 8 else (_ for _ in ()).throw(KeyboardInterrupt)
+            ArmRunner,
+            "roll_out",
+            lambda *args: real(*args) if len(made) < 8 else (_ for _ in ()).throw(KeyboardInterrupt),
         )
         compare(load_comparison(recipe, changes), tmp_path)
     with (tmp_path / "cells" / made[-1][0]).open("a") as lines:
@@ -216,7 +218,7 @@ def test_a_cell_is_not_reused_once_what_it_depends_on_has_changed(recipe, model_
         env.write_text(source.format(grading))
         settings = load_comparison(recipe, [f"envs=['{env}:env']", f"backbones=[{model}]", *changes])
         plan = Plan(settings, Grader(settings.rewards))
-        return plan.file(plan.models[0], plan.models[0].cells[0], 0)
+        return plan.models[0].cells[0].file(0)
 
     names = [
         name(),

@@ -29,7 +29,7 @@ def changes(tmp_path_factory):
 
 def test_rounds_learn_from_successes_and_resume_anywhere(debug_recipe, changes, tmp_path, monkeypatch, jsonl):
     recipe, given, real = load_recipe(debug_recipe, changes), [], rounds.finetune
-    monkeypatch.setattr(rounds, "finetune", lambda *args: given.append(args[-1]) or real(*args))
+    monkeypatch.setattr(rounds, "finetune", lambda *args: given.append(args[-2]) or real(*args))
     results = train(recipe, whole := tmp_path / "whole")
     turns = [(point["round"], point["after"]) for point in results["rounds"]]
     assert turns == [(0, "start"), (1, "policy"), (1, "backbone"), (2, "policy"), (2, "backbone")]

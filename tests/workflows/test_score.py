@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from anchordlm import InputError, load_env
 from anchordlm.cli import app
-from anchordlm.workflows.score import pass_at_k, read_samples, score
+from anchordlm.workflows.score import mean_pass_at_k, read_samples, score
 
 TASKS = [{"task_id": f"Set/{n}", "prompt": f"Give {n}.", "tests": [f"assert f() == {n}"]} for n in range(3)]
 
@@ -41,7 +41,7 @@ def test_pass_at_k_is_the_share_of_subsets_with_a_pass(tmp_path):
     splits = load_env("code", data=write(tmp_path / "t.jsonl", TASKS))
     scores = list(score(read_samples(write(tmp_path / "s.jsonl", records), splits)))
     expected = {k: fmean(fmean(map(any, combinations(each, k))) for each in outcomes.values()) for k in (1, 2, 3)}
-    assert pass_at_k(scores, [1, 2, 3, 4]) == pytest.approx(expected)
+    assert mean_pass_at_k(scores, [1, 2, 3, 4]) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(

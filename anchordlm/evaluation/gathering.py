@@ -1,106 +1,103 @@
-"""Cells -> rollouts.jsonl, results.json, probes.json, and files for other graders. One row is in memory at a time."""
+"""Cells -> rollouts.jsonl, the results, and files for other graders. One row is in memory at a time."""
 
 import json
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from itertools import combinations
 from pathlib import Path
 from typing import Any
 
 from anchordlm import rewards
 from anchordlm.evaluation import swebench
+from anchordlm.evaluation.evaluator import Evaluator
 from anchordlm.evaluation.results import (
     ResultRow,
     Solved,
     against,
-    against_policy,
     correct,
     successes,
     summarise,
     with_problems,
 )
-from anchordlm.recipes.comparison import Comparison
+from anchordlm.evaluation.specs import Cell, ModelSpec
 from anchordlm.rollouts.cache import Record
 from anchordlm.utils import distributed
 from anchordlm.utils.seeds import derive_seed
-from anchordlm.utils.storage import atomic, read_lines, write_lines, write_versioned
-from anchordlm.workflows.comparison_plan import Cell, ModelSpec
-from anchordlm.workflows.evaluator import Runner
+from anchordlm.utils.storage import atomic, read_lines, write_lines
 
 _KINDS = {"transformers": "autoregressive", "vllm": "autoregressive"}
 _NAMES = ("backbone", "env", "setting", "arm", "policy")
 
 
-def gather(runner: Runner) -> None:
-    plan, folder = runner.plan, runner.folder
+def gather(evaluator: Evaluator, folder: Path, export_samples: bool = True) -> dict[str, Any]:
+    """Write rollouts.jsonl and the files for other graders, and return what results.json is to hold."""
     rows: list[ResultRow] = []
-    solved: dict[tuple[Any, ...], Solved] = {}
-    for stale in folder.glob(f"samples/*-{'[0-9a-f]' * 6}.jsonl"):  # EvalPlus keeps its own results beside these
-        stale.unlink()
-    for stale in folder.glob(f"predictions/*-{'[0-9a-f]' * 12}.jsonl"):
-        stale.unlink()
     unjudged: list[ResultRow] = []
+    solved: dict[tuple[Any, ...], Solved] = {}
+    # EvalPlus keeps its own results beside the samples, so only our own names are removed.
+    for pattern in (f"samples/*-{'[0-9a-f]' * 6}.jsonl", f"predictions/*-{'[0-9a-f]' * 12}.jsonl"):
+        for stale in folder.glob(pattern):
+            stale.unlink()
+    cells = [(spec, cell) for spec in evaluator.models for cell in spec.cells]
     with atomic(folder / "rollouts.jsonl") as partial, partial.open("w", encoding="utf-8") as lines:
-        for spec in plan.models:
-            for cell in spec.cells:
-                key = (
-                    spec.entry.title,
-                    cell.env.title,
-                    cell.setting,
-                    cell.arm,
-                    cell.policy.title if cell.policy else None,
-                )
-                names = dict(zip(_NAMES, key, strict=True))
-                if not (records := _records(runner, spec, cell)):
-                    continue
-                tasks = {task.task_id: task for task in cell.env.tasks}
-                swebench.write_predictions(folder, _words(key), tasks, records)
-                swebench.judge_again(runner.grader, tasks, records)
-                lines.writelines(json.dumps(names | record) + "\n" for record in records)
-                if counts := swebench.waiting(records):
-                    unjudged.append(names | counts)
-                    continue
-                rows.append(names | _origin(spec, cell, records[0]) | summarise(records))
-                rows[-1]["samples"] = _export(folder, key, cell, records)
-                if files := swebench.predictions(records):
-                    rows[-1]["predictions"] = files
-                solved[key] = successes(records)
-                baseline = (*key[:2], "" if cell.arm == "none" else cell.setting, "none", None)
-                rows[-1] |= against(solved[key], solved[baseline]) if baseline in solved else {"p_value": None}
+        for spec, cell in cells:
+            key = (spec.entry.title, *cell.names)
+            names = dict(zip(_NAMES, key, strict=True))
+            if not (records := _records(cell, evaluator.seeds)):
+                continue
+            tasks = {task.task_id: task for task in cell.env.tasks}
+            swebench.write_predictions(folder, _words(key), tasks, records)
+            swebench.judge_again(evaluator.grader, tasks, records)
+            lines.writelines(json.dumps(names | record) + "\n" for record in records)
+            if counts := swebench.waiting(records):
+                unjudged.append(names | counts)
+                continue
+            rows.append(row := names | _origin(spec, cell, records[0]) | summarise(records))
+            if export_samples:
+                row["samples"] = _export(folder, key, cell, records)
+            if files := swebench.predictions(records):
+                row["predictions"] = files
+            solved[key] = successes(records)
+            baseline = (*key[:2], "" if cell.arm.name == "none" else cell.setting, "none", None)
+            row |= against(solved[key], solved[baseline]) if baseline in solved else {"p_value": None}
+    policies = {cell.policy.title for _, cell in cells if cell.policy}
     for row in rows:
-        policy = row["policy"] or (plan.policies[0].title if len(plan.policies) == 1 else None)
-        own = tuple(row[name] for name in _NAMES)
-        row |= against_policy(row["arm"], solved[own], solved.get((*own[:3], "policy", policy)))
+        key = tuple(row[name] for name in _NAMES)
+        policy = solved.get((*key[:3], "policy", min(policies, key=str) if len(policies) == 1 else row["policy"]))
+        if policy and row["arm"] not in ("none", "policy"):
+            row["against_policy"] = {"p_value": against(solved[key], policy)["p_value"]}
     pairs = _pairs(solved)
     tested = [row for row in rows if row["p_value"] is not None and (row["arm"] != "none" or row["setting"])]
-    correct([*tested, *pairs, *_place_in_sweeps(plan.recipe, rows, solved)])
-    results = {
-        "seeds": plan.recipe.seeds,
-        "split": plan.recipe.evaluation.split,
+    correct([*tested, *pairs, *_test_env_sweeps(rows, solved)])
+    return {
+        "seeds": list(evaluator.seeds),
+        "split": cells[0][1].env.settings.split,
         "processes": distributed.size(),
-        "isolation": rewards.isolation() if any(task.is_code for env in plan.envs for task in env.tasks) else None,
+        "isolation": rewards.isolation() if any(task.is_code for _, cell in cells for task in cell.env.tasks) else None,
         "rows": rows,
         "pairs": pairs,
         **({"unjudged": unjudged} if unjudged else {}),
         "failures": [
-            {"backbone": each.entry.title, "error": str(error)} for each in plan.models for error in each.errors
+            {"backbone": spec.entry.title, "error": str(error)} for spec in evaluator.models for error in spec.errors
         ],
     }
-    probes = [
+
+
+def gather_probes(evaluator: Evaluator) -> list[ResultRow]:
+    return [
         {"backbone": spec.entry.title, "env": cell.env.title, **read_lines(path)[0]}
-        for spec in plan.models
-        for path, cell in runner.probed(spec).items()
+        for spec in evaluator.models
+        for path, cell in evaluator.probed(spec).items()
         if path.exists()
     ]
-    write_versioned(folder / "probes.json", "results", {"probes": probes})
-    write_versioned(folder / "results.json", "results", results)
 
 
-def _records(runner: Runner, spec: ModelSpec, cell: Cell) -> list[Record]:
+def _records(cell: Cell, seeds: Sequence[int]) -> list[Record]:
     """Empty unless the cell is whole."""
     records = []
-    for seed in runner.recipe.seeds:
-        path = runner.path(spec, cell, seed)
+    for seed in seeds:
+        path = cell.file(seed)
         found = {record["task_id"]: record for record in read_lines(path)} if path.exists() else {}
         if any(task.task_id not in found for task in cell.env.tasks):
             return []
@@ -114,10 +111,13 @@ def _origin(spec: ModelSpec, cell: Cell, record: Record) -> ResultRow:
     scores = [
         each
         for each in entry.published
-        if cell.env.title in each.scores and cell.arm == "none" and not cell.sweep and cell.env.is_whole
+        if cell.env.title in each.scores
+        and cell.arm.name == "none"
+        and not cell.sweep
+        and len(cell.env.tasks) == len(cell.env.whole_split)
     ]
     model, kind, template = entry.model, _KINDS.get(entry.engine, entry.engine), spec.template
-    if cell.policy and cell.arm == "policy_alone":
+    if cell.policy and not cell.arm.uses_backbone:
         model, kind, template, is_diffusion = cell.policy.card.base_model, "autoregressive", "the model's own", False
     if kind != "endpoint" and all(task.hole for task in cell.env.tasks):
         template = "none, at a hole"
@@ -126,7 +126,9 @@ def _origin(spec: ModelSpec, cell: Cell, record: Record) -> ResultRow:
         "kind": kind,
         "backbone_options": entry.options,
         **{key: record[key] for key in ("revision", "device", "dtype")},
+        "description": cell.arm.description,
         "sweep": cell.sweep,
+        **({"env_sweep": dict(cell.env.sweep)} if cell.env.sweep else {}),
         "decoding": cell.decoding.model_dump(include=None if is_diffusion else {"length", "temperature", "top_p"}),
         "prompt_template": template,
         "published": {"rate": scores[0].scores[cell.env.title] / 100, "source": scores[0].source} if scores else None,
@@ -151,16 +153,12 @@ def _export(folder: Path, key: tuple[str | None, ...], cell: Cell, records: list
     return name
 
 
-def _place_in_sweeps(
-    recipe: Comparison, rows: list[ResultRow], solved: dict[tuple[Any, ...], Solved]
-) -> list[ResultRow]:
-    """Tell each row of a swept env its place. Return its tests against the first value, where the tasks are alike."""
-    places = {point.title: place for env in recipe.envs for point, place in env.points() if place}
+def _test_env_sweeps(rows: list[ResultRow], solved: dict[tuple[Any, ...], Solved]) -> list[ResultRow]:
+    """Test each row of a swept env against the first value, where the tasks are alike."""
     firsts: dict[tuple[Any, ...], Solved] = {}
     tests = []
-    for row in (row for row in rows if row["env"] in places):
-        row["env_sweep"] = place = dict(places[row["env"]])
-        ours = solved[tuple(row[name] for name in _NAMES)]
+    for row in (row for row in rows if "env_sweep" in row):
+        place, ours = row["env_sweep"], solved[tuple(row[name] for name in _NAMES)]
         first = firsts.setdefault(tuple((row | place)[name] for name in _NAMES), ours)
         if first is not ours and first.keys() == ours.keys() and not row["setting"]:
             place["p_value"] = against(ours, first)["p_value"]

@@ -1,4 +1,4 @@
-"""A cell is one arm on some tasks, with one seed. Its rollouts are saved as they finish, and are made only once."""
+"""The lines of rollouts.jsonl, and the costs that they record."""
 
 import re
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ def noise_seed(seed: int, task: Task) -> int:
     return derive_seed(seed, "evaluation", task.task_id)
 
 
-def graded(task: Task, prompt: Prompt, seed: int, text: str, grade: Grade) -> Record:
+def graded_record(task: Task, prompt: Prompt, seed: int, text: str, grade: Grade) -> Record:
     """The fields that every record has, as they are with no anchor."""
     return {
         "task_id": task.task_id,
@@ -39,15 +39,17 @@ def graded(task: Task, prompt: Prompt, seed: int, text: str, grade: Grade) -> Re
     }
 
 
-def written(writer: Baseline, grader: Grader, decoding: Decoding, seed: int, tasks: Sequence[Task]) -> list[Record]:
+def baseline_records(
+    baseline: Baseline, grader: Grader, decoding: Decoding, seed: int, tasks: Sequence[Task]
+) -> list[Record]:
     """A baseline's records."""
-    prompts, meter = [task.hole or task.statement for task in tasks], Meter(writer.source["device"])
-    outputs = writer.write(prompts, decoding, [noise_seed(seed, task) for task in tasks])
+    prompts, meter = [task.hole or task.statement for task in tasks], Meter(baseline.source["device"])
+    outputs = baseline.write(prompts, decoding, [noise_seed(seed, task) for task in tasks])
     spent = {"seconds": meter.lap() / len(tasks), "peak_memory": meter.peak()}
-    spent = {key: value if key in writer.measured else None for key, value in spent.items()}
+    spent = {key: value if key in baseline.measured else None for key, value in spent.items()}
     grades = grader.grade(tasks, [[]] * len(tasks), [each.text for each in outputs])
     return [
-        graded(task, prompt, seed, output.text, grade)
+        graded_record(task, prompt, seed, output.text, grade)
         | {
             "length": output.tokens,
             "kept": output.tokens,
@@ -55,7 +57,7 @@ def written(writer: Baseline, grader: Grader, decoding: Decoding, seed: int, tas
             "flops": output.flops,
         }
         | spent
-        | writer.source
+        | baseline.source
         for task, prompt, output, grade in zip(tasks, prompts, outputs, grades, strict=True)
     ]
 

@@ -1,0 +1,44 @@
+"""Generate with a causal LM, in batches of prompts of a like length."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+
+def batches_by_length(prompts: Sequence[list[int]], batch_size: int) -> Iterator[list[int]]:
+    """Indices into `prompts`."""
+    order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
+    return (order[start : start + batch_size] for start in range(0, len(order), batch_size))
+
+
+@torch.no_grad()
+def generate(
+    model: Any,
+    tokenizer: Any,
+    prompts: Sequence[list[int]],
+    max_new_tokens: int,
+    end_ids: Collection[int],
+    batch_size: int,
+    batch_options: Callable[[list[int], int], dict[str, Any]] | None = None,
+) -> list[list[int]]:
+    """Each prompt's new tokens, with its end token. Decoding is greedy.
+
+    `batch_options` is given a batch's indices and padded length, and returns further keywords for `model.generate`.
+    """
+    greedy = GenerationConfig(
+        max_new_tokens=max_new_tokens,
+        do_sample=False,
+        eos_token_id=sorted(end_ids),
+        pad_token_id=tokenizer.pad_token_id,
+    )
+    completions = {}
+    for rows in batches_by_length(prompts, batch_size):
+        inputs = tokenizer.pad({"input_ids": [prompts[row] for row in rows]}, padding_side="left", return_tensors="pt")
+        start = inputs["input_ids"].shape[1]
+        options = batch_options(rows, start) if batch_options else {}
+        output = model.generate(**inputs.to(model.device), generation_config=greedy, **options)
+        for row, ids in zip(rows, output[:, start:].tolist(), strict=True):
+            completions[row] = ids[: next((at + 1 for at, token in enumerate(ids) if token in end_ids), None)]
+    return [completions[row] for row in range(len(prompts))]

@@ -1,0 +1,153 @@
+"""Run a cell's arm on a backbone, with one seed."""
+
+import random
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
+from functools import partial
+
+from anchordlm.causal_lm.baseline import Completion
+from anchordlm.causal_lm.local import Transformers
+from anchordlm.core.canvas import Anchor, Rollout
+from anchordlm.core.task import Task
+from anchordlm.evaluation.arms import ARMS
+from anchordlm.evaluation.probes.order import ar_ness
+from anchordlm.evaluation.records import Meter, baseline_records, graded_record, noise_seed
+from anchordlm.evaluation.specs import Cell, sample
+from anchordlm.policy.format import write_anchors
+from anchordlm.policy.policy import load_policy
+from anchordlm.rollouts import cache
+from anchordlm.rollouts.cache import Record
+from anchordlm.rollouts.engine import Proposer, RolloutEngine
+from anchordlm.utils import distributed
+from anchordlm.utils.logging import bar, log
+from anchordlm.utils.seeds import derive_seed
+from anchordlm.utils.storage import write_lines
+
+_SPAN_DRAWS = 2000  # reference spans among which `fixed` looks for common ones
+
+
+class ArmRunner:
+    """What an arm works with. Records are saved as they finish, and made only once."""
+
+    def __init__(self, engine: RolloutEngine, cell: Cell, seed: int) -> None:
+        assert engine.grader is not None
+        self.engine, self.grader = replace(engine, decoding=cell.decoding, limits=cell.limits), engine.grader
+        self.cell, self.seed = cell, seed
+
+    def records(self, name: str | None = None) -> list[Record]:
+        """The cell's own, or those of a built-in arm with the cell's tasks, policy and decoding."""
+        cell = replace(self.cell, arm=ARMS[name]) if name else self.cell
+        return cache.fill(cell.file(self.seed), cell.env.tasks, cell.arm.name, lambda: cell.arm(self).records)
+
+    def by_task(self, name: str | None = None) -> dict[str, Record]:
+        return {record["task_id"]: record for record in self.records(name)}
+
+    def policy_proposer(self, before_grpo: bool = False) -> Proposer:
+        assert self.cell.policy is not None
+        folder = self.cell.policy.warm_start if before_grpo else self.cell.policy.folder
+        return self.engine.policy_proposer(load_policy(folder, self.engine.backbone.device))
+
+    def roll_out(
+        self,
+        engine: RolloutEngine,
+        tasks: Sequence[Task],
+        proposer: Proposer,
+        borrowed: Mapping[str, Record],
+        hint: Callable[[Task, Sequence[Anchor]], Task] | None = None,
+    ) -> list[Record]:
+        """An arm that takes its anchors from the policy's `borrowed` records bears their cost."""
+        backbone, meter = engine.backbone, Meter(str(engine.backbone.device))
+        proposals, rollouts, grades, seconds = engine.run(
+            tasks, [noise_seed(self.seed, task) for task in tasks], proposer, hint
+        )
+        records, peak = [], meter.peak()
+        for task, proposal, rollout, grade in zip(tasks, proposals, rollouts, grades, strict=True):
+            costs: Record = {
+                "policy_flops": proposal.flops,
+                "policy_seconds": seconds["propose"] / len(tasks) * bool(proposal.flops),
+                "policy_passes": proposal.passes,
+                "peak_memory": peak,
+            }
+            costs = {key: borrowed.get(task.task_id, {}).get(key, cost) for key, cost in costs.items()}
+            shown = backbone.codec.prompt(hint(task, proposal.anchors) if hint else task)
+            records.append(
+                {
+                    **graded_record(task, shown, self.seed, rollout.text, grade),
+                    "proposal": proposal.text,
+                    "invalid": proposal.invalid,
+                    "guess": proposal.guess,
+                    **self._canvas(rollout),
+                    **costs,
+                    "flops": rollout.flops + costs["policy_flops"],
+                    "seconds": seconds["denoise"] / len(tasks) + costs["policy_seconds"],
+                    "forward_passes": rollout.forward_passes + costs["policy_passes"],
+                    "revision": backbone.revision,
+                    "device": str(backbone.device),
+                    "dtype": str(backbone.dtype).removeprefix("torch."),
+                }
+            )
+        return records
+
+    def _canvas(self, rollout: Rollout) -> Record:
+        codec = self.engine.backbone.codec
+        pieces, kept = codec.pieces(rollout.token_ids), codec.kept(rollout.token_ids)
+        return {
+            "anchors": [asdict(anchor) for anchor in rollout.anchors],
+            "length": len(pieces),
+            "kept": kept,
+            "tokens": pieces,
+            "set_at": rollout.set_at,
+            "ar_ness": ar_ness(rollout.set_at[:kept]),
+        }
+
+    def base_model_work(self) -> cache.Work:
+        assert self.cell.policy is not None
+        backbone = self.engine.backbone
+        baseline = Transformers(self.cell.policy.card.base_model, None, backbone.device, backbone.dtype)
+        baseline.measured = ("seconds",)  # the backbone is in memory too
+        return partial(baseline_records, baseline, self.grader, self.engine.decoding, self.seed)
+
+    def grade_guesses(self, tasks: Sequence[Task], steered: Mapping[str, Record]) -> list[Record]:
+        guesses = [Completion(*steered[task.task_id]["guess"]) for task in tasks]
+        grades = self.grader.grade(tasks, [[]] * len(tasks), [guess.text for guess in guesses])
+        return [
+            graded_record(task, self.engine.backbone.codec.prompt(task), self.seed, guess.text, grade)
+            | {"length": guess.tokens, "kept": guess.tokens, "forward_passes": 0, "flops": guess.flops}
+            | {key: steered[task.task_id][key] for key in ("revision", "device", "dtype")}
+            | {"seconds": None, "peak_memory": None}
+            for task, guess, grade in zip(tasks, guesses, grades, strict=True)
+        ]
+
+    def best_fixed_anchor(self) -> tuple[Anchor, ...]:
+        """The candidate with the most successes on validation tasks; the mean reward breaks ties."""
+        env, file = self.cell.env, self.cell.file(self.seed)
+        tasks = sample(env.splits.validation, env.settings.fixed_tasks)
+        candidates, path = self._fixed_candidates(tasks), file.with_name(f"{file.stem}_search.jsonl")
+        scores = distributed.saved_lines(path)
+
+        def pin(anchor: Anchor, chunk: Sequence[Task]) -> list[Record]:
+            return self.roll_out(self.engine, chunk, lambda _: [self.engine.proposal(t, [anchor]) for t in chunk], {})
+
+        with bar("fixed (search)", len(candidates), len(scores)) as progress:
+            for anchor in candidates[len(scores) :]:
+                records = distributed.share_out(partial(pin, anchor), tasks)
+                successes, reward = (sum(record[key] or 0 for record in records) for key in ("success", "reward"))
+                scores.append({"anchor": asdict(anchor), "successes": successes, "reward": reward})
+                distributed.on_main(partial(write_lines, path, scores))
+                progress.update()
+        best = max(scores, key=lambda score: (score["successes"], score["reward"]), default=None)
+        anchors = (Anchor(**best["anchor"]),) if best else ()
+        log.info("The best fixed anchor is %s.", write_anchors(anchors))
+        return anchors
+
+    def _fixed_candidates(self, tasks: Sequence[Task]) -> list[Anchor]:
+        """Half are any policy's commonest anchors, and the rest the references' commonest spans."""
+        splits, count = self.cell.env.splits, self.cell.env.settings.fixed_candidates
+        rng = random.Random(derive_seed(self.seed, "fixed"))
+        proposals = distributed.share_out(self.policy_proposer(), tasks) if self.cell.policy else []
+        proposed = Counter(anchor for proposal in proposals for anchor in proposal.anchors)
+        drawn = rng.choices(splits.train or splits.validation, k=_SPAN_DRAWS)
+        spans = Counter(span for task in drawn for span in self.engine.spans(task, task.reference, rng))
+        ranked = [*proposed.most_common(-(-count // 2)), *spans.most_common(count)]
+        return list(dict.fromkeys(anchor for anchor, _ in ranked))[:count]

@@ -1,0 +1,90 @@
+"""A policy that guesses at holes. It reads what follows a hole, and goes on from what precedes it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from anchordlm import rewards
+from anchordlm.backbones.backbone import Backbone
+from anchordlm.causal_lm.baseline import Completion, left_side
+from anchordlm.causal_lm.generation import batches_by_length
+from anchordlm.core.canvas import Hole, Prompt
+from anchordlm.core.limits import AnchorLimits
+from anchordlm.core.task import Task
+from anchordlm.policy.beam_search import guess, guess_budget, read_guess, write_guess
+from anchordlm.policy.format import Proposal, canvas_length
+from anchordlm.policy.kind import Writer
+from anchordlm.policy.rerank import choose
+from anchordlm.utils.hub import context_limit
+
+
+class Guesser(Writer):
+    """For a prompt that is no hole, it is a writer."""
+
+    learns_answers = True
+
+    def write_answer(self, task: Task, answer: str) -> str:
+        assert task.hole is not None
+        return write_guess(task.hole, answer)
+
+    def prompt(self, prompt: Prompt, length: int) -> str:
+        if isinstance(prompt, Hole):
+            return f"# After the gap:{prompt.suffix}# Before it:\n{left_side(prompt)}"
+        return super().prompt(prompt, length)
+
+    def token_budget(self, prompt: Prompt, length: int) -> int:
+        holes = _holes([prompt], length)
+        return guess_budget(holes[0]) if holes else super().token_budget(prompt, length)
+
+    def read(
+        self, backbone: Backbone, prompts: Sequence[Prompt], texts: Sequence[str], length: int, limits: AnchorLimits
+    ) -> list[Proposal]:
+        """A sampled guess is the only one for its rollout, and becomes anchors as a chosen one does."""
+        holes = _holes(prompts, length)
+        guesses = [{read_guess(hole, texts[row]) or "": 0.0} for row, hole in holes.items()]
+        chosen = dict(zip(holes, choose(backbone, list(holes.values()), guesses, limits), strict=True))
+        written = super().read(backbone, prompts, texts, length, limits)
+        return [chosen.get(row, proposal) for row, proposal in enumerate(written)]
+
+    def propose(
+        self,
+        model: Any,
+        tokenizer: Any,
+        backbone: Backbone,
+        prompts: Sequence[Prompt | Task],
+        length: int,
+        limits: AnchorLimits,
+        batch_size: int,
+    ) -> list[Proposal]:
+        by_row = _holes(backbone.codec.prompts(prompts), length)
+        others = [row for row in range(len(prompts)) if row not in by_row]
+        written = super().propose(
+            model, tokenizer, backbone, [prompts[row] for row in others], length, limits, batch_size
+        )
+        proposals, context = dict(zip(others, written, strict=True)), context_limit(model.config, tokenizer)
+        rows, inputs = list(by_row), [self.encode(tokenizer, context, hole, length) for hole in by_row.values()]
+        for batch in batches_by_length(inputs, batch_size):
+            holes = [by_row[rows[at]] for at in batch]
+            beams = guess(model, tokenizer, backbone.codec, holes, [inputs[at] for at in batch], self.settings.guesses)
+            allowed = [_allowed(prompts[rows[at]], beam.scores) for at, beam in zip(batch, beams, strict=True)]
+            chosen = choose(backbone, holes, allowed, limits)
+            for at, beam, scores, proposal in zip(batch, beams, allowed, chosen, strict=True):
+                best = Completion(max(scores, key=scores.__getitem__, default=""), beam.hole.length, beam.flops)
+                proposals[rows[at]] = replace(proposal, flops=proposal.flops + beam.flops, guess=best)
+        return [proposals[row] for row in range(len(prompts))]
+
+
+def _holes(prompts: Sequence[Prompt], length: int) -> dict[int, Hole]:
+    """By row, each with its length."""
+    return {
+        row: replace(prompt, length=canvas_length(prompt, length))
+        for row, prompt in enumerate(prompts)
+        if isinstance(prompt, Hole)
+    }
+
+
+def _allowed(prompt: Prompt | Task, scores: dict[str, float]) -> dict[str, float]:
+    """The guesses that meet the constraints that a task states, if any does. No test is run."""
+    if not isinstance(prompt, Task):
+        return scores
+    return {text: score for text, score in scores.items() if rewards.constraints(prompt, [], text) == 1} or scores

@@ -1,0 +1,109 @@
+"""A recipe's stages, each handed its own settings. A finished stage leaves a folder or file, and is then skipped."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from anchordlm.backbones.backbone import Backbone
+from anchordlm.backbones.description import Description
+from anchordlm.core.limits import AnchorLimits
+from anchordlm.core.task import Splits, Task
+from anchordlm.evaluation.arms import find_arms
+from anchordlm.evaluation.evaluator import Evaluator
+from anchordlm.evaluation.gathering import gather
+from anchordlm.evaluation.settings import Entry, Evaluation
+from anchordlm.evaluation.specs import Cell, EnvSpec, ModelSpec, PolicySpec, prompt_template, runnable_arms
+from anchordlm.policy.policy import load_policy, read_policy_card
+from anchordlm.recipes.schema import Recipe
+from anchordlm.rewards.grader import Grader
+from anchordlm.rollouts.engine import RolloutEngine, load_engine
+from anchordlm.training.policy_grpo import train_grpo
+from anchordlm.training.stages import StageRun
+from anchordlm.training.warm_start import warm_start
+from anchordlm.utils import distributed
+from anchordlm.utils.storage import write_versioned
+
+SUCCESSES = "checkpoints/successes"  # rollouts that the backbone goes on to learn from
+
+
+def stage_run(recipe: Recipe, name: str, folder: Path) -> StageRun[Any]:
+    return StageRun(name, getattr(recipe, name), folder, recipe.seed, recipe.device, recipe.logging)
+
+
+def open_engine(recipe: Recipe, grader: Grader) -> RolloutEngine:
+    return load_engine(recipe.backbone, recipe.device, recipe.decoding, grader)
+
+
+def engine_around(recipe: Recipe, grader: Grader, backbone: Backbone) -> RolloutEngine:
+    limits = recipe.policy.limits if recipe.policy else AnchorLimits()
+    return RolloutEngine(backbone, recipe.decoding, grader, recipe.backbone.batch_size, limits)
+
+
+def backbone_card(recipe: Recipe, checkpoint: Description) -> dict[str, Any]:
+    """What a backbone that is trained from `checkpoint` records."""
+    decoding = {**checkpoint.decoding.model_dump(exclude_defaults=True), "length": recipe.decoding.length}
+    return {"started_from": recipe.backbone.model, "decoding": decoding}
+
+
+def warmed_policy(recipe: Recipe, engine: RolloutEngine, tasks: Sequence[Task], folder: Path) -> Path:
+    assert recipe.policy is not None
+    if not distributed.exists(destination := folder / "warm_start"):
+        stage = stage_run(recipe, "warm_start", folder)
+        policy = warm_start(stage, recipe.policy, engine, tasks, recipe.anchortree.decay)
+        distributed.on_main(partial(policy.save, destination))
+    return destination
+
+
+def trained_policy(recipe: Recipe, engine: RolloutEngine, tasks: Sequence[Task], start: Path, folder: Path) -> Path:
+    """If `grpo.steps=0`, copy the policy `start` and record the current backbone."""
+    if not distributed.exists(destination := folder / "policy"):
+        policy = load_policy(start, engine.backbone.device, trainable=True)
+        policy.card = policy.card.for_backbone(engine.backbone)
+        if recipe.grpo.steps:
+            successes = folder / SUCCESSES if recipe.alongside else None
+            train_grpo(stage_run(recipe, "grpo", folder), engine, policy, tasks, successes)
+        distributed.on_main(partial(policy.save, destination))
+    return destination
+
+
+def policy_cells(settings: Evaluation, engine: RolloutEngine, splits: Splits, policy: Path, saves: Path) -> list[Cell]:
+    """A run holds one recipe, so its cells go by their arms' names alone."""
+    env, spec = EnvSpec("", splits, settings), PolicySpec(None, policy, read_policy_card(policy))
+    cell = partial(
+        Cell, decoding=engine.decoding, limits=spec.card.limits, path=lambda cell, _: saves / f"{cell.arm.name}.jsonl"
+    )
+    arms = runnable_arms(find_arms(settings.arms), env, [spec], "arms" in settings.model_fields_set)
+    return [cell(env, arm, used) for arm, used in arms]
+
+
+def evaluate(
+    recipe: Recipe, engine: RolloutEngine, splits: Splits, policy: Path, folder: Path, more: dict[str, Any]
+) -> None:
+    """Write a run's results: a comparison of one backbone, with `more` at the top level."""
+    assert engine.grader is not None
+    backbone = engine.backbone
+    cells = policy_cells(recipe.evaluation, engine, splits, policy, folder / "checkpoints" / "evaluation")
+    entry = Entry(**recipe.backbone.model_dump(), label=backbone.name)
+    spec = ModelSpec(entry, prompt_template(backbone.tokenizer), cells=cells)
+    evaluator = Evaluator([spec], engine.grader, [recipe.seed])
+    for cell in cells:
+        evaluator.fill(engine, cell, recipe.seed)
+    facts = {
+        "seed": recipe.seed,
+        "backbone_revision": backbone.revision,
+        "device": str(backbone.device),
+        "dtype": str(backbone.dtype).removeprefix("torch."),
+        "backbone_options": recipe.backbone.options,
+        "decoding": engine.decoding.model_dump(),
+        "unseen_constraints": sorted(_constraint_kinds(cells[0].env.tasks) - _constraint_kinds(splits.train)),
+    }
+    distributed.on_main(
+        lambda: write_versioned(
+            folder / "results.json", "results", facts | gather(evaluator, folder, export_samples=False) | more
+        )
+    )
+
+
+def _constraint_kinds(tasks: Iterable[Task]) -> set[str]:
+    return {constraint.kind for task in tasks for constraint in task.constraints}
