@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from anchordlm.policy.kind import PolicyKind
     from anchordlm.policy.policy import Policy, load_policy
     from anchordlm.recipes.loading import load_comparison, load_recipe
+    from anchordlm.recipes.schema import Recipe
+    from anchordlm.training.anchor_reward import AnchorReward, anchor_dataset
     from anchordlm.workflows.compare import compare
     from anchordlm.workflows.train import train, train_backbone
 
@@ -29,6 +31,7 @@ stop_unasked_requests()
 __all__ = [
     "Anchor",
     "AnchorError",
+    "AnchorReward",
     "Arm",
     "Backbone",
     "Cases",
@@ -39,9 +42,11 @@ __all__ = [
     "InputError",
     "Policy",
     "PolicyKind",
+    "Recipe",
     "Rollout",
     "Splits",
     "Task",
+    "anchor_dataset",
     "compare",
     "denoise",
     "load_backbone",
@@ -55,12 +60,15 @@ __all__ = [
 
 # Imported on first use, so that `import anchordlm` and `--help` don't wait for torch.
 _LAZY = {
+    "AnchorReward": "training.anchor_reward",
     "Arm": "evaluation.arms",
     "Backbone": "backbones.backbone",
     "Decoding": "core.decoding",
     "Family": "backbones.family",
     "Policy": "policy.policy",
     "PolicyKind": "policy.kind",
+    "Recipe": "recipes.schema",
+    "anchor_dataset": "training.anchor_reward",
     "compare": "workflows.compare",
     "denoise": "denoising.sampler",
     "load_backbone": "backbones.loading",

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from anchordlm.core.chat import as_text
 from anchordlm.core.task import Splits, Task
 from anchordlm.envs.loading import EnvSettings, load_env
 from anchordlm.utils.errors import InputError
@@ -50,7 +51,7 @@ def _marks(task: Task, across_sets: bool) -> Iterator[tuple[str, str]]:
     """Two sets word their prompts differently, so between them a description or a reference is enough."""
     if "problem" in task.metadata:
         yield "problem", str(task.metadata["problem"])
-    yield "wording", _plain(task.hole.prefix + task.hole.suffix if task.hole else task.prompt)
+    yield "wording", _plain(task.hole.prefix + task.hole.suffix if task.hole else as_text(task.prompt))
     if across_sets:
         for name, text in (("wording", task.metadata.get("description")), ("reference", task.hole or task.reference)):
             if isinstance(text, str) and len(_plain(text)) >= _TELLING:

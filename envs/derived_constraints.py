@@ -9,6 +9,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
+from anchordlm.core.chat import as_text
 from anchordlm.core.constraints import PYTHON_KINDS, Constraint
 from anchordlm.core.task import Splits, Task
 from anchordlm.rewards.maths.extract_answer import formats
@@ -103,7 +104,7 @@ def _options(task: Task, kind: str, own: set[Feature], common: list[str]) -> lis
         size = count(kind, source)
         bounds = [("max", size), ("min", size)] if kind == "steps" else [("max", int(_ROOM * size) + 1)]
         return [[Constraint(rule, kind, str(bound))] for rule, bound in bounds if bound > (rule == "min")]
-    shown = task.prompt + task.starter
+    shown = as_text(task.prompt) + task.starter
     if kind == "construct":
         given = features(task.starter) if task.starter and is_valid(task.starter) else frozenset()
         used = [value for each, value in sorted(own - given) if each == kind]

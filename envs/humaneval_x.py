@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator
 
 from anchordlm import InputError, Splits, Task
+from anchordlm.core.chat import as_text
 from anchordlm.envs.humaneval import COLUMNS, completion_task, python_task
 from anchordlm.envs.sources import Hub, SourceRecord, convert, rows
 from anchordlm.rewards import Status, verdicts
@@ -74,7 +75,7 @@ def _read_task(record: Record, language: str, instruct: bool) -> Task:
             if f"{each['name']}(" in tests
         ]
         note = "".join(f"// The tests also call: {' '.join(signature.split())}\n" for signature in hidden)
-        task = replace(task, prompt=f"{task.prompt}\n{note}".strip() if instruct else note + task.prompt)
+        task = replace(task, prompt=f"{task.prompt}\n{note}".strip() if instruct else note + as_text(task.prompt))
     # Such a task can be solved without the package, but its reference can't be run.
     return replace(task, reference=None) if _NEEDS_A_PACKAGE.search(record["canonical_solution"]) else task
 

@@ -12,6 +12,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from anchordlm import Hole, InputError, Splits, Task
+from anchordlm.core.chat import as_text
 from anchordlm.envs.derived_constraints import ConstraintSettings, derive_constraints
 from anchordlm.envs.loading import load_env
 from anchordlm.rewards import program
@@ -76,7 +77,7 @@ def _holes(task: Task, sizes: range, max_program_chars: int) -> list[Task]:
         return []
     # A description is the prompt less anything that the code around the hole already shows.
     statement = replace(task, prompt=task.metadata.get("description", task.prompt)).statement
-    comment = "".join(f"# {line}\n" for line in statement.splitlines())
+    comment = "".join(f"# {line}\n" for line in as_text(statement).splitlines())
     lines = [line + "\n" for line in code.split("\n")]
     holes = []
     for index in _code_lines(code):

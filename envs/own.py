@@ -1,17 +1,19 @@
-"""What the `code` and `math` environments share: a user's records, their field names and their splits."""
+"""What the `code`, `math` and `text` environments share: a user's records, their field names and their splits."""
 
 import ast
 import json
+import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, PlainValidator
 
 from anchordlm import InputError, Splits, Task
-from anchordlm.envs.sources import Hub, rows
+from anchordlm.core.chat import Chat, Messages, as_text
+from anchordlm.envs.sources import Hub, SourceRecord, rows
 from anchordlm.utils.errors import refuse_near_misses, suggest
 from anchordlm.utils.files import Record, plain_name
 from anchordlm.utils.seeds import derive_seed
@@ -33,6 +35,18 @@ def _as_lines(value: Any) -> Any:
     return [line for line in value.splitlines() if line.strip()] if items == [value] else items
 
 
+def _as_prompt(value: Any) -> str | Chat:
+    """Text, or chat messages. A table's cell holds messages as JSON or as Python prints them."""
+    if isinstance(value, str) and re.match(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""", value):
+        if (messages := _as_list(value)) == [value]:
+            raise InputError(f"{value!r:.60} begins as chat messages do, but isn't a valid list. Write it as JSON.")
+        value = messages
+    if not value or not isinstance(value, str | list):
+        raise InputError(f"should be text or a list of chat messages, not {value!r:.60}.")
+    return value if isinstance(value, str) else Chat(value)
+
+
+OwnPrompt = Annotated[str | Messages, PlainValidator(_as_prompt)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Texts = Annotated[list[str], BeforeValidator(_as_list)]
 Text = Annotated[str, BeforeValidator(lambda value: str(value).strip() if type(value) in (int, float, str) else value)]
@@ -44,7 +58,7 @@ Split = Annotated[
 
 class OwnRecord(Settings):
     task_id: Text = Field(min_length=1)
-    prompt: str = Field(min_length=1)
+    prompt: OwnPrompt
     reference: Annotated[str | None, BeforeValidator(lambda value: value if str(value).strip() else None)] = None
     constraints: Annotated[list[str], BeforeValidator(_as_lines)] = Field(default_factory=list)
     split: Split = None
@@ -60,15 +74,21 @@ def read_own(
     fields: Mapping[str, str],
     shares: tuple[float, float],
     config: str | None,
+    records: Iterable[SourceRecord] | None = None,
 ) -> Splits:
     """Tasks go to the split that they, their file or the hub name. Else they are dealt out by the shares."""
     if unknown := fields.keys() - schema.model_fields.keys():
         raise InputError(f"Unknown key 'env.fields.{min(unknown)}'. {suggest(min(unknown), schema.model_fields)}")
     by_record: dict[str | None, list[Task]] = defaultdict(list)
     by_source: dict[str | None, list[Task]] = defaultdict(list)
-    for number, row in enumerate(rows(data, Hub(data, config), [*schema.model_fields, *fields.values()])):
+    columns = [
+        *schema.model_fields,
+        "messages",
+        *(name for path in fields.values() for name in (path, path.split(".")[0])),
+    ]
+    for number, row in enumerate(rows(data, Hub(data, config), columns) if records is None else records):
         try:
-            named = _renamed(row.fields, fields)
+            named = _with_usual_layouts(_renamed(row.fields, fields), schema)
             metadata = {key: value for key, value in named.items() if key not in schema.model_fields}
             refuse_near_misses(metadata, schema.model_fields.keys() - named.keys())
             record = validate(schema, {"task_id": number} | {key: named[key] for key in named.keys() - metadata.keys()})
@@ -91,22 +111,62 @@ def read_own(
 
 
 def _renamed(record: Record, fields: Mapping[str, str]) -> Record:
-    theirs = {plain_name(key): key for key in record}
-    mapped = {ours: theirs.get(plain_name(name)) for ours, name in fields.items()}
-    for ours in mapped.keys() & {"task_id"}:
-        if mapped[ours] is None:
-            raise InputError(f"There is no field '{fields[ours]}'. {suggest(fields[ours], record)}")
-    rest = {key: value for key, value in record.items() if key not in mapped and key not in mapped.values()}
-    return rest | {ours: record[key] for ours, key in mapped.items() if key is not None}
+    """A field that is taken whole goes by our name alone. One that a dotted path leads into stays too."""
+    values = {ours: _lookup(record, path) for ours, path in fields.items()}
+    for ours, path in fields.items():
+        if values[ours] is None and (ours == "task_id" or ("." in path and ours in ("prompt", "answer", "tests"))):
+            raise InputError(f"There is no field '{path}'. {suggest(path, _paths(record))}")
+    taken = set(map(plain_name, fields.values()))
+    rest = {key: value for key, value in record.items() if key not in fields and plain_name(key) not in taken}
+    return rest | {ours: value for ours, value in values.items() if value is not None}
+
+
+def _lookup(value: Any, path: str) -> Any:
+    """The value at a path such as reward_model.ground_truth or messages.0.content, or None. A name may hold dots."""
+    head, _, rest = path.partition(".")
+    if isinstance(value, list):
+        items = {str(index): item for index, item in enumerate(value)} | ({"-1": value[-1]} if value else {})
+    elif isinstance(value, dict):
+        items = {plain_name(str(key)): item for key, item in value.items()}
+    else:  # a table's cell holds nested fields as text
+        is_nested = isinstance(value, str) and value.lstrip()[:1] in ("{", "[")
+        parsed = _as_list(f"[{value}]")[0] if is_nested else None
+        return _lookup(parsed, path) if isinstance(parsed, dict | list) else None
+    for name in (path, head):
+        if (key := name if name == "-1" else plain_name(name)) in items:
+            return items[key] if name == path else _lookup(items[key], rest)
+    return None
+
+
+def _paths(record: Record) -> list[str]:
+    inner = (f"{key}.{name}" for key, value in record.items() if isinstance(value, dict) for name in value)
+    return [*record, *inner]
+
+
+def _with_usual_layouts(record: Record, schema: type[OwnRecord]) -> Record:
+    """TRL's `messages`, whose last reply is the reference, and verl's answer, where our own fields are absent."""
+    record = dict(record)
+    if "prompt" not in record and "messages" in record:
+        record["prompt"] = prompt = _as_prompt(record.pop("messages"))
+        if isinstance(prompt, Chat) and prompt[-1]["role"] == "assistant":
+            record = {"reference": prompt[-1]["content"]} | record | {"prompt": prompt[:-1]}
+    if isinstance(reply := record.get("reference"), list) and len(reply) == 1 and isinstance(reply[0], dict):
+        record["reference"] = reply[0].get("content")
+    if "answer" in schema.model_fields and (answer := _lookup(record, "reward_model.ground_truth")) is not None:
+        record.setdefault("answer", answer)
+    return record
 
 
 def deal(tasks: list[Task], test_share: float, validation_share: float) -> Splits:
-    """By a hash of the prompt, so that the file's order doesn't matter and a repeated prompt stays in one split."""
+    """By a hash of the problem or prompt, so that the file's order doesn't matter and repeats stay in one split."""
     if test_share + validation_share >= 1:
         raise InputError("env.test_share and env.validation_share leave no tasks to train on. Lower them.")
-    words = {task.prompt: " ".join(task.prompt.split()) for task in tasks}
-    prompts = sorted(set(words.values()), key=derive_seed)
+
+    def words(task: Task) -> str:
+        return task.problem or " ".join(as_text(task.prompt).split())
+
+    prompts = sorted(set(map(words, tasks)), key=derive_seed)
     test, validation = (max(round(share * len(prompts)), share > 0) for share in (test_share, validation_share))
     ordered = sorted(tasks, key=lambda task: task.task_id)
     parts = map(set, (prompts[test + validation :], prompts[test : test + validation], prompts[:test]))
-    return Splits(*([task for task in ordered if words[task.prompt] in part] for part in parts))
+    return Splits(*([task for task in ordered if words(task) in part] for part in parts))

@@ -63,7 +63,7 @@ def verdicts(tasks: Sequence[Task], texts: Sequence[str], every: bool = False, r
 
 def require(tasks: Sequence[Task]) -> None:
     """Raise now if the sandbox or a toolchain that these tasks need is missing."""
-    for language in {task.language for task in tasks if task.is_code}:
+    for language in {task.language for task in tasks if task.is_code and task.is_graded}:
         _pool(language)
 
 
@@ -80,6 +80,8 @@ def _grade(task: Task, text: str, *, every: bool) -> Verdict:
         return _verify(task, source)
     if task.answer is not None:
         return check_answer(task, source)
+    if not task.is_code:
+        return Verdict(Status.UNJUDGED, "the task has no tests and no answer")
     if task.is_python and (error := syntax_error(source)):
         return Verdict(Status.SYNTAX_ERROR, error)
     if len(source) > MAX_CHARACTERS:

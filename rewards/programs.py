@@ -8,6 +8,7 @@ from functools import lru_cache
 from itertools import islice
 
 from anchordlm import Task
+from anchordlm.core.task import TEXT
 from anchordlm.rewards import languages
 from anchordlm.rewards.fences import after_talk, code_blocks, is_talk, unindent, without_thinking
 from anchordlm.rewards.parsing import MAX_CHARACTERS, global_names, is_valid, parse
@@ -22,7 +23,7 @@ _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 def program(task: Task, text: str) -> str:
     """The filled hole, or the reply's code joined to the task's starter. For a task that isn't code, the text."""
-    if task.hole is not None:
+    if task.hole is not None and task.language != TEXT:
         return task.hole.prefix + text + task.hole.suffix
     if not task.is_code or len(text) > MAX_CHARACTERS:
         return text

@@ -11,7 +11,8 @@ from anchordlm.rewards.parsing import is_valid
 
 def meets(task: Task, constraint: Constraint, source: str) -> bool:
     """`source` is what `program` gives. An empty answer or invalid Python meets none, not even by avoiding."""
-    if not source.strip() or (task.is_python and not is_valid(source)):
+    must_parse = task.is_python and (task.is_graded or constraint.kind in PYTHON_KINDS)
+    if not source.strip() or (must_parse and not is_valid(source)):
         return False
     if constraint.kind in PYTHON_KINDS:
         return trees.holds(constraint, source)

@@ -7,6 +7,7 @@ from numbers import Integral
 from typing import Any
 
 from anchordlm.core.canvas import Anchor, Canvas, Hole, Prompt
+from anchordlm.core.chat import Chat, apply_template, as_text
 from anchordlm.core.task import Task
 from anchordlm.utils.errors import AnchorError, InputError
 
@@ -79,18 +80,21 @@ class Codec:
         return pieces
 
     def prompts(self, items: Sequence[Prompt | Task]) -> list[Prompt]:
-        """A caller's list of prompts, holes or tasks, as the backbone is shown them."""
-        if isinstance(items, Prompt | Task) or not all(isinstance(item, Prompt | Task) for item in items):
-            raise InputError("prompts must be a list of strings, Holes or Tasks. For one prompt, pass [prompt].")
-        return [self.prompt(item) if isinstance(item, Task) else item for item in items]
+        """A caller's list of strings, chats, holes or tasks, as the backbone is shown them."""
+        if isinstance(items, str | Hole | Task) or not all(
+            isinstance(item, str | list | Hole | Task) for item in items
+        ):
+            raise InputError("prompts must be a list of strings, chats, Holes or Tasks. For one prompt, pass [prompt].")
+        return [
+            self.prompt(item) if isinstance(item, Task) else Chat(item) if isinstance(item, list) else item
+            for item in items
+        ]
 
     def prompt(self, task: Task) -> Prompt:
         """What the backbone is shown. A hole of no stated length is as long as its reference."""
-        if task.hole is None:
-            return task.statement
-        if task.hole.length is None and task.reference:
-            return Hole(task.hole.prefix, task.hole.suffix, len(self.encode(task.reference)))
-        return task.hole
+        if isinstance(shown := task.shown, Hole) and shown.length is None and task.reference:
+            return Hole(shown.prefix, shown.suffix, len(self.encode(task.reference)))
+        return shown
 
     def canvas(self, prompt: Prompt, length: int) -> Canvas:
         if isinstance(prompt, Hole):
@@ -99,11 +103,9 @@ class Codec:
                 raise InputError(f"A hole must be at least 1 token long, not {length}.")
             before, after = self._opening + self.encode(prompt.prefix), self.encode(prompt.suffix) + self._closing
         elif self.tokenizer.chat_template:
-            turn = [{"role": "user", "content": prompt}]
-            options = {"add_generation_prompt": True, "enable_thinking": False, "return_dict": False}
-            before, after = self.tokenizer.apply_chat_template(turn, **options), []
+            before, after = apply_template(self.tokenizer, prompt), []
         else:
-            before, after = self._opening + self.encode(prompt), self._closing
+            before, after = self._opening + self.encode(as_text(prompt)), self._closing
         if self.shift and not before:  # the first token is predicted from the place before it
             before = [self.pad_id if self.tokenizer.bos_token_id is None else self.tokenizer.bos_token_id]
         canvas = Canvas(tuple(before), length, tuple(after), isinstance(prompt, Hole))

@@ -15,6 +15,7 @@ from requests.adapters import HTTPAdapter, Retry
 from anchordlm.causal_lm.baseline import Completion, filling, left_side
 from anchordlm.causal_lm.settings import Endpoint
 from anchordlm.core.canvas import Hole, Prompt
+from anchordlm.core.chat import as_messages, as_text
 from anchordlm.core.decoding import Decoding
 from anchordlm.utils.errors import InputError
 
@@ -65,10 +66,10 @@ class Remote:
             return list(pool.map(partial(self._write, decoding), prompts, seeds))
 
     def _write(self, decoding: Decoding, prompt: Prompt, seed: int) -> Completion:
-        text = prompt if isinstance(prompt, str) else _FILL.format(prompt) if self.is_chat else left_side(prompt)
+        asked = prompt if not isinstance(prompt, Hole) else _FILL.format(prompt) if self.is_chat else left_side(prompt)
         body = {
             "model": self.model,
-            **({"messages": [{"role": "user", "content": text}]} if self.is_chat else {"prompt": text}),
+            **({"messages": as_messages(asked)} if self.is_chat else {"prompt": as_text(asked)}),
             "max_tokens": decoding.length,
             "temperature": decoding.temperature,
             "top_p": decoding.top_p,

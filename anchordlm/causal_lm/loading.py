@@ -11,11 +11,15 @@ from anchordlm.utils.hub import NO_REMOTE_CODE, context_limit, read_model_files,
 
 
 def load_causal_lm(name: str, device: torch.device, dtype: torch.dtype, revision: str | None = None) -> Any:
-    """The publisher's sampling settings are dropped, since a repetition penalty, say, would bend the distribution."""
     with reading(f"the weights of '{name}'"):
         model = AutoModelForCausalLM.from_pretrained(
             name, revision=revision, dtype=dtype, device_map=device, **NO_REMOTE_CODE
         )
+    return without_sampling_settings(model)
+
+
+def without_sampling_settings(model: Any) -> Any:
+    """Drop the publisher's own, since a repetition penalty, say, would bend the distribution."""
     tokens = {key: getattr(model.generation_config, key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
     model.generation_config = GenerationConfig(**tokens)
     return model

@@ -15,6 +15,7 @@ from anchordlm.causal_lm.baseline import Completion, filling, is_filled, left_si
 from anchordlm.causal_lm.generation import generate
 from anchordlm.causal_lm.loading import describe_causal_lm, load_causal_lm
 from anchordlm.core.canvas import Hole, Prompt
+from anchordlm.core.chat import apply_template, as_text
 from anchordlm.core.decoding import Decoding
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.hub import hub_revision, read_model_files
@@ -31,11 +32,10 @@ class CausalCodec:
             self.tokenizer.chat_template = None
 
     def encode(self, prompt: Prompt, length: int) -> list[int]:
-        if isinstance(prompt, str) and self.tokenizer.chat_template:
-            options = {"add_generation_prompt": True, "enable_thinking": False, "return_dict": False}
-            ids = self.tokenizer.apply_chat_template([{"role": "user", "content": prompt}], **options)
+        if not isinstance(prompt, Hole) and self.tokenizer.chat_template:
+            ids = apply_template(self.tokenizer, prompt)
         else:
-            text = left_side(prompt) if isinstance(prompt, Hole) else prompt
+            text = left_side(prompt) if isinstance(prompt, Hole) else as_text(prompt)
             ids = self.tokenizer.encode(text, split_special_tokens=True, verbose=False) or [self.tokenizer.eos_token_id]
         if len(ids) + length > self.context:
             raise InputError(

@@ -9,7 +9,7 @@ from rich.text import Text
 from anchordlm.anchortree.settings import AnchorTree
 from anchordlm.anchortree.syntax import MARKDOWN, MAX_CHARACTERS, SUFFIXES, leaves
 from anchordlm.anchortree.weights import weight
-from anchordlm.cli.display import plain
+from anchordlm.cli.text import plain
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.validation import validate
 

@@ -46,9 +46,9 @@ def quickstart(out: Out, overrides: Overrides = None) -> None:
 @app.command()
 def train(recipe: RecipeName, out: Out, overrides: Overrides = None) -> None:
     """Train an anchor policy, then evaluate it."""
+    settings = anchordlm.load_recipe(recipe, overrides or [])
     from anchordlm.cli import display
 
-    settings = anchordlm.load_recipe(recipe, overrides or [])
     _quieten()
     results = anchordlm.train(settings, out)
     if _is_main():
@@ -58,9 +58,9 @@ def train(recipe: RecipeName, out: Out, overrides: Overrides = None) -> None:
 @app.command()
 def train_backbone(recipe: RecipeName, out: Out, overrides: Overrides = None) -> None:
     """Train a backbone, and print the folder that holds it."""
+    settings = anchordlm.load_recipe(recipe, overrides or [])
     from anchordlm.cli import display
 
-    settings = anchordlm.load_recipe(recipe, overrides or [])
     _quieten()
     folder = anchordlm.train_backbone(settings, out)
     if _is_main():
@@ -169,13 +169,14 @@ def generate(
     seed: Annotated[int, typer.Option(help="The seed of the denoising noise.")] = 0,
     family: Family = None,
     quantize: Annotated[str | None, typer.Option(metavar="4bit|8bit", help="Load the backbone in fewer bits.")] = None,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system prompt.")] = None,
 ) -> None:
     """Denoise one prompt, and show the canvas filling in."""
     from anchordlm.cli.generate import generate_one
 
     _quieten()
     options = {key: value for key, value in (("family", family), ("quantize", quantize)) if value}
-    generate_one(prompt, overrides or [], backbone, options, policy, anchor or [], seed)
+    generate_one(prompt, system, overrides or [], backbone, options, policy, anchor or [], seed)
 
 
 @app.command()

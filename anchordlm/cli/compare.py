@@ -7,8 +7,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from anchordlm.cli.display import plain
+from anchordlm.cli.display import show_rewards
 from anchordlm.cli.score import show_audit
+from anchordlm.cli.text import plain
 from anchordlm.recipes.comparison import Comparison
 from anchordlm.report import tables
 from anchordlm.report.records import normalise
@@ -28,6 +29,7 @@ def show_comparison(results: dict[str, Any], folder: Path) -> None:
             table.add_row(*map(plain, row))
         if found.rows:
             wide.print(table)
+    show_rewards(wide, records)
     failures = [f"{each.backbone}: {each.error}" for each in records.failures]
     if records.unjudged:
         failures.append(

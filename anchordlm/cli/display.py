@@ -1,6 +1,5 @@
-"""What the commands print. Text from users and models is always shown as text, never read as markup."""
+"""What `train`, `train-backbone` and `measure` print."""
 
-import re
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -10,15 +9,13 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from anchordlm.cli.text import plain
+from anchordlm.core.chat import transcript
+from anchordlm.report.records import Results, normalise
+from anchordlm.report.wording import number, reward_text
 from anchordlm.utils.storage import read_lines
 
 _SAMPLES = 3
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def plain(text: str, style: str = "") -> Text:
-    """With control characters replaced, so that a model can't send escape codes to the terminal."""
-    return Text(_CONTROL.sub("\N{REPLACEMENT CHARACTER}", text.replace("\r\n", "\n")), style=style)
 
 
 def show_results(results: dict[str, Any], folder: Path) -> None:
@@ -26,26 +23,16 @@ def show_results(results: dict[str, Any], folder: Path) -> None:
     _show_samples(console, read_lines(folder / "rollouts.jsonl"))
     if "rounds" in results:
         _show_rounds(console, results["rounds"])
-    table = Table("arm", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for heading in ("tests", "success", "95% CI", "p vs none", "anchored", "share", "passes"):
-        table.add_column(heading, justify="right")
-    for row in results["rows"]:
-        table.add_row(
-            row["arm"],
-            f"{row['pass_rate']:.1%}",
-            f"{row['success_rate']:.1%}",
-            "{:.1f}-{:.1f}".format(*(100 * bound for bound in row["success_interval"])),
-            "" if row["arm"] == "none" else f"{row['p_value']:.2g}",
-            f"{row['anchored_rate']:.0%}",
-            f"{row['anchor_share']:.0%}" if "anchor_share" in row else "",
-            f"{row['forward_passes']:.1f}",
-            style="bold" if row["arm"] == "policy" else None,
-        )
+    records = normalise(results)
     console.print(f"{results['rows'][0]['tasks']} held-out {results['split']} tasks, seed {results['seed']}:")
-    console.print(table)
-    console.print("success: the tests pass and every constraint holds. passes: forward passes.")
+    console.print(_arms_table(records))
+    meaning = (
+        "success: the tests pass and every constraint holds" if records.has_verdicts else "reward: the weighted total"
+    )
+    console.print(f"{meaning}. passes: forward passes.")
     console.print("share: of the output's characters, those that anchors supplied.")
-    if results.get("unseen_constraints"):
+    show_rewards(console, records)
+    if results.get("unseen_constraints") and records.has_verdicts:
         _show_constraints(console, results)
     for row in results["rows"]:
         if row.get("anchor_answer_rate"):
@@ -53,6 +40,43 @@ def show_results(results: dict[str, Any], folder: Path) -> None:
                 f"{row['arm']}: an anchor holds the final answer in {row['anchor_answer_rate']:.1%} of tasks."
             )
     console.print(plain(f"The policy, report.html, results.json and rollouts.jsonl are in {folder}."), soft_wrap=True)
+
+
+def _arms_table(results: Results) -> Table:
+    table = Table("arm", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    headline = ("tests", "success") if results.has_verdicts else ("reward",)
+    for heading in (*headline, "95% CI", "p vs none", "anchored", "share", "passes"):
+        table.add_column(heading, justify="right")
+    for row in results.rows:
+        table.add_row(
+            plain(row.arm),
+            *([number(row.pass_rate, ".1%")] if row.has_verdict else []),
+            row.in_words(),
+            row.span().replace(" to ", "-") if row.has_verdict else row.span(),
+            number(row.p_value, ".2g"),
+            number(row.anchored_rate, ".0%"),
+            number(row.anchor_share, ".0%"),
+            number(row.forward_passes, ".1f"),
+            style="bold" if row.arm == "policy" else None,
+        )
+    return table
+
+
+def show_rewards(console: Console, results: Results) -> None:
+    """A column for each reward, unless the main table already says all."""
+    if not results.rewards:
+        return
+    table = Table("arm", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for name in results.rewards:
+        table.add_column(plain(name), justify="right", overflow="fold")
+    for row in results.base:
+        cells = []
+        for reward in (row.rewards[name] for name in results.rewards):
+            interval = " to ".join(map(reward_text, reward.interval or ()))
+            test = f"p = {reward.p_value:.2g}" if row.baseline and reward.p_value is not None else ""
+            cells.append(Text.assemble(reward_text(reward.mean), (f"\n{interval}\n{test}".rstrip(), "dim")))
+        table.add_row(plain(results.label(row)), *cells, style="bold" if row.arm == "policy" else None)
+    console.print("\nEach reward's mean, its 95% interval, and its paired test against no anchor:", table)
 
 
 def show_measures(found: dict[str, Any], opening: str = "On") -> None:
@@ -106,13 +130,22 @@ def _show_samples(console: Console, records: list[dict[str, Any]]) -> None:
         prompt = before["prompt"]
         console.print(plain(before["task_id"], "bold"))
         console.print(
-            plain(prompt if isinstance(prompt, str) else f"{prompt['prefix']}<hole>{prompt['suffix']}".rstrip())
+            plain(
+                f"{prompt['prefix']}<hole>{prompt['suffix']}".rstrip()
+                if isinstance(prompt, dict)
+                else transcript(prompt)
+            )
         )
         table = Table(box=box.SQUARE, expand=True)
         for heading, record in (("no anchor", before), (f"policy: {after['proposal'].strip()}", after)):
-            verdict = "constraint broken" if record["passed"] and not record["success"] else record["status"]
-            outcome = plain(verdict.replace("_", " "), "green" if record["success"] else "red")
-            table.add_column(plain(heading + "\n") + outcome, ratio=1, overflow="fold")
+            table.add_column(plain(heading + "\n") + _outcome(record), ratio=1, overflow="fold")
         table.add_row(plain(before["text"]), plain(after["text"]))
         console.print(table)
         console.print()
+
+
+def _outcome(record: dict[str, Any]) -> Text:
+    if record["status"] is None:
+        return plain(f"reward {reward_text(record['reward']) or 'has no value'}")
+    verdict = "constraint broken" if record["passed"] and not record["success"] else record["status"]
+    return plain(verdict.replace("_", " "), "green" if record["success"] else "red")

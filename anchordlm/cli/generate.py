@@ -11,8 +11,8 @@ from rich.text import Text
 from anchordlm.backbones.codec import Codec
 from anchordlm.backbones.description import describe
 from anchordlm.backbones.loading import load_backbone
-from anchordlm.cli.display import plain
-from anchordlm.core.canvas import Anchor, Hole, Prompt, Rollout
+from anchordlm.cli.text import plain
+from anchordlm.core.canvas import Anchor, Hole, Prompt, Rollout, read_hole
 from anchordlm.core.decoding import Decoding
 from anchordlm.denoising.sampler import check_cache
 from anchordlm.policy.format import Proposal
@@ -22,12 +22,12 @@ from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.validation import validate
 
-HOLE = "<hole>"
 _FRAMES = 8
 
 
 def generate_one(
     text: str,
+    system: str | None,
     overrides: list[str],
     name: str | None,
     options: dict[str, Any],
@@ -37,9 +37,11 @@ def generate_one(
 ) -> None:
     if policy and typed:
         raise InputError("Give --policy or --anchor, not both.")
-    if text.count(HOLE) > 1:
-        raise InputError(f"The text may have one {HOLE}, not {text.count(HOLE)}.")
-    prompt: Prompt = Hole(text.partition(HOLE)[0], text.partition(HOLE)[2]) if HOLE in text else text
+    prompt: Prompt = read_hole(text)
+    if system is not None:
+        if isinstance(prompt, Hole):
+            raise InputError("A hole gets no chat template, so it takes no --system. Put that text before the hole.")
+        prompt = [{"role": "system", "content": system}, {"role": "user", "content": text}]
     anchors = [_read_anchor(each) for each in typed]
     decoding = validate(Decoding, apply_overrides({}, overrides))
     if policy:

@@ -9,7 +9,7 @@ from rich.table import Table
 
 from anchordlm.backbones.description import describe
 from anchordlm.backbones.loading import load_backbone
-from anchordlm.cli.display import plain
+from anchordlm.cli.text import plain
 from anchordlm.envs.loading import load_env
 from anchordlm.evaluation.probes import ancestry
 from anchordlm.utils.errors import InputError

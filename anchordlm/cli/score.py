@@ -7,7 +7,7 @@ from statistics import fmean
 
 from rich.console import Console
 
-from anchordlm.cli.display import plain
+from anchordlm.cli.text import plain
 from anchordlm.core.task import Splits
 from anchordlm.rewards import Status
 from anchordlm.rewards.grader import Grade
@@ -80,21 +80,27 @@ def show_audit(audit: Audit) -> None:
         )
         if not total:
             return
-    section(
-        f"{total - len(audit.failing)} of {total} references pass their tests and meet their constraints.",
-        [f"{name}: {_cause(grade)}" for name, grade in audit.failing.items()],
-    )
-    section(
-        f"A do-nothing answer passes {len(audit.too_easy)} of {len(audit.do_nothing)} tasks.",
-        [f"{name}: passed by doing nothing" for name in audit.too_easy],
-    )
+    if audit.do_nothing and all(grade.status is None for grade in audit.do_nothing.values()):
+        console.print("These tasks have no verdict, so the rewards are their whole judgement.")
+    else:
+        section(
+            f"{total - len(audit.failing)} of {total} references pass their tests and meet their constraints.",
+            [f"{name}: {_cause(grade)}" for name, grade in audit.failing.items()],
+        )
+        section(
+            f"A do-nothing answer passes {len(audit.too_easy)} of {len(audit.do_nothing)} tasks.",
+            [f"{name}: passed by doing nothing" for name in audit.too_easy],
+        )
     if audit.unrewarded:
         section(f"On {len(audit.unrewarded)} more, it earns as much reward as the reference.", audit.unrewarded)
     for name in next((grade.rewards for grade in audit.do_nothing.values()), {}):
         means = (
             _mean([grade.rewards[name] for grade in each.values()]) for each in (audit.references, audit.do_nothing)
         )
-        console.print(plain("Mean reward {}: {} for references, {} for doing nothing.".format(name, *means)))
+        good, idle = means
+        console.print(
+            plain(f"Mean reward {name}: {f'{good} for references, ' * bool(audit.references)}{idle} for doing nothing.")
+        )
 
 
 def _cause(grade: Grade) -> str:

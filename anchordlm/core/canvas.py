@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, field
 
+from anchordlm.core.chat import Messages
+from anchordlm.utils.errors import InputError
+
 
 @dataclass(frozen=True)
 class Anchor:
@@ -20,7 +23,16 @@ class Hole:
     length: int | None = None
 
 
-Prompt = str | Hole
+Prompt = str | Messages | Hole
+HOLE = "<hole>"
+
+
+def read_hole(text: str) -> str | Hole:
+    """Text that marks a gap with <hole> is a hole."""
+    if text.count(HOLE) > 1:
+        raise InputError(f"The text may have one {HOLE}, not {text.count(HOLE)}.")
+    prefix, marker, suffix = text.partition(HOLE)
+    return Hole(prefix, suffix) if marker else text
 
 
 @dataclass(frozen=True)

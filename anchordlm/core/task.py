@@ -1,26 +1,33 @@
 """Tasks and their splits."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from anchordlm.core.canvas import Hole
+from anchordlm.core.canvas import HOLE, Hole, Prompt
 from anchordlm.core.cases import Cases
+from anchordlm.core.chat import Chat, Messages, with_line
 from anchordlm.core.constraints import PYTHON_KINDS, Constraint
 from anchordlm.utils.errors import InputError, suggest
+from anchordlm.utils.seeds import derive_seed
 
 LANGUAGES = ("python", "javascript", "cpp", "java", "go", "rust")
+TEXT = "text"  # in place of a language, for an answer that is no program
 
 
 @dataclass(frozen=True)
 class Task:
     """One problem to answer. With a `hole`, the answer is the text that fills it.
 
-    Code is graded by `tests` or `cases`. Other text is graded by its final `answer`, or by a `verifier`.
+    Code is graded by `tests` or `cases`. Other text is graded by its final `answer`, or by a `verifier`. A task with
+    none of these has no verdict, and the rewards are its whole judgement. For prose, set `language="text"`.
+
+    `prompt` is a string, or chat messages: a list of `{"role": ..., "content": ...}`.
     """
 
     task_id: str
-    prompt: str
+    prompt: str | Messages
     tests: tuple[str, ...] = ()  # statements that raise when the answer is wrong
     reference: str | None = None
     setup: str = ""  # runs after the answer and before the tests
@@ -46,14 +53,18 @@ class Task:
             if name == "constraints":
                 items = tuple(Constraint.parse(item) if isinstance(item, str) else item for item in items)
             object.__setattr__(self, name, items)
+        if isinstance(self.prompt, list | tuple):
+            object.__setattr__(self, "prompt", Chat(self.prompt))
         if self.answer is not None:
             object.__setattr__(self, "answer", str(self.answer))
         if fault := self._fault():
             raise InputError(f"Task {self.task_id} {fault}")
 
     def _fault(self) -> str | None:
-        if self.language not in LANGUAGES:
-            return f"has an unknown language '{self.language}'. {suggest(self.language, LANGUAGES)}"
+        if self.language not in (*LANGUAGES, TEXT):
+            return f"has an unknown language '{self.language}'. {suggest(self.language, (*LANGUAGES, TEXT))}"
+        if self.language == TEXT and self.tests:
+            return "has tests, which need a programming language. Leave `language` out for Python."
         if sum(map(bool, (self.tests, self.cases, self.answer is not None, self.verifier))) > 1:
             return "has more than one of tests, cases, answer and verifier. Keep one."
         if self.cases and (not self.is_python or (self.cases.outputs is None and not self.reference)):
@@ -64,7 +75,7 @@ class Task:
 
     @property
     def is_code(self) -> bool:
-        return self.answer is None and self.verifier is None
+        return self.answer is None and self.verifier is None and self.language != TEXT
 
     @property
     def is_python(self) -> bool:
@@ -72,13 +83,24 @@ class Task:
 
     @property
     def is_graded(self) -> bool:
-        return bool(self.tests or self.cases or not self.is_code)
+        """Whether an answer gets a verdict of right or wrong."""
+        return bool(self.tests or self.cases) or self.answer is not None or self.verifier is not None
 
     @property
-    def statement(self) -> str:
+    def statement(self) -> str | Messages:
         """The prompt with its constraints stated."""
-        sentences = " ".join(constraint.sentence for constraint in self.constraints)
-        return f"{self.prompt}\n{sentences}" if sentences else self.prompt
+        return with_line(self.prompt, self._rules) if self.constraints else self.prompt
+
+    @property
+    def shown(self) -> Prompt:
+        """What a model is given. Text states its constraints above its hole; code does so in a comment of its own."""
+        if self.hole and self.constraints and self.language == TEXT:
+            return replace(self.hole, prefix=f"{self._rules}\n{self.hole.prefix}")
+        return self.hole or self.statement
+
+    @property
+    def _rules(self) -> str:
+        return " ".join(constraint.sentence for constraint in self.constraints)
 
     @property
     def solutions(self) -> tuple[str, ...]:
@@ -109,3 +131,26 @@ class Splits:
     @property
     def all(self) -> list[Task]:
         return [*self.train, *self.validation, *self.test, *self.spare]
+
+
+def as_tasks(items: Sequence[Prompt | Task]) -> list[Task]:
+    """A bare prompt becomes a task with no verdict. Its id is a digest of it, so it is the same in any list."""
+    if isinstance(items, str | Hole | Task) or not all(isinstance(item, str | list | Hole | Task) for item in items):
+        raise InputError("tasks must be a list of Tasks, strings, chats or Holes. For one, pass [task].")
+
+    def as_task(prompt: Prompt) -> Task:
+        name = f"{derive_seed(prompt):012x}"
+        if isinstance(prompt, Hole):
+            return Task(name, prompt.prefix + HOLE + prompt.suffix, hole=prompt, language=TEXT)
+        return Task(name, prompt, language=TEXT)
+
+    return [item if isinstance(item, Task) else as_task(item) for item in items]
+
+
+@contextmanager
+def naming(task: Task) -> Iterator[None]:
+    """Say which task an InputError is about."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"Task {task.task_id}: {error}") from None

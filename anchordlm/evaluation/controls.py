@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from anchordlm.backbones.codec import Codec
 from anchordlm.core.canvas import Anchor
-from anchordlm.core.task import Task
+from anchordlm.core.chat import with_line
+from anchordlm.core.task import TEXT, Task
 from anchordlm.utils.errors import AnchorError
 
 
@@ -39,11 +40,12 @@ def drawn_in(anchors: Sequence[Anchor], codec: Codec, length: int) -> list[Ancho
 
 
 def with_hint(task: Task, anchors: Sequence[Anchor]) -> Task:
-    """The spans follow the prompt. A hole has no prompt but its program, so there they are a comment at the top."""
+    """The spans follow the prompt. At a hole they go on a line at the top, which in a program is a comment."""
     if not anchors:
         return task
     spans = " ... ".join(each.text for each in anchors)
     if task.hole is None:
-        return replace(task, prompt=f"{task.statement}\nInclude this text: {spans}", constraints=())
-    comment = f"{'#' if task.language == 'python' else '//'} The missing part includes: {' '.join(spans.split())}\n"
+        return replace(task, prompt=with_line(task.statement, f"Include this text: {spans}"), constraints=())
+    marker = {"python": "# ", TEXT: ""}.get(task.language, "// ")
+    comment = f"{marker}The missing part includes: {' '.join(spans.split())}\n"
     return replace(task, hole=replace(task.hole, prefix=comment + task.hole.prefix))

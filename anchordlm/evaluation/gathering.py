@@ -13,14 +13,16 @@ from anchordlm.evaluation import swebench
 from anchordlm.evaluation.evaluator import Evaluator
 from anchordlm.evaluation.results import (
     ResultRow,
-    Solved,
+    Scores,
     against,
     correct,
-    successes,
+    headline_scores,
+    reward_scores,
     summarise,
     with_problems,
 )
-from anchordlm.evaluation.specs import Cell, ModelSpec
+from anchordlm.evaluation.specs import Cell, EnvSpec, ModelSpec
+from anchordlm.rewards.grader import TOTAL
 from anchordlm.rollouts.cache import Record
 from anchordlm.utils import distributed
 from anchordlm.utils.seeds import derive_seed
@@ -34,7 +36,8 @@ def gather(evaluator: Evaluator, folder: Path, export_samples: bool = True) -> d
     """Write rollouts.jsonl and the files for other graders, and return what results.json is to hold."""
     rows: list[ResultRow] = []
     unjudged: list[ResultRow] = []
-    solved: dict[tuple[Any, ...], Solved] = {}
+    scores: dict[tuple[Any, ...], Scores] = {}
+    by_reward: dict[tuple[Any, ...], dict[str, Scores]] = {}
     # EvalPlus keeps its own results beside the samples, so only our own names are removed.
     for pattern in (f"samples/*-{'[0-9a-f]' * 6}.jsonl", f"predictions/*-{'[0-9a-f]' * 12}.jsonl"):
         for stale in folder.glob(pattern):
@@ -58,23 +61,26 @@ def gather(evaluator: Evaluator, folder: Path, export_samples: bool = True) -> d
                 row["samples"] = _export(folder, key, cell, records)
             if files := swebench.predictions(records):
                 row["predictions"] = files
-            solved[key] = successes(records)
+            scores[key], by_reward[key] = headline_scores(records), reward_scores(records)
             baseline = (*key[:2], "" if cell.arm.name == "none" else cell.setting, "none", None)
-            row |= against(solved[key], solved[baseline]) if baseline in solved else {"p_value": None}
+            row |= against(scores[key], scores[baseline]) if baseline in scores else {"p_value": None}
+            for name, reward in row["rewards"].items():
+                reward["p_value"] = against(by_reward[key][name], by_reward.get(baseline, {}).get(name, {}))["p_value"]
     policies = {cell.policy.title for _, cell in cells if cell.policy}
     for row in rows:
         key = tuple(row[name] for name in _NAMES)
-        policy = solved.get((*key[:3], "policy", min(policies, key=str) if len(policies) == 1 else row["policy"]))
+        policy = scores.get((*key[:3], "policy", min(policies, key=str) if len(policies) == 1 else row["policy"]))
         if policy and row["arm"] not in ("none", "policy"):
-            row["against_policy"] = {"p_value": against(solved[key], policy)["p_value"]}
-    pairs = _pairs(solved)
-    tested = [row for row in rows if row["p_value"] is not None and (row["arm"] != "none" or row["setting"])]
-    correct([*tested, *pairs, *_test_env_sweeps(rows, solved)])
+            row["against_policy"] = {"p_value": against(scores[key], policy)["p_value"]}
+    pairs = _pairs(scores)
+    tested = [row for row in rows if row["arm"] != "none" or row["setting"]]
+    correct([*tested, *pairs, *_test_env_sweeps(rows, scores)])
+    _correct_rewards(tested)
     return {
         "seeds": list(evaluator.seeds),
         "split": cells[0][1].env.settings.split,
         "processes": distributed.size(),
-        "isolation": rewards.isolation() if any(task.is_code for _, cell in cells for task in cell.env.tasks) else None,
+        "isolation": rewards.isolation() if any(map(_runs_code, {cell.env for _, cell in cells})) else None,
         "rows": rows,
         "pairs": pairs,
         **({"unjudged": unjudged} if unjudged else {}),
@@ -82,6 +88,19 @@ def gather(evaluator: Evaluator, folder: Path, export_samples: bool = True) -> d
             {"backbone": spec.entry.title, "error": str(error)} for spec in evaluator.models for error in spec.errors
         ],
     }
+
+
+def _correct_rewards(rows: Sequence[ResultRow]) -> None:
+    """Each reward's tests are a family of their own. Where the total is the headline, it has the row's correction."""
+    for name in rows[0]["rewards"] if rows else ():
+        correct([row["rewards"][name] for row in rows])
+    for row in rows:
+        if row["success_rate"] is None and "p_adjusted" in row:
+            row["rewards"][TOTAL]["p_adjusted"] = row["p_adjusted"]
+
+
+def _runs_code(env: EnvSpec) -> bool:
+    return any(task.is_code and task.is_graded for task in env.tasks)
 
 
 def gather_probes(evaluator: Evaluator) -> list[ResultRow]:
@@ -111,7 +130,8 @@ def _origin(spec: ModelSpec, cell: Cell, record: Record) -> ResultRow:
     scores = [
         each
         for each in entry.published
-        if cell.env.title in each.scores
+        if record["status"]
+        and cell.env.title in each.scores
         and cell.arm.name == "none"
         and not cell.sweep
         and len(cell.env.tasks) == len(cell.env.whole_split)
@@ -142,7 +162,7 @@ def _words(key: tuple[str | None, ...]) -> str:
 def _export(folder: Path, key: tuple[str | None, ...], cell: Cell, records: list[Record]) -> str | None:
     """As EvalPlus reads them: `solution` is the whole program that was graded."""
     tasks = {task.task_id: task for task in cell.env.tasks}
-    if not all(task.is_code for task in tasks.values()):
+    if not all(task.is_code and task.is_graded for task in tasks.values()):
         return None
     name = f"samples/{_words(key)}-{derive_seed(*key) % 16**6:06x}.jsonl"
     programs = (
@@ -153,12 +173,12 @@ def _export(folder: Path, key: tuple[str | None, ...], cell: Cell, records: list
     return name
 
 
-def _test_env_sweeps(rows: list[ResultRow], solved: dict[tuple[Any, ...], Solved]) -> list[ResultRow]:
+def _test_env_sweeps(rows: list[ResultRow], scores: dict[tuple[Any, ...], Scores]) -> list[ResultRow]:
     """Test each row of a swept env against the first value, where the tasks are alike."""
-    firsts: dict[tuple[Any, ...], Solved] = {}
+    firsts: dict[tuple[Any, ...], Scores] = {}
     tests = []
     for row in (row for row in rows if "env_sweep" in row):
-        place, ours = row["env_sweep"], solved[tuple(row[name] for name in _NAMES)]
+        place, ours = row["env_sweep"], scores[tuple(row[name] for name in _NAMES)]
         first = firsts.setdefault(tuple((row | place)[name] for name in _NAMES), ours)
         if first is not ours and first.keys() == ours.keys() and not row["setting"]:
             place["p_value"] = against(ours, first)["p_value"]
@@ -166,10 +186,10 @@ def _test_env_sweeps(rows: list[ResultRow], solved: dict[tuple[Any, ...], Solved
     return tests
 
 
-def _pairs(solved: dict[tuple[Any, ...], Solved]) -> list[ResultRow]:
+def _pairs(scores: dict[tuple[Any, ...], Scores]) -> list[ResultRow]:
     """Backbone against backbone, with no anchor and with each policy, at the recipe's own decoding."""
     groups = defaultdict(list)
-    for (backbone, *rest), counts in solved.items():
+    for (backbone, *rest), counts in scores.items():
         if not rest[1] and rest[2] in ("none", "policy"):
             groups[tuple(rest)].append((backbone, counts))
     pairs = []

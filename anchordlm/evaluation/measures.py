@@ -98,12 +98,14 @@ class Measurer:
 
         samples = [(task, index) for task in self.tasks for index in range(count)]
         grades, orders = zip(*distributed.share_out(grade, samples), strict=True)
-        passes = [sum(each.passed for each in grades[start : start + count]) for start in range(0, len(grades), count)]
+        passes = [
+            sum(bool(each.passed) for each in grades[start : start + count]) for start in range(0, len(grades), count)
+        ]
         at_k = pass_at_k([(count, passed) for passed in passes], sorted({1, 10, 100, count}))
         return {
             "tasks": len(self.tasks),
-            "syntax_rate": fmean(each.valid_syntax for each in grades),
-            "success_rate": fmean(each.success for each in grades),
+            "syntax_rate": fmean(bool(each.valid_syntax) for each in grades),
+            "success_rate": fmean(bool(each.success) for each in grades),
             "ar_ness": mean_ar_ness(orders),
             "pass_at_k": {str(k): fmean(rates) for k, rates in at_k.items()},
             "passes": {task.task_id: each for task, each in zip(self.tasks, passes, strict=True)},

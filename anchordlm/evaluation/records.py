@@ -43,7 +43,7 @@ def baseline_records(
     baseline: Baseline, grader: Grader, decoding: Decoding, seed: int, tasks: Sequence[Task]
 ) -> list[Record]:
     """A baseline's records."""
-    prompts, meter = [task.hole or task.statement for task in tasks], Meter(baseline.source["device"])
+    prompts, meter = [task.shown for task in tasks], Meter(baseline.source["device"])
     outputs = baseline.write(prompts, decoding, [noise_seed(seed, task) for task in tasks])
     spent = {"seconds": meter.lap() / len(tasks), "peak_memory": meter.peak()}
     spent = {key: value if key in baseline.measured else None for key, value in spent.items()}

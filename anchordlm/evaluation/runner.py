@@ -52,7 +52,7 @@ class ArmRunner:
         self,
         engine: RolloutEngine,
         tasks: Sequence[Task],
-        proposer: Proposer,
+        proposer: Proposer | None,
         borrowed: Mapping[str, Record],
         hint: Callable[[Task, Sequence[Anchor]], Task] | None = None,
     ) -> list[Record]:
@@ -142,12 +142,16 @@ class ArmRunner:
         return anchors
 
     def _fixed_candidates(self, tasks: Sequence[Task]) -> list[Anchor]:
-        """Half are any policy's commonest anchors, and the rest the references' commonest spans."""
+        """Half are any policy's commonest anchors. The rest are common spans of references, or else of drafts."""
         splits, count = self.cell.env.splits, self.cell.env.settings.fixed_candidates
         rng = random.Random(derive_seed(self.seed, "fixed"))
         proposals = distributed.share_out(self.policy_proposer(), tasks) if self.cell.policy else []
         proposed = Counter(anchor for proposal in proposals for anchor in proposal.anchors)
-        drawn = rng.choices(splits.train or splits.validation, k=_SPAN_DRAWS)
-        spans = Counter(span for task in drawn for span in self.engine.spans(task, task.reference, rng))
+        answers = [(task, task.reference) for task in splits.train or splits.validation]
+        if not any(task.is_graded or answer for task, answer in answers):
+            drafts = distributed.share_out(lambda chunk: self.roll_out(self.engine, chunk, None, {}), tasks)
+            answers = [(task, draft["text"]) for task, draft in zip(tasks, drafts, strict=True)]
+        drawn = rng.choices(answers, k=_SPAN_DRAWS)
+        spans = Counter(span for task, answer in drawn for span in self.engine.spans(task, answer, rng))
         ranked = [*proposed.most_common(-(-count // 2)), *spans.most_common(count)]
         return list(dict.fromkeys(anchor for anchor, _ in ranked))[:count]

@@ -2,11 +2,14 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
+from functools import partial
 
 import numpy as np
-from scipy.stats import binom, binomtest
+from scipy.stats import binom, binomtest, norm
 
 _RESAMPLES = 10_000
+_EXACT_STEPS = 50_000  # in all, that the exact test convolves over
+_ENUMERATED = 20  # differences whose every choice of signs is tried
 
 
 def mcnemar(first: Sequence[int], second: Sequence[int]) -> float:
@@ -23,6 +26,27 @@ def mcnemar(first: Sequence[int], second: Sequence[int]) -> float:
         chances = np.convolve(chances, spread)
     smaller = (sum(map(abs, differences)) - abs(sum(differences))) // 2
     return min(1.0, 2 * float(chances[: smaller + 1].sum()))
+
+
+def paired_test(differences: Sequence[float]) -> float:
+    """The two-sided p-value of a sign-flip test, from each problem's difference between two arms.
+
+    It is exact where the differences are few, or are multiples of one step as a rate's are. Otherwise it takes the
+    normal approximation to the sum under random signs.
+    """
+    gaps = np.array([difference for difference in differences if abs(difference) > 1e-12], dtype=float)
+    if not len(gaps):
+        return 1.0
+    is_whole = np.array_equal(gaps, gaps.round())
+    steps = gaps if is_whole else gaps / abs(gaps).min()
+    if np.allclose(steps, steps.round(), rtol=0, atol=1e-6) and abs(steps).sum() <= max(_EXACT_STEPS, 10 * len(steps)):
+        return mcnemar(steps.round().tolist(), [0] * len(steps))
+    if len(gaps) <= _ENUMERATED:
+        sums = np.zeros(1)
+        for gap in gaps:
+            sums = np.concatenate([sums + gap, sums - gap])
+        return float((abs(sums) >= abs(gaps.sum()) - 1e-9 * abs(gaps).sum()).mean())
+    return float(2 * norm.sf(abs(gaps.sum()) / np.linalg.norm(gaps)))
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
@@ -47,7 +71,8 @@ def bootstrap(rates: Sequence[float], problems: Sequence[Hashable] | None = None
     for problem, rate in zip(problems or range(len(rates)), rates, strict=True):
         totals[problem] += (rate, 1)
     levels, counts = np.unique(list(totals.values()), axis=0, return_counts=True)
-    sums, tasks = (np.random.default_rng(0).multinomial(len(totals), counts / len(totals), _RESAMPLES) @ levels).T
+    draw = partial(np.random.default_rng(0).multinomial, len(totals), counts / len(totals), _RESAMPLES // 20)
+    sums, tasks = np.concatenate([draw() @ levels for _ in range(20)]).T  # in parts, since rewards have many levels
     bounds = np.percentile(sums / tasks, [2.5, 97.5]).tolist()
     if set(rates) <= {0, 1}:
         bounds += wilson([bool(rate) for rate in rates])

@@ -55,7 +55,7 @@ def judge_again(grader: Grader, tasks: Mapping[str, Task], records: Sequence[Rec
 
 def waiting(records: Sequence[Record]) -> ResultRow | None:
     """What is known of a row with an unjudged rollout. It gets no rate, since that would count them as failures."""
-    counts = Counter(record["passed"] for record in records)
+    counts = Counter(record["passed"] for record in records if record["status"])
     if not counts[None]:
         return None
     return {

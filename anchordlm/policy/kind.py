@@ -9,6 +9,7 @@ from anchordlm.backbones.backbone import Backbone
 from anchordlm.backbones.flops import Cost
 from anchordlm.causal_lm.generation import generate
 from anchordlm.core.canvas import Anchor, Hole, Prompt
+from anchordlm.core.chat import as_text
 from anchordlm.core.limits import AnchorLimits
 from anchordlm.core.task import Task
 from anchordlm.policy.format import Proposal, canvas_length, parse_anchors, read_proposal, write_anchors
@@ -53,7 +54,7 @@ class PolicyKind(ABC):
         """What the policy reads, where the backbone is shown `prompt` and a response has `length` tokens."""
         if isinstance(prompt, Hole):
             prompt = f"{prompt.prefix}<hole of {canvas_length(prompt, length)} tokens>{prompt.suffix}"
-        return f"{prompt}\nAnchors:\n"
+        return f"{as_text(prompt)}\nAnchors:\n"
 
     def token_budget(self, prompt: Prompt, length: int) -> int:
         """How many of its own tokens the policy may write. Escapes and another tokenizer can triple a span."""

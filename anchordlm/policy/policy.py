@@ -8,12 +8,13 @@ from typing import Any, Self
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from peft.tuners.tuners_utils import BaseTunerLayer
 from pydantic import Field
 from transformers import AutoTokenizer
 
 from anchordlm.backbones.backbone import Backbone
 from anchordlm.backbones.settings import SCRATCH
-from anchordlm.causal_lm.loading import describe_causal_lm, load_causal_lm
+from anchordlm.causal_lm.loading import describe_causal_lm, load_causal_lm, without_sampling_settings
 from anchordlm.core.canvas import Anchor, Prompt
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.limits import AnchorLimits
@@ -25,7 +26,7 @@ from anchordlm.policy.settings import KindSettings, PolicySettings
 from anchordlm.utils.devices import pick_device, pick_dtype
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.hub import hub_revision
-from anchordlm.utils.plugins import find_class
+from anchordlm.utils.plugins import find_class, name_of
 from anchordlm.utils.storage import CARD, atomic, read_versioned, write_versioned
 from anchordlm.utils.validation import Settings, validate
 
@@ -59,14 +60,72 @@ def load_kind(settings: KindSettings) -> PolicyKind:
 
 
 def _backbone_fields(backbone: Backbone) -> dict[str, Any]:
-    return {"backbone": backbone.name, "backbone_revision": backbone.revision, "backbone_options": backbone.options}
+    options = backbone.options | {key: _portable(value) for key, value in backbone.options.items() if key == "adapter"}
+    return {"backbone": _portable(backbone.name), "backbone_revision": backbone.revision, "backbone_options": options}
+
+
+def _portable(name: str) -> str:
+    """A folder by its full path, so that the policy finds it from anywhere."""
+    return str(Path(name).absolute()) if name and name != SCRATCH and Path(name).is_dir() else name
 
 
 @dataclass(repr=False, eq=False)
 class Policy:
+    """A causal LM that proposes anchors. Get one from `load_policy` or `Policy.from_model`."""
+
     model: Any  # a causal LM, or a PeftModel around one
     tokenizer: Any
     card: PolicyCard
+
+    @classmethod
+    def from_model(
+        cls,
+        model: Any,
+        backbone: Backbone,
+        decoding: Decoding | None = None,
+        *,
+        tokenizer: Any = None,
+        **settings: Any,
+    ) -> "Policy":
+        """Make a policy of a causal LM, to train in a script of your own.
+
+        Args:
+            model: A hub id, a folder, or a loaded causal LM, which may be a `PeftModel`. A loaded one is used as it is,
+                except that its publisher's sampling settings are dropped.
+            backbone: The frozen backbone that the policy is to steer.
+            decoding: How the backbone denoises. What is left out takes the backbone's recommended value.
+            tokenizer: By default the model's own.
+            **settings: Keys of a recipe's `policy` section: `kind`, `lora`, `max_anchors`, `max_tokens`, `bar_answer`
+                and `guesses`. The kind is `writer` unless another is named.
+
+        Returns:
+            A `Policy`. Give its `model` and `tokenizer` to TRL's trainers, and then `save` it.
+
+        Example:
+            >>> backbone = load_backbone("answerdotai/ModernBERT-base")
+            >>> policy = Policy.from_model("openai-community/gpt2", backbone, Decoding(length=8), lora={"rank": 8})
+        """
+        if not isinstance(backbone, Backbone):
+            raise InputError("The second argument is the backbone, from load_backbone. A tokenizer goes by keyword.")
+        is_loaded = not isinstance(model, str | Path)
+        name = _portable(model.name_or_path if is_loaded else str(model)) or SCRATCH
+        if isinstance(kind := settings.get("kind"), type):
+            settings["kind"] = name_of(kind)
+        elif isinstance(kind, str) and ".py:" in kind:
+            settings["kind"] = str(Path(kind).resolve())
+        guesses = {} if kind == "guesser" else {"guesses": 0}
+        checked = validate(PolicySettings, {"model": name, **settings, **guesses})
+        load_kind(checked)
+        if name == SCRATCH and not (is_loaded and tokenizer):
+            raise InputError("A model with no hub id or folder must be given loaded, with its `tokenizer`.")
+        if is_loaded:
+            tokenizer = tokenizer or describe_causal_lm(name)[0]
+            without_sampling_settings(model.get_base_model() if isinstance(model, PeftModel) else model)
+        else:
+            model, its_own = load_base_model(checked, backbone.device)
+            tokenizer = tokenizer or its_own
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        return new_policy(model, tokenizer, checked, backbone, (decoding or Decoding()).over(backbone.decoding))
 
     def __repr__(self) -> str:
         return f"Policy({self.card!r})"
@@ -89,7 +148,16 @@ class Policy:
     def propose(
         self, backbone: Backbone, prompts: Sequence[Prompt | Task], decoding: Decoding | None = None
     ) -> list[list[Anchor]]:
-        """Anchors for `denoise`, a list for each prompt. An invalid proposal gives no anchor."""
+        """Propose anchors, greedily.
+
+        Args:
+            backbone: The backbone that they are for.
+            prompts: Strings, chats, `Hole`s or `Task`s, as for `denoise`.
+            decoding: By default the policy's own. Only its `length` matters here.
+
+        Returns:
+            The `anchors` for `denoise`: a list for each prompt, which is empty where the proposal was invalid.
+        """
         return [list(proposal.anchors) for proposal in self.proposals(backbone, prompts, decoding)]
 
     @torch.no_grad()
@@ -106,13 +174,21 @@ class Policy:
         return self.kind.propose(self.model.eval(), self.tokenizer, backbone, prompts, length, limits, batch_size)
 
     def save(self, folder: str | Path) -> None:
-        """Write to a new folder. With LoRA only the adapter is stored."""
+        """Write the policy to a new or empty folder, for `load_policy`, `compare` and `generate`.
+
+        With LoRA only the adapter is stored. With several processes, call it on one.
+        """
         if Path(folder).exists() and any(Path(folder).iterdir()):
             raise InputError(f"{folder} isn't empty. Save the policy to a new folder.")
+        has_adapter = isinstance(self.model, PeftModel)
+        if not has_adapter and any(isinstance(layer, BaseTunerLayer) for layer in self.model.modules()):
+            raise InputError("A trainer has added an adapter to the model. Set policy.model = trainer.model, and save.")
+        if has_adapter and self.card.base_model == SCRATCH:
+            raise InputError("The adapter's base model has no hub id or folder. Save policy.model.merge_and_unload().")
         with atomic(Path(folder)) as partial:
-            self.model.save_pretrained(partial, **({"selected_adapters": ["default"]} if self.card.lora else {}))
+            self.model.save_pretrained(partial, **({"selected_adapters": ["default"]} if has_adapter else {}))
             self.tokenizer.save_pretrained(partial)
-            write_versioned(partial / CARD, "policy", self.card.model_dump())
+            write_versioned(partial / CARD, "policy", self.card.model_dump() | {"lora": has_adapter})
 
 
 def new_policy(model: Any, tokenizer: Any, settings: PolicySettings, backbone: Backbone, decoding: Decoding) -> Policy:
@@ -141,7 +217,17 @@ def load_base_model(settings: PolicySettings, device: torch.device) -> tuple[Any
 
 
 def load_policy(folder: str | Path, device: str | torch.device | None = None, *, trainable: bool = False) -> Policy:
-    """Load a saved policy. With LoRA, its base model is loaded too, at the revision that it was trained from."""
+    """Load a saved policy. With LoRA, its base model is loaded too, at the revision that it was trained from.
+
+    Args:
+        folder: What `Policy.save` wrote, or the folder `policy` of a run.
+        device: By default a GPU, if there is one.
+        trainable: Whether a LoRA adapter is to be trained further.
+
+    Example:
+        >>> policy = load_policy("runs/quickstart/policy")
+        >>> anchors = policy.propose(load_backbone(policy.backbone), ["f: sum of numbers above 3, each times 2"])
+    """
     folder, device = Path(folder), pick_device(device)
     card = read_policy_card(folder)
     model: Any

@@ -1,8 +1,9 @@
-"""Read a recipe from YAML, with KEY=VALUE overrides."""
+"""Read a recipe from YAML or a mapping, with KEY=VALUE overrides."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from importlib.resources import files
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,12 @@ from anchordlm.backbones.settings import SCRATCH
 from anchordlm.recipes.comparison import Comparison
 from anchordlm.recipes.schema import Recipe
 from anchordlm.utils.errors import InputError, suggest
-from anchordlm.utils.validation import validate
+from anchordlm.utils.plugins import name_of
+from anchordlm.utils.validation import Settings, validate
 
 MAX_BYTES = 100_000
 MAX_DEPTH = 20
+Source = str | Path | Mapping[str, Any]
 
 
 def shipped_recipes() -> dict[str, Path]:
@@ -26,21 +29,47 @@ def shipped_recipes() -> dict[str, Path]:
     }
 
 
-def load_recipe(recipe: str | Path, overrides: Iterable[str] = ()) -> Recipe:
-    """`recipe` is a path or the name of a shipped recipe. An override looks like `grpo.steps=100`."""
-    if isinstance(found := load_any(recipe, overrides), Comparison):
-        raise InputError(f"'{recipe}' lists backbones, so it is a comparison. Run it with `anchordlm compare`.")
-    return found
+def load_recipe(recipe: Source, overrides: Iterable[str] = ()) -> Recipe:
+    """Read and check a recipe for `train` or `train_backbone`. No weights are loaded.
+
+    Args:
+        recipe: A YAML file, the name of a shipped recipe, or a mapping with the same keys. In a mapping, paths start at
+            the current folder, and a plug-in may be given as the function or class itself.
+        overrides: Changes such as `"grpo.steps=100"`.
+
+    Returns:
+        A `Recipe`.
+
+    Example:
+        >>> load_recipe({"env": {"name": "text", "data": "prompts.txt"}, "backbone": {"model": "runs/x/backbone"}})
+    """
+    if isinstance(loaded := load_any(recipe, overrides), Comparison):
+        raise InputError(f"{_title(recipe)} lists backbones, so it is a comparison. Run it with `anchordlm compare`.")
+    return loaded
 
 
-def load_comparison(recipe: str | Path, overrides: Iterable[str] = ()) -> Comparison:
+def load_comparison(recipe: Source, overrides: Iterable[str] = ()) -> Comparison:
     """As `load_recipe`, for `compare`."""
-    if isinstance(found := load_any(recipe, overrides), Recipe):
-        raise InputError(f"'{recipe}' is for training. A comparison lists backbones and envs; start from compare_cpu.")
-    return found
+    if isinstance(loaded := load_any(recipe, overrides), Recipe):
+        raise InputError(
+            f"{_title(recipe)} is for training. A comparison lists backbones and envs; start from compare_cpu."
+        )
+    return loaded
 
 
-def load_any(recipe: str | Path, overrides: Iterable[str]) -> Recipe | Comparison:
+def load_any(recipe: Source, overrides: Iterable[str]) -> Recipe | Comparison:
+    settings = _plain(recipe) if isinstance(recipe, Mapping) else _read(recipe)
+    _spell_out(settings)
+    _locate(apply_overrides(settings, overrides), Path.cwd())
+    is_comparison = "backbone" not in settings and {"backbones", "envs"} & settings.keys()
+    return validate(Comparison, settings) if is_comparison else validate(Recipe, settings)
+
+
+def _title(recipe: Source) -> str:
+    return "The recipe" if isinstance(recipe, Mapping) else f"'{recipe}'"
+
+
+def _read(recipe: str | Path) -> dict[str, Any]:
     path = Path(recipe)
     if not path.is_file():
         shipped = shipped_recipes()
@@ -53,12 +82,28 @@ def load_any(recipe: str | Path, overrides: Iterable[str]) -> Recipe | Compariso
     if not isinstance(settings, dict):
         raise InputError(f"{path} must hold keys and values, such as 'seed: 0'.")
     _locate(settings, path.parent)
-    _locate(apply_overrides(settings, overrides), Path.cwd())
-    return (
-        validate(Comparison, settings)
-        if "backbone" not in settings and {"backbones", "envs"} & settings.keys()
-        else validate(Recipe, settings)
-    )
+    return settings
+
+
+def _plain(value: Any, depth: int = 0) -> Any:
+    """A copy that holds only what YAML does, since a run stores its recipe."""
+    if depth > MAX_DEPTH:
+        raise InputError(f"The recipe is nested more than {MAX_DEPTH} deep.")
+    if isinstance(value, Settings):
+        value = value.model_dump(exclude_unset=True)
+    if isinstance(value, Mapping):
+        return {key: _plain(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, depth + 1) for item in value]
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    if isinstance(value, Path):
+        return str(value)
+    if isinstance(value, Real):  # NumPy's, as a sweep gives them
+        return int(value) if isinstance(value, Integral) else float(value)
+    if callable(value):
+        return name_of(value)
+    raise InputError(f"A recipe holds text, numbers, lists and mappings, and {value!r:.80} is none of them.")
 
 
 def apply_overrides(settings: dict[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
@@ -125,11 +170,16 @@ def _slot(section: Any, name: str, key: str) -> str | int:
     return int(name)
 
 
-def _locate(settings: dict[str, Any], folder: Path) -> None:
-    """Make absolute each path that names something in `folder`. In a comparison's lists, a name may stand alone."""
-    for listing, field in (("envs", "name"), ("backbones", "model"), ("policies", "folder")):
+def _spell_out(settings: dict[str, Any]) -> None:
+    """In these lists, a name may stand alone."""
+    for listing, field in (("envs", "name"), ("backbones", "model"), ("policies", "folder"), ("rewards", "name")):
         if isinstance(settings.get(listing), list):
             settings[listing] = [{field: item} if isinstance(item, str) else item for item in settings[listing]]
+
+
+def _locate(settings: dict[str, Any], folder: Path) -> None:
+    """Make absolute each path that names something in `folder`."""
+    _spell_out(settings)
     for section, key, is_plugin in _path_keys(settings):
         value = section[key] if isinstance(key, int) else section.get(key) if isinstance(section, dict) else None
         if isinstance(value, str) and value != SCRATCH:
@@ -158,4 +208,7 @@ def _path_keys(settings: dict[str, Any]) -> Iterator[tuple[Any, str | int, bool]
         yield from [(arms, index, True) for index in range(len(arms))] if isinstance(arms, list) else ()
     yield from [(inner("finetune", "data"), split, False) for split in ("train", "validation", "test")]
     yield from [(reward, "name", True) for reward in listed("rewards")]
+    for options in (reward.get("options") for reward in listed("rewards") if isinstance(reward, dict)):
+        for key, value in options.items() if isinstance(options, dict) else ():  # only what is plainly a path
+            yield from [(options, str(key), False)] * str(value).startswith(("./", "../"))
     yield from [(policy, "folder", False) for policy in listed("policies")]

@@ -36,6 +36,8 @@ class Alongside(Settings):
 
 
 class Recipe(Settings):
+    """The checked settings of a run, section by section. Make one with `load_recipe`, and give it to `train`."""
+
     seed: int = Field(default=0, ge=0, lt=2**32)
     device: Literal["auto", "cpu", "cuda"] = "auto"
     env: EnvSettings | None = None

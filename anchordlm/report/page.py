@@ -25,7 +25,15 @@ def write_report(folder: Path) -> Path:
     results = _load(folder)
     tallies = tally(folder / "rollouts.jsonl", results)
     fill_overlap(results, tallies)
-    builders = [tables.scores, tables.rates, tables.costs, tables.sweeps, tables.transfer, tables.overlap]
+    builders = [
+        tables.scores,
+        tables.rewards,
+        tables.rates,
+        tables.costs,
+        tables.sweeps,
+        tables.transfer,
+        tables.overlap,
+    ]
     builders += [tables.pairs, tables.failures, tables.rounds, tables.backbones, tables.env_sweeps, tables.unjudged]
     built = [*(build(results) for build in builders), tables.anchors(results, tallies)]
     figures = {

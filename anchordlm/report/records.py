@@ -9,7 +9,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from anchordlm.evaluation.arms import ARMS
 from anchordlm.evaluation.statistics import holm
-from anchordlm.report.wording import one_line, short_names, visible
+from anchordlm.report.wording import one_line, points, reward_text, short_names, visible
+from anchordlm.rewards.grader import TOTAL
 from anchordlm.utils.errors import InputError
 
 ALPHA = 0.05
@@ -31,6 +32,13 @@ class Record(BaseModel):
 class Estimate(Record):
     rate: float | None = None
     interval: Interval | None = None
+
+
+class RewardEstimate(Record):
+    mean: float = math.nan
+    interval: Interval | None = None
+    p_value: float | None = None
+    p_adjusted: float | None = None
 
 
 class Published(Record):
@@ -67,7 +75,7 @@ class Row(Record):
     prompt_template: Any = ""
     tasks: int
     seeds: int = 1
-    success_rate: float
+    success_rate: float | None = None  # None where the tasks have no verdict
     success_interval: Interval | None = None
     pass_rate: float | None = None
     constraint_rate: float | None = None
@@ -75,6 +83,7 @@ class Row(Record):
     intervals: dict[str, Interval | None] = {}
     pass_at_k: dict[int, Estimate] = {}
     measures: dict[str, Estimate] = {}
+    rewards: dict[str, RewardEstimate] = {}
     p_value: float | None = None
     p_adjusted: float | None = None
     gained: list[str] | None = None
@@ -93,9 +102,44 @@ class Row(Record):
     published: Published | None = None
     ar_ness: dict[str, dict[int, float | None] | None] = {}
 
+    @model_validator(mode="after")
+    def _has_a_score(self) -> Self:
+        if self.success_rate is None and TOTAL not in self.rewards:
+            raise ValueError("a row needs a success_rate, or a total reward")
+        return self
+
+    @property
+    def has_verdict(self) -> bool:
+        return self.success_rate is not None
+
+    @property
+    def metric(self) -> str:
+        """What `score` is."""
+        return "success" if self.has_verdict else "reward"
+
+    @property
+    def score(self) -> float:
+        """The headline. It is NaN if no rollout got a reward."""
+        return self.rewards[TOTAL].mean if self.success_rate is None else self.success_rate
+
+    @property
+    def score_interval(self) -> Interval | None:
+        return self.success_interval if self.has_verdict else self.rewards[TOTAL].interval
+
     @property
     def change(self) -> float | None:
-        return self.success_rate - self.baseline.success_rate if self.baseline else None
+        change = self.score - self.baseline.score if self.baseline else math.nan
+        return None if math.isnan(change) else change
+
+    def cell(self, value: float | None, sign: str = "") -> str:
+        """A value of its metric, for a table: success in points, or a reward as it is."""
+        return points(value, f"{sign}.1f") if self.has_verdict else reward_text(value, sign)
+
+    def span(self) -> str:
+        return " to ".join(map(self.cell, self.score_interval or ()))
+
+    def in_words(self) -> str:
+        return f"{self.score:.1%}" if self.has_verdict else reward_text(self.score) or "no value"
 
     def is_measured(self, rate: float | None) -> bool:
         """Whether a measure gives that rate, by the benchmark's own name for it."""
@@ -258,6 +302,32 @@ class Results(Record):
     @cached_property
     def measures(self) -> list[str]:
         return distinct(name for row in self.rows for name in row.measures)
+
+    @cached_property
+    def rewards(self) -> list[str]:
+        """Those worth a column: not `success`, which has the main one, nor a total that only repeats one reward."""
+        names = distinct(name for row in self.rows for name in row.rewards if name != TOTAL)
+        totals = [row for row in self.rows if TOTAL in row.rewards]
+        is_repeat = len(names) == 1 and all(row.rewards[names[0]].mean == row.rewards[TOTAL].mean for row in totals)
+        is_success = all(
+            "success" in row.rewards and math.isclose(row.rewards["success"].mean, row.score) for row in totals
+        )
+        shown = [name for name in names if not (name == "success" and is_success)]
+        return shown + [TOTAL] * (bool(totals) and not is_repeat)
+
+    @cached_property
+    def has_verdicts(self) -> bool:
+        return not self.rows or any(row.has_verdict for row in self.rows)
+
+    @cached_property
+    def has_only_verdicts(self) -> bool:
+        return all(row.has_verdict for row in self.rows)
+
+    @cached_property
+    def scale(self) -> Interval:
+        """What a picture of the scores must span: 0 to 1 at least."""
+        bounds = [0, 1, *(bound for row in self.rows for bound in row.score_interval or ())]
+        return min(bounds), max(bounds)
 
     @cached_property
     def env_sweeps(self) -> dict[tuple[str, str], list[Row]]:

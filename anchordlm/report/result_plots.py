@@ -32,6 +32,7 @@ from anchordlm.report.tables import causes
 
 MOST_PANELS = 12
 _COSTS = {"forward_passes": "forward passes", "flops": "FLOPs a rollout", "seconds": "seconds a rollout"}
+_SCORE = attrgetter("score", "score_interval")
 _CAUSES = {
     "wrong answer": "#5b8def",
     "exception": "#f2a541",
@@ -71,8 +72,8 @@ def compute(results: Results) -> str:
         return Series(
             Key(key.label, backbone_key(results, row.backbone).colour, key.marker) if several else key,
             [getattr(each, cost) for each in line],
-            [each.success_rate for each in line],
-            [each.success_interval for each in line],
+            [point.score for point in line],
+            [point.score_interval for point in line],
             joined=len(line) > 1,
         )
 
@@ -81,7 +82,8 @@ def compute(results: Results) -> str:
         for cost, label in _COSTS.items():
             if found := [series(row, cost) for row in shown if row.env == env and getattr(row, cost)]:
                 title = env if len(results.envs) > 1 else ""
-                panels.append(Lines(title, f"{label} (log scale)", "success", found, percent=True, log_x=True))
+                first = next(row for row in shown if row.env == env)
+                panels.append(Lines(title, f"{label} (log scale)", first.metric, found, first.has_verdict, log_x=True))
     legend = distinct(_arm_key(results, row) for row in shown)
     if several:
         legend = [
@@ -104,7 +106,7 @@ def sweeps(results: Results) -> Iterator[tuple[str, str]]:
     for title in distinct(group(row) for row in results.rows if row.sweep):
         rows = [row for row in results.rows if group(row) == title]
         panels = [
-            sweep_panel(rest, swept, "success", found, key, lambda row: (row.success_rate, row.success_interval))
+            sweep_panel(rest, swept, rows[0].metric, found, key, _SCORE, rows[0].has_verdict)
             for swept in distinct(swept for row in rows for swept in row.sweep)
             for rest, found in slices(rows, swept).items()
         ]
@@ -129,8 +131,13 @@ def env_sweeps(results: Results) -> Iterator[tuple[str, str]]:
         shown = [row for row in rows if row.arm in ("none", "policy")]
         lines: dict[str, Measure] = {each: partial(measure, each) for row in shown for each in row.measures}
         if not all(row.is_measured(row.success_rate) for row in shown):
-            lines = {"success": attrgetter("success_rate", "success_interval"), **lines}
-        yield env, draw_lines([sweep_panel(title, option, "", shown, key, line) for title, line in lines.items()])
+            lines = {shown[0].metric: _SCORE, **lines}
+        yield (
+            env,
+            draw_lines(
+                [sweep_panel(title, option, "", shown, key, line, rows[0].has_verdict) for title, line in lines.items()]
+            ),
+        )
 
 
 def overlap(results: Results) -> str:
@@ -148,7 +155,11 @@ def overlap(results: Results) -> str:
         axes.xaxis.set_major_formatter(lambda x, _: f"{abs(x):g}")
         _name_bars(axes, results, rows, "tasks")
 
-    legend = [Key("lost: only the baseline solves it", BAD, "s"), Key("gained: only this row solves it", GOOD, "s")]
+    words = "only {} solves it" if results.has_only_verdicts else "{} scores higher"
+    legend = [
+        Key(f"lost: {words.format('the baseline')}", BAD, "s"),
+        Key(f"gained: {words.format('this row')}", GOOD, "s"),
+    ]
     return draw(
         [panel] if any(row.gained or row.lost for row in rows) else [], legend, columns=1, height=_bars_height(rows)
     )
@@ -190,19 +201,20 @@ def landings(results: Results, tallies: Tallies) -> str:
     rows = sorted((row for row in results.base if tallies[row.key].landings), key=lambda row: row.arm != "policy")
     featured = {row.key for row in results.featured}
     rows = ([row for row in rows if row.key in featured] or rows)[:MOST_PANELS]
-    panels = [partial(_landing, results.label(row), tallies[row.key], row.decoding.get("length") or 0) for row in rows]
-    return draw(panels, [Key("the rollout succeeds", GOOD, "s"), Key("it fails", "#c5cbd6", "s")], height=1.9)
+    panels = [partial(_landing, results.label(row), tallies[row.key], row) for row in rows]
+    outcomes = [Key("the rollout succeeds", GOOD, "s"), Key("it fails", "#c5cbd6", "s")]
+    return draw(panels, outcomes if results.has_verdicts else [], height=1.9)
 
 
-def _landing(title: str, tally: Tally, length: int, axes: Axes) -> None:
-    length = max(tally.length or length, *(position + 1 for position, _ in tally.landings))
+def _landing(title: str, tally: Tally, row: Row, axes: Axes) -> None:
+    length = max(tally.length or row.decoding.get("length") or 0, *(position + 1 for position, _ in tally.landings))
     width = math.ceil(length / 64)
     binned: Counter[tuple[int, bool]] = Counter()
     for (position, success), count in tally.landings.items():
         binned[position // width, success] += count
     bins = range(math.ceil(length / width))
     edges = [index * width - 0.5 for index in range(len(bins) + 1)]
-    for outcomes, shade in (((True, False), "#c5cbd6"), ((True,), GOOD)):
+    for outcomes, shade in (((True, False), "#c5cbd6" if row.has_verdict else colour(0)), ((True,), GOOD)):
         shares = [sum(binned[index, outcome] for outcome in outcomes) / binned.total() for index in bins]
         axes.stairs(shares, edges, fill=True, color=shade)
     axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))

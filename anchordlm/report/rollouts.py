@@ -1,6 +1,7 @@
 """One pass over rollouts.jsonl, which keeps a few numbers for each rollout and where in the file it lies."""
 
 import json
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +16,7 @@ _SPAN = 40  # characters by which anchors are told apart and shown
 
 class Seen(NamedTuple):
     offset: int
-    success: bool
+    score: float  # its success or, where it has no verdict, its reward
 
 
 @dataclass
@@ -29,11 +30,16 @@ class Tally:
 
     def add(self, record: dict[str, Any], offset: int) -> None:
         success = bool(record.get("success"))
-        self.seen[visible(str(record["task_id"])), record.get("seed")] = Seen(offset, success)
+        score = success if has_verdict(record) else math.nan if record["reward"] is None else float(record["reward"])
+        self.seen[visible(str(record["task_id"])), record.get("seed")] = Seen(offset, score)
         self.length = max(self.length, record.get("length") or 0)
         for anchor in record.get("anchors") or ():
             self.landings[int(anchor["position"]), success] += 1
             self.anchors[clip(anchor["text"], _SPAN), anchor["position"]] += 1
+
+
+def has_verdict(record: dict[str, Any]) -> bool:
+    return record.get("status") is not None or record.get("success") is not None or "reward" not in record
 
 
 Tallies = dict[RowKey, Tally]
@@ -64,5 +70,5 @@ def fill_overlap(results: Results, tallies: Tallies) -> None:
         if row.baseline and row.gained is None and row.lost is None and row.seeds == 1:
             ours, theirs = tallies[row.key].seen, tallies[row.baseline.key].seen
             if shared := [each for each in ours if each in theirs]:
-                row.gained = [each[0] for each in shared if ours[each].success > theirs[each].success]
-                row.lost = [each[0] for each in shared if ours[each].success < theirs[each].success]
+                row.gained = [each[0] for each in shared if ours[each].score > theirs[each].score]
+                row.lost = [each[0] for each in shared if ours[each].score < theirs[each].score]

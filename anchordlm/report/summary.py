@@ -1,11 +1,13 @@
 """The answer in plain words. It claims a difference only where the corrected test finds one."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from anchordlm.report.records import ALPHA, Results, Row, distinct, normalise
-from anchordlm.report.wording import counted, one_line, points, span
+from anchordlm.report.wording import counted, one_line, reward_text
+from anchordlm.rewards.grader import TOTAL
 
 _MATCHED = 0.95
 _SPELLED_OUT = 3  # more comparisons than this are counted, and only the extremes are named
@@ -23,6 +25,7 @@ def findings(results: Results) -> list[str]:
     sentences = [
         *_comparisons(results, steered, "anchor policies"),
         *_rivals(results, steered),
+        *_rewards(results, steered),
         *(sentence for env in results.main_envs for sentence in _standing(results, env, bool(steered))),
         *_trends(results),
         *_comparisons(results, [] if steered else others, "the other arms"),
@@ -42,8 +45,9 @@ def _comparisons(results: Results, rows: Sequence[Row], subject: str) -> Iterato
     if verdicts[""] == len(rows):
         yield f"In {len(rows)} comparisons, {subject} make no difference that is significant after correction."
         return
+    metrics = " or ".join(distinct(_metric(row) for row in rows))
     yield (
-        f"In {len(rows)} comparisons, {subject} raise success in {verdicts['better'] or 'none'} and lower it in "
+        f"In {len(rows)} comparisons, {subject} raise {metrics} in {verdicts['better'] or 'none'} and lower it in "
         f"{verdicts['worse'] or 'none'}"
         + (f"; in {verdicts['']} the difference is not significant after correction." if verdicts[""] else ".")
     )
@@ -63,14 +67,30 @@ def _comparison(results: Results, row: Row) -> str:
         against = "with no anchor"
     place = " and ".join(filter(None, [names["backbone"], names["env"]]))
     subject = f"on {place}, {subject}" if place else subject
-    before, after, tasks = f"{row.baseline.success_rate:.1%}", f"{row.success_rate:.1%}", counted(row.tasks, "task")
+    before, after, tasks = row.baseline.in_words(), row.in_words(), counted(row.tasks, "task")
     if row.verdict:
-        verb = "raises success" if row.verdict == "better" else "hurts: it lowers success"
-        change = points(row.change, "+.1f")
-        return f"{subject} {verb} from {before} to {after} on {tasks} ({change} points, {_p(row.p_adjusted)})."
-    if not row.change:
-        return f"{subject} ties: success is {after} on {tasks}, as it is {against}."
+        verb = "raises" if row.verdict == "better" else "hurts: it lowers"
+        change = row.cell(row.change, "+") + " points" * row.has_verdict
+        return f"{subject} {verb} {_metric(row)} from {before} to {after} on {tasks} ({change}, {_p(row.p_adjusted)})."
+    if row.change == 0:
+        return f"{subject} ties: {_metric(row)} is {after} on {tasks}, as it is {against}."
     return f"{subject} scores {after} on {tasks}, against {before} {against}. {_test(row.p_adjusted)}"
+
+
+def _metric(row: Row) -> str:
+    return "success" if row.has_verdict else "the reward"
+
+
+def _rewards(results: Results, steered: Sequence[Row]) -> Iterator[str]:
+    """Where success is the headline, what the policy did to the reward that it was trained on."""
+    for row in steered if results.rewards and len(steered) <= _SPELLED_OUT else ():
+        if row.has_verdict and row.baseline and TOTAL in row.rewards:
+            total, before = row.rewards[TOTAL], row.baseline.rewards[TOTAL].mean
+            place = f" for {results.label(row)}" * (len(steered) > 1)
+            yield (
+                f"The total reward{place} is {reward_text(total.mean)} with the policy, and {reward_text(before)} "
+                f"with no anchor. {_test(total.p_adjusted)}"
+            )
 
 
 def _rivals(results: Results, steered: Sequence[Row]) -> Iterator[str]:
@@ -84,36 +104,36 @@ def _rivals(results: Results, steered: Sequence[Row]) -> Iterator[str]:
             if rival.arm == arm and rival.baseline is row.baseline
             if results.names(rival)["policy"] in ("", row.policy)
         ]
-        level = [(row, rival) for row, rival in met if rival.success_rate >= row.success_rate]
+        level = [(row, rival) for row, rival in met if rival.score >= row.score]
         control = f"The control {arm}" + (f" ({level[0][1].description})" if level and level[0][1].description else "")
         if level and len(steered) == 1:
             row, rival = level[0]
             cost = ""
             if row.forward_passes and rival.forward_passes and row.forward_passes != rival.forward_passes:
                 cost = f", with {rival.forward_passes:.4g} forward passes against {row.forward_passes:.4g}"
-            yield f"{control} scores at least as high as the policy: {rival.success_rate:.1%}{cost}."
+            yield f"{control} scores at least as high as the policy: {rival.in_words()}{cost}."
         elif level:
             yield f"{control} scores at least as high as the policy in {len(level)} of its {len(met)} gains."
 
 
 def _standing(results: Results, env: str, has_policy: bool) -> Iterator[str]:
-    rows = [row for row in results.base if row.arm == "none" and row.env == env]
+    rows = [row for row in results.base if row.arm == "none" and row.env == env and not math.isnan(row.score)]
     if not rows or (has_policy and len(rows) == 1):
         return
-    best, *rest = sorted(rows, key=lambda row: -row.success_rate)
+    best, *rest = sorted(rows, key=lambda row: -row.score)
     opening = f"With no anchor{f' on {env}' if len(results.envs) > 1 else ''}, {best.backbone}"
-    score = f"{best.success_rate:.1%} of {counted(best.tasks, 'task')}"
-    score += f" (95% interval {span(best.success_interval)})" if best.success_interval else ""
+    score = f"{best.in_words()} {'of' if best.has_verdict else 'on'} {counted(best.tasks, 'task')}"
+    score += f" (95% interval {best.span()})" if best.score_interval else ""
     if not rest:
-        yield f"{opening} solves {score}."
-    elif rest[0].success_rate == best.success_rate:
+        yield f"{opening} {'solves' if best.has_verdict else 'earns a mean reward of'} {score}."
+    elif rest[0].score == best.score:
         yield f"{opening} and {rest[0].backbone} tie for the highest score: {score}."
     else:
         wanted = (env, "", "none", {best.backbone, rest[0].backbone})
         tests = (p for p in results.pairs if (p.env, p.setting, p.arm, {p.first, p.second}) == wanted)
         yield (
             f"{opening} scores highest of {len(rows)} backbones: {score}. Next is {rest[0].backbone}, at "
-            f"{rest[0].success_rate:.1%}. {_test(next((pair.p_adjusted for pair in tests), None))}"
+            f"{rest[0].in_words()}. {_test(next((pair.p_adjusted for pair in tests), None))}"
         )
 
 
@@ -125,10 +145,8 @@ def _trends(results: Results) -> Iterator[str]:
             if len(line := [each for each in line if each[0].arm == "none"]) > 1:
                 (first, start), (last, end) = line[0], line[-1]
                 yield (
-                    f"On {env}, {backbone} scores {first.success_rate:.1%} with {option} {start.value}, and "
-                    f"{last.success_rate:.1%} with {end.value}."
-                    + f" {_test(end.p_adjusted)}"
-                    * (first.success_rate != last.success_rate)
+                    f"On {env}, {backbone} scores {first.in_words()} with {option} {start.value}, and "
+                    f"{last.in_words()} with {end.value}." + f" {_test(end.p_adjusted)}" * (first.score != last.score)
                 )
 
 

@@ -23,7 +23,13 @@ def slices(rows: Sequence[Row], swept: str) -> dict[str, list[Row]]:
 
 
 def sweep_panel(
-    title: str, swept: str, y_label: str, rows: Iterable[Row], key: Callable[[Row], Key], measure: Measure
+    title: str,
+    swept: str,
+    y_label: str,
+    rows: Iterable[Row],
+    key: Callable[[Row], Key],
+    measure: Measure,
+    percent: bool = True,
 ) -> Lines:
     """The values are evenly spaced, since they may be names, and the lines are set a little apart."""
     lines = defaultdict(list)
@@ -40,7 +46,7 @@ def sweep_panel(
         measured = [measure(row) for _, row in line]
         x = [ticks.index(_tick(value)) + shift for value, _ in line]
         series.append(Series(each, x, [y for y, _ in measured], [bounds for _, bounds in measured], ordered))
-    return Lines(title, swept, y_label, series, percent=True, ticks=ticks)
+    return Lines(title, swept, y_label, series, percent=percent, ticks=ticks)
 
 
 def _is_swept(line: Sequence[tuple[Any, Row]], swept: str) -> bool:

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from anchordlm.report.records import Estimate, Interval, Results, Row, distinct, normalise
+from anchordlm.report.records import Estimate, Interval, Results, RewardEstimate, Row, distinct, normalise
 from anchordlm.report.rollouts import Tallies
-from anchordlm.report.wording import clip, number, one_line, points, span
+from anchordlm.report.wording import clip, number, one_line, points, reward_text, span
 
 Cells = dict[str, str]  # by heading
 _EXAMPLES = 3
@@ -41,7 +41,7 @@ def sweeps(results: Results) -> Table:
 def env_sweeps(results: Results) -> Table:
     def line(row: Row) -> tuple[Cells, Cells, Cells]:
         assert row.env_sweep
-        cells = {"tasks": str(row.tasks), "success %": points(row.success_rate), "95% CI": span(row.success_interval)}
+        cells = {"tasks": str(row.tasks), **_headline(row), "95% CI": row.span()}
         cells |= {"p vs first (Holm)": _p(row.env_sweep.p_adjusted), **_measures(results, row)}
         return results.names(row), cells | {"seconds": number(row.seconds)}, {}
 
@@ -64,12 +64,31 @@ def _measures(results: Results, row: Row) -> Cells:
     return {f"{name} %": points(row.measures.get(name, Estimate()).rate) for name in results.measures}
 
 
+def _headline(row: Row) -> Cells:
+    return {"success %": points(row.success_rate), "reward": "" if row.has_verdict else reward_text(row.score)}
+
+
+def rewards(results: Results) -> Table:
+    """Each reward's mean, its interval, and its test against no anchor."""
+
+    def cells(row: Row) -> Cells:
+        columns = {}
+        for name in results.rewards:
+            reward = row.rewards.get(name, RewardEstimate())
+            columns[name] = reward_text(reward.mean)
+            columns[f"{name}: 95% CI"] = " to ".join(map(reward_text, reward.interval or ()))
+            columns[f"{name}: p (Holm)"] = _p(reward.p_adjusted)
+        return columns
+
+    return _table("rewards", [(results.names(row), cells(row), {}) for row in results.rows if results.rewards])
+
+
 def _score(results: Results, row: Row) -> Cells:
     return {
         "tasks": str(row.tasks),
-        "success %": points(row.success_rate),
-        "95% CI": span(row.success_interval),
-        "change": points(row.change, "+.1f"),
+        **_headline(row),
+        "95% CI": row.span(),
+        "change": row.cell(row.change, "+"),
         "p (Holm)": _p(row.p_adjusted),
         "p vs policy": _p(row.against_policy.get("p_adjusted")),
         "tests %": "" if row.is_measured(row.pass_rate) else points(row.pass_rate),
@@ -95,13 +114,14 @@ def rates(results: Results) -> Table:
             **{f"{name} %": measured.get(name, "") for name in results.measures},
         }
 
-    return _table("rates", [(results.names(row), cells(row), {}) for row in results.rows])
+    rows = [row for row in results.rows if row.has_verdict or row.constraint_rate is not None]
+    return _table("rates", [(results.names(row), cells(row), {}) for row in rows])
 
 
 def costs(results: Results) -> Table:
     def cells(row: Row) -> Cells:
         return {
-            "success %": points(row.success_rate),
+            **_headline(row),
             "passes": number(row.forward_passes, ".1f"),
             "GFLOPs": number(row.flops and row.flops / 1e9, ".4g"),
             "GFLOPs a token": number(row.flops_per_token and row.flops_per_token / 1e9, ".4g"),
@@ -115,15 +135,16 @@ def costs(results: Results) -> Table:
 def transfer(results: Results) -> Table:
     """A line for each backbone, and a column for each policy."""
     steered = [row for row in results.base if row.arm == "policy" and row.baseline]
-    columns = {policy: f"policy {policy}".strip() + " %" for policy in distinct(row.policy for row in steered)}
+    unit = " %" * results.has_only_verdicts
+    columns = {policy: f"policy {policy}".strip() + unit for policy in distinct(row.policy for row in steered)}
     lines: dict[tuple[str, str], tuple[Cells, Cells, Cells]] = {}
     for row in steered if len(columns) > 1 or len({row.backbone for row in steered}) > 1 else ():
         assert row.baseline
         names = {"env": results.names(row)["env"], "backbone": row.backbone}
-        blank = {"no anchor %": points(row.baseline.success_rate), **dict.fromkeys(columns.values(), "")}
+        blank = {f"no anchor{unit}": row.cell(row.baseline.score), **dict.fromkeys(columns.values(), "")}
         _, cells, _ = lines.setdefault((row.env, row.backbone), (names, blank, {}))
-        change = points(row.change, "+.1f") + ("*" if row.verdict else "")
-        cells[columns[row.policy]] = f"{points(row.success_rate)} ({change})"
+        change = row.cell(row.change, "+") + ("*" if row.verdict else "")
+        cells[columns[row.policy]] = f"{row.cell(row.score)} ({change})"
     return _table("transfer", lines.values())
 
 
@@ -165,8 +186,8 @@ def causes(row: Row) -> dict[str, float]:
     """The share of a row's rollouts that fail for each reason."""
     rollouts = max(sum(row.statuses.values()), row.tasks * row.seeds)
     shares = {status.replace("_", " "): n / rollouts for status, n in row.statuses.items() if n and status != "passed"}
-    if row.statuses and row.pass_rate and row.pass_rate > row.success_rate:
-        shares["constraint broken"] = row.pass_rate - row.success_rate
+    if row.statuses and row.pass_rate and row.pass_rate > row.score:
+        shares["constraint broken"] = row.pass_rate - row.score
     return shares
 
 

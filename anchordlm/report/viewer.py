@@ -12,14 +12,16 @@ from typing import Any, BinaryIO
 from jinja2.utils import htmlsafe_json_dumps
 from markupsafe import Markup
 
+from anchordlm.core.chat import Messages, transcript
 from anchordlm.report.records import Results, Row, joined
-from anchordlm.report.rollouts import Tallies
-from anchordlm.report.wording import clip, visible
+from anchordlm.report.rollouts import Tallies, has_verdict
+from anchordlm.report.wording import clip, reward_text, visible
 
 BUDGET = 8_000_000  # bytes of JSON
 PER_ROW = 500
 _TEXT, _NOTE, _ANCHORS = 8000, 1000, 16  # characters of a prompt or an output; of a failing test; anchors listed
-_OUTCOMES = {(True, False): "fixed", (False, True): "broken", (True, True): "both", (False, False): "neither"}
+
+_OUTCOMES = ("fixed", "broken", "both", "neither")
 
 
 @dataclass(frozen=True)
@@ -97,9 +99,10 @@ def _cases(row: Row, tallies: Tallies) -> dict[str, list[Case]]:
     for task, seed in sorted(ours, key=lambda each: sha256(repr(each).encode()).digest()):
         own, other = ours[task, seed], theirs.get((task, seed))
         name = clip(task, 100) + (f", seed {seed}" if row.seeds > 1 else "")
-        outcome = _OUTCOMES[own.success, (other or own).success]
+        before = (other or own).score
+        outcome = "fixed" if own.score > before else "broken" if own.score < before else "both" if before else "neither"
         cases[outcome].append(Case(name, outcome, (other.offset, own.offset) if other else (own.offset,)))
-    return {outcome: cases[outcome] for outcome in _OUTCOMES.values()}
+    return {outcome: cases[outcome] for outcome in _OUTCOMES}
 
 
 def _view(results: Results, row: Row, cases: dict[str, list[Case]]) -> dict[str, Any]:
@@ -111,6 +114,7 @@ def _view(results: Results, row: Row, cases: dict[str, list[Case]]) -> dict[str,
         "label": results.label(row),
         "titles": [title(side) for side in (row.baseline, row) if side],
         "totals": {outcome: len(each) for outcome, each in cases.items()},
+        "words": {} if row.has_verdict else {"fixed": "better", "broken": "worse"},
         "cases": [],
     }
 
@@ -119,10 +123,10 @@ def _in_turns(queues: list[list[Any]]) -> Iterator[Any]:
     return (each for turn in zip_longest(*queues) for each in turn if each is not None)
 
 
-def _prompt(prompt: str | dict[str, Any]) -> tuple[str, ...]:
+def _prompt(prompt: str | Messages | dict[str, Any]) -> tuple[str, ...]:
     """The text, or what comes before and after a hole."""
-    if isinstance(prompt, str):
-        return (_shown(prompt, _TEXT),)
+    if not isinstance(prompt, dict):
+        return (_shown(transcript(prompt), _TEXT),)
     return visible(clip((prompt.get("prefix") or "")[::-1], _TEXT)[::-1]), _shown(prompt.get("suffix"), _TEXT)
 
 
@@ -136,6 +140,10 @@ def _rollout(record: dict[str, Any]) -> dict[str, Any]:
         "invalid": _shown(record.get("invalid"), _NOTE),
         "anchors": [[each["position"], _shown(each["text"], 200)] for each in (record.get("anchors") or [])[:_ANCHORS]],
     }
+    if not has_verdict(record):
+        rewards = ", ".join(f"{name} {reward_text(value)}" for name, value in (record.get("rewards") or {}).items())
+        status = f"reward {reward_text(record['reward']) or 'has no value'}"
+        shown |= {"success": None, "status": status, "detail": _shown(rewards, _NOTE)}
     tokens, set_at = record.get("tokens") or [], record.get("set_at") or []
     if tokens and len(tokens) == len(set_at) and sum(len(each or " ") for each in tokens) <= _TEXT:
         return shown | {"tokens": [each and visible(each) for each in tokens], "setAt": set_at}

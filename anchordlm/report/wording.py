@@ -1,5 +1,6 @@
 """Text and numbers as the report shows them."""
 
+import math
 import re
 from collections.abc import Iterable
 
@@ -48,6 +49,13 @@ def number(value: float | None, form: str = ".3g") -> str:
 def points(rate: float | None, form: str = ".1f") -> str:
     """A fraction as a percentage, without the sign that would stop a spreadsheet from reading it as a number."""
     return "" if rate is None else format(100 * rate, form)
+
+
+def reward_text(value: float | None, sign: str = "") -> str:
+    """Three decimals, or three digits where a reward is so small that those would hide it."""
+    if value is None or math.isnan(value):
+        return ""
+    return format(value, sign + (".3g" if 0 < abs(value) < 0.001 else ".3f"))
 
 
 def span(interval: tuple[float, float] | None) -> str:

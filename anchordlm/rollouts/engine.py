@@ -83,8 +83,8 @@ class RolloutEngine:
         for batch in replace(self, batch_size=self.batch_size or halved).stream(tasks, anchors, seeds):
             done |= batch
             if self.overlaps and len(done) < len(tasks):
-                texts = [rollout.text for rollout in batch.values()]
-                testing.append(_TESTING.submit(rewards.verdicts, [tasks[index] for index in batch], texts))
+                texts = {index: rollout.text for index, rollout in batch.items() if tasks[index].is_graded}
+                testing.append(_TESTING.submit(rewards.verdicts, [tasks[index] for index in texts], [*texts.values()]))
         for future in testing:
             future.exception()  # waits; `grade` meets any error again, and reports it
         return [done[index] for index in range(len(tasks))]

@@ -15,6 +15,7 @@ import torch
 from transformers import set_seed
 
 from anchordlm.causal_lm.loading import describe_causal_lm, load_causal_lm
+from anchordlm.core.chat import as_messages, as_text
 from anchordlm.core.task import Task
 from anchordlm.training.causal_sft import Example, continuation, supervise
 from anchordlm.training.settings import Acot
@@ -43,6 +44,8 @@ class ChainDataset:
                 "own. Use an env such as gsm8k, prontoqa or prosqa."
             )
         for task in self.tasks:
+            if len(as_messages(task.prompt)) > 1:
+                raise InputError(f"acot takes one question, and task {task.task_id} has several messages. Join them.")
             if (size := len(self.example(task, 0)["input_ids"]) + self.slots + 2) > context:
                 raise InputError(f"Task {task.task_id} takes {size} tokens, and the model's context is {context}.")
         self.order = task_order(len(self.tasks), self.settings.steps * self.settings.batch_size, seed)
@@ -58,7 +61,7 @@ class ChainDataset:
         steps = [] if self.method == "no_cot" else _steps(task)[slots * self.settings.drop_steps :]
         reply = "\n".join([*steps, (task.reference or "").strip().rpartition("\n")[2]])
         question, row = (
-            self._encode(f"{task.statement}\n"),
+            self._encode(f"{as_text(task.statement)}\n"),
             self.tokenizer.encode(_row(slots), add_special_tokens=False),
         )
         example = continuation(question + row, [*self._encode(reply), self.tokenizer.eos_token_id])

@@ -1,38 +1,128 @@
-"""A frozen backbone inside a reward for TRL's GRPOTrainer."""
+"""A frozen backbone inside a reward for TRL's GRPOTrainer, and the data set that goes with it."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from anchordlm.core.task import Task
+from datasets import Dataset
+
+from anchordlm.backbones.backbone import Backbone
+from anchordlm.core.canvas import Prompt
+from anchordlm.core.task import Task, as_tasks, naming
 from anchordlm.policy.format import REASONS, Proposal
 from anchordlm.policy.policy import Policy
-from anchordlm.rewards.grader import Grade
+from anchordlm.rewards.grader import Grade, Grader, RewardLike, verdict_rates
 from anchordlm.rollouts.engine import RolloutBatch, RolloutEngine
+from anchordlm.training.settings import WarmStart
+from anchordlm.training.warm_start_dataset import WarmStartDataset
 from anchordlm.utils import distributed
+from anchordlm.utils.errors import InputError
+from anchordlm.utils.hub import context_limit
 from anchordlm.utils.seeds import derive_seed
 
 
+def anchor_dataset(
+    backbone: Backbone, policy: Policy, tasks: Sequence[Prompt | Task], *, demonstrations: int = 0, seed: int = 0
+) -> Dataset:
+    """The prompts that a policy reads for these tasks, with their constraints stated, as a data set for TRL.
+
+    Args:
+        backbone: The frozen backbone, in whose tokens a hole's length is counted.
+        policy: The policy that is trained.
+        tasks: `Task`s, or bare strings, chats and `Hole`s, which become tasks with no verdict.
+        demonstrations: If above 0, the data set has this many rows for a supervised warm start, which teaches a new
+            policy its format. Their anchors are random spans of the references, or else of the backbone's drafts.
+        seed: The seed of the demonstrations.
+
+    Returns:
+        A `Dataset` with `prompt` and `task_id`, for `GRPOTrainer`; or with `prompt` and `completion`, for `SFTTrainer`.
+
+    Example:
+        >>> anchor_dataset(backbone, policy, ["The film was"])["prompt"][0]
+        'The film was\\nAnchors:\\n'
+    """
+    tasks, length = as_tasks(tasks), policy.decoding.length
+    _by_id(tasks)
+    shown, context = backbone.codec.prompts(tasks), context_limit(policy.model.config, policy.tokenizer)
+    for task, prompt in zip(tasks, shown, strict=True):
+        with naming(task):
+            policy.decoding.check_steps(backbone.codec.canvas(prompt, length).length)
+            policy.kind.encode(policy.tokenizer, context, prompt, length)
+    if demonstrations:
+        engine = RolloutEngine(backbone, policy.decoding)
+        examples = WarmStartDataset(WarmStart(search_tasks=0), policy.kind, engine, tasks, seed, Path(), decay=0)
+        rows = (examples[index] for index in range(demonstrations))
+        return Dataset.from_list([{"prompt": prompt, "completion": completion} for prompt, completion in rows])
+    prompts = [policy.kind.prompt(prompt, length) for prompt in shown]
+    return Dataset.from_dict({"prompt": prompts, "task_id": [str(task.task_id) for task in tasks]})
+
+
+def _by_id(tasks: Sequence[Task]) -> dict[str, Task]:
+    by_id: dict[str, Task] = {}
+    for task in tasks:
+        if by_id.setdefault(str(task.task_id), task) != task:
+            raise InputError(f"Task id '{task.task_id}' is used twice. Give every task its own id.")
+    if not by_id:
+        raise InputError("There are no tasks. Give at least one.")
+    return by_id
+
+
 class AnchorReward:
-    """Read each proposal, denoise around it, and grade the result. It keeps no state that a resume would lose."""
+    """A reward for TRL's `GRPOTrainer`: read each completion as anchors, denoise around them, and score the result.
+
+    A group shares its denoising noise. The reward keeps no state, so a resumed run matches an unbroken one.
+
+    Args:
+        backbone: The frozen backbone, from `load_backbone`.
+        policy: The policy that is trained. Its kind, limits and decoding are used.
+        tasks: All that were given to `anchor_dataset`, for training and for evaluation.
+        rewards: One reward or a list. Each is a function of `(task, anchors, text)`, a name as in a recipe, or a
+            mapping with that as its `name`, and a `weight`, `options` or `label`.
+        invalid_penalty: Taken off the reward of a proposal that can't be pinned, which is rolled out with no anchor.
+        seed: The seed of the denoising noise.
+        batch_size: The most rows that are denoised at once. By default batches are sized to memory.
+
+    Example:
+        >>> trainer = GRPOTrainer(
+        ...     policy.model,
+        ...     reward_funcs=AnchorReward(backbone, policy, tasks, my_reward),
+        ...     train_dataset=anchor_dataset(backbone, policy, tasks),
+        ...     processing_class=policy.tokenizer,
+        ... )
+    """
 
     def __init__(
-        self, engine: RolloutEngine, policy: Policy, tasks: Sequence[Task], invalid_penalty: float, seed: int
+        self,
+        backbone: Backbone,
+        policy: Policy,
+        tasks: Sequence[Prompt | Task],
+        rewards: RewardLike | Sequence[RewardLike] | Grader = "success",
+        *,
+        invalid_penalty: float = 0.5,
+        seed: int = 0,
+        batch_size: int | None = None,
     ) -> None:
         self.__name__ = "AnchorReward"  # TRL logs it by this name
-        self.engine, self.kind = replace(engine, limits=policy.card.limits), policy.kind
-        self.tasks, self.invalid_penalty, self.seed = {task.task_id: task for task in tasks}, invalid_penalty, seed
+        self.tasks, self.kind = _by_id(as_tasks(tasks)), policy.kind
+        if not isinstance(rewards, Grader):
+            rewards = Grader(rewards if isinstance(rewards, list | tuple) else [rewards])  # type: ignore[list-item]
+        rewards.check_tasks(list(self.tasks.values()))
+        self.engine = RolloutEngine(backbone, policy.decoding, rewards, batch_size, policy.card.limits)
+        self.invalid_penalty, self.seed = invalid_penalty, seed
 
     def __call__(
         self,
         completions: list[str],
-        task_id: list[str],
+        task_id: list[str] | None = None,
         trainer_state: Any = None,
         log_metric: Callable[[str, float], None] | None = None,
         **_: Any,
     ) -> list[float | None]:
+        """Called by TRL. Returns each completion's weighted reward, or None where a reward gave no value."""
+        if task_id is None or not self.tasks.keys() >= set(task_id):
+            raise InputError("Make the data set with anchor_dataset, from tasks that AnchorReward was given too.")
         tasks = [self.tasks[name] for name in task_id]
         if (batch := self.roll_out(tasks, completions, trainer_state.global_step if trainer_state else 0)) is None:
             return [0.0] * len(tasks)
@@ -67,8 +157,7 @@ def batch_metrics(groups: Sequence[str], proposals: Sequence[Proposal], grades: 
     for group, proposal in zip(groups, proposals, strict=True):
         choices[group].add(proposal.anchors)
     metrics = {
-        "pass_rate": fmean(grade.passed for grade in grades),
-        "success_rate": fmean(grade.success for grade in grades),
+        **verdict_rates(grades),
         "unscored": fmean(grade.reward is None for grade in grades),
         "anchors/valid": fmean(not proposal.invalid for proposal in proposals),
         "anchors/none": fmean(not proposal.invalid and not proposal.anchors for proposal in proposals),

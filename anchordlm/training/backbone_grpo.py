@@ -19,7 +19,7 @@ from anchordlm.backbones.description import Description
 from anchordlm.core.task import Task
 from anchordlm.policy.format import Proposal
 from anchordlm.policy.policy import load_policy
-from anchordlm.rewards.grader import Grade
+from anchordlm.rewards.grader import Grade, verdict_rates
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.training import estimators
 from anchordlm.training.backbone_sft import BackboneTrainer, backbone_arguments, save_trained
@@ -157,8 +157,7 @@ class _GrpoTrainer(BackboneTrainer):
         size, rewards = self.settings.group_size, [each.reward for each in grades if each.reward is not None]
         self.note(
             reward=fmean(rewards or [0]),
-            pass_rate=fmean(each.passed for each in grades),
-            success_rate=fmean(each.success for each in grades),
+            **verdict_rates(grades),
             unscored=1 - len(rewards) / len(grades),
             frac_reward_zero_std=fmean(not any(gains[start : start + size]) for start in range(0, len(gains), size)),
         )

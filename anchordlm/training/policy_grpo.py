@@ -6,19 +6,18 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from anchordlm.core.task import Task
 from anchordlm.policy.policy import Policy
 from anchordlm.rollouts.engine import RolloutBatch, RolloutEngine
-from anchordlm.training.anchor_reward import AnchorReward
+from anchordlm.training.anchor_reward import AnchorReward, anchor_dataset
 from anchordlm.training.halting import Halt
 from anchordlm.training.settings import Grpo, Vllm
 from anchordlm.training.stages import StageRun, task_order
 from anchordlm.utils import distributed
-from anchordlm.utils.errors import RewardError
+from anchordlm.utils.errors import InputError, RewardError
 from anchordlm.utils.hub import context_limit
 from anchordlm.utils.storage import write_lines
 
@@ -28,36 +27,52 @@ def train_grpo(
 ) -> None:
     """With `successes`, the rollouts that succeed are saved in that folder."""
     settings, length = stage.settings, engine.decoding.length
-    shown = engine.backbone.codec.prompts(tasks)
-    prompts = [policy.kind.prompt(prompt, length) for prompt in shown]
-    budget = max(policy.kind.token_budget(prompt, length) for prompt in shown)
+    dataset = anchor_dataset(engine.backbone, policy, tasks)
+    budget = max(policy.kind.token_budget(prompt, length) for prompt in engine.backbone.codec.prompts(tasks))
     rows = task_order(len(tasks), settings.steps * settings.batch_size // settings.group_size, stage.seed)
     reward = _StageReward(stage, engine, policy, tasks, successes)
-    longest = max(map(len, policy.tokenizer(prompts)["input_ids"]))
+    longest = max(map(len, policy.tokenizer(list(dataset["prompt"]))["input_ids"]))
     budget = min(budget, context_limit(policy.model.config, policy.tokenizer) - longest)
-    config = GRPOConfig(
-        **stage.arguments(),
-        num_generations=settings.group_size,
-        max_completion_length=budget,
-        temperature=settings.temperature,
-        beta=settings.beta,
-        scale_rewards=settings.scale_rewards,
-        disable_dropout=True,
-        shuffle_dataset=False,
-        activation_checkpointing=False,
-        **_vllm_arguments(settings.vllm, longest + budget),
-    )
-    columns = {"prompt": [prompts[row] for row in rows], "task_id": [tasks[row].task_id for row in rows]}
     trainer = GRPOTrainer(
         policy.model,
         reward_funcs=reward,
-        args=config,
-        train_dataset=Dataset.from_dict(columns),
+        args=grpo_config(stage, budget, longest),
+        train_dataset=dataset.select(rows, keep_in_memory=True),
         processing_class=policy.tokenizer,
         optimizers=stage.optimizers(policy.model),
         callbacks=[reward.clock, reward.halt],
     )
     stage.run(trainer)
+
+
+def grpo_config(stage: StageRun[Grpo], completion_tokens: int, prompt_tokens: int) -> GRPOConfig:
+    settings = stage.settings
+    ours = {
+        "num_generations": settings.group_size,
+        "max_completion_length": completion_tokens,
+        "temperature": settings.temperature,
+        "beta": settings.beta,
+        "scale_rewards": settings.scale_rewards,
+        "disable_dropout": True,
+        "shuffle_dataset": False,
+        "activation_checkpointing": False,
+        **_vllm_arguments(settings.vllm, prompt_tokens + completion_tokens),
+    }
+    try:
+        config = GRPOConfig(**stage.arguments() | ours | settings.trl)
+    except (ValueError, ZeroDivisionError) as error:
+        raise InputError(f"TRL refuses the settings in grpo: {error}") from None
+    # TRL doesn't save the rollouts that it is reusing, so a checkpoint must fall between two draws.
+    if (
+        settings.save_every
+        * settings.accumulation
+        % max(1, passes := config.num_iterations * config.steps_per_generation)
+    ):
+        raise InputError(
+            f"Each draw of rollouts serves {passes} backward passes, so grpo.save_every times grpo.accumulation must "
+            "be a multiple of that, or a resumed run would differ."
+        )
+    return config
 
 
 def _vllm_arguments(vllm: Vllm | None, context: int) -> dict[str, Any]:
@@ -103,7 +118,9 @@ class _StageReward(AnchorReward):
         tasks: Sequence[Task],
         successes: Path | None,
     ) -> None:
-        super().__init__(engine, policy, tasks, stage.settings.invalid_penalty, stage.seed)
+        assert engine.grader is not None
+        options: dict[str, Any] = {"invalid_penalty": stage.settings.invalid_penalty, "batch_size": engine.batch_size}
+        super().__init__(engine.backbone, policy, tasks, engine.grader, seed=stage.seed, **options)
         self.clock, self.halt, self.successes = Clock(), Halt(stage.checkpoints), successes
 
     def roll_out(self, tasks: Sequence[Task], completions: Sequence[str], step: int) -> RolloutBatch | None:

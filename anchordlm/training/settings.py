@@ -1,11 +1,12 @@
 """Each trainer's settings. docs/recipes.md explains them."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
 from anchordlm.backbones.settings import Lora
 from anchordlm.core.decoding import Decoding
+from anchordlm.training.trl_settings import check_trl_settings
 from anchordlm.utils.validation import Settings
 
 ORACLE = "oracle"  # in place of a policy's folder: spans of the reference
@@ -138,9 +139,22 @@ class Vllm(Settings):
 
 
 class Grpo(Grouped):
+    """Any further key is a setting of TRL's GRPOConfig, such as `loss_type`."""
+
+    model_config = ConfigDict(extra="allow")
     learning_rate: float = Field(default=2e-5, gt=0)
     temperature: float = Field(default=1.0, gt=0)
     beta: float = Field(default=0.0, ge=0)
     scale_rewards: Literal["group", "batch", "none"] = "group"
     invalid_penalty: float = Field(default=0.5, ge=0)
     vllm: Vllm | None = None
+
+    @property
+    def trl(self) -> dict[str, Any]:
+        return self.model_extra or {}
+
+    @model_validator(mode="after")
+    def _trl_takes_the_rest(self) -> Self:
+        if self.trl:
+            check_trl_settings(self.trl, list(type(self).model_fields))
+        return self

@@ -171,7 +171,8 @@ def _summary(logs: dict[str, Any]) -> str:
 
     reward, *rest = (f"{label} {logs.get(key) or 0:.2f}" for key, label in _SHOWN.items() if key in logs)
     if "kl" in logs and "clipped" in logs:
-        return f"{reward} | success {logs['success_rate']:.2f}, {', '.join(rest)}, kl {logs['kl']:.3g}"
+        success = [f"success {logs['success_rate']:.2f}"] if "success_rate" in logs else []
+        return f"{reward} | {', '.join([*success, *rest])}, kl {logs['kl']:.3g}"
     if logs["unscored"]:
         rest.append(f"unscored {logs['unscored']:.2f}")
     return f"{reward} ({group('reward/')}) | {', '.join(rest)} | {group('time/', 's')}"

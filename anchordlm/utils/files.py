@@ -5,9 +5,10 @@ import gzip
 import json
 import re
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from anchordlm import InputError
 
@@ -39,28 +40,35 @@ def suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
+def read_text_lines(path: Path, limit: int = MAX_CHARACTERS) -> Iterator[str]:
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    with _reading(path), opener(path, "rt", encoding="utf-8-sig") as file:
+        left = limit
+        while line := file.readline(left + 1):
+            if (left := left - len(line)) < 0:
+                raise InputError(f"{path} holds over {limit:,} characters. Use a part of it.")
+            yield line
+
+
 def _read(path: Path, columns: set[str], limit: int) -> Iterator[tuple[str, Any]]:
-    try:
+    if suffix(path) in (".xlsx", ".xls", ".ods"):
+        raise InputError(f"{path} is a workbook. Save its sheet as CSV in UTF-8.")
+    with _reading(path):
         if suffix(path) == ".parquet":
             yield from _parquet(path, limit)
-            return
-        if suffix(path) in (".xlsx", ".xls", ".ods"):
-            raise InputError(f"{path} is a workbook. Save its sheet as CSV in UTF-8.")
-        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
-            lines = _lines(file, path, limit)
+        else:
+            lines = read_text_lines(path, limit)
             yield from _table(lines, path, columns) if suffix(path) in (".csv", ".tsv") else _json(lines, path)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
     except UnicodeDecodeError:
         raise InputError(f"{path} isn't UTF-8 text. Save it as UTF-8.") from None
     except (OSError, EOFError, csv.Error) as error:
         raise InputError(f"Can't read {path}: {getattr(error, 'strerror', None) or error}.") from None
-
-
-def _lines(file: IO[str], path: Path, limit: int) -> Iterator[str]:
-    left = limit
-    while line := file.readline(left + 1):
-        if (left := left - len(line)) < 0:
-            raise InputError(f"{path} holds over {limit:,} characters. Use a part of it.")
-        yield line
 
 
 def _json(lines: Iterator[str], path: Path) -> Iterator[tuple[str, Any]]:
@@ -106,7 +114,9 @@ def _table(lines: Iterator[str], path: Path, columns: set[str]) -> Iterator[tupl
     names = [plain_name(cell) for cell in cells]
     if twice := [name for name in names if name and names.count(name) > 1]:
         raise InputError(f"{path} has two columns called {twice[0]}. Keep one of them.")
-    rows = csv.reader(chain(top[start + 1 :], lines), delimiter=separator, strict=True, skipinitialspace=True)
+    # The space that begins a hole's suffix is a part of it, unless the header too has spaces after its separators.
+    is_padded = "suffix" not in names or any(cell.startswith(" ") for cell in cells)
+    rows = csv.reader(chain(top[start + 1 :], lines), delimiter=separator, strict=True, skipinitialspace=is_padded)
     for row in rows:
         where = f"{path}, line {start + 1 + rows.line_num}"
         if not any(cell.strip() for cell in row) or list(map(plain_name, row)) == names:

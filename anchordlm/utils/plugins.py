@@ -59,7 +59,20 @@ def import_object(name: str) -> Any:
     return getattr(module, attribute)
 
 
+def name_of(plugin: Any) -> str:
+    """The name by which `import_object` finds a function or class again."""
+    module, name = inspect.getmodule(plugin), getattr(plugin, "__name__", "")
+    if module is None or getattr(module, name, None) is not plugin:
+        raise InputError(
+            f"{plugin!r:.80} can't be named in a saved file. Give a function or class that is defined at the top "
+            "level of a module, and any arguments as its options."
+        )
+    return f"{module.__name__}:{name}"
+
+
 def _import_module(name: str) -> ModuleType:
+    if name in sys.modules:  # such as __main__, which can't be looked up
+        return sys.modules[name]
     if not name.partition(".")[0].isidentifier() or find_spec(name.partition(".")[0]) is None:
         raise InputError(f"No module '{name}' is installed. For a file of your own, write {name}.py:function.")
     try:

@@ -35,7 +35,8 @@ def _explain(schema: type[BaseModel], fault: Mapping[str, Any], prefix: str) -> 
             close = get_close_matches(str(path[-1]), list(map(str, fault["input"])), n=1, cutoff=0.75)
             return f"Missing key '{key}'." + (f" Did you mean it by '{close[0]}'?" if close else "")
         case "value_error":
-            return f"{key}: {fault['ctx']['error']}" if key else str(fault["ctx"]["error"])
+            message = str(fault["ctx"]["error"])
+            return f"{key}: {message}" if key and f"'{key}." not in message else message
         case "model_type":
             keys = ", ".join(_section(schema, path).model_fields)
             return f"{key}: expected a section with keys ({keys}), not {fault['input']!r:.80}."

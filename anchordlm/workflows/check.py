@@ -25,7 +25,9 @@ class Audit:
     @property
     def failing(self) -> dict[str, Grade]:
         waiting = self.unjudged
-        return {name: grade for name, grade in self.references.items() if not grade.success and name not in waiting}
+        return {
+            name: grade for name, grade in self.references.items() if grade.success is False and name not in waiting
+        }
 
     @property
     def unjudged(self) -> set[str]:

@@ -4,6 +4,7 @@ A cell's file is named by a digest of all that its rollouts depend on. So a chan
 holds, and can't be given one that doesn't.
 """
 
+import json
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,20 +16,21 @@ from anchordlm.causal_lm.local import CausalCodec
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.fingerprint import fingerprint
 from anchordlm.core.limits import AnchorLimits
+from anchordlm.core.task import naming
 from anchordlm.envs.loading import load_env
 from anchordlm.evaluation.arms import ARMS, Arm, find_arms
 from anchordlm.evaluation.settings import Entry
 from anchordlm.evaluation.specs import Cell, EnvSpec, ModelSpec, PolicySpec, prompt_template, runnable_arms
 from anchordlm.policy.policy import read_policy_card
 from anchordlm.recipes.comparison import Comparison, Env, PolicyEntry
-from anchordlm.rewards.grader import Grader
+from anchordlm.rewards.grader import Grader, RewardSettings
 from anchordlm.utils import digests, distributed
 from anchordlm.utils.devices import pick_device, pick_dtype
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.hub import model_digest, reading
 from anchordlm.utils.logging import log
 from anchordlm.utils.validation import validate
-from anchordlm.workflows.preflight import check_tasks, naming
+from anchordlm.workflows.preflight import check_tasks
 
 _SAMPLING = {"length", "temperature", "top_p"}  # all that a baseline reads of the decoding
 _LOOKED_AT = 50
@@ -37,12 +39,17 @@ _SPLIT_FINER = 3  # another tokenizer may make this many times the tokens of a p
 
 class Plan:
     def __init__(self, recipe: Comparison, grader: Grader, folder: Path = Path()) -> None:
-        self.recipe, self.device, self.folder = recipe, pick_device(recipe.device), folder
+        self.recipe, self.grader, self.device, self.folder = recipe, grader, pick_device(recipe.device), folder
         self.arms = find_arms(recipe.all_arms)
         self.sweep_arms = find_arms(recipe.sweep_arms)
         self.rewards = [
-            (reward.name, reward.weight, ":" in named.name and digests.of_code(reward.function))
-            for named, reward in zip(recipe.rewards, grader.rewards, strict=True)
+            (
+                reward.name,
+                reward.weight,
+                ":" in reward.settings.name and digests.of_code(reward.source),
+                *_reward_options(reward.settings),
+            )
+            for reward in grader.rewards
         ]
         # Of each env: its whole held-out split, so that more of its tasks can be added, and what arms are tuned on.
         self.env_digests: dict[EnvSpec, tuple[str, str]] = {}
@@ -115,8 +122,7 @@ class Plan:
             raise InputError(
                 f"The env {env.title} has no {env.settings.split} tasks. Add some, or change evaluation.split."
             )
-        if untested := [task for task in env.tasks if not task.is_graded]:
-            raise InputError(f"Task {untested[0].task_id} has no tests and no answer, so anything would pass.")
+        self.grader.check_tasks(env.tasks)
         tuning = fingerprint([*splits.train, *splits.validation]) if any(arm.is_tuned for arm in self.arms) else ""
         self.env_digests[env] = fingerprint(env.whole_split), tuning
         return env
@@ -209,5 +215,12 @@ class Plan:
         for task in env.tasks if isinstance(reader, CausalCodec) else ():
             assert isinstance(reader, CausalCodec)
             with naming(task):
-                size = len(reader.encode(task.hole or task.statement, decoding.length)) + decoding.length
+                size = len(reader.encode(task.shown, decoding.length)) + decoding.length
             spec.longest = max(spec.longest, size)
+
+
+def _reward_options(settings: RewardSettings) -> tuple[str, ...]:
+    """Empty for a plain reward, whose cells keep the names that they have in stored comparisons."""
+    if not settings.options and not settings.label:
+        return ()
+    return settings.name.rpartition(":")[2], json.dumps(settings.options, sort_keys=True)

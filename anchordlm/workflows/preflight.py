@@ -1,7 +1,6 @@
 """Everything about a recipe that can be checked before any weights load."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,8 +16,9 @@ from anchordlm.backbones.settings import SCRATCH
 from anchordlm.causal_lm.loading import describe_causal_lm
 from anchordlm.causal_lm.local import CausalCodec
 from anchordlm.core.canvas import Hole
+from anchordlm.core.chat import as_text
 from anchordlm.core.decoding import Decoding
-from anchordlm.core.task import Splits, Task
+from anchordlm.core.task import Splits, Task, naming
 from anchordlm.denoising.sampler import check_cache
 from anchordlm.envs.decontamination import load_splits
 from anchordlm.evaluation.arms import find_arms
@@ -36,6 +36,7 @@ from anchordlm.rewards.patches import is_patch
 from anchordlm.training.acot import ChainDataset
 from anchordlm.training.documents import Corpus
 from anchordlm.training.estimators import find_estimator
+from anchordlm.training.policy_grpo import grpo_config
 from anchordlm.training.rows import TrainingRows
 from anchordlm.training.settings import ORACLE, Finetune, Reinforce
 from anchordlm.training.starting_model import check_devices, check_start
@@ -43,6 +44,7 @@ from anchordlm.utils import distributed
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.hub import read_model_files
 from anchordlm.utils.logging import log
+from anchordlm.workflows.stages import stage_run
 
 Job = Literal["policy", "backbone", "measures"]
 _TRIALS = 20
@@ -79,6 +81,8 @@ def prepare(recipe: Recipe, splits: Splits, job: Job, anywhere: bool = False) ->
         _check_processes(recipe, job == "policy")
         _check_trackers(recipe.logging.report_to)
         _check_splits(recipe, splits, job == "policy")
+        if job == "policy" or recipe.reinforce:
+            Grader(recipe.rewards).check_tasks(splits.all if job == "policy" else splits.train)
     settings, corpus = recipe.backbone, Corpus(recipe.data) if recipe.data else None
     if settings.model == SCRATCH:
         found = describe_scratch(
@@ -101,6 +105,8 @@ def prepare(recipe: Recipe, splits: Splits, job: Job, anywhere: bool = False) ->
     check_tasks(tasks, found, decoding)
     if job == "policy" and recipe.policy:
         _check_policy(recipe.policy, splits, codec, decoding)
+        if recipe.grpo.trl and recipe.grpo.steps and not anywhere:
+            grpo_config(stage_run(recipe, "grpo", Path()), 1, 1)
     if corpus:
         decoding.check_steps(codec.canvas(Hole("", ""), decoding.length).length)
     rows = TrainingRows(
@@ -148,7 +154,7 @@ def check_signal(tasks: Sequence[Task], grader: Grader) -> None:
             raise InputError(f"Task {tasks[0].task_id} can't be graded: {grades[0].detail}.")
         names = ", ".join(name for name, value in grades[0].rewards.items() if value is None)
         raise InputError(f"The reward {names} gave no value on any of {len(tasks)} tasks, so nothing could be learned.")
-    references = [(task, grade) for task, grade in zip(tasks, grades, strict=True) if task.reference]
+    references = [(task, grade) for task, grade in zip(tasks, grades, strict=True) if task.reference and task.is_graded]
     if references and not any(grade.passed for _, grade in references):
         task, grade = references[0]
         raise InputError(
@@ -160,20 +166,12 @@ def check_signal(tasks: Sequence[Task], grader: Grader) -> None:
 def _texts(splits: Splits, corpus: Corpus | None) -> Iterator[str]:
     """What a new tokenizer learns from."""
     for task in splits.train:
-        yield from (task.statement, task.hole.prefix + task.hole.suffix if task.hole else "", *task.solutions)
+        yield from (as_text(task.statement), task.hole.prefix + task.hole.suffix if task.hole else "", *task.solutions)
     size = 0
     for document in corpus.documents("train") if corpus else ():
         yield from (document.prompt or "", document.text)
         if (size := size + len(document.text)) > _TOKENIZER_CHARACTERS:
             return
-
-
-@contextmanager
-def naming(task: Task) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"Task {task.task_id}: {error}") from None
 
 
 def _check_processes(recipe: Recipe, with_policy: bool) -> None:
@@ -198,8 +196,8 @@ def _check_splits(recipe: Recipe, splits: Splits, with_policy: bool) -> None:
             if arm.is_tuned:
                 needed["validation"] = f"for the {arm.name} arm to choose on"
         needed[recipe.evaluation.split] = "to evaluate on"
-        if untested := [task for task in splits.all if not task.is_graded]:
-            raise InputError(f"Task {untested[0].task_id} has no tests and no answer, so anything would pass.")
+        if recipe.alongside and not all(task.is_graded for task in splits.all):
+            raise InputError("alongside learns from rollouts that succeed, so it needs tasks with tests or answers.")
     for split, purpose in needed.items():
         if not getattr(splits, split):
             other = " To report on this set, train on another and name this one in evaluation.env." * (split == "train")
@@ -207,8 +205,9 @@ def _check_splits(recipe: Recipe, splits: Splits, with_policy: bool) -> None:
 
 
 def _guesses(policy: PolicySettings, tasks: Sequence[Task]) -> bool:
-    """Unless a kind is named, a policy guesses wherever it can."""
-    if policy.kind not in (None, "guesser"):
+    """Unless a kind is named, a policy guesses wherever it can, if there are right answers to guess at."""
+    has_answers = any(task.is_graded or task.reference for task in tasks)
+    if policy.kind != "guesser" and (policy.kind or not has_answers):
         return False
     obstacle = None
     if not policy.guesses or not all(task.hole for task in tasks):
@@ -246,8 +245,6 @@ def _check_reinforce(settings: Reinforce, splits: Splits, codec: Codec, decoding
                 settings.sampling(decoding).check_steps(length)
         except InputError as error:
             raise InputError(f"reinforce.rollout_steps: {error}") from None
-    if untested := [task for task in splits.train if not task.is_graded]:
-        raise InputError(f"Task {untested[0].task_id} has no tests and no answer, so anything would pass.")
     if settings.anchors == ORACLE and not any(task.reference for task in splits.train):
         raise InputError("reinforce.anchors=oracle pins spans of references, and no task has one. Name a policy.")
     if settings.anchors not in (None, ORACLE):

@@ -181,12 +181,22 @@ def _identity(card: dict[str, Any]) -> dict[str, Any]:
     """The recipe by dotted key. No path is left in it, so that a project can move."""
     older = {name: keys | card["recipe"][name] for name, keys in _VERSION_1.items() if card["recipe"][name]}
     recipe = validate(Recipe, card["recipe"] | older)
-    rewards = [(Path(reward.name).name, reward.weight) for reward in recipe.rewards]
+    rewards = [
+        (Path(reward.name).name, reward.weight, *filter(None, [reward.label, _movable(reward.options)]))
+        for reward in recipe.rewards
+    ]
     models = {key: f"a folder with weights {digest}" for key, digest in card["model_folders"].items()}
     keys = _flatten(recipe.model_dump())
     plugins = {key: Path(keys[key]).name for key in _PLUGIN_KEYS if keys.get(key)}
     arms = [Path(arm).name for arm in recipe.evaluation.arms]
     return {**keys, "rewards": rewards, "evaluation.arms": arms, **plugins, **models}
+
+
+def _movable(options: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: Path(value).name if isinstance(value, str) and Path(value).is_absolute() else value
+        for key, value in options.items()
+    }
 
 
 def _flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:

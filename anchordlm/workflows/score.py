@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import fmean
 
 from anchordlm import rewards
-from anchordlm.core.task import Splits, Task
+from anchordlm.core.task import TEXT, Splits, Task
 from anchordlm.evaluation.pass_at_k import pass_at_k
 from anchordlm.rewards.execution import require
 from anchordlm.rewards.patches import is_patch, patch_in, submitted
@@ -62,6 +62,8 @@ def read_samples(path: str, splits: Splits) -> list[Sample]:
         if field is None or not isinstance(record[field], str):
             raise InputError(f"{where} needs a `completion` or a `solution`, as text.")
         task = matches[0]
+        if task.language == TEXT and not task.is_graded:
+            raise InputError(f"{where}: task {name} has no tests and no answer, so `score` has no verdict to give.")
         if field == "solution" and task.hole:
             task = replace(task, hole=None, reference=rewards.program(task, task.reference or ""))
         group = " ".join(str(record[key]) for key in _GROUP_FIELDS if record.get(key) and "arm" in record)

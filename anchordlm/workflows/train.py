@@ -137,7 +137,13 @@ def check(recipe: Recipe) -> tuple[Splits, Audit, dict[str, int]]:
     elif splits.train or recipe.data or not splits.test:  # a set with only a test split can still be checked
         memory = estimate_memory(prepare(recipe, splits, "policy" if recipe.policy else "backbone", True), splits)
     require(splits.all)
-    return splits, audit([task for task in splits.all if task.is_graded], grader), memory
+    return (
+        splits,
+        audit(
+            splits.all if recipe.policy or recipe.reinforce else [task for task in splits.all if task.is_graded], grader
+        ),
+        memory,
+    )
 
 
 def _begin(recipe: Recipe, job: Job, folder: Path | None = None) -> tuple[Splits, Grader, Prepared]:

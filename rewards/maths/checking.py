@@ -6,6 +6,7 @@ import sys
 from fractions import Fraction
 
 from anchordlm import Task
+from anchordlm.core.chat import as_text
 from anchordlm.rewards.maths.extract_answer import final_answer, last_stated
 from anchordlm.rewards.maths.quantities import Quantity, read_quantity
 from anchordlm.rewards.sandbox.jobs import Status, Verdict
@@ -45,7 +46,7 @@ def _compare(task: Task, gold: Quantity, stated: str) -> Status:
     if any(ours != theirs for ours, theirs in zip(gold.unit, given.unit, strict=False)):
         return Status.WRONG_ANSWER
     if wanted is not None and (number := given.number) is not None:
-        asked_in = re.search(r"\b(?:in|many) (thousand|million|billion)s?\b", task.prompt.lower())
+        asked_in = re.search(r"\b(?:in|many) (thousand|million|billion)s?\b", as_text(task.prompt).lower())
         scales = {given.multiplier, 1 if asked_in and asked_in[1] == given.scale else given.multiplier}
         unworked = wanted.denominator == 1 and given.is_fraction and not gold.is_fraction
         right = not unworked and any(_same_number(wanted * gold.multiplier, number * scale) for scale in scales)

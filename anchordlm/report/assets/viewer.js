@@ -15,12 +15,17 @@ function matching(filter) {
   return row.cases.filter((each) => filter === "all" || each.outcome === filter);
 }
 
+function word(outcome) {
+  return row.words[outcome] ?? outcome;
+}
+
 function showRow() {
   row = data.rows[byId("row").selectedIndex];
   const totals = { ...row.totals, all: Object.values(row.totals).reduce((sum, count) => sum + count) };
   for (const button of filters) {
     const { filter } = button.dataset;
     const held = matching(filter).length;
+    button.firstChild.textContent = `${word(filter).replace(/^./, (letter) => letter.toUpperCase())} `;
     button.lastChild.textContent = held === totals[filter] ? held : `${held} of ${totals[filter]}`;
     button.hidden = filter !== "all" && row.titles.length === 1;
   }
@@ -30,7 +35,7 @@ function showRow() {
 function showFilter(filter) {
   for (const button of filters) button.setAttribute("aria-pressed", button.dataset.filter === filter);
   cases = matching(filter);
-  const label = ({ task, outcome }) => (["fixed", "broken"].includes(outcome) ? `${task} (${outcome})` : task);
+  const label = ({ task, outcome }) => (["fixed", "broken"].includes(outcome) ? `${task} (${word(outcome)})` : task);
   byId("task").replaceChildren(...cases.map((each) => new Option(label(each))));
   showCase();
 }
@@ -67,7 +72,7 @@ function pane(title, rollout) {
     canvas.append(element("span", "context", after.split("\n").slice(0, CONTEXT_LINES).join("\n")));
   }
 
-  const box = element("div", rollout.success ? "pane success" : "pane");
+  const box = element("div", rollout.success === null ? "pane scored" : rollout.success ? "pane success" : "pane");
   box.append(heading, canvas);
   if (rollout.detail) box.append(element("pre", "detail", rollout.detail));
   return box;

@@ -1,0 +1,1 @@
+"""The prompts and rewards of the recipe sentiment_cpu."""

@@ -1,0 +1,42 @@
+# GRPO on real weights from a reward alone, sized for 2 CPU cores. SmolLM2 with LoRA steers frozen ModernBERT-base, which
+# continues reviews. Half the prompts ask for a positive one, and half for a negative one. There are no references.
+seed: 0
+env:
+  name: text
+  data: sentiment/prompts.jsonl
+backbone:
+  model: answerdotai/ModernBERT-base
+decoding:
+  length: 7
+  steps: 3
+policy:
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
+  lora: {rank: 16, alpha: 32}
+  max_tokens: 3
+warm_start:  # it teaches only the format, on random spans of the backbone's own drafts, and sees no reward
+  steps: 40
+  batch_size: 8
+  learning_rate: 1e-3
+  search_tasks: 0
+grpo:
+  steps: 24
+  batch_size: 32
+  group_size: 8
+  learning_rate: 4e-4
+  save_every: 4
+rewards:
+  - name: sentiment/rewards.py:review
+    options: {classifier: distilbert/distilbert-base-uncased-finetuned-sst-2-english, judge: distilbert/distilgpt2}
+  # Its two factors get their own columns, and add nothing to the total.
+  - name: sentiment/rewards.py:sentiment
+    weight: 0
+    options: {classifier: distilbert/distilbert-base-uncased-finetuned-sst-2-english}
+  - name: sentiment/rewards.py:fluency
+    weight: 0
+    options: {judge: distilbert/distilgpt2}
+evaluation:
+  arms: [warm_start, fixed, in_prompt, policy]
+  fixed_candidates: 8
+  fixed_tasks: 40
+logging:
+  every: 3
