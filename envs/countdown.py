@@ -35,8 +35,8 @@ def countdown(
 
     The hub's set, or a file with "train" in its name, gives all three, from its puzzles with this many `numbers`.
     """
-    found = rows(data, Hub("Jiayi-Pan/Countdown-Tasks-3to4"), ["input", "output", "nums", "target"])
-    read = convert(found, _read_puzzle, "a Countdown record, with nums and target or with input and output")
+    records = rows(data, Hub("Jiayi-Pan/Countdown-Tasks-3to4"), ["input", "output", "nums", "target"])
+    read = convert(records, _read_puzzle, "a Countdown record, with nums and target or with input and output")
     test = [puzzle for split, puzzle in read if split != "train"]
     given = [puzzle for split, puzzle in read if split == "train" and len(puzzle[0]) == numbers]
     held_out = min(_HELD_OUT, len(given) // 10) if given else _HELD_OUT
@@ -134,8 +134,8 @@ def _solve(terms: list[tuple[int, str]], target: int) -> str | None:
     for left, right in permutations(range(len(terms)), 2):
         rest = [term for index, term in enumerate(terms) if index not in (left, right)]
         for value, sign in _steps(terms[left][0], terms[right][0]):
-            if found := _solve([(value, f"({terms[left][1]} {sign} {terms[right][1]})"), *rest], target):
-                return found
+            if solution := _solve([(value, f"({terms[left][1]} {sign} {terms[right][1]})"), *rest], target):
+                return solution
     return None
 
 

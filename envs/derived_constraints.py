@@ -49,10 +49,12 @@ def derive_constraints(splits: Splits, settings: ConstraintSettings, of_holes: b
     With `of_holes` they ask only for what a hole's own text must supply.
     """
     options = _hole_options if of_holes else _options
-    found = {task.task_id: _features(task) for task in splits.all if task.reference}
-    if not found:
+    task_features = {task.task_id: _features(task) for task in splits.all if task.reference}
+    if not task_features:
         raise InputError("env.constraints are drawn from references, and these tasks have none.")
-    tally = Counter(feature for task in splits.train or splits.all for feature in sorted(found.get(task.task_id, ())))
+    tally = Counter(
+        feature for task in splits.train or splits.all for feature in sorted(task_features.get(task.task_id, ()))
+    )
     common: dict[str, list[str]] = {}
     for (kind, value), _ in tally.most_common():
         common.setdefault(kind, []).append(value)
@@ -64,7 +66,7 @@ def derive_constraints(splits: Splits, settings: ConstraintSettings, of_holes: b
         kinds = settings.held_out if unseen else seen
         drawn = []
         for kind in rng.sample(kinds, len(kinds)) if task.reference else ():
-            rules = [each for each in options(task, kind, found[task.task_id], common.get(kind, [])) if each]
+            rules = [each for each in options(task, kind, task_features[task.task_id], common.get(kind, [])) if each]
             drawn += [rng.choice(rng.choice(rules))] if rules else []
         task = replace(task, constraints=(*task.constraints, *drawn[: settings.per_task]))
         meeting = (text for text in task.alternatives if all(meets(task, each, program(task, text)) for each in drawn))
@@ -89,13 +91,13 @@ def _usual_kinds(task: Task) -> Sequence[Kind]:
 
 def _features(task: Task) -> set[Feature]:
     source = program(task, task.reference or "")
-    found = {("phrase", word) for word in re.findall(r"(?<![\\\w])[a-z]{3,}\b", source.lower())}
+    phrases = {("phrase", word) for word in re.findall(r"(?<![\\\w])[a-z]{3,}\b", source.lower())}
     if task.is_python:
-        return found | {each for each in (features(source) if is_valid(source) else ()) if "(" not in each[1]}
-    return found if task.is_code else found | {("format", name) for name in formats(source)}
+        return phrases | {each for each in (features(source) if is_valid(source) else ()) if "(" not in each[1]}
+    return phrases if task.is_code else phrases | {("format", name) for name in formats(source)}
 
 
-def _options(task: Task, kind: str, own: set[Feature], common: list[str]) -> list[list[Constraint]]:
+def _options(task: Task, kind: str, present: set[Feature], common: list[str]) -> list[list[Constraint]]:
     """The constraints of this kind that the reference meets and that the prompt doesn't settle, grouped by rule."""
     source = program(task, task.reference or "")
     if kind in PYTHON_KINDS and not task.is_python:
@@ -107,22 +109,24 @@ def _options(task: Task, kind: str, own: set[Feature], common: list[str]) -> lis
     shown = as_text(task.prompt) + task.starter
     if kind == "construct":
         given = features(task.starter) if task.starter and is_valid(task.starter) else frozenset()
-        used = [value for each, value in sorted(own - given) if each == kind]
+        used = [value for each, value in sorted(present - given) if each == kind]
     else:
         used = [
-            value for each, value in sorted(own) if each == kind and (kind == "format" or not has_phrase(shown, value))
+            value
+            for each, value in sorted(present)
+            if each == kind and (kind == "format" or not has_phrase(shown, value))
         ]
-    unused = [] if kind in ("format", "name") else [value for value in common[:_COMMON] if (kind, value) not in own]
+    unused = [] if kind in ("format", "name") else [value for value in common[:_COMMON] if (kind, value) not in present]
     groups = (
         [Constraint(rule, kind, value) for value in values] for rule, values in (("use", used), ("avoid", unused))
     )
     return [[each for each in group if meets(task, each, source)] for group in groups]
 
 
-def _hole_options(task: Task, kind: str, own: set[Feature], common: list[str]) -> list[list[Constraint]]:
+def _hole_options(task: Task, kind: str, present: set[Feature], common: list[str]) -> list[list[Constraint]]:
     """To use a construct, call or name whose word is in the hole, and in no code around it."""
     assert task.hole and task.reference
     around = re.sub(r"(?m)^#.*", "", task.hole.prefix + task.hole.suffix)
     words = set(re.findall(r"\w+", task.reference)) - set(re.findall(r"\w+", around))
-    values = [value for each, value in sorted(own) if each == kind and value.rpartition(".")[2] in words]
+    values = [value for each, value in sorted(present) if each == kind and value.rpartition(".")[2] in words]
     return [[Constraint("use", kind, value) for value in values if kind in PYTHON_KINDS]]

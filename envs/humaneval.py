@@ -14,9 +14,9 @@ COLUMNS = ("task_id", "prompt", "canonical_solution", "test")
 
 def humaneval(data: str | None = None, instruct: bool = True) -> Splits:
     """With `instruct` the prompt is a request, for chat models. Without, it is the bare code, to be continued."""
-    found = rows(data, Hub("openai/openai_humaneval"), COLUMNS)
+    records = rows(data, Hub("openai/openai_humaneval"), COLUMNS)
     expected = f"a HumanEval record, with {', '.join(COLUMNS)}"
-    return Splits([], [], convert(found, lambda row: python_task(row.fields, instruct), expected))
+    return Splits([], [], convert(records, lambda row: python_task(row.fields, instruct), expected))
 
 
 def completion_task(record: Record, starter: str, instruct: bool, title: str = "Python", **more: Any) -> Task:

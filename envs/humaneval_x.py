@@ -40,13 +40,13 @@ def humaneval_x(data: str | None = None, language: Language = None, instruct: bo
     hub = Hub("THUDM/humaneval-x", files=[f"data/{folder}/data/humaneval.jsonl"])
 
     def read(row: SourceRecord) -> Task:
-        found = str(_language(row.fields["task_id"].partition("/")[0]))
-        if language not in (None, found):
-            raise InputError(f"The task is in {found}, but env.language is {language}.")
-        return python_task(row.fields, instruct) if found == "python" else _read_task(row.fields, found, instruct)
+        stated = str(_language(row.fields["task_id"].partition("/")[0]))
+        if language not in (None, stated):
+            raise InputError(f"The task is in {stated}, but env.language is {language}.")
+        return python_task(row.fields, instruct) if stated == "python" else _read_task(row.fields, stated, instruct)
 
-    found = rows(data, Hub("bigcode/humanevalpack", "rust") if language == "rust" else hub, COLUMNS)
-    tasks = convert(found, read, f"a HumanEval-X record, with {', '.join(COLUMNS)}")
+    records = rows(data, Hub("bigcode/humanevalpack", "rust") if language == "rust" else hub, COLUMNS)
+    tasks = convert(records, read, f"a HumanEval-X record, with {', '.join(COLUMNS)}")
     for each in {task.language for task in tasks} - {"python"}:
         toolchain(each)
         _try_toolchain([task for task in tasks if task.language == each and task.reference][:3])

@@ -56,19 +56,19 @@ def infill(
 def _some(holes: Sequence[Task], limit: int) -> list[Task]:
     programs = groupby(holes, lambda hole: hole.task_id.rpartition(":")[0])
     drawn = []
-    for name, own in ((name, list(own)) for name, own in programs):
-        drawn += random.Random(name).sample(own, limit) if len(own) > limit else own
+    for name, program_holes in ((name, list(program_holes)) for name, program_holes in programs):
+        drawn += random.Random(name).sample(program_holes, limit) if len(program_holes) > limit else program_holes
     return drawn
 
 
 def _restated(before: Sequence[Task], after: Sequence[Task]) -> list[Task]:
     """The tasks that gained constraints, with those in a comment on top."""
-    found = []
+    restated = []
     for old, new in zip(before, after, strict=True):
         if new.hole and (gained := new.constraints[len(old.constraints) :]):
             comment = f"# {' '.join(each.sentence for each in gained)}\n"
-            found.append(replace(new, hole=replace(new.hole, prefix=comment + new.hole.prefix)))
-    return found
+            restated.append(replace(new, hole=replace(new.hole, prefix=comment + new.hole.prefix)))
+    return restated
 
 
 def _holes(task: Task, sizes: range, max_program_chars: int) -> list[Task]:

@@ -47,17 +47,17 @@ def livecodebench(
     hub = Hub(
         "livecodebench/code_generation_lite", files=["test.jsonl", *(f"test{n}.jsonl" for n in range(2, release + 1))]
     )
-    found = _between(rows(data, hub, ["question_id"], _MAX_FILE), since, until)
+    records = _between(rows(data, hub, ["question_id"], _MAX_FILE), since, until)
     tasks = convert(
-        found, _read_task, "a LiveCodeBench record, with question_id, question_content and public_test_cases"
+        records, _read_task, "a LiveCodeBench record, with question_id, question_content and public_test_cases"
     )
     if public := sum(not task.metadata["private_tests"] for task in tasks):
         log.warning("%d tasks have only the tests that their statements show, so a pass there proves little.", public)
     return Splits([], [], tasks)
 
 
-def _between(found: Iterator[SourceRecord], since: date | None, until: date | None) -> Iterator[SourceRecord]:
-    for row in found:
+def _between(records: Iterator[SourceRecord], since: date | None, until: date | None) -> Iterator[SourceRecord]:
+    for row in records:
         day = str(row.fields.get("contest_date", ""))[:10]
         if (since or until) and not day:
             raise InputError(f"{row.where} has no contest_date for env.since and env.until to go by.")

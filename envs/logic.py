@@ -52,23 +52,23 @@ def is_concluded(task: Task, text: str) -> bool:
 
 
 def _splits(name: str, data: str | None, train: int, draw: Callable[[random.Random], Problem]) -> Splits:
-    found: dict[str, list[Task]] = defaultdict(list)
+    by_split: dict[str, list[Task]] = defaultdict(list)
     if data:
         expected = "a record with question, steps and answer, or with context, question, options and answer"
         given = rows(data, Hub(data), ["question", "answer"])
         for split, task in convert(given, lambda row: (row.split or "test", _task(_read(row))), expected):
-            found[split].append(task)
-        if not found["test"]:  # Logic-LM publishes only a file called dev
-            found["test"] = found.pop("validation", [])
-    asked = {task.prompt for tasks in found.values() for task in tasks}
+            by_split[split].append(task)
+        if not by_split["test"]:  # Logic-LM publishes only a file called dev
+            by_split["test"] = by_split.pop("validation", [])
+    asked = {task.prompt for tasks in by_split.values() for task in tasks}
     for split, size in (_HELD_OUT | {"train": train}).items():
-        for number in range(0 if found[split] else size):
+        for number in range(0 if by_split[split] else size):
             if (problem := draw(random.Random(f"{name}/{split}/{number}"))).question not in asked:
                 asked.add(problem.question)
-                found[split].append(_task(problem))
+                by_split[split].append(_task(problem))
     return Splits(
         *(
-            [replace(task, task_id=f"{name}/{split}/{number}") for number, task in enumerate(found[split])]
+            [replace(task, task_id=f"{name}/{split}/{number}") for number, task in enumerate(by_split[split])]
             for split in ("train", "validation", "test")
         )
     )
@@ -129,9 +129,9 @@ def _this_or_that(rng: random.Random, hops: int, distractors: int) -> Problem:
     """Two people head two graphs that share no concept, and are drawn alike."""
     names, concepts = rng.sample(_NAMES, 2), rng.sample(_CONCEPTS, len(_CONCEPTS))
     context, paths = [], []
-    for name, own in zip(names, (concepts[::2], concepts[1::2]), strict=True):
-        paths.append([f"{name} is a {own[0]}.", *(f"Every {a} is a {b}." for a, b in pairwise(own[:hops]))])
-        branches = [f"Every {a} is a {b}." for at, b in enumerate(own) if at >= hops for a in own[:at]]
+    for name, chain in zip(names, (concepts[::2], concepts[1::2]), strict=True):
+        paths.append([f"{name} is a {chain[0]}.", *(f"Every {a} is a {b}." for a, b in pairwise(chain[:hops]))])
+        branches = [f"Every {a} is a {b}." for at, b in enumerate(chain) if at >= hops for a in chain[:at]]
         context += paths[-1] + rng.sample(branches, distractors // 2)
     rng.shuffle(context)
     ends = concepts[2 * hops - 2 : 2 * hops]

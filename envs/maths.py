@@ -44,8 +44,8 @@ def gsm8k(data: str | None = None, instruction: str = INSTRUCTION) -> Splits:
             _problem(row.fields.get("task_id", name), question, instruction, f"{working}####{answer}", answer)
         )
 
-    found = rows(data, Hub("openai/gsm8k", "main"), ["question", "answer"])
-    convert(found, read, "a GSM8K record, with a question and an answer that ends in #### and a number")
+    records = rows(data, Hub("openai/gsm8k", "main"), ["question", "answer"])
+    convert(records, read, "a GSM8K record, with a question and an answer that ends in #### and a number")
     train = splits["train"]
     kept = len(train) - (0 if splits["validation"] else min(_VALIDATION, len(train) // 10))
     return Splits(train[:kept], splits["validation"] or train[kept:], splits["test"])
@@ -60,8 +60,8 @@ def math500(data: str | None = None, instruction: str = INSTRUCTION) -> Splits:
         metadata = {key: fields[key] for key in ("subject", "level") if key in fields}
         return _problem(name, fields["problem"], instruction, fields["solution"], str(fields["answer"]), **metadata)
 
-    found = rows(data, Hub("HuggingFaceH4/MATH-500"), ["problem", "solution", "answer"])
-    return Splits([], [], convert(found, read, "a MATH-500 record, with unique_id, problem, solution and answer"))
+    records = rows(data, Hub("HuggingFaceH4/MATH-500"), ["problem", "solution", "answer"])
+    return Splits([], [], convert(records, read, "a MATH-500 record, with unique_id, problem, solution and answer"))
 
 
 def _problem(name: object, question: str, instruction: str, solution: str, answer: str, **metadata: object) -> Task:

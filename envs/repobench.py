@@ -31,27 +31,27 @@ def repobench(
     """`language` and `subset` choose on the hub. `levels` keeps records by their whole length; `context` cuts them."""
     if suffix(Path(data or "")) in (".csv", ".tsv"):
         raise InputError(f"{data} is a table, which keeps neither lists nor indents. Use JSON Lines or Parquet.")
-    found = rows(data, Hub(f"tianyang/repobench_{language}_v1.1", split=subset), limit=_MAX_FILE)
+    records = rows(data, Hub(f"tianyang/repobench_{language}_v1.1", split=subset), limit=_MAX_FILE)
     prompt, numbers = partial(_prompt, context=context, count=line_counter(tokenizer)), counting()
 
     def read(row: SourceRecord) -> Task | None:
         record, number = row.fields, next(numbers)
         if levels and record["level"] not in levels:
             return None
-        own = "java" if record["file_path"].endswith(".java") else language
+        file_language = "java" if record["file_path"].endswith(".java") else language
         if not record["next_line"].strip():
             raise InputError("next_line is blank, so an empty answer would pass. Leave the record out.")
-        code = prompt(record, comment_mark(own))
+        code = prompt(record, comment_mark(file_language))
         return Task(
             f"repobench/{number}",
-            f"```{own}\n{code}```\n{_REQUEST}" if instruct else code,
+            f"```{file_language}\n{code}```\n{_REQUEST}" if instruct else code,
             reference=record["next_line"],
-            verifier=NextLine(own, instruct),
+            verifier=NextLine(file_language, instruct),
             metadata={key: record[key] for key in ("repo_name", "file_path", "level") if key in record},
         )
 
     expected = "a RepoBench record, with file_path, context, import_statement, cropped_code and next_line"
-    if not (tasks := [task for task in convert(found, read, expected) if task]):
+    if not (tasks := [task for task in convert(records, read, expected) if task]):
         raise InputError(f"No record has one of the levels {levels}. Add to env.levels, or leave it out.")
     return Splits([], [], tasks)
 
@@ -60,12 +60,15 @@ def _prompt(record: Record, mark: str, context: int, count: Count) -> str:
     """The other files give way first, from their end. Then the file itself does, from its start."""
     others = record["context"]
     if not isinstance(others, str):  # the first release has them as one text
-        others = "".join(f"{mark} Path: {each['path']}\n{each['snippet']}\n\n" for each in others)
+        others = "".join(f"{mark} Path: {other['path']}\n{other['snippet']}\n\n" for other in others)
     if "repo_name" in record:
         others = f"{mark} Repo Name: {record['repo_name']}\n{others}"
     code = record["cropped_code" if "cropped_code" in record or "code" not in record else "code"].rstrip()
-    own = f"{mark} Path: {record['file_path']}\n{record['import_statement']}\n{code}".split("\n")
-    sizes = list(map(count, own))
+    file_lines = f"{mark} Path: {record['file_path']}\n{record['import_statement']}\n{code}".split("\n")
+    sizes = list(map(count, file_lines))
     before = others.removesuffix("\n").split("\n") if others else []
-    kept = before[: fitting(map(count, before), context - sum(sizes))] + own[-max(1, fitting(sizes[::-1], context)) :]
+    kept = (
+        before[: fitting(map(count, before), context - sum(sizes))]
+        + file_lines[-max(1, fitting(sizes[::-1], context)) :]
+    )
     return re.sub(r"\n{4,}", "\n\n", "\n".join(kept) + "\n")

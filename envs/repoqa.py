@@ -101,8 +101,8 @@ def _in_order(content: Mapping[str, str], dependency: Mapping[str, list[str]]) -
 
 def _window(sizes: list[int], needle: slice, context: int, depth: float) -> slice:
     """Whole lines, with the needle's middle at `depth`. What one side can't use goes to the other."""
-    own, before, after = sum(sizes[needle]), sizes[: needle.start][::-1], sizes[needle.stop :]
-    spare = context - own
-    above = fitting(before, min(spare, max(context * depth - own / 2, spare - sum(after))))
+    size, before, after = sum(sizes[needle]), sizes[: needle.start][::-1], sizes[needle.stop :]
+    spare = context - size
+    above = fitting(before, min(spare, max(context * depth - size / 2, spare - sum(after))))
     below = fitting(after, spare - sum(before[:above]))
     return slice(needle.start - above, needle.stop + below)

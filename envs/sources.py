@@ -55,10 +55,10 @@ def rows(
         )
 
 
-def convert(found: Iterator[SourceRecord], read: Callable[[SourceRecord], Item], expected: str) -> list[Item]:
+def convert(records: Iterator[SourceRecord], read: Callable[[SourceRecord], Item], expected: str) -> list[Item]:
     """Read every row. `expected` ends the sentence "The record isn't ..." and names its fields."""
     items = []
-    for row in found:
+    for row in records:
         try:
             items.append(read(row))
         except InputError as error:

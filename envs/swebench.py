@@ -24,8 +24,8 @@ def swebench(data: str | None = None, results: str | None = None, errors_fail: b
             metadata={"repo": record["repo"], "shows_code": bool(record.get("text"))},
         )
 
-    found = rows(data, Hub("SWE-bench/SWE-bench_Verified", split="test"), ["instance_id", "repo"], _MAX_FILE)
-    tasks = convert(found, read, "a SWE-bench record, with instance_id, repo and problem_statement")
+    records = rows(data, Hub("SWE-bench/SWE-bench_Verified", split="test"), ["instance_id", "repo"], _MAX_FILE)
+    tasks = convert(records, read, "a SWE-bench record, with instance_id, repo and problem_statement")
     if bare := sum(not task.metadata["shows_code"] for task in tasks):
         log.warning(
             "%d tasks show the issue but no code, so few patches will apply. Records with a `text`, such as those of "

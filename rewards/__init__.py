@@ -39,12 +39,12 @@ def share_passed(
     tasks: Sequence[Task], anchors: Sequence[Sequence[Anchor]], texts: Sequence[str]
 ) -> list[float | None]:
     """For a batch: the share of each task's tests that pass."""
-    found = verdicts(tasks, texts)
-    failed = [row for row, verdict in enumerate(found) if verdict.status is not Status.PASSED]
+    results = verdicts(tasks, texts)
+    failed = [row for row, verdict in enumerate(results) if verdict.status is not Status.PASSED]
     again = verdicts([tasks[row] for row in failed], [texts[row] for row in failed], every=True)
     for row, verdict in zip(failed, again, strict=True):
-        found[row] = verdict
-    return [verdict.share if verdict.status.is_judged else None for verdict in found]
+        results[row] = verdict
+    return [verdict.share if verdict.status.is_judged else None for verdict in results]
 
 
 def syntax(task: Task, anchors: Sequence[Anchor], text: str) -> float | None:

@@ -27,7 +27,7 @@ def holds_answer(task: Task, anchors: Sequence[Anchor], text: str, passed: bool)
     if gold.number is None or gold.is_fraction or task.verifier:
         return _squeeze(gold.value) in _squeeze(read_quantity("".join(pieces)).value)
     numerals = re.findall(
-        r"(?:(?<![\w)])-)?\d+(?:,\d{3})*(?:\.\d+)?", " ".join(read_quantity(each).value for each in pieces)
+        r"(?:(?<![\w)])-)?\d+(?:,\d{3})*(?:\.\d+)?", " ".join(read_quantity(piece).value for piece in pieces)
     )
     return any(Quantity(numeral).number == gold.number for numeral in numerals)
 

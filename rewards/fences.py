@@ -52,8 +52,8 @@ def code_blocks(text: str, tags: Collection[str], is_code: Callable[[str], bool]
         first = first and not fence
     if tag is not None:
         blocks.append((tag, lines))
-    found = ["\n".join(lines).rstrip() + "\n" for tag, lines in blocks if tag in ("", *tags)]
-    return [block for block in found if block.strip()]
+    code = ["\n".join(lines).rstrip() + "\n" for tag, lines in blocks if tag in ("", *tags)]
+    return [block for block in code if block.strip()]
 
 
 def _open(rest: str, tags: Collection[str]) -> tuple[str, list[str]]:

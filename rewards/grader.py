@@ -106,15 +106,17 @@ class Reward:
 
     def __call__(self, rollouts: Rollouts) -> list[float | None]:
         self.load()
-        values = self._batch(rollouts) if self.is_batched else [self._attempt([each], *each) for each in rollouts]
+        values = (
+            self._batch(rollouts) if self.is_batched else [self._attempt([rollout], *rollout) for rollout in rollouts]
+        )
         return [self._checked(value, task) for value, (task, _, _) in zip(values, rollouts, strict=True)]
 
     def _batch(self, rollouts: Rollouts) -> list[Any]:
         try:
             values = self._attempt(rollouts, *map(list, zip(*rollouts, strict=True)))
         except RewardError:
-            for each in rollouts if len(rollouts) > 1 else ():  # one at a time, to name the task
-                self._attempt([each], *([part] for part in each))
+            for rollout in rollouts if len(rollouts) > 1 else ():  # one at a time, to name the task
+                self._attempt([rollout], *([part] for part in rollout))
             raise
         values = values.tolist() if hasattr(values, "tolist") else values
         if not isinstance(values, list | tuple) or len(values) != len(rollouts):

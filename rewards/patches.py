@@ -61,10 +61,10 @@ class Harness(Verifier):
 
     def __call__(self, task: Task, text: str) -> Verdict:
         model, patch = task.metadata.get("prediction") or ("", patch_in(text))
-        found = [self.by_patch.get((task.task_id, patch))]
+        reports = [self.by_patch.get((task.task_id, patch))]
         if patch in self.shown.get((task.task_id, model), {patch}):  # else the summary is of another patch
-            found.append(self.by_model.get((task.task_id, model)))
-        known = [verdict for verdict in found if verdict and (verdict is not _EMPTY or not patch)]
+            reports.append(self.by_model.get((task.task_id, model)))
+        known = [verdict for verdict in reports if verdict and (verdict is not _EMPTY or not patch)]
         if not patch and not any(verdict is _EMPTY for verdict in known):  # the harness never runs an empty patch
             return _WAITING
         return min(known, key=lambda verdict: verdict is self.error, default=_WAITING)
@@ -100,8 +100,8 @@ class Harness(Verifier):
             raise InputError(f"Only its name tells whose results {path} holds. Call it MODEL.RUN_ID.json again.")
         if wrong := [name for name in lists if not isinstance(report.get(name, []), list)]:
             raise InputError(f"{where}: {wrong[0]} must be a list of instance ids, as the harness writes it.")
-        found = {str(instance): verdict for name, verdict in lists.items() for instance in report.get(name, [])}
-        for instance, verdict in found.items():
+        by_instance = {str(instance): verdict for name, verdict in lists.items() for instance in report.get(name, [])}
+        for instance, verdict in by_instance.items():
             self._keep(self.by_model, (instance, path.stem.rpartition(".")[0]), verdict)
         return True
 
@@ -128,5 +128,5 @@ class Harness(Verifier):
 
 
 def _by_age(folder: Path, *patterns: str) -> Iterator[Path]:
-    found = (path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
-    yield from sorted(found, key=lambda path: (path.stat().st_mtime, path))
+    paths = (path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
+    yield from sorted(paths, key=lambda path: (path.stat().st_mtime, path))

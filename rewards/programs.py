@@ -45,7 +45,7 @@ def _extract(text: str, starter: str, tests: tuple[str, ...] | None) -> str:
     attempts = [after_talk(code, _is_talk)]
     if attempts[0] != code and (start := _CODE_START.search(code)):
         attempts.append(code[start.start() :])
-    return next(filter(is_valid, (_cut_tail(starter, each) for each in attempts)), _join(starter, code))
+    return next(filter(is_valid, (_cut_tail(starter, attempt) for attempt in attempts)), _join(starter, code))
 
 
 def _is_code(starter: str, text: str) -> bool:
@@ -132,14 +132,14 @@ def _without_demos(source: str) -> str:
     if not dropped.search(source) or not is_valid(source):
         return source
     body, lines = parse(source).body, re.split(r"\r\n|\r|\n", source)
-    own = {node.name for node in body if isinstance(node, _DEFINITIONS)}
+    defined = {node.name for node in body if isinstance(node, _DEFINITIONS)}
     last = max((index for index, node in enumerate(body) if isinstance(node, _DEFINITIONS)), default=len(body))
     for before, node in zip(body[last:], body[last + 1 :], strict=False):
         names = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
         match = dropped.match(lines[node.lineno - 1]) if node.lineno > (before.end_lineno or 0) else None
-        if match and (names & own or not match["demo"]):
+        if match and (names & defined or not match["demo"]):
             end = node.end_lineno or node.lineno
             lines[node.lineno - 1 : end] = [""] * (end - node.lineno + 1)
-        elif isinstance(node, ast.Assign) and names & own:
-            own |= names
+        elif isinstance(node, ast.Assign) and names & defined:
+            defined |= names
     return "\n".join(lines)

@@ -35,24 +35,24 @@ def holds(constraint: Constraint, source: str) -> bool:
 @lru_cache(maxsize=4096)
 def features(source: str) -> frozenset[tuple[str, str]]:
     """Each (kind, value) that the program uses."""
-    found: set[tuple[str, str]] = set()
+    collected: set[tuple[str, str]] = set()
     stack: list[tuple[Node, tuple[str, ...]]] = [(Parser(_PYTHON).parse(source.encode()).root_node, ())]
     while stack:
         node, enclosing = stack.pop()
-        found.update(("construct", construct) for construct in _CONSTRUCTS.get(node.type, []))
+        collected.update(("construct", construct) for construct in _CONSTRUCTS.get(node.type, []))
         if node.type == "identifier":
-            found.add(("name", _text(node)))
+            collected.add(("name", _text(node)))
         elif node.type == "function_definition":
             enclosing = (*enclosing, *_own_names(node))
         elif node.type == "type_alias_statement" and _text(node.child_by_field_name("left")).startswith("("):
-            found.update([("call", "type"), ("name", "type")])  # how the grammar reads `type(x).a = 1`
+            collected.update([("call", "type"), ("name", "type")])  # how the grammar reads `type(x).a = 1`
         elif node.type == "call":
             names = _callee(node)
-            found.update(("call", name) for name in names)
+            collected.update(("call", name) for name in names)
             if names and names[-1] in enclosing:
-                found.add(("construct", "recursion"))
+                collected.add(("construct", "recursion"))
         stack += [(child, enclosing) for child in node.named_children]
-    return frozenset(found)
+    return frozenset(collected)
 
 
 def _own_names(function: Node) -> list[str]:

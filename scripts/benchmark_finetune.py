@@ -45,7 +45,10 @@ def main() -> None:
     recipe = load_recipe(sys.argv[1], ["finetune.objective=anchored", "finetune.denoiser_layers=0", *sys.argv[2:]])
     assert recipe.finetune is not None
     prepared = prepare(recipe, load_tasks(recipe) if recipe.env else Splits([], [], []), "backbone")
-    model, codec = starting_model(recipe.device, recipe.finetune, prepared.found)[0].train(), prepared.found.codec
+    model, codec = (
+        starting_model(recipe.device, recipe.finetune, prepared.checkpoint)[0].train(),
+        prepared.checkpoint.codec,
+    )
     rows, rng, on_gpu = list(islice(prepared.rows, 1000)), random.Random(0), model.device.type == "cuda"
     clock = perf_counter if on_gpu else process_time
     seconds: dict[Any, list[float]] = {plain: [], anchored: []}

@@ -77,7 +77,7 @@ def leaves(text: str, language: str) -> list[Leaf]:
         raise InputError(f"The text has over {MAX_CHARACTERS:,} characters, too many to parse. Split it.")
     text = text.encode(errors="replace").decode()  # half a surrogate pair becomes one other character
     text = re.sub("\r(?!\n)", "\n", text)
-    fences, found = list(_FENCE.finditer(text)), []
+    fences, all_leaves = list(_FENCE.finditer(text)), []
     if language != MARKDOWN:
         root = parse(text, language)
         fences = list(dropwhile(lambda fence: fence["bar"][0] == "~" and not fence["tag"], fences))  # underlines
@@ -86,11 +86,11 @@ def leaves(text: str, language: str) -> list[Leaf]:
         if not fences[0]["tag"] and not (root := parse(before := text[: fences[0].start()], language)).has_error:
             code = _walk(root, before, 0)
             if any(leaf.kind == "other" for leaf in code):  # the prompt opened this block, and a bare word isn't one
-                found, fences = code, fences[1:]
+                all_leaves, fences = code, fences[1:]
     for tag, start, end in _blocks(fences, len(text)):
         if inner := _TAGS.get(tag) if tag else language.replace(MARKDOWN, "python"):
-            found += _walk(parse(text[start:end], inner), text[start:end], start)
-    return found
+            all_leaves += _walk(parse(text[start:end], inner), text[start:end], start)
+    return all_leaves
 
 
 def check_language(language: str) -> None:
@@ -134,7 +134,7 @@ def _grammar(language: str) -> Language:
 
 def _walk(root: Node, code: str, offset: int) -> list[Leaf]:
     """With a stack of its own, since a tree may be deeper than Python's."""
-    source, found, byte = code.encode(), [], 0
+    source, all_leaves, byte = code.encode(), [], 0
     stack: list[tuple[Node, int, Scope]] = [(root, 0, Scope(None))]
     while stack:
         node, depth, parent = stack.pop()
@@ -145,10 +145,10 @@ def _walk(root: Node, code: str, offset: int) -> list[Leaf]:
         elif depth and (word := source[node.start_byte : node.end_byte].decode().removesuffix("\r")):
             offset += len(source[byte : node.start_byte].decode())
             byte = node.start_byte
-            found.append(Leaf(offset, offset + len(word), "text" if is_text else _kind(node, word), depth, parent))
-            if found[-1].is_anchor and not parent.head:
-                parent.head = found[-1][:2]
-    return found
+            all_leaves.append(Leaf(offset, offset + len(word), "text" if is_text else _kind(node, word), depth, parent))
+            if all_leaves[-1].is_anchor and not parent.head:
+                parent.head = all_leaves[-1][:2]
+    return all_leaves
 
 
 def _kind(node: Node, word: str) -> Kind:

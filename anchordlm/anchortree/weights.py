@@ -34,11 +34,11 @@ def token_weights(
 def _character_weights(text: str, language: str, decay: float, kinds: tuple[str, ...]) -> NDArray[np.float64]:
     weights = np.zeros(len(text))
     try:
-        found = leaves(text, language)
+        text_leaves = leaves(text, language)
     except InputError as error:  # one such document mustn't stop a long run
         log.warning("The text that starts %.40r gets no anchor weights. %s", text[:40], error)
         return weights
-    for leaf in found:
+    for leaf in text_leaves:
         if leaf.kind in kinds:
             weights[leaf.start : leaf.end] = weight(leaf, decay)
     return weights

@@ -31,8 +31,8 @@ class Codec:
         self.tokenizer, self.context, self.shift, self.block = tokenizer, context, shift, block
         self.mask_id: int = tokenizer.mask_token_id if mask_id is None else mask_id
         self.pad_id: int = tokenizer.pad_token_id if tokenizer.pad_token_id is not None else self.mask_id
-        own = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
-        ends = [each for each in (own, *end_ids) if each is not None]
+        tokenizer_end = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
+        ends = [each for each in (tokenizer_end, *end_ids) if each is not None]
         self.end_id: int | None = next(iter(ends), None)  # what fills a canvas after the response
         self.end_ids = frozenset(ends)
         added = (index for index, token in tokenizer.added_tokens_decoder.items() if token.special)
@@ -50,10 +50,10 @@ class Codec:
         """Also the characters that each token spells, or spells a part of."""
         if not self.tokenizer.is_fast:
             raise InputError("Labels need a tokenizer that gives offsets, and this backbone has no tokenizer.json.")
-        found = self.tokenizer(
+        encoding = self.tokenizer(
             text, add_special_tokens=False, split_special_tokens=True, verbose=False, return_offsets_mapping=True
         )
-        return found["input_ids"], found["offset_mapping"]
+        return encoding["input_ids"], encoding["offset_mapping"]
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """The text up to the end token."""

@@ -66,11 +66,11 @@ def describe(
     if adapter and not find_file(adapter, "adapter_config.json"):
         raise InputError(f"'{adapter}' has no adapter_config.json. Name a folder or hub id that PEFT saved.")
     # An adapter of ours says how its base model is read, and has its own decoding and denoiser.
-    own = read_card(adapter, "backbone") if adapter else {}
-    options = own.get("base_options", {}) | {
+    adapter_card = read_card(adapter, "backbone") if adapter else {}
+    options = adapter_card.get("base_options", {}) | {
         key: each for key, each in (("family", family), ("chat", chat)) if each is not None
     }
-    family, chat, card = options.get("family"), options.get("chat"), card | own
+    family, chat, card = options.get("family"), options.get("chat"), card | adapter_card
     if (theirs := _read_json(name, "config.json")) is None:
         cause = (
             "has no config.json" if Path(name).is_dir() else "is no folder, and no model that the hub or its cache has"
@@ -92,9 +92,9 @@ def describe(
         decoding = decoding.model_copy(update={"length": min(decoding.length, codec.context // 2)})
     if codec.block:
         _warn_of_blocks(name, codec.block)
-    if "base" in own and own["base"] != model_identity(name):
+    if "base" in adapter_card and adapter_card["base"] != model_identity(name):
         log.warning("'%s' has other weights than those that the adapter '%s' was trained on.", name, adapter)
-    holder = adapter if adapter and "denoiser" in own else name
+    holder = adapter if adapter and "denoiser" in adapter_card else name
     second = Denoiser(card["denoiser"], find_file(holder, denoiser.FILE)) if "denoiser" in card else None
     if second and not second.file:
         raise InputError(f"'{holder}' is a two-stage backbone, but has no {denoiser.FILE}. Restore it from a copy.")

@@ -24,7 +24,7 @@ class Cost:
                 sizes[module not in trunk] += module.in_features * module.out_features
             elif not isinstance(module, torch.nn.Embedding):  # such as a router, or GPT-2's own linear layer
                 sizes[module not in trunk] += sum(each.numel() for each in module.parameters(False) if each.dim() == 2)
-        experts = sum(each[0].numel() for each in model.parameters() if each.dim() == 3)
+        experts = sum(parameter[0].numel() for parameter in model.parameters() if parameter.dim() == 3)
         sizes[0] += experts * getattr(config, "num_experts_per_tok", 0)
         layers = config.num_hidden_layers + (len(second.layers) if second else 0)
         width = config.num_attention_heads * (getattr(config, "head_dim", None) or 0) or config.hidden_size

@@ -46,47 +46,49 @@ def load_backbone(
     """
     name, device = str(name), pick_device(device)
     dtype = pick_dtype(device, dtype)
-    found = describe(name, family, str(adapter) if adapter else None, chat)
-    check_options(found, quantize, compile, cuda_graphs)
-    model = load_model(found, device, dtype, quantize)
+    checkpoint = describe(name, family, str(adapter) if adapter else None, chat)
+    check_options(checkpoint, quantize, compile, cuda_graphs)
+    model = load_model(checkpoint, device, dtype, quantize)
     graphs = cuda_graphs and device.type == "cuda"
-    backbone = Backbone(model, found.codec, found.decoding, name, hub_revision(found.weights), graphs)
+    backbone = Backbone(model, checkpoint.codec, checkpoint.decoding, name, hub_revision(checkpoint.weights), graphs)
     options = {"family": family, "adapter": adapter and str(adapter), "chat": chat, "quantize": quantize}
     backbone.options = {key: value for key, value in options.items() if isinstance(value, str | bool)}
     check_runs(backbone)
-    if found.family:
-        log.info("%s runs as the family %s.", name, found.family.name)
+    if checkpoint.family:
+        log.info("%s runs as the family %s.", name, checkpoint.family.name)
     if compile:
         compile_layers(model)
     return backbone
 
 
-def check_options(found: Description, quantize: Quantize, compile: bool, cuda_graphs: bool) -> None:
+def check_options(checkpoint: Description, quantize: Quantize, compile: bool, cuda_graphs: bool) -> None:
     if quantize not in (None, "4bit", "8bit"):
         raise InputError(f"quantize must be '4bit' or '8bit', not {quantize!r}.")
     if quantize and not find_spec("bitsandbytes"):
         raise InputError("Quantized loading needs bitsandbytes. Install it, or anchordlm's extra `quantize`.")
-    if (compile or cuda_graphs) and found.family is None:
+    if (compile or cuda_graphs) and checkpoint.family is None:
         raise InputError("compile and cuda_graphs are for the diffusion families, not for masked LMs. Turn them off.")
-    if cuda_graphs and (quantize or "moe" in found.config.model_type):
+    if cuda_graphs and (quantize or "moe" in checkpoint.config.model_type):
         raise InputError("cuda_graphs can't record expert routing or quantized layers. Turn it off.")
 
 
 def load_model(
-    found: Description, device: torch.device, dtype: torch.dtype, quantize: Quantize = None, to_train: bool = False
+    checkpoint: Description, device: torch.device, dtype: torch.dtype, quantize: Quantize = None, to_train: bool = False
 ) -> PreTrainedModel:
     """Each tensor goes from its file straight to the device, under its stock name.
 
     With `to_train`, an adapter and a denoiser are kept in float32.
     """
-    name, family = found.weights, found.family
+    name, family = checkpoint.weights, checkpoint.family
     auto: Any = AutoModelForCausalLM if family else AutoModelForMaskedLM
     if name == SCRATCH:  # made on the CPU, so that a seed gives the same weights everywhere
-        return auto.from_config(found.config, attn_implementation=attention.NAME if family else None).to(device, dtype)
+        return auto.from_config(checkpoint.config, attn_implementation=attention.NAME if family else None).to(
+            device, dtype
+        )
     options: dict[str, Any] = {"dtype": dtype, "device_map": device, **NO_REMOTE_CODE}
     if family:
         options |= {
-            "config": deepcopy(found.config),
+            "config": deepcopy(checkpoint.config),
             "key_mapping": dict(family.keys),
             "attn_implementation": attention.NAME,
         }
@@ -99,16 +101,18 @@ def load_model(
     if quantize == "4bit":
         _limit_packed_kernel(model, dtype)
     if family and family.name == CAUSAL:
-        _add_mask_token(model, found.codec.mask_id)
+        _add_mask_token(model, checkpoint.codec.mask_id)
     dtype = torch.float32 if to_train else dtype
-    if found.adapter:
+    if checkpoint.adapter:
         from anchordlm.backbones.adapters import add_adapter
 
-        with reading(f"the adapter '{found.adapter}'"):
-            add_adapter(model, found.adapter, family, dtype)
-    if found.denoiser:
-        with reading(f"the denoiser of '{found.adapter or name}'"):
-            add_denoiser(model, found.denoiser.shape, dtype).load_state_dict(load_file(str(found.denoiser.file)))
+        with reading(f"the adapter '{checkpoint.adapter}'"):
+            add_adapter(model, checkpoint.adapter, family, dtype)
+    if checkpoint.denoiser:
+        with reading(f"the denoiser of '{checkpoint.adapter or name}'"):
+            add_denoiser(model, checkpoint.denoiser.shape, dtype).load_state_dict(
+                load_file(str(checkpoint.denoiser.file))
+            )
     return model
 
 

@@ -16,7 +16,7 @@ from anchordlm.utils.storage import CARD, atomic, write_versioned
 
 
 def save_backbone(
-    model: Any, weights: dict[str, Tensor], found: Description, folder: Path, card: dict[str, Any]
+    model: Any, weights: dict[str, Tensor], checkpoint: Description, folder: Path, card: dict[str, Any]
 ) -> None:
     """`weights` is the model's whole state, which under FSDP the model itself doesn't hold."""
     first = {name: each for name, each in weights.items() if not name.startswith(denoiser.PREFIX)}
@@ -24,16 +24,16 @@ def save_backbone(
     with atomic(folder) as partial:
         if hasattr(model, "peft_config"):
             config = deepcopy(model.peft_config["default"])
-            config.base_model_name_or_path = found.weights
+            config.base_model_name_or_path = checkpoint.weights
             config.save_pretrained(partial)
             adapter = get_peft_model_state_dict(model, first, save_embedding_layers=False)
             save_file({PREFIX + name: each for name, each in adapter.items()}, partial / "adapter_model.safetensors")
-            card = {**card, "base": model_identity(found.weights), "base_options": found.options}
+            card = {**card, "base": model_identity(checkpoint.weights), "base_options": checkpoint.options}
         else:
-            model.save_pretrained(partial, state_dict=first, save_original_format=found.family is None)
-            found.codec.tokenizer.save_pretrained(partial)
-            card = {**card, **found.traits}
-        if found.denoiser:
+            model.save_pretrained(partial, state_dict=first, save_original_format=checkpoint.family is None)
+            checkpoint.codec.tokenizer.save_pretrained(partial)
+            card = {**card, **checkpoint.traits}
+        if checkpoint.denoiser:
             save_file(second, partial / denoiser.FILE)
-            card["denoiser"] = found.denoiser.shape
+            card["denoiser"] = checkpoint.denoiser.shape
         write_versioned(partial / CARD, "backbone", card)

@@ -18,9 +18,9 @@ def weight_counts(config: PreTrainedConfig, masked_lm: bool) -> tuple[int, int]:
         kind: Any = (AutoModelForMaskedLM if masked_lm else AutoModelForCausalLM)._model_mapping[type(config)]
         model = kind(config)
     linear = [
-        each
-        for each in model.modules()
-        if isinstance(each, torch.nn.Linear) and each is not model.get_output_embeddings()
+        module
+        for module in model.modules()
+        if isinstance(module, torch.nn.Linear) and module is not model.get_output_embeddings()
     ]
     return model.num_parameters(), sum(each.weight.numel() for each in linear)
 

@@ -72,13 +72,13 @@ class _Local(ABC):
 
     def write(self, prompts: Sequence[Prompt], decoding: Decoding, seeds: Sequence[int]) -> list[Completion]:
         given = [self.codec.encode(prompt, decoding.length) for prompt in prompts]
-        found = []
+        completions = []
         for prompt, ids, new in zip(prompts, given, self._generate(prompts, given, decoding, seeds), strict=True):
             size = next((size for size in range(1, len(new)) if self.codec.is_done(prompt, ids, new[:size])), len(new))
-            found.append(
+            completions.append(
                 Completion(self.codec.decode(prompt, ids, new[:size]), size, self.cost.generation(len(ids), size))
             )
-        return found
+        return completions
 
     @abstractmethod
     def _generate(
@@ -124,7 +124,10 @@ class _Draws:
 
     def __call__(self, input_ids: Any, scores: Any) -> Tensor:
         chances = TopPLogitsWarper(self.decoding.top_p)(input_ids, scores / self.decoding.temperature).softmax(-1)
-        drawn = [torch.multinomial(row, 1, generator=own) for row, own in zip(chances, self.generators, strict=True)]
+        drawn = [
+            torch.multinomial(row, 1, generator=generator)
+            for row, generator in zip(chances, self.generators, strict=True)
+        ]
         return torch.full_like(scores, -torch.inf).scatter(1, torch.stack(drawn), 0)
 
 
@@ -147,4 +150,4 @@ class Vllm(_Local):
         shared = {"max_tokens": decoding.length, "temperature": decoding.temperature, "top_p": decoding.top_p}
         settings = [self.settings(seed=seed, **shared) for seed in seeds]
         outputs = self.engine.generate([{"prompt_token_ids": ids} for ids in given], settings, use_tqdm=False)
-        return [list(each.outputs[0].token_ids) for each in outputs]
+        return [list(output.outputs[0].token_ids) for output in outputs]

@@ -83,9 +83,9 @@ def measure(recipe: RecipeName, overrides: Overrides = None, as_json: AsJson = F
     from anchordlm.workflows import train as workflow
 
     _quieten()
-    found = workflow.measure(settings)
+    measures = workflow.measure(settings)
     if _is_main():
-        print(json.dumps(found)) if as_json else display.show_measures(found)
+        print(json.dumps(measures)) if as_json else display.show_measures(measures)
 
 
 @app.command()
@@ -214,7 +214,9 @@ def ancestry(
 def _env_options(data: str | None, overrides: list[str] | None) -> dict[str, Any]:
     from anchordlm.recipes.loading import apply_overrides
 
-    return apply_overrides({"data": data} if data else {}, (each.removeprefix("env.") for each in overrides or []))
+    return apply_overrides(
+        {"data": data} if data else {}, (override.removeprefix("env.") for override in overrides or [])
+    )
 
 
 def main() -> None:

@@ -21,16 +21,16 @@ from anchordlm.workflows.compare import check
 def show_comparison(results: dict[str, Any], folder: Path) -> None:
     console, records = Console(highlight=False), normalise(results)
     wide = console if console.is_terminal else Console(highlight=False, width=200)
-    for found in (tables.scores(records), tables.sweeps(records), tables.unjudged(records)):
+    for report_table in (tables.scores(records), tables.sweeps(records), tables.unjudged(records)):
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-        for heading, is_number in zip(found.headings, found.numeric, strict=True):
+        for heading, is_number in zip(report_table.headings, report_table.numeric, strict=True):
             table.add_column(plain(heading), justify="right" if is_number else "left", overflow="fold")
-        for row in found.rows:
+        for row in report_table.rows:
             table.add_row(*map(plain, row))
-        if found.rows:
+        if report_table.rows:
             wide.print(table)
     show_rewards(wide, records)
-    failures = [f"{each.backbone}: {each.error}" for each in records.failures]
+    failures = [f"{failure.backbone}: {failure.error}" for failure in records.failures]
     if records.unjudged:
         failures.append(
             f"Run the harness on each file in {folder / 'predictions'}. Then repeat this command with "
@@ -54,4 +54,4 @@ def check_comparison(recipe: Comparison) -> bool:
         for error in spec.errors:
             verdict = "NOT CHECKED" if isinstance(error, UnreachableError) else "FAULT"
             console.print(plain(f"{spec.entry.title}: {verdict}. {error}"))
-    return not faults and all(isinstance(error, UnreachableError) for each in plan.models for error in each.errors)
+    return not faults and all(isinstance(error, UnreachableError) for model in plan.models for error in model.errors)

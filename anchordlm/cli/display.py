@@ -79,23 +79,25 @@ def show_rewards(console: Console, results: Results) -> None:
     console.print("\nEach reward's mean, its 95% interval, and its paired test against no anchor:", table)
 
 
-def show_measures(found: dict[str, Any], opening: str = "On") -> None:
-    lines = {"parameters": f"{found['parameters']:,}"}
-    if "perplexity" in found:
-        lines["perplexity bound"] = "{perplexity:.5g} +- {perplexity_error:.2g} over {tokens:,} tokens".format(**found)
-    if "tasks" in found:
-        lines["valid syntax"] = f"{found['syntax_rate']:.1%} over {found['tasks']} tasks"
-        lines |= {f"pass@{k}": f"{rate:.1%}" for k, rate in found["pass_at_k"].items()}
-    if found.get("ar_ness"):
-        lines["success"] = f"{found['success_rate']:.1%}"
-        lines["AR-ness at 1"] = ", ".join(f"{kind} {own['1']:.2f}" for kind, own in found["ar_ness"].items())
+def show_measures(measures: dict[str, Any], opening: str = "On") -> None:
+    lines = {"parameters": f"{measures['parameters']:,}"}
+    if "perplexity" in measures:
+        lines["perplexity bound"] = "{perplexity:.5g} +- {perplexity_error:.2g} over {tokens:,} tokens".format(
+            **measures
+        )
+    if "tasks" in measures:
+        lines["valid syntax"] = f"{measures['syntax_rate']:.1%} over {measures['tasks']} tasks"
+        lines |= {f"pass@{k}": f"{rate:.1%}" for k, rate in measures["pass_at_k"].items()}
+    if measures.get("ar_ness"):
+        lines["success"] = f"{measures['success_rate']:.1%}"
+        lines["AR-ness at 1"] = ", ".join(f"{kind} {by_k['1']:.2f}" for kind, by_k in measures["ar_ness"].items())
     for key in ("generative_perplexity", "entropy"):
-        if found.get(key) is not None and found[f"real_{key}"] is not None:
-            lines[key.replace("_", " ")] = f"{found[key]:.4g}; held-out text has {found[f'real_{key}']:.4g}"
-    if found.get("mauve") is not None:
-        lines["MAUVE"] = f"{found['mauve']:.3f}"
+        if measures.get(key) is not None and measures[f"real_{key}"] is not None:
+            lines[key.replace("_", " ")] = f"{measures[key]:.4g}; held-out text has {measures[f'real_{key}']:.4g}"
+    if measures.get("mauve") is not None:
+        lines["MAUVE"] = f"{measures['mauve']:.3f}"
     print(
-        f"{opening} held-out {found['split']} data:",
+        f"{opening} held-out {measures['split']} data:",
         *(f"  {name:<23}{value}" for name, value in lines.items()),
         sep="\n",
     )
@@ -103,9 +105,9 @@ def show_measures(found: dict[str, Any], opening: str = "On") -> None:
 
 def _show_constraints(console: Console, results: dict[str, Any]) -> None:
     table, kinds = Table("arm", box=box.SIMPLE_HEAD, pad_edge=False), results["rows"][0]["by_constraint"]
-    for kind, own in kinds.items():
+    for kind, counts in kinds.items():
         note = ", unseen in training" * (kind in results["unseen_constraints"])
-        table.add_column(f"{kind} ({own['tasks']}{note})", justify="right")
+        table.add_column(f"{kind} ({counts['tasks']}{note})", justify="right")
     for row in results["rows"]:
         table.add_row(row["arm"], *(f"{row['by_constraint'][kind]['success_rate']:.1%}" for kind in kinds))
     console.print("Success by the kind of constraint:", table)

@@ -50,9 +50,9 @@ def generate_one(
         name, decoding = name or card.backbone, decoding.over(card.decoding)
     if name is None:
         raise InputError("Name a model with --backbone, or a trained policy with --policy.")
-    found = describe(name, options.get("family"), options.get("adapter"), options.get("chat"))
-    codec, decoding = found.codec, decoding.over(found.decoding)
-    check_cache(decoding, found.family is not None)
+    checkpoint = describe(name, options.get("family"), options.get("adapter"), options.get("chat"))
+    codec, decoding = checkpoint.codec, decoding.over(checkpoint.decoding)
+    check_cache(decoding, checkpoint.family is not None)
     codec.canvas(prompt, decoding.length)  # these raise on bad input, before the weights load
     codec.pin(anchors, decoding.length)
     decoding.check_steps(decoding.length)

@@ -19,20 +19,24 @@ _USUAL_KS = (1, 10, 100)
 
 
 def show_lines(scores: Iterable[Score]) -> None:
-    for each in scores:
-        line: dict[str, object] = {"task_id": each.sample.task_id, "passed": each.passed, "status": each.verdict.status}
-        line |= {"success": each.passed and each.constraints_met, "detail": each.verdict.detail}
-        if each.verdict.status is Status.UNJUDGED:
+    for score in scores:
+        line: dict[str, object] = {
+            "task_id": score.sample.task_id,
+            "passed": score.passed,
+            "status": score.verdict.status,
+        }
+        line |= {"success": score.passed and score.constraints_met, "detail": score.verdict.detail}
+        if score.verdict.status is Status.UNJUDGED:
             line |= {"passed": None, "success": None}
-        print(json.dumps(line | ({"measures": each.verdict.measures} if each.verdict.measures else {})))
+        print(json.dumps(line | ({"measures": score.verdict.measures} if score.verdict.measures else {})))
 
 
 def show_scores(scores: Iterable[Score], splits: Splits, wanted: Sequence[int]) -> None:
     console, groups = Console(highlight=False, soft_wrap=True), defaultdict(list)
-    for each in scores:
-        groups[each.sample.group].append(each)
+    for score in scores:
+        groups[score.sample.group].append(score)
     for group, members in groups.items():
-        present = {each.sample.task.task_id for each in members}
+        present = {member.sample.task.task_id for member in members}
         absent = sum(task.task_id not in present for task in splits.test)
         note = f"; {absent} of the {len(splits.test)} test tasks have none" * bool(absent)
         console.print(plain(f"{group}{': ' * bool(group)}{len(members)} samples of {len(present)} tasks{note}", "bold"))

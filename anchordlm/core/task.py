@@ -69,7 +69,9 @@ class Task:
             return "has more than one of tests, cases, answer and verifier. Keep one."
         if self.cases and (not self.is_python or (self.cases.outputs is None and not self.reference)):
             return "has cases, which need Python, and either outputs or a reference."
-        if not self.is_python and (needy := [each for each in self.constraints if each.kind in PYTHON_KINDS]):
+        if not self.is_python and (
+            needy := [constraint for constraint in self.constraints if constraint.kind in PYTHON_KINDS]
+        ):
             return f"isn't Python, which the constraint '{needy[0]}' needs. Try a phrase."
         return None
 

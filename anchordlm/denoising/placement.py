@@ -30,8 +30,8 @@ def first_look(
 ) -> dict[Canvas, Look]:
     """For the tokens of each row's spans. Equal canvases share a forward pass, and a row with no span needs none."""
     wanted: dict[Canvas, set[int]] = defaultdict(set)
-    for canvas, own in zip(canvases, spans, strict=True):
-        for span in own:
+    for canvas, canvas_spans in zip(canvases, spans, strict=True):
+        for span in canvas_spans:
             wanted[canvas].update(span)
     distinct = list(wanted)
 
@@ -46,7 +46,9 @@ def first_look(
         return {canvas: Look(table, columns, table[:, -1]) for canvas, table in zip(chunk, tables, strict=True)}
 
     return {
-        canvas: each for _, found in in_batches(backbone, distinct, look, batch_size) for canvas, each in found.items()
+        canvas: each
+        for _, by_canvas in in_batches(backbone, distinct, look, batch_size)
+        for canvas, each in by_canvas.items()
     }
 
 
@@ -60,9 +62,11 @@ def snap(
     """Move each anchor to the place within `radius` where the backbone finds it likeliest."""
     spans = [[backbone.codec.encode(anchor.text) for anchor in each] for each in anchors]
     looks, moved = first_look(backbone, canvases, spans, batch_size), []
-    for canvas, own, ids in zip(canvases, anchors, spans, strict=True):
-        starts = _best_starts(looks[canvas], ids, [each.position for each in own], radius) if own else []
-        moved.append([Anchor(anchor.text, start) for anchor, start in zip(own, starts, strict=True)])
+    for canvas, row_anchors, ids in zip(canvases, anchors, spans, strict=True):
+        starts = (
+            _best_starts(looks[canvas], ids, [each.position for each in row_anchors], radius) if row_anchors else []
+        )
+        moved.append([Anchor(anchor.text, start) for anchor, start in zip(row_anchors, starts, strict=True)])
     return moved
 
 

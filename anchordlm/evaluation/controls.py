@@ -36,14 +36,14 @@ def donors(names: Sequence[str], rng: random.Random) -> dict[str, str]:
 def drawn_in(anchors: Sequence[Anchor], codec: Codec, length: int) -> list[Anchor]:
     """Another task's anchors, moved left together as far as a shorter hole needs."""
     excess = max((each.position + len(codec.encode(each.text)) - length for each in anchors), default=0)
-    return [Anchor(each.text, each.position - max(0, excess)) for each in anchors]
+    return [Anchor(anchor.text, anchor.position - max(0, excess)) for anchor in anchors]
 
 
 def with_hint(task: Task, anchors: Sequence[Anchor]) -> Task:
     """The spans follow the prompt. At a hole they go on a line at the top, which in a program is a comment."""
     if not anchors:
         return task
-    spans = " ... ".join(each.text for each in anchors)
+    spans = " ... ".join(anchor.text for anchor in anchors)
     if task.hole is None:
         return replace(task, prompt=with_line(task.statement, f"Include this text: {spans}"), constraints=())
     marker = {"python": "# ", TEXT: ""}.get(task.language, "// ")

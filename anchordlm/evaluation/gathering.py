@@ -117,10 +117,10 @@ def _records(cell: Cell, seeds: Sequence[int]) -> list[Record]:
     records = []
     for seed in seeds:
         path = cell.file(seed)
-        found = {record["task_id"]: record for record in read_lines(path)} if path.exists() else {}
-        if any(task.task_id not in found for task in cell.env.tasks):
+        saved = {record["task_id"]: record for record in read_lines(path)} if path.exists() else {}
+        if any(task.task_id not in saved for task in cell.env.tasks):
             return []
-        records += with_problems(cell.env.tasks, ({"seed": seed, **found[task.task_id]} for task in cell.env.tasks))
+        records += with_problems(cell.env.tasks, ({"seed": seed, **saved[task.task_id]} for task in cell.env.tasks))
     return records
 
 
@@ -166,8 +166,8 @@ def _export(folder: Path, key: tuple[str | None, ...], cell: Cell, records: list
         return None
     name = f"samples/{_words(key)}-{derive_seed(*key) % 16**6:06x}.jsonl"
     programs = (
-        {"task_id": each["task_id"], "solution": rewards.program(tasks[each["task_id"]], each["text"])}
-        for each in records
+        {"task_id": record["task_id"], "solution": rewards.program(tasks[record["task_id"]], record["text"])}
+        for record in records
     )
     write_lines(folder / name, programs)
     return name

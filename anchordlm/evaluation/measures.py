@@ -40,8 +40,8 @@ class Measurer:
         maker, count = replace(rows.maker, labeller=unlabelled), self.settings.rows
         tasks: Sequence[Task] = getattr(splits, split)
         if rows.corpus:
-            found = fitting(islice(maker.from_documents(rows.corpus.documents(split)), _LOOKED_AT * count), split)
-            self.rows = heapq.nsmallest(count, found, key=lambda row: derive_seed(row["ids"]))
+            candidates = fitting(islice(maker.from_documents(rows.corpus.documents(split)), _LOOKED_AT * count), split)
+            self.rows = heapq.nsmallest(count, candidates, key=lambda row: derive_seed(row["ids"]))
         else:
             self.rows = list(fitting(maker.from_tasks(solutions(sample(tasks, count), first_only=True)), split))
         graded = [task for task in tasks if task.is_graded and self.settings.samples]
@@ -71,7 +71,7 @@ class Measurer:
 
     def run(self, engine: RolloutEngine) -> dict[str, Any]:
         backbone = engine.backbone
-        found: dict[str, Any] = {
+        measures: dict[str, Any] = {
             "backbone": backbone.name,
             "split": self.split,
             "seed": self.seed,
@@ -79,12 +79,12 @@ class Measurer:
             "parameters": backbone.model.num_parameters(),
         }
         if self.rows and not backbone.codec.block:
-            found |= perplexity_bound(backbone, self.rows, self.settings.draws)
+            measures |= perplexity_bound(backbone, self.rows, self.settings.draws)
         if self.tasks:
-            found |= self._answers(engine)
+            measures |= self._answers(engine)
         if self.settings.texts:
-            found |= self._texts(engine)
-        return found
+            measures |= self._texts(engine)
+        return measures
 
     def _answers(self, engine: RolloutEngine) -> dict[str, Any]:
         count = self.settings.samples
@@ -93,7 +93,7 @@ class Measurer:
             tasks = [task for task, _ in ours]
             seeds = [derive_seed(self.seed, "measures", task.task_id, index) for task, index in ours]
             _, rollouts, grades, _ = engine.run(tasks, seeds)
-            orders = [ar_ness(each.set_at[: engine.backbone.codec.kept(each.token_ids)]) for each in rollouts]
+            orders = [ar_ness(rollout.set_at[: engine.backbone.codec.kept(rollout.token_ids)]) for rollout in rollouts]
             return list(zip(grades, orders, strict=True))
 
         samples = [(task, index) for task in self.tasks for index in range(count)]
@@ -116,7 +116,7 @@ class Measurer:
 
         def write(seeds: Sequence[int]) -> list[list[int]]:
             rollouts = engine.denoise([Hole("", "")] * len(seeds), [()] * len(seeds), seeds)
-            return [each.token_ids for each in rollouts]
+            return [rollout.token_ids for rollout in rollouts]
 
         written = distributed.share_out(
             write, [derive_seed(self.seed, "texts", index) for index in range(self.settings.texts)]

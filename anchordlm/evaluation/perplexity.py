@@ -31,8 +31,8 @@ def perplexity_bound(backbone: Backbone, rows: Sequence[TrainingRow], draws: int
 @torch.inference_mode()
 def estimate_nats(backbone: Backbone, rows: Sequence[TrainingRow], draws: int) -> list[list[float]]:
     """For each row, independent estimates of the bound on its negative log-likelihood."""
-    codec, found = backbone.codec, np.zeros((len(rows), draws))
-    jobs = sorted(np.ndindex(found.shape), key=lambda job: -len(rows[job[0]]["ids"]))
+    codec, estimates = backbone.codec, np.zeros((len(rows), draws))
+    jobs = sorted(np.ndindex(estimates.shape), key=lambda job: -len(rows[job[0]]["ids"]))
     tokens, done = min(_MOST_TOKENS, 2 * LOGITS_AT_ONCE // backbone.model.config.vocab_size), 0
     while done < len(jobs):
         part = jobs[done : (done := done + max(1, tokens // len(rows[jobs[done][0]]["ids"])))]
@@ -40,5 +40,5 @@ def estimate_nats(backbone: Backbone, rows: Sequence[TrainingRow], draws: int) -
         batch = {name: each.to(backbone.device) for name, each in collate(masked, codec.pad_id).items()}
         batch["weights"].zero_()
         for (row, draw), value in zip(part, terms(backbone.model, **batch).bound.tolist(), strict=True):
-            found[row, draw] = value * len(rows[row]["weights"])
-    return found.tolist()
+            estimates[row, draw] = value * len(rows[row]["weights"])
+    return estimates.tolist()

@@ -81,5 +81,5 @@ class Meter:
     def peak(self) -> int | None:
         if self.gpu:
             return torch.cuda.max_memory_allocated(self.gpu)
-        found = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text()) if self.can_reset else None
-        return 1024 * int(found[1]) if found else None
+        high_water = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text()) if self.can_reset else None
+        return 1024 * int(high_water[1]) if high_water else None

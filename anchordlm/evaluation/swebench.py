@@ -28,12 +28,12 @@ def write_predictions(folder: Path, words: str, tasks: Mapping[str, Task], recor
     for record in records:
         if is_patch(tasks[record["task_id"]]):
             by_seed[record["seed"]].append(record)
-    for own in by_seed.values():
-        patches = {record["task_id"]: patch_in(record["text"]) for record in own}
+    for seed_records in by_seed.values():
+        patches = {record["task_id"]: patch_in(record["text"]) for record in seed_records}
         model = f"{words}-{derive_seed(patches) % 16**12:012x}"
         lines = ({"instance_id": name, "model_name_or_path": model, "model_patch": patches[name]} for name in patches)
         write_lines(folder / "predictions" / f"{model}.jsonl", lines)
-        for record in own:
+        for record in seed_records:
             record["predictions"] = f"predictions/{model}.jsonl"
 
 

@@ -39,13 +39,15 @@ class Arguments:
         for key in given:
             if key not in known:
                 raise InputError(f"Unknown key '{key}' in model_args. {suggest(key, known)}")
-        own = validate(_Own, _among(given, _Own.model_fields))
-        self.policy, self.draws, self.max_length = own.policy, own.draws, own.max_length
-        self.device = "auto" if own.device == "cuda:0" else own.device  # the harness's default, even with no GPU
+        harness_keys = validate(_Own, _among(given, _Own.model_fields))
+        self.policy, self.draws, self.max_length = harness_keys.policy, harness_keys.draws, harness_keys.max_length
+        self.device = (
+            "auto" if harness_keys.device == "cuda:0" else harness_keys.device
+        )  # the harness's default, even with no GPU
 
-        card = read_policy_card(Path(own.policy)) if own.policy else None
-        if own.pretrained:
-            options: dict[str, Any] = {"model": own.pretrained}
+        card = read_policy_card(Path(harness_keys.policy)) if harness_keys.policy else None
+        if harness_keys.pretrained:
+            options: dict[str, Any] = {"model": harness_keys.pretrained}
         elif card:
             options = {"model": card.backbone, **card.backbone_options}
         else:
@@ -54,15 +56,17 @@ class Arguments:
         if isinstance(size := options.get("batch_size"), str):  # the flag's value comes as text
             options["batch_size"] = None if size.startswith("auto") else int(size) if size.isdecimal() else size
         self.backbone = backbone = validate(BackboneSettings, options)
-        self.batch_size = backbone.batch_size or own.max_batch_size
+        self.batch_size = backbone.batch_size or harness_keys.max_batch_size
 
         self._stated = _among(given, Decoding.model_fields)
         validate(Decoding, self._stated)
-        self.found = describe(backbone.model, backbone.family, backbone.adapter, backbone.chat)
-        check_options(self.found, backbone.quantize, backbone.compile, backbone.cuda_graphs)
-        if (self.max_length or 0) > self.found.codec.context:
-            raise InputError(f"max_length can't exceed the backbone's context of {self.found.codec.context} tokens.")
-        self._recommended = card.decoding.over(self.found.decoding) if card else self.found.decoding
+        self.checkpoint = describe(backbone.model, backbone.family, backbone.adapter, backbone.chat)
+        check_options(self.checkpoint, backbone.quantize, backbone.compile, backbone.cuda_graphs)
+        if (self.max_length or 0) > self.checkpoint.codec.context:
+            raise InputError(
+                f"max_length can't exceed the backbone's context of {self.checkpoint.codec.context} tokens."
+            )
+        self._recommended = card.decoding.over(self.checkpoint.decoding) if card else self.checkpoint.decoding
         decoding = self._decoding({})
         if "length" in self._stated:  # otherwise it is a task's to give
             decoding.check_steps(decoding.length)
@@ -78,17 +82,21 @@ class Arguments:
             warning_once(log, f"The sampler has no such settings, so they are ignored: {', '.join(ignored)}.")
         decoding = self._decoding(_among(asked, Decoding.model_fields))
         decoding.check_steps(decoding.length)
-        if self.policy and "length" not in self._stated and decoding.length != (own := self._recommended.length):
+        if (
+            self.policy
+            and "length" not in self._stated
+            and decoding.length != (trained_length := self._recommended.length)
+        ):
             warning_once(
                 log,
-                f"The task asks for {decoding.length} tokens, and the policy was trained on a canvas of {own}. To keep "
-                f"its canvas, add length={own} to model_args.",
+                f"The task asks for {decoding.length} tokens, and the policy was trained on a canvas of "
+                f"{trained_length}. To keep its canvas, add length={trained_length} to model_args.",
             )
         return decoding, until
 
     def _decoding(self, asked: dict[str, Any]) -> Decoding:
         decoding = validate(Decoding, asked | self._stated).over(self._recommended)
-        check_cache(decoding, self.found.family is not None)
+        check_cache(decoding, self.checkpoint.family is not None)
         return decoding
 
 

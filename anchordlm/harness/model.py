@@ -40,10 +40,10 @@ class HarnessModel(LM):
     def __init__(self, **model_args: Any) -> None:
         super().__init__()
         self._arguments = arguments = Arguments(model_args)
-        self._layout = Layout(arguments.found.codec, arguments.max_length)
+        self._layout = Layout(arguments.checkpoint.codec, arguments.max_length)
         self._seed = torch.initial_seed()  # the harness has set it from --seed
         self._decodings: set[Decoding] = set()
-        self.tokenizer = arguments.found.codec.tokenizer
+        self.tokenizer = arguments.checkpoint.codec.tokenizer
         distributed.start(arguments.device)
         self._device, self._world_size = pick_device(arguments.device), distributed.size()
         self._rank = distributed.rank()
@@ -130,7 +130,7 @@ class HarnessModel(LM):
         return results
 
     def _check_likelihood(self) -> None:
-        if self._arguments.found.codec.block:
+        if self._arguments.checkpoint.codec.block:
             raise InputError(
                 "The likelihood bound needs full attention, and this backbone attends in blocks. Use tasks that "
                 "generate, such as mmlu_generative in place of mmlu."
@@ -176,10 +176,10 @@ class HarnessModel(LM):
     def get_model_info(self) -> dict[str, Any]:
         """For the `config` of the harness's results."""
         arguments = self._arguments
-        found = {"backbone": arguments.backbone.model, "identity": model_identity(arguments.found.weights)}
-        found["dtype"] = str(pick_dtype(self.device, arguments.backbone.dtype))
+        info = {"backbone": arguments.backbone.model, "identity": model_identity(arguments.checkpoint.weights)}
+        info["dtype"] = str(pick_dtype(self.device, arguments.backbone.dtype))
         decodings = [each.model_dump() for each in sorted(self._decodings, key=repr)]
-        return {"anchordlm": found | {"device": str(self.device), "draws": arguments.draws, "decodings": decodings}}
+        return {"anchordlm": info | {"device": str(self.device), "draws": arguments.draws, "decodings": decodings}}
 
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
         return torch.stack(distributed.gather(tensor.cpu()))

@@ -62,7 +62,7 @@ class Guesses:
 def guess(
     model: Any, tokenizer: Any, codec: Codec, holes: Sequence[Hole], prompts: Sequence[list[int]], width: int
 ) -> list[Guesses]:
-    found, cost = [Guesses(hole) for hole in holes], Cost.of(model)
+    by_hole, cost = [Guesses(hole) for hole in holes], Cost.of(model)
     tree = _Tree(
         model, tokenizer.pad({"input_ids": prompts}, padding_side="left", return_tensors="pt").to(model.device)
     )
@@ -74,16 +74,19 @@ def guess(
         for index, beams, scores, ends in zip(
             live, written, tree.scores.tolist(), totals[..., tokenizer.eos_token_id].tolist(), strict=True
         ):
-            own, size = found[index], len(beams[0])
+            guesses, size = by_hole[index], len(beams[0])
             seen = len(prompts[index]) + size
-            own.flops += len(beams) * cost.forward(1, seen, 1) if size else cost.generation(seen, 1)
+            guesses.flops += len(beams) * cost.forward(1, seen, 1) if size else cost.generation(seen, 1)
             offers = zip(tokenizer.batch_decode(beams), scores, ends, strict=True)
-            has_room = size + 1 < guess_budget(own.hole)
+            has_room = size + 1 < guess_budget(guesses.hole)
             going.append(
-                [score > -torch.inf and own.offer(text, score, end, codec) and has_room for text, score, end in offers]
+                [
+                    score > -torch.inf and guesses.offer(text, score, end, codec) and has_room
+                    for text, score, end in offers
+                ]
             )
         if not (rows := [row for row, beams in enumerate(going) if any(beams)]):
-            return found
+            return by_hole
         totals[~torch.tensor(going, device=totals.device)] = -torch.inf
         totals[..., tokenizer.all_special_ids] = totals[..., len(tokenizer) :] = -torch.inf
         best, places = totals[rows].flatten(1).topk(min(width, len(tokenizer)))
@@ -91,8 +94,8 @@ def guess(
         tree.grow(rows, parents, tokens, best)
         live = [live[row] for row in rows]
         written = [
-            [[*written[row][parent], token] for parent, token in zip(*own, strict=True)]
-            for row, *own in zip(rows, parents.tolist(), tokens.tolist(), strict=True)
+            [[*written[row][parent], token] for parent, token in zip(*steps, strict=True)]
+            for row, *steps in zip(rows, parents.tolist(), tokens.tolist(), strict=True)
         ]
 
 

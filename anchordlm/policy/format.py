@@ -39,7 +39,9 @@ def canvas_length(prompt: Prompt, length: int) -> int:
 
 
 def write_anchors(anchors: Sequence[Anchor]) -> str:
-    return " ".join(f"@{each.position} {json.dumps(each.text, ensure_ascii=False)}" for each in anchors) or NO_ANCHOR
+    return (
+        " ".join(f"@{anchor.position} {json.dumps(anchor.text, ensure_ascii=False)}" for anchor in anchors) or NO_ANCHOR
+    )
 
 
 def parse_anchors(text: str) -> tuple[Anchor, ...]:

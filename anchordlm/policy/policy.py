@@ -245,7 +245,7 @@ def read_policy_card(folder: Path) -> PolicyCard:
         raise InputError(f"{folder} holds no policy. A finished run keeps its policy in DIR/policy.")
     fields = read_versioned(folder / CARD, "policy")
     card = validate(PolicyCard, {key: fields[key] for key in PolicyCard.model_fields if key in fields})
-    own = folder.resolve().parent / "backbone"
-    if Path(card.backbone).name == own.name and (own / CARD).exists() and (own.parent / CARD).exists():
-        return card.model_copy(update={"backbone": str(own)})
+    beside = folder.resolve().parent / "backbone"
+    if Path(card.backbone).name == beside.name and (beside / CARD).exists() and (beside.parent / CARD).exists():
+        return card.model_copy(update={"backbone": str(beside)})
     return card

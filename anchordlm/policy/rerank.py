@@ -25,19 +25,19 @@ def choose(
     codec = backbone.codec
     canvases = [codec.canvas(hole, 0) for hole in holes]
     fitting = [
-        {text: ids for text in own if len(ids := codec.encode(text)) == canvas.length}
-        for canvas, own in zip(canvases, guesses, strict=True)
+        {text: ids for text in hole_guesses if len(ids := codec.encode(text)) == canvas.length}
+        for canvas, hole_guesses in zip(canvases, guesses, strict=True)
     ]
-    looks = first_look(backbone, canvases, [list(own.values()) for own in fitting], None)
+    looks = first_look(backbone, canvases, [list(hole_guesses.values()) for hole_guesses in fitting], None)
     proposals = []
-    for canvas, scores, own in zip(canvases, guesses, fitting, strict=True):
-        if not own:
+    for canvas, scores, hole_guesses in zip(canvases, guesses, fitting, strict=True):
+        if not hole_guesses:
             proposals.append(Proposal(next(iter(scores), ""), invalid="wrong_length"))
             continue
         look = looks[canvas]
-        chances = {text: look.of(ids).diagonal() for text, ids in own.items()}
+        chances = {text: look.of(ids).diagonal() for text, ids in hole_guesses.items()}
         _, best = max((scores[text] + _BACKBONE_WEIGHT * each.sum().item(), text) for text, each in chances.items())
-        anchors = surprising_spans(own[best], look.best - chances[best], codec, limits)
+        anchors = surprising_spans(hole_guesses[best], look.best - chances[best], codec, limits)
         proposals.append(
             Proposal(best, anchors, flops=backbone.cost.forward(canvas.size, canvas.size, canvas.length), passes=1)
         )

@@ -136,7 +136,7 @@ def _facts(results: Results) -> list[tuple[str, str]]:
                 names = results.names(row)
                 users[_settings(getattr(row, field))].append(joined([names["backbone"], names["env"]]))
         facts += [(f"{title}: {', '.join(who)}" if len(users) > 1 else title, text) for text, who in users.items()]
-    facts += [(f"{each.backbone} failed", each.error or "No error was recorded.") for each in results.failures]
+    facts += [(f"{failure.backbone} failed", failure.error or "No error was recorded.") for failure in results.failures]
     return [(title, clip(text, 4000)) for title, text in facts if text]
 
 

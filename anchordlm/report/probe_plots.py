@@ -76,24 +76,24 @@ def reward_maps(results: Results) -> str:
     return draw(panels, columns=2, height=1.1 + 0.2 * min(max(spans, 4), _LABELLED))
 
 
-def _heat(title: str, found: RewardMap, axes: Axes) -> None:
-    rewards = _rewards(found)
-    centre = sum(rewards) / len(rewards) if found.baseline is None else found.baseline
+def _heat(title: str, reward_map: RewardMap, axes: Axes) -> None:
+    rewards = _rewards(reward_map)
+    centre = sum(rewards) / len(rewards) if reward_map.baseline is None else reward_map.baseline
     reach = max(abs(reward - centre) for reward in rewards) or 1
     image = axes.imshow(
-        [[math.nan if reward is None else reward for reward in row] for row in found.rewards],
+        [[math.nan if reward is None else reward for reward in row] for row in reward_map.rewards],
         cmap=colormaps["RdBu"].with_extremes(bad="#c5cbd6"),
         norm=colors.Normalize(centre - 1.15 * reach, centre + 1.15 * reach),
         aspect="auto",
         interpolation="none",
     )
-    label = "reward" if found.baseline is None else f"reward ({found.baseline:.2g} unanchored)"
+    label = "reward" if reward_map.baseline is None else f"reward ({reward_map.baseline:.2g} unanchored)"
     scale = axes.figure.colorbar(image, label=label)
     scale.outline.set_visible(False)
     if min(rewards) < max(rewards):
         scale.ax.set_ylim(min(centre, *rewards), max(centre, *rewards))
-    axes.set_xticks(*_thinned([str(position) for position in found.positions], _LABELLED // 2))
-    axes.set_yticks(*_thinned([f'"{tidy(text, 20)}"' for text in found.spans], _LABELLED))
+    axes.set_xticks(*_thinned([str(position) for position in reward_map.positions], _LABELLED // 2))
+    axes.set_yticks(*_thinned([f'"{tidy(text, 20)}"' for text in reward_map.spans], _LABELLED))
     name(axes, tidy(title, 44), "position")
 
 
@@ -102,8 +102,8 @@ def _thinned(labels: Sequence[str], most: int) -> tuple[range, Sequence[str]]:
     return range(0, len(labels), stride), labels[::stride]
 
 
-def _rewards(found: RewardMap) -> list[float]:
-    return [reward for row in found.rewards for reward in row if reward is not None]
+def _rewards(reward_map: RewardMap) -> list[float]:
+    return [reward for row in reward_map.rewards for reward in row if reward is not None]
 
 
 def _of(results: Results, env: str) -> list[Probe]:

@@ -332,11 +332,11 @@ class Results(Record):
     @cached_property
     def env_sweeps(self) -> dict[tuple[str, str], list[Row]]:
         """By env and swept option, its rows at the recipe's own decoding."""
-        found: dict[tuple[str, str], list[Row]] = {}
+        by_sweep: dict[tuple[str, str], list[Row]] = {}
         for row in self.base:
             if row.env_sweep:
-                found.setdefault((row.env_sweep.env, row.env_sweep.option), []).append(row)
-        return found
+                by_sweep.setdefault((row.env_sweep.env, row.env_sweep.option), []).append(row)
+        return by_sweep
 
     @cached_property
     def main_envs(self) -> list[str]:

@@ -80,10 +80,12 @@ def compute(results: Results) -> str:
     panels = []
     for env in results.main_envs:
         for cost, label in _COSTS.items():
-            if found := [series(row, cost) for row in shown if row.env == env and getattr(row, cost)]:
+            if env_series := [series(row, cost) for row in shown if row.env == env and getattr(row, cost)]:
                 title = env if len(results.envs) > 1 else ""
                 first = next(row for row in shown if row.env == env)
-                panels.append(Lines(title, f"{label} (log scale)", first.metric, found, first.has_verdict, log_x=True))
+                panels.append(
+                    Lines(title, f"{label} (log scale)", first.metric, env_series, first.has_verdict, log_x=True)
+                )
     legend = distinct(_arm_key(results, row) for row in shown)
     if several:
         legend = [
@@ -106,9 +108,9 @@ def sweeps(results: Results) -> Iterator[tuple[str, str]]:
     for title in distinct(group(row) for row in results.rows if row.sweep):
         rows = [row for row in results.rows if group(row) == title]
         panels = [
-            sweep_panel(rest, swept, rows[0].metric, found, key, _SCORE, rows[0].has_verdict)
+            sweep_panel(rest, swept, rows[0].metric, slice_rows, key, _SCORE, rows[0].has_verdict)
             for swept in distinct(swept for row in rows for swept in row.sweep)
-            for rest, found in slices(rows, swept).items()
+            for rest, slice_rows in slices(rows, swept).items()
         ]
         yield title, draw_lines(sorted(panels, key=lambda panel: bool(panel.title))[:MOST_PANELS])
 
@@ -124,8 +126,8 @@ def env_sweeps(results: Results) -> Iterator[tuple[str, str]]:
         return Key(label, backbone_key(results, row.backbone).colour, arm.marker)
 
     def measure(name: str, row: Row) -> tuple[float | None, Interval | None]:
-        found = row.measures.get(name, Estimate())
-        return found.rate, found.interval
+        estimate = row.measures.get(name, Estimate())
+        return estimate.rate, estimate.interval
 
     for (env, option), rows in results.env_sweeps.items():
         shown = [row for row in rows if row.arm in ("none", "policy")]
@@ -168,8 +170,10 @@ def overlap(results: Results) -> str:
 def failures(results: Results) -> str:
     rows = [row for row in results.featured if row.statuses]
     shares = list(map(causes, rows))
-    found = distinct(cause for each in shares for cause in each)
-    legend = [Key(cause, _CAUSES.get(cause, GREY), "s") for cause in distinct([*_CAUSES, *found]) if cause in found]
+    all_causes = distinct(cause for share in shares for cause in share)
+    legend = [
+        Key(cause, _CAUSES.get(cause, GREY), "s") for cause in distinct([*_CAUSES, *all_causes]) if cause in all_causes
+    ]
 
     def panel(axes: Axes) -> None:
         left = [0.0] * len(rows)
@@ -181,7 +185,7 @@ def failures(results: Results) -> str:
         axes.xaxis.set_major_formatter(percent)
         _name_bars(axes, results, rows, "share of rollouts")
 
-    return draw([panel] if found else [], legend, columns=1, height=_bars_height(rows))
+    return draw([panel] if all_causes else [], legend, columns=1, height=_bars_height(rows))
 
 
 def _bars_height(rows: Sequence[Row]) -> float:

@@ -56,8 +56,8 @@ def tally(path: Path, results: Results) -> Tallies:
             if line.endswith(b"\n"):
                 try:
                     record = json.loads(line)
-                    if found := tallies.get(row_key(record)):
-                        found.add(record, offset)
+                    if row_tally := tallies.get(row_key(record)):
+                        row_tally.add(record, offset)
                 except (ValueError, KeyError, TypeError, AttributeError) as error:
                     raise InputError(f"{path}, line {number}, is damaged ({error!r}). Delete that line.") from None
             offset += len(line)

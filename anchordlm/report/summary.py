@@ -52,8 +52,8 @@ def _comparisons(results: Results, rows: Sequence[Row], subject: str) -> Iterato
         + (f"; in {verdicts['']} the difference is not significant after correction." if verdicts[""] else ".")
     )
     for verdict, name in (("better", "gain"), ("worse", "loss")):
-        if found := [row for row in rows if row.verdict == verdict]:
-            yield f"The largest {name}: {_comparison(results, max(found, key=lambda row: abs(row.change or 0)))}"
+        if matching := [row for row in rows if row.verdict == verdict]:
+            yield f"The largest {name}: {_comparison(results, max(matching, key=lambda row: abs(row.change or 0)))}"
 
 
 def _comparison(results: Results, row: Row) -> str:

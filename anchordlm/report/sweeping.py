@@ -12,13 +12,13 @@ Measure = Callable[[Row], tuple[float | None, Interval | None]]
 
 def slices(rows: Sequence[Row], swept: str) -> dict[str, list[Row]]:
     """The rows that vary `swept`, by what else their settings change. The slice that changes nothing else is first."""
-    found = defaultdict(list)
+    by_rest = defaultdict(list)
     for row in rows:
-        found[", ".join(f"{key}={value}" for key, value in row.sweep.items() if key != swept)].append(row)
+        by_rest[", ".join(f"{key}={value}" for key, value in row.sweep.items() if key != swept)].append(row)
     return {
-        rest: found[rest]
-        for rest in sorted(found, key=bool)
-        if any(swept in row.sweep for row in found[rest]) and len({row.setting for row in found[rest]}) > 1
+        rest: by_rest[rest]
+        for rest in sorted(by_rest, key=bool)
+        if any(swept in row.sweep for row in by_rest[rest]) and len({row.setting for row in by_rest[rest]}) > 1
     }
 
 

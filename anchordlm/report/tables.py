@@ -193,13 +193,13 @@ def causes(row: Row) -> dict[str, float]:
 
 def failures(results: Results) -> Table:
     rows = [(row, causes(row)) for row in results.rows if row.statuses]
-    found = sorted({cause for _, shares in rows for cause in shares})
+    all_causes = sorted({cause for _, shares in rows for cause in shares})
     return _table(
         "failures",
         [
-            (results.names(row), {f"{cause} %": points(shares.get(cause, 0)) for cause in found}, {})
+            (results.names(row), {f"{cause} %": points(shares.get(cause, 0)) for cause in all_causes}, {})
             for row, shares in rows
-            if found
+            if all_causes
         ],
     )
 
@@ -242,8 +242,8 @@ def rounds(results: Results) -> Table:
 
 def backbones(results: Results) -> Table:
     fields = ("backbone", "kind", "model", "revision", "device", "dtype")
-    found = distinct(tuple(getattr(row, field) for field in fields) for row in results.rows)
-    return _table("backbones", [(dict(zip(fields, each, strict=True)), {}, {}) for each in found])
+    facts = distinct(tuple(getattr(row, field) for field in fields) for row in results.rows)
+    return _table("backbones", [(dict(zip(fields, each, strict=True)), {}, {}) for each in facts])
 
 
 def _table(name: str, lines: Iterable[tuple[Cells, Cells, Cells]]) -> Table:

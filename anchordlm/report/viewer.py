@@ -97,11 +97,13 @@ def _cases(row: Row, tallies: Tallies) -> dict[str, list[Case]]:
     theirs = tallies[row.baseline.key].seen if row.baseline else {}
     cases = defaultdict(list)
     for task, seed in sorted(ours, key=lambda each: sha256(repr(each).encode()).digest()):
-        own, other = ours[task, seed], theirs.get((task, seed))
+        this, other = ours[task, seed], theirs.get((task, seed))
         name = clip(task, 100) + (f", seed {seed}" if row.seeds > 1 else "")
-        before = (other or own).score
-        outcome = "fixed" if own.score > before else "broken" if own.score < before else "both" if before else "neither"
-        cases[outcome].append(Case(name, outcome, (other.offset, own.offset) if other else (own.offset,)))
+        before = (other or this).score
+        outcome = (
+            "fixed" if this.score > before else "broken" if this.score < before else "both" if before else "neither"
+        )
+        cases[outcome].append(Case(name, outcome, (other.offset, this.offset) if other else (this.offset,)))
     return {outcome: cases[outcome] for outcome in _OUTCOMES}
 
 
@@ -145,7 +147,7 @@ def _rollout(record: dict[str, Any]) -> dict[str, Any]:
         status = f"reward {reward_text(record['reward']) or 'has no value'}"
         shown |= {"success": None, "status": status, "detail": _shown(rewards, _NOTE)}
     tokens, set_at = record.get("tokens") or [], record.get("set_at") or []
-    if tokens and len(tokens) == len(set_at) and sum(len(each or " ") for each in tokens) <= _TEXT:
+    if tokens and len(tokens) == len(set_at) and sum(len(token or " ") for token in tokens) <= _TEXT:
         return shown | {"tokens": [each and visible(each) for each in tokens], "setAt": set_at}
     return shown | {"text": _shown(record.get("text"), _TEXT)}
 

@@ -100,7 +100,7 @@ class RolloutEngine:
 
     def grade(self, tasks: Sequence[Task], rollouts: Sequence[Rollout]) -> list[Grade]:
         assert self.grader is not None
-        return self.grader.grade(tasks, [each.anchors for each in rollouts], [each.text for each in rollouts])
+        return self.grader.grade(tasks, [rollout.anchors for rollout in rollouts], [each.text for each in rollouts])
 
     @property
     def overlaps(self) -> bool:

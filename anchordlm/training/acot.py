@@ -68,7 +68,7 @@ class ChainDataset:
         for slot, word in enumerate(important(task)[:slots]):  # a slot's label stands after it, as any label does
             tokens = self._encode(f" {word}")
             example["labels"][len(question) + slot + 2] = next(
-                each for each in tokens if self.tokenizer.decode(each).strip()
+                token for token in tokens if self.tokenizer.decode(token).strip()
             )
         return example
 

@@ -154,7 +154,7 @@ class _GrpoTrainer(BackboneTrainer):
         with self._reference_weights():
             for part in parts if self.reference else ():
                 part["reference"] = score(part)
-        size, rewards = self.settings.group_size, [each.reward for each in grades if each.reward is not None]
+        size, rewards = self.settings.group_size, [grade.reward for grade in grades if grade.reward is not None]
         self.note(
             reward=fmean(rewards or [0]),
             **verdict_rates(grades),

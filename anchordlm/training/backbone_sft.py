@@ -35,16 +35,16 @@ _SHUFFLED = 10_000  # rows of a stream that are held, to draw from
 def finetune(
     stage: StageRun[Finetune],
     rows: Dataset | IterableDataset,
-    found: Description,
+    checkpoint: Description,
     destination: Path,
     card: Mapping[str, Any],
     rollouts: Sequence[TrainingRow] = (),
     rollout_share: float = 0.0,
 ) -> None:
     """Train on `rows`, with `rollouts` making up their share of the examples. `card` is saved with the backbone."""
-    settings, codec = stage.settings, found.codec
+    settings, codec = stage.settings, checkpoint.codec
     set_seed(stage.seed)
-    model, found = starting_model(stage.device, settings, found)
+    model, checkpoint = starting_model(stage.device, settings, checkpoint)
     share = rollout_share if rollouts else 0
 
     def example(index: int, row: TrainingRow) -> dict[str, Tensor]:
@@ -65,39 +65,39 @@ def finetune(
         train_dataset=examples,
     )
     trainer.anchor_weight = settings.anchor_weight * (settings.labels_in_use != "none")
-    if found.family and found.family.name == CAUSAL and not found.adapter:
+    if checkpoint.family and checkpoint.family.name == CAUSAL and not checkpoint.adapter:
         trainer.anneal_steps = round(settings.anneal_share * settings.steps)
     if settings.steps:
         stage.run(trainer)
     save_trained(
         trainer,
-        found,
+        checkpoint,
         destination,
         {**card, "objective": settings.objective, "labels": Path(settings.labels_in_use).name},
     )
 
 
-def save_trained(trainer: Trainer, found: Description, destination: Path, card: dict[str, Any]) -> None:
+def save_trained(trainer: Trainer, checkpoint: Description, destination: Path, card: dict[str, Any]) -> None:
     model = trainer.model
     assert model is not None
     whole = StateDictOptions(full_state_dict=True, cpu_offload=True)
     weights: Any = get_model_state_dict(model, options=whole) if trainer.is_fsdp_enabled else model.state_dict()
     trained = trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
-    distributed.on_main(lambda: save_backbone(trained, weights, found, destination, card))
+    distributed.on_main(lambda: save_backbone(trained, weights, checkpoint, destination, card))
 
 
 def backbone_arguments(stage: StageRun[Tuning]) -> TrainingArguments:
     settings = stage.settings
     precision = pick_dtype(pick_device(stage.device), settings.precision)
     sharded = {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": "SHARDED_STATE_DICT"}}
-    own: dict[str, Any] = {
+    backbone_only: dict[str, Any] = {
         "bf16": precision == torch.bfloat16,
         "fp16": precision == torch.float16,
         "activation_checkpointing": settings.activation_checkpointing,
         "accelerator_config": {"dispatch_batches": False},  # each process reads a stream for itself
         **(sharded if getattr(settings, "fsdp", False) else {}),
     }
-    return TrainingArguments(**stage.arguments() | own)
+    return TrainingArguments(**stage.arguments() | backbone_only)
 
 
 class _Stream(torch.utils.data.IterableDataset):

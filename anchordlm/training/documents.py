@@ -70,7 +70,7 @@ class Corpus:
     def streams(self) -> bool:
         if self.settings.stream is not None:
             return self.settings.stream
-        sizes = [each.stat().st_size if isinstance(each, Path) else each.size for each in self.sources["train"]]
+        sizes = [source.stat().st_size if isinstance(source, Path) else source.size for source in self.sources["train"]]
         return None in sizes or sum(filter(None, sizes)) > STREAM_ABOVE
 
     @cached_property
@@ -122,29 +122,31 @@ class Corpus:
 def _locate(name: str, split: str, config: str | None) -> dict[str, list[Source]]:
     """By split. A file belongs to `split`, and so does all in a folder that isn't named for another."""
     path = Path(name)
-    found: dict[str | None, list[Source]] = {}
+    by_split: dict[str | None, list[Source]] = {}
     if is_hub_id(name) and files.suffix(path) not in _SUFFIXES:
         try:
             builder = datasets.load_dataset_builder(name, config)
             sizes = builder.info.splits or {}
             for each in sizes or datasets.get_dataset_split_names(name, config):
                 size = sizes[each].num_bytes if sizes else None
-                found.setdefault(split_of(each), []).append(_Hub(name, config, each, builder.hash, size))
+                by_split.setdefault(split_of(each), []).append(_Hub(name, config, each, builder.hash, size))
         except Exception as error:  # the hub's clients raise many kinds, with no common base
             raise InputError(f"There is no file {name}, and the hub can't give it: {error!r:.300}") from error
     elif path.is_dir():
         for own_split, file in _in_folder(path):
-            found.setdefault(own_split, []).append(file)
-        log.info("Files in %s: %s.", name, ", ".join(f"{len(each)} {key or split}" for key, each in found.items()) or 0)
+            by_split.setdefault(own_split, []).append(file)
+        log.info(
+            "Files in %s: %s.", name, ", ".join(f"{len(each)} {key or split}" for key, each in by_split.items()) or 0
+        )
     elif not path.exists():
         raise InputError(f"There is no file or folder {name}.")
     elif files.suffix(path) in _SUFFIXES:
-        found[None] = [path]
-    if not (own := found.get(split) or found.get(None)):
+        by_split[None] = [path]
+    if not (wanted := by_split.get(split) or by_split.get(None)):
         raise InputError(f"{name} has no {split} data. Files must end in one of {', '.join(sorted(_SUFFIXES))}.")
-    if found.get(split) and found.get(None):
-        log.warning("%s has %s data by name, so %d other parts are left out.", name, split, len(found[None]))
-    return {**{key: sources for key, sources in found.items() if key}, split: own}
+    if by_split.get(split) and by_split.get(None):
+        log.warning("%s has %s data by name, so %d other parts are left out.", name, split, len(by_split[None]))
+    return {**{key: sources for key, sources in by_split.items() if key}, split: wanted}
 
 
 def _in_folder(folder: Path) -> Iterator[tuple[str | None, Path]]:

@@ -63,7 +63,7 @@ def _checked(name: str, labeller: Labeller, passage: Passage) -> list[float]:
         weights = list(labeller(passage))
     except Exception as error:
         raise InputError(f"The labeller {name} raised {error!r} on {passage.text!r:.80}.") from error
-    valid = all(isinstance(each, Real | np.bool_) and 0 <= float(each) < math.inf for each in weights)
+    valid = all(isinstance(weight, Real | np.bool_) and 0 <= float(weight) < math.inf for weight in weights)
     if not valid or len(weights) != len(passage.ids):
         raise InputError(
             f"The labeller {name} returned {weights!r:.80} for {len(passage.ids)} tokens. Return a finite weight of 0 "

@@ -15,10 +15,12 @@ _COEFFICIENTS = (3.4445, -4.7750, 2.0315)  # of the Newton-Schulz polynomial
 class Muon(torch.optim.AdamW):
     def __init__(self, model: Any, lr: float, betas: tuple[float, float]) -> None:
         head = model.get_output_embeddings()
-        matrices = [each.weight for each in model.modules() if isinstance(each, torch.nn.Linear) and each is not head]
-        matrices = [each for each in matrices if each.requires_grad]
+        matrices = [
+            module.weight for module in model.modules() if isinstance(module, torch.nn.Linear) and module is not head
+        ]
+        matrices = [matrix for matrix in matrices if matrix.requires_grad]
         hidden = set(matrices)
-        others = [each for each in model.parameters() if each not in hidden]
+        others = [parameter for parameter in model.parameters() if parameter not in hidden]
         super().__init__([{"params": matrices}, {"params": others}], lr=lr, betas=betas, weight_decay=0.0)
 
     @torch.no_grad()

@@ -23,17 +23,21 @@ def helpful_spans(
     learn to say nothing. Each task's result is saved to `path`, so that the search resumes.
     """
 
-    def search(some: Sequence[Task]) -> list[cache.Record]:
-        choices = [list(dict.fromkeys([(), *draw(task)])) for task in some]
-        rows = [task for task, own in zip(some, choices, strict=True) for _ in own]
+    def search(chunk: Sequence[Task]) -> list[cache.Record]:
+        choices = [list(dict.fromkeys([(), *draw(task)])) for task in chunk]
+        rows = [task for task, task_choices in zip(chunk, choices, strict=True) for _ in task_choices]
         seeds = [derive_seed(seed, "search", task.task_id) for task in rows]
-        rollouts = engine.denoise(rows, [choice for own in choices for choice in own], seeds)
+        rollouts = engine.denoise(rows, [choice for task_choices in choices for choice in task_choices], seeds)
         outcomes = zip(rollouts, engine.grade(rows, rollouts), strict=True)
         records = []
-        for task, own in zip(some, choices, strict=True):
-            made, grades = zip(*islice(outcomes, len(own)), strict=True)
+        for task, task_choices in zip(chunk, choices, strict=True):
+            made, grades = zip(*islice(outcomes, len(task_choices)), strict=True)
             rewards = [-float("inf") if grade.reward is None else grade.reward for grade in grades]
-            best = [choice for choice, each in zip(own, rewards, strict=True) if min(rewards) < each == max(rewards)]
+            best = [
+                choice
+                for choice, each in zip(task_choices, rewards, strict=True)
+                if min(rewards) < each == max(rewards)
+            ]
             helpful = [list(map(asdict, choice)) for choice in best]
             records.append({"task_id": task.task_id, "helpful": helpful, "flops": sum(each.flops for each in made)})
         return records

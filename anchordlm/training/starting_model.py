@@ -21,10 +21,10 @@ from anchordlm.utils.devices import pick_device, pick_dtype
 from anchordlm.utils.errors import InputError
 
 
-def check_start(tunings: Mapping[str, Tuning], found: Description, quantize: str | None) -> None:
-    has_adapter = bool(found.adapter)
+def check_start(tunings: Mapping[str, Tuning], checkpoint: Description, quantize: str | None) -> None:
+    has_adapter = bool(checkpoint.adapter)
     for name, settings in tunings.items():
-        if found.codec.block:
+        if checkpoint.codec.block:
             raise InputError(f"{name} needs a model with full attention, not a block model.")
         if quantize:
             raise InputError(f"{name} can't train a quantized model. Set backbone.quantize=null, and use {name}.lora.")
@@ -32,7 +32,7 @@ def check_start(tunings: Mapping[str, Tuning], found: Description, quantize: str
             raise InputError(f"The backbone has an adapter. To train that further, set {name}.lora={{}}.")
         has_adapter = bool(settings.lora)
     wanted = getattr(tunings.get("finetune"), "denoiser_layers", 0)
-    if found.denoiser and wanted not in (0, layers := found.denoiser.shape["num_hidden_layers"]):
+    if checkpoint.denoiser and wanted not in (0, layers := checkpoint.denoiser.shape["num_hidden_layers"]):
         raise InputError(f"The backbone already has a denoiser. Set finetune.denoiser_layers={layers}.")
 
 
@@ -45,15 +45,15 @@ def check_devices(tunings: Mapping[str, Tuning], device: str) -> None:
             raise InputError("finetune.fsdp needs several GPUs. Start with torchrun, or set finetune.fsdp=false.")
 
 
-def starting_model(where: str, settings: Tuning, found: Description) -> tuple[PreTrainedModel, Description]:
+def starting_model(where: str, settings: Tuning, checkpoint: Description) -> tuple[PreTrainedModel, Description]:
     """Weights that are trained are in float32. Under LoRA the frozen ones take the backbone's dtype."""
     device = pick_device(where)
     dtype = pick_dtype(device, settings.precision) if settings.lora else torch.float32
-    model = load_model(found, device, dtype, to_train=True)
-    if found.family and found.weights != SCRATCH:
+    model = load_model(checkpoint, device, dtype, to_train=True)
+    if checkpoint.family and checkpoint.weights != SCRATCH:
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-            _try_out(Backbone(model, found.codec, found.decoding, found.weights))
-    if settings.lora and not found.adapter:
+            _try_out(Backbone(model, checkpoint.codec, checkpoint.decoding, checkpoint.weights))
+    if settings.lora and not checkpoint.adapter:
         trunk = set(model.base_model.modules())
         is_transposed = any(isinstance(each, Conv1D) for each in trunk)
         layers = [
@@ -61,13 +61,13 @@ def starting_model(where: str, settings: Tuning, found: Description) -> tuple[Pr
         ]
         rank: dict[str, Any] = {"r": settings.lora.rank, "lora_alpha": settings.lora.alpha}
         inject_adapter_in_model(LoraConfig(target_modules=layers, fan_in_fan_out=is_transposed, **rank), model)
-    if isinstance(settings, Finetune) and settings.denoiser_layers and not found.denoiser:
-        add_denoiser(model, shape := denoiser_shape(found.config, settings.denoiser_layers))
-        found = replace(found, denoiser=Denoiser(shape, None))
+    if isinstance(settings, Finetune) and settings.denoiser_layers and not checkpoint.denoiser:
+        add_denoiser(model, shape := denoiser_shape(checkpoint.config, settings.denoiser_layers))
+        checkpoint = replace(checkpoint, denoiser=Denoiser(shape, None))
     for name, weight in model.named_parameters():
         if weight.requires_grad_(not settings.lora or ".lora_" in name or name.startswith(PREFIX)).requires_grad:
             weight.data = weight.data.float()
-    return model, found
+    return model, checkpoint
 
 
 def _try_out(backbone: Backbone) -> None:

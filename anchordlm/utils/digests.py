@@ -9,18 +9,18 @@ from typing import Any
 
 # Comparisons of format 1 named these files by all their bytes. A change to a file's code ends its entry's use.
 _AS_STORED = {
-    "ccb35f06c7f323227471": "5a952961994dc15ed0a7",  # envs/countdown.py
-    "41fcdecd2b3380b64b62": "9c85eace20eea885f922",  # envs/logic.py
+    "6b4b506d94f3ac7a6497": "5a952961994dc15ed0a7",  # envs/countdown.py
+    "b3e2c6f92b54bae52cc0": "9c85eace20eea885f922",  # envs/logic.py
     "7300f7ca0bbf99fac844": "715622915f0486018167",  # envs/sudoku.py
-    "f7ab8e11c0080a269417": "9cadcf93d5f2b9bb8493",  # rewards/__init__.py
+    "bf275f88beeb8f386f87": "9cadcf93d5f2b9bb8493",  # rewards/__init__.py
 }
 
 
 def digest(parts: Iterable[Any]) -> str:
-    found = hashlib.sha256()
+    hashed = hashlib.sha256()
     for part in parts:
-        found.update(hashlib.sha256(part if isinstance(part, bytes) else ascii(part).encode()).digest())
-    return found.hexdigest()[:20]
+        hashed.update(hashlib.sha256(part if isinstance(part, bytes) else ascii(part).encode()).digest())
+    return hashed.hexdigest()[:20]
 
 
 def of_code(function: Any) -> str:
@@ -34,6 +34,6 @@ def of_code(function: Any) -> str:
     if path.is_file() and (getattr(function, "__module__", None) or "").startswith("anchordlm."):
         source = path.read_text(encoding="utf-8")
         nodes = [node for node in ast.parse(source).body if not isinstance(node, ast.Import | ast.ImportFrom)]
-        own = digest(ast.get_source_segment(source, node) for node in nodes)
-        return _AS_STORED.get(own, own)
+        code_digest = digest(ast.get_source_segment(source, node) for node in nodes)
+        return _AS_STORED.get(code_digest, code_digest)
     return digest([path.read_bytes() if path.is_file() else code and code.co_code])

@@ -61,9 +61,9 @@ def on_main(action: Callable[[], Any], share: bool = False) -> Any:
 
 def on_each(action: Callable[[], Any]) -> Any:
     """Each process acts for itself, but a failure on one stops all."""
-    own = []
-    _together(lambda: own.append(action()), share=False)
-    return own[0]
+    results = []
+    _together(lambda: results.append(action()), share=False)
+    return results[0]
 
 
 def exists(path: Path) -> bool:

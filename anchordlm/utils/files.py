@@ -104,13 +104,13 @@ def _table(lines: Iterator[str], path: Path, columns: set[str]) -> Iterator[tupl
         for row, line in enumerate(top)
         for separator in ",;\t|"
     ]
-    found = [len(columns & set(map(plain_name, cells))) for _, _, cells in headers]
-    if not any(found):
+    known_columns = [len(columns & set(map(plain_name, cells))) for _, _, cells in headers]
+    if not any(known_columns):
         if "".join(top).strip():
             wanted = ", ".join(sorted(columns))
             raise InputError(f"{path} has no header row that names any of {wanted}. Add one, or set env.fields.")
         return
-    start, separator, cells = headers[found.index(max(found))]
+    start, separator, cells = headers[known_columns.index(max(known_columns))]
     names = [plain_name(cell) for cell in cells]
     if twice := [name for name in names if name and names.count(name) > 1]:
         raise InputError(f"{path} has two columns called {twice[0]}. Keep one of them.")

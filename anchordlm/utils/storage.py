@@ -58,12 +58,12 @@ def write_versioned(path: Path, kind: str, fields: Mapping[str, Any]) -> None:
 def read_versioned(path: Path, kind: str) -> dict[str, Any]:
     try:
         fields = json.loads(path.read_bytes())
-        found, version = fields["kind"], int(fields["format_version"])
+        stored_kind, version = fields["kind"], int(fields["format_version"])
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged ({error!r}). Restore it from a copy.") from None
-    if found != kind:
+    if stored_kind != kind:
         hint = f" Try {path.parent / kind}." if (path.parent / kind).is_dir() else ""
-        raise InputError(f"{path.parent} holds a {found}, not a {kind}.{hint}")
+        raise InputError(f"{path.parent} holds a {stored_kind}, not a {kind}.{hint}")
     if version > FORMAT_VERSIONS[kind]:
         raise InputError(
             f"{path} has format version {version}, and this release reads up to {FORMAT_VERSIONS[kind]}. "

@@ -55,8 +55,12 @@ def audit(tasks: Sequence[Task], grader: Grader) -> Audit:
     grades: list[tuple[str, Grade]] = []
     with bar("check", len(answers)) as progress:
         while chunk := answers[len(grades) : len(grades) + _CHUNK]:
-            some, texts = zip(*chunk, strict=True)
-            grades += zip((task.task_id for task in some), grader.grade(some, [[]] * len(some), texts), strict=True)
+            chunk_tasks, texts = zip(*chunk, strict=True)
+            grades += zip(
+                (task.task_id for task in chunk_tasks),
+                grader.grade(chunk_tasks, [[]] * len(chunk_tasks), texts),
+                strict=True,
+            )
             progress.update(len(chunk))
     return Audit(dict(grades[:known]), dict(grades[known:]))
 
@@ -72,9 +76,11 @@ def do_nothing(task: Task) -> str:
     used = global_names("\n".join((task.setup, task.harness, *task.tests))).free
     used |= {task.cases.function.partition("(")[0]} - {""} if task.cases else set()
     source = program(task, task.reference or "")
-    own = global_names(source).bound if is_valid(source) else set()
+    defined = global_names(source).bound if is_valid(source) else set()
     names = {
-        name for name in used if name not in sys.stdlib_module_names and (name in own or not hasattr(builtins, name))
+        name
+        for name in used
+        if name not in sys.stdlib_module_names and (name in defined or not hasattr(builtins, name))
     }
     names |= used & set(re.findall(r"^def (\w+)", source, re.MULTILINE))
     return "".join(f"def {name}(*args, **kwargs):\n    pass\n" for name in sorted(names)) or "pass"

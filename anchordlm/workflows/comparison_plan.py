@@ -163,11 +163,13 @@ class Plan:
                 ]
         return spec
 
-    def _caution(self, title: str, found: Description, decoding: Decoding) -> None:
+    def _caution(self, title: str, checkpoint: Description, decoding: Decoding) -> None:
         """Of what would make a row measure something else than it seems to."""
         for env in self.envs:
             code = [task.reference for task in env.tasks[:_LOOKED_AT] if task.reference and task.is_code]
-            if (lost := sum(found.codec.decode(found.codec.encode(text)) != text for text in code)) > len(code) / 2:
+            if (lost := sum(checkpoint.codec.decode(checkpoint.codec.encode(text)) != text for text in code)) > len(
+                code
+            ) / 2:
                 log.warning(
                     "The tokenizer of %s changes %d of %d references of %s, so it can hardly pass.",
                     title,

@@ -19,8 +19,8 @@ _RUNTIME = 2**30  # CUDA's own
 
 def estimate_memory(prepared: Prepared, splits: Splits) -> dict[str, int]:
     """Bytes by part, for one process. Rollouts and updates take turns, but the allocator keeps what each took."""
-    recipe, codec, config = prepared.recipe, prepared.found.codec, prepared.found.config
-    settings, is_decoder = recipe.backbone, prepared.found.family is not None
+    recipe, codec, config = prepared.recipe, prepared.checkpoint.codec, prepared.checkpoint.config
+    settings, is_decoder = recipe.backbone, prepared.checkpoint.family is not None
     width = DTYPES[settings.dtype].itemsize if settings.dtype in DTYPES else 2
     weights, linear = weight_counts(config, not is_decoder)
     canvases = [codec.canvas(codec.prompt(task), recipe.decoding.length) for task in splits.train]

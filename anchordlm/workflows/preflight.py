@@ -54,7 +54,7 @@ _TOKENIZER_CHARACTERS = 100_000_000
 @dataclass(frozen=True)
 class Prepared:
     recipe: Recipe  # with its decoding completed from the backbone's, and no guesses unless the tasks are holes
-    found: Description
+    checkpoint: Description
     rows: TrainingRows  # what `finetune` trains on
     longest_row: int  # among the first of them
     measurer: Measurer | None
@@ -85,24 +85,24 @@ def prepare(recipe: Recipe, splits: Splits, job: Job, anywhere: bool = False) ->
             Grader(recipe.rewards).check_tasks(splits.all if job == "policy" else splits.train)
     settings, corpus = recipe.backbone, Corpus(recipe.data) if recipe.data else None
     if settings.model == SCRATCH:
-        found = describe_scratch(
+        checkpoint = describe_scratch(
             settings.family, settings.size, scratch.train_tokenizer(_texts(splits, corpus), settings.size)
         )
     else:
-        found = describe(settings.model, settings.family, settings.adapter, settings.chat)
-    check_options(found, settings.quantize, settings.compile, settings.cuda_graphs)
+        checkpoint = describe(settings.model, settings.family, settings.adapter, settings.chat)
+    check_options(checkpoint, settings.quantize, settings.compile, settings.cuda_graphs)
     if job != "measures" and recipe.reinforce:
-        _check_reinforce(recipe.reinforce, splits, found.codec, recipe.decoding.over(found.decoding))
+        _check_reinforce(recipe.reinforce, splits, checkpoint.codec, recipe.decoding.over(checkpoint.decoding))
     if job != "measures":
-        check_start(recipe.tunings, found, settings.quantize)
+        check_start(recipe.tunings, checkpoint, settings.quantize)
         if not anywhere:
             check_devices(recipe.tunings, recipe.device)
-    codec, decoding = found.codec, recipe.decoding.over(found.decoding)
+    codec, decoding = checkpoint.codec, recipe.decoding.over(checkpoint.decoding)
     recipe = recipe.model_copy(update={"decoding": decoding})
     tasks = [*splits.train, *splits.validation, *splits.test]
     if recipe.policy and not _guesses(recipe.policy, tasks):
         recipe = recipe.model_copy(update={"policy": recipe.policy.model_copy(update={"guesses": 0})})
-    check_tasks(tasks, found, decoding)
+    check_tasks(tasks, checkpoint, decoding)
     if job == "policy" and recipe.policy:
         _check_policy(recipe.policy, splits, codec, decoding)
         if recipe.grpo.trl and recipe.grpo.steps and not anywhere:
@@ -115,7 +115,7 @@ def prepare(recipe: Recipe, splits: Splits, job: Job, anywhere: bool = False) ->
     measurer = None
     if recipe.measures or job == "measures":
         measurer = Measurer(recipe.measures or Measures(), recipe.evaluation, rows, splits, decoding, recipe.seed)
-    return Prepared(recipe, found, rows, rows.check() if trains else 0, measurer)
+    return Prepared(recipe, checkpoint, rows, rows.check() if trains else 0, measurer)
 
 
 def prepare_chains(recipe: Recipe, splits: Splits) -> list[ChainDataset]:
@@ -136,11 +136,11 @@ def prepare_chains(recipe: Recipe, splits: Splits) -> list[ChainDataset]:
     return methods
 
 
-def check_tasks(tasks: Sequence[Task], found: Description, decoding: Decoding) -> None:
-    check_cache(decoding, found.family is not None)
+def check_tasks(tasks: Sequence[Task], checkpoint: Description, decoding: Decoding) -> None:
+    check_cache(decoding, checkpoint.family is not None)
     for task in tasks:
         with naming(task):
-            decoding.check_steps(found.codec.canvas(found.codec.prompt(task), decoding.length).length)
+            decoding.check_steps(checkpoint.codec.canvas(checkpoint.codec.prompt(task), decoding.length).length)
 
 
 def check_signal(tasks: Sequence[Task], grader: Grader) -> None:

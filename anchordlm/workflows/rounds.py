@@ -37,7 +37,10 @@ class Rounds:
     def __init__(self, prepared: Prepared, splits: Splits, grader: Grader, folder: Path) -> None:
         assert prepared.recipe.alongside and prepared.recipe.finetune
         self.settings, self.stage, self.rows = prepared.recipe.alongside, prepared.recipe.finetune, prepared.rows
-        self.recipe, self.found = prepared.recipe, prepared.found  # the recipe always names the newest backbone
+        self.recipe, self.checkpoint = (
+            prepared.recipe,
+            prepared.checkpoint,
+        )  # the recipe always names the newest backbone
         self.splits, self.grader, self.folder = splits, grader, folder.resolve()
         self.progress: list[dict[str, Any]] = distributed.saved_lines(self.folder / "rounds" / "progress.jsonl")
         self._engine: RolloutEngine | None = None
@@ -79,9 +82,11 @@ class Rounds:
             if number and isinstance(rows, IterableDataset):  # a stream goes on from about where the last turn left it
                 used = (self.stage.steps + (number - 1) * self.settings.steps) * self.stage.batch_size
                 rows = rows.repeat(None).skip(used)
-            stage, card = stage_run(recipe, "finetune", here), backbone_card(recipe, self.found)
-            finetune(stage, rows, self.found, destination, card, self._successes(here), self.settings.rollout_share)
-        self.recipe, self.found = self.recipe.with_backbone(destination), describe(str(destination))
+            stage, card = stage_run(recipe, "finetune", here), backbone_card(recipe, self.checkpoint)
+            finetune(
+                stage, rows, self.checkpoint, destination, card, self._successes(here), self.settings.rollout_share
+            )
+        self.recipe, self.checkpoint = self.recipe.with_backbone(destination), describe(str(destination))
 
     def _successes(self, here: Path) -> list[TrainingRow]:
         """This round's distinct rollouts that passed their tests and met their constraints."""

@@ -94,19 +94,19 @@ def score(samples: Sequence[Sample]) -> Iterator[Score]:
     with bar("score", len(samples)) as progress:
         for start in range(0, len(samples), _CHUNK):
             chunk = samples[start : start + _CHUNK]
-            found = rewards.verdicts([sample.task for sample in chunk], [sample.text for sample in chunk])
+            verdicts = rewards.verdicts([sample.task for sample in chunk], [sample.text for sample in chunk])
             progress.update(len(chunk))
-            for sample, verdict in zip(chunk, found, strict=True):
+            for sample, verdict in zip(chunk, verdicts, strict=True):
                 yield Score(sample, verdict, rewards.constraints(sample.task, [], sample.text) == 1)
 
 
 def mean_measures(scores: Sequence[Score]) -> dict[str, float]:
     """Each of the verifier's measures, averaged over a task's samples and then over the tasks."""
-    found: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for each in scores:
-        for name, value in (each.verdict.measures or {}).items():
-            found[name][each.sample.task.task_id].append(value)
-    return {name: fmean(map(fmean, by_task.values())) for name, by_task in found.items()}
+    by_measure: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for score in scores:
+        for name, value in (score.verdict.measures or {}).items():
+            by_measure[name][score.sample.task.task_id].append(value)
+    return {name: fmean(map(fmean, by_task.values())) for name, by_task in by_measure.items()}
 
 
 def mean_pass_at_k(scores: Sequence[Score], ks: Sequence[int]) -> dict[int, float]:
@@ -117,8 +117,8 @@ def mean_pass_at_k(scores: Sequence[Score], ks: Sequence[int]) -> dict[int, floa
     if any(each.verdict.status is rewards.Status.UNJUDGED for each in scores):
         return {}
     outcomes = defaultdict(list)
-    for each in scores:
-        if each.verdict.status is not rewards.Status.GRADER_FAULT:
-            outcomes[each.sample.task.task_id].append(each.passed)
+    for score in scores:
+        if score.verdict.status is not rewards.Status.GRADER_FAULT:
+            outcomes[score.sample.task.task_id].append(score.passed)
     counts = [(len(samples), sum(samples)) for samples in outcomes.values()]
     return {k: fmean(rates) for k, rates in pass_at_k(counts, ks).items()}

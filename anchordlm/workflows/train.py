@@ -155,7 +155,7 @@ def _begin(recipe: Recipe, job: Job, folder: Path | None = None) -> tuple[Splits
 
 def _trained_backbone(prepared: Prepared, splits: Splits, grader: Grader, folder: Path) -> Path:
     """Where RL follows supervised training, the backbone that it starts from and that one's measures are kept too."""
-    recipe, found, destination = prepared.recipe, prepared.found, folder.resolve() / "backbone"
+    recipe, checkpoint, destination = prepared.recipe, prepared.checkpoint, folder.resolve() / "backbone"
     before = folder.resolve() / BEFORE_RL
     if distributed.exists(destination):
         return destination
@@ -165,23 +165,23 @@ def _trained_backbone(prepared: Prepared, splits: Splits, grader: Grader, folder
             finetune(
                 stage_run(recipe, "finetune", folder),
                 prepared.rows.dataset(),
-                found,
+                checkpoint,
                 tuned,
-                backbone_card(recipe, found),
+                backbone_card(recipe, checkpoint),
             )
         recipe = recipe.with_backbone(tuned)
-        found = describe(str(tuned)) if recipe.reinforce else found
+        checkpoint = describe(str(tuned)) if recipe.reinforce else checkpoint
     if recipe.reinforce:
         if prepared.measurer and not distributed.exists(before / MEASURES):
             _measure(prepared.measurer, open_engine(recipe, grader), before)
         stage, make_engine = stage_run(recipe, "reinforce", folder), partial(engine_around, recipe, grader)
-        reinforce(stage, splits.train, found, make_engine, destination, backbone_card(recipe, found))
+        reinforce(stage, splits.train, checkpoint, make_engine, destination, backbone_card(recipe, checkpoint))
     return destination
 
 
 def _measure(measurer: Measurer, engine: RolloutEngine, folder: Path) -> None:
-    found = measurer.run(engine)
-    distributed.on_main(lambda: write_versioned(folder / MEASURES, "measures", found))
+    measures = measurer.run(engine)
+    distributed.on_main(lambda: write_versioned(folder / MEASURES, "measures", measures))
 
 
 def _chain_comparison(recipe: Recipe, models: dict[str, Path]) -> Comparison:

@@ -30,9 +30,9 @@ def check_answer(task: Task, text: str) -> Verdict:
     """Safe from any thread."""
     gold = str(task.answer)
     wanted = read_quantity(final_answer(gold) or gold if "\\boxed" in gold else gold)
-    if (found := last_stated(text, in_words=not re.search(r"[\d\\]", wanted.value))) is None:
+    if (last := last_stated(text, in_words=not re.search(r"[\d\\]", wanted.value))) is None:
         return Verdict(Status.WRONG_ANSWER, "no final answer was found")
-    status = _compare(task, wanted, stated := found.answer)
+    status = _compare(task, wanted, stated := last.answer)
     if status is Status.PASSED:
         return Verdict(status, share=1.0)
     return Verdict(status, f"expected {gold:.100}, got {stated:.100}")

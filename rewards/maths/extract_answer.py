@@ -131,7 +131,7 @@ def _gist(clause: str) -> str:
     values = list(re.finditer(f"{_MATHS}|{_NUMBER}", clause))
     if not values or (len(values) == 1 and not values[0].start()):
         return re.split(r", (?=[a-z])", clause)[0]  # a number with its unit, or a word
-    return next((each[0] for each in values if clause[: each.start()].endswith("**")), values[-1][0])
+    return next((value[0] for value in values if clause[: value.start()].endswith("**")), values[-1][0])
 
 
 def _looks_like_maths(answer: str) -> bool:
@@ -144,5 +144,9 @@ def _unmarked(text: str) -> Stated | None:
     if bare and "\n" not in bare and (" " not in bare or not re.search(r"(?<![\\A-Za-z{])[A-Za-z]{2}", bare)):
         return Stated(bare, None, 0, len(text))
     shift = max(0, len(text) - 2 * MAX_ANSWER)
-    found = list(re.finditer(f"{_MATHS}|{_NUMBER}", text[shift:]))
-    return Stated(found[-1][0], None, shift + found[-1].start(), shift + found[-1].end()) if found else None
+    candidates = list(re.finditer(f"{_MATHS}|{_NUMBER}", text[shift:]))
+    return (
+        Stated(candidates[-1][0], None, shift + candidates[-1].start(), shift + candidates[-1].end())
+        if candidates
+        else None
+    )

@@ -62,8 +62,8 @@ class Processes:
         self._line.close()
         self.running = False
         if self._launch.kind != "compiler":
-            own = self._allowance - signal.setitimer(signal.ITIMER_PROF, 0)[0]
-            self.cpu_seconds = max(self.cpu_seconds, seconds, own)
+            judge_seconds = self._allowance - signal.setitimer(signal.ITIMER_PROF, 0)[0]
+            self.cpu_seconds = max(self.cpu_seconds, seconds, judge_seconds)
         return Ending(broke and (Status(broke[0]), broke[1]), code, seconds)
 
     def clean(self) -> None:

@@ -44,8 +44,11 @@ def find_targets(tasks: Sequence[Task], codec: Codec, count: int, depth: int, se
     rng = random.Random(derive_seed(seed, "ancestry"))
     ranked = []
     for task in tasks:
-        found = list(_targets(task, codec, depth)) if task.reference and task.is_code else []
-        ranked += [(rank, rng.random(), each) for rank, each in enumerate(rng.sample(found, min(count, len(found))))]
+        task_targets = list(_targets(task, codec, depth)) if task.reference and task.is_code else []
+        ranked += [
+            (rank, rng.random(), each)
+            for rank, each in enumerate(rng.sample(task_targets, min(count, len(task_targets))))
+        ]
     if len(ranked) < 2:
         raise InputError(
             f"Fewer than two words of the references have {depth} ancestors. Lower --ancestors, or use code."
@@ -68,10 +71,10 @@ def _targets(task: Task, codec: Codec, depth: int) -> Iterator[Target]:
 
     for leaf in leaves(text, language):
         if leaf.is_anchor and len(chain := [tokens(*head) for head in leaf.ancestors()]) >= depth:
-            own = tokens(leaf.start, leaf.end)
-            positions = [position for span in (own, *chain) for position in span]
-            if own and len(set(positions)) == len(positions):  # no token is shared by two of the words
-                yield Target(task.task_id, ids, own, chain)
+            leaf_tokens = tokens(leaf.start, leaf.end)
+            positions = [position for span in (leaf_tokens, *chain) for position in span]
+            if leaf_tokens and len(set(positions)) == len(positions):  # no token is shared by two of the words
+                yield Target(task.task_id, ids, leaf_tokens, chain)
 
 
 def revealed(target: Target, noise: float, depth: int, seed: int) -> dict[tuple[str, int], frozenset[int]]:

@@ -30,13 +30,13 @@ def sink_and_flow(engine: RolloutEngine, tasks: Sequence[Task], anchors: Sequenc
     """At a mask, the flow's initial velocity is the predicted distribution, so its change is their total variation."""
     backbone, length = engine.backbone, engine.decoding.length
     confidence, entropy, shifts = (defaultdict[int, list[float]](list) for _ in range(3))
-    for task, own in zip(tasks, anchors, strict=True):
+    for task, task_anchors in zip(tasks, anchors, strict=True):
         plain = first_step(backbone, task, length, [])
         for table, values in ((confidence, plain.amax(-1)), (entropy, torch.special.entr(plain).sum(-1))):
             for position, value in enumerate(values.tolist()):
                 table[position].append(value)
-        pinned = [at for at, token in enumerate(backbone.codec.pin(own, len(plain))) if token is not None]
-        moved = (first_step(backbone, task, length, own) - plain).abs().sum(-1) / 2 if pinned else plain[:0, 0]
+        pinned = [at for at, token in enumerate(backbone.codec.pin(task_anchors, len(plain))) if token is not None]
+        moved = (first_step(backbone, task, length, task_anchors) - plain).abs().sum(-1) / 2 if pinned else plain[:0, 0]
         for position, value in enumerate(moved.tolist()):
             if offset := min((position - at for at in pinned), key=abs):
                 shifts[offset].append(value)
@@ -67,6 +67,6 @@ def reward_map(engine: RolloutEngine, task: Task, spans: Sequence[Anchor], most_
     tasks = [task] * (len(tried) + 1)
     rollouts = engine.denoise(tasks, [[], *([each] for each in tried)], [derive_seed("map", task.task_id)] * len(tasks))
     baseline, *rewards = (grade.reward for grade in engine.grade(tasks, rollouts))
-    found = dict(zip(tried, rewards, strict=True))
-    table = [[found.get(Anchor(text, at)) for at in positions] for text in texts]
+    by_anchor = dict(zip(tried, rewards, strict=True))
+    table = [[by_anchor.get(Anchor(text, at)) for at in positions] for text in texts]
     return {"task_id": task.task_id, "spans": texts, "positions": positions, "rewards": table, "baseline": baseline}
