@@ -20,12 +20,13 @@ def load_splits(env: EnvSettings, other: EnvSettings | None = None, overlap: str
     except InputError as error:
         raise InputError(f"evaluation.env: {error}") from None
     leaks = {name: overlapping(getattr(splits, name), test, bool(other)) for name in ("train", "validation")}
-    if shared := [_describe(name, leaked) for name, leaked in leaks.items() if leaked]:
+    if causes := [_describe(name, leaked) for name, leaked in leaks.items() if leaked]:
         if overlap == "refuse":
             raise InputError(
-                f"Test tasks would be learned from: {'; '.join(shared)}. Set evaluation.overlap=drop to leave those out."
+                f"Test tasks would be learned from: {'; '.join(causes)}. "
+                "Set evaluation.overlap=drop to leave those out."
             )
-        log.warning("%s: %s.", "Left out" if overlap == "drop" else "Kept", "; ".join(shared))
+        log.warning("%s: %s.", "Left out" if overlap == "drop" else "Kept", "; ".join(causes))
     parts = {
         name: [task for task in getattr(splits, name) if overlap == "keep" or task.task_id not in leaked]
         for name, leaked in leaks.items()

@@ -59,7 +59,9 @@ def load_comparison(recipe: Source, overrides: Iterable[str] = ()) -> Comparison
 
 def load_any(recipe: Source, overrides: Iterable[str]) -> Recipe | Comparison:
     settings = _plain(recipe) if isinstance(recipe, Mapping) else _read(recipe)
-    _spell_out(settings)
+    if isinstance(recipe, Mapping):
+        _spell_out(settings, "rewards", "name")
+        _locate(settings, Path.cwd())
     _locate(apply_overrides(settings, overrides), Path.cwd())
     is_comparison = "backbone" not in settings and {"backbones", "envs"} & settings.keys()
     return validate(Comparison, settings) if is_comparison else validate(Recipe, settings)
@@ -170,16 +172,16 @@ def _slot(section: Any, name: str, key: str) -> str | int:
     return int(name)
 
 
-def _spell_out(settings: dict[str, Any]) -> None:
-    """In these lists, a name may stand alone."""
-    for listing, field in (("envs", "name"), ("backbones", "model"), ("policies", "folder"), ("rewards", "name")):
-        if isinstance(settings.get(listing), list):
-            settings[listing] = [{field: item} if isinstance(item, str) else item for item in settings[listing]]
+def _spell_out(settings: dict[str, Any], listing: str, key: str) -> None:
+    """In this list, a name may stand for a section that holds only `key`."""
+    if isinstance(settings.get(listing), list):
+        settings[listing] = [{key: item} if isinstance(item, str) else item for item in settings[listing]]
 
 
 def _locate(settings: dict[str, Any], folder: Path) -> None:
     """Make absolute each path that names something in `folder`."""
-    _spell_out(settings)
+    for listing, field in (("envs", "name"), ("backbones", "model"), ("policies", "folder")):
+        _spell_out(settings, listing, field)
     for section, key, is_plugin in _path_keys(settings):
         value = section[key] if isinstance(key, int) else section.get(key) if isinstance(section, dict) else None
         if isinstance(value, str) and value != SCRATCH:

@@ -11,8 +11,13 @@ from statsmodels.stats import contingency_tables, multitest
 
 from anchordlm import Anchor, load_backbone, load_env
 from anchordlm.evaluation.controls import move_at_random
-from anchordlm.evaluation.results import against, successes, summarise
-from anchordlm.evaluation.statistics import bootstrap, holm, mcnemar, wilson
+from anchordlm.evaluation.results import against, headline_scores, summarise
+from anchordlm.evaluation.statistics import bootstrap, holm, mcnemar, paired_test, wilson
+
+
+def against_failing(records):
+    scores = headline_scores(records)
+    return against(scores, dict.fromkeys(scores, 0))
 
 
 @pytest.mark.parametrize(("wins", "losses"), [(0, 0), (1, 0), (3, 3), (9, 2), (0, 12), (25, 40)])
@@ -30,6 +35,34 @@ def test_with_several_seeds_it_is_the_exact_test_over_all_swaps():
         assert mcnemar(first, second) == pytest.approx((totals >= abs((first - second).sum())).mean())
         theirs = stats.permutation_test((first - second,), np.sum, permutation_type="samples")
         assert mcnemar(first, second) == pytest.approx(theirs.pvalue)
+
+
+@pytest.mark.parametrize("step", [None, 0.1, 1])
+def test_the_paired_test_of_rewards_is_scipys_over_all_signs(step):
+    for gaps in np.random.default_rng(0).normal(0.4, 1, (10, 11)):
+        gaps = gaps if step is None else (2 * gaps).round() * step
+        theirs = stats.permutation_test((gaps,), np.sum, permutation_type="samples")
+        assert paired_test(gaps) == pytest.approx(theirs.pvalue)
+    assert paired_test([0.0, 0.0]) == 1
+
+
+def test_with_many_problems_it_is_near_the_sampled_test():
+    for gaps in np.random.default_rng(0).exponential(1, (5, 80)) - 0.85:
+        theirs = stats.permutation_test((gaps,), np.sum, permutation_type="samples", n_resamples=20_000, rng=0)
+        assert paired_test(gaps) == pytest.approx(theirs.pvalue, abs=0.015)
+
+
+def test_each_reward_is_averaged_by_task_and_an_unscored_rollout_is_no_zero(finished_run, jsonl):
+    template = jsonl(finished_run / "rollouts.jsonl")[0] | dict.fromkeys(["status", "passed", "success"])
+    values = {"a": [1.0, 3.0], "b": [None, 5.0], "c": [None, None]}
+    records = [
+        {**template, "task_id": task, "problem": task, "rewards": {"total": value}, "reward": value and 2 * value}
+        for task, own in values.items()
+        for value in own
+    ]
+    row = summarise(records)
+    assert row["rewards"] == {"total_": {"mean": 3.5, "interval": [2, 5]}, "total": {"mean": 7, "interval": [4, 10]}}
+    assert (row["success_rate"], row["pass_at_k"], row["statuses"]) == (None, {}, {})
 
 
 def test_holm_agrees_with_statsmodels():
@@ -53,7 +86,7 @@ def test_seeds_are_never_counted_as_tasks(finished_run, jsonl):
     ]
     one, five = summarise(once), summarise(once * 5)
     assert (five["tasks"], five["seeds"], five["success_interval"]) == (20, 5, one["success_interval"])
-    assert against(successes(once * 5), defaultdict(int))["p_value"] == pytest.approx(2 / 2**6)
+    assert against_failing(once * 5)["p_value"] == pytest.approx(2 / 2**6)
 
 
 def test_the_holes_of_one_problem_count_once(finished_run, jsonl):
@@ -61,7 +94,7 @@ def test_the_holes_of_one_problem_count_once(finished_run, jsonl):
     holes = [{**template, "task_id": index, "problem": index // 5, "success": index < 30} for index in range(100)]
     row = summarise(holes)
     assert (row["tasks"], row["problems"], row["success_interval"]) == (100, 20, [0.1, 0.5])  # Binomial(20, 0.3) / 20
-    assert against(successes(holes), defaultdict(int))["p_value"] == pytest.approx(2 / 2**6)
+    assert against_failing(holes)["p_value"] == pytest.approx(2 / 2**6)
 
 
 def test_the_bootstrap_over_unequal_problems_agrees_with_scipy():
@@ -101,7 +134,7 @@ def test_a_row_tests_success_not_passing(finished_run, jsonl):
         {**template, "task_id": index, "problem": index, "passed": index < 8, "success": index < 5}
         for index in range(10)
     ]
-    row = summarise(records) | against(successes(records), defaultdict(int))
+    row = summarise(records) | against_failing(records)
     assert (row["tasks"], row["pass_rate"], row["success_rate"]) == (10, 0.8, 0.5)
     assert row["p_value"] == pytest.approx(2 / 2**5)
 

@@ -192,11 +192,11 @@ def test_a_chat_keeps_its_turns_and_a_begun_answer(tmp_path):
 
 def test_a_policy_reads_the_users_last_words_and_steers_plain_prompts_too(monkeypatch):
     model, prompt, read = build(policy=str(V1 / "policy")), "f: sum of numbers below 8, each plus 4", []
-    propose = model.policy.propose
-    monkeypatch.setattr(model.policy, "propose", lambda *args: read.extend(args[1]) or propose(*args))
+    propose = model.policy.proposals
+    monkeypatch.setattr(model.policy, "proposals", lambda *args, **more: read.extend(args[1]) or propose(*args, **more))
     chat = model.apply_chat_template([USER, {"role": "assistant", "content": "xs"}, {**USER, "content": prompt}])
     texts = ask(model, "generate_until", (chat, {}), (prompt, {}))
-    ((anchor,),) = propose(model.backbone, [prompt])
+    (anchor,) = propose(model.backbone, [prompt])[0].anchors
     assert read == [prompt, prompt]
     assert all(anchor.text in text for text in texts)
     assert anchor.text not in ask(build(V1 / "backbone", steps=4), "generate_until", (prompt, {}))[0]

@@ -1,10 +1,15 @@
+import dataclasses
 import re
 from pathlib import Path
+from typing import get_args
 
+import numpy as np
 import pytest
+import yaml
 from pydantic import BaseModel
+from trl import GRPOConfig
 
-from anchordlm import InputError, load_recipe
+from anchordlm import Decoding, InputError, Recipe, load_recipe, rewards
 from anchordlm.recipes import comparison, schema
 from anchordlm.recipes.loading import load_any, shipped_recipes
 
@@ -36,7 +41,7 @@ def test_overrides():
         ("grpo.learning_rate=.nan", "finite"),
         ("grpo.batch_size=12", "multiple of group_size"),
         ("decoding.order=best", "'left_to_right'"),
-        ("rewards=[tests]", "expected a section with keys (name, weight)"),
+        ("rewards=[tests]", "expected a section with keys (name, weight, options, label)"),
         ("rewards.5.weight=1", "numbered from 0"),
         ("seed.x=1", "plain value"),
         ("finetune=null", "needs a finetune section"),
@@ -97,9 +102,54 @@ def test_a_mistyped_recipe_name():
 def test_every_key_is_documented():
     names = ("recipes", "finetuning", "reasoning", "compare")
     page = "".join((Path(__file__).parents[2] / f"docs/{name}.md").read_text() for name in names)
-    sections = [
-        each
-        for each in (vars(schema) | vars(comparison)).values()
-        if isinstance(each, type) and issubclass(each, BaseModel)
-    ]
-    assert [key for section in sections for key in section.model_fields if not re.search(rf"[`.]{key}[`.]", page)] == []
+
+    def keys(annotation):
+        if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+            return [name for key, field in annotation.model_fields.items() for name in (key, *keys(field.annotation))]
+        return [name for inner in get_args(annotation) for name in keys(inner)]
+
+    assert len(every := {*keys(schema.Recipe), *keys(comparison.Comparison)}) > 100
+    assert [key for key in every if not re.search(rf"[`.]{key}[`.]", page)] == []
+
+
+def test_a_mapping_gives_what_its_file_does_and_is_left_alone(debug_recipe, monkeypatch):
+    monkeypatch.chdir(debug_recipe.parent)
+    settings = yaml.safe_load(debug_recipe.read_text())
+    assert load_recipe(settings, ["grpo.steps=3"]) == load_recipe(debug_recipe, ["grpo.steps=3"])
+    assert settings == yaml.safe_load(debug_recipe.read_text())
+
+
+def test_a_mapping_takes_python_objects_that_can_be_saved(tmp_path):
+    settings = {"env": {"name": "text", "data": tmp_path}, "backbone": {"model": "m"}, "seed": np.int64(3)}
+    recipe = load_recipe(settings | {"rewards": (rewards.syntax, "tests"), "decoding": Decoding(steps=2)})
+    assert isinstance(recipe, Recipe) and (recipe.seed, recipe.env.data) == (3, str(tmp_path))
+    assert [reward.name for reward in recipe.rewards] == ["anchordlm.rewards:syntax", "tests"]
+    assert recipe.decoding.model_fields_set == {"steps"}
+    with pytest.raises(InputError, match="top level of a module"):
+        load_recipe(settings | {"rewards": [lambda task, anchors, text: 0]})
+    settings["loop"] = settings
+    with pytest.raises(InputError, match="nested more than"):
+        load_recipe(settings)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("loss_type=dr_gpro", "Did you mean 'dr_grpo'"),
+        ("los_type=grpo", "Unknown key 'grpo.los_type'. Did you mean 'loss_type'"),
+        ("epsilon=wide", "'grpo.epsilon' should be a valid number"),
+        ("num_generations=4", "through grpo.group_size"),
+        ("shuffle_dataset=true", "can't be changed"),
+    ],
+)
+def test_settings_for_trl_are_checked(change, message):
+    with pytest.raises(InputError, match=message):
+        load_recipe("quickstart", [f"grpo.{change}"])
+
+
+def test_none_of_trls_settings_is_taken_for_a_mistyped_key_of_ours():
+    for field in dataclasses.fields(GRPOConfig):
+        try:
+            load_recipe("quickstart", [f"grpo.{field.name}=[[]]"] * field.init)
+        except InputError as error:
+            assert "Unknown key" not in str(error)

@@ -29,8 +29,9 @@ TASK = Task("t", "Write f.", ("assert f() == 1",))
 
 
 def reward_for(recipe, engine, task):
-    policy = SimpleNamespace(kind=load_kind(recipe.policy.model_copy(update={"guesses": 0})), card=recipe.policy)
-    return AnchorReward(engine, policy, [task], recipe.grpo.invalid_penalty, recipe.seed)
+    kind = load_kind(recipe.policy.model_copy(update={"guesses": 0}))
+    policy = SimpleNamespace(kind=kind, card=recipe.policy, decoding=engine.decoding)
+    return AnchorReward(engine.backbone, policy, [task], recipe.rewards)
 
 
 def dataset_for(recipe, engine, tasks, folder):

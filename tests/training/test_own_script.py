@@ -1,0 +1,99 @@
+"""The parts for one's own TRL script."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
+
+from anchordlm import (
+    Anchor,
+    AnchorReward,
+    Decoding,
+    Hole,
+    InputError,
+    Policy,
+    Task,
+    anchor_dataset,
+    denoise,
+    load_backbone,
+    load_policy,
+)
+
+EXAMPLE = Path(__file__).parents[2] / "examples/trl_grpo.py"
+DECODING = Decoding(length=6, steps=2)
+CHAT = [{"role": "system", "content": "for x"}, {"role": "user", "content": "a + b"}]
+
+
+@pytest.fixture
+def policy(model_folder, backbone):
+    return Policy.from_model(model_folder("llama"), backbone, DECODING, max_tokens=2)
+
+
+def test_the_example_trains_saves_and_evaluates(model_folder, tmp_path):
+    command = [sys.executable, EXAMPLE, "out", model_folder("modernbert"), model_folder("gpt2"), "2"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 0, result.stderr
+    rows = json.loads((tmp_path / "out/comparison/results.json").read_text())["rows"]
+    assert f"policy: reward {rows[1]['rewards']['variety']['mean']:.3f}" in result.stdout
+    assert "anchors/valid" in result.stdout
+    trained = load_policy(tmp_path / "out/policy")
+    assert any(weight.any() for name, weight in trained.model.named_parameters() if "lora_B" in name)
+
+
+def test_the_data_set_states_constraints_as_training_does(backbone, policy):
+    task = Task("t", "Write f.", "assert f()", reference="def f(): return 1", constraints="avoid construct for")
+    assert list(anchor_dataset(backbone, policy, [task, Hole("a", "b"), CHAT])["prompt"]) == [
+        "Write f.\nDo not use a for loop.\nAnchors:\n",
+        "a<hole of 6 tokens>b\nAnchors:\n",
+        "for x\n\na + b\nAnchors:\n",
+    ]
+    for row in anchor_dataset(backbone, policy, [task], demonstrations=20):
+        assert all(anchor.text in task.reference for anchor in policy.kind.parse(row["completion"]))
+
+
+def test_the_reward_is_that_of_the_rollout_around_the_anchors(backbone, policy):
+    prompts, seen = ["a + b", CHAT], []
+
+    def size(task, anchors, text, scale):
+        seen.append((task.prompt, anchors, text))
+        return scale * len(text)
+
+    reward = AnchorReward(backbone, policy, prompts, {"name": size, "weight": 2, "options": {"scale": 3}})
+    ids = list(anchor_dataset(backbone, policy, prompts[::-1])["task_id"])
+    scores = reward(prompts=["", ""], completions=['@2 "zq"', "junk"], task_id=ids)
+    steered, plain = denoise(backbone, prompts[::-1], DECODING, [[Anchor("zq", 2)], []])
+    assert seen == [(CHAT, [Anchor("zq", 2)], steered.text), ("a + b", [], plain.text)]
+    assert scores == [6 * len(steered.text), 6 * len(plain.text) - 0.5]
+    with pytest.raises(InputError, match="anchor_dataset"):
+        reward(completions=["no anchor"])
+    with pytest.raises(InputError, match="name one of your own"):
+        AnchorReward(backbone, policy, prompts)
+
+
+def test_a_loaded_model_saves_with_what_its_backbone_was_loaded_with(model_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(Path(model_folder("bert")).parent)
+    backbone, model = load_backbone("bert", chat=False), AutoModelForCausalLM.from_pretrained(model_folder("llama"))
+    policy = Policy.from_model(model, backbone, DECODING, max_anchors=2)
+    adapted = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False))  # as a trainer does
+    with pytest.raises(InputError, match=r"policy\.model = trainer\.model"):
+        policy.save(tmp_path / "policy")
+    policy.model = adapted
+    policy.save(tmp_path / "policy")
+    monkeypatch.chdir(tmp_path)
+    loaded = load_policy("policy")
+    assert (loaded.backbone, loaded.card.backbone_options) == (model_folder("bert"), {"chat": False})
+    assert (loaded.decoding, loaded.card.limits.max_anchors) == (DECODING, 2)
+    assert loaded.proposals(backbone, ["a", CHAT]) == policy.proposals(backbone, ["a", CHAT])
+
+
+def test_bad_settings_are_refused_before_the_model_loads(model_folder, backbone, no_weights):
+    with pytest.raises(InputError, match="Did you mean 'max_tokens'"):
+        Policy.from_model(model_folder("llama"), backbone, max_token=2)
+    with pytest.raises(InputError, match="Did you mean 'writer'"):
+        Policy.from_model(model_folder("llama"), backbone, kind="writr")
+    with pytest.raises(InputError, match="isn't a causal LM"):
+        Policy.from_model(model_folder("bert"), backbone)
