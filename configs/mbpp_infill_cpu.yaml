@@ -19,7 +19,7 @@ warm_start:
   learning_rate: 5e-4
   save_every: 25
 grpo:
-  steps: 0  # the few hundred rollouts that 2 cores afford gained nothing; docs/results.md has the trial
+  steps: 0  # 2 cores afford too few rollouts for GRPO to learn from here; docs/results.md says why
   batch_size: 16
   accumulation: 2
   learning_rate: 1e-4

@@ -29,7 +29,18 @@ class _Common(Settings):
 
 
 def load_env(name: str, **options: Any) -> Splits:
-    """Build an environment's tasks, after checking the options against its signature."""
+    """Build an environment's tasks.
+
+    Args:
+        name: A built-in environment, an entry point, or your own as `file.py:function`.
+        **options: Its options, which are checked against its signature.
+
+    Returns:
+        `Splits`, with the `train`, `validation` and `test` tasks.
+
+    Example:
+        >>> tasks = load_env("text", data="prompts.jsonl").train
+    """
     build = find("env", name)
     fields: dict[str, Any] = {}
     takes_any = False

@@ -42,7 +42,20 @@ def load_backbone(
 ) -> Backbone:
     """Load a diffusion LM or a masked LM, frozen, by hub id or from a folder. No remote code is run.
 
-    The device, the dtype and the family are chosen if left out. docs/backbones.md explains the rest.
+    Args:
+        name: A hub id or a folder.
+        device: By default a GPU, if there is one.
+        dtype: By default bfloat16 on a GPU that has it, and otherwise float32.
+        family: How the model is run. By default it is read from the checkpoint.
+        adapter: The hub id or folder of a LoRA adapter.
+        chat: Whether prompts go through the chat template. By default the family decides.
+        quantize, compile, cuda_graphs: Trade memory or start-up time for speed, as docs/backbones.md explains.
+
+    Returns:
+        A `Backbone`, for `denoise`, `Policy.propose` and `AnchorReward`.
+
+    Example:
+        >>> backbone = load_backbone("answerdotai/ModernBERT-base")
     """
     name, device = str(name), pick_device(device)
     dtype = pick_dtype(device, dtype)

@@ -29,11 +29,24 @@ def denoise(
     batch_size: int | None = None,
     trace: bool = False,
 ) -> list[Rollout]:
-    """A rollout for each prompt: a response to a string, the filling of a `Hole`, or the answer to a `Task`.
+    """Denoise a canvas for each prompt, around any anchors. A row's result doesn't depend on the other rows.
 
-    `anchors` holds a list for each prompt. `seed` is one number, from which each row gets its own, or a list with
-    one for each row. A row's result doesn't depend on the other rows. Without `batch_size`, batches are sized to
-    memory. With `trace`, each rollout lists every change to its canvas.
+    Args:
+        backbone: The frozen backbone, from `load_backbone`.
+        prompts: Strings or lists of chat messages to respond to, `Hole`s to fill, or `Task`s to answer.
+        decoding: The sampler's settings. By default the backbone's own.
+        anchors: A list of `Anchor`s for each prompt.
+        seed: One number, from which each row gets its own, or a list with one for each row.
+        batch_size: The most rows that are denoised at once. By default batches are sized to memory.
+        trace: Whether each rollout lists every change to its canvas.
+
+    Returns:
+        A `Rollout` for each prompt, in order.
+
+    Example:
+        >>> hole = Hole("She lives in", ", in the United States.", length=2)
+        >>> denoise(backbone, [hole], anchors=[[Anchor(" York", 1)]])[0].text
+        ' New York'
     """
     batches = stream(backbone, prompts, decoding, anchors, seed, batch_size, trace)
     done = {index: rollout for batch in batches for index, rollout in batch.items()}

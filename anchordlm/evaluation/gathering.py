@@ -56,7 +56,8 @@ def gather(evaluator: Evaluator, folder: Path, export_samples: bool = True) -> d
             if counts := swebench.waiting(records):
                 unjudged.append(names | counts)
                 continue
-            rows.append(row := names | _origin(spec, cell, records[0]) | summarise(records))
+            row: ResultRow = names | _origin(spec, cell, records[0]) | summarise(records)
+            rows.append(row)
             if export_samples:
                 row["samples"] = _export(folder, key, cell, records)
             if files := swebench.predictions(records):

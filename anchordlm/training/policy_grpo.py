@@ -63,11 +63,8 @@ def grpo_config(stage: StageRun[Grpo], completion_tokens: int, prompt_tokens: in
     except (ValueError, ZeroDivisionError) as error:
         raise InputError(f"TRL refuses the settings in grpo: {error}") from None
     # TRL doesn't save the rollouts that it is reusing, so a checkpoint must fall between two draws.
-    if (
-        settings.save_every
-        * settings.accumulation
-        % max(1, passes := config.num_iterations * config.steps_per_generation)
-    ):
+    passes = config.num_iterations * (config.steps_per_generation or 1)
+    if settings.save_every * settings.accumulation % max(1, passes):
         raise InputError(
             f"Each draw of rollouts serves {passes} backward passes, so grpo.save_every times grpo.accumulation must "
             "be a multiple of that, or a resumed run would differ."

@@ -1,4 +1,4 @@
-"""Errors that a user can mend, and their wording."""
+"""Errors that a user can fix, and their wording."""
 
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches

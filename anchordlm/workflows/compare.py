@@ -21,7 +21,19 @@ from anchordlm.workflows.runs import open_comparison
 
 
 def compare(recipe: Comparison, out: str | Path) -> dict[str, Any]:
-    """Run the cells that `out` doesn't hold yet, write the report, and return what results.json holds."""
+    """Evaluate backbones and policies on the same tasks, test each difference, and write the report.
+
+    Args:
+        recipe: From `load_comparison`.
+        out: The comparison's folder. Rollouts that it already holds are not made again.
+
+    Returns:
+        What results.json holds.
+
+    Example:
+        >>> recipe = {"envs": ["generated"], "backbones": ["runs/x/backbone"], "policies": ["runs/x"]}
+        >>> rows = compare(load_comparison(recipe), "runs/comparison")["rows"]
+    """
     distributed.start(recipe.device)
     folder, grader = Path(out), Grader(recipe.rewards)
     plan = Plan(recipe, grader, folder)

@@ -39,10 +39,19 @@ from anchordlm.workflows.stages import (
 
 
 def train(recipe: Recipe, out: str | Path) -> dict[str, Any]:
-    """Train an anchor policy, evaluate it, and return what results.json holds.
+    """Train an anchor policy, evaluate it, and write the report. A second call with the same arguments resumes.
 
-    With a `finetune` section the backbone is trained first, and with `alongside` between rounds of GRPO too. A second
-    call with the same arguments resumes.
+    With a `finetune` section the backbone is trained first, and with `alongside` between rounds of GRPO too.
+
+    Args:
+        recipe: From `load_recipe`.
+        out: The run folder, which is new, empty or this same run's.
+
+    Returns:
+        What results.json holds.
+
+    Example:
+        >>> rows = train(load_recipe("quickstart"), "runs/quickstart")["rows"]
     """
     if recipe.policy is None:
         raise InputError("The recipe has no policy section. Add one with policy.model, or use train-backbone.")
@@ -79,10 +88,19 @@ def _train(prepared: Prepared, splits: Splits, grader: Grader, folder: Path) -> 
 
 
 def train_backbone(recipe: Recipe, out: str | Path) -> Path:
-    """Train a backbone, and return the folder that `load_backbone` takes. A second call resumes.
+    """Train a backbone. A second call with the same arguments resumes.
 
-    With a `measures` section, the backbone's held-out measures are written to measures.json. With `acot` the
-    result is a left-to-right model.
+    With a `measures` section, the backbone's held-out measures are written to measures.json.
+
+    Args:
+        recipe: From `load_recipe`, with a `finetune`, `reinforce` or `acot` section.
+        out: The run folder, which is new, empty or this same run's.
+
+    Returns:
+        The folder that `load_backbone` takes or, with `acot`, that of a left-to-right model.
+
+    Example:
+        >>> backbone = load_backbone(train_backbone(load_recipe("ancoder_cpu"), "runs/ancoder"))
     """
     if recipe.acot:
         return _train_chains(recipe, Path(out))
