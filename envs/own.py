@@ -4,7 +4,7 @@ import ast
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -75,10 +75,15 @@ def read_own(
     shares: tuple[float, float],
     config: str | None,
     records: Iterable[SourceRecord] | None = None,
+    optional: Collection[str] = (),
 ) -> Splits:
-    """Tasks go to the split that they, their file or the hub name. Else they are dealt out by the shares."""
-    if unknown := fields.keys() - schema.model_fields.keys():
-        raise InputError(f"Unknown key 'env.fields.{min(unknown)}'. {suggest(min(unknown), schema.model_fields)}")
+    """Tasks go to the split that they, their file or the hub name. Else they are dealt out by the shares.
+
+    `optional` names fields that `make` reads from the metadata.
+    """
+    if unknown := fields.keys() - (known := {*schema.model_fields, *optional}):
+        raise InputError(f"Unknown key 'env.fields.{min(unknown)}'. {suggest(min(unknown), known)}")
+    unseen = {ours: path for ours, path in fields.items() if "." in path or ours in optional}
     by_record: dict[str | None, list[Task]] = defaultdict(list)
     by_source: dict[str | None, list[Task]] = defaultdict(list)
     columns = [
@@ -96,10 +101,13 @@ def read_own(
         except InputError as error:
             hint = f" The fields are {', '.join(row.fields)}; env.fields maps them." * ("Missing key" in str(error))
             raise InputError(f"{row.where}: {error}{hint}") from None
+        unseen = {ours: path for ours, path in unseen.items() if ours not in named}
         by_record[record.split].append(task)
         by_source[row.split].append(task)
     if not by_record:
         raise InputError(f"{data} holds no tasks.")
+    for path in unseen.values():
+        raise InputError(f"No task in {data} has the field '{path}'. {suggest(path, _paths(row.fields))}")
     if None in by_record and len(by_record) > 1:
         raise InputError(f"{data}: task {by_record[None][0].task_id} has no split. Give one to every task, or to none.")
     for named_splits in (by_record, by_source):

@@ -38,7 +38,8 @@ def text(
     A .txt file has a prompt on each line.
     """
     lines = _lines(Path(data)) if suffix(Path(data)) == ".txt" else None
-    return read_own(data, _Record, _make_task, fields or {}, (test_share, validation_share), config, lines)
+    shares = (test_share, validation_share)
+    return read_own(data, _Record, _make_task, fields or {}, shares, config, lines, optional=("problem", "length"))
 
 
 def _lines(path: Path) -> Iterator[SourceRecord]:

@@ -4,6 +4,7 @@ Usage: python examples/trl_grpo.py [OUT] [BACKBONE] [POLICY_MODEL] [STEPS]
 """
 
 import sys
+from pathlib import Path
 
 import anchordlm  # isort: skip  (ahead of TRL, whose telemetry it turns off)
 import torch
@@ -27,6 +28,8 @@ def variety(task, anchors, text):
 
 
 def main(out="runs/trl_grpo", backbone_name="answerdotai/ModernBERT-base", model="distilbert/distilgpt2", steps=30):
+    if Path(out, "policy").exists():
+        sys.exit(f"{out} already holds a policy. Name another folder.")
     backbone, decoding, train = anchordlm.load_backbone(backbone_name), Decoding(length=6, steps=2), tasks().train
     policy = Policy.from_model(model, backbone, decoding, lora={"rank": 16}, max_tokens=2)
     on_gpu = torch.cuda.is_available()

@@ -44,7 +44,7 @@ class Grade:
     valid_syntax: bool | None
     constraints_met: bool
     rewards: dict[str, float | None]  # by name, before weighting
-    reward: float | None  # the weighted sum; None if any part has no value
+    reward: float | None  # the weighted sum; None if a part with a weight has no value
     detail: str = ""  # the first test that failed, and how
     anchor_share: float = 0.0
     anchor_holds_answer: bool | None = None
@@ -196,13 +196,14 @@ class Grader:
         self, task: Task, anchors: list[Anchor], text: str, verdict: built_in.Verdict | None, values: dict[str, Any]
     ) -> Grade:
         status = verdict.status if verdict else None
-        is_scored = None not in values.values() and status is not built_in.Status.GRADER_FAULT
+        weighted = [(reward.weight, values[reward.name]) for reward in self.rewards if reward.weight]
+        is_scored = all(value is not None for _, value in weighted) and status is not built_in.Status.GRADER_FAULT
         return Grade(
             status,
             valid_syntax=bool(built_in.syntax(task, anchors, text)) if verdict else None,
             constraints_met=built_in.constraints(task, anchors, text) == 1,
             rewards=values,
-            reward=sum(reward.weight * values[reward.name] for reward in self.rewards) if is_scored else None,
+            reward=sum((weight * value for weight, value in weighted), 0.0) if is_scored else None,
             detail=verdict.detail if verdict else "",
             measures=verdict.measures if verdict else None,
             anchor_share=anchor_share(anchors, text),

@@ -11,7 +11,7 @@ from anchordlm.cli.text import plain
 from anchordlm.core.task import Splits
 from anchordlm.rewards import Status
 from anchordlm.rewards.grader import Grade
-from anchordlm.workflows.check import Audit
+from anchordlm.workflows.check import NO_ANSWER, Audit
 from anchordlm.workflows.score import Score, mean_measures, mean_pass_at_k
 
 _LISTED = 20
@@ -86,6 +86,7 @@ def show_audit(audit: Audit) -> None:
             return
     if audit.do_nothing and all(grade.status is None for grade in audit.do_nothing.values()):
         console.print("These tasks have no verdict, so the rewards are their whole judgement.")
+        console.print(plain(f"To do nothing is to answer {NO_ANSWER!r}"))
     else:
         section(
             f"{total - len(audit.failing)} of {total} references pass their tests and meet their constraints.",

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from anchordlm.core.canvas import HOLE, Hole, Prompt
+from anchordlm.core.canvas import HOLE, Hole, Prompt, read_hole
 from anchordlm.core.cases import Cases
 from anchordlm.core.chat import Chat, Messages, with_line
 from anchordlm.core.constraints import PYTHON_KINDS, Constraint
@@ -137,6 +137,8 @@ class Splits:
 
 def as_tasks(items: Sequence[Prompt | Task]) -> list[Task]:
     """A bare prompt becomes a task with no verdict. Its id is a digest of it, so it is the same in any list."""
+    if isinstance(items, Splits | Iterator):
+        raise InputError("tasks must be a list, such as splits.train or list(tasks).")
     if isinstance(items, str | Hole | Task) or not all(isinstance(item, str | list | Hole | Task) for item in items):
         raise InputError("tasks must be a list of Tasks, strings, chats or Holes. For one, pass [task].")
 
@@ -146,7 +148,8 @@ def as_tasks(items: Sequence[Prompt | Task]) -> list[Task]:
             return Task(name, prompt.prefix + HOLE + prompt.suffix, hole=prompt, language=TEXT)
         return Task(name, prompt, language=TEXT)
 
-    return [item if isinstance(item, Task) else as_task(item) for item in items]
+    prompts = (read_hole(item) if isinstance(item, str) else item for item in items)
+    return [prompt if isinstance(prompt, Task) else as_task(prompt) for prompt in prompts]
 
 
 @contextmanager

@@ -45,8 +45,8 @@ def denoise(
 
     Example:
         >>> hole = Hole("She lives in", ", in the United States.", length=2)
-        >>> denoise(backbone, [hole], anchors=[[Anchor(" York", 1)]])[0].text
-        ' New York'
+        >>> denoise(backbone, [hole], anchors=[[Anchor(" Angeles", 1)]])[0].text
+        ' Los Angeles'
     """
     batches = stream(backbone, prompts, decoding, anchors, seed, batch_size, trace)
     done = {index: rollout for batch in batches for index, rollout in batch.items()}

@@ -55,7 +55,10 @@ class Arm:
         self.policy_anchors = {
             name: [Anchor(**anchor) for anchor in record["anchors"]] for name, record in self.borrowed.items()
         }
-        self.engine = runner.engine.with_decoding(**self.decoding())
+        try:
+            self.engine = runner.engine.with_decoding(**self.decoding())
+        except InputError as error:
+            raise InputError(f"The decoding of the arm '{self.name}': {error}") from None
 
     @classmethod
     def obstacle(cls, env: "EnvSpec", policy: "PolicySpec | None") -> str | None:
@@ -72,7 +75,11 @@ class Arm:
 
     def propose(self, tasks: Sequence[Task]) -> list[Proposal]:
         rngs = (random.Random(derive_seed(self.runner.seed, "arm", task.task_id)) for task in tasks)
-        return list(map(self.engine.proposal, tasks, map(self.anchors, tasks, rngs)))
+        chosen = list(map(self.anchors, tasks, rngs))
+        for anchors in chosen:
+            if not (isinstance(anchors, Sequence) and all(isinstance(anchor, Anchor) for anchor in anchors)):
+                raise InputError(f"The arm '{self.name}' must return a list of Anchors, not {anchors!r:.80}.")
+        return list(map(self.engine.proposal, tasks, chosen))
 
     def records(self, tasks: Sequence[Task]) -> list[dict[str, Any]]:
         """A line of rollouts.jsonl for each task."""

@@ -1,6 +1,7 @@
 """A causal LM that proposes anchors."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -26,7 +27,7 @@ from anchordlm.policy.settings import KindSettings, PolicySettings
 from anchordlm.utils.devices import pick_device, pick_dtype
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.hub import hub_revision
-from anchordlm.utils.plugins import find_class, name_of
+from anchordlm.utils.plugins import find_class, lasting_name_of
 from anchordlm.utils.storage import CARD, atomic, read_versioned, write_versioned
 from anchordlm.utils.validation import Settings, validate
 
@@ -91,12 +92,13 @@ class Policy:
 
         Args:
             model: A hub id, a folder, or a loaded causal LM, which may be a `PeftModel`. A loaded one is used as it is,
-                except that its publisher's sampling settings are dropped.
+                except that its publisher's sampling settings are dropped. If it has an adapter, or gets one by `lora`,
+                its other weights must be those that its hub id or folder holds.
             backbone: The frozen backbone that the policy is to steer.
             decoding: How the backbone denoises. What is left out takes the backbone's recommended value.
             tokenizer: By default the model's own.
             **settings: Keys of a recipe's `policy` section: `kind`, `lora`, `max_anchors`, `max_tokens`, `bar_answer`
-                and `guesses`. The kind is `writer` unless another is named.
+                and `guesses`. The kind is `writer`, unless another is named or there are `guesses`.
 
         Returns:
             A `Policy`. Give its `model` and `tokenizer` to TRL's trainers, and then `save` it.
@@ -107,14 +109,16 @@ class Policy:
         """
         if not isinstance(backbone, Backbone):
             raise InputError("The second argument is the backbone, from load_backbone. A tokenizer goes by keyword.")
+        if not isinstance(decoding, Decoding | None):
+            raise InputError(f"decoding must be a Decoding, such as Decoding(length=8), not {decoding!r:.80}.")
         is_loaded = not isinstance(model, str | Path)
         name = _portable(model.name_or_path if is_loaded else str(model)) or SCRATCH
         if isinstance(kind := settings.get("kind"), type):
-            settings["kind"] = name_of(kind)
+            settings["kind"] = lasting_name_of(kind)
         elif isinstance(kind, str) and ".py:" in kind:
             settings["kind"] = str(Path(kind).resolve())
         guesses = {} if kind == "guesser" else {"guesses": 0}
-        checked = validate(PolicySettings, {"model": name, **settings, **guesses})
+        checked = validate(PolicySettings, {"model": name, **guesses, **settings})
         load_kind(checked)
         if name == SCRATCH and not (is_loaded and tokenizer):
             raise InputError("A model with no hub id or folder must be given loaded, with its `tokenizer`.")
@@ -176,19 +180,20 @@ class Policy:
     def save(self, folder: str | Path) -> None:
         """Write the policy to a new or empty folder, for `load_policy`, `compare` and `generate`.
 
-        With LoRA only the adapter is stored. With several processes, call it on one.
+        A policy that was made with LoRA stores only its adapter. An adapter that came later is merged into a copy of
+        the weights, since those may have been trained too. With several processes, call it on one.
         """
-        if Path(folder).exists() and any(Path(folder).iterdir()):
-            raise InputError(f"{folder} isn't empty. Save the policy to a new folder.")
+        if Path(folder).is_file() or any(Path(folder).glob("*")):
+            raise InputError(f"{folder} isn't an empty folder. Save the policy to a new one.")
         has_adapter = isinstance(self.model, PeftModel)
         if not has_adapter and any(isinstance(layer, BaseTunerLayer) for layer in self.model.modules()):
             raise InputError("A trainer has added an adapter to the model. Set policy.model = trainer.model, and save.")
-        if has_adapter and self.card.base_model == SCRATCH:
-            raise InputError("The adapter's base model has no hub id or folder. Save policy.model.merge_and_unload().")
+        is_lora = has_adapter and self.card.lora and self.card.base_model != SCRATCH
+        model = deepcopy(self.model).merge_and_unload() if has_adapter and not is_lora else self.model
         with atomic(Path(folder)) as partial:
-            self.model.save_pretrained(partial, **({"selected_adapters": ["default"]} if has_adapter else {}))
+            model.save_pretrained(partial, **({"selected_adapters": ["default"]} if is_lora else {}))
             self.tokenizer.save_pretrained(partial)
-            write_versioned(partial / CARD, "policy", self.card.model_dump() | {"lora": has_adapter})
+            write_versioned(partial / CARD, "policy", self.card.model_dump() | {"lora": is_lora})
 
 
 def new_policy(model: Any, tokenizer: Any, settings: PolicySettings, backbone: Backbone, decoding: Decoding) -> Policy:

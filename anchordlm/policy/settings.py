@@ -14,6 +14,12 @@ class KindSettings(AnchorLimits):
     kind: str | None = None
     guesses: int = Field(default=8, ge=0, le=256)
 
+    @model_validator(mode="after")
+    def _guesser_guesses(self) -> Self:
+        if self.kind == "guesser" and not self.guesses:
+            raise ValueError("A guesser needs guesses above 0. For none, use the kind writer.")
+        return self
+
     @property
     def limits(self) -> AnchorLimits:
         return AnchorLimits(**self.model_dump(include=set(AnchorLimits.model_fields)))

@@ -18,7 +18,7 @@ from anchordlm.utils.validation import Settings, validate
 
 MAX_BYTES = 100_000
 MAX_DEPTH = 20
-Source = str | Path | Mapping[str, Any]
+Source = str | Path | Mapping[str, Any] | Recipe | Comparison
 
 
 def shipped_recipes() -> dict[str, Path]:
@@ -33,8 +33,8 @@ def load_recipe(recipe: Source, overrides: Iterable[str] = ()) -> Recipe:
     """Read and check a recipe for `train` or `train_backbone`. No weights are loaded.
 
     Args:
-        recipe: A YAML file, the name of a shipped recipe, or a mapping with the same keys. In a mapping, paths start at
-            the current folder, and a plug-in may be given as the function or class itself.
+        recipe: A YAML file, the name of a shipped recipe, a loaded recipe, or a mapping with the same keys. In a
+            mapping, paths start at the current folder, and a plug-in may be given as the function or class itself.
         overrides: Changes such as `"grpo.steps=100"`.
 
     Returns:
@@ -58,9 +58,10 @@ def load_comparison(recipe: Source, overrides: Iterable[str] = ()) -> Comparison
 
 
 def load_any(recipe: Source, overrides: Iterable[str]) -> Recipe | Comparison:
-    settings = _plain(recipe) if isinstance(recipe, Mapping) else _read(recipe)
-    if isinstance(recipe, Mapping):
-        _spell_out(settings, "rewards", "name")
+    if isinstance(recipe, str | Path):
+        settings = _read(recipe)
+    else:
+        settings = _plain(recipe)
         _locate(settings, Path.cwd())
     _locate(apply_overrides(settings, overrides), Path.cwd())
     is_comparison = "backbone" not in settings and {"backbones", "envs"} & settings.keys()
@@ -68,7 +69,7 @@ def load_any(recipe: Source, overrides: Iterable[str]) -> Recipe | Comparison:
 
 
 def _title(recipe: Source) -> str:
-    return "The recipe" if isinstance(recipe, Mapping) else f"'{recipe}'"
+    return f"'{recipe}'" if isinstance(recipe, str | Path) else "The recipe"
 
 
 def _read(recipe: str | Path) -> dict[str, Any]:
@@ -180,7 +181,7 @@ def _spell_out(settings: dict[str, Any], listing: str, key: str) -> None:
 
 def _locate(settings: dict[str, Any], folder: Path) -> None:
     """Make absolute each path that names something in `folder`."""
-    for listing, field in (("envs", "name"), ("backbones", "model"), ("policies", "folder")):
+    for listing, field in (("envs", "name"), ("backbones", "model"), ("policies", "folder"), ("rewards", "name")):
         _spell_out(settings, listing, field)
     for section, key, is_plugin in _path_keys(settings):
         value = section[key] if isinstance(key, int) else section.get(key) if isinstance(section, dict) else None

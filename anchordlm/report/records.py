@@ -94,7 +94,7 @@ class Row(Record):
     anchor_share: float | None = None
     anchor_answer_rate: float | None = None
     forward_passes: float | None = None
-    against_policy: dict[str, float] = {}
+    against_policy: dict[str, float | None] = {}
     flops: float | None = None
     flops_per_token: float | None = None
     seconds: float | None = None

@@ -55,6 +55,7 @@ def reward_text(value: float | None, sign: str = "") -> str:
     """Three decimals, or three digits where a reward is so small that those would hide it."""
     if value is None or math.isnan(value):
         return ""
+    value = round(value, 12) + 0.0  # a difference of equal means may be a rounding error
     return format(value, sign + (".3g" if 0 < abs(value) < 0.001 else ".3f"))
 
 

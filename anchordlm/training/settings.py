@@ -10,6 +10,7 @@ from anchordlm.training.trl_settings import check_trl_settings
 from anchordlm.utils.validation import Settings
 
 ORACLE = "oracle"  # in place of a policy's folder: spans of the reference
+_ADAMW_ONLY = ("adam_", "optim", "weight_decay")  # how TRL's settings of its own optimizer begin
 
 
 class Logging(Settings):
@@ -155,6 +156,8 @@ class Grpo(Grouped):
 
     @model_validator(mode="after")
     def _trl_takes_the_rest(self) -> Self:
+        if self.optimizer == "muon" and (unused := [key for key in self.trl if key.startswith(_ADAMW_ONLY)]):
+            raise ValueError(f"muon has no setting {unused[0]}. Leave it out, or use optimizer=adamw.")
         if self.trl:
             check_trl_settings(self.trl, list(type(self).model_fields))
         return self

@@ -16,6 +16,7 @@ _RECIPE_KEYS = {
     "gradient_accumulation_steps": "grpo.accumulation",
     "num_generations": "grpo.group_size",
     "warmup_steps": "grpo.warmup_share",
+    "warmup_ratio": "grpo.warmup_share",
     "save_steps": "grpo.save_every",
     "use_vllm": "grpo.vllm",
     "vllm_mode": "grpo.vllm.mode",

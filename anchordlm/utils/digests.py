@@ -36,4 +36,20 @@ def of_code(function: Any) -> str:
         nodes = [node for node in ast.parse(source).body if not isinstance(node, ast.Import | ast.ImportFrom)]
         code_digest = digest(ast.get_source_segment(source, node) for node in nodes)
         return _AS_STORED.get(code_digest, code_digest)
-    return digest([path.read_bytes() if path.is_file() else code and code.co_code])
+    if path.is_file():
+        return digest([path.read_bytes()])
+    owner = function if isinstance(function, type) else type(function)  # with no file, as in a notebook
+    members = [member for base in owner.__mro__ for member in vars(base).values()]
+    return digest([_logic(function if code else members)])
+
+
+def _logic(value: Any) -> Any:
+    """What functions do: their bytecode, with the names, constants and plain defaults that it refers to."""
+    value = inspect.unwrap(getattr(value, "func", value))
+    if inspect.isfunction(value):
+        return _logic([value.__code__, value.__defaults__, [*(value.__kwdefaults__ or {}).values()]])
+    if inspect.iscode(value):
+        return value.co_code, value.co_names, _logic(value.co_consts)
+    if isinstance(value, list | tuple | frozenset):
+        return [_logic(item) for item in (sorted(value, key=ascii) if isinstance(value, frozenset) else value)]
+    return value if isinstance(value, str | bytes | int | float) else None

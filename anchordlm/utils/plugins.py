@@ -39,6 +39,13 @@ def find_class(name: str, built_in: Mapping[str, type[Base]], base: type[Base], 
         raise InputError(f"The {what} {name} must be a subclass of anchordlm.{base.__name__}.")
     if inspect.isabstract(plugin):
         raise InputError(f"The {what} {name} must define {' and '.join(sorted(vars(plugin)['__abstractmethods__']))}.")
+    for method, ours in inspect.getmembers(base, inspect.isfunction):
+        parameters = list(inspect.signature(ours).parameters)
+        try:
+            if inspect.isfunction(theirs := inspect.getattr_static(plugin, method)):
+                inspect.signature(theirs).bind(*parameters)
+        except TypeError:
+            raise InputError(f"The {what} {name} must define {method} as {method}({', '.join(parameters)}).") from None
     return plugin
 
 
@@ -53,6 +60,11 @@ def import_object(name: str) -> Any:
     """`module:object` or `file.py:object`."""
     source, _, attribute = name.rpartition(":")
     module = _import_file(Path(source)) if source.endswith(".py") else _import_module(source)
+    if not hasattr(module, attribute) and source == "__main__":
+        raise InputError(
+            f"'{attribute}' was defined in the script or notebook that saved this. Define it here too, or move it to a "
+            f"file and write FILE.py:{attribute} in place of {name} in the saved recipe or anchordlm.json."
+        )
     if not hasattr(module, attribute):
         known = [key for key in vars(module) if not key.startswith("_")]
         raise InputError(f"{source} has no '{attribute}'. {suggest(attribute, known) if known else ''}")
@@ -68,6 +80,13 @@ def name_of(plugin: Any) -> str:
             "level of a module, and any arguments as its options."
         )
     return f"{module.__name__}:{name}"
+
+
+def lasting_name_of(plugin: Any) -> str:
+    """As `name_of`, but a module in no package is named by its file, which can be found from any folder."""
+    name, module = name_of(plugin), sys.modules[plugin.__module__]
+    file = None if module.__package__ or module.__name__ == "__main__" else getattr(module, "__file__", None)
+    return f"{Path(file).resolve()}:{plugin.__name__}" if file else name
 
 
 def _import_module(name: str) -> ModuleType:

@@ -12,6 +12,7 @@ from anchordlm.rewards.grader import Grade, Grader
 from anchordlm.rewards.parsing import global_names, is_valid
 from anchordlm.utils.logging import bar
 
+NO_ANSWER = "I don't know."
 _CHUNK = 128
 
 
@@ -68,7 +69,7 @@ def audit(tasks: Sequence[Task], grader: Grader) -> Audit:
 def do_nothing(task: Task) -> str:
     """For Python, it defines all that the tests call, so that a test which checks nothing does pass."""
     if not task.is_python:
-        return "" if task.is_code else "I don't know."
+        return "" if task.is_code else NO_ANSWER
     if task.hole:
         return re.findall(r"\s*", task.reference or "")[0] + "pass"
     if task.starter:

@@ -7,6 +7,7 @@ from anchordlm.causal_lm.endpoint import api_key
 from anchordlm.evaluation.evaluator import Evaluator
 from anchordlm.evaluation.gathering import gather, gather_probes
 from anchordlm.recipes.comparison import Comparison
+from anchordlm.recipes.loading import Source, load_comparison
 from anchordlm.report.page import write_report
 from anchordlm.rewards.execution import require
 from anchordlm.rewards.grader import Grader
@@ -20,11 +21,11 @@ from anchordlm.workflows.preflight import check_signal
 from anchordlm.workflows.runs import open_comparison
 
 
-def compare(recipe: Comparison, out: str | Path) -> dict[str, Any]:
+def compare(recipe: Source, out: str | Path) -> dict[str, Any]:
     """Evaluate backbones and policies on the same tasks, test each difference, and write the report.
 
     Args:
-        recipe: From `load_comparison`.
+        recipe: From `load_comparison`, or what that takes.
         out: The comparison's folder. Rollouts that it already holds are not made again.
 
     Returns:
@@ -34,6 +35,7 @@ def compare(recipe: Comparison, out: str | Path) -> dict[str, Any]:
         >>> recipe = {"envs": ["generated"], "backbones": ["runs/x/backbone"], "policies": ["runs/x"]}
         >>> rows = compare(load_comparison(recipe), "runs/comparison")["rows"]
     """
+    recipe = recipe if isinstance(recipe, Comparison) else load_comparison(recipe)
     distributed.start(recipe.device)
     folder, grader = Path(out), Grader(recipe.rewards)
     plan = Plan(recipe, grader, folder)

@@ -9,6 +9,7 @@ from anchordlm.backbones.settings import SCRATCH
 from anchordlm.core.task import Splits
 from anchordlm.evaluation.measures import Measurer
 from anchordlm.recipes.comparison import Comparison
+from anchordlm.recipes.loading import Source, load_recipe
 from anchordlm.recipes.schema import Recipe
 from anchordlm.report.page import write_report
 from anchordlm.rewards.execution import require
@@ -38,13 +39,13 @@ from anchordlm.workflows.stages import (
 )
 
 
-def train(recipe: Recipe, out: str | Path) -> dict[str, Any]:
+def train(recipe: Source, out: str | Path) -> dict[str, Any]:
     """Train an anchor policy, evaluate it, and write the report. A second call with the same arguments resumes.
 
     With a `finetune` section the backbone is trained first, and with `alongside` between rounds of GRPO too.
 
     Args:
-        recipe: From `load_recipe`.
+        recipe: From `load_recipe`, or what that takes.
         out: The run folder, which is new, empty or this same run's.
 
     Returns:
@@ -53,6 +54,7 @@ def train(recipe: Recipe, out: str | Path) -> dict[str, Any]:
     Example:
         >>> rows = train(load_recipe("quickstart"), "runs/quickstart")["rows"]
     """
+    recipe = recipe if isinstance(recipe, Recipe) else load_recipe(recipe)
     if recipe.policy is None:
         raise InputError("The recipe has no policy section. Add one with policy.model, or use train-backbone.")
     folder = Path(out)
@@ -87,13 +89,13 @@ def _train(prepared: Prepared, splits: Splits, grader: Grader, folder: Path) -> 
     evaluate(recipe, engine, splits, policy, folder, more)
 
 
-def train_backbone(recipe: Recipe, out: str | Path) -> Path:
+def train_backbone(recipe: Source, out: str | Path) -> Path:
     """Train a backbone. A second call with the same arguments resumes.
 
     With a `measures` section, the backbone's held-out measures are written to measures.json.
 
     Args:
-        recipe: From `load_recipe`, with a `finetune`, `reinforce` or `acot` section.
+        recipe: As for `train`, with a `finetune`, `reinforce` or `acot` section.
         out: The run folder, which is new, empty or this same run's.
 
     Returns:
@@ -102,6 +104,7 @@ def train_backbone(recipe: Recipe, out: str | Path) -> Path:
     Example:
         >>> backbone = load_backbone(train_backbone(load_recipe("ancoder_cpu"), "runs/ancoder"))
     """
+    recipe = recipe if isinstance(recipe, Recipe) else load_recipe(recipe)
     if recipe.acot:
         return _train_chains(recipe, Path(out))
     if not recipe.tunings:

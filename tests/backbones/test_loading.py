@@ -76,8 +76,8 @@ def test_a_newer_format_is_refused(finished_run, tmp_path):
 def test_real_weights_fill_a_hole_around_an_anchor(name):
     backbone = load_backbone(name)
     holes = [Hole("The capital of France is", ".", 1), Hole("She lives in", ", in the United States.", 2)]
-    plain, steered = denoise(backbone, holes, anchors=[[], [Anchor(" York", 1)]])
-    assert (plain.text, steered.text) == (" Paris", " New York")
+    plain, steered = denoise(backbone, holes, anchors=[[], [Anchor(" Angeles", 1)]])
+    assert (plain.text, steered.text) == (" Paris", " Los Angeles")
     assert len(backbone.revision) == 40
 
 

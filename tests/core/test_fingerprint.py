@@ -26,3 +26,21 @@ def test_a_task_with_no_verdict_is_known_by_its_metadata_too():
     task = Task("t", "p", language="text", metadata={"tone": {"b", "a"}, "model": object()})
     assert fingerprint([task]) == fingerprint([replace(task, metadata={"model": object(), "tone": {"a", "b"}})])
     assert fingerprint([task]) != fingerprint([replace(task, metadata={"tone": {"b"}, "model": object()})])
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def f(task, anchors, text): return len(text) / {}",
+        "def f(task, anchors, text, scale={}): return scale",
+        "def f(task, anchors, text): return sum(word in {{'a', '{}'}} for word in text)",
+        "class f:\n    def __call__(self, task, anchors, text): return {}",
+        "class f:\n    scale = {}",
+    ],
+)
+def test_code_with_no_file_is_told_apart_by_its_constants(source):
+    def defined(number):
+        exec(source.format(number), scope := {"__name__": "notebook"})
+        return of_code(scope["f"])
+
+    assert defined(1) == defined(1) != defined(2)

@@ -85,3 +85,11 @@ def test_the_prompts_of_one_problem_share_a_split(load):
 def test_bad_records_name_their_line_and_the_fix(load, record, fields, message):
     with pytest.raises(InputError, match=message):
         load([record], fields=fields)
+
+
+def test_fields_map_the_problem_and_the_length_and_a_mistyped_path_is_named(load):
+    records = [{"prompt": "a<hole>", "info": {"topic": "x", "size": 3, "gold": "b"}}]
+    (task,) = load(records, fields={"problem": "info.topic", "length": "info.size"}).all
+    assert (task.problem, task.hole.length) == ("x", 3)
+    with pytest.raises(InputError, match=r"Did you mean 'info\.gold'"):
+        load(records, fields={"reference": "info.glod"})

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
@@ -46,9 +47,10 @@ def test_the_example_trains_saves_and_evaluates(model_folder, tmp_path):
 
 def test_the_data_set_states_constraints_as_training_does(backbone, policy):
     task = Task("t", "Write f.", "assert f()", reference="def f(): return 1", constraints="avoid construct for")
-    assert list(anchor_dataset(backbone, policy, [task, Hole("a", "b"), CHAT])["prompt"]) == [
+    assert list(anchor_dataset(backbone, policy, [task, Hole("a", "b"), "c<hole>", CHAT])["prompt"]) == [
         "Write f.\nDo not use a for loop.\nAnchors:\n",
         "a<hole of 6 tokens>b\nAnchors:\n",
+        "c<hole of 6 tokens>\nAnchors:\n",
         "for x\n\na + b\nAnchors:\n",
     ]
     for row in anchor_dataset(backbone, policy, [task], demonstrations=20):
@@ -78,6 +80,7 @@ def test_a_loaded_model_saves_with_what_its_backbone_was_loaded_with(model_folde
     monkeypatch.chdir(Path(model_folder("bert")).parent)
     backbone, model = load_backbone("bert", chat=False), AutoModelForCausalLM.from_pretrained(model_folder("llama"))
     policy = Policy.from_model(model, backbone, DECODING, max_anchors=2)
+    model.model.norm.weight.data += 1  # as a warm start would
     adapted = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False))  # as a trainer does
     with pytest.raises(InputError, match=r"policy\.model = trainer\.model"):
         policy.save(tmp_path / "policy")
@@ -87,7 +90,11 @@ def test_a_loaded_model_saves_with_what_its_backbone_was_loaded_with(model_folde
     loaded = load_policy("policy")
     assert (loaded.backbone, loaded.card.backbone_options) == (model_folder("bert"), {"chat": False})
     assert (loaded.decoding, loaded.card.limits.max_anchors) == (DECODING, 2)
-    assert loaded.proposals(backbone, ["a", CHAT]) == policy.proposals(backbone, ["a", CHAT])
+    assert loaded.proposals(backbone, [CHAT])[0].text == policy.proposals(backbone, [CHAT])[0].text
+    ids = torch.tensor([[5, 6, 7]])
+    torch.testing.assert_close(loaded.model(ids).logits, adapted(ids).logits)
+    with pytest.raises(InputError, match="isn't an empty folder"):
+        policy.save("policy/config.json")
 
 
 def test_bad_settings_are_refused_before_the_model_loads(model_folder, backbone, no_weights):
@@ -97,3 +104,7 @@ def test_bad_settings_are_refused_before_the_model_loads(model_folder, backbone,
         Policy.from_model(model_folder("llama"), backbone, kind="writr")
     with pytest.raises(InputError, match="isn't a causal LM"):
         Policy.from_model(model_folder("bert"), backbone)
+    with pytest.raises(InputError, match="must be a Decoding"):
+        Policy.from_model(model_folder("llama"), backbone, {"length": 6})
+    with pytest.raises(InputError, match="guesses above 0"):
+        Policy.from_model(model_folder("llama"), backbone, kind="guesser", guesses=0)

@@ -24,6 +24,7 @@ PAGE = Path(__file__).parents[2] / "docs/extending.md"
 def project(tmp_path, monkeypatch):
     for name, code in re.findall(r"(?s)```python\n# (\w+\.py)\n(.*?)```", PAGE.read_text()):
         (tmp_path / name).write_text(code)
+    (tmp_path / "wrong.py").write_text("from anchordlm import Arm\nclass Short(Arm):\n    def anchors(self, task): ...")
     monkeypatch.chdir(tmp_path)
     return tmp_path
 
@@ -75,6 +76,9 @@ def test_an_estimator_of_ones_own_trains_the_backbone(recipe, project, jsonl):
         ("policy.kind=my_kind.py:PolicyKind", "must define parse and write"),
         ("policy.kind=guesser", "not every task is a hole"),
         ("evaluation.arms=[my_kind.py:Opening]", "must be a subclass of anchordlm.Arm"),
+        ("evaluation.arms=[wrong.py:Short]", r"must define anchors as anchors\(self, task, rng\)"),
+        ("policy.kind=__main__:Gone", "defined in the script or notebook"),
+        ("grpo={optimizer: muon, weight_decay: 0.1}", "muon has no setting weight_decay"),
         ("evaluation.arms=[shufled]", "Did you mean 'shuffled'"),
         ("reinforce.estimator=cuopled", "Did you mean 'coupled'"),
         ("reinforce.estimator=my_kind.py:Opening", r"must take \(given, written, noise, rng\)"),

@@ -149,6 +149,18 @@ def test_a_comparison_mixes_them_with_tested_tasks_and_knows_a_rewards_options(s
     assert "success %,reward,95% CI" in (tmp_path / "out/tables/results.csv").read_text()
 
 
+def test_a_reward_may_have_no_value_for_a_whole_arm(settings, run, tmp_path):
+    (tmp_path / "r.py").write_text(
+        "def pinned(task, anchors, text): return len(anchors) or None\ndef silent(task, anchors, text): return None"
+    )
+    recipe = {"envs": [settings["env"]], "backbones": [settings["backbone"]], "policies": [run], "probes": None}
+    recipe |= {"rewards": [f"{tmp_path}/r.py:pinned", {"name": f"{tmp_path}/r.py:silent", "weight": 0}]}
+    recipe |= {"arms": ["none_full", "policy"], "decoding": settings["decoding"]}
+    rows = compare(recipe, tmp_path / "out")["rows"]
+    assert [row["rewards"]["total"]["mean"] for row in rows] == [None, None, 1]
+    assert "nan" not in visible_text((tmp_path / "out/report.html").read_text()).split()
+
+
 def test_the_backbone_can_learn_from_them_too(settings, tmp_path, jsonl):
     train_backbone(load_recipe(settings, ["reinforce={steps: 2, batch_size: 8}", "policy=null"]), tmp_path)
     line = jsonl(tmp_path / "metrics.jsonl")[0]
