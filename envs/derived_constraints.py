@@ -66,10 +66,10 @@ def derive_constraints(splits: Splits, settings: ConstraintSettings, of_holes: b
         kinds = settings.held_out if unseen else seen
         drawn = []
         for kind in rng.sample(kinds, len(kinds)) if task.reference else ():
-            rules = [each for each in options(task, kind, task_features[task.task_id], common.get(kind, [])) if each]
+            rules = [rule for rule in options(task, kind, task_features[task.task_id], common.get(kind, [])) if rule]
             drawn += [rng.choice(rng.choice(rules))] if rules else []
         task = replace(task, constraints=(*task.constraints, *drawn[: settings.per_task]))
-        meeting = (text for text in task.alternatives if all(meets(task, each, program(task, text)) for each in drawn))
+        meeting = (text for text in task.alternatives if all(meets(task, rule, program(task, text)) for rule in drawn))
         return replace(task, alternatives=tuple(meeting))
 
     result = Splits(*([constrain(task, name == "test") for task in tasks] for name, tasks in vars(splits).items()))
@@ -93,7 +93,9 @@ def _features(task: Task) -> set[Feature]:
     source = program(task, task.reference or "")
     phrases = {("phrase", word) for word in re.findall(r"(?<![\\\w])[a-z]{3,}\b", source.lower())}
     if task.is_python:
-        return phrases | {each for each in (features(source) if is_valid(source) else ()) if "(" not in each[1]}
+        return phrases | {
+            feature for feature in (features(source) if is_valid(source) else ()) if "(" not in feature[1]
+        }
     return phrases if task.is_code else phrases | {("format", name) for name in formats(source)}
 
 
@@ -120,7 +122,7 @@ def _options(task: Task, kind: str, present: set[Feature], common: list[str]) ->
     groups = (
         [Constraint(rule, kind, value) for value in values] for rule, values in (("use", used), ("avoid", unused))
     )
-    return [[each for each in group if meets(task, each, source)] for group in groups]
+    return [[rule for rule in group if meets(task, rule, source)] for group in groups]
 
 
 def _hole_options(task: Task, kind: str, present: set[Feature], common: list[str]) -> list[list[Constraint]]:

@@ -78,7 +78,9 @@ def _read_mbpp(row: SourceRecord) -> Task:
 
 def _inputs(record: Record) -> list[Any]:
     if "plus_input" in record:  # with repeats, which the hub's files drop
-        return list({repr(each): each for each in (*record["base_input"], *record["plus_input"])}.values())
+        return list(
+            {repr(arguments): arguments for arguments in (*record["base_input"], *record["plus_input"])}.values()
+        )
     literal = re.findall(r"^ *inputs = (.*)", record["test"], re.MULTILINE)[0]
     tree = parse(literal)
     if re.search(r"\b(inf|nan)\b", literal):

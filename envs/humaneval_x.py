@@ -70,9 +70,9 @@ def _read_task(record: Record, language: str, instruct: bool) -> Task:
     task = completion_task(record, starter, instruct, _TITLES[language], language=language, tests=tests)
     if language == "rust":
         hidden = [
-            each[0].strip(" {\t\n")
-            for each in rust.DEFINITION.finditer(record["canonical_solution"])
-            if f"{each['name']}(" in tests
+            match[0].strip(" {\t\n")
+            for match in rust.DEFINITION.finditer(record["canonical_solution"])
+            if f"{match['name']}(" in tests
         ]
         note = "".join(f"// The tests also call: {' '.join(signature.split())}\n" for signature in hidden)
         task = replace(task, prompt=f"{task.prompt}\n{note}".strip() if instruct else note + as_text(task.prompt))

@@ -66,7 +66,7 @@ def _restated(before: Sequence[Task], after: Sequence[Task]) -> list[Task]:
     restated = []
     for old, new in zip(before, after, strict=True):
         if new.hole and (gained := new.constraints[len(old.constraints) :]):
-            comment = f"# {' '.join(each.sentence for each in gained)}\n"
+            comment = f"# {' '.join(constraint.sentence for constraint in gained)}\n"
             restated.append(replace(new, hole=replace(new.hole, prefix=comment + new.hole.prefix)))
     return restated
 

@@ -75,7 +75,7 @@ def _read_task(row: SourceRecord) -> Task:
         method = (
             _decoded(record.get("metadata") or {}).get("func_name") or re.findall(r"^ +def (\w+)", starter, re.M)[0]
         )
-        arguments = [[json.loads(line) for line in each.strip().split("\n")] for each in inputs]
+        arguments = [[json.loads(line) for line in text.strip().split("\n")] for text in inputs]
         cases = Cases.of(arguments, map(json.loads, outputs), f"Solution().{method}", _TOLERANCE, _AS_JSON)
         request = f"Complete this Python code, and give the whole class.\n```python\n{starter.rstrip()}\n```"
     else:

@@ -31,7 +31,7 @@ def repoqa(
         )
     read = partial(_tasks, context=context, threshold=threshold, count=line_counter(tokenizer))
     expected = "a RepoQA repository, with repo, content, dependency and needles"
-    tasks = [task for each in convert(_repositories(data, languages), read, expected) for task in each]
+    tasks = [task for group in convert(_repositories(data, languages), read, expected) for task in group]
     if not tasks:
         raise InputError(f"No repository in {data} has needles. Use the released file, which has them.")
     return Splits([], [], tasks)
@@ -39,11 +39,13 @@ def repoqa(
 
 def _repositories(data: str, languages: Sequence[str] | None) -> Iterator[SourceRecord]:
     for where, record in read_records(data, ["python"]):
-        if not record.keys() <= set(get_args(Language)) or not all(isinstance(each, list) for each in record.values()):
+        if not record.keys() <= set(get_args(Language)) or not all(
+            isinstance(value, list) for value in record.values()
+        ):
             raise InputError(f"{where} isn't RepoQA's object, which maps languages such as python to repositories.")
         if absent := set(languages or ()) - record.keys():
             raise InputError(f"{data} has no {min(absent)} repository. Take it out of env.languages.")
-        for language in (each for each in record if not languages or each in languages):
+        for language in (name for name in record if not languages or name in languages):
             for number, repository in enumerate(record[language], 1):
                 yield SourceRecord(
                     f"{data}, {language} repository {number}", None, {"language": language, "it": repository}
@@ -58,7 +60,7 @@ def _tasks(row: SourceRecord, context: int, threshold: float, count: Count) -> l
     for path in _in_order(content, repository["dependency"]) if needles else ():
         starts[path] = len(lines) + 1
         lines += [f"{comment_mark(language)} Path: {path}", *content[path].split("\n")]
-    spans = {each["name"]: _span(each, starts[each["path"]], content[each["path"]]) for each in needles}
+    spans = {needle["name"]: _span(needle, starts[needle["path"]], content[needle["path"]]) for needle in needles}
     if len(spans) < len(needles):
         raise InputError("Two needles have one name, which is all that tells their tasks apart. Keep one of them.")
     functions = {name: "\n".join(lines[span]) for name, span in spans.items()}
@@ -95,7 +97,7 @@ def _in_order(content: Mapping[str, str], dependency: Mapping[str, list[str]]) -
             order.append(path)
         elif path in content and path not in seen:
             seen.add(path)
-            stack += [(path, True), *((each, False) for each in reversed(dependency.get(path, [])))]
+            stack += [(path, True), *((needed, False) for needed in reversed(dependency.get(path, [])))]
     return order
 
 

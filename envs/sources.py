@@ -45,7 +45,7 @@ def rows(
         return
     files = [path]
     if path.is_dir():
-        files = sorted(each for each in path.iterdir() if suffix(each) in SUFFIXES and split_of(each.name))
+        files = sorted(file for file in path.iterdir() if suffix(file) in SUFFIXES and split_of(file.name))
         if not files:
             raise InputError(f"{data} has no file with train, validation or test in its name. Name one file instead.")
     for file in files:

@@ -73,7 +73,7 @@ def _task(events: list[Event], totals: list[int]) -> Task:
         for event, before, after in zip(events, totals, totals[1:], strict=False)
     ]
     reference, *alternatives = (
-        opening.format(**facts) + "".join(step.format(sum=each, **facts) for each in sums) + ending.format(**facts)
+        opening.format(**facts) + "".join(step.format(sum=total, **facts) for total in sums) + ending.format(**facts)
         for opening, step, ending in rng.sample(list(product(_OPENINGS, _STEPS, _ENDINGS)), _SOLUTIONS)
     )
     story = ", ".join(event.words for event in events[:-1]) + f" and {events[-1].words}"

@@ -34,7 +34,7 @@ def run_tests(task: Task, text: str) -> Status:
 
 def run_all(tasks: Sequence[Task], texts: Sequence[str]) -> list[Status]:
     """The statuses of many answers, graded side by side."""
-    return [each.status for each in verdicts(tasks, texts)]
+    return [verdict.status for verdict in verdicts(tasks, texts)]
 
 
 def verdicts(tasks: Sequence[Task], texts: Sequence[str], every: bool = False, remember: bool = True) -> list[Verdict]:

@@ -30,7 +30,9 @@ def patch_in(text: str) -> str:
         text = without_thinking(text)
         tagged = [body for _, body in _TAGGED.findall(text)]
         fenced = [block.code for block in blocks(text)]
-        text = next((each[start.start() :] for each in (*tagged, *fenced, text) if (start := _START.search(each))), "")
+        text = next(
+            (block[start.start() :] for block in (*tagged, *fenced, text) if (start := _START.search(block))), ""
+        )
         text = re.split(r"(?m)^```", text)[0]  # a fence inside the tags
     return text.removesuffix("\n") + "\n" if text else ""
 

@@ -135,7 +135,7 @@ def _without_demos(source: str) -> str:
     defined = {node.name for node in body if isinstance(node, _DEFINITIONS)}
     last = max((index for index, node in enumerate(body) if isinstance(node, _DEFINITIONS)), default=len(body))
     for before, node in zip(body[last:], body[last + 1 :], strict=False):
-        names = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
+        names = {child.id for child in ast.walk(node) if isinstance(child, ast.Name)}
         match = dropped.match(lines[node.lineno - 1]) if node.lineno > (before.end_lineno or 0) else None
         if match and (names & defined or not match["demo"]):
             end = node.end_lineno or node.lineno

@@ -26,7 +26,9 @@ def meets(task: Task, constraint: Constraint, source: str) -> bool:
 
 def has_phrase(text: str, phrase: str) -> bool:
     """As whole words, in any case and with any spacing."""
-    phrase, text = (each.casefold().replace("\N{RIGHT SINGLE QUOTATION MARK}", "'") for each in (phrase.strip(), text))
+    phrase, text = (
+        string.casefold().replace("\N{RIGHT SINGLE QUOTATION MARK}", "'") for string in (phrase.strip(), text)
+    )
     before, after = (
         edge if re.match(r"\w", end) else "" for edge, end in ((r"(?<!\w)", phrase[0]), (r"(?!\w)", phrase[-1]))
     )

@@ -26,7 +26,7 @@ class Memory:
     def update(self, layer: int, *fresh: Tensor) -> list[Tensor]:
         if layer not in self._layers:
             self._layers[layer] = [
-                each.new_zeros(self._size[0], each.shape[1], self._size[1], each.shape[3]) for each in fresh
+                states.new_zeros(self._size[0], states.shape[1], self._size[1], states.shape[3]) for states in fresh
             ]
         for kept, new in zip(self._layers[layer], fresh, strict=True):
             if self.rows is None:
@@ -34,7 +34,7 @@ class Memory:
             else:
                 kept[self.rows[:, None], :, self.columns] = new.transpose(1, 2)
         seen = [kept[:, :, : self.width] for kept in self._layers[layer]]
-        return seen if self.rows is None else [each[self.rows] for each in seen]
+        return seen if self.rows is None else [states[self.rows] for states in seen]
 
 
 @torch.compiler.disable  # so that one compiled layer serves for all, whatever its index

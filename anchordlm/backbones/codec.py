@@ -32,7 +32,7 @@ class Codec:
         self.mask_id: int = tokenizer.mask_token_id if mask_id is None else mask_id
         self.pad_id: int = tokenizer.pad_token_id if tokenizer.pad_token_id is not None else self.mask_id
         tokenizer_end = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
-        ends = [each for each in (tokenizer_end, *end_ids) if each is not None]
+        ends = [token for token in (tokenizer_end, *end_ids) if token is not None]
         self.end_id: int | None = next(iter(ends), None)  # what fills a canvas after the response
         self.end_ids = frozenset(ends)
         added = (index for index, token in tokenizer.added_tokens_decoder.items() if token.special)

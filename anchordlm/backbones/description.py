@@ -166,7 +166,7 @@ def _codec(name: str, family: Family, theirs: Config, config: PreTrainedConfig) 
     named = vocabulary.get(family.mask_token)
     by_number = family.mask_token if isinstance(family.mask_token, int) else None
     known = [
-        each for each in (named, theirs.get("mask_token_id"), tokenizer.mask_token_id, by_number) if each is not None
+        token for token in (named, theirs.get("mask_token_id"), tokenizer.mask_token_id, by_number) if token is not None
     ]
     if not known or not 0 <= known[0] < config.vocab_size + is_new:
         raise InputError(

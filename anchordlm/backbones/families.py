@@ -162,8 +162,8 @@ FAMILIES = [
     OPEN_DCODER,
     # Block checkpoints have the same config as the others.
     *(
-        replace(each, name=f"{each.name}_block", named="bd3lm", block=32, decoding=Decoding(length=256, block=32))
-        for each in (A2D_QWEN2, A2D_QWEN3)
+        replace(family, name=f"{family.name}_block", named="bd3lm", block=32, decoding=Decoding(length=256, block=32))
+        for family in (A2D_QWEN2, A2D_QWEN3)
     ),
     A2D_QWEN2,
     A2D_QWEN3,

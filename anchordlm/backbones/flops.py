@@ -17,13 +17,15 @@ class Cost:
         """Of a layer's experts, only those that a token is routed to count. Local attention counts as full."""
         model = model.get_base_model() if hasattr(model, "get_base_model") else model
         config, second = model.config, getattr(model, "denoiser", None)
-        trunk = {each for part in (model.base_model, second) if part for each in part.modules()}
+        trunk = {module for part in (model.base_model, second) if part for module in part.modules()}
         sizes = [0, 0]
         for module in model.modules():
             if isinstance(module, torch.nn.Linear):
                 sizes[module not in trunk] += module.in_features * module.out_features
             elif not isinstance(module, torch.nn.Embedding):  # such as a router, or GPT-2's own linear layer
-                sizes[module not in trunk] += sum(each.numel() for each in module.parameters(False) if each.dim() == 2)
+                sizes[module not in trunk] += sum(
+                    weight.numel() for weight in module.parameters(False) if weight.dim() == 2
+                )
         experts = sum(parameter[0].numel() for parameter in model.parameters() if parameter.dim() == 3)
         sizes[0] += experts * getattr(config, "num_experts_per_tok", 0)
         layers = config.num_hidden_layers + (len(second.layers) if second else 0)

@@ -178,7 +178,7 @@ def _check_tensors(name: str, family: Family | None, report: dict[str, Any]) -> 
         "lacks {} tensors, such as {}, so it would predict noise": report["missing_keys"],
         "has {} tensors that the model doesn't use, such as {}": unused,
         "has {} tensors of another shape than its config gives, such as {}": [
-            each[0] for each in report["mismatched_keys"]
+            mismatch[0] for mismatch in report["mismatched_keys"]
         ],
     }
     for fault, keys in faults.items():

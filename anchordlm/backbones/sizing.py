@@ -22,7 +22,7 @@ def weight_counts(config: PreTrainedConfig, masked_lm: bool) -> tuple[int, int]:
         for module in model.modules()
         if isinstance(module, torch.nn.Linear) and module is not model.get_output_embeddings()
     ]
-    return model.num_parameters(), sum(each.weight.numel() for each in linear)
+    return model.num_parameters(), sum(layer.weight.numel() for layer in linear)
 
 
 def bytes_per_token(config: PreTrainedConfig, width: int, remembers: bool, is_decoder: bool) -> int:

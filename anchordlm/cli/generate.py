@@ -42,7 +42,7 @@ def generate_one(
         if isinstance(prompt, Hole):
             raise InputError("A hole gets no chat template, so it takes no --system. Put that text before the hole.")
         prompt = [{"role": "system", "content": system}, {"role": "user", "content": text}]
-    anchors = [_read_anchor(each) for each in typed]
+    anchors = [_read_anchor(text) for text in typed]
     decoding = validate(Decoding, apply_overrides({}, overrides))
     if policy:
         card = read_policy_card(policy)

@@ -40,14 +40,14 @@ def show_scores(scores: Iterable[Score], splits: Splits, wanted: Sequence[int]) 
         absent = sum(task.task_id not in present for task in splits.test)
         note = f"; {absent} of the {len(splits.test)} test tasks have none" * bool(absent)
         console.print(plain(f"{group}{': ' * bool(group)}{len(members)} samples of {len(present)} tasks{note}", "bold"))
-        waiting = [each for each in members if each.verdict.status is Status.UNJUDGED]
+        waiting = [score for score in members if score.verdict.status is Status.UNJUDGED]
         rates = mean_pass_at_k(members, wanted or _USUAL_KS)
         lines = {f"pass@{k}": f"{rate:.1%}" for k, rate in rates.items()}
         lines |= {f"pass@{k}": f"needs {k} samples of each task" for k in wanted if k not in rates and not waiting}
         lines |= {name: f"{mean:.1%}" for name, mean in mean_measures(members).items()}
-        if not waiting and any(each.sample.task.constraints for each in members):
-            lines["success"] = f"{fmean(each.passed and each.constraints_met for each in members):.1%}"
-        statuses = Counter(each.verdict.status for each in members)
+        if not waiting and any(score.sample.task.constraints for score in members):
+            lines["success"] = f"{fmean(score.passed and score.constraints_met for score in members):.1%}"
+        statuses = Counter(score.verdict.status for score in members)
         lines |= {status.replace("_", " "): str(statuses[status]) for status in Status if statuses[status]}
         width = max(14, *(len(name) + 1 for name in lines))
         for name, value in lines.items():
@@ -55,7 +55,7 @@ def show_scores(scores: Iterable[Score], splits: Splits, wanted: Sequence[int]) 
         if waiting:
             first = f"{waiting[0].sample.task_id}: {waiting[0].verdict.detail}"
             console.print(plain(f"There is no pass@k until every patch is judged. The first that isn't is {first}."))
-        if faults := [each for each in members if each.verdict.status is Status.GRADER_FAULT]:
+        if faults := [score for score in members if score.verdict.status is Status.GRADER_FAULT]:
             console.print(plain(f"Grader faults are left out of pass@k. The first: {faults[0].verdict.detail}"))
 
 
@@ -100,7 +100,7 @@ def show_audit(audit: Audit) -> None:
         section(f"On {len(audit.unrewarded)} more, it earns as much reward as the reference.", audit.unrewarded)
     for name in next((grade.rewards for grade in audit.do_nothing.values()), {}):
         means = (
-            _mean([grade.rewards[name] for grade in each.values()]) for each in (audit.references, audit.do_nothing)
+            _mean([grade.rewards[name] for grade in grades.values()]) for grades in (audit.references, audit.do_nothing)
         )
         good, idle = means
         console.print(

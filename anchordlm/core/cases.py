@@ -37,9 +37,9 @@ class Cases:
         given, wanted = list(inputs), None if outputs is None else list(outputs)
         if not given or (wanted is not None and len(wanted) != len(given)):
             raise InputError(f"Cases need at least one input, and an output for each. There are {len(given)} inputs.")
-        if function and not all(isinstance(each, list | tuple) for each in given):
+        if function and not all(isinstance(value, list | tuple) for value in given):
             raise InputError(f"Each input of {function} must be a list or tuple of its arguments.")
-        if not function and not all(isinstance(each, str) for each in [*given, *(wanted or [])]):
+        if not function and not all(isinstance(value, str) for value in [*given, *(wanted or [])]):
             raise InputError("A script's inputs and outputs must be text. To test a function, name it in `function`.")
         return cls(len(given), _pack(given), None if wanted is None else _pack(wanted), function, tolerance, rule)
 

@@ -62,7 +62,7 @@ class Batch:
     def view(self, live: Numbers, begin: Numbers, end: Numbers, seen: Numbers) -> View:
         """Feed the `live` rows their columns from `begin` to `end`, and let them see those before `seen`."""
         begin, end, seen = begin[live], end[live], seen[live]
-        key = tuple(each.tobytes() for each in (live, begin, end, seen))
+        key = tuple(array.tobytes() for array in (live, begin, end, seen))
         if self._view is None or self._view[0] != key:
             self._view = key, self._make_view(live, begin, end, seen)
         return self._view[1]

@@ -79,7 +79,7 @@ class Filling:
 
     def _fill_block(self, blocks: Sequence[Block]) -> None:
         batch, decoding = self.batch, self.decoding
-        begin, end, steps = (np.array(each) for each in list(zip(*blocks, strict=True))[:3])
+        begin, end, steps = (np.array(column) for column in list(zip(*blocks, strict=True))[:3])
         quotas = pad([[*block.counts, 0] for block in blocks], 0)
         inside = (batch.positions >= batch.upload(begin)[:, None]) & (batch.positions < batch.upload(end)[:, None])
         on_device, masks = batch.upload(quotas), quotas.sum(1)
@@ -138,8 +138,8 @@ class Filling:
             confidence, priority = confidence.masked_fill(is_end, 0), priority.masked_fill(is_end, -1e30)
         return Proposals(
             *(
-                each.new_zeros(asked.shape).index_put_((rows, positions), each)
-                for each in (tokens, confidence, priority)
+                values.new_zeros(asked.shape).index_put_((rows, positions), values)
+                for values in (tokens, confidence, priority)
             )
         )
 

@@ -60,11 +60,11 @@ def snap(
     batch_size: int | None,
 ) -> list[list[Anchor]]:
     """Move each anchor to the place within `radius` where the backbone finds it likeliest."""
-    spans = [[backbone.codec.encode(anchor.text) for anchor in each] for each in anchors]
+    spans = [[backbone.codec.encode(anchor.text) for anchor in row] for row in anchors]
     looks, moved = first_look(backbone, canvases, spans, batch_size), []
     for canvas, row_anchors, ids in zip(canvases, anchors, spans, strict=True):
         starts = (
-            _best_starts(looks[canvas], ids, [each.position for each in row_anchors], radius) if row_anchors else []
+            _best_starts(looks[canvas], ids, [anchor.position for anchor in row_anchors], radius) if row_anchors else []
         )
         moved.append([Anchor(anchor.text, start) for anchor, start in zip(row_anchors, starts, strict=True)])
     return moved

@@ -119,7 +119,7 @@ def stream(
 
 def _lay_out(codec: Codec, prompts: Any, length: int) -> list[Canvas]:
     """A caller with its own rules for templates and truncation gives canvases, which are taken as they are."""
-    if isinstance(prompts, list) and all(isinstance(each, Canvas) for each in prompts):
+    if isinstance(prompts, list) and all(isinstance(prompt, Canvas) for prompt in prompts):
         return prompts
     shown = codec.prompts(prompts)
     canvas_of = {prompt: codec.canvas(prompt, length) for prompt in dict.fromkeys(shown)}

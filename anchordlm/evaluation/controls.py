@@ -35,7 +35,7 @@ def donors(names: Sequence[str], rng: random.Random) -> dict[str, str]:
 
 def drawn_in(anchors: Sequence[Anchor], codec: Codec, length: int) -> list[Anchor]:
     """Another task's anchors, moved left together as far as a shorter hole needs."""
-    excess = max((each.position + len(codec.encode(each.text)) - length for each in anchors), default=0)
+    excess = max((anchor.position + len(codec.encode(anchor.text)) - length for anchor in anchors), default=0)
     return [Anchor(anchor.text, anchor.position - max(0, excess)) for anchor in anchors]
 
 

@@ -129,10 +129,10 @@ def _origin(spec: ModelSpec, cell: Cell, record: Record) -> ResultRow:
     """A published score is for a whole split, so it isn't shown beside a sample of one."""
     entry, is_diffusion = spec.entry, spec.entry.engine == "diffusion"
     scores = [
-        each
-        for each in entry.published
+        published
+        for published in entry.published
         if record["status"]
-        and cell.env.title in each.scores
+        and cell.env.title in published.scores
         and cell.arm.name == "none"
         and not cell.sweep
         and len(cell.env.tasks) == len(cell.env.whole_split)

@@ -99,13 +99,13 @@ class Measurer:
         samples = [(task, index) for task in self.tasks for index in range(count)]
         grades, orders = zip(*distributed.share_out(grade, samples), strict=True)
         passes = [
-            sum(bool(each.passed) for each in grades[start : start + count]) for start in range(0, len(grades), count)
+            sum(bool(grade.passed) for grade in grades[start : start + count]) for start in range(0, len(grades), count)
         ]
         at_k = pass_at_k([(count, passed) for passed in passes], sorted({1, 10, 100, count}))
         return {
             "tasks": len(self.tasks),
-            "syntax_rate": fmean(bool(each.valid_syntax) for each in grades),
-            "success_rate": fmean(bool(each.success) for each in grades),
+            "syntax_rate": fmean(bool(grade.valid_syntax) for grade in grades),
+            "success_rate": fmean(bool(grade.success) for grade in grades),
             "ar_ness": mean_ar_ness(orders),
             "pass_at_k": {str(k): fmean(rates) for k, rates in at_k.items()},
             "passes": {task.task_id: each for task, each in zip(self.tasks, passes, strict=True)},
@@ -123,7 +123,7 @@ class Measurer:
         )
         real = [_content(row) for row in self.rows[: self.settings.texts]]
         judge = texts.Judge(self.settings.judge, backbone.device)
-        shown = [backbone.tokenizer.batch_decode(each, skip_special_tokens=True) for each in (written, real)]
+        shown = [backbone.tokenizer.batch_decode(ids, skip_special_tokens=True) for ids in (written, real)]
         (ours, our_features), (theirs, their_features) = map(judge.read, shown)
         return {
             "judge": self.settings.judge,

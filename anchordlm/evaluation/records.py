@@ -47,7 +47,7 @@ def baseline_records(
     outputs = baseline.write(prompts, decoding, [noise_seed(seed, task) for task in tasks])
     spent = {"seconds": meter.lap() / len(tasks), "peak_memory": meter.peak()}
     spent = {key: value if key in baseline.measured else None for key, value in spent.items()}
-    grades = grader.grade(tasks, [[]] * len(tasks), [each.text for each in outputs])
+    grades = grader.grade(tasks, [[]] * len(tasks), [output.text for output in outputs])
     return [
         graded_record(task, prompt, seed, output.text, grade)
         | {

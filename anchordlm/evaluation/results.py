@@ -146,5 +146,5 @@ def summarise(records: Sequence[Record]) -> ResultRow:
         "flops_per_token": flops / kept if flops and kept else None,
         "seconds": mean("seconds"),
         "peak_memory": max(record["peak_memory"] or 0 for record in records) or None,
-        "ar_ness": mean_ar_ness(each.get("ar_ness") for each in records),
+        "ar_ness": mean_ar_ness(record.get("ar_ness") for record in records),
     }

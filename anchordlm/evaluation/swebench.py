@@ -47,7 +47,7 @@ def judge_again(grader: Grader, tasks: Mapping[str, Task], records: Sequence[Rec
             task = submitted(task, Path(record["predictions"]).stem, patch_in(text))
         (verdict,) = verdicts([task], [text], remember=False)
         if (verdict.status, verdict.detail, verdict.measures) != tuple(map(record.get, _JUDGED)):
-            (grade,) = grader.grade([task], [[Anchor(**each) for each in record["anchors"]]], [text])
+            (grade,) = grader.grade([task], [[Anchor(**anchor) for anchor in record["anchors"]]], [text])
             record |= {"passed": grade.passed, "success": grade.success, **asdict(grade)}
         if verdict.status is Status.UNJUDGED:
             record |= {"passed": None, "success": None}

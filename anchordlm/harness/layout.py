@@ -33,7 +33,7 @@ def question(context: str) -> str:
     if not context.startswith(_CHAT):
         return context
     messages = json.loads(context)["anchordlm_chat"]
-    return next((each["content"] for each in reversed(messages) if each["role"] == "user"), "")
+    return next((message["content"] for message in reversed(messages) if message["role"] == "user"), "")
 
 
 class Layout:

@@ -178,7 +178,7 @@ class HarnessModel(LM):
         arguments = self._arguments
         info = {"backbone": arguments.backbone.model, "identity": model_identity(arguments.checkpoint.weights)}
         info["dtype"] = str(pick_dtype(self.device, arguments.backbone.dtype))
-        decodings = [each.model_dump() for each in sorted(self._decodings, key=repr)]
+        decodings = [decoding.model_dump() for decoding in sorted(self._decodings, key=repr)]
         return {"anchordlm": info | {"device": str(self.device), "draws": arguments.draws, "decodings": decodings}}
 
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:

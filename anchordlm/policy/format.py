@@ -80,8 +80,8 @@ def read_proposal(
 
 def is_barred(task: Task, anchors: Sequence[Anchor], limits: AnchorLimits) -> bool:
     """Whether they hold the final answer, apart or side by side."""
-    joined = Anchor("".join(each.text for each in sorted(anchors, key=lambda each: each.position)), 0)
-    return limits.bar_answer and any(holds_answer(task, each, "", passed=False) for each in (anchors, [joined]))
+    joined = Anchor("".join(anchor.text for anchor in sorted(anchors, key=lambda anchor: anchor.position)), 0)
+    return limits.bar_answer and any(holds_answer(task, spans, "", passed=False) for spans in (anchors, [joined]))
 
 
 def unless_barred(task: Task, proposal: Proposal, limits: AnchorLimits) -> Proposal:

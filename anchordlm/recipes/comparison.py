@@ -93,7 +93,7 @@ class Comparison(Settings):
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
         for key in ("envs", "backbones", "policies"):
-            titles = [each.title for each in getattr(self, key)]
+            titles = [entry.title for entry in getattr(self, key)]
             titles += [point.title for env in self.envs for point, at in env.points() if at and key == "envs"]
             if twice := [title for title in titles if titles.count(title) > 1]:
                 raise ValueError(f"Two {key} are called '{twice[0]}'. Give one of them a label.")

@@ -79,19 +79,19 @@ class Lines:
     ticks: Sequence[str] = ()  # names for x = 0, 1, ...
 
     def __call__(self, axes: Axes) -> None:
-        for each in self.series:
+        for series in self.series:
             axes.plot(
-                each.x,
-                [math.nan if y is None else y for y in each.y],
-                color=each.key.colour,
-                marker=each.key.marker if len(each.x) <= 12 or not each.joined else "",
-                markersize=5.5 if each.joined else 7,
+                series.x,
+                [math.nan if y is None else y for y in series.y],
+                color=series.key.colour,
+                marker=series.key.marker if len(series.x) <= 12 or not series.joined else "",
+                markersize=5.5 if series.joined else 7,
                 markeredgecolor="white",
                 markeredgewidth=0.6,
-                linewidth=1.6 if each.joined else 0,
+                linewidth=1.6 if series.joined else 0,
             )
-            if bars := [(x, *bounds) for x, bounds in zip(each.x, each.intervals, strict=False) if bounds]:
-                axes.vlines(*zip(*bars, strict=True), color=each.key.colour, linewidth=1, alpha=0.5)
+            if bars := [(x, *bounds) for x, bounds in zip(series.x, series.intervals, strict=False) if bounds]:
+                axes.vlines(*zip(*bars, strict=True), color=series.key.colour, linewidth=1, alpha=0.5)
         name(axes, self.title, self.x_label, self.y_label)
         axes.grid(axis="y")
         axes.yaxis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10]))
@@ -132,8 +132,8 @@ def name(axes: Axes, title: str, x_label: str, y_label: str = "") -> None:
 
 def draw_lines(panels: Sequence[Lines], columns: int = 3, height: float = 2.7) -> str:
     """The panels that have something to show, under one legend."""
-    shown = [panel for panel in panels if any(y is not None for each in panel.series for y in each.y)]
-    keys = dict.fromkeys(each.key for panel in shown for each in panel.series if each.key.label and each.y)
+    shown = [panel for panel in panels if any(y is not None for series in panel.series for y in series.y)]
+    keys = dict.fromkeys(series.key for panel in shown for series in panel.series if series.key.label and series.y)
     return draw(shown, list(keys), columns, height)
 
 

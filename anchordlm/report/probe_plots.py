@@ -45,7 +45,7 @@ def sink(results: Results) -> str:
         return Series(backbone_key(results, probe.backbone), range(len(values)), values)
 
     panels = [
-        Lines(_title(results, title, env), "position", unit, [series(each, field) for each in _of(results, env)])
+        Lines(_title(results, title, env), "position", unit, [series(probe, field) for probe in _of(results, env)])
         for env in results.envs
         for field, title, unit in (("confidence", "Confidence", "probability"), ("entropy", "Entropy", "nats"))
     ]
@@ -72,7 +72,7 @@ def flow(results: Results) -> str:
 def reward_maps(results: Results) -> str:
     probes = [probe for probe in results.probes if _rewards(probe.reward_map)][:MOST_PANELS]
     spans = max((len(probe.reward_map.spans) for probe in probes), default=0)
-    panels = [partial(_heat, joined([each.backbone, each.reward_map.task_id]), each.reward_map) for each in probes]
+    panels = [partial(_heat, joined([probe.backbone, probe.reward_map.task_id]), probe.reward_map) for probe in probes]
     return draw(panels, columns=2, height=1.1 + 0.2 * min(max(spans, 4), _LABELLED))
 
 

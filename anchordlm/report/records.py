@@ -143,7 +143,7 @@ class Row(Record):
 
     def is_measured(self, rate: float | None) -> bool:
         """Whether a measure gives that rate, by the benchmark's own name for it."""
-        return rate is not None and any(math.isclose(each.rate or 0, rate) for each in self.measures.values())
+        return rate is not None and any(math.isclose(measure.rate or 0, rate) for measure in self.measures.values())
 
     @property
     def verdict(self) -> str:
@@ -273,9 +273,9 @@ class Results(Record):
 
     def _shorten_names(self) -> None:
         places = [
-            *((each, "backbone") for each in (*self.rows, *self.probes, *self.unjudged)),
+            *((entry, "backbone") for entry in (*self.rows, *self.probes, *self.unjudged)),
             *((pair, side) for pair in self.pairs for side in ("first", "second")),
-            *((each, "policy") for each in (*self.rows, *self.pairs, *self.unjudged)),
+            *((entry, "policy") for entry in (*self.rows, *self.pairs, *self.unjudged)),
         ]
         short = short_names(getattr(record, field) for record, field in places)
         for record, field in places:
@@ -293,11 +293,11 @@ class Results(Record):
 
     @cached_property
     def backbones(self) -> list[str]:
-        return distinct(each.backbone for part in (self.rows, self.probes, self.unjudged) for each in part)
+        return distinct(entry.backbone for part in (self.rows, self.probes, self.unjudged) for entry in part)
 
     @cached_property
     def envs(self) -> list[str]:
-        return distinct(each.env for part in (self.rows, self.probes, self.unjudged) for each in part)
+        return distinct(entry.env for part in (self.rows, self.probes, self.unjudged) for entry in part)
 
     @cached_property
     def measures(self) -> list[str]:

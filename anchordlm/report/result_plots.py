@@ -54,7 +54,7 @@ def _arm(results: Results, row: Row) -> str:
 
 def _arm_key(results: Results, row: Row) -> Key:
     policies_first = sorted(results.rows, key=lambda each: each.arm != "policy")
-    index = distinct(["none", *(_arm(results, each) for each in policies_first)]).index(_arm(results, row))
+    index = distinct(["none", *(_arm(results, other) for other in policies_first)]).index(_arm(results, row))
     return Key(_arm(results, row), colour(index - 1) if index else GREY, MARKERS[index % len(MARKERS)])
 
 
@@ -66,12 +66,12 @@ def compute(results: Results) -> str:
 
     def series(row: Row, cost: str) -> Series:
         same = attrgetter("backbone", "env", "arm", "policy")
-        line = [each for each in (row, *stepped) if same(each) == same(row) and getattr(each, cost)]
+        line = [point for point in (row, *stepped) if same(point) == same(row) and getattr(point, cost)]
         line.sort(key=lambda each: getattr(each, cost))
         key = _arm_key(results, row)
         return Series(
             Key(key.label, backbone_key(results, row.backbone).colour, key.marker) if several else key,
-            [getattr(each, cost) for each in line],
+            [getattr(point, cost) for point in line],
             [point.score for point in line],
             [point.score_interval for point in line],
             joined=len(line) > 1,
@@ -131,7 +131,7 @@ def env_sweeps(results: Results) -> Iterator[tuple[str, str]]:
 
     for (env, option), rows in results.env_sweeps.items():
         shown = [row for row in rows if row.arm in ("none", "policy")]
-        lines: dict[str, Measure] = {each: partial(measure, each) for row in shown for each in row.measures}
+        lines: dict[str, Measure] = {name: partial(measure, name) for row in shown for name in row.measures}
         if not all(row.is_measured(row.success_rate) for row in shown):
             lines = {shown[0].metric: _SCORE, **lines}
         yield (
@@ -178,7 +178,7 @@ def failures(results: Results) -> str:
     def panel(axes: Axes) -> None:
         left = [0.0] * len(rows)
         for key in legend:
-            widths = [each.get(key.label, 0) for each in shares]
+            widths = [share.get(key.label, 0) for share in shares]
             axes.barh(range(len(rows)), widths, 0.66, left=left, color=key.colour)
             left = [start + width for start, width in zip(left, widths, strict=True)]
         axes.set_xlim(0, 1)

@@ -69,6 +69,6 @@ def fill_overlap(results: Results, tallies: Tallies) -> None:
     for row in results.rows:
         if row.baseline and row.gained is None and row.lost is None and row.seeds == 1:
             ours, theirs = tallies[row.key].seen, tallies[row.baseline.key].seen
-            if shared := [each for each in ours if each in theirs]:
-                row.gained = [each[0] for each in shared if ours[each].score > theirs[each].score]
-                row.lost = [each[0] for each in shared if ours[each].score < theirs[each].score]
+            if shared := [key for key in ours if key in theirs]:
+                row.gained = [key[0] for key in shared if ours[key].score > theirs[key].score]
+                row.lost = [key[0] for key in shared if ours[key].score < theirs[key].score]

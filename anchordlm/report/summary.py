@@ -142,7 +142,7 @@ def _trends(results: Results) -> Iterator[str]:
     for (env, option), rows in results.env_sweeps.items():
         for backbone in results.backbones:
             line = [(row, row.env_sweep) for row in rows if row.env_sweep and row.backbone == backbone]
-            if len(line := [each for each in line if each[0].arm == "none"]) > 1:
+            if len(line := [point for point in line if point[0].arm == "none"]) > 1:
                 (first, start), (last, end) = line[0], line[-1]
                 yield (
                     f"On {env}, {backbone} scores {first.in_words()} with {option} {start.value}, and "
@@ -151,7 +151,7 @@ def _trends(results: Results) -> Iterator[str]:
 
 
 def _cautions(results: Results) -> Iterator[str]:
-    if count := sum(each.unjudged for each in results.unjudged):
+    if count := sum(row.unjudged for row in results.unjudged):
         rows = counted(len(results.unjudged), "row")
         yield f"The SWE-bench harness has yet to judge {counted(count, 'prediction')}, so there is no score for {rows}."
     if shares := [row.anchor_answer_rate for row in results.base if row.arm == "policy" and row.anchor_answer_rate]:
@@ -164,7 +164,7 @@ def _cautions(results: Results) -> Iterator[str]:
     if faults := sum(row.statuses.get("grader_fault", 0) for row in results.rows):
         yield f"The grader failed on {counted(faults, 'rollout')}, counted here as not passed."
     if results.failures:
-        yield f"Failures cost {', '.join(distinct(each.backbone for each in results.failures))} some or all rows."
+        yield f"Failures cost {', '.join(distinct(failure.backbone for failure in results.failures))} some or all rows."
 
 
 def _test(p: float | None) -> str:

@@ -51,11 +51,11 @@ def env_sweeps(results: Results) -> Table:
 def unjudged(results: Results) -> Table:
     lines = [
         (
-            {name: getattr(each, name) for name in ("env", "backbone", "setting", "arm", "policy")},
-            {name: str(getattr(each, name)) for name in ("resolved", "unresolved", "unjudged")},
-            {"predictions": " ".join(each.predictions)},
+            {name: getattr(row, name) for name in ("env", "backbone", "setting", "arm", "policy")},
+            {name: str(getattr(row, name)) for name in ("resolved", "unresolved", "unjudged")},
+            {"predictions": " ".join(row.predictions)},
         )
-        for each in results.unjudged
+        for row in results.unjudged
     ]
     return _table("unjudged", lines)
 
@@ -227,15 +227,15 @@ def rounds(results: Results) -> Table:
         "rounds",
         [
             (
-                {"round": str(each.round), "after": each.after},
+                {"round": str(stage.round), "after": stage.after},
                 {
-                    "no anchor %": points(each.none),
-                    "policy %": points(each.policy),
-                    "perplexity": number(each.perplexity, ".2f"),
+                    "no anchor %": points(stage.none),
+                    "policy %": points(stage.policy),
+                    "perplexity": number(stage.perplexity, ".2f"),
                 },
                 {},
             )
-            for each in results.rounds
+            for stage in results.rounds
         ],
     )
 
@@ -243,7 +243,7 @@ def rounds(results: Results) -> Table:
 def backbones(results: Results) -> Table:
     fields = ("backbone", "kind", "model", "revision", "device", "dtype")
     facts = distinct(tuple(getattr(row, field) for field in fields) for row in results.rows)
-    return _table("backbones", [(dict(zip(fields, each, strict=True)), {}, {}) for each in facts])
+    return _table("backbones", [(dict(zip(fields, values, strict=True)), {}, {}) for values in facts])
 
 
 def _table(name: str, lines: Iterable[tuple[Cells, Cells, Cells]]) -> Table:

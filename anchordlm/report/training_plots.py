@@ -58,10 +58,10 @@ def _curve(key: Key, lines: Sequence[dict[str, Any]], stage: str, metric: str) -
 
 def rounds(results: Results) -> str:
     x = range(len(results.rounds))
-    ticks = ["start" if each.after == "start" else f"{each.after} {each.round}" for each in results.rounds]
+    ticks = ["start" if stage.after == "start" else f"{stage.after} {stage.round}" for stage in results.rounds]
 
     def series(label: str, shade: str, field: str) -> Series:
-        return Series(Key(label, shade), x, [getattr(each, field) for each in results.rounds])
+        return Series(Key(label, shade), x, [getattr(stage, field) for stage in results.rounds])
 
     success = [series("no anchor", GREY, "none"), series("policy", colour(0), "policy")]
     return draw_lines(

@@ -84,7 +84,7 @@ def sample(path: Path, results: Results, tallies: Tallies) -> Sample | None:
             view["cases"].append({"task": case.task, "outcome": case.outcome, "rollouts": case.offsets})
             store.charge(view["cases"][-1])
     data = {"rows": views, "rollouts": store.rollouts, "prompts": list(store.prompts)}
-    return Sample(_dumps(data), len(store.rollouts), sum(len(each.seen) for each in tallies.values()))
+    return Sample(_dumps(data), len(store.rollouts), sum(len(tally.seen) for tally in tallies.values()))
 
 
 def _interest(row: Row) -> tuple[bool, ...]:
@@ -122,7 +122,7 @@ def _view(results: Results, row: Row, cases: dict[str, list[Case]]) -> dict[str,
 
 
 def _in_turns(queues: list[list[Any]]) -> Iterator[Any]:
-    return (each for turn in zip_longest(*queues) for each in turn if each is not None)
+    return (item for turn in zip_longest(*queues) for item in turn if item is not None)
 
 
 def _prompt(prompt: str | Messages | dict[str, Any]) -> tuple[str, ...]:
@@ -140,7 +140,9 @@ def _rollout(record: dict[str, Any]) -> dict[str, Any]:
         "status": "constraint broken" if broken else _shown(record.get("status"), 40).replace("_", " "),
         "detail": _shown(unmet or record.get("detail"), _NOTE),
         "invalid": _shown(record.get("invalid"), _NOTE),
-        "anchors": [[each["position"], _shown(each["text"], 200)] for each in (record.get("anchors") or [])[:_ANCHORS]],
+        "anchors": [
+            [anchor["position"], _shown(anchor["text"], 200)] for anchor in (record.get("anchors") or [])[:_ANCHORS]
+        ],
     }
     if not has_verdict(record):
         rewards = ", ".join(f"{name} {reward_text(value)}" for name, value in (record.get("rewards") or {}).items())
@@ -148,7 +150,7 @@ def _rollout(record: dict[str, Any]) -> dict[str, Any]:
         shown |= {"success": None, "status": status, "detail": _shown(rewards, _NOTE)}
     tokens, set_at = record.get("tokens") or [], record.get("set_at") or []
     if tokens and len(tokens) == len(set_at) and sum(len(token or " ") for token in tokens) <= _TEXT:
-        return shown | {"tokens": [each and visible(each) for each in tokens], "setAt": set_at}
+        return shown | {"tokens": [token and visible(token) for token in tokens], "setAt": set_at}
     return shown | {"text": _shown(record.get("text"), _TEXT)}
 
 

@@ -100,7 +100,9 @@ class RolloutEngine:
 
     def grade(self, tasks: Sequence[Task], rollouts: Sequence[Rollout]) -> list[Grade]:
         assert self.grader is not None
-        return self.grader.grade(tasks, [rollout.anchors for rollout in rollouts], [each.text for each in rollouts])
+        return self.grader.grade(
+            tasks, [rollout.anchors for rollout in rollouts], [rollout.text for rollout in rollouts]
+        )
 
     @property
     def overlaps(self) -> bool:

@@ -87,7 +87,7 @@ class RolloutSampler:
             gain
             for start in range(0, len(grades), settings.group_size)
             for gain in estimators.advantages(
-                [each.reward for each in grades[start : start + settings.group_size]], settings.baseline
+                [grade.reward for grade in grades[start : start + settings.group_size]], settings.baseline
             )
         ]
         laid = [
@@ -182,7 +182,7 @@ class _GrpoTrainer(BackboneTrainer):
         scores, counted = estimators.token_scores(model, **inputs["views"]), inputs["views"]["weights"].any(1)
         old, reference = (inputs.get(name, scores.detach()) for name in ("old", "reference"))
         losses = estimators.token_losses(scores, old, reference, inputs["advantage"], self.settings.clip)
-        loss, divergence = (each[counted].sum() / inputs["tokens"] for each in losses)
+        loss, divergence = (term[counted].sum() / inputs["tokens"] for term in losses)
         self.note(
             kl=divergence, clipped=(((scores - old).exp() - 1).abs() > self.settings.clip).sum() / inputs["tokens"]
         )

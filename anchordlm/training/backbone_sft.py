@@ -154,6 +154,6 @@ class _DiffusionTrainer(BackboneTrainer):
         if self.state.global_step < self.anneal_steps:
             mask = annealed(inputs["attention_mask"], self.state.global_step / self.anneal_steps)
             inputs = {**inputs, "attention_mask": mask}
-        bound, anchor = (each.mean() for each in masked_diffusion.terms(model, **inputs))
+        bound, anchor = (term.mean() for term in masked_diffusion.terms(model, **inputs))
         self.note(bound=bound, anchor_loss=anchor)
         return bound + self.anchor_weight * anchor

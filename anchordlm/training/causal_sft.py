@@ -24,7 +24,7 @@ def supervise(stage: StageRun[Stage], model: Any, example: Callable[[int], Examp
     narrows = takes(model, "logits_to_keep")
 
     def collate(examples: Sequence[Example]) -> dict[str, Any]:
-        ids, labels = ([each[key] for each in examples] for key in ("input_ids", "labels"))
+        ids, labels = ([example[key] for example in examples] for key in ("input_ids", "labels"))
         tables = {
             "input_ids": pad(ids, 0),
             "attention_mask": pad([[1] * len(row) for row in ids], 0),

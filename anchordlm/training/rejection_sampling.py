@@ -39,7 +39,9 @@ def helpful_spans(
                 if min(rewards) < each == max(rewards)
             ]
             helpful = [list(map(asdict, choice)) for choice in best]
-            records.append({"task_id": task.task_id, "helpful": helpful, "flops": sum(each.flops for each in made)})
+            records.append(
+                {"task_id": task.task_id, "helpful": helpful, "flops": sum(rollout.flops for rollout in made)}
+            )
         return records
 
     return {

@@ -55,7 +55,7 @@ def starting_model(where: str, settings: Tuning, checkpoint: Description) -> tup
             _try_out(Backbone(model, checkpoint.codec, checkpoint.decoding, checkpoint.weights))
     if settings.lora and not checkpoint.adapter:
         trunk = set(model.base_model.modules())
-        is_transposed = any(isinstance(each, Conv1D) for each in trunk)
+        is_transposed = any(isinstance(module, Conv1D) for module in trunk)
         layers = [
             name for name, each in model.named_modules() if each in trunk and type(each) in (torch.nn.Linear, Conv1D)
         ]

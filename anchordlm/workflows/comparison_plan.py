@@ -147,7 +147,7 @@ class Plan:
         if isinstance(reader, Description):
             self._caution(entry.title, reader, base)
         for env in self.envs:
-            for sweep in {str(each): each for each in sweeps}.values():
+            for sweep in {str(changes): changes for changes in sweeps}.values():
                 try:
                     decoding = validate(Decoding, base.model_dump() | sweep)
                     self._check(spec, reader, env, decoding)

@@ -54,7 +54,7 @@ def estimate_memory(prepared: Prepared, splits: Splits) -> dict[str, int]:
         weights = weight_counts(config, masked_lm=False)[0]
         tokens = max(canvas.size - canvas.length for canvas in canvases) + load_kind(policy).token_budget("", 0)
         kept = config.num_hidden_layers * _KEPT_FOR_BACKWARD * bytes_per_token(config, 2, False, True)
-        rows, examples = (each.batch_size // each.accumulation for each in (recipe.grpo, recipe.warm_start))
+        rows, examples = (stage.batch_size // stage.accumulation for stage in (recipe.grpo, recipe.warm_start))
         updating = tokens * max(rows * kept, examples * (kept + 12 * config.vocab_size))
         memory["policy"] = weights * (2 if policy.lora else _TRAINED_BYTES) + updating
     return {name: int(size) for name, size in {**memory, "runtime": _RUNTIME}.items()}

@@ -81,7 +81,7 @@ def read_samples(path: str, splits: Splits) -> list[Sample]:
 def _records(path: str) -> Iterator[tuple[str, Record]]:
     """SWE-bench's predictions may also be one object, with a prediction for each instance."""
     for where, record in read_records(path, ["task_id", "instance_id", *_TEXT_FIELDS]):
-        if record and all(isinstance(each, dict) and "instance_id" in each for each in record.values()):
+        if record and all(isinstance(value, dict) and "instance_id" in value for value in record.values()):
             for name, each in record.items():
                 yield f"{where}, {name}", {key: value for key, value in each.items() if value is not None}
         else:
@@ -114,7 +114,7 @@ def mean_pass_at_k(scores: Sequence[Score], ks: Sequence[int]) -> dict[int, floa
 
     A grader fault is no sample. There is no rate while a patch is unjudged, since those judged are no fair draw.
     """
-    if any(each.verdict.status is rewards.Status.UNJUDGED for each in scores):
+    if any(score.verdict.status is rewards.Status.UNJUDGED for score in scores):
         return {}
     outcomes = defaultdict(list)
     for score in scores:

@@ -57,9 +57,9 @@ def program(task: Task, text: str) -> str:
         source = language.restate(starter[: given[0 if has_helpers else -1].start()], code)
     body = next(
         (
-            each.end()
-            for each in language.DEFINITION.finditer(plain(source))
-            if given and each["name"] == given[-1]["name"]
+            match.end()
+            for match in language.DEFINITION.finditer(plain(source))
+            if given and match["name"] == given[-1]["name"]
         ),
         0,
     )

@@ -32,10 +32,10 @@ def commands(task: Task, source: str, tools: Toolchain) -> Commands:
     # The tests call through the starter's signatures. Another return type could equal everything, and a string
     # literal could choose libc's function of the same name.
     casts = (
-        f"{each['type']} typed_{each['name']}({each['parameters']}) "
-        f"{{ return {each['name']}({', '.join(argument_names(each['parameters']))}); }}\n"
-        f"#define {each['name']}(...) typed_{each['name']}(__VA_ARGS__)"
-        for each in DEFINITION.finditer(bare(task.starter))
+        f"{match['type']} typed_{match['name']}({match['parameters']}) "
+        f"{{ return {match['name']}({', '.join(argument_names(match['parameters']))}); }}\n"
+        f"#define {match['name']}(...) typed_{match['name']}(__VA_ARGS__)"
+        for match in DEFINITION.finditer(bare(task.starter))
     )
     text = "\n".join(
         [

@@ -73,9 +73,9 @@ def commands(task: Task, source: str, tools: Toolchain) -> Commands:
     imports = "\n".join(["import java.util.*;", "import java.util.stream.*;", *_IMPORT.findall(task.starter)])
     answer = re.sub(r"^public (?=(?:final )?class (?!Solution\b))|^package .*", "", source, flags=re.MULTILINE)
     methods = "\n".join(
-        f'{each["type"]} {each["name"]}({each["parameters"]}) {{ return ({each["type"]}) call("{each["name"]}", '
-        f"new Object[] {{{', '.join(argument_names(each['parameters']))}}}); }}"
-        for each in DEFINITION.finditer(bare(task.starter))
+        f'{match["type"]} {match["name"]}({match["parameters"]}) {{ return ({match["type"]}) call("{match["name"]}", '
+        f"new Object[] {{{', '.join(argument_names(match['parameters']))}}}); }}"
+        for match in DEFINITION.finditer(bare(task.starter))
     )
     runner = (
         f'public static void main(String[] none) throws Exception {{ Main.main(none); System.out.print("{SECRET}"); }}'

@@ -51,9 +51,11 @@ def commands(task: Task, source: str, tools: Toolchain) -> Commands:
     calls = "".join(f"checks::{name}(); " for name in re.findall(r"#\[test\]\s*fn (\w+)", tests))
     # The tests call through the task's signatures, so that no other return type can equal everything.
     typed = "\n".join(
-        f"{each[0]} super::{each['name']}({', '.join(argument_names(each['parameters'], name_first=True))}) }}"
-        for each in {each["name"]: each for each in DEFINITION.finditer(task.starter + (task.reference or ""))}.values()
-        if re.search(rf"\b{each['name']}\(", bare(tests))
+        f"{match[0]} super::{match['name']}({', '.join(argument_names(match['parameters'], name_first=True))}) }}"
+        for match in {
+            match["name"]: match for match in DEFINITION.finditer(task.starter + (task.reference or ""))
+        }.values()
+        if re.search(rf"\b{match['name']}\(", bare(tests))
     )
     tests = re.sub(r"#\[test\]\s*fn", "pub fn", tests)
     tests = re.sub(r"mod tests\s*\{", lambda _: f"mod checks {{ {_RAND}\n{typed}\n", tests, count=1)

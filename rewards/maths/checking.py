@@ -53,7 +53,7 @@ def _compare(task: Task, gold: Quantity, stated: str) -> Status:
         return Status.PASSED if right else Status.WRONG_ANSWER
     if gold.scale != given.scale or (wanted is not None and _UNWORKED.search(given.value)):
         return Status.WRONG_ANSWER
-    words = [re.sub(r"^\((\w)\)$", r"\1", each.value).casefold() for each in (gold, given)]
+    words = [re.sub(r"^\((\w)\)$", r"\1", answer.value).casefold() for answer in (gold, given)]
     if gold.value == given.value or (words[0] == words[1] and words[0].replace(" ", "").isalpha()):
         return Status.PASSED
     if numeral := _NUMERAL.fullmatch(gold.value):
@@ -71,7 +71,7 @@ def _compare(task: Task, gold: Quantity, stated: str) -> Status:
 
 def _same_number(wanted: Fraction, given: Fraction) -> bool:
     """Exactly, unless one of them has no end as a decimal and the other has."""
-    endless = [pow(10, each.denominator.bit_length(), each.denominator) != 0 for each in (wanted, given)]
+    endless = [pow(10, fraction.denominator.bit_length(), fraction.denominator) != 0 for fraction in (wanted, given)]
     return abs(wanted - given) <= abs(wanted) * Fraction(ROUNDING if endless[0] != endless[1] else 0)
 
 

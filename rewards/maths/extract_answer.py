@@ -52,8 +52,8 @@ def last_stated(text: str, in_words: bool = False) -> Stated | None:
     tail = without_thinking(text)[-_TAIL:]
     boxes = list(_boxes(tail))
     starts = [box.start for box in boxes]
-    marked = [each for each in _marked(tail) if bisect_left(starts, each.start) == bisect_left(starts, each.end)]
-    firm = boxes + [each for each in marked if each.format == "tags" or _looks_like_maths(each.answer)]
+    marked = [mark for mark in _marked(tail) if bisect_left(starts, mark.start) == bisect_left(starts, mark.end)]
+    firm = boxes + [mark for mark in marked if mark.format == "tags" or _looks_like_maths(mark.answer)]
     last = _with_alternatives(tail, sorted(firm, key=lambda each: each.start)) if firm else None
     if last is None:
         wordy = max(marked, key=lambda each: each.start, default=None)
@@ -69,8 +69,8 @@ def formats(text: str) -> set[str]:
     if (last := last_stated(text)) is None or last.format is None:
         return set()
     shift = max(0, len(text) - _TAIL)
-    around = (each for each in _marked(text[shift:]) if each.start <= last.start - shift < each.end)
-    return {last.format, *(str(each.format) for each in around)}
+    around = (mark for mark in _marked(text[shift:]) if mark.start <= last.start - shift < mark.end)
+    return {last.format, *(str(mark.format) for mark in around)}
 
 
 def _with_alternatives(text: str, stated: list[Stated]) -> Stated:
@@ -83,7 +83,7 @@ def _with_alternatives(text: str, stated: list[Stated]) -> Stated:
             break
         group.append(stated.pop())
     return group[0]._replace(
-        answer=", ".join(dict.fromkeys(each.answer for each in group[::-1])), start=group[-1].start
+        answer=", ".join(dict.fromkeys(mark.answer for mark in group[::-1])), start=group[-1].start
     )
 
 

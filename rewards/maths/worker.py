@@ -38,9 +38,9 @@ def _parts(value: Any) -> list[Any]:
 
 def _near(wanted: Any, stated: Any, rounding: float) -> bool:
     """math-verify rounds to six decimal places, which makes all tiny numbers equal."""
-    if not all(isinstance(each, sympy.Expr) and each.is_number and each.is_finite for each in (wanted, stated)):
+    if not all(isinstance(value, sympy.Expr) and value.is_number and value.is_finite for value in (wanted, stated)):
         return True
-    first, second = (each.doit().evalf(30) for each in (wanted, stated))
+    first, second = (value.doit().evalf(30) for value in (wanted, stated))
     return not first or bool(abs(first - second) <= rounding * abs(first))
 
 

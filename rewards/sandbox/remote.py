@@ -11,8 +11,11 @@ if TYPE_CHECKING:
 # What each request does in the process that owns the object.
 FORWARDED: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("getitem", "setitem", "delitem", "neg", "pos", "invert", "index")},
-    **{each.__name__: each for each in (abs, bool, float, format, int, iter, len, next, repr, reversed, round, str)},
-    **{each.__name__: each for each in (getattr, setattr, delattr)},
+    **{
+        builtin.__name__: builtin
+        for builtin in (abs, bool, float, format, int, iter, len, next, repr, reversed, round, str)
+    },
+    **{builtin.__name__: builtin for builtin in (getattr, setattr, delattr)},
     "callable": callable,
     "copy": copy.copy,
     "enter": lambda value: value.__enter__(),
@@ -62,7 +65,7 @@ class Remote:
         if (held := self._link.contents(self)) is not self:
             return item in held
         if self._link.ask("iterable", self._handle):
-            return any(each is item or each == item for each in self)
+            return any(member is item or member == item for member in self)
         return self._link.ask("contains", self._handle, item) is True
 
     def __exit__(self, kind: Any, error: Any, trace: Any) -> bool:

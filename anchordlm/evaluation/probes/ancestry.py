@@ -102,9 +102,9 @@ def probe(backbone: Backbone, targets: Sequence[Target], depth: int, seed: int) 
     scores = np.zeros((len(NOISES), len(ORDERS), depth + 1, len(targets)))
     with bar("ancestry", len(targets)) as progress:
         for index, target in enumerate(targets):
-            shown = [each for noise in NOISES for each in _in_order(revealed(target, noise, depth, seed), depth)]
+            shown = [view for noise in NOISES for view in _in_order(revealed(target, noise, depth, seed), depth)]
             known = _log_probabilities(backbone, target, list(dict.fromkeys(shown)))
-            scores[..., index] = np.reshape([known[each] for each in shown], scores.shape[:3])
+            scores[..., index] = np.reshape([known[view] for view in shown], scores.shape[:3])
             progress.update()
     return [
         {

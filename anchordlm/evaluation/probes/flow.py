@@ -65,7 +65,9 @@ def reward_map(engine: RolloutEngine, task: Task, spans: Sequence[Anchor], most_
     )
     tried = [Anchor(text, at) for text, at in product(texts, positions) if at + len(codec.encode(text)) <= length]
     tasks = [task] * (len(tried) + 1)
-    rollouts = engine.denoise(tasks, [[], *([each] for each in tried)], [derive_seed("map", task.task_id)] * len(tasks))
+    rollouts = engine.denoise(
+        tasks, [[], *([anchor] for anchor in tried)], [derive_seed("map", task.task_id)] * len(tasks)
+    )
     baseline, *rewards = (grade.reward for grade in engine.grade(tasks, rollouts))
     by_anchor = dict(zip(tried, rewards, strict=True))
     table = [[by_anchor.get(Anchor(text, at)) for at in positions] for text in texts]

@@ -32,7 +32,7 @@ def mean_ar_ness(orders: Iterable[dict[str, list[float]] | None]) -> dict[str, d
     """By kind and k. Empty if no rollout had a token to set."""
     known = list(filter(None, orders))
     return {
-        kind: {str(k): fmean(each[kind][index] for each in known) for index, k in enumerate(KS)}
+        kind: {str(k): fmean(measure[kind][index] for measure in known) for index, k in enumerate(KS)}
         for kind in ("local", "global")
         if known
     }
