@@ -37,3 +37,15 @@ def describe_causal_lm(name: str, role: str = "policy") -> tuple[Any, int]:
 
 def takes(model: Any, argument: str) -> bool:
     return argument in inspect.signature(getattr(model, "get_base_model", lambda: model)().forward).parameters
+
+
+def cache_keyword(model: Any) -> str:
+    return "cache" if takes(model, "cache") else "past_key_values"  # transformers renamed it
+
+
+def has_full_attention(config: Any) -> bool:
+    """Whether every layer is full attention, and follows a mask and positions that we give it."""
+    layers = getattr(config, "layer_types", None) or ()
+    is_full = set(layers) == {"full_attention"} if layers else not getattr(config, "sliding_window", None)
+    model: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    return is_full and model.is_backend_compatible()

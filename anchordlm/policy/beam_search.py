@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, DynamicCache
+from transformers import DynamicCache
 
 from anchordlm.backbones.codec import Codec
 from anchordlm.backbones.flops import Cost
 from anchordlm.causal_lm.baseline import left_side
-from anchordlm.causal_lm.loading import takes
+from anchordlm.causal_lm.loading import cache_keyword
 from anchordlm.core.canvas import Hole
 
 _MARGIN = 6.0  # nats; a beam that falls this far behind a finished guess is given up
@@ -99,20 +99,12 @@ def guess(
         ]
 
 
-def can_guess(config: Any) -> bool:
-    """The search needs every layer to be full attention under our own mask and positions."""
-    layers = getattr(config, "layer_types", None) or ()
-    is_full = set(layers) == {"full_attention"} if layers else not getattr(config, "sliding_window", None)
-    model: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    return is_full and model.is_backend_compatible()
-
-
 class _Tree:
     """`scores` is [hole, beam], and `log_probs` is each beam's next token. Prompts are padded on the left."""
 
     def __init__(self, model: Any, inputs: Any) -> None:
         self.model, self.cache, real = model, DynamicCache(), inputs["attention_mask"]
-        self.keyword = "cache" if takes(model, "cache") else "past_key_values"  # transformers renamed it
+        self.keyword = cache_keyword(model)
         self._feed(inputs["input_ids"], real, (real.cumsum(1) - 1).clamp(min=0), 1)
         self.sees, self.scores = real.bool()[:, None], torch.zeros(len(real), 1, device=real.device)
 

@@ -15,6 +15,7 @@ from anchordlm.rollouts.engine import RolloutBatch, RolloutEngine
 from anchordlm.training.anchor_reward import AnchorReward, anchor_dataset
 from anchordlm.training.halting import Halt
 from anchordlm.training.settings import Grpo, Vllm
+from anchordlm.training.shared_prompts import shared_prompts
 from anchordlm.training.stages import StageRun, task_order
 from anchordlm.utils import distributed
 from anchordlm.utils.errors import InputError, RewardError
@@ -42,7 +43,8 @@ def train_grpo(
         optimizers=stage.optimizers(policy.model),
         callbacks=[reward.clock, reward.halt],
     )
-    stage.run(trainer)
+    with shared_prompts(policy.model, trainer.ref_model):
+        stage.run(trainer)
 
 
 def grpo_config(stage: StageRun[Grpo], completion_tokens: int, prompt_tokens: int) -> GRPOConfig:

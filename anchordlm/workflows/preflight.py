@@ -13,7 +13,7 @@ from anchordlm.backbones.codec import Codec
 from anchordlm.backbones.description import Description, describe, describe_scratch
 from anchordlm.backbones.loading import check_options
 from anchordlm.backbones.settings import SCRATCH
-from anchordlm.causal_lm.loading import describe_causal_lm
+from anchordlm.causal_lm.loading import describe_causal_lm, has_full_attention
 from anchordlm.causal_lm.local import CausalCodec
 from anchordlm.core.canvas import Hole
 from anchordlm.core.chat import as_text
@@ -24,7 +24,6 @@ from anchordlm.envs.decontamination import load_splits
 from anchordlm.evaluation.arms import find_arms
 from anchordlm.evaluation.measures import Measurer
 from anchordlm.evaluation.settings import Measures
-from anchordlm.policy.beam_search import can_guess
 from anchordlm.policy.format import canvas_length
 from anchordlm.policy.kind import PolicyKind
 from anchordlm.policy.policy import load_kind, read_policy_card
@@ -214,7 +213,7 @@ def _guesses(policy: PolicySettings, tasks: Sequence[Task]) -> bool:
         obstacle = "not every task is a hole" if policy.guesses else "policy.guesses is 0"
     elif policy.model != SCRATCH:
         describe_causal_lm(policy.model)
-        if not can_guess(read_model_files(policy.model)[0]):
+        if not has_full_attention(read_model_files(policy.model)[0]):
             obstacle = f"{policy.model} has layers that can't search for guesses"
             log.warning("%s, so it can only write spans with positions.", obstacle)
     if obstacle and policy.kind:

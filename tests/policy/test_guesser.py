@@ -7,8 +7,9 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from anchordlm import Anchor, Hole, Task, load_policy, load_recipe, train
+from anchordlm.causal_lm.loading import has_full_attention
 from anchordlm.core.limits import AnchorLimits
-from anchordlm.policy.beam_search import can_guess, guess, read_guess, write_guess
+from anchordlm.policy.beam_search import guess, read_guess, write_guess
 from anchordlm.policy.guesser import Guesser, _allowed
 from anchordlm.policy.rerank import choose, surprising_spans
 from anchordlm.policy.settings import KindSettings
@@ -68,7 +69,7 @@ def test_a_guess_survives_a_dropped_space_and_a_windows_line_end():
 
 def test_only_models_with_plain_attention_guess():
     kinds = ("llama", "gpt2", "qwen3", "gemma3_text", "mistral", "mamba", "bloom")
-    assert [kind for kind in kinds if can_guess(AutoConfig.for_model(kind))] == ["llama", "gpt2", "qwen3"]
+    assert [kind for kind in kinds if has_full_attention(AutoConfig.for_model(kind))] == ["llama", "gpt2", "qwen3"]
 
 
 def test_the_span_holds_the_most_surprise_that_any_window_does(backbone):
