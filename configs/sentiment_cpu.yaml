@@ -1,5 +1,5 @@
-# GRPO on real weights from a reward alone, sized for 2 CPU cores. SmolLM2 with LoRA steers frozen ModernBERT-base, which
-# continues reviews. Half the prompts ask for a positive one, and half for a negative one. There are no references.
+# GRPO on real weights from a reward alone, sized for 2 CPU cores. DistilGPT2 with LoRA steers frozen ModernBERT-base,
+# which continues reviews. Half the prompts ask for a positive one, and half for a negative one. There are no references.
 seed: 0
 env:
   name: text
@@ -7,22 +7,22 @@ env:
 backbone:
   model: answerdotai/ModernBERT-base
 decoding:
-  length: 7
-  steps: 3
+  length: 6
+  steps: 2
 policy:
-  model: HuggingFaceTB/SmolLM2-135M-Instruct
+  model: distilbert/distilgpt2
   lora: {rank: 16, alpha: 32}
   max_tokens: 3
 warm_start:  # it teaches only the format, on random spans of the backbone's own drafts, and sees no reward
-  steps: 40
+  steps: 100
   batch_size: 8
-  learning_rate: 1e-3
+  learning_rate: 2e-3
   search_tasks: 0
 grpo:
-  steps: 24
+  steps: 40
   batch_size: 32
   group_size: 8
-  learning_rate: 4e-4
+  learning_rate: 5e-4
   save_every: 4
 rewards:
   - name: sentiment/rewards.py:review
@@ -39,4 +39,4 @@ evaluation:
   fixed_candidates: 8
   fixed_tasks: 40
 logging:
-  every: 3
+  every: 4

@@ -151,7 +151,7 @@ def test_anchors_that_cannot_be_pinned_are_refused(backbone, anchors, reason, sn
     [
         ({"prompts": "x"}, "must be a list"),
         ({"anchors": [Anchor("q", 0)]}, "one list for each"),
-        ({"prompts": [[{"role": "user"}]]}, "strings, Holes or Tasks"),
+        ({"prompts": [[{"role": "user"}]]}, "A message must look like"),
         ({"anchors": [[Anchor(3, "q")]]}, "text, then position"),
         ({"seed": [1, 2]}, "2 seeds for 1 prompts"),
         ({"decoding": Decoding(length=500)}, "context of 400"),
