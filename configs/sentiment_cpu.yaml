@@ -18,6 +18,7 @@ warm_start:  # it teaches only the format, on random spans of the backbone's own
   batch_size: 8
   learning_rate: 2e-3
   search_tasks: 0
+  draft_steps: 6  # one token a step; from the junk of two steps, GRPO learns only to shorten its spans
 grpo:
   steps: 40
   batch_size: 32

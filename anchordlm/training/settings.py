@@ -131,6 +131,7 @@ class WarmStart(Stage):
     spans: Literal["uniform", "anchortree"] = "uniform"
     search_tasks: int = Field(default=1000, ge=0)
     search_spans: int = Field(default=8, gt=0)
+    draft_steps: int | None = Field(default=None, gt=0)
 
 
 class Vllm(Settings):

@@ -37,7 +37,8 @@ class WarmStartDataset:
     ) -> None:
         self.settings, self.kind, self.seed, self.decay = settings, kind, seed, decay
         self.engine = replace(engine, limits=kind.limits)
-        self.answers = answers_to_learn_from(engine, tasks, seed)
+        drafter = engine.with_decoding(steps=settings.draft_steps) if settings.draft_steps else engine
+        self.answers = answers_to_learn_from(drafter, tasks, seed)
         self.shuffled = random.Random(seed).sample(self.answers, len(self.answers))
         searches = settings.steps and settings.search_tasks and not kind.learns_answers
         self.helpful = self._search(search_file) if searches else []

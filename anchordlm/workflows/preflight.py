@@ -151,7 +151,7 @@ def check_signal(tasks: Sequence[Task], grader: Grader) -> None:
     if all(grade.reward is None for grade in grades):
         if grades[0].status is Status.GRADER_FAULT:
             raise InputError(f"Task {tasks[0].task_id} can't be graded: {grades[0].detail}.")
-        names = ", ".join(name for name, value in grades[0].rewards.items() if value is None)
+        names = ", ".join(part.name for part in grader.rewards if part.weight and grades[0].rewards[part.name] is None)
         raise InputError(f"The reward {names} gave no value on any of {len(tasks)} tasks, so nothing could be learned.")
     references = [(task, grade) for task, grade in zip(tasks, grades, strict=True) if task.reference and task.is_graded]
     if references and not any(grade.passed for _, grade in references):

@@ -41,7 +41,7 @@ def test_overrides():
         ("grpo.learning_rate=.nan", "finite"),
         ("grpo.batch_size=12", "multiple of group_size"),
         ("decoding.order=best", "'left_to_right'"),
-        ("rewards=[tests]", "expected a section with keys (name, weight, options, label)"),
+        ("rewards=[3]", "expected a section with keys (name, weight, options, label)"),
         ("rewards.5.weight=1", "numbered from 0"),
         ("seed.x=1", "plain value"),
         ("finetune=null", "needs a finetune section"),

@@ -153,5 +153,5 @@ def test_other_folders_are_not_policies_and_are_not_overwritten(finished_run, tm
         load_policy(tmp_path)
     with pytest.raises(InputError, match="holds a run, not a policy"):
         load_policy(finished_run)
-    with pytest.raises(InputError, match="isn't empty"):
+    with pytest.raises(InputError, match="isn't an empty folder"):
         load_policy(finished_run / "policy").save(finished_run / "backbone")

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from scipy import stats
+from transformers import AutoModelForMaskedLM, AutoTokenizer
 from typer.testing import CliRunner
 
 from anchordlm import InputError, compare, load_comparison, load_env, load_policy, load_recipe, train, train_backbone
@@ -23,6 +24,15 @@ def pinned(task, anchors, text): return len(anchors)
 """
 
 
+def writing_letters(source, folder):
+    """A random model mostly writes halves of characters, and no anchor can be drawn from those."""
+    model, tokenizer = AutoModelForMaskedLM.from_pretrained(source), AutoTokenizer.from_pretrained(source)
+    model.decoder.bias.data[[not tokenizer.decode([token]).isalpha() for token in range(len(tokenizer))]] = -100
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
 @pytest.fixture(scope="module")
 def settings(tmp_path_factory, model_folder):
     folder = tmp_path_factory.mktemp("text")
@@ -33,7 +43,7 @@ def settings(tmp_path_factory, model_folder):
     return {
         "device": "cpu",
         "env": {"name": "text", "data": str(folder / "prompts.json"), "test_share": 0.3},
-        "backbone": {"model": model_folder("modernbert")},
+        "backbone": {"model": writing_letters(model_folder("modernbert"), folder / "letters")},
         "decoding": {"length": 6, "steps": 2},
         "policy": {"model": "scratch", "size": {"layers": 1, "width": 32, "heads": 2}, "max_tokens": 2},
         "warm_start": {
@@ -151,7 +161,8 @@ def test_a_comparison_mixes_them_with_tested_tasks_and_knows_a_rewards_options(s
 
 def test_a_reward_may_have_no_value_for_a_whole_arm(settings, run, tmp_path):
     (tmp_path / "r.py").write_text(
-        "def pinned(task, anchors, text): return len(anchors) or None\ndef silent(task, anchors, text): return None"
+        "def pinned(task, anchors, text): return len(anchors) or text == 'pass' or None\n"  # 'pass' is the trial answer
+        "def silent(task, anchors, text): return None"
     )
     recipe = {"envs": [settings["env"]], "backbones": [settings["backbone"]], "policies": [run], "probes": None}
     recipe |= {"rewards": [f"{tmp_path}/r.py:pinned", {"name": f"{tmp_path}/r.py:silent", "weight": 0}]}

@@ -83,7 +83,7 @@ def test_a_broken_reward_saves_the_last_step_and_the_run_ends_the_same(
     finished_run, debug_recipe, tmp_path, monkeypatch, jsonl
 ):
     recipe, calls = load_recipe(debug_recipe), itertools.count()
-    reward = Grader(recipe.rewards).rewards[1].function
+    reward = Grader(recipe.rewards).rewards[1].source
 
     def failing(value):  # after the warm start, each step grades eight rollouts
         return math.nan if (tmp_path / "warm_start").exists() and next(calls) >= 2 * 5 * 8 else len(value)
