@@ -19,6 +19,7 @@ from typing import NoReturn
 
 from . import answer, scratch
 from .confinement import Confinement, die_with, limit, limit_memory, set_limits
+from .cores import Cores
 from .jobs import RETIRED, Launch, Status
 from .wire import Channel, dumps, loads
 
@@ -75,8 +76,8 @@ _OVERFULL = (Status.EXCEPTION.value, "filled its scratch folder")
 
 
 class Server:
-    def __init__(self, folder: str, walls: Confinement) -> None:
-        self.folder, self.walls, self.pid = folder, walls, os.getpid()
+    def __init__(self, folder: str, cores: Cores, walls: Confinement) -> None:
+        self.folder, self.cores, self.walls, self.pid = folder, cores, walls, os.getpid()
         self.child: Child | None = None
         self.alarm, self.raise_alarm = os.pipe()  # a fork that couldn't confine itself says so here
         self.wakeup, wake = os.pipe()
@@ -101,6 +102,7 @@ class Server:
                 self.child.kill()
                 os.waitpid(self.child.pid, 0)
                 self.child = None
+            self.cores.release(0)
             scratch.empty(self.folder)
         if out_of_time := stuck or code == -signal.SIGPROF:
             Channel(0, 1).send(dumps((Status.TIMEOUT.value, "the tests themselves ran out of time")))
@@ -125,7 +127,9 @@ class Server:
                     return False
                 request, *details = loads(message)
                 if request == "start":
-                    self._start(Launch(*details), descriptors)
+                    if (launch := Launch(*details)).kind == "python":
+                        self.cores.hold(0, judge_pid)
+                    self._start(launch, descriptors)
                     line.sendall(b".")
                 elif request == "clean":
                     scratch.empty(self.folder)
@@ -136,8 +140,10 @@ class Server:
                         self.child.kill()
             if self.child and awaited and (ending := self._reap(self.child, stopped)):
                 self.child, awaited = None, False
+                self.cores.release(0, judge_pid)
                 line.sendall(ending)
             if self.child and not ready:
+                self.cores.release(0, judge_pid, self.child.pid)  # a long job goes wherever there is room
                 self.child.inspect(self.folder, judge_pid)
                 if self.child.blocked > 2 * self.child.patience:
                     return True
@@ -230,7 +236,7 @@ def main() -> NoReturn:
         site.setquit()
         for name in _PRELOADED:
             import_module(name)
-        server = Server(folder, Confinement(ruleset, filters))
+        server = Server(folder, Cores(), Confinement(ruleset, filters))
         trainer.send(b"")  # only now is a job sent, so none was read along with the settings
         gc.freeze()
         while server.serve():

@@ -27,7 +27,7 @@ _HARMLESS = """
     unlink unlinkat wait4 waitid write writev
 """
 _FOR_TOOLS = "vfork chmod fchmod fchmodat fallocate"  # the tools are trusted; what a source can make them read is not
-_NARROWED = "execve kill tgkill setpgid"
+_NARROWED = "execve kill tgkill setpgid sched_setaffinity"
 _CLONE_THREAD, _NEW_NAMESPACES, _O_TRUNC, _ACCESS_MODE, _RLIMIT_STACK, _AF_UNIX, _SOCK_STREAM = (
     0x10000, 0x7E020000, 0o1000, 3, 3, 1, 1,
 )  # fmt: skip
@@ -74,7 +74,7 @@ def _allowed() -> Iterator[Rule]:
 
 
 def _refused(kind: str) -> Iterator[Rule]:
-    yield from [("setpgid",), ("kill",)]
+    yield from [("setpgid",), ("kill",), ("sched_setaffinity",)]
     if kind == "compiler":
         return
     yield from ((name,) for name in [*_FOR_TOOLS.split(), "prctl", *["execve"] * (kind == "python")])
