@@ -42,6 +42,6 @@ rewards:
   - {name: success, weight: 1.0}
   - {name: syntax, weight: 0.1}
 evaluation:
-  arms: [policy]
+  arms: [none_tuned, policy]
 logging:
   every: 10

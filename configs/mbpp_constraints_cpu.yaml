@@ -22,7 +22,7 @@ grpo:
   steps: 0
 evaluation:
   overlap: drop
-  arms: [policy]
+  arms: [none_tuned, policy]
   tasks: 200
 logging:
   every: 20

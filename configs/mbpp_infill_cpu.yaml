@@ -28,7 +28,7 @@ rewards:
   - {name: tests, weight: 1.0}
   - {name: syntax, weight: 0.1}
 evaluation:
-  arms: [none_matched, policy_alone, guess_alone, policy]
+  arms: [none_matched, none_tuned, policy_alone, guess_alone, policy]
   overlap: drop  # one training line is also a test line
   tasks: 500
   fixed_candidates: 4

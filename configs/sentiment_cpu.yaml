@@ -36,7 +36,7 @@ rewards:
     weight: 0
     options: {judge: distilbert/distilgpt2}
 evaluation:
-  arms: [warm_start, fixed, in_prompt, policy]
+  arms: [none_tuned, warm_start, fixed, in_prompt, policy]
   fixed_candidates: 8
   fixed_tasks: 40
 logging:

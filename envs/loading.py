@@ -1,6 +1,7 @@
 """Build an environment's tasks from its name and options."""
 
 import inspect
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -41,6 +42,18 @@ def load_env(name: str, **options: Any) -> Splits:
     Example:
         >>> tasks = load_env("text", data="prompts.jsonl").train
     """
+    build, checked, limits = check_options(name, options)
+    constraint_settings = limits.pop("constraints", None)
+    splits = build(**checked)
+    if not isinstance(splits, Splits):
+        raise InputError(f"The env '{name}' returned a {type(splits).__name__}. Return an anchordlm.Splits.")
+    if limits:
+        splits = Splits(*([replace(task, **limits) for task in tasks] for tasks in vars(splits).values()))
+    return derive_constraints(splits, constraint_settings) if constraint_settings else splits
+
+
+def check_options(name: str, options: dict[str, Any]) -> tuple[Callable[..., Any], dict[str, Any], dict[str, Any]]:
+    """The env's function, its own options, and those that every env takes. No data is read."""
     build = find("env", name)
     fields: dict[str, Any] = {}
     takes_any = False
@@ -58,10 +71,4 @@ def load_env(name: str, **options: Any) -> Splits:
         refuse_near_misses(options, [*fields, *_Common.model_fields], "env.")
     checked = dict(validate(create_model("Options", __base__=Base, **fields), options, "env."))
     limits = {key: value for key in _Common.model_fields if key not in fields and (value := checked.pop(key))}
-    constraint_settings = limits.pop("constraints", None)
-    splits = build(**checked)
-    if not isinstance(splits, Splits):
-        raise InputError(f"The env '{name}' returned a {type(splits).__name__}. Return an anchordlm.Splits.")
-    if limits:
-        splits = Splits(*([replace(task, **limits) for task in tasks] for tasks in vars(splits).values()))
-    return derive_constraints(splits, constraint_settings) if constraint_settings else splits
+    return build, checked, limits

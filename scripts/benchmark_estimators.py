@@ -7,6 +7,7 @@ The recipe needs a trained `backbone.model` and a `reinforce` section. Both pair
 
 import random
 import sys
+from dataclasses import replace
 from statistics import fmean
 
 import torch
@@ -32,7 +33,7 @@ def main() -> None:
     )
     model, codec, rng = engine.backbone.model, engine.backbone.codec, random.Random(recipe.seed)
     tasks = load_tasks(recipe).train[:ROLLOUTS]
-    rollouts = engine.denoise(tasks, [[]] * len(tasks), range(len(tasks)))
+    rollouts = replace(engine, stop_early=False).denoise(tasks, [[]] * len(tasks), range(len(tasks)))
     variances: dict[str, list[float]] = {"coupled": [], "independent": []}
     for task, rollout in zip(tasks, rollouts, strict=True):
         canvas, noise = codec.canvas(codec.prompt(task), engine.decoding.length), rng.uniform(*NOISE)

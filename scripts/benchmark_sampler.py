@@ -26,7 +26,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from anchordlm import Backbone, Decoding, denoise
 from anchordlm.backbones import attention
 from anchordlm.backbones.codec import Codec
-from anchordlm.backbones.loading import compile_layers
+from anchordlm.backbones.speed import compile_layers
 from anchordlm.utils.devices import pick_device, pick_dtype
 
 FIELDS = "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads vocab_size"
@@ -55,6 +55,11 @@ GROUPS = Work(32, 128, 256, 32, 16)  # as in a GRPO step; only on a GPU
 Job = Callable[[Work], Any]
 
 
+def dtype(device: torch.device) -> torch.dtype:
+    """On a CPU always float32, so that figures from different processors can be compared."""
+    return pick_dtype(device, "float32" if device.type == "cpu" else "auto")
+
+
 def random_backbone(name: str, device: torch.device) -> Backbone:
     """Each token is its id, written as a word."""
     kind, *sizes = SHAPES[name]
@@ -63,7 +68,7 @@ def random_backbone(name: str, device: torch.device) -> Backbone:
     )
     torch.manual_seed(0)
     with device:
-        model = AutoModelForCausalLM.from_config(config, dtype=pick_dtype(device), attn_implementation=attention.NAME)
+        model = AutoModelForCausalLM.from_config(config, attn_implementation=attention.NAME, dtype=dtype(device))
     core = Tokenizer(models.WordLevel({str(index): index for index in range(config.vocab_size)}))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     codec = Codec(PreTrainedTokenizerFast(tokenizer_object=core), 2048, mask_id=0, shift=name == "dream-7b")
@@ -198,7 +203,7 @@ def main() -> None:
     options = parser.parse_args()
     device = pick_device(options.device)
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} CPU threads"
-    print(f"{hardware}, {pick_dtype(device)}, torch {torch.__version__}, transformers {transformers.__version__}")
+    print(f"{hardware}, {dtype(device)}, torch {torch.__version__}, transformers {transformers.__version__}")
     for name in options.shapes:
         print(f"\n== {name}")
         run_suites(

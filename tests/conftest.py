@@ -78,7 +78,9 @@ def model_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def conformance():
     """conformance("llada") is that family's tiny checkpoint, loaded."""
-    return functools.cache(lambda name, device="cpu": anchordlm.load_backbone(CONFORMANCE / name, device, "float32"))
+    return functools.cache(
+        lambda name, device="cpu": anchordlm.load_backbone(CONFORMANCE / name, device, "float32", cuda_graphs=False)
+    )
 
 
 @pytest.fixture(scope="session")

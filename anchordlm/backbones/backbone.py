@@ -1,6 +1,7 @@
 """A frozen model that predicts masked tokens."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -10,8 +11,11 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from anchordlm.backbones import attention
+from anchordlm.backbones.anchor_tokens import anchor_tokens
 from anchordlm.backbones.codec import Codec
 from anchordlm.backbones.flops import Cost
+from anchordlm.backbones.narrowing import LAYOUTS, Layout, Narrowing
+from anchordlm.backbones.settings import Switch
 from anchordlm.core.decoding import Decoding
 
 LOGITS_AT_ONCE = 2**26  # 256 MiB in float32
@@ -26,9 +30,10 @@ class Backbone:
     decoding: Decoding
     name: str
     revision: str | None = None
-    cuda_graphs: bool = False
+    cuda_graphs: Switch = False  # auto: only for small batches
     most_tokens: int | None = None  # in a batch; set when a larger one has run out of memory
     options: dict[str, Any] = field(default_factory=dict)  # the keywords of `load_backbone` that change predictions
+    first_passes: dict[Any, Tensor] | None = field(default=None, init=False)  # see denoising/first_passes.py
 
     def __post_init__(self) -> None:
         self.model.eval().requires_grad_(False)
@@ -69,10 +74,41 @@ class Backbone:
         trunk = self.model.base_model
         return trunk(input_ids=ids, attention_mask=mask, position_ids=columns, memory=memory).last_hidden_state
 
-    def head(self, hidden: Tensor) -> Iterator[Tensor]:
-        """A decoder's logits, a few positions at a time."""
-        head = self.model.get_output_embeddings()
-        return map(head, hidden.split(max(1, LOGITS_AT_ONCE // self.model.config.vocab_size)))
+    def masked_lm_states(self, ids: Tensor, mask: Tensor | None, rows: Tensor, columns: Tensor) -> Tensor:
+        """What `head` takes: the last hidden states or, where we don't know the head's parts, the logits already."""
+        if self._layout is None:
+            return logits_at(self.model, ids, mask, rows, columns)
+        return self.model.base_model(input_ids=ids, attention_mask=mask).last_hidden_state[rows, columns]
+
+    def head(self, states: Tensor) -> Iterator[Tensor]:
+        """Logits, a few positions at a time."""
+        if self.is_decoder:
+            modules = [self.model.get_output_embeddings()]
+        else:
+            modules = [self.model.get_submodule(name) for name in self._layout.head] if self._layout else []
+        for part in states.split(max(1, LOGITS_AT_ONCE // self.model.config.vocab_size)):
+            for module in modules:
+                part = module(part)
+            yield part if modules else part.clone()  # the caller changes it
+
+    def narrowed(self, real: Tensor | None, read: Tensor) -> AbstractContextManager[None]:
+        """As `Narrowing.to`. Compiled layers gain more by staying whole."""
+        is_compiled = getattr(self.model, "has_compiled_layers", False)
+        return self._narrowing.to(real, read) if self._narrowing and not is_compiled else nullcontext()
+
+    @property
+    def _layout(self) -> Layout | None:
+        return LAYOUTS.get(self.model.config.model_type)
+
+    @cached_property
+    def _narrowing(self) -> Narrowing | None:
+        return Narrowing(self.model, self._layout) if self._layout else None
+
+    def predictions(self, states: Tensor, holes: Tensor) -> Iterator[Tensor]:
+        """The head's logits, made `writable`."""
+        done = 0
+        for part in self.head(states):
+            yield self.writable(part, holes[done : (done := done + len(part))])
 
     def writable(self, logits: Tensor, holes: Tensor) -> Tensor:
         """In float32, with -inf on the tokens that can't be written there. A hole is filled with plain text."""
@@ -89,6 +125,11 @@ class Backbone:
     @cached_property
     def end_ids(self) -> Tensor:
         return torch.tensor(sorted(self.codec.end_ids), dtype=torch.long, device=self.device)
+
+    @cached_property
+    def anchor_tokens(self) -> Tensor:
+        """For each token, whether `order: anchors` sets it first."""
+        return torch.tensor(anchor_tokens(self.codec), device=self.device)
 
     @cached_property
     def _bans(self) -> tuple[Tensor, Tensor]:

@@ -13,14 +13,14 @@ from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, BitsAndByte
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping, register_checkpoint_conversion_mapping
 from transformers.core_model_loading import Split, WeightConverter
 
-from anchordlm.backbones import attention
+from anchordlm.backbones import attention, speed
 from anchordlm.backbones.backbone import Backbone
 from anchordlm.backbones.denoiser import add_denoiser
 from anchordlm.backbones.description import Description, describe
 from anchordlm.backbones.families import CAUSAL
 from anchordlm.backbones.family import Family
-from anchordlm.backbones.settings import SCRATCH
-from anchordlm.utils.devices import pick_device, pick_dtype
+from anchordlm.backbones.settings import SCRATCH, Switch
+from anchordlm.utils.devices import dtype_name, pick_device, pick_dtype
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.hub import NO_REMOTE_CODE, hub_revision, reading
 from anchordlm.utils.logging import log
@@ -37,19 +37,21 @@ def load_backbone(
     adapter: str | Path | None = None,
     chat: bool | None = None,
     quantize: Quantize = None,
-    compile: bool = False,
-    cuda_graphs: bool = False,
+    compile: Switch = False,
+    cuda_graphs: Switch = "auto",
 ) -> Backbone:
     """Load a diffusion LM or a masked LM, frozen, by hub id or from a folder. No remote code is run.
 
     Args:
         name: A hub id or a folder.
         device: By default a GPU, if there is one.
-        dtype: By default bfloat16 on a GPU that has it, and otherwise float32.
+        dtype: By default bfloat16 on a GPU or CPU that has it natively, and otherwise float32. On a CPU a model under
+            512 wide stays in float32, unless you give "auto" as recipes do.
         family: How the model is run. By default it is read from the checkpoint.
         adapter: The hub id or folder of a LoRA adapter.
         chat: Whether prompts go through the chat template. By default the family decides.
-        quantize, compile, cuda_graphs: Trade memory or start-up time for speed, as docs/backbones.md explains.
+        quantize, compile, cuda_graphs: Trade memory or start-up time for speed, as docs/backbones.md explains. The last
+            two take "auto". Compiling pays only in a long job, so recipes choose it and this function doesn't.
 
     Returns:
         A `Backbone`, for `denoise`, `Policy.propose` and `AnchorReward`.
@@ -58,31 +60,28 @@ def load_backbone(
         >>> backbone = load_backbone("answerdotai/ModernBERT-base")
     """
     name, device = str(name), pick_device(device)
-    dtype = pick_dtype(device, dtype)
     checkpoint = describe(name, family, str(adapter) if adapter else None, chat)
+    dtype = pick_dtype(device, dtype, checkpoint.config)
     check_options(checkpoint, quantize, compile, cuda_graphs)
     model = load_model(checkpoint, device, dtype, quantize)
-    graphs = cuda_graphs and device.type == "cuda"
+    is_compiled, graphs = speed.choose(checkpoint, device, model.num_parameters(), bool(quantize), compile, cuda_graphs)
     backbone = Backbone(model, checkpoint.codec, checkpoint.decoding, name, hub_revision(checkpoint.weights), graphs)
     options = {"family": family, "adapter": adapter and str(adapter), "chat": chat, "quantize": quantize}
     backbone.options = {key: value for key, value in options.items() if isinstance(value, str | bool)}
     check_runs(backbone)
-    if checkpoint.family:
-        log.info("%s runs as the family %s.", name, checkpoint.family.name)
-    if compile:
-        compile_layers(model)
+    if is_compiled:
+        speed.compile_layers(model)
+    role = f" as the family {checkpoint.family.name}" if checkpoint.family else ""
+    log.info("%s runs%s on %s in %s, %s.", name, role, device, dtype_name(dtype), speed.in_words(is_compiled, graphs))
     return backbone
 
 
-def check_options(checkpoint: Description, quantize: Quantize, compile: bool, cuda_graphs: bool) -> None:
+def check_options(checkpoint: Description, quantize: Quantize, compile: Switch, cuda_graphs: Switch) -> None:
     if quantize not in (None, "4bit", "8bit"):
         raise InputError(f"quantize must be '4bit' or '8bit', not {quantize!r}.")
     if quantize and not find_spec("bitsandbytes"):
         raise InputError("Quantized loading needs bitsandbytes. Install it, or anchordlm's extra `quantize`.")
-    if (compile or cuda_graphs) and checkpoint.family is None:
-        raise InputError("compile and cuda_graphs are for the diffusion families, not for masked LMs. Turn them off.")
-    if cuda_graphs and (quantize or "moe" in checkpoint.config.model_type):
-        raise InputError("cuda_graphs can't record expert routing or quantized layers. Turn it off.")
+    speed.check_switches(checkpoint, bool(quantize), compile, cuda_graphs)
 
 
 def load_model(
@@ -146,12 +145,6 @@ def _add_mask_token(model: PreTrainedModel, mask_id: int) -> None:
     table: Any
     for table in (model.get_input_embeddings(), model.get_output_embeddings()):
         table.weight[mask_id] = table.weight[:mask_id].mean(0)
-
-
-def compile_layers(model: PreTrainedModel) -> None:
-    """The layers are alike, so one compilation serves for all of them."""
-    for layer in model.base_model.layers:  # type: ignore[union-attr]
-        layer.compile(dynamic=True)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from anchordlm.utils.validation import Settings
 
 SCRATCH = "scratch"  # in place of a model's name: random weights, and a tokenizer trained on the tasks
+Switch = bool | Literal["auto"]
 
 
 class Size(Settings):
@@ -31,8 +32,8 @@ class BackboneSettings(Settings):
     adapter: str | None = None
     chat: bool | None = None
     quantize: Literal["4bit", "8bit"] | None = None
-    compile: bool = False
-    cuda_graphs: bool = False
+    compile: Switch = "auto"
+    cuda_graphs: Switch = "auto"
 
     @property
     def options(self) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, GenerationConfig
 
+from anchordlm.utils.devices import pick_dtype
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.hub import NO_REMOTE_CODE, context_limit, read_model_files, reading
 
@@ -16,6 +17,13 @@ def load_causal_lm(name: str, device: torch.device, dtype: torch.dtype, revision
             name, revision=revision, dtype=dtype, device_map=device, **NO_REMOTE_CODE
         )
     return without_sampling_settings(model)
+
+
+def causal_lm_dtype(
+    name: str, device: torch.device, dtype: str = "auto", revision: str | None = None, *, training: bool = False
+) -> torch.dtype:
+    """For its frozen weights."""
+    return pick_dtype(device, dtype, read_model_files(name, revision)[0], training=training)
 
 
 def without_sampling_settings(model: Any) -> Any:

@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -46,7 +46,7 @@ def quickstart(out: Out, overrides: Overrides = None) -> None:
 @app.command()
 def train(recipe: RecipeName, out: Out, overrides: Overrides = None) -> None:
     """Train an anchor policy, then evaluate it."""
-    settings = anchordlm.load_recipe(recipe, overrides or [])
+    settings = _checked(anchordlm.load_recipe(recipe, overrides or []))
     from anchordlm.cli import display
 
     _quieten()
@@ -58,7 +58,7 @@ def train(recipe: RecipeName, out: Out, overrides: Overrides = None) -> None:
 @app.command()
 def train_backbone(recipe: RecipeName, out: Out, overrides: Overrides = None) -> None:
     """Train a backbone, and print the folder that holds it."""
-    settings = anchordlm.load_recipe(recipe, overrides or [])
+    settings = _checked(anchordlm.load_recipe(recipe, overrides or []))
     from anchordlm.cli import display
 
     _quieten()
@@ -78,7 +78,7 @@ def train_backbone(recipe: RecipeName, out: Out, overrides: Overrides = None) ->
 @app.command()
 def measure(recipe: RecipeName, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Measure a backbone on a recipe's held-out data: perplexity, syntax, pass@k and sample quality."""
-    settings = anchordlm.load_recipe(recipe, overrides or [])
+    settings = _checked(anchordlm.load_recipe(recipe, overrides or []))
     from anchordlm.cli import display
     from anchordlm.workflows import train as workflow
 
@@ -91,7 +91,7 @@ def measure(recipe: RecipeName, overrides: Overrides = None, as_json: AsJson = F
 @app.command()
 def compare(recipe: RecipeName, out: Out, overrides: Overrides = None) -> None:
     """Run backbones, arms and settings on the same tasks, and write a report."""
-    settings = anchordlm.load_comparison(recipe, overrides or [])
+    settings = _checked(anchordlm.load_comparison(recipe, overrides or []))
     from anchordlm.cli.compare import show_comparison
 
     _quieten()
@@ -111,11 +111,11 @@ def report(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A finishe
 
 @app.command()
 def check(recipe: RecipeName, overrides: Overrides = None) -> None:
-    """Validate a recipe, its data and its rewards. Loads no weights."""
+    """Validate a recipe, its data and its rewards. Loads no backbone or policy."""
     from anchordlm.recipes.loading import load_any
     from anchordlm.recipes.schema import Recipe
 
-    if not isinstance(settings := load_any(recipe, overrides or []), Recipe):
+    if not isinstance(settings := _checked(load_any(recipe, overrides or [])), Recipe):
         from anchordlm.cli.compare import check_comparison
 
         raise typer.Exit(0 if check_comparison(settings) else 1)
@@ -170,13 +170,20 @@ def generate(
     family: Family = None,
     quantize: Annotated[str | None, typer.Option(metavar="4bit|8bit", help="Load the backbone in fewer bits.")] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system prompt.")] = None,
+    dtype: Annotated[
+        Literal["auto", "float32", "bfloat16", "float16"], typer.Option(help="The dtype of the backbone's weights.")
+    ] = "auto",
 ) -> None:
     """Denoise one prompt, and show the canvas filling in."""
+    from anchordlm.recipes.loading import apply_overrides
+    from anchordlm.utils.validation import validate
+
+    decoding = validate(anchordlm.Decoding, apply_overrides({}, overrides or []))
     from anchordlm.cli.generate import generate_one
 
     _quieten()
-    options = {key: value for key, value in (("family", family), ("quantize", quantize)) if value}
-    generate_one(prompt, system, overrides or [], backbone, options, policy, anchor or [], seed)
+    options = {key: value for key, value in (("family", family), ("quantize", quantize), ("dtype", dtype)) if value}
+    generate_one(prompt, system, decoding, backbone, options, policy, anchor or [], seed)
 
 
 @app.command()
@@ -205,10 +212,20 @@ def ancestry(
     seed: Annotated[int, typer.Option(help="The seed of the targets and the noise.")] = 0,
 ) -> None:
     """Plot how well a token is predicted as its ancestors in the syntax tree are revealed."""
+    from anchordlm.envs.loading import check_options
+
+    check_options(env, options := _env_options(data, overrides))
     from anchordlm.cli.probe import probe_ancestry
 
     _quieten()
-    probe_ancestry(backbone, family, env, _env_options(data, overrides), out, targets, ancestors, seed)
+    probe_ancestry(backbone, family, env, options, out, targets, ancestors, seed)
+
+
+def _checked(settings: Any) -> Any:
+    from anchordlm.recipes.options import check_plugin_options
+
+    check_plugin_options(settings)
+    return settings
 
 
 def _env_options(data: str | None, overrides: list[str] | None) -> dict[str, Any]:

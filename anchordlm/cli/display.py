@@ -14,6 +14,7 @@ from anchordlm.core.chat import transcript
 from anchordlm.report.records import Results, normalise
 from anchordlm.report.wording import number, reward_text
 from anchordlm.utils.storage import read_lines
+from anchordlm.utils.validation import as_overrides
 
 _SAMPLES = 3
 
@@ -31,6 +32,8 @@ def show_results(results: dict[str, Any], folder: Path) -> None:
     )
     console.print(f"{meaning}. passes: forward passes.")
     console.print("share: of the output's characters, those that anchors supplied.")
+    for tuned in (row for row in records.rows if row.chosen):
+        console.print(plain(f"{tuned.arm}: chosen on validation tasks, {as_overrides(tuned.chosen)}."))
     show_rewards(console, records)
     if results.get("unseen_constraints") and records.has_verdicts:
         _show_constraints(console, results)

@@ -17,10 +17,9 @@ from anchordlm.core.decoding import Decoding
 from anchordlm.denoising.sampler import check_cache
 from anchordlm.policy.format import Proposal
 from anchordlm.policy.policy import load_policy, read_policy_card
-from anchordlm.recipes.loading import apply_overrides
 from anchordlm.rollouts.engine import RolloutEngine
+from anchordlm.utils.devices import float32_on_cpu
 from anchordlm.utils.errors import InputError
-from anchordlm.utils.validation import validate
 
 _FRAMES = 8
 
@@ -28,7 +27,7 @@ _FRAMES = 8
 def generate_one(
     text: str,
     system: str | None,
-    overrides: list[str],
+    decoding: Decoding,
     name: str | None,
     options: dict[str, Any],
     policy: Path | None,
@@ -43,7 +42,6 @@ def generate_one(
             raise InputError("A hole gets no chat template, so it takes no --system. Put that text before the hole.")
         prompt = [{"role": "system", "content": system}, {"role": "user", "content": text}]
     anchors = [_read_anchor(text) for text in typed]
-    decoding = validate(Decoding, apply_overrides({}, overrides))
     if policy:
         card = read_policy_card(policy)
         options = options if name else card.backbone_options | options
@@ -60,7 +58,8 @@ def generate_one(
     console, engine = Console(stderr=True, highlight=False), RolloutEngine(load_backbone(name, **options), decoding)
     if policy:
         engine = replace(engine, limits=card.limits)
-    proposer = engine.policy_proposer(load_policy(policy)) if policy else lambda _: [Proposal("", tuple(anchors))]
+    with float32_on_cpu(options["dtype"] == "float32"):
+        proposer = engine.policy_proposer(load_policy(policy)) if policy else lambda _: [Proposal("", tuple(anchors))]
     (proposal,), (rollout,), _, _ = engine.run([prompt], seed, proposer)
     if policy:
         note = f" ({proposal.invalid}, so no anchor is used)" if proposal.invalid else ""

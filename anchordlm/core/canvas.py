@@ -62,3 +62,5 @@ class Rollout:
         None  # on request: (step, position, token), the mask for a token taken back
     )
     flops: int = field(default=0, compare=False)  # as if it were denoised alone; snapping's pass included
+    # The backbone's mean log-probability of the tokens that it set, each when it was set, up to the first end token.
+    score: float = field(default=0.0, compare=False)

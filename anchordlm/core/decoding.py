@@ -7,8 +7,9 @@ from pydantic import Field, field_validator, model_validator
 from anchordlm.utils.errors import InputError, refuse_near_misses
 from anchordlm.utils.validation import Settings, validate
 
-Order = Literal["confidence", "margin", "entropy", "random", "left_to_right"]
-Schedule = Literal["even", "proportional"]
+Order = Literal["confidence", "margin", "entropy", "random", "left_to_right", "anchors"]
+Schedule = Literal["even", "proportional", "adaptive"]
+_ADAPTIVE_THRESHOLD = 0.95
 
 
 class Decoding(Settings):
@@ -49,7 +50,10 @@ class Decoding(Settings):
     @model_validator(mode="after")
     def _modes_agree(self) -> Self:
         if self.remask and self.is_adaptive:
-            raise ValueError("remask takes tokens back, while threshold and trim count on their staying. Choose one.")
+            raise ValueError(
+                "remask takes tokens back, while threshold, trim and schedule=adaptive count on their staying. "
+                "Choose one."
+            )
         if self.loop_end >= self.loop_start:
             raise ValueError("Time runs from 1 down to 0, so loop_end must be below loop_start.")
         return self
@@ -73,4 +77,9 @@ class Decoding(Settings):
     @property
     def is_adaptive(self) -> bool:
         """Whether the number of steps depends on what the model predicts."""
-        return self.threshold is not None or self.trim
+        return self.sure_from is not None or self.trim
+
+    @property
+    def sure_from(self) -> float | None:
+        """The probability from which a token is set at once, whatever its rank."""
+        return self.threshold or (_ADAPTIVE_THRESHOLD if self.schedule == "adaptive" else None)

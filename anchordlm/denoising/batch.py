@@ -1,6 +1,7 @@
 """Canvases as padded tensors, and the backbone's predictions on them."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,9 +11,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from anchordlm.backbones.attention import Memory, visibility
-from anchordlm.backbones.backbone import Backbone, logits_at
+from anchordlm.backbones.backbone import Backbone
 from anchordlm.core.canvas import Canvas
-from anchordlm.denoising.graphs import Replay
+from anchordlm.denoising.graphs import Replay, records
 
 Numbers = NDArray[np.int64]  # on the host, so that reading them never waits for the device
 
@@ -27,6 +28,7 @@ class View(NamedTuple):
     run: Callable[[Tensor], Tensor]  # a decoder's trunk, from token ids to hidden states
     fed: Numbers  # for each of its rows, less padding
     seen: Numbers
+    real: Tensor | None  # the tokens that aren't padding, as indices into the flattened [row, token]; None for all
 
 
 class Batch:
@@ -75,14 +77,17 @@ class Batch:
         columns = self.upload(begin[:, None] + np.arange(tokens))
         real = None if seen.min() == width else self.upload(np.arange(width) < seen[:, None])
         rows = None if len(live) == len(self.sizes) else self.upload(live)
+        fed = end - begin
+        unpadded = None if fed.min() == tokens else self.upload(np.flatnonzero(np.arange(tokens) < fed[:, None]))
         if not self.backbone.is_decoder:
-            return View(rows, columns, width, real, torch.clone, end - begin, seen)
+            return View(rows, columns, width, real, torch.clone, fed, seen, unpadded)
         # Where a row has fewer tokens to feed than its neighbours, the spare ones are written to a spare column.
         spare = columns >= self.upload(end)[:, None]
         written = columns.masked_fill(spare, self.ids.shape[1])
         mask = visibility(real, columns, width, self.backbone.codec.block)
         run = partial(self._trunk, rows, columns, written, width, mask)
-        return View(rows, columns, width, mask, Replay(run) if self.backbone.cuda_graphs else run, end - begin, seen)
+        is_recorded = records(self.backbone.cuda_graphs, columns.numel())
+        return View(rows, columns, width, mask, Replay(run) if is_recorded else run, fed, seen, unpadded)
 
     def _trunk(
         self, rows: Tensor | None, columns: Tensor, written: Tensor, width: int, mask: Tensor | None, ids: Tensor
@@ -93,18 +98,18 @@ class Batch:
 
     def predict(self, view: View, rows: Tensor, positions: Tensor) -> Iterator[Tensor]:
         """Logits at positions of the response, in that order and in parts. `rows` must be among the view's."""
+        return self.backbone.predictions(self.states(view, rows, positions), self.holes[rows])
+
+    def states(self, view: View, rows: Tensor, positions: Tensor) -> Tensor:
+        """One forward pass, up to the head."""
         ids = self.ids if view.rows is None else self.ids[view.rows]
         index = rows if view.rows is None else torch.searchsorted(view.rows, rows.contiguous())
-        columns = self.columns[rows, positions]
-        if self.backbone.is_decoder:
-            hidden = view.run(ids.gather(1, view.columns.clamp(max=ids.shape[1] - 1)))
-            wanted = (columns - int(self.backbone.codec.shift)).clamp(min=0) - view.columns[index, 0]
-            parts = self.backbone.head(hidden[index, wanted])
-        else:
-            parts = iter([logits_at(self.backbone.model, ids[:, : view.width], view.mask, index, columns)])
-        holes, done = self.holes[rows], 0
-        for part in parts:
-            yield self.backbone.writable(part, holes[done : (done := done + len(part))])
+        wanted = (self.columns[rows, positions] - int(self.backbone.codec.shift)).clamp(min=0) - view.columns[index, 0]
+        read = index * view.columns.shape[1] + wanted
+        with nullcontext() if isinstance(view.run, Replay) else self.backbone.narrowed(view.real, read):
+            if self.backbone.is_decoder:
+                return view.run(ids.gather(1, view.columns.clamp(max=ids.shape[1] - 1)))[index, wanted]
+            return self.backbone.masked_lm_states(ids[:, : view.width], view.mask, index, wanted)
 
     def response(self) -> Tensor:
         return self.ids.gather(1, self.columns.clamp(max=self.ids.shape[1] - 1))

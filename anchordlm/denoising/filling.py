@@ -1,7 +1,7 @@
 """The denoising loop for one batch: block after block, step after step.
 
 The host knows from the schedule how many masks each row has, so a step needs nothing back from the device. Only
-`threshold` and `trim` make that depend on the predictions, and they read one small table a step.
+stopping early and the adaptive modes make that depend on the predictions, and they read a small table a step.
 """
 
 from collections.abc import Sequence
@@ -9,9 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from anchordlm.backbones.backbone import Backbone
+from anchordlm.backbones.codec import Codec
 from anchordlm.core.canvas import Canvas
 from anchordlm.core.decoding import Decoding
 from anchordlm.denoising import remasking
@@ -32,6 +35,9 @@ class PinnedCanvas(NamedTuple):
     pinned: tuple[int | None, ...]
     seed: int
 
+    def plan(self, decoding: Decoding, codec: Codec) -> list[Block]:
+        return plan([token is None for token in self.pinned], decoding, len(self.canvas.before) * bool(codec.block))
+
 
 class Filled(NamedTuple):
     token_ids: list[int]
@@ -39,6 +45,7 @@ class Filled(NamedTuple):
     passes: int
     trace: list[tuple[int, int, int]] | None
     flops: int
+    score: float
 
 
 def remembers(backbone: Backbone, decoding: Decoding) -> bool:
@@ -47,7 +54,16 @@ def remembers(backbone: Backbone, decoding: Decoding) -> bool:
 
 
 class Filling:
-    def __init__(self, backbone: Backbone, rows: Sequence[PinnedCanvas], decoding: Decoding, trace: bool) -> None:
+    def __init__(
+        self,
+        backbone: Backbone,
+        rows: Sequence[PinnedCanvas],
+        decoding: Decoding,
+        trace: bool,
+        stop_early: bool = False,
+        first: Sequence[Tensor] | None = None,
+    ) -> None:
+        """`first` holds each row's states on its canvas as it starts, if that pass is already made."""
         self.rows, self.decoding, self.codec = rows, decoding, backbone.codec
         canvases = [row.canvas for row in rows]
         self.batch = batch = Batch(backbone, canvases, [row.pinned for row in rows], remembers(backbone, decoding))
@@ -55,6 +71,11 @@ class Filling:
         self.editable = batch.free.clone()  # all but the anchors
         self.set_at = torch.zeros_like(batch.free, dtype=torch.long)
         self.confidence = torch.zeros_like(batch.free, dtype=torch.float32)  # of each token, when it was set
+        self.log_probs = torch.zeros_like(self.confidence)
+        self.first = pad_sequence(list(first), batch_first=True) if first else None
+        self.stops = stop_early and bool(self.codec.end_ids) and not all(canvas.is_hole for canvas in canvases)
+        self.running = np.ones(len(rows), dtype=bool)
+        self.budget = np.zeros_like(batch.sizes)  # passes that are left, with those that earlier blocks didn't need
         self.passes = torch.zeros_like(self.seeds)
         self.flops = np.zeros_like(batch.sizes)
         self.settled = np.zeros_like(batch.sizes)  # the columns whose remembered keys are final
@@ -62,30 +83,31 @@ class Filling:
         self.history: list[Tensor] | None = [] if trace else None
 
     def run(self) -> list[Filled]:
-        plans = [
-            plan(
-                [token is None for token in row.pinned], self.decoding, len(row.canvas.before) * bool(self.codec.block)
-            )
-            for row in self.rows
-        ]
+        plans = [row.plan(self.decoding, self.codec) for row in self.rows]
         self._record()
         for index in range(max(map(len, plans))):
             self._fill_block([blocks[index] if index < len(blocks) else _NO_BLOCK for blocks in plans])
         columns = (self.batch.response().tolist(), self.set_at.tolist(), self.passes[:, 0].tolist(), self._traces())
         return [
-            Filled(ids[: row.canvas.length], steps[: row.canvas.length], passes, trace, flops)
-            for row, ids, steps, passes, trace, flops in zip(self.rows, *columns, self.flops.tolist(), strict=True)
+            Filled(ids[: row.canvas.length], steps[: row.canvas.length], *rest)
+            for row, ids, steps, *rest in zip(self.rows, *columns, self.flops.tolist(), self._scores(), strict=True)
         ]
+
+    def _scores(self) -> list[float]:
+        """What follows the first end token doesn't count, so stopping early changes no score."""
+        ends = self._is_end(self.batch.response())
+        counted = self.editable & (ends.cumsum(1) <= ends)
+        return (self.log_probs.where(counted, 0).sum(1) / counted.sum(1).clamp(min=1)).tolist()
 
     def _fill_block(self, blocks: Sequence[Block]) -> None:
         batch, decoding = self.batch, self.decoding
         begin, end, steps = (np.array(column) for column in list(zip(*blocks, strict=True))[:3])
         quotas = pad([[*block.counts, 0] for block in blocks], 0)
         inside = (batch.positions >= batch.upload(begin)[:, None]) & (batch.positions < batch.upload(end)[:, None])
-        on_device, masks = batch.upload(quotas), quotas.sum(1)
+        on_device, masks = batch.upload(quotas), quotas.sum(1) * self.running
         if decoding.trim:
             masks = self._count_masks(inside)
-        step = 0
+        step, self.budget = 0, self.budget + steps
         while len(live := np.flatnonzero(masks)):
             view = self._view(live, begin, end, first=not step)
             active = batch.upload(masks > 0)[:, None]
@@ -93,15 +115,22 @@ class Filling:
             asked = (self.editable if decoding.remask else batch.free) & inside & active
             proposals = self._propose(view, asked, int(masks.sum()))
             self.passes += active
+            self.budget[live] -= 1
             self.flops[live] += batch.backbone.cost.forward(view.fed, view.seen, masks[live])
             if decoding.remask:
                 self._remask_step(proposals, asked, step, batch.upload(steps.clip(1))[:, None])
                 masks = masks * (steps > step + 1)
             else:
-                self._set(proposals, asked, on_device[:, step, None])
+                if decoding.schedule == "adaptive":
+                    self._set_adaptively(proposals, asked)
+                else:
+                    self._set(proposals, asked, on_device[:, step, None])
                 if decoding.trim:
                     self._close_ended()
                 masks = self._count_masks(inside) if decoding.is_adaptive else masks - quotas[:, step]
+            if self.stops:  # remasking may take a token back until its block is over
+                self._stop_finished(masks == 0 if decoding.remask else self.running)
+                masks = masks * self.running
             self._record()
             step += 1
 
@@ -127,19 +156,23 @@ class Filling:
             draws = 2 * self.passes[rows] + torch.arange(2, device=batch.device)
             noise = uniform(self.seeds[rows], draws, positions[:, None])
         parts, done = [], 0
-        for logits in batch.predict(view, rows, positions):
+        states = batch.states(view, rows, positions) if self.first is None else self.first[rows, positions]
+        self.first = None
+        for logits in batch.backbone.predictions(states, batch.holes[rows]):
             if decoding.suppress_end == "ban" and self.codec.end_id is not None:
                 logits[:, self.codec.end_id] = -torch.inf
             these = slice(done, done := done + len(logits))
             parts.append(propose(logits, decoding, positions[these], noise[these]))
-        tokens, confidence, priority = map(torch.cat, zip(*parts, strict=True))
+        tokens, confidence, priority, log_prob = map(torch.cat, zip(*parts, strict=True))
+        if decoding.order == "anchors":
+            priority = priority + batch.backbone.anchor_tokens[tokens]
         if decoding.suppress_end == "last":
             is_end = self._is_end(tokens)
             confidence, priority = confidence.masked_fill(is_end, 0), priority.masked_fill(is_end, -1e30)
         return Proposals(
             *(
                 values.new_zeros(asked.shape).index_put_((rows, positions), values)
-                for values in (tokens, confidence, priority)
+                for values in (tokens, confidence, priority, log_prob)
             )
         )
 
@@ -148,7 +181,18 @@ class Filling:
         chosen = scores.argsort(dim=1, descending=True, stable=True).argsort(dim=1) < quota
         if self.decoding.threshold:
             chosen |= proposals.confidence >= self.decoding.threshold
-        self._write(chosen & masks, proposals.tokens)
+        self._accept(chosen & masks, proposals)
+
+    def _set_adaptively(self, proposals: Proposals, masks: Tensor) -> None:
+        """Every token that the model is sure of, and the first of the others. A row's last pass sets the rest."""
+        is_last = self.batch.upload(self.budget <= 0)[:, None]
+        sure = masks & ((proposals.confidence >= (self.decoding.sure_from or 0)) | is_last)
+        first = proposals.priority.masked_fill(~masks | sure, -torch.inf).argmax(1, keepdim=True)
+        self._accept(sure | (masks & (self.batch.positions == first)), proposals)
+
+    def _accept(self, where: Tensor, proposals: Proposals) -> None:
+        self._write(where, proposals.tokens)
+        self.log_probs = proposals.log_prob.where(where, self.log_probs)
 
     def _write(self, where: Tensor, tokens: Tensor | int) -> None:
         self.batch.write(where, tokens)
@@ -171,6 +215,13 @@ class Filling:
     def _close_ended(self) -> None:
         """Nothing after an end token is read, so masks there become end tokens without being asked about."""
         self._write(self.batch.free & self._past_end(), self.codec.end_id or 0)
+
+    def _stop_finished(self, may_stop: NDArray[np.bool_]) -> None:
+        """Waits for the device. Once all before a row's first end token is set, its text can't change."""
+        free = self.batch.free
+        finished = self.batch.upload(may_stop) & ~(free & ~self._past_end()).any(1)
+        self._write(free & finished[:, None], self.codec.end_id or 0)
+        self.running = self.running & ~finished.cpu().numpy()
 
     def _past_end(self) -> Tensor:
         return (self._is_end(self.batch.response()) & self.editable & ~self.batch.free).cumsum(1) > 0

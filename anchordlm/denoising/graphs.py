@@ -6,6 +6,11 @@ import torch
 from torch import Tensor
 
 _PLAIN_RUNS = 2  # recording costs about two runs, so it waits until a pass proves to repeat
+SMALL_BATCH = 2048  # tokens; an 8B model waits for launches at 320, and no longer does at 12,288
+
+
+def records(setting: bool | str, tokens: int) -> bool:
+    return tokens <= SMALL_BATCH if setting == "auto" else bool(setting)
 
 
 class Replay:

@@ -14,6 +14,7 @@ class Proposals(NamedTuple):
     tokens: Tensor
     confidence: Tensor  # the token's probability
     priority: Tensor  # the highest are set first
+    log_prob: Tensor  # the token's, under the model's own distribution
 
 
 def propose(logits: Tensor, decoding: Decoding, positions: Tensor, noise: Tensor) -> Proposals:
@@ -26,9 +27,11 @@ def propose(logits: Tensor, decoding: Decoding, positions: Tensor, noise: Tensor
     ranked = drawn if drawn is not None and (decoding.tempered or unchanged) else logits.softmax(-1)
     confidence = ranked.gather(-1, tokens[:, None]).squeeze(-1)
     scores = priority(decoding.order, ranked, confidence, positions, noise[:, 1])
-    if decoding.threshold and ranked is drawn and not unchanged:  # a low temperature makes every token look certain
-        confidence = logits.softmax(-1).gather(-1, tokens[:, None]).squeeze(-1)
-    return Proposals(tokens, confidence, scores)
+    own = confidence
+    if ranked is drawn and not unchanged:
+        own = logits.softmax(-1).gather(-1, tokens[:, None]).squeeze(-1)
+    # A low temperature makes every token look certain, so a threshold goes by the model's own probability.
+    return Proposals(tokens, own if decoding.sure_from else confidence, scores, own.clamp(min=1e-37).log())
 
 
 def distribution(logits: Tensor, temperature: float, top_p: float) -> Tensor:
@@ -54,7 +57,7 @@ def draw(probabilities: Tensor, noise: Tensor) -> Tensor:
 
 
 def priority(order: Order, probabilities: Tensor, confidence: Tensor, positions: Tensor, noise: Tensor) -> Tensor:
-    if order == "confidence":
+    if order in ("confidence", "anchors"):  # the caller lifts anchor tokens above the rest
         return confidence
     if order == "random":
         return noise

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from anchordlm.backbones.backbone import Backbone
 from anchordlm.core.canvas import Anchor, Canvas
-from anchordlm.denoising.batch import Batch
 from anchordlm.denoising.batching import in_batches
+from anchordlm.denoising.first_passes import FirstPasses, first_states
 
 
 class Look(NamedTuple):
@@ -26,7 +26,11 @@ class Look(NamedTuple):
 
 @torch.inference_mode()
 def first_look(
-    backbone: Backbone, canvases: Sequence[Canvas], spans: Sequence[Sequence[list[int]]], batch_size: int | None
+    backbone: Backbone,
+    canvases: Sequence[Canvas],
+    spans: Sequence[Sequence[list[int]]],
+    batch_size: int | None,
+    known: FirstPasses | None,
 ) -> dict[Canvas, Look]:
     """For the tokens of each row's spans. Equal canvases share a forward pass, and a row with no span needs none."""
     wanted: dict[Canvas, set[int]] = defaultdict(set)
@@ -39,16 +43,17 @@ def first_look(
         chunk = [distinct[index] for index in indices]
         tokens = sorted(set().union(*(wanted[canvas] for canvas in chunk)))
         columns = {token: index for index, token in enumerate(tokens)}
-        batch = Batch(backbone, chunk, [[None] * canvas.length for canvas in chunk])
-        parts = (part.log_softmax(-1) for part in batch.predict(batch.whole(), *batch.free.nonzero(as_tuple=True)))
+        states = torch.cat(first_states(backbone, [(canvas, (None,) * canvas.length) for canvas in chunk], known))
+        holes = torch.tensor([canvas.is_hole for canvas in chunk for _ in range(canvas.length)], device=states.device)
+        parts = (part.log_softmax(-1) for part in backbone.predictions(states, holes))
         kept = torch.cat([torch.cat([part[:, tokens], part.amax(-1, keepdim=True)], 1) for part in parts])
         tables = kept.cpu().split([canvas.length for canvas in chunk])
         return {canvas: Look(table, columns, table[:, -1]) for canvas, table in zip(chunk, tables, strict=True)}
 
     return {
-        canvas: each
+        canvas: seen
         for _, by_canvas in in_batches(backbone, distinct, look, batch_size)
-        for canvas, each in by_canvas.items()
+        for canvas, seen in by_canvas.items()
     }
 
 
@@ -58,10 +63,11 @@ def snap(
     anchors: Sequence[Sequence[Anchor]],
     radius: int,
     batch_size: int | None,
+    known: FirstPasses | None,
 ) -> list[list[Anchor]]:
     """Move each anchor to the place within `radius` where the backbone finds it likeliest."""
     spans = [[backbone.codec.encode(anchor.text) for anchor in row] for row in anchors]
-    looks, moved = first_look(backbone, canvases, spans, batch_size), []
+    looks, moved = first_look(backbone, canvases, spans, batch_size, known), []
     for canvas, row_anchors, ids in zip(canvases, anchors, spans, strict=True):
         starts = (
             _best_starts(looks[canvas], ids, [anchor.position for anchor in row_anchors], radius) if row_anchors else []

@@ -12,9 +12,9 @@ from anchordlm.backbones.codec import Codec
 from anchordlm.core.canvas import Anchor, Canvas, Prompt, Rollout
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.task import Task
-from anchordlm.denoising import placement
-from anchordlm.denoising.batching import in_batches
-from anchordlm.denoising.filling import Filled, Filling, PinnedCanvas, remembers
+from anchordlm.denoising.filling import Filled, PinnedCanvas
+from anchordlm.denoising.job import Job
+from anchordlm.denoising.memo import Memo
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.seeds import derive_seed
 
@@ -28,6 +28,7 @@ def denoise(
     *,
     batch_size: int | None = None,
     trace: bool = False,
+    stop_early: bool = False,
 ) -> list[Rollout]:
     """Denoise a canvas for each prompt, around any anchors. A row's result doesn't depend on the other rows.
 
@@ -39,6 +40,8 @@ def denoise(
         seed: One number, from which each row gets its own, or a list with one for each row.
         batch_size: The most rows that are denoised at once. By default batches are sized to memory.
         trace: Whether each rollout lists every change to its canvas.
+        stop_early: Whether a row stops once all before its first end token is set. Its text is the same, and the masks
+            that are left become end tokens.
 
     Returns:
         A `Rollout` for each prompt, in order.
@@ -48,7 +51,7 @@ def denoise(
         >>> denoise(backbone, [hole], anchors=[[Anchor(" Angeles", 1)]])[0].text
         ' Los Angeles'
     """
-    batches = stream(backbone, prompts, decoding, anchors, seed, batch_size, trace)
+    batches = stream(backbone, prompts, decoding, anchors, seed, batch_size, trace, stop_early)
     done = {index: rollout for batch in batches for index, rollout in batch.items()}
     return [done[index] for index in range(len(done))]
 
@@ -62,8 +65,13 @@ def stream(
     seed: int | Sequence[int],
     batch_size: int | None,
     trace: bool = False,
+    stop_early: bool = False,
+    memo: Memo | None = None,
 ) -> Iterator[dict[int, Rollout]]:
-    """As `denoise`, but each batch's rollouts come as it finishes, by their prompts' indices."""
+    """As `denoise`, but each batch's rollouts come as it finishes, by their prompts' indices.
+
+    What `memo` holds isn't made again, and comes first.
+    """
     if not isinstance(decoding, Decoding | None):
         raise InputError(f"decoding must be a Decoding, as in Decoding(steps=8), not a {type(decoding).__name__}.")
     decoding = (decoding or Decoding()).over(backbone.decoding)
@@ -79,42 +87,32 @@ def stream(
 
     for canvas in canvases:
         decoding.check_steps(canvas.length)
+    job = Job(backbone, decoding, batch_size, trace, stop_early, None if trace else memo)
     if decoding.snap:
         for canvas, row_anchors in zip(canvases, anchors, strict=True):
             codec.pin(row_anchors, canvas.length)  # refuse bad anchors before they are moved
-        anchors = placement.snap(backbone, canvases, anchors, decoding.snap, batch_size)
-    rows = [
-        PinnedCanvas(canvas, codec.pin(row_anchors, canvas.length), row_seed if decoding.is_random else 0)
-        for canvas, row_anchors, row_seed in zip(canvases, anchors, seeds, strict=True)
-    ]
-
+        anchors = job.snap(canvases, anchors)
     asked_by = defaultdict(list)
-    for index, row in enumerate(rows):
-        asked_by[row].append(index)
-    distinct = list(asked_by)
+    for index, (canvas, row_anchors, row_seed) in enumerate(zip(canvases, anchors, seeds, strict=True)):
+        pinned = codec.pin(row_anchors, canvas.length)
+        asked_by[PinnedCanvas(canvas, pinned, row_seed if decoding.is_random else 0)].append(index)
 
-    def fill(indices: list[int]) -> list[Filled]:
-        return Filling(backbone, [distinct[index] for index in indices], decoding, trace).run()
-
-    def snapping(index: int) -> int:
+    def rollout(index: int, filled: Filled) -> Rollout:
         size, length = canvases[index].size, canvases[index].length
-        return backbone.cost.forward(size, size, length) if decoding.snap and anchors[index] else 0
+        snapping = backbone.cost.forward(size, size, length) if decoding.snap and anchors[index] else 0
+        return Rollout(
+            codec.decode(filled.token_ids),
+            list(filled.token_ids),
+            list(anchors[index]),
+            list(filled.set_at),
+            filled.passes + bool(snapping),
+            filled.trace and list(filled.trace),
+            filled.flops + snapping,
+            filled.score,
+        )
 
-    shapes = [row.canvas for row in distinct]
-    for indices, results in in_batches(backbone, shapes, fill, batch_size, remembers(backbone, decoding)):
-        yield {
-            index: Rollout(
-                codec.decode(filled.token_ids),
-                list(filled.token_ids),
-                list(anchors[index]),
-                list(filled.set_at),
-                filled.passes + bool(snapping(index)),
-                filled.trace and list(filled.trace),
-                filled.flops + snapping(index),
-            )
-            for row, filled in zip(indices, results, strict=True)
-            for index in asked_by[distinct[row]]
-        }
+    for batch in job.fill(list(asked_by)):
+        yield {index: rollout(index, filled) for row, filled in batch.items() for index in asked_by[row]}
 
 
 def _lay_out(codec: Codec, prompts: Any, length: int) -> list[Canvas]:

@@ -20,7 +20,7 @@ def plan(free: Sequence[bool], decoding: Decoding, offset: int = 0) -> list[Bloc
     block = decoding.block or length + offset
     starts = [0, *range(block - offset % block, length, block)]
     steps = max(decoding.steps or length, len(starts))
-    share = even if decoding.schedule == "even" else proportional
+    share = proportional if decoding.schedule == "proportional" else even
     spare = steps - len(starts)  # beyond the one step that each block needs
     blocks = []
     for index, (start, end) in enumerate(pairwise([*starts, length])):

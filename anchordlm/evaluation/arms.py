@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from anchordlm.backbones.settings import SCRATCH
@@ -11,12 +12,15 @@ from anchordlm.core.task import Task
 from anchordlm.evaluation import controls
 from anchordlm.policy.format import Proposal
 from anchordlm.utils.errors import InputError
+from anchordlm.utils.logging import log
 from anchordlm.utils.plugins import find_class
 from anchordlm.utils.seeds import derive_seed
+from anchordlm.utils.validation import as_overrides
 
 if TYPE_CHECKING:
     from anchordlm.evaluation.runner import ArmRunner
     from anchordlm.evaluation.specs import EnvSpec, PolicySpec
+    from anchordlm.rollouts.engine import RolloutEngine
 
 
 class Arm:
@@ -103,10 +107,63 @@ class MatchedCompute(Arm):
     needs_policy, is_random, sees_all_tasks = True, False, True
 
     def decoding(self) -> dict[str, Any]:
-        if not (steps := self.runner.engine.decoding.steps):
+        if not (steps := self.runner.engine.decoding.steps) or not self.runner.cell.policy:
             return {}
         theirs, ours = (sum(record["flops"] for record in self.runner.records(arm)) for arm in ("policy", "none"))
         return {"steps": max(steps, math.ceil(steps * theirs / ours))}
+
+
+class TunedDecoding(MatchedCompute):
+    name, description = "none_tuned", "no anchor, with the best decoding for the policy's compute"
+    needs_policy, is_tuned = False, True
+
+    def __init__(self, runner: "ArmRunner") -> None:
+        super().__init__(runner)
+        self.matched = self.engine
+        chosen = runner.best_on_validation("decoding", self.candidates(), self._roll_out) or {}
+        self.chosen = {"steps": self.matched.decoding.steps} | chosen
+        log.info("%s decodes with %s.", self.name, as_overrides(self.chosen))
+
+    @classmethod
+    def obstacle(cls, env: "EnvSpec", policy: "PolicySpec | None") -> str | None:
+        return Fixed.obstacle(env, policy)
+
+    def candidates(self) -> list[dict[str, Any]]:
+        """Changes to the decoding. The first changes nothing."""
+        even = [{"schedule": "even", "order": order} for order in ("confidence", "anchors", "margin", "left_to_right")]
+        adaptive = [
+            {"schedule": "adaptive", "order": order, "threshold": threshold}
+            for threshold in (0.95, 0.8)
+            for order in ("confidence", "anchors")
+        ]
+        return [{}, *(changes | {"temperature": 0.0} for changes in even + adaptive)]
+
+    def records(self, tasks: Sequence[Task]) -> list[dict[str, Any]]:
+        return [record | {"chosen": self.chosen} for record in self._roll_out(self.chosen, tasks)]
+
+    def _roll_out(self, changes: dict[str, Any], tasks: Sequence[Task]) -> list[dict[str, Any]]:
+        return self.runner.roll_out(self._engine(changes), tasks, None, {})
+
+    def _engine(self, changes: dict[str, Any]) -> "RolloutEngine":
+        decoding = {key: value for key, value in changes.items() if key != "samples"}
+        decoding |= {"remask": None} if changes.get("schedule") == "adaptive" else {}
+        return replace(self.matched.with_decoding(**decoding), best_of=changes.get("samples", 1))
+
+
+class BestOfN(TunedDecoding):
+    name, description = "best_of_n", "no anchor, the likeliest of several samples that share the policy's compute"
+    is_random = True
+
+    def candidates(self) -> list[dict[str, Any]]:
+        """Each block needs a step, so where even two samples don't fit the budget, they exceed it."""
+        longest = max(map(self.matched.length, [*self.runner.cell.env.tasks, *self.runner.tuning_tasks]))
+        budget, fewest = self.matched.decoding.steps or longest, -(-longest // (self.matched.decoding.block or longest))
+        return [
+            {"samples": samples, "steps": max(fewest, budget // samples), "temperature": temperature}
+            for samples in (2, 4, 8)
+            if samples == 2 or budget // samples >= fewest
+            for temperature in (0.2, 0.6, 1.0)
+        ]
 
 
 class TrainedPolicy(Arm):
@@ -235,6 +292,8 @@ ARMS: dict[str, type[Arm]] = {
         NoAnchor,
         FullSteps,
         MatchedCompute,
+        TunedDecoding,
+        BestOfN,
         WarmStartPolicy,
         Fixed,
         Shuffled,

@@ -2,6 +2,7 @@
 
 import gc
 import random
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -12,6 +13,7 @@ import torch
 
 from anchordlm.causal_lm.baseline import Baseline
 from anchordlm.causal_lm.endpoint import Remote
+from anchordlm.causal_lm.loading import causal_lm_dtype
 from anchordlm.causal_lm.local import Transformers, Vllm
 from anchordlm.core.canvas import Anchor
 from anchordlm.core.decoding import Decoding
@@ -25,7 +27,7 @@ from anchordlm.rewards.grader import Grader
 from anchordlm.rollouts import cache
 from anchordlm.rollouts.engine import RolloutEngine, load_engine
 from anchordlm.utils import distributed
-from anchordlm.utils.devices import pick_device, pick_dtype
+from anchordlm.utils.devices import float32_on_cpu, pick_device
 from anchordlm.utils.errors import InputError, RewardError
 from anchordlm.utils.logging import log
 from anchordlm.utils.seeds import derive_seed
@@ -52,7 +54,7 @@ class Evaluator:
     def run(self) -> None:
         """Load each model that has work to do. A failure is recorded in its spec, and the rest go on."""
         for spec in self.models:
-            with _contained(spec, ""):
+            with _contained(spec, ""), float32_on_cpu(spec.entry.dtype == "float32"):
                 self._run(spec)
             gc.collect()
             torch.cuda.empty_cache()
@@ -83,6 +85,8 @@ class Evaluator:
         if not missing and not probes:
             return
         model = distributed.on_each(partial(self._load, spec))
+        if spec.journal and isinstance(model, RolloutEngine):
+            model.keep_memo_in(spec.journal)
         for cell, seed in missing:
             where = ", ".join(filter(None, cell.names))
             log.info("%s: %s, seed %d", spec.entry.title, where, seed)
@@ -91,6 +95,8 @@ class Evaluator:
         for path, cell in probes.items():
             with _contained(spec, f"In the probes on {cell.env.title}: "):
                 self._probe(ArmRunner(model, cell, self.seeds[0]), path)
+        if spec.journal and not spec.errors:
+            distributed.on_main(partial(shutil.rmtree, spec.journal, ignore_errors=True))
 
     def _load(self, spec: ModelSpec) -> RolloutEngine | Baseline:
         entry, device = spec.entry, pick_device(self.device)
@@ -98,9 +104,10 @@ class Evaluator:
             return Remote(entry.model, entry.endpoint, entry.chat)
         if entry.engine == "diffusion":
             return load_engine(entry, device, Decoding(), self.grader)  # each cell has its own decoding
+        dtype = causal_lm_dtype(entry.model, device, entry.dtype)
         if entry.engine == "vllm":
-            return Vllm(entry.model, entry.chat, device, pick_dtype(device, entry.dtype), spec.longest)
-        return Transformers(entry.model, entry.chat, device, pick_dtype(device, entry.dtype), entry.batch_size)
+            return Vllm(entry.model, entry.chat, device, dtype, spec.longest)
+        return Transformers(entry.model, entry.chat, device, dtype, entry.batch_size)
 
     def _probe(self, runner: ArmRunner, path: Path) -> None:
         assert self.probes is not None

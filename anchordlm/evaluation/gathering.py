@@ -148,6 +148,7 @@ def _origin(spec: ModelSpec, cell: Cell, record: Record) -> ResultRow:
         "backbone_options": entry.options,
         **{key: record[key] for key in ("revision", "device", "dtype")},
         "description": cell.arm.description,
+        **({"chosen": record["chosen"]} if "chosen" in record else {}),
         "sweep": cell.sweep,
         **({"env_sweep": dict(cell.env.sweep)} if cell.env.sweep else {}),
         "decoding": cell.decoding.model_dump(include=None if is_diffusion else {"length", "temperature", "top_p"}),

@@ -20,6 +20,7 @@ from anchordlm.rollouts import cache
 from anchordlm.rollouts.cache import Record
 from anchordlm.rollouts.engine import Proposer, RolloutEngine
 from anchordlm.utils import distributed
+from anchordlm.utils.devices import dtype_name
 from anchordlm.utils.logging import bar, log
 from anchordlm.utils.seeds import derive_seed
 from anchordlm.utils.storage import write_lines
@@ -57,11 +58,12 @@ class ArmRunner:
         hint: Callable[[Task, Sequence[Anchor]], Task] | None = None,
     ) -> list[Record]:
         """An arm that takes its anchors from the policy's `borrowed` records bears their cost."""
-        backbone, meter = engine.backbone, Meter(str(engine.backbone.device))
+        backbone, meter, saved = engine.backbone, Meter(str(engine.backbone.device)), engine.seconds_saved
         proposals, rollouts, grades, seconds = engine.run(
             tasks, [noise_seed(self.seed, task) for task in tasks], proposer, hint
         )
         records, peak = [], meter.peak()
+        seconds["denoise"] += engine.seconds_saved - saved  # a remembered rollout reports what it cost to make
         for task, proposal, rollout, grade in zip(tasks, proposals, rollouts, grades, strict=True):
             costs: Record = {
                 "policy_flops": proposal.flops,
@@ -84,7 +86,7 @@ class ArmRunner:
                     "forward_passes": rollout.forward_passes + costs["policy_passes"],
                     "revision": backbone.revision,
                     "device": str(backbone.device),
-                    "dtype": str(backbone.dtype).removeprefix("torch."),
+                    "dtype": dtype_name(backbone.dtype),
                 }
             )
         return records
@@ -98,6 +100,7 @@ class ArmRunner:
             "kept": kept,
             "tokens": pieces,
             "set_at": rollout.set_at,
+            "score": rollout.score,
             "ar_ness": ar_ness(rollout.set_at[:kept]),
         }
 
@@ -119,25 +122,32 @@ class ArmRunner:
             for task, guess, grade in zip(tasks, guesses, grades, strict=True)
         ]
 
-    def best_fixed_anchor(self) -> tuple[Anchor, ...]:
-        """The candidate with the most successes on validation tasks; the mean reward breaks ties."""
-        env, file = self.cell.env, self.cell.file(self.seed)
-        tasks = sample(env.splits.validation, env.settings.fixed_tasks)
-        candidates, path = self._fixed_candidates(tasks), file.with_name(f"{file.stem}_search.jsonl")
-        scores = distributed.saved_lines(path)
+    @property
+    def tuning_tasks(self) -> Sequence[Task]:
+        return sample(self.cell.env.splits.validation, self.cell.env.settings.fixed_tasks)
 
-        def pin(anchor: Anchor, chunk: Sequence[Task]) -> list[Record]:
-            return self.roll_out(self.engine, chunk, lambda _: [self.engine.proposal(t, [anchor]) for t in chunk], {})
-
-        with bar("fixed (search)", len(candidates), len(scores)) as progress:
-            for anchor in candidates[len(scores) :]:
-                records = distributed.share_out(partial(pin, anchor), tasks)
+    def best_on_validation(
+        self, kind: str, candidates: Sequence[Record], run: Callable[[Record, Sequence[Task]], list[Record]]
+    ) -> Record | None:
+        """The candidate with the most successes. The mean reward breaks ties, and after that the earlier one wins."""
+        file = self.cell.file(self.seed)
+        scores = distributed.saved_lines(path := file.with_name(f"{file.stem}_search.jsonl"))
+        with bar(f"{self.cell.arm.name} (search)", len(candidates), len(scores)) as progress:
+            for candidate in candidates[len(scores) :]:
+                records = distributed.share_out(partial(run, candidate), self.tuning_tasks)
                 successes, reward = (sum(record[key] or 0 for record in records) for key in ("success", "reward"))
-                scores.append({"anchor": asdict(anchor), "successes": successes, "reward": reward})
+                scores.append({kind: candidate, "successes": successes, "reward": reward})
                 distributed.on_main(partial(write_lines, path, scores))
                 progress.update()
-        best = max(scores, key=lambda score: (score["successes"], score["reward"]), default=None)
-        anchors = (Anchor(**best["anchor"]),) if best else ()
+        return max(scores, key=lambda score: (score["successes"], score["reward"]))[kind] if scores else None
+
+    def best_fixed_anchor(self) -> tuple[Anchor, ...]:
+        def pin(anchor: Record, tasks: Sequence[Task]) -> list[Record]:
+            proposals = [self.engine.proposal(task, [Anchor(**anchor)]) for task in tasks]
+            return self.roll_out(self.engine, tasks, lambda _: proposals, {})
+
+        best = self.best_on_validation("anchor", list(map(asdict, self._fixed_candidates(self.tuning_tasks))), pin)
+        anchors = (Anchor(**best),) if best else ()
         log.info("The best fixed anchor is %s.", write_anchors(anchors))
         return anchors
 

@@ -27,7 +27,7 @@ class EvalSplit(Settings):
 
 class Evaluation(EvalSplit):
     arms: list[ArmName] = Field(
-        default=["none", "none_full", "warm_start", "fixed", "random_position", "policy", "oracle"]
+        default=["none", "none_tuned", "none_full", "warm_start", "fixed", "random_position", "policy", "oracle"]
     )
     env: EnvSettings | None = None
     overlap: Literal["refuse", "drop", "keep"] = "refuse"

@@ -14,6 +14,7 @@ from anchordlm.evaluation.settings import Entry, EvalSplit
 from anchordlm.policy.policy import PolicyCard
 from anchordlm.utils.logging import log
 from anchordlm.utils.seeds import derive_seed
+from anchordlm.utils.validation import as_overrides
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +58,7 @@ class Cell:
 
     @property
     def setting(self) -> str:
-        return ", ".join(f"{key}={'null' if value is None else value}" for key, value in self.sweep.items())
+        return as_overrides(self.sweep)
 
     @property
     def names(self) -> tuple[str, str, str, str | None]:
@@ -77,6 +78,7 @@ class ModelSpec:
     longest: int = 0  # prompt and response, in a baseline's tokens
     cells: list[Cell] = field(default_factory=list)
     errors: list[Exception] = field(default_factory=list)
+    journal: Path | None = None  # where its remembered rollouts are kept until its cells are done
 
 
 def runnable_arms(

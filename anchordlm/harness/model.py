@@ -151,7 +151,7 @@ class HarnessModel(LM):
 
     def _are_greedy(self, rows: Sequence[Scored]) -> list[bool]:
         canvases = [row.canvas for row in rows if row.ids]
-        rollouts = iter(self.engine.denoise(canvases, [()] * len(canvases), 0))
+        rollouts = iter(replace(self.engine, stop_early=False).denoise(canvases, [()] * len(canvases), 0))
         return [not row.ids or tuple(next(rollouts).token_ids) == row.ids for row in rows]
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
@@ -177,7 +177,7 @@ class HarnessModel(LM):
         """For the `config` of the harness's results."""
         arguments = self._arguments
         info = {"backbone": arguments.backbone.model, "identity": model_identity(arguments.checkpoint.weights)}
-        info["dtype"] = str(pick_dtype(self.device, arguments.backbone.dtype))
+        info["dtype"] = str(pick_dtype(self.device, arguments.backbone.dtype, arguments.checkpoint.config))
         decodings = [decoding.model_dump() for decoding in sorted(self._decodings, key=repr)]
         return {"anchordlm": info | {"device": str(self.device), "draws": arguments.draws, "decodings": decodings}}
 

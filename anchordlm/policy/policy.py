@@ -15,7 +15,7 @@ from transformers import AutoTokenizer
 
 from anchordlm.backbones.backbone import Backbone
 from anchordlm.backbones.settings import SCRATCH
-from anchordlm.causal_lm.loading import describe_causal_lm, load_causal_lm, without_sampling_settings
+from anchordlm.causal_lm.loading import causal_lm_dtype, describe_causal_lm, load_causal_lm, without_sampling_settings
 from anchordlm.core.canvas import Anchor, Prompt
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.limits import AnchorLimits
@@ -24,7 +24,7 @@ from anchordlm.policy.format import Proposal
 from anchordlm.policy.guesser import Guesser
 from anchordlm.policy.kind import PolicyKind, Writer
 from anchordlm.policy.settings import KindSettings, PolicySettings
-from anchordlm.utils.devices import pick_device, pick_dtype
+from anchordlm.utils.devices import pick_device
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.hub import hub_revision
 from anchordlm.utils.plugins import find_class, lasting_name_of
@@ -218,7 +218,8 @@ def new_policy(model: Any, tokenizer: Any, settings: PolicySettings, backbone: B
 def load_base_model(settings: PolicySettings, device: torch.device) -> tuple[Any, Any]:
     """With its tokenizer. Weights that are trained stay in float32, and frozen ones take the device's dtype."""
     tokenizer = describe_causal_lm(settings.model)[0]
-    return load_causal_lm(settings.model, device, pick_dtype(device) if settings.lora else torch.float32), tokenizer
+    dtype = causal_lm_dtype(settings.model, device, training=True) if settings.lora else torch.float32
+    return load_causal_lm(settings.model, device, dtype), tokenizer
 
 
 def load_policy(folder: str | Path, device: str | torch.device | None = None, *, trainable: bool = False) -> Policy:
@@ -237,7 +238,8 @@ def load_policy(folder: str | Path, device: str | torch.device | None = None, *,
     card = read_policy_card(folder)
     model: Any
     if card.lora:
-        base = load_causal_lm(card.base_model, device, pick_dtype(device), card.base_revision)
+        dtype = causal_lm_dtype(card.base_model, device, revision=card.base_revision, training=True)  # as it learned
+        base = load_causal_lm(card.base_model, device, dtype, card.base_revision)
         model = PeftModel.from_pretrained(base, folder, is_trainable=trainable, torch_device=str(device))
     else:
         model = load_causal_lm(str(folder), device, torch.float32)

@@ -28,7 +28,8 @@ def choose(
         {text: ids for text in hole_guesses if len(ids := codec.encode(text)) == canvas.length}
         for canvas, hole_guesses in zip(canvases, guesses, strict=True)
     ]
-    looks = first_look(backbone, canvases, [list(hole_guesses.values()) for hole_guesses in fitting], None)
+    spans = [list(hole_guesses.values()) for hole_guesses in fitting]
+    looks = first_look(backbone, canvases, spans, None, backbone.first_passes)
     proposals = []
     for canvas, scores, hole_guesses in zip(canvases, guesses, fitting, strict=True):
         if not hole_guesses:

@@ -61,6 +61,7 @@ class Row(Record):
     backbone: str
     arm: str
     description: str = ""  # of the arm
+    chosen: dict[str, Any] = {}  # what a tuned arm changed in the decoding, on the first seed
     env: str = ""
     policy: str = ""
     setting: str = ""

@@ -61,7 +61,7 @@ def _arm_key(results: Results, row: Row) -> Key:
 def compute(results: Results) -> str:
     """With several backbones, colour tells them apart, and shape the arms."""
     several = len(results.backbones) > 1
-    shown = [row for row in results.base if not several or row.arm in ("none", "none_full", "none_matched", "policy")]
+    shown = [row for row in results.base if not several or row.arm == "policy" or row.arm.startswith("none")]
     stepped = [row for row in results.rows if set(row.sweep) == {"steps"}]
 
     def series(row: Row, cost: str) -> Series:

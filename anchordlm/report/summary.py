@@ -39,7 +39,7 @@ def _comparisons(results: Results, rows: Sequence[Row], subject: str) -> Iterato
     if len(rows) <= _SPELLED_OUT:
         for row in rows:
             sentence = _comparison(results, row)
-            yield sentence[0].upper() + sentence[1:]
+            yield sentence[0].upper() + sentence[1:] + _tuned(results, row)
         return
     verdicts = Counter(row.verdict for row in rows)
     if verdicts[""] == len(rows):
@@ -53,7 +53,18 @@ def _comparisons(results: Results, rows: Sequence[Row], subject: str) -> Iterato
     )
     for verdict, name in (("better", "gain"), ("worse", "loss")):
         if matching := [row for row in rows if row.verdict == verdict]:
-            yield f"The largest {name}: {_comparison(results, max(matching, key=lambda row: abs(row.change or 0)))}"
+            largest = max(matching, key=lambda row: abs(row.change or 0))
+            yield f"The largest {name}: {_comparison(results, largest)}{_tuned(results, largest)}"
+
+
+def _tuned(results: Results, row: Row) -> str:
+    """The stronger baseline, to stand beside a policy's result."""
+    for tuned in results.base if row.arm == "policy" else ():
+        if tuned.arm == "none_tuned" and tuned.baseline is row.baseline and tuned.policy in ("", row.policy):
+            p = tuned.against_policy.get("p_adjusted")
+            test = f" ({_p(p)} against the policy)" if p is not None else ""
+            return f" With no anchor and decoding tuned at the same compute, it is {tuned.in_words()}{test}."
+    return ""
 
 
 def _comparison(results: Results, row: Row) -> str:

@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from time import perf_counter
 from typing import Any, NamedTuple, Self
 
@@ -15,11 +16,16 @@ from anchordlm.core.canvas import Anchor, Canvas, Prompt, Rollout
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.limits import AnchorLimits
 from anchordlm.core.task import Task
+from anchordlm.denoising.first_passes import sharing_first_passes
+from anchordlm.denoising.memo import Memo
 from anchordlm.denoising.sampler import stream
 from anchordlm.policy.format import Proposal, canvas_length, read_proposal, unless_barred, write_anchors
 from anchordlm.policy.policy import Policy
 from anchordlm.policy.spans import draw_spans
 from anchordlm.rewards.grader import Grade, Grader
+from anchordlm.utils import distributed
+from anchordlm.utils.digests import digest
+from anchordlm.utils.seeds import derive_seed
 from anchordlm.utils.validation import validate
 
 Proposer = Callable[[Sequence[Any]], list[Proposal]]  # a proposal for each task or prompt
@@ -41,6 +47,9 @@ class RolloutEngine:
     grader: Grader | None = None
     batch_size: int | None = None
     limits: AnchorLimits = field(default_factory=AnchorLimits)
+    stop_early: bool = True
+    memo: Memo | None = field(default_factory=Memo)  # engines that `replace` makes of this one share it
+    best_of: int = 1  # samples of each rollout, of which the one with the highest `score` is kept
 
     def run(
         self,
@@ -54,12 +63,13 @@ class RolloutEngine:
         An engine with no grader takes bare prompts too.
         """
         start = perf_counter()
-        proposals = self.propose(tasks, proposer)
-        shown, anchors = tasks, [proposal.anchors for proposal in proposals]
-        if hint:
-            shown, anchors = list(map(hint, tasks, anchors)), [()] * len(tasks)
-        proposed = perf_counter()
-        rollouts = self.denoise(shown, anchors, seeds)
+        with sharing_first_passes(self.backbone):
+            proposals = self.propose(tasks, proposer)
+            shown, anchors = tasks, [proposal.anchors for proposal in proposals]
+            if hint:
+                shown, anchors = list(map(hint, tasks, anchors)), [()] * len(tasks)
+            proposed = perf_counter()
+            rollouts = self.denoise(shown, anchors, seeds)
         denoised = perf_counter()
         grades = self.grade(tasks, rollouts) if self.grader else []
         seconds = {"propose": proposed - start, "denoise": denoised - proposed, "rewards": perf_counter() - denoised}
@@ -77,6 +87,8 @@ class RolloutEngine:
         self, tasks: Sequence[Any], anchors: Sequence[Sequence[Anchor]], seeds: int | Sequence[int]
     ) -> list[Rollout]:
         """Each batch's tests run while the next batch is denoised, and `grade` finds their verdicts remembered."""
+        if self.best_of > 1:
+            return self._best_samples(tasks, anchors, seeds)
         done: dict[int, Rollout] = {}
         testing = []
         halved = max(_FEWEST_ROWS, -(-len(tasks) // 2)) if self.overlaps else None
@@ -89,6 +101,24 @@ class RolloutEngine:
             future.exception()  # waits; `grade` meets any error again, and reports it
         return [done[index] for index in range(len(tasks))]
 
+    def _best_samples(
+        self, tasks: Sequence[Any], anchors: Sequence[Sequence[Anchor]], seeds: int | Sequence[int]
+    ) -> list[Rollout]:
+        """The one that is kept bears the cost of all."""
+        rows = [row for row in range(len(tasks)) for _ in range(self.best_of)]
+        if not isinstance(seeds, int):
+            seeds = [derive_seed(seed, sample) for seed in seeds for sample in range(self.best_of)]
+        sampler = replace(self, best_of=1, grader=None)
+        samples = sampler.denoise([tasks[row] for row in rows], [anchors[row] for row in rows], seeds)
+        return [
+            replace(
+                max(group, key=lambda sample: sample.score),
+                forward_passes=sum(sample.forward_passes for sample in group),
+                flops=sum(sample.flops for sample in group),
+            )
+            for group in (samples[start : start + self.best_of] for start in range(0, len(rows), self.best_of))
+        ]
+
     def stream(
         self,
         prompts: Sequence[Prompt | Task] | list[Canvas],
@@ -96,7 +126,20 @@ class RolloutEngine:
         seeds: int | Sequence[int],
     ) -> Iterator[dict[int, Rollout]]:
         """Each batch's rollouts as it finishes, by their prompts' indices."""
-        return stream(self.backbone, prompts, self.decoding, anchors, seeds, self.batch_size)
+        savings: dict[str, Any] = {"stop_early": self.stop_early, "memo": self.memo}
+        return stream(self.backbone, prompts, self.decoding, anchors, seeds, self.batch_size, **savings)
+
+    def keep_memo_in(self, folder: Path) -> None:
+        """So that a stopped job resumes exactly. The folder is for one backbone, and each process has a file there."""
+        assert self.memo is not None
+        backbone = self.backbone
+        name = digest([backbone.revision, backbone.dtype, backbone.device.type, distributed.rank()])
+        self.memo.keep_in(folder / f"{name}.jsonl")
+
+    @property
+    def seconds_saved(self) -> float:
+        """By remembered rollouts, so far."""
+        return self.memo.seconds_saved if self.memo else 0.0
 
     def grade(self, tasks: Sequence[Task], rollouts: Sequence[Rollout]) -> list[Grade]:
         assert self.grader is not None

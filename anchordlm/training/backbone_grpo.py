@@ -51,7 +51,7 @@ def reinforce(
         weight.requires_grad_()
     trainer = _GrpoTrainer(
         model,
-        backbone_arguments(stage),
+        backbone_arguments(stage, model),
         optimizers=stage.optimizers(model),
         train_dataset=Examples(lambda index: {"index": index}, settings),  # it only counts; rollouts take its place
     )
@@ -72,7 +72,9 @@ class RolloutSampler:
         folder = settings.anchors
         self.policy = load_policy(folder, engine.backbone.device) if folder and folder != ORACLE else None
         limits = self.policy.card.limits if self.policy else engine.limits
-        self.engine = replace(engine, decoding=settings.sampling(engine.decoding), limits=limits)
+        # The weights change, and the update scores the whole canvas, so nothing is remembered or left unwritten.
+        decoding = settings.sampling(engine.decoding)
+        self.engine = replace(engine, decoding=decoding, limits=limits, stop_early=False, memo=None)
 
     def draw(self, number: int) -> tuple[list[list[Part]], list[Grade], list[float]]:
         """This process's parts for each of the updates that a draw serves; then everyone's grades and advantages."""

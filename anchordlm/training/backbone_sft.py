@@ -59,7 +59,7 @@ def finetune(
         examples = Examples(lambda index: example(index, rows[int(order[index % len(rows)])]), settings)
     trainer = _DiffusionTrainer(
         model,
-        backbone_arguments(stage),
+        backbone_arguments(stage, model),
         optimizers=stage.optimizers(model),
         data_collator=partial(masked_diffusion.collate, pad_id=codec.pad_id),
         train_dataset=examples,
@@ -86,9 +86,9 @@ def save_trained(trainer: Trainer, checkpoint: Description, destination: Path, c
     distributed.on_main(lambda: save_backbone(trained, weights, checkpoint, destination, card))
 
 
-def backbone_arguments(stage: StageRun[Tuning]) -> TrainingArguments:
+def backbone_arguments(stage: StageRun[Tuning], model: Any) -> TrainingArguments:
     settings = stage.settings
-    precision = pick_dtype(pick_device(stage.device), settings.precision)
+    precision = pick_dtype(pick_device(stage.device), settings.precision, model.config, training=True)
     sharded = {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": "SHARDED_STATE_DICT"}}
     backbone_only: dict[str, Any] = {
         "bf16": precision == torch.bfloat16,
@@ -97,7 +97,7 @@ def backbone_arguments(stage: StageRun[Tuning]) -> TrainingArguments:
         "accelerator_config": {"dispatch_batches": False},  # each process reads a stream for itself
         **(sharded if getattr(settings, "fsdp", False) else {}),
     }
-    return TrainingArguments(**stage.arguments() | backbone_only)
+    return TrainingArguments(**stage.arguments(model) | backbone_only)
 
 
 class _Stream(torch.utils.data.IterableDataset):

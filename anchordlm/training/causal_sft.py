@@ -38,7 +38,7 @@ def supervise(stage: StageRun[Stage], model: Any, example: Callable[[int], Examp
 
     trainer = Trainer(
         model,
-        TrainingArguments(**stage.arguments(), **arguments),
+        TrainingArguments(**stage.arguments(model), **arguments),
         optimizers=stage.optimizers(model),
         data_collator=collate,
         train_dataset=Examples(example, stage.settings),

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -37,7 +38,7 @@ def train_grpo(
     trainer = GRPOTrainer(
         policy.model,
         reward_funcs=reward,
-        args=grpo_config(stage, budget, longest),
+        args=grpo_config(stage, budget, longest, policy.model),
         train_dataset=dataset.select(rows, keep_in_memory=True),
         processing_class=policy.tokenizer,
         optimizers=stage.optimizers(policy.model),
@@ -47,7 +48,7 @@ def train_grpo(
         stage.run(trainer)
 
 
-def grpo_config(stage: StageRun[Grpo], completion_tokens: int, prompt_tokens: int) -> GRPOConfig:
+def grpo_config(stage: StageRun[Grpo], completion_tokens: int, prompt_tokens: int, model: Any = None) -> GRPOConfig:
     settings = stage.settings
     ours = {
         "num_generations": settings.group_size,
@@ -61,7 +62,7 @@ def grpo_config(stage: StageRun[Grpo], completion_tokens: int, prompt_tokens: in
         **_vllm_arguments(settings.vllm, prompt_tokens + completion_tokens),
     }
     try:
-        config = GRPOConfig(**stage.arguments() | ours | settings.trl)
+        config = GRPOConfig(**stage.arguments(model) | ours | settings.trl)
     except (ValueError, ZeroDivisionError) as error:
         raise InputError(f"TRL refuses the settings in grpo: {error}") from None
     # TRL doesn't save the rollouts that it is reusing, so a checkpoint must fall between two draws.
@@ -120,6 +121,7 @@ class _StageReward(AnchorReward):
         assert engine.grader is not None
         options: dict[str, Any] = {"invalid_penalty": stage.settings.invalid_penalty, "batch_size": engine.batch_size}
         super().__init__(engine.backbone, policy, tasks, engine.grader, seed=stage.seed, **options)
+        self.engine = replace(self.engine, memo=engine.memo)
         self.clock, self.halt, self.successes = Clock(), Halt(stage.checkpoints), successes
 
     def roll_out(self, tasks: Sequence[Task], completions: Sequence[str], step: int) -> RolloutBatch | None:

@@ -54,8 +54,8 @@ class StageRun(Generic[StageSettings]):
             return Muon(model.to(pick_device(self.device)), self.settings.learning_rate, _BETAS), None
         return None, None
 
-    def arguments(self) -> dict[str, Any]:
-        """Keywords for TrainingArguments and its subclasses."""
+    def arguments(self, model: Any) -> dict[str, Any]:
+        """Keywords for TrainingArguments and its subclasses. `model` is None where they are only checked."""
         stage, device = self.settings, pick_device(self.device)
         return {
             "output_dir": str(self.checkpoints),
@@ -74,7 +74,7 @@ class StageRun(Generic[StageSettings]):
             "report_to": self.logging.report_to,
             "disable_tqdm": True,
             "use_cpu": device.type == "cpu",
-            "bf16": pick_dtype(device) == torch.bfloat16,
+            "bf16": model is not None and pick_dtype(device, "auto", model.config, training=True) == torch.bfloat16,
             "dataloader_pin_memory": device.type == "cuda",
             "ddp_find_unused_parameters": False,
             "remove_unused_columns": False,

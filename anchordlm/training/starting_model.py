@@ -48,7 +48,7 @@ def check_devices(tunings: Mapping[str, Tuning], device: str) -> None:
 def starting_model(where: str, settings: Tuning, checkpoint: Description) -> tuple[PreTrainedModel, Description]:
     """Weights that are trained are in float32. Under LoRA the frozen ones take the backbone's dtype."""
     device = pick_device(where)
-    dtype = pick_dtype(device, settings.precision) if settings.lora else torch.float32
+    dtype = pick_dtype(device, settings.precision, checkpoint.config, training=True) if settings.lora else torch.float32
     model = load_model(checkpoint, device, dtype, to_train=True)
     if checkpoint.family and checkpoint.weights != SCRATCH:
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):

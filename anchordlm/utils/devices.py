@@ -1,10 +1,18 @@
 """Choose the device and dtype."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
 import torch
 
 from anchordlm.utils.errors import InputError, suggest
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+# On a CPU, a model that is narrower than this gains little from bfloat16: frozen, and in training.
+_NARROWEST_FROZEN, _NARROWEST_TRAINED = 64, 512
+_KEEPS_FLOAT32 = ContextVar("keeps_float32", default=False)
 
 
 def pick_device(device: str | torch.device | None = None) -> torch.device:
@@ -22,13 +30,49 @@ def pick_device(device: str | torch.device | None = None) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if str(chosen) == "cuda" else chosen
 
 
-def pick_dtype(device: torch.device, dtype: str | torch.dtype | None = None) -> torch.dtype:
-    """bfloat16 on a GPU that has it. Otherwise float32, since many CPUs only emulate bfloat16, very slowly."""
+def pick_dtype(
+    device: torch.device, dtype: str | torch.dtype | None = None, config: Any = None, *, training: bool = False
+) -> torch.dtype:
+    """`auto` is bfloat16 where it is faster for a model with this config. A CPU that only emulates it is far slower.
+
+    With no dtype at all, the caller is a script that may go on to train the model, so it is chosen as for training.
+    """
     if isinstance(dtype, torch.dtype):
-        dtype = str(dtype).removeprefix("torch.")
+        dtype = dtype_name(dtype)
     if dtype is None or dtype == "auto":
-        native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        return torch.bfloat16 if native else torch.float32
+        width = getattr(config.get_text_config(), "hidden_size", None) if config else None
+        if (
+            device.type == "cpu"
+            and width
+            and width < (_NARROWEST_TRAINED if training or not dtype else _NARROWEST_FROZEN)
+        ):
+            return torch.float32
+        return torch.bfloat16 if _takes_bfloat16(device) else torch.float32
     if dtype not in DTYPES:
         raise InputError(f"Unknown dtype '{dtype}'. {suggest(dtype, DTYPES)}")
     return DTYPES[dtype]
+
+
+@contextmanager
+def float32_on_cpu(applies: bool = True) -> Iterator[None]:
+    """Within it, `auto` means float32 on any CPU."""
+    token = _KEEPS_FLOAT32.set(applies or _KEEPS_FLOAT32.get())
+    try:
+        yield
+    finally:
+        _KEEPS_FLOAT32.reset(token)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _takes_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and not _KEEPS_FLOAT32.get() and cpu_has_bfloat16()
+
+
+def cpu_has_bfloat16() -> bool:
+    """Every CPU with AMX has these instructions too."""
+    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()

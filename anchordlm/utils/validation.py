@@ -25,6 +25,10 @@ def validate(schema: type[Model], data: Mapping[str, Any], prefix: str = "") -> 
         raise InputError("\n".join(_explain(schema, fault, prefix) for fault in error.errors())) from None
 
 
+def as_overrides(changes: Mapping[str, Any]) -> str:
+    return ", ".join(f"{key}={'null' if value is None else value}" for key, value in changes.items())
+
+
 def _explain(schema: type[BaseModel], fault: Mapping[str, Any], prefix: str) -> str:
     path = fault["loc"]
     key = prefix + ".".join(map(str, path))

@@ -18,7 +18,7 @@ from anchordlm.utils.storage import read_versioned, write_versioned
 from anchordlm.workflows.check import Audit, audit
 from anchordlm.workflows.comparison_plan import Plan
 from anchordlm.workflows.preflight import check_signal
-from anchordlm.workflows.runs import open_comparison
+from anchordlm.workflows.runs import arms_left_out, dtype_as_begun, open_comparison
 
 
 def compare(recipe: Source, out: str | Path) -> dict[str, Any]:
@@ -37,8 +37,13 @@ def compare(recipe: Source, out: str | Path) -> dict[str, Any]:
     """
     recipe = recipe if isinstance(recipe, Comparison) else load_comparison(recipe)
     distributed.start(recipe.device)
-    folder, grader = Path(out), Grader(recipe.rewards)
-    plan = Plan(recipe, grader, folder)
+    with dtype_as_begun(Path(out), "comparison"):
+        return _compare(recipe, Path(out))
+
+
+def _compare(recipe: Comparison, folder: Path) -> dict[str, Any]:
+    grader = Grader(recipe.rewards)
+    plan = Plan(recipe, grader, folder, arms_left_out(folder))
     failures = [f"{spec.entry.title}: {error}" for spec in plan.models for error in spec.errors]
     if not any(spec.cells for spec in plan.models):
         raise InputError("\n".join(["No backbone can be run.", *failures]))

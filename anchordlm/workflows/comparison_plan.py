@@ -5,6 +5,7 @@ holds, and can't be given one that doesn't.
 """
 
 import json
+from collections.abc import Collection
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 
 from anchordlm.backbones.description import Description, describe
 from anchordlm.backbones.loading import check_options
+from anchordlm.causal_lm.loading import causal_lm_dtype
 from anchordlm.causal_lm.local import CausalCodec
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.fingerprint import fingerprint
@@ -38,9 +40,12 @@ _SPLIT_FINER = 3  # another tokenizer may make this many times the tokens of a p
 
 
 class Plan:
-    def __init__(self, recipe: Comparison, grader: Grader, folder: Path = Path()) -> None:
+    def __init__(
+        self, recipe: Comparison, grader: Grader, folder: Path = Path(), left_out: Collection[str] = ()
+    ) -> None:
+        """The arms in `left_out` run only if the recipe names them."""
         self.recipe, self.grader, self.device, self.folder = recipe, grader, pick_device(recipe.device), folder
-        self.arms = find_arms(recipe.all_arms)
+        self.arms = find_arms([arm for arm in recipe.all_arms if recipe.arms or arm not in left_out])
         self.sweep_arms = find_arms(recipe.sweep_arms)
         self.rewards = [
             (
@@ -79,7 +84,7 @@ class Plan:
         policy = cell.policy if arm.needs_policy or arm.is_tuned else None
         tasks, tuning_tasks = self.env_digests[cell.env]
         parts = [
-            identity if arm.uses_backbone else pick_dtype(self.device, entry.dtype),
+            identity if arm.uses_backbone else identity[-1],  # the dtype
             (tasks, held_out.split, self.rewards),
             sorted(decoding.items()),
             seed if is_random else None,
@@ -138,6 +143,7 @@ class Plan:
         except InputError as error:
             spec.errors.append(error)
             return spec
+        spec.journal = self.folder / "cells" / f"memo-{digests.digest([identity])}"
         path = partial(self._path, entry, identity)
         known = Decoding.model_fields if entry.engine == "diffusion" else _SAMPLING
         sweeps = [
@@ -202,11 +208,12 @@ class Plan:
             reader = describe(entry.model, entry.family, entry.adapter, entry.chat)
             check_options(reader, entry.quantize, entry.compile, entry.cuda_graphs)
             tokenizer, weights, traits = reader.codec.tokenizer, [reader.weights, reader.adapter], reader.traits
+            dtype = pick_dtype(self.device, entry.dtype, reader.config)
         else:
             reader = CausalCodec(entry.model, entry.chat)
             tokenizer, weights, traits = reader.tokenizer, [entry.model], {}
+            dtype = causal_lm_dtype(entry.model, self.device, entry.dtype)
         spec.template, models = prompt_template(tokenizer), [model_digest(name) for name in weights if name]
-        dtype = pick_dtype(self.device, entry.dtype)
         return reader, (entry.engine, models, traits, tokenizer.chat_template, entry.quantize, dtype)
 
     def _check(

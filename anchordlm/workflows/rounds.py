@@ -21,6 +21,7 @@ from anchordlm.utils.seeds import derive_seed
 from anchordlm.utils.storage import read_lines, write_lines
 from anchordlm.workflows.preflight import Prepared
 from anchordlm.workflows.stages import (
+    MEMO,
     SUCCESSES,
     backbone_card,
     open_engine,
@@ -44,6 +45,7 @@ class Rounds:
         self.splits, self.grader, self.folder = splits, grader, folder.resolve()
         self.progress: list[dict[str, Any]] = distributed.saved_lines(self.folder / "rounds" / "progress.jsonl")
         self._engine: RolloutEngine | None = None
+        self._memo = self.folder / MEMO / "start"  # each backbone has its own
 
     def run(self) -> Path:
         """Returns the last policy. `engine` and `recipe` then have the last backbone."""
@@ -70,7 +72,7 @@ class Rounds:
     @property
     def engine(self) -> RolloutEngine:
         """Loaded only when there is work for it."""
-        self._engine = self._engine or open_engine(self.recipe, self.grader)
+        self._engine = self._engine or open_engine(self.recipe, self.grader, self._memo)
         return self._engine
 
     def _update_backbone(self, number: int, recipe: Recipe, here: Path) -> None:
@@ -87,6 +89,7 @@ class Rounds:
                 stage, rows, self.checkpoint, destination, card, self._successes(here), self.settings.rollout_share
             )
         self.recipe, self.checkpoint = self.recipe.with_backbone(destination), describe(str(destination))
+        self._memo = self.folder / MEMO / str(number)
 
     def _successes(self, here: Path) -> list[TrainingRow]:
         """This round's distinct rollouts that passed their tests and met their constraints."""

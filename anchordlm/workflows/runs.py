@@ -2,7 +2,7 @@
 
 import hashlib
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib.metadata import version
 from pathlib import Path
@@ -16,6 +16,7 @@ from anchordlm.core.fingerprint import fingerprint
 from anchordlm.core.task import Splits
 from anchordlm.recipes.schema import Recipe
 from anchordlm.utils import distributed
+from anchordlm.utils.devices import dtype_name, float32_on_cpu, pick_device, pick_dtype
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.hub import weights_digest
 from anchordlm.utils.logging import log
@@ -55,16 +56,40 @@ _FREE_ENDINGS = (
 _PLUGIN_KEYS = ("backbone.family", "finetune.labels", "policy.kind", "reinforce.estimator")
 # What a version 1 run did, by the keys that it didn't have.
 _VERSION_1 = {"policy": {"guesses": 0}, "warm_start": {"search_tasks": 0}}
+_LATER_ARMS = ("none_tuned", "best_of_n")  # a folder whose card has no `cpu_dtype` began before these were defaults
 
 
 def as_begun(folder: Path, recipe: Recipe) -> Recipe:
-    """A version 1 run goes on by the methods that it began with, unless the recipe names others."""
+    """An older run goes on by the methods and with the arms that it began with, unless the recipe names others."""
     stored = _stored_card(folder, "run")
+    arms = [arm for arm in recipe.evaluation.arms if arm not in _LATER_ARMS]
+    if stored and "cpu_dtype" not in stored and arms == stored["recipe"]["evaluation"]["arms"]:
+        recipe = recipe.model_copy(update={"evaluation": recipe.evaluation.model_copy(update={"arms": arms})})
     for name, keys in _VERSION_1.items() if stored and stored["format_version"] == 1 else ():
         if section := getattr(recipe, name):
             unset = {key: value for key, value in keys.items() if key not in section.model_fields_set}
             recipe = recipe.model_copy(update={name: section.model_copy(update=unset)})
     return recipe
+
+
+def dtype_as_begun(folder: Path, kind: str, is_float32: bool = False) -> AbstractContextManager[None]:
+    """Within it, a run or comparison that began in float32 on a CPU goes on in it, whatever this CPU has."""
+    stored = _stored_card(folder, kind)
+    began_in = stored.get("cpu_dtype", "float32") if stored else _cpu_dtype()
+    if began_in == "bfloat16" and _cpu_dtype() == "float32" and pick_device().type == "cpu":
+        log.warning("%s began on a CPU with bfloat16, which this one lacks. What is left is done in float32.", folder)
+    return float32_on_cpu(is_float32 or began_in == "float32")
+
+
+def arms_left_out(folder: Path) -> Sequence[str]:
+    """Default arms that a comparison began without."""
+    stored = _stored_card(folder, "comparison")
+    return stored.get("arms_left_out", _LATER_ARMS) if stored else ()
+
+
+def _cpu_dtype() -> str:
+    """What `auto` stands for on a CPU."""
+    return dtype_name(pick_dtype(pick_device("cpu")))
 
 
 @contextmanager
@@ -73,9 +98,9 @@ def open_run(folder: Path, recipe: Recipe, splits: Splits, data: str | None = No
 
     `data` identifies any corpus.
     """
-    card = _describe(recipe, splits, data)
 
     def enter(held: ExitStack) -> None:
+        card = _describe(recipe, splits, data)
         if stored := _stored_card(folder, "run"):
             as_stored = {"tasks": _format_2_tasks(splits)} if stored["format_version"] < 3 else {}
             _check_same_run(folder, stored, card | as_stored)
@@ -85,7 +110,7 @@ def open_run(folder: Path, recipe: Recipe, splits: Splits, data: str | None = No
         if not (folder / "results.json").exists():
             write_text(folder / "recipe.yaml", yaml.safe_dump(card["recipe"], sort_keys=False))
 
-    with ExitStack() as held:
+    with dtype_as_begun(folder, "run", recipe.backbone.dtype == "float32"), ExitStack() as held:
         distributed.on_main(lambda: enter(held))
         yield
 
@@ -95,9 +120,9 @@ def open_comparison(folder: Path, recipe: dict[str, Any]) -> Iterator[None]:
     """Any comparison may go on in another's folder, since cells are kept apart by what they depend on."""
 
     def enter(held: ExitStack) -> None:
-        _stored_card(folder, "comparison")
+        card = {"cpu_dtype": _cpu_dtype(), "arms_left_out": arms_left_out(folder), "versions": _versions()}
         held.enter_context(_lock(folder))
-        write_versioned(folder / CARD, "comparison", {"versions": _versions()})
+        write_versioned(folder / CARD, "comparison", card)
         write_text(folder / "recipe.yaml", yaml.safe_dump(recipe, sort_keys=False))
 
     with ExitStack() as held:
@@ -152,6 +177,7 @@ def _describe(recipe: Recipe, splits: Splits, data: str | None) -> dict[str, Any
             key: weights_digest(Path(name)) for key, name in models.items() if name != SCRATCH and Path(name).is_dir()
         },
         "reward_files": _own_files(recipe),
+        "cpu_dtype": _cpu_dtype(),
         "versions": _versions(),
     }
 

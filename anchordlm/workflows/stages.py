@@ -22,17 +22,22 @@ from anchordlm.training.policy_grpo import train_grpo
 from anchordlm.training.stages import StageRun
 from anchordlm.training.warm_start import warm_start
 from anchordlm.utils import distributed
+from anchordlm.utils.devices import dtype_name
 from anchordlm.utils.storage import write_versioned
 
 SUCCESSES = "checkpoints/successes"  # rollouts that the backbone goes on to learn from
+MEMO = "checkpoints/memo"  # remembered rollouts, until the run is finished
 
 
 def stage_run(recipe: Recipe, name: str, folder: Path) -> StageRun[Any]:
     return StageRun(name, getattr(recipe, name), folder, recipe.seed, recipe.device, recipe.logging)
 
 
-def open_engine(recipe: Recipe, grader: Grader) -> RolloutEngine:
-    return load_engine(recipe.backbone, recipe.device, recipe.decoding, grader)
+def open_engine(recipe: Recipe, grader: Grader, memo: Path | None = None) -> RolloutEngine:
+    engine = load_engine(recipe.backbone, recipe.device, recipe.decoding, grader)
+    if memo:
+        engine.keep_memo_in(memo)
+    return engine
 
 
 def engine_around(recipe: Recipe, grader: Grader, backbone: Backbone) -> RolloutEngine:
@@ -93,7 +98,7 @@ def evaluate(
         "seed": recipe.seed,
         "backbone_revision": backbone.revision,
         "device": str(backbone.device),
-        "dtype": str(backbone.dtype).removeprefix("torch."),
+        "dtype": dtype_name(backbone.dtype),
         "backbone_options": recipe.backbone.options,
         "decoding": engine.decoding.model_dump(),
         "unseen_constraints": sorted(_constraint_kinds(cells[0].env.tasks) - _constraint_kinds(splits.train)),

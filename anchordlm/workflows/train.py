@@ -1,5 +1,6 @@
 """The workflows behind `train`, `train-backbone`, `measure` and `check`."""
 
+import shutil
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,7 @@ from anchordlm.workflows.preflight import Job, Prepared, check_signal, load_task
 from anchordlm.workflows.rounds import Rounds
 from anchordlm.workflows.runs import as_begun, open_run
 from anchordlm.workflows.stages import (
+    MEMO,
     backbone_card,
     engine_around,
     evaluate,
@@ -81,12 +83,13 @@ def _train(prepared: Prepared, splits: Splits, grader: Grader, folder: Path) -> 
     else:
         if any(stage.steps for stage in recipe.tunings.values()):
             recipe = recipe.with_backbone(_trained_backbone(prepared, splits, grader, folder))
-        engine = open_engine(recipe, grader)
+        engine = open_engine(recipe, grader, folder / MEMO)
         start = warmed_policy(recipe, engine, splits.train, folder)
     policy = trained_policy(recipe, engine, splits.train, start, folder)
     if prepared.measurer:
         _measure(prepared.measurer, engine, folder)
     evaluate(recipe, engine, splits, policy, folder, more)
+    distributed.on_main(partial(shutil.rmtree, folder / MEMO, ignore_errors=True))
 
 
 def train_backbone(recipe: Source, out: str | Path) -> Path:
@@ -128,7 +131,7 @@ def train_backbone(recipe: Source, out: str | Path) -> Path:
 def _train_chains(recipe: Recipe, folder: Path) -> Path:
     """A model for each method, and their comparison. Returns the first one's folder."""
     distributed.start(recipe.device)
-    splits = load_tasks(recipe)
+    recipe, splits = as_begun(folder, recipe), load_tasks(recipe)
     methods = prepare_chains(recipe, splits)
     check_signal(splits.train, Grader(recipe.rewards))
     with open_run(folder, recipe, splits):

@@ -1,9 +1,11 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from anchordlm import Anchor, Decoding, denoise
+from anchordlm import Anchor, Backbone, Decoding, denoise
 from anchordlm.causal_lm.local import Transformers
 
 
@@ -17,7 +19,8 @@ def counted(action):
     ("name", "settings"),
     [("masked LM", {"snap": 1}), ("llada", {}), ("llada", {"cache": "dual", "block": 4}), ("dream", {})],
 )
-def test_a_rollouts_flops_are_what_torch_counts(backbone, conformance, name, settings):
+def test_a_rollouts_flops_are_what_torch_counts(backbone, conformance, name, settings, monkeypatch):
+    monkeypatch.setattr(Backbone, "narrowed", lambda *_: nullcontext())  # the count is of whole layers
     subject, decoding = backbone if name == "masked LM" else conformance(name), Decoding(length=12, steps=6, **settings)
     (rollout,), flops = counted(lambda: denoise(subject, ["a b"], decoding, [[Anchor("a", 2)]]))
     assert rollout.flops == pytest.approx(flops, rel=0.01)

@@ -19,6 +19,7 @@ MODES = [
     {"threshold": 0.3},
     {"cache": "prefix", "suppress_end": "ban"},
     {"cache": "dual", "threshold": 0.5},
+    {"schedule": "adaptive", "threshold": 0.4, "order": "anchors"},
     {"trim": True},
     {"trim": True, "cache": "dual"},
     {"remask": "cap", "remask_rate": 0.3, "cache": "prefix"},
@@ -57,8 +58,7 @@ def test_in_every_mode_a_row_ignores_its_neighbours_and_keeps_its_anchors(confor
             order=rng.choice(["confidence", "margin", "entropy", "random", "left_to_right"]),
             schedule=rng.choice(["even", "proportional"]),
             temperature=rng.choice([0.0, 0.7, 1.0]),
-            **mode,
-        )
+        ).model_copy(update=mode)
         texts = ["".join(rng.choices("abc xyz(", k=rng.randint(22, 29))) for _ in range(4)]
         prompts = [*texts[:3], Hole(texts[3][:20], texts[3][20:], 19)]
         anchors = [[], [Anchor("ABCDEFGHI", 0)], [Anchor("Q", 3), Anchor("ZZ", 18)], [Anchor("if", rng.randint(0, 17))]]

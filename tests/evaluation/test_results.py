@@ -150,14 +150,14 @@ def test_each_arm_runs_what_it_says(finished_run, jsonl):
     results, arms = json.loads((finished_run / "results.json").read_text()), defaultdict(list)
     for record in jsonl(finished_run / "rollouts.jsonl"):
         arms[record["arm"]].append(record)
-    names = ["none", "none_full", "warm_start", "fixed", "random_position", "policy", "oracle"]
+    names = ["none", "none_tuned", "none_full", "warm_start", "fixed", "random_position", "policy", "oracle"]
     assert results["format_version"] == 1
     assert [row["arm"] for row in results["rows"]] == list(arms) == names
     tasks = load_env("generated", train=3, validation=4, test=6).test
     codec = load_backbone(finished_run / "backbone").codec
 
     for task, *records in zip(tasks, *arms.values(), strict=True):
-        none, full, _, _, moved, policy, oracle = records
+        none, _, full, _, _, moved, policy, oracle = records
         assert {(record["task_id"], record["noise_seed"]) for record in records} == {(task.task_id, none["noise_seed"])}
         assert task.constraints[0].sentence in none["prompt"]
         assert (none["anchors"], none["forward_passes"], full["anchors"], full["forward_passes"]) == ([], 2, [], 44)

@@ -43,6 +43,12 @@ def close_pools():
         pool.close()
 
 
+def test_an_answer_cant_choose_its_cores_and_idle_servers_have_them_all(level):
+    assert run("import os\nos.sched_setaffinity(0, os.sched_getaffinity(0))").status == "exception"
+    assert run("pass").status == "passed"
+    assert {frozenset(server.cpu_affinity()) for server in servers()} == {frozenset(os.sched_getaffinity(0))}
+
+
 def test_a_users_files_are_out_of_reach(level, tmp_path):
     path = tmp_path / "tasks.jsonl"
     path.write_text("secret")

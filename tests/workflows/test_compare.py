@@ -70,7 +70,7 @@ def test_the_table_has_every_row_and_says_where_each_came_from(finished, jsonl):
     rows = {(row["backbone"], row["setting"], row["arm"]): row for row in results["rows"]}
     assert list(rows) == list(records) and not results["failures"]
     assert (
-        len(rows) == 2 * (10 + 2 * 2) + 2
+        len(rows) == 2 * (12 + 2 * 2) + 2
     )  # no policy_alone from scratch; steps=2 is the base; a baseline has no steps
     assert {(row["tasks"], row["seeds"], row["device"], row["dtype"]) for row in rows.values()} == {
         (6, 2, "cpu", "float32")
@@ -140,7 +140,7 @@ def test_only_new_cells_are_computed(recipe, finished, tmp_path, made, monkeypat
         )["failures"]
     results = compare(load_comparison(recipe, ["sweep_arms=[policy, oracle]", "backbones.2.decoding.length=9"]), folder)
     assert len(made) == len(set(made)) == 6 * (2 * 2 * 2 + 3)
-    assert len(results["rows"]) == 30 + 4 == len(list(theirs.parent.glob("*.jsonl"))) and theirs.exists()
+    assert len(results["rows"]) == 34 + 4 == len(list(theirs.parent.glob("*.jsonl"))) and theirs.exists()
 
 
 def test_a_killed_run_keeps_what_it_saved(recipe, finished, tmp_path, made, monkeypatch, jsonl):

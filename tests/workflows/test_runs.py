@@ -118,7 +118,7 @@ def test_another_run_is_never_overwritten(finished_run, debug_recipe, tmp_path, 
         train(load_recipe(debug_recipe, ["grpo.steps=7"]), finished_run)
     with FileLock(finished_run / ".lock"), pytest.raises(InputError, match="Another process"):
         train(load_recipe(debug_recipe), finished_run)
-    assert len(train(load_recipe(debug_recipe), finished_run)["rows"]) == 7
+    assert len(train(load_recipe(debug_recipe), finished_run)["rows"]) == 8
     assert contents(finished_run) == before
 
     (tmp_path / "notes.txt").write_text("mine")
@@ -159,7 +159,7 @@ def test_the_example_runs_with_lora_and_resumes(model_folder, tmp_path, monkeypa
     changes += ["grpo.invalid_penalty=0", "decoding.temperature=1"]
     recipe = load_recipe(EXAMPLE / "recipe.yaml", changes)
     results = train(recipe, tmp_path / "whole")
-    assert [row["tasks"] for row in results["rows"]] == [4] * 7
+    assert [row["tasks"] for row in results["rows"]] == [4] * 8
     for record in jsonl(tmp_path / "whole/rollouts.jsonl"):
         share = 1 - sum(len(anchor["text"]) for anchor in record["anchors"]) / len(record["text"])
         assert record["reward"] == pytest.approx(record["success"] + 0.2 * share)
@@ -199,7 +199,7 @@ def test_a_project_may_move_and_split_its_batches_but_not_swap_its_backbone(mode
     with pytest.raises(KeyboardInterrupt):
         attempt("old")
     (tmp_path / "old").rename(tmp_path / "new")
-    assert len(attempt("new", "grpo.accumulation=2")["rows"]) == 7
+    assert len(attempt("new", "grpo.accumulation=2")["rows"]) == 8
     shutil.copytree(model_folder("roberta"), tmp_path / "new/model", dirs_exist_ok=True)
     with pytest.raises(InputError, match=r"another run: backbone\.model"):
         attempt("new")

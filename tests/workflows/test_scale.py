@@ -139,5 +139,5 @@ def test_a_gpu_recipe_passes_check_and_runs_a_step(name, model_folder, tmp_path,
     ]
     checked = CliRunner().invoke(app, ["check", name, *overrides], catch_exceptions=False)
     assert checked.exit_code == 0 and "Estimated memory on each GPU: 1." in checked.stdout
-    assert len(train(load_recipe(name, overrides), tmp_path / "run")["rows"]) == 7
+    assert len(train(load_recipe(name, overrides), tmp_path / "run")["rows"]) == 8
     assert any("reward" in row for row in jsonl(tmp_path / "run/metrics.jsonl"))

@@ -1,0 +1,39 @@
+"""Make a pass over a canvas as it starts only once, whether a policy, snapping or a first step asks for it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+from torch import Tensor
+
+from anchordlm.backbones.backbone import Backbone
+from anchordlm.core.canvas import Canvas
+from anchordlm.denoising.batch import Batch
+
+Start = tuple[Canvas, tuple[int | None, ...]]  # a canvas, and what is pinned on it
+FirstPasses = dict[Start, Tensor]  # [position, state]
+_MOST_NUMBERS = 2**26  # that are kept; 128 MiB in bfloat16
+
+
+@contextmanager
+def sharing_first_passes(backbone: Backbone) -> Iterator[None]:
+    """They are kept for one batch of tasks and no longer, so that a resumed run makes the very same passes."""
+    backbone.first_passes = {}
+    try:
+        yield
+    finally:
+        backbone.first_passes = None
+
+
+def first_states(backbone: Backbone, starts: Sequence[Start], known: FirstPasses | None) -> list[Tensor]:
+    """What the head takes, at every position of each start's response. New ones are added to `known`."""
+    states = {start: known[start] for start in starts if known and start in known}
+    if missing := [start for start in dict.fromkeys(starts) if start not in states]:
+        batch = Batch(backbone, *zip(*missing, strict=True))  # type: ignore[arg-type]
+        lengths = [canvas.length for canvas, _ in missing]
+        places = np.nonzero(np.arange(max(lengths)) < np.array(lengths)[:, None])
+        made = batch.states(batch.whole(), *(batch.upload(indices.copy()) for indices in places))
+        states |= zip(missing, made.split(lengths), strict=True)
+        if known is not None and made.numel() + sum(map(Tensor.numel, known.values())) <= _MOST_NUMBERS:
+            known |= states
+    return [states[start] for start in starts]

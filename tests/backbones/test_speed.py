@@ -1,0 +1,94 @@
+"""What `auto` chooses: the dtype, compiling and CUDA graphs."""
+
+import json
+import logging
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import BertConfig
+
+from anchordlm import InputError, load_backbone, load_recipe, train
+from anchordlm.backbones import speed
+from anchordlm.backbones.description import describe
+from anchordlm.denoising.graphs import records
+from anchordlm.utils import devices
+
+CONFORMANCE = Path(__file__).parents[1] / "conformance"
+CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
+
+
+def cpu_with_bfloat16(monkeypatch, has):
+    monkeypatch.setattr(devices, "cpu_has_bfloat16", lambda: has)
+
+
+@pytest.mark.parametrize(
+    ("has", "width", "asked", "training", "expected"),
+    [
+        (True, 768, "auto", False, "bfloat16"),
+        (True, 768, None, True, "bfloat16"),
+        (True, 96, "auto", False, "bfloat16"),
+        (True, 96, "auto", True, "float32"),
+        (True, 96, None, False, "float32"),
+        (True, 32, "auto", False, "float32"),
+        (True, 768, "float32", False, "float32"),
+        (False, 768, "auto", False, "float32"),
+        (False, 32, "bfloat16", False, "bfloat16"),
+    ],
+)
+def test_a_cpu_takes_bfloat16_only_where_it_is_faster(monkeypatch, has, width, asked, training, expected):
+    cpu_with_bfloat16(monkeypatch, has)
+    chosen = devices.pick_dtype(CPU, asked, BertConfig(hidden_size=width), training=training)
+    assert chosen == getattr(torch, expected)
+
+
+@pytest.mark.parametrize(
+    ("began_with", "resumed_with", "expected"), [(False, True, "float32"), (True, True, "bfloat16")]
+)
+def test_a_run_resumes_in_the_dtype_that_it_began_in(
+    debug_recipe, tmp_path, monkeypatch, began_with, resumed_with, expected
+):
+    changes = ["backbone.size.width=64", "finetune.steps=1", "warm_start.steps=1", "warm_start.search_tasks=0"]
+    recipe = load_recipe(debug_recipe, [*changes, "grpo.steps=0", "evaluation={arms: [none], tasks: 2}"])
+    cpu_with_bfloat16(monkeypatch, began_with)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("anchordlm.workflows.train.evaluate", lambda *_: 1 / 0)
+        train(recipe, tmp_path)
+    cpu_with_bfloat16(monkeypatch, resumed_with)
+    assert train(recipe, tmp_path)["dtype"] == expected
+    assert json.loads((tmp_path / "anchordlm.json").read_text())["cpu_dtype"] == expected
+
+
+@pytest.mark.parametrize(
+    ("device", "size", "quantized", "switches", "expected"),
+    [
+        (GPU, 8e9, False, ("auto", "auto"), (True, "auto")),
+        (GPU, 1e8, False, ("auto", "auto"), (False, "auto")),
+        (GPU, 8e9, True, ("auto", "auto"), (False, False)),
+        (GPU, 8e9, False, (False, False), (False, False)),
+        (GPU, 1e8, False, (True, True), (True, True)),
+        (CPU, 8e9, False, ("auto", "auto"), (False, False)),
+    ],
+)
+def test_compiling_and_graphs_are_chosen_for_dense_models_on_a_gpu(
+    monkeypatch, device, size, quantized, switches, expected
+):
+    monkeypatch.setattr(speed, "_has_compiler", lambda: True)
+    assert speed.choose(describe(str(CONFORMANCE / "llada")), device, size, quantized, *switches) == expected
+
+
+def test_a_masked_lm_gets_neither_and_a_wrong_switch_is_named(model_folder, no_weights):
+    assert speed.choose(describe(model_folder("bert")), GPU, 8e9, False, "auto", "auto") == (False, False)
+    with pytest.raises(InputError, match="compile must be True, False or 'auto'"):
+        load_backbone(model_folder("bert"), compile="yes")
+
+
+def test_automatic_graphs_are_for_small_passes():
+    assert [records(switch, 320) for switch in (True, "auto", False)] == [True, True, False]
+    assert [records(switch, 32 * 384) for switch in (True, "auto", False)] == [True, False, False]
+
+
+def test_the_choices_are_logged(model_folder, caplog):
+    with caplog.at_level(logging.INFO, "anchordlm"):
+        load_backbone(model_folder("bert"), "cpu", "bfloat16")
+    assert "runs on cpu in bfloat16, not compiled, with no CUDA graphs." in caplog.text

@@ -1,0 +1,140 @@
+"""The exact savings: each leaves the text as it is, and does save."""
+
+import random
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from anchordlm import Anchor, Backbone, Decoding, Hole, denoise, load_backbone
+from anchordlm.backbones.codec import Codec
+from anchordlm.backbones.narrowing import LAYOUTS
+from anchordlm.denoising.memo import Memo
+from anchordlm.policy.rerank import choose
+from anchordlm.rollouts.engine import RolloutEngine
+
+MASKED_LMS = ["modernbert", "bert", "roberta", "electra"]  # the last has no known layout
+MODES = [
+    {},
+    {"snap": 2},
+    {"snap": 1, "top_p": 0.8, "tempered": True, "suppress_end": "last"},
+    {"threshold": 0.3},
+    {"schedule": "adaptive", "order": "anchors", "threshold": 0.5},
+    {"trim": True},
+    {"remask": "rescale", "remask_rate": 0.5},
+    {"cache": "dual"},
+    {"cache": "prefix", "snap": 1},
+]
+
+
+def with_ends(backbone, ends):
+    codec = backbone.codec
+    return replace(backbone, codec=Codec(codec.tokenizer, codec.context, codec.mask_id, ends, codec.shift, codec.block))
+
+
+@contextmanager
+def rows_fed(backbone):
+    rows = []
+    with backbone.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: rows.append(len(ids[0]))):
+        yield rows
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("name", ["llada", "dream", "llada_moe", "llada2", "a2d_qwen3", *MASKED_LMS])
+def test_with_every_saving_the_text_is_that_of_a_plain_row(conformance, model_folder, monkeypatch, name, device):
+    is_masked_lm, rng, stopped = name in MASKED_LMS, random.Random(name), 0
+    backbone = load_backbone(model_folder(name), device, "float32") if is_masked_lm else conformance(name, device)
+    backbone = with_ends(backbone, range(5, 127, 3))
+    engine = RolloutEngine(backbone, Decoding())
+    for mode in (mode for mode in MODES if not (is_masked_lm and "cache" in mode)):
+        drawn = {"steps": rng.randint(4, 8), "block": rng.choice([None, 4]), "temperature": rng.choice([0.0, 1.0])}
+        drawn["order"] = rng.choice(["confidence", "entropy", "random", "left_to_right"])
+        engine = replace(engine, decoding=Decoding(length=16, **drawn | mode))
+        texts = ["".join(rng.choices("abc xyz(", k=rng.randint(22, 27))) for _ in range(2)]
+        prompts = [texts[0], texts[0], texts[0], texts[1], Hole(texts[1][:20], texts[1][20:], 15)]
+        anchors = [[], [], [Anchor("Q", rng.randint(0, 15))], [Anchor("ZZZZ", 0)], [Anchor("if", rng.randint(0, 12))]]
+        with monkeypatch.context() as patch:
+            patch.setattr(Backbone, "narrowed", lambda *_: nullcontext())
+            plain = [denoise(backbone, [prompts[row]], engine.decoding, [anchors[row]], [row])[0] for row in range(5)]
+        ours = engine.denoise(prompts, anchors, range(5))
+        for whole, short in zip(plain, ours, strict=True):
+            kept = backbone.codec.kept(whole.token_ids)
+            assert (short.text, short.anchors, short.set_at[:kept]) == (whole.text, whole.anchors, whole.set_at[:kept])
+            assert short.score == pytest.approx(whole.score, abs=1e-3) and backbone.codec.mask_id not in short.token_ids
+            stopped += short.forward_passes < whole.forward_passes
+        with rows_fed(backbone) as rows:
+            again = engine.denoise(prompts[::-1], anchors[::-1], range(5)[::-1])[::-1]
+        assert (
+            again == ours and [rollout.flops for rollout in again] == [rollout.flops for rollout in ours] and not rows
+        )
+    assert stopped
+
+
+def test_a_row_stops_at_the_step_that_finishes_its_text(conformance):
+    backbone, decoding = with_ends(conformance("llada"), range(5, 127, 3)), Decoding(length=24, block=8)
+    prompts = [f"prompt {number}" for number in range(6)]
+    pairs = zip(
+        denoise(backbone, prompts, decoding), denoise(backbone, prompts, decoding, stop_early=True), strict=True
+    )
+    for whole, short in pairs:
+        assert whole.forward_passes == 24
+        assert short.forward_passes == max(whole.set_at[: backbone.codec.kept(whole.token_ids)])
+
+
+def test_a_policys_look_snapping_and_a_first_step_are_one_pass(backbone):
+    hole, engine = Hole("for x in", ": a", 4), RolloutEngine(backbone, Decoding(steps=2, snap=1))
+
+    def propose(holes):
+        steering, _ = choose(backbone, holes, [{"zqzq": 0.0}] * 2, engine.limits)
+        return [steering, replace(steering, anchors=())]
+
+    with rows_fed(backbone) as rows:
+        steered, plain = engine.run([hole, hole], 0, propose).rollouts
+    assert (steered.text, plain.forward_passes) == ("zqzq", 2)
+    assert rows == [1, 1]  # the shared pass, and the second step of the row with no anchor
+
+
+def test_samples_of_one_prompt_share_their_first_pass(backbone):
+    with rows_fed(backbone) as rows:
+        denoise(backbone, ["a"] * 4, Decoding(length=6, steps=2, temperature=1.0))
+    assert rows == [1, 4]
+
+
+@pytest.mark.parametrize("name", ["llada", "modernbert", "bert"])
+def test_padding_and_unread_positions_cost_no_matrix_products(conformance, model_folder, name):
+    backbone = load_backbone(model_folder(name), "cpu") if name in MASKED_LMS else conformance(name)
+    holes, layout = [Hole("q" * 40, "z", 2), Hole("q" * 47, "z", 2)], LAYOUTS[backbone.model.config.model_type]
+    with rows_fed(backbone) as rows, FlopCounterMode(display=False) as counter:
+        denoise(backbone, holes, Decoding(steps=1))
+    last = backbone.model.base_model.get_submodule(layout.layers)[-1]
+    weights = [weight for part in layout.own for weight in last.get_submodule(part).parameters() if weight.dim() == 2]
+    tokens, cost = sum(backbone.codec.canvas(hole, 0).size for hole in holes), backbone.cost
+    skipped = (tokens - 4) * 2 * sum(weight.numel() for weight in weights)
+    counts = counter.get_flop_counts()["Global"]
+    products = counts.get(torch.ops.aten.mm, 0) + counts.get(torch.ops.aten.addmm, 0)
+    assert rows == [2] and products == tokens * cost.token - skipped + 4 * cost.prediction
+
+
+def test_the_memo_is_bounded_and_forgets_when_the_weights_change(model_folder):
+    backbone = load_backbone(model_folder("modernbert"), "cpu")
+    engine, prompts = RolloutEngine(backbone, Decoding(length=8, steps=2), memo=Memo(2000)), list("abcdefghijkl")
+    before = engine.denoise(prompts, [[]] * 12, 0)
+    with rows_fed(backbone) as rows:
+        assert engine.denoise(prompts, [[]] * 12, 0) == before
+    assert 0 < engine.memo.bytes <= 2000 and 0 < rows[0] < 12
+    backbone.model.head.dense.weight.neg_()
+    assert engine.denoise(prompts, [[]] * 12, 0) == denoise(backbone, prompts, engine.decoding) != before
+
+
+def test_a_journal_outlives_its_process_and_a_cut_line(backbone, tmp_path):
+    first, second = (RolloutEngine(backbone, Decoding(length=8, steps=2, snap=1)) for _ in range(2))
+    first.keep_memo_in(tmp_path)
+    made = first.denoise(["a", "b"], [[Anchor("q", 3)], []], 0)
+    (journal,) = tmp_path.iterdir()
+    journal.write_text(journal.read_text() + '{"cut')
+    second.keep_memo_in(tmp_path)
+    with rows_fed(backbone) as rows:
+        assert second.denoise(["a", "b"], [[Anchor("q", 3)], []], 0) == made
+    assert not rows and second.seconds_saved > 0
