@@ -15,9 +15,13 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 from statistics import median
+from tempfile import TemporaryDirectory
 from time import perf_counter
 from typing import Any
+
+from checkouts import export
 
 Round = Callable[[], list[bool]]
 _round: Round
@@ -29,7 +33,8 @@ def records(path: str) -> list[dict[str, Any]]:
         return list(map(json.loads, lines))
 
 
-def ours(path: str, workers: int, env: str, inputs: str) -> Round:
+def ours(path: str, workers: int, env: str, inputs: str, package: str | None = None) -> Round:
+    sys.path[:0] = [package] if package else []
     from anchordlm import load_env, rewards
 
     tasks = load_env(env, data=path, instruct=False).test
@@ -113,6 +118,7 @@ def main() -> None:
     parser.add_argument("--human-eval", help="a checkout of openai/human-eval")
     parser.add_argument("--evalplus", help="a checkout of evalplus/evalplus; needs --plus")
     parser.add_argument("--rounds", type=int, default=15, help="on HumanEval; a fifth as many on HumanEval+")
+    parser.add_argument("--commit", help="an earlier commit of ours, to time on HumanEval too")
     options = parser.parse_args()
     print(f"{SIZE} workers, isolation: {isolation()}")
     base = {"anchordlm": (ours, options.humaneval, SIZE, "humaneval", "base")}
@@ -122,7 +128,10 @@ def main() -> None:
     if options.evalplus and options.plus:
         base["EvalPlus"] = (evalplus, options.plus, SIZE, options.evalplus, "base")
         full["EvalPlus"] = (evalplus, options.plus, SIZE, options.evalplus, "all")
-    race("HumanEval", options.rounds, base)
+    with TemporaryDirectory() as folder:
+        if options.commit:
+            base[options.commit] = (*base["anchordlm"], str(export(options.commit, Path(folder)) / "package"))
+        race("HumanEval", options.rounds, base)
     if options.plus and options.rounds >= 5:
         race("HumanEval+", options.rounds // 5, full)
 
