@@ -16,7 +16,14 @@ def load_causal_lm(name: str, device: torch.device, dtype: torch.dtype, revision
         model = AutoModelForCausalLM.from_pretrained(
             name, revision=revision, dtype=dtype, device_map=device, **NO_REMOTE_CODE
         )
+    model.loss_type = model.loss_type or "ForCausalLM"  # transformers can't tell from GPT-2's class name, and warns
+    model.get_output_embeddings().register_forward_pre_hook(_contiguous)
     return without_sampling_settings(model)
+
+
+def _contiguous(head: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+    """Given a slice of the positions, torch reads a frozen head once for each row, and in bfloat16 copies it too."""
+    return tuple(hidden.contiguous() for hidden in inputs)
 
 
 def causal_lm_dtype(

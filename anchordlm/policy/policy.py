@@ -12,6 +12,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.tuners_utils import BaseTunerLayer
 from pydantic import Field
 from transformers import AutoTokenizer
+from transformers.pytorch_utils import Conv1D
 
 from anchordlm.backbones.backbone import Backbone
 from anchordlm.backbones.settings import SCRATCH
@@ -200,6 +201,7 @@ def new_policy(model: Any, tokenizer: Any, settings: PolicySettings, backbone: B
     """`model` is `settings.model`, loaded. It gets its LoRA adapter here."""
     if lora := settings.lora:
         config = LoraConfig(task_type="CAUSAL_LM", r=lora.rank, lora_alpha=lora.alpha, target_modules="all-linear")
+        config.fan_in_fan_out = any(isinstance(module, Conv1D) for module in model.modules())  # as GPT-2's layers are
         model = get_peft_model(model, config)
     card = PolicyCard(
         base_model=settings.model,
