@@ -20,10 +20,10 @@ warm_start:  # it teaches only the format, on random spans of the backbone's own
   search_tasks: 0
   draft_steps: 6  # one token a step; from the junk of two steps, GRPO learns only to shorten its spans
 grpo:
-  steps: 40
-  batch_size: 32
-  group_size: 8
-  learning_rate: 5e-4
+  steps: 60
+  batch_size: 24
+  group_size: 6
+  learning_rate: 7e-4
   save_every: 4
 rewards:
   - name: sentiment/rewards.py:review
