@@ -77,10 +77,13 @@ def test_compiling_and_graphs_are_chosen_for_dense_models_on_a_gpu(
     assert speed.choose(describe(str(CONFORMANCE / "llada")), device, size, quantized, *switches) == expected
 
 
-def test_a_masked_lm_gets_neither_and_a_wrong_switch_is_named(model_folder, no_weights):
+def test_a_masked_lm_gets_neither(model_folder):
     assert speed.choose(describe(model_folder("bert")), GPU, 8e9, False, "auto", "auto") == (False, False)
+
+
+def test_a_wrong_switch_is_named(no_weights):
     with pytest.raises(InputError, match="compile must be True, False or 'auto'"):
-        load_backbone(model_folder("bert"), compile="yes")
+        load_backbone(CONFORMANCE / "llada", compile="yes")
 
 
 def test_automatic_graphs_are_for_small_passes():

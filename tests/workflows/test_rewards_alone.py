@@ -50,7 +50,7 @@ def settings(tmp_path_factory, model_folder):
             "steps": 200,
             "no_anchor_share": 0,
             "optimizer": "muon",
-            "learning_rate": 0.03,
+            "learning_rate": 0.01,
             "search_spans": 2,
         },
         "grpo": {"steps": 2, "batch_size": 8, "loss_type": "dr_grpo", "num_iterations": 2},
