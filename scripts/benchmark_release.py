@@ -8,7 +8,7 @@ busy        this checkout's quickstart beside one busy process, and alone
 infill      the evaluation of mbpp_infill_cpu, in the default dtype and in float32
 scaling     this checkout on ten times the tasks, and on ten times the samples
 typo        the wait for the error about a mistyped option
-tests       the test suite
+tests       scripts/test
 
 Each timing is saved in --out, so the same command resumes. benchmark_grading.py takes an earlier commit too.
 """
@@ -44,11 +44,14 @@ class Benchmark:
         self.options, self.out = options, options.out.resolve()
         self.before, self.now = export(options.commit, self.out / "before"), export(None, self.out / "now")
 
-    def python(self, code: Path, *arguments: Any, folder: Path | None = None, exit_code: int = 0) -> Timing:
+    def python(self, code: Path, *arguments: Any, exit_code: int = 0) -> Timing:
+        return self.run(code, [sys.executable, *map(str, arguments)], [exit_code])
+
+    def run(self, code: Path, command: list[str], exit_codes: Sequence[int]) -> Timing:
         paths = {"PYTHONPATH": os.pathsep.join(map(str, [code / "package", code / "scripts"])), "PYTHONSAFEPATH": "1"}
-        start, command = perf_counter(), [sys.executable, *map(str, arguments)]
-        done = subprocess.run(command, cwd=folder, env=os.environ | paths, capture_output=True, text=True)
-        if done.returncode != exit_code and not folder:
+        start = perf_counter()
+        done = subprocess.run(command, env=os.environ | paths, capture_output=True, text=True)
+        if done.returncode not in exit_codes:
             sys.exit(done.stdout[-2000:] + done.stderr[-2000:])
         return {"seconds": perf_counter() - start, "last line": done.stdout.strip().rpartition("\n")[2]}
 
@@ -149,12 +152,19 @@ class Benchmark:
         self.race("typo", {code.name: partial(run, code) for code in (self.before, self.now)})
 
     def tests(self) -> None:
-        def run(code: Path, _: int) -> Timing:
-            return self.python(code, "-m", "pytest", "-q", folder=code)
+        """Each commit's own scripts/test, which is lent this environment so that it installs nothing."""
 
-        for name, timings in self.race(
-            "tests", {code.name: partial(run, code) for code in (self.before, self.now)}
-        ).items():
+        def run(code: Path, _: int) -> Timing:
+            return self.run(
+                code, [str(code / "scripts/test"), "-q"], exit_codes=[0, 1]
+            )  # the last line counts failures
+
+        for code in (self.before, self.now):
+            (code / ".venv").mkdir()
+            (code / ".venv/bin").symlink_to(Path(sys.executable).parent)
+            shutil.copy(code / "pyproject.toml", code / ".venv/installed.toml")
+        jobs = {code.name: partial(run, code) for code in (self.before, self.now)}
+        for name, timings in self.race("tests", jobs).items():
             print(f"  {name}: {timings[-1]['last line']}")
 
 

@@ -237,9 +237,8 @@ def _env_options(data: str | None, overrides: list[str] | None) -> dict[str, Any
 
 
 def main() -> None:
-    if (
-        "LOCAL_RANK" not in os.environ
-    ):  # shown several GPUs, one process would copy the model to each, which TRL refuses
+    # Shown several GPUs, one process would copy the model to each, which TRL refuses.
+    if "LOCAL_RANK" not in os.environ:
         os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # a model may write any character
     log = logging.getLogger("anchordlm")
