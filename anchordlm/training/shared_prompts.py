@@ -32,8 +32,13 @@ def shared_prompts(*models: Any) -> Iterator[None]:
 
 def _share(model: Any, _: Any, args: Any, inputs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
     ids, mask, keyword = inputs.get("input_ids"), inputs.get("attention_mask"), cache_keyword(model)
-    if ids is None or mask is None or ids.shape != mask.shape:
+    if ids is None:
         return None
+    if mask is None and type(inputs.get(keyword)) is DynamicCache:  # `generate` drops the mask if no row is padded
+        mask = ids.new_ones(len(ids), inputs[keyword].get_seq_length() + ids.shape[1])
+        inputs = inputs | {"attention_mask": mask}
+    if mask is None or ids.shape != mask.shape:
+        return args, inputs
     inputs = {"position_ids": (mask.cumsum(1) - 1).clamp(min=0)} | inputs
     cache: Any
     if inputs.get("fused_lm_head"):  # TRL reads only the columns that have labels

@@ -45,12 +45,13 @@ def test_scores_and_gradients_are_those_of_each_row_alone(model):
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
-def test_samples_are_the_same(model):
+@pytest.mark.parametrize(("ids", "prompts"), [(IDS, 3), (IDS[[0] * 6], 1)], ids=["padded", "not padded"])
+def test_samples_are_the_same(model, ids, prompts):
     def sample():
         torch.manual_seed(1)
-        return model.generate(input_ids=IDS, attention_mask=IDS.bool().long(), do_sample=True, max_new_tokens=4)
+        return model.generate(input_ids=ids, attention_mask=ids.bool().long(), do_sample=True, max_new_tokens=4)
 
     plain, fed = sample(), count_tokens(model)
     with shared_prompts(model):
         assert torch.equal(sample(), plain)
-    assert fed[:2] == [3 * 4, 6]
+    assert fed[:2] == [prompts * 4, 6]
