@@ -67,7 +67,7 @@ def _arms_table(results: Results) -> Table:
 
 def show_rewards(console: Console, results: Results) -> None:
     """A column for each reward, unless the main table already says all."""
-    if not results.rewards:
+    if not results.rewards or (len(results.rewards) == 1 and not any(row.has_verdict for row in results.rows)):
         return
     table = Table("arm", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for name in results.rewards:

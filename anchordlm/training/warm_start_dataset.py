@@ -98,7 +98,8 @@ def answers_to_learn_from(engine: RolloutEngine, tasks: Sequence[Task], seed: in
     ]
     if solved:
         return solved
-    log.info("No training task has a reference that meets its constraints. Using the backbone's own drafts.")
+    lacking = "a reference that meets its constraints" if any(task.solutions for task in tasks) else "a reference"
+    log.info("No training task has %s, so the warm start uses the backbone's own drafts.", lacking)
     tasks = tasks[:_DRAFTS]
     drafts = engine.denoise(tasks, [[]] * len(tasks), [derive_seed(seed, "draft", task.task_id) for task in tasks])
     return [(task, [draft.text]) for task, draft in zip(tasks, drafts, strict=True)]
