@@ -20,11 +20,12 @@ warm_start:  # it teaches only the format, on random spans of the backbone's own
   search_tasks: 0
   draft_steps: 6  # one token a step; from the junk of two steps, GRPO learns only to shorten its spans
 grpo:
-  steps: 60
+  steps: 120
   batch_size: 24
   group_size: 6
-  learning_rate: 7e-4
-  save_every: 4
+  learning_rate: 6e-4
+  beta: 0.1  # with no KL penalty, the policy can settle on a common span such as " in the" before it finds a good one
+  save_every: 10
 rewards:
   - name: sentiment/rewards.py:review
     options: {classifier: distilbert/distilbert-base-uncased-finetuned-sst-2-english, judge: distilbert/distilgpt2}
@@ -40,4 +41,4 @@ evaluation:
   fixed_candidates: 8
   fixed_tasks: 40
 logging:
-  every: 4
+  every: 10
