@@ -20,11 +20,12 @@ warm_start:  # it teaches only the format, on random spans of the backbone's own
   search_tasks: 0
   draft_steps: 6  # one token a step; from the junk of two steps, GRPO learns only to shorten its spans
 grpo:
-  steps: 120
-  batch_size: 24
+  steps: 100
+  batch_size: 36
   group_size: 6
   learning_rate: 6e-4
-  beta: 0.1  # with no KL penalty, the policy can settle on a common span such as " in the" before it finds a good one
+  scale_rewards: batch  # scaled by group, an anchor that scores 1 or 0 can outrank one that always scores 0.95
+  beta: 0.2  # with no KL penalty, the policy can settle on a common span such as " in the" before it finds a good one
   save_every: 10
 rewards:
   - name: sentiment/rewards.py:review
