@@ -160,11 +160,13 @@ def test_each_arm_runs_what_it_says(finished_run, jsonl):
         none, _, full, _, _, moved, policy, oracle = records
         assert {(record["task_id"], record["noise_seed"]) for record in records} == {(task.task_id, none["noise_seed"])}
         assert task.constraints[0].sentence in none["prompt"]
-        assert (none["anchors"], none["forward_passes"], full["anchors"], full["forward_passes"]) == ([], 2, [], 44)
+        assert none["anchors"] == full["anchors"] == []
         for there, here in zip(moved["anchors"], policy["anchors"], strict=True):
             assert there["text"] == here["text"] and there["position"] != here["position"]
         (span,) = oracle["anchors"]
         assert codec.encode(task.reference)[span["position"] :][:2] == codec.encode(span["text"])
+    longest = [max(record["forward_passes"] for record in arms[arm]) for arm in ("none", "none_full")]
+    assert longest[0] <= 2 < longest[1] <= 44  # a row that has ended stops early
     assert len({record["proposal"] for record in arms["fixed"]}) == 1
     search = jsonl(finished_run / "checkpoints/evaluation/fixed_search.jsonl")
     best = max(search, key=lambda score: (score["successes"], score["reward"]))
