@@ -39,7 +39,7 @@ class Job:
     def snap(self, canvases: Sequence[Canvas], anchors: Sequence[Sequence[Anchor]]) -> list[list[Anchor]]:
         radius = self.decoding.snap
         keys = [digest([canvas, list(row), radius]) for canvas, row in zip(canvases, anchors, strict=True)]
-        places = [self._recall(key) if row else [] for key, row in zip(keys, anchors, strict=True)]
+        places: list[Any] = [self._recall(key) if row else [] for key, row in zip(keys, anchors, strict=True)]
         missing, start = [row for row, known in enumerate(places) if known is None], perf_counter()
         given = [canvases[row] for row in missing], [anchors[row] for row in missing]
         moved = placement.snap(self.backbone, *given, radius, self.batch_size, self.first_passes)

@@ -120,7 +120,8 @@ def test_the_entry_point_names_the_registered_class():
 
 @pytest.mark.parametrize("kind", ["modernbert", "llada", "dream"])
 def test_likelihood_agrees_with_every_mask_enumerated(kind, model_folder):
-    model = build(model_folder(kind) if kind == "modernbert" else CONFORMANCE / kind, draws=1000, chat=False)
+    folder = model_folder(kind) if kind == "modernbert" else CONFORMANCE / kind
+    model = build(folder, draws=1000, chat=False, dtype="float32")
     backbone = model.backbone
     canvas, ids = backbone.codec.canvas("def add", 1), backbone.codec.encode("(a,b")
     assert 3 <= len(ids) <= 4
@@ -170,7 +171,7 @@ def test_long_texts_fit_and_each_token_of_a_document_is_scored_once(kind, backbo
 @pytest.mark.parametrize("family", ["llada", "dream", "llada2"])
 def test_generation_is_the_samplers_with_a_template_only_when_asked(family, chat, tmp_path):
     folder = with_template(family, tmp_path)
-    model, reference = build(folder, steps=4), load_backbone(folder, "cpu", chat=chat)
+    model, reference = build(folder, steps=4), load_backbone(folder, "cpu", "auto", chat=chat)
     (rollout,) = denoise(reference, [USER["content"]], Decoding(length=12, steps=4))
     context, text = model.apply_chat_template([USER]) if chat else USER["content"], rollout.text
     stops = ["", text[-3:], text[2:4]]
