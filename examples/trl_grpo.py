@@ -17,8 +17,8 @@ OPENINGS = ["The {} was", "I saw that the {} was", "Her new {} is", "Outside sto
 
 
 def tasks():
-    holes = [Hole(opening.format(thing), ".") for thing in THINGS for opening in OPENINGS]
-    made = [Task(str(number), hole.prefix, hole=hole, language="text") for number, hole in enumerate(holes)]
+    holes = [(thing, Hole(opening.format(thing), ".")) for thing in THINGS for opening in OPENINGS]
+    made = [Task(hole.prefix, hole.prefix, hole=hole, language="text", problem=thing) for thing, hole in holes]
     return Splits(train=made[:28], validation=[], test=made[28:])
 
 
@@ -44,7 +44,7 @@ def main(out="runs/trl_grpo", backbone_name="answerdotai/ModernBERT-base", model
     GRPOTrainer(
         policy.model,
         reward_funcs=AnchorReward(backbone, policy, train, variety),
-        args=GRPOConfig(learning_rate=5e-4, num_generations=8, max_completion_length=12, **common),
+        args=GRPOConfig(learning_rate=5e-4, max_completion_length=12, disable_dropout=True, **common),
         train_dataset=anchor_dataset(backbone, policy, train),
         processing_class=policy.tokenizer,
     ).train()

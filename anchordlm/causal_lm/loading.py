@@ -40,6 +40,27 @@ def without_sampling_settings(model: Any) -> Any:
     return model
 
 
+def count_positions_after_padding(model: Any) -> None:
+    """TRL pads prompts on the left and gives no positions when it scores samples, though `generate` gave them.
+
+    A model with absolute positions, such as GPT-2, would then be updated at other positions than it was sampled at.
+    """
+    trunk = getattr(model, "get_base_model", lambda: model)().base_model
+    if takes(trunk, "position_ids"):
+        trunk.register_forward_pre_hook(_with_positions, with_kwargs=True)
+
+
+def positions_in(attention_mask: torch.Tensor) -> torch.Tensor:
+    return (attention_mask.cumsum(1) - 1).clamp(min=0)
+
+
+def _with_positions(_: Any, args: Any, inputs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
+    ids, mask = args[0] if args else inputs.get("input_ids"), inputs.get("attention_mask")
+    if ids is None or inputs.get("position_ids") is not None or getattr(mask, "shape", None) != ids.shape:
+        return None
+    return args, inputs | {"position_ids": positions_in(inputs["attention_mask"])}
+
+
 def describe_causal_lm(name: str, role: str = "policy") -> tuple[Any, int]:
     """Its tokenizer and context limit, without its weights."""
     config, tokenizer = read_model_files(name)

@@ -16,7 +16,13 @@ from transformers.pytorch_utils import Conv1D
 
 from anchordlm.backbones.backbone import Backbone
 from anchordlm.backbones.settings import SCRATCH
-from anchordlm.causal_lm.loading import causal_lm_dtype, describe_causal_lm, load_causal_lm, without_sampling_settings
+from anchordlm.causal_lm.loading import (
+    causal_lm_dtype,
+    count_positions_after_padding,
+    describe_causal_lm,
+    load_causal_lm,
+    without_sampling_settings,
+)
 from anchordlm.core.canvas import Anchor, Prompt
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.limits import AnchorLimits
@@ -93,8 +99,9 @@ class Policy:
 
         Args:
             model: A hub id, a folder, or a loaded causal LM, which may be a `PeftModel`. A loaded one is used as it is,
-                except that its publisher's sampling settings are dropped. If it has an adapter, or gets one by `lora`,
-                its other weights must be those that its hub id or folder holds.
+                except that its publisher's sampling settings are dropped, and that it counts positions from a row's
+                first real token. If it has an adapter, or gets one by `lora`, its other weights must be those that its
+                hub id or folder holds.
             backbone: The frozen backbone that the policy is to steer.
             decoding: How the backbone denoises. What is left out takes the backbone's recommended value.
             tokenizer: By default the model's own.
@@ -130,6 +137,7 @@ class Policy:
             model, its_own = load_base_model(checked, backbone.device)
             tokenizer = tokenizer or its_own
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        count_positions_after_padding(model)
         return new_policy(model, tokenizer, checked, backbone, (decoding or Decoding()).over(backbone.decoding))
 
     def __repr__(self) -> str:

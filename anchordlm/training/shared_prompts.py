@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from transformers import DynamicCache
 
-from anchordlm.causal_lm.loading import cache_keyword, has_full_attention, takes
+from anchordlm.causal_lm.loading import cache_keyword, has_full_attention, positions_in, takes
 
 _BY_COLUMN = ("input_ids", "position_ids", "labels", "support_ids")
 
@@ -39,7 +39,7 @@ def _share(model: Any, _: Any, args: Any, inputs: dict[str, Any]) -> tuple[Any, 
         inputs = inputs | {"attention_mask": mask}
     if mask is None or ids.shape != mask.shape:
         return args, inputs
-    inputs = {"position_ids": (mask.cumsum(1) - 1).clamp(min=0)} | inputs
+    inputs = {"position_ids": positions_in(mask)} | inputs
     cache: Any
     if inputs.get("fused_lm_head"):  # TRL reads only the columns that have labels
         cache, shared = DynamicCache(), int((inputs["labels"] != -100).any(0).int().argmax()) - 1

@@ -9,6 +9,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
+from trl import GRPOConfig, GRPOTrainer
 
 from anchordlm import (
     Anchor,
@@ -43,6 +44,24 @@ def test_the_example_trains_saves_and_evaluates(model_folder, tmp_path):
     assert "anchors/valid" in result.stdout
     trained = load_policy(tmp_path / "out/policy")
     assert any(weight.any() for name, weight in trained.model.named_parameters() if "lora_B" in name)
+
+
+@pytest.mark.parametrize("lora", [None, {"rank": 2}])
+def test_trl_scores_a_padded_row_as_it_does_the_row_alone(lora, model_folder, backbone, tmp_path):
+    policy = Policy.from_model(model_folder("gpt2"), backbone, DECODING, lora=lora)
+    trainer = GRPOTrainer(
+        policy.model,
+        reward_funcs=lambda completions, **_: [0.0] * len(completions),
+        args=GRPOConfig(output_dir=tmp_path, use_cpu=True, bf16=False, disable_dropout=True),
+        train_dataset=anchor_dataset(backbone, policy, ["a + b"]),
+        processing_class=policy.tokenizer,
+    )
+
+    def log_probs(padding):
+        ids, mask = torch.tensor([[0] * padding + [7, 8, 9, 10]]), torch.tensor([[0] * padding + [1] * 4])
+        return trainer._get_per_token_logps_and_entropies(trainer.model, ids, mask, 2)[0]
+
+    torch.testing.assert_close(log_probs(padding=5), log_probs(padding=0))
 
 
 def test_the_data_set_states_constraints_as_training_does(backbone, policy):
