@@ -45,7 +45,7 @@ def count_positions_after_padding(model: Any) -> None:
 
     A model with absolute positions, such as GPT-2, would then be updated at other positions than it was sampled at.
     """
-    trunk = getattr(model, "get_base_model", lambda: model)().base_model
+    trunk = unwrapped(model).base_model
     if takes(trunk, "position_ids"):
         trunk.register_forward_pre_hook(_with_positions, with_kwargs=True)
 
@@ -71,8 +71,13 @@ def describe_causal_lm(name: str, role: str = "policy") -> tuple[Any, int]:
     return tokenizer, context_limit(config, tokenizer)
 
 
+def unwrapped(model: Any) -> Any:
+    """The causal LM inside a PeftModel, with its adapter's layers still in it. Any other model is itself."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
 def takes(model: Any, argument: str) -> bool:
-    return argument in inspect.signature(getattr(model, "get_base_model", lambda: model)().forward).parameters
+    return argument in inspect.signature(unwrapped(model).forward).parameters
 
 
 def cache_keyword(model: Any) -> str:

@@ -16,7 +16,7 @@ from transformers import DynamicCache
 from anchordlm.backbones.codec import Codec
 from anchordlm.backbones.flops import Cost
 from anchordlm.causal_lm.baseline import left_side
-from anchordlm.causal_lm.loading import cache_keyword
+from anchordlm.causal_lm.loading import cache_keyword, positions_in
 from anchordlm.core.canvas import Hole
 
 _MARGIN = 6.0  # nats; a beam that falls this far behind a finished guess is given up
@@ -105,7 +105,7 @@ class _Tree:
     def __init__(self, model: Any, inputs: Any) -> None:
         self.model, self.cache, real = model, DynamicCache(), inputs["attention_mask"]
         self.keyword = cache_keyword(model)
-        self._feed(inputs["input_ids"], real, (real.cumsum(1) - 1).clamp(min=0), 1)
+        self._feed(inputs["input_ids"], real, positions_in(real), 1)
         self.sees, self.scores = real.bool()[:, None], torch.zeros(len(real), 1, device=real.device)
 
     def grow(self, rows: list[int], parents: Tensor, tokens: Tensor, scores: Tensor) -> None:

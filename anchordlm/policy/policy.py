@@ -21,6 +21,7 @@ from anchordlm.causal_lm.loading import (
     count_positions_after_padding,
     describe_causal_lm,
     load_causal_lm,
+    unwrapped,
     without_sampling_settings,
 )
 from anchordlm.core.canvas import Anchor, Prompt
@@ -132,7 +133,7 @@ class Policy:
             raise InputError("A model with no hub id or folder must be given loaded, with its `tokenizer`.")
         if is_loaded:
             tokenizer = tokenizer or describe_causal_lm(name)[0]
-            without_sampling_settings(model.get_base_model() if isinstance(model, PeftModel) else model)
+            without_sampling_settings(unwrapped(model))
         else:
             model, its_own = load_base_model(checked, backbone.device)
             tokenizer = tokenizer or its_own

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from transformers import DynamicCache
 
-from anchordlm.causal_lm.loading import cache_keyword, has_full_attention, positions_in, takes
+from anchordlm.causal_lm.loading import cache_keyword, has_full_attention, positions_in, takes, unwrapped
 
 _BY_COLUMN = ("input_ids", "position_ids", "labels", "support_ids")
 
@@ -23,7 +23,7 @@ def shared_prompts(*models: Any) -> Iterator[None]:
     """Each model is a causal LM, a PeftModel around one, or None."""
     with ExitStack() as hooks:
         for model in (model for model in models if model is not None):
-            inner = getattr(model, "get_base_model", lambda model=model: model)()
+            inner = unwrapped(model)
             # TRL calls the outer model, and `generate` the inner one.
             for module in {model, inner} if takes(inner, "position_ids") else ():
                 hooks.enter_context(module.register_forward_pre_hook(partial(_share, inner), with_kwargs=True))
