@@ -10,6 +10,7 @@ import random
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
@@ -29,16 +30,17 @@ class Terms(NamedTuple):
 
 def corrupt(row: TrainingRow, codec: Codec, rng: random.Random) -> dict[str, Tensor]:
     """Only the response is ever masked. All but `input_ids` are laid out as the model's outputs are."""
-    clean, start, length = torch.tensor(row["ids"]), row["start"], len(row["weights"])
-    masked, weights = torch.zeros_like(clean, dtype=torch.bool), torch.zeros(len(clean))
-    masked[torch.tensor(rng.sample(range(length), rng.randint(1, length))) + start] = True
-    weights[start : start + length] = torch.tensor(row["weights"])
+    clean, start, length = np.array(row["ids"], dtype=np.int64), row["start"], len(row["weights"])
+    masked, weights = np.zeros(len(clean), dtype=bool), np.zeros(len(clean), dtype=np.float32)
+    masked[rng.sample(range(start, start + length), rng.randint(1, length))] = True
+    weights[start : start + length] = row["weights"]
     outputs = {"targets": clean, "masked": masked, "weights": weights}
-    return {
-        "input_ids": clean.masked_fill(masked, codec.mask_id),
-        "attention_mask": torch.ones_like(clean),
-        **{name: each.roll(-1) if codec.shift else each for name, each in outputs.items()},
+    arrays = {
+        "input_ids": np.where(masked, codec.mask_id, clean),
+        "attention_mask": np.ones_like(clean),
+        **{name: np.roll(array, -1) if codec.shift else array for name, array in outputs.items()},
     }
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
 def collate(rows: Sequence[dict[str, Tensor]], pad_id: int) -> dict[str, Tensor]:

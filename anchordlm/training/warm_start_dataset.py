@@ -1,8 +1,9 @@
 """The warm start's examples. Each is a prompt and what to write after it, and depends only on its index."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from anchordlm import rewards
@@ -38,8 +39,8 @@ class WarmStartDataset:
         self.settings, self.kind, self.seed, self.decay = settings, kind, seed, decay
         self.engine = replace(engine, limits=kind.limits)
         drafter = engine.with_decoding(steps=settings.draft_steps) if settings.draft_steps else engine
-        self.answers = answers_to_learn_from(drafter, tasks, seed)
-        self.shuffled = random.Random(seed).sample(self.answers, len(self.answers))
+        self.tasks, self.answers = answers_to_learn_from(drafter, tasks, seed)
+        self.shuffled = random.Random(seed).sample(self.tasks, len(self.tasks))
         searches = settings.steps and settings.search_tasks and not kind.learns_answers
         self.helpful = self._search(search_file) if searches else []
 
@@ -47,14 +48,14 @@ class WarmStartDataset:
         rng = random.Random(derive_seed(self.seed, "warm_start", index))
         anchors: Choice
         if self.kind.learns_answers:
-            task, answers = self.shuffled[index % len(self.shuffled)]
-            return self._prompt(task), self.kind.write_answer(task, rng.choice(answers))
+            task = self.shuffled[index % len(self.shuffled)]
+            return self._prompt(task), self.kind.write_answer(task, rng.choice(self.answers(task)))
         if self.helpful:
             task, choices = rng.choice(self.helpful)
             anchors = rng.choice(choices) if choices and self._has_anchor(rng) else ()
         else:
-            task, answers = rng.choice(self.answers)
-            anchors = self._draw(task, answers, rng) if self._has_anchor(rng) else ()
+            task = rng.choice(self.tasks)
+            anchors = self._draw(task, rng) if self._has_anchor(rng) else ()
         return self._prompt(task), self.kind.write(anchors)
 
     def _prompt(self, task: Task) -> str:
@@ -63,24 +64,24 @@ class WarmStartDataset:
     def _has_anchor(self, rng: random.Random) -> bool:
         return rng.random() >= self.settings.no_anchor_share
 
-    def _draw(self, task: Task, answers: Sequence[str], rng: random.Random) -> Choice:
-        answer = rng.choice(answers)
+    def _draw(self, task: Task, rng: random.Random) -> Choice:
+        answer = rng.choice(self.answers(task))
         return tuple(self.engine.spans(task, answer, rng, self._weights(task, answer)))
 
     def _search(self, path: Path) -> list[tuple[Task, list[Choice]]]:
         """Where every choice earns the same, the target is "no anchor". If that is on most tasks, it is their spans
         instead, since GRPO could find nothing from a policy that hardly ever anchors.
         """
-        answers = dict(self.shuffled[: self.settings.search_tasks])
+        tasks = self.shuffled[: self.settings.search_tasks]
 
         def draw(task: Task) -> list[Choice]:
             rng = random.Random(derive_seed(self.seed, "spans", task.task_id))
-            return [self._draw(task, answers[task], rng) for _ in range(self.settings.search_spans)]
+            return [self._draw(task, rng) for _ in range(self.settings.search_spans)]
 
-        best = helpful_spans(self.engine, list(answers), draw, self.seed, path)
+        best = helpful_spans(self.engine, tasks, draw, self.seed, path)
         helped = sum(map(any, best.values()))
         log.info("Rejection sampling found a best span for %d of %d tasks.", helped, len(best))
-        return [(task, best[task.task_id] or (draw(task) if 2 * helped < len(best) else [])) for task in answers]
+        return [(task, best[task.task_id] or (draw(task) if 2 * helped < len(best) else [])) for task in tasks]
 
     def _weights(self, task: Task, answer: str) -> list[float]:
         if self.settings.spans == "uniform":
@@ -89,17 +90,19 @@ class WarmStartDataset:
         return token_weights(text, language, offsets, self.decay)
 
 
-def answers_to_learn_from(engine: RolloutEngine, tasks: Sequence[Task], seed: int) -> list[tuple[Task, list[str]]]:
-    # Spans of an answer that breaks the task's constraints would teach the policy to ignore them.
-    solved = [
-        (task, answers)
-        for task in tasks
-        if (answers := [text for text in task.solutions if rewards.constraints(task, [], text) == 1])
-    ]
-    if solved:
-        return solved
+def answers_to_learn_from(
+    engine: RolloutEngine, tasks: Sequence[Task], seed: int
+) -> tuple[Sequence[Task], Callable[[Task], list[str]]]:
+    """The tasks that have answers, and a function that gives them. It parses only the answers that are asked for."""
+    if solved := [task for task in tasks if next(_within_constraints(task), None) is not None]:
+        return solved, cache(lambda task: list(_within_constraints(task)))
     lacking = "a reference that meets its constraints" if any(task.solutions for task in tasks) else "a reference"
     log.info("No training task has %s, so the warm start uses the backbone's own drafts.", lacking)
     tasks = tasks[:_DRAFTS]
     drafts = engine.denoise(tasks, [[]] * len(tasks), [derive_seed(seed, "draft", task.task_id) for task in tasks])
-    return [(task, [draft.text]) for task, draft in zip(tasks, drafts, strict=True)]
+    return tasks, {task: [draft.text] for task, draft in zip(tasks, drafts, strict=True)}.__getitem__
+
+
+def _within_constraints(task: Task) -> Iterator[str]:
+    """Spans of an answer that breaks the task's constraints would teach the policy to ignore them."""
+    return (text for text in task.solutions if rewards.constraints(task, [], text) == 1)
