@@ -55,6 +55,21 @@ assert ops.gemm_4bit_forward_kernel is None and not asked, asked
     assert (result.returncode, result.stderr) == (0, "")
 
 
+@pytest.mark.parametrize(
+    ("given", "spins"), [({}, "1000"), ({"GOMP_SPINCOUNT": "7"}, "7"), ({"OMP_WAIT_POLICY": "active"}, "None")]
+)
+def test_idle_threads_sleep_soon_unless_the_user_has_chosen(tmp_path, monkeypatch, given, spins):
+    for name in ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY"):
+        monkeypatch.delenv(name, raising=False)
+    code = """
+import atexit, os, sys, anchordlm.cli.commands
+atexit.register(lambda: print(os.environ.get("GOMP_SPINCOUNT"), "torch" in sys.modules))
+sys.argv = ["anchordlm", "--help"]
+anchordlm.cli.commands.main()
+"""
+    assert python(code, tmp_path, **given).stdout.splitlines()[-1] == f"{spins} False"
+
+
 def test_a_mistake_is_one_line_on_standard_error(tmp_path):
     command = [sys.executable, "-m", "anchordlm", "quickstart", "grpo.stpes=1", "--out", "run"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
