@@ -4,16 +4,16 @@ env:
   name: generated
 backbone:
   model: scratch
-  size: {layers: 2, width: 96, heads: 4}
+  size: {layers: 2, width: 64, heads: 4, window: 2}
   batch_size: 64
 finetune:  # AnCoder
   objective: anchored
   denoiser_layers: 1
-  steps: 1500
-  batch_size: 32
+  steps: 900
+  batch_size: 48
   optimizer: muon
-  learning_rate: 5e-3
-  save_every: 200
+  learning_rate: 1e-2
+  save_every: 100
 decoding:
   length: 44
   steps: 5
@@ -22,19 +22,22 @@ policy:
   size: {layers: 2, width: 64, heads: 4}
   max_tokens: 12
 warm_start:
-  steps: 800
+  search_tasks: 600
+  no_anchor_share: 0.01
+  steps: 500
   batch_size: 32
   optimizer: muon
   learning_rate: 1e-2
-  save_every: 200
+  save_every: 100
 grpo:
-  steps: 100
+  steps: 60
   batch_size: 64
-  group_size: 8
-  learning_rate: 5e-4
-  save_every: 25
+  group_size: 4
+  temperature: 0.7
+  learning_rate: 1.5e-3
+  save_every: 20
 rewards:
   - {name: success, weight: 1.0}
   - {name: syntax, weight: 0.1}
 logging:
-  every: 25
+  every: 20

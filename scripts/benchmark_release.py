@@ -111,10 +111,8 @@ class Benchmark:
 
     def infill(self) -> None:
         """Both evaluate one policy, which the earlier commit trains, with the arms that its recipe lists."""
-        run, data = (
-            self.out / "infill",
-            f"data={Path(self.options.mbpp).resolve()}" if self.options.mbpp else "data=null",
-        )
+        run = self.out / "infill"
+        data = f"data={Path(self.options.mbpp).resolve() if self.options.mbpp else 'null'}"
         brief = ["evaluation.tasks=1", "evaluation.arms=[none]", f"env.{data}"]
         self.python(self.before, "-m", "anchordlm", "train", "mbpp_infill_cpu", *brief, "--out", run)
         changes = [f"envs.0.{data}", "envs.0.holes_per_problem=2", f"policies=[{run}]"]
@@ -155,9 +153,7 @@ class Benchmark:
         """Each commit's own scripts/test, which is lent this environment so that it installs nothing."""
 
         def run(code: Path, _: int) -> Timing:
-            return self.run(
-                code, [str(code / "scripts/test"), "-q"], exit_codes=[0, 1]
-            )  # the last line counts failures
+            return self.run(code, [str(code / "scripts/test"), "-q"], [0, 1])  # its last line counts any failures
 
         for code in (self.before, self.now):
             (code / ".venv").mkdir()

@@ -40,10 +40,14 @@ def train_tokenizer(texts: Iterable[str], size: Size) -> PreTrainedTokenizerFast
 
 
 def backbone_config(size: Size, tokenizer: PreTrainedTokenizerFast) -> ModernBertConfig:
+    """A first layer that sees only a `window` of neighbours helps a small model learn to copy from its prompt."""
+    local = {"local_attention": 2 * size.window, "local_rope_theta": 100.0} if size.window and size.layers > 1 else {}
     return ModernBertConfig.from_dict(
         {
             **_shape(size, tokenizer),
-            "layer_types": ["full_attention"] * size.layers,
+            **local,
+            "layer_types": ["sliding_attention" if local else "full_attention"]
+            + ["full_attention"] * (size.layers - 1),
             "global_rope_theta": 1000.0,
             "initializer_range": size.width**-0.5,
             "cls_token_id": None,

@@ -15,6 +15,7 @@ class Size(Settings):
     width: int = Field(default=64, gt=0)
     heads: int = Field(default=4, gt=0)
     vocabulary: int = Field(default=1024, ge=260)
+    window: int | None = Field(default=None, gt=0)
 
     @model_validator(mode="after")
     def _heads_fit(self) -> Self:

@@ -39,7 +39,7 @@ def test_overrides():
         ("grpo.steps=true", "valid integer"),
         ("grpo.steps=-1", "greater than or equal to 0"),
         ("grpo.learning_rate=.nan", "finite"),
-        ("grpo.batch_size=12", "multiple of group_size"),
+        ("grpo.batch_size=10", "multiple of group_size"),
         ("decoding.order=best", "'left_to_right'"),
         ("rewards=[3]", "expected a section with keys (name, weight, options, label)"),
         ("rewards.5.weight=1", "numbered from 0"),
