@@ -1,4 +1,4 @@
-# The quickstart's models, trained in turns: in each round the policy trains over the frozen
+# A tiny backbone and policy, trained in turns: in each round the policy trains over the frozen
 # backbone, and then the backbone takes AnCoder updates on the references and on the rollouts that succeeded.
 env:
   name: generated

@@ -1,4 +1,4 @@
-# Coupled-GRPO on the generated tasks, for train-backbone: the quickstart's backbone, and then RL on its own rollouts.
+# Coupled-GRPO on the generated tasks, for train-backbone: train a tiny backbone, and then RL on its own rollouts.
 seed: 0
 env:
   name: generated
