@@ -56,6 +56,7 @@ class Batch:
         self.columns = self.upload(self.starts)[:, None] + self.positions  # where each position lies in its row
         self.holes = self.upload(np.array([canvas.is_hole for canvas in canvases]))
         self.memory = Memory(*self.ids.shape) if remembers else None
+        self.repeats = 1  # how many passes the next view is expected to serve
         self._view: tuple[Any, View] | None = None
 
     def upload(self, values: NDArray[Any]) -> Tensor:
@@ -86,7 +87,7 @@ class Batch:
         written = columns.masked_fill(spare, self.ids.shape[1])
         mask = visibility(real, columns, width, self.backbone.codec.block)
         run = partial(self._trunk, rows, columns, written, width, mask)
-        is_recorded = records(self.backbone.cuda_graphs, columns.numel())
+        is_recorded = records(self.backbone.cuda_graphs, columns.numel(), self.repeats)
         return View(rows, columns, width, mask, Replay(run) if is_recorded else run, fed, seen, unpadded)
 
     def _trunk(

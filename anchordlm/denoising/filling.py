@@ -84,6 +84,9 @@ class Filling:
 
     def run(self) -> list[Filled]:
         plans = [row.plan(self.decoding, self.codec) for row in self.rows]
+        steps = [[block.steps for block in blocks] for blocks in plans]
+        # With a cache, each block has a view of its own.
+        self.batch.repeats = max(max(row, default=0) if self.batch.memory else sum(row) for row in steps)
         self._record()
         for index in range(max(map(len, plans))):
             self._fill_block([blocks[index] if index < len(blocks) else _NO_BLOCK for blocks in plans])

@@ -7,10 +7,12 @@ from torch import Tensor
 
 _PLAIN_RUNS = 2  # recording costs about two runs, so it waits until a pass proves to repeat
 SMALL_BATCH = 2048  # tokens; an 8B model waits for launches at 320, and no longer does at 12,288
+_WORTH_RECORDING = 8  # passes; a replay saves a little over half of one
 
 
-def records(setting: bool | str, tokens: int) -> bool:
-    return tokens <= SMALL_BATCH if setting == "auto" else bool(setting)
+def records(setting: bool | str, tokens: int, passes: int) -> bool:
+    """Whether to record a pass of this many tokens, which is to be made about `passes` times."""
+    return tokens <= SMALL_BATCH and passes >= _WORTH_RECORDING if setting == "auto" else bool(setting)
 
 
 class Replay:

@@ -42,11 +42,12 @@ class Evaluator:
     device: str = "auto"
     probes: Probes | None = None
     probe_limits: AnchorLimits = field(default_factory=AnchorLimits)  # of the references' spans
+    stop_early: bool = True
 
     def fill(self, model: RolloutEngine | Baseline, cell: Cell, seed: int) -> None:
         """Make and save the rollouts that a cell lacks."""
         if isinstance(model, RolloutEngine):
-            ArmRunner(model, cell, seed).records()
+            ArmRunner(replace(model, stop_early=self.stop_early), cell, seed).records()
         else:
             work = partial(baseline_records, model, self.grader, cell.decoding, seed)
             cache.fill(cell.file(seed), cell.env.tasks, cell.arm.name, lambda: work, model.chunk)

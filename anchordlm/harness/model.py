@@ -23,7 +23,7 @@ from anchordlm.policy.policy import Policy, load_policy
 from anchordlm.rollouts.engine import RolloutEngine, load_engine
 from anchordlm.training.rows import TrainingRow
 from anchordlm.utils import distributed
-from anchordlm.utils.devices import pick_device, pick_dtype
+from anchordlm.utils.devices import float32_on_cpu, pick_device, pick_dtype
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.hub import model_identity
 from anchordlm.utils.logging import bar, log
@@ -68,10 +68,11 @@ class HarnessModel(LM):
 
     @cached_property
     def policy(self) -> Policy | None:
-        return load_policy(self._arguments.policy, self.device) if self._arguments.policy else None
+        with float32_on_cpu(self._arguments.backbone.dtype == "float32"):
+            return load_policy(self._arguments.policy, self.device) if self._arguments.policy else None
 
     def generate_until(self, requests: list[Instance]) -> list[str]:
-        """The whole canvas is filled, and then cut at the first stop string."""
+        """The canvas is filled up to its first end token, and then cut at the first stop string."""
         groups, stops, canvases, seeds = defaultdict(list), [], [], []
         seen: Counter[tuple[int | None, str]] = Counter()
         for index, request in enumerate(requests):

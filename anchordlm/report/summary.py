@@ -63,7 +63,7 @@ def _tuned(results: Results, row: Row) -> str:
         if tuned.arm == "none_tuned" and tuned.baseline is row.baseline and tuned.policy in ("", row.policy):
             p = tuned.against_policy.get("p_adjusted")
             test = f" ({_p(p)} against the policy)" if p is not None else ""
-            return f" With no anchor and decoding tuned at the same compute, it is {tuned.in_words()}{test}."
+            return f" With no anchor and decoding tuned within the policy's compute, it is {tuned.in_words()}{test}."
     return ""
 
 

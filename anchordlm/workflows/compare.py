@@ -18,7 +18,7 @@ from anchordlm.utils.storage import read_versioned, write_versioned
 from anchordlm.workflows.check import Audit, audit
 from anchordlm.workflows.comparison_plan import Plan
 from anchordlm.workflows.preflight import check_signal
-from anchordlm.workflows.runs import arms_left_out, dtype_as_begun, open_comparison
+from anchordlm.workflows.runs import arms_left_out, dtype_as_begun, open_comparison, stops_early
 
 
 def compare(recipe: Source, out: str | Path) -> dict[str, Any]:
@@ -53,7 +53,10 @@ def _compare(recipe: Comparison, folder: Path) -> dict[str, Any]:
         require(env.tasks)
         check_signal(env.tasks, grader)
     with open_comparison(folder, recipe.model_dump(exclude_unset=True)):
-        evaluator = Evaluator(plan.models, grader, recipe.seeds, recipe.device, recipe.probes, plan.oracle_limits)
+        stop_early = stops_early(folder, "comparison")
+        evaluator = Evaluator(
+            plan.models, grader, recipe.seeds, recipe.device, recipe.probes, plan.oracle_limits, stop_early
+        )
         evaluator.run()
         distributed.on_main(lambda: _write_results(evaluator, folder))
         return read_versioned(folder / "results.json", "results")

@@ -20,7 +20,7 @@ from anchordlm.core.fingerprint import fingerprint
 from anchordlm.core.limits import AnchorLimits
 from anchordlm.core.task import naming
 from anchordlm.envs.loading import load_env
-from anchordlm.evaluation.arms import ARMS, Arm, find_arms
+from anchordlm.evaluation.arms import ARMS, Arm, MatchedCompute, find_arms
 from anchordlm.evaluation.settings import Entry
 from anchordlm.evaluation.specs import Cell, EnvSpec, ModelSpec, PolicySpec, prompt_template, runnable_arms
 from anchordlm.policy.policy import read_policy_card
@@ -97,11 +97,11 @@ class Plan:
         return self.folder / "cells" / f"{arm.name}-{digests.digest(parts)}.jsonl"
 
     def _limits(self, entry: Entry, arm: type[Arm], policy: PolicySpec | None) -> AnchorLimits:
-        """A policy's limit is in its own backbone's tokens."""
+        """A policy's limit is in its own backbone's tokens. An arm that matches its compute must name the same cell."""
         if policy is None:
             return self.oracle_limits
         limits = policy.card.limits
-        if entry.model == policy.card.backbone or arm.is_tuned:
+        if entry.model == policy.card.backbone or (arm.is_tuned and not issubclass(arm, MatchedCompute)):
             return limits
         return limits.model_copy(update={"max_tokens": _SPLIT_FINER * limits.max_tokens})
 

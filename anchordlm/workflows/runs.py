@@ -77,7 +77,8 @@ def dtype_as_begun(folder: Path, kind: str, is_float32: bool = False) -> Abstrac
     stored = _stored_card(folder, kind)
     began_in = stored.get("cpu_dtype", "float32") if stored else _cpu_dtype()
     if began_in == "bfloat16" and _cpu_dtype() == "float32" and pick_device().type == "cpu":
-        log.warning("%s began on a CPU with bfloat16, which this one lacks. What is left is done in float32.", folder)
+        work = "What is left is done" if kind == "run" else "Its rollouts are kept, and are made again"
+        log.warning("%s began on a CPU with bfloat16, which this one lacks. %s in float32.", folder, work)
     return float32_on_cpu(is_float32 or began_in == "float32")
 
 
@@ -85,6 +86,12 @@ def arms_left_out(folder: Path) -> Sequence[str]:
     """Default arms that a comparison began without."""
     stored = _stored_card(folder, "comparison")
     return stored.get("arms_left_out", _LATER_ARMS) if stored else ()
+
+
+def stops_early(folder: Path, kind: str) -> bool:
+    """A folder from before rows stopped early goes on filling whole canvases, so that its arms' costs compare."""
+    stored = _stored_card(folder, kind)
+    return not stored or ("cpu_dtype" in stored and not stored.get("arms_left_out"))
 
 
 def _cpu_dtype() -> str:
@@ -120,7 +127,8 @@ def open_comparison(folder: Path, recipe: dict[str, Any]) -> Iterator[None]:
     """Any comparison may go on in another's folder, since cells are kept apart by what they depend on."""
 
     def enter(held: ExitStack) -> None:
-        card = {"cpu_dtype": _cpu_dtype(), "arms_left_out": arms_left_out(folder), "versions": _versions()}
+        began_in = (_stored_card(folder, "comparison") or {}).get("cpu_dtype", _cpu_dtype())
+        card = {"cpu_dtype": began_in, "arms_left_out": arms_left_out(folder), "versions": _versions()}
         held.enter_context(_lock(folder))
         write_versioned(folder / CARD, "comparison", card)
         write_text(folder / "recipe.yaml", yaml.safe_dump(recipe, sort_keys=False))

@@ -24,6 +24,7 @@ from anchordlm.training.warm_start import warm_start
 from anchordlm.utils import distributed
 from anchordlm.utils.devices import dtype_name
 from anchordlm.utils.storage import write_versioned
+from anchordlm.workflows.runs import stops_early
 
 SUCCESSES = "checkpoints/successes"  # rollouts that the backbone goes on to learn from
 MEMO = "checkpoints/memo"  # remembered rollouts, until the run is finished
@@ -91,7 +92,7 @@ def evaluate(
     cells = policy_cells(recipe.evaluation, engine, splits, policy, folder / "checkpoints" / "evaluation")
     entry = Entry(**recipe.backbone.model_dump(), label=backbone.name)
     spec = ModelSpec(entry, prompt_template(backbone.tokenizer), cells=cells)
-    evaluator = Evaluator([spec], engine.grader, [recipe.seed])
+    evaluator = Evaluator([spec], engine.grader, [recipe.seed], stop_early=stops_early(folder, "run"))
     for cell in cells:
         evaluator.fill(engine, cell, recipe.seed)
     facts = {

@@ -2,17 +2,19 @@
 
 import json
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
-from transformers import BertConfig
+from transformers import BertConfig, GPT2Config, GPT2LMHeadModel, LlamaConfig, MixtralConfig
 
 from anchordlm import InputError, load_backbone, load_recipe, train
 from anchordlm.backbones import speed
 from anchordlm.backbones.description import describe
 from anchordlm.denoising.graphs import records
 from anchordlm.utils import devices
+from anchordlm.workflows.runs import dtype_as_begun, open_comparison
 
 CONFORMANCE = Path(__file__).parents[1] / "conformance"
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
@@ -59,6 +61,13 @@ def test_a_run_resumes_in_the_dtype_that_it_began_in(
     assert json.loads((tmp_path / "anchordlm.json").read_text())["cpu_dtype"] == expected
 
 
+def test_a_comparison_keeps_its_dtype_after_a_visit_to_a_cpu_without_it(tmp_path, monkeypatch):
+    for has in (True, False, True):
+        cpu_with_bfloat16(monkeypatch, has)
+        with dtype_as_begun(tmp_path, "comparison"), open_comparison(tmp_path, {}):
+            assert devices.pick_dtype(CPU, "auto") == (torch.bfloat16 if has else torch.float32)
+
+
 @pytest.mark.parametrize(
     ("device", "size", "quantized", "switches", "expected"),
     [
@@ -73,7 +82,7 @@ def test_a_run_resumes_in_the_dtype_that_it_began_in(
 def test_compiling_and_graphs_are_chosen_for_dense_models_on_a_gpu(
     monkeypatch, device, size, quantized, switches, expected
 ):
-    monkeypatch.setattr(speed, "_has_compiler", lambda: True)
+    monkeypatch.setattr(speed, "_has_compiler", lambda _: True)
     assert speed.choose(describe(str(CONFORMANCE / "llada")), device, size, quantized, *switches) == expected
 
 
@@ -81,14 +90,32 @@ def test_a_masked_lm_gets_neither(model_folder):
     assert speed.choose(describe(model_folder("bert")), GPU, 8e9, False, "auto", "auto") == (False, False)
 
 
+@pytest.mark.parametrize(
+    "config",
+    [GPT2Config(), MixtralConfig(), LlamaConfig(rope_parameters={"rope_type": "dynamic", "factor": 2.0})],
+    ids=["another class", "experts", "dynamic rotary frequencies"],
+)
+def test_a_model_that_is_not_known_to_suit_them_gets_neither(monkeypatch, config):
+    monkeypatch.setattr(speed, "_has_compiler", lambda _: True)
+    checkpoint = replace(describe(str(CONFORMANCE / "llada")), config=config)
+    assert speed.choose(checkpoint, GPU, 8e9, False, "auto", "auto") == (False, False)
+
+
+def test_layers_are_compiled_whatever_their_list_is_called():
+    model = GPT2LMHeadModel(GPT2Config(n_layer=2, n_embd=8, n_head=2, vocab_size=8))
+    speed.compile_layers(model)
+    assert all(layer._compiled_call_impl for layer in model.transformer.h)
+
+
 def test_a_wrong_switch_is_named(no_weights):
     with pytest.raises(InputError, match="compile must be True, False or 'auto'"):
         load_backbone(CONFORMANCE / "llada", compile="yes")
 
 
-def test_automatic_graphs_are_for_small_passes():
-    assert [records(switch, 320) for switch in (True, "auto", False)] == [True, True, False]
-    assert [records(switch, 32 * 384) for switch in (True, "auto", False)] == [True, False, False]
+def test_automatic_graphs_are_for_small_passes_that_repeat():
+    assert [records(switch, 320, 32) for switch in (True, "auto", False)] == [True, True, False]
+    assert [records(switch, 320, 4) for switch in (True, "auto", False)] == [True, False, False]
+    assert [records(switch, 32 * 384, 32) for switch in (True, "auto", False)] == [True, False, False]
 
 
 def test_the_choices_are_logged(model_folder, caplog):

@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 
 from anchordlm import (
     Anchor,
+    Decoding,
     InputError,
     compare,
     load_backbone,
@@ -25,6 +26,7 @@ from anchordlm import (
     train,
     train_backbone,
 )
+from anchordlm.rollouts.engine import RolloutEngine
 
 V1, V2, V3, V4 = (Path(__file__).parent / name for name in ("v1", "v2", "v3", "v4"))
 
@@ -81,3 +83,21 @@ def test_a_stored_comparison_keeps_its_cells(tmp_path, no_weights):
     results = compare(load_comparison(V2 / "compare.yaml"), folder)
     stored = json.loads((V2 / "comparison/results.json").read_text())
     assert [row["seconds"] for row in results["rows"]] == [row["seconds"] for row in stored["rows"]]
+
+
+def test_an_older_folder_is_evaluated_on_whole_canvases_as_its_saved_arms_were(tmp_path, monkeypatch):
+    stops, real = [], RolloutEngine.stream
+    monkeypatch.setattr(RolloutEngine, "stream", lambda self, *rest: stops.append(self.stop_early) or real(self, *rest))
+    recipe = load_comparison(V2 / "compare.yaml", ["decoding.steps=3", "probes=null"])
+    old = shutil.copytree(V2 / "comparison", tmp_path / "old")
+    run = shutil.copytree(V1, tmp_path / "run")
+    (run / "results.json").unlink()
+    for job, expected in [
+        (lambda: compare(recipe, tmp_path / "new"), True),
+        (lambda: compare(recipe, old), False),
+        (lambda: compare(recipe.model_copy(update={"decoding": Decoding(length=44, steps=5)}), old), False),
+        (lambda: train(load_recipe(run / "recipe.yaml"), run), False),
+    ]:
+        stops.clear()
+        job()
+        assert set(stops) == {expected}

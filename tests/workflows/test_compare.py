@@ -3,6 +3,7 @@ import json
 import shutil
 import weakref
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from typer.testing import CliRunner
 from anchordlm import InputError, compare, load_comparison, load_recipe, train
 from anchordlm.cli import app
 from anchordlm.evaluation import evaluator
+from anchordlm.evaluation.arms import ARMS
 from anchordlm.evaluation.runner import ArmRunner
 from anchordlm.rewards.grader import Grader
 from anchordlm.rollouts import cache
@@ -228,6 +230,12 @@ def test_a_cell_is_not_reused_once_what_it_depends_on_has_changed(recipe, model_
     assert name() == names[0]
     (model / "config.json").write_text((model / "config.json").read_text().replace('"gelu"', '"relu"'))
     assert len({*names, name()}) == 5
+
+
+def test_arms_that_match_a_policys_compute_read_the_cell_that_is_reported(recipe):
+    settings = load_comparison(recipe, ["arms=[policy, none_matched, none_tuned, best_of_n]", "sweeps={}"])
+    cells = Plan(settings, Grader(settings.rewards)).models[1].cells[1:]  # not on the policy's own backbone
+    assert len(cells) == 4 and len({replace(cell, arm=ARMS["policy"]).file(0) for cell in cells}) == 1
 
 
 def test_the_policys_base_model_writes_alone(debug_recipe, recipe, finished_run, model_folder, tmp_path, jsonl):
