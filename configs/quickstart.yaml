@@ -24,20 +24,20 @@ policy:
 warm_start:
   search_tasks: 600
   no_anchor_share: 0.01
-  steps: 500
+  steps: 900
   batch_size: 32
   optimizer: muon
   learning_rate: 1e-2
   save_every: 100
 grpo:
-  steps: 60
+  steps: 70
   batch_size: 64
   group_size: 4
   temperature: 0.7
-  learning_rate: 1.5e-3
-  save_every: 20
+  learning_rate: 1e-3
+  save_every: 35
 rewards:
   - {name: success, weight: 1.0}
   - {name: syntax, weight: 0.1}
 logging:
-  every: 20
+  every: 35
