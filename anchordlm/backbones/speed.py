@@ -34,7 +34,7 @@ def choose(
     can_gain = device.type == "cuda" and not is_quantized and _is_plain(checkpoint)
     if compile == "auto":
         compile = can_gain and size >= _WORTH_COMPILING and _has_compiler(device)
-    return bool(compile), can_gain and cuda_graphs
+    return bool(compile), (can_gain if cuda_graphs == "auto" else device.type == "cuda") and cuda_graphs
 
 
 def in_words(is_compiled: bool, cuda_graphs: Switch) -> str:

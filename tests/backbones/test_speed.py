@@ -95,10 +95,11 @@ def test_a_masked_lm_gets_neither(model_folder):
     [GPT2Config(), MixtralConfig(), LlamaConfig(rope_parameters={"rope_type": "dynamic", "factor": 2.0})],
     ids=["another class", "experts", "dynamic rotary frequencies"],
 )
-def test_a_model_that_is_not_known_to_suit_them_gets_neither(monkeypatch, config):
+def test_a_model_that_is_not_known_to_suit_them_gets_them_only_when_asked(monkeypatch, config):
     monkeypatch.setattr(speed, "_has_compiler", lambda _: True)
     checkpoint = replace(describe(str(CONFORMANCE / "llada")), config=config)
     assert speed.choose(checkpoint, GPU, 8e9, False, "auto", "auto") == (False, False)
+    assert speed.choose(checkpoint, GPU, 8e9, False, True, True) == (True, True)
 
 
 def test_layers_are_compiled_whatever_their_list_is_called():
