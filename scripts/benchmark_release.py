@@ -5,7 +5,7 @@
 groups      groups of 8 whose replies end at about 40% of the canvas, beside the bare trunk on the whole canvas
 quickstart  the whole command, with another seed in each round
 busy        this checkout's quickstart beside one busy process, and alone
-infill      the evaluation of mbpp_infill_cpu, in the default dtype and in float32
+infill      the evaluation of mbpp_infill_cpu, in the default dtype, and in float32 if that is another
 scaling     this checkout on ten times the tasks, and on ten times the samples
 typo        the wait for the error about a mistyped option
 tests       scripts/test
@@ -37,6 +37,7 @@ recipe, start = load_comparison("compare_cpu", sys.argv[2:]), time.perf_counter(
 success = {row["arm"]: row["success_rate"] for row in compare(recipe, sys.argv[1])["rows"]}
 print(json.dumps({"seconds": time.perf_counter() - start, "success": success}))
 """
+_CPU_DTYPE = "from anchordlm.utils.devices import pick_device, pick_dtype; print(pick_dtype(pick_device('cpu')))"
 
 
 class Benchmark:
@@ -123,7 +124,9 @@ class Benchmark:
             return partial(self._compare, code, [*changes, backbones])
 
         jobs = {"before": job(self.before, "auto"), "now": job(self.now, "auto")}
-        for name, timings in self.race("infill", jobs | {"now in float32": job(self.now, "float32")}).items():
+        if self.python(self.now, "-c", _CPU_DTYPE)["last line"] != "torch.float32":
+            jobs["now in float32"] = job(self.now, "float32")
+        for name, timings in self.race("infill", jobs).items():
             print(f"  {name}:", ", ".join(f"{arm} {rate:.1%}" for arm, rate in timings[0]["success"].items()))
 
     def scaling(self) -> None:

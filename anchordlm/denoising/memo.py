@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from anchordlm.backbones.backbone import Backbone
 from anchordlm.utils.storage import read_lines, write_lines
 
@@ -23,10 +25,14 @@ class Memo:
         self._journal: Path | None = None
 
     def follow(self, backbone: Backbone) -> None:
-        """Forget everything if the backbone's weights have changed. torch counts each tensor's updates."""
+        """Forget everything if the backbone's weights have changed.
+
+        torch counts each tensor's updates, but not those of a fused optimizer, so a few values are compared too.
+        """
         model = backbone.model
         updates = sum(weight._version for weight in model.parameters() if not weight.is_inference())
-        weights = id(model), backbone.dtype, backbone.device, updates
+        values = torch.cat([weight.data.flatten()[:4].float() for weight in model.parameters()])
+        weights = id(model), backbone.dtype, backbone.device, updates, values.tolist()
         if self._weights not in (None, weights):
             self._entries.clear()
             self.bytes, self._journal = 0, None

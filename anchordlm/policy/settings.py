@@ -31,7 +31,9 @@ class PolicySettings(KindSettings):
     lora: Lora | None = None
 
     @model_validator(mode="after")
-    def _lora_needs_weights(self) -> Self:
+    def _options_fit_the_model(self) -> Self:
         if self.lora and self.model == SCRATCH:
             raise ValueError("LoRA adapts a pretrained model. Name one in policy.model, or set policy.lora=null.")
+        if self.size.window:
+            raise ValueError("Only a backbone takes size.window. Leave it out of the policy's size.")
         return self

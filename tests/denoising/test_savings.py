@@ -125,7 +125,12 @@ def test_the_memo_is_bounded_and_forgets_when_the_weights_change(model_folder):
         assert engine.denoise(prompts, [[]] * 12, 0) == before
     assert 0 < engine.memo.bytes <= 2000 and 0 < rows[0] < 12
     backbone.model.head.dense.weight.neg_()
-    assert engine.denoise(prompts, [[]] * 12, 0) == denoise(backbone, prompts, engine.decoding) != before
+    after = engine.denoise(prompts, [[]] * 12, 0)
+    assert after == denoise(backbone, prompts, engine.decoding) != before
+    weight = backbone.model.head.dense.weight
+    weight.grad = weight.sign()
+    torch.optim.AdamW([weight], lr=1.0, fused=True).step()  # which doesn't count as an update of the tensor
+    assert engine.denoise(prompts, [[]] * 12, 0) == denoise(backbone, prompts, engine.decoding) != after
 
 
 def test_a_journal_outlives_its_process_and_a_cut_line(backbone, tmp_path):
