@@ -134,13 +134,17 @@ class Benchmark:
         if not (run := self.out / "quickstart-now-0" / "results.json").exists():
             self._quickstart(self.now, 0)
         common = [f"backbones=[{run.parent / 'backbone'}]", f"policies=[{run.parent}]", "arms=[policy]"]
-        common += ["decoding={length: 44, steps: 5, temperature: 1.0}", "evaluation.tasks=null"]
-        sizes = {"": (300, 1), "10 times the tasks": (3000, 1), "10 times the samples": (300, 10)}
+        common += ["decoding={length: 44, steps: 22, temperature: 1.0}", "evaluation.tasks=null"]
+        sizes = {"": (280, 1), "10 times the tasks": (2800, 1), "10 times the samples": (280, 10)}
         jobs = {
-            name or "300 tasks": partial(
+            name or "280 tasks": partial(
                 self._compare,
                 self.now,
-                [*common, f"envs=[{{name: generated, test: {tasks}}}]", f"seeds={[*range(seeds)]}"],
+                [
+                    *common,
+                    f"envs=[{{name: generated, train: 1, validation: 1, test: {tasks}}}]",
+                    f"seeds={[*range(seeds)]}",
+                ],
             )
             for name, (tasks, seeds) in sizes.items()
         }
