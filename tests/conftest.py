@@ -1,6 +1,7 @@
 """Tiny models with random weights, saved as the hub's are, and a recipe that runs the real path in seconds."""
 
 import functools
+import gc
 import json
 import os
 import sys
@@ -20,6 +21,14 @@ from anchordlm.backbones.settings import Size
 
 CONFORMANCE = Path(__file__).parent / "conformance"
 TEXTS = ["def add(a, b):\n    return a + b", "for x in xs: while n > 0", 'Anchors:\n@1 "x" no anchor'] * 2
+
+
+gc.set_threshold(20_000)
+
+
+def pytest_collection_finish():
+    """The collector need not walk the imported libraries again."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -1,5 +1,7 @@
 """The commands: parse, call the library, print. Heavy imports wait until the recipe's keys are checked."""
 
+import atexit
+import gc
 import json
 import logging
 import os
@@ -243,6 +245,9 @@ def main() -> None:
     # Torch's idle threads spin 300,000 times by default, and so hold a core that a waiting thread could have moved to.
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+    # Torch and transformers import many lasting objects, and walking them costs seconds at start and exit.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # a model may write any character
     log = logging.getLogger("anchordlm")
     log.addHandler(_AboveBars())
