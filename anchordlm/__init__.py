@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from anchordlm.evaluation.arms import Arm
     from anchordlm.policy.kind import PolicyKind
     from anchordlm.policy.policy import Policy, load_policy
+    from anchordlm.policy.view import Candidate, PromptView
     from anchordlm.recipes.loading import load_comparison, load_recipe
     from anchordlm.recipes.schema import Recipe
     from anchordlm.training.anchor_reward import AnchorReward, anchor_dataset
@@ -34,6 +35,7 @@ __all__ = [
     "AnchorReward",
     "Arm",
     "Backbone",
+    "Candidate",
     "Cases",
     "Constraint",
     "Decoding",
@@ -42,6 +44,7 @@ __all__ = [
     "InputError",
     "Policy",
     "PolicyKind",
+    "PromptView",
     "Recipe",
     "Rollout",
     "Splits",
@@ -63,10 +66,12 @@ _LAZY = {
     "AnchorReward": "training.anchor_reward",
     "Arm": "evaluation.arms",
     "Backbone": "backbones.backbone",
+    "Candidate": "policy.view",
     "Decoding": "core.decoding",
     "Family": "backbones.family",
     "Policy": "policy.policy",
     "PolicyKind": "policy.kind",
+    "PromptView": "policy.view",
     "Recipe": "recipes.schema",
     "anchor_dataset": "training.anchor_reward",
     "compare": "workflows.compare",

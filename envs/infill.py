@@ -7,7 +7,7 @@ import tokenize
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -19,6 +19,7 @@ from anchordlm.rewards import program
 from anchordlm.rewards.parsing import is_valid, parse
 
 Count = Annotated[int, Field(gt=0)]
+HoleLength = Literal["known", "unknown"] | Annotated[tuple[Count, Count], Field(strict=False)]
 _LAYOUT = {tokenize.COMMENT, tokenize.NL, tokenize.NEWLINE, tokenize.INDENT, tokenize.DEDENT, tokenize.ENDMARKER}
 
 
@@ -30,6 +31,7 @@ def infill(
     max_program_chars: Count = 2000,
     constraints: dict[str, Any] | None = None,
     line_constraints: ConstraintSettings | None = None,
+    length: HoleLength = "known",
     **source_options: Any,
 ) -> Splits:
     """Holes in the references of the env `source`, which takes the other options. A problem keeps its split.
@@ -43,7 +45,7 @@ def infill(
     sizes = range(min_line_chars, max_line_chars + 1)
     holes = Splits(
         *(
-            [hole for task in tasks for hole in _holes(task, sizes, max_program_chars)]
+            [hole for task in tasks for hole in _holes(task, sizes, max_program_chars, length)]
             for tasks in (problems.train, problems.validation, problems.test)
         )
     )
@@ -51,6 +53,11 @@ def infill(
         asked = derive_constraints(holes, line_constraints, of_holes=True)
         holes = Splits(*(_restated(*pair) for pair in zip(vars(holes).values(), vars(asked).values(), strict=True)))
     return Splits(holes.train, *(_some(tasks, holes_per_problem) for tasks in (holes.validation, holes.test)))
+
+
+def make_hole(prefix: str, suffix: str, length: HoleLength) -> Hole:
+    """A task's hole with no length is as long as its reference."""
+    return Hole(prefix, suffix, None if length == "known" else "auto" if length == "unknown" else length)
 
 
 def _some(holes: Sequence[Task], limit: int) -> list[Task]:
@@ -71,7 +78,7 @@ def _restated(before: Sequence[Task], after: Sequence[Task]) -> list[Task]:
     return restated
 
 
-def _holes(task: Task, sizes: range, max_program_chars: int) -> list[Task]:
+def _holes(task: Task, sizes: range, max_program_chars: int, length: HoleLength) -> list[Task]:
     code = io.StringIO(program(task, task.reference or ""), newline=None).read().rstrip()
     if len(code) > max_program_chars or not is_valid(code):
         return []
@@ -83,7 +90,7 @@ def _holes(task: Task, sizes: range, max_program_chars: int) -> list[Task]:
     for index in _code_lines(code):
         line = lines[index].rstrip()
         if len(line.strip()) in sizes:
-            hole = Hole(comment + "".join(lines[:index]), "\n" + "".join(lines[index + 1 :]))
+            hole = make_hole(comment + "".join(lines[:index]), "\n" + "".join(lines[index + 1 :]), length)
             name, problem = f"{task.task_id}:{index + 1}", task.problem or task.task_id
             holes.append(replace(task, task_id=name, reference=line, alternatives=(), hole=hole, problem=problem))
     return holes

@@ -97,8 +97,9 @@ class Codec:
         return shown
 
     def canvas(self, prompt: Prompt, length: int) -> Canvas:
+        """A hole of unknown length is laid out at its longest."""
         if isinstance(prompt, Hole):
-            length = length if prompt.length is None else prompt.length
+            length = prompt.lengths(length)[-1]
             if length < 1:
                 raise InputError(f"A hole must be at least 1 token long, not {length}.")
             before, after = self._opening + self.encode(prompt.prefix), self.encode(prompt.suffix) + self._closing

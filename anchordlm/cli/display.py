@@ -34,6 +34,8 @@ def show_results(results: dict[str, Any], folder: Path) -> None:
     console.print("share: of the output's characters, those that anchors supplied.")
     for tuned in (row for row in records.rows if row.chosen):
         console.print(plain(f"{tuned.arm}: chosen on validation tasks, {as_overrides(tuned.chosen)}."))
+    if "validation" in results:
+        console.print(results["validation"]["conclusion"])
     show_rewards(console, records)
     if results.get("unseen_constraints") and records.has_verdicts:
         _show_constraints(console, results)

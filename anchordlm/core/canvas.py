@@ -1,6 +1,7 @@
 """The records that go into and come out of the sampler."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from anchordlm.core.chat import Messages
 from anchordlm.utils.errors import InputError
@@ -16,15 +17,46 @@ class Anchor:
 
 @dataclass(frozen=True)
 class Hole:
-    """Given text with a gap to fill. The gap is `length` tokens long, or as long as `Decoding.length`."""
+    """Given text with a gap to fill.
+
+    The gap is `length` tokens long, or with no length as long as `Decoding.length`. Where its length is unknown, give
+    `(shortest, longest)`, or `"auto"` for any up to `Decoding.length`. A policy or the sampler then chooses one.
+    """
 
     prefix: str
     suffix: str
-    length: int | None = None
+    length: int | tuple[int, int] | Literal["auto"] | None = None
+
+    def __post_init__(self) -> None:
+        match self.length:
+            case [int(shortest), int(longest)] if 0 < shortest <= longest:
+                object.__setattr__(self, "length", (shortest, longest))
+            case str() | [*_] if self.length != "auto":
+                raise InputError(
+                    f'A hole\'s length is a number of tokens, "auto", or (shortest, longest), not {self.length!r:.80}.'
+                )
+
+    @property
+    def is_open(self) -> bool:
+        """Whether its length is still to be chosen."""
+        return isinstance(self.length, str | tuple)
+
+    def lengths(self, default: int) -> range:
+        """Those that it may have, where `Decoding.length` is `default`."""
+        if isinstance(self.length, str | tuple):
+            shortest, longest = (1, default) if self.length == "auto" else self.length
+            return range(shortest, longest + 1)
+        length = default if self.length is None else self.length
+        return range(length, length + 1)
 
 
 Prompt = str | Messages | Hole
 HOLE = "<hole>"
+
+
+def canvas_lengths(prompt: Prompt, length: int) -> range:
+    """The numbers of tokens that may be filled, where a response has `length`."""
+    return prompt.lengths(length) if isinstance(prompt, Hole) else range(length, length + 1)
 
 
 def read_hole(text: str) -> str | Hole:
@@ -57,10 +89,10 @@ class Rollout:
     token_ids: list[int]  # the whole response or hole
     anchors: list[Anchor]  # where they were pinned, after any snapping
     set_at: list[int]  # for each token the step that last set it, counted from 1; 0 for an anchor's tokens
-    forward_passes: int  # snapping's pass included
+    forward_passes: int  # with those that snap anchors or choose a length
     trace: list[tuple[int, int, int]] | None = (
         None  # on request: (step, position, token), the mask for a token taken back
     )
-    flops: int = field(default=0, compare=False)  # as if it were denoised alone; snapping's pass included
+    flops: int = field(default=0, compare=False)  # as if it were denoised alone, with all those passes
     # The backbone's mean log-probability of the tokens that it set, each when it was set, up to the first end token.
     score: float = field(default=0.0, compare=False)

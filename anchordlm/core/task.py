@@ -89,6 +89,11 @@ class Task:
         return bool(self.tests or self.cases) or self.answer is not None or self.verifier is not None
 
     @property
+    def is_open(self) -> bool:
+        """Whether it has a hole whose length is still to be chosen."""
+        return self.hole is not None and self.hole.is_open
+
+    @property
     def statement(self) -> str | Messages:
         """The prompt with its constraints stated."""
         return with_line(self.prompt, self._rules) if self.constraints else self.prompt
@@ -150,6 +155,13 @@ def as_tasks(items: Sequence[Prompt | Task]) -> list[Task]:
 
     prompts = (read_hole(item) if isinstance(item, str) else item for item in items)
     return [prompt if isinstance(prompt, Task) else as_task(prompt) for prompt in prompts]
+
+
+def with_length(item: Any, length: int | None) -> Any:
+    """A task or a prompt with this length for its hole, if that is open. Otherwise, or with None, it is as it was."""
+    if isinstance(item, Task):
+        return replace(item, hole=with_length(item.hole, length)) if item.is_open and length else item
+    return replace(item, length=length) if isinstance(item, Hole) and item.is_open and length else item
 
 
 @contextmanager

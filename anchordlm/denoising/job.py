@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
@@ -12,6 +13,7 @@ from anchordlm.denoising import placement
 from anchordlm.denoising.batching import in_batches
 from anchordlm.denoising.filling import Filled, Filling, PinnedCanvas, remembers
 from anchordlm.denoising.first_passes import first_states
+from anchordlm.denoising.lengths import above_trend, mean_confidences
 from anchordlm.denoising.memo import Memo
 from anchordlm.utils.digests import digest
 
@@ -35,6 +37,27 @@ class Job:
         self.made: dict[str, Any] = {}  # the memo gets it all at the end, so that a kill leaves no half of a job there
         if memo:
             memo.follow(backbone)
+
+    def choose_lengths(
+        self, canvases: Sequence[Canvas], lengths: Sequence[range], anchors: Sequence[Sequence[Anchor]]
+    ) -> list[Canvas]:
+        """Each canvas at the best of its `lengths` that holds its anchors."""
+        trials = [
+            [replace(canvas, length=length) for length in choices] if len(choices) > 1 else []
+            for canvas, choices in zip(canvases, lengths, strict=True)
+        ]
+        keys = {trial: digest([trial, "confidence"]) for row in trials for trial in row}
+        seen = {trial: self._recall(key) for trial, key in keys.items()}
+        missing, start = [trial for trial, known in seen.items() if known is None], perf_counter()
+        seen |= mean_confidences(self.backbone, missing, self.batch_size, self.first_passes)
+        self.made |= {keys[trial]: (seen[trial], (perf_counter() - start) / len(missing)) for trial in missing}
+        chosen, encode = list(canvases), self.backbone.codec.encode
+        for row in (row for row, row_trials in enumerate(trials) if row_trials):
+            scores = above_trend({trial.length: seen[trial] for trial in trials[row]})
+            needed = max((anchor.position + len(encode(anchor.text)) for anchor in anchors[row]), default=0)
+            fitting = [trial for trial in trials[row] if trial.length >= needed]
+            chosen[row] = max(fitting, key=lambda trial: scores[trial.length])
+        return chosen
 
     def snap(self, canvases: Sequence[Canvas], anchors: Sequence[Sequence[Anchor]]) -> list[list[Anchor]]:
         radius = self.decoding.snap

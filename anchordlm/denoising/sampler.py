@@ -9,7 +9,7 @@ import torch
 
 from anchordlm.backbones.backbone import Backbone
 from anchordlm.backbones.codec import Codec
-from anchordlm.core.canvas import Anchor, Canvas, Prompt, Rollout
+from anchordlm.core.canvas import Anchor, Canvas, Prompt, Rollout, canvas_lengths
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.task import Task
 from anchordlm.denoising.filling import Filled, PinnedCanvas
@@ -76,7 +76,7 @@ def stream(
         raise InputError(f"decoding must be a Decoding, as in Decoding(steps=8), not a {type(decoding).__name__}.")
     decoding = (decoding or Decoding()).over(backbone.decoding)
     codec = backbone.codec
-    canvases = _lay_out(codec, prompts, decoding.length)
+    canvases, lengths = _lay_out(codec, prompts, decoding.length)
     anchors = [[] for _ in prompts] if anchors is None else anchors
     seeds = _row_seeds(seed, len(prompts))
     if len(anchors) != len(prompts) or not all(isinstance(row, Sequence) for row in anchors):
@@ -88,9 +88,13 @@ def stream(
     for canvas in canvases:
         decoding.check_steps(canvas.length)
     job = Job(backbone, decoding, batch_size, trace, stop_early, None if trace else memo)
-    if decoding.snap:
+    has_open_holes = any(len(choices) > 1 for choices in lengths)
+    if decoding.snap or has_open_holes:
         for canvas, row_anchors in zip(canvases, anchors, strict=True):
-            codec.pin(row_anchors, canvas.length)  # refuse bad anchors before they are moved
+            codec.pin(row_anchors, canvas.length)  # refuse bad anchors before any pass is made
+    if has_open_holes:
+        canvases = job.choose_lengths(canvases, lengths, anchors)
+    if decoding.snap:
         anchors = job.snap(canvases, anchors)
     asked_by = defaultdict(list)
     for index, (canvas, row_anchors, row_seed) in enumerate(zip(canvases, anchors, seeds, strict=True)):
@@ -98,16 +102,17 @@ def stream(
         asked_by[PinnedCanvas(canvas, pinned, row_seed if decoding.is_random else 0)].append(index)
 
     def rollout(index: int, filled: Filled) -> Rollout:
-        size, length = canvases[index].size, canvases[index].length
-        snapping = backbone.cost.forward(size, size, length) if decoding.snap and anchors[index] else 0
+        given, length = canvases[index].size - canvases[index].length, canvases[index].length
+        # The lengths of the empty canvases that were looked at, to choose among them and to snap.
+        looks = [*lengths[index]] * (len(lengths[index]) > 1) + [length] * bool(decoding.snap and anchors[index])
         return Rollout(
             codec.decode(filled.token_ids),
             list(filled.token_ids),
             list(anchors[index]),
             list(filled.set_at),
-            filled.passes + bool(snapping),
+            filled.passes + len(looks),
             filled.trace and list(filled.trace),
-            filled.flops + snapping,
+            filled.flops + sum(backbone.cost.forward(given + look, given + look, look) for look in looks),
             filled.score,
         )
 
@@ -115,13 +120,16 @@ def stream(
         yield {index: rollout(index, filled) for row, filled in batch.items() for index in asked_by[row]}
 
 
-def _lay_out(codec: Codec, prompts: Any, length: int) -> list[Canvas]:
-    """A caller with its own rules for templates and truncation gives canvases, which are taken as they are."""
+def _lay_out(codec: Codec, prompts: Any, length: int) -> tuple[list[Canvas], list[range]]:
+    """Each prompt's canvas, and the lengths that it may have.
+
+    A caller with its own rules for templates and truncation gives canvases, which are taken as they are.
+    """
     if isinstance(prompts, list) and all(isinstance(prompt, Canvas) for prompt in prompts):
-        return prompts
+        return prompts, [range(canvas.length, canvas.length + 1) for canvas in prompts]
     shown = codec.prompts(prompts)
     canvas_of = {prompt: codec.canvas(prompt, length) for prompt in dict.fromkeys(shown)}
-    return [canvas_of[prompt] for prompt in shown]
+    return [canvas_of[prompt] for prompt in shown], [canvas_lengths(prompt, length) for prompt in shown]
 
 
 def check_cache(decoding: Decoding, is_decoder: bool) -> None:

@@ -2,13 +2,13 @@
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from anchordlm.backbones.settings import SCRATCH
-from anchordlm.core.canvas import Anchor
-from anchordlm.core.task import Task
+from anchordlm.core.canvas import Anchor, canvas_lengths
+from anchordlm.core.task import Task, with_length
 from anchordlm.evaluation import controls
 from anchordlm.policy.format import Proposal
 from anchordlm.utils.errors import InputError
@@ -77,13 +77,20 @@ class Arm:
         """What to pin for this task. `rng` depends only on the seed and the task."""
         return ()
 
+    def length(self, task: Task) -> int | None:
+        """For a hole of unknown length. None leaves it to the sampler, and borrowed anchors keep the policy's."""
+        return self.borrowed[task.task_id]["length"] if self.borrowed else None
+
     def propose(self, tasks: Sequence[Task]) -> list[Proposal]:
+        lengths = [self.length(task) if task.is_open else None for task in tasks]
+        tasks = list(map(with_length, tasks, lengths))
         rngs = (random.Random(derive_seed(self.runner.seed, "arm", task.task_id)) for task in tasks)
         chosen = list(map(self.anchors, tasks, rngs))
         for anchors in chosen:
             if not (isinstance(anchors, Sequence) and all(isinstance(anchor, Anchor) for anchor in anchors)):
                 raise InputError(f"The arm '{self.name}' must return a list of Anchors, not {anchors!r:.80}.")
-        return list(map(self.engine.proposal, tasks, chosen))
+        proposals = map(self.engine.proposal, tasks, chosen)
+        return [replace(proposal, length=length) for proposal, length in zip(proposals, lengths, strict=True)]
 
     def records(self, tasks: Sequence[Task]) -> list[dict[str, Any]]:
         """A line of rollouts.jsonl for each task."""
@@ -166,6 +173,49 @@ class BestOfN(TunedDecoding):
         ]
 
 
+class FixedLength(NoAnchor):
+    name, description = "fixed_length", "no anchor, and the best single length for every hole"
+    is_tuned = True
+
+    def __init__(self, runner: "ArmRunner") -> None:
+        super().__init__(runner)
+        lengths = sorted({length for task in runner.tuning_tasks for length in self._allowed(task)})
+        self.chosen = runner.best_on_validation("length", [{"length": length} for length in lengths], self._roll_out)
+        log.info("%s fills holes with %s.", self.name, as_overrides(self.chosen or {}))
+
+    @classmethod
+    def obstacle(cls, env: "EnvSpec", policy: "PolicySpec | None") -> str | None:
+        return _lengths_are_given(env) or Fixed.obstacle(env, policy)
+
+    def records(self, tasks: Sequence[Task]) -> list[dict[str, Any]]:
+        assert self.chosen is not None
+        return [record | {"chosen": self.chosen} for record in self._roll_out(self.chosen, tasks)]
+
+    def _allowed(self, task: Task) -> range:
+        return canvas_lengths(task.shown, self.engine.decoding.length)
+
+    def _roll_out(self, choice: dict[str, Any], tasks: Sequence[Task]) -> list[dict[str, Any]]:
+        """A hole that can't have that length takes the nearest that it can."""
+        lengths = (min(max(choice["length"], allowed[0]), allowed[-1]) for allowed in map(self._allowed, tasks))
+        proposals = [Proposal("", length=length) for length in lengths]
+        return self.runner.roll_out(self.engine, tasks, lambda _: proposals, {})
+
+
+class TrueLength(NoAnchor):
+    name, description = "true_length", "no anchor, and the reference's length"
+
+    @classmethod
+    def obstacle(cls, env: "EnvSpec", policy: "PolicySpec | None") -> str | None:
+        return _lengths_are_given(env) or Oracle.obstacle(env, policy)
+
+    def length(self, task: Task) -> int | None:
+        return self.engine.true_length(task)
+
+
+def _lengths_are_given(env: "EnvSpec") -> str | None:
+    return None if any(task.is_open for task in env.tasks) else "no hole has an unknown length"
+
+
 class TrainedPolicy(Arm):
     name, description = "policy", "the trained policy"
     needs_policy, is_random = True, False
@@ -184,6 +234,39 @@ class WarmStartPolicy(TrainedPolicy):
     @classmethod
     def obstacle(cls, env: "EnvSpec", policy: "PolicySpec | None") -> str | None:
         return f"{policy.folder} has no warm_start beside it" if policy and not policy.warm_start.is_dir() else None
+
+
+class Untrained(Arm):
+    name, description = "untrained", "the best fixed rule over the scorer's menu"
+    needs_policy, is_random, is_tuned = True, False, True
+
+    def __init__(self, runner: "ArmRunner") -> None:
+        super().__init__(runner)
+        self.policy = runner.policy()
+        assert self.policy.scorer is not None
+        self.menus: dict[str, Any] = {}  # of the validation tasks, which every rule is tried on
+        rules = [{"rule": rule} for rule in self.policy.scorer.rule_names]
+        self.chosen = runner.best_on_validation("rule", rules, self._try) or {}
+        log.info("%s chooses by %s.", self.name, as_overrides(self.chosen))
+
+    @classmethod
+    def obstacle(cls, env: "EnvSpec", policy: "PolicySpec | None") -> str | None:
+        return Fixed.obstacle(env, policy) if policy and policy.card.scorer else "the policy is no scorer"
+
+    def propose(self, tasks: Sequence[Task]) -> list[Proposal]:
+        return [self.policy.choose(menu, self.chosen["rule"]) for menu in self._menus(tasks)]
+
+    def records(self, tasks: Sequence[Task]) -> list[dict[str, Any]]:
+        return [record | {"chosen": self.chosen} for record in super().records(tasks)]
+
+    def _menus(self, tasks: Sequence[Task]) -> Iterable[Any]:
+        return self.policy.menus(self.engine.backbone, tasks, self.engine.decoding, self.engine.limits)
+
+    def _try(self, choice: dict[str, Any], tasks: Sequence[Task]) -> list[dict[str, Any]]:
+        new = [task for task in tasks if task.task_id not in self.menus]
+        self.menus |= zip((task.task_id for task in new), self._menus(new), strict=True)
+        proposals = [self.policy.choose(self.menus[task.task_id], choice["rule"]) for task in tasks]
+        return self.runner.roll_out(self.engine, tasks, lambda _: proposals, {})
 
 
 class Fixed(Arm):
@@ -282,6 +365,9 @@ class Oracle(Arm):
     def decoding(self) -> dict[str, Any]:
         return {"snap": 0}  # its question is about the very place that it names
 
+    def length(self, task: Task) -> int | None:
+        return self.engine.true_length(task)
+
     def anchors(self, task: Task, rng: random.Random) -> Sequence[Anchor]:
         return self.engine.spans(task, task.reference, rng)
 
@@ -294,6 +380,9 @@ ARMS: dict[str, type[Arm]] = {
         MatchedCompute,
         TunedDecoding,
         BestOfN,
+        FixedLength,
+        TrueLength,
+        Untrained,
         WarmStartPolicy,
         Fixed,
         Shuffled,

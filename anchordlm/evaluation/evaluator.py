@@ -18,6 +18,7 @@ from anchordlm.causal_lm.local import Transformers, Vllm
 from anchordlm.core.canvas import Anchor
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.limits import AnchorLimits
+from anchordlm.core.task import with_length
 from anchordlm.evaluation.probes import flow
 from anchordlm.evaluation.records import baseline_records
 from anchordlm.evaluation.runner import ArmRunner
@@ -116,6 +117,7 @@ class Evaluator:
         # The map is of the first task, so one where the policy's anchor works goes first.
         works = {name for name, record in records.items() if record["anchors"] and record["success"]}
         tasks = sorted(sample(runner.cell.env.tasks, self.probes.tasks), key=lambda task: task.task_id not in works)
+        tasks = [with_length(task, records[task.task_id]["length"]) for task in tasks]
         anchors = [[Anchor(**anchor) for anchor in records[task.task_id]["anchors"]] for task in tasks]
         source = "policy" if any(anchors) else "oracle"
         if source == "oracle":

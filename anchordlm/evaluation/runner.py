@@ -15,7 +15,7 @@ from anchordlm.evaluation.probes.order import ar_ness
 from anchordlm.evaluation.records import Meter, baseline_records, graded_record, noise_seed
 from anchordlm.evaluation.specs import Cell, sample
 from anchordlm.policy.format import write_anchors
-from anchordlm.policy.policy import load_policy
+from anchordlm.policy.policy import Policy, load_policy
 from anchordlm.rollouts import cache
 from anchordlm.rollouts.cache import Record
 from anchordlm.rollouts.engine import Proposer, RolloutEngine
@@ -44,10 +44,13 @@ class ArmRunner:
     def by_task(self, name: str | None = None) -> dict[str, Record]:
         return {record["task_id"]: record for record in self.records(name)}
 
-    def policy_proposer(self, before_grpo: bool = False) -> Proposer:
+    def policy(self, before_grpo: bool = False) -> Policy:
         assert self.cell.policy is not None
         folder = self.cell.policy.warm_start if before_grpo else self.cell.policy.folder
-        return self.engine.policy_proposer(load_policy(folder, self.engine.backbone.device))
+        return load_policy(folder, self.engine.backbone.device)
+
+    def policy_proposer(self, before_grpo: bool = False) -> Proposer:
+        return self.engine.policy_proposer(self.policy(before_grpo))
 
     def roll_out(
         self,

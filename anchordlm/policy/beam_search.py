@@ -38,22 +38,23 @@ def read_guess(hole: Hole, written: str) -> str | None:
 
 
 def guess_budget(hole: Hole) -> int:
-    return 2 * (hole.length or 0) + 8
+    return 2 * hole.lengths(0)[-1] + 8
 
 
 @dataclass
 class Guesses:
-    hole: Hole  # with its length
+    hole: Hole  # with its length, or the shortest and longest
     scores: dict[str, float] = field(default_factory=dict)  # each guess's log-probability, its ending included
     flops: int = 0
 
     def offer(self, written: str, score: float, ended: float, codec: Codec) -> bool:
         """Keep what is written if it fills the hole. Returns whether it is worth going on from."""
         text = read_guess(self.hole, written)
-        if text is None or (spare := (self.hole.length or 0) - len(codec.encode(text))) < 0:
+        lengths = self.hole.lengths(0)
+        if text is None or (size := len(codec.encode(text))) > lengths[-1]:
             return False
         is_over = len(written) > len(write_guess(self.hole, text))  # it has gone on to the next line
-        if not spare:
+        if size in lengths:
             self.scores[text] = max(score if is_over else ended, self.scores.get(text, -torch.inf))
         return not is_over and score > max(self.scores.values(), default=-torch.inf) - _MARGIN
 

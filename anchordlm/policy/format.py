@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from anchordlm.backbones.codec import Codec
 from anchordlm.causal_lm.baseline import Completion
-from anchordlm.core.canvas import Anchor, Hole, Prompt
+from anchordlm.core.canvas import Anchor, Prompt, canvas_lengths
 from anchordlm.core.limits import AnchorLimits
 from anchordlm.core.task import Task
 from anchordlm.rewards.anchoring import holds_answer
@@ -31,11 +31,12 @@ class Proposal:
     flops: int = 0  # what a policy spent on it, with any pass of the backbone
     passes: int = 0  # of the backbone
     guess: Completion | None = None  # at a hole, the policy's best by its own score, which the backbone had no say in
+    length: int | None = None  # for a hole of unknown length; None leaves it to the sampler
 
 
 def canvas_length(prompt: Prompt, length: int) -> int:
-    """The tokens to fill, where a response has `length`."""
-    return (prompt.length or length) if isinstance(prompt, Hole) else length
+    """The most tokens to fill, where a response has `length`."""
+    return canvas_lengths(prompt, length)[-1]
 
 
 def write_anchors(anchors: Sequence[Anchor]) -> str:

@@ -12,7 +12,7 @@ from anchordlm.core.canvas import Hole, Prompt
 from anchordlm.core.limits import AnchorLimits
 from anchordlm.core.task import Task
 from anchordlm.policy.beam_search import guess, guess_budget, read_guess, write_guess
-from anchordlm.policy.format import Proposal, canvas_length
+from anchordlm.policy.format import Proposal
 from anchordlm.policy.kind import Writer
 from anchordlm.policy.rerank import choose
 from anchordlm.utils.hub import context_limit
@@ -69,17 +69,18 @@ class Guesser(Writer):
             allowed = [_allowed(prompts[rows[at]], beam.scores) for at, beam in zip(batch, beams, strict=True)]
             chosen = choose(backbone, holes, allowed, limits)
             for at, beam, scores, proposal in zip(batch, beams, allowed, chosen, strict=True):
-                best = Completion(max(scores, key=scores.__getitem__, default=""), beam.hole.length, beam.flops)
+                text = max(scores, key=scores.__getitem__, default="")
+                best = Completion(text, proposal.length or beam.hole.lengths(0)[-1], beam.flops)
                 proposals[rows[at]] = replace(proposal, flops=proposal.flops + beam.flops, guess=best)
         return [proposals[row] for row in range(len(prompts))]
 
 
 def _holes(prompts: Sequence[Prompt], length: int) -> dict[int, Hole]:
-    """By row, each with its length."""
+    """By row, each with its length, or with the shortest and longest."""
+    lengths = {row: (prompt, prompt.lengths(length)) for row, prompt in enumerate(prompts) if isinstance(prompt, Hole)}
     return {
-        row: replace(prompt, length=canvas_length(prompt, length))
-        for row, prompt in enumerate(prompts)
-        if isinstance(prompt, Hole)
+        row: replace(hole, length=(allowed[0], allowed[-1]) if hole.is_open else allowed[0])
+        for row, (hole, allowed) in lengths.items()
     }
 
 

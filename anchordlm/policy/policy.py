@@ -1,9 +1,9 @@
-"""A causal LM that proposes anchors."""
+"""A policy: a causal LM that writes anchors, or a scorer that chooses among candidates."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,22 +24,27 @@ from anchordlm.causal_lm.loading import (
     unwrapped,
     without_sampling_settings,
 )
-from anchordlm.core.canvas import Anchor, Prompt
+from anchordlm.core.canvas import Anchor, Hole, Prompt
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.limits import AnchorLimits
 from anchordlm.core.task import Task
-from anchordlm.policy.format import Proposal
+from anchordlm.policy.beam_search import Guesses, guess
+from anchordlm.policy.format import Proposal, is_barred
 from anchordlm.policy.guesser import Guesser
 from anchordlm.policy.kind import PolicyKind, Writer
-from anchordlm.policy.settings import KindSettings, PolicySettings
+from anchordlm.policy.menu import Menu, build_menu
+from anchordlm.policy.scorer import Scorer
+from anchordlm.policy.settings import SCORER, KindSettings, PolicySettings, ScorerSettings
+from anchordlm.policy.sources import load_source
+from anchordlm.policy.view import PromptView
 from anchordlm.utils.devices import pick_device
 from anchordlm.utils.errors import InputError
-from anchordlm.utils.hub import hub_revision
+from anchordlm.utils.hub import context_limit, hub_revision
 from anchordlm.utils.plugins import find_class, lasting_name_of
 from anchordlm.utils.storage import CARD, atomic, read_versioned, write_versioned
 from anchordlm.utils.validation import Settings, validate
 
-KINDS: dict[str, type[PolicyKind]] = {"writer": Writer, "guesser": Guesser}
+KINDS: dict[str, type[PolicyKind]] = {"writer": Writer, "guesser": Guesser, SCORER: Guesser}
 
 
 class PolicyCard(Settings):
@@ -55,6 +60,7 @@ class PolicyCard(Settings):
     backbone_options: dict[str, str | bool] = Field(default_factory=dict)  # keywords for load_backbone
     guesses: int = 0  # a guesser's beam width
     policy_kind: str | None = None  # before format 3, `guesses` alone told the kind
+    scorer: ScorerSettings | None = None
 
     def load_kind(self) -> PolicyKind:
         return load_kind(KindSettings(kind=self.policy_kind, guesses=self.guesses, **self.limits.model_dump()))
@@ -64,6 +70,7 @@ class PolicyCard(Settings):
 
 
 def load_kind(settings: KindSettings) -> PolicyKind:
+    """A scorer's causal LM is a guesser."""
     name = settings.kind or ("guesser" if settings.guesses else "writer")
     return find_class(name, KINDS, PolicyKind, "policy.kind")(settings)  # type: ignore[type-abstract]
 
@@ -80,11 +87,12 @@ def _portable(name: str) -> str:
 
 @dataclass(repr=False, eq=False)
 class Policy:
-    """A causal LM that proposes anchors. Get one from `load_policy` or `Policy.from_model`."""
+    """What proposes anchors. Get one from `load_policy` or `Policy.from_model`."""
 
-    model: Any  # a causal LM, or a PeftModel around one
+    model: Any  # a causal LM, or a PeftModel around one; for a scorer it only guesses, and may be None
     tokenizer: Any
     card: PolicyCard
+    scorer: Scorer | None = None
 
     @classmethod
     def from_model(
@@ -126,6 +134,8 @@ class Policy:
             settings["kind"] = lasting_name_of(kind)
         elif isinstance(kind, str) and ".py:" in kind:
             settings["kind"] = str(Path(kind).resolve())
+        if kind == SCORER:
+            raise InputError("TRL's trainers can't train a scorer. Use `train`, with policy.kind=scorer in the recipe.")
         guesses = {} if kind == "guesser" else {"guesses": 0}
         checked = validate(PolicySettings, {"model": name, **guesses, **settings})
         load_kind(checked)
@@ -185,7 +195,37 @@ class Policy:
     ) -> list[Proposal]:
         """What the policy writes for each prompt, and how that reads within `limits` or its own. Nothing is sampled."""
         length, limits = (decoding or self.decoding).over(self.decoding).length, limits or self.card.limits
+        if self.scorer:
+            return [self.choose(menu) for menu in self.menus(backbone, prompts, decoding, limits)]
         return self.kind.propose(self.model.eval(), self.tokenizer, backbone, prompts, length, limits, batch_size)
+
+    def menus(
+        self,
+        backbone: Backbone,
+        prompts: Sequence[Prompt | Task],
+        decoding: Decoding | None = None,
+        limits: AnchorLimits | None = None,
+    ) -> Iterator[Menu]:
+        """A scorer's menu for each prompt. Each is made alone, so that no other prompt can change its rounding."""
+        assert self.card.scorer is not None
+        decoding, limits = (decoding or self.decoding).over(self.decoding), limits or self.card.limits
+        sources = list(map(load_source, self.card.scorer.menu))
+        guesser = partial(self._guess, backbone) if self.model and self.card.guesses else None
+        for given, shown in zip(prompts, backbone.codec.prompts(prompts), strict=True):
+            task = given if isinstance(given, Task) else None
+            view = PromptView(backbone, shown, task.constraints if task else (), decoding, limits, guesser)
+            with torch.no_grad():
+                menu = build_menu(view, sources, partial(is_barred, task, limits=limits) if task else lambda _: False)
+            yield menu
+
+    def choose(self, menu: Menu, rule: str | None = None) -> Proposal:
+        """A scorer's best choice, or that of one of its fixed rules."""
+        assert self.scorer is not None
+        return menu.choices[int((self.scorer.rule_logits(menu, rule) if rule else self.scorer([menu])[0]).argmax())]
+
+    def _guess(self, backbone: Backbone, hole: Hole) -> Guesses:
+        ids = self.kind.encode(self.tokenizer, context_limit(self.model.config, self.tokenizer), hole, 0)
+        return guess(self.model.eval(), self.tokenizer, backbone.codec, [hole], [ids], self.card.guesses)[0]
 
     def save(self, folder: str | Path) -> None:
         """Write the policy to a new or empty folder, for `load_policy`, `compare` and `generate`.
@@ -195,15 +235,31 @@ class Policy:
         """
         if Path(folder).is_file() or any(Path(folder).glob("*")):
             raise InputError(f"{folder} isn't an empty folder. Save the policy to a new one.")
+        if self.scorer:
+            with atomic(Path(folder)) as unfinished:
+                unfinished.mkdir()
+                self.complete(unfinished)
+            return
         has_adapter = isinstance(self.model, PeftModel)
         if not has_adapter and any(isinstance(layer, BaseTunerLayer) for layer in self.model.modules()):
             raise InputError("A trainer has added an adapter to the model. Set policy.model = trainer.model, and save.")
         is_lora = has_adapter and self.card.lora and self.card.base_model != SCRATCH
         model = deepcopy(self.model).merge_and_unload() if has_adapter and not is_lora else self.model
-        with atomic(Path(folder)) as partial:
-            model.save_pretrained(partial, **({"selected_adapters": ["default"]} if is_lora else {}))
-            self.tokenizer.save_pretrained(partial)
-            write_versioned(partial / CARD, "policy", self.card.model_dump() | {"lora": is_lora})
+        with atomic(Path(folder)) as unfinished:
+            model.save_pretrained(unfinished, **({"selected_adapters": ["default"]} if is_lora else {}))
+            self.tokenizer.save_pretrained(unfinished)
+            write_versioned(unfinished / CARD, "policy", self.card.model_dump() | {"lora": is_lora})
+
+    def complete(self, checkpoint: Path) -> None:
+        """Add to one of Trainer's checkpoints what it lacks to load as a policy.
+
+        A scorer's causal LM is stored only if it has an adapter, and is otherwise loaded by its name.
+        """
+        if self.scorer:
+            self.scorer.save(checkpoint)
+            for part in (self.model, self.tokenizer) if self.card.lora else ():
+                part.save_pretrained(checkpoint)
+        write_versioned(checkpoint / CARD, "policy", self.card.model_dump())
 
 
 def new_policy(model: Any, tokenizer: Any, settings: PolicySettings, backbone: Backbone, decoding: Decoding) -> Policy:
@@ -220,16 +276,19 @@ def new_policy(model: Any, tokenizer: Any, settings: PolicySettings, backbone: B
         limits=settings.limits,
         guesses=settings.guesses,
         policy_kind=settings.kind,
+        scorer=settings.scorer if settings.is_scorer else None,
         **_backbone_fields(backbone),
     )
-    tokenizer.padding_side = "left"
+    if tokenizer:
+        tokenizer.padding_side = "left"
     return Policy(model, tokenizer, card)
 
 
 def load_base_model(settings: PolicySettings, device: torch.device) -> tuple[Any, Any]:
     """With its tokenizer. Weights that are trained stay in float32, and frozen ones take the device's dtype."""
     tokenizer = describe_causal_lm(settings.model)[0]
-    dtype = causal_lm_dtype(settings.model, device, training=True) if settings.lora else torch.float32
+    is_frozen = settings.lora or settings.is_scorer
+    dtype = causal_lm_dtype(settings.model, device, training=True) if is_frozen else torch.float32
     return load_causal_lm(settings.model, device, dtype), tokenizer
 
 
@@ -247,14 +306,20 @@ def load_policy(folder: str | Path, device: str | torch.device | None = None, *,
     """
     folder, device = Path(folder), pick_device(device)
     card = read_policy_card(folder)
+    scorer = Scorer.load(folder) if card.scorer else None
+    if scorer and card.base_model == SCRATCH:
+        return Policy(None, None, card, scorer)
     model: Any
-    if card.lora:
+    if card.lora or scorer:
         dtype = causal_lm_dtype(card.base_model, device, revision=card.base_revision, training=True)  # as it learned
-        base = load_causal_lm(card.base_model, device, dtype, card.base_revision)
-        model = PeftModel.from_pretrained(base, folder, is_trainable=trainable, torch_device=str(device))
+        model = load_causal_lm(card.base_model, device, dtype, card.base_revision)
     else:
         model = load_causal_lm(str(folder), device, torch.float32)
-    return Policy(model, AutoTokenizer.from_pretrained(folder, padding_side="left"), card)
+    if card.lora:
+        model = PeftModel.from_pretrained(model, folder, is_trainable=trainable, torch_device=str(device))
+    elif scorer:
+        return Policy(model, describe_causal_lm(card.base_model)[0], card, scorer)
+    return Policy(model, AutoTokenizer.from_pretrained(folder, padding_side="left"), card, scorer)
 
 
 def read_policy_card(folder: Path) -> PolicyCard:

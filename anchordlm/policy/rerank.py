@@ -12,6 +12,7 @@ from anchordlm.backbones.backbone import Backbone
 from anchordlm.backbones.codec import Codec
 from anchordlm.core.canvas import Anchor, Hole
 from anchordlm.core.limits import AnchorLimits
+from anchordlm.core.task import with_length
 from anchordlm.denoising.placement import first_look
 from anchordlm.policy.format import Proposal
 
@@ -21,9 +22,13 @@ _BACKBONE_WEIGHT = 0.5  # its log-probabilities are each token's alone, so they 
 def choose(
     backbone: Backbone, holes: Sequence[Hole], guesses: Sequence[Mapping[str, float]], limits: AnchorLimits
 ) -> list[Proposal]:
-    """`guesses` holds, for each hole, texts with their log-probabilities. Holes must have their lengths."""
+    """`guesses` holds, for each hole, texts with their log-probabilities. Holes must state their lengths.
+
+    An open hole takes the length of its likeliest guess.
+    """
     codec = backbone.codec
-    canvases = [codec.canvas(hole, 0) for hole in holes]
+    lengths = [_guessed_length(hole, scores, codec) for hole, scores in zip(holes, guesses, strict=True)]
+    canvases = [codec.canvas(with_length(hole, length), 0) for hole, length in zip(holes, lengths, strict=True)]
     fitting = [
         {text: ids for text in hole_guesses if len(ids := codec.encode(text)) == canvas.length}
         for canvas, hole_guesses in zip(canvases, guesses, strict=True)
@@ -31,7 +36,7 @@ def choose(
     spans = [list(hole_guesses.values()) for hole_guesses in fitting]
     looks = first_look(backbone, canvases, spans, None, backbone.first_passes)
     proposals = []
-    for canvas, scores, hole_guesses in zip(canvases, guesses, fitting, strict=True):
+    for canvas, length, scores, hole_guesses in zip(canvases, lengths, guesses, fitting, strict=True):
         if not hole_guesses:
             proposals.append(Proposal(next(iter(scores), ""), invalid="wrong_length"))
             continue
@@ -39,10 +44,14 @@ def choose(
         chances = {text: look.of(ids).diagonal() for text, ids in hole_guesses.items()}
         _, best = max((scores[text] + _BACKBONE_WEIGHT * each.sum().item(), text) for text, each in chances.items())
         anchors = surprising_spans(hole_guesses[best], look.best - chances[best], codec, limits)
-        proposals.append(
-            Proposal(best, anchors, flops=backbone.cost.forward(canvas.size, canvas.size, canvas.length), passes=1)
-        )
+        flops = backbone.cost.forward(canvas.size, canvas.size, canvas.length)
+        proposals.append(Proposal(best, anchors, flops=flops, passes=1, length=length))
     return proposals
+
+
+def _guessed_length(hole: Hole, scores: Mapping[str, float], codec: Codec) -> int | None:
+    sizes = (len(codec.encode(text)) for text in sorted(scores, key=lambda text: -scores[text]))
+    return next((size for size in sizes if size in hole.lengths(0)), None) if hole.is_open else None
 
 
 def surprising_spans(ids: list[int], surprise: Tensor, codec: Codec, limits: AnchorLimits) -> tuple[Anchor, ...]:

@@ -207,6 +207,9 @@ def _path_keys(settings: dict[str, Any]) -> Iterator[tuple[Any, str | int, bool]
     yield from [(settings.get("policy"), "model", False), (settings.get("measures"), "judge", False)]
     yield from [(settings.get("finetune"), "labels", True), (settings.get("reinforce"), "anchors", False)]
     yield from [(settings.get("policy"), "kind", True), (settings.get("reinforce"), "estimator", True)]
+    menu = scorer.get("menu") if isinstance(scorer := inner("policy", "scorer"), dict) else None
+    for index, source in enumerate(menu) if isinstance(menu, list) else ():
+        yield (menu, index, True) if isinstance(source, str) else (source, "name", True)
     for arms in (inner("evaluation", "arms"), settings.get("arms"), settings.get("sweep_arms")):
         yield from [(arms, index, True) for index in range(len(arms))] if isinstance(arms, list) else ()
     yield from [(inner("finetune", "data"), split, False) for split in ("train", "validation", "test")]

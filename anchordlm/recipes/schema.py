@@ -83,6 +83,14 @@ class Recipe(Settings):
                 "acot trains a left-to-right model alone. Drop finetune, reinforce, policy, measures and the "
                 "backbone's options."
             )
+        if self.policy and self.policy.is_scorer:
+            of_trl = [
+                *self.grpo.trl,
+                *["vllm"] * bool(self.grpo.vllm),
+                *["optimizer"] * (self.grpo.optimizer != "adamw"),
+            ]
+            if of_trl:
+                raise ValueError(f"A scorer's GRPO has no grpo.{of_trl[0]}. Leave it out.")
         if self.alongside and self.reinforce:
             raise ValueError("alongside and reinforce both go on training the backbone. Set one of them to null.")
         if self.alongside and not (self.finetune and self.policy):

@@ -11,6 +11,7 @@ from anchordlm.rewards.grader import TOTAL
 
 _MATCHED = 0.95
 _SPELLED_OUT = 3  # more comparisons than this are counted, and only the extremes are named
+_TOLD = ("oracle", "true_length")  # arms that read the reference
 
 
 def answer(results: dict[str, Any]) -> list[str]:
@@ -107,7 +108,7 @@ def _rewards(results: Results, steered: Sequence[Row]) -> Iterator[str]:
 def _rivals(results: Results, steered: Sequence[Row]) -> Iterator[str]:
     """Controls that do as well as a policy that helps, and so cast doubt on why it helps."""
     helped = [row for row in steered if row.verdict == "better"]
-    for arm in distinct(row.arm for row in results.base if row.arm not in ("none", "policy", "oracle")):
+    for arm in distinct(row.arm for row in results.base if row.arm not in ("none", "policy", *_TOLD)):
         met = [
             (row, rival)
             for row in helped

@@ -18,6 +18,8 @@ _CURVES = [  # stage, logged name, title, whether it is a share
     ("warm_start", "loss", "Warm start: loss", False),
     ("grpo", "reward", "GRPO: reward", False),
     ("grpo", "success_rate", "GRPO: success", True),
+    ("validation", "reward", "Validation: reward", False),
+    ("validation", "success_rate", "Validation: success", True),
     ("grpo", "entropy", "GRPO: entropy (nats)", False),
     ("grpo", "anchors/distinct", "GRPO: distinct in a group", False),
     ("grpo", "anchors/valid", "GRPO: valid proposals", True),
@@ -30,7 +32,7 @@ def curves(folder: Path) -> str:
         int(path.parent.name): path for path in folder.glob("rounds/*/metrics.jsonl") if path.parent.name.isdecimal()
     }
     logs = {
-        Key(f"round {index}" if later else "", colour(index)): _read(path)
+        Key(f"round {index}" if later else "", colour(index)): _read(path) + _validations(path.parent)
         for index, path in sorted({0: folder / "metrics.jsonl", **later}.items())
         if path.exists()
     }
@@ -39,6 +41,11 @@ def curves(folder: Path) -> str:
         for stage, metric, title, is_share in _CURVES
     ]
     return draw_lines(panels, columns=4, height=2.2)
+
+
+def _validations(folder: Path) -> list[dict[str, Any]]:
+    path = folder / "validation.jsonl"
+    return [point | {"stage": "validation"} for point in _read(path)] if path.exists() else []
 
 
 def _read(path: Path) -> list[dict[str, Any]]:

@@ -15,7 +15,7 @@ from anchordlm.backbones.settings import BackboneSettings
 from anchordlm.core.canvas import Anchor, Canvas, Prompt, Rollout
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.limits import AnchorLimits
-from anchordlm.core.task import Task
+from anchordlm.core.task import Task, with_length
 from anchordlm.denoising.first_passes import sharing_first_passes
 from anchordlm.denoising.memo import Memo
 from anchordlm.denoising.sampler import stream
@@ -65,9 +65,10 @@ class RolloutEngine:
         start = perf_counter()
         with sharing_first_passes(self.backbone):
             proposals = self.propose(tasks, proposer)
-            shown, anchors = tasks, [proposal.anchors for proposal in proposals]
+            shown = [with_length(task, proposal.length) for task, proposal in zip(tasks, proposals, strict=True)]
+            anchors = [proposal.anchors for proposal in proposals]
             if hint:
-                shown, anchors = list(map(hint, tasks, anchors)), [()] * len(tasks)
+                shown, anchors = list(map(hint, shown, anchors)), [()] * len(tasks)
             proposed = perf_counter()
             rollouts = self.denoise(shown, anchors, seeds)
         denoised = perf_counter()
@@ -156,8 +157,12 @@ class RolloutEngine:
         return replace(self, decoding=validate(Decoding, self.decoding.model_dump(exclude_unset=True) | changes))
 
     def length(self, task: Task) -> int:
-        """The tokens that the backbone fills for this task."""
+        """The most tokens that the backbone fills for this task."""
         return canvas_length(self.backbone.codec.prompt(task), self.decoding.length)
+
+    def true_length(self, task: Task) -> int | None:
+        """The reference's tokens, where the hole is open."""
+        return len(self.backbone.codec.encode(task.reference)) if task.is_open and task.reference else None
 
     def policy_proposer(self, policy: Policy) -> Proposer:
         return lambda tasks: policy.proposals(self.backbone, tasks, self.decoding, limits=self.limits)

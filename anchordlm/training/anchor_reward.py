@@ -43,6 +43,8 @@ def anchor_dataset(
         >>> anchor_dataset(backbone, policy, ["The film was"])["prompt"][0]
         'The film was\\nAnchors:\\n'
     """
+    if policy.scorer:
+        raise InputError("TRL's trainers can't train a scorer. Use `train`, with policy.kind=scorer in the recipe.")
     tasks, length = as_tasks(tasks), policy.decoding.length
     _by_id(tasks)
     shown, context = backbone.codec.prompts(tasks), context_limit(policy.model.config, policy.tokenizer)
@@ -155,14 +157,14 @@ def batch_metrics(groups: Sequence[str], proposals: Sequence[Proposal], grades: 
     """docs/metrics.md explains each."""
     choices = defaultdict(set)
     for group, proposal in zip(groups, proposals, strict=True):
-        choices[group].add(proposal.anchors)
+        choices[group].add((proposal.anchors, proposal.length))
     metrics = {
         **verdict_rates(grades),
         "unscored": fmean(grade.reward is None for grade in grades),
         "anchors/valid": fmean(not proposal.invalid for proposal in proposals),
         "anchors/none": fmean(not proposal.invalid and not proposal.anchors for proposal in proposals),
         "anchors/distinct": fmean(map(len, choices.values())),
-        "anchors/distinct_in_batch": float(len({proposal.anchors for proposal in proposals})),
+        "anchors/distinct_in_batch": float(len(set().union(*choices.values()))),
         "anchors/share": fmean(grade.anchor_share for grade in grades),
         "anchors/holds_answer": fmean(bool(grade.anchor_holds_answer) for grade in grades),
         **{f"anchors/{reason}": fmean(proposal.invalid == reason for proposal in proposals) for reason in REASONS},

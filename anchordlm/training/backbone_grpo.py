@@ -16,7 +16,7 @@ from trl.trainer.utils import disable_dropout_in_model
 
 from anchordlm.backbones.backbone import Backbone
 from anchordlm.backbones.description import Description
-from anchordlm.core.task import Task
+from anchordlm.core.task import Task, with_length
 from anchordlm.policy.format import Proposal
 from anchordlm.policy.policy import load_policy
 from anchordlm.rewards.grader import Grade, verdict_rates
@@ -93,8 +93,11 @@ class RolloutSampler:
             )
         ]
         laid = [
-            (codec.canvas(codec.prompt(task), self.engine.decoding.length), each)
-            for task, each in zip(tasks, batch.rollouts, strict=True)
+            (
+                codec.canvas(codec.prompt(with_length(task, len(rollout.token_ids))), self.engine.decoding.length),
+                rollout,
+            )
+            for task, rollout in zip(tasks, batch.rollouts, strict=True)
         ]
         updates, size = [], share // settings.accumulation
         for iteration in range(settings.iterations):

@@ -18,6 +18,7 @@ from anchordlm.training.halting import Halt
 from anchordlm.training.settings import Grpo, Vllm
 from anchordlm.training.shared_prompts import shared_prompts
 from anchordlm.training.stages import StageRun, task_order
+from anchordlm.training.validation import Validation
 from anchordlm.utils import distributed
 from anchordlm.utils.errors import InputError, RewardError
 from anchordlm.utils.hub import context_limit
@@ -25,7 +26,12 @@ from anchordlm.utils.storage import write_lines
 
 
 def train_grpo(
-    stage: StageRun[Grpo], engine: RolloutEngine, policy: Policy, tasks: Sequence[Task], successes: Path | None = None
+    stage: StageRun[Grpo],
+    engine: RolloutEngine,
+    policy: Policy,
+    tasks: Sequence[Task],
+    validation: Validation,
+    successes: Path | None = None,
 ) -> None:
     """With `successes`, the rollouts that succeed are saved in that folder."""
     settings, length = stage.settings, engine.decoding.length
@@ -42,10 +48,10 @@ def train_grpo(
         train_dataset=dataset.select(rows, keep_in_memory=True),
         processing_class=policy.tokenizer,
         optimizers=stage.optimizers(policy.model),
-        callbacks=[reward.clock, reward.halt],
+        callbacks=[reward.clock],
     )
     with shared_prompts(policy.model, trainer.ref_model):
-        stage.run(trainer)
+        validation.run(trainer, reward.halt)
 
 
 def grpo_config(stage: StageRun[Grpo], completion_tokens: int, prompt_tokens: int, model: Any = None) -> GRPOConfig:
@@ -137,15 +143,16 @@ class _StageReward(AnchorReward):
         assert batch is not None
         self.clock.lap("rewards")
         if self.successes:
-            self._keep(tasks, batch, self.successes / f"{step}.jsonl")
+            _keep_successes(tasks, batch, self.successes / f"{step}.jsonl")
         return batch._replace(seconds=self.clock.seconds | batch.seconds)
 
-    def _keep(self, tasks: Sequence[Task], batch: RolloutBatch, path: Path) -> None:
-        """Each step has its own file, so that a step that is run again replaces it."""
-        ours = [
-            {"task_id": task.task_id, "text": rollout.text}
-            for task, rollout, grade in zip(tasks, batch.rollouts, batch.grades, strict=True)
-            if grade.success
-        ]
-        lines = [line for part in distributed.gather(ours) for line in part]
-        distributed.on_main(lambda: write_lines(path, lines))
+
+def _keep_successes(tasks: Sequence[Task], batch: RolloutBatch, path: Path) -> None:
+    """Every process's. Each step has its own file, so that a step that is run again replaces it."""
+    ours = [
+        {"task_id": task.task_id, "text": rollout.text}
+        for task, rollout, grade in zip(tasks, batch.rollouts, batch.grades, strict=True)
+        if grade.success
+    ]
+    lines = [line for part in distributed.gather(ours) for line in part]
+    distributed.on_main(lambda: write_lines(path, lines))

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby, islice
 from typing import Any, TypedDict
@@ -48,6 +48,7 @@ class RowMaker:
             canvas = self.codec.canvas(self.codec.prompt(task), self.length)
             for _, answer in group:
                 ids, offsets = self._encode(answer)
+                canvas = replace(canvas, length=len(ids)) if task.is_open and ids else canvas
                 text, language, offsets = in_context(task, answer, offsets)
                 yield self._response(canvas, Passage(ids, offsets, text, language, ()))
 

@@ -131,7 +131,11 @@ class WarmStart(Stage):
     spans: Literal["uniform", "anchortree"] = "uniform"
     search_tasks: int = Field(default=1000, ge=0)
     search_spans: int = Field(default=8, gt=0)
+    source: Literal["references", "rollouts"] = "references"
     draft_steps: int | None = Field(default=None, gt=0)
+    draft_tasks: int = Field(default=1000, gt=0)
+    draft_samples: int = Field(default=4, gt=0)
+    draft_temperature: float = Field(default=0.7, gt=0, le=1e6)
 
 
 class Vllm(Settings):
@@ -149,6 +153,8 @@ class Grpo(Grouped):
     beta: float = Field(default=0.0, ge=0)
     scale_rewards: Literal["group", "batch", "none"] = "group"
     invalid_penalty: float = Field(default=0.5, ge=0)
+    validate_every: int = Field(default=50, ge=0)
+    validation_tasks: int = Field(default=200, gt=0)
     vllm: Vllm | None = None
 
     @property

@@ -99,9 +99,8 @@ class StageRun(Generic[StageSettings]):
         if step:
             log.info("Resuming %s from step %d.", self.name, step)
         if metrics.exists():
-            write_lines(
-                metrics, [row for row in read_lines(metrics) if row["stage"] != self.name or row["step"] <= step]
-            )
+            rows = read_lines(metrics)
+            write_lines(metrics, [row for row in rows if row["stage"] != self.name or row["step"] <= step])
         return step
 
 
@@ -151,9 +150,9 @@ class _Recorder(TrainerCallback):
         mark_complete(self.stage.checkpoints, state.global_step)
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if not distributed.is_main():
-            return
         logs = kwargs["logs"]
+        if not distributed.is_main() or "validation/reward" in logs:  # that has a file of its own
+            return
         with self.metrics.open("a", encoding="utf-8") as lines:
             lines.write(json.dumps({**logs, "stage": self.stage.name, "step": state.global_step}) + "\n")
         if "loss" in logs:
@@ -175,7 +174,7 @@ def _summary(logs: dict[str, Any]) -> str:
         return f"{reward} | {', '.join([*success, *rest])}, kl {logs['kl']:.3g}"
     if logs["unscored"]:
         rest.append(f"unscored {logs['unscored']:.2f}")
-    return f"{reward} ({group('reward/')}) | {', '.join(rest)} | {group('time/', 's')}"
+    return f"{reward} ({group('reward/')}) | {', '.join(rest)} | {group('time/', 's')}".removesuffix(" | ")
 
 
 def task_order(tasks: int, draws: int, seed: int) -> list[int]:

@@ -21,7 +21,11 @@ _TOKENIZER_EXAMPLES = 5000
 def warm_start(
     stage: StageRun[WarmStart], settings: PolicySettings, engine: RolloutEngine, tasks: Sequence[Task], decay: float
 ) -> Policy:
-    """`decay` is AnchorTree's, for `spans: anchortree`."""
+    """`decay` is AnchorTree's, for `spans: anchortree`. A scorer's causal LM is trained only if it has an adapter."""
+    if settings.is_scorer and not settings.lora:
+        device = engine.backbone.device
+        model, tokenizer = (None, None) if settings.model == SCRATCH else load_base_model(settings, device)
+        return new_policy(model, tokenizer, settings, engine.backbone, engine.decoding)
     search_file = stage.folder / "checkpoints" / "search.jsonl"
     dataset = WarmStartDataset(stage.settings, load_kind(settings), engine, tasks, stage.seed, search_file, decay)
     set_seed(stage.seed)

@@ -11,12 +11,14 @@ from anchordlm.anchortree.weights import in_context, token_weights
 from anchordlm.core.task import Task
 from anchordlm.policy.kind import PolicyKind
 from anchordlm.rollouts.engine import RolloutEngine
+from anchordlm.training.own_answers import own_answers
 from anchordlm.training.rejection_sampling import Choice, helpful_spans
 from anchordlm.training.settings import WarmStart
 from anchordlm.utils.logging import log
 from anchordlm.utils.seeds import derive_seed
 
 Demonstration = tuple[str, str]
+Answers = tuple[Sequence[Task], Callable[[Task], list[str]]]  # the tasks that have some, and what gives them
 _DRAFTS = 256  # tasks that the backbone drafts answers to, where none has a reference
 
 
@@ -39,7 +41,10 @@ class WarmStartDataset:
         self.settings, self.kind, self.seed, self.decay = settings, kind, seed, decay
         self.engine = replace(engine, limits=kind.limits)
         drafter = engine.with_decoding(steps=settings.draft_steps) if settings.draft_steps else engine
-        self.tasks, self.answers = answers_to_learn_from(drafter, tasks, seed)
+        if settings.source == "rollouts":
+            self.tasks, self.answers = _own_answers(drafter, settings, tasks, seed, search_file.with_stem("drafts"))
+        else:
+            self.tasks, self.answers = answers_to_learn_from(drafter, tasks, seed)
         self.shuffled = random.Random(seed).sample(self.tasks, len(self.tasks))
         searches = settings.steps and settings.search_tasks and not kind.learns_answers
         self.helpful = self._search(search_file) if searches else []
@@ -90,14 +95,28 @@ class WarmStartDataset:
         return token_weights(text, language, offsets, self.decay)
 
 
-def answers_to_learn_from(
-    engine: RolloutEngine, tasks: Sequence[Task], seed: int
-) -> tuple[Sequence[Task], Callable[[Task], list[str]]]:
-    """The tasks that have answers, and a function that gives them. It parses only the answers that are asked for."""
+def answers_to_learn_from(engine: RolloutEngine, tasks: Sequence[Task], seed: int) -> Answers:
+    """Only the answers that are asked for are parsed."""
     if solved := [task for task in tasks if next(_within_constraints(task), None) is not None]:
         return solved, cache(lambda task: list(_within_constraints(task)))
     lacking = "a reference that meets its constraints" if any(task.solutions for task in tasks) else "a reference"
     log.info("No training task has %s, so the warm start uses the backbone's own drafts.", lacking)
+    return _drafts(engine, tasks, seed)
+
+
+def _own_answers(engine: RolloutEngine, settings: WarmStart, tasks: Sequence[Task], seed: int, path: Path) -> Answers:
+    tasks = random.Random(seed).sample(tasks, min(len(tasks), settings.draft_tasks))
+    answers = own_answers(engine, settings, tasks, seed, path)
+    if solved := [task for task in tasks if answers[task.task_id]]:
+        log.info("The backbone wrote an answer to learn from for %d of %d tasks.", len(solved), len(tasks))
+        return solved, lambda task: answers[task.task_id]
+    log.warning(
+        "No rollout succeeded, so the warm start uses failed ones. Raise warm_start.draft_steps or draft_samples."
+    )
+    return _drafts(engine, tasks, seed)
+
+
+def _drafts(engine: RolloutEngine, tasks: Sequence[Task], seed: int) -> Answers:
     tasks = tasks[:_DRAFTS]
     drafts = engine.denoise(tasks, [[]] * len(tasks), [derive_seed(seed, "draft", task.task_id) for task in tasks])
     return tasks, {task: [draft.text] for task, draft in zip(tasks, drafts, strict=True)}.__getitem__

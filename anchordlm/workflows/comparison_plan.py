@@ -24,6 +24,7 @@ from anchordlm.evaluation.arms import ARMS, Arm, MatchedCompute, find_arms
 from anchordlm.evaluation.settings import Entry
 from anchordlm.evaluation.specs import Cell, EnvSpec, ModelSpec, PolicySpec, prompt_template, runnable_arms
 from anchordlm.policy.policy import read_policy_card
+from anchordlm.policy.sources import load_source
 from anchordlm.recipes.comparison import Comparison, Env, PolicyEntry
 from anchordlm.rewards.grader import Grader, RewardSettings
 from anchordlm.utils import digests, distributed
@@ -115,6 +116,8 @@ class Plan:
         )
         if ":" in (policy.card.policy_kind or ""):
             self.policy_digests[policy] += digests.of_code(type(policy.card.load_kind()))
+        for source in policy.card.scorer.menu if policy.card.scorer else ():
+            self.policy_digests[policy] += digests.of_code(load_source(source)) * (":" in source.name)
         return policy
 
     def _env_spec(self, settings: Env, sweep: dict[str, Any] | None) -> EnvSpec:

@@ -45,6 +45,10 @@ def estimate_memory(prepared: Prepared, splits: Splits) -> dict[str, int]:
         each = bytes_per_token(config, width, bool(recipe.decoding.cache or codec.block), is_decoder)
         rows = settings.batch_size or min(recipe.grpo.batch_size, max(1, FULL_BATCH["cuda"] // longest))
         memory["rollouts"] = rows * longest * each + min(HEAD_BYTES, 24 * rows * longest * config.vocab_size)
+    if policy and policy.is_scorer:  # the scorer itself is tiny, and its causal LM only guesses
+        if policy.model != SCRATCH:
+            memory["policy"] = 2 * weight_counts(read_model_files(policy.model)[0], masked_lm=False)[0]
+    elif policy:
         is_new = policy.model == SCRATCH
         config = (
             scratch.decoder_config("llama", policy.size, codec.tokenizer)

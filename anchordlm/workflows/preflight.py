@@ -28,6 +28,7 @@ from anchordlm.policy.format import canvas_length
 from anchordlm.policy.kind import PolicyKind
 from anchordlm.policy.policy import load_kind, read_policy_card
 from anchordlm.policy.settings import PolicySettings
+from anchordlm.policy.sources import load_source
 from anchordlm.recipes.schema import Recipe
 from anchordlm.rewards import Status
 from anchordlm.rewards.grader import Grader
@@ -206,7 +207,12 @@ def _check_splits(recipe: Recipe, splits: Splits, with_policy: bool) -> None:
 def _guesses(policy: PolicySettings, tasks: Sequence[Task]) -> bool:
     """Unless a kind is named, a policy guesses wherever it can, if there are right answers to guess at."""
     has_answers = any(task.is_graded or task.reference for task in tasks)
-    if policy.kind != "guesser" and (policy.kind or not has_answers):
+    if policy.is_scorer:
+        if policy.model == SCRATCH:
+            return False
+        if "guesses" not in (source.name for source in policy.scorer.menu):
+            raise InputError("A scorer's policy.model only makes guesses. Add `guesses` to its menu, or leave it out.")
+    elif policy.kind != "guesser" and (policy.kind or not has_answers):
         return False
     obstacle = None
     if not policy.guesses or not all(task.hole for task in tasks):
@@ -216,6 +222,8 @@ def _guesses(policy: PolicySettings, tasks: Sequence[Task]) -> bool:
         if not has_full_attention(read_model_files(policy.model)[0]):
             obstacle = f"{policy.model} has layers that can't search for guesses"
             log.warning("%s, so it can only write spans with positions.", obstacle)
+    if obstacle and policy.is_scorer:
+        raise InputError(f"A scorer's policy.model only makes guesses, but {obstacle}. Leave it out.")
     if obstacle and policy.kind:
         raise InputError(f"policy.kind is guesser, but {obstacle}. Use policy.kind=writer.")
     return not obstacle
@@ -225,6 +233,8 @@ def _check_policy(policy: PolicySettings, splits: Splits, codec: Codec, decoding
     if policy.bar_answer and (other := [task for task in splits.all if task.answer is None]):
         raise InputError(f"policy.bar_answer needs final answers, and task {other[0].task_id} has none. Leave it out.")
     kind = load_kind(policy)
+    for source in policy.scorer.menu if policy.is_scorer else ():
+        load_source(source)
     if policy.model != SCRATCH:
         _check_prompts(policy.model, kind, [*splits.train, *splits.validation, *splits.test], codec, decoding.length)
 
@@ -249,7 +259,8 @@ def _check_reinforce(settings: Reinforce, splits: Splits, codec: Codec, decoding
     if settings.anchors not in (None, ORACLE):
         card = read_policy_card(Path(str(settings.anchors)))
         model = card.base_model if card.lora else str(settings.anchors)
-        _check_prompts(model, card.load_kind(), splits.train, codec, decoding.length)
+        if not card.scorer:
+            _check_prompts(model, card.load_kind(), splits.train, codec, decoding.length)
 
 
 def _check_trackers(names: list[str]) -> None:

@@ -62,7 +62,7 @@ class Rounds:
             recipe = self.recipe.model_copy(update={"seed": seed, "finetune": update})
             if recipe.grpo.steps:
                 if not distributed.exists(here / "policy"):
-                    trained_policy(recipe, self.engine, self.splits.train, policy, here)
+                    trained_policy(recipe, self.engine, self.splits, policy, here)
                 self._measure(number, "policy", policy := here / "policy")
             if update.steps:
                 self._update_backbone(number, recipe, here)

@@ -54,8 +54,8 @@ _FREE_ENDINGS = (
     ".memory_share",
 )
 _PLUGIN_KEYS = ("backbone.family", "finetune.labels", "policy.kind", "reinforce.estimator")
-# What a version 1 run did, by the keys that it didn't have.
-_VERSION_1 = {"policy": {"guesses": 0}, "warm_start": {"search_tasks": 0}}
+# What an older run did, by the keys that it didn't have.
+_BEFORE_KEYS = {"policy": {"guesses": 0}, "warm_start": {"search_tasks": 0}, "grpo": {"validate_every": 0}}
 _LATER_ARMS = ("none_tuned", "best_of_n")  # a folder whose card has no `cpu_dtype` began before these were defaults
 
 
@@ -65,9 +65,10 @@ def as_begun(folder: Path, recipe: Recipe) -> Recipe:
     arms = [arm for arm in recipe.evaluation.arms if arm not in _LATER_ARMS]
     if stored and "cpu_dtype" not in stored and arms == stored["recipe"]["evaluation"]["arms"]:
         recipe = recipe.model_copy(update={"evaluation": recipe.evaluation.model_copy(update={"arms": arms})})
-    for name, keys in _VERSION_1.items() if stored and stored["format_version"] == 1 else ():
-        if section := getattr(recipe, name):
-            unset = {key: value for key, value in keys.items() if key not in section.model_fields_set}
+    for name, keys in _BEFORE_KEYS.items():
+        if stored and (section := getattr(recipe, name)):
+            stated = {*section.model_fields_set, *(stored["recipe"][name] or ())}
+            unset = {key: value for key, value in keys.items() if key not in stated}
             recipe = recipe.model_copy(update={name: section.model_copy(update=unset)})
     return recipe
 
@@ -166,6 +167,7 @@ def _own_files(recipe: Recipe) -> dict[str, str]:
     keys = _flatten(recipe.model_dump())
     names = [reward.name for reward in recipe.rewards] + recipe.evaluation.arms
     names += [keys.get(key) or "" for key in _PLUGIN_KEYS if key != "backbone.family"]
+    names += [source.name for source in recipe.policy.scorer.menu] if recipe.policy else []
     files = [Path(name.rpartition(":")[0]) for name in names]
     return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in files if path.is_file()}
 
@@ -213,7 +215,7 @@ def _check_same_run(folder: Path, stored: dict[str, Any], current: dict[str, Any
 
 def _identity(card: dict[str, Any]) -> dict[str, Any]:
     """The recipe by dotted key. No path is left in it, so that a project can move."""
-    older = {name: keys | card["recipe"][name] for name, keys in _VERSION_1.items() if card["recipe"][name]}
+    older = {name: keys | card["recipe"][name] for name, keys in _BEFORE_KEYS.items() if card["recipe"][name]}
     recipe = validate(Recipe, card["recipe"] | older)
     rewards = [
         (Path(reward.name).name, reward.weight, *filter(None, [reward.label, _movable(reward.options)]))
@@ -223,7 +225,8 @@ def _identity(card: dict[str, Any]) -> dict[str, Any]:
     keys = _flatten(recipe.model_dump())
     plugins = {key: Path(keys[key]).name for key in _PLUGIN_KEYS if keys.get(key)}
     arms = [Path(arm).name for arm in recipe.evaluation.arms]
-    return {**keys, "rewards": rewards, "evaluation.arms": arms, **plugins, **models}
+    menu = [(Path(source.name).name, source.options) for source in recipe.policy.scorer.menu] if recipe.policy else None
+    return {**keys, "policy.scorer.menu": menu, "rewards": rewards, "evaluation.arms": arms, **plugins, **models}
 
 
 def _movable(options: dict[str, Any]) -> dict[str, Any]:

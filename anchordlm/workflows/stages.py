@@ -1,6 +1,7 @@
 """A recipe's stages, each handed its own settings. A finished stage leaves a folder or file, and is then skipped."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,13 +14,15 @@ from anchordlm.evaluation.arms import find_arms
 from anchordlm.evaluation.evaluator import Evaluator
 from anchordlm.evaluation.gathering import gather
 from anchordlm.evaluation.settings import Entry, Evaluation
-from anchordlm.evaluation.specs import Cell, EnvSpec, ModelSpec, PolicySpec, prompt_template, runnable_arms
+from anchordlm.evaluation.specs import Cell, EnvSpec, ModelSpec, PolicySpec, prompt_template, runnable_arms, sample
 from anchordlm.policy.policy import load_policy, read_policy_card
 from anchordlm.recipes.schema import Recipe
 from anchordlm.rewards.grader import Grader
 from anchordlm.rollouts.engine import RolloutEngine, load_engine
 from anchordlm.training.policy_grpo import train_grpo
+from anchordlm.training.scorer_grpo import start_scorer, train_scorer
 from anchordlm.training.stages import StageRun
+from anchordlm.training.validation import CURVE, Validation, conclusion
 from anchordlm.training.warm_start import warm_start
 from anchordlm.utils import distributed
 from anchordlm.utils.devices import dtype_name
@@ -57,19 +60,25 @@ def warmed_policy(recipe: Recipe, engine: RolloutEngine, tasks: Sequence[Task], 
     if not distributed.exists(destination := folder / "warm_start"):
         stage = stage_run(recipe, "warm_start", folder)
         policy = warm_start(stage, recipe.policy, engine, tasks, recipe.anchortree.decay)
+        if recipe.policy.is_scorer:
+            start_scorer(stage, engine, policy, tasks)
         distributed.on_main(partial(policy.save, destination))
     return destination
 
 
-def trained_policy(recipe: Recipe, engine: RolloutEngine, tasks: Sequence[Task], start: Path, folder: Path) -> Path:
+def trained_policy(recipe: Recipe, engine: RolloutEngine, splits: Splits, start: Path, folder: Path) -> Path:
     """If `grpo.steps=0`, copy the policy `start` and record the current backbone."""
     if not distributed.exists(destination := folder / "policy"):
         policy = load_policy(start, engine.backbone.device, trainable=True)
         policy.card = policy.card.for_backbone(engine.backbone)
-        if recipe.grpo.steps:
-            successes = folder / SUCCESSES if recipe.alongside else None
-            train_grpo(stage_run(recipe, "grpo", folder), engine, policy, tasks, successes)
-        distributed.on_main(partial(policy.save, destination))
+        if not recipe.grpo.steps:
+            distributed.on_main(partial(policy.save, destination))
+            return destination
+        stage, successes = stage_run(recipe, "grpo", folder), folder / SUCCESSES if recipe.alongside else None
+        engine = replace(engine, limits=policy.card.limits)
+        validation = Validation(stage, engine, policy, sample(splits.validation, recipe.grpo.validation_tasks))
+        (train_scorer if policy.scorer else train_grpo)(stage, engine, policy, splits.train, validation, successes)
+        validation.hand_over(destination)
     return destination
 
 
@@ -95,7 +104,7 @@ def evaluate(
     evaluator = Evaluator([spec], engine.grader, [recipe.seed], stop_early=stops_early(folder, "run"))
     for cell in cells:
         evaluator.fill(engine, cell, recipe.seed)
-    facts = {
+    facts: dict[str, Any] = {
         "seed": recipe.seed,
         "backbone_revision": backbone.revision,
         "device": str(backbone.device),
@@ -104,6 +113,8 @@ def evaluate(
         "decoding": engine.decoding.model_dump(),
         "unseen_constraints": sorted(_constraint_kinds(cells[0].env.tasks) - _constraint_kinds(splits.train)),
     }
+    if points := distributed.saved_lines(folder / CURVE):
+        facts["validation"] = {"points": points, "conclusion": conclusion(points)}
     distributed.on_main(
         lambda: write_versioned(
             folder / "results.json", "results", facts | gather(evaluator, folder, export_samples=False) | more

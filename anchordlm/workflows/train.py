@@ -85,7 +85,7 @@ def _train(prepared: Prepared, splits: Splits, grader: Grader, folder: Path) -> 
             recipe = recipe.with_backbone(_trained_backbone(prepared, splits, grader, folder))
         engine = open_engine(recipe, grader, folder / MEMO)
         start = warmed_policy(recipe, engine, splits.train, folder)
-    policy = trained_policy(recipe, engine, splits.train, start, folder)
+    policy = trained_policy(recipe, engine, splits, start, folder)
     if prepared.measurer:
         _measure(prepared.measurer, engine, folder)
     evaluate(recipe, engine, splits, policy, folder, more)

@@ -79,20 +79,21 @@ def test_a_run_stopped_in_every_stage_ends_the_same(finished_run, debug_recipe, 
     assert outcome(tmp_path, jsonl) == outcome(finished_run, jsonl)
 
 
+@pytest.mark.parametrize("step", [5, 12], ids=["in a step", "in validation"])
 def test_a_broken_reward_saves_the_last_step_and_the_run_ends_the_same(
-    finished_run, debug_recipe, tmp_path, monkeypatch, jsonl
+    finished_run, debug_recipe, tmp_path, monkeypatch, jsonl, step
 ):
     recipe, calls = load_recipe(debug_recipe), itertools.count()
     reward = Grader(recipe.rewards).rewards[1].source
 
-    def failing(value):  # after the warm start, each step grades eight rollouts
-        return math.nan if (tmp_path / "warm_start").exists() and next(calls) >= 2 * 5 * 8 else len(value)
+    def failing(value):  # after the warm start, validation grades four rollouts, and each step eight
+        return math.nan if (tmp_path / "warm_start").exists() and next(calls) >= 2 * (4 + step * 8) else len(value)
 
     with monkeypatch.context() as patch:
         patch.setitem(reward.__globals__, "len", failing)
-        with pytest.raises(InputError, match=r"'letters' returned nan on task .* Step 5 is saved"):
+        with pytest.raises(InputError, match=rf"'letters' returned nan on task .* Step {step} is saved"):
             train(recipe, tmp_path)
-    assert (tmp_path / "checkpoints/grpo/checkpoint-5/complete").exists()
+    assert (tmp_path / f"checkpoints/grpo/checkpoint-{step}/complete").exists()
     train(recipe, tmp_path)
     assert outcome(tmp_path, jsonl)[:2] == outcome(finished_run, jsonl)[:2]  # one logged mean covers a step less
 

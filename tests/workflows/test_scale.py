@@ -26,7 +26,7 @@ def witness(task, anchors, text):
     here = pathlib.Path(__file__).parent
     calls += (here / "run/warm_start").exists()
     (here / f"{processes.get_rank()} of {processes.get_world_size()}").touch()
-    if (here / "break").exists() and processes.get_rank() == 1 and calls > 3 * 4:
+    if (here / "break").exists() and processes.get_rank() == 1 and calls > 2 + 3 * 4:  # validation, 3 steps
         raise ValueError("broken")
     return len(set(text)) / 10 + len(anchors)
 """

@@ -1,0 +1,101 @@
+"""The small network that scores a menu, and the fixed rules that it starts from."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from anchordlm.policy.menu import FEATURES, LENGTHS, Menu
+from anchordlm.policy.settings import ScorerSettings
+from anchordlm.utils.errors import InputError
+
+WEIGHTS = "scorer.safetensors"
+# Each rule takes the choice with the highest sum of these features, so weighted.
+RULES: dict[str, dict[str, float]] = {
+    "above_trend": {"above_trend": 1, "anchored": -1},
+    "calibrated": {"empty_confidence": 1, "anchored": -1},  # less the usual confidence at that length; see `fit`
+    "confidence": {"confidence": 1},
+    "mean_log_prob": {"mean_log_prob": 1},
+    "anchored_confidence": {"confidence": 1, "anchored": 1},
+    "source": {"source_log_prob": 1},
+    "source_and_backbone": {"source_log_prob": 1, "surprise": -0.5, "has_source_log_prob": 10},
+    "source_and_confidence": {"source_log_prob": 1, "empty_confidence": 5},
+}
+_SHARPNESS = 2.0  # the standard deviation, within a menu, of the logits that a new scorer's rule gives
+
+
+class Scorer(nn.Module):
+    """A choice's logit is a fixed rule's, plus what is learned from its features. The latter starts at 0."""
+
+    rule_names = tuple(RULES)
+    rules: Tensor  # [rule, feature]
+    start: Tensor  # the index of the rule that it starts from
+    scales: Tensor  # of each input, how much it differs within a menu
+
+    def __init__(self, features: int, inputs: int, hidden: int) -> None:
+        super().__init__()
+        self.register_buffer("rules", torch.zeros(len(RULES), features))
+        self.register_buffer("start", torch.tensor(0))
+        self.register_buffer("scales", torch.ones(inputs))
+        self.linear = nn.Parameter(torch.zeros(inputs))
+        self.hidden = nn.Linear(inputs, hidden) if hidden else None
+        self.output = nn.Parameter(torch.zeros(hidden)) if hidden else None
+
+    @classmethod
+    def fit(cls, menus: Sequence[Menu], settings: ScorerSettings) -> Self:
+        """A new scorer, scaled to these menus. It sees no reward."""
+        features, states = menus[0].features.shape[1], menus[0].states.shape[1] * settings.states
+        scorer = cls(features, features + states, settings.hidden)
+        inputs = torch.cat([scorer._inputs(menu) for menu in menus])
+        spread = inputs.square().mean(0).sqrt()
+        scorer.scales = spread.where(spread > 1e-6, 1.0)
+        scorer.scales[features:] *= states**0.5  # so that the many states weigh together what one feature does
+        for weights, rule in zip(scorer.rules, RULES.values(), strict=True):
+            for name, weight in rule.items():
+                weights[FEATURES.index(name)] = weight
+        rows = torch.cat([menu.features for menu in menus])
+        lengths = slice(len(FEATURES) - LENGTHS, len(FEATURES))
+        confidence = rows[:, FEATURES.index("empty_confidence")]
+        usual = confidence @ rows[:, lengths] / rows[:, lengths].sum(0)
+        scorer.rules[list(RULES).index("calibrated"), lengths] = -usual.nan_to_num(confidence.mean().item())
+        scores = inputs[:, :features] @ scorer.rules.T
+        scorer.rules *= _SHARPNESS / scores.square().mean(0).sqrt().clamp(min=1e-3)[:, None]
+        return scorer
+
+    def forward(self, menus: Sequence[Menu]) -> list[Tensor]:
+        """Each menu's logits."""
+        inputs = torch.cat([self._inputs(menu) for menu in menus])
+        scaled = inputs / self.scales
+        logits = inputs[:, : self.rules.shape[1]] @ self.rules[self.start] + scaled @ self.linear
+        if self.hidden is not None and self.output is not None:
+            logits = logits + nn.functional.gelu(self.hidden(scaled)) @ self.output
+        return list(logits.split([len(menu.choices) for menu in menus]))
+
+    def rule_logits(self, menu: Menu, rule: str | None = None) -> Tensor:
+        """By default, of the rule that it starts from."""
+        weights = self.rules[self.start if rule is None else list(RULES).index(rule)]
+        return self._inputs(menu)[:, : len(weights)] @ weights
+
+    def _inputs(self, menu: Menu) -> Tensor:
+        """Less their mean over the menu, since only differences between its choices matter."""
+        inputs, states = menu.features, len(self.scales) - menu.features.shape[1]
+        if states and states != menu.states.shape[1]:
+            raise InputError(
+                f"This scorer reads the states of a backbone that is {states // 2} wide, and this one is "
+                f"{menu.states.shape[1] // 2} wide. To steer other backbones, train it with policy.scorer.states=false."
+            )
+        inputs = torch.cat([inputs, menu.states.float()], 1) if states else inputs
+        return (inputs - inputs.mean(0)).to(self.scales.device)
+
+    def save(self, folder: Path) -> None:
+        save_file(self.state_dict(), folder / WEIGHTS)
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        weights = load_file(folder / WEIGHTS)
+        scorer = cls(weights["rules"].shape[1], len(weights["scales"]), len(weights.get("output", ())))
+        scorer.load_state_dict(weights)
+        return scorer

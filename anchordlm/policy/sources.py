@@ -1,0 +1,81 @@
+"""Sources of a scorer's candidates. Each is a function of a `PromptView` and its options."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+
+from anchordlm.core.canvas import Anchor, Hole
+from anchordlm.policy.rerank import surprising_spans
+from anchordlm.policy.settings import SourceSettings
+from anchordlm.policy.view import Candidate, PromptView
+from anchordlm.utils.errors import InputError
+from anchordlm.utils.plugins import check_name, import_object
+
+Source = Callable[[PromptView], Iterable[Candidate]]
+_KEYWORDS = {"comprehension": "for", "loop": "for", "recursion": ""}  # for a construct that isn't its own keyword
+_FORMAT_OPENINGS = {"boxed": "\\boxed{", "hashes": "####", "sentence": "The answer is", "tags": "<answer>"}
+
+
+def lengths(view: PromptView) -> Iterator[Candidate]:
+    """No anchor, at each length that a hole may have."""
+    return (Candidate(length=length) for length in view.lengths)
+
+
+def guesses(view: PromptView) -> Iterator[Candidate]:
+    """Each of the causal LM's guesses at a hole: its length, and the spans of it that most surprise the backbone."""
+    for text, log_prob in view.guesses.scores.items() if view.guesses else ():
+        look = view.look([ids := view.codec.encode(text)], len(ids))
+        anchors = surprising_spans(ids, look.best - look.of(ids).diagonal(), view.codec, view.limits)
+        yield Candidate(anchors, len(ids), log_prob)
+
+
+def tokens(view: PromptView, count: int = 4) -> Iterator[Candidate]:
+    """The likeliest of the tokens that the backbone ranks second or third. Its first choices it would write anyway."""
+    (glance,) = view.glances([Candidate()])
+    others, width = glance.tokens[:, 1:].flatten().tolist(), glance.tokens.shape[1] - 1
+    ranked = glance.probabilities[:, 1:].flatten().argsort(descending=True, stable=True).tolist()
+    for index in [index for index in ranked if others[index] not in view.codec.special_ids][:count]:
+        yield Candidate([Anchor(view.codec.decode([others[index]]), index // width)])
+
+
+def drafts(view: PromptView, count: int = 4, steps: int | None = None) -> Iterator[Candidate]:
+    """Spans of the backbone's own draft, spread evenly over it."""
+    ids = view.draft(steps).token_ids
+    ids = [token for token in ids[: view.codec.kept(ids)] if token not in view.codec.end_ids]
+    size = min(view.limits.max_tokens, len(ids))
+    for start in sorted({(len(ids) - size) * index // max(1, count - 1) for index in range(count)}):
+        yield Candidate([Anchor(view.codec.decode(ids[start : start + size]), start)])
+
+
+def constraints(view: PromptView, places: int = 2) -> Iterator[Candidate]:
+    """What a constraint asks to be used, with and without a space before it."""
+    for constraint in (constraint for constraint in view.constraints if constraint.rule == "use"):
+        spelling = {"construct": _KEYWORDS, "format": _FORMAT_OPENINGS}.get(constraint.kind, {})
+        if text := spelling.get(constraint.value, constraint.value):
+            yield from templates(view, [f" {text}", text], places)
+
+
+def closings(view: PromptView, texts: Sequence[str] = (")", ":", "]", "):")) -> Iterator[Candidate]:
+    """Each text at the end of a hole."""
+    for text in texts if isinstance(view.prompt, Hole) else ():
+        yield Candidate([Anchor(text, view.length - len(view.codec.encode(text)))])
+
+
+def templates(view: PromptView, texts: Sequence[str], places: int = 2) -> Iterator[Candidate]:
+    """Each text at the places where the backbone finds it likeliest."""
+    return (Candidate([anchor]) for text in texts for anchor in view.places(text, places))
+
+
+SOURCES: dict[str, Callable[..., Iterable[Candidate]]] = {
+    source.__name__: source for source in (lengths, guesses, tokens, drafts, constraints, closings, templates)
+}
+
+
+def load_source(settings: SourceSettings) -> Source:
+    name = check_name(settings.name, SOURCES, "source of candidates")
+    source = SOURCES.get(name) or import_object(name)
+    try:
+        inspect.signature(source).bind(None, **settings.options)
+    except TypeError as error:
+        raise InputError(f"The source of candidates {name} must take a view and its options: {error}.") from None
+    return partial(source, **settings.options)

@@ -1,0 +1,161 @@
+"""GRPO for a scorer. A choice from a menu is one action, so a step is one on-policy update, and nothing is clipped."""
+
+import random
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Trainer, TrainingArguments, set_seed
+
+from anchordlm.core.task import Task
+from anchordlm.policy.format import Proposal
+from anchordlm.policy.menu import Menu
+from anchordlm.policy.policy import Policy
+from anchordlm.policy.scorer import RULES, Scorer
+from anchordlm.rewards.grader import Grade
+from anchordlm.rollouts.engine import RolloutEngine
+from anchordlm.training.anchor_reward import batch_metrics
+from anchordlm.training.halting import Halt
+from anchordlm.training.menus import saved_menus
+from anchordlm.training.settings import Grpo, WarmStart
+from anchordlm.training.stages import Examples, StageRun, task_order
+from anchordlm.training.validation import Validation
+from anchordlm.utils import distributed
+from anchordlm.utils.errors import RewardError
+from anchordlm.utils.logging import log
+from anchordlm.utils.seeds import derive_seed
+from anchordlm.utils.storage import write_lines
+
+Outcome = tuple[str, Grade]  # a rollout's text, and its grade
+_FITTED_TASKS = 256  # that a new scorer is scaled to, and that its first rule is chosen on
+
+
+def start_scorer(stage: StageRun[WarmStart], engine: RolloutEngine, policy: Policy, tasks: Sequence[Task]) -> None:
+    """Give the policy a scorer that follows the fixed rule with the highest reward on training tasks."""
+    assert policy.card.scorer is not None
+    tasks = random.Random(stage.seed).sample(tasks, min(len(tasks), _FITTED_TASKS))
+    menus = list(saved_menus(engine, policy, tasks, stage.folder).values())
+    set_seed(stage.seed)
+    policy.scorer = Scorer.fit(menus, policy.card.scorer)
+    rewards = {}
+    for rule in RULES:
+        outcomes = roll_out(engine, tasks, [policy.choose(menu, rule) for menu in menus], (stage.seed, "rules"))
+        rewards[rule] = fmean(grade.reward or 0 for _, grade in outcomes)
+    best = max(rewards, key=rewards.__getitem__)
+    policy.scorer.start.fill_(list(RULES).index(best))
+    log.info("The scorer starts from the rule %s, whose reward on training tasks is %.3f.", best, rewards[best])
+
+
+def roll_out(engine: RolloutEngine, tasks: Sequence[Task], choices: Sequence[Proposal], key: Any) -> list[Outcome]:
+    """The processes share the work. A task's choices share their noise, which is drawn from `key`."""
+
+    def run(pairs: Sequence[tuple[Task, Proposal]]) -> list[Outcome]:
+        seeds = [derive_seed(key, task.task_id) for task, _ in pairs]
+        batch = engine.run([task for task, _ in pairs], seeds, lambda _: [choice for _, choice in pairs])
+        return [(rollout.text, grade) for rollout, grade in zip(batch.rollouts, batch.grades, strict=True)]
+
+    return distributed.share_out(run, list(zip(tasks, choices, strict=True)))
+
+
+def advantages(rewards: Tensor, scale: str) -> Tensor:
+    """[group, sample], as TRL computes them. A reward that is NaN has no value, and its advantage is 0."""
+    centred = rewards - rewards.nanmean(1, keepdim=True)
+    if scale != "none":
+        rows = rewards if scale == "group" else rewards.reshape(1, -1)
+        squares = (rows - rows.nanmean(1, keepdim=True)).square().nansum(1, keepdim=True)
+        centred = centred / ((squares / ((~rows.isnan()).sum(1, keepdim=True) - 1)).sqrt() + 1e-4)
+    return centred.nan_to_num(0.0)
+
+
+def train_scorer(
+    stage: StageRun[Grpo],
+    engine: RolloutEngine,
+    policy: Policy,
+    tasks: Sequence[Task],
+    validation: Validation,
+    successes: Path | None = None,
+) -> None:
+    """With `successes`, the rollouts that succeed are saved in that folder."""
+    settings = stage.settings
+    drawn = [
+        tasks[at]
+        for at in task_order(len(tasks), settings.steps * settings.batch_size // settings.group_size, stage.seed)
+    ]
+    distinct = {task.task_id: task for task in (*drawn, *validation.tasks)}
+    menus = saved_menus(engine, policy, list(distinct.values()), stage.folder)
+    validation.proposer = lambda chunk: [policy.choose(menus[task.task_id]) for task in chunk]
+    arguments = stage.arguments(None)
+    arguments.update(gradient_accumulation_steps=1, per_device_train_batch_size=1)
+    trainer = _ScorerTrainer(
+        policy.scorer,
+        TrainingArguments(**arguments),
+        data_collator=lambda _: {"unused": torch.zeros(1)},
+        train_dataset=Examples(lambda _: {}, settings),
+    )
+    trainer.stage, trainer.engine, trainer.drawn, trainer.menus = stage, engine, drawn, menus
+    trainer.halt, trainer.successes, trainer.notes = Halt(stage.checkpoints), successes, []
+    validation.run(trainer, trainer.halt)
+
+
+class _ScorerTrainer(Trainer):
+    """Every process computes the whole update, which is cheap. Only the rollouts are shared out."""
+
+    model: Scorer
+    stage: StageRun[Grpo]
+    engine: RolloutEngine
+    drawn: list[Task]
+    menus: dict[str, Menu]
+    halt: Halt
+    successes: Path | None
+    notes: list[dict[str, float]]
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        settings, step = self.stage.settings, self.state.global_step
+        groups = settings.batch_size // settings.group_size
+        tasks = self.drawn[step * groups : (step + 1) * groups]
+        menus = [self.menus[task.task_id] for task in tasks]
+        log_probs = [(logits / settings.temperature).log_softmax(0) for logits in model(menus)]
+        rng = random.Random(derive_seed(self.stage.seed, "choices", step))
+        picks = [rng.choices(range(len(row)), row.exp().tolist(), k=settings.group_size) for row in log_probs]
+        picked = torch.stack([row[indices] for row, indices in zip(log_probs, picks, strict=True)])
+        rows = [task for task in tasks for _ in range(settings.group_size)]
+        choices = [menu.choices[index] for menu, indices in zip(menus, picks, strict=True) for index in indices]
+        try:
+            outcomes = roll_out(self.engine, rows, choices, (self.stage.seed, step))
+        except RewardError as error:
+            self.halt.after(error, step)
+            return 0 * picked.sum()
+        self._keep_successes(rows, outcomes, step)
+        grades = [grade for _, grade in outcomes]
+        rewards = torch.tensor([torch.nan if grade.reward is None else grade.reward for grade in grades])
+        gains = advantages(rewards.view(groups, -1), settings.scale_rewards)
+        starts = ((self.model.rule_logits(menu) / settings.temperature).log_softmax(0) for menu in menus)
+        divergence = torch.stack([row.exp() @ (row - start) for row, start in zip(log_probs, starts, strict=True)])
+        self.notes.append(
+            batch_metrics([task.task_id for task in rows], choices, grades)
+            | {
+                "reward": rewards.nanmean().item(),
+                "kl": divergence.mean().item(),
+                "entropy": fmean(-(row.exp() @ row).item() for row in log_probs),
+                "frac_reward_zero_std": (gains.abs() < 1e-6).all(1).float().mean().item(),
+            }
+        )
+        return settings.beta * divergence.mean() - (gains.to(picked.device) * picked).mean()
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """With the means since the last log."""
+        means = {name: fmean(note[name] for note in self.notes) for name in (self.notes or [{}])[0]}
+        self.notes = []
+        super().log(logs | means, start_time)
+
+    def _keep_successes(self, tasks: Sequence[Task], outcomes: Sequence[Outcome], step: int) -> None:
+        if self.successes:
+            pairs = zip(tasks, outcomes, strict=True)
+            lines = [{"task_id": task.task_id, "text": text} for task, (text, grade) in pairs if grade.success]
+            distributed.on_main(partial(write_lines, self.successes / f"{step}.jsonl", lines))

@@ -1,0 +1,188 @@
+import json
+import shutil
+import subprocess
+from statistics import fmean, stdev
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from anchordlm import (
+    Anchor,
+    Candidate,
+    Constraint,
+    Decoding,
+    Hole,
+    InputError,
+    PromptView,
+    load_backbone,
+    load_policy,
+    load_recipe,
+    train,
+)
+from anchordlm.core.limits import AnchorLimits
+from anchordlm.policy.menu import FEATURES, build_menu
+from anchordlm.policy.settings import SourceSettings
+from anchordlm.policy.sources import SOURCES, load_source
+from anchordlm.training.scorer_grpo import advantages
+
+PLUGINS = """
+from anchordlm import Anchor, Candidate, Hole, Splits, Task
+
+def holes(length=(1, 5)):
+    made = [
+        Task(str(n), f"{n}", ["assert y == 81"], "81", hole=Hole(f"# {n}\\ny = ", "\\n", length)) for n in range(20)
+    ]
+    return Splits(made[:8], made[8:14], made[14:])
+
+def numbers(view, among):
+    return [Candidate([Anchor(str(number), 0)], 2, -number / 10) for number in among]
+"""
+ARMS = "[fixed_length, true_length, untrained, warm_start, shuffled, random_position, in_prompt, policy, oracle]"
+
+
+def view_of(backbone, prompt, constraints=()):
+    return PromptView(backbone, prompt, constraints, Decoding(length=9, steps=2), AnchorLimits(max_tokens=6), None)
+
+
+@pytest.mark.parametrize("family", ["modernbert", "llada", "dream", "llada2"])
+@pytest.mark.parametrize("prompt", ["Add a and b.", Hole("def add(a, b):", " + b", (6, 8))], ids=["response", "hole"])
+def test_a_menu_holds_distinct_valid_choices_and_pays_for_every_pass(backbone, conformance, family, prompt):
+    backbone, rows = backbone if family == "modernbert" else conformance(family), []
+    view = view_of(backbone, prompt, [Constraint.parse("use construct while"), Constraint.parse("avoid call sum")])
+    options = {"templates": {"texts": ["if", "", "x" * 99]}}
+    sources = [load_source(SourceSettings(name=name, options=options.get(name, {}))) for name in SOURCES]
+    with torch.no_grad():
+        menu = build_menu(view, sources, lambda anchors: any(anchor.text == ":" for anchor in anchors))
+        trunk = backbone.model.base_model
+        with trunk.register_forward_hook(lambda _, __, output: rows.append(len(output.last_hidden_state))):
+            again = build_menu(view_of(backbone, prompt), sources[:3], lambda _: False)
+    assert again.choices[0].passes == sum(rows)
+    texts = {anchor.text for choice in menu.choices for anchor in choice.anchors}
+    assert "while" in texts and "if" in texts and not texts & {":", "sum", "x" * 99}
+    assert not menu.choices[0].anchors
+    assert len({(choice.anchors, choice.length) for choice in menu.choices}) == len(menu.choices) == len(menu.states)
+    assert menu.features.isfinite().all()
+    for choice in menu.choices:
+        assert choice.length in (range(6, 9) if isinstance(prompt, Hole) else [None])
+        backbone.codec.pin(choice.anchors, choice.length or 9)
+
+
+def test_the_features_are_the_backbones_own_probabilities(backbone):
+    hole, codec = Hole("a +", " b", 3), backbone.codec
+    with torch.no_grad():
+        menu = build_menu(
+            view_of(backbone, hole), [lambda _: [Candidate([Anchor("z", 1)], None, -2.0)]], lambda _: False
+        )
+    canvas, (token,), mask = codec.canvas(hole, 0), codec.encode("z"), codec.mask_id
+
+    def log_probs(middle):
+        logits = backbone.logits([[*canvas.before, mask, middle, mask, *canvas.after]])[0, len(canvas.before) :][:3]
+        logits[:, sorted(codec.special_ids)] = -torch.inf
+        return logits.log_softmax(-1)
+
+    empty, top = log_probs(mask), log_probs(token).amax(-1).exp()
+    expected = {
+        "confidence": (top[0] + 1 + top[2]) / 3,
+        "empty_confidence": empty.amax(-1).exp().mean().log(),
+        "span_log_prob": empty[1, token],
+        "draft_log_prob": empty[0].max() + empty[1, token] + empty[2].max(),
+        "source_log_prob": -2,
+        "length_3": 1,
+    }
+    features = dict(zip(FEATURES, menu.features[1].tolist(), strict=False))
+    assert {name: features[name] for name in expected} == pytest.approx(
+        {name: float(value) for name, value in expected.items()}, abs=1e-3
+    )
+
+
+def test_advantages_leave_out_what_has_no_reward():
+    rewards, known = torch.tensor([[1, 0, 0.5, torch.nan], [2, 2, 2, 2]]), [1, 0, 0.5]
+    for scale, spread in {"none": 1, "group": stdev(known), "batch": stdev([*known, 2, 2, 2, 2])}.items():
+        expected = [(reward - fmean(known)) / spread for reward in known] + [0] * 5
+        assert advantages(rewards, scale).flatten().tolist() == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.fixture(scope="module")
+def recipe(model_folder, tmp_path_factory):
+    path = tmp_path_factory.mktemp("scorer") / "recipe.yaml"
+    path.with_name("mine.py").write_text(PLUGINS)
+    menu = ["lengths", {"name": "mine.py:numbers", "options": {"among": [10, 81, 99, 57]}}]
+    settings = {
+        "device": "cpu",
+        "env": {"name": "mine.py:holes"},
+        "backbone": {"model": model_folder("modernbert")},
+        "decoding": {"steps": 2},
+        "policy": {"kind": "scorer", "scorer": {"menu": menu}},
+        "grpo": {"steps": 30, "batch_size": 32, "learning_rate": 0.2, "save_every": 10, "validate_every": 10},
+        "evaluation": {"arms": ["policy"]},
+    }
+    path.write_text(json.dumps(settings))
+    return path
+
+
+def test_grpo_finds_the_choice_that_passes_and_every_checkpoint_is_a_policy(recipe, tmp_path, jsonl, model_folder):
+    results = train(load_recipe(recipe, [f"evaluation.arms={ARMS}"]), tmp_path)
+    rows = {row["arm"]: row for row in results["rows"]}
+    assert rows["policy"]["success_rate"] == 1 > max(rows[arm]["success_rate"] for arm in ("untrained", "warm_start"))
+    assert rows["policy"]["forward_passes"] == 5 + 4  # a look at each choice, and then nothing is left to denoise
+    assert [point["step"] for point in results["validation"]["points"]] == [0, 10, 20, 30]
+    assert "to 100.0% success" in results["validation"]["conclusion"]
+    lengths = {arm: set() for arm in rows}
+    for record in jsonl(tmp_path / "rollouts.jsonl"):
+        lengths[record["arm"]].add(record["length"])
+    assert lengths["fixed_length"] == {rows["fixed_length"]["chosen"]["length"]}
+    assert lengths["true_length"] == lengths["in_prompt"] == lengths["oracle"] == {2}
+    policy, holes = load_policy(tmp_path / "checkpoints/grpo/checkpoint-30"), [Hole("# 3\ny = ", "\n", (1, 5))]
+    (proposal,) = policy.proposals(load_backbone(policy.backbone), holes)
+    assert (proposal.anchors, proposal.length) == ((Anchor("81", 0),), 2)
+
+
+def test_a_stopped_run_ends_with_the_same_weights(recipe, tmp_path):
+    changed = load_recipe(recipe, ["policy.scorer.hidden=4", "grpo.beta=0.1", "decoding.temperature=1.0"])
+    train(changed, tmp_path / "whole")
+    stopped = shutil.copytree(tmp_path / "whole", tmp_path / "stopped")
+    for folder in ("policy", "checkpoints/grpo/checkpoint-30", "checkpoints/evaluation"):
+        shutil.rmtree(stopped / folder)
+    (stopped / "results.json").unlink()
+    train(changed, stopped)
+    for file in ("checkpoints/grpo/checkpoint-30/scorer.safetensors", "policy/scorer.safetensors", "validation.jsonl"):
+        assert (stopped / file).read_bytes() == (tmp_path / "whole" / file).read_bytes()
+
+
+@pytest.mark.parametrize("lora", ["null", "{rank: 8}"])
+def test_a_causal_lm_adds_its_guesses_and_is_stored_only_with_an_adapter(recipe, model_folder, tmp_path, jsonl, lora):
+    changes = [f"policy.model={model_folder('llama')}", f"policy.lora={lora}", "policy.scorer.menu=[guesses]"]
+    changes += ["warm_start.steps=2", "grpo.steps=2", "evaluation.arms=[policy, guess_alone]"]
+    train(load_recipe(recipe, changes), tmp_path)
+    assert len(list(tmp_path.glob("policy/*.safetensors"))) == 1 + (lora != "null")
+    assert all(record["flops"] > 0 for record in jsonl(tmp_path / "rollouts.jsonl"))
+    policy = load_policy(tmp_path / "policy")
+    (menu,) = policy.menus(load_backbone(policy.backbone), [Hole("y =", "", (1, 5))])
+    assert menu.features[:, FEATURES.index("has_source_log_prob")].sum() > 1
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("policy.scorer.menu=[lenghts]", "Did you mean 'lengths'"),
+        ("policy.scorer.menu=[templates]", "missing a required argument: 'texts'"),
+        ("policy={kind: writer, model: scratch, scorer: {hidden: 4}}", "Only a scorer reads"),
+        ("policy.model=gpt2", "Add `guesses` to its menu"),
+        ("grpo.loss_type=dapo", "has no grpo.loss_type"),
+    ],
+)
+def test_bad_settings_are_refused_before_weights_load(recipe, tmp_path, no_weights, change, message):
+    with pytest.raises(InputError, match=message):
+        train(load_recipe(recipe, [change]), tmp_path)
+
+
+def test_two_processes_learn_what_one_does(recipe, launcher, tmp_path):
+    command = [*launcher, "-m", "anchordlm", "train", recipe, "grpo.steps=10", "--out", tmp_path / "two"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    train(load_recipe(recipe, ["grpo.steps=10"]), tmp_path / "one")
+    weights = (
+        load_file(tmp_path / name / "checkpoints/grpo/checkpoint-10/scorer.safetensors") for name in ("one", "two")
+    )
+    torch.testing.assert_close(*weights, atol=1e-3, rtol=1e-3)
