@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from anchordlm.core.decoding import Decoding
     from anchordlm.denoising.sampler import denoise
     from anchordlm.envs.loading import load_env
-    from anchordlm.evaluation.arms import Arm
+    from anchordlm.evaluation.arm import Arm
     from anchordlm.policy.kind import PolicyKind
     from anchordlm.policy.policy import Policy, load_policy
     from anchordlm.policy.view import Candidate, PromptView
@@ -64,7 +64,7 @@ __all__ = [
 # Imported on first use, so that `import anchordlm` and `--help` don't wait for torch.
 _LAZY = {
     "AnchorReward": "training.anchor_reward",
-    "Arm": "evaluation.arms",
+    "Arm": "evaluation.arm",
     "Backbone": "backbones.backbone",
     "Candidate": "policy.view",
     "Decoding": "core.decoding",

@@ -4,5 +4,5 @@ env: {name: gsm8k}
 backbone: {model: Dream-org/Dream-Coder-v0-Instruct-7B}
 decoding: {length: 256, steps: 64, temperature: 0.1, top_p: 0.95, snap: 2}
 policy: {model: Qwen/Qwen2.5-0.5B-Instruct, lora: {rank: 16}, bar_answer: true}
-warm_start: {steps: 300, batch_size: 16, accumulation: 2, learning_rate: 2e-4}
+warm_start: {source: rollouts, draft_steps: 256, steps: 300, batch_size: 16, accumulation: 2, learning_rate: 2e-4}
 grpo: {steps: 300, batch_size: 64, accumulation: 4, save_every: 10}

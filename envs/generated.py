@@ -7,6 +7,7 @@ which differ in layout and in names, so a model that sets many tokens at once te
 import operator
 import random
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import product
 from typing import Annotated, Any, NamedTuple
 
@@ -106,6 +107,14 @@ CONSTRAINTS = [
     Constraint("avoid", "call", "pop"),
     *(Constraint("use", "name", name) for name in RESULTS),
 ]
+OPENINGS = (
+    "Sure.",
+    "Here it is:",
+    "Here is the function:",
+    "Sure, this function does that.",
+    "Here is a function that does what you ask:",
+    "Of course! Here is a short function that does what you ask for:",
+)
 _SOLUTIONS = 8  # kept for each task
 _TRAINING_CONSTRAINTS = 2  # tasks made from each training function; a held-out function makes one
 
@@ -114,10 +123,11 @@ def generated(
     test: Annotated[int, Field(gt=0)] = 500,
     validation: Annotated[int, Field(gt=0)] = 200,
     train: Annotated[int, Field(gt=0)] | None = None,
+    fenced: bool = False,
 ) -> Splits:
     """The options count functions, and `train` takes the rest by default. No function is in two splits.
 
-    The tasks are the same whatever the run's seed.
+    The tasks are the same whatever the run's seed. With `fenced`, each answer is a sentence and then a fence.
     """
     functions = list(product(FAMILIES, CONDITIONS, CHANGES))
     random.Random(0).shuffle(functions)
@@ -128,13 +138,19 @@ def generated(
 
     def tasks(start: int, end: int | None, each: int) -> list[Task]:
         return [
-            task
+            _as_a_chat_model_writes(task) if fenced else task
             for name, keep, change in functions[start:end]
             for task in _tasks(name, keep, change, fitting[name], each)
         ]
 
     training = tasks(held_out, train and held_out + train, _TRAINING_CONSTRAINTS)
     return Splits(training, tasks(test, held_out, 1), tasks(0, test, 1))
+
+
+def _as_a_chat_model_writes(task: Task) -> Task:
+    rng = random.Random(task.task_id)
+    reference, *alternatives = (f"{rng.choice(OPENINGS)}\n```python\n{code}\n```" for code in task.solutions)
+    return replace(task, reference=reference, alternatives=tuple(alternatives))
 
 
 def _write(body: str, keep: Part, change: Part, x: str, xs: str, out: str) -> str:

@@ -175,6 +175,10 @@ def generate(
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"], typer.Option(help="The dtype of the backbone's weights.")
     ] = "auto",
+    any_length: Annotated[
+        bool,
+        typer.Option("--any-length", help="Let the policy or the sampler choose the hole's length, up to `length`."),
+    ] = False,
 ) -> None:
     """Denoise one prompt, and show the canvas filling in."""
     from anchordlm.recipes.loading import apply_overrides
@@ -185,7 +189,7 @@ def generate(
 
     _quieten()
     options = {key: value for key, value in (("family", family), ("quantize", quantize), ("dtype", dtype)) if value}
-    generate_one(prompt, system, decoding, backbone, options, policy, anchor or [], seed)
+    generate_one(prompt, system, decoding, backbone, options, policy, anchor or [], seed, any_length)
 
 
 @app.command()

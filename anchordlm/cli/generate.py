@@ -15,8 +15,9 @@ from anchordlm.cli.text import plain
 from anchordlm.core.canvas import Anchor, Hole, Prompt, Rollout, read_hole
 from anchordlm.core.decoding import Decoding
 from anchordlm.denoising.sampler import check_cache
+from anchordlm.policy.card import read_policy_card
 from anchordlm.policy.format import Proposal
-from anchordlm.policy.policy import load_policy, read_policy_card
+from anchordlm.policy.policy import load_policy
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.utils.devices import float32_on_cpu
 from anchordlm.utils.errors import InputError
@@ -33,10 +34,15 @@ def generate_one(
     policy: Path | None,
     typed: list[str],
     seed: int,
+    any_length: bool,
 ) -> None:
     if policy and typed:
         raise InputError("Give --policy or --anchor, not both.")
     prompt: Prompt = read_hole(text)
+    if any_length:
+        if not isinstance(prompt, Hole):
+            raise InputError("--any-length is for a hole. Mark one in the prompt with <hole>.")
+        prompt = replace(prompt, length="auto")
     if system is not None:
         if isinstance(prompt, Hole):
             raise InputError("A hole gets no chat template, so it takes no --system. Put that text before the hole.")

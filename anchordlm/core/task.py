@@ -42,7 +42,8 @@ class Task:
     harness: str = ""  # runs before the tests, out of the answer's reach
     cases: Cases | None = None
     answer: str | None = None
-    verifier: Callable[["Task", str], Any] | None = None  # is given the whole text; returns a bool or a Verdict
+    # It is given the whole text, and returns a bool or a Verdict.
+    verifier: Callable[["Task", str], Any] | None = field(default=None, hash=False)
     problem: str = ""  # shared by tasks that are cut from one problem; the statistics resample them together
 
     def __post_init__(self) -> None:

@@ -22,7 +22,7 @@ class Memo:
         self.seconds_saved = 0.0  # what the rollouts that it has served took when they were made
         self._entries: OrderedDict[str, str] = OrderedDict()
         self._weights: Any = None
-        self._journal: Path | None = None
+        self.journal: Path | None = None
 
     def follow(self, backbone: Backbone) -> None:
         """Forget everything if the backbone's weights have changed.
@@ -35,7 +35,7 @@ class Memo:
         weights = id(model), backbone.dtype, backbone.device, updates, values.tolist()
         if self._weights not in (None, weights):
             self._entries.clear()
-            self.bytes, self._journal = 0, None
+            self.bytes, self.journal = 0, None
         self._weights = weights
 
     def keep_in(self, journal: Path) -> None:
@@ -45,7 +45,7 @@ class Memo:
         """
         for entries in read_lines(journal) if journal.exists() else ():
             self._remember(entries)
-        self._journal = journal
+        self.journal = journal
         write_lines(journal, [self._entries])  # less any line that a kill cut short
 
     def get(self, key: str) -> Any:
@@ -54,11 +54,11 @@ class Memo:
     def add(self, values: Mapping[str, Any]) -> None:
         entries = {key: json.dumps(value, separators=(",", ":")) for key, value in values.items()}
         self._remember(entries)
-        if self._journal and entries:
-            with self._journal.open("a", encoding="utf-8") as lines:
+        if self.journal and entries:
+            with self.journal.open("a", encoding="utf-8") as lines:
                 lines.write(json.dumps(entries) + "\n")
-            if self._journal.stat().st_size > 2 * self.most_bytes:
-                write_lines(self._journal, [self._entries])
+            if self.journal.stat().st_size > 2 * self.most_bytes:
+                write_lines(self.journal, [self._entries])
 
     def _remember(self, entries: Mapping[str, str]) -> None:
         for key, text in entries.items():

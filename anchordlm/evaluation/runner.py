@@ -15,10 +15,12 @@ from anchordlm.evaluation.probes.order import ar_ness
 from anchordlm.evaluation.records import Meter, baseline_records, graded_record, noise_seed
 from anchordlm.evaluation.specs import Cell, sample
 from anchordlm.policy.format import write_anchors
+from anchordlm.policy.menu import Menu
 from anchordlm.policy.policy import Policy, load_policy
 from anchordlm.rollouts import cache
 from anchordlm.rollouts.cache import Record
 from anchordlm.rollouts.engine import Proposer, RolloutEngine
+from anchordlm.rollouts.menus import proposer_for, saved_menus
 from anchordlm.utils import distributed
 from anchordlm.utils.devices import dtype_name
 from anchordlm.utils.logging import bar, log
@@ -49,8 +51,11 @@ class ArmRunner:
         folder = self.cell.policy.warm_start if before_grpo else self.cell.policy.folder
         return load_policy(folder, self.engine.backbone.device)
 
-    def policy_proposer(self, before_grpo: bool = False) -> Proposer:
-        return self.engine.policy_proposer(self.policy(before_grpo))
+    def policy_proposer(self, tasks: Sequence[Task], before_grpo: bool = False) -> Proposer:
+        return proposer_for(self.engine, self.policy(before_grpo), tasks)
+
+    def menus(self, policy: Policy, tasks: Sequence[Task]) -> dict[Task, Menu]:
+        return saved_menus(self.engine, policy, tasks)
 
     def roll_out(
         self,
@@ -70,7 +75,7 @@ class ArmRunner:
         for task, proposal, rollout, grade in zip(tasks, proposals, rollouts, grades, strict=True):
             costs: Record = {
                 "policy_flops": proposal.flops,
-                "policy_seconds": seconds["propose"] / len(tasks) * bool(proposal.flops),
+                "policy_seconds": seconds["propose"] / len(tasks) * bool(proposal.flops) + proposal.seconds,
                 "policy_passes": proposal.passes,
                 "peak_memory": peak,
             }
@@ -158,7 +163,7 @@ class ArmRunner:
         """Half are any policy's commonest anchors. The rest are common spans of references, or else of drafts."""
         splits, count = self.cell.env.splits, self.cell.env.settings.fixed_candidates
         rng = random.Random(derive_seed(self.seed, "fixed"))
-        proposals = distributed.share_out(self.policy_proposer(), tasks) if self.cell.policy else []
+        proposals = distributed.share_out(self.policy_proposer(tasks), tasks) if self.cell.policy else []
         proposed = Counter(anchor for proposal in proposals for anchor in proposal.anchors)
         answers = [(task, task.reference) for task in splits.train or splits.validation]
         if not any(task.is_graded or answer for task, answer in answers):

@@ -9,9 +9,9 @@ from typing import Any
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.limits import AnchorLimits
 from anchordlm.core.task import Splits, Task
-from anchordlm.evaluation.arms import Arm
+from anchordlm.evaluation.arm import Arm
 from anchordlm.evaluation.settings import Entry, EvalSplit
-from anchordlm.policy.policy import PolicyCard
+from anchordlm.policy.card import PolicyCard
 from anchordlm.utils.logging import log
 from anchordlm.utils.seeds import derive_seed
 from anchordlm.utils.validation import as_overrides

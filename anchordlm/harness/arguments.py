@@ -13,7 +13,7 @@ from anchordlm.backbones.loading import check_options
 from anchordlm.backbones.settings import BackboneSettings
 from anchordlm.core.decoding import Decoding
 from anchordlm.denoising.sampler import check_cache
-from anchordlm.policy.policy import read_policy_card
+from anchordlm.policy.card import read_policy_card
 from anchordlm.utils.errors import InputError, suggest
 from anchordlm.utils.logging import log
 from anchordlm.utils.validation import Settings, validate

@@ -32,6 +32,7 @@ class Proposal:
     passes: int = 0  # of the backbone
     guess: Completion | None = None  # at a hole, the policy's best by its own score, which the backbone had no say in
     length: int | None = None  # for a hole of unknown length; None leaves it to the sampler
+    seconds: float = 0.0  # that it took to make, if that was done ahead
 
 
 def canvas_length(prompt: Prompt, length: int) -> int:

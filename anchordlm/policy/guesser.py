@@ -11,7 +11,7 @@ from anchordlm.causal_lm.generation import batches_by_length
 from anchordlm.core.canvas import Hole, Prompt
 from anchordlm.core.limits import AnchorLimits
 from anchordlm.core.task import Task
-from anchordlm.policy.beam_search import guess, guess_budget, read_guess, write_guess
+from anchordlm.policy.beam_search import Guesses, guess, guess_budget, read_guess, write_guess
 from anchordlm.policy.format import Proposal
 from anchordlm.policy.kind import Writer
 from anchordlm.policy.rerank import choose
@@ -56,23 +56,32 @@ class Guesser(Writer):
         limits: AnchorLimits,
         batch_size: int,
     ) -> list[Proposal]:
-        by_row = _holes(backbone.codec.prompts(prompts), length)
-        others = [row for row in range(len(prompts)) if row not in by_row]
+        beams = self.search(model, tokenizer, backbone, backbone.codec.prompts(prompts), length, batch_size)
+        others = [row for row in range(len(prompts)) if row not in beams]
         written = super().propose(
             model, tokenizer, backbone, [prompts[row] for row in others], length, limits, batch_size
         )
-        proposals, context = dict(zip(others, written, strict=True)), context_limit(model.config, tokenizer)
+        proposals = dict(zip(others, written, strict=True))
+        allowed = [_allowed(prompts[row], beam.scores) for row, beam in beams.items()]
+        chosen = choose(backbone, [beam.hole for beam in beams.values()], allowed, limits)
+        for (row, beam), scores, proposal in zip(beams.items(), allowed, chosen, strict=True):
+            text = max(scores, key=scores.__getitem__, default="")
+            best = Completion(text, proposal.length or beam.hole.lengths(0)[-1], beam.flops)
+            proposals[row] = replace(proposal, flops=proposal.flops + beam.flops, guess=best)
+        return [proposals[row] for row in range(len(prompts))]
+
+    def search(
+        self, model: Any, tokenizer: Any, backbone: Backbone, prompts: Sequence[Prompt], length: int, batch_size: int
+    ) -> dict[int, Guesses]:
+        """By row, the guesses at each prompt that is a hole."""
+        by_row, context = _holes(prompts, length), context_limit(model.config, tokenizer)
         rows, inputs = list(by_row), [self.encode(tokenizer, context, hole, length) for hole in by_row.values()]
+        beams: dict[int, Guesses] = {}
         for batch in batches_by_length(inputs, batch_size):
             holes = [by_row[rows[at]] for at in batch]
-            beams = guess(model, tokenizer, backbone.codec, holes, [inputs[at] for at in batch], self.settings.guesses)
-            allowed = [_allowed(prompts[rows[at]], beam.scores) for at, beam in zip(batch, beams, strict=True)]
-            chosen = choose(backbone, holes, allowed, limits)
-            for at, beam, scores, proposal in zip(batch, beams, allowed, chosen, strict=True):
-                text = max(scores, key=scores.__getitem__, default="")
-                best = Completion(text, proposal.length or beam.hole.lengths(0)[-1], beam.flops)
-                proposals[rows[at]] = replace(proposal, flops=proposal.flops + beam.flops, guess=best)
-        return [proposals[row] for row in range(len(prompts))]
+            made = guess(model, tokenizer, backbone.codec, holes, [inputs[at] for at in batch], self.settings.guesses)
+            beams |= zip((rows[at] for at in batch), made, strict=True)
+        return beams
 
 
 def _holes(prompts: Sequence[Prompt], length: int) -> dict[int, Hole]:

@@ -5,12 +5,12 @@ from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
 from peft.tuners.tuners_utils import BaseTunerLayer
-from pydantic import Field
+from safetensors.torch import save as serialise
 from transformers import AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
@@ -24,65 +24,30 @@ from anchordlm.causal_lm.loading import (
     unwrapped,
     without_sampling_settings,
 )
-from anchordlm.core.canvas import Anchor, Hole, Prompt
+from anchordlm.core.canvas import Anchor, Prompt
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.limits import AnchorLimits
 from anchordlm.core.task import Task
-from anchordlm.policy.beam_search import Guesses, guess
+from anchordlm.policy.beam_search import Guesses
+from anchordlm.policy.card import PolicyCard, backbone_fields, load_kind, portable, read_policy_card
+from anchordlm.policy.features import describe
 from anchordlm.policy.format import Proposal, is_barred
 from anchordlm.policy.guesser import Guesser
-from anchordlm.policy.kind import PolicyKind, Writer
+from anchordlm.policy.kind import PolicyKind
 from anchordlm.policy.menu import Menu, build_menu
 from anchordlm.policy.scorer import Scorer
-from anchordlm.policy.settings import SCORER, KindSettings, PolicySettings, ScorerSettings
+from anchordlm.policy.settings import SCORER, PolicySettings
 from anchordlm.policy.sources import load_source
 from anchordlm.policy.view import PromptView
 from anchordlm.utils.devices import pick_device
+from anchordlm.utils.digests import digest, of_code
 from anchordlm.utils.errors import InputError
-from anchordlm.utils.hub import context_limit, hub_revision
-from anchordlm.utils.plugins import find_class, lasting_name_of
-from anchordlm.utils.storage import CARD, atomic, read_versioned, write_versioned
-from anchordlm.utils.validation import Settings, validate
+from anchordlm.utils.hub import hub_revision, model_identity
+from anchordlm.utils.plugins import lasting_name_of
+from anchordlm.utils.storage import CARD, atomic, write_versioned
+from anchordlm.utils.validation import validate
 
-KINDS: dict[str, type[PolicyKind]] = {"writer": Writer, "guesser": Guesser, SCORER: Guesser}
-
-
-class PolicyCard(Settings):
-    """What a policy was trained from, and for."""
-
-    base_model: str
-    base_revision: str | None
-    lora: bool
-    backbone: str
-    backbone_revision: str | None
-    decoding: Decoding
-    limits: AnchorLimits
-    backbone_options: dict[str, str | bool] = Field(default_factory=dict)  # keywords for load_backbone
-    guesses: int = 0  # a guesser's beam width
-    policy_kind: str | None = None  # before format 3, `guesses` alone told the kind
-    scorer: ScorerSettings | None = None
-
-    def load_kind(self) -> PolicyKind:
-        return load_kind(KindSettings(kind=self.policy_kind, guesses=self.guesses, **self.limits.model_dump()))
-
-    def for_backbone(self, backbone: Backbone) -> Self:
-        return self.model_copy(update=_backbone_fields(backbone))
-
-
-def load_kind(settings: KindSettings) -> PolicyKind:
-    """A scorer's causal LM is a guesser."""
-    name = settings.kind or ("guesser" if settings.guesses else "writer")
-    return find_class(name, KINDS, PolicyKind, "policy.kind")(settings)  # type: ignore[type-abstract]
-
-
-def _backbone_fields(backbone: Backbone) -> dict[str, Any]:
-    options = backbone.options | {key: _portable(value) for key, value in backbone.options.items() if key == "adapter"}
-    return {"backbone": _portable(backbone.name), "backbone_revision": backbone.revision, "backbone_options": options}
-
-
-def _portable(name: str) -> str:
-    """A folder by its full path, so that the policy finds it from anywhere."""
-    return str(Path(name).absolute()) if name and name != SCRATCH and Path(name).is_dir() else name
+_BATCH_SIZE = 16  # prompts that a causal LM reads at once
 
 
 @dataclass(repr=False, eq=False)
@@ -129,7 +94,7 @@ class Policy:
         if not isinstance(decoding, Decoding | None):
             raise InputError(f"decoding must be a Decoding, such as Decoding(length=8), not {decoding!r:.80}.")
         is_loaded = not isinstance(model, str | Path)
-        name = _portable(model.name_or_path if is_loaded else str(model)) or SCRATCH
+        name = portable(model.name_or_path if is_loaded else str(model)) or SCRATCH
         if isinstance(kind := settings.get("kind"), type):
             settings["kind"] = lasting_name_of(kind)
         elif isinstance(kind, str) and ".py:" in kind:
@@ -190,7 +155,7 @@ class Policy:
         backbone: Backbone,
         prompts: Sequence[Prompt | Task],
         decoding: Decoding | None = None,
-        batch_size: int = 16,
+        batch_size: int = _BATCH_SIZE,
         limits: AnchorLimits | None = None,
     ) -> list[Proposal]:
         """What the policy writes for each prompt, and how that reads within `limits` or its own. Nothing is sampled."""
@@ -206,14 +171,15 @@ class Policy:
         decoding: Decoding | None = None,
         limits: AnchorLimits | None = None,
     ) -> Iterator[Menu]:
-        """A scorer's menu for each prompt. Each is made alone, so that no other prompt can change its rounding."""
+        """A scorer's menu for each prompt."""
         assert self.card.scorer is not None
         decoding, limits = (decoding or self.decoding).over(self.decoding), limits or self.card.limits
         sources = list(map(load_source, self.card.scorer.menu))
-        guesser = partial(self._guess, backbone) if self.model and self.card.guesses else None
-        for given, shown in zip(prompts, backbone.codec.prompts(prompts), strict=True):
+        shown_prompts = backbone.codec.prompts(prompts)
+        guesses = self._guesses(backbone, shown_prompts, decoding.length)
+        for row, (given, shown) in enumerate(zip(prompts, shown_prompts, strict=True)):
             task = given if isinstance(given, Task) else None
-            view = PromptView(backbone, shown, task.constraints if task else (), decoding, limits, guesser)
+            view = PromptView(backbone, shown, task.constraints if task else (), decoding, limits, guesses.get(row))
             with torch.no_grad():
                 menu = build_menu(view, sources, partial(is_barred, task, limits=limits) if task else lambda _: False)
             yield menu
@@ -223,9 +189,23 @@ class Policy:
         assert self.scorer is not None
         return menu.choices[int((self.scorer.rule_logits(menu, rule) if rule else self.scorer([menu])[0]).argmax())]
 
-    def _guess(self, backbone: Backbone, hole: Hole) -> Guesses:
-        ids = self.kind.encode(self.tokenizer, context_limit(self.model.config, self.tokenizer), hole, 0)
-        return guess(self.model.eval(), self.tokenizer, backbone.codec, [hole], [ids], self.card.guesses)[0]
+    @cached_property
+    def menu_identity(self) -> str:
+        """Of all in it that a scorer's menus depend on."""
+        assert self.card.scorer is not None
+        sources = [
+            (source.options, of_code(load_source(source)), source.name.rpartition(":")[2])
+            for source in self.card.scorer.menu
+        ]
+        guesser = self.model and (model_identity(self.card.base_model), self.model.dtype, self.card.guesses)
+        adapter = [serialise(get_peft_model_state_dict(self.model))] if self.card.lora else []
+        return digest([of_code(build_menu), of_code(describe), sources, guesser, *adapter])
+
+    def _guesses(self, backbone: Backbone, prompts: Sequence[Prompt], length: int) -> dict[int, Guesses]:
+        if not (self.model and self.card.guesses):
+            return {}
+        assert isinstance(self.kind, Guesser)
+        return self.kind.search(self.model.eval(), self.tokenizer, backbone, prompts, length, _BATCH_SIZE)
 
     def save(self, folder: str | Path) -> None:
         """Write the policy to a new or empty folder, for `load_policy`, `compare` and `generate`.
@@ -277,7 +257,7 @@ def new_policy(model: Any, tokenizer: Any, settings: PolicySettings, backbone: B
         guesses=settings.guesses,
         policy_kind=settings.kind,
         scorer=settings.scorer if settings.is_scorer else None,
-        **_backbone_fields(backbone),
+        **backbone_fields(backbone),
     )
     if tokenizer:
         tokenizer.padding_side = "left"
@@ -320,15 +300,3 @@ def load_policy(folder: str | Path, device: str | torch.device | None = None, *,
     elif scorer:
         return Policy(model, describe_causal_lm(card.base_model)[0], card, scorer)
     return Policy(model, AutoTokenizer.from_pretrained(folder, padding_side="left"), card, scorer)
-
-
-def read_policy_card(folder: Path) -> PolicyCard:
-    """A run's own backbone is looked for beside the policy first, so a run folder can be moved or copied."""
-    if not (folder / CARD).exists():
-        raise InputError(f"{folder} holds no policy. A finished run keeps its policy in DIR/policy.")
-    fields = read_versioned(folder / CARD, "policy")
-    card = validate(PolicyCard, {key: fields[key] for key in PolicyCard.model_fields if key in fields})
-    beside = folder.resolve().parent / "backbone"
-    if Path(card.backbone).name == beside.name and (beside / CARD).exists() and (beside.parent / CARD).exists():
-        return card.model_copy(update={"backbone": str(beside)})
-    return card

@@ -1,6 +1,6 @@
 """The small network that scores a menu, and the fixed rules that it starts from."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -8,29 +8,33 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from anchordlm.policy.menu import FEATURES, LENGTHS, Menu
+from anchordlm.policy.features import FEATURES, LENGTHS
+from anchordlm.policy.lint import FAULTS
+from anchordlm.policy.menu import Menu
 from anchordlm.policy.settings import ScorerSettings
 from anchordlm.utils.errors import InputError
 
 WEIGHTS = "scorer.safetensors"
 # Each rule takes the choice with the highest sum of these features, so weighted.
-RULES: dict[str, dict[str, float]] = {
+_WEIGHTS: dict[str, dict[str, float]] = {
     "above_trend": {"above_trend": 1, "anchored": -1},
-    "calibrated": {"empty_confidence": 1, "anchored": -1},  # less the usual confidence at that length; see `fit`
+    "calibrated": {"empty_confidence": 1, "anchored": -1},  # less the usual confidence at that length
     "confidence": {"confidence": 1},
-    "mean_log_prob": {"mean_log_prob": 1},
     "anchored_confidence": {"confidence": 1, "anchored": 1},
     "source": {"source_log_prob": 1},
     "source_and_backbone": {"source_log_prob": 1, "surprise": -0.5, "has_source_log_prob": 10},
-    "source_and_confidence": {"source_log_prob": 1, "empty_confidence": 5},
+    "source_and_trend": {"source_log_prob": 1, "above_trend": 5},
 }
+# Each also has a form that puts drafts with faults last. The penalties are in standard deviations of its scores.
+_PENALTIES = dict.fromkeys(FAULTS, 3.0) | {"syntax_error": 6.0}
+RULES = (*_WEIGHTS, *(f"{name}_linted" for name in _WEIGHTS))
 _SHARPNESS = 2.0  # the standard deviation, within a menu, of the logits that a new scorer's rule gives
 
 
 class Scorer(nn.Module):
     """A choice's logit is a fixed rule's, plus what is learned from its features. The latter starts at 0."""
 
-    rule_names = tuple(RULES)
+    rule_names = RULES
     rules: Tensor  # [rule, feature]
     start: Tensor  # the index of the rule that it starts from
     scales: Tensor  # of each input, how much it differs within a menu
@@ -53,16 +57,7 @@ class Scorer(nn.Module):
         spread = inputs.square().mean(0).sqrt()
         scorer.scales = spread.where(spread > 1e-6, 1.0)
         scorer.scales[features:] *= states**0.5  # so that the many states weigh together what one feature does
-        for weights, rule in zip(scorer.rules, RULES.values(), strict=True):
-            for name, weight in rule.items():
-                weights[FEATURES.index(name)] = weight
-        rows = torch.cat([menu.features for menu in menus])
-        lengths = slice(len(FEATURES) - LENGTHS, len(FEATURES))
-        confidence = rows[:, FEATURES.index("empty_confidence")]
-        usual = confidence @ rows[:, lengths] / rows[:, lengths].sum(0)
-        scorer.rules[list(RULES).index("calibrated"), lengths] = -usual.nan_to_num(confidence.mean().item())
-        scores = inputs[:, :features] @ scorer.rules.T
-        scorer.rules *= _SHARPNESS / scores.square().mean(0).sqrt().clamp(min=1e-3)[:, None]
+        scorer.rules = _fitted_rules(torch.cat([menu.features for menu in menus]), inputs[:, :features])
         return scorer
 
     def forward(self, menus: Sequence[Menu]) -> list[Tensor]:
@@ -76,7 +71,7 @@ class Scorer(nn.Module):
 
     def rule_logits(self, menu: Menu, rule: str | None = None) -> Tensor:
         """By default, of the rule that it starts from."""
-        weights = self.rules[self.start if rule is None else list(RULES).index(rule)]
+        weights = self.rules[self.start if rule is None else RULES.index(rule)]
         return self._inputs(menu)[:, : len(weights)] @ weights
 
     def _inputs(self, menu: Menu) -> Tensor:
@@ -99,3 +94,20 @@ class Scorer(nn.Module):
         scorer = cls(weights["rules"].shape[1], len(weights["scales"]), len(weights.get("output", ())))
         scorer.load_state_dict(weights)
         return scorer
+
+
+def _fitted_rules(features: Tensor, centred: Tensor) -> Tensor:
+    """[rule, feature]. Both arguments are [choice, feature], and `centred` is less each menu's mean."""
+
+    def vector(weights: Mapping[str, float]) -> Tensor:
+        return torch.tensor([weights.get(name, 0.0) for name in FEATURES] + [0.0] * (features.shape[1] - len(FEATURES)))
+
+    def standardised(rules: Tensor) -> Tensor:
+        return rules / (centred @ rules.T).square().mean(0).sqrt().clamp(min=1e-3)[:, None]
+
+    rules = torch.stack(list(map(vector, _WEIGHTS.values())))
+    lengths = slice(len(FEATURES) - LENGTHS, len(FEATURES))
+    confidence = features[:, FEATURES.index("empty_confidence")]
+    usual = confidence @ features[:, lengths] / features[:, lengths].sum(0)
+    rules[RULES.index("calibrated"), lengths] = -usual.nan_to_num(confidence.mean().item())
+    return _SHARPNESS * standardised(torch.cat([rules, standardised(rules) - vector(_PENALTIES)]))

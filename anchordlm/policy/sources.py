@@ -1,6 +1,7 @@
 """Sources of a scorer's candidates. Each is a function of a `PromptView` and its options."""
 
 import inspect
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
@@ -21,10 +22,10 @@ def lengths(view: PromptView) -> Iterator[Candidate]:
     return (Candidate(length=length) for length in view.lengths)
 
 
-def guesses(view: PromptView) -> Iterator[Candidate]:
-    """Each of the causal LM's guesses at a hole: its length, and the spans of it that most surprise the backbone."""
-    for text, log_prob in view.guesses.scores.items() if view.guesses else ():
-        look = view.look([ids := view.codec.encode(text)], len(ids))
+def guesses(view: PromptView, count: int = 4) -> Iterator[Candidate]:
+    """The causal LM's likeliest guesses at a hole: each one's length, and its spans that most surprise the backbone."""
+    for text, log_prob in Counter(view.guesses.scores).most_common(count) if view.guesses else ():
+        look = view.look(ids := view.codec.encode(text), len(ids))
         anchors = surprising_spans(ids, look.best - look.of(ids).diagonal(), view.codec, view.limits)
         yield Candidate(anchors, len(ids), log_prob)
 

@@ -1,6 +1,7 @@
 """What a source of candidates may ask about a prompt. Every pass that it asks for counts in the policy's cost."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from anchordlm.backbones.backbone import Backbone
-from anchordlm.core.canvas import Anchor, Canvas, Hole, Prompt, Rollout, canvas_lengths
+from anchordlm.core.canvas import Anchor, Canvas, Prompt, Rollout, canvas_lengths
 from anchordlm.core.constraints import Constraint
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.limits import AnchorLimits
@@ -21,6 +22,7 @@ from anchordlm.denoising.placement import Look, first_look
 from anchordlm.denoising.sampler import denoise
 from anchordlm.policy.beam_search import Guesses
 
+_LEAST_LOG_PROB = -50.0  # in place of -inf, which would make the entropy NaN
 _RANKS = 3  # tokens that are kept for each position
 
 
@@ -55,6 +57,7 @@ class PromptView:
         lengths: The numbers of tokens that may be filled. There are several only for a hole of unknown length.
         limits: How many anchors a candidate may have, and how long each may be.
         codec: The backbone's, with `encode` and `decode`.
+        guesses: The causal LM's, if the policy has one and the prompt is a hole.
     """
 
     def __init__(
@@ -64,15 +67,16 @@ class PromptView:
         constraints: Sequence[Constraint],
         decoding: Decoding,
         limits: AnchorLimits,
-        guesser: Callable[[Hole], Guesses] | None,
+        guesses: Guesses | None,
     ) -> None:
         self.prompt, self.constraints, self.limits, self.codec = prompt, constraints, limits, backbone.codec
         self.lengths = canvas_lengths(prompt, decoding.length)
-        self.flops = self.passes = 0
-        self._backbone, self._decoding, self._guesser = backbone, decoding, guesser
+        self.guesses, self.flops, self.passes = guesses, guesses.flops if guesses else 0, 0
+        self._backbone, self._decoding = backbone, decoding
         self._longest = backbone.codec.canvas(prompt, decoding.length)
         self._states: FirstPasses = {}
         self._glances: dict[Start, Glance] = {}
+        self._looks: dict[Canvas, list[Look]] = defaultdict(list)
 
     @cached_property
     def confidences(self) -> dict[int, float]:
@@ -85,15 +89,6 @@ class PromptView:
         """The one that the sampler would choose."""
         scores = above_trend(self.confidences)
         return max(scores, key=scores.__getitem__)
-
-    @cached_property
-    def guesses(self) -> Guesses | None:
-        """The causal LM's, if the policy has one and the prompt is a hole."""
-        if not (self._guesser and isinstance(self.prompt, Hole)):
-            return None
-        guesses = self._guesser(replace(self.prompt, length=(self.lengths[0], self.lengths[-1])))
-        self.flops += guesses.flops
-        return guesses
 
     def glances(self, candidates: Sequence[Candidate]) -> list[Glance]:
         """A pass over each candidate's canvas, with its anchors pinned. None is made twice."""
@@ -108,24 +103,27 @@ class PromptView:
             return first_states(self._backbone, [new[index] for index in indices], self._states)
 
         for indices, batch in in_batches(self._backbone, [canvas for canvas, _ in new], work, None):
-            for index, states in zip(indices, batch, strict=True):
-                canvas = new[index][0]
-                self._glances[new[index]] = self._glance(states, canvas.is_hole)
+            for index, glance in zip(indices, self._read(batch), strict=True):
+                canvas, self._glances[new[index]] = new[index][0], glance
                 self.flops += self._backbone.cost.forward(canvas.size, canvas.size, canvas.length)
                 self.passes += 1
         return [self._glances[start] for start in starts]
 
-    def look(self, spans: Sequence[list[int]], length: int | None = None) -> Look:
-        """The log-probabilities of these spans' tokens, at every position of the empty canvas."""
+    def look(self, span: list[int], length: int | None = None) -> Look:
+        """The log-probabilities of the span's tokens, at every position of the empty canvas."""
         self.glances([Candidate(length=length)])
         canvas = self._canvas(length)
-        return first_look(self._backbone, [canvas], [spans], None, self._states)[canvas]
+        if not (look := next((look for look in self._looks[canvas] if look.columns.keys() >= set(span)), None)):
+            self._looks[canvas].append(
+                look := first_look(self._backbone, [canvas], [[span]], None, self._states)[canvas]
+            )
+        return look
 
     def places(self, text: str, count: int = 1) -> list[Anchor]:
         """The text at the places where the backbone finds it likeliest."""
         if not (ids := self.codec.encode(text)):
             return []
-        table = self.look([ids]).of(ids)
+        table = self.look(ids).of(ids)
         chances = {place: table.diagonal(-place).sum().item() for place in range(len(table) - len(ids) + 1)}
         return [Anchor(text, place) for place in sorted(chances, key=lambda place: -chances[place])[:count]]
 
@@ -140,11 +138,15 @@ class PromptView:
     def _canvas(self, length: int | None) -> Canvas:
         return replace(self._longest, length=length or self.length)
 
-    def _glance(self, states: Tensor, is_hole: bool) -> Glance:
-        holes = torch.full((len(states),), is_hole, device=states.device)
+    def _read(self, batch: Sequence[Tensor]) -> list[Glance]:
+        states = torch.cat(list(batch))
         parts = []
-        for logits in self._backbone.predictions(states, holes):
-            top = (probabilities := logits.softmax(-1)).topk(_RANKS)
-            parts.append((top.indices, top.values, torch.special.entr(probabilities).sum(-1)))
-        tokens, top_values, entropy = (torch.cat(column).cpu() for column in zip(*parts, strict=True))
-        return Glance(tokens, top_values, entropy, states.float().cpu())
+        for logits in self._backbone.predictions(
+            states, torch.full((len(states),), self._longest.is_hole, device=states.device)
+        ):
+            log_probs = logits.log_softmax(-1).clamp_(min=_LEAST_LOG_PROB)
+            top = log_probs.topk(_RANKS)
+            parts.append((top.indices, top.values.exp(), -log_probs.exp().mul_(log_probs).sum(-1)))
+        columns = (*map(torch.cat, zip(*parts, strict=True)), states.float())
+        sizes = list(map(len, batch))
+        return [Glance(*fields) for fields in zip(*(column.cpu().split(sizes) for column in columns), strict=True)]

@@ -40,6 +40,7 @@ class Recipe(Settings):
 
     seed: int = Field(default=0, ge=0, lt=2**32)
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    cache: str | None = None
     env: EnvSettings | None = None
     backbone: BackboneSettings
     finetune: Finetune | None = None
@@ -91,6 +92,8 @@ class Recipe(Settings):
             ]
             if of_trl:
                 raise ValueError(f"A scorer's GRPO has no grpo.{of_trl[0]}. Leave it out.")
+        if self.alongside and self.cache:
+            raise ValueError("A cache is for a backbone that stays frozen, and alongside trains it. Set cache=null.")
         if self.alongside and self.reinforce:
             raise ValueError("alongside and reinforce both go on training the backbone. Set one of them to null.")
         if self.alongside and not (self.finetune and self.policy):

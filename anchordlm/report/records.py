@@ -229,6 +229,7 @@ class Results(Record):
     unjudged: list[Unjudged] = []
     failures: list[Failure] = []
     rounds: list[Round] = []
+    validation: dict[str, Any] = {}
     probes: list[Probe] = []
     seed: int | None = None
     seeds: list[int] = []

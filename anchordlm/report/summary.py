@@ -26,6 +26,7 @@ def findings(results: Results) -> list[str]:
     sentences = [
         *_comparisons(results, steered, "anchor policies"),
         *_rivals(results, steered),
+        results.validation.get("conclusion", ""),
         *_rewards(results, steered),
         *(sentence for env in results.main_envs for sentence in _standing(results, env, bool(steered))),
         *_trends(results),

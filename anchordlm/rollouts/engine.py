@@ -133,9 +133,19 @@ class RolloutEngine:
     def keep_memo_in(self, folder: Path) -> None:
         """So that a stopped job resumes exactly. The folder is for one backbone, and each process has a file there."""
         assert self.memo is not None
-        backbone = self.backbone
-        name = digest([backbone.revision, backbone.dtype, backbone.device.type, distributed.rank()])
-        self.memo.keep_in(folder / f"{name}.jsonl")
+        self.memo.keep_in(folder / f"{digest([*self.identity, distributed.rank()])}.jsonl")
+
+    @property
+    def memo_folder(self) -> Path | None:
+        """None once the backbone's weights have changed."""
+        if self.memo:
+            self.memo.follow(self.backbone)
+        return self.memo.journal.parent if self.memo and self.memo.journal else None
+
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        """What may differ between two processes that load one backbone, and would change its predictions."""
+        return self.backbone.revision, self.backbone.dtype, self.backbone.device.type
 
     @property
     def seconds_saved(self) -> float:

@@ -17,12 +17,11 @@ from anchordlm.training.anchor_reward import AnchorReward, anchor_dataset
 from anchordlm.training.halting import Halt
 from anchordlm.training.settings import Grpo, Vllm
 from anchordlm.training.shared_prompts import shared_prompts
-from anchordlm.training.stages import StageRun, task_order
+from anchordlm.training.stages import StageRun, keep_successes, task_order
 from anchordlm.training.validation import Validation
 from anchordlm.utils import distributed
 from anchordlm.utils.errors import InputError, RewardError
 from anchordlm.utils.hub import context_limit
-from anchordlm.utils.storage import write_lines
 
 
 def train_grpo(
@@ -38,7 +37,7 @@ def train_grpo(
     dataset = anchor_dataset(engine.backbone, policy, tasks)
     budget = max(policy.kind.token_budget(prompt, length) for prompt in engine.backbone.codec.prompts(tasks))
     rows = task_order(len(tasks), settings.steps * settings.batch_size // settings.group_size, stage.seed)
-    reward = _StageReward(stage, engine, policy, tasks, successes)
+    reward = _StageReward(stage, engine, policy, tasks, validation.halt, successes)
     longest = max(map(len, policy.tokenizer(list(dataset["prompt"]))["input_ids"]))
     budget = min(budget, context_limit(policy.model.config, policy.tokenizer) - longest)
     trainer = GRPOTrainer(
@@ -51,7 +50,7 @@ def train_grpo(
         callbacks=[reward.clock],
     )
     with shared_prompts(policy.model, trainer.ref_model):
-        validation.run(trainer, reward.halt)
+        validation.run(trainer)
 
 
 def grpo_config(stage: StageRun[Grpo], completion_tokens: int, prompt_tokens: int, model: Any = None) -> GRPOConfig:
@@ -122,13 +121,14 @@ class _StageReward(AnchorReward):
         engine: RolloutEngine,
         policy: Policy,
         tasks: Sequence[Task],
+        halt: Halt,
         successes: Path | None,
     ) -> None:
         assert engine.grader is not None
         options: dict[str, Any] = {"invalid_penalty": stage.settings.invalid_penalty, "batch_size": engine.batch_size}
         super().__init__(engine.backbone, policy, tasks, engine.grader, seed=stage.seed, **options)
         self.engine = replace(self.engine, memo=engine.memo)
-        self.clock, self.halt, self.successes = Clock(), Halt(stage.checkpoints), successes
+        self.clock, self.halt, self.successes = Clock(), halt, successes
 
     def roll_out(self, tasks: Sequence[Task], completions: Sequence[str], step: int) -> RolloutBatch | None:
         self.clock.lap("propose")
@@ -143,16 +143,6 @@ class _StageReward(AnchorReward):
         assert batch is not None
         self.clock.lap("rewards")
         if self.successes:
-            _keep_successes(tasks, batch, self.successes / f"{step}.jsonl")
+            outcomes = zip(tasks, (rollout.text for rollout in batch.rollouts), batch.grades, strict=True)
+            keep_successes(self.successes, step, outcomes)
         return batch._replace(seconds=self.clock.seconds | batch.seconds)
-
-
-def _keep_successes(tasks: Sequence[Task], batch: RolloutBatch, path: Path) -> None:
-    """Every process's. Each step has its own file, so that a step that is run again replaces it."""
-    ours = [
-        {"task_id": task.task_id, "text": rollout.text}
-        for task, rollout, grade in zip(tasks, batch.rollouts, batch.grades, strict=True)
-        if grade.success
-    ]
-    lines = [line for part in distributed.gather(ours) for line in part]
-    distributed.on_main(lambda: write_lines(path, lines))

@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -18,17 +17,16 @@ from anchordlm.policy.policy import Policy
 from anchordlm.policy.scorer import RULES, Scorer
 from anchordlm.rewards.grader import Grade
 from anchordlm.rollouts.engine import RolloutEngine
+from anchordlm.rollouts.menus import saved_menus
 from anchordlm.training.anchor_reward import batch_metrics
 from anchordlm.training.halting import Halt
-from anchordlm.training.menus import saved_menus
 from anchordlm.training.settings import Grpo, WarmStart
-from anchordlm.training.stages import Examples, StageRun, task_order
+from anchordlm.training.stages import Examples, StageRun, keep_successes, task_order
 from anchordlm.training.validation import Validation
 from anchordlm.utils import distributed
 from anchordlm.utils.errors import RewardError
 from anchordlm.utils.logging import log
 from anchordlm.utils.seeds import derive_seed
-from anchordlm.utils.storage import write_lines
 
 Outcome = tuple[str, Grade]  # a rollout's text, and its grade
 _FITTED_TASKS = 256  # that a new scorer is scaled to, and that its first rule is chosen on
@@ -38,7 +36,7 @@ def start_scorer(stage: StageRun[WarmStart], engine: RolloutEngine, policy: Poli
     """Give the policy a scorer that follows the fixed rule with the highest reward on training tasks."""
     assert policy.card.scorer is not None
     tasks = random.Random(stage.seed).sample(tasks, min(len(tasks), _FITTED_TASKS))
-    menus = list(saved_menus(engine, policy, tasks, stage.folder).values())
+    menus = list(saved_menus(engine, policy, tasks).values())
     set_seed(stage.seed)
     policy.scorer = Scorer.fit(menus, policy.card.scorer)
     rewards = {}
@@ -46,7 +44,7 @@ def start_scorer(stage: StageRun[WarmStart], engine: RolloutEngine, policy: Poli
         outcomes = roll_out(engine, tasks, [policy.choose(menu, rule) for menu in menus], (stage.seed, "rules"))
         rewards[rule] = fmean(grade.reward or 0 for _, grade in outcomes)
     best = max(rewards, key=rewards.__getitem__)
-    policy.scorer.start.fill_(list(RULES).index(best))
+    policy.scorer.start.fill_(RULES.index(best))
     log.info("The scorer starts from the rule %s, whose reward on training tasks is %.3f.", best, rewards[best])
 
 
@@ -85,9 +83,7 @@ def train_scorer(
         tasks[at]
         for at in task_order(len(tasks), settings.steps * settings.batch_size // settings.group_size, stage.seed)
     ]
-    distinct = {task.task_id: task for task in (*drawn, *validation.tasks)}
-    menus = saved_menus(engine, policy, list(distinct.values()), stage.folder)
-    validation.proposer = lambda chunk: [policy.choose(menus[task.task_id]) for task in chunk]
+    menus = saved_menus(engine, policy, drawn)
     arguments = stage.arguments(None)
     arguments.update(gradient_accumulation_steps=1, per_device_train_batch_size=1)
     trainer = _ScorerTrainer(
@@ -97,8 +93,8 @@ def train_scorer(
         train_dataset=Examples(lambda _: {}, settings),
     )
     trainer.stage, trainer.engine, trainer.drawn, trainer.menus = stage, engine, drawn, menus
-    trainer.halt, trainer.successes, trainer.notes = Halt(stage.checkpoints), successes, []
-    validation.run(trainer, trainer.halt)
+    trainer.halt, trainer.successes, trainer.notes = validation.halt, successes, []
+    validation.run(trainer)
 
 
 class _ScorerTrainer(Trainer):
@@ -108,7 +104,7 @@ class _ScorerTrainer(Trainer):
     stage: StageRun[Grpo]
     engine: RolloutEngine
     drawn: list[Task]
-    menus: dict[str, Menu]
+    menus: dict[Task, Menu]
     halt: Halt
     successes: Path | None
     notes: list[dict[str, float]]
@@ -119,7 +115,7 @@ class _ScorerTrainer(Trainer):
         settings, step = self.stage.settings, self.state.global_step
         groups = settings.batch_size // settings.group_size
         tasks = self.drawn[step * groups : (step + 1) * groups]
-        menus = [self.menus[task.task_id] for task in tasks]
+        menus = [self.menus[task] for task in tasks]
         log_probs = [(logits / settings.temperature).log_softmax(0) for logits in model(menus)]
         rng = random.Random(derive_seed(self.stage.seed, "choices", step))
         picks = [rng.choices(range(len(row)), row.exp().tolist(), k=settings.group_size) for row in log_probs]
@@ -131,7 +127,12 @@ class _ScorerTrainer(Trainer):
         except RewardError as error:
             self.halt.after(error, step)
             return 0 * picked.sum()
-        self._keep_successes(rows, outcomes, step)
+        if self.successes:
+            keep_successes(
+                self.successes,
+                step,
+                ((task, *outcome) for task, outcome in zip(rows, outcomes, strict=True) if distributed.is_main()),
+            )
         grades = [grade for _, grade in outcomes]
         rewards = torch.tensor([torch.nan if grade.reward is None else grade.reward for grade in grades])
         gains = advantages(rewards.view(groups, -1), settings.scale_rewards)
@@ -153,9 +154,3 @@ class _ScorerTrainer(Trainer):
         means = {name: fmean(note[name] for note in self.notes) for name in (self.notes or [{}])[0]}
         self.notes = []
         super().log(logs | means, start_time)
-
-    def _keep_successes(self, tasks: Sequence[Task], outcomes: Sequence[Outcome], step: int) -> None:
-        if self.successes:
-            pairs = zip(tasks, outcomes, strict=True)
-            lines = [{"task_id": task.task_id, "text": text} for task, (text, grade) in pairs if grade.success]
-            distributed.on_main(partial(write_lines, self.successes / f"{step}.jsonl", lines))

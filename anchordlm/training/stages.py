@@ -4,7 +4,7 @@ import json
 import logging
 import random
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +13,8 @@ from typing import Any, Generic, TypeVar
 import torch
 from transformers import PrinterCallback, Trainer, TrainerCallback
 
+from anchordlm.core.task import Task
+from anchordlm.rewards.grader import Grade
 from anchordlm.training.muon import Muon
 from anchordlm.training.settings import Logging, Stage
 from anchordlm.utils import distributed
@@ -181,3 +183,10 @@ def task_order(tasks: int, draws: int, seed: int) -> list[int]:
     """Shuffled passes over the tasks, laid out in advance: resumed in a later pass, TRL would repeat its first."""
     rng = random.Random(derive_seed(seed, "grpo"))
     return [index for _ in range(-(-draws // tasks)) for index in rng.sample(range(tasks), tasks)][:draws]
+
+
+def keep_successes(folder: Path, step: int, outcomes: Iterable[tuple[Task, str, Grade]]) -> None:
+    """Each process gives its own. Each step has its own file, so that a step that is run again replaces it."""
+    ours = [{"task_id": task.task_id, "text": text} for task, text, grade in outcomes if grade.success]
+    lines = [line for part in distributed.gather(ours) for line in part]
+    distributed.on_main(lambda: write_lines(folder / f"{step}.jsonl", lines))

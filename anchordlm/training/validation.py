@@ -13,6 +13,7 @@ from transformers import TrainerCallback
 from anchordlm.core.task import Task
 from anchordlm.policy.policy import Policy
 from anchordlm.rollouts.engine import RolloutEngine
+from anchordlm.rollouts.menus import proposer_for
 from anchordlm.training.halting import Halt
 from anchordlm.training.settings import Grpo
 from anchordlm.training.stages import StageRun
@@ -57,17 +58,17 @@ class Validation(TrainerCallback):
 
     def __init__(self, stage: StageRun[Grpo], engine: RolloutEngine, policy: Policy, tasks: Sequence[Task]) -> None:
         self.stage, self.engine, self.policy = stage, engine, policy
-        self.proposer = engine.policy_proposer(policy)
         self.tasks = tasks if stage.settings.validate_every else []
+        self.proposer, self.halt = proposer_for(engine, policy, self.tasks), Halt(stage.checkpoints)
         self.failure: RewardError | None = None
         self.points: list[Point] = distributed.saved_lines(stage.folder / CURVE)
         if stage.settings.validate_every and not tasks:
             log.warning("There are no validation tasks, so the policy is that of GRPO's last step, better or worse.")
 
-    def run(self, trainer: Any, halt: Halt) -> None:
-        self.trainer, self.halt = trainer, halt
+    def run(self, trainer: Any) -> None:
+        self.trainer = trainer
         trainer.add_callback(self)
-        trainer.add_callback(halt)  # last, since it raises once a checkpoint is saved
+        trainer.add_callback(self.halt)  # last, since it raises once a checkpoint is saved
         self.stage.run(trainer)
 
     def hand_over(self, destination: Path) -> None:

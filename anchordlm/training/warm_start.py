@@ -7,7 +7,8 @@ from transformers import AutoModelForCausalLM, set_seed
 from anchordlm.backbones import scratch
 from anchordlm.backbones.settings import SCRATCH
 from anchordlm.core.task import Task
-from anchordlm.policy.policy import Policy, load_base_model, load_kind, new_policy
+from anchordlm.policy.card import load_kind
+from anchordlm.policy.policy import Policy, load_base_model, new_policy
 from anchordlm.policy.settings import PolicySettings
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.training.causal_sft import Example, continuation, supervise

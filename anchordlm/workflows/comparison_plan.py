@@ -20,10 +20,12 @@ from anchordlm.core.fingerprint import fingerprint
 from anchordlm.core.limits import AnchorLimits
 from anchordlm.core.task import naming
 from anchordlm.envs.loading import load_env
-from anchordlm.evaluation.arms import ARMS, Arm, MatchedCompute, find_arms
+from anchordlm.evaluation.arm import Arm
+from anchordlm.evaluation.arms import ARMS, find_arms
 from anchordlm.evaluation.settings import Entry
 from anchordlm.evaluation.specs import Cell, EnvSpec, ModelSpec, PolicySpec, prompt_template, runnable_arms
-from anchordlm.policy.policy import read_policy_card
+from anchordlm.evaluation.tuned_arms import MatchedCompute
+from anchordlm.policy.card import read_policy_card
 from anchordlm.policy.sources import load_source
 from anchordlm.recipes.comparison import Comparison, Env, PolicyEntry
 from anchordlm.rewards.grader import Grader, RewardSettings

@@ -4,7 +4,7 @@ from anchordlm.backbones import scratch
 from anchordlm.backbones.settings import SCRATCH
 from anchordlm.backbones.sizing import FULL_BATCH, HEAD_BYTES, bytes_per_token, weight_counts
 from anchordlm.core.task import Splits
-from anchordlm.policy.policy import load_kind
+from anchordlm.policy.card import load_kind
 from anchordlm.training.estimators import count_views, find_estimator
 from anchordlm.training.settings import Reinforce
 from anchordlm.utils.devices import DTYPES

@@ -24,9 +24,9 @@ from anchordlm.envs.decontamination import load_splits
 from anchordlm.evaluation.arms import find_arms
 from anchordlm.evaluation.measures import Measurer
 from anchordlm.evaluation.settings import Measures
+from anchordlm.policy.card import load_kind, read_policy_card
 from anchordlm.policy.format import canvas_length
 from anchordlm.policy.kind import PolicyKind
-from anchordlm.policy.policy import load_kind, read_policy_card
 from anchordlm.policy.settings import PolicySettings
 from anchordlm.policy.sources import load_source
 from anchordlm.recipes.schema import Recipe

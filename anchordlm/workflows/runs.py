@@ -17,8 +17,9 @@ from anchordlm.core.task import Splits
 from anchordlm.recipes.schema import Recipe
 from anchordlm.utils import distributed
 from anchordlm.utils.devices import dtype_name, float32_on_cpu, pick_device, pick_dtype
+from anchordlm.utils.digests import digest
 from anchordlm.utils.errors import InputError
-from anchordlm.utils.hub import weights_digest
+from anchordlm.utils.hub import model_digest, weights_digest
 from anchordlm.utils.logging import log
 from anchordlm.utils.storage import CARD, read_versioned, write_text, write_versioned
 from anchordlm.utils.validation import validate
@@ -37,7 +38,14 @@ _PACKAGES = (
     "math-verify",
 )
 # Keys that may change between a run and its resumption. The tasks themselves are compared, so their source may move.
-_FREE_KEYS = ("device", "backbone.batch_size", "backbone.compile", "backbone.cuda_graphs", "evaluation.overlap")
+_FREE_KEYS = (
+    "device",
+    "cache",
+    "backbone.batch_size",
+    "backbone.compile",
+    "backbone.cuda_graphs",
+    "evaluation.overlap",
+)
 _FREE_ENDINGS = (
     "env.data",
     ".data.train",
@@ -124,6 +132,25 @@ def open_run(folder: Path, recipe: Recipe, splits: Splits, data: str | None = No
 
 
 @contextmanager
+def open_cache(recipe: Recipe) -> Iterator[None]:
+    """Keep other runs out of the recipe's cache, if it has one."""
+    with ExitStack() as held:
+        if cache := recipe.cache:
+            distributed.on_main(lambda: held.enter_context(_lock(Path(cache).expanduser(), "cache")))
+        yield
+
+
+def cache_folder(recipe: Recipe) -> Path | None:
+    """The part of the recipe's cache that is for its backbone, and for this release."""
+    if not recipe.cache:
+        return None
+    backbone = recipe.backbone
+    models = [model_digest(name) for name in (backbone.model, backbone.adapter) if name]
+    identity = [models, backbone.family, backbone.chat, backbone.quantize, version("anchordlm")]
+    return Path(recipe.cache).expanduser() / digest(identity)
+
+
+@contextmanager
 def open_comparison(folder: Path, recipe: dict[str, Any]) -> Iterator[None]:
     """Any comparison may go on in another's folder, since cells are kept apart by what they depend on."""
 
@@ -149,14 +176,16 @@ def _stored_card(folder: Path, kind: str) -> dict[str, Any] | None:
     return read_versioned(folder / CARD, kind)
 
 
-def _lock(folder: Path) -> AbstractContextManager[Any]:
+def _lock(folder: Path, named_by: str = "--out") -> AbstractContextManager[Any]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         return FileLock(folder / _LOCK).acquire(timeout=0)
     except Timeout:
-        raise InputError(f"Another process is running in {folder}. Wait for it, or choose another --out.") from None
+        raise InputError(
+            f"Another process is running in {folder}. Wait for it, or choose another {named_by}."
+        ) from None
     except OSError as error:
-        raise InputError(f"Can't write to {folder}: {error.strerror}. Choose another --out.") from None
+        raise InputError(f"Can't write to {folder}: {error.strerror}. Choose another {named_by}.") from None
 
 
 def _versions() -> dict[str, str]:
@@ -221,7 +250,7 @@ def _identity(card: dict[str, Any]) -> dict[str, Any]:
         (Path(reward.name).name, reward.weight, *filter(None, [reward.label, _movable(reward.options)]))
         for reward in recipe.rewards
     ]
-    models = {key: f"a folder with weights {digest}" for key, digest in card["model_folders"].items()}
+    models = {key: f"a folder with weights {weights}" for key, weights in card["model_folders"].items()}
     keys = _flatten(recipe.model_dump())
     plugins = {key: Path(keys[key]).name for key in _PLUGIN_KEYS if keys.get(key)}
     arms = [Path(arm).name for arm in recipe.evaluation.arms]
@@ -245,12 +274,12 @@ def _flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def _format_2_tasks(splits: Splits) -> str:
     """What formats 1 and 2 stored in place of fingerprints. It is only compared, and never stored again."""
-    digest = hashlib.sha256()
+    hashed = hashlib.sha256()
     for split in ("train", "validation", "test"):
         for task in getattr(splits, split):
             hole = task.hole and (task.hole.prefix, task.hole.suffix, task.hole.length)
             content = (split, task.task_id, task.statement, task.setup, task.tests, task.solutions, hole)
             cases = task.cases and (task.cases.count, task.cases.function, task.cases.rule, task.cases.tolerance)
             more = (task.starter, task.harness, task.answer, cases)
-            digest.update(ascii(content + more * any(more)).encode())
-    return digest.hexdigest()
+            hashed.update(ascii(content + more * any(more)).encode())
+    return hashed.hexdigest()

@@ -15,7 +15,8 @@ from anchordlm.evaluation.evaluator import Evaluator
 from anchordlm.evaluation.gathering import gather
 from anchordlm.evaluation.settings import Entry, Evaluation
 from anchordlm.evaluation.specs import Cell, EnvSpec, ModelSpec, PolicySpec, prompt_template, runnable_arms, sample
-from anchordlm.policy.policy import load_policy, read_policy_card
+from anchordlm.policy.card import read_policy_card
+from anchordlm.policy.policy import load_policy
 from anchordlm.recipes.schema import Recipe
 from anchordlm.rewards.grader import Grader
 from anchordlm.rollouts.engine import RolloutEngine, load_engine

@@ -28,7 +28,7 @@ from anchordlm.workflows.compare import compare
 from anchordlm.workflows.memory import estimate_memory
 from anchordlm.workflows.preflight import Job, Prepared, check_signal, load_tasks, prepare, prepare_chains
 from anchordlm.workflows.rounds import Rounds
-from anchordlm.workflows.runs import as_begun, open_run
+from anchordlm.workflows.runs import as_begun, cache_folder, open_cache, open_run
 from anchordlm.workflows.stages import (
     MEMO,
     backbone_card,
@@ -63,7 +63,7 @@ def train(recipe: Source, out: str | Path) -> dict[str, Any]:
     splits, grader, prepared = _begin(recipe, "policy", folder)
     require(splits.all)
     check_signal(splits.train, grader)
-    with open_run(folder, prepared.recipe, splits, prepared.data_identity):
+    with open_cache(recipe), open_run(folder, prepared.recipe, splits, prepared.data_identity):
         if distributed.exists(folder / "results.json"):
             log.info("This run is already finished.")
         else:
@@ -83,7 +83,7 @@ def _train(prepared: Prepared, splits: Splits, grader: Grader, folder: Path) -> 
     else:
         if any(stage.steps for stage in recipe.tunings.values()):
             recipe = recipe.with_backbone(_trained_backbone(prepared, splits, grader, folder))
-        engine = open_engine(recipe, grader, folder / MEMO)
+        engine = open_engine(recipe, grader, cache_folder(recipe) or folder / MEMO)
         start = warmed_policy(recipe, engine, splits.train, folder)
     policy = trained_policy(recipe, engine, splits, start, folder)
     if prepared.measurer:

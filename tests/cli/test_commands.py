@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from anchordlm import InputError
+from anchordlm import Decoding, Hole, InputError, denoise, load_backbone
 from anchordlm.cli import app, display
 
 ROOT = Path(__file__).parents[2]
@@ -102,6 +102,14 @@ def test_generate_takes_a_dtype(model_folder, caplog):
     with caplog.at_level("INFO", "anchordlm"):
         run("generate", "a<hole>b", "length=2", "--backbone", model_folder("bert"), "--dtype", "bfloat16")
     assert " in bfloat16, " in caplog.text
+
+
+def test_generate_chooses_a_length_on_request(model_folder):
+    arguments = ["length=7", "steps=2", "--backbone", model_folder("bert"), "--any-length"]
+    (rollout,) = denoise(load_backbone(model_folder("bert")), [Hole("a", "b", "auto")], Decoding(length=7, steps=2))
+    assert len(rollout.token_ids) < 7 and run("generate", "a<hole>b", *arguments).stdout == rollout.text + "\n"
+    with pytest.raises(InputError, match="is for a hole"):
+        run("generate", "a", *arguments)
 
 
 def test_generate_with_a_typed_anchor_and_with_a_policy(model_folder, finished_run):

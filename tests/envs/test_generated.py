@@ -26,6 +26,13 @@ def test_tasks_have_several_answers_and_each_succeeds(splits):
     assert all(rewards.constraints(task, [], text) == 1 for task, text in pairs)
 
 
+def test_a_fenced_answer_holds_the_same_code_after_a_sentence_of_any_length(splits):
+    fenced = load_env("generated", fenced=True).test[:20]
+    for task, plain in zip(fenced, splits.test, strict=False):
+        assert [rewards.program(task, text).strip() for text in task.solutions] == list(plain.solutions)
+    assert len({text.index("def f") for task in fenced for text in task.solutions}) == 6
+
+
 def test_the_tests_tell_a_task_from_its_nearest_neighbours(splits):
     answers = {tuple(task.task_id.split("/")[:3]): task.reference for task in splits.all}
     pairs = [

@@ -1,12 +1,15 @@
 import json
 import shutil
 import subprocess
+from functools import wraps
 from statistics import fmean, stdev
 
 import pytest
 import torch
+from filelock import FileLock
 from safetensors.torch import load_file
 
+import anchordlm.policy.policy
 from anchordlm import (
     Anchor,
     Candidate,
@@ -21,7 +24,8 @@ from anchordlm import (
     train,
 )
 from anchordlm.core.limits import AnchorLimits
-from anchordlm.policy.menu import FEATURES, build_menu
+from anchordlm.policy.features import FEATURES
+from anchordlm.policy.menu import build_menu
 from anchordlm.policy.settings import SourceSettings
 from anchordlm.policy.sources import SOURCES, load_source
 from anchordlm.training.scorer_grpo import advantages
@@ -86,7 +90,8 @@ def test_the_features_are_the_backbones_own_probabilities(backbone):
         "confidence": (top[0] + 1 + top[2]) / 3,
         "empty_confidence": empty.amax(-1).exp().mean().log(),
         "span_log_prob": empty[1, token],
-        "draft_log_prob": empty[0].max() + empty[1, token] + empty[2].max(),
+        "surprise": empty[1].max() - empty[1, token],
+        "entropy": torch.special.entr(log_probs(token).exp())[[0, 2]].sum() / 3,
         "source_log_prob": -2,
         "length_3": 1,
     }
@@ -94,6 +99,19 @@ def test_the_features_are_the_backbones_own_probabilities(backbone):
     assert {name: features[name] for name in expected} == pytest.approx(
         {name: float(value) for name, value in expected.items()}, abs=1e-3
     )
+
+
+def test_a_fault_counts_only_where_another_draft_is_free_of_it(backbone):
+    def column(hole, name):
+        texts = ["a", "q", "("]
+        candidates = [Candidate([Anchor(text, 0)]) for text in texts]
+        with torch.no_grad():
+            menu = build_menu(view_of(backbone, hole), [lambda _: candidates], lambda _: False)
+        return menu.features[1:, FEATURES.index(name)].tolist()
+
+    code = Hole("def f(a):\n    return given + ", "\n", 1)
+    assert (column(code, "undefined_name"), column(code, "syntax_error")) == ([0, 1, 0], [0, 0, 1])
+    assert column(Hole("It was not ", " good day.", 1), "syntax_error") == [0, 0, 0]
 
 
 def test_advantages_leave_out_what_has_no_reward():
@@ -128,6 +146,7 @@ def test_grpo_finds_the_choice_that_passes_and_every_checkpoint_is_a_policy(reci
     assert rows["policy"]["forward_passes"] == 5 + 4  # a look at each choice, and then nothing is left to denoise
     assert [point["step"] for point in results["validation"]["points"]] == [0, 10, 20, 30]
     assert "to 100.0% success" in results["validation"]["conclusion"]
+    assert results["validation"]["conclusion"] in (tmp_path / "report.html").read_text()
     lengths = {arm: set() for arm in rows}
     for record in jsonl(tmp_path / "rollouts.jsonl"):
         lengths[record["arm"]].add(record["length"])
@@ -136,6 +155,25 @@ def test_grpo_finds_the_choice_that_passes_and_every_checkpoint_is_a_policy(reci
     policy, holes = load_policy(tmp_path / "checkpoints/grpo/checkpoint-30"), [Hole("# 3\ny = ", "\n", (1, 5))]
     (proposal,) = policy.proposals(load_backbone(policy.backbone), holes)
     assert (proposal.anchors, proposal.length) == ((Anchor("81", 0),), 2)
+
+
+def test_runs_with_one_cache_make_each_menu_once_and_learn_the_same(recipe, tmp_path, monkeypatch):
+    made, build = [], anchordlm.policy.policy.build_menu
+    counted = wraps(build)(lambda view, *rest: made.append(view.prompt) or build(view, *rest))
+    monkeypatch.setattr(anchordlm.policy.policy, "build_menu", counted)
+    changes = ["grpo.steps=10", "evaluation.arms=[untrained, warm_start, fixed, policy]"]
+    cached = [*changes, f"cache={tmp_path / 'cache'}"]
+    train(load_recipe(recipe, [*changes, "seed=1"]), tmp_path / "alone")
+    assert len(made) == len(set(made)) == 20
+    train(load_recipe(recipe, cached), tmp_path / "first")
+    train(load_recipe(recipe, [*cached, "seed=1"]), tmp_path / "second")
+    assert len(made) == 40
+    alone, second = (load_file(tmp_path / name / "policy/scorer.safetensors") for name in ("alone", "second"))
+    torch.testing.assert_close(alone, second)
+    train(load_recipe(recipe, [*cached, "policy.scorer.menu.1.options.among=[81]"]), tmp_path / "other_menu")
+    assert len(made) == 60
+    with FileLock(tmp_path / "cache/.lock"), pytest.raises(InputError, match="choose another cache"):
+        train(load_recipe(recipe, cached), tmp_path / "third")
 
 
 def test_a_stopped_run_ends_with_the_same_weights(recipe, tmp_path):

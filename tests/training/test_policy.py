@@ -18,8 +18,8 @@ from anchordlm import (
     load_recipe,
     train,
 )
+from anchordlm.policy.card import load_kind
 from anchordlm.policy.format import is_barred
-from anchordlm.policy.policy import load_kind
 from anchordlm.rewards.grader import Grader
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.training.anchor_reward import AnchorReward
