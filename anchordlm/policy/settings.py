@@ -48,6 +48,11 @@ class ScorerSettings(Settings):
     hidden: int = Field(default=0, ge=0, le=4096)  # the width of a hidden layer; with 0 the scorer is linear
 
 
+def describes_scorer(policy: object) -> bool:
+    """Of a recipe's policy section, before it is checked. One that names no kind and no model is a scorer."""
+    return isinstance(policy, dict) and (policy.get("kind") == SCORER or not (policy.get("kind") or "model" in policy))
+
+
 class PolicySettings(KindSettings):
     model: str
     scorer: ScorerSettings = ScorerSettings()
@@ -60,8 +65,8 @@ class PolicySettings(KindSettings):
 
     @model_validator(mode="before")
     @classmethod
-    def _scorer_needs_no_model(cls, data: object) -> object:
-        return {"model": SCRATCH} | data if isinstance(data, dict) and data.get("kind") == SCORER else data
+    def _scorer_needs_no_model(cls, data: Any) -> object:
+        return {"model": SCRATCH} | data | {"kind": SCORER} if describes_scorer(data) else data
 
     @model_validator(mode="after")
     def _options_fit_the_model(self) -> Self:

@@ -10,9 +10,10 @@ from anchordlm.backbones.settings import SCRATCH, BackboneSettings
 from anchordlm.core.decoding import Decoding
 from anchordlm.envs.loading import EnvSettings
 from anchordlm.evaluation.settings import Evaluation, Measures
-from anchordlm.policy.settings import PolicySettings
+from anchordlm.policy.settings import PolicySettings, describes_scorer
 from anchordlm.rewards.grader import RewardSettings
 from anchordlm.training.settings import (
+    SCORER_GRPO,
     Acot,
     Data,
     Finetune,
@@ -70,6 +71,13 @@ class Recipe(Settings):
         """A trained backbone's folder says all of how it is read."""
         changes = {"model": str(trained), "family": None, "adapter": None, "chat": None}
         return self.model_copy(update={"backbone": self.backbone.model_copy(update=changes)})
+
+    @model_validator(mode="before")
+    @classmethod
+    def _scorer_has_its_own_defaults(cls, data: object) -> object:
+        if isinstance(data, dict) and describes_scorer(data.get("policy")) and isinstance(data.get("grpo", {}), dict):
+            return data | {"grpo": SCORER_GRPO | data.get("grpo", {})}
+        return data
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:

@@ -10,6 +10,7 @@ from anchordlm.training.trl_settings import check_trl_settings
 from anchordlm.utils.validation import Settings
 
 ORACLE = "oracle"  # in place of a policy's folder: spans of the reference
+SCORER_GRPO = {"batch_size": 256, "learning_rate": 3e-2}  # a few weights, and rollouts that are mostly remembered
 _ADAMW_ONLY = ("adam_", "optim", "weight_decay")  # how TRL's settings of its own optimizer begin
 
 

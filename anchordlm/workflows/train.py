@@ -58,7 +58,9 @@ def train(recipe: Source, out: str | Path) -> dict[str, Any]:
     """
     recipe = recipe if isinstance(recipe, Recipe) else load_recipe(recipe)
     if recipe.policy is None:
-        raise InputError("The recipe has no policy section. Add one with policy.model, or use train-backbone.")
+        raise InputError(
+            "The recipe has no policy section. Add policy.kind=scorer or a policy.model, or use train-backbone."
+        )
     folder = Path(out)
     splits, grader, prepared = _begin(recipe, "policy", folder)
     require(splits.all)

@@ -215,6 +215,13 @@ def test_bad_settings_are_refused_before_weights_load(recipe, tmp_path, no_weigh
         train(load_recipe(recipe, [change]), tmp_path)
 
 
+def test_a_policy_with_no_model_is_a_scorer_and_learns_at_a_scorers_rate():
+    parts = {"env": {"name": "generated"}, "backbone": {"model": "some/backbone"}, "grpo": {"batch_size": 16}}
+    scorer, writer = (load_recipe(parts | {"policy": policy}) for policy in ({"max_tokens": 3}, {"model": "gpt2"}))
+    assert (scorer.policy.kind, scorer.grpo.learning_rate, scorer.grpo.batch_size) == ("scorer", 0.03, 16)
+    assert (writer.policy.kind, writer.grpo.learning_rate) == (None, 2e-5)
+
+
 def test_two_processes_learn_what_one_does(recipe, launcher, tmp_path):
     command = [*launcher, "-m", "anchordlm", "train", recipe, "grpo.steps=10", "--out", tmp_path / "two"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
