@@ -34,6 +34,7 @@ from anchordlm.policy.features import describe
 from anchordlm.policy.format import Proposal, is_barred
 from anchordlm.policy.guesser import Guesser
 from anchordlm.policy.kind import PolicyKind
+from anchordlm.policy.lint import faults
 from anchordlm.policy.menu import Menu, build_menu
 from anchordlm.policy.scorer import Scorer
 from anchordlm.policy.settings import SCORER, PolicySettings
@@ -199,7 +200,7 @@ class Policy:
         ]
         guesser = self.model and (model_identity(self.card.base_model), self.model.dtype, self.card.guesses)
         adapter = [serialise(get_peft_model_state_dict(self.model))] if self.card.lora else []
-        return digest([of_code(build_menu), of_code(describe), sources, guesser, *adapter])
+        return digest([*map(of_code, (build_menu, describe, faults, PromptView)), sources, guesser, *adapter])
 
     def _guesses(self, backbone: Backbone, prompts: Sequence[Prompt], length: int) -> dict[int, Guesses]:
         if not (self.model and self.card.guesses):

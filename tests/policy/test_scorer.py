@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 from functools import wraps
+from pathlib import Path
 from statistics import fmean, stdev
 
 import pytest
@@ -26,10 +27,13 @@ from anchordlm import (
 from anchordlm.core.limits import AnchorLimits
 from anchordlm.policy.features import FEATURES
 from anchordlm.policy.menu import build_menu
+from anchordlm.policy.scorer import RULES, Scorer
 from anchordlm.policy.settings import SourceSettings
 from anchordlm.policy.sources import SOURCES, load_source
+from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.training.scorer_grpo import advantages
 
+EXAMPLE = Path(__file__).parents[2] / "examples" / "infill_policy"
 PLUGINS = """
 from anchordlm import Anchor, Candidate, Hole, Splits, Task
 
@@ -231,3 +235,18 @@ def test_two_processes_learn_what_one_does(recipe, launcher, tmp_path):
         load_file(tmp_path / name / "checkpoints/grpo/checkpoint-10/scorer.safetensors") for name in ("one", "two")
     )
     torch.testing.assert_close(*weights, atol=1e-3, rtol=1e-3)
+
+
+def test_the_example_policy_has_a_weight_for_each_feature_and_source():
+    assert Scorer.load(EXAMPLE).rules.shape == (len(RULES), len(FEATURES) + 2)
+
+
+@pytest.mark.hub
+def test_the_example_policy_fills_a_line_of_unknown_length():
+    policy = load_policy(EXAMPLE)
+    engine = RolloutEngine(load_backbone(policy.backbone, dtype="float32"), policy.decoding)
+    hole = Hole(
+        "# Add up a list.\ndef total(numbers):\n    result = 0\n", "\n        result += n\n    return result\n", "auto"
+    )
+    (rollout,) = engine.run([hole], 0, engine.policy_proposer(policy)).rollouts
+    assert rollout.text == "    for n in numbers:"
