@@ -16,7 +16,7 @@ from anchordlm.utils.errors import InputError
 
 WEIGHTS = "scorer.safetensors"
 # Each rule takes the choice with the highest sum of these features, so weighted.
-_WEIGHTS: dict[str, dict[str, float]] = {
+_PLAIN_RULES: dict[str, dict[str, float]] = {
     "above_trend": {"above_trend": 1, "anchored": -1},
     "calibrated": {"empty_confidence": 1, "anchored": -1},  # less the usual confidence at that length
     "confidence": {"confidence": 1},
@@ -27,7 +27,7 @@ _WEIGHTS: dict[str, dict[str, float]] = {
 }
 # Each also has a form that puts drafts with faults last. The penalties are in standard deviations of its scores.
 _PENALTIES = dict.fromkeys(FAULTS, 3.0) | {"syntax_error": 6.0}
-RULES = (*_WEIGHTS, *(f"{name}_linted" for name in _WEIGHTS))
+RULES = (*_PLAIN_RULES, *(f"{name}_linted" for name in _PLAIN_RULES))
 _SHARPNESS = 2.0  # the standard deviation, within a menu, of the logits that a new scorer's rule gives
 
 
@@ -105,7 +105,7 @@ def _fitted_rules(features: Tensor, centred: Tensor) -> Tensor:
     def standardised(rules: Tensor) -> Tensor:
         return rules / (centred @ rules.T).square().mean(0).sqrt().clamp(min=1e-3)[:, None]
 
-    rules = torch.stack(list(map(vector, _WEIGHTS.values())))
+    rules = torch.stack(list(map(vector, _PLAIN_RULES.values())))
     lengths = slice(len(FEATURES) - LENGTHS, len(FEATURES))
     confidence = features[:, FEATURES.index("empty_confidence")]
     usual = confidence @ features[:, lengths] / features[:, lengths].sum(0)

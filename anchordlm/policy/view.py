@@ -113,11 +113,12 @@ class PromptView:
         """The log-probabilities of the span's tokens, at every position of the empty canvas."""
         self.glances([Candidate(length=length)])
         canvas = self._canvas(length)
-        if not (look := next((look for look in self._looks[canvas] if look.columns.keys() >= set(span)), None)):
-            self._looks[canvas].append(
-                look := first_look(self._backbone, [canvas], [[span]], None, self._states)[canvas]
-            )
-        return look
+        looks = self._looks[canvas]
+        for look in looks:
+            if look.columns.keys() >= set(span):
+                return look
+        looks.append(first_look(self._backbone, [canvas], [[span]], None, self._states)[canvas])
+        return looks[-1]
 
     def places(self, text: str, count: int = 1) -> list[Anchor]:
         """The text at the places where the backbone finds it likeliest."""
@@ -140,10 +141,9 @@ class PromptView:
 
     def _read(self, batch: Sequence[Tensor]) -> list[Glance]:
         states = torch.cat(list(batch))
+        holes = torch.full((len(states),), self._longest.is_hole, device=states.device)
         parts = []
-        for logits in self._backbone.predictions(
-            states, torch.full((len(states),), self._longest.is_hole, device=states.device)
-        ):
+        for logits in self._backbone.predictions(states, holes):
             log_probs = logits.log_softmax(-1).clamp_(min=_LEAST_LOG_PROB)
             top = log_probs.topk(_RANKS)
             parts.append((top.indices, top.values.exp(), -log_probs.exp().mul_(log_probs).sum(-1)))

@@ -9,7 +9,7 @@ from typing import Any
 from anchordlm.report.drawing import GREY, Key, Lines, Series, colour, draw_lines
 from anchordlm.report.records import Results
 from anchordlm.utils.errors import InputError
-from anchordlm.utils.storage import read_lines
+from anchordlm.utils.storage import VALIDATION, read_lines
 
 _POINTS = 300  # a longer curve is averaged over runs of steps
 _CURVES = [  # stage, logged name, title, whether it is a share
@@ -44,7 +44,7 @@ def curves(folder: Path) -> str:
 
 
 def _validations(folder: Path) -> list[dict[str, Any]]:
-    path = folder / "validation.jsonl"
+    path = folder / VALIDATION
     return [point | {"stage": "validation"} for point in _read(path)] if path.exists() else []
 
 

@@ -31,7 +31,10 @@ def saved_menus(engine: RolloutEngine, policy: Policy, tasks: Sequence[Task]) ->
         return [_write(task, menu, seconds) for task, menu in zip(chunk, menus, strict=True)]
 
     # Two envs may use one id, so a task goes by what its menu depends on.
-    keys = {task: digest([engine.backbone.codec.prompt(task), task.constraints, task.answer]) for task in tasks}
+    keys = {
+        task: digest([engine.backbone.codec.prompt(task), task.constraints, task.answer])
+        for task in dict.fromkeys(tasks)
+    }
     distinct = list({key: replace(task, task_id=key) for task, key in keys.items()}.values())
     if folder := engine.memo_folder:
         name = digest([engine.identity, engine.decoding.model_dump(), engine.limits.model_dump(), policy.menu_identity])

@@ -21,10 +21,9 @@ from anchordlm.utils import distributed
 from anchordlm.utils.errors import RewardError
 from anchordlm.utils.logging import log
 from anchordlm.utils.seeds import derive_seed
-from anchordlm.utils.storage import atomic, write_lines
+from anchordlm.utils.storage import VALIDATION, atomic, write_lines
 
-CURVE = "validation.jsonl"
-Point = dict[str, Any]  # a line of that file
+Point = dict[str, Any]  # a line of validation.jsonl
 _SHOWN = 3  # proposals
 
 
@@ -61,7 +60,7 @@ class Validation(TrainerCallback):
         self.tasks = tasks if stage.settings.validate_every else []
         self.proposer, self.halt = proposer_for(engine, policy, self.tasks), Halt(stage.checkpoints)
         self.failure: RewardError | None = None
-        self.points: list[Point] = distributed.saved_lines(stage.folder / CURVE)
+        self.points: list[Point] = distributed.saved_lines(stage.folder / VALIDATION)
         if stage.settings.validate_every and not tasks:
             log.warning("There are no validation tasks, so the policy is that of GRPO's last step, better or worse.")
 
@@ -137,7 +136,7 @@ class Validation(TrainerCallback):
         if best == self._folder(point):
             shutil.rmtree(best, ignore_errors=True)
             self.policy.save(best)
-        write_lines(self.stage.folder / CURVE, self.points)
+        write_lines(self.stage.folder / VALIDATION, self.points)
         for older in set(best.parent.iterdir()) - {best}:
             shutil.rmtree(older)
 

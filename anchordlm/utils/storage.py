@@ -11,6 +11,7 @@ from anchordlm.utils.errors import InputError
 
 CARD = "anchordlm.json"  # says what a backbone, policy or run folder is
 MEASURES = "measures.json"
+VALIDATION = "validation.jsonl"
 BEFORE_RL = "before_rl"
 COMPARISON = "comparison"
 FORMAT_VERSIONS = {
