@@ -13,7 +13,7 @@ from anchordlm.denoising import placement
 from anchordlm.denoising.batching import in_batches
 from anchordlm.denoising.filling import Filled, Filling, PinnedCanvas, remembers
 from anchordlm.denoising.first_passes import first_states
-from anchordlm.denoising.lengths import above_trend, mean_confidences
+from anchordlm.denoising.lengths import above_trend, confidence_key, mean_confidences
 from anchordlm.denoising.memo import Memo
 from anchordlm.utils.digests import digest
 
@@ -46,7 +46,7 @@ class Job:
             [replace(canvas, length=length) for length in choices] if len(choices) > 1 else []
             for canvas, choices in zip(canvases, lengths, strict=True)
         ]
-        keys = {trial: digest([trial, "confidence"]) for row in trials for trial in row}
+        keys = {trial: confidence_key(trial) for row in trials for trial in row}
         seen = {trial: self._recall(key) for trial, key in keys.items()}
         missing, start = [trial for trial, known in seen.items() if known is None], perf_counter()
         seen |= mean_confidences(self.backbone, missing, self.batch_size, self.first_passes)

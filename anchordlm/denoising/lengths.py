@@ -13,6 +13,12 @@ from anchordlm.backbones.backbone import Backbone
 from anchordlm.core.canvas import Canvas
 from anchordlm.denoising.batching import in_batches
 from anchordlm.denoising.first_passes import FirstPasses, first_states
+from anchordlm.utils.digests import digest
+
+
+def confidence_key(hole: Canvas) -> str:
+    """Where a memo holds the empty hole's confidence, with the seconds that its pass took."""
+    return digest([hole, "confidence"])
 
 
 def mean_confidences(

@@ -89,7 +89,7 @@ class Evaluator:
         model = distributed.on_each(partial(self._load, spec))
         if spec.journal and isinstance(model, RolloutEngine):
             model.keep_memo_in(spec.journal)
-        for cell, seed in missing:
+        for cell, seed in sorted(missing, key=lambda job: job[0].turn):
             where = ", ".join(filter(None, cell.names))
             log.info("%s: %s, seed %d", spec.entry.title, where, seed)
             with _contained(spec, f"On {where}: "):

@@ -65,6 +65,11 @@ class Cell:
         """Its env, setting, arm and policy."""
         return self.env.title, self.setting, self.arm.name, self.policy.title if self.policy else None
 
+    @property
+    def turn(self) -> int:
+        """A scorer's cells run first, since its looks at each length of a hole then serve `none` too."""
+        return 0 if self.policy and self.policy.card.scorer else 1
+
     def file(self, seed: int) -> Path:
         return self.path(self, seed)
 

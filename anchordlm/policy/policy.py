@@ -28,6 +28,7 @@ from anchordlm.core.canvas import Anchor, Prompt
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.limits import AnchorLimits
 from anchordlm.core.task import Task
+from anchordlm.denoising.memo import Memo
 from anchordlm.policy.beam_search import Guesses
 from anchordlm.policy.card import PolicyCard, backbone_fields, load_kind, portable, read_policy_card
 from anchordlm.policy.features import describe
@@ -171,6 +172,7 @@ class Policy:
         prompts: Sequence[Prompt | Task],
         decoding: Decoding | None = None,
         limits: AnchorLimits | None = None,
+        memo: Memo | None = None,
     ) -> Iterator[Menu]:
         """A scorer's menu for each prompt."""
         assert self.card.scorer is not None
@@ -180,7 +182,8 @@ class Policy:
         guesses = self._guesses(backbone, shown_prompts, decoding.length)
         for row, (given, shown) in enumerate(zip(prompts, shown_prompts, strict=True)):
             task = given if isinstance(given, Task) else None
-            view = PromptView(backbone, shown, task.constraints if task else (), decoding, limits, guesses.get(row))
+            constraints = task.constraints if task else ()
+            view = PromptView(backbone, shown, constraints, decoding, limits, guesses.get(row), memo)
             with torch.no_grad():
                 menu = build_menu(view, sources, partial(is_barred, task, limits=limits) if task else lambda _: False)
             yield menu

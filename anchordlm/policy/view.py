@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from time import perf_counter
 from typing import NamedTuple
 
 import torch
@@ -17,7 +18,8 @@ from anchordlm.core.limits import AnchorLimits
 from anchordlm.core.task import with_length
 from anchordlm.denoising.batching import in_batches
 from anchordlm.denoising.first_passes import FirstPasses, Start, first_states
-from anchordlm.denoising.lengths import above_trend
+from anchordlm.denoising.lengths import above_trend, confidence_key
+from anchordlm.denoising.memo import Memo
 from anchordlm.denoising.placement import Look, first_look
 from anchordlm.denoising.sampler import denoise
 from anchordlm.policy.beam_search import Guesses
@@ -68,11 +70,12 @@ class PromptView:
         decoding: Decoding,
         limits: AnchorLimits,
         guesses: Guesses | None,
+        memo: Memo | None = None,
     ) -> None:
         self.prompt, self.constraints, self.limits, self.codec = prompt, constraints, limits, backbone.codec
         self.lengths = canvas_lengths(prompt, decoding.length)
         self.guesses, self.flops, self.passes = guesses, guesses.flops if guesses else 0, 0
-        self._backbone, self._decoding = backbone, decoding
+        self._backbone, self._decoding, self._memo = backbone, decoding, memo
         self._longest = backbone.codec.canvas(prompt, decoding.length)
         self._states: FirstPasses = {}
         self._glances: dict[Start, Glance] = {}
@@ -80,9 +83,14 @@ class PromptView:
 
     @cached_property
     def confidences(self) -> dict[int, float]:
-        """By length: the mean top probability on the empty canvas."""
+        """By length: the mean top probability on the empty canvas. The sampler finds them in the memo."""
+        start = perf_counter()
         glances = self.glances([Candidate(length=length) for length in self.lengths])
-        return {len(glance.tokens): glance.probabilities[:, 0].mean().item() for glance in glances}
+        means = {len(glance.tokens): glance.probabilities[:, 0].mean().item() for glance in glances}
+        if self._memo and len(means) > 1:
+            seconds = (perf_counter() - start) / len(means)
+            self._memo.add({confidence_key(self._canvas(length)): (mean, seconds) for length, mean in means.items()})
+        return means
 
     @cached_property
     def length(self) -> int:

@@ -26,7 +26,7 @@ def saved_menus(engine: RolloutEngine, policy: Policy, tasks: Sequence[Task]) ->
 
     def make(chunk: Sequence[Task]) -> list[cache.Record]:
         start = perf_counter()
-        menus = list(policy.menus(engine.backbone, chunk, engine.decoding, engine.limits))
+        menus = list(policy.menus(engine.backbone, chunk, engine.decoding, engine.limits, engine.memo))
         seconds = (perf_counter() - start) / len(chunk)
         return [_write(task, menu, seconds) for task, menu in zip(chunk, menus, strict=True)]
 

@@ -103,7 +103,7 @@ def evaluate(
     entry = Entry(**recipe.backbone.model_dump(), label=backbone.name)
     spec = ModelSpec(entry, prompt_template(backbone.tokenizer), cells=cells)
     evaluator = Evaluator([spec], engine.grader, [recipe.seed], stop_early=stops_early(folder, "run"))
-    for cell in cells:
+    for cell in sorted(cells, key=lambda cell: cell.turn):
         evaluator.fill(engine, cell, recipe.seed)
     facts: dict[str, Any] = {
         "seed": recipe.seed,

@@ -10,6 +10,7 @@ import torch
 from filelock import FileLock
 from safetensors.torch import load_file
 
+import anchordlm.denoising.job
 import anchordlm.policy.policy
 from anchordlm import (
     Anchor,
@@ -19,6 +20,7 @@ from anchordlm import (
     Hole,
     InputError,
     PromptView,
+    denoise,
     load_backbone,
     load_policy,
     load_recipe,
@@ -178,6 +180,21 @@ def test_runs_with_one_cache_make_each_menu_once_and_learn_the_same(recipe, tmp_
     assert len(made) == 60
     with FileLock(tmp_path / "cache/.lock"), pytest.raises(InputError, match="choose another cache"):
         train(load_recipe(recipe, cached), tmp_path / "third")
+
+
+def test_a_menus_looks_at_the_lengths_serve_the_arm_with_no_anchor(recipe, tmp_path, monkeypatch, jsonl):
+    looked, look = [], anchordlm.denoising.job.mean_confidences
+    monkeypatch.setattr(
+        anchordlm.denoising.job, "mean_confidences", lambda *given: looked.extend(given[1]) or look(*given)
+    )
+    settings = load_recipe(recipe, ["grpo.steps=0"])
+    train(settings, tmp_path)
+    assert not looked
+    records = [record for record in jsonl(tmp_path / "rollouts.jsonl") if record["arm"] == "none"]
+    holes = [Hole(f"# {record['task_id']}\ny = ", "\n", (1, 5)) for record in records]
+    alone = denoise(load_backbone(settings.backbone.model, "cpu"), holes, Decoding(steps=2))
+    assert len(looked) == 5 * 6
+    assert [(record["text"], record["flops"]) for record in records] == [(made.text, made.flops) for made in alone]
 
 
 def test_a_stopped_run_ends_with_the_same_weights(recipe, tmp_path):

@@ -3,6 +3,7 @@
 v1 is a tiny quickstart run. v2 has a two-stage backbone with its measures, and a comparison of it.
 v3 is a version 2 run, whose version 2 policy guesses at holes.
 v4 is a version 3 run, whose version 3 policy is a writer at holes.
+v5 is a version 3 run, whose version 3 policy is a scorer at holes of unknown length.
 """
 
 import json
@@ -28,7 +29,7 @@ from anchordlm import (
 )
 from anchordlm.rollouts.engine import RolloutEngine
 
-V1, V2, V3, V4 = (Path(__file__).parent / name for name in ("v1", "v2", "v3", "v4"))
+V1, V2, V3, V4, V5 = (Path(__file__).parent / name for name in ("v1", "v2", "v3", "v4", "v5"))
 
 
 def test_a_version_1_backbone_and_policy_behave_as_they_did(jsonl):
@@ -60,13 +61,13 @@ def test_a_version_1_run_goes_on_by_the_methods_that_it_began_with(tmp_path):
     torch.testing.assert_close(ours, theirs, atol=0.02, rtol=0)
 
 
-@pytest.mark.parametrize("stored", [V3, V4], ids=["version 2", "version 3"])
+@pytest.mark.parametrize("stored", [V3, V4, V5], ids=["guesser", "writer", "scorer"])
 def test_a_policy_for_holes_proposes_as_it_did_and_its_run_opens(tmp_path, jsonl, stored):
     folder = shutil.copytree(stored, tmp_path / "run")
     assert train(load_recipe(folder / "recipe.yaml"), folder) == json.loads((stored / "results.json").read_text())
     policy = load_policy(folder / "policy", device="cpu")
     records = [record for record in jsonl(stored / "rollouts.jsonl") if record["arm"] == "policy"]
-    tasks = load_env("infill", source="generated", train=3, validation=2, test=3).test
+    tasks = load_env(**load_recipe(folder / "recipe.yaml").env.model_dump()).test
     proposed = policy.propose(load_backbone(policy.backbone, "cpu"), tasks)
     assert any(proposed) and proposed == [[Anchor(**anchor) for anchor in record["anchors"]] for record in records]
 
