@@ -33,7 +33,7 @@ warm_start:
   learning_rate: 1e-2
   save_every: 200
 grpo:
-  validate_every: 0
+  validate_every: 0  # each round is measured anyway, and its last policy goes on
   steps: 30
   batch_size: 64
   group_size: 8

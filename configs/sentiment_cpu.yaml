@@ -20,7 +20,7 @@ warm_start:  # it teaches only the format, on random spans of the backbone's own
   search_tasks: 0
   draft_steps: 6  # one token a step; from the junk of two steps, GRPO learns only to shorten its spans
 grpo:
-  validate_every: 0
+  validate_every: 1000  # so only at the start and the end
   steps: 100
   batch_size: 36
   group_size: 6

@@ -19,7 +19,7 @@ from anchordlm.rewards import program
 from anchordlm.rewards.parsing import is_valid, parse
 
 Count = Annotated[int, Field(gt=0)]
-HoleLength = Literal["known", "unknown"] | Annotated[tuple[Count, Count], Field(strict=False)]
+HoleLength = Literal["known", "unknown", "auto"] | Annotated[tuple[Count, Count], Field(strict=False)]
 _LAYOUT = {tokenize.COMMENT, tokenize.NL, tokenize.NEWLINE, tokenize.INDENT, tokenize.DEDENT, tokenize.ENDMARKER}
 
 

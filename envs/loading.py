@@ -11,7 +11,7 @@ from anchordlm.core.task import Splits
 from anchordlm.envs.derived_constraints import ConstraintSettings, derive_constraints
 from anchordlm.utils.errors import InputError, refuse_near_misses
 from anchordlm.utils.plugins import find
-from anchordlm.utils.validation import Settings, validate
+from anchordlm.utils.validation import Settings, as_fields, validate
 
 
 class EnvSettings(Settings):
@@ -55,14 +55,8 @@ def load_env(name: str, **options: Any) -> Splits:
 def check_options(name: str, options: dict[str, Any]) -> tuple[Callable[..., Any], dict[str, Any], dict[str, Any]]:
     """The env's function, its own options, and those that every env takes. No data is read."""
     build = find("env", name)
-    fields: dict[str, Any] = {}
-    takes_any = False
-    for key, parameter in inspect.signature(build, eval_str=True).parameters.items():
-        if parameter.kind is parameter.VAR_KEYWORD:
-            takes_any = True
-        else:
-            annotation = Any if parameter.annotation is parameter.empty else parameter.annotation
-            fields[key] = (annotation, ... if parameter.default is parameter.empty else parameter.default)
+    parameters = inspect.signature(build, eval_str=True).parameters.values()
+    fields, takes_any = as_fields(parameters), any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
 
     class Base(_Common):
         model_config = ConfigDict(extra="allow" if takes_any else "forbid", arbitrary_types_allowed=True)

@@ -1,5 +1,6 @@
 """The records that go into and come out of the sampler."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -13,6 +14,18 @@ class Anchor:
 
     text: str
     position: int
+
+
+def are_anchors(given: object) -> bool:
+    return isinstance(given, Sequence) and all(isinstance(anchor, Anchor) for anchor in given)
+
+
+class ProposedAnchors(list[Anchor]):
+    """A policy's anchors for one prompt. At a hole of unknown length they are for `length`, which `denoise` uses."""
+
+    def __init__(self, anchors: Iterable[Anchor], length: int | None) -> None:
+        super().__init__(anchors)
+        self.length = length
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,7 @@ class Job:
             memo.follow(backbone)
 
     def choose_lengths(
-        self, canvases: Sequence[Canvas], lengths: Sequence[range], anchors: Sequence[Sequence[Anchor]]
+        self, canvases: Sequence[Canvas], lengths: Sequence[Sequence[int]], anchors: Sequence[Sequence[Anchor]]
     ) -> list[Canvas]:
         """Each canvas at the best of its `lengths` that holds its anchors."""
         trials = [

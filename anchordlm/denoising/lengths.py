@@ -21,6 +21,12 @@ def confidence_key(hole: Canvas) -> str:
     return digest([hole, "confidence"])
 
 
+def look_flops(backbone: Backbone, canvas: Canvas, lengths: Sequence[int]) -> int:
+    """Of one pass over the canvas at each of these lengths."""
+    given = canvas.size - canvas.length
+    return sum(backbone.cost.forward(given + length, given + length, length) for length in lengths)
+
+
 def mean_confidences(
     backbone: Backbone, holes: Sequence[Canvas], batch_size: int | None, known: FirstPasses | None
 ) -> dict[Canvas, float]:

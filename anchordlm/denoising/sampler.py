@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
@@ -9,11 +10,12 @@ import torch
 
 from anchordlm.backbones.backbone import Backbone
 from anchordlm.backbones.codec import Codec
-from anchordlm.core.canvas import Anchor, Canvas, Prompt, Rollout, canvas_lengths
+from anchordlm.core.canvas import Anchor, Canvas, Prompt, ProposedAnchors, Rollout, canvas_lengths
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.task import Task
 from anchordlm.denoising.filling import Filled, PinnedCanvas
 from anchordlm.denoising.job import Job
+from anchordlm.denoising.lengths import look_flops
 from anchordlm.denoising.memo import Memo
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.seeds import derive_seed
@@ -85,6 +87,9 @@ def stream(
     if batch_size is not None and batch_size < 1:
         raise InputError(f"batch_size must be at least 1, not {batch_size}.")
 
+    for row, given in enumerate(anchors):
+        if isinstance(given, ProposedAnchors) and given.length and len(lengths[row]) > 1:
+            canvases[row], lengths[row] = replace(canvases[row], length=given.length), [given.length]
     for canvas in canvases:
         decoding.check_steps(canvas.length)
     job = Job(backbone, decoding, batch_size, trace, stop_early, None if trace else memo)
@@ -102,9 +107,9 @@ def stream(
         asked_by[PinnedCanvas(canvas, pinned, row_seed if decoding.is_random else 0)].append(index)
 
     def rollout(index: int, filled: Filled) -> Rollout:
-        given, length = canvases[index].size - canvases[index].length, canvases[index].length
+        canvas = canvases[index]
         # The lengths of the empty canvases that were looked at, to choose among them and to snap.
-        looks = [*lengths[index]] * (len(lengths[index]) > 1) + [length] * bool(decoding.snap and anchors[index])
+        looks = [*lengths[index]] * (len(lengths[index]) > 1) + [canvas.length] * bool(decoding.snap and anchors[index])
         return Rollout(
             codec.decode(filled.token_ids),
             list(filled.token_ids),
@@ -112,7 +117,7 @@ def stream(
             list(filled.set_at),
             filled.passes + len(looks),
             filled.trace and list(filled.trace),
-            filled.flops + sum(backbone.cost.forward(given + look, given + look, look) for look in looks),
+            filled.flops + look_flops(backbone, canvas, looks),
             filled.score,
         )
 
@@ -120,7 +125,7 @@ def stream(
         yield {index: rollout(index, filled) for row, filled in batch.items() for index in asked_by[row]}
 
 
-def _lay_out(codec: Codec, prompts: Any, length: int) -> tuple[list[Canvas], list[range]]:
+def _lay_out(codec: Codec, prompts: Any, length: int) -> tuple[list[Canvas], list[Sequence[int]]]:
     """Each prompt's canvas, and the lengths that it may have.
 
     A caller with its own rules for templates and truncation gives canvases, which are taken as they are.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from anchordlm.core.canvas import Anchor
+from anchordlm.core.canvas import Anchor, are_anchors
 from anchordlm.core.task import Task, with_length
 from anchordlm.policy.format import Proposal
 from anchordlm.utils.errors import InputError
@@ -80,7 +80,7 @@ class Arm:
         rngs = (random.Random(derive_seed(self.runner.seed, "arm", task.task_id)) for task in tasks)
         chosen = list(map(self.anchors, tasks, rngs))
         for anchors in chosen:
-            if not (isinstance(anchors, Sequence) and all(isinstance(anchor, Anchor) for anchor in anchors)):
+            if not are_anchors(anchors):
                 raise InputError(f"The arm '{self.name}' must return a list of Anchors, not {anchors!r:.80}.")
         proposals = map(self.engine.proposal, tasks, chosen)
         return [replace(proposal, length=length) for proposal, length in zip(proposals, lengths, strict=True)]

@@ -56,7 +56,8 @@ class MatchedCompute(Arm):
         if not (steps := self.runner.engine.decoding.steps) or not self.runner.cell.policy:
             return {}
         theirs, ours = (sum(record["flops"] for record in self.runner.records(arm)) for arm in ("policy", "none"))
-        return {"steps": max(steps, math.ceil(steps * theirs / ours))}
+        looks = sum(self.runner.engine.length_cost(task)[1] for task in self.runner.cell.env.tasks)  # at any steps
+        return {"steps": max(steps, math.ceil(steps * (theirs - looks) / (ours - looks)))}
 
 
 class TunedDecoding(TunedArm, MatchedCompute):

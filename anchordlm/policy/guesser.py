@@ -56,32 +56,37 @@ class Guesser(Writer):
         limits: AnchorLimits,
         batch_size: int,
     ) -> list[Proposal]:
-        beams = self.search(model, tokenizer, backbone, backbone.codec.prompts(prompts), length, batch_size)
+        beams = self.search(model, tokenizer, backbone, prompts, length, batch_size)
         others = [row for row in range(len(prompts)) if row not in beams]
         written = super().propose(
             model, tokenizer, backbone, [prompts[row] for row in others], length, limits, batch_size
         )
         proposals = dict(zip(others, written, strict=True))
-        allowed = [_allowed(prompts[row], beam.scores) for row, beam in beams.items()]
-        chosen = choose(backbone, [beam.hole for beam in beams.values()], allowed, limits)
-        for (row, beam), scores, proposal in zip(beams.items(), allowed, chosen, strict=True):
-            text = max(scores, key=scores.__getitem__, default="")
+        holes, scores = [beam.hole for beam in beams.values()], [beam.scores for beam in beams.values()]
+        for (row, beam), proposal in zip(beams.items(), choose(backbone, holes, scores, limits), strict=True):
+            text = max(beam.scores, key=beam.scores.__getitem__, default="")
             best = Completion(text, proposal.length or beam.hole.lengths(0)[-1], beam.flops)
             proposals[row] = replace(proposal, flops=proposal.flops + beam.flops, guess=best)
         return [proposals[row] for row in range(len(prompts))]
 
     def search(
-        self, model: Any, tokenizer: Any, backbone: Backbone, prompts: Sequence[Prompt], length: int, batch_size: int
+        self,
+        model: Any,
+        tokenizer: Any,
+        backbone: Backbone,
+        prompts: Sequence[Prompt | Task],
+        length: int,
+        batch_size: int,
     ) -> dict[int, Guesses]:
         """By row, the guesses at each prompt that is a hole."""
-        by_row, context = _holes(prompts, length), context_limit(model.config, tokenizer)
+        by_row, context = _holes(backbone.codec.prompts(prompts), length), context_limit(model.config, tokenizer)
         rows, inputs = list(by_row), [self.encode(tokenizer, context, hole, length) for hole in by_row.values()]
         beams: dict[int, Guesses] = {}
         for batch in batches_by_length(inputs, batch_size):
             holes = [by_row[rows[at]] for at in batch]
             made = guess(model, tokenizer, backbone.codec, holes, [inputs[at] for at in batch], self.settings.guesses)
             beams |= zip((rows[at] for at in batch), made, strict=True)
-        return beams
+        return {row: replace(beam, scores=_allowed(prompts[row], beam.scores)) for row, beam in beams.items()}
 
 
 def _holes(prompts: Sequence[Prompt], length: int) -> dict[int, Hole]:

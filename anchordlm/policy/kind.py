@@ -53,7 +53,8 @@ class PolicyKind(ABC):
     def prompt(self, prompt: Prompt, length: int) -> str:
         """What the policy reads, where the backbone is shown `prompt` and a response has `length` tokens."""
         if isinstance(prompt, Hole):
-            prompt = f"{prompt.prefix}<hole of {canvas_length(prompt, length)} tokens>{prompt.suffix}"
+            size = f"{'up to ' * prompt.is_open}{canvas_length(prompt, length)}"
+            prompt = f"{prompt.prefix}<hole of {size} tokens>{prompt.suffix}"
         return f"{as_text(prompt)}\nAnchors:\n"
 
     def token_budget(self, prompt: Prompt, length: int) -> int:

@@ -1,20 +1,21 @@
 """A prompt's valid candidates, with what the frozen backbone computed about each."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from anchordlm.causal_lm.baseline import Completion
-from anchordlm.core.canvas import Anchor, Hole
+from anchordlm.core.canvas import Anchor, Hole, are_anchors
 from anchordlm.policy.features import FEATURES, describe
 from anchordlm.policy.format import Proposal, read_proposal, write_anchors
 from anchordlm.policy.sources import Source
 from anchordlm.policy.view import Candidate, PromptView
 from anchordlm.utils.errors import InputError
 
-MOST_CANDIDATES = 256
+MOST_ANCHORED = 256  # choices, besides one for each length
 
 
 @dataclass(frozen=True)
@@ -29,13 +30,15 @@ def build_menu(view: PromptView, sources: Sequence[Source], is_barred: Callable[
     offered: dict[Candidate, set[int]] = {Candidate(length=view.length): set()}
     log_probs: dict[Candidate, float] = {}
     for index, source in enumerate(sources):
-        for given in source(view):
+        if not isinstance(candidates := source(view), Iterable):
+            raise InputError(f"A source must give a list of Candidates, not {candidates!r:.80}.")
+        for given in candidates:
             if (candidate := _valid(view, given)) and not is_barred(candidate.anchors):
                 offered.setdefault(candidate, set()).add(index)
                 if given.log_prob is not None:
                     log_probs[candidate] = max(given.log_prob, log_probs.get(candidate, given.log_prob))
-            if len(offered) > MOST_CANDIDATES:
-                raise InputError(f"A menu has over {MOST_CANDIDATES} candidates, and each costs a pass. Offer fewer.")
+            if len(offered) > MOST_ANCHORED + len(view.lengths):
+                raise InputError(f"A menu has over {MOST_ANCHORED} spans, and each costs a pass. Offer fewer.")
     rows = [
         [*(features.get(name, 0) for name in FEATURES), *(index in offered_by for index in range(len(sources)))]
         for features, offered_by in zip(describe(view, list(offered), log_probs), offered.values(), strict=True)
@@ -47,8 +50,10 @@ def build_menu(view: PromptView, sources: Sequence[Source], is_barred: Callable[
 
 def _valid(view: PromptView, given: object) -> Candidate | None:
     """With its length stated and its anchors in order, so that equal choices are one."""
-    if not (isinstance(given, Candidate) and all(isinstance(anchor, Anchor) for anchor in given.anchors)):
+    if not (isinstance(given, Candidate) and are_anchors(given.anchors)):
         raise InputError(f"A source must give Candidates that hold lists of Anchors, not {given!r:.80}.")
+    if given.log_prob is not None and not math.isfinite(given.log_prob):
+        raise InputError(f"A candidate's log_prob must be finite, not {given.log_prob}. Give None for no opinion.")
     if (length := given.length or view.length) not in view.lengths:
         return None
     anchors = sorted(given.anchors, key=lambda anchor: anchor.position)

@@ -24,7 +24,7 @@ from anchordlm.causal_lm.loading import (
     unwrapped,
     without_sampling_settings,
 )
-from anchordlm.core.canvas import Anchor, Prompt
+from anchordlm.core.canvas import Anchor, Prompt, ProposedAnchors
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.limits import AnchorLimits
 from anchordlm.core.task import Task
@@ -39,7 +39,7 @@ from anchordlm.policy.lint import faults
 from anchordlm.policy.menu import Menu, build_menu
 from anchordlm.policy.scorer import Scorer
 from anchordlm.policy.settings import SCORER, PolicySettings
-from anchordlm.policy.sources import load_source
+from anchordlm.policy.sources import load_source, source_identity
 from anchordlm.policy.view import PromptView
 from anchordlm.utils.devices import pick_device
 from anchordlm.utils.digests import digest, of_code
@@ -144,12 +144,14 @@ class Policy:
         Args:
             backbone: The backbone that they are for.
             prompts: Strings, chats, `Hole`s or `Task`s, as for `denoise`.
-            decoding: By default the policy's own. Only its `length` matters here.
+            decoding: By default the policy's own.
 
         Returns:
             The `anchors` for `denoise`: a list for each prompt, which is empty where the proposal was invalid.
+            At a hole of unknown length the list also has the `length` that the policy chose, and `denoise` uses it.
         """
-        return [list(proposal.anchors) for proposal in self.proposals(backbone, prompts, decoding)]
+        proposals = self.proposals(backbone, prompts, decoding)
+        return [ProposedAnchors(proposal.anchors, proposal.length) for proposal in proposals]
 
     @torch.no_grad()
     def proposals(
@@ -178,9 +180,8 @@ class Policy:
         assert self.card.scorer is not None
         decoding, limits = (decoding or self.decoding).over(self.decoding), limits or self.card.limits
         sources = list(map(load_source, self.card.scorer.menu))
-        shown_prompts = backbone.codec.prompts(prompts)
-        guesses = self._guesses(backbone, shown_prompts, decoding.length)
-        for row, (given, shown) in enumerate(zip(prompts, shown_prompts, strict=True)):
+        guesses = self._guesses(backbone, prompts, decoding.length)
+        for row, (given, shown) in enumerate(zip(prompts, backbone.codec.prompts(prompts), strict=True)):
             task = given if isinstance(given, Task) else None
             constraints = task.constraints if task else ()
             view = PromptView(backbone, shown, constraints, decoding, limits, guesses.get(row), memo)
@@ -197,15 +198,12 @@ class Policy:
     def menu_identity(self) -> str:
         """Of all in it that a scorer's menus depend on."""
         assert self.card.scorer is not None
-        sources = [
-            (source.options, of_code(load_source(source)), source.name.rpartition(":")[2])
-            for source in self.card.scorer.menu
-        ]
+        sources = list(map(source_identity, self.card.scorer.menu))
         guesser = self.model and (model_identity(self.card.base_model), self.model.dtype, self.card.guesses)
         adapter = [serialise(get_peft_model_state_dict(self.model))] if self.card.lora else []
         return digest([*map(of_code, (build_menu, describe, faults, PromptView)), sources, guesser, *adapter])
 
-    def _guesses(self, backbone: Backbone, prompts: Sequence[Prompt], length: int) -> dict[int, Guesses]:
+    def _guesses(self, backbone: Backbone, prompts: Sequence[Prompt | Task], length: int) -> dict[int, Guesses]:
         if not (self.model and self.card.guesses):
             return {}
         assert isinstance(self.kind, Guesser)

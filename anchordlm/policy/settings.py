@@ -50,7 +50,9 @@ class ScorerSettings(Settings):
 
 def describes_scorer(policy: object) -> bool:
     """Of a recipe's policy section, before it is checked. One that names no kind and no model is a scorer."""
-    return isinstance(policy, dict) and (policy.get("kind") == SCORER or not (policy.get("kind") or "model" in policy))
+    return isinstance(policy, dict) and (
+        policy.get("kind") == SCORER or not (policy.get("kind") or policy.get("model"))
+    )
 
 
 class PolicySettings(KindSettings):
@@ -66,7 +68,7 @@ class PolicySettings(KindSettings):
     @model_validator(mode="before")
     @classmethod
     def _scorer_needs_no_model(cls, data: Any) -> object:
-        return {"model": SCRATCH} | data | {"kind": SCORER} if describes_scorer(data) else data
+        return data | {"model": data.get("model") or SCRATCH, "kind": SCORER} if describes_scorer(data) else data
 
     @model_validator(mode="after")
     def _options_fit_the_model(self) -> Self:

@@ -1,16 +1,22 @@
 """Sources of a scorer's candidates. Each is a function of a `PromptView` and its options."""
 
 import inspect
+import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from pathlib import Path
+
+from pydantic import PositiveInt, create_model
 
 from anchordlm.core.canvas import Anchor, Hole
 from anchordlm.policy.rerank import surprising_spans
 from anchordlm.policy.settings import SourceSettings
 from anchordlm.policy.view import Candidate, PromptView
+from anchordlm.utils.digests import digest, of_code
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.plugins import check_name, import_object
+from anchordlm.utils.validation import Settings, as_fields, validate
 
 Source = Callable[[PromptView], Iterable[Candidate]]
 _KEYWORDS = {"comprehension": "for", "loop": "for", "recursion": ""}  # for a construct that isn't its own keyword
@@ -22,7 +28,7 @@ def lengths(view: PromptView) -> Iterator[Candidate]:
     return (Candidate(length=length) for length in view.lengths)
 
 
-def guesses(view: PromptView, count: int = 4) -> Iterator[Candidate]:
+def guesses(view: PromptView, count: PositiveInt = 4) -> Iterator[Candidate]:
     """The causal LM's likeliest guesses at a hole: each one's length, and its spans that most surprise the backbone."""
     for text, log_prob in Counter(view.guesses.scores).most_common(count) if view.guesses else ():
         look = view.look(ids := view.codec.encode(text), len(ids))
@@ -30,7 +36,7 @@ def guesses(view: PromptView, count: int = 4) -> Iterator[Candidate]:
         yield Candidate(anchors, len(ids), log_prob)
 
 
-def tokens(view: PromptView, count: int = 4) -> Iterator[Candidate]:
+def tokens(view: PromptView, count: PositiveInt = 4) -> Iterator[Candidate]:
     """The likeliest of the tokens that the backbone ranks second or third. Its first choices it would write anyway."""
     (glance,) = view.glances([Candidate()])
     others, width = glance.tokens[:, 1:].flatten().tolist(), glance.tokens.shape[1] - 1
@@ -39,7 +45,7 @@ def tokens(view: PromptView, count: int = 4) -> Iterator[Candidate]:
         yield Candidate([Anchor(view.codec.decode([others[index]]), index // width)])
 
 
-def drafts(view: PromptView, count: int = 4, steps: int | None = None) -> Iterator[Candidate]:
+def drafts(view: PromptView, count: PositiveInt = 4, steps: PositiveInt | None = None) -> Iterator[Candidate]:
     """Spans of the backbone's own draft, spread evenly over it."""
     ids = view.draft(steps).token_ids
     ids = [token for token in ids[: view.codec.kept(ids)] if token not in view.codec.end_ids]
@@ -48,7 +54,7 @@ def drafts(view: PromptView, count: int = 4, steps: int | None = None) -> Iterat
         yield Candidate([Anchor(view.codec.decode(ids[start : start + size]), start)])
 
 
-def constraints(view: PromptView, places: int = 2) -> Iterator[Candidate]:
+def constraints(view: PromptView, places: PositiveInt = 2) -> Iterator[Candidate]:
     """What a constraint asks to be used, with and without a space before it."""
     for constraint in (constraint for constraint in view.constraints if constraint.rule == "use"):
         spelling = {"construct": _KEYWORDS, "format": _FORMAT_OPENINGS}.get(constraint.kind, {})
@@ -62,7 +68,7 @@ def closings(view: PromptView, texts: Sequence[str] = (")", ":", "]", "):")) -> 
         yield Candidate([Anchor(text, view.length - len(view.codec.encode(text)))])
 
 
-def templates(view: PromptView, texts: Sequence[str], places: int = 2) -> Iterator[Candidate]:
+def templates(view: PromptView, texts: Sequence[str], places: PositiveInt = 2) -> Iterator[Candidate]:
     """Each text at the places where the backbone finds it likeliest."""
     return (Candidate([anchor]) for text in texts for anchor in view.places(text, places))
 
@@ -76,7 +82,19 @@ def load_source(settings: SourceSettings) -> Source:
     name = check_name(settings.name, SOURCES, "source of candidates")
     source = SOURCES.get(name) or import_object(name)
     try:
-        inspect.signature(source).bind(None, **settings.options)
+        (signature := inspect.signature(source)).bind(None, **settings.options)
     except TypeError as error:
         raise InputError(f"The source of candidates {name} must take a view and its options: {error}.") from None
+    if name in SOURCES:
+        _, *parameters = signature.parameters.values()
+        schema = create_model("Options", __base__=Settings, **as_fields(parameters))
+        validate(schema, settings.options, f"The source of candidates {name}, options.")
     return partial(source, **settings.options)
+
+
+def source_identity(settings: SourceSettings) -> str:
+    """Of its code, its options and any files that they name."""
+    texts = [value for value in settings.options.values() if isinstance(value, str)]
+    files = map(Path, filter(os.path.isfile, texts))  # Path.is_file raises on a long text
+    name = settings.name.rpartition(":")[2]
+    return digest([name, of_code(load_source(settings)), settings.options, *map(Path.read_bytes, files)])

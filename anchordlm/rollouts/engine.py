@@ -12,11 +12,12 @@ from anchordlm import rewards
 from anchordlm.backbones.backbone import Backbone
 from anchordlm.backbones.loading import load_backbone
 from anchordlm.backbones.settings import BackboneSettings
-from anchordlm.core.canvas import Anchor, Canvas, Prompt, Rollout
+from anchordlm.core.canvas import Anchor, Canvas, Prompt, Rollout, canvas_lengths
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.limits import AnchorLimits
 from anchordlm.core.task import Task, with_length
 from anchordlm.denoising.first_passes import sharing_first_passes
+from anchordlm.denoising.lengths import look_flops
 from anchordlm.denoising.memo import Memo
 from anchordlm.denoising.sampler import stream
 from anchordlm.policy.format import Proposal, canvas_length, read_proposal, unless_barred, write_anchors
@@ -105,20 +106,29 @@ class RolloutEngine:
     def _best_samples(
         self, tasks: Sequence[Any], anchors: Sequence[Sequence[Anchor]], seeds: int | Sequence[int]
     ) -> list[Rollout]:
-        """The one that is kept bears the cost of all."""
+        """The one that is kept bears the cost of all. They share their looks at a hole's lengths."""
         rows = [row for row in range(len(tasks)) for _ in range(self.best_of)]
         if not isinstance(seeds, int):
             seeds = [derive_seed(seed, sample) for seed in seeds for sample in range(self.best_of)]
         sampler = replace(self, best_of=1, grader=None)
         samples = sampler.denoise([tasks[row] for row in rows], [anchors[row] for row in rows], seeds)
+        groups = (samples[start : start + self.best_of] for start in range(0, len(rows), self.best_of))
         return [
             replace(
                 max(group, key=lambda sample: sample.score),
-                forward_passes=sum(sample.forward_passes for sample in group),
-                flops=sum(sample.flops for sample in group),
+                forward_passes=sum(sample.forward_passes - passes for sample in group) + passes,
+                flops=sum(sample.flops - flops for sample in group) + flops,
             )
-            for group in (samples[start : start + self.best_of] for start in range(0, len(rows), self.best_of))
+            for group, (passes, flops) in zip(groups, map(self.length_cost, tasks), strict=True)
         ]
+
+    def length_cost(self, task: Prompt | Task) -> tuple[int, int]:
+        """The passes and FLOPs that the sampler spends on choosing a hole's length."""
+        (prompt,) = self.backbone.codec.prompts([task])
+        if len(lengths := canvas_lengths(prompt, self.decoding.length)) == 1:
+            return 0, 0
+        canvas = self.backbone.codec.canvas(prompt, self.decoding.length)
+        return len(lengths), look_flops(self.backbone, canvas, lengths)
 
     def stream(
         self,

@@ -24,7 +24,7 @@ from anchordlm.training.settings import Grpo, WarmStart
 from anchordlm.training.stages import Examples, StageRun, keep_successes, task_order
 from anchordlm.training.validation import Validation
 from anchordlm.utils import distributed
-from anchordlm.utils.errors import RewardError
+from anchordlm.utils.errors import InputError, RewardError
 from anchordlm.utils.logging import log
 from anchordlm.utils.seeds import derive_seed
 
@@ -37,6 +37,11 @@ def start_scorer(stage: StageRun[WarmStart], engine: RolloutEngine, policy: Poli
     assert policy.card.scorer is not None
     tasks = random.Random(stage.seed).sample(tasks, min(len(tasks), _FITTED_TASKS))
     menus = list(saved_menus(engine, policy, tasks).values())
+    if all(len(menu.choices) == 1 for menu in menus):
+        raise InputError(
+            f"The menus of {len(menus)} training tasks hold only one choice each, so a scorer has nothing to learn. "
+            "Add a source to policy.scorer.menu, such as `tokens`, or name a policy.model for `guesses`."
+        )
     set_seed(stage.seed)
     policy.scorer = Scorer.fit(menus, policy.card.scorer)
     rewards = {}
@@ -84,30 +89,37 @@ def train_scorer(
         for at in task_order(len(tasks), settings.steps * settings.batch_size // settings.group_size, stage.seed)
     ]
     menus = saved_menus(engine, policy, drawn)
-    arguments = stage.arguments(None)
-    arguments.update(gradient_accumulation_steps=1, per_device_train_batch_size=1)
-    trainer = _ScorerTrainer(
-        policy.scorer,
-        TrainingArguments(**arguments),
-        data_collator=lambda _: {"unused": torch.zeros(1)},
-        train_dataset=Examples(lambda _: {}, settings),
-    )
-    trainer.stage, trainer.engine, trainer.drawn, trainer.menus = stage, engine, drawn, menus
-    trainer.halt, trainer.successes, trainer.notes = validation.halt, successes, []
-    validation.run(trainer)
+    assert policy.scorer is not None
+    validation.run(_ScorerTrainer(policy.scorer, stage, engine, drawn, menus, validation.halt, successes))
 
 
 class _ScorerTrainer(Trainer):
     """Every process computes the whole update, which is cheap. Only the rollouts are shared out."""
 
     model: Scorer
-    stage: StageRun[Grpo]
-    engine: RolloutEngine
-    drawn: list[Task]
-    menus: dict[Task, Menu]
-    halt: Halt
-    successes: Path | None
-    notes: list[dict[str, float]]
+
+    def __init__(
+        self,
+        scorer: Scorer,
+        stage: StageRun[Grpo],
+        engine: RolloutEngine,
+        drawn: list[Task],
+        menus: dict[Task, Menu],
+        halt: Halt,
+        successes: Path | None,
+    ) -> None:
+        """`drawn` holds each group's task, step by step. Trainer's own batches only count the steps."""
+        arguments = stage.arguments(None)
+        arguments.update(gradient_accumulation_steps=1, per_device_train_batch_size=1)
+        super().__init__(
+            scorer,
+            TrainingArguments(**arguments),
+            data_collator=lambda _: {"unused": torch.zeros(1)},
+            train_dataset=Examples(lambda _: {}, stage.settings),
+        )
+        self.stage, self.engine, self.drawn, self.menus = stage, engine, drawn, menus
+        self.halt, self.successes = halt, successes
+        self.notes: list[dict[str, float]] = []
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None

@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Sequence
 from copy import copy
 from functools import partial
+from itertools import count, takewhile
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -18,6 +19,7 @@ from anchordlm.training.halting import Halt
 from anchordlm.training.settings import Grpo
 from anchordlm.training.stages import StageRun
 from anchordlm.utils import distributed
+from anchordlm.utils.digests import digest, of_code
 from anchordlm.utils.errors import RewardError
 from anchordlm.utils.logging import log
 from anchordlm.utils.seeds import derive_seed
@@ -45,6 +47,17 @@ def conclusion(points: Sequence[Point]) -> str:
     return f"On validation tasks GRPO added nothing to its start, with {_in_words(start)}. {kept}"
 
 
+def summary(run: Path) -> dict[str, Any]:
+    """For results.json: a run's points, and what they show. With `alongside`, each round has its own."""
+    if points := distributed.saved_lines(run / VALIDATION):
+        return {"points": points, "conclusion": conclusion(points)}
+    rounds = list(takewhile(bool, (distributed.saved_lines(run / "rounds" / str(n) / VALIDATION) for n in count(1))))
+    return {
+        "points": [point | {"round": number} for number, points in enumerate(rounds, 1) for point in points],
+        "conclusion": " ".join(f"Round {number}: {conclusion(points)}" for number, points in enumerate(rounds, 1)),
+    }
+
+
 def _in_words(point: Point) -> str:
     return f"a reward of {score(point):.3f}" if point["success_rate"] is None else f"{score(point):.1%} success"
 
@@ -53,6 +66,7 @@ class Validation(TrainerCallback):
     """It also makes each of Trainer's checkpoints load as a policy.
 
     A resumed run repeats its steps exactly, so a point that was measured after the last checkpoint still holds.
+    Once a reward's file has changed, none does, and the start is measured again.
     """
 
     def __init__(self, stage: StageRun[Grpo], engine: RolloutEngine, policy: Policy, tasks: Sequence[Task]) -> None:
@@ -61,6 +75,11 @@ class Validation(TrainerCallback):
         self.proposer, self.halt = proposer_for(engine, policy, self.tasks), Halt(stage.checkpoints)
         self.failure: RewardError | None = None
         self.points: list[Point] = distributed.saved_lines(stage.folder / VALIDATION)
+        assert engine.grader is not None
+        self.rewards = digest(of_code(reward.source) for reward in engine.grader.rewards)
+        if any(point.get("rewards_digest", self.rewards) != self.rewards for point in self.points):
+            self.points = [self._measure(0)]  # `policy` is still the start, until the trainer loads its checkpoint
+            distributed.on_main(partial(self._save, self.points[0]))
         if stage.settings.validate_every and not tasks:
             log.warning("There are no validation tasks, so the policy is that of GRPO's last step, better or worse.")
 
@@ -125,6 +144,7 @@ class Validation(TrainerCallback):
             "step": step,
             "success_rate": fmean(successes) if successes else None,
             "reward": fmean([grade.reward for grade in grades if grade.reward is not None] or [0]),
+            "rewards_digest": self.rewards,
             "proposals": {
                 task.task_id: shown.text for task, shown in zip(self.tasks[:_SHOWN], proposals, strict=False)
             },

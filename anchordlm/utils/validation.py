@@ -1,7 +1,8 @@
 """Strict settings, with errors that name the key and the fix."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
+from inspect import Parameter
 from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -23,6 +24,18 @@ def validate(schema: type[Model], data: Mapping[str, Any], prefix: str = "") -> 
         return schema.model_validate(data)
     except ValidationError as error:
         raise InputError("\n".join(_explain(schema, fault, prefix) for fault in error.errors())) from None
+
+
+def as_fields(parameters: Iterable[Parameter]) -> dict[str, Any]:
+    """A function's parameters for pydantic's `create_model`, so that options can be checked against them."""
+    return {
+        parameter.name: (
+            Any if parameter.annotation is parameter.empty else parameter.annotation,
+            ... if parameter.default is parameter.empty else parameter.default,
+        )
+        for parameter in parameters
+        if parameter.kind is not parameter.VAR_KEYWORD
+    }
 
 
 def as_overrides(changes: Mapping[str, Any]) -> str:

@@ -24,9 +24,9 @@ from anchordlm.evaluation.arm import Arm
 from anchordlm.evaluation.arms import ARMS, find_arms
 from anchordlm.evaluation.settings import Entry
 from anchordlm.evaluation.specs import Cell, EnvSpec, ModelSpec, PolicySpec, prompt_template, runnable_arms
-from anchordlm.evaluation.tuned_arms import MatchedCompute
+from anchordlm.evaluation.tuned_arms import MatchedCompute, Untrained
 from anchordlm.policy.card import read_policy_card
-from anchordlm.policy.sources import load_source
+from anchordlm.policy.sources import source_identity
 from anchordlm.recipes.comparison import Comparison, Env, PolicyEntry
 from anchordlm.rewards.grader import Grader, RewardSettings
 from anchordlm.utils import digests, distributed
@@ -100,11 +100,11 @@ class Plan:
         return self.folder / "cells" / f"{arm.name}-{digests.digest(parts)}.jsonl"
 
     def _limits(self, entry: Entry, arm: type[Arm], policy: PolicySpec | None) -> AnchorLimits:
-        """A policy's limit is in its own backbone's tokens. An arm that matches its compute must name the same cell."""
+        """A policy's limit is in its own backbone's tokens. An arm with its compute or its menu has the same."""
         if policy is None:
             return self.oracle_limits
         limits = policy.card.limits
-        if entry.model == policy.card.backbone or (arm.is_tuned and not issubclass(arm, MatchedCompute)):
+        if entry.model == policy.card.backbone or (arm.is_tuned and not issubclass(arm, MatchedCompute | Untrained)):
             return limits
         return limits.model_copy(update={"max_tokens": _SPLIT_FINER * limits.max_tokens})
 
@@ -119,7 +119,7 @@ class Plan:
         if ":" in (policy.card.policy_kind or ""):
             self.policy_digests[policy] += digests.of_code(type(policy.card.load_kind()))
         for source in policy.card.scorer.menu if policy.card.scorer else ():
-            self.policy_digests[policy] += digests.of_code(load_source(source)) * (":" in source.name)
+            self.policy_digests[policy] += source_identity(source) * (":" in source.name)
         return policy
 
     def _env_spec(self, settings: Env, sweep: dict[str, Any] | None) -> EnvSpec:

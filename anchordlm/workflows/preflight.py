@@ -18,7 +18,7 @@ from anchordlm.causal_lm.local import CausalCodec
 from anchordlm.core.canvas import Hole
 from anchordlm.core.chat import as_text
 from anchordlm.core.decoding import Decoding
-from anchordlm.core.task import Splits, Task, naming
+from anchordlm.core.task import Splits, Task, naming, with_length
 from anchordlm.denoising.sampler import check_cache
 from anchordlm.envs.decontamination import load_splits
 from anchordlm.evaluation.arms import find_arms
@@ -105,6 +105,8 @@ def prepare(recipe: Recipe, splits: Splits, job: Job, anywhere: bool = False) ->
     check_tasks(tasks, checkpoint, decoding)
     if job == "policy" and recipe.policy:
         _check_policy(recipe.policy, splits, codec, decoding)
+        if {"oracle", "true_length"} & set(recipe.evaluation.arms):
+            _check_true_lengths(getattr(splits, recipe.evaluation.split), checkpoint, decoding)
         if recipe.grpo.trl and recipe.grpo.steps and not anywhere:
             grpo_config(stage_run(recipe, "grpo", Path()), 1, 1)
     if corpus:
@@ -141,6 +143,15 @@ def check_tasks(tasks: Sequence[Task], checkpoint: Description, decoding: Decodi
     for task in tasks:
         with naming(task):
             decoding.check_steps(checkpoint.codec.canvas(checkpoint.codec.prompt(task), decoding.length).length)
+
+
+def _check_true_lengths(tasks: Sequence[Task], checkpoint: Description, decoding: Decoding) -> None:
+    holes = [task for task in tasks if task.is_open and task.reference]
+    told = [with_length(task, len(checkpoint.codec.encode(task.reference or ""))) for task in holes]
+    try:
+        check_tasks(told, checkpoint, decoding)
+    except InputError as error:
+        raise InputError(f"The arms oracle and true_length give a hole its reference's length. {error}") from None
 
 
 def check_signal(tasks: Sequence[Task], grader: Grader) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
+from anchordlm.backbones.description import describe
 from anchordlm.backbones.settings import SCRATCH
 from anchordlm.core.fingerprint import fingerprint
 from anchordlm.core.task import Splits
@@ -132,11 +133,13 @@ def open_run(folder: Path, recipe: Recipe, splits: Splits, data: str | None = No
 
 
 @contextmanager
-def open_cache(recipe: Recipe) -> Iterator[None]:
+def open_cache(recipe: Recipe, run: Path) -> Iterator[None]:
     """Keep other runs out of the recipe's cache, if it has one."""
     with ExitStack() as held:
-        if cache := recipe.cache:
-            distributed.on_main(lambda: held.enter_context(_lock(Path(cache).expanduser(), "cache")))
+        if recipe.cache:
+            if (cache := Path(recipe.cache).expanduser()).resolve().is_relative_to(run.resolve()):
+                raise InputError(f"The cache serves other runs too, so it can't lie in {run}. Put it beside that.")
+            distributed.on_main(lambda: held.enter_context(_lock(cache, "cache")))
         yield
 
 
@@ -146,7 +149,9 @@ def cache_folder(recipe: Recipe) -> Path | None:
         return None
     backbone = recipe.backbone
     models = [model_digest(name) for name in (backbone.model, backbone.adapter) if name]
-    identity = [models, backbone.family, backbone.chat, backbone.quantize, version("anchordlm")]
+    checkpoint = describe(backbone.model, backbone.family, backbone.adapter, backbone.chat)
+    template = checkpoint.codec.tokenizer.chat_template
+    identity = [models, checkpoint.traits, template, backbone.quantize, version("anchordlm")]
     return Path(recipe.cache).expanduser() / digest(identity)
 
 

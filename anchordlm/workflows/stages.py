@@ -23,11 +23,11 @@ from anchordlm.rollouts.engine import RolloutEngine, load_engine
 from anchordlm.training.policy_grpo import train_grpo
 from anchordlm.training.scorer_grpo import start_scorer, train_scorer
 from anchordlm.training.stages import StageRun
-from anchordlm.training.validation import Validation, conclusion
+from anchordlm.training.validation import Validation, summary
 from anchordlm.training.warm_start import warm_start
 from anchordlm.utils import distributed
 from anchordlm.utils.devices import dtype_name
-from anchordlm.utils.storage import VALIDATION, write_versioned
+from anchordlm.utils.storage import write_versioned
 from anchordlm.workflows.runs import stops_early
 
 SUCCESSES = "checkpoints/successes"  # rollouts that the backbone goes on to learn from
@@ -114,8 +114,8 @@ def evaluate(
         "decoding": engine.decoding.model_dump(),
         "unseen_constraints": sorted(_constraint_kinds(cells[0].env.tasks) - _constraint_kinds(splits.train)),
     }
-    if points := distributed.saved_lines(folder / VALIDATION):
-        facts["validation"] = {"points": points, "conclusion": conclusion(points)}
+    if (validation := summary(folder))["points"]:
+        facts["validation"] = validation
     distributed.on_main(
         lambda: write_versioned(
             folder / "results.json", "results", facts | gather(evaluator, folder, export_samples=False) | more

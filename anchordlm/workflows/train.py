@@ -65,7 +65,7 @@ def train(recipe: Source, out: str | Path) -> dict[str, Any]:
     splits, grader, prepared = _begin(recipe, "policy", folder)
     require(splits.all)
     check_signal(splits.train, grader)
-    with open_cache(recipe), open_run(folder, prepared.recipe, splits, prepared.data_identity):
+    with open_cache(recipe, folder), open_run(folder, prepared.recipe, splits, prepared.data_identity):
         if distributed.exists(folder / "results.json"):
             log.info("This run is already finished.")
         else:

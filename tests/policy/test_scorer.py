@@ -31,8 +31,7 @@ from anchordlm.policy.features import FEATURES
 from anchordlm.policy.menu import build_menu
 from anchordlm.policy.scorer import RULES, Scorer
 from anchordlm.policy.settings import SourceSettings
-from anchordlm.policy.sources import SOURCES, load_source
-from anchordlm.rollouts.engine import RolloutEngine
+from anchordlm.policy.sources import SOURCES, load_source, source_identity
 from anchordlm.training.scorer_grpo import advantages
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "infill_policy"
@@ -159,8 +158,9 @@ def test_grpo_finds_the_choice_that_passes_and_every_checkpoint_is_a_policy(reci
     assert lengths["fixed_length"] == {rows["fixed_length"]["chosen"]["length"]}
     assert lengths["true_length"] == lengths["in_prompt"] == lengths["oracle"] == {2}
     policy, holes = load_policy(tmp_path / "checkpoints/grpo/checkpoint-30"), [Hole("# 3\ny = ", "\n", (1, 5))]
-    (proposal,) = policy.proposals(load_backbone(policy.backbone), holes)
-    assert (proposal.anchors, proposal.length) == ((Anchor("81", 0),), 2)
+    backbone = load_backbone(policy.backbone)
+    (rollout,) = denoise(backbone, holes, policy.decoding, policy.propose(backbone, holes))
+    assert (rollout.anchors, rollout.text, rollout.forward_passes) == ([Anchor("81", 0)], "81", 0)
 
 
 def test_runs_with_one_cache_make_each_menu_once_and_learn_the_same(recipe, tmp_path, monkeypatch):
@@ -228,12 +228,51 @@ def test_a_causal_lm_adds_its_guesses_and_is_stored_only_with_an_adapter(recipe,
         ("policy.scorer.menu=[templates]", "missing a required argument: 'texts'"),
         ("policy={kind: writer, model: scratch, scorer: {hidden: 4}}", "Only a scorer reads"),
         ("policy.model=gpt2", "Add `guesses` to its menu"),
+        ("policy.scorer.menu=[{name: templates, options: {texts: if}}]", "templates, options.texts"),
+        ("policy.scorer.menu=[{name: tokens, options: {count: four}}]", "options.count: should be a valid integer"),
         ("grpo.loss_type=dapo", "has no grpo.loss_type"),
     ],
 )
 def test_bad_settings_are_refused_before_weights_load(recipe, tmp_path, no_weights, change, message):
     with pytest.raises(InputError, match=message):
         train(load_recipe(recipe, [change]), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        (None, "a list of Candidates"),
+        ([Candidate(Anchor("a", 0))], "lists of Anchors"),
+        ([Candidate([Anchor("a", 0)], None, -float("inf"))], "must be finite"),
+    ],
+)
+def test_a_source_that_gives_something_else_is_refused(backbone, given, message):
+    with pytest.raises(InputError, match=message):
+        build_menu(view_of(backbone, "Add."), [lambda _: given], lambda _: False)
+
+
+def test_a_source_is_another_once_a_file_that_it_reads_has_changed(recipe, tmp_path):
+    source = SourceSettings(name=f"{recipe.with_name('mine.py')}:numbers", options={"among": str(tmp_path / "a.txt")})
+    identities = [(tmp_path / "a.txt").write_text(text) and source_identity(source) for text in ("1", "2", "1")]
+    assert identities[0] == identities[2] != identities[1]
+
+
+def test_a_run_that_could_not_work_says_why(recipe, tmp_path):
+    with pytest.raises(InputError, match="can't lie in"):
+        train(load_recipe(recipe, [f"cache={tmp_path / 'run/cache'}"]), tmp_path / "run")
+    blocks = ["env.length=[1, 1]", "decoding={length: 1, block: 1, steps: 1}", "evaluation.arms=[oracle]"]
+    with pytest.raises(InputError, match=r"its reference's length\. Task 14"):
+        train(load_recipe(recipe, blocks), tmp_path / "run")
+    with pytest.raises(InputError, match="only one choice"):
+        train(load_recipe(recipe, ["policy.scorer.menu=[guesses]", "policy.model=null"]), tmp_path / "run")
+
+
+def test_arms_with_the_policys_compute_pay_once_for_choosing_a_length(recipe, tmp_path):
+    changes = ["grpo.steps=0", "decoding.steps=1", "env.length=[8, 12]", "policy.scorer.menu=[tokens]"]
+    results = train(load_recipe(recipe, [*changes, "evaluation.arms=[none_matched, best_of_n, policy]"]), tmp_path)
+    passes = {row["arm"]: row["forward_passes"] for row in results["rows"]}
+    assert passes["none"] == 5 + 1 < passes["policy"] - 2
+    assert passes["best_of_n"] <= passes["none_matched"] == pytest.approx(passes["policy"] + 0.5, abs=0.6)
 
 
 def test_a_policy_with_no_model_is_a_scorer_and_learns_at_a_scorers_rate():
@@ -261,9 +300,9 @@ def test_the_example_policy_has_a_weight_for_each_feature_and_source():
 @pytest.mark.hub
 def test_the_example_policy_fills_a_line_of_unknown_length():
     policy = load_policy(EXAMPLE)
-    engine = RolloutEngine(load_backbone(policy.backbone, dtype="float32"), policy.decoding)
+    backbone = load_backbone(policy.backbone, dtype="float32")
     hole = Hole(
         "# Add up a list.\ndef total(numbers):\n    result = 0\n", "\n        result += n\n    return result\n", "auto"
     )
-    (rollout,) = engine.run([hole], 0, engine.policy_proposer(policy)).rollouts
+    (rollout,) = denoise(backbone, [hole], policy.decoding, policy.propose(backbone, [hole]))
     assert rollout.text == "    for n in numbers:"

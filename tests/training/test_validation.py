@@ -5,7 +5,8 @@ from anchordlm.rewards.grader import Grader
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.training.own_answers import own_answers
 from anchordlm.training.settings import WarmStart
-from anchordlm.training.validation import Validation, best_point
+from anchordlm.training.validation import Validation, best_point, summary
+from anchordlm.utils.storage import write_lines
 
 
 def test_success_decides_then_the_reward_then_the_later_step():
@@ -33,6 +34,37 @@ def test_a_policy_that_got_worse_is_not_handed_over(debug_recipe, finished_run, 
     policy = load_policy(last)
     assert len(policy.propose(load_backbone(run / "backbone"), ["f: sum"])) == 1
     assert [row["step"] for row in jsonl(run / "validation.jsonl")] == [0, 12]
+
+
+def test_points_from_before_a_reward_was_fixed_are_measured_again(model_folder, tmp_path):
+    (tmp_path / "prompts.txt").write_text("\n".join(f"Prompt {number}" for number in range(40)))
+    reward = "def size(task, anchors, text):\n    return "
+    settings = {
+        "device": "cpu",
+        "env": {"name": "text", "data": tmp_path / "prompts.txt"},
+        "backbone": {"model": model_folder("modernbert")},
+        "decoding": {"length": 4, "steps": 2},
+        "policy": {"kind": "scorer"},
+        "grpo": {"steps": 4, "batch_size": 8, "validate_every": 2, "save_every": 2},
+        "rewards": [f"{tmp_path / 'size.py'}:size"],
+        "evaluation": {"arms": ["policy"]},
+    }
+    (tmp_path / "size.py").write_text(reward + "100")
+    train(load_recipe(settings), run := tmp_path / "run")
+    for folder in ("policy", "checkpoints/grpo/checkpoint-4"):
+        shutil.rmtree(run / folder)
+    (run / "results.json").unlink()
+    (tmp_path / "size.py").write_text(reward + "0.5")
+    points = train(load_recipe(settings), run)["validation"]["points"]
+    assert [(point["step"], point["reward"]) for point in points] == [(0, 0.5), (2, 0.5), (4, 0.5)]
+
+
+def test_each_round_has_its_own_conclusion(tmp_path):
+    for number, rates in enumerate([(0.2, 0.6), (0.7, 0.5)], 1):
+        points = [{"step": step, "success_rate": rate, "reward": rate} for step, rate in enumerate(rates)]
+        write_lines(tmp_path / f"rounds/{number}/validation.jsonl", points)
+    first, second = summary(tmp_path)["conclusion"].split("Round 2")
+    assert "to 60.0% success" in first and "added nothing" in second
 
 
 def test_own_answers_succeed_and_a_solved_task_is_not_sampled_again(backbone, tmp_path):
