@@ -1,4 +1,4 @@
-# mbpp_infill_cpu with a constraint on each hidden line, such as "Call sorted.", which every arm's prompt states.
+# mbpp_guesser_cpu with a constraint on each hidden line, such as "Call sorted.", which every arm's prompt states.
 # Constraints on names go to test tasks only. For MBPP on disk, add env.data=path/to/mbpp.jsonl.
 seed: 0
 env:

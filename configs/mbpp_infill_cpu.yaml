@@ -1,5 +1,5 @@
-# Real weights and real tasks, sized for 2 CPU cores: frozen ModernBERT-base fills one line of an MBPP solution,
-# steered by SmolLM2 with LoRA. MBPP comes from the hub; for a copy on disk, add env.data=path/to/mbpp.jsonl.
+# infill_rl_cpu on longer programs, with the line's length given. A scorer chooses whether to pin a span of one of frozen
+# SmolLM2's guesses for frozen ModernBERT-base. MBPP comes from the hub; for a copy on disk, add env.data=mbpp.jsonl.
 seed: 0
 env:
   name: infill
@@ -11,27 +11,21 @@ backbone:
 decoding:
   steps: 4
 policy:
+  kind: scorer
   model: HuggingFaceTB/SmolLM2-135M-Instruct
-  lora: {rank: 16, alpha: 32}
-warm_start:
-  steps: 100
-  batch_size: 4
-  learning_rate: 5e-4
-  save_every: 25
+  scorer:
+    menu: [guesses]
 grpo:
-  steps: 0  # 2 cores afford too few rollouts for GRPO to learn from here; docs/results.md says why
-  batch_size: 16
-  accumulation: 2
-  learning_rate: 1e-4
-  save_every: 4
+  steps: 200
+  batch_size: 256
+  group_size: 8
+  learning_rate: 3e-2
 rewards:
   - {name: tests, weight: 1.0}
-  - {name: syntax, weight: 0.1}
 evaluation:
-  arms: [none_matched, none_tuned, policy_alone, guess_alone, policy]
+  arms: [none_tuned, untrained, warm_start, guess_alone, policy]
   overlap: drop  # one training line is also a test line
   tasks: 500
-  fixed_candidates: 4
-  fixed_tasks: 25
+  fixed_tasks: 60
 logging:
-  every: 20
+  every: 25

@@ -5,7 +5,7 @@
 groups      groups of 8 whose replies end at about 40% of the canvas, beside the bare trunk on the whole canvas
 quickstart  the whole command, with another seed in each round
 busy        this checkout's quickstart beside one busy process, and alone
-infill      the evaluation of mbpp_infill_cpu, in the default dtype, and in float32 if that is another
+infill      the evaluation of the earlier mbpp_infill_cpu, in the default dtype, and in float32 if that is another
 scaling     this checkout on ten times the tasks, and on ten times the samples
 typo        the wait for the error about a mistyped option
 tests       scripts/test

@@ -17,7 +17,7 @@ PLAIN = "env: {name: generated}\nbackbone: {model: some/model}\n"
 
 
 def test_shipped_recipes_load_by_name():
-    assert load_recipe("mbpp_infill_cpu").policy.lora.rank == 16
+    assert load_recipe("mbpp_guesser_cpu").policy.lora.rank == 16
     assert all(load_any(name, []) == load_any(path, []) for name, path in shipped_recipes().items())
 
 

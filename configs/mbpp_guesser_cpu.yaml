@@ -1,0 +1,37 @@
+# Real weights and real tasks, sized for 2 CPU cores: frozen ModernBERT-base fills one line of an MBPP solution,
+# steered by SmolLM2 with LoRA. MBPP comes from the hub; for a copy on disk, add env.data=path/to/mbpp.jsonl.
+seed: 0
+env:
+  name: infill
+  source: mbpp
+  max_program_chars: 250
+  holes_per_problem: 2
+backbone:
+  model: answerdotai/ModernBERT-base
+decoding:
+  steps: 4
+policy:
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
+  lora: {rank: 16, alpha: 32}
+warm_start:
+  steps: 100
+  batch_size: 4
+  learning_rate: 5e-4
+  save_every: 25
+grpo:
+  steps: 0  # 2 cores afford too few rollouts for GRPO to learn from here; docs/results.md says why
+  batch_size: 16
+  accumulation: 2
+  learning_rate: 1e-4
+  save_every: 4
+rewards:
+  - {name: tests, weight: 1.0}
+  - {name: syntax, weight: 0.1}
+evaluation:
+  arms: [none_matched, none_tuned, policy_alone, guess_alone, policy]
+  overlap: drop  # one training line is also a test line
+  tasks: 500
+  fixed_candidates: 4
+  fixed_tasks: 25
+logging:
+  every: 20
