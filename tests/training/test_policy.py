@@ -19,7 +19,7 @@ from anchordlm import (
     train,
 )
 from anchordlm.policy.card import load_kind
-from anchordlm.policy.format import is_barred
+from anchordlm.policy.format import is_barred, read_proposal
 from anchordlm.rewards.grader import Grader
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.training.anchor_reward import AnchorReward
@@ -78,6 +78,21 @@ def test_the_search_teaches_the_best_spans_and_no_anchor_where_none_matters(debu
         assert {(dataset[index][0][0], dataset[index][1]) for index in range(60)} == expected
     hard = dataset_for(recipe, engine, [*tasks, replace(tasks[1], task_id="k")], tmp_path)
     assert "no anchor" not in {hard[index][1] for index in range(60)}
+
+
+def test_a_warm_start_from_rollouts_teaches_spans_of_replies_that_succeed(debug_recipe, backbone, tmp_path):
+    changes = ["warm_start={source: rollouts, draft_samples: 2, search_tasks: 0, no_anchor_share: 0}"]
+    recipe = load_recipe(debug_recipe, [*changes, "policy.guesses=0", "policy.max_tokens=3"])
+    engine = RolloutEngine(backbone, Decoding(length=12, steps=2, suppress_end="ban"), Grader(["success"]), 8)
+    tasks = [Task(name, name, reference="~" * 12, verifier=lambda task, _: task.prompt == "p") for name in "pj"]
+    dataset, (reply,) = dataset_for(recipe, engine, tasks, tmp_path), engine.denoise(tasks[:1], [[]], 0)
+    examples, written = [dataset[index] for index in range(30)], backbone.codec.encode(reply.text)
+    anchors = {
+        one for _, text in examples for one in read_proposal(text, backbone.codec, 12, recipe.policy.limits).anchors
+    }
+    assert {prompt[0] for prompt, _ in examples} == {"p"}
+    assert len(anchors) > 1 and "~" not in reply.text
+    assert all(anchor.text == backbone.codec.decode(written[anchor.position :][:3]) for anchor in anchors)
 
 
 def test_a_barred_answer_is_never_taught_rewarded_or_evaluated(debug_recipe, backbone, tmp_path):
