@@ -12,16 +12,18 @@ from pydantic import Field
 
 from anchordlm import Splits, Task
 from anchordlm.envs.sources import Hub, SourceRecord, convert, rows
-from anchordlm.rewards.fences import without_thinking
+from anchordlm.rewards.maths.extract_answer import last_stated
 
 Puzzle = tuple[tuple[int, ...], int]
 _OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 _SPELLINGS = [
-    (r"\\times|\\cdot|×|(?<![a-z])x(?![a-z])", "*"),  # noqa: RUF001
+    (r"\\times|\\cdot|\\ast|[×·]|(?<![a-z])x(?![a-z])", "*"),  # noqa: RUF001
     (r"\\div|÷", "/"),
-    (r"[−–]", "-"),  # noqa: RUF001
-    (r"\\[dt]?frac\{([^{}]*)\}\{([^{}]*)\}", r"((\1)/(\2))"),
-    (r"\\left|\\right|\\[()\[\]]|[$`]", ""),
+    (r"\\text\{([^{}]*)\}", r"\1"),
+    *[(r"\\[dt]?frac\{([^{}]*)\}\{([^{}]*)\}", r"((\1)/(\2))")] * 3,
+    (r"\\left|\\right|\\[()\[\],;! ]|\$", ""),
+    (r"[\[{]", "("),
+    (r"[\]}]", ")"),
 ]
 _HELD_OUT = 500
 
@@ -51,8 +53,8 @@ def countdown(
 
 def is_solution(task: Task, text: str) -> bool:
     """The expression is worked out here in exact fractions. It is never given to Python."""
-    written = _last_expression(without_thinking(text)[-5000:])
-    tokens = re.findall(r"[0-9]+|\S", written[:1000])
+    stated = last_stated(text, fits=_expression)
+    tokens = re.findall(r"[0-9]+|\S", _expression(stated.answer) if stated else "")
     used = sorted(int(token) for token in tokens if token.isascii() and token.isdecimal())
     if used != sorted(task.metadata["numbers"]) or len(tokens) > 200:
         return False
@@ -63,14 +65,12 @@ def is_solution(task: Task, text: str) -> bool:
         return False
 
 
-def _last_expression(text: str) -> str:
-    """All of the last tagged or boxed answer, or else the last run of arithmetic. Of an equation, its first sum."""
+def _expression(answer: str) -> str:
+    """Of an equation, its first side that has an operation. Empty if none has."""
     for pattern, replacement in _SPELLINGS:
-        text = re.sub(pattern, replacement, text)
-    marked = re.findall(r"<answer>([^<]*)|\\boxed\{([^{}]*)\}", text)
-    runs = ["".join(marked[-1])] if marked else re.findall(r"(?<![^\s:])[-(\d][-+*/()=\d ]*+(?![\w^])", text)
-    sums = ([side for side in run.split("=") if re.search(r"[\d)] *[-+*/]", side)] for run in runs)
-    return ["", *(each[0] for each in sums if each)][-1].strip().removesuffix(".")
+        answer = re.sub(pattern, replacement, answer)
+    sides = (side for side in answer.split("=") if re.search(r"[\d)] *[-+*/]", side))
+    return next(sides, "").strip().removesuffix(".")
 
 
 def _sum(stack: list[str], signs: str = "+-") -> Fraction:

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from anchordlm import InputError, Splits, Task
 from anchordlm.envs.sources import Hub, SourceRecord, convert, rows
-from anchordlm.rewards.maths.extract_answer import last_stated
+from anchordlm.rewards.maths.extract_answer import last_stated, searched
 
 _HELD_OUT, _BLANKS = 500, 8
 _GROUPS = [
@@ -36,14 +36,21 @@ def sudoku(data: str | None = None, train: Annotated[int, Field(ge=0, le=1_000_0
 
 
 def is_solution(task: Task, text: str) -> bool:
-    """A tagged or boxed answer must be 16 digits. Otherwise it is the last run of that many, in any layout."""
-    stated = last_stated(text)
+    """A tagged or boxed answer must hold one grid. Otherwise it is the last run of 16 digits, in any layout."""
+    stated, text = last_stated(text), searched(text)
     if stated and stated.format in ("tags", "boxed"):
-        grid = re.sub(r"\D", "", text[stated.start : stated.end])
+        grids = set(_long_runs(text[stated.start : stated.end]))
+        grid = grids.pop() if len(grids) == 1 else ""
     else:
-        runs = (re.sub(r"\D", "", run) for run in re.findall(r"\d[\d\W]*", text))
-        grid = ["", *(run for run in runs if len(run) >= 16)][-1]
+        grid = ["", *_long_runs(text)][-1]
     return grid in _grids() and _fits(task.metadata["puzzle"], grid)
+
+
+def _long_runs(text: str) -> list[str]:
+    """Runs of at least 16 digits. A word, a blank line or a sentence's end stops one; rows' labels and LaTeX don't."""
+    text = re.sub(r"(?i)\brow \d\b|\\[a-z]+", " ", text)
+    runs = (re.sub(r"\D", "", run) for run in re.split(r"[^\W\d_]|[.!]\s|\n\n(?![ |]*\d\W*\d\W*\d\W*\d)", text))
+    return [run for run in runs if len(run) >= 16]
 
 
 @cache

@@ -10,6 +10,12 @@ _WRAPPERS = re.compile(
     r"</?(?:answer|code)>|\[(?:BEGIN|DONE|/?PYTHON)\] ?"
 )  # what some prompts teach in place of fences
 _SENTENCE = re.compile(r"(?:#+ |\d\. )?[*_`(]{0,3}[A-Z][\w'\u2019]*(?:[,:*_`]* +[`*(]*\w|[*_]*[:!.]?[*_]*\s*$)")
+_OTHER_TALK = re.compile(r"(?:[-*] |\d+[.)] )[^\W\d]|[*_# ]{0,9}[^\x00-\x7f]|[a-z]+,?(?: [\w'`,()-]+){2,}[.:!]\s*$")
+_END_TOKEN = re.compile(
+    r"<(?:[|\uff5c](?:endoftext|end_of_text|end.of.sentence|eot_id|im_end|role_end|end|eos|EOT)[|\uff5c]|end_of_turn|eos)>"
+    r"""(?!["'`])"""
+)
+_PADDING = ("</s>", "<pad>", "<|pad|>", "[PAD]", "[SEP]")  # these could be markup, so they count only at the end
 _TAG = re.compile(r"[\w+#.-]*")
 
 
@@ -17,12 +23,23 @@ def without_thinking(text: str) -> str:
     return text.rpartition("</think>")[2]
 
 
+def without_end_tokens(text: str) -> str:
+    """Other tools save a reply with its end tokens. One that is quoted is text."""
+    end = match.start() if (match := _END_TOKEN.search(text)) else len(text)
+    while token := next(
+        (token for token in _PADDING if text.endswith((token, f"{token} ", f"{token}\n"), 0, end)), None
+    ):
+        end = text.rindex(token, 0, end)
+    return text[:end]
+
+
 def is_talk(line: str) -> bool:
     """A line that reads as a sentence or a heading, and doesn't end as code does."""
-    return bool(_SENTENCE.match(line[:200])) and " = " not in line[:40] and not line.rstrip().endswith(tuple(";{}(,"))
+    reads_so = _SENTENCE.match(line[:200]) or _OTHER_TALK.match(line[:500])
+    return bool(reads_so) and " = " not in line[:40] and not line.rstrip().endswith(tuple(";{}(,"))
 
 
-def after_talk(text: str, is_talk: Callable[[str], bool] = is_talk) -> str:
+def after_talk(text: str) -> str:
     """Without the sentences at its start."""
     lines = text.split("\n")
     opening = list(takewhile(lambda line: not line.strip() or is_talk(line), lines))

@@ -5,7 +5,7 @@ import re
 from anchordlm import Constraint, Task
 from anchordlm.core.constraints import PYTHON_KINDS
 from anchordlm.rewards import trees
-from anchordlm.rewards.maths.extract_answer import formats, last_stated
+from anchordlm.rewards.maths.extract_answer import formats, last_stated, searched
 from anchordlm.rewards.parsing import is_valid
 
 
@@ -42,6 +42,7 @@ def count(kind: str, text: str) -> int:
     if kind == "words":
         return len(text.split())
     if kind == "steps" and (stated := last_stated(text)) and stated.format:
+        text = searched(text)
         before = re.sub(
             r"(?i)\b(so|thus|therefore|hence|the|final|answer|is)\b", "", text[: stated.start].rpartition("\n")[2]
         )

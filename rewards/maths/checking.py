@@ -7,14 +7,14 @@ from fractions import Fraction
 
 from anchordlm import Task
 from anchordlm.core.chat import as_text
-from anchordlm.rewards.maths.extract_answer import final_answer, last_stated
+from anchordlm.rewards.maths.extract_answer import final_answer, last_stated, sole_value
 from anchordlm.rewards.maths.quantities import Quantity, read_quantity
 from anchordlm.rewards.sandbox.jobs import Status, Verdict
 from anchordlm.rewards.sandbox.pool import Pool, Worker, WorkerDied
 
 ROUNDING = 5e-6  # the relative error of a decimal with six significant digits
 _TRIES = 3
-_UNWORKED = re.compile(r"[\d})] ?(?:[-+*/×÷]|\\times|\\cdot|\\div|x ) ?(?!10\^)[-\d(\\]")  # noqa: RUF001
+_UNWORKED = re.compile(r"[\d})!] ?(?:[-+*/×÷·]|\\times|\\cdot|\\div|x ) ?(?!10\^)[-\d(\\]")  # noqa: RUF001
 _NUMERAL = re.compile(r"([\dA-Z]+)_\{?(\d+)\}?")  # in another base
 _NOT_ALGEBRA = re.compile(r"[A-Za-z ]{3,}|[Nn]o|[A-Z]{2}|\d\d?:\d\d")  # it would multiply letters, and divide a time
 _BOOT = """\
@@ -40,16 +40,17 @@ def check_answer(task: Task, text: str) -> Verdict:
 
 def _compare(task: Task, gold: Quantity, stated: str) -> Status:
     wanted = gold.number
-    if wanted is not None and re.fullmatch(r"[^,;<>!]*(?<!\bor)=[^=]+", stated) and not re.search(r"\bor\b", stated):
-        stated = stated.rpartition("=")[2]  # "x = 7" and "3 + 4 = 7" both state 7
-    given = read_quantity(stated)
+    given = read_quantity(stated) if wanted is None else read_quantity(_result(stated), is_number=True)
     if any(ours != theirs for ours, theirs in zip(gold.unit, given.unit, strict=False)):
         return Status.WRONG_ANSWER
     if wanted is not None and (number := given.number) is not None:
         asked_in = re.search(r"\b(?:in|many) (thousand|million|billion)s?\b", as_text(task.prompt).lower())
-        scales = {given.multiplier, 1 if asked_in and asked_in[1] == given.scale else given.multiplier}
+        scales = {
+            given.scale,
+            1 if asked_in and read_quantity(f"1 {asked_in[1]}").scale == given.scale else given.scale,
+        }
         unworked = wanted.denominator == 1 and given.is_fraction and not gold.is_fraction
-        right = not unworked and any(_same_number(wanted * gold.multiplier, number * scale) for scale in scales)
+        right = not unworked and any(_same_number(wanted * gold.scale, number * scale) for scale in scales)
         return Status.PASSED if right else Status.WRONG_ANSWER
     if gold.scale != given.scale or (wanted is not None and _UNWORKED.search(given.value)):
         return Status.WRONG_ANSWER
@@ -67,6 +68,15 @@ def _compare(task: Task, gold: Quantity, stated: str) -> Status:
     )
     is_list = wanted is None and ", " in formula
     return _ask(formula, given.value.replace(",", ", ") if is_list else given.value, task)
+
+
+def _result(stated: str) -> str:
+    """Each of "x = 7", "3 + 4 = 7" and "She has 7" states 7. "x = 5, y = 7" and "x >= 7" don't."""
+    *sides, last = re.split(r"=|≈|\\approx", stated)
+    is_equation = sides and not re.search(
+        r",(?!\d{3})|[;<>]|!=|\b(?:or|and)\b", re.sub(r"\\text\{[^{}]*\}|\\,", "", "=".join([*sides, ""]))
+    )
+    return sole_value(last.strip() if is_equation and last.strip() else stated)
 
 
 def _same_number(wanted: Fraction, given: Fraction) -> bool:

@@ -2,75 +2,100 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
-from anchordlm.rewards.fences import without_thinking
+from anchordlm.rewards.fences import without_end_tokens, without_thinking
+from anchordlm.rewards.maths.spelling import respelled
+from anchordlm.rewards.maths.values import FOREIGN_LETTER, FORMULA, find_values, has_words
 
 MAX_ANSWER = 1000  # characters; a longer one is not read as an answer
 _TAIL = 20_000  # characters of a reply that are searched
 _MOST_MARKS = 20  # of each kind, counted from the end
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*(?:\{|(?<= )([^\s$]+))")
 _BETWEEN = re.compile(
-    r"(?:[\s$,;/{}]|\\[()\[\], ]|\\q?quad|\\text|\b(?:or|and|maybe|possibly|perhaps)\b)*+(?:\w *= *)?"
+    r"(?:[\s$,;/{}]|\\[()\[\], ]|\\q?quad|\\text|或者?|\b(?:or|and|maybe|possibly|perhaps|или)\b)*+(?:\w *= *)?"
 )
 _TAG = re.compile(r"(?is)<answer>((?:(?!</?answer>).)*+)(?:</answer>|\Z)")
+_ANSWER = (
+    r"(?i:\b(?:answer|respuesta|resposta|risposta|réponse|antwort|ответ)|答案|答え|答|정답|답|الجواب|الإجابة|उत्तर)"
+)
+_IS = r"(?P<is>(?: to [^.:\n]{1,60}?)?\W{0,3}(?:is|es|est|ist|é|è)\b|[是为為は은]) ?"
 _MARKERS = {
     "hashes": re.compile(r"(?<!#)####(?!#)[ \t]*+(?!\d+[.)] +[A-Za-z]|(?:Step|Part|Case) \d)"),  # but not a heading
-    "sentence": re.compile(r"(?:\b(?i:answer)(?:\W{0,3}is\b:?|\**+ ?[:=])|^A:)[\s*:]*+", re.MULTILINE),
+    "sentence": re.compile(
+        rf"(?:{_ANSWER}(?:{_IS}:?| ?\**+ ?[:=])|^A:|^[#* ]{{0,9}}(?i:final answer)\**$)[\s*:]*+(?:(?<=\n)- )?",
+        re.MULTILINE,
+    ),
 }
-_MATHS = r"\$\$(.+?)\$\$|\\\[(.+?)\\\]|\\\((.+?)\\\)|(?<!\\)\$(?! )((?:\\\$|[^$\n]){1,1000}?)(?<![ \\])\$(?!\d)"
-_DIGITS = r"(?:\d{1,3}(?:(?:,|\{,\}|\\,)\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
-_SCALE = r" ?%| (?:thousand|[mb]illion|dozen)s?\b"
-_NUMBER = rf"(?:(?<![\w)])[-\u2212])?\$?(?<![\w.])(?:\d+ \d+/\d+|(?:{_DIGITS})(?:/\d+)?)(?:{_SCALE})?"
-_CLAUSE_END = re.compile(r"[.!;](?:\s|$)|\n|</| ####|,? (?:because|since|which|as)\b| \((?=[^()]{0,99}[A-Za-z]{3})")
+_CLAUSE_END = re.compile(
+    r"[.!;](?:[\s*]|$)|\n|</| ####|,? (?:because|since|which|as)\b|, +(?=因|потому|так как)| ?\((?<=[ *]\()(?=[^()]{0,99}[A-Za-z]{3})"
+)
 _CHECKING = re.compile(r"(?i)\b(?:check|verify|confirm|test)\w* \w+ $")  # "To check our answer: ..."
 _FILLERS = re.compile(
-    r"(?i)^(?:(?:about|actually|approximately|equal to|exactly|just|option|simply|then|therefore|thus),? +)+"
+    r"(?i)^(?:(?:about|actually|approximately|equal to|exactly|just|option|simply|then|therefore|thus),? +|[≈~] ?)+"
 )
-_EVASIVE = re.compile(r"(?i)\b(?:or|either|not|between|than|at (?:least|most)|over|under)\b|n't")
-_WORD = re.compile(r"(?<![\\A-Za-z{])(?!and\b)[A-Za-z]{3}")
+_EVASIVE = re.compile(r"(?i)\b(?:or|either|not|between|than|at (?:least|most)|over|under|не)\b|n't|不是")
+_GOES_ON = re.compile(r"=|\b(?:so|thus|therefore|hence|gives|makes|is|no|wait|actually)\b")
 
 
 class Stated(NamedTuple):
     answer: str
-    format: str | None  # a key of FORMATS; None for a bare last number
-    start: int
+    format: str | None  # a key of FORMATS; None for a bare last value
+    start: int  # in the `searched` text
     end: int
 
 
 def final_answer(text: str) -> str | None:
-    """What a reply gives as its answer, as written. None if it gives none."""
+    """What a reply gives as its answer, in plain spelling. None if it gives none."""
     return stated.answer if (stated := last_stated(text)) else None
 
 
-def last_stated(text: str, in_words: bool = False) -> Stated | None:
-    """The last answer that is marked as one, or else the last number or formula. Positions count in `text`.
+@lru_cache(maxsize=256)
+def searched(text: str) -> str:
+    """The part of a reply that may hold its answer, respelled."""
+    return respelled(without_thinking(without_end_tokens(text))[-_TAIL:])
+
+
+def last_stated(text: str, in_words: bool = False, fits: Callable[[str], object] = bool) -> Stated | None:
+    """The last answer that is marked as one, or else the last value.
 
     "The answer is unique" states nothing, unless the answer is expected `in_words` or there is nothing else.
+    Outside boxes and tags, only what `fits` can be the answer.
     """
-    tail = without_thinking(text)[-_TAIL:]
-    boxes = list(_boxes(tail))
-    starts = [box.start for box in boxes]
-    marked = [mark for mark in _marked(tail) if bisect_left(starts, mark.start) == bisect_left(starts, mark.end)]
-    firm = boxes + [mark for mark in marked if mark.format == "tags" or _looks_like_maths(mark.answer)]
-    last = _with_alternatives(tail, sorted(firm, key=lambda each: each.start)) if firm else None
-    if last is None:
-        wordy = max(marked, key=lambda each: each.start, default=None)
-        last = wordy if wordy and (in_words or not re.search(r"\d", tail[wordy.start :])) else _unmarked(tail)
-    if last is None or len(last.answer) > MAX_ANSWER:
-        return None
-    shift = len(text) - len(tail)
-    return last._replace(start=last.start + shift, end=last.end + shift)
+    last = _last_stated(searched(text), in_words, fits)
+    return last if last and len(last.answer) <= MAX_ANSWER else None
 
 
 def formats(text: str) -> set[str]:
     """How the final answer is marked. "The answer is \\boxed{3}" is marked in two ways."""
     if (last := last_stated(text)) is None or last.format is None:
         return set()
-    shift = max(0, len(text) - _TAIL)
-    around = (mark for mark in _marked(text[shift:]) if mark.start <= last.start - shift < mark.end)
+    around = (mark for mark in _marked(searched(text)) if mark.start <= last.start < mark.end)
     return {last.format, *(str(mark.format) for mark in around)}
+
+
+def sole_value(answer: str) -> str:
+    """Of an answer that is a sentence with one value in it, that value. Any other answer is itself."""
+    plain = re.sub(r"\\text\{([^{}]*)\}", r" \1 ", answer).strip()
+    is_sentence = re.match(rf"[A-Za-z]{{2,}}[ :]|{FOREIGN_LETTER}", plain) and not _EVASIVE.search(plain)
+    return values[0].text if is_sentence and len(values := find_values(plain)) == 1 else answer
+
+
+def _last_stated(text: str, in_words: bool, fits: Callable[[str], object]) -> Stated | None:
+    boxes = list(_boxes(text))
+    starts = [box.start for box in boxes]
+    marked = [
+        mark
+        for mark in _marked(text, fits)
+        if bisect_left(starts, mark.start) == bisect_left(starts, mark.end)
+        and (mark.format == "tags" or fits(mark.answer))
+    ]
+    if firm := boxes + [mark for mark in marked if mark.format == "tags" or _looks_like_maths(mark.answer)]:
+        return _with_alternatives(text, sorted(firm, key=lambda mark: mark.start))
+    wordy = max(marked, key=lambda mark: mark.start, default=None)
+    return wordy if wordy and (in_words or not re.search(r"\d", text[wordy.start :])) else _unmarked(text, fits)
 
 
 def _with_alternatives(text: str, stated: list[Stated]) -> Stated:
@@ -88,27 +113,36 @@ def _with_alternatives(text: str, stated: list[Stated]) -> Stated:
 
 
 def _boxes(text: str) -> Iterator[Stated]:
-    """Of nested boxes, the inner one."""
+    """Of nested boxes, the inner one. One that isn't closed ends with its line, unless the reply stops within it."""
     for match in _BOX.finditer(text):
-        end = match.end() if match[1] else _closing_brace(text, match.end())
-        content = match[1].rstrip(".") if match[1] else text[match.end() : (end or 1) - 1].strip()
-        if end and content:
-            yield Stated(content, "boxed", match.start(), end)
+        rest = text[match.end() : match.end() + MAX_ANSWER + 1].partition("\\boxed")[0]
+        if match[1]:
+            content, size = match[1].rstrip("."), 0
+        elif size := _closing_brace(rest):
+            content = rest[: size - 1]
+        elif (line := re.match(r"([^\n<>]+)[\n<>]", rest)) and line[1].count("{") == line[1].count("}"):
+            content, size = _gist(line[1].replace("\\text", " "), False), line.end(1)
+        else:
+            continue
+        if content.strip():
+            yield Stated(content.strip(), "boxed", match.start(), match.end() + size)
 
 
-def _closing_brace(text: str, start: int) -> int | None:
+def _closing_brace(text: str) -> int:
+    """Where the brace that was opened before `text` ends. 0 if it doesn't."""
     depth = 1
-    for brace in re.finditer(r"\\.|[{}]", text[start : start + MAX_ANSWER + 1].partition("\\boxed")[0]):
+    for brace in re.finditer(r"\\.|[{}]", text):
         if not (depth := depth + {"{": 1, "}": -1}.get(brace[0], 0)):
-            return start + brace.end()
-    return None
+            return brace.end()
+    return 0
 
 
-def _marked(text: str) -> Iterator[Stated]:
+def _marked(text: str, fits: Callable[[str], object] = bool) -> Iterator[Stated]:
     tags = list(_TAG.finditer(text))[-_MOST_MARKS:]
     for tag in tags:
-        if content := tag[1].strip():
-            inner = last_stated(content) if _WORD.search(content) and not _EVASIVE.search(content) else None
+        if re.search(r"\w", content := _unwrapped(tag[1])):
+            is_prose = has_words(content) and not _EVASIVE.search(content)
+            inner = _last_stated(content, False, fits) if is_prose else None
             yield Stated(inner.answer if inner else content, "tags", tag.start(), tag.end())
     for name, marker in _MARKERS.items():
         for match in list(marker.finditer(text))[-_MOST_MARKS:]:
@@ -116,37 +150,50 @@ def _marked(text: str) -> Iterator[Stated]:
             if is_inside or _CHECKING.search(text, max(0, match.start() - 20), match.start()):
                 continue
             rest = text[match.end() : match.end() + MAX_ANSWER + 1]
-            formula = re.match(_MATHS, rest, re.DOTALL) if rest.startswith(("\\[", "$$")) else None
+            formula = re.match(FORMULA, rest) if rest.startswith(("\\[", "$$")) else None
             clause = formula[0] if formula else _CLAUSE_END.split(rest, maxsplit=1)[0]
             if "\n" in match[0] and not formula and "=" in clause and re.search(r"\d", rest[len(clause) :]):
                 continue  # "Answer:" only heads the working
-            if answer := _gist(_FILLERS.sub("", clause.strip(" *\r\t"))):
+            if answer := _gist(_FILLERS.sub("", _unwrapped(clause)), bool(match.groupdict().get("is"))):
                 yield Stated(answer, name, match.start(), match.end() + len(clause))
 
 
-def _gist(clause: str) -> str:
-    """Of a whole sentence, its number in bold or else its last. One that evades is left whole, and matches nothing."""
-    if _EVASIVE.search(clause) or not _WORD.search(clause):
+def _unwrapped(answer: str) -> str:
+    """Without emphasis, quotes, and what is left of a damaged box or tag."""
+    answer = re.sub(r"</[^<>]{0,20}(?:>|$)", "", answer).strip(" \n*:").rstrip("> \n")
+    if answer.count("{") > answer.count("}"):
+        return answer.removeprefix("\\boxed").removeprefix("{")
+    return answer.removesuffix("}") if answer.count("{") < answer.count("}") else answer
+
+
+def _gist(clause: str, follows_is: bool) -> str:
+    """Of a sentence, its value in bold or else its last. One that evades is left whole, and matches nothing."""
+    if _EVASIVE.search(clause) or not has_words(clause):
         return clause
-    values = list(re.finditer(f"{_MATHS}|{_NUMBER}", clause))
-    if not values or (len(values) == 1 and not values[0].start()):
-        return re.split(r", (?=[a-z])", clause)[0]  # a number with its unit, or a word
-    return next((value[0] for value in values if clause[: value.start()].endswith("**")), values[-1][0])
+    values = find_values(clause)
+    if not values or (len(values) == 1 and not values[0].start):
+        if values and re.match(rf"[ *]*{FOREIGN_LETTER}", clause[values[0].end :]):
+            return values[0].text
+        return re.split(r", (?=[^\W\dA-Z])", re.sub(r"(?<=\S)\*+(?= )", "", clause))[0]  # with its unit, or a word
+    if follows_is and not values[0].start and not _GOES_ON.search(clause):
+        return values[0].text  # "The answer is 18 eggs in 2 days"
+    is_bold = (value for value in values if "**" in (clause[: value.start][-2:], clause[value.end :][:2]))
+    return next(is_bold, values[-1]).text
 
 
 def _looks_like_maths(answer: str) -> bool:
-    starts_so = re.match(r"[-\u2212+$€£√\\(\[{]|\.?\d|[A-Za-z] ?[-+=^]", answer)
+    starts_so = re.match(r"[-+$€£\\(\[{]|[A-Za-z] ?[-+=^]", answer) or any(
+        not value.start for value in find_values(answer)[:1]
+    )
     return bool(starts_so or (_EVASIVE.search(answer) and re.search(r"\d", answer)))
 
 
-def _unmarked(text: str) -> Stated | None:
-    bare = text.strip()
-    if bare and "\n" not in bare and (" " not in bare or not re.search(r"(?<![\\A-Za-z{])[A-Za-z]{2}", bare)):
+def _unmarked(text: str, fits: Callable[[str], object]) -> Stated | None:
+    bare = _unwrapped(text)
+    is_one_word = " " not in bare and not (has_words(bare) and re.search(r"\d", bare))
+    has_prose = re.search(rf"(?<![\\A-Za-z{{])[A-Za-z]{{2}}|{FOREIGN_LETTER}", bare)
+    if bare and "\n" not in bare and (is_one_word or not has_prose):
         return Stated(bare, None, 0, len(text))
     shift = max(0, len(text) - 2 * MAX_ANSWER)
-    candidates = list(re.finditer(f"{_MATHS}|{_NUMBER}", text[shift:]))
-    return (
-        Stated(candidates[-1][0], None, shift + candidates[-1].start(), shift + candidates[-1].end())
-        if candidates
-        else None
-    )
+    last = next((value for value in reversed(find_values(text[shift:])) if fits(value.text)), None)
+    return last and Stated(last.text, None, shift + last.start, shift + last.end)

@@ -4,7 +4,11 @@ import re
 from fractions import Fraction
 from typing import NamedTuple
 
-_SCALES = {"dozen": 12, "hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+from anchordlm.rewards.maths.spelling import respelled
+from anchordlm.rewards.maths.values import FOREIGN_LETTER, FUNCTIONS
+
+_POWERS_OF_TEN = {"hundred": 2, "thousand": 3, "myriad": 4, "million": 6, "billion": 9, "trillion": 12}
+_SCALES = {"dozen": 12} | {name: 10**power for name, power in _POWERS_OF_TEN.items()}
 _SAME_UNITS = {
     "%": "percent",
     "cm": "centimet(?:er|re)",
@@ -23,24 +27,43 @@ _SAME_UNITS = {
     "s": "second|sec",
 }
 _TIDYING = [
-    (r"[−–]", "-"),  # noqa: RUF001
-    (r"\\[()\[\]]|\\?\$|[€£]|\*\*(?!\d)|^\*\*|\\displaystyle|\\!", ""),
+    (r"(?<=[\w)}])\*\*(?=[-\d(])", "^"),
+    (r"\\[()\[\]]|\\?\$|[€£¥₹]|\*\*|\\displaystyle|\\!", ""),
     (r"\\[dt]frac", r"\\frac"),
     (r"\\(?:mbox|mathrm|textrm|textbf|mathbf)\b", r"\\text"),
-    (r"(?<=\d)(?:\{,\}|\\,|\\ |[\u00a0\u2009\u202f])(?=\d{3}(?!\d))", ","),
+    (r"(?<=\d)(?:\{,\}|\\,|\\ |[ '])(?=\d{3}(?![\d/]))", ","),
     (r"(?<!\\)\\[,;: ]|~|\s+", " "),
     (r"^ *\\text\{([^{}]*)\} *$", r"\1"),
     (r" *(?:,? and |\\text\{ *and *\}) *", ", "),
     (r"\\%", "%"),
-    (r"²", "^2"),
-    (r"³", "^3"),
-    (r"√ ?(\d+|[a-z])", r"\\sqrt{\1}"),
-    (r"π", r"\\pi "),
-    (r"\^ ?\{?\\circ\}?|°", " degree"),
+    (r"(?:\^ ?\{?\\circ\}?|°)(?: ?(?:[CF]|\\text\{ ?[CF]\}))?", " degree"),
+    (r"(?<=\d)((?:[ckm]m|[km]g|ml|mph|ft|lbs?|oz|hrs?|min)\b.*)", r" \1"),
+    (r"^(\d+)(?:st|nd|rd|th)$", r"\1"),
 ]
+# From a calculator's notation to LaTeX. A group may hold two more levels of brackets.
+_GROUP = r"\(((?:[^()]|\((?:[^()]|\([^()]*+\))*+\))*+)\)"
+_TO_LATEX = [
+    (r"π|(?<![\\A-Za-z])pi(?![A-Za-z])", r"\\pi "),
+    (r"∞", r"\\infty "),
+    (r"(?:∛|cbrt) ?", r"\\sqrt[3]"),
+    (r"√", r"\\sqrt"),
+    (rf"(?<![\\A-Za-z])({FUNCTIONS})(?![A-Za-z])", r"\\\1"),
+    *[(rf"(\\sqrt(?:\[3\])?|\^) ?{_GROUP}", r"\1{\2}")] * 3,
+    (r"(\\sqrt(?:\[3\])?|\^) ?(-?\d+(?:\.\d+)?)", r"\1{\2}"),
+    (r"\\sqrt([a-z])\b", r"\\sqrt{\1}"),
+]
+_AS_NUMBER = [
+    (r"^\(([^(),]*)\)$|^\[([^][,]*)\]$", r"\1\2"),
+    (r"^(-?[\d.,]+) ?[kK]$", r"\1 thousand"),
+    (r"^(-?[\d.,]+)(?:/([hdsm])| ?([mghLs]))$", r"\1 \\text{\2\3}"),
+    (r"^(-?0|-?\d{4,}|-?\d+(?=,(?:\d\d?|\d{4,})(?!\d)))(?:,|\{,\})(\d+)(?![\d,.])", r"\1.\2"),
+    (r"^(-?\d{1,3})[.,](\d{3}),(\d\d?)(?!\d)", r"\1\2.\3"),
+]
+_LETTERS = rf"(?:[A-Za-z ./,'-]|{FOREIGN_LETTER}|[\u0900-\u0e7f])"  # the range adds the vowel signs of Indic scripts
 _UNIT = re.compile(
-    r"(?:(?<=[\d})])|(?<=pi))(?: ?\\text\{(?P<set>[A-Za-z% ./,'-]+)\}| ?(?P<sign>%)|"
-    r"(?P<words>(?:/(?=[a-z]{3})| (?=[A-Za-z][A-Za-z-]{2}|(?:[ckm]?[mgl]|[hL]|ft|in|lb|oz|sq|hr)\b))[A-Za-z ./'-]+))"
+    rf"(?:(?<=[\d}})])|(?<=pi)|(?<=π))(?: ?\\text\{{(?P<set>(?:{_LETTERS}|%)+)\}}| ?(?P<sign>%)|"
+    rf"(?P<words>(?:[-/](?=[a-z]{{3}})| ?(?=[a-z]?{FOREIGN_LETTER})|"
+    rf" (?=[A-Za-z][A-Za-z-]{{2}}|(?:[ckm]?[mgl]|[hL]|ft|in|lb|oz|sq|hr)\b)){_LETTERS}+))"
     r"(?:\^\{?(?P<power>[23])\}?)?$"
 )
 _NOT_UNITS = set(
@@ -59,7 +82,7 @@ _PLAIN = re.compile(
 class Quantity(NamedTuple):
     value: str  # LaTeX or plain text
     unit: tuple[str, ...] = ()  # its name, its power, and what it is per
-    scale: str = ""  # a word such as million
+    scale: int = 1  # from a word such as million
 
     @property
     def number(self) -> Fraction | None:
@@ -75,28 +98,33 @@ class Quantity(NamedTuple):
         return -size if match["sign"] == "-" else size
 
     @property
-    def multiplier(self) -> int:
-        return _SCALES.get(self.scale, 1)
-
-    @property
     def is_fraction(self) -> bool:
         return "/" in self.value or "\\frac" in self.value
 
 
-def read_quantity(answer: str) -> Quantity:
-    for pattern, replacement in _TIDYING:
-        answer = re.sub(pattern, replacement, answer)
-    answer = _RECURRING.sub(_as_fraction, answer.strip().removesuffix(".").strip())
+def read_quantity(answer: str, is_number: bool = False) -> Quantity:
+    """Where a plain number is expected, `5m` has a unit and no variable, and `3,5` is a decimal and no list."""
+    answer = _rewritten(respelled(answer), _TIDYING).strip().removesuffix(".").strip()
+    answer = _RECURRING.sub(_as_fraction, _rewritten(answer, _AS_NUMBER) if is_number else answer)
     match = _UNIT.search(answer)
     written = (match["set"] or match["sign"] or match["words"]).lower().replace("per cent", "%") if match else ""
-    words = re.findall(r"[a-z%]+", written.replace("/", " per "))
+    words = re.findall(r"[^\W\d]+|%", written.replace("/", " per "))
     if not match or not words or _NOT_UNITS & set(words):
-        return Quantity(answer)
-    scale = words.pop(0).removesuffix("s") if words[0].removesuffix("s") in _SCALES else ""
+        return Quantity(_rewritten(answer, _TO_LATEX).strip())
+    scale = 1
+    while words and words[0].removesuffix("s") in _SCALES:
+        scale *= _SCALES[words.pop(0).removesuffix("s")]
     power = match["power"] or next((_POWERS[word] for word in words if word in _POWERS), "")
-    names = [_short(word) for word in words if word not in _POWERS]
+    names = [_short(word) for word in words if word not in _POWERS and word.isascii()]  # we can't translate units
     per = names[names.index("per") + 1 :][:1] if "per" in names else []
-    return Quantity(answer[: match.start()].strip(), (names[0], power, *per) if names else (), scale)
+    value = _rewritten(answer[: match.start()], _TO_LATEX).strip()
+    return Quantity(value, (names[0], power, *per) if names else (), scale)
+
+
+def _rewritten(text: str, rules: list[tuple[str, str]]) -> str:
+    for pattern, replacement in rules:
+        text = re.sub(pattern, replacement, text)
+    return text
 
 
 def _short(unit: str) -> str:

@@ -1,0 +1,138 @@
+"""A final answer is one whole value, in any script and markup. A part of it never passes."""
+
+# ruff: noqa: RUF001
+import gzip
+import json
+import random
+
+import pytest
+
+from anchordlm import Task, load_env
+from anchordlm.rewards import run_all
+
+# As written: the value that it is, and its parts.
+VALUES = {
+    "18": ("18", ["8", "-18"]),
+    "$1,250.50": ("1250.5", ["250.5", "50", "1250"]),
+    "1 250": ("1250", ["250", "1"]),
+    "3,5": ("3.5", ["5", "3", "35"]),
+    "0,125": ("0.125", ["125"]),
+    "1.250,5": ("1250.5", ["5", "1.25"]),
+    "-8": ("-8", ["8"]),
+    "–8": ("-8", ["8"]),
+    "−$8": ("-8", ["8"]),
+    "negative 8": ("-8", ["8"]),
+    "minus 2.5": ("-2.5", ["2.5"]),
+    "8 degrees below zero": ("-8", ["8"]),
+    "±3": (r"\pm 3", ["3", "-3"]),
+    "3½": ("3.5", ["3", "0.5", "2", "15.5"]),
+    "3 ½": ("7/2", ["3", "1/2"]),
+    "⅔": (r"\frac{2}{3}", ["2", "3"]),
+    "3 and a half": ("3.5", ["3"]),
+    "2 1/2": ("2.5", ["2", "0.5"]),
+    "2 thirds": ("2/3", ["2"]),
+    r"\frac{3}{4}": ("0.75", ["3", "4"]),
+    "5*sqrt(3)": (r"5\sqrt{3}", ["3", "5", r"\sqrt{3}"]),
+    "sqrt(2)/2": (r"\frac{\sqrt{2}}{2}", ["2", "1"]),
+    "(1+sqrt(5))/2": (r"\frac{1+\sqrt5}{2}", ["2", "5"]),
+    "2√5": (r"\sqrt{20}", ["2", "5"]),
+    "the square root of 7": (r"\sqrt{7}", ["7"]),
+    "pi/2": (r"\frac{\pi}{2}", ["2", r"\pi"]),
+    "4π": (r"4\pi", ["4"]),
+    "4 pi": (r"4\pi", ["4"]),
+    "ln(3)": (r"\ln 3", ["3"]),
+    "2^10": ("1024", ["10", "2", "0"]),
+    "2**5": ("32", ["5", "2", "25"]),
+    "10⁻³": ("0.001", ["10", "3", "-3"]),
+    "5 squared": ("25", ["5"]),
+    "1.5e3": ("1500", ["1.5", "3"]),
+    "3 × 10^4": ("30000", ["3", "4", "10000"]),
+    "3 million": ("3000000", ["3"]),
+    "18k": ("18000", ["18"]),
+    "3x + 2": ("2+3x", ["2", "3"]),
+    "2 + 3i": ("3i+2", ["3", "2"]),
+    "(3, 4)": ("(3,4)", ["4", "3"]),
+    "4:30": ("4:30", ["30", "4"]),
+    "15 cm²": ("15", ["2"]),
+    "12 cm": ("12", [r"12\text{ m}"]),
+    "500m": ("500", ["5"]),
+    "25%": ("25", ["0.25"]),
+    "１８": ("18", ["8"]),
+    "١٨": ("18", ["8"]),
+    "१८": ("18", ["1"]),
+    "负8": ("-8", ["8"]),
+    "минус 8": ("-8", ["8"]),
+    "18万": ("180000", ["18"]),
+    "3分之2": ("2/3", ["2", "3"]),
+    "17 or 18": (None, ["17", "18"]),
+    "10-12": (None, ["10", "12", "-12"]),
+    "3 out of 4": (None, ["3", "4"]),
+    "not 18": (None, ["18"]),
+}
+MARKUP = ["{}", "**{}**", "*{}*", "`{}`", "__{}__", "<b>{}</b>", "{} ✅", "👉 {}", '"{}"']
+SENTENCES = [
+    *("{}", "The answer is {}.", "Final Answer: {}", "#### {}", "So we get {} in the end.", "<answer>\n{}\n</answer>"),
+    *("<answer>It comes to {}.</answer>", "**Answer:** {}\n\nThat took 6 steps.", "### Final answer\n\n{}\n\nStep 6."),
+    *("每天剩下9个，所以答案是{}。", "所以一共有{}。", "答えは{}です。", "정답은 {}입니다.", "Ответ: {}.", "Итого {}."),
+    *("La respuesta es {}.", "الجواب: {}", "> The answer to the question is {}!"),
+]
+BOXES = [
+    r"\boxed{{{}}}",
+    "<answer>\nboxed{{{}}}\n</answer>",
+    "<answer>\\boxed{{}}{}</answer>",
+    "\\boxed{{{}\n</answer>",
+]
+OPENINGS = ["", "First, 6 * 7 = 42.\n\n", "<think>\\boxed{99}</think>\n", "Шаг 1: 40 + 2.\n"]
+ENDINGS = ["", "\n", "<|eot_id|><|endoftext|>", "<|im_end|>\n<|im_start|>user\nWhat is 9 + 9?", "</s></s>", " 🎉"]
+
+
+def wrapped(rng, written):
+    if rng.random() < 0.2:
+        body = rng.choice(BOXES).format(written)
+    else:
+        body = rng.choice(SENTENCES).format(rng.choice(MARKUP).format(written))
+    return rng.choice(OPENINGS) + body + rng.choice(ENDINGS)
+
+
+@pytest.mark.parametrize("written", VALUES)
+def test_no_wrapping_changes_a_verdict(written):
+    rng, (whole, parts) = random.Random(written), VALUES[written]
+    pairs = [(gold, wrapped(rng, written)) for gold in filter(None, [whole, *parts]) for _ in range(20)]
+    statuses = run_all([Task("t", "p", answer=gold) for gold, _ in pairs], [reply for _, reply in pairs])
+    assert [
+        pair for pair, status in zip(pairs, statuses, strict=True) if (status == "passed") != (pair[0] == whole)
+    ] == []
+
+
+@pytest.mark.parametrize(
+    ("env", "record", "right", "wrong"),
+    [
+        ("countdown", {"nums": [12, 7, 30], "target": 25}, "30 - 12 + 7", "30 - 12 - 7"),
+        ("countdown", {"nums": [12, 7, 30], "target": 6}, "(12 + 30) ÷ 7 = 6", "1 + (12 + 30) ÷ 7"),
+        ("countdown", {"nums": [2, 3, 4], "target": 20}, "４ × (２ + ３)", "4 × (2 + 3)^2"),
+        ("sudoku", {"puzzle": "0043341200344321"}, "2143 3412 1234 4321", "2143 3412 1234 4321 1"),
+        ("sudoku", {"puzzle": "0043341200344321"}, "２１４３３４１２１２３４４３２１", "2143341212344312"),
+    ],
+)
+def test_nor_that_of_a_puzzle(tmp_path, env, record, right, wrong):
+    (tmp_path / "t.jsonl").write_text(json.dumps(record))
+    rng, (task,) = random.Random(right), load_env(env, data=str(tmp_path / "t.jsonl"), train=0).test
+    for written in (right, wrong):
+        replies = [wrapped(rng, written) for _ in range(300)]
+        statuses = run_all([task] * len(replies), replies)
+        assert [
+            reply for reply, status in zip(replies, statuses, strict=True) if (status == "passed") != (written == right)
+        ] == []
+
+
+@pytest.mark.parametrize(
+    ("env", "data"),
+    [("gsm8k", "gsm8k"), ("math500", "math500/test.jsonl"), ("countdown", "countdown/countdown_cd3_test.jsonl")],
+)
+def test_lladas_replies_that_d1_counts_right_pass(public_data, env, data):
+    options = {"train": 0} if env == "countdown" else {}
+    tasks = {task.task_id: task for task in load_env(env, data=str(public_data / data), **options).test}
+    with gzip.open(public_data / f"llada_replies/{env}.jsonl.gz") as lines:
+        right = [record for record in map(json.loads, lines) if record["d1_correct"]]
+    statuses = run_all([tasks[record["task_id"]] for record in right], [record["completion"] for record in right])
+    assert statuses.count("passed") >= 0.99 * len(right) > 100
