@@ -11,6 +11,8 @@ from anchordlm.rewards.parsing import is_valid, parse
 from anchordlm.rewards.programs import program
 from anchordlm.utils.files import Record
 
+_RUN_UNASKED = re.compile(r"test|__|set_?up|tear_?down|runTest", re.IGNORECASE)  # methods of a test class
+
 
 class _Record(OwnRecord):
     tests: Texts = Field(min_length=1)
@@ -53,9 +55,23 @@ def _check_assertions(tests: tuple[str, ...]) -> None:
             raise InputError(f"The test {ast.unparse(statement)!r:.80} asserts nothing. Put assert before it.")
         if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) and statement.name not in used:
             raise InputError(f"The tests define {statement.name} but never call it. Add a line that does.")
+    _check_reached(statements, used | {node.attr for node in nodes if isinstance(node, ast.Attribute)})
     if any(isinstance(node, ast.Assert) and isinstance(node.test, ast.Tuple) for node in nodes):
         raise InputError("assert(condition, message) is always true. Drop the parentheses.")
     if runner := re.search(r"\b(unittest\.main|pytest\.main|TextTestRunner)\b", "\n".join(tests)):
         raise InputError(f"{runner[0]} reports failures without raising them. Write the tests as assert statements.")
     if not any("assert" in test or "raise" in test for test in tests):
         raise InputError(f"The test {tests[0]!r:.80} asserts nothing. Write it as an assert statement.")
+
+
+def _check_reached(statements: list[ast.stmt], used: set[str]) -> None:
+    """A class runs only its methods whose names begin with test, and a coroutine only if it is awaited."""
+    coroutines = {node.name for node in statements if isinstance(node, ast.AsyncFunctionDef)}
+    for statement in statements:
+        if isinstance(statement, ast.Expr) and (call := ast.unparse(statement)).partition("(")[0] in coroutines:
+            raise InputError(f"The test {call!r:.80} is never awaited. Write it as asyncio.run(...).")
+        for method in statement.body if isinstance(statement, ast.ClassDef) else ():
+            if not isinstance(method, ast.FunctionDef) or method.name in used or _RUN_UNASKED.match(method.name):
+                continue
+            if any("assert" in ast.unparse(line) for line in method.body):
+                raise InputError(f"Nothing calls the tests' method {method.name}. Name it test_{method.name}.")

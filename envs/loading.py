@@ -22,10 +22,11 @@ class EnvSettings(Settings):
 
 
 class _Common(Settings):
-    """Options that every environment takes. The two limits replace the tasks' own."""
+    """Options that every environment takes. The limits and stop strings replace the tasks' own."""
 
     cpu_seconds: float | None = Field(default=None, gt=0, le=3600)
     memory_mb: int | None = Field(default=None, ge=64)
+    stop: list[str] | str | None = None
     constraints: ConstraintSettings | None = None
 
 

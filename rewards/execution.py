@@ -1,13 +1,12 @@
 """Grade answers: run a task's tests in the sandbox, or check the final answer."""
 
-import builtins
-import re
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache, partial
+from functools import partial
 
 from anchordlm import Task
+from anchordlm.core.chat import as_text
 from anchordlm.rewards import languages
 from anchordlm.rewards.maths.checking import check_answer
 from anchordlm.rewards.parsing import MAX_CHARACTERS, syntax_error
@@ -15,6 +14,7 @@ from anchordlm.rewards.programs import program
 from anchordlm.rewards.sandbox.isolation import isolation, start_server
 from anchordlm.rewards.sandbox.jobs import Calls, Commands, Job, Statements, Status, Streams, Verdict
 from anchordlm.rewards.sandbox.pool import SIZE, Pool, WorkerDied
+from anchordlm.rewards.shadowing import asked_for, shadowed
 from anchordlm.utils.errors import RewardError
 
 SLACK = 5  # an answer may use this many times the reference's CPU time
@@ -71,7 +71,7 @@ def _key(task: Task, text: str, every: bool) -> tuple[object, ...]:
     if not task.is_code:
         return task, text
     graded_by = (task.tests, task.setup, task.harness, task.cases, task.reference, task.cpu_seconds, task.memory_mb)
-    return text, task.hole, task.starter, task.language, *graded_by, every
+    return text, task.stop, task.hole, task.starter, task.language, as_text(task.prompt), *graded_by, every
 
 
 def _grade(task: Task, text: str, *, every: bool) -> Verdict:
@@ -95,6 +95,17 @@ def _grade(task: Task, text: str, *, every: bool) -> Verdict:
             )
         job = job._replace(suite=job.suite._replace(outputs=reference.outputs))  # type: ignore[call-arg]
         return _run(task, _scaled(job, reference))
+    verdict = _run_in_time(task, job)
+    if not (isinstance(suite := job.suite, Statements) and suite.shadowed and verdict.status is Status.PASSED):
+        return verdict
+    # An answer's own `abs` or `math` counts against it, as in plain Python, but never for it.
+    asked = tuple(name for name in suite.shadowed if name in asked_for(task))
+    return (
+        verdict if asked == suite.shadowed else _run_in_time(task, job._replace(suite=suite._replace(shadowed=asked)))
+    )
+
+
+def _run_in_time(task: Task, job: Job) -> Verdict:
     # Most answers never near the limit, so the reference is timed only when one runs out of time.
     verdict = _run(task, job)
     spent = verdict.status is not Status.PASSED and verdict.cpu_seconds >= 0.9 * job.cpu_seconds
@@ -133,18 +144,7 @@ def _suite(task: Task, source: str) -> Statements | Calls | Streams | Commands:
         if cases.function:
             return Calls(source, cases.function, cases.inputs, cases.outputs, cases.rule, cases.tolerance)
         return Streams(source, cases.inputs, cases.outputs, cases.tolerance)
-    asked_for = _shadowed(task.tests, task.reference and program(task, task.reference))
-    return Statements(source, task.setup, task.harness, task.tests, asked_for)
-
-
-@lru_cache(maxsize=4096)
-def _shadowed(tests: tuple[str, ...], reference: str | None) -> tuple[str, ...]:
-    """The built-in names that a task asks the answer to define, as one of MBPP's does with `sum`."""
-    called = set(re.findall(r"(?<![.\w])([A-Za-z_]\w*)\(", "\n".join(tests)))
-    ours = called & vars(builtins).keys()
-    if reference:
-        return tuple(sorted(ours & set(re.findall(r"^(?:def|class) +(\w+)", reference, re.MULTILINE))))
-    return tuple(sorted(ours)) if ours == called else ()
+    return Statements(source, task.setup, task.harness, task.tests, shadowed(task, source))
 
 
 def _verify(task: Task, text: str) -> Verdict:

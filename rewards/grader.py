@@ -180,6 +180,7 @@ class Grader:
             )
 
     def grade(self, tasks: Sequence[Task], anchors: Sequence[Sequence[Anchor]], texts: Sequence[str]) -> list[Grade]:
+        texts = [task.until_stop(text) for task, text in zip(tasks, texts, strict=True)]
         if not (rollouts := list(zip(tasks, map(list, anchors), texts, strict=True))):
             return []
         # Tests run side by side here, and rewards that ask again are answered from memory.

@@ -45,10 +45,11 @@ class Task:
     # It is given the whole text, and returns a bool or a Verdict.
     verifier: Callable[["Task", str], Any] | None = field(default=None, hash=False)
     problem: str = ""  # shared by tasks that are cut from one problem; the statistics resample them together
+    stop: tuple[str, ...] = ()  # a reply is judged up to the first of these
 
     def __post_init__(self) -> None:
         """Lists become tuples, a lone string stands for a tuple of one, and written constraints are read."""
-        for name in ("tests", "constraints", "alternatives"):
+        for name in ("tests", "constraints", "alternatives", "stop"):
             value = getattr(self, name)
             items = (value,) if isinstance(value, str | Constraint) else tuple(value)
             if name == "constraints":
@@ -64,6 +65,8 @@ class Task:
     def _fault(self) -> str | None:
         if self.language not in (*LANGUAGES, TEXT):
             return f"has an unknown language '{self.language}'. {suggest(self.language, (*LANGUAGES, TEXT))}"
+        if not all(isinstance(stop, str) and stop for stop in self.stop):
+            return f"has the stop strings {self.stop!r:.80}. Each must be text that isn't empty."
         if self.language == TEXT and self.tests:
             return "has tests, which need a programming language. Leave `language` out for Python."
         if sum(map(bool, (self.tests, self.cases, self.answer is not None, self.verifier))) > 1:
@@ -75,6 +78,9 @@ class Task:
         ):
             return f"isn't Python, which the constraint '{needy[0]}' needs. Try a phrase."
         return None
+
+    def until_stop(self, text: str) -> str:
+        return text[: min((at for stop in self.stop if (at := text.find(stop)) >= 0), default=None)]
 
     @property
     def is_code(self) -> bool:

@@ -30,7 +30,8 @@ _MARKERS = {
     ),
 }
 _CLAUSE_END = re.compile(
-    r"[.!;](?:[\s*]|$)|\n|</| ####|,? (?:because|since|which|as)\b|, +(?=因|потому|так как)| ?\((?<=[ *]\()(?=[^()]{0,99}[A-Za-z]{3})"
+    r"[.!;](?:[\s*]|$)|\n|</| ####|,? (?:because|since|which|as)\b|, +(?=因|потому|так как)"
+    r"| ?\((?<=[ *]\()(?=[^()]{0,99}[A-Za-z]{3})"
 )
 _CHECKING = re.compile(r"(?i)\b(?:check|verify|confirm|test)\w* \w+ $")  # "To check our answer: ..."
 _FILLERS = re.compile(

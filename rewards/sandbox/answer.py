@@ -7,10 +7,12 @@ import pickle
 import sys
 import types
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from typing import Any
 
 from .rpc import Connection
+from .snapshots import Snapshot
 from .wire import Channel, loads
 
 OUT_OF_MEMORY = 12  # a script's exit code
@@ -38,9 +40,18 @@ def serve(channel: Channel) -> int:
         function, inputs = compile(details[0], "<function>", "eval"), details[1]
         for arguments in inputs:
             link.reply(lambda data: eval(function, names)(*pickle.loads(data)), arguments)
-    link.exported[0] = lambda name: eval(name, names)
+    link.exported[0] = partial(_look_up, names, {})
     link.wait()
     return 0
+
+
+def _look_up(names: dict[str, Any], sent: dict[str, Snapshot], name: str) -> tuple[Any, ...]:
+    """A tuple of the value, or an empty one for a variable that is as it was when it was last sent."""
+    value = eval(name, names)
+    if name in sent and sent[name].value is value and sent[name].holds():
+        return ()
+    sent[name] = Snapshot(value)
+    return (value,)
 
 
 def _run_script(load: Any, names: dict[str, Any]) -> int:

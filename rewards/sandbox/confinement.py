@@ -31,6 +31,10 @@ class Confinement:
             _check(_LIBC.prctl, _PR_SET_DUMPABLE, 0)  # without Landlock, this keeps an answer out of the judge's memory
             self._filter("server")
 
+    @property
+    def has_filters(self) -> bool:
+        return bool(self._filters)
+
     def enter(self, kind: str) -> None:
         """There is no way back out, for this process or any that it starts."""
         if self._ruleset is not None:
@@ -52,11 +56,13 @@ def die_with(parent: int) -> None:
 
 
 def set_limits(launch: Launch) -> None:
-    limit(resource.RLIMIT_CPU, math.ceil(launch.cpu_seconds) + 1)  # for a process that ignores the timer below
+    """The server holds it to its CPU time. The kernel's timers, which err under load, are only a backstop."""
+    backstop = 2 * launch.cpu_seconds + 0.1
+    limit(resource.RLIMIT_CPU, math.ceil(backstop) + 1)  # for a process that ignores the timer below
     limit(resource.RLIMIT_FSIZE, launch.file_bytes)
     if launch.kind == "python":
         limit_memory(launch.memory_mb)
-        signal.setitimer(signal.ITIMER_PROF, launch.cpu_seconds)
+        signal.setitimer(signal.ITIMER_PROF, backstop)
     else:  # the JVM, Go and Node reserve far more address space than they use
         limit(resource.RLIMIT_DATA, launch.memory_mb * 2**20)
 

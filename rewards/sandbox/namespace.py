@@ -10,6 +10,7 @@ from importlib import import_module
 from types import CodeType
 from typing import Any, NamedTuple
 
+from .classes import RUNNER, add_runs, run_class
 from .remote import Remote
 from .rpc import Connection
 
@@ -24,6 +25,7 @@ class Script(NamedTuple):
     tests: list[CodeType]
     text: str
     leaves_traces: bool
+    sources: dict[str, str]  # by the file name that their code has
 
 
 @lru_cache(maxsize=1024)
@@ -31,11 +33,13 @@ def prepare(setup: str, harness: str, tests: tuple[str, ...]) -> Script:
     """The setup runs beside the answer, which may need it. The judge repeats its imports and functions for itself."""
     shared, *trees = map(ast.parse, (setup, harness, *tests))
     shared.body = [node for node in shared.body if isinstance(node, ast.Import | ast.ImportFrom | ast.FunctionDef)]
-    first, second, *rest = (compile(tree, "<tests>", "exec") for tree in (shared, *trees))
+    add_runs(trees)
+    sources = {f"<tests {index}>": source for index, source in enumerate((setup, harness, *tests))}
+    first, second, *rest = (compile(tree, file, "exec") for file, tree in zip(sources, (shared, *trees), strict=True))
     text = "\n".join((setup, harness, *tests))
     suspect = "import" in text or "." in text
     traces = suspect and any(_leaves_traces(node) for tree in (shared, *trees) for node in ast.walk(tree))
-    return Script([first, second], rest, text, traces)
+    return Script([first, second], rest, text, traces, sources)
 
 
 def _leaves_traces(node: ast.AST) -> bool:
@@ -47,26 +51,30 @@ def _leaves_traces(node: ast.AST) -> bool:
 
 
 class Fallback(dict[str, Any]):
-    """Stands in for the built-ins. An answer can't replace `abs`, `set` or `math` for its tests by defining its own."""
+    """Stands in for the built-ins. Of those and the standard modules, only the `shadowed` are the answer's own."""
 
     def __init__(self, link: Connection, script: Script, shadowed: tuple[str, ...]) -> None:
         super().__init__(vars(builtins))
         self["callable"] = lambda value: (
             link.ask("callable", value._handle) if type(value) is Remote else callable(value)
         )
+        self[RUNNER] = run_class
         for name in shadowed:
-            del self[name]
-        self._link, self._text = link, script.text
+            self.pop(name, None)
+        self._link, self._text, self._shadowed = link, script.text, shadowed
         self._data: dict[str, tuple[bytes, Any]] = {}
 
     def __missing__(self, name: str) -> Any:
-        value = self._standard_module(name) or self._link.call(0, (name,), {})
-        if type(value) is Remote or value is sys.modules.get(name, self):
-            self[name] = value
-            return value
-        # A variable. The tests keep their copy, and what they did to it, until the answer changes its own.
-        if (state := self._link.pack(value)) != self._data.get(name, (None,))[0]:
-            self._data[name] = state, value
+        if name not in self._shadowed and (module := self._standard_module(name)):
+            return self.setdefault(name, module)
+        last_result = self._link.last_result
+        news, self._link.last_result = self._link.call(0, (name,), {}), last_result
+        for value in news:
+            if type(value) is Remote:
+                return self.setdefault(name, value)
+            # A variable. The tests keep their copy, and what they did to it, until the answer changes its own.
+            if (state := self._link.pack(value)) != self._data.get(name, (None,))[0]:
+                self._data[name] = state, value
         return self._data[name][1]
 
     def _standard_module(self, name: str) -> Any:

@@ -16,12 +16,14 @@ from typing import Any
 
 from . import values
 from .remote import BINARY, FORWARDED, Remote
+from .snapshots import Sent, Slots, Snapshot
 from .wire import Channel, NotPlain, dumps, loads
 
 _MAX_MESSAGE = 2**30
 _BASES = {kind.__name__: kind for kind in (*values.CONTENTS, types.GeneratorType, re.Match)}
 _TYPES = {kind.__name__: kind for kind in (*values.CONTENTS, *values.SCALARS)}
 _INNARDS = (types.FrameType, types.TracebackType, types.CodeType, types.ModuleType)
+_LABELS = [("getattr", f"__{name}__") for name in ("name", "qualname", "doc")]  # for functools.wraps
 
 
 class Lost(BaseException):
@@ -33,7 +35,9 @@ class Connection:
         self.channel, self.is_judge, self.lost = channel, is_judge, False
         self.exported: dict[int, Any] = {}
         self.copies_only = False  # for results that are sent ahead, when no question could be answered
+        self.last_result: tuple[Any, ...] = ()  # of the last call, if there was one
         self._imported: dict[int, Any] = {}
+        self._sent, self._kept = Sent(), dict[int, Snapshot]()
 
     def ask(self, request: str, handle: int, *details: Any) -> Any:
         self.send((request, handle, details))
@@ -42,11 +46,16 @@ class Connection:
     def call(self, handle: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """As if the function were here: arguments change with it, and a test that captures printing gets it."""
         given = (*args, *kwargs.values())
-        result, same_as, changed, printed = self.ask("call", handle, args, kwargs, sys.stdout is not sys.__stdout__)
+        sent, slots = self._sent.abridge(given) if self.is_judge else (given, {})
+        reply = self.ask("call", handle, sent, list(kwargs), slots, sys.stdout is not sys.__stdout__)
+        result, same_as, error, changed, printed = reply
         values.overwrite(given, changed)
         if printed:
             sys.stdout.write(printed)
-        return result if same_as is None else given[same_as]
+        if error is not None:
+            raise error
+        self.last_result = (result if same_as is None else given[same_as],)
+        return self.last_result[0]
 
     def contents(self, remote: Remote) -> Any:
         """What an instance of a built-in type's subclass holds. Any other object stands for itself."""
@@ -89,7 +98,8 @@ class Connection:
 
     def _serve(self, request: str, handle: int, *details: Any) -> Any:
         target = self.exported[handle]
-        if self.is_judge and request.endswith("attr") and (type(details[0]) is not str or details[0][:1] == "_"):
+        is_private = request.endswith("attr") and (type(details[0]) is not str or details[0][:1] == "_")
+        if self.is_judge and is_private and (request, details[0]) not in _LABELS:
             raise AttributeError("An answer can use only the public attributes of a test's object.")
         if self.is_judge and request.endswith("copy"):
             raise TypeError("An answer can't copy a test's object.")
@@ -119,20 +129,30 @@ class Connection:
                 return asyncio.run(target)
         return FORWARDED[request](target, *details)
 
-    def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], capture: bool) -> tuple[Any, ...]:
-        given = (*args, *kwargs.values())
+    def _call(self, function: Any, given: Any, keywords: list[str], slots: Slots, capture: bool) -> tuple[Any, ...]:
+        kept = {}
+        for position, (slot, is_new) in () if self.is_judge else slots.items():
+            kept[position] = self._kept[slot] = Snapshot(given[position]) if is_new else self._kept[slot]
+            given[position] = kept[position].value
         mutable = [index for index, value in enumerate(given) if type(value) not in values.SCALARS]
-        before = mutable and self.pack(given)
+        others = [given[index] for index in mutable if index not in kept]
+        before, first_keyword = others and self.pack(others), len(given) - len(keywords)
+        result = error = None
         with redirect_stdout(io.StringIO()) if capture else nullcontext() as printed:
-            result = function(*args, **kwargs)
+            try:
+                result = function(*given[:first_keyword], **dict(zip(keywords, given[first_keyword:], strict=True)))
+            except Exception as raised:
+                error = raised.with_traceback(None)
+                error.__context__ = None  # frees what a program that ran out of memory holds
         same_as = next((index for index in mutable if given[index] is result), None)
-        changed = given if mutable and self.pack(given) != before else None
-        return result if same_as is None else None, same_as, changed, printed and printed.getvalue()
+        is_same = all(snapshot.holds() for snapshot in kept.values()) and before == (others and self.pack(others))
+        changed = None if is_same else tuple(given)
+        return result if same_as is None else None, same_as, error, changed, printed and printed.getvalue()
 
     def pack(self, value: Any) -> bytes:
         try:
             return dumps((True, value))
-        except NotPlain:
+        except (NotPlain, RecursionError):
             return dumps((False, self._encode(value)))
 
     def unpack(self, data: bytes) -> Any:
@@ -145,15 +165,32 @@ class Connection:
             self.lost = True
             raise Lost from None
 
-    def _encode(self, value: Any) -> Any:
-        """A scalar, or a tuple that starts with what it stands for."""
-        value = values.unwrap_scalar(value)
-        if type(value) in values.SCALARS:
-            return value
+    def _encode(self, whole: Any) -> list[Any]:
+        """Flat, so that depth doesn't matter: each copy follows its parts. A part that recurs is named by its place."""
+        nodes: list[Any] = []
+        places: dict[int, tuple[Any, int | None]] = {}  # by id; a copy has no place until its parts are done
+        pending: list[tuple[Any, Any]] = [(whole, None)]
+        while pending:
+            value, node = pending.pop()
+            if node:
+                places[id(value)] = value, len(nodes)
+            elif type(value := values.unwrap_scalar(value)) in values.SCALARS:
+                node = value
+            elif id(value) in places:
+                node = self._encode_object(value) if (place := places[id(value)][1]) is None else ("again", place)
+            elif copy := values.take_apart(value, self.copies_only):
+                places[id(value)] = value, None
+                pending += [(value, ("copy", copy[0], len(copy[1]))), *((part, None) for part in reversed(copy[1]))]
+                continue
+            else:
+                node = self._encode_object(value)
+            nodes.append(node)
+        return nodes
+
+    def _encode_object(self, value: Any) -> Any:
+        """A tuple that starts with what it stands for."""
         if type(value) is Remote:
             return ("yours", value._handle)
-        if copy := values.take_apart(value):
-            return ("copy", copy[0], [self._encode(part) for part in copy[1]])
         if isinstance(value, BaseException):
             fields = {name: field for name, field in vars(value).items() if not name.startswith("_")}
             return ("error", *map(self._encode, (type(value), value.args, fields)), str(value))
@@ -165,8 +202,7 @@ class Connection:
         if isinstance(value, type) and _TYPES.get(value.__name__) is value:
             return ("type", value.__name__)
         if self.copies_only:
-            base = values.base_of(value)
-            return self._encode(values.CONTENTS[base](value)) if base else ("object",)
+            return ("object",)
         if isinstance(value, types.CoroutineType):
             return ("coroutine", self._export(value))
         if self.is_judge:
@@ -177,12 +213,24 @@ class Connection:
                     return ("pickle", pickle.dumps(value))
         return ("mine", self._export(value), (values.base_of(value) or type(value)).__name__)
 
-    def _decode(self, tree: Any) -> Any:
-        if type(tree) in values.SCALARS:
-            return tree
-        match tree:
-            case ("copy", name, parts):
-                return values.put_together(name, [self._decode(part) for part in parts])
+    def _decode(self, nodes: list[Any]) -> Any:
+        made: list[Any] = []
+        stack: list[Any] = []
+        for node in nodes:
+            match node:
+                case ("copy", name, int(count)) if 0 <= count <= len(stack):
+                    value = values.put_together(name, stack[len(stack) - count :])
+                    del stack[len(stack) - count :]
+                case ("again", int(place)):
+                    value = made[place]
+                case _:
+                    value = node if type(node) in values.SCALARS else self._decode_object(node)
+            made.append(value)
+            stack.append(value)
+        return stack.pop()
+
+    def _decode_object(self, node: Any) -> Any:
+        match node:
             case ("mine", int(handle), base):
                 return self._imported.setdefault(handle, Remote(self, handle, _BASES.get(base)))
             case ("yours", handle):

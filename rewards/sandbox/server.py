@@ -11,13 +11,14 @@ import signal
 import site
 import socket
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import NoReturn
 
-from . import answer, scratch
+from . import answer, emulation, scratch
 from .confinement import Confinement, die_with, limit, limit_memory, set_limits
 from .cores import Cores
 from .jobs import RETIRED, Launch, Status
@@ -79,6 +80,7 @@ class Server:
     def __init__(self, folder: str, cores: Cores, walls: Confinement) -> None:
         self.folder, self.cores, self.walls, self.pid = folder, cores, walls, os.getpid()
         self.child: Child | None = None
+        self.attendant = emulation.Attendant(folder)
         self.alarm, self.raise_alarm = os.pipe()  # a fork that couldn't confine itself says so here
         self.wakeup, wake = os.pipe()
         for descriptor in (self.alarm, self.wakeup, wake):
@@ -114,14 +116,19 @@ class Server:
         events.register(line, select.POLLIN)
         events.register(self.wakeup, select.POLLIN)
         events.register(0, 0)  # only a hang-up: the jobs are the judge's to read
+        events.register(self.attendant.ours, select.POLLIN)
         awaited = stopped = False
+        last_look = time.monotonic()
         while True:
             ready = dict(events.poll(1000 * _TICK if self.child else None))
             if 0 in ready:
                 return False
             if self.wakeup in ready:
                 os.read(self.wakeup, 4096)
+            if self.attendant.ours.fileno() in ready:
+                self.attendant.serve()
             if line.fileno() in ready:
+                last_look = time.monotonic()
                 message, descriptors, _, _ = socket.recv_fds(line, 2**16, 4)
                 if not message:
                     return False
@@ -142,7 +149,8 @@ class Server:
                 self.child, awaited = None, False
                 self.cores.release(0, judge_pid)
                 line.sendall(ending)
-            if self.child and not ready:
+            if self.child and time.monotonic() - last_look >= _TICK:
+                last_look = time.monotonic()
                 self.cores.release(0, judge_pid, self.child.pid)  # a long job goes wherever there is room
                 self.child.inspect(self.folder, judge_pid)
                 if self.child.blocked > 2 * self.child.patience:
@@ -191,16 +199,20 @@ class Server:
         limit_memory(_JUDGE_MEMORY_MB)
         self.walls.enter("python")
         null = os.open(os.devnull, os.O_RDWR)
-        _keep_only([null, null, null, line.fileno(), 0, 1])
+        _keep_only([null, null, null, line.fileno(), 0, 1, self.attendant.theirs.fileno()])
+        if self.walls.has_filters:
+            emulation.install(6)
         return judge.serve(socket.socket(fileno=3), Channel(4, 5))
 
     def _become_child(self, launch: Launch, descriptors: list[int]) -> int:
         os.setpgid(0, 0)
         set_limits(launch)
         self.walls.enter(launch.kind)
-        _keep_only(descriptors)
+        _keep_only(descriptors if launch.command else [*descriptors, self.attendant.theirs.fileno()])
         if launch.command:
             os.execve(launch.command[0], launch.command, {**os.environ, **dict(launch.environment)})
+        if self.walls.has_filters:
+            emulation.install(4)
         return answer.serve(Channel(3, 3))
 
 

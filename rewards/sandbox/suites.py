@@ -6,7 +6,7 @@ import math
 import os
 import pickle
 import random
-import reprlib
+import re
 import tempfile
 import zlib
 from collections.abc import Iterator
@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from . import answer
+from .failures import SHOWN, brief, failed_statement
 from .jobs import SECRET, Calls, Commands, Job, Launch, Statements, Status, Streams
 from .matching import close, same_output
 from .namespace import Fallback, prepare
@@ -23,7 +24,6 @@ from .rpc import Connection, Lost
 Outcome = tuple[Status, str]
 PASSED: Outcome = (Status.PASSED, "")
 _BUILD_SECONDS, _BUILD_MEMORY_MB, _BUILD_FILE_BYTES = 60, 4096, 2**28
-_SHOWN = 300  # characters of an error
 
 
 class Suite:
@@ -48,9 +48,12 @@ class StatementSuite(Suite):
         assert isinstance(job.suite, Statements)
         self.suite, self.script = job.suite, prepare(job.suite.setup, job.suite.harness, job.suite.tests)
         self.count, self.leaves_traces = max(1, len(job.suite.tests)), self.script.leaves_traces
+        self._failed: dict[int, str | None] = {}  # within tests that aren't one plain assert
 
     def name(self, index: int) -> str:
-        return self.suite.tests[index].rpartition("\nassert ")[2][:_SHOWN] if self.suite.tests else "the program"
+        if not self.suite.tests:
+            return "the program"
+        return self._failed.get(index) or self.suite.tests[index].rpartition("\nassert ")[2][:SHOWN]
 
     def run(self, first: int) -> Iterator[Outcome]:
         link = self.processes.start_python(self.launch, ("serve", _compiled(self.suite.program, self.suite.setup)))
@@ -62,11 +65,19 @@ class StatementSuite(Suite):
             for code in self.script.prelude:
                 exec(code, names)
 
+        def test(index: int) -> None:
+            try:
+                exec(self.script.tests[index], names)
+            except Exception as error:
+                if not re.fullmatch(r"assert.*", self.suite.tests[index]):
+                    self._failed[index] = failed_statement(error, self.script.sources, link.last_result)
+                raise
+
         if (outcome := _attempt(link, load)) != PASSED or not self.script.tests:
             yield from [outcome] * (self.count - first)
             return
-        for code in self.script.tests[first:]:
-            yield _attempt(link, exec, code, names)
+        for index in range(first, self.count):
+            yield _attempt(link, test, index)
 
 
 class CaseSuite(Suite):
@@ -78,7 +89,7 @@ class CaseSuite(Suite):
         self.count, self.tolerance = len(self.inputs), job.suite.tolerance
 
     def name(self, index: int) -> str:
-        return f"input {index + 1}, {reprlib.repr(pickle.loads(self.inputs[index]))}"
+        return f"input {index + 1}, {brief(pickle.loads(self.inputs[index]))}"
 
 
 class CallSuite(CaseSuite):
@@ -111,7 +122,7 @@ class CallSuite(CaseSuite):
                     return
             except (TypeError, ValueError, ArithmeticError):  # a result of the wrong kind
                 pass
-            raise AssertionError(f"expected {_brief(expected)}, got {_brief(result)}")
+            raise AssertionError(f"expected {brief(expected)}, got {brief(result)}")
 
         if (outcome := _attempt(link, link.wait)) != PASSED:
             yield from [outcome] * (self.count - first)
@@ -134,14 +145,14 @@ class StreamSuite(CaseSuite):
         if ending.code == answer.OUT_OF_MEMORY and not ending.broke:
             yield Status.OUT_OF_MEMORY, "MemoryError"
         elif ending.broke or ending.code:
-            yield ending.broke or (Status.EXCEPTION, complaint[-_SHOWN:].strip() or ending.cause[1])
+            yield ending.broke or (Status.EXCEPTION, complaint[-SHOWN:].strip() or ending.cause[1])
         elif self.outputs is None:
             self.recorded.append(pickle.dumps(printed))
             yield PASSED
         elif same_output(printed, expected, self.tolerance):
             yield PASSED
         else:
-            yield Status.WRONG_ANSWER, f"expected {_brief(expected)}, got {_brief(printed)}"
+            yield Status.WRONG_ANSWER, f"expected {brief(expected)}, got {brief(printed)}"
 
 
 class CommandSuite(Suite):
@@ -160,7 +171,7 @@ class CommandSuite(Suite):
             if ending.broke or ending.code:
                 lines = (printed + complaint).splitlines()
                 first_error = next((line for line in lines if "error" in line), " ".join(lines))
-                yield ending.broke or (Status.SYNTAX_ERROR, first_error[:_SHOWN])
+                yield ending.broke or (Status.SYNTAX_ERROR, first_error[:SHOWN])
                 return
         for name, _ in suite.files if suite.build else ():
             Path(name).unlink()
@@ -172,7 +183,7 @@ class CommandSuite(Suite):
             ((line, status) for phrase, status in suite.signs for line in complaint.splitlines() if phrase in line),
             (complaint.strip().partition("\n")[0] or ending.cause[1], Status.EXCEPTION),
         )
-        yield Status(status), line.strip()[:_SHOWN]
+        yield Status(status), line.strip()[:SHOWN]
 
     def _execute(self, launch: Launch) -> tuple[Ending, str, str]:
         with _file() as output, _file() as errors:
@@ -193,7 +204,7 @@ def _attempt(link: Connection, function: Any, *args: Any) -> Outcome:
     except BaseException as error:
         status = Status.OUT_OF_MEMORY if isinstance(error, MemoryError) else Status.EXCEPTION
         try:
-            message = str(error)[:_SHOWN]
+            message = str(error)[:SHOWN]
         except Exception:
             message = ""
         wrong = isinstance(error, AssertionError)
@@ -206,13 +217,6 @@ def _attempt(link: Connection, function: Any, *args: Any) -> Outcome:
 def _compiled(*sources: str) -> list[bytes]:
     """Here, because compiling in a fresh fork copies many pages of memory."""
     return [marshal.dumps(compile(source, "<answer>", "exec", dont_inherit=True)) for source in sources if source]
-
-
-def _brief(value: Any) -> str:
-    try:
-        return reprlib.repr(value)
-    except ValueError:  # an integer with too many digits to print
-        return "a huge number"
 
 
 def _file(text: str = "") -> IO[bytes]:

@@ -50,6 +50,7 @@ def _array(kind: Any, dtype: str, shape: tuple[int, ...], data: bytes) -> Any:
     return import_module("numpy").frombuffer(data, dtype).reshape(shape).copy()
 
 
+_HELD = "held"
 # By module and name: how to take a value apart, and how to put it together again, given its type.
 _COPIED: dict[str, tuple[Callable[[Any], Any], Callable[..., Any]]] = {
     **dict.fromkeys(
@@ -83,16 +84,22 @@ _COPIED: dict[str, tuple[Callable[[Any], Any], Callable[..., Any]]] = {
 }
 
 
-def take_apart(value: Any) -> tuple[str, list[Any]] | None:
-    """The name of its type, and its parts. None if it doesn't travel as a copy."""
+def take_apart(value: Any, as_base: bool = False) -> tuple[str, list[Any]] | None:
+    """The name of its type, and its parts. None if it doesn't travel as a copy.
+
+    With `as_base`, an instance of a built-in type's subclass travels as what it holds.
+    """
     kind = type(value)
     name = f"{kind.__module__.partition('.')[0]} {kind.__name__}"
     if name not in _COPIED or (name == "numpy ndarray" and value.dtype.hasobject):
-        return None
+        base = base_of(value) if as_base else None
+        return base and (_HELD, [CONTENTS[base](value)])
     return name, _COPIED[name][0](value)
 
 
 def put_together(name: str, parts: list[Any]) -> Any:
+    if name == _HELD:
+        return parts[0]
     build = _COPIED[name][1]
     module, attribute = name.split()
     return build(getattr(import_module(module), attribute, None), *parts)

@@ -9,6 +9,32 @@ CODE = "def inc(x):\n    return x + 1"
 TASK = Task("t", "p", "assert inc(1) == 2")
 STARTER = 'from typing import List\n\ndef enc(s):\n    return s[::-1]\n\ndef dec(s: List[int]):\n    """Undo enc."""\n'
 STARTED = Task("t", "p", "assert dec(enc([1, 2])) == [1, 2]", starter=STARTER)
+LEAD_INS = [
+    *(
+        "okay, add one.",
+        "可以直接加一：",  # noqa: RUF001
+        "答案",
+        "Voilà :",
+        "вот решение",
+        "1. add one\n2. return it",
+        "🙂 sure",
+        "Solution",
+    ),
+    *("if the number is given, it's easy (see below:", "- add\n  - then return", "**step 1**\n`inc(x)` adds 1", "---"),
+]
+DEMOS = [
+    "import unittest\nclass T(unittest.TestCase):\n    def test(self): self.assertEqual(inc(1), 3)\nunittest.main()",
+    "import pytest\n@pytest.mark.parametrize('x', [1])\ndef test(x): assert inc(x)\npytest.main()",
+    "def main():\n    print(inc(int(input())))\nmain()",
+    "x = int(input('n? '))\ny = inc(x)\nprint(y)",
+    "for case in ['a', None]:\n    print(inc(case))",
+    "def test():\n    assert inc(1) == 3\ntest()",
+    "import sys\nsys.exit(inc(1))",
+    "from solution import inc\ninc('a')",
+    ">>> inc(1)\n2",
+    "inc(1) -> 2\nOutput: two",
+    "这个函数加一。",
+]
 
 
 @pytest.mark.parametrize(
@@ -44,8 +70,21 @@ STARTED = Task("t", "p", "assert dec(enc([1, 2])) == [1, 2]", starter=STARTER)
         "```python\ndef one(): return 1\n```\n```python\ndef inc(x): return x + one()\n```",
         f"{CODE}\nresult = inc(1)\nassert result == 3",
         CODE + '\nNOTE = """\n```\nx\n```\n"""',
+        *(f"{lead_in}\n\n{CODE}" for lead_in in LEAD_INS),
+        *(f"{CODE}\n\n{demo}" for demo in DEMOS),
+        *(f"```python\n{CODE}\n\n{demo}\n```<|im_end|>" for demo in DEMOS),
+        f"{CODE}<|eot_id|><|endoftext|>",
+        f"print(input())\n{CODE}",
+        "先写辅助函数：\ndef one(): return 1\nand then the one that you asked for:\ndef inc(x): return x + one()",  # noqa: RUF001
+        'ok then:\nT = [\n0,\n1,\n]\ndef inc(x):\n    """\nAdd one to x.\n"""\n    return x + T[1]\nthat is all',
+        "T = {}\ndef inc(x): return T[x]\nfor n in range(3): T[n] = n + 1\nprint(inc(7))",
+        "T = []\ndef inc(x): return x + T[0]\ndef fill(): T.append(1)\nfill()\ninc(None)",
+        "def inc(x): return x + ONE\ndef start():\n    global ONE\n    ONE = 1\n    print('ready')\nstart()",
+        "def inc(x): return x + 1 if x else 0\ninc = (lambda f: f)(inc)",
+        "def inc(x): return x + inc.step\ninc.step = 1",
+        "def inc(x): return x + len(END) - 14\nEND = 'a<|endoftext|>b'",
+        "def inc(x, n=3000): return inc(x, n - 1) if n else x + 1\nimport sys\nsys.setrecursionlimit(9999)",
     ],
-    ids=range(30),
 )
 def test_the_code_in_a_reply_is_found(reply):
     assert run_tests(TASK, reply) == "passed"
@@ -66,14 +105,21 @@ def test_the_code_in_a_reply_is_found(reply):
         "def dec(s: List[int]): return enc(s)",
         "```python\nfrom __future__ import annotations\ndef dec(s: Later): return enc(s)\n```",
         STARTER + "    return s[::-1]",
+        "    return s[::-1]\n\n" + DEMOS[0].replace("inc", "dec"),
+        "函数体：\n    return s[::-1]<|endoftext|>def other(",  # noqa: RUF001
     ],
-    ids=range(12),
 )
 def test_a_reply_may_continue_or_restate_the_starter(reply):
     assert run_tests(STARTED, reply) == "passed"
 
 
-@pytest.mark.parametrize("reply", [CODE + "\nx = (", CODE + "\n  y = 1", CODE + "\nfor x in", "I can't do that."])
+@pytest.mark.parametrize(
+    "reply",
+    [
+        *(CODE + "\nx = (", CODE + "\n  y = 1", CODE + "\nfor x in", "I can't do that."),
+        *("x = = 1\n" + CODE, "好的：\ndef def inc(x):\n    return x + 1", "so:\ndef inc(x):\n    return x x + 1"),  # noqa: RUF001
+    ],
+)
 def test_broken_code_is_not_mended(reply):
     assert run_tests(TASK, reply) == "syntax_error"
 
@@ -88,6 +134,9 @@ def test_a_script_is_the_last_block():
 @pytest.mark.parametrize(
     "reply",
     [
+        "```python\nprint(int(input()) + 1)\n```\nSummary:\n```\ninput: 1\nprint: 2\n```",
+        "```python\nn = int(input())\nprint(n + 1)\n```\nThis line reads:\n```python\nn = int(input())\n```",
+        "Решение\nprint(int(input()) + 1)\nГотово",  # noqa: RUF001
         "Here is the code:\nn = int(input())\nprint(n + 1)",
         "```python\nn = int(input())\nprint(n + 1)\n```\nThe key line:\n```python\nprint(n + 1)\n```",
         f"```python\n{CODE}\n```\nThen:\n```python\nprint(inc(int(input())))\n```",

@@ -1,0 +1,134 @@
+"""Drop what a program's tests don't need: the lines that try it out, and stray words that happen to be Python."""
+
+import ast
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple
+
+from anchordlm.rewards.parsing import global_names, parse
+
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_SHOWS = {"print", "pprint", "input", "exit", "quit", "unittest", "doctest", "pytest", "timeit", "stdin", "stdout"}
+_READING_METHODS = {"get", "items", "keys", "values", "copy", "count", "index", "format", "join"}
+
+
+class _Uses(NamedTuple):
+    """What a top-level statement does with names."""
+
+    binds: set[str]
+    reads: set[str]
+    changes: set[str]  # in place, or through `global`
+    shows: bool  # it prints, asserts, reads input or runs tests
+
+
+def is_stray(node: ast.stmt) -> bool:
+    """Prose that is valid Python, such as `Done`, `- simple` or `Output: 8`. It calls nothing and binds nothing."""
+    is_inert = isinstance(node, ast.Expr) or (isinstance(node, ast.AnnAssign) and node.value is None)
+    return is_inert and not any(isinstance(part, ast.Call | ast.NamedExpr) for part in ast.walk(node))
+
+
+def without_demos(source: str, tested: Collection[str] | None) -> str:
+    """`tested` holds the names that the tests use, and is None for a script. Line numbers stay as they are."""
+    body = parse(source).body
+    uses = list(map(_uses, body))
+    bound = {name for use in uses for name in use.binds}
+    dropped = {index for index, node in enumerate(body) if is_stray(node) and not uses[index].reads <= bound}
+    if tested is not None:
+        dropped |= _demos(body, uses, bound & set(tested))
+    if not dropped:
+        return source
+    lines = re.split(r"\r\n|\r|\n", source)
+    kept = {line for index, node in enumerate(body) if index not in dropped for line in _lines(node)}
+    for node in (body[index] for index in sorted(dropped, reverse=True)):
+        if kept.isdisjoint(span := _lines(node)):
+            lines[span.start : span.stop] = [""] * len(span)
+        elif len(span) == 1:  # it shares a line with a statement that stays; columns count bytes
+            line = lines[span.start].encode()
+            lines[span.start] = (line[: node.col_offset] + b"pass" + line[node.end_col_offset :]).decode()
+    return "\n".join(lines)
+
+
+def _demos(body: list[ast.stmt], uses: list[_Uses], tested: set[str]) -> set[int]:
+    """Statements that show or try the tested functions, and those that rest on them. Any that sets them up stays."""
+    defined = {node.name: use for node, use in zip(body, uses, strict=True) if isinstance(node, _DEFINITIONS)}
+    tested = tested or set(defined)
+    needs, callers = defaultdict(set), defaultdict(set)
+    for node, use in zip(body, uses, strict=True):
+        for name in use.binds | (set() if isinstance(node, _DEFINITIONS) or use.shows else use.changes):
+            needs[name] |= use.reads
+    for name, use in defined.items():
+        for called in use.reads:
+            callers[called].add(name)
+    needed = _reached(tested, needs)
+    data = needed - _imported(body) - defined.keys()  # what a call may set up
+    setting_up = _reached((name for name, use in defined.items() if use.changes & data), callers)
+    showing = _reached((name for name, use in defined.items() if use.shows and name not in needed), callers)
+    trying = _reached(tested & defined.keys(), callers)
+
+    demos: set[int] = set()
+    known: set[str] = set()  # definitions so far
+    gone: set[str] = set()  # names that only a demo binds
+    for index, (node, use) in enumerate(zip(body, uses, strict=True)):
+        if isinstance(node, ast.Import | ast.ImportFrom):  # the second is `from solution import f`, after f itself
+            is_demo = use.binds <= _SHOWS - needed or use.binds <= known & tested
+        elif use.binds & needed:
+            is_demo = False
+        elif isinstance(node, _DEFINITIONS):
+            is_demo = bool(use.reads & gone)
+        elif use.shows or use.reads & showing or use.reads & gone:
+            is_demo = not (use.changes & data or use.reads & (setting_up - trying))
+        else:
+            is_demo = bool(use.reads & trying) and not (use.changes & needed or use.reads & setting_up)
+        if is_demo and tested:
+            demos.add(index)
+            gone |= use.binds - needed
+        elif isinstance(node, _DEFINITIONS):
+            known.add(node.name)
+    return demos
+
+
+def _uses(node: ast.stmt) -> _Uses:
+    parts = list(ast.walk(node))
+    names = [part for part in parts if isinstance(part, ast.Name)]
+    reads = {name.id for name in names if isinstance(name.ctx, ast.Load)}
+    binds = {name.id for name in names if isinstance(name.ctx, ast.Store)} | _imported(parts)
+    binds |= {part.name for part in parts if isinstance(part, _DEFINITIONS)}
+    changes: set[str] = set()
+    for part in parts:
+        if isinstance(part, ast.Attribute | ast.Subscript) and not isinstance(part.ctx, ast.Load):
+            changes |= _owner(part)
+        elif isinstance(part, ast.Call) and getattr(part.func, "attr", "get") not in _READING_METHODS:
+            changes |= _owner(part.func)
+    attributes = {part.attr for part in parts if isinstance(part, ast.Attribute)}
+    shows = bool((reads | attributes) & _SHOWS) or any(isinstance(part, ast.Assert) for part in parts)
+    if isinstance(node, _DEFINITIONS):  # what it binds within is its own
+        binds, reads = {node.name}, global_names(ast.unparse(node)).free
+        changes &= reads
+    changes |= {name for part in parts if isinstance(part, ast.Global) for name in part.names}
+    return _Uses(binds, reads, changes, shows)
+
+
+def _owner(node: ast.expr) -> set[str]:
+    """The `a` of `a.b[0].c`, if there is one."""
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        node = node.value
+    return {node.id} if isinstance(node, ast.Name) else set()
+
+
+def _imported(nodes: Iterable[ast.AST]) -> set[str]:
+    imports = (node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom))
+    return {(alias.asname or alias.name).partition(".")[0] for node in imports for alias in node.names}
+
+
+def _reached(start: Iterable[str], edges: Mapping[str, set[str]]) -> set[str]:
+    pending = list(reached := set(start))
+    while pending:
+        pending += (new := edges.get(pending.pop(), set()) - reached)
+        reached |= new
+    return reached
+
+
+def _lines(node: ast.stmt) -> range:
+    first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
+    return range(first - 1, node.end_lineno or node.lineno)

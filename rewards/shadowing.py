@@ -1,0 +1,32 @@
+"""Names that both an answer and Python itself give to the tests, such as `min` or `queue`."""
+
+import ast
+import builtins
+import re
+import sys
+
+from anchordlm import Task
+from anchordlm.core.chat import as_text
+from anchordlm.rewards.parsing import global_names, is_valid, parse
+from anchordlm.rewards.programs import program, tested_names
+
+_STANDARD = frozenset(name for name in (*vars(builtins), *sys.stdlib_module_names) if name[0] != "_")
+_ASKING = r"(?i:\b(?:write|define|implement|create|def|function|class|called|named)\b)(?: \w+){0,4}?[ `'\"*]+"
+
+
+def shadowed(task: Task, source: str) -> tuple[str, ...]:
+    """Those that the tests use and that this program binds, other than by importing the module of that name."""
+    used = _STANDARD & tested_names((*task.tests, task.harness))
+    if not used or not (names := used & global_names(source).bound):
+        return ()
+    imports = (node for node in ast.walk(parse(source)) if isinstance(node, ast.Import))
+    return tuple(sorted(names - {alias.name.partition(".")[0] for node in imports for alias in node.names}))
+
+
+def asked_for(task: Task) -> frozenset[str]:
+    """Those that the task wants defined, as one of MBPP's does with `sum`."""
+    if task.reference and is_valid(reference := program(task, task.reference)):
+        return frozenset(shadowed(task, reference))
+    tested, wording = tested_names((*task.tests, task.harness)), f"{as_text(task.prompt)}\n{task.starter}"
+    named = frozenset(name for name in _STANDARD & tested if re.search(rf"{_ASKING}{name}\b(?=[(`'\"*:])", wording))
+    return named or (tested if tested <= _STANDARD else frozenset())
