@@ -25,9 +25,11 @@ def code(
     validation_share: Share = 0.1,
     fields: dict[str, str] | None = None,
     config: str | None = None,
+    skip_empty: bool = False,
 ) -> Splits:
     """`fields` maps our field names to the data's. `config` is for a hub set that has several."""
-    return read_own(data, _Record, _make_task, fields or {}, (test_share, validation_share), config)
+    shares = (test_share, validation_share)
+    return read_own(data, _Record, _make_task, fields or {}, shares, config, skip_empty=skip_empty)
 
 
 def _make_task(record: _Record, metadata: Record) -> Task:

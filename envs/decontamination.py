@@ -43,12 +43,12 @@ def load_splits(env: EnvSettings, other: EnvSettings | None = None, overlap: str
 
 def overlapping(tasks: Sequence[Task], held_out: Sequence[Task], across_sets: bool) -> dict[str, tuple[str, str]]:
     """By task id: what a task shares with a held-out one, and that one's id."""
-    known = {mark: task.task_id for task in held_out for mark in _marks(task, across_sets)}
-    matches = ((task, next((mark for mark in _marks(task, across_sets) if mark in known), None)) for task in tasks)
+    known = {mark: task.task_id for task in held_out for mark in marks(task, across_sets)}
+    matches = ((task, next((mark for mark in marks(task, across_sets) if mark in known), None)) for task in tasks)
     return {task.task_id: (mark[0], known[mark]) for task, mark in matches if mark}
 
 
-def _marks(task: Task, across_sets: bool) -> Iterator[tuple[str, str]]:
+def marks(task: Task, across_sets: bool) -> Iterator[tuple[str, str]]:
     """Two sets word their prompts differently, so between them a description or a reference is enough."""
     if "problem" in task.metadata:
         yield "problem", str(task.metadata["problem"])

@@ -3,21 +3,44 @@
 import re
 from collections import defaultdict
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from anchordlm import Constraint, InputError, Splits, Task
 from anchordlm.envs.own import OwnRecord, Share, Text, read_own
 from anchordlm.envs.sources import Hub, SourceRecord, convert, rows
 from anchordlm.rewards import final_answer
 from anchordlm.rewards.maths.extract_answer import MAX_ANSWER
-from anchordlm.utils.files import Record
+from anchordlm.utils.files import AmbiguousNumber, Record
 
 INSTRUCTION = "Reason step by step, and end with the final answer."
 _VALIDATION = 500  # GSM8K's last training problems
+_MONTH = "(?i:jan|feb|m[aä]r|apr|ma[iy]|jun|jul|aug|sep|o[ck]t|nov|de[cz])"
+_DATE = r"\d\d?([/.])\d\d?\1(?:19|20)\d\d|\d{4}-\d\d-\d\d[ T]00:00:00"
+_SIGN, _UNIT = r"[-+\N{MINUS SIGN}]?[$€£]? ?", r"(?:[eE][-+]?\d+)?[^\d,]*"
+# What spreadsheets and other countries' number formats make of a value.
+_AMBIGUOUS = {
+    rf"{_SIGN}(?![1-9]\d?\d?,\d{{3}}(?!\d))\d+,\d+{_UNIT}": (
+        "could be a decimal or a list. Write a point, or a space after the comma."
+    ),
+    rf"{_SIGN}\d\d?\d?(?:\.\d{{3}})+(?:,\d+|\.\d{{3}}){_UNIT}": "has points between thousands. Write it as 1250.5.",
+    rf"{_SIGN}\d\d?\d?(?:[\s'\u2019]\d{{3}})+(?:[.,]\d+)?{_UNIT}": "could be one number or several. Write it as 1250.",
+    r"\([\d.]+\)|[\d.,]+-": "may be meant as negative. If so, write a minus sign before it.",
+    r"-?\d\.\d{1,5}E\+\d\d": "looks rounded by a spreadsheet. Write all its digits, or write it with 10^.",
+    rf"\d\d?(?:-|\. ?){_MONTH}(?:-\d\d)?|{_MONTH}-\d\d?|{_DATE}": (
+        "looks like a fraction that a spreadsheet took for a date. Write the fraction, or a real date in \\text{}."
+    ),
+}
 
 
 class _Record(OwnRecord):
     answer: Text = Field(min_length=1)
+
+    @field_validator("answer", mode="before")
+    @classmethod
+    def _has_one_reading(cls, answer: object) -> object:
+        if isinstance(answer, AmbiguousNumber):
+            raise ValueError(f"{answer} could be a decimal or thousands. Write a point, or leave the comma out.")
+        return answer
 
 
 def math(
@@ -26,9 +49,11 @@ def math(
     validation_share: Share = 0.1,
     fields: dict[str, str] | None = None,
     config: str | None = None,
+    skip_empty: bool = False,
 ) -> Splits:
     """`fields` maps our field names to the data's. `config` is for a hub set that has several."""
-    return read_own(data, _Record, _make_task, fields or {}, (test_share, validation_share), config)
+    shares = (test_share, validation_share)
+    return read_own(data, _Record, _make_task, fields or {}, shares, config, skip_empty=skip_empty)
 
 
 def gsm8k(data: str | None = None, instruction: str = INSTRUCTION) -> Splits:
@@ -75,11 +100,8 @@ def _make_task(record: _Record, metadata: Record) -> Task:
         answer, reference = final_answer(answer) or "", reference or answer
     if not 0 < len(answer) <= MAX_ANSWER or "\n" in answer.replace("\\\\\n", ""):
         raise InputError(f"The answer {record.answer!r:.60} isn't a final answer. Put the working in `reference`.")
-    if re.fullmatch(r"-?\d+,\d{1,2}", answer):
-        raise InputError(
-            f"The answer {answer} could be a decimal or a list. Write a point, or a space after the comma."
-        )
-    if re.fullmatch(r"\([\d.]+\)|[\d.,]+-", answer):
-        raise InputError(f"The answer {answer} may be meant as negative. If so, write a minus sign before it.")
+    for pattern, cause in _AMBIGUOUS.items():
+        if re.fullmatch(pattern, answer):
+            raise InputError(f"The answer {answer} {cause}")
     constraints = tuple(map(Constraint.parse, record.constraints))
     return Task(record.task_id, record.prompt, (), reference, constraints=constraints, metadata=metadata, answer=answer)

@@ -16,8 +16,11 @@ from anchordlm.core.chat import Chat, Messages, as_text
 from anchordlm.envs.sources import Hub, SourceRecord, rows
 from anchordlm.utils.errors import refuse_near_misses, suggest
 from anchordlm.utils.files import Record, plain_name
+from anchordlm.utils.logging import log
 from anchordlm.utils.seeds import derive_seed
 from anchordlm.utils.validation import Settings, validate
+
+_MISSING = re.compile(r"(?:nan|NaN|N/A|#N/A|#(?:DIV/0|VALUE|REF|NUM|NULL|SPILL)!|#NAME\?)?")
 
 
 def _as_list(value: Any) -> Any:
@@ -46,10 +49,23 @@ def _as_prompt(value: Any) -> str | Chat:
     return value if isinstance(value, str) else Chat(value)
 
 
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, str) or type(value) in (int, float)
+
+
+def _is_empty(value: Any) -> bool:
+    """As a table or pandas writes a missing value."""
+    return value in (None, []) or (_is_scalar(value) and bool(_MISSING.fullmatch(str(value).strip())))
+
+
+class RowNumber(str):
+    """The id of a task whose record has none."""
+
+
 OwnPrompt = Annotated[str | Messages, PlainValidator(_as_prompt)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Texts = Annotated[list[str], BeforeValidator(_as_list)]
-Text = Annotated[str, BeforeValidator(lambda value: str(value).strip() if type(value) in (int, float, str) else value)]
+Text = Annotated[str, BeforeValidator(lambda value: str(value).strip() if _is_scalar(value) else value)]
 Split = Annotated[
     Literal["train", "validation", "test"] | None,
     BeforeValidator(lambda value: (value.strip().lower() or None) if isinstance(value, str) else value),
@@ -57,6 +73,7 @@ Split = Annotated[
 
 
 class OwnRecord(Settings):
+    reads_words = False
     task_id: Text = Field(min_length=1)
     prompt: OwnPrompt
     reference: Annotated[str | None, BeforeValidator(lambda value: value if str(value).strip() else None)] = None
@@ -76,10 +93,12 @@ def read_own(
     config: str | None,
     records: Iterable[SourceRecord] | None = None,
     optional: Collection[str] = (),
+    skip_empty: bool = False,
 ) -> Splits:
     """Tasks go to the split that they, their file or the hub name. Else they are dealt out by the shares.
 
-    `optional` names fields that `make` reads from the metadata.
+    `optional` names fields that `make` reads from the metadata. With `skip_empty`, records that lack a required field
+    are left out.
     """
     if unknown := fields.keys() - (known := {*schema.model_fields, *optional}):
         raise InputError(f"Unknown key 'env.fields.{min(unknown)}'. {suggest(min(unknown), known)}")
@@ -91,19 +110,28 @@ def read_own(
         "messages",
         *(name for path in fields.values() for name in (path, path.split(".")[0])),
     ]
+    required = [name for name, field in schema.model_fields.items() if field.is_required() and name != "task_id"]
+    empty: list[tuple[SourceRecord, str, Any]] = []
     for number, row in enumerate(rows(data, Hub(data, config), columns) if records is None else records):
         try:
             named = _with_usual_layouts(_renamed(row.fields, fields), schema)
             metadata = {key: value for key, value in named.items() if key not in schema.model_fields}
             refuse_near_misses(metadata, schema.model_fields.keys() - named.keys())
+            if lacking := next((name for name in required if _is_empty(named.get(name))), None):
+                empty.append((row, lacking, named.get(lacking)))
+                continue
             record = validate(schema, {"task_id": number} | {key: named[key] for key in named.keys() - metadata.keys()})
-            task = make(record, metadata)
+            task = make(
+                record if "task_id" in named else record.model_copy(update={"task_id": RowNumber(number)}), metadata
+            )
         except InputError as error:
             hint = f" The fields are {', '.join(row.fields)}; env.fields maps them." * ("Missing key" in str(error))
             raise InputError(f"{row.where}: {error}{hint}") from None
         unseen = {ours: path for ours, path in unseen.items() if ours not in named}
         by_record[record.split].append(task)
         by_source[row.split].append(task)
+    if empty:
+        _report_empty(*empty[0], len(empty), number + 1, fields, skip_empty)
     if not by_record:
         raise InputError(f"{data} holds no tasks.")
     for path in unseen.values():
@@ -118,11 +146,27 @@ def read_own(
     return deal(by_record[None], *shares)
 
 
+def _report_empty(
+    row: SourceRecord, name: str, value: Any, count: int, total: int, fields: Mapping[str, str], skip: bool
+) -> None:
+    """`row` is the first of `count` that lack a required field, and holds `value` for its field `name`."""
+    if count == total and value is None:
+        if path := fields.get(name):
+            raise InputError(f"{row.where}: There is no field '{path}'. {suggest(path, _paths(row.fields))}")
+        raise InputError(
+            f"{row.where}: Missing key '{name}'. The fields are {', '.join(row.fields)}; env.fields maps them."
+        )
+    cause = f"{row.where} has {f'{value!r:.20} in place of its' if value else 'no'} {name}"
+    if not skip:
+        raise InputError(f"{cause}. Set env.skip_empty=true to leave out such records: {count:,} of {total:,}.")
+    log.warning("Left out %s of %s records. %s.", f"{count:,}", f"{total:,}", cause)
+
+
 def _renamed(record: Record, fields: Mapping[str, str]) -> Record:
     """A field that is taken whole goes by our name alone. One that a dotted path leads into stays too."""
     values = {ours: _lookup(record, path) for ours, path in fields.items()}
     for ours, path in fields.items():
-        if values[ours] is None and (ours == "task_id" or ("." in path and ours in ("prompt", "answer", "tests"))):
+        if values[ours] is None and (ours == "task_id" or ("." in path and ours == "prompt")):
             raise InputError(f"There is no field '{path}'. {suggest(path, _paths(record))}")
     taken = set(map(plain_name, fields.values()))
     rest = {key: value for key, value in record.items() if key not in fields and plain_name(key) not in taken}

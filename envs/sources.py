@@ -106,7 +106,8 @@ def _asking(hub: Hub) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the hub's clients raise many kinds, with no common base
+        cause = " ".join(f"{error} {error.__cause__ or ''}".split())
         raise InputError(
-            f"Can't load {hub.name} from the hub ({type(error).__name__}), and there is no such file. To use a copy "
-            "on disk, add env.data=PATH, or --data PATH for `score`."
+            f"Can't load {hub.name} from the hub, and there is no such file. To use a copy on disk, add "
+            f"env.data=PATH, or --data PATH for `score`. Cause: {type(error).__name__}: {cause:.400}"
         ) from error

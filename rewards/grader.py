@@ -4,7 +4,8 @@ import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+from importlib.metadata import version
 from numbers import Real
 from statistics import fmean
 from typing import Any
@@ -16,6 +17,7 @@ from anchordlm import rewards as built_in
 from anchordlm.core.canvas import Anchor
 from anchordlm.core.task import Task
 from anchordlm.rewards.anchoring import anchor_share, holds_answer
+from anchordlm.utils.digests import digest, of_code, of_packages
 from anchordlm.utils.errors import InputError, RewardError, suggest
 from anchordlm.utils.plugins import find
 from anchordlm.utils.validation import Settings, validate
@@ -118,7 +120,7 @@ class Reward:
             for rollout in rollouts if len(rollouts) > 1 else ():  # one at a time, to name the task
                 self._attempt([rollout], *([part] for part in rollout))
             raise
-        values = values.tolist() if hasattr(values, "tolist") else values
+        values = list(values) if getattr(values, "ndim", 0) else values  # an array or a tensor
         if not isinstance(values, list | tuple) or len(values) != len(rollouts):
             raise RewardError(
                 f"The reward '{self.name}' returned {values!r:.80} for {len(rollouts)} rollouts, starting with task "
@@ -164,6 +166,12 @@ class Grader:
             raise InputError("There is no reward. Name at least one.")
         if twice := [name for name in names if names.count(name) > 1]:
             raise InputError(f"Two rewards are called '{twice[0]}'. Logs go by that name, so give one a label.")
+
+    @cached_property
+    def identity(self) -> str:
+        """Of all that a grade depends on, besides the task and the rollout."""
+        rewards = [(each.name, each.weight, each.settings.options, of_code(each.source)) for each in self.rewards]
+        return digest([rewards, of_packages("anchordlm.rewards", "anchordlm.envs"), version("math-verify")])
 
     def check_tasks(self, tasks: Sequence[Task]) -> None:
         """Refuse tasks with no verdict where these rewards need one, or where the other tasks have one."""

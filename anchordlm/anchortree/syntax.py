@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 from itertools import dropwhile
+from time import thread_time
 from typing import Literal, NamedTuple
 
 from tree_sitter import Language, Node, Parser
@@ -15,6 +16,8 @@ from anchordlm.utils.errors import InputError, suggest
 
 MAX_CHARACTERS = 2_000_000
 MAX_INDENTS = 300  # the Python grammar overruns a buffer, and crashes, at about 500 levels
+_SHORT, _PIECE = 8192, 256  # bytes: of code that no grammar is slow on; that a parser reads between looks at the clock
+_SECONDS_PER_BYTE = 1e-5  # of CPU time; valid code needs a twentieth of it
 MARKDOWN = "markdown"  # in place of a language: only fenced blocks are code
 SUFFIXES = {
     **dict.fromkeys([".py", ".pyi"], "python"),
@@ -124,7 +127,18 @@ def parse(code: str, language: str) -> Node:
         if len(set(_INDENT.findall(code))) > MAX_INDENTS:
             raise InputError(f"The code is indented in over {MAX_INDENTS} ways, which is too deep to parse.")
         code = _COMMENT_LINES.sub(lambda run: run[0][:-1].replace("\n", " ") + "\n", code)
-    return Parser(_grammar(language)).parse(code.encode()).root_node
+    source, parser = code.encode(), Parser(_grammar(language))
+    if len(source) > _SHORT:
+        _refuse_if_slow(parser, source)
+    return parser.parse(source).root_node
+
+
+def _refuse_if_slow(parser: Parser, source: bytes) -> None:
+    """A grammar may take quadratic time on comments, strings or brackets that are never closed."""
+    deadline = thread_time() + 0.5 + _SECONDS_PER_BYTE * len(source)
+    parser.parse(lambda start, _: source[start : start + _PIECE] if thread_time() < deadline else b"")
+    if thread_time() >= deadline:
+        raise InputError("The code opens too many comments, strings or brackets that it never closes to be parsed.")
 
 
 @cache

@@ -41,6 +41,10 @@ class Codec:
         framed = tokenizer("1", return_special_tokens_mask=True)
         inner = [index for index, is_frame in enumerate(framed["special_tokens_mask"]) if not is_frame]
         self._opening, self._closing = framed["input_ids"][: inner[0]], framed["input_ids"][inner[-1] + 1 :]
+        self._spell = partial(tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        self._word = framed["input_ids"][inner[0] : inner[-1] + 1]
+        # WordPiece and SentencePiece begin any text as a new word, and drop that word's space when they decode it.
+        self._adds_space = self.continuation(self._word).startswith(" ")
 
     def encode(self, text: str) -> list[int]:
         """Text stays text: the name of a special token is spelled out."""
@@ -57,17 +61,37 @@ class Codec:
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """The text up to the end token."""
-        ids = list(takewhile(lambda token: token not in self.end_ids, token_ids))
-        text = self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        text = self._spell(list(takewhile(lambda token: token not in self.end_ids, token_ids)))
         return text.partition(_END_TAG)[0] if _END_TAG in (self.tokenizer.chat_template or "") else text
+
+    def continuation(self, token_ids: Sequence[int]) -> str:
+        """What the tokens add to a text that they follow, with any space before them."""
+        return self._spell([*self._word, *token_ids])[len(self._spell(self._word)) :]
+
+    def text(self, canvas: Canvas, token_ids: Sequence[int]) -> str:
+        """A response, or what stands between a hole's prefix and suffix when the whole row is decoded."""
+        if not (self._adds_space and (hole := canvas.hole)):
+            return self.decode(token_ids)
+        text = self.continuation(token_ids) if hole.prefix else self.decode(token_ids)
+        if hole.prefix[-1:].isspace() and not self.continuation(canvas.before[-4:])[-1:].isspace():
+            text = text.removeprefix(" ")  # the prefix has it
+        needs_space = hole.suffix[:1].isalnum() and self.continuation(canvas.after[:4]).startswith(" ")
+        return text + " " * (needs_space and not text[-1:].isspace())
+
+    def cut_off(self, anchors: Sequence[Anchor], token_ids: Sequence[int]) -> list[Anchor]:
+        """Those that lie after the end of the text."""
+        whole = self.decode(token_ids) if anchors else ""
+        return [anchor for anchor in anchors if self.decode(token_ids[: anchor.position]) == whole]
 
     def kept(self, token_ids: Sequence[int]) -> int:
         """The tokens up to the first end token, and that one."""
         return next((at + 1 for at, token in enumerate(token_ids) if token in self.end_ids), len(token_ids))
 
-    def pieces(self, token_ids: Sequence[int]) -> list[str | None]:
+    def pieces(self, token_ids: Sequence[int], follows_text: bool = False) -> list[str | None]:
         """Each token's text, and None for an end token. A character goes to the token that completes it."""
-        spell = partial(self.tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        if follows_text and self._adds_space:
+            return self.pieces([*self._word, *token_ids])[len(self._word) :]
+        spell = self._spell
         pieces: list[str | None] = []
         context = done = 0  # a token is spelled after the piece before it, which decides any space between them
         for index, token in enumerate(token_ids):
@@ -102,14 +126,15 @@ class Codec:
             length = prompt.lengths(length)[-1]
             if length < 1:
                 raise InputError(f"A hole must be at least 1 token long, not {length}.")
-            before, after = self._opening + self.encode(prompt.prefix), self.encode(prompt.suffix) + self._closing
+            before, after = self._opening + self.encode(prompt.prefix), self._suffix(prompt.suffix) + self._closing
         elif self.tokenizer.chat_template:
             before, after = apply_template(self.tokenizer, prompt), []
         else:
             before, after = self._opening + self.encode(as_text(prompt)), self._closing
         if self.shift and not before:  # the first token is predicted from the place before it
             before = [self.pad_id if self.tokenizer.bos_token_id is None else self.tokenizer.bos_token_id]
-        canvas = Canvas(tuple(before), length, tuple(after), isinstance(prompt, Hole))
+        hole = prompt if isinstance(prompt, Hole) else None
+        canvas = Canvas(tuple(before), length, tuple(after), bool(hole), hole)
         if canvas.size > self.context:
             raise InputError(
                 f"The prompt ({canvas.size - length} tokens) and the canvas ({length}) exceed the backbone's "
@@ -117,9 +142,19 @@ class Codec:
             )
         return canvas
 
+    def _suffix(self, text: str) -> list[int]:
+        """Without a token for a space that the text doesn't have."""
+        ids = self.encode(text)
+        is_added = self._adds_space and self.continuation(ids[:1]) == " " and not text.startswith(" ")
+        return ids[is_added:]
+
     def pin(self, anchors: Sequence[Anchor], length: int) -> tuple[int | None, ...]:
-        """For each of `length` positions, the token that an anchor puts there, or None."""
+        """For each of `length` positions, the token that an anchor puts there, or None.
+
+        An anchor that wouldn't appear as it is given is refused.
+        """
         pinned: list[int | None] = [None] * length
+        ending_at: dict[int, Anchor] = {}
         for anchor in anchors:
             if not (
                 isinstance(anchor, Anchor)
@@ -138,5 +173,21 @@ class Codec:
                 )
             if any(token is not None for token in pinned[start:end]):
                 raise AnchorError("overlapping", f"{anchor} overlaps another anchor. Move one of them.")
-            pinned[start:end] = ids
+            spelled = self.continuation(ids)
+            if self._bare(spelled) != self._bare(anchor.text):
+                raise AnchorError("malformed", f"The tokenizer would turn {anchor} into {spelled!r}. Give other text.")
+            pinned[start:end], ending_at[end] = ids, anchor
+        for anchor in anchors if self._adds_space else ():
+            before = ending_at.get(anchor.position)
+            is_joined = before and not (before.text[-1].isspace() or anchor.text[0].isspace())
+            if is_joined and self.continuation(self.encode(anchor.text)).startswith(" "):
+                raise AnchorError(
+                    "malformed",
+                    f"The tokenizer would put a space between {before} and {anchor}. Make them one anchor, or begin "
+                    "the second with a space.",
+                )
         return tuple(pinned)
+
+    def _bare(self, text: str) -> str:
+        """Without the spaces around it that this tokenizer decides."""
+        return text.removeprefix(" ").removesuffix(" ") if self._adds_space else text

@@ -13,6 +13,12 @@ class Completion(NamedTuple):
     flops: int | None = None
 
 
+class NoReply(Completion):
+    """A server's reply that holds no text, as when a model spends all its tokens on thinking."""
+
+    cause: str
+
+
 class Baseline(Protocol):
     source: dict[str, str | None]  # revision, device and dtype
     measured: tuple[str, ...]  # those of seconds and peak_memory that this process can tell

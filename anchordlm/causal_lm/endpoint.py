@@ -6,20 +6,23 @@ import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
+from math import ceil
 from typing import Any
 
 import requests
 from requests.adapters import HTTPAdapter, Retry
+from urllib3.exceptions import InvalidHeader
 
-from anchordlm.causal_lm.baseline import Completion, filling, left_side
+from anchordlm.causal_lm.baseline import Completion, NoReply, filling, left_side
 from anchordlm.causal_lm.settings import Endpoint
 from anchordlm.core.canvas import Hole, Prompt
 from anchordlm.core.chat import as_messages, as_text
 from anchordlm.core.decoding import Decoding
 from anchordlm.utils.errors import InputError
 
-_PASSING = (408, 429, 500, 502, 503, 504)
+_PASSING = (408, 429, 500, 502, 503, 504, *range(520, 525), 529)  # the last are Cloudflare's, and "overloaded"
 _FILL = "Reply with only the text that replaces <hole>, with its indentation.\n\n{0.prefix}<hole>{0.suffix}"
 _FENCED = re.compile(r"```[^\n]*\n(.*?)\n?```", re.DOTALL)
 
@@ -47,14 +50,24 @@ class Remote:
 
         class Paced(Retry):
             def sleep(self, response: Any = None) -> None:
-                super().sleep(response)
+                """For the backoff at least, or a short Retry-After would use up the retries within a quota."""
+                time.sleep(max(self.get_backoff_time(), (response and self.get_retry_after(response)) or 0))
                 wait_turn()
+
+            def parse_retry_after(self, retry_after: str) -> float:
+                with suppress(InvalidHeader):  # urllib3 reads a date or whole seconds
+                    return super().parse_retry_after(
+                        re.sub(r"^\d+\.\d+$", lambda n: str(ceil(float(n[0]))), retry_after)
+                    )
+                return 0
 
         retry = Paced(
             settings.retries,
+            connect=min(settings.retries, 3),  # a wrong address shows in seconds
             allowed_methods=["POST"],
             status_forcelist=_PASSING,
             backoff_factor=1,
+            backoff_max=60,
             raise_on_status=False,
         )
         self.session = requests.Session()
@@ -79,12 +92,17 @@ class Remote:
         response = self._post({key: value for key, value in body.items() if value is not None})
         try:
             reply = response.json()
-            text = (reply["choices"][0]["message"]["content"] if self.is_chat else reply["choices"][0]["text"]) or ""
+            choice = reply["choices"][0]
+            content = choice["message"].get("content") if self.is_chat else choice["text"]
             tokens = (reply.get("usage") or {}).get("completion_tokens")
-            text, tokens = text.encode(errors="replace").decode(), tokens and int(tokens)
+            text, tokens = (content or "").encode(errors="replace").decode(), tokens and int(tokens)
         except (ValueError, LookupError, TypeError, AttributeError):
             raise self._error(f"didn't answer as OpenAI's API does: {response.text}") from None
         self.source["revision"] = str(reply.get("system_fingerprint") or reply.get("model") or "") or None
+        if content is None or (not text and choice.get("finish_reason") not in (None, "stop")):
+            silence = NoReply("", tokens)
+            silence.cause = f"finish_reason: {choice.get('finish_reason')}"
+            return silence
         if isinstance(prompt, Hole) and self.is_chat:
             text = fenced[1] if (fenced := _FENCED.search(text)) else text.strip("\n")
         elif isinstance(prompt, Hole):

@@ -13,7 +13,7 @@ class Endpoint(Settings):
     key_variable: str | None = None
     concurrency: int = Field(default=4, gt=0, le=256)
     requests_per_minute: float | None = Field(default=None, gt=0)
-    retries: int = Field(default=5, ge=0)
+    retries: int = Field(default=7, ge=0)  # they span two minutes
     timeout: float = Field(default=300.0, gt=0)
     body: dict[str, Any] = Field(default_factory=dict)
 

@@ -14,6 +14,7 @@ import typer
 import anchordlm
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.storage import BEFORE_RL, COMPARISON, MEASURES, read_versioned
+from anchordlm.utils.text import visible
 
 app = typer.Typer(
     help="Steer frozen diffusion language models with learned anchors.",
@@ -141,6 +142,7 @@ def score(
         typer.Option("--k", "-k", min=1, help="A k for pass@k; may be repeated. By default 1, 10, 100."),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a line for each sample, not a summary.")] = False,
+    field: Annotated[str | None, typer.Option(metavar="NAME", help="The field that holds what is graded.")] = None,
 ) -> None:
     """Grade saved outputs, and give pass@k. Loads no model."""
     from anchordlm.cli.score import show_lines, show_scores
@@ -150,7 +152,7 @@ def score(
     if not Path(samples).exists():
         raise InputError(f"There is no file {samples}.")
     splits = anchordlm.load_env(env, **options)
-    scores = workflow.score(workflow.read_samples(samples, splits))
+    scores = workflow.score(workflow.read_samples(samples, splits, field))
     if as_json:
         show_lines(scores)
     else:
@@ -259,8 +261,9 @@ def main() -> None:
     log.propagate = False
     try:
         app(prog_name="anchordlm")
-    except InputError as error:
-        print(f"Error: {error}", file=sys.stderr)
+    except (InputError, OSError) as error:
+        cause = f"{error.filename}: {error.strerror}." if isinstance(error, OSError) and error.filename else error
+        print(visible(f"Error: {cause}"), file=sys.stderr)
         sys.exit(2)
 
 

@@ -75,6 +75,8 @@ def generate_one(
         console.rule(f"step {step} of {steps}", align="left", style="dim")
         console.print(_frame(rollout, codec, step))
     console.rule(style="dim")
+    for anchor in rollout.cut_off:
+        console.print(plain(f"The reply ends before position {anchor.position}, so {anchor.text!r} is cut off."))
     print(plain(rollout.text).plain)
 
 
@@ -95,8 +97,8 @@ def _frame(rollout: Rollout, codec: Codec, step: int) -> Text:
             return "\N{MIDDLE DOT}"
         return {step: "green", 0: "bold reverse"}.get(rollout.set_at[position], "none")
 
-    frame = Text()
+    frame, pieces = Text(), codec.pieces(rollout.token_ids)
     for style, positions in groupby(range(len(rollout.token_ids)), look):
-        ids = [rollout.token_ids[position] for position in positions]
-        frame += Text(style * len(ids), "dim") if len(style) == 1 else plain(codec.decode(ids), style)
+        run = [pieces[position] or "" for position in positions]
+        frame += Text(style * len(run), "dim") if len(style) == 1 else plain("".join(run), style)
     return frame

@@ -88,6 +88,7 @@ class Canvas:
     length: int
     after: tuple[int, ...]
     is_hole: bool
+    hole: Hole | None = field(default=None, repr=False, compare=False)  # as it was given, for decoding alone
 
     @property
     def size(self) -> int:
@@ -100,7 +101,7 @@ class Rollout:
 
     text: str  # cut at the end token
     token_ids: list[int]  # the whole response or hole
-    anchors: list[Anchor]  # where they were pinned, after any snapping
+    anchors: list[Anchor]  # those that the text holds, where they were pinned after any snapping
     set_at: list[int]  # for each token the step that last set it, counted from 1; 0 for an anchor's tokens
     forward_passes: int  # with those that snap anchors or choose a length
     trace: list[tuple[int, int, int]] | None = (
@@ -109,3 +110,4 @@ class Rollout:
     flops: int = field(default=0, compare=False)  # as if it were denoised alone, with all those passes
     # The backbone's mean log-probability of the tokens that it set, each when it was set, up to the first end token.
     score: float = field(default=0.0, compare=False)
+    cut_off: list[Anchor] = field(default_factory=list)  # anchors that lie after the end token, and so not in the text

@@ -11,6 +11,7 @@ from anchordlm.backbones.backbone import Backbone
 from anchordlm.core.canvas import Anchor, Canvas
 from anchordlm.denoising.batching import in_batches
 from anchordlm.denoising.first_passes import FirstPasses, first_states
+from anchordlm.utils.errors import AnchorError
 
 
 class Look(NamedTuple):
@@ -73,6 +74,10 @@ def snap(
             _best_starts(looks[canvas], ids, [anchor.position for anchor in row_anchors], radius) if row_anchors else []
         )
         moved.append([Anchor(anchor.text, start) for anchor, start in zip(row_anchors, starts, strict=True)])
+        try:
+            backbone.codec.pin(moved[-1], canvas.length)
+        except AnchorError:  # two have met that this tokenizer can't join
+            moved[-1] = list(row_anchors)
     return moved
 
 

@@ -110,15 +110,17 @@ def stream(
         canvas = canvases[index]
         # The lengths of the empty canvases that were looked at, to choose among them and to snap.
         looks = [*lengths[index]] * (len(lengths[index]) > 1) + [canvas.length] * bool(decoding.snap and anchors[index])
+        cut_off = [] if canvas.is_hole else codec.cut_off(anchors[index], filled.token_ids)
         return Rollout(
-            codec.decode(filled.token_ids),
+            codec.text(canvas, filled.token_ids),
             list(filled.token_ids),
-            list(anchors[index]),
+            [anchor for anchor in anchors[index] if anchor not in cut_off],
             list(filled.set_at),
             filled.passes + len(looks),
             filled.trace and list(filled.trace),
             filled.flops + look_flops(backbone, canvas, looks),
             filled.score,
+            cut_off,
         )
 
     for batch in job.fill(list(asked_by)):

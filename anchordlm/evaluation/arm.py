@@ -50,7 +50,8 @@ class Arm:
         self.runner = runner
         self.borrowed = runner.by_task("policy") if self.borrows_anchors else {}
         self.policy_anchors = {
-            name: [Anchor(**anchor) for anchor in record["anchors"]] for name, record in self.borrowed.items()
+            name: [Anchor(**anchor) for anchor in (*record["anchors"], *record.get("cut_off", ()))]
+            for name, record in self.borrowed.items()
         }
         try:
             self.engine = runner.engine.with_decoding(**self.decoding())

@@ -19,6 +19,7 @@ from anchordlm.core.canvas import Anchor
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.limits import AnchorLimits
 from anchordlm.core.task import with_length
+from anchordlm.evaluation import cells
 from anchordlm.evaluation.probes import flow
 from anchordlm.evaluation.records import baseline_records
 from anchordlm.evaluation.runner import ArmRunner
@@ -51,7 +52,7 @@ class Evaluator:
             ArmRunner(replace(model, stop_early=self.stop_early), cell, seed).records()
         else:
             work = partial(baseline_records, model, self.grader, cell.decoding, seed)
-            cache.fill(cell.file(seed), cell.env.tasks, cell.arm.name, lambda: work, model.chunk)
+            cells.fill(cell, seed, self.grader, lambda: work, model.chunk)
 
     def run(self) -> None:
         """Load each model that has work to do. A failure is recorded in its spec, and the rest go on."""
@@ -77,6 +78,8 @@ class Evaluator:
 
     def _run(self, spec: ModelSpec) -> None:
         jobs = {cell.file(seed): (cell, seed) for cell in spec.cells for seed in self.seeds[::-1]}
+        for cell, seed in jobs.values():
+            cells.grade_again(cell, seed, self.grader)
         missing = [
             (cell, seed)
             for path, (cell, seed) in jobs.items()

@@ -10,6 +10,7 @@ from typing import Any
 
 from anchordlm import rewards
 from anchordlm.evaluation import swebench
+from anchordlm.evaluation.cells import GRADED_BY
 from anchordlm.evaluation.evaluator import Evaluator
 from anchordlm.evaluation.results import (
     ResultRow,
@@ -119,6 +120,8 @@ def _records(cell: Cell, seeds: Sequence[int]) -> list[Record]:
     for seed in seeds:
         path = cell.file(seed)
         saved = {record["task_id"]: record for record in read_lines(path)} if path.exists() else {}
+        for record in saved.values():
+            record.pop(GRADED_BY, None)
         if any(task.task_id not in saved for task in cell.env.tasks):
             return []
         records += with_problems(cell.env.tasks, ({"seed": seed, **saved[task.task_id]} for task in cell.env.tasks))

@@ -3,16 +3,17 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from time import perf_counter
 
 import torch
 
-from anchordlm.causal_lm.baseline import Baseline
+from anchordlm.causal_lm.baseline import Baseline, NoReply
 from anchordlm.core.canvas import Hole, Prompt
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.task import Task
+from anchordlm.rewards import Status
 from anchordlm.rewards.grader import Grade, Grader
 from anchordlm.rollouts.cache import Record
 from anchordlm.utils.seeds import derive_seed
@@ -33,10 +34,12 @@ def graded_record(task: Task, prompt: Prompt, seed: int, text: str, grade: Grade
         "invalid": None,
         "anchors": [],
         "text": text,
-        "passed": grade.passed,
-        "success": grade.success,
-        **asdict(grade),
+        **grade_fields(grade),
     }
+
+
+def grade_fields(grade: Grade) -> Record:
+    return {"passed": grade.passed, "success": grade.success, **asdict(grade)}
 
 
 def baseline_records(
@@ -58,8 +61,16 @@ def baseline_records(
         }
         | spent
         | baseline.source
+        | (_unanswered(grade, output.cause) if isinstance(output, NoReply) else {})
         for task, prompt, output, grade in zip(tasks, prompts, outputs, grades, strict=True)
     ]
+
+
+def _unanswered(grade: Grade, cause: str) -> Record:
+    """It doesn't pass, and no reward has a value."""
+    status, detail = grade.status and Status.NO_REPLY, f"the server sent no text ({cause})"
+    failed = replace(grade, status=status, detail=detail, rewards=dict.fromkeys(grade.rewards), reward=None)
+    return grade_fields(failed) | {"no_reply": cause}
 
 
 class Meter:

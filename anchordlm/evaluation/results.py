@@ -129,6 +129,7 @@ def summarise(records: Sequence[Record]) -> ResultRow:
 
     tasks = len({record["task_id"] for record in records})
     seeds, flops, kept = len(records) // tasks, mean("flops"), mean("kept")
+    causes = (record.get("no_reply") for record in records)
     return {
         "tasks": tasks,
         "problems": len({record["problem"] for record in records}),
@@ -136,6 +137,7 @@ def summarise(records: Sequence[Record]) -> ResultRow:
         **_verdicts(records, seeds),
         "rewards": {name: _estimate(scores, seeds, "mean") for name, scores in reward_scores(records).items()},
         **({"measures": measures} if (measures := _measures(records, seeds)) else {}),
+        **({"no_replies": dict(silent)} if (silent := Counter(filter(None, causes))) else {}),
         "anchored_rate": fmean(bool(record["anchors"]) for record in records),
         "anchor_share": mean("anchor_share"),
         "anchor_answer_rate": mean("anchor_holds_answer"),

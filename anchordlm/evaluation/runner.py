@@ -8,8 +8,9 @@ from functools import partial
 
 from anchordlm.causal_lm.baseline import Completion
 from anchordlm.causal_lm.local import Transformers
-from anchordlm.core.canvas import Anchor, Rollout
+from anchordlm.core.canvas import Anchor, Hole, Rollout
 from anchordlm.core.task import Task
+from anchordlm.evaluation import cells
 from anchordlm.evaluation.arms import ARMS
 from anchordlm.evaluation.probes.order import ar_ness
 from anchordlm.evaluation.records import Meter, baseline_records, graded_record, noise_seed
@@ -41,7 +42,7 @@ class ArmRunner:
     def records(self, name: str | None = None) -> list[Record]:
         """The cell's own, or those of a built-in arm with the cell's tasks, policy and decoding."""
         cell = replace(self.cell, arm=ARMS[name]) if name else self.cell
-        return cache.fill(cell.file(self.seed), cell.env.tasks, cell.arm.name, lambda: cell.arm(self).records)
+        return cells.fill(cell, self.seed, self.grader, lambda: cell.arm(self).records)
 
     def by_task(self, name: str | None = None) -> dict[str, Record]:
         return {record["task_id"]: record for record in self.records(name)}
@@ -87,7 +88,7 @@ class ArmRunner:
                     "proposal": proposal.text,
                     "invalid": proposal.invalid,
                     "guess": proposal.guess,
-                    **self._canvas(rollout),
+                    **self._canvas(rollout, isinstance(shown, Hole)),
                     **costs,
                     "flops": rollout.flops + costs["policy_flops"],
                     "seconds": seconds["denoise"] / len(tasks) + costs["policy_seconds"],
@@ -99,11 +100,12 @@ class ArmRunner:
             )
         return records
 
-    def _canvas(self, rollout: Rollout) -> Record:
+    def _canvas(self, rollout: Rollout, is_hole: bool) -> Record:
         codec = self.engine.backbone.codec
-        pieces, kept = codec.pieces(rollout.token_ids), codec.kept(rollout.token_ids)
+        pieces, kept = codec.pieces(rollout.token_ids, is_hole), codec.kept(rollout.token_ids)
         return {
             "anchors": [asdict(anchor) for anchor in rollout.anchors],
+            **({"cut_off": [asdict(anchor) for anchor in rollout.cut_off]} if rollout.cut_off else {}),
             "length": len(pieces),
             "kept": kept,
             "tokens": pieces,

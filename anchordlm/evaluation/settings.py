@@ -23,6 +23,7 @@ class EvalSplit(Settings):
     tasks: int | None = Field(default=None, gt=0)
     fixed_candidates: int = Field(default=16, gt=0)
     fixed_tasks: int = Field(default=100, gt=0)
+    overlap: Literal["refuse", "drop", "keep"] = "refuse"
 
 
 class Evaluation(EvalSplit):
@@ -30,7 +31,6 @@ class Evaluation(EvalSplit):
         default=["none", "none_tuned", "none_full", "warm_start", "fixed", "random_position", "policy", "oracle"]
     )
     env: EnvSettings | None = None
-    overlap: Literal["refuse", "drop", "keep"] = "refuse"
 
 
 class Measures(Settings):

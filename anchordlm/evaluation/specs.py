@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from anchordlm.core.decoding import Decoding
+from anchordlm.core.fingerprint import fingerprint
 from anchordlm.core.limits import AnchorLimits
 from anchordlm.core.task import Splits, Task
 from anchordlm.evaluation.arm import Arm
@@ -23,6 +24,7 @@ class EnvSpec:
     splits: Splits
     settings: EvalSplit
     sweep: dict[str, Any] | None = None  # its place in a sweep of one of its options
+    left_out: frozenset[str] = frozenset()  # the ids of held-out tasks that a policy has learned from
 
     @property
     def whole_split(self) -> Sequence[Task]:
@@ -30,7 +32,11 @@ class EnvSpec:
 
     @cached_property
     def tasks(self) -> Sequence[Task]:
-        return sample(self.whole_split, self.settings.tasks)
+        return sample([task for task in self.whole_split if task.task_id not in self.left_out], self.settings.tasks)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint(self.whole_split)
 
 
 @dataclass(frozen=True, eq=False)

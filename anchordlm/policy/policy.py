@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -40,6 +40,7 @@ from anchordlm.policy.menu import Menu, build_menu
 from anchordlm.policy.scorer import Scorer
 from anchordlm.policy.settings import SCORER, PolicySettings
 from anchordlm.policy.sources import load_source, source_identity
+from anchordlm.policy.training_tasks import TrainingTasks
 from anchordlm.policy.view import PromptView
 from anchordlm.utils.devices import pick_device
 from anchordlm.utils.digests import digest, of_code
@@ -60,6 +61,7 @@ class Policy:
     tokenizer: Any
     card: PolicyCard
     scorer: Scorer | None = None
+    training_tasks: TrainingTasks = field(default_factory=TrainingTasks)
 
     @classmethod
     def from_model(
@@ -230,6 +232,7 @@ class Policy:
         with atomic(Path(folder)) as unfinished:
             model.save_pretrained(unfinished, **({"selected_adapters": ["default"]} if is_lora else {}))
             self.tokenizer.save_pretrained(unfinished)
+            self.training_tasks.save(unfinished)
             write_versioned(unfinished / CARD, "policy", self.card.model_dump() | {"lora": is_lora})
 
     def complete(self, checkpoint: Path) -> None:
@@ -241,6 +244,7 @@ class Policy:
             self.scorer.save(checkpoint)
             for part in (self.model, self.tokenizer) if self.card.lora else ():
                 part.save_pretrained(checkpoint)
+        self.training_tasks.save(checkpoint)
         write_versioned(checkpoint / CARD, "policy", self.card.model_dump())
 
 
@@ -263,7 +267,7 @@ def new_policy(model: Any, tokenizer: Any, settings: PolicySettings, backbone: B
     )
     if tokenizer:
         tokenizer.padding_side = "left"
-    return Policy(model, tokenizer, card)
+    return Policy(model, tokenizer, card, training_tasks=TrainingTasks.load(Path(settings.model)))
 
 
 def load_base_model(settings: PolicySettings, device: torch.device) -> tuple[Any, Any]:
@@ -289,8 +293,9 @@ def load_policy(folder: str | Path, device: str | torch.device | None = None, *,
     folder, device = Path(folder), pick_device(device)
     card = read_policy_card(folder)
     scorer = Scorer.load(folder) if card.scorer else None
+    policy = partial(Policy, card=card, scorer=scorer, training_tasks=TrainingTasks.load(folder))
     if scorer and card.base_model == SCRATCH:
-        return Policy(None, None, card, scorer)
+        return policy(None, None)
     model: Any
     if card.lora or scorer:
         dtype = causal_lm_dtype(card.base_model, device, revision=card.base_revision, training=True)  # as it learned
@@ -300,5 +305,5 @@ def load_policy(folder: str | Path, device: str | torch.device | None = None, *,
     if card.lora:
         model = PeftModel.from_pretrained(model, folder, is_trainable=trainable, torch_device=str(device))
     elif scorer:
-        return Policy(model, describe_causal_lm(card.base_model)[0], card, scorer)
-    return Policy(model, AutoTokenizer.from_pretrained(folder, padding_side="left"), card, scorer)
+        return policy(model, describe_causal_lm(card.base_model)[0])
+    return policy(model, AutoTokenizer.from_pretrained(folder, padding_side="left"))

@@ -65,7 +65,7 @@ def surprising_spans(ids: list[int], surprise: Tensor, codec: Codec, limits: Anc
     taken: dict[range, Anchor] = {}
     for span in sorted(spans, key=lambda span: -sum(values[span.start : span.stop])):
         if len(taken) < limits.max_anchors and not any(place in other for other in taken for place in span):
-            text = codec.decode(ids[span.start : span.stop])
+            text = codec.continuation(ids[span.start : span.stop])
             if codec.encode(text) == ids[span.start : span.stop]:
                 taken[span] = Anchor(text, span.start)
     return tuple(sorted(taken.values(), key=lambda anchor: anchor.position))

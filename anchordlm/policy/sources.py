@@ -42,7 +42,7 @@ def tokens(view: PromptView, count: PositiveInt = 4) -> Iterator[Candidate]:
     others, width = glance.tokens[:, 1:].flatten().tolist(), glance.tokens.shape[1] - 1
     ranked = glance.probabilities[:, 1:].flatten().argsort(descending=True, stable=True).tolist()
     for index in [index for index in ranked if others[index] not in view.codec.special_ids][:count]:
-        yield Candidate([Anchor(view.codec.decode([others[index]]), index // width)])
+        yield Candidate([Anchor(view.codec.continuation([others[index]]), index // width)])
 
 
 def drafts(view: PromptView, count: PositiveInt = 4, steps: PositiveInt | None = None) -> Iterator[Candidate]:
@@ -51,7 +51,7 @@ def drafts(view: PromptView, count: PositiveInt = 4, steps: PositiveInt | None =
     ids = [token for token in ids[: view.codec.kept(ids)] if token not in view.codec.end_ids]
     size = min(view.limits.max_tokens, len(ids))
     for start in sorted({(len(ids) - size) * index // max(1, count - 1) for index in range(count)}):
-        yield Candidate([Anchor(view.codec.decode(ids[start : start + size]), start)])
+        yield Candidate([Anchor(view.codec.continuation(ids[start : start + size]), start)])
 
 
 def constraints(view: PromptView, places: PositiveInt = 2) -> Iterator[Candidate]:

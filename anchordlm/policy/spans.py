@@ -33,7 +33,7 @@ def draw_spans(
     chances = [sum(weights[start : start + size]) for start in range(len(ids) - size + 1)] if weights else []
     for _ in range(_TRIES * wanted if ids else 0):
         start = rng.choices(range(len(chances)), chances)[0] if any(chances) else rng.randint(0, len(ids) - size)
-        text = codec.decode(ids[start : start + size])
+        text = codec.continuation(ids[start : start + size])
         is_apart = all(abs(start - span.position) >= size for span in spans)
         is_whole = codec.encode(text) == ids[start : start + size]
         if is_apart and is_whole and not is_barred(task, [*spans, Anchor(text, start)], limits):

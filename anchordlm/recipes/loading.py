@@ -117,7 +117,7 @@ def apply_overrides(settings: dict[str, Any], overrides: Iterable[str]) -> dict[
 
 
 class _Loader(yaml.SafeLoader):
-    """Safe YAML that refuses a repeated key, and reads 1e-5 as a number."""
+    """Safe YAML that refuses a repeated key, and reads 1e-5 as a number, 010 as ten and 1:30 as text."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -127,7 +127,16 @@ class _Loader(yaml.SafeLoader):
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
 
+    def construct_number(self, node: yaml.ScalarNode) -> Any:
+        if ":" in node.value:
+            return node.value
+        if node.tag.endswith("float"):
+            return self.construct_yaml_float(node)
+        return int(node.value) if re.fullmatch(r"[-+]?\d+(_\d+)*", node.value) else self.construct_yaml_int(node)
 
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
+_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
 )
@@ -157,7 +166,7 @@ def _apply(settings: dict[str, Any], override: str) -> None:
     section: Any = settings
     for name in parents:
         slot = _slot(section, name, key)
-        if isinstance(section, dict) and section.get(slot) is None:
+        if isinstance(section, dict) and section.get(slot) in (None, False, "none"):
             section[slot] = {}
         section = section[slot]
     section[_slot(section, last, key)] = _parse(text, f"The override '{override}'")

@@ -15,9 +15,10 @@ from anchordlm.report.exports import FORMATS
 from anchordlm.report.records import ALPHA, Results, distinct, joined, normalise
 from anchordlm.report.rollouts import fill_overlap, tally
 from anchordlm.report.summary import findings
-from anchordlm.report.wording import MEASURES, clip, counted, visible
+from anchordlm.report.wording import MEASURES, clip, counted
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.storage import read_versioned, write_text
+from anchordlm.utils.text import visible
 
 
 def write_report(folder: Path) -> Path:

@@ -9,9 +9,10 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from anchordlm.evaluation.arms import ARMS
 from anchordlm.evaluation.statistics import holm
-from anchordlm.report.wording import one_line, points, reward_text, short_names, visible
+from anchordlm.report.wording import one_line, points, reward_text, short_names
 from anchordlm.rewards.grader import TOTAL
 from anchordlm.utils.errors import InputError
+from anchordlm.utils.text import visible
 
 ALPHA = 0.05
 Interval = tuple[float, float]
@@ -90,6 +91,7 @@ class Row(Record):
     gained: list[str] | None = None
     lost: list[str] | None = None
     statuses: dict[str, int] = {}
+    no_replies: dict[str, int] = {}  # by the cause that the server gave
     anchored_rate: float | None = None
     invalid_rate: float | None = None
     anchor_share: float | None = None

@@ -8,10 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from anchordlm.report.records import Results, RowKey, row_key
-from anchordlm.report.wording import clip, visible
 from anchordlm.utils.errors import InputError
-
-_SPAN = 40  # characters by which anchors are told apart and shown
+from anchordlm.utils.text import visible
 
 
 class Seen(NamedTuple):
@@ -35,7 +33,7 @@ class Tally:
         self.length = max(self.length, record.get("length") or 0)
         for anchor in record.get("anchors") or ():
             self.landings[int(anchor["position"]), success] += 1
-            self.anchors[clip(anchor["text"], _SPAN), anchor["position"]] += 1
+            self.anchors[anchor["text"], anchor["position"]] += 1
 
 
 def has_verdict(record: dict[str, Any]) -> bool:
@@ -46,7 +44,7 @@ Tallies = dict[RowKey, Tally]
 
 
 def tally(path: Path, results: Results) -> Tallies:
-    """A tally for every row. A last line that a kill cut short is passed over, as are rollouts that have no row."""
+    """A tally for every row. Rollouts that have no row are passed over."""
     tallies = {row.key: Tally() for row in results.rows}
     if not path.exists():
         return tallies
@@ -61,6 +59,12 @@ def tally(path: Path, results: Results) -> Tallies:
                 except (ValueError, KeyError, TypeError, AttributeError) as error:
                     raise InputError(f"{path}, line {number}, is damaged ({error!r}). Delete that line.") from None
             offset += len(line)
+    missing = sum(max(0, row.tasks * row.seeds - len(tallies[row.key].seen)) for row in results.rows)
+    if missing:
+        raise InputError(
+            f"{path} lacks {missing:,} of the rollouts that results.json counts, so it was cut short or is another "
+            "run's. Restore it from a copy, or delete it for a report without rollouts."
+        )
     return tallies
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from anchordlm.report.records import ALPHA, Results, Row, distinct, normalise
+from anchordlm.report.records import ALPHA, Results, Row, distinct, joined, normalise
 from anchordlm.report.wording import counted, one_line, reward_text
 from anchordlm.rewards.grader import TOTAL
 
@@ -175,7 +175,11 @@ def _cautions(results: Results) -> Iterator[str]:
         if row.arm == "none_matched" and row.flops and theirs and row.flops < _MATCHED * theirs:
             yield f"{results.label(row)} can spend only {row.flops / theirs:.0%} of the policy's FLOPs."
     if faults := sum(row.statuses.get("grader_fault", 0) for row in results.rows):
-        yield f"The grader failed on {counted(faults, 'rollout')}, counted here as not passed."
+        yield f"The grader failed on {counted(faults, 'rollout')}, counted here as not passed. Rerun to try again."
+    for row in results.rows:
+        for cause, count in row.no_replies.items():
+            fix = " Raise decoding.length." * cause.endswith("length")
+            yield f"{joined([row.backbone, row.env])} sent no text for {counted(count, 'request')} ({cause}).{fix}"
     if results.failures:
         yield f"Failures cost {', '.join(distinct(failure.backbone for failure in results.failures))} some or all rows."
 

@@ -11,6 +11,7 @@ from anchordlm.report.wording import clip, number, one_line, points, reward_text
 
 Cells = dict[str, str]  # by heading
 _EXAMPLES = 3
+_SPAN = 40  # characters of an anchor that are shown
 
 
 @dataclass(frozen=True)
@@ -208,7 +209,7 @@ def anchors(results: Results, tallies: Tallies) -> Table:
     def line(row: Row) -> tuple[Cells, Cells, Cells]:
         counts = tallies[row.key].anchors
         commonest = [
-            f"@{position} {json.dumps(text, ensure_ascii=False)} ({count / counts.total():.0%})"
+            f"@{position} {json.dumps(clip(text, _SPAN), ensure_ascii=False)} ({count / counts.total():.0%})"
             for (text, position), count in counts.most_common(_EXAMPLES)
         ]
         cells = {

@@ -15,7 +15,8 @@ from markupsafe import Markup
 from anchordlm.core.chat import Messages, transcript
 from anchordlm.report.records import Results, Row, joined
 from anchordlm.report.rollouts import Tallies, has_verdict
-from anchordlm.report.wording import clip, reward_text, visible
+from anchordlm.report.wording import clip, reward_text
+from anchordlm.utils.text import visible
 
 BUDGET = 8_000_000  # bytes of JSON
 PER_ROW = 500

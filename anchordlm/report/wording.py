@@ -4,6 +4,8 @@ import math
 import re
 from collections.abc import Iterable
 
+from anchordlm.utils.text import visible
+
 MEASURES = {
     "BLEU": "of the answer with the described function",
     "nearest": "no other needle is as near by BLEU; a pass also needs the BLEU that its heading gives",
@@ -11,13 +13,6 @@ MEASURES = {
 }
 _NAME = 32  # characters
 _PATH = re.compile(r"[\w./~-]+")
-# Control characters but tab and newline, marks that reorder text, lone surrogates, and what XML forbids.
-_UNSHOWABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
-
-
-def visible(text: str) -> str:
-    """With each character that can't be shown written as its escape, such as \\x1b."""
-    return _UNSHOWABLE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
 
 
 def one_line(text: str) -> str:

@@ -107,7 +107,7 @@ class AnchorReward:
         batch_size: int | None = None,
     ) -> None:
         self.__name__ = "AnchorReward"  # TRL logs it by this name
-        self.tasks, self.kind = _by_id(as_tasks(tasks)), policy.kind
+        self.tasks, self.policy, self.kind = _by_id(as_tasks(tasks)), policy, policy.kind
         if not isinstance(rewards, Grader):
             rewards = Grader(rewards if isinstance(rewards, list | tuple) else [rewards])  # type: ignore[list-item]
         rewards.check_tasks(list(self.tasks.values()))
@@ -126,6 +126,8 @@ class AnchorReward:
         if task_id is None or not self.tasks.keys() >= set(task_id):
             raise InputError("Make the data set with anchor_dataset, from tasks that AnchorReward was given too.")
         tasks = [self.tasks[name] for name in task_id]
+        seen = [self.tasks[name] for part in distributed.gather(set(task_id)) for name in part]
+        self.policy.training_tasks.add(seen, "train" if self.policy.model.training else "validation")
         if (batch := self.roll_out(tasks, completions, trainer_state.global_step if trainer_state else 0)) is None:
             return [0.0] * len(tasks)
         outcomes = list(zip(task_id, batch.proposals, batch.grades, strict=True))

@@ -3,6 +3,7 @@
 import gzip
 import hashlib
 import sys
+import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -194,7 +195,7 @@ def _plain(path: Path, own_language: str | None, language: str) -> Iterator[Docu
                 yield from (Document(text, language) for text in _joined(paragraph))
     except UnicodeDecodeError:
         raise InputError(f"{path} isn't UTF-8 text. Save it as UTF-8, or move it away.") from None
-    except (OSError, EOFError) as error:
+    except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"Can't read {path}: {error}.") from None
 
 

@@ -3,6 +3,7 @@
 torch.optim.Muon won't do here: it takes matrices only, and always works in bfloat16, which many CPUs only emulate.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -14,14 +15,26 @@ _COEFFICIENTS = (3.4445, -4.7750, 2.0315)  # of the Newton-Schulz polynomial
 
 class Muon(torch.optim.AdamW):
     def __init__(self, model: Any, lr: float, betas: tuple[float, float]) -> None:
-        head = model.get_output_embeddings()
-        matrices = [
-            module.weight for module in model.modules() if isinstance(module, torch.nn.Linear) and module is not head
-        ]
-        matrices = [matrix for matrix in matrices if matrix.requires_grad]
-        hidden = set(matrices)
-        others = [parameter for parameter in model.parameters() if parameter not in hidden]
-        super().__init__([{"params": matrices}, {"params": others}], lr=lr, betas=betas, weight_decay=0.0)
+        self._model = model
+        super().__init__(self._groups(model.modules()), lr=lr, betas=betas, weight_decay=0.0)
+
+    def _groups(self, layers: Iterable[torch.nn.Module]) -> list[dict[str, Any]]:
+        """The trained matrices of these layers, whatever their class, and the rest. Experts are stacks of matrices."""
+        tables = [module for module in self._model.modules() if isinstance(module, torch.nn.Embedding)]
+        outer = {table.weight for table in (*tables, self._model.get_output_embeddings()) if table is not None}
+        weights = dict.fromkeys(weight for layer in layers for weight in layer.parameters(recurse=False))
+        hidden = {
+            weight: None for weight in weights if weight.ndim > 1 and weight.requires_grad and weight not in outer
+        }
+        return [{"params": list(hidden)}, {"params": [each for each in self._model.parameters() if each not in hidden]}]
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """A run that began with Muon on `Linear` layers alone goes on so."""
+        if len(state_dict["param_groups"][0]["params"]) != len(self.param_groups[0]["params"]):
+            linear = (module for module in self._model.modules() if isinstance(module, torch.nn.Linear))
+            for group, as_begun in zip(self.param_groups, self._groups(linear), strict=True):
+                group.update(as_begun)
+        super().load_state_dict(state_dict)
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -32,7 +45,7 @@ class Muon(torch.optim.AdamW):
                     state.update(momentum=torch.zeros_like(weight), step=torch.tensor(0.0))  # AdamW loads a step
                 momentum = state["momentum"].lerp_(weight.grad, 1 - _MOMENTUM)
                 # The scale gives an update the size of AdamW's (Liu et al., 2025), so one rate serves both.
-                scale = 0.2 * max(weight.shape) ** 0.5
+                scale = 0.2 * max(weight.shape[-2:]) ** 0.5
                 weight.sub_(orthogonalise(weight.grad.lerp(momentum, _MOMENTUM)), alpha=group["lr"] * scale)
                 weight.grad = None  # so that AdamW passes over it
         return super().step(closure)
@@ -40,11 +53,11 @@ class Muon(torch.optim.AdamW):
 
 def orthogonalise(matrix: Tensor) -> Tensor:
     """The matrix with the same singular vectors, and singular values near 1."""
-    if matrix.shape[0] > matrix.shape[1]:
-        return orthogonalise(matrix.T).T
+    if matrix.shape[-2] > matrix.shape[-1]:
+        return orthogonalise(matrix.mT).mT
     a, b, c = _COEFFICIENTS
-    matrix = matrix / matrix.norm().clamp(min=1e-7)
+    matrix = matrix / matrix.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-7)
     for _ in range(5):
-        gram = matrix @ matrix.T
+        gram = matrix @ matrix.mT
         matrix = a * matrix + (b * gram + c * gram @ gram) @ matrix
     return matrix

@@ -21,11 +21,12 @@ from anchordlm.utils import distributed
 from anchordlm.utils.devices import pick_device, pick_dtype
 from anchordlm.utils.logging import bar, log
 from anchordlm.utils.seeds import derive_seed
-from anchordlm.utils.storage import read_lines, write_lines
+from anchordlm.utils.storage import read_lines, write_lines, write_text
 
 StageSettings = TypeVar("StageSettings", bound=Stage, covariant=True)
 _BETAS = (0.9, 0.98)
-COMPLETE = "complete"  # Trainer writes a checkpoint file by file; this marks one that it finished
+COMPLETE = "complete"  # Trainer writes a checkpoint file by file; this marks a finished one, and lists the sizes
+_FLAT_STEPS = 30
 _SHOWN = {
     "reward": "reward",
     "anchors/valid": "valid",
@@ -94,7 +95,7 @@ class StageRun(Generic[StageSettings]):
         """Drop what came after the newest whole checkpoint, since it is about to be run and logged again."""
         step, metrics = 0, self.folder / "metrics.jsonl"
         for checkpoint in self.checkpoints.glob("checkpoint-*"):
-            if (checkpoint / COMPLETE).exists():
+            if _is_whole(checkpoint):
                 step = max(step, int(checkpoint.name.removeprefix("checkpoint-")))
             else:
                 shutil.rmtree(checkpoint)
@@ -108,7 +109,25 @@ class StageRun(Generic[StageSettings]):
 
 def mark_complete(checkpoints: Path, step: int) -> None:
     """Once every process has written its part."""
-    distributed.on_main((checkpoints / f"checkpoint-{step}" / COMPLETE).touch)
+    checkpoint = checkpoints / f"checkpoint-{step}"
+    distributed.on_main(lambda: write_text(checkpoint / COMPLETE, json.dumps(_sizes(checkpoint))))
+
+
+def _sizes(checkpoint: Path) -> dict[str, int]:
+    files = (path for path in checkpoint.rglob("*") if path.is_file() and path.name != COMPLETE)
+    return {str(path.relative_to(checkpoint)): path.stat().st_size for path in files}
+
+
+def _is_whole(checkpoint: Path) -> bool:
+    if not (checkpoint / COMPLETE).exists():
+        return False
+    try:
+        listed = json.loads((checkpoint / COMPLETE).read_text() or "{}")  # earlier releases left it empty
+    except ValueError:
+        listed = {COMPLETE: None}
+    if damaged := listed.items() - _sizes(checkpoint).items():
+        log.warning("%s is cut short or missing, so that checkpoint is dropped.", checkpoint / min(damaged)[0])
+    return not damaged
 
 
 @contextmanager
@@ -144,6 +163,7 @@ class Examples(torch.utils.data.Dataset):
 class _Recorder(TrainerCallback):
     def __init__(self, stage: StageRun[Stage], metrics: Path, progress: Any) -> None:
         self.stage, self.metrics, self.progress = stage, metrics, progress
+        self.last_signal: float = progress.n  # the last logged step at which some group's rewards differed
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.progress.update()
@@ -159,6 +179,18 @@ class _Recorder(TrainerCallback):
             lines.write(json.dumps({**logs, "stage": self.stage.name, "step": state.global_step}) + "\n")
         if "loss" in logs:
             log.info("%s %d: %s", self.stage.name, state.global_step, _summary(logs))
+        if logs.get("frac_reward_zero_std", 0) < 1:
+            self.last_signal = state.global_step
+        elif state.global_step - self.last_signal >= _FLAT_STEPS:
+            log.warning(
+                "Within every group the rewards have been equal for %d steps, at a mean of %.2f, so nothing is being "
+                "learned. If the tasks always fail, try easier ones, a longer warm start or a graded reward such as "
+                "share_passed. If they always succeed, try harder ones. If the samples are alike, raise the "
+                "temperature.",
+                state.global_step - self.last_signal,
+                logs.get("reward") or 0,
+            )
+            self.last_signal = state.global_step
 
 
 def _summary(logs: dict[str, Any]) -> str:

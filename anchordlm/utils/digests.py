@@ -4,15 +4,17 @@ import ast
 import hashlib
 import inspect
 from collections.abc import Iterable
+from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-# Comparisons of format 1 named these files by all their bytes. A change to a file's code ends its entry's use.
+# The names that comparisons of format 1 know our own graders by. When these change, saved rollouts are graded again.
 _AS_STORED = {
-    "6b4b506d94f3ac7a6497": "5a952961994dc15ed0a7",  # envs/countdown.py
-    "b3e2c6f92b54bae52cc0": "9c85eace20eea885f922",  # envs/logic.py
-    "7300f7ca0bbf99fac844": "715622915f0486018167",  # envs/sudoku.py
-    "bf275f88beeb8f386f87": "9cadcf93d5f2b9bb8493",  # rewards/__init__.py
+    "anchordlm.envs.countdown": "5a952961994dc15ed0a7",
+    "anchordlm.envs.logic": "9c85eace20eea885f922",
+    "anchordlm.envs.sudoku": "715622915f0486018167",
+    "anchordlm.rewards": "9cadcf93d5f2b9bb8493",
 }
 
 
@@ -31,16 +33,30 @@ def of_code(function: Any) -> str:
     code = getattr(inspect.unwrap(getattr(function, "func", function)), "__code__", None)
     module = inspect.getmodule(function) if isinstance(function, type) else None
     path = Path(code.co_filename if code else getattr(module, "__file__", ""))
-    if path.is_file() and (getattr(function, "__module__", None) or "").startswith("anchordlm."):
+    if path.is_file() and is_ours(function):
         source = path.read_text(encoding="utf-8")
         nodes = [node for node in ast.parse(source).body if not isinstance(node, ast.Import | ast.ImportFrom)]
-        code_digest = digest(ast.get_source_segment(source, node) for node in nodes)
-        return _AS_STORED.get(code_digest, code_digest)
+        return _AS_STORED.get(function.__module__) or digest(ast.get_source_segment(source, node) for node in nodes)
     if path.is_file():
         return digest([path.read_bytes()])
     owner = function if isinstance(function, type) else type(function)  # with no file, as in a notebook
     members = [member for base in owner.__mro__ for member in vars(base).values()]
-    return digest([_logic(function if code else members)])
+    return of_logic(function if code else members)
+
+
+def of_logic(functions: Any) -> str:
+    return digest([_logic(functions)])
+
+
+def is_ours(function: Any) -> bool:
+    return (getattr(function, "__module__", None) or "").startswith("anchordlm.")
+
+
+@cache
+def of_packages(*names: str) -> str:
+    """All the Python files of these packages."""
+    folders = (Path(str(import_module(name).__file__)).parent for name in names)
+    return digest(path.read_bytes() for folder in folders for path in sorted(folder.rglob("*.py")))
 
 
 def _logic(value: Any) -> Any:

@@ -66,6 +66,12 @@ def on_each(action: Callable[[], Any]) -> Any:
     return results[0]
 
 
+def check_same(value: Any, what: str) -> None:
+    """Processes that went on with different plans would save one's work under another's name."""
+    if any(theirs != value for theirs in gather(value)):
+        raise InputError(f"The processes have read different {what}. Give each the same files, and run it again.")
+
+
 def exists(path: Path) -> bool:
     """The main process decides, since a shared file system may show the others an older state."""
     return on_main(path.exists, share=True)

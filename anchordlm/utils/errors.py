@@ -20,6 +20,10 @@ class RewardError(InputError):
     """A reward raised, or returned something that isn't a score."""
 
 
+class StorageError(InputError, OSError):
+    """A disk is full, or a folder can't be written to."""
+
+
 class UnreachableError(InputError):
     """The hub doesn't give a model: the name is wrong, the model is gated, or there is no connection."""
 

@@ -4,6 +4,7 @@ import csv
 import gzip
 import json
 import re
+import zlib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from itertools import chain, islice
@@ -16,6 +17,10 @@ MAX_CHARACTERS = 500_000_000  # after unpacking
 SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
 _HEADER_ROWS = 20  # how far down a table's header may be
 Record = dict[str, Any]
+
+
+class AmbiguousNumber(str):
+    """A cell such as 1,250 in a table with semicolons, which spreadsheets write where a comma marks decimals."""
 
 
 def read_records(data: str, columns: Collection[str] = (), limit: int = MAX_CHARACTERS) -> Iterator[tuple[str, Record]]:
@@ -67,7 +72,7 @@ def _reading(path: Path) -> Iterator[None]:
         yield
     except UnicodeDecodeError:
         raise InputError(f"{path} isn't UTF-8 text. Save it as UTF-8.") from None
-    except (OSError, EOFError, csv.Error) as error:
+    except (OSError, EOFError, zlib.error, csv.Error) as error:
         raise InputError(f"Can't read {path}: {getattr(error, 'strerror', None) or error}.") from None
 
 
@@ -125,6 +130,8 @@ def _table(lines: Iterator[str], path: Path, columns: set[str]) -> Iterator[tupl
             raise InputError(
                 f"{where} has {len(row)} cells under {len(names)} headings. Quote any cell that holds {separator!r}."
             )
+        if separator == ";":
+            row = [AmbiguousNumber(cell) if re.fullmatch(r"\s*-?\d+,\d{3}\s*", cell) else cell for cell in row]
         yield where, {name: cell for name, cell in zip(names, row, strict=False) if name and cell.strip()}
 
 

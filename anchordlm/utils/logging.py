@@ -6,13 +6,23 @@ import sys
 
 from tqdm import tqdm
 
+from anchordlm.utils.text import visible
+
+
+def _as_text(record: logging.LogRecord) -> bool:
+    """A label or a model's output may hold escape codes."""
+    record.msg, record.args = visible(record.getMessage()), ()
+    return True
+
+
 log = logging.getLogger("anchordlm")
+log.addFilter(_as_text)
 
 
 def bar(name: str, total: int, done: int = 0) -> tqdm:
     """A bar with the time left. It redraws seldom when it goes to a file."""
     return tqdm(
-        desc=name,
+        desc=visible(name),
         total=total,
         initial=done,
         file=sys.stderr,

@@ -1,24 +1,27 @@
 """Versioned JSON files, and writes that a kill can't leave half done."""
 
+import errno
 import json
+import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from anchordlm.utils.errors import InputError
+from anchordlm.utils.errors import InputError, StorageError
 
 CARD = "anchordlm.json"  # says what a backbone, policy or run folder is
 MEASURES = "measures.json"
 VALIDATION = "validation.jsonl"
 BEFORE_RL = "before_rl"
 COMPARISON = "comparison"
+_UNWRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM)
 FORMAT_VERSIONS = {
     "comparison": 1,
     "backbone": 2,
     "policy": 3,
-    "run": 3,
+    "run": 4,
     "results": 1,
     "measures": 1,
     "probe": 1,
@@ -31,9 +34,27 @@ def atomic(path: Path) -> Iterator[Path]:
     """A scratch path to write a file or folder to. It becomes `path` when the block ends well."""
     partial = path.with_name(path.name + ".partial")
     shutil.rmtree(partial, ignore_errors=True)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    yield partial
-    partial.replace(path)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield partial
+        partial.replace(path)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Say in one line what keeps files from being written there. Torch and safetensors raise errors of their own."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in _UNWRITABLE:
+            where, cause = str(error.filename or path).removesuffix(".partial"), error.strerror
+        elif failed := re.search(r"[\w ]+(?= \(os error \d+\))|PytorchStreamWriter|unexpected pos \d", str(error)):
+            where, cause = str(path), failed[0].strip() if "os error" in str(error) else "the disk may be full"
+        else:
+            raise
+        raise StorageError(f"Can't write to {where}: {cause}. Once that is mended, run the command again.") from error
 
 
 def write_text(path: Path, text: str) -> None:
@@ -48,8 +69,11 @@ def write_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
     """The records of a JSON Lines file of ours, less a last line that a kill cut short."""
-    with path.open(encoding="utf-8") as lines:
-        return [json.loads(line) for line in lines if line.endswith("\n")]
+    try:
+        with path.open(encoding="utf-8") as lines:
+            return [json.loads(line) for line in lines if line.endswith("\n")]
+    except ValueError as error:
+        raise InputError(f"{path} is damaged ({error}). Restore it from a copy, or delete it.") from None
 
 
 def write_versioned(path: Path, kind: str, fields: Mapping[str, Any]) -> None:

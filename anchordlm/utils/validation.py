@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from inspect import Parameter
-from typing import Any, TypeVar, get_args
+from typing import Any, ClassVar, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic.fields import FieldInfo
 
 from anchordlm.utils.errors import InputError, suggest
 
@@ -16,6 +17,29 @@ class Settings(BaseModel):
     """Immutable settings that refuse unknown keys and values of the wrong type."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+    reads_words: ClassVar[bool] = True  # false for data, where "none" is text like any other
+
+    @model_validator(mode="before")
+    @classmethod
+    def _words_for_defaults(cls, given: Any) -> Any:
+        """The docs write off or none for null and for an empty list, `all` for no limit, and on for a section."""
+        if not (cls.reads_words and isinstance(given, dict)):
+            return given
+        return {key: _meant(value, key, cls.model_fields.get(key)) for key, value in given.items()}
+
+
+def _meant(value: Any, key: str, field: FieldInfo | None) -> Any:
+    word = {True: "on", False: "off"}[value] if isinstance(value, bool) else isinstance(value, str) and value.lower()
+    if field is None or field.is_required() or key == "label" or word not in ("off", "none", "all", "on"):
+        return value
+    kinds, default = (field.annotation, *get_args(field.annotation)), field.get_default(call_default_factory=True)
+    if Any in kinds or (isinstance(value, bool) and bool in kinds) or any(word in get_args(kind) for kind in kinds):
+        return value
+    if word == "on":
+        return default if isinstance(default, Settings) else value
+    if word == "all":
+        return None if default is None and key in ("arms", "tasks", "languages", "levels") else value
+    return None if type(None) in kinds else default if default in ([], {}, ()) else value
 
 
 def validate(schema: type[Model], data: Mapping[str, Any], prefix: str = "") -> Model:

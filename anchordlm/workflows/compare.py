@@ -1,5 +1,6 @@
 """The jobs behind `compare`, and behind `check` on its recipes."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +43,7 @@ def compare(recipe: Source, out: str | Path) -> dict[str, Any]:
 
 
 def _compare(recipe: Comparison, folder: Path) -> dict[str, Any]:
-    grader = Grader(recipe.rewards)
+    grader = distributed.on_each(partial(Grader, recipe.rewards))
     plan = Plan(recipe, grader, folder, arms_left_out(folder))
     failures = [f"{spec.entry.title}: {error}" for spec in plan.models for error in spec.errors]
     if not any(spec.cells for spec in plan.models):
@@ -50,8 +51,8 @@ def _compare(recipe: Comparison, folder: Path) -> dict[str, Any]:
     for failure in failures:
         log.warning("Left out %s", failure)
     for env in plan.envs:
-        require(env.tasks)
-        check_signal(env.tasks, grader)
+        distributed.on_each(partial(require, env.tasks))
+        distributed.on_each(partial(check_signal, env.tasks, grader))
     with open_comparison(folder, recipe.model_dump(exclude_unset=True)):
         stop_early = stops_early(folder, "comparison")
         evaluator = Evaluator(

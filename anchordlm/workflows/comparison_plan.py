@@ -1,7 +1,7 @@
 """The cells of a comparison, worked out before any weights load.
 
 A cell's file is named by a digest of all that its rollouts depend on. So a changed recipe finds every cell that still
-holds, and can't be given one that doesn't.
+holds, and can't be given one that doesn't. What one process can't read, all go without.
 """
 
 import json
@@ -16,9 +16,9 @@ from anchordlm.backbones.loading import check_options
 from anchordlm.causal_lm.loading import causal_lm_dtype
 from anchordlm.causal_lm.local import CausalCodec
 from anchordlm.core.decoding import Decoding
-from anchordlm.core.fingerprint import fingerprint
+from anchordlm.core.fingerprint import fingerprint, rollout_fingerprint
 from anchordlm.core.limits import AnchorLimits
-from anchordlm.core.task import naming
+from anchordlm.core.task import Splits, naming
 from anchordlm.envs.loading import load_env
 from anchordlm.evaluation.arm import Arm
 from anchordlm.evaluation.arms import ARMS, find_arms
@@ -27,6 +27,7 @@ from anchordlm.evaluation.specs import Cell, EnvSpec, ModelSpec, PolicySpec, pro
 from anchordlm.evaluation.tuned_arms import MatchedCompute, Untrained
 from anchordlm.policy.card import read_policy_card
 from anchordlm.policy.sources import source_identity
+from anchordlm.policy.training_tasks import TrainingTasks
 from anchordlm.recipes.comparison import Comparison, Env, PolicyEntry
 from anchordlm.rewards.grader import Grader, RewardSettings
 from anchordlm.utils import digests, distributed
@@ -35,7 +36,7 @@ from anchordlm.utils.errors import InputError
 from anchordlm.utils.hub import model_digest, reading
 from anchordlm.utils.logging import log
 from anchordlm.utils.validation import validate
-from anchordlm.workflows.preflight import check_tasks
+from anchordlm.workflows.preflight import check_same_tasks, check_tasks
 
 _SAMPLING = {"length", "temperature", "top_p"}  # all that a baseline reads of the decoding
 _LOOKED_AT = 50
@@ -62,7 +63,8 @@ class Plan:
         # Of each env: its whole held-out split, so that more of its tasks can be added, and what arms are tuned on.
         self.env_digests: dict[EnvSpec, tuple[str, str]] = {}
         self.policy_digests: dict[PolicySpec, str] = {}
-        self.policies = list(map(self._policy_spec, recipe.policies))
+        self.policies = distributed.on_each(lambda: list(map(self._policy_spec, recipe.policies)))
+        distributed.check_same(list(self.policy_digests.values()), "policies")
         # The oracle has the recipe's limits, or the first policy's.
         is_stated = "anchors" in recipe.model_fields_set or not self.policies
         self.oracle_limits = recipe.anchors if is_stated else self.policies[0].card.limits
@@ -70,7 +72,11 @@ class Plan:
         self.runnable = {
             env: list(runnable_arms(self.arms, env, self.policies, recipe.arms is not None)) for env in self.envs
         }
-        self.models = list(map(self._model_spec, recipe.backbones))
+        self.lengths: list[int] = []  # of the diffusion backbones' responses
+        diffusion_first = sorted(recipe.backbones, key=lambda entry: entry.engine != "diffusion")
+        self.models = sorted(
+            map(self._model_spec, diffusion_first), key=lambda spec: recipe.backbones.index(spec.entry)
+        )
         titles = [env.title for env in self.envs]
         if unused := {env for entry in recipe.backbones for paper in entry.published for env in paper.scores} - {
             *titles
@@ -95,7 +101,8 @@ class Plan:
             cell.limits.model_dump(exclude_defaults=True) if arm.pins_anchors else None,
             held_out.tasks if arm.sees_all_tasks else None,
             (held_out.fixed_candidates, held_out.fixed_tasks, tuning_tasks) if arm.is_tuned else None,
-            *([] if arm.name in ARMS else [digests.of_code(arm)]),
+            *([] if arm.name in ARMS else [digests.of_code(arm), cell.env.fingerprint]),
+            *([sorted(cell.env.left_out)] if arm.sees_all_tasks and cell.env.left_out else []),
         ]
         return self.folder / "cells" / f"{arm.name}-{digests.digest(parts)}.jsonl"
 
@@ -124,27 +131,54 @@ class Plan:
 
     def _env_spec(self, settings: Env, sweep: dict[str, Any] | None) -> EnvSpec:
         try:
-            splits = load_env(**settings.model_dump(exclude={"label", "sweeps"}))
+            splits = distributed.on_each(lambda: load_env(**settings.model_dump(exclude={"label", "sweeps"})))
+            check_same_tasks(splits.all)
         except InputError as error:
             raise InputError(f"The env {settings.title}: {error}".replace("env.data", "envs.N.data")) from None
-        env = EnvSpec(settings.title, splits, self.recipe.evaluation, sweep)
+        env = EnvSpec(settings.title, splits, self.recipe.evaluation, sweep, self._learned(settings.title, splits))
         if not env.tasks:
             raise InputError(
                 f"The env {env.title} has no {env.settings.split} tasks. Add some, or change evaluation.split."
             )
         self.grader.check_tasks(env.tasks)
-        tuning = fingerprint([*splits.train, *splits.validation]) if any(arm.is_tuned for arm in self.arms) else ""
-        self.env_digests[env] = fingerprint(env.whole_split), tuning
+        tuning = [*splits.train, *splits.validation] if any(arm.is_tuned for arm in self.arms) else []
+        # A tuned arm's choice rests on grades, and the user's own graders may read anything of a task.
+        graders = [
+            *(reward.source for reward in self.grader.rewards),
+            *filter(None, (each.verifier for each in tuning)),
+        ]
+        of_tuning = rollout_fingerprint if all(map(digests.is_ours, graders)) else fingerprint
+        self.env_digests[env] = rollout_fingerprint(env.whole_split), of_tuning(tuning)
         return env
+
+    def _learned(self, title: str, splits: Splits) -> frozenset[str]:
+        """The held-out tasks that are left out, because a policy has learned from them."""
+        settings, left_out = self.recipe.evaluation, set[str]()
+        for policy in self.policies:
+            if not (shared := TrainingTasks.load(policy.folder).shared_with(splits, settings.split)):
+                continue
+            cause = (
+                f"the policy {policy.title} has learned from {len(shared)} {settings.split} tasks of {title}, "
+                f"such as {shared[0].task_id}"
+            )
+            if settings.overlap == "refuse":
+                raise InputError(
+                    f"Held-out tasks are no longer unseen: {cause}. Set evaluation.overlap=drop to leave those out."
+                )
+            log.warning("%s: %s.", "Left out of every row" if settings.overlap == "drop" else "Kept", cause)
+            left_out |= {task.task_id for task in shared if settings.overlap == "drop"}
+        return frozenset(left_out)
 
     def _model_spec(self, entry: Entry) -> ModelSpec:
         spec = ModelSpec(entry)
         try:
             with reading(f"the config and tokenizer of '{entry.model}'"):
-                reader, identity = self._read(spec)
-            base = entry.decoding.over(
-                self.recipe.decoding.over(reader.decoding if isinstance(reader, Description) else Decoding())
-            )
+                reader, identity = distributed.on_each(partial(self._read, spec))
+            distributed.check_same(digests.digest([identity]), f"versions or dtypes of '{entry.model}'")
+            # A baseline may write as much as any backbone does.
+            its_own = Decoding(length=max(self.lengths)) if self.lengths else Decoding()
+            its_own = reader.decoding if isinstance(reader, Description) else its_own
+            base = entry.decoding.over(self.recipe.decoding.over(its_own))
         except InputError as error:
             spec.errors.append(error)
             return spec
@@ -156,6 +190,7 @@ class Plan:
             for change in self.recipe.changes()
         ]
         if isinstance(reader, Description):
+            self.lengths.append(base.length)
             self._caution(entry.title, reader, base)
         for env in self.envs:
             for sweep in {str(changes): changes for changes in sweeps}.values():

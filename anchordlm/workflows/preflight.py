@@ -18,6 +18,7 @@ from anchordlm.causal_lm.local import CausalCodec
 from anchordlm.core.canvas import Hole
 from anchordlm.core.chat import as_text
 from anchordlm.core.decoding import Decoding
+from anchordlm.core.fingerprint import fingerprint
 from anchordlm.core.task import Splits, Task, naming, with_length
 from anchordlm.denoising.sampler import check_cache
 from anchordlm.envs.decontamination import load_splits
@@ -143,6 +144,11 @@ def check_tasks(tasks: Sequence[Task], checkpoint: Description, decoding: Decodi
     for task in tasks:
         with naming(task):
             decoding.check_steps(checkpoint.codec.canvas(checkpoint.codec.prompt(task), decoding.length).length)
+
+
+def check_same_tasks(tasks: Sequence[Task]) -> None:
+    if distributed.size() > 1:
+        distributed.check_same(fingerprint(tasks, with_verifiers=False), "tasks")
 
 
 def _check_true_lengths(tasks: Sequence[Task], checkpoint: Description, decoding: Decoding) -> None:

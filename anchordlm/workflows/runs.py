@@ -13,19 +13,20 @@ from filelock import FileLock, Timeout
 
 from anchordlm.backbones.description import describe
 from anchordlm.backbones.settings import SCRATCH
-from anchordlm.core.fingerprint import fingerprint
+from anchordlm.core.fingerprint import fingerprint, format_2_fingerprint, rollout_fingerprint
 from anchordlm.core.task import Splits
 from anchordlm.recipes.schema import Recipe
 from anchordlm.utils import distributed
 from anchordlm.utils.devices import dtype_name, float32_on_cpu, pick_device, pick_dtype
 from anchordlm.utils.digests import digest
-from anchordlm.utils.errors import InputError
+from anchordlm.utils.errors import InputError, RewardError
 from anchordlm.utils.hub import model_digest, weights_digest
 from anchordlm.utils.logging import log
-from anchordlm.utils.storage import CARD, read_versioned, write_text, write_versioned
+from anchordlm.utils.storage import CARD, FORMAT_VERSIONS, read_versioned, write_text, write_versioned, writing
 from anchordlm.utils.validation import validate
 
 _LOCK = ".lock"
+_HALTED = ".halted"  # a reward or a verifier has raised, so its code may be fixed
 _PACKAGES = (
     "anchordlm",
     "torch",
@@ -119,17 +120,23 @@ def open_run(folder: Path, recipe: Recipe, splits: Splits, data: str | None = No
     def enter(held: ExitStack) -> None:
         card = _describe(recipe, splits, data)
         if stored := _stored_card(folder, "run"):
-            as_stored = {"tasks": _format_2_tasks(splits)} if stored["format_version"] < 3 else {}
-            _check_same_run(folder, stored, card | as_stored)
+            _check_same_run(folder, stored, card | {"tasks": _fingerprints(splits, stored["format_version"])})
         held.enter_context(_lock(folder))
         if not (folder / CARD).exists():
             write_versioned(folder / CARD, "run", card)
+        elif stored and "verifiers" in stored and (folder / _HALTED).exists():
+            write_versioned(folder / CARD, "run", stored | {"verifiers": card["verifiers"]})
+        (folder / _HALTED).unlink(missing_ok=True)
         if not (folder / "results.json").exists():
             write_text(folder / "recipe.yaml", yaml.safe_dump(card["recipe"], sort_keys=False))
 
-    with dtype_as_begun(folder, "run", recipe.backbone.dtype == "float32"), ExitStack() as held:
+    with dtype_as_begun(folder, "run", recipe.backbone.dtype == "float32"), writing(folder), ExitStack() as held:
         distributed.on_main(lambda: enter(held))
-        yield
+        try:
+            yield
+        except RewardError:
+            (folder / _HALTED).touch()
+            raise
 
 
 @contextmanager
@@ -166,7 +173,7 @@ def open_comparison(folder: Path, recipe: dict[str, Any]) -> Iterator[None]:
         write_versioned(folder / CARD, "comparison", card)
         write_text(folder / "recipe.yaml", yaml.safe_dump(recipe, sort_keys=False))
 
-    with ExitStack() as held:
+    with writing(folder), ExitStack() as held:
         distributed.on_main(lambda: enter(held))
         yield
 
@@ -215,7 +222,8 @@ def _describe(recipe: Recipe, splits: Splits, data: str | None) -> dict[str, Any
     }
     return {
         "recipe": recipe.model_dump(),
-        "tasks": [fingerprint(tasks, with_verifiers=False) for tasks in (splits.train, splits.validation, splits.test)],
+        "tasks": _fingerprints(splits, FORMAT_VERSIONS["run"]),
+        "verifiers": fingerprint(task for task in splits.all if task.verifier),
         "data": data,
         "model_folders": {
             key: weights_digest(Path(name)) for key, name in models.items() if name != SCRATCH and Path(name).is_dir()
@@ -224,6 +232,14 @@ def _describe(recipe: Recipe, splits: Splits, data: str | None) -> dict[str, Any
         "cpu_dtype": _cpu_dtype(),
         "versions": _versions(),
     }
+
+
+def _fingerprints(splits: Splits, format_version: int) -> str | list[str]:
+    """Of the tasks, as a run of that format stored them."""
+    if format_version < 3:
+        return format_2_fingerprint(splits)
+    of_tasks = rollout_fingerprint if format_version == 3 else fingerprint
+    return [of_tasks(tasks, with_verifiers=False) for tasks in (splits.train, splits.validation, splits.test)]
 
 
 def _check_same_run(folder: Path, stored: dict[str, Any], current: dict[str, Any]) -> None:
@@ -235,8 +251,12 @@ def _check_same_run(folder: Path, stored: dict[str, Any], current: dict[str, Any
     ]
     if stored.get("data") != current["data"]:
         differences.append("the content of finetune.data differs")
-    if differences or stored["tasks"] != current["tasks"]:
-        cause = "; ".join(differences[:3]) or "its tasks differ"
+    if not differences and stored["tasks"] != current["tasks"]:
+        differences.append("its tasks differ")
+    elif stored.get("verifiers", current["verifiers"]) != current["verifiers"] and not (folder / _HALTED).exists():
+        differences.append("its tasks' verifier, or the file that holds it, differs")
+    if differences:
+        cause = "; ".join(differences[:3])
         raise InputError(
             f"{folder} holds another run: {cause}. Choose another --out, or go on with that run by giving "
             f"{folder / 'recipe.yaml'} as the recipe."
@@ -275,16 +295,3 @@ def _flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     for key, value in settings.items():
         flat.update(_flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value})
     return flat
-
-
-def _format_2_tasks(splits: Splits) -> str:
-    """What formats 1 and 2 stored in place of fingerprints. It is only compared, and never stored again."""
-    hashed = hashlib.sha256()
-    for split in ("train", "validation", "test"):
-        for task in getattr(splits, split):
-            hole = task.hole and (task.hole.prefix, task.hole.suffix, task.hole.length)
-            content = (split, task.task_id, task.statement, task.setup, task.tests, task.solutions, hole)
-            cases = task.cases and (task.cases.count, task.cases.function, task.cases.rule, task.cases.tolerance)
-            more = (task.starter, task.harness, task.answer, cases)
-            hashed.update(ascii(content + more * any(more)).encode())
-    return hashed.hexdigest()

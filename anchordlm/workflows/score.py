@@ -1,5 +1,6 @@
 """Grade saved outputs. No model is loaded, and neither is torch."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -8,15 +9,19 @@ from statistics import fmean
 
 from anchordlm import rewards
 from anchordlm.core.task import TEXT, Splits, Task
+from anchordlm.envs.own import RowNumber
 from anchordlm.evaluation.pass_at_k import pass_at_k
 from anchordlm.rewards.execution import require
 from anchordlm.rewards.patches import is_patch, patch_in, submitted
 from anchordlm.utils.errors import InputError, suggest
-from anchordlm.utils.files import Record, read_records
-from anchordlm.utils.logging import bar
+from anchordlm.utils.files import Record, plain_name, read_records
+from anchordlm.utils.logging import bar, log
 
+_IDS = ("task_id", "question_id", "instance_id", "unique_id", "id")
 _TEXT_FIELDS = ("solution", "completion", "model_patch", "text")  # the last is what rollouts.jsonl has
 _GROUP_FIELDS = ("backbone", "env", "setting", "arm")
+_REPLY_FIELD = re.compile(r"(?:model_|generated_)?(?:completion|response|reply|output|generation|prediction|text)s?")
+_ID_FIELD = re.compile(r"(?:\w+_|u|q)?id|idx|index|no")
 _CHUNK = 256
 
 
@@ -39,28 +44,36 @@ class Score:
         return self.verdict.status is rewards.Status.PASSED
 
 
-def read_samples(path: str, splits: Splits) -> list[Sample]:
+def read_samples(path: str, splits: Splits, named_field: str | None = None) -> list[Sample]:
     """A task may be named in any case, or without its set's prefix: Mbpp/2, mbpp/2 and 2 are one task."""
     exact = {task.task_id: task for task in splits.all}
     loose: dict[str, list[Task]] = defaultdict(list)
     for task in splits.all:
         for name in {task.task_id.lower(), task.task_id.lower().partition("/")[2]} - {""}:
             loose[name].append(task)
-    samples = []
-    for where, record in _records(path):
-        given = record.get("task_id", record.get("question_id", record.get("instance_id")))
+    samples, own_ids = [], _own_ids(splits.all)
+    for where, record in _records(path, named_field):
+        given = next((record[key] for key in _IDS if key in record), None)
         if not isinstance(given, str | int):
             raise InputError(f"{where} has no task_id.")
         name = str(given).strip()
         matches = [exact[name]] if name in exact else loose.get(name.lower(), [])
+        if name in own_ids and "arm" not in record:
+            raise InputError(
+                f"{where}: the tasks are numbered by row from 0, but '{name}' is another task's `{own_ids[name]}`. "
+                f"To go by that column, add env.fields.task_id={own_ids[name]}. For rows, give the tasks a task_id."
+            )
         if len(matches) != 1:
             hint = suggest(name, exact) if len(exact) < 20 else f"Its ids look like {splits.all[-1].task_id}."
             raise InputError(f"{where}: the env has no task '{name}'. {hint}")
         if is_patch(matches[0]) and "model_name_or_path" in record:
             record = {"model_patch": ""} | record  # the harness takes null for an empty patch
-        field = next((field for field in _TEXT_FIELDS if field in record), None)
-        if field is None or not isinstance(record[field], str):
-            raise InputError(f"{where} needs a `completion` or a `solution`, as text.")
+        record = {plain_name(key): value for key, value in record.items()}
+        field = plain_name(named_field) if named_field else _text_field(where, record)
+        if not isinstance(record.get(field), str):
+            raise InputError(
+                f"{where} needs {f'a `{field}`' if named_field else 'a `completion` or a `solution`'}, as text."
+            )
         task = matches[0]
         if task.language == TEXT and not task.is_graded:
             raise InputError(f"{where}: task {name} has no tests and no answer, so `score` has no verdict to give.")
@@ -75,12 +88,37 @@ def read_samples(path: str, splits: Splits) -> list[Sample]:
         samples.append(Sample(given, task, record[field], group))
     if not samples:
         raise InputError(f"{path} holds no samples.")
+    if copies := sum(sample.text.strip() == (sample.task.reference or "").strip() != "" for sample in samples):
+        log.warning("%d of the %d samples are their task's own reference.", copies, len(samples))
     return samples
 
 
-def _records(path: str) -> Iterator[tuple[str, Record]]:
+def _text_field(where: str, record: Record) -> str:
+    """A benchmark's own rows have a `solution` or a `text` too, so those two never win over a reply beside them."""
+    present = [field for field in _TEXT_FIELDS if field in record] or ["completion"]
+    field = (
+        present[1] if present[1:] and present[0] == "solution" and not str(record["solution"]).strip() else present[0]
+    )
+    rivals = (key for key in record if _REPLY_FIELD.fullmatch(key) and key not in ("text", "predictions"))
+    if field in ("solution", "text") and (rival := next((key for key in rivals if record[key] != record[field]), None)):
+        raise InputError(f"{where} has both a `{field}` and a `{rival}`. Say which to grade, as in --field {rival}.")
+    return field
+
+
+def _own_ids(tasks: Sequence[Task]) -> dict[str, str]:
+    """Where tasks go by their rows' numbers: each other id that a column gives one, with that column's name."""
+    numbered = [task for task in tasks if isinstance(task.task_id, RowNumber)]
+    others: dict[str, str] = {}
+    for column in filter(_ID_FIELD.fullmatch, numbered[0].metadata if numbered else ()):
+        rows = {str(task.metadata.get(column)).strip(): task.task_id for task in numbered}
+        if len(rows) == len(numbered):
+            others |= {name: column for name, row in rows.items() if name != row}
+    return others
+
+
+def _records(path: str, named_field: str | None) -> Iterator[tuple[str, Record]]:
     """SWE-bench's predictions may also be one object, with a prediction for each instance."""
-    for where, record in read_records(path, ["task_id", "instance_id", *_TEXT_FIELDS]):
+    for where, record in read_records(path, [*_IDS, *_TEXT_FIELDS, *filter(None, [named_field])]):
         if record and all(isinstance(value, dict) and "instance_id" in value for value in record.values()):
             for name, each in record.items():
                 yield f"{where}, {name}", {key: value for key, value in each.items() if value is not None}
@@ -97,7 +135,9 @@ def score(samples: Sequence[Sample]) -> Iterator[Score]:
             verdicts = rewards.verdicts([sample.task for sample in chunk], [sample.text for sample in chunk])
             progress.update(len(chunk))
             for sample, verdict in zip(chunk, verdicts, strict=True):
-                yield Score(sample, verdict, rewards.constraints(sample.task, [], sample.text) == 1)
+                yield Score(
+                    sample, verdict, rewards.constraints(sample.task, [], sample.task.until_stop(sample.text)) == 1
+                )
 
 
 def mean_measures(scores: Sequence[Score]) -> dict[str, float]:

@@ -11,6 +11,7 @@ from anchordlm.backbones.description import Description
 from anchordlm.core.limits import AnchorLimits
 from anchordlm.core.task import Splits, Task
 from anchordlm.evaluation.arms import find_arms
+from anchordlm.evaluation.cells import grade_again
 from anchordlm.evaluation.evaluator import Evaluator
 from anchordlm.evaluation.gathering import gather
 from anchordlm.evaluation.settings import Entry, Evaluation
@@ -31,6 +32,7 @@ from anchordlm.utils.storage import write_versioned
 from anchordlm.workflows.runs import stops_early
 
 SUCCESSES = "checkpoints/successes"  # rollouts that the backbone goes on to learn from
+EVALUATION = "checkpoints/evaluation"
 MEMO = "checkpoints/memo"  # remembered rollouts, until the run is finished
 
 
@@ -61,6 +63,7 @@ def warmed_policy(recipe: Recipe, engine: RolloutEngine, tasks: Sequence[Task], 
     if not distributed.exists(destination := folder / "warm_start"):
         stage = stage_run(recipe, "warm_start", folder)
         policy = warm_start(stage, recipe.policy, engine, tasks, recipe.anchortree.decay)
+        policy.training_tasks.add(tasks)
         if recipe.policy.is_scorer:
             start_scorer(stage, engine, policy, tasks)
         distributed.on_main(partial(policy.save, destination))
@@ -72,6 +75,8 @@ def trained_policy(recipe: Recipe, engine: RolloutEngine, splits: Splits, start:
     if not distributed.exists(destination := folder / "policy"):
         policy = load_policy(start, engine.backbone.device, trainable=True)
         policy.card = policy.card.for_backbone(engine.backbone)
+        policy.training_tasks.add(splits.train)
+        policy.training_tasks.add(splits.validation, "validation")
         if not recipe.grpo.steps:
             distributed.on_main(partial(policy.save, destination))
             return destination
@@ -99,11 +104,12 @@ def evaluate(
     """Write a run's results: a comparison of one backbone, with `more` at the top level."""
     assert engine.grader is not None
     backbone = engine.backbone
-    cells = policy_cells(recipe.evaluation, engine, splits, policy, folder / "checkpoints" / "evaluation")
+    cells = policy_cells(recipe.evaluation, engine, splits, policy, folder / EVALUATION)
     entry = Entry(**recipe.backbone.model_dump(), label=backbone.name)
     spec = ModelSpec(entry, prompt_template(backbone.tokenizer), cells=cells)
     evaluator = Evaluator([spec], engine.grader, [recipe.seed], stop_early=stops_early(folder, "run"))
     for cell in sorted(cells, key=lambda cell: cell.turn):
+        grade_again(cell, recipe.seed, engine.grader)
         evaluator.fill(engine, cell, recipe.seed)
     facts: dict[str, Any] = {
         "seed": recipe.seed,

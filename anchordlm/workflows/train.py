@@ -13,6 +13,7 @@ from anchordlm.recipes.comparison import Comparison
 from anchordlm.recipes.loading import Source, load_recipe
 from anchordlm.recipes.schema import Recipe
 from anchordlm.report.page import write_report
+from anchordlm.rewards import Status
 from anchordlm.rewards.execution import require
 from anchordlm.rewards.grader import Grader
 from anchordlm.rollouts.engine import RolloutEngine
@@ -26,10 +27,19 @@ from anchordlm.utils.validation import validate
 from anchordlm.workflows.check import Audit, audit
 from anchordlm.workflows.compare import compare
 from anchordlm.workflows.memory import estimate_memory
-from anchordlm.workflows.preflight import Job, Prepared, check_signal, load_tasks, prepare, prepare_chains
+from anchordlm.workflows.preflight import (
+    Job,
+    Prepared,
+    check_same_tasks,
+    check_signal,
+    load_tasks,
+    prepare,
+    prepare_chains,
+)
 from anchordlm.workflows.rounds import Rounds
 from anchordlm.workflows.runs import as_begun, cache_folder, open_cache, open_run
 from anchordlm.workflows.stages import (
+    EVALUATION,
     MEMO,
     backbone_card,
     engine_around,
@@ -66,7 +76,7 @@ def train(recipe: Source, out: str | Path) -> dict[str, Any]:
     require(splits.all)
     check_signal(splits.train, grader)
     with open_cache(recipe, folder), open_run(folder, prepared.recipe, splits, prepared.data_identity):
-        if distributed.exists(folder / "results.json"):
+        if distributed.on_main(partial(_is_finished, folder), share=True):
             log.info("This run is already finished.")
         else:
             distributed.on_main(lambda: (folder / "report.html").unlink(missing_ok=True))
@@ -74,6 +84,14 @@ def train(recipe: Source, out: str | Path) -> dict[str, Any]:
         if not distributed.exists(folder / "report.html"):
             distributed.on_main(lambda: write_report(folder))
         return read_versioned(folder / "results.json", "results")
+
+
+def _is_finished(folder: Path) -> bool:
+    """Not while a rollout that met a grader fault is there to be graded again."""
+    if not (folder / "results.json").exists():
+        return False
+    rows = read_versioned(folder / "results.json", "results")["rows"]
+    return not ((folder / EVALUATION).is_dir() and any(Status.GRADER_FAULT in row.get("statuses", ()) for row in rows))
 
 
 def _train(prepared: Prepared, splits: Splits, grader: Grader, folder: Path) -> None:
@@ -175,7 +193,8 @@ def check(recipe: Recipe) -> tuple[Splits, Audit, dict[str, int]]:
 def _begin(recipe: Recipe, job: Job, folder: Path | None = None) -> tuple[Splits, Grader, Prepared]:
     distributed.start(recipe.device)
     recipe = as_begun(folder, recipe) if folder else recipe
-    grader, splits = Grader(recipe.rewards), load_tasks(recipe)
+    grader, splits = distributed.on_each(lambda: (Grader(recipe.rewards), load_tasks(recipe)))
+    check_same_tasks(splits.all)
     return splits, grader, prepare(recipe, splits, job)
 
 

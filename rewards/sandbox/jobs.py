@@ -15,6 +15,7 @@ class Status(StrEnum):
     TIMEOUT = "timeout"
     OUT_OF_MEMORY = "out_of_memory"
     GRADER_FAULT = "grader_fault"
+    NO_REPLY = "no_reply"  # an endpoint sent no text to grade
     UNJUDGED = "unjudged"  # a patch that waits for SWE-bench's harness, or text that has nothing to be judged by
 
     @property

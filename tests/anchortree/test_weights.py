@@ -179,3 +179,10 @@ def test_the_command(tmp_path):
     for name, content, message in [("a.py", b"\xff", "UTF-8"), ("a.rb", b"", "--language")]:
         with pytest.raises(InputError, match=message):
             run(name, content)
+
+
+@pytest.mark.parametrize(("language", "line"), [("cpp", "int x; /* note"), ("java", "a < b <")])
+def test_code_that_would_take_quadratic_time_is_refused(language, line):
+    with pytest.raises(InputError, match="never closes"):
+        leaves(f"{line}\n" * 20000, language)
+    assert len(leaves("int x; /* note */\n" * 2000, language)) == 4 * 2000

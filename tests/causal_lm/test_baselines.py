@@ -21,7 +21,7 @@ LINE = Hole("def f(a):\n", "\nprint(f(1))")
 def server(monkeypatch):
     """On loopback. It gives the replies in `script` first, and then a right one."""
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    state = SimpleNamespace(script=[], seen=[], text="ok")
+    state = SimpleNamespace(script=[], seen=[], text="ok", retry_after="3")
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -33,7 +33,7 @@ def server(monkeypatch):
                 {**right, "usage": {"completion_tokens": 7}},
             )
             self.send_response(status)
-            self.send_header("Retry-After", "3")
+            self.send_header("Retry-After", state.retry_after)
             self.end_headers()
             self.wfile.write(json.dumps(reply).encode())
 
@@ -65,6 +65,23 @@ def test_an_endpoint_is_retried_when_it_asks_and_gets_the_settings(server, waits
     body = {"model": "m", "messages": [{"role": "user", "content": "hi"}], "max_tokens": 9, "temperature": 0, "seed": 5}
     assert server.seen == [("/v1/chat/completions", "Bearer secret", {**body, "extra": 1})] * 3
     assert sum(waits) == 6
+
+
+@pytest.mark.parametrize("retry_after", ["0.5", "soon"])
+def test_retries_outlast_a_quota_of_one_minute(server, waits, retry_after):
+    server.script, server.retry_after = [(529, {}), *[(429, {})] * 6], retry_after
+    assert endpoint.Remote("m", Endpoint(url=server.url), None).write(["hi"], Decoding(), [0])[0].text == "ok"
+    assert sum(waits) > 60
+
+
+def test_a_reply_with_no_text_is_counted_and_named(server, tmp_path):
+    entry = f"{{model: m, engine: endpoint, endpoint: {{url: '{server.url}', concurrency: 1}}}}"
+    recipe = load_comparison("compare_cpu", [f"backbones=[{entry}]", "envs=[{name: generated, train: 1, test: 3}]"])
+    server.script = [(200, {"choices": [{"message": {"content": None}, "finish_reason": "length"}]})] * 2
+    for _ in range(2):
+        (row,) = compare(recipe, tmp_path)["rows"]
+        assert (row["statuses"]["no_reply"], row["no_replies"]) == (2, {"finish_reason: length": 2})
+    assert "sent no text for 2 requests (finish_reason: length). Raise" in (tmp_path / "report.html").read_text()
 
 
 def test_requests_and_their_retries_are_spaced_by_the_rate_limit(server, waits):

@@ -1,8 +1,14 @@
-from dataclasses import replace
+import os
+import random
+import subprocess
+import sys
+from dataclasses import fields, replace
+from functools import partial
 
+import numpy as np
 import pytest
 
-from anchordlm import Task, rewards
+from anchordlm import Cases, Hole, Task, rewards
 from anchordlm.core.fingerprint import fingerprint
 from anchordlm.envs import countdown, logic, sudoku
 from anchordlm.utils.digests import of_code
@@ -18,7 +24,6 @@ from anchordlm.utils.digests import of_code
     ],
 )
 def test_our_own_graders_keep_the_digests_that_stored_comparisons_know_them_by(function, stored):
-    """Change one only with that file's verdicts, since it makes every comparison that uses it run again."""
     assert of_code(function) == stored
 
 
@@ -44,3 +49,74 @@ def test_code_with_no_file_is_told_apart_by_its_constants(source):
         return of_code(scope["f"])
 
     assert defined(1) == defined(1) != defined(2)
+
+
+class Within:
+    def __init__(self, limit):
+        self.limit = limit
+
+    def __call__(self, task, text):
+        return len(text) < self.limit
+
+
+def equal(wanted, task, text):
+    return text == wanted
+
+
+def closure(wanted):
+    return lambda task, text: text == wanted
+
+
+MAKERS = {
+    **dict.fromkeys(["task_id", "reference", "setup", "starter", "harness", "answer", "problem"], (str,)),
+    **dict.fromkeys(["tests", "alternatives", "stop"], (lambda n: [str(n)], lambda n: ["a", str(n)])),
+    **dict.fromkeys(["cpu_seconds", "memory_mb"], (lambda n: 2000 + n,)),
+    "prompt": (str, lambda n: [{"role": "user", "content": str(n)}]),
+    "constraints": (lambda n: [f"use phrase {n}"],),
+    "language": (lambda n: ["go", "rust"][n % 2],),
+    "hole": (lambda n: Hole(str(n), ""), lambda n: Hole("", str(n)), lambda n: Hole("", "", n + 1)),
+    "metadata": (
+        lambda n: {"a": n},
+        lambda n: {n: 0},
+        lambda n: {"a": [{"b": {n}}]},
+        lambda n: {"a": np.arange(2000) == 900 + n % 2},
+        lambda n: {"a": Within(n)},
+    ),
+    "cases": (
+        lambda n: Cases.of([[n]], [0], "f"),
+        lambda n: Cases.of([[0]], [n], "f"),
+        lambda n: Cases.of([[0]], [{str(n)}], "f"),
+        lambda n: Cases.of([[0]], [0], f"f{n}"),
+        lambda n: Cases.of([[0]], [0], "f", tolerance=n),
+        lambda n: Cases.of([[0]], [0], "f", rule=str(n)),
+    ),
+    "verifier": (
+        Within,
+        closure,
+        lambda n: Within(n).__call__,
+        lambda n: partial(equal, n),
+        lambda n: lambda task, text, wanted=n: text == wanted,
+        lambda n: [lambda task, text: True, lambda task, text: False][n % 2],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", [field.name for field in fields(Task)])
+def test_changing_any_one_field_changes_the_fingerprint(name):
+    rng, graders = random.Random(name), {"tests", "cases", "answer", "verifier"}
+    others = sorted(MAKERS.keys() - graders - {name, "language"})
+    for make in MAKERS[name] * 10:
+        chosen = [*rng.sample(others, rng.randint(0, 6)), *([] if name in graders else ["answer"])]
+        rest = {"task_id": "t", "prompt": "p"} | {key: rng.choice(MAKERS[key])(rng.randrange(99)) for key in chosen}
+        number = rng.randrange(99)
+        prints = [fingerprint([Task(**rest | {name: make(each)})]) for each in (number, number, number + 1)]
+        assert prints[0] == prints[1] != prints[2] != fingerprint([Task(**rest)])
+
+
+def test_a_fingerprint_is_the_same_in_every_process():
+    source = (
+        "from anchordlm import Cases, Task\nfrom anchordlm.core.fingerprint import fingerprint\nwords = set('abcdef')\n"
+        "print(fingerprint([Task('t', 'p', cases=Cases.of([[words]], [1], 'f'), metadata={1: words, 2: object()})]))"
+    )
+    environments = (os.environ | {"PYTHONHASHSEED": seed} for seed in "12")
+    assert len({subprocess.check_output([sys.executable, "-c", source], env=each) for each in environments}) == 1

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from anchordlm import InputError
-from anchordlm.report import viewer
+from anchordlm.report import tables, viewer
 from anchordlm.report.page import write_report
 from anchordlm.report.records import normalise
 from anchordlm.report.rollouts import fill_overlap, tally
@@ -80,9 +80,17 @@ def test_overlap_comes_from_the_rollouts_where_results_lack_it(tmp_path, row):
     path = tmp_path / "rollouts.jsonl"
     write_lines(path, lines)
     path.write_text(path.read_text() + '{"cut short')
-    results = normalise({"rows": [row("none", 0.4), row("policy", 0.6)]})
+    results = normalise({"rows": [row("none", 0.4, tasks=5), row("policy", 0.6, tasks=5)]})
     fill_overlap(results, tally(path, results))
     assert (results.rows[1].gained, results.rows[1].lost) == (["c", "d"], ["a"])
+
+
+def test_anchors_that_begin_alike_are_counted_apart(tmp_path, row):
+    lines = [row("policy", 0, task_id=n, anchors=[{"text": "x" * 50 + str(n), "position": 0}]) for n in range(3)]
+    write_lines(tmp_path / "rollouts.jsonl", lines)
+    results = normalise({"rows": [row("policy", 0.6, tasks=3)]})
+    table = tables.anchors(results, tally(tmp_path / "rollouts.jsonl", results))
+    assert table.rows[0][table.headings.index("distinct")] == "3"
 
 
 def test_a_grid_is_cut_into_lines_that_vary_one_key(row):

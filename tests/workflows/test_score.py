@@ -70,3 +70,41 @@ def test_a_runs_rollouts_are_regraded_by_arm(finished_run):
     ]
     output = CliRunner().invoke(app, arguments, catch_exceptions=False).stdout
     assert " policy: 6 samples of 6 tasks\n  pass@1" in output
+
+
+RIGHT, WRONG = "def f(): return 1", "I do not know."
+
+
+@pytest.mark.parametrize(
+    ("fields", "named", "outcome"),
+    [
+        ({"solution": RIGHT, "completion": WRONG}, None, "both a `solution` and a `completion`"),
+        ({"solution": RIGHT, "completion": ""}, None, "both a `solution` and a `completion`"),
+        ({"solution": RIGHT, "Response": WRONG}, None, "--field response"),
+        ({"text": RIGHT, "output": WRONG}, None, "--field output"),
+        ({"solution": RIGHT, "completion": WRONG}, "completion", False),
+        ({"solution": WRONG, "Model Answer": RIGHT}, "model answer", True),
+        ({"solution": RIGHT}, "reply", "needs a `reply`"),
+        ({"solution": " ", "completion": RIGHT}, None, True),
+        ({"solution": RIGHT, "completion": RIGHT}, None, True),
+        ({"text": "Give 1.", "completion": RIGHT}, None, True),
+    ],
+)
+def test_two_fields_that_could_be_the_reply_are_never_guessed_between(tmp_path, fields, named, outcome):
+    splits = load_env("code", data=write(tmp_path / "t.jsonl", TASKS))
+    path = write(tmp_path / "s.jsonl", [{"task_id": "Set/1", **fields}])
+    if isinstance(outcome, str):
+        with pytest.raises(InputError, match=outcome):
+            read_samples(path, splits, named)
+    else:
+        assert next(score(read_samples(path, splits, named))).passed is outcome
+
+
+@pytest.mark.parametrize("column", ["id", "ID", "problem_id"])
+def test_samples_that_may_go_by_an_id_column_are_not_graded_against_the_next_row(tmp_path, column):
+    (tmp_path / "t.csv").write_text(f"{column},prompt,answer\n1,a,10\n2,b,20\n3,c,30\n")
+    path = write(tmp_path / "s.jsonl", [{"task_id": 1, "completion": "10"}, {"id": 2, "completion": "20"}])
+    with pytest.raises(InputError, match=f"env.fields.task_id={column.lower()}"):
+        read_samples(path, load_env("math", data=str(tmp_path / "t.csv")))
+    splits = load_env("math", data=str(tmp_path / "t.csv"), fields={"task_id": column})
+    assert [each.passed for each in score(read_samples(path, splits))] == [True, True]

@@ -1,0 +1,51 @@
+"""A cell's saved records. A rollout is made once, and graded again whenever its grade may no longer hold."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from anchordlm.core.canvas import Anchor
+from anchordlm.core.task import Task
+from anchordlm.evaluation.records import grade_fields
+from anchordlm.evaluation.specs import Cell
+from anchordlm.rewards import Status
+from anchordlm.rewards.grader import Grader
+from anchordlm.rollouts import cache
+from anchordlm.rollouts.cache import Record
+from anchordlm.utils import distributed
+from anchordlm.utils.digests import digest
+from anchordlm.utils.logging import log
+from anchordlm.utils.storage import write_lines
+
+GRADED_BY = "graded_by"  # in a saved record: the digest of all that its grade depends on
+
+
+def fill(cell: Cell, seed: int, grader: Grader, prepare: Callable[[], cache.Work], *chunk: int) -> list[Record]:
+    """As `cache.fill`, for the cell's tasks."""
+
+    def stamped(work: cache.Work, tasks: Sequence[Task]) -> list[Record]:
+        return [record | {GRADED_BY: _graded_by(cell, grader)} for record in work(tasks)]
+
+    return cache.fill(cell.file(seed), cell.env.tasks, cell.arm.name, lambda: partial(stamped, prepare()), *chunk)
+
+
+def grade_again(cell: Cell, seed: int, grader: Grader) -> None:
+    """The rollouts that met a grader fault, or that other tasks, rewards or graders judged. It needs no backbone."""
+    records, key = cache.saved(cell.file(seed)), _graded_by(cell, grader)
+
+    def is_stale(record: Record) -> bool:
+        return not record.get("no_reply") and (record.get(GRADED_BY) != key or record["status"] == Status.GRADER_FAULT)
+
+    def grade(tasks: Sequence[Task]) -> list[Record]:
+        saved = [records[task.task_id] for task in tasks]
+        anchors = [[Anchor(**anchor) for anchor in record["anchors"]] for record in saved]
+        grades = grader.grade(tasks, anchors, [record["text"] for record in saved])
+        return [record | grade_fields(each) | {GRADED_BY: key} for record, each in zip(saved, grades, strict=True)]
+
+    if stale := [task for task in cell.env.tasks if task.task_id in records and is_stale(records[task.task_id])]:
+        log.info("%s: grading %d saved rollouts again.", ", ".join(filter(None, cell.names)), len(stale))
+        records |= {record["task_id"]: record for record in distributed.share_out(grade, stale)}
+        distributed.on_main(lambda: write_lines(cell.file(seed), records.values()))
+
+
+def _graded_by(cell: Cell, grader: Grader) -> str:
+    return digest([cell.env.fingerprint, grader.identity])

@@ -1,0 +1,43 @@
+"""Which tasks a policy has learned from. Only digests are kept, so a policy gives no task's text away."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from anchordlm.core.task import Splits, Task
+from anchordlm.envs.decontamination import marks
+from anchordlm.utils.digests import digest
+from anchordlm.utils.storage import read_lines, write_lines
+
+_FILE = "training_tasks.jsonl"
+_SPLITS = ("train", "validation")
+
+
+@dataclass
+class TrainingTasks:
+    splits: dict[str, str] = field(default_factory=dict)  # by the digest of a task's mark: train or validation
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        """Empty for a policy that recorded none, and for any other model."""
+        lines = read_lines(folder / _FILE) if (folder / _FILE).is_file() else []
+        return cls({mark: line["split"] for line in lines for mark in line["marks"]})
+
+    def save(self, folder: Path) -> None:
+        by_split = {split: sorted(key for key, its in self.splits.items() if its == split) for split in _SPLITS}
+        write_lines(folder / _FILE, ({"split": split, "marks": known} for split, known in by_split.items()))
+
+    def add(self, tasks: Sequence[Task], split: str = "train") -> None:
+        for key in (digest(mark) for task in tasks for mark in marks(task, across_sets=True)):
+            self.splits[key] = "train" if self.splits.get(key) == "train" else split
+
+    def shared_with(self, splits: Splits, held_out: str) -> list[Task]:
+        """The tasks of that split that it learned from. Validation tasks count only against a test split."""
+        learned = _SPLITS if held_out == "test" else _SPLITS[:1]
+
+        def is_known(task: Task, across_sets: bool) -> bool:
+            return any(self.splits.get(digest(mark)) in learned for mark in marks(task, across_sets))
+
+        is_its_own_set = any(is_known(task, across_sets=False) for task in splits.train)
+        return [task for task in getattr(splits, held_out) if is_known(task, across_sets=not is_its_own_set)]

@@ -1,0 +1,152 @@
+"""Saved work is never passed off as that of other tasks, graders or models."""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+import yaml
+
+from anchordlm import InputError, compare, load_comparison, load_env, load_policy, load_recipe, train
+from anchordlm.evaluation import evaluator
+from anchordlm.policy.training_tasks import TrainingTasks
+from anchordlm.rewards import Status, Verdict, execution
+from anchordlm.rewards.grader import Grader
+from anchordlm.workflows.comparison_plan import Plan
+
+ENV = """
+import pathlib
+from anchordlm import *
+def env():
+    here = pathlib.Path(__file__).parent
+    wanted = int((here / "wanted").read_text())
+    tasks = [Task(str(n), f"Give {n}.", reference="def f(): return 1", %s) for n in range(9)]
+    return Splits(tasks[:3], tasks[3:6], tasks[6:])
+def wanted(task, anchors, text):
+    return task.metadata.get("wanted", 0)
+"""
+CHANGES = {
+    "outputs": "cases=Cases.of([[]], [wanted], 'f', rule='result <= expected')",
+    "verifier": "verifier=lambda task, text: 'def f' in text or wanted == 2",
+    "metadata": "tests='assert f()', metadata={'wanted': wanted}",
+}
+BRIEF = ["finetune=null", "warm_start.steps=1", "warm_start.search_tasks=0", "grpo.steps=0", "evaluation.arms=[none]"]
+
+
+@pytest.fixture
+def project(tmp_path, debug_recipe, model_folder):
+    def write(grading):
+        (tmp_path / "env.py").write_text(ENV % grading)
+        (tmp_path / "wanted").write_text("1")
+        env, rewards = f"{{name: '{tmp_path}/env.py:env'}}", f"rewards=[success, '{tmp_path}/env.py:wanted']"
+        changes = [*BRIEF, f"env={env}", f"backbone={{model: {model_folder('bert')}}}", rewards]
+        return load_recipe(debug_recipe, changes), comparison(model_folder("bert"), f"envs=[{env}]", rewards)
+
+    return write
+
+
+def comparison(model, *changes):
+    settings = {"device": "cpu", "backbones": [str(model)], "arms": ["none"], "probes": None}
+    settings |= {"envs": [{"name": "generated", "train": 3, "validation": 4, "test": 6}], "decoding": {"steps": 2}}
+    return load_comparison(settings, changes)
+
+
+@pytest.fixture(autouse=True)
+def no_report(monkeypatch):
+    for workflow in ("train", "compare"):
+        monkeypatch.setattr(f"anchordlm.workflows.{workflow}.write_report", lambda folder: None)
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_run_is_refused_once_what_grades_its_tasks_has_changed(project, tmp_path, change):
+    recipe, _ = project(CHANGES[change])
+    assert train(recipe, tmp_path / "run") == train(recipe, tmp_path / "run")
+    (tmp_path / "wanted").write_text("2")
+    with pytest.raises(InputError, match="holds another run: its tasks"):
+        train(recipe, tmp_path / "run")
+
+
+def test_a_verifier_that_raised_may_be_fixed_once(project, tmp_path):
+    recipe, _ = project("verifier=lambda task, text: 'def f' in text or 1 / 0")
+    with pytest.raises(InputError, match="ZeroDivisionError"):
+        train(recipe, tmp_path / "run")
+    assert train(project("verifier=lambda task, text: True")[0], tmp_path / "run")["rows"][0]["pass_rate"] == 1
+    with pytest.raises(InputError, match="verifier"):
+        train(project("verifier=lambda task, text: 'def f' in text")[0], tmp_path / "run")
+
+
+@pytest.mark.parametrize(("change", "reward"), [("verifier", "success"), ("metadata", "wanted")])
+def test_a_comparison_grades_its_saved_rollouts_again(project, tmp_path, monkeypatch, change, reward):
+    _, recipe = project(CHANGES[change])
+    before = compare(recipe, tmp_path / "out")["rows"][0]["rewards"][reward]["mean"]
+    (tmp_path / "wanted").write_text("2")
+    monkeypatch.setattr(evaluator.Evaluator, "_load", lambda *_: pytest.fail("a model was loaded"))
+    assert compare(recipe, tmp_path / "out")["rows"][0]["rewards"][reward]["mean"] == before + 1
+
+
+def test_a_grader_fault_is_tried_again_on_the_next_run(project, tmp_path, monkeypatch):
+    jobs = list(zip((train, compare), project("tests='assert f() < 9'"), strict=True))
+    real, fault = execution._grade, Verdict(Status.GRADER_FAULT, "a worker died")
+    with monkeypatch.context() as patch:
+        patch.setattr(execution, "_verdicts", {})
+        patch.setattr(execution, "_grade", lambda task, text, **k: real(task, text, **k) if "def f" in text else fault)
+        for job, recipe in jobs:
+            assert job(recipe, tmp_path / job.__name__)["rows"][0]["statuses"] == {"grader_fault": 3}
+    for job, recipe in jobs:
+        assert "grader_fault" not in job(recipe, tmp_path / job.__name__)["rows"][0]["statuses"]
+
+
+def test_a_comparison_catches_tasks_that_a_policy_learned_from(finished_run, debug_recipe, tmp_path):
+    own = load_recipe(debug_recipe).env.model_dump()
+    (tmp_path / "env.py").write_text(
+        f"from anchordlm import *\ndef env():\n    own = load_env(**{own})\n"
+        "    return Splits([], [], [*own.train[:2], own.validation[0], *own.test[:2]])\n"
+    )
+    changes = [f"policies=[{finished_run}]", f"envs=['{tmp_path}/env.py:env']"]
+
+    def tasks(*more):
+        recipe = comparison(finished_run / "backbone", *more)
+        return len(Plan(recipe, Grader(recipe.rewards)).envs[0].tasks)
+
+    with pytest.raises(InputError, match=r"the policy run has learned from 3 test tasks of env, .*overlap=drop"):
+        tasks(*changes)
+    assert [tasks(*changes, f"evaluation.overlap={choice}") for choice in ("drop", "keep")] == [2, 5]
+    assert tasks(changes[0]) == 6 and tasks(changes[0], "evaluation.split=validation") == 4
+    load_policy(finished_run / "policy").save(tmp_path / "copy")
+    assert TrainingTasks.load(tmp_path / "copy") == TrainingTasks.load(finished_run / "policy") != TrainingTasks()
+
+
+def test_mbpp_plus_shares_problems_with_mbpps_training_tasks(public_data):
+    mbpp = load_env("mbpp", data=str(public_data / "mbpp/mbpp.jsonl"))
+    plus = load_env("mbpp_plus", data=str(public_data / "mbppplus/MbppPlus-OriginFmt.jsonl.gz"))
+    (learned := TrainingTasks()).add(mbpp.train)
+    numbers = {task.metadata["problem"] for task in mbpp.train}
+    shared = {task.task_id for task in plus.test if task.metadata["problem"] in numbers}
+    assert len(shared) == 108 and shared <= {task.task_id for task in learned.shared_with(plus, "test")}
+
+
+def test_a_baseline_writes_as_much_as_the_backbones_beside_it(finished_run, model_folder):
+    entries = [{"model": model_folder("llama"), "engine": "transformers"}, {"model": str(finished_run / "backbone")}]
+    recipe = comparison("", f"backbones={json.dumps(entries)}")
+    assert [spec.cells[0].decoding.length for spec in Plan(recipe, Grader(recipe.rewards)).models] == [44, 44]
+
+
+def test_processes_agree_to_skip_a_backbone_that_one_cannot_read(launcher, model_folder, tmp_path, jsonl):
+    for name, kind in zip("abc", ("bert", "roberta", "modernbert"), strict=True):
+        shutil.copytree(model_folder(kind), tmp_path / name)
+    recipe = comparison("", f"backbones=[{tmp_path}/a, {tmp_path}/b, {tmp_path}/c]", "decoding.length=4")
+    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe.model_dump(exclude_unset=True)))
+    (tmp_path / "job.py").write_text(
+        "import os, anchordlm\nfrom anchordlm.workflows import comparison_plan as plan\nreal = plan.describe\n"
+        "def describe(name, *rest):\n"
+        "    if os.environ['RANK'] == '1' and name.endswith('/b'): raise OSError('429 Too Many Requests')\n"
+        "    return real(name, *rest)\n"
+        "plan.describe = describe\nanchordlm.compare('recipe.yaml', 'out')\n"
+    )
+    subprocess.run([*launcher, "job.py"], cwd=tmp_path, check=True, capture_output=True, timeout=300)
+    results = json.loads((tmp_path / "out/results.json").read_text())
+    assert [row["backbone"] for row in results["rows"]] == ["a", "c"] and "429" in results["failures"][0]["error"]
+    for folder in ("out", "alone"):
+        compare(recipe, tmp_path / folder)
+    texts = [[each["text"] for each in jsonl(tmp_path / folder / "rollouts.jsonl")] for folder in ("out", "alone")]
+    assert texts[0] == texts[1] and len(texts[0]) == 18
