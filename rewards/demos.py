@@ -53,7 +53,7 @@ def _demos(body: list[ast.stmt], uses: list[_Uses], tested: set[str]) -> set[int
     """Statements that show or try the tested functions, and those that rest on them. Any that sets them up stays."""
     defined = {node.name: use for node, use in zip(body, uses, strict=True) if isinstance(node, _DEFINITIONS)}
     tested = tested or set(defined)
-    needs, callers = defaultdict(set), defaultdict(set)
+    needs, callers = defaultdict[str, set[str]](set), defaultdict[str, set[str]](set)
     for node, use in zip(body, uses, strict=True):
         for name in use.binds | (set() if isinstance(node, _DEFINITIONS) or use.shows else use.changes):
             needs[name] |= use.reads

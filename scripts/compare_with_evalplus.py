@@ -7,40 +7,17 @@ EvalPlus runs the mutants in its own way, outside our sandbox. Each is a referen
 """
 
 import argparse
-import ast
 import gzip
 import json
 import random
 import sys
 from collections import Counter
 
+from mutants import mutate
+
 from anchordlm import load_env, rewards
 
-SWAPS = {
-    **{ast.Add: ast.Sub, ast.Sub: ast.Add, ast.Mult: ast.Add, ast.Div: ast.FloorDiv, ast.FloorDiv: ast.Div},
-    **{ast.Lt: ast.LtE, ast.LtE: ast.Lt, ast.Gt: ast.GtE, ast.GtE: ast.Gt, ast.Eq: ast.NotEq, ast.NotEq: ast.Eq},
-    **{ast.And: ast.Or, ast.Or: ast.And},
-}
 SLOWEST = 1.0  # seconds; slower references are skipped, to keep the run short
-
-
-def mutate(source: str, rng: random.Random) -> str | None:
-    tree = ast.parse(source)
-    sites = [
-        node
-        for node in ast.walk(tree)
-        if type(getattr(node, "op", None) or getattr(node, "ops", [None])[0]) in SWAPS
-        or (isinstance(node, ast.Constant) and type(node.value) in (int, float))
-    ]
-    if not sites:
-        return None
-    if isinstance(node := rng.choice(sites), ast.Constant):
-        node.value += rng.choice([1, -1])
-    elif isinstance(node, ast.Compare):
-        node.ops[0] = SWAPS[type(node.ops[0])]()
-    else:
-        node.op = SWAPS[type(node.op)]()
-    return ast.unparse(tree)
 
 
 def main() -> None:

@@ -17,7 +17,7 @@ from anchordlm.utils.errors import InputError, suggest
 MAX_CHARACTERS = 2_000_000
 MAX_INDENTS = 300  # the Python grammar overruns a buffer, and crashes, at about 500 levels
 _SHORT, _PIECE = 8192, 256  # bytes: of code that no grammar is slow on; that a parser reads between looks at the clock
-_SECONDS_PER_BYTE = 1e-5  # of CPU time; valid code needs a twentieth of it
+_SECONDS_PER_BYTE = 4e-6  # of CPU time; valid code needs a twentieth of it
 MARKDOWN = "markdown"  # in place of a language: only fenced blocks are code
 SUFFIXES = {
     **dict.fromkeys([".py", ".pyi"], "python"),

@@ -166,7 +166,7 @@ def _apply(settings: dict[str, Any], override: str) -> None:
     section: Any = settings
     for name in parents:
         slot = _slot(section, name, key)
-        if isinstance(section, dict) and section.get(slot) in (None, False, "none"):
+        if isinstance(section, dict) and str(section.get(slot)).lower() in ("none", "false"):
             section[slot] = {}
         section = section[slot]
     section[_slot(section, last, key)] = _parse(text, f"The override '{override}'")

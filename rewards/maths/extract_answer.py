@@ -13,6 +13,7 @@ from anchordlm.rewards.maths.values import FOREIGN_LETTER, FORMULA, find_values,
 MAX_ANSWER = 1000  # characters; a longer one is not read as an answer
 _TAIL = 20_000  # characters of a reply that are searched
 _MOST_MARKS = 20  # of each kind, counted from the end
+_TEXT = r"\\text\{([^{}]*)\}"
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*(?:\{|(?<= )([^\s$]+))")
 _BETWEEN = re.compile(
     r"(?:[\s$,;/{}]|\\[()\[\], ]|\\q?quad|\\text|或者?|\b(?:or|and|maybe|possibly|perhaps|или)\b)*+(?:\w *= *)?"
@@ -79,7 +80,7 @@ def formats(text: str) -> set[str]:
 
 def sole_value(answer: str) -> str:
     """Of an answer that is a sentence with one value in it, that value. Any other answer is itself."""
-    plain = re.sub(r"\\text\{([^{}]*)\}", r" \1 ", answer).strip()
+    plain = re.sub(_TEXT, r" \1 ", answer).strip()
     is_sentence = re.match(rf"[A-Za-z]{{2,}}[ :]|{FOREIGN_LETTER}", plain) and not _EVASIVE.search(plain)
     return values[0].text if is_sentence and len(values := find_values(plain)) == 1 else answer
 
@@ -122,7 +123,7 @@ def _boxes(text: str) -> Iterator[Stated]:
         elif size := _closing_brace(rest):
             content = rest[: size - 1]
         elif (line := re.match(r"([^\n<>]+)[\n<>]", rest)) and line[1].count("{") == line[1].count("}"):
-            content, size = _gist(line[1].replace("\\text", " "), False), line.end(1)
+            content, size = _gist(re.sub(_TEXT, r" \1 ", line[1]), False), line.end(1)
         else:
             continue
         if content.strip():

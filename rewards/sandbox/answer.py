@@ -16,6 +16,7 @@ from .snapshots import Snapshot
 from .wire import Channel, loads
 
 OUT_OF_MEMORY = 12  # a script's exit code
+SEED = 1  # the handle of `random.seed`; 0 looks up a name
 
 
 def serve(channel: Channel) -> int:
@@ -41,6 +42,7 @@ def serve(channel: Channel) -> int:
         for arguments in inputs:
             link.reply(lambda data: eval(function, names)(*pickle.loads(data)), arguments)
     link.exported[0] = partial(_look_up, names, {})
+    link.exported[SEED] = lambda *given: import_module("random").seed(*given)
     link.wait()
     return 0
 

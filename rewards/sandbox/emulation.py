@@ -4,7 +4,7 @@ Landlock doesn't watch a file's mode and times, so the server changes those, and
 Named semaphores lie outside it, so those of `multiprocessing` work within the one process that there is.
 """
 
-import _multiprocessing
+import _multiprocessing  # type: ignore[import-not-found]
 import errno
 import os
 import socket

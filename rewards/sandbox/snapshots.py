@@ -39,7 +39,7 @@ class Snapshot:
 
 
 def _mutable_parts(value: Any) -> list[Any] | None:
-    parts, seen, level = [], set(), [value]
+    parts, seen, level = [], set[int](), [value]
     while not (kinds := set(map(type, level))) <= SCALARS:
         if not kinds <= SCALARS | _MUTABLE | _FROZEN:
             return None

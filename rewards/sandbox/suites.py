@@ -23,6 +23,7 @@ from .rpc import Connection, Lost
 
 Outcome = tuple[Status, str]
 PASSED: Outcome = (Status.PASSED, "")
+_SEED = random.seed
 _BUILD_SECONDS, _BUILD_MEMORY_MB, _BUILD_FILE_BYTES = 60, 4096, 2**28
 
 
@@ -58,7 +59,8 @@ class StatementSuite(Suite):
     def run(self, first: int) -> Iterator[Outcome]:
         link = self.processes.start_python(self.launch, ("serve", _compiled(self.suite.program, self.suite.setup)))
         names = {"__name__": "__main__", "__builtins__": Fallback(link, self.script, self.suite.shadowed)}
-        random.seed(0)
+        random.seed = lambda *given, **named: _seed_both(link, *given, **named)
+        _SEED(0)
 
         def load() -> None:
             link.wait()
@@ -192,6 +194,12 @@ class CommandSuite(Suite):
 
 
 SUITES = {Statements: StatementSuite, Calls: CallSuite, Streams: StreamSuite, Commands: CommandSuite}
+
+
+def _seed_both(link: Connection, a: Any = None, version: int = 2) -> None:
+    """In place of `random.seed`, since a test that seeds means the answer's draws too."""
+    _SEED(a, version)
+    link.call(answer.SEED, (a, version), {})
 
 
 def _attempt(link: Connection, function: Any, *args: Any) -> Outcome:

@@ -6,7 +6,7 @@ Loading a filter takes time in proportion to its length, so each fork adds only 
 import errno
 import signal
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from .confinement import OWN_PID
@@ -42,9 +42,9 @@ def build_filters() -> dict[str, bytes]:
     """A BPF program for the server, and one for each kind of fork."""
     import pyseccomp as seccomp  # it needs Linux and libseccomp
 
-    def export(default: int, rules: dict[int, Iterable[Rule]]) -> bytes:
+    def export(default: int, rules: dict[int, Iterator[Rule]]) -> bytes:
         program = seccomp.SyscallFilter(default)
-        for action, name, *conditions in ((key, *rule) for key in rules for rule in rules[key]):
+        for action, (name, *conditions) in ((key, rule) for key in rules for rule in rules[key]):
             if seccomp.resolve_syscall(seccomp.Arch.NATIVE, name) >= 0:
                 program.add_rule(
                     action, name, *(seccomp.Arg(at, getattr(seccomp, op), *to) for at, op, *to in conditions)

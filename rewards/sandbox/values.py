@@ -93,7 +93,7 @@ def take_apart(value: Any, as_base: bool = False) -> tuple[str, list[Any]] | Non
     name = f"{kind.__module__.partition('.')[0]} {kind.__name__}"
     if name not in _COPIED or (name == "numpy ndarray" and value.dtype.hasobject):
         base = base_of(value) if as_base else None
-        return base and (_HELD, [CONTENTS[base](value)])
+        return (_HELD, [CONTENTS[base](value)]) if base else None
     return name, _COPIED[name][0](value)
 
 

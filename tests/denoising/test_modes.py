@@ -65,8 +65,8 @@ def test_in_every_mode_a_row_ignores_its_neighbours_and_keeps_its_anchors(confor
         together = denoise(backbone, prompts, decoding, anchors, list(range(4)), trace=True)
         for row, rollout in enumerate(together):
             assert denoise(backbone, [prompts[row]], decoding, [anchors[row]], [row], trace=True) == [rollout], decoding
-            canvas = list(backbone.codec.pin(rollout.anchors, len(rollout.token_ids)))
-            assert len(rollout.anchors) == len(anchors[row])
+            canvas = list(backbone.codec.pin(pinned := rollout.anchors + rollout.cut_off, len(rollout.token_ids)))
+            assert len(pinned) == len(anchors[row])
             assert all(canvas[position] is None for _, position, _ in rollout.trace), decoding
             for _, position, token in rollout.trace:
                 canvas[position] = token

@@ -161,7 +161,7 @@ def test_each_arm_runs_what_it_says(finished_run, jsonl):
         assert {(record["task_id"], record["noise_seed"]) for record in records} == {(task.task_id, none["noise_seed"])}
         assert task.constraints[0].sentence in none["prompt"]
         assert none["anchors"] == full["anchors"] == []
-        for there, here in zip(moved["anchors"], policy["anchors"], strict=True):
+        for there, here in zip(*(each["anchors"] + each.get("cut_off", []) for each in (moved, policy)), strict=True):
             assert there["text"] == here["text"] and there["position"] != here["position"]
         (span,) = oracle["anchors"]
         assert codec.encode(task.reference)[span["position"] :][:2] == codec.encode(span["text"])

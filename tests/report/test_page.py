@@ -115,5 +115,5 @@ def test_huge_rollouts_are_clipped(tmp_path, row):
     fields = dict.fromkeys(["task_id", "text", "detail", "status", "invalid"], huge)
     fields |= {"prompt": {"prefix": huge, "suffix": huge}, "tokens": [huge], "set_at": [1]}
     write_lines(tmp_path / "rollouts.jsonl", [row("none", 0, anchors=[{"text": huge, "position": 0}], **fields)])
-    write_versioned(tmp_path / "results.json", "results", {"rows": [row("none", 0)]})
+    write_versioned(tmp_path / "results.json", "results", {"rows": [row("none", 0, tasks=1)]})
     assert write_report(tmp_path).stat().st_size < 300_000

@@ -21,6 +21,10 @@ STRLEN = {
 TOTAL = "def total(xs): return sum(xs)"
 PAIRS = [
     ("def min(a, b): return -1", "assert list(map(min, [4], [9])) == [4]"),
+    (
+        "import random\nf = random.random",
+        "import random\nfor _ in 'ab':\n    random.seed(7)\n    assert f() == random.Random(7).random()",
+    ),
     ("max = min", "assert max(1, 2) == 2"),
     ("def f(): return [1]\nlist = [0]", "assert list(f()) == [1]"),
     ("def f(): return 2\ndef abs(x): return max(x, -x)", "assert abs(f() - 2) < 1"),

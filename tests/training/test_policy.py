@@ -20,6 +20,7 @@ from anchordlm import (
 )
 from anchordlm.policy.card import load_kind
 from anchordlm.policy.format import is_barred, read_proposal
+from anchordlm.policy.training_tasks import TrainingTasks
 from anchordlm.rewards.grader import Grader
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.training.anchor_reward import AnchorReward
@@ -31,6 +32,7 @@ TASK = Task("t", "Write f.", ("assert f() == 1",))
 def reward_for(recipe, engine, task):
     kind = load_kind(recipe.policy.model_copy(update={"guesses": 0}))
     policy = SimpleNamespace(kind=kind, card=recipe.policy, decoding=engine.decoding)
+    policy.model, policy.training_tasks = engine.backbone.model, TrainingTasks()
     return AnchorReward(engine.backbone, policy, [task], recipe.rewards)
 
 
@@ -57,10 +59,10 @@ def test_the_warm_start_skips_answers_that_break_the_constraint(debug_recipe, ba
         debug_recipe, ["warm_start.no_anchor_share=0.25", "warm_start.search_tasks=0", "policy.guesses=0"]
     )
     engine = RolloutEngine(backbone, Decoding(length=8), Grader(recipe.rewards), 8)
-    task = Task("t", "p", reference="zzzz", alternatives=("qqqq",), constraints=(Constraint("avoid", "name", "zzzz"),))
+    task = Task("t", "p", reference="zz=1", alternatives=("qq=1",), constraints=(Constraint("avoid", "name", "zz"),))
     dataset = dataset_for(recipe, engine, [task], tmp_path)
     targets = [dataset[index][1] for index in range(400)]
-    assert set(targets) == {"no anchor", '@0 "qq"', '@1 "qq"', '@2 "qq"'}
+    assert set(targets) == {"no anchor", '@0 "qq"', '@1 "q="', '@2 "=1"'}
     assert targets.count("no anchor") == pytest.approx(100, abs=30)
 
 

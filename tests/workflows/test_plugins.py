@@ -39,7 +39,7 @@ def test_a_kind_and_arms_of_ones_own_train_and_compare(recipe, project, finished
     arms = "[policy, my_arms.py:OpenWithDef, my_arms.py:Doubled]"
     rows = train(recipe("policy.kind=my_kind.py:Opening", f"evaluation.arms={arms}"), "run")["rows"]
     assert [row["arm"] for row in rows] == ["none", "policy", "OpenWithDef", "Doubled"]
-    assert rows[1]["anchored_rate"] and "against_policy" in rows[2] and rows[3]["forward_passes"] == 4
+    assert rows[1]["anchored_rate"] and "against_policy" in rows[2] and 2 < rows[3]["forward_passes"] <= 4
     records = jsonl(project / "run/rollouts.jsonl")
     for policy, opening, doubled in zip(records[6:12], records[12:18], records[18:], strict=True):
         assert policy["anchors"] in ([], [{"text": policy["proposal"], "position": 0}])

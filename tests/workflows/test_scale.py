@@ -55,6 +55,7 @@ def test_two_processes_train_and_evaluate_and_stop_together(launcher, debug_reci
 
 def test_a_batch_that_the_processes_cannot_share_is_refused(debug_recipe, tmp_path, monkeypatch, no_weights):
     monkeypatch.setattr("anchordlm.utils.distributed.size", lambda: 3)
+    monkeypatch.setattr("anchordlm.utils.distributed.gather", lambda value: [value] * 3)
     with pytest.raises(InputError, match=r"finetune\.batch_size \(4\) is shared by 3 processes"):
         train(load_recipe(debug_recipe), tmp_path)
 

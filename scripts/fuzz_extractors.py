@@ -1,0 +1,132 @@
+"""Fuzz the extractors of final answers and of code, for crashes and for time that grows faster than the input.
+
+    python scripts/fuzz_extractors.py [--minutes 60] [SAMPLES.jsonl.gz ...]
+
+Inputs are spliced from pieces of markup, maths and code, and from the `completion`s of any sample files. Nothing that
+is extracted is run. Exits with 1 on any finding.
+"""
+
+# ruff: noqa: RUF001
+import argparse
+import random
+import sys
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import count
+from time import monotonic, process_time
+
+from anchordlm import Cases, Task, load_env, rewards
+from anchordlm.envs import countdown
+from anchordlm.rewards.maths import checking
+from anchordlm.utils.files import read_records
+
+WORDS = r"""
+    \boxed{ boxed{ \frac{ \sqrt \text{ \left( \( \) \[ \] { } ( ) [ ] $ $$ ** * _ ` ^ / - + = , . : ; % \ ' " # @
+    <answer> </answer> <think> </think> <|eot_id|> <|im_end|> </s> #### A: sqrt( pi 1 0 23 1,250 3.5 1e9 x e ½ ² √ − ±
+    答案是 负 万 。 分之 ١٨ Ответ: 🎉 negative million half or not squared and of cm ``` ~~~ ''' lambda: print( >>>
+"""
+PIECES = [
+    *WORDS.split(),
+    *(" ", "  ", "\n", "\n\n", "\r\n", "\r", "\t", "\f", "\0", "\ud800", "\xa0", "\u2028", "\n    ", '"""', "- ", "> "),
+    *(
+        "The answer is ",
+        "Final answer",
+        "```python\n",
+        "\n```\n",
+        "def f(x):\n",
+        "    return x\n",
+        "class A:\n",
+        "if x:",
+    ),
+    *(
+        "import a\n",
+        "x = f(x)\n",
+        "assert f(1)\n",
+        "f(1);",
+        "global x\n",
+        "def g(): f()\n",
+        "Here it is:\n",
+        "int f() {",
+    ),
+]
+SMALL, LARGE = 4000, 16000  # characters; both are within what is searched for an answer
+WORST_RATIO, NOTICEABLE = 9, 0.05  # linear time gives 4, and quadratic 16; seconds
+_fresh = count()
+
+
+def extractors() -> dict[str, Callable[[str], object]]:
+    function = Task("t", "p", "assert f(1)")
+    tasks = {
+        "function": function,
+        "continuation": replace(function, starter='def f(x):\n    """Doc."""\n'),
+        "script": Task("t", "p", cases=Cases.of(["1"], ["1"])),
+        **{language: replace(function, language=language, starter="int f() {\n") for language in ("cpp", "java", "go")},
+    }
+    verified = {
+        "maths": Task("t", "p", answer="18"),
+        "countdown": Task("t", "p", metadata={"numbers": (1, 23, 1), "target": 25}, verifier=countdown.is_solution),
+        "sudoku": load_env("sudoku", train=0).test[0],
+    }
+    return {
+        **{name: lambda text, task=task: rewards.program(task, text) for name, task in tasks.items()},
+        **{
+            name: lambda text, task=task: rewards.verdicts([task], [text], remember=False)
+            for name, task in verified.items()
+        },
+    }
+
+
+def spliced(rng: random.Random, samples: list[str]) -> str:
+    text = rng.choice(samples) if samples and rng.random() < 0.5 else "".join(rng.choices(PIECES, k=rng.randint(1, 30)))
+    for _ in range(rng.randint(0, 6)):
+        at = len(text) - min(len(text), int(rng.expovariate(1 / 80)))  # answers come last
+        text = text[:at] + rng.choice(PIECES) + text[at + rng.choice([0, 0, 1, 9]) :]
+    return text
+
+
+def seconds(extract: Callable[[str], object], parts: list[str], size: int) -> float:
+    """On an opening, two repeated runs with something between them, and an ending."""
+    opening, first, middle, second, ending = parts
+    runs = [run * (size // len(first + second)) for run in (first, second)]
+    text, start = opening + runs[0] + middle + runs[1] + ending + " " * (next(_fresh) % 7), process_time()
+    extract(text)
+    return process_time() - start
+
+
+def grows_too_fast(extract: Callable[[str], object], parts: list[str]) -> bool:
+    """Three times over, since a single timing may be noise."""
+    times = (seconds(extract, parts, LARGE) for _ in range(3))
+    return all(large > NOTICEABLE and large > WORST_RATIO * seconds(extract, parts, SMALL) for large in times)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("samples", nargs="*")
+    parser.add_argument("--minutes", type=float, default=60)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    samples = [record["completion"] for path in options.samples for _, record in read_records(path)]
+    rng, named, tally = random.Random(options.seed), list(extractors().items()), Counter()
+    checking._ask = lambda *_: rewards.Status.WRONG_ANSWER  # math-verify has a process and a time limit of its own
+    end = monotonic() + 60 * options.minutes
+    while monotonic() < end:
+        (name, extract), is_timed = rng.choice(named), rng.random() < 0.05
+        parts = ["".join(rng.choices(PIECES, k=rng.randint(at == 1, 3))) for at in range(5)]
+        given = parts if is_timed else spliced(rng, samples)
+        try:
+            finding = "grows too fast" if is_timed and grows_too_fast(extract, parts) else None
+            if not is_timed:
+                extract(given)
+        except Exception as error:
+            finding = f"raises {error!r:.100}"
+        tally["timed" if is_timed else "spliced"] += 1
+        if finding:
+            tally["findings"] += 1
+            print(f"{name} {finding}: {given!a}", flush=True)
+    print(f"{tally['spliced']:,} spliced inputs, {tally['timed']:,} timed ones, {tally['findings']} findings.")
+    sys.exit(bool(tally["findings"]))
+
+
+if __name__ == "__main__":
+    main()
