@@ -163,7 +163,7 @@ def test_each_arm_runs_what_it_says(finished_run, jsonl):
         assert none["anchors"] == full["anchors"] == []
         for there, here in zip(*(each["anchors"] + each.get("cut_off", []) for each in (moved, policy)), strict=True):
             assert there["text"] == here["text"] and there["position"] != here["position"]
-        (span,) = oracle["anchors"]
+        (span,) = oracle["anchors"] + oracle.get("cut_off", [])
         assert codec.encode(task.reference)[span["position"] :][:2] == codec.encode(span["text"])
     longest = [max(record["forward_passes"] for record in arms[arm]) for arm in ("none", "none_full")]
     assert longest[0] <= 2 < longest[1] <= 44  # a row that has ended stops early
