@@ -72,8 +72,20 @@ def _check_reached(statements: list[ast.stmt], used: set[str]) -> None:
     for statement in statements:
         if isinstance(statement, ast.Expr) and (call := ast.unparse(statement)).partition("(")[0] in coroutines:
             raise InputError(f"The test {call!r:.80} is never awaited. Write it as asyncio.run(...).")
-        for method in statement.body if isinstance(statement, ast.ClassDef) else ():
-            if not isinstance(method, ast.FunctionDef) or method.name in used or _RUN_UNASKED.match(method.name):
-                continue
-            if any("assert" in ast.unparse(line) for line in method.body):
-                raise InputError(f"Nothing calls the tests' method {method.name}. Name it test_{method.name}.")
+        if isinstance(statement, ast.ClassDef) and "getattr" not in used:
+            _check_class(statement, used)
+
+
+def _check_class(node: ast.ClassDef, used: set[str]) -> None:
+    if mark := re.search(r"@(pytest\.(?:fixture|mark\.(?:skip|parametrize|xfail))\w*)", ast.unparse(node)):
+        raise InputError(f"{mark[1]} needs pytest's own runner. Write the cases out, as assert statements.")
+    methods = {part.name: part for part in node.body if isinstance(part, ast.FunctionDef)}
+    init = methods.get("__init__")
+    is_made_for_us = not init or len(init.args.args) - len(init.args.defaults) < 2
+    for name, method in methods.items() if all("Test" in ast.unparse(base) for base in node.bases) else ():
+        if name in used or not any("assert" in ast.unparse(line) for line in method.body):
+            continue
+        if not _RUN_UNASKED.match(name):
+            raise InputError(f"Nothing calls the tests' method {name}. Name it test_{name}.")
+        if name.startswith("test") and not is_made_for_us:
+            raise InputError(f"Nothing calls the tests' method {name}, and {node.name} needs arguments. Call it.")

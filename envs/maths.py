@@ -15,8 +15,8 @@ from anchordlm.utils.files import AmbiguousNumber, Record
 INSTRUCTION = "Reason step by step, and end with the final answer."
 _VALIDATION = 500  # GSM8K's last training problems
 _MONTH = "(?i:jan|feb|m[aä]r|apr|ma[iy]|jun|jul|aug|sep|o[ck]t|nov|de[cz])"
-_DATE = r"\d\d?([/.])\d\d?\1(?:19|20)\d\d|\d{4}-\d\d-\d\d[ T]00:00:00"
-_SIGN, _UNIT = r"[-+\N{MINUS SIGN}]?[$€£]? ?", r"(?:[eE][-+]?\d+)?[^\d,]*"
+_DATE = r"\d\d?([/.])\d\d?\1(?:19|20)?\d\d|\d\d?月\d\d?日|\d{4}-\d\d-\d\d[ T]00:00:00"
+_SIGN, _UNIT = r"[-+\N{MINUS SIGN}]?[$€£]? ?", r"(?:[eE][-+]?\d+)?(?![a-z]$)[^\d,]*"
 # What spreadsheets and other countries' number formats make of a value.
 _AMBIGUOUS = {
     rf"{_SIGN}(?![1-9]\d?\d?,\d{{3}}(?!\d))\d+,\d+{_UNIT}": (
@@ -24,9 +24,9 @@ _AMBIGUOUS = {
     ),
     rf"{_SIGN}\d\d?\d?(?:\.\d{{3}})+(?:,\d+|\.\d{{3}}){_UNIT}": "has points between thousands. Write it as 1250.5.",
     rf"{_SIGN}\d\d?\d?(?:[\s'\u2019]\d{{3}})+(?:[.,]\d+)?{_UNIT}": "could be one number or several. Write it as 1250.",
-    r"\([\d.]+\)|[\d.,]+-": "may be meant as negative. If so, write a minus sign before it.",
-    r"-?\d\.\d{1,5}E\+\d\d": "looks rounded by a spreadsheet. Write all its digits, or write it with 10^.",
-    rf"\d\d?(?:-|\. ?){_MONTH}(?:-\d\d)?|{_MONTH}-\d\d?|{_DATE}": (
+    r"\((?:[\d.]+|[$€£][\d.,]+)\)|[\d.,]+-": "may be meant as negative. If so, write a minus sign before it.",
+    r"-?\d\.\d{5}E\+\d\d": "looks rounded by a spreadsheet. Write all its digits, or write it with 10^.",
+    rf"\d\d?(?:-|\. ?){_MONTH}[a-zé]?\.?(?:-\d{{2,4}})?|{_MONTH}-\d\d?|{_DATE}": (
         "looks like a fraction that a spreadsheet took for a date. Write the fraction, or a real date in \\text{}."
     ),
 }

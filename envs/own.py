@@ -20,7 +20,7 @@ from anchordlm.utils.logging import log
 from anchordlm.utils.seeds import derive_seed
 from anchordlm.utils.validation import Settings, validate
 
-_MISSING = re.compile(r"(?:nan|NaN|N/A|#N/A|#(?:DIV/0|VALUE|REF|NUM|NULL|SPILL)!|#NAME\?)?")
+_MISSING = re.compile(r"(?:nan|NaN|N/?A|n/a|<NA>|#N/A|#NV|#[A-Z/0]+[!?]|#{3,}|Err:\d+)?")
 
 
 def _as_list(value: Any) -> Any:

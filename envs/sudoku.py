@@ -36,19 +36,21 @@ def sudoku(data: str | None = None, train: Annotated[int, Field(ge=0, le=1_000_0
 
 
 def is_solution(task: Task, text: str) -> bool:
-    """A tagged or boxed answer must hold one grid. Otherwise it is the last run of 16 digits, in any layout."""
+    """A tagged or boxed answer must hold one grid. Otherwise it is the run of 16 digits after a mark, or the last."""
     stated, text = last_stated(text), searched(text)
     if stated and stated.format in ("tags", "boxed"):
         grids = set(_long_runs(text[stated.start : stated.end]))
         grid = grids.pop() if len(grids) == 1 else ""
     else:
-        grid = ["", *_long_runs(text)][-1]
+        marked = _long_runs(text[stated.start :])[:1] if stated and stated.format else []
+        grid = ["", *_long_runs(text), *marked][-1]
     return grid in _grids() and _fits(task.metadata["puzzle"], grid)
 
 
 def _long_runs(text: str) -> list[str]:
     """Runs of at least 16 digits. A word, a blank line or a sentence's end stops one; rows' labels and LaTeX don't."""
-    text = re.sub(r"(?i)\brow \d\b|\\[a-z]+", " ", text)
+    text = re.sub(r"(?i)\b(?:step \d+|4 ?[x×] ?4|\d+ digits)\b", "a word", text)  # noqa: RUF001
+    text = re.sub(r"(?im)\b(?:row ?|r)\d\b|^ *\d[.)] (?=\W*\d)|\\[a-z]+", " ", text)
     runs = (re.sub(r"\D", "", run) for run in re.split(r"[^\W\d_]|[.!]\s|\n\n(?![ |]*\d\W*\d\W*\d\W*\d)", text))
     return [run for run in runs if len(run) >= 16]
 

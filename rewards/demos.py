@@ -1,7 +1,9 @@
 """Drop what a program's tests don't need: the lines that try it out, and stray words that happen to be Python."""
 
 import ast
+import builtins
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
@@ -10,6 +12,7 @@ from anchordlm.rewards.parsing import global_names, parse
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _SHOWS = {"print", "pprint", "input", "exit", "quit", "unittest", "doctest", "pytest", "timeit", "stdin", "stdout"}
+_SHOWS |= {"argv", "parse_args"}
 _READING_METHODS = {"get", "items", "keys", "values", "copy", "count", "index", "format", "join"}
 
 
@@ -23,9 +26,10 @@ class _Uses(NamedTuple):
 
 
 def is_stray(node: ast.stmt) -> bool:
-    """Prose that is valid Python, such as `Done`, `- simple` or `Output: 8`. It calls nothing and binds nothing."""
-    is_inert = isinstance(node, ast.Expr) or (isinstance(node, ast.AnnAssign) and node.value is None)
-    return is_inert and not any(isinstance(part, ast.Call | ast.NamedExpr) for part in ast.walk(node))
+    """Prose that is valid Python, such as `Done`, `- simple` or `Time: O(n)`."""
+    if isinstance(node, ast.AnnAssign):
+        return node.value is None
+    return isinstance(node, ast.Expr) and not any(isinstance(part, ast.Call | ast.NamedExpr) for part in ast.walk(node))
 
 
 def without_demos(source: str, tested: Collection[str] | None) -> str:
@@ -52,7 +56,11 @@ def without_demos(source: str, tested: Collection[str] | None) -> str:
 def _demos(body: list[ast.stmt], uses: list[_Uses], tested: set[str]) -> set[int]:
     """Statements that show or try the tested functions, and those that rest on them. Any that sets them up stays."""
     defined = {node.name: use for node, use in zip(body, uses, strict=True) if isinstance(node, _DEFINITIONS)}
-    tested = tested or set(defined)
+    # A demo may call its variable `sum` or `list`, where the tests mean Python's own.
+    shown = {name for use in uses if use.shows for name in use.reads}
+    variables = {name for node, use in zip(body, uses, strict=True) if _is_data(node) for name in use.binds}
+    borrowed = tested & shown & variables & vars(builtins).keys()
+    tested = tested - borrowed or set(defined)
     needs, callers = defaultdict[str, set[str]](set), defaultdict[str, set[str]](set)
     for node, use in zip(body, uses, strict=True):
         for name in use.binds | (set() if isinstance(node, _DEFINITIONS) or use.shows else use.changes):
@@ -71,9 +79,12 @@ def _demos(body: list[ast.stmt], uses: list[_Uses], tested: set[str]) -> set[int
     gone: set[str] = set()  # names that only a demo binds
     for index, (node, use) in enumerate(zip(body, uses, strict=True)):
         if isinstance(node, ast.Import | ast.ImportFrom):  # the second is `from solution import f`, after f itself
-            is_demo = use.binds <= _SHOWS - needed or use.binds <= known & tested
+            is_own = getattr(node, "module", None) not in sys.stdlib_module_names and use.binds <= known & tested
+            is_demo = use.binds <= _SHOWS - needed or is_own
         elif use.binds & needed:
             is_demo = False
+        elif use.binds & borrowed:
+            is_demo = True
         elif isinstance(node, _DEFINITIONS):
             is_demo = bool(use.reads & gone)
         elif use.shows or use.reads & showing or use.reads & gone:
@@ -86,6 +97,10 @@ def _demos(body: list[ast.stmt], uses: list[_Uses], tested: set[str]) -> set[int
         elif isinstance(node, _DEFINITIONS):
             known.add(node.name)
     return demos
+
+
+def _is_data(node: ast.stmt) -> bool:
+    return isinstance(node, ast.Assign) and not isinstance(node.value, ast.Lambda | ast.Name | ast.Attribute)
 
 
 def _uses(node: ast.stmt) -> _Uses:

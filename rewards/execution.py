@@ -10,7 +10,7 @@ from anchordlm.core.chat import as_text
 from anchordlm.rewards import languages
 from anchordlm.rewards.maths.checking import check_answer
 from anchordlm.rewards.parsing import MAX_CHARACTERS, syntax_error
-from anchordlm.rewards.programs import program
+from anchordlm.rewards.programs import program, program_with_demos
 from anchordlm.rewards.sandbox.isolation import isolation, start_server
 from anchordlm.rewards.sandbox.jobs import Calls, Commands, Job, Statements, Status, Streams, Verdict
 from anchordlm.rewards.sandbox.pool import SIZE, Pool, WorkerDied
@@ -82,6 +82,17 @@ def _grade(task: Task, text: str, *, every: bool) -> Verdict:
         return check_answer(task, source)
     if not task.is_code:
         return Verdict(Status.UNJUDGED, "the task has no tests and no answer")
+    verdict = _grade_program(task, source, every)
+    if (
+        verdict.status in (Status.WRONG_ANSWER, Status.EXCEPTION)
+        and (whole := program_with_demos(task, text)) != source
+    ):
+        as_written = _grade_program(task, whole, every)  # what looked like a demo may have set something up
+        return as_written if as_written.status is Status.PASSED else verdict
+    return verdict
+
+
+def _grade_program(task: Task, source: str, every: bool) -> Verdict:
     if task.is_python and (error := syntax_error(source)):
         return Verdict(Status.SYNTAX_ERROR, error)
     if len(source) > MAX_CHARACTERS:

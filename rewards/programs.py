@@ -15,11 +15,21 @@ from anchordlm.rewards.prose import bare_blocks
 _TAGS = ("py", "python", "python3", "py3")
 _DEFINITION = re.compile(r"^(?:async +def|def|class) +(\w+)", re.MULTILINE)
 _FUTURE = re.compile(r"^from __future__ import [\w, ]+$", re.MULTILINE)
+_STUB = re.compile(r"def [^\n]*:\s+(?:\.\.\.|pass)")
+_SELF_TEST = re.compile(r"print\(|assert |if __name__|def (?:test|main)|class Test")
 _MOST_BLOCKS = 20  # that are tried as a script, counted from the end
 
 
 def program(task: Task, text: str) -> str:
     """The filled hole, or the reply's code joined to the task's starter. For a task that isn't code, the text."""
+    return _program(task, text, keeps_demos=False)
+
+
+def program_with_demos(task: Task, text: str) -> str:
+    return _program(task, text, keeps_demos=True)
+
+
+def _program(task: Task, text: str, keeps_demos: bool) -> str:
     text = task.until_stop(text)
     if task.hole is not None and task.language != TEXT:
         return task.hole.prefix + without_end_tokens(text) + task.hole.suffix
@@ -29,7 +39,7 @@ def program(task: Task, text: str) -> str:
         return languages.program(task, without_end_tokens(text))
     is_script = bool(task.cases and not task.cases.function)
     asked = (*task.tests, task.harness, task.setup, task.cases.function if task.cases else "")
-    return _python(text, task.starter, None if is_script else tested_names(asked))
+    return _python(text, task.starter, None if is_script else tested_names(asked))[keeps_demos]
 
 
 @lru_cache(maxsize=4096)
@@ -41,14 +51,15 @@ def tested_names(tests: tuple[str, ...]) -> frozenset[str]:
 
 
 @lru_cache(maxsize=4096)
-def _python(text: str, starter: str, tested: frozenset[str] | None) -> str:
+def _python(text: str, starter: str, tested: frozenset[str] | None) -> tuple[str, str]:
+    """Without its demos, and with them."""
     source = _join(starter, text)
     if not is_valid(source):
         text = without_thinking(without_end_tokens(text)).replace("\r\n", "\n")
         fenced = code_blocks(text, _TAGS, lambda code: _is_code(starter, code))
         blocks = [part for block in fenced or [text] for part in _parts(starter, block)]
-        source = _without_run_on(starter, _choose(blocks, starter, tested) if blocks else text)
-    return without_demos(source, tested) if is_valid(source) else source
+        source = _without_run_on(starter, _choose(blocks, starter, tested) if blocks else text, tested is not None)
+    return without_demos(source, tested) if is_valid(source) else source, source
 
 
 def _parts(starter: str, block: str) -> list[str]:
@@ -72,6 +83,7 @@ def _choose(blocks: list[str], starter: str, tested: frozenset[str] | None) -> s
         chosen = scripts[best] if scripts and _does_io(scripts[best]) else ""
     else:
         defining = [index for index, block in enumerate(whole) if tested.intersection(_DEFINITION.findall(block))]
+        defining = [index for index in defining if not _STUB.fullmatch(whole[index].strip())] or defining
         chosen = _with_needs(whole, names, defining) if defining else ""
     broken = (block for block in blocks if not is_valid(unindent(block)) and _DEFINITION.search(unindent(block)))
     return chosen or next(broken, "\n".join(whole) or blocks[0])
@@ -79,6 +91,8 @@ def _choose(blocks: list[str], starter: str, tested: frozenset[str] | None) -> s
 
 def _does_io(script: str) -> int:
     """A whole script runs something at its top level, and both reads and writes. A part of one counts for less."""
+    if re.search(r"stdin *= *(io\.)?StringIO", script):  # it tries another script out
+        return 0
     reads, writes = (
         bool(re.search(pattern, script)) for pattern in (r"\b(input|stdin|open\(0)\b", r"\b(print|write)\b")
     )
@@ -121,11 +135,12 @@ def _join(starter: str, code: str) -> str:
     return next((attempt for attempt in attempts if is_body and is_valid(attempt)), as_given)
 
 
-def _without_run_on(starter: str, code: str) -> str:
-    """Joined to the starter, less the unfinished next definition that a continuation of it runs on into."""
+def _without_run_on(starter: str, code: str, has_function: bool = True) -> str:
+    """Joined to the starter, less the self-test or the starter's next definition that the length limit cut short."""
     source = _join(starter, code)
-    if not starter or is_valid(source):
+    if not (starter or has_function) or is_valid(source):
         return source
     tops = [top.start() for top in re.finditer(r"(?<=\n)\S", code)][:-4:-1]
+    tops = [top for top in tops if starter or (_SELF_TEST.match(code, top) and _DEFINITION.search(code, 0, top))]
     ends = (end for end in tops if not _restates(starter, code[end:]) and code[:end].strip())
     return next(filter(is_valid, (_join(starter, code[:end]) for end in ends)), source)

@@ -12,6 +12,7 @@ _OPENS_CODE = re.compile(
     r"[\w.]+(?:\[.{0,99}\])?(?:, *[\w.]+)*(?: *: *[\w.\[\], |]+)? *[-+*/]?=(?!=)|[\w.]+\((?!.*\) *(?:-|=>|[A-Za-z]))|"
     r"[)\]}#]|[rbf]?(?:\"\"\"|''')"
 )
+_LEAD_IN = re.compile(r"\A[^\W\d][^\n=()]{0,200}?: +(?=def \w+\()")  # on the code's own line
 _BULLET = re.compile(r"\s*(?:[-*+•]|\d+[.)]) +[^\d\s(]")
 _QUOTED = re.compile(r"""\"\"\"|'''|"(?:\\.|[^"\\])*+"|'(?:\\.|[^'\\])*+'|#.*|[()\[\]{}]|["'].*""")
 
@@ -20,7 +21,7 @@ def bare_blocks(text: str) -> list[str]:
     """The runs of code between lines of prose. Broken code is code, and stays as it is."""
     blocks: list[list[str]] = [[]]
     quote, depth = "", 0
-    for line in text.split("\n"):
+    for line in _LEAD_IN.sub("", re.sub(r"\A (?=\S)", "", text), count=1).split("\n"):
         has_begun = bool(blocks[-1])
         if not (quote or depth or (has_begun and blocks[-1][-1].endswith("\\"))) and _is_prose(line, has_begun):
             blocks.append([])
@@ -34,15 +35,16 @@ def _is_prose(line: str, follows_code: bool) -> bool:
     line = line[:500].rstrip()
     if not line or line[0].isspace():
         return not follows_code and bool(_BULLET.match(line))
-    if _OPENS_CODE.match(line):
-        return False
     words = re.sub(r"[,.:](?= |$)", " , ", re.sub(r"""".*?"|'.*?'|#.*""", " , ", line)).split()
+    # As in "if the list is empty": Python never puts two names side by side.
+    has_phrase = any(all(word.isalpha() and not keyword.iskeyword(word) for word in pair) for pair in pairwise(words))
+    if _OPENS_CODE.match(line):  # but "Time = O(n), where n is the length." and "f(1) = 2" are no code
+        return (has_phrase and bool(re.fullmatch(r"\w+ = [^\"']*\.", line))) or bool(
+            re.fullmatch(r"\w+\([^=]*\) = [^=]+", line)
+        )
     if is_valid(line):
         return all(map(is_stray, parse(line).body))
-    if not keyword.iskeyword(re.split(r"\W", line)[0]):
-        return True
-    # As in "if the list is empty": Python never puts two names side by side.
-    return any(all(word.isalpha() and not keyword.iskeyword(word) for word in pair) for pair in pairwise(words))
+    return has_phrase or not keyword.iskeyword(re.split(r"\W", line)[0])
 
 
 def _still_open(line: str, quote: str, depth: int) -> tuple[str, int]:

@@ -4,6 +4,7 @@ import ast
 import builtins
 import re
 import sys
+from collections.abc import Sequence
 
 from anchordlm import Task
 from anchordlm.core.chat import as_text
@@ -29,4 +30,20 @@ def asked_for(task: Task) -> frozenset[str]:
         return frozenset(shadowed(task, reference))
     tested, wording = tested_names((*task.tests, task.harness)), f"{as_text(task.prompt)}\n{task.starter}"
     named = frozenset(name for name in _STANDARD & tested if re.search(rf"{_ASKING}{name}\b(?=[(`'\"*:])", wording))
-    return named or (tested if tested <= _STANDARD else frozenset())
+    return tested if len(tested) == 1 else named | _tried_alone(task.tests)
+
+
+def _tried_alone(tests: Sequence[str]) -> set[str]:
+    """Those that an assert with no other names calls on constants. With Python's own, it would test no answer."""
+
+    def names(node: ast.AST) -> set[str]:
+        parts = list(ast.walk(node))
+        parameters = {part.arg for part in parts if isinstance(part, ast.arg)}
+        return {part.id for part in parts if isinstance(part, ast.Name)} - parameters
+
+    asserts = (
+        node for test in filter(is_valid, tests) for node in ast.walk(parse(test)) if isinstance(node, ast.Assert)
+    )
+    alone = (node for node in asserts if names(node) <= _STANDARD)
+    calls = (part for node in alone for part in ast.walk(node) if isinstance(part, ast.Call))
+    return {call.func.id for call in calls if isinstance(call.func, ast.Name) and names(call) == {call.func.id}}

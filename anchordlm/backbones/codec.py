@@ -11,6 +11,7 @@ from anchordlm.core.chat import Chat, apply_template, as_text
 from anchordlm.core.task import Task
 from anchordlm.utils.errors import AnchorError, InputError
 
+_CLOSING = " \t\r\n.,;:!?)]}%'-"  # a suffix that begins so needs no space before it
 _END_TAG = "[/Answer]"  # dllm-hub's ModernBERT chat models end a turn with this plain text
 
 
@@ -44,7 +45,7 @@ class Codec:
         self._spell = partial(tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         self._word = framed["input_ids"][inner[0] : inner[-1] + 1]
         # WordPiece and SentencePiece begin any text as a new word, and drop that word's space when they decode it.
-        self._adds_space = self.continuation(self._word).startswith(" ")
+        self.adds_space = self.continuation(self._word).startswith(" ")
 
     def encode(self, text: str) -> list[int]:
         """Text stays text: the name of a special token is spelled out."""
@@ -70,12 +71,12 @@ class Codec:
 
     def text(self, canvas: Canvas, token_ids: Sequence[int]) -> str:
         """A response, or what stands between a hole's prefix and suffix when the whole row is decoded."""
-        if not (self._adds_space and (hole := canvas.hole)):
+        if not (self.adds_space and (hole := canvas.hole)):
             return self.decode(token_ids)
-        text = self.continuation(token_ids) if hole.prefix else self.decode(token_ids)
-        if hole.prefix[-1:].isspace() and not self.continuation(canvas.before[-4:])[-1:].isspace():
-            text = text.removeprefix(" ")  # the prefix has it
-        needs_space = hole.suffix[:1].isalnum() and self.continuation(canvas.after[:4]).startswith(" ")
+        text = self.continuation(token_ids)
+        if not hole.prefix or (hole.prefix[-1].isspace() and not self.continuation(canvas.before[-4:])[-1:].isspace()):
+            text = text.removeprefix(" ")  # the text begins here, or the prefix has the space
+        needs_space = hole.suffix[:1] not in _CLOSING and self.continuation(canvas.after[:4]).startswith(" ")
         return text + " " * (needs_space and not text[-1:].isspace())
 
     def cut_off(self, anchors: Sequence[Anchor], token_ids: Sequence[int]) -> list[Anchor]:
@@ -89,7 +90,7 @@ class Codec:
 
     def pieces(self, token_ids: Sequence[int], follows_text: bool = False) -> list[str | None]:
         """Each token's text, and None for an end token. A character goes to the token that completes it."""
-        if follows_text and self._adds_space:
+        if follows_text and self.adds_space:
             return self.pieces([*self._word, *token_ids])[len(self._word) :]
         spell = self._spell
         pieces: list[str | None] = []
@@ -145,7 +146,7 @@ class Codec:
     def _suffix(self, text: str) -> list[int]:
         """Without a token for a space that the text doesn't have."""
         ids = self.encode(text)
-        is_added = self._adds_space and self.continuation(ids[:1]) == " " and not text.startswith(" ")
+        is_added = self.adds_space and self.continuation(ids[:1]) == " " and not text.startswith(" ")
         return ids[is_added:]
 
     def pin(self, anchors: Sequence[Anchor], length: int) -> tuple[int | None, ...]:
@@ -177,7 +178,7 @@ class Codec:
             if self._bare(spelled) != self._bare(anchor.text):
                 raise AnchorError("malformed", f"The tokenizer would turn {anchor} into {spelled!r}. Give other text.")
             pinned[start:end], ending_at[end] = ids, anchor
-        for anchor in anchors if self._adds_space else ():
+        for anchor in anchors if self.adds_space else ():
             before = ending_at.get(anchor.position)
             is_joined = before and not (before.text[-1].isspace() or anchor.text[0].isspace())
             if is_joined and self.continuation(self.encode(anchor.text)).startswith(" "):
@@ -190,4 +191,4 @@ class Codec:
 
     def _bare(self, text: str) -> str:
         """Without the spaces around it that this tokenizer decides."""
-        return text.removeprefix(" ").removesuffix(" ") if self._adds_space else text
+        return text.removeprefix(" ").removesuffix(" ") if self.adds_space else text

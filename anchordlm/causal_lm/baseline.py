@@ -13,10 +13,13 @@ class Completion(NamedTuple):
     flops: int | None = None
 
 
-class NoReply(Completion):
+class NoReply(NamedTuple):
     """A server's reply that holds no text, as when a model spends all its tokens on thinking."""
 
     cause: str
+    tokens: int | None
+    text: str = ""
+    flops: None = None
 
 
 class Baseline(Protocol):
@@ -24,7 +27,9 @@ class Baseline(Protocol):
     measured: tuple[str, ...]  # those of seconds and peak_memory that this process can tell
     chunk: int  # prompts between two saves
 
-    def write(self, prompts: Sequence[Prompt], decoding: Decoding, seeds: Sequence[int]) -> list[Completion]:
+    def write(
+        self, prompts: Sequence[Prompt], decoding: Decoding, seeds: Sequence[int]
+    ) -> Sequence[Completion | NoReply]:
         """Of `decoding`, only `length`, `temperature` and `top_p` apply."""
 
 

@@ -74,11 +74,11 @@ class Remote:
         self.session.mount(self.url, HTTPAdapter(pool_maxsize=settings.concurrency, max_retries=retry))
         self._turn, self._next_start = threading.Lock(), 0.0
 
-    def write(self, prompts: Sequence[Prompt], decoding: Decoding, seeds: Sequence[int]) -> list[Completion]:
+    def write(self, prompts: Sequence[Prompt], decoding: Decoding, seeds: Sequence[int]) -> list[Completion | NoReply]:
         with ThreadPoolExecutor(self.settings.concurrency) as pool:
             return list(pool.map(partial(self._write, decoding), prompts, seeds))
 
-    def _write(self, decoding: Decoding, prompt: Prompt, seed: int) -> Completion:
+    def _write(self, decoding: Decoding, prompt: Prompt, seed: int) -> Completion | NoReply:
         asked = prompt if not isinstance(prompt, Hole) else _FILL.format(prompt) if self.is_chat else left_side(prompt)
         body = {
             "model": self.model,
@@ -100,9 +100,7 @@ class Remote:
             raise self._error(f"didn't answer as OpenAI's API does: {response.text}") from None
         self.source["revision"] = str(reply.get("system_fingerprint") or reply.get("model") or "") or None
         if content is None or (not text and choice.get("finish_reason") not in (None, "stop")):
-            silence = NoReply("", tokens)
-            silence.cause = f"finish_reason: {choice.get('finish_reason')}"
-            return silence
+            return NoReply(f"finish_reason: {choice.get('finish_reason')}", tokens)
         if isinstance(prompt, Hole) and self.is_chat:
             text = fenced[1] if (fenced := _FENCED.search(text)) else text.strip("\n")
         elif isinstance(prompt, Hole):

@@ -13,8 +13,10 @@ from typing import Any
 from anchordlm.core.cases import Cases
 from anchordlm.core.task import Splits, Task
 from anchordlm.utils.digests import digest, is_ours, of_code, of_logic
+from anchordlm.utils.errors import InputError
 
 _DEFAULTS = vars(Task("", ""))
+_ONLY_GRADES = ("verifier", "metadata", "problem", "stop")  # no rollout depends on these fields
 _SET_OPCODES = re.compile(b"[%s%s]" % (pickle.EMPTY_SET, pickle.FROZENSET))
 _LONG = 1000  # characters of a description, beyond which its digest stands for it
 _Seen = dict[int, tuple[Any, str]]  # descriptions by id, so that what tasks share is described once
@@ -41,22 +43,29 @@ def rollout_fingerprint(tasks: Iterable[Task], with_verifiers: bool = True) -> s
     parts: list[Any] = []
     verifiers = {}
     for task in tasks:
-        parts += [item for item in vars(task).items() if item[1] and item[0] not in ("verifier", "metadata", "problem")]
+        parts += [(key, value) for key, value in vars(task).items() if value and key not in _ONLY_GRADES]
         parts += [task.cases.inputs, task.cases.outputs] if task.cases else []
         if not task.is_graded:
             parts.append(sorted((str(key), _described(value, {})) for key, value in task.metadata.items()))
         if task.verifier and with_verifiers:
             verifiers[getattr(task.verifier, "__code__", task.verifier)] = task.verifier
-    return digest([*parts, *dict.fromkeys(map(of_code, verifiers.values()))])
+    functions = (inspect.unwrap(getattr(each, "func", each)) for each in verifiers.values())
+    codes = (of_code(each) if hasattr(each, "__code__") else digest([None]) for each in functions)
+    return digest([*parts, *dict.fromkeys(codes)])
 
 
 def _described(value: Any, seen: _Seen) -> str:
     """The same in every process, which the repr of a set or of an arbitrary object isn't."""
     if value is None or isinstance(value, int | float):
-        return ascii(value)
+        return hex(value) if isinstance(value, int) and value.bit_length() > _LONG else ascii(value)
     if id(value) not in seen:
         seen[id(value)] = value, "itself"
-        text = _description(value, partial(_described, seen=seen))
+        try:
+            text = _description(value, partial(_described, seen=seen))
+        except RecursionError:
+            raise InputError(
+                "A task's metadata or verifier holds data that is nested too deeply. Flatten it."
+            ) from None
         seen[id(value)] = value, text if len(text) <= _LONG else digest([text])
     return seen[id(value)][1]
 
@@ -74,18 +83,29 @@ def _description(value: Any, describe: Callable[[Any], str]) -> str:
     if inspect.ismethod(value):
         return describe([value.__func__, value.__self__])
     if inspect.isfunction(value):
-        held = [cell.cell_contents for cell in value.__closure__ or ()]
+        held = [cell.cell_contents for cell in value.__closure__ or () if "empty" not in repr(cell)]
         code = value.__qualname__ if is_ours(value) else [of_code(value), of_logic(value)]
         return describe([code, value.__defaults__, value.__kwdefaults__, held])
     if isinstance(value, type):
         return describe([value.__qualname__, is_ours(value) or of_code(value)])
+    if callable(value) and hasattr(value, "__wrapped__"):
+        return describe(value.__wrapped__)
+    if isinstance(value, re.Pattern):
+        return describe([value.pattern, value.flags])
     if is_dataclass(value):
         return describe([type(value), [getattr(value, each.name) for each in fields(value)]])
-    if hasattr(value, "tolist"):  # the repr of a large array leaves out its middle
-        return describe(value.tolist())
-    if hasattr(value, "__dict__") and (callable(value) or type(value).__repr__ is object.__repr__):
-        return describe([type(value), {key: item for key, item in vars(value).items() if not key.startswith("_")}])
+    if whole := getattr(value, "tolist", None) or getattr(value, "to_dict", None):  # its repr leaves out the middle
+        return describe(whole())
+    if callable(value) or type(value).__repr__ is object.__repr__:
+        return describe([type(value), _settings(value)])
     return re.sub(r" at 0x[0-9a-f]+>", ">", ascii(value))
+
+
+def _settings(value: Any) -> dict[str, Any]:
+    """An object's attributes. A private one counts only if it is a constant, and so no cache or model."""
+    slots = {name: getattr(value, name, None) for name in getattr(value, "__slots__", ())}
+    attributes = (getattr(value, "__dict__", {}) | slots).items()
+    return {key: item for key, item in attributes if key[0] != "_" or isinstance(item, str | int | float | tuple)}
 
 
 def _unpacked(packed: bytes) -> list[bytes]:

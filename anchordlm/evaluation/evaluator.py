@@ -30,7 +30,7 @@ from anchordlm.rollouts import cache
 from anchordlm.rollouts.engine import RolloutEngine, load_engine
 from anchordlm.utils import distributed
 from anchordlm.utils.devices import float32_on_cpu, pick_device
-from anchordlm.utils.errors import InputError, RewardError
+from anchordlm.utils.errors import InputError, RewardError, StorageError
 from anchordlm.utils.logging import log
 from anchordlm.utils.seeds import derive_seed
 from anchordlm.utils.storage import write_lines
@@ -91,7 +91,7 @@ class Evaluator:
             return
         model = distributed.on_each(partial(self._load, spec))
         if spec.journal and isinstance(model, RolloutEngine):
-            model.keep_memo_in(spec.journal)
+            distributed.on_each(partial(model.keep_memo_in, spec.journal))
         for cell, seed in sorted(missing, key=lambda job: job[0].turn):
             where = ", ".join(filter(None, cell.names))
             log.info("%s: %s, seed %d", spec.entry.title, where, seed)
@@ -135,10 +135,10 @@ class Evaluator:
 
 @contextmanager
 def _contained(spec: ModelSpec, where: str) -> Iterator[None]:
-    """Whatever goes wrong with a model costs only the work in hand. A broken reward would cost all, so it stops."""
+    """Whatever goes wrong with a model costs only the work in hand. A broken reward or a full disk stops all."""
     try:
         yield
-    except RewardError:
+    except (RewardError, StorageError):
         raise
     except Exception as error:
         cause = where + (str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}")

@@ -38,8 +38,12 @@ def graded_record(task: Task, prompt: Prompt, seed: int, text: str, grade: Grade
     }
 
 
-def grade_fields(grade: Grade) -> Record:
-    return {"passed": grade.passed, "success": grade.success, **asdict(grade)}
+def grade_fields(grade: Grade, no_reply: str | None = None) -> Record:
+    """`no_reply` is why a server sent no text. The rewards are then those of an empty answer."""
+    if no_reply:
+        grade = replace(grade, status=grade.status and Status.NO_REPLY, detail=f"the server sent no text ({no_reply})")
+    cause = {"no_reply": no_reply} if no_reply else {}
+    return {"passed": grade.passed, "success": grade.success, **asdict(grade), **cause}
 
 
 def baseline_records(
@@ -61,16 +65,9 @@ def baseline_records(
         }
         | spent
         | baseline.source
-        | (_unanswered(grade, output.cause) if isinstance(output, NoReply) else {})
+        | (grade_fields(grade, output.cause) if isinstance(output, NoReply) else {})
         for task, prompt, output, grade in zip(tasks, prompts, outputs, grades, strict=True)
     ]
-
-
-def _unanswered(grade: Grade, cause: str) -> Record:
-    """It doesn't pass, and no reward has a value."""
-    status, detail = grade.status and Status.NO_REPLY, f"the server sent no text ({cause})"
-    failed = replace(grade, status=status, detail=detail, rewards=dict.fromkeys(grade.rewards), reward=None)
-    return grade_fields(failed) | {"no_reply": cause}
 
 
 class Meter:

@@ -50,7 +50,7 @@ class ArmRunner:
     def policy(self, before_grpo: bool = False) -> Policy:
         assert self.cell.policy is not None
         folder = self.cell.policy.warm_start if before_grpo else self.cell.policy.folder
-        return load_policy(folder, self.engine.backbone.device)
+        return distributed.on_each(partial(load_policy, folder, self.engine.backbone.device))
 
     def policy_proposer(self, tasks: Sequence[Task], before_grpo: bool = False) -> Proposer:
         return proposer_for(self.engine, self.policy(before_grpo), tasks)
@@ -140,8 +140,7 @@ class ArmRunner:
         self, kind: str, candidates: Sequence[Record], run: Callable[[Record, Sequence[Task]], list[Record]]
     ) -> Record | None:
         """The candidate with the most successes. The mean reward breaks ties, and after that the earlier one wins."""
-        file = self.cell.file(self.seed)
-        scores = distributed.saved_lines(path := file.with_name(f"{file.stem}_search.jsonl"))
+        scores = distributed.saved_lines(path := self.cell.search_file(self.seed))
         with bar(f"{self.cell.arm.name} (search)", len(candidates), len(scores)) as progress:
             for candidate in candidates[len(scores) :]:
                 records = distributed.share_out(partial(run, candidate), self.tuning_tasks)

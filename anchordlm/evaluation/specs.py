@@ -79,6 +79,10 @@ class Cell:
     def file(self, seed: int) -> Path:
         return self.path(self, seed)
 
+    def search_file(self, seed: int) -> Path:
+        """Where a tuned arm keeps each candidate's score on validation tasks."""
+        return self.file(seed).with_stem(f"{self.file(seed).stem}_search")
+
 
 @dataclass
 class ModelSpec:

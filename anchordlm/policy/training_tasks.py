@@ -8,6 +8,7 @@ from typing import Self
 from anchordlm.core.task import Splits, Task
 from anchordlm.envs.decontamination import marks
 from anchordlm.utils.digests import digest
+from anchordlm.utils.errors import InputError
 from anchordlm.utils.storage import read_lines, write_lines
 
 _FILE = "training_tasks.jsonl"
@@ -21,7 +22,12 @@ class TrainingTasks:
     @classmethod
     def load(cls, folder: Path) -> Self:
         """Empty for a policy that recorded none, and for any other model."""
-        lines = read_lines(folder / _FILE) if (folder / _FILE).is_file() else []
+        if not (folder / _FILE).is_file():
+            return cls()
+        if len(lines := read_lines(folder / _FILE)) != len(_SPLITS):
+            raise InputError(
+                f"{folder / _FILE} is cut short. Restore it, or delete it to go without the check of overlap."
+            )
         return cls({mark: line["split"] for line in lines for mark in line["marks"]})
 
     def save(self, folder: Path) -> None:
@@ -29,7 +35,10 @@ class TrainingTasks:
         write_lines(folder / _FILE, ({"split": split, "marks": known} for split, known in by_split.items()))
 
     def add(self, tasks: Sequence[Task], split: str = "train") -> None:
-        for key in (digest(mark) for task in tasks for mark in marks(task, across_sets=True)):
+        """A problem that goes by a bare number is left out, since any other set may have that number."""
+        for key in (
+            digest(mark) for task in tasks for mark in marks(task, across_sets=True) if not mark[1].isdecimal()
+        ):
             self.splits[key] = "train" if self.splits.get(key) == "train" else split
 
     def shared_with(self, splits: Splits, held_out: str) -> list[Task]:
@@ -39,5 +48,5 @@ class TrainingTasks:
         def is_known(task: Task, across_sets: bool) -> bool:
             return any(self.splits.get(digest(mark)) in learned for mark in marks(task, across_sets))
 
-        is_its_own_set = any(is_known(task, across_sets=False) for task in splits.train)
+        is_its_own_set = sum(is_known(task, across_sets=False) for task in splits.train) > len(splits.train) / 2
         return [task for task in getattr(splits, held_out) if is_known(task, across_sets=not is_its_own_set)]

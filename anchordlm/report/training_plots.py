@@ -8,7 +8,6 @@ from typing import Any
 
 from anchordlm.report.drawing import GREY, Key, Lines, Series, colour, draw_lines
 from anchordlm.report.records import Results
-from anchordlm.utils.errors import InputError
 from anchordlm.utils.storage import VALIDATION, read_lines
 
 _POINTS = 300  # a longer curve is averaged over runs of steps
@@ -32,7 +31,7 @@ def curves(folder: Path) -> str:
         int(path.parent.name): path for path in folder.glob("rounds/*/metrics.jsonl") if path.parent.name.isdecimal()
     }
     logs = {
-        Key(f"round {index}" if later else "", colour(index)): _read(path) + _validations(path.parent)
+        Key(f"round {index}" if later else "", colour(index)): read_lines(path) + _validations(path.parent)
         for index, path in sorted({0: folder / "metrics.jsonl", **later}.items())
         if path.exists()
     }
@@ -45,14 +44,7 @@ def curves(folder: Path) -> str:
 
 def _validations(folder: Path) -> list[dict[str, Any]]:
     path = folder / VALIDATION
-    return [point | {"stage": "validation"} for point in _read(path)] if path.exists() else []
-
-
-def _read(path: Path) -> list[dict[str, Any]]:
-    try:
-        return read_lines(path)
-    except ValueError as error:
-        raise InputError(f"{path} is damaged ({error!r}). Delete the damaged line, or the file.") from None
+    return [point | {"stage": "validation"} for point in read_lines(path)] if path.exists() else []
 
 
 def _curve(key: Key, lines: Sequence[dict[str, Any]], stage: str, metric: str) -> Series:

@@ -9,7 +9,7 @@ from typing import Any
 from anchordlm.core.task import Task
 from anchordlm.utils import distributed
 from anchordlm.utils.logging import bar
-from anchordlm.utils.storage import write_lines
+from anchordlm.utils.storage import write_lines, writing
 
 Record = dict[str, Any]  # a line of rollouts.jsonl
 
@@ -29,7 +29,7 @@ def fill(path: Path, tasks: Sequence[Task], name: str, prepare: Callable[[], Wor
     """A record for each task. `prepare` is called only if some are missing."""
     records = saved(path)
     if missing := [task for task in tasks if task.task_id not in records]:
-        work, size = prepare(), chunk * distributed.size()
+        work, size = distributed.on_each(prepare), chunk * distributed.size()
         distributed.on_main(lambda: write_lines(path, records.values()))  # less any line that a kill cut short
         with bar(name, len(tasks), len(tasks) - len(missing)) as progress:
             for start in range(0, len(missing), size):
@@ -41,5 +41,5 @@ def fill(path: Path, tasks: Sequence[Task], name: str, prepare: Callable[[], Wor
 
 
 def _append(path: Path, records: Sequence[Record]) -> None:
-    with path.open("a", encoding="utf-8") as lines:
+    with writing(path), path.open("a", encoding="utf-8") as lines:
         lines.writelines(json.dumps(record) + "\n" for record in records)

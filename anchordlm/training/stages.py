@@ -9,8 +9,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
+from zipfile import is_zipfile
 
 import torch
+from safetensors import SafetensorError, safe_open
 from transformers import PrinterCallback, Trainer, TrainerCallback
 
 from anchordlm.core.task import Task
@@ -125,9 +127,21 @@ def _is_whole(checkpoint: Path) -> bool:
         listed = json.loads((checkpoint / COMPLETE).read_text() or "{}")  # earlier releases left it empty
     except ValueError:
         listed = {COMPLETE: None}
-    if damaged := listed.items() - _sizes(checkpoint).items():
-        log.warning("%s is cut short or missing, so that checkpoint is dropped.", checkpoint / min(damaged)[0])
+    damaged = [checkpoint / name for name, _ in listed.items() - _sizes(checkpoint).items()]
+    if damaged := damaged if listed else [path for path in checkpoint.iterdir() if not _opens(path)]:
+        log.warning("%s is cut short or missing, so that checkpoint is dropped.", min(damaged))
     return not damaged
+
+
+def _opens(path: Path) -> bool:
+    try:
+        if path.suffix == ".json":
+            json.loads(path.read_bytes())
+        elif path.suffix == ".safetensors":
+            safe_open(path, "pt")
+    except (ValueError, SafetensorError):
+        return False
+    return path.suffix not in (".pt", ".pth") or is_zipfile(path)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from anchordlm.utils.devices import pick_device
-from anchordlm.utils.errors import InputError, RewardError
+from anchordlm.utils.errors import InputError, RewardError, StorageError
 from anchordlm.utils.storage import read_lines
 
 Item = TypeVar("Item")
@@ -96,9 +96,10 @@ def _together(action: Callable[[], Any], share: bool) -> list[Any]:
         result = action()
     except Exception as error:
         failure = error
-    outcomes = gather((result if share else None, failure and (isinstance(failure, RewardError), str(failure))))
+    kind = type(failure) if isinstance(failure, RewardError | StorageError) else InputError
+    outcomes = gather((result if share else None, failure and kind(str(failure))))
     if failure:
         raise failure
     if theirs := next((each for _, each in outcomes if each), None):
-        raise (RewardError if theirs[0] else InputError)(theirs[1])
+        raise theirs
     return [each for each, _ in outcomes]

@@ -131,7 +131,7 @@ def _table(lines: Iterator[str], path: Path, columns: set[str]) -> Iterator[tupl
                 f"{where} has {len(row)} cells under {len(names)} headings. Quote any cell that holds {separator!r}."
             )
         if separator == ";":
-            row = [AmbiguousNumber(cell) if re.fullmatch(r"\s*-?\d+,\d{3}\s*", cell) else cell for cell in row]
+            row = [AmbiguousNumber(cell) if re.fullmatch(r"\D{0,3}\d+,\d{3}\D{0,20}", cell) else cell for cell in row]
         yield where, {name: cell for name, cell in zip(names, row, strict=False) if name and cell.strip()}
 
 

@@ -50,11 +50,14 @@ def writing(path: Path) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, OSError) and error.errno in _UNWRITABLE:
             where, cause = str(error.filename or path).removesuffix(".partial"), error.strerror
-        elif failed := re.search(r"[\w ]+(?= \(os error \d+\))|PytorchStreamWriter|unexpected pos \d", str(error)):
+        elif failed := re.search(
+            r"[\w ]+(?= \(os error (?:27|28|30|122)\))|PytorchStreamWriter|unexpected pos \d", str(error)
+        ):
             where, cause = str(path), failed[0].strip() if "os error" in str(error) else "the disk may be full"
         else:
             raise
-        raise StorageError(f"Can't write to {where}: {cause}. Once that is mended, run the command again.") from error
+        verb = "write to" if Path(where).is_relative_to(path) or path.is_relative_to(where) else "open"
+        raise StorageError(f"Can't {verb} {where}: {cause}. Once that is mended, run the command again.") from error
 
 
 def write_text(path: Path, text: str) -> None:
@@ -73,7 +76,7 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
         with path.open(encoding="utf-8") as lines:
             return [json.loads(line) for line in lines if line.endswith("\n")]
     except ValueError as error:
-        raise InputError(f"{path} is damaged ({error}). Restore it from a copy, or delete it.") from None
+        raise InputError(f"{path} is damaged ({error}). Delete the damaged line, or the file.") from None
 
 
 def write_versioned(path: Path, kind: str, fields: Mapping[str, Any]) -> None:

@@ -11,6 +11,8 @@ from pydantic.fields import FieldInfo
 from anchordlm.utils.errors import InputError, suggest
 
 Model = TypeVar("Model", bound=BaseModel)
+# Keys that take other words for their default than off, none and on. `none` is an arm, and may be a label.
+_WORDS = {"label": (), **dict.fromkeys(["arms", "tasks", "languages", "levels"], ("all",))}
 
 
 class Settings(BaseModel):
@@ -30,7 +32,7 @@ class Settings(BaseModel):
 
 def _meant(value: Any, key: str, field: FieldInfo | None) -> Any:
     word = {True: "on", False: "off"}[value] if isinstance(value, bool) else isinstance(value, str) and value.lower()
-    if field is None or field.is_required() or key == "label" or word not in ("off", "none", "all", "on"):
+    if field is None or field.is_required() or word not in _WORDS.get(key, ("off", "none", "on")):
         return value
     kinds, default = (field.annotation, *get_args(field.annotation)), field.get_default(call_default_factory=True)
     if Any in kinds or (isinstance(value, bool) and bool in kinds) or any(word in get_args(kind) for kind in kinds):
@@ -38,7 +40,7 @@ def _meant(value: Any, key: str, field: FieldInfo | None) -> Any:
     if word == "on":
         return default if isinstance(default, Settings) else value
     if word == "all":
-        return None if default is None and key in ("arms", "tasks", "languages", "levels") else value
+        return None if default is None else value
     return None if type(None) in kinds else default if default in ([], {}, ()) else value
 
 

@@ -85,7 +85,7 @@ class Plan:
                 "There are published scores for %s, but the envs are %s.", ", ".join(sorted(unused)), ", ".join(titles)
             )
 
-    def _path(self, entry: Entry, identity: Any, cell: Cell, seed: int) -> Path:
+    def _path(self, entry: Entry, identity: Any, adds_space: bool, cell: Cell, seed: int) -> Path:
         arm, held_out = cell.arm, self.recipe.evaluation
         writes_alone = not arm.uses_backbone or entry.engine != "diffusion"
         is_random = bool(cell.decoding.temperature) if writes_alone else cell.decoding.is_random or arm.is_random
@@ -103,6 +103,8 @@ class Plan:
             (held_out.fixed_candidates, held_out.fixed_tasks, tuning_tasks) if arm.is_tuned else None,
             *([] if arm.name in ARMS else [digests.of_code(arm), cell.env.fingerprint]),
             *([sorted(cell.env.left_out)] if arm.sees_all_tasks and cell.env.left_out else []),
+            # An earlier release decoded such a tokenizer's holes without their first space.
+            *(["spaced"] if adds_space and cell.env.tasks[0].hole else []),
         ]
         return self.folder / "cells" / f"{arm.name}-{digests.digest(parts)}.jsonl"
 
@@ -183,7 +185,7 @@ class Plan:
             spec.errors.append(error)
             return spec
         spec.journal = self.folder / "cells" / f"memo-{digests.digest([identity])}"
-        path = partial(self._path, entry, identity)
+        path = partial(self._path, entry, identity, isinstance(reader, Description) and reader.codec.adds_space)
         known = Decoding.model_fields if entry.engine == "diffusion" else _SAMPLING
         sweeps = [
             {key: value for key, value in change.items() if key in known and value != getattr(base, key)}
@@ -192,6 +194,8 @@ class Plan:
         if isinstance(reader, Description):
             self.lengths.append(base.length)
             self._caution(entry.title, reader, base)
+        elif "length" not in entry.decoding.model_fields_set | self.recipe.decoding.model_fields_set:
+            log.warning("%s may write %d tokens. Set decoding.length for another limit.", entry.title, base.length)
         for env in self.envs:
             for sweep in {str(changes): changes for changes in sweeps}.values():
                 try:

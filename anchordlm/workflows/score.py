@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import fmean
 
 from anchordlm import rewards
+from anchordlm.core.chat import as_text
 from anchordlm.core.task import TEXT, Splits, Task
 from anchordlm.envs.own import RowNumber
 from anchordlm.evaluation.pass_at_k import pass_at_k
@@ -51,14 +52,16 @@ def read_samples(path: str, splits: Splits, named_field: str | None = None) -> l
     for task in splits.all:
         for name in {task.task_id.lower(), task.task_id.lower().partition("/")[2]} - {""}:
             loose[name].append(task)
-    samples, own_ids = [], _own_ids(splits.all)
-    for where, record in _records(path, named_field):
+    samples, own_ids, copies, rivals = [], _own_ids(splits.all), 0, dict[str, str]()
+    records = [(where, {plain_name(key): each[key] for key in each}) for where, each in _records(path, named_field)]
+    named_somewhere = {key for _, record in records for key in record}
+    for where, record in records:
         given = next((record[key] for key in _IDS if key in record), None)
         if not isinstance(given, str | int):
             raise InputError(f"{where} has no task_id.")
         name = str(given).strip()
         matches = [exact[name]] if name in exact else loose.get(name.lower(), [])
-        if name in own_ids and "arm" not in record:
+        if name in own_ids and "noise_seed" not in record:
             raise InputError(
                 f"{where}: the tasks are numbered by row from 0, but '{name}' is another task's `{own_ids[name]}`. "
                 f"To go by that column, add env.fields.task_id={own_ids[name]}. For rows, give the tasks a task_id."
@@ -68,8 +71,9 @@ def read_samples(path: str, splits: Splits, named_field: str | None = None) -> l
             raise InputError(f"{where}: the env has no task '{name}'. {hint}")
         if is_patch(matches[0]) and "model_name_or_path" in record:
             record = {"model_patch": ""} | record  # the harness takes null for an empty patch
-        record = {plain_name(key): value for key, value in record.items()}
         field = plain_name(named_field) if named_field else _text_field(where, record)
+        if named_field and field not in record and field in named_somewhere:
+            record[field] = ""  # a null or an empty cell
         if not isinstance(record.get(field), str):
             raise InputError(
                 f"{where} needs {f'a `{field}`' if named_field else 'a `completion` or a `solution`'}, as text."
@@ -77,6 +81,11 @@ def read_samples(path: str, splits: Splits, named_field: str | None = None) -> l
         task = matches[0]
         if task.language == TEXT and not task.is_graded:
             raise InputError(f"{where}: task {name} has no tests and no answer, so `score` has no verdict to give.")
+        if field == "solution" and record[field].strip() in _own_solutions(task):
+            copies += 1
+            rivals |= dict.fromkeys(_new_texts(task, record), where)
+        elif field == "completion":
+            rivals[field] = where
         if field == "solution" and task.hole:
             task = replace(task, hole=None, reference=rewards.program(task, task.reference or ""))
         group = " ".join(str(record[key]) for key in _GROUP_FIELDS if record.get(key) and "arm" in record)
@@ -88,7 +97,13 @@ def read_samples(path: str, splits: Splits, named_field: str | None = None) -> l
         samples.append(Sample(given, task, record[field], group))
     if not samples:
         raise InputError(f"{path} holds no samples.")
-    if copies := sum(sample.text.strip() == (sample.task.reference or "").strip() != "" for sample in samples):
+    if rivals and not named_field and (copies > len(samples) / 2 or (copies and "completion" in rivals)):
+        rival, where = next(iter(rivals.items()))
+        raise InputError(
+            f"{where} has a `{rival}`, and {copies} samples' `solution` is their task's own. Say which to grade, as in "
+            f"--field {rival}."
+        )
+    if copies:
         log.warning("%d of the %d samples are their task's own reference.", copies, len(samples))
     return samples
 
@@ -105,13 +120,26 @@ def _text_field(where: str, record: Record) -> str:
     return field
 
 
+def _own_solutions(task: Task) -> set[str]:
+    return {str(text).strip() for text in (task.reference, task.metadata.get("solution")) if text}
+
+
+def _new_texts(task: Task, record: Record) -> list[str]:
+    """The fields whose text the task doesn't hold, and which may so be a model's."""
+    known = "\n".join(map(str, (as_text(task.prompt), task.answer, task.reference, *task.metadata.values())))
+    texts = {key: str(value).strip() for key, value in record.items() if isinstance(value, str | list)}
+    return [key for key, text in texts.items() if key not in _IDS and text not in known]
+
+
 def _own_ids(tasks: Sequence[Task]) -> dict[str, str]:
     """Where tasks go by their rows' numbers: each other id that a column gives one, with that column's name."""
     numbered = [task for task in tasks if isinstance(task.task_id, RowNumber)]
     others: dict[str, str] = {}
-    for column in filter(_ID_FIELD.fullmatch, numbered[0].metadata if numbered else ()):
-        rows = {str(task.metadata.get(column)).strip(): task.task_id for task in numbered}
-        if len(rows) == len(numbered):
+    for column in numbered[0].metadata if numbered else ():
+        cells = (re.sub(r"^0+(?=\d)|\.0$", "", str(task.metadata.get(column)).strip()) for task in numbered)
+        rows = dict(zip(cells, (task.task_id for task in numbered), strict=True))
+        counts_rows = len(numbered) > 1 and rows.keys() == {str(row + 1) for row in range(len(numbered))}
+        if counts_rows or (_ID_FIELD.fullmatch(plain_name(column)) and len(rows) > 0.9 * len(numbered)):
             others |= {name: column for name, row in rows.items() if name != row}
     return others
 

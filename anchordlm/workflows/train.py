@@ -22,7 +22,15 @@ from anchordlm.training.backbone_sft import finetune
 from anchordlm.utils import distributed
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.logging import log
-from anchordlm.utils.storage import BEFORE_RL, COMPARISON, MEASURES, read_versioned, write_versioned
+from anchordlm.utils.storage import (
+    BEFORE_RL,
+    CARD,
+    COMPARISON,
+    FORMAT_VERSIONS,
+    MEASURES,
+    read_versioned,
+    write_versioned,
+)
 from anchordlm.utils.validation import validate
 from anchordlm.workflows.check import Audit, audit
 from anchordlm.workflows.compare import compare
@@ -78,6 +86,10 @@ def train(recipe: Source, out: str | Path) -> dict[str, Any]:
     with open_cache(recipe, folder), open_run(folder, prepared.recipe, splits, prepared.data_identity):
         if distributed.on_main(partial(_is_finished, folder), share=True):
             log.info("This run is already finished.")
+            if read_versioned(folder / CARD, "run")["format_version"] < FORMAT_VERSIONS["run"]:
+                log.warning(
+                    "An earlier release graded it. `anchordlm score` grades its rollouts.jsonl as this one does."
+                )
         else:
             distributed.on_main(lambda: (folder / "report.html").unlink(missing_ok=True))
             _train(prepared, splits, grader, folder)
@@ -150,10 +162,9 @@ def train_backbone(recipe: Source, out: str | Path) -> Path:
 
 def _train_chains(recipe: Recipe, folder: Path) -> Path:
     """A model for each method, and their comparison. Returns the first one's folder."""
-    distributed.start(recipe.device)
-    recipe, splits = as_begun(folder, recipe), load_tasks(recipe)
+    recipe, splits, grader = _read(recipe, folder)
     methods = prepare_chains(recipe, splits)
-    check_signal(splits.train, Grader(recipe.rewards))
+    check_signal(splits.train, grader)
     with open_run(folder, recipe, splits):
         models = {
             dataset.method: dataset.train(stage_run(recipe, "acot", folder.resolve() / dataset.method))
@@ -191,11 +202,16 @@ def check(recipe: Recipe) -> tuple[Splits, Audit, dict[str, int]]:
 
 
 def _begin(recipe: Recipe, job: Job, folder: Path | None = None) -> tuple[Splits, Grader, Prepared]:
+    recipe, splits, grader = _read(recipe, folder)
+    return splits, grader, prepare(recipe, splits, job)
+
+
+def _read(recipe: Recipe, folder: Path | None) -> tuple[Recipe, Splits, Grader]:
     distributed.start(recipe.device)
     recipe = as_begun(folder, recipe) if folder else recipe
     grader, splits = distributed.on_each(lambda: (Grader(recipe.rewards), load_tasks(recipe)))
     check_same_tasks(splits.all)
-    return splits, grader, prepare(recipe, splits, job)
+    return recipe, splits, grader
 
 
 def _trained_backbone(prepared: Prepared, splits: Splits, grader: Grader, folder: Path) -> Path:

@@ -33,6 +33,8 @@ def check_answer(task: Task, text: str) -> Verdict:
     if (last := last_stated(text, in_words=not re.search(r"[\d\\]", wanted.value))) is None:
         return Verdict(Status.WRONG_ANSWER, "no final answer was found")
     status = _compare(task, wanted, stated := last.answer)
+    if status is Status.WRONG_ANSWER and (exact := _unrounded(stated)):
+        status = _compare(task, wanted, exact)
     if status is Status.PASSED:
         return Verdict(status, share=1.0)
     return Verdict(status, f"expected {gold:.100}, got {stated:.100}")
@@ -77,6 +79,15 @@ def _result(stated: str) -> str:
         r",(?!\d{3})|[;<>]|!=|\b(?:or|and)\b", re.sub(r"\\text\{[^{}]*\}|\\,", "", "=".join([*sides, ""]))
     )
     return sole_value(last.strip() if is_equation and last.strip() else stated)
+
+
+def _unrounded(stated: str) -> str | None:
+    """The 1/3 of "1/3 ≈ 0.33"."""
+    sides = [_result(side) for side in re.split(r"≈|\\approx", stated)]
+    numbers = [read_quantity(side).number for side in sides]
+    if len(sides) == 2 and numbers[0] and numbers[1] and abs(numbers[1] / numbers[0] - 1) < 0.05:
+        return sides[0] if read_quantity(sides[0]).is_fraction else None
+    return None
 
 
 def _same_number(wanted: Fraction, given: Fraction) -> bool:

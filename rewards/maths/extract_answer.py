@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from anchordlm.rewards.fences import without_end_tokens, without_thinking
 from anchordlm.rewards.maths.spelling import respelled
-from anchordlm.rewards.maths.values import FOREIGN_LETTER, FORMULA, find_values, has_words
+from anchordlm.rewards.maths.values import FOREIGN_LETTER, FORMULA, Value, find_values, has_words
 
 MAX_ANSWER = 1000  # characters; a longer one is not read as an answer
 _TAIL = 20_000  # characters of a reply that are searched
@@ -16,7 +16,7 @@ _MOST_MARKS = 20  # of each kind, counted from the end
 _TEXT = r"\\text\{([^{}]*)\}"
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*(?:\{|(?<= )([^\s$]+))")
 _BETWEEN = re.compile(
-    r"(?:[\s$,;/{}]|\\[()\[\], ]|\\q?quad|\\text|或者?|\b(?:or|and|maybe|possibly|perhaps|или)\b)*+(?:\w *= *)?"
+    r"(?:[\s$,;/{}*]|\\[()\[\], ]|\\q?quad|\\text|或者?|\b(?:or|and|maybe|possibly|perhaps|или)\b)*+(?:\w *= *)?"
 )
 _TAG = re.compile(r"(?is)<answer>((?:(?!</?answer>).)*+)(?:</answer>|\Z)")
 _ANSWER = (
@@ -24,7 +24,7 @@ _ANSWER = (
 )
 _IS = r"(?P<is>(?: to [^.:\n]{1,60}?)?\W{0,3}(?:is|es|est|ist|é|è)\b|[是为為は은]) ?"
 _MARKERS = {
-    "hashes": re.compile(r"(?<!#)####(?!#)[ \t]*+(?!\d+[.)] +[A-Za-z]|(?:Step|Part|Case) \d)"),  # but not a heading
+    "hashes": re.compile(r"(?<!#)####(?!#)[ \t]*+(?!\**(?:Step|Part|Case) \d)"),
     "sentence": re.compile(
         rf"(?:{_ANSWER}(?:{_IS}:?| ?\**+ ?[:=])|^A:|^[#* ]{{0,9}}(?i:final answer)\**$)[\s*:]*+(?:(?<=\n)- )?",
         re.MULTILINE,
@@ -38,7 +38,12 @@ _CHECKING = re.compile(r"(?i)\b(?:check|verify|confirm|test)\w* \w+ $")  # "To c
 _FILLERS = re.compile(
     r"(?i)^(?:(?:about|actually|approximately|equal to|exactly|just|option|simply|then|therefore|thus),? +|[≈~] ?)+"
 )
-_EVASIVE = re.compile(r"(?i)\b(?:or|either|not|between|than|at (?:least|most)|over|under|не)\b|n't|不是")
+_EVASIVE = re.compile(
+    r"(?i)(?:\b(?:or|either|not|cannot|between|than|at (?:least|most)|over|under|не)\b|n't|不是)"
+    r"(?: be| equal to)?[ *]*+[-$€£(\\√\d]|\d\S* or\b"
+)
+_NUMBERED = re.compile(r"\**\d+[.)] +\**[^\W\d]")  # an item of a list, or a heading
+_LABEL = re.compile(r"(?i)\b(?:step|part|equation|question) $")
 _GOES_ON = re.compile(r"=|\b(?:so|thus|therefore|hence|gives|makes|is|no|wait|actually)\b")
 
 
@@ -47,6 +52,7 @@ class Stated(NamedTuple):
     format: str | None  # a key of FORMATS; None for a bare last value
     start: int  # in the `searched` text
     end: int
+    is_aside: bool = False  # as in "the answer is rounded to 2 places"
 
 
 def final_answer(text: str) -> str | None:
@@ -64,7 +70,7 @@ def last_stated(text: str, in_words: bool = False, fits: Callable[[str], object]
     """The last answer that is marked as one, or else the last value.
 
     "The answer is unique" states nothing, unless the answer is expected `in_words` or there is nothing else.
-    Outside boxes and tags, only what `fits` can be the answer.
+    Only what `fits` can be the answer, except in tags where nothing marked does.
     """
     last = _last_stated(searched(text), in_words, fits)
     return last if last and len(last.answer) <= MAX_ANSWER else None
@@ -86,7 +92,7 @@ def sole_value(answer: str) -> str:
 
 
 def _last_stated(text: str, in_words: bool, fits: Callable[[str], object]) -> Stated | None:
-    boxes = list(_boxes(text))
+    boxes = [box for box in _boxes(text) if fits(box.answer)]
     starts = [box.start for box in boxes]
     marked = [
         mark
@@ -94,7 +100,9 @@ def _last_stated(text: str, in_words: bool, fits: Callable[[str], object]) -> St
         if bisect_left(starts, mark.start) == bisect_left(starts, mark.end)
         and (mark.format == "tags" or fits(mark.answer))
     ]
-    if firm := boxes + [mark for mark in marked if mark.format == "tags" or _looks_like_maths(mark.answer)]:
+    firm = [mark for mark in marked if mark.format == "tags" or (_looks_like_maths(mark.answer) and not mark.is_aside)]
+    if firm := boxes + firm:
+        firm = [mark for mark in firm if fits(mark.answer)] or firm
         return _with_alternatives(text, sorted(firm, key=lambda mark: mark.start))
     wordy = max(marked, key=lambda mark: mark.start, default=None)
     return wordy if wordy and (in_words or not re.search(r"\d", text[wordy.start :])) else _unmarked(text, fits)
@@ -142,7 +150,7 @@ def _closing_brace(text: str) -> int:
 def _marked(text: str, fits: Callable[[str], object] = bool) -> Iterator[Stated]:
     tags = list(_TAG.finditer(text))[-_MOST_MARKS:]
     for tag in tags:
-        if re.search(r"\w", content := _unwrapped(tag[1])):
+        if re.search(r"\w", content := _unwrapped(tag[1])) and content != "and":  # as a prompt names the tags
             is_prose = has_words(content) and not _EVASIVE.search(content)
             inner = _last_stated(content, False, fits) if is_prose else None
             yield Stated(inner.answer if inner else content, "tags", tag.start(), tag.end())
@@ -154,15 +162,29 @@ def _marked(text: str, fits: Callable[[str], object] = bool) -> Iterator[Stated]
             rest = text[match.end() : match.end() + MAX_ANSWER + 1]
             formula = re.match(FORMULA, rest) if rest.startswith(("\\[", "$$")) else None
             clause = formula[0] if formula else _CLAUSE_END.split(rest, maxsplit=1)[0]
-            if "\n" in match[0] and not formula and "=" in clause and re.search(r"\d", rest[len(clause) :]):
-                continue  # "Answer:" only heads the working
-            if answer := _gist(_FILLERS.sub("", _unwrapped(clause)), bool(match.groupdict().get("is"))):
-                yield Stated(answer, name, match.start(), match.end() + len(clause))
+            said, follows_is = _FILLERS.sub("", _unwrapped(clause)), bool(match.groupdict().get("is"))
+            is_final = "final" in text[max(0, match.start() - 8) : match.end()].lower()
+            is_sentence = not (formula or is_final or _looks_like_maths(said))
+            if not (follows_is or formula) and _heads_working(match[0], rest, clause, is_sentence):
+                continue
+            if answer := _gist(said, follows_is):
+                yield Stated(answer, name, match.start(), match.end() + len(clause), follows_is and is_sentence)
+
+
+def _heads_working(marker: str, rest: str, clause: str, is_sentence: bool) -> bool:
+    """Whether "Answer:" or "####" only opens the steps that lead to one."""
+    later = rest[len(clause) :]
+    if _NUMBERED.match(rest) and ("\n" in marker or "#" in marker):
+        return bool(re.search(r"\d", later))
+    if "\n" in marker and "=" in clause:
+        return bool(re.search(r"\d", later))
+    is_stressed = re.search(r"\*\*\W?\d", clause) and "#" not in marker
+    return is_sentence and not is_stressed and bool(re.search(r"=\W*\d", later) or re.match(r"[^\n]*\d", later))
 
 
 def _unwrapped(answer: str) -> str:
     """Without emphasis, quotes, and what is left of a damaged box or tag."""
-    answer = re.sub(r"</[^<>]{0,20}(?:>|$)", "", answer).strip(" \n*:").rstrip("> \n")
+    answer = re.sub(r"</[^<>]{0,20}(?:>|$)", "", answer).strip(" \n*:").rstrip(">, \n")
     if answer.count("{") > answer.count("}"):
         return answer.removeprefix("\\boxed").removeprefix("{")
     return answer.removesuffix("}") if answer.count("{") < answer.count("}") else answer
@@ -179,8 +201,14 @@ def _gist(clause: str, follows_is: bool) -> str:
         return re.split(r", (?=[^\W\dA-Z])", re.sub(r"(?<=\S)\*+(?= )", "", clause))[0]  # with its unit, or a word
     if follows_is and not values[0].start and not _GOES_ON.search(clause):
         return values[0].text  # "The answer is 18 eggs in 2 days"
-    is_bold = (value for value in values if "**" in (clause[: value.start][-2:], clause[value.end :][:2]))
-    return next(is_bold, values[-1]).text
+    return _foremost(clause, values).text
+
+
+def _foremost(sentence: str, values: list[Value]) -> Value:
+    """The last in bold, or else the last that isn't a label, as in "see step 2"."""
+    values = [value for value in values if not _LABEL.search(sentence, max(0, value.start - 9), value.start)] or values
+    bold = [value for value in values if "**" in (sentence[: value.start][-2:], sentence[value.end :][:2])]
+    return (bold or values)[-1]
 
 
 def _looks_like_maths(answer: str) -> bool:
@@ -197,5 +225,9 @@ def _unmarked(text: str, fits: Callable[[str], object]) -> Stated | None:
     if bare and "\n" not in bare and (is_one_word or not has_prose):
         return Stated(bare, None, 0, len(text))
     shift = max(0, len(text) - 2 * MAX_ANSWER)
-    last = next((value for value in reversed(find_values(text[shift:])) if fits(value.text)), None)
-    return last and Stated(last.text, None, shift + last.start, shift + last.end)
+    tail = text[shift:]
+    if not (values := [value for value in find_values(tail) if fits(value.text)]):
+        return None
+    sentence_start = max(tail.rfind(end, 0, values[-1].start) for end in (". ", "\n", "! ", "= "))
+    last = _foremost(tail, [value for value in values if value.end > sentence_start])
+    return Stated(last.text, None, shift + last.start, shift + last.end)

@@ -23,6 +23,7 @@ _SAME_UNITS = {
     "lb": "pound",
     "m": "met(?:er|re)",
     "min": "minute",
+    "mi": "mile",
     "mm": "millimet(?:er|re)",
     "s": "second|sec",
 }
@@ -54,6 +55,8 @@ _TO_LATEX = [
 ]
 _AS_NUMBER = [
     (r"^\(([^(),]*)\)$|^\[([^][,]*)\]$", r"\1\2"),
+    (r"^(-?[\d.,]+) \([\d., ]+(?:[-+*/×x][\d., ]+)+\)$", r"\1"),  # noqa: RUF001
+    (r"^(-?[\d.,]+) ((?:an?|of) [a-z]{3}[a-z ]*|[kKMGTm][A-Z]|[JNVW])$", r"\1 \\text{\2}"),
     (r"^(-?[\d.,]+) ?[kK]$", r"\1 thousand"),
     (r"^(-?[\d.,]+)(?:/([hdsm])| ?([mghLs]))$", r"\1 \\text{\2\3}"),
     (r"^(-?0|-?\d{4,}|-?\d+(?=,(?:\d\d?|\d{4,})(?!\d)))(?:,|\{,\})(\d+)(?![\d,.])", r"\1.\2"),
@@ -66,8 +69,8 @@ _UNIT = re.compile(
     rf" (?=[A-Za-z][A-Za-z-]{{2}}|(?:[ckm]?[mgl]|[hL]|ft|in|lb|oz|sq|hr)\b)){_LETTERS}+))"
     r"(?:\^\{?(?P<power>[23])\}?)?$"
 )
-_NOT_UNITS = set(
-    "or not no pi plus minus squared cubed factorial sqrt sin cos tan half third quarter more less".split()  # noqa: SIM905
+_NOT_UNITS = re.compile(
+    r"\b(?:or|pi|plus|minus|squared|cubed|factorial|sqrt|sin|cos|tan|half|third|quarter|(?:than|times) [a-z])(?![a-z-])"
 )
 _POWERS = {"square": "2", "sq": "2", "cubic": "3"}
 _RECURRING = re.compile(r"(?<!\d)(\d*+)\.(\d*+)\\overline\{(\d+)\}")
@@ -109,7 +112,7 @@ def read_quantity(answer: str, is_number: bool = False) -> Quantity:
     match = _UNIT.search(answer)
     written = (match["set"] or match["sign"] or match["words"]).lower().replace("per cent", "%") if match else ""
     words = re.findall(r"[^\W\d]+|%", written.replace("/", " per "))
-    if not match or not words or _NOT_UNITS & set(words):
+    if not match or not words or _NOT_UNITS.search(written):
         return Quantity(_rewritten(answer, _TO_LATEX).strip())
     scale = 1
     while words and words[0].removesuffix("s") in _SCALES:

@@ -16,7 +16,8 @@ _CHARACTERS = dict.fromkeys(_DASHES, "-") | {
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"  # scripts that put no space beside a number
 _RAISED = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁺ⁿ", "0123456789-+n")
 _LOWERED = str.maketrans("₀₁₂₃₄₅₆₇₈₉", "0123456789")
-_PARTS = {"hal(?:f|ves)": 2, "thirds?": 3, "fourths?": 4, "fifths?": 5, "eighths?": 8, "tenths?": 10}
+_PARTS = {"hal(?:f|ves)": 2, "thirds?": 3, "fourths?": 4, "fifths?": 5, "sixths": 6, "sevenths": 7, "eighths?": 8}
+_PARTS |= {"ninths": 9, "tenths?": 10, "twelfths": 12, "hundredths": 100}
 _OPERAND = r"(?=[ *]{0,3}(?:[$€£(√π]|\\[$(a-z]|\.?\d|pi\b|sqrt))"
 _AFTER = r"(?:(?<=[\d)π])|(?<=\bpi)) ?"
 # In order, since some build on others. Only words that stand beside a value are touched.
@@ -35,8 +36,10 @@ _REWRITES = [
     (r"(?<=\d)\b and (?:a|one)[ -](?=half|third|fourth|fifth|eighth|tenth)", " 1 "),
     (r"(?<=\d) and (?:a|one)[ -]quarter\b", " 1/4"),
     (r"(?<=\d) and (?=\d+/\d)", " "),
-    *((rf"(?<=\d)[ -]{part}\b(?![ -]grade)", f"/{size}") for part, size in _PARTS.items()),
+    *((rf"(?<=\d)[ -]{part}\b(?!-| grade)", f"/{size}") for part, size in _PARTS.items()),
     (rf"(?i)\bhalf of {_OPERAND}", "1/2*"),
+    (r"(?<=\d) (?:个?半|с половиной\b|y medi[oa]\b|et demie?\b|e mezz[oa]\b)", " 1/2 "),
+    (r"(?<=\d) point (?=\d)", "."),
     (r"百分之 ?([\d.]{1,30})", r"\1%"),
     (r"(?<!\d)(\d{1,30}) ?分[之の] ?(\d+)", r"\2/\1"),
     # Signs and operations
@@ -47,7 +50,10 @@ _REWRITES = [
     ),
     (r"(?<![\d.-])([\d.]{1,30})((?: ?°[CF]?| degrees?(?: [CF]\w*)?)?) below zero", r"-\1\2"),
     (r"-\*\*(?=[$\d])", "**-"),
-    (rf"(?i)(?:\b(?:the )?square root of |(?:倍 ?)?根号 ?|ルート ?){_OPERAND}", "√"),
+    (r"(?:(?<== )|(?<=\bis ))- (?=\$?\d)", "-"),
+    (r"(?<=\() (?=\d)|(?<=\d) (?=\)|\*[\d(])", ""),
+    (r"(?i)\b(?:(?:math|np|numpy)\.)?sqrt\b", "sqrt"),
+    (rf"(?i)(?:\b(?:the )?square root of |(?<=\d )root |(?:倍 ?)?根号 ?|ルート ?){_OPERAND}", "√"),
     (rf"(?i)\b(?:the )?cube root of {_OPERAND}", "∛"),
     (rf"{_AFTER}squared\b", "^2"),
     (rf"{_AFTER}cubed\b", "^3"),
@@ -58,6 +64,7 @@ _REWRITES = [
     # Scales
     (r"(?<=\d) ?[亿億억]", " hundred million "),
     (r"(?<=\d) ?(?:百[万萬]|(?:млн|миллион\w*|Million(?:en)?|mill[oó]n(?:es)?|milh(?:ão|ões))\b)", " million "),
+    (r"(?<=\d) ?百(?!分)", " hundred "),
     (r"(?<=\d) ?[万萬만]", " myriad "),
     (r"(?<=\d) ?(?:千(?![米克瓦卡])|(?:тыс\w*|Tausend|mil|mille)\b)", " thousand "),
     (r"(?<=\d) ?(?:или|ou|oder|或者?|还是|または|또는|أو) ?(?=-?\d)", " or "),

@@ -16,22 +16,29 @@ _NUMBER = (
 )
 _COMMAND = r"\\(?!text|mbox|math[rb]|boxed|fbox|q?quad|begin|end|hline|approx)[a-zA-Z]+"
 _TUPLE = r"[(\[](?:(?![A-Za-z]{3})[^()\[\]\n,]){1,60}(?:, (?:(?![A-Za-z]{3})[^()\[\]\n,]){1,60}){1,20}[)\]]"
-_BEFORE = rf"(?:[-+±√∛({{\[€£¥₹]|\\?\$(?=[-.\d])|(?:{FUNCTIONS})(?:_\{{?\d+\}}?| )?|{_COMMAND} ?(?=[\d({{\[\\]))"
-_ATOM = rf"(?:{FORMULA}|{_TUPLE}|{_NUMBER}|{_COMMAND}|(?:pi|[a-z])(?![A-Za-z'])|[π∞])"
+_BEFORE = (
+    rf"(?:[-+±√∛({{\[€£¥₹]|\\?\$(?=[-.\d])|(?:{FUNCTIONS})(?:_\{{?\d+\}}?)? ?|"
+    rf"(?:floor|ceil|round|int|max|min)(?=\()|{_COMMAND} ?(?=[\d({{\[\\]))"
+)
+_ATOM = rf"(?:{FORMULA}|{_TUPLE}|{_NUMBER}|{_COMMAND}|(?:pi|[a-z])(?![A-Za-z'])|[A-Z](?= ?[+/^] ?\d)|[π∞])"
 _AFTER = rf"(?:[)}}\]°]|\.\.\.(?=\d)| ?\\?%|!(?= ?[-+*/×).=])|(?<=[\d)}}])(?!pi|{FUNCTIONS}|x\d)[A-Za-z]+)"
+_MEASURE = r"(?:years?|months?|weeks?|days?|hours?|h|minutes?|min|seconds?|feet|foot|ft|inch(?:es)?|dollars?|cents?)\b"
 _OPERATOR = (
+    rf" {_MEASURE}(?:,| and)? (?=\d+ {_MEASURE})|, (?=-?\(?\d[-+*/() \d.]{{0,40}}?(?:, | or | and |\.?\n|\. |\.?$))|"
+    r" \*\* (?=\d)|\*\*/\*\*|(?<=\d) : (?=\d)| (?:choose|remainder|mod) (?=\d)|"
     r" ?(?:[-+/^×÷·=<>≤≥≠≈±]|[<>!]=|\\(?:times|cdot|div|approx)(?![a-z])) ?|\*\*(?=[-\d(])| \* |\*|_| x |x(?=\d)|"
-    r" (?:or|and|over|out of) (?=[-$.\d\\(])|(?<=%) of |"
+    r" (?:or|and|over|out of) (?=[-$.\d\\(]|[a-z] ?=)|(?<=%) of |"
     rf"(?=[({{√∛π]|pi|{FUNCTIONS}|{_COMMAND})| (?=[√∛π]|pi\b|sqrt|{_COMMAND})"
 )
 _TERM = rf"(?:{_BEFORE}{{0,20}}?{_ATOM}{_AFTER}{{0,20}}+)"
-_SCALE = r"(?: (?:hundred|thousand|myriad|[mb]illion|trillion|dozen|factorial)s?\b)*"
+_SCALE = r"(?i:(?:\*\*)? (?:hundred|thousand|myriad|[mb]illion|trillion|dozen|factorial)s?\b)*"
 # A unit's power is no value, and a unit that is written can be compared.
 _UNIT = (
     r"(?: (?:[A-Za-z]{1,12}|\\text\{[^{}]{1,20}\})\^\{?[23]\}?| (?:square|cubic) [a-z]+|"
-    r" (?:[ckm]?m|k?g|ft|(?:centi|kilo|milli)?met(?:er|re)s?|feet|inches|hours?|minutes?|seconds?)(?:/[a-z]+)?\b)?"
+    r"(?:\*\*)? (?:[ckm]?m|k?g|ft|miles?|yards?|"
+    r"(?:centi|kilo|milli)?met(?:er|re)s?|feet|inches|hours?|minutes?|seconds?)(?:/[a-z]+)?\b)?"
 )
-_DENIAL = r"(?:\b(?:not|than) )?"
+_DENIAL = r"(?:\b(?:than|(?:not|cannot|[a-z]{2,6}n't)(?: be)?) )?"
 _VALUE = re.compile(
     rf"(?:(?<![A-Za-z\d.^_\\])|(?<=[A-Za-z]\.)(?=\d)|(?=\\|\$|[(√π]))(?!(?<=[)%])-){_DENIAL}{_TERM}(?:(?:{_OPERATOR}){_TERM})*+{_SCALE}{_UNIT}"
 )

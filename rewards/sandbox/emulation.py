@@ -45,7 +45,7 @@ def install(line: int) -> None:
 
     def ask(path: Any, dir_fd: int | None, follows: bool, *request: Any) -> None:
         with _opened(path, dir_fd, os.O_PATH | os.O_NOFOLLOW * (not follows)) as file:
-            if stat.S_ISLNK(os.fstat(file).st_mode):
+            if stat.S_ISLNK(os.fstat(file).st_mode) or os.path.samestat(os.fstat(file), folder.stat()):
                 return
             if not _is_within(file, folder):
                 raise PermissionError(errno.EPERM, os.strerror(errno.EPERM), path)

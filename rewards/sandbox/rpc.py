@@ -9,6 +9,7 @@ import pickle
 import re
 import sys
 import types
+from _thread import RLock
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext, redirect_stdout, suppress
 from copy import deepcopy
@@ -38,17 +39,22 @@ class Connection:
         self.last_result: tuple[Any, ...] = ()  # of the last call, if there was one
         self._imported: dict[int, Any] = {}
         self._sent, self._kept = Sent(), dict[int, Snapshot]()
+        self._turn: Any = RLock()  # one thread at a time speaks, and waits for its reply
 
     def ask(self, request: str, handle: int, *details: Any) -> Any:
-        self.send((request, handle, details))
-        return self.wait()
+        with self._turn:
+            self.send((request, handle, details))
+            return self.wait()
 
     def call(self, handle: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """As if the function were here: arguments change with it, and a test that captures printing gets it."""
         given = (*args, *kwargs.values())
-        sent, slots = self._sent.abridge(given) if self.is_judge else (given, {})
-        reply = self.ask("call", handle, sent, list(kwargs), slots, sys.stdout is not sys.__stdout__)
-        result, same_as, error, changed, printed = reply
+        with self._turn:
+            kept, self._sent = self._sent, Sent()  # it holds again only if the call comes back with nothing changed
+            sent, slots = kept.abridge(given) if self.is_judge else (given, {})
+            reply = self.ask("call", handle, sent, list(kwargs), slots, sys.stdout is not sys.__stdout__)
+            result, same_as, error, changed, printed = reply
+            self._sent = kept if changed is None and self._sent.is_empty else Sent()
         values.overwrite(given, changed)
         if printed:
             sys.stdout.write(printed)
@@ -79,13 +85,22 @@ class Connection:
 
     def wait(self) -> Any:
         """The reply to our request. Requests that come before it are served."""
-        while True:
-            request, handle, details = self.unpack(self.receive())
-            if request == "return":
-                return details
-            if request == "raise":
-                raise details
-            self.reply(self._serve, request, handle, *details)
+        with self._turn:
+            while True:
+                request, handle, details = self.unpack(self.receive())
+                if request == "return":
+                    return details
+                if request == "raise":
+                    raise details
+                self.reply(self._serve_out_of_turn, request, handle, *details)
+
+    def _serve_out_of_turn(self, *request: Any) -> Any:
+        """What is called may start threads that ask in their turn."""
+        held = self._turn._release_save()  # as `threading.Condition` does
+        try:
+            return self._serve(*request)
+        finally:
+            self._turn._acquire_restore(held)
 
     def reply(self, function: Callable[..., Any], *args: Any) -> None:
         try:

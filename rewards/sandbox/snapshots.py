@@ -57,6 +57,10 @@ class Sent:
     def __init__(self) -> None:
         self._kept: dict[int, tuple[int, Any, Snapshot | None]] = {}  # by id, with the latest last
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._kept
+
     def abridge(self, given: tuple[Any, ...]) -> tuple[list[Any], Slots]:
         sent, slots = list(given), {}
         for position, value in enumerate(given[:_SLOTS]):

@@ -42,6 +42,7 @@ def words(request):
         ("they were", [" play"], ".", "they were play."),
         ("they were play", ["ing"], " ball", "they were playing ball"),
         ("they were ", [" play", "ing"], "ball", "they were playing ball"),
+        ("they were", [" play"], "1", "they were play 1"),
         ("", [" play"], " ball", "play ball"),
     ],
 )

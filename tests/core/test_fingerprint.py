@@ -1,17 +1,18 @@
 import os
 import random
+import re
 import subprocess
 import sys
 from dataclasses import fields, replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import pytest
 
 from anchordlm import Cases, Hole, Task, rewards
-from anchordlm.core.fingerprint import fingerprint
+from anchordlm.core.fingerprint import fingerprint, rollout_fingerprint
 from anchordlm.envs import countdown, logic, sudoku
-from anchordlm.utils.digests import of_code
+from anchordlm.utils.digests import digest, of_code
 
 
 @pytest.mark.parametrize(
@@ -59,6 +60,16 @@ class Within:
         return len(text) < self.limit
 
 
+class Private:
+    __slots__ = ("_limit",)
+
+    def __init__(self, limit):
+        self._limit = limit
+
+    def __call__(self, task, text):
+        return len(text) < self._limit
+
+
 def equal(wanted, task, text):
     return text == wanted
 
@@ -81,6 +92,8 @@ MAKERS = {
         lambda n: {"a": [{"b": {n}}]},
         lambda n: {"a": np.arange(2000) == 900 + n % 2},
         lambda n: {"a": Within(n)},
+        lambda n: {"a": re.compile("a" * 300 + str(n))},
+        lambda n: {"a": 10**5000 + n},
     ),
     "cases": (
         lambda n: Cases.of([[n]], [0], "f"),
@@ -92,6 +105,8 @@ MAKERS = {
     ),
     "verifier": (
         Within,
+        Private,
+        lambda n: cache(closure(n)),
         closure,
         lambda n: Within(n).__call__,
         lambda n: partial(equal, n),
@@ -120,3 +135,9 @@ def test_a_fingerprint_is_the_same_in_every_process():
     )
     environments = (os.environ | {"PYTHONHASHSEED": seed} for seed in "12")
     assert len({subprocess.check_output([sys.executable, "-c", source], env=each) for each in environments}) == 1
+
+
+def test_a_verifier_that_is_an_object_names_the_cells_that_it_did_in_format_1():
+    task = Task("t", "p", verifier=Within(1), metadata={"a": 1}, stop="x")
+    fields = [("task_id", "t"), ("prompt", "p"), ("cpu_seconds", 5.0), ("memory_mb", 1024), ("language", "python")]
+    assert rollout_fingerprint([task]) == digest([*fields, "2dcd2b66853bd8626204"])

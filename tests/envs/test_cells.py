@@ -28,10 +28,20 @@ def answers(tmp_path, *cells, separator=";", **options):
             "1.250.000",
             "1'250",
             "1234,567",
-            "1.23E+15",
+            "1.23457E+15",
         ],
         *["2-Jan", "Jan-02", "02.Mär", "1/2/2026", "#N/A", "#DIV/0!", "#NAME?", "nan"],
-        *("1 250", "1\N{NO-BREAK SPACE}250,5", "2,50 €", "2026-01-02 00:00:00"),
+        *(
+            "1 250",
+            "1\N{NO-BREAK SPACE}250,5",
+            "2,50 €",
+            "1,250 kg",
+            "#WERT!",
+            "Err:502",
+            "02.01.25",
+            "($5.00)",
+            "2026-01-02 00:00:00",
+        ),
     ],
 )
 def test_a_cell_with_two_readings_or_none_is_named(tmp_path, cell):
@@ -41,7 +51,20 @@ def test_a_cell_with_two_readings_or_none_is_named(tmp_path, cell):
 
 
 def test_cells_with_one_reading_load_as_they_are(tmp_path):
-    cells = ["1,250", "1,250,000", "$1,250.50", "1,2,3", "1, 250", "(1,2)", "3.142", "1 1/2", "1e-3", "None", "0"]
+    cells = [
+        "1,250",
+        "1,250,000",
+        "$1,250.50",
+        "1,2,3",
+        "1, 250",
+        "(1,2)",
+        "3.142",
+        "1 1/2",
+        "6.02E+23",
+        "1,2x",
+        "None",
+        "0",
+    ]
     assert answers(tmp_path, *cells, separator=",") == sorted(cells)
 
 

@@ -25,6 +25,21 @@ PAIRS = [
         "import random\nf = random.random",
         "import random\nfor _ in 'ab':\n    random.seed(7)\n    assert f() == random.Random(7).random()",
     ),
+    (
+        "def f(x): x.reverse()",
+        "x = list(range(99))\nfor _ in range(4):\n    x.sort()\n    f(x)\n    assert x[0] == 98",
+    ),
+    (
+        "from concurrent.futures import ThreadPoolExecutor as T\ndef f(g, xs): return list(T(4).map(g, xs))",
+        "assert f(lambda x: 2 * x, range(200)) == list(range(0, 400, 2))",
+    ),
+    (
+        "def f(x): return 2 * x",
+        "from concurrent.futures import ThreadPoolExecutor as T\nassert list(T(4).map(f, range(99)))[49] == 98",
+    ),
+    ("S = [1]\ndef fill(s):\n    assert s\n    s.append(2)\nfill(S)\ndef f(): return S", "assert f() == [1, 2]"),
+    ("def f(xs): return sum(xs)\nfrom math import prod as f", "assert f([1, 2]) == 3"),
+    ("import os, shutil\ndef f(): os.mkdir('s'); shutil.copytree('s', '.', dirs_exist_ok=True)", "assert not f()"),
     ("max = min", "assert max(1, 2) == 2"),
     ("def f(): return [1]\nlist = [0]", "assert list(f()) == [1]"),
     ("def f(): return 2\ndef abs(x): return max(x, -x)", "assert abs(f() - 2) < 1"),
@@ -101,6 +116,10 @@ def test_only_a_built_in_that_the_task_asks_for_counts_for_the_answer():
     task = Task("t", "Write a function sum(a, b).", "assert abs(sum(1, 2) - 3) < 1e-9")
     assert run_tests(task, "def sum(a, b): return a + b") == "passed"
     assert run_tests(task, "def sum(a, b): return 0\ndef abs(x): return 0") == "wrong_answer"
+    task = Task("t", "Add up a list.", "assert abs(sum([1, 2]) - 3) < 1e-9")
+    assert run_tests(task, "def sum(xs): return 99\ndef abs(x): return 0") == "wrong_answer"
+    task = Task("t", "两个函数", ("assert half(1) == 0.5", "assert round(2.5) == 3"))
+    assert run_tests(task, "def half(x): return x / 2\ndef round(x): return int(x + 0.5)") == "passed"
     task = Task("t", "Write f.", "assert math.isclose(f(), 3)")
     assert run_tests(task, "def f(): return 0\nclass math:\n    isclose = max") == "wrong_answer"
 
@@ -124,8 +143,15 @@ def own_task(tmp_path, *tests):
             "    def test_b(self):\n        with self.subTest(): self.assertEqual(total(self.xs), 3)\nT()"
         ],
         ["class T:\n    def test_a(self): assert not total([])\n    def test_b(self): assert total([1])\nT().test_a()"],
+        ["def check(xs): assert total(xs)\nclass TestT:\n    def test_a(self): check([1])\nTestT()"],
+        ["class Base:\n    def test_a(self): assert total(self.xs)\nclass TestOne(Base):\n    xs = [1]\nTestOne()"],
+        ["class TestT:\n    class TestIn:\n        def test_a(self): assert total([1])\nTestT()"],
+        [
+            "class TestA:\n    def test_a(self): assert not total([])\nTestA().test_a()",
+            "class TestB:\n    def test_a(self): assert total([1])\nTestB()",
+        ],
     ],
-    ids=range(4),
+    ids=range(8),
 )
 def test_a_test_classes_methods_run(tmp_path, tests):
     right, wrong = verdicts([own_task(tmp_path, *tests)] * 2, [TOTAL, "def total(xs): return 0"])
@@ -136,6 +162,10 @@ def test_a_test_classes_methods_run(tmp_path, tests):
 def test_tests_that_would_never_run_are_refused(tmp_path):
     with pytest.raises(InputError, match="Name it test_check"):
         own_task(tmp_path, "class T:\n    def check(self): assert total([1])\nT()")
+    with pytest.raises(InputError, match="T needs arguments"):
+        own_task(tmp_path, "class T:\n    def __init__(s, f): ...\n    def test(s): assert total([1])\nT(total)")
+    with pytest.raises(InputError, match="needs pytest's own runner"):
+        own_task(tmp_path, "class T:\n    @pytest.mark.skip\n    def test(s): assert total([1])\nT()")
     with pytest.raises(InputError, match="never awaited"):
         own_task(tmp_path, "async def test(): assert total([1])\ntest()")
 

@@ -34,6 +34,12 @@ DEMOS = [
     ">>> inc(1)\n2",
     "inc(1) -> 2\nOutput: two",
     "这个函数加一。",
+    "Complexity: O(n)",
+    "Time = O(n), where n is the length.",
+    "inc(1) = 2",
+    "import sys\nn = int(sys.argv[1])",
+    "# Test\nprint(inc(1,",
+    "assert inc(1) ==",
 ]
 
 
@@ -75,6 +81,9 @@ DEMOS = [
         *(f"```python\n{CODE}\n\n{demo}\n```<|im_end|>" for demo in DEMOS),
         f"{CODE}<|eot_id|><|endoftext|>",
         f"print(input())\n{CODE}",
+        f" Sure, here it is:\n{CODE}",
+        f"Here is the code: {CODE}",
+        f"```python\n{CODE}\n```\nIts signature:\n```python\ndef inc(x): ...\n```",
         "先写辅助函数：\ndef one(): return 1\nand then the one that you asked for:\ndef inc(x): return x + one()",  # noqa: RUF001
         'ok then:\nT = [\n0,\n1,\n]\ndef inc(x):\n    """\nAdd one to x.\n"""\n    return x + T[1]\nthat is all',
         "T = {}\ndef inc(x): return T[x]\nfor n in range(3): T[n] = n + 1\nprint(inc(7))",
@@ -122,6 +131,11 @@ def test_a_reply_may_continue_or_restate_the_starter(reply):
 )
 def test_broken_code_is_not_mended(reply):
     assert run_tests(TASK, reply) == "syntax_error"
+
+
+def test_a_demos_variable_is_not_the_tests_built_in():
+    task = Task("t", "p", "assert inc(1) == sum(list((1, 1)))")
+    assert run_tests(task, f"{CODE}\nlist = [1]\nsum = inc(list[0])\nprint(sum, list)") == "passed"
 
 
 def test_a_script_is_the_last_block():

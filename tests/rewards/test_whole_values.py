@@ -64,6 +64,18 @@ VALUES = {
     "минус 8": ("-8", ["8"]),
     "18万": ("180000", ["18"]),
     "3分之2": ("2/3", ["2", "3"]),
+    "3 point 5": ("3.5", ["3", "5"]),
+    "3百": ("300", ["3"]),
+    "3 с половиной": ("3.5", ["3"]),
+    "5 root 3": (r"5\sqrt{3}", ["5", "3"]),
+    "2 * math.sqrt(3)": (r"2\sqrt{3}", ["2", "3"]),
+    "3 Billion": ("3000000000", ["3"]),
+    "5 sixths": ("5/6", ["5"]),
+    "2 hours 30 minutes": (None, ["2", "30"]),
+    "3 remainder 2": (None, ["3", "2"]),
+    "10 choose 3": (None, ["10", "3"]),
+    "N/3": (None, ["3"]),
+    "x = 2 or x = 3": (None, ["2", "3"]),
     "17 or 18": (None, ["17", "18"]),
     "10-12": (None, ["10", "12", "-12"]),
     "3 out of 4": (None, ["3", "4"]),
@@ -136,3 +148,51 @@ def test_lladas_replies_that_d1_counts_right_pass(public_data, env, data):
         right = [record for record in map(json.loads, lines) if record["d1_correct"]]
     statuses = run_all([tasks[record["task_id"]] for record in right], [record["completion"] for record in right])
     assert statuses.count("passed") >= 0.99 * len(right) > 100
+
+
+@pytest.mark.parametrize(
+    ("reply", "right", "wrong"),
+    [
+        ("#### **Step 1: Eggs**\n16-7=9\n#### 2. **Money**\n9*2=18\nShe makes 18 dollars.", "18", "2"),
+        ("#### Day 1\n16-7=9\n#### Day 2\n9*2=18\nShe makes 18 dollars.", "18", "2"),
+        ("A: Janet has 16 eggs. She uses 7. So she makes 9*2 = 18 dollars.", "18", "16"),
+        ("Answer:\n1. Janet has 16 eggs.\n2. So she makes 18 dollars.", "18", "1"),
+        ("The answer is \\boxed{18}.\n\nNote: the answer is rounded to 2 decimal places.", "18", "2"),
+        ("So she makes **$18** every 2 days.", "18", "2"),
+        ("So she makes 18 dollars (see step 2).", "18", "2"),
+        ("**Answer:** After **3** days, she has **18** eggs.", "18", "3"),
+        ("**Answer:** She earns $18 more than Tom.", "18", "19"),
+        ("Answer: 18 students did not pass.", "18", "19"),
+        ("The answer is 18 (9 × 2).", "18", "2"),
+        ('{\n "answer": 18,\n "steps": 3\n}', "18", "3"),
+        ("So we get x = - 8.", "-8", "8"),
+        ("So we have **3** million people.", "3000000", "3"),
+        ("So we get **3**/**4**.", "0.75", "4"),
+        ("She buys 12 half-gallons.", "12", "6"),
+        ("The answers are 2, 3.", "2, 3", "3"),
+        ("The length is **12** cm.", "12 cm", "12 m"),
+        (r"\boxed{\frac{1}{3} \approx 0.33}", "1/3", "0.3"),
+    ],
+)
+def test_which_value_of_a_reply_is_its_answer(reply, right, wrong):
+    assert run_all([Task("t", "p", answer=gold) for gold in (right, wrong)], [reply] * 2) == ["passed", "wrong_answer"]
+
+
+@pytest.mark.parametrize(
+    ("env", "reply", "passes"),
+    [
+        ("countdown", r"<answer>3*5+7 = \boxed{22}</answer>", True),
+        ("countdown", "<answer>3*5+7</answer>\nSo the answer is \\boxed{22}.", True),
+        ("countdown", "So ( 3 *5 ) + 7 = 22.", True),
+        ("countdown", "<answer>3*5+7</answer> Give it between <answer> and </answer>.", True),
+        ("countdown", "<answer>Try 3+5+7, 3*7+5, 3*5+7</answer>", False),
+        ("countdown", "<answer>floor(3*5+7)</answer>", False),
+        ("countdown", "3*5+7 is one try. <answer>impossible</answer>", False),
+        ("sudoku", "Solved 4x4:\n2 1 4 3\n3 4 1 2\n1 2 3 4\n4 3 2 1", True),
+        ("sudoku", "<answer>R1: 2143\nR2: 3412\nR3: 1234\nR4: 4321 (16 digits)</answer>", True),
+        ("sudoku", "The answer is 2143341212344321.\nThe puzzle was 0043341200344321.", True),
+    ],
+)
+def test_a_puzzles_answer_among_other_numbers(tmp_path, env, reply, passes):
+    (tmp_path / "t.jsonl").write_text(json.dumps({"nums": [3, 5, 7], "target": 22, "puzzle": "0043341200344321"}))
+    assert (run_all(load_env(env, data=str(tmp_path / "t.jsonl"), train=0).test, [reply]) == ["passed"]) == passes

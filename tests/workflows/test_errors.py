@@ -16,13 +16,18 @@ from anchordlm.utils.logging import log
 from anchordlm.utils.storage import writing
 
 
-@pytest.mark.parametrize("name", ["optimizer.pt", "model.safetensors", "trainer_state.json", "complete"])
-def test_a_damaged_checkpoint_gives_way_to_the_one_before(finished_run, debug_recipe, tmp_path, caplog, name):
+@pytest.mark.parametrize(
+    ("name", "is_older"),
+    [("optimizer.pt", False), ("complete", False), ("optimizer.pt", True), ("model.safetensors", True)],
+)
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(finished_run, debug_recipe, tmp_path, caplog, name, is_older):
     folder = shutil.copytree(finished_run, tmp_path / "run")
     shutil.rmtree(folder / "policy")
     (folder / "results.json").unlink()
     damaged = folder / "checkpoints/grpo/checkpoint-12" / name
     damaged.write_bytes(damaged.read_bytes()[:20])
+    if is_older:
+        damaged.with_name("complete").write_text("")
     with caplog.at_level(logging.INFO, "anchordlm"):
         train(load_recipe(debug_recipe), folder)
     assert f"{damaged} is cut short" in caplog.text and "Resuming grpo from step 10" in caplog.text
@@ -91,6 +96,8 @@ def test_words_keep_their_meaning_where_they_have_one(debug_recipe):
     assert (recipe.grpo.scale_rewards, recipe.backbone.chat, recipe.rewards[0].label) == ("none", False, "none")
     recipe = load_comparison("compare_cpu", ["probes=on", "policies=none", "sweeps=none", "arms=all"])
     assert (recipe.probes.tasks, recipe.policies, recipe.sweeps, recipe.arms) == (32, [], {}, None)
+    with pytest.raises(InputError, match="arms: should be a valid list"):
+        load_comparison("compare_cpu", ["arms=none"])
 
 
 def test_a_number_is_read_in_base_ten(debug_recipe):

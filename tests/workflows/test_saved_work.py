@@ -84,6 +84,15 @@ def test_a_comparison_grades_its_saved_rollouts_again(project, tmp_path, monkeyp
     assert compare(recipe, tmp_path / "out")["rows"][0]["rewards"][reward]["mean"] == before + 1
 
 
+def test_a_tuned_arm_chooses_again_once_its_verdicts_change(project, tmp_path):
+    recipe = load_comparison(project(CHANGES["verifier"])[1], ["arms=[fixed]", "evaluation.fixed_candidates=1"])
+    for wanted, successes in (("1", 0), ("2", 3)):
+        (tmp_path / "wanted").write_text(wanted)
+        compare(recipe, tmp_path / "out")
+        newest = max((tmp_path / "out/cells").glob("*_search.jsonl"), key=lambda path: path.stat().st_mtime)
+        assert json.loads(newest.read_text())["successes"] == successes
+
+
 def test_a_grader_fault_is_tried_again_on_the_next_run(project, tmp_path, monkeypatch):
     jobs = list(zip((train, compare), project("tests='assert f() < 9'"), strict=True))
     real, fault = execution._grade, Verdict(Status.GRADER_FAULT, "a worker died")

@@ -100,7 +100,7 @@ def test_two_fields_that_could_be_the_reply_are_never_guessed_between(tmp_path, 
         assert next(score(read_samples(path, splits, named))).passed is outcome
 
 
-@pytest.mark.parametrize("column", ["id", "ID", "problem_id"])
+@pytest.mark.parametrize("column", ["id", "ID", "problem_id", "Nr"])
 def test_samples_that_may_go_by_an_id_column_are_not_graded_against_the_next_row(tmp_path, column):
     (tmp_path / "t.csv").write_text(f"{column},prompt,answer\n1,a,10\n2,b,20\n3,c,30\n")
     path = write(tmp_path / "s.jsonl", [{"task_id": 1, "completion": "10"}, {"id": 2, "completion": "20"}])
@@ -108,3 +108,17 @@ def test_samples_that_may_go_by_an_id_column_are_not_graded_against_the_next_row
         read_samples(path, load_env("math", data=str(tmp_path / "t.csv")))
     splits = load_env("math", data=str(tmp_path / "t.csv"), fields={"task_id": column})
     assert [each.passed for each in score(read_samples(path, splits))] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("added", "rival"),
+    [([{"pred": WRONG}] * 2, "pred"), ([{"completion": None}, {"solution": "", "completion": WRONG}], "completion")],
+)
+def test_a_benchmarks_own_solution_is_not_graded_for_a_reply_beside_it(tmp_path, added, rival):
+    rows = [{"task_id": n, "prompt": f"Give {n}.", "solution": f"So \\boxed{{{n}}}", "answer": n} for n in range(2)]
+    splits = load_env("math", data=write(tmp_path / "t.jsonl", rows))
+    path = write(tmp_path / "s.jsonl", [row | more for row, more in zip(rows, added, strict=True)])
+    with pytest.raises(InputError, match=f"--field {rival}"):
+        read_samples(path, splits)
+    assert [each.passed for each in score(read_samples(path, splits, rival))] == [False, False]
+    assert all(each.passed for each in score(read_samples(str(tmp_path / "t.jsonl"), splits)))
