@@ -68,10 +68,13 @@ def _check_assertions(tests: tuple[str, ...]) -> None:
 
 def _check_reached(statements: list[ast.stmt], used: set[str]) -> None:
     """A class runs only its methods whose names begin with test, and a coroutine only if it is awaited."""
+    functions = {node.name for node in statements if isinstance(node, ast.FunctionDef)}
     coroutines = {node.name for node in statements if isinstance(node, ast.AsyncFunctionDef)}
     for statement in statements:
         if isinstance(statement, ast.Expr) and (call := ast.unparse(statement)).partition("(")[0] in coroutines:
             raise InputError(f"The test {call!r:.80} is never awaited. Write it as asyncio.run(...).")
+        if isinstance(statement, ast.Expr) and ast.unparse(statement) in functions:
+            raise InputError(f"The test {ast.unparse(statement)} is named but never called. Add parentheses.")
         if isinstance(statement, ast.ClassDef) and "getattr" not in used:
             _check_class(statement, used)
 

@@ -17,7 +17,7 @@ from anchordlm.rewards.maths.extract_answer import last_stated
 Puzzle = tuple[tuple[int, ...], int]
 _OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 _SPELLINGS = [
-    (r"\\times|\\cdot|\\ast|[×·]|(?<![a-z])x(?![a-z])", "*"),  # noqa: RUF001
+    (r"\\times|\\cdot|\\ast|[×·]|(?<![a-z])[xX](?![a-z])", "*"),  # noqa: RUF001
     (r"\\div|÷", "/"),
     (r"\\text\{([^{}]*)\}", r"\1"),
     *[(r"\\[dt]?frac\{([^{}]*)\}\{([^{}]*)\}", r"((\1)/(\2))")] * 3,
@@ -69,7 +69,7 @@ def _expression(answer: str) -> str:
     """Of an equation, its first side that has an operation. Empty if none has."""
     for pattern, replacement in _SPELLINGS:
         answer = re.sub(pattern, replacement, answer)
-    sides = (side for side in answer.split("=") if re.search(r"[\d)] *[-+*/]", side))
+    sides = (side for side in re.split("[=→]", answer) if re.search(r"[\d)] *[-+*/]", side))
     return next(sides, "").strip().removesuffix(".")
 
 

@@ -31,7 +31,7 @@ _MARKERS = {
     ),
 }
 _CLAUSE_END = re.compile(
-    r"[.!;](?:[\s*]|$)|\n|</| ####|,? (?:because|since|which|as)\b|, +(?=因|потому|так как)"
+    r"[.!;](?:[\s*]|$)|\n|</| ####|,? (?:because|since|which|as)\b|, +(?=因|потому|так как|not |[a-z]+: )| — "
     r"| ?\((?<=[ *]\()(?=[^()]{0,99}[A-Za-z]{3})"
 )
 _CHECKING = re.compile(r"(?i)\b(?:check|verify|confirm|test)\w* \w+ $")  # "To check our answer: ..."
@@ -43,7 +43,7 @@ _EVASIVE = re.compile(
     r"(?: be| equal to)?[ *]*+[-$€£(\\√\d]|\d\S* or\b"
 )
 _NUMBERED = re.compile(r"\**\d+[.)] +\**[^\W\d]")  # an item of a list, or a heading
-_LABEL = re.compile(r"(?i)\b(?:step|part|equation|question) $")
+_LABEL = re.compile(r"(?i)\b(?:step|part|equation|question|every) $")
 _GOES_ON = re.compile(r"=|\b(?:so|thus|therefore|hence|gives|makes|is|no|wait|actually)\b")
 
 
@@ -164,7 +164,7 @@ def _marked(text: str, fits: Callable[[str], object] = bool) -> Iterator[Stated]
             clause = formula[0] if formula else _CLAUSE_END.split(rest, maxsplit=1)[0]
             said, follows_is = _FILLERS.sub("", _unwrapped(clause)), bool(match.groupdict().get("is"))
             is_final = "final" in text[max(0, match.start() - 8) : match.end()].lower()
-            is_sentence = not (formula or is_final or _looks_like_maths(said))
+            is_sentence = not (formula or is_final or _starts_with_value(said) or _EVASIVE.match(said))
             if not (follows_is or formula) and _heads_working(match[0], rest, clause, is_sentence):
                 continue
             if answer := _gist(said, follows_is):
@@ -205,17 +205,19 @@ def _gist(clause: str, follows_is: bool) -> str:
 
 
 def _foremost(sentence: str, values: list[Value]) -> Value:
-    """The last in bold, or else the last that isn't a label, as in "see step 2"."""
+    """The last in bold, or else the last that is no label or period, as in "step 2" and "every 2 days"."""
     values = [value for value in values if not _LABEL.search(sentence, max(0, value.start - 9), value.start)] or values
     bold = [value for value in values if "**" in (sentence[: value.start][-2:], sentence[value.end :][:2])]
     return (bold or values)[-1]
 
 
 def _looks_like_maths(answer: str) -> bool:
-    starts_so = re.match(r"[-+$€£\\(\[{]|[A-Za-z] ?[-+=^]", answer) or any(
-        not value.start for value in find_values(answer)[:1]
-    )
-    return bool(starts_so or (_EVASIVE.search(answer) and re.search(r"\d", answer)))
+    return _starts_with_value(answer) or bool(_EVASIVE.search(answer) and re.search(r"\d", answer))
+
+
+def _starts_with_value(answer: str) -> bool:
+    starts_so = re.match(r"[-+$€£\\(\[{]|[A-Za-z] ?[-+=^]", answer)
+    return bool(starts_so) or any(not value.start for value in find_values(answer)[:1])
 
 
 def _unmarked(text: str, fits: Callable[[str], object]) -> Stated | None:

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from anchordlm.rewards.maths.spelling import respelled
 from anchordlm.rewards.maths.values import FOREIGN_LETTER, FUNCTIONS
 
-_POWERS_OF_TEN = {"hundred": 2, "thousand": 3, "myriad": 4, "million": 6, "billion": 9, "trillion": 12}
+_POWERS_OF_TEN = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+_POWERS_OF_TEN |= {"myriad": 4, "lakh": 5, "crore": 7}
 _SCALES = {"dozen": 12} | {name: 10**power for name, power in _POWERS_OF_TEN.items()}
 _SAME_UNITS = {
     "%": "percent",
@@ -29,7 +30,7 @@ _SAME_UNITS = {
 }
 _TIDYING = [
     (r"(?<=[\w)}])\*\*(?=[-\d(])", "^"),
-    (r"\\[()\[\]]|\\?\$|[€£¥₹]|\*\*|\\displaystyle|\\!", ""),
+    (r"\\[()\[\]]|\\?\$|[€£¥₹¢]|\*\*|\\displaystyle|\\!", ""),
     (r"\\[dt]frac", r"\\frac"),
     (r"\\(?:mbox|mathrm|textrm|textbf|mathbf)\b", r"\\text"),
     (r"(?<=\d)(?:\{,\}|\\,|\\ |[ '])(?=\d{3}(?![\d/]))", ","),
@@ -57,6 +58,7 @@ _AS_NUMBER = [
     (r"^\(([^(),]*)\)$|^\[([^][,]*)\]$", r"\1\2"),
     (r"^(-?[\d.,]+) \([\d., ]+(?:[-+*/×x][\d., ]+)+\)$", r"\1"),  # noqa: RUF001
     (r"^(-?[\d.,]+) ((?:an?|of) [a-z]{3}[a-z ]*|[kKMGTm][A-Z]|[JNVW])$", r"\1 \\text{\2}"),
+    (r"^(\d\d?),(\d\d),(\d{3})$", r"\1\2\3"),  # as India groups digits
     (r"^(-?[\d.,]+) ?[kK]$", r"\1 thousand"),
     (r"^(-?[\d.,]+)(?:/([hdsm])| ?([mghLs]))$", r"\1 \\text{\2\3}"),
     (r"^(-?0|-?\d{4,}|-?\d+(?=,(?:\d\d?|\d{4,})(?!\d)))(?:,|\{,\})(\d+)(?![\d,.])", r"\1.\2"),

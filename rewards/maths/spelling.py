@@ -51,7 +51,7 @@ _REWRITES = [
     (r"(?<![\d.-])([\d.]{1,30})((?: ?°[CF]?| degrees?(?: [CF]\w*)?)?) below zero", r"-\1\2"),
     (r"-\*\*(?=[$\d])", "**-"),
     (r"(?:(?<== )|(?<=\bis ))- (?=\$?\d)", "-"),
-    (r"(?<=\() (?=\d)|(?<=\d) (?=\)|\*[\d(])", ""),
+    (r"(?<=\() (?=\d)|(?<=\d) (?=\)|\*[\d(])|(?<=[ (]\d\*) (?=\d)", ""),
     (r"(?i)\b(?:(?:math|np|numpy)\.)?sqrt\b", "sqrt"),
     (rf"(?i)(?:\b(?:the )?square root of |(?<=\d )root |(?:倍 ?)?根号 ?|ルート ?){_OPERAND}", "√"),
     (rf"(?i)\b(?:the )?cube root of {_OPERAND}", "∛"),
@@ -67,6 +67,7 @@ _REWRITES = [
     (r"(?<=\d) ?百(?!分)", " hundred "),
     (r"(?<=\d) ?[万萬만]", " myriad "),
     (r"(?<=\d) ?(?:千(?![米克瓦卡])|(?:тыс\w*|Tausend|mil|mille)\b)", " thousand "),
+    (r"(?<=\d) myriad +(\d) thousand ", r"\g<1>000 "),
     (r"(?<=\d) ?(?:или|ou|oder|或者?|还是|または|또는|أو) ?(?=-?\d)", " or "),
 ]
 _COMPILED = [(re.compile(pattern), replacement) for pattern, replacement in _REWRITES]

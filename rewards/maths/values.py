@@ -26,21 +26,23 @@ _MEASURE = r"(?:years?|months?|weeks?|days?|hours?|h|minutes?|min|seconds?|feet|
 _OPERATOR = (
     rf" {_MEASURE}(?:,| and)? (?=\d+ {_MEASURE})|, (?=-?\(?\d[-+*/() \d.]{{0,40}}?(?:, | or | and |\.?\n|\. |\.?$))|"
     r" \*\* (?=\d)|\*\*/\*\*|(?<=\d) : (?=\d)| (?:choose|remainder|mod) (?=\d)|"
-    r" ?(?:[-+/^×÷·=<>≤≥≠≈±]|[<>!]=|\\(?:times|cdot|div|approx)(?![a-z])) ?|\*\*(?=[-\d(])| \* |\*|_| x |x(?=\d)|"
+    r" ?(?:[-+/^×÷·=<>≤≥≠≈±]|[<>!]=|\\(?:times|cdot|div|approx|[gln]eq?)(?![a-z])) ?|"
+    r"\*\*(?=[-\d(])| \* |\*|_| x |x(?=\d)|"
     r" (?:or|and|over|out of) (?=[-$.\d\\(]|[a-z] ?=)|(?<=%) of |"
     rf"(?=[({{√∛π]|pi|{FUNCTIONS}|{_COMMAND})| (?=[√∛π]|pi\b|sqrt|{_COMMAND})"
 )
 _TERM = rf"(?:{_BEFORE}{{0,20}}?{_ATOM}{_AFTER}{{0,20}}+)"
-_SCALE = r"(?i:(?:\*\*)? (?:hundred|thousand|myriad|[mb]illion|trillion|dozen|factorial)s?\b)*"
+_SCALE = r"(?i:(?:\*\*)?[ -](?:hundred|thousand|myriad|lakh|crore|[mb]illion|trillion|dozen|factorial)s?\b)*"
 # A unit's power is no value, and a unit that is written can be compared.
 _UNIT = (
     r"(?: (?:[A-Za-z]{1,12}|\\text\{[^{}]{1,20}\})\^\{?[23]\}?| (?:square|cubic) [a-z]+|"
     r"(?:\*\*)? (?:[ckm]?m|k?g|ft|miles?|yards?|"
     r"(?:centi|kilo|milli)?met(?:er|re)s?|feet|inches|hours?|minutes?|seconds?)(?:/[a-z]+)?\b)?"
 )
-_DENIAL = r"(?:\b(?:than|(?:not|cannot|[a-z]{2,6}n't)(?: be)?) )?"
+# A denial, or a name that it is joined to, belongs to the value.
+_QUALIFIER = r"(?:\b(?:than|(?:not|cannot|[a-z]{2,6}n't)(?: be| equal to)?) |[A-Za-z|][\w|]{0,12} ?[/+^] ?)?"
 _VALUE = re.compile(
-    rf"(?:(?<![A-Za-z\d.^_\\])|(?<=[A-Za-z]\.)(?=\d)|(?=\\|\$|[(√π]))(?!(?<=[)%])-){_DENIAL}{_TERM}(?:(?:{_OPERATOR}){_TERM})*+{_SCALE}{_UNIT}"
+    rf"(?:(?<![A-Za-z\d.^_\\])|(?<=[A-Za-z]\.)(?=\d)|(?=\\|\$|[(√π]))(?!(?<=[)%])-){_QUALIFIER}{_TERM}(?:(?:{_OPERATOR}){_TERM})*+{_SCALE}{_UNIT}"
 )
 _HAS_NUMBER = re.compile(r"\d|pi\b|[π∞]|\\infty")
 _WORD = re.compile(rf"(?<![\\A-Za-z{{])(?!and\b|(?:{FUNCTIONS})(?![a-z]))[A-Za-z]{{3}}|{FOREIGN_LETTER}")

@@ -4,7 +4,7 @@ import ast
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from types import CoroutineType
+from types import CoroutineType, GeneratorType
 from typing import Any
 
 RUNNER = "__run_test_class__"
@@ -56,6 +56,8 @@ def _call(owner: Any, name: str) -> None:
             import asyncio  # slow to import, and seldom needed
 
             asyncio.run(result)
+        elif isinstance(result, GeneratorType):
+            list(result)
 
 
 def _run_case(unittest: Any, kind: Any, done: Sequence[str]) -> None:
