@@ -46,11 +46,11 @@ class Score:
 
 
 def read_samples(path: str, splits: Splits, named_field: str | None = None) -> list[Sample]:
-    """A task may be named in any case, or without its set's prefix: Mbpp/2, mbpp/2 and 2 are one task."""
+    """A task may be named in any case, or without its set's prefix: Mbpp/2, mbpp/2, 2 and 2.0 are one task."""
     exact = {task.task_id: task for task in splits.all}
     loose: dict[str, list[Task]] = defaultdict(list)
     for task in splits.all:
-        for name in {task.task_id.lower(), task.task_id.lower().partition("/")[2]} - {""}:
+        for name in {task.task_id.lower().removesuffix(".0"), task.task_id.lower().partition("/")[2]} - {""}:
             loose[name].append(task)
     samples, own_ids, copies, rivals = [], _own_ids(splits.all), 0, dict[str, str]()
     records = [(where, {plain_name(key): each[key] for key in each}) for where, each in _records(path, named_field)]
@@ -60,7 +60,7 @@ def read_samples(path: str, splits: Splits, named_field: str | None = None) -> l
         if not isinstance(given, str | int):
             raise InputError(f"{where} has no task_id.")
         name = str(given).strip()
-        matches = [exact[name]] if name in exact else loose.get(name.lower(), [])
+        matches = [exact[name]] if name in exact else loose.get(name.lower().removesuffix(".0"), [])
         if name in own_ids and "noise_seed" not in record:
             raise InputError(
                 f"{where}: the tasks are numbered by row from 0, but '{name}' is another task's `{own_ids[name]}`. "

@@ -75,6 +75,7 @@ _COMPILED = [(re.compile(pattern), replacement) for pattern, replacement in _REW
 
 def respelled(text: str) -> str:
     """So "negative ３½ 🎉" becomes "-3 1/2 "."""
+    text = re.sub(r"\x1b\[[\d;]{0,20}m", "", text).replace("&nbsp;", " ")  # a terminal's colours
     if not text.isascii():
         text = re.sub("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁺ⁿ]+", lambda run: f"^{{{run[0].translate(_RAISED)}}}", text)
         text = re.sub("[₀-₉]+", lambda run: f"_{{{run[0].translate(_LOWERED)}}}", text)

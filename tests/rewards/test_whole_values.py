@@ -85,7 +85,7 @@ VALUES = {
     "3 out of 4": (None, ["3", "4"]),
     "not 18": (None, ["18"]),
 }
-MARKUP = ["{}", "**{}**", "*{}*", "`{}`", "__{}__", "<b>{}</b>", "{} ✅", "👉 {}", '"{}"']
+MARKUP = ["{}", "**{}**", "*{}*", "`{}`", "__{}__", "<b>{}</b>", "{} ✅", "👉 {}", "\x1b[1m{}\x1b[0m", '"{}"']
 SENTENCES = [
     *("{}", "The answer is {}.", "Final Answer: {}", "#### {}", "So we get {} in the end.", "<answer>\n{}\n</answer>"),
     *("<answer>It comes to {}.</answer>", "**Answer:** {}\n\nThat took 6 steps.", "### Final answer\n\n{}\n\nStep 6."),
