@@ -44,7 +44,9 @@ def small_run(tmp_path_factory, row):
         row("policy", 0, task_id="old", success=False, passed=True, text="bad", constraints=["use name y"]),
     ]
     write_lines(folder / "rollouts.jsonl", rollouts)
-    write_versioned(folder / "results.json", "results", {"rows": [row("none", 0.5), row("policy", 0.5)]})
+    write_versioned(
+        folder / "results.json", "results", {"rows": [row(arm, 0.5, tasks=2) for arm in ("none", "policy")]}
+    )
     write_report(folder)
     return folder
 
