@@ -5,7 +5,8 @@ import inspect
 import pickle
 import re
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from functools import partial
 from typing import Any
@@ -83,7 +84,7 @@ def _description(value: Any, describe: Callable[[Any], str]) -> str:
     if inspect.ismethod(value):
         return describe([value.__func__, value.__self__])
     if inspect.isfunction(value):
-        held = [cell.cell_contents for cell in value.__closure__ or () if "empty" not in repr(cell)]
+        held = list(_held(value))
         code = value.__qualname__ if is_ours(value) else [of_code(value), of_logic(value)]
         return describe([code, value.__defaults__, value.__kwdefaults__, held])
     if isinstance(value, type):
@@ -99,6 +100,12 @@ def _description(value: Any, describe: Callable[[Any], str]) -> str:
     if callable(value) or type(value).__repr__ is object.__repr__:
         return describe([type(value), _settings(value)])
     return re.sub(r" at 0x[0-9a-f]+>", ">", ascii(value))
+
+
+def _held(function: Any) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # the variable was never assigned
+            yield cell.cell_contents
 
 
 def _settings(value: Any) -> dict[str, Any]:

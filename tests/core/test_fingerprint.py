@@ -106,6 +106,7 @@ MAKERS = {
     "verifier": (
         Within,
         Private,
+        lambda n: closure(type("nonempty", (str,), {})(n)),
         lambda n: cache(closure(n)),
         closure,
         lambda n: Within(n).__call__,
