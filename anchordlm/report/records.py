@@ -77,6 +77,8 @@ class Row(Record):
     prompt_template: Any = ""
     tasks: int
     seeds: int = 1
+    by_seed: dict[str, float | None] = {}  # the score of each training seed
+    seed_sd: float | None = None  # their sample standard deviation
     success_rate: float | None = None  # None where the tasks have no verdict
     success_interval: Interval | None = None
     pass_rate: float | None = None
@@ -235,6 +237,10 @@ class Results(Record):
     probes: list[Probe] = []
     seed: int | None = None
     seeds: list[int] = []
+    training_seeds: list[int] = []  # where the rows are pooled over several runs, in seed-N folders
+    trained_with_rewards: list[str] = []  # where the rollouts were regraded with others
+    date: str = ""
+    version: str = ""  # AnchorDLM's
     split: str = ""
     isolation: str = ""
     processes: int | None = None
