@@ -259,8 +259,8 @@ class Connection:
             case ("pickle", data) if not self.is_judge:
                 return pickle.loads(data)
             case ("error type", int(handle), module, name, parent):
-                known = getattr(sys.modules.get(module), name, None) if module != "answer" else None
-                if isinstance(known, type) and issubclass(known, BaseException):
+                known = getattr(sys.modules.get(module), "__dict__", {}).get(name) if module != "answer" else None
+                if isinstance(known, type) and issubclass(known, BaseException) and not _steers_a_runner(known):
                     return known
                 if handle not in self._imported:
                     self._imported[handle] = type(
@@ -285,6 +285,11 @@ class Connection:
 
 def _message(error: BaseException) -> str:
     return vars(error).get("_message") or BaseException.__str__(error)
+
+
+def _steers_a_runner(kind: type) -> bool:
+    """By raising the real `unittest.SkipTest`, say, an answer could call off its own test."""
+    return any(base.__module__.partition(".")[0] in ("unittest", "_pytest") for base in kind.__mro__)
 
 
 def _indiscriminate(test: Callable[[Any], Any]) -> bool:

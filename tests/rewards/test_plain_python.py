@@ -198,3 +198,10 @@ def test_stop_strings_cut_a_reply_that_runs_on(tmp_path):
     assert (run_tests(plain, reply), run_tests(cut, reply)) == ("wrong_answer", "passed")
     with pytest.raises(InputError, match="isn't empty"):
         load_env("math", data=str(tmp_path / "t.jsonl"), stop=[""])
+
+
+@pytest.mark.parametrize("signal", ["unittest.SkipTest('no')", "unittest.case._ShouldStop()"])
+def test_an_answer_cannot_call_off_its_own_test(signal):
+    tests = "import unittest\nclass TestF(unittest.TestCase):\n    def test_f(self):\n        self.assertEqual(f(1), 2)"
+    answers = [f"import unittest\ndef f(x):\n    raise {signal}", "def f(x):\n    return x + 1"]
+    assert [run_tests(Task("t", "p", tests), answer) for answer in answers] == ["exception", "passed"]
