@@ -35,6 +35,8 @@ def is_stray(node: ast.stmt) -> bool:
 def without_demos(source: str, tested: Collection[str] | None) -> str:
     """`tested` holds the names that the tests use, and is None for a script. Line numbers stay as they are."""
     body = parse(source).body
+    if _only_defines(body):  # most programs, which so save the costly reading below
+        return source
     uses = list(map(_uses, body))
     bound = {name for use in uses for name in use.binds}
     dropped = {index for index, node in enumerate(body) if is_stray(node) and not uses[index].reads <= bound}
@@ -51,6 +53,12 @@ def without_demos(source: str, tested: Collection[str] | None) -> str:
             line = lines[span.start].encode()
             lines[span.start] = (line[: node.col_offset] + b"pass" + line[node.end_col_offset :]).decode()
     return "\n".join(lines)
+
+
+def _only_defines(body: list[ast.stmt]) -> bool:
+    defined = {node.name for node in body if isinstance(node, _DEFINITIONS)}
+    is_plain = all(isinstance(node, (*_DEFINITIONS, ast.Import, ast.ImportFrom)) for node in body)
+    return is_plain and _imported(body).isdisjoint(_SHOWS | defined)
 
 
 def _demos(body: list[ast.stmt], uses: list[_Uses], tested: set[str]) -> set[int]:
