@@ -21,12 +21,7 @@ def load_splits(env: EnvSettings, other: EnvSettings | None = None, overlap: str
         raise InputError(f"evaluation.env: {error}") from None
     leaks = {name: overlapping(getattr(splits, name), test, bool(other)) for name in ("train", "validation")}
     if causes := [_describe(name, leaked) for name, leaked in leaks.items() if leaked]:
-        if overlap == "refuse":
-            raise InputError(
-                f"Test tasks would be learned from: {'; '.join(causes)}. "
-                "Set evaluation.overlap=drop to leave those out."
-            )
-        log.warning("%s: %s.", "Left out" if overlap == "drop" else "Kept", "; ".join(causes))
+        report_overlap(overlap, "Test tasks would be learned from", "; ".join(causes))
     parts = {
         name: [task for task in getattr(splits, name) if overlap == "keep" or task.task_id not in leaked]
         for name, leaked in leaks.items()
@@ -39,6 +34,13 @@ def load_splits(env: EnvSettings, other: EnvSettings | None = None, overlap: str
         for name, tasks in parts.items()
     )
     return Splits(train, validation, test)
+
+
+def report_overlap(overlap: str, fault: str, cause: str) -> None:
+    """Raise or warn, as `evaluation.overlap` says."""
+    if overlap == "refuse":
+        raise InputError(f"{fault}: {cause}. Set evaluation.overlap=drop to leave those out.")
+    log.warning("%s: %s.", "Left out" if overlap == "drop" else "Kept", cause)
 
 
 def overlapping(tasks: Sequence[Task], held_out: Sequence[Task], across_sets: bool) -> dict[str, tuple[str, str]]:

@@ -125,8 +125,7 @@ def read_own(
                 record if "task_id" in named else record.model_copy(update={"task_id": RowNumber(number)}), metadata
             )
         except InputError as error:
-            hint = f" The fields are {', '.join(row.fields)}; env.fields maps them." * ("Missing key" in str(error))
-            raise InputError(f"{row.where}: {error}{hint}") from None
+            raise _fault(row, str(error)) from None
         unseen = {ours: path for ours, path in unseen.items() if ours not in named}
         by_record[record.split].append(task)
         by_source[row.split].append(task)
@@ -146,6 +145,11 @@ def read_own(
     return deal(by_record[None], *shares)
 
 
+def _fault(row: SourceRecord, cause: str) -> InputError:
+    hint = f" The fields are {', '.join(row.fields)}; env.fields maps them." * ("Missing key" in cause)
+    return InputError(f"{row.where}: {cause}{hint}")
+
+
 def _report_empty(
     row: SourceRecord, name: str, value: Any, count: int, total: int, fields: Mapping[str, str], skip: bool
 ) -> None:
@@ -153,9 +157,7 @@ def _report_empty(
     if count == total and value is None:
         if path := fields.get(name):
             raise InputError(f"{row.where}: There is no field '{path}'. {suggest(path, _paths(row.fields))}")
-        raise InputError(
-            f"{row.where}: Missing key '{name}'. The fields are {', '.join(row.fields)}; env.fields maps them."
-        )
+        raise _fault(row, f"Missing key '{name}'.")
     cause = f"{row.where} has {f'{value!r:.20} in place of its' if value else 'no'} {name}"
     if not skip:
         raise InputError(f"{cause}. Set env.skip_empty=true to leave out such records: {count:,} of {total:,}.")

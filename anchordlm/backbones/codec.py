@@ -44,6 +44,7 @@ class Codec:
         self._opening, self._closing = framed["input_ids"][: inner[0]], framed["input_ids"][inner[-1] + 1 :]
         self._spell = partial(tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         self._word = framed["input_ids"][inner[0] : inner[-1] + 1]
+        self._word_size = len(self._spell(self._word))
         # WordPiece and SentencePiece begin any text as a new word, and drop that word's space when they decode it.
         self.adds_space = self.continuation(self._word).startswith(" ")
 
@@ -67,7 +68,7 @@ class Codec:
 
     def continuation(self, token_ids: Sequence[int]) -> str:
         """What the tokens add to a text that they follow, with any space before them."""
-        return self._spell([*self._word, *token_ids])[len(self._spell(self._word)) :]
+        return self._spell([*self._word, *token_ids])[self._word_size :]
 
     def text(self, canvas: Canvas, token_ids: Sequence[int]) -> str:
         """A response, or what stands between a hole's prefix and suffix when the whole row is decoded."""

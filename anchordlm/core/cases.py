@@ -43,6 +43,11 @@ class Cases:
             raise InputError("A script's inputs and outputs must be text. To test a function, name it in `function`.")
         return cls(len(given), _pack(given), None if wanted is None else _pack(wanted), function, tolerance, rule)
 
+    def pickles(self) -> list[bytes]:
+        """Each input, and then each output."""
+        parts = filter(None, (self.inputs, self.outputs))
+        return [value for packed in parts for value in pickle.loads(zlib.decompress(packed))]
+
 
 def _pack(values: list[Any]) -> bytes:
     return zlib.compress(pickle.dumps([pickle.dumps(value) for value in values]), 1)

@@ -4,7 +4,6 @@ import hashlib
 import inspect
 import pickle
 import re
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
@@ -77,7 +76,7 @@ def _description(value: Any, describe: Callable[[Any], str]) -> str:
     if isinstance(value, Mapping | set | frozenset):
         return ascii(sorted(map(describe, value.items() if isinstance(value, Mapping) else value)))
     if isinstance(value, Cases):
-        data = (each for packed in (value.inputs, value.outputs) if packed for each in _unpacked(packed))
+        data = value.pickles()
         return digest([value, *(describe(pickle.loads(each)) if _SET_OPCODES.search(each) else each for each in data)])
     if isinstance(value, partial):
         return describe([value.func, value.args, value.keywords])
@@ -113,10 +112,6 @@ def _settings(value: Any) -> dict[str, Any]:
     slots = {name: getattr(value, name, None) for name in getattr(value, "__slots__", ())}
     attributes = (getattr(value, "__dict__", {}) | slots).items()
     return {key: item for key, item in attributes if key[0] != "_" or isinstance(item, str | int | float | tuple)}
-
-
-def _unpacked(packed: bytes) -> list[bytes]:
-    return pickle.loads(zlib.decompress(packed))
 
 
 def format_2_fingerprint(splits: Splits) -> str:

@@ -22,18 +22,19 @@ GRADED_BY = "graded_by"  # in a saved record: the digest of all that its grade d
 
 def fill(cell: Cell, seed: int, grader: Grader, prepare: Callable[[], cache.Work], *chunk: int) -> list[Record]:
     """As `cache.fill`, for the cell's tasks."""
+    key = _graded_by(cell, grader)
 
     def stamped(work: cache.Work, tasks: Sequence[Task]) -> list[Record]:
-        return [record | {GRADED_BY: _graded_by(cell, grader)} for record in work(tasks)]
+        return [record | {GRADED_BY: key} for record in work(tasks)]
 
     return cache.fill(cell.file(seed), cell.env.tasks, cell.arm.name, lambda: partial(stamped, prepare()), *chunk)
 
 
-def grade_again(cell: Cell, seed: int, grader: Grader) -> None:
+def grade_again(cell: Cell, seed: int, grader: Grader) -> bool:
     """The rollouts that met a grader fault, or that other tasks, rewards or graders judged. It needs no backbone.
 
     What can't be mended so is dropped, to be made again: a reply that an endpoint failed to give, and all of a tuned
-    arm whose grades have changed, since its choice rested on them.
+    arm whose grades have changed, since its choice rested on them. Returns whether the cell is whole.
     """
     saved, key = cache.saved(cell.file(seed)), _graded_by(cell, grader)
     records = {name: record for name, record in saved.items() if record.get("no_reply") in (None, *_LASTING)}
@@ -56,6 +57,7 @@ def grade_again(cell: Cell, seed: int, grader: Grader) -> None:
         distributed.on_main(partial(cell.search_file(seed).unlink, missing_ok=True))
     if stale or len(records) < len(saved):
         distributed.on_main(lambda: write_lines(cell.file(seed), records.values()))
+    return all(task.task_id in records for task in cell.env.tasks)
 
 
 def _graded_by(cell: Cell, grader: Grader) -> str:

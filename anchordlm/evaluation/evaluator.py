@@ -26,7 +26,6 @@ from anchordlm.evaluation.runner import ArmRunner
 from anchordlm.evaluation.settings import Probes
 from anchordlm.evaluation.specs import Cell, EnvSpec, ModelSpec, sample
 from anchordlm.rewards.grader import Grader
-from anchordlm.rollouts import cache
 from anchordlm.rollouts.engine import RolloutEngine, load_engine
 from anchordlm.utils import distributed
 from anchordlm.utils.devices import float32_on_cpu, pick_device
@@ -78,13 +77,7 @@ class Evaluator:
 
     def _run(self, spec: ModelSpec) -> None:
         jobs = {cell.file(seed): (cell, seed) for cell in spec.cells for seed in self.seeds[::-1]}
-        for cell, seed in jobs.values():
-            cells.grade_again(cell, seed, self.grader)
-        missing = [
-            (cell, seed)
-            for path, (cell, seed) in jobs.items()
-            if {task.task_id for task in cell.env.tasks} - cache.saved(path).keys()
-        ]
+        missing = [(cell, seed) for cell, seed in jobs.values() if not cells.grade_again(cell, seed, self.grader)]
         probes = {path: cell for path, cell in self.probed(spec).items() if not distributed.exists(path)}
         log.info("%s: %d cells to run.", spec.entry.title, len(missing) + len(probes))
         if not missing and not probes:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Self
 
 from anchordlm.core.task import Splits, Task
-from anchordlm.envs.decontamination import marks
+from anchordlm.envs.decontamination import marks, report_overlap
 from anchordlm.utils.digests import digest
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.storage import read_lines, write_lines
@@ -50,3 +50,11 @@ class TrainingTasks:
 
         is_its_own_set = sum(is_known(task, across_sets=False) for task in splits.train) > len(splits.train) / 2
         return [task for task in getattr(splits, held_out) if is_known(task, across_sets=not is_its_own_set)]
+
+    def left_out(self, splits: Splits, held_out: str, overlap: str, policy: str | None, env: str) -> set[str]:
+        """The ids of the shared tasks, if `overlap` says to drop them. `policy` and `env` are names for the message."""
+        if shared := self.shared_with(splits, held_out):
+            tasks = f"{len(shared)} {held_out} tasks of {env}, such as {shared[0].task_id}"
+            cause = f"the policy {policy} has learned from {tasks}"
+            report_overlap(overlap, "Held-out tasks are no longer unseen", cause)
+        return {task.task_id for task in shared if overlap == "drop"}

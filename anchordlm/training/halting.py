@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
-from anchordlm.training.stages import COMPLETE, mark_complete
+from anchordlm.training.checkpoints import COMPLETE, mark_complete
 from anchordlm.utils.errors import RewardError
 
 

@@ -3,31 +3,28 @@
 import json
 import logging
 import random
-import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
-from zipfile import is_zipfile
 
 import torch
-from safetensors import SafetensorError, safe_open
 from transformers import PrinterCallback, Trainer, TrainerCallback
 
 from anchordlm.core.task import Task
 from anchordlm.rewards.grader import Grade
+from anchordlm.training.checkpoints import mark_complete, newest_step
 from anchordlm.training.muon import Muon
 from anchordlm.training.settings import Logging, Stage
 from anchordlm.utils import distributed
 from anchordlm.utils.devices import pick_device, pick_dtype
 from anchordlm.utils.logging import bar, log
 from anchordlm.utils.seeds import derive_seed
-from anchordlm.utils.storage import read_lines, write_lines, write_text
+from anchordlm.utils.storage import read_lines, write_lines
 
 StageSettings = TypeVar("StageSettings", bound=Stage, covariant=True)
 _BETAS = (0.9, 0.98)
-COMPLETE = "complete"  # Trainer writes a checkpoint file by file; this marks a finished one, and lists the sizes
 _FLAT_STEPS = 30
 _SHOWN = {
     "reward": "reward",
@@ -95,53 +92,13 @@ class StageRun(Generic[StageSettings]):
 
     def _rewind(self) -> int:
         """Drop what came after the newest whole checkpoint, since it is about to be run and logged again."""
-        step, metrics = 0, self.folder / "metrics.jsonl"
-        for checkpoint in self.checkpoints.glob("checkpoint-*"):
-            if _is_whole(checkpoint):
-                step = max(step, int(checkpoint.name.removeprefix("checkpoint-")))
-            else:
-                shutil.rmtree(checkpoint)
+        step, metrics = newest_step(self.checkpoints), self.folder / "metrics.jsonl"
         if step:
             log.info("Resuming %s from step %d.", self.name, step)
         if metrics.exists():
             rows = read_lines(metrics)
             write_lines(metrics, [row for row in rows if row["stage"] != self.name or row["step"] <= step])
         return step
-
-
-def mark_complete(checkpoints: Path, step: int) -> None:
-    """Once every process has written its part."""
-    checkpoint = checkpoints / f"checkpoint-{step}"
-    distributed.on_main(lambda: write_text(checkpoint / COMPLETE, json.dumps(_sizes(checkpoint))))
-
-
-def _sizes(checkpoint: Path) -> dict[str, int]:
-    files = (path for path in checkpoint.rglob("*") if path.is_file() and path.name != COMPLETE)
-    return {str(path.relative_to(checkpoint)): path.stat().st_size for path in files}
-
-
-def _is_whole(checkpoint: Path) -> bool:
-    if not (checkpoint / COMPLETE).exists():
-        return False
-    try:
-        listed = json.loads((checkpoint / COMPLETE).read_text() or "{}")  # earlier releases left it empty
-    except ValueError:
-        listed = {COMPLETE: None}
-    damaged = [checkpoint / name for name, _ in listed.items() - _sizes(checkpoint).items()]
-    if damaged := damaged if listed else [path for path in checkpoint.iterdir() if not _opens(path)]:
-        log.warning("%s is cut short or missing, so that checkpoint is dropped.", min(damaged))
-    return not damaged
-
-
-def _opens(path: Path) -> bool:
-    try:
-        if path.suffix == ".json":
-            json.loads(path.read_bytes())
-        elif path.suffix == ".safetensors":
-            safe_open(path, "pt")
-    except (ValueError, SafetensorError):
-        return False
-    return path.suffix not in (".pt", ".pth") or is_zipfile(path)
 
 
 @contextmanager

@@ -34,9 +34,11 @@ def of_code(function: Any) -> str:
     module = inspect.getmodule(function) if isinstance(function, type) else None
     path = Path(code.co_filename if code else getattr(module, "__file__", ""))
     if path.is_file() and is_ours(function):
+        if function.__module__ in _AS_STORED:
+            return _AS_STORED[function.__module__]
         source = path.read_text(encoding="utf-8")
         nodes = [node for node in ast.parse(source).body if not isinstance(node, ast.Import | ast.ImportFrom)]
-        return _AS_STORED.get(function.__module__) or digest(ast.get_source_segment(source, node) for node in nodes)
+        return digest(ast.get_source_segment(source, node) for node in nodes)
     if path.is_file():
         return digest([path.read_bytes()])
     owner = function if isinstance(function, type) else type(function)  # with no file, as in a notebook

@@ -155,21 +155,12 @@ class Plan:
 
     def _learned(self, title: str, splits: Splits) -> frozenset[str]:
         """The held-out tasks that are left out, because a policy has learned from them."""
-        settings, left_out = self.recipe.evaluation, set[str]()
-        for policy in self.policies:
-            if not (shared := TrainingTasks.load(policy.folder).shared_with(splits, settings.split)):
-                continue
-            cause = (
-                f"the policy {policy.title} has learned from {len(shared)} {settings.split} tasks of {title}, "
-                f"such as {shared[0].task_id}"
-            )
-            if settings.overlap == "refuse":
-                raise InputError(
-                    f"Held-out tasks are no longer unseen: {cause}. Set evaluation.overlap=drop to leave those out."
-                )
-            log.warning("%s: %s.", "Left out of every row" if settings.overlap == "drop" else "Kept", cause)
-            left_out |= {task.task_id for task in shared if settings.overlap == "drop"}
-        return frozenset(left_out)
+        split, overlap = self.recipe.evaluation.split, self.recipe.evaluation.overlap
+        return frozenset(
+            name
+            for policy in self.policies
+            for name in TrainingTasks.load(policy.folder).left_out(splits, split, overlap, policy.title, title)
+        )
 
     def _model_spec(self, entry: Entry) -> ModelSpec:
         spec = ModelSpec(entry)

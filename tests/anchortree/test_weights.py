@@ -175,7 +175,7 @@ def test_the_command(tmp_path):
     lines = list(map(json.loads, run("A.PY", b"\xef\xbb\xbf" + text.encode(), "--json").splitlines()))
     assert [(line["text"], line["weight"]) for line in lines] == weighed(CODE)
     assert all(text[line["start"] : line["end"]] == line["text"] for line in lines)
-    assert run("a.rs", b"fn f() {} // [red]\x1b") == "fn[1.00] f[1.00]() {} // [red]\ufffd\n"
+    assert run("a.rs", b"fn f() {} // [red]\x1b") == "fn[1.00] f[1.00]() {} // [red]\\x1b\n"
     for name, content, message in [("a.py", b"\xff", "UTF-8"), ("a.rb", b"", "--language")]:
         with pytest.raises(InputError, match=message):
             run(name, content)

@@ -148,7 +148,7 @@ def test_model_text_stays_text_in_the_terminal(finished_run, tmp_path, capsys, j
     ]
     (tmp_path / "rollouts.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
     display.show_results(json.loads((finished_run / "results.json").read_text()), tmp_path)
-    assert "[/red]\N{REPLACEMENT CHARACTER}[2J" in capsys.readouterr().out
+    assert "[/red]\\x1b[2J" in capsys.readouterr().out
 
 
 def test_the_wheel_holds_every_source_file_and_works_outside_the_checkout(tmp_path):

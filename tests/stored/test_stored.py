@@ -4,6 +4,7 @@ v1 is a tiny quickstart run. v2 has a two-stage backbone with its measures, and 
 v3 is a version 2 run, whose version 2 policy guesses at holes.
 v4 is a version 3 run, whose version 3 policy is a writer at holes.
 v5 is a version 3 run, whose version 3 policy is a scorer at holes of unknown length.
+v6 is the same recipe as a version 4 run, whose policy lists the tasks that it learned from.
 """
 
 import json
@@ -29,7 +30,7 @@ from anchordlm import (
 )
 from anchordlm.rollouts.engine import RolloutEngine
 
-V1, V2, V3, V4, V5 = (Path(__file__).parent / name for name in ("v1", "v2", "v3", "v4", "v5"))
+V1, V2, V3, V4, V5, V6 = (Path(__file__).parent / f"v{number}" for number in range(1, 7))
 
 
 def test_a_version_1_backbone_and_policy_behave_as_they_did(jsonl):
@@ -61,7 +62,7 @@ def test_a_version_1_run_goes_on_by_the_methods_that_it_began_with(tmp_path):
     torch.testing.assert_close(ours, theirs, atol=0.02, rtol=0)
 
 
-@pytest.mark.parametrize("stored", [V3, V4, V5], ids=["guesser", "writer", "scorer"])
+@pytest.mark.parametrize("stored", [V3, V4, V5, V6], ids=["guesser", "writer", "scorer", "run_4"])
 def test_a_policy_for_holes_proposes_as_it_did_and_its_run_opens(tmp_path, jsonl, stored):
     folder = shutil.copytree(stored, tmp_path / "run")
     assert train(load_recipe(folder / "recipe.yaml"), folder) == json.loads((stored / "results.json").read_text())
