@@ -2,14 +2,19 @@
 
 import ast
 import re
+import textwrap
+from functools import partial
+from pathlib import Path
 
 from pydantic import Field
 
 from anchordlm import Constraint, InputError, Splits, Task
 from anchordlm.envs.own import OwnRecord, Share, Texts, read_own
-from anchordlm.rewards.parsing import is_valid, parse
+from anchordlm.rewards.parsing import MAX_CHARACTERS, is_valid, parse
 from anchordlm.rewards.programs import program
-from anchordlm.utils.files import Record
+from anchordlm.rewards.pytest_files import files_among
+from anchordlm.rewards.sandbox.jobs import is_doctest
+from anchordlm.utils.files import Record, read_text_lines
 
 _RUN_UNASKED = re.compile(r"test|__|set_?up|tear_?down|runTest", re.IGNORECASE)  # methods of a test class
 
@@ -29,22 +34,33 @@ def code(
 ) -> Splits:
     """`fields` maps our field names to the data's. `config` is for a hub set that has several."""
     shares = (test_share, validation_share)
-    return read_own(data, _Record, _make_task, fields or {}, shares, config, skip_empty=skip_empty)
+    return read_own(
+        data, _Record, partial(_make_task, Path(data).parent), fields or {}, shares, config, skip_empty=skip_empty
+    )
 
 
-def _make_task(record: _Record, metadata: Record) -> Task:
-    tests = tuple(test.strip() for test in record.tests)
-    for statement in (*tests, *([record.setup] if record.setup.strip() else [])):
+def _make_task(folder: Path, record: _Record, metadata: Record) -> Task:
+    tests = tuple(_read_test(test, folder) for test in record.tests)
+    statements = tuple(test for test in tests if not is_doctest(test) and test not in files_among(tests))
+    for statement in (*statements, *([record.setup] if record.setup.strip() else [])):
         if not is_valid(statement):
             raise InputError(f"{statement!r:.80} isn't valid Python, so no answer could pass.")
-    _check_assertions(tests)
-    if len(tests) == 1 and all(isinstance(node, ast.Assert) for node in parse(tests[0]).body):  # a cell of plain lines
-        tests = tuple(ast.get_source_segment(tests[0], node) or "" for node in parse(tests[0]).body)
+    if statements == tests:
+        _check_assertions(tests)
+        if len(tests) == 1 and all(isinstance(node, ast.Assert) for node in parse(tests[0]).body):  # plain lines
+            tests = tuple(ast.get_source_segment(tests[0], node) or "" for node in parse(tests[0]).body)
     constraints = tuple(map(Constraint.parse, record.constraints))
     task = Task(record.task_id, record.prompt, tests, record.reference, record.setup, constraints, metadata=metadata)
     if task.reference and not is_valid(program(task, task.reference)):
         raise InputError("The reference isn't valid Python. Give a whole program, or leave it out.")
     return task
+
+
+def _read_test(test: str, folder: Path) -> str:
+    """A test may be the path of a file, from the data's own folder."""
+    if re.fullmatch(r"[\w./~ -]+\.py", test.strip()):
+        test = "".join(read_text_lines(folder / Path(test.strip()).expanduser(), MAX_CHARACTERS))
+    return textwrap.dedent(test).strip() if is_doctest(test) else test.removeprefix("\N{BOM}").strip()
 
 
 def _check_assertions(tests: tuple[str, ...]) -> None:
@@ -61,7 +77,7 @@ def _check_assertions(tests: tuple[str, ...]) -> None:
     if any(isinstance(node, ast.Assert) and isinstance(node.test, ast.Tuple) for node in nodes):
         raise InputError("assert(condition, message) is always true. Drop the parentheses.")
     if runner := re.search(r"\b(unittest\.main|pytest\.main|TextTestRunner)\b", "\n".join(tests)):
-        raise InputError(f"{runner[0]} reports failures without raising them. Write the tests as assert statements.")
+        raise InputError(f"{runner[0]} would find no test here. Define one whose name begins with test.")
     if not any("assert" in test or "raise" in test for test in tests):
         raise InputError(f"The test {tests[0]!r:.80} asserts nothing. Write it as an assert statement.")
 
@@ -81,7 +97,7 @@ def _check_reached(statements: list[ast.stmt], used: set[str]) -> None:
 
 def _check_class(node: ast.ClassDef, used: set[str]) -> None:
     if mark := re.search(r"@(pytest\.(?:fixture|mark\.(?:skip|parametrize|xfail))\w*)", ast.unparse(node)):
-        raise InputError(f"{mark[1]} needs pytest's own runner. Write the cases out, as assert statements.")
+        raise InputError(f"{mark[1]} needs pytest. Import it, and name the class so that it begins with Test.")
     methods = {part.name: part for part in node.body if isinstance(part, ast.FunctionDef)}
     init = methods.get("__init__")
     is_made_for_us = not init or len(init.args.args) - len(init.args.defaults) < 2

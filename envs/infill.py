@@ -40,6 +40,8 @@ def infill(
     `constraints` are the whole program's. With `line_constraints`, only lines that can be given one are tasks.
     """
     problems = load_env(source, constraints=constraints, **source_options)
+    if any(task.project for task in problems.all):
+        raise InputError(f"The tasks of '{source}' are holes already. Use that env itself, with env.unit=line.")
     if not any(task.reference and task.is_python for task in problems.all):
         raise InputError(f"Infilling hides lines of Python references, and the tasks of '{source}' have none.")
     sizes = range(min_line_chars, max_line_chars + 1)
@@ -87,7 +89,7 @@ def _holes(task: Task, sizes: range, max_program_chars: int, length: HoleLength)
     comment = "".join(f"# {line}\n" for line in as_text(statement).splitlines())
     lines = [line + "\n" for line in code.split("\n")]
     holes = []
-    for index in _code_lines(code):
+    for index in code_lines(code):
         line = lines[index].rstrip()
         if len(line.strip()) in sizes:
             hole = make_hole(comment + "".join(lines[:index]), "\n" + "".join(lines[index + 1 :]), length)
@@ -96,7 +98,7 @@ def _holes(task: Task, sizes: range, max_program_chars: int, length: HoleLength)
     return holes
 
 
-def _code_lines(code: str) -> list[int]:
+def code_lines(code: str) -> list[int]:
     """Lines with code on them. Not docstrings, and not definitions, whose names only the tests know."""
     lines, skipped = set(), set()
     for token in tokenize.generate_tokens(io.StringIO(code).readline):

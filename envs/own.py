@@ -211,14 +211,16 @@ def _with_usual_layouts(record: Record, schema: type[OwnRecord]) -> Record:
     return record
 
 
-def deal(tasks: list[Task], test_share: float, validation_share: float) -> Splits:
-    """By a hash of the problem or prompt, so that the file's order doesn't matter and repeats stay in one split."""
+def _problem(task: Task) -> str:
+    return task.problem or " ".join(as_text(task.prompt).split())
+
+
+def deal(
+    tasks: list[Task], test_share: float, validation_share: float, words: Callable[[Task], str] = _problem
+) -> Splits:
+    """By a hash of each task's `words`, so that the file's order doesn't matter and repeats stay in one split."""
     if test_share + validation_share >= 1:
         raise InputError("env.test_share and env.validation_share leave no tasks to train on. Lower them.")
-
-    def words(task: Task) -> str:
-        return task.problem or " ".join(as_text(task.prompt).split())
-
     prompts = sorted(set(map(words, tasks)), key=derive_seed)
     test, validation = (max(round(share * len(prompts)), share > 0) for share in (test_share, validation_share))
     ordered = sorted(tasks, key=lambda task: task.task_id)

@@ -11,8 +11,9 @@ from anchordlm.rewards import languages
 from anchordlm.rewards.maths.checking import check_answer
 from anchordlm.rewards.parsing import MAX_CHARACTERS, syntax_error
 from anchordlm.rewards.programs import program, program_with_demos
+from anchordlm.rewards.pytest_files import files_among
 from anchordlm.rewards.sandbox.isolation import isolation, start_server
-from anchordlm.rewards.sandbox.jobs import Calls, Commands, Job, Statements, Status, Streams, Verdict
+from anchordlm.rewards.sandbox.jobs import Calls, Commands, Job, Statements, Status, Streams, Verdict, is_doctest
 from anchordlm.rewards.sandbox.pool import SIZE, Pool, WorkerDied
 from anchordlm.rewards.shadowing import asked_for, shadowed
 from anchordlm.utils.errors import RewardError
@@ -23,7 +24,7 @@ _TRIES = 3
 _REMEMBERED = 50_000  # verdicts; GRPO meets the same programs again and again
 _verdicts: dict[tuple[object, ...], Verdict] = {}
 _references: dict[Job, Verdict] = {}
-_pools: dict[tuple[str, str], Pool] = {}
+_pools: dict[tuple[str, str, bool], Pool] = {}
 _measuring = [threading.Lock() for _ in range(256)]
 
 
@@ -71,7 +72,17 @@ def _key(task: Task, text: str, every: bool) -> tuple[object, ...]:
     if not task.is_code:
         return task, text
     graded_by = (task.tests, task.setup, task.harness, task.cases, task.reference, task.cpu_seconds, task.memory_mb)
-    return text, task.stop, task.hole, task.starter, task.language, as_text(task.prompt), *graded_by, every
+    return (
+        text,
+        task.stop,
+        task.hole,
+        task.project,
+        task.starter,
+        task.language,
+        as_text(task.prompt),
+        *graded_by,
+        every,
+    )
 
 
 def _grade(task: Task, text: str, *, every: bool) -> Verdict:
@@ -155,7 +166,23 @@ def _suite(task: Task, source: str) -> Statements | Calls | Streams | Commands:
         if cases.function:
             return Calls(source, cases.function, cases.inputs, cases.outputs, cases.rule, cases.tolerance)
         return Streams(source, cases.inputs, cases.outputs, cases.tolerance)
-    return Statements(source, task.setup, task.harness, task.tests, shadowed(task, source))
+    return _statements(task, source)
+
+
+def _statements(task: Task, source: str) -> Statements:
+    """A project's tests are doctests, and pytest's ids. Any other task holds its test files themselves."""
+    suite = Statements(source, task.setup, task.harness, task.tests, shadowed(task, source))
+    if project := task.project:
+        modules = tuple((name, path, source if path == project.path else its) for name, path, its in project.modules)
+        selected = for_pytest = tuple(test for test in task.tests if not is_doctest(test))
+        suite = suite._replace(modules=modules, test_modules=project.test_modules, selected=selected)
+    elif for_pytest := files_among(task.tests):
+        names = [
+            f"test_solution_{number}" if number > 1 else "test_solution" for number in range(1, len(for_pytest) + 1)
+        ]
+        files = tuple((name, f"{name}.py", test) for name, test in zip(names, for_pytest, strict=True))
+        suite = suite._replace(test_modules=files, selected=tuple(path for _, path, _ in files))
+    return suite._replace(tests=tuple(test for test in task.tests if test not in for_pytest))
 
 
 def _verify(task: Task, text: str) -> Verdict:
@@ -174,7 +201,7 @@ def _verify(task: Task, text: str) -> Verdict:
 
 
 def _run(task: Task, job: Job) -> Verdict:
-    pool = _pool(task.language)
+    pool = _pool(task.language, isinstance(job.suite, Statements) and job.suite.needs_runners)
     for _ in range(_TRIES):
         try:
             status, *rest = pool.ask(job.flatten())
@@ -186,8 +213,8 @@ def _run(task: Task, job: Job) -> Verdict:
     return verdict
 
 
-def _pool(language: str) -> Pool:
-    if (key := (isolation(), language)) not in _pools:
+def _pool(language: str, with_runners: bool = False) -> Pool:
+    if (key := (isolation(), language, with_runners)) not in _pools:
         tools = () if language == "python" else languages.toolchain(language).folders
-        _pools.setdefault(key, Pool(partial(start_server, key[0], tools)))
+        _pools.setdefault(key, Pool(partial(start_server, key[0], tools, with_runners)))
     return _pools[key]

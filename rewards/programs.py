@@ -11,6 +11,7 @@ from anchordlm.rewards.demos import is_stray, without_demos
 from anchordlm.rewards.fences import code_blocks, unindent, without_end_tokens, without_thinking
 from anchordlm.rewards.parsing import MAX_CHARACTERS, Names, global_names, is_valid, parse
 from anchordlm.rewards.prose import bare_blocks
+from anchordlm.rewards.pytest_files import tested_names
 
 _TAGS = ("py", "python", "python3", "py3")
 _DEFINITION = re.compile(r"^(?:async +def|def|class) +(\w+)", re.MULTILINE)
@@ -31,6 +32,8 @@ def program_with_demos(task: Task, text: str) -> str:
 
 def _program(task: Task, text: str, keeps_demos: bool) -> str:
     text = task.until_stop(text)
+    if task.project:
+        return task.project.filled(without_end_tokens(text))
     if task.hole is not None and task.language != TEXT:
         return task.hole.prefix + without_end_tokens(text) + task.hole.suffix
     if not task.is_code or len(text) > MAX_CHARACTERS:
@@ -40,14 +43,6 @@ def _program(task: Task, text: str, keeps_demos: bool) -> str:
     is_script = bool(task.cases and not task.cases.function)
     asked = (*task.tests, task.harness, task.setup, task.cases.function if task.cases else "")
     return _python(text, task.starter, None if is_script else tested_names(asked))[keeps_demos]
-
-
-@lru_cache(maxsize=4096)
-def tested_names(tests: tuple[str, ...]) -> frozenset[str]:
-    """The names that the tests take from the answer."""
-    names = [global_names(test) for test in tests if is_valid(test)]
-    unread = re.findall(r"\w+", " ".join(test for test in tests if not is_valid(test)))
-    return frozenset(unread).union(*(each.free for each in names))
 
 
 @lru_cache(maxsize=4096)

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from anchordlm import Task
 from anchordlm.core.chat import as_text
 from anchordlm.rewards.parsing import global_names, is_valid, parse
-from anchordlm.rewards.programs import program, tested_names
+from anchordlm.rewards.programs import program
+from anchordlm.rewards.pytest_files import tested_names
 
 _STANDARD = frozenset(name for name in (*vars(builtins), *sys.stdlib_module_names) if name[0] != "_")
 _ASKING = r"(?i:\b(?:write|define|implement|create|def|function|class|called|named)\b)(?: \w+){0,4}?[ `'\"*]+"

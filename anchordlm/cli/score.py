@@ -11,7 +11,8 @@ from anchordlm.cli.text import plain
 from anchordlm.core.task import Splits
 from anchordlm.rewards import Status
 from anchordlm.rewards.grader import Grade
-from anchordlm.workflows.check import NO_ANSWER, Audit
+from anchordlm.rewards.idle import NO_ANSWER
+from anchordlm.workflows.check import Audit
 from anchordlm.workflows.score import Score, mean_measures, mean_pass_at_k
 
 _LISTED = 20

@@ -16,7 +16,7 @@ from anchordlm.utils.digests import digest, is_ours, of_code, of_logic
 from anchordlm.utils.errors import InputError
 
 _DEFAULTS = vars(Task("", ""))
-_ONLY_GRADES = ("verifier", "metadata", "problem", "stop")  # no rollout depends on these fields
+_ONLY_GRADES = ("verifier", "metadata", "problem", "stop", "project")  # no rollout depends on these fields
 _SET_OPCODES = re.compile(b"[%s%s]" % (pickle.EMPTY_SET, pickle.FROZENSET))
 _LONG = 1000  # characters of a description, beyond which its digest stands for it
 _Seen = dict[int, tuple[Any, str]]  # descriptions by id, so that what tasks share is described once

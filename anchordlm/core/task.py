@@ -9,6 +9,7 @@ from anchordlm.core.canvas import HOLE, Hole, Prompt, read_hole
 from anchordlm.core.cases import Cases
 from anchordlm.core.chat import Chat, Messages, with_line
 from anchordlm.core.constraints import PYTHON_KINDS, Constraint
+from anchordlm.core.project import Project
 from anchordlm.utils.errors import InputError, suggest
 from anchordlm.utils.seeds import derive_seed
 
@@ -28,7 +29,7 @@ class Task:
 
     task_id: str
     prompt: str | Messages
-    tests: tuple[str, ...] = ()  # statements that raise when the answer is wrong
+    tests: tuple[str, ...] = ()  # statements that raise when the answer is wrong, doctests, or whole test files
     reference: str | None = None
     setup: str = ""  # runs after the answer and before the tests
     constraints: tuple[Constraint, ...] = ()
@@ -46,6 +47,7 @@ class Task:
     verifier: Callable[["Task", str], Any] | None = field(default=None, hash=False)
     problem: str = ""  # shared by tasks that are cut from one problem; the statistics resample them together
     stop: tuple[str, ...] = ()  # a reply is judged up to the first of these
+    project: Project | None = None  # the files that a hole's answer runs among
 
     def __post_init__(self) -> None:
         """Lists become tuples, a lone string stands for a tuple of one, and written constraints are read."""

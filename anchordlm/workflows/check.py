@@ -1,18 +1,14 @@
 """Try a recipe's rewards on answers whose worth is known: the references, and one that does nothing."""
 
-import builtins
-import re
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from anchordlm.core.task import Task
-from anchordlm.rewards import Status, program
+from anchordlm.rewards import Status
 from anchordlm.rewards.grader import Grade, Grader
-from anchordlm.rewards.parsing import global_names, is_valid
+from anchordlm.rewards.idle import do_nothing
 from anchordlm.utils.logging import bar
 
-NO_ANSWER = "I don't know."
 _CHUNK = 128
 
 
@@ -64,24 +60,3 @@ def audit(tasks: Sequence[Task], grader: Grader) -> Audit:
             )
             progress.update(len(chunk))
     return Audit(dict(grades[:known]), dict(grades[known:]))
-
-
-def do_nothing(task: Task) -> str:
-    """For Python, it defines all that the tests call, so that a test which checks nothing does pass."""
-    if not task.is_python:
-        return "" if task.is_code else NO_ANSWER
-    if task.hole:
-        return re.findall(r"\s*", task.reference or "")[0] + "pass"
-    if task.starter:
-        return task.starter + ("pass" if task.starter.endswith(" ") else "")
-    used = global_names("\n".join((task.setup, task.harness, *task.tests))).free
-    used |= {task.cases.function.partition("(")[0]} - {""} if task.cases else set()
-    source = program(task, task.reference or "")
-    defined = global_names(source).bound if is_valid(source) else set()
-    names = {
-        name
-        for name in used
-        if name not in sys.stdlib_module_names and (name in defined or not hasattr(builtins, name))
-    }
-    names |= used & set(re.findall(r"^def (\w+)", source, re.MULTILINE))
-    return "".join(f"def {name}(*args, **kwargs):\n    pass\n" for name in sorted(names)) or "pass"

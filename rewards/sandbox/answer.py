@@ -11,24 +11,33 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
+from .jobs import SOLUTION, Module
+from .modules import Importer
+from .remote import FORWARDED
 from .rpc import Connection
 from .snapshots import Snapshot
 from .wire import Channel, loads
 
 OUT_OF_MEMORY = 12  # a script's exit code
 SEED = 1  # the handle of `random.seed`; 0 looks up a name
+MODULE = 2  # the handle by which tests reach into a module
 
 
 def serve(channel: Channel) -> int:
     """Returns the exit code."""
     mode, codes, *details = loads(channel.receive())
-    if any(b"random" in code for code in codes):
+    modules: list[Module] = details[0] if mode == "serve" else []
+    if any(b"random" in code for code in codes) or any("random" in source for _, _, source in modules):
         import_module("random").seed(0)
     name = "__main__" if mode == "script" else "answer"  # so that a function's demo under a main guard stays idle
     sys.modules[name] = types.ModuleType(name)
     names = vars(sys.modules[name])
 
     def load() -> None:
+        nonlocal names
+        if modules:
+            Importer(modules, {}).install()
+            names = vars(import_module(modules[0][0]))
         for code in codes:
             exec(marshal.loads(code), names)
 
@@ -41,15 +50,24 @@ def serve(channel: Channel) -> int:
         function, inputs = compile(details[0], "<function>", "eval"), details[1]
         for arguments in inputs:
             link.reply(lambda data: eval(function, names)(*pickle.loads(data)), arguments)
-    link.exported[0] = partial(_look_up, names, {})
+    starred: dict[str, Any] = {}
+    link.exported[0] = partial(_look_up, names, starred, {})
+    link.exported[MODULE] = partial(_reach, {} if modules else {SOLUTION: name}, starred)
     link.exported[SEED] = lambda *given: import_module("random").seed(*given)
     link.wait()
     return 0
 
 
-def _look_up(names: dict[str, Any], sent: dict[str, Snapshot], name: str) -> tuple[Any, ...]:
+def _reach(aliases: dict[str, str], starred: dict[str, Any], action: str, name: str, *given: Any) -> Any:
+    module = import_module(aliases.get(name, name))
+    if action == "star":
+        starred |= vars(module)
+    return FORWARDED[action](module, *given) if given else None
+
+
+def _look_up(names: dict[str, Any], starred: dict[str, Any], sent: dict[str, Snapshot], name: str) -> tuple[Any, ...]:
     """A tuple of the value, or an empty one for a variable that is as it was when it was last sent."""
-    value = eval(name, names)
+    value = starred[name] if name in starred and name not in names else eval(name, names)
     if name in sent and sent[name].value is value and sent[name].holds():
         return ()
     sent[name] = Snapshot(value)

@@ -100,8 +100,8 @@ def _try(level: str) -> str | None:
     return None if status == Status.PASSED else detail
 
 
-def start_server(level: str, tools: Iterable[str] = ()) -> Worker:
-    """Its processes can read Python, the system's libraries and `tools`."""
+def start_server(level: str, tools: Iterable[str] = (), with_runners: bool = False) -> Worker:
+    """Its processes can read Python, the system's libraries and `tools`. `with_runners` loads doctest and pytest."""
     filters = _filters() if level != "limits" else {}
     paths = sysconfig.get_paths()
     packages = existing([*site.getsitepackages(), *([site.getusersitepackages()] if site.ENABLE_USER_SITE else [])])
@@ -110,14 +110,14 @@ def start_server(level: str, tools: Iterable[str] = ()) -> Worker:
     command = [python, "-P", "-S", "-B", "-c", _BOOT, str(_PACKAGE.parent), *packages]
     if level == "bubblewrap":
         worker = Worker([*_bubblewrap([*readable, python, str(_PACKAGE)]), *command])
-        worker.ask((_INNER_SCRATCH, None, filters))
+        worker.ask((_INNER_SCRATCH, None, filters, with_runners))
         return worker
     with ExitStack() as failed, ExitStack() as cleanup:
         folder = tempfile.mkdtemp(prefix="anchordlm-")
         failed.callback(shutil.rmtree, folder, ignore_errors=True)
         ruleset = _landlock(readable, folder, cleanup) if level == "landlock" else None
         worker = Worker(command, folder, [] if ruleset is None else [ruleset])
-        worker.ask((folder, ruleset, filters))
+        worker.ask((folder, ruleset, filters, with_runners))
         failed.pop_all()
     return worker
 

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 RETIRED = 75  # the exit code by which a judge asks for a successor
 SECRET = "@SECRET@"  # in the files of `Commands`; the judge puts a fresh random word in its place
+SOLUTION = "solution"  # the module by which tests import an answer
+Module = tuple[str, str, str]  # the name that it is imported by, its path, and its source
 
 
 class Status(StrEnum):
@@ -25,13 +27,24 @@ class Status(StrEnum):
 
 
 class Statements(NamedTuple):
-    """Python tests. Each passes by finishing."""
+    """Python tests: statements, doctests, and what pytest runs. Each passes by finishing."""
 
     program: str
     setup: str
     harness: str
     tests: tuple[str, ...]
     shadowed: tuple[str, ...]  # built-in names that mean the answer's own function
+    modules: tuple[Module, ...] = ()  # of a project; `program` is the first
+    test_modules: tuple[Module, ...] = ()
+    selected: tuple[str, ...] = ()  # among those, by pytest's ids: PATH or PATH::NAME
+
+    @property
+    def needs_runners(self) -> bool:
+        return bool(self.selected) or any(map(is_doctest, self.tests))
+
+
+def is_doctest(test: str) -> bool:
+    return test.lstrip().startswith(">>>")
 
 
 class Calls(NamedTuple):

@@ -11,12 +11,14 @@ import sys
 import warnings
 import zlib
 
-from .jobs import RETIRED, Job, Status, Verdict
+from .jobs import RETIRED, Calls, Commands, Job, Statements, Status, Streams, Verdict
 from .process import Processes
 from .rpc import Lost
-from .suites import PASSED, SUITES, Outcome, Suite
+from .statements import StatementSuite
+from .suites import PASSED, CallSuite, CommandSuite, Outcome, StreamSuite, Suite
 from .wire import Channel, dumps, loads
 
+SUITES = {Statements: StatementSuite, Calls: CallSuite, Streams: StreamSuite, Commands: CommandSuite}
 MAX_DEATHS = 3  # after this many timeouts and crashes, the tests that are left count as failed
 _RETIRE_ABOVE = 256 * 2**20 // (1 if sys.platform == "darwin" else 1024)  # in the units of ru_maxrss
 

@@ -11,11 +11,13 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from .classes import RUNNER, add_runs, run_class
+from .jobs import is_doctest
 from .remote import Remote
 from .rpc import Connection
 
 # Tests that import only these, and assign to no attribute, leave the judge as they found it.
 _HARMLESS = {"collections", "copy", "functools", "itertools", "math", "random", "re", "string", "typing"}
+_CHANGES = re.compile(r"import|\.\w+ *[-+*/|&]?=[^=]|\bdel\b")  # in a doctest, which isn't parsed here
 
 
 class Script(NamedTuple):
@@ -31,7 +33,7 @@ class Script(NamedTuple):
 @lru_cache(maxsize=1024)
 def prepare(setup: str, harness: str, tests: tuple[str, ...]) -> Script:
     """The setup runs beside the answer, which may need it. The judge repeats its imports and functions for itself."""
-    shared, *trees = map(ast.parse, (setup, harness, *tests))
+    shared, *trees = (ast.parse("" if is_doctest(source) else source) for source in (setup, harness, *tests))
     shared.body = [node for node in shared.body if isinstance(node, ast.Import | ast.ImportFrom | ast.FunctionDef)]
     add_runs(trees)
     sources = {f"<tests {index}>": source for index, source in enumerate((setup, harness, *tests))}
@@ -39,6 +41,7 @@ def prepare(setup: str, harness: str, tests: tuple[str, ...]) -> Script:
     text = "\n".join((setup, harness, *tests))
     suspect = "import" in text or "." in text
     traces = suspect and any(_leaves_traces(node) for tree in (shared, *trees) for node in ast.walk(tree))
+    traces = traces or any(_CHANGES.search(test) for test in filter(is_doctest, tests))
     return Script([first, second], rest, text, traces, sources)
 
 
@@ -53,7 +56,7 @@ def _leaves_traces(node: ast.AST) -> bool:
 class Fallback(dict[str, Any]):
     """Stands in for the built-ins. Of those and the standard modules, only the `shadowed` are the answer's own."""
 
-    def __init__(self, link: Connection, script: Script, shadowed: tuple[str, ...]) -> None:
+    def __init__(self, link: Connection, text: str, shadowed: tuple[str, ...]) -> None:
         super().__init__(vars(builtins))
         self["callable"] = lambda value: (
             link.ask("callable", value._handle) if type(value) is Remote else callable(value)
@@ -61,7 +64,7 @@ class Fallback(dict[str, Any]):
         self[RUNNER] = run_class
         for name in shadowed:
             self.pop(name, None)
-        self._link, self._text, self._shadowed = link, script.text, shadowed
+        self._link, self._text, self._shadowed = link, text, shadowed
         self._data: dict[str, tuple[bytes, Any]] = {}
 
     def __missing__(self, name: str) -> Any:

@@ -37,12 +37,14 @@ class Connection:
         self.exported: dict[int, Any] = {}
         self.copies_only = False  # for results that are sent ahead, when no question could be answered
         self.last_result: tuple[Any, ...] = ()  # of the last call, if there was one
+        self.asked = 0  # requests so far
         self._imported: dict[int, Any] = {}
         self._sent, self._kept = Sent(), dict[int, Snapshot]()
         self._turn: Any = RLock()  # one thread at a time speaks, and waits for its reply
 
     def ask(self, request: str, handle: int, *details: Any) -> Any:
         with self._turn:
+            self.asked += 1
             self.send((request, handle, details))
             return self.wait()
 

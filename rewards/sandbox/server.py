@@ -237,9 +237,14 @@ def _threads(pid: int) -> list[tuple[str, float, float]]:
     return threads
 
 
+def _load_runners() -> None:
+    """A judge that has run pytest is replaced, and its successor shouldn't have to import them again."""
+    from . import doctests, judge, pytest_run  # noqa: F401
+
+
 def main() -> NoReturn:
     trainer = Channel(0, 1)
-    folder, ruleset, filters = loads(trainer.receive())
+    folder, ruleset, filters, with_runners = loads(trainer.receive())
     try:
         os.chdir(folder)
         os.environ["HOME"] = os.environ["TMPDIR"] = folder
@@ -248,6 +253,8 @@ def main() -> NoReturn:
         site.setquit()
         for name in _PRELOADED:
             import_module(name)
+        if with_runners:
+            _load_runners()
         server = Server(folder, Cores(), Confinement(ruleset, filters))
         trainer.send(b"")  # only now is a job sent, so none was read along with the settings
         gc.freeze()

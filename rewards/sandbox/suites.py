@@ -1,12 +1,10 @@
-"""The four kinds of test. Each runner starts at a given test, and yields an outcome for each that ends."""
+"""Suites of cases and of commands. Any suite starts at a given test, and yields an outcome for each that ends."""
 
 import json
 import marshal
 import math
 import os
 import pickle
-import random
-import re
 import tempfile
 import zlib
 from collections.abc import Iterator
@@ -14,16 +12,14 @@ from pathlib import Path
 from typing import IO, Any
 
 from . import answer
-from .failures import SHOWN, brief, failed_statement
-from .jobs import SECRET, Calls, Commands, Job, Launch, Statements, Status, Streams
+from .failures import SHOWN, brief
+from .jobs import SECRET, Calls, Commands, Job, Launch, Status, Streams
 from .matching import close, same_output
-from .namespace import Fallback, prepare
 from .process import Ending, Processes
 from .rpc import Connection, Lost
 
 Outcome = tuple[Status, str]
 PASSED: Outcome = (Status.PASSED, "")
-_SEED = random.seed
 _BUILD_SECONDS, _BUILD_MEMORY_MB, _BUILD_FILE_BYTES = 60, 4096, 2**28
 
 
@@ -41,45 +37,6 @@ class Suite:
 
     def name(self, index: int) -> str:
         return f"input {index + 1}"
-
-
-class StatementSuite(Suite):
-    def __init__(self, job: Job, processes: Processes) -> None:
-        super().__init__(job, processes)
-        assert isinstance(job.suite, Statements)
-        self.suite, self.script = job.suite, prepare(job.suite.setup, job.suite.harness, job.suite.tests)
-        self.count, self.leaves_traces = max(1, len(job.suite.tests)), self.script.leaves_traces
-        self._failed: dict[int, str | None] = {}  # within tests that aren't one plain assert
-
-    def name(self, index: int) -> str:
-        if not self.suite.tests:
-            return "the program"
-        return self._failed.get(index) or self.suite.tests[index].rpartition("\nassert ")[2][:SHOWN]
-
-    def run(self, first: int) -> Iterator[Outcome]:
-        link = self.processes.start_python(self.launch, ("serve", _compiled(self.suite.program, self.suite.setup)))
-        names = {"__name__": "__main__", "__builtins__": Fallback(link, self.script, self.suite.shadowed)}
-        random.seed = lambda *given, **named: _seed_both(link, *given, **named)
-        _SEED(0)
-
-        def load() -> None:
-            link.wait()
-            for code in self.script.prelude:
-                exec(code, names)
-
-        def test(index: int) -> None:
-            try:
-                exec(self.script.tests[index], names)
-            except Exception as error:
-                if not re.fullmatch(r"assert.*", self.suite.tests[index]):
-                    self._failed[index] = failed_statement(error, self.script.sources, link.last_result)
-                raise
-
-        if (outcome := _attempt(link, load)) != PASSED or not self.script.tests:
-            yield from [outcome] * (self.count - first)
-            return
-        for index in range(first, self.count):
-            yield _attempt(link, test, index)
 
 
 class CaseSuite(Suite):
@@ -100,7 +57,7 @@ class CallSuite(CaseSuite):
     def run(self, first: int) -> Iterator[Outcome]:
         suite = self.job.suite
         assert isinstance(suite, Calls)
-        task = ("calls", _compiled(suite.program), suite.function, self.inputs[first:])
+        task = ("calls", compiled(suite.program), suite.function, self.inputs[first:])
         link = self.processes.start_python(self.launch, task)
         rule = suite.rule and compile(suite.rule, "<rule>", "eval")
         helpers = {
@@ -126,11 +83,11 @@ class CallSuite(CaseSuite):
                 pass
             raise AssertionError(f"expected {brief(expected)}, got {brief(result)}")
 
-        if (outcome := _attempt(link, link.wait)) != PASSED:
+        if (outcome := attempt(link, link.wait)) != PASSED:
             yield from [outcome] * (self.count - first)
             return
         for index in range(first, self.count):
-            yield _attempt(link, check, index)
+            yield attempt(link, check, index)
 
 
 class StreamSuite(CaseSuite):
@@ -142,7 +99,7 @@ class StreamSuite(CaseSuite):
         assert isinstance(self.job.suite, Streams)
         with _file(pickle.loads(self.inputs[first])) as given, _file() as output, _file() as errors:
             streams = [file.fileno() for file in (given, output, errors)]
-            self.processes.start_python(launch, ("script", _compiled(self.job.suite.program)), streams)
+            self.processes.start_python(launch, ("script", compiled(self.job.suite.program)), streams)
             ending, printed, complaint = self.processes.end(kill=False), _read(output), _read(errors)
         if ending.code == answer.OUT_OF_MEMORY and not ending.broke:
             yield Status.OUT_OF_MEMORY, "MemoryError"
@@ -193,16 +150,7 @@ class CommandSuite(Suite):
             return self.processes.end(kill=False), _read(output), _read(errors)
 
 
-SUITES = {Statements: StatementSuite, Calls: CallSuite, Streams: StreamSuite, Commands: CommandSuite}
-
-
-def _seed_both(link: Connection, a: Any = None, version: int = 2) -> None:
-    """In place of `random.seed`, since a test that seeds means the answer's draws too."""
-    _SEED(a, version)
-    link.call(answer.SEED, (a, version), {})
-
-
-def _attempt(link: Connection, function: Any, *args: Any) -> Outcome:
+def attempt(link: Connection, function: Any, *args: Any) -> Outcome:
     """Only returning from `function`, here in the judge, is a pass."""
     outcome = PASSED
     try:
@@ -210,19 +158,23 @@ def _attempt(link: Connection, function: Any, *args: Any) -> Outcome:
     except Lost:
         raise
     except BaseException as error:
-        status = Status.OUT_OF_MEMORY if isinstance(error, MemoryError) else Status.EXCEPTION
-        try:
-            message = str(error)[:SHOWN]
-        except Exception:
-            message = ""
-        wrong = isinstance(error, AssertionError)
-        outcome = (Status.WRONG_ANSWER, message) if wrong else (status, f"{type(error).__name__}: {message}")
+        outcome = outcome_of(error)
     if link.lost:
         raise Lost
     return outcome
 
 
-def _compiled(*sources: str) -> list[bytes]:
+def outcome_of(error: BaseException) -> Outcome:
+    status = Status.OUT_OF_MEMORY if isinstance(error, MemoryError) else Status.EXCEPTION
+    try:
+        message = str(error)[:SHOWN]
+    except Exception:
+        message = ""
+    wrong = isinstance(error, AssertionError)
+    return (Status.WRONG_ANSWER, message) if wrong else (status, f"{type(error).__name__}: {message}")
+
+
+def compiled(*sources: str) -> list[bytes]:
     """Here, because compiling in a fresh fork copies many pages of memory."""
     return [marshal.dumps(compile(source, "<answer>", "exec", dont_inherit=True)) for source in sources if source]
 

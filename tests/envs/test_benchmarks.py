@@ -13,7 +13,7 @@ import pytest
 
 from anchordlm import InputError, load_env
 from anchordlm.rewards import run_all, run_tests, share_passed
-from anchordlm.workflows.check import do_nothing
+from anchordlm.rewards.idle import do_nothing
 
 PLUS = {"humaneval_plus": "humanevalplus/HumanEvalPlus", "mbpp_plus": "mbppplus/MbppPlus"}
 SLOW = {15, 36, 59, 83, 94, 130, 139}, {84, 123, 255, 271, 300, 389, 392, 583, 589, 592, 599, 603}  # over a second

@@ -3,7 +3,7 @@ import pytest
 
 from anchordlm import InputError, load_env
 from anchordlm.rewards.execution import run_all
-from anchordlm.workflows.check import do_nothing
+from anchordlm.rewards.idle import do_nothing
 
 
 @pytest.mark.parametrize(

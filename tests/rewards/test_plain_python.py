@@ -164,7 +164,7 @@ def test_tests_that_would_never_run_are_refused(tmp_path):
         own_task(tmp_path, "class T:\n    def check(self): assert total([1])\nT()")
     with pytest.raises(InputError, match="T needs arguments"):
         own_task(tmp_path, "class T:\n    def __init__(s, f): ...\n    def test(s): assert total([1])\nT(total)")
-    with pytest.raises(InputError, match="needs pytest's own runner"):
+    with pytest.raises(InputError, match="needs pytest"):
         own_task(tmp_path, "class T:\n    @pytest.mark.skip\n    def test(s): assert total([1])\nT()")
     with pytest.raises(InputError, match="Add parentheses"):
         own_task(tmp_path, "def test(): assert total([1])", "test")

@@ -1,0 +1,49 @@
+"""The examples in docstrings: they are a task's tests, and so must stay out of its prompt."""
+
+import ast
+import inspect
+import re
+
+from anchordlm.rewards.parsing import parse
+
+Documented = ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
+# From a prompt to the next blank line.
+_EXAMPLES = re.compile(r"^[ \t]*>>>.*(?:\n(?![ \t]*$).*)*\n*", re.MULTILINE)
+_MENTIONED = re.compile(f"{_EXAMPLES.pattern}|>>>.*", re.MULTILINE)  # also one that doctest would pass over
+_QUOTED = re.compile(r"""([A-Za-z]*(\"{3}|'{3}|\"|'))(.*)\2""", re.DOTALL)
+
+
+def examples(node: Documented) -> str:
+    """Empty if its docstring has none."""
+    text = ast.get_docstring(node) or ""
+    blocks = (inspect.cleandoc(f"\n{block}") for block in _EXAMPLES.findall(text) if block.lstrip().startswith(">>> "))
+    return "\n\n".join(blocks)
+
+
+def without_examples(source: str) -> str:
+    """Any string that stands alone counts as a docstring. One that has nothing else left goes, unless it is a body."""
+    if ">>>" not in source:
+        return source
+    lines = [line.encode() + b"\n" for line in source.split("\n")]  # the parser counts columns in bytes
+    bodies = (node.body for node in ast.walk(parse(source)) if isinstance(getattr(node, "body", None), list))  # type: ignore[attr-defined]
+    strings = [(node, len(body) == 1) for body in bodies for node in body if is_docstring(node)]
+    for node, is_all in sorted(strings, key=lambda pair: (pair[0].lineno, pair[0].col_offset), reverse=True):
+        first, last = node.lineno - 1, (node.end_lineno or node.lineno) - 1
+        whole, tail = b"".join(lines[first : last + 1]), lines[last][node.end_col_offset :]
+        head, literal = whole[: node.col_offset], whole[node.col_offset : len(whole) - len(tail)].decode()
+        if ">>>" in literal:
+            kept = _cleaned(literal, head.decode()) or '""' * bool(is_all or head.strip() or tail.strip())
+            lines[first : last + 1] = [head + kept.encode() + tail if kept else b""]
+    return b"".join(lines).decode()[:-1]
+
+
+def is_docstring(node: ast.stmt) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant) and isinstance(node.value.value, str)
+
+
+def _cleaned(literal: str, indent: str) -> str:
+    if not (parts := _QUOTED.fullmatch(literal)) or len(parts[2]) < 3:
+        return ""
+    text = _MENTIONED.sub("", parts[3]).rstrip()
+    text = re.sub(r"\n\s*(?:Examples?|Doctests?|Usage)\s*:*(?:\n\s*-+)?$", "", text, flags=re.IGNORECASE).rstrip()
+    return f"{parts[1]}{text}\n{indent if indent.isspace() else ''}{parts[2]}" if text.strip() else ""

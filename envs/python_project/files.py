@@ -1,0 +1,147 @@
+"""A project's Python files, and which of them import which. Nothing is run."""
+
+import ast
+import os
+import re
+import sys
+import tokenize
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path, PurePosixPath
+
+from anchordlm import InputError
+from anchordlm.envs.python_project.doctests import without_examples
+from anchordlm.rewards.parsing import MAX_CHARACTERS, is_valid, parse, syntax_error
+from anchordlm.utils.logging import log
+
+MOST_FILES = 20_000
+_NOT_THE_PROJECTS = ("__pycache__", "build", "dist", "node_modules", "site-packages")
+_TEST_FILE = re.compile(r"test_.*\.py|.*_test\.py|tests?\.py")
+_DEFINES_A_TEST = re.compile(r"^\s*(?:async )?def test", re.MULTILINE)
+_DOTTED = re.compile(r"[A-Za-z_]\w*(?:\.\w+)+")
+
+
+@dataclass(frozen=True, eq=False)
+class File:
+    path: PurePosixPath
+    source: str
+
+    @cached_property
+    def tree(self) -> ast.Module:
+        return parse(self.source)
+
+    @cached_property
+    def bare(self) -> str:
+        """Without its doctests."""
+        return without_examples(self.source)
+
+    @cached_property
+    def has_tests(self) -> bool:
+        """`primality_test.py` is named as test files are, but defines no test."""
+        return bool(_TEST_FILE.fullmatch(self.path.name) and _DEFINES_A_TEST.search(self.source))
+
+    @property
+    def is_for_tests(self) -> bool:
+        in_folder = not {"test", "tests"}.isdisjoint(self.path.parent.parts)
+        return self.has_tests or self.path.name == "conftest.py" or in_folder
+
+
+Modules = dict[str, File]  # by the name that each is imported by
+
+
+class Files:
+    def __init__(self, folder: Path, exclude: Sequence[str]) -> None:
+        """If the folder is itself a package, paths begin with its name."""
+        folder = folder.resolve()
+        root = folder.parent if (folder / "__init__.py").exists() else folder
+        files = (_read(path, PurePosixPath(path.relative_to(root))) for path in _python_files(folder, exclude))
+        self.by_path = {file.path: file for file in files if file}
+        self._folders = {parent for path in self.by_path for parent in path.parents}
+        self._imports = cache(self._direct_imports)
+
+    def name(self, file: File) -> str:
+        """As pytest would import it: from the nearest folder that is no package."""
+        parts = file.path.relative_to(self._base(file)).with_suffix("").parts
+        return ".".join(part.replace(".", "_") for part in parts).removesuffix(".__init__")
+
+    def needed_by(self, *files: File) -> Modules:
+        """These, and all of the project's modules that importing them would import."""
+        needed: Modules = {}
+        for file in files:
+            needed |= dict(self._resolve(self.name(file), file)) | {self.name(file): file}
+        pending = list(needed.values())
+        while pending:
+            new = {name: file for name, file in self._imports(pending.pop()).items() if name not in needed}
+            needed |= new
+            pending += new.values()
+        return needed
+
+    def conftests(self, file: File) -> list[File]:
+        return [found for folder in file.path.parents if (found := self.by_path.get(folder / "conftest.py"))]
+
+    def _base(self, file: File) -> PurePosixPath:
+        return next(folder for folder in file.path.parents if folder / "__init__.py" not in self.by_path)
+
+    def _direct_imports(self, file: File) -> Modules:
+        """A dotted string counts too, as in `mock.patch("shop.prices.rate")`."""
+        package = self.name(file).split(".")[: None if file.path.name == "__init__.py" else -1]
+        names = []
+        for node in ast.walk(file.tree):
+            if isinstance(node, ast.Import):
+                names += [alias.name for alias in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                start = package[: len(package) - node.level + 1] if node.level else []
+                names += [".".join([*start, *filter(None, [node.module]), alias.name]) for alias in node.names]
+            elif file.is_for_tests and isinstance(node, ast.Constant) and _DOTTED.fullmatch(str(node.value)):
+                names.append(str(node.value))
+        return {found: module for name in names for found, module in self._resolve(name, file)}
+
+    def _resolve(self, name: str, importer: File) -> Iterator[tuple[str, File]]:
+        """The module, after its packages. A folder with no __init__.py is an empty package."""
+        parts = name.split(".")
+        base = self._base(importer)
+        for root in (base, PurePosixPath(), PurePosixPath("src"), *base.parents):
+            top = root / parts[0]
+            is_namespace = top in self._folders and parts[0] not in sys.stdlib_module_names
+            if not (self._module(top) or is_namespace):
+                continue
+            for count in range(1, len(parts) + 1):
+                path = root.joinpath(*parts[:count])
+                if file := self._module(path) or (path in self._folders and File(path / "__init__.py", "")):
+                    yield ".".join(parts[:count]), file
+            return
+
+    def _module(self, path: PurePosixPath) -> File | None:
+        return self.by_path.get(path / "__init__.py") or self.by_path.get(path.parent / f"{path.name}.py")
+
+
+def _python_files(folder: Path, exclude: Sequence[str]) -> list[Path]:
+    def is_wanted(path: Path) -> bool:
+        return not path.name.startswith(".") and not any(map(path.relative_to(folder).match, exclude))
+
+    paths: list[Path] = []
+    for parent, folders, names in os.walk(folder):
+        inner = (Path(parent, name) for name in folders if name not in _NOT_THE_PROJECTS)
+        folders[:] = [path.name for path in inner if is_wanted(path) and not _is_environment(path)]
+        paths += filter(is_wanted, (Path(parent, name) for name in names if name.endswith(".py")))
+        if len(paths) > MOST_FILES:
+            raise InputError(f"{folder} holds over {MOST_FILES:,} Python files. Name a part of it, or set env.exclude.")
+    return sorted(paths)
+
+
+def _is_environment(folder: Path) -> bool:
+    return (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").exists()
+
+
+def _read(path: Path, name: PurePosixPath) -> File | None:
+    try:
+        with tokenize.open(path) as file:
+            source = file.read(MAX_CHARACTERS + 1)
+    except (OSError, SyntaxError, UnicodeDecodeError) as error:
+        log.warning("Left out %s, which can't be read: %s", name, error)
+        return None
+    if not is_valid(f"{source}\npass"):
+        log.warning("Left out %s, which this Python can't compile: %s", name, syntax_error(source))
+        return None
+    return File(name, source)

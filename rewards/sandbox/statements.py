@@ -1,0 +1,101 @@
+"""Python tests: statements and doctests first, and then whatever pytest is to run."""
+
+import random
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import nullcontext
+from typing import Any
+
+from . import answer
+from .failures import SHOWN, failed_statement
+from .imports import importable
+from .jobs import SOLUTION, Job, Statements, is_doctest
+from .namespace import Fallback, prepare
+from .process import Processes
+from .rpc import Connection, Lost
+from .suites import PASSED, Outcome, Suite, attempt, compiled, outcome_of
+
+_SEED = random.seed
+
+
+class StatementSuite(Suite):
+    def __init__(self, job: Job, processes: Processes) -> None:
+        super().__init__(job, processes)
+        assert isinstance(job.suite, Statements)
+        self.suite = suite = job.suite
+        self.script = prepare(suite.setup, suite.harness, suite.tests)
+        self.count = max(1, len(suite.tests) + bool(suite.selected))  # until pytest has collected its own
+        self._imports = bool(suite.modules or suite.selected) or SOLUTION in self.script.text
+        hides_a_module = any(name in sys.stdlib_module_names for name, _, _ in suite.modules)
+        self.leaves_traces = self.script.leaves_traces or bool(suite.selected) or hides_a_module
+        self._failed: dict[int, str | None] = {}  # within tests that aren't one plain assert
+        self._skipped = 0  # they count neither way
+
+    def name(self, index: int) -> str:
+        plain = self.suite.tests[index].rpartition("\nassert ")[2] if index < len(self.suite.tests) else "the program"
+        return self._failed.get(index) or (plain.partition("\n")[0] if is_doctest(plain) else plain)[:SHOWN]
+
+    def run(self, first: int) -> Iterator[Outcome]:
+        suite = self.suite
+        codes = compiled("" if suite.modules else suite.program, suite.setup)
+        link = self.processes.start_python(self.launch, ("serve", codes, suite.modules))
+        text = "\n".join([self.script.text, *(source for _, _, source in suite.test_modules)])
+        names: dict[str, Any] = {"__name__": "__main__", "__builtins__": Fallback(link, text, suite.shadowed)}
+        random.seed = lambda *given, **named: _seed_both(link, *given, **named)
+        _SEED(0)
+
+        def load() -> None:
+            link.wait()
+            for code in self.script.prelude:
+                exec(code, names)
+
+        with importable(suite, link, names["__builtins__"]) if self._imports else nullcontext():
+            if (outcome := attempt(link, load)) != PASSED or not (suite.tests or suite.selected):
+                yield from [outcome] * (self.count - first)
+                return
+            for index in range(first, len(suite.tests)):
+                yield attempt(link, self._test, index, names, link)
+            if suite.selected:
+                names["__builtins__"].update(names)  # what the statements have defined
+                yield from self._pytest(max(first, len(suite.tests)), link)
+
+    def _test(self, index: int, names: dict[str, Any], link: Connection) -> None:
+        if is_doctest(test := self.suite.tests[index]):
+            from .doctests import first_failure  # slow to import, so a server that needs it has done so
+
+            if failure := first_failure(test, names):
+                self._failed[index] = failure[0][:SHOWN]
+                raise failure[1]
+        try:
+            exec(self.script.tests[index], names)
+        except Exception as error:
+            if not re.fullmatch(r"assert.*", test):
+                self._failed[index] = failed_statement(error, self.script.sources, link.last_result)
+            raise
+
+    def _pytest(self, index: int, link: Connection) -> Iterator[Outcome]:
+        """`index` is that of the next outcome."""
+        from .pytest_run import PytestRun, Result
+
+        before = len(self.suite.tests)
+        run = PytestRun(self.suite, link, index - before + self._skipped, self.job.every)
+        run.run()
+        self._skipped += run.results.count(None)
+        results = list(filter(None, run.results))
+        if left := run.names[run.first + len(run.results) :]:
+            results.append(Result(left[0], RuntimeError("pytest stopped before this test ended")))
+        elif run.failure or not before + len(run.names) - self._skipped:
+            results.append(run.failure or Result("pytest", RuntimeError("no test ran")))
+        self.count = max(index + len(results), before + len(run.names) - self._skipped)
+        for position, (name, error) in enumerate(results, index):
+            self._failed[position] = name
+            if link.lost and position == index + len(results) - 1:
+                raise Lost
+            yield outcome_of(error) if error else PASSED
+
+
+def _seed_both(link: Connection, a: Any = None, version: int = 2) -> None:
+    """In place of `random.seed`, since a test that seeds means the answer's draws too."""
+    _SEED(a, version)
+    link.call(answer.SEED, (a, version), {})
