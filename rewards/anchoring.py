@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from anchordlm import Anchor, Task
+from anchordlm.core.canvas import in_order
 from anchordlm.rewards.maths.extract_answer import final_answer
 from anchordlm.rewards.maths.quantities import Quantity, read_quantity
 
@@ -23,7 +24,7 @@ def holds_answer(task: Task, anchors: Sequence[Anchor], text: str, passed: bool)
     answer = task.answer if task.answer is not None else final_answer(text) if passed else None
     if not answer or not anchors:
         return False
-    gold, pieces = read_quantity(answer), [anchor.text for anchor in sorted(anchors, key=lambda each: each.position)]
+    gold, pieces = read_quantity(answer), [anchor.text for anchor in in_order(anchors)]
     if gold.number is None or gold.is_fraction or task.verifier:
         return _squeeze(gold.value) in _squeeze(read_quantity("".join(pieces)).value)
     numerals = re.findall(

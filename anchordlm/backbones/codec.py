@@ -61,19 +61,24 @@ class Codec:
         )
         return encoding["input_ids"], encoding["offset_mapping"]
 
-    def decode(self, token_ids: Sequence[int]) -> str:
-        """The text up to the end token."""
+    def decode(self, token_ids: Sequence[int], unended: int = 0) -> str:
+        """The text up to the end token. An end that is spelled out within the first `unended` tokens is dropped."""
         text = self._spell(list(takewhile(lambda token: token not in self.end_ids, token_ids)))
-        return text.partition(_END_TAG)[0] if _END_TAG in (self.tokenizer.chat_template or "") else text
+        if _END_TAG not in (self.tokenizer.chat_template or ""):
+            return text
+        return text.replace(_END_TAG, "", self._spell(token_ids[:unended]).count(_END_TAG)).partition(_END_TAG)[0]
 
     def continuation(self, token_ids: Sequence[int]) -> str:
         """What the tokens add to a text that they follow, with any space before them."""
         return self._spell([*self._word, *token_ids])[self._word_size :]
 
-    def text(self, canvas: Canvas, token_ids: Sequence[int]) -> str:
-        """A response, or what stands between a hole's prefix and suffix when the whole row is decoded."""
+    def text(self, canvas: Canvas, token_ids: Sequence[int], unended: int = 0) -> str:
+        """A response, or what stands between a hole's prefix and suffix when the whole row is decoded.
+
+        Nothing ends it within the first `unended` tokens.
+        """
         if not (self.adds_space and (hole := canvas.hole)):
-            return self.decode(token_ids)
+            return self.decode(token_ids, unended)
         text = self.continuation(token_ids)
         if not hole.prefix or (hole.prefix[-1].isspace() and not self.continuation(canvas.before[-4:])[-1:].isspace()):
             text = text.removeprefix(" ")  # the text begins here, or the prefix has the space
@@ -82,8 +87,25 @@ class Codec:
 
     def cut_off(self, anchors: Sequence[Anchor], token_ids: Sequence[int]) -> list[Anchor]:
         """Those that lie after the end of the text."""
-        whole = self.decode(token_ids) if anchors else ""
-        return [anchor for anchor in anchors if self.decode(token_ids[: anchor.position]) == whole]
+        unended = self.unended(anchors, len(token_ids))
+        later = [anchor for anchor in anchors if anchor.position >= unended]
+        whole = self.decode(token_ids, unended) if later else ""
+        return [anchor for anchor in later if self.decode(token_ids[: anchor.position], unended) == whole]
+
+    def start(self, anchor: Anchor, length: int) -> int:
+        """The position of its first token, on a canvas of `length`."""
+        return anchor.position if anchor.position >= 0 else length + anchor.position + 1 - len(self.encode(anchor.text))
+
+    def unended(self, anchors: Sequence[Anchor], length: int) -> int:
+        """The number of positions up to the end of the last closing anchor. No end token may lie there."""
+        return max((length + anchor.position + 1 for anchor in anchors if anchor.position < 0), default=0)
+
+    def fits(self, anchors: Sequence[Anchor], length: int) -> bool:
+        try:
+            self.pin(anchors, length)
+        except AnchorError:
+            return False
+        return True
 
     def kept(self, token_ids: Sequence[int]) -> int:
         """The tokens up to the first end token, and that one."""
@@ -165,7 +187,7 @@ class Codec:
             ):
                 raise AnchorError("malformed", f'{anchor!r} must look like Anchor("while", 12): text, then position.')
             ids = self.encode(anchor.text)
-            start, end = anchor.position, anchor.position + len(ids)
+            end = (start := self.start(anchor, length)) + len(ids)
             if not ids:
                 raise AnchorError("malformed", f"{anchor} has no tokens. Give it some text.")
             if start < 0 or end > length:
@@ -180,7 +202,7 @@ class Codec:
                 raise AnchorError("malformed", f"The tokenizer would turn {anchor} into {spelled!r}. Give other text.")
             pinned[start:end], ending_at[end] = ids, anchor
         for anchor in anchors if self.adds_space else ():
-            before = ending_at.get(anchor.position)
+            before = ending_at.get(self.start(anchor, length))
             is_joined = before and not (before.text[-1].isspace() or anchor.text[0].isspace())
             if is_joined and self.continuation(self.encode(anchor.text)).startswith(" "):
                 raise AnchorError(

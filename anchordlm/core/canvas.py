@@ -10,10 +10,18 @@ from anchordlm.utils.errors import InputError
 
 @dataclass(frozen=True)
 class Anchor:
-    """Text to pin, at a position counted in the backbone's tokens from the start of the response or hole."""
+    """Text to pin, at a position counted in the backbone's tokens from the start of the response or hole.
+
+    At the position -n its last token is the nth from the end, and the response can't end before it.
+    """
 
     text: str
     position: int
+
+
+def in_order(anchors: Iterable[Anchor]) -> list[Anchor]:
+    """As they are read, with closing ones last."""
+    return sorted(anchors, key=lambda anchor: (anchor.position < 0, anchor.position))
 
 
 def are_anchors(given: object) -> bool:

@@ -34,6 +34,7 @@ class PinnedCanvas(NamedTuple):
     canvas: Canvas
     pinned: tuple[int | None, ...]
     seed: int
+    unended: int = 0  # the first positions, where a closing anchor allows no end token
 
     def plan(self, decoding: Decoding, codec: Codec) -> list[Block]:
         return plan([token is None for token in self.pinned], decoding, len(self.canvas.before) * bool(codec.block))
@@ -68,6 +69,7 @@ class Filling:
         canvases = [row.canvas for row in rows]
         self.batch = batch = Batch(backbone, canvases, [row.pinned for row in rows], remembers(backbone, decoding))
         self.seeds = batch.upload(np.array([row.seed for row in rows], dtype=np.int64))[:, None]
+        self.unended = batch.upload(np.array([row.unended for row in rows]))
         self.editable = batch.free.clone()  # all but the anchors
         self.set_at = torch.zeros_like(batch.free, dtype=torch.long)
         self.confidence = torch.zeros_like(batch.free, dtype=torch.float32)  # of each token, when it was set
@@ -161,7 +163,7 @@ class Filling:
         parts, done = [], 0
         states = batch.states(view, rows, positions) if self.first is None else self.first[rows, positions]
         self.first = None
-        for logits in batch.backbone.predictions(states, batch.holes[rows]):
+        for logits in batch.backbone.predictions(states, batch.holes[rows] | (positions < self.unended[rows])):
             if decoding.suppress_end == "ban" and self.codec.end_id is not None:
                 logits[:, self.codec.end_id] = -torch.inf
             these = slice(done, done := done + len(logits))

@@ -51,11 +51,10 @@ class Job:
         missing, start = [trial for trial, known in seen.items() if known is None], perf_counter()
         seen |= mean_confidences(self.backbone, missing, self.batch_size, self.first_passes)
         self.made |= {keys[trial]: (seen[trial], (perf_counter() - start) / len(missing)) for trial in missing}
-        chosen, encode = list(canvases), self.backbone.codec.encode
+        chosen, codec = list(canvases), self.backbone.codec
         for row in (row for row, row_trials in enumerate(trials) if row_trials):
             scores = above_trend({trial.length: seen[trial] for trial in trials[row]})
-            needed = max((anchor.position + len(encode(anchor.text)) for anchor in anchors[row]), default=0)
-            fitting = [trial for trial in trials[row] if trial.length >= needed]
+            fitting = [trial for trial in trials[row] if codec.fits(anchors[row], trial.length)]
             chosen[row] = max(fitting, key=lambda trial: scores[trial.length])
         return chosen
 

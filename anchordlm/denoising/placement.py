@@ -11,7 +11,6 @@ from anchordlm.backbones.backbone import Backbone
 from anchordlm.core.canvas import Anchor, Canvas
 from anchordlm.denoising.batching import in_batches
 from anchordlm.denoising.first_passes import FirstPasses, first_states
-from anchordlm.utils.errors import AnchorError
 
 
 class Look(NamedTuple):
@@ -66,24 +65,23 @@ def snap(
     batch_size: int | None,
     known: FirstPasses | None,
 ) -> list[list[Anchor]]:
-    """Move each anchor to the place within `radius` where the backbone finds it likeliest."""
-    spans = [[backbone.codec.encode(anchor.text) for anchor in row] for row in anchors]
+    """Move each anchor to the place within `radius` where the backbone finds it likeliest. A closing one stays."""
+    codec = backbone.codec
+    spans = [[codec.encode(anchor.text) for anchor in row] for row in anchors]
     looks, moved = first_look(backbone, canvases, spans, batch_size, known), []
-    for canvas, row_anchors, ids in zip(canvases, anchors, spans, strict=True):
-        starts = (
-            _best_starts(looks[canvas], ids, [anchor.position for anchor in row_anchors], radius) if row_anchors else []
-        )
-        moved.append([Anchor(anchor.text, start) for anchor, start in zip(row_anchors, starts, strict=True)])
-        try:
-            backbone.codec.pin(moved[-1], canvas.length)
-        except AnchorError:  # two have met that this tokenizer can't join
-            moved[-1] = list(row_anchors)
+    for canvas, row, ids in zip(canvases, anchors, spans, strict=True):
+        homes = [codec.start(anchor, canvas.length) for anchor in row]
+        radii = [radius * (anchor.position >= 0) for anchor in row]
+        starts = _best_starts(looks[canvas], ids, homes, radii) if row else []
+        snapped = [Anchor(old.text, at) if old.position >= 0 else old for old, at in zip(row, starts, strict=True)]
+        # Two may have met that this tokenizer can't join.
+        moved.append(snapped if not codec.adds_space or codec.fits(snapped, canvas.length) else list(row))
     return moved
 
 
-def _best_starts(look: Look, spans: list[list[int]], starts: list[int], radius: int) -> list[int]:
+def _best_starts(look: Look, spans: list[list[int]], starts: list[int], radii: list[int]) -> list[int]:
     """Spans move in turn, never onto one another. The nearer place wins a tie."""
-    for index, span in enumerate(spans):
+    for index, (span, radius) in enumerate(zip(spans, radii, strict=True)):
         home, size = starts[index], len(span)
         others = [(starts[other], len(spans[other])) for other in range(len(spans)) if other != index]
         places = [

@@ -103,8 +103,8 @@ def stream(
         anchors = job.snap(canvases, anchors)
     asked_by = defaultdict(list)
     for index, (canvas, row_anchors, row_seed) in enumerate(zip(canvases, anchors, seeds, strict=True)):
-        pinned = codec.pin(row_anchors, canvas.length)
-        asked_by[PinnedCanvas(canvas, pinned, row_seed if decoding.is_random else 0)].append(index)
+        pinned, unended = codec.pin(row_anchors, canvas.length), codec.unended(row_anchors, canvas.length)
+        asked_by[PinnedCanvas(canvas, pinned, row_seed if decoding.is_random else 0, unended)].append(index)
 
     def rollout(index: int, filled: Filled) -> Rollout:
         canvas = canvases[index]
@@ -112,7 +112,7 @@ def stream(
         looks = [*lengths[index]] * (len(lengths[index]) > 1) + [canvas.length] * bool(decoding.snap and anchors[index])
         cut_off = [] if canvas.is_hole else codec.cut_off(anchors[index], filled.token_ids)
         return Rollout(
-            codec.text(canvas, filled.token_ids),
+            codec.text(canvas, filled.token_ids, codec.unended(anchors[index], canvas.length)),
             list(filled.token_ids),
             [anchor for anchor in anchors[index] if anchor not in cut_off],
             list(filled.set_at),

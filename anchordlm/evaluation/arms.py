@@ -1,12 +1,14 @@
 """The table of arms. Each rules out one wrong reason for a policy to look good. Nothing here imports torch."""
 
 import random
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from anchordlm.backbones.settings import SCRATCH
 from anchordlm.core.canvas import Anchor
 from anchordlm.core.task import Task
+from anchordlm.core.templates import Template, anchors_of
 from anchordlm.evaluation import controls
 from anchordlm.evaluation.arm import Arm
 from anchordlm.evaluation.tuned_arms import (
@@ -18,7 +20,7 @@ from anchordlm.evaluation.tuned_arms import (
     Untrained,
     lengths_are_given,
 )
-from anchordlm.policy.format import Proposal
+from anchordlm.policy.format import Proposal, write_anchors
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.plugins import find_class
 from anchordlm.utils.seeds import derive_seed
@@ -158,6 +160,18 @@ class Oracle(Arm):
         return self.engine.spans(task, task.reference, rng)
 
 
+class Templated(Arm):
+    """A recipe's template, whatever the limits on a policy are. A hole that it doesn't fit gets no anchor."""
+
+    is_random = pins_anchors = False
+    template: ClassVar[tuple[Anchor, ...]]
+
+    def propose(self, tasks: Sequence[Task]) -> list[Proposal]:
+        text, fits = write_anchors(self.template), partial(self.engine.backbone.codec.fits, self.template)
+        pinned, refused = Proposal(text, self.template), Proposal(text, invalid="out_of_range")
+        return [pinned if fits(self.engine.length(task)) else refused for task in tasks]
+
+
 ARMS: dict[str, type[Arm]] = {
     arm.name: arm
     for arm in (
@@ -182,9 +196,12 @@ ARMS: dict[str, type[Arm]] = {
 }
 
 
-def find_arms(names: Sequence[str]) -> list[type[Arm]]:
-    """`none` is always among them, and first, since the others are tested against it."""
+def find_arms(names: Sequence[str], templates: Mapping[str, Template] | None = None) -> list[type[Arm]]:
+    """`none` is always among them, and first, since the others are tested against it. Each template is one too."""
     arms = list(dict.fromkeys(find_class(name, ARMS, Arm, "arm") for name in ["none", *names]))
+    for name, template in (templates or {}).items():
+        anchors = anchors_of(template)
+        arms.append(type(name, (Templated,), {"template": anchors, "description": f"always {write_anchors(anchors)}"}))
     taken = dict(ARMS)
     for arm in arms:
         if taken.setdefault(arm.name, arm) is not arm or not arm.name.isidentifier():

@@ -8,7 +8,6 @@ from anchordlm.backbones.codec import Codec
 from anchordlm.core.canvas import Anchor
 from anchordlm.core.chat import with_line
 from anchordlm.core.task import TEXT, Task
-from anchordlm.utils.errors import AnchorError
 
 
 def move_at_random(anchors: Sequence[Anchor], codec: Codec, length: int, rng: random.Random) -> list[Anchor]:
@@ -17,11 +16,7 @@ def move_at_random(anchors: Sequence[Anchor], codec: Codec, length: int, rng: ra
     for index, anchor in enumerate(anchors):
         for position in rng.sample(range(length), length):
             trial = [*moved[:index], Anchor(anchor.text, position), *moved[index + 1 :]]
-            try:
-                codec.pin(trial, length)
-            except AnchorError:
-                continue
-            if position != anchor.position:
+            if position != codec.start(anchor, length) and codec.fits(trial, length):
                 moved = trial
                 break
     return moved
@@ -36,7 +31,7 @@ def donors(names: Sequence[str], rng: random.Random) -> dict[str, str]:
 def drawn_in(anchors: Sequence[Anchor], codec: Codec, length: int) -> list[Anchor]:
     """Another task's anchors, moved left together as far as a shorter hole needs."""
     excess = max((anchor.position + len(codec.encode(anchor.text)) - length for anchor in anchors), default=0)
-    return [Anchor(anchor.text, anchor.position - max(0, excess)) for anchor in anchors]
+    return [Anchor(old.text, old.position - excess) if 0 < excess <= old.position else old for old in anchors]
 
 
 def with_hint(task: Task, anchors: Sequence[Anchor]) -> Task:

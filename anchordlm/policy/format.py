@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from anchordlm.backbones.codec import Codec
 from anchordlm.causal_lm.baseline import Completion
-from anchordlm.core.canvas import Anchor, Prompt, canvas_lengths
+from anchordlm.core.canvas import Anchor, Prompt, canvas_lengths, in_order
 from anchordlm.core.limits import AnchorLimits
 from anchordlm.core.task import Task
 from anchordlm.rewards.anchoring import holds_answer
@@ -82,7 +82,7 @@ def read_proposal(
 
 def is_barred(task: Task, anchors: Sequence[Anchor], limits: AnchorLimits) -> bool:
     """Whether they hold the final answer, apart or side by side."""
-    joined = Anchor("".join(anchor.text for anchor in sorted(anchors, key=lambda anchor: anchor.position)), 0)
+    joined = Anchor("".join(anchor.text for anchor in in_order(anchors)), 0)
     return limits.bar_answer and any(holds_answer(task, spans, "", passed=False) for spans in (anchors, [joined]))
 
 

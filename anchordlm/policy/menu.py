@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from anchordlm.causal_lm.baseline import Completion
-from anchordlm.core.canvas import Anchor, Hole, are_anchors
+from anchordlm.core.canvas import Anchor, Hole, are_anchors, in_order
 from anchordlm.policy.features import FEATURES, describe
 from anchordlm.policy.format import Proposal, read_proposal, write_anchors
 from anchordlm.policy.sources import Source
-from anchordlm.policy.view import Candidate, PromptView
+from anchordlm.policy.view import Candidate, PromptView, TemplateCandidate
 from anchordlm.utils.errors import InputError
 
 MOST_ANCHORED = 256  # choices, besides one for each length
@@ -56,7 +56,9 @@ def _valid(view: PromptView, given: object) -> Candidate | None:
         raise InputError(f"A candidate's log_prob must be finite, not {given.log_prob}. Give None for no opinion.")
     if (length := given.length or view.length) not in view.lengths:
         return None
-    anchors = sorted(given.anchors, key=lambda anchor: anchor.position)
+    anchors = in_order(given.anchors)
+    if isinstance(given, TemplateCandidate):
+        return Candidate(tuple(anchors), length) if view.codec.fits(anchors, length) else None
     proposal = read_proposal(write_anchors(anchors), view.codec, length, view.limits)
     return None if proposal.invalid else Candidate(proposal.anchors, length)
 

@@ -10,9 +10,10 @@ from pathlib import Path
 from pydantic import PositiveInt, create_model
 
 from anchordlm.core.canvas import Anchor, Hole
+from anchordlm.core.templates import Template, anchors_of
 from anchordlm.policy.rerank import surprising_spans
 from anchordlm.policy.settings import SourceSettings
-from anchordlm.policy.view import Candidate, PromptView
+from anchordlm.policy.view import Candidate, PromptView, TemplateCandidate
 from anchordlm.utils.digests import digest, of_code
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.plugins import check_name, import_object
@@ -68,9 +69,12 @@ def closings(view: PromptView, texts: Sequence[str] = (")", ":", "]", "):")) -> 
         yield Candidate([Anchor(text, view.length - len(view.codec.encode(text)))])
 
 
-def templates(view: PromptView, texts: Sequence[str], places: PositiveInt = 2) -> Iterator[Candidate]:
-    """Each text at the places where the backbone finds it likeliest."""
-    return (Candidate([anchor]) for text in texts for anchor in view.places(text, places))
+def templates(
+    view: PromptView, texts: Sequence[str] = (), places: PositiveInt = 2, anchors: Sequence[Template] = ()
+) -> Iterator[Candidate]:
+    """Each text at the places where the backbone finds it likeliest, and each template of `anchors` as it is."""
+    yield from (Candidate([anchor]) for text in texts for anchor in view.places(text, places))
+    yield from (TemplateCandidate(anchors_of(template)) for template in anchors)
 
 
 SOURCES: dict[str, Callable[..., Iterable[Candidate]]] = {
@@ -85,6 +89,8 @@ def load_source(settings: SourceSettings) -> Source:
         (signature := inspect.signature(source)).bind(None, **settings.options)
     except TypeError as error:
         raise InputError(f"The source of candidates {name} must take a view and its options: {error}.") from None
+    if source is templates and not settings.options.keys() & {"texts", "anchors"}:
+        raise InputError("The source templates has nothing to offer. Give it `texts`, or give the recipe `templates`.")
     if name in SOURCES:
         _, *parameters = signature.parameters.values()
         schema = create_model("Options", __base__=Settings, **as_fields(parameters))

@@ -41,6 +41,10 @@ class Candidate:
     log_prob: float | None = None
 
 
+class TemplateCandidate(Candidate):
+    """A user wrote it, so the limits on what a policy may propose don't apply."""
+
+
 class Glance(NamedTuple):
     """One pass over a canvas, by position."""
 

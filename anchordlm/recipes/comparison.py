@@ -8,9 +8,11 @@ from pydantic import Field, model_validator
 
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.limits import AnchorLimits
+from anchordlm.core.templates import Template
 from anchordlm.envs.loading import EnvSettings
 from anchordlm.evaluation.arms import ARMS
 from anchordlm.evaluation.settings import ArmName, Entry, EvalSplit, Probes, short_name
+from anchordlm.recipes.templates import without_templates
 from anchordlm.rewards.grader import RewardSettings
 from anchordlm.utils.validation import Settings, validate
 
@@ -63,6 +65,7 @@ class Comparison(Settings):
     backbones: list[Entry] = Field(min_length=1)
     policies: list[PolicyEntry] = Field(default_factory=list)
     arms: list[ArmName] | None = None
+    templates: dict[str, Template] = Field(default_factory=dict)
     anchors: AnchorLimits = AnchorLimits()
     decoding: Decoding = Decoding()
     sweeps: dict[str, list[Any]] = Field(default_factory=dict)
@@ -89,6 +92,13 @@ class Comparison(Settings):
             yield from (dict(zip(self.sweeps, values, strict=True)) for values in product(*self.sweeps.values()))
         else:
             yield from ({key: value} for key, values in self.sweeps.items() for value in values)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _templates_may_be_listed(cls, data: Any) -> object:
+        if isinstance(data, dict) and "arms" in data:
+            return data | {"arms": without_templates(data["arms"], data.get("templates"))}
+        return data
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:

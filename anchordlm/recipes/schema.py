@@ -1,16 +1,18 @@
 """Every key of a recipe. docs/recipes.md explains them."""
 
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from anchordlm.anchortree.settings import AnchorTree
 from anchordlm.backbones.settings import SCRATCH, BackboneSettings
 from anchordlm.core.decoding import Decoding
+from anchordlm.core.templates import Template
 from anchordlm.envs.loading import EnvSettings
 from anchordlm.evaluation.settings import Evaluation, Measures
 from anchordlm.policy.settings import PolicySettings, describes_scorer
+from anchordlm.recipes.templates import without_templates
 from anchordlm.rewards.grader import RewardSettings
 from anchordlm.training.settings import (
     SCORER_GRPO,
@@ -51,6 +53,7 @@ class Recipe(Settings):
     alongside: Alongside | None = None
     measures: Measures | None = None
     decoding: Decoding = Decoding()
+    templates: dict[str, Template] = Field(default_factory=dict)
     policy: PolicySettings | None = None
     warm_start: WarmStart = WarmStart()
     grpo: Grpo = Grpo()
@@ -77,6 +80,13 @@ class Recipe(Settings):
     def _scorer_has_its_own_defaults(cls, data: object) -> object:
         if isinstance(data, dict) and describes_scorer(data.get("policy")) and isinstance(data.get("grpo", {}), dict):
             return data | {"grpo": SCORER_GRPO | data.get("grpo", {})}
+        return data
+
+    @model_validator(mode="before")
+    @classmethod
+    def _templates_may_be_listed(cls, data: Any) -> object:
+        if isinstance(data, dict) and isinstance(section := data.get("evaluation"), dict) and "arms" in section:
+            return data | {"evaluation": section | {"arms": without_templates(section["arms"], data.get("templates"))}}
         return data
 
     @model_validator(mode="after")

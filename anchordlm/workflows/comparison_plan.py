@@ -21,7 +21,7 @@ from anchordlm.core.limits import AnchorLimits
 from anchordlm.core.task import Splits, naming
 from anchordlm.envs.loading import load_env
 from anchordlm.evaluation.arm import Arm
-from anchordlm.evaluation.arms import ARMS, find_arms
+from anchordlm.evaluation.arms import ARMS, Templated, find_arms
 from anchordlm.evaluation.settings import Entry
 from anchordlm.evaluation.specs import Cell, EnvSpec, ModelSpec, PolicySpec, prompt_template, runnable_arms
 from anchordlm.evaluation.tuned_arms import MatchedCompute, Untrained
@@ -36,7 +36,7 @@ from anchordlm.utils.errors import InputError
 from anchordlm.utils.hub import model_digest, reading
 from anchordlm.utils.logging import log
 from anchordlm.utils.validation import validate
-from anchordlm.workflows.preflight import check_same_tasks, check_tasks
+from anchordlm.workflows.preflight import check_same_tasks, check_tasks, check_templates
 
 _SAMPLING = {"length", "temperature", "top_p"}  # all that a baseline reads of the decoding
 _LOOKED_AT = 50
@@ -49,7 +49,7 @@ class Plan:
     ) -> None:
         """The arms in `left_out` run only if the recipe names them."""
         self.recipe, self.grader, self.device, self.folder = recipe, grader, pick_device(recipe.device), folder
-        self.arms = find_arms([arm for arm in recipe.all_arms if recipe.arms or arm not in left_out])
+        self.arms = find_arms([arm for arm in recipe.all_arms if recipe.arms or arm not in left_out], recipe.templates)
         self.sweep_arms = find_arms(recipe.sweep_arms)
         self.rewards = [
             (
@@ -101,7 +101,7 @@ class Plan:
             cell.limits.model_dump(exclude_defaults=True) if arm.pins_anchors else None,
             held_out.tasks if arm.sees_all_tasks else None,
             (held_out.fixed_candidates, held_out.fixed_tasks, tuning_tasks) if arm.is_tuned else None,
-            *([] if arm.name in ARMS else [digests.of_code(arm), cell.env.fingerprint]),
+            *_code_of(arm, cell.env),
             *([sorted(cell.env.left_out)] if arm.sees_all_tasks and cell.env.left_out else []),
             # An earlier release decoded such a tokenizer's holes without their first space.
             *(["spaced"] if adds_space and cell.env.tasks[0].hole else []),
@@ -256,11 +256,19 @@ class Plan:
     ) -> None:
         if isinstance(reader, Description):
             check_tasks(env.tasks, reader, decoding)
+            check_templates(self.recipe.templates, env.tasks, reader.codec, decoding)
         for task in env.tasks if isinstance(reader, CausalCodec) else ():
             assert isinstance(reader, CausalCodec)
             with naming(task):
                 size = len(reader.encode(task.shown, decoding.length)) + decoding.length
             spec.longest = max(spec.longest, size)
+
+
+def _code_of(arm: type[Arm], env: EnvSpec) -> list[Any]:
+    """What an arm is, unless its name says so. A user's own may read anything of a task."""
+    if issubclass(arm, Templated):
+        return [arm.template]
+    return [] if arm.name in ARMS else [digests.of_code(arm), env.fingerprint]
 
 
 def _reward_options(settings: RewardSettings) -> tuple[str, ...]:

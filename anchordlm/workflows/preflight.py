@@ -20,6 +20,7 @@ from anchordlm.core.chat import as_text
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.fingerprint import fingerprint
 from anchordlm.core.task import Splits, Task, naming, with_length
+from anchordlm.core.templates import Template, anchors_of
 from anchordlm.denoising.sampler import check_cache
 from anchordlm.envs.decontamination import load_splits
 from anchordlm.evaluation.arms import find_arms
@@ -31,6 +32,7 @@ from anchordlm.policy.kind import PolicyKind
 from anchordlm.policy.settings import PolicySettings
 from anchordlm.policy.sources import load_source
 from anchordlm.recipes.schema import Recipe
+from anchordlm.recipes.templates import with_templates
 from anchordlm.rewards import Status
 from anchordlm.rewards.grader import Grader
 from anchordlm.rewards.patches import is_patch
@@ -101,10 +103,12 @@ def prepare(recipe: Recipe, splits: Splits, job: Job, anywhere: bool = False) ->
     codec, decoding = checkpoint.codec, recipe.decoding.over(checkpoint.decoding)
     recipe = recipe.model_copy(update={"decoding": decoding})
     tasks = [*splits.train, *splits.validation, *splits.test]
-    if recipe.policy and not _guesses(recipe.policy, tasks):
-        recipe = recipe.model_copy(update={"policy": recipe.policy.model_copy(update={"guesses": 0})})
+    if policy := recipe.policy:
+        policy = policy if _guesses(policy, tasks) else policy.model_copy(update={"guesses": 0})
+        recipe = recipe.model_copy(update={"policy": with_templates(policy, recipe.templates)})
     check_tasks(tasks, checkpoint, decoding)
     if job == "policy" and recipe.policy:
+        check_templates(recipe.templates, tasks, codec, decoding)
         _check_policy(recipe.policy, splits, codec, decoding)
         if {"oracle", "true_length"} & set(recipe.evaluation.arms):
             _check_true_lengths(getattr(splits, recipe.evaluation.split), checkpoint, decoding)
@@ -144,6 +148,15 @@ def check_tasks(tasks: Sequence[Task], checkpoint: Description, decoding: Decodi
     for task in tasks:
         with naming(task):
             decoding.check_steps(checkpoint.codec.canvas(checkpoint.codec.prompt(task), decoding.length).length)
+
+
+def check_templates(templates: dict[str, Template], tasks: Sequence[Task], codec: Codec, decoding: Decoding) -> None:
+    """Each must fit the longest canvas at least."""
+    for name, template in templates.items():
+        try:
+            codec.pin(anchors_of(template), max(canvas_length(codec.prompt(task), decoding.length) for task in tasks))
+        except InputError as error:
+            raise InputError(f"templates.{name}: {error}") from None
 
 
 def check_same_tasks(tasks: Sequence[Task]) -> None:
@@ -209,7 +222,7 @@ def _check_splits(recipe: Recipe, splits: Splits, with_policy: bool) -> None:
     if with_policy:
         if recipe.alongside:
             needed["validation"] = "to measure each round on"
-        for arm in find_arms(recipe.evaluation.arms):
+        for arm in find_arms(recipe.evaluation.arms, recipe.templates):
             if arm.is_tuned:
                 needed["validation"] = f"for the {arm.name} arm to choose on"
         needed[recipe.evaluation.split] = "to evaluate on"

@@ -10,6 +10,7 @@ from anchordlm.backbones.backbone import Backbone
 from anchordlm.backbones.description import Description
 from anchordlm.core.limits import AnchorLimits
 from anchordlm.core.task import Splits, Task
+from anchordlm.core.templates import Template
 from anchordlm.evaluation.arms import find_arms
 from anchordlm.evaluation.cells import grade_again
 from anchordlm.evaluation.evaluator import Evaluator
@@ -88,13 +89,20 @@ def trained_policy(recipe: Recipe, engine: RolloutEngine, splits: Splits, start:
     return destination
 
 
-def policy_cells(settings: Evaluation, engine: RolloutEngine, splits: Splits, policy: Path, saves: Path) -> list[Cell]:
+def policy_cells(
+    settings: Evaluation,
+    engine: RolloutEngine,
+    splits: Splits,
+    policy: Path,
+    saves: Path,
+    templates: dict[str, Template] | None = None,
+) -> list[Cell]:
     """A run holds one recipe, so its cells go by their arms' names alone."""
     env, spec = EnvSpec("", splits, settings), PolicySpec(None, policy, read_policy_card(policy))
     cell = partial(
         Cell, decoding=engine.decoding, limits=spec.card.limits, path=lambda cell, _: saves / f"{cell.arm.name}.jsonl"
     )
-    arms = runnable_arms(find_arms(settings.arms), env, [spec], "arms" in settings.model_fields_set)
+    arms = runnable_arms(find_arms(settings.arms, templates), env, [spec], "arms" in settings.model_fields_set)
     return [cell(env, arm, used) for arm, used in arms]
 
 
@@ -104,7 +112,7 @@ def evaluate(
     """Write a run's results: a comparison of one backbone, with `more` at the top level."""
     assert engine.grader is not None
     backbone = engine.backbone
-    cells = policy_cells(recipe.evaluation, engine, splits, policy, folder / EVALUATION)
+    cells = policy_cells(recipe.evaluation, engine, splits, policy, folder / EVALUATION, recipe.templates)
     entry = Entry(**recipe.backbone.model_dump(), label=backbone.name)
     spec = ModelSpec(entry, prompt_template(backbone.tokenizer), cells=cells)
     evaluator = Evaluator([spec], engine.grader, [recipe.seed], stop_early=stops_early(folder, "run"))

@@ -134,7 +134,7 @@ def test_snap_picks_the_likeliest_nearby_place(backbone):
     ("anchors", "reason"),
     [
         ([Anchor("zq", 7)], "out_of_range"),
-        ([Anchor("q", -1)], "out_of_range"),
+        ([Anchor("q", -99)], "out_of_range"),
         ([Anchor("zq", 1), Anchor("q", 2)], "overlapping"),
         ([Anchor("", 1)], "malformed"),
     ],

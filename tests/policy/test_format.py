@@ -34,7 +34,7 @@ def test_any_anchors_survive_being_written_and_read():
         ('@0 "q" @1 "q" @2 "q"', "too_many", []),
         ('@0 "zqzq"', "too_long", []),
         ('@7 "zq"', "out_of_range", []),
-        ('@-1 "q"', "out_of_range", []),
+        ('@-99 "q"', "out_of_range", []),
         ('@0 "zq" @1 "q"', "overlapping", []),
     ],
     ids=lambda value: str(value)[:20],
