@@ -1,31 +1,37 @@
-"""Panels -> one figure as SVG. Text stays text, so that the browser draws it and nothing in it is read as maths."""
+"""Panels -> a figure with an SVG for each, which the page lays out to its own width.
+
+Text stays text, so that the browser draws it and nothing in it is read as maths. themes.css recolours the greys here.
+"""
 
 import io
 import math
 import re
+import textwrap
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from matplotlib import style, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
+from matplotlib.markers import MarkerStyle
+from matplotlib.transforms import Affine2D
 
-from anchordlm.report.records import Interval
+from anchordlm.report.records import Interval, joined
 from anchordlm.report.wording import clip, one_line
 
-COLOURS = ["#2563eb", "#e8710a", "#0d9488", "#c026d3", "#ca9a04", "#dc2626", "#0ea5e9", "#65a30d", "#7c3aed", "#92400e"]
+COLOURS = ["#3572f0", "#e8710a", "#0d9488", "#c026d3", "#ca9a04", "#dc2626", "#0ea5e9", "#65a30d", "#8b5cf6", "#b0662b"]
 INK, GREY, GOOD, BAD = "#1c2433", "#7b8494", "#15966b", "#d9484f"
 MARKERS = "oDs^vPX<>ph"
-_WIDTH = 11.6  # inches, for the page's whole width
+THIRD, HALF, TWO_THIRDS = 3.7, 5.6, 7.6  # of the page's width, in inches; a phone holds a third
 _STYLE = {
     "svg.fonttype": "none",
-    "svg.hashsalt": "anchordlm",  # the same bytes on every build
     "text.parse_math": False,
     "font.size": 9,
     "text.color": INK,
+    "figure.facecolor": "none",
+    "axes.facecolor": "none",
     "axes.titlesize": 9.5,
     "axes.titleweight": "bold",
     "axes.titlelocation": "left",
@@ -41,8 +47,6 @@ _STYLE = {
     "ytick.labelcolor": "#566073",
     "legend.frameon": False,
     "figure.constrained_layout.h_pad": 0.07,
-    "figure.constrained_layout.wspace": 0.05,
-    "figure.constrained_layout.hspace": 0.08,
 }
 
 Panel = Callable[[Axes], None]
@@ -56,6 +60,28 @@ class Key:
     colour: str
     marker: str = "o"
 
+    @property
+    def outline(self) -> str:
+        """The marker as the points of an SVG polygon, about 10 wide and centred on 0."""
+        marker = MarkerStyle(self.marker)
+        corners: Any = marker.get_path().to_polygons(marker.get_transform() + Affine2D().scale(9, -9))[0]
+        return " ".join(f"{x:.1f},{y:.1f}" for x, y in corners)
+
+
+@dataclass(frozen=True)
+class Plot:
+    """A panel as it was drawn."""
+
+    name: str
+    svg: str
+    phone_svg: str  # empty unless `svg` is too wide for a phone
+
+
+@dataclass(frozen=True)
+class Chart:
+    plots: list[Plot]
+    legend: list[Key]
+
 
 @dataclass(frozen=True)
 class Series:
@@ -64,6 +90,15 @@ class Series:
     y: Sequence[float | None]
     intervals: Sequence[Interval | None] = ()
     joined: bool = True
+
+
+@dataclass(frozen=True)
+class Level:
+    """A dashed line across a panel, to compare its series with."""
+
+    label: str
+    y: float
+    colour: str = GREY
 
 
 @dataclass(frozen=True)
@@ -77,6 +112,10 @@ class Lines:
     percent: bool = False
     log_x: bool = False
     ticks: Sequence[str] = ()  # names for x = 0, 1, ...
+    recipe_tick: str = ""  # the one that is the recipe's own value
+    levels: Sequence[Level] = ()
+    x_includes: float | None = None
+    y_includes: Sequence[float] = ()
 
     def __call__(self, axes: Axes) -> None:
         for series in self.series:
@@ -92,11 +131,22 @@ class Lines:
             )
             if bars := [(x, *bounds) for x, bounds in zip(series.x, series.intervals, strict=False) if bounds]:
                 axes.vlines(*zip(*bars, strict=True), color=series.key.colour, linewidth=1, alpha=0.5)
+        for level in self.levels:
+            axes.axhline(level.y, color=level.colour, linewidth=1, linestyle="--", zorder=1)
+        if self.levels:
+            axes.legend(axes.plot([], color=GREY, linewidth=1, linestyle="--"), [self.levels[0].label], fontsize=8.5)
+        axes.update_datalim([(1, y) for y in self.y_includes], updatex=False)
+        if self.x_includes is not None:
+            axes.update_datalim([(self.x_includes, 0)], updatey=False)
+        axes.autoscale()
         name(axes, self.title, self.x_label, self.y_label)
         axes.grid(axis="y")
         axes.yaxis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10]))
         if self.percent:
             axes.yaxis.set_major_formatter(percent)
+        self._mark_x(axes)
+
+    def _mark_x(self, axes: Axes) -> None:
         if self.log_x:
             axes.set_xscale("log")
             low, high = axes.get_xlim()
@@ -107,10 +157,29 @@ class Lines:
         elif self.ticks:
             crowded = len(self.ticks) * max(map(len, self.ticks)) > 36
             slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if crowded else {}
-            axes.set_xticks(range(len(self.ticks)), [tidy(tick, 24) for tick in self.ticks], **slant)
+            labels = [tidy(tick, 24) + "\n(recipe)" * (tick == self.recipe_tick != "") for tick in self.ticks]
+            axes.set_xticks(range(len(self.ticks)), labels, **slant)
             axes.set_xlim(-0.5, len(self.ticks) - 0.5)
         else:
             axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
+
+    @property
+    def heights(self) -> list[float]:
+        """Every y that it draws."""
+        points = [y for series in self.series for y in series.y]
+        bounds = [bound for series in self.series for interval in series.intervals for bound in interval or ()]
+        levels = [level.y for level in self.levels]
+        return [y for y in (*points, *bounds, *levels) if y is not None and math.isfinite(y)]
+
+
+def on_one_scale(panels: Sequence[Lines], among: Sequence[Lines]) -> list[Lines]:
+    """Each panel with the range of all those in `among` that have its unit."""
+
+    def extremes(is_percent: bool) -> list[float]:
+        heights = sorted(y for panel in among if panel.percent == is_percent for y in panel.heights)
+        return heights[:1] + heights[-1:]
+
+    return [replace(panel, y_includes=extremes(panel.percent)) for panel in panels]
 
 
 def colour(index: int) -> str:
@@ -125,41 +194,44 @@ def tidy(text: str, most: int = 60) -> str:
     return clip(one_line(text), most)
 
 
+def is_narrow(axes: Axes) -> bool:
+    return axes.figure.bbox.width <= THIRD * axes.figure.dpi
+
+
 def name(axes: Axes, title: str, x_label: str, y_label: str = "") -> None:
-    axes.set_title(tidy(title))
-    axes.set(xlabel=tidy(x_label), ylabel=tidy(y_label))
+    axes.set_title(textwrap.fill(tidy(title, 80), 32 if is_narrow(axes) else 44))
+    axes.set(xlabel=tidy(x_label, 40), ylabel=tidy(y_label, 40))
 
 
-def draw_lines(panels: Sequence[Lines], columns: int = 3, height: float = 2.7) -> str:
+def draw_lines(panels: Sequence[Lines], height: float = 2.7) -> Chart | None:
     """The panels that have something to show, under one legend."""
     shown = [panel for panel in panels if any(y is not None for series in panel.series for y in series.y)]
     keys = dict.fromkeys(series.key for panel in shown for series in panel.series if series.key.label and series.y)
-    return draw(shown, list(keys), columns, height)
+    return draw(shown, list(keys), height)
 
 
-def draw(panels: Sequence[Panel], legend: Sequence[Key] = (), columns: int = 3, height: float = 2.7) -> str:
-    """An SVG element, or "" if there are no panels. `height` is that of a row of panels, in inches."""
-    if not panels:
-        return ""
-    rows = math.ceil(len(panels) / columns)
-    across = int(_WIDTH * 13 / (6 + max((len(tidy(key.label)) for key in legend), default=0)))
+def draw(
+    panels: Sequence[Panel], legend: Sequence[Key] = (), height: float = 2.7, width: float = THIRD
+) -> Chart | None:
+    """None if there are no panels. The sizes are those of one panel, in inches."""
+    plots = []
+    for panel in panels:
+        words, svg = _render(panel, width, height, f"{width} wide")
+        plots.append(Plot(words, svg, _render(panel, THIRD, height, "phone")[1] if width > THIRD else ""))
+    return Chart(plots, [replace(key, label=tidy(key.label)) for key in legend]) if plots else None
+
+
+def _render(panel: Panel, width: float, height: float, salt: str) -> tuple[str, str]:
+    """The panel in words, and as an SVG element.
+
+    The salt gives the same ids on every build. SVGs that are shown and hidden apart must not share an id.
+    """
     text = io.StringIO()
-    with style.context(["default", _STYLE]), warnings.catch_warnings():
+    with style.context(["default", _STYLE, {"svg.hashsalt": salt}]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-        figure = Figure((_WIDTH, rows * height + 0.24 * math.ceil(len(legend) / across)), layout="constrained")
-        for index, panel in enumerate(panels, 1):
-            panel(figure.add_subplot(rows, math.ceil(len(panels) / rows), index))
-        if legend:
-            _add_legend(figure, legend, across)
+        figure = Figure((width, height), layout="constrained")
+        panel(axes := figure.add_subplot())
         figure.savefig(text, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
+    words = joined([axes.get_title("left").replace("\n", " "), axes.get_ylabel(), axes.get_xlabel()])
     svg = text.getvalue()
-    return re.sub(r'<g id="[^"]*"', "<g", svg[svg.index("<svg") :])  # every figure has the same ids
-
-
-def _add_legend(figure: Figure, keys: Sequence[Key], across: int) -> None:
-    marks = [Line2D([], [], color=key.colour, marker=key.marker, linewidth=0, markersize=7) for key in keys]
-    legend = figure.legend(
-        marks, ["-"] * len(keys), loc="outside upper left", ncols=across, handletextpad=0.1, columnspacing=1.2
-    )
-    for text, key in zip(legend.get_texts(), keys, strict=True):
-        text.set_text(tidy(key.label))  # set afterwards, since a legend drops labels that begin with an underscore
+    return words, re.sub(r'<g id="[^"]*"', "<g", svg[svg.index("<svg") :])  # every figure has the same ids

@@ -6,25 +6,11 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
+from anchordlm.report.latex import as_latex
 from anchordlm.report.tables import Table
 
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")  # an underscore inside a word is no markup
 _NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?(e[+-]?[0-9]+)?")
-_LATEX = str.maketrans(
-    {
-        **{character: "\\" + character for character in "#$%&_{}"},
-        **{character: "{" + character + "}" for character in "[*"},  # which the \\ before a row would read as its own
-        "\\": r"\textbackslash{}",
-        "~": r"\textasciitilde{}",
-        "^": r"\textasciicircum{}",
-        "<": r"\textless{}",
-        ">": r"\textgreater{}",
-        "|": r"\textbar{}",
-        '"': r"\texttt{\char34}",
-        "`": r"\textasciigrave{}",
-        "…": r"\dots{}",
-    }
-)
 
 
 def as_markdown(table: Table) -> str:
@@ -43,15 +29,6 @@ def as_csv(table: Table) -> str:
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(map(inert, row) for row in [table.headings, *table.rows])
     return text.getvalue()
-
-
-def as_latex(table: Table) -> str:
-    def line(cells: list[str]) -> str:
-        return " & ".join(re.sub("-(?=-)", "-{}", cell.translate(_LATEX)) for cell in cells) + r" \\"
-
-    columns = "".join("r" if numeric else "l" for numeric in table.numeric)
-    lines = [r"\toprule", line(table.headings), r"\midrule", *map(line, table.rows), r"\bottomrule"]
-    return "\n".join([r"% needs \usepackage{booktabs}", rf"\begin{{tabular}}{{{columns}}}", *lines, "\\end{tabular}\n"])
 
 
 class Format(NamedTuple):

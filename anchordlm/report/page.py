@@ -1,8 +1,6 @@
 """Write report.html and the files of its tables."""
 
-import json
 from base64 import b64encode
-from collections import defaultdict
 from hashlib import sha256
 from importlib.resources import files
 from pathlib import Path
@@ -10,20 +8,28 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from anchordlm.report import probe_plots, result_plots, tables, training_plots, viewer
+from anchordlm.report import glossary, probe_plots, result_plots, tables, training_plots, viewer
+from anchordlm.report.column_layout import parts
 from anchordlm.report.exports import FORMATS
 from anchordlm.report.records import ALPHA, Results, distinct, joined, normalise
 from anchordlm.report.rollouts import fill_overlap, tally
-from anchordlm.report.summary import findings
-from anchordlm.report.wording import MEASURES, clip, counted
+from anchordlm.report.run_setup import Setup, facts, read_setup
+from anchordlm.report.summary import findings, grpo_gains
+from anchordlm.report.training_runs import TrainingRun, training_runs
+from anchordlm.report.wording import MEASURES, counted
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.storage import read_versioned, write_text
 from anchordlm.utils.text import visible
+
+_STYLES = ("themes.css", "page.css", "viewer.css", "phone.css", "print.css")
+_PRINT_WIDTH = 56  # of an A4 page's tables, in the ems of column_layout
 
 
 def write_report(folder: Path) -> Path:
     """Write DIR/report.html and DIR/tables from the run in `folder`, and return the page's path."""
     results = _load(folder)
+    runs = training_runs(folder, results)
+    setup = read_setup(folder, runs)
     tallies = tally(folder / "rollouts.jsonl", results)
     fill_overlap(results, tallies)
     builders = [
@@ -35,16 +41,16 @@ def write_report(folder: Path) -> Path:
         tables.transfer,
         tables.overlap,
     ]
-    builders += [tables.pairs, tables.failures, tables.rounds, tables.backbones, tables.env_sweeps, tables.unjudged]
-    built = [*(build(results) for build in builders), tables.anchors(results, tallies)]
+    builders += [tables.pairs, tables.failures, tables.backbones, tables.env_sweeps, tables.unjudged]
+    built = [*(build(results) for build in builders), tables.rounds(runs), tables.anchors(results, tallies)]
     figures = {
         "compute": result_plots.compute(results),
         "sweeps": list(result_plots.sweeps(results)),
         "env_sweeps": list(result_plots.env_sweeps(results)),
         "overlap": result_plots.overlap(results),
         "failures": result_plots.failures(results),
-        "curves": training_plots.curves(folder),
-        "rounds": training_plots.rounds(results),
+        "curves": training_plots.curves(runs, results),
+        "rounds": training_plots.rounds(runs),
         "landings": result_plots.landings(results, tallies),
         "ar_ness": probe_plots.ar_ness(results),
         "sink": probe_plots.sink(results),
@@ -53,16 +59,20 @@ def write_report(folder: Path) -> Path:
     }
     page = _render(
         title=visible(folder.resolve().name),
-        scope=_scope(results),
+        scope=_scope(results, setup),
         findings=findings(results),
         results=results,
-        arms={row.arm: row.description for row in results.rows if row.description},
+        arms=glossary.arms(results),
+        task_sets=glossary.task_sets(results, setup, tallies),
+        policy_sentence=glossary.policy_sentence(setup),
+        training_findings=_training_findings(results, runs),
+        sweep_rows=tables.sweep_rows(results),
         measures={name: MEASURES[name] for name in results.measures if name in MEASURES},
         sources=distinct(row.published.source for row in results.rows if row.published and row.published.source),
         tables={table.name: table for table in built if table.rows},
         figures=figures,
         sample=viewer.sample(folder / "rollouts.jsonl", results, tallies),
-        facts=_facts(results),
+        facts=facts(results, setup),
     )
     for table in built:
         for form in FORMATS:
@@ -97,51 +107,40 @@ def _render(**context: Any) -> str:
         lstrip_blocks=True,
     )
     templates.filters["data_url"] = lambda text: f"data:text/plain;charset=utf-8;base64,{_base64(text.encode())}"
+    templates.filters["print_parts"] = lambda table: [part.table for part in parts(table, _PRINT_WIDTH)]
     templates.globals |= {"formats": FORMATS, "alpha": ALPHA, "most_panels": result_plots.MOST_PANELS}
-    assets = files("anchordlm.report") / "assets"
-    style, script = ((assets / name).read_text(encoding="utf-8") for name in ("page.css", "viewer.js"))
+    style = _assets(*_STYLES)
+    script = _assets("figures.js", *(["panes.js", "cases.js", "viewer.js"] if context["sample"] else []))
     script_hash = _base64(sha256(script.encode()).digest())
     return templates.get_template("page.html").render(context, style=style, script=script, script_hash=script_hash)
+
+
+def _assets(*names: str) -> str:
+    return "\n".join((files("anchordlm.report") / "assets" / name).read_text(encoding="utf-8") for name in names)
 
 
 def _base64(data: bytes) -> str:
     return b64encode(data).decode()
 
 
-def _scope(results: Results) -> str:
+def _scope(results: Results, setup: Setup) -> str:
     backbones = results.backbones
     swept = {row.env: row.env_sweep.env for row in results.rows if row.env_sweep}
+    seeds, noun = (results.training_seeds, "training seed") if results.training_seeds else (results.seeds, "seed")
     return joined(
         [
             backbones[0] if len(backbones) == 1 else counted(len(backbones), "backbone"),
-            ", ".join(filter(None, distinct(swept.get(env, env) for env in results.envs))),
+            ", ".join(filter(None, distinct(swept.get(env, env) or setup.env_name(env) for env in results.envs))),
             results.split and f"{results.split} split",
-            counted(len(results.seeds), "seed") if results.seeds else "",
+            counted(len(seeds), noun) if seeds else "",
+            results.date,
         ]
     )
 
 
-def _facts(results: Results) -> list[tuple[str, str]]:
-    """How it was run. What differs from row to row is given once for each value, with the backbones that had it."""
-    facts = [
-        ("Seeds", ", ".join(map(str, results.seeds))),
-        ("Split", results.split),
-        ("Sandbox", results.isolation),
-        ("Processes", str(results.processes or "")),
-        ("Backbone options", _settings(results.backbone_options)),
+def _training_findings(results: Results, runs: list[TrainingRun]) -> list[str]:
+    conclusions = [(run.seed, run.results.validation.get("conclusion")) for run in runs]
+    return [
+        *(sentence for _, sentence in grpo_gains(results)),
+        *(f"Seed {seed}: {text}" if seed else text for seed, text in conclusions if text),
     ]
-    for title, field in (("Decoding", "decoding"), ("Prompt template", "prompt_template")):
-        users = defaultdict(list)
-        for row in results.base:
-            if row.arm == "none":
-                names = results.names(row)
-                users[_settings(getattr(row, field))].append(joined([names["backbone"], names["env"]]))
-        facts += [(f"{title}: {', '.join(who)}" if len(users) > 1 else title, text) for text, who in users.items()]
-    facts += [(f"{failure.backbone} failed", failure.error or "No error was recorded.") for failure in results.failures]
-    return [(title, clip(text, 4000)) for title, text in facts if text]
-
-
-def _settings(value: Any) -> str:
-    if not isinstance(value, dict):
-        return str(value)
-    return ", ".join(f"{key}={json.dumps(each, ensure_ascii=False)}" for key, each in value.items() if each is not None)

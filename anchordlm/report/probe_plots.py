@@ -1,13 +1,14 @@
 """Figures of the probes: AR-ness, the entropy sink, an anchor's reach, and the reward map."""
 
 import math
+import textwrap
 from collections.abc import Sequence
 from functools import partial
 
 from matplotlib import colormaps, colors
 from matplotlib.axes import Axes
 
-from anchordlm.report.drawing import Key, Lines, Series, draw, draw_lines, name, tidy
+from anchordlm.report.drawing import HALF, Chart, Key, Lines, Series, draw, draw_lines, is_narrow, name, tidy
 from anchordlm.report.records import Probe, Results, RewardMap, Row, joined
 from anchordlm.report.result_plots import MOST_PANELS, backbone_key
 from anchordlm.report.sweeping import slices, sweep_panel
@@ -16,7 +17,7 @@ _SCOPES = ("local", "global")
 _LABELLED = 24  # spans or positions of a reward map
 
 
-def ar_ness(results: Results) -> str:
+def ar_ness(results: Results) -> Chart | None:
     def key(row: Row) -> Key:
         return backbone_key(results, row.backbone)
 
@@ -36,10 +37,10 @@ def ar_ness(results: Results) -> str:
         for scope in _SCOPES:
             title, heated = _title(results, f"{scope.title()}@1", env), slices(rows, "temperature").get("", [])
             panels.append(sweep_panel(title, "temperature", "", heated, key, partial(at_one, scope)))
-    return draw_lines(panels, columns=4)
+    return draw_lines(panels)
 
 
-def sink(results: Results) -> str:
+def sink(results: Results) -> Chart | None:
     def series(probe: Probe, field: str) -> Series:
         values = getattr(probe.sink, field)
         return Series(backbone_key(results, probe.backbone), range(len(values)), values)
@@ -49,10 +50,10 @@ def sink(results: Results) -> str:
         for env in results.envs
         for field, title, unit in (("confidence", "Confidence", "probability"), ("entropy", "Entropy", "nats"))
     ]
-    return draw_lines(panels, columns=2)
+    return draw_lines(panels)
 
 
-def flow(results: Results) -> str:
+def flow(results: Results) -> Chart | None:
     def series(probe: Probe) -> Series:
         shifts = dict(zip(probe.flow.offsets, probe.flow.shift, strict=False))
         offsets = sorted({*shifts, 0}) if shifts else []  # the line breaks at the anchor itself
@@ -64,16 +65,15 @@ def flow(results: Results) -> str:
             Lines(_title(results, "", env), "tokens from the anchor", "total variation", list(map(series, probes)))
             for env in results.envs
             if (probes := _of(results, env))
-        ],
-        columns=2,
+        ]
     )
 
 
-def reward_maps(results: Results) -> str:
+def reward_maps(results: Results) -> Chart | None:
     probes = [probe for probe in results.probes if _rewards(probe.reward_map)][:MOST_PANELS]
     spans = max((len(probe.reward_map.spans) for probe in probes), default=0)
     panels = [partial(_heat, joined([probe.backbone, probe.reward_map.task_id]), probe.reward_map) for probe in probes]
-    return draw(panels, columns=2, height=1.1 + 0.2 * min(max(spans, 4), _LABELLED))
+    return draw(panels, height=1.3 + 0.2 * min(max(spans, 5), _LABELLED), width=HALF)
 
 
 def _heat(title: str, reward_map: RewardMap, axes: Axes) -> None:
@@ -92,9 +92,11 @@ def _heat(title: str, reward_map: RewardMap, axes: Axes) -> None:
     scale.outline.set_visible(False)
     if min(rewards) < max(rewards):
         scale.ax.set_ylim(min(centre, *rewards), max(centre, *rewards))
-    axes.set_xticks(*_thinned([str(position) for position in reward_map.positions], _LABELLED // 2))
-    axes.set_yticks(*_thinned([f'"{tidy(text, 20)}"' for text in reward_map.spans], _LABELLED))
-    name(axes, tidy(title, 44), "position")
+    positions, characters = (5, 9) if is_narrow(axes) else (12, 20)
+    axes.set_xticks(*_thinned([str(position) for position in reward_map.positions], positions))
+    axes.set_yticks(*_thinned([f'"{tidy(text, characters)}"' for text in reward_map.spans], _LABELLED))
+    name(axes, "", "position")
+    axes.set_title(textwrap.fill(tidy(title, 44), 22 if is_narrow(axes) else 44))
 
 
 def _thinned(labels: Sequence[str], most: int) -> tuple[range, Sequence[str]]:

@@ -118,6 +118,11 @@ class Row(Record):
         return self.success_rate is not None
 
     @property
+    def is_unanchored(self) -> bool:
+        """Whether it is `none`, or one of the built-in arms that only decode otherwise."""
+        return self.arm in ARMS and self.arm.startswith("none")
+
+    @property
     def metric(self) -> str:
         """What `score` is."""
         return "success" if self.has_verdict else "reward"
@@ -256,7 +261,7 @@ class Results(Record):
             self.seeds = [self.seed]
         for row in self.rows:
             row.key, row.model = row_key(vars(row)), row.model or row.backbone
-            row.description = ARMS[row.arm].description if row.arm in ARMS else row.description
+            row.description = row.description or (ARMS[row.arm].description if row.arm in ARMS else "")
             for shared in ("revision", "device", "dtype", "decoding") if row.kind == "diffusion" else ():
                 setattr(row, shared, getattr(row, shared) or getattr(self, shared))
         self._pair_with_baselines()
@@ -295,6 +300,21 @@ class Results(Record):
     def base(self) -> list[Row]:
         """The rows at the recipe's own decoding, env by env."""
         return sorted((row for row in self.rows if not row.setting), key=lambda row: self.envs.index(row.env))
+
+    @cached_property
+    def swept(self) -> list[Row]:
+        """The rows of the sweeps of decoding, with those at the recipe's own setting, backbone by backbone."""
+        lines = {(row.env, row.backbone, row.arm, row.policy) for row in self.rows if row.setting}
+        lines |= {(env, backbone, "none", "") for env, backbone, _, _ in lines}
+        rows = [row for row in self.rows if (row.env, row.backbone, row.arm, row.policy) in lines]
+        return sorted(
+            rows, key=lambda row: (self.envs.index(row.env), self.backbones.index(row.backbone), bool(row.setting))
+        )
+
+    def unswept_baseline(self, row: Row) -> Row | None:
+        """The same backbone and env with no anchor, at the recipe's own setting."""
+        wanted = (row.backbone, row.env, "none")
+        return next((other for other in self.base if (other.backbone, other.env, other.arm) == wanted), None)
 
     @cached_property
     def featured(self) -> list[Row]:

@@ -4,6 +4,7 @@ import math
 import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from operator import attrgetter
 
@@ -15,13 +16,19 @@ from anchordlm.report.drawing import (
     GOOD,
     GREY,
     MARKERS,
+    TWO_THIRDS,
+    Chart,
     Key,
+    Level,
     Lines,
+    Panel,
     Series,
     colour,
     draw,
     draw_lines,
+    is_narrow,
     name,
+    on_one_scale,
     percent,
     tidy,
 )
@@ -39,7 +46,7 @@ _CAUSES = {
     "syntax error": "#d9606a",
     "constraint broken": "#9b7ede",
     "timeout": "#3bb3a6",
-    "out of memory": "#92400e",
+    "out of memory": "#b0662b",
 }
 
 
@@ -58,10 +65,10 @@ def _arm_key(results: Results, row: Row) -> Key:
     return Key(_arm(results, row), colour(index - 1) if index else GREY, MARKERS[index % len(MARKERS)])
 
 
-def compute(results: Results) -> str:
+def compute(results: Results) -> Chart | None:
     """With several backbones, colour tells them apart, and shape the arms."""
     several = len(results.backbones) > 1
-    shown = [row for row in results.base if not several or row.arm == "policy" or row.arm.startswith("none")]
+    shown = [row for row in results.base if not several or row.arm == "policy" or row.is_unanchored]
     stepped = [row for row in results.rows if set(row.sweep) == {"steps"}]
 
     def series(row: Row, cost: str) -> Series:
@@ -92,11 +99,11 @@ def compute(results: Results) -> str:
             *distinct(backbone_key(results, row.backbone) for row in shown),
             *(Key(key.label, GREY, key.marker) for key in legend),
         ]
-    return draw(panels if len(results.rows) > 1 else [], legend, height=3.4)
+    return draw(panels if len(results.rows) > 1 else [], legend, height=3.1)
 
 
-def sweeps(results: Results) -> Iterator[tuple[str, str]]:
-    """A title and a figure for each env and arm. With one backbone, the arms share a figure."""
+def sweeps(results: Results) -> Iterator[tuple[str, Chart | None]]:
+    """A title and a figure for each env and arm. With one backbone, the arms share a figure. All have one scale."""
     several = len(results.backbones) > 1
 
     def group(row: Row) -> str:
@@ -105,17 +112,28 @@ def sweeps(results: Results) -> Iterator[tuple[str, str]]:
     def key(row: Row) -> Key:
         return backbone_key(results, row.backbone) if several else _arm_key(results, row)
 
+    def panel(title: str, swept: str, rows: Sequence[Row]) -> Lines:
+        baselines = {row.backbone: results.unswept_baseline(row) for row in rows}
+        levels = [
+            Level("baseline", baseline.score, key(baseline).colour) for baseline in baselines.values() if baseline
+        ]
+        return replace(sweep_panel(title, swept, rows[0].metric, rows, key, _SCORE, rows[0].has_verdict), levels=levels)
+
+    figures = {}
     for title in distinct(group(row) for row in results.rows if row.sweep):
-        rows = [row for row in results.rows if group(row) == title]
+        rows = [row for row in results.swept if group(row) == title]
         panels = [
-            sweep_panel(rest, swept, rows[0].metric, slice_rows, key, _SCORE, rows[0].has_verdict)
+            panel(rest, swept, slice_rows)
             for swept in distinct(swept for row in rows for swept in row.sweep)
             for rest, slice_rows in slices(rows, swept).items()
         ]
-        yield title, draw_lines(sorted(panels, key=lambda panel: bool(panel.title))[:MOST_PANELS])
+        figures[title] = sorted(panels, key=lambda each: bool(each.title))[:MOST_PANELS]
+    every_panel = [each for panels in figures.values() for each in panels]
+    for title, panels in figures.items():
+        yield title, draw_lines(on_one_scale(panels, every_panel))
 
 
-def env_sweeps(results: Results) -> Iterator[tuple[str, str]]:
+def env_sweeps(results: Results) -> Iterator[tuple[str, Chart | None]]:
     """A title and a figure for each swept env: each measure, and success unless one of them is success."""
 
     def key(row: Row) -> Key:
@@ -134,15 +152,13 @@ def env_sweeps(results: Results) -> Iterator[tuple[str, str]]:
         lines: dict[str, Measure] = {name: partial(measure, name) for row in shown for name in row.measures}
         if not all(row.is_measured(row.success_rate) for row in shown):
             lines = {shown[0].metric: _SCORE, **lines}
-        yield (
-            env,
-            draw_lines(
-                [sweep_panel(title, option, "", shown, key, line, rows[0].has_verdict) for title, line in lines.items()]
-            ),
-        )
+        panels = [
+            sweep_panel(title, option, "", shown, key, line, rows[0].has_verdict) for title, line in lines.items()
+        ]
+        yield env, draw_lines(on_one_scale(panels, panels))
 
 
-def overlap(results: Results) -> str:
+def overlap(results: Results) -> Chart | None:
     rows = [row for row in results.featured if row.baseline and row.gained is not None]
 
     def panel(axes: Axes) -> None:
@@ -150,10 +166,10 @@ def overlap(results: Results) -> str:
         for counts, sign, shade in ((lost, -1, BAD), (gained, 1, GOOD)):
             bars = axes.barh(range(len(rows)), [sign * count for count in counts], 0.66, color=shade)
             axes.bar_label(bars, [str(count or "") for count in counts], padding=4)
-        margin = 0.06 * (max(lost) + max(gained)) + 1
+        margin = (0.25 if is_narrow(axes) else 0.08) * (max(lost) + max(gained)) + 1
         axes.set_xlim(-max(lost) - margin, max(gained) + margin)
         axes.axvline(0, color=GREY, linewidth=0.8)
-        axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
+        axes.xaxis.set_major_locator(ticker.MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
         axes.xaxis.set_major_formatter(lambda x, _: f"{abs(x):g}")
         _name_bars(axes, results, rows, "tasks")
 
@@ -162,12 +178,10 @@ def overlap(results: Results) -> str:
         Key(f"lost: {words.format('the baseline')}", BAD, "s"),
         Key(f"gained: {words.format('this row')}", GOOD, "s"),
     ]
-    return draw(
-        [panel] if any(row.gained or row.lost for row in rows) else [], legend, columns=1, height=_bars_height(rows)
-    )
+    return _draw_bars([panel] if any(row.gained or row.lost for row in rows) else [], legend, results, rows)
 
 
-def failures(results: Results) -> str:
+def failures(results: Results) -> Chart | None:
     rows = [row for row in results.featured if row.statuses]
     shares = list(map(causes, rows))
     all_causes = distinct(cause for share in shares for cause in share)
@@ -185,15 +199,21 @@ def failures(results: Results) -> str:
         axes.xaxis.set_major_formatter(percent)
         _name_bars(axes, results, rows, "share of rollouts")
 
-    return draw([panel] if all_causes else [], legend, columns=1, height=_bars_height(rows))
+    return _draw_bars([panel] if all_causes else [], legend, results, rows)
 
 
-def _bars_height(rows: Sequence[Row]) -> float:
-    return 0.7 + 0.26 * len(rows)
+def _draw_bars(panels: Sequence[Panel], legend: Sequence[Key], results: Results, rows: Sequence[Row]) -> Chart | None:
+    lines = max((len(_phone_label(results, row)) for row in rows), default=1)
+    return draw(panels, legend, height=0.7 + (0.1 + 0.16 * lines) * len(rows), width=TWO_THIRDS)
+
+
+def _phone_label(results: Results, row: Row) -> list[str]:
+    return textwrap.wrap(tidy(results.label(row)), 22)
 
 
 def _name_bars(axes: Axes, results: Results, rows: Sequence[Row], x_label: str) -> None:
-    axes.set_yticks(range(len(rows)), [tidy(results.label(row), 80) for row in rows])
+    labels = ["\n".join(_phone_label(results, row)) if is_narrow(axes) else tidy(results.label(row)) for row in rows]
+    axes.set_yticks(range(len(rows)), labels)
     axes.set_ylim(len(rows) - 0.4, -0.6)
     axes.tick_params(axis="y", length=0)
     axes.spines["left"].set_visible(False)
@@ -201,7 +221,7 @@ def _name_bars(axes: Axes, results: Results, rows: Sequence[Row], x_label: str) 
     name(axes, "", x_label)
 
 
-def landings(results: Results, tallies: Tallies) -> str:
+def landings(results: Results, tallies: Tallies) -> Chart | None:
     rows = sorted((row for row in results.base if tallies[row.key].landings), key=lambda row: row.arm != "policy")
     featured = {row.key for row in results.featured}
     rows = ([row for row in rows if row.key in featured] or rows)[:MOST_PANELS]
@@ -224,5 +244,4 @@ def _landing(title: str, tally: Tally, row: Row, axes: Axes) -> None:
     axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
     axes.yaxis.set_major_locator(ticker.MaxNLocator(4, steps=[1, 2, 5, 10]))
     axes.yaxis.set_major_formatter(percent)
-    name(axes, "", "position", "anchors")
-    axes.set_title(textwrap.fill(tidy(title, 80), 40))
+    name(axes, title, "position", "anchors")

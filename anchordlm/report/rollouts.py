@@ -13,6 +13,7 @@ from anchordlm.utils.text import visible
 
 
 class Seen(NamedTuple):
+    line: int  # counted from 1
     offset: int
     score: float  # its success or, where it has no verdict, its reward
 
@@ -25,15 +26,30 @@ class Tally:
     landings: Counter[tuple[int, bool]] = field(default_factory=Counter)  # by position and success
     anchors: Counter[tuple[str, int]] = field(default_factory=Counter)  # by text and position
     length: int = 0  # of the longest canvas
+    first_prompt: Any = ""
 
-    def add(self, record: dict[str, Any], offset: int) -> None:
+    def add(self, record: dict[str, Any], line: int, offset: int) -> None:
         success = bool(record.get("success"))
         score = success if has_verdict(record) else math.nan if record["reward"] is None else float(record["reward"])
-        self.seen[visible(str(record["task_id"])), record.get("seed")] = Seen(offset, score)
+        self.seen[visible(str(record["task_id"])), record.get("seed")] = Seen(line, offset, score)
+        self.first_prompt = self.first_prompt or record.get("prompt") or ""
         self.length = max(self.length, record.get("length") or 0)
         for anchor in record.get("anchors") or ():
-            self.landings[int(anchor["position"]), success] += 1
+            self.landings[_first_position(anchor, record), success] += 1
             self.anchors[anchor["text"], anchor["position"]] += 1
+
+
+def _first_position(anchor: dict[str, Any], record: dict[str, Any]) -> int:
+    """Where an anchor begins. A negative position names its last token, counted from the canvas's end."""
+    position, tokens, set_at = int(anchor["position"]), record.get("tokens") or [], record.get("set_at") or []
+    if position >= 0:
+        return position
+    last = first = max((record.get("length") or len(tokens)) + position, 0)
+    while 0 < first < len(set_at) and set_at[first - 1] == 0:
+        if anchor["text"].strip() in "".join(filter(None, tokens[first : last + 1])):
+            break
+        first -= 1
+    return first
 
 
 def has_verdict(record: dict[str, Any]) -> bool:
@@ -55,7 +71,7 @@ def tally(path: Path, results: Results) -> Tallies:
                 try:
                     record = json.loads(line)
                     if row_tally := tallies.get(row_key(record)):
-                        row_tally.add(record, offset)
+                        row_tally.add(record, number, offset)
                 except (ValueError, KeyError, TypeError, AttributeError) as error:
                     raise InputError(f"{path}, line {number}, is damaged ({error!r}). Delete that line.") from None
             offset += len(line)

@@ -25,16 +25,50 @@ def findings(results: Results) -> list[str]:
     swept = [row for row in results.rows if row.setting and row.arm == "none" and row.baseline]
     sentences = [
         *_comparisons(results, steered, "anchor policies"),
+        *_seeds(results, steered),
         *_rivals(results, steered),
+        *(sentence for gain, sentence in grpo_gains(results) if gain > 0 and len(steered) <= _SPELLED_OUT),
         results.validation.get("conclusion", ""),
         *_rewards(results, steered),
         *(sentence for env in results.main_envs for sentence in _standing(results, env, bool(steered))),
+        *(sentence for env in results.main_envs for sentence in _standing_with_policies(results, steered, env)),
         *_trends(results),
         *_comparisons(results, [] if steered else others, "the other arms"),
         " ".join(_comparisons(results, swept, "other decoding settings")),
         *_cautions(results),
     ]
     return [one_line(sentence) for sentence in sentences if sentence]
+
+
+def grpo_gains(results: Results) -> Iterator[tuple[float, str]]:
+    """What GRPO added to each warm start on the held-out tasks, as a number and in words."""
+    trained = {(row.backbone, row.env, row.policy): row for row in results.base if row.arm == "policy"}
+    for start in (row for row in results.base if row.arm == "warm_start"):
+        row = trained.get((start.backbone, start.env, start.policy))
+        if row and not math.isnan(gain := row.score - start.score):
+            place = f" for {results.label(row)}" * (len(trained) > 1)
+            test = f" {_test(start.against_policy.get('p_adjusted'))}" * (gain != 0)
+            yield (
+                gain,
+                f"Reinforcement learning's own gain{place} is {_difference(row, gain, '+')}: {_metric(row)} is "
+                f"{start.in_words()} after the warm start, and {row.in_words()} after GRPO.{test}",
+            )
+
+
+def _difference(row: Row, value: float | None, sign: str = "") -> str:
+    return row.cell(value, sign) + " points" * row.has_verdict
+
+
+def _seeds(results: Results, steered: Sequence[Row]) -> Iterator[str]:
+    for row in steered:
+        scores = [score for score in row.by_seed.values() if score is not None]
+        if len(scores) > 1:
+            low, high = (row.cell(score) + "%" * row.has_verdict for score in (min(scores), max(scores)))
+            spread = f", with a standard deviation of {_difference(row, row.seed_sd)}" * (row.seed_sd is not None)
+            yield (
+                f"The policy's score is the mean of {len(scores)} training seeds, which score {low} to {high}"
+                f"{spread}. The intervals and p-values are over tasks, not over seeds."
+            )
 
 
 def _comparisons(results: Results, rows: Sequence[Row], subject: str) -> Iterator[str]:
@@ -83,7 +117,7 @@ def _comparison(results: Results, row: Row) -> str:
     before, after, tasks = row.baseline.in_words(), row.in_words(), counted(row.tasks, "task")
     if row.verdict:
         verb = "raises" if row.verdict == "better" else "hurts: it lowers"
-        change = row.cell(row.change, "+") + " points" * row.has_verdict
+        change = _difference(row, row.change, "+")
         return f"{subject} {verb} {_metric(row)} from {before} to {after} on {tasks} ({change}, {_p(row.p_adjusted)})."
     if row.change == 0:
         return f"{subject} ties: {_metric(row)} is {after} on {tasks}, as it is {against}."
@@ -131,23 +165,33 @@ def _rivals(results: Results, steered: Sequence[Row]) -> Iterator[str]:
 
 def _standing(results: Results, env: str, has_policy: bool) -> Iterator[str]:
     rows = [row for row in results.base if row.arm == "none" and row.env == env and not math.isnan(row.score)]
-    if not rows or (has_policy and len(rows) == 1):
-        return
+    if len(rows) > has_policy:
+        yield _ranking(results, rows, "With no anchor")
+
+
+def _standing_with_policies(results: Results, steered: Sequence[Row], env: str) -> Iterator[str]:
+    for policy in distinct(row.policy for row in steered):
+        rows = [row for row in steered if (row.env, row.policy) == (env, policy) and not math.isnan(row.score)]
+        if len(rows) > 1:
+            yield _ranking(results, rows, f"With the policy {results.names(rows[0])['policy']}".strip())
+
+
+def _ranking(results: Results, rows: Sequence[Row], condition: str) -> str:
+    """Backbone against backbone, for rows that differ in nothing else."""
     best, *rest = sorted(rows, key=lambda row: -row.score)
-    opening = f"With no anchor{f' on {env}' if len(results.envs) > 1 else ''}, {best.backbone}"
+    opening = f"{condition}{f' on {best.env}' if len(results.envs) > 1 else ''}, {best.backbone}"
     score = f"{best.in_words()} {'of' if best.has_verdict else 'on'} {counted(best.tasks, 'task')}"
     score += f" (95% interval {best.span()})" if best.score_interval else ""
     if not rest:
-        yield f"{opening} {'solves' if best.has_verdict else 'earns a mean reward of'} {score}."
-    elif rest[0].score == best.score:
-        yield f"{opening} and {rest[0].backbone} tie for the highest score: {score}."
-    else:
-        wanted = (env, "", "none", {best.backbone, rest[0].backbone})
-        tests = (p for p in results.pairs if (p.env, p.setting, p.arm, {p.first, p.second}) == wanted)
-        yield (
-            f"{opening} scores highest of {len(rows)} backbones: {score}. Next is {rest[0].backbone}, at "
-            f"{rest[0].in_words()}. {_test(next((pair.p_adjusted for pair in tests), None))}"
-        )
+        return f"{opening} {'solves' if best.has_verdict else 'earns a mean reward of'} {score}."
+    if rest[0].score == best.score:
+        return f"{opening} and {rest[0].backbone} tie for the highest score: {score}."
+    wanted = (best.env, "", best.arm, best.policy, {best.backbone, rest[0].backbone})
+    tests = (p for p in results.pairs if (p.env, p.setting, p.arm, p.policy, {p.first, p.second}) == wanted)
+    return (
+        f"{opening} scores highest of {len(rows)} backbones: {score}. Next is {rest[0].backbone}, at "
+        f"{rest[0].in_words()}. {_test(next((pair.p_adjusted for pair in tests), None))}"
+    )
 
 
 def _trends(results: Results) -> Iterator[str]:
@@ -164,6 +208,11 @@ def _trends(results: Results) -> Iterator[str]:
 
 
 def _cautions(results: Results) -> Iterator[str]:
+    if results.trained_with_rewards:
+        yield (
+            f"Caution: the policy was trained with other rewards ({', '.join(results.trained_with_rewards)}), and its "
+            "rollouts were then graded again with the rewards on this page."
+        )
     if count := sum(row.unjudged for row in results.unjudged):
         rows = counted(len(results.unjudged), "row")
         yield f"The SWE-bench harness has yet to judge {counted(count, 'prediction')}, so there is no score for {rows}."

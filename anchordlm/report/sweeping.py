@@ -46,7 +46,13 @@ def sweep_panel(
         measured = [measure(row) for _, row in line]
         x = [ticks.index(_tick(value)) + shift for value, _ in line]
         series.append(Series(each, x, [y for y, _ in measured], [bounds for _, bounds in measured], ordered))
-    return Lines(title, swept, y_label, series, percent=percent, ticks=ticks)
+    own = {_tick(value) for line in lines.values() for value, row in line if _is_recipes_own(row, swept)}
+    recipe_tick = own.pop() if len(own) == 1 else ""  # backbones may each have their own
+    return Lines(title, swept, y_label, series, percent=percent, ticks=ticks, recipe_tick=recipe_tick)
+
+
+def _is_recipes_own(row: Row, swept: str) -> bool:
+    return swept not in row.sweep and not (row.env_sweep and row.env_sweep.option == swept)
 
 
 def _is_swept(line: Sequence[tuple[Any, Row]], swept: str) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 from anchordlm.report.records import Estimate, Interval, Results, RewardEstimate, Row, distinct, normalise
 from anchordlm.report.rollouts import Tallies
+from anchordlm.report.training_runs import TrainingRun
 from anchordlm.report.wording import clip, number, one_line, points, reward_text, span
 
 Cells = dict[str, str]  # by heading
@@ -20,6 +21,15 @@ class Table:
     headings: list[str]
     rows: list[list[str]]
     numeric: list[bool]  # for each column, whether it is aligned to the right
+
+    @property
+    def name_columns(self) -> int:
+        """How many columns, from the first, name a row."""
+        return [*self.numeric, True].index(True)
+
+    def with_columns(self, columns: Sequence[int]) -> "Table":
+        headings, *rows = ([line[column] for column in columns] for line in (self.headings, *self.rows))
+        return Table(self.name, headings, rows, [self.numeric[column] for column in columns])
 
 
 def main_table(results: dict[str, Any]) -> Table:
@@ -36,7 +46,29 @@ def scores(results: Results) -> Table:
 
 
 def sweeps(results: Results) -> Table:
-    return _table("sweeps", [(results.names(row), _score(results, row), {}) for row in results.rows if row.setting])
+    """`change` has one baseline for all settings. What an arm adds at its own setting has columns of its own."""
+
+    def line(row: Row, rebased: Row) -> tuple[Cells, Cells, Cells]:
+        has_gain = row.arm != "none"
+        gain = {
+            "gain at setting": row.cell(row.change, "+") * has_gain,
+            "p of gain (Holm)": _p(row.p_adjusted) * has_gain,
+        }
+        return results.names(row) | {"setting": row.setting or "recipe's own"}, _score(results, rebased, gain), {}
+
+    return _table("sweeps", map(line, results.swept, sweep_rows(results)))
+
+
+def sweep_rows(results: Results) -> list[Row]:
+    """Each against no anchor at the recipe's own setting. A row that was tested against another has no p-value."""
+
+    def rebased(row: Row) -> Row:
+        baseline = results.unswept_baseline(row)
+        if baseline is row or baseline is row.baseline:
+            return row
+        return row.model_copy(update={"baseline": baseline, "p_value": None, "p_adjusted": None})
+
+    return list(map(rebased, results.swept))
 
 
 def env_sweeps(results: Results) -> Table:
@@ -84,13 +116,23 @@ def rewards(results: Results) -> Table:
     return _table("rewards", [(results.names(row), cells(row), {}) for row in results.rows if results.rewards])
 
 
-def _score(results: Results, row: Row) -> Cells:
+def _seeds(results: Results, row: Row) -> Cells:
+    seeds = results.training_seeds if len(results.training_seeds) > 1 else []
+    return {
+        "seed SD": row.cell(row.seed_sd),
+        **{f"seed {seed}": row.cell(row.by_seed.get(str(seed))) for seed in seeds},
+    }
+
+
+def _score(results: Results, row: Row, more_tests: Cells | None = None) -> Cells:
     return {
         "tasks": str(row.tasks),
         **_headline(row),
+        **_seeds(results, row),
         "95% CI": row.span(),
         "change": row.cell(row.change, "+"),
         "p (Holm)": _p(row.p_adjusted),
+        **(more_tests or {}),
         "p vs policy": _p(row.against_policy.get("p_adjusted")),
         "tests %": "" if row.is_measured(row.pass_rate) else points(row.pass_rate),
         **_measures(results, row),
@@ -223,12 +265,12 @@ def anchors(results: Results, tallies: Tallies) -> Table:
     return _table("anchors", [line(row) for row in results.rows if tallies[row.key].anchors or row.invalid_rate])
 
 
-def rounds(results: Results) -> Table:
+def rounds(runs: Sequence[TrainingRun]) -> Table:
     return _table(
         "rounds",
         [
             (
-                {"round": str(stage.round), "after": stage.after},
+                {"seed": run.seed, "round": str(stage.round), "after": stage.after},
                 {
                     "no anchor %": points(stage.none),
                     "policy %": points(stage.policy),
@@ -236,7 +278,8 @@ def rounds(results: Results) -> Table:
                 },
                 {},
             )
-            for stage in results.rounds
+            for run in runs
+            for stage in run.results.rounds
         ],
     )
 

@@ -1,8 +1,9 @@
-"""The viewer's data: a sample of rollouts, each beside its baseline, that fits a fixed number of bytes."""
+"""The viewer's data: an index of every rollout, and a sample of the rollouts themselves that fits a number of bytes."""
 
 import json
+import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from hashlib import sha256
 from itertools import zip_longest
@@ -14,22 +15,22 @@ from markupsafe import Markup
 
 from anchordlm.core.chat import Messages, transcript
 from anchordlm.report.records import Results, Row, joined
-from anchordlm.report.rollouts import Tallies, has_verdict
+from anchordlm.report.rollouts import Seen, Tallies, has_verdict
 from anchordlm.report.wording import clip, reward_text
 from anchordlm.utils.text import visible
 
-BUDGET = 8_000_000  # bytes of JSON
-PER_ROW = 500
+BUDGET = 8_000_000  # bytes of JSON, without the index
 _TEXT, _NOTE, _ANCHORS = 8000, 1000, 16  # characters of a prompt or an output; of a failing test; anchors listed
-
-_OUTCOMES = ("fixed", "broken", "both", "neither")
+_TASK = 120  # characters of a task's id
 
 
 @dataclass(frozen=True)
 class Case:
-    task: str
+    """A task and a seed of one row."""
+
+    key: tuple[str, Any]
     outcome: str
-    offsets: tuple[int, ...]  # the baseline's rollout, if there is one, and then the row's
+    rollouts: tuple[Seen, ...]  # the baseline's, if there is one, and then the row's
 
 
 @dataclass(frozen=True)
@@ -44,23 +45,20 @@ class _Store:
 
     def __init__(self, file: BinaryIO) -> None:
         self.file, self.size = file, 0
-        self.rollouts: dict[int, dict[str, Any]] = {}
+        self.rollouts: dict[int, dict[str, Any]] = {}  # by line
         self.prompts: dict[tuple[str, ...], int] = {}
 
-    def add(self, offset: int) -> None:
-        if offset in self.rollouts:
+    def add(self, seen: Seen) -> None:
+        if seen.line in self.rollouts:
             return
-        self.file.seek(offset)
+        self.file.seek(seen.offset)
         record = json.loads(self.file.readline())
         prompt = _prompt(record.get("prompt") or "")
         if prompt not in self.prompts:
             self.prompts[prompt] = len(self.prompts)
-            self.charge(prompt)
-        self.rollouts[offset] = {"prompt": self.prompts[prompt], **_rollout(record)}
-        self.charge({offset: self.rollouts[offset]})
-
-    def charge(self, value: Any) -> None:
-        self.size += len(_dumps(value))
+            self.size += len(_dumps(prompt))
+        self.rollouts[seen.line] = {"prompt": self.prompts[prompt], **_rollout(record)}
+        self.size += len(_dumps({seen.line: self.rollouts[seen.line]}))
 
 
 def sample(path: Path, results: Results, tallies: Tallies) -> Sample | None:
@@ -68,62 +66,97 @@ def sample(path: Path, results: Results, tallies: Tallies) -> Sample | None:
     rows = sorted((row for row in results.rows if tallies[row.key].seen), key=_interest)
     if not rows:
         return None
-    groups = [_cases(row, tallies) for row in rows]
-    views = [_view(results, row, cases) for row, cases in zip(rows, groups, strict=True)]
-    queues = [
-        [(view, case) for case in _in_turns(list(cases.values()))][:PER_ROW]
-        for view, cases in zip(views, groups, strict=True)
-    ]
+    cases = [_cases(row, tallies) for row in rows]
     with path.open("rb") as file:
         store = _Store(file)
-        store.charge(views)
-        for view, case in _in_turns(queues):
+        for case in _in_turns(map(_by_turns_of_outcome, cases)):
             if store.size >= BUDGET:
                 break
-            for offset in case.offsets:
-                store.add(offset)
-            view["cases"].append({"task": case.task, "outcome": case.outcome, "rollouts": case.offsets})
-            store.charge(view["cases"][-1])
-    data = {"rows": views, "rollouts": store.rollouts, "prompts": list(store.prompts)}
+            for seen in case.rollouts:
+                store.add(seen)
+    data = _index(results, rows, cases) | {"rollouts": store.rollouts, "prompts": list(store.prompts)}
     return Sample(_dumps(data), len(store.rollouts), sum(len(tally.seen) for tally in tallies.values()))
 
 
 def _interest(row: Row) -> tuple[bool, ...]:
-    return row.arm != "policy", bool(row.setting), row.baseline is None, row.arm.startswith("none")
+    return row.arm != "policy", bool(row.setting), row.baseline is None, row.is_unanchored
 
 
-def _cases(row: Row, tallies: Tallies) -> dict[str, list[Case]]:
-    """By outcome, in the order of a hash of the task: the same on every build, and alike from row to row."""
-    ours = tallies[row.key].seen
+def _outcomes(row: Row) -> list[str]:
+    if row.has_verdict:
+        return ["gained", "lost", "both succeed", "both fail"] if row.baseline else ["succeeds", "fails"]
+    return ["better", "worse", "same", "no value"] if row.baseline else ["scored", "no value"]
+
+
+def _outcome(row: Row, score: float, baseline: float) -> str:
+    if math.isnan(score + baseline):
+        return "no value"
+    if score != baseline:
+        return _outcomes(row)[score < baseline]
+    if row.has_verdict:
+        return _outcomes(row)[-2 if score else -1]
+    return "same" if row.baseline else "scored"
+
+
+def _cases(row: Row, tallies: Tallies) -> list[Case]:
+    """In the order of the file."""
     theirs = tallies[row.baseline.key].seen if row.baseline else {}
-    cases = defaultdict(list)
-    for task, seed in sorted(ours, key=lambda each: sha256(repr(each).encode()).digest()):
-        this, other = ours[task, seed], theirs.get((task, seed))
-        name = clip(task, 100) + (f", seed {seed}" if row.seeds > 1 else "")
-        before = (other or this).score
-        outcome = (
-            "fixed" if this.score > before else "broken" if this.score < before else "both" if before else "neither"
+    cases = []
+    for key, seen in tallies[row.key].seen.items():
+        rollouts = (theirs[key], seen) if key in theirs else (seen,)
+        cases.append(Case(key, _outcome(row, seen.score, rollouts[0].score), rollouts))
+    return cases
+
+
+def _by_turns_of_outcome(cases: list[Case]) -> list[Case]:
+    """Each outcome's cases are in the order of a hash: the same on every build, and alike from row to row."""
+    by_outcome = defaultdict(list)
+    for case in sorted(cases, key=lambda case: sha256(repr(case.key).encode()).digest()):
+        by_outcome[case.outcome].append(case)
+    return list(_in_turns(by_outcome.values()))
+
+
+def _in_turns(queues: Iterable[list[Case]]) -> Iterator[Case]:
+    return (case for turn in zip_longest(*queues) for case in turn if case is not None)
+
+
+def _index(results: Results, rows: list[Row], cases: list[list[Case]]) -> dict[str, Any]:
+    """For each row, the task, seed, outcome and line of every case. Rows with the same tasks share their list."""
+    task_lists: dict[tuple[tuple[str, str], ...], int] = {}
+    places = {row.key: place for place, row in enumerate(rows)}
+    views = []
+    for row, row_cases in zip(rows, cases, strict=True):
+        keys = (case.key for case in row_cases)
+        tasks = tuple((_task_name(task), _shown(f"{seed}", 40) if row.seeds > 1 else "") for task, seed in keys)
+        meaning, outcomes = row.description[:1].upper() + row.description[1:], _outcomes(row)
+        views.append(
+            {
+                "label": results.label(row),
+                "title": joined([meaning or row.arm, row.setting]),
+                "baseline": places.get(row.baseline.key) if row.baseline else None,
+                "tasks": task_lists.setdefault(tasks, len(task_lists)),
+                "outcomes": outcomes,
+                "outcomeIndexes": "".join(str(outcomes.index(case.outcome)) for case in row_cases),
+                "lineRanges": _ranges(case.rollouts[-1].line for case in row_cases),
+            }
         )
-        cases[outcome].append(Case(name, outcome, (other.offset, this.offset) if other else (this.offset,)))
-    return {outcome: cases[outcome] for outcome in _OUTCOMES}
+    return {"rows": views, "taskLists": list(task_lists)}
 
 
-def _view(results: Results, row: Row, cases: dict[str, list[Case]]) -> dict[str, Any]:
-    def title(side: Row) -> str:
-        meaning = side.description or side.arm
-        return joined([meaning[:1].upper() + meaning[1:], side.setting])
-
-    return {
-        "label": results.label(row),
-        "titles": [title(side) for side in (row.baseline, row) if side],
-        "totals": {outcome: len(each) for outcome, each in cases.items()},
-        "words": {} if row.has_verdict else {"fixed": "better", "broken": "worse"},
-        "cases": [],
-    }
+def _task_name(task: str) -> str:
+    """Ids that are cut stay apart, so that a link names one."""
+    return task if len(task) <= _TASK else clip(task, _TASK) + sha256(task.encode()).hexdigest()[:8]
 
 
-def _in_turns(queues: list[list[Any]]) -> Iterator[Any]:
-    return (item for turn in zip_longest(*queues) for item in turn if item is not None)
+def _ranges(numbers: Iterable[int]) -> list[list[int]]:
+    """The first and the last of each run of consecutive numbers."""
+    ranges: list[list[int]] = []
+    for number in numbers:
+        if ranges and ranges[-1][1] == number - 1:
+            ranges[-1][1] = number
+        else:
+            ranges.append([number, number])
+    return ranges
 
 
 def _prompt(prompt: str | Messages | dict[str, Any]) -> tuple[str, ...]:
@@ -136,14 +169,14 @@ def _prompt(prompt: str | Messages | dict[str, Any]) -> tuple[str, ...]:
 def _rollout(record: dict[str, Any]) -> dict[str, Any]:
     broken = record.get("passed") and not record.get("success")
     unmet = "Required: " + "; ".join(record["constraints"]) if broken and record.get("constraints") else None
+    pins = [_pin(anchor) for anchor in (record.get("anchors") or [])[:_ANCHORS]]
+    pins += [f"cut off: {_pin(anchor)}" for anchor in (record.get("cut_off") or [])[:_ANCHORS]]
+    pins += [f"refused: {_shown(record['invalid'], _NOTE)}"] if record.get("invalid") else []
     shown = {
         "success": bool(record.get("success")),
         "status": "constraint broken" if broken else _shown(record.get("status"), 40).replace("_", " "),
         "detail": _shown(unmet or record.get("detail"), _NOTE),
-        "invalid": _shown(record.get("invalid"), _NOTE),
-        "anchors": [
-            [anchor["position"], _shown(anchor["text"], 200)] for anchor in (record.get("anchors") or [])[:_ANCHORS]
-        ],
+        "pins": pins,
     }
     if not has_verdict(record):
         rewards = ", ".join(f"{name} {reward_text(value)}" for name, value in (record.get("rewards") or {}).items())
@@ -153,6 +186,11 @@ def _rollout(record: dict[str, Any]) -> dict[str, Any]:
     if tokens and len(tokens) == len(set_at) and sum(len(token or " ") for token in tokens) <= _TEXT:
         return shown | {"tokens": [token and visible(token) for token in tokens], "setAt": set_at}
     return shown | {"text": _shown(record.get("text"), _TEXT)}
+
+
+def _pin(anchor: dict[str, Any]) -> str:
+    position, text = int(anchor["position"]), json.dumps(_shown(anchor["text"], 200), ensure_ascii=False)
+    return f"{text} at {position}" if position >= 0 else f"{text} ending {-position} from the end"
 
 
 def _shown(text: Any, most: int) -> str:

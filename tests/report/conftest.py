@@ -3,12 +3,15 @@
 import json
 import runpy
 import shutil
+import statistics
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import yaml
 
 from anchordlm.report.page import write_report
+from anchordlm.utils.storage import write_lines, write_versioned
 
 ROOT = Path(__file__).parents[2]
 HOSTILE = ["</script><b>x", "=1+1", "$x_1$ & 50%", "_a|b", "\ud800\x00\x1b漢", "<img src=x onerror=alert(1)>"]
@@ -50,9 +53,125 @@ def stored_run(tmp_path):
     return tmp_path
 
 
+def make_row(arm, rate, **more):
+    return {"backbone": "b", "arm": arm, "tasks": 100, "success_rate": rate, **more}
+
+
 @pytest.fixture(scope="session")
 def row():
-    def make(arm, rate, **more):
-        return {"backbone": "b", "arm": arm, "tasks": 100, "success_rate": rate, **more}
+    return make_row
 
-    return make
+
+@pytest.fixture(scope="session")
+def seeds_run(tmp_path_factory):
+    """Three training seeds of 12 tasks, with an arm of the user's and anchors that count from the end."""
+    folder, seeds = tmp_path_factory.mktemp("seeds"), [0, 1, 2]
+    solved = {"none": [3, 3, 3], "warm_start": [6, 7, 5], "policy": [9, 12, 6], "__proto__": [1, 2, 3]}
+    steered = {"anchors": [{"text": " the end", "position": -2}], "set_at": [1, 0, 0, 2]}
+    rollouts = [
+        make_row(arm, 0, seed=seed, task_id=f"t/{task}", prompt=f"Prompt {task}.", success=task < solved[arm][seed])
+        | {"tokens": [f"{arm} {task} {seed}", " the", " end", "."], "length": 4, "set_at": [1, 2, 3, 2]}
+        | (steered if arm != "none" else {})
+        for seed in seeds
+        for arm in solved
+        for task in range(12)
+    ]
+    rows = [
+        make_row(arm, sum(counts) / 36, tasks=12, seeds=3, p_value=1.8e-132, success_interval=[0.05, 0.95])
+        | {"by_seed": {seed: count / 12 for seed, count in zip(seeds, counts, strict=True)}}
+        | {"seed_sd": statistics.stdev(counts) / 12}
+        for arm, counts in solved.items()
+    ]
+    rows[1]["against_policy"] = {"p_adjusted": 0.01}
+    rows[3]["description"] = "every answer ends alike"
+    results = {"rows": rows, "seeds": seeds, "training_seeds": seeds, "split": "test", "trained_with_rewards": ["old"]}
+    write_versioned(folder / "results.json", "results", results | {"date": "2026-12-30", "version": "9.9"})
+    write_lines(folder / "rollouts.jsonl", rollouts)
+    recipe = {"env": {"name": "gsm8k"}, "policy": {"model": "org/tiny"}, "grpo": {"steps": 40, "learning_rate": 0.001}}
+    recipe["rewards"] = [{"name": "judge.py:score", "options": {"api_key": "hunter2", "max_tokens": 7}}]
+    (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+    for seed in seeds:
+        run = folder / f"seed-{seed}"
+        write_lines(
+            run / "metrics.jsonl", [{"stage": "grpo", "step": n, "reward": seed / 9 + n / 99} for n in (30, 40)]
+        )
+        write_lines(run / "validation.jsonl", [{"step": n, "success_rate": 0.4 + seed / 9 + n / 200} for n in (0, 40)])
+        write_versioned(run / "results.json", "results", {"validation": {"conclusion": f"It rose by {seed}."}})
+        write_versioned(run / "policy/anchordlm.json", "policy", {"base_model": "org/tiny", "base_revision": "abc123"})
+    write_report(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def sweep_results():
+    """Two backbones, with no anchor and with a policy, at the recipe's setting and at two others."""
+    settings = {"": ({}, 0), "steps=16": ({"steps": 16}, 0.3), "order=random": ({"order": "random"}, -0.05)}
+    rows = [
+        make_row(arm, rate + gain + change, backbone=backbone, setting=setting, sweep=sweep, p_value=p, p_adjusted=p)
+        | {"policy": "p" if arm == "policy" else None, "decoding": {"steps": 4, "order": "confidence"} | sweep}
+        for backbone, rate, policy_gain in (("b", 0.1, 0.5), ("c", 0.2, 0.2))
+        for setting, (sweep, change) in settings.items()
+        for arm, gain, p in (("none", 0, 0.01), ("policy", policy_gain, 0.02))
+    ]
+    pair = {"first": "b", "second": "c", "only_first": 1, "only_second": 6}
+    pairs = [pair | {"p_adjusted": 0.5}, pair | {"arm": "policy", "policy": "p", "p_adjusted": 0.03}]
+    return {"rows": rows, "pairs": pairs}
+
+
+@pytest.fixture(scope="session")
+def sweep_run(sweep_results, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sweep")
+    write_versioned(folder / "results.json", "results", sweep_results)
+    write_report(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def wide_run(tmp_path_factory):
+    """Its tables are too wide and too long for a page, and no two of its rewards' means are alike."""
+    folder = tmp_path_factory.mktemp("wide")
+    rows = [
+        make_row(arm, 0.005 + 0.875 * (arm == "policy"), success_interval=[0.964, 1], p_value=1.8e-132, seconds=1e-5)
+        | {"backbone": f"{'WM_' * 9}{n}", "env": f"a_long_name_of_an_env_{n % 2}", "revision": "8949b909ec" * 4}
+        | {"policy": f"policy_trained_on_{n}" if arm == "policy" else None, "model": "/a/long/path" * 9}
+        | {"gained": [f"{'task-' * 20}{n}"] * 4, "lost": [], "statuses": {f"cause_{k}": 1 for k in range(14)}}
+        | {
+            "rewards": {
+                f"reward_number_{k}": {"mean": -(100 * n + 10 * k + place + 0.125), "interval": [-9999, 9999]}
+                | {"p_adjusted": 3.3e-200}
+                for k in range(7)
+            }
+        }
+        for n in range(16)
+        for place, arm in enumerate(("none", "policy"))
+    ]
+    write_versioned(folder / "results.json", "results", {"rows": rows})
+    write_report(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def browser(made_up):
+    if not shutil.which("chromium"):
+        pytest.skip("needs chromium on the PATH")
+    with made_up.chromium() as launched:
+        yield launched
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a folder's report, and fails the test on any error, dialog or request for another file."""
+    pages, faults = [], []
+
+    def open_report(folder, link="", width=1366, **options):
+        pages.append(page := browser.new_page(viewport={"width": width, "height": 800}, offline=True, **options))
+        for event in ("console", "pageerror", "dialog"):
+            page.on(event, lambda fault: faults.append(fault))
+        page.on("request", lambda request: request.url.endswith("/report.html") or faults.append(request.url))
+        page.goto((folder / "report.html").as_uri() + link)
+        return page
+
+    yield open_report
+    for page in pages:
+        page.close()
+    assert not faults

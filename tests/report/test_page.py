@@ -1,17 +1,23 @@
 import json
 import re
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from anchordlm import InputError
-from anchordlm.report import tables, viewer
+from anchordlm.report import result_plots, tables, training_plots, viewer
 from anchordlm.report.page import write_report
 from anchordlm.report.records import normalise
 from anchordlm.report.rollouts import fill_overlap, tally
+from anchordlm.report.run_setup import Setup, facts
 from anchordlm.report.sweeping import slices
+from anchordlm.report.training_runs import training_runs
 from anchordlm.utils.storage import write_lines, write_versioned
+
+STORED = Path(__file__).parents[1] / "stored"
 
 
 def sections(path):
@@ -33,13 +39,93 @@ def test_a_stored_run_builds_without_torch_or_pyplot(stored_run):
     )
     subprocess.run([sys.executable, "-W", "error::UserWarning", "-c", program], check=True, cwd=stored_run)
     found = sections(stored_run / "report.html")
-    assert found == ["results", "compute", "overlap", "failures", "anchors", "rollouts", "setup"]
+    assert found == ["results", "terms", "compute", "overlap", "failures", "anchors", "rollouts", "setup"]
     kept = {path.name for path in (stored_run / "tables").iterdir()}
     assert {"results.md", "results.csv", "results.tex", "mine.csv"} <= kept and "sweeps.csv" not in kept
 
 
+@pytest.mark.parametrize("name", ["v1", "v2/comparison", "v3", "v4", "v5"])
+def test_an_older_folder_gives_its_version_and_training(tmp_path, name):
+    page = write_report(shutil.copytree(STORED / name, tmp_path / "run")).read_text()
+    assert "<dt>Date</dt><dd>not recorded</dd>" in page and "<dt>AnchorDLM version</dt><dd>0.1.0</dd>" in page
+    assert ("<dt>Policy</dt>" in page and "<dt>GRPO</dt>" in page) == ("comparison" not in name)
+
+
+def test_a_run_with_no_validation_takes_the_warm_starts_level_from_its_row(tmp_path, row):
+    write_lines(tmp_path / "metrics.jsonl", [{"stage": "grpo", "step": 50, "success_rate": 0.9}])
+    results = normalise({"rows": [row("warm_start", 0.1)]})
+    ((_, chart),) = training_plots.curves(training_runs(tmp_path, results), results)
+    assert {"warm start, on held-out tasks", "0", "20%"} <= set(re.findall(r">([^<]+)</text>", chart.plots[0].svg))
+
+
+def test_seeds_with_rounds_get_a_figure_each_and_one_table(tmp_path):
+    for seed in (0, 1):
+        rounds = [{"round": 1, "after": "policy", "policy": seed / 2}]
+        write_versioned(tmp_path / f"seed-{seed}/results.json", "results", {"rounds": rounds})
+        for number in (1, 2):
+            folder = tmp_path / f"seed-{seed}/rounds/{number}"
+            write_lines(folder / "metrics.jsonl", [])
+            write_lines(folder / "validation.jsonl", [{"step": step, "reward": number + step} for step in (0, 9)])
+    results = normalise({"training_seeds": [0, 1, 2]})
+    runs = training_runs(tmp_path, results)
+    charts = dict(training_plots.curves(runs, results))
+    assert list(charts) == ["Seed 0", "Seed 1"]
+    assert [key.label for key in charts["Seed 1"].legend] == ["round 1", "round 2"]
+    assert len(re.findall(r"clip-path=[^>]*dasharray", charts["Seed 1"].plots[0].svg)) == 1
+    assert tables.rounds(runs).rows == [["0", "1", "policy", "0.0"], ["1", "1", "policy", "50.0"]]
+
+
+@pytest.mark.parametrize(
+    ("saved", "first"),
+    [
+        ({"tokens": ["a", "b", " c", " d", "."], "set_at": [1, 0, 0, 0, 2]}, 2),  # another anchor adjoins it
+        ({"tokens": ["a", "b", " c", " d", "."], "set_at": [1, 1, 0, 0, 2]}, 2),
+        ({}, 3),
+    ],
+)
+def test_an_anchor_counted_from_the_end_lands_on_the_canvas(tmp_path, row, saved, first):
+    line = row("policy", 0, task_id="t", length=5, anchors=[{"text": " c d", "position": -2}], **saved)
+    write_lines(tmp_path / "rollouts.jsonl", [line])
+    results = normalise({"rows": [row("policy", 0, tasks=1)]})
+    tallies = tally(tmp_path / "rollouts.jsonl", results)
+    assert tallies[results.rows[0].key].landings == {(first, False): 1}
+    assert tables.anchors(results, tallies).rows[0][-1] == '@-2 " c d" (100%)'
+
+
+def test_a_page_of_rewards_alone_speaks_of_no_verdict_and_no_nan(tmp_path, row):
+    rows = [
+        row(arm, None, tasks=1, rewards={"total": {"mean": mean}}, setting=setting, sweep=sweep)
+        for arm, mean in (("none", None), ("warm_start", 0.2), ("policy", 0.5))
+        for setting, sweep in (("", {}), ("steps=2", {"steps": 2}))
+    ]
+    write_versioned(tmp_path / "results.json", "results", {"rows": rows, "split": "test"})
+    write_lines(tmp_path / "rollouts.jsonl", [each | {"task_id": "t", "reward": 0, "rewards": {}} for each in rows])
+    write_lines(tmp_path / "validation.jsonl", [{"step": 0, "success_rate": None, "reward": 0.1}])
+    (tmp_path / "recipe.yaml").write_text("env: {name: text}\npolicy: {model: scratch}")
+    text = re.sub(r"(?s)<(script|style).*?</\1>|<[^>]*>", " ", write_report(tmp_path).read_text())
+    assert "own gain is +0.300: the reward is 0.200 after the warm start" in text and "Validation: reward" in text
+    assert not re.findall(r"(?i)\btests\b|\bnan\b|syntax|succe|solve", text)
+
+
+def test_the_measures_of_a_swept_env_share_a_scale(row):
+    rows = [
+        row("none", rate, env=f"e context={size}", env_sweep={"env": "e", "option": "context", "value": size})
+        | {"measures": {"edit similarity": {"rate": 0.8 + rate}}}
+        for size, rate in ((32, 0.05), (128, 0.1))
+    ]
+    ((_, chart),) = result_plots.env_sweeps(normalise({"rows": rows}))
+    success, similarity = (re.findall(r">([^<]+)</text>", plot.svg) for plot in chart.plots)
+    assert success[:-1] == similarity[:-1] and success[:3] == ["32", "128", "context"]
+
+
+def test_a_policy_that_started_from_a_saved_one_had_no_warm_start():
+    recipe = {"policy": {"model": "runs/a", "start": "runs/a", "size": {"layers": 2}}, "warm_start": {"steps": 9}}
+    training = dict(facts(normalise({}), Setup(recipe, {}, {"base_model": "scratch"}))["The policy and its training"])
+    assert training == {"Policy": 'kind="writer", model="scratch", start="runs/a"', "Warm start": "not run"}
+
+
 def test_a_full_run_has_every_section_and_no_control_character(hostile_run):
-    assert len(sections(hostile_run / "report.html")) == 11
+    assert len(sections(hostile_run / "report.html")) == 12
     for path in [hostile_run / "report.html", *(hostile_run / "tables").iterdir()]:
         assert not re.search(r"[\x00-\x08\x0b-\x1f]", path.read_text()), path
 
@@ -59,12 +145,16 @@ def test_probes_alone_make_a_report_that_is_the_same_each_time(tmp_path):
     )
     first = write_report(tmp_path).read_bytes()
     assert write_report(tmp_path).read_bytes() == first
-    assert sections(tmp_path / "report.html") == ["probes"]
+    assert sections(tmp_path / "report.html") == ["terms", "probes", "setup"]
 
 
 def test_missing_and_damaged_files_name_the_fix(stored_run):
     with pytest.raises(InputError, match=r"has no results\.json\. Name the --out folder"):
         write_report(stored_run / "elsewhere")
+    (stored_run / "recipe.yaml").write_text("a: [")
+    with pytest.raises(InputError, match=r"recipe\.yaml is damaged"):
+        write_report(stored_run)
+    (stored_run / "recipe.yaml").unlink()
     rollouts = stored_run / "rollouts.jsonl"
     rollouts.write_text("[]\n" + rollouts.read_text())
     with pytest.raises(InputError, match="line 1, is damaged"):
@@ -104,10 +194,17 @@ def test_the_sample_fits_its_budget_and_reaches_every_row_and_outcome(hostile_ru
     monkeypatch.setattr(viewer, "BUDGET", 150_000)
     sample = sampled(hostile_run)
     assert sample == sampled(hostile_run)
-    assert sample.held < sample.total and len(sample.json) < 160_000
-    for view in json.loads(sample.json)["rows"]:
-        assert sum(view["totals"].values()) == 60
-        assert {case["outcome"] for case in view["cases"]} == {name for name, n in view["totals"].items() if n}
+    data = json.loads(sample.json)
+    assert (
+        sample.held < sample.total and len(json.dumps([data["rollouts"], data["prompts"]], separators=",:")) < 160_000
+    )
+    for view in data["rows"]:
+        lines = [line for first, last in view["lineRanges"] for line in range(first, last + 1)]
+        outcomes = dict(zip(lines, view["outcomeIndexes"], strict=True))
+        assert len(outcomes) == 60
+        assert {outcome for line, outcome in outcomes.items() if str(line) in data["rollouts"]} == set(
+            outcomes.values()
+        )
 
 
 def test_huge_rollouts_are_clipped(tmp_path, row):

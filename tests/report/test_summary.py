@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from statsmodels.stats.multitest import multipletests
 
@@ -45,7 +47,7 @@ def test_many_comparisons_are_counted_and_their_extremes_named(row):
     scores = {"a": (0.9, 1e-6), "b": (0.7, 0.01), "c": (0.55, 0.9), "d": (0.2, 1e-4)}
     rows = [row("none", 0.5, backbone=name) for name in scores]
     rows += [row("policy", rate, backbone=name, p_adjusted=p, p_value=p) for name, (rate, p) in scores.items()]
-    count, gain, loss, standing = answer({"rows": rows})
+    count, gain, loss, standing, _ = answer({"rows": rows})
     assert "raise success in 2 and lower it in 1; in 1 the difference is not significant" in count
     assert gain.startswith("The largest gain: on a,") and loss.startswith("The largest loss: on d,")
     assert "tie" in standing
@@ -75,3 +77,19 @@ def test_the_tuned_baseline_stands_beside_the_policy(row):
     headline = answer({"rows": [row("none", 0.1), tuned, row("policy", 0.8, p_value=1e-9)]})[0]
     assert "from 10.0% to 80.0%" in headline
     assert headline.endswith("tuned within the policy's compute, it is 62.0% (p = 0.02 against the policy).")
+
+
+def test_backbones_are_ranked_under_the_policy_too(sweep_results):
+    plain, steered = (sentence for sentence in answer(sweep_results) if "scores highest" in sentence)
+    assert plain.startswith("With no anchor, c scores highest") and plain.endswith("(p = 0.5).")
+    assert steered == (
+        "With the policy, b scores highest of 2 backbones: 60.0% of 100 tasks. Next is c, at 40.0%. "
+        "The difference is significant after correction (p = 0.03)."
+    )
+
+
+def test_seeds_grpos_own_gain_and_regrading_are_said(seeds_run):
+    _, seeds, gain, caution = answer(json.loads((seeds_run / "results.json").read_text()))
+    assert "3 training seeds, which score 50.0% to 100.0%, with a standard deviation of 25.0 points." in seeds
+    assert "+25.0 points: success is 50.0% after the warm start, and 75.0% after GRPO." in gain and "p = 0.01" in gain
+    assert caution.startswith("Caution: the policy was trained with other rewards (old)")

@@ -1,12 +1,17 @@
 import csv
 import io
+import re
+import shutil
+import subprocess
 from html import escape
 
 import pytest
 from markdown_it import MarkdownIt
 
 from anchordlm.report import tables
-from anchordlm.report.exports import as_csv, as_latex, as_markdown
+from anchordlm.report.column_layout import parts
+from anchordlm.report.exports import as_csv, as_markdown
+from anchordlm.report.latex import as_latex
 from anchordlm.report.records import normalise
 from anchordlm.report.tables import Table, main_table
 from anchordlm.report.wording import short_names
@@ -29,6 +34,18 @@ def test_the_main_table_has_the_base_rows_and_no_empty_column(row):
         ["policy", "100", "46.8", "", "-3.2", "0.25"],
     ]
     assert table.numeric == [False, True, True, True, True, True]
+
+
+def test_a_sweep_has_the_recipes_setting_and_one_baseline(sweep_results):
+    table = tables.sweeps(normalise(sweep_results))
+    assert table.headings[4:] == ["success %", "change", "p (Holm)", "gain at setting", "p of gain (Holm)"]
+    assert len(table.rows) == 12
+    assert [row[1:3] + row[4:] for row in table.rows[:4]] == [
+        ["recipe's own", "none", "10.0", "", "", "", ""],
+        ["recipe's own", "policy", "60.0", "+50.0", "0.02", "+50.0", "0.02"],
+        ["steps=16", "none", "40.0", "+30.0", "0.01", "", ""],
+        ["steps=16", "policy", "90.0", "+80.0", "", "+50.0", "0.02"],
+    ]
 
 
 def test_transfer_leaves_a_gap_where_a_policy_was_not_run(row):
@@ -75,5 +92,45 @@ def test_csv_keeps_numbers_and_plain_text(text):
 
 
 def test_latex_escapes_its_specials():
-    escaped = r"{[}\$x\_1\$ \& 50\% \textbackslash{}input\{a\} -{}-b \textasciicircum{}\#\textbar{} \\"
-    assert escaped in as_latex(one_cell(r"[$x_1$ & 50% \input{a} --b ^#|")).splitlines()
+    texts = ["[$x_1$ & 50%", r"\input{a} --b ^#|"]
+    escaped = r"{[}\$x\_1\$ \& 50\% & \textbackslash{}input\{a\} -{}-b \textasciicircum{}\#\textbar{} \\"
+    assert escaped in as_latex(Table("t", ["a", "b"], [texts], [False, False])).splitlines()
+
+
+@pytest.mark.parametrize(
+    ("cell", "typeset"),
+    [
+        ("1.8e-132", r"$1.8{\times}10^{-132}$"),
+        ("1e-05", "$10^{-5}$"),
+        ("<1e-300", "${<}10^{-300}$"),
+        ("-2.5e+04", r"$-2.5{\times}10^{4}$"),
+        ("0.057", "0.057"),
+        ("1.0 to 3.9", "1.0--3.9"),
+        ("-0.2 to -0.1", "$-$0.2 to $-$0.1"),
+    ],
+)
+def test_latex_typesets_numbers_but_not_names(cell, typeset):
+    assert rf"1e-05 & {typeset} \\" in as_latex(Table("t", ["a", "b"], [["1e-05", cell]], [False, True])).splitlines()
+
+
+def test_a_wide_table_is_cut_into_parts_that_repeat_its_names():
+    numbers = [f"{n}.000" for n in range(30)]
+    cut = parts(Table("t", ["arm", *numbers], [["none", *numbers]], [False] + [True] * 30), 40)
+    assert len(cut) > 1 and all(part.table.rows[0][0] == "none" and sum(part.widths) < 40 for part in cut)
+    assert [cell for part in cut for cell in part.table.rows[0][1:]] == numbers
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex on the PATH")
+@pytest.mark.parametrize("points", [10, 11, 12])
+def test_latex_tables_fit_an_article(tmp_path, seeds_run, sweep_run, wide_run, points):
+    marks = [character * 80 for character in '!"#$%&()*+,-./:<=>?@[\\]^_`{|}~MWmi0']
+    (tmp_path / "marks.tex").write_text(as_latex(Table("t", marks[:5], [[mark] * 5 for mark in marks], [False] * 5)))
+    files = [
+        tmp_path / "marks.tex",
+        *(path for run in (seeds_run, sweep_run, wide_run) for path in run.glob("*/*.tex")),
+    ]
+    opening = rf"\documentclass[{points}pt]{{article}}\usepackage{{booktabs}}\begin{{document}}"
+    (tmp_path / "paper.tex").write_text("\n".join([opening, *(path.read_text() for path in files), r"\end{document}"]))
+    command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "-draftmode", "paper.tex"]
+    log = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, errors="replace")
+    assert log.returncode == 0 and not re.findall("Overfull.*", log.stdout)

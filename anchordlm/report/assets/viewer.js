@@ -1,107 +1,134 @@
-"use strict";
-// Text from the data reaches the page only through textContent and Option, never as markup.
-const byId = (id) => document.getElementById(id);
-const data = JSON.parse(byId("rollouts-data").textContent);
-const filters = [...byId("filters").children];
+// The viewer's controls. They and the panes are all drawn from `state`, which the address also holds.
+const FIELDS = ["row", "task", "seed", "outcome", "search", "step"];
+const LISTED = 2000; // options of the task menu
+const viewer = byId("viewer");
 const slider = byId("step");
-const CONTEXT_LINES = 4;
-let row, cases, tokens, timer;
+let state, row, matches, listed, shown, timer;
+let usesTab = false;
 
-function element(tag, className, text = "") {
-  return Object.assign(document.createElement(tag), { className, textContent: text });
-}
-
-function matching(filter) {
-  return row.cases.filter((each) => filter === "all" || each.outcome === filter);
-}
-
-function word(outcome) {
-  return row.words[outcome] ?? outcome;
-}
-
-function showRow() {
-  row = data.rows[byId("row").selectedIndex];
-  const totals = { ...row.totals, all: Object.values(row.totals).reduce((sum, count) => sum + count) };
-  for (const button of filters) {
-    const { filter } = button.dataset;
-    const held = matching(filter).length;
-    button.firstChild.textContent = `${word(filter).replace(/^./, (letter) => letter.toUpperCase())} `;
-    button.lastChild.textContent = held === totals[filter] ? held : `${held} of ${totals[filter]}`;
-    button.hidden = filter !== "all" && row.titles.length === 1;
-  }
-  showFilter("all");
-}
-
-function showFilter(filter) {
-  for (const button of filters) button.setAttribute("aria-pressed", button.dataset.filter === filter);
-  cases = matching(filter);
-  const label = ({ task, outcome }) => (["fixed", "broken"].includes(outcome) ? `${task} (${word(outcome)})` : task);
-  byId("task").replaceChildren(...cases.map((each) => new Option(label(each))));
-  showCase();
-}
-
-function showCase() {
+function show(wanted) {
   pause();
-  const shown = cases[byId("task").selectedIndex];
-  byId("empty").hidden = Boolean(shown);
-  byId("case").hidden = !shown;
-  tokens = [];
-  if (!shown) return;
-  const rollouts = shown.rollouts.map((id) => data.rollouts[id]);
-  const [before, after] = data.prompts[rollouts.at(-1).prompt];
-  const hole = after === undefined ? [] : [element("span", "token fresh", "<hole>"), after];
-  byId("prompt").replaceChildren(before, ...hole);
-  const titles = row.titles.slice(-rollouts.length);
-  byId("panes").replaceChildren(...rollouts.map((rollout, side) => pane(titles[side], rollout)));
-  byId("player").hidden = byId("legend").hidden = tokens.length === 0;
-  slider.max = Math.max(0, ...tokens.map((token) => token.step));
-  showStep(slider.max);
-}
-
-function pane(title, rollout) {
-  const heading = element("h3", "", title);
-  heading.append(...rollout.anchors.map(([at, text]) => element("span", "pin", `@${at} ${JSON.stringify(text)}`)));
-  if (rollout.invalid) heading.append(element("span", "pin", `refused: ${rollout.invalid}`));
-  heading.append(element("span", "status", rollout.status || (rollout.success ? "passed" : "failed")));
-
-  const canvas = element("pre", "canvas");
-  canvas.append(...(rollout.tokens ? pieces(rollout) : [rollout.text]));
-  const [before, after] = data.prompts[rollout.prompt];
-  if (after !== undefined) {
-    canvas.prepend(element("span", "context", before.split("\n").slice(-CONTEXT_LINES).join("\n")));
-    canvas.append(element("span", "context", after.split("\n").slice(0, CONTEXT_LINES).join("\n")));
+  row = data.rows.find(({ label }) => label === (wanted.row ?? data.rows[0].label));
+  state = { ...wanted, row: row?.label ?? wanted.row };
+  if (!row?.outcomes.includes(state.outcome)) state.outcome = undefined;
+  matches = row ? matching(row, state) : [];
+  shown = row && (state.task === undefined ? firstCase(row, matches, state.search) : findCase(row, state));
+  if (shown) {
+    for (const filter of ["outcome", "search"]) {
+      if (!matching(row, { [filter]: state[filter] }).includes(shown)) state[filter] = undefined;
+    }
+    matches = matching(row, state);
+    Object.assign(state, { task: shown.task, seed: shown.seed });
   }
-
-  const box = element("div", rollout.success === null ? "pane scored" : rollout.success ? "pane success" : "pane");
-  box.append(heading, canvas);
-  if (rollout.detail) box.append(element("pre", "detail", rollout.detail));
-  return box;
+  drawControls();
+  byId("empty").textContent = shown ? "" : whyEmpty();
+  byId("case").hidden = !shown;
+  slider.max = drawPanes(shown ? sidesOf(row, shown) : []);
+  showStep(/^\d+$/.test(state.step) ? state.step : slider.max);
 }
 
-function pieces(rollout) {
-  let ended = false;
-  return rollout.tokens.map((text, position) => {
-    const step = rollout.setAt[position];
-    const node = element("span", "token", text ?? "");
-    ended ||= text === null;
-    node.classList.toggle("end", text === null);
-    node.classList.toggle("partial", text === "");
-    node.classList.toggle("cut", ended);
-    node.classList.toggle("anchor", step === 0);
-    node.title = `position ${position}, ${step === 0 ? "anchor" : `step ${step}`}`;
-    tokens.push({ node, step });
-    return node;
+function whyEmpty() {
+  const quoted = (text) => `“${text.slice(0, 200)}”`;
+  if (!row) return `This report has no row ${quoted(state.row)}. The link may be to another report.`;
+  if (state.task !== undefined) {
+    const seed = state.seed ? ` with seed ${quoted(state.seed)}` : "";
+    return `This row has no task ${quoted(state.task)}${seed}. The link may be to another report.`;
+  }
+  const filters = ["search", "outcome"].filter((name) => state[name]).map((name) => `the ${name} ${quoted(state[name])}`);
+  return `No rollout of this row matches ${filters.join(" and ")}.`;
+}
+
+function drawControls() {
+  byId("row").selectedIndex = data.rows.indexOf(row);
+  if (byId("search").value !== (state.search ?? "")) byId("search").value = state.search ?? "";
+  const outcomes = row ? [undefined, ...row.outcomes] : [];
+  [...byId("filters").children].forEach((button, index) => {
+    const outcome = outcomes[index];
+    const cases = index < outcomes.length ? matching(row, { outcome, search: state.search }) : [];
+    const held = cases.filter((each) => each.isHeld).length;
+    const count = element("span", "", held === cases.length ? held : `${held} of ${cases.length}`);
+    button.replaceChildren(`${(outcome ?? "all").replace(/^./, (letter) => letter.toUpperCase())} `, count);
+    button.dataset.filter = outcome ?? "all";
+    button.hidden = index >= outcomes.length || (outcome === "no value" && cases.length === 0);
+    button.setAttribute("aria-pressed", index < outcomes.length && outcome === state.outcome);
   });
+  const start = Math.max(0, Math.min(matches.indexOf(shown) - LISTED / 2, matches.length - LISTED));
+  listed = matches.slice(start, start + LISTED);
+  const label = (each) => `${each.name} (${each.outcome}${each.isHeld ? "" : "; not in this page"})`;
+  byId("task").replaceChildren(...listed.map((each) => new Option(label(each))));
+  if (listed.length < matches.length) {
+    const rest = new Option(`Search for the other ${matches.length - listed.length}.`);
+    byId("task").append(Object.assign(rest, { disabled: true }));
+  }
+  byId("task").selectedIndex = listed.indexOf(shown);
 }
 
 function showStep(wanted) {
-  slider.value = wanted;
-  const now = slider.valueAsNumber;
-  byId("step-label").textContent = `step ${now} of ${slider.max}`;
-  for (const { node, step } of tokens) {
-    node.classList.toggle("masked", step > now);
-    node.classList.toggle("fresh", step === now && step > 0);
+  slider.value = Math.min(wanted, slider.max);
+  state.step = slider.value === slider.max ? undefined : slider.value;
+  byId("step-label").textContent = `step ${slider.value} of ${slider.max}`;
+  maskAfter(slider.valueAsNumber);
+}
+
+// The address and the history
+
+function address() {
+  const isSet = (field) => state[field] || (field === "task" && state.task === "");
+  return `#${new URLSearchParams(FIELDS.filter(isSet).map((field) => [field, state[field]]))}`;
+}
+
+function record(method = "replaceState") {
+  if (location.hash !== address()) history[method](state, "", address());
+}
+
+// An entry that names a section keeps the viewer's state too, so that Back and a reload find it.
+function restore() {
+  const named = [...new URLSearchParams(location.hash.slice(1))].filter(([field]) => FIELDS.includes(field));
+  const isNew = !history.state;
+  show(named.length ? Object.fromEntries(named) : (history.state ?? state ?? {}));
+  history.replaceState(state, "");
+  if (named.length && isNew) viewer.scrollIntoView();
+  if (named.length || location.hash === "#rollouts") viewer.focus({ preventScroll: true });
+}
+
+async function copyLink() {
+  record();
+  try {
+    await navigator.clipboard.writeText(location.href);
+    byId("copied").textContent = "The link is copied.";
+  } catch {
+    byId("copied").textContent = "The link is in the address bar.";
   }
+}
+
+// What the controls do
+
+// Keeps the task where the changes allow it.
+function change(changes) {
+  const wanted = { ...state, ...changes, step: undefined };
+  const target = data.rows.find(({ label }) => label === wanted.row) ?? data.rows[0];
+  const kept = findCase(target, wanted);
+  const isKept = kept && ("row" in changes || matching(target, wanted).includes(kept));
+  show({ ...wanted, row: target.label, ...(isKept ? {} : { task: undefined, seed: undefined }) });
+  byId("copied").textContent = "";
+}
+
+// Clearing the search keeps the rollout that it found.
+function search(words) {
+  change(words ? { search: words, task: undefined } : { search: undefined });
+}
+
+function pick({ task, seed }) {
+  change({ task, seed });
+}
+
+function moveTask(by) {
+  if (matches.length) pick(matches.at((Math.max(matches.indexOf(shown), by > 0 ? -1 : 0) + by) % matches.length));
+}
+
+function moveStep(by) {
+  pause();
+  showStep(slider.valueAsNumber + by);
 }
 
 function pause() {
@@ -117,42 +144,59 @@ function playOrPause() {
   const delay = Math.min(700, Math.max(30, 5000 / slider.max));
   timer = setInterval(() => {
     showStep(slider.valueAsNumber + 1);
-    if (slider.value === slider.max) pause();
+    if (slider.value !== slider.max) return;
+    pause();
+    record();
   }, delay);
 }
 
-function moveStep(by) {
-  pause();
-  showStep(slider.valueAsNumber + by);
-}
-
-function moveTask(by) {
-  if (cases.length === 0) return;
-  byId("task").selectedIndex = (byId("task").selectedIndex + by + cases.length) % cases.length;
-  showCase();
-}
-
-const keys = {
-  ArrowLeft: () => moveStep(-1),
-  ArrowRight: () => moveStep(1),
-  ArrowUp: () => moveTask(-1),
-  ArrowDown: () => moveTask(1),
-  " ": playOrPause,
+const KEYS = {
+  ArrowLeft: [() => moveStep(-1), "replaceState"],
+  ArrowRight: [() => moveStep(1), "replaceState"],
+  ArrowUp: [() => moveTask(-1), "pushState"],
+  ArrowDown: [() => moveTask(1), "pushState"],
+  " ": [playOrPause, "replaceState"],
 };
 
-byId("viewer").addEventListener("keydown", (event) => {
-  const ownKey = event.target.matches(event.key === " " ? "select, button" : "select");
-  if (!keys[event.key] || ownKey || event.altKey || event.ctrlKey || event.metaKey) return;
+// A control that was reached by Tab keeps its own keys, and one that was clicked gives them up.
+function isOwnKey({ target, key }) {
+  if (target === byId("search")) return key !== "ArrowUp" && key !== "ArrowDown";
+  return usesTab && target.matches(key === " " ? "select, pre, button" : "select, pre");
+}
+
+viewer.addEventListener("keydown", (event) => {
+  if (event.target === byId("search") && event.key === "Enter") viewer.focus({ preventScroll: true });
+  if (!KEYS[event.key] || isOwnKey(event) || event.altKey || event.ctrlKey || event.metaKey) return;
   event.preventDefault();
-  keys[event.key]();
+  if (!usesTab || event.target.closest("#case")) viewer.focus({ preventScroll: true });
+  const [act, method] = KEYS[event.key];
+  act();
+  if (!event.repeat) record(method); // browsers limit how often the address may change
 });
-for (const button of filters) button.addEventListener("click", () => showFilter(button.dataset.filter));
-byId("row").addEventListener("change", showRow);
-byId("task").addEventListener("change", showCase);
-byId("previous").addEventListener("click", keys.ArrowUp);
-byId("next").addEventListener("click", keys.ArrowDown);
-byId("play").addEventListener("click", playOrPause);
+viewer.addEventListener("keyup", (event) => KEYS[event.key] && event.target === viewer && record());
+addEventListener("keydown", (event) => (usesTab ||= event.key === "Tab"));
+addEventListener("pointerdown", () => (usesTab = false));
+
+function on(control, type, act, method) {
+  control.addEventListener(type, () => {
+    act();
+    record(method);
+  });
+}
+
+[...byId("filters").children].forEach((button, index) => {
+  on(button, "click", () => change({ outcome: row.outcomes[index - 1] }), "pushState");
+});
+on(byId("row"), "change", () => change({ row: data.rows[byId("row").selectedIndex].label }), "pushState");
+on(byId("task"), "change", () => pick(listed[byId("task").selectedIndex]), "pushState");
+on(byId("search"), "input", () => search(byId("search").value));
+on(byId("previous"), "click", () => moveTask(-1), "pushState");
+on(byId("next"), "click", () => moveTask(1), "pushState");
+on(byId("play"), "click", playOrPause);
+on(slider, "change", () => moveStep(0));
 slider.addEventListener("input", () => moveStep(0));
+byId("copy").addEventListener("click", copyLink);
+addEventListener("popstate", restore);
 
 byId("row").append(...data.rows.map((each) => new Option(each.label)));
-showRow();
+restore();
