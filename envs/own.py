@@ -114,7 +114,7 @@ def read_own(
     empty: list[tuple[SourceRecord, str, Any]] = []
     for number, row in enumerate(rows(data, Hub(data, config), columns) if records is None else records):
         try:
-            named = _with_usual_layouts(_renamed(row.fields, fields), schema)
+            named = with_usual_layouts(_renamed(row.fields, fields), schema)
             metadata = {key: value for key, value in named.items() if key not in schema.model_fields}
             refuse_near_misses(metadata, schema.model_fields.keys() - named.keys())
             if lacking := next((name for name in required if _is_empty(named.get(name))), None):
@@ -197,7 +197,7 @@ def _paths(record: Record) -> list[str]:
     return [*record, *inner]
 
 
-def _with_usual_layouts(record: Record, schema: type[OwnRecord]) -> Record:
+def with_usual_layouts(record: Record, schema: type[OwnRecord]) -> Record:
     """TRL's `messages`, whose last reply is the reference, and verl's answer, where our own fields are absent."""
     record = dict(record)
     if "prompt" not in record and "messages" in record:

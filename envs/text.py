@@ -3,17 +3,19 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from anchordlm import Constraint, Hole, InputError, Splits, Task
-from anchordlm.core.canvas import HOLE, read_hole
+from anchordlm.core.canvas import HOLE, Prompt, read_hole
 from anchordlm.core.task import TEXT
-from anchordlm.envs.own import OwnPrompt, OwnRecord, Share, read_own
+from anchordlm.envs.own import OwnPrompt, OwnRecord, Share, read_own, with_usual_layouts
 from anchordlm.envs.sources import SourceRecord
-from anchordlm.utils.files import Record, read_text_lines, suffix
+from anchordlm.utils.files import Record, read_records, read_text_lines, suffix
 from anchordlm.utils.validation import Settings, validate
+
+_MISSING = "Missing key 'prompt', or 'prefix' and 'suffix' for a hole."
 
 
 class _Record(OwnRecord):
@@ -24,6 +26,10 @@ class _Record(OwnRecord):
 
 class _HoleLength(Settings):
     length: Annotated[int, Field(gt=0, strict=False)] | None
+
+
+class _AnyLength(Settings):
+    length: Annotated[int, Field(gt=0, strict=False)] | Literal["auto"] | None
 
 
 def text(
@@ -42,6 +48,24 @@ def text(
     return read_own(data, _Record, _make_task, fields or {}, shares, config, lines, optional=("problem", "length"))
 
 
+def read_prompts(data: str) -> Iterator[tuple[str, Prompt, Record]]:
+    """For `generate`, in the file's order: where each stands, its prompt or hole, and all its fields."""
+    is_lines = suffix(Path(data)) == ".txt"
+    columns = ("prompt", "messages", "prefix", "suffix")
+    rows = ((row.where, row.fields) for row in _lines(Path(data))) if is_lines else read_records(data, columns)
+    for where, fields in rows:
+        try:
+            given = {key: value for key, value in with_usual_layouts(fields, _Record).items() if key in columns}
+            record = validate(_Record, given | {"task_id": "row"})
+            if not (prompt := _hole(record) or record.prompt):
+                raise InputError(f"{_MISSING} The fields are {', '.join(fields) or 'none'}.")
+            if isinstance(prompt, Hole):
+                prompt = replace(prompt, length=validate(_AnyLength, {"length": fields.get("length")}).length)
+        except InputError as error:
+            raise InputError(f"{where}: {error}") from None
+        yield where, prompt, fields
+
+
 def _lines(path: Path) -> Iterator[SourceRecord]:
     for number, line in enumerate(read_text_lines(path), 1):
         if line.strip():
@@ -54,7 +78,7 @@ def _make_task(record: _Record, metadata: Record) -> Task:
         prompt = hole.prefix + HOLE + hole.suffix
         hole = replace(hole, length=validate(_HoleLength, {"length": metadata.get("length")}).length)
     elif not prompt:
-        raise InputError("Missing key 'prompt', or 'prefix' and 'suffix' for a hole.")
+        raise InputError(_MISSING)
     return Task(
         record.task_id,
         prompt,

@@ -4,12 +4,14 @@ import functools
 import gc
 import json
 import os
+import shutil
 import sys
 from pathlib import Path
 
 import anchordlm  # isort: skip  (it turns telemetry off, so it comes before any Hugging Face import)
 
 import datasets
+import huggingface_hub
 import pytest
 import torch
 import yaml
@@ -151,3 +153,18 @@ def no_weights(monkeypatch):
     for auto in (AutoModelForMaskedLM, AutoModelForCausalLM):
         for method in ("from_pretrained", "from_config"):
             monkeypatch.setattr(auto, method, lambda *args, **kwargs: pytest.fail("weights were loaded"))
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """hub("org/name", folder) puts a model in a cache of its own, with the hub offline, and returns its place there."""
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+
+    def publish(name, folder, revision="c" * 40):
+        repository = tmp_path / "hub" / f"models--{name.replace('/', '--')}"
+        (repository / "refs").mkdir(parents=True, exist_ok=True)
+        (repository / "refs/main").write_text(revision)
+        return shutil.copytree(folder, repository / "snapshots" / revision)
+
+    return publish

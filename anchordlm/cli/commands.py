@@ -47,6 +47,22 @@ def quickstart(out: Out, overrides: Overrides = None) -> None:
 
 
 @app.command()
+def pilot(
+    recipe: RecipeName,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Its folder. The same command adds more tasks.")],
+    overrides: Overrides = None,
+    minutes: Annotated[float, typer.Option(help="The time to spend.")] = 10,
+) -> None:
+    """Find out, on validation tasks, whether a policy is worth training and what the run would cost."""
+    settings = _checked(anchordlm.load_recipe(recipe, overrides or []))
+    from anchordlm.cli.pilot import show_pilot
+    from anchordlm.workflows.pilot import pilot as workflow
+
+    _quieten()
+    show_pilot(workflow(settings, out, minutes), out)
+
+
+@app.command()
 def train(recipe: RecipeName, out: Out, overrides: Overrides = None) -> None:
     """Train an anchor policy, then evaluate it."""
     settings = _checked(anchordlm.load_recipe(recipe, overrides or []))
@@ -161,14 +177,20 @@ def score(
 
 @app.command()
 def generate(
-    prompt: Annotated[str, typer.Argument(help="A prompt, or text with <hole> where it is to be filled.")],
+    prompt: Annotated[
+        str | None, typer.Argument(help="A prompt, or text with <hole> where it is to be filled; - for standard input.")
+    ] = None,
     overrides: Annotated[
         list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Decoding settings, such as steps=8.")
     ] = None,
     backbone: Annotated[str | None, typer.Option(help="A hub id or folder. By default the policy's own.")] = None,
-    policy: Annotated[Path | None, typer.Option(help="A trained policy's folder.")] = None,
+    policy: Annotated[str | None, typer.Option(help="A trained policy: its folder, its run's or a hub id.")] = None,
     anchor: Annotated[
-        list[str] | None, typer.Option(metavar="POSITION:TEXT", help="An anchor, such as '12:while'. May be repeated.")
+        list[str] | None,
+        typer.Option(
+            metavar="POSITION:TEXT",
+            help="An anchor, such as '12:while', or '-1:.' to close the reply. May be repeated.",
+        ),
     ] = None,
     seed: Annotated[int, typer.Option(help="The seed of the denoising noise.")] = 0,
     family: Family = None,
@@ -181,17 +203,47 @@ def generate(
         bool,
         typer.Option("--any-length", help="Let the policy or the sampler choose the hole's length, up to `length`."),
     ] = False,
+    file: Annotated[str | None, typer.Option("--file", metavar="FILE", help="Read the prompt from this file.")] = None,
+    complete: Annotated[bool, typer.Option("--complete", help="Print the whole text, with its hole filled.")] = False,
+    data: Annotated[
+        str | None, typer.Option("--input", metavar="FILE", help="JSON Lines of prompts. Prints a line for each.")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write those lines here. The same command resumes.")
+    ] = None,
+    batch_size: Annotated[int, typer.Option(min=1, help="The prompts of --input that are run at once.")] = 64,
 ) -> None:
-    """Denoise one prompt, and show the canvas filling in."""
+    """Denoise one prompt and show the canvas filling in, or a file of prompts in batches."""
     from anchordlm.recipes.loading import apply_overrides
     from anchordlm.utils.validation import validate
 
+    if (file and data) or ((file or data) and prompt and "=" not in prompt):
+        raise InputError("Give only one of a prompt, --file and --input.")
+    if out and not data:
+        raise InputError("--out is for the lines of --input. To keep one prompt's text, add > FILE.")
+    if (file or data) and prompt:
+        overrides, prompt = [prompt, *(overrides or [])], None
     decoding = validate(anchordlm.Decoding, apply_overrides({}, overrides or []))
-    from anchordlm.cli.generate import generate_one
+    from anchordlm.cli.generate import generate_many, generate_one, read_anchor, read_prompt
+    from anchordlm.workflows.generate import Request
 
     _quieten()
     options = {key: value for key, value in (("family", family), ("quantize", quantize), ("dtype", dtype)) if value}
-    generate_one(prompt, system, decoding, backbone, options, policy, anchor or [], seed, any_length)
+    anchors = list(map(read_anchor, anchor or []))
+    request = Request(decoding, backbone, options, policy, anchors, system, any_length, complete, seed)
+    generate_many(request, data, out, batch_size) if data else generate_one(request, read_prompt(prompt, file))
+
+
+@app.command()
+def export(
+    policy: Annotated[str, typer.Argument(metavar="POLICY", help="A trained policy's folder, or its run's.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
+    backbone: Annotated[str | None, typer.Option(help="Its backbone's hub id or folder, if that has moved.")] = None,
+) -> None:
+    """Write a policy to a folder that is fit for the hub, with a model card and no local path."""
+    from anchordlm.workflows import export as workflow
+
+    print(workflow.export(policy, out, backbone))
 
 
 @app.command()

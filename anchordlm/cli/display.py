@@ -22,10 +22,12 @@ _SAMPLES = 3
 def show_results(results: dict[str, Any], folder: Path) -> None:
     console = Console(highlight=False)
     _show_samples(console, read_lines(folder / "rollouts.jsonl"))
+    seeds = results.get("training_seeds") or [results["seed"]]
     if "rounds" in results:
         _show_rounds(console, results["rounds"])
     records = normalise(results)
-    console.print(f"{results['rows'][0]['tasks']} held-out {results['split']} tasks, seed {results['seed']}:")
+    named = f"seed{'s' * (len(seeds) > 1)} {', '.join(map(str, seeds))}"
+    console.print(f"{results['rows'][0]['tasks']} held-out {results['split']} tasks, {named}:")
     console.print(_arms_table(records))
     meaning = (
         "success: the tests pass and every constraint holds" if records.has_verdicts else "reward: the weighted total"
@@ -34,6 +36,10 @@ def show_results(results: dict[str, Any], folder: Path) -> None:
     console.print("share: of the output's characters, those that anchors supplied.")
     for tuned in (row for row in records.rows if row.chosen):
         console.print(plain(f"{tuned.arm}: chosen on validation tasks, {as_overrides(tuned.chosen)}."))
+    if records.training_seeds:
+        console.print("\nThe interval and the test are over tasks. Over training seeds:", _seeds_table(records))
+    if records.trained_with_rewards:
+        console.print(plain(f"Graded again. The policy was trained with {', '.join(records.trained_with_rewards)}."))
     if "validation" in results:
         console.print(results["validation"]["conclusion"])
     show_rewards(console, records)
@@ -44,7 +50,18 @@ def show_results(results: dict[str, Any], folder: Path) -> None:
             console.print(
                 f"{row['arm']}: an anchor holds the final answer in {row['anchor_answer_rate']:.1%} of tasks."
             )
-    console.print(plain(f"The policy, report.html, results.json and rollouts.jsonl are in {folder}."), soft_wrap=True)
+    policy = "Each seed's run" if records.training_seeds else "The policy"
+    console.print(plain(f"{policy}, report.html, results.json and rollouts.jsonl are in {folder}."), soft_wrap=True)
+
+
+def _seeds_table(results: Results) -> Table:
+    table = Table("arm", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for heading in ("mean", "standard deviation", *(f"seed {seed}" for seed in results.training_seeds)):
+        table.add_column(heading, justify="right")
+    for row in results.rows:
+        scores = (row.score, row.seed_sd, *(row.by_seed.get(str(seed)) for seed in results.training_seeds))
+        table.add_row(plain(row.arm), *map(row.cell, scores), style="bold" if row.arm == "policy" else None)
+    return table
 
 
 def _arms_table(results: Results) -> Table:

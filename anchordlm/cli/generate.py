@@ -1,89 +1,77 @@
 """The `generate` command."""
 
-from dataclasses import replace
+import json
+import sys
 from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 from rich.console import Console
 from rich.text import Text
 
 from anchordlm.backbones.codec import Codec
-from anchordlm.backbones.description import describe
-from anchordlm.backbones.loading import load_backbone
 from anchordlm.cli.text import plain
-from anchordlm.core.canvas import Anchor, Hole, Prompt, Rollout, read_hole
-from anchordlm.core.decoding import Decoding
-from anchordlm.denoising.sampler import check_cache
-from anchordlm.policy.card import read_policy_card
-from anchordlm.policy.format import Proposal
-from anchordlm.policy.policy import load_policy
-from anchordlm.rollouts.engine import RolloutEngine
-from anchordlm.utils.devices import float32_on_cpu
+from anchordlm.core.canvas import HOLE, Anchor, Hole, Rollout, read_hole
 from anchordlm.utils.errors import InputError
+from anchordlm.utils.files import read_text_lines
+from anchordlm.utils.text import visible
+from anchordlm.workflows.generate import Generator, Request, outputs, read_rows, save_outputs
 
 _FRAMES = 8
+_MOST_CHARACTERS = 10_000_000  # of one prompt; far more than any context holds
 
 
-def generate_one(
-    text: str,
-    system: str | None,
-    decoding: Decoding,
-    name: str | None,
-    options: dict[str, Any],
-    policy: Path | None,
-    typed: list[str],
-    seed: int,
-    any_length: bool,
-) -> None:
-    if policy and typed:
-        raise InputError("Give --policy or --anchor, not both.")
-    prompt: Prompt = read_hole(text)
-    if any_length:
-        if not isinstance(prompt, Hole):
-            raise InputError("--any-length is for a hole. Mark one in the prompt with <hole>.")
-        prompt = replace(prompt, length="auto")
-    if system is not None:
-        if isinstance(prompt, Hole):
-            raise InputError("A hole gets no chat template, so it takes no --system. Put that text before the hole.")
-        prompt = [{"role": "system", "content": system}, {"role": "user", "content": text}]
-    anchors = [_read_anchor(text) for text in typed]
-    if policy:
-        card = read_policy_card(policy)
-        options = options if name else card.backbone_options | options
-        name, decoding = name or card.backbone, decoding.over(card.decoding)
-    if name is None:
-        raise InputError("Name a model with --backbone, or a trained policy with --policy.")
-    checkpoint = describe(name, options.get("family"), options.get("adapter"), options.get("chat"))
-    codec, decoding = checkpoint.codec, decoding.over(checkpoint.decoding)
-    check_cache(decoding, checkpoint.family is not None)
-    codec.canvas(prompt, decoding.length)  # these raise on bad input, before the weights load
-    codec.pin(anchors, decoding.length)
-    decoding.check_steps(decoding.length)
+def read_prompt(typed: str | None, file: str | None) -> str:
+    """From a file or standard input, a prompt with no hole loses the line break that ends it."""
+    if typed not in (None, "-"):
+        return str(typed)
+    if file is None and typed is None and sys.stdin.isatty():
+        raise InputError("Give a prompt, - for standard input, --file or --input.")
+    if file in (None, "-"):
+        text = sys.stdin.read(_MOST_CHARACTERS).removeprefix("\N{BOM}").replace("\r\n", "\n")
+    else:
+        text = "".join(read_text_lines(Path(str(file)), _MOST_CHARACTERS))
+    if not text.strip():
+        raise InputError(f"{'Standard input' if file in (None, '-') else file} holds no prompt.")
+    return text if HOLE in text else text.removesuffix("\n")
 
-    console, engine = Console(stderr=True, highlight=False), RolloutEngine(load_backbone(name, **options), decoding)
-    if policy:
-        engine = replace(engine, limits=card.limits)
-    with float32_on_cpu(options["dtype"] == "float32"):
-        proposer = engine.policy_proposer(load_policy(policy)) if policy else lambda _: [Proposal("", tuple(anchors))]
-    (proposal,), (rollout,), _, _ = engine.run([prompt], seed, proposer)
-    if policy:
+
+def generate_many(request: Request, data: str, out: Path | None, batch_size: int) -> None:
+    generator = Generator(request)
+    rows = read_rows(generator, "/dev/stdin" if data == "-" else data)
+    if out:
+        save_outputs(generator, rows, batch_size, out)
+        return
+    for line in outputs(generator, rows, batch_size):
+        print(json.dumps(line), flush=True)
+
+
+def generate_one(request: Request, text: str) -> None:
+    prompt = read_hole(text)
+    for flag, is_given in (("--any-length", request.any_length), ("--complete", request.complete)):
+        if is_given and not isinstance(prompt, Hole):
+            raise InputError(f"{flag} is for a hole. Mark one in the prompt with <hole>.")
+    generator, console = Generator(request), Console(stderr=True, highlight=False)
+    ((proposal, rollout),) = generator.run([generator.row(prompt)])
+    if request.policy:
         note = f" ({proposal.invalid}, so no anchor is used)" if proposal.invalid else ""
         console.print(plain(f"The policy proposes: {proposal.text}{note}"))
     steps = max(rollout.set_at)
     for step in sorted({round(steps * frame / _FRAMES) for frame in range(_FRAMES + 1)}):
         console.rule(f"step {step} of {steps}", align="left", style="dim")
-        console.print(_frame(rollout, codec, step))
+        console.print(_frame(rollout, generator.codec, step))
     console.rule(style="dim")
     for anchor in rollout.cut_off:
         console.print(plain(f"The reply ends before position {anchor.position}, so {anchor.text!r} is cut off."))
-    print(plain(rollout.text).plain)
+    if request.complete and isinstance(prompt, Hole):
+        print((prompt.prefix + visible(rollout.text) + prompt.suffix).removesuffix("\n"))
+    else:
+        print(visible(rollout.text))
 
 
-def _read_anchor(typed: str) -> Anchor:
+def read_anchor(typed: str) -> Anchor:
     position, _, text = typed.partition(":")
-    if not position.strip().isdecimal() or not text:
-        raise InputError(f"--anchor takes POSITION:TEXT, as in '12:while', not {typed!r}.")
+    if not position.strip().removeprefix("-").isdecimal() or not text:
+        raise InputError(f"--anchor takes POSITION:TEXT, as in '12:while' or '-1:</answer>', not {typed!r}.")
     return Anchor(text, int(position))
 
 

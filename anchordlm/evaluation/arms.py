@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from anchordlm.evaluation.runner import ArmRunner
     from anchordlm.evaluation.specs import EnvSpec, PolicySpec
 
+ONE_TOKEN_A_STEP = {"steps": None, "schedule": "even", "threshold": None, "remask": None}
+
 
 class NoAnchor(Arm):
     name, description = "none", "no anchor"
@@ -39,7 +41,7 @@ class FullSteps(NoAnchor):
     name, description = "none_full", "no anchor, one token a step"
 
     def decoding(self) -> dict[str, Any]:
-        return {"steps": None, "schedule": "even", "threshold": None, "remask": None}
+        return ONE_TOKEN_A_STEP
 
 
 class TrueLength(NoAnchor):
@@ -165,6 +167,9 @@ class Templated(Arm):
 
     is_random = pins_anchors = False
     template: ClassVar[tuple[Anchor, ...]]
+
+    def decoding(self) -> dict[str, Any]:
+        return {"snap": 0}
 
     def propose(self, tasks: Sequence[Task]) -> list[Proposal]:
         text, fits = write_anchors(self.template), partial(self.engine.backbone.codec.fits, self.template)

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from anchordlm.core.canvas import Anchor
 from anchordlm.core.task import Task
-from anchordlm.evaluation.records import grade_fields
+from anchordlm.evaluation.records import regraded
 from anchordlm.evaluation.specs import Cell
 from anchordlm.rewards import Status
 from anchordlm.rewards.grader import Grader
@@ -34,7 +33,7 @@ def grade_again(cell: Cell, seed: int, grader: Grader) -> bool:
     """The rollouts that met a grader fault, or that other tasks, rewards or graders judged. It needs no backbone.
 
     What can't be mended so is dropped, to be made again: a reply that an endpoint failed to give, and all of a tuned
-    arm whose grades have changed, since its choice rested on them. Returns whether the cell is whole.
+    arm that would now choose otherwise. Returns whether the cell is whole.
     """
     saved, key = cache.saved(cell.file(seed)), _graded_by(cell, grader)
     records = {name: record for name, record in saved.items() if record.get("no_reply") in (None, *_LASTING)}
@@ -44,21 +43,55 @@ def grade_again(cell: Cell, seed: int, grader: Grader) -> bool:
 
     def grade(tasks: Sequence[Task]) -> list[Record]:
         old = [records[task.task_id] for task in tasks]
-        anchors = [[Anchor(**anchor) for anchor in record["anchors"]] for record in old]
-        grades = zip(old, grader.grade(tasks, anchors, [record["text"] for record in old]), strict=True)
-        return [record | grade_fields(each, record.get("no_reply")) | {GRADED_BY: key} for record, each in grades]
+        return [record | {GRADED_BY: key} for record in regraded(grader, tasks, old)]
 
     if stale := [task for task in cell.env.tasks if task.task_id in records and is_stale(records[task.task_id])]:
         log.info("%s: grading %d saved rollouts again.", ", ".join(filter(None, cell.names)), len(stale))
         records |= {record["task_id"]: record for record in distributed.share_out(grade, stale)}
-    judged = [(saved[name], records[name]) for name in records if saved[name]["status"] != Status.GRADER_FAULT]
-    if cell.arm.is_tuned and any(old["success"] != new["success"] for old, new in judged):
+    search = searched = distributed.saved_lines(cell.search_file(seed)) if cell.arm.is_tuned else []
+    if all("rollouts" in trial for trial in search):
+        search = [_rescored(cell, grader, trial) for trial in search]
+    elif any(_outcome(saved[name]) not in (None, _outcome(record)) for name, record in records.items()):
+        search = []  # an earlier release saved only its scores
+    if best_trial(search) != best_trial(searched):
         records = {}
-        distributed.on_main(partial(cell.search_file(seed).unlink, missing_ok=True))
     if stale or len(records) < len(saved):
         distributed.on_main(lambda: write_lines(cell.file(seed), records.values()))
+    if search != searched:  # last, so that a kill can't leave a new choice beside the old one's rollouts
+        distributed.on_main(lambda: write_lines(cell.search_file(seed), search))
     return all(task.task_id in records for task in cell.env.tasks)
+
+
+def trial_score(cell: Cell, grader: Grader, records: Sequence[Record]) -> Record:
+    """For a line of a tuned arm's search: how one candidate did on validation tasks."""
+    successes, reward = (sum(record[key] or 0 for record in records) for key in ("success", "reward"))
+    rollouts = [{key: record[key] for key in ("task_id", "anchors", "text")} for record in records]
+    return {"successes": successes, "reward": reward, "rollouts": rollouts, GRADED_BY: _searched_by(cell, grader)}
+
+
+def best_trial(search: Sequence[Record]) -> int | None:
+    """The one with the most successes. The reward breaks ties, and after that the earlier one wins."""
+    return max(range(len(search)), key=lambda at: (search[at]["successes"], search[at]["reward"]), default=None)
+
+
+def _rescored(cell: Cell, grader: Grader, trial: Record) -> Record:
+    if trial[GRADED_BY] == _searched_by(cell, grader):
+        return trial
+    tasks = {task.task_id: task for task in cell.env.splits.validation}
+
+    def grade(rollouts: Sequence[Record]) -> list[Record]:
+        return regraded(grader, [tasks[rollout["task_id"]] for rollout in rollouts], rollouts)
+
+    return trial | trial_score(cell, grader, distributed.share_out(grade, trial["rollouts"]))
+
+
+def _outcome(record: Record) -> tuple[bool | None, float | None] | None:
+    return None if record["status"] == Status.GRADER_FAULT else (record["success"], record["reward"])
 
 
 def _graded_by(cell: Cell, grader: Grader) -> str:
     return digest([cell.env.fingerprint, grader.identity])
+
+
+def _searched_by(cell: Cell, grader: Grader) -> str:
+    return digest([cell.env.validation_fingerprint, grader.identity])

@@ -123,7 +123,8 @@ class Evaluator:
         spans = [*anchors[0], *(span for _ in range(20) for span in engine.spans(tasks[0], tasks[0].reference, rng))]
         spans = [Anchor(span.text, engine.backbone.codec.start(span, engine.length(tasks[0]))) for span in spans]
         if spans := sorted(list(dict.fromkeys(spans))[: self.probes.spans], key=lambda span: span.position):
-            probes["reward_map"] = flow.reward_map(engine.with_decoding(snap=0), tasks[0], spans, self.probes.positions)
+            unsnapped = engine.with_decoding(snap=0)
+            probes["reward_map"] = flow.map_rollouts(unsnapped, tasks[0], spans, self.probes.positions)
         distributed.on_main(lambda: write_lines(path, [probes]))
 
 

@@ -10,7 +10,7 @@ from time import perf_counter
 import torch
 
 from anchordlm.causal_lm.baseline import Baseline, NoReply
-from anchordlm.core.canvas import Hole, Prompt
+from anchordlm.core.canvas import Anchor, Hole, Prompt
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.task import Task
 from anchordlm.rewards import Status
@@ -44,6 +44,16 @@ def grade_fields(grade: Grade, no_reply: str | None = None) -> Record:
         grade = replace(grade, status=grade.status and Status.NO_REPLY, detail=f"the server sent no text ({no_reply})")
     cause = {"no_reply": no_reply} if no_reply else {}
     return {"passed": grade.passed, "success": grade.success, **asdict(grade), **cause}
+
+
+def grade_saved(grader: Grader, tasks: Sequence[Task], records: Sequence[Record]) -> list[Grade]:
+    anchors = [[Anchor(**anchor) for anchor in record["anchors"]] for record in records]
+    return grader.grade(tasks, anchors, [record["text"] for record in records])
+
+
+def regraded(grader: Grader, tasks: Sequence[Task], records: Sequence[Record]) -> list[Record]:
+    grades = zip(records, grade_saved(grader, tasks, records), strict=True)
+    return [record | grade_fields(grade, record.get("no_reply")) for record, grade in grades]
 
 
 def baseline_records(

@@ -139,16 +139,14 @@ class ArmRunner:
     def best_on_validation(
         self, kind: str, candidates: Sequence[Record], run: Callable[[Record, Sequence[Task]], list[Record]]
     ) -> Record | None:
-        """The candidate with the most successes. The mean reward breaks ties, and after that the earlier one wins."""
         scores = distributed.saved_lines(path := self.cell.search_file(self.seed))
         with bar(f"{self.cell.arm.name} (search)", len(candidates), len(scores)) as progress:
             for candidate in candidates[len(scores) :]:
                 records = distributed.share_out(partial(run, candidate), self.tuning_tasks)
-                successes, reward = (sum(record[key] or 0 for record in records) for key in ("success", "reward"))
-                scores.append({kind: candidate, "successes": successes, "reward": reward})
+                scores.append({kind: candidate} | cells.trial_score(self.cell, self.grader, records))
                 distributed.on_main(partial(write_lines, path, scores))
                 progress.update()
-        return max(scores, key=lambda score: (score["successes"], score["reward"]))[kind] if scores else None
+        return None if (best := cells.best_trial(scores)) is None else scores[best][kind]
 
     def best_fixed_anchor(self) -> tuple[Anchor, ...]:
         def pin(anchor: Record, tasks: Sequence[Task]) -> list[Record]:

@@ -38,6 +38,10 @@ class EnvSpec:
     def fingerprint(self) -> str:
         return fingerprint(self.whole_split)
 
+    @cached_property
+    def validation_fingerprint(self) -> str:
+        return fingerprint(self.splits.validation)
+
 
 @dataclass(frozen=True, eq=False)
 class PolicySpec:

@@ -2,11 +2,10 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from pathlib import Path
 
-from anchordlm.core.canvas import Anchor
 from anchordlm.core.task import Task
+from anchordlm.evaluation.records import regraded
 from anchordlm.evaluation.results import ResultRow
 from anchordlm.rewards import Status, verdicts
 from anchordlm.rewards.grader import Grader
@@ -47,8 +46,7 @@ def judge_again(grader: Grader, tasks: Mapping[str, Task], records: Sequence[Rec
             task = submitted(task, Path(record["predictions"]).stem, patch_in(text))
         (verdict,) = verdicts([task], [text], remember=False)
         if (verdict.status, verdict.detail, verdict.measures) != tuple(map(record.get, _JUDGED)):
-            (grade,) = grader.grade([task], [[Anchor(**anchor) for anchor in record["anchors"]]], [text])
-            record |= {"passed": grade.passed, "success": grade.success, **asdict(grade)}
+            record |= regraded(grader, [task], [record])[0]
         if verdict.status is Status.UNJUDGED:
             record |= {"passed": None, "success": None}
 

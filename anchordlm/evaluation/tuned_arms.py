@@ -17,6 +17,7 @@ from anchordlm.utils.validation import as_overrides
 if TYPE_CHECKING:
     from anchordlm.evaluation.runner import ArmRunner
     from anchordlm.evaluation.specs import EnvSpec, PolicySpec
+    from anchordlm.rollouts.engine import RolloutEngine
 
 
 Choice = dict[str, Any]
@@ -66,20 +67,11 @@ class TunedDecoding(TunedArm, MatchedCompute):
 
     def candidates(self) -> list[Choice]:
         """Changes to the decoding. The first changes nothing."""
-        even = [{"schedule": "even", "order": order} for order in ("confidence", "anchors", "margin", "left_to_right")]
-        adaptive = [
-            {"schedule": "adaptive", "order": order, "threshold": threshold}
-            for threshold in (0.95, 0.8)
-            for order in ("confidence", "anchors")
-        ]
         budget: Choice = {"steps": self.engine.decoding.steps}
-        return [budget, *(budget | changes | {"temperature": 0.0} for changes in even + adaptive)]
+        return [budget, *(budget | changes for changes in other_decodings())]
 
     def roll_out(self, choice: Choice, tasks: Sequence[Task]) -> list[dict[str, Any]]:
-        decoding = {key: value for key, value in choice.items() if key != "samples"}
-        decoding |= {"remask": None} if choice.get("schedule") == "adaptive" else {}
-        engine = replace(self.engine.with_decoding(**decoding), best_of=choice.get("samples", 1))
-        return self.runner.roll_out(engine, tasks, None, {})
+        return self.runner.roll_out(with_choice(self.engine, choice), tasks, None, {})
 
 
 class BestOfN(TunedDecoding):
@@ -156,6 +148,23 @@ class Fixed(Arm):
 
     def anchors(self, task: Task, rng: random.Random) -> Sequence[Anchor]:
         return self.best
+
+
+def other_decodings() -> list[Choice]:
+    """Orders and schedules that may do better at the same number of steps."""
+    even = [{"schedule": "even", "order": order} for order in ("confidence", "anchors", "margin", "left_to_right")]
+    adaptive = [
+        {"schedule": "adaptive", "order": order, "threshold": threshold}
+        for threshold in (0.95, 0.8)
+        for order in ("confidence", "anchors")
+    ]
+    return [changes | {"temperature": 0.0} for changes in even + adaptive]
+
+
+def with_choice(engine: "RolloutEngine", choice: Choice) -> "RolloutEngine":
+    decoding = {key: value for key, value in choice.items() if key != "samples"}
+    decoding |= {"remask": None} if choice.get("schedule") == "adaptive" else {}
+    return replace(engine.with_decoding(**decoding), best_of=choice.get("samples", 1))
 
 
 def lengths_are_given(env: "EnvSpec") -> str | None:

@@ -1,5 +1,6 @@
 """What a saved policy says of itself."""
 
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Self
 
@@ -38,6 +39,26 @@ class PolicyCard(Settings):
     def load_kind(self) -> PolicyKind:
         return load_kind(KindSettings(kind=self.policy_kind, guesses=self.guesses, **self.limits.model_dump()))
 
+    @property
+    def plugins(self) -> list[str]:
+        """The names of any code that isn't ours, which using the policy would run."""
+        sources = [source.name for source in self.scorer.menu] if self.scorer else []
+        names = [self.policy_kind or "", str(self.backbone_options.get("family")), *sources]
+        return [name for name in names if ":" in name]
+
+    def with_paths(self, change: Callable[[str, str], str]) -> Self:
+        """`change` is given each field that may name a file or a folder, after the name for a copy of that."""
+
+        def changed(fields: dict[str, Any], keys: Iterable[str], prefix: str = "") -> dict[str, Any]:
+            return fields | {key: change(prefix + key, fields[key]) for key in keys if isinstance(fields.get(key), str)}
+
+        fields = changed(self.model_dump(), ("base_model", "backbone", "policy_kind"))
+        fields["backbone_options"] = changed(self.backbone_options, ("adapter", "family"), "backbone_")
+        for index, source in enumerate(fields["scorer"]["menu"]) if self.scorer else ():
+            source |= changed(source, ["name"], f"source_{index}_")
+            source["options"] = changed(source["options"], source["options"], f"source_{index}_")
+        return validate(type(self), fields)
+
     def for_backbone(self, backbone: Backbone) -> Self:
         return self.model_copy(update=backbone_fields(backbone))
 
@@ -59,11 +80,16 @@ def portable(name: str) -> str:
 
 
 def read_policy_card(folder: Path) -> PolicyCard:
-    """A run's own backbone is looked for beside the policy first, so a run folder can be moved or copied."""
+    """A run's own backbone is looked for beside the policy first, so a run folder can be moved or copied.
+
+    An exported policy names what lies in its own folder as ./NAME.
+    """
     if not (folder / CARD).exists():
         raise InputError(f"{folder} holds no policy. A finished run keeps its policy in DIR/policy.")
     fields = read_versioned(folder / CARD, "policy")
     card = validate(PolicyCard, {key: fields[key] for key in PolicyCard.model_fields if key in fields})
+    if fields.get("exported"):
+        return card.with_paths(lambda _, name: f"{folder.absolute()}/{name[2:]}" if name.startswith("./") else name)
     beside = folder.resolve().parent / "backbone"
     if Path(card.backbone).name == beside.name and (beside / CARD).exists() and (beside.parent / CARD).exists():
         return card.model_copy(update={"backbone": str(beside)})

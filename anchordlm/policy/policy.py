@@ -36,6 +36,7 @@ from anchordlm.policy.format import Proposal, is_barred
 from anchordlm.policy.guesser import Guesser
 from anchordlm.policy.kind import PolicyKind
 from anchordlm.policy.lint import faults
+from anchordlm.policy.locating import find_policy
 from anchordlm.policy.menu import Menu, build_menu
 from anchordlm.policy.scorer import Scorer
 from anchordlm.policy.settings import SCORER, PolicySettings
@@ -127,6 +128,11 @@ class Policy:
     def backbone(self) -> str:
         """The hub id or folder of the backbone that it was trained for."""
         return self.card.backbone
+
+    @property
+    def backbone_options(self) -> dict[str, Any]:
+        """Keywords for `load_backbone` that it was trained with, such as an adapter."""
+        return self.card.backbone_options
 
     @property
     def decoding(self) -> Decoding:
@@ -278,20 +284,34 @@ def load_base_model(settings: PolicySettings, device: torch.device) -> tuple[Any
     return load_causal_lm(settings.model, device, dtype), tokenizer
 
 
-def load_policy(folder: str | Path, device: str | torch.device | None = None, *, trainable: bool = False) -> Policy:
+def load_policy(
+    folder: str | Path,
+    device: str | torch.device | None = None,
+    *,
+    trainable: bool = False,
+    backbone: str | Path | Backbone | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+) -> Policy:
     """Load a saved policy. With LoRA, its base model is loaded too, at the revision that it was trained from.
 
     Args:
-        folder: What `Policy.save` wrote, or the folder `policy` of a run.
+        folder: What `Policy.save` or `anchordlm export` wrote, a finished run's folder, or a hub id.
         device: By default a GPU, if there is one.
         trainable: Whether a LoRA adapter is to be trained further.
+        backbone: The hub id or folder to give as the policy's `backbone`, in place of one that has moved.
+        revision: A branch, tag or commit of the hub id.
+        trust_remote_code: Whether a policy from the hub may run its own kind, source of candidates or family.
 
     Example:
-        >>> policy = load_policy("runs/quickstart/policy")
+        >>> policy = load_policy("runs/quickstart")
         >>> anchors = policy.propose(load_backbone(policy.backbone), ["f: sum of numbers above 3, each times 2"])
     """
-    folder, device = Path(folder), pick_device(device)
+    folder, device = find_policy(folder, revision, trust_remote_code), pick_device(device)
     card = read_policy_card(folder)
+    if backbone is not None:
+        name = backbone.name if isinstance(backbone, Backbone) else str(backbone)
+        card = card.model_copy(update={"backbone": portable(name), "backbone_revision": None})
     scorer = Scorer.load(folder) if card.scorer else None
     policy = partial(Policy, card=card, scorer=scorer, training_tasks=TrainingTasks.load(folder))
     if scorer and card.base_model == SCRATCH:

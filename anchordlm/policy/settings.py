@@ -49,14 +49,15 @@ class ScorerSettings(Settings):
 
 
 def describes_scorer(policy: object) -> bool:
-    """Of a recipe's policy section, before it is checked. One that names no kind and no model is a scorer."""
+    """Of a recipe's policy section, before it is checked. One that names no kind, model or start is a scorer."""
     return isinstance(policy, dict) and (
-        policy.get("kind") == SCORER or not (policy.get("kind") or policy.get("model"))
+        policy.get("kind") == SCORER or not any(map(policy.get, ("kind", "model", "start")))
     )
 
 
 class PolicySettings(KindSettings):
     model: str
+    start: str | None = None  # a saved policy to go on from
     scorer: ScorerSettings = ScorerSettings()
     size: Size = Size()
     lora: Lora | None = None
@@ -67,12 +68,14 @@ class PolicySettings(KindSettings):
 
     @model_validator(mode="before")
     @classmethod
-    def _scorer_needs_no_model(cls, data: Any) -> object:
-        return data | {"model": data.get("model") or SCRATCH, "kind": SCORER} if describes_scorer(data) else data
+    def _model_may_be_left_out(cls, data: Any) -> object:
+        if describes_scorer(data):
+            return data | {"model": data.get("model") or SCRATCH, "kind": SCORER}
+        return {"model": SCRATCH} | data if isinstance(data, dict) and data.get("start") else data
 
     @model_validator(mode="after")
     def _options_fit_the_model(self) -> Self:
-        if self.lora and self.model == SCRATCH:
+        if self.lora and self.model == SCRATCH and not self.start:
             raise ValueError("LoRA adapts a pretrained model. Name one in policy.model, or set policy.lora=null.")
         if self.scorer.model_dump() != ScorerSettings().model_dump() and not self.is_scorer:
             raise ValueError("Only a scorer reads policy.scorer. Set policy.kind=scorer, or leave it out.")

@@ -214,6 +214,7 @@ def _path_keys(settings: dict[str, Any]) -> Iterator[tuple[Any, str | int, bool]
     for backbone in (settings.get("backbone"), *listed("backbones")):
         yield from [(backbone, "model", False), (backbone, "adapter", False), (backbone, "family", True)]
     yield from [(settings.get("policy"), "model", False), (settings.get("measures"), "judge", False)]
+    yield settings.get("policy"), "start", False
     yield from [(settings.get("finetune"), "labels", True), (settings.get("reinforce"), "anchors", False)]
     yield from [(settings.get("policy"), "kind", True), (settings.get("reinforce"), "estimator", True)]
     menu = scorer.get("menu") if isinstance(scorer := inner("policy", "scorer"), dict) else None

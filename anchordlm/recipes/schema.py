@@ -1,7 +1,7 @@
 """Every key of a recipe. docs/recipes.md explains them."""
 
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -42,6 +42,7 @@ class Recipe(Settings):
     """The checked settings of a run, section by section. Make one with `load_recipe`, and give it to `train`."""
 
     seed: int = Field(default=0, ge=0, lt=2**32)
+    seeds: list[Annotated[int, Field(ge=0, lt=2**32)]] | None = Field(default=None, min_length=1)
     device: Literal["auto", "cpu", "cuda"] = "auto"
     cache: str | None = None
     env: EnvSettings | None = None
@@ -84,6 +85,12 @@ class Recipe(Settings):
 
     @model_validator(mode="before")
     @classmethod
+    def _seed_may_be_a_list(cls, data: Any) -> object:
+        is_list = isinstance(data, dict) and isinstance(data.get("seed"), list)
+        return data | {"seed": 0, "seeds": data["seed"]} if is_list else data
+
+    @model_validator(mode="before")
+    @classmethod
     def _templates_may_be_listed(cls, data: Any) -> object:
         if isinstance(data, dict) and isinstance(section := data.get("evaluation"), dict) and "arms" in section:
             return data | {"evaluation": section | {"arms": without_templates(section["arms"], data.get("templates"))}}
@@ -91,6 +98,8 @@ class Recipe(Settings):
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
+        if self.seeds and len(set(self.seeds)) < len(self.seeds):
+            raise ValueError("seeds holds a number twice, which would count the same run twice.")
         if self.env is None and (self.policy or self.reinforce or not self.data):
             raise ValueError("Missing key 'env'. Only a backbone that trains on finetune.data can do without tasks.")
         if self.backbone.model == SCRATCH and not (self.finetune and self.finetune.steps):

@@ -15,7 +15,7 @@ def without_templates(arms: Any, templates: Any) -> Any:
 def with_templates(policy: PolicySettings, templates: dict[str, Template]) -> PolicySettings:
     """The menu itself holds them, so that a saved scorer needs no recipe."""
     menu = list(policy.scorer.menu)
-    if not (policy.is_scorer and templates):
+    if not (policy.is_scorer and templates) or policy.start:  # a saved scorer keeps its menu
         return policy
     if "templates" not in (source.name for source in menu):
         menu.append(SourceSettings(name="templates"))

@@ -29,13 +29,13 @@ from anchordlm.utils.logging import log
 from anchordlm.utils.seeds import derive_seed
 
 Outcome = tuple[str, Grade]  # a rollout's text, and its grade
-_FITTED_TASKS = 256  # that a new scorer is scaled to, and that its first rule is chosen on
+FITTED_TASKS = 256  # that a new scorer is scaled to, and that its first rule is chosen on
 
 
 def start_scorer(stage: StageRun[WarmStart], engine: RolloutEngine, policy: Policy, tasks: Sequence[Task]) -> None:
     """Give the policy a scorer that follows the fixed rule with the highest reward on training tasks."""
     assert policy.card.scorer is not None
-    tasks = random.Random(stage.seed).sample(tasks, min(len(tasks), _FITTED_TASKS))
+    tasks = random.Random(stage.seed).sample(tasks, min(len(tasks), FITTED_TASKS))
     menus = list(saved_menus(engine, policy, tasks).values())
     if all(len(menu.choices) == 1 for menu in menus):
         raise InputError(

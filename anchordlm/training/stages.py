@@ -3,7 +3,7 @@
 import json
 import logging
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -45,6 +45,7 @@ class StageRun(Generic[StageSettings]):
     seed: int = 0
     device: str = "auto"
     logging: Logging = field(default_factory=Logging)
+    callbacks: Sequence[TrainerCallback] = ()
 
     @property
     def checkpoints(self) -> Path:
@@ -87,7 +88,8 @@ class StageRun(Generic[StageSettings]):
         step, metrics = distributed.on_main(self._rewind, share=True), self.folder / "metrics.jsonl"
         with bar(self.name, trainer.args.max_steps, step) as progress, _unsaved_weights_excused(trainer.model):
             trainer.remove_callback(PrinterCallback)
-            trainer.add_callback(_Recorder(self, metrics, progress))
+            for callback in (_Recorder(self, metrics, progress), *self.callbacks):
+                trainer.add_callback(callback)
             trainer.train(resume_from_checkpoint=str(self.checkpoints / f"checkpoint-{step}") if step else None)
 
     def _rewind(self) -> int:
@@ -135,6 +137,15 @@ class _Recorder(TrainerCallback):
     def __init__(self, stage: StageRun[Stage], metrics: Path, progress: Any) -> None:
         self.stage, self.metrics, self.progress = stage, metrics, progress
         self.last_signal: float = progress.n  # the last logged step at which some group's rewards differed
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """A finished stage's checkpoint holds a learning rate of 0, which is wrong once the stage has more steps."""
+        schedule = getattr(kwargs["lr_scheduler"], "scheduler", kwargs["lr_scheduler"])
+        if isinstance(schedule, torch.optim.lr_scheduler.LambdaLR):
+            for group, rate, factor in zip(
+                schedule.optimizer.param_groups, schedule.base_lrs, schedule.lr_lambdas, strict=True
+            ):
+                group["lr"] = rate * factor(schedule.last_epoch)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.progress.update()

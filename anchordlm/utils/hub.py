@@ -1,6 +1,7 @@
 """Read a model's small files, from the hub or a folder, without its weights."""
 
 import hashlib
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -39,17 +40,17 @@ def read_model_files(name: str, revision: str | None = None) -> tuple[PreTrained
         return config, AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
     except (OSError, ValueError) as error:
         cause = str(error).strip().splitlines()[0]
-        kind = UnreachableError if isinstance(error, OSError) and _may_be_hub_id(name) else InputError
+        kind = UnreachableError if isinstance(error, OSError) and may_be_hub_id(name) else InputError
         raise kind(f"Can't load the model '{name}'. Give a hub id or a model's folder. Cause: {cause}") from None
 
 
-def _may_be_hub_id(name: str) -> bool:
+def may_be_hub_id(name: str) -> bool:
     return not Path(name).is_dir() and name.count("/") < 2 and name[:1] not in ("", ".", "/", "~")
 
 
 def find_file(name: str, file: str) -> str | None:
     """The path of one of a model's files, fetched if need be. None if the model has no such file."""
-    if not Path(name).is_dir() and not _may_be_hub_id(name):
+    if not Path(name).is_dir() and not may_be_hub_id(name):
         raise InputError(f"There is no folder '{name}'. Give a hub id or a model's folder.")
     if Path(name).is_dir():
         return str(Path(name, file)) if Path(name, file).exists() else None
@@ -72,7 +73,14 @@ def hub_revision(name: str) -> str | None:
     """The commit that a hub id stands for, which names its folder in the hub's cache."""
     if Path(name).is_dir():
         return None
-    return Path(str(find_file(name, "config.json") or find_file(name, "adapter_config.json"))).parent.name
+    files = (find_file(name, file) for file in ("config.json", "adapter_config.json", CARD))
+    return Path(str(next(filter(None, files), None))).parent.name
+
+
+def in_hub_cache(name: str) -> tuple[str, str] | None:
+    """The hub id and the revision, if `name` is a model's folder in the hub's cache."""
+    found = re.search(r"/models--([^/]+)/snapshots/([0-9a-f]{40})$", name)
+    return (found[1].replace("--", "/"), found[2]) if found else None
 
 
 def model_identity(name: str) -> str:

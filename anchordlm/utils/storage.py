@@ -14,16 +14,19 @@ from anchordlm.utils.errors import InputError, StorageError
 CARD = "anchordlm.json"  # says what a backbone, policy or run folder is
 MEASURES = "measures.json"
 VALIDATION = "validation.jsonl"
+EVALUATION = "checkpoints/evaluation"
 BEFORE_RL = "before_rl"
 COMPARISON = "comparison"
 _UNWRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM)
 FORMAT_VERSIONS = {
     "comparison": 1,
     "backbone": 2,
-    "policy": 3,
+    "policy": 4,
     "run": 4,
+    "seed group": 1,
     "results": 1,
     "measures": 1,
+    "pilot": 1,
     "probe": 1,
     "reasoner": 1,
 }

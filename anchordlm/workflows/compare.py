@@ -19,7 +19,8 @@ from anchordlm.utils.storage import read_versioned, write_versioned
 from anchordlm.workflows.check import Audit, audit
 from anchordlm.workflows.comparison_plan import Plan
 from anchordlm.workflows.preflight import check_signal
-from anchordlm.workflows.runs import arms_left_out, dtype_as_begun, open_comparison, stops_early
+from anchordlm.workflows.reward_names import RewardNames
+from anchordlm.workflows.runs import arms_left_out, dtype_as_begun, open_comparison, stops_early, stored_card
 
 
 def compare(recipe: Source, out: str | Path) -> dict[str, Any]:
@@ -44,7 +45,10 @@ def compare(recipe: Source, out: str | Path) -> dict[str, Any]:
 
 def _compare(recipe: Comparison, folder: Path) -> dict[str, Any]:
     grader = distributed.on_each(partial(Grader, recipe.rewards))
-    plan = Plan(recipe, grader, folder, arms_left_out(folder))
+    first_rewards = distributed.on_main(
+        lambda: RewardNames.stored(folder, stored_card(folder, "comparison")), share=True
+    )
+    plan = Plan(recipe, grader, folder, arms_left_out(folder), first_rewards)
     failures = [f"{spec.entry.title}: {error}" for spec in plan.models for error in spec.errors]
     if not any(spec.cells for spec in plan.models):
         raise InputError("\n".join(["No backbone can be run.", *failures]))
@@ -53,18 +57,18 @@ def _compare(recipe: Comparison, folder: Path) -> dict[str, Any]:
     for env in plan.envs:
         distributed.on_each(partial(require, env.tasks))
         distributed.on_each(partial(check_signal, env.tasks, grader))
-    with open_comparison(folder, recipe.model_dump(exclude_unset=True)):
+    with open_comparison(folder, recipe.model_dump(exclude_unset=True), plan.first_rewards._asdict()):
         stop_early = stops_early(folder, "comparison")
         evaluator = Evaluator(
             plan.models, grader, recipe.seeds, recipe.device, recipe.probes, plan.oracle_limits, stop_early
         )
         evaluator.run()
-        distributed.on_main(lambda: _write_results(evaluator, folder))
+        distributed.on_main(lambda: _write_results(evaluator, folder, plan.first_rewards == RewardNames.of(grader)))
         return read_versioned(folder / "results.json", "results")
 
 
-def _write_results(evaluator: Evaluator, folder: Path) -> None:
-    write_versioned(folder / "probes.json", "results", {"probes": gather_probes(evaluator)})
+def _write_results(evaluator: Evaluator, folder: Path, has_first_rewards: bool) -> None:
+    write_versioned(folder / "probes.json", "results", {"probes": gather_probes(evaluator, has_first_rewards)})
     write_versioned(folder / "results.json", "results", gather(evaluator, folder))
     write_report(folder)
 

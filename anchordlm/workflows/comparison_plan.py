@@ -4,7 +4,6 @@ A cell's file is named by a digest of all that its rollouts depend on. So a chan
 holds, and can't be given one that doesn't. What one process can't read, all go without.
 """
 
-import json
 from collections.abc import Collection
 from functools import partial
 from importlib.util import find_spec
@@ -26,10 +25,11 @@ from anchordlm.evaluation.settings import Entry
 from anchordlm.evaluation.specs import Cell, EnvSpec, ModelSpec, PolicySpec, prompt_template, runnable_arms
 from anchordlm.evaluation.tuned_arms import MatchedCompute, Untrained
 from anchordlm.policy.card import read_policy_card
+from anchordlm.policy.locating import find_policy
 from anchordlm.policy.sources import source_identity
 from anchordlm.policy.training_tasks import TrainingTasks
 from anchordlm.recipes.comparison import Comparison, Env, PolicyEntry
-from anchordlm.rewards.grader import Grader, RewardSettings
+from anchordlm.rewards.grader import Grader
 from anchordlm.utils import digests, distributed
 from anchordlm.utils.devices import pick_device, pick_dtype
 from anchordlm.utils.errors import InputError
@@ -37,6 +37,7 @@ from anchordlm.utils.hub import model_digest, reading
 from anchordlm.utils.logging import log
 from anchordlm.utils.validation import validate
 from anchordlm.workflows.preflight import check_same_tasks, check_tasks, check_templates
+from anchordlm.workflows.reward_names import RewardNames
 
 _SAMPLING = {"length", "temperature", "top_p"}  # all that a baseline reads of the decoding
 _LOOKED_AT = 50
@@ -45,21 +46,18 @@ _SPLIT_FINER = 3  # another tokenizer may make this many times the tokens of a p
 
 class Plan:
     def __init__(
-        self, recipe: Comparison, grader: Grader, folder: Path = Path(), left_out: Collection[str] = ()
+        self,
+        recipe: Comparison,
+        grader: Grader,
+        folder: Path = Path(),
+        left_out: Collection[str] = (),
+        first_rewards: RewardNames | None = None,
     ) -> None:
         """The arms in `left_out` run only if the recipe names them."""
         self.recipe, self.grader, self.device, self.folder = recipe, grader, pick_device(recipe.device), folder
         self.arms = find_arms([arm for arm in recipe.all_arms if recipe.arms or arm not in left_out], recipe.templates)
         self.sweep_arms = find_arms(recipe.sweep_arms)
-        self.rewards = [
-            (
-                reward.name,
-                reward.weight,
-                ":" in reward.settings.name and digests.of_code(reward.source),
-                *_reward_options(reward.settings),
-            )
-            for reward in grader.rewards
-        ]
+        self.first_rewards = first_rewards or RewardNames.of(grader)
         # Of each env: its whole held-out split, so that more of its tasks can be added, and what arms are tuned on.
         self.env_digests: dict[EnvSpec, tuple[str, str]] = {}
         self.policy_digests: dict[PolicySpec, str] = {}
@@ -94,7 +92,7 @@ class Plan:
         tasks, tuning_tasks = self.env_digests[cell.env]
         parts = [
             identity if arm.uses_backbone else identity[-1],  # the dtype
-            (tasks, held_out.split, self.rewards),
+            (tasks, held_out.split, list(map(tuple, self.first_rewards.parts))),
             sorted(decoding.items()),
             seed if is_random else None,
             self.policy_digests[policy] if policy else None,
@@ -118,9 +116,7 @@ class Plan:
         return limits.model_copy(update={"max_tokens": _SPLIT_FINER * limits.max_tokens})
 
     def _policy_spec(self, entry: PolicyEntry) -> PolicySpec:
-        """A run's folder stands for its policy."""
-        folder = Path(entry.folder)
-        folder = folder / "policy" if (folder / "policy").is_dir() else folder
+        folder = find_policy(entry.folder)
         policy = PolicySpec(entry.title, folder, read_policy_card(folder))
         self.policy_digests[policy] = "".join(
             model_digest(path) for path in (folder, policy.warm_start) if path.is_dir()
@@ -144,12 +140,10 @@ class Plan:
             )
         self.grader.check_tasks(env.tasks)
         tuning = [*splits.train, *splits.validation] if any(arm.is_tuned for arm in self.arms) else []
-        # A tuned arm's choice rests on grades, and the user's own graders may read anything of a task.
-        graders = [
-            *(reward.source for reward in self.grader.rewards),
-            *filter(None, (each.verifier for each in tuning)),
-        ]
-        of_tuning = rollout_fingerprint if all(map(digests.is_ours, graders)) else fingerprint
+        is_ours = self.first_rewards.are_ours and all(
+            digests.is_ours(task.verifier) for task in tuning if task.verifier
+        )
+        of_tuning = rollout_fingerprint if is_ours else fingerprint
         self.env_digests[env] = rollout_fingerprint(env.whole_split), of_tuning(tuning)
         return env
 
@@ -269,10 +263,3 @@ def _code_of(arm: type[Arm], env: EnvSpec) -> list[Any]:
     if issubclass(arm, Templated):
         return [arm.template]
     return [] if arm.name in ARMS else [digests.of_code(arm), env.fingerprint]
-
-
-def _reward_options(settings: RewardSettings) -> tuple[str, ...]:
-    """Empty for a plain reward, whose cells keep the names that they have in stored comparisons."""
-    if not settings.options and not settings.label:
-        return ()
-    return settings.name.rpartition(":")[2], json.dumps(settings.options, sort_keys=True)

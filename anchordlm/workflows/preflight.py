@@ -29,6 +29,7 @@ from anchordlm.evaluation.settings import Measures
 from anchordlm.policy.card import load_kind, read_policy_card
 from anchordlm.policy.format import canvas_length
 from anchordlm.policy.kind import PolicyKind
+from anchordlm.policy.locating import find_policy
 from anchordlm.policy.settings import PolicySettings
 from anchordlm.policy.sources import load_source
 from anchordlm.recipes.schema import Recipe
@@ -48,6 +49,7 @@ from anchordlm.utils.errors import InputError
 from anchordlm.utils.hub import read_model_files
 from anchordlm.utils.logging import log
 from anchordlm.workflows.stages import stage_run
+from anchordlm.workflows.starting_policy import with_start, without_learned
 
 Job = Literal["policy", "backbone", "measures"]
 _TRIALS = 20
@@ -65,6 +67,12 @@ class Prepared:
     @property
     def data_identity(self) -> str | None:
         return self.rows.corpus.identity if self.rows.corpus else None
+
+
+def read(recipe: Recipe) -> tuple[Recipe, Splits, Grader]:
+    """The recipe with all that a saved policy decides of it, its tasks and its rewards."""
+    recipe, grader = with_start(recipe), Grader(recipe.rewards)
+    return recipe, without_learned(recipe, load_tasks(recipe)), grader
 
 
 def load_tasks(recipe: Recipe) -> Splits:
@@ -287,8 +295,8 @@ def _check_reinforce(settings: Reinforce, splits: Splits, codec: Codec, decoding
     if settings.anchors == ORACLE and not any(task.reference for task in splits.train):
         raise InputError("reinforce.anchors=oracle pins spans of references, and no task has one. Name a policy.")
     if settings.anchors not in (None, ORACLE):
-        card = read_policy_card(Path(str(settings.anchors)))
-        model = card.base_model if card.lora else str(settings.anchors)
+        card = read_policy_card(folder := find_policy(str(settings.anchors)))
+        model = card.base_model if card.lora else str(folder)
         if not card.scorer:
             _check_prompts(model, card.load_kind(), splits.train, codec, decoding.length)
 

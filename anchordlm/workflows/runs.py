@@ -1,7 +1,5 @@
-"""The run folder: whose it is, and what it was made with."""
+"""Claim the folder of a run or a comparison, and go on there as it began."""
 
-import hashlib
-import platform
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib.metadata import version
@@ -12,70 +10,30 @@ import yaml
 from filelock import FileLock, Timeout
 
 from anchordlm.backbones.description import describe
-from anchordlm.backbones.settings import SCRATCH
-from anchordlm.core.fingerprint import fingerprint, format_2_fingerprint, rollout_fingerprint
 from anchordlm.core.task import Splits
 from anchordlm.recipes.schema import Recipe
 from anchordlm.utils import distributed
-from anchordlm.utils.devices import dtype_name, float32_on_cpu, pick_device, pick_dtype
+from anchordlm.utils.devices import float32_on_cpu, pick_device
 from anchordlm.utils.digests import digest
 from anchordlm.utils.errors import InputError, RewardError
-from anchordlm.utils.hub import model_digest, weights_digest
+from anchordlm.utils.hub import model_digest
 from anchordlm.utils.logging import log
-from anchordlm.utils.storage import CARD, FORMAT_VERSIONS, read_versioned, write_text, write_versioned, writing
-from anchordlm.utils.validation import validate
+from anchordlm.utils.storage import CARD, read_versioned, write_text, write_versioned, writing
+from anchordlm.workflows.extending import longer_stage, reopened
+from anchordlm.workflows.run_identity import BEFORE_KEYS, check_same_run, cpu_dtype, describe_run, versions
 
 _LOCK = ".lock"
 _HALTED = ".halted"  # a reward or a verifier has raised, so its code may be fixed
-_PACKAGES = (
-    "anchordlm",
-    "torch",
-    "transformers",
-    "trl",
-    "peft",
-    "accelerate",
-    "datasets",
-    "tokenizers",
-    "tree-sitter",
-    "math-verify",
-)
-# Keys that may change between a run and its resumption. The tasks themselves are compared, so their source may move.
-_FREE_KEYS = (
-    "device",
-    "cache",
-    "backbone.batch_size",
-    "backbone.compile",
-    "backbone.cuda_graphs",
-    "evaluation.overlap",
-)
-_FREE_ENDINGS = (
-    "env.data",
-    ".data.train",
-    ".data.validation",
-    ".data.test",
-    ".activation_checkpointing",
-    "env.name",
-    "env.source",
-    ".every",
-    ".report_to",
-    ".save_every",
-    ".accumulation",
-    "vllm.url",
-    ".memory_share",
-)
-_PLUGIN_KEYS = ("backbone.family", "finetune.labels", "policy.kind", "reinforce.estimator")
-# What an older run did, by the keys that it didn't have.
-_BEFORE_KEYS = {"policy": {"guesses": 0}, "warm_start": {"search_tasks": 0}, "grpo": {"validate_every": 0}}
 _LATER_ARMS = ("none_tuned", "best_of_n")  # a folder whose card has no `cpu_dtype` began before these were defaults
 
 
 def as_begun(folder: Path, recipe: Recipe) -> Recipe:
     """An older run goes on by the methods and with the arms that it began with, unless the recipe names others."""
-    stored = _stored_card(folder, "run")
+    stored = stored_card(folder, "run")
     arms = [arm for arm in recipe.evaluation.arms if arm not in _LATER_ARMS]
     if stored and "cpu_dtype" not in stored and arms == stored["recipe"]["evaluation"]["arms"]:
         recipe = recipe.model_copy(update={"evaluation": recipe.evaluation.model_copy(update={"arms": arms})})
-    for name, keys in _BEFORE_KEYS.items():
+    for name, keys in BEFORE_KEYS.items():
         if stored and (section := getattr(recipe, name)):
             stated = {*section.model_fields_set, *(stored["recipe"][name] or ())}
             unset = {key: value for key, value in keys.items() if key not in stated}
@@ -85,9 +43,9 @@ def as_begun(folder: Path, recipe: Recipe) -> Recipe:
 
 def dtype_as_begun(folder: Path, kind: str, is_float32: bool = False) -> AbstractContextManager[None]:
     """Within it, a run or comparison that began in float32 on a CPU goes on in it, whatever this CPU has."""
-    stored = _stored_card(folder, kind)
-    began_in = stored.get("cpu_dtype", "float32") if stored else _cpu_dtype()
-    if began_in == "bfloat16" and _cpu_dtype() == "float32" and pick_device().type == "cpu":
+    stored = stored_card(folder, kind)
+    began_in = stored.get("cpu_dtype", "float32") if stored else cpu_dtype()
+    if began_in == "bfloat16" and cpu_dtype() == "float32" and pick_device().type == "cpu":
         work = "What is left is done" if kind == "run" else "Its rollouts are kept, and are made again"
         log.warning("%s began on a CPU with bfloat16, which this one lacks. %s in float32.", folder, work)
     return float32_on_cpu(is_float32 or began_in == "float32")
@@ -95,36 +53,37 @@ def dtype_as_begun(folder: Path, kind: str, is_float32: bool = False) -> Abstrac
 
 def arms_left_out(folder: Path) -> Sequence[str]:
     """Default arms that a comparison began without."""
-    stored = _stored_card(folder, "comparison")
+    stored = stored_card(folder, "comparison")
     return stored.get("arms_left_out", _LATER_ARMS) if stored else ()
 
 
 def stops_early(folder: Path, kind: str) -> bool:
     """A folder from before rows stopped early goes on filling whole canvases, so that its arms' costs compare."""
-    stored = _stored_card(folder, kind)
+    stored = stored_card(folder, kind)
     return not stored or ("cpu_dtype" in stored and not stored.get("arms_left_out"))
-
-
-def _cpu_dtype() -> str:
-    """What `auto` stands for on a CPU."""
-    return dtype_name(pick_dtype(pick_device("cpu")))
 
 
 @contextmanager
 def open_run(folder: Path, recipe: Recipe, splits: Splits, data: str | None = None) -> Iterator[None]:
     """Claim a new or empty folder, or return to this very run, and keep other runs out meanwhile.
 
-    `data` identifies any corpus.
+    Its last stage may get more steps, or once it is finished its rewards may change. `data` identifies any corpus.
     """
 
     def enter(held: ExitStack) -> None:
-        card = _describe(recipe, splits, data)
-        if stored := _stored_card(folder, "run"):
-            _check_same_run(folder, stored, card | {"tasks": _fingerprints(splits, stored["format_version"])})
+        card = describe_run(recipe, splits, data)
+        stored, is_mended = stored_card(folder, "run"), (folder / _HALTED).exists()
+        longer = longer_stage(stored, recipe) if stored else None
+        if stored:
+            is_finished = (folder / "results.json").exists()
+            free = [f"{longer}.steps"] if longer else ["rewards", "revisions"] if is_finished else []
+            check_same_run(folder, stored, card, splits, [*free, *["verifiers"] * is_mended])
         held.enter_context(_lock(folder))
         if not (folder / CARD).exists():
             write_versioned(folder / CARD, "run", card)
-        elif stored and "verifiers" in stored and (folder / _HALTED).exists():
+        elif stored and longer:
+            write_versioned(folder / CARD, "run", stored := reopened(folder, stored, longer, recipe))
+        if stored and "verifiers" in stored and is_mended:
             write_versioned(folder / CARD, "run", stored | {"verifiers": card["verifiers"]})
         (folder / _HALTED).unlink(missing_ok=True)
         if not (folder / "results.json").exists():
@@ -163,14 +122,14 @@ def cache_folder(recipe: Recipe) -> Path | None:
 
 
 @contextmanager
-def open_comparison(folder: Path, recipe: dict[str, Any]) -> Iterator[None]:
+def open_comparison(folder: Path, recipe: dict[str, Any], first_rewards: dict[str, Any]) -> Iterator[None]:
     """Any comparison may go on in another's folder, since cells are kept apart by what they depend on."""
 
     def enter(held: ExitStack) -> None:
-        began_in = (_stored_card(folder, "comparison") or {}).get("cpu_dtype", _cpu_dtype())
-        card = {"cpu_dtype": began_in, "arms_left_out": arms_left_out(folder), "versions": _versions()}
+        began_in = (stored_card(folder, "comparison") or {}).get("cpu_dtype", cpu_dtype())
+        card = {"cpu_dtype": began_in, "arms_left_out": arms_left_out(folder), "versions": versions()}
         held.enter_context(_lock(folder))
-        write_versioned(folder / CARD, "comparison", card)
+        write_versioned(folder / CARD, "comparison", card | {"first_rewards": first_rewards})
         write_text(folder / "recipe.yaml", yaml.safe_dump(recipe, sort_keys=False))
 
     with writing(folder), ExitStack() as held:
@@ -178,7 +137,16 @@ def open_comparison(folder: Path, recipe: dict[str, Any]) -> Iterator[None]:
         yield
 
 
-def _stored_card(folder: Path, kind: str) -> dict[str, Any] | None:
+@contextmanager
+def open_pilot(folder: Path) -> Iterator[None]:
+    """Any recipe may go on in a pilot's folder, since its files are named by what they depend on."""
+    stored_card(folder, "pilot")
+    with writing(folder), _lock(folder):
+        write_versioned(folder / CARD, "pilot", {"versions": versions()})
+        yield
+
+
+def stored_card(folder: Path, kind: str) -> dict[str, Any] | None:
     """None for a new or empty folder."""
     ours = (_LOCK, CARD + ".partial")
     if not folder.exists() or (folder.is_dir() and all(item.name in ours for item in folder.iterdir())):
@@ -198,100 +166,3 @@ def _lock(folder: Path, named_by: str = "--out") -> AbstractContextManager[Any]:
         ) from None
     except OSError as error:
         raise InputError(f"Can't write to {folder}: {error.strerror}. Choose another {named_by}.") from None
-
-
-def _versions() -> dict[str, str]:
-    return {"python": platform.python_version(), **{name: version(name) for name in _PACKAGES}}
-
-
-def _own_files(recipe: Recipe) -> dict[str, str]:
-    keys = _flatten(recipe.model_dump())
-    names = [reward.name for reward in recipe.rewards] + recipe.evaluation.arms
-    names += [keys.get(key) or "" for key in _PLUGIN_KEYS if key != "backbone.family"]
-    names += [source.name for source in recipe.policy.scorer.menu] if recipe.policy else []
-    files = [Path(name.rpartition(":")[0]) for name in names]
-    return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in files if path.is_file()}
-
-
-def _describe(recipe: Recipe, splits: Splits, data: str | None) -> dict[str, Any]:
-    models = {
-        "backbone.model": recipe.backbone.model,
-        "backbone.adapter": recipe.backbone.adapter or SCRATCH,
-        "reinforce.anchors": (recipe.reinforce and recipe.reinforce.anchors) or SCRATCH,
-        "policy.model": recipe.policy.model if recipe.policy else SCRATCH,
-    }
-    return {
-        "recipe": recipe.model_dump(),
-        "tasks": _fingerprints(splits, FORMAT_VERSIONS["run"]),
-        "verifiers": fingerprint(task for task in splits.all if task.verifier),
-        "data": data,
-        "model_folders": {
-            key: weights_digest(Path(name)) for key, name in models.items() if name != SCRATCH and Path(name).is_dir()
-        },
-        "reward_files": _own_files(recipe),
-        "cpu_dtype": _cpu_dtype(),
-        "versions": _versions(),
-    }
-
-
-def _fingerprints(splits: Splits, format_version: int) -> str | list[str]:
-    """Of the tasks, as a run of that format stored them."""
-    if format_version < 3:
-        return format_2_fingerprint(splits)
-    of_tasks = rollout_fingerprint if format_version == 3 else fingerprint
-    return [of_tasks(tasks, with_verifiers=False) for tasks in (splits.train, splits.validation, splits.test)]
-
-
-def _check_same_run(folder: Path, stored: dict[str, Any], current: dict[str, Any]) -> None:
-    there, here = _identity(stored), _identity(current)
-    differences = [
-        f"{key} is {there.get(key)!r} there and {here.get(key)!r} here"
-        for key in {**there, **here}
-        if there.get(key) != here.get(key) and key not in _FREE_KEYS and not key.endswith(_FREE_ENDINGS)
-    ]
-    if stored.get("data") != current["data"]:
-        differences.append("the content of finetune.data differs")
-    if not differences and stored["tasks"] != current["tasks"]:
-        differences.append("its tasks differ")
-    elif stored.get("verifiers", current["verifiers"]) != current["verifiers"] and not (folder / _HALTED).exists():
-        differences.append("its tasks' verifier, or the file that holds it, differs")
-    if differences:
-        cause = "; ".join(differences[:3])
-        raise InputError(
-            f"{folder} holds another run: {cause}. Choose another --out, or go on with that run by giving "
-            f"{folder / 'recipe.yaml'} as the recipe."
-        )
-    if stored["reward_files"] != current["reward_files"]:
-        log.warning(
-            "A file of rewards or other plug-ins has changed since this run began. Finished work isn't done again."
-        )
-
-
-def _identity(card: dict[str, Any]) -> dict[str, Any]:
-    """The recipe by dotted key. No path is left in it, so that a project can move."""
-    older = {name: keys | card["recipe"][name] for name, keys in _BEFORE_KEYS.items() if card["recipe"][name]}
-    recipe = validate(Recipe, card["recipe"] | older)
-    rewards = [
-        (Path(reward.name).name, reward.weight, *filter(None, [reward.label, _movable(reward.options)]))
-        for reward in recipe.rewards
-    ]
-    models = {key: f"a folder with weights {weights}" for key, weights in card["model_folders"].items()}
-    keys = _flatten(recipe.model_dump())
-    plugins = {key: Path(keys[key]).name for key in _PLUGIN_KEYS if keys.get(key)}
-    arms = [Path(arm).name for arm in recipe.evaluation.arms]
-    menu = [(Path(source.name).name, source.options) for source in recipe.policy.scorer.menu] if recipe.policy else None
-    return {**keys, "policy.scorer.menu": menu, "rewards": rewards, "evaluation.arms": arms, **plugins, **models}
-
-
-def _movable(options: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: Path(value).name if isinstance(value, str) and Path(value).is_absolute() else value
-        for key, value in options.items()
-    }
-
-
-def _flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
-    for key, value in settings.items():
-        flat.update(_flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value})
-    return flat

@@ -29,11 +29,10 @@ from anchordlm.training.validation import Validation, summary
 from anchordlm.training.warm_start import warm_start
 from anchordlm.utils import distributed
 from anchordlm.utils.devices import dtype_name
-from anchordlm.utils.storage import write_versioned
+from anchordlm.utils.storage import EVALUATION, write_versioned
 from anchordlm.workflows.runs import stops_early
 
 SUCCESSES = "checkpoints/successes"  # rollouts that the backbone goes on to learn from
-EVALUATION = "checkpoints/evaluation"
 MEMO = "checkpoints/memo"  # remembered rollouts, until the run is finished
 
 
@@ -61,13 +60,19 @@ def backbone_card(recipe: Recipe, checkpoint: Description) -> dict[str, Any]:
 
 def warmed_policy(recipe: Recipe, engine: RolloutEngine, tasks: Sequence[Task], folder: Path) -> Path:
     assert recipe.policy is not None
-    if not distributed.exists(destination := folder / "warm_start"):
+    if distributed.exists(destination := folder / "warm_start"):
+        return destination
+    if recipe.policy.start:
+        policy = load_policy(recipe.policy.start, engine.backbone.device)
+        changes = {"decoding": engine.decoding, "limits": recipe.policy.limits}
+        policy.card = policy.card.for_backbone(engine.backbone).model_copy(update=changes)
+    else:
         stage = stage_run(recipe, "warm_start", folder)
         policy = warm_start(stage, recipe.policy, engine, tasks, recipe.anchortree.decay)
         policy.training_tasks.add(tasks)
         if recipe.policy.is_scorer:
             start_scorer(stage, engine, policy, tasks)
-        distributed.on_main(partial(policy.save, destination))
+    distributed.on_main(partial(policy.save, destination))
     return destination
 
 

@@ -26,6 +26,7 @@ from anchordlm.utils.storage import (
     BEFORE_RL,
     CARD,
     COMPARISON,
+    EVALUATION,
     FORMAT_VERSIONS,
     MEASURES,
     read_versioned,
@@ -40,14 +41,16 @@ from anchordlm.workflows.preflight import (
     Prepared,
     check_same_tasks,
     check_signal,
-    load_tasks,
     prepare,
     prepare_chains,
+    read,
 )
+from anchordlm.workflows.restating import has_other_rewards, regrade
 from anchordlm.workflows.rounds import Rounds
+from anchordlm.workflows.run_identity import rewards_digest
 from anchordlm.workflows.runs import as_begun, cache_folder, open_cache, open_run
+from anchordlm.workflows.seeds import train_seeds
 from anchordlm.workflows.stages import (
-    EVALUATION,
     MEMO,
     backbone_card,
     engine_around,
@@ -63,6 +66,8 @@ def train(recipe: Source, out: str | Path) -> dict[str, Any]:
     """Train an anchor policy, evaluate it, and write the report. A second call with the same arguments resumes.
 
     With a `finetune` section the backbone is trained first, and with `alongside` between rounds of GRPO too.
+    With `seeds`, each seed is a run in a folder of its own, and the results pool them. On a finished run, more
+    `grpo.steps` extend it, and other `rewards` grade its saved rollouts again.
 
     Args:
         recipe: From `load_recipe`, or what that takes.
@@ -80,11 +85,15 @@ def train(recipe: Source, out: str | Path) -> dict[str, Any]:
             "The recipe has no policy section. Add policy.kind=scorer or a policy.model, or use train-backbone."
         )
     folder = Path(out)
+    if recipe.seeds:
+        return train_seeds(recipe, folder, train)
     splits, grader, prepared = _begin(recipe, "policy", folder)
     require(splits.all)
     check_signal(splits.train, grader)
     with open_cache(recipe, folder), open_run(folder, prepared.recipe, splits, prepared.data_identity):
-        if distributed.on_main(partial(_is_finished, folder), share=True):
+        if distributed.on_main(partial(_is_for_regrading, folder, recipe), share=True):
+            distributed.on_main(partial(regrade, folder, recipe, splits, grader))
+        elif distributed.on_main(partial(_is_finished, folder), share=True):
             log.info("This run is already finished.")
             if read_versioned(folder / CARD, "run")["format_version"] < FORMAT_VERSIONS["run"]:
                 log.warning(
@@ -98,6 +107,14 @@ def train(recipe: Source, out: str | Path) -> dict[str, Any]:
         return read_versioned(folder / "results.json", "results")
 
 
+def _is_for_regrading(folder: Path, recipe: Recipe) -> bool:
+    """A run that has been graded again stays out of `_train`, which would pass those rewards off as its own."""
+    if has_other_rewards(folder, recipe):
+        return True
+    is_faulty = (folder / "results.json").exists() and not _is_finished(folder)
+    return is_faulty and "trained_with_rewards" in read_versioned(folder / "results.json", "results")
+
+
 def _is_finished(folder: Path) -> bool:
     """Not while a rollout that met a grader fault is there to be graded again."""
     if not (folder / "results.json").exists():
@@ -107,10 +124,11 @@ def _is_finished(folder: Path) -> bool:
 
 
 def _train(prepared: Prepared, splits: Splits, grader: Grader, folder: Path) -> None:
-    recipe, more = prepared.recipe, {}
+    recipe = prepared.recipe
+    more: dict[str, Any] = {"rewards_digest": rewards_digest(recipe)}
     if recipe.alongside:
         rounds = Rounds(prepared, splits, grader, folder)
-        start, engine, more = rounds.run(), rounds.engine, {"rounds": rounds.progress}
+        start, engine, more["rounds"] = rounds.run(), rounds.engine, rounds.progress
         recipe = rounds.recipe.model_copy(update={"grpo": recipe.grpo.model_copy(update={"steps": 0})})
     else:
         if any(stage.steps for stage in recipe.tunings.values()):
@@ -140,6 +158,8 @@ def train_backbone(recipe: Source, out: str | Path) -> Path:
         >>> backbone = load_backbone(train_backbone(load_recipe("ancoder_cpu"), "runs/ancoder"))
     """
     recipe = recipe if isinstance(recipe, Recipe) else load_recipe(recipe)
+    if recipe.seeds:
+        raise InputError("Only `train` takes several seeds. Run train-backbone once for each, with seed=N.")
     if recipe.acot:
         return _train_chains(recipe, Path(out))
     if not recipe.tunings:
@@ -185,7 +205,7 @@ def measure(recipe: Recipe) -> dict[str, Any]:
 
 def check(recipe: Recipe) -> tuple[Splits, Audit, dict[str, int]]:
     """Validate a recipe without loading weights. Returns its tasks, their audit, and the bytes that it needs."""
-    grader, splits = Grader(recipe.rewards), load_tasks(recipe)
+    recipe, splits, grader = read(recipe)
     memory = {}
     if recipe.acot:
         prepare_chains(recipe, splits)
@@ -208,8 +228,7 @@ def _begin(recipe: Recipe, job: Job, folder: Path | None = None) -> tuple[Splits
 
 def _read(recipe: Recipe, folder: Path | None) -> tuple[Recipe, Splits, Grader]:
     distributed.start(recipe.device)
-    recipe = as_begun(folder, recipe) if folder else recipe
-    grader, splits = distributed.on_each(lambda: (Grader(recipe.rewards), load_tasks(recipe)))
+    recipe, splits, grader = distributed.on_each(partial(read, as_begun(folder, recipe) if folder else recipe))
     check_same_tasks(splits.all)
     return recipe, splits, grader
 

@@ -34,7 +34,7 @@ class Tests:
         """
         is_special = function.owner and function.node.name.startswith("__")
         name = function.owner.name if function.owner and is_special else function.node.name
-        others = [*map(_doctest, filter(None, (function.owner, file.tree))), *self._importing[file]]
+        others = [_doctest(file.tree), *([_doctest(function.owner)] if function.owner else []), *self._importing[file]]
         return [
             test for test in (_doctest(function.node), *(test for test in others if name in test.names)) if test.text
         ]

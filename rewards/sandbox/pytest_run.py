@@ -50,7 +50,7 @@ class PytestRun:
 
     def run(self) -> None:
         start = pytest.main
-        pytest.main = unittest.main = lambda *_, **__: 0  # type: ignore[assignment,misc]  # a file may end with one
+        pytest.main = unittest.main = lambda *_, **__: 0  # type: ignore[assignment]  # a file may end with one
         with suppress(BaseException):  # whatever stops it, the tests that are left have no result
             start([*_ARGUMENTS, f"--basetemp={Path('pytest').absolute()}"], [self])
         pytest.main = start

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from itertools import product
 from statistics import fmean
 from typing import Any
@@ -14,6 +15,8 @@ from anchordlm.backbones.backbone import Backbone
 from anchordlm.core.canvas import Anchor
 from anchordlm.core.task import Task
 from anchordlm.denoising.batch import Batch
+from anchordlm.evaluation.records import grade_saved
+from anchordlm.rewards.grader import Grader
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.utils.seeds import derive_seed
 
@@ -54,7 +57,7 @@ def _means(table: Mapping[int, list[float]]) -> list[float]:
     return [fmean(table[key]) for key in sorted(table)]
 
 
-def reward_map(engine: RolloutEngine, task: Task, spans: Sequence[Anchor], most_positions: int) -> dict[str, Any]:
+def map_rollouts(engine: RolloutEngine, task: Task, spans: Sequence[Anchor], most_positions: int) -> dict[str, Any]:
     """Each span at its own place and at others spread over the canvas, with the same noise. `engine` mustn't snap."""
     codec = engine.backbone.codec
     length = codec.canvas(codec.prompt(task), engine.decoding.length).length
@@ -68,7 +71,17 @@ def reward_map(engine: RolloutEngine, task: Task, spans: Sequence[Anchor], most_
     rollouts = engine.denoise(
         tasks, [[], *([anchor] for anchor in tried)], [derive_seed("map", task.task_id)] * len(tasks)
     )
-    baseline, *rewards = (grade.reward for grade in engine.grade(tasks, rollouts))
-    by_anchor = dict(zip(tried, rewards, strict=True))
-    table = [[by_anchor.get(Anchor(text, at)) for at in positions] for text in texts]
-    return {"task_id": task.task_id, "spans": texts, "positions": positions, "rewards": table, "baseline": baseline}
+    saved = [{"anchors": list(map(asdict, rollout.anchors)), "text": rollout.text} for rollout in rollouts]
+    places = [[texts.index(anchor.text), positions.index(anchor.position)] for anchor in tried]
+    return {"task_id": task.task_id, "spans": texts, "positions": positions, "places": places, "rollouts": saved}
+
+
+def graded_map(saved: dict[str, Any], task: Task, grader: Grader) -> dict[str, Any]:
+    """The rewards of the rollouts that `map_rollouts` gave, by span and position."""
+    baseline, *rewards = (
+        grade.reward for grade in grade_saved(grader, [task] * len(saved["rollouts"]), saved["rollouts"])
+    )
+    table: list[list[float | None]] = [[None] * len(saved["positions"]) for _ in saved["spans"]]
+    for (span, position), reward in zip(saved["places"], rewards, strict=True):
+        table[span][position] = reward
+    return {key: saved[key] for key in ("task_id", "spans", "positions")} | {"rewards": table, "baseline": baseline}

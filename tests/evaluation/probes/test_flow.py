@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from anchordlm import Anchor, Decoding, Task, denoise
-from anchordlm.evaluation.probes.flow import reward_map, sink_and_flow
+from anchordlm.evaluation.probes.flow import graded_map, map_rollouts, sink_and_flow
 from anchordlm.rewards.grader import Grader, RewardSettings
 from anchordlm.rollouts.engine import RolloutEngine
 
@@ -33,7 +33,7 @@ def test_the_sink_and_the_shift_agree_with_full_logits(engine, backbone):
 
 
 def test_the_map_holds_each_rollouts_reward(engine, backbone):
-    found = reward_map(engine, TASK, [Anchor("zq", 1)], 3)
+    found = graded_map(map_rollouts(engine, TASK, [Anchor("zq", 1)], 3), TASK, engine.grader)
     assert found["positions"] == [0, 1, 2, 4]
     texts = [denoise(backbone, [TASK], engine.decoding, [[Anchor("zq", at)]])[0].text for at in range(3)]
     assert found["rewards"] == [[*(text.startswith("z") for text in texts), None]] and found["rewards"][0][0] == 1

@@ -1,0 +1,43 @@
+"""Find a saved policy's folder, by its path, its run's or its hub id."""
+
+import json
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download, snapshot_download
+
+from anchordlm.policy.card import read_policy_card
+from anchordlm.utils.errors import InputError, UnreachableError
+from anchordlm.utils.hub import may_be_hub_id, reading
+from anchordlm.utils.storage import CARD
+
+
+def find_policy(name: str | Path, revision: str | None = None, trust_remote_code: bool = False) -> Path:
+    """A name such as runs/typo, whose first part is a folder here, is never asked for on the hub."""
+    folder = Path(name).expanduser()
+    if isinstance(name, str) and "/" in name and may_be_hub_id(name) and not Path(folder.parts[0]).exists():
+        return _download(name, revision, trust_remote_code)
+    if seeds := sorted(folder.glob("seed-*/policy")):
+        raise InputError(f"{name} holds a policy for each seed. Name one, such as {seeds[0].parent}.")
+    if (folder / "recipe.yaml").exists() and (folder / CARD).exists():
+        return folder / "policy"
+    return folder / "policy" if (folder / "policy").is_dir() else folder
+
+
+def _download(name: str, revision: str | None, trust_remote_code: bool) -> Path:
+    """The card comes first, so that nothing large is fetched for a model that is no policy."""
+    try:
+        folder = Path(hf_hub_download(name, CARD, revision=revision)).parent
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise UnreachableError(f"'{name}' is no folder, and the hub gives no policy by that name ({cause})") from None
+    card = read_policy_card(folder)
+    with reading(f"the policy '{name}'"):
+        folder = Path(snapshot_download(name, revision=folder.name))
+        options = (json.loads(path.read_bytes()).get("base_options", {}) for path in folder.glob(f"*/{CARD}"))
+        code = [*card.plugins, *(family for part in options if ":" in (family := part.get("family", "")))]
+    if code and not trust_remote_code:
+        raise InputError(
+            f"The policy '{name}' runs code of its own ({Path(code[0]).name}). Read that in {folder}. If you trust it, "
+            "give that folder in place of the hub id, or pass trust_remote_code=True to load_policy."
+        )
+    return folder

@@ -1,0 +1,91 @@
+"""The job behind `export`: a policy, with all local files that it needs, in one folder that names no path."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+from anchordlm.backbones.description import describe
+from anchordlm.policy.card import PolicyCard, portable, read_policy_card
+from anchordlm.policy.locating import find_policy
+from anchordlm.utils.errors import InputError
+from anchordlm.utils.hub import hub_revision, in_hub_cache
+from anchordlm.utils.logging import log
+from anchordlm.utils.storage import CARD, atomic, write_text, write_versioned
+from anchordlm.workflows.model_card import model_card
+
+_OF_TRAINING = ("README.md", "complete", "trainer_state.json", "training_args.bin", "*.pt", "*.pth", ".*")
+_NAMES_PATHS = ("*config.json", CARD)
+
+
+def export(policy: str | Path, out: Path, backbone: str | None = None) -> Path:
+    """`backbone` is a hub id or a folder to take in place of the policy's own."""
+    folder = find_policy(policy)
+    trained = read_policy_card(folder)
+    if out.is_file() or any(out.glob("*")):
+        raise InputError(f"{out} isn't an empty folder. Export to a new one.")
+    card, out = _with_whole_backbone(trained, backbone), out.resolve()
+    with atomic(out) as unfinished:
+        _copy_model(folder, unfinished)
+        if not (card.lora or card.scorer):  # it has all its weights, so this only says where they began
+            card = card.model_copy(update={"base_model": _without_path(card.base_model)})
+        card = card.with_paths(lambda name, value: _brought_along(value, unfinished, name))
+        write_versioned(unfinished / CARD, "policy", card.model_dump() | {"exported": True})
+        write_text(unfinished / "README.md", model_card(out.name, card, folder, is_replaced=bool(backbone)))
+    return out
+
+
+def _with_whole_backbone(card: PolicyCard, backbone: str | None) -> PolicyCard:
+    """A backbone that is an adapter becomes its base model, with that adapter as an option."""
+    if not backbone and Path(card.backbone).is_absolute() and not Path(card.backbone).is_dir():
+        raise InputError(f"The policy's backbone is no longer in {card.backbone}. Name it with --backbone.")
+    options: dict[str, Any] = card.backbone_options
+    checkpoint = describe(backbone or card.backbone, *map(options.get, ("family", "adapter", "chat")))
+    revision = hub_revision(checkpoint.weights) if backbone else card.backbone_revision
+    weights, adapter = portable(checkpoint.weights), portable(checkpoint.adapter or "")
+    weights, revision = in_hub_cache(weights) or (weights, revision)
+    options = options | checkpoint.options | ({"adapter": adapter} if adapter else {})
+    return card.model_copy(update={"backbone": weights, "backbone_revision": revision, "backbone_options": options})
+
+
+def _brought_along(value: str, folder: Path, name: str) -> str:
+    """If the value names a local file or folder, that is copied into `folder`, and the copy's name is returned."""
+    file, colon, attribute = value.rpartition(":") if ".py:" in value else (value, "", "")
+    if cached := in_hub_cache(file):
+        return cached[0]
+    is_text = name.startswith("source_") and not colon and not os.path.isfile(file)  # noqa: PTH113  (it may be long)
+    if is_text or not (file.startswith("/") or colon or name.startswith("source_")):
+        return value
+    if not Path(file).exists():
+        raise InputError(f"The policy needs {file}, which is no longer there. Restore it.")
+    if Path(file).is_dir():
+        log.info("Copying %s, of %.3g MB.", file, _copy_model(Path(file), folder / name) / 1e6)
+        return f"./{name}"
+    (folder / name).mkdir()
+    shutil.copyfile(file, folder / name / Path(file).name)
+    return f"./{name}/{Path(file).name}{colon}{attribute}"
+
+
+def _copy_model(source: Path, destination: Path) -> int:
+    """Returns the bytes."""
+    destination.mkdir()
+    files = [path for path in source.iterdir() if path.is_file() and not any(map(path.match, _OF_TRAINING))]
+    for path in files:
+        shutil.copyfile(path, destination / path.name)
+        if any(map(path.match, _NAMES_PATHS)) and (fields := json.loads(path.read_bytes())) != _scrubbed(fields):
+            write_text(destination / path.name, json.dumps(_scrubbed(fields), indent=2) + "\n")
+    return sum(path.stat().st_size for path in files)
+
+
+def _scrubbed(value: Any, key: str = "") -> Any:
+    if isinstance(value, dict):
+        return {name: _scrubbed(item, name) for name, item in value.items()}
+    is_path = isinstance(value, str) and key.endswith(("_path", "_file", "_dir", "started_from", "family"))
+    return _without_path(value) if is_path else value
+
+
+def _without_path(name: str) -> str:
+    if cached := in_hub_cache(name):
+        return cached[0]
+    return Path(name).name if name.startswith(("/", ".", "~")) or (name and Path(name).exists()) else name

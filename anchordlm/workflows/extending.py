@@ -1,0 +1,39 @@
+"""Give a run's last stage more steps. What the shorter run produced stays, under a name with its steps."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from anchordlm.evaluation.arms import find_arms
+from anchordlm.recipes.schema import Recipe
+from anchordlm.training.checkpoints import newest_step
+from anchordlm.utils.logging import log
+from anchordlm.utils.storage import EVALUATION, MEASURES, VALIDATION
+
+
+def longer_stage(card: dict[str, Any], recipe: Recipe) -> str | None:
+    """The name of the recipe's last stage, if it has more steps than the stored run's."""
+    name = "grpo" if recipe.policy else next(reversed(recipe.tunings), None)
+    if not name or recipe.alongside or not card["recipe"].get(name):
+        return None
+    return name if getattr(recipe, name).steps > card["recipe"][name]["steps"] else None
+
+
+def reopened(folder: Path, card: dict[str, Any], stage: str, recipe: Recipe) -> dict[str, Any]:
+    """Returns the run's new card. Until that is saved, calling this again does no harm."""
+    before, steps = card["recipe"][stage]["steps"], getattr(recipe, stage).steps
+    trained = "policy" if stage == "grpo" else "backbone"
+    if (folder / trained).exists():
+        log.info("Extending %s to %d steps. The %s of %d steps stays as %s-%d.", stage, steps, *[trained, before] * 2)
+    for name in ("results.json", "rollouts.jsonl", trained) if stage == "grpo" else (MEASURES, trained):
+        if (path := folder / name).exists():
+            shutil.rmtree(kept := path.with_stem(f"{path.stem}-{before}"), ignore_errors=True)
+            path.replace(kept)
+    for arm in find_arms(recipe.evaluation.arms):
+        for suffix in ("", "_search") if arm.needs_policy or arm.is_tuned else ():
+            (folder / EVALUATION / f"{arm.name}{suffix}.jsonl").unlink(missing_ok=True)
+    if not newest_step(folder / "checkpoints" / stage):
+        (folder / VALIDATION).unlink(missing_ok=True)
+        if before:
+            log.warning("%s has no checkpoint, so it is run again from its first step.", stage)
+    return card | {"recipe": card["recipe"] | {stage: card["recipe"][stage] | {"steps": steps}}}

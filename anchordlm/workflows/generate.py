@@ -1,0 +1,186 @@
+"""The job behind `generate`: one prompt, or a file of them in batches."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from anchordlm.backbones.description import describe
+from anchordlm.backbones.loading import load_backbone
+from anchordlm.causal_lm.loading import describe_causal_lm
+from anchordlm.core.canvas import Anchor, Hole, Prompt, Rollout
+from anchordlm.core.chat import Chat
+from anchordlm.core.decoding import Decoding
+from anchordlm.denoising.sampler import check_cache
+from anchordlm.envs.text import read_prompts
+from anchordlm.policy.card import read_policy_card
+from anchordlm.policy.format import Proposal
+from anchordlm.policy.locating import find_policy
+from anchordlm.policy.policy import Policy, load_policy
+from anchordlm.rollouts.engine import RolloutEngine
+from anchordlm.utils.devices import float32_on_cpu
+from anchordlm.utils.digests import digest
+from anchordlm.utils.errors import InputError
+from anchordlm.utils.hub import hub_revision, model_digest
+from anchordlm.utils.logging import bar, log
+from anchordlm.utils.seeds import derive_seed
+from anchordlm.utils.storage import writing
+
+_ID_FIELDS = ("id", "task_id")  # an input's, which its output repeats
+
+
+@dataclass(frozen=True)
+class Request:
+    """What is asked for every prompt."""
+
+    decoding: Decoding
+    backbone: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # for load_backbone
+    policy: str | None = None
+    anchors: Sequence[Anchor] = ()
+    system: str | None = None
+    any_length: bool = False
+    complete: bool = False  # give a hole's text with all that is around it
+    seed: int = 0
+
+
+class Row(NamedTuple):
+    prompt: Prompt
+    anchors: tuple[Anchor, ...]
+    ids: dict[str, Any]
+
+
+class Generator:
+    """Making one reads only small files. The weights load at the first `run`."""
+
+    def __init__(self, request: Request) -> None:
+        if request.policy and request.anchors:
+            raise InputError("Give --policy or --anchor, not both.")
+        self.request, self.folder = request, find_policy(request.policy) if request.policy else None
+        self.card = card = read_policy_card(self.folder) if self.folder else None
+        if not (name := request.backbone or (card.backbone if card else None)):
+            raise InputError("Name a model with --backbone, or a trained policy with --policy.")
+        if not request.backbone and Path(name).is_absolute() and not Path(name).exists():
+            raise InputError(f"The policy's backbone is no longer in {name}. Name it with --backbone.")
+        self.name = name
+        self.options: dict[str, Any] = (
+            card.backbone_options if card and not request.backbone else {}
+        ) | request.options
+        checkpoint = describe(name, *map(self.options.get, ("family", "adapter", "chat")))
+        self.codec = checkpoint.codec
+        self.decoding = (request.decoding.over(card.decoding) if card else request.decoding).over(checkpoint.decoding)
+        check_cache(self.decoding, checkpoint.family is not None)
+        if card and card.backbone == name and card.backbone_revision not in (None, hub_revision(name)):
+            log.warning("%s has changed since the policy was trained on its revision %s.", name, card.backbone_revision)
+
+    def row(self, prompt: Prompt, anchors: Sequence[Anchor] = (), ids: dict[str, Any] | None = None) -> Row:
+        """Raises on a prompt or anchors that can't be run."""
+        request = self.request
+        if anchors and (request.policy or request.anchors):
+            raise InputError("The row has anchors of its own. Leave out those, or else --policy and --anchor.")
+        if isinstance(prompt, Hole):
+            if request.system is not None:
+                raise InputError(
+                    "A hole gets no chat template, so it takes no --system. Put that text before the hole."
+                )
+            prompt = replace(prompt, length=prompt.length or "auto") if request.any_length else prompt
+        elif request.system is not None:
+            turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            prompt = Chat([{"role": "system", "content": request.system}, *turns])
+        length = self.codec.canvas(prompt, self.decoding.length).length
+        self.codec.pin(anchors or request.anchors, length)
+        self.decoding.check_steps(length)
+        if self._reader:
+            kind, tokenizer, context = self._reader
+            kind.encode(tokenizer, context, prompt, self.decoding.length)
+        return Row(prompt, tuple(anchors or request.anchors), ids or {})
+
+    def run(self, rows: Sequence[Row], first: int = 0) -> list[tuple[Proposal, Rollout]]:
+        """A row's noise depends on its number, and `first` is that of the first."""
+        engine, policy = self._loaded
+        seeds = [derive_seed(self.request.seed, number) for number in range(first, first + len(rows))]
+        proposer = engine.policy_proposer(policy) if policy else lambda _: [Proposal("", row.anchors) for row in rows]
+        proposals, rollouts, _, _ = engine.run([row.prompt for row in rows], seeds, proposer)
+        return list(zip(proposals, rollouts, strict=True))
+
+    @cached_property
+    def identity(self) -> str:
+        """Of all that a row's output depends on, besides the row."""
+        models = [model_digest(name) for name in (self.name, self.options.get("adapter"), self.folder) if name]
+        options = {key: value for key, value in self.options.items() if key != "adapter"}
+        return digest([models, options, self.decoding.model_dump(), self.request.seed, self.request.complete])
+
+    @cached_property
+    def _reader(self) -> tuple[Any, Any, int] | None:
+        """The policy's kind, tokenizer and context, if it has a causal LM that reads the prompt."""
+        if not (card := self.card) or (card.scorer and not card.guesses):
+            return None
+        return card.load_kind(), *describe_causal_lm(card.base_model if card.lora or card.scorer else str(self.folder))
+
+    @cached_property
+    def _loaded(self) -> tuple[RolloutEngine, Policy | None]:
+        engine = RolloutEngine(load_backbone(self.name, **self.options), self.decoding)
+        if not (self.folder and self.card):
+            return engine, None
+        with float32_on_cpu(self.options.get("dtype") == "float32"):
+            return replace(engine, limits=self.card.limits), load_policy(self.folder)
+
+
+def read_rows(generator: Generator, data: str) -> list[Row]:
+    rows = []
+    for where, prompt, fields in read_prompts(data):
+        try:
+            ids = {key: fields[key] for key in _ID_FIELDS if key in fields}
+            rows.append(generator.row(prompt, _anchors(fields.get("anchors", [])), ids))
+        except InputError as error:
+            raise InputError(f"{where}: {error}") from None
+    if not rows:
+        raise InputError(f"{data} holds no prompts.")
+    return rows
+
+
+def _anchors(given: Any) -> list[Anchor]:
+    try:
+        return [Anchor(**anchor) for anchor in (json.loads(given) if isinstance(given, str) else given)]
+    except (TypeError, ValueError):
+        raise InputError(f'anchors must look like [{{"text": "while", "position": 12}}], not {given!r:.80}.') from None
+
+
+def outputs(generator: Generator, rows: Sequence[Row], batch_size: int, done: int = 0) -> Iterator[dict[str, Any]]:
+    """A line for each row after the first `done`. Batches begin where they would have in an unbroken run."""
+    with bar("generate", len(rows), done) as progress:
+        for start in range(done - done % batch_size, len(rows) * (done < len(rows)), batch_size):
+            batch = rows[start : start + batch_size]
+            for row, (_, rollout) in islice(
+                zip(batch, generator.run(batch, start), strict=True), max(0, done - start), None
+            ):
+                line = row.ids | {"text": rollout.text, "anchors": list(map(asdict, rollout.anchors))}
+                if rollout.cut_off:
+                    line["cut_off"] = list(map(asdict, rollout.cut_off))
+                if generator.request.complete and isinstance(row.prompt, Hole):
+                    line["completed"] = row.prompt.prefix + rollout.text + row.prompt.suffix
+                yield line
+                progress.update()
+
+
+def save_outputs(generator: Generator, rows: Sequence[Row], batch_size: int, out: Path) -> None:
+    """Go on after the lines that `out` holds. Each has a `key`, by which it is known to be this very row's."""
+    keys = [digest([generator.identity, row]) for row in rows]
+    saved = out.read_bytes().splitlines(keepends=True) if out.exists() else []
+    starts = [json.dumps({"key": key})[:-1].encode() for key in keys]
+    if len(saved) > len(rows) or not all(
+        start.startswith(line[: len(start)]) for line, start in zip(saved, starts, strict=False)
+    ):
+        raise InputError(
+            f"{out} holds something else than these prompts' outputs with these settings. Name a new file."
+        )
+    whole = [line for line in saved if line.endswith(b"\n")]
+    with writing(out):
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with out.open("a", encoding="utf-8", buffering=1) as file:
+            file.truncate(sum(map(len, whole)))
+            for key, line in zip(keys[len(whole) :], outputs(generator, rows, batch_size, len(whole)), strict=True):
+                file.write(json.dumps({"key": key} | line) + "\n")

@@ -1,0 +1,61 @@
+"""Start GRPO from a saved policy, in place of a warm start."""
+
+import json
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from anchordlm.backbones.settings import SCRATCH
+from anchordlm.core.limits import AnchorLimits
+from anchordlm.core.task import Splits
+from anchordlm.policy.card import read_policy_card
+from anchordlm.policy.locating import find_policy
+from anchordlm.policy.training_tasks import TrainingTasks
+from anchordlm.recipes.schema import Recipe
+from anchordlm.utils.errors import InputError
+from anchordlm.utils.hub import find_file
+from anchordlm.utils.storage import CARD
+from anchordlm.utils.validation import validate
+
+
+def with_start(recipe: Recipe) -> Recipe:
+    """The saved policy decides the kind, the model and the menu, and any limit that the recipe leaves out."""
+    if not (policy := recipe.policy) or not (name := policy.start or _unless_a_model(policy.model)):
+        return recipe
+    card = read_policy_card(folder := find_policy(name))
+    kind = card.policy_kind or ("guesser" if card.guesses else "writer")
+    if policy.kind and Path(policy.kind).name != Path(kind).name:
+        raise InputError(f"policy.kind is {policy.kind}, but the policy in {name} is a {kind}. Leave policy.kind out.")
+    section: dict[str, Any] = {
+        **card.limits.model_dump(),
+        **policy.model_dump(include=set(AnchorLimits.model_fields), exclude_unset=True),
+        "start": str(folder) if Path(name).exists() else name,
+        "kind": kind,
+        "model": card.base_model if card.lora or card.scorer else str(folder),
+        "guesses": card.guesses,
+    }
+    if card.scorer:
+        section["scorer"] = card.scorer.model_dump()
+    if card.lora:
+        adapter = json.loads((folder / "adapter_config.json").read_bytes())
+        section["lora"] = {"rank": adapter["r"], "alpha": adapter["lora_alpha"]}
+    return validate(Recipe, recipe.model_dump(exclude_unset=True) | {"policy": section})
+
+
+def _unless_a_model(name: str) -> str | None:
+    """A policy with all its weights is a causal LM like any other. One with an adapter or a scorer, or a run, isn't."""
+    with suppress(InputError):  # the checks of a model will say what is wrong with it
+        if name != SCRATCH and not find_file(name, "config.json") and find_file(name, CARD):
+            return name
+    return None
+
+
+def without_learned(recipe: Recipe, splits: Splits) -> Splits:
+    """What the saved policy has learned from is no longer held out."""
+    if not (recipe.policy and (start := recipe.policy.start)):
+        return splits
+    split, overlap = recipe.evaluation.split, recipe.evaluation.overlap
+    left_out = TrainingTasks.load(find_policy(start)).left_out(splits, split, overlap, start, "this recipe")
+    kept: dict[str, Any] = {split: [task for task in getattr(splits, split) if task.task_id not in left_out]}
+    return replace(splits, **kept)

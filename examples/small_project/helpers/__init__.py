@@ -1,0 +1,1 @@
+"""Small helpers, with their tests: the project of the tutorial."""

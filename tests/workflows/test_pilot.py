@@ -1,0 +1,82 @@
+import json
+from itertools import product
+from math import prod
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from anchordlm import InputError, load_recipe
+from anchordlm.cli import app
+from anchordlm.workflows.pilot import pilot
+from anchordlm.workflows.pilot.headroom import signal
+
+EXAMPLE = Path(__file__).parents[2] / "examples/own_tasks/tasks.jsonl"
+PLUGINS = """
+from anchordlm import Anchor, Candidate, Hole, Splits, Task
+
+def holes(wanted):
+    check = lambda task, text: wanted in text
+    made = [Task(str(n), f"{n}", hole=Hole(f"# {n}\\ny = ", "", 4), verifier=check) for n in range(24)]
+    return Splits(made[:4], made[4:20], made[20:])
+
+def numbers(view):
+    return [Candidate([Anchor(number, 0)]) for number in ("79", "80", "81")]
+"""
+
+
+@pytest.fixture
+def recipe(tmp_path, model_folder):
+    (tmp_path / "mine.py").write_text(PLUGINS)
+    return lambda wanted, *changes: load_recipe(
+        {
+            "env": {"name": f"{tmp_path}/mine.py:holes", "wanted": wanted},
+            "backbone": {"model": model_folder("bert")},
+            "decoding": {"steps": 2},
+            "policy": {"scorer": {"menu": ["lengths", f"{tmp_path}/mine.py:numbers"]}},
+        },
+        changes,
+    )
+
+
+def test_the_chance_of_a_signal_is_that_of_brute_force():
+    rewards, chances = [0, 1, 0, 0.5], [0.4, 0.3, 0.2, 0.1]
+    groups = (group for group in product(range(4), repeat=3) if len({rewards[choice] for choice in group}) > 1)
+    assert signal(rewards, chances, 3) == pytest.approx(sum(prod(chances[at] for at in group) for group in groups))
+
+
+@pytest.mark.parametrize(
+    ("wanted", "verdict", "ceiling"),
+    [("81", "train", 1), ("", "already_succeeds", 1), ("no such text", "anchors_wont_help", 0)],
+)
+def test_the_advice_follows_from_what_there_is_to_win(recipe, tmp_path, wanted, verdict, ceiling):
+    found = pilot(recipe(wanted), tmp_path / "out", 10)
+    rows = {row["name"]: row for row in found["rows"]}
+    assert (found["tasks"], found["advice"]["verdict"], rows["menu/numbers"]["mean"]) == (16, verdict, ceiling)
+    assert found["advice"]["kind"] == ("scorer" if verdict == "train" else None)
+    assert (found["signal"]["scorer"]["mean"] > 0) == (verdict == "train")
+
+
+def test_a_spent_budget_ends_it_and_the_same_command_adds_tasks(recipe, tmp_path):
+    found = [pilot(recipe("81"), tmp_path / "out", 1e-9) for _ in range(2)]
+    assert [each["tasks"] for each in found] == [1, 2] and found[1]["advice"]["verdict"] == "unclear"
+    twice = pilot(recipe("81", "seeds=[0, 1]"), tmp_path / "out", 1e-9)
+    assert twice["tasks"] == 3 and twice["hours"] == pytest.approx(sum(twice["hours_by_stage"].values()))
+
+
+def test_the_command_trains_a_backbone_from_scratch_and_times_a_writer(debug_recipe, tmp_path):
+    arguments = ["pilot", str(debug_recipe), "warm_start.steps=4", "grpo.steps=2", "--out", str(tmp_path)]
+    printed = CliRunner().invoke(app, arguments, catch_exceptions=False).stdout
+    found = json.loads((tmp_path / "pilot.json").read_text())
+    assert list(found["hours_by_stage"]) == ["loading", "backbone", "warm_start", "grpo", "evaluation"]
+    assert "4 of 4 validation tasks" in printed and "GiB" in printed and "Don't train" in printed
+
+
+def test_bad_input_is_refused_first(debug_recipe, finished_run, tmp_path, no_weights):
+    for changes, minutes, out, message in [
+        ([], 0, tmp_path, "above 0"),
+        ([f"env={{name: code, data: {EXAMPLE}, validation_share: 0}}"], 1, tmp_path, "no validation tasks"),
+        ([], 1, finished_run, "holds a run, not a pilot"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            pilot(load_recipe(debug_recipe, changes), out, minutes)
