@@ -14,5 +14,6 @@ onto than but so nor also too very there here which who whom whose what"""
 def anchor_tokens(codec: Codec) -> list[bool]:
     """For each token of the vocabulary. Special tokens spell nothing, so an end token is never one."""
     ids = [[token] for token in range(len(codec.tokenizer))]
-    words, skipped = codec.tokenizer.batch_decode(ids, skip_special_tokens=True), set(_FUNCTION_WORDS.split())
+    words = codec.tokenizer.batch_decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    skipped = set(_FUNCTION_WORDS.split())
     return [word.strip().isidentifier() and word.strip().lower() not in skipped for word in words]

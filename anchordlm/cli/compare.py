@@ -29,6 +29,8 @@ def show_comparison(results: dict[str, Any], folder: Path) -> None:
             table.add_row(*map(plain, row))
         if report_table.rows:
             wide.print(table)
+    if any(row.setting for row in records.rows):
+        wide.print("In a sweep, change is against no anchor at the recipe's own setting.")
     show_rewards(wide, records)
     failures = [f"{failure.backbone}: {failure.error}" for failure in records.failures]
     if records.unjudged:

@@ -27,6 +27,7 @@ def bar(name: str, total: int, done: int = 0) -> tqdm:
         initial=done,
         file=sys.stderr,
         disable=os.environ.get("RANK", "0") != "0",
+        leave=None,  # a bar within another goes once it is full
         dynamic_ncols=True,
         smoothing=0.05,
         mininterval=0.2 if sys.stderr.isatty() else 30,

@@ -72,7 +72,7 @@ def test_a_sweep_of_context_is_tested_on_the_same_tasks_and_plotted(tmp_path, sc
     assert long["env_sweep"]["p_adjusted"] == pytest.approx(2 / 2**8)
     assert "scores 0.0% with context 32, and 100.0% with 128. The difference is significant" in answer(results)[1]
     assert "edit similarity %" in (tmp_path / "out/tables/results.csv").read_text()
-    figure = re.search(r'id="env_sweeps".*?(<svg.*?</svg>)', (tmp_path / "out/report.html").read_text(), re.S)[1]
+    figure = re.search(r'id="env_sweeps".*?</section>', (tmp_path / "out/report.html").read_text(), re.S)[0]
     assert {"32", "128", "context", "edit similarity"} <= set(re.findall(r">([^<]+)</text>", figure))
 
 
