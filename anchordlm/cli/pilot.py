@@ -1,5 +1,6 @@
 """What `pilot` prints."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ def show_pilot(found: dict[str, Any], folder: Path) -> None:
     console.print(
         "gain: over the best decoding. A row that takes the best for each task is a ceiling, and includes luck."
     )
-    shares = (f"{_estimate(share, points)}% for a {kind}" for kind, share in found["signal"].items())
+    shares = (f"{_estimate(share, _percent)} for a {kind}" for kind, share in found["signal"].items())
     console.print(f"\nGroups of {found['group_size']} whose rewards would differ: {', '.join(shares)}.")
     stages = ", ".join(f"{stage} {_duration(hours)}" for stage, hours in found["hours_by_stage"].items())
     console.print(
@@ -47,8 +48,12 @@ def _table(found: dict[str, Any]) -> Table:
     return table
 
 
-def _estimate(estimate: dict[str, Any], show: Any) -> str:
+def _estimate(estimate: dict[str, Any], show: Callable[[float], str]) -> str:
     return f"{show(estimate['mean'])} ({' to '.join(map(show, estimate['interval']))})"
+
+
+def _percent(share: float) -> str:
+    return f"{share:.0%}"
 
 
 def _duration(hours: float) -> str:

@@ -46,6 +46,8 @@ def advise(found: dict[str, Any], span: float) -> Advice:
     room = f"The best candidate of each task gives {said(best['mean'])}, against {said(tuned['mean'])} with no anchor."
     if gain["mean"] >= worth and gain["p_value"] < 0.05:
         sentences = [f"Train {_HOW[kind]}.", f"{room} A trained policy wins a part of that gap.", *asides]
+        if kind == "scorer" and rows["rule"]["gain"]["mean"] >= worth:
+            sentences.append(f"A fixed rule over the menu gets {said(rows['rule']['mean'])} with grpo.steps=0.")
         if found["signal"][kind]["mean"] < _WEAK_SIGNAL:
             sentences.append("Few groups would carry a signal, so try a larger grpo.group_size, or a graded reward.")
         return Advice("train", kind, sentences)
