@@ -16,7 +16,10 @@ _END_TAG = "[/Answer]"  # dllm-hub's ModernBERT chat models end a turn with this
 
 
 class Codec:
-    """A tokenizer with what the sampler must know of its model. `shift` and `block` are as in `Family`."""
+    """A tokenizer with what the sampler must know of its model. `shift` and `block` are as in `Family`.
+
+    A model with uniform noise denoises `uniform_canvas` tokens at a time, and its `mask_id` is only a stand-in.
+    """
 
     def __init__(
         self,
@@ -26,10 +29,12 @@ class Codec:
         end_ids: Iterable[int] = (),
         shift: bool = False,
         block: int | None = None,
+        uniform_canvas: int | None = None,
     ) -> None:
         if mask_id is None and tokenizer.mask_token_id is None:
             raise InputError(f"The tokenizer of '{tokenizer.name_or_path}' has no mask token. Use a masked LM.")
         self.tokenizer, self.context, self.shift, self.block = tokenizer, context, shift, block
+        self.uniform_canvas = uniform_canvas
         self.mask_id: int = tokenizer.mask_token_id if mask_id is None else mask_id
         self.pad_id: int = tokenizer.pad_token_id if tokenizer.pad_token_id is not None else self.mask_id
         tokenizer_end = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
@@ -97,8 +102,12 @@ class Codec:
         return anchor.position if anchor.position >= 0 else length + anchor.position + 1 - len(self.encode(anchor.text))
 
     def unended(self, anchors: Sequence[Anchor], length: int) -> int:
-        """The number of positions up to the end of the last closing anchor. No end token may lie there."""
-        return max((length + anchor.position + 1 for anchor in anchors if anchor.position < 0), default=0)
+        """The number of positions up to the end of the last closing anchor. No end token may lie there.
+
+        Under uniform noise that goes for every anchor, since such a model could take one for noise and end before it.
+        """
+        held = (anchor for anchor in anchors if anchor.position < 0 or self.uniform_canvas)
+        return max((self.start(anchor, length) + len(self.encode(anchor.text)) for anchor in held), default=0)
 
     def fits(self, anchors: Sequence[Anchor], length: int) -> bool:
         try:
@@ -155,7 +164,7 @@ class Codec:
             before, after = apply_template(self.tokenizer, prompt), []
         else:
             before, after = self._opening + self.encode(as_text(prompt)), self._closing
-        if self.shift and not before:  # the first token is predicted from the place before it
+        if (self.shift or self.uniform_canvas) and not before:  # the first token is predicted from what is before it
             before = [self.pad_id if self.tokenizer.bos_token_id is None else self.tokenizer.bos_token_id]
         hole = prompt if isinstance(prompt, Hole) else None
         canvas = Canvas(tuple(before), length, tuple(after), bool(hole), hole)

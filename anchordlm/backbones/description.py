@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import transformers
 from transformers import CONFIG_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, PreTrainedConfig
 
-from anchordlm.backbones import denoiser, scratch
+from anchordlm.backbones import denoiser, gemma_files, scratch
 from anchordlm.backbones.codec import Codec
 from anchordlm.backbones.families import CAUSAL, choose_family
 from anchordlm.backbones.family import Config, Family
@@ -78,16 +78,19 @@ def describe(
         kind = InputError if Path(name).is_dir() else UnreachableError
         raise kind(f"'{name}' {cause}. Give a hub id, or the folder of a model or an adapter.")
     chosen = Family(**card["family"]) if "family" in card else choose_family(family, theirs, name)
+    its_own = chosen.decoding if chosen else Decoding()
     with reading(f"the config and tokenizer of '{name}'"):
         if chosen is None:
             config, codec = _masked_lm(name, theirs)
+        elif chosen.has_uniform_noise:
+            config, codec, its_own = gemma_files.read(name, chosen)
         else:
             config = _stock_config(name, chosen, theirs)
             codec = _codec(name, chosen, theirs, config)
         if chat is False or (chat is None and chosen and not chosen.chat):
             codec.tokenizer.chat_template = None
         codec.canvas("", 1)  # a broken template shows now
-    decoding = Decoding(**card.get("decoding", {})).over(chosen.decoding if chosen else Decoding())
+    decoding = Decoding(**card.get("decoding", {})).over(its_own)
     if chosen and "decoding" not in card:  # leave room for a prompt
         decoding = decoding.model_copy(update={"length": min(decoding.length, codec.context // 2)})
     if codec.block:
@@ -101,11 +104,15 @@ def describe(
     return Description(name, adapter, chosen, config, codec, decoding, second, options)
 
 
-def describe_scratch(family: str | None, size: Size, tokenizer: Any) -> Description:
-    """A new, small model: a masked LM, or one of a family's class."""
+def describe_scratch(family: str | None, size: Size, tokenizer: Any, canvas: int = 64) -> Description:
+    """A new, small model: a masked LM, or one of a family's class. `canvas` is for one with uniform noise."""
     if (chosen := choose_family(family, {}, SCRATCH)) is None:
         codec = Codec(tokenizer, tokenizer.model_max_length)
         return Description(SCRATCH, None, None, scratch.backbone_config(size, tokenizer), codec, Decoding())
+    if chosen.has_uniform_noise:
+        config = gemma_files.new_config(size, tokenizer, canvas)
+        codec = gemma_files.codec_for(config, tokenizer, [])
+        return Description(SCRATCH, None, chosen, config, codec, gemma_files.recommended(config))
     if "moe" in chosen.stock_type:
         raise InputError(f"A backbone from scratch has no experts, so it can't be of the family {chosen.name}.")
     start = {"initializer_range": size.width**-0.5, "rope_theta": 1000.0}  # as for the masked LM

@@ -169,6 +169,7 @@ FAMILIES = [
     A2D_QWEN3,
     SDAR,
     replace(SDAR, name="sdar_moe", stock_type="qwen3_moe", model_type="sdar_moe"),
+    Family("diffusion_gemma", "diffusion_gemma", model_type="diffusion_gemma", end_tokens=("<turn|>",)),
 ]
 
 

@@ -36,6 +36,11 @@ class Family:
     template: str | None = None  # a chat template, for a tokenizer that has none
     decoding: Decoding = field(default_factory=Decoding)
 
+    @property
+    def has_uniform_noise(self) -> bool:
+        """Its noise is random tokens, and not masks."""
+        return self.stock_type == "diffusion_gemma"
+
     def recognises(self, config: Config, name: str) -> bool:
         parts = Path(name).resolve().parts if Path(name).is_dir() else [name]
         label = next((part for part in reversed(parts) if not _NAMELESS.fullmatch(part)), "")

@@ -3,22 +3,30 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, BitsAndBytesConfig, PreTrainedModel
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForMaskedLM,
+    BitsAndBytesConfig,
+    DiffusionGemmaForBlockDiffusion,
+    PreTrainedModel,
+)
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping, register_checkpoint_conversion_mapping
 from transformers.core_model_loading import Split, WeightConverter
 
-from anchordlm.backbones import attention, speed
+from anchordlm.backbones import attention, speed, spreading
 from anchordlm.backbones.backbone import Backbone
 from anchordlm.backbones.denoiser import add_denoiser
 from anchordlm.backbones.description import Description, describe
 from anchordlm.backbones.families import CAUSAL
 from anchordlm.backbones.family import Family
+from anchordlm.backbones.gemma import GemmaBackbone
 from anchordlm.backbones.settings import SCRATCH, Switch
 from anchordlm.utils.devices import dtype_name, pick_device, pick_dtype
 from anchordlm.utils.errors import InputError
@@ -65,7 +73,8 @@ def load_backbone(
     check_options(checkpoint, quantize, compile, cuda_graphs)
     model = load_model(checkpoint, device, dtype, quantize)
     is_compiled, graphs = speed.choose(checkpoint, device, model.num_parameters(), bool(quantize), compile, cuda_graphs)
-    backbone = Backbone(model, checkpoint.codec, checkpoint.decoding, name, hub_revision(checkpoint.weights), graphs)
+    kind = GemmaBackbone if checkpoint.codec.uniform_canvas else Backbone
+    backbone = kind(model, checkpoint.codec, checkpoint.decoding, name, hub_revision(checkpoint.weights), graphs)
     options = {"family": family, "adapter": adapter and str(adapter), "chat": chat, "quantize": quantize}
     backbone.options = {key: value for key, value in options.items() if isinstance(value, str | bool)}
     check_runs(backbone)
@@ -79,6 +88,9 @@ def load_backbone(
 def check_options(checkpoint: Description, quantize: Quantize, compile: Switch, cuda_graphs: Switch) -> None:
     if quantize not in (None, "4bit", "8bit"):
         raise InputError(f"quantize must be '4bit' or '8bit', not {quantize!r}.")
+    if checkpoint.codec.uniform_canvas and (quantize or True in (compile, cuda_graphs)):
+        name = "quantize" if quantize else "compile" if compile is True else "cuda_graphs"
+        raise InputError(f"{name} doesn't apply to DiffusionGemma, whose weights are mostly experts. Leave it out.")
     if quantize and not find_spec("bitsandbytes"):
         raise InputError("Quantized loading needs bitsandbytes. Install it, or anchordlm's extra `quantize`.")
     speed.check_switches(checkpoint, bool(quantize), compile, cuda_graphs)
@@ -92,13 +104,17 @@ def load_model(
     With `to_train`, an adapter and a denoiser are kept in float32.
     """
     name, family = checkpoint.weights, checkpoint.family
-    auto: Any = AutoModelForCausalLM if family else AutoModelForMaskedLM
+    is_gemma = bool(checkpoint.codec.uniform_canvas)
+    auto: Any = (
+        DiffusionGemmaForBlockDiffusion if is_gemma else AutoModelForCausalLM if family else AutoModelForMaskedLM
+    )
     if name == SCRATCH:  # made on the CPU, so that a seed gives the same weights everywhere
-        return auto.from_config(checkpoint.config, attn_implementation=attention.NAME if family else None).to(
-            device, dtype
-        )
+        build = auto if is_gemma else partial(auto.from_config, attn_implementation=attention.NAME if family else None)
+        return build(checkpoint.config).to(device, dtype)
     options: dict[str, Any] = {"dtype": dtype, "device_map": device, **NO_REMOTE_CODE}
-    if family:
+    if is_gemma:
+        options["device_map"] = spreading.device_map(checkpoint.config, device, dtype)
+    elif family:
         options |= {
             "config": deepcopy(checkpoint.config),
             "key_mapping": dict(family.keys),
@@ -180,6 +196,8 @@ def _check_tensors(name: str, family: Family | None, report: dict[str, Any]) -> 
 
 
 def check_runs(backbone: Backbone) -> None:
+    if backbone.codec.uniform_canvas:  # it runs on its own class, as it is
+        return
     _check_sees_ahead(backbone)
     if backbone.is_decoder:
         _check_plain_head(backbone)

@@ -44,7 +44,7 @@ def backbone_config(size: Size, tokenizer: PreTrainedTokenizerFast) -> ModernBer
     local = {"local_attention": 2 * size.window, "local_rope_theta": 100.0} if size.window and size.layers > 1 else {}
     return ModernBertConfig.from_dict(
         {
-            **_shape(size, tokenizer),
+            **shape(size, tokenizer),
             **local,
             "layer_types": ["sliding_attention" if local else "full_attention"]
             + ["full_attention"] * (size.layers - 1),
@@ -58,10 +58,10 @@ def backbone_config(size: Size, tokenizer: PreTrainedTokenizerFast) -> ModernBer
 
 def decoder_config(kind: str, size: Size, tokenizer: PreTrainedTokenizerFast, **more: object) -> PreTrainedConfig:
     heads = {"num_key_value_heads": size.heads, "head_dim": size.width // size.heads}
-    return AutoConfig.for_model(kind, **_shape(size, tokenizer), **heads, tie_word_embeddings=True, **more)
+    return AutoConfig.for_model(kind, **shape(size, tokenizer), **heads, tie_word_embeddings=True, **more)
 
 
-def _shape(size: Size, tokenizer: PreTrainedTokenizerFast) -> dict[str, object]:
+def shape(size: Size, tokenizer: PreTrainedTokenizerFast) -> dict[str, object]:
     return {
         "vocab_size": len(tokenizer),
         "hidden_size": size.width,

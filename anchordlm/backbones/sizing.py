@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, PreTrainedConfig
+from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, DiffusionGemmaForBlockDiffusion, PreTrainedConfig
 
 from anchordlm.backbones.backbone import LOGITS_AT_ONCE, Backbone
 
@@ -15,8 +15,9 @@ HEAD_BYTES = 6 * 4 * LOGITS_AT_ONCE  # the logits in hand, and what sampling mak
 def weight_counts(config: PreTrainedConfig, masked_lm: bool) -> tuple[int, int]:
     """All the weights, and those in the linear layers that quantizing shrinks. None is allocated."""
     with torch.device("meta"):
-        kind: Any = (AutoModelForMaskedLM if masked_lm else AutoModelForCausalLM)._model_mapping[type(config)]
-        model = kind(config)
+        classes: Any = (AutoModelForMaskedLM if masked_lm else AutoModelForCausalLM)._model_mapping
+        is_gemma = config.model_type == "diffusion_gemma"
+        model = (DiffusionGemmaForBlockDiffusion if is_gemma else classes[type(config)])(config)
     linear = [
         module
         for module in model.modules()
@@ -30,8 +31,10 @@ def bytes_per_token(config: PreTrainedConfig, width: int, remembers: bool, is_de
 
     `width` is the bytes in a number.
     """
+    if config.model_type == "diffusion_gemma":  # its layers differ, and the first is the commonest kind
+        config, remembers = config.text_config.per_layer_config[0], True
     inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
-    inner = max(inner, getattr(config, "num_experts_per_tok", 0) * config.hidden_size)
+    inner = max(inner, getattr(config, "num_experts_per_tok", getattr(config, "top_k_experts", 0)) * config.hidden_size)
     working = width * (3 * inner + 4 * config.hidden_size) + 8 * config.hidden_size
     if not is_decoder:
         return working + 8 * config.vocab_size

@@ -297,9 +297,6 @@ def _env_options(data: str | None, overrides: list[str] | None) -> dict[str, Any
 
 
 def main() -> None:
-    # Shown several GPUs, one process would copy the model to each, which TRL refuses.
-    if "LOCAL_RANK" not in os.environ:
-        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     # Torch's idle threads spin 300,000 times by default, and so hold a core that a waiting thread could have moved to.
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "1000")

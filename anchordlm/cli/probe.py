@@ -22,7 +22,9 @@ def probe_ancestry(
     record, picture = out / "ancestry.json", out / "ancestry.png"
     if record.exists() or picture.exists():
         raise InputError(f"{out} already holds an ancestry probe. Choose another --out.")
-    targets = ancestry.find_targets(load_env(env, **options).test, describe(name, family).codec, count, depth, seed)
+    if (codec := describe(name, family).codec).uniform_canvas:
+        raise InputError("The ancestry probe reveals masked tokens, and DiffusionGemma has no masks.")
+    targets = ancestry.find_targets(load_env(env, **options).test, codec, count, depth, seed)
     try:
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -10,6 +10,8 @@ from anchordlm.utils.validation import Settings, validate
 Order = Literal["confidence", "margin", "entropy", "random", "left_to_right", "anchors"]
 Schedule = Literal["even", "proportional", "adaptive"]
 _ADAPTIVE_THRESHOLD = 0.95
+_FOR_UNIFORM_NOISE = ("entropy_bound", "final_temperature", "stop_entropy", "stable_steps")
+_FOR_ANY_NOISE = ("length", "steps", "block", "temperature", "snap")
 
 
 class Decoding(Settings):
@@ -35,6 +37,11 @@ class Decoding(Settings):
     loop_start: float = Field(default=0.55, gt=0, lt=1)
     loop_end: float = Field(default=0.05, gt=0, lt=1)
     loop_visible: float = Field(default=0.9, gt=0, lt=1)
+    # For uniform noise, as DiffusionGemma has. None takes the backbone's own value.
+    entropy_bound: float | None = Field(default=None, gt=0)  # a step keeps the surest tokens within this many nats
+    final_temperature: float | None = Field(default=None, gt=0, le=1e6)  # `temperature` falls towards it
+    stop_entropy: float | None = Field(default=None, ge=0)  # a canvas is done when its mean entropy is below this,
+    stable_steps: int | None = Field(default=None, ge=0)  # and its likeliest tokens have stood for this many steps
 
     @model_validator(mode="before")
     @classmethod
@@ -68,11 +75,23 @@ class Decoding(Settings):
 
     def over(self, base: "Decoding") -> "Decoding":
         """These settings, with those that were left out taken from `base`."""
-        return validate(Decoding, {**base.model_dump(), **self.model_dump(exclude_unset=True)})
+        unset = {key for key in _FOR_UNIFORM_NOISE if getattr(self, key) is None}
+        return validate(Decoding, base.model_dump() | self.model_dump(exclude_unset=True, exclude=unset))
+
+    def check_noise(self, canvas: int | None) -> None:
+        """Refuse what doesn't apply to the backbone. `canvas` is its canvas's tokens, if it has uniform noise."""
+        changed = self.model_dump(exclude_defaults=True, exclude=set(_FOR_ANY_NOISE))
+        if not canvas and (key := next((key for key in changed if key in _FOR_UNIFORM_NOISE), None)):
+            raise InputError(f"decoding.{key} is for DiffusionGemma, and this backbone has masks. Leave it out.")
+        if canvas and (key := next((key for key in changed if key not in _FOR_UNIFORM_NOISE), None)):
+            keys = ", ".join(name for name in (*_FOR_ANY_NOISE, *_FOR_UNIFORM_NOISE) if name != "block")
+            raise InputError(f"decoding.{key} doesn't apply to DiffusionGemma, which has no masks. It takes {keys}.")
+        if canvas and self.block not in (None, canvas):
+            raise InputError(f"decoding.block can't change this backbone's canvas of {canvas} tokens. Leave it out.")
 
     @property
     def is_random(self) -> bool:
-        return self.temperature > 0 or self.order == "random" or self.remask is not None
+        return self.temperature > 0 or self.order == "random" or bool(self.remask or self.entropy_bound)
 
     @property
     def is_adaptive(self) -> bool:

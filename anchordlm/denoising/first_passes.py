@@ -7,7 +7,9 @@ import numpy as np
 from torch import Tensor
 
 from anchordlm.backbones.backbone import Backbone
+from anchordlm.backbones.gemma import GemmaBackbone
 from anchordlm.core.canvas import Canvas
+from anchordlm.denoising import uniform
 from anchordlm.denoising.batch import Batch
 
 Start = tuple[Canvas, tuple[int | None, ...]]  # a canvas, and what is pinned on it
@@ -29,11 +31,16 @@ def first_states(backbone: Backbone, starts: Sequence[Start], known: FirstPasses
     """What the head takes, at every position of each start's response. New ones are added to `known`."""
     states = {start: known[start] for start in starts if known and start in known}
     if missing := [start for start in dict.fromkeys(starts) if start not in states]:
-        batch = Batch(backbone, *zip(*missing, strict=True))  # type: ignore[arg-type]
-        lengths = [canvas.length for canvas, _ in missing]
-        places = np.nonzero(np.arange(max(lengths)) < np.array(lengths)[:, None])
-        made = batch.states(batch.whole(), *(batch.upload(indices.copy()) for indices in places))
-        states |= zip(missing, made.split(lengths), strict=True)
-        if known is not None and made.numel() + sum(map(Tensor.numel, known.values())) <= _MOST_NUMBERS:
+        made = _pass(backbone, *zip(*missing, strict=True))
+        states |= zip(missing, made, strict=True)
+        if known is not None and sum(map(Tensor.numel, [*made, *known.values()])) <= _MOST_NUMBERS:
             known |= states
     return [states[start] for start in starts]
+
+
+def _pass(backbone: Backbone, canvases: Sequence[Canvas], pins: Sequence[Sequence[int | None]]) -> Sequence[Tensor]:
+    if isinstance(backbone, GemmaBackbone):
+        return uniform.first_states(backbone, canvases, pins)
+    batch, lengths = Batch(backbone, canvases, pins), [canvas.length for canvas in canvases]
+    places = np.nonzero(np.arange(max(lengths)) < np.array(lengths)[:, None])
+    return batch.states(batch.whole(), *(batch.upload(indices.copy()) for indices in places)).split(lengths)

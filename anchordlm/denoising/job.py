@@ -7,6 +7,7 @@ from time import perf_counter
 from typing import Any
 
 from anchordlm.backbones.backbone import Backbone
+from anchordlm.backbones.gemma import GemmaBackbone
 from anchordlm.core.canvas import Anchor, Canvas
 from anchordlm.core.decoding import Decoding
 from anchordlm.denoising import placement
@@ -15,6 +16,7 @@ from anchordlm.denoising.filling import Filled, Filling, PinnedCanvas, remembers
 from anchordlm.denoising.first_passes import first_states
 from anchordlm.denoising.lengths import above_trend, confidence_key, mean_confidences
 from anchordlm.denoising.memo import Memo
+from anchordlm.denoising.uniform import UniformFilling
 from anchordlm.utils.digests import digest
 
 _IN_THE_PLAN = {"length", "steps", "block", "snap"}  # these count only through a row's canvas, pins and blocks
@@ -82,15 +84,19 @@ class Job:
         rows = [row for row in rows if row not in known]
         starts, has_cache = Counter(row[:2] for row in rows), remembers(self.backbone, self.decoding)
 
-        def work(indices: list[int]) -> dict[PinnedCanvas, Filled]:
-            batch, began, first = [rows[index] for index in indices], perf_counter(), None
+        def filling(batch: list[PinnedCanvas]) -> Filling | UniformFilling:
+            if isinstance(self.backbone, GemmaBackbone):
+                return UniformFilling(self.backbone, batch, self.decoding, self.trace)
             # With a cache, the first pass must also leave its keys and values there.
-            masked = [row[:2] for row in batch if None in row.pinned]
+            masked, first = [row[:2] for row in batch if None in row.pinned], None
             if not has_cache and any(starts[start] > 1 or start in self.first_passes for start in masked):
                 states = dict(zip(masked, first_states(self.backbone, masked, self.first_passes), strict=True))
                 first = [states.get(row[:2], states[masked[0]][:0]) for row in batch]
-            filling = Filling(self.backbone, batch, self.decoding, self.trace, self.stop_early, first)
-            filled = dict(zip(batch, filling.run(), strict=True))
+            return Filling(self.backbone, batch, self.decoding, self.trace, self.stop_early, first)
+
+        def work(indices: list[int]) -> dict[PinnedCanvas, Filled]:
+            batch, began = [rows[index] for index in indices], perf_counter()
+            filled = dict(zip(batch, filling(batch).run(), strict=True))
             seconds = (perf_counter() - began) / len(batch)
             self.made |= {keys[row]: (filled[row], seconds) for row in batch if keys}
             return filled
@@ -102,6 +108,8 @@ class Job:
 
     def _key(self, row: PinnedCanvas) -> str:
         """More steps than a short hole can use make the same rollout."""
+        if self.backbone.codec.uniform_canvas:
+            return digest([row, self.decoding.steps, self.settings])
         blocks = row.plan(self.decoding, self.backbone.codec)
         if not self.decoding.remask and self.decoding.schedule != "adaptive":
             blocks = [block._replace(steps=0) for block in blocks]

@@ -83,7 +83,7 @@ def stream(
     seeds = _row_seeds(seed, len(prompts))
     if len(anchors) != len(prompts) or not all(isinstance(row, Sequence) for row in anchors):
         raise InputError(f"anchors must hold one list for each of the {len(prompts)} prompts; use [] for no anchor.")
-    check_cache(decoding, backbone.is_decoder)
+    check_decoding(decoding, codec, backbone.is_decoder)
     if batch_size is not None and batch_size < 1:
         raise InputError(f"batch_size must be at least 1, not {batch_size}.")
 
@@ -139,7 +139,9 @@ def _lay_out(codec: Codec, prompts: Any, length: int) -> tuple[list[Canvas], lis
     return [canvas_of[prompt] for prompt in shown], [canvas_lengths(prompt, length) for prompt in shown]
 
 
-def check_cache(decoding: Decoding, is_decoder: bool) -> None:
+def check_decoding(decoding: Decoding, codec: Codec, is_decoder: bool) -> None:
+    """Refuse what this backbone can't do."""
+    decoding.check_noise(codec.uniform_canvas)
     if decoding.cache and not is_decoder:
         raise InputError("A masked LM keeps no keys and values, so it has no cache. Leave decoding.cache out.")
 

@@ -78,7 +78,7 @@ class Measurer:
             "decoding": engine.decoding.model_dump(),
             "parameters": backbone.model.num_parameters(),
         }
-        if self.rows and not backbone.codec.block:
+        if self.rows and not (backbone.codec.block or backbone.codec.uniform_canvas):
             measures |= perplexity_bound(backbone, self.rows, self.settings.draws)
         if self.tasks:
             measures |= self._answers(engine)

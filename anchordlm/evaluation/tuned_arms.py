@@ -15,6 +15,7 @@ from anchordlm.utils.logging import log
 from anchordlm.utils.validation import as_overrides
 
 if TYPE_CHECKING:
+    from anchordlm.core.decoding import Decoding
     from anchordlm.evaluation.runner import ArmRunner
     from anchordlm.evaluation.specs import EnvSpec, PolicySpec
     from anchordlm.rollouts.engine import RolloutEngine
@@ -68,7 +69,7 @@ class TunedDecoding(TunedArm, MatchedCompute):
     def candidates(self) -> list[Choice]:
         """Changes to the decoding. The first changes nothing."""
         budget: Choice = {"steps": self.engine.decoding.steps}
-        return [budget, *(budget | changes for changes in other_decodings())]
+        return [budget, *(budget | changes for changes in other_decodings(self.engine.decoding))]
 
     def roll_out(self, choice: Choice, tasks: Sequence[Task]) -> list[dict[str, Any]]:
         return self.runner.roll_out(with_choice(self.engine, choice), tasks, None, {})
@@ -150,8 +151,11 @@ class Fixed(Arm):
         return self.best
 
 
-def other_decodings() -> list[Choice]:
-    """Orders and schedules that may do better at the same number of steps."""
+def other_decodings(decoding: "Decoding") -> list[Choice]:
+    """Orders and schedules, or under uniform noise bounds and temperatures, that may do better at the same steps."""
+    if decoding.entropy_bound:
+        temperatures = ({"temperature": 0.0}, {"temperature": 0.3, "final_temperature": 0.1})
+        return [{"entropy_bound": bound} | change for bound in (0.1, 0.5, 2.0, 8.0) for change in temperatures]
     even = [{"schedule": "even", "order": order} for order in ("confidence", "anchors", "margin", "left_to_right")]
     adaptive = [
         {"schedule": "adaptive", "order": order, "threshold": threshold}

@@ -12,7 +12,7 @@ from anchordlm.backbones.description import describe
 from anchordlm.backbones.loading import check_options
 from anchordlm.backbones.settings import BackboneSettings
 from anchordlm.core.decoding import Decoding
-from anchordlm.denoising.sampler import check_cache
+from anchordlm.denoising.sampler import check_decoding
 from anchordlm.policy.card import read_policy_card
 from anchordlm.utils.errors import InputError, suggest
 from anchordlm.utils.logging import log
@@ -96,7 +96,7 @@ class Arguments:
 
     def _decoding(self, asked: dict[str, Any]) -> Decoding:
         decoding = validate(Decoding, asked | self._stated).over(self._recommended)
-        check_cache(decoding, self.checkpoint.family is not None)
+        check_decoding(decoding, self.checkpoint.codec, self.checkpoint.family is not None)
         return decoding
 
 

@@ -131,10 +131,10 @@ class HarnessModel(LM):
         return results
 
     def _check_likelihood(self) -> None:
-        if self._arguments.checkpoint.codec.block:
+        if (codec := self._arguments.checkpoint.codec).block or codec.uniform_canvas:
             raise InputError(
-                "The likelihood bound needs full attention, and this backbone attends in blocks. Use tasks that "
-                "generate, such as mmlu_generative in place of mmlu."
+                "The likelihood bound needs masks and full attention, and this backbone attends in blocks. Use tasks "
+                "that generate, such as mmlu_generative in place of mmlu."
             )
         if self._arguments.policy:
             warning_once(log, "A policy steers only generation. Likelihoods are the backbone's own.")

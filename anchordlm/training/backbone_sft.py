@@ -3,6 +3,7 @@
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -20,10 +21,10 @@ from anchordlm.backbones.attention import annealed
 from anchordlm.backbones.description import Description
 from anchordlm.backbones.families import CAUSAL
 from anchordlm.backbones.saving import save_backbone
-from anchordlm.training import masked_diffusion
+from anchordlm.training import masked_diffusion, uniform_diffusion
 from anchordlm.training.rows import TrainingRow
 from anchordlm.training.settings import Finetune, Tuning
-from anchordlm.training.stages import Examples, StageRun
+from anchordlm.training.stages import Examples, StageRun, on_one_device
 from anchordlm.training.starting_model import starting_model
 from anchordlm.utils import distributed
 from anchordlm.utils.devices import pick_device, pick_dtype
@@ -47,9 +48,12 @@ def finetune(
     model, checkpoint = starting_model(stage.device, settings, checkpoint)
     share = rollout_share if rollouts else 0
 
-    def example(index: int, row: TrainingRow) -> dict[str, Tensor]:
+    def example(index: int, row: TrainingRow) -> dict[str, Any]:
         rng = random.Random(derive_seed(stage.seed, "finetune", index))
-        return masked_diffusion.corrupt(rng.choice(rollouts) if rng.random() < share else row, codec, rng)
+        row = rng.choice(rollouts) if rng.random() < share else row
+        if codec.uniform_canvas:
+            return {"example": uniform_diffusion.corrupt(row, codec, checkpoint.config.text_config.vocab_size, rng)}
+        return masked_diffusion.corrupt(row, codec, rng)
 
     examples: Any
     if isinstance(rows, IterableDataset):
@@ -57,11 +61,11 @@ def finetune(
     else:  # every row comes once before any comes twice, as far as the count goes
         order = np.random.default_rng(stage.seed).permutation(len(rows))
         examples = Examples(lambda index: example(index, rows[int(order[index % len(rows)])]), settings)
-    trainer = _DiffusionTrainer(
+    trainer = (_UniformTrainer if codec.uniform_canvas else _DiffusionTrainer)(
         model,
         backbone_arguments(stage, model),
         optimizers=stage.optimizers(model),
-        data_collator=partial(masked_diffusion.collate, pad_id=codec.pad_id),
+        data_collator=_listed if codec.uniform_canvas else partial(masked_diffusion.collate, pad_id=codec.pad_id),
         train_dataset=examples,
     )
     trainer.anchor_weight = settings.anchor_weight * (settings.labels_in_use != "none")
@@ -95,9 +99,11 @@ def backbone_arguments(stage: StageRun[Tuning], model: Any) -> TrainingArguments
         "fp16": precision == torch.float16,
         "activation_checkpointing": settings.activation_checkpointing,
         "accelerator_config": {"dispatch_batches": False},  # each process reads a stream for itself
+        # The encoder's last layer gives the decoder only its keys and values, and an expert may get no token.
+        "ddp_find_unused_parameters": model.config.model_type == "diffusion_gemma",
         **(sharded if getattr(settings, "fsdp", False) else {}),
     }
-    return TrainingArguments(**stage.arguments(model) | backbone_only)
+    return on_one_device(TrainingArguments(**stage.arguments(model) | backbone_only))
 
 
 class _Stream(torch.utils.data.IterableDataset):
@@ -157,3 +163,28 @@ class _DiffusionTrainer(BackboneTrainer):
         bound, anchor = (term.mean() for term in masked_diffusion.terms(model, **inputs))
         self.note(bound=bound, anchor_loss=anchor)
         return bound + self.anchor_weight * anchor
+
+
+class _UniformTrainer(_DiffusionTrainer):
+    def __init__(self, model: Any, *args: Any, **kwargs: Any) -> None:
+        """The objective takes the place of `forward`, so that a parallel wrapper and autocast see all of it."""
+        model.forward = lambda examples: uniform_diffusion.losses(model, examples)
+        super().__init__(model, *args, **kwargs)
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        denoising, next_token = model(inputs["examples"].items)
+        self.note(denoising_loss=denoising, encoder_loss=next_token)
+        return denoising + next_token
+
+
+@dataclass
+class _Untouched:
+    """Loaders and wrappers would walk through a list, looking for tensors."""
+
+    items: list[uniform_diffusion.Example]
+
+
+def _listed(rows: Sequence[dict[str, Any]]) -> dict[str, _Untouched]:
+    return {"examples": _Untouched([row["example"] for row in rows])}

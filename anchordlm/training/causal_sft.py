@@ -9,7 +9,7 @@ from transformers import Trainer, TrainingArguments
 from anchordlm.causal_lm.loading import takes
 from anchordlm.denoising.batch import pad
 from anchordlm.training.settings import Stage
-from anchordlm.training.stages import Examples, StageRun
+from anchordlm.training.stages import Examples, StageRun, on_one_device
 
 IGNORED = -100  # in place of a label
 Example = dict[str, list[int]]  # input_ids and labels, of one length; a label is predicted from the place before it
@@ -38,7 +38,7 @@ def supervise(stage: StageRun[Stage], model: Any, example: Callable[[int], Examp
 
     trainer = Trainer(
         model,
-        TrainingArguments(**stage.arguments(model), **arguments),
+        on_one_device(TrainingArguments(**stage.arguments(model), **arguments)),
         optimizers=stage.optimizers(model),
         data_collator=collate,
         train_dataset=Examples(example, stage.settings),

@@ -17,7 +17,7 @@ from anchordlm.training.anchor_reward import AnchorReward, anchor_dataset
 from anchordlm.training.halting import Halt
 from anchordlm.training.settings import Grpo, Vllm
 from anchordlm.training.shared_prompts import shared_prompts
-from anchordlm.training.stages import StageRun, keep_successes, task_order
+from anchordlm.training.stages import StageRun, keep_successes, on_one_device, task_order
 from anchordlm.training.validation import Validation
 from anchordlm.utils import distributed
 from anchordlm.utils.errors import InputError, RewardError
@@ -77,7 +77,7 @@ def grpo_config(stage: StageRun[Grpo], completion_tokens: int, prompt_tokens: in
             f"Each draw of rollouts serves {passes} backward passes, so grpo.save_every times grpo.accumulation must "
             "be a multiple of that, or a resumed run would differ."
         )
-    return config
+    return on_one_device(config)
 
 
 def _vllm_arguments(vllm: Vllm | None, context: int) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from anchordlm.rollouts.menus import saved_menus
 from anchordlm.training.anchor_reward import batch_metrics
 from anchordlm.training.halting import Halt
 from anchordlm.training.settings import Grpo, WarmStart
-from anchordlm.training.stages import Examples, StageRun, keep_successes, task_order
+from anchordlm.training.stages import Examples, StageRun, keep_successes, on_one_device, task_order
 from anchordlm.training.validation import Validation
 from anchordlm.utils import distributed
 from anchordlm.utils.errors import InputError, RewardError
@@ -113,7 +113,7 @@ class _ScorerTrainer(Trainer):
         arguments.update(gradient_accumulation_steps=1, per_device_train_batch_size=1)
         super().__init__(
             scorer,
-            TrainingArguments(**arguments),
+            on_one_device(TrainingArguments(**arguments)),
             data_collator=lambda _: {"unused": torch.zeros(1)},
             train_dataset=Examples(lambda _: {}, stage.settings),
         )

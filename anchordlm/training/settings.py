@@ -73,7 +73,7 @@ class Grouped(Stage):
 
 
 class Finetune(Tuning):
-    objective: Literal["masked_diffusion", "anchored"] = "masked_diffusion"
+    objective: Literal["masked_diffusion", "anchored", "uniform_diffusion"] = "masked_diffusion"
     steps: int = Field(default=1000, ge=0)
     labels: str = "anchortree"
     anchor_weight: float = Field(default=0.03, ge=0)

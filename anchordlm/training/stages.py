@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import torch
-from transformers import PrinterCallback, Trainer, TrainerCallback
+from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
 from anchordlm.core.task import Task
 from anchordlm.rewards.grader import Grade
@@ -24,6 +24,7 @@ from anchordlm.utils.seeds import derive_seed
 from anchordlm.utils.storage import read_lines, write_lines
 
 StageSettings = TypeVar("StageSettings", bound=Stage, covariant=True)
+Arguments = TypeVar("Arguments", bound=TrainingArguments)
 _BETAS = (0.9, 0.98)
 _FLAT_STEPS = 30
 _SHOWN = {
@@ -101,6 +102,12 @@ class StageRun(Generic[StageSettings]):
             rows = read_lines(metrics)
             write_lines(metrics, [row for row in rows if row["stage"] != self.name or row["step"] <= step])
         return step
+
+
+def on_one_device(arguments: Arguments) -> Arguments:
+    """Shown several GPUs, one process would copy the model to each. Trainer does this itself for a spread model."""
+    arguments._n_gpu = min(1, arguments.n_gpu)
+    return arguments
 
 
 @contextmanager

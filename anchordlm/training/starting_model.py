@@ -1,5 +1,6 @@
 """The model that training starts from. Whatever is added to it changes no prediction until it is trained."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -20,12 +21,17 @@ from anchordlm.utils import distributed
 from anchordlm.utils.devices import pick_device, pick_dtype
 from anchordlm.utils.errors import InputError
 
+_NOT_FOR_GEMMA = ("denoiser_layers", "fsdp")
+_FROZEN_IN_GEMMA = re.compile(r"vision|\.router\.")  # as its makers fine-tune it
+_ADAPTED_IN_GEMMA = re.compile(r"(language_model|decoder)\.layers\.\d+\.(self_attn|mlp)\.")
+
 
 def check_start(tunings: Mapping[str, Tuning], checkpoint: Description, quantize: str | None) -> None:
     has_adapter = bool(checkpoint.adapter)
     for name, settings in tunings.items():
         if checkpoint.codec.block:
             raise InputError(f"{name} needs a model with full attention, not a block model.")
+        _check_noise(name, settings, bool(checkpoint.codec.uniform_canvas))
         if quantize:
             raise InputError(f"{name} can't train a quantized model. Set backbone.quantize=null, and use {name}.lora.")
         if has_adapter and not settings.lora:
@@ -34,6 +40,17 @@ def check_start(tunings: Mapping[str, Tuning], checkpoint: Description, quantize
     wanted = getattr(tunings.get("finetune"), "denoiser_layers", 0)
     if checkpoint.denoiser and wanted not in (0, layers := checkpoint.denoiser.shape["num_hidden_layers"]):
         raise InputError(f"The backbone already has a denoiser. Set finetune.denoiser_layers={layers}.")
+
+
+def _check_noise(name: str, settings: Tuning, is_uniform: bool) -> None:
+    if not isinstance(settings, Finetune):
+        if is_uniform:
+            raise InputError(f"{name} scores masked tokens, and DiffusionGemma has no masks. Use finetune.")
+    elif is_uniform != (settings.objective == "uniform_diffusion"):
+        fitting = "uniform_diffusion" if is_uniform else "masked_diffusion or anchored"
+        raise InputError(f"finetune.objective={settings.objective} doesn't apply to this backbone. Use {fitting}.")
+    elif is_uniform and (key := next((key for key in _NOT_FOR_GEMMA if getattr(settings, key)), None)):
+        raise InputError(f"finetune.{key} doesn't apply to DiffusionGemma. Leave it out.")
 
 
 def check_devices(tunings: Mapping[str, Tuning], device: str) -> None:
@@ -50,7 +67,8 @@ def starting_model(where: str, settings: Tuning, checkpoint: Description) -> tup
     device = pick_device(where)
     dtype = pick_dtype(device, settings.precision, checkpoint.config, training=True) if settings.lora else torch.float32
     model = load_model(checkpoint, device, dtype, to_train=True)
-    if checkpoint.family and checkpoint.weights != SCRATCH:
+    is_gemma = bool(checkpoint.codec.uniform_canvas)
+    if checkpoint.family and checkpoint.weights != SCRATCH and not is_gemma:
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
             _try_out(Backbone(model, checkpoint.codec, checkpoint.decoding, checkpoint.weights))
     if settings.lora and not checkpoint.adapter:
@@ -59,13 +77,15 @@ def starting_model(where: str, settings: Tuning, checkpoint: Description) -> tup
         layers = [
             name for name, each in model.named_modules() if each in trunk and type(each) in (torch.nn.Linear, Conv1D)
         ]
+        layers = list(filter(_ADAPTED_IN_GEMMA.search, layers)) if is_gemma else layers
         rank: dict[str, Any] = {"r": settings.lora.rank, "lora_alpha": settings.lora.alpha}
         inject_adapter_in_model(LoraConfig(target_modules=layers, fan_in_fan_out=is_transposed, **rank), model)
     if isinstance(settings, Finetune) and settings.denoiser_layers and not checkpoint.denoiser:
         add_denoiser(model, shape := denoiser_shape(checkpoint.config, settings.denoiser_layers))
         checkpoint = replace(checkpoint, denoiser=Denoiser(shape, None))
     for name, weight in model.named_parameters():
-        if weight.requires_grad_(not settings.lora or ".lora_" in name or name.startswith(PREFIX)).requires_grad:
+        is_trained = not settings.lora or ".lora_" in name or name.startswith(PREFIX)
+        if weight.requires_grad_(is_trained and not (is_gemma and _FROZEN_IN_GEMMA.search(name))).requires_grad:
             weight.data = weight.data.float()
     return model, checkpoint
 

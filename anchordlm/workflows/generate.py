@@ -14,7 +14,7 @@ from anchordlm.causal_lm.loading import describe_causal_lm
 from anchordlm.core.canvas import Anchor, Hole, Prompt, Rollout
 from anchordlm.core.chat import Chat
 from anchordlm.core.decoding import Decoding
-from anchordlm.denoising.sampler import check_cache
+from anchordlm.denoising.sampler import check_decoding
 from anchordlm.envs.text import read_prompts
 from anchordlm.policy.card import read_policy_card
 from anchordlm.policy.format import Proposal
@@ -72,7 +72,7 @@ class Generator:
         checkpoint = describe(name, *map(self.options.get, ("family", "adapter", "chat")))
         self.codec = checkpoint.codec
         self.decoding = (request.decoding.over(card.decoding) if card else request.decoding).over(checkpoint.decoding)
-        check_cache(self.decoding, checkpoint.family is not None)
+        check_decoding(self.decoding, self.codec, checkpoint.family is not None)
         if card and card.backbone == name and card.backbone_revision not in (None, hub_revision(name)):
             log.warning("%s has changed since the policy was trained on its revision %s.", name, card.backbone_revision)
 

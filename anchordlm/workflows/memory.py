@@ -20,6 +20,7 @@ _RUNTIME = 2**30  # CUDA's own
 def estimate_memory(prepared: Prepared, splits: Splits) -> dict[str, int]:
     """Bytes by part, for one process. Rollouts and updates take turns, but the allocator keeps what each took."""
     recipe, codec, config = prepared.recipe, prepared.checkpoint.codec, prepared.checkpoint.config
+    text = config.get_text_config()
     settings, is_decoder = recipe.backbone, prepared.checkpoint.family is not None
     width = DTYPES[settings.dtype].itemsize if settings.dtype in DTYPES else 2
     weights, linear = weight_counts(config, not is_decoder)
@@ -28,11 +29,11 @@ def estimate_memory(prepared: Prepared, splits: Splits) -> dict[str, int]:
     memory = {"backbone": (weights - linear) * width + linear * _QUANTIZED_BYTES.get(settings.quantize or "", width)}
     added = recipe.finetune.denoiser_layers if recipe.finetune else 0
     for stage in recipe.tunings.values():
-        layers = config.num_hidden_layers + added
+        layers = text.num_hidden_layers + added
         kept = _KEPT_FOR_BACKWARD * bytes_per_token(config, 2, False, True)
-        kept = kept + 2 * layers * config.hidden_size if stage.activation_checkpointing else kept * layers
-        trained = linear // config.num_hidden_layers * added
-        trained += 2 * stage.lora.rank * linear // config.hidden_size if stage.lora else weights
+        kept = kept + 2 * layers * text.hidden_size if stage.activation_checkpointing else kept * layers
+        trained = linear // text.num_hidden_layers * added
+        trained += 2 * stage.lora.rank * linear // text.hidden_size if stage.lora else weights
         tokens = stage.batch_size // stage.accumulation * longest
         name = "finetuning (before FSDP divides it)" if getattr(stage, "fsdp", False) else "finetuning"
         if isinstance(stage, Reinforce):  # the views of each rollout, and a reference a quarter the optimizer's size
@@ -40,11 +41,11 @@ def estimate_memory(prepared: Prepared, splits: Splits) -> dict[str, int]:
                 tokens * count_views(find_estimator(stage.estimator)),
                 trained + trained // 4 * bool(stage.beta),
             )
-        memory[name] = max(memory.get(name, 0), trained * _TRAINED_BYTES + tokens * (kept + 12 * config.vocab_size))
+        memory[name] = max(memory.get(name, 0), trained * _TRAINED_BYTES + tokens * (kept + 12 * text.vocab_size))
     if policy := recipe.policy:
         each = bytes_per_token(config, width, bool(recipe.decoding.cache or codec.block), is_decoder)
         rows = settings.batch_size or min(recipe.grpo.batch_size, max(1, FULL_BATCH["cuda"] // longest))
-        memory["rollouts"] = rows * longest * each + min(HEAD_BYTES, 24 * rows * longest * config.vocab_size)
+        memory["rollouts"] = rows * longest * each + min(HEAD_BYTES, 24 * rows * longest * text.vocab_size)
     if policy and policy.is_scorer:  # the scorer itself is tiny, and its causal LM only guesses
         if policy.model != SCRATCH:
             memory["policy"] = 2 * weight_counts(read_model_files(policy.model)[0], masked_lm=False)[0]

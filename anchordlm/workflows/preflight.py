@@ -21,7 +21,7 @@ from anchordlm.core.decoding import Decoding
 from anchordlm.core.fingerprint import fingerprint
 from anchordlm.core.task import Splits, Task, naming, with_length
 from anchordlm.core.templates import Template, anchors_of
-from anchordlm.denoising.sampler import check_cache
+from anchordlm.denoising.sampler import check_decoding
 from anchordlm.envs.decontamination import load_splits
 from anchordlm.evaluation.arms import find_arms
 from anchordlm.evaluation.measures import Measurer
@@ -96,11 +96,14 @@ def prepare(recipe: Recipe, splits: Splits, job: Job, anywhere: bool = False) ->
             Grader(recipe.rewards).check_tasks(splits.all if job == "policy" else splits.train)
     settings, corpus = recipe.backbone, Corpus(recipe.data) if recipe.data else None
     if settings.model == SCRATCH:
-        checkpoint = describe_scratch(
-            settings.family, settings.size, scratch.train_tokenizer(_texts(splits, corpus), settings.size)
-        )
+        tokenizer = scratch.train_tokenizer(_texts(splits, corpus), settings.size)
+        canvas = recipe.decoding.block or recipe.decoding.length
+        checkpoint = describe_scratch(settings.family, settings.size, tokenizer, canvas)
     else:
         checkpoint = describe(settings.model, settings.family, settings.adapter, settings.chat)
+    if checkpoint.codec.uniform_canvas and recipe.finetune and "objective" not in recipe.finetune.model_fields_set:
+        its_own = recipe.finetune.model_copy(update={"objective": "uniform_diffusion"})
+        recipe = recipe.model_copy(update={"finetune": its_own})
     check_options(checkpoint, settings.quantize, settings.compile, settings.cuda_graphs)
     if job != "measures" and recipe.reinforce:
         _check_reinforce(recipe.reinforce, splits, checkpoint.codec, recipe.decoding.over(checkpoint.decoding))
@@ -152,7 +155,7 @@ def prepare_chains(recipe: Recipe, splits: Splits) -> list[ChainDataset]:
 
 
 def check_tasks(tasks: Sequence[Task], checkpoint: Description, decoding: Decoding) -> None:
-    check_cache(decoding, checkpoint.family is not None)
+    check_decoding(decoding, checkpoint.codec, checkpoint.family is not None)
     for task in tasks:
         with naming(task):
             decoding.check_steps(checkpoint.codec.canvas(checkpoint.codec.prompt(task), decoding.length).length)

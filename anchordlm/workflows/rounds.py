@@ -116,7 +116,8 @@ class Rounds:
             point = self.progress[-1] | point
         else:
             rows = list(filter(None, self.rows.maker.from_tasks(solutions(cell.env.tasks, first_only=True))))
-            point |= perplexity_bound(self.engine.backbone, rows, _DRAWS) if rows else {"perplexity": None}
+            has_bound = rows and not self.checkpoint.codec.uniform_canvas
+            point |= perplexity_bound(self.engine.backbone, rows, _DRAWS) if has_bound else {"perplexity": None}
             point["none"] = fmean(record["success"] for record in arms.records("none"))
         point["policy"] = fmean(record["success"] for record in arms.records("policy"))
         log.info(

@@ -100,7 +100,7 @@ def test_a_mistyped_recipe_name():
 
 
 def test_every_key_is_documented():
-    names = ("recipes", "finetuning", "reasoning", "compare")
+    names = ("recipes", "decoding", "finetuning", "reasoning", "compare")
     page = "".join((Path(__file__).parents[2] / f"docs/{name}.md").read_text() for name in names)
 
     def keys(annotation):

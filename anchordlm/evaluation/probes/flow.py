@@ -14,7 +14,7 @@ from torch import Tensor
 from anchordlm.backbones.backbone import Backbone
 from anchordlm.core.canvas import Anchor
 from anchordlm.core.task import Task
-from anchordlm.denoising.batch import Batch
+from anchordlm.denoising.first_passes import first_states
 from anchordlm.evaluation.records import grade_saved
 from anchordlm.rewards.grader import Grader
 from anchordlm.rollouts.engine import RolloutEngine
@@ -25,8 +25,9 @@ from anchordlm.utils.seeds import derive_seed
 def first_step(backbone: Backbone, task: Task, length: int, anchors: Sequence[Anchor]) -> Tensor:
     """[position, vocabulary]: the probabilities that denoising starts from."""
     canvas = backbone.codec.canvas(backbone.codec.prompt(task), length)
-    batch = Batch(backbone, [canvas], [backbone.codec.pin(anchors, canvas.length)])
-    return torch.cat([part.softmax(-1) for part in batch.predict(batch.whole(), 0 * batch.positions, batch.positions)])
+    (states,) = first_states(backbone, [(canvas, backbone.codec.pin(anchors, canvas.length))], None)
+    in_hole = torch.full((len(states),), canvas.is_hole, device=states.device)
+    return torch.cat([part.softmax(-1) for part in backbone.predictions(states, in_hole)])
 
 
 def sink_and_flow(engine: RolloutEngine, tasks: Sequence[Task], anchors: Sequence[Sequence[Anchor]]) -> dict[str, Any]:

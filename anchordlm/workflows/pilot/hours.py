@@ -112,7 +112,10 @@ class Estimate:
             "none": tasks * unit["none"],
             "none_full": tasks * unit["more_steps"],
             "none_matched": tasks * matched,
-            **dict.fromkeys(["none_tuned", "best_of_n"], (tasks + tuning * (1 + len(other_decodings()))) * matched),
+            **dict.fromkeys(
+                ["none_tuned", "best_of_n"],
+                (tasks + tuning * (1 + len(other_decodings(self.recipe.decoding)))) * matched,
+            ),
             "fixed_length": (tasks + tuning * lengths) * rollout,
             "fixed": (tasks + tuning * self.recipe.evaluation.fixed_candidates) * rollout,
             **dict.fromkeys(["warm_start", "policy"], tasks * (self.times.proposal + rollout)),
