@@ -89,6 +89,10 @@ class GemmaBackbone(Backbone):
         return self.model.get_output_embeddings().weight.device
 
     @property
+    def decoder(self) -> Any:
+        return self.model.base_model.decoder
+
+    @property
     def is_decoder(self) -> bool:
         return True
 
@@ -114,7 +118,7 @@ class GemmaBackbone(Backbone):
     @cached_property
     def cost(self) -> Cost:
         """The encoder's weights are the decoder's. A prediction is also turned back into an embedding."""
-        config, decoder = self.model.config.text_config, self.model.base_model.decoder
+        config, decoder = self.model.config.text_config, self.decoder
         linear = [module for module in decoder.modules() if isinstance(module, torch.nn.Linear)]
         experts = sum(weight[0].numel() for weight in decoder.parameters() if weight.dim() == 3) * config.top_k_experts
         token = sum(module.in_features * module.out_features for module in linear) + experts

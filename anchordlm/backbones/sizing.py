@@ -17,7 +17,8 @@ def weight_counts(config: PreTrainedConfig, masked_lm: bool) -> tuple[int, int]:
     with torch.device("meta"):
         classes: Any = (AutoModelForMaskedLM if masked_lm else AutoModelForCausalLM)._model_mapping
         is_gemma = config.model_type == "diffusion_gemma"
-        model = (DiffusionGemmaForBlockDiffusion if is_gemma else classes[type(config)])(config)
+        kind: Any = DiffusionGemmaForBlockDiffusion if is_gemma else classes[type(config)]
+        model = kind(config)
     linear = [
         module
         for module in model.modules()

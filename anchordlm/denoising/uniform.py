@@ -59,7 +59,7 @@ def first_states(
     backbone: GemmaBackbone, canvases: Sequence[Canvas], pins: Sequence[Sequence[int | None]]
 ) -> list[Tensor]:
     """A look at each start, with the same noise for all. One of several canvases is looked at in one piece."""
-    size, states = backbone.model.config.canvas_length, {}
+    size, states = backbone.model.config.canvas_length, dict[int, Tensor]()
     counts = [-(-canvas.length // size) for canvas in canvases]
     for count in set(counts):
         rows = [row for row, its in enumerate(counts) if its == count]
@@ -120,7 +120,7 @@ class UniformFilling:
             seen = self._predict(states, self.is_plain_text[live, columns], temperatures, numbers[..., 0])
             entropy = seen.entropy * is_free
             canvas = seen.drawn.where(self._kept(entropy), random_tokens(numbers[..., 1], self.backbone))
-            embedded = self.backbone.model.base_model.decoder.embed_tokens(pinned.clamp(min=0))
+            embedded = self.backbone.decoder.embed_tokens(pinned.clamp(min=0))
             expected = seen.expected.where(is_free[..., None], embedded)
             self.passes[live] += 1
             changed = self._write(live, columns, seen, is_free, is_first=not step)
@@ -189,7 +189,7 @@ class UniformFilling:
         set_at = self.set_at.where(~is_free | (self.set_at > 0), self._upload(self.passes)[:, None])
         counted = is_free & ~is_past & (self.positions < self._upload(self.lengths)[:, None])
         scores = self.log_probs.where(counted, 0).sum(1) / counted.sum(1).clamp(min=1)
-        traces = self.traces or [None] * len(self.rows)
+        traces: Sequence[list[tuple[int, int, int]] | None] = self.traces or [None] * len(self.rows)
         fields = (tokens.tolist(), set_at.tolist(), self.passes.tolist(), traces, self.flops.tolist(), scores.tolist())
         return [
             Filled(ids[:length], steps[:length], *rest)

@@ -6,6 +6,7 @@ from anchordlm.workflows.pilot.headroom import Row
 
 _SOLVED = 0.9  # of the tasks; above this, little is left for a policy
 _WORTH = 0.05  # the least gain that is worth a run, as a share of the scores' range
+_FEWEST_TASKS = 10
 _WEAK_SIGNAL = 0.1
 _HOW = {
     "scorer": "a scorer (policy.kind=scorer)",
@@ -35,6 +36,10 @@ def advise(found: dict[str, Any], span: float) -> Advice:
         asides.append(
             f"One token a step reaches {said(more['mean'])}, at {found['more_steps_cost']:.1f} times the time."
         )
+    has_more = found["tasks"] < found["validation_tasks"]
+    how = "Run it again for more tasks, or give it more --minutes." if has_more else "Add validation tasks."
+    if has_more and found["tasks"] < _FEWEST_TASKS:
+        return Advice("unclear", None, ["It is too early to tell.", how])
     if is_success and none["mean"] >= _SOLVED:
         cause = f"The backbone already succeeds on {said(none['mean'])} of these tasks, so a policy has little to win."
         return Advice("already_succeeds", None, [f"Don't train. {cause}", "Try harder tasks, or fewer steps."])
@@ -44,18 +49,15 @@ def advise(found: dict[str, Any], span: float) -> Advice:
     best = rows["spans"] if rows["spans"]["mean"] >= rows["menu"]["mean"] + worth > 0 else rows["menu"]
     gain, kind = best["gain"], best["kind"]
     room = f"The best candidate of each task gives {said(best['mean'])}, against {said(tuned['mean'])} with no anchor."
-    if gain["mean"] >= worth and gain["p_value"] < 0.05:
+    if gain["mean"] >= worth and gain["interval"][0] > 0:
         sentences = [f"Train {_HOW[kind]}.", f"{room} A trained policy wins a part of that gap.", *asides]
         if kind == "scorer" and rows["rule"]["gain"]["mean"] >= worth:
             sentences.append(f"A fixed rule over the menu gets {said(rows['rule']['mean'])} with grpo.steps=0.")
         if found["signal"][kind]["mean"] < _WEAK_SIGNAL:
             sentences.append("Few groups would carry a signal, so try a larger grpo.group_size, or a graded reward.")
         return Advice("train", kind, sentences)
-    if gain["interval"][1] >= worth and gain["mean"] > 0:
-        more_tasks = (
-            "Run it again for more tasks" if found["tasks"] < found["validation_tasks"] else "Add validation tasks"
-        )
-        return Advice("unclear", None, [f"It is too early to tell. {room}", f"{more_tasks}.", *asides])
+    if gain["interval"][1] >= worth > 0 and (has_more or gain["mean"] > 0):
+        return Advice("unclear", None, [f"It is too early to tell. {room}", how, *asides])
     if is_success and not max(row["mean"] for row in rows.values()):
         asides.append(
             "Nothing succeeded at all. Try a stronger backbone, easier tasks or a graded reward such as share_passed."

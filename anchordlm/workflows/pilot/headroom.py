@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from anchordlm.core.task import Task
-from anchordlm.evaluation.statistics import bootstrap, paired_test
+from anchordlm.evaluation.statistics import bootstrap
 from anchordlm.policy.features import FEATURES
 from anchordlm.policy.menu import Menu
 from anchordlm.policy.scorer import RULES, Scorer
@@ -100,8 +100,10 @@ class Headroom:
 
     def _row(self, name: str, kind: str | None, description: str, scores: Sequence[float]) -> Row:
         gains = [ours - theirs for ours, theirs in zip(scores, self._plain(self.tuned), strict=True)]
-        leads: dict[str, float] = defaultdict(float)
-        for problem, gain in zip(self.problems, gains, strict=True):
-            leads[problem] += gain
-        test = self._estimate(gains) | {"p_value": paired_test(list(leads.values()))}
-        return {"name": name, "kind": kind, "description": description, **self._estimate(scores), "gain": test}
+        return {
+            "name": name,
+            "kind": kind,
+            "description": description,
+            **self._estimate(scores),
+            "gain": self._estimate(gains),
+        }
