@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import Field
 
@@ -26,10 +26,6 @@ class _Record(OwnRecord):
 
 class _HoleLength(Settings):
     length: Annotated[int, Field(gt=0, strict=False)] | None
-
-
-class _AnyLength(Settings):
-    length: Annotated[int, Field(gt=0, strict=False)] | Literal["auto"] | None
 
 
 def text(
@@ -60,7 +56,8 @@ def read_prompts(data: str) -> Iterator[tuple[str, Prompt, Record]]:
             if not (prompt := _hole(record) or record.prompt):
                 raise InputError(f"{_MISSING} The fields are {', '.join(fields) or 'none'}.")
             if isinstance(prompt, Hole):
-                prompt = replace(prompt, length=validate(_AnyLength, {"length": fields.get("length")}).length)
+                is_open = (length := fields.get("length")) == "auto" or isinstance(length, list)
+                prompt = replace(prompt, length=length if is_open else validate(_HoleLength, {"length": length}).length)
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
         yield where, prompt, fields

@@ -37,14 +37,14 @@ def without_demos(source: str, tested: Collection[str] | None) -> str:
     body = parse(source).body
     if _only_defines(body):  # most programs, which so save the costly reading below
         return source
-    uses = list(map(_uses, body))
+    lines = re.split(r"\r\n|\r|\n", source)
+    uses = [_uses(node, lines) for node in body]
     bound = {name for use in uses for name in use.binds}
     dropped = {index for index, node in enumerate(body) if is_stray(node) and not uses[index].reads <= bound}
     if tested is not None:
         dropped |= _demos(body, uses, bound & set(tested))
     if not dropped:
         return source
-    lines = re.split(r"\r\n|\r|\n", source)
     kept = {line for index, node in enumerate(body) if index not in dropped for line in _lines(node)}
     for node in (body[index] for index in sorted(dropped, reverse=True)):
         if kept.isdisjoint(span := _lines(node)):
@@ -111,7 +111,7 @@ def _is_data(node: ast.stmt) -> bool:
     return isinstance(node, ast.Assign) and not isinstance(node.value, ast.Lambda | ast.Name | ast.Attribute)
 
 
-def _uses(node: ast.stmt) -> _Uses:
+def _uses(node: ast.stmt, lines: list[str]) -> _Uses:
     parts = list(ast.walk(node))
     names = [part for part in parts if isinstance(part, ast.Name)]
     reads = {name.id for name in names if isinstance(name.ctx, ast.Load)}
@@ -126,10 +126,18 @@ def _uses(node: ast.stmt) -> _Uses:
     attributes = {part.attr for part in parts if isinstance(part, ast.Attribute)}
     shows = bool((reads | attributes) & _SHOWS) or any(isinstance(part, ast.Assert) for part in parts)
     if isinstance(node, _DEFINITIONS):  # what it binds within is its own
-        binds, reads = {node.name}, global_names(ast.unparse(node)).free
+        binds, reads = {node.name}, _free_names(node, lines)
         changes &= reads
     changes |= {name for part in parts if isinstance(part, ast.Global) for name in part.names}
     return _Uses(binds, reads, changes, shows)
+
+
+def _free_names(node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef, lines: list[str]) -> set[str]:
+    """From its own lines, since `ast.unparse` overflows the stack on a sum of a few hundred terms."""
+    *whole, last = lines[node.lineno - 1 : node.end_lineno]
+    source = "\n".join([*whole, last.encode()[: node.end_col_offset].decode()])
+    decorating = (part for decorator in node.decorator_list for part in ast.walk(decorator))
+    return global_names(source).free | {part.id for part in decorating if isinstance(part, ast.Name)}
 
 
 def _owner(node: ast.expr) -> set[str]:

@@ -1,6 +1,7 @@
 """What Python's own compiler says of a text. Nothing is run."""
 
 import ast
+import re
 import symtable
 import threading
 import warnings
@@ -10,6 +11,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 MAX_CHARACTERS = 200_000
+_MOST_LAMBDAS = 500  # the compiler's time grows with the square of their nesting
 _compiling = threading.Lock()
 
 
@@ -27,6 +29,8 @@ def is_valid(source: str) -> bool:
 def syntax_error(source: str) -> str | None:
     if len(source) > MAX_CHARACTERS:
         return f"over {MAX_CHARACTERS:,} characters"
+    if len(re.findall(r"\blambda\b", source)) > _MOST_LAMBDAS:
+        return f"over {_MOST_LAMBDAS} lambdas"
     if not any(line.strip()[:1] not in ("", "#") for line in source.splitlines()):
         return "there is no code"
     try:

@@ -88,7 +88,8 @@ def spliced(rng: random.Random, samples: list[str]) -> str:
 def seconds(extract: Callable[[str], object], parts: list[str], size: int) -> float:
     """On an opening, two repeated runs with something between them, and an ending."""
     opening, first, middle, second, ending = parts
-    runs = [run * (size // len(first + second)) for run in (first, second)]
+    repeats = size // len(first + second) // 2 * 2  # even, so that fences and quotes pair up alike at each size
+    runs = [run * repeats for run in (first, second)]
     text, start = opening + runs[0] + middle + runs[1] + ending + " " * (next(_fresh) % 7), process_time()
     extract(text)
     return process_time() - start

@@ -221,7 +221,7 @@ def generate(
         raise InputError("Give only one of a prompt, --file and --input.")
     if out and not data:
         raise InputError("--out is for the lines of --input. To keep one prompt's text, add > FILE.")
-    if (file or data) and prompt:
+    if prompt and (file or data or ("=" in prompt and prompt.partition("=")[0] in anchordlm.Decoding.model_fields)):
         overrides, prompt = [prompt, *(overrides or [])], None
     decoding = validate(anchordlm.Decoding, apply_overrides({}, overrides or []))
     from anchordlm.cli.generate import generate_many, generate_one, read_anchor, read_prompt
@@ -231,7 +231,7 @@ def generate(
     options = {key: value for key, value in (("family", family), ("quantize", quantize), ("dtype", dtype)) if value}
     anchors = list(map(read_anchor, anchor or []))
     request = Request(decoding, backbone, options, policy, anchors, system, any_length, complete, seed)
-    generate_many(request, data, out, batch_size) if data else generate_one(request, read_prompt(prompt, file))
+    generate_many(request, data, out, batch_size) if data else generate_one(request, *read_prompt(prompt, file))
 
 
 @app.command()

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from contextlib import nullcontext
 from itertools import groupby
 from pathlib import Path
 
@@ -12,27 +13,31 @@ from anchordlm.backbones.codec import Codec
 from anchordlm.cli.text import plain
 from anchordlm.core.canvas import HOLE, Anchor, Hole, Rollout, read_hole
 from anchordlm.utils.errors import InputError
-from anchordlm.utils.files import read_text_lines
+from anchordlm.utils.files import reading_text
 from anchordlm.utils.text import visible
 from anchordlm.workflows.generate import Generator, Request, outputs, read_rows, save_outputs
 
 _FRAMES = 8
-_MOST_CHARACTERS = 10_000_000  # of one prompt; far more than any context holds
+_MOST_BYTES = 10_000_000  # of one prompt
 
 
-def read_prompt(typed: str | None, file: str | None) -> str:
-    """From a file or standard input, a prompt with no hole loses the line break that ends it."""
+def read_prompt(typed: str | None, file: str | None) -> tuple[str, str]:
+    """Returns it with plain line breaks, and the line break that it had.
+
+    From a file or standard input, a prompt with no hole loses the line break that ends it.
+    """
     if typed not in (None, "-"):
-        return str(typed)
+        return str(typed), "\n"
     if file is None and typed is None and sys.stdin.isatty():
         raise InputError("Give a prompt, - for standard input, --file or --input.")
-    if file in (None, "-"):
-        text = sys.stdin.read(_MOST_CHARACTERS).removeprefix("\N{BOM}").replace("\r\n", "\n")
-    else:
-        text = "".join(read_text_lines(Path(str(file)), _MOST_CHARACTERS))
+    name = "Standard input" if file in (None, "-") else str(file)
+    with reading_text(name), nullcontext(sys.stdin.buffer) if file in (None, "-") else Path(name).open("rb") as stream:
+        if len(content := stream.read(_MOST_BYTES + 1)) > _MOST_BYTES:
+            raise InputError(f"{name} holds over {_MOST_BYTES:,} bytes, far more than a prompt can be.")
+        text = content.decode("utf-8-sig").replace("\r\n", "\n")
     if not text.strip():
-        raise InputError(f"{'Standard input' if file in (None, '-') else file} holds no prompt.")
-    return text if HOLE in text else text.removesuffix("\n")
+        raise InputError(f"{name} holds no prompt.")
+    return text if HOLE in text else text.removesuffix("\n"), "\r\n" if b"\r\n" in content else "\n"
 
 
 def generate_many(request: Request, data: str, out: Path | None, batch_size: int) -> None:
@@ -45,7 +50,7 @@ def generate_many(request: Request, data: str, out: Path | None, batch_size: int
         print(json.dumps(line), flush=True)
 
 
-def generate_one(request: Request, text: str) -> None:
+def generate_one(request: Request, text: str, line_break: str) -> None:
     prompt = read_hole(text)
     for flag, is_given in (("--any-length", request.any_length), ("--complete", request.complete)):
         if is_given and not isinstance(prompt, Hole):
@@ -63,7 +68,8 @@ def generate_one(request: Request, text: str) -> None:
     for anchor in rollout.cut_off:
         console.print(plain(f"The reply ends before position {anchor.position}, so {anchor.text!r} is cut off."))
     if request.complete and isinstance(prompt, Hole):
-        print((prompt.prefix + visible(rollout.text) + prompt.suffix).removesuffix("\n"))
+        completed = prompt.prefix + visible(rollout.text) + prompt.suffix
+        print(completed.replace("\n", line_break), end="\n" if sys.stdout.isatty() else "")
     else:
         print(visible(rollout.text))
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from anchordlm.core.canvas import Anchor, are_anchors
+from anchordlm.core.limits import AnchorLimits
 from anchordlm.core.task import Task, with_length
 from anchordlm.policy.format import Proposal
 from anchordlm.utils.errors import InputError
@@ -57,6 +58,18 @@ class Arm:
             self.engine = runner.engine.with_decoding(**self.decoding())
         except InputError as error:
             raise InputError(f"The decoding of the arm '{self.name}': {error}") from None
+        if self.policy_anchors:
+            self.engine = replace(self.engine, limits=self._limits_of_borrowed())
+
+    def _limits_of_borrowed(self) -> AnchorLimits:
+        """A scorer's template may pin more than the policy's limits allow, and a control must pin as much."""
+        limits, pinned, encode = self.engine.limits, self.policy_anchors.values(), self.engine.backbone.codec.encode
+        tokens = [len(encode(anchor.text)) for anchors in pinned for anchor in anchors]
+        most = {
+            "max_anchors": max(limits.max_anchors, *map(len, pinned)),
+            "max_tokens": max([limits.max_tokens, *tokens]),
+        }
+        return limits.model_copy(update=most)
 
     @classmethod
     def obstacle(cls, env: "EnvSpec", policy: "PolicySpec | None") -> str | None:

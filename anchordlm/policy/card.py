@@ -18,6 +18,7 @@ from anchordlm.utils.plugins import find_class
 from anchordlm.utils.storage import CARD, read_versioned
 from anchordlm.utils.validation import Settings, validate
 
+Change = Callable[[str, str], str]
 KINDS: dict[str, type[PolicyKind]] = {"writer": Writer, "guesser": Guesser, SCORER: Guesser}
 
 
@@ -36,6 +37,10 @@ class PolicyCard(Settings):
     policy_kind: str | None = None  # before format 3, `guesses` alone told the kind
     scorer: ScorerSettings | None = None
 
+    @property
+    def kind(self) -> str:
+        return self.policy_kind or ("guesser" if self.guesses else "writer")
+
     def load_kind(self) -> PolicyKind:
         return load_kind(KindSettings(kind=self.policy_kind, guesses=self.guesses, **self.limits.model_dump()))
 
@@ -46,17 +51,28 @@ class PolicyCard(Settings):
         names = [self.policy_kind or "", str(self.backbone_options.get("family")), *sources]
         return [name for name in names if ":" in name]
 
-    def with_paths(self, change: Callable[[str, str], str]) -> Self:
-        """`change` is given each field that may name a file or a folder, after the name for a copy of that."""
+    def with_paths(self, change: Change, change_option: Change | None = None) -> Self:
+        """`change` is given each field that may name a file or a folder, after the name for a copy of that.
+
+        `change_option` is given the texts among the options of the user's own sources, which may name none.
+        """
 
         def changed(fields: dict[str, Any], keys: Iterable[str], prefix: str = "") -> dict[str, Any]:
             return fields | {key: change(prefix + key, fields[key]) for key in keys if isinstance(fields.get(key), str)}
 
+        def option(name: str, value: Any) -> Any:
+            if isinstance(value, dict):
+                return {key: option(f"{name}_{key}", item) for key, item in value.items()}
+            if isinstance(value, list):
+                return [option(f"{name}_{index}", item) for index, item in enumerate(value)]
+            return (change_option or change)(name, value) if isinstance(value, str) else value
+
         fields = changed(self.model_dump(), ("base_model", "backbone", "policy_kind"))
         fields["backbone_options"] = changed(self.backbone_options, ("adapter", "family"), "backbone_")
         for index, source in enumerate(fields["scorer"]["menu"]) if self.scorer else ():
-            source |= changed(source, ["name"], f"source_{index}_")
-            source["options"] = changed(source["options"], source["options"], f"source_{index}_")
+            if ":" in source["name"]:
+                source |= changed(source, ["name"], f"source_{index}_")
+                source["options"] = option(f"source_{index}", source["options"])
         return validate(type(self), fields)
 
     def for_backbone(self, backbone: Backbone) -> Self:

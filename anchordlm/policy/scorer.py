@@ -7,6 +7,7 @@ from typing import Self
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
 from anchordlm.policy.features import FEATURES, LENGTHS
 from anchordlm.policy.lint import FAULTS
@@ -74,15 +75,22 @@ class Scorer(nn.Module):
         weights = self.rules[self.start if rule is None else RULES.index(rule)]
         return self._inputs(menu)[:, : len(weights)] @ weights
 
+    @property
+    def width(self) -> int:
+        """Of the backbone whose hidden states it reads. 0 if it reads none."""
+        return (len(self.scales) - self.rules.shape[1]) // 2
+
+    def check_width(self, width: int) -> None:
+        if self.width not in (0, width):
+            raise InputError(
+                f"This scorer reads the states of a backbone that is {self.width} wide, and this one is "
+                f"{width} wide. To steer other backbones, train it with policy.scorer.states=false."
+            )
+
     def _inputs(self, menu: Menu) -> Tensor:
         """Less their mean over the menu, since only differences between its choices matter."""
-        inputs, states = menu.features, len(self.scales) - menu.features.shape[1]
-        if states and states != menu.states.shape[1]:
-            raise InputError(
-                f"This scorer reads the states of a backbone that is {states // 2} wide, and this one is "
-                f"{menu.states.shape[1] // 2} wide. To steer other backbones, train it with policy.scorer.states=false."
-            )
-        inputs = torch.cat([inputs, menu.states.float()], 1) if states else inputs
+        self.check_width(menu.states.shape[1] // 2)
+        inputs = torch.cat([menu.features, menu.states.float()], 1) if self.width else menu.features
         return (inputs - inputs.mean(0)).to(self.scales.device)
 
     def save(self, folder: Path) -> None:
@@ -94,6 +102,12 @@ class Scorer(nn.Module):
         scorer = cls(weights["rules"].shape[1], len(weights["scales"]), len(weights.get("output", ())))
         scorer.load_state_dict(weights)
         return scorer
+
+
+def check_width(policy: Path, backbone: PreTrainedConfig) -> None:
+    """Before a backbone's weights load, that any scorer in the policy's folder can steer it."""
+    if (policy / WEIGHTS).exists():
+        Scorer.load(policy).check_width(backbone.get_text_config().hidden_size)
 
 
 def _fitted_rules(features: Tensor, centred: Tensor) -> Tensor:

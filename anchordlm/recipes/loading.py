@@ -63,6 +63,9 @@ def load_any(recipe: Source, overrides: Iterable[str]) -> Recipe | Comparison:
     else:
         settings = _plain(recipe)
         _locate(settings, Path.cwd())
+    overrides = list(overrides)
+    if "backbone" in settings and any(change.startswith("seed=") for change in overrides):
+        settings.pop("seeds", None)
     _locate(apply_overrides(settings, overrides), Path.cwd())
     is_comparison = "backbone" not in settings and {"backbones", "envs"} & settings.keys()
     return validate(Comparison, settings) if is_comparison else validate(Recipe, settings)

@@ -20,5 +20,5 @@ def with_templates(policy: PolicySettings, templates: dict[str, Template]) -> Po
     if "templates" not in (source.name for source in menu):
         menu.append(SourceSettings(name="templates"))
     index = [source.name for source in menu].index("templates")
-    menu[index] = SourceSettings(name="templates", options={"anchors": [*templates.values()]} | menu[index].options)
+    menu[index] = SourceSettings(name="templates", options=menu[index].options | {"anchors": [*templates.values()]})
     return policy.model_copy(update={"scorer": policy.scorer.model_copy(update={"menu": menu})})

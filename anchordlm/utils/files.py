@@ -47,7 +47,7 @@ def suffix(path: Path) -> str:
 
 def read_text_lines(path: Path, limit: int = MAX_CHARACTERS) -> Iterator[str]:
     opener = gzip.open if path.suffix.lower() == ".gz" else open
-    with _reading(path), opener(path, "rt", encoding="utf-8-sig") as file:
+    with reading_text(path), opener(path, "rt", encoding="utf-8-sig") as file:
         left = limit
         while line := file.readline(left + 1):
             if (left := left - len(line)) < 0:
@@ -58,7 +58,7 @@ def read_text_lines(path: Path, limit: int = MAX_CHARACTERS) -> Iterator[str]:
 def _read(path: Path, columns: set[str], limit: int) -> Iterator[tuple[str, Any]]:
     if suffix(path) in (".xlsx", ".xls", ".ods"):
         raise InputError(f"{path} is a workbook. Save its sheet as CSV in UTF-8.")
-    with _reading(path):
+    with reading_text(path):
         if suffix(path) == ".parquet":
             yield from _parquet(path, limit)
         else:
@@ -67,7 +67,7 @@ def _read(path: Path, columns: set[str], limit: int) -> Iterator[tuple[str, Any]
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def reading_text(path: Path | str) -> Iterator[None]:
     try:
         yield
     except UnicodeDecodeError:

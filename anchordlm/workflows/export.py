@@ -3,12 +3,14 @@
 import json
 import os
 import shutil
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from anchordlm.backbones.description import describe
 from anchordlm.policy.card import PolicyCard, portable, read_policy_card
 from anchordlm.policy.locating import find_policy
+from anchordlm.policy.scorer import check_width
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.hub import hub_revision, in_hub_cache
 from anchordlm.utils.logging import log
@@ -25,23 +27,24 @@ def export(policy: str | Path, out: Path, backbone: str | None = None) -> Path:
     trained = read_policy_card(folder)
     if out.is_file() or any(out.glob("*")):
         raise InputError(f"{out} isn't an empty folder. Export to a new one.")
-    card, out = _with_whole_backbone(trained, backbone), out.resolve()
+    card, out = _with_whole_backbone(trained, folder, backbone), out.resolve()
     with atomic(out) as unfinished:
         _copy_model(folder, unfinished)
         if not (card.lora or card.scorer):  # it has all its weights, so this only says where they began
             card = card.model_copy(update={"base_model": _without_path(card.base_model)})
-        card = card.with_paths(lambda name, value: _brought_along(value, unfinished, name))
+        card = card.with_paths(partial(_with_model, unfinished), partial(_with_data, unfinished))
         write_versioned(unfinished / CARD, "policy", card.model_dump() | {"exported": True})
         write_text(unfinished / "README.md", model_card(out.name, card, folder, is_replaced=bool(backbone)))
     return out
 
 
-def _with_whole_backbone(card: PolicyCard, backbone: str | None) -> PolicyCard:
+def _with_whole_backbone(card: PolicyCard, folder: Path, backbone: str | None) -> PolicyCard:
     """A backbone that is an adapter becomes its base model, with that adapter as an option."""
     if not backbone and Path(card.backbone).is_absolute() and not Path(card.backbone).is_dir():
         raise InputError(f"The policy's backbone is no longer in {card.backbone}. Name it with --backbone.")
     options: dict[str, Any] = card.backbone_options
     checkpoint = describe(backbone or card.backbone, *map(options.get, ("family", "adapter", "chat")))
+    check_width(folder, checkpoint.config)
     revision = hub_revision(checkpoint.weights) if backbone else card.backbone_revision
     weights, adapter = portable(checkpoint.weights), portable(checkpoint.adapter or "")
     weights, revision = in_hub_cache(weights) or (weights, revision)
@@ -49,22 +52,34 @@ def _with_whole_backbone(card: PolicyCard, backbone: str | None) -> PolicyCard:
     return card.model_copy(update={"backbone": weights, "backbone_revision": revision, "backbone_options": options})
 
 
-def _brought_along(value: str, folder: Path, name: str) -> str:
-    """If the value names a local file or folder, that is copied into `folder`, and the copy's name is returned."""
+def _with_model(folder: Path, name: str, value: str) -> str:
+    """A local model or file of code is copied into `folder`. Returns what the card is to call it."""
     file, colon, attribute = value.rpartition(":") if ".py:" in value else (value, "", "")
     if cached := in_hub_cache(file):
         return cached[0]
-    is_text = name.startswith("source_") and not colon and not os.path.isfile(file)  # noqa: PTH113  (it may be long)
-    if is_text or not (file.startswith("/") or colon or name.startswith("source_")):
+    if not (file.startswith("/") or colon):
         return value
     if not Path(file).exists():
         raise InputError(f"The policy needs {file}, which is no longer there. Restore it.")
-    if Path(file).is_dir():
-        log.info("Copying %s, of %.3g MB.", file, _copy_model(Path(file), folder / name) / 1e6)
-        return f"./{name}"
+    if not Path(file).is_dir():
+        return _with_data(folder, name, file) + colon + attribute
+    log.info("Copying %s, of %.3g MB.", file, _copy_model(Path(file), folder / name) / 1e6)
+    return f"./{name}"
+
+
+def _with_data(folder: Path, name: str, value: str) -> str:
+    """Likewise for a file or a whole folder. Any other text, such as "/" or "..", stays as it is."""
+    if not os.path.exists(value) or (path := Path(value)).name in ("", ".."):  # noqa: PTH110  (it may be long)
+        return value
+    if folder.is_relative_to(path.resolve()):
+        raise InputError(f"The policy needs all of {value}, so it can't be exported into that. Choose another --out.")
     (folder / name).mkdir()
-    shutil.copyfile(file, folder / name / Path(file).name)
-    return f"./{name}/{Path(file).name}{colon}{attribute}"
+    if path.is_dir():
+        log.info("Copying the folder %s.", value)
+        shutil.copytree(path, folder / name / path.name)
+    else:
+        shutil.copyfile(path, folder / name / path.name)
+    return f"./{name}/{path.name}"
 
 
 def _copy_model(source: Path, destination: Path) -> int:

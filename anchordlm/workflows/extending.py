@@ -11,18 +11,33 @@ from anchordlm.utils.logging import log
 from anchordlm.utils.storage import EVALUATION, MEASURES, VALIDATION
 
 
-def longer_stage(card: dict[str, Any], recipe: Recipe) -> str | None:
-    """The name of the recipe's last stage, if it has more steps than the stored run's."""
+def longer_stage(folder: Path, card: dict[str, Any], recipe: Recipe) -> str | None:
+    """The recipe's last stage, if it has more steps than the stored run's, or takes back a part of an extension."""
     name = "grpo" if recipe.policy else next(reversed(recipe.tunings), None)
     if not name or recipe.alongside or not card["recipe"].get(name):
         return None
-    return name if getattr(recipe, name).steps > card["recipe"][name]["steps"] else None
+    steps, before = getattr(recipe, name).steps, card["recipe"][name]["steps"]
+    if steps >= before:
+        return name if steps > before else None
+    kept, checkpoints = _numbers(folder, _trained(name)), _numbers(folder / "checkpoints" / name, "checkpoint")
+    is_under_way = bool(kept) and not (folder / _trained(name)).exists()
+    return name if is_under_way and steps >= max(kept + checkpoints) else None
+
+
+def _trained(stage: str) -> str:
+    return "policy" if stage == "grpo" else "backbone"
+
+
+def _numbers(folder: Path, name: str) -> list[int]:
+    """Each N of a NAME-N in the folder."""
+    endings = (path.name.removeprefix(f"{name}-") for path in folder.glob(f"{name}-*"))
+    return [int(ending) for ending in endings if ending.isdecimal()]
 
 
 def reopened(folder: Path, card: dict[str, Any], stage: str, recipe: Recipe) -> dict[str, Any]:
     """Returns the run's new card. Until that is saved, calling this again does no harm."""
     before, steps = card["recipe"][stage]["steps"], getattr(recipe, stage).steps
-    trained = "policy" if stage == "grpo" else "backbone"
+    trained = _trained(stage)
     if (folder / trained).exists():
         log.info("Extending %s to %d steps. The %s of %d steps stays as %s-%d.", stage, steps, *[trained, before] * 2)
     for name in ("results.json", "rollouts.jsonl", trained) if stage == "grpo" else (MEASURES, trained):

@@ -1,6 +1,7 @@
 """The job behind `generate`: one prompt, or a file of them in batches."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
@@ -20,6 +21,7 @@ from anchordlm.policy.card import read_policy_card
 from anchordlm.policy.format import Proposal
 from anchordlm.policy.locating import find_policy
 from anchordlm.policy.policy import Policy, load_policy
+from anchordlm.policy.scorer import check_width
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.utils.devices import float32_on_cpu
 from anchordlm.utils.digests import digest
@@ -30,6 +32,11 @@ from anchordlm.utils.seeds import derive_seed
 from anchordlm.utils.storage import writing
 
 _ID_FIELDS = ("id", "task_id")  # an input's, which its output repeats
+_NOT_READ = {
+    "anchor": "A row's anchors go in `anchors`.",
+    "system": "Give --system, or a system turn in `messages`.",
+    "length": "Only a hole has a length of its own; give length=N for all other rows.",
+}
 
 
 @dataclass(frozen=True)
@@ -70,6 +77,8 @@ class Generator:
             card.backbone_options if card and not request.backbone else {}
         ) | request.options
         checkpoint = describe(name, *map(self.options.get, ("family", "adapter", "chat")))
+        if self.folder:
+            check_width(self.folder, checkpoint.config)
         self.codec = checkpoint.codec
         self.decoding = (request.decoding.over(card.decoding) if card else request.decoding).over(checkpoint.decoding)
         check_decoding(self.decoding, self.codec, checkpoint.family is not None)
@@ -79,6 +88,8 @@ class Generator:
     def row(self, prompt: Prompt, anchors: Sequence[Anchor] = (), ids: dict[str, Any] | None = None) -> Row:
         """Raises on a prompt or anchors that can't be run."""
         request = self.request
+        if re.search(r"[\ud800-\udfff]", json.dumps(prompt, ensure_ascii=False, default=vars)):
+            raise InputError("The prompt holds half of a surrogate pair, which isn't text. Save it as UTF-8.")
         if anchors and (request.policy or request.anchors):
             raise InputError("The row has anchors of its own. Leave out those, or else --policy and --anchor.")
         if isinstance(prompt, Hole):
@@ -130,15 +141,18 @@ class Generator:
 
 
 def read_rows(generator: Generator, data: str) -> list[Row]:
-    rows = []
+    rows, unread = [], set[str]()
     for where, prompt, fields in read_prompts(data):
+        unread |= fields.keys() & _NOT_READ.keys() - ({"length"} if isinstance(prompt, Hole) else set())
         try:
-            ids = {key: fields[key] for key in _ID_FIELDS if key in fields}
+            ids = json.loads(json.dumps({key: fields[key] for key in _ID_FIELDS if key in fields}, default=str))
             rows.append(generator.row(prompt, _anchors(fields.get("anchors", [])), ids))
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
     if not rows:
         raise InputError(f"{data} holds no prompts.")
+    for key in sorted(unread):
+        log.warning("The field '%s' is not read. %s", key, _NOT_READ[key])
     return rows
 
 
@@ -151,8 +165,10 @@ def _anchors(given: Any) -> list[Anchor]:
 
 def outputs(generator: Generator, rows: Sequence[Row], batch_size: int, done: int = 0) -> Iterator[dict[str, Any]]:
     """A line for each row after the first `done`. Batches begin where they would have in an unbroken run."""
+    if done == len(rows):
+        return
     with bar("generate", len(rows), done) as progress:
-        for start in range(done - done % batch_size, len(rows) * (done < len(rows)), batch_size):
+        for start in range(done - done % batch_size, len(rows), batch_size):
             batch = rows[start : start + batch_size]
             for row, (_, rollout) in islice(
                 zip(batch, generator.run(batch, start), strict=True), max(0, done - start), None

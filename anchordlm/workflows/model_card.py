@@ -35,7 +35,7 @@ def model_card(name: str, card: PolicyCard, source: Path, is_replaced: bool) -> 
     """`source` is the folder that it came from. Only the final policy of a run has that run's results."""
     run = source.resolve().parent
     is_final = source.resolve().name == "policy" and (run / CARD).exists() and (run / "results.json").exists()
-    kind = card.policy_kind or ("guesser" if card.guesses else "writer")
+    kind = card.kind
     has_base = card.base_model.count("/") == 1 and not card.base_model.startswith(".")
     tags = {"library_name": "anchordlm", "tags": ["anchordlm", "diffusion-language-model", "anchor-policy"]}
     sections = [
@@ -112,12 +112,13 @@ def _results(results: Results, is_replaced: bool) -> list[str]:
         cells = [_code(row.arm), re.sub(r"[\\`*\[\]<>|&]", r"\\\g<0>", row.description), row.in_words(), row.span()]
         lines.append(f"| {' | '.join([*cells, number(row.p_adjusted, '.2g'), number(row.forward_passes, '.1f')])} |")
     notes = [f"These are {first.tasks:,} {results.split} tasks, and one training seed. The p-values are corrected."]
-    notes += ["Success means that the tests pass and every constraint holds."] * first.has_verdict
-    notes += [results.validation.get("conclusion", "")]
-    notes += ["The rollouts were graded again with other rewards than those above."] * bool(
-        results.trained_with_rewards
-    )
-    notes += ["They were measured on the backbone of the run, which was named anew for this export."] * is_replaced
+    if first.has_verdict:
+        notes.append("Success means that the tests pass and every constraint holds.")
+    notes.append(results.validation.get("conclusion", ""))
+    if results.trained_with_rewards:
+        notes.append("The rollouts were graded again with other rewards than those above.")
+    if is_replaced:
+        notes.append("They were measured on the backbone of the run, which was named anew for this export.")
     return ["\n".join(lines), " ".join(filter(None, notes))]
 
 

@@ -30,6 +30,7 @@ from anchordlm.policy.card import load_kind, read_policy_card
 from anchordlm.policy.format import canvas_length
 from anchordlm.policy.kind import PolicyKind
 from anchordlm.policy.locating import find_policy
+from anchordlm.policy.scorer import check_width
 from anchordlm.policy.settings import PolicySettings
 from anchordlm.policy.sources import load_source
 from anchordlm.recipes.schema import Recipe
@@ -121,6 +122,8 @@ def prepare(recipe: Recipe, splits: Splits, job: Job, anywhere: bool = False) ->
     if job == "policy" and recipe.policy:
         check_templates(recipe.templates, tasks, codec, decoding)
         _check_policy(recipe.policy, splits, codec, decoding)
+        if recipe.policy.start:
+            check_width(find_policy(recipe.policy.start), checkpoint.config)
         if {"oracle", "true_length"} & set(recipe.evaluation.arms):
             _check_true_lengths(getattr(splits, recipe.evaluation.split), checkpoint, decoding)
         if recipe.grpo.trl and recipe.grpo.steps and not anywhere:

@@ -26,7 +26,7 @@ def has_other_rewards(folder: Path, recipe: Recipe) -> bool:
     """Whether the run has results, and they were graded with other rewards than the recipe's."""
     if not (folder / "results.json").exists():
         return False
-    graded_with = read_versioned(folder / "results.json", "results").get("rewards_digest") or _trained_with(folder)[1]
+    graded_with = read_versioned(folder / "results.json", "results").get("rewards_digest") or trained_with(folder)[1]
     return graded_with != rewards_digest(recipe)
 
 
@@ -34,9 +34,9 @@ def regrade(folder: Path, recipe: Recipe, splits: Splits, grader: Grader) -> Non
     """The policy stays as it was trained, and each tuned arm keeps its choice."""
     results = read_versioned(folder / "results.json", "results")
     tasks, by_arm = {task.task_id: task for task in splits.all}, _by_arm(_rollouts(folder, results))
-    names, trained_with = _trained_with(folder)
+    names, first = trained_with(folder)
     results.pop("trained_with_rewards", None)
-    if trained_with != rewards_digest(recipe):
+    if first != rewards_digest(recipe):
         results["trained_with_rewards"] = names
         log.warning(
             "The rewards have changed, so the saved rollouts are graded again. The policy stays as it was trained. "
@@ -68,7 +68,7 @@ def pool(folder: Path, runs: dict[int, Path]) -> None:
     _write(folder, pooled | {"seeds": list(runs), "training_seeds": list(runs)}, by_arm)
 
 
-def _trained_with(folder: Path) -> tuple[list[str], str]:
+def trained_with(folder: Path) -> tuple[list[str], str]:
     """The rewards' names, and their digest."""
     recipe = stored_recipe(card := read_versioned(folder / CARD, "run"))
     names = [reward.label or reward.name.rpartition(":")[2] for reward in recipe.rewards]

@@ -140,7 +140,7 @@ def check_same_run(
                 f"{there[key]} was at revision {revision} when this run began, and is at {now} now. Choose another "
                 f"--out, or go on with the old one: add {key}=$(hf download -q {there[key]} --revision {revision})."
             )
-    if stored["reward_files"] != current["reward_files"]:
+    if any(current["reward_files"].get(name, before) != before for name, before in stored["reward_files"].items()):
         log.warning("A file of rewards or other plug-ins has changed since this run began. Nothing is trained again.")
 
 

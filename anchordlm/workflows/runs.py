@@ -20,7 +20,15 @@ from anchordlm.utils.hub import model_digest
 from anchordlm.utils.logging import log
 from anchordlm.utils.storage import CARD, read_versioned, write_text, write_versioned, writing
 from anchordlm.workflows.extending import longer_stage, reopened
-from anchordlm.workflows.run_identity import BEFORE_KEYS, check_same_run, cpu_dtype, describe_run, versions
+from anchordlm.workflows.restating import trained_with
+from anchordlm.workflows.run_identity import (
+    BEFORE_KEYS,
+    check_same_run,
+    cpu_dtype,
+    describe_run,
+    rewards_digest,
+    versions,
+)
 
 _LOCK = ".lock"
 _HALTED = ".halted"  # a reward or a verifier has raised, so its code may be fixed
@@ -64,7 +72,9 @@ def stops_early(folder: Path, kind: str) -> bool:
 
 
 @contextmanager
-def open_run(folder: Path, recipe: Recipe, splits: Splits, data: str | None = None) -> Iterator[None]:
+def open_run(
+    folder: Path, recipe: Recipe, splits: Splits, data: str | None = None, may_extend: bool = True
+) -> Iterator[None]:
     """Claim a new or empty folder, or return to this very run, and keep other runs out meanwhile.
 
     Its last stage may get more steps, or once it is finished its rewards may change. `data` identifies any corpus.
@@ -73,11 +83,16 @@ def open_run(folder: Path, recipe: Recipe, splits: Splits, data: str | None = No
     def enter(held: ExitStack) -> None:
         card = describe_run(recipe, splits, data)
         stored, is_mended = stored_card(folder, "run"), (folder / _HALTED).exists()
-        longer = longer_stage(stored, recipe) if stored else None
+        longer = longer_stage(folder, stored, recipe) if stored and may_extend else None
         if stored:
             is_finished = (folder / "results.json").exists()
             free = [f"{longer}.steps"] if longer else ["rewards", "revisions"] if is_finished else []
             check_same_run(folder, stored, card, splits, [*free, *["verifiers"] * is_mended])
+            if longer and is_finished and trained_with(folder)[1] != rewards_digest(recipe):
+                raise InputError(
+                    f"A reward's file has changed since {folder} was trained, so more steps would mix two rewards. "
+                    f"Restore the file, or go on in another --out with policy.start={folder}."
+                )
         held.enter_context(_lock(folder))
         if not (folder / CARD).exists():
             write_versioned(folder / CARD, "run", card)

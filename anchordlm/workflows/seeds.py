@@ -12,15 +12,16 @@ from anchordlm.utils import distributed
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.logging import log
 from anchordlm.utils.storage import CARD, read_versioned, write_text, write_versioned
-from anchordlm.workflows.restating import pool
-from anchordlm.workflows.run_identity import versions
+from anchordlm.workflows.restating import pool, trained_with
+from anchordlm.workflows.run_identity import rewards_digest, versions
 
 
 def train_seeds(recipe: Recipe, folder: Path, train: Callable[[Recipe, Path], Any]) -> dict[str, Any]:
-    """Each seed is a whole run in a folder of its own, which checks that the recipe is still the same."""
+    """Each seed is a whole run in a folder of its own. Those that have begun go first, and refuse another recipe."""
     runs = {seed: folder / f"seed-{seed}" for seed in recipe.seeds or ()}
     _check_folder(folder)
-    for seed, run in runs.items():
+    _check_runs(folder, list(runs.values()), recipe)
+    for seed, run in sorted(runs.items(), key=lambda item: not (item[1] / CARD).exists()):
         log.info("Seed %d, in %s.", seed, run)
         train(recipe.model_copy(update={"seed": seed, "seeds": None}), run)
 
@@ -42,3 +43,15 @@ def _check_folder(folder: Path) -> None:
         read_versioned(folder / CARD, "seed group")
     elif folder.is_file() or any(not path.match("seed-*") and path.suffix != ".partial" for path in folder.glob("*")):
         raise InputError(f"{folder} already exists and isn't a run folder. Choose a new or empty folder for --out.")
+
+
+def _check_runs(folder: Path, runs: list[Path], recipe: Recipe) -> None:
+    """One table holds every seed in the folder, and all of them have learned from the same rewards."""
+    if left_out := sorted({card.parent for card in folder.glob(f"seed-*/{CARD}")} - set(runs)):
+        raise InputError(f"{folder} also holds {left_out[0].name}. Add it to `seeds`, or choose another --out.")
+    finished = [run for run in runs if (run / "results.json").exists()]
+    if len(finished) < len(runs) and any(trained_with(run)[1] != rewards_digest(recipe) for run in finished):
+        raise InputError(
+            f"The finished seeds in {folder} were trained with other rewards, so no seed can join them with these. "
+            "Choose another --out."
+        )

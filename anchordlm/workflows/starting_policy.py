@@ -24,7 +24,7 @@ def with_start(recipe: Recipe) -> Recipe:
     if not (policy := recipe.policy) or not (name := policy.start or _unless_a_model(policy.model)):
         return recipe
     card = read_policy_card(folder := find_policy(name))
-    kind = card.policy_kind or ("guesser" if card.guesses else "writer")
+    kind = card.kind
     if policy.kind and Path(policy.kind).name != Path(kind).name:
         raise InputError(f"policy.kind is {policy.kind}, but the policy in {name} is a {kind}. Leave policy.kind out.")
     section: dict[str, Any] = {

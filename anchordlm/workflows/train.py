@@ -173,7 +173,7 @@ def train_backbone(recipe: Source, out: str | Path) -> Path:
     if recipe.reinforce:
         require(splits.train)
         check_signal(splits.train, grader)
-    with open_run(folder, prepared.recipe, splits, prepared.data_identity):
+    with open_run(folder, prepared.recipe, splits, prepared.data_identity, may_extend=not recipe.policy):
         destination = _trained_backbone(prepared, splits, grader, folder)
         if prepared.measurer and not distributed.exists(folder / MEASURES):
             _measure(prepared.measurer, open_engine(prepared.recipe.with_backbone(destination), grader), folder)

@@ -40,7 +40,7 @@ _FILLERS = re.compile(
 )
 _EVASIVE = re.compile(
     r"(?i)(?:\b(?:or|either|not|cannot|between|than|at (?:least|most)|over|under|не)\b|n't|不是)"
-    r"(?: be| equal to)?[ *]*+[-$€£(\\√\d]|\d\S* or\b"
+    r"(?: be| equal to)?[ *]*+[-$€£(\\√\d]|\d\S{0,99} or\b"
 )
 _NUMBERED = re.compile(r"\**\d+[.)] +\**[^\W\d]")  # an item of a list, or a heading
 _LABEL = re.compile(r"(?i)\b(?:step|part|equation|question|every) $")

@@ -44,6 +44,14 @@ def test_a_prompt_comes_from_a_file_or_standard_input(generate, tmp_path):
     assert generate("-", input="def add\n") == generate("def add")
 
 
+def test_a_completed_file_keeps_its_line_breaks_and_settings_may_follow_a_pipe(backbone):
+    words = ["generate", "length=6", "steps=2", "--complete", "--backbone", backbone.name]
+    printed = CliRunner().invoke(app, words, input=b"a\r\n<hole>\r\nb", catch_exceptions=False).stdout_bytes
+    assert printed.startswith(b"a\r\n") and printed.endswith(b"\r\nb")
+    with pytest.raises(InputError, match="Standard input isn't UTF-8"):
+        CliRunner().invoke(app, words, input=b"\xe9", catch_exceptions=False)
+
+
 def test_a_template_opens_and_closes_the_reply(generate):
     text = generate("x", "--anchor", "0:[", "--anchor", "-1:]")
     assert text.startswith("[") and text.endswith("]\n")
@@ -95,6 +103,8 @@ def test_a_policy_steers_each_line(finished_run, tmp_path):
         ({"promt": "a"}, "The fields are promt"),
         ({"prompt": "a " * 999}, "exceed"),
         ({"prompt": "a", "anchors": [1]}, "must look like"),
+        ({"prompt": "a\ud800<hole>"}, "surrogate"),
+        ({"prompt": "a<hole>", "length": [4, 2]}, "shortest, longest"),
     ],
 )
 def test_a_bad_line_is_named_before_any_weights_load(generate, rows, no_weights, row, message):

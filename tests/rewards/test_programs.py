@@ -4,6 +4,7 @@ import pytest
 
 from anchordlm import Cases, Task
 from anchordlm.rewards import program, run_tests
+from anchordlm.rewards.parsing import syntax_error
 
 CODE = "def inc(x):\n    return x + 1"
 TASK = Task("t", "p", "assert inc(1) == 2")
@@ -181,3 +182,13 @@ def test_any_text_gives_a_program():
     for _ in range(2000):
         text = "".join(rng.choices(pieces, k=rng.randint(0, 9)))
         assert all(isinstance(program(task, text), str) for task in (TASK, STARTED))
+
+
+def test_a_long_sum_loses_only_its_demo():
+    function = "@cache\ndef f(x):\n    return x" + " + 1" * 900 + "  # é\n"
+    source = "from functools import cache\n" + function
+    assert program(Task("t", "p", "assert f(1)"), source + "print(f(1))").strip() == source.strip()
+
+
+def test_hundreds_of_lambdas_are_refused_before_they_are_compiled():
+    assert syntax_error("f = " + "lambda: " * 501 + "0") == "over 500 lambdas"

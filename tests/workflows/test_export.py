@@ -13,10 +13,11 @@ from anchordlm.workflows.export import export
 PROMPTS = ["f: sum of numbers above 3", "def add(a, b):"]
 SOURCE = """
 from anchordlm import Anchor, Candidate
-def words(view, file):
-    return [Candidate([Anchor(word, 0)]) for word in open(file).read().split()]
+def words(view, file, folders, separator):
+    text = open(file).read() + open(folders[0] + separator + "more.txt").read()
+    return [Candidate([Anchor(word, 0)]) for word in text.split()]
 """
-MENU = "[{{name: '{0}/mine.py:words', options: {{file: {0}/words.txt}}}}]"
+MENU = "[{{name: '{0}/mine.py:words', options: {{file: {0}/words.txt, folders: [{0}/lists], separator: /}}}}]"
 
 
 def proposals(name, **options):
@@ -54,6 +55,8 @@ def test_it_brings_along_all_that_is_local(debug_recipe, model_folder, tmp_path,
         shutil.copytree(model_folder(kind), home / name)
     (home / "mine.py").write_text(SOURCE)
     (home / "words.txt").write_text("def for")
+    (home / "lists").mkdir()
+    (home / "lists/more.txt").write_text(" if")
     brief = ["warm_start.steps=2", "warm_start.optimizer=adamw", "grpo.steps=1", "evaluation.arms=[policy]"]
     changes = [f"backbone={{model: {home}/bert}}", *brief, *(change.format(home) for change in changes)]
     train(load_recipe(debug_recipe, changes), home / "run")
@@ -67,6 +70,11 @@ def test_it_brings_along_all_that_is_local(debug_recipe, model_folder, tmp_path,
     assert load_backbone(policy.backbone, **policy.backbone_options).logits([[5, 2, 9]]).equal(logits)
     hub("org/policy", moved)
     if policy.scorer:
+        narrow = shutil.copytree(model_folder("bert"), tmp_path / "narrow")
+        config = json.loads((narrow / "config.json").read_text())
+        (narrow / "config.json").write_text(json.dumps(config | {"hidden_size": 8}))
+        with pytest.raises(InputError, match="this one is 8 wide"):
+            export(moved, tmp_path / "other", str(narrow))
         with pytest.raises(InputError, match=r"runs code of its own \(mine.py:words\)"):
             load_policy("org/policy")
     assert proposals("org/policy", trust_remote_code=bool(policy.scorer)) == wanted

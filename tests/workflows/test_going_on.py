@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 from statistics import fmean, stdev
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -58,6 +59,31 @@ def test_more_steps_go_on_from_the_last_and_keep_the_shorter_result(run, finishe
         train(load_recipe(debug_recipe), run)
     with pytest.raises(InputError, match="another run: rewards"):
         train(load_recipe(debug_recipe, ["grpo.steps=16", "rewards.1.weight=1"]), run)
+
+
+def test_an_extension_can_be_taken_back(brief, tmp_path, monkeypatch):
+    results = train(brief(), tmp_path)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("anchordlm.workflows.train.trained_policy", Mock(side_effect=KeyboardInterrupt))
+        train(brief("grpo.steps=4000"), tmp_path)
+    with pytest.raises(InputError, match="4000 there and 1 here"):
+        train(brief("grpo.steps=1"), tmp_path)
+    assert train(brief(), tmp_path)["rows"][1]["mean_reward"] == results["rows"][1]["mean_reward"]
+    torch.testing.assert_close(weights(tmp_path / "policy"), weights(tmp_path / "policy-2"), atol=0, rtol=0)
+
+
+def test_only_train_extends_grpo(run, debug_recipe, no_weights):
+    with pytest.raises(InputError, match="12 there and 14 here"):
+        train_backbone(load_recipe(debug_recipe, ["grpo.steps=14"]), run)
+    assert (run / "policy").exists()
+
+
+def test_a_run_is_not_extended_with_an_edited_reward(brief, debug_recipe, tmp_path):
+    file = Path(shutil.copy(debug_recipe.parent / "mine.py", tmp_path))
+    train(brief(rewards := f"rewards=['{file}:letters']"), tmp_path / "run")
+    file.write_text(file.read_text() + "\nEDITED = True\n")
+    with pytest.raises(InputError, match="would mix two rewards"):
+        train(brief(rewards, "grpo.steps=4"), tmp_path / "run")
 
 
 def test_without_checkpoints_a_longer_run_equals_one_that_was_so_from_the_start(brief, tmp_path):
@@ -194,6 +220,15 @@ def test_several_seeds_give_one_table(brief, debug_recipe, model_folder, tmp_pat
     assert (tmp_path / "out/report.html").exists() and load_recipe(tmp_path / "out/recipe.yaml").seeds == [0, 5]
     with pytest.raises(InputError, match="a policy for each seed"):
         load_policy(tmp_path / "out")
+    assert load_recipe(tmp_path / "out/recipe.yaml", ["seed=5"]).seeds is None
+    for more, message in [
+        (["seeds=[9]"], "also holds seed-0"),
+        (["seeds=[9, 0, 5]", "decoding.steps=3"], "holds another run"),
+        (["seeds=[9, 0, 5]", f"rewards=[{{name: '{debug_recipe.parent}/mine.py:letters', weight: 2}}]"], "other rew"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            train(load_recipe(debug_recipe, [*changes, *more]), tmp_path / "out")
+    assert not (tmp_path / "out/seed-9").exists()
     with pytest.raises(InputError, match="the run of one seed"):
         train(brief("seed=[0, 1]"), tmp_path / "alone")
 
@@ -222,6 +257,14 @@ def test_a_template_is_an_arm_and_a_choice(brief, tmp_path, jsonl):
     policy = load_policy(tmp_path)
     (menu,) = policy.menus(load_backbone(policy.backbone), ["x"])
     assert '@0 "def f" @-1 " # the end, at last"' in [choice.text for choice in menu.choices]
+
+
+def test_the_controls_pin_as_much_as_a_template_that_the_policy_chose(brief, tmp_path, jsonl, monkeypatch):
+    monkeypatch.setattr("anchordlm.policy.policy.Policy.choose", lambda _, menu, *rule: menu.choices[-1])
+    changes = ["templates={t: {-1: ' # the end, at last', 0: def}}", "policy={kind: scorer, scorer: {menu: [lengths]}}"]
+    train(brief(*changes, "grpo.steps=0", "evaluation.arms=[policy, shuffled, random_position]"), tmp_path)
+    lines = [line for line in jsonl(tmp_path / "rollouts.jsonl") if line["arm"] != "none"]
+    assert {len([*line["anchors"], *line.get("cut_off", ())]) for line in lines} == {2}
 
 
 @pytest.mark.parametrize(

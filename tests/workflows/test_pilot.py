@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 from anchordlm import InputError, load_recipe
 from anchordlm.cli import app
 from anchordlm.workflows.pilot import pilot
+from anchordlm.workflows.pilot.advice import advise
 from anchordlm.workflows.pilot.headroom import signal
 
 EXAMPLE = Path(__file__).parents[2] / "examples/own_tasks/tasks.jsonl"
@@ -80,3 +81,14 @@ def test_bad_input_is_refused_first(debug_recipe, finished_run, tmp_path, no_wei
     ]:
         with pytest.raises(InputError, match=message):
             pilot(load_recipe(debug_recipe, changes), out, minutes)
+
+
+@pytest.mark.parametrize("shift", [0, -10])
+def test_the_advice_rests_on_gains_and_not_on_the_level_of_the_rewards(shift):
+    gains = dict.fromkeys(("none", "tuned", "more_steps", "menu", "rule"), 0) | {"spans": 0.8}
+    rows = [
+        {"name": name, "kind": "writer", "mean": gain + shift, "gain": {"mean": gain, "interval": [gain / 2, gain]}}
+        for name, gain in gains.items()
+    ]
+    found = {"rows": rows, "metric": "reward", "tuned_decoding": "steps=2", "signal": {"writer": {"mean": 1}}}
+    assert advise(found | {"tasks": 20, "validation_tasks": 20}, 1)[:2] == ("train", "writer")

@@ -28,11 +28,13 @@ def advise(found: dict[str, Any], span: float) -> Advice:
     def said(value: float) -> str:
         return f"{value:.0%}" if is_success else f"{value:.3g}"
 
-    worth = _WORTH * span
+    def is_worthwhile(gain: float) -> bool:
+        return gain > 0 and gain >= _WORTH * span
+
     settings = " ".join(f"decoding.{change}" for change in found["tuned_decoding"].split(", "))
     tuning = f"With no training, {settings} goes from {said(none['mean'])} to {said(tuned['mean'])}."
-    asides = [tuning] * (tuned["mean"] - none["mean"] >= worth > 0)
-    if more["gain"]["mean"] >= worth > 0:
+    asides = [tuning] if is_worthwhile(tuned["mean"] - none["mean"]) else []
+    if is_worthwhile(more["gain"]["mean"]):
         asides.append(
             f"One token a step reaches {said(more['mean'])}, at {found['more_steps_cost']:.1f} times the time."
         )
@@ -46,17 +48,17 @@ def advise(found: dict[str, Any], span: float) -> Advice:
     if is_success and tuned["mean"] >= _SOLVED:
         return Advice("tune_decoding", None, ["Don't train: tune the decoding, which leaves little to win.", tuning])
     # A scorer is given its candidates, and a writer must learn to write them, so it needs a clear lead.
-    best = rows["spans"] if rows["spans"]["mean"] >= rows["menu"]["mean"] + worth > 0 else rows["menu"]
+    best = rows["spans"] if is_worthwhile(rows["spans"]["mean"] - rows["menu"]["mean"]) else rows["menu"]
     gain, kind = best["gain"], best["kind"]
     room = f"The best candidate of each task gives {said(best['mean'])}, against {said(tuned['mean'])} with no anchor."
-    if gain["mean"] >= worth and gain["interval"][0] > 0:
+    if is_worthwhile(gain["mean"]) and gain["interval"][0] > 0:
         sentences = [f"Train {_HOW[kind]}.", f"{room} A trained policy wins a part of that gap.", *asides]
-        if kind == "scorer" and rows["rule"]["gain"]["mean"] >= worth:
+        if kind == "scorer" and is_worthwhile(rows["rule"]["gain"]["mean"]):
             sentences.append(f"A fixed rule over the menu gets {said(rows['rule']['mean'])} with grpo.steps=0.")
         if found["signal"][kind]["mean"] < _WEAK_SIGNAL:
             sentences.append("Few groups would carry a signal, so try a larger grpo.group_size, or a graded reward.")
         return Advice("train", kind, sentences)
-    if gain["interval"][1] >= worth > 0 and (has_more or gain["mean"] > 0):
+    if is_worthwhile(gain["interval"][1]) and (has_more or gain["mean"] > 0):
         return Advice("unclear", None, [f"It is too early to tell. {room}", how, *asides])
     if is_success and not max(row["mean"] for row in rows.values()):
         asides.append(

@@ -69,9 +69,9 @@ class Estimate:
         search = searched * (unit["none"] + warm.search_spans * unit["rollout"])
         step = times.grpo_step + times.invalid_share * grpo.batch_size * unit["rollout"]
         tasks, validations = self._validated()
+        warm_start = 0 if self.policy.start else drafts + search + warm.steps * times.warm_start_step
         return {
-            "warm_start": times.setting_up
-            + (drafts + search + warm.steps * times.warm_start_step) * (not self.policy.start),
+            "warm_start": times.setting_up + warm_start,
             "grpo": self.rounds * (grpo.steps * step + tasks * validations * (times.proposal + unit["rollout"])),
         }
 
