@@ -12,7 +12,7 @@ from anchordlm import Constraint, InputError, Splits, Task
 from anchordlm.envs.own import OwnRecord, Share, Texts, read_own
 from anchordlm.rewards.parsing import MAX_CHARACTERS, is_valid, parse
 from anchordlm.rewards.programs import program
-from anchordlm.rewards.pytest_files import files_among
+from anchordlm.rewards.pytest_files import files_among, toothless
 from anchordlm.rewards.sandbox.jobs import is_doctest
 from anchordlm.utils.files import Record, read_text_lines
 
@@ -34,9 +34,8 @@ def code(
 ) -> Splits:
     """`fields` maps our field names to the data's. `config` is for a hub set that has several."""
     shares = (test_share, validation_share)
-    return read_own(
-        data, _Record, partial(_make_task, Path(data).parent), fields or {}, shares, config, skip_empty=skip_empty
-    )
+    folder = Path(data) if Path(data).is_dir() else Path(data).parent
+    return read_own(data, _Record, partial(_make_task, folder), fields or {}, shares, config, skip_empty=skip_empty)
 
 
 def _make_task(folder: Path, record: _Record, metadata: Record) -> Task:
@@ -49,6 +48,8 @@ def _make_task(folder: Path, record: _Record, metadata: Record) -> Task:
         _check_assertions(tests)
         if len(tests) == 1 and all(isinstance(node, ast.Assert) for node in parse(tests[0]).body):  # plain lines
             tests = tuple(ast.get_source_segment(tests[0], node) or "" for node in parse(tests[0]).body)
+    elif flaw := next(filter(None, (toothless(parse(test)) for test in tests if not is_doctest(test))), None):
+        raise InputError(flaw)
     constraints = tuple(map(Constraint.parse, record.constraints))
     task = Task(record.task_id, record.prompt, tests, record.reference, record.setup, constraints, metadata=metadata)
     if task.reference and not is_valid(program(task, task.reference)):

@@ -50,7 +50,15 @@ def python_project(
         raise InputError(f"None of the holes in {data} can be a task: {causes}.")
     if causes:
         log.info("%s gives %s tasks. Of its other holes, %s.", folder.resolve().name, f"{len(tasks):,}", causes)
-    return deal(tasks, test_share, validation_share, lambda task: task.metadata["file"])
+    splits = deal(tasks, test_share, validation_share, lambda task: task.metadata["file"])
+    if not splits.train:
+        log.warning(
+            "The split is by file, and too few files in %s have tasks (%s) to leave one for training. "
+            "Add files, or set env.test_share=0 and env.validation_share=0.",
+            data,
+            len({task.metadata["file"] for task in tasks}),
+        )
+    return splits
 
 
 def _drafts(files: Files, file: File, tests: Tests, unit: str, length: HoleLength) -> Iterator[Draft]:
@@ -81,7 +89,7 @@ def _with_tests(task: Task, start: int, end: int, project: Callable[..., Project
 def _project(files: Files, file: File, *test_files: File) -> Project:
     """Only the files that are imported. The answer's side has no doctests, since it could read them."""
     conftests = (conftest for test_file in test_files for conftest in files.conftests(test_file))
-    needed = {files.name(file): file} | files.needed_by(*test_files, *conftests, file)
+    needed = files.needed_by(file, *test_files, *conftests)
     modules = tuple((name, str(part.path), part.bare) for name, part in needed.items() if not part.is_for_tests)
     test_modules = tuple((name, str(part.path), part.source) for name, part in needed.items() if part.is_for_tests)
     return Project(str(file.path), 0, 0, modules, test_modules)

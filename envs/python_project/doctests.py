@@ -2,7 +2,9 @@
 
 import ast
 import inspect
+import io
 import re
+import tokenize
 
 from anchordlm.rewards.parsing import parse
 
@@ -24,6 +26,7 @@ def without_examples(source: str) -> str:
     """Any string that stands alone counts as a docstring. One that has nothing else left goes, unless it is a body."""
     if ">>>" not in source:
         return source
+    source = _without_commented_examples(source)
     lines = [line.encode() + b"\n" for line in source.split("\n")]  # the parser counts columns in bytes
     bodies = (node.body for node in ast.walk(parse(source)) if isinstance(getattr(node, "body", None), list))  # type: ignore[attr-defined]
     strings = [(node, len(body) == 1) for body in bodies for node in body if is_docstring(node)]
@@ -32,9 +35,24 @@ def without_examples(source: str) -> str:
         whole, tail = b"".join(lines[first : last + 1]), lines[last][node.end_col_offset :]
         head, literal = whole[: node.col_offset], whole[node.col_offset : len(whole) - len(tail)].decode()
         if ">>>" in literal:
-            kept = _cleaned(literal, head.decode()) or '""' * bool(is_all or head.strip() or tail.strip())
+            kept = _cleaned(literal, head.decode())
+            if not kept and (is_all or head.strip() or tail.strip()):
+                kept = '""'  # the code around it needs a statement here
             lines[first : last + 1] = [head + kept.encode() + tail if kept else b""]
     return b"".join(lines).decode()[:-1]
+
+
+def _without_commented_examples(source: str) -> str:
+    """A comment with a prompt goes, and so do the lines of comment right below it, which hold the output."""
+    lines, last_row = io.StringIO(source).readlines(), None
+    for token in tokenize.generate_tokens(io.StringIO(source).readline):
+        if token.type != tokenize.COMMENT:
+            continue
+        row, column = token.start
+        code = lines[row - 1][:column].rstrip()
+        if ">>>" in token.string or (last_row == row - 1 and not code and token.string.strip("# \t")):
+            lines[row - 1], last_row = f"{code}\n" if code else "", row
+    return "".join(lines)
 
 
 def is_docstring(node: ast.stmt) -> bool:

@@ -3,11 +3,14 @@
 import ast
 import os
 import re
+import site
 import sys
 import tokenize
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
+from importlib.machinery import PathFinder
 from pathlib import Path, PurePosixPath
 
 from anchordlm import InputError
@@ -16,7 +19,7 @@ from anchordlm.rewards.parsing import MAX_CHARACTERS, is_valid, parse, syntax_er
 from anchordlm.utils.logging import log
 
 MOST_FILES = 20_000
-_NOT_THE_PROJECTS = ("__pycache__", "build", "dist", "node_modules", "site-packages")
+_NOT_THE_PROJECTS = ("__pycache__", "build", "dist", "node_modules", "site-packages")  # unless they are packages
 _TEST_FILE = re.compile(r"test_.*\.py|.*_test\.py|tests?\.py")
 _DEFINES_A_TEST = re.compile(r"^\s*(?:async )?def test", re.MULTILINE)
 _DOTTED = re.compile(r"[A-Za-z_]\w*(?:\.\w+)+")
@@ -52,12 +55,19 @@ Modules = dict[str, File]  # by the name that each is imported by
 
 class Files:
     def __init__(self, folder: Path, exclude: Sequence[str]) -> None:
-        """If the folder is itself a package, paths begin with its name."""
+        """Read every file that isn't excluded.
+
+        Paths are relative to the folder. If that is itself a package they begin with its name, as its imports do.
+        """
         folder = folder.resolve()
         root = folder.parent if (folder / "__init__.py").exists() else folder
         files = (_read(path, PurePosixPath(path.relative_to(root))) for path in _python_files(folder, exclude))
         self.by_path = {file.path: file for file in files if file}
         self._folders = {parent for path in self.by_path for parent in path.parents}
+        self._homes: dict[str, list[PurePosixPath]] = defaultdict(list)  # the folders that hold a module of each name
+        for path in self.by_path:
+            module = path.parent if path.name == "__init__.py" else path.with_suffix("")
+            self._homes[module.name].append(module.parent)
         self._imports = cache(self._direct_imports)
 
     def name(self, file: File) -> str:
@@ -66,10 +76,17 @@ class Files:
         return ".".join(part.replace(".", "_") for part in parts).removesuffix(".__init__")
 
     def needed_by(self, *files: File) -> Modules:
-        """These, and all of the project's modules that importing them would import."""
+        """These, and all of the project's modules that importing them would import.
+
+        Of two with one name, as conftest.py has in two folders that are no packages, the later goes by its path.
+        """
         needed: Modules = {}
         for file in files:
-            needed |= dict(self._resolve(self.name(file), file)) | {self.name(file): file}
+            name = self.name(file)
+            is_taken = needed.setdefault(name, file) is not file
+            if is_taken:
+                needed[str(file.path).replace(".", "_")] = file
+            needed |= {package: init for package, init in self._resolve(name, file) if package not in needed}
         pending = list(needed.values())
         while pending:
             new = {name: file for name, file in self._imports(pending.pop()).items() if name not in needed}
@@ -101,7 +118,7 @@ class Files:
         """The module, after its packages. A folder with no __init__.py is an empty package."""
         parts = name.split(".")
         base = self._base(importer)
-        for root in (base, PurePosixPath(), PurePosixPath("src"), *base.parents):
+        for root in (base, PurePosixPath(), PurePosixPath("src"), *base.parents, *self._elsewhere(parts[0], importer)):
             top = root / parts[0]
             is_namespace = top in self._folders and parts[0] not in sys.stdlib_module_names
             if not (self._module(top) or is_namespace):
@@ -112,8 +129,20 @@ class Files:
                     yield ".".join(parts[:count]), file
             return
 
+    def _elsewhere(self, name: str, importer: File) -> list[PurePosixPath]:
+        """Folders that the project may put on sys.path: first those around the importer, then those that it names."""
+        if name not in self._homes or _is_installed(name):
+            return []
+        around = importer.path.parents
+        return sorted(self._homes[name], key=lambda home: (home not in around, home.name not in importer.source))
+
     def _module(self, path: PurePosixPath) -> File | None:
         return self.by_path.get(path / "__init__.py") or self.by_path.get(path.parent / f"{path.name}.py")
+
+
+@cache
+def _is_installed(name: str) -> bool:
+    return name in sys.stdlib_module_names or PathFinder.find_spec(name, site.getsitepackages()) is not None
 
 
 def _python_files(folder: Path, exclude: Sequence[str]) -> list[Path]:
@@ -122,15 +151,18 @@ def _python_files(folder: Path, exclude: Sequence[str]) -> list[Path]:
 
     paths: list[Path] = []
     for parent, folders, names in os.walk(folder):
-        inner = (Path(parent, name) for name in folders if name not in _NOT_THE_PROJECTS)
-        folders[:] = [path.name for path in inner if is_wanted(path) and not _is_environment(path)]
+        inner = (Path(parent, name) for name in folders)
+        folders[:] = [path.name for path in inner if is_wanted(path) and not _is_foreign(path)]
         paths += filter(is_wanted, (Path(parent, name) for name in names if name.endswith(".py")))
         if len(paths) > MOST_FILES:
             raise InputError(f"{folder} holds over {MOST_FILES:,} Python files. Name a part of it, or set env.exclude.")
     return sorted(paths)
 
 
-def _is_environment(folder: Path) -> bool:
+def _is_foreign(folder: Path) -> bool:
+    """Whether it holds an environment, or what a build has made."""
+    if folder.name in _NOT_THE_PROJECTS:
+        return not (folder / "__init__.py").exists()
     return (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").exists()
 
 

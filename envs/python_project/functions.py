@@ -9,7 +9,7 @@ from typing import NamedTuple
 from anchordlm.envs.infill import code_lines
 from anchordlm.envs.python_project.doctests import is_docstring
 from anchordlm.rewards.parsing import parse
-from anchordlm.rewards.pytest_files import FUNCTIONS, is_test
+from anchordlm.rewards.pytest_files import FUNCTIONS
 
 
 class Function(NamedTuple):
@@ -26,7 +26,6 @@ def functions(tree: ast.Module) -> dict[str, Function]:
     every = (
         Function(node, top if isinstance(top, ast.ClassDef) else None)
         for top in tree.body
-        if not is_test(top)
         for node in (top.body if isinstance(top, ast.ClassDef) else [top])
         if isinstance(node, FUNCTIONS)
     )
@@ -94,21 +93,30 @@ class Layout:
         return before.lstrip("\n"), f"\n{after}".rstrip() + "\n"
 
     def _needed(self, function: Function) -> set[int]:
-        """Of a class, all but the methods that nothing shown mentions."""
+        """The lines to show: the function, each statement that binds a name which it mentions, and so on from those.
+
+        Of a class's methods, only those that are mentioned are shown. Another definition of the function never is.
+        """
+        tops = [top for top in self.tree.body if not _defines_again(top, function.owner or function.node)]
+        hidden = (
+            {node for node in function.owner.body if _defines_again(node, function.node)} if function.owner else set()
+        )
         kept: set[ast.stmt] = {function.node}
         names = {"annotations", "*", "__init__", "__post_init__", *self._mentions[function.node]}
         names.add((function.owner or function.node).name)
         while new := [
             node
-            for top in self.tree.body
+            for top in tops
             if self._binds[top] & names
             for node in _members(top)
-            if node not in kept and (node is top or not isinstance(node, FUNCTIONS) or node.name in names)
+            if node not in kept
+            and node not in hidden
+            and (node is top or not isinstance(node, FUNCTIONS) or node.name in names)
         ]:
             kept.update(new)
             names.update(*map(self._mentions.__getitem__, new))
         lines: set[int] = set()
-        for top in (top for top in self.tree.body if self._binds[top] & names):
+        for top in (top for top in tops if self._binds[top] & names):
             members = [node for node in _members(top) if node in kept] or _members(top)[:1]
             heading = range(_span(top).start, _span(_members(top)[0]).start)
             for span in (heading or _span(top), *map(_span, members)):
@@ -118,6 +126,14 @@ class Layout:
     def _blank_before(self, line: int) -> Iterator[int]:
         while (line := line - 1) >= 0 and self.lines[line].isspace():
             yield line
+
+
+def _defines_again(node: ast.stmt, own: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) -> bool:
+    """Overloads don't, and nor does the property that a setter adds to."""
+    if node is own or own.name not in binds(node) or any(own.name in mentions(mark) for mark in own.decorator_list):
+        return False
+    is_overload = any("overload" in mentions(mark) for mark in getattr(node, "decorator_list", ()))
+    return not is_overload and any(isinstance(part, (*FUNCTIONS, ast.ClassDef, ast.Lambda)) for part in ast.walk(node))
 
 
 def _members(node: ast.stmt) -> list[ast.stmt]:

@@ -16,11 +16,13 @@ from .modules import Importer
 from .remote import FORWARDED
 from .rpc import Connection
 from .snapshots import Snapshot
+from .values import update
 from .wire import Channel, loads
 
 OUT_OF_MEMORY = 12  # a script's exit code
 SEED = 1  # the handle of `random.seed`; 0 looks up a name
 MODULE = 2  # the handle by which tests reach into a module
+UPDATE = 3  # the handle by which they change a dict that they took from one
 
 
 def serve(channel: Channel) -> int:
@@ -51,17 +53,25 @@ def serve(channel: Channel) -> int:
         for arguments in inputs:
             link.reply(lambda data: eval(function, names)(*pickle.loads(data)), arguments)
     starred: dict[str, Any] = {}
+    shared: dict[int, Any] = {}
     link.exported[0] = partial(_look_up, names, starred, {})
-    link.exported[MODULE] = partial(_reach, {} if modules else {SOLUTION: name}, starred)
+    link.exported[MODULE] = partial(_reach, {} if modules else {SOLUTION: name}, starred, shared)
+    link.exported[UPDATE] = lambda address, *changes: update(shared[address], *changes)
     link.exported[SEED] = lambda *given: import_module("random").seed(*given)
     link.wait()
     return 0
 
 
-def _reach(aliases: dict[str, str], starred: dict[str, Any], action: str, name: str, *given: Any) -> Any:
+def _reach(
+    aliases: dict[str, str], starred: dict[str, Any], shared: dict[int, Any], action: str, name: str, *given: Any
+) -> Any:
     module = import_module(aliases.get(name, name))
     if action == "star":
         starred |= vars(module)
+    if action == "share":
+        if type(value := getattr(module, *given)) is dict:
+            shared[id(value)] = value
+        return value, id(value)
     return FORWARDED[action](module, *given) if given else None
 
 

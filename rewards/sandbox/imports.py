@@ -3,7 +3,7 @@
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from importlib.machinery import FileFinder, ModuleSpec
@@ -12,15 +12,16 @@ from types import ModuleType
 from typing import Any
 
 from .answer import MODULE
-from .jobs import SOLUTION, Statements
+from .jobs import SOLUTION, Module, Statements
 from .modules import Importer
 from .rpc import Connection
+from .shared import SharedDicts
 
 
 @contextmanager
 def importable(suite: Statements, link: Connection, builtins: dict[str, Any]) -> Iterator[None]:
     modules = suite.modules or ((SOLUTION, f"{SOLUTION}.py", ""),)
-    importers = [_StandIns(modules, {"_link": link}), Importer(suite.test_modules, {"__builtins__": builtins})]
+    importers = [_StandIns(modules, link), Importer(suite.test_modules, {"__builtins__": builtins})]
     for importer in importers:
         importer.install()
     sys.path_hooks.insert(0, partial(_hide, Path.cwd()))
@@ -38,9 +39,17 @@ def _hide(scratch: Path, path: str) -> FileFinder:
 
 
 class _StandIns(Importer):
+    def __init__(self, modules: Iterable[Module], link: Connection) -> None:
+        super().__init__(modules, {})
+        self._link, self._shared = link, SharedDicts(link)
+
     def create_module(self, spec: ModuleSpec) -> ModuleType:
-        link = self._names["_link"]
-        return _StandIn(spec.name, lambda action, *given: link.call(MODULE, (action, spec.name, *given), {}))
+        return _StandIn(spec.name, partial(self._ask, spec.name))
+
+    def _ask(self, module: str, action: str, *given: Any) -> Any:
+        if action == "getattr":
+            return self._shared.get(module, *given)
+        return self._link.call(MODULE, (action, module, *given), {})
 
     def exec_module(self, module: Any) -> None:
         module.__ask__("import")

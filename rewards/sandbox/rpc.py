@@ -11,16 +11,18 @@ import sys
 import types
 from _thread import RLock
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext, redirect_stdout, suppress
+from contextlib import nullcontext, redirect_stderr, redirect_stdout, suppress
 from copy import deepcopy
 from typing import Any
 
 from . import values
+from .modules import ROOT
 from .remote import BINARY, FORWARDED, Remote
 from .snapshots import Sent, Slots, Snapshot
 from .wire import Channel, NotPlain, dumps, loads
 
 _MAX_MESSAGE = 2**30
+_MAX_CAUSES = 20
 _BASES = {kind.__name__: kind for kind in (*values.CONTENTS, types.GeneratorType, re.Match)}
 _TYPES = {kind.__name__: kind for kind in (*values.CONTENTS, *values.SCALARS)}
 _INNARDS = (types.FrameType, types.TracebackType, types.CodeType, types.ModuleType)
@@ -38,12 +40,16 @@ class Connection:
         self.copies_only = False  # for results that are sent ahead, when no question could be answered
         self.last_result: tuple[Any, ...] = ()  # of the last call, if there was one
         self.asked = 0  # requests so far
+        self.before_request: Callable[[], None] | None = None
         self._imported: dict[int, Any] = {}
+        self._functions: set[int] = set()  # the handles among those that stand for plain functions
         self._sent, self._kept = Sent(), dict[int, Snapshot]()
         self._turn: Any = RLock()  # one thread at a time speaks, and waits for its reply
 
     def ask(self, request: str, handle: int, *details: Any) -> Any:
         with self._turn:
+            if self.before_request:
+                self.before_request()
             self.asked += 1
             self.send((request, handle, details))
             return self.wait()
@@ -54,12 +60,15 @@ class Connection:
         with self._turn:
             kept, self._sent = self._sent, Sent()  # it holds again only if the call comes back with nothing changed
             sent, slots = kept.abridge(given) if self.is_judge else (given, {})
-            reply = self.ask("call", handle, sent, list(kwargs), slots, sys.stdout is not sys.__stdout__)
-            result, same_as, error, changed, printed = reply
+            captured = (sys.stdout is not sys.__stdout__, sys.stderr is not sys.__stderr__)
+            reply = self.ask("call", handle, sent, list(kwargs), slots, *captured)
+            result, same_as, error, changed, printed, complaint = reply
             self._sent = kept if changed is None and self._sent.is_empty else Sent()
         values.overwrite(given, changed)
         if printed:
             sys.stdout.write(printed)
+        if complaint:
+            sys.stderr.write(complaint)
         if error is not None:
             raise error
         self.last_result = (result if same_as is None else given[same_as],)
@@ -128,6 +137,8 @@ class Connection:
                 if name in ("eq", "ne") and _indiscriminate(lambda probe: target == probe):
                     return (target is other) == (name == "eq")
                 return BINARY[name](other, target) if reflected else BINARY[name](target, other)
+            case "setattr" if isinstance(target, type) and not self.is_judge:
+                return setattr(target, details[0], self._as_method(details[1]))
             case "contains":
                 return details[0] in target and not _indiscriminate(target.__contains__)
             case "contents":
@@ -146,7 +157,14 @@ class Connection:
                 return asyncio.run(target)
         return FORWARDED[request](target, *details)
 
-    def _call(self, function: Any, given: Any, keywords: list[str], slots: Slots, capture: bool) -> tuple[Any, ...]:
+    def _as_method(self, value: Any) -> Any:
+        """A test's function that is put on a class must be given `self`, as a real function would be."""
+        is_function = type(value) is Remote and value._handle in self._functions
+        return (lambda *args, **kwargs: value(*args, **kwargs)) if is_function else value
+
+    def _call(
+        self, function: Any, given: Any, keywords: list[str], slots: Slots, keep_out: bool, keep_err: bool
+    ) -> tuple[Any, ...]:
         kept = {}
         for position, (slot, is_new) in () if self.is_judge else slots.items():
             kept[position] = self._kept[slot] = Snapshot(given[position]) if is_new else self._kept[slot]
@@ -155,16 +173,26 @@ class Connection:
         others = [given[index] for index in mutable if index not in kept]
         before, first_keyword = others and self.pack(others), len(given) - len(keywords)
         result = error = None
-        with redirect_stdout(io.StringIO()) if capture else nullcontext() as printed:
+        with (
+            redirect_stdout(io.StringIO()) if keep_out else nullcontext() as out,
+            redirect_stderr(io.StringIO()) if keep_err else nullcontext() as err,
+        ):
             try:
                 result = function(*given[:first_keyword], **dict(zip(keywords, given[first_keyword:], strict=True)))
-            except Exception as raised:
+            except (Exception, SystemExit) as raised:
                 error = raised.with_traceback(None)
                 error.__context__ = None  # frees what a program that ran out of memory holds
         same_as = next((index for index in mutable if given[index] is result), None)
         is_same = all(snapshot.holds() for snapshot in kept.values()) and before == (others and self.pack(others))
         changed = None if is_same else tuple(given)
-        return result if same_as is None else None, same_as, error, changed, printed and printed.getvalue()
+        return (
+            result if same_as is None else None,
+            same_as,
+            error,
+            changed,
+            out and out.getvalue(),
+            err and err.getvalue(),
+        )
 
     def pack(self, value: Any) -> bytes:
         try:
@@ -209,8 +237,7 @@ class Connection:
         if type(value) is Remote:
             return ("yours", value._handle)
         if isinstance(value, BaseException):
-            fields = {name: field for name, field in vars(value).items() if not name.startswith("_")}
-            return ("error", *map(self._encode, (type(value), value.args, fields)), str(value))
+            return ("error", *map(self._encode, (type(value), value.args, _fields(value))), str(value))
         if isinstance(value, type) and issubclass(value, BaseException):
             if "_handle" in vars(value):
                 return ("yours", vars(value)["_handle"])
@@ -227,7 +254,8 @@ class Connection:
                 raise TypeError(f"A test can't hand an answer a {type(value).__name__}.")
             if not isinstance(value, Iterator) and isinstance(getattr(value, "__self__", builtins), types.ModuleType):
                 with suppress(Exception):  # what the test itself defines can't be pickled
-                    return ("pickle", pickle.dumps(value))
+                    _Pickler(data := io.BytesIO()).dump(value)
+                    return ("pickle", data.getvalue())
         return ("mine", self._export(value), (values.base_of(value) or type(value)).__name__)
 
     def _decode(self, nodes: list[Any]) -> Any:
@@ -249,6 +277,8 @@ class Connection:
     def _decode_object(self, node: Any) -> Any:
         match node:
             case ("mine", int(handle), base):
+                if base == "function":
+                    self._functions.add(handle)
                 return self._imported.setdefault(handle, Remote(self, handle, _BASES.get(base)))
             case ("yours", handle):
                 return self.exported[handle]
@@ -273,6 +303,9 @@ class Connection:
                 error = kind.__new__(kind, *self._decode(args))
                 error.args = self._decode(args)
                 vars(error).update(self._decode(fields), _message=message)
+                error.__cause__ = vars(error).pop("__cause__", None)
+                if isinstance(error, SystemExit):
+                    error.code = vars(error).pop("code", None)
                 return error
         raise ValueError
 
@@ -283,6 +316,28 @@ class Connection:
 
     async def _awaited(self, handle: int) -> Any:
         return self.ask("await", handle)
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """What a test file defines would be pickled by its name, which the answer can't import."""
+        module = sys.modules.get(value.__module__) if isinstance(value, type | types.FunctionType) else None
+        if str(getattr(module, "__file__", "")).startswith(f"{ROOT}/"):
+            raise pickle.PicklingError
+        return NotImplemented
+
+
+def _fields(error: BaseException) -> dict[str, Any]:
+    """Its public attributes, its exit code, and its cause, unless the chain of those seems to have no end."""
+    fields = {name: field for name, field in vars(error).items() if not name.startswith("_")}
+    if isinstance(error, SystemExit):
+        fields["code"] = error.code
+    last = error
+    for _ in range(_MAX_CAUSES):
+        if last.__cause__ is None:
+            return fields | {"__cause__": error.__cause__}
+        last = last.__cause__
+    return fields
 
 
 def _message(error: BaseException) -> str:

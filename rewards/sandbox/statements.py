@@ -30,7 +30,7 @@ class StatementSuite(Suite):
         hides_a_module = any(name in sys.stdlib_module_names for name, _, _ in suite.modules)
         self.leaves_traces = self.script.leaves_traces or bool(suite.selected) or hides_a_module
         self._failed: dict[int, str | None] = {}  # within tests that aren't one plain assert
-        self._skipped = 0  # they count neither way
+        self._pytest_done = 0  # of pytest's tests, skipped ones too; after a crash it goes on from there
 
     def name(self, index: int) -> str:
         plain = self.suite.tests[index].rpartition("\nassert ")[2] if index < len(self.suite.tests) else "the program"
@@ -75,19 +75,16 @@ class StatementSuite(Suite):
             raise
 
     def _pytest(self, index: int, link: Connection) -> Iterator[Outcome]:
-        """`index` is that of the next outcome."""
+        """`index` is that of the next outcome. A skipped test has none, so it counts neither way."""
         from .pytest_run import PytestRun, Result
 
-        before = len(self.suite.tests)
-        run = PytestRun(self.suite, link, index - before + self._skipped, self.job.every)
+        run = PytestRun(self.suite, link, self._pytest_done, self.job.every)
         run.run()
-        self._skipped += run.results.count(None)
-        results = list(filter(None, run.results))
-        if left := run.names[run.first + len(run.results) :]:
-            results.append(Result(left[0], RuntimeError("pytest stopped before this test ended")))
-        elif run.failure or not before + len(run.names) - self._skipped:
-            results.append(run.failure or Result("pytest", RuntimeError("no test ran")))
-        self.count = max(index + len(results), before + len(run.names) - self._skipped)
+        self._pytest_done += len(run.results)
+        results, waiting = list(filter(None, run.results)), run.names[len(run.results) :]
+        if not (index or results):
+            results = [Result("pytest", RuntimeError("no test ran"))]
+        self.count = index + len(results) + len(waiting)
         for position, (name, error) in enumerate(results, index):
             self._failed[position] = name
             if link.lost and position == index + len(results) - 1:

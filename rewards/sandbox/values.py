@@ -116,6 +116,12 @@ def base_of(value: Any) -> type | None:
     return next((kind for kind in type(value).__mro__ if kind in CONTENTS), None)
 
 
+def update(mapping: dict[Any, Any], changed: dict[Any, Any], removed: list[Any]) -> None:
+    for key in removed:
+        mapping.pop(key, None)
+    mapping.update(changed)
+
+
 def overwrite(old: Any, new: Any) -> None:
     """Give an argument the changes that the callee made to its copy."""
     if type(old) is not type(new):

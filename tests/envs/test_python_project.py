@@ -188,11 +188,88 @@ def test_a_package_can_be_named_itself(project, tmp_path):
             'def f():\n    r"""A.\n\n    >>> f()\n    1\n\n    B.\n    """\n    return 1',
             'def f():\n    r"""A.\n\n    B.\n    """\n    return 1',
         ),
+        ("# Adds.\n# >>> f(3)\n# 7\n#\n# Fast.\nx = 1  # >>> x\n", "# Adds.\n#\n# Fast.\nx = 1\n"),
         ('PROMPT = """\n>>> kept\n"""\n', 'PROMPT = """\n>>> kept\n"""\n'),
     ],
 )
 def test_only_examples_are_taken_out(source, left):
     assert without_examples(source) == left
+
+
+ADD = "def add(a, b):\n    return a + b\n"
+
+
+def fixture(name, value):
+    return f"import pytest\n@pytest.fixture\ndef {name}():\n    return {value}\n"
+
+
+def check(condition, fixtures="", module="calc"):
+    return f"from {module} import add\ndef test_add({fixtures}):\n    assert {condition}\n"
+
+
+ONLY_IN_A = "@pytest.fixture(autouse=True)\ndef where(request):\n    assert '/a/' in request.node.nodeid\n"
+SIBLINGS = {
+    "tests/a/conftest.py": fixture("n", 1) + ONLY_IN_A,
+    "tests/b/conftest.py": fixture("n", 2),
+    "tests/a/test_calc.py": check("add(n, 2) == 3", "n"),
+    "tests/b/test_calc.py": check("add(n, 2) == 4", "n"),
+}
+LAYOUTS = {
+    "siblings": SIBLINGS,
+    "packages": SIBLINGS | dict.fromkeys(["tests/__init__.py", "tests/a/__init__.py", "tests/b/__init__.py"], ""),
+    "nested": {
+        "conftest.py": fixture("one", 1) + fixture("two", 0),
+        "tests/unit/conftest.py": fixture("two", 2),
+        "tests/unit/test_calc.py": check("add(one, two) == 3", "one, two"),
+    },
+    "stray __init__": {"__init__.py": "", "test_calc.py": check("add(1, 2) == 3")},
+    "sys.path": {
+        "lib/sums.py": ADD,
+        "tests/test_sums.py": "import sys\nsys.path.insert(0, 'lib')\n" + check("add(1, 2) == 3", module="sums"),
+    },
+    "build": {"pk/__init__.py": "", "pk/build/__init__.py": ADD, "test_pk.py": check("add(1, 2)", module="pk.build")},
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_layout_keeps_all_its_tests(layout, tmp_path):
+    files = {"calc.py": ADD} | LAYOUTS[layout]
+    (task,) = load(write(tmp_path, files)).all
+    assert len(task.tests) == sum("def test_add" in text for text in files.values())
+    assert run_all([task] * 2, [task.reference, "    return 0"]) == ["passed", "wrong_answer"]
+
+
+def test_tests_that_fail_together_are_dropped_and_counted(tmp_path, caplog):
+    source = (
+        '">>> note(1)\\n1"\nSEEN = []\ndef note(x):\n    ">>> note(2)\\n1"\n    SEEN.append(x)\n    return len(SEEN)\n'
+    )
+    (task,) = load(write(tmp_path, {"notes.py": source})).all
+    assert task.tests == (">>> note(2)\n1",) and run_tests(task, task.reference) == "passed"
+    assert "1 in all, such as a doctest of notes.py::note: it fails after another test" in caplog.text
+    assert "The split is by file" in caplog.text
+
+
+def test_each_method_of_a_class_with_a_base_is_a_test(tmp_path):
+    base = "import unittest, calc\nclass Base(unittest.TestCase):\n    def test_base(self): assert calc.add(1, 1) == 2"
+    tests = (
+        "import calc\nfrom base import Base as Shared\nclass Sums(Shared):\n"
+        "    def test_own(self): assert calc.add(1, 2) == 3\n    def test_broken(self): assert calc.add(1, 2) == 4"
+    )
+    (task,) = load(write(tmp_path, {"calc.py": ADD, "tests/base.py": base, "tests/test_calc.py": tests})).all
+    assert task.tests == ("tests/test_calc.py::Sums::test_base", "tests/test_calc.py::Sums::test_own")
+
+
+def test_a_function_may_be_named_like_a_test_and_its_earlier_definition_is_hidden(tmp_path):
+    earlier = "def testable(x):\n    return 'secret'\nclass Testimony:\n    def f(self):\n        return 'secret'\n"
+    later = (
+        'def testable(x):\n    ">>> testable(1)\\n1"\n    return x\n'
+        "class Testimony:\n    def f(self):\n        return 'secret'\n"
+        '    def f(self):\n        ">>> Testimony().f()\\n1"\n        return 1\n'
+    )
+    assert {task.prompt for task in load(write(tmp_path, {"m.py": earlier + later})).all} == {
+        "def testable(x):\n<hole>\n",
+        "class Testimony:\n    def f(self):\n<hole>\n",
+    }
 
 
 def test_what_gives_no_task_says_why(project, tmp_path):

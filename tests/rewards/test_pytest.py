@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import textwrap
 
 import pytest
 
@@ -109,6 +110,33 @@ class Scaling(unittest.TestCase):
 if __name__ == "__main__":
     unittest.main()
 """,
+    "skips": """
+import unittest, pytest
+from solution import scale
+@pytest.fixture
+def ten():
+    return scale(5)
+def test_elsewhere(ten):
+    module = pytest.importorskip("no_such_package")
+def test_not_here(ten):
+    raise unittest.SkipTest("later")
+class Scaling(unittest.TestCase):
+    @classmethod
+    def setUpClass(cls):
+        cls.two = scale(1)
+    def setUp(self):
+        self.ten = scale(5)
+    @unittest.skip("later")
+    def test_first(self):
+        self.fail()
+    @unittest.expectedFailure
+    def test_known(self):
+        self.assertEqual(scale(1), 7)
+    def test_later(self):
+        self.skipTest("later")
+    def test_it(self):
+        self.assertEqual(self.ten, 10)
+""",
 }
 
 
@@ -201,6 +229,77 @@ def test_a_test_that_did_not_run_is_no_pass(tests):
     assert run_tests(Task("t", "p", tests), "def f(): raise NotImplementedError") in ("wrong_answer", "exception")
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "if not value:\n        pytest.skip()",
+        "if not value: pytest.skip()",
+        "value or pytest.skip()",
+        "if value:\n        return\n    pytest.skip()",
+        "value or give_up()",
+    ],
+)
+def test_an_answer_cannot_bring_about_a_skip_through_a_fixture(body):
+    tests = (
+        "import pytest, solution\n@pytest.fixture\ndef value():\n    return solution.f()\n"
+        f"def give_up():\n    pytest.skip()\ndef test_a():\n    pass\ndef test_b(value):\n    {body}"
+    )
+    right, wrong = verdicts([Task("t", "p", tests)] * 2, ["def f(): return 1", "def f(): return 0"])
+    assert right.status == "passed" and "gave up" in wrong.detail
+
+
+LIBRARY = """
+import enum, sys
+class Colour(enum.Enum):
+    RED = 1
+CONFIG = {"rate": 1, "db": {"port": 1}}
+NAMES = {Colour.RED: "red"}
+class Box:
+    def size(self):
+        return 1
+    def twice(self):
+        return 2 * self.size()
+def settings():
+    return CONFIG.get("rate"), CONFIG["db"]["port"]
+def count():
+    CONFIG["calls"] = CONFIG.get("calls", 0) + 1
+def name():
+    return NAMES[Colour.RED]
+def leave():
+    print("usage", file=sys.stderr)
+    sys.exit(2)
+def chained():
+    raise ValueError from KeyError("k")
+def circular():
+    error = ValueError()
+    raise error from error
+"""
+USES = {
+    "exit": "with raises(SystemExit) as e: leave()\nassert (e.value.code, *capsys.readouterr()) == (2, '', 'usage\\n')",
+    "cause": "with raises(ValueError) as e: chained()\nassert repr(e.value.__cause__) == repr(KeyError('k'))",
+    "endless causes": "with raises(ValueError): circular()",
+    "method": "monkeypatch.setattr(Box, 'size', lambda self: 9)\nassert Box().twice() == 18",
+    "named method": "monkeypatch.setattr(Box, 'size', nine)\nassert Box().twice() == 18",
+    "patch.dict": "with mock.patch.dict('solution.CONFIG', rate=5): assert settings() == (5, 1)",
+    "setitem": "monkeypatch.setitem(solution.CONFIG['db'], 'port', 5)\nassert solution.CONFIG and settings() == (1, 5)",
+    "delitem": "monkeypatch.delitem(CONFIG, 'rate')\nassert settings() == (None, 1)",
+    "both sides": "count()\nmonkeypatch.setitem(CONFIG, 'rate', 5)\ncount()\nassert solution.CONFIG['calls'] == 2",
+    "object keys": "monkeypatch.setitem(solution.NAMES, Colour.RED, 'rot')\nassert name() == 'rot'",
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_patches_exits_and_causes_cross_between_the_processes(use):
+    tests = (
+        "import solution\nfrom pytest import raises\nfrom unittest import mock\nfrom solution import *\n"
+        "from solution import CONFIG\ndef nine(self):\n    return 9\n"
+        f"def test_it(monkeypatch, capsys):\n{textwrap.indent(USES[use], '    ')}\n"
+        "def test_undone():\n    assert (settings(), Box().twice(), name()) == ((1, 1), 2, 'red')"
+    )
+    (verdict,) = verdicts([Task("t", "p", tests)], [LIBRARY])
+    assert (verdict.status, verdict.detail) == ("passed", "")
+
+
 def test_a_loop_times_out():
     assert run_tests(Task("t", "p", THREE, cpu_seconds=0.3), "def f(x):\n    while True: pass") == "timeout"
 
@@ -219,6 +318,31 @@ def test_a_doctest_is_a_test():
     right, wrong, idle = verdicts([task] * 3, [RIGHT, WRONG, do_nothing(task)])
     assert right.status == "passed" and idle.status == "wrong_answer"
     assert wrong.detail == "scale(5): expected scaled\n10, got added\n7"
+
+
+@pytest.mark.parametrize(
+    ("tests", "message"),
+    [
+        ("def test_a():\n    assert (f(1) == 2, 'no')", "always true"),
+        ("def test_a():\n    for x in (1, 2):\n        return f(x) == 2", "test_a returns a value"),
+        ("def test_a():\n    f(1) == 2", "asserts nothing"),
+        ("class TestA:\n    def __init__(self): pass\n    def test_a(self): assert f(1)", "has an __init__"),
+    ],
+)
+def test_a_file_with_a_test_that_could_never_fail_is_refused(tests, message, tmp_path):
+    fine = "def test_z():\n    def one():\n        return 1\n    assert f(0) == one()"
+    (tmp_path / "fine.jsonl").write_text(json.dumps({"prompt": "a", "tests": fine}))
+    (tmp_path / "tasks.jsonl").write_text(json.dumps({"prompt": "a", "tests": f"{fine}\n{tests}"}))
+    assert load_env("code", data=str(tmp_path / "fine.jsonl")).all
+    with pytest.raises(InputError, match=message):
+        load_env("code", data=str(tmp_path / "tasks.jsonl"))
+
+
+def test_a_test_file_is_found_in_a_folder_of_splits(tmp_path):
+    (tmp_path / "test_f.py").write_text(FILES["function"])
+    for split in ("train", "validation", "test"):
+        (tmp_path / f"{split}.jsonl").write_text(json.dumps({"task_id": split, "prompt": split, "tests": "test_f.py"}))
+    assert [task.tests for task in load_env("code", data=str(tmp_path)).all] == [(FILES["function"],)] * 3
 
 
 def test_a_missing_test_file_is_named(tmp_path):
