@@ -10,7 +10,7 @@ from pydantic import Field
 
 from anchordlm import Constraint, InputError, Splits, Task
 from anchordlm.envs.own import OwnRecord, Share, Texts, read_own
-from anchordlm.rewards.parsing import MAX_CHARACTERS, is_valid, parse
+from anchordlm.rewards.parsing import MAX_CHARACTERS, is_valid, parse, syntax_error
 from anchordlm.rewards.programs import program
 from anchordlm.rewards.pytest_files import files_among, toothless
 from anchordlm.rewards.sandbox.jobs import is_doctest
@@ -42,8 +42,8 @@ def _make_task(folder: Path, record: _Record, metadata: Record) -> Task:
     tests = tuple(_read_test(test, folder) for test in record.tests)
     statements = tuple(test for test in tests if not is_doctest(test) and test not in files_among(tests))
     for statement in (*statements, *([record.setup] if record.setup.strip() else [])):
-        if not is_valid(statement):
-            raise InputError(f"{statement!r:.80} isn't valid Python, so no answer could pass.")
+        if cause := syntax_error(statement):
+            raise InputError(f"{statement!r:.80} isn't valid Python, so no answer could pass: {cause}.")
     if statements == tests:
         _check_assertions(tests)
         if len(tests) == 1 and all(isinstance(node, ast.Assert) for node in parse(tests[0]).body):  # plain lines
@@ -60,7 +60,9 @@ def _make_task(folder: Path, record: _Record, metadata: Record) -> Task:
 def _read_test(test: str, folder: Path) -> str:
     """A test may be the path of a file, from the data's own folder."""
     if re.fullmatch(r"[\w./~ -]+\.py", test.strip()):
-        test = "".join(read_text_lines(folder / Path(test.strip()).expanduser(), MAX_CHARACTERS))
+        path = folder / Path(test.strip()).expanduser()
+        if not (test := "".join(read_text_lines(path, MAX_CHARACTERS))).strip():
+            raise InputError(f"The test file {path} is empty.")
     return textwrap.dedent(test).strip() if is_doctest(test) else test.removeprefix("\N{BOM}").strip()
 
 

@@ -345,6 +345,14 @@ def test_a_test_file_is_found_in_a_folder_of_splits(tmp_path):
     assert [task.tests for task in load_env("code", data=str(tmp_path)).all] == [(FILES["function"],)] * 3
 
 
+@pytest.mark.parametrize(("text", "message"), [("\n", r"test_f\.py is empty"), ("x = 1\ndef test_a(:", r"\(line 2\)")])
+def test_a_broken_test_file_is_refused_with_the_cause(text, message, tmp_path):
+    (tmp_path / "test_f.py").write_text(text)
+    (tmp_path / "tasks.jsonl").write_text('{"prompt": "a", "tests": "test_f.py"}')
+    with pytest.raises(InputError, match=message):
+        load_env("code", data=str(tmp_path / "tasks.jsonl"))
+
+
 def test_a_missing_test_file_is_named(tmp_path):
     (tmp_path / "tasks.jsonl").write_text('{"prompt": "a", "tests": "test_gone.py"}')
     with pytest.raises(InputError, match=r"line 1: Can't read .*test_gone\.py"):
