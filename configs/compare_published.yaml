@@ -1,6 +1,7 @@
 # The open models of Li et al.'s study of diffusion LMs for code, for GPUs of 40 GB or more. IT HAS NOT BEEN RUN.
 # The study's exact prompts and settings aren't known, so expect our scores to differ from those shown beside them.
 # Its MBPP is the 500-problem test split. It gives no "+" scores; those here are from DiffuCoder's paper.
+device: cuda
 envs:
   - {name: humaneval}
   - {name: humaneval_plus}

@@ -1,6 +1,7 @@
 # Repository-level tasks, after Li et al.'s study of diffusion LMs for code, for GPUs of 80 GB. IT HAS NOT BEEN RUN.
 # RepoQA's file comes from the releases of github.com/evalplus/repoqa_release; put it in the current folder.
 # A length that a backbone's context can't hold costs only that backbone's row there, and the report names it.
+device: cuda
 envs:
   - name: repoqa
     data: repoqa-2024-06-23.json.gz

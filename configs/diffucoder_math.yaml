@@ -1,5 +1,6 @@
 # DiffuCoder on GSM8K, for 1 to 8 GPUs of 40 GB or more.
 # The settings are a starting point: it has not been run on the real weights.
+device: cuda
 env: {name: gsm8k}
 backbone: {model: apple/DiffuCoder-7B-cpGRPO}
 decoding: {length: 256, steps: 64, temperature: 0.4, top_p: 0.95, snap: 2}

@@ -1,5 +1,6 @@
 # LLaDA-1.5 on MBPP, for 1 to 8 GPUs of 40 GB or more.
 # The settings are a starting point: it has not been run on the real weights.
+device: cuda
 env: {name: mbpp}
 backbone: {model: GSAI-ML/LLaDA-1.5}
 decoding: {length: 256, steps: 64, block: 32, suppress_end: last, snap: 2}

@@ -1,5 +1,6 @@
 # A 0.5B backbone on MBPP, for one card of 24 GB.
 # The settings are a starting point: it has not been run on the real weights.
+device: cuda
 env: {name: mbpp}
 backbone: {model: dllm-hub/Qwen2.5-Coder-0.5B-Instruct-diffusion-mdlm-v0.1}
 decoding: {length: 256, steps: 64, snap: 2}

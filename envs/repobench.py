@@ -31,7 +31,8 @@ def repobench(
     """`language` and `subset` choose on the hub. `levels` keeps records by their whole length; `context` cuts them."""
     if suffix(Path(data or "")) in (".csv", ".tsv"):
         raise InputError(f"{data} is a table, which keeps neither lists nor indents. Use JSON Lines or Parquet.")
-    records = rows(data, Hub(f"tianyang/repobench_{language}_v1.1", split=subset), limit=_MAX_FILE)
+    hub = Hub(f"tianyang/repobench_{language}_v1.1", split=subset, has_wrong_sizes=True)
+    records = rows(data, hub, limit=_MAX_FILE)
     prompt, numbers = partial(_prompt, context=context, count=line_counter(tokenizer)), counting()
 
     def read(row: SourceRecord) -> Task | None:

@@ -27,6 +27,7 @@ class Hub(NamedTuple):
     config: str | None = None
     files: Sequence[str] = ()  # for a set whose loading script `datasets` no longer runs
     split: str | None = None  # the only one to read
+    has_wrong_sizes: bool = False  # its card misstates its splits, so `datasets` would refuse them
 
 
 class SourceRecord(NamedTuple):
@@ -91,8 +92,9 @@ def _from_hub(hub: Hub, limit: int) -> Iterator[SourceRecord]:
         return
     import datasets
 
+    options = {"verification_mode": "no_checks"} if hub.has_wrong_sizes else {}
     with _asking(hub):
-        splits = datasets.load_dataset(hub.name, hub.config)
+        splits = datasets.load_dataset(hub.name, hub.config, **options)
     if hub.split and hub.split not in splits:
         raise InputError(f"{hub.name} has no split {hub.split}, only {', '.join(splits)}. Name another set or a file.")
     for split, records in [(hub.split, splits[hub.split])] if hub.split else splits.items():

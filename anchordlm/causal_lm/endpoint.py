@@ -83,7 +83,7 @@ class Remote:
         body = {
             "model": self.model,
             **({"messages": as_messages(asked)} if self.is_chat else {"prompt": as_text(asked)}),
-            "max_tokens": decoding.length,
+            self.settings.length_field: decoding.length,
             "temperature": decoding.temperature,
             "top_p": decoding.top_p,
             "seed": seed % 2**31,

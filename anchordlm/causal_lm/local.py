@@ -17,7 +17,7 @@ from anchordlm.causal_lm.loading import describe_causal_lm, load_causal_lm
 from anchordlm.core.canvas import Hole, Prompt
 from anchordlm.core.chat import apply_template, as_text
 from anchordlm.core.decoding import Decoding
-from anchordlm.utils.errors import InputError
+from anchordlm.utils.errors import ContextError
 from anchordlm.utils.hub import hub_revision, read_model_files
 
 _BATCH = 16
@@ -38,7 +38,7 @@ class CausalCodec:
             text = left_side(prompt) if isinstance(prompt, Hole) else as_text(prompt)
             ids = self.tokenizer.encode(text, split_special_tokens=True, verbose=False) or [self.tokenizer.eos_token_id]
         if len(ids) + length > self.context:
-            raise InputError(
+            raise ContextError(
                 f"The prompt ({len(ids)} tokens) and the response ({length}) exceed the model's context of "
                 f"{self.context} tokens. Lower decoding.length."
             )

@@ -1,7 +1,7 @@
 """How to reach a model behind an API."""
 
 import re
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -15,6 +15,7 @@ class Endpoint(Settings):
     requests_per_minute: float | None = Field(default=None, gt=0)
     retries: int = Field(default=7, ge=0)  # they span two minutes
     timeout: float = Field(default=300.0, gt=0)
+    length_field: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
     body: dict[str, Any] = Field(default_factory=dict)
 
     @model_validator(mode="after")

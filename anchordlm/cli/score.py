@@ -62,7 +62,7 @@ def show_scores(scores: Iterable[Score], splits: Splits, wanted: Sequence[int]) 
 
 def show_check(splits: Splits, audit: Audit) -> None:
     print(f"The recipe is valid, with {len(splits.all)} tasks." if splits.all else "The recipe and its data are valid.")
-    if splits.all and not splits.train:
+    if splits.all and not splits.train and not splits.all[0].project:  # that env has said why
         print("None is a training task. To train, name another env, and this one in evaluation.env.")
     if splits.all:
         show_audit(audit)

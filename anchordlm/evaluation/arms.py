@@ -61,7 +61,7 @@ class TrainedPolicy(Arm):
 
     def __init__(self, runner: "ArmRunner") -> None:
         super().__init__(runner)
-        self.proposer = runner.policy_proposer(runner.cell.env.tasks, before_grpo=self.name == "warm_start")
+        self.proposer = runner.policy_proposer(runner.cell.runnable, before_grpo=self.name == "warm_start")
 
     def propose(self, tasks: Sequence[Task]) -> list[Proposal]:
         return self.proposer(tasks)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from anchordlm.core.task import Task
-from anchordlm.evaluation.records import regraded
+from anchordlm.evaluation.records import TOO_LONG, regraded, too_long_record
 from anchordlm.evaluation.specs import Cell
 from anchordlm.rewards import Status
 from anchordlm.rewards.grader import Grader
@@ -15,7 +15,7 @@ from anchordlm.utils.digests import digest
 from anchordlm.utils.logging import log
 from anchordlm.utils.storage import write_lines
 
-_LASTING = ("finish_reason: length", "finish_reason: content_filter")  # asking again would give no more text
+_LASTING = ("finish_reason: length", "finish_reason: content_filter", TOO_LONG)  # asking again gives no more text
 GRADED_BY = "graded_by"  # in a saved record: the digest of all that its grade depends on
 
 
@@ -24,7 +24,9 @@ def fill(cell: Cell, seed: int, grader: Grader, prepare: Callable[[], cache.Work
     key = _graded_by(cell, grader)
 
     def stamped(work: cache.Work, tasks: Sequence[Task]) -> list[Record]:
-        return [record | {GRADED_BY: key} for record in work(tasks)]
+        held = [task for task in tasks if task.task_id not in cell.too_long]
+        made = {record["task_id"]: record for record in (work(held) if held else ())}
+        return [(made.get(task.task_id) or too_long_record(task, grader, seed)) | {GRADED_BY: key} for task in tasks]
 
     return cache.fill(cell.file(seed), cell.env.tasks, cell.arm.name, lambda: partial(stamped, prepare()), *chunk)
 

@@ -112,7 +112,7 @@ class Evaluator:
         engine, records, rng = replace(runner.engine, limits=self.probe_limits), runner.by_task(), random.Random(0)
         # The map is of the first task, so one where the policy's anchor works goes first.
         works = {name for name, record in records.items() if record["anchors"] and record["success"]}
-        tasks = sorted(sample(runner.cell.env.tasks, self.probes.tasks), key=lambda task: task.task_id not in works)
+        tasks = sorted(sample(runner.cell.runnable, self.probes.tasks), key=lambda task: task.task_id not in works)
         tasks = [with_length(task, records[task.task_id]["length"]) for task in tasks]
         anchors = [[Anchor(**anchor) for anchor in records[task.task_id]["anchors"]] for task in tasks]
         source = "policy" if any(anchors) else "oracle"

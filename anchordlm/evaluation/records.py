@@ -18,6 +18,8 @@ from anchordlm.rewards.grader import Grade, Grader
 from anchordlm.rollouts.cache import Record
 from anchordlm.utils.seeds import derive_seed
 
+TOO_LONG = "too long for the context"
+
 
 def noise_seed(seed: int, task: Task) -> int:
     return derive_seed(seed, "evaluation", task.task_id)
@@ -39,11 +41,18 @@ def graded_record(task: Task, prompt: Prompt, seed: int, text: str, grade: Grade
 
 
 def grade_fields(grade: Grade, no_reply: str | None = None) -> Record:
-    """`no_reply` is why a server sent no text. The rewards are then those of an empty answer."""
+    """`no_reply` is why there is no text. The rewards are then those of an empty answer."""
     if no_reply:
-        grade = replace(grade, status=grade.status and Status.NO_REPLY, detail=f"the server sent no text ({no_reply})")
+        grade = replace(grade, status=grade.status and Status.NO_REPLY, detail=f"there is no reply ({no_reply})")
     cause = {"no_reply": no_reply} if no_reply else {}
     return {"passed": grade.passed, "success": grade.success, **asdict(grade), **cause}
+
+
+def too_long_record(task: Task, grader: Grader, seed: int) -> Record:
+    """It counts towards the scores, and towards no cost."""
+    (grade,) = grader.grade([task], [[]], [""])
+    costs = dict.fromkeys(("length", "kept", "forward_passes", "flops", "seconds", "peak_memory"))
+    return graded_record(task, task.shown, seed, "", grade) | costs | grade_fields(grade, TOO_LONG)
 
 
 def grade_saved(grader: Grader, tasks: Sequence[Task], records: Sequence[Record]) -> list[Grade]:

@@ -65,6 +65,11 @@ class Cell:
     limits: AnchorLimits
     path: Callable[["Cell", int], Path]  # where a cell's rollouts with a seed are saved
     sweep: dict[str, Any] = field(default_factory=dict)  # what its setting changes in the decoding
+    too_long: frozenset[str] = frozenset()  # the ids of tasks that the model's context can't hold, which fail
+
+    @property
+    def runnable(self) -> list[Task]:
+        return [task for task in self.env.tasks if task.task_id not in self.too_long]
 
     @property
     def setting(self) -> str:

@@ -58,7 +58,7 @@ class MatchedCompute(Arm):
         if not (steps := self.runner.engine.decoding.steps) or not self.runner.cell.policy:
             return {}
         theirs, ours = (sum(record["flops"] for record in self.runner.records(arm)) for arm in ("policy", "none"))
-        looks = sum(self.runner.engine.length_cost(task)[1] for task in self.runner.cell.env.tasks)  # at any steps
+        looks = sum(self.runner.engine.length_cost(task)[1] for task in self.runner.cell.runnable)  # at any steps
         return {"steps": max(steps, math.ceil(steps * (theirs - looks) / (ours - looks)))}
 
 
@@ -81,7 +81,7 @@ class BestOfN(TunedDecoding):
 
     def candidates(self) -> list[Choice]:
         """Each block needs a step, so where even two samples don't fit the budget, they exceed it."""
-        longest = max(map(self.engine.length, [*self.runner.cell.env.tasks, *self.runner.tuning_tasks]))
+        longest = max(map(self.engine.length, [*self.runner.cell.runnable, *self.runner.tuning_tasks]))
         budget, fewest = self.engine.decoding.steps or longest, -(-longest // (self.engine.decoding.block or longest))
         return [
             {"samples": samples, "steps": max(fewest, budget // samples), "temperature": temperature}
@@ -119,7 +119,7 @@ class Untrained(TunedArm):
 
     def __init__(self, runner: "ArmRunner") -> None:
         self.policy = runner.policy()
-        self.menus = runner.menus(self.policy, [*runner.tuning_tasks, *runner.cell.env.tasks])
+        self.menus = runner.menus(self.policy, [*runner.tuning_tasks, *runner.cell.runnable])
         super().__init__(runner)
 
     @classmethod

@@ -228,7 +228,7 @@ def _cautions(results: Results) -> Iterator[str]:
     for row in results.rows:
         for cause, count in row.no_replies.items():
             fix = " Raise decoding.length." * cause.endswith("length")
-            yield f"{joined([row.backbone, row.env])} sent no text for {counted(count, 'request')} ({cause}).{fix}"
+            yield f"{joined([row.backbone, row.env])} gave no text for {counted(count, 'rollout')} ({cause}).{fix}"
     if results.failures:
         yield f"Failures cost {', '.join(distinct(failure.backbone for failure in results.failures))} some or all rows."
 

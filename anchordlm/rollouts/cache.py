@@ -4,6 +4,8 @@ import json
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from statistics import fmean
+from time import monotonic
 from typing import Any
 
 from anchordlm.core.task import Task
@@ -17,7 +19,9 @@ Record = dict[str, Any]  # a line of rollouts.jsonl
 Work = Callable[[Sequence[Task]], list[Record]]
 
 
-CHUNK = 64  # tasks between two saves
+CHUNK = 64  # the most tasks of one process between two saves
+_SECONDS = 180  # between two saves, as far as the last chunk's time foretells
+_FIRST_CHARACTERS = 128_000  # of prompts in the first chunk, of which no time is known
 
 
 def saved(path: Path) -> dict[str, Record]:
@@ -29,11 +33,17 @@ def fill(path: Path, tasks: Sequence[Task], name: str, prepare: Callable[[], Wor
     """A record for each task. `prepare` is called only if some are missing."""
     records = saved(path)
     if missing := [task for task in tasks if task.task_id not in records]:
-        work, size = distributed.on_each(prepare), chunk * distributed.size()
+        work, typical = distributed.on_each(prepare), fmean(len(str(task.shown)) for task in missing)
+        size = _FIRST_CHARACTERS / max(1, typical)
         distributed.on_main(lambda: write_lines(path, records.values()))  # less any line that a kill cut short
         with bar(name, len(tasks), len(tasks) - len(missing)) as progress:
-            for start in range(0, len(missing), size):
-                new = distributed.share_out(work, missing[start : start + size])
+            while missing:
+                each, start = max(1, int(min(size, chunk))), monotonic()
+                new = distributed.share_out(work, missing[: each * distributed.size()])
+                size, missing = (
+                    each * _SECONDS / max(1e-9, *distributed.gather(monotonic() - start)),
+                    missing[len(new) :],
+                )
                 distributed.on_main(partial(_append, path, new))
                 records |= {record["task_id"]: record for record in new}
                 progress.update(len(new))

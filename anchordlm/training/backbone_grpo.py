@@ -56,7 +56,7 @@ def reinforce(
         train_dataset=Examples(lambda index: {"index": index}, settings),  # it only counts; rollouts take its place
     )
     trainer.begin(RolloutSampler(settings, stage.seed, engine, tasks), trained)
-    stage.run(trainer)
+    stage.run(trainer, settings.iterations)
     method = {"objective": f"grpo/{Path(settings.estimator).name}", "labels": "none"}
     save_trained(trainer, checkpoint, destination, {**card, **method})
 

@@ -1,14 +1,18 @@
 """GRPO through TRL's stock trainer. To TRL, the frozen backbone is just part of one reward."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from math import gcd
 from pathlib import Path
 from time import perf_counter
 from typing import Any
+from unittest.mock import patch
 
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
+from trl.trainer import grpo_trainer
 
 from anchordlm.core.task import Task
 from anchordlm.policy.policy import Policy
@@ -50,7 +54,27 @@ def train_grpo(
         callbacks=[reward.clock],
     )
     with shared_prompts(policy.model, trainer.ref_model):
-        validation.run(trainer)
+        passes = _passes_per_draw(trainer.args)
+        validation.run(trainer, passes // gcd(passes, settings.accumulation))
+
+
+def _passes_per_draw(config: Any) -> int:
+    return config.num_iterations * (config.steps_per_generation or 1)
+
+
+@contextmanager
+def one_vllm_engine() -> Iterator[None]:
+    """Within it, each GRPO trainer takes over the first one's engine. TRL would start another, and close none."""
+    start, engines = grpo_trainer.VLLMGeneration, []
+
+    def engine_for(model: Any, accelerator: Any, **options: Any) -> Any:
+        if not engines:
+            engines.append(start(model=model, accelerator=accelerator, **options))
+        engines[0].model, engines[0].accelerator = model, accelerator  # the trainer sends its weights before it samples
+        return engines[0]
+
+    with patch.object(grpo_trainer, "VLLMGeneration", engine_for):
+        yield
 
 
 def grpo_config(stage: StageRun[Grpo], completion_tokens: int, prompt_tokens: int, model: Any = None) -> GRPOConfig:
@@ -71,7 +95,7 @@ def grpo_config(stage: StageRun[Grpo], completion_tokens: int, prompt_tokens: in
     except (ValueError, ZeroDivisionError) as error:
         raise InputError(f"TRL refuses the settings in grpo: {error}") from None
     # TRL doesn't save the rollouts that it is reusing, so a checkpoint must fall between two draws.
-    passes = config.num_iterations * (config.steps_per_generation or 1)
+    passes = _passes_per_draw(config)
     if settings.save_every * settings.accumulation % max(1, passes):
         raise InputError(
             f"Each draw of rollouts serves {passes} backward passes, so grpo.save_every times grpo.accumulation must "

@@ -17,6 +17,7 @@ from anchordlm.rewards.grader import Grade
 from anchordlm.training.checkpoints import mark_complete, newest_step
 from anchordlm.training.muon import Muon
 from anchordlm.training.settings import Logging, Stage
+from anchordlm.training.termination import Termination
 from anchordlm.utils import distributed
 from anchordlm.utils.devices import pick_device, pick_dtype
 from anchordlm.utils.logging import bar, log
@@ -84,14 +85,16 @@ class StageRun(Generic[StageSettings]):
             "remove_unused_columns": False,
         }
 
-    def run(self, trainer: Trainer) -> None:
-        """Train, from the newest whole checkpoint if there is one."""
+    def run(self, trainer: Trainer, period: int = 1) -> None:
+        """Train, from the newest whole checkpoint if there is one. One draw of rollouts serves `period` steps."""
         step, metrics = distributed.on_main(self._rewind, share=True), self.folder / "metrics.jsonl"
         with bar(self.name, trainer.args.max_steps, step) as progress, _unsaved_weights_excused(trainer.model):
             trainer.remove_callback(PrinterCallback)
-            for callback in (_Recorder(self, metrics, progress), *self.callbacks):
+            termination = Termination(self.name, period)
+            for callback in (_Recorder(self, metrics, progress), *self.callbacks, termination):
                 trainer.add_callback(callback)
-            trainer.train(resume_from_checkpoint=str(self.checkpoints / f"checkpoint-{step}") if step else None)
+            with termination.listening():
+                trainer.train(resume_from_checkpoint=str(self.checkpoints / f"checkpoint-{step}") if step else None)
 
     def _rewind(self) -> int:
         """Drop what came after the newest whole checkpoint, since it is about to be run and logged again."""

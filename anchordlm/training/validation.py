@@ -83,11 +83,11 @@ class Validation(TrainerCallback):
         if stage.settings.validate_every and not tasks:
             log.warning("There are no validation tasks, so the policy is that of GRPO's last step, better or worse.")
 
-    def run(self, trainer: Any) -> None:
+    def run(self, trainer: Any, period: int = 1) -> None:
         self.trainer = trainer
         trainer.add_callback(self)
         trainer.add_callback(self.halt)  # last, since it raises once a checkpoint is saved
-        self.stage.run(trainer)
+        self.stage.run(trainer, period)
 
     def hand_over(self, destination: Path) -> None:
         """Save the best policy there, or the last if none was measured."""

@@ -24,10 +24,22 @@ def pick_device(device: str | torch.device | None = None) -> torch.device:
     except RuntimeError:
         raise InputError(f"Unknown device '{device}'. Use cpu, cuda, or one such as cuda:1.") from None
     if chosen.type == "cuda" and not torch.cuda.is_available():
-        raise InputError("The device is cuda, but torch sees no GPU. Use cpu, or install a CUDA build of torch.")
+        raise InputError(
+            f"The device is cuda, but torch sees no GPU ({_why_no_gpu()}). Install a CUDA build of torch that the "
+            "driver supports (nvidia-smi shows the newest), or set device=cpu."
+        )
     if chosen.type == "mps" and not torch.backends.mps.is_available():
         raise InputError("The device is mps, but torch sees none. Use cpu.")
     return torch.device("cuda", torch.cuda.current_device()) if str(chosen) == "cuda" else chosen
+
+
+def _why_no_gpu() -> str:
+    """In torch's own words, which tell a missing driver from an old one, or from a build for the CPU."""
+    try:
+        torch.cuda.init()
+    except (AssertionError, RuntimeError) as error:
+        return f"torch {torch.__version__}: {str(error).partition('. ')[0]}"
+    return "none is visible"
 
 
 def pick_dtype(

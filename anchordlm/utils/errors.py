@@ -16,6 +16,10 @@ class AnchorError(InputError):
         self.reason = reason
 
 
+class ContextError(InputError):
+    """A prompt and its reply are more tokens than a model can hold."""
+
+
 class RewardError(InputError):
     """A reward raised, or returned something that isn't a score."""
 

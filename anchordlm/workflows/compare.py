@@ -74,9 +74,9 @@ def _write_results(evaluator: Evaluator, folder: Path, has_first_rewards: bool) 
 
 
 def check(recipe: Comparison) -> tuple[Plan, list[Audit]]:
-    """Loads no weights, and sends nothing to an endpoint."""
+    """Loads no weights, and sends nothing to an endpoint. The recipe may be meant for another machine's GPUs."""
     grader = Grader(recipe.rewards)
-    plan = Plan(recipe, grader)
+    plan = Plan(recipe.model_copy(update={"device": "auto"}) if recipe.device == "cuda" else recipe, grader)
     for spec in plan.models:
         try:
             if spec.entry.endpoint:

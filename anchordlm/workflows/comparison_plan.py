@@ -32,7 +32,7 @@ from anchordlm.recipes.comparison import Comparison, Env, PolicyEntry
 from anchordlm.rewards.grader import Grader
 from anchordlm.utils import digests, distributed
 from anchordlm.utils.devices import pick_device, pick_dtype
-from anchordlm.utils.errors import InputError
+from anchordlm.utils.errors import ContextError, InputError
 from anchordlm.utils.hub import model_digest, reading
 from anchordlm.utils.logging import log
 from anchordlm.utils.validation import validate
@@ -41,6 +41,7 @@ from anchordlm.workflows.reward_names import RewardNames
 
 _SAMPLING = {"length", "temperature", "top_p"}  # all that a baseline reads of the decoding
 _LOOKED_AT = 50
+_MOST_TOO_LONG = 0.1  # of an env's tasks
 _SPLIT_FINER = 3  # another tokenizer may make this many times the tokens of a policy's span
 
 
@@ -185,14 +186,14 @@ class Plan:
             for sweep in {str(changes): changes for changes in sweeps}.values():
                 try:
                     decoding = validate(Decoding, base.model_dump() | sweep)
-                    self._check(spec, reader, env, decoding)
+                    too_long = self._check(spec, reader, env, decoding)
                 except InputError as error:
                     spec.errors.append(InputError(f"On {env.title}{f' with {sweep}' * bool(sweep)}: {error}"))
                     if not sweep:  # the others would have nothing to be tested against
                         break
                     continue
                 spec.cells += [
-                    Cell(env, arm, policy, decoding, self._limits(entry, arm, policy), path, sweep)
+                    Cell(env, arm, policy, decoding, self._limits(entry, arm, policy), path, sweep, too_long)
                     for arm, policy in self.runnable[env]
                     if (entry.engine == "diffusion" or arm.name == "none") and (not sweep or arm in self.sweep_arms)
                 ]
@@ -247,15 +248,31 @@ class Plan:
 
     def _check(
         self, spec: ModelSpec, reader: Description | CausalCodec | None, env: EnvSpec, decoding: Decoding
-    ) -> None:
-        if isinstance(reader, Description):
-            check_tasks(env.tasks, reader, decoding)
-            check_templates(self.recipe.templates, env.tasks, reader.codec, decoding)
-        for task in env.tasks if isinstance(reader, CausalCodec) else ():
-            assert isinstance(reader, CausalCodec)
+    ) -> frozenset[str]:
+        """Returns the tasks that the context can't hold. If they are many, a score would mislead, so it raises."""
+        too_long: list[str] = []
+        for task in env.tasks:
             with naming(task):
-                size = len(reader.encode(task.shown, decoding.length)) + decoding.length
-            spec.longest = max(spec.longest, size)
+                try:
+                    if isinstance(reader, CausalCodec):
+                        size = len(reader.encode(task.shown, decoding.length)) + decoding.length
+                        spec.longest = max(spec.longest, size)
+                    elif reader:
+                        reader.codec.canvas(reader.codec.prompt(task), decoding.length)
+                except ContextError:
+                    too_long.append(task.task_id)
+                    if len(too_long) > _MOST_TOO_LONG * len(env.tasks):
+                        raise
+        if isinstance(reader, Description):
+            held = [task for task in env.tasks if task.task_id not in too_long]
+            check_tasks(held, reader, decoding)
+            check_templates(self.recipe.templates, held, reader.codec, decoding)
+        if too_long:
+            names = ", ".join(too_long)
+            log.warning(
+                "These tasks of %s don't fit the context of %s, and fail: %s.", env.title, spec.entry.title, names
+            )
+        return frozenset(too_long)
 
 
 def _code_of(arm: type[Arm], env: EnvSpec) -> list[Any]:

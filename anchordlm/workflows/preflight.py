@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
+from math import lcm
 from pathlib import Path
 from typing import Literal
 
@@ -90,7 +91,9 @@ def prepare(recipe: Recipe, splits: Splits, job: Job, anywhere: bool = False) ->
         raise InputError("Only SWE-bench's harness can judge a patch. Train on another env, and use this in `compare`.")
     trains = job != "measures" and recipe.finetune is not None
     if job != "measures":
-        _check_processes(recipe, job == "policy")
+        recipe = with_shared_batches(recipe, job == "policy")
+        if job == "policy" and recipe.grpo.vllm and not find_spec("vllm"):
+            raise InputError("grpo.vllm needs vLLM. Install anchordlm's extra `vllm`, or set grpo.vllm=null.")
         _check_trackers(recipe.logging.report_to)
         _check_splits(recipe, splits, job == "policy")
         if job == "policy" or recipe.reinforce:
@@ -140,8 +143,8 @@ def prepare(recipe: Recipe, splits: Splits, job: Job, anywhere: bool = False) ->
 
 
 def prepare_chains(recipe: Recipe, splits: Splits) -> list[ChainDataset]:
+    recipe = with_shared_batches(recipe, with_policy=False)
     assert recipe.acot is not None
-    _check_processes(recipe, with_policy=False)
     _check_trackers(recipe.logging.report_to)
     _check_splits(recipe, splits, with_policy=False)
     methods, codec = (
@@ -218,15 +221,28 @@ def _texts(splits: Splits, corpus: Corpus | None) -> Iterator[str]:
             return
 
 
-def _check_processes(recipe: Recipe, with_policy: bool) -> None:
+def with_shared_batches(recipe: Recipe, with_policy: bool) -> Recipe:
+    """Each batch_size becomes the nearest that the processes can share, in whole groups."""
+    processes = distributed.size()
     for name in (*recipe.tunings, "acot", *(("warm_start", "grpo") if with_policy else ())):
-        if (stage := getattr(recipe, name)) and stage.batch_size % (stage.accumulation * distributed.size()):
+        if not (stage := getattr(recipe, name)):
+            continue
+        if stage.batch_size % stage.accumulation:
             raise InputError(
-                f"{name}.batch_size ({stage.batch_size}) is shared by {distributed.size()} processes, each with "
-                f"{stage.accumulation} parts. Make it a multiple of {stage.accumulation * distributed.size()}."
+                f"{name}.batch_size ({stage.batch_size}) is split into {stage.accumulation} parts. Make it a multiple "
+                f"of {name}.accumulation."
             )
-    if with_policy and recipe.grpo.vllm and not find_spec("vllm"):
-        raise InputError("grpo.vllm needs vLLM. Install anchordlm's extra `vllm`, or set grpo.vllm=null.")
+        unit = lcm(stage.accumulation * processes, getattr(stage, "group_size", 1))
+        if (size := unit * max(1, round(stage.batch_size / unit))) != stage.batch_size:
+            log.warning(
+                "%s.batch_size is %d, not %d, so that %d processes can share it.",
+                name,
+                size,
+                stage.batch_size,
+                processes,
+            )
+            recipe = recipe.model_copy(update={name: stage.model_copy(update={"batch_size": size})})
+    return recipe
 
 
 def _check_splits(recipe: Recipe, splits: Splits, with_policy: bool) -> None:

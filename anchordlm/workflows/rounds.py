@@ -14,6 +14,7 @@ from anchordlm.recipes.schema import Recipe
 from anchordlm.rewards.grader import Grader
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.training.backbone_sft import finetune
+from anchordlm.training.policy_grpo import one_vllm_engine
 from anchordlm.training.rows import TrainingRow, solutions
 from anchordlm.utils import distributed
 from anchordlm.utils.logging import log
@@ -47,6 +48,7 @@ class Rounds:
         self._engine: RolloutEngine | None = None
         self._memo = self.folder / MEMO / "start"  # each backbone has its own
 
+    @one_vllm_engine()
     def run(self) -> Path:
         """Returns the last policy. `engine` and `recipe` then have the last backbone."""
         if self.stage.steps:

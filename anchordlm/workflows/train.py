@@ -44,6 +44,7 @@ from anchordlm.workflows.preflight import (
     prepare,
     prepare_chains,
     read,
+    with_shared_batches,
 )
 from anchordlm.workflows.restating import has_other_rewards, regrade
 from anchordlm.workflows.rounds import Rounds
@@ -183,6 +184,7 @@ def train_backbone(recipe: Source, out: str | Path) -> Path:
 def _train_chains(recipe: Recipe, folder: Path) -> Path:
     """A model for each method, and their comparison. Returns the first one's folder."""
     recipe, splits, grader = _read(recipe, folder)
+    recipe = with_shared_batches(recipe, with_policy=False)
     methods = prepare_chains(recipe, splits)
     check_signal(splits.train, grader)
     with open_run(folder, recipe, splits):

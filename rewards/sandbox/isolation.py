@@ -16,7 +16,7 @@ from pathlib import Path
 from anchordlm.utils.errors import InputError, suggest
 
 from .jobs import Job, Statements, Status
-from .pool import Worker, WorkerDied
+from .pool import Worker, WorkerDied, library_folders
 from .syscalls import build_filters
 from .wire import loads
 
@@ -77,8 +77,9 @@ def _choose(wanted: str) -> str:
             return level
         else:
             raise InputError(
-                f"This host can't isolate model-written code ({'; '.join(faults)}). Linux 5.13 or bubblewrap would, "
-                f"with libseccomp. To run anyway, set {SETTING}={level}. That gives {LEVELS[level]}."
+                f"This host can't isolate model-written code ({'; '.join(faults)}). That takes libseccomp, and "
+                "either a kernel with Landlock turned on (RHEL has it from 9.6) or bubblewrap's bwrap on the PATH. "
+                f"To run anyway, set {SETTING}={level}. That gives {LEVELS[level]}."
             )
     hint = f" Unset {SETTING} to take the best level that works." if wanted else ""
     raise InputError(f"The sandbox can't start ({'; '.join(faults)}).{hint}")
@@ -105,7 +106,7 @@ def start_server(level: str, tools: Iterable[str] = (), with_runners: bool = Fal
     filters = _filters() if level != "limits" else {}
     paths = sysconfig.get_paths()
     packages = existing([*site.getsitepackages(), *([site.getusersitepackages()] if site.ENABLE_USER_SITE else [])])
-    readable = existing([*_SYSTEM, paths["stdlib"], f"{sys.base_prefix}/lib", *packages, *tools])
+    readable = existing([*_SYSTEM, paths["stdlib"], f"{sys.base_prefix}/lib", *library_folders(), *packages, *tools])
     python = str(Path(sys.executable).resolve())
     command = [python, "-P", "-S", "-B", "-c", _BOOT, str(_PACKAGE.parent), *packages]
     if level == "bubblewrap":

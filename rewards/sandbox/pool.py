@@ -8,6 +8,7 @@ import subprocess
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from pathlib import PurePath
 from typing import Any
 
 from . import scratch
@@ -24,6 +25,12 @@ _ENVIRONMENT = {
 }
 
 
+def library_folders() -> list[str]:
+    """Those of LD_LIBRARY_PATH, which a Python from `module load` needs. One such as "." or a home is left out."""
+    folders = map(PurePath, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep))
+    return [str(path) for path in folders if path.is_absolute() and {"lib", "lib64"} & set(path.parts)]
+
+
 class WorkerDied(Exception):
     def __init__(self, code: int, complaint: str) -> None:
         super().__init__(complaint or f"the worker ended with code {code}")
@@ -36,10 +43,11 @@ class Worker:
     def __init__(self, command: Sequence[str], folder: str | None = None, shared: Sequence[int] = ()) -> None:
         """`folder` is removed when it stops. It inherits the descriptors in `shared`."""
         self.folder = folder
-        pipe = subprocess.PIPE
+        pipe, libraries = subprocess.PIPE, os.pathsep.join(library_folders())
+        environment = _ENVIRONMENT | ({"LD_LIBRARY_PATH": libraries} if libraries else {})
         # In a session of its own, so that Ctrl-C can't turn into a verdict.
         self.process = subprocess.Popen(
-            command, 0, None, pipe, pipe, pipe, env=_ENVIRONMENT, cwd="/", pass_fds=shared, start_new_session=True
+            command, 0, None, pipe, pipe, pipe, env=environment, cwd="/", pass_fds=shared, start_new_session=True
         )
         assert self.process.stdin and self.process.stdout
         self._channel = Channel(self.process.stdout.fileno(), self.process.stdin.fileno())

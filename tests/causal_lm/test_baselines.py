@@ -81,7 +81,7 @@ def test_a_reply_with_no_text_is_counted_and_named(server, tmp_path):
     for _ in range(2):
         (row,) = compare(recipe, tmp_path)["rows"]
         assert (row["statuses"]["no_reply"], row["no_replies"]) == (2, {"finish_reason: length": 2})
-    assert "sent no text for 2 requests (finish_reason: length). Raise" in (tmp_path / "report.html").read_text()
+    assert "gave no text for 2 rollouts (finish_reason: length). Raise" in (tmp_path / "report.html").read_text()
 
 
 def test_requests_and_their_retries_are_spaced_by_the_rate_limit(server, waits):

@@ -154,7 +154,9 @@ def test_bad_data_is_refused_by_name(tmp_path, env, record, options, message):
 
 def test_repobench_cuts_the_other_files_first_and_keeps_the_last_line(tmp_path, monkeypatch):
     hub = {"in_file": datasets.Dataset.from_list([LINE]), "cross_file_first": None}
-    monkeypatch.setattr(datasets, "load_dataset", lambda name, _: {"tianyang/repobench_python_v1.1": hub}[name])
+    monkeypatch.setattr(
+        datasets, "load_dataset", lambda name, _, verification_mode: {"tianyang/repobench_python_v1.1": hub}[name]
+    )
     whole, some, least = (
         load_env("repobench", subset="in_file", instruct=False, context=size).test[0].prompt for size in (9999, 200, 16)
     )

@@ -5,6 +5,7 @@ import subprocess
 import threading
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from anchordlm.cli import app
 from anchordlm.recipes.loading import shipped_recipes
 from anchordlm.rewards.grader import Grader, RewardSettings
 from anchordlm.rollouts.engine import RolloutEngine
+from anchordlm.workflows.preflight import with_shared_batches
 
 ROOT = Path(__file__).parents[1]
 WITNESS = """
@@ -53,11 +55,19 @@ def test_two_processes_train_and_evaluate_and_stop_together(launcher, debug_reci
     torch.testing.assert_close(*(load_file(run / "backbone/model.safetensors") for run in runs), atol=2e-3, rtol=0)
 
 
-def test_a_batch_that_the_processes_cannot_share_is_refused(debug_recipe, tmp_path, monkeypatch, no_weights):
-    monkeypatch.setattr("anchordlm.utils.distributed.size", lambda: 3)
-    monkeypatch.setattr("anchordlm.utils.distributed.gather", lambda value: [value] * 3)
-    with pytest.raises(InputError, match=r"finetune\.batch_size \(4\) is shared by 3 processes"):
-        train(load_recipe(debug_recipe), tmp_path)
+@pytest.mark.parametrize(("processes", "size"), [(1, 64), (3, 72), (5, 80), (6, 72), (7, 56), (8, 64), (32, 128)])
+def test_any_number_of_processes_can_share_a_batch(monkeypatch, processes, size):
+    monkeypatch.setattr("anchordlm.utils.distributed.size", lambda: processes)
+    assert with_shared_batches(load_recipe("llada15_code"), True).grpo.batch_size == size
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="torch sees a GPU")
+def test_a_gpu_recipe_never_falls_back_to_the_cpu(tmp_path, monkeypatch, no_weights):
+    old = RuntimeError("The NVIDIA driver on your system is too old (found version 11040). Please update it.")
+    monkeypatch.setattr(torch.cuda, "init", Mock(side_effect=old))
+    for name in GPU_RECIPES:
+        with pytest.raises(InputError, match=r"sees no GPU .*too old \(found version 11040\)\)"):
+            train(name, tmp_path)
 
 
 @pytest.mark.parametrize("mode", ["colocate", "server"])
@@ -95,6 +105,10 @@ def test_the_policy_is_sampled_through_trls_vllm_hook(debug_recipe, finished_run
     assert (engine.options["mode"], engine.syncs) == (mode, 2)
     assert engine.options["server_base_url"] == ("http://127.0.0.1:8000" if mode == "server" else None)
     assert jsonl(tmp_path / "metrics.jsonl")[0]["anchors/valid"] == 1
+    made.clear()
+    rounds = ["finetune={steps: 0}", "alongside={rounds: 2, steps: 0}"]
+    train(load_recipe(recipe, rounds), tmp_path / "rounds")
+    assert [engine.syncs for engine in made] == [4]
 
 
 def test_a_batch_is_graded_while_the_next_is_denoised(conformance, monkeypatch):
@@ -140,5 +154,5 @@ def test_a_gpu_recipe_passes_check_and_runs_a_step(name, model_folder, tmp_path,
     ]
     checked = CliRunner().invoke(app, ["check", name, *overrides], catch_exceptions=False)
     assert checked.exit_code == 0 and "Estimated memory on each GPU: 1." in checked.stdout
-    assert len(train(load_recipe(name, overrides), tmp_path / "run")["rows"]) == 8
+    assert len(train(load_recipe(name, [*overrides, "device=cpu"]), tmp_path / "run")["rows"]) == 8
     assert any("reward" in row for row in jsonl(tmp_path / "run/metrics.jsonl"))

@@ -1,0 +1,111 @@
+"""What a scheduler and a cluster's modules do to a run."""
+
+import json
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from anchordlm import Task, compare, load_comparison, load_recipe, train
+from anchordlm.rewards.sandbox.isolation import FULL, isolation, start_server
+from anchordlm.rewards.sandbox.jobs import Job, Statements, Status
+from anchordlm.rewards.sandbox.wire import loads
+from anchordlm.rollouts import cache
+from anchordlm.training.termination import Termination
+
+SBATCH = Path(__file__).parents[2] / "scripts/slurm.sbatch"
+STAND_INS = {
+    "scontrol": 'if [ "$1" = show ]; then echo node; else echo "$@" >> log; fi',
+    "scancel": 'echo "$@" >> log; kill -TERM "$(cat step)"',
+    "srun": """echo "$1 $2" >> log; echo $$ > step
+[ -z "$ENDS_WITH" ] || exit "$ENDS_WITH"
+trap 'sleep 0.2; echo saved >> log; exit 143' TERM
+sleep 0.2; kill -USR1 $PPID
+for _ in $(seq 200); do sleep 0.1; done""",
+}
+
+
+@pytest.mark.parametrize(("stage", "step"), [("warm_start", 3), ("grpo", 5)])
+def test_sigterm_saves_the_step_and_the_rerun_equals_an_unbroken_run(
+    debug_recipe, finished_run, tmp_path, monkeypatch, stage, step
+):
+    def terminate(self, args, state, control, **_):
+        if (self.stage, state.global_step + 1) == (stage, step):
+            signal.raise_signal(signal.SIGTERM)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
+        patch.setattr(Termination, "on_step_begin", terminate)
+        train(load_recipe(debug_recipe), tmp_path)
+    assert (tmp_path / f"checkpoints/{stage}/checkpoint-{step}/complete").exists()
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    train(load_recipe(debug_recipe), tmp_path)
+    last = (load_file(run / "checkpoints/grpo/checkpoint-12/model.safetensors") for run in (tmp_path, finished_run))
+    torch.testing.assert_close(*last, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(("ends_with", "more"), [("0", []), ("2", []), ("", ["--signal=TERM 7", "saved", "requeue 7"])])
+def test_the_slurm_script_requeues_only_once_its_time_is_up(tmp_path, ends_with, more):
+    for name, body in STAND_INS.items():
+        (tmp_path / name).write_text(f"#!/usr/bin/env bash\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    job = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "node", "SLURM_NNODES": "1", "SLURM_CPUS_PER_TASK": "32"}
+    environment = job | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "ENDS_WITH": ends_with}
+    assert subprocess.run(["bash", SBATCH], cwd=tmp_path, env=environment, timeout=60).returncode == int(ends_with or 0)
+    assert (tmp_path / "log").read_text().splitlines() == ["--cpus-per-task 32", *more]
+
+
+@pytest.mark.parametrize(
+    ("characters", "seconds", "sizes"), [(9, 0.1, [64, 6]), (60_000, 6, [2, 30, 30, 8]), (9, 999, [64, *[1] * 6])]
+)
+def test_saves_follow_the_clock(tmp_path, monkeypatch, characters, seconds, sizes):
+    chunks = []
+    monkeypatch.setattr(cache, "monotonic", lambda: sum(chunks) * seconds)
+
+    def work(tasks):
+        chunks.append(len(tasks))
+        return [{"task_id": task.task_id, "flops": 0} for task in tasks]
+
+    cache.fill(tmp_path / "saved.jsonl", [Task(str(n), "x" * characters) for n in range(70)], "name", lambda: work)
+    assert chunks == sizes
+
+
+def test_the_sandbox_has_the_libraries_of_a_module_and_no_other_folder(tmp_path, monkeypatch):
+    (tmp_path / "lib").mkdir()
+    for name in ("lib/libfoo.so", "notes"):
+        (tmp_path / name).write_text("text")
+    monkeypatch.setenv("LD_LIBRARY_PATH", f"{tmp_path}/lib::.:{tmp_path}")
+    program = "import os\ndef path(): return os.environ['LD_LIBRARY_PATH']\n"
+    program += "def opens(name):\n    try: return bool(open(name).read())\n    except OSError: return False"
+    tests = (f"assert path() == '{tmp_path}/lib'", f"assert opens('{tmp_path}/lib/libfoo.so')")
+    tests += (f"assert opens('{tmp_path}/notes') == {isolation() not in FULL}",)
+    worker = start_server(isolation())
+    status, detail, *_ = loads(worker.ask(Job(Statements(program, "", "", tests, ()), 5, 1024).flatten()))
+    worker.stop()
+    assert status == Status.PASSED, detail
+
+
+def test_a_task_that_is_too_long_fails_alone(finished_run, model_folder, tmp_path, jsonl, caplog):
+    prompts = [f"f: sum {number}" for number in range(10)]
+    records = [
+        {"task_id": str(n), "prompt": text, "tests": "assert f()", "split": "test"}
+        for n, text in enumerate([*prompts, "a b " * 40_000])
+    ]
+    (tmp_path / "tasks.jsonl").write_text("\n".join(map(json.dumps, records)))
+    recipe = {
+        "envs": [{"name": "code", "data": str(tmp_path / "tasks.jsonl")}],
+        "backbones": [
+            {"model": str(finished_run / "backbone")},
+            {"model": model_folder("llama"), "engine": "transformers"},
+        ],
+        "policies": [str(finished_run / "policy")],
+        "arms": ["none", "policy", "shuffled"],
+        "decoding": {"length": 44, "steps": 2},
+    }
+    results = compare(load_comparison(recipe), tmp_path / "out")
+    assert [(row["tasks"], row["no_replies"]) for row in results["rows"]] == [(11, {"too long for the context": 1})] * 4
+    assert "and fail: 10." in caplog.text and (tmp_path / "out/report.html").exists()
+    assert compare(load_comparison(recipe), tmp_path / "out")["rows"] == results["rows"]
