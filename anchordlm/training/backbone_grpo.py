@@ -183,12 +183,18 @@ class _GrpoTrainer(BackboneTrainer):
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        """The mean over the whole batch's tokens. A place with no weight scores 0 everywhere, and is left out."""
+        """The mean over the whole batch's tokens, or for ESPO its rollouts. A place with no weight scores 0."""
         scores, counted = estimators.token_scores(model, **inputs["views"]), inputs["views"]["weights"].any(1)
         old, reference = (inputs.get(name, scores.detach()) for name in ("old", "reference"))
-        losses = estimators.token_losses(scores, old, reference, inputs["advantage"], self.settings.clip)
-        loss, divergence = (term[counted].sum() / inputs["tokens"] for term in losses)
-        self.note(
-            kl=divergence, clipped=(((scores - old).exp() - 1).abs() > self.settings.clip).sum() / inputs["tokens"]
-        )
+        terms = scores, old, reference, inputs["advantage"], self.settings.clip
+        if self.sampler.estimator is estimators.espo:
+            lengths, count = counted.sum(1, keepdim=True).clamp(min=1), len(scores)
+            losses = estimators.sequence_losses(*terms, lengths)
+            change = (scores - old).sum(1, keepdim=True) / lengths
+        else:
+            by_token, divergences = estimators.token_losses(*terms)
+            losses = by_token[counted], divergences[counted]
+            change, count = scores - old, inputs["tokens"]
+        loss, divergence = (term.sum() / count for term in losses)
+        self.note(kl=divergence, clipped=((change.exp() - 1).abs() > self.settings.clip).sum() / count)
         return loss + self.settings.beta * divergence

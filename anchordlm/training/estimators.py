@@ -21,6 +21,7 @@ from anchordlm.utils.plugins import check_name, find
 
 NOISE = (0.2, 0.8)  # DiffuCoder draws the share of masks from this range
 _PROMPT_NOISE = 0.15  # d1's
+_ESPO_PAIRS = 2
 
 
 class View(NamedTuple):
@@ -47,11 +48,21 @@ def d1(given: Sequence[int], written: Sequence[int], noise: float, rng: random.R
     return [View([*(column for column in given if rng.random() < _PROMPT_NOISE), *written], 1)]
 
 
+def espo(given: Sequence[int], written: Sequence[int], noise: float, rng: random.Random) -> list[View]:
+    """Pairs of complementary masks, of a uniformly drawn size. A rollout's scores add up to an estimate of its ELBO."""
+    views = []
+    for _ in range(_ESPO_PAIRS):
+        order, count = rng.sample(written, len(written)), rng.randint(0, len(written))
+        for masked in (order[:count], order[count:]):
+            views.append(View(masked, (len(written) + 1) / max(1, len(masked)) / (2 * _ESPO_PAIRS)))
+    return views
+
+
 def _with_whole(written: Sequence[int], first: list[int], second: list[int], noise: float) -> list[View]:
     return [View(list(written), 1 / 2), View(first, 1 / (2 * noise)), View(second, 1 / (2 * (1 - noise)))]
 
 
-ESTIMATORS: dict[str, Estimator] = {"coupled": coupled, "independent": independent, "d1": d1}
+ESTIMATORS: dict[str, Estimator] = {"coupled": coupled, "independent": independent, "d1": d1, "espo": espo}
 
 
 def find_estimator(name: str) -> Estimator:
@@ -79,14 +90,15 @@ def count_views(estimator: Estimator) -> int:
 def lay_out(
     estimator: Estimator, rollouts: Sequence[tuple[Canvas, Rollout]], codec: Codec, noise: float, rng: random.Random
 ) -> dict[str, Tensor]:
-    """[rollout, view, column]. Tokens after the first end token are masked like the rest, but have no weight."""
+    """[rollout, view, column]. Tokens after the first end token are masked like the rest, and only ESPO counts them."""
     rows, count = [], count_views(estimator)
     for canvas, rollout in rollouts:
         clean, start = torch.tensor([*canvas.before, *rollout.token_ids, *canvas.after]), len(canvas.before)
         written = [start + at for at, step in enumerate(rollout.set_at) if step]
         counted = torch.zeros(len(clean))
         counted[written] = 1
-        counted[start + codec.kept(rollout.token_ids) :] = 0
+        if estimator is not espo:
+            counted[start + codec.kept(rollout.token_ids) :] = 0
         given = [*range(start), *range(start + canvas.length, canvas.size)]
         views = estimator(given, written, noise, rng)
         if len(views) != count:
@@ -126,3 +138,12 @@ def token_losses(
     """GRPO's clipped loss, and its estimate of the KL divergence from the reference."""
     ratio, gap = (scores - old).exp(), reference - scores
     return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage), gap.exp() - gap - 1
+
+
+def sequence_losses(
+    scores: Tensor, old: Tensor, reference: Tensor, advantage: Tensor, clip: float, lengths: Tensor
+) -> tuple[Tensor, Tensor]:
+    """ESPO's, [rollout, 1]. The ratio is that of whole rollouts' ELBOs per token, and the divergence is quadratic."""
+    now, before, start = (each.sum(1, keepdim=True) for each in (scores, old, reference))
+    losses, _ = token_losses(now / lengths, before / lengths, now / lengths, advantage, clip)
+    return losses, (now - start).square() / (2 * lengths)

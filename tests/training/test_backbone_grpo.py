@@ -1,7 +1,7 @@
 import math
 import random
 import subprocess
-from itertools import groupby, product
+from itertools import groupby, permutations, product
 
 import numpy as np
 import pytest
@@ -11,7 +11,16 @@ from safetensors.torch import load_file
 from anchordlm import Anchor, Decoding, InputError, denoise, load_backbone, load_recipe, train_backbone
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.training import backbone_grpo
-from anchordlm.training.estimators import ESTIMATORS, advantages, coupled, d1, lay_out, token_losses, token_scores
+from anchordlm.training.estimators import (
+    ESTIMATORS,
+    advantages,
+    coupled,
+    d1,
+    lay_out,
+    sequence_losses,
+    token_losses,
+    token_scores,
+)
 
 
 def rolled_out(backbone, length, anchors=()):
@@ -65,6 +74,28 @@ def test_both_pairs_have_the_mean_over_all_masks_and_the_coupled_one_varies_less
     )
 
 
+def test_espo_estimates_the_log_likelihood_averaged_over_all_orders(conformance):
+    backbone = conformance("llada")
+    canvas, rollout = rolled_out(backbone, 3)
+    clean, start = torch.tensor([*canvas.before, *rollout.token_ids]), len(canvas.before)
+
+    def log_prob(column, *still_masked):
+        ids = clean.index_fill(0, torch.tensor([column, *still_masked]), backbone.codec.mask_id)
+        return backbone.logits(ids[None])[0].log_softmax(-1)[column, clean[column]].item()
+
+    exact = sum(log_prob(*order[at:]) for order in permutations(range(start, start + 3)) for at in range(3)) / 6
+    views = lay_out(ESTIMATORS["espo"], [(canvas, rollout)] * 2000, backbone.codec, 0.5, random.Random(0))
+    bounds = token_scores(backbone.model, **views).sum(1)
+    assert abs(bounds.mean() - exact) < 4 * bounds.std() / math.sqrt(2000) < abs(exact) / 20
+
+
+def test_espos_ratio_and_divergence_are_of_whole_rollouts():
+    scores, zeros = torch.tensor([[4.0, 1 / 4, 1], [9, 1, 1], [9, 1, 1]]).log(), torch.zeros(3, 3)
+    losses, divergence = sequence_losses(scores, zeros, zeros, torch.tensor([[1], [1], [-1]]), 0.5, torch.tensor(2))
+    assert losses.flatten().tolist() == pytest.approx([-1, -1.5, 3])
+    assert divergence.flatten().tolist() == pytest.approx([0, *[math.log(9) ** 2 / 4] * 2], abs=1e-6)
+
+
 @pytest.mark.parametrize("estimator", ["coupled", "independent", "d1"])
 def test_anchors_and_what_follows_the_end_get_no_gradient(backbone, estimator):
     canvas, rollout = rolled_out(backbone, 8, [Anchor("zq", 2)])
@@ -104,7 +135,7 @@ def recipe(debug_recipe, finished_run, tmp_path):
     return lambda *more: load_recipe(debug_recipe, [*start, "reinforce.learning_rate=0.02", *more])
 
 
-@pytest.mark.parametrize("estimator", ["coupled", "d1"])
+@pytest.mark.parametrize("estimator", ["coupled", "d1", "espo"])
 def test_the_backbone_moves_towards_the_reward(recipe, estimator, tmp_path, jsonl):
     changes = [
         f"reinforce.estimator={estimator}",
