@@ -37,6 +37,10 @@ EnvOptions = Annotated[
 ]
 Data = Annotated[str | None, typer.Option(metavar="FILE", help="Its tasks. By default they come from the hub.")]
 Family = Annotated[str | None, typer.Option(help="The backbone's family, if it isn't recognised.")]
+Quantized = Annotated[str | None, typer.Option(metavar="4bit|8bit", help="Load the backbone in fewer bits.")]
+Dtype = Annotated[
+    Literal["auto", "float32", "bfloat16", "float16"], typer.Option(help="The dtype of the backbone's weights.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON Lines.")]
 
 
@@ -194,11 +198,9 @@ def generate(
     ] = None,
     seed: Annotated[int, typer.Option(help="The seed of the denoising noise.")] = 0,
     family: Family = None,
-    quantize: Annotated[str | None, typer.Option(metavar="4bit|8bit", help="Load the backbone in fewer bits.")] = None,
+    quantize: Quantized = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system prompt.")] = None,
-    dtype: Annotated[
-        Literal["auto", "float32", "bfloat16", "float16"], typer.Option(help="The dtype of the backbone's weights.")
-    ] = "auto",
+    dtype: Dtype = "auto",
     any_length: Annotated[
         bool,
         typer.Option("--any-length", help="Let the policy or the sampler choose the hole's length, up to `length`."),
@@ -244,6 +246,34 @@ def export(
     from anchordlm.workflows import export as workflow
 
     print(workflow.export(policy, out, backbone))
+
+
+@app.command()
+def verify(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A backbone's hub id or folder.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Decoding settings, such as length=128.")
+    ] = None,
+    family: Family = None,
+    quantize: Quantized = None,
+    dtype: Dtype = "auto",
+    env: Annotated[str | None, typer.Option(metavar="NAME", help="Check on its tasks, not on general text.")] = None,
+    data: Data = None,
+) -> None:
+    """Check that a backbone runs as it was trained to, and measure its speed. Exits with 1 on a fault."""
+    from anchordlm.recipes.loading import apply_overrides
+    from anchordlm.utils.validation import validate
+
+    decoding = validate(anchordlm.Decoding, apply_overrides({}, overrides or []))
+    if data and not env:
+        raise InputError("--data holds the tasks of an env. Name that with --env, such as code or text.")
+    from anchordlm.cli.verify import show_verify
+    from anchordlm.workflows.verify.samples import GENERAL, from_tasks
+
+    _quieten()
+    samples = from_tasks(anchordlm.load_env(env, **_env_options(data, None))) if env else GENERAL
+    options = {"family": family, "quantize": quantize, "dtype": dtype}
+    raise typer.Exit(1 if show_verify(model, options, samples, decoding) else 0)
 
 
 @app.command()
