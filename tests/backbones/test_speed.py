@@ -64,7 +64,7 @@ def test_a_run_resumes_in_the_dtype_that_it_began_in(
 def test_a_comparison_keeps_its_dtype_after_a_visit_to_a_cpu_without_it(tmp_path, monkeypatch):
     for has in (True, False, True):
         cpu_with_bfloat16(monkeypatch, has)
-        with dtype_as_begun(tmp_path, "comparison"), open_comparison(tmp_path, {}):
+        with dtype_as_begun(tmp_path, "comparison"), open_comparison(tmp_path, {}, {}):
             assert devices.pick_dtype(CPU, "auto") == (torch.bfloat16 if has else torch.float32)
 
 
