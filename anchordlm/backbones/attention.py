@@ -64,12 +64,22 @@ def _padding_mask(attention_mask: Tensor | None = None, **_: Any) -> Tensor | No
     return None if attention_mask is None else attention_mask[:, None, None, :].bool()
 
 
-def visibility(real: Tensor | None, columns: Tensor, width: int, block: int | None) -> Tensor | None:
-    """[row, 1, query, key]: which keys the queries at `columns` see. `real` marks what isn't padding."""
+def visibility(
+    real: Tensor | None, columns: Tensor, width: int, block: int | None, context: Tensor | None = None
+) -> Tensor | None:
+    """[row, 1, query, key]: which keys the queries at `columns` see. `real` marks what isn't padding.
+
+    A row's first `context` columns attend causally, and its blocks are counted from there.
+    """
     mask = _padding_mask(real)
     if block is None:
         return mask
-    earlier = torch.arange(width, device=columns.device) // block <= (columns // block)[:, None, :, None]
+    keys, queries = torch.arange(width, device=columns.device), columns[:, None, :, None]
+    if context is None:
+        earlier = keys // block <= queries // block
+    else:
+        first = context[:, None, None, None]
+        earlier = (keys <= queries) | ((queries >= first) & ((keys - first) // block <= (queries - first) // block))
     return earlier if mask is None else earlier & mask
 
 

@@ -19,6 +19,7 @@ from anchordlm.backbones.settings import Switch
 from anchordlm.core.decoding import Decoding
 
 LOGITS_AT_ONCE = 2**26  # 256 MiB in float32
+GROWING_HOLE = 2  # where the expand token may be written; a response is 0, or false, and any other hole 1
 
 
 @dataclass(repr=False, eq=False)
@@ -60,12 +61,13 @@ class Backbone:
 
     @torch.no_grad()
     def logits(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
-        """[batch, length, vocabulary]. Row i predicts token i."""
+        """[batch, length, vocabulary]. Row i predicts token i. A causal context is all before the first mask."""
         ids = torch.as_tensor(input_ids, device=self.device)
         mask = None if attention_mask is None else attention_mask.to(self.device)
         if self.is_decoder:
             columns = torch.arange(ids.shape[1], device=self.device)[None]
-            mask = attention.visibility(mask, columns, ids.shape[1], self.codec.block)
+            context = (ids == self.codec.mask_id).int().argmax(1) if self.codec.causal_context else None
+            mask = attention.visibility(mask, columns, ids.shape[1], self.codec.block, context)
         logits = self.model(input_ids=ids, attention_mask=mask).logits
         return torch.cat([logits[:, :1], logits[:, :-1]], 1) if self.codec.shift else logits
 
@@ -133,11 +135,13 @@ class Backbone:
 
     @cached_property
     def _bans(self) -> tuple[Tensor, Tensor]:
-        """The special tokens, and what is added to their logits in a response and in a hole."""
-        special = sorted(self.codec.special_ids)
-        unwritable = {self.codec.mask_id, self.codec.pad_id} - self.codec.end_ids
-        response = [-torch.inf if token in unwritable else 0.0 for token in special]
-        bans = torch.tensor([response, [-torch.inf] * len(special)], device=self.device)
+        """The special tokens, and what is added to their logits in a response, in a hole and in a growing hole."""
+        codec = self.codec
+        special, hole = sorted(codec.special_ids), {codec.delete_id}
+        response = (codec.special_ids - {codec.mask_id, codec.pad_id}) | codec.end_ids
+        allowed = (response if codec.delete_id is None else hole, hole, hole | {codec.expand_id})
+        table = [[0.0 if token in tokens else -torch.inf for token in special] for tokens in allowed]
+        bans = torch.tensor(table, device=self.device)
         return torch.tensor(special, device=self.device), bans
 
 

@@ -9,15 +9,16 @@ from typing import Any
 from anchordlm.core.canvas import Anchor, Canvas, Hole, Prompt
 from anchordlm.core.chat import Chat, apply_template, as_text
 from anchordlm.core.task import Task
-from anchordlm.utils.errors import AnchorError, InputError
+from anchordlm.utils.errors import AnchorError, ContextError, InputError
 
 _CLOSING = " \t\r\n.,;:!?)]}%'-"  # a suffix that begins so needs no space before it
 _END_TAG = "[/Answer]"  # dllm-hub's ModernBERT chat models end a turn with this plain text
 
 
 class Codec:
-    """A tokenizer with what the sampler must know of its model. `shift` and `block` are as in `Family`.
+    """A tokenizer with what the sampler must know of its model, which is named as in `Family`.
 
+    The end token of a model with an `expand_id` ends nothing. It is the `delete_id`, and spells no text.
     A model with uniform noise denoises `uniform_canvas` tokens at a time, and its `mask_id` is only a stand-in.
     """
 
@@ -30,25 +31,33 @@ class Codec:
         shift: bool = False,
         block: int | None = None,
         uniform_canvas: int | None = None,
+        *,
+        causal_context: bool = False,
+        expand_id: int | None = None,
+        framed: bool = False,
     ) -> None:
         if mask_id is None and tokenizer.mask_token_id is None:
             raise InputError(f"The tokenizer of '{tokenizer.name_or_path}' has no mask token. Use a masked LM.")
         self.tokenizer, self.context, self.shift, self.block = tokenizer, context, shift, block
-        self.uniform_canvas = uniform_canvas
+        self.uniform_canvas, self.causal_context, self.expand_id = uniform_canvas, causal_context, expand_id
         self.mask_id: int = tokenizer.mask_token_id if mask_id is None else mask_id
         self.pad_id: int = tokenizer.pad_token_id if tokenizer.pad_token_id is not None else self.mask_id
         tokenizer_end = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
         ends = [token for token in (tokenizer_end, *end_ids) if token is not None]
         self.end_id: int | None = next(iter(ends), None)  # what fills a canvas after the response
-        self.end_ids = frozenset(ends)
+        self.delete_id = None if expand_id is None else tokenizer_end
+        self.end_ids = frozenset(ends if expand_id is None else ())
         added = (index for index, token in tokenizer.added_tokens_decoder.items() if token.special)
-        self.special_ids = frozenset([*tokenizer.all_special_ids, *added, *ends, self.mask_id])
+        own = [self.mask_id] if expand_id is None else [self.mask_id, expand_id]
+        self.special_ids = frozenset([*tokenizer.all_special_ids, *added, *ends, *own])
         # The tokens that the model expects around any text, such as [CLS] and [SEP].
-        framed = tokenizer("1", return_special_tokens_mask=True)
-        inner = [index for index, is_frame in enumerate(framed["special_tokens_mask"]) if not is_frame]
-        self._opening, self._closing = framed["input_ids"][: inner[0]], framed["input_ids"][inner[-1] + 1 :]
+        sample = tokenizer("1", return_special_tokens_mask=True)
+        inner = [index for index, is_frame in enumerate(sample["special_tokens_mask"]) if not is_frame]
+        self._opening, self._closing = sample["input_ids"][: inner[0]], sample["input_ids"][inner[-1] + 1 :]
+        if framed:
+            self._opening, self._closing = [tokenizer.bos_token_id], [tokenizer.eos_token_id]
         self._spell = partial(tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        self._word = framed["input_ids"][inner[0] : inner[-1] + 1]
+        self._word = sample["input_ids"][inner[0] : inner[-1] + 1]
         self._word_size = len(self._spell(self._word))
         # WordPiece and SentencePiece begin any text as a new word, and drop that word's space when they decode it.
         self.adds_space = self.continuation(self._word).startswith(" ")
@@ -164,12 +173,13 @@ class Codec:
             before, after = apply_template(self.tokenizer, prompt), []
         else:
             before, after = self._opening + self.encode(as_text(prompt)), self._closing
-        if (self.shift or self.uniform_canvas) and not before:  # the first token is predicted from what is before it
+        # The first token is predicted from what is before it.
+        if (self.shift or self.uniform_canvas or self.causal_context) and not before:
             before = [self.pad_id if self.tokenizer.bos_token_id is None else self.tokenizer.bos_token_id]
         hole = prompt if isinstance(prompt, Hole) else None
         canvas = Canvas(tuple(before), length, tuple(after), bool(hole), hole)
         if canvas.size > self.context:
-            raise InputError(
+            raise ContextError(
                 f"The prompt ({canvas.size - length} tokens) and the canvas ({length}) exceed the backbone's "
                 f"context of {self.context} tokens. Shorten the prompt or lower the length."
             )

@@ -22,7 +22,11 @@ from anchordlm.utils.storage import BEFORE_RL
 
 # What a maker's config says of its own code, or of running it causally.
 _NOT_OURS = {"model_type", "architectures", "auto_map", "attn_implementation", "sliding_window", "layer_types"}
-_TRAITS = ("name", "stock_type", "end_tokens", "filler", "shift", "block", "context")
+_TRAITS = (
+    *("name", "stock_type", "end_tokens", "filler", "shift", "block", "context"),
+    *("causal_context", "expand_token", "framed", "thinking"),
+)
+_THINKING = "{%- set enable_thinking = true %}"
 
 
 class Denoiser(NamedTuple):
@@ -115,6 +119,8 @@ def describe_scratch(family: str | None, size: Size, tokenizer: Any, canvas: int
         return Description(SCRATCH, None, chosen, config, codec, gemma_files.recommended(config))
     if "moe" in chosen.stock_type:
         raise InputError(f"A backbone from scratch has no experts, so it can't be of the family {chosen.name}.")
+    if chosen.expand_token or chosen.framed or chosen.causal_context:
+        raise InputError(f"Training from scratch doesn't teach the rules of {chosen.name}. Use llada or dream.")
     start = {"initializer_range": size.width**-0.5, "rope_theta": 1000.0}  # as for the masked LM
     config = scratch.decoder_config(chosen.stock_type, size, tokenizer, is_causal=False, use_cache=False, **start)
     codec = Codec(tokenizer, tokenizer.model_max_length, shift=chosen.shift, block=chosen.block)
@@ -147,7 +153,10 @@ def _masked_lm(name: str, theirs: Config) -> tuple[PreTrainedConfig, Codec]:
 def _stock_config(name: str, family: Family, theirs: Config) -> PreTrainedConfig:
     for key, value in family.requires.items():
         if theirs.get(key) is not None and theirs[key] != value and (theirs[key] or value):
-            raise InputError(f"'{name}' has {key}={theirs[key]!r}, and the family {family.name} needs {value!r}.")
+            raise InputError(
+                f"'{name}' has {key}={theirs[key]!r}, and the family {family.name} needs {value!r}. If another family "
+                "in docs/backbones.md fits it, name that in backbone.family."
+            )
     if theirs.get("use_sliding_window"):
         raise InputError(f"'{name}' has use_sliding_window=True, which isn't supported.")
     try:
@@ -168,6 +177,8 @@ def _codec(name: str, family: Family, theirs: Config, config: PreTrainedConfig) 
     else:
         tokenizer = getattr(transformers, kind).from_pretrained(name)
     tokenizer.chat_template = tokenizer.chat_template or family.template
+    if family.thinking and isinstance(tokenizer.chat_template, str):
+        tokenizer.chat_template = _THINKING + tokenizer.chat_template.removeprefix(_THINKING)
     vocabulary = tokenizer.get_vocab()
     # Never generation_config.json, where some makers have it wrong.
     named = vocabulary.get(family.mask_token)
@@ -182,7 +193,24 @@ def _codec(name: str, family: Family, theirs: Config, config: PreTrainedConfig) 
         )
     context = min(family.context or config.max_position_embeddings, config.max_position_embeddings)
     ends = [vocabulary[token] for token in (*family.end_tokens, family.filler) if token in vocabulary]
-    codec = Codec(tokenizer, context, known[0], ends, family.shift, family.block)
+    if family.expand_token and family.expand_token not in vocabulary:
+        raise InputError(
+            f"The tokenizer of '{name}' has no {family.expand_token}, which the family {family.name} needs. If it is "
+            "of another family, name that in backbone.family."
+        )
+    if family.framed and None in (tokenizer.bos_token_id, tokenizer.eos_token_id):
+        raise InputError(f"The family {family.name} needs bos_token and eos_token in the tokenizer_config of '{name}'.")
+    codec = Codec(
+        tokenizer,
+        context,
+        known[0],
+        ends,
+        family.shift,
+        family.block,
+        causal_context=family.causal_context,
+        expand_id=vocabulary.get(family.expand_token),
+        framed=family.framed,
+    )
     codec.end_id = vocabulary.get(family.filler, codec.end_id)
     return codec
 

@@ -40,7 +40,16 @@ def _llada_moe(theirs: Config) -> Config:
     return {**theirs, "moe_intermediate_size": theirs["expert_intermediate_size"], "norm_topk_prob": normalised}
 
 
+def _llada2_2(_theirs: Config) -> Config:
+    raise InputError(
+        "LLaDA2.2 isn't supported: it routes experts by block (expert_capacity), which no stock class does, and it "
+        "inserts and deletes tokens. Use LLaDA2.1."
+    )
+
+
 def _llada2(theirs: Config) -> Config:
+    if theirs.get("expert_capacity"):
+        return _llada2_2(theirs)
     experts = {"n_routed_experts": theirs["num_experts"], "n_shared_experts": theirs["num_shared_experts"]}
     return {**theirs, **experts, "use_qk_norm": theirs.get("use_qk_norm", True), "norm_topk_prob": True}
 
@@ -145,30 +154,83 @@ SDAR = replace(
     A2D_QWEN3,
     name="sdar",
     model_type="sdar",
+    requires={"block_size": 4},
     mask_token=151669,  # its files give this token two names
     block=4,
+    thinking=True,  # its template is Qwen3's, and its makers never turn that off
     decoding=Decoding(length=256, block=4),
 )
+SDAR_MOE = replace(SDAR, name="sdar_moe", stock_type="qwen3_moe", model_type="sdar_moe")
+STABLE_DIFFCODER = Family(
+    "stable_diffcoder",
+    "llama",
+    model_type="llama",
+    named="Stable.?DiffCoder",
+    mask_token=5,
+    block=4,
+    context=8192,
+    decoding=Decoding(length=256, block=4),
+)
+NEMOTRON = Family(
+    "nemotron",
+    "ministral3",
+    model_type="nemotron_labs_diffusion",
+    requires={"dlm_paradigm": "bidirectional", "block_size": 32, "sliding_window": None},
+    keys={r"^encoder\.": "model.", r"^diffusion_head": "lm_head"},
+    end_tokens=("<|im_end|>",),
+    block=32,
+    causal_context=True,
+    decoding=Decoding(length=256, block=32),
+)
+DREAMON = replace(
+    DREAM,
+    name="dreamon",
+    named="DreamOn",
+    expand_token="<|expand|>",
+    framed=True,
+    context=2048,
+    chat=False,
+    decoding=Decoding(order="entropy", tempered=True, resize=4),
+)
+
+
+def _in_blocks(family: Family, suffix: str, named: str, size: int) -> Family:
+    """Its checkpoints that were trained with blocks of `size`, which only their names tell."""
+    decoding = Decoding(length=256, block=size)
+    return replace(family, name=f"{family.name}_{suffix}", named=named, requires={}, block=size, decoding=decoding)
+
+
 # The first that recognises a checkpoint is used.
 FAMILIES = [
     LLADA_MOE,
     LLADA,
+    replace(LLADA2, name="llada2_2", named=r"LLaDA.?2[._]2(?!\d)", config=_llada2_2),
+    replace(  # its makers' quality mode
+        LLADA2,
+        name="llada2_1",
+        named=r"LLaDA.?2[._]1(?!\d)",
+        decoding=Decoding(length=256, block=32, threshold=0.7, edit_threshold=0.5),
+    ),
     LLADA2,
+    DREAMON,
     replace(
         DREAM, name="diffucoder_chat", named="DiffuCoder.*(cpGRPO|Instruct)", template=_CHATML, filler="<|dlm_pad|>"
     ),
     replace(DREAM, name="dream_v0", named="Dream-v0", context=2048),
     DREAM,
     OPEN_DCODER,
-    # Block checkpoints have the same config as the others.
-    *(
-        replace(family, name=f"{family.name}_block", named="bd3lm", block=32, decoding=Decoding(length=256, block=32))
-        for family in (A2D_QWEN2, A2D_QWEN3)
-    ),
+    *(_in_blocks(family, "block", "bd3lm", 32) for family in (A2D_QWEN2, A2D_QWEN3)),
     A2D_QWEN2,
     A2D_QWEN3,
-    SDAR,
-    replace(SDAR, name="sdar_moe", stock_type="qwen3_moe", model_type="sdar_moe"),
+    *(
+        _in_blocks(family, f"b{size}", rf"[-_]b{size}(?![a-z\d])", size)
+        for family in (SDAR, SDAR_MOE)
+        for size in (8, 16, 32, 64)
+    ),
+    SDAR,  # and TraDo, which is SDAR after RL
+    SDAR_MOE,
+    STABLE_DIFFCODER,
+    NEMOTRON,
     Family("diffusion_gemma", "diffusion_gemma", model_type="diffusion_gemma", end_tokens=("<turn|>",)),
 ]
 

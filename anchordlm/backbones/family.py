@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from anchordlm.core.decoding import Decoding
+from anchordlm.utils.errors import InputError
 
 Config = dict[str, Any]
 _NAMELESS = re.compile(r"snapshots|[0-9a-f]{40}|checkpoint-\w+")  # folders that take their parent's name
@@ -31,10 +32,18 @@ class Family:
     filler: str | None = None  # what follows a response to the end of the canvas, if not the end-of-text token
     shift: bool = False  # the output at position i - 1 predicts token i
     block: int | None = None  # attention is full within blocks of this size, and causal between them
+    causal_context: bool = False  # with `block`: the prompt and finished blocks attend causally, and seed the next
+    expand_token: str | None = None  # it stands for two masks; such a model's end token deletes its own position
+    framed: bool = False  # text stands between the start and end tokens, though the tokenizer adds neither
     context: int | None = None  # where the config overstates it
     chat: bool = True  # False for a base model, whose tokenizer may have inherited a template
     template: str | None = None  # a chat template, for a tokenizer that has none
+    thinking: bool = False  # leave the template's enable_thinking on; turning it off adds an empty thought
     decoding: Decoding = field(default_factory=Decoding)
+
+    def __post_init__(self) -> None:
+        if self.causal_context and (self.shift or not self.block):
+            raise InputError(f"The family {self.name} has causal_context, so give it a block and no shift.")
 
     @property
     def has_uniform_noise(self) -> bool:

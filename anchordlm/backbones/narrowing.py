@@ -30,7 +30,7 @@ _BERT = Layout(
     ("cls",),
 )
 LAYOUTS = {
-    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "glm4_moe"), _LLAMA),
+    **dict.fromkeys(("llama", "mistral", "ministral3", "qwen2", "qwen3", "qwen3_moe", "glm4_moe"), _LLAMA),
     **dict.fromkeys(("roberta", "xlm-roberta"), _BERT._replace(head=("lm_head",))),
     "bert": _BERT,
     "modernbert": Layout("layers", ("attn.Wqkv",), ("attn.Wo", "mlp"), ("head", "decoder")),

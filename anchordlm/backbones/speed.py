@@ -14,7 +14,7 @@ from anchordlm.backbones.settings import Switch
 from anchordlm.utils.errors import InputError
 
 _WORTH_COMPILING = 10**9  # parameters; a smaller model's job may be over before compiling has paid
-_DENSE = ("llama", "mistral", "qwen2", "qwen3")
+_DENSE = ("llama", "mistral", "ministral3", "qwen2", "qwen3")
 
 
 def check_switches(checkpoint: Description, is_quantized: bool, compile: Switch, cuda_graphs: Switch) -> None:

@@ -26,6 +26,7 @@ class Decoding(Settings):
     top_p: float = Field(default=1.0, gt=0, le=1)
     tempered: bool = False  # rank positions by the distribution that tokens are drawn from, not by the model's own
     suppress_end: Literal["last", "ban"] | None = None
+    eos_penalty: float = Field(default=0.0, ge=0, le=1e6)  # Dream-Coder's; it fades as the canvas fills
     snap: int = Field(default=0, ge=0)  # how many tokens an anchor may move; True means 2
     # Approximate savings.
     threshold: float | None = Field(default=None, gt=0, le=1)  # also set each token that is at least this likely
@@ -37,6 +38,11 @@ class Decoding(Settings):
     loop_start: float = Field(default=0.55, gt=0, lt=1)
     loop_end: float = Field(default=0.05, gt=0, lt=1)
     loop_visible: float = Field(default=0.9, gt=0, lt=1)
+    # LLaDA2.1's editing.
+    edit_threshold: float | None = Field(default=None, ge=0, lt=1)  # a token likelier than this replaces a set one
+    edit_steps: int = Field(default=16, ge=0)  # passes that only edit, at most, once a block has no mask
+    # DreamOn's rule for a hole of unknown length.
+    resize: int | None = Field(default=None, gt=0)  # it begins with this many masks, and grows or shrinks
     # For uniform noise, as DiffusionGemma has. None takes the backbone's own value.
     entropy_bound: float | None = Field(default=None, gt=0)  # a step keeps the surest tokens within this many nats
     final_temperature: float | None = Field(default=None, gt=0, le=1e6)  # `temperature` falls towards it
@@ -61,6 +67,13 @@ class Decoding(Settings):
                 "remask takes tokens back, while threshold, trim and schedule=adaptive count on their staying. "
                 "Choose one."
             )
+        if self.edits and (self.remask or self.trim):
+            raise ValueError(
+                "edit_threshold changes set tokens, and goes with neither remask nor trim. Leave those out, or set "
+                "edit_threshold to null."
+            )
+        if self.resize and (self.remask or self.edits):
+            raise ValueError("resize goes with neither remask nor edit_threshold. Leave those out, or set it to null.")
         if self.loop_end >= self.loop_start:
             raise ValueError("Time runs from 1 down to 0, so loop_end must be below loop_start.")
         return self
@@ -92,6 +105,10 @@ class Decoding(Settings):
     @property
     def is_random(self) -> bool:
         return self.temperature > 0 or self.order == "random" or bool(self.remask or self.entropy_bound)
+
+    @property
+    def edits(self) -> bool:
+        return self.edit_threshold is not None
 
     @property
     def is_adaptive(self) -> bool:

@@ -29,6 +29,7 @@ class View(NamedTuple):
     fed: Numbers  # for each of its rows, less padding
     seen: Numbers
     real: Tensor | None  # the tokens that aren't padding, as indices into the flattened [row, token]; None for all
+    last: Tensor | None = None  # under a causal context, each row's last token, which also predicts the one after it
 
 
 class Batch:
@@ -62,18 +63,21 @@ class Batch:
     def upload(self, values: NDArray[Any]) -> Tensor:
         return torch.from_numpy(values).to(self.device, non_blocking=True)
 
-    def view(self, live: Numbers, begin: Numbers, end: Numbers, seen: Numbers) -> View:
-        """Feed the `live` rows their columns from `begin` to `end`, and let them see those before `seen`."""
-        begin, end, seen = begin[live], end[live], seen[live]
-        key = tuple(array.tobytes() for array in (live, begin, end, seen))
+    def view(self, live: Numbers, begin: Numbers, end: Numbers, seen: Numbers, context: Numbers | None = None) -> View:
+        """Feed the `live` rows their columns from `begin` to `end`, and let them see those before `seen`.
+
+        A backbone's causal context is the columns before `context`, by default the prompt.
+        """
+        limits = [columns[live] for columns in (begin, end, seen, self.starts if context is None else context)]
+        key = tuple(array.tobytes() for array in (live, *limits))
         if self._view is None or self._view[0] != key:
-            self._view = key, self._make_view(live, begin, end, seen)
+            self._view = key, self._make_view(live, *limits)
         return self._view[1]
 
     def whole(self) -> View:
         return self.view(np.arange(len(self.sizes)), 0 * self.sizes, self.sizes, self.sizes)
 
-    def _make_view(self, live: Numbers, begin: Numbers, end: Numbers, seen: Numbers) -> View:
+    def _make_view(self, live: Numbers, begin: Numbers, end: Numbers, seen: Numbers, context: Numbers) -> View:
         width, tokens = int(seen.max()), int((end - begin).max())
         columns = self.upload(begin[:, None] + np.arange(tokens))
         real = None if seen.min() == width else self.upload(np.arange(width) < seen[:, None])
@@ -85,10 +89,12 @@ class Batch:
         # Where a row has fewer tokens to feed than its neighbours, the spare ones are written to a spare column.
         spare = columns >= self.upload(end)[:, None]
         written = columns.masked_fill(spare, self.ids.shape[1])
-        mask = visibility(real, columns, width, self.backbone.codec.block)
+        is_causal = self.backbone.codec.causal_context
+        mask = visibility(real, columns, width, self.backbone.codec.block, self.upload(context) if is_causal else None)
+        last = self.upload(fed - 1) if is_causal else None
         run = partial(self._trunk, rows, columns, written, width, mask)
         is_recorded = records(self.backbone.cuda_graphs, columns.numel(), self.repeats)
-        return View(rows, columns, width, mask, Replay(run) if is_recorded else run, fed, seen, unpadded)
+        return View(rows, columns, width, mask, Replay(run) if is_recorded else run, fed, seen, unpadded, last)
 
     def _trunk(
         self, rows: Tensor | None, columns: Tensor, written: Tensor, width: int, mask: Tensor | None, ids: Tensor
@@ -106,6 +112,8 @@ class Batch:
         ids = self.ids if view.rows is None else self.ids[view.rows]
         index = rows if view.rows is None else torch.searchsorted(view.rows, rows.contiguous())
         wanted = (self.columns[rows, positions] - int(self.backbone.codec.shift)).clamp(min=0) - view.columns[index, 0]
+        if view.last is not None:
+            wanted = wanted.minimum(view.last[index])
         read = index * view.columns.shape[1] + wanted
         with nullcontext() if isinstance(view.run, Replay) else self.backbone.narrowed(view.real, read):
             if self.backbone.is_decoder:
@@ -114,6 +122,9 @@ class Batch:
 
     def response(self) -> Tensor:
         return self.ids.gather(1, self.columns.clamp(max=self.ids.shape[1] - 1))
+
+    def is_end(self, tokens: Tensor) -> Tensor:
+        return (tokens[..., None] == self.backbone.end_ids).any(-1)
 
     def write(self, where: Tensor, tokens: Tensor | int) -> None:
         """Both are [row, position]. It adds the difference, so that no index has to be read off the device."""

@@ -1,7 +1,7 @@
 """The denoising loop for one batch: block after block, step after step.
 
 The host knows from the schedule how many masks each row has, so a step needs nothing back from the device. Only
-stopping early and the adaptive modes make that depend on the predictions, and they read a small table a step.
+stopping early, editing and the adaptive modes make that depend on the predictions, and they read a small table a step.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from anchordlm.backbones.backbone import Backbone
 from anchordlm.backbones.codec import Codec
@@ -20,8 +19,9 @@ from anchordlm.core.decoding import Decoding
 from anchordlm.denoising import remasking
 from anchordlm.denoising.batch import Batch, Numbers, View, pad
 from anchordlm.denoising.noise import uniform
-from anchordlm.denoising.orders import Proposals, propose
-from anchordlm.denoising.schedules import Block, plan
+from anchordlm.denoising.orders import Proposals
+from anchordlm.denoising.proposing import Proposing, choose
+from anchordlm.denoising.schedules import Block, clock, plan, seeded_plan
 
 _KEPT_ENDS = 8  # tokens that `trim` leaves after an end token, since a model never saw a canvas stop right at it
 _REMASKING_DRAWS = 2**40  # added to a draw's number, to keep them apart from the tokens'
@@ -35,9 +35,13 @@ class PinnedCanvas(NamedTuple):
     pinned: tuple[int | None, ...]
     seed: int
     unended: int = 0  # the first positions, where a closing anchor allows no end token
+    bounds: tuple[int, int] | None = None  # the shortest and the longest that a hole may become, if it is resized
 
     def plan(self, decoding: Decoding, codec: Codec) -> list[Block]:
-        return plan([token is None for token in self.pinned], decoding, len(self.canvas.before) * bool(codec.block))
+        free = [token is None for token in self.pinned]
+        if codec.causal_context and codec.block:
+            return seeded_plan(free, decoding, codec.block, bool(self.canvas.after))
+        return plan(free, decoding, len(self.canvas.before) * bool(codec.block))
 
 
 class Filled(NamedTuple):
@@ -64,23 +68,21 @@ class Filling:
         stop_early: bool = False,
         first: Sequence[Tensor] | None = None,
     ) -> None:
-        """`first` holds each row's states on its canvas as it starts, if that pass is already made."""
         self.rows, self.decoding, self.codec = rows, decoding, backbone.codec
         canvases = [row.canvas for row in rows]
         self.batch = batch = Batch(backbone, canvases, [row.pinned for row in rows], remembers(backbone, decoding))
-        self.seeds = batch.upload(np.array([row.seed for row in rows], dtype=np.int64))[:, None]
-        self.unended = batch.upload(np.array([row.unended for row in rows]))
+        self.proposing = Proposing(batch, decoding, [row.seed for row in rows], [row.unended for row in rows], first)
         self.editable = batch.free.clone()  # all but the anchors
         self.set_at = torch.zeros_like(batch.free, dtype=torch.long)
         self.confidence = torch.zeros_like(batch.free, dtype=torch.float32)  # of each token, when it was set
         self.log_probs = torch.zeros_like(self.confidence)
-        self.first = pad_sequence(list(first), batch_first=True) if first else None
         self.stops = stop_early and bool(self.codec.end_ids) and not all(canvas.is_hole for canvas in canvases)
         self.running = np.ones(len(rows), dtype=bool)
         self.budget = np.zeros_like(batch.sizes)  # passes that are left, with those that earlier blocks didn't need
-        self.passes = torch.zeros_like(self.seeds)
+        self.passes = torch.zeros_like(self.proposing.seeds)
         self.flops = np.zeros_like(batch.sizes)
         self.settled = np.zeros_like(batch.sizes)  # the columns whose remembered keys are final
+        self.lengths = batch.sizes - batch.starts - [len(canvas.after) for canvas in canvases]
         self.framed = np.array([bool(canvas.after) for canvas in canvases])
         self.history: list[Tensor] | None = [] if trace else None
 
@@ -100,93 +102,101 @@ class Filling:
 
     def _scores(self) -> list[float]:
         """What follows the first end token doesn't count, so stopping early changes no score."""
-        ends = self._is_end(self.batch.response())
+        ends = self.batch.is_end(self.batch.response())
         counted = self.editable & (ends.cumsum(1) <= ends)
         return (self.log_probs.where(counted, 0).sum(1) / counted.sum(1).clamp(min=1)).tolist()
 
     def _fill_block(self, blocks: Sequence[Block]) -> None:
         batch, decoding = self.batch, self.decoding
-        begin, end, steps = (np.array(column) for column in list(zip(*blocks, strict=True))[:3])
+        table = np.array([(block.start, block.end, block.steps, block.context) for block in blocks])
+        begin, end, steps, context = table.T.copy()
         quotas = pad([[*block.counts, 0] for block in blocks], 0)
         inside = (batch.positions >= batch.upload(begin)[:, None]) & (batch.positions < batch.upload(end)[:, None])
         on_device, masks = batch.upload(quotas), quotas.sum(1) * self.running
+        times = self._times(blocks, quotas.shape[1])
         if decoding.trim:
             masks = self._count_masks(inside)
+        # Where set tokens may change, asking about every position keeps the number that is asked about known.
+        revises = bool(decoding.remask or decoding.edits)
+        asking, edit_steps = masks, np.full_like(masks, decoding.edit_steps)
         step, self.budget = 0, self.budget + steps
-        while len(live := np.flatnonzero(masks)):
-            view = self._view(live, begin, end, first=not step)
-            active = batch.upload(masks > 0)[:, None]
-            # Remasking makes the number of masks random. Asking about every position keeps it known.
-            asked = (self.editable if decoding.remask else batch.free) & inside & active
-            proposals = self._propose(view, asked, int(masks.sum()))
+        while len(live := np.flatnonzero(asking)):
+            view = self._view(live, begin, end, context, first=not step)
+            active = batch.upload(asking > 0)[:, None]
+            asked = (self.editable if revises else batch.free) & inside & active
+            proposals = self.proposing.ask(view, asked, int(asking.sum()), self.passes, self._elapsed(times, step))
             self.passes += active
-            self.budget[live] -= 1
-            self.flops[live] += batch.backbone.cost.forward(view.fed, view.seen, masks[live])
+            self.budget -= masks > 0
+            self.flops[live] += batch.backbone.cost.forward(view.fed, view.seen, asking[live])
             if decoding.remask:
                 self._remask_step(proposals, asked, step, batch.upload(steps.clip(1))[:, None])
-                masks = masks * (steps > step + 1)
+                asking = masks = masks * (steps > step + 1)
+            elif decoding.edits:
+                edit_steps -= masks == 0
+                goes_on = self._edit(proposals, asked & ~batch.free) | (masks > 0)
+                masks = self._unmask_step(proposals, asked & batch.free, on_device, step, inside, None)
+                asking = asking * ((masks > 0) | (goes_on & (edit_steps > 0)))
             else:
-                if decoding.schedule == "adaptive":
-                    self._set_adaptively(proposals, asked)
-                else:
-                    self._set(proposals, asked, on_device[:, step, None])
-                if decoding.trim:
-                    self._close_ended()
-                masks = self._count_masks(inside) if decoding.is_adaptive else masks - quotas[:, step]
-            if self.stops:  # remasking may take a token back until its block is over
-                self._stop_finished(masks == 0 if decoding.remask else self.running)
-                masks = masks * self.running
+                left = None if decoding.is_adaptive else masks - quotas[:, step]
+                asking = masks = self._unmask_step(proposals, asked, on_device, step, inside, left)
+            if self.stops:  # a token that may change counts only once its block is over
+                self._stop_finished(asking == 0 if revises else self.running)
+                asking, masks = asking * self.running, masks * self.running
             self._record()
             step += 1
 
-    def _view(self, live: Numbers, begin: Numbers, end: Numbers, first: bool) -> View:
+    def _view(self, live: Numbers, begin: Numbers, end: Numbers, context: Numbers, first: bool) -> View:
         """Fast-dLLM's caches (Wu et al., 2025) compute all at a block's first step, and then only from its start."""
         batch, size, cache = self.batch, self.codec.block, self.decoding.cache
+        is_last, context = end == self.lengths, batch.starts + context
         begin, end = (batch.starts + begin - self.codec.shift).clip(0), batch.starts + end
         if size:
-            begin, seen = begin // size * size, np.minimum(-(-end // size) * size, batch.sizes)
-            view = batch.view(live, np.minimum(self.settled, begin) if first else begin, seen, seen)
+            if not self.codec.causal_context:
+                begin, seen = begin // size * size, -(-end // size) * size
+            else:  # a seed is read off the token before it, and the last block takes in what fits of a suffix
+                is_seed = context > begin
+                begin, seen = np.where(is_seed, (begin - 1, begin), (context, np.where(is_last, context + size, end)))
+            seen = np.minimum(seen, batch.sizes)
+            view = batch.view(live, np.minimum(self.settled, begin) if first else begin, seen, seen, context)
             self.settled[live] = begin[live]
             return view
         if first or not cache:
             return batch.view(live, 0 * begin, batch.sizes, batch.sizes)
         return batch.view(live, begin, np.minimum(end, batch.sizes) if cache == "dual" else batch.sizes, batch.sizes)
 
-    def _propose(self, view: View, asked: Tensor, count: int) -> Proposals:
-        """[row, position], for the `count` positions that are `asked` about."""
-        batch, decoding = self.batch, self.decoding
-        rows, positions = asked.nonzero_static(size=count).unbind(1)
-        noise = torch.zeros(count, 2, device=batch.device)
-        if decoding.is_random:
-            draws = 2 * self.passes[rows] + torch.arange(2, device=batch.device)
-            noise = uniform(self.seeds[rows], draws, positions[:, None])
-        parts, done = [], 0
-        states = batch.states(view, rows, positions) if self.first is None else self.first[rows, positions]
-        self.first = None
-        for logits in batch.backbone.predictions(states, batch.holes[rows] | (positions < self.unended[rows])):
-            if decoding.suppress_end == "ban" and self.codec.end_id is not None:
-                logits[:, self.codec.end_id] = -torch.inf
-            these = slice(done, done := done + len(logits))
-            parts.append(propose(logits, decoding, positions[these], noise[these]))
-        tokens, confidence, priority, log_prob = map(torch.cat, zip(*parts, strict=True))
-        if decoding.order == "anchors":
-            priority = priority + batch.backbone.anchor_tokens[tokens]
-        if decoding.suppress_end == "last":
-            is_end = self._is_end(tokens)
-            confidence, priority = confidence.masked_fill(is_end, 0), priority.masked_fill(is_end, -1e30)
-        return Proposals(
-            *(
-                values.new_zeros(asked.shape).index_put_((rows, positions), values)
-                for values in (tokens, confidence, priority, log_prob)
-            )
-        )
+    def _times(self, blocks: Sequence[Block], steps: int) -> Tensor | None:
+        """[row, step]: the time that `eos_penalty` fades with, where Dream's schedule keeps it."""
+        if not self.decoding.eos_penalty or self.decoding.schedule != "proportional" or self.decoding.remask:
+            return None
+        times = [clock(block, length, steps) for block, length in zip(blocks, self.lengths, strict=True)]
+        return self.batch.upload(np.array(times, dtype=np.float32))
+
+    def _elapsed(self, times: Tensor | None, step: int) -> Tensor | None:
+        """Under any other schedule, time is the share of the masks that are gone."""
+        if times is not None:
+            return times[:, min(step, times.shape[1] - 1)]
+        return 1 - self.batch.free.sum(1) / self.editable.sum(1).clamp(min=1) if self.decoding.eos_penalty else None
+
+    def _unmask_step(
+        self, proposals: Proposals, masks: Tensor, quotas: Tensor, step: int, inside: Tensor, left: Numbers | None
+    ) -> Numbers:
+        """Returns the block's masks that are `left`, which are counted if the schedule doesn't tell."""
+        if self.decoding.schedule == "adaptive":
+            self._set_adaptively(proposals, masks)
+        else:
+            self._set(proposals, masks, quotas[:, min(step, quotas.shape[1] - 1), None])
+        if self.decoding.trim:
+            self._close_ended()
+        return self._count_masks(inside) if left is None else left
+
+    def _edit(self, proposals: Proposals, visible: Tensor) -> NDArray[np.bool_]:
+        """LLaDA2.1's editing. Waits for the device, to tell which rows have changed."""
+        is_sure = proposals.confidence > (self.decoding.edit_threshold or 0)
+        self._accept(edited := visible & is_sure & (proposals.tokens != self.batch.response()), proposals)
+        return edited.any(1).cpu().numpy()
 
     def _set(self, proposals: Proposals, masks: Tensor, quota: Tensor) -> None:
-        scores = proposals.priority.masked_fill(~masks, -torch.inf)
-        chosen = scores.argsort(dim=1, descending=True, stable=True).argsort(dim=1) < quota
-        if self.decoding.threshold:
-            chosen |= proposals.confidence >= self.decoding.threshold
-        self._accept(chosen & masks, proposals)
+        self._accept(choose(proposals, masks, quota, self.decoding.threshold), proposals)
 
     def _set_adaptively(self, proposals: Proposals, masks: Tensor) -> None:
         """Every token that the model is sure of, and the first of the others. A row's last pass sets the rest."""
@@ -211,7 +221,7 @@ class Filling:
         masks, visible = asked & batch.free, asked & ~batch.free
         if self.decoding.remask == "confidence":
             back = back * remasking.spread(self.confidence, visible)
-        luck = uniform(self.seeds, _REMASKING_DRAWS + self.passes, batch.positions)
+        luck = uniform(self.proposing.seeds, _REMASKING_DRAWS + self.passes, batch.positions)
         self._set(proposals, masks, (masks & (luck < forward)).sum(1, keepdim=True))
         self.confidence = proposals.confidence.where(masks, self.confidence)
         batch.write(taken := visible & (luck < back), self.codec.mask_id)
@@ -229,10 +239,7 @@ class Filling:
         self.running = self.running & ~finished.cpu().numpy()
 
     def _past_end(self) -> Tensor:
-        return (self._is_end(self.batch.response()) & self.editable & ~self.batch.free).cumsum(1) > 0
-
-    def _is_end(self, tokens: Tensor) -> Tensor:
-        return (tokens[..., None] == self.batch.backbone.end_ids).any(-1)
+        return (self.batch.is_end(self.batch.response()) & self.editable & ~self.batch.free).cumsum(1) > 0
 
     def _count_masks(self, inside: Tensor) -> Numbers:
         """Waits for the device. With `trim` it also cuts each row short, unless tokens must follow its response."""

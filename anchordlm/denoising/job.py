@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -16,6 +17,7 @@ from anchordlm.denoising.filling import Filled, Filling, PinnedCanvas, remembers
 from anchordlm.denoising.first_passes import first_states
 from anchordlm.denoising.lengths import above_trend, confidence_key, mean_confidences
 from anchordlm.denoising.memo import Memo
+from anchordlm.denoising.resizing import Resizing
 from anchordlm.denoising.uniform import UniformFilling
 from anchordlm.utils.digests import digest
 
@@ -84,9 +86,11 @@ class Job:
         rows = [row for row in rows if row not in known]
         starts, has_cache = Counter(row[:2] for row in rows), remembers(self.backbone, self.decoding)
 
-        def filling(batch: list[PinnedCanvas]) -> Filling | UniformFilling:
+        def filling(batch: list[PinnedCanvas]) -> Filling | UniformFilling | Resizing:
             if isinstance(self.backbone, GemmaBackbone):
                 return UniformFilling(self.backbone, batch, self.decoding, self.trace)
+            if batch[0].bounds:
+                return Resizing(self.backbone, batch, self.decoding, self.trace)
             # With a cache, the first pass must also leave its keys and values there.
             masked, first = [row[:2] for row in batch if None in row.pinned], None
             if not has_cache and any(starts[start] > 1 or start in self.first_passes for start in masked):
@@ -94,24 +98,26 @@ class Job:
                 first = [states.get(row[:2], states[masked[0]][:0]) for row in batch]
             return Filling(self.backbone, batch, self.decoding, self.trace, self.stop_early, first)
 
-        def work(indices: list[int]) -> dict[PinnedCanvas, Filled]:
-            batch, began = [rows[index] for index in indices], perf_counter()
+        def work(group: list[PinnedCanvas], indices: list[int]) -> dict[PinnedCanvas, Filled]:
+            batch, began = [group[index] for index in indices], perf_counter()
             filled = dict(zip(batch, filling(batch).run(), strict=True))
             seconds = (perf_counter() - began) / len(batch)
             self.made |= {keys[row]: (filled[row], seconds) for row in batch if keys}
             return filled
 
-        for _, filled in in_batches(self.backbone, [row.canvas for row in rows], work, self.batch_size, has_cache):
-            yield filled
+        for group in ([row for row in rows if not row.bounds], [row for row in rows if row.bounds]):
+            largest = [replace(row.canvas, length=row.bounds[1]) if row.bounds else row.canvas for row in group]
+            for _, filled in in_batches(self.backbone, largest, partial(work, group), self.batch_size, has_cache):
+                yield filled
         if self.memo:
             self.memo.add(self.made)
 
     def _key(self, row: PinnedCanvas) -> str:
         """More steps than a short hole can use make the same rollout."""
-        if self.backbone.codec.uniform_canvas:
+        if self.backbone.codec.uniform_canvas or row.bounds:
             return digest([row, self.decoding.steps, self.settings])
         blocks = row.plan(self.decoding, self.backbone.codec)
-        if not self.decoding.remask and self.decoding.schedule != "adaptive":
+        if not (self.decoding.remask or self.decoding.eos_penalty) and self.decoding.schedule != "adaptive":
             blocks = [block._replace(steps=0) for block in blocks]
         return digest([row, blocks, self.settings])
 

@@ -31,7 +31,8 @@ def propose(logits: Tensor, decoding: Decoding, positions: Tensor, noise: Tensor
     if ranked is drawn and not unchanged:
         own = logits.softmax(-1).gather(-1, tokens[:, None]).squeeze(-1)
     # A low temperature makes every token look certain, so a threshold goes by the model's own probability.
-    return Proposals(tokens, own if decoding.sure_from else confidence, scores, own.clamp(min=1e-37).log())
+    has_threshold = decoding.sure_from or decoding.edits
+    return Proposals(tokens, own if has_threshold else confidence, scores, own.clamp(min=1e-37).log())
 
 
 def distribution(logits: Tensor, temperature: float, top_p: float) -> Tensor:

@@ -17,6 +17,7 @@ from anchordlm.denoising.filling import Filled, PinnedCanvas
 from anchordlm.denoising.job import Job
 from anchordlm.denoising.lengths import look_flops
 from anchordlm.denoising.memo import Memo
+from anchordlm.denoising.resizing import shifted, starting_length
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.seeds import derive_seed
 
@@ -87,9 +88,14 @@ def stream(
     if batch_size is not None and batch_size < 1:
         raise InputError(f"batch_size must be at least 1, not {batch_size}.")
 
+    bounds: dict[int, tuple[int, int]] = {}  # of the holes that the backbone resizes
     for row, given in enumerate(anchors):
         if isinstance(given, ProposedAnchors) and given.length and len(lengths[row]) > 1:
             canvases[row], lengths[row] = replace(canvases[row], length=given.length), [given.length]
+        elif decoding.resize and len(lengths[row]) > 1:
+            bounds[row] = lengths[row][0], lengths[row][-1]
+            length = starting_length(codec, lengths[row], given, decoding.resize)
+            canvases[row], lengths[row] = replace(canvases[row], length=length), [length]
     for canvas in canvases:
         decoding.check_steps(canvas.length)
     job = Job(backbone, decoding, batch_size, trace, stop_early, None if trace else memo)
@@ -104,17 +110,19 @@ def stream(
     asked_by = defaultdict(list)
     for index, (canvas, row_anchors, row_seed) in enumerate(zip(canvases, anchors, seeds, strict=True)):
         pinned, unended = codec.pin(row_anchors, canvas.length), codec.unended(row_anchors, canvas.length)
-        asked_by[PinnedCanvas(canvas, pinned, row_seed if decoding.is_random else 0, unended)].append(index)
+        row_seed = row_seed if decoding.is_random else 0
+        asked_by[PinnedCanvas(canvas, pinned, row_seed, unended, bounds.get(index))].append(index)
 
     def rollout(index: int, filled: Filled) -> Rollout:
         canvas = canvases[index]
         # The lengths of the empty canvases that were looked at, to choose among them and to snap.
         looks = [*lengths[index]] * (len(lengths[index]) > 1) + [canvas.length] * bool(decoding.snap and anchors[index])
         cut_off = [] if canvas.is_hole else codec.cut_off(anchors[index], filled.token_ids)
+        placed = shifted(codec, anchors[index], canvas.length, filled.set_at) if index in bounds else anchors[index]
         return Rollout(
             codec.text(canvas, filled.token_ids, codec.unended(anchors[index], canvas.length)),
             list(filled.token_ids),
-            [anchor for anchor in anchors[index] if anchor not in cut_off],
+            [anchor for anchor in placed if anchor not in cut_off],
             list(filled.set_at),
             filled.passes + len(looks),
             filled.trace and list(filled.trace),
@@ -144,6 +152,8 @@ def check_decoding(decoding: Decoding, codec: Codec, is_decoder: bool) -> None:
     decoding.check_noise(codec.uniform_canvas)
     if decoding.cache and not is_decoder:
         raise InputError("A masked LM keeps no keys and values, so it has no cache. Leave decoding.cache out.")
+    if decoding.resize and codec.expand_id is None:
+        raise InputError("decoding.resize is for DreamOn, and this backbone has no expand token. Leave it out.")
 
 
 def _row_seeds(seed: int | Sequence[int], rows: int) -> list[int]:

@@ -12,6 +12,7 @@ class Block(NamedTuple):
     end: int
     steps: int
     counts: tuple[int, ...]  # tokens to set; a step that would set none is left out, so it costs no forward pass
+    context: int = 0  # under a causal context, the positions before this one belong to it
 
 
 def plan(free: Sequence[bool], decoding: Decoding, offset: int = 0) -> list[Block]:
@@ -20,7 +21,6 @@ def plan(free: Sequence[bool], decoding: Decoding, offset: int = 0) -> list[Bloc
     block = decoding.block or length + offset
     starts = [0, *range(block - offset % block, length, block)]
     steps = max(decoding.steps or length, len(starts))
-    share = proportional if decoding.schedule == "proportional" else even
     spare = steps - len(starts)  # beyond the one step that each block needs
     blocks = []
     for index, (start, end) in enumerate(pairwise([*starts, length])):
@@ -29,8 +29,36 @@ def plan(free: Sequence[bool], decoding: Decoding, offset: int = 0) -> list[Bloc
         else:
             room = length - len(starts)
             block_steps = 1 + spare * (end - index - 1) // room - spare * (start - index) // room
-        blocks.append(Block(start, end, block_steps, tuple(filter(None, share(sum(free[start:end]), block_steps)))))
+        blocks.append(Block(start, end, block_steps, _counts(decoding, sum(free[start:end]), block_steps)))
     return blocks
+
+
+def seeded_plan(free: Sequence[bool], decoding: Decoding, size: int, has_suffix: bool) -> list[Block]:
+    """Under a causal context each block, of at most `size`, comes as two: its seed, and the rest.
+
+    The seed is its first token, which the context predicts as a causal LM would. That can't see an anchor or a suffix
+    in the block, so a block that holds one has an empty seed, and so has a block with a single step.
+    """
+    blocks = []
+    for start, end, steps, *_ in plan(free, decoding.model_copy(update={"block": min(decoding.block or size, size)})):
+        holds_suffix = has_suffix and end == len(free) and end - start < size
+        seed = int(steps > 1 and all(free[start:end]) and not holds_suffix)
+        rest = _counts(decoding, sum(free[start + seed : end]), steps - seed)
+        blocks.append(Block(start, start + seed, seed, (1,) * seed, start + seed))
+        blocks.append(Block(start + seed, end, steps - seed, rest, start))
+    return blocks
+
+
+def _counts(decoding: Decoding, masks: int, steps: int) -> tuple[int, ...]:
+    share = proportional if decoding.schedule == "proportional" else even
+    return tuple(filter(None, share(masks, steps)))
+
+
+def clock(block: Block, length: int, steps: int) -> list[float]:
+    """On Dream's schedule: the share of a canvas's time that has gone at each of the block's next `steps` passes."""
+    counts = proportional(sum(block.counts), block.steps) if block.counts else []
+    places = [block.start + (block.end - block.start) * at / block.steps for at, count in enumerate(counts) if count]
+    return [place / length for place in [*places, *[block.end] * steps][:steps]]
 
 
 def even(masks: int, steps: int) -> list[int]:

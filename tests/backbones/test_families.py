@@ -10,10 +10,12 @@ from safetensors.torch import load_file, save_file
 from transformers import AttentionInterface, AutoModelForCausalLM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from anchordlm import Decoding, Family, InputError, denoise, load_backbone, load_recipe, train_backbone
+from anchordlm import Decoding, Family, Hole, InputError, denoise, load_backbone, load_recipe, train_backbone
 from anchordlm.backbones import attention
-from anchordlm.backbones.description import describe
+from anchordlm.backbones.description import describe, describe_scratch
 from anchordlm.backbones.families import LLADA
+from anchordlm.backbones.saving import save_backbone
+from anchordlm.backbones.settings import Size
 from anchordlm.utils.devices import pick_device
 
 ROOT = Path(__file__).parents[1] / "conformance"
@@ -53,6 +55,11 @@ def test_a_sharded_checkpoint_loads_the_same(conformance, tmp_path):
         ("dream", "coder-mdlm", {"model_type": "a2d-qwen2"}, "a2d_qwen2", False, None),
         ("a2d_qwen3", "Qwen3-0.6B-diffusion-bd3lm-v0.1", {}, "a2d_qwen3_block", False, 32),
         ("a2d_qwen3", "SDAR", {"model_type": "sdar", "attn_implementation": "flex_attention"}, "sdar", False, 4),
+        ("sdar", "TraDo-8B-Instruct", {}, "sdar", False, 4),
+        ("sdar", "SDAR-8B-Chat-b16", {}, "sdar_b16", False, 16),
+        ("sdar_moe", "SDAR-30B-A3B-Chat-b8", {"block_size": 8}, "sdar_moe_b8", False, 8),
+        ("stable_diffcoder", "renamed", {}, "stable_diffcoder", False, 4),
+        ("stable_diffcoder", "Stable-DiffCoder-8B", {"architectures": ["Llama"]}, "stable_diffcoder", False, 4),
     ],
 )
 def test_families_that_share_a_layout_are_told_apart(tmp_path, caplog, source, name, config, family, shift, block):
@@ -63,6 +70,42 @@ def test_families_that_share_a_layout_are_told_apart(tmp_path, caplog, source, n
     assert (backbone.codec.context == 2048) == (family == "dream_v0")
     changed = (backbone.logits(IDS) != backbone.logits(IDS.index_fill(1, torch.tensor(19), 3))).any(-1)[0]
     assert changed.tolist() == [block is None or column // block == 19 // block for column in range(20)]
+
+
+def test_only_llada_2_1_edits_by_default(tmp_path):
+    names = {"LLaDA2.0-mini": None, "LLaDA2.1-mini": 0.5}
+    assert {name: describe(str(variant(tmp_path, "llada2", name))).decoding.edit_threshold for name in names} == names
+
+
+@pytest.mark.parametrize(
+    ("source", "name", "config", "message"),
+    [
+        ("llada2", "LLaDA2.2-flash", {}, "LLaDA2.2 isn't supported.*Use LLaDA2.1"),
+        ("llada2", "renamed", {"expert_capacity": 48, "block_size": 32}, "LLaDA2.2 isn't supported"),
+        ("sdar", "renamed", {"block_size": 16}, "block_size=16.*backbone.family"),
+        ("nemotron", "renamed", {"dlm_paradigm": "autoregressive"}, "needs 'bidirectional'"),
+        ("dream", "DreamOn-v0-7B", {}, r"has no <\|expand\|>"),
+        ("stable_diffcoder", "Seed-Coder-8B", {"architectures": ["LlamaForCausalLM"]}, "not a masked LM or a diff"),
+    ],
+)
+def test_a_checkpoint_that_would_run_wrongly_is_refused(tmp_path, source, name, config, message):
+    with pytest.raises(InputError, match=message):
+        describe(str(variant(tmp_path, source, name, **config)))
+
+
+@pytest.mark.parametrize("family", ["dreamon", "nemotron"])
+def test_a_familys_rules_survive_saving_in_the_stock_layout(conformance, tmp_path, family):
+    backbone, job = conformance(family), ([Hole("a = [", "]", (1, 9))], Decoding(order="entropy", tempered=True))
+    card = {"decoding": backbone.decoding.model_dump(exclude_defaults=True)}
+    save_backbone(backbone.model, backbone.model.state_dict(), describe(backbone.name), tmp_path / "saved", card)
+    assert denoise(load_backbone(tmp_path / "saved", "cpu"), *job) == denoise(backbone, *job)
+
+
+def test_rules_that_cannot_hold_are_refused(conformance):
+    with pytest.raises(InputError, match="give it a block and no shift"):
+        Family("m", "llama", causal_context=True)
+    with pytest.raises(InputError, match="doesn't teach the rules of dreamon"):
+        describe_scratch("dreamon", Size(), conformance("dream").tokenizer)
 
 
 def test_diffucoders_template_filler_and_tokenizer_files(tmp_path):

@@ -2,6 +2,7 @@
 
 import random
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import replace
 
 import pytest
@@ -12,7 +13,7 @@ from anchordlm import Anchor, Decoding, Hole, InputError, denoise, load_backbone
 from anchordlm.backbones import backbone as backbone_module
 from anchordlm.denoising import filling, remasking
 
-FAMILIES = ["llada", "dream", "llada_moe", "llada2", "a2d_qwen3"]
+FAMILIES = ["llada", "dream", "llada_moe", "llada2", "a2d_qwen3", "nemotron"]
 MODES = [
     {},
     {"top_p": 0.8, "tempered": True, "suppress_end": "last", "snap": 1},
@@ -26,16 +27,19 @@ MODES = [
     {"remask": "rescale", "remask_rate": 0.5},
     {"remask": "confidence"},
     {"remask": "loop", "remask_rate": 0.1},
+    {"eos_penalty": 2.0, "schedule": "proportional", "threshold": 0.6},
+    {"eos_penalty": 2.0, "schedule": "even"},
+    {"edit_threshold": 0.2, "edit_steps": 2},
+    {"edit_threshold": 0.0, "edit_steps": 3, "schedule": "adaptive", "threshold": 0.4},
 ]
 
 
 def ending_often(backbone):
     """The same model, for which every other letter ends a response."""
-    codec = backbone.codec
-    ends = range(3, 127, 2)
-    return replace(
-        backbone, codec=type(codec)(codec.tokenizer, codec.context, codec.mask_id, ends, codec.shift, codec.block)
-    )
+    codec = copy(backbone.codec)
+    codec.end_ids |= set(range(3, 127, 2))
+    codec.special_ids |= codec.end_ids
+    return replace(backbone, codec=codec)
 
 
 @contextmanager
@@ -129,6 +133,31 @@ def test_end_tokens_can_be_banned_or_set_last(model_folder):
         first[way] = sum(each.token_ids[each.set_at.index(1)] == end for each in rollouts)
     assert (first[None] > 4, first["last"]) == (True, 0)
     assert not any(end in each.token_ids for each in rollouts)
+
+
+@pytest.mark.parametrize("schedule", ["even", "proportional", "adaptive"])
+def test_the_eos_penalty_fades(model_folder, schedule):
+    backbone = load_backbone(model_folder("bert"), device="cpu")
+    end = backbone.codec.end_id
+    backbone.model.get_output_embeddings().bias[end] = 40
+    decoding = Decoding(length=12, order="left_to_right", schedule=schedule, threshold=1.0)
+    plain, penalised = (
+        denoise(backbone, ["x"], decoding.model_copy(update={"eos_penalty": penalty}))[0].token_ids
+        for penalty in (0.0, 30.0)
+    )
+    assert plain == [end] * 12
+    assert (end in penalised[:2], penalised[-2:]) == (False, [end] * 2)
+
+
+def test_editing_changes_set_tokens_and_stopping_early_waits_for_it(conformance):
+    backbone, prompts = ending_often(conformance("llada2")), [f"prompt number {n}" for n in range(6)]
+    decoding = Decoding(length=40, steps=10, edit_threshold=0.3, edit_steps=4)
+    whole, stopped = (denoise(backbone, prompts, decoding, trace=True, stop_early=stop) for stop in (False, True))
+    assert all(len(each.trace) > 40 and 10 < each.forward_passes <= 10 + 2 * 4 for each in whole)
+    assert [(each.text, each.score) for each in stopped] == [
+        (each.text, pytest.approx(each.score, abs=1e-4)) for each in whole
+    ]
+    assert sum(each.forward_passes for each in stopped) < sum(each.forward_passes for each in whole)
 
 
 @pytest.mark.parametrize("schedule", ["cap", "rescale", "loop"])
@@ -227,6 +256,12 @@ def test_modes_that_cannot_work_are_refused(backbone):
         denoise(backbone, ["x"], Decoding(cache="dual"))
     with pytest.raises(ValueError, match="Choose one"):
         Decoding(remask="cap", threshold=0.9)
+    with pytest.raises(ValueError, match="set edit_threshold to null"):
+        Decoding(edit_threshold=0, trim=True)
+    with pytest.raises(ValueError, match="resize goes with neither"):
+        Decoding(resize=4, remask="cap")
+    with pytest.raises(InputError, match="no expand token"):
+        denoise(backbone, ["x"], Decoding(resize=4))
 
 
 @pytest.mark.cuda

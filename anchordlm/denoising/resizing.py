@@ -1,0 +1,135 @@
+"""DreamOn's rule (Wu et al., 2025) for a hole of unknown length, which grows and shrinks as it is filled.
+
+A mask may become the expand token, which is two masks, or the delete token, which is none. Anchors shift with the
+tokens around them. The rows change shape at every step, so they are kept on the host.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
+
+from anchordlm.backbones.backbone import Backbone
+from anchordlm.backbones.codec import Codec
+from anchordlm.core.canvas import Anchor
+from anchordlm.core.decoding import Decoding
+from anchordlm.denoising.batch import Batch
+from anchordlm.denoising.filling import Filled, PinnedCanvas
+from anchordlm.denoising.proposing import Proposing, choose
+
+
+class Slot(NamedTuple):
+    """One position of a hole."""
+
+    token: int | None  # None for a mask
+    set_at: int = 0
+    log_prob: float = 0.0
+
+    @property
+    def is_anchor(self) -> bool:
+        return self.token is not None and not self.set_at
+
+
+_MASK = Slot(None)
+
+
+def starting_length(codec: Codec, lengths: Sequence[int], anchors: Sequence[Anchor], masks: int) -> int:
+    """The first of a hole's `lengths` with that many masks, one of them after the anchors, or else the longest."""
+    for length in (length for length in lengths if codec.fits(anchors, length)):
+        pinned = codec.pin(anchors, length)
+        ends = (anchor.position + len(codec.encode(anchor.text)) for anchor in anchors if anchor.position >= 0)
+        if pinned.count(None) >= masks and None in pinned[max(ends, default=0) :]:
+            return length
+    return lengths[-1]
+
+
+def shifted(codec: Codec, anchors: Sequence[Anchor], length: int, set_at: Sequence[int]) -> list[Anchor]:
+    """Where anchors that were pinned on a hole of `length` lie once it is filled. A closing one counts from the end."""
+    before = [position for position, token in enumerate(codec.pin(anchors, length)) if token is not None]
+    after = dict(zip(before, (position for position, step in enumerate(set_at) if not step), strict=True))
+    return [
+        Anchor(anchor.text, after[at] if (at := anchor.position) >= 0 else after[length + at] - len(set_at))
+        for anchor in anchors
+    ]
+
+
+class GrowingHole:
+    def __init__(self, row: PinnedCanvas, codec: Codec) -> None:
+        self.row, self.codec = row, codec
+        self.slots = [Slot(token) for token in row.pinned]
+        self.shortest, self.longest = row.bounds or (len(self.slots), len(self.slots))
+        self.expansions = self.longest  # that are left; without a limit it might grow and shrink for ever
+        self.flops = self.passes = 0
+
+    @property
+    def masks(self) -> int:
+        return self.slots.count(_MASK)
+
+    @property
+    def may_grow(self) -> bool:
+        return len(self.slots) < self.longest and self.expansions > 0
+
+    def write(self, chosen: dict[int, Slot]) -> None:
+        """From right to left, so that what is still to be written stays where it is."""
+        for position, slot in chosen.items():
+            self.slots[position] = slot
+        for position in sorted(chosen, reverse=True):
+            if chosen[position].token == self.codec.expand_id:
+                grows = self.may_grow
+                self.slots[position : position + 1] = [_MASK] * (1 + grows)
+                self.expansions -= grows
+            elif chosen[position].token == self.codec.delete_id:
+                self._delete(position)
+
+    def _delete(self, start: int) -> None:
+        """The masks after it go too, as far as an anchor. At the hole's shortest they stay, as delete tokens."""
+        slots, delete = self.slots, self.slots[start]
+        end = next((position for position in range(start, len(slots)) if slots[position].is_anchor), len(slots))
+        for position in reversed(range(start, end)):
+            if position == start or slots[position] == _MASK:
+                slots[position : position + 1] = [delete] * (len(slots) <= self.shortest)
+
+    def filled(self, trace: bool) -> Filled:
+        """The trace has only the tokens that are left, at their last positions."""
+        tokens, steps = [slot.token or 0 for slot in self.slots], [slot.set_at for slot in self.slots]
+        changes = sorted((step, position, tokens[position]) for position, step in enumerate(steps) if step)
+        score = fmean([slot.log_prob for slot in self.slots if slot.set_at] or [0.0])
+        return Filled(tokens, steps, self.passes, changes if trace else None, self.flops, score)
+
+
+class Resizing:
+    """A step sets one mask, or where `steps` is given, an even share of those that are left."""
+
+    def __init__(self, backbone: Backbone, rows: Sequence[PinnedCanvas], decoding: Decoding, trace: bool) -> None:
+        self.backbone, self.decoding, self.trace = backbone, decoding, trace
+        self.holes = [GrowingHole(row, backbone.codec) for row in rows]
+
+    def run(self) -> list[Filled]:
+        while live := [hole for hole in self.holes if hole.masks]:
+            self._step(live, live[0].passes)
+        return [hole.filled(self.trace) for hole in self.holes]
+
+    def _step(self, holes: Sequence[GrowingHole], done: int) -> None:
+        decoding = self.decoding
+        canvases = [replace(hole.row.canvas, length=len(hole.slots)) for hole in holes]
+        batch = Batch(self.backbone, canvases, [[slot.token for slot in hole.slots] for hole in holes])
+        view, masks = batch.whole(), np.array([hole.masks for hole in holes])
+        steps_left = decoding.steps - done if decoding.steps else None
+        quotas = -(-masks // steps_left) if steps_left else np.ones_like(masks)
+        proposals = Proposing(batch, decoding, [hole.row.seed for hole in holes], [0] * len(holes)).ask(
+            view,
+            batch.free,
+            int(masks.sum()),
+            batch.upload(np.full((len(holes), 1), done)),
+            batch.upload((1 - masks / [canvas.length for canvas in canvases]).astype(np.float32)),
+            batch.upload(np.array([hole.may_grow and steps_left != 1 for hole in holes])),
+        )
+        chosen = choose(proposals, batch.free, batch.upload(quotas)[:, None], decoding.sure_from).cpu().numpy()
+        tokens, log_probs = proposals.tokens.tolist(), proposals.log_prob.tolist()
+        flops = self.backbone.cost.forward(view.fed, view.seen, masks).tolist()
+        for row, hole in enumerate(holes):
+            hole.passes, hole.flops = done + 1, hole.flops + flops[row]
+            positions = np.flatnonzero(chosen[row]).tolist()
+            hole.write({at: Slot(tokens[row][at], hole.passes, log_probs[row][at]) for at in positions})
