@@ -7,8 +7,10 @@ import shutil
 import pytest
 from typer.testing import CliRunner
 
-from anchordlm import InputError, load_recipe, train_backbone
+from anchordlm import Decoding, InputError, load_recipe, train_backbone
 from anchordlm.cli import app
+from anchordlm.workflows import verify as workflow
+from anchordlm.workflows.verify.samples import GENERAL, Sample
 
 REPLIES = ["a b a c a d a e a f a g", "b a c a b a d a b a e a", "c c d d c e c f d d e c", "f e d c b a a b c d e f"]
 
@@ -78,6 +80,13 @@ def test_diffusion_gemma_has_no_shift_or_mask_to_check(trained):
     verdicts, printed = verify(*trained("diffusion_gemma"), "steps=4")
     assert "FAULT" not in verdicts.values() and not {"shift", "mask token"} & verdicts.keys(), printed
     assert verdicts["recovery"] == "ok"
+
+
+@pytest.mark.parametrize("name", ["llada2", "sdar", "nemotron", "dreamon", "stable_diffcoder"])
+def test_random_weights_fail_to_recover_and_pass_the_samplers_checks(conformance, name):
+    findings = workflow.verify(conformance(name), [Sample("a", GENERAL[4].reply[:80])] * 2, Decoding(length=8))
+    verdicts = {check.name: check.verdict for check in findings.checks}
+    assert (verdicts["recovery"], verdicts["batching"], verdicts["anchors"]) == ("FAULT", "ok", "ok")
 
 
 def test_bad_input_is_refused_first(finished_run, no_weights):

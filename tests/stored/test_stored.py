@@ -5,6 +5,7 @@ v3 is a version 2 run, whose version 2 policy guesses at holes.
 v4 is a version 3 run, whose version 3 policy is a writer at holes.
 v5 is a version 3 run, whose version 3 policy is a scorer at holes of unknown length.
 v6 is the same recipe as a version 4 run, whose policy lists the tasks that it learned from.
+v7 is that recipe as a seed group, with its version 4 policy exported, and a pilot.
 """
 
 import json
@@ -29,8 +30,9 @@ from anchordlm import (
     train_backbone,
 )
 from anchordlm.rollouts.engine import RolloutEngine
+from anchordlm.workflows.pilot import pilot
 
-V1, V2, V3, V4, V5, V6 = (Path(__file__).parent / f"v{number}" for number in range(1, 7))
+V1, V2, V3, V4, V5, V6, V7 = (Path(__file__).parent / f"v{number}" for number in range(1, 8))
 
 
 def test_a_version_1_backbone_and_policy_behave_as_they_did(jsonl):
@@ -103,3 +105,17 @@ def test_an_older_folder_is_evaluated_on_whole_canvases_as_its_saved_arms_were(t
         stops.clear()
         job()
         assert set(stops) == {expected}
+
+
+def test_a_seed_group_an_exported_policy_and_a_pilot_open(tmp_path, jsonl):
+    folder = shutil.copytree(V7, tmp_path / "v7")
+    recipe, policy = load_recipe(folder / "seeds/recipe.yaml"), load_policy(folder / "exported", device="cpu")
+    stored = json.loads((V7 / "seeds/results.json").read_text())
+    assert [row["by_seed"] for row in train(recipe, folder / "seeds")["rows"]] == [
+        row["by_seed"] for row in stored["rows"]
+    ]
+    records = [record for record in jsonl(V7 / "seeds/rollouts.jsonl") if record["arm"] == "policy"]
+    proposed = policy.propose(load_backbone(policy.backbone, "cpu"), load_env(**recipe.env.model_dump()).test)
+    assert proposed == [[Anchor(**anchor) for anchor in record["anchors"]] for record in records]
+    again = pilot(load_recipe(recipe, [f"backbone.model={policy.backbone}", "finetune=null"]), folder / "pilot", 5)
+    assert again["advice"] == json.loads((V7 / "pilot/pilot.json").read_text())["advice"]

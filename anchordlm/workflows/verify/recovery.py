@@ -35,9 +35,10 @@ class Recovery(NamedTuple):
 def recover(backbone: Backbone, samples: Sequence[Sample]) -> Recovery:
     """Every call hides the same tokens."""
     rng, losses, hits, hidden = random.Random(0), list[float](), list[bool](), list[int]()
+    most = backbone.codec.block if backbone.codec.causal_context else backbone.codec.uniform_canvas  # in one pass
     while len(hidden) < _HIDDEN_TOKENS:
         for prompt, reply in samples:
-            clean = backbone.codec.encode(reply)[: backbone.codec.uniform_canvas]
+            clean = backbone.codec.encode(reply)[:most]
             places = rng.sample(range(len(clean)), max(1, round(_HIDDEN_SHARE * len(clean))))
             log_probs = _logits(backbone, prompt, clean, places)[places].float().log_softmax(-1).cpu()
             targets = torch.tensor(clean)[places]

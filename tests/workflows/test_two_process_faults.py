@@ -1,0 +1,69 @@
+"""One of two processes fails at each stage of one run, in turn. The other never hangs, and the result is untouched."""
+
+import os
+import subprocess
+
+import torch
+from safetensors.torch import load_file
+
+FAULTS = """
+import os, pathlib, signal
+from anchordlm.rollouts import cache
+from anchordlm.training.stages import _Recorder
+import transformers
+
+def is_due(fault):
+    return os.environ["RANK"] == "1" and os.environ["FAULT"] == fault
+
+def before(owner, name, action):
+    real = getattr(owner, name)
+    setattr(owner, name, lambda *given, **more: action(*given) or real(*given, **more))
+
+def kill(fault):
+    if is_due(fault):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+def refuse(fault):
+    if is_due(fault):
+        raise OSError(f"the {fault} can't be read")
+
+refuse("reward")
+before(_Recorder, "on_step_end", lambda self, args, state, control: kill(f"{self.stage.name} {state.global_step}"))
+before(transformers.AutoModelForMaskedLM, "from_pretrained", lambda *_: refuse("model"))
+
+def letters(task, anchors, text):
+    if (pathlib.Path(os.environ["OUT"]) / "policy").exists():
+        kill("evaluation")
+    return len(set(text)) / 10 + len(anchors)
+"""
+
+
+def test_the_rerun_equals_an_unbroken_run(launcher, debug_recipe, tmp_path, jsonl):
+    (tmp_path / "mine.py").write_text(FAULTS)
+    changes = ["warm_start.steps=24", "warm_start.search_tasks=0", "grpo.steps=4", "evaluation.arms=[policy]"]
+
+    def run(out, fault=""):
+        command = [*launcher, "-m", "anchordlm", "train", debug_recipe, *changes, "--out", out]
+        return subprocess.run(
+            [*command, "rewards.1.name=mine.py:letters"],
+            cwd=tmp_path,
+            env=os.environ | {"FAULT": fault, "OUT": out},
+            capture_output=True,
+            text=True,
+            timeout=600,
+        )
+
+    for fault in ("reward", "finetune 3", "model", "warm_start 22", "grpo 3", "evaluation"):
+        stopped = run("broken", fault)
+        cause = f"the {fault} can't be read" if fault in ("reward", "model") else "SIGKILL"
+        assert stopped.returncode and cause in stopped.stderr, (fault, stopped.stderr)
+        assert not (tmp_path / "broken/results.json").exists()
+    for out in ("broken", "unbroken"):
+        finished = run(out)
+        assert finished.returncode == 0, finished.stderr
+    runs = (tmp_path / "broken", tmp_path / "unbroken")
+    for name in ("backbone", "policy", "checkpoints/grpo/checkpoint-4"):
+        torch.testing.assert_close(*(load_file(run / name / "model.safetensors") for run in runs), atol=0, rtol=0)
+    fields = ("arm", "task_id", "anchors", "text", "reward")
+    ours, theirs = ([[line[key] for key in fields] for line in jsonl(run / "rollouts.jsonl")] for run in runs)
+    assert ours == theirs
