@@ -13,9 +13,11 @@ from anchordlm.policy.features import FEATURES
 from anchordlm.policy.menu import Menu
 from anchordlm.policy.scorer import RULES, Scorer
 from anchordlm.policy.settings import ScorerSettings
+from anchordlm.training.settings import Grpo
 from anchordlm.workflows.pilot.trials import Trial
 
 Row = dict[str, Any]
+_REHEARSED_STEPS = 100  # later steps are taken to draw as the last of these does
 
 
 def ranked_decodings(trials: Sequence[Trial]) -> list[str]:
@@ -80,6 +82,25 @@ class Headroom:
 
     def chances(self, temperature: float) -> list[list[float]]:
         return [torch.softmax(row / temperature, 0).tolist() for row in self.logits]
+
+    def chances_in_training(self, grpo: Grpo) -> list[list[float]]:
+        """Averaged over GRPO's steps, since a scorer soon settles on a few choices.
+
+        Every choice's reward is known, so a scorer is trained on these menus by the exact gradient of its reward.
+        """
+        scorer, steps = Scorer.fit(self.menus, self.settings), max(1, grpo.steps)
+        scorer.start.fill_(RULES.index(self.rule))
+        optimizer = torch.optim.Adam(scorer.parameters(), grpo.learning_rate)
+        rewards = torch.tensor([reward for trial in self.trials for _, reward in trial["menu"]], dtype=torch.float32)
+        seen = []
+        for _ in range(min(steps, _REHEARSED_STEPS)):
+            chances = torch.cat([(logits / grpo.temperature).softmax(0) for logits in scorer(self.menus)])
+            seen.append(chances.detach())
+            optimizer.zero_grad()
+            (-chances @ rewards).backward()
+            optimizer.step()
+        mean = (torch.stack(seen).sum(0) + (steps - len(seen)) * seen[-1]) / steps
+        return [row.tolist() for row in mean.split([len(menu.choices) for menu in self.menus])]
 
     @property
     def choices_of_rules(self) -> float:

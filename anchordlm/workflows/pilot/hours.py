@@ -98,7 +98,7 @@ class Estimate:
 
     def _distinct(self, draws: float) -> float:
         """The different choices among that many from one menu."""
-        menus = self.headroom.chances(self.recipe.grpo.temperature)
+        menus = self.headroom.chances_in_training(self.recipe.grpo)
         return fmean(sum(1 - (1 - min(1, chance)) ** draws for chance in chances) for chances in menus)
 
     def _evaluation(self, arms: Sequence[str]) -> float:
