@@ -65,7 +65,7 @@ def _passes_per_draw(config: Any) -> int:
 @contextmanager
 def one_vllm_engine() -> Iterator[None]:
     """Within it, each GRPO trainer takes over the first one's engine. TRL would start another, and close none."""
-    start, engines = grpo_trainer.VLLMGeneration, []
+    start, engines = grpo_trainer.VLLMGeneration, list[Any]()
 
     def engine_for(model: Any, accelerator: Any, **options: Any) -> Any:
         if not engines:

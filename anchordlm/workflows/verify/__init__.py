@@ -21,7 +21,7 @@ OK, FAULT, UNCLEAR = "ok", "FAULT", "unclear"
 _LONGEST, _REPLIES = 64, 8
 _LEAST_ACCURACY, _TIMES_CHANCE = 0.25, 2
 _MARGIN, _LEAST_MARGIN = 0.15, 0.05  # between two losses that differ: a share of the lower one, and nats
-_EXACT = {"threshold": None, "cache": None, "trim": False, "edit_threshold": None}
+_EXACT: dict[str, Any] = {"threshold": None, "cache": None, "trim": False, "edit_threshold": None}
 _APPROXIMATE: list[dict[str, Any]] = [{"threshold": 0.9}, {"cache": "prefix"}, {"cache": "dual"}, {"trim": True}]
 
 
