@@ -13,6 +13,8 @@ DEFINITION = re.compile(
     re.MULTILINE,
 )
 _HEADERS = ("algorithm", "climits", "cstring", "iostream", "map", "math.h", "stdio.h", "stdlib.h", "string", "vector")
+# A bool that was never returned or set can be neither 0 nor 1, and so satisfy both assert(x) and assert(!x).
+_TRAPS = ("-fsanitize=return,bool", "-fsanitize-undefined-trap-on-error")
 _SIGNS = (("Assertion", "wrong_answer"), ("bad_alloc", "out_of_memory"))
 
 
@@ -49,5 +51,5 @@ def commands(task: Task, source: str, tools: Toolchain) -> Commands:
         ]
     )
     compiler, libraries = tools.programs["g++"], ["-lcrypto"] * ("<openssl/" in source)
-    build = (compiler, "-std=c++17", "-w", "-pipe", "main.cpp", "-o", "main", *libraries)
+    build = (compiler, "-std=c++17", "-w", "-pipe", *_TRAPS, "main.cpp", "-o", "main", *libraries)
     return Commands((("main.cpp", text),), (build,), ("./main",), (search_path([compiler]),), _SIGNS)

@@ -1,6 +1,7 @@
 """The same answers in each language, on records in HumanEval-X's layout."""
 
 import json
+import shutil
 
 import pytest
 
@@ -94,6 +95,14 @@ def test_verdicts(name, tmp_path):
     expected |= {"loops": "timeout", "broken": "syntax_error"}
     assert {key: found[key].status for key in expected} == expected, found
     assert not {found[key].status for key in ("cheats", "reads")} & {"passed", "grader_fault"}, found
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
+def test_a_bool_that_is_neither_true_nor_false_fails():
+    tests = "#include<assert.h>\nint main(){\n    assert (is_odd(7));\n    assert (!is_odd(8));\n}"
+    task = Task("t", "p", tests, language="cpp", starter="bool is_odd(int x){\n")
+    replies = ["return x % 2; }", "}", "bool b; memset(&b, 2, 1); return b; }"]
+    assert [verdict.status == "passed" for verdict in verdicts([task] * 3, replies)] == [True, False, False]
 
 
 def test_a_missing_toolchain_is_named_when_the_tasks_load(tmp_path, monkeypatch):
