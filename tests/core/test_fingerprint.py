@@ -11,6 +11,7 @@ import pytest
 
 from anchordlm import Cases, Hole, Task, rewards
 from anchordlm.core.fingerprint import fingerprint, rollout_fingerprint
+from anchordlm.core.project import Project
 from anchordlm.envs import countdown, logic, sudoku
 from anchordlm.utils.digests import digest, of_code
 
@@ -102,6 +103,13 @@ MAKERS = {
         lambda n: Cases.of([[0]], [0], f"f{n}"),
         lambda n: Cases.of([[0]], [0], "f", tolerance=n),
         lambda n: Cases.of([[0]], [0], "f", rule=str(n)),
+    ),
+    "project": (
+        lambda n: Project(str(n), 0, 0, (), ()),
+        lambda n: Project("", n, 0, (), ()),
+        lambda n: Project("", 0, n, (), ()),
+        lambda n: Project("", 0, 0, (("a", "a.py", str(n)),), ()),
+        lambda n: Project("", 0, 0, (), (("a", "a.py", str(n)),)),
     ),
     "verifier": (
         Within,

@@ -225,7 +225,7 @@ def test_a_causal_lm_adds_its_guesses_and_is_stored_only_with_an_adapter(recipe,
     ("change", "message"),
     [
         ("policy.scorer.menu=[lenghts]", "Did you mean 'lengths'"),
-        ("policy.scorer.menu=[templates]", "missing a required argument: 'texts'"),
+        ("policy.scorer.menu=[templates]", "templates has nothing to offer"),
         ("policy={kind: writer, model: scratch, scorer: {hidden: 4}}", "Only a scorer reads"),
         ("policy.model=gpt2", "Add `guesses` to its menu"),
         ("policy.scorer.menu=[{name: templates, options: {texts: if}}]", "templates, options.texts"),

@@ -168,7 +168,7 @@ def test_a_saved_policy_knows_its_backbone_and_repeats_the_evaluation(finished_r
 def test_other_folders_are_not_policies_and_are_not_overwritten(finished_run, tmp_path):
     with pytest.raises(InputError, match="holds no policy"):
         load_policy(tmp_path)
-    with pytest.raises(InputError, match="holds a run, not a policy"):
-        load_policy(finished_run)
+    with pytest.raises(InputError, match="holds a backbone, not a policy"):
+        load_policy(finished_run / "backbone")
     with pytest.raises(InputError, match="isn't an empty folder"):
         load_policy(finished_run / "policy").save(finished_run / "backbone")

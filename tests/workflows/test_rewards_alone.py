@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from html import unescape
 from statistics import fmean
 
@@ -129,9 +130,10 @@ def test_bad_input_stops_before_weights_load(settings, tmp_path, no_weights, cha
 
 
 @pytest.mark.parametrize("change", ["rewards.0.options.scale=3", "grpo.loss_type=grpo"])
-def test_other_options_make_another_run(settings, run, no_weights, change):
+def test_other_options_make_another_run(settings, run, tmp_path, no_weights, change):
+    unfinished = shutil.copytree(run, tmp_path / "run", ignore=shutil.ignore_patterns("results.json"))
     with pytest.raises(InputError, match="holds another run"):
-        train(load_recipe(settings, [change]), run)
+        train(load_recipe(settings, [change]), unfinished)
 
 
 def test_a_comparison_mixes_them_with_tested_tasks_and_knows_a_rewards_options(settings, run, model_folder, tmp_path):
