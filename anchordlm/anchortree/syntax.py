@@ -128,8 +128,9 @@ def parse(code: str, language: str) -> Node:
             raise InputError(f"The code is indented in over {MAX_INDENTS} ways, which is too deep to parse.")
         code = _COMMENT_LINES.sub(lambda run: run[0][:-1].replace("\n", " ") + "\n", code)
     source, parser = code.encode(), Parser(_grammar(language))
-    if len(source) > _SHORT:
-        _refuse_if_slow(parser, source)
+    size = _SHORT
+    while size < len(source):  # ever longer beginnings, since a parser's work at the very end can't be interrupted
+        _refuse_if_slow(parser, source[: (size := 2 * size)])
     return parser.parse(source).root_node
 
 
