@@ -27,7 +27,7 @@ class Hub(NamedTuple):
     config: str | None = None
     files: Sequence[str] = ()  # for a set whose loading script `datasets` no longer runs
     split: str | None = None  # the only one to read
-    has_wrong_sizes: bool = False  # its card misstates its splits, so `datasets` would refuse them
+    has_wrong_sizes: bool = False  # its card may misstate its splits, and `datasets` would then refuse them
 
 
 class SourceRecord(NamedTuple):

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
-from anchordlm.rewards.parsing import global_names, parse
+from anchordlm.rewards.parsing import global_names, line_span, parse
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _SHOWS = {"print", "pprint", "input", "exit", "quit", "unittest", "doctest", "pytest", "timeit", "stdin", "stdout"}
@@ -45,9 +45,9 @@ def without_demos(source: str, tested: Collection[str] | None) -> str:
         dropped |= _demos(body, uses, bound & set(tested))
     if not dropped:
         return source
-    kept = {line for index, node in enumerate(body) if index not in dropped for line in _lines(node)}
+    kept = {line for index, node in enumerate(body) if index not in dropped for line in line_span(node)}
     for node in (body[index] for index in sorted(dropped, reverse=True)):
-        if kept.isdisjoint(span := _lines(node)):
+        if kept.isdisjoint(span := line_span(node)):
             lines[span.start : span.stop] = [""] * len(span)
         elif len(span) == 1:  # it shares a line with a statement that stays; columns count bytes
             line = lines[span.start].encode()
@@ -158,8 +158,3 @@ def _reached(start: Iterable[str], edges: Mapping[str, set[str]]) -> set[str]:
         pending += (new := edges.get(pending.pop(), set()) - reached)
         reached |= new
     return reached
-
-
-def _lines(node: ast.stmt) -> range:
-    first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
-    return range(first - 1, node.end_lineno or node.lineno)

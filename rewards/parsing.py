@@ -46,6 +46,12 @@ def parse(source: str) -> ast.Module:
         return ast.parse(source)
 
 
+def line_span(node: ast.stmt) -> range:
+    """Its lines, counted from 0, with those of any decorators."""
+    first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
+    return range(first - 1, node.end_lineno or node.lineno)
+
+
 def global_names(source: str) -> Names:
     with _quietly():
         top = symtable.symtable(source, "<answer>", "exec")

@@ -26,6 +26,7 @@ class Context:
     trunk: Any  # a DiffusionGemmaModel
     cache: DynamicCache
     real: Tensor  # [row, token]
+    _layout: tuple[int, dict[str, Any]] | None = None  # a canvas's width, with its masks and positions
 
     @classmethod
     def of(cls, trunk: Any, rows: Sequence[Sequence[int]]) -> Self:
@@ -41,7 +42,7 @@ class Context:
     def extend(self, ids: Tensor, real: Tensor | None = None) -> Tensor:
         """Returns the encoder's last hidden states."""
         self.real = torch.cat([self.real, torch.ones_like(ids, dtype=torch.bool) if real is None else real], 1)
-        vars(self).pop("_layout", None)
+        self._layout = None
         positions = (self.real.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
         encoder = self.trunk.encoder.language_model
         return encoder(input_ids=ids, attention_mask=self.real, position_ids=positions, cache=self.cache)[0]
@@ -58,7 +59,7 @@ class Context:
         The class would compute those from the logits of the whole batch, which take 128 MiB for each row.
         """
         decoder = self.trunk.decoder
-        if vars(self).get("_layout", [None])[0] != canvas.shape[1]:
+        if self._layout is None or self._layout[0] != canvas.shape[1]:
             visible = torch.nn.functional.pad(self.real, (0, canvas.shape[1]), value=True)
             like = torch.empty(*canvas.shape, 0, dtype=decoder.embed_tokens.weight.dtype, device=canvas.device)
             masks = decoder.create_diffusion_decoder_attention_mask(self.trunk.config, like, self.cache, visible)

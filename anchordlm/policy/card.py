@@ -75,6 +75,10 @@ class PolicyCard(Settings):
                 source["options"] = option(f"source_{index}", source["options"])
         return validate(type(self), fields)
 
+    def check_backbone_is_there(self) -> None:
+        if Path(self.backbone).is_absolute() and not Path(self.backbone).is_dir():
+            raise InputError(f"The policy's backbone is no longer in {self.backbone}. Name it with --backbone.")
+
     def for_backbone(self, backbone: Backbone) -> Self:
         return self.model_copy(update=backbone_fields(backbone))
 

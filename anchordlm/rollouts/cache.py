@@ -40,10 +40,8 @@ def fill(path: Path, tasks: Sequence[Task], name: str, prepare: Callable[[], Wor
             while missing:
                 each, start = max(1, int(min(size, chunk))), monotonic()
                 new = distributed.share_out(work, missing[: each * distributed.size()])
-                size, missing = (
-                    each * _SECONDS / max(1e-9, *distributed.gather(monotonic() - start)),
-                    missing[len(new) :],
-                )
+                slowest = max(1e-9, *distributed.gather(monotonic() - start))
+                size, missing = each * _SECONDS / slowest, missing[len(new) :]
                 distributed.on_main(partial(_append, path, new))
                 records |= {record["task_id"]: record for record in new}
                 progress.update(len(new))

@@ -108,3 +108,8 @@ def context_limit(config: PreTrainedConfig, tokenizer: Any) -> int:
 def model_digest(name: str | Path) -> str:
     files = sorted(path for path in Path(name).glob("*") if path.suffix in _SMALL_FILES)
     return digest([model_identity(str(name)), *(path.read_bytes() for path in files)])
+
+
+def model_digests(*names: str | Path | None) -> list[str]:
+    """Of those that are given, such as a backbone and any adapter."""
+    return [model_digest(name) for name in names if name]

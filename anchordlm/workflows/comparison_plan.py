@@ -18,6 +18,7 @@ from anchordlm.core.decoding import Decoding
 from anchordlm.core.fingerprint import fingerprint, rollout_fingerprint
 from anchordlm.core.limits import AnchorLimits
 from anchordlm.core.task import Splits, naming
+from anchordlm.denoising.sampler import check_decoding
 from anchordlm.envs.loading import load_env
 from anchordlm.evaluation.arm import Arm
 from anchordlm.evaluation.arms import ARMS, Templated, find_arms
@@ -33,10 +34,10 @@ from anchordlm.rewards.grader import Grader
 from anchordlm.utils import digests, distributed
 from anchordlm.utils.devices import pick_device, pick_dtype
 from anchordlm.utils.errors import ContextError, InputError
-from anchordlm.utils.hub import model_digest, reading
+from anchordlm.utils.hub import model_digest, model_digests, reading
 from anchordlm.utils.logging import log
 from anchordlm.utils.validation import validate
-from anchordlm.workflows.preflight import check_same_tasks, check_tasks, check_templates
+from anchordlm.workflows.preflight import check_same_tasks, check_task, check_templates
 from anchordlm.workflows.reward_names import RewardNames
 
 _SAMPLING = {"length", "temperature", "top_p"}  # all that a baseline reads of the decoding
@@ -243,7 +244,7 @@ class Plan:
             reader = CausalCodec(entry.model, entry.chat)
             tokenizer, weights, traits = reader.tokenizer, [entry.model], {}
             dtype = causal_lm_dtype(entry.model, self.device, entry.dtype)
-        spec.template, models = prompt_template(tokenizer), [model_digest(name) for name in weights if name]
+        spec.template, models = prompt_template(tokenizer), model_digests(*weights)
         return reader, (entry.engine, models, traits, tokenizer.chat_template, entry.quantize, dtype)
 
     def _check(
@@ -251,6 +252,8 @@ class Plan:
     ) -> frozenset[str]:
         """Returns the tasks that the context can't hold. If they are many, a score would mislead, so it raises."""
         too_long: list[str] = []
+        if isinstance(reader, Description):
+            check_decoding(decoding, reader.codec, reader.family is not None)
         for task in env.tasks:
             with naming(task):
                 try:
@@ -258,14 +261,13 @@ class Plan:
                         size = len(reader.encode(task.shown, decoding.length)) + decoding.length
                         spec.longest = max(spec.longest, size)
                     elif reader:
-                        reader.codec.canvas(reader.codec.prompt(task), decoding.length)
+                        check_task(task, reader.codec, decoding)
                 except ContextError:
                     too_long.append(task.task_id)
                     if len(too_long) > _MOST_TOO_LONG * len(env.tasks):
                         raise
         if isinstance(reader, Description):
             held = [task for task in env.tasks if task.task_id not in too_long]
-            check_tasks(held, reader, decoding)
             check_templates(self.recipe.templates, held, reader.codec, decoding)
         if too_long:
             names = ", ".join(too_long)

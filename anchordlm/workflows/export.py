@@ -40,8 +40,8 @@ def export(policy: str | Path, out: Path, backbone: str | None = None) -> Path:
 
 def _with_whole_backbone(card: PolicyCard, folder: Path, backbone: str | None) -> PolicyCard:
     """A backbone that is an adapter becomes its base model, with that adapter as an option."""
-    if not backbone and Path(card.backbone).is_absolute() and not Path(card.backbone).is_dir():
-        raise InputError(f"The policy's backbone is no longer in {card.backbone}. Name it with --backbone.")
+    if not backbone:
+        card.check_backbone_is_there()
     options: dict[str, Any] = card.backbone_options
     checkpoint = describe(backbone or card.backbone, *map(options.get, ("family", "adapter", "chat")))
     check_width(folder, checkpoint.config)

@@ -26,7 +26,7 @@ from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.utils.devices import float32_on_cpu
 from anchordlm.utils.digests import digest
 from anchordlm.utils.errors import InputError
-from anchordlm.utils.hub import hub_revision, model_digest
+from anchordlm.utils.hub import hub_revision, model_digests
 from anchordlm.utils.logging import bar, log
 from anchordlm.utils.seeds import derive_seed
 from anchordlm.utils.storage import writing
@@ -70,8 +70,8 @@ class Generator:
         self.card = card = read_policy_card(self.folder) if self.folder else None
         if not (name := request.backbone or (card.backbone if card else None)):
             raise InputError("Name a model with --backbone, or a trained policy with --policy.")
-        if not request.backbone and Path(name).is_absolute() and not Path(name).exists():
-            raise InputError(f"The policy's backbone is no longer in {name}. Name it with --backbone.")
+        if card and not request.backbone:
+            card.check_backbone_is_there()
         self.name = name
         self.options: dict[str, Any] = (
             card.backbone_options if card and not request.backbone else {}
@@ -120,7 +120,7 @@ class Generator:
     @cached_property
     def identity(self) -> str:
         """Of all that a row's output depends on, besides the row."""
-        models = [model_digest(name) for name in (self.name, self.options.get("adapter"), self.folder) if name]
+        models = model_digests(self.name, self.options.get("adapter"), self.folder)
         options = {key: value for key, value in self.options.items() if key != "adapter"}
         return digest([models, options, self.decoding.model_dump(), self.request.seed, self.request.complete])
 

@@ -35,14 +35,14 @@ def model_card(name: str, card: PolicyCard, source: Path, is_replaced: bool) -> 
     """`source` is the folder that it came from. Only the final policy of a run has that run's results."""
     run = source.resolve().parent
     is_final = source.resolve().name == "policy" and (run / CARD).exists() and (run / "results.json").exists()
-    kind = card.kind
+    kind = _KINDS.get(card.kind, f"a {_code(card.kind)}")
     has_base = card.base_model.count("/") == 1 and not card.base_model.startswith(".")
     tags = {"library_name": "anchordlm", "tags": ["anchordlm", "diffusion-language-model", "anchor-policy"]}
     sections = [
         f"---\n{yaml.safe_dump(tags | ({'base_model': card.base_model} if has_base else {}))}---",
         f"# {_code(name)}",
         "An anchor policy for AnchorDLM. For each prompt it proposes a short span of text and a position, and a frozen "
-        f"diffusion language model, the backbone, writes the rest. It is {_KINDS.get(kind, f'a {_code(kind)}')}.",
+        f"diffusion language model, the backbone, writes the rest. It is {kind}.",
         "\n".join(f"- **{title}:** {text}" for title, text in _facts(card)),
         "## Use it",
         _usage(name, card, run / "rollouts.jsonl" if is_final else None),

@@ -164,7 +164,11 @@ def check_tasks(tasks: Sequence[Task], checkpoint: Description, decoding: Decodi
     check_decoding(decoding, checkpoint.codec, checkpoint.family is not None)
     for task in tasks:
         with naming(task):
-            decoding.check_steps(checkpoint.codec.canvas(checkpoint.codec.prompt(task), decoding.length).length)
+            check_task(task, checkpoint.codec, decoding)
+
+
+def check_task(task: Task, codec: Codec, decoding: Decoding) -> None:
+    decoding.check_steps(codec.canvas(codec.prompt(task), decoding.length).length)
 
 
 def check_templates(templates: dict[str, Template], tasks: Sequence[Task], codec: Codec, decoding: Decoding) -> None:

@@ -16,7 +16,7 @@ from anchordlm.utils import distributed
 from anchordlm.utils.devices import float32_on_cpu, pick_device
 from anchordlm.utils.digests import digest
 from anchordlm.utils.errors import InputError, RewardError
-from anchordlm.utils.hub import model_digest
+from anchordlm.utils.hub import model_digests
 from anchordlm.utils.logging import log
 from anchordlm.utils.storage import CARD, read_versioned, write_text, write_versioned, writing
 from anchordlm.workflows.extending import longer_stage, reopened
@@ -129,7 +129,7 @@ def cache_folder(recipe: Recipe) -> Path | None:
     if not recipe.cache:
         return None
     backbone = recipe.backbone
-    models = [model_digest(name) for name in (backbone.model, backbone.adapter) if name]
+    models = model_digests(backbone.model, backbone.adapter)
     checkpoint = describe(backbone.model, backbone.family, backbone.adapter, backbone.chat)
     template = checkpoint.codec.tokenizer.chat_template
     identity = [models, checkpoint.traits, template, backbone.quantize, version("anchordlm")]

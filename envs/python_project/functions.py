@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from anchordlm.envs.infill import code_lines
 from anchordlm.envs.python_project.doctests import is_docstring
-from anchordlm.rewards.parsing import parse
+from anchordlm.rewards.parsing import line_span, parse
 from anchordlm.rewards.pytest_files import FUNCTIONS
 
 
@@ -70,7 +70,7 @@ class Layout:
         body = [node for index, node in enumerate(function.node.body) if index or not is_docstring(node)]
         if not body or self.lines[body[0].lineno - 1].encode()[: body[0].col_offset].strip():
             return
-        start, stop = _span(body[0]).start, _span(body[-1]).stop
+        start, stop = line_span(body[0]).start, line_span(body[-1]).stop
         while self.lines[start - 1].lstrip().startswith("#"):  # comments before the first line give the body away
             start -= 1
         if unit == "body":
@@ -118,8 +118,8 @@ class Layout:
         lines: set[int] = set()
         for top in (top for top in tops if self._binds[top] & names):
             members = [node for node in _members(top) if node in kept] or _members(top)[:1]
-            heading = range(_span(top).start, _span(_members(top)[0]).start)
-            for span in (heading or _span(top), *map(_span, members)):
+            heading = range(line_span(top).start, line_span(_members(top)[0]).start)
+            for span in (heading or line_span(top), *map(line_span, members)):
                 lines.update(span, self._blank_before(span.start))
         return lines
 
@@ -138,8 +138,3 @@ def _defines_again(node: ast.stmt, own: ast.FunctionDef | ast.AsyncFunctionDef |
 
 def _members(node: ast.stmt) -> list[ast.stmt]:
     return node.body if isinstance(node, ast.ClassDef) else [node]
-
-
-def _span(node: ast.stmt) -> range:
-    first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
-    return range(first - 1, node.end_lineno or node.lineno)

@@ -23,7 +23,7 @@ from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.rollouts.menus import saved_menus
 from anchordlm.utils.digests import digest
 from anchordlm.utils.errors import InputError
-from anchordlm.utils.hub import model_digest
+from anchordlm.utils.hub import model_digests
 from anchordlm.utils.logging import bar, log
 from anchordlm.utils.seeds import derive_seed
 from anchordlm.utils.storage import read_lines, write_lines, write_versioned
@@ -83,7 +83,7 @@ def _measure(
 ) -> dict[str, Any]:
     assert recipe.policy is not None
     settings, backbone = recipe.policy, recipe.backbone
-    models = [model_digest(name) for name in (backbone.model, backbone.adapter) if name]
+    models = model_digests(backbone.model, backbone.adapter)
     asked = recipe.model_dump(include={"seed", "backbone", "decoding", "templates", "policy", "warm_start"})
     saves = out / f"trials-{digest([asked, models, fingerprint(splits.validation), grader.identity])}"
     engine = replace(open_engine(recipe, grader, saves), limits=settings.limits)
