@@ -5,6 +5,7 @@ import gc
 import json
 import logging
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -223,7 +224,8 @@ def generate(
         raise InputError("Give only one of a prompt, --file and --input.")
     if out and not data:
         raise InputError("--out is for the lines of --input. To keep one prompt's text, add > FILE.")
-    if prompt and (file or data or ("=" in prompt and prompt.partition("=")[0] in anchordlm.Decoding.model_fields)):
+    setting = re.fullmatch(r"(\w+)=[\w.+-]+", prompt or "")  # as when the prompt is piped in
+    if prompt and (file or data or (setting and setting[1] in anchordlm.Decoding.model_fields)):
         overrides, prompt = [prompt, *(overrides or [])], None
     decoding = validate(anchordlm.Decoding, apply_overrides({}, overrides or []))
     from anchordlm.cli.generate import generate_many, generate_one, read_anchor, read_prompt

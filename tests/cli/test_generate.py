@@ -52,6 +52,10 @@ def test_a_completed_file_keeps_its_line_breaks_and_settings_may_follow_a_pipe(b
         CliRunner().invoke(app, words, input=b"\xe9", catch_exceptions=False)
 
 
+def test_code_that_begins_like_a_setting_is_a_prompt(generate):
+    assert generate("cache={}\n<hole>") == generate("-", input="cache={}\n<hole>")
+
+
 def test_a_template_opens_and_closes_the_reply(generate):
     text = generate("x", "--anchor", "0:[", "--anchor", "-1:]")
     assert text.startswith("[") and text.endswith("]\n")
