@@ -6,11 +6,19 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
+_SHORT = 1024  # tokens, up to which any prompt may be padded
+
 
 def batches_by_length(prompts: Sequence[list[int]], batch_size: int) -> Iterator[list[int]]:
-    """Indices into `prompts`."""
-    order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
-    return (order[start : start + batch_size] for start in range(0, len(order), batch_size))
+    """Indices into `prompts`. A long prompt doesn't join much shorter ones, which would each cost what it does."""
+    batch: list[int] = []
+    for index in sorted(range(len(prompts)), key=lambda index: len(prompts[index])):
+        if batch and (len(batch) == batch_size or len(prompts[index]) > max(_SHORT, 2 * len(prompts[batch[0]]))):
+            yield batch
+            batch = []
+        batch.append(index)
+    if batch:
+        yield batch
 
 
 @torch.no_grad()

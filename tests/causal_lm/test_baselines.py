@@ -10,6 +10,7 @@ import torch
 from anchordlm import Decoding, Hole, InputError, compare, load_comparison
 from anchordlm.causal_lm import endpoint
 from anchordlm.causal_lm.baseline import filling
+from anchordlm.causal_lm.generation import batches_by_length
 from anchordlm.causal_lm.local import Transformers, Vllm
 from anchordlm.causal_lm.settings import Endpoint
 
@@ -65,6 +66,18 @@ def test_an_endpoint_is_retried_when_it_asks_and_gets_the_settings(server, waits
     body = {"model": "m", "messages": [{"role": "user", "content": "hi"}], "max_tokens": 9, "temperature": 0, "seed": 5}
     assert server.seen == [("/v1/chat/completions", "Bearer secret", {**body, "extra": 1})] * 3
     assert sum(waits) == 6
+
+
+def test_the_length_goes_in_the_field_that_is_named(server):
+    settings = Endpoint(url=server.url, length_field="max_completion_tokens")
+    endpoint.Remote("m", settings, None).write(["hi"], Decoding(length=9), [0])
+    ((_, _, body),) = server.seen
+    assert body["max_completion_tokens"] == 9 and "max_tokens" not in body
+
+
+def test_short_prompts_are_not_padded_to_a_very_long_one():
+    prompts = [[0] * size for size in (20_000, 5, 900, 30, 7, 21_000)]
+    assert list(batches_by_length(prompts, 3)) == [[1, 4, 3], [2], [0, 5]]
 
 
 @pytest.mark.parametrize("retry_after", ["0.5", "soon"])
