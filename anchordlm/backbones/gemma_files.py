@@ -17,6 +17,7 @@ _NO_VISION = {
     **dict.fromkeys(["hidden_size", "intermediate_size", "head_dim", "position_embedding_size"], 4),
     **dict.fromkeys(["num_hidden_layers", "num_attention_heads", "num_key_value_heads", "patch_size"], 1),
 }
+_NO_THOUGHT = "<|channel>thought\n<channel|>"
 
 
 def read(name: str, family: Family) -> tuple[PreTrainedConfig, Codec, Decoding]:
@@ -25,7 +26,16 @@ def read(name: str, family: Family) -> tuple[PreTrainedConfig, Codec, Decoding]:
     theirs = DiffusionGemmaGenerationConfig.from_pretrained(name) if has_own else DiffusionGemmaGenerationConfig()
     ends = [theirs.eos_token_id] if isinstance(theirs.eos_token_id, int) else [*(theirs.eos_token_id or ())]
     ends += [token for text, token in tokenizer.get_added_vocab().items() if text in family.end_tokens]
+    _skip_thought(tokenizer)
     return config, codec_for(config, tokenizer, ends), recommended(config, theirs)
+
+
+def _skip_thought(tokenizer: Any) -> None:
+    """The model would open its reply with an empty thought, where positions are counted and anchors pinned."""
+    if isinstance(template := tokenizer.chat_template, str) and "<|channel>" in template:
+        asked = [{"role": "user", "content": "1"}]
+        if not tokenizer.apply_chat_template(asked, add_generation_prompt=True, tokenize=False).endswith(_NO_THOUGHT):
+            tokenizer.chat_template += f"{{%- if add_generation_prompt -%}}{_NO_THOUGHT}{{%- endif -%}}"
 
 
 def codec_for(config: PreTrainedConfig, tokenizer: Any, ends: list[int]) -> Codec:

@@ -113,7 +113,7 @@ def load_model(
         return build(checkpoint.config).to(device, dtype)
     options: dict[str, Any] = {"dtype": dtype, "device_map": device, **NO_REMOTE_CODE}
     if is_gemma:
-        options["device_map"] = spreading.device_map(checkpoint.config, device, dtype)
+        options["device_map"] = spreading.device_map(checkpoint.config, device, dtype, to_train)
     elif family:
         options |= {
             "config": deepcopy(checkpoint.config),

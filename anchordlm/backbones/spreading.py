@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers import DiffusionGemmaForBlockDiffusion, PreTrainedConfig
 
+from anchordlm.utils import distributed
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.logging import log
 
@@ -14,7 +15,7 @@ _FILLED = 0.8  # of a GPU's free memory, by weights; the rest is for rollouts an
 _STACKS = ("model.encoder.language_model.layers", "model.decoder.layers")  # the same weights, so the same GPU
 
 
-def device_map(config: PreTrainedConfig, device: torch.device, dtype: torch.dtype) -> Any:
+def device_map(config: PreTrainedConfig, device: torch.device, dtype: torch.dtype, to_train: bool = False) -> Any:
     """Under torchrun each process has its own GPU, and every nth after it."""
     if device.type != "cuda":
         return device
@@ -22,6 +23,11 @@ def device_map(config: PreTrainedConfig, device: torch.device, dtype: torch.dtyp
     room = {gpu: int(_FILLED * torch.cuda.mem_get_info(gpu)[0]) for gpu in ours}
     places = spread(config, dtype.itemsize, room)
     if len(gpus := set(places.values())) > 1:
+        if to_train and distributed.size() > 1:
+            raise InputError(
+                f"The backbone needs {len(gpus)} GPUs, and several processes can train it only on one each. Fine-tune "
+                "it in one process, without torchrun."
+            )
         log.info("The backbone is spread over the GPUs %s.", ", ".join(map(str, sorted(gpus))))
     return places if len(gpus) > 1 else device
 

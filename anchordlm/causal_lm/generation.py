@@ -7,13 +7,16 @@ import torch
 from transformers import GenerationConfig
 
 _SHORT = 1024  # tokens, up to which any prompt may be padded
+_PAIRS = 4096**2  # of tokens, in an attention mask, for each row that a batch may have
 
 
 def batches_by_length(prompts: Sequence[list[int]], batch_size: int) -> Iterator[list[int]]:
-    """Indices into `prompts`. A long prompt doesn't join much shorter ones, which would each cost what it does."""
+    """Indices into `prompts`. Long prompts go in smaller batches, and don't join much shorter ones."""
     batch: list[int] = []
     for index in sorted(range(len(prompts)), key=lambda index: len(prompts[index])):
-        if batch and (len(batch) == batch_size or len(prompts[index]) > max(_SHORT, 2 * len(prompts[batch[0]]))):
+        width = len(prompts[index])
+        is_full = len(batch) == batch_size or (len(batch) + 1) * width**2 > batch_size * _PAIRS
+        if batch and (is_full or width > max(_SHORT, 2 * len(prompts[batch[0]]))):
             yield batch
             batch = []
         batch.append(index)

@@ -261,6 +261,9 @@ def verify(
     dtype: Dtype = "auto",
     env: Annotated[str | None, typer.Option(metavar="NAME", help="Check on its tasks, not on general text.")] = None,
     data: Data = None,
+    chat: Annotated[
+        bool | None, typer.Option(help="Whether to use its chat template. By default its family says.")
+    ] = None,
 ) -> None:
     """Check that a backbone runs as it was trained to, and measure its speed. Exits with 1 on a fault."""
     from anchordlm.recipes.loading import apply_overrides
@@ -274,7 +277,7 @@ def verify(
 
     _quieten()
     samples = from_tasks(anchordlm.load_env(env, **_env_options(data, None))) if env else GENERAL
-    options = {"family": family, "quantize": quantize, "dtype": dtype}
+    options = {"family": family, "quantize": quantize, "dtype": dtype, "chat": chat}
     raise typer.Exit(1 if show_verify(model, options, samples, decoding) else 0)
 
 

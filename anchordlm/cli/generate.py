@@ -65,6 +65,8 @@ def generate_one(request: Request, text: str, line_break: str) -> None:
         console.rule(f"step {step} of {steps}", align="left", style="dim")
         console.print(_frame(rollout, generator.codec, step))
     console.rule(style="dim")
+    if generator.decoding.edits or generator.decoding.remask or generator.codec.uniform_canvas:
+        console.print("Tokens may change on this canvas, and each is shaded until it does so for the last time.")
     for anchor in rollout.cut_off:
         console.print(plain(f"The reply ends before position {anchor.position}, so {anchor.text!r} is cut off."))
     if request.complete and isinstance(prompt, Hole):

@@ -22,7 +22,7 @@ _SHOWN_REPLIES = 3
 
 def show_verify(model: str, options: dict[str, Any], samples: list[Sample], decoding: Decoding) -> bool:
     """Returns whether there is a fault."""
-    checkpoint = describe(model, options["family"])
+    checkpoint = describe(model, options["family"], chat=options["chat"])
     check_decoding(decoding.over(checkpoint.decoding), checkpoint.codec, checkpoint.family is not None)
     backbone = load_backbone(model, **options, cuda_graphs=False)
     findings = verify(backbone, samples, decoding)
@@ -32,6 +32,8 @@ def show_verify(model: str, options: dict[str, Any], samples: list[Sample], deco
         print("\nNo fault was found.")
     elif samples is GENERAL and findings.checks[0].verdict == FAULT:
         print("\nIf this backbone knows only one kind of task, check it on that, as in --env generated.")
+    elif all(check.name in ("template", "replies end") for check in findings.checks if check.verdict == FAULT):
+        print("\nIf this is a base model, check it with --no-chat. If not, report the lines above as a bug.")
     else:
         print("\nDon't trust this backbone's results. Try another --family, or report the lines above as a bug.")
     return findings.has_fault

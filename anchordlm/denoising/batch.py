@@ -109,7 +109,6 @@ class Batch:
 
     def states(self, view: View, rows: Tensor, positions: Tensor) -> Tensor:
         """One forward pass, up to the head."""
-        ids = self.ids if view.rows is None else self.ids[view.rows]
         index = rows if view.rows is None else torch.searchsorted(view.rows, rows.contiguous())
         wanted = (self.columns[rows, positions] - int(self.backbone.codec.shift)).clamp(min=0) - view.columns[index, 0]
         if view.last is not None:
@@ -117,8 +116,14 @@ class Batch:
         read = index * view.columns.shape[1] + wanted
         with nullcontext() if isinstance(view.run, Replay) else self.backbone.narrowed(view.real, read):
             if self.backbone.is_decoder:
-                return view.run(ids.gather(1, view.columns.clamp(max=ids.shape[1] - 1)))[index, wanted]
+                return self.feed(view)[index, wanted]
+            ids = self.ids if view.rows is None else self.ids[view.rows]
             return self.backbone.masked_lm_states(ids[:, : view.width], view.mask, index, wanted)
+
+    def feed(self, view: View) -> Tensor:
+        """A decoder's last hidden states for the view's tokens."""
+        ids = self.ids if view.rows is None else self.ids[view.rows]
+        return view.run(ids.gather(1, view.columns.clamp(max=ids.shape[1] - 1)))
 
     def response(self) -> Tensor:
         return self.ids.gather(1, self.columns.clamp(max=self.ids.shape[1] - 1))

@@ -25,6 +25,7 @@ from anchordlm.denoising.schedules import Block, clock, plan, seeded_plan
 
 _KEPT_ENDS = 8  # tokens that `trim` leaves after an end token, since a model never saw a canvas stop right at it
 _REMASKING_DRAWS = 2**40  # added to a draw's number, to keep them apart from the tokens'
+_PREFILL = 2048  # tokens of a block model's prompt in one pass, so that no mask has a long prompt's square
 _NO_BLOCK = Block(0, 0, 0, ())
 
 
@@ -157,12 +158,21 @@ class Filling:
                 is_seed = context > begin
                 begin, seen = np.where(is_seed, (begin - 1, begin), (context, np.where(is_last, context + size, end)))
             seen = np.minimum(seen, batch.sizes)
+            self._prefill(live, begin, context, max(size, _PREFILL // size * size))
             view = batch.view(live, np.minimum(self.settled, begin) if first else begin, seen, seen, context)
             self.settled[live] = begin[live]
             return view
         if first or not cache:
             return batch.view(live, 0 * begin, batch.sizes, batch.sizes)
         return batch.view(live, begin, np.minimum(end, batch.sizes) if cache == "dual" else batch.sizes, batch.sizes)
+
+    def _prefill(self, live: Numbers, begin: Numbers, context: Numbers, chunk: int) -> None:
+        """Remember a long prompt's keys and values a chunk at a time, up to the last chunk before `begin`."""
+        while len(rows := live[begin[live] - self.settled[live] > chunk]):
+            view = self.batch.view(rows, self.settled, self.settled + chunk, self.settled + chunk, context)
+            self.batch.feed(view)
+            self.flops[rows] += self.batch.backbone.cost.forward(view.fed, view.seen, 0)
+            self.settled[rows] += chunk
 
     def _times(self, blocks: Sequence[Block], steps: int) -> Tensor | None:
         """[row, step]: the time that `eos_penalty` fades with, where Dream's schedule keeps it."""

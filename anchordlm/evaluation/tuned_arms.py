@@ -83,8 +83,10 @@ class BestOfN(TunedDecoding):
         """Each block needs a step, so where even two samples don't fit the budget, they exceed it."""
         longest = max(map(self.engine.length, [*self.runner.cell.runnable, *self.runner.tuning_tasks]))
         budget, fewest = self.engine.decoding.steps or longest, -(-longest // (self.engine.decoding.block or longest))
+        edits = {"edit_steps": self.engine.decoding.edit_steps} if self.engine.decoding.edits else {}
         return [
             {"samples": samples, "steps": max(fewest, budget // samples), "temperature": temperature}
+            | {key: passes // samples for key, passes in edits.items()}
             for samples in (2, 4, 8)
             if samples == 2 or budget // samples >= fewest
             for temperature in (0.2, 0.6, 1.0)

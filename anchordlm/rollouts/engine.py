@@ -123,9 +123,9 @@ class RolloutEngine:
         ]
 
     def length_cost(self, task: Prompt | Task) -> tuple[int, int]:
-        """The passes and FLOPs that the sampler spends on choosing a hole's length."""
+        """The passes and FLOPs that the sampler spends on choosing a hole's length. Resizing it takes none."""
         (prompt,) = self.backbone.codec.prompts([task])
-        if len(lengths := canvas_lengths(prompt, self.decoding.length)) == 1:
+        if len(lengths := canvas_lengths(prompt, self.decoding.length)) == 1 or self.decoding.resize:
             return 0, 0
         canvas = self.backbone.codec.canvas(prompt, self.decoding.length)
         return len(lengths), look_flops(self.backbone, canvas, lengths)

@@ -56,7 +56,10 @@ class StageRun(Generic[StageSettings]):
     def optimizers(self, model: Any) -> tuple[Any, None]:
         """For Trainer's argument of that name. Given None, it makes its own AdamW and schedule."""
         if self.settings.optimizer == "muon":
-            return Muon(model.to(pick_device(self.device)), self.settings.learning_rate, _BETAS), None
+            is_spread = len(set(getattr(model, "hf_device_map", {}).values())) > 1
+            return Muon(
+                model if is_spread else model.to(pick_device(self.device)), self.settings.learning_rate, _BETAS
+            ), None
         return None, None
 
     def arguments(self, model: Any) -> dict[str, Any]:

@@ -80,7 +80,10 @@ class Generator:
         if self.folder:
             check_width(self.folder, checkpoint.config)
         self.codec = checkpoint.codec
-        self.decoding = (request.decoding.over(card.decoding) if card else request.decoding).over(checkpoint.decoding)
+        base = card.decoding if card else checkpoint.decoding
+        if bool(base.entropy_bound) != bool(self.codec.uniform_canvas):  # a policy from the other kind of noise
+            base = Decoding(length=base.length, steps=base.steps).over(checkpoint.decoding)
+        self.decoding = request.decoding.over(base).over(checkpoint.decoding)
         check_decoding(self.decoding, self.codec, checkpoint.family is not None)
         if card and card.backbone == name and card.backbone_revision not in (None, hub_revision(name)):
             log.warning("%s has changed since the policy was trained on its revision %s.", name, card.backbone_revision)

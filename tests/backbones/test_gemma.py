@@ -1,7 +1,10 @@
 """DiffusionGemma against transformers' own sampler, and through each workflow."""
 
 import json
+import shutil
+from importlib.resources import files
 from itertools import count
+from pathlib import Path
 
 import pytest
 import torch
@@ -21,11 +24,14 @@ from anchordlm import (
     train_backbone,
 )
 from anchordlm.backbones import gemma_files, scratch, spreading
+from anchordlm.backbones.description import describe
 from anchordlm.backbones.settings import Size
 from anchordlm.denoising import uniform
 from anchordlm.denoising.orders import draw
+from anchordlm.workflows.generate import Generator, Request
 
 CANVAS = 8
+CONFORMANCE = Path(__file__).parents[1] / "conformance"
 PROMPTS = ["add a and b", "for x in xs: while n > 0, and a prompt that is longer than the sliding window", "x"]
 SCRATCH = ["backbone.family=diffusion_gemma", "backbone.size.layers=2", "decoding={length: 44, block: 24, steps: 4}"]
 
@@ -102,6 +108,24 @@ def test_with_the_same_noise_it_writes_what_transformers_does(gemma, monkeypatch
         assert rollout.token_ids[: gemma.codec.kept(rollout.token_ids)] == wanted
     assert len({rollout.forward_passes for rollout in rollouts}) > 1
     assert max(gemma.codec.kept(rollout.token_ids) for rollout in rollouts) > CANVAS
+
+
+def test_the_published_template_gets_one_empty_thought(folder, tmp_path):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    shutil.copy(files("trl") / "chat_templates/diffusion_gemma.jinja", tmp_path / "chat_template.jinja")
+    for _ in range(2):  # the second time, as a trained backbone has saved it
+        codec = describe(str(tmp_path)).codec
+        shown = codec.tokenizer.decode(codec.canvas("hi", CANVAS).before)
+        assert shown.endswith("hi<turn|>\n<|turn>model\n<|channel>thought\n<channel|>")
+        codec.tokenizer.save_pretrained(tmp_path)
+
+
+@pytest.mark.cuda
+def test_a_gpu_writes_what_the_cpu_does(folder, gemma):
+    decoding, anchors = Decoding(length=2 * CANVAS), [[Anchor("add", 2)]] * len(PROMPTS)
+    on_gpu = load_backbone(folder, "cuda", "float32")
+    ours, theirs = (denoise(backbone, PROMPTS, decoding, anchors) for backbone in (gemma, on_gpu))
+    assert [rollout.text for rollout in ours] == [rollout.text for rollout in theirs]
 
 
 def test_an_anchor_is_in_every_input_and_in_the_output(gemma):
@@ -200,3 +224,5 @@ def test_it_is_trained_steered_and_compared(debug_recipe, tmp_path, jsonl):
     }
     compared = compare(load_comparison(recipe), tmp_path / "comparison")
     assert not compared["failures"] and len(compared["rows"]) == 8
+    masked = Request(Decoding(), str(CONFORMANCE / "llada"), {}, str(tmp_path / "writer"), [], None, False, False, 0)
+    assert Generator(masked).decoding.entropy_bound is None and Generator(masked).decoding.length == 44

@@ -76,8 +76,8 @@ def test_the_length_goes_in_the_field_that_is_named(server):
 
 
 def test_short_prompts_are_not_padded_to_a_very_long_one():
-    prompts = [[0] * size for size in (20_000, 5, 900, 30, 7, 21_000)]
-    assert list(batches_by_length(prompts, 3)) == [[1, 4, 3], [2], [0, 5]]
+    prompts = [[0] * size for size in (20_000, 5, 900, 30, 7, 21_000, 3000, 4000)]
+    assert list(batches_by_length(prompts, 3)) == [[1, 4, 3], [2], [6, 7], [0], [5]]
 
 
 @pytest.mark.parametrize("retry_after", ["0.5", "soon"])

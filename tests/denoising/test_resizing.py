@@ -6,6 +6,7 @@ from anchordlm import Anchor, Decoding, Hole, denoise, load_backbone
 from anchordlm.core.canvas import ProposedAnchors
 from anchordlm.denoising.memo import Memo
 from anchordlm.denoising.sampler import stream
+from anchordlm.rollouts.engine import RolloutEngine
 
 DELETE, EXPAND = 1, 126
 OPEN = Hole("a = [", "]", (2, 14))
@@ -78,3 +79,10 @@ def test_a_memo_tells_holes_apart_by_their_bounds(fond_of):
         (batch,) = stream(backbone, [Hole("a", "b", (1, longest))], None, None, 0, None, memo=memo)
         assert len(batch[0].token_ids) == longest
     assert memo.seconds_saved > 0
+
+
+def test_samples_of_a_resized_hole_cost_what_each_does(conformance):
+    backbone = conformance("dreamon")
+    decoding = Decoding(length=12).over(backbone.decoding)
+    (one,), (best,) = (RolloutEngine(backbone, decoding, best_of=count).denoise([OPEN], [[]], [0]) for count in (1, 2))
+    assert best.forward_passes >= one.forward_passes > 0 and best.flops >= one.flops

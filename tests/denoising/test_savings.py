@@ -143,3 +143,16 @@ def test_a_journal_outlives_its_process_and_a_cut_line(backbone, tmp_path):
     with rows_fed(backbone) as rows:
         assert second.denoise(["a", "b"], [[Anchor("q", 3)], []], 0) == made
     assert not rows and second.seconds_saved > 0
+
+
+@pytest.mark.parametrize("name", ["sdar", "llada2", "nemotron"])
+def test_a_long_prompt_is_read_in_chunks_to_the_same_effect(conformance, name, monkeypatch):
+    backbone, decoding = conformance(name), Decoding(length=8, temperature=1.0)
+    prompts, widths = ["for x in xs: y = x + 1 " * count for count in (1, 7, 8)], []
+    whole = denoise(backbone, prompts, decoding)
+    monkeypatch.setattr("anchordlm.denoising.filling._PREFILL", 32)
+    with backbone.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: widths.append(ids[0].shape[1])):
+        chunked = denoise(backbone, prompts, decoding)
+    assert [rollout.token_ids for rollout in chunked] == [rollout.token_ids for rollout in whole]
+    assert [rollout.score for rollout in chunked] == pytest.approx([rollout.score for rollout in whole], abs=1e-4)
+    assert max(widths) <= 64 < len(backbone.codec.encode(prompts[-1]))

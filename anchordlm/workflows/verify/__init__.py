@@ -22,7 +22,7 @@ _LONGEST, _REPLIES = 64, 8
 _LEAST_ACCURACY, _TIMES_CHANCE = 0.25, 2
 _MARGIN, _LEAST_MARGIN = 0.15, 0.05  # between two losses that differ: a share of the lower one, and nats
 _EXACT: dict[str, Any] = {"threshold": None, "cache": None, "trim": False, "edit_threshold": None}
-_APPROXIMATE: list[dict[str, Any]] = [{"threshold": 0.9}, {"cache": "prefix"}, {"cache": "dual"}, {"trim": True}]
+_APPROXIMATE = [("threshold", 0.9), ("cache", "prefix"), ("cache", "dual"), ("trim", True)]
 
 
 class Check(NamedTuple):
@@ -65,7 +65,9 @@ def verify(backbone: Backbone, samples: Sequence[Sample], decoding: Decoding) ->
     if backbone.codec.tokenizer.chat_template and backbone.codec.end_ids:
         ended = sum(_has_ended(backbone, rollout) for rollout in rollouts)
         detail = f"{ended} of {len(rollouts)} end within {decoding.length} tokens"
-        checks.append(Check("replies end", OK if ended else FAULT, detail))
+        would_fit = any(len(backbone.codec.encode(sample.reply)) < decoding.length for sample in samples[:_REPLIES])
+        detail += "" if ended or would_fit else ", and neither does a reference; raise `length`"
+        checks.append(Check("replies end", OK if ended else FAULT if would_fit else UNCLEAR, detail))
     replies = [(prompt, rollout.text) for prompt, rollout in zip(prompts, rollouts, strict=True)]
     return Findings(checks, replies, modes, decoding)
 
@@ -109,18 +111,23 @@ def _has_ended(backbone: Backbone, rollout: Rollout) -> bool:
 
 
 def _time_modes(backbone: Backbone, prompts: list[str], decoding: Decoding) -> tuple[list[Rollout], list[Mode]]:
-    """The first mode has no approximation, and its rollouts are returned. A mode that doesn't apply is left out."""
-    exact, modes = list[Rollout](), []
-    for change in ({}, *_APPROXIMATE):
+    """Returns the rollouts of `decoding` itself. The first mode has no approximation."""
+    changes = {"exact": _EXACT}
+    if Decoding(**_EXACT).over(decoding) != decoding.over(decoding):
+        changes["as set"] = {}
+    for key, value in _APPROXIMATE:
+        if key != "cache" or not backbone.codec.block:  # a block model's cache is exact, and always on
+            changes[f"{key}={value}".lower()] = _EXACT | {key: value}
+    replies, modes = {}, []
+    for name, change in changes.items():
         try:
-            changed = Decoding(**_EXACT | change).over(decoding)
+            changed = Decoding(**change).over(decoding)
             check_decoding(changed, backbone.codec, backbone.is_decoder)
         except InputError:
             continue
         meter = Meter(str(backbone.device))
-        rollouts = denoise(backbone, prompts, changed)
-        speed, exact = len(prompts) * decoding.length / meter.lap(), exact or rollouts
-        same = fmean(ours.text == theirs.text for ours, theirs in zip(rollouts, exact, strict=True))
-        name = " ".join(f"{key}={value}".lower() for key, value in change.items()) or "exact"
+        replies[name] = rollouts = denoise(backbone, prompts, changed)
+        speed = len(prompts) * decoding.length / meter.lap()
+        same = fmean(ours.text == theirs.text for ours, theirs in zip(rollouts, replies["exact"], strict=True))
         modes.append(Mode(name, speed, fmean(rollout.forward_passes for rollout in rollouts), meter.peak(), same))
-    return exact, modes
+    return replies.get("as set", replies["exact"]), modes
