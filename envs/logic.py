@@ -1,46 +1,48 @@
 """Deduction over made-up words: ProntoQA (Saparov and He, 2023) and ProsQA (Hao et al., 2024).
 
-Files come in Coconut's form, or for ProntoQA in Logic-LM's. Any split that `data` doesn't give is generated here, in
-the same words. The generators are ours, and simpler than the authors'.
+Files come in Coconut's form, or for ProntoQA in Logic-LM's. Any split that `data` doesn't give is generated: by
+default as simple tasks, and with `like_data` in the published files' size and form, and in the words of `data`.
 """
 
 import random
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from itertools import pairwise
-from typing import Annotated, NamedTuple
+from functools import partial
+from typing import Annotated
 
 from pydantic import Field
 
 from anchordlm import InputError, Splits, Task
+from anchordlm.envs.logic_generators import Problem, Words, like_prontoqa, like_prosqa, this_or_that, true_or_false
 from anchordlm.envs.sources import Hub, SourceRecord, convert, rows
 from anchordlm.rewards.maths.extract_answer import without_thinking
 
 Size = Annotated[int, Field(ge=0, le=1_000_000)]
 Hops = Annotated[int, Field(ge=1, le=8)]
 Distractors = Annotated[int, Field(ge=0, le=20)]
-_NAMES = ("Alex", "Fae", "Max", "Polly", "Rex", "Sam", "Stella", "Wren")
-_CONCEPTS = [f"{onset}{rhyme}pus" for onset in "dgjlnrtvwyz" for rhyme in ("om", "um")]
-_TRAITS = ("bright", "cold", "fast", "happy", "large", "red", "shy", "sweet")
 _HELD_OUT = {"test": 500, "validation": 200}
 
 
-class Problem(NamedTuple):
-    question: str
-    steps: Sequence[str]
-    answer: str
+def prontoqa(
+    data: str | None = None, train: Size = 9000, hops: Hops = 5, distractors: Distractors = 8, like_data: bool = False
+) -> Splits:
+    """True or false, after a chain of `hops` rules. `distractors` shapes only the simple tasks."""
+    given = _given(data, like_data)
+    if like_data:
+        return _splits("prontoqa", given, train, partial(like_prontoqa, words=_words(given), hops=hops))
+    return _splits("prontoqa", given, train, lambda rng: true_or_false(rng, hops, distractors))
 
 
-def prontoqa(data: str | None = None, train: Size = 9000, hops: Hops = 5, distractors: Distractors = 8) -> Splits:
-    """True or false, after a chain of rules. `hops` and `distractors` shape the tasks that are generated."""
-    return _splits("prontoqa", data, train, lambda rng: _true_or_false(rng, hops, distractors))
-
-
-def prosqa(data: str | None = None, train: Size = 9000, hops: Hops = 4, distractors: Distractors = 14) -> Splits:
-    """Which of two concepts can be reached in a graph of rules."""
-    return _splits("prosqa", data, train, lambda rng: _this_or_that(rng, hops, distractors))
+def prosqa(
+    data: str | None = None, train: Size = 9000, hops: Hops = 4, distractors: Distractors = 14, like_data: bool = False
+) -> Splits:
+    """Which of two concepts can be reached in a graph of rules. `hops` and `distractors` shape the simple tasks."""
+    given = _given(data, like_data)
+    if like_data:
+        return _splits("prosqa", given, train, partial(like_prosqa, words=_words(given)))
+    return _splits("prosqa", given, train, lambda rng: this_or_that(rng, hops, distractors))
 
 
 def is_concluded(task: Task, text: str) -> bool:
@@ -51,7 +53,9 @@ def is_concluded(task: Task, text: str) -> bool:
     return task.metadata["right"] in words and not words & {task.metadata["wrong"], "not"}
 
 
-def _splits(name: str, data: str | None, train: int, draw: Callable[[random.Random], Problem]) -> Splits:
+def _given(data: str | None, is_needed: bool) -> dict[str, list[Task]]:
+    if is_needed and not data:
+        raise InputError("env.like_data takes its words from the published files. Name those in env.data.")
     by_split: dict[str, list[Task]] = defaultdict(list)
     if data:
         expected = "a record with question, steps and answer, or with context, question, options and answer"
@@ -60,6 +64,14 @@ def _splits(name: str, data: str | None, train: int, draw: Callable[[random.Rand
             by_split[split].append(task)
         if not by_split["test"]:  # Logic-LM publishes only a file called dev
             by_split["test"] = by_split.pop("validation", [])
+    return by_split
+
+
+def _words(given: dict[str, list[Task]]) -> Words:
+    return Words.of(str(task.prompt) for task in given["validation"] or given["test"])
+
+
+def _splits(name: str, by_split: dict[str, list[Task]], train: int, draw: Callable[[random.Random], Problem]) -> Splits:
     asked = {task.prompt for tasks in by_split.values() for task in tasks}
     for split, size in (_HELD_OUT | {"train": train}).items():
         for number in range(0 if by_split[split] else size):
@@ -106,34 +118,3 @@ def _task(problem: Problem) -> Task:
     }
     reference = "\n".join([*steps, f"#### {answer}"])
     return Task("", question, reference=reference, metadata=metadata, verifier=is_concluded)
-
-
-def _true_or_false(rng: random.Random, hops: int, distractors: int) -> Problem:
-    """A rule about a concept that is never reached says the opposite, so the trait's own sentence settles nothing."""
-    name, (trait, *others) = rng.choice(_NAMES), rng.sample(_TRAITS, len(_TRAITS))
-    decoy, *concepts = rng.sample(_CONCEPTS, len(_CONCEPTS))
-    chain, (holds, fails) = concepts[:hops], rng.sample([trait, f"not {trait}"], 2)
-    facts = [f"a {concept}" for concept in chain] + [holds]
-    rules = [f"Every {concept} is {fact}." for concept, fact in zip(chain, facts[1:], strict=True)]
-    idle = [f"Every {concept} is {other}." for concept in (decoy, *chain, *concepts[-3:]) for other in others]
-    context = [*rules, f"Every {decoy} is {fails}.", *rng.sample(idle, distractors)]
-    rng.shuffle(context)
-    claim = rng.choice([holds, fails])
-    steps = [f"{name} is {fact}. {rule}".strip() for fact, rule in zip(facts, [*rules, ""], strict=True)]
-    return Problem(
-        f"{' '.join(context)} {name} is {facts[0]}. True or false: {name} is {claim}.", steps, str(claim == holds)
-    )
-
-
-def _this_or_that(rng: random.Random, hops: int, distractors: int) -> Problem:
-    """Two people head two graphs that share no concept, and are drawn alike."""
-    names, concepts = rng.sample(_NAMES, 2), rng.sample(_CONCEPTS, len(_CONCEPTS))
-    context, paths = [], []
-    for name, chain in zip(names, (concepts[::2], concepts[1::2]), strict=True):
-        paths.append([f"{name} is a {chain[0]}.", *(f"Every {a} is a {b}." for a, b in pairwise(chain[:hops]))])
-        branches = [f"Every {a} is a {b}." for at, b in enumerate(chain) if at >= hops for a in chain[:at]]
-        context += paths[-1] + rng.sample(branches, distractors // 2)
-    rng.shuffle(context)
-    ends = concepts[2 * hops - 2 : 2 * hops]
-    question = f"{' '.join(context)} Is {names[0]} a {' or '.join(rng.sample(ends, 2))}?"
-    return Problem(question, paths[0], f"{names[0]} is a {ends[0]}.")

@@ -14,8 +14,9 @@ from anchordlm.backbones import attention
 from anchordlm.backbones.anchor_tokens import anchor_tokens
 from anchordlm.backbones.codec import Codec
 from anchordlm.backbones.flops import Cost
-from anchordlm.backbones.narrowing import LAYOUTS, Layout, Narrowing
+from anchordlm.backbones.narrowing import LAYOUTS, Layout, Narrowing, head_modules
 from anchordlm.backbones.settings import Switch
+from anchordlm.backbones.weight_head import with_weights
 from anchordlm.core.decoding import Decoding
 
 LOGITS_AT_ONCE = 2**26  # 256 MiB in float32
@@ -73,22 +74,26 @@ class Backbone:
 
     def hidden(self, ids: Tensor, columns: Tensor, mask: Tensor | None, memory: attention.Memory | None) -> Tensor:
         """A decoder's last hidden states for the tokens at `columns`."""
-        trunk = self.model.base_model
-        return trunk(input_ids=ids, attention_mask=mask, position_ids=columns, memory=memory).last_hidden_state
+        return self._states(input_ids=ids, attention_mask=mask, position_ids=columns, memory=memory)
 
     def masked_lm_states(self, ids: Tensor, mask: Tensor | None, rows: Tensor, columns: Tensor) -> Tensor:
         """What `head` takes: the last hidden states or, where we don't know the head's parts, the logits already."""
         if self._layout is None:
-            return logits_at(self.model, ids, mask, rows, columns)
-        return self.model.base_model(input_ids=ids, attention_mask=mask).last_hidden_state[rows, columns]
+            return with_weights(*outputs_at(self.model, ids, mask, rows, columns))
+        return self._states(input_ids=ids, attention_mask=mask)[rows, columns]
+
+    def _states(self, **inputs: Any) -> Tensor:
+        output = self.model.base_model(**inputs)
+        return with_weights(output.last_hidden_state, getattr(output, "anchor_weights", None))
+
+    def split_states(self, states: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The hidden states themselves and, if the backbone predicts them, the anchor weights."""
+        return (states[..., :-1], states[..., -1]) if self.codec.predicts_weights else (states, None)
 
     def head(self, states: Tensor) -> Iterator[Tensor]:
         """Logits, a few positions at a time."""
-        if self.is_decoder:
-            modules = [self.model.get_output_embeddings()]
-        else:
-            modules = [self.model.get_submodule(name) for name in self._layout.head] if self._layout else []
-        for part in states.split(max(1, LOGITS_AT_ONCE // self.model.config.vocab_size)):
+        modules = head_modules(self.model)
+        for part in self.split_states(states)[0].split(max(1, LOGITS_AT_ONCE // self.model.config.vocab_size)):
             for module in modules:
                 part = module(part)
             yield part if modules else part.clone()  # the caller changes it
@@ -145,24 +150,33 @@ class Backbone:
         return torch.tensor(special, device=self.device), bans
 
 
-def logits_at(
+def logits_at(model: Any, input_ids: Tensor, attention_mask: Tensor | None, rows: Tensor, columns: Tensor) -> Tensor:
+    """[positions, vocabulary]. The vocabulary head runs on those positions alone."""
+    return outputs_at(model, input_ids, attention_mask, rows, columns)[0]
+
+
+def outputs_at(
     model: Any,
     input_ids: Tensor,
     attention_mask: Tensor | None,
     rows: Tensor,
     columns: Tensor,
     anchors: tuple[Tensor, ...] | None = None,
-) -> Tensor:
-    """[positions, vocabulary]. The vocabulary head runs on those positions alone.
+) -> tuple[Tensor, Tensor | None]:
+    """The logits at those positions, and any anchor weights that are predicted there.
 
-    A two-stage model's anchor logits follow, at the rows and columns in `anchors`.
+    A two-stage model's anchor logits follow the others, at the rows and columns in `anchors`.
 
     Each architecture names its head differently, but all feed it the trunk's last hidden state, so that is narrowed.
     """
+    weights = None
 
     def narrow(_trunk: object, _inputs: object, output: Any) -> None:
+        nonlocal weights
+        weights = output.anchor_weights[rows, columns] if hasattr(output, "anchor_weights") else None
         states = output.last_hidden_state[rows, columns]
         output.last_hidden_state = (torch.cat([states, output.anchor_state[anchors]]) if anchors else states)[None]
 
     with getattr(model, "module", model).base_model.register_forward_hook(narrow):  # inside any parallel wrapper
-        return model(input_ids=input_ids, attention_mask=attention_mask).logits[0]
+        logits = model(input_ids=input_ids, attention_mask=attention_mask).logits[0]
+    return logits, weights

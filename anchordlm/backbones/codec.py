@@ -40,6 +40,7 @@ class Codec:
             raise InputError(f"The tokenizer of '{tokenizer.name_or_path}' has no mask token. Use a masked LM.")
         self.tokenizer, self.context, self.shift, self.block = tokenizer, context, shift, block
         self.uniform_canvas, self.causal_context, self.expand_id = uniform_canvas, causal_context, expand_id
+        self.predicts_weights = False  # whether the model has a head for anchor weights
         self.mask_id: int = tokenizer.mask_token_id if mask_id is None else mask_id
         self.pad_id: int = tokenizer.pad_token_id if tokenizer.pad_token_id is not None else self.mask_id
         tokenizer_end = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import transformers
 from transformers import CONFIG_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, PreTrainedConfig
 
-from anchordlm.backbones import denoiser, gemma_files, scratch
+from anchordlm.backbones import denoiser, gemma_files, scratch, weight_head
 from anchordlm.backbones.codec import Codec
 from anchordlm.backbones.families import CAUSAL, choose_family
 from anchordlm.backbones.family import Config, Family
@@ -32,6 +32,7 @@ _THINKING = "{%- set enable_thinking = true %}"
 class Denoiser(NamedTuple):
     shape: dict[str, Any]
     file: str | None
+    coupling: str = "hidden"
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Description:
     decoding: Decoding
     denoiser: Denoiser | None = None
     options: dict[str, Any] = field(default_factory=dict)  # what `weights` had to be described with
+    weight_head: str | None = None  # its file
 
     @property
     def traits(self) -> dict[str, Any]:
@@ -101,11 +103,18 @@ def describe(
         _warn_of_blocks(name, codec.block)
     if "base" in adapter_card and adapter_card["base"] != model_identity(name):
         log.warning("'%s' has other weights than those that the adapter '%s' was trained on.", name, adapter)
-    holder = adapter if adapter and "denoiser" in adapter_card else name
-    second = Denoiser(card["denoiser"], find_file(holder, denoiser.FILE)) if "denoiser" in card else None
-    if second and not second.file:
-        raise InputError(f"'{holder}' is a two-stage backbone, but has no {denoiser.FILE}. Restore it from a copy.")
-    return Description(name, adapter, chosen, config, codec, decoding, second, options)
+
+    def part(key: str, file: str, what: str) -> str | None:
+        holder = adapter if adapter and key in adapter_card else name
+        if key in card and not find_file(holder, file):
+            raise InputError(f"'{holder}' {what}, but has no {file}. Restore it from a copy.")
+        return find_file(holder, file) if key in card else None
+
+    stage = part("denoiser", denoiser.FILE, "is a two-stage backbone")
+    second = Denoiser(card["denoiser"], stage, card.get("coupling", "hidden")) if stage else None
+    head = part("predicts_weights", weight_head.FILE, "predicts anchor weights")
+    codec.predicts_weights = bool(head)
+    return Description(name, adapter, chosen, config, codec, decoding, second, options, head)
 
 
 def describe_scratch(family: str | None, size: Size, tokenizer: Any, canvas: int = 64) -> Description:

@@ -26,6 +26,7 @@ class Cost:
                 sizes[module not in trunk] += sum(
                     weight.numel() for weight in module.parameters(False) if weight.dim() == 2
                 )
+        sizes[0] += sizes[1] * hasattr(second, "from_logits")  # which reads the anchor logits of every token
         experts = sum(parameter[0].numel() for parameter in model.parameters() if parameter.dim() == 3)
         sizes[0] += experts * getattr(config, "num_experts_per_tok", 0)
         layers = config.num_hidden_layers + (len(second.layers) if second else 0)

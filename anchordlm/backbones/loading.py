@@ -28,6 +28,7 @@ from anchordlm.backbones.families import CAUSAL
 from anchordlm.backbones.family import Family
 from anchordlm.backbones.gemma import GemmaBackbone
 from anchordlm.backbones.settings import SCRATCH, Switch
+from anchordlm.backbones.weight_head import add_weight_head
 from anchordlm.utils.devices import dtype_name, pick_device, pick_dtype
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.hub import NO_REMOTE_CODE, hub_revision, reading
@@ -136,11 +137,12 @@ def load_model(
 
         with reading(f"the adapter '{checkpoint.adapter}'"):
             add_adapter(model, checkpoint.adapter, family, dtype)
-    if checkpoint.denoiser:
+    if second := checkpoint.denoiser:
         with reading(f"the denoiser of '{checkpoint.adapter or name}'"):
-            add_denoiser(model, checkpoint.denoiser.shape, dtype).load_state_dict(
-                load_file(str(checkpoint.denoiser.file))
-            )
+            add_denoiser(model, second.shape, dtype, second.coupling).load_state_dict(load_file(str(second.file)))
+    if checkpoint.weight_head:
+        with reading(f"the weight head of '{checkpoint.adapter or name}'"):
+            add_weight_head(model, dtype).load_state_dict(load_file(checkpoint.weight_head))
     return model
 
 

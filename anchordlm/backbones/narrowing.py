@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from anchordlm.backbones import attention
+
 
 class Layout(NamedTuple):
     """The names of an architecture's modules."""
@@ -35,6 +37,14 @@ LAYOUTS = {
     "bert": _BERT,
     "modernbert": Layout("layers", ("attn.Wqkv",), ("attn.Wo", "mlp"), ("head", "decoder")),
 }
+
+
+def head_modules(model: Any) -> list[nn.Module]:
+    """From the last hidden state to logits. There are none for a masked LM whose layout isn't known."""
+    if model.config._attn_implementation == attention.NAME:
+        return [model.get_output_embeddings()]
+    layout = LAYOUTS.get(model.config.model_type)
+    return [model.get_submodule(name) for name in layout.head] if layout else []
 
 
 class Narrowing:

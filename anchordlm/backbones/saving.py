@@ -1,4 +1,4 @@
-"""Save a trained backbone: a stock transformers or PEFT folder, with a card and any denoiser beside it."""
+"""Save a trained backbone: a stock transformers or PEFT folder, with a card and any parts of ours beside it."""
 
 from copy import deepcopy
 from pathlib import Path
@@ -8,7 +8,7 @@ from peft import get_peft_model_state_dict
 from safetensors.torch import save_file
 from torch import Tensor
 
-from anchordlm.backbones import denoiser
+from anchordlm.backbones import denoiser, weight_head
 from anchordlm.backbones.adapters import PREFIX
 from anchordlm.backbones.description import Description
 from anchordlm.utils.hub import model_identity
@@ -19,8 +19,8 @@ def save_backbone(
     model: Any, weights: dict[str, Tensor], checkpoint: Description, folder: Path, card: dict[str, Any]
 ) -> None:
     """`weights` is the model's whole state, which under FSDP the model itself doesn't hold."""
-    first = {name: each for name, each in weights.items() if not name.startswith(denoiser.PREFIX)}
-    second = {name.removeprefix(denoiser.PREFIX): each for name, each in weights.items() if name not in first}
+    ours = {denoiser.PREFIX: denoiser.FILE, weight_head.PREFIX: weight_head.FILE}
+    first = {name: each for name, each in weights.items() if not name.startswith(tuple(ours))}
     with atomic(folder) as partial:
         if hasattr(model, "peft_config"):
             config = deepcopy(model.peft_config["default"])
@@ -33,7 +33,11 @@ def save_backbone(
             model.save_pretrained(partial, state_dict=first, save_original_format=checkpoint.family is None)
             checkpoint.codec.tokenizer.save_pretrained(partial)
             card = {**card, **checkpoint.traits}
+        for prefix, file in ours.items():
+            if part := {name.removeprefix(prefix): each for name, each in weights.items() if name.startswith(prefix)}:
+                save_file(part, partial / file)
         if checkpoint.denoiser:
-            save_file(second, partial / denoiser.FILE)
-            card["denoiser"] = checkpoint.denoiser.shape
+            card |= {"denoiser": checkpoint.denoiser.shape, "coupling": checkpoint.denoiser.coupling}
+        if hasattr(model, "weight_head"):
+            card["predicts_weights"] = True
         write_versioned(partial / CARD, "backbone", card)

@@ -61,6 +61,15 @@ def decoder_config(kind: str, size: Size, tokenizer: PreTrainedTokenizerFast, **
     return AutoConfig.for_model(kind, **shape(size, tokenizer), **heads, tie_word_embeddings=True, **more)
 
 
+def reasoner_config(size: Size, tokenizer: PreTrainedTokenizerFast) -> PreTrainedConfig:
+    """A causal LM that is to look facts up in its prompt. Slow rotation lets it match a word at any distance."""
+    first = "sliding_attention" if size.window and size.layers > 1 else "full_attention"
+    local = {"use_sliding_window": True, "sliding_window": size.window} if first == "sliding_attention" else {}
+    layers = [first] + ["full_attention"] * (size.layers - 1)
+    start = {"initializer_range": size.width**-0.5, "rope_theta": 100_000.0}
+    return decoder_config("qwen3", size, tokenizer, layer_types=layers, **local, **start)
+
+
 def shape(size: Size, tokenizer: PreTrainedTokenizerFast) -> dict[str, object]:
     return {
         "vocab_size": len(tokenizer),

@@ -261,9 +261,7 @@ def verify(
     dtype: Dtype = "auto",
     env: Annotated[str | None, typer.Option(metavar="NAME", help="Check on its tasks, not on general text.")] = None,
     data: Data = None,
-    chat: Annotated[
-        bool | None, typer.Option(help="Whether to use its chat template. By default its family says.")
-    ] = None,
+    chat: Annotated[bool | None, typer.Option(help="Whether prompts go through its chat template.")] = None,
 ) -> None:
     """Check that a backbone runs as it was trained to, and measure its speed. Exits with 1 on a fault."""
     from anchordlm.recipes.loading import apply_overrides

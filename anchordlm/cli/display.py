@@ -109,9 +109,10 @@ def show_measures(measures: dict[str, Any], opening: str = "On") -> None:
         )
     if "tasks" in measures:
         lines["valid syntax"] = f"{measures['syntax_rate']:.1%} over {measures['tasks']} tasks"
-        lines |= {f"pass@{k}": f"{rate:.1%}" for k, rate in measures["pass_at_k"].items()}
-    if measures.get("ar_ness"):
+        lines |= {f"pass@{k}": f"{rate:.1%}" for k, rate in measures.get("pass_at_k", {}).items()}
+    if "success_rate" in measures:
         lines["success"] = f"{measures['success_rate']:.1%}"
+    if measures.get("ar_ness"):
         lines["AR-ness at 1"] = ", ".join(f"{kind} {by_k['1']:.2f}" for kind, by_k in measures["ar_ness"].items())
     for key in ("generative_perplexity", "entropy"):
         if measures.get(key) is not None and measures[f"real_{key}"] is not None:

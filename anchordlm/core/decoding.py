@@ -7,7 +7,9 @@ from pydantic import Field, field_validator, model_validator
 from anchordlm.utils.errors import InputError, refuse_near_misses
 from anchordlm.utils.validation import Settings, validate
 
-Order = Literal["confidence", "margin", "entropy", "random", "left_to_right", "anchors"]
+Order = Literal[
+    "confidence", "margin", "entropy", "random", "left_to_right", "anchors", "uncertain_anchors", "anchor_weights"
+]
 Schedule = Literal["even", "proportional", "adaptive"]
 _ADAPTIVE_THRESHOLD = 0.95
 _FOR_UNIFORM_NOISE = ("entropy_bound", "final_temperature", "stop_entropy", "stable_steps")

@@ -58,8 +58,10 @@ def draw(probabilities: Tensor, noise: Tensor) -> Tensor:
 
 
 def priority(order: Order, probabilities: Tensor, confidence: Tensor, positions: Tensor, noise: Tensor) -> Tensor:
-    if order in ("confidence", "anchors"):  # the caller lifts anchor tokens above the rest
+    if order in ("confidence", "anchors", "anchor_weights"):  # the caller ranks the anchors
         return confidence
+    if order == "uncertain_anchors":
+        return -confidence
     if order == "random":
         return noise
     if order == "left_to_right":

@@ -64,8 +64,10 @@ class Proposing:
                 logits[:, end] += decoding.eos_penalty * ((1 - _LAST_TIME) * elapsed[rows[these]] + _LAST_TIME).log()
             parts.append(propose(logits, decoding, positions[these], noise[these]))
         tokens, confidence, priority, log_prob = map(torch.cat, zip(*parts, strict=True))
-        if decoding.order == "anchors":
+        if decoding.order in ("anchors", "uncertain_anchors"):
             priority = priority + batch.backbone.anchor_tokens[tokens]
+        elif decoding.order == "anchor_weights":
+            priority = states[:, -1].float()
         if decoding.suppress_end == "last":
             is_end = batch.is_end(tokens)
             confidence, priority = confidence.masked_fill(is_end, 0), priority.masked_fill(is_end, -1e30)

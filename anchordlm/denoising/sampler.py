@@ -152,6 +152,11 @@ def check_decoding(decoding: Decoding, codec: Codec, is_decoder: bool) -> None:
     decoding.check_noise(codec.uniform_canvas)
     if decoding.cache and not is_decoder:
         raise InputError("A masked LM keeps no keys and values, so it has no cache. Leave decoding.cache out.")
+    if decoding.order == "anchor_weights" and not codec.predicts_weights:
+        raise InputError(
+            "decoding.order=anchor_weights needs a backbone that was trained with finetune.predict_weights. On this "
+            "one, use order=anchors."
+        )
     if decoding.resize and codec.expand_id is None:
         raise InputError("decoding.resize is for DreamOn, and this backbone has no expand token. Leave it out.")
 

@@ -18,6 +18,7 @@ from anchordlm.evaluation.perplexity import perplexity_bound
 from anchordlm.evaluation.probes.order import ar_ness, mean_ar_ness
 from anchordlm.evaluation.settings import EvalSplit, Measures
 from anchordlm.evaluation.specs import sample
+from anchordlm.rewards import syntax
 from anchordlm.rewards.execution import require
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.training.labels import unlabelled
@@ -44,8 +45,8 @@ class Measurer:
             self.rows = heapq.nsmallest(count, candidates, key=lambda row: derive_seed(row["ids"]))
         else:
             self.rows = list(fitting(maker.from_tasks(solutions(sample(tasks, count), first_only=True)), split))
-        graded = [task for task in tasks if task.is_graded and self.settings.samples]
-        self.tasks = sample(graded, held_out.tasks)
+        judged = [task for task in tasks if task.is_graded] or [task for task in tasks if task.is_python and task.hole]
+        self.tasks = sample(judged if self.settings.samples else [], held_out.tasks)
         if not self.rows and not self.tasks:
             fix = f"Name some in finetune.data.{split}" if rows.corpus else "Add some to the env"
             raise InputError(f"There is no {split} data to measure on. {fix}, or set measures=null.")
@@ -81,12 +82,13 @@ class Measurer:
         if self.rows and not (backbone.codec.block or backbone.codec.uniform_canvas):
             measures |= perplexity_bound(backbone, self.rows, self.settings.draws)
         if self.tasks:
-            measures |= self._answers(engine)
+            measures |= self.answers(engine)
         if self.settings.texts:
             measures |= self._texts(engine)
         return measures
 
-    def _answers(self, engine: RolloutEngine) -> dict[str, Any]:
+    def answers(self, engine: RolloutEngine) -> dict[str, Any]:
+        """Python with no tests has only its syntax measured."""
         count = self.settings.samples
 
         def grade(ours: Sequence[tuple[Task, int]]) -> list[Any]:
@@ -94,19 +96,23 @@ class Measurer:
             seeds = [derive_seed(self.seed, "measures", task.task_id, index) for task, index in ours]
             _, rollouts, grades, _ = engine.run(tasks, seeds)
             orders = [ar_ness(rollout.set_at[: engine.backbone.codec.kept(rollout.token_ids)]) for rollout in rollouts]
-            return list(zip(grades, orders, strict=True))
+            valid = [
+                grade.valid_syntax if task.is_graded else syntax(task, [], rollout.text)
+                for task, rollout, grade in zip(tasks, rollouts, grades, strict=True)
+            ]
+            return list(zip(grades, orders, valid, strict=True))
 
         samples = [(task, index) for task in self.tasks for index in range(count)]
-        grades, orders = zip(*distributed.share_out(grade, samples), strict=True)
+        grades, orders, valid = zip(*distributed.share_out(grade, samples), strict=True)
+        measures = {"tasks": len(self.tasks), "syntax_rate": fmean(map(bool, valid)), "ar_ness": mean_ar_ness(orders)}
+        if not self.tasks[0].is_graded:
+            return measures
         passes = [
             sum(bool(grade.passed) for grade in grades[start : start + count]) for start in range(0, len(grades), count)
         ]
         at_k = pass_at_k([(count, passed) for passed in passes], sorted({1, 10, 100, count}))
-        return {
-            "tasks": len(self.tasks),
-            "syntax_rate": fmean(bool(grade.valid_syntax) for grade in grades),
+        return measures | {
             "success_rate": fmean(bool(grade.success) for grade in grades),
-            "ar_ness": mean_ar_ness(orders),
             "pass_at_k": {str(k): fmean(rates) for k, rates in at_k.items()},
             "passes": {task.task_id: each for task, each in zip(self.tasks, passes, strict=True)},
         }

@@ -69,7 +69,8 @@ class TunedDecoding(TunedArm, MatchedCompute):
     def candidates(self) -> list[Choice]:
         """Changes to the decoding. The first changes nothing."""
         budget: Choice = {"steps": self.engine.decoding.steps}
-        return [budget, *(budget | changes for changes in other_decodings(self.engine.decoding))]
+        others = other_decodings(self.engine.decoding, self.engine.backbone.codec.predicts_weights)
+        return [budget, *(budget | changes for changes in others)]
 
     def roll_out(self, choice: Choice, tasks: Sequence[Task]) -> list[dict[str, Any]]:
         return self.runner.roll_out(with_choice(self.engine, choice), tasks, None, {})
@@ -153,16 +154,17 @@ class Fixed(Arm):
         return self.best
 
 
-def other_decodings(decoding: "Decoding") -> list[Choice]:
+def other_decodings(decoding: "Decoding", predicts_weights: bool = False) -> list[Choice]:
     """Orders and schedules, or under uniform noise bounds and temperatures, that may do better at the same steps."""
     if decoding.entropy_bound:
         temperatures = ({"temperature": 0.0}, {"temperature": 0.3, "final_temperature": 0.1})
         return [{"entropy_bound": bound} | change for bound in (0.1, 0.5, 2.0, 8.0) for change in temperatures]
-    even = [{"schedule": "even", "order": order} for order in ("confidence", "anchors", "margin", "left_to_right")]
+    orders = ["confidence", "anchors", *["anchor_weights"] * predicts_weights]
+    even = [{"schedule": "even", "order": order} for order in (*orders, "margin", "left_to_right")]
     adaptive = [
         {"schedule": "adaptive", "order": order, "threshold": threshold}
         for threshold in (0.95, 0.8)
-        for order in ("confidence", "anchors")
+        for order in orders
     ]
     return [changes | {"temperature": 0.0} for changes in even + adaptive]
 

@@ -102,7 +102,7 @@ class Recipe(Settings):
             raise ValueError("seeds holds a number twice, which would count the same run twice.")
         if self.env is None and (self.policy or self.reinforce or not self.data):
             raise ValueError("Missing key 'env'. Only a backbone that trains on finetune.data can do without tasks.")
-        if self.backbone.model == SCRATCH and not (self.finetune and self.finetune.steps):
+        if self.backbone.model == SCRATCH and not (self.acot or (self.finetune and self.finetune.steps)):
             raise ValueError("backbone.model is scratch, so the recipe needs a finetune section to train it.")
         if self.backbone.model == SCRATCH and self.finetune and self.finetune.lora:
             raise ValueError("LoRA adapts a pretrained model. Name one in backbone.model, or set finetune.lora=null.")

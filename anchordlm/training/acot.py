@@ -12,8 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import set_seed
+from transformers import AutoModelForCausalLM, set_seed
 
+from anchordlm.backbones import scratch
+from anchordlm.backbones.settings import SCRATCH, Size
 from anchordlm.causal_lm.loading import describe_causal_lm, load_causal_lm
 from anchordlm.core.chat import as_messages, as_text
 from anchordlm.core.task import Task
@@ -26,14 +28,24 @@ from anchordlm.utils.errors import InputError
 from anchordlm.utils.storage import CARD, atomic, write_versioned
 
 OPEN, SLOT, CLOSE = "<BoA>", "<ANT>", "<EoA>"
+_TOKENIZER_TASKS = 2000
 
 
 class ChainDataset:
     """One method's examples. Building it checks the tasks, and loads no weights."""
 
-    def __init__(self, settings: Acot, model: str, method: str, tasks: Sequence[Task], seed: int) -> None:
-        self.settings, self.model, self.method = settings, model, method
-        self.tokenizer, context = describe_causal_lm(model, "backbone")
+    def __init__(
+        self, settings: Acot, model: str, method: str, tasks: Sequence[Task], seed: int, size: Size | None = None
+    ) -> None:
+        """`size` is for `model: scratch`."""
+        self.settings, self.model, self.method, self.size = settings, model, method, size or Size()
+        if model == SCRATCH:
+            sampled = tasks[:: 1 + len(tasks) // _TOKENIZER_TASKS]
+            texts = (f"{as_text(task.statement)}\n{task.reference or ''}" for task in sampled)
+            self.tokenizer: Any = scratch.train_tokenizer(texts, self.size)
+            context = self.tokenizer.model_max_length
+        else:
+            self.tokenizer, context = describe_causal_lm(model, "backbone")
         self.slots = self.settings.slots * (method == "acot")
         self.tokenizer.add_tokens([OPEN, SLOT, CLOSE] * bool(self.slots), special_tokens=True)
         self.tokenizer.chat_template = "{{ messages[-1].content }}{{ '\\n' }}" + _row(self.slots)
@@ -46,8 +58,10 @@ class ChainDataset:
         for task in self.tasks:
             if len(as_messages(task.prompt)) > 1:
                 raise InputError(f"acot takes one question, and task {task.task_id} has several messages. Join them.")
-            if (size := len(self.example(task, 0)["input_ids"]) + self.slots + 2) > context:
-                raise InputError(f"Task {task.task_id} takes {size} tokens, and the model's context is {context}.")
+            if 2 * len(f"{task.statement}{task.reference}".encode()) + self.slots + 4 < context:
+                continue  # it fits however it is tokenized
+            if (count := len(self.example(task, 0)["input_ids"]) + self.slots + 2) > context:
+                raise InputError(f"Task {task.task_id} takes {count} tokens, and the model's context is {context}.")
         self.order = task_order(len(self.tasks), self.settings.steps * self.settings.batch_size, seed)
 
     def __getitem__(self, index: int) -> Example:
@@ -79,7 +93,10 @@ class ChainDataset:
         """Returns the model's folder: a stock causal LM, with a card."""
         if not distributed.exists(destination := stage.folder / "model"):
             set_seed(stage.seed)
-            model = load_causal_lm(self.model, pick_device(stage.device), torch.float32)
+            if self.model == SCRATCH:
+                model = AutoModelForCausalLM.from_config(scratch.reasoner_config(self.size, self.tokenizer))
+            else:
+                model = load_causal_lm(self.model, pick_device(stage.device), torch.float32)
             if len(self.tokenizer) > model.get_input_embeddings().num_embeddings:
                 model.resize_token_embeddings(len(self.tokenizer))
             supervise(stage, model, self.__getitem__, train_sampling_strategy="sequential")

@@ -22,9 +22,10 @@ from anchordlm.backbones.description import Description
 from anchordlm.backbones.families import CAUSAL
 from anchordlm.backbones.saving import save_backbone
 from anchordlm.training import masked_diffusion, uniform_diffusion
+from anchordlm.training.grouping import grouped_by_length
 from anchordlm.training.rows import TrainingRow
 from anchordlm.training.settings import Finetune, Tuning
-from anchordlm.training.stages import Examples, StageRun, on_one_device
+from anchordlm.training.stages import Examples, StageRun, on_one_device, task_order
 from anchordlm.training.starting_model import starting_model
 from anchordlm.utils import distributed
 from anchordlm.utils.devices import pick_device, pick_dtype
@@ -60,7 +61,11 @@ def finetune(
         examples = _Stream(rows.shuffle(stage.seed, buffer_size=_SHUFFLED), example)
     else:  # every row comes once before any comes twice, as far as the count goes
         order = np.random.default_rng(stage.seed).permutation(len(rows))
-        examples = Examples(lambda index: example(index, rows[int(order[index % len(rows)])]), settings)
+        if settings.group_by_length:
+            lengths = [len(ids) for batch in rows.select_columns("ids").iter(1000) for ids in batch["ids"]]
+            shuffled = task_order(len(rows), settings.steps * settings.batch_size, stage.seed)
+            order = np.array(grouped_by_length(shuffled, lengths.__getitem__, settings.batch_size, stage.seed))
+        examples = Examples(lambda index: example(index, rows[int(order[index % len(order)])]), settings)
     trainer = (_UniformTrainer if codec.uniform_canvas else _DiffusionTrainer)(
         model,
         backbone_arguments(stage, model),
@@ -68,7 +73,7 @@ def finetune(
         data_collator=_listed if codec.uniform_canvas else partial(masked_diffusion.collate, pad_id=codec.pad_id),
         train_dataset=examples,
     )
-    trainer.anchor_weight = settings.anchor_weight * (settings.labels_in_use != "none")
+    trainer.settings = settings
     if checkpoint.family and checkpoint.family.name == CAUSAL and not checkpoint.adapter:
         trainer.anneal_steps = round(settings.anneal_share * settings.steps)
     if settings.steps:
@@ -102,6 +107,7 @@ def backbone_arguments(stage: StageRun[Tuning], model: Any) -> TrainingArguments
         # The encoder's last layer gives the decoder only its keys and values, and an expert may get no token.
         "ddp_find_unused_parameters": model.config.model_type == "diffusion_gemma",
         **(sharded if getattr(settings, "fsdp", False) else {}),
+        **({"train_sampling_strategy": "sequential"} if getattr(settings, "group_by_length", False) else {}),
     }
     return on_one_device(TrainingArguments(**stage.arguments(model) | backbone_only))
 
@@ -151,7 +157,7 @@ class BackboneTrainer(Trainer):
 
 
 class _DiffusionTrainer(BackboneTrainer):
-    anchor_weight = 0.0
+    settings: Finetune
     anneal_steps = 0
 
     def compute_loss(
@@ -160,9 +166,13 @@ class _DiffusionTrainer(BackboneTrainer):
         if self.state.global_step < self.anneal_steps:
             mask = annealed(inputs["attention_mask"], self.state.global_step / self.anneal_steps)
             inputs = {**inputs, "attention_mask": mask}
-        bound, anchor = (term.mean() for term in masked_diffusion.terms(model, **inputs))
+        bound, anchor, weight_error = (term.mean() for term in masked_diffusion.terms(model, **inputs))
         self.note(bound=bound, anchor_loss=anchor)
-        return bound + self.anchor_weight * anchor
+        loss = bound + self.settings.anchor_weight_at(self.state.global_step) * anchor
+        if not self.settings.trains_weight_head:
+            return loss
+        self.note(weight_loss=weight_error)
+        return loss + weight_error
 
 
 class _UniformTrainer(_DiffusionTrainer):

@@ -16,16 +16,17 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
-from anchordlm.backbones.backbone import logits_at
+from anchordlm.backbones.backbone import outputs_at
 from anchordlm.backbones.codec import Codec
 from anchordlm.training.rows import TrainingRow
 
 
 class Terms(NamedTuple):
-    """For each row, in nats for each position of its response."""
+    """For each row, and for each position of its response. The first two are in nats."""
 
     bound: Tensor
     anchor: Tensor
+    weight_error: Tensor  # squared, of the anchor weights that are predicted; 0 if none are
 
 
 def corrupt(row: TrainingRow, codec: Codec, rng: random.Random) -> dict[str, Tensor]:
@@ -60,7 +61,7 @@ def terms(
     """
     places = masked.nonzero(as_tuple=True)
     labelled = weights.nonzero(as_tuple=True) if hasattr(getattr(model, "module", model), "denoiser") else None
-    logits = logits_at(model, input_ids, attention_mask, places[0], places[1], labelled)
+    logits, predicted = outputs_at(model, input_ids, attention_mask, places[0], places[1], labelled)
     wanted = targets[places] if labelled is None else torch.cat([targets[places], targets[labelled]])
     losses, count = cross_entropy(logits.float(), wanted, reduction="none"), len(places[0])
 
@@ -68,4 +69,7 @@ def terms(
         return values.new_zeros(masked.shape).index_put(where, values).sum(1) / masked.sum(1)
 
     anchored, anchor_losses = (places, losses) if labelled is None else (labelled, losses[count:])
-    return Terms(by_row(places, losses[:count]), by_row(anchored, weights[anchored] * anchor_losses))
+    errors = losses.new_zeros(count) if predicted is None else (predicted.float() - weights[places]).square()
+    return Terms(
+        by_row(places, losses[:count]), by_row(anchored, weights[anchored] * anchor_losses), by_row(places, errors)
+    )

@@ -77,15 +77,28 @@ class Finetune(Tuning):
     steps: int = Field(default=1000, ge=0)
     labels: str = "anchortree"
     anchor_weight: float = Field(default=0.03, ge=0)
+    ramp_share: float = Field(default=0.0, ge=0, le=1)
+    predict_weights: bool = False
     rare_count: int = Field(default=5, gt=0)
     denoiser_layers: int = Field(default=0, ge=0)
+    coupling: Literal["hidden", "logits"] = "hidden"
+    group_by_length: bool = False
     data: Data | None = None
     anneal_share: float = Field(default=0.1, ge=0, le=1)
     fsdp: bool = False
 
     @property
     def labels_in_use(self) -> str:
-        return self.labels if self.objective == "anchored" and self.anchor_weight else "none"
+        are_used = (self.objective == "anchored" and self.anchor_weight) or self.predict_weights
+        return self.labels if are_used else "none"
+
+    @property
+    def trains_weight_head(self) -> bool:
+        return self.predict_weights and self.labels != "none"
+
+    def anchor_weight_at(self, step: int) -> float:
+        ramp = min(1, step / (self.ramp_share * self.steps)) if self.ramp_share else 1
+        return self.anchor_weight * ramp * (self.objective == "anchored")
 
     @model_validator(mode="after")
     def _options_agree(self) -> Self:

@@ -1,4 +1,4 @@
-"""The model that training starts from. Whatever is added to it changes no prediction until it is trained."""
+"""The model that training starts from. Only a denoiser that reads logits changes its predictions before training."""
 
 import re
 from collections.abc import Mapping
@@ -10,18 +10,20 @@ from peft import LoraConfig, inject_adapter_in_model
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from anchordlm.backbones import weight_head
 from anchordlm.backbones.attention import annealed
 from anchordlm.backbones.backbone import Backbone, logits_at
 from anchordlm.backbones.denoiser import PREFIX, add_denoiser, denoiser_shape
 from anchordlm.backbones.description import Denoiser, Description
 from anchordlm.backbones.loading import check_runs, load_model
+from anchordlm.backbones.narrowing import LAYOUTS
 from anchordlm.backbones.settings import SCRATCH
 from anchordlm.training.settings import Finetune, Tuning
 from anchordlm.utils import distributed
 from anchordlm.utils.devices import pick_device, pick_dtype
 from anchordlm.utils.errors import InputError
 
-_NOT_FOR_GEMMA = ("denoiser_layers", "fsdp")
+_NOT_FOR_GEMMA = ("denoiser_layers", "predict_weights", "fsdp")
 _FROZEN_IN_GEMMA = re.compile(r"vision|\.router\.")  # as its makers fine-tune it
 _ADAPTED_IN_GEMMA = re.compile(r"(language_model|decoder)\.layers\.\d+\.(self_attn|mlp)\.")
 
@@ -37,9 +39,23 @@ def check_start(tunings: Mapping[str, Tuning], checkpoint: Description, quantize
         if has_adapter and not settings.lora:
             raise InputError(f"The backbone has an adapter. To train that further, set {name}.lora={{}}.")
         has_adapter = bool(settings.lora)
-    wanted = getattr(tunings.get("finetune"), "denoiser_layers", 0)
-    if checkpoint.denoiser and wanted not in (0, layers := checkpoint.denoiser.shape["num_hidden_layers"]):
-        raise InputError(f"The backbone already has a denoiser. Set finetune.denoiser_layers={layers}.")
+    if isinstance(finetune := tunings.get("finetune"), Finetune):
+        _check_denoiser(finetune, checkpoint)
+
+
+def _check_denoiser(settings: Finetune, checkpoint: Description) -> None:
+    if second := checkpoint.denoiser:
+        layers = second.shape["num_hidden_layers"]
+        if settings.denoiser_layers and (settings.denoiser_layers, settings.coupling) != (layers, second.coupling):
+            raise InputError(
+                f"The backbone already has a denoiser. Set finetune.denoiser_layers={layers} and "
+                f"finetune.coupling={second.coupling}."
+            )
+    elif settings.coupling == "logits":
+        if not settings.denoiser_layers:
+            raise InputError("finetune.coupling joins two stages. Set finetune.denoiser_layers, or leave it out.")
+        if checkpoint.family is None and checkpoint.config.model_type not in LAYOUTS:
+            raise InputError(f"The head of a {checkpoint.config.model_type} isn't known. Use finetune.coupling=hidden.")
 
 
 def _check_noise(name: str, settings: Tuning, is_uniform: bool) -> None:
@@ -81,10 +97,15 @@ def starting_model(where: str, settings: Tuning, checkpoint: Description) -> tup
         rank: dict[str, Any] = {"r": settings.lora.rank, "lora_alpha": settings.lora.alpha}
         inject_adapter_in_model(LoraConfig(target_modules=layers, fan_in_fan_out=is_transposed, **rank), model)
     if isinstance(settings, Finetune) and settings.denoiser_layers and not checkpoint.denoiser:
-        add_denoiser(model, shape := denoiser_shape(checkpoint.config, settings.denoiser_layers))
-        checkpoint = replace(checkpoint, denoiser=Denoiser(shape, None))
+        shape = denoiser_shape(checkpoint.config, settings.denoiser_layers)
+        add_denoiser(model, shape, coupling=settings.coupling)
+        checkpoint = replace(checkpoint, denoiser=Denoiser(shape, None, settings.coupling))
+    predicts_weights = isinstance(settings, Finetune) and settings.trains_weight_head
+    if predicts_weights and not checkpoint.weight_head:
+        weight_head.add_weight_head(model)
     for name, weight in model.named_parameters():
         is_trained = not settings.lora or ".lora_" in name or name.startswith(PREFIX)
+        is_trained = predicts_weights if name.startswith(weight_head.PREFIX) else is_trained
         if weight.requires_grad_(is_trained and not (is_gemma and _FROZEN_IN_GEMMA.search(name))).requires_grad:
             weight.data = weight.data.float()
     return model, checkpoint

@@ -20,7 +20,7 @@ COMPARISON = "comparison"
 _UNWRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM)
 FORMAT_VERSIONS = {
     "comparison": 1,
-    "backbone": 2,
+    "backbone": 3,
     "policy": 4,
     "run": 4,
     "seed group": 1,

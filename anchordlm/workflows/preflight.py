@@ -1,7 +1,7 @@
 """Everything about a recipe that can be checked before any weights load."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from math import lcm
 from pathlib import Path
@@ -55,6 +55,7 @@ from anchordlm.workflows.starting_policy import with_start, without_learned
 
 Job = Literal["policy", "backbone", "measures"]
 _TRIALS = 20
+BY_ANCHOR_WEIGHTS = Decoding(order="anchor_weights", schedule="adaptive")  # for a backbone that predicts them
 _TOKENIZER_CHARACTERS = 100_000_000
 
 
@@ -108,6 +109,11 @@ def prepare(recipe: Recipe, splits: Splits, job: Job, anywhere: bool = False) ->
     if checkpoint.codec.uniform_canvas and recipe.finetune and "objective" not in recipe.finetune.model_fields_set:
         its_own = recipe.finetune.model_copy(update={"objective": "uniform_diffusion"})
         recipe = recipe.model_copy(update={"finetune": its_own})
+    if trains and recipe.finetune and recipe.finetune.trains_weight_head and not checkpoint.codec.uniform_canvas:
+        checkpoint.codec.predicts_weights = True  # as it will by the time that it decodes
+        checkpoint = replace(checkpoint, decoding=BY_ANCHOR_WEIGHTS.over(checkpoint.decoding))
+    if trains and recipe.finetune and recipe.finetune.group_by_length and corpus and corpus.streams:
+        raise InputError("finetune.group_by_length needs all rows at hand. Set finetune.data.stream=false.")
     check_options(checkpoint, settings.quantize, settings.compile, settings.cuda_graphs)
     if job != "measures" and recipe.reinforce:
         _check_reinforce(recipe.reinforce, splits, checkpoint.codec, recipe.decoding.over(checkpoint.decoding))
@@ -143,20 +149,19 @@ def prepare(recipe: Recipe, splits: Splits, job: Job, anywhere: bool = False) ->
 
 
 def prepare_chains(recipe: Recipe, splits: Splits) -> list[ChainDataset]:
-    recipe = with_shared_batches(recipe, with_policy=False)
     assert recipe.acot is not None
     _check_trackers(recipe.logging.report_to)
     _check_splits(recipe, splits, with_policy=False)
-    methods, codec = (
-        [
-            ChainDataset(recipe.acot, recipe.backbone.model, method, splits.train, recipe.seed)
-            for method in dict.fromkeys(recipe.acot.methods)
-        ],
-        CausalCodec(recipe.backbone.model, chat=False),
-    )
-    for task in getattr(splits, recipe.evaluation.split):
-        with naming(task):
-            codec.encode(task.statement, recipe.decoding.length + recipe.acot.slots + 3)
+    model, size = recipe.backbone.model, recipe.backbone.size
+    methods = [
+        ChainDataset(recipe.acot, model, method, splits.train, recipe.seed, size)
+        for method in dict.fromkeys(recipe.acot.methods)
+    ]
+    if model != SCRATCH:
+        codec = CausalCodec(model, chat=False)
+        for task in getattr(splits, recipe.evaluation.split):
+            with naming(task):
+                codec.encode(task.statement, recipe.decoding.length + recipe.acot.slots + 3)
     return methods
 
 

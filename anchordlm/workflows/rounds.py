@@ -58,7 +58,7 @@ class Rounds:
             warmed_policy(self.recipe, self.engine, self.splits.train, self.folder)
         self._measure(0, "start", policy)
         rate = self.settings.learning_rate or self.stage.learning_rate
-        update = self.stage.model_copy(update={"steps": self.settings.steps, "learning_rate": rate})
+        update = self.stage.model_copy(update={"steps": self.settings.steps, "learning_rate": rate, "ramp_share": 0})
         for number in range(1, self.settings.rounds + 1):
             here, seed = self.folder / "rounds" / str(number), derive_seed(self.recipe.seed, "round", number) % 2**32
             recipe = self.recipe.model_copy(update={"seed": seed, "finetune": update})

@@ -210,7 +210,7 @@ def check(recipe: Recipe) -> tuple[Splits, Audit, dict[str, int]]:
     recipe, splits, grader = read(recipe)
     memory = {}
     if recipe.acot:
-        prepare_chains(recipe, splits)
+        prepare_chains(with_shared_batches(recipe, with_policy=False), splits)
     elif splits.train or recipe.data or not splits.test:  # a set with only a test split can still be checked
         memory = estimate_memory(prepare(recipe, splits, "policy" if recipe.policy else "backbone", True), splits)
     require(splits.all)

@@ -22,16 +22,17 @@ def by_hand(backbone, hole, anchors, decoding):
             chance, best = logits.index_fill(1, torch.tensor([*codec.special_ids]), -torch.inf).softmax(-1).max(-1)
             spent += 1
             chosen = [at for at in masks if chance[at] >= decoding.threshold or spent >= 6 * number // len(blocks)]
-            words = {at: codec.decode([best[at]]).strip() for at in masks if decoding.order == "anchors"}
+            words = {at: codec.decode([best[at]]).strip() for at in masks if "anchors" in decoding.order}
             lifted = {at for at, word in words.items() if re.fullmatch(r"[A-Za-z_]\w*", word) and word.lower() != "a"}
-            chosen += sorted(set(masks) - set(chosen), key=lambda at: (at in lifted, chance[at]))[-1:]
+            rank = -chance if decoding.order == "uncertain_anchors" else chance
+            chosen += sorted(set(masks) - set(chosen), key=lambda at: (at in lifted, rank[at]))[-1:]
             for at in chosen:
                 tokens[at] = best[at].item()
                 chances.append(chance[at].log().item())
     return tokens, spent, sum(chances) / len(chances)
 
 
-@pytest.mark.parametrize("order", ["confidence", "anchors"])
+@pytest.mark.parametrize("order", ["confidence", "anchors", "uncertain_anchors"])
 @pytest.mark.parametrize("family", ["llada", "dream"])
 def test_adaptive_steps_are_those_of_a_plain_loop(conformance, family, order):
     backbone, rng, passes = conformance(family), random.Random(family), set()

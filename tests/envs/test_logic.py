@@ -1,5 +1,6 @@
 import json
 import re
+from statistics import fmean
 
 import pytest
 
@@ -61,3 +62,28 @@ def test_the_public_files_load_and_their_references_pass(public_data, name, data
     tasks = load_env(name, data=str(public_data / data), train=1).test
     assert len(tasks) == count and all(passes(task, [], task.reference) for task in tasks)
     assert not any(passes(task, [], f"#### {task.metadata['wrong']}") for task in tasks)
+
+
+def singular(text):
+    text = re.sub(r"(\w+pus)es are ", lambda found: f"{found[1].lower()} is ", text)
+    return text.replace("puses", "pus").replace(" an ", " a ")
+
+
+@pytest.mark.parametrize("name", ["prontoqa", "prosqa"])
+def test_tasks_like_the_published_ones_are_right_and_have_their_size_and_words(public_data, name):
+    splits = load_env(name, data=str(public_data / name / f"{name}_valid.json.gz"), train=300, like_data=True)
+    for task in splits.train:
+        person = re.search(r"(?:false:|Is) (\w+)", task.prompt)[1]
+        known, (*steps, answer) = implied(singular(task.prompt), person), task.reference.split("\n")
+        if name == "prosqa":
+            assert task.metadata["right"] in known and task.metadata["wrong"] not in known
+            assert all(step in task.prompt for step in steps)
+        else:
+            assert (task.prompt.rpartition(" is ")[2].strip(".") in known) == answer.endswith("True")
+            assert all(step.partition(". ")[2] in task.prompt for step in steps)
+    for size in (lambda task: len(task.prompt.split()), lambda task: task.reference.count("\n")):
+        assert fmean(map(size, splits.train)) == pytest.approx(fmean(map(size, splits.test)), rel=0.06)
+    ours, theirs = ({word for task in tasks for word in task.prompt.split()} for tasks in (splits.train, splits.test))
+    assert len(ours & theirs) > 0.95 * len(ours | theirs)
+    with pytest.raises(InputError, match=r"Name those in env\.data"):
+        load_env(name, like_data=True)

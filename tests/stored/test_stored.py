@@ -6,6 +6,7 @@ v4 is a version 3 run, whose version 3 policy is a writer at holes.
 v5 is a version 3 run, whose version 3 policy is a scorer at holes of unknown length.
 v6 is the same recipe as a version 4 run, whose policy lists the tasks that it learned from.
 v7 is that recipe as a seed group, with its version 4 policy exported, and a pilot.
+v8 is a version 3 backbone, whose denoiser reads logits and which predicts anchor weights.
 """
 
 import json
@@ -19,8 +20,10 @@ from safetensors.torch import load_file
 from anchordlm import (
     Anchor,
     Decoding,
+    Hole,
     InputError,
     compare,
+    denoise,
     load_backbone,
     load_comparison,
     load_env,
@@ -32,7 +35,7 @@ from anchordlm import (
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.workflows.pilot import pilot
 
-V1, V2, V3, V4, V5, V6, V7 = (Path(__file__).parent / f"v{number}" for number in range(1, 8))
+V1, V2, V3, V4, V5, V6, V7, V8 = (Path(__file__).parent / f"v{number}" for number in range(1, 9))
 
 
 def test_a_version_1_backbone_and_policy_behave_as_they_did(jsonl):
@@ -80,6 +83,12 @@ def test_a_version_2_backbone_behaves_as_it_did(tmp_path):
     backbone = load_backbone(train_backbone(load_recipe(folder / "recipe.yaml"), folder), device="cpu")
     assert backbone.logits([[5, 2, 200]])[0, 1, :3].tolist() == pytest.approx([-1.3838, 1.7087, -0.4299], abs=1e-3)
     assert (folder / "measures.json").read_bytes() == (V2 / "run/measures.json").read_bytes()
+
+
+def test_a_version_3_backbone_behaves_as_it_did():
+    backbone = load_backbone(V8 / "backbone", device="cpu")
+    assert backbone.logits([[5, 2, 200]])[0, 1, :3].tolist() == pytest.approx([-0.1721, 2.7777, 0.8188], abs=1e-3)
+    assert denoise(backbone, [Hole("def f(", "):", 4)])[0].set_at == [1, 4, 3, 2]
 
 
 def test_a_stored_comparison_keeps_its_cells(tmp_path, no_weights):

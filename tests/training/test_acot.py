@@ -40,14 +40,15 @@ def test_slots_grow_from_none_and_may_each_replace_a_step(recipe):
     )
 
 
-def test_three_models_are_trained_prompted_as_they_were_taught_and_compared(recipe, tmp_path, jsonl):
+@pytest.mark.parametrize("start", [[], ["backbone={model: scratch, size: {width: 32, window: 4}}"]])
+def test_three_models_are_trained_prompted_as_they_were_taught_and_compared(recipe, tmp_path, jsonl, start):
     tasks = [
         {"task_id": n, "prompt": f"Q{n}?", "reference": "3+4=7\n#### 7", "answer": 7, "split": "train" if n else "test"}
         for n in range(9)
     ]
     (tmp_path / "t.json").write_text(json.dumps(tasks))
     changes = [f"env={{name: math, data: '{tmp_path}/t.json'}}", "acot={steps: 60, learning_rate: 0.01, batch_size: 2}"]
-    folder = train_backbone(recipe(*changes, "acot.slots=2", "decoding.length=20"), tmp_path / "run")
+    folder = train_backbone(recipe(*changes, *start, "acot.slots=2", "decoding.length=20"), tmp_path / "run")
     turn = [{"role": "user", "content": "Q?"}]
     assert AutoTokenizer.from_pretrained(folder).apply_chat_template(turn, tokenize=False) == "Q?\n<BoA><ANT><ANT><EoA>"
     found = {

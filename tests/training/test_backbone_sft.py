@@ -101,14 +101,19 @@ def test_a_two_stage_model_caches_both_stages(run, start, code):
 
 @pytest.mark.parametrize(
     ("name", "more"),
-    [("llada", "finetune.data.stream=true"), ("dream", "finetune.lora={}"), ("gpt2", "finetune.anneal_share=1")],
+    [
+        ("llada", "finetune.data.stream=true"),
+        ("dream", "finetune.lora={}"),
+        ("gpt2", "finetune.anneal_share=1"),
+        ("bert", "finetune.coupling=logits finetune.predict_weights=true finetune.group_by_length=true"),
+    ],
 )
 def test_a_stopped_run_ends_with_the_same_weights(run, start, code, monkeypatch, caplog, name, more):
     def stop(self, args, state, control, **kwargs):
         if state.global_step == 3:
             raise KeyboardInterrupt
 
-    changes = [*start(name), *code, *ANCODER, more]
+    changes = [*start(name), *code, *ANCODER, *more.split()]
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(stages._Recorder, "on_step_end", stop)
         run(*changes)
@@ -233,6 +238,9 @@ def test_two_processes_on_a_stream_train_what_one_does_with_ddp_or_fsdp(
         (["finetune.data.train=/no/such.txt"], "no file or folder"),
         (["finetune.lora={}"], "LoRA adapts a pretrained model"),
         (["finetune.fsdp=true", "finetune.optimizer=adamw"], "needs several GPUs"),
+        (["finetune.coupling=logits", "finetune.denoiser_layers=0"], "joins two stages"),
+        (["decoding.order=anchor_weights"], "finetune.predict_weights"),
+        (["finetune.group_by_length=true", "finetune.data.stream=true"], "all rows at hand"),
         (["measures={texts: 500}"], "Lower it"),
         (["measures={texts: 1, judge: /no/such}"], "Can't load the model"),
         ([f"backbone.model={CONFORMANCE}/llada2"], "block model"),

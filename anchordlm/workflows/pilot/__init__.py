@@ -141,7 +141,7 @@ def _try(trials: Trials, tasks: Sequence[Task], folder: Path, deadline: float) -
         while size and (chunk := tasks[len(done) : len(done) + size]):
             kept = ranked_decodings(done)[:_KEPT_DECODINGS] if len(done) >= _NARROW_AFTER else None
             start = perf_counter()
-            ways = other_decodings(trials.engine.decoding)
+            ways = other_decodings(trials.engine.decoding, trials.engine.backbone.codec.predicts_weights)
             done += trials.run(chunk, [way for way in ways if kept is None or as_overrides(way) in kept])
             write_lines(path, done)
             progress.update(len(chunk))

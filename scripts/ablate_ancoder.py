@@ -1,0 +1,135 @@
+"""What AnCoder's loss, coupling and order each add, over several seeds.
+
+    python scripts/ablate_ancoder.py ancoder_cpu --out runs/ablation [--seeds 0 1] [--rows plain ancoder] [KEY=VALUE]
+
+The recipe is a two-stage AnCoder backbone from scratch, and each row changes it as ROWS says. Every backbone answers
+the test tasks in each of ORDERS, with the threshold that is best on validation tasks. Its "best" is the order that is
+best there too, where only AnCoder's rows may use the predicted anchor weights. The same command resumes, and commands
+with other seeds or rows can share the folder.
+"""
+
+import argparse
+import json
+from collections.abc import Sequence
+from itertools import combinations
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any
+
+from scipy.stats import t
+
+from anchordlm import Recipe, load_recipe, train_backbone
+from anchordlm.evaluation.measures import Measurer
+from anchordlm.evaluation.perplexity import perplexity_bound
+from anchordlm.evaluation.settings import Measures
+from anchordlm.utils.storage import write_text
+from anchordlm.workflows.preflight import prepare, read
+from anchordlm.workflows.stages import open_engine
+
+ROWS = {
+    "plain": ["finetune.objective=masked_diffusion", "finetune.denoiser_layers=0", "backbone.size.layers={layers}"],
+    "two_stages": ["finetune.objective=masked_diffusion"],
+    "ancoder": [],
+    "ancoder_logits": ["finetune.coupling=logits"],
+}
+ORDERS = ("confidence", "left_to_right", "anchors", "uncertain_anchors", "anchor_weights")
+THRESHOLDS = (0.99, 0.95, 0.9, 0.8)  # of the adaptive schedule
+Result = dict[str, Any]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("recipe")
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(5))
+    parser.add_argument("--rows", choices=ROWS, nargs="+", default=ROWS)
+    options = parser.parse_intermixed_args()
+    base = load_recipe(options.recipe, options.overrides)
+    if not (base.finetune and base.finetune.denoiser_layers and base.finetune.predict_weights):
+        parser.error("The recipe needs finetune.denoiser_layers and finetune.predict_weights, as ancoder_cpu has.")
+    layers = base.backbone.size.layers + base.finetune.denoiser_layers
+    results: dict[str, list[Result]] = {row: [] for row in options.rows}
+    for seed in options.seeds:
+        for row in results:
+            changes = [f"seed={seed}", "measures=null", *(change.format(layers=layers) for change in ROWS[row])]
+            folder = options.out / row / f"seed-{seed}"
+            backbone = train_backbone(load_recipe(options.recipe, [*options.overrides, *changes]), folder)
+            if not (saved := folder / "ablation.json").exists():
+                write_text(saved, json.dumps(measure(base.with_backbone(backbone)), indent=2))
+            results[row].append(json.loads(saved.read_text()))
+    print(tables(results))
+
+
+def measure(recipe: Recipe) -> Result:
+    """A recipe whose schedule isn't adaptive keeps it, and only the order is chosen."""
+    recipe, splits, grader = read(recipe)
+    prepared = prepare(recipe, splits, "measures")
+    engine = open_engine(prepared.recipe, grader)
+    validation, test = (
+        Measurer(
+            recipe.measures or Measures(),
+            recipe.evaluation.model_copy(update={"split": split}),
+            prepared.rows,
+            splits,
+            engine.decoding,
+            recipe.seed,
+        )
+        for split in ("validation", recipe.evaluation.split)
+    )
+    thresholds = THRESHOLDS if engine.decoding.schedule == "adaptive" else [engine.decoding.threshold]
+    result: Result = {"parameters": engine.backbone.model.num_parameters()}
+    for name, measurer in (("validation_perplexity", validation), ("perplexity", test)):
+        result[name] = perplexity_bound(engine.backbone, measurer.rows, measurer.settings.draws)["perplexity"]
+    for order in ORDERS:
+        engines = [engine.with_decoding(order=order, threshold=threshold) for threshold in thresholds]
+        tried = [rate(validation.answers(each)) for each in engines]
+        chosen = engines[tried.index(max(tried))]
+        result[order] = {
+            "threshold": chosen.decoding.threshold,
+            "validation": tried,
+            "rate": rate(test.answers(chosen)),
+        }
+    return result
+
+
+def rate(measures: Result) -> float:
+    """The pass rate or, for tasks with no tests, the share of valid syntax. In percent."""
+    return 100 * (measures["pass_at_k"]["1"] if "pass_at_k" in measures else measures["syntax_rate"])
+
+
+def best(run: Result, orders: Sequence[str]) -> float:
+    return run[max(orders, key=lambda order: max(run[order]["validation"]))]["rate"]
+
+
+def tables(results: dict[str, list[Result]]) -> str:
+    """Means over seeds, and differences between runs of one seed with their 95% intervals."""
+    bounds = {row: [run["perplexity"] for run in runs] for row, runs in results.items()}
+    bests = {
+        row: [best(run, ORDERS if row.startswith("ancoder") else ORDERS[:-1]) for run in runs]
+        for row, runs in results.items()
+    }
+    means = [["Row", "Parameters", "Perplexity bound", *ORDERS, "best", "best, by seed"]]
+    orders = [["Row", *(f"anchor_weights less {order}" for order in ORDERS[:-1])]]
+    for row, runs in results.items():
+        rates = [[run[order]["rate"] for run in runs] for order in ORDERS]
+        cells = [f"{fmean(values):.1f}" for values in (*rates, bests[row])]
+        by_seed = ", ".join(f"{value:.1f}" for value in bests[row])
+        means.append([row, f"{runs[0]['parameters']:,}", f"{fmean(bounds[row]):.4g}", *cells, by_seed])
+        orders.append([row, *(gain(rates[-1], other) for other in rates[:-1])])
+    pairs = [["Difference", "Perplexity bound", "best"]] + [
+        [f"{row} less {earlier}", gain(bounds[row], bounds[earlier], 3), gain(bests[row], bests[earlier])]
+        for earlier, row in combinations(results, 2)
+    ]
+    return "\n\n".join("\n".join(f"| {' | '.join(cells)} |" for cells in table) for table in (means, pairs, orders))
+
+
+def gain(ours: list[float], theirs: list[float], digits: int = 1) -> str:
+    gaps = [a - b for a, b in zip(ours, theirs, strict=True)]
+    if len(gaps) < 2:
+        return f"{gaps[0]:+.{digits}f}"
+    return f"{fmean(gaps):+.{digits}f} ± {t.ppf(0.975, len(gaps) - 1) * stdev(gaps) / len(gaps) ** 0.5:.{digits}f}"
+
+
+if __name__ == "__main__":
+    main()
