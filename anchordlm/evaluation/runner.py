@@ -140,6 +140,8 @@ class ArmRunner:
         self, kind: str, candidates: Sequence[Record], run: Callable[[Record, Sequence[Task]], list[Record]]
     ) -> Record | None:
         scores = distributed.saved_lines(path := self.cell.search_file(self.seed))
+        if scores and cache.saved(self.cell.file(self.seed)):
+            candidates = candidates[: len(scores)]  # its rollouts rest on that choice, though a release may add more
         with bar(f"{self.cell.arm.name} (search)", len(candidates), len(scores)) as progress:
             for candidate in candidates[len(scores) :]:
                 records = distributed.share_out(partial(run, candidate), self.tuning_tasks)

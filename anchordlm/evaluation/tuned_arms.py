@@ -166,6 +166,8 @@ def other_decodings(decoding: "Decoding", predicts_weights: bool = False) -> lis
         for threshold in (0.95, 0.8)
         for order in orders
     ]
+    # A saved search goes on from its length, so the order of the candidates above must stay as it is.
+    adaptive += [{"schedule": "adaptive", "order": "uncertain_anchors", "threshold": value} for value in (0.95, 0.8)]
     return [changes | {"temperature": 0.0} for changes in even + adaptive]
 
 

@@ -28,11 +28,13 @@ def estimate_memory(prepared: Prepared, splits: Splits) -> dict[str, int]:
     longest = max([prepared.longest_row, *(canvas.size for canvas in canvases)])
     memory = {"backbone": (weights - linear) * width + linear * _QUANTIZED_BYTES.get(settings.quantize or "", width)}
     added = recipe.finetune.denoiser_layers if recipe.finetune else 0
+    is_coupled = bool(recipe.finetune and recipe.finetune.coupling == "logits")  # then every token has logits twice
     for stage in recipe.tunings.values():
         layers = text.num_hidden_layers + added
         kept = _KEPT_FOR_BACKWARD * bytes_per_token(config, 2, False, True)
         kept = kept + 2 * layers * text.hidden_size if stage.activation_checkpointing else kept * layers
-        trained = linear // text.num_hidden_layers * added
+        trained = linear // text.num_hidden_layers * added + is_coupled * text.vocab_size * text.hidden_size
+        kept += is_coupled * 4 * text.vocab_size
         trained += 2 * stage.lora.rank * linear // text.hidden_size if stage.lora else weights
         tokens = stage.batch_size // stage.accumulation * longest
         name = "finetuning (before FSDP divides it)" if getattr(stage, "fsdp", False) else "finetuning"

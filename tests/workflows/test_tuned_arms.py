@@ -73,3 +73,21 @@ def test_with_a_policy_the_budget_is_the_policys_compute(finished_run):
     by_arm = rows(finished_run)
     steps = by_arm["none"]["decoding"]["steps"]
     assert by_arm["none_tuned"]["chosen"]["steps"] >= steps * by_arm["policy"]["flops"] / by_arm["none"]["flops"]
+
+
+def test_a_cell_that_began_with_fewer_candidates_keeps_its_choice(model_folder, tmp_path, monkeypatch, jsonl):
+    settings = {
+        "envs": [{"name": "generated", **ENV}],
+        "backbones": [model_folder("modernbert")],
+        "arms": ["none_tuned"],
+        "decoding": DECODING,
+        "probes": None,
+    }
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("anchordlm.evaluation.tuned_arms.other_decodings", lambda *_: [{"order": "margin"}])
+        first = compare(load_comparison(settings), tmp_path)["rows"][1]
+    (search,) = tmp_path.rglob("*_search.jsonl")
+    cell = search.with_name(search.name.replace("_search", ""))
+    cell.write_text(cell.read_text().splitlines(keepends=True)[0])
+    assert compare(load_comparison(settings), tmp_path)["rows"][1]["chosen"] == first["chosen"]
+    assert len(jsonl(search)) == 2 and len(jsonl(cell)) == ENV["test"]

@@ -97,7 +97,8 @@ def _measure(
     menus = saved_menus(engine, scorer, tasks)
     assert scorer.card.scorer is not None
     headroom = Headroom(tasks, trials, [menus[task] for task in tasks], scorer.card.scorer)
-    seconds = {"loading": loading, "backbone": backbone_seconds} | Estimate(recipe, splits, headroom, times).seconds()
+    estimate = Estimate(recipe, splits, headroom, times, engine.backbone.codec.predicts_weights)
+    seconds = {"loading": loading, "backbone": backbone_seconds} | estimate.seconds()
     hours = {stage: value * len(recipe.seeds or [recipe.seed]) / 3600 for stage, value in seconds.items() if value}
     unit, scores = unit_seconds(trials), [score for trial in trials for score, _ in (*trial["menu"], *trial["spans"])]
     found = {

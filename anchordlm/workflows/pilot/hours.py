@@ -25,6 +25,7 @@ class Estimate:
     splits: Splits
     headroom: Headroom
     times: PolicyTimes
+    predicts_weights: bool  # of the backbone
 
     def __post_init__(self) -> None:
         assert self.recipe.policy is not None
@@ -114,7 +115,7 @@ class Estimate:
             "none_matched": tasks * matched,
             **dict.fromkeys(
                 ["none_tuned", "best_of_n"],
-                (tasks + tuning * (1 + len(other_decodings(self.recipe.decoding)))) * matched,
+                (tasks + tuning * (1 + len(other_decodings(self.recipe.decoding, self.predicts_weights)))) * matched,
             ),
             "fixed_length": (tasks + tuning * lengths) * rollout,
             "fixed": (tasks + tuning * self.recipe.evaluation.fixed_candidates) * rollout,
