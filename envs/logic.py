@@ -2,6 +2,7 @@
 
 Files come in Coconut's form, or for ProntoQA in Logic-LM's. Any split that `data` doesn't give is generated: by
 default as simple tasks, and with `like_data` in the published files' size and form, and in the words of `data`.
+`easy_share` of the generated training tasks are smaller, for a curriculum.
 """
 
 import random
@@ -16,41 +17,62 @@ from pydantic import Field
 
 from anchordlm import InputError, Splits, Task
 from anchordlm.envs.logic_generators import Problem, Words, like_prontoqa, like_prosqa, this_or_that, true_or_false
+from anchordlm.envs.own import Share
 from anchordlm.envs.sources import Hub, SourceRecord, convert, rows
 from anchordlm.rewards.maths.extract_answer import without_thinking
 
 Size = Annotated[int, Field(ge=0, le=1_000_000)]
 Hops = Annotated[int, Field(ge=1, le=8)]
 Distractors = Annotated[int, Field(ge=0, le=20)]
+Draw = Callable[[random.Random, bool], Problem]  # the flag asks for an easy one
 _HELD_OUT = {"test": 500, "validation": 200}
 
 
 def prontoqa(
-    data: str | None = None, train: Size = 9000, hops: Hops = 5, distractors: Distractors = 8, like_data: bool = False
+    data: str | None = None,
+    train: Size = 9000,
+    hops: Hops = 5,
+    distractors: Distractors = 8,
+    like_data: bool = False,
+    easy_share: Share = 0,
 ) -> Splits:
     """True or false, after a chain of `hops` rules. `distractors` shapes only the simple tasks."""
     given = _given(data, like_data)
-    if like_data:
-        return _splits("prontoqa", given, train, partial(like_prontoqa, words=_words(given), hops=hops))
-    return _splits("prontoqa", given, train, lambda rng: true_or_false(rng, hops, distractors))
+    draw = partial(like_prontoqa, _words(given), hops) if like_data else _simple(true_or_false, hops, distractors)
+    return _splits("prontoqa", given, train, draw, easy_share)
 
 
 def prosqa(
-    data: str | None = None, train: Size = 9000, hops: Hops = 4, distractors: Distractors = 14, like_data: bool = False
+    data: str | None = None,
+    train: Size = 9000,
+    hops: Hops = 4,
+    distractors: Distractors = 14,
+    like_data: bool = False,
+    easy_share: Share = 0,
 ) -> Splits:
     """Which of two concepts can be reached in a graph of rules. `hops` and `distractors` shape the simple tasks."""
     given = _given(data, like_data)
-    if like_data:
-        return _splits("prosqa", given, train, partial(like_prosqa, words=_words(given)))
-    return _splits("prosqa", given, train, lambda rng: this_or_that(rng, hops, distractors))
+    draw = partial(like_prosqa, _words(given)) if like_data else _simple(this_or_that, hops, distractors)
+    return _splits("prosqa", given, train, draw, easy_share)
 
 
 def is_concluded(task: Task, text: str) -> bool:
-    """After the last run of #, or else in the last sentence, the right option is named and the wrong one isn't."""
+    """The conclusion names the right option, and not the wrong one."""
+    words = _conclusion(text)
+    return task.metadata["right"] in words and not words & {task.metadata["wrong"], "not"}
+
+
+def right_or_guess(task: Task, anchors: object, text: str) -> float:
+    """A reward for measuring: the chance of being right if a reply that names neither option is settled by a coin."""
+    is_settled = _conclusion(text) & {task.metadata["right"], task.metadata["wrong"]}
+    return float(is_concluded(task, text)) if is_settled else 0.5
+
+
+def _conclusion(text: str) -> set[str]:
+    """The words after the last run of #, or else in the last sentence."""
     text = without_thinking(text).strip()
     stated = text.rpartition("##")[2] if "##" in text else re.split(r"(?<=[.!?])\s+|\n", text)[-1]
-    words = set(re.findall(r"[a-z]+", stated.lower()))
-    return task.metadata["right"] in words and not words & {task.metadata["wrong"], "not"}
+    return set(re.findall(r"[a-z]+", stated.lower()))
 
 
 def _given(data: str | None, is_needed: bool) -> dict[str, list[Task]]:
@@ -71,11 +93,20 @@ def _words(given: dict[str, list[Task]]) -> Words:
     return Words.of(str(task.prompt) for task in given["validation"] or given["test"])
 
 
-def _splits(name: str, by_split: dict[str, list[Task]], train: int, draw: Callable[[random.Random], Problem]) -> Splits:
+def _simple(generate: Callable[[random.Random, int, int], Problem], hops: int, distractors: int) -> Draw:
+    def draw(rng: random.Random, is_easy: bool) -> Problem:
+        sizes = (rng.randint(1, hops), rng.randint(0, distractors)) if is_easy else (hops, distractors)
+        return generate(rng, *sizes)
+
+    return draw
+
+
+def _splits(name: str, by_split: dict[str, list[Task]], train: int, draw: Draw, easy_share: float) -> Splits:
     asked = {task.prompt for tasks in by_split.values() for task in tasks}
     for split, size in (_HELD_OUT | {"train": train}).items():
         for number in range(0 if by_split[split] else size):
-            if (problem := draw(random.Random(f"{name}/{split}/{number}"))).question not in asked:
+            is_easy = split == "train" and number < easy_share * size
+            if (problem := draw(random.Random(f"{name}/{split}/{number}"), is_easy)).question not in asked:
                 asked.add(problem.question)
                 by_split[split].append(_task(problem))
     return Splits(

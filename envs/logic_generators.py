@@ -16,6 +16,8 @@ _NODES, _HOPS = (20, 26), range(3, 7)
 _PARENTS = (3, 45, 30, 15, 5, 2)  # how often a node has none, one, and so on
 _BARRED = (6, 17, 17)  # how often they may be any nodes, none under the first person, and none under the second
 
+_EASY_NODES = (4, 19)
+
 
 class Problem(NamedTuple):
     question: str
@@ -72,8 +74,13 @@ def this_or_that(rng: random.Random, hops: int, distractors: int) -> Problem:
     return Problem(question, paths[0], f"{names[0]} is a {ends[0]}.")
 
 
-def like_prontoqa(rng: random.Random, words: Words, hops: int) -> Problem:
-    """Each concept of the chain also leads to a dead end and has a trait, and the person has a second, idle concept."""
+def like_prontoqa(words: Words, hops: int, rng: random.Random, is_easy: bool) -> Problem:
+    """Each concept of the chain also leads to a dead end and has a trait, and the person has a second, idle concept.
+
+    A decoy concept has the opposite of the trait that is asked for. An easy task has fewer hops, and half the time its
+    decoy agrees, so that a model is paid for reading "not" before it can tell the two rules apart.
+    """
+    hops = rng.randint(1, max(1, hops - 1)) if is_easy else hops
     (name,), (trait, *traits) = words.sample("names", 1, rng), words.sample("traits", 2 * hops + 1, rng)
     idle, idle_end, decoy, *concepts = words.sample("concepts", 2 * hops + 4, rng)
     chain, ends, (holds, fails) = concepts[:hops], concepts[hops:], rng.sample([trait, f"not {trait}"], 2)
@@ -88,7 +95,7 @@ def like_prontoqa(rng: random.Random, words: Words, hops: int) -> Problem:
     rules = list(map(rule, chain, [*chain[1:], holds]))
     context = [
         *rules,
-        rule(decoy, fails),
+        rule(decoy, rng.choice([holds, fails]) if is_easy else fails),
         *map(rule, [*chain, chain[-1], idle], [*ends, idle_end]),
         *map(rule, [*chain[:-1], *ends[:-1], idle], ["not " * (rng.random() < 0.3) + word for word in traits]),
     ]
@@ -100,11 +107,12 @@ def like_prontoqa(rng: random.Random, words: Words, hops: int) -> Problem:
     return Problem(question, [*steps, f"{name} is {holds}."], str(claim == holds))
 
 
-def like_prosqa(rng: random.Random, words: Words) -> Problem:
+def like_prosqa(words: Words, rng: random.Random, is_easy: bool) -> Problem:
     """The answer is the person's farthest leaf, and the other option is a leaf that only the other person reaches."""
     path: list[int] = []
-    while len(path) - 1 not in _HOPS:
-        (parents, people), root = _graph(rng), rng.randrange(2)
+    nodes, hops = ((rng.randint(*_EASY_NODES),) * 2, range(1, _HOPS.stop)) if is_easy else (_NODES, _HOPS)
+    while len(path) - 1 not in hops:
+        (parents, people), root = _graph(rng, rng.randint(*nodes)), rng.randrange(2)
         paths, inner = {root: [root]}, {parent for own in parents for parent in own}
         for node, own in enumerate(parents):
             if ways := [paths[parent] for parent in own if parent in paths]:
@@ -126,11 +134,11 @@ def like_prosqa(rng: random.Random, words: Words) -> Problem:
     return Problem(f"{' '.join(context)} Is {labels[root]} a {options}?", steps, rule(root, path[-1]))
 
 
-def _graph(rng: random.Random) -> tuple[list[list[int]], list[set[int]]]:
+def _graph(rng: random.Random, nodes: int) -> tuple[list[list[int]], list[set[int]]]:
     """For each node its parents, and which of the first two nodes reach it. Deep nodes are the likelier parents."""
     parents: list[list[int]] = [[], []]
     people, depths = [{0}, {1}], [0, 0]
-    for node in range(2, rng.randint(*_NODES)):
+    for node in range(2, nodes):
         (barred,), (count,) = rng.choices([-1, 0, 1], _BARRED), rng.choices(range(len(_PARENTS)), _PARENTS)
         allowed = [other for other in range(node) if barred not in people[other]]
         own = sorted(allowed, key=lambda other: rng.expovariate(1 + 1.5 * depths[other]))[:count]

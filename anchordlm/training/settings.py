@@ -138,6 +138,7 @@ class Acot(Stage):
     slots: int = Field(default=6, gt=0, le=64)
     growth_share: float = Field(default=0.6, ge=0, le=0.9)
     drop_steps: bool = False
+    short_first_share: float = Field(default=0, ge=0, le=1)
 
 
 class WarmStart(Stage):

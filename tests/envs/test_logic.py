@@ -5,6 +5,7 @@ from statistics import fmean
 import pytest
 
 from anchordlm import InputError, load_env
+from anchordlm.envs.logic import right_or_guess
 from anchordlm.rewards import tests as passes
 
 
@@ -87,3 +88,17 @@ def test_tasks_like_the_published_ones_are_right_and_have_their_size_and_words(p
     assert len(ours & theirs) > 0.95 * len(ours | theirs)
     with pytest.raises(InputError, match=r"Name those in env\.data"):
         load_env(name, like_data=True)
+
+
+@pytest.mark.parametrize("name", ["prontoqa", "prosqa"])
+def test_only_the_easy_share_of_training_tasks_changes_and_they_are_shorter(name):
+    mixed, usual = (load_env(name, train=60, easy_share=share) for share in (0.5, 0))
+    ours, theirs = ([task.prompt for task in (*splits.train, *splits.test)] for splits in (mixed, usual))
+    assert ours[30:] == theirs[30:] and fmean(map(len, ours[:30])) < 0.8 * fmean(map(len, theirs[:30]))
+
+
+def test_a_reply_that_names_neither_option_counts_as_a_guess():
+    (task, *_) = load_env("prosqa", train=0).test
+    right, wrong = task.metadata["right"], task.metadata["wrong"]
+    replies = [f"#### a {right}", f"#### a {wrong}", f"#### {right} or {wrong}", f"{right}\n#### a cat", ""]
+    assert [right_or_guess(task, [], reply) for reply in replies] == [1, 0, 0, 0.5, 0.5]

@@ -40,6 +40,15 @@ def test_slots_grow_from_none_and_may_each_replace_a_step(recipe):
     )
 
 
+def test_short_questions_may_come_first_and_the_rest_stay_shuffled(recipe):
+    tasks = [Task(str(n), "Q" * n + "?", reference=TASK.reference, answer="14") for n in range(12)]
+    mixed, ordered = (
+        ChainDataset(each.acot, each.backbone.model, "cot", tasks, 0).order
+        for each in (recipe(f"acot={{steps: 6, batch_size: 4, short_first_share: {share}}}") for share in (0, 0.25))
+    )
+    assert ordered == [0, 0, 1, 1, 2, 2, *(index for index in mixed if index > 2)]
+
+
 @pytest.mark.parametrize("start", [[], ["backbone={model: scratch, size: {width: 32, window: 4}}"]])
 def test_three_models_are_trained_prompted_as_they_were_taught_and_compared(recipe, tmp_path, jsonl, start):
     tasks = [

@@ -1,0 +1,26 @@
+# A small causal LM learns a plain chain of thought from scratch, for train-backbone. Add env.data=FOLDER, with ProsQA's
+# validation and test files. It is the first stage of anchored chain of thought; docs/backbone_results.md has the second.
+env:
+  name: prosqa
+  like_data: true
+  train: 40000
+  easy_share: 0.7
+backbone:
+  model: scratch
+  size: {layers: 3, width: 128, heads: 8, window: 4}
+acot:
+  methods: [cot]
+  short_first_share: 0.7
+  drop_steps: true
+  steps: 2500
+  batch_size: 16
+  optimizer: muon
+  learning_rate: 5e-3
+  save_every: 500
+decoding:
+  length: 64
+rewards:
+  - {name: success, weight: 1.0}
+  - {name: "anchordlm.envs.logic:right_or_guess", weight: 0}
+logging:
+  every: 100
