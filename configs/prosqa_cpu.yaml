@@ -3,16 +3,16 @@
 env:
   name: prosqa
   like_data: true
-  train: 40000
-  easy_share: 0.7
+  train: 32000
+  easy_share: 0.6
 backbone:
   model: scratch
   size: {layers: 3, width: 128, heads: 8, window: 4}
 acot:
   methods: [cot]
-  short_first_share: 0.7
+  short_first_share: 0.6
   drop_steps: true
-  steps: 2500
+  steps: 2000
   batch_size: 16
   optimizer: muon
   learning_rate: 5e-3

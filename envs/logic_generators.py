@@ -16,7 +16,7 @@ _NODES, _HOPS = (20, 26), range(3, 7)
 _PARENTS = (3, 45, 30, 15, 5, 2)  # how often a node has none, one, and so on
 _BARRED = (6, 17, 17)  # how often they may be any nodes, none under the first person, and none under the second
 
-_EASY_NODES = (4, 19)
+_EASY_NODES = (7, 20)
 
 
 class Problem(NamedTuple):
@@ -108,11 +108,14 @@ def like_prontoqa(words: Words, hops: int, rng: random.Random, is_easy: bool) ->
 
 
 def like_prosqa(words: Words, rng: random.Random, is_easy: bool) -> Problem:
-    """The answer is the person's farthest leaf, and the other option is a leaf that only the other person reaches."""
+    """The answer is the person's farthest leaf, and the other option is a leaf that only the other person reaches.
+
+    In an easy task the graph is two small trees, so that looking a rule up mostly settles the next step.
+    """
     path: list[int] = []
-    nodes, hops = ((rng.randint(*_EASY_NODES),) * 2, range(1, _HOPS.stop)) if is_easy else (_NODES, _HOPS)
-    while len(path) - 1 not in hops:
-        (parents, people), root = _graph(rng, rng.randint(*nodes)), rng.randrange(2)
+    nodes, chances = ((rng.randint(*_EASY_NODES),) * 2, (0, 1)) if is_easy else (_NODES, _PARENTS)
+    while len(path) - 1 not in _HOPS:
+        (parents, people), root = _graph(rng, rng.randint(*nodes), chances), rng.randrange(2)
         paths, inner = {root: [root]}, {parent for own in parents for parent in own}
         for node, own in enumerate(parents):
             if ways := [paths[parent] for parent in own if parent in paths]:
@@ -134,12 +137,12 @@ def like_prosqa(words: Words, rng: random.Random, is_easy: bool) -> Problem:
     return Problem(f"{' '.join(context)} Is {labels[root]} a {options}?", steps, rule(root, path[-1]))
 
 
-def _graph(rng: random.Random, nodes: int) -> tuple[list[list[int]], list[set[int]]]:
+def _graph(rng: random.Random, nodes: int, chances: Sequence[int]) -> tuple[list[list[int]], list[set[int]]]:
     """For each node its parents, and which of the first two nodes reach it. Deep nodes are the likelier parents."""
     parents: list[list[int]] = [[], []]
     people, depths = [{0}, {1}], [0, 0]
     for node in range(2, nodes):
-        (barred,), (count,) = rng.choices([-1, 0, 1], _BARRED), rng.choices(range(len(_PARENTS)), _PARENTS)
+        (barred,), (count,) = rng.choices([-1, 0, 1], _BARRED), rng.choices(range(len(chances)), chances)
         allowed = [other for other in range(node) if barred not in people[other]]
         own = sorted(allowed, key=lambda other: rng.expovariate(1 + 1.5 * depths[other]))[:count]
         parents.append(own)
