@@ -1,5 +1,5 @@
 # AnCoder from scratch on the generated tasks, for train-backbone: two stages, with AnchorTree's labels.
-# The anchor network also learns to predict those labels, and the backbone decodes by them.
+# The anchor network also learns to predict those labels, and the backbone decodes by them, with the adaptive schedule.
 env:
   name: generated
 backbone:
@@ -20,7 +20,6 @@ finetune:
 decoding:
   length: 44
   steps: 5
-  schedule: adaptive
 measures:
   draws: 16
 logging:

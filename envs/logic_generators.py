@@ -39,7 +39,10 @@ class Words(NamedTuple):
 
     def sample(self, kind: str, count: int, rng: random.Random) -> list[str]:
         if len(words := getattr(self, kind)) < count:
-            raise InputError(f"A task needs {count} {kind}, and env.data has {len(words)}. Give a larger file.")
+            raise InputError(
+                f"A task needs {count} {kind}, and env.data has {len(words)}. Give a file with more or, for ProntoQA, "
+                "lower env.hops."
+            )
         return rng.sample(words, count)
 
 

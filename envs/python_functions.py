@@ -14,6 +14,7 @@ from anchordlm.envs.python_project.files import File, Files
 from anchordlm.rewards.parsing import is_valid, parse
 
 STDLIB = "stdlib"  # in place of a folder: the standard library of the Python that is running
+_STDLIB_TESTS = ["test", "tests", "idle_test"]
 _SHORTEST_LINE = 6  # characters, with its indent and line break
 
 
@@ -31,7 +32,7 @@ def python_functions(
     """
     tasks: dict[str, Task] = {}  # by body, so that a function that was copied counts once
     for label, folder in _folders(data or [STDLIB]).items():
-        for file in Files(folder, [*(exclude or ()), *["test", "tests"] * (label == STDLIB)]).by_path.values():
+        for file in Files(folder, [*(exclude or ()), *_STDLIB_TESTS * (label == STDLIB)]).by_path.values():
             for task in _tasks(file, f"{label}:{file.path}", max_program_chars):
                 if len(body := task.reference or "") >= min_body_chars:
                     tasks.setdefault(body, task)

@@ -4,13 +4,12 @@
 
 The recipe is a two-stage AnCoder backbone from scratch, and each row changes it as ROWS says. Every backbone answers
 the test tasks in each of ORDERS, with the threshold that is best on validation tasks. Its "best" is the order that is
-best there too, where only AnCoder's rows may use the predicted anchor weights. The same command resumes, and commands
-with other seeds or rows can share the folder.
+best there too. All rows have the weight head, so each may use every order. The same command resumes, and commands with
+other seeds or rows can share the folder.
 """
 
 import argparse
 import json
-from collections.abc import Sequence
 from itertools import combinations
 from pathlib import Path
 from statistics import fmean, stdev
@@ -22,6 +21,7 @@ from anchordlm import Recipe, load_recipe, train_backbone
 from anchordlm.evaluation.measures import Measurer
 from anchordlm.evaluation.perplexity import perplexity_bound
 from anchordlm.evaluation.settings import Measures
+from anchordlm.utils.digests import digest
 from anchordlm.utils.storage import write_text
 from anchordlm.workflows.preflight import prepare, read
 from anchordlm.workflows.stages import open_engine
@@ -55,7 +55,7 @@ def main() -> None:
             changes = [f"seed={seed}", "measures=null", *(change.format(layers=layers) for change in ROWS[row])]
             folder = options.out / row / f"seed-{seed}"
             backbone = train_backbone(load_recipe(options.recipe, [*options.overrides, *changes]), folder)
-            if not (saved := folder / "ablation.json").exists():
+            if not (saved := folder / f"ablation-{digest([base.model_dump(), ORDERS, THRESHOLDS])}.json").exists():
                 write_text(saved, json.dumps(measure(base.with_backbone(backbone)), indent=2))
             results[row].append(json.loads(saved.read_text()))
     print(tables(results))
@@ -98,17 +98,14 @@ def rate(measures: Result) -> float:
     return 100 * (measures["pass_at_k"]["1"] if "pass_at_k" in measures else measures["syntax_rate"])
 
 
-def best(run: Result, orders: Sequence[str]) -> float:
-    return run[max(orders, key=lambda order: max(run[order]["validation"]))]["rate"]
+def best(run: Result) -> float:
+    return run[max(ORDERS, key=lambda order: max(run[order]["validation"]))]["rate"]
 
 
 def tables(results: dict[str, list[Result]]) -> str:
     """Means over seeds, and differences between runs of one seed with their 95% intervals."""
     bounds = {row: [run["perplexity"] for run in runs] for row, runs in results.items()}
-    bests = {
-        row: [best(run, ORDERS if row.startswith("ancoder") else ORDERS[:-1]) for run in runs]
-        for row, runs in results.items()
-    }
+    bests = {row: list(map(best, runs)) for row, runs in results.items()}
     means = [["Row", "Parameters", "Perplexity bound", *ORDERS, "best", "best, by seed"]]
     orders = [["Row", *(f"anchor_weights less {order}" for order in ORDERS[:-1])]]
     for row, runs in results.items():

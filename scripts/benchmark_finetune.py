@@ -35,7 +35,7 @@ def plain(model: Any, batch: dict[str, Tensor]) -> Tensor:
 
 
 def anchored(model: Any, batch: dict[str, Tensor]) -> Tensor:
-    bound, anchor = terms(model, **batch)
+    bound, anchor, _ = terms(model, **batch)
     return (bound + 0.1 * anchor).mean()
 
 

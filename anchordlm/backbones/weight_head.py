@@ -1,6 +1,6 @@
 """A linear head on the anchor network that predicts each position's anchor weight, for `order: anchor_weights`.
 
-No gradient goes from it to the backbone, so it changes the order of decoding and nothing else.
+No gradient goes from it to the backbone, though its own counts in the norm by which all gradients are clipped.
 """
 
 from typing import Any

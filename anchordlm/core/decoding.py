@@ -91,7 +91,8 @@ class Decoding(Settings):
     def over(self, base: "Decoding") -> "Decoding":
         """These settings, with those that were left out taken from `base`."""
         unset = {key for key in _FOR_UNIFORM_NOISE if getattr(self, key) is None}
-        return validate(Decoding, base.model_dump() | self.model_dump(exclude_unset=True, exclude=unset))
+        inherited = base.model_dump(exclude={"schedule"} if self.remask and base.schedule == "adaptive" else None)
+        return validate(Decoding, inherited | self.model_dump(exclude_unset=True, exclude=unset))
 
     def check_noise(self, canvas: int | None) -> None:
         """Refuse what doesn't apply to the backbone. `canvas` is its canvas's tokens, if it has uniform noise."""

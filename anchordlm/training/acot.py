@@ -63,9 +63,14 @@ class ChainDataset:
             if (count := len(self.example(task, 0)["input_ids"]) + self.slots + 2) > context:
                 raise InputError(f"Task {task.task_id} takes {count} tokens, and the model's context is {context}.")
         self.order = task_order(len(self.tasks), self.settings.steps * self.settings.batch_size, seed)
-        by_length = sorted(range(len(self.order)), key=lambda at: len(as_text(self.tasks[self.order[at]].statement)))
-        short = round(settings.short_first_share * len(by_length))
-        self.order = [self.order[at] for at in by_length[:short] + sorted(by_length[short:])]
+        if settings.short_first_share:
+            self.order = self._short_first(round(settings.short_first_share * len(self.order)))
+
+    def _short_first(self, count: int) -> list[int]:
+        """The shortest draws move to the front. Each pass is sorted by itself, so that a task's repeats stay apart."""
+        draws = sorted(range(len(self.order)), key=lambda at: len(as_text(self.tasks[self.order[at]].statement)))
+        short = sorted(draws[:count], key=lambda at: at // len(self.tasks))
+        return [self.order[at] for at in short + sorted(draws[count:])]
 
     def __getitem__(self, index: int) -> Example:
         """Training begins with no slot, and gains them at even intervals."""

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -46,7 +47,8 @@ def check_start(tunings: Mapping[str, Tuning], checkpoint: Description, quantize
 def _check_denoiser(settings: Finetune, checkpoint: Description) -> None:
     if second := checkpoint.denoiser:
         layers = second.shape["num_hidden_layers"]
-        if settings.denoiser_layers and (settings.denoiser_layers, settings.coupling) != (layers, second.coupling):
+        is_asked_for = settings.denoiser_layers or settings.coupling == "logits"
+        if is_asked_for and (settings.denoiser_layers or layers, settings.coupling) != (layers, second.coupling):
             raise InputError(
                 f"The backbone already has a denoiser. Set finetune.denoiser_layers={layers} and "
                 f"finetune.coupling={second.coupling}."
@@ -85,8 +87,10 @@ def starting_model(where: str, settings: Tuning, checkpoint: Description) -> tup
     model = load_model(checkpoint, device, dtype, to_train=True)
     is_gemma = bool(checkpoint.codec.uniform_canvas)
     if checkpoint.family and checkpoint.weights != SCRATCH and not is_gemma:
+        codec = copy(checkpoint.codec)
+        codec.predicts_weights = bool(checkpoint.weight_head)  # a new head is yet to be added
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-            _try_out(Backbone(model, checkpoint.codec, checkpoint.decoding, checkpoint.weights))
+            _try_out(Backbone(model, codec, checkpoint.decoding, checkpoint.weights))
     if settings.lora and not checkpoint.adapter:
         trunk = set(model.base_model.modules())
         is_transposed = any(isinstance(module, Conv1D) for module in trunk)

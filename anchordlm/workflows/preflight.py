@@ -110,6 +110,9 @@ def prepare(recipe: Recipe, splits: Splits, job: Job, anywhere: bool = False) ->
         its_own = recipe.finetune.model_copy(update={"objective": "uniform_diffusion"})
         recipe = recipe.model_copy(update={"finetune": its_own})
     if trains and recipe.finetune and recipe.finetune.trains_weight_head and not checkpoint.codec.uniform_canvas:
+        goes_on = recipe.alongside or (recipe.reinforce and not recipe.finetune.denoiser_layers)
+        if goes_on and not (recipe.finetune.steps or checkpoint.weight_head):
+            raise InputError("finetune.predict_weights needs finetune.steps above 0, as the backbone has no such head.")
         checkpoint.codec.predicts_weights = True  # as it will by the time that it decodes
         checkpoint = replace(checkpoint, decoding=BY_ANCHOR_WEIGHTS.over(checkpoint.decoding))
     if trains and recipe.finetune and recipe.finetune.group_by_length and corpus and corpus.streams:

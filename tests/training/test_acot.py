@@ -46,7 +46,7 @@ def test_short_questions_may_come_first_and_the_rest_stay_shuffled(recipe):
         ChainDataset(each.acot, each.backbone.model, "cot", tasks, 0).order
         for each in (recipe(f"acot={{steps: 6, batch_size: 4, short_first_share: {share}}}") for share in (0, 0.25))
     )
-    assert ordered == [0, 0, 1, 1, 2, 2, *(index for index in mixed if index > 2)]
+    assert ordered == [0, 1, 2, 0, 1, 2, *(index for index in mixed if index > 2)]
 
 
 @pytest.mark.parametrize("start", [[], ["backbone={model: scratch, size: {width: 32, window: 4}}"]])

@@ -146,3 +146,22 @@ def test_grouping_keeps_every_example_near_its_place_and_saves_padding():
     )
     padded = sum(8 * max(lengths[index] for index in grouped[start : start + 8]) for start in range(0, 800, 8))
     assert padded < 1.1 * sum(lengths)
+
+
+def test_a_pretrained_decoder_gains_a_head_and_can_still_remask(run, conformance):
+    start = f"backbone.model={conformance('llada').name}"
+    backbone = load_backbone(run(start, "policy=null", "decoding.length=160", "finetune.predict_weights=true"), "cpu")
+    assert (backbone.decoding.order, backbone.decoding.schedule) == ("anchor_weights", "adaptive")
+    assert Decoding(remask="cap").over(backbone.decoding).schedule == "even"
+
+
+def test_a_head_that_would_never_be_trained_is_refused(run, model_folder, no_weights):
+    changes = ["finetune={steps: 0, predict_weights: true}", "reinforce={}"]
+    with pytest.raises(InputError, match="above 0"):
+        run(f"backbone.model={model_folder('bert')}", *changes)
+
+
+def test_a_denoiser_keeps_its_coupling(run):
+    start = run("finetune.denoiser_layers=1")
+    with pytest.raises(InputError, match="coupling=hidden"):
+        run(f"backbone.model={start}", "finetune.denoiser_layers=0", "finetune.coupling=logits", out="again")

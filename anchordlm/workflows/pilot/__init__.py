@@ -55,6 +55,8 @@ def pilot(recipe: Recipe, out: Path, minutes: float) -> dict[str, Any]:
     recipe, splits, grader = read(recipe)
     if not splits.validation:
         raise InputError("The env has no validation tasks to try. Add some, or loosen its options.")
+    if recipe.finetune and recipe.backbone.model != SCRATCH:  # it is tried as it is, so it gains no weight head
+        recipe = recipe.model_copy(update={"finetune": recipe.finetune.model_copy(update={"predict_weights": False})})
     recipe = prepare(recipe, splits, "policy").recipe
     require(splits.all)
     check_signal(splits.train, grader)
