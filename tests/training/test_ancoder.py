@@ -148,9 +148,9 @@ def test_grouping_keeps_every_example_near_its_place_and_saves_padding():
     assert padded < 1.1 * sum(lengths)
 
 
-def test_a_pretrained_decoder_gains_a_head_and_can_still_remask(run, conformance):
-    start = f"backbone.model={conformance('llada').name}"
-    backbone = load_backbone(run(start, "policy=null", "decoding.length=160", "finetune.predict_weights=true"), "cpu")
+def test_a_pretrained_decoder_gains_a_head_and_can_still_remask(run):
+    start = run("backbone.family=llada", out="start")
+    backbone = load_backbone(run(f"backbone.model={start}", "finetune.predict_weights=true"), "cpu")
     assert (backbone.decoding.order, backbone.decoding.schedule) == ("anchor_weights", "adaptive")
     assert Decoding(remask="cap").over(backbone.decoding).schedule == "even"
 
