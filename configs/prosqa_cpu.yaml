@@ -1,5 +1,5 @@
 # A small causal LM learns a plain chain of thought from scratch, for train-backbone. Add env.data=FOLDER, with ProsQA's
-# validation and test files. It is the first stage of anchored chain of thought; docs/backbone_results.md has the second.
+# validation and test files. The training tasks are generated to match them, and easy ones come first.
 env:
   name: prosqa
   like_data: true
