@@ -88,6 +88,9 @@ def test_the_policy_is_sampled_through_trls_vllm_hook(debug_recipe, finished_run
         def sync_weights(self):
             self.syncs += 1
 
+        def sleep(self):
+            """TRL calls this after each batch of rollouts, from 1.21 on."""
+
         def generate(self, prompts, **_):
             tokenizer = self.options["processing_class"]
             ids = [*tokenizer.encode('@0 "x"'), tokenizer.eos_token_id]
