@@ -58,14 +58,18 @@ def prosqa(
 
 def is_concluded(task: Task, text: str) -> bool:
     """The conclusion names the right option, and not the wrong one."""
-    words = _conclusion(text)
-    return task.metadata["right"] in words and not words & {task.metadata["wrong"], "not"}
+    return bool(_verdict(task, text))
 
 
 def right_or_guess(task: Task, anchors: object, text: str) -> float:
     """A reward for measuring: the chance of being right if a reply that names neither option is settled by a coin."""
-    is_settled = _conclusion(text) & {task.metadata["right"], task.metadata["wrong"]}
-    return float(is_concluded(task, text)) if is_settled else 0.5
+    return 0.5 if (verdict := _verdict(task, text)) is None else float(verdict)
+
+
+def _verdict(task: Task, text: str) -> bool | None:
+    """None if the conclusion names neither option."""
+    words, right, wrong = _conclusion(text), task.metadata["right"], task.metadata["wrong"]
+    return not words & {wrong, "not"} if words & {right, wrong} else None
 
 
 def _conclusion(text: str) -> set[str]:

@@ -147,12 +147,12 @@ def _lay_out(codec: Codec, prompts: Any, length: int) -> tuple[list[Canvas], lis
     return [canvas_of[prompt] for prompt in shown], [canvas_lengths(prompt, length) for prompt in shown]
 
 
-def check_decoding(decoding: Decoding, codec: Codec, is_decoder: bool) -> None:
-    """Refuse what this backbone can't do."""
+def check_decoding(decoding: Decoding, codec: Codec, is_decoder: bool, gains_head: bool = False) -> None:
+    """Refuse what this backbone can't do. With `gains_head`, it is about to be trained to predict anchor weights."""
     decoding.check_noise(codec.uniform_canvas)
     if decoding.cache and not is_decoder:
         raise InputError("A masked LM keeps no keys and values, so it has no cache. Leave decoding.cache out.")
-    if decoding.order == "anchor_weights" and not codec.predicts_weights:
+    if decoding.order == "anchor_weights" and not (codec.predicts_weights or gains_head):
         raise InputError(
             "decoding.order=anchor_weights needs a backbone that was trained with finetune.predict_weights. On this "
             "one, use order=anchors."

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -87,10 +86,8 @@ def starting_model(where: str, settings: Tuning, checkpoint: Description) -> tup
     model = load_model(checkpoint, device, dtype, to_train=True)
     is_gemma = bool(checkpoint.codec.uniform_canvas)
     if checkpoint.family and checkpoint.weights != SCRATCH and not is_gemma:
-        codec = copy(checkpoint.codec)
-        codec.predicts_weights = bool(checkpoint.weight_head)  # a new head is yet to be added
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-            _try_out(Backbone(model, codec, checkpoint.decoding, checkpoint.weights))
+            _try_out(Backbone(model, checkpoint.codec, checkpoint.decoding, checkpoint.weights))
     if settings.lora and not checkpoint.adapter:
         trunk = set(model.base_model.modules())
         is_transposed = any(isinstance(module, Conv1D) for module in trunk)

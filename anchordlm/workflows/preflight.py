@@ -109,11 +109,8 @@ def prepare(recipe: Recipe, splits: Splits, job: Job, anywhere: bool = False) ->
     if checkpoint.codec.uniform_canvas and recipe.finetune and "objective" not in recipe.finetune.model_fields_set:
         its_own = recipe.finetune.model_copy(update={"objective": "uniform_diffusion"})
         recipe = recipe.model_copy(update={"finetune": its_own})
-    if trains and recipe.finetune and recipe.finetune.trains_weight_head and not checkpoint.codec.uniform_canvas:
-        goes_on = recipe.alongside or (recipe.reinforce and not recipe.finetune.denoiser_layers)
-        if goes_on and not (recipe.finetune.steps or checkpoint.weight_head):
-            raise InputError("finetune.predict_weights needs finetune.steps above 0, as the backbone has no such head.")
-        checkpoint.codec.predicts_weights = True  # as it will by the time that it decodes
+    gains_head = trains and _gains_weight_head(recipe, checkpoint)
+    if gains_head:
         checkpoint = replace(checkpoint, decoding=BY_ANCHOR_WEIGHTS.over(checkpoint.decoding))
     if trains and recipe.finetune and recipe.finetune.group_by_length and corpus and corpus.streams:
         raise InputError("finetune.group_by_length needs all rows at hand. Set finetune.data.stream=false.")
@@ -130,14 +127,15 @@ def prepare(recipe: Recipe, splits: Splits, job: Job, anywhere: bool = False) ->
     if policy := recipe.policy:
         policy = policy if _guesses(policy, tasks) else policy.model_copy(update={"guesses": 0})
         recipe = recipe.model_copy(update={"policy": with_templates(policy, recipe.templates)})
-    check_tasks(tasks, checkpoint, decoding)
+    check_decoding(decoding, codec, checkpoint.family is not None, gains_head)
+    check_tasks(tasks, codec, decoding)
     if job == "policy" and recipe.policy:
         check_templates(recipe.templates, tasks, codec, decoding)
         _check_policy(recipe.policy, splits, codec, decoding)
         if recipe.policy.start:
             check_width(find_policy(recipe.policy.start), checkpoint.config)
         if {"oracle", "true_length"} & set(recipe.evaluation.arms):
-            _check_true_lengths(getattr(splits, recipe.evaluation.split), checkpoint, decoding)
+            _check_true_lengths(getattr(splits, recipe.evaluation.split), codec, decoding)
         if recipe.grpo.trl and recipe.grpo.steps and not anywhere:
             grpo_config(stage_run(recipe, "grpo", Path()), 1, 1)
     if corpus:
@@ -168,11 +166,20 @@ def prepare_chains(recipe: Recipe, splits: Splits) -> list[ChainDataset]:
     return methods
 
 
-def check_tasks(tasks: Sequence[Task], checkpoint: Description, decoding: Decoding) -> None:
-    check_decoding(decoding, checkpoint.codec, checkpoint.family is not None)
+def _gains_weight_head(recipe: Recipe, checkpoint: Description) -> bool:
+    """Whether the backbone will have a freshly trained weight head by the time that it decodes."""
+    if not (recipe.finetune and recipe.finetune.trains_weight_head) or checkpoint.codec.uniform_canvas:
+        return False
+    goes_on = recipe.alongside or (recipe.reinforce and not recipe.finetune.denoiser_layers)
+    if goes_on and not (recipe.finetune.steps or checkpoint.weight_head):
+        raise InputError("finetune.predict_weights needs finetune.steps above 0, as the backbone has no such head.")
+    return True
+
+
+def check_tasks(tasks: Sequence[Task], codec: Codec, decoding: Decoding) -> None:
     for task in tasks:
         with naming(task):
-            check_task(task, checkpoint.codec, decoding)
+            check_task(task, codec, decoding)
 
 
 def check_task(task: Task, codec: Codec, decoding: Decoding) -> None:
@@ -193,11 +200,11 @@ def check_same_tasks(tasks: Sequence[Task]) -> None:
         distributed.check_same(fingerprint(tasks, with_verifiers=False), "tasks")
 
 
-def _check_true_lengths(tasks: Sequence[Task], checkpoint: Description, decoding: Decoding) -> None:
+def _check_true_lengths(tasks: Sequence[Task], codec: Codec, decoding: Decoding) -> None:
     holes = [task for task in tasks if task.is_open and task.reference]
-    told = [with_length(task, len(checkpoint.codec.encode(task.reference or ""))) for task in holes]
+    told = [with_length(task, len(codec.encode(task.reference or ""))) for task in holes]
     try:
-        check_tasks(told, checkpoint, decoding)
+        check_tasks(told, codec, decoding)
     except InputError as error:
         raise InputError(f"The arms oracle and true_length give a hole its reference's length. {error}") from None
 

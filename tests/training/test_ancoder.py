@@ -17,6 +17,8 @@ from anchordlm.policy.view import PromptView
 from anchordlm.training.grouping import grouped_by_length
 from anchordlm.training.labels import by_syntax
 from anchordlm.training.rows import RowMaker, solutions
+from anchordlm.workflows.memory import estimate_memory
+from anchordlm.workflows.preflight import prepare, read
 
 ANCHORED = "finetune.objective=anchored"
 HOLE = Hole("def f(a):\n", "\nprint(f(1))", 6)
@@ -165,3 +167,14 @@ def test_a_denoiser_keeps_its_coupling(run):
     start = run("finetune.denoiser_layers=1")
     with pytest.raises(InputError, match="coupling=hidden"):
         run(f"backbone.model={start}", "finetune.denoiser_layers=0", "finetune.coupling=logits", out="again")
+
+
+def test_the_memory_estimate_counts_the_map_of_the_papers_coupling(debug_recipe):
+    def estimated(coupling):
+        changes = ["finetune.denoiser_layers=1", f"finetune.coupling={coupling}"]
+        recipe, splits, _ = read(load_recipe(debug_recipe, changes))
+        prepared = prepare(recipe, splits, "backbone")
+        return estimate_memory(prepared, splits)["finetuning"], prepared.checkpoint.config
+
+    (with_map, config), (without, _) = estimated("logits"), estimated("hidden")
+    assert with_map - without > 16 * config.vocab_size * config.hidden_size  # float32, a gradient and two moments

@@ -65,6 +65,12 @@ def test_a_spent_budget_ends_it_and_the_same_command_adds_tasks(recipe, tmp_path
     assert twice["tasks"] == 3 and twice["hours"] == pytest.approx(sum(twice["hours_by_stage"].values()))
 
 
+def test_a_backbone_is_tried_without_the_weight_head_that_it_would_gain(debug_recipe, model_folder, tmp_path):
+    changes = [f"backbone={{model: {model_folder('bert')}}}", "finetune.predict_weights=true", "policy={kind: scorer}"]
+    found = pilot(load_recipe(debug_recipe, [*changes, "decoding.length=160"]), tmp_path / "out", 1e-9)
+    assert found["tasks"] == 1 and found["stages_left_out"] == ["finetune"]
+
+
 def test_the_command_trains_a_backbone_from_scratch_and_times_a_writer(debug_recipe, tmp_path):
     arguments = ["pilot", str(debug_recipe), "warm_start.steps=4", "grpo.steps=2", "--out", str(tmp_path)]
     printed = CliRunner().invoke(app, arguments, catch_exceptions=False).stdout
