@@ -1,5 +1,6 @@
 # A tiny backbone and policy, trained in turns: in each round the policy trains over the frozen
-# backbone, and then the backbone takes AnCoder updates on the references and on the rollouts that succeeded.
+# backbone, and then the backbone takes AnCoder updates on the rollouts that succeeded. One denoising step and
+# short anchors make the tasks hard for a policy alone.
 env:
   name: generated
 backbone:
@@ -16,15 +17,16 @@ finetune:
   save_every: 200
 alongside:
   rounds: 3
-  steps: 100
-  learning_rate: 1e-3
+  steps: 80
+  learning_rate: 3e-4
+  rollout_share: 1
 decoding:
   length: 44
-  steps: 4
+  steps: 1
 policy:
   model: scratch
   size: {layers: 2, width: 64, heads: 4}
-  max_tokens: 8
+  max_tokens: 3
 warm_start:
   steps: 800
   search_tasks: 0
@@ -34,10 +36,10 @@ warm_start:
   save_every: 200
 grpo:
   validate_every: 0  # each round is measured anyway, and its last policy goes on
-  steps: 30
+  steps: 32
   batch_size: 64
   group_size: 8
-  learning_rate: 5e-4
+  learning_rate: 1e-3
   save_every: 10
 rewards:
   - {name: success, weight: 1.0}

@@ -167,6 +167,5 @@ class _StageReward(AnchorReward):
         assert batch is not None
         self.clock.lap("rewards")
         if self.successes:
-            outcomes = zip(tasks, (rollout.text for rollout in batch.rollouts), batch.grades, strict=True)
-            keep_successes(self.successes, step, outcomes)
+            keep_successes(self.successes, step, zip(tasks, batch.rollouts, batch.grades, strict=True))
         return batch._replace(seconds=self.clock.seconds | batch.seconds)

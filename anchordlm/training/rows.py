@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby, islice
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from datasets import Dataset, Features, IterableDataset, List, Value
 from datasets.exceptions import DatasetGenerationError
@@ -34,6 +34,7 @@ class TrainingRow(TypedDict):
     start: int  # where the part to predict begins
     tokens: int  # of that part, all but the filler after the first end token
     weights: list[float]  # one for each position of that part
+    pinned: NotRequired[list[int]]  # indices into `ids` of a rollout's anchor tokens, which are never noised
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,14 @@ class RowMaker:
                 canvas = replace(canvas, length=len(ids)) if task.is_open and ids else canvas
                 text, language, offsets = in_context(task, answer, offsets)
                 yield self._response(canvas, Passage(ids, offsets, text, language, ()))
+
+    def from_rollout(self, task: Task, text: str, pinned: Iterable[tuple[int, int]]) -> TrainingRow | None:
+        """`pinned` holds (position, token) pairs. One counts only if the text, tokenized anew, still has it there."""
+        if row := next(self.from_tasks([(task, text)])):
+            start = row["start"]
+            kept = [start + at for at, token in pinned if at < row["tokens"] and row["ids"][start + at] == token]
+            row["pinned"] = kept if len(kept) < len(row["weights"]) else []  # something must be left to predict
+        return row
 
     def from_documents(self, documents: Iterable[Document]) -> Iterator[TrainingRow | None]:
         for is_raw, group in groupby(documents, lambda document: document.prompt is None):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers import Trainer, TrainingArguments, set_seed
 
+from anchordlm.core.canvas import Rollout
 from anchordlm.core.task import Task
 from anchordlm.policy.format import Proposal
 from anchordlm.policy.menu import Menu
@@ -28,7 +29,7 @@ from anchordlm.utils.errors import InputError, RewardError
 from anchordlm.utils.logging import log
 from anchordlm.utils.seeds import derive_seed
 
-Outcome = tuple[str, Grade]  # a rollout's text, and its grade
+Outcome = tuple[Rollout, Grade]
 FITTED_TASKS = 256  # that a new scorer is scaled to, and that its first rule is chosen on
 
 
@@ -59,7 +60,7 @@ def roll_out(engine: RolloutEngine, tasks: Sequence[Task], choices: Sequence[Pro
     def run(pairs: Sequence[tuple[Task, Proposal]]) -> list[Outcome]:
         seeds = [derive_seed(key, task.task_id) for task, _ in pairs]
         batch = engine.run([task for task, _ in pairs], seeds, lambda _: [choice for _, choice in pairs])
-        return [(rollout.text, grade) for rollout, grade in zip(batch.rollouts, batch.grades, strict=True)]
+        return list(zip(batch.rollouts, batch.grades, strict=True))
 
     return distributed.share_out(run, list(zip(tasks, choices, strict=True)))
 

@@ -94,11 +94,12 @@ class Rounds:
         self._memo = self.folder / MEMO / str(number)
 
     def _successes(self, here: Path) -> list[TrainingRow]:
-        """This round's distinct rollouts that passed their tests and met their constraints."""
+        """This round's distinct rollouts that passed their tests and met their constraints, each with its anchors."""
         tasks = {task.task_id: task for task in self.splits.train}
         lines = (line for path in (here / SUCCESSES).glob("*.jsonl") for line in read_lines(path))
-        answers = sorted({(line["task_id"], line["text"]) for line in lines})
-        rows = list(filter(None, self.rows.maker.from_tasks((tasks[name], text) for name, text in answers)))
+        answers = {(line["task_id"], line["text"], tuple(map(tuple, line.get("pinned", ())))) for line in lines}
+        made = (self.rows.maker.from_rollout(tasks[name], text, pinned) for name, text, pinned in sorted(answers))
+        rows = list(filter(None, made))
         if here != self.folder:
             log.info("The backbone learns from the references and from %d rollouts that succeeded.", len(rows))
         return rows

@@ -57,6 +57,18 @@ def test_rounds_learn_from_successes_and_resume_anywhere(debug_recipe, changes, 
         assert path.read_bytes() == (tmp_path / "stopped" / path.relative_to(whole)).read_bytes()
 
 
+def test_the_backbone_learns_a_success_around_the_anchor_that_led_to_it(debug_recipe, changes, tmp_path, monkeypatch):
+    (path := tmp_path / "mine.py").write_text(
+        ENV.replace("len(text) % 2 == 0", "text.startswith('c')")
+        + "from anchordlm import Anchor, Candidate\ndef letter(view): return [Candidate([Anchor('c', 0)])]"
+    )
+    given, real = [], rounds.finetune
+    monkeypatch.setattr(rounds, "finetune", lambda *args: given.extend(args[-2]) or real(*args))
+    policy = f"policy={{kind: scorer, scorer: {{menu: ['{path}:letter']}}}}"
+    train(load_recipe(debug_recipe, [*changes, f"env={{name: '{path}:easy'}}", policy]), tmp_path / "run")
+    assert given and all(row["pinned"] == [row["start"]] for row in given)
+
+
 @pytest.mark.parametrize(("off", "turn"), [("alongside.steps=0", "policy"), ("grpo.steps=0", "backbone")])
 def test_either_model_can_sit_out(debug_recipe, changes, model_folder, tmp_path, off, turn):
     start = [f"backbone.model={model_folder('bert')}", "finetune.steps=0", "finetune.lora={}"]
