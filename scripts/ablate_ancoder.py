@@ -3,13 +3,14 @@
     python scripts/ablate_ancoder.py ancoder_cpu --out runs/ablation [--seeds 0 1] [--rows plain ancoder] [KEY=VALUE]
 
 The recipe is a two-stage AnCoder backbone from scratch, and each row changes it as ROWS says. Every backbone answers
-the test tasks in each of ORDERS, with the threshold that is best on validation tasks. Its "best" is the order that is
+the test tasks in each of --orders, with the threshold that is best on validation tasks. Its "best" is the order that is
 best there too. All rows have the weight head, so each may use every order. The same command resumes, and commands with
 other seeds or rows can share the folder.
 """
 
 import argparse
 import json
+from collections.abc import Sequence
 from itertools import combinations
 from pathlib import Path
 from statistics import fmean, stdev
@@ -44,6 +45,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--seeds", type=int, nargs="+", default=range(5))
     parser.add_argument("--rows", choices=ROWS, nargs="+", default=ROWS)
+    parser.add_argument("--orders", choices=ORDERS, nargs="+", default=ORDERS)
     options = parser.parse_intermixed_args()
     base = load_recipe(options.recipe, options.overrides)
     if not (base.finetune and base.finetune.denoiser_layers and base.finetune.predict_weights):
@@ -55,13 +57,14 @@ def main() -> None:
             changes = [f"seed={seed}", "measures=null", *(change.format(layers=layers) for change in ROWS[row])]
             folder = options.out / row / f"seed-{seed}"
             backbone = train_backbone(load_recipe(options.recipe, [*options.overrides, *changes]), folder)
-            if not (saved := folder / f"ablation-{digest([base.model_dump(), ORDERS, THRESHOLDS])}.json").exists():
-                write_text(saved, json.dumps(measure(base.with_backbone(backbone)), indent=2))
+            saved = folder / f"ablation-{digest([base.model_dump(), options.orders, THRESHOLDS])}.json"
+            if not saved.exists():
+                write_text(saved, json.dumps(measure(base.with_backbone(backbone), options.orders), indent=2))
             results[row].append(json.loads(saved.read_text()))
-    print(tables(results))
+    print(tables(results, options.orders))
 
 
-def measure(recipe: Recipe) -> Result:
+def measure(recipe: Recipe, orders: Sequence[str]) -> Result:
     """A recipe whose schedule isn't adaptive keeps it, and only the order is chosen."""
     recipe, splits, grader = read(recipe)
     prepared = prepare(recipe, splits, "measures")
@@ -81,7 +84,7 @@ def measure(recipe: Recipe) -> Result:
     result: Result = {"parameters": engine.backbone.model.num_parameters()}
     for name, measurer in (("validation_perplexity", validation), ("perplexity", test)):
         result[name] = perplexity_bound(engine.backbone, measurer.rows, measurer.settings.draws)["perplexity"]
-    for order in ORDERS:
+    for order in orders:
         engines = [engine.with_decoding(order=order, threshold=threshold) for threshold in thresholds]
         tried = [rate(validation.answers(each)) for each in engines]
         chosen = engines[tried.index(max(tried))]
@@ -99,26 +102,26 @@ def rate(measures: Result) -> float:
 
 
 def best(run: Result) -> float:
-    return run[max(ORDERS, key=lambda order: max(run[order]["validation"]))]["rate"]
+    return max((run[order] for order in ORDERS if order in run), key=lambda each: max(each["validation"]))["rate"]
 
 
-def tables(results: dict[str, list[Result]]) -> str:
+def tables(results: dict[str, list[Result]], orders: Sequence[str]) -> str:
     """Means over seeds, and differences between runs of one seed with their 95% intervals."""
     bounds = {row: [run["perplexity"] for run in runs] for row, runs in results.items()}
     bests = {row: list(map(best, runs)) for row, runs in results.items()}
-    means = [["Row", "Parameters", "Perplexity bound", *ORDERS, "best", "best, by seed"]]
-    orders = [["Row", *(f"anchor_weights less {order}" for order in ORDERS[:-1])]]
+    means = [["Row", "Parameters", "Perplexity bound", *orders, "best", "best, by seed"]]
+    by_order = [["Row", *(f"{orders[-1]} less {order}" for order in orders[:-1])]]
     for row, runs in results.items():
-        rates = [[run[order]["rate"] for run in runs] for order in ORDERS]
+        rates = [[run[order]["rate"] for run in runs] for order in orders]
         cells = [f"{fmean(values):.1f}" for values in (*rates, bests[row])]
         by_seed = ", ".join(f"{value:.1f}" for value in bests[row])
         means.append([row, f"{runs[0]['parameters']:,}", f"{fmean(bounds[row]):.4g}", *cells, by_seed])
-        orders.append([row, *(gain(rates[-1], other) for other in rates[:-1])])
+        by_order.append([row, *(gain(rates[-1], other) for other in rates[:-1])])
     pairs = [["Difference", "Perplexity bound", "best"]] + [
         [f"{row} less {earlier}", gain(bounds[row], bounds[earlier], 3), gain(bests[row], bests[earlier])]
         for earlier, row in combinations(results, 2)
     ]
-    return "\n\n".join("\n".join(f"| {' | '.join(cells)} |" for cells in table) for table in (means, pairs, orders))
+    return "\n\n".join("\n".join(f"| {' | '.join(cells)} |" for cells in table) for table in (means, pairs, by_order))
 
 
 def gain(ours: list[float], theirs: list[float], digits: int = 1) -> str:

@@ -21,8 +21,9 @@ def test_the_best_order_is_chosen_on_validation_tasks():
 
 def test_rows_have_equal_parameters_and_are_tabled(tmp_path, monkeypatch, capsys):
     small = ["finetune.steps=2", "env={name: generated, train: 2, validation: 2, test: 2}", "decoding.steps=2"]
-    options = ["--out", str(tmp_path), "--seeds", "0", "--rows", "plain", "ancoder"]
+    options = ["--out", str(tmp_path), "--seeds", "0", "--rows", "plain", "ancoder", "--orders", "anchor_weights"]
     monkeypatch.setattr("sys.argv", ["ablate_ancoder.py", "ancoder_cpu", "device=cpu", *small, *options])
     SCRIPT["main"]()
     cells = {line.split(" | ")[0]: line.split(" | ") for line in capsys.readouterr().out.splitlines()[:3]}
     assert cells["| plain"][1] == cells["| ancoder"][1]
+    assert cells["| Row"][3:5] == ["anchor_weights", "best"]
