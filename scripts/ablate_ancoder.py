@@ -1,11 +1,12 @@
 """What AnCoder's loss, coupling and order each add, over several seeds.
 
-    python scripts/ablate_ancoder.py ancoder_cpu --out runs/ablation [--seeds 0 1] [--rows plain ancoder] [KEY=VALUE]
+    python scripts/ablate_ancoder.py ancoder_cpu --out runs/ablation [KEY=VALUE ...]
+        [--seeds 0 1] [--rows plain ancoder] [--orders confidence anchor_weights]
 
 The recipe is a two-stage AnCoder backbone from scratch, and each row changes it as ROWS says. Every backbone answers
 the test tasks in each of --orders, with the threshold that is best on validation tasks. Its "best" is the order that is
 best there too. All rows have the weight head, so each may use every order. The same command resumes, and commands with
-other seeds or rows can share the folder.
+other seeds, rows or orders can share the folder.
 """
 
 import argparse
@@ -57,10 +58,12 @@ def main() -> None:
             changes = [f"seed={seed}", "measures=null", *(change.format(layers=layers) for change in ROWS[row])]
             folder = options.out / row / f"seed-{seed}"
             backbone = train_backbone(load_recipe(options.recipe, [*options.overrides, *changes]), folder)
-            saved = folder / f"ablation-{digest([base.model_dump(), options.orders, THRESHOLDS])}.json"
-            if not saved.exists():
-                write_text(saved, json.dumps(measure(base.with_backbone(backbone), options.orders), indent=2))
-            results[row].append(json.loads(saved.read_text()))
+            saved = folder / f"ablation-{digest([base.model_dump(), THRESHOLDS])}.json"
+            result = json.loads(saved.read_text()) if saved.exists() else {}
+            if missing := [order for order in options.orders if order not in result]:
+                result |= measure(base.with_backbone(backbone), missing)
+                write_text(saved, json.dumps(result, indent=2))
+            results[row].append(result)
     print(tables(results, options.orders))
 
 
@@ -101,14 +104,14 @@ def rate(measures: Result) -> float:
     return 100 * (measures["pass_at_k"]["1"] if "pass_at_k" in measures else measures["syntax_rate"])
 
 
-def best(run: Result) -> float:
-    return max((run[order] for order in ORDERS if order in run), key=lambda each: max(each["validation"]))["rate"]
+def best(run: Result, orders: Sequence[str]) -> float:
+    return max((run[order] for order in orders), key=lambda each: max(each["validation"]))["rate"]
 
 
 def tables(results: dict[str, list[Result]], orders: Sequence[str]) -> str:
     """Means over seeds, and differences between runs of one seed with their 95% intervals."""
     bounds = {row: [run["perplexity"] for run in runs] for row, runs in results.items()}
-    bests = {row: list(map(best, runs)) for row, runs in results.items()}
+    bests = {row: [best(run, orders) for run in runs] for row, runs in results.items()}
     means = [["Row", "Parameters", "Perplexity bound", *orders, "best", "best, by seed"]]
     by_order = [["Row", *(f"{orders[-1]} less {order}" for order in orders[:-1])]]
     for row, runs in results.items():
@@ -121,7 +124,8 @@ def tables(results: dict[str, list[Result]], orders: Sequence[str]) -> str:
         [f"{row} less {earlier}", gain(bounds[row], bounds[earlier], 3), gain(bests[row], bests[earlier])]
         for earlier, row in combinations(results, 2)
     ]
-    return "\n\n".join("\n".join(f"| {' | '.join(cells)} |" for cells in table) for table in (means, pairs, by_order))
+    shown = [table for table in (means, pairs, by_order) if len(table) > 1 and len(table[0]) > 1]
+    return "\n\n".join("\n".join(f"| {' | '.join(cells)} |" for cells in table) for table in shown)
 
 
 def gain(ours: list[float], theirs: list[float], digits: int = 1) -> str:

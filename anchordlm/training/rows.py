@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from difflib import SequenceMatcher
 from functools import partial
 from itertools import groupby, islice
 from typing import Any, NotRequired, TypedDict
@@ -53,11 +54,13 @@ class RowMaker:
                 text, language, offsets = in_context(task, answer, offsets)
                 yield self._response(canvas, Passage(ids, offsets, text, language, ()))
 
-    def from_rollout(self, task: Task, text: str, pinned: Iterable[tuple[int, int]]) -> TrainingRow | None:
-        """`pinned` holds (position, token) pairs. One counts only if the text, tokenized anew, still has it there."""
+    def from_rollout(self, task: Task, text: str, token_ids: list[int], pinned: Sequence[int]) -> TrainingRow | None:
+        """`pinned` indexes `token_ids`. The text is tokenized anew, and the pinned tokens are found in it again."""
         if row := next(self.from_tasks([(task, text)])):
             start = row["start"]
-            kept = [start + at for at, token in pinned if at < row["tokens"] and row["ids"][start + at] == token]
+            alike = SequenceMatcher(None, token_ids, row["ids"][start : start + row["tokens"]], autojunk=False)
+            moved = {old + at: start + new + at for old, new, size in alike.get_matching_blocks() for at in range(size)}
+            kept = [moved[at] for at in pinned if at in moved]
             row["pinned"] = kept if len(kept) < len(row["weights"]) else []  # something must be left to predict
         return row
 

@@ -216,11 +216,7 @@ def task_order(tasks: int, draws: int, seed: int) -> list[int]:
 def keep_successes(folder: Path, step: int, outcomes: Iterable[tuple[Task, Rollout, Grade]]) -> None:
     """Each process gives its own. Each step has its own file, so that a step that is run again replaces it."""
     ours = [
-        {
-            "task_id": task.task_id,
-            "text": rollout.text,
-            "pinned": [(at, token) for at, token in enumerate(rollout.token_ids) if not rollout.set_at[at]],
-        }
+        {"task_id": task.task_id, "text": rollout.text, "token_ids": rollout.token_ids, "set_at": rollout.set_at}
         for task, rollout, grade in outcomes
         if grade.success
     ]

@@ -16,7 +16,7 @@ def test_a_gain_has_the_paired_t_interval():
 
 def test_the_best_order_is_chosen_on_validation_tasks():
     run = {order: {"validation": [50, 50], "rate": 99} for order in SCRIPT["ORDERS"]}
-    assert SCRIPT["best"](run | {"anchors": {"validation": [10, 60], "rate": 1}}) == 1
+    assert SCRIPT["best"](run | {"anchors": {"validation": [10, 60], "rate": 1}}, SCRIPT["ORDERS"]) == 1
 
 
 def test_rows_have_equal_parameters_and_are_tabled(tmp_path, monkeypatch, capsys):

@@ -121,9 +121,10 @@ def test_noise_reaches_every_token_but_the_pinned_ones(backbone):
     assert changed == {3, 5, 6}
 
 
-def test_a_rollouts_row_keeps_the_anchor_tokens_that_are_still_in_their_places(backbone):
+def test_a_rollouts_anchor_is_found_again_when_its_text_is_tokenized_otherwise(backbone):
     ids = backbone.codec.encode(text := "x = y + 1")
     maker, task = RowMaker(backbone.codec, 16, unlabelled), Task("0", "", hole=Hole("a\n", "\nb", len(ids)))
-    row = maker.from_rollout(task, text, [(0, ids[0]), (1, ids[1] + 1), (len(ids) + 5, ids[0])])
-    assert row["pinned"] == [row["start"]]
-    assert maker.from_rollout(task, text, enumerate(ids))["pinned"] == []
+    written = [-1, -2, *ids[1:]]  # the first token was written as two
+    row = maker.from_rollout(task, text, written, [0, len(written) - 1])
+    assert row["pinned"] == [row["start"] + len(ids) - 1]
+    assert maker.from_rollout(task, text, ids, range(len(ids)))["pinned"] == []
