@@ -35,7 +35,6 @@ class Alongside(Settings):
     steps: int = Field(default=100, ge=0)
     learning_rate: float | None = Field(default=None, gt=0)
     rollout_share: float = Field(default=0.5, ge=0, le=1)
-    keep_anchors: bool = True
     tasks: int = Field(default=200, gt=0)
 
 

@@ -33,8 +33,7 @@ def corrupt(row: TrainingRow, codec: Codec, rng: random.Random) -> dict[str, Ten
     """Only the response is ever masked. All but `input_ids` are laid out as the model's outputs are."""
     clean, start, length = np.array(row["ids"], dtype=np.int64), row["start"], len(row["weights"])
     masked, weights = np.zeros(len(clean), dtype=bool), np.zeros(len(clean), dtype=np.float32)
-    free = sorted(set(range(start, start + length)).difference(row.get("pinned", ())))
-    masked[rng.sample(free, rng.randint(1, len(free)))] = True
+    masked[rng.sample(range(start, start + length), rng.randint(1, length))] = True
     weights[start : start + length] = row["weights"]
     outputs = {"targets": clean, "masked": masked, "weights": weights}
     arrays = {

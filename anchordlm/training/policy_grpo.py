@@ -167,5 +167,6 @@ class _StageReward(AnchorReward):
         assert batch is not None
         self.clock.lap("rewards")
         if self.successes:
-            keep_successes(self.successes, step, zip(tasks, batch.rollouts, batch.grades, strict=True))
+            outcomes = zip(tasks, (rollout.text for rollout in batch.rollouts), batch.grades, strict=True)
+            keep_successes(self.successes, step, outcomes)
         return batch._replace(seconds=self.clock.seconds | batch.seconds)

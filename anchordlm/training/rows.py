@@ -3,10 +3,9 @@
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from difflib import SequenceMatcher
 from functools import partial
 from itertools import groupby, islice
-from typing import Any, NotRequired, TypedDict
+from typing import Any, TypedDict
 
 from datasets import Dataset, Features, IterableDataset, List, Value
 from datasets.exceptions import DatasetGenerationError
@@ -35,7 +34,6 @@ class TrainingRow(TypedDict):
     start: int  # where the part to predict begins
     tokens: int  # of that part, all but the filler after the first end token
     weights: list[float]  # one for each position of that part
-    pinned: NotRequired[list[int]]  # indices into `ids` of a rollout's anchor tokens, which are never noised
 
 
 @dataclass(frozen=True)
@@ -53,16 +51,6 @@ class RowMaker:
                 canvas = replace(canvas, length=len(ids)) if task.is_open and ids else canvas
                 text, language, offsets = in_context(task, answer, offsets)
                 yield self._response(canvas, Passage(ids, offsets, text, language, ()))
-
-    def from_rollout(self, task: Task, text: str, token_ids: list[int], pinned: Sequence[int]) -> TrainingRow | None:
-        """`pinned` indexes `token_ids`. The text is tokenized anew, and the pinned tokens are found in it again."""
-        if row := next(self.from_tasks([(task, text)])):
-            start = row["start"]
-            alike = SequenceMatcher(None, token_ids, row["ids"][start : start + row["tokens"]], autojunk=False)
-            moved = {old + at: start + new + at for old, new, size in alike.get_matching_blocks() for at in range(size)}
-            kept = [moved[at] for at in pinned if at in moved]
-            row["pinned"] = kept if len(kept) < len(row["weights"]) else []  # something must be left to predict
-        return row
 
     def from_documents(self, documents: Iterable[Document]) -> Iterator[TrainingRow | None]:
         for is_raw, group in groupby(documents, lambda document: document.prompt is None):

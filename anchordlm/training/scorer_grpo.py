@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from transformers import Trainer, TrainingArguments, set_seed
 
-from anchordlm.core.canvas import Rollout
 from anchordlm.core.task import Task
 from anchordlm.policy.format import Proposal
 from anchordlm.policy.menu import Menu
@@ -29,7 +28,7 @@ from anchordlm.utils.errors import InputError, RewardError
 from anchordlm.utils.logging import log
 from anchordlm.utils.seeds import derive_seed
 
-Outcome = tuple[Rollout, Grade]
+Outcome = tuple[str, Grade]  # a rollout's text, and its grade
 FITTED_TASKS = 256  # that a new scorer is scaled to, and that its first rule is chosen on
 
 
@@ -60,7 +59,7 @@ def roll_out(engine: RolloutEngine, tasks: Sequence[Task], choices: Sequence[Pro
     def run(pairs: Sequence[tuple[Task, Proposal]]) -> list[Outcome]:
         seeds = [derive_seed(key, task.task_id) for task, _ in pairs]
         batch = engine.run([task for task, _ in pairs], seeds, lambda _: [choice for _, choice in pairs])
-        return list(zip(batch.rollouts, batch.grades, strict=True))
+        return [(rollout.text, grade) for rollout, grade in zip(batch.rollouts, batch.grades, strict=True)]
 
     return distributed.share_out(run, list(zip(tasks, choices, strict=True)))
 

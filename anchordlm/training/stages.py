@@ -12,7 +12,6 @@ from typing import Any, Generic, TypeVar
 import torch
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
-from anchordlm.core.canvas import Rollout
 from anchordlm.core.task import Task
 from anchordlm.rewards.grader import Grade
 from anchordlm.training.checkpoints import mark_complete, newest_step
@@ -213,12 +212,8 @@ def task_order(tasks: int, draws: int, seed: int) -> list[int]:
     return [index for _ in range(-(-draws // tasks)) for index in rng.sample(range(tasks), tasks)][:draws]
 
 
-def keep_successes(folder: Path, step: int, outcomes: Iterable[tuple[Task, Rollout, Grade]]) -> None:
+def keep_successes(folder: Path, step: int, outcomes: Iterable[tuple[Task, str, Grade]]) -> None:
     """Each process gives its own. Each step has its own file, so that a step that is run again replaces it."""
-    ours = [
-        {"task_id": task.task_id, "text": rollout.text, "token_ids": rollout.token_ids, "set_at": rollout.set_at}
-        for task, rollout, grade in outcomes
-        if grade.success
-    ]
+    ours = [{"task_id": task.task_id, "text": text} for task, text, grade in outcomes if grade.success]
     lines = [line for part in distributed.gather(ours) for line in part]
     distributed.on_main(lambda: write_lines(folder / f"{step}.jsonl", lines))

@@ -32,11 +32,7 @@ def corrupt(row: TrainingRow, codec: Codec, vocabulary: int, rng: random.Random)
     size = codec.uniform_canvas
     start = row["start"] + size * rng.randrange(-(-row["tokens"] // size))
     clean, level = [*row["ids"][start:], *[codec.end_id or 0] * size][:size], rng.random()
-    pinned = set(row.get("pinned", ()))
-    noised = [
-        rng.randrange(vocabulary) if rng.random() < level and at not in pinned else token
-        for at, token in enumerate(clean, start)
-    ]
+    noised = [rng.randrange(vocabulary) if rng.random() < level else token for token in clean]
     return Example(row["ids"][:start], clean, noised, rng.random() < 0.5, row)
 
 

@@ -94,18 +94,11 @@ class Rounds:
         self._memo = self.folder / MEMO / str(number)
 
     def _successes(self, here: Path) -> list[TrainingRow]:
-        """This round's distinct rollouts that passed their tests and met their constraints, each with its anchors."""
+        """This round's distinct rollouts that passed their tests and met their constraints."""
         tasks = {task.task_id: task for task in self.splits.train}
-        answers: dict[tuple[str, str, tuple[int, ...]], list[int]] = {}
-        for line in (line for path in sorted((here / SUCCESSES).glob("*.jsonl")) for line in read_lines(path)):
-            set_at = line.get("set_at", ()) if self.settings.keep_anchors else ()
-            pinned = tuple(at for at, step in enumerate(set_at) if not step)
-            answers[line["task_id"], line["text"], pinned] = line["token_ids"] if pinned else []
-        made = (
-            self.rows.maker.from_rollout(tasks[name], text, token_ids, pinned)
-            for (name, text, pinned), token_ids in sorted(answers.items())
-        )
-        rows = list(filter(None, made))
+        lines = (line for path in (here / SUCCESSES).glob("*.jsonl") for line in read_lines(path))
+        answers = sorted({(line["task_id"], line["text"]) for line in lines})
+        rows = list(filter(None, self.rows.maker.from_tasks((tasks[name], text) for name, text in answers)))
         if here != self.folder:
             log.info("This round has %d distinct successes for the backbone to learn from.", len(rows))
         return rows

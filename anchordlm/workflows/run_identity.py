@@ -59,12 +59,7 @@ _FREE_ENDINGS = (
 _MODEL_KEYS = ("backbone.model", "backbone.adapter", "reinforce.anchors", "policy.model", "policy.start")
 _PLUGIN_KEYS = ("backbone.family", "finetune.labels", "policy.kind", "reinforce.estimator")
 # What an older run did, by the keys that it didn't have.
-BEFORE_KEYS: dict[str, dict[str, Any]] = {
-    "policy": {"guesses": 0},
-    "warm_start": {"search_tasks": 0},
-    "grpo": {"validate_every": 0},
-    "alongside": {"keep_anchors": False},
-}
+BEFORE_KEYS = {"policy": {"guesses": 0}, "warm_start": {"search_tasks": 0}, "grpo": {"validate_every": 0}}
 
 
 def cpu_dtype() -> str:
@@ -158,7 +153,7 @@ def rewards_digest(recipe: Recipe, files: dict[str, str] | None = None) -> str:
 
 
 def stored_recipe(card: dict[str, Any]) -> Recipe:
-    older = {name: keys | card["recipe"][name] for name, keys in BEFORE_KEYS.items() if card["recipe"].get(name)}
+    older = {name: keys | card["recipe"][name] for name, keys in BEFORE_KEYS.items() if card["recipe"][name]}
     return validate(Recipe, card["recipe"] | older)
 
 

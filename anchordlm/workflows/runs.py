@@ -43,7 +43,7 @@ def as_begun(folder: Path, recipe: Recipe) -> Recipe:
         recipe = recipe.model_copy(update={"evaluation": recipe.evaluation.model_copy(update={"arms": arms})})
     for name, keys in BEFORE_KEYS.items():
         if stored and (section := getattr(recipe, name)):
-            stated = {*section.model_fields_set, *(stored["recipe"].get(name) or ())}
+            stated = {*section.model_fields_set, *(stored["recipe"][name] or ())}
             unset = {key: value for key, value in keys.items() if key not in stated}
             recipe = recipe.model_copy(update={name: section.model_copy(update=unset)})
     return recipe

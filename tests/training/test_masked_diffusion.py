@@ -4,19 +4,15 @@ import math
 import random
 import statistics
 from itertools import combinations, permutations, product
-from types import SimpleNamespace
 
 import pytest
 import torch
 from scipy.integrate import quad
 
-from anchordlm import Hole, Task, load_backbone
+from anchordlm import load_backbone
 from anchordlm.backbones.denoiser import add_denoiser, denoiser_shape
 from anchordlm.evaluation.perplexity import estimate_nats, perplexity_bound
-from anchordlm.training import uniform_diffusion
-from anchordlm.training.labels import unlabelled
 from anchordlm.training.masked_diffusion import collate, corrupt, terms
-from anchordlm.training.rows import RowMaker
 
 ROW = {"ids": [3, 50, 51, 60, 70, 80, 1], "start": 3, "tokens": 3, "weights": [1.0, 0.0, 0.25]}
 
@@ -109,22 +105,3 @@ def test_it_bounds_the_likelihood_on_a_vocabulary_that_can_be_enumerated(model_f
         (nats,) = estimate_nats(subject, [row], 400)
         assert abs(statistics.fmean(nats) - exact_bound(subject, row)) < 4 * statistics.stdev(nats) / 20
     assert total == pytest.approx(1, abs=1e-4)
-
-
-def test_noise_reaches_every_token_but_the_pinned_ones(backbone):
-    row, rng = {**ROW, "pinned": [4]}, random.Random(0)
-    masks = {tuple(corrupt(row, backbone.codec, rng)["masked"].nonzero()[:, 0].tolist()) for _ in range(50)}
-    assert masks == {(3,), (5,), (3, 5)}
-    codec = SimpleNamespace(uniform_canvas=2, end_id=1)
-    examples = [uniform_diffusion.corrupt(row, codec, 1000, rng) for _ in range(50)]
-    changed = {len(each.given) + at for each in examples for at in (0, 1) if each.noised[at] != each.clean[at]}
-    assert changed == {3, 5, 6}
-
-
-def test_a_rollouts_anchor_is_found_again_when_its_text_is_tokenized_otherwise(backbone):
-    ids = backbone.codec.encode(text := "x = y + 1")
-    maker, task = RowMaker(backbone.codec, 16, unlabelled), Task("0", "", hole=Hole("a\n", "\nb", len(ids)))
-    written = [-1, -2, *ids[1:]]  # the first token was written as two
-    row = maker.from_rollout(task, text, written, [0, len(written) - 1])
-    assert row["pinned"] == [row["start"] + len(ids) - 1]
-    assert maker.from_rollout(task, text, ids, range(len(ids)))["pinned"] == []

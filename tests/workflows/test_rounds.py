@@ -1,11 +1,8 @@
-import json
-
 import pytest
 
 from anchordlm import load_policy, load_recipe, train
 from anchordlm.training import stages
 from anchordlm.workflows import rounds
-from anchordlm.workflows.runs import as_begun
 
 ENV = """
 from anchordlm import Splits, Task
@@ -58,24 +55,6 @@ def test_rounds_learn_from_successes_and_resume_anywhere(debug_recipe, changes, 
     assert train(recipe, tmp_path / "stopped")["rounds"] == results["rounds"]
     for path in whole.glob("*/*.safetensors"):
         assert path.read_bytes() == (tmp_path / "stopped" / path.relative_to(whole)).read_bytes()
-
-
-@pytest.mark.parametrize("keep", [True, False])
-def test_the_backbone_learns_a_success_around_its_anchor(debug_recipe, changes, tmp_path, monkeypatch, keep):
-    (path := tmp_path / "mine.py").write_text(
-        ENV.replace("len(text) % 2 == 0", "text.startswith('c')")
-        + "from anchordlm import Anchor, Candidate\ndef letter(view): return [Candidate([Anchor('c', 0)])]"
-    )
-    given, real = [], rounds.finetune
-    monkeypatch.setattr(rounds, "finetune", lambda *args: given.extend(args[-2]) or real(*args))
-    policy = f"policy={{kind: scorer, scorer: {{menu: ['{path}:letter']}}}}"
-    changes = [*changes, f"env={{name: '{path}:easy'}}", policy]
-    train(load_recipe(debug_recipe, changes + ["alongside.keep_anchors=false"] * (not keep)), run := tmp_path / "run")
-    assert given and all(row["pinned"] == [row["start"]] * keep for row in given)
-    card = json.loads((run / "anchordlm.json").read_text())
-    del card["recipe"]["alongside"]["keep_anchors"]  # as in a run from before that key
-    (run / "anchordlm.json").write_text(json.dumps(card))
-    assert not as_begun(run, load_recipe(debug_recipe, changes)).alongside.keep_anchors
 
 
 @pytest.mark.parametrize(("off", "turn"), [("alongside.steps=0", "policy"), ("grpo.steps=0", "backbone")])
