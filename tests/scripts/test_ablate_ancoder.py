@@ -27,3 +27,6 @@ def test_rows_have_equal_parameters_and_are_tabled(tmp_path, monkeypatch, capsys
     cells = {line.split(" | ")[0]: line.split(" | ") for line in capsys.readouterr().out.splitlines()[:3]}
     assert cells["| plain"][1] == cells["| ancoder"][1]
     assert cells["| Row"][3:5] == ["anchor_weights", "best"]
+    monkeypatch.setattr("sys.argv", ["ablate_ancoder.py", "ancoder_cpu", "device=cpu", *small, *options[:-2]])
+    SCRIPT["main"]()  # every order, in the same folder
+    assert "| Row | anchor_weights less confidence | anchor_weights less left_to_right |" in capsys.readouterr().out
