@@ -21,7 +21,6 @@ from anchordlm.utils.validation import Settings, as_fields, validate
 
 Source = Callable[[PromptView], Iterable[Candidate]]
 _KEYWORDS = {"comprehension": "for", "loop": "for", "recursion": ""}  # for a construct that isn't its own keyword
-_SURE = 0.95
 _FORMAT_OPENINGS = {"boxed": "\\boxed{", "hashes": "####", "sentence": "The answer is", "tags": "<answer>"}
 
 
@@ -45,16 +44,6 @@ def tokens(view: PromptView, count: PositiveInt = 4) -> Iterator[Candidate]:
     ranked = glance.probabilities[:, 1:].flatten().argsort(descending=True, stable=True).tolist()
     for index in [index for index in ranked if others[index] not in view.codec.special_ids][:count]:
         yield Candidate([Anchor(view.codec.continuation([others[index]]), index // width)])
-
-
-def predicted_anchors(view: PromptView, count: PositiveInt = 4) -> Iterator[Candidate]:
-    """The tokens that the backbone would decode first by anchor weight, and their rivals. Sure ones need no pin."""
-    (glance,) = view.glances([Candidate()])
-    chances = glance.probabilities
-    scores = (chances * (glance.anchor_weights * (chances[:, 0] < _SURE))[:, None]).flatten()
-    ids, ranked = glance.tokens.flatten().tolist(), scores.argsort(descending=True, stable=True).tolist()
-    for index in [index for index in ranked if scores[index] > 0 and ids[index] not in view.codec.special_ids][:count]:
-        yield Candidate([Anchor(view.codec.continuation([ids[index]]), index // chances.shape[1])])
 
 
 def drafts(view: PromptView, count: PositiveInt = 4, steps: PositiveInt | None = None) -> Iterator[Candidate]:
@@ -89,8 +78,7 @@ def templates(
 
 
 SOURCES: dict[str, Callable[..., Iterable[Candidate]]] = {
-    source.__name__: source
-    for source in (lengths, guesses, tokens, predicted_anchors, drafts, constraints, closings, templates)
+    source.__name__: source for source in (lengths, guesses, tokens, drafts, constraints, closings, templates)
 }
 
 

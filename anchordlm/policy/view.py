@@ -52,7 +52,6 @@ class Glance(NamedTuple):
     probabilities: Tensor  # theirs
     entropy: Tensor
     states: Tensor  # what the backbone's head takes
-    anchor_weights: Tensor  # as the backbone predicts them; without a head for that, 1 on a keyword or identifier
 
 
 class PromptView:
@@ -160,9 +159,6 @@ class PromptView:
             log_probs = logits.log_softmax(-1).clamp_(min=_LEAST_LOG_PROB)
             top = log_probs.topk(_RANKS)
             parts.append((top.indices, top.values.exp(), -log_probs.exp().mul_(log_probs).sum(-1)))
-        tokens, probabilities, entropy = map(torch.cat, zip(*parts, strict=True))
-        states, weights = self._backbone.split_states(states)
-        weights = self._backbone.anchor_tokens[tokens[:, 0]] if weights is None else weights
-        columns = (tokens, probabilities, entropy, states.float(), weights.float())
+        columns = (*map(torch.cat, zip(*parts, strict=True)), self._backbone.split_states(states)[0].float())
         sizes = list(map(len, batch))
         return [Glance(*fields) for fields in zip(*(column.cpu().split(sizes) for column in columns), strict=True)]

@@ -12,8 +12,7 @@ from anchordlm import Decoding, Hole, InputError, denoise, load_backbone, load_e
 from anchordlm.backbones.denoiser import add_denoiser, denoiser_shape
 from anchordlm.backbones.weight_head import add_weight_head
 from anchordlm.core.limits import AnchorLimits
-from anchordlm.policy.sources import predicted_anchors
-from anchordlm.policy.view import PromptView
+from anchordlm.policy.view import Candidate, PromptView
 from anchordlm.training.grouping import grouped_by_length
 from anchordlm.training.labels import by_syntax
 from anchordlm.training.rows import RowMaker, solutions
@@ -71,14 +70,12 @@ def test_the_order_is_that_of_the_predicted_weights(with_head):
     assert denoise(with_head, [HOLE], Decoding(order="confidence").over(decoding))[0].set_at != set_at
 
 
-def test_a_scorer_is_offered_the_tokens_with_the_most_predicted_weight(with_head):
+def test_a_scorer_reads_the_states_without_the_predicted_weights(with_head):
     view, canvas = PromptView(with_head, HOLE, (), Decoding(), AnchorLimits(), None), with_head.codec.canvas(HOLE, 6)
     ids = [*canvas.before, *[with_head.codec.mask_id] * 6, *canvas.after]
-    chances, weights = (each[:6] for each in look(with_head, ids, len(canvas.before)))
-    position = max((at for at in range(6) if chances[at].max() < 0.95), key=lambda at: weights[at] * chances[at].max())
-    offered = [(anchor.position, anchor.text) for choice in predicted_anchors(view, 3) for anchor in choice.anchors]
-    best = position, with_head.codec.continuation([chances[position].argmax().item()])
-    assert offered[:1] == [best] * bool(weights[position] > 0) and len(offered) <= 3
+    (glance,) = view.glances([Candidate()])
+    torch.testing.assert_close(glance.probabilities[:, 0], look(with_head, ids, len(canvas.before))[0][:6].amax(-1))
+    assert glance.states.shape[1] in (with_head.model.config.hidden_size, with_head.model.config.vocab_size)
 
 
 def test_the_head_learns_the_labels_and_leaves_the_backbone_alone(run):
@@ -126,7 +123,7 @@ def test_the_anchor_weight_ramps_up_from_zero(run, jsonl):
     assert weights == pytest.approx([0, 0.2, 0.4, 0.6, 0.6, 0.6], abs=1e-3)
 
 
-@pytest.mark.parametrize("policy", ["policy={kind: scorer, scorer: {menu: [predicted_anchors]}}", "policy.kind=writer"])
+@pytest.mark.parametrize("policy", ["policy={kind: scorer, scorer: {menu: [tokens]}}", "policy.kind=writer"])
 def test_either_kind_of_policy_alternates_with_a_backbone_that_predicts_weights(debug_recipe, tmp_path, policy):
     changes = [
         *(ANCHORED, "finetune.denoiser_layers=1", "finetune.predict_weights=true"),
