@@ -61,14 +61,14 @@ def main() -> None:
             saved = folder / f"ablation-{digest([base.model_dump(), THRESHOLDS])}.json"
             result = json.loads(saved.read_text()) if saved.exists() else {}
             if missing := [order for order in options.orders if order not in result]:
-                result |= measure(base.with_backbone(backbone), missing)
+                result = measure(base.with_backbone(backbone), missing, result)
                 write_text(saved, json.dumps(result, indent=2))
             results[row].append(result)
     print(tables(results, options.orders))
 
 
-def measure(recipe: Recipe, orders: Sequence[str]) -> Result:
-    """A recipe whose schedule isn't adaptive keeps it, and only the order is chosen."""
+def measure(recipe: Recipe, orders: Sequence[str], known: Result) -> Result:
+    """Adds to what is `known`. A recipe whose schedule isn't adaptive keeps it, and only the order is chosen."""
     recipe, splits, grader = read(recipe)
     prepared = prepare(recipe, splits, "measures")
     engine = open_engine(prepared.recipe, grader)
@@ -84,9 +84,10 @@ def measure(recipe: Recipe, orders: Sequence[str]) -> Result:
         for split in ("validation", recipe.evaluation.split)
     )
     thresholds = THRESHOLDS if engine.decoding.schedule == "adaptive" else [engine.decoding.threshold]
-    result: Result = {"parameters": engine.backbone.model.num_parameters()}
+    result = known | {"parameters": engine.backbone.model.num_parameters()}
     for name, measurer in (("validation_perplexity", validation), ("perplexity", test)):
-        result[name] = perplexity_bound(engine.backbone, measurer.rows, measurer.settings.draws)["perplexity"]
+        if name not in result:
+            result[name] = perplexity_bound(engine.backbone, measurer.rows, measurer.settings.draws)["perplexity"]
     for order in orders:
         engines = [engine.with_decoding(order=order, threshold=threshold) for threshold in thresholds]
         tried = [rate(validation.answers(each)) for each in engines]
