@@ -5,8 +5,8 @@
 
 The recipe is a two-stage AnCoder backbone from scratch, and each row changes it as ROWS says. Every backbone answers
 the test tasks in each of --orders, with the threshold that is best on validation tasks. Its "best" is the order that is
-best there too. All rows have the weight head, so each may use every order. The same command resumes, and commands with
-other seeds, rows or orders can share the folder.
+best there too, by one sample of each task. All rows have the weight head, so each may use every order. The same command
+resumes, and commands with other seeds, rows, orders or measures can share the folder.
 """
 
 import argparse
@@ -72,16 +72,17 @@ def measure(recipe: Recipe, orders: Sequence[str], known: Result) -> Result:
     recipe, splits, grader = read(recipe)
     prepared = prepare(recipe, splits, "measures")
     engine = open_engine(prepared.recipe, grader)
+    measures = recipe.measures or Measures()
     validation, test = (
         Measurer(
-            recipe.measures or Measures(),
+            measures.model_copy(update={"samples": samples}),
             recipe.evaluation.model_copy(update={"split": split}),
             prepared.rows,
             splits,
             engine.decoding,
             recipe.seed,
         )
-        for split in ("validation", recipe.evaluation.split)
+        for split, samples in (("validation", 1), (recipe.evaluation.split, measures.samples))
     )
     thresholds = THRESHOLDS if engine.decoding.schedule == "adaptive" else [engine.decoding.threshold]
     result = known | {"parameters": engine.backbone.model.num_parameters()}
