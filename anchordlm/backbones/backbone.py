@@ -86,14 +86,14 @@ class Backbone:
         output = self.model.base_model(**inputs)
         return with_weights(output.last_hidden_state, getattr(output, "anchor_weights", None))
 
-    def split_states(self, states: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The hidden states themselves and, if the backbone predicts them, the anchor weights."""
-        return (states[..., :-1], states[..., -1]) if self.codec.predicts_weights else (states, None)
+    def without_weights(self, states: Tensor) -> Tensor:
+        """The hidden states themselves, less any anchor weight that the backbone predicts beside each."""
+        return states[..., :-1] if self.codec.predicts_weights else states
 
     def head(self, states: Tensor) -> Iterator[Tensor]:
         """Logits, a few positions at a time."""
         modules = head_modules(self.model)
-        for part in self.split_states(states)[0].split(max(1, LOGITS_AT_ONCE // self.model.config.vocab_size)):
+        for part in self.without_weights(states).split(max(1, LOGITS_AT_ONCE // self.model.config.vocab_size)):
             for module in modules:
                 part = module(part)
             yield part if modules else part.clone()  # the caller changes it
