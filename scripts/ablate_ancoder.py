@@ -1,18 +1,20 @@
 """What AnCoder's loss, coupling and order each add, over several seeds.
 
     python scripts/ablate_ancoder.py ancoder_cpu --out runs/ablation [KEY=VALUE ...]
-        [--seeds 0 1] [--rows plain ancoder] [--orders confidence anchor_weights]
+        [--seeds 0 1] [--rows plain ancoder] [--orders confidence anchor_weights] [--temperatures 0.5 1]
 
 The recipe is a two-stage AnCoder backbone from scratch, and each row changes it as ROWS says. Every backbone answers
-the test tasks in each of --orders, with the threshold that is best on validation tasks. Its "best" is the order that is
-best there too, by one sample of each task. All rows have the weight head, so each may use every order. The same command
-resumes, and commands with other seeds, rows, orders or measures can share the folder.
+the test tasks in each of --orders, with the threshold and temperature that are best on validation tasks. Its "best" is
+the order that is best there too, by one sample of each task. All rows have the weight head, so each may use every
+order. The same command resumes, and commands with other seeds, rows, orders, temperatures or measures can share the
+folder. To measure a backbone again, delete the files ablation-*.json beside it.
 """
 
 import argparse
 import json
 from collections.abc import Sequence
-from itertools import combinations
+from itertools import combinations, product
+from math import inf
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
@@ -47,10 +49,14 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=range(5))
     parser.add_argument("--rows", choices=ROWS, nargs="+", default=ROWS)
     parser.add_argument("--orders", choices=ORDERS, nargs="+", default=ORDERS)
+    parser.add_argument("--temperatures", type=float, nargs="+", help="to choose among; by default the recipe's alone")
     options = parser.parse_intermixed_args()
     base = load_recipe(options.recipe, options.overrides)
     if not (base.finetune and base.finetune.denoiser_layers and base.finetune.predict_weights):
         parser.error("The recipe needs finetune.denoiser_layers and finetune.predict_weights, as ancoder_cpu has.")
+    temperatures = options.temperatures or [base.decoding.temperature]
+    if not all(0 <= temperature < inf for temperature in temperatures):
+        parser.error("--temperatures takes numbers of 0 or more.")
     layers = base.backbone.size.layers + base.finetune.denoiser_layers
     results: dict[str, list[Result]] = {row: [] for row in options.rows}
     for seed in options.seeds:
@@ -58,17 +64,17 @@ def main() -> None:
             changes = [f"seed={seed}", "measures=null", *(change.format(layers=layers) for change in ROWS[row])]
             folder = options.out / row / f"seed-{seed}"
             backbone = train_backbone(load_recipe(options.recipe, [*options.overrides, *changes]), folder)
-            saved = folder / f"ablation-{digest([base.model_dump(), THRESHOLDS])}.json"
+            saved = folder / f"ablation-{digest([base.model_dump(), THRESHOLDS, temperatures])}.json"
             result = json.loads(saved.read_text()) if saved.exists() else {}
             if missing := [order for order in options.orders if order not in result]:
-                result = measure(base.with_backbone(backbone), missing, result)
+                result = measure(base.with_backbone(backbone), seed, missing, temperatures, result)
                 write_text(saved, json.dumps(result, indent=2))
             results[row].append(result)
     print(tables(results, options.orders))
 
 
-def measure(recipe: Recipe, orders: Sequence[str], known: Result) -> Result:
-    """Adds to what is `known`. A recipe whose schedule isn't adaptive keeps it, and only the order is chosen."""
+def measure(recipe: Recipe, seed: int, orders: Sequence[str], temperatures: Sequence[float], known: Result) -> Result:
+    """Adds to what is `known`. The rows of a seed share their draws. Only the adaptive schedule has a threshold."""
     recipe, splits, grader = read(recipe)
     prepared = prepare(recipe, splits, "measures")
     engine = open_engine(prepared.recipe, grader)
@@ -80,24 +86,21 @@ def measure(recipe: Recipe, orders: Sequence[str], known: Result) -> Result:
             prepared.rows,
             splits,
             engine.decoding,
-            recipe.seed,
+            seed,
         )
         for split, samples in (("validation", 1), (recipe.evaluation.split, measures.samples))
     )
     thresholds = THRESHOLDS if engine.decoding.schedule == "adaptive" else [engine.decoding.threshold]
     result = known | {"parameters": engine.backbone.model.num_parameters()}
-    for name, measurer in (("validation_perplexity", validation), ("perplexity", test)):
-        if name not in result:
-            result[name] = perplexity_bound(engine.backbone, measurer.rows, measurer.settings.draws)["perplexity"]
+    if "perplexity" not in result:
+        result["perplexity"] = perplexity_bound(engine.backbone, test.rows, measures.draws)["perplexity"]
     for order in orders:
-        engines = [engine.with_decoding(order=order, threshold=threshold) for threshold in thresholds]
-        tried = [rate(validation.answers(each)) for each in engines]
-        chosen = engines[tried.index(max(tried))]
-        result[order] = {
-            "threshold": chosen.decoding.threshold,
-            "validation": tried,
-            "rate": rate(test.answers(chosen)),
-        }
+        settings = [{"threshold": each, "temperature": heat} for each, heat in product(thresholds, temperatures)]
+        tried = [rate(validation.answers(engine.with_decoding(order=order, **each))) for each in settings]
+        chosen = settings[tried.index(max(tried))]
+        answers = test.answers(engine.with_decoding(order=order, **chosen))
+        entropies = {key: value for key, value in answers.items() if key.endswith("answer_entropy")}
+        result[order] = chosen | entropies | {"validation": tried, "rate": rate(answers)}
     return result
 
 
@@ -126,8 +129,20 @@ def tables(results: dict[str, list[Result]], orders: Sequence[str]) -> str:
         [f"{row} less {earlier}", gain(bounds[row], bounds[earlier], 3), gain(bests[row], bests[earlier])]
         for earlier, row in combinations(results, 2)
     ]
-    shown = [table for table in (means, pairs, by_order) if len(table) > 1 and len(table[0]) > 1]
+    made = means, pairs, by_order, repetition(results, orders)
+    shown = [table for table in made if len(table) > 1 and len(table[0]) > 1]
     return "\n\n".join("\n".join(f"| {' | '.join(cells)} |" for cells in table) for table in shown)
+
+
+def repetition(results: dict[str, list[Result]], orders: Sequence[str]) -> list[list[str]]:
+    """For tasks with no tests, where a backbone can raise its share of valid syntax by repeating itself."""
+    table = [["Row", "Order", "Temperature, by seed", "Entropy of the answers", "Entropy of the references"]]
+    for row, order in product(results, orders):
+        runs = [run[order] for run in results[row]]
+        if runs[0].get("real_answer_entropy") is not None:
+            means = (f"{fmean(run[key] for run in runs):.2f}" for key in ("answer_entropy", "real_answer_entropy"))
+            table.append([row, order, ", ".join(f"{run['temperature']:g}" for run in runs), *means])
+    return table
 
 
 def gain(ours: list[float], theirs: list[float], digits: int = 1) -> str:

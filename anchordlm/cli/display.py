@@ -114,7 +114,7 @@ def show_measures(measures: dict[str, Any], opening: str = "On") -> None:
         lines["success"] = f"{measures['success_rate']:.1%}"
     if measures.get("ar_ness"):
         lines["AR-ness at 1"] = ", ".join(f"{kind} {by_k['1']:.2f}" for kind, by_k in measures["ar_ness"].items())
-    for key in ("generative_perplexity", "entropy"):
+    for key in ("answer_entropy", "generative_perplexity", "entropy"):
         if measures.get(key) is not None and measures[f"real_{key}"] is not None:
             lines[key.replace("_", " ")] = f"{measures[key]:.4g}; held-out text has {measures[f'real_{key}']:.4g}"
     if measures.get("mauve") is not None:

@@ -8,6 +8,7 @@ from itertools import islice
 from statistics import fmean
 from typing import Any
 
+from anchordlm.backbones.backbone import Backbone
 from anchordlm.causal_lm.loading import describe_causal_lm
 from anchordlm.core.canvas import Hole
 from anchordlm.core.decoding import Decoding
@@ -88,25 +89,29 @@ class Measurer:
         return measures
 
     def answers(self, engine: RolloutEngine) -> dict[str, Any]:
-        """Python with no tests has only its syntax measured."""
-        count = self.settings.samples
+        """Python with no tests has its syntax measured, and its entropy, since repetition is often valid syntax."""
+        count, backbone = self.settings.samples, engine.backbone
 
         def grade(ours: Sequence[tuple[Task, int]]) -> list[Any]:
             tasks = [task for task, _ in ours]
             seeds = [derive_seed(self.seed, "measures", task.task_id, index) for task, index in ours]
             _, rollouts, grades, _ = engine.run(tasks, seeds)
-            orders = [ar_ness(rollout.set_at[: engine.backbone.codec.kept(rollout.token_ids)]) for rollout in rollouts]
+            orders = [ar_ness(rollout.set_at[: backbone.codec.kept(rollout.token_ids)]) for rollout in rollouts]
             valid = [
                 grade.valid_syntax if task.is_graded else syntax(task, [], rollout.text)
                 for task, rollout, grade in zip(tasks, rollouts, grades, strict=True)
             ]
-            return list(zip(grades, orders, valid, strict=True))
+            return list(zip(grades, orders, valid, (rollout.text for rollout in rollouts), strict=True))
 
         samples = [(task, index) for task in self.tasks for index in range(count)]
-        grades, orders, valid = zip(*distributed.share_out(grade, samples), strict=True)
+        grades, orders, valid, written = zip(*distributed.share_out(grade, samples), strict=True)
         measures = {"tasks": len(self.tasks), "syntax_rate": fmean(map(bool, valid)), "ar_ness": mean_ar_ness(orders)}
         if not self.tasks[0].is_graded:
-            return measures
+            real = [task.reference for task in self.tasks if task.reference]
+            return measures | {
+                "answer_entropy": _entropy(backbone, written),
+                "real_answer_entropy": _entropy(backbone, real) if real else None,
+            }
         passes = [
             sum(bool(grade.passed) for grade in grades[start : start + count]) for start in range(0, len(grades), count)
         ]
@@ -140,6 +145,10 @@ class Measurer:
             "mauve": texts.mauve(their_features, our_features) if self.settings.mauve else None,
             "texts": shown[0],
         }
+
+
+def _entropy(backbone: Backbone, answers: Sequence[str]) -> float:
+    return texts.mean_entropy(backbone.tokenizer(list(answers), add_special_tokens=False)["input_ids"])
 
 
 def _content(row: TrainingRow) -> list[int]:

@@ -111,7 +111,8 @@ def prepare(recipe: Recipe, splits: Splits, job: Job, anywhere: bool = False) ->
         recipe = recipe.model_copy(update={"finetune": its_own})
     gains_head = trains and _gains_weight_head(recipe, checkpoint)
     if gains_head:
-        checkpoint = replace(checkpoint, decoding=BY_ANCHOR_WEIGHTS.over(checkpoint.decoding))
+        named = recipe.decoding.model_dump(include=BY_ANCHOR_WEIGHTS.model_fields_set, exclude_unset=True)
+        checkpoint = replace(checkpoint, decoding=BY_ANCHOR_WEIGHTS.model_copy(update=named).over(checkpoint.decoding))
     if trains and recipe.finetune and recipe.finetune.group_by_length and corpus and corpus.streams:
         raise InputError("finetune.group_by_length needs all rows at hand. Set finetune.data.stream=false.")
     check_options(checkpoint, settings.quantize, settings.compile, settings.cuda_graphs)

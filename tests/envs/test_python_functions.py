@@ -1,9 +1,11 @@
 import ast
 import tarfile
+from math import log
+from statistics import fmean
 
 import pytest
 
-from anchordlm import InputError, load_env, load_recipe, train_backbone
+from anchordlm import InputError, load_backbone, load_env, load_recipe, train_backbone
 from anchordlm.utils.storage import read_versioned
 
 SOURCE = '''
@@ -52,12 +54,18 @@ def test_real_code_parses_and_shares_no_file_or_signature_between_splits(public_
         assert function.name == task.metadata["function"] and len(source) <= 300
 
 
-def test_a_backbone_learns_them_and_only_its_syntax_is_measured(folder, debug_recipe, tmp_path):
+def test_a_backbone_learns_them_and_its_syntax_and_entropy_are_measured(folder, debug_recipe, tmp_path):
     env = f"env={{name: python_functions, data: '{folder}', min_body_chars: 1}}"
     changes = [env, "policy=null", "measures={}", "finetune.objective=anchored", "finetune.group_by_length=true"]
     train_backbone(load_recipe(debug_recipe, changes), tmp_path / "run")
     measures = read_versioned(tmp_path / "run/measures.json", "measures")
     assert measures["tasks"] == 4 and measures["syntax_rate"] == 0 and "pass_at_k" not in measures
+    tokenizer = load_backbone(tmp_path / "run/backbone", "cpu").tokenizer
+    tasks = load_env("python_functions", data=str(folder), min_body_chars=1).test
+    rows = [tokenizer.encode(task.reference, add_special_tokens=False) for task in tasks]
+    by_row = [fmean(-log(row.count(token) / len(row)) for token in row) for row in rows]
+    assert measures["real_answer_entropy"] == pytest.approx(fmean(by_row))
+    assert 0 <= measures["answer_entropy"] < measures["real_answer_entropy"]  # six steps teach it only to repeat
 
 
 @pytest.mark.parametrize(

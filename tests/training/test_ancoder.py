@@ -154,6 +154,11 @@ def test_a_pretrained_decoder_gains_a_head_and_can_still_remask(run):
     assert Decoding(remask="cap").over(backbone.decoding).schedule == "even"
 
 
+def test_a_backbone_with_a_head_recommends_the_order_that_its_recipe_names(run):
+    backbone = load_backbone(run("finetune.predict_weights=true", "decoding.order=margin"), "cpu")
+    assert (backbone.decoding.order, backbone.decoding.schedule) == ("margin", "adaptive")
+
+
 def test_a_head_that_would_never_be_trained_is_refused(run, model_folder, no_weights):
     changes = ["finetune={steps: 0, predict_weights: true}", "reinforce={}"]
     with pytest.raises(InputError, match="above 0"):
