@@ -17,11 +17,12 @@ from itertools import combinations, product
 from math import inf
 from pathlib import Path
 from statistics import fmean, stdev
-from typing import Any
+from typing import Any, get_args
 
 from scipy.stats import t
 
 from anchordlm import Recipe, load_recipe, train_backbone
+from anchordlm.core.decoding import Order
 from anchordlm.evaluation.measures import Measurer
 from anchordlm.evaluation.perplexity import perplexity_bound
 from anchordlm.evaluation.settings import Measures
@@ -48,7 +49,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--seeds", type=int, nargs="+", default=range(5))
     parser.add_argument("--rows", choices=ROWS, nargs="+", default=ROWS)
-    parser.add_argument("--orders", choices=ORDERS, nargs="+", default=ORDERS)
+    parser.add_argument("--orders", choices=get_args(Order), nargs="+", default=ORDERS)
     parser.add_argument("--temperatures", type=float, nargs="+", help="to choose among; by default the recipe's alone")
     options = parser.parse_intermixed_args()
     base = load_recipe(options.recipe, options.overrides)
