@@ -13,7 +13,7 @@ finetune:
   predict_weights: true
   denoiser_layers: 1
   group_by_length: true
-  steps: 2400
+  steps: 4800
   batch_size: 32
   optimizer: muon
   learning_rate: 5e-3
@@ -26,6 +26,6 @@ decoding:
   temperature: 1.0
 measures:
   rows: 1000
-  samples: 3
+  samples: 12
 logging:
   every: 100
