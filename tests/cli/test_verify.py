@@ -25,7 +25,7 @@ def trained(tmp_path_factory):
             "device": "cpu",
             "env": {"name": "text", "data": str(folder / "tasks.jsonl")},
             "backbone": {"model": "scratch", "family": family, "size": {"layers": 2, "width": 32, "heads": 2}},
-            "finetune": {"steps": 150, "batch_size": 16, "optimizer": "muon", "learning_rate": 0.02},
+            "finetune": {"steps": 300, "batch_size": 16, "optimizer": "muon", "learning_rate": 0.01},
             "decoding": {"length": 16},
         }
         return train_backbone(load_recipe(recipe), folder / "run"), folder / "tasks.jsonl"
