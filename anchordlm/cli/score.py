@@ -61,7 +61,12 @@ def show_scores(scores: Iterable[Score], splits: Splits, wanted: Sequence[int]) 
 
 
 def show_check(splits: Splits, audit: Audit) -> None:
-    print(f"The recipe is valid, with {len(splits.all)} tasks." if splits.all else "The recipe and its data are valid.")
+    if not splits.all:
+        print("The recipe and its data are valid.")
+    elif audit.is_flat:
+        print(f"The recipe has {len(splits.all)} tasks, but its reward can't tell a right answer from none.")
+    else:
+        print(f"The recipe is valid, with {len(splits.all)} tasks.")
     if splits.all and not splits.train and not splits.all[0].project:  # that env has said why
         print("None is a training task. To train, name another env, and this one in evaluation.env.")
     if splits.all:
@@ -97,13 +102,13 @@ def show_audit(audit: Audit) -> None:
             f"A do-nothing answer passes {len(audit.too_easy)} of {len(audit.do_nothing)} tasks.",
             [f"{name}: passed by doing nothing" for name in audit.too_easy],
         )
-    if audit.unrewarded:
+    if audit.flat:
+        console.print(plain(str(audit.flat)))
+    if audit.unrewarded and not audit.is_flat:
         section(f"On {len(audit.unrewarded)} more, it earns as much reward as the reference.", audit.unrewarded)
-    for name in next((grade.rewards for grade in audit.do_nothing.values()), {}):
-        means = (
-            _mean([grade.rewards[name] for grade in grades.values()]) for grades in (audit.references, audit.do_nothing)
-        )
-        good, idle = means
+    sides = (audit.references.values(), audit.do_nothing.values())
+    for name in dict.fromkeys(name for grades in sides for grade in grades for name in grade.rewards):
+        good, idle = (_mean([grade.rewards.get(name) for grade in grades]) for grades in sides)
         console.print(
             plain(f"Mean reward {name}: {f'{good} for references, ' * bool(audit.references)}{idle} for doing nothing.")
         )

@@ -15,6 +15,7 @@ from anchordlm.utils.seeds import derive_seed
 
 LANGUAGES = ("python", "javascript", "cpp", "java", "go", "rust")
 TEXT = "text"  # in place of a language, for an answer that is no program
+_NOT_TASKS = "tasks must be a list of Tasks, strings, chats, Holes or rows with a 'prompt'. For one, pass [task]."
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,8 @@ class Task:
     problem: str = ""  # shared by tasks that are cut from one problem; the statistics resample them together
     stop: tuple[str, ...] = ()  # a reply is judged up to the first of these
     project: Project | None = None  # the files that a hole's answer runs among
+    # The row that a built-in env read it from, as the file has it, for rewards that were written for TRL or verl.
+    columns: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         """Lists become tuples, a lone string stands for a tuple of one, and written constraints are read."""
@@ -149,21 +152,31 @@ class Splits:
         return [*self.train, *self.validation, *self.test, *self.spare]
 
 
-def as_tasks(items: Sequence[Prompt | Task]) -> list[Task]:
-    """A bare prompt becomes a task with no verdict. Its id is a digest of it, so it is the same in any list."""
+def as_tasks(items: Sequence[Prompt | Task | Mapping[str, Any]]) -> list[Task]:
+    """A bare prompt, or a data set's row with a `prompt`, becomes a task with no verdict.
+
+    Its id is a digest of it, so it is the same in any list. A row's other columns are its metadata.
+    """
     if isinstance(items, Splits | Iterator):
         raise InputError("tasks must be a list, such as splits.train or list(tasks).")
-    if isinstance(items, str | Hole | Task) or not all(isinstance(item, str | list | Hole | Task) for item in items):
-        raise InputError("tasks must be a list of Tasks, strings, chats or Holes. For one, pass [task].")
+    if isinstance(items, str | Hole | Task | Mapping):
+        raise InputError(_NOT_TASKS)
+    return list(map(_as_task, items))
 
-    def as_task(prompt: Prompt) -> Task:
-        name = f"{derive_seed(prompt):012x}"
-        if isinstance(prompt, Hole):
-            return Task(name, prompt.prefix + HOLE + prompt.suffix, hole=prompt, language=TEXT)
-        return Task(name, prompt, language=TEXT)
 
-    prompts = (read_hole(item) if isinstance(item, str) else item for item in items)
-    return [prompt if isinstance(prompt, Task) else as_task(prompt) for prompt in prompts]
+def _as_task(item: Any) -> Task:
+    if isinstance(item, Task):
+        return item
+    row = dict(item) if isinstance(item, Mapping) else {"prompt": item}
+    prompt = row.pop("prompt", None)
+    if isinstance(prompt, str):
+        prompt = read_hole(prompt)
+    if not isinstance(prompt, str | list | Hole):
+        raise InputError(_NOT_TASKS)
+    name = f"{derive_seed(prompt, *sorted(row.items())):012x}"
+    if isinstance(prompt, Hole):
+        return Task(name, prompt.prefix + HOLE + prompt.suffix, hole=prompt, language=TEXT, metadata=row)
+    return Task(name, prompt, language=TEXT, metadata=row)
 
 
 def with_length(item: Any, length: int | None) -> Any:

@@ -164,9 +164,14 @@ class RolloutEngine:
 
     def grade(self, tasks: Sequence[Task], rollouts: Sequence[Rollout]) -> list[Grade]:
         assert self.grader is not None
-        return self.grader.grade(
-            tasks, [rollout.anchors for rollout in rollouts], [rollout.text for rollout in rollouts]
-        )
+        anchors, texts = [rollout.anchors for rollout in rollouts], [rollout.text for rollout in rollouts]
+        written = [rollout.token_ids[: self.backbone.codec.kept(rollout.token_ids)] for rollout in rollouts]
+        return self.grader.grade(tasks, anchors, texts, written)
+
+    def during(self, trainer_state: Any) -> Self:
+        """This engine within a training step, whose state a reward written for TRL may read."""
+        assert self.grader is not None
+        return replace(self, grader=self.grader.during(trainer_state))
 
     @property
     def overlaps(self) -> bool:

@@ -1,7 +1,8 @@
 """A frozen backbone inside a reward for TRL's GRPOTrainer, and the data set that goes with it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -22,16 +23,19 @@ from anchordlm.utils.errors import InputError
 from anchordlm.utils.hub import context_limit
 from anchordlm.utils.seeds import derive_seed
 
+TaskLike = Prompt | Task | Mapping[str, Any]
+_OF_THE_POLICY = ("prompts", "completion_ids", "environments")  # TRL's keywords that say nothing of the backbone's text
+
 
 def anchor_dataset(
-    backbone: Backbone, policy: Policy, tasks: Sequence[Prompt | Task], *, demonstrations: int = 0, seed: int = 0
+    backbone: Backbone, policy: Policy, tasks: Sequence[TaskLike], *, demonstrations: int = 0, seed: int = 0
 ) -> Dataset:
     """The prompts that a policy reads for these tasks, with their constraints stated, as a data set for TRL.
 
     Args:
         backbone: The frozen backbone, in whose tokens a hole's length is counted.
         policy: The policy that is trained.
-        tasks: `Task`s, or bare strings, chats and `Hole`s, which become tasks with no verdict.
+        tasks: `Task`s; or bare strings, chats, `Hole`s or a data set's rows, which become tasks with no verdict.
         demonstrations: If above 0, the data set has this many rows for a supervised warm start, which teaches a new
             policy its format. Their anchors are random spans of the references, or else of the backbone's drafts.
         seed: The seed of the demonstrations.
@@ -80,8 +84,9 @@ class AnchorReward:
         backbone: The frozen backbone, from `load_backbone`.
         policy: The policy that is trained. Its kind, limits and decoding are used.
         tasks: All that were given to `anchor_dataset`, for training and for evaluation.
-        rewards: One reward or a list. Each is a function of `(task, anchors, text)`, a name as in a recipe, or a
-            mapping with that as its `name`, and a `weight`, `options` or `label`.
+        rewards: One reward or a list. Each is a function, a name as in a recipe, or a mapping with that as its `name`,
+            and a `weight`, `options` or `label`. A function takes `(task, anchors, text)`, or is written for TRL or
+            verl; its completions are then the backbone's texts.
         invalid_penalty: Taken off the reward of a proposal that can't be pinned, which is rolled out with no anchor.
         seed: The seed of the denoising noise.
         batch_size: The most rows that are denoised at once. By default batches are sized to memory.
@@ -99,7 +104,7 @@ class AnchorReward:
         self,
         backbone: Backbone,
         policy: Policy,
-        tasks: Sequence[Prompt | Task],
+        tasks: Sequence[TaskLike],
         rewards: RewardLike | Sequence[RewardLike] | Grader = "success",
         *,
         invalid_penalty: float = 0.5,
@@ -120,15 +125,16 @@ class AnchorReward:
         task_id: list[str] | None = None,
         trainer_state: Any = None,
         log_metric: Callable[[str, float], None] | None = None,
-        **_: Any,
+        log_extra: Callable[[str, list[Any]], None] | None = None,
+        **columns: Any,
     ) -> list[float | None]:
         """Called by TRL. Returns each completion's weighted reward, or None where a reward gave no value."""
         if task_id is None or not self.tasks.keys() >= set(task_id):
             raise InputError("Make the data set with anchor_dataset, from tasks that AnchorReward was given too.")
-        tasks = [self.tasks[name] for name in task_id]
+        tasks = _with_columns([self.tasks[name] for name in task_id], columns)
         seen = [self.tasks[name] for part in distributed.gather(set(task_id)) for name in part]
         self.policy.training_tasks.add(seen, "train" if self.policy.model.training else "validation")
-        if (batch := self.roll_out(tasks, completions, trainer_state.global_step if trainer_state else 0)) is None:
+        if (batch := self.roll_out(tasks, completions, trainer_state)) is None:
             return [0.0] * len(tasks)
         outcomes = list(zip(task_id, batch.proposals, batch.grades, strict=True))
         if log_metric:  # a group may be split between processes, so each reports on the whole batch
@@ -136,14 +142,18 @@ class AnchorReward:
             times = {f"time/{stage}": seconds for stage, seconds in batch.seconds.items()}
             for name, value in (batch_metrics(*zip(*everyones, strict=True)) | times).items():
                 log_metric(name, value)
+            if log_extra:
+                for name in _by_name(grade.extras for _, _, grade in everyones):
+                    log_extra(name, [(grade.extras or {}).get(name) for grade in batch.grades])
         return [
             None if grade.reward is None else grade.reward - self.invalid_penalty * bool(proposal.invalid)
             for _, proposal, grade in outcomes
         ]
 
-    def roll_out(self, tasks: Sequence[Task], completions: Sequence[str], step: int) -> RolloutBatch | None:
+    def roll_out(self, tasks: Sequence[Task], completions: Sequence[str], state: Any) -> RolloutBatch | None:
         """A subclass returns None for a step that is to have no effect."""
-        engine, shown = self.engine, self.engine.backbone.codec.prompts(tasks)
+        engine, step = (self.engine.during(state), state.global_step) if state else (self.engine, 0)
+        shown = engine.backbone.codec.prompts(tasks)
         # A group shares its denoising noise, so that its advantages measure the anchors alone.
         seeds = [derive_seed(self.seed, step, task.task_id) for task in tasks]
         batch = engine.run(
@@ -153,6 +163,19 @@ class AnchorReward:
         )
         batch.seconds["denoise"] += batch.seconds.pop("propose")  # the policy's own sampling is TRL's
         return batch
+
+
+def _with_columns(tasks: list[Task], keywords: Mapping[str, Any]) -> list[Task]:
+    """Give the tasks any columns that the user added to the data set."""
+    added = {
+        name: values
+        for name, values in keywords.items()
+        if name not in _OF_THE_POLICY and isinstance(values, list) and len(values) == len(tasks)
+    }
+    if not added:
+        return tasks
+    rows = (dict(zip(added, row, strict=True)) for row in zip(*added.values(), strict=True))
+    return [replace(task, columns={**task.columns, **row}) for task, row in zip(tasks, rows, strict=True)]
 
 
 def batch_metrics(groups: Sequence[str], proposals: Sequence[Proposal], grades: Sequence[Grade]) -> dict[str, float]:
@@ -171,7 +194,23 @@ def batch_metrics(groups: Sequence[str], proposals: Sequence[Proposal], grades: 
         "anchors/holds_answer": fmean(bool(grade.anchor_holds_answer) for grade in grades),
         **{f"anchors/{reason}": fmean(proposal.invalid == reason for proposal in proposals) for reason in REASONS},
     }
-    for name in grades[0].rewards:
-        values = [value for grade in grades if (value := grade.rewards[name]) is not None]
-        metrics[f"reward/{name}"] = fmean(values) if values else float("nan")
-    return metrics
+    rewards = {f"reward/{name}": mean for name, mean in _means(grade.rewards for grade in grades).items()}
+    return _means(grade.extras for grade in grades) | metrics | rewards
+
+
+def _by_name(rows: Iterable[Mapping[str, Any] | None]) -> dict[str, list[Any]]:
+    columns = defaultdict(list)
+    for row in rows:
+        for name, value in (row or {}).items():
+            if value is not None:
+                columns[name].append(value)
+    return columns
+
+
+def _means(rows: Iterable[Mapping[str, Any] | None]) -> dict[str, float]:
+    """The mean of each name that holds only numbers. A name with no value is left out."""
+    return {
+        name: fmean(values)
+        for name, values in _by_name(rows).items()
+        if all(isinstance(value, int | float) for value in values)
+    }

@@ -154,11 +154,11 @@ class _StageReward(AnchorReward):
         self.engine = replace(self.engine, memo=engine.memo)
         self.clock, self.halt, self.successes = Clock(), halt, successes
 
-    def roll_out(self, tasks: Sequence[Task], completions: Sequence[str], step: int) -> RolloutBatch | None:
+    def roll_out(self, tasks: Sequence[Task], completions: Sequence[str], state: Any) -> RolloutBatch | None:
         self.clock.lap("propose")
-        batch, failure = None, None
+        batch, failure, step = None, None, state.global_step
         try:
-            batch = super().roll_out(tasks, completions, step)
+            batch = super().roll_out(tasks, completions, state)
         except RewardError as error:
             failure = error
         if failure := next(filter(None, [failure, *distributed.gather(failure)]), None):

@@ -1,15 +1,41 @@
 """Try a recipe's rewards on answers whose worth is known: the references, and one that does nothing."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from anchordlm.core.task import Task
 from anchordlm.rewards import Status
 from anchordlm.rewards.grader import Grade, Grader
 from anchordlm.rewards.idle import do_nothing
-from anchordlm.utils.logging import bar
+from anchordlm.rewards.patches import is_patch
+from anchordlm.utils.digests import is_ours
+from anchordlm.utils.errors import InputError
+from anchordlm.utils.logging import bar, log
 
 _CHUNK = 128
+_TRIALS = 20  # tasks that the rewards are tried on before a run
+_MARKED = ("{}", "The answer is \\boxed{{{}}}", "#### {}", "<answer>{}</answer>")  # ways to give a final answer
+Encode = Callable[[str], list[int]]  # the backbone's tokenizer, for rewards that read token ids
+
+
+@dataclass(frozen=True)
+class Flat:
+    """Rewards that give right answers and doing nothing the same value, on every task that was tried."""
+
+    rewards: list[str]  # the user's own; a built-in one may be flat by design, as `syntax` is
+    is_total: bool
+    tasks: int
+
+    def __str__(self) -> str:
+        names = " and ".join(self.rewards)
+        subject = "The total reward" if self.is_total else f"The reward {names}"
+        return (
+            f"{subject} is the same for a right answer as for doing nothing, on all {self.tasks} tasks tried, so it "
+            f"may teach nothing. Check that {names or 'each reward'} reads the text, and compares it with the right "
+            "field."
+        )
 
 
 @dataclass(frozen=True)
@@ -18,6 +44,7 @@ class Audit:
 
     references: dict[str, Grade]
     do_nothing: dict[str, Grade]
+    flat: Flat | None = None
 
     @property
     def failing(self) -> dict[str, Grade]:
@@ -44,19 +71,95 @@ class Audit:
             if not idle.passed and good.reward is not None and idle.reward is not None and idle.reward >= good.reward
         ]
 
+    @property
+    def is_flat(self) -> bool:
+        return self.flat is not None and self.flat.is_total
 
-def audit(tasks: Sequence[Task], grader: Grader) -> Audit:
-    answers = [(task, task.reference) for task in tasks if task.reference]
-    known = len(answers)
-    answers += [(task, do_nothing(task)) for task in tasks]
-    grades: list[tuple[str, Grade]] = []
-    with bar("check", len(answers)) as progress:
-        while chunk := answers[len(grades) : len(grades) + _CHUNK]:
-            chunk_tasks, texts = zip(*chunk, strict=True)
-            grades += zip(
-                (task.task_id for task in chunk_tasks),
-                grader.grade(chunk_tasks, [[]] * len(chunk_tasks), texts),
-                strict=True,
-            )
-            progress.update(len(chunk))
-    return Audit(dict(grades[:known]), dict(grades[known:]))
+    @property
+    def has_faults(self) -> bool:
+        return bool(self.failing or self.too_easy or self.is_flat)
+
+
+def audit(tasks: Sequence[Task], grader: Grader, encode: Encode | None = None) -> Audit:
+    """Grade each reference and each do-nothing answer. Without `encode`, rewards that read token ids are left out."""
+    known = [task for task in tasks if task.reference]
+    with bar("check", len(known) + len(tasks)) as progress:
+        references = _grade(known, [task.reference or "" for task in known], grader, encode, progress.update)
+        idle = _grade(tasks, list(map(do_nothing, tasks)), grader, encode, progress.update)
+    return Audit(references, idle, _find_flat(tasks, references, idle, grader, encode))
+
+
+def check_signal(tasks: Sequence[Task], grader: Grader, encode: Encode | None = None) -> None:
+    """Try the rewards on a few tasks, so that a broken one shows now and not after the warm start."""
+    for reward in grader.rewards:
+        reward.check(tasks)
+    tasks = _spread(tasks)
+    grades = _grade(tasks, [task.reference or "pass" for task in tasks], grader, encode)
+    if any(map(is_patch, tasks)):  # their verdicts come later
+        return
+    first = grades[tasks[0].task_id]
+    if all(grade.reward is None for grade in grades.values()):
+        if first.status is Status.GRADER_FAULT:
+            raise InputError(f"Task {tasks[0].task_id} can't be graded: {first.detail}.")
+        names = ", ".join(part.name for part in grader.rewards if part.weight and first.rewards.get(part.name) is None)
+        raise InputError(f"The reward {names} gave no value on any of {len(tasks)} tasks, so nothing could be learned.")
+    references = {task.task_id: grades[task.task_id] for task in tasks if task.reference}
+    judged = [(name, grade) for name, grade in references.items() if grade.status]
+    if judged and not any(grade.passed for _, grade in judged):
+        name, grade = judged[0]
+        raise InputError(
+            f"None of {len(judged)} references tried passes its own tests (task {name}: {grade.status}). "
+            "`anchordlm check` lists them all."
+        )
+    known = [task for task in tasks if task.reference or task.answer is not None]
+    idle = _grade(known, list(map(do_nothing, known)), grader, encode)
+    if flat := _find_flat(known, references, idle, grader, encode):
+        log.warning("%s", flat)
+
+
+def _find_flat(
+    tasks: Sequence[Task], references: dict[str, Grade], idle: dict[str, Grade], grader: Grader, encode: Encode | None
+) -> Flat | None:
+    """A task's final answer counts as a right answer too, in each usual way of marking it."""
+    right = list(references.items())
+    answered = _spread([task for task in tasks if task.answer is not None and not task.reference])
+    for mark in _MARKED:
+        right += _grade(answered, [mark.format(task.answer) for task in answered], grader, encode).items()
+
+    def is_flat(value: Callable[[Grade], float | None]) -> bool:
+        pairs = [(value(grade), value(idle[name])) for name, grade in right]
+        return any(first is not None for first, _ in pairs) and all(first == second for first, second in pairs)
+
+    weighted = [reward for reward in grader.rewards if reward.weight]
+    flat = [reward for reward in weighted if is_flat(partial(_value, reward.name))]
+    were_all_tried = all(reward.name in grade.rewards for reward in weighted for _, grade in right)
+    is_total = were_all_tried and is_flat(lambda grade: grade.reward)
+    own = [reward.name for reward in flat if not is_ours(reward.source)]
+    return Flat(own, is_total, len(dict(right))) if own or is_total else None
+
+
+def _value(reward: str, grade: Grade) -> float | None:
+    return grade.rewards.get(reward)
+
+
+def _spread(tasks: Sequence[Task]) -> Sequence[Task]:
+    """A few of the tasks, from all over the list."""
+    return tasks[:: max(1, math.ceil(len(tasks) / _TRIALS))]
+
+
+def _grade(
+    tasks: Sequence[Task],
+    texts: Sequence[str],
+    grader: Grader,
+    encode: Encode | None,
+    advance: Callable[[int], object] | None = None,
+) -> dict[str, Grade]:
+    grader = grader if encode else grader.without_token_ids()
+    grades: dict[str, Grade] = {}
+    for start in range(0, len(tasks), _CHUNK):
+        chunk, answers = tasks[start : start + _CHUNK], texts[start : start + _CHUNK]
+        graded = grader.grade(chunk, [[]] * len(chunk), answers, list(map(encode, answers)) if encode else None)
+        grades |= zip((task.task_id for task in chunk), graded, strict=True)
+        if advance:
+            advance(len(chunk))
+    return grades

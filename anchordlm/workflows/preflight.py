@@ -36,7 +36,6 @@ from anchordlm.policy.settings import PolicySettings
 from anchordlm.policy.sources import load_source
 from anchordlm.recipes.schema import Recipe
 from anchordlm.recipes.templates import with_templates
-from anchordlm.rewards import Status
 from anchordlm.rewards.grader import Grader
 from anchordlm.rewards.patches import is_patch
 from anchordlm.training.acot import ChainDataset
@@ -50,11 +49,11 @@ from anchordlm.utils import distributed
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.hub import read_model_files
 from anchordlm.utils.logging import log
+from anchordlm.workflows.check import check_signal as check_signal
 from anchordlm.workflows.stages import stage_run
 from anchordlm.workflows.starting_policy import with_start, without_learned
 
 Job = Literal["policy", "backbone", "measures"]
-_TRIALS = 20
 BY_ANCHOR_WEIGHTS = Decoding(order="anchor_weights", schedule="adaptive")  # for a backbone that predicts them
 _TOKENIZER_CHARACTERS = 100_000_000
 
@@ -74,7 +73,8 @@ class Prepared:
 
 def read(recipe: Recipe) -> tuple[Recipe, Splits, Grader]:
     """The recipe with all that a saved policy decides of it, its tasks and its rewards."""
-    recipe, grader = with_start(recipe), Grader(recipe.rewards)
+    steps = recipe.reinforce.steps if recipe.reinforce and not recipe.policy else recipe.grpo.steps
+    recipe, grader = with_start(recipe), Grader(recipe.rewards, max(1, steps))
     return recipe, without_learned(recipe, load_tasks(recipe)), grader
 
 
@@ -208,26 +208,6 @@ def _check_true_lengths(tasks: Sequence[Task], codec: Codec, decoding: Decoding)
         check_tasks(told, codec, decoding)
     except InputError as error:
         raise InputError(f"The arms oracle and true_length give a hole its reference's length. {error}") from None
-
-
-def check_signal(tasks: Sequence[Task], grader: Grader) -> None:
-    """Try the rewards on a few tasks, so that a broken one shows now and not after the warm start."""
-    tasks = tasks[:: -(-len(tasks) // _TRIALS)]
-    grades = grader.grade(tasks, [[]] * len(tasks), [task.reference or "pass" for task in tasks])
-    if any(map(is_patch, tasks)):  # their verdicts come later
-        return
-    if all(grade.reward is None for grade in grades):
-        if grades[0].status is Status.GRADER_FAULT:
-            raise InputError(f"Task {tasks[0].task_id} can't be graded: {grades[0].detail}.")
-        names = ", ".join(part.name for part in grader.rewards if part.weight and grades[0].rewards[part.name] is None)
-        raise InputError(f"The reward {names} gave no value on any of {len(tasks)} tasks, so nothing could be learned.")
-    references = [(task, grade) for task, grade in zip(tasks, grades, strict=True) if task.reference and task.is_graded]
-    if references and not any(grade.passed for _, grade in references):
-        task, grade = references[0]
-        raise InputError(
-            f"None of {len(references)} references tried passes its own tests (task {task.task_id}: {grade.status}). "
-            "`anchordlm check` lists them all."
-        )
 
 
 def _texts(splits: Splits, corpus: Corpus | None) -> Iterator[str]:

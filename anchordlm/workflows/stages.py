@@ -41,15 +41,18 @@ def stage_run(recipe: Recipe, name: str, folder: Path) -> StageRun[Any]:
 
 
 def open_engine(recipe: Recipe, grader: Grader, memo: Path | None = None) -> RolloutEngine:
-    engine = load_engine(recipe.backbone, recipe.device, recipe.decoding, grader)
+    engine = replace(load_engine(recipe.backbone, recipe.device, recipe.decoding, grader), limits=_limits(recipe))
     if memo:
         engine.keep_memo_in(memo)
     return engine
 
 
 def engine_around(recipe: Recipe, grader: Grader, backbone: Backbone) -> RolloutEngine:
-    limits = recipe.policy.limits if recipe.policy else AnchorLimits()
-    return RolloutEngine(backbone, recipe.decoding, grader, recipe.backbone.batch_size, limits)
+    return RolloutEngine(backbone, recipe.decoding, grader, recipe.backbone.batch_size, _limits(recipe))
+
+
+def _limits(recipe: Recipe) -> AnchorLimits:
+    return recipe.policy.limits if recipe.policy else AnchorLimits()
 
 
 def backbone_card(recipe: Recipe, checkpoint: Description) -> dict[str, Any]:

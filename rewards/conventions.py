@@ -1,0 +1,204 @@
+"""The ways in which a reward function can be written: our own, TRL's and verl's.
+
+A function's parameter names say which convention it follows, and the convention says what it is called with.
+"""
+
+import inspect
+from collections import ChainMap
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from anchordlm.core.canvas import Anchor
+from anchordlm.core.chat import as_messages
+from anchordlm.core.task import Task
+from anchordlm.utils.errors import RewardError, suggest
+
+CONVENTIONS = (
+    "(task, anchors, text), or (tasks, anchors, texts) for a batch; TRL's (completions, **kwargs); or verl's "
+    "(data_source, solution_str, ground_truth, extra_info), or its plurals for a batch"
+)
+
+
+class Response(NamedTuple):
+    """One text to be rewarded, with what it came from."""
+
+    task: Task
+    anchors: list[Anchor]
+    text: str
+    token_ids: Sequence[int] | None = None  # up to and including the first end token
+    extras: dict[str, Any] | None = None  # where a reward's `log_extra` and `log_metric` write
+
+
+def finished_state(steps: int) -> Any:
+    """TRL's `trainer_state` outside a training step. It is that of the last step, so all evaluations are alike."""
+    return SimpleNamespace(global_step=steps, max_steps=steps, epoch=1.0, num_train_epochs=1, log_history=[])
+
+
+@dataclass(frozen=True)
+class Convention:
+    """Our own convention, and the base of the others. The function is called with (task, anchors, text)."""
+
+    signature: inspect.Signature  # without the parameters that options fill
+    is_batched: bool
+    # Whether a result of None or NaN adds nothing to the total. Otherwise None leaves the rollout unscored.
+    may_abstain: bool = field(default=False, init=False)
+
+    @property
+    def needs_token_ids(self) -> bool:
+        return False
+
+    def check(self, task: Task) -> None:
+        """Raise if the function needs something that this task lacks."""
+
+    def call(self, function: Callable[..., Any], responses: Sequence[Response], state: Any) -> Any:
+        """The function's result for a batch or, if it isn't batched, for the one response."""
+        rows = [(response.task, response.anchors, response.text) for response in responses]
+        if self.is_batched:
+            return function(*map(list, zip(*rows, strict=True)))
+        return function(*rows[0])
+
+    def _accepts(self, name: str) -> bool:
+        parameters = self.signature.parameters
+        return name in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+
+    def _required(self) -> list[str]:
+        return [
+            name
+            for name, each in self.signature.parameters.items()
+            if each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+        ]
+
+
+@dataclass(frozen=True)
+class Trl(Convention):
+    """As `GRPOTrainer` calls a reward: with keywords, each of which holds a list with an item for each completion."""
+
+    may_abstain: bool = field(default=True, init=False)
+    _GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+
+    @property
+    def needs_token_ids(self) -> bool:
+        return "completion_ids" in self._required()
+
+    def check(self, task: Task) -> None:
+        known = columns(task)
+        for name in self._required():
+            if name not in self._GIVEN and name not in known:
+                raise RewardError(
+                    f"takes '{name}', which is neither an option nor a column of task {task.task_id}. "
+                    f"{suggest(name, known)}"
+                )
+
+    def call(self, function: Callable[..., Any], responses: Sequence[Response], state: Any) -> Any:
+        rows = [columns(response.task) for response in responses]
+        names = dict.fromkeys(name for row in rows for name in row if self._accepts(name))
+        given: dict[str, Any] = {name: [deepcopy(row.get(name)) for row in rows] for name in names}
+        for name in ("prompt", "completion", "completion_ids"):  # TRL keeps these columns back
+            given.pop(name, None)
+
+        def log_extra(column: str, values: Sequence[Any]) -> None:
+            for response, value in zip(responses, values, strict=True):
+                if response.extras is not None:
+                    response.extras[column] = value
+
+        given["prompts"], given["completions"] = map(list, zip(*map(self._exchange, responses), strict=True))
+        given["trainer_state"], given["log_extra"] = state, log_extra
+        given["log_metric"] = lambda name, value: log_extra(name, [value] * len(responses))
+        if all(response.token_ids is not None for response in responses):
+            given["completion_ids"] = [list(response.token_ids or ()) for response in responses]
+        return _call_with(function, {name: value for name, value in given.items() if self._accepts(name)})
+
+    def _exchange(self, response: Response) -> tuple[Any, Any]:
+        """The prompt and its completion. Both are messages for a chat, or if the function's types ask for those."""
+        declared = self.signature.parameters.get("completions")
+        wants_messages = declared is not None and "dict" in str(declared.annotation).lower()
+        if isinstance(response.task.prompt, str) and not wants_messages:
+            return response.task.prompt, response.text
+        return deepcopy(as_messages(response.task.prompt)), [{"role": "assistant", "content": response.text}]
+
+
+@dataclass(frozen=True)
+class Verl(Convention):
+    """As verl's reward managers call `compute_score`: with four keywords, in the plural for a batch."""
+
+    _GIVEN = ("data_source", "solution_str", "ground_truth", "extra_info")
+
+    def check(self, task: Task) -> None:
+        given = [self._keyword(name) for name in self._GIVEN]
+        for name in self._required():
+            if name not in given:
+                raise RewardError(f"takes '{name}', but verl passes {', '.join(given)}. Give it in `options`.")
+
+    def call(self, function: Callable[..., Any], responses: Sequence[Response], state: Any) -> Any:
+        given = {}
+        for name, values in zip(self._GIVEN, zip(*map(self._row, responses), strict=True), strict=True):
+            if self._accepts(keyword := self._keyword(name)):
+                given[keyword] = list(values) if self.is_batched else values[0]
+        return _call_with(function, given)
+
+    def _keyword(self, name: str) -> str:
+        return f"{name}s" if self.is_batched else name
+
+    @staticmethod
+    def _row(response: Response) -> tuple[Any, ...]:
+        task, row = response.task, columns(response.task)
+        model = row.get("reward_model")
+        truths = (
+            model.get("ground_truth") if isinstance(model, Mapping) else None,
+            row.get("ground_truth"),
+            task.answer,
+            row.get("answer"),
+            task.reference,
+        )
+        truth = next((each for each in truths if each is not None), None)
+        return row.get("data_source"), response.text, deepcopy(truth), deepcopy(row.get("extra_info") or {})
+
+
+def columns(task: Task) -> Mapping[str, Any]:
+    """A task as a row of a data set: its file's own columns, then its metadata, then the fields that it has."""
+    fields = {"task_id": task.task_id, "answer": task.answer, "reference": task.reference, "tests": list(task.tests)}
+    given = {name: value for name, value in fields.items() if value not in (None, [])}
+    return ChainMap(task.columns, task.metadata, given)  # type: ignore[arg-type]
+
+
+def _call_with(function: Callable[..., Any], keywords: dict[str, Any]) -> Any:
+    """A reward's options win over columns of the same names, as in verl."""
+    return function(**keywords | getattr(function, "keywords", {}))
+
+
+def find_convention(signature: inspect.Signature) -> Convention | None:
+    """The convention that a function with these parameters follows, or None if it fits none."""
+    names = signature.parameters.keys()
+    ours = _as_ours(signature)
+    if ours and "anchors" in names:
+        return ours
+    if names & {"solution_str", "solution_strs"}:
+        return Verl(signature, is_batched="solution_strs" in names)
+    takes_only_keywords = [each.kind for each in signature.parameters.values()] == [inspect.Parameter.VAR_KEYWORD]
+    if names & {"prompts", "completions", "completion_ids"} or takes_only_keywords:
+        return Trl(signature, is_batched=True)
+    return ours
+
+
+def _as_ours(signature: inspect.Signature) -> Convention | None:
+    """Our convention, if the function takes three arguments whose names could stand for ours.
+
+    Short forms such as (t, a, x) and (_, _anchors, text) do. A function of (prompt, completion, answer) would run too,
+    on the wrong things.
+    """
+    try:
+        names = list(signature.bind_partial(None, None, None).arguments)
+    except TypeError:
+        return None
+    if len(names) == 3:
+        task, anchors, text = map(_stands_for, names, ("task", "anchor", "text"))
+        if not (anchors or (task and text)):
+            return None
+    return Convention(signature, is_batched=names[0] == "tasks")
+
+
+def _stands_for(name: str, word: str) -> bool:
+    return word in name or word.startswith(name.strip("_"))

@@ -1,0 +1,243 @@
+"""One of a recipe's rewards: find it, build it, call it and check what it returns."""
+
+import asyncio
+import inspect
+import json
+import math
+import threading
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from concurrent.futures import Future
+from functools import cache, partial
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from pydantic import Field
+
+from anchordlm.core.task import Task
+from anchordlm.rewards.conventions import CONVENTIONS, Convention, Response, find_convention
+from anchordlm.utils.errors import InputError, RewardError, suggest
+from anchordlm.utils.plugins import find
+from anchordlm.utils.validation import Settings, validate
+
+Values = dict[str, float | None]  # a reward under its name, and each number in its dict result under NAME/KEY
+
+
+class RewardSettings(Settings):
+    name: str
+    weight: float = 1.0
+    options: dict[str, Any] = Field(default_factory=dict)  # keywords for the function, or for what builds it
+    label: str | None = Field(default=None, min_length=1)  # its name in logs and results; by default the function's
+
+
+RewardLike = RewardSettings | str | Callable[..., Any] | Mapping[str, Any]
+
+
+class Reward:
+    """A reward function in any of the conventions, plain or async.
+
+    A class, or a function that returns the reward function, is called once with the options to build it.
+    """
+
+    def __init__(self, given: RewardLike) -> None:
+        fields = dict(given) if isinstance(given, RewardSettings | Mapping) else {"name": given}
+        source = fields.get("name")
+        if callable(source):
+            plain = getattr(source, "func", source)
+            fields["name"] = getattr(plain, "__name__", type(plain).__name__)
+        self.settings = settings = validate(RewardSettings, fields, "rewards.")
+        self.source: Callable[..., Any] = source if callable(source) else find("reward", settings.name)
+        self.name, self.weight = settings.label or settings.name.rpartition(":")[2], settings.weight
+        self._function: Callable[..., Any] | None = None
+        self._convention: Convention | None = None  # a factory's is unknown until it has been called
+        try:
+            signature = inspect.signature(self.source)
+        except (TypeError, ValueError):
+            raise self._misfit() from None
+        if isinstance(self.source, type):
+            self._convention = self._convention_of(self.source)
+            self._check_options(signature.bind, signature)
+        elif find_convention(signature):
+            self._check_function_options(signature)
+            self._function = partial(self.source, **settings.options)
+            self._convention = self._convention_of(self._function)
+        elif _may_be_factory(signature, settings.options):
+            self._check_options(signature.bind, signature)
+        else:
+            raise self._misfit()
+
+    def _misfit(self) -> RewardError:
+        return RewardError(f"The reward '{self.settings.name}' must take {CONVENTIONS}.")
+
+    def _convention_of(self, function: Any) -> Convention:
+        try:
+            convention = find_convention(_call_signature(function))
+        except (TypeError, ValueError, KeyError):
+            raise self._misfit() from None
+        if convention is None:
+            raise self._misfit()
+        return convention
+
+    def _check_function_options(self, signature: inspect.Signature) -> None:
+        if type(find_convention(signature)) is Convention:
+            self._check_options(partial(signature.bind, None, None, None), signature, given=3)
+        else:  # the other arguments are columns, which `check` looks for
+            self._check_options(signature.bind_partial, signature)
+
+    def _check_options(self, bind: Callable[..., Any], signature: inspect.Signature, given: int = 0) -> None:
+        try:
+            bind(**self.settings.options)
+        except TypeError as error:
+            known = list(signature.parameters)[given:]
+            unknown = [key for key in self.settings.options if key not in known]
+            hint = suggest(unknown[0], known) if unknown and known else f"It takes: {', '.join(known) or 'none'}."
+            raise InputError(f"The options of the reward '{self.name}' don't fit it: {error}. {hint}") from None
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        """It is built at its first use, so that its models load only once all input is checked."""
+        if self._function is None:
+            try:
+                built = self.source(**self.settings.options)
+            except Exception as error:
+                cause = f"{type(error).__name__}: {error}"
+                raise RewardError(f"Building the reward '{self.name}' raised {cause}") from error
+            self._function = built
+        return self._function
+
+    @property
+    def convention(self) -> Convention:
+        if self._convention is None:
+            self._convention = self._convention_of(self.function)
+        return self._convention
+
+    def check(self, tasks: Sequence[Task]) -> None:
+        """Refuse tasks that lack a column which the function takes. Nothing is built for this."""
+        try:
+            for task in tasks if self._convention else ():
+                self.convention.check(task)
+        except RewardError as error:
+            raise RewardError(f"The reward '{self.name}' {error}") from None
+
+    def start(self, responses: Sequence[Response], state: Any) -> Callable[[], list[Values]]:
+        """Call the function, and return what waits for its values. Meanwhile an async one runs in the background."""
+        convention = self.convention
+        self.check([response.task for response in responses])
+        if convention.needs_token_ids and any(response.token_ids is None for response in responses):
+            raise RewardError(
+                f"The reward '{self.name}' takes completion_ids, but these texts have no token ids: an endpoint wrote "
+                "them, or an earlier release saved them. Leave out that reward or that model, or choose another --out."
+            )
+        batches = [responses] if convention.is_batched else [[response] for response in responses]
+        calls = [(batch, self._call(batch, state)) for batch in batches]
+        return lambda: [values for batch, call in calls for values in self._values(batch, call, state)]
+
+    def _call(self, batch: Sequence[Response], state: Any) -> Future[Any]:
+        """A plain function's future is done already."""
+        function, call = self.function, Future[Any]()
+        try:
+            result = self.convention.call(function, batch, state)
+        except (Exception, SystemExit) as error:
+            raise self._failure(batch, error, state) from error
+        if inspect.isawaitable(result):
+            return asyncio.run_coroutine_threadsafe(_awaited(result), _event_loop())
+        call.set_result(result)
+        return call
+
+    def _result(self, batch: Sequence[Response], call: Future[Any], state: Any) -> Any:
+        try:
+            return call.result()
+        except Exception as error:
+            raise self._failure(batch, error, state) from error
+
+    def _failure(self, batch: Sequence[Response], error: BaseException, state: Any) -> RewardError:
+        """The error to raise. A batch is tried again one response at a time, to name the task."""
+        where = f"task {batch[0].task.task_id}, text {batch[0].text!r:.200}"
+        if len(batch) > 1:
+            where = f"a batch that starts with {where}"
+            for response in batch:
+                try:
+                    self._result([response], self._call([response], state), state)
+                except RewardError as alone:
+                    if type(alone.__cause__) is type(error):  # and not a function that needs a whole group
+                        return alone
+        return RewardError(
+            f"The reward '{self.name}' raised {type(error).__name__}: {error} ({where}). "
+            "Fix the reward function and rerun to resume."
+        )
+
+    def _values(self, batch: Sequence[Response], call: Future[Any], state: Any) -> list[Values]:
+        results = self._result(batch, call, state)
+        if not self.convention.is_batched:
+            results = [results]
+        elif getattr(results, "ndim", 0):  # an array or a tensor
+            results = list(results)
+        if not isinstance(results, list | tuple) or len(results) != len(batch):
+            raise RewardError(
+                f"The reward '{self.name}' returned {results!r:.80} for {len(batch)} rollouts, starting with task "
+                f"{batch[0].task.task_id}. Return a list with a value for each."
+            )
+        return [self._read(result, response) for result, response in zip(results, batch, strict=True)]
+
+    def _read(self, result: Any, response: Response) -> Values:
+        """A dict's `score` is the reward. Its other numbers are measured, and the rest is kept with the rollout."""
+        parts = dict(result) if isinstance(result, Mapping) else {"score": result}
+        score = _plain(parts.pop("score", result))
+        if self.convention.may_abstain and isinstance(score, float) and math.isnan(score):
+            score = None
+        if score is not None and not _is_finite(score):
+            raise RewardError(
+                f"The reward '{self.name}' returned {result!r:.80} on task {response.task.task_id}. "
+                "Return a finite number, or a dict with one as its 'score'."
+            )
+        values: Values = {self.name: None if score is None else float(score)}
+        for key, part in parts.items():
+            if _is_finite(number := _plain(part)):
+                values[f"{self.name}/{key}"] = float(number)
+            elif response.extras is not None:
+                response.extras[f"{self.name}/{key}"] = part
+        return values
+
+
+def as_json(value: Any) -> Any:
+    """What a reward logged, in a form that can be saved. NaN becomes None, and any other object its text."""
+    text = json.dumps(value, skipkeys=True, default=lambda part: getattr(part, "tolist", part.__str__)())
+    return json.loads(text, parse_constant=lambda _: None)
+
+
+def _plain(value: Any) -> Any:
+    """A model's output may still be a tensor."""
+    return value.item() if getattr(value, "shape", None) in ((), (1,)) else value
+
+
+def _is_finite(value: Any) -> bool:
+    return isinstance(value, Real | np.bool_) and math.isfinite(value)
+
+
+def _may_be_factory(signature: inspect.Signature, options: Mapping[str, Any]) -> bool:
+    """Whether a function that fits no convention could return one that does, as TRL's `get_...` functions do."""
+    needs_nothing = all(each.default is not each.empty for each in signature.parameters.values())
+    return bool(options) or needs_nothing or "Callable" in str(signature.return_annotation)
+
+
+def _call_signature(function: Any) -> inspect.Signature:
+    """The signature of a function or, for a class, of its instances."""
+    if isinstance(function, type):
+        methods = {name: method for base in reversed(function.__mro__) for name, method in vars(base).items()}
+        function = partial(methods["forward" if "_call_impl" in methods else "__call__"], None)  # torch's has `forward`
+    return inspect.signature(function)
+
+
+async def _awaited(result: Awaitable[Any]) -> Any:
+    try:
+        return await result
+    except SystemExit as error:  # it would stop the loop, and leave its caller waiting
+        raise RuntimeError(f"it called exit({error.code!r})") from error
+
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One loop serves every async reward, since an HTTP client stays bound to its first. A notebook's own is busy."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="anchordlm-rewards", daemon=True).start()
+    return loop
