@@ -16,6 +16,7 @@ from anchordlm.utils.digests import digest, is_ours, of_code, of_logic
 from anchordlm.utils.errors import InputError
 
 _DEFAULTS = vars(Task("", ""))
+_REPEATS = {field.name for field in fields(Task) if not field.compare}
 _ONLY_GRADES = ("verifier", "metadata", "problem", "stop", "project")  # no rollout depends on these fields
 _SET_OPCODES = re.compile(b"[%s%s]" % (pickle.EMPTY_SET, pickle.FROZENSET))
 _LONG = 1000  # characters of a description, beyond which its digest stands for it
@@ -28,7 +29,7 @@ def fingerprint(tasks: Iterable[Task], with_verifiers: bool = True) -> str:
     return digest(
         [
             (key, _described(value, seen))
-            for key, value in vars(task).items()
+            for key, value in _compared(task)
             if value != _DEFAULTS.get(key) and (with_verifiers or key != "verifier")
         ]
         for task in tasks
@@ -43,7 +44,7 @@ def rollout_fingerprint(tasks: Iterable[Task], with_verifiers: bool = True) -> s
     parts: list[Any] = []
     verifiers = {}
     for task in tasks:
-        parts += [(key, value) for key, value in vars(task).items() if value and key not in _ONLY_GRADES]
+        parts += [(key, value) for key, value in _compared(task) if value and key not in _ONLY_GRADES]
         parts += [task.cases.inputs, task.cases.outputs] if task.cases else []
         if not task.is_graded:
             parts.append(sorted((str(key), _described(value, {})) for key, value in task.metadata.items()))
@@ -52,6 +53,11 @@ def rollout_fingerprint(tasks: Iterable[Task], with_verifiers: bool = True) -> s
     functions = (inspect.unwrap(getattr(each, "func", each)) for each in verifiers.values())
     codes = (of_code(each) if hasattr(each, "__code__") else digest([None]) for each in functions)
     return digest([*parts, *dict.fromkeys(codes)])
+
+
+def _compared(task: Task) -> list[tuple[str, Any]]:
+    """A task's fields, but for those that only repeat the others."""
+    return [(key, value) for key, value in vars(task).items() if key not in _REPEATS]
 
 
 def _described(value: Any, seen: _Seen) -> str:

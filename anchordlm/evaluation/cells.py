@@ -16,6 +16,7 @@ from anchordlm.utils.logging import log
 from anchordlm.utils.storage import write_lines
 
 _LASTING = ("finish_reason: length", "finish_reason: content_filter", TOO_LONG)  # asking again gives no more text
+_OF_A_TRIAL = ("task_id", "anchors", "text", "token_ids")  # all that grading a rollout again needs
 GRADED_BY = "graded_by"  # in a saved record: the digest of all that its grade depends on
 
 
@@ -67,7 +68,7 @@ def grade_again(cell: Cell, seed: int, grader: Grader) -> bool:
 def trial_score(cell: Cell, grader: Grader, records: Sequence[Record]) -> Record:
     """For a line of a tuned arm's search: how one candidate did on validation tasks."""
     successes, reward = (sum(record[key] or 0 for record in records) for key in ("success", "reward"))
-    rollouts = [{key: record[key] for key in ("task_id", "anchors", "text")} for record in records]
+    rollouts = [{key: record[key] for key in _OF_A_TRIAL if key in record} for record in records]
     return {"successes": successes, "reward": reward, "rollouts": rollouts, GRADED_BY: _searched_by(cell, grader)}
 
 

@@ -16,9 +16,8 @@ from anchordlm.utils import distributed
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.logging import log
 from anchordlm.utils.storage import read_versioned, write_versioned
-from anchordlm.workflows.check import Audit, audit
+from anchordlm.workflows.check import Audit, audit, check_signal
 from anchordlm.workflows.comparison_plan import Plan
-from anchordlm.workflows.preflight import check_signal
 from anchordlm.workflows.reward_names import RewardNames
 from anchordlm.workflows.runs import arms_left_out, dtype_as_begun, open_comparison, stops_early, stored_card
 

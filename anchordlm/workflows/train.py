@@ -33,14 +33,13 @@ from anchordlm.utils.storage import (
     write_versioned,
 )
 from anchordlm.utils.validation import validate
-from anchordlm.workflows.check import Audit, audit
+from anchordlm.workflows.check import Audit, audit, check_signal
 from anchordlm.workflows.compare import compare
 from anchordlm.workflows.memory import estimate_memory
 from anchordlm.workflows.preflight import (
     Job,
     Prepared,
     check_same_tasks,
-    check_signal,
     prepare,
     prepare_chains,
     read,
@@ -90,7 +89,7 @@ def train(recipe: Source, out: str | Path) -> dict[str, Any]:
         return train_seeds(recipe, folder, train)
     splits, grader, prepared = _begin(recipe, "policy", folder)
     require(splits.all)
-    check_signal(splits.train, grader)
+    check_signal(splits.train, grader, prepared.checkpoint.codec.encode)
     with open_cache(recipe, folder), open_run(folder, prepared.recipe, splits, prepared.data_identity):
         if distributed.on_main(partial(_is_for_regrading, folder, recipe), share=True):
             distributed.on_main(partial(regrade, folder, recipe, splits, grader))
@@ -173,7 +172,7 @@ def train_backbone(recipe: Source, out: str | Path) -> Path:
     splits, grader, prepared = _begin(recipe, "backbone", folder)
     if recipe.reinforce:
         require(splits.train)
-        check_signal(splits.train, grader)
+        check_signal(splits.train, grader, prepared.checkpoint.codec.encode)
     with open_run(folder, prepared.recipe, splits, prepared.data_identity, may_extend=not recipe.policy):
         destination = _trained_backbone(prepared, splits, grader, folder)
         if prepared.measurer and not distributed.exists(folder / MEASURES):
@@ -208,19 +207,15 @@ def measure(recipe: Recipe) -> dict[str, Any]:
 def check(recipe: Recipe) -> tuple[Splits, Audit, dict[str, int]]:
     """Validate a recipe without loading weights. Returns its tasks, their audit, and the bytes that it needs."""
     recipe, splits, grader = read(recipe)
-    memory = {}
+    memory, encode = {}, None
     if recipe.acot:
         prepare_chains(with_shared_batches(recipe, with_policy=False), splits)
     elif splits.train or recipe.data or not splits.test:  # a set with only a test split can still be checked
-        memory = estimate_memory(prepare(recipe, splits, "policy" if recipe.policy else "backbone", True), splits)
+        prepared = prepare(recipe, splits, "policy" if recipe.policy else "backbone", True)
+        memory, encode = estimate_memory(prepared, splits), prepared.checkpoint.codec.encode
     require(splits.all)
-    return (
-        splits,
-        audit(
-            splits.all if recipe.policy or recipe.reinforce else [task for task in splits.all if task.is_graded], grader
-        ),
-        memory,
-    )
+    rewarded = splits.all if recipe.policy or recipe.reinforce else [task for task in splits.all if task.is_graded]
+    return splits, audit(rewarded, grader, encode), memory
 
 
 def _begin(recipe: Recipe, job: Job, folder: Path | None = None) -> tuple[Splits, Grader, Prepared]:

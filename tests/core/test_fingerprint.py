@@ -125,7 +125,7 @@ MAKERS = {
 }
 
 
-@pytest.mark.parametrize("name", [field.name for field in fields(Task)])
+@pytest.mark.parametrize("name", [field.name for field in fields(Task) if field.compare])
 def test_changing_any_one_field_changes_the_fingerprint(name):
     rng, graders = random.Random(name), {"tests", "cases", "answer", "verifier"}
     others = sorted(MAKERS.keys() - graders - {name, "language"})
