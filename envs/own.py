@@ -3,9 +3,10 @@
 import ast
 import json
 import re
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -15,7 +16,7 @@ from anchordlm import InputError, Splits, Task
 from anchordlm.core.chat import Chat, Messages, as_text
 from anchordlm.envs.sources import Hub, SourceRecord, rows
 from anchordlm.utils.errors import refuse_near_misses, suggest
-from anchordlm.utils.files import Record, plain_name
+from anchordlm.utils.files import HOLE_COLUMNS, Record, plain_name
 from anchordlm.utils.logging import log
 from anchordlm.utils.seeds import derive_seed
 from anchordlm.utils.validation import Settings, validate
@@ -112,7 +113,11 @@ def read_own(
     ]
     required = [name for name, field in schema.model_fields.items() if field.is_required() and name != "task_id"]
     empty: list[tuple[SourceRecord, str, Any]] = []
-    for number, row in enumerate(rows(data, Hub(data, config), columns) if records is None else records):
+    if records is None:
+        hub = Hub(data, config, by_split_names=True)
+        records = rows(data, hub, columns, hole_columns=[fields.get(name, name) for name in HOLE_COLUMNS])
+    absent: Record = {}  # as in a data set, a row has None for a column that only other rows have
+    for number, row in enumerate(records):
         try:
             named = with_usual_layouts(_renamed(row.fields, fields), schema)
             metadata = {key: value for key, value in named.items() if key not in schema.model_fields}
@@ -126,6 +131,8 @@ def read_own(
             )
         except InputError as error:
             raise _fault(row, str(error)) from None
+        absent |= dict.fromkeys(row.columns)
+        task = replace(task, columns=ChainMap(_with_nested_fields(row.columns), absent))
         unseen = {ours: path for ours, path in unseen.items() if ours not in named}
         by_record[record.split].append(task)
         by_source[row.split].append(task)
@@ -137,12 +144,25 @@ def read_own(
         raise InputError(f"No task in {data} has the field '{path}'. {suggest(path, _paths(row.fields))}")
     if None in by_record and len(by_record) > 1:
         raise InputError(f"{data}: task {by_record[None][0].task_id} has no split. Give one to every task, or to none.")
-    for named_splits in (by_record, by_source):
-        if None not in named_splits and (
-            named_splits is by_record or (len(by_source) > 1 and not Path(data).is_file())
-        ):
-            return Splits(named_splits["train"], named_splits["validation"], named_splits["test"])
+    if None not in by_record:
+        return Splits(by_record["train"], by_record["validation"], by_record["test"])
+    if None not in by_source and by_source.keys() != {"train"} and not Path(data).is_file():
+        return Splits(by_source["train"], by_source["validation"], by_source["test"])
     return deal(by_record[None], *shares)
+
+
+def _with_nested_fields(columns: Mapping[str, Any]) -> Record:
+    """verl's two nested columns are text in a table's cells."""
+    nested = {name: _as_nested(columns[name]) for name in ("reward_model", "extra_info") if name in columns}
+    return {**columns, **nested}
+
+
+def _as_nested(value: Any) -> Any:
+    """The mapping or list that a table's cell spells out. Any other value is returned as it is."""
+    if isinstance(value, str) and value.lstrip()[:1] in ("{", "["):
+        parsed = _as_list(f"[{value}]")[0]
+        return parsed if isinstance(parsed, dict | list) else value
+    return value
 
 
 def _fault(row: SourceRecord, cause: str) -> InputError:
@@ -182,9 +202,8 @@ def _lookup(value: Any, path: str) -> Any:
         items = {str(index): item for index, item in enumerate(value)} | ({"-1": value[-1]} if value else {})
     elif isinstance(value, dict):
         items = {plain_name(str(key)): item for key, item in value.items()}
-    else:  # a table's cell holds nested fields as text
-        is_nested = isinstance(value, str) and value.lstrip()[:1] in ("{", "[")
-        parsed = _as_list(f"[{value}]")[0] if is_nested else None
+    else:
+        parsed = _as_nested(value)
         return _lookup(parsed, path) if isinstance(parsed, dict | list) else None
     for name in (path, head):
         if (key := name if name == "-1" else plain_name(name)) in items:

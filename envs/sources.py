@@ -1,13 +1,16 @@
 """Where an environment's records come from: a file, a folder of files, or the hub."""
 
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from types import MappingProxyType
+from typing import Any, NamedTuple, TypeVar
 
-from anchordlm import InputError
-from anchordlm.utils.files import MAX_CHARACTERS, SUFFIXES, Record, read_records, suffix
+from anchordlm import InputError, Task
+from anchordlm.utils.files import HOLE_COLUMNS, MAX_CHARACTERS, SUFFIXES, Record, read_records, read_rows, suffix
+from anchordlm.utils.logging import log
 
 Item = TypeVar("Item")
 _SPLIT_WORDS = {
@@ -28,40 +31,72 @@ class Hub(NamedTuple):
     files: Sequence[str] = ()  # for a set whose loading script `datasets` no longer runs
     split: str | None = None  # the only one to read
     has_wrong_sizes: bool = False  # its card may misstate its splits, and `datasets` would then refuse them
+    by_split_names: bool = False  # if any split is named as ours are, the others are not read
 
 
 class SourceRecord(NamedTuple):
     where: str
     split: str | None  # as the hub or the file's name has it
     fields: Record
+    columns: Mapping[str, Any] = MappingProxyType({})  # the row as its source has it
 
 
 def rows(
-    data: str | None, hub: Hub, columns: Collection[str] = (), limit: int = MAX_CHARACTERS
+    data: str | None,
+    hub: Hub,
+    columns: Collection[str] = (),
+    limit: int = MAX_CHARACTERS,
+    hole_columns: Sequence[str] = HOLE_COLUMNS,
 ) -> Iterator[SourceRecord]:
     """`data` is a file, a folder, or another hub id with the same layout as `hub`."""
     path = Path(data or "")
     if not data or (is_hub_id(data) and suffix(path) not in SUFFIXES):
         yield from _from_hub(hub._replace(name=data or hub.name), limit)
         return
-    files = [path]
-    if path.is_dir():
-        files = sorted(file for file in path.iterdir() if suffix(file) in SUFFIXES and split_of(file.name))
-        if not files:
-            raise InputError(f"{data} has no file with train, validation or test in its name. Name one file instead.")
+    for file in _split_files(path) if path.is_dir() else [path]:
+        for row in read_rows(str(file), columns, limit, hole_columns):
+            yield SourceRecord(row.where, split_of(file.name), row.fields, row.columns)
+
+
+def _split_files(folder: Path) -> list[Path]:
+    """The folder's data files that are named for a split. The log names any others."""
+    entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "__")))
+    found = [entry for entry in entries if entry.is_file() and suffix(entry) in SUFFIXES]
+    files = [file for file in found if split_of(file.name)]
+    if not files:
+        raise InputError(f"{folder} has no file with train, validation or test in its name. Name one file instead.")
+    by_stem: dict[str, Path] = {}
     for file in files:
-        yield from (
-            SourceRecord(where, split_of(file.name), fields)
-            for where, fields in read_records(str(file), columns, limit)
-        )
+        if (twin := by_stem.setdefault(file.name.lower().removesuffix(".gz").removesuffix(suffix(file)), file)) != file:
+            raise InputError(f"{twin} and {file.name} look like the same tasks twice. Move one out of the folder.")
+    unread = [file.name for file in found if file not in files]
+    unread += [f"{entry.name}/" for entry in entries if entry.is_dir() and _holds_data(entry)]
+    _name_unread(str(folder), unread)
+    return files
 
 
-def convert(records: Iterator[SourceRecord], read: Callable[[SourceRecord], Item], expected: str) -> list[Item]:
-    """Read every row. `expected` ends the sentence "The record isn't ..." and names its fields."""
+def _holds_data(folder: Path) -> bool:
+    return any(suffix(path) in SUFFIXES for path in folder.glob("*"))
+
+
+def _name_unread(source: str, unread: list[str]) -> None:
+    if unread:
+        rule = "A part is read if it lies at the top and its name says one of train, validation and test."
+        log.warning("Not read from %s: %s. %s", source, ", ".join(unread), rule)
+
+
+def convert(
+    records: Iterator[SourceRecord], read: Callable[[SourceRecord], Item], expected: str, keep_columns: bool = True
+) -> list[Item]:
+    """Read every row. `expected` ends the sentence "The record isn't ..." and names its fields.
+
+    A task keeps its row's columns, unless `keep_columns` is off because the rows are too large.
+    """
     items = []
     for row in records:
         try:
-            items.append(read(row))
+            item = read(row)
+            items.append(replace(item, columns=dict(row.columns)) if keep_columns and isinstance(item, Task) else item)
         except InputError as error:
             raise InputError(f"{row.where}: {error}") from None
         except (LookupError, TypeError, ValueError, AttributeError, SyntaxError) as error:
@@ -97,10 +132,14 @@ def _from_hub(hub: Hub, limit: int) -> Iterator[SourceRecord]:
         splits = datasets.load_dataset(hub.name, hub.config, **options)
     if hub.split and hub.split not in splits:
         raise InputError(f"{hub.name} has no split {hub.split}, only {', '.join(splits)}. Name another set or a file.")
-    for split, records in [(hub.split, splits[hub.split])] if hub.split else splits.items():
-        for number, record in enumerate(records, 1):
+    wanted = [hub.split] if hub.split else list(splits)
+    if hub.by_split_names and any(map(split_of, wanted)):
+        wanted = list(filter(split_of, wanted))
+        _name_unread(hub.name, [split for split in splits if split not in wanted])
+    for split in wanted:
+        for number, record in enumerate(splits[split], 1):
             fields = {key.lower(): value for key, value in record.items() if value is not None}
-            yield SourceRecord(f"{hub.name}, {split} row {number}", _SPLIT_WORDS.get(split), fields)
+            yield SourceRecord(f"{hub.name}, {split} row {number}", split_of(split), fields, record)
 
 
 @contextmanager

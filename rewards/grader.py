@@ -80,9 +80,7 @@ class Grader:
         return grader
 
     def check_tasks(self, tasks: Sequence[Task]) -> None:
-        """Refuse tasks that lack a column or a verdict which these rewards need, or a verdict that others have."""
-        for each in self.rewards:
-            each.check(tasks)
+        """Refuse tasks with no verdict where these rewards need one, or where the other tasks have one."""
         if not (task := next((task for task in tasks if not task.is_graded), None)):
             return
         fault = f"Task {task.task_id} has no tests and no answer, so anything would pass."

@@ -3,9 +3,14 @@
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 
+from anchordlm.utils.text import shortened
+
 
 class InputError(ValueError):
     """A recipe, file or argument is wrong. The message names the cause and the fix."""
+
+    def __str__(self) -> str:
+        return shortened(super().__str__())
 
 
 class AnchorError(InputError):

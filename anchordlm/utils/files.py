@@ -2,39 +2,62 @@
 
 import csv
 import gzip
+import io
 import json
 import re
 import zlib
-from collections.abc import Collection, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain, islice
+from itertools import chain, islice, tee
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from anchordlm import InputError
+from anchordlm.utils.errors import InputError
 
 MAX_CHARACTERS = 500_000_000  # after unpacking
 SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
+_TABLES = (".csv", ".tsv")
 _HEADER_ROWS = 20  # how far down a table's header may be
+_MOST_UNPACKED = 1032  # bytes from one byte of gzip
+_HOLE = "<hole>"
+_PIECE = 2**20  # characters that are counted at a time
+HOLE_COLUMNS = ("prefix", "suffix", "prompt", "reference")  # beside a hole, every space in these is a part of the text
 Record = dict[str, Any]
+
+
+class Row(NamedTuple):
+    where: str  # a phrase that says where it stands
+    fields: Record  # by plain names, with no null or empty field
+    columns: Record  # as the file has it
 
 
 class AmbiguousNumber(str):
     """A cell such as 1,250 in a table with semicolons, which spreadsheets write where a comma marks decimals."""
 
 
-def read_records(data: str, columns: Collection[str] = (), limit: int = MAX_CHARACTERS) -> Iterator[tuple[str, Record]]:
-    """Each record, after a phrase that says where it stands. Field names are made plain, and null fields dropped.
+def read_rows(
+    data: str, columns: Collection[str] = (), limit: int = MAX_CHARACTERS, hole_columns: Sequence[str] = HOLE_COLUMNS
+) -> Iterator[Row]:
+    """Read each record of a file.
 
-    In a CSV file, the header is the first row that names most of `columns`.
+    In a CSV file, the header is the first row that names most of `columns`, and `hole_columns` are the headings of a
+    hole's prefix, suffix, prompt and reference.
     """
-    for where, record in _read(Path(data), {plain_name(column) for column in columns}, limit):
+    path = Path(data)
+    simplify = plain_name if suffix(path) in _TABLES else lambda key: key.strip().lower()
+    for where, record in _read(path, set(map(plain_name, columns)), limit, list(map(plain_name, hole_columns))):
         if not isinstance(record, dict):
             raise InputError(f'{where}: expected an object such as {{"task_id": ...}}, not {record!r:.60}.')
-        fields = {key.strip().lower(): value for key, value in record.items()}
+        fields = {simplify(key): value for key, value in record.items()}
         if len(fields) < len(record):
             raise InputError(f"{where}: two field names differ only in case or spaces. Keep one of them.")
-        yield where, {key: value for key, value in fields.items() if value is not None}
+        yield Row(where, {key: value for key, value in fields.items() if value is not None}, record)
+
+
+def read_records(data: str, columns: Collection[str] = (), limit: int = MAX_CHARACTERS) -> Iterator[tuple[str, Record]]:
+    """Each row's `where` and `fields`."""
+    return ((row.where, row.fields) for row in read_rows(data, columns, limit))
 
 
 def plain_name(column: str) -> str:
@@ -46,24 +69,35 @@ def suffix(path: Path) -> str:
 
 
 def read_text_lines(path: Path, limit: int = MAX_CHARACTERS) -> Iterator[str]:
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    """Read a file's lines. One that could be over the limit is measured first, so that none of it is held."""
+    is_packed = path.suffix.lower() == ".gz"
+    opener = gzip.open if is_packed else open
     with reading_text(path), opener(path, "rt", encoding="utf-8-sig") as file:
-        left = limit
-        while line := file.readline(left + 1):
-            if (left := left - len(line)) < 0:
-                raise InputError(f"{path} holds over {limit:,} characters. Use a part of it.")
-            yield line
+        if path.stat().st_size * (_MOST_UNPACKED if is_packed else 1) > limit:
+            for _ in _within(limit, iter(lambda: file.read(_PIECE), ""), path):
+                pass
+            file.seek(0)
+        yield from _within(limit, iter(lambda: file.readline(limit + 1), ""), path)
 
 
-def _read(path: Path, columns: set[str], limit: int) -> Iterator[tuple[str, Any]]:
+def _within(limit: int, texts: Iterable[str], path: Path) -> Iterator[str]:
+    left = limit
+    for text in texts:
+        if (left := left - len(text)) < 0:
+            raise InputError(f"{path} holds over {limit:,} characters. Use a part of it.")
+        yield text
+
+
+def _read(path: Path, columns: set[str], limit: int, hole_columns: list[str]) -> Iterator[tuple[str, Any]]:
     if suffix(path) in (".xlsx", ".xls", ".ods"):
         raise InputError(f"{path} is a workbook. Save its sheet as CSV in UTF-8.")
     with reading_text(path):
         if suffix(path) == ".parquet":
             yield from _parquet(path, limit)
+        elif suffix(path) in _TABLES:
+            yield from _table(read_text_lines(path, limit), path, columns, hole_columns)
         else:
-            lines = read_text_lines(path, limit)
-            yield from _table(lines, path, columns) if suffix(path) in (".csv", ".tsv") else _json(lines, path)
+            yield from _json(read_text_lines(path, limit), path)
 
 
 @contextmanager
@@ -100,8 +134,10 @@ def _parse(text: str, where: str) -> Any:
         ) from None
 
 
-def _table(lines: Iterator[str], path: Path, columns: set[str]) -> Iterator[tuple[str, Record]]:
-    """Every cell stays text, so that a Sudoku keeps its leading zeros. Empty cells and rows are left out."""
+def _table(
+    lines: Iterator[str], path: Path, columns: set[str], hole_columns: list[str]
+) -> Iterator[tuple[str, Record]]:
+    """Every cell stays text, so that a Sudoku keeps its leading zeros. An empty cell is None."""
     csv.field_size_limit(MAX_CHARACTERS)
     top = list(islice(lines, _HEADER_ROWS))
     headers = [
@@ -115,24 +151,55 @@ def _table(lines: Iterator[str], path: Path, columns: set[str]) -> Iterator[tupl
             wanted = ", ".join(sorted(columns))
             raise InputError(f"{path} has no header row that names any of {wanted}. Add one, or set env.fields.")
         return
-    start, separator, cells = headers[known_columns.index(max(known_columns))]
-    names = [plain_name(cell) for cell in cells]
-    if twice := [name for name in names if name and names.count(name) > 1]:
+    start, separator, headings = headers[known_columns.index(max(known_columns))]
+    names = [plain_name(heading) for heading in headings]
+    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
         raise InputError(f"{path} has two columns called {twice[0]}. Keep one of them.")
-    # The space that begins a hole's suffix is a part of it, unless the header too has spaces after its separators.
-    is_padded = "suffix" not in names or any(cell.startswith(" ") for cell in cells)
-    rows = csv.reader(chain(top[start + 1 :], lines), delimiter=separator, strict=True, skipinitialspace=is_padded)
-    for row in rows:
-        where = f"{path}, line {start + 1 + rows.line_num}"
+    has_sides = not set(hole_columns[:2]).isdisjoint(names)
+    for number, row, typed in _cells(chain(top[start + 1 :], lines), separator):
+        where = f"{path}, line {start + 1 + number}"
         if not any(cell.strip() for cell in row) or list(map(plain_name, row)) == names:
             continue
         if "".join(row[len(names) :]).strip() or len(row) < len([name for name in names if name]):
             raise InputError(
                 f"{where} has {len(row)} cells under {len(names)} headings. Quote any cell that holds {separator!r}."
             )
-        if separator == ";":
-            row = [AmbiguousNumber(cell) if re.fullmatch(r"\D{0,3}\d+,\d{3}\D{0,20}", cell) else cell for cell in row]
-        yield where, {name: cell for name, cell in zip(names, row, strict=False) if name and cell.strip()}
+        has_hole = has_sides or any(_HOLE in cell for cell in row)
+        record: Record = {}
+        for heading, name, cell, as_typed in zip(headings, names, row, typed, strict=False):
+            is_exact = _HOLE in cell or (has_hole and name in hole_columns)
+            cell = _with_indent(heading, cell, as_typed, is_exact)
+            if separator == ";" and re.fullmatch(r"\D{0,3}\d+,\d{3}\D{0,20}", cell):
+                cell = AmbiguousNumber(cell)
+            if name:
+                record[heading.strip()] = cell if cell.strip() or (cell and is_exact) else None
+        yield where, record
+
+
+def _cells(lines: Iterator[str], separator: str) -> Iterator[tuple[int, list[str], list[str]]]:
+    """For each row: its last line's number, its cells without the spaces before them, and its cells as typed."""
+    lines, again = tee(lines)
+    rows, done = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=True), 0
+    for row in rows:
+        text = "".join(islice(again, rows.line_num - done))
+        typed, done = row, rows.line_num
+        if text.startswith(" ") or f"{separator} " in text:
+            typed = next(csv.reader(io.StringIO(text), delimiter=separator))
+        yield done, row, typed if len(typed) == len(row) else row
+
+
+def _with_indent(heading: str, cell: str, as_typed: str, is_exact: bool) -> str:
+    """Keep the spaces before a cell that are its own, and drop those that only set the columns apart.
+
+    Under a heading with spaces before it, as in `id, prompt`, they are padding. Elsewhere two or more are an indent.
+    Where every space matters, only the heading's own padding is dropped.
+    """
+    padding = heading.removesuffix(heading.lstrip(" "))
+    if as_typed.lstrip(" ") != cell:  # it is in quotes, after a space
+        return cell
+    if is_exact:
+        return as_typed.removeprefix(padding)
+    return as_typed if as_typed.startswith("  ") and not padding else cell
 
 
 def _parquet(path: Path, limit: int) -> Iterator[tuple[str, Record]]:

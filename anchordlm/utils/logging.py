@@ -6,12 +6,12 @@ import sys
 
 from tqdm import tqdm
 
-from anchordlm.utils.text import visible
+from anchordlm.utils.text import shortened, visible
 
 
 def _as_text(record: logging.LogRecord) -> bool:
     """A label or a model's output may hold escape codes."""
-    record.msg, record.args = visible(record.getMessage()), ()
+    record.msg, record.args = visible(shortened(record.getMessage())), ()
     return True
 
 
