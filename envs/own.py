@@ -13,7 +13,8 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BeforeValidator, Field, PlainValidator
 
 from anchordlm import InputError, Splits, Task
-from anchordlm.core.chat import Chat, Messages, as_text
+from anchordlm.core.canvas import HOLE
+from anchordlm.core.chat import Chat, Messages, as_messages, as_text
 from anchordlm.envs.sources import Hub, SourceRecord, rows
 from anchordlm.utils.errors import refuse_near_misses, suggest
 from anchordlm.utils.files import HOLE_COLUMNS, Record, plain_name
@@ -22,6 +23,7 @@ from anchordlm.utils.seeds import derive_seed
 from anchordlm.utils.validation import Settings, validate
 
 _MISSING = re.compile(r"(?:nan|NaN|N/?A|n/a|<NA>|#N/A|#NV|#[A-Z/0]+[!?]|#{3,}|Err:\d+)?")
+_SYSTEM = ("system", "system_prompt")
 
 
 def _as_list(value: Any) -> Any:
@@ -148,7 +150,7 @@ def read_own(
         return Splits(by_record["train"], by_record["validation"], by_record["test"])
     if None not in by_source and by_source.keys() != {"train"} and not Path(data).is_file():
         return Splits(by_source["train"], by_source["validation"], by_source["test"])
-    return deal(by_record[None], *shares)
+    return deal(by_record[None], *shares, _by_constraints(by_record[None]))
 
 
 def _with_nested_fields(columns: Mapping[str, Any]) -> Record:
@@ -217,12 +219,14 @@ def _paths(record: Record) -> list[str]:
 
 
 def with_usual_layouts(record: Record, schema: type[OwnRecord]) -> Record:
-    """TRL's `messages`, whose last reply is the reference, and verl's answer, where our own fields are absent."""
+    """Read TRL's `messages`, whose last reply is the reference, a `system` prompt, and verl's answer."""
     record = dict(record)
     if "prompt" not in record and "messages" in record:
         record["prompt"] = prompt = _as_prompt(record.pop("messages"))
         if isinstance(prompt, Chat) and prompt[-1]["role"] == "assistant":
             record = {"reference": prompt[-1]["content"]} | record | {"prompt": prompt[:-1]}
+    if system := next((record[name] for name in _SYSTEM if not _is_empty(record.get(name))), None):
+        record["prompt"] = _with_system(record, system)
     if isinstance(reply := record.get("reference"), list) and len(reply) == 1 and isinstance(reply[0], dict):
         record["reference"] = reply[0].get("content")
     if "answer" in schema.model_fields and (answer := _lookup(record, "reward_model.ground_truth")) is not None:
@@ -230,8 +234,49 @@ def with_usual_layouts(record: Record, schema: type[OwnRecord]) -> Record:
     return record
 
 
+def _with_system(record: Record, system: Any) -> Messages | None:
+    """The record's prompt, as a chat that opens with the system prompt."""
+    if not isinstance(system, str):
+        raise InputError(f"A system prompt is text, not {system!r:.60}. If that field is something else, rename it.")
+    prompt = record.get("prompt")
+    if record.keys() & {"prefix", "suffix"} or (isinstance(prompt, str) and HOLE in prompt):
+        raise InputError("A hole takes no system prompt. Put that text in its prefix, or rename the field.")
+    if _is_empty(prompt):
+        return prompt
+    messages, opening = as_messages(_as_prompt(prompt)), {"role": "system", "content": system}
+    if messages[0]["role"] != "system":
+        return [opening, *messages]
+    if messages[0]["content"].strip() != system.strip():
+        raise InputError("The chat has a system message, and the field `system` holds another. Keep one.")
+    return messages
+
+
 def _problem(task: Task) -> str:
     return task.problem or " ".join(as_text(task.prompt).split())
+
+
+def _by_constraints(tasks: list[Task]) -> Callable[[Task], str]:
+    """The words to deal by, where one prompt with other constraints is another task.
+
+    Such tasks still stay together if they name one `problem`, have a final answer or share a reference.
+    """
+    by_prompt = defaultdict(list)
+    for task in tasks:
+        by_prompt[_problem(task)].append(task)
+    varied = set()
+    for prompt, group in by_prompt.items():
+        rules = {frozenset(task.constraints) for task in group}
+        answers = {(frozenset(task.constraints), task.reference) for task in group if task.reference}
+        shares_reference = len({reference for _, reference in answers}) < len(answers)
+        is_one_problem = any(task.problem or "problem" in task.metadata or task.answer for task in group)
+        if len(rules) > 1 and not shares_reference and not is_one_problem:
+            varied.add(prompt)
+
+    def words(task: Task) -> str:
+        prompt = _problem(task)
+        return "\n".join([prompt, *sorted(map(str, set(task.constraints)))]) if prompt in varied else prompt
+
+    return words
 
 
 def deal(

@@ -112,3 +112,30 @@ def test_a_line_past_the_limit_is_refused_without_being_held(name, tmp_path):
         assert tracemalloc.get_traced_memory()[1] < 10_000_000
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("env", ["text", "math"])
+def test_a_rows_system_prompt_opens_its_chat(env, tmp_path):
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What is 2 + 2?"}]
+    rows = [
+        {"prompt": "What is 2 + 2?", "system": "Be brief."},
+        {"messages": chat[1:], "system_prompt": "Be brief."},
+        {"prompt": chat, "system": "Be brief."},
+        {"prompt": chat, "system": ""},
+    ]
+    write(tmp_path / "tasks.jsonl", [row | {"answer": 4} for row in rows])
+    assert [task.prompt for task in load_env(env, data=str(tmp_path / "tasks.jsonl")).all] == [chat] * 4
+    for row in ({"prompt": chat, "system": "Be long."}, {"prompt": "It is<hole>.", "system": "Be brief."}):
+        write(tmp_path / "tasks.jsonl", [row | {"answer": 4}])
+        with pytest.raises(InputError, match=r"line 1: .* system"):
+            load_env(env, data=str(tmp_path / "tasks.jsonl"))
+
+
+@pytest.mark.parametrize(
+    ("shared", "expected"),
+    [({}, [14, 2, 4]), ({"reference": "All of them."}, [0, 0, 20]), ({"problem": 1}, [0, 0, 20])],
+)
+def test_one_prompt_with_other_constraints_is_dealt_as_distinct_tasks(shared, expected, tmp_path):
+    rows = [{"prompt": "Write a line.", "constraints": f"use phrase word{n}"} | shared for n in range(20)]
+    write(tmp_path / "tasks.jsonl", rows)
+    assert sizes(load_env("text", data=str(tmp_path / "tasks.jsonl"))) == expected
