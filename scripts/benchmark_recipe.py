@@ -22,6 +22,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from anchordlm import Anchor, load_recipe
 from anchordlm.policy.kind import Writer
 from anchordlm.rewards.grader import Grader
+from anchordlm.utils.hub import ModelFiles
 from anchordlm.workflows.memory import estimate_memory
 from anchordlm.workflows.preflight import load_tasks, prepare
 from anchordlm.workflows.stages import open_engine, trained_policy, warmed_policy
@@ -51,6 +52,7 @@ def main() -> None:
     recipe, positions = prepared.recipe, count()
     with (
         patch.object(AutoModelForCausalLM, "from_pretrained", with_random_weights),
+        patch.object(ModelFiles, "fetch_weights", lambda _: None),
         patch.object(Writer, "parse", lambda *_: [Anchor("x", next(positions) % recipe.decoding.length)]),
         TemporaryDirectory() as out,
     ):

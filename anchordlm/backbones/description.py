@@ -1,6 +1,5 @@
 """All that a checkpoint's small files tell: its stock config, its codec and its recommended decoding."""
 
-import json
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -16,7 +15,7 @@ from anchordlm.backbones.family import Config, Family
 from anchordlm.backbones.settings import SCRATCH, Size
 from anchordlm.core.decoding import Decoding
 from anchordlm.utils.errors import InputError, UnreachableError
-from anchordlm.utils.hub import context_limit, find_file, model_identity, read_card, read_model_files, reading
+from anchordlm.utils.hub import ModelFiles, context_limit, in_hub_cache, model_identity, reading, weights_digest
 from anchordlm.utils.logging import log
 from anchordlm.utils.storage import BEFORE_RL
 
@@ -46,6 +45,8 @@ class Description:
     denoiser: Denoiser | None = None
     options: dict[str, Any] = field(default_factory=dict)  # what `weights` had to be described with
     weight_head: str | None = None  # its file
+    revision: str | None = None  # the commit of `weights`, if that is a hub id
+    adapter_revision: str | None = None
 
     @property
     def traits(self) -> dict[str, Any]:
@@ -57,27 +58,26 @@ class Description:
 
 
 def describe(
-    name: str, family: Family | str | None = None, adapter: str | None = None, chat: bool | None = None
+    name: str,
+    family: Family | str | None = None,
+    adapter: str | None = None,
+    chat: bool | None = None,
+    revision: str | None = None,
 ) -> Description:
-    """`name` may itself be an adapter, whose base model is then looked up."""
-    card = read_card(name, "backbone")
-    if not find_file(name, "config.json") and not adapter and (theirs := _read_json(name, "adapter_config.json")):
-        if not (base := theirs.get("base_model_name_or_path")):
-            raise InputError(
-                f"The adapter '{name}' names no base model. Give that as the model, and this as `adapter`."
-            )
-        beside = Path(name).resolve().parent / BEFORE_RL / "backbone"  # a run's own start, wherever the run has moved
-        is_own = Path(base).parts[-2:] == beside.parts[-2:] and beside.is_dir()
-        return describe(str(beside) if is_own else base, family, name, chat)
-    if adapter and not find_file(adapter, "adapter_config.json"):
-        raise InputError(f"'{adapter}' has no adapter_config.json. Name a folder or hub id that PEFT saved.")
+    """Read a checkpoint's small files.
+
+    `name` may itself be an adapter, whose base model is then looked up. `revision` is that of the whole model.
+    """
+    files, adapter_files = open_model(name, adapter, revision)
+    name, adapter = files.name, adapter_files.name if adapter_files else None
     # An adapter of ours says how its base model is read, and has its own decoding and denoiser.
-    adapter_card = read_card(adapter, "backbone") if adapter else {}
+    adapter_card = adapter_files.read_card("backbone") if adapter_files else {}
     options = adapter_card.get("base_options", {}) | {
         key: each for key, each in (("family", family), ("chat", chat)) if each is not None
     }
-    family, chat, card = options.get("family"), options.get("chat"), card | adapter_card
-    if (theirs := _read_json(name, "config.json")) is None:
+    family, chat, card = options.get("family"), options.get("chat"), files.read_card("backbone") | adapter_card
+    files.fetch_small_files()
+    if (theirs := files.read_json("config.json")) is None:
         cause = (
             "has no config.json" if Path(name).is_dir() else "is no folder, and no model that the hub or its cache has"
         )
@@ -87,12 +87,12 @@ def describe(
     its_own = chosen.decoding if chosen else Decoding()
     with reading(f"the config and tokenizer of '{name}'"):
         if chosen is None:
-            config, codec = _masked_lm(name, theirs)
+            config, codec = _masked_lm(files, theirs)
         elif chosen.has_uniform_noise:
-            config, codec, its_own = gemma_files.read(name, chosen)
+            config, codec, its_own = gemma_files.read(files, chosen)
         else:
             config = _stock_config(name, chosen, theirs)
-            codec = _codec(name, chosen, theirs, config)
+            codec = _codec(files, chosen, theirs, config)
         if chat is False or (chat is None and chosen and not chosen.chat):
             codec.tokenizer.chat_template = None
         codec.canvas("", 1)  # a broken template shows now
@@ -101,20 +101,74 @@ def describe(
         decoding = decoding.model_copy(update={"length": min(decoding.length, codec.context // 2)})
     if codec.block:
         _warn_of_blocks(name, codec.block)
-    if "base" in adapter_card and adapter_card["base"] != model_identity(name):
-        log.warning("'%s' has other weights than those that the adapter '%s' was trained on.", name, adapter)
+    if adapter and "base" in adapter_card:
+        _check_base(files, adapter, adapter_card["base"])
 
     def part(key: str, file: str, what: str) -> str | None:
-        holder = adapter if adapter and key in adapter_card else name
-        if key in card and not find_file(holder, file):
-            raise InputError(f"'{holder}' {what}, but has no {file}. Restore it from a copy.")
-        return find_file(holder, file) if key in card else None
+        holder = adapter_files if adapter_files and key in adapter_card else files
+        if key in card and not holder.find(file):
+            raise InputError(f"'{holder.name}' {what}, but has no {file}. Restore it from a copy.")
+        return holder.find(file) if key in card else None
 
     stage = part("denoiser", denoiser.FILE, "is a two-stage backbone")
     second = Denoiser(card["denoiser"], stage, card.get("coupling", "hidden")) if stage else None
     head = part("predicts_weights", weight_head.FILE, "predicts anchor weights")
     codec.predicts_weights = bool(head)
-    return Description(name, adapter, chosen, config, codec, decoding, second, options, head)
+    commits = files.commit, adapter_files.commit if adapter_files else None
+    return Description(name, adapter, chosen, config, codec, decoding, second, options, head, *commits)
+
+
+def open_model(
+    name: str, adapter: str | None = None, revision: str | None = None
+) -> tuple[ModelFiles, ModelFiles | None]:
+    """Return the files of the whole model, and of any adapter.
+
+    A base model on the hub is taken at the revision that its adapter was trained on, where that is recorded.
+    """
+    if adapter:
+        adapter_files = ModelFiles.open(adapter)
+    else:
+        adapter_files = files = ModelFiles.open(name)
+        files.read_card("backbone")  # a run or a policy is refused as such
+        if not files.find("adapter_config.json") or files.find("config.json"):
+            return ModelFiles.open(name, revision) if revision else files, None
+    if (theirs := adapter_files.read_json("adapter_config.json")) is None:
+        raise InputError(f"'{adapter}' has no adapter_config.json. Name a folder or hub id that PEFT saved.")
+    base = theirs.get("base_model_name_or_path")
+    if not adapter:
+        if not base:
+            raise InputError(
+                f"The adapter '{name}' names no base model. Give that as the model, and this as `adapter`."
+            )
+        beside = Path(name).resolve().parent / BEFORE_RL / "backbone"  # a run's own start, wherever the run has moved
+        name = str(beside) if Path(base).parts[-2:] == beside.parts[-2:] and beside.is_dir() else base
+    trained_on, _, commit = adapter_files.read_card("backbone").get("base", "").partition("@")
+    if not revision and name in (trained_on, base):
+        revision = commit or theirs.get("revision")
+    return ModelFiles.open(name, revision), adapter_files
+
+
+def _check_base(files: ModelFiles, adapter: str, trained_on: str) -> None:
+    """Refuse other weights than those that an adapter was trained on, which `trained_on` identifies.
+
+    A folder and a hub model may hold the same weights, so between those two the weights themselves are compared.
+    """
+    if trained_on in (model_identity(files.name, files.commit), "@".join(in_hub_cache(files.name) or ())):
+        return
+    hub_id, _, commit = trained_on.partition("@")
+    expected = _weights_digest(ModelFiles(hub_id, commit)) if commit else trained_on
+    if _weights_digest(files) != expected:
+        original = f"{hub_id} at the revision {commit}" if commit else "the folder with its original weights"
+        raise InputError(
+            f"'{files.name}' has other weights than those that the adapter '{adapter}' was trained on. Give "
+            f"{original} as the model, with this one as `adapter`, or train the adapter again."
+        )
+
+
+def _weights_digest(files: ModelFiles) -> str | None:
+    files.fetch_weights()
+    config = files.find("config.json")
+    return weights_digest(Path(config).parent) if config else None
 
 
 def describe_scratch(family: str | None, size: Size, tokenizer: Any, canvas: int = 64) -> Description:
@@ -136,26 +190,17 @@ def describe_scratch(family: str | None, size: Size, tokenizer: Any, canvas: int
     return Description(SCRATCH, None, chosen, config, codec, Decoding())
 
 
-def _read_json(name: str, file: str) -> Config | None:
-    if not (path := find_file(name, file)):
-        return None
-    try:
-        return dict(json.loads(Path(path).read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise InputError(f"{path} is damaged ({error}).") from None
-
-
-def _masked_lm(name: str, theirs: Config) -> tuple[PreTrainedConfig, Codec]:
+def _masked_lm(files: ModelFiles, theirs: Config) -> tuple[PreTrainedConfig, Codec]:
     kind = theirs.get("model_type", "nameless")
     is_causal = theirs.get("is_encoder_decoder") or theirs.get("is_decoder")
     if kind in CONFIG_MAPPING and CONFIG_MAPPING[kind] in MODEL_FOR_MASKED_LM_MAPPING and not is_causal:
-        config, tokenizer = read_model_files(name)
+        config, tokenizer = files.read_config_and_tokenizer()
         if not config.is_encoder_decoder:
             return config, Codec(tokenizer, context_limit(config, tokenizer))
     raise InputError(
-        f"'{name}' is a {kind} model, not a masked LM or a diffusion family that is known. If it is a diffusion model, "
-        "name its family in backbone.family, or describe it as docs/backbones.md shows. To convert a causal LM by "
-        "training, set backbone.family=causal; to compare with one, give it engine: transformers."
+        f"'{files.name}' is a {kind} model, not a masked LM or a diffusion family that is known. If it is a diffusion "
+        "model, name its family in backbone.family, or describe it as docs/backbones.md shows. To convert a causal LM "
+        "by training, set backbone.family=causal; to compare with one, give it engine: transformers."
     )
 
 
@@ -178,13 +223,14 @@ def _stock_config(name: str, family: Family, theirs: Config) -> PreTrainedConfig
         raise InputError(f"The config of '{name}' doesn't fit the family {family.name}: it lacks {error}.") from None
 
 
-def _codec(name: str, family: Family, theirs: Config, config: PreTrainedConfig) -> Codec:
-    kind = "PreTrainedTokenizerFast" if find_file(name, "tokenizer.json") else family.tokenizer
+def _codec(files: ModelFiles, family: Family, theirs: Config, config: PreTrainedConfig) -> Codec:
+    name = files.name
+    kind = "PreTrainedTokenizerFast" if files.find("tokenizer.json") else family.tokenizer
     if is_new := family.name == CAUSAL:
-        tokenizer = read_model_files(name)[1]
+        tokenizer = files.read_config_and_tokenizer()[1]
         tokenizer.add_special_tokens({"mask_token": family.mask_token})
     else:
-        tokenizer = getattr(transformers, kind).from_pretrained(name)
+        tokenizer = files.read_tokenizer(getattr(transformers, kind))
     tokenizer.chat_template = tokenizer.chat_template or family.template
     if family.thinking and isinstance(tokenizer.chat_template, str):
         tokenizer.chat_template = _THINKING + tokenizer.chat_template.removeprefix(_THINKING)

@@ -9,7 +9,7 @@ from anchordlm.backbones.codec import Codec
 from anchordlm.backbones.family import Family
 from anchordlm.backbones.settings import Size
 from anchordlm.core.decoding import Decoding
-from anchordlm.utils.hub import find_file, read_model_files
+from anchordlm.utils.hub import ModelFiles
 
 # The class always has a vision tower. This one is as small as can be, and is never run.
 _NO_VISION = {
@@ -20,10 +20,11 @@ _NO_VISION = {
 _NO_THOUGHT = "<|channel>thought\n<channel|>"
 
 
-def read(name: str, family: Family) -> tuple[PreTrainedConfig, Codec, Decoding]:
-    config, tokenizer = read_model_files(name)
-    has_own = find_file(name, "generation_config.json")
-    theirs = DiffusionGemmaGenerationConfig.from_pretrained(name) if has_own else DiffusionGemmaGenerationConfig()
+def read(files: ModelFiles, family: Family) -> tuple[PreTrainedConfig, Codec, Decoding]:
+    config, tokenizer = files.read_config_and_tokenizer()
+    theirs = DiffusionGemmaGenerationConfig()
+    if files.find("generation_config.json"):
+        theirs = DiffusionGemmaGenerationConfig.from_pretrained(files.name, **files.from_cache)
     ends = [theirs.eos_token_id] if isinstance(theirs.eos_token_id, int) else [*(theirs.eos_token_id or ())]
     ends += [token for text, token in tokenizer.get_added_vocab().items() if text in family.end_tokens]
     _skip_thought(tokenizer)

@@ -31,7 +31,7 @@ from anchordlm.backbones.settings import SCRATCH, Switch
 from anchordlm.backbones.weight_head import add_weight_head
 from anchordlm.utils.devices import dtype_name, pick_device, pick_dtype
 from anchordlm.utils.errors import InputError
-from anchordlm.utils.hub import NO_REMOTE_CODE, hub_revision, reading
+from anchordlm.utils.hub import NO_REMOTE_CODE, ModelFiles, reading
 from anchordlm.utils.logging import log
 
 Quantize = Literal["4bit", "8bit"] | None
@@ -45,6 +45,7 @@ def load_backbone(
     family: Family | str | None = None,
     adapter: str | Path | None = None,
     chat: bool | None = None,
+    revision: str | None = None,
     quantize: Quantize = None,
     compile: Switch = False,
     cuda_graphs: Switch = "auto",
@@ -59,6 +60,7 @@ def load_backbone(
         family: How the model is run. By default it is read from the checkpoint.
         adapter: The hub id or folder of a LoRA adapter.
         chat: Whether prompts go through the chat template. By default the family decides.
+        revision: A branch, tag or commit of a model on the hub. With an adapter, it is that of the base model.
         quantize, compile, cuda_graphs: Trade memory or start-up time for speed, as docs/backbones.md explains. The last
             two take "auto". Compiling pays only in a long job, so recipes choose it and this function doesn't.
 
@@ -69,13 +71,13 @@ def load_backbone(
         >>> backbone = load_backbone("answerdotai/ModernBERT-base")
     """
     name, device = str(name), pick_device(device)
-    checkpoint = describe(name, family, str(adapter) if adapter else None, chat)
+    checkpoint = describe(name, family, str(adapter) if adapter else None, chat, revision)
     dtype = pick_dtype(device, dtype, checkpoint.config)
     check_options(checkpoint, quantize, compile, cuda_graphs)
     model = load_model(checkpoint, device, dtype, quantize)
     is_compiled, graphs = speed.choose(checkpoint, device, model.num_parameters(), bool(quantize), compile, cuda_graphs)
     kind = GemmaBackbone if checkpoint.codec.uniform_canvas else Backbone
-    backbone = kind(model, checkpoint.codec, checkpoint.decoding, name, hub_revision(checkpoint.weights), graphs)
+    backbone = kind(model, checkpoint.codec, checkpoint.decoding, name, checkpoint.revision, graphs)
     options = {"family": family, "adapter": adapter and str(adapter), "chat": chat, "quantize": quantize}
     backbone.options = {key: value for key, value in options.items() if isinstance(value, str | bool)}
     check_runs(backbone)
@@ -112,7 +114,9 @@ def load_model(
     if name == SCRATCH:  # made on the CPU, so that a seed gives the same weights everywhere
         build = auto if is_gemma else partial(auto.from_config, attn_implementation=attention.NAME if family else None)
         return build(checkpoint.config).to(device, dtype)
-    options: dict[str, Any] = {"dtype": dtype, "device_map": device, **NO_REMOTE_CODE}
+    files = ModelFiles(name, checkpoint.revision)
+    files.fetch_weights()
+    options: dict[str, Any] = {"dtype": dtype, "device_map": device, **files.from_cache, **NO_REMOTE_CODE}
     if is_gemma:
         options["device_map"] = spreading.device_map(checkpoint.config, device, dtype, to_train)
     elif family:
@@ -136,7 +140,7 @@ def load_model(
         from anchordlm.backbones.adapters import add_adapter
 
         with reading(f"the adapter '{checkpoint.adapter}'"):
-            add_adapter(model, checkpoint.adapter, family, dtype)
+            add_adapter(model, ModelFiles(checkpoint.adapter, checkpoint.adapter_revision), family, dtype)
     if second := checkpoint.denoiser:
         with reading(f"the denoiser of '{checkpoint.adapter or name}'"):
             add_denoiser(model, second.shape, dtype, second.coupling).load_state_dict(load_file(str(second.file)))

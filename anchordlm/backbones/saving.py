@@ -28,7 +28,8 @@ def save_backbone(
             config.save_pretrained(partial)
             adapter = get_peft_model_state_dict(model, first, save_embedding_layers=False)
             save_file({PREFIX + name: each for name, each in adapter.items()}, partial / "adapter_model.safetensors")
-            card = {**card, "base": model_identity(checkpoint.weights), "base_options": checkpoint.options}
+            base = model_identity(checkpoint.weights, checkpoint.revision)
+            card = {**card, "base": base, "base_options": checkpoint.options}
         else:
             model.save_pretrained(partial, state_dict=first, save_original_format=checkpoint.family is None)
             checkpoint.codec.tokenizer.save_pretrained(partial)

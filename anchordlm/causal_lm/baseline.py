@@ -11,6 +11,7 @@ class Completion(NamedTuple):
     text: str
     tokens: int | None = None
     flops: int | None = None
+    token_ids: Sequence[int] | None = None  # what a local model wrote, with its end token
 
 
 class NoReply(NamedTuple):
@@ -20,6 +21,7 @@ class NoReply(NamedTuple):
     tokens: int | None
     text: str = ""
     flops: None = None
+    token_ids: Sequence[int] = ()
 
 
 class Baseline(Protocol):

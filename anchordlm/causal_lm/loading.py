@@ -8,13 +8,16 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, Gene
 
 from anchordlm.utils.devices import pick_dtype
 from anchordlm.utils.errors import InputError
-from anchordlm.utils.hub import NO_REMOTE_CODE, context_limit, read_model_files, reading
+from anchordlm.utils.hub import NO_REMOTE_CODE, ModelFiles, context_limit, read_model_files, reading
 
 
 def load_causal_lm(name: str, device: torch.device, dtype: torch.dtype, revision: str | None = None) -> Any:
+    files = ModelFiles.open(name, revision)
+    files.fetch_small_files()
+    files.fetch_weights()
     with reading(f"the weights of '{name}'"):
         model = AutoModelForCausalLM.from_pretrained(
-            name, revision=revision, dtype=dtype, device_map=device, **NO_REMOTE_CODE
+            name, dtype=dtype, device_map=device, **files.from_cache, **NO_REMOTE_CODE
         )
     model.loss_type = model.loss_type or "ForCausalLM"  # transformers can't tell from GPT-2's class name, and warns
     model.get_output_embeddings().register_forward_pre_hook(_contiguous)
@@ -61,9 +64,9 @@ def _with_positions(_: Any, args: Any, inputs: dict[str, Any]) -> tuple[Any, dic
     return args, inputs | {"position_ids": positions_in(inputs["attention_mask"])}
 
 
-def describe_causal_lm(name: str, role: str = "policy") -> tuple[Any, int]:
+def describe_causal_lm(name: str, role: str = "policy", revision: str | None = None) -> tuple[Any, int]:
     """Its tokenizer and context limit, without its weights."""
-    config, tokenizer = read_model_files(name)
+    config, tokenizer = read_model_files(name, revision)
     is_masked_lm = any(architecture.endswith("MaskedLM") for architecture in config.architectures or [])
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or is_masked_lm or tokenizer.eos_token is None:
         raise InputError(f"The {role} '{name}' isn't a causal LM. Use one such as HuggingFaceTB/SmolLM2-135M-Instruct.")

@@ -75,9 +75,8 @@ class _Local(ABC):
         completions = []
         for prompt, ids, new in zip(prompts, given, self._generate(prompts, given, decoding, seeds), strict=True):
             size = next((size for size in range(1, len(new)) if self.codec.is_done(prompt, ids, new[:size])), len(new))
-            completions.append(
-                Completion(self.codec.decode(prompt, ids, new[:size]), size, self.cost.generation(len(ids), size))
-            )
+            text, flops = self.codec.decode(prompt, ids, new[:size]), self.cost.generation(len(ids), size)
+            completions.append(Completion(text, size, flops, new[:size]))
         return completions
 
     @abstractmethod

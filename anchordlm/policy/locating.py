@@ -3,11 +3,9 @@
 import json
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download, snapshot_download
-
 from anchordlm.policy.card import read_policy_card
 from anchordlm.utils.errors import InputError, UnreachableError
-from anchordlm.utils.hub import may_be_hub_id, reading
+from anchordlm.utils.hub import HubBusyError, ModelFiles, may_be_hub_id, reading
 from anchordlm.utils.storage import CARD
 
 
@@ -25,14 +23,19 @@ def find_policy(name: str | Path, revision: str | None = None, trust_remote_code
 
 def _download(name: str, revision: str | None, trust_remote_code: bool) -> Path:
     """The card comes first, so that nothing large is fetched for a model that is no policy."""
+    missing = f"'{name}' is no folder, and the hub gives no policy by that name"
     try:
-        folder = Path(hf_hub_download(name, CARD, revision=revision)).parent
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().splitlines()[0]
-        raise UnreachableError(f"'{name}' is no folder, and the hub gives no policy by that name ({cause})") from None
-    card = read_policy_card(folder)
+        files = ModelFiles.open(name, revision)
+        path = files.find(CARD)
+    except HubBusyError:
+        raise
+    except UnreachableError as error:
+        raise UnreachableError(f"{missing}. {error}") from None
+    if not path:
+        raise UnreachableError(f"{missing}: it has no {CARD} for it.")
+    card = read_policy_card(folder := Path(path).parent)
+    files.fetch_all()
     with reading(f"the policy '{name}'"):
-        folder = Path(snapshot_download(name, revision=folder.name))
         options = (json.loads(path.read_bytes()).get("base_options", {}) for path in folder.glob(f"*/{CARD}"))
         code = [*card.plugins, *(family for part in options if ":" in (family := part.get("family", "")))]
     if code and not trust_remote_code:

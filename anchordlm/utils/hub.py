@@ -1,15 +1,27 @@
-"""Read a model's small files, from the hub or a folder, without its weights."""
+"""Find and read a model's files, from the hub or a folder."""
 
 import hashlib
+import json
 import re
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
+from huggingface_hub import (
+    get_cached_repo_tree,
+    hf_hub_download,
+    is_offline_mode,
+    list_repo_files,
+    snapshot_download,
+    try_to_load_from_cache,
+)
+from huggingface_hub.errors import CachedRepoTreeNotFoundError, HfHubHTTPError, RemoteEntryNotFoundError
+from huggingface_hub.utils import httpx
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
-from transformers.utils import cached_file
 
 from anchordlm.utils.digests import digest
 from anchordlm.utils.errors import InputError, UnreachableError
@@ -18,6 +30,31 @@ from anchordlm.utils.storage import CARD, read_versioned
 # Left to itself on a GPU, transformers also fetches kernels from the hub and runs them.
 NO_REMOTE_CODE = {"trust_remote_code": False, "use_kernels": False}
 _SMALL_FILES = (".json", ".jinja", ".txt", ".model")  # a model's config and tokenizer
+_TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
+# These stand in for a missing tokenizer.json.
+_VOCABULARY_FILES = (
+    "vocab.txt",
+    "vocab.json",
+    "merges.txt",
+    "tokenizer.model",
+    "spiece.model",
+    "spm.model",
+    "sentencepiece.bpe.model",
+)
+# Both are in the order in which transformers and PEFT prefer them.
+_WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_DOWNLOADS = 8  # shards that are fetched at once
+_BUSY = (408, 429)
+
+
+class HubBusyError(UnreachableError):
+    """The hub has refused a file for now, so it is unknown whether the model has that file."""
 
 
 @contextmanager
@@ -31,17 +68,155 @@ def reading(what: str) -> Iterator[None]:
         raise InputError(f"Can't load {what}: {type(error).__name__}: {str(error).strip()[:400]}") from error
 
 
-def read_model_files(name: str, revision: str | None = None) -> tuple[PreTrainedConfig, Any]:
-    """The config and the tokenizer."""
-    if Path(name).is_dir() and not Path(name, "config.json").exists():
-        raise InputError(f"The folder {name} has no config.json. Name a folder with a whole model, not an adapter.")
+@dataclass(frozen=True)
+class ModelFiles:
+    """The files of a model's folder, or of one commit of a hub model.
+
+    Transformers takes a file that the hub fails to give for one that the model lacks. So each file is fetched here,
+    where such a failure is an error, and transformers then reads only the cache.
+    """
+
+    name: str
+    commit: str | None = None  # None for a folder
+
+    @classmethod
+    def open(cls, name: str, revision: str | None = None) -> Self:
+        """Ask the hub once which commit a name stands for. If it doesn't answer, the cache's commit is used."""
+        if Path(name).is_dir():
+            return cls(name)
+        if not may_be_hub_id(name):
+            raise InputError(f"Can't load the model. There is no folder '{name}'. Give a hub id or a model's folder.")
+        if revision and re.fullmatch(r"[0-9a-f]{40}", revision):
+            return cls(name, revision)
+        with asking_hub(name):
+            return cls(name, _find_commit(name, revision))
+
+    @property
+    def from_cache(self) -> dict[str, Any]:
+        """Keywords that keep `from_pretrained` to this commit's files in the cache."""
+        return {"revision": self.commit, "local_files_only": True} if self.commit else {}
+
+    def find(self, file: str) -> str | None:
+        """Return the path of a file, fetched if need be, or None if the model has no such file."""
+        if Path(self.name).is_dir():
+            return str(Path(self.name, file)) if Path(self.name, file).exists() else None
+        with asking_hub(self.name):
+            cached = try_to_load_from_cache(self.name, file, revision=self.commit)
+            if cached is not None or is_offline_mode():  # the cache also notes the files that a commit lacks
+                return cached if isinstance(cached, str) else None
+            try:
+                return hf_hub_download(self.name, file, revision=self.commit)
+            except RemoteEntryNotFoundError:
+                return None
+
+    def read_json(self, file: str) -> dict[str, Any] | None:
+        if not (path := self.find(file)):
+            return None
+        try:
+            return dict(json.loads(Path(path).read_bytes()))
+        except (ValueError, TypeError) as error:
+            raise InputError(f"{path} is damaged ({error}).") from None
+
+    def read_card(self, kind: str) -> dict[str, Any]:
+        """Return what anchordlm recorded in a folder that it saved. It is empty for any other model."""
+        path = self.find(CARD)
+        return read_versioned(Path(path), kind) if path else {}
+
+    def fetch_small_files(self) -> None:
+        """Fetch the tokenizer and then the config, so that a broken download leaves no model to load offline."""
+        for file in _TOKENIZER_FILES:
+            self.find(file)
+        if not self.find("tokenizer.json"):
+            for file in _VOCABULARY_FILES:
+                self.find(file)
+        self.find("generation_config.json")
+        self.find("config.json")
+
+    def fetch_weights(self) -> None:
+        """Fetch the weights of a model or an adapter, in the first format that it has."""
+        if self.find("adapter_config.json"):
+            next(filter(self.find, _ADAPTER_FILES), None)
+        if not self.find("config.json"):
+            return
+        if (file := next(filter(self.find, _WEIGHT_FILES), "")).endswith(".index.json"):
+            shards = set((self.read_json(file) or {}).get("weight_map", {}).values())
+            with ThreadPoolExecutor(_DOWNLOADS) as pool:
+                list(pool.map(self.find, shards))
+
+    def fetch_all(self) -> None:
+        """Fetch every file of a hub model."""
+        with asking_hub(self.name):
+            snapshot_download(self.name, revision=self.commit)
+            try:
+                get_cached_repo_tree(self.name, revision=self.commit)
+            except CachedRepoTreeNotFoundError:  # the hub gave no list of files, so the cache was taken as it is
+                if not is_offline_mode():
+                    for file in list_repo_files(self.name, revision=self.commit):
+                        self.find(file)
+
+    def read_config_and_tokenizer(self) -> tuple[PreTrainedConfig, Any]:
+        name = self.name
+        if Path(name).is_dir() and not self.find("config.json"):
+            raise InputError(f"The folder {name} has no config.json. Name a folder with a whole model, not an adapter.")
+        self.fetch_small_files()
+        try:
+            config = AutoConfig.from_pretrained(name, trust_remote_code=False, **self.from_cache)
+            return config, self.read_tokenizer(AutoTokenizer)
+        except (OSError, ValueError) as error:
+            kind = UnreachableError if isinstance(error, OSError) and may_be_hub_id(name) else InputError
+            raise kind(_cannot_load(name, error)) from None
+
+    def read_tokenizer(self, tokenizer_class: Any) -> Any:
+        """Load the tokenizer. Only one whose vocabulary is in a file of an unusual name has to ask the hub."""
+        is_cached = any(map(self.find, ("tokenizer.json", *_VOCABULARY_FILES)))
+        options = self.from_cache if is_cached else {"revision": self.commit}
+        return tokenizer_class.from_pretrained(self.name, trust_remote_code=False, **options)
+
+
+def _find_commit(name: str, revision: str | None) -> str | None:
+    """A file that is in the cache is asked for first, because it stands in at once if the hub doesn't answer."""
+    files = (CARD, "config.json", "adapter_config.json")
+    cached = [file for file in files if isinstance(try_to_load_from_cache(name, file, revision=revision), str)]
+    for file in cached if is_offline_mode() else dict.fromkeys([*cached, *files]):
+        try:
+            return Path(hf_hub_download(name, file, revision=revision)).parent.name
+        except RemoteEntryNotFoundError as error:
+            if commit := error.response.headers.get("X-Repo-Commit"):
+                return commit
+    return None
+
+
+@contextmanager
+def asking_hub(name: str) -> Iterator[None]:
+    """Turn the hub's failures into errors that tell a busy hub from a wrong name."""
     try:
-        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
-        return config, AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().splitlines()[0]
-        kind = UnreachableError if isinstance(error, OSError) and may_be_hub_id(name) else InputError
-        raise kind(f"Can't load the model '{name}'. Give a hub id or a model's folder. Cause: {cause}") from None
+        yield
+    except InputError:
+        raise
+    except (OSError, ValueError, httpx.TransportError) as error:
+        cause = error if isinstance(error, HfHubHTTPError) else error.__cause__ or error
+        if isinstance(cause, HfHubHTTPError) and ((status := cause.response.status_code) in _BUSY or status >= 500):
+            asked = cause.response.request.url.path.rpartition("/")[2]
+            raise HubBusyError(
+                f"The hub is busy or down: it answered {status} when asked for {asked} of '{name}'. Try again later. "
+                "If the whole model is in the hub's cache, you can set HF_HUB_OFFLINE=1."
+            ) from None
+        if isinstance(cause, httpx.TransportError):
+            raise UnreachableError(
+                f"Can't load the model '{name}', since the hub can't be reached ({cause!r:.200}). If the whole model "
+                "is in the hub's cache, you can set HF_HUB_OFFLINE=1."
+            ) from None
+        raise UnreachableError(_cannot_load(name, error)) from None
+
+
+def _cannot_load(name: str, error: Exception) -> str:
+    cause = str(error).strip().partition("\n")[0]
+    return f"Can't load the model '{name}'. Give a hub id or a model's folder. Cause: {cause}"
+
+
+def read_model_files(name: str, revision: str | None = None) -> tuple[PreTrainedConfig, Any]:
+    """Read a model's config and tokenizer."""
+    return ModelFiles.open(name, revision).read_config_and_tokenizer()
 
 
 def may_be_hub_id(name: str) -> bool:
@@ -50,31 +225,12 @@ def may_be_hub_id(name: str) -> bool:
 
 def find_file(name: str, file: str) -> str | None:
     """The path of one of a model's files, fetched if need be. None if the model has no such file."""
-    if not Path(name).is_dir() and not may_be_hub_id(name):
-        raise InputError(f"There is no folder '{name}'. Give a hub id or a model's folder.")
-    if Path(name).is_dir():
-        return str(Path(name, file)) if Path(name, file).exists() else None
-    try:
-        return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().splitlines()[0]
-        raise UnreachableError(
-            f"Can't load the model '{name}'. Give a hub id or a model's folder. Cause: {cause}"
-        ) from None
-
-
-def read_card(name: str, kind: str) -> dict[str, Any]:
-    """What anchordlm recorded in a folder that it saved; empty for any other model."""
-    path = find_file(name, CARD)
-    return read_versioned(Path(path), kind) if path else {}
+    return ModelFiles.open(name).find(file)
 
 
 def hub_revision(name: str) -> str | None:
     """The commit that a hub id stands for, which names its folder in the hub's cache."""
-    if Path(name).is_dir():
-        return None
-    files = (find_file(name, file) for file in ("config.json", "adapter_config.json", CARD))
-    return Path(str(next(filter(None, files), None))).parent.name
+    return ModelFiles.open(name).commit
 
 
 def in_hub_cache(name: str) -> tuple[str, str] | None:
@@ -83,9 +239,9 @@ def in_hub_cache(name: str) -> tuple[str, str] | None:
     return (found[1].replace("--", "/"), found[2]) if found else None
 
 
-def model_identity(name: str) -> str:
+def model_identity(name: str, revision: str | None = None) -> str:
     """Stays the same when a folder moves, and changes with its weights or with a hub model's revision."""
-    return weights_digest(Path(name)) if Path(name).is_dir() else f"{name}@{hub_revision(name)}"
+    return weights_digest(Path(name)) if Path(name).is_dir() else f"{name}@{revision or hub_revision(name)}"
 
 
 def weights_digest(folder: Path) -> str:

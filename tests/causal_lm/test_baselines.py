@@ -62,7 +62,7 @@ def test_an_endpoint_is_retried_when_it_asks_and_gets_the_settings(server, waits
     monkeypatch.setenv("KEY", "secret")
     server.script = [(429, {}), (503, {})]
     settings = Endpoint(url=server.url, key_variable="KEY", body={"top_p": None, "extra": 1})
-    assert endpoint.Remote("m", settings, None).write(["hi"], Decoding(length=9), [5]) == [("ok", 7, None)]
+    assert endpoint.Remote("m", settings, None).write(["hi"], Decoding(length=9), [5]) == [("ok", 7, None, None)]
     body = {"model": "m", "messages": [{"role": "user", "content": "hi"}], "max_tokens": 9, "temperature": 0, "seed": 5}
     assert server.seen == [("/v1/chat/completions", "Bearer secret", {**body, "extra": 1})] * 3
     assert sum(waits) == 6
@@ -194,4 +194,5 @@ def test_vllm_is_given_the_same_tokens_and_each_rows_seed(model_folder, monkeypa
     stand_in = SimpleNamespace(LLM=lambda *_, **__: SimpleNamespace(generate=generate), SamplingParams=dict)
     monkeypatch.setitem(sys.modules, "vllm", stand_in)
     (written,) = Vllm(model_folder("llama"), None, *CPU, 64).write(["a + b"], Decoding(length=6, temperature=0.5), [4])
-    assert written == ("a + b", 3, Transformers(model_folder("llama"), None, *CPU).cost.generation(3, 3))
+    local = Transformers(model_folder("llama"), None, *CPU)
+    assert written == ("a + b", 3, local.cost.generation(3, 3), local.codec.encode("a + b", 6))

@@ -144,14 +144,13 @@ def test_half_precision_rounds_neither_what_is_trained_nor_the_rotary_frequencie
     assert halved.model.denoiser.rotary_emb.inv_freq.dtype == torch.float32 and halved.logits(IDS).isfinite().all()
 
 
-def test_a_changed_base_model_is_noticed(run, code, model_folder, tmp_path, caplog):
+def test_a_changed_base_model_is_refused(run, code, model_folder, tmp_path):
     base = shutil.copytree(model_folder("bert"), tmp_path / "base")
     folder = run(f"backbone.model={base}", *code, "finetune.lora={}", "finetune.steps=0")
     describe(str(folder))
-    assert "other weights" not in caplog.text
     shutil.copy(Path(model_folder("roberta"), "model.safetensors"), base)
-    describe(str(folder))
-    assert "other weights" in caplog.text
+    with pytest.raises(InputError, match="other weights"):
+        describe(str(folder))
 
 
 @pytest.mark.parametrize(
