@@ -8,6 +8,7 @@ from zipfile import is_zipfile
 from safetensors import SafetensorError, safe_open
 
 from anchordlm.utils import distributed
+from anchordlm.utils.errors import InputError
 from anchordlm.utils.logging import log
 from anchordlm.utils.storage import write_text
 
@@ -17,7 +18,11 @@ COMPLETE = "complete"  # Trainer writes a checkpoint file by file; this marks a 
 def newest_step(checkpoints: Path) -> int:
     """That of the newest whole checkpoint, or 0. Those that aren't whole are removed."""
     step = 0
-    for checkpoint in checkpoints.glob("checkpoint-*"):
+    for checkpoint in filter(Path.is_dir, checkpoints.glob("checkpoint-*")):
+        if not checkpoint.name.removeprefix("checkpoint-").isdecimal():
+            raise InputError(
+                f"Training would take {checkpoint} for an old checkpoint, and delete it. Move it out of that folder."
+            )
         if _is_whole(checkpoint):
             step = max(step, int(checkpoint.name.removeprefix("checkpoint-")))
         else:

@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from anchordlm.utils.errors import InputError, StorageError
@@ -17,6 +18,7 @@ VALIDATION = "validation.jsonl"
 EVALUATION = "checkpoints/evaluation"
 BEFORE_RL = "before_rl"
 COMPARISON = "comparison"
+_SCRATCH = re.compile(r"\.anchordlm-\w{8}\.partial")
 _UNWRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM)
 FORMAT_VERSIONS = {
     "comparison": 1,
@@ -34,13 +36,26 @@ FORMAT_VERSIONS = {
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """A scratch path to write a file or folder to. It becomes `path` when the block ends well."""
-    partial = path.with_name(path.name + ".partial")
-    shutil.rmtree(partial, ignore_errors=True)
+    """A scratch path to write a file or folder to. It becomes `path` when the block ends well.
+
+    It lies in a new folder with a random name, so it can't be anyone else's.
+    """
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        yield partial
-        partial.replace(path)
+        with TemporaryDirectory(".partial", ".anchordlm-", path.parent, ignore_cleanup_errors=True) as scratch:
+            yield (partial := Path(scratch, path.name))
+            partial.replace(path)
+
+
+def is_scratch(path: Path) -> bool:
+    """Whether it is a folder of `atomic`'s, as a kill may leave behind."""
+    return bool(_SCRATCH.fullmatch(path.name))
+
+
+def remove_scratch(folder: Path) -> None:
+    """Remove what killed writes have left anywhere in a folder. The caller must hold the folder's lock."""
+    for path in list(filter(is_scratch, folder.rglob(".anchordlm-*"))):
+        shutil.rmtree(path, ignore_errors=True)
 
 
 @contextmanager
@@ -52,7 +67,8 @@ def writing(path: Path) -> Iterator[None]:
         raise
     except Exception as error:
         if isinstance(error, OSError) and error.errno in _UNWRITABLE:
-            where, cause = str(error.filename or path).removesuffix(".partial"), error.strerror
+            where, cause = str(error.filename or path), error.strerror
+            where = str(path) if _SCRATCH.search(where) else where
         elif failed := re.search(
             r"[\w ]+(?= \(os error (?:27|28|30|122)\))|PytorchStreamWriter|unexpected pos \d", str(error)
         ):

@@ -1,6 +1,8 @@
 """Give a run's last stage more steps. What the shorter run produced stays, under a name with its steps."""
 
-import shutil
+import os
+from collections.abc import Sequence
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -34,16 +36,24 @@ def _numbers(folder: Path, name: str) -> list[int]:
     return [int(ending) for ending in endings if ending.isdecimal()]
 
 
+def unused_names(paths: Sequence[Path], tag: str) -> dict[Path, Path]:
+    """For each path that exists, NAME-TAG beside it. If any of those is taken, NAME-TAG-2, and so on."""
+    tags = (tag if number == 1 else f"{tag}-{number}" for number in count(1))
+    choices = ({path: path.with_stem(f"{path.stem}-{each}") for path in paths if path.exists()} for each in tags)
+    return next(names for names in choices if not any(map(os.path.lexists, names.values())))
+
+
 def reopened(folder: Path, card: dict[str, Any], stage: str, recipe: Recipe) -> dict[str, Any]:
     """Returns the run's new card. Until that is saved, calling this again does no harm."""
     before, steps = card["recipe"][stage]["steps"], getattr(recipe, stage).steps
     trained = _trained(stage)
+    names = ("results.json", "rollouts.jsonl", trained) if stage == "grpo" else (MEASURES, trained)
+    kept = unused_names([folder / name for name in names], str(before))
     if (folder / trained).exists():
-        log.info("Extending %s to %d steps. The %s of %d steps stays as %s-%d.", stage, steps, *[trained, before] * 2)
-    for name in ("results.json", "rollouts.jsonl", trained) if stage == "grpo" else (MEASURES, trained):
-        if (path := folder / name).exists():
-            shutil.rmtree(kept := path.with_stem(f"{path.stem}-{before}"), ignore_errors=True)
-            path.replace(kept)
+        where = kept[folder / trained].name
+        log.info("Extending %s to %d steps. The %s of %d steps stays as %s.", stage, steps, trained, before, where)
+    for path, new_path in kept.items():
+        path.rename(new_path)
     for arm in find_arms(recipe.evaluation.arms):
         for suffix in ("", "_search") if arm.needs_policy or arm.is_tuned else ():
             (folder / EVALUATION / f"{arm.name}{suffix}.jsonl").unlink(missing_ok=True)

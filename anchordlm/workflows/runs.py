@@ -18,7 +18,15 @@ from anchordlm.utils.digests import digest
 from anchordlm.utils.errors import InputError, RewardError
 from anchordlm.utils.hub import model_digests
 from anchordlm.utils.logging import log
-from anchordlm.utils.storage import CARD, read_versioned, write_text, write_versioned, writing
+from anchordlm.utils.storage import (
+    CARD,
+    is_scratch,
+    read_versioned,
+    remove_scratch,
+    write_text,
+    write_versioned,
+    writing,
+)
 from anchordlm.workflows.extending import longer_stage, reopened
 from anchordlm.workflows.restating import trained_with
 from anchordlm.workflows.run_identity import (
@@ -163,21 +171,28 @@ def open_pilot(folder: Path) -> Iterator[None]:
 
 def stored_card(folder: Path, kind: str) -> dict[str, Any] | None:
     """None for a new or empty folder."""
-    ours = (_LOCK, CARD + ".partial")
-    if not folder.exists() or (folder.is_dir() and all(item.name in ours for item in folder.iterdir())):
+    if not folder.exists() or (folder.is_dir() and all(map(_is_left_over, folder.iterdir()))):
         return None
     if not (folder / CARD).exists():
         raise InputError(f"{folder} already exists and isn't a run folder. Choose a new or empty folder for --out.")
     return read_versioned(folder / CARD, kind)
 
 
+def _is_left_over(path: Path) -> bool:
+    """Whether a command that was killed before it had written the folder's card may have left it."""
+    return path.name in (_LOCK, CARD + ".partial") or is_scratch(path)
+
+
 def _lock(folder: Path, named_by: str = "--out") -> AbstractContextManager[Any]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        return FileLock(folder / _LOCK).acquire(timeout=0)
+        lock = FileLock(folder / _LOCK).acquire(timeout=0)
     except Timeout:
         raise InputError(
             f"Another process is running in {folder}. Wait for it, or choose another {named_by}."
         ) from None
     except OSError as error:
         raise InputError(f"Can't write to {folder}: {error.strerror}. Choose another {named_by}.") from None
+    if named_by == "--out":  # a cache may be any folder, however large
+        remove_scratch(folder)
+    return lock

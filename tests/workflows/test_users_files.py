@@ -1,0 +1,76 @@
+"""Nothing that isn't anchordlm's own is deleted or overwritten."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from anchordlm import InputError, load_policy, load_recipe
+from anchordlm.training.checkpoints import newest_step
+from anchordlm.utils.storage import atomic, write_text
+from anchordlm.workflows.export import export
+from anchordlm.workflows.extending import reopened
+from anchordlm.workflows.runs import open_pilot, stored_card
+
+RUN = Path(__file__).parents[1] / "stored/v6"
+
+
+def test_an_export_leaves_a_folder_beside_it_alone(tmp_path):
+    (tmp_path / "pol.partial").mkdir()
+    (tmp_path / "pol.partial/notes.txt").write_text("mine")
+    export(RUN, tmp_path / "pol")
+    assert (tmp_path / "pol.partial/notes.txt").read_text() == "mine"
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["pol", "pol.partial"]
+
+
+def test_a_write_touches_neither_a_file_beside_it_nor_one_that_a_link_leads_to(tmp_path):
+    for name in ("a.partial", "theirs"):
+        (tmp_path / name).write_text("mine")
+    for name in ("b", "b.partial"):
+        (tmp_path / name).symlink_to(tmp_path / "theirs")
+    for name in "ab":
+        write_text(tmp_path / name, "ours")
+    texts = {path.name: path.read_text() for path in tmp_path.iterdir()}
+    assert texts == {"a": "ours", "b": "ours", "a.partial": "mine", "b.partial": "mine", "theirs": "mine"}
+
+
+def test_a_write_that_fails_leaves_nothing(tmp_path):
+    with pytest.raises(KeyboardInterrupt), atomic(tmp_path / "model") as unfinished:
+        unfinished.mkdir()
+        raise KeyboardInterrupt
+    assert not list(tmp_path.iterdir())
+
+
+def test_what_a_killed_write_left_is_removed_by_the_next_command(tmp_path):
+    with atomic(tmp_path / "elsewhere/anchordlm.json") as unfinished:
+        unfinished.write_text("{")
+        left = shutil.copytree(unfinished.parent, tmp_path / "out" / unfinished.parent.name)
+    with open_pilot(tmp_path / "out"):
+        assert not left.exists()
+
+
+def test_a_policy_is_saved_through_a_link_to_an_empty_folder(tmp_path):
+    (tmp_path / "disk").mkdir()
+    (tmp_path / "link").symlink_to(tmp_path / "disk")
+    load_policy(RUN).save(tmp_path / "link")
+    assert (tmp_path / "link").is_symlink() and (tmp_path / "disk/anchordlm.json").exists()
+
+
+def test_more_steps_leave_a_users_own_copies_alone(tmp_path):
+    run = shutil.copytree(RUN, tmp_path / "run")
+    steps = load_recipe(run / "recipe.yaml").grpo.steps
+    (run / f"policy-{steps}").mkdir()
+    for name in (f"policy-{steps}/notes.txt", f"results-{steps}.json"):
+        (run / name).write_text("mine")
+    reopened(run, stored_card(run, "run"), "grpo", load_recipe(run / "recipe.yaml", [f"grpo.steps={steps + 1}"]))
+    assert (run / f"policy-{steps}/notes.txt").read_text() == (run / f"results-{steps}.json").read_text() == "mine"
+    assert (run / f"results-{steps}-2.json").read_bytes() == (RUN / "results.json").read_bytes()
+    assert (run / f"policy-{steps}-2/scorer.safetensors").exists()
+
+
+@pytest.mark.parametrize("name", ["checkpoint-best", "checkpoint-4.bak"])
+def test_a_users_copy_of_a_checkpoint_is_not_deleted(tmp_path, name):
+    (tmp_path / name).mkdir()
+    with pytest.raises(InputError, match="Move it"):
+        newest_step(tmp_path)
+    assert (tmp_path / name).exists()
