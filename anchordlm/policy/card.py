@@ -1,6 +1,8 @@
 """What a saved policy says of itself."""
 
-from collections.abc import Callable, Iterable
+import json
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,7 +15,8 @@ from anchordlm.core.limits import AnchorLimits
 from anchordlm.policy.guesser import Guesser
 from anchordlm.policy.kind import PolicyKind, Writer
 from anchordlm.policy.settings import SCORER, KindSettings, ScorerSettings
-from anchordlm.utils.errors import InputError
+from anchordlm.utils.errors import InputError, UnreachableError
+from anchordlm.utils.hub import find_file, hub_revision, may_be_hub_id, model_identity, weights_digest
 from anchordlm.utils.plugins import find_class
 from anchordlm.utils.storage import CARD, read_versioned
 from anchordlm.utils.validation import Settings, validate
@@ -36,6 +39,9 @@ class PolicyCard(Settings):
     guesses: int = 0  # a guesser's beam width
     policy_kind: str | None = None  # before format 3, `guesses` alone told the kind
     scorer: ScorerSettings | None = None
+    # What tells a model from one that was retrained under its name. Earlier releases didn't record these.
+    backbone_weights: dict[str, str] = Field(default_factory=dict)  # of a local `model`, and of any `adapter`
+    base_weights: str | None = None  # of a local base model
 
     @property
     def kind(self) -> str:
@@ -75,9 +81,51 @@ class PolicyCard(Settings):
                 source["options"] = option(f"source_{index}", source["options"])
         return validate(type(self), fields)
 
-    def check_backbone_is_there(self) -> None:
+    def check_backbone_is_there(self, option: str = "--backbone") -> None:
         if Path(self.backbone).is_absolute() and not Path(self.backbone).is_dir():
-            raise InputError(f"The policy's backbone is no longer in {self.backbone}. Name it with --backbone.")
+            raise InputError(f"The policy's backbone is no longer in {self.backbone}. Name it with {option}.")
+
+    def check_backbone(self, option: str = "--backbone") -> None:
+        """Refuse a backbone that has been retrained in place, or has a new revision on the hub, since the policy was.
+
+        `option` is how the user can name a backbone here. One that can't be found is left to whatever loads it.
+        """
+        if not _can_be_read(self.backbone):
+            return
+        with suppress(UnreachableError):
+            parts = _backbone_parts(self.backbone, self.backbone_options)
+            for part, weights in _identities(parts).items():
+                if self.backbone_weights.get(part, weights) != weights:
+                    raise InputError(
+                        f"The policy's backbone has changed: {parts[part]} holds other weights than those that the "
+                        f"policy was trained for. Name a copy of the old backbone with {option}, or name the changed "
+                        "one there to use it anyway."
+                    )
+            model, revision = parts["model"], self.backbone_revision
+            if revision and _can_be_read(model) and (now := hub_revision(model)) not in (None, revision):
+                raise InputError(
+                    f"The policy was trained for {model} at revision {revision}, and the hub's is {now} now. Name the "
+                    f"folder that `hf download {model} --revision {revision}` prints with {option}, or name "
+                    f"{self.backbone} there to use the new revision anyway."
+                )
+
+    def is_for(self, backbone: str) -> bool:
+        """Whether this hub id or folder is the one that the policy names as its backbone."""
+        return backbone == self.backbone or Path(backbone).resolve() == Path(self.backbone).resolve()
+
+    def check_base_model(self) -> None:
+        """Refuse a local base model that has been retrained in place. One on the hub is loaded at its revision."""
+        is_needed = self.lora or self.scorer
+        if is_needed and self.base_weights and local_weights(self.base_model) not in (None, self.base_weights):
+            raise InputError(
+                f"The policy's base model has changed: {self.base_model} holds other weights than those that the "
+                "policy was trained from. Restore them, or train the policy again."
+            )
+
+    def with_present_weights(self) -> Self:
+        """The card with the weights that its models have now."""
+        backbone = _identities(_backbone_parts(self.backbone, self.backbone_options))
+        return self.model_copy(update={"backbone_weights": backbone, "base_weights": local_weights(self.base_model)})
 
     def for_backbone(self, backbone: Backbone) -> Self:
         return self.model_copy(update=backbone_fields(backbone))
@@ -91,7 +139,42 @@ def load_kind(settings: KindSettings) -> PolicyKind:
 
 def backbone_fields(backbone: Backbone) -> dict[str, Any]:
     options = backbone.options | {key: portable(value) for key, value in backbone.options.items() if key == "adapter"}
-    return {"backbone": portable(backbone.name), "backbone_revision": backbone.revision, "backbone_options": options}
+    weights: dict[str, str] = {}
+    with suppress(UnreachableError):  # a backbone that was built in memory may have any name
+        weights = _identities(_backbone_parts(backbone.name, options))
+    return {
+        "backbone": portable(backbone.name),
+        "backbone_revision": backbone.revision,
+        "backbone_options": options,
+        "backbone_weights": weights,
+    }
+
+
+def _backbone_parts(name: str, options: Mapping[str, Any]) -> dict[str, str]:
+    """The hub ids or folders of a backbone's whole model and of any adapter. `name` may itself be the adapter."""
+    if adapter := options.get("adapter"):
+        return {"model": name, "adapter": adapter}
+    if _can_be_read(name) and not find_file(name, "config.json") and (file := find_file(name, "adapter_config.json")):
+        return {"model": json.loads(Path(file).read_bytes())["base_model_name_or_path"], "adapter": name}
+    return {"model": name}
+
+
+def _identities(parts: Mapping[str, str]) -> dict[str, str]:
+    """A whole model on the hub is left out, since the card has its revision."""
+    return {
+        part: model_identity(name)
+        for part, name in parts.items()
+        if Path(name).is_dir() or (part == "adapter" and _can_be_read(name))
+    }
+
+
+def _can_be_read(name: str) -> bool:
+    return name != SCRATCH and (Path(name).is_dir() or may_be_hub_id(name))
+
+
+def local_weights(name: str) -> str | None:
+    """The digest of the weights in a model's folder. None for a hub id."""
+    return weights_digest(Path(name)) if name != SCRATCH and Path(name).is_dir() else None
 
 
 def portable(name: str) -> str:
@@ -110,7 +193,8 @@ def read_policy_card(folder: Path) -> PolicyCard:
     card = validate(PolicyCard, {key: fields[key] for key in PolicyCard.model_fields if key in fields})
     if fields.get("exported"):
         return card.with_paths(lambda _, name: f"{folder.absolute()}/{name[2:]}" if name.startswith("./") else name)
-    beside = folder.resolve().parent / "backbone"
-    if Path(card.backbone).name == beside.name and (beside / CARD).exists() and (beside.parent / CARD).exists():
+    run, named = folder.resolve().parent, Path(card.backbone)
+    beside = run.joinpath(*named.parts[-3:]) if named.match("rounds/*/backbone") else run / "backbone"
+    if named.name == beside.name and (beside / CARD).exists() and (run / CARD).exists():
         return card.model_copy(update={"backbone": str(beside)})
     return card

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
@@ -30,7 +31,7 @@ from anchordlm.core.limits import AnchorLimits
 from anchordlm.core.task import Task
 from anchordlm.denoising.memo import Memo
 from anchordlm.policy.beam_search import Guesses
-from anchordlm.policy.card import PolicyCard, backbone_fields, load_kind, portable, read_policy_card
+from anchordlm.policy.card import PolicyCard, backbone_fields, load_kind, local_weights, portable, read_policy_card
 from anchordlm.policy.features import describe
 from anchordlm.policy.format import Proposal, is_barred
 from anchordlm.policy.guesser import Guesser
@@ -52,6 +53,7 @@ from anchordlm.utils.storage import CARD, atomic, write_versioned
 from anchordlm.utils.validation import validate
 
 _BATCH_SIZE = 16  # prompts that a causal LM reads at once
+_BACKBONE_OPTION = "load_policy's `backbone=` (in a command, --backbone)"
 
 
 @dataclass(repr=False, eq=False)
@@ -63,6 +65,7 @@ class Policy:
     card: PolicyCard
     scorer: Scorer | None = None
     training_tasks: TrainingTasks = field(default_factory=TrainingTasks)
+    _checked: WeakSet[Backbone] = field(default_factory=WeakSet, init=False)  # the backbones that `propose` has seen
 
     @classmethod
     def from_model(
@@ -158,6 +161,9 @@ class Policy:
             The `anchors` for `denoise`: a list for each prompt, which is empty where the proposal was invalid.
             At a hole of unknown length the list also has the `length` that the policy chose, and `denoise` uses it.
         """
+        if backbone not in self._checked and self.card.is_for(backbone.name):
+            self.card.check_backbone(_BACKBONE_OPTION)  # it may have been retrained since the policy was loaded
+            self._checked.add(backbone)
         proposals = self.proposals(backbone, prompts, decoding)
         return [ProposedAnchors(proposal.anchors, proposal.length) for proposal in proposals]
 
@@ -225,8 +231,9 @@ class Policy:
         """
         if Path(folder).is_file() or any(Path(folder).glob("*")):
             raise InputError(f"{folder} isn't an empty folder. Save the policy to a new one.")
+        folder = Path(folder).resolve()  # it may be a link to an empty folder
         if self.scorer:
-            with atomic(Path(folder)) as unfinished:
+            with atomic(folder) as unfinished:
                 unfinished.mkdir()
                 self.complete(unfinished)
             return
@@ -235,7 +242,7 @@ class Policy:
             raise InputError("A trainer has added an adapter to the model. Set policy.model = trainer.model, and save.")
         is_lora = has_adapter and self.card.lora and self.card.base_model != SCRATCH
         model = deepcopy(self.model).merge_and_unload() if has_adapter and not is_lora else self.model
-        with atomic(Path(folder)) as unfinished:
+        with atomic(folder) as unfinished:
             model.save_pretrained(unfinished, **({"selected_adapters": ["default"]} if is_lora else {}))
             self.tokenizer.save_pretrained(unfinished)
             self.training_tasks.save(unfinished)
@@ -263,6 +270,7 @@ def new_policy(model: Any, tokenizer: Any, settings: PolicySettings, backbone: B
     card = PolicyCard(
         base_model=settings.model,
         base_revision=None if settings.model == SCRATCH else hub_revision(settings.model),
+        base_weights=local_weights(settings.model),
         lora=isinstance(model, PeftModel),
         decoding=decoding,
         limits=settings.limits,
@@ -299,7 +307,8 @@ def load_policy(
         folder: What `Policy.save` or `anchordlm export` wrote, a finished run's folder, or a hub id.
         device: By default a GPU, if there is one.
         trainable: Whether a LoRA adapter is to be trained further.
-        backbone: The hub id or folder to give as the policy's `backbone`, in place of one that has moved.
+        backbone: The hub id or folder to give as the policy's `backbone`, in place of one that has moved. Without
+            it, a backbone that has been retrained in place, or has a new revision on the hub, is refused.
         revision: A branch, tag or commit of the hub id.
         trust_remote_code: Whether a policy from the hub may run its own kind, source of candidates or family.
 
@@ -309,9 +318,10 @@ def load_policy(
     """
     folder, device = find_policy(folder, revision, trust_remote_code), pick_device(device)
     card = read_policy_card(folder)
+    card.check_base_model()
     if backbone is not None:
         name = backbone.name if isinstance(backbone, Backbone) else str(backbone)
-        card = card.model_copy(update={"backbone": portable(name), "backbone_revision": None})
+        card = card.model_copy(update={"backbone": portable(name), "backbone_revision": None, "backbone_weights": {}})
     scorer = Scorer.load(folder) if card.scorer else None
     policy = partial(Policy, card=card, scorer=scorer, training_tasks=TrainingTasks.load(folder))
     if scorer and card.base_model == SCRATCH:

@@ -52,6 +52,7 @@ class Env(EnvSettings):
 class PolicyEntry(Settings):
     folder: str
     label: str | None = None
+    backbone: str | None = None  # taken as its own, in place of one that has moved or been retrained
 
     @property
     def title(self) -> str:

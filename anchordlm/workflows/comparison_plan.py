@@ -25,7 +25,7 @@ from anchordlm.evaluation.arms import ARMS, Templated, find_arms
 from anchordlm.evaluation.settings import Entry
 from anchordlm.evaluation.specs import Cell, EnvSpec, ModelSpec, PolicySpec, prompt_template, runnable_arms
 from anchordlm.evaluation.tuned_arms import MatchedCompute, Untrained
-from anchordlm.policy.card import read_policy_card
+from anchordlm.policy.card import portable, read_policy_card
 from anchordlm.policy.locating import find_policy
 from anchordlm.policy.sources import source_identity
 from anchordlm.policy.training_tasks import TrainingTasks
@@ -119,7 +119,13 @@ class Plan:
 
     def _policy_spec(self, entry: PolicyEntry) -> PolicySpec:
         folder = find_policy(entry.folder)
-        policy = PolicySpec(entry.title, folder, read_policy_card(folder))
+        card = read_policy_card(folder)
+        card.check_base_model()
+        if entry.backbone:
+            card = card.model_copy(update={"backbone": portable(entry.backbone)})
+        elif any(card.is_for(backbone.model) for backbone in self.recipe.backbones):
+            card.check_backbone(f"policies.{self.recipe.policies.index(entry)}.backbone (the equal of --backbone)")
+        policy = PolicySpec(entry.title, folder, card)
         self.policy_digests[policy] = "".join(
             model_digest(path) for path in (folder, policy.warm_start) if path.is_dir()
         )

@@ -33,15 +33,24 @@ def export(policy: str | Path, out: Path, backbone: str | None = None) -> Path:
         if not (card.lora or card.scorer):  # it has all its weights, so this only says where they began
             card = card.model_copy(update={"base_model": _without_path(card.base_model)})
         card = card.with_paths(partial(_with_model, unfinished), partial(_with_data, unfinished))
-        write_versioned(unfinished / CARD, "policy", card.model_dump() | {"exported": True})
+        _write_card(unfinished, card)
         write_text(unfinished / "README.md", model_card(out.name, card, folder, is_replaced=bool(backbone)))
     return out
 
 
+def _write_card(folder: Path, card: PolicyCard) -> None:
+    """The weights are recorded as they are in the copies, which lack the files of training."""
+    write_versioned(folder / CARD, "policy", fields := card.model_dump() | {"exported": True})
+    weights = read_policy_card(folder).with_present_weights().model_dump(include={"backbone_weights", "base_weights"})
+    write_versioned(folder / CARD, "policy", fields | weights)
+
+
 def _with_whole_backbone(card: PolicyCard, folder: Path, backbone: str | None) -> PolicyCard:
     """A backbone that is an adapter becomes its base model, with that adapter as an option."""
+    card.check_base_model()
     if not backbone:
         card.check_backbone_is_there()
+        card.check_backbone()
     options: dict[str, Any] = card.backbone_options
     checkpoint = describe(backbone or card.backbone, *map(options.get, ("family", "adapter", "chat")))
     check_width(folder, checkpoint.config)

@@ -24,6 +24,9 @@ def with_start(recipe: Recipe) -> Recipe:
     if not (policy := recipe.policy) or not (name := policy.start or _unless_a_model(policy.model)):
         return recipe
     card = read_policy_card(folder := find_policy(name))
+    card.check_base_model()
+    if card.is_for(recipe.backbone.model):
+        card.check_backbone(f"--backbone in `anchordlm export {name}`, and start from that export")
     kind = card.kind
     if policy.kind and Path(policy.kind).name != Path(kind).name:
         raise InputError(f"policy.kind is {policy.kind}, but the policy in {name} is a {kind}. Leave policy.kind out.")

@@ -1,0 +1,107 @@
+"""A policy is never paired, without a word, with a model that has changed since it was trained."""
+
+import json
+import shutil
+
+import pytest
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForMaskedLM
+
+from anchordlm import Decoding, InputError, Policy, load_backbone, load_comparison, load_policy, load_recipe
+from anchordlm.rewards.grader import Grader
+from anchordlm.workflows.comparison_plan import Plan
+from anchordlm.workflows.export import export
+from anchordlm.workflows.starting_policy import with_start
+
+
+def retrain(folder):
+    (file,) = folder.glob("*.safetensors")
+    save_file({name: weight + 0.01 for name, weight in load_file(file).items()}, file, {"format": "pt"})
+
+
+@pytest.fixture
+def saved(tmp_path, model_folder):
+    """saved(backbone) is the folder of a LoRA policy. Its models are tmp_path's `base`, `bert` and `adapter`."""
+    shutil.copytree(model_folder("llama"), tmp_path / "base")
+    shutil.copytree(model_folder("bert"), tmp_path / "bert")
+    (tmp_path / "bert/training_args.bin").write_text("an export leaves this out")
+    model = AutoModelForMaskedLM.from_pretrained(str(tmp_path / "bert"))
+    get_peft_model(model, LoraConfig(r=2, target_modules=["query"])).save_pretrained(tmp_path / "adapter")
+
+    def save(name=tmp_path / "bert", **options):
+        backbone = load_backbone(name, **options)
+        Policy.from_model(tmp_path / "base", backbone, Decoding(length=4), lora={"rank": 2}).save(tmp_path / "policy")
+        return tmp_path / "policy"
+
+    return save
+
+
+def plan(policy, backbone):
+    envs = [{"name": "generated", "train": 1, "validation": 1, "test": 1}]
+    recipe = load_comparison({"envs": envs, "backbones": [backbone], "policies": [policy], "arms": ["policy"]})
+    return Plan(recipe, Grader(recipe.rewards))
+
+
+def start(policy, backbone):
+    return with_start(
+        load_recipe({"env": {"name": "generated"}, "backbone": {"model": backbone}, "policy": {"start": policy}})
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "adapter", "changed"),
+    [("bert", None, "bert"), ("bert", "adapter", "adapter"), ("adapter", None, "adapter"), ("adapter", None, "bert")],
+)
+def test_a_backbone_that_was_retrained_in_place_is_refused_until_it_is_named(saved, tmp_path, name, adapter, changed):
+    backbone, options = tmp_path / name, {"adapter": tmp_path / adapter} if adapter else {}
+    folder = saved(backbone, **options)
+    loaded_before = load_policy(folder)
+    retrain(tmp_path / changed)
+    retrained = load_backbone(backbone, **options)
+    for use in (
+        lambda: loaded_before.propose(retrained, ["x"]),
+        lambda: export(folder, tmp_path / "out"),
+        lambda: plan(folder, backbone),
+        lambda: start(folder, backbone),
+    ):
+        with pytest.raises(InputError, match=rf"{changed} holds other weights.*--backbone"):
+            use()
+    assert not (tmp_path / "out").exists()
+    assert len(load_policy(folder, backbone=retrained).propose(retrained, ["x"])) == 1
+    assert plan({"folder": folder, "backbone": backbone}, backbone).policies
+    assert start(export(folder, tmp_path / "out", str(backbone)), backbone).policy.lora
+
+
+def test_a_base_model_that_was_retrained_in_place_is_refused(saved, tmp_path):
+    folder = saved()
+    retrain(tmp_path / "base")
+    for use in (load_policy, lambda name: export(name, tmp_path / "out"), lambda name: plan(name, tmp_path / "bert")):
+        with pytest.raises(InputError, match="base model has changed"):
+            use(folder)
+
+
+def test_an_export_knows_its_own_copy_of_the_backbone(saved, tmp_path):
+    card = load_policy(export(saved(), tmp_path / "out")).card
+    card.check_backbone()
+    retrain(tmp_path / "out/backbone")
+    with pytest.raises(InputError, match="holds other weights"):
+        card.check_backbone()
+
+
+def test_a_new_revision_on_the_hub_is_refused_and_the_old_one_named(saved, tmp_path, hub):
+    old = hub("org/tiny", tmp_path / "bert", "a" * 40)
+    folder = saved("org/tiny")
+    hub("org/tiny", tmp_path / "bert", "b" * 40)
+    with pytest.raises(InputError, match=r"hf download org/tiny --revision a{40}.*--backbone"):
+        export(folder, tmp_path / "out")
+    assert load_policy(folder, backbone=old).backbone == str(old)
+
+
+def test_a_policy_with_no_record_of_its_models_still_opens(saved, tmp_path):
+    folder = saved()
+    card = json.loads((folder / "anchordlm.json").read_text())
+    del card["backbone_weights"], card["base_weights"]
+    (folder / "anchordlm.json").write_text(json.dumps(card))
+    retrain(tmp_path / "bert")
+    assert len(load_policy(folder).propose(load_backbone(tmp_path / "bert"), ["x"])) == 1
