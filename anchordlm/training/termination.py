@@ -1,7 +1,9 @@
-"""Save a checkpoint when a scheduler sends SIGTERM, and then stop."""
+"""Save a checkpoint when a scheduler sends SIGTERM, and then stop. A second SIGTERM stops at once."""
 
+import os
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,6 +14,7 @@ from anchordlm.utils import distributed
 from anchordlm.utils.logging import log
 
 EXIT_CODE = 128 + signal.SIGTERM  # what a shell reports for a process that the signal has ended
+_ECHO_SECONDS = 0.25  # a scheduler may signal each process, and torchrun then passes its own signal on
 
 
 class Termination(TrainerCallback):
@@ -21,6 +24,7 @@ class Termination(TrainerCallback):
         """A run resumes exactly only from a multiple of `period` steps."""
         self.stage, self.period = stage, period
         self.is_signalled = self.is_stopping = False
+        self._signalled_at = 0.0
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -28,13 +32,23 @@ class Termination(TrainerCallback):
         if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM):
             yield
             return
-        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "is_signalled", True))
+        signal.signal(signal.SIGTERM, self._on_signal)
         try:
             yield
         finally:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if self.is_signalled:  # after the last step
             raise SystemExit(EXIT_CODE)
+
+    def _on_signal(self, *_: object) -> None:
+        """The second signal raises nothing, since a reward that hangs could catch that, or be in another thread."""
+        if not self.is_signalled:
+            self.is_signalled, self._signalled_at = True, time.monotonic()
+        elif time.monotonic() - self._signalled_at > _ECHO_SECONDS:
+            try:
+                os.write(2, b"\nTold to stop again. The same command resumes from the last checkpoint.\n")
+            finally:
+                os._exit(EXIT_CODE)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if not state.global_step % self.period and any(distributed.gather(self.is_signalled)):
