@@ -1,7 +1,6 @@
 """The harness's --model_args and generation kwargs, as our settings. Nothing here loads weights."""
 
 from collections.abc import Container, Mapping
-from pathlib import Path
 from typing import Any
 
 from lm_eval.models.utils import normalize_gen_kwargs
@@ -14,11 +13,24 @@ from anchordlm.backbones.settings import BackboneSettings
 from anchordlm.core.decoding import Decoding
 from anchordlm.denoising.sampler import check_decoding
 from anchordlm.policy.card import read_policy_card
+from anchordlm.policy.locating import find_policy
+from anchordlm.utils.digests import digest
 from anchordlm.utils.errors import InputError, suggest
+from anchordlm.utils.hub import model_digests, model_identity
 from anchordlm.utils.logging import log
 from anchordlm.utils.validation import Settings, validate
 
 _BACKBONE_KEYS = BackboneSettings.model_fields.keys() - {"model", "size"}
+# Generation kwargs of left-to-right models, each with the values at which it changes nothing.
+_NEUTRAL = {
+    "num_beams": (1,),
+    "num_return_sequences": (1,),
+    "repetition_penalty": (1,),
+    "length_penalty": (1,),
+    "top_k": (-1, 0),
+    "use_cache": (True, False),
+    "skip_special_tokens": (True,),
+}
 
 
 class _Own(Settings):
@@ -27,6 +39,7 @@ class _Own(Settings):
     device: str = "auto"
     draws: int = Field(default=128, gt=0)
     max_length: int | None = Field(default=None, gt=0)
+    truncate: bool = False
     max_batch_size: int | None = Field(default=None, gt=0)
     trust_remote_code: bool = False  # the harness adds it for a data set's sake; no model's code is ever run
 
@@ -40,12 +53,13 @@ class Arguments:
             if key not in known:
                 raise InputError(f"Unknown key '{key}' in model_args. {suggest(key, known)}")
         harness_keys = validate(_Own, _among(given, _Own.model_fields))
-        self.policy, self.draws, self.max_length = harness_keys.policy, harness_keys.draws, harness_keys.max_length
+        self.policy = find_policy(harness_keys.policy) if harness_keys.policy else None
+        self.draws, self.max_length, self.truncate = harness_keys.draws, harness_keys.max_length, harness_keys.truncate
         self.device = (
             "auto" if harness_keys.device == "cuda:0" else harness_keys.device
         )  # the harness's default, even with no GPU
 
-        card = read_policy_card(Path(harness_keys.policy)) if harness_keys.policy else None
+        card = read_policy_card(self.policy) if self.policy else None
         if harness_keys.pretrained:
             options: dict[str, Any] = {"model": harness_keys.pretrained}
         elif card:
@@ -60,7 +74,8 @@ class Arguments:
 
         self._stated = _among(given, Decoding.model_fields)
         validate(Decoding, self._stated)
-        self.checkpoint = describe(backbone.model, backbone.family, backbone.adapter, backbone.chat)
+        revision = card.backbone_revision if card and not harness_keys.pretrained else None
+        self.checkpoint = describe(backbone.model, backbone.family, backbone.adapter, backbone.chat, revision)
         check_options(self.checkpoint, backbone.quantize, backbone.compile, backbone.cuda_graphs)
         if (self.max_length or 0) > self.checkpoint.codec.context:
             raise InputError(
@@ -78,9 +93,14 @@ class Arguments:
         asked.setdefault("length", asked.pop("max_gen_toks"))
         if asked.pop("do_sample"):
             asked.setdefault("temperature", 1.0)
-        if ignored := sorted(asked.keys() - Decoding.model_fields.keys()):
-            warning_once(log, f"The sampler has no such settings, so they are ignored: {', '.join(ignored)}.")
         decoding = self._decoding(_among(asked, Decoding.model_fields))
+        for key in sorted(asked.keys() - Decoding.model_fields.keys()):
+            is_moot = key in ("top_k", "min_p") and not decoding.temperature
+            if not is_moot and asked[key] not in (None, "None", *_NEUTRAL.get(key, (0,))):
+                raise InputError(
+                    f"The task or --gen_kwargs asks for {key}={asked[key]!r}, and the sampler has no such setting. To "
+                    f"run without it, give --gen_kwargs {key}=None."
+                )
         decoding.check_steps(decoding.length)
         if (
             self.policy
@@ -93,6 +113,22 @@ class Arguments:
                 f"{trained_length}. To keep its canvas, add length={trained_length} to model_args.",
             )
         return decoding, until
+
+    def identity(self) -> str:
+        """Return a digest of all that a request's result depends on, besides the request and the seed."""
+        checkpoint = self.checkpoint
+        models = [
+            model_identity(checkpoint.weights, checkpoint.revision),
+            *model_digests(checkpoint.adapter, self.policy),
+        ]
+        reading = (
+            checkpoint.traits,
+            checkpoint.codec.tokenizer.chat_template,
+            self.backbone.quantize,
+            self.backbone.dtype,
+        )
+        decoding = self._recommended.model_dump(), sorted(self._stated.items())
+        return digest([models, reading, decoding, self.draws, self.max_length, self.truncate])
 
     def _decoding(self, asked: dict[str, Any]) -> Decoding:
         decoding = validate(Decoding, asked | self._stated).over(self._recommended)

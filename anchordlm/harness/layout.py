@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jinja2 import TemplateError
-from lm_eval.utils import warning_once
 
 from anchordlm.backbones.codec import Codec
 from anchordlm.core.canvas import Canvas, Hole
+from anchordlm.core.chat import apply_template
 from anchordlm.utils.errors import InputError
-from anchordlm.utils.logging import log
 
 _CHAT = '{"anchordlm_chat": '
 _WINDOW = 2048  # of a document, unless max_length is given; each masked token takes a row of logits
@@ -37,9 +36,10 @@ def question(context: str) -> str:
 
 
 class Layout:
-    """Rows of at most `max_length` tokens. A context that is too long loses its start."""
+    """Rows of at most `max_length` tokens. A longer context is refused, or with `truncate` loses its start."""
 
-    def __init__(self, codec: Codec, max_length: int | None) -> None:
+    def __init__(self, codec: Codec, max_length: int | None, truncate: bool = False) -> None:
+        self._truncate = truncate
         self._codec, self._most = codec, max_length or codec.context
         self._bare = codec.canvas(Hole("", ""), 1)  # the least that the model needs around a text
         self._opening = codec.canvas(Hole("1", ""), 1).before[: -len(codec.encode("1"))]
@@ -72,15 +72,11 @@ class Layout:
         return self._window - len(self._opening) - length - len(self._bare.after)
 
     def _chat(self, context: str) -> list[int]:
-        chat = json.loads(context)
-        is_new = chat["add_generation_prompt"]  # otherwise the task has begun the answer
-        options = {"add_generation_prompt": is_new, "continue_final_message": not is_new, "enable_thinking": False}
         try:
-            return self._codec.tokenizer.apply_chat_template(chat["anchordlm_chat"], return_dict=False, **options)
-        except TemplateError as error:
+            return apply_template(self._codec.tokenizer, json.loads(context)["anchordlm_chat"])
+        except (InputError, TemplateError) as error:
             raise InputError(
-                f"The backbone's chat template refuses this chat: {error}. Try it without --system_instruction, or "
-                "with --fewshot_as_multiturn false."
+                f"{error} Try it without --system_instruction, or with --fewshot_as_multiturn false."
             ) from None
 
     def _text(self, ids: Sequence[int], length: int, most: int) -> Canvas:
@@ -95,6 +91,10 @@ class Layout:
                 f"{length} tokens to write or score leave no room for a prompt in a row of {most}. Lower length in "
                 f"model_args, or raise max_length; the backbone's context is {self._codec.context} tokens."
             )
-        if len(ids) > room:
-            warning_once(log, f"Some prompts don't fit in a row of {most} tokens, and lose their start.")
+        if len(ids) > room and not self._truncate:
+            raise InputError(
+                f"A prompt of {len(ids)} tokens and {length} to write or score don't fit in a row of {most}; the "
+                f"backbone's context is {self._codec.context}. Use fewer shots, a lower length or a higher max_length, "
+                "or add truncate=true to model_args to cut the start of such prompts."
+            )
         return Canvas((*opening, *ids[max(0, len(ids) - room) :]), length, closing, is_hole=False)

@@ -9,18 +9,19 @@ from typing import Any, Self
 
 import torch
 from lm_eval.api.instance import Instance
-from lm_eval.api.model import LM
+from lm_eval.api.model import LM, CacheHook
 from lm_eval.api.registry import register_model
 from lm_eval.utils import simple_parse_args_string, warning_once
 
 from anchordlm.backbones.backbone import Backbone
+from anchordlm.backbones.loading import load_backbone
 from anchordlm.core.canvas import Anchor
 from anchordlm.core.decoding import Decoding
 from anchordlm.evaluation.perplexity import estimate_nats
 from anchordlm.harness.arguments import Arguments
 from anchordlm.harness.layout import Layout, Scored, question, write_chat
 from anchordlm.policy.policy import Policy, load_policy
-from anchordlm.rollouts.engine import RolloutEngine, load_engine
+from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.training.rows import TrainingRow
 from anchordlm.utils import distributed
 from anchordlm.utils.devices import float32_on_cpu, pick_device, pick_dtype
@@ -40,7 +41,7 @@ class HarnessModel(LM):
     def __init__(self, **model_args: Any) -> None:
         super().__init__()
         self._arguments = arguments = Arguments(model_args)
-        self._layout = Layout(arguments.checkpoint.codec, arguments.max_length)
+        self._layout = Layout(arguments.checkpoint.codec, arguments.max_length, arguments.truncate)
         self._seed = torch.initial_seed()  # the harness has set it from --seed
         self._decodings: set[Decoding] = set()
         self.tokenizer = arguments.checkpoint.codec.tokenizer
@@ -57,10 +58,19 @@ class HarnessModel(LM):
     def create_from_arg_string(cls, arg_string: str, additional_config: dict[str, Any] | None = None) -> Self:
         return cls.create_from_arg_obj(simple_parse_args_string(arg_string), additional_config)
 
+    def set_cache_hook(self, cache_hook: CacheHook) -> None:
+        """Refuse a cache that another model has filled, since the harness keys it by the requests alone."""
+        identity = self._arguments.identity()
+        if cache_hook.dbdict is not None and cache_hook.dbdict.setdefault("anchordlm", identity) != identity:
+            raise InputError("The cache of --use_cache holds results of other weights or model_args. Name a new path.")
+        super().set_cache_hook(cache_hook)
+
     @cached_property
     def engine(self) -> RolloutEngine:
-        engine = load_engine(self._arguments.backbone, self.device, _GREEDY, None)
-        return replace(engine, batch_size=self._arguments.batch_size)
+        settings = self._arguments.backbone
+        options = settings.model_dump(include={"dtype", "compile", "cuda_graphs"}) | settings.options
+        backbone = load_backbone(settings.model, self.device, revision=self._arguments.checkpoint.revision, **options)
+        return RolloutEngine(backbone, _GREEDY, batch_size=self._arguments.batch_size)
 
     @property
     def backbone(self) -> Backbone:
@@ -177,7 +187,8 @@ class HarnessModel(LM):
     def get_model_info(self) -> dict[str, Any]:
         """For the `config` of the harness's results."""
         arguments = self._arguments
-        info = {"backbone": arguments.backbone.model, "identity": model_identity(arguments.checkpoint.weights)}
+        identity = model_identity(arguments.checkpoint.weights, arguments.checkpoint.revision)
+        info = {"backbone": arguments.backbone.model, "identity": identity, "truncate": arguments.truncate}
         info["dtype"] = str(pick_dtype(self.device, arguments.backbone.dtype, arguments.checkpoint.config))
         decodings = [decoding.model_dump() for decoding in sorted(self._decodings, key=repr)]
         return {"anchordlm": info | {"device": str(self.device), "draws": arguments.draws, "decodings": decodings}}

@@ -156,7 +156,7 @@ def test_a_token_that_spans_the_boundary_is_scored(backbone):
 @pytest.mark.parametrize("kind", ["masked LM", "llada", "dream"])
 def test_long_texts_fit_and_each_token_of_a_document_is_scored_once(kind, backbone, conformance):
     codec = (backbone if kind == "masked LM" else conformance(kind)).codec
-    layout, text = Layout(codec, 12), "def add(a, b):\n    return a + b; for x in xs: while n > 0"
+    layout, text = Layout(codec, 12, truncate=True), "def add(a, b):\n    return a + b; for x in xs: while n > 0"
     ids, windows = codec.encode(text), layout.document(text)
     assert [token for window in windows for token in window.ids] == ids
     assert len(windows) > 1
@@ -203,15 +203,18 @@ def test_a_policy_reads_the_users_last_words_and_steers_plain_prompts_too(monkey
     assert anchor.text not in ask(build(V1 / "backbone", steps=4), "generate_until", (prompt, {}))[0]
 
 
-def test_model_args_win_over_the_task_and_the_task_over_the_policy(caplog):
+def test_model_args_win_over_the_task_and_the_task_over_the_policy():
     def used(kwargs, **model_args):
         decoding, _ = build(policy=str(V1 / "policy"), **model_args)._arguments.generation(kwargs)
         return decoding.length, decoding.steps, decoding.temperature
 
     assert used({}) == (44, 4, 0)
     assert used({"max_new_tokens": 9, "steps": 3, "temperature": 0.7, "do_sample": False}) == (9, 3, 0)
-    assert used({"do_sample": True, "num_beams": 2}) == (44, 4, 1)
-    assert "num_beams" in caplog.text
+    assert used({"do_sample": True, "num_beams": 1, "repetition_penalty": None}) == (44, 4, 1)
+    assert used({"top_k": 20}) == (44, 4, 0)
+    for unknown in ({"num_beams": 2}, {"repetition_penalty": 1.1}, {"do_sample": True, "top_k": 20}):
+        with pytest.raises(InputError, match="the sampler has no such setting"):
+            used(unknown)
     assert used({"max_gen_toks": 9, "do_sample": False}, length=20, temperature=0.5) == (20, 4, 0.5)
 
 
@@ -251,6 +254,40 @@ def test_a_stopped_run_keeps_its_finished_batches_in_the_cache(tmp_path, monkeyp
         ask(model, "generate_until", ("a", {}), ("b", {}))
     assert len(ask(model, "generate_until", ("a", {}), ("b", {}))) == 2
     assert len(batches) == 3
+
+
+def test_a_cache_serves_only_the_model_that_filled_it(tmp_path):
+    path = str(tmp_path / "cache.db")
+    texts = ask(CachingLM(build(V1 / "backbone", length=4), path), "generate_until", ("a", {}))
+    assert ask(CachingLM(build(V1 / "backbone", length=4, batch_size=2), path), "generate_until", ("a", {})) == texts
+    for other in (
+        build(V1 / "backbone", length=5),
+        build(policy=str(V1), length=4),
+        build(CONFORMANCE / "llada", length=4),
+    ):
+        with pytest.raises(InputError, match="other weights or model_args"):
+            CachingLM(other, path)
+
+
+@pytest.mark.parametrize("chat", [False, True])
+@pytest.mark.parametrize(("kind", "second"), [("generate_until", {"max_gen_toks": 4}), ("loglikelihood", " xs")])
+def test_a_prompt_loses_its_start_only_on_request(tmp_path, kind, second, chat):
+    folder, long = with_template("llada", tmp_path), "for x in " * 30
+    model = build(folder, max_length=16, draws=2)
+    context = model.apply_chat_template([USER | {"content": long}]) if chat else long
+    with pytest.raises(InputError, match=r"don't fit in a row of 16.*truncate=true"):
+        ask(model, kind, (context, second))
+    assert "engine" not in vars(model)
+    assert len(ask(build(folder, max_length=16, draws=2, truncate=True), kind, (context, second))) == 1
+
+
+def test_a_template_that_drops_the_system_prompt_is_refused(tmp_path, no_weights):
+    folder = with_template("llada", tmp_path)
+    (folder / "chat_template.jinja").write_text("{{ messages[-1].content }}")
+    model = build(folder)
+    chat = model.apply_chat_template([{"role": "system", "content": "Be brief."}, USER])
+    with pytest.raises(InputError, match="leaves out the system prompt"):
+        ask(model, "generate_until", (chat, {"max_gen_toks": 4}))
 
 
 @pytest.mark.parametrize(
