@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import re
+import signal
 import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -149,7 +150,7 @@ def check(recipe: RecipeName, overrides: Overrides = None) -> None:
     splits, audit, memory = workflow.check(settings)
     show_check(splits, audit)
     show_memory(memory)
-    raise typer.Exit(1 if audit.failing or audit.too_easy else 0)
+    raise typer.Exit(1 if audit.has_faults else 0)
 
 
 @app.command()
@@ -206,6 +207,9 @@ def generate(
         bool,
         typer.Option("--any-length", help="Let the policy or the sampler choose the hole's length, up to `length`."),
     ] = False,
+    literal: Annotated[
+        str | None, typer.Option("--prompt", metavar="TEXT", help="A prompt that looks like a setting or an option.")
+    ] = None,
     file: Annotated[str | None, typer.Option("--file", metavar="FILE", help="Read the prompt from this file.")] = None,
     complete: Annotated[bool, typer.Option("--complete", help="Print the whole text, with its hole filled.")] = False,
     data: Annotated[
@@ -220,14 +224,23 @@ def generate(
     from anchordlm.recipes.loading import apply_overrides
     from anchordlm.utils.validation import validate
 
-    if (file and data) or ((file or data) and prompt and "=" not in prompt):
+    sources = [source for source in (literal, file, data) if source is not None]
+    if len(sources) > 1 or (sources and prompt and "=" not in prompt):
         raise InputError("Give only one of a prompt, --file and --input.")
     if out and not data:
         raise InputError("--out is for the lines of --input. To keep one prompt's text, add > FILE.")
     setting = re.fullmatch(r"(\w+)=[\w.+-]+", prompt or "")  # as when the prompt is piped in
-    if prompt and (file or data or (setting and setting[1] in anchordlm.Decoding.model_fields)):
+    hint = ""
+    if prompt and (sources or (setting and setting[1] in anchordlm.Decoding.model_fields)):
+        if not sources:
+            hint = f" {prompt} was read as a setting. If it is the prompt, write --prompt '{prompt}'."
         overrides, prompt = [prompt, *(overrides or [])], None
-    decoding = validate(anchordlm.Decoding, apply_overrides({}, overrides or []))
+    try:
+        decoding = validate(anchordlm.Decoding, apply_overrides({}, overrides or []))
+    except InputError as error:
+        raise InputError(f"{error}{hint}") from None
+    if prompt is None and not sources and sys.stdin.isatty():
+        raise InputError(f"Give a prompt, - for standard input, --file or --input.{hint}")
     from anchordlm.cli.generate import generate_many, generate_one, read_anchor, read_prompt
     from anchordlm.workflows.generate import Request
 
@@ -235,7 +248,15 @@ def generate(
     options = {key: value for key, value in (("family", family), ("quantize", quantize), ("dtype", dtype)) if value}
     anchors = list(map(read_anchor, anchor or []))
     request = Request(decoding, backbone, options, policy, anchors, system, any_length, complete, seed)
-    generate_many(request, data, out, batch_size) if data else generate_one(request, *read_prompt(prompt, file))
+    if data:
+        generate_many(request, data, out, batch_size)
+    elif (typed := literal if prompt in (None, "-") else prompt) is not None:
+        generate_one(request, typed, typed)
+    else:
+        text, saved = read_prompt(file or "-")
+        if not text.strip():
+            raise InputError(f"{'Standard input' if file in (None, '-') else file} holds no prompt.{hint}")
+        generate_one(request, text, saved)
 
 
 @app.command()
@@ -341,12 +362,20 @@ def main() -> None:
     log.addHandler(_AboveBars())
     log.setLevel(logging.INFO if _is_main() else logging.ERROR)
     log.propagate = False
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # a job in the background ignores it
+        signal.signal(signal.SIGINT, _interrupt)
     try:
         app(prog_name="anchordlm")
     except (InputError, OSError) as error:
         cause = f"{error.filename}: {error.strerror}." if isinstance(error, OSError) and error.filename else error
         print(visible(f"Error: {cause}"), file=sys.stderr)
         sys.exit(2)
+
+
+def _interrupt(*_: object) -> None:
+    """Handle the first Ctrl-C. A reward may catch it, or hang in another thread, so the second ends the process."""
+    signal.signal(signal.SIGINT, lambda *_: os._exit(128 + signal.SIGINT))
+    raise KeyboardInterrupt
 
 
 class _AboveBars(logging.Handler):

@@ -1,6 +1,7 @@
 """The `generate` command."""
 
 import json
+import re
 import sys
 from contextlib import nullcontext
 from itertools import groupby
@@ -21,23 +22,27 @@ _FRAMES = 8
 _MOST_BYTES = 10_000_000  # of one prompt
 
 
-def read_prompt(typed: str | None, file: str | None) -> tuple[str, str]:
-    """Returns it with plain line breaks, and the line break that it had.
+def read_prompt(file: str) -> tuple[str, str]:
+    """Read a file, or standard input for "-". Return the prompt that the model is given, and the text as it was saved.
 
-    From a file or standard input, a prompt with no hole loses the line break that ends it.
+    The prompt has plain line breaks and no byte-order mark. With no hole, it loses the line break that ends it.
     """
-    if typed not in (None, "-"):
-        return str(typed), "\n"
-    if file is None and typed is None and sys.stdin.isatty():
-        raise InputError("Give a prompt, - for standard input, --file or --input.")
-    name = "Standard input" if file in (None, "-") else str(file)
-    with reading_text(name), nullcontext(sys.stdin.buffer) if file in (None, "-") else Path(name).open("rb") as stream:
+    name = "Standard input" if file == "-" else file
+    with reading_text(name), nullcontext(sys.stdin.buffer) if file == "-" else Path(file).open("rb") as stream:
         if len(content := stream.read(_MOST_BYTES + 1)) > _MOST_BYTES:
             raise InputError(f"{name} holds over {_MOST_BYTES:,} bytes, far more than a prompt can be.")
-        text = content.decode("utf-8-sig").replace("\r\n", "\n")
-    if not text.strip():
-        raise InputError(f"{name} holds no prompt.")
-    return text if HOLE in text else text.removesuffix("\n"), "\r\n" if b"\r\n" in content else "\n"
+        saved = content.decode()
+    text = saved.removeprefix("\N{BOM}").replace("\r\n", "\n")
+    return text if HOLE in text else text.removesuffix("\n"), saved
+
+
+def fill_hole(saved: str, filling: str) -> bytes:
+    """Put `filling` in the hole of a text, with the line break of the hole's own line. No other byte changes."""
+    before, _, after = saved.partition(HOLE)
+    line = after.partition("\n")[0] if "\n" in after else before.rpartition("\n")[0]
+    if line.endswith("\r"):
+        filling = re.sub(r"\r?\n", "\r\n", filling)
+    return (before + filling + after).encode()
 
 
 def generate_many(request: Request, data: str, out: Path | None, batch_size: int) -> None:
@@ -50,7 +55,8 @@ def generate_many(request: Request, data: str, out: Path | None, batch_size: int
         print(json.dumps(line), flush=True)
 
 
-def generate_one(request: Request, text: str, line_break: str) -> None:
+def generate_one(request: Request, text: str, saved: str) -> None:
+    """`saved` is the text as its file holds it, for --complete."""
     prompt = read_hole(text)
     for flag, is_given in (("--any-length", request.any_length), ("--complete", request.complete)):
         if is_given and not isinstance(prompt, Hole):
@@ -70,8 +76,9 @@ def generate_one(request: Request, text: str, line_break: str) -> None:
     for anchor in rollout.cut_off:
         console.print(plain(f"The reply ends before position {anchor.position}, so {anchor.text!r} is cut off."))
     if request.complete and isinstance(prompt, Hole):
-        completed = prompt.prefix + visible(rollout.text) + prompt.suffix
-        print(completed.replace("\n", line_break), end="\n" if sys.stdout.isatty() else "")
+        sys.stdout.buffer.write(fill_hole(saved, visible(rollout.text)))  # as bytes, whatever the locale's encoding
+        if sys.stdout.isatty():
+            print()
     else:
         print(visible(rollout.text))
 

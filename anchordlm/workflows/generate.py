@@ -1,5 +1,6 @@
 """The job behind `generate`: one prompt, or a file of them in batches."""
 
+import fcntl
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -12,10 +13,13 @@ from typing import Any, NamedTuple
 from anchordlm.backbones.description import describe
 from anchordlm.backbones.loading import load_backbone
 from anchordlm.causal_lm.loading import describe_causal_lm
-from anchordlm.core.canvas import Anchor, Hole, Prompt, Rollout
-from anchordlm.core.chat import Chat
+from anchordlm.core.canvas import HOLE, Anchor, Hole, Prompt, Rollout
+from anchordlm.core.chat import Chat, as_messages
+from anchordlm.core.constraints import Constraint
 from anchordlm.core.decoding import Decoding
+from anchordlm.core.task import TEXT, Task
 from anchordlm.denoising.sampler import check_decoding
+from anchordlm.envs.own import OwnRecord
 from anchordlm.envs.text import read_prompts
 from anchordlm.policy.card import read_policy_card
 from anchordlm.policy.format import Proposal
@@ -26,17 +30,13 @@ from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.utils.devices import float32_on_cpu
 from anchordlm.utils.digests import digest
 from anchordlm.utils.errors import InputError
-from anchordlm.utils.hub import hub_revision, model_digests
-from anchordlm.utils.logging import bar, log
+from anchordlm.utils.hub import model_digests
+from anchordlm.utils.logging import bar
 from anchordlm.utils.seeds import derive_seed
 from anchordlm.utils.storage import writing
+from anchordlm.utils.validation import validate
 
 _ID_FIELDS = ("id", "task_id")  # an input's, which its output repeats
-_NOT_READ = {
-    "anchor": "A row's anchors go in `anchors`.",
-    "system": "Give --system, or a system turn in `messages`.",
-    "length": "Only a hole has a length of its own; give length=N for all other rows.",
-}
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,10 @@ class Generator:
         self.options: dict[str, Any] = (
             card.backbone_options if card and not request.backbone else {}
         ) | request.options
-        checkpoint = describe(name, *map(self.options.get, ("family", "adapter", "chat")))
+        revision = card.backbone_revision if card and not request.backbone else None
+        self.checkpoint = checkpoint = describe(
+            name, self.options.get("family"), self.options.get("adapter"), self.options.get("chat"), revision
+        )
         if self.folder:
             check_width(self.folder, checkpoint.config)
         self.codec = checkpoint.codec
@@ -85,8 +88,6 @@ class Generator:
             base = Decoding(length=base.length, steps=base.steps).over(checkpoint.decoding)
         self.decoding = request.decoding.over(base).over(checkpoint.decoding)
         check_decoding(self.decoding, self.codec, checkpoint.family is not None)
-        if card and card.backbone == name and card.backbone_revision not in (None, hub_revision(name)):
-            log.warning("%s has changed since the policy was trained on its revision %s.", name, card.backbone_revision)
 
     def row(self, prompt: Prompt, anchors: Sequence[Anchor] = (), ids: dict[str, Any] | None = None) -> Row:
         """Raises on a prompt or anchors that can't be run."""
@@ -95,15 +96,10 @@ class Generator:
             raise InputError("The prompt holds half of a surrogate pair, which isn't text. Save it as UTF-8.")
         if anchors and (request.policy or request.anchors):
             raise InputError("The row has anchors of its own. Leave out those, or else --policy and --anchor.")
-        if isinstance(prompt, Hole):
-            if request.system is not None:
-                raise InputError(
-                    "A hole gets no chat template, so it takes no --system. Put that text before the hole."
-                )
-            prompt = replace(prompt, length=prompt.length or "auto") if request.any_length else prompt
-        elif request.system is not None:
-            turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            prompt = Chat([{"role": "system", "content": request.system}, *turns])
+        if request.system is not None:
+            prompt = _with_system(prompt, request.system)
+        if isinstance(prompt, Hole) and request.any_length:
+            prompt = replace(prompt, length=prompt.length or "auto")
         length = self.codec.canvas(prompt, self.decoding.length).length
         self.codec.pin(anchors or request.anchors, length)
         self.decoding.check_steps(length)
@@ -132,11 +128,13 @@ class Generator:
         """The policy's kind, tokenizer and context, if it has a causal LM that reads the prompt."""
         if not (card := self.card) or (card.scorer and not card.guesses):
             return None
-        return card.load_kind(), *describe_causal_lm(card.base_model if card.lora or card.scorer else str(self.folder))
+        model = card.base_model if card.lora or card.scorer else str(self.folder)
+        return card.load_kind(), *describe_causal_lm(model, revision=card.base_revision)
 
     @cached_property
     def _loaded(self) -> tuple[RolloutEngine, Policy | None]:
-        engine = RolloutEngine(load_backbone(self.name, **self.options), self.decoding)
+        backbone = load_backbone(self.name, revision=self.checkpoint.revision, **self.options)
+        engine = RolloutEngine(backbone, self.decoding)
         if not (self.folder and self.card):
             return engine, None
         with float32_on_cpu(self.options.get("dtype") == "float32"):
@@ -144,19 +142,44 @@ class Generator:
 
 
 def read_rows(generator: Generator, data: str) -> list[Row]:
-    rows, unread = [], set[str]()
+    rows = []
     for where, prompt, fields in read_prompts(data):
-        unread |= fields.keys() & _NOT_READ.keys() - ({"length"} if isinstance(prompt, Hole) else set())
         try:
             ids = json.loads(json.dumps({key: fields[key] for key in _ID_FIELDS if key in fields}, default=str))
-            rows.append(generator.row(prompt, _anchors(fields.get("anchors", [])), ids))
+            rows.append(generator.row(_whole_prompt(prompt, fields), _anchors(fields.get("anchors", [])), ids))
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
     if not rows:
         raise InputError(f"{data} holds no prompts.")
-    for key in sorted(unread):
-        log.warning("The field '%s' is not read. %s", key, _NOT_READ[key])
     return rows
+
+
+def _whole_prompt(prompt: Prompt, fields: dict[str, Any]) -> Prompt:
+    """State a row's constraints in its prompt. Refuse a field that can't have the effect it asks for."""
+    given = {key: value for key, value in fields.items() if value not in (None, "", [])}
+    if "anchor" in given:
+        raise InputError("A row's anchors go in `anchors`. Rename the field `anchor`.")
+    if "length" in given and not isinstance(prompt, Hole):
+        raise InputError("Only a hole has a `length` of its own. Rename that field, and give length=N for all rows.")
+    if "constraints" in given:
+        record = validate(OwnRecord, {"task_id": "row", "prompt": HOLE, "constraints": given["constraints"]})
+        constraints = tuple(map(Constraint.parse, record.constraints))
+        if isinstance(prompt, Hole):
+            prompt = Task("row", HOLE, constraints=constraints, hole=prompt, language=TEXT).shown
+        else:
+            prompt = Task("row", prompt, constraints=constraints).shown
+    return prompt
+
+
+def _with_system(prompt: Prompt, system: str) -> Chat:
+    if isinstance(prompt, Hole):
+        raise InputError("A hole gets no chat template, so it takes no --system. Put that text before the hole.")
+    turns = as_messages(prompt)
+    if turns[0]["role"] != "system":
+        return Chat([{"role": "system", "content": system}, *turns])
+    if turns[0]["content"] != system:
+        raise InputError("The row has a system prompt, and --system gives another. Keep one of the two.")
+    return Chat(turns)
 
 
 def _anchors(given: Any) -> list[Anchor]:
@@ -188,18 +211,27 @@ def outputs(generator: Generator, rows: Sequence[Row], batch_size: int, done: in
 def save_outputs(generator: Generator, rows: Sequence[Row], batch_size: int, out: Path) -> None:
     """Go on after the lines that `out` holds. Each has a `key`, by which it is known to be this very row's."""
     keys = [digest([generator.identity, row]) for row in rows]
-    saved = out.read_bytes().splitlines(keepends=True) if out.exists() else []
+    with writing(out):
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with out.open("a", encoding="utf-8", buffering=1) as file:
+            try:  # the file itself is locked, so that a link to it counts too, and nothing is left beside it
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(f"Another process is writing {out}. Wait for it, or choose another --out.") from None
+            whole = _saved_lines(out, keys)
+            file.truncate(sum(map(len, whole)))
+            for key, line in zip(keys[len(whole) :], outputs(generator, rows, batch_size, len(whole)), strict=True):
+                file.write(json.dumps({"key": key} | line) + "\n")
+
+
+def _saved_lines(out: Path, keys: Sequence[str]) -> list[bytes]:
+    """Return the whole lines that an earlier attempt wrote, and refuse a file that holds anything else."""
+    saved = out.read_bytes().splitlines(keepends=True)
     starts = [json.dumps({"key": key})[:-1].encode() for key in keys]
-    if len(saved) > len(rows) or not all(
+    if len(saved) > len(keys) or not all(
         start.startswith(line[: len(start)]) for line, start in zip(saved, starts, strict=False)
     ):
         raise InputError(
             f"{out} holds something else than these prompts' outputs with these settings. Name a new file."
         )
-    whole = [line for line in saved if line.endswith(b"\n")]
-    with writing(out):
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with out.open("a", encoding="utf-8", buffering=1) as file:
-            file.truncate(sum(map(len, whole)))
-            for key, line in zip(keys[len(whole) :], outputs(generator, rows, batch_size, len(whole)), strict=True):
-                file.write(json.dumps({"key": key} | line) + "\n")
+    return [line for line in saved if line.endswith(b"\n")]

@@ -1,12 +1,12 @@
 """`generate` from files, standard input and JSON Lines."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import pytest
 from typer.testing import CliRunner
 
-from anchordlm import Anchor, Decoding, Hole, InputError, denoise, load_backbone, load_policy
+from anchordlm import Anchor, Decoding, Hole, InputError, Policy, denoise, load_backbone, load_policy
 from anchordlm.cli import app
 from anchordlm.workflows.generate import Generator
 
@@ -40,7 +40,7 @@ def test_a_prompt_comes_from_a_file_or_standard_input(generate, tmp_path):
     (tmp_path / "a.py").write_text(text, encoding="utf-8-sig", newline="\r\n")
     filled = generate(text)
     assert generate("--file", tmp_path / "a.py") == generate("-", input=text) == filled
-    assert generate("--file", tmp_path / "a.py", "--complete") == text.replace("<hole>", filled[:-1])
+    assert generate("--file", tmp_path / "a.py", "--complete") == "\N{BOM}" + text.replace("<hole>", filled[:-1])
     assert generate("-", input="def add\n") == generate("def add")
 
 
@@ -50,6 +50,78 @@ def test_a_completed_file_keeps_its_line_breaks_and_settings_may_follow_a_pipe(b
     assert printed.startswith(b"a\r\n") and printed.endswith(b"\r\nb")
     with pytest.raises(InputError, match="Standard input isn't UTF-8"):
         CliRunner().invoke(app, words, input=b"\xe9", catch_exceptions=False)
+
+
+@pytest.mark.parametrize(
+    ("before", "filling", "after"),
+    [
+        (b"\xef\xbb\xbfa\n", b"x\ny", b"\nb\n"),
+        (b"a\r\nb\n", b"x\ny", b"\nc\r\n"),
+        (b"a\nb\n", b"x\r\ny", b"\r\nc\n\r\r\n"),
+        (b"a\r\n\x0c\x1b", b"x\r\ny", b""),
+        ("\ufeffé\r漢\u2028".encode(), b"x\ny", "\ufeff\x85\r".encode()),
+    ],
+)
+def test_completing_keeps_every_byte_outside_the_hole(backbone, tmp_path, monkeypatch, before, filling, after):
+    run = Generator.run
+    monkeypatch.setattr(Generator, "run", lambda *args: [(one, replace(two, text="x\ny")) for one, two in run(*args)])
+    (tmp_path / "a.py").write_bytes(content := before + b"<hole>" + after)
+    for source in (["--file", str(tmp_path / "a.py")], ["-"]):
+        words = ["generate", *source, "length=2", "--complete", "--backbone", backbone.name]
+        printed = CliRunner(charset="ascii").invoke(app, words, input=content, catch_exceptions=False)
+        assert printed.stdout_bytes == before + filling + after
+
+
+def test_a_prompt_that_looks_like_a_setting_has_an_option(generate):
+    for typed in ("length=6", "steps=many"):
+        with pytest.raises(InputError, match=f"--prompt '{typed}'"):
+            CliRunner().invoke(app, ["generate", typed], catch_exceptions=False)
+        assert generate("--prompt", typed) == generate("-", input=typed)
+    with pytest.raises(InputError, match="only one of"):
+        generate("a", "--prompt", "b")
+
+
+def test_a_rows_system_prompt_and_constraints_reach_the_model(generate, tmp_path):
+    chat = [{"role": "system", "content": "while n"}, {"role": "user", "content": "def add"}]
+
+    def reply(*options, **row):
+        (tmp_path / "in.jsonl").write_text(json.dumps(row))
+        return generate("--input", tmp_path / "in.jsonl", *options)
+
+    wanted = reply(messages=chat)
+    assert wanted != reply(prompt="def add") == reply(prompt="def add", system="")
+    assert wanted == reply(prompt="def add", system="while n") == reply(messages=chat[1:], system_prompt="while n")
+    assert wanted == reply("--system", "while n", messages=chat, system="while n")
+    with pytest.raises(InputError, match="--system gives another"):
+        reply("--system", "for x", prompt="def add", system="while n")
+    assert reply(prompt="def add", constraints=["max words 3"]) == reply(prompt="def add\nWrite at most 3 words.")
+    assert reply(prompt="a<hole>", constraints="max words 3") == reply(prompt="Write at most 3 words.\na<hole>")
+
+
+def test_a_second_job_on_the_same_output_is_refused(generate, rows, tmp_path, monkeypatch):
+    out, run = tmp_path / "out.jsonl", Generator.run
+    (tmp_path / "link.jsonl").symlink_to(out)
+
+    def run_beside_another(*args):
+        for name in (out, tmp_path / "link.jsonl"):
+            with pytest.raises(InputError, match="Another process is writing"):
+                generate("--input", rows, "--out", name)
+        return run(*args)
+
+    monkeypatch.setattr(Generator, "run", run_beside_another)
+    generate("--input", rows, "--batch-size", 3, "--out", out)
+    assert len(out.read_text().splitlines()) == len(ROWS)
+    assert {path.name for path in tmp_path.iterdir()} == {"in.jsonl", "out.jsonl", "link.jsonl"}
+
+
+def test_a_policy_gets_the_revision_that_it_was_trained_on(model_folder, hub, tmp_path):
+    hub("org/tiny", model_folder("modernbert"), "a" * 40)
+    Policy.from_model(model_folder("llama"), load_backbone("org/tiny"), Decoding(length=6)).save(tmp_path / "policy")
+    words = ["generate", "def add", "--policy", str(tmp_path / "policy")]
+    wanted = CliRunner().invoke(app, words, catch_exceptions=False).stdout
+    hub("org/tiny", model_folder("bert"), "b" * 40)
+    assert CliRunner().invoke(app, words, catch_exceptions=False).stdout == wanted
+    assert CliRunner().invoke(app, [*words, "--backbone", model_folder("bert")]).stdout != wanted
 
 
 def test_code_that_begins_like_a_setting_is_a_prompt(generate):
@@ -108,6 +180,9 @@ def test_a_policy_steers_each_line(finished_run, tmp_path):
         ({"prompt": "a " * 999}, "exceed"),
         ({"prompt": "a", "anchors": [1]}, "must look like"),
         ({"prompt": "a\ud800<hole>"}, "surrogate"),
+        ({"prompt": "a", "anchor": "x"}, "go in `anchors`"),
+        ({"prompt": "a", "length": 3}, "Only a hole"),
+        ({"prompt": "a<hole>", "system": "Be brief."}, "no system prompt"),
         ({"prompt": "a<hole>", "length": [4, 2]}, "shortest, longest"),
     ],
 )
