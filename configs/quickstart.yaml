@@ -30,7 +30,7 @@ warm_start:
   learning_rate: 1e-2
   save_every: 100
 grpo:
-  validate_every: 1000  # so only at the start and the end
+  validate_every: 14
   steps: 70
   batch_size: 64
   group_size: 4

@@ -25,6 +25,7 @@ COLOURS = ["#3572f0", "#e8710a", "#0d9488", "#c026d3", "#ca9a04", "#dc2626", "#0
 INK, GREY, GOOD, BAD = "#1c2433", "#7b8494", "#15966b", "#d9484f"
 MARKERS = "oDs^vPX<>ph"
 THIRD, HALF, TWO_THIRDS = 3.7, 5.6, 7.6  # of the page's width, in inches; a phone holds a third
+_LEAST_SHARE_SPAN = 0.1  # of an axis of percentages
 _STYLE = {
     "svg.fonttype": "none",
     "text.parse_math": False,
@@ -102,6 +103,15 @@ class Level:
 
 
 @dataclass(frozen=True)
+class Event:
+    """A dotted line up a panel, at a step where something changed."""
+
+    label: str
+    x: float
+    colour: str = GREY
+
+
+@dataclass(frozen=True)
 class Lines:
     """A panel of lines or points."""
 
@@ -114,6 +124,7 @@ class Lines:
     ticks: Sequence[str] = ()  # names for x = 0, 1, ...
     recipe_tick: str = ""  # the one that is the recipe's own value
     levels: Sequence[Level] = ()
+    events: Sequence[Event] = ()
     x_includes: float | None = None
     y_includes: Sequence[float] = ()
 
@@ -133,8 +144,9 @@ class Lines:
                 axes.vlines(*zip(*bars, strict=True), color=series.key.colour, linewidth=1, alpha=0.5)
         for level in self.levels:
             axes.axhline(level.y, color=level.colour, linewidth=1, linestyle="--", zorder=1)
-        if self.levels:
-            axes.legend(axes.plot([], color=GREY, linewidth=1, linestyle="--"), [self.levels[0].label], fontsize=8.5)
+        for event in self.events:
+            axes.axvline(event.x, color=event.colour, linewidth=1.2, linestyle=":", zorder=1)
+        self._name_lines(axes)
         axes.update_datalim([(1, y) for y in self.y_includes], updatex=False)
         if self.x_includes is not None:
             axes.update_datalim([(self.x_includes, 0)], updatey=False)
@@ -143,8 +155,24 @@ class Lines:
         axes.grid(axis="y")
         axes.yaxis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10]))
         if self.percent:
-            axes.yaxis.set_major_formatter(percent)
+            self._mark_shares(axes)
         self._mark_x(axes)
+
+    def _name_lines(self, axes: Axes) -> None:
+        styles = {self.levels[0].label: "--"} if self.levels else {}
+        styles |= {event.label: ":" for event in self.events}
+        if styles:
+            samples = [axes.plot([], color=GREY, linewidth=1, linestyle=dashes)[0] for dashes in styles.values()]
+            axes.legend(samples, list(styles), fontsize=8.5)
+
+    def _mark_shares(self, axes: Axes) -> None:
+        """Keep the axis between 0 and 100%, and wide enough that a flat line looks flat."""
+        heights = [*self.heights, *self.y_includes]
+        low, high = min(heights, default=0), max(heights, default=1)
+        span = max(high - low, _LEAST_SHARE_SPAN)
+        low = max(0, min((low + high - span) / 2, 1 - span))
+        axes.set_ylim(low - 0.05 * span, low + 1.05 * span)
+        axes.yaxis.set_major_formatter(percent)
 
     def _mark_x(self, axes: Axes) -> None:
         if self.log_x:
@@ -157,7 +185,7 @@ class Lines:
         elif self.ticks:
             crowded = len(self.ticks) * max(map(len, self.ticks)) > 36
             slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if crowded else {}
-            labels = [tidy(tick, 24) + "\n(recipe)" * (tick == self.recipe_tick != "") for tick in self.ticks]
+            labels = [tidy(tick, 24) + ("\n(recipe)" if tick == self.recipe_tick != "" else "") for tick in self.ticks]
             axes.set_xticks(range(len(self.ticks)), labels, **slant)
             axes.set_xlim(-0.5, len(self.ticks) - 0.5)
         else:

@@ -29,7 +29,7 @@ _QUESTIONS = {
     "policy_alone": "Is the backbone needed?",
     "guess_alone": "Does the backbone add to what the policy knows?",
     "policy": "It is the method under study.",
-    "oracle": "What is a hint from a known right answer worth?",
+    "oracle": "What is a random hint from a known right answer worth? It is no upper bound on the policy.",
 }
 _TASKS = {
     "code": "programming problems from the user's own data",
@@ -97,7 +97,7 @@ def policy_sentence(setup: Setup) -> str:
     if kind not in _POLICIES:
         return ""
     origin = "a language model trained from scratch" if model == SCRATCH else f"the language model {model}"
-    return visible(f"Here {_POLICIES[kind]}." + f" It is {origin}." * (kind != "scorer"))
+    return visible(f"Here {_POLICIES[kind]}." if kind == "scorer" else f"Here {_POLICIES[kind]}. It is {origin}.")
 
 
 def arms(results: Results) -> list[ArmEntry]:

@@ -11,12 +11,13 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from anchordlm.report import glossary, probe_plots, result_plots, tables, training_plots, viewer
 from anchordlm.report.column_layout import parts
 from anchordlm.report.exports import FORMATS
-from anchordlm.report.records import ALPHA, Results, distinct, joined, normalise
+from anchordlm.report.records import Results, distinct, joined, normalise
 from anchordlm.report.rollouts import fill_overlap, tally
 from anchordlm.report.run_setup import Setup, facts, read_setup
-from anchordlm.report.summary import findings, grpo_gains
+from anchordlm.report.summary import findings
+from anchordlm.report.training_findings import grpo_effects, reward_changes, run_findings, run_setbacks
 from anchordlm.report.training_runs import TrainingRun, training_runs
-from anchordlm.report.wording import MEASURES, counted
+from anchordlm.report.wording import ALPHA, MEASURES, counted
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.storage import read_versioned, write_text
 from anchordlm.utils.text import visible
@@ -60,7 +61,7 @@ def write_report(folder: Path) -> Path:
     page = _render(
         title=visible(folder.resolve().name),
         scope=_scope(results, setup),
-        findings=findings(results),
+        findings=findings(results, [text for run in runs if run.seed for text in run_setbacks(run.results, run.seed)]),
         results=results,
         arms=glossary.arms(results),
         task_sets=glossary.task_sets(results, setup, tallies),
@@ -139,8 +140,5 @@ def _scope(results: Results, setup: Setup) -> str:
 
 
 def _training_findings(results: Results, runs: list[TrainingRun]) -> list[str]:
-    conclusions = [(run.seed, run.results.validation.get("conclusion")) for run in runs]
-    return [
-        *(sentence for _, sentence in grpo_gains(results)),
-        *(f"Seed {seed}: {text}" if seed else text for seed, text in conclusions if text),
-    ]
+    of_runs = (text for run in runs for text in run_findings(run.results, run.seed))
+    return [*grpo_effects(results), *of_runs, *reward_changes(results)]

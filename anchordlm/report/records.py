@@ -9,14 +9,14 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from anchordlm.evaluation.arms import ARMS
 from anchordlm.evaluation.statistics import holm
-from anchordlm.report.wording import one_line, points, reward_text, short_names
+from anchordlm.report.wording import ALPHA, counted, one_line, points, reward_text, short_names
 from anchordlm.rewards.grader import TOTAL
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.text import visible
 
-ALPHA = 0.05
 Interval = tuple[float, float]
 RowKey = tuple[str, ...]
+Place = tuple[str, str, str, str]  # the env, setting, arm and policy, at which backbones are compared
 _KEY = ("backbone", "env", "setting", "arm", "policy")
 _FEATURED = 14  # more rows than this crowd a figure
 
@@ -32,11 +32,13 @@ class Record(BaseModel):
 
 class Estimate(Record):
     rate: float | None = None
+    tasks: int | None = None  # that have a value in every row
     interval: Interval | None = None
 
 
 class RewardEstimate(Record):
     mean: float = math.nan
+    tasks: int | None = None  # that have a value in every row
     interval: Interval | None = None
     p_value: float | None = None
     p_adjusted: float | None = None
@@ -75,7 +77,10 @@ class Row(Record):
     dtype: str = ""
     kind: str = "diffusion"
     prompt_template: Any = ""
-    tasks: int
+    tasks: int  # that were run
+    scored_tasks: int  # behind the score, its interval and its tests: those that have a value in every row of the env
+    unscored: int = 0  # this row's own rollouts that have no value
+    problems: int | None = None  # that the tasks are cut from
     seeds: int = 1
     by_seed: dict[str, float | None] = {}  # the score of each training seed
     seed_sd: float | None = None  # their sample standard deviation
@@ -107,6 +112,13 @@ class Row(Record):
     published: Published | None = None
     ar_ness: dict[str, dict[int, float | None] | None] = {}
 
+    @model_validator(mode="before")
+    @classmethod
+    def _count_all_tasks_by_default(cls, fields: Any) -> Any:
+        if type(fields) is dict and fields.get("scored_tasks") is None:
+            return fields | {"scored_tasks": fields.get("tasks")}
+        return fields
+
     @model_validator(mode="after")
     def _has_a_score(self) -> Self:
         if self.success_rate is None and TOTAL not in self.rewards:
@@ -128,6 +140,14 @@ class Row(Record):
         return "success" if self.has_verdict else "reward"
 
     @property
+    def metric_in_words(self) -> str:
+        return "success" if self.has_verdict else "the reward"
+
+    @property
+    def place(self) -> Place:
+        return self.env, self.setting, self.arm, self.policy
+
+    @property
     def score(self) -> float:
         """The headline. It is NaN if no rollout got a reward."""
         return self.rewards[TOTAL].mean if self.success_rate is None else self.success_rate
@@ -145,11 +165,26 @@ class Row(Record):
         """A value of its metric, for a table: success in points, or a reward as it is."""
         return points(value, f"{sign}.1f") if self.has_verdict else reward_text(value, sign)
 
+    def difference(self, value: float | None, sign: str = "") -> str:
+        """A difference in its metric, for a sentence."""
+        return f"{self.cell(value, sign)} points" if self.has_verdict else self.cell(value, sign)
+
+    def task_count(self, scored: int | None = None) -> str:
+        """How many tasks a mean is over, such as "12", or "8 of 12" where some have no value."""
+        scored = self.scored_tasks if scored is None else scored
+        return str(scored) if scored == self.tasks else f"{scored} of {self.tasks}"
+
+    def tasks_in_words(self) -> str:
+        tasks = counted(self.tasks, "task")
+        return tasks if self.scored_tasks == self.tasks else f"{self.scored_tasks:,} of {tasks}"
+
     def span(self) -> str:
         return " to ".join(map(self.cell, self.score_interval or ()))
 
-    def in_words(self) -> str:
-        return f"{self.score:.1%}" if self.has_verdict else reward_text(self.score) or "no value"
+    def in_words(self, value: float | None = None) -> str:
+        """A value of its metric, for a sentence. By default that is its score."""
+        value = self.score if value is None else value
+        return f"{value:.1%}" if self.has_verdict else reward_text(value) or "no value"
 
     def is_measured(self, rate: float | None) -> bool:
         """Whether a measure gives that rate, by the benchmark's own name for it."""
@@ -170,11 +205,18 @@ class Pair(Record):
     policy: str = ""
     first: str
     second: str
+    # A backbone whose own decoding is the pair's setting has no swept row there, so another of its rows stands in.
+    first_setting: str | None = None
+    second_setting: str | None = None
     tasks: int | None = None
     only_first: int
     only_second: int
     p_value: float | None = None
     p_adjusted: float | None = None
+
+    @property
+    def place(self) -> Place:
+        return self.env, self.setting, self.arm, self.policy
 
 
 class Unjudged(Record):
@@ -203,6 +245,27 @@ class Round(Record):
     none: float | None = None
     policy: float | None = None
     perplexity: float | None = None
+
+
+class ValidationPoint(Record):
+    step: int = 0
+    round: int | None = None
+    success_rate: float | None = None
+    reward: float = math.nan
+
+    @property
+    def score(self) -> float:
+        return self.reward if self.success_rate is None else self.success_rate
+
+
+class RewardChange(Record):
+    """Code that a stage learns from was edited part of the way through. `step` is the last with the earlier code."""
+
+    stage: str = "grpo"
+    step: int
+    names: list[str] = []
+    round: int | None = None
+    seed: int | None = None
 
 
 class Sink(Record):
@@ -239,11 +302,13 @@ class Results(Record):
     failures: list[Failure] = []
     rounds: list[Round] = []
     validation: dict[str, Any] = {}
+    reward_changes: list[RewardChange] = []
     probes: list[Probe] = []
     seed: int | None = None
     seeds: list[int] = []
     training_seeds: list[int] = []  # where the rows are pooled over several runs, in seed-N folders
     trained_with_rewards: list[str] = []  # where the rollouts were regraded with others
+    statistics_version: int = 1  # from 2 on, a rollout that the grader failed on has no value, and is no failure
     date: str = ""
     version: str = ""  # AnchorDLM's
     split: str = ""
@@ -338,12 +403,14 @@ class Results(Record):
         """Those worth a column: not `success`, which has the main one, nor a total that only repeats one reward."""
         names = distinct(name for row in self.rows for name in row.rewards if name != TOTAL)
         totals = [row for row in self.rows if TOTAL in row.rewards]
-        is_repeat = len(names) == 1 and all(row.rewards[names[0]].mean == row.rewards[TOTAL].mean for row in totals)
+        is_repeat = len(names) == 1 and all(
+            row.rewards.get(names[0], RewardEstimate()).mean == row.rewards[TOTAL].mean for row in totals
+        )
         is_success = all(
             "success" in row.rewards and math.isclose(row.rewards["success"].mean, row.score) for row in totals
         )
         shown = [name for name in names if not (name == "success" and is_success)]
-        return shown + [TOTAL] * (bool(totals) and not is_repeat)
+        return [*shown, TOTAL] if totals and not is_repeat else shown
 
     @cached_property
     def has_verdicts(self) -> bool:
@@ -377,6 +444,45 @@ class Results(Record):
     @cached_property
     def several_policies(self) -> bool:
         return len({(row.arm, row.policy) for row in self.rows}) > len({row.arm for row in self.rows})
+
+    @cached_property
+    def validation_points(self) -> list[ValidationPoint]:
+        return [ValidationPoint.model_validate(point) for point in self.validation.get("points") or ()]
+
+    @cached_property
+    def paired_rows(self) -> list[tuple[Pair, Row, Row]]:
+        """Each pair of backbones, with the two rows that it tests."""
+        rows = {(row.backbone, *row.place): row for row in self.rows}
+
+        def find(pair: Pair, backbone: str, setting: str | None) -> Row | None:
+            return rows.get((backbone, pair.env, pair.setting if setting is None else setting, pair.arm, pair.policy))
+
+        found = (
+            (pair, find(pair, pair.first, pair.first_setting), find(pair, pair.second, pair.second_setting))
+            for pair in self.pairs
+        )
+        return [(pair, first, second) for pair, first, second in found if first and second]
+
+    @cached_property
+    def swept_keys(self) -> list[str]:
+        return distinct(key for row in self.rows for key in row.sweep)
+
+    @cached_property
+    def has_several_seeds(self) -> bool:
+        """Whether a task has several rollouts, so that counts of tasks and of rollouts differ."""
+        return any(row.seeds > 1 for row in self.rows)
+
+    def setting_in_words(self, rows: Sequence[Row]) -> str:
+        """Name the setting that these rows share. Where no decoding key is swept, there is nothing to name."""
+        setting = max((row.setting for row in rows), key=len)  # a row that stands in names only a part of it
+        if setting or not self.swept_keys:
+            return setting
+        own = []
+        for key in self.swept_keys:
+            values = distinct(str(row.decoding[key]) for row in rows if row.decoding.get(key) is not None)
+            if values:
+                own.append(f"{key}={' or '.join(values)}")
+        return f"the recipe's setting ({', '.join(own)})" if own else "the recipe's setting"
 
     def names(self, row: Row) -> dict[str, str]:
         """What tells a row from the others. A name that every row shares is left blank."""

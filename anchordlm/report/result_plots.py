@@ -173,10 +173,13 @@ def overlap(results: Results) -> Chart | None:
         axes.xaxis.set_major_formatter(lambda x, _: f"{abs(x):g}")
         _name_bars(axes, results, rows, "tasks")
 
-    words = "only {} solves it" if results.has_only_verdicts else "{} scores higher"
+    if not results.has_only_verdicts:
+        words = "{} scores higher"
+    else:
+        words = "{} solves it with more seeds" if results.has_several_seeds else "only {} solves it"
     legend = [
-        Key(f"lost: {words.format('the baseline')}", BAD, "s"),
-        Key(f"gained: {words.format('this row')}", GOOD, "s"),
+        Key(f"tasks lost: {words.format('the baseline')}", BAD, "s"),
+        Key(f"tasks gained: {words.format('this row')}", GOOD, "s"),
     ]
     return _draw_bars([panel] if any(row.gained or row.lost for row in rows) else [], legend, results, rows)
 

@@ -5,8 +5,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from anchordlm.report.records import ALPHA, Results, Row, distinct, joined, normalise
-from anchordlm.report.wording import counted, one_line, reward_text
+from anchordlm.report.rankings import standings
+from anchordlm.report.records import Results, Row, distinct, joined, normalise
+from anchordlm.report.training_findings import grpo_summary, reward_changes, run_findings, warm_starts
+from anchordlm.report.wording import counted, one_line, p_text, reward_text, significance
 from anchordlm.rewards.grader import TOTAL
 
 _MATCHED = 0.95
@@ -19,52 +21,42 @@ def answer(results: dict[str, Any]) -> list[str]:
     return findings(normalise(results))
 
 
-def findings(results: Results) -> list[str]:
+def findings(results: Results, of_seeds: Sequence[str] = ()) -> list[str]:
+    """The findings, the main one first. `of_seeds` are those of a group's single runs, which pooled results lack."""
+    tested = [row for row in results.rows if row.baseline]
     steered = [row for row in results.base if row.arm == "policy" and row.baseline]
     others = [row for row in results.base if row.arm != "none" and row.baseline]
-    swept = [row for row in results.rows if row.setting and row.arm == "none" and row.baseline]
+    swept = [row for row in tested if row.setting and row.arm == "none"]
+    swept_steered = [row for row in tested if row.setting and row.arm == "policy"]
     sentences = [
         *_comparisons(results, steered, "anchor policies"),
-        *_seeds(results, steered),
+        " ".join(_comparisons(results, swept_steered, "anchor policies")),
+        *reward_changes(results),
+        *_seeds(steered),
         *_rivals(results, steered),
-        *(sentence for gain, sentence in grpo_gains(results) if gain > 0 and len(steered) <= _SPELLED_OUT),
-        results.validation.get("conclusion", ""),
+        *grpo_summary(results),
+        *run_findings(results),
+        *of_seeds,
+        *_anchor_share(steered),
+        *_oracle(results, steered),
         *_rewards(results, steered),
-        *(sentence for env in results.main_envs for sentence in _standing(results, env, bool(steered))),
-        *(sentence for env in results.main_envs for sentence in _standing_with_policies(results, steered, env)),
+        *standings(results),
         *_trends(results),
         *_comparisons(results, [] if steered else others, "the other arms"),
         " ".join(_comparisons(results, swept, "other decoding settings")),
+        *_units(results),
+        *_left_out(results),
         *_cautions(results),
     ]
     return [one_line(sentence) for sentence in sentences if sentence]
 
 
-def grpo_gains(results: Results) -> Iterator[tuple[float, str]]:
-    """What GRPO added to each warm start on the held-out tasks, as a number and in words."""
-    trained = {(row.backbone, row.env, row.policy): row for row in results.base if row.arm == "policy"}
-    for start in (row for row in results.base if row.arm == "warm_start"):
-        row = trained.get((start.backbone, start.env, start.policy))
-        if row and not math.isnan(gain := row.score - start.score):
-            place = f" for {results.label(row)}" * (len(trained) > 1)
-            test = f" {_test(start.against_policy.get('p_adjusted'))}" * (gain != 0)
-            yield (
-                gain,
-                f"Reinforcement learning's own gain{place} is {_difference(row, gain, '+')}: {_metric(row)} is "
-                f"{start.in_words()} after the warm start, and {row.in_words()} after GRPO.{test}",
-            )
-
-
-def _difference(row: Row, value: float | None, sign: str = "") -> str:
-    return row.cell(value, sign) + " points" * row.has_verdict
-
-
-def _seeds(results: Results, steered: Sequence[Row]) -> Iterator[str]:
+def _seeds(steered: Sequence[Row]) -> Iterator[str]:
     for row in steered:
         scores = [score for score in row.by_seed.values() if score is not None]
         if len(scores) > 1:
-            low, high = (row.cell(score) + "%" * row.has_verdict for score in (min(scores), max(scores)))
-            spread = f", with a standard deviation of {_difference(row, row.seed_sd)}" * (row.seed_sd is not None)
+            low, high = row.in_words(min(scores)), row.in_words(max(scores))
+            spread = "" if row.seed_sd is None else f", with a standard deviation of {row.difference(row.seed_sd)}"
             yield (
                 f"The policy's score is the mean of {len(scores)} training seeds, which score {low} to {high}"
                 f"{spread}. The intervals and p-values are over tasks, not over seeds."
@@ -77,13 +69,16 @@ def _comparisons(results: Results, rows: Sequence[Row], subject: str) -> Iterato
             sentence = _comparison(results, row)
             yield sentence[0].upper() + sentence[1:] + _tuned(results, row)
         return
+    opening = f"In {len(rows)} comparisons"
+    if results.swept_keys and rows[0].arm != "none":
+        opening += " at the swept settings" if rows[0].setting else f" at {results.setting_in_words(rows)}"
     verdicts = Counter(row.verdict for row in rows)
     if verdicts[""] == len(rows):
-        yield f"In {len(rows)} comparisons, {subject} make no difference that is significant after correction."
+        yield f"{opening}, {subject} make no difference that is significant after correction."
         return
-    metrics = " or ".join(distinct(_metric(row) for row in rows))
+    metrics = " or ".join(distinct(row.metric_in_words for row in rows))
     yield (
-        f"In {len(rows)} comparisons, {subject} raise {metrics} in {verdicts['better'] or 'none'} and lower it in "
+        f"{opening}, {subject} raise {metrics} in {verdicts['better'] or 'none'} and lower it in "
         f"{verdicts['worse'] or 'none'}"
         + (f"; in {verdicts['']} the difference is not significant after correction." if verdicts[""] else ".")
     )
@@ -95,10 +90,12 @@ def _comparisons(results: Results, rows: Sequence[Row], subject: str) -> Iterato
 
 def _tuned(results: Results, row: Row) -> str:
     """The stronger baseline, to stand beside a policy's result."""
-    for tuned in results.base if row.arm == "policy" else ():
+    if row.arm != "policy":
+        return ""
+    for tuned in results.base:
         if tuned.arm == "none_tuned" and tuned.baseline is row.baseline and tuned.policy in ("", row.policy):
             p = tuned.against_policy.get("p_adjusted")
-            test = f" ({_p(p)} against the policy)" if p is not None else ""
+            test = f" ({p_text(p)} against the policy)" if p is not None else ""
             return f" With no anchor and decoding tuned within the policy's compute, it is {tuned.in_words()}{test}."
     return ""
 
@@ -106,44 +103,76 @@ def _tuned(results: Results, row: Row) -> str:
 def _comparison(results: Results, row: Row) -> str:
     assert row.baseline
     names = results.names(row)
-    if row.arm == "none":
-        subject, against = f"decoding with {row.setting}", "with the recipe's settings"
-    else:
-        subject = "the policy" if row.arm == "policy" else f"the arm {row.arm}"
-        subject += f" {names['policy']}" if row.arm == "policy" and names["policy"] else ""
-        against = "with no anchor"
     place = " and ".join(filter(None, [names["backbone"], names["env"]]))
-    subject = f"on {place}, {subject}" if place else subject
-    before, after, tasks = row.baseline.in_words(), row.in_words(), counted(row.tasks, "task")
+    conditions = [f"on {place}"] if place else []
+    if row.arm == "none":
+        subject, against = f"decoding with {row.setting}", f"at {results.setting_in_words([row.baseline])}"
+    else:
+        subject = f"the policy {names['policy']}".strip() if row.arm == "policy" else f"the arm {row.arm}"
+        against = "with no anchor"
+        if setting := results.setting_in_words([row]):
+            conditions.append(f"at {setting}")
+    if conditions:
+        subject = f"{' '.join(conditions)}, {subject}"
+    if row.change is None:
+        return f"{subject} can't be compared, since no task has a value in every row."
+    before, after, tasks, metric = row.baseline.in_words(), row.in_words(), row.tasks_in_words(), row.metric_in_words
     if row.verdict:
         verb = "raises" if row.verdict == "better" else "hurts: it lowers"
-        change = _difference(row, row.change, "+")
-        return f"{subject} {verb} {_metric(row)} from {before} to {after} on {tasks} ({change}, {_p(row.p_adjusted)})."
+        if row.arm == "none":
+            before += f" {against}"
+        test = f"{row.difference(row.change, '+')}, {p_text(row.p_adjusted)}"
+        return f"{subject} {verb} {metric} from {before} to {after} on {tasks} ({test})."
     if row.change == 0:
-        return f"{subject} ties: {_metric(row)} is {after} on {tasks}, as it is {against}."
-    return f"{subject} scores {after} on {tasks}, against {before} {against}. {_test(row.p_adjusted)}"
+        return f"{subject} ties: {metric} is {after} on {tasks}, as it is {against}."
+    return f"{subject} scores {after} on {tasks}, against {before} {against}. {significance(row.p_adjusted)}"
 
 
-def _metric(row: Row) -> str:
-    return "success" if row.has_verdict else "the reward"
+def _anchor_share(steered: Sequence[Row]) -> Iterator[str]:
+    """Say how much of the answer the policy wrote itself, since that part is no work of the backbone's."""
+    if shares := sorted(row.anchor_share for row in steered if row.anchor_share is not None):
+        span = " to ".join(distinct(f"{share:.0%}" for share in (shares[0], shares[-1])))
+        yield f"The policy's anchors supply {span} of the answers' text, by characters. The backbone writes the rest."
+
+
+def _oracle(results: Results, steered: Sequence[Row]) -> Iterator[str]:
+    """Explain an oracle that scores below the policy, since its name suggests an upper bound."""
+    oracles = [row for row in results.base if row.arm == "oracle"]
+    below = [one for one in oracles for row in steered if one.baseline is row.baseline and one.score < row.score]
+    if not below:
+        return
+    if len(steered) == 1:
+        opening = f"The arm oracle scores {below[0].in_words()}, below the policy"
+    else:
+        opening = f"The arm oracle scores below the policy in {len(below)} of {len(steered)} comparisons"
+    yield (
+        f"{opening}. It is no upper bound: it pins a random span of one known right answer, whether or not that span "
+        "helps the backbone."
+    )
 
 
 def _rewards(results: Results, steered: Sequence[Row]) -> Iterator[str]:
-    """Where success is the headline, what the policy did to the reward that it was trained on."""
-    for row in steered if results.rewards and len(steered) <= _SPELLED_OUT else ():
+    """Where success is the headline, say what the policy did to the reward that it was trained on."""
+    if not results.rewards or len(steered) > _SPELLED_OUT:
+        return
+    for row in steered:
         if row.has_verdict and row.baseline and TOTAL in row.rewards:
             total, before = row.rewards[TOTAL], row.baseline.rewards[TOTAL].mean
-            place = f" for {results.label(row)}" * (len(steered) > 1)
+            if math.isnan(total.mean - before):
+                continue
+            place = f" for {results.label(row)}" if len(steered) > 1 else ""
+            tasks = "" if total.tasks in (None, row.tasks) else f", on {row.task_count(total.tasks)} tasks"
             yield (
                 f"The total reward{place} is {reward_text(total.mean)} with the policy, and {reward_text(before)} "
-                f"with no anchor. {_test(total.p_adjusted)}"
+                f"with no anchor{tasks}. {significance(total.p_adjusted)}"
             )
 
 
 def _rivals(results: Results, steered: Sequence[Row]) -> Iterator[str]:
     """Controls that do as well as a policy that helps, and so cast doubt on why it helps."""
     helped = [row for row in steered if row.verdict == "better"]
-    for arm in distinct(row.arm for row in results.base if row.arm not in ("none", "policy", *_TOLD)):
+    spoken_of = ["none", "policy", *_TOLD, *(start.arm for start, _ in warm_starts(results))]
+    for arm in distinct(row.arm for row in results.base if row.arm not in spoken_of):
         met = [
             (row, rival)
             for row in helped
@@ -155,43 +184,11 @@ def _rivals(results: Results, steered: Sequence[Row]) -> Iterator[str]:
         control = f"The control {arm}" + (f" ({level[0][1].description})" if level and level[0][1].description else "")
         if level and len(steered) == 1:
             row, rival = level[0]
-            cost = ""
-            if row.forward_passes and rival.forward_passes and row.forward_passes != rival.forward_passes:
-                cost = f", with {rival.forward_passes:.4g} forward passes against {row.forward_passes:.4g}"
+            ours, theirs = (round(each.forward_passes or 0, 1) for each in (row, rival))
+            cost = f", with {theirs:g} forward passes against {ours:g}" if ours and theirs and ours != theirs else ""
             yield f"{control} scores at least as high as the policy: {rival.in_words()}{cost}."
         elif level:
             yield f"{control} scores at least as high as the policy in {len(level)} of its {len(met)} gains."
-
-
-def _standing(results: Results, env: str, has_policy: bool) -> Iterator[str]:
-    rows = [row for row in results.base if row.arm == "none" and row.env == env and not math.isnan(row.score)]
-    if len(rows) > has_policy:
-        yield _ranking(results, rows, "With no anchor")
-
-
-def _standing_with_policies(results: Results, steered: Sequence[Row], env: str) -> Iterator[str]:
-    for policy in distinct(row.policy for row in steered):
-        rows = [row for row in steered if (row.env, row.policy) == (env, policy) and not math.isnan(row.score)]
-        if len(rows) > 1:
-            yield _ranking(results, rows, f"With the policy {results.names(rows[0])['policy']}".strip())
-
-
-def _ranking(results: Results, rows: Sequence[Row], condition: str) -> str:
-    """Backbone against backbone, for rows that differ in nothing else."""
-    best, *rest = sorted(rows, key=lambda row: -row.score)
-    opening = f"{condition}{f' on {best.env}' if len(results.envs) > 1 else ''}, {best.backbone}"
-    score = f"{best.in_words()} {'of' if best.has_verdict else 'on'} {counted(best.tasks, 'task')}"
-    score += f" (95% interval {best.span()})" if best.score_interval else ""
-    if not rest:
-        return f"{opening} {'solves' if best.has_verdict else 'earns a mean reward of'} {score}."
-    if rest[0].score == best.score:
-        return f"{opening} and {rest[0].backbone} tie for the highest score: {score}."
-    wanted = (best.env, "", best.arm, best.policy, {best.backbone, rest[0].backbone})
-    tests = (p for p in results.pairs if (p.env, p.setting, p.arm, p.policy, {p.first, p.second}) == wanted)
-    return (
-        f"{opening} scores highest of {len(rows)} backbones: {score}. Next is {rest[0].backbone}, at "
-        f"{rest[0].in_words()}. {_test(next((pair.p_adjusted for pair in tests), None))}"
-    )
 
 
 def _trends(results: Results) -> Iterator[str]:
@@ -201,10 +198,34 @@ def _trends(results: Results) -> Iterator[str]:
             line = [(row, row.env_sweep) for row in rows if row.env_sweep and row.backbone == backbone]
             if len(line := [point for point in line if point[0].arm == "none"]) > 1:
                 (first, start), (last, end) = line[0], line[-1]
+                test = f" {significance(end.p_adjusted)}" if first.score != last.score else ""
                 yield (
                     f"On {env}, {backbone} scores {first.in_words()} with {option} {start.value}, and "
-                    f"{last.in_words()} with {end.value}." + f" {_test(end.p_adjusted)}" * (first.score != last.score)
+                    f"{last.in_words()} with {end.value}.{test}"
                 )
+
+
+def _units(results: Results) -> Iterator[str]:
+    if results.has_several_seeds:
+        seeds = " or ".join(map(str, sorted({row.seeds for row in results.rows})))
+        yield (
+            f"Each task has {seeds} rollouts, one for each seed. Scores are means over rollouts, while the intervals "
+            "and p-values count each task once."
+        )
+
+
+def _left_out(results: Results) -> Iterator[str]:
+    """Say how many tasks the rows are compared on where some rollouts have no value, and in which rows those are."""
+    for env in results.envs:
+        rows = [row for row in results.rows if row.env == env]
+        if lacking := sorted((row for row in rows if row.unscored), key=lambda row: -row.unscored):
+            counts = [f"{row.unscored:,} in {results.label(row)}" for row in lacking[:_SPELLED_OUT]]
+            if len(lacking) > _SPELLED_OUT:
+                counts.append(f"more in {counted(len(lacking) - _SPELLED_OUT, 'other row')}")
+            yield (
+                f"Some rollouts have no value ({'; '.join(counts)}). Those with the same task and seed are left out "
+                f"of every row, so all rows are compared on the same {lacking[0].tasks_in_words()}."
+            )
 
 
 def _cautions(results: Results) -> Iterator[str]:
@@ -217,27 +238,18 @@ def _cautions(results: Results) -> Iterator[str]:
         rows = counted(len(results.unjudged), "row")
         yield f"The SWE-bench harness has yet to judge {counted(count, 'prediction')}, so there is no score for {rows}."
     if shares := [row.anchor_answer_rate for row in results.base if row.arm == "policy" and row.anchor_answer_rate]:
-        yield f"The policy's anchor itself holds the final answer in up to {max(shares):.1%} of tasks."
+        yield f"The policy's anchor itself holds the final answer in up to {max(shares):.1%} of rollouts."
     spent = {(row.backbone, row.env, row.policy): row.flops for row in results.base if row.arm == "policy"}
     for row in results.base:
         theirs = spent.get((row.backbone, row.env, row.policy))
         if row.arm == "none_matched" and row.flops and theirs and row.flops < _MATCHED * theirs:
             yield f"{results.label(row)} can spend only {row.flops / theirs:.0%} of the policy's FLOPs."
     if faults := sum(row.statuses.get("grader_fault", 0) for row in results.rows):
-        yield f"The grader failed on {counted(faults, 'rollout')}, counted here as not passed. Rerun to try again."
+        fate = "counted here as not passed" if results.statistics_version < 2 else "left out of every row"
+        yield f"The grader failed on {counted(faults, 'rollout')}, {fate}. Rerun to try again."
     for row in results.rows:
         for cause, count in row.no_replies.items():
-            fix = " Raise decoding.length." * cause.endswith("length")
+            fix = " Raise decoding.length." if cause.endswith("length") else ""
             yield f"{joined([row.backbone, row.env])} gave no text for {counted(count, 'rollout')} ({cause}).{fix}"
     if results.failures:
         yield f"Failures cost {', '.join(distinct(failure.backbone for failure in results.failures))} some or all rows."
-
-
-def _test(p: float | None) -> str:
-    if p is None:
-        return "The difference was not tested."
-    return f"The difference is {'' if p < ALPHA else 'not '}significant after correction ({_p(p)})."
-
-
-def _p(p: float | None) -> str:
-    return f"p = {p:.2g}" if p and p >= 0.001 else "p < 0.001"

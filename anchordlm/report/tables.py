@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from anchordlm.report.records import Estimate, Interval, Results, RewardEstimate, Row, distinct, normalise
+from anchordlm.report.records import Estimate, Interval, Pair, Results, RewardEstimate, Row, distinct, normalise
 from anchordlm.report.rollouts import Tallies
 from anchordlm.report.training_runs import TrainingRun
 from anchordlm.report.wording import clip, number, one_line, points, reward_text, span
@@ -49,11 +49,8 @@ def sweeps(results: Results) -> Table:
     """`change` has one baseline for all settings. What an arm adds at its own setting has columns of its own."""
 
     def line(row: Row, rebased: Row) -> tuple[Cells, Cells, Cells]:
-        has_gain = row.arm != "none"
-        gain = {
-            "gain at setting": row.cell(row.change, "+") * has_gain,
-            "p of gain (Holm)": _p(row.p_adjusted) * has_gain,
-        }
+        change, p = (None, None) if row.arm == "none" else (row.change, row.p_adjusted)
+        gain = {"gain at setting": row.cell(change, "+"), "p of gain (Holm)": _p(p)}
         return results.names(row) | {"setting": row.setting or "recipe's own"}, _score(results, rebased, gain), {}
 
     return _table("sweeps", map(line, results.swept, sweep_rows(results)))
@@ -74,7 +71,7 @@ def sweep_rows(results: Results) -> list[Row]:
 def env_sweeps(results: Results) -> Table:
     def line(row: Row) -> tuple[Cells, Cells, Cells]:
         assert row.env_sweep
-        cells = {"tasks": str(row.tasks), **_headline(row), "95% CI": row.span()}
+        cells = {"tasks": row.task_count(), **_headline(row), "95% CI": row.span()}
         cells |= {"p vs first (Holm)": _p(row.env_sweep.p_adjusted), **_measures(results, row)}
         return results.names(row), cells | {"seconds": number(row.seconds)}, {}
 
@@ -102,13 +99,17 @@ def _headline(row: Row) -> Cells:
 
 
 def rewards(results: Results) -> Table:
-    """Each reward's mean, its interval, and its test against no anchor."""
+    """Each reward's mean, its interval, its test against no anchor and, if some have no value, its count of tasks."""
+    partial = {
+        name for row in results.rows for name, each in row.rewards.items() if each.tasks not in (None, row.tasks)
+    }
 
     def cells(row: Row) -> Cells:
         columns = {}
         for name in results.rewards:
             reward = row.rewards.get(name, RewardEstimate())
             columns[name] = reward_text(reward.mean)
+            columns[f"{name}: tasks"] = row.task_count(reward.tasks or 0) if name in partial else ""
             columns[f"{name}: 95% CI"] = " to ".join(map(reward_text, reward.interval or ()))
             columns[f"{name}: p (Holm)"] = _p(reward.p_adjusted)
         return columns
@@ -126,7 +127,7 @@ def _seeds(results: Results, row: Row) -> Cells:
 
 def _score(results: Results, row: Row, more_tests: Cells | None = None) -> Cells:
     return {
-        "tasks": str(row.tasks),
+        "tasks": row.task_count(),
         **_headline(row),
         **_seeds(results, row),
         "95% CI": row.span(),
@@ -147,10 +148,15 @@ def rates(results: Results) -> Table:
     def estimate(rate: float | None, interval: Interval | None) -> str:
         return points(rate) + (f" ({span(interval)})" if interval else "")
 
+    def with_tasks(row: Row, each: Estimate) -> str:
+        """A mean over other tasks than the row's score is over says how many."""
+        tasks = "" if each.tasks in (None, row.scored_tasks) else f" on {row.task_count(each.tasks)} tasks"
+        return estimate(each.rate, each.interval) + tasks
+
     def cells(row: Row) -> Cells:
         named = {"tests %": "pass_rate", "constraints %": "constraint_rate", "syntax %": "syntax_rate"}
-        at_k = {k: estimate(each.rate, each.interval) for k, each in row.pass_at_k.items()}
-        measured = {name: estimate(each.rate, each.interval) for name, each in row.measures.items()}
+        at_k = {k: with_tasks(row, each) for k, each in row.pass_at_k.items()}
+        measured = {name: with_tasks(row, each) for name, each in row.measures.items()}
         return {
             **{heading: estimate(getattr(row, field), row.intervals.get(field)) for heading, field in named.items()},
             **{f"pass@{k} %": at_k.get(k, "") for k in ks},
@@ -178,7 +184,7 @@ def costs(results: Results) -> Table:
 def transfer(results: Results) -> Table:
     """A line for each backbone, and a column for each policy."""
     steered = [row for row in results.base if row.arm == "policy" and row.baseline]
-    unit = " %" * results.has_only_verdicts
+    unit = " %" if results.has_only_verdicts else ""
     columns = {policy: f"policy {policy}".strip() + unit for policy in distinct(row.policy for row in steered)}
     lines: dict[tuple[str, str], tuple[Cells, Cells, Cells]] = {}
     for row in steered if len(columns) > 1 or len({row.backbone for row in steered}) > 1 else ():
@@ -194,10 +200,10 @@ def transfer(results: Results) -> Table:
 def overlap(results: Results) -> Table:
     def line(row: Row) -> tuple[Cells, Cells, Cells]:
         sides = {"gained": row.gained or [], "lost": row.lost or []}
-        counts = {side: str(len(tasks)) for side, tasks in sides.items()}
+        counts = {f"tasks {side}": str(len(tasks)) for side, tasks in sides.items()}
         return (
             results.names(row),
-            {**counts, "p": _p(row.p_value), "p (Holm)": _p(row.p_adjusted)},
+            {**counts, "p (Holm)": _p(row.p_adjusted)},
             {f"first {side}": _some(tasks) for side, tasks in sides.items()},
         )
 
@@ -205,24 +211,24 @@ def overlap(results: Results) -> Table:
 
 
 def pairs(results: Results) -> Table:
-    lines: list[tuple[Cells, Cells, Cells]] = [
-        (
-            {
-                "env": pair.env if len(results.envs) > 1 else "",
-                **pair.model_dump(include={"setting", "arm", "policy", "first", "second"}),
-            },
-            {
-                "tasks": number(pair.tasks, "d"),
-                "only first": str(pair.only_first),
-                "only second": str(pair.only_second),
-                "p": _p(pair.p_value),
-                "p (Holm)": _p(pair.p_adjusted),
-            },
-            {},
-        )
-        for pair in results.pairs
-    ]
-    return _table("pairs", lines)
+    """Backbone against backbone at each setting, with both scores and the tasks on which each does better."""
+    unit = " %" if results.has_only_verdicts else " score"
+
+    def line(pair: Pair, first: Row, second: Row) -> tuple[Cells, Cells, Cells]:
+        setting = results.setting_in_words([first, second]).removeprefix("the ")
+        names = results.names(first) | {"backbone": "", "setting": setting, "first": pair.first, "second": pair.second}
+        numbers = {
+            "difference": first.cell(first.score - second.score, "+"),
+            "p (Holm)": _p(pair.p_adjusted),
+            f"first{unit}": first.cell(first.score),
+            f"second{unit}": second.cell(second.score),
+            "tasks": first.task_count(pair.tasks),
+            "tasks first wins": str(pair.only_first),
+            "tasks second wins": str(pair.only_second),
+        }
+        return names, numbers, {}
+
+    return _table("pairs", [line(*paired) for paired in results.paired_rows])
 
 
 def causes(row: Row) -> dict[str, float]:
@@ -310,4 +316,5 @@ def _p(p: float | None) -> str:
 
 
 def _some(tasks: Sequence[str]) -> str:
-    return ", ".join([clip(task, 60) for task in tasks[:_EXAMPLES]] + ["…"] * (len(tasks) > _EXAMPLES))
+    shown = ", ".join(clip(task, 60) for task in tasks[:_EXAMPLES])
+    return f"{shown}, …" if len(tasks) > _EXAMPLES else shown

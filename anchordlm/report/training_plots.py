@@ -6,14 +6,15 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from anchordlm.report.drawing import GREY, Chart, Key, Level, Lines, Series, colour, draw_lines
-from anchordlm.report.records import Results, joined
+from anchordlm.report.drawing import GREY, Chart, Event, Key, Level, Lines, Series, colour, draw_lines
+from anchordlm.report.records import Results, RewardChange, joined
 from anchordlm.report.training_runs import TrainingRun
 from anchordlm.rewards.grader import TOTAL
 from anchordlm.utils.storage import VALIDATION, read_lines
 
 Log = list[dict[str, Any]]
 _POINTS = 300  # a longer curve is averaged over runs of steps
+_CHANGED = "rewards_changed"
 _CURVES = [  # stage, logged name, title, whether it is a share
     ("validation", "success_rate", "Validation: success", True),
     ("validation", "reward", "Validation: reward", False),
@@ -34,10 +35,18 @@ def curves(runs: Sequence[TrainingRun], results: Results) -> list[tuple[str, Cha
     charts = {}
     if any(len(_round_folders(run.folder)) > 1 for run in runs):
         for run in runs:
-            logs = {Key(f"round {n}", colour(n)): _log(folder) for n, folder in _round_folders(run.folder)}
+            logs = {
+                Key(f"round {n}", colour(n)): _log(
+                    folder, [change for change in run.results.reward_changes if (change.round or 0) == n]
+                )
+                for n, folder in _round_folders(run.folder)
+            }
             charts[run.seed and f"Seed {run.seed}"] = _chart(logs, run.results, has_one_start=True)
     else:
-        logs = {Key(run.seed and f"seed {run.seed}", colour(n)): _log(run.folder) for n, run in enumerate(runs)}
+        logs = {
+            Key(run.seed and f"seed {run.seed}", colour(n)): _log(run.folder, run.results.reward_changes)
+            for n, run in enumerate(runs)
+        }
         charts[""] = _chart(logs, results, has_one_start=len(runs) == 1)
     return [(title, chart) for title, chart in charts.items() if chart]
 
@@ -48,11 +57,23 @@ def _round_folders(folder: Path) -> list[tuple[int, Path]]:
     return sorted(({0: folder} | {int(each.name): each for each in later if each.name.isdecimal()}).items())
 
 
-def _log(folder: Path) -> Log:
+def _log(folder: Path, changes: Sequence[RewardChange]) -> Log:
+    """The lines of every stage, those of validation, and one for each change of the rewards."""
     metrics, points = (
         read_lines(path) if path.exists() else [] for path in (folder / "metrics.jsonl", folder / VALIDATION)
     )
-    return metrics + [point | {"stage": "validation"} for point in points]
+    marks = [{"stage": change.stage, "step": change.step, _CHANGED: True} for change in changes]
+    return [*metrics, *(point | {"stage": "validation"} for point in points), *marks]
+
+
+def _events(logs: dict[Key, Log], stage: str) -> list[Event]:
+    """Mark each change of the rewards, in the colour of the line that it affects."""
+    return [
+        Event(f"rewards changed, step {line['step']}", line["step"], key.colour)
+        for key, log in logs.items()
+        for line in log
+        if line.get(_CHANGED) and line["stage"] == stage
+    ]
 
 
 def _chart(logs: dict[Key, Log], results: Results, has_one_start: bool) -> Chart | None:
@@ -66,7 +87,8 @@ def _chart(logs: dict[Key, Log], results: Results, has_one_start: bool) -> Chart
         elif stage == "grpo" and not is_validated:
             levels = list(_held_out_start(results, metric))
         x_label = "GRPO step" if stage in ("validation", "grpo") else "step"
-        panels.append(Lines(title, x_label, "", series, percent=is_share, levels=levels, x_includes=0))
+        events = _events(logs, "grpo" if stage == "validation" else stage)
+        panels.append(Lines(title, x_label, "", series, percent=is_share, levels=levels, events=events, x_includes=0))
     return draw_lines(panels, height=2.2)
 
 

@@ -16,7 +16,7 @@ from markupsafe import Markup
 from anchordlm.core.chat import Messages, transcript
 from anchordlm.report.records import Results, Row, joined
 from anchordlm.report.rollouts import Seen, Tallies, has_verdict
-from anchordlm.report.wording import clip, reward_text
+from anchordlm.report.wording import clip, counted, reward_text
 from anchordlm.utils.text import visible
 
 BUDGET = 8_000_000  # bytes of JSON, without the index
@@ -136,11 +136,25 @@ def _index(results: Results, rows: list[Row], cases: list[list[Case]]) -> dict[s
                 "baseline": places.get(row.baseline.key) if row.baseline else None,
                 "tasks": task_lists.setdefault(tasks, len(task_lists)),
                 "outcomes": outcomes,
+                "counting": _counting(row),
                 "outcomeIndexes": "".join(str(outcomes.index(case.outcome)) for case in row_cases),
                 "lineRanges": _ranges(case.rollouts[-1].line for case in row_cases),
             }
         )
     return {"rows": views, "taskLists": list(task_lists)}
+
+
+def _counting(row: Row) -> str:
+    """With several seeds, say how the viewer's counts of rollouts relate to the tables' counts of tasks."""
+    if row.seeds == 1:
+        return ""
+    sentence = f"These count rollouts: {row.seeds} for each of {counted(row.tasks, 'task')}, one for each seed."
+    if not row.baseline or row.gained is None:
+        return sentence
+    return (
+        f"{sentence} The p-values count tasks: over its seeds, this row does better on "
+        f"{counted(len(row.gained), 'task')} and worse on {len(row.lost or ()):,}."
+    )
 
 
 def _task_name(task: str) -> str:
@@ -179,7 +193,8 @@ def _rollout(record: dict[str, Any]) -> dict[str, Any]:
         "pins": pins,
     }
     if not has_verdict(record):
-        rewards = ", ".join(f"{name} {reward_text(value)}" for name, value in (record.get("rewards") or {}).items())
+        values = (record.get("rewards") or {}).items()
+        rewards = ", ".join(f"{name} {reward_text(value) or 'has no value'}" for name, value in values)
         status = f"reward {reward_text(record['reward']) or 'has no value'}"
         shown |= {"success": None, "status": status, "detail": _shown(rewards, _NOTE)}
     tokens, set_at = record.get("tokens") or [], record.get("set_at") or []

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from anchordlm.utils.text import visible
 
+ALPHA = 0.05  # a difference is significant if its corrected p-value is below this
 MEASURES = {
     "BLEU": "of the answer with the described function",
     "nearest": "no other needle is as near by BLEU; a pass also needs the BLEU that its heading gives",
@@ -60,3 +61,15 @@ def span(interval: tuple[float, float] | None) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def p_text(p: float | None) -> str:
+    return f"p = {p:.2g}" if p and p >= 0.001 else "p < 0.001"
+
+
+def significance(p_adjusted: float | None) -> str:
+    """A sentence on what the corrected test of a difference found."""
+    if p_adjusted is None:
+        return "The difference was not tested."
+    verdict = "significant" if p_adjusted < ALPHA else "not significant"
+    return f"The difference is {verdict} after correction ({p_text(p_adjusted)})."

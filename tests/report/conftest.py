@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
+from anchordlm.evaluation.table import ResultTable
 from anchordlm.report.page import write_report
 from anchordlm.utils.storage import write_lines, write_versioned
 
@@ -148,6 +149,69 @@ def wide_run(tmp_path_factory):
     write_versioned(folder / "results.json", "results", {"rows": rows})
     write_report(folder)
     return folder
+
+
+def make_cell(arm, solved, backbone="b", steps=None, own_steps=5, tasks=60, seeds=1, anchor_share=0.0, **names):
+    """A row's names and its rollouts, in which the first `solved` tasks succeed. `steps` is a swept value."""
+    origin = {
+        "backbone": backbone,
+        "env": "e",
+        "setting": f"steps={steps}" if steps else "",
+        "arm": arm,
+        "policy": None,
+    }
+    origin |= {"sweep": {"steps": steps} if steps else {}, "decoding": {"steps": steps or own_steps}}
+    origin |= {"kind": "diffusion", **names}
+    records = [
+        origin
+        | {"task_id": f"t/{task}", "problem": f"t/{task}", "seed": seed, "prompt": "Write.", "text": "x"}
+        | {"status": "passed" if task < solved else "wrong_answer", "passed": task < solved, "success": task < solved}
+        | {"rewards": {"success": float(task < solved)}, "reward": float(task < solved), "anchor_share": anchor_share}
+        | {"constraints": [], "constraints_met": True, "valid_syntax": True, "anchors": [], "invalid": None}
+        | {"peak_memory": None}
+        for seed in range(seeds)
+        for task in range(tasks)
+    ]
+    return origin, records
+
+
+@pytest.fixture(scope="session")
+def cell():
+    return make_cell
+
+
+@pytest.fixture(scope="session")
+def evaluate(tmp_path_factory):
+    """Makes a folder with a report, whose rows and tests are those that the evaluation's table gives for the cells."""
+
+    def make_folder(cells, **fields):
+        folder, table = tmp_path_factory.mktemp("evaluated"), ResultTable()
+        for origin, records in cells:
+            table.add(origin, records)
+        write_versioned(folder / "results.json", "results", table.finish() | fields)
+        write_lines(folder / "rollouts.jsonl", [record for _, records in cells for record in records])
+        return write_report(folder).parent
+
+    return make_folder
+
+
+@pytest.fixture(scope="session")
+def steps_run(evaluate):
+    """Two backbones that are level at the recipe's 5 steps, and have 55% and 20% at 12."""
+    solved = [("big", None, 6), ("big", 12, 33), ("small", None, 4), ("small", 12, 12)]
+    return evaluate([make_cell("none", count, backbone, steps) for backbone, steps, count in solved])
+
+
+@pytest.fixture(scope="session")
+def unjudged_run(evaluate):
+    """Tasks with no verdict. The judge gives 4 of the policy's 12 texts no value, and some texts no further key."""
+    cells = [make_cell(arm, 0, tasks=12) for arm in ("none", "policy")]
+    for lift, (_, records) in enumerate(cells):
+        for task, record in enumerate(records):
+            value = None if lift and task >= 8 else task / 20 + lift / 4
+            rewards = {"judge": value, "judge/style": value} if task > 1 else {"judge": value}
+            record |= dict.fromkeys(("status", "passed", "success")) | {"reward": value, "rewards": rewards}
+    return evaluate(cells)
 
 
 @pytest.fixture(scope="module")

@@ -5,6 +5,7 @@ import io
 import re
 import shutil
 import subprocess
+from itertools import pairwise
 from xml.etree import ElementTree
 
 import pytest
@@ -15,6 +16,10 @@ SMALLEST_TEXT = """texts => Math.min(...texts.filter(text => text.checkVisibilit
     const { a, b } = text.getScreenCTM();
     return parseFloat(getComputedStyle(text).fontSize) * Math.hypot(a, b);
 }))"""
+CELL_EDGES = """rows => rows.map(row => [...row.cells].filter(cell => cell.checkVisibility()).map(cell => {
+    const { left, right } = cell.getBoundingClientRect();
+    return { left, right, text: cell.textContent, spills: cell.scrollWidth > cell.clientWidth + 1 };
+}).sort((one, other) => one.left - other.left))"""
 
 
 def brightness(colour):
@@ -116,6 +121,41 @@ def test_a_phone_shows_the_scores_and_legible_plots(visit, request, run):
     score = page.locator("#table-results th", has_text="success %").bounding_box()
     assert score["x"] + score["width"] <= 390 - 14
     assert page.locator(".plot text").evaluate_all(SMALLEST_TEXT) >= 10
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_a_phone_shows_the_change_first_and_no_cell_over_another(visit, request, run):
+    page = visit(request.getfixturevalue(run), width=390)
+    assert page.locator("h1").bounding_box()["y"] < page.locator(".lede").bounding_box()["y"]
+    headings, *rows = page.locator("#table-results tr:has(.name)").evaluate_all(CELL_EDGES)
+    assert [cell["text"] for cell in headings[1:3]] == ["change", "success %"]
+    for cells in (headings, *rows):
+        assert [cell["left"] for cell in cells] == [cell["left"] for cell in headings]
+        assert all(one["right"] <= other["left"] + 0.5 for one, other in pairwise(cells))
+        assert not any(cell["spills"] for cell in cells)
+
+
+@pytest.mark.parametrize("width", [390, 1366])
+def test_no_pinned_heading_draws_over_the_top_bar(visit, hostile_run, width):
+    page = visit(hostile_run, width=width)
+    page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
+    covered = page.locator("thead th:visible").evaluate_all(
+        """headings => headings.map(heading => {
+            scrollBy(0, heading.getBoundingClientRect().top - 10);
+            return document.elementFromPoint(heading.getBoundingClientRect().left + 4, 20)?.closest("th")?.textContent;
+        })"""
+    )
+    assert len(covered) > 20 and not any(covered)
+
+
+def test_a_phone_shows_a_long_tasks_outcome_and_its_whole_name(visit, evaluate, cell):
+    cells = [cell("none", 0, tasks=1), cell("policy", 1, tasks=1)]
+    name = "last/above-0/minus-6/avoid-construct-comprehension"
+    for _, (record,) in cells:
+        record["task_id"] = name
+    page = visit(evaluate(cells), width=390)
+    assert page.input_value("#task").startswith("gained: ") and page.locator("#task").bounding_box()["width"] > 200
+    assert name in page.inner_text("#case-name") and page.evaluate("document.documentElement.scrollWidth") == 390
 
 
 def test_the_dark_theme_reaches_the_plots_but_not_paper(visit, hostile_run):

@@ -125,7 +125,7 @@ def test_a_policy_that_started_from_a_saved_one_had_no_warm_start():
 
 
 def test_a_full_run_has_every_section_and_no_control_character(hostile_run):
-    assert len(sections(hostile_run / "report.html")) == 12
+    assert len(sections(hostile_run / "report.html")) == 13
     for path in [hostile_run / "report.html", *(hostile_run / "tables").iterdir()]:
         assert not re.search(r"[\x00-\x08\x0b-\x1f]", path.read_text()), path
 
@@ -162,6 +162,16 @@ def test_missing_and_damaged_files_name_the_fix(stored_run):
     write_versioned(stored_run / "results.json", "results", {"rows": [{"arm": "none"}]})
     with pytest.raises(InputError, match=r"damaged at rows\.0\.backbone"):
         write_report(stored_run)
+
+
+def test_a_folder_of_the_users_own_is_left_alone(tmp_path):
+    files = {"results.json": '{"accuracy": 1}', "metrics.jsonl": "{}", "report.html": "mine", "tables/sweeps.csv": "a"}
+    (tmp_path / "tables").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match=r"results\.json"):
+        write_report(tmp_path)
+    assert {name: (tmp_path / name).read_text() for name in files} == files
 
 
 def test_overlap_comes_from_the_rollouts_where_results_lack_it(tmp_path, row):

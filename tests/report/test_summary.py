@@ -80,16 +80,18 @@ def test_the_tuned_baseline_stands_beside_the_policy(row):
 
 
 def test_backbones_are_ranked_under_the_policy_too(sweep_results):
-    plain, steered = (sentence for sentence in answer(sweep_results) if "scores highest" in sentence)
-    assert plain.startswith("With no anchor, c scores highest") and plain.endswith("(p = 0.5).")
+    plain, untested, _, steered, *_ = (sentence for sentence in answer(sweep_results) if "scores highest" in sentence)
+    own = "the recipe's setting (steps=4, order=confidence)"
+    assert plain.startswith(f"With no anchor at {own}, c scores highest") and plain.endswith("(p = 0.5).")
+    assert untested.startswith("With no anchor at steps=16, c") and untested.endswith("was not tested.")
     assert steered == (
-        "With the policy, b scores highest of 2 backbones: 60.0% of 100 tasks. Next is c, at 40.0%. "
+        f"With the policy at {own}, b scores highest of 2 backbones: 60.0% on 100 tasks. Next is c, at 40.0%. "
         "The difference is significant after correction (p = 0.03)."
     )
 
 
 def test_seeds_grpos_own_gain_and_regrading_are_said(seeds_run):
-    _, seeds, gain, caution = answer(json.loads((seeds_run / "results.json").read_text()))
+    _, seeds, gain, _, caution = answer(json.loads((seeds_run / "results.json").read_text()))
     assert "3 training seeds, which score 50.0% to 100.0%, with a standard deviation of 25.0 points." in seeds
     assert "+25.0 points: success is 50.0% after the warm start, and 75.0% after GRPO." in gain and "p = 0.01" in gain
     assert caution.startswith("Caution: the policy was trained with other rewards (old)")

@@ -1,13 +1,16 @@
 """The viewer of rollouts, in Chromium."""
 
 import json
+import re
 import shutil
 from urllib.parse import quote
 
 import pytest
 
+from anchordlm import Cases, Task
 from anchordlm.report import viewer
 from anchordlm.report.page import write_report
+from anchordlm.rewards import verdicts
 from anchordlm.utils.storage import write_lines, write_versioned
 
 MARKUP = '</script><img src=x onerror="alert(1)">&row=#%'
@@ -40,7 +43,7 @@ def unmasked(page):
 def picked(page):
     """The row, task and seed in `seeds_run` that the controls name, once the last pane is seen to agree."""
     arm, task, seed = page.locator(".pane").last.locator(".token").first.text_content().split()
-    assert page.input_value("#row") == arm and page.input_value("#task").startswith(f"t/{task}, seed {seed} (")
+    assert page.input_value("#row") == arm and page.input_value("#task").endswith(f": t/{task}, seed {seed}")
     return arm, int(task), int(seed)
 
 
@@ -64,7 +67,7 @@ def test_a_rollout_without_tokens_is_linked_by_an_id_that_looks_like_markup(visi
     page = visit(small_run)
     page.click("[data-filter=lost]")
     page.reload()
-    assert page.locator("#task option").all_text_contents() == [f"{MARKUP} (lost)"]
+    assert page.locator("#task option").all_text_contents() == [f"lost: {MARKUP}"]
     assert page.locator(".canvas").all_text_contents() == ["good", "bad"]
     assert page.text_content(".detail") == "Required: use name y"
     assert page.is_hidden("#player")
@@ -73,14 +76,16 @@ def test_a_rollout_without_tokens_is_linked_by_an_id_that_looks_like_markup(visi
 def test_each_outcome_has_a_filter(visit, seeds_run):
     page = visit(seeds_run)
     assert page.locator("#filters button").all_inner_texts() == [
-        *("All 36", "Gained 18", "Lost 0", "Both succeed 9", "Both fail 9")
+        f"{count} rollouts" for count in ("All 36", "Gained 18", "Lost 0", "Both succeed 9", "Both fail 9")
     ]
     page.click("[data-filter='both fail']")
     assert picked(page) == ("policy", 6, 2) and page.text_content(".pin") == '" the end" ending 2 from the end'
     page.click("[data-filter=lost]")
     assert page.is_hidden("#case") and "No rollout of this row matches" in page.text_content("#empty")
     page.select_option("#row", "none")
-    assert page.locator("#filters button:visible").all_inner_texts() == ["All 36", "Succeeds 9", "Fails 27"]
+    assert page.locator("#filters button:visible").all_inner_texts() == [
+        f"{count} rollouts" for count in ("All 36", "Succeeds 9", "Fails 27")
+    ]
 
 
 def test_rewards_alone_have_outcomes_of_their_own(visit, tmp_path, row):
@@ -89,7 +94,7 @@ def test_rewards_alone_have_outcomes_of_their_own(visit, tmp_path, row):
     page = visit(
         build(tmp_path, [row(arm, None, tasks=4, rewards={"total": {"mean": 0}}) for arm in rewards], rollouts)
     )
-    assert page.locator("#task option").all_text_contents() == ["0 (better)", "1 (worse)", "2 (same)", "3 (no value)"]
+    assert page.locator("#task option").all_text_contents() == ["better: 0", "worse: 1", "same: 2", "no value: 3"]
 
 
 def test_search_finds_ids_prompts_and_outputs(visit, seeds_run):
@@ -98,7 +103,7 @@ def test_search_finds_ids_prompts_and_outputs(visit, seeds_run):
         ("T/10", 3, (10, 1)),
         ("t/1", 9, (1, 0)),
         ("prompt 7.", 3, (7, 0)),
-        ("y 4 2", 1, (4, 2)),
+        ('"y 4 2"', 1, (4, 2)),
     ):
         page.fill("#search", "")
         page.locator("#search").press_sequentially(words)
@@ -114,7 +119,7 @@ def test_search_finds_ids_prompts_and_outputs(visit, seeds_run):
 def test_the_address_links_to_the_rollout_and_its_step(visit, seeds_run):
     page = visit(seeds_run, permissions=["clipboard-read", "clipboard-write"])
     page.select_option("#row", "__proto__")
-    page.select_option("#task", "t/11, seed 1 (both fail)")
+    page.select_option("#task", "both fail: t/11, seed 1")
     page.press("#viewer", "ArrowLeft")
     page.click("#copy")
     page.wait_for_selector("text=The link is copied.")
@@ -129,7 +134,7 @@ def test_the_address_links_to_the_rollout_and_its_step(visit, seeds_run):
 def test_back_forward_and_reload_keep_controls_and_panes_together(visit, seeds_run, small_run):
     page = visit(seeds_run)
     opening = picked(page)
-    page.select_option("#task", "t/7, seed 1 (gained)")
+    page.select_option("#task", "gained: t/7, seed 1")
     page.select_option("#row", "warm_start")
     assert picked(page) == ("warm_start", 7, 1)
     page.click("nav >> text=Setup")
@@ -177,13 +182,13 @@ def test_a_rollout_outside_the_sample_is_listed_with_its_line(visit, seeds_run, 
     assert "this rollout is not in it" in page.locator(".pane").last.inner_text()
     line = int(page.locator(".absent pre").last.inner_text().split()[2].removesuffix("p"))
     record = json.loads((tmp_path / "rollouts.jsonl").read_text().splitlines()[line - 1])
-    assert record["arm"] == "policy" and label.startswith(f"{record['task_id']}, seed {record['seed']} (")
+    assert record["arm"] == "policy" and label.endswith(f": {record['task_id']}, seed {record['seed']}")
 
 
 def test_a_task_beyond_the_menus_length_is_reached_by_a_link(visit, tmp_path, row):
     rollouts = [row("none", 0, task_id=n, text=f"text {n}") for n in range(2500)]
     page = visit(build(tmp_path, [row("none", 0, tasks=2500)], rollouts), "#task=2499")
-    assert (page.input_value("#task"), page.text_content(".canvas")) == ("2499 (fails)", "text 2499")
+    assert (page.input_value("#task"), page.text_content(".canvas")) == ("fails: 2499", "text 2499")
     assert page.text_content("#task option:disabled") == "Search for the other 500."
 
 
@@ -212,3 +217,118 @@ def test_a_control_reached_by_tab_keeps_its_own_keys(visit, seeds_run):
     page.keyboard.press(" ")
     assert page.get_attribute("[data-filter='both fail']", "aria-pressed") == "true"
     assert page.text_content("#play") == "Play"
+
+
+def scrolled(page):
+    page.evaluate("new Promise(done => setTimeout(done, 300))")  # keys scroll smoothly
+    return page.evaluate("scrollY")
+
+
+ARRIVALS = {
+    "link": lambda page: page.click("nav >> text=Rollouts"),
+    "link twice": lambda page: [page.click("nav >> text=Rollouts") for _ in range(2)],
+    "link by keyboard": lambda page: (page.keyboard.press("Tab"), page.press("nav >> text=Rollouts", "Enter")),
+    "scrolling": lambda page: page.evaluate("document.getElementById('rollouts').scrollIntoView()"),
+    "heading": lambda page: (page.click("nav >> text=Rollouts"), page.click("#rollouts h2")),
+    "address": lambda page: [page.goto(url) for url in ("about:blank", f"{page.url}#rollouts")],
+}
+
+
+@pytest.mark.parametrize("arrival", ARRIVALS)
+def test_the_legends_keys_work_however_the_reader_comes_to_the_viewer(visit, seeds_run, arrival):
+    page = visit(seeds_run)
+    ARRIVALS[arrival](page)
+    (arm, task, seed), top = picked(page), scrolled(page)
+    page.keyboard.press("ArrowLeft")
+    assert page.text_content("#step-label") == "step 2 of 3"
+    page.keyboard.press("ArrowDown")
+    assert picked(page) == (arm, task, seed + 1)
+    page.keyboard.press(" ")
+    assert page.text_content("#play") == "Pause" and scrolled(page) == top
+
+
+def test_keys_scroll_the_page_while_the_viewer_is_out_of_sight(visit, seeds_run):
+    page = visit(seeds_run)
+    page.click("#next")
+    before = picked(page)
+    page.evaluate("scrollTo(0, 0)")
+    page.keyboard.press("ArrowDown")
+    page.wait_for_function("() => scrollY > 0")
+    assert picked(page) == before
+
+
+@pytest.mark.parametrize(
+    ("links", "section"),
+    [(["Results"], "results"), (["Results", "Rollouts"], "viewer"), (["Setup", "AnchorDLM"], "answer")],
+)
+def test_the_address_names_the_picked_rollout_after_a_link_to_a_section(visit, seeds_run, links, section):
+    page = visit(seeds_run)
+    page.select_option("#task", "gained: t/7, seed 1")
+    for link in links:
+        page.click(f"nav >> text={link}")
+        page.wait_for_url(lambda url: "task=t%2F7&seed=1" in url)
+    colleague = visit(seeds_run, "#" + page.url.partition("#")[2])
+    assert picked(colleague) == ("policy", 7, 1)
+    for each in (page, colleague):
+        assert 0 <= each.locator(f"#{section}").bounding_box()["y"] < 400
+
+
+def test_a_link_to_a_section_stays_plain_until_a_rollout_is_picked(visit, seeds_run):
+    page = visit(seeds_run)
+    page.click("nav >> text=Results")
+    assert scrolled(page) > 0 and page.url.endswith("#results")
+
+
+@pytest.fixture(scope="module")
+def graded_run(tmp_path_factory, row):
+    """The real graders judge each kind of task. With no anchor, every answer but one gives 41."""
+    function, script = "def f(x):\n    return x + {}", "print(int(input()) + {})"
+    examples = [
+        (Task("assert", "f: sum of numbers. Use a while loop.", tests="assert f(1) == 2"), function),
+        (Task("message", "Add one.", tests="assert f(1) == 2, 'off by some'"), function),
+        (Task("cases", "Add one.", cases=Cases.of([[1]], [2], "f")), function),
+        (Task("script", "Add one.", cases=Cases.of(["1"], ["2"])), script),
+        (Task("maths", "What is 1 + 1?", answer="2"), "The answer is {1}."),
+        (Task("error", "Add one while you can.", tests="assert f(1) == 2"), "def f(x):\n    return x + {2}"),
+    ]
+    tasks, rollouts = [task for task, _ in examples], []
+    for arm, blanks in (("none", (40, 41, "undefined_name")), ("policy", (1, 2, 1))):
+        texts = [template.format(*blanks) for _, template in examples]
+        for task, text, verdict in zip(tasks, texts, verdicts(tasks, texts), strict=True):
+            fields = {"task_id": task.task_id, "prompt": task.prompt, "text": text, "detail": verdict.detail}
+            rollouts.append(row(arm, 0, status=verdict.status, success=verdict.status == "passed", **fields))
+    rows = [row(arm, rate, tasks=len(tasks)) for arm, rate in (("none", 0), ("policy", 1))]
+    return build(tmp_path_factory.mktemp("graded"), rows, rollouts)
+
+
+@pytest.mark.parametrize("task", ["cases", "script", "maths"])
+def test_a_wrong_answer_shows_the_value_that_came_back(visit, graded_run, task):
+    page = visit(graded_run, f"#task={task}")
+    assert re.search(r"got '?41", page.inner_text(".detail"))
+
+
+@pytest.mark.parametrize(
+    ("words", "found"),
+    [
+        ("NameError", ["error"]),
+        ("undefined_NAME", ["error"]),
+        ("exception", ["error"]),
+        ("sum while", ["assert"]),
+        ("  while   sum ", ["assert"]),
+        ("while", ["assert", "error"]),
+        ('"while loop"', ["assert"]),
+        ('"f(x): return x + undefined_name"', ["error"]),
+        ('"loop while"', []),
+        ("sum NameError", []),
+    ],
+)
+def test_search_finds_every_word_anywhere_in_either_pane(visit, graded_run, words, found):
+    page = visit(graded_run)
+    page.fill("#search", words)
+    assert page.locator("#task option").all_text_contents() == [f"gained: {task}" for task in found]
+
+
+def test_a_search_that_matches_only_in_another_row_names_that_row(visit, seeds_run):
+    page = visit(seeds_run)
+    page.fill("#search", "warm_start")
+    assert page.text_content("#empty").endswith("The search matches in other rows: “warm_start”.")

@@ -19,25 +19,43 @@ function casesOf(row) {
 }
 
 function findCase(row, { task, seed }) {
-  return casesOf(row).find((each) => each.task === task && (!seed || !each.seed || each.seed === seed));
+  if (!row.casesByTask) {
+    row.casesByTask = new Map(casesOf(row).map((each) => [each.task, []]));
+    for (const each of casesOf(row)) row.casesByTask.get(each.task).push(each);
+  }
+  return row.casesByTask.get(task)?.find((each) => !seed || !each.seed || each.seed === seed);
 }
 
-// The best of these to open with: one whose id is the search, or else one that shows what the row changes.
+// The best of these to open with: one whose id is the search, or that holds the search as it was typed, or else one
+// that shows what the row changes.
 function firstCase(row, cases, search = "") {
   const named = cases.find((each) => each.task === search.trim());
-  return named ?? cases.find((each) => each.isHeld && each.outcome === row.outcomes[0]) ?? cases[0];
+  const exact = search ? cases.filter((each) => searchText(row, each).includes(folded(search))) : [];
+  const best = exact.length ? exact : cases;
+  return named ?? best.find((each) => each.isHeld && each.outcome === row.outcomes[0]) ?? best[0];
 }
 
-function searchText(each) {
-  const rollout = data.rollouts[each.line];
-  const texts = rollout ? [...data.prompts[rollout.prompt], rollout.text ?? rollout.tokens.join("")] : [];
-  return [each.name, ...texts].join("\n").toLowerCase();
+// A search ignores case and the kind of white space.
+function folded(text) {
+  return text.trim().toLowerCase().replace(/\s+/g, " ");
 }
 
+// All that the viewer shows of a case: its name, its prompt, and each pane's status, anchors, output and failing test.
+function searchText(row, each) {
+  if (each.text === undefined) {
+    const held = sidesOf(row, each).map(({ line }) => data.rollouts[line]).filter(Boolean);
+    const prompt = held.length ? data.prompts[held.at(-1).prompt].join("<hole>") : "";
+    const panes = held.flatMap((side) => [side.status, ...side.pins, side.text ?? side.tokens.join(""), side.detail]);
+    each.text = folded([each.name, prompt, ...panes].join(" "));
+  }
+  return each.text;
+}
+
+// A case matches if it holds every word of the search, in any order. Words in double quotes must stand together.
 function matching(row, { outcome, search }) {
-  const words = (search ?? "").trim().toLowerCase();
+  const terms = [...folded(search ?? "").matchAll(/"([^"]+)"(?!\S)|\S+/g)].map(([word, phrase]) => phrase ?? word);
   return casesOf(row).filter(
-    (each) => (!outcome || each.outcome === outcome) && (!words || (each.text ??= searchText(each)).includes(words)),
+    (each) => (!outcome || each.outcome === outcome) && terms.every((term) => searchText(row, each).includes(term)),
   );
 }
 

@@ -23,6 +23,7 @@ function show(wanted) {
   drawControls();
   byId("empty").textContent = shown ? "" : whyEmpty();
   byId("case").hidden = !shown;
+  byId("case-name").textContent = shown ? `${shown.name}, in the row ${row.label}` : "";
   slider.max = drawPanes(shown ? sidesOf(row, shown) : []);
   showStep(/^\d+$/.test(state.step) ? state.step : slider.max);
 }
@@ -35,7 +36,10 @@ function whyEmpty() {
     return `This row has no task ${quoted(state.task)}${seed}. The link may be to another report.`;
   }
   const filters = ["search", "outcome"].filter((name) => state[name]).map((name) => `the ${name} ${quoted(state[name])}`);
-  return `No rollout of this row matches ${filters.join(" and ")}.`;
+  const others = state.search ? data.rows.filter((each) => matching(each, { search: state.search }).length) : [];
+  const where = others.slice(0, 3).map(({ label }) => quoted(label)).join(", ") + (others.length > 3 ? " and more" : "");
+  const hint = others.length && !others.includes(row) ? ` The search matches in other rows: ${where}.` : "";
+  return `No rollout of this row matches ${filters.join(" and ")}.${hint}`;
 }
 
 function drawControls() {
@@ -46,15 +50,17 @@ function drawControls() {
     const outcome = outcomes[index];
     const cases = index < outcomes.length ? matching(row, { outcome, search: state.search }) : [];
     const held = cases.filter((each) => each.isHeld).length;
-    const count = element("span", "", held === cases.length ? held : `${held} of ${cases.length}`);
+    const unit = row?.counting ? (cases.length === 1 ? " rollout" : " rollouts") : "";
+    const count = element("span", "", (held === cases.length ? held : `${held} of ${cases.length}`) + unit);
     button.replaceChildren(`${(outcome ?? "all").replace(/^./, (letter) => letter.toUpperCase())} `, count);
     button.dataset.filter = outcome ?? "all";
     button.hidden = index >= outcomes.length || (outcome === "no value" && cases.length === 0);
     button.setAttribute("aria-pressed", index < outcomes.length && outcome === state.outcome);
   });
+  byId("counting").textContent = row?.counting ?? "";
   const start = Math.max(0, Math.min(matches.indexOf(shown) - LISTED / 2, matches.length - LISTED));
   listed = matches.slice(start, start + LISTED);
-  const label = (each) => `${each.name} (${each.outcome}${each.isHeld ? "" : "; not in this page"})`;
+  const label = (each) => `${each.outcome}${each.isHeld ? "" : ", not in this page"}: ${each.name}`;
   byId("task").replaceChildren(...listed.map((each) => new Option(label(each))));
   if (listed.length < matches.length) {
     const rest = new Option(`Search for the other ${matches.length - listed.length}.`);
@@ -72,23 +78,38 @@ function showStep(wanted) {
 
 // The address and the history
 
-function address() {
+// `section` is where the page is scrolled to, if that is not the viewer.
+function address(section) {
   const isSet = (field) => state[field] || (field === "task" && state.task === "");
-  return `#${new URLSearchParams(FIELDS.filter(isSet).map((field) => [field, state[field]]))}`;
+  const fields = FIELDS.filter(isSet).map((field) => [field, state[field]]);
+  return `#${new URLSearchParams(section ? [...fields, ["section", section]] : fields)}`;
 }
 
 function record(method = "replaceState") {
+  state.isPicked = true;
   if (location.hash !== address()) history[method](state, "", address());
+}
+
+function linkedFields() {
+  return [...new URLSearchParams(location.hash.slice(1))].filter(([field]) => FIELDS.includes(field));
 }
 
 // An entry that names a section keeps the viewer's state too, so that Back and a reload find it.
 function restore() {
-  const named = [...new URLSearchParams(location.hash.slice(1))].filter(([field]) => FIELDS.includes(field));
+  const named = linkedFields();
   const isNew = !history.state;
-  show(named.length ? Object.fromEntries(named) : (history.state ?? state ?? {}));
+  show(named.length ? { ...Object.fromEntries(named), isPicked: true } : (history.state ?? state ?? {}));
   history.replaceState(state, "");
-  if (named.length && isNew) viewer.scrollIntoView();
-  if (named.length || location.hash === "#rollouts") viewer.focus({ preventScroll: true });
+  const section = new URLSearchParams(location.hash.slice(1)).get("section");
+  if (named.length && isNew) ((section && byId(section)) || viewer).scrollIntoView();
+  if (named.length && !section) viewer.focus({ preventScroll: true });
+}
+
+// Once the browser has followed a link to a section, the picked rollout goes back into the address.
+function keepRolloutInAddress() {
+  if (!state.isPicked || linkedFields().length) return;
+  const section = location.hash.slice(1) || "answer";
+  history.replaceState(state, "", address(section === "rollouts" ? "" : section));
 }
 
 async function copyLink() {
@@ -158,22 +179,33 @@ const KEYS = {
   " ": [playOrPause, "replaceState"],
 };
 
-// A control that was reached by Tab keeps its own keys, and one that was clicked gives them up.
-function isOwnKey({ target, key }) {
+// The keys are the viewer's while the reader looks at it, however they came there. Elsewhere they scroll the page.
+function isWatched() {
+  const { top, bottom } = byId("rollouts").getBoundingClientRect();
+  const barHeight = document.querySelector("nav").offsetHeight;
+  if (viewer.contains(document.activeElement)) return top < innerHeight && bottom > barHeight;
+  const middle = innerHeight / 2;
+  return (top < middle && bottom > middle) || (top >= 0 && bottom <= innerHeight);
+}
+
+// A control that was reached by Tab keeps its own keys, and one that was clicked gives them up. A key that is held
+// down to scroll the page goes on past the viewer.
+function isOwnKey({ target, key, repeat }) {
   if (target === byId("search")) return key !== "ArrowUp" && key !== "ArrowDown";
+  if (!viewer.contains(target)) return repeat || (usesTab && target !== document.body);
   return usesTab && target.matches(key === " " ? "select, pre, button" : "select, pre");
 }
 
-viewer.addEventListener("keydown", (event) => {
+addEventListener("keydown", (event) => {
   if (event.target === byId("search") && event.key === "Enter") viewer.focus({ preventScroll: true });
-  if (!KEYS[event.key] || isOwnKey(event) || event.altKey || event.ctrlKey || event.metaKey) return;
+  if (!KEYS[event.key] || !isWatched() || isOwnKey(event) || event.altKey || event.ctrlKey || event.metaKey) return;
   event.preventDefault();
-  if (!usesTab || event.target.closest("#case")) viewer.focus({ preventScroll: true });
+  if (!usesTab || event.target.closest("#case") || !viewer.contains(event.target)) viewer.focus({ preventScroll: true });
   const [act, method] = KEYS[event.key];
   act();
   if (!event.repeat) record(method); // browsers limit how often the address may change
 });
-viewer.addEventListener("keyup", (event) => KEYS[event.key] && event.target === viewer && record());
+viewer.addEventListener("keyup", (event) => KEYS[event.key] && event.target === viewer && isWatched() && record());
 addEventListener("keydown", (event) => (usesTab ||= event.key === "Tab"));
 addEventListener("pointerdown", () => (usesTab = false));
 
@@ -197,6 +229,7 @@ on(slider, "change", () => moveStep(0));
 slider.addEventListener("input", () => moveStep(0));
 byId("copy").addEventListener("click", copyLink);
 addEventListener("popstate", restore);
+addEventListener("hashchange", keepRolloutInAddress);
 
 byId("row").append(...data.rows.map((each) => new Option(each.label)));
 restore();
