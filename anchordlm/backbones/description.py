@@ -1,5 +1,6 @@
 """All that a checkpoint's small files tell: its stock config, its codec and its recommended decoding."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -47,6 +48,13 @@ class Description:
     weight_head: str | None = None  # its file
     revision: str | None = None  # the commit of `weights`, if that is a hub id
     adapter_revision: str | None = None
+    make_record: Callable[[], Any] | None = None  # digests what it is about to be trained on, to be saved with it
+
+    @property
+    def parts(self) -> list[ModelFiles]:
+        """The files of the whole model and of any adapter. A model from scratch has none."""
+        named = ((self.weights, self.revision), (self.adapter, self.adapter_revision))
+        return [ModelFiles(name, commit) for name, commit in named if name and name != SCRATCH]
 
     @property
     def traits(self) -> dict[str, Any]:
@@ -125,27 +133,30 @@ def open_model(
 
     A base model on the hub is taken at the revision that its adapter was trained on, where that is recorded.
     """
-    if adapter:
-        adapter_files = ModelFiles.open(adapter)
-    else:
-        adapter_files = files = ModelFiles.open(name)
+    adapter_files = files = ModelFiles.open(adapter or name)
+    if not adapter:
         files.read_card("backbone")  # a run or a policy is refused as such
-        if not files.find("adapter_config.json") or files.find("config.json"):
+        if not (base := base_model(files)):
             return ModelFiles.open(name, revision) if revision else files, None
+        name = base
     if (theirs := adapter_files.read_json("adapter_config.json")) is None:
         raise InputError(f"'{adapter}' has no adapter_config.json. Name a folder or hub id that PEFT saved.")
-    base = theirs.get("base_model_name_or_path")
-    if not adapter:
-        if not base:
-            raise InputError(
-                f"The adapter '{name}' names no base model. Give that as the model, and this as `adapter`."
-            )
-        beside = Path(name).resolve().parent / BEFORE_RL / "backbone"  # a run's own start, wherever the run has moved
-        name = str(beside) if Path(base).parts[-2:] == beside.parts[-2:] and beside.is_dir() else base
     trained_on, _, commit = adapter_files.read_card("backbone").get("base", "").partition("@")
-    if not revision and name in (trained_on, base):
+    if not revision and name in (trained_on, theirs.get("base_model_name_or_path")):
         revision = commit or theirs.get("revision")
     return ModelFiles.open(name, revision), adapter_files
+
+
+def base_model(files: ModelFiles) -> str | None:
+    """Return the base model of an adapter, or None for a whole model."""
+    if (theirs := files.read_json("adapter_config.json")) is None or files.find("config.json"):
+        return None
+    if not (base := theirs.get("base_model_name_or_path")):
+        raise InputError(
+            f"The adapter '{files.name}' names no base model. Give that as the model, and this as `adapter`."
+        )
+    beside = Path(files.name).resolve().parent / BEFORE_RL / "backbone"  # a run's own start, wherever the run has moved
+    return str(beside) if Path(base).parts[-2:] == beside.parts[-2:] and beside.is_dir() else base
 
 
 def _check_base(files: ModelFiles, adapter: str, trained_on: str) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from anchordlm.backbones import denoiser, weight_head
 from anchordlm.backbones.adapters import PREFIX
 from anchordlm.backbones.description import Description
+from anchordlm.backbones.training_record import save_record
 from anchordlm.utils.hub import model_identity
 from anchordlm.utils.storage import CARD, atomic, write_versioned
 
@@ -41,4 +42,5 @@ def save_backbone(
             card |= {"denoiser": checkpoint.denoiser.shape, "coupling": checkpoint.denoiser.coupling}
         if hasattr(model, "weight_head"):
             card["predicts_weights"] = True
+        card |= save_record(partial, checkpoint.make_record() if checkpoint.make_record else None, checkpoint.parts)
         write_versioned(partial / CARD, "backbone", card)

@@ -13,7 +13,7 @@ from anchordlm.backbones.settings import BackboneSettings
 from anchordlm.core.decoding import Decoding
 from anchordlm.denoising.sampler import check_decoding
 from anchordlm.policy.card import read_policy_card
-from anchordlm.policy.locating import find_policy
+from anchordlm.policy.locating import describe_own_backbone, find_policy
 from anchordlm.utils.digests import digest
 from anchordlm.utils.errors import InputError, suggest
 from anchordlm.utils.hub import model_digests, model_identity
@@ -74,8 +74,13 @@ class Arguments:
 
         self._stated = _among(given, Decoding.model_fields)
         validate(Decoding, self._stated)
-        revision = card.backbone_revision if card and not harness_keys.pretrained else None
-        self.checkpoint = describe(backbone.model, backbone.family, backbone.adapter, backbone.chat, revision)
+        if card:
+            card.check_base_model()
+        if card and not harness_keys.pretrained:
+            option = "pretrained= in model_args, the equal of --backbone"
+            self.checkpoint = describe_own_backbone(card, backbone.options, option)
+        else:
+            self.checkpoint = describe(backbone.model, backbone.family, backbone.adapter, backbone.chat)
         check_options(self.checkpoint, backbone.quantize, backbone.compile, backbone.cuda_graphs)
         if (self.max_length or 0) > self.checkpoint.codec.context:
             raise InputError(

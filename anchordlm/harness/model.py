@@ -78,8 +78,9 @@ class HarnessModel(LM):
 
     @cached_property
     def policy(self) -> Policy | None:
-        with float32_on_cpu(self._arguments.backbone.dtype == "float32"):
-            return load_policy(self._arguments.policy, self.device) if self._arguments.policy else None
+        folder, backbone = self._arguments.policy, self._arguments.backbone
+        with float32_on_cpu(backbone.dtype == "float32"):
+            return load_policy(folder, self.device, backbone=backbone.model) if folder else None
 
     def generate_until(self, requests: list[Instance]) -> list[str]:
         """The canvas is filled up to its first end token, and then cut at the first stop string."""

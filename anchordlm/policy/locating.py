@@ -1,9 +1,12 @@
-"""Find a saved policy's folder, by its path, its run's or its hub id."""
+"""Find a saved policy's folder, by its path, its run's or its hub id, and the backbone that it was trained for."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from anchordlm.policy.card import read_policy_card
+from anchordlm.backbones.description import Description, describe
+from anchordlm.policy.card import PolicyCard, read_policy_card
 from anchordlm.utils.errors import InputError, UnreachableError
 from anchordlm.utils.hub import HubBusyError, ModelFiles, may_be_hub_id, reading
 from anchordlm.utils.storage import CARD
@@ -19,6 +22,23 @@ def find_policy(name: str | Path, revision: str | None = None, trust_remote_code
     if (folder / "recipe.yaml").exists() and (folder / CARD).exists():
         return folder / "policy"
     return folder / "policy" if (folder / "policy").is_dir() else folder
+
+
+def describe_own_backbone(card: PolicyCard, options: Mapping[str, Any], option: str) -> Description:
+    """Describe a policy's backbone as it was in training: at its revision on the hub, or unchanged in its folder.
+
+    `options` are keywords of `load_backbone`. `option` is how the user can name another backbone.
+    """
+    card.check_backbone_is_there(option)
+    card.model_copy(update={"backbone_revision": None}).check_backbone(option)
+    family, adapter, chat = map(options.get, ("family", "adapter", "chat"))
+    try:
+        return describe(card.backbone, family, adapter, chat, card.backbone_revision)
+    except HubBusyError:
+        raise
+    except UnreachableError:
+        card.check_backbone(option)  # says so if only the policy's revision is out of reach
+        raise
 
 
 def _download(name: str, revision: str | None, trust_remote_code: bool) -> Path:

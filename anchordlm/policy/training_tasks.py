@@ -6,13 +6,15 @@ from pathlib import Path
 from typing import Self
 
 from anchordlm.core.task import Splits, Task
-from anchordlm.envs.decontamination import marks, report_overlap
+from anchordlm.envs.decontamination import bare_prompt, marks, marks_to_store, report_learned, seen_before, wording
 from anchordlm.utils.digests import digest
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.storage import read_lines, write_lines
 
 _FILE = "training_tasks.jsonl"
 _SPLITS = ("train", "validation")
+# A record without this key is from a release whose marks left a task's constraints out.
+_WITH_CONSTRAINTS = digest(["marks with constraints"])
 
 
 @dataclass
@@ -35,10 +37,9 @@ class TrainingTasks:
         write_lines(folder / _FILE, ({"split": split, "marks": known} for split, known in by_split.items()))
 
     def add(self, tasks: Sequence[Task], split: str = "train") -> None:
-        """A problem that goes by a bare number is left out, since any other set may have that number."""
-        for key in (
-            digest(mark) for task in tasks for mark in marks(task, across_sets=True) if not mark[1].isdecimal()
-        ):
+        if tasks and not self.splits:
+            self.splits[_WITH_CONSTRAINTS] = split
+        for key in map(digest, marks_to_store(tasks)):
             self.splits[key] = "train" if self.splits.get(key) == "train" else split
 
     def shared_with(self, splits: Splits, held_out: str) -> list[Task]:
@@ -46,15 +47,11 @@ class TrainingTasks:
         learned = _SPLITS if held_out == "test" else _SPLITS[:1]
 
         def is_known(task: Task, across_sets: bool) -> bool:
-            return any(self.splits.get(digest(mark)) in learned for mark in marks(task, across_sets))
+            bare = [] if _WITH_CONSTRAINTS in self.splits else [wording(bare_prompt(task))]
+            return any(self.splits.get(digest(mark)) in learned for mark in (*marks(task, across_sets), *bare))
 
-        is_its_own_set = sum(is_known(task, across_sets=False) for task in splits.train) > len(splits.train) / 2
-        return [task for task in getattr(splits, held_out) if is_known(task, across_sets=not is_its_own_set)]
+        return seen_before(splits, held_out, is_known)
 
     def left_out(self, splits: Splits, held_out: str, overlap: str, policy: str | None, env: str) -> set[str]:
         """The ids of the shared tasks, if `overlap` says to drop them. `policy` and `env` are names for the message."""
-        if shared := self.shared_with(splits, held_out):
-            tasks = f"{len(shared)} {held_out} tasks of {env}, such as {shared[0].task_id}"
-            cause = f"the policy {policy} has learned from {tasks}"
-            report_overlap(overlap, "Held-out tasks are no longer unseen", cause)
-        return {task.task_id for task in shared if overlap == "drop"}
+        return report_learned(self.shared_with(splits, held_out), held_out, overlap, f"the policy {policy}", env)

@@ -230,4 +230,4 @@ def _path_keys(settings: dict[str, Any]) -> Iterator[tuple[Any, str | int, bool]
     for options in (reward.get("options") for reward in listed("rewards") if isinstance(reward, dict)):
         for key, value in options.items() if isinstance(options, dict) else ():  # only what is plainly a path
             yield from [(options, str(key), False)] * str(value).startswith(("./", "../"))
-    yield from [(policy, "folder", False) for policy in listed("policies")]
+    yield from [(policy, key, False) for policy in listed("policies") for key in ("folder", "backbone")]

@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM, set_seed
 
 from anchordlm.backbones import scratch
 from anchordlm.backbones.settings import SCRATCH, Size
+from anchordlm.backbones.training_record import make_record, save_record
 from anchordlm.causal_lm.loading import describe_causal_lm, load_causal_lm
 from anchordlm.core.chat import as_messages, as_text
 from anchordlm.core.task import Task
@@ -25,6 +26,7 @@ from anchordlm.training.stages import StageRun, task_order
 from anchordlm.utils import distributed
 from anchordlm.utils.devices import pick_device
 from anchordlm.utils.errors import InputError
+from anchordlm.utils.hub import ModelFiles
 from anchordlm.utils.storage import CARD, atomic, write_versioned
 
 OPEN, SLOT, CLOSE = "<BoA>", "<ANT>", "<EoA>"
@@ -116,6 +118,8 @@ class ChainDataset:
             model.save_pretrained(partial)
             self.tokenizer.save_pretrained(partial)
             card = {"started_from": self.model, "method": self.method, "slots": self.slots}
+            start = [] if self.model == SCRATCH else [ModelFiles.open(self.model)]
+            card |= save_record(partial, make_record(self.tasks), start)
             write_versioned(partial / CARD, "reasoner", card)
 
 

@@ -31,7 +31,7 @@ from anchordlm.utils import distributed
 from anchordlm.utils.devices import pick_device, pick_dtype
 from anchordlm.utils.seeds import derive_seed
 
-_SHUFFLED = 10_000  # rows of a stream that are held, to draw from
+SHUFFLED_ROWS = 10_000  # rows of a stream that are held, to draw from
 
 
 def finetune(
@@ -58,7 +58,7 @@ def finetune(
 
     examples: Any
     if isinstance(rows, IterableDataset):
-        examples = _Stream(rows.shuffle(stage.seed, buffer_size=_SHUFFLED), example)
+        examples = _Stream(rows.shuffle(stage.seed, buffer_size=SHUFFLED_ROWS), example)
     else:  # every row comes once before any comes twice, as far as the count goes
         order = np.random.default_rng(stage.seed).permutation(len(rows))
         if settings.group_by_length:

@@ -7,14 +7,17 @@ import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import datasets
 
 from anchordlm.anchortree import syntax
-from anchordlm.core.task import LANGUAGES
+from anchordlm.core.chat import Chat, Messages, as_text
+from anchordlm.core.task import LANGUAGES, Splits
+from anchordlm.envs.decontamination import report_overlap
+from anchordlm.envs.leaks import LeakFinder
 from anchordlm.envs.sources import is_hub_id, split_of
 from anchordlm.training.settings import Data
 from anchordlm.utils import files
@@ -24,12 +27,18 @@ from anchordlm.utils.seeds import derive_seed
 
 STREAM_ABOVE = 2**30  # bytes
 _ONE_IN = 50  # the documents that stand in for a missing held-out split
+# The characters of a stream that are searched for held-out tasks before training. The rest is searched as it is read.
+_SEARCHED_AHEAD = 2 * STREAM_ABOVE
+_SEARCHED_AHEAD_ON_HUB = 20_000_000
 _FIELDS = {
     "text": ("text", "content", "code"),
     "prompt": ("prompt", "instruction", "question"),
     "input": ("input",),
     "response": ("response", "completion", "output", "answer"),
+    "system": ("system", "system_prompt"),
+    "messages": ("messages",),
 }
+_LEAK = "Held-out tasks would be learned from"
 _SUFFIXES = {*files.SUFFIXES, *syntax.SUFFIXES, ".txt"}
 
 
@@ -37,6 +46,12 @@ class Document(NamedTuple):
     text: str
     language: str
     prompt: str | None = None  # with one, `text` is its response
+    history: tuple[dict[str, str], ...] = ()  # the messages of a chat that come before `prompt`
+
+    @property
+    def asked(self) -> str | Messages:
+        """The prompt, with any messages before it."""
+        return Chat([*self.history, {"role": "user", "content": self.prompt}]) if self.history else self.prompt or ""
 
 
 @dataclass(frozen=True)
@@ -56,6 +71,9 @@ class Corpus:
 
     def __init__(self, settings: Data) -> None:
         self.settings = settings
+        self._finder: LeakFinder | None = None  # set while training documents may still hold held-out tasks
+        self._overlap = "refuse"
+        self._left_out: str | None = None  # identifies the tasks for which documents are dropped
         if settings.language:
             syntax.check_language(settings.language)
         self.sources = _locate(settings.train, "train", settings.config)
@@ -87,9 +105,32 @@ class Corpus:
                 return files.suffix(source), hashlib.file_digest(file, "sha256").hexdigest()
 
         marks = {split: list(map(mark, sources)) for split, sources in sorted(self.sources.items())}
-        return hashlib.sha256(ascii(marks).encode()).hexdigest()
+        return hashlib.sha256((ascii(marks) + (self._left_out or "")).encode()).hexdigest()
+
+    def hold_out(self, splits: Splits, overlap: str) -> None:
+        """Refuse, drop or keep the training documents that hold a validation or test task, as `overlap` says."""
+        finder = LeakFinder([*splits.validation, *splits.test], splits.train)
+        is_on_hub = isinstance(self.sources["train"][0], _Hub)
+        room = (_SEARCHED_AHEAD_ON_HUB if is_on_hub else _SEARCHED_AHEAD) if self.streams else sys.maxsize
+        count, cause = 0, ""
+        for document in self._split("train"):
+            if leak := _leak(finder, document):
+                count, cause = count + 1, cause or leak
+            if (room := room - len(document.text)) < 0 or (count and overlap == "refuse"):
+                break
+        if count:
+            report_overlap(overlap, _LEAK, cause if overlap == "refuse" else f"{count:,} in all; {cause}")
+        if overlap != "keep" and (count or room < 0):
+            self._finder, self._overlap, self._left_out = finder, overlap, finder.identity if count else None
 
     def documents(self, split: str) -> Iterator[Document]:
+        for document in self._split(split):
+            if not (self._finder and split == "train" and (leak := _leak(self._finder, document))):
+                yield document
+            elif self._overlap == "refuse":
+                report_overlap(self._overlap, _LEAK, leak)
+
+    def _split(self, split: str) -> Iterator[Document]:
         missing = {share: name for share, name in enumerate(("validation", "test")) if name not in self.sources}
         is_cut = split == "train" or split not in self.sources
         for source in self.sources["train" if is_cut else split]:
@@ -118,6 +159,17 @@ class Corpus:
                     f"{where} has no text, and no prompt with a response, but {', '.join(record) or 'nothing'}. "
                     "Name the right ones, as in finetune.data.fields={prompt: question, response: solution}."
                 )
+
+
+def _leak(finder: LeakFinder, document: Document) -> str | None:
+    """Say which held-out task a document holds, if it holds one."""
+    task_id = finder.find(document.text, document.prompt)
+    if not task_id and document.history:
+        turns = (finder.find(reply["content"], turn["content"]) for turn, reply in pairwise(document.history))
+        task_id = next(filter(None, turns), None) or finder.find(as_text(document.asked))
+    if not task_id:
+        return None
+    return f"the document of finetune.data that begins {(document.prompt or document.text)[:60]!r} holds task {task_id}"
 
 
 def _locate(name: str, split: str, config: str | None) -> dict[str, list[Source]]:
@@ -221,7 +273,23 @@ def _document(record: files.Record, named: Mapping[Any, str], language: str, whe
 
     if "text" not in named and (prompt := read("prompt")) is not None and (response := read("response")) is not None:
         more = None if "prompt" in named else read("input")  # Alpaca's layout
-        return Document(response, language, f"{prompt}\n\n{more}" if more else prompt)
+        history = ({"role": "system", "content": system},) if (system := read("system")) else ()
+        return Document(response, language, f"{prompt}\n\n{more}" if more else prompt, history)
     if ("text" in named or not named) and (text := read("text")) is not None:
         return Document(text, language)
+    if not named and isinstance(messages := record.get("messages"), list) and messages:
+        system = read("system")
+        return _from_chat([{"role": "system", "content": system}, *messages] if system else messages, language, where)
     return None
+
+
+def _from_chat(messages: list[Any], language: str, where: str) -> Document:
+    """Make a document whose response is a chat's last message."""
+    try:
+        chat = Chat(messages)
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None
+    if [message["role"] for message in chat[-2:]] != ["user", "assistant"]:
+        raise InputError(f"{where}: a chat must end with a message from the user and the assistant's reply.")
+    *history, prompt, response = chat
+    return Document(response["content"], language, prompt["content"], tuple(history))

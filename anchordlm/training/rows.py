@@ -18,11 +18,12 @@ from anchordlm.training.documents import Corpus, Document
 from anchordlm.training.labels import Labeller, Passage, find_labeller, unlabelled
 from anchordlm.training.settings import Finetune
 from anchordlm.utils import digests
-from anchordlm.utils.errors import InputError
+from anchordlm.utils.errors import ContextError, InputError
 from anchordlm.utils.logging import log
 from anchordlm.utils.plugins import import_object
 
-_VERSION = 1  # of the cache; raise it when the same data would give other rows
+# The code that makes rows, so that the cache is filled again when it changes.
+_CODE = ("anchordlm.training", "anchordlm.anchortree", "anchordlm.backbones", "anchordlm.core")
 _TRIALS = 200  # rows that are looked at before any weights load
 _FEATURES = Features(
     ids=List(Value("int32")), start=Value("int32"), tokens=Value("int32"), weights=List(Value("float32"))
@@ -63,8 +64,8 @@ class RowMaker:
 
     def _reply(self, document: Document) -> TrainingRow | None:
         try:
-            canvas = self.codec.canvas(document.prompt or "", self.length)
-        except InputError:
+            canvas = self.codec.canvas(document.asked, self.length)
+        except ContextError:
             return None
         return self._response(canvas, self._passage(document))
 
@@ -174,7 +175,7 @@ class TrainingRows:
             codec.tokenizer.chat_template,
         )
         layout = (codec.end_id, codec.shift, codec.context, self.maker.length)
-        digest = hashlib.sha256(ascii((_VERSION, labels, own_code, tokenizer, layout)).encode())
+        digest = hashlib.sha256(ascii((digests.of_packages(*_CODE), labels, own_code, tokenizer, layout)).encode())
         if self.corpus:
             digest.update(
                 ascii((self.corpus.identity, self.corpus.settings.fields, self.corpus.settings.language)).encode()

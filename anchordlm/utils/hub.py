@@ -29,6 +29,8 @@ from anchordlm.utils.storage import CARD, read_versioned
 
 # Left to itself on a GPU, transformers also fetches kernels from the hub and runs them.
 NO_REMOTE_CODE = {"trust_remote_code": False, "use_kernels": False}
+TRAINING_RECORD = "training_record.npy"  # digests of what a backbone was trained on
+HAS_TRAINING_RECORD = "has_training_record"  # the field of its card that says so
 _SMALL_FILES = (".json", ".jinja", ".txt", ".model")  # a model's config and tokenizer
 _TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
 # These stand in for a missing tokenizer.json.
@@ -122,6 +124,10 @@ class ModelFiles:
         path = self.find(CARD)
         return read_versioned(Path(path), kind) if path else {}
 
+    def find_training_record(self) -> str | None:
+        has_record = (self.read_json(CARD) or {}).get(HAS_TRAINING_RECORD)
+        return self.find(TRAINING_RECORD) if has_record else None
+
     def fetch_small_files(self) -> None:
         """Fetch the tokenizer and then the config, so that a broken download leaves no model to load offline."""
         for file in _TOKENIZER_FILES:
@@ -134,6 +140,7 @@ class ModelFiles:
 
     def fetch_weights(self) -> None:
         """Fetch the weights of a model or an adapter, in the first format that it has."""
+        self.find_training_record()  # so that a model that loads offline can also be checked there
         if self.find("adapter_config.json"):
             next(filter(self.find, _ADAPTER_FILES), None)
         if not self.find("config.json"):

@@ -23,7 +23,7 @@ from anchordlm.envs.own import OwnRecord
 from anchordlm.envs.text import read_prompts
 from anchordlm.policy.card import read_policy_card
 from anchordlm.policy.format import Proposal
-from anchordlm.policy.locating import find_policy
+from anchordlm.policy.locating import describe_own_backbone, find_policy
 from anchordlm.policy.policy import Policy, load_policy
 from anchordlm.policy.scorer import check_width
 from anchordlm.rollouts.engine import RolloutEngine
@@ -70,16 +70,15 @@ class Generator:
         self.card = card = read_policy_card(self.folder) if self.folder else None
         if not (name := request.backbone or (card.backbone if card else None)):
             raise InputError("Name a model with --backbone, or a trained policy with --policy.")
-        if card and not request.backbone:
-            card.check_backbone_is_there()
+        if card:
+            card.check_base_model()
         self.name = name
-        self.options: dict[str, Any] = (
-            card.backbone_options if card and not request.backbone else {}
-        ) | request.options
-        revision = card.backbone_revision if card and not request.backbone else None
-        self.checkpoint = checkpoint = describe(
-            name, self.options.get("family"), self.options.get("adapter"), self.options.get("chat"), revision
-        )
+        self.options: dict[str, Any] = (card.backbone_options if card and card.is_for(name) else {}) | request.options
+        if card and not request.backbone:
+            checkpoint = describe_own_backbone(card, self.options, "--backbone")
+        else:
+            checkpoint = describe(name, *map(self.options.get, ("family", "adapter", "chat")))
+        self.checkpoint = checkpoint
         if self.folder:
             check_width(self.folder, checkpoint.config)
         self.codec = checkpoint.codec
@@ -138,7 +137,7 @@ class Generator:
         if not (self.folder and self.card):
             return engine, None
         with float32_on_cpu(self.options.get("dtype") == "float32"):
-            return replace(engine, limits=self.card.limits), load_policy(self.folder)
+            return replace(engine, limits=self.card.limits), load_policy(self.folder, backbone=self.name)
 
 
 def read_rows(generator: Generator, data: str) -> list[Row]:

@@ -1,0 +1,83 @@
+"""Keep held-out tasks out of what a backbone learns, in this run and in the runs that made it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from anchordlm.backbones.description import Description
+from anchordlm.backbones.settings import SCRATCH, BackboneSettings
+from anchordlm.backbones.training_record import Digests, make_record, trained_on
+from anchordlm.core.task import Splits
+from anchordlm.envs.decontamination import report_learned
+from anchordlm.evaluation.settings import EvalSplit
+from anchordlm.recipes.schema import Recipe
+from anchordlm.training.backbone_sft import SHUFFLED_ROWS
+from anchordlm.training.documents import Corpus
+from anchordlm.utils.errors import InputError
+from anchordlm.utils.hub import HubBusyError, ModelFiles
+
+# These two overestimate how much of a stream a run reads, without tokenizing it again.
+_CHARACTERS_PER_TOKEN = 8
+_PAIRS_PER_ROW = 4  # a response that is too long makes no row
+
+
+def left_out_for(backbone: BackboneSettings, splits: Splits, settings: EvalSplit, env: str) -> set[str]:
+    """Refuse held-out tasks that a backbone was trained on, or return their ids if `settings.overlap` drops them."""
+    if backbone.model == SCRATCH or not getattr(splits, settings.split):
+        return set()
+    try:
+        parts = [ModelFiles.open(name) for name in (backbone.model, backbone.adapter) if name]
+    except HubBusyError:
+        raise
+    except InputError:  # the checks of a model will say what is wrong with its name
+        return set()
+    tasks = trained_on(parts, splits, settings.split)
+    return report_learned(tasks, settings.split, settings.overlap, f"the backbone {backbone.model}", env)
+
+
+def without_trained_on(recipe: Recipe, splits: Splits) -> Splits:
+    """Apply `evaluation.overlap` to the held-out tasks that the recipe's backbone has already been trained on."""
+    split, left_out = recipe.evaluation.split, left_out_for(recipe.backbone, splits, recipe.evaluation, "this recipe")
+    kept: dict[str, Any] = {split: [task for task in getattr(splits, split) if task.task_id not in left_out]}
+    return replace(splits, **kept)
+
+
+def open_corpus(recipe: Recipe, splits: Splits, trains: bool) -> Corpus | None:
+    """Open `finetune.data`. If it is to be trained on, apply `evaluation.overlap` to what holds held-out tasks."""
+    if recipe.data is None:
+        return None
+    corpus = Corpus(recipe.data)
+    if trains and _finetune_rows(recipe) and (splits.test or splits.validation):
+        corpus.hold_out(splits, recipe.evaluation.overlap)
+    return corpus
+
+
+def with_record(recipe: Recipe, splits: Splits, corpus: Corpus | None, checkpoint: Description) -> Description:
+    """Have a backbone that this recipe trains from `checkpoint` saved with a record of what it was trained on."""
+    rows = _finetune_rows(recipe)
+    learns_tasks = recipe.reinforce or (recipe.alongside and recipe.alongside.steps) or (rows and not corpus)
+
+    def record() -> Digests:
+        documents = _read_in_training(corpus, rows, recipe.decoding.length) if corpus and rows else ()
+        return make_record(splits.train if learns_tasks else (), documents)
+
+    return replace(checkpoint, make_record=record)
+
+
+def _finetune_rows(recipe: Recipe) -> int:
+    if recipe.finetune is None:
+        return 0
+    later_steps = recipe.alongside.rounds * recipe.alongside.steps if recipe.alongside else 0
+    return (recipe.finetune.steps + later_steps) * recipe.finetune.batch_size
+
+
+def _read_in_training(corpus: Corpus, rows: int, length: int) -> Iterator[tuple[str | None, str]]:
+    """Yield every training document or, of a stream, as many as could go into `rows` rows of `length` tokens."""
+    rows_left = float(rows + SHUFFLED_ROWS)
+    for document in corpus.documents("train"):
+        yield document.prompt, document.text
+        yield from ((None, message["content"]) for message in document.history)
+        is_raw = document.prompt is None
+        rows_left -= len(document.text) / (_CHARACTERS_PER_TOKEN * length) if is_raw else 1 / _PAIRS_PER_ROW
+        if corpus.streams and rows_left < 0:
+            return
