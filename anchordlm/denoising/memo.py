@@ -3,15 +3,23 @@
 import json
 from collections import OrderedDict
 from collections.abc import Mapping
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from anchordlm.backbones.backbone import Backbone
+from anchordlm.utils.digests import digest, of_packages
 from anchordlm.utils.storage import read_lines, write_lines
 
 _OVERHEAD = 250  # bytes that Python spends on an entry, besides its text
+
+
+def sampler_code() -> str:
+    """The digest of all code that a rollout depends on, ours and the libraries'."""
+    ours = of_packages("anchordlm.utils", "anchordlm.core", "anchordlm.backbones", "anchordlm.denoising")
+    return digest([ours, *map(version, ("torch", "transformers", "tokenizers", "peft"))])
 
 
 class Memo:
@@ -42,7 +50,9 @@ class Memo:
         """Read what a stopped run left in this file, and write to it from now on.
 
         Rounding depends a little on which rows share a batch, so a run resumes exactly only if it skips the same rows.
+        The file's name gets the digest of the sampler's code, so that what other code made is never read.
         """
+        journal = journal.with_stem(f"{journal.stem}-{sampler_code()}")
         for entries in read_lines(journal) if journal.exists() else ():
             self._remember(entries)
         self.journal = journal

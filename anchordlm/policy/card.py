@@ -85,10 +85,11 @@ class PolicyCard(Settings):
         if Path(self.backbone).is_absolute() and not Path(self.backbone).is_dir():
             raise InputError(f"The policy's backbone is no longer in {self.backbone}. Name it with {option}.")
 
-    def check_backbone(self, option: str = "--backbone") -> None:
-        """Refuse a backbone that has been retrained in place, or has a new revision on the hub, since the policy was.
+    def check_backbone(self, option: str = "--backbone", *, loads_its_revision: bool = False) -> None:
+        """Refuse a backbone that has been retrained in place since the policy was, or has a new revision on the hub.
 
         `option` is how the user can name a backbone here. One that can't be found is left to whatever loads it.
+        A caller that loads `backbone_revision` itself needn't mind what the hub has since.
         """
         if not _can_be_read(self.backbone):
             return
@@ -101,7 +102,7 @@ class PolicyCard(Settings):
                         f"policy was trained for. Name a copy of the old backbone with {option}, or name the changed "
                         "one there to use it anyway."
                     )
-            model, revision = parts["model"], self.backbone_revision
+            model, revision = parts["model"], None if loads_its_revision else self.backbone_revision
             if revision and _can_be_read(model) and (now := hub_revision(model)) not in (None, revision):
                 raise InputError(
                     f"The policy was trained for {model} at revision {revision}, and the hub's is {now} now. Name the "

@@ -32,11 +32,9 @@ from anchordlm.core.task import Task
 from anchordlm.denoising.memo import Memo
 from anchordlm.policy.beam_search import Guesses
 from anchordlm.policy.card import PolicyCard, backbone_fields, load_kind, local_weights, portable, read_policy_card
-from anchordlm.policy.features import describe
 from anchordlm.policy.format import Proposal, is_barred
 from anchordlm.policy.guesser import Guesser
 from anchordlm.policy.kind import PolicyKind
-from anchordlm.policy.lint import faults
 from anchordlm.policy.locating import find_policy
 from anchordlm.policy.menu import Menu, build_menu
 from anchordlm.policy.scorer import Scorer
@@ -45,9 +43,9 @@ from anchordlm.policy.sources import load_source, source_identity
 from anchordlm.policy.training_tasks import TrainingTasks
 from anchordlm.policy.view import PromptView
 from anchordlm.utils.devices import pick_device
-from anchordlm.utils.digests import digest, of_code
+from anchordlm.utils.digests import digest
 from anchordlm.utils.errors import InputError
-from anchordlm.utils.hub import hub_revision, model_identity
+from anchordlm.utils.hub import hub_revision, model_digest
 from anchordlm.utils.plugins import lasting_name_of
 from anchordlm.utils.storage import CARD, atomic, write_versioned
 from anchordlm.utils.validation import validate
@@ -213,9 +211,10 @@ class Policy:
         """Of all in it that a scorer's menus depend on."""
         assert self.card.scorer is not None
         sources = list(map(source_identity, self.card.scorer.menu))
-        guesser = self.model and (model_identity(self.card.base_model), self.model.dtype, self.card.guesses)
+        card = self.card
+        guesser = self.model and (model_digest(card.base_model), card.base_revision, self.model.dtype, card.guesses)
         adapter = [serialise(get_peft_model_state_dict(self.model))] if self.card.lora else []
-        return digest([*map(of_code, (build_menu, describe, faults, PromptView)), sources, guesser, *adapter])
+        return digest([sources, guesser, *adapter])
 
     def _guesses(self, backbone: Backbone, prompts: Sequence[Prompt | Task], length: int) -> dict[int, Guesses]:
         if not (self.model and self.card.guesses):

@@ -1,7 +1,6 @@
 """Sources of a scorer's candidates. Each is a function of a `PromptView` and its options."""
 
 import inspect
-import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
@@ -14,9 +13,9 @@ from anchordlm.core.templates import Template, anchors_of
 from anchordlm.policy.rerank import surprising_spans
 from anchordlm.policy.settings import SourceSettings
 from anchordlm.policy.view import Candidate, PromptView, TemplateCandidate
-from anchordlm.utils.digests import digest, of_code
+from anchordlm.utils.digests import digest, named_files
 from anchordlm.utils.errors import InputError
-from anchordlm.utils.plugins import check_name, import_object
+from anchordlm.utils.plugins import check_name, code_of, import_object
 from anchordlm.utils.validation import Settings, as_fields, validate
 
 Source = Callable[[PromptView], Iterable[Candidate]]
@@ -99,8 +98,8 @@ def load_source(settings: SourceSettings) -> Source:
 
 
 def source_identity(settings: SourceSettings) -> str:
-    """Of its code, its options and any files that they name."""
-    texts = [value for value in settings.options.values() if isinstance(value, str)]
-    files = map(Path, filter(os.path.isfile, texts))  # Path.is_file raises on a long text
-    name = settings.name.rpartition(":")[2]
-    return digest([name, of_code(load_source(settings)), settings.options, *map(Path.read_bytes, files)])
+    """The digest of a source's options and, for a user's own, of its code and of any files that they name."""
+    if ":" not in settings.name:
+        return digest([settings.name, settings.options])
+    name, options = settings.name.rpartition(":")[2], settings.options
+    return digest([name, code_of(settings.name), options, *map(Path.read_bytes, named_files(options))])

@@ -10,15 +10,22 @@ from safetensors.torch import load, save
 from anchordlm.causal_lm.baseline import Completion
 from anchordlm.core.canvas import Anchor
 from anchordlm.core.task import Task
+from anchordlm.denoising.memo import sampler_code
 from anchordlm.policy.format import Proposal
 from anchordlm.policy.menu import Menu
 from anchordlm.policy.policy import Policy
 from anchordlm.rollouts import cache
 from anchordlm.rollouts.engine import Proposer, RolloutEngine
 from anchordlm.utils import distributed
-from anchordlm.utils.digests import digest
+from anchordlm.utils.digests import digest, of_packages
 
 _CHUNK = 32  # menus between two saves
+
+
+def menu_code() -> str:
+    """The digest of all of our code that a menu and its features depend on."""
+    layers = ("anchortree", "rewards", "causal_lm", "policy", "rollouts")
+    return digest([sampler_code(), of_packages(*(f"anchordlm.{layer}" for layer in layers))])
 
 
 def saved_menus(engine: RolloutEngine, policy: Policy, tasks: Sequence[Task]) -> dict[Task, Menu]:
@@ -37,7 +44,8 @@ def saved_menus(engine: RolloutEngine, policy: Policy, tasks: Sequence[Task]) ->
     }
     distinct = list({key: replace(task, task_id=key) for task, key in keys.items()}.values())
     if folder := engine.memo_folder:
-        name = digest([engine.identity, engine.decoding.model_dump(), engine.limits.model_dump(), policy.menu_identity])
+        settings = engine.decoding.model_dump(), engine.limits.model_dump()
+        name = digest([engine.identity, settings, policy.menu_identity, menu_code()])
         records = cache.fill(folder / f"menus-{name}.jsonl", distinct, "menus", lambda: make, _CHUNK)
     else:
         records = distributed.share_out(make, distinct)

@@ -1,14 +1,21 @@
 """Digests of what saved work depends on. Each stays the same when its files move."""
 
 import ast
+import dis
 import hashlib
 import inspect
-from collections.abc import Iterable
+import os
+import sys
+from collections.abc import Iterable, Mapping
 from functools import cache
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from anchordlm.utils.own_modules import SourceFile, import_graph, imports_and_strings, is_installed, read_source
+
+_LARGE = 2**24  # bytes of a data file
+_LONGEST_PATH = 1024
 # The names that comparisons of format 1 know our own graders by. When these change, saved rollouts are graded again.
 _AS_STORED = {
     "anchordlm.envs.countdown": "5a952961994dc15ed0a7",
@@ -26,24 +33,93 @@ def digest(parts: Iterable[Any]) -> str:
 
 
 def of_code(function: Any) -> str:
-    """The file that defines a function or class. What that file imports isn't followed.
+    """The file that defines a function or class, and the user's own modules that it imports."""
+    if is_ours(function):
+        return of_file(function)
+    if file := _file_of(function):
+        return of_module(file)
+    used = used_by(function)
+    parts = [*map(_logic, used.values), *map(of_module, used.files)]
+    return digest([of_file(function), *parts]) if parts else of_file(function)
+
+
+def of_module(file: SourceFile) -> str:
+    """A Python file, and the user's own modules that it imports, directly or through each other."""
+    return digest(each.text for each in import_graph(file))
+
+
+def of_file(function: Any) -> str:
+    """Only the file that defines a function or class. Stored runs and comparisons know their tasks by this.
 
     Our own files count without their imports, so that moving a module doesn't cost anyone their saved rollouts.
     """
-    code = getattr(inspect.unwrap(getattr(function, "func", function)), "__code__", None)
-    module = inspect.getmodule(function) if isinstance(function, type) else None
-    path = Path(code.co_filename if code else getattr(module, "__file__", ""))
-    if path.is_file() and is_ours(function):
-        if function.__module__ in _AS_STORED:
-            return _AS_STORED[function.__module__]
-        source = path.read_text(encoding="utf-8")
-        nodes = [node for node in ast.parse(source).body if not isinstance(node, ast.Import | ast.ImportFrom)]
-        return digest(ast.get_source_segment(source, node) for node in nodes)
-    if path.is_file():
-        return digest([path.read_bytes()])
-    owner = function if isinstance(function, type) else type(function)  # with no file, as in a notebook
-    members = [member for base in owner.__mro__ for member in vars(base).values()]
-    return of_logic(function if code else members)
+    if not (file := _file_of(function)):  # as in a notebook
+        return of_logic(function if _code(function) else _members(function))
+    if not is_ours(function):
+        return digest([file.text])
+    if function.__module__ in _AS_STORED:
+        return _AS_STORED[function.__module__]
+    source = file.text.decode()
+    nodes = [node for node in ast.parse(source).body if not isinstance(node, ast.Import | ast.ImportFrom)]
+    return digest(ast.get_source_segment(source, node) for node in nodes)
+
+
+def of_data(function: Any, options: Mapping[str, Any], before: float) -> str:
+    """The data files that a plug-in names in its options, or in a string in the user's own code.
+
+    One that was written after the time `before` is the plug-in's own output, such as a log, and doesn't count.
+    """
+    paths = named_files(options)
+    root = None if is_ours(function) else _file_of(function if _code(function) else _class_of(function))
+    for file in import_graph(root) if root and not is_installed(root.path) else ():
+        names = [text for text in imports_and_strings(file.text)[1] if _may_be_path(text)]
+        folders = [start / name for start in (file.path.parent, Path()) for name in ("", *names)]
+        candidates = (folder / name for folder in filter(os.path.isdir, folders) for name in names)
+        paths += filter(os.path.isfile, candidates)
+    return digest(sorted({of_content(path) for path in paths if path.stat().st_mtime < before}))
+
+
+def named_files(value: Any) -> list[Path]:
+    """The files that a plug-in's options name at any depth, and those that lie in a folder that they name."""
+    if isinstance(value, Mapping | list):
+        return [
+            path for item in (value.values() if isinstance(value, Mapping) else value) for path in named_files(item)
+        ]
+    if not isinstance(value, str) or not _may_be_path(value):
+        return []
+    path = Path(value)
+    return list(filter(os.path.isfile, sorted(path.glob("*")) if os.path.isdir(path) else [path]))  # noqa: PTH112
+
+
+def of_content(path: Path) -> str:
+    """A file's name and bytes. A large one, or one that can't be read, is known by its size and time."""
+    status = path.stat()
+    is_read = status.st_size <= _LARGE and os.access(path, os.R_OK)
+    return digest([path.name, path.read_bytes() if is_read else (status.st_size, status.st_mtime_ns)])
+
+
+class Used(NamedTuple):
+    values: list[Any]  # functions and constants of the same script or notebook
+    files: list[SourceFile]  # the user's own modules
+
+
+def used_by(function: Any) -> Used:
+    """What a function or class refers to by global names, directly or through those of the same module."""
+    used, seen, waiting = Used([], []), set(), [function]
+    while waiting:
+        if id(value := waiting.pop()) in seen:
+            continue
+        seen.add(id(value))
+        home = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None)
+        if isinstance(value, str | int | float | tuple | frozenset):
+            used.values.append(value)
+        elif home == getattr(function, "__module__", None):
+            functions = [value] if _code(value) else list(filter(_code, _members(value)))
+            used.values.extend(functions if value is not function else ())
+            waiting += [each for member in functions for each in _globals_read(member)]
+        elif isinstance(home, str) and (file := _own_file(home)):
+            used.files.append(file)
+    return used
 
 
 def of_logic(functions: Any) -> str:
@@ -63,7 +139,7 @@ def of_packages(*names: str) -> str:
 
 def _logic(value: Any) -> Any:
     """What functions do: their bytecode, with the names, constants and plain defaults that it refers to."""
-    value = inspect.unwrap(getattr(value, "func", value))
+    value = _unwrapped(value)
     if inspect.isfunction(value):
         return _logic([value.__code__, value.__defaults__, [*(value.__kwdefaults__ or {}).values()]])
     if inspect.iscode(value):
@@ -71,3 +147,51 @@ def _logic(value: Any) -> Any:
     if isinstance(value, list | tuple | frozenset):
         return [_logic(item) for item in (sorted(value, key=ascii) if isinstance(value, frozenset) else value)]
     return value if isinstance(value, str | bytes | int | float) else None
+
+
+def _unwrapped(function: Any) -> Any:
+    return inspect.unwrap(getattr(function, "func", function))
+
+
+def _code(function: Any) -> Any:
+    return getattr(_unwrapped(function), "__code__", None)
+
+
+def _class_of(value: Any) -> type:
+    return value if isinstance(value, type) else type(value)
+
+
+def _members(value: Any) -> list[Any]:
+    return [member for base in _class_of(value).__mro__ for member in vars(base).values()]
+
+
+def _file_of(function: Any) -> SourceFile | None:
+    if code := _code(function):
+        name, path = getattr(_unwrapped(function), "__module__", None), code.co_filename
+    else:
+        module = inspect.getmodule(function) if isinstance(function, type) else None
+        name, path = getattr(module, "__name__", None), getattr(module, "__file__", None) or ""
+    return read_source(name or "", path) if Path(path).is_file() else None
+
+
+def _own_file(module: str) -> SourceFile | None:
+    path = Path(getattr(sys.modules.get(module), "__file__", None) or "").resolve()
+    is_own = path.suffix == ".py" and path.is_file() and not is_installed(path)
+    return read_source(module, path) if is_own and module.partition(".")[0] != "anchordlm" else None
+
+
+def _globals_read(function: Any) -> list[Any]:
+    """The global values that a function reads. One that it assigns, such as a counter, is left out."""
+    codes, steps = [_code(function)], []
+    while codes:
+        steps += dis.get_instructions(code := codes.pop())
+        codes += filter(inspect.iscode, code.co_consts)
+    assigned = {step.argval for step in steps if step.opname == "STORE_GLOBAL"}
+    names = [step.argval for step in steps if step.opname == "LOAD_GLOBAL" and step.argval not in assigned]
+    scope = getattr(_unwrapped(function), "__globals__", {})
+    return [scope[name] for name in names if name in scope]
+
+
+def _may_be_path(text: str) -> bool:
+    """Not a text such as "/" or "..", which is more likely a separator."""
+    return len(text) < _LONGEST_PATH and text.isprintable() and Path(text).name not in ("", "..")

@@ -36,9 +36,11 @@ from anchordlm.utils.devices import pick_device, pick_dtype
 from anchordlm.utils.errors import ContextError, InputError
 from anchordlm.utils.hub import model_digest, model_digests, reading
 from anchordlm.utils.logging import log
+from anchordlm.utils.plugins import code_of
 from anchordlm.utils.validation import validate
 from anchordlm.workflows.preflight import check_same_tasks, check_task, check_templates
 from anchordlm.workflows.reward_names import RewardNames
+from anchordlm.workflows.run_identity import family_code
 
 _SAMPLING = {"length", "temperature", "top_p"}  # all that a baseline reads of the decoding
 _LOOKED_AT = 50
@@ -130,9 +132,10 @@ class Plan:
             model_digest(path) for path in (folder, policy.warm_start) if path.is_dir()
         )
         if ":" in (policy.card.policy_kind or ""):
-            self.policy_digests[policy] += digests.of_code(type(policy.card.load_kind()))
+            self.policy_digests[policy] += code_of(policy.card.kind)
         for source in policy.card.scorer.menu if policy.card.scorer else ():
-            self.policy_digests[policy] += source_identity(source) * (":" in source.name)
+            if ":" in source.name:
+                self.policy_digests[policy] += source_identity(source)
         return policy
 
     def _env_spec(self, settings: Env, sweep: dict[str, Any] | None) -> EnvSpec:
@@ -151,7 +154,7 @@ class Plan:
         is_ours = self.first_rewards.are_ours and all(
             digests.is_ours(task.verifier) for task in tuning if task.verifier
         )
-        of_tuning = rollout_fingerprint if is_ours else fingerprint
+        of_tuning = rollout_fingerprint if is_ours else partial(fingerprint, with_imports=False)
         self.env_digests[env] = rollout_fingerprint(env.whole_split), of_tuning(tuning)
         return env
 
@@ -251,7 +254,14 @@ class Plan:
             tokenizer, weights, traits = reader.tokenizer, [entry.model], {}
             dtype = causal_lm_dtype(entry.model, self.device, entry.dtype)
         spec.template, models = prompt_template(tokenizer), model_digests(*weights)
-        return reader, (entry.engine, models, traits, tokenizer.chat_template, entry.quantize, dtype)
+        return reader, (
+            entry.engine,
+            [*models, *family_code(entry.family)],
+            traits,
+            tokenizer.chat_template,
+            entry.quantize,
+            dtype,
+        )
 
     def _check(
         self, spec: ModelSpec, reader: Description | CausalCodec | None, env: EnvSpec, decoding: Decoding

@@ -21,7 +21,7 @@ class RewardNames(NamedTuple):
             [
                 reward.name,
                 reward.weight,
-                ":" in reward.settings.name and digests.of_code(reward.source),
+                ":" in reward.settings.name and digests.of_file(reward.source),
                 *_reward_options(reward.settings),
             ]
             for reward in grader.rewards

@@ -3,6 +3,7 @@
 import hashlib
 import platform
 from collections.abc import Collection
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from anchordlm.utils.digests import digest
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.hub import hub_revision, in_hub_cache, weights_digest
 from anchordlm.utils.logging import log
+from anchordlm.utils.plugins import code_of
 from anchordlm.utils.storage import FORMAT_VERSIONS
 from anchordlm.utils.validation import validate
 
@@ -71,6 +73,11 @@ def versions() -> dict[str, str]:
     return {"python": platform.python_version(), **{name: version(name) for name in _PACKAGES}}
 
 
+def family_code(family: str | None) -> list[str]:
+    """The digest of a user's own family of backbones. Empty for a built-in one."""
+    return [code_of(family)] if family and ":" in family else []
+
+
 def _own_files(recipe: Recipe) -> dict[str, str]:
     keys = _flatten(recipe.model_dump())
     names = [reward.name for reward in recipe.rewards] + recipe.evaluation.arms
@@ -92,7 +99,7 @@ def describe_run(recipe: Recipe, splits: Splits, data: str | None) -> dict[str, 
     return {
         "recipe": recipe.model_dump(),
         "tasks": _fingerprints(splits, FORMAT_VERSIONS["run"]),
-        "verifiers": fingerprint(task for task in splits.all if task.verifier),
+        "verifiers": fingerprint((task for task in splits.all if task.verifier), with_imports=False),
         "data": data,
         "model_folders": {key: weights_digest(Path(name)) for key, name in models.items() if Path(name).is_dir()},
         "revisions": {key: revision for key, revision in revisions.items() if revision},
@@ -106,7 +113,7 @@ def _fingerprints(splits: Splits, format_version: int) -> str | list[str]:
     """Of the tasks, as a run of that format stored them."""
     if format_version < 3:
         return format_2_fingerprint(splits)
-    of_tasks = rollout_fingerprint if format_version == 3 else fingerprint
+    of_tasks = rollout_fingerprint if format_version == 3 else partial(fingerprint, with_imports=False)
     return [of_tasks(tasks, with_verifiers=False) for tasks in (splits.train, splits.validation, splits.test)]
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +33,7 @@ from anchordlm.workflows.run_identity import (
     check_same_run,
     cpu_dtype,
     describe_run,
+    family_code,
     rewards_digest,
     versions,
 )
@@ -133,14 +133,14 @@ def open_cache(recipe: Recipe, run: Path) -> Iterator[None]:
 
 
 def cache_folder(recipe: Recipe) -> Path | None:
-    """The part of the recipe's cache that is for its backbone, and for this release."""
+    """The part of the recipe's cache that is for its backbone. Its files are named by the code that made them."""
     if not recipe.cache:
         return None
     backbone = recipe.backbone
     models = model_digests(backbone.model, backbone.adapter)
     checkpoint = describe(backbone.model, backbone.family, backbone.adapter, backbone.chat)
     template = checkpoint.codec.tokenizer.chat_template
-    identity = [models, checkpoint.traits, template, backbone.quantize, version("anchordlm")]
+    identity = [models, checkpoint.traits, template, backbone.quantize, family_code(backbone.family)]
     return Path(recipe.cache).expanduser() / digest(identity)
 
 

@@ -1,0 +1,137 @@
+"""The user's own modules that a plug-in imports, directly or through each other. Nothing here runs their code."""
+
+import ast
+import sys
+import sysconfig
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import lru_cache
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import resolve_name
+from pathlib import Path
+from typing import NamedTuple
+
+_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
+_first_read: ContextVar[dict[Path, bytes] | None] = ContextVar("first_read", default=None)
+
+
+class SourceFile(NamedTuple):
+    name: str  # the module's, with its packages
+    path: Path
+    text: bytes
+
+
+ImportGraph = dict[SourceFile, list[SourceFile]]
+
+
+@contextmanager
+def frozen() -> Iterator[None]:
+    """Within it each file counts as it was first read, so that an edit can't change a command that is under way."""
+    outer = _first_read.get()
+    token = _first_read.set({} if outer is None else outer)
+    try:
+        yield
+    finally:
+        _first_read.reset(token)
+
+
+def read_source(name: str, path: str | Path) -> SourceFile:
+    path, texts = Path(path).resolve(), _first_read.get()
+    if texts is None:
+        return SourceFile(name, path, path.read_bytes())
+    if path not in texts:
+        texts[path] = path.read_bytes()
+    return SourceFile(name, path, texts[path])
+
+
+def import_graph(root: SourceFile) -> ImportGraph:
+    """The file and all that it leads to, each with its direct imports. The order doesn't depend on where they lie.
+
+    An import counts wherever it stands, in a function too. Of installed packages, only the root's own is followed.
+    """
+    graph: ImportGraph = {}
+    package, waiting = root.name.partition(".")[0], [root]
+    while waiting:
+        if (file := waiting.pop()) not in graph:
+            graph[file] = [each for name in _imported_names(file) for each in _files_for(name, package)]
+            waiting += graph[file]
+    return graph
+
+
+def reached_from(root: SourceFile, graph: Mapping[SourceFile, list[SourceFile]]) -> set[SourceFile]:
+    reached, waiting = {root}, [root]
+    while waiting:
+        waiting += (new := set(graph[waiting.pop()]) - reached)
+        reached |= new
+    return reached
+
+
+def is_installed(path: Path) -> bool:
+    """Whether the file came with Python or from a package index. An editable install is the user's own."""
+    return path.is_relative_to(_STANDARD_LIBRARY) or not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+
+
+def find_source(name: str) -> SourceFile | None:
+    """The Python file that importing this name would run last."""
+    spec = dict(_specs(name)).get(name)
+    return read_source(name, path) if spec and (path := _python_file(spec)) else None
+
+
+@lru_cache(maxsize=4096)
+def imports_and_strings(text: bytes) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The names that a file imports, with a relative one's dots, and its string literals."""
+    try:
+        nodes = list(ast.walk(ast.parse(text)))
+    except (SyntaxError, ValueError):  # importing it will say so
+        return (), ()
+    imports = []
+    for node in nodes:
+        match node:
+            case ast.Import():
+                imports += [alias.name for alias in node.names]
+            case ast.ImportFrom():
+                module = "." * node.level + (node.module or "")
+                prefix = f"{module}." if node.module else module
+                imports += [module, *(prefix + alias.name for alias in node.names)]  # each may be a submodule
+            case ast.Call(func, [ast.Constant(str(name)), *_]):
+                if ast.unparse(func).endswith(("import_module", "__import__")):
+                    imports.append(name)
+    strings = (node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str))
+    return tuple(dict.fromkeys(imports)), tuple(dict.fromkeys(strings))
+
+
+def _imported_names(file: SourceFile) -> Iterator[str]:
+    package = file.name if file.path.name == "__init__.py" else file.name.rpartition(".")[0]
+    for name in imports_and_strings(file.text)[0]:
+        with suppress(ImportError):  # a relative import outside any package
+            yield resolve_name(name, package)
+
+
+def _files_for(name: str, package: str) -> Iterator[SourceFile]:
+    """The user's files that importing this name runs, and its own file if it is in the installed `package`."""
+    top = name.partition(".")[0]
+    if top in ("", "anchordlm", "__main__"):
+        return
+    for part, spec in _specs(name):
+        if path := _python_file(spec):
+            if not is_installed(path) or (top == package and part == name):
+                yield read_source(part, path)
+            elif top != package:
+                return
+
+
+def _specs(name: str) -> Iterator[tuple[str, ModuleSpec]]:
+    """Each of the name's packages and then the module itself, for as far as they exist."""
+    found, *rest = name.split(".")
+    spec = next(filter(None, (finder.find_spec(found, None) for finder in sys.meta_path)), None)
+    while spec:
+        yield found, spec
+        if not rest or spec.submodule_search_locations is None:
+            return
+        spec = PathFinder.find_spec(part := rest.pop(0), list(spec.submodule_search_locations))
+        found += f".{part}"
+
+
+def _python_file(spec: ModuleSpec) -> Path | None:
+    return Path(spec.origin).resolve() if spec.origin and spec.origin.endswith(".py") else None

@@ -1,0 +1,87 @@
+"""Keep a process from running an old copy of a plug-in whose file, or a module that it imports, has been edited."""
+
+import sys
+from contextlib import suppress
+from importlib import invalidate_caches
+from importlib.machinery import ModuleSpec
+from importlib.util import cache_from_source
+from pathlib import Path
+from typing import NamedTuple
+
+from anchordlm.utils.errors import InputError
+from anchordlm.utils.own_modules import ImportGraph, SourceFile, import_graph, reached_from
+
+
+class _Import(NamedTuple):
+    files: set[SourceFile]  # the module's own and all that it leads to, as they were
+    spec: ModuleSpec | None  # importlib.reload replaces it; None if the module is only imported in a function
+
+
+_imports: dict[tuple[str, Path], _Import] = {}
+_folders: list[str] = []  # those that we have put on sys.path
+
+
+def search_beside(file: Path) -> None:
+    """Let the file import those beside it. Installed packages come first, and other plug-ins' folders after it."""
+    folder = str(file.resolve().parent)
+    if folder in sys.path and folder not in _folders:
+        return
+    if folder in _folders:
+        _folders.remove(folder)
+    _folders.insert(0, folder)
+    sys.path[:] = [*(entry for entry in sys.path if entry not in _folders), *_folders]
+
+
+def forget_outdated(root: SourceFile) -> bool:
+    """Drop each outdated module that the root leads to, so that it is imported anew. Returns whether there was one."""
+    graph = import_graph(root)
+    outdated = _outdated(graph)
+    for name in [name for name in sys.modules if any(f"{name}.".startswith(f"{each.name}.") for each in outdated)]:
+        del sys.modules[name]
+        package, _, attribute = name.rpartition(".")
+        if package in sys.modules:  # or `from package import module` would still find it
+            vars(sys.modules[package]).pop(attribute, None)
+    if root.name not in sys.modules:
+        invalidate_caches()
+        for file in graph:
+            _drop_old_bytecode(file.path)
+    return bool(outdated)
+
+
+def refuse_outdated(root: SourceFile) -> None:
+    """For a module that the running script or notebook has imported itself, and that we therefore can't replace."""
+    if outdated := _outdated(import_graph(root)):
+        reloads = "; ".join(f"importlib.reload({file.name})" for file in reversed(outdated))
+        raise InputError(
+            f"{outdated[-1].path} has been edited since this script or notebook imported it. Start Python again, or "
+            f"run {reloads} and then the cells that import from there."
+        )
+    remember(root)
+
+
+def remember(root: SourceFile) -> None:
+    """Note that the modules that the root leads to are imported as their files are now."""
+    graph = import_graph(root)
+    for file in graph:
+        spec = getattr(sys.modules.get(file.name), "__spec__", None)
+        _imports[file.name, file.path] = _Import(reached_from(file, graph), spec)
+
+
+def _outdated(graph: ImportGraph) -> list[SourceFile]:
+    """The imported modules that are another project's of the same name, or that lead to one or to an edited file."""
+    loaded = {file: module for file in graph if getattr(module := sys.modules.get(file.name), "__file__", None)}
+    foreign = {file for file, module in loaded.items() if Path(module.__file__).resolve() != file.path}
+    outdated = []
+    for file, module in loaded.items():
+        files, before = reached_from(file, graph), _imports.get((file.name, file.path))
+        is_edited = before and before.files != files and (before.spec is None or before.spec is module.__spec__)
+        if is_edited or files & foreign:
+            outdated.append(file)
+    return outdated
+
+
+def _drop_old_bytecode(path: Path) -> None:
+    """Python would keep it after an edit that left the file's size as it was, and its time to the second."""
+    with suppress(OSError):
+        if (bytecode := Path(cache_from_source(str(path)))).stat().st_mtime_ns <= path.stat().st_mtime_ns:
+            bytecode.unlink()
