@@ -6,11 +6,13 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from anchordlm.rewards.parsing import global_names, line_span, parse
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+DECLARATIONS = (*_DEFINITIONS, ast.Import, ast.ImportFrom)
+_ALIASES = (ast.Lambda, ast.Name, ast.Attribute)  # an assignment of one of these may define a function
 _SHOWS = {"print", "pprint", "input", "exit", "quit", "unittest", "doctest", "pytest", "timeit", "stdin", "stdout"}
 _SHOWS |= {"argv", "parse_args"}
 _READING_METHODS = {"get", "items", "keys", "values", "copy", "count", "index", "format", "join"}
@@ -35,10 +37,12 @@ def is_stray(node: ast.stmt) -> bool:
 def without_demos(source: str, tested: Collection[str] | None) -> str:
     """`tested` holds the names that the tests use, and is None for a script. Line numbers stay as they are."""
     body = parse(source).body
-    if _only_defines(body):  # most programs, which so save the costly reading below
-        return source
+    defined = {node.name for node in body if isinstance(node, _DEFINITIONS)}
+    if all(isinstance(node, DECLARATIONS) for node in body) and _imported(body).isdisjoint(_SHOWS | defined):
+        return source  # most programs, which so save the costly reading below
     lines = re.split(r"\r\n|\r|\n", source)
-    uses = [_uses(node, lines) for node in body]
+    starts = [0, *(node.end_lineno for node in body[:-1])]
+    uses = [_uses(node, lines[start : node.end_lineno]) for start, node in zip(starts, body, strict=True)]
     bound = {name for use in uses for name in use.binds}
     dropped = {index for index, node in enumerate(body) if is_stray(node) and not uses[index].reads <= bound}
     if tested is not None:
@@ -55,18 +59,13 @@ def without_demos(source: str, tested: Collection[str] | None) -> str:
     return "\n".join(lines)
 
 
-def _only_defines(body: list[ast.stmt]) -> bool:
-    defined = {node.name for node in body if isinstance(node, _DEFINITIONS)}
-    is_plain = all(isinstance(node, (*_DEFINITIONS, ast.Import, ast.ImportFrom)) for node in body)
-    return is_plain and _imported(body).isdisjoint(_SHOWS | defined)
-
-
 def _demos(body: list[ast.stmt], uses: list[_Uses], tested: set[str]) -> set[int]:
     """Statements that show or try the tested functions, and those that rest on them. Any that sets them up stays."""
     defined = {node.name: use for node, use in zip(body, uses, strict=True) if isinstance(node, _DEFINITIONS)}
     # A demo may call its variable `sum` or `list`, where the tests mean Python's own.
     shown = {name for use in uses if use.shows for name in use.reads}
-    variables = {name for node, use in zip(body, uses, strict=True) if _is_data(node) for name in use.binds}
+    assigned = ((node.value, use) for node, use in zip(body, uses, strict=True) if isinstance(node, ast.Assign))
+    variables = {name for value, use in assigned if not isinstance(value, _ALIASES) for name in use.binds}
     borrowed = tested & shown & variables & vars(builtins).keys()
     tested = tested - borrowed or set(defined)
     needs, callers = defaultdict[str, set[str]](set), defaultdict[str, set[str]](set)
@@ -76,11 +75,11 @@ def _demos(body: list[ast.stmt], uses: list[_Uses], tested: set[str]) -> set[int
     for name, use in defined.items():
         for called in use.reads:
             callers[called].add(name)
-    needed = _reached(tested, needs)
+    needed = reached(tested, needs)
     data = needed - _imported(body) - defined.keys()  # what a call may set up
-    setting_up = _reached((name for name, use in defined.items() if use.changes & data), callers)
-    showing = _reached((name for name, use in defined.items() if use.shows and name not in needed), callers)
-    trying = _reached(tested & defined.keys(), callers)
+    setting_up = reached((name for name, use in defined.items() if use.changes & data), callers)
+    showing = reached((name for name, use in defined.items() if use.shows and name not in needed), callers)
+    trying = reached(tested & defined.keys(), callers)
 
     demos: set[int] = set()
     known: set[str] = set()  # definitions so far
@@ -107,11 +106,8 @@ def _demos(body: list[ast.stmt], uses: list[_Uses], tested: set[str]) -> set[int
     return demos
 
 
-def _is_data(node: ast.stmt) -> bool:
-    return isinstance(node, ast.Assign) and not isinstance(node.value, ast.Lambda | ast.Name | ast.Attribute)
-
-
 def _uses(node: ast.stmt, lines: list[str]) -> _Uses:
+    """`lines` are those from the end of the statement before, to this one's end."""
     parts = list(ast.walk(node))
     names = [part for part in parts if isinstance(part, ast.Name)]
     reads = {name.id for name in names if isinstance(name.ctx, ast.Load)}
@@ -126,18 +122,10 @@ def _uses(node: ast.stmt, lines: list[str]) -> _Uses:
     attributes = {part.attr for part in parts if isinstance(part, ast.Attribute)}
     shows = bool((reads | attributes) & _SHOWS) or any(isinstance(part, ast.Assert) for part in parts)
     if isinstance(node, _DEFINITIONS):  # what it binds within is its own
-        binds, reads = {node.name}, _free_names(node, lines)
+        binds, reads = {node.name}, global_names("\n".join([*lines, "\n"])).free
         changes &= reads
     changes |= {name for part in parts if isinstance(part, ast.Global) for name in part.names}
     return _Uses(binds, reads, changes, shows)
-
-
-def _free_names(node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef, lines: list[str]) -> set[str]:
-    """From its own lines, since `ast.unparse` overflows the stack on a sum of a few hundred terms."""
-    *whole, last = lines[node.lineno - 1 : node.end_lineno]
-    source = "\n".join([*whole, last.encode()[: node.end_col_offset].decode()])
-    decorating = (part for decorator in node.decorator_list for part in ast.walk(decorator))
-    return global_names(source).free | {part.id for part in decorating if isinstance(part, ast.Name)}
 
 
 def _owner(node: ast.expr) -> set[str]:
@@ -152,9 +140,9 @@ def _imported(nodes: Iterable[ast.AST]) -> set[str]:
     return {(alias.asname or alias.name).partition(".")[0] for node in imports for alias in node.names}
 
 
-def _reached(start: Iterable[str], edges: Mapping[str, set[str]]) -> set[str]:
-    pending = list(reached := set(start))
+def reached(start: Iterable[Any], edges: Mapping[Any, set[Any]]) -> set[Any]:
+    pending = list(found := set(start))
     while pending:
-        pending += (new := edges.get(pending.pop(), set()) - reached)
-        reached |= new
-    return reached
+        pending += (new := edges.get(pending.pop(), set()) - found)
+        found |= new
+    return found

@@ -10,7 +10,7 @@ from anchordlm.core.chat import as_text
 from anchordlm.rewards import languages
 from anchordlm.rewards.maths.checking import check_answer
 from anchordlm.rewards.parsing import MAX_CHARACTERS, syntax_error
-from anchordlm.rewards.programs import program, program_with_demos
+from anchordlm.rewards.programs import program
 from anchordlm.rewards.pytest_files import files_among
 from anchordlm.rewards.sandbox.isolation import isolation, start_server
 from anchordlm.rewards.sandbox.jobs import Calls, Commands, Job, Statements, Status, Streams, Verdict, is_doctest
@@ -96,7 +96,7 @@ def _grade(task: Task, text: str, *, every: bool) -> Verdict:
     verdict = _grade_program(task, source, every)
     if (
         verdict.status in (Status.WRONG_ANSWER, Status.EXCEPTION)
-        and (whole := program_with_demos(task, text)) != source
+        and (whole := program(task, text, keeps_demos=True)) != source
     ):
         as_written = _grade_program(task, whole, every)  # what looked like a demo may have set something up
         return as_written if as_written.status is Status.PASSED else verdict

@@ -1,86 +1,103 @@
-"""Tell a reply's code from its talk, in any language."""
+"""Find the blocks of code in a reply, in any language. Markup that stands inside code is part of that code."""
 
 import re
 import textwrap
 from collections.abc import Callable, Collection
-from itertools import takewhile
+from typing import NamedTuple
 
-_FENCE = re.compile(r"(?P<before>.*?)(?:```+|^ {0,8}~~~+)(?P<after>.*)")
-_WRAPPERS = re.compile(
-    r"</?(?:answer|code)>|\[(?:BEGIN|DONE|/?PYTHON)\] ?"
-)  # what some prompts teach in place of fences
-_SENTENCE = re.compile(r"(?:#+ |\d\. )?[*_`(]{0,3}[A-Z][\w'\u2019]*(?:[,:*_`]* +[`*(]*\w|[*_]*[:!.]?[*_]*\s*$)")
-_OTHER_TALK = re.compile(r"(?:[-*] |\d+[.)] )[^\W\d]|[*_# ]{0,9}[^\x00-\x7f]|[a-z]+,?(?: [\w'`,()-]+){2,}[.:!]\s*$")
+from markdown_it import MarkdownIt
+
+_MARKDOWN = MarkdownIt("zero").enable(["fence", "blockquote"]).disable(["normalize", "inline", "text_join"])
+# A quote ends at the first line without ">". Markdown lets it run on, which takes quadratic time to parse.
+_MARKDOWN.block.ruler.push("end_of_quote", lambda *_: True, {"alt": ["blockquote"]})
+_LITERAL = re.compile(
+    r"""(?:^[ >\t]*+|(?<=[=(\[,:+])\ *+|(?<=return\ ))[rbfRBF]{0,2}(?P<quotes>"{3}|'{3})  # a long string,
+        (?!(?:(?!(?P=quotes))[^`])*+```\s(?s:(?!(?P=quotes)).)*?```\w)  # unless its block ends before it does
+        (?>(?s:.*?)(?P=quotes))(?!\w)
+    | (?<![\w\\])[rbfRBF]{0,2}(?:"(?:\\.|[^"\\\n])*+"|'(?:\\.|[^'\\\n])*+')(?![\w(])  # a short string
+    | (?:(?<!\S)\#\ |(?:^|(?<=[;{}]))[ >\t]*+//)[^\n<`#]{0,200}(?<=[\s(/])(?:<[\w/|]|`|\[[A-Z/]).*  # markup in a comment
+    | ^[ >\t]*+/\*(?s:.*?)(?:\*/|\Z)  # a long comment
+    | ^@@.*\n(?:[-+ \\].*\n|\r?\n)*+  # the lines of a diff
+    | (?<!`)(?P<ticks>``?)(?P<inline>(?:def|class|import)\ [^`]++|[^`\n]++)(?P=ticks)(?!`)  # inline code""",
+    re.MULTILINE | re.VERBOSE,
+)
+_STAND_INS = {mark: chr(0xFDD0 + index) for index, mark in enumerate("`~<[](){}#\n")}  # Unicode's "noncharacters"
+_ORIGINALS = {ord(stand_in): mark for mark, stand_in in _STAND_INS.items()}
+_WRAPPER = re.compile(r"</?(?:answer|code)>|\[(?:BEGIN|DONE|/?PYTHON)\] ?")  # some prompts teach these for fences
+_END_OF_THINKING = re.compile(r"</(?:seed:)?think(?:ing)?>|\[/THINK\]|<\|channel\|>final<\|message\|>|<channel\|>")
 _END_TOKEN = re.compile(
-    r"<(?:[|\uff5c](?:endoftext|end_of_text|end.of.sentence|eot_id|im_end|role_end|end|eos|EOT)[|\uff5c]|end_of_turn|eos)>"
-    r"""(?!["'`])"""
+    r"<[|\uff5c](?:end_?of_?(?:text|turn)|end.of.sentence|eo[tm]_id|im_end|role_end|eos|eot|EOT|return|call)[|\uff5c]>"
+    r"|<\|?(?:fim_(?:pad|prefix|suffix)|file_sep(?:arator)?|repo_name)\|?>|<(?:end_of_turn|eos|turn\|)>"
+    r"|(?:(?<=\n) )?<EOT>"  # Code Llama spells it with a space, which is no indent
+    r"|<\|end\|>(?!\s*<\|start\|>assistant)"  # gpt-oss ends its thinking with it, too
 )
 _PADDING = ("</s>", "<pad>", "<|pad|>", "[PAD]", "[SEP]")  # these could be markup, so they count only at the end
-_TAG = re.compile(r"[\w+#.-]*")
+
+
+class Block(NamedTuple):
+    code: str
+    is_closed: bool
+
+
+def hide_literals(text: str, marks: str = "`~<[") -> str:
+    """Put stand-ins for these marks in strings, comments, diffs and inline code, so that no search finds them there."""
+    table = {ord(mark): _STAND_INS[mark] for mark in marks}
+    return _LITERAL.sub(lambda literal: literal[0].translate(table), text)
+
+
+def reveal_literals(text: str) -> str:
+    return text if text.isascii() else text.translate(_ORIGINALS)
 
 
 def without_thinking(text: str) -> str:
-    return text.rpartition("</think>")[2]
+    ends = _END_OF_THINKING.finditer(hide_literals(text)) if _END_OF_THINKING.search(text) else ()
+    return text[max((end.end() for end in ends), default=0) :]
 
 
-def without_end_tokens(text: str) -> str:
-    """Other tools save a reply with its end tokens. One that is quoted is text."""
-    end = match.start() if (match := _END_TOKEN.search(text)) else len(text)
-    while token := next(
-        (token for token in _PADDING if text.endswith((token, f"{token} ", f"{token}\n"), 0, end)), None
-    ):
-        end = text.rindex(token, 0, end)
+def without_end_tokens(text: str, prefix: str = "") -> str:
+    """Cut a reply at its first end token, which other tools leave in. `prefix` is the code that the reply continues."""
+    match = _END_TOKEN.search(text) and _END_TOKEN.search(hide_literals(prefix + text)[len(prefix) :])
+    end = match.start() if match else len(text)
+    while tokens := [token for token in _PADDING if text.endswith((token, f"{token} ", f"{token}\n"), 0, end)]:
+        end = text.rindex(tokens[0], 0, end)
     return text[:end]
 
 
-def is_talk(line: str) -> bool:
-    """A line that reads as a sentence or a heading, and doesn't end as code does."""
-    reads_so = _SENTENCE.match(line[:200]) or _OTHER_TALK.match(line[:500])
-    return bool(reads_so) and " = " not in line[:40] and not line.rstrip().endswith(tuple(";{}(,"))
+def code_blocks(text: str, tags: Collection[str] = (), is_code: Callable[[str], bool] | None = None) -> list[Block]:
+    """Return the fenced blocks with one of `tags` or none, or all blocks if no tags are given."""
+    hidden = hide_literals(text)
+    hidden = hidden if "```" in hidden else _WRAPPER.sub("\n```\n", hidden)
+    before, fence, after = hidden.partition("```")
+    if is_code and fence and not after.partition("\n")[0].strip() and is_code(reveal_literals(before)):
+        hidden = f"```\n{hidden}"  # the prompt opened the first block
+    lines = (_with_fences_apart(line, tags) if "```" in line else line for line in hidden.split("\n"))
+    blocks = []
+    for token in _MARKDOWN.parse("\n".join(lines).removesuffix("\n") + "\n"):
+        if token.map and token.type == "fence" and (not tags or token.info.strip().lower() in ("", *tags)):
+            is_closed = len(range(*token.map)) == token.content.count("\n") + 2
+            blocks.append(Block(reveal_literals(token.content), is_closed))
+    return [block for block in blocks if block.code.strip()]
 
 
-def after_talk(text: str) -> str:
-    """Without the sentences at its start."""
-    lines = text.split("\n")
-    opening = list(takewhile(lambda line: not line.strip() or is_talk(line), lines))
-    return "\n".join(lines[len(opening) :]) if "".join(opening).strip() else text
-
-
-def code_blocks(text: str, tags: Collection[str], is_code: Callable[[str], bool]) -> list[str]:
-    """The blocks with one of `tags` or none. The first fence may be missing, if `is_code` takes what precedes it."""
-    blocks: list[tuple[str, list[str]]] = []
-    lines: list[str] = []
-    tag: str | None = None  # None outside a block
-    first = True
-    for line in (text if "```" in text else _WRAPPERS.sub("\n```\n", text)).split("\n"):
-        fence = _FENCE.match(line) if "```" in line or "~~~" in line else None
-        if tag is not None and fence and not fence["after"].strip() and not fence["before"].lstrip().startswith("#"):
-            blocks.append((tag, [*lines, fence["before"]]))
-            tag = None
-        elif tag is not None or not fence:
-            lines.append(line)
-        elif first and not fence["after"].strip() and is_code("\n".join([*lines, fence["before"]])):
-            blocks.append(("", [*lines, fence["before"]]))  # the prompt opened this block
+def _with_fences_apart(line: str, tags: Collection[str]) -> str:
+    """Give each fence a line of its own, as Markdown requires. Models also put one after talk or next to code."""
+    quote = re.findall(r"^(?: *+>){0,9}", line)[0]
+    before, *parts = re.split(r"(```+)", line.removeprefix(quote))
+    lines = [before]
+    for fence, after in zip(parts[::2], parts[1::2], strict=True):
+        tag, _, code = after.strip().partition(" ")
+        if re.fullmatch(r"""[\w+#.:/-]*(?: +(?:\w+=["'\d]|\{).*)?""", after.strip()):  # a tag, and any attributes
+            lines.append(fence + tag)
         else:
-            tag, lines = _open(fence["after"].strip(), tags)
-            if lines and "```" in lines[0]:  # it closes on the same line
-                blocks.append((tag, [lines[0].partition("```")[0]]))
-                tag = None
-        first = first and not fence
-    if tag is not None:
-        blocks.append((tag, lines))
-    code = ["\n".join(lines).rstrip() + "\n" for tag, lines in blocks if tag in ("", *tags)]
-    return [block for block in code if block.strip()]
+            lines += [fence + tag, code] if tag.lower() in tags else [fence, after.strip()]
+    return "\n".join(quote + line for line in lines if line.strip())
 
 
-def _open(rest: str, tags: Collection[str]) -> tuple[str, list[str]]:
-    """The tag, and any code on the fence's own line. A first keyword is not taken for a tag."""
-    word, _, more = rest.partition(" ")
-    if word.lower() in tags:
-        return word.lower(), [more] if more.strip() and not re.match(r"\w+=|\{", more) else []
-    return (word.lower(), []) if _TAG.fullmatch(rest) else ("", [rest])
+def inline_code(text: str) -> list[str]:
+    """Return the code between single backticks. Its line ends stay, where Markdown would make spaces of them."""
+    return [literal["inline"] + "\n" for literal in _LITERAL.finditer(text) if literal["inline"]]
 
 
-def unindent(block: str) -> str:
-    """For a block that is indented as a whole, as in a list. Any other stays exactly as it is."""
-    return textwrap.dedent(block) if block.lstrip("\n")[:1].isspace() else block
+def unindent(code: str) -> str:
+    """Dedent a block that is indented as a whole, as in a list. Any other stays exactly as it is."""
+    return textwrap.dedent(code) if code.lstrip("\n")[:1].isspace() else code

@@ -5,14 +5,12 @@ import re
 import symtable
 import threading
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import lru_cache
 from typing import NamedTuple
 
 MAX_CHARACTERS = 200_000
 _MOST_LAMBDAS = 500  # the compiler's time grows with the square of their nesting
-_compiling = threading.Lock()
+_warning_filters = threading.Lock()  # all threads share them
 
 
 class Names(NamedTuple):
@@ -34,7 +32,7 @@ def syntax_error(source: str) -> str | None:
     if not any(line.strip()[:1] not in ("", "#") for line in source.splitlines()):
         return "there is no code"
     try:
-        with _quietly():
+        with _warning_filters, warnings.catch_warnings(action="ignore"):
             compile(source, "<answer>", "exec", dont_inherit=True)
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         return str(error).replace("<answer>, ", "") or "nested too deeply"
@@ -42,7 +40,7 @@ def syntax_error(source: str) -> str | None:
 
 
 def parse(source: str) -> ast.Module:
-    with _quietly():
+    with _warning_filters, warnings.catch_warnings(action="ignore"):
         return ast.parse(source)
 
 
@@ -53,7 +51,7 @@ def line_span(node: ast.stmt) -> range:
 
 
 def global_names(source: str) -> Names:
-    with _quietly():
+    with _warning_filters, warnings.catch_warnings(action="ignore"):
         top = symtable.symtable(source, "<answer>", "exec")
     bound = {symbol.get_name() for symbol in top.get_symbols() if symbol.is_assigned() or symbol.is_imported()}
     used, tables = set(), [top]
@@ -62,9 +60,3 @@ def global_names(source: str) -> Names:
         tables += table.get_children()
         used |= {symbol.get_name() for symbol in table.get_symbols() if symbol.is_global() and symbol.is_referenced()}
     return Names(bound, used - bound)
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    with _compiling, warnings.catch_warnings(action="ignore"):  # warning filters are shared by all threads
-        yield

@@ -6,13 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from anchordlm import InputError, Task
-from anchordlm.rewards.fences import without_thinking
+from anchordlm.rewards.fences import code_blocks, unindent, without_thinking
 from anchordlm.rewards.sandbox.jobs import Status, Verdict
-from anchordlm.rewards.verifier import Verifier, blocks
+from anchordlm.rewards.verifier import Verifier
 from anchordlm.utils.files import read_records
 from anchordlm.utils.logging import log
 
 _START = re.compile(r"^(?:diff --git |--- \S)", re.MULTILINE)
+_HUNK = re.compile(r"^@@ -(\d{1,9})(?:,(\d{1,9}))?", re.MULTILINE)
+_LONGEST_HUNK = 200  # lines that are compared; a model may write any count in a header
 _TAGGED = re.compile(r"<(patch|diff)>\n?(.*?)(?:^</\1>|</\1>\s*\Z|\Z)", re.MULTILINE | re.DOTALL)
 _RESOLVED = Verdict(Status.PASSED, share=1.0)
 _UNRESOLVED = Verdict(Status.WRONG_ANSWER, "the harness found the issue unresolved")
@@ -25,16 +27,41 @@ _LOGGED = {
 
 
 def patch_in(text: str) -> str:
-    """A bare diff as it is, or the diff in a reply's tags or fences, or after its talk. Empty if there is none."""
-    if not _START.match(text):
-        text = without_thinking(text)
-        tagged = [body for _, body in _TAGGED.findall(text)]
-        fenced = [block.code for block in blocks(text)]
-        text = next(
-            (block[start.start() :] for block in (*tagged, *fenced, text) if (start := _START.search(block))), ""
-        )
-        text = re.split(r"(?m)^```", text)[0]  # a fence inside the tags
-    return text.removesuffix("\n") + "\n" if text else ""
+    """Return a bare diff as it is, or the diffs in a reply's tags or fences, or the one after its talk, or nothing."""
+    if _START.match(text):
+        return text.removesuffix("\n") + "\n"
+    text = without_thinking(text)
+    tagged = [body for _, body in _TAGGED.findall(text)]
+    blocks = code_blocks(text)
+    closed = [unindent(block.code) for block in blocks if block.is_closed]
+    for places in (tagged, closed, [unindent(block.code) for block in blocks], [text]):
+        diffs = [place[start.start() :] for place in places if (start := _START.search(place))]
+        if diffs:  # tags may hold a fence
+            return _combined([re.split(r"(?m)^```", diff)[0].removesuffix("\n") + "\n" for diff in diffs])
+    return ""
+
+
+def _combined(diffs: list[str]) -> str:
+    """Join diffs into one patch. Of two changes to the same lines of a file, the later one is kept."""
+    kept: list[str] = []
+    taken: set[tuple[str, int]] = set()
+    for diff in reversed(diffs):
+        changes = {change: _changed_lines(change) for change in _by_file(diff)}
+        kept += reversed([change for change, lines in changes.items() if taken.isdisjoint(lines)])
+        taken.update(*changes.values())
+    return "".join(reversed(kept))
+
+
+def _by_file(diff: str) -> list[str]:
+    header = "diff --git " if diff.startswith("diff") else r"--- \S.*\n\+\+\+ "
+    return re.split(f"(?m)^(?={header})", diff)
+
+
+def _changed_lines(change: str) -> set[tuple[str, int]]:
+    """Name each line that one file's hunks cover, by the file's path and the line's old number."""
+    path = "".join(re.findall(r"(?m)^\+\+\+ (\S+)", change)[:1])
+    hunks = [(int(start), min(int(count or 1), _LONGEST_HUNK)) for start, count in _HUNK.findall(change)]
+    return {(path, line) for start, count in hunks for line in range(start, start + max(count, 1))}
 
 
 def is_patch(task: Task) -> bool:

@@ -1,5 +1,6 @@
 """From a reply to the program that it stands for. Nothing is run."""
 
+import ast
 import re
 import textwrap
 from functools import lru_cache
@@ -7,35 +8,29 @@ from functools import lru_cache
 from anchordlm import Task
 from anchordlm.core.task import TEXT
 from anchordlm.rewards import languages
-from anchordlm.rewards.demos import is_stray, without_demos
-from anchordlm.rewards.fences import code_blocks, unindent, without_end_tokens, without_thinking
+from anchordlm.rewards.demos import DECLARATIONS, is_stray, reached, without_demos
+from anchordlm.rewards.fences import code_blocks, inline_code, unindent, without_end_tokens, without_thinking
 from anchordlm.rewards.parsing import MAX_CHARACTERS, Names, global_names, is_valid, parse
 from anchordlm.rewards.prose import bare_blocks
 from anchordlm.rewards.pytest_files import tested_names
 
 _TAGS = ("py", "python", "python3", "py3")
-_DEFINITION = re.compile(r"^(?:async +def|def|class) +(\w+)", re.MULTILINE)
+_DEFINITION = re.compile(r"^(?:(?:async +def|def|class) +|(?=\w+ = lambda\b))(\w+)", re.MULTILINE)
+_CONSTANT = re.compile(r"""^([A-Z]\w+(?= = )|\w+(?= = [\d"'\[{(][^(\n]*$))""", re.MULTILINE)
+_STUB = re.compile(r'^def .*:\s*+(?:"""(?s:(?!""").)*+"""\s*+)?(?:(?:\.\.\.|pass)\s*+)?(?:^|\Z)', re.MULTILINE)
+_RETURN = re.compile(r"\b(?:return|yield)\b")
 _FUTURE = re.compile(r"^from __future__ import [\w, ]+$", re.MULTILINE)
-_STUB = re.compile(r"def [^\n]*:\s+(?:\.\.\.|pass)")
 _SELF_TEST = re.compile(r"print\(|assert |if __name__|def (?:test|main)|class Test")
-_MOST_BLOCKS = 20  # that are tried as a script, counted from the end
+_MOST_BLOCKS = 20  # that are tried as a script or as a correction, counted from the end
 
 
-def program(task: Task, text: str) -> str:
-    """The filled hole, or the reply's code joined to the task's starter. For a task that isn't code, the text."""
-    return _program(task, text, keeps_demos=False)
-
-
-def program_with_demos(task: Task, text: str) -> str:
-    return _program(task, text, keeps_demos=True)
-
-
-def _program(task: Task, text: str, keeps_demos: bool) -> str:
+def program(task: Task, text: str, keeps_demos: bool = False) -> str:
+    """Return the filled hole, or the reply's code joined to the task's starter. If the task isn't code, the text."""
     text = task.until_stop(text)
     if task.project:
         return task.project.filled(without_end_tokens(text))
     if task.hole is not None and task.language != TEXT:
-        return task.hole.prefix + without_end_tokens(text) + task.hole.suffix
+        return task.hole.prefix + without_end_tokens(text, task.hole.prefix) + task.hole.suffix
     if not task.is_code or len(text) > MAX_CHARACTERS:
         return without_end_tokens(text)
     if not task.is_python:
@@ -50,62 +45,90 @@ def _python(text: str, starter: str, tested: frozenset[str] | None) -> tuple[str
     """Without its demos, and with them."""
     source = _join(starter, text)
     if not is_valid(source):
-        text = without_thinking(without_end_tokens(text)).replace("\r\n", "\n")
-        fenced = code_blocks(text, _TAGS, lambda code: _is_code(starter, code))
-        blocks = [part for block in fenced or [text] for part in _parts(starter, block)]
+        text = without_thinking(without_end_tokens(text)).replace("\r\n", "\n").replace("\r", "\n")
+        blocks = _find_blocks(text, starter, tested)
         source = _without_run_on(starter, _choose(blocks, starter, tested) if blocks else text, tested is not None)
     return without_demos(source, tested) if is_valid(source) else source, source
 
 
-def _parts(starter: str, block: str) -> list[str]:
-    return [block] if is_valid(unindent(block)) or is_valid(_join(starter, block)) else bare_blocks(block)
+def _find_blocks(text: str, starter: str, tested: frozenset[str] | None) -> list[str]:
+    """Take the first of these that attempts the task: closed blocks, all blocks, unfenced code, and inline code."""
+
+    def is_code(code: str) -> bool:  # not only valid, as "Sure" is
+        return bool(re.search(r"[(=]|\b(return|import)\b", code)) and is_valid(_join(starter, code))
+
+    def is_attempt(code: str) -> bool:
+        is_body = starter and _RETURN.search(code) and not _restates(starter, code) and not _DEFINITION.match(code)
+        return bool(all(_does_io(code)) if tested is None else is_body or tested & _defined(code))
+
+    blocks = code_blocks(text, _TAGS, is_code)
+    every, closed = [block.code for block in blocks], [block.code for block in blocks if block.is_closed]
+    if every and tested and _defined(every[-1]).isdisjoint([*_defined(*closed), *_DEFINITION.findall(starter)]):
+        closed = every  # an open block that replaces nothing can only add to the others
+    for codes in (closed, every, [re.sub(r"(?m)^(?:>(?: |$))+", "", text)]):  # unfenced code may stand in a quote
+        if any(map(is_attempt, parts := _without_prose(starter, codes))):
+            return parts
+    return list(filter(is_attempt, inline_code(text))) or _without_prose(starter, every or [text])
 
 
-def _is_code(starter: str, text: str) -> bool:
-    """Not only valid, as "Sure" is."""
-    return bool(re.search(r"[(=]|\b(return|import)\b", text)) and is_valid(_join(starter, text))
+def _without_prose(starter: str, blocks: list[str]) -> list[str]:
+    pure = {block for block in blocks if is_valid(unindent(block)) or is_valid(_join(starter, block))}
+    return [part for block in blocks for part in ([block] if block in pure else bare_blocks(block))]
+
+
+def _defined(*blocks: str) -> set[str]:
+    """Name the functions and classes that the blocks define. A signature with no body defines nothing."""
+    return {name for block in blocks for name in _DEFINITION.findall(_STUB.sub("", unindent(block)))}
 
 
 def _choose(blocks: list[str], starter: str, tested: frozenset[str] | None) -> str:
-    """The blocks that define what the tests use, or a script's main block, with the blocks that those need."""
+    """Take the blocks that define what the tests use, or a script's main block, with the blocks that those need."""
     whole = [block for block in map(unindent, blocks) if is_valid(block) and not all(map(is_stray, parse(block).body))]
     if starter and not any(_restates(starter, block) for block in whole):
-        return next((block for block in blocks[:5] if is_valid(_without_run_on(starter, block))), blocks[0])
+        bodies = sorted(blocks[:5], key=lambda block: block in whole or not _RETURN.search(block))
+        if not (function := next(filter(is_valid, (_without_run_on(starter, body) for body in bodies)), "")):
+            return blocks[0]
+        whole = [function, *whole]
     names = list(map(global_names, whole))
     if tested is None:
-        scripts = {index: _with_needs(whole, names, [index]) for index in range(len(whole))[: -_MOST_BLOCKS - 1 : -1]}
-        best = max(scripts, key=lambda index: (_does_io(scripts[index]), _does_io(whole[index])), default=0)
-        chosen = scripts[best] if scripts and _does_io(scripts[best]) else ""
+        scripts = {index: _with_needs(whole, names, [index]) for index in range(len(whole))[-_MOST_BLOCKS:]}
+        ranked = sorted(scripts, key=lambda index: (_does_io(scripts[index]), _does_io(whole[index])))
+        chosen = [index for index in ranked[-1:] if any(_does_io(scripts[index]))]
     else:
-        defining = [index for index, block in enumerate(whole) if tested.intersection(_DEFINITION.findall(block))]
-        defining = [index for index in defining if not _STUB.fullmatch(whole[index].strip())] or defining
-        chosen = _with_needs(whole, names, defining) if defining else ""
-    broken = (block for block in blocks if not is_valid(unindent(block)) and _DEFINITION.search(unindent(block)))
-    return chosen or next(broken, "\n".join(whole) or blocks[0])
+        chosen = [index for index, block in enumerate(whole) if tested & _defined(block)]
+    if not chosen:
+        broken = (block for block in blocks if not is_valid(unindent(block)) and _defined(block))
+        return next(broken, "\n".join(whole) or blocks[0])
+    source = _with_needs(whole, names, chosen)
+    for later in whole[chosen[-1] + 1 :][-_MOST_BLOCKS:]:
+        source = _corrected(source, later if tested is None else without_demos(later, tested | _defined(later)))
+    return source
 
 
-def _does_io(script: str) -> int:
-    """A whole script runs something at its top level, and both reads and writes. A part of one counts for less."""
-    if re.search(r"stdin *= *(io\.)?StringIO", script):  # it tries another script out
-        return 0
-    reads, writes = (
-        bool(re.search(pattern, script)) for pattern in (r"\b(input|stdin|open\(0)\b", r"\b(print|write)\b")
-    )
-    return (2 * reads + writes) * (1 + 3 * bool(re.search(r"^(?!def |class |import |from )\w", script, re.MULTILINE)))
+def _corrected(source: str, later: str) -> str:
+    """If a later block only defines helpers or constants again, copy it in right after their earlier definitions."""
+    names, lines = _defined(later).union(_CONSTANT.findall(later)), source.split("\n")
+    if names and is_valid(source) and all(isinstance(node, (*DECLARATIONS, ast.Assign)) for node in parse(later).body):
+        for node in reversed(parse(source).body):
+            if names.intersection([getattr(node, "name", ""), *_CONSTANT.findall(lines[node.lineno - 1])]):
+                return "\n".join([*lines[: node.end_lineno], later, *lines[node.end_lineno :]])
+    return source
+
+
+def _does_io(script: str) -> tuple[bool, bool, bool]:
+    """Say whether a script runs something at its top level, reads input and writes output, as a whole one does."""
+    reads, writes = (bool(re.search(rf"\b({words})\b", script)) for words in (r"input|stdin|open\(0", "print|write"))
+    if not (reads or writes) or re.search(r"stdin *= *(io\.)?StringIO", script):  # that one tries another script out
+        return False, False, False
+    return bool(re.search(r"^(?!def |class |import |from )\w", script, re.MULTILINE)), reads, writes
 
 
 def _with_needs(blocks: list[str], names: list[Names], chosen: list[int]) -> str:
-    home = {name: index for index in (*range(len(blocks)), *chosen) for name in names[index].bound}
-    kept = {
-        *chosen,
-        *(index for index in range(chosen[-1]) if re.search(r"^from \S+ import \*", blocks[index], re.MULTILINE)),
-    }
-    pending = list(chosen)
-    while pending:
-        needed = {home[name] for name in names[pending.pop()].free if name in home} - kept
-        kept |= needed
-        pending += needed
-    return "\n".join(blocks[index] for index in sorted(kept))
+    earlier = range(chosen[-1] + 1)  # a name comes from the last of these that binds it, or else from a later block
+    home = {name: index for index in (*range(len(blocks)), *earlier) for name in names[index].bound}
+    needs = {index: {home[name] for name in free if name in home} for index, (_, free) in enumerate(names)}
+    starred = {index for index in earlier if re.search(r"^from \S+ import \*", blocks[index], re.MULTILINE)}
+    return "\n".join(blocks[index] for index in sorted(reached(chosen, needs) | starred))
 
 
 def _restates(starter: str, code: str) -> bool:
@@ -126,7 +149,7 @@ def _join(starter: str, code: str) -> str:
         attempts = [head + code, as_given]
     else:  # the body, with its first line or all its lines flush left
         attempts = [head + indent + code.lstrip("\n"), head + textwrap.indent(code, indent)]
-    is_body = bool(re.search(r"\b(return|yield)\b", code)) or code[:1].isspace()
+    is_body = _RETURN.search(code) or code[:1].isspace()
     return next((attempt for attempt in attempts if is_body and is_valid(attempt)), as_given)
 
 

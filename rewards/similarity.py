@@ -1,7 +1,6 @@
-"""Verifier a reply by its likeness to real code, as RepoQA and RepoBench do. Nothing is run."""
+"""Grade a reply by its similarity to real code, as RepoQA and RepoBench do. Nothing is run."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
@@ -12,10 +11,10 @@ from tree_sitter import Node
 
 from anchordlm import InputError, Task
 from anchordlm.anchortree.syntax import parse
-from anchordlm.rewards.fences import without_thinking
+from anchordlm.rewards.fences import code_blocks, without_thinking
 from anchordlm.rewards.parsing import MAX_CHARACTERS
 from anchordlm.rewards.sandbox.jobs import Status, Verdict
-from anchordlm.rewards.verifier import Verifier, blocks
+from anchordlm.rewards.verifier import Verifier
 
 _ORDERS = 4
 _SMOOTHING = 5
@@ -26,8 +25,6 @@ _FUNCTIONS = {
     "go": "function_declaration",
     "rust": "function_item",
 }
-# Laxer than `blocks`: only one line is wanted, so a fence may share its line with talk or with that code.
-_FENCED = re.compile(r"(?:^```[^`\n]*|```\w*[ \t\r]*)\n(.*?)(?:```[ \t\r]*$|\Z)", re.MULTILINE | re.DOTALL)
 _LONG_COMMENTS = {"python": (('"""', "'''"), ('"""', "'''")), "java": (("/*",), ("*/",))}
 
 
@@ -69,7 +66,7 @@ class Needle(Verifier):
     def answer(self, text: str) -> str:
         """The first function in a closed block, or else the first such block, or else all of the reply."""
         text = without_thinking(text)[:MAX_CHARACTERS].encode(errors="replace").decode().strip()
-        code = [block.code for block in blocks(text) if block.is_closed and re.fullmatch(r"\w*", block.tag)]
+        code = [block.code for block in code_blocks(text) if block.is_closed]
         return next(filter(None, map(self._first_function, code)), code[0] if code else text)
 
     def __call__(self, task: Task, text: str) -> Verdict:
@@ -119,7 +116,7 @@ class NextLine(Verifier):
         """The first line that is neither blank nor a comment, or else the first line."""
         if self.is_reply:
             text = without_thinking(text)
-            text = next((code for code in _FENCED.findall(text) if code.strip()), text)
+            text = next((block.code for block in code_blocks(text[:MAX_CHARACTERS])), text)
         lines, in_comment = text[:MAX_CHARACTERS].lstrip("\n").split("\n"), False
         openers, closers = _LONG_COMMENTS[self.language]
         for line in lines:

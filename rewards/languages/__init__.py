@@ -7,12 +7,14 @@ are made plain before they are compared.
 import re
 import threading
 from functools import cache, partial
+from itertools import dropwhile
 from types import ModuleType
 
 from anchordlm import Task
-from anchordlm.rewards.fences import after_talk, code_blocks, is_talk, unindent, without_thinking
+from anchordlm.rewards.fences import code_blocks, inline_code, unindent, without_thinking
 from anchordlm.rewards.languages import cpp, go, java, javascript, rust
 from anchordlm.rewards.languages.common import Toolchain, bare
+from anchordlm.rewards.prose import is_talk
 from anchordlm.rewards.sandbox.jobs import Commands
 
 _MODULES: dict[str, ModuleType] = {"cpp": cpp, "go": go, "java": java, "javascript": javascript, "rust": rust}
@@ -35,39 +37,64 @@ def commands(task: Task, source: str) -> Commands:
 
 
 def program(task: Task, text: str) -> str:
-    """The reply's code, after as much of the starter as it doesn't restate."""
+    """Return the reply's code, after as much of the starter as it doesn't restate."""
     language, starter = _MODULES[task.language], task.starter
     plain = partial(bare, long_quotes=language is javascript)
     given = list(language.DEFINITION.finditer(plain(starter)))
-
-    def defines(code: str) -> set[str]:
-        return {match["name"] for match in language.DEFINITION.finditer(plain(code))}
-
-    text = without_thinking(text).replace("\r\n", "\n")
-    blocks = code_blocks(text, language.TAGS, lambda code: code.rstrip().endswith(("}", ";"))) or [after_talk(text)]
+    entry = given[-1]["name"] if given else ""
+    blocks = _find_blocks(language, without_thinking(text).replace("\r\n", "\n"), entry)
     whole = [re.sub(r"^(?:export (?:default )?|#!\[.*\])", "", unindent(block), flags=re.MULTILINE) for block in blocks]
-    restating = [block for block in whole if given and given[-1]["name"] in defines(block)]
-    if not restating:
-        source = starter + blocks[0]
-    else:
-        code = restating[-1]
-        needed = set(re.findall(r"\w+", plain(code))) - defines(code)
-        code = "".join(block for block in whole if _helps(defines(block), needed, given[-1]["name"])) + code
-        has_helpers = defines(code) >= {match["name"] for match in given}
+    if any(entry in _definitions(language, block) for block in whole):
+        code = _with_helpers(language, whole, entry)
+        has_helpers = _definitions(language, code).keys() >= {match["name"] for match in given}
         source = language.restate(starter[: given[0 if has_helpers else -1].start()], code)
-    body = next(
-        (
-            match.end()
-            for match in language.DEFINITION.finditer(plain(source))
-            if given and match["name"] == given[-1]["name"]
-        ),
-        0,
-    )
+    else:
+        source = starter + blocks[0]
+    body = next((match.end() for match in language.DEFINITION.finditer(plain(source)) if match["name"] == entry), 0)
     return _closed(source, plain(source), body, plain(starter).count("{") - plain(starter).count("}"))
 
 
-def _helps(defined: set[str], needed: set[str], entry: str) -> bool:
-    return entry not in defined and bool(defined & needed)
+def _find_blocks(language: ModuleType, text: str, entry: str) -> list[str]:
+    """Take the fenced blocks, or else the code after any talk. An open block can't replace a closed one's function."""
+    blocks = code_blocks(text, language.TAGS, lambda code: code.rstrip().endswith(("}", ";")))
+    closed = [block.code for block in blocks if block.is_closed]
+    defined = {name for code in closed for name in _definitions(language, unindent(code))}
+    if entry in defined and not defined.isdisjoint(_definitions(language, unindent(blocks[-1].code))):
+        return closed
+    rest = "\n".join(dropwhile(lambda line: not line.strip() or is_talk(line), text.split("\n")))
+    if blocks or entry in _definitions(language, rest):
+        return [block.code for block in blocks] or [rest]
+    return [code for code in inline_code(text) if entry in _definitions(language, code)] or [rest]
+
+
+def _with_helpers(language: ModuleType, blocks: list[str], entry: str) -> str:
+    """Take the last block that defines `entry`, with the latest definition of each helper that it calls."""
+    defined = [_definitions(language, block) for block in blocks]
+    main = max(index for index, names in enumerate(defined) if entry in names)
+    home = {name: index for index, names in enumerate(defined) if index >= main or entry not in names for name in names}
+    code = blocks[main]
+    for name, span in sorted(defined[main].items(), key=lambda item: -item[1].start):
+        if home[name] > main:
+            code = code[: span.start] + blocks[home[name]][defined[home[name]][name]] + code[span.stop :]
+    called = set(re.findall(r"\w+", bare(code, language is javascript))) - defined[main].keys()
+    needed = {home[name] for name in called if name in home}
+    return "".join(blocks[index] for index in sorted(needed)) + code
+
+
+def _definitions(language: ModuleType, code: str) -> dict[str, slice]:
+    """Find where each function stands in the code: up to its closing brace, or its line's end if it has no braces."""
+    plain = bare(code, language is javascript)
+    closing, opened = {}, []
+    for brace in re.finditer(r"[{}]", plain):
+        if brace[0] == "{":
+            opened.append(brace.start())
+        elif opened:
+            closing[opened.pop()] = brace.end()
+    spans = {}
+    for match in language.DEFINITION.finditer(plain):
+        end = match.end() - 1 + len(re.split(r"[{\n]", plain[match.end() - 1 : match.end() + 500])[0])
+        spans[match["name"]] = slice(match.start(), closing.get(end, end))
+    return spans
 
 
 def _closed(source: str, plain: str, body: int, opened: int) -> str:
