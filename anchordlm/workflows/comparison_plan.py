@@ -38,6 +38,7 @@ from anchordlm.utils.hub import model_digest, model_digests, reading
 from anchordlm.utils.logging import log
 from anchordlm.utils.plugins import code_of
 from anchordlm.utils.validation import validate
+from anchordlm.workflows.held_out import left_out_for
 from anchordlm.workflows.preflight import check_same_tasks, check_task, check_templates
 from anchordlm.workflows.reward_names import RewardNames
 from anchordlm.workflows.run_identity import family_code
@@ -159,13 +160,15 @@ class Plan:
         return env
 
     def _learned(self, title: str, splits: Splits) -> frozenset[str]:
-        """The held-out tasks that are left out, because a policy has learned from them."""
+        """The held-out tasks that are left out, because a policy or a backbone has learned from them."""
         split, overlap = self.recipe.evaluation.split, self.recipe.evaluation.overlap
-        return frozenset(
-            name
-            for policy in self.policies
-            for name in TrainingTasks.load(policy.folder).left_out(splits, split, overlap, policy.title, title)
-        )
+        left_out: set[str] = set()
+        for policy in self.policies:
+            left_out |= TrainingTasks.load(policy.folder).left_out(splits, split, overlap, policy.title, title)
+        for entry in self.recipe.backbones:
+            if not entry.endpoint:
+                left_out |= distributed.on_each(partial(left_out_for, entry, splits, self.recipe.evaluation, title))
+        return frozenset(left_out)
 
     def _model_spec(self, entry: Entry) -> ModelSpec:
         spec = ModelSpec(entry)

@@ -274,6 +274,6 @@ def _chain_comparison(recipe: Recipe, models: dict[str, Path]) -> Comparison:
         "arms": ["none"],
         "decoding": recipe.decoding.model_dump(exclude_unset=True),
         "rewards": [reward.model_dump() for reward in recipe.rewards],
-        "evaluation": recipe.evaluation.model_dump(include={"split", "tasks"}),
+        "evaluation": recipe.evaluation.model_dump(include={"split", "tasks", "overlap"}),
     }
     return validate(Comparison, settings)
