@@ -64,7 +64,7 @@ def main() -> None:
         for row in results:
             changes = [f"seed={seed}", "measures=null", *(change.format(layers=layers) for change in ROWS[row])]
             folder = options.out / row / f"seed-{seed}"
-            backbone = train_backbone(load_recipe(options.recipe, [*options.overrides, *changes]), folder)
+            backbone = train_backbone(load_recipe(base, changes), folder)
             saved = folder / f"ablation-{digest([base.model_dump(), THRESHOLDS, temperatures])}.json"
             result = json.loads(saved.read_text()) if saved.exists() else {}
             if missing := [order for order in options.orders if order not in result]:

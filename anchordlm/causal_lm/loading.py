@@ -16,8 +16,13 @@ def load_causal_lm(name: str, device: torch.device, dtype: torch.dtype, revision
     files.fetch_small_files()
     files.fetch_weights()
     with reading(f"the weights of '{name}'"):
-        model = AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, device_map=device, **files.from_cache, **NO_REMOTE_CODE
+        model, report = AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, device_map=device, output_loading_info=True, **files.from_cache, **NO_REMOTE_CODE
+        )
+    if missing := report["missing_keys"]:
+        raise InputError(
+            f"'{name}' lacks {len(missing)} tensors, such as {min(missing)}, so it would predict noise. Use a "
+            "checkpoint that was saved with its language-model head."
         )
     model.loss_type = model.loss_type or "ForCausalLM"  # transformers can't tell from GPT-2's class name, and warns
     model.get_output_embeddings().register_forward_pre_hook(_contiguous)

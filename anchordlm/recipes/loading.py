@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from copy import deepcopy
 from importlib.resources import files
 from numbers import Integral, Real
 from pathlib import Path
@@ -12,8 +13,10 @@ import yaml
 from anchordlm.backbones.settings import SCRATCH
 from anchordlm.recipes.comparison import Comparison
 from anchordlm.recipes.schema import Recipe
+from anchordlm.recipes.unused_keys import UnusedKey, has_value, unused_keys
 from anchordlm.utils.errors import InputError, suggest
 from anchordlm.utils.plugins import name_of
+from anchordlm.utils.storage import CARD
 from anchordlm.utils.validation import Settings, validate
 
 MAX_BYTES = 100_000
@@ -63,12 +66,37 @@ def load_any(recipe: Source, overrides: Iterable[str]) -> Recipe | Comparison:
     else:
         settings = _plain(recipe)
         _locate(settings, Path.cwd())
-    overrides = list(overrides)
+    as_given, overrides = deepcopy(settings), list(overrides)
     if "backbone" in settings and any(change.startswith("seed=") for change in overrides):
         settings.pop("seeds", None)
     _locate(apply_overrides(settings, overrides), Path.cwd())
+    loaded = _validate(settings)
+    for unused in unused_keys(loaded):
+        if not _is_left_over(unused, recipe, as_given):
+            raise InputError(f"{unused.key} would have no effect: it needs {unused.needs}. Set that, or leave it out.")
+    return loaded
+
+
+def _validate(settings: dict[str, Any]) -> Recipe | Comparison:
     is_comparison = "backbone" not in settings and {"backbones", "envs"} & settings.keys()
     return validate(Comparison, settings) if is_comparison else validate(Recipe, settings)
+
+
+def _is_left_over(unused: UnusedKey, source: Source, as_given: dict[str, Any]) -> bool:
+    """Whether the key stood in the recipe until an override switched it off, as an ablation does.
+
+    A run's own recipe.yaml and a loaded recipe may hold such a key from an earlier override.
+    """
+    try:
+        before = _validate(as_given)
+    except InputError:  # only the overrides complete it
+        return False
+    if not has_value(before, unused):
+        return False
+    is_stored = (
+        isinstance(source, str | Path) and Path(source).name == "recipe.yaml" and Path(source).with_name(CARD).exists()
+    )
+    return is_stored or isinstance(source, Settings) or unused not in unused_keys(before)
 
 
 def _title(recipe: Source) -> str:

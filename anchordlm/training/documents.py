@@ -198,7 +198,8 @@ def _locate(name: str, split: str, config: str | None) -> dict[str, list[Source]
     if not (wanted := by_split.get(split) or by_split.get(None)):
         raise InputError(f"{name} has no {split} data. Files must end in one of {', '.join(sorted(_SUFFIXES))}.")
     if by_split.get(split) and by_split.get(None):
-        log.warning("%s has %s data by name, so %d other parts are left out.", name, split, len(by_split[None]))
+        others = [source.split if isinstance(source, _Hub) else source.name for source in by_split[None]]
+        log.warning("%s has %s data by name, so these parts are not read: %.500s.", name, split, ", ".join(others))
     return {**{key: sources for key, sources in by_split.items() if key}, split: wanted}
 
 

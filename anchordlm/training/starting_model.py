@@ -17,11 +17,12 @@ from anchordlm.backbones.denoiser import PREFIX, add_denoiser, denoiser_shape
 from anchordlm.backbones.description import Denoiser, Description
 from anchordlm.backbones.loading import check_runs, load_model
 from anchordlm.backbones.narrowing import LAYOUTS
-from anchordlm.backbones.settings import SCRATCH
+from anchordlm.backbones.settings import SCRATCH, Lora
 from anchordlm.training.settings import Finetune, Tuning
 from anchordlm.utils import distributed
 from anchordlm.utils.devices import pick_device, pick_dtype
 from anchordlm.utils.errors import InputError
+from anchordlm.utils.hub import ModelFiles
 
 _NOT_FOR_GEMMA = ("denoiser_layers", "predict_weights", "fsdp")
 _FROZEN_IN_GEMMA = re.compile(r"vision|\.router\.")  # as its makers fine-tune it
@@ -38,9 +39,23 @@ def check_start(tunings: Mapping[str, Tuning], checkpoint: Description, quantize
             raise InputError(f"{name} can't train a quantized model. Set backbone.quantize=null, and use {name}.lora.")
         if has_adapter and not settings.lora:
             raise InputError(f"The backbone has an adapter. To train that further, set {name}.lora={{}}.")
+        if checkpoint.adapter and settings.lora:
+            _check_rank(name, settings.lora, checkpoint.parts[-1])
         has_adapter = bool(settings.lora)
     if isinstance(finetune := tunings.get("finetune"), Finetune):
         _check_denoiser(finetune, checkpoint)
+
+
+def _check_rank(stage: str, lora: Lora, adapter: ModelFiles) -> None:
+    """Refuse another rank or alpha than that of the adapter that is trained further."""
+    config = adapter.read_json("adapter_config.json") or {}
+    its_own = {"rank": config.get("r"), "alpha": config.get("lora_alpha")}
+    for key, value in lora.model_dump(exclude_defaults=True).items():
+        if value != its_own[key]:
+            raise InputError(
+                f"{stage}.lora.{key} is {value}, but the backbone's adapter, which is trained further, has "
+                f"{its_own[key]}. Set {stage}.lora={{}}."
+            )
 
 
 def _check_denoiser(settings: Finetune, checkpoint: Description) -> None:

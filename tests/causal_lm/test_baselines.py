@@ -1,4 +1,5 @@
 import json
+import shutil
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -6,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from transformers import AutoModel
 
 from anchordlm import Decoding, Hole, InputError, compare, load_comparison
 from anchordlm.causal_lm import endpoint
@@ -196,3 +198,10 @@ def test_vllm_is_given_the_same_tokens_and_each_rows_seed(model_folder, monkeypa
     (written,) = Vllm(model_folder("llama"), None, *CPU, 64).write(["a + b"], Decoding(length=6, temperature=0.5), [4])
     local = Transformers(model_folder("llama"), None, *CPU)
     assert written == ("a + b", 3, local.cost.generation(3, 3), local.codec.encode("a + b", 6))
+
+
+def test_a_checkpoint_without_its_head_is_refused(model_folder, tmp_path):
+    shutil.copytree(model_folder("llama"), tmp_path, dirs_exist_ok=True)
+    AutoModel.from_pretrained(model_folder("llama")).save_pretrained(tmp_path)
+    with pytest.raises(InputError, match=r"lacks 1 tensors, such as lm_head\.weight"):
+        Transformers(str(tmp_path), None, *CPU)
