@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import groupby, pairwise
+from itertools import groupby, islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,6 +30,8 @@ _ONE_IN = 50  # the documents that stand in for a missing held-out split
 # The characters of a stream that are searched for held-out tasks before training. The rest is searched as it is read.
 _SEARCHED_AHEAD = 2 * STREAM_ABOVE
 _SEARCHED_AHEAD_ON_HUB = 20_000_000
+_MOST_MEASURED = 100_000  # held-out documents whose copies are looked for; measures read fewer
+_SHORTEST_COPY = 200  # characters; a shorter text, such as a heading, may be in two splits by chance
 _FIELDS = {
     "text": ("text", "content", "code"),
     "prompt": ("prompt", "instruction", "question"),
@@ -73,6 +75,7 @@ class Corpus:
         self.settings = settings
         self._finder: LeakFinder | None = None  # set while training documents may still hold held-out tasks
         self._overlap = "refuse"
+        self.measured: set[int] = set()  # the keys of held-out documents that training must not see again
         self._left_out: str | None = None  # identifies the tasks for which documents are dropped
         if settings.language:
             syntax.check_language(settings.language)
@@ -123,8 +126,15 @@ class Corpus:
         if overlap != "keep" and (count or room < 0):
             self._finder, self._overlap, self._left_out = finder, overlap, finder.identity if count else None
 
+    def keep_apart(self, split: str) -> None:
+        """Leave out of training each copy of a document in a held-out split that has files of its own."""
+        if split in self.sources:
+            self.measured = set(filter(None, map(_key, islice(self._split(split), _MOST_MEASURED))))
+
     def documents(self, split: str) -> Iterator[Document]:
         for document in self._split(split):
+            if self.measured and split == "train" and _key(document) in self.measured:
+                continue
             if not (self._finder and split == "train" and (leak := _leak(self._finder, document))):
                 yield document
             elif self._overlap == "refuse":
@@ -159,6 +169,13 @@ class Corpus:
                     f"{where} has no text, and no prompt with a response, but {', '.join(record) or 'nothing'}. "
                     "Name the right ones, as in finetune.data.fields={prompt: question, response: solution}."
                 )
+
+
+def _key(document: Document) -> int | None:
+    """Return a digest that a document shares with its copies, or None if it is too short to tell."""
+    if document.prompt is None and len(document.text) < _SHORTEST_COPY:
+        return None
+    return derive_seed(*(as_text(document.asked) or document.text).split())
 
 
 def _leak(finder: LeakFinder, document: Document) -> str | None:

@@ -20,7 +20,7 @@ from anchordlm.training.settings import Finetune
 from anchordlm.utils import digests
 from anchordlm.utils.errors import ContextError, InputError
 from anchordlm.utils.logging import log
-from anchordlm.utils.plugins import import_object
+from anchordlm.utils.plugins import code_of
 
 # The code that makes rows, so that the cache is filled again when it changes.
 _CODE = ("anchordlm.training", "anchordlm.anchortree", "anchordlm.backbones", "anchordlm.core")
@@ -169,7 +169,7 @@ class TrainingRows:
     def _fingerprint(self) -> str:
         codec, name = self.maker.codec, self.settings.labels_in_use
         labels = (name, self.decay, self.settings.rare_count)
-        own_code = ":" in name and digests.of_code(import_object(name))
+        own_code = ":" in name and code_of(name, "labeller")
         tokenizer = (
             codec.tokenizer.backend_tokenizer.to_str() if codec.tokenizer.is_fast else codec.tokenizer.get_vocab(),
             codec.tokenizer.chat_template,
@@ -180,6 +180,7 @@ class TrainingRows:
             digest.update(
                 ascii((self.corpus.identity, self.corpus.settings.fields, self.corpus.settings.language)).encode()
             )
+            digest.update(ascii(sorted(self.corpus.measured)).encode())
         for task in () if self.corpus else self.tasks:
             shown = (codec.prompt(task), task.solutions, task.starter, task.language, task.is_code)
             digest.update(ascii(shown).encode())

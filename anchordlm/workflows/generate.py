@@ -32,6 +32,7 @@ from anchordlm.utils.digests import digest
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.hub import model_digests
 from anchordlm.utils.logging import bar
+from anchordlm.utils.plugins import code_of
 from anchordlm.utils.seeds import derive_seed
 from anchordlm.utils.storage import writing
 from anchordlm.utils.validation import validate
@@ -120,7 +121,9 @@ class Generator:
         """Of all that a row's output depends on, besides the row."""
         models = model_digests(self.name, self.options.get("adapter"), self.folder)
         options = {key: value for key, value in self.options.items() if key != "adapter"}
-        return digest([models, options, self.decoding.model_dump(), self.request.seed, self.request.complete])
+        plugins = {*(self.card.plugins if self.card else ()), self.options.get("family", "")}
+        code = [code_of(name) for name in sorted(plugins) if ":" in name]
+        return digest([models, options, self.decoding.model_dump(), self.request.seed, self.request.complete, *code])
 
     @cached_property
     def _reader(self) -> tuple[Any, Any, int] | None:

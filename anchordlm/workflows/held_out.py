@@ -49,6 +49,8 @@ def open_corpus(recipe: Recipe, splits: Splits, trains: bool) -> Corpus | None:
     corpus = Corpus(recipe.data)
     if trains and _finetune_rows(recipe) and (splits.test or splits.validation):
         corpus.hold_out(splits, recipe.evaluation.overlap)
+    if trains and recipe.measures and recipe.evaluation.overlap != "keep":
+        corpus.keep_apart(recipe.evaluation.split)
     return corpus
 
 
