@@ -1,5 +1,6 @@
 """Rollouts -> verdicts and weighted rewards."""
 
+import time
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from anchordlm.core.task import Task
 from anchordlm.rewards.anchoring import anchor_share, holds_answer
 from anchordlm.rewards.conventions import Response, finished_state
 from anchordlm.rewards.reward import Reward, RewardLike, RewardSettings, Values, as_json
-from anchordlm.utils.digests import digest, of_code, of_packages
+from anchordlm.utils.digests import digest, of_data, of_packages
 from anchordlm.utils.errors import InputError
 
 __all__ = ["TOTAL", "Grade", "Grader", "RewardLike", "RewardSettings", "verdict_rates"]
@@ -55,6 +56,7 @@ class Grader:
     def __init__(self, rewards: Sequence[RewardLike], steps: int = 1) -> None:
         self.rewards = list(map(Reward, rewards))
         self.trainer_state = finished_state(steps)
+        self.built_at = time.time()
         names = [reward.name for reward in self.rewards]
         if not names:
             raise InputError("There is no reward. Name at least one.")
@@ -64,8 +66,10 @@ class Grader:
     @cached_property
     def identity(self) -> str:
         """Of all that a grade depends on, besides the task and the rollout."""
-        rewards = [(each.name, each.weight, each.settings.options, of_code(each.source)) for each in self.rewards]
-        return digest([rewards, of_packages("anchordlm.rewards", "anchordlm.envs"), version("math-verify")])
+        rewards = [(each.name, each.weight, each.settings.options, each.code) for each in self.rewards]
+        data = [of_data(each.source, each.settings.options, self.built_at) for each in self.rewards]
+        graders = of_packages("anchordlm.rewards", "anchordlm.envs", "anchordlm.core")
+        return digest([rewards, data, graders, *map(version, ("math-verify", "sympy", "markdown-it-py"))])
 
     def during(self, trainer_state: Any) -> Self:
         """The same rewards, told of the training step that they are called in."""
@@ -146,10 +150,10 @@ class Grader:
 
 
 def verdict_rates(grades: Sequence[Grade]) -> dict[str, float]:
-    """For a trainer's log. Empty where the tasks have no verdict."""
-    if grades[0].status is None:
+    """The shares that pass and succeed among the rollouts that have a verdict, for a trainer's log."""
+    if not (judged := [grade for grade in grades if grade.status and grade.status.is_judged]):
         return {}
     return {
-        "pass_rate": fmean(bool(grade.passed) for grade in grades),
-        "success_rate": fmean(bool(grade.success) for grade in grades),
+        "pass_rate": fmean(bool(grade.passed) for grade in judged),
+        "success_rate": fmean(bool(grade.success) for grade in judged),
     }

@@ -16,8 +16,9 @@ from pydantic import Field
 
 from anchordlm.core.task import Task
 from anchordlm.rewards.conventions import CONVENTIONS, Convention, Response, find_convention
+from anchordlm.utils.digests import of_code
 from anchordlm.utils.errors import InputError, RewardError, suggest
-from anchordlm.utils.plugins import find
+from anchordlm.utils.plugins import code_of, find
 from anchordlm.utils.validation import Settings, validate
 
 Values = dict[str, float | None]  # a reward under its name, and each number in its dict result under NAME/KEY
@@ -47,6 +48,7 @@ class Reward:
             fields["name"] = getattr(plain, "__name__", type(plain).__name__)
         self.settings = settings = validate(RewardSettings, fields, "rewards.")
         self.source: Callable[..., Any] = source if callable(source) else find("reward", settings.name)
+        self.code = of_code(source) if callable(source) else code_of(settings.name)  # a digest, as it was imported
         self.name, self.weight = settings.label or settings.name.rpartition(":")[2], settings.weight
         self._function: Callable[..., Any] | None = None
         self._convention: Convention | None = None  # a factory's is unknown until it has been called

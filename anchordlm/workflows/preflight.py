@@ -50,6 +50,7 @@ from anchordlm.utils.errors import InputError
 from anchordlm.utils.hub import read_model_files
 from anchordlm.utils.logging import log
 from anchordlm.workflows.check import check_signal as check_signal
+from anchordlm.workflows.held_out import open_corpus, with_record, without_trained_on
 from anchordlm.workflows.stages import stage_run
 from anchordlm.workflows.starting_policy import with_start, without_learned
 
@@ -75,13 +76,13 @@ def read(recipe: Recipe) -> tuple[Recipe, Splits, Grader]:
     """The recipe with all that a saved policy decides of it, its tasks and its rewards."""
     steps = recipe.reinforce.steps if recipe.reinforce and not recipe.policy else recipe.grpo.steps
     recipe, grader = with_start(recipe), Grader(recipe.rewards, max(1, steps))
-    return recipe, without_learned(recipe, load_tasks(recipe)), grader
+    return recipe, without_trained_on(recipe, without_learned(recipe, load_tasks(recipe))), grader
 
 
 def load_tasks(recipe: Recipe) -> Splits:
     if recipe.env is None:
         return Splits([], [], [])
-    splits = load_splits(recipe.env, recipe.evaluation.env, recipe.evaluation.overlap)
+    splits = load_splits(recipe.env, recipe.evaluation.env, recipe.evaluation.overlap, recipe.evaluation.split)
     log.info("Tasks: %d train, %d validation, %d test.", len(splits.train), len(splits.validation), len(splits.test))
     return splits
 
@@ -99,7 +100,7 @@ def prepare(recipe: Recipe, splits: Splits, job: Job, anywhere: bool = False) ->
         _check_splits(recipe, splits, job == "policy")
         if job == "policy" or recipe.reinforce:
             Grader(recipe.rewards).check_tasks(splits.all if job == "policy" else splits.train)
-    settings, corpus = recipe.backbone, Corpus(recipe.data) if recipe.data else None
+    settings, corpus = recipe.backbone, open_corpus(recipe, splits, trains)
     if settings.model == SCRATCH:
         tokenizer = scratch.train_tokenizer(_texts(splits, corpus), settings.size)
         canvas = recipe.decoding.block or recipe.decoding.length
@@ -141,6 +142,7 @@ def prepare(recipe: Recipe, splits: Splits, job: Job, anywhere: bool = False) ->
             grpo_config(stage_run(recipe, "grpo", Path()), 1, 1)
     if corpus:
         decoding.check_steps(codec.canvas(Hole("", ""), decoding.length).length)
+    checkpoint = with_record(recipe, splits, corpus, checkpoint)
     rows = TrainingRows(
         recipe.finetune or Finetune(), recipe.anchortree.decay, codec, decoding.length, splits.train, corpus
     )
@@ -216,7 +218,7 @@ def _texts(splits: Splits, corpus: Corpus | None) -> Iterator[str]:
         yield from (as_text(task.statement), task.hole.prefix + task.hole.suffix if task.hole else "", *task.solutions)
     size = 0
     for document in corpus.documents("train") if corpus else ():
-        yield from (document.prompt or "", document.text)
+        yield from (as_text(document.asked), document.text)
         if (size := size + len(document.text)) > _TOKENIZER_CHARACTERS:
             return
 

@@ -66,7 +66,7 @@ def warmed_policy(recipe: Recipe, engine: RolloutEngine, tasks: Sequence[Task], 
     if distributed.exists(destination := folder / "warm_start"):
         return destination
     if recipe.policy.start:
-        policy = load_policy(recipe.policy.start, engine.backbone.device)
+        policy = load_policy(recipe.policy.start, engine.backbone.device, backbone=engine.backbone)
         changes = {"decoding": engine.decoding, "limits": recipe.policy.limits}
         policy.card = policy.card.for_backbone(engine.backbone).model_copy(update=changes)
     else:
@@ -82,7 +82,7 @@ def warmed_policy(recipe: Recipe, engine: RolloutEngine, tasks: Sequence[Task], 
 def trained_policy(recipe: Recipe, engine: RolloutEngine, splits: Splits, start: Path, folder: Path) -> Path:
     """If `grpo.steps=0`, copy the policy `start` and record the current backbone."""
     if not distributed.exists(destination := folder / "policy"):
-        policy = load_policy(start, engine.backbone.device, trainable=True)
+        policy = load_policy(start, engine.backbone.device, backbone=engine.backbone, trainable=True)
         policy.card = policy.card.for_backbone(engine.backbone)
         policy.training_tasks.add(splits.train)
         policy.training_tasks.add(splits.validation, "validation")

@@ -127,4 +127,5 @@ def test_a_seed_group_an_exported_policy_and_a_pilot_open(tmp_path, jsonl):
     proposed = policy.propose(load_backbone(policy.backbone, "cpu"), load_env(**recipe.env.model_dump()).test)
     assert proposed == [[Anchor(**anchor) for anchor in record["anchors"]] for record in records]
     again = pilot(load_recipe(recipe, [f"backbone.model={policy.backbone}", "finetune=null"]), folder / "pilot", 5)
-    assert again["advice"] == json.loads((V7 / "pilot/pilot.json").read_text())["advice"]
+    stored_pilot = json.loads((V7 / "pilot/pilot.json").read_text())
+    assert [row["mean"] for row in again["rows"]] == [row["mean"] for row in stored_pilot["rows"]]
