@@ -62,6 +62,12 @@ def verdicts(tasks: Sequence[Task], texts: Sequence[str], every: bool = False, r
     return [known[key] for key in keys]
 
 
+def run_survey(suite: Statements) -> Verdict:
+    """Run a project's own code with its tests, with as much time as a reference gets."""
+    task = Task("survey", "")
+    return _run(task, Job(suite._replace(survey=True), _REFERENCE_SECONDS, task.memory_mb))
+
+
 def require(tasks: Sequence[Task]) -> None:
     """Raise now if the sandbox or a toolchain that these tasks need is missing."""
     for language in {task.language for task in tasks if task.is_code and task.is_graded}:

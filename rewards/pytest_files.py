@@ -1,77 +1,139 @@
 """Which of a task's tests are for pytest, and what tests take from an answer. Nothing is run."""
 
 import ast
+import builtins
 import re
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from importlib.util import find_spec
 
+from anchordlm.rewards.assertions import FUNCTIONS, assertions, is_test_function
 from anchordlm.rewards.parsing import global_names, is_valid, parse
 from anchordlm.rewards.sandbox.jobs import SOLUTION
 
-FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _RUNNER = re.compile(rf"\b(?:import|from) (?:pytest|{SOLUTION})\b|\bunittest\.main\b|\bTextTestRunner\b")
+_MAY_MAKE_TESTS = re.compile(r"""(?:def |["'])test|\btest\w* *=""")
+_GENERATED = re.compile(r"""(?:\b(?:globals|locals|vars)\(\)|\bsetattr\(|\bexec\(|\btype\().*["'](?:def )?[Tt]est""")
+_ANY_STAR = re.compile(r"\bimport\s*\*")
 
 
 @lru_cache(maxsize=4096)
 def files_among(tests: tuple[str, ...]) -> tuple[str, ...]:
-    """Those with a test function that nothing calls, or with a test class and a sign of being written for a runner."""
-    if not any("def test" in test for test in tests):
+    """Pick the test files out of a task's tests: those that define a test and leave it to a runner to call."""
+    if not any(map(_MAY_MAKE_TESTS.search, tests)):
         return ()
     trees = {test: parse(test) for test in tests if is_valid(test)}
-    used = {node.id for tree in trees.values() for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    nodes = (node for tree in trees.values() for node in ast.walk(tree))
+    used = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
+    return tuple(test for test, tree in trees.items() if _is_file(test, tree, used))
 
-    def is_file(test: str) -> bool:
-        body = trees[test].body
-        if any(is_test(node) and isinstance(node, FUNCTIONS) and node.name not in used for node in body):
+
+def _is_file(source: str, tree: ast.Module, used: set[str]) -> bool:
+    """A class at the top level runs without pytest too, so it takes a sign that the code was written for a runner."""
+    statements = list(_in_scope(tree))
+    for node in filter(is_test, statements):
+        if isinstance(node, FUNCTIONS) and node.name not in used:
             return True
-        return bool(_RUNNER.search(test)) and any(is_test(node) and isinstance(node, ast.ClassDef) for node in body)
+        if isinstance(node, ast.ClassDef) and (_RUNNER.search(source) or node not in tree.body):
+            return True
+    if any(isinstance(node, ast.Assert | ast.Raise) for node in statements):
+        return False  # in a script, `test_result = f(1)` is a variable
+    assigned = (node for node in statements if isinstance(node, ast.Assign))
+    makers = (node for node in assigned if isinstance(node.value, ast.Call | ast.Lambda | ast.Name))
+    names = {target.id for node in makers for target in node.targets if isinstance(target, ast.Name)}
+    return any(name.startswith("test") for name in names - used) or bool(_GENERATED.search(source))
 
-    return tuple(filter(is_file, trees))
+
+def _in_scope(owner: ast.AST) -> Iterator[ast.stmt]:
+    """The statements of a module or a class, with those under `if`, `try`, `with`, `for` and the like."""
+    for node in ast.iter_child_nodes(owner):
+        if isinstance(node, ast.stmt):
+            yield node
+        if not isinstance(node, (*FUNCTIONS, ast.ClassDef, ast.expr)):
+            yield from _in_scope(node)
 
 
 def is_test(node: ast.stmt) -> bool:
     """Whether pytest would collect it."""
     if isinstance(node, ast.ClassDef):
         return node.name.startswith("Test") or any("Test" in ast.unparse(base) for base in node.bases)
-    return isinstance(node, FUNCTIONS) and node.name.startswith("test") and not is_fixture(node)
-
-
-def is_fixture(node: ast.FunctionDef | ast.AsyncFunctionDef) -> bool:
-    return any("fixture" in ast.unparse(mark).partition("(")[0].split(".") for mark in node.decorator_list)
+    return isinstance(node, FUNCTIONS) and is_test_function(node)
 
 
 def toothless(tree: ast.Module) -> str | None:
-    """A sentence on the first test that pytest lets any answer pass, with a warning at most."""
-    nodes = list(ast.walk(tree))
-    used = {node.id for node in nodes if isinstance(node, ast.Name)}
-    for node in nodes:
-        if isinstance(node, ast.Assert) and isinstance(node.test, ast.Tuple) and node.test.elts:
-            return "assert(condition, message) is always true. Drop the parentheses."
-    for test in (test for test in _tests(tree) if test.name not in used):
+    """Describe the first test whose outcome under pytest is the same for right and wrong answers, if there is one."""
+    checks, flaws = assertions(tree)
+    if flaws:
+        return flaws[min(flaws)]
+    source = ast.unparse(tree)
+    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    tests = [test for test in _tests(tree) if test.name not in used]
+    for test in tests:
         if isinstance(test, ast.ClassDef):
-            may_be_a_case = test.bases and "TestCase" in ast.unparse(tree)
+            may_be_a_case = test.bases and "TestCase" in source
             has_init = any(isinstance(node, FUNCTIONS) and node.name == "__init__" for node in test.body)
-            if has_init and any(map(is_test, test.body)) and not may_be_a_case:
+            if has_init and any(map(is_test, _in_scope(test))) and not may_be_a_case:
                 return f"pytest doesn't run the tests of {test.name}, since it has an __init__. Name that setup_method."
-        elif any(isinstance(node, ast.Expr) and isinstance(node.value, ast.Compare) for node in test.body):
-            return f"The test {test.name} has a comparison that asserts nothing. Put assert before it."
-        elif any(map(_returns_a_verdict, test.body)):
-            return f"The test {test.name} returns a value, which pytest ignores. Write assert in place of return."
+        elif isinstance(test, ast.AsyncFunctionDef) and not _has_async_runner(source):
+            return (
+                f"pytest fails the async test {test.name} whatever the answer. Call asyncio.run in a plain test, or "
+                "install pytest-asyncio and add @pytest.mark.asyncio."
+            )
+    if tests and not checks:
+        return f"The test {tests[0].name} asserts nothing. Add an assert statement."
     return None
 
 
+def _has_async_runner(source: str) -> bool:
+    plugins = {"mark.asyncio": "pytest_asyncio", "anyio": "anyio", "IsolatedAsyncioTestCase": "unittest"}
+    return any(sign in source and find_spec(package) for sign, package in plugins.items())
+
+
 def _tests(owner: ast.Module | ast.ClassDef) -> Iterator[ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef]:
-    for node in owner.body:
+    for node in _in_scope(owner):
         if isinstance(node, (*FUNCTIONS, ast.ClassDef)) and is_test(node):
             yield node
             yield from _tests(node) if isinstance(node, ast.ClassDef) else ()
 
 
-def _returns_a_verdict(node: ast.AST) -> bool:
-    """Whether it returns anything but a call that asserts or skips, outside of the functions that it defines."""
-    if isinstance(node, ast.Return):
-        return bool(node.value and not re.match(r"None$|[\w.]*(?:assert|skip|fail)\w*\(", ast.unparse(node.value)))
-    return not isinstance(node, FUNCTIONS) and any(map(_returns_a_verdict, ast.iter_child_nodes(node)))
+def replaced_by_stars(tests: Iterable[str], modules: Iterable[str]) -> set[str]:
+    """Find the names, of the tests' own or of Python's, that a star import of these modules would replace."""
+    exposed = [pair for test in tests if _ANY_STAR.search(test) for pair in _exposed(test)]
+    bound = [_bindings(module) for module in modules] if exposed else []
+    return {name for name, origin in exposed for names in bound if names.get(name, origin) != origin}
+
+
+@lru_cache(maxsize=4096)
+def _exposed(test: str) -> list[tuple[str, str]]:
+    """The names that a test uses and that have a meaning before its last star import, each with its origin."""
+    if not is_valid(test):
+        return []
+    tree = parse(test)
+    imports = (node for node in _in_scope(tree) if isinstance(node, ast.ImportFrom))
+    if not (stars := [node.lineno for node in imports if node.names[0].name == "*"]):
+        return []
+    earlier = _bindings(ast.unparse(ast.Module([node for node in tree.body if node.lineno <= stars[-1]], [])))
+    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    if len(stars) == 1:  # else an earlier star import may have brought any name
+        used &= {*earlier, *vars(builtins), *sys.stdlib_module_names}
+    # A name that is used with no import of its own may be left to the answer's `import NAME`.
+    return [(name, earlier.get(name, name) or "the tests") for name in used]
+
+
+@lru_cache(maxsize=4096)
+def _bindings(source: str) -> dict[str, str]:
+    """Where each top-level name comes from: the dotted name that is imported, or "" if it is defined here."""
+    if not is_valid(source):
+        return {}
+    origins = dict.fromkeys(global_names(source).bound, "")
+    for node in _in_scope(parse(source)):
+        if isinstance(node, ast.ImportFrom):
+            origins |= {alias.asname or alias.name: f"{node.module}.{alias.name}" for alias in node.names}
+        elif isinstance(node, ast.Import):
+            packages = {alias: alias.name if alias.asname else alias.name.partition(".")[0] for alias in node.names}
+            origins |= {alias.asname or package: package for alias, package in packages.items()}
+    return origins
 
 
 @lru_cache(maxsize=4096)

@@ -10,7 +10,8 @@ from anchordlm import Task
 from anchordlm.core.chat import as_text
 from anchordlm.rewards.parsing import global_names, is_valid, parse
 from anchordlm.rewards.programs import program
-from anchordlm.rewards.pytest_files import tested_names
+from anchordlm.rewards.pytest_files import replaced_by_stars, tested_names
+from anchordlm.rewards.sandbox.jobs import STAR_IMPORT
 
 _STANDARD = frozenset(name for name in (*vars(builtins), *sys.stdlib_module_names) if name[0] != "_")
 _ASKING = r"(?i:\b(?:write|define|implement|create|def|function|class|called|named)\b)(?: \w+){0,4}?[ `'\"*]+"
@@ -18,11 +19,19 @@ _ASKING = r"(?i:\b(?:write|define|implement|create|def|function|class|called|nam
 
 def shadowed(task: Task, source: str) -> tuple[str, ...]:
     """Those that the tests use and that this program binds, other than by importing the module of that name."""
-    used = _STANDARD & tested_names((*task.tests, task.harness))
+    used, starred = _STANDARD & tested_names((*task.tests, task.harness)), _starred(task, source)
     if not used or not (names := used & global_names(source).bound):
-        return ()
+        return tuple(sorted(starred))
     imports = (node for node in ast.walk(parse(source)) if isinstance(node, ast.Import))
-    return tuple(sorted(names - {alias.name.partition(".")[0] for node in imports for alias in node.names}))
+    return tuple(sorted(starred | names - {alias.name.partition(".")[0] for node in imports for alias in node.names}))
+
+
+def _starred(task: Task, source: str) -> set[str]:
+    """The names that the tests' star imports would replace, with this program as the answer."""
+    if not task.project:
+        return replaced_by_stars(filter(STAR_IMPORT.search, task.tests), [source])
+    others = (its for _, _, its in task.project.modules[1:])
+    return replaced_by_stars((its for _, _, its in task.project.test_modules), [source, *others])
 
 
 def asked_for(task: Task) -> frozenset[str]:
@@ -30,7 +39,7 @@ def asked_for(task: Task) -> frozenset[str]:
     if task.reference and is_valid(reference := program(task, task.reference)):
         return frozenset(shadowed(task, reference))
     tested, wording = tested_names((*task.tests, task.harness)), f"{as_text(task.prompt)}\n{task.starter}"
-    named = frozenset(name for name in _STANDARD & tested if re.search(rf"{_ASKING}{name}\b(?=[(`'\"*:])", wording))
+    named = frozenset(name for name in tested if re.search(rf"{_ASKING}{name}\b(?=[(`'\"*:])", wording))
     return tested if len(tested) == 1 else named | _tried_alone(task.tests)
 
 

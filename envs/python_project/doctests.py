@@ -5,6 +5,7 @@ import inspect
 import io
 import re
 import tokenize
+from collections.abc import Iterator
 
 from anchordlm.rewards.parsing import parse
 
@@ -28,7 +29,7 @@ def without_examples(source: str) -> str:
         return source
     source = _without_commented_examples(source)
     lines = [line.encode() + b"\n" for line in source.split("\n")]  # the parser counts columns in bytes
-    bodies = (node.body for node in ast.walk(parse(source)) if isinstance(getattr(node, "body", None), list))  # type: ignore[attr-defined]
+    bodies = (getattr(node, "body", []) for node in statements(parse(source)))
     strings = [(node, len(body) == 1) for body in bodies for node in body if is_docstring(node)]
     for node, is_all in sorted(strings, key=lambda pair: (pair[0].lineno, pair[0].col_offset), reverse=True):
         first, last = node.lineno - 1, (node.end_lineno or node.lineno) - 1
@@ -42,8 +43,18 @@ def without_examples(source: str) -> str:
     return b"".join(lines).decode()[:-1]
 
 
+def statements(node: ast.AST) -> Iterator[ast.AST]:
+    """A node and every statement in it. It is much quicker than `ast.walk`, since it enters no expression."""
+    yield node
+    for block in ("body", "orelse", "finalbody", "handlers", "cases"):
+        for inner in getattr(node, block, ()):
+            yield from statements(inner)
+
+
 def _without_commented_examples(source: str) -> str:
     """A comment with a prompt goes, and so do the lines of comment right below it, which hold the output."""
+    if not re.search(r"#.*>>>", source):  # tokenizing is slow
+        return source
     lines, last_row = io.StringIO(source).readlines(), None
     for token in tokenize.generate_tokens(io.StringIO(source).readline):
         if token.type != tokenize.COMMENT:

@@ -5,49 +5,65 @@ import os
 import re
 import site
 import sys
+import threading
 import tokenize
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from importlib.machinery import PathFinder
 from pathlib import Path, PurePosixPath
 
 from anchordlm import InputError
-from anchordlm.envs.python_project.doctests import without_examples
-from anchordlm.rewards.parsing import MAX_CHARACTERS, is_valid, parse, syntax_error
+from anchordlm.core.project import Module
+from anchordlm.envs.python_project.configuration import Configuration
+from anchordlm.envs.python_project.doctests import statements, without_examples
+from anchordlm.rewards.parsing import parse
+from anchordlm.rewards.sandbox.modules import CONFIGURATION
 from anchordlm.utils.logging import log
 
 MOST_FILES = 20_000
+MOST_CHARACTERS = 1_000_000  # in a file that can be imported
 _NOT_THE_PROJECTS = ("__pycache__", "build", "dist", "node_modules", "site-packages")  # unless they are packages
-_TEST_FILE = re.compile(r"test_.*\.py|.*_test\.py|tests?\.py")
-_DEFINES_A_TEST = re.compile(r"^\s*(?:async )?def test", re.MULTILINE)
+_DEFINES_A_TEST = re.compile(r"^[ \t]*(?:async )?def test", re.MULTILINE)
+# A test may also be assigned, inherited, imported or generated.
+_MAY_HOLD_A_TEST = re.compile(
+    r"""^[ \t]*(?:test\w* *=|class .*Test|(?:from|import) .*(?:[Tt]est|\*))|["']test_""", re.MULTILINE
+)
+_IS_A_PLUGIN = re.compile(r"^(?:pytest_plugins\b|def pytest_)|^[ \t]*@(?:pytest\w*\.)?fixture\b", re.MULTILINE)
+# A test method with an assert in it, outside any test file, is there to be inherited.
+_TEST_METHOD = re.compile(
+    r"^( +|\t)(?:async )?def test_.*\n(?:\1[ \t].*\n|\n)*?\1[ \t]+(?:self\.)?assert", re.MULTILINE
+)
 _DOTTED = re.compile(r"[A-Za-z_]\w*(?:\.\w+)+")
+_NAMING_MODULES = re.compile(
+    r"\b(?:pytest_plugins|ARGUMENTS)\b[^=\n]*= *(\[[^\]]*|\([^)]*|.*)|\b(?:importorskip|import_module|__import__)\((.*)"
+)
 
 
 @dataclass(frozen=True, eq=False)
 class File:
+    """A Python file. It keeps no syntax tree, since a tree takes about a hundred times the memory of its text."""
+
     path: PurePosixPath
     source: str
+    has_tests: bool = False  # whether pytest would look for tests in it
+    is_for_tests: bool = False  # whether it runs in the judge, as tests, conftests, plug-ins and their helpers do
 
-    @cached_property
-    def tree(self) -> ast.Module:
-        return parse(self.source)
+    def parse(self) -> ast.Module:
+        """A file that isn't valid Python seems empty here. Importing it in the sandbox gives the real error."""
+        try:
+            return parse(self.source)
+        except (SyntaxError, ValueError, RecursionError, MemoryError):
+            return ast.Module([], [])
 
     @cached_property
     def bare(self) -> str:
-        """Without its doctests."""
-        return without_examples(self.source)
-
-    @cached_property
-    def has_tests(self) -> bool:
-        """`primality_test.py` is named as test files are, but defines no test."""
-        return bool(_TEST_FILE.fullmatch(self.path.name) and _DEFINES_A_TEST.search(self.source))
-
-    @property
-    def is_for_tests(self) -> bool:
-        in_folder = not {"test", "tests"}.isdisjoint(self.path.parent.parts)
-        return self.has_tests or self.path.name == "conftest.py" or in_folder
+        """Its source without its doctests."""
+        try:
+            return without_examples(self.source)
+        except (SyntaxError, ValueError, RecursionError, MemoryError, tokenize.TokenError):
+            return self.source
 
 
 Modules = dict[str, File]  # by the name that each is imported by
@@ -61,14 +77,44 @@ class Files:
         """
         folder = folder.resolve()
         root = folder.parent if (folder / "__init__.py").exists() else folder
-        files = (_read(path, PurePosixPath(path.relative_to(root))) for path in _python_files(folder, exclude))
-        self.by_path = {file.path: file for file in files if file}
+        configuration = Configuration(folder, root)
+        sources = {PurePosixPath(path.relative_to(root)): _read(path) for path in _python_files(folder, exclude)}
+        self.by_path = {
+            path: _classify(path, text, configuration) for path, text in sources.items() if text is not None
+        }
+        self._settings = []
+        if arguments := configuration.arguments:
+            self._settings = [File(PurePosixPath(f"{CONFIGURATION}.py"), f"ARGUMENTS = {arguments!r}", False, True)]
         self._folders = {parent for path in self.by_path for parent in path.parents}
         self._homes: dict[str, list[PurePosixPath]] = defaultdict(list)  # the folders that hold a module of each name
         for path in self.by_path:
             module = path.parent if path.name == "__init__.py" else path.with_suffix("")
             self._homes[module.name].append(module.parent)
-        self._imports = cache(self._direct_imports)
+        self._imports, self._base = cache(self._direct_imports), cache(self._nearest_non_package)
+        self._chain, self._entry = cache(self._module_after_its_packages), cache(_entry)
+        self._sides, self._reading = lru_cache(maxsize=256)(self._both_sides), threading.Lock()
+
+    def at(self, path: str) -> File:
+        """The file at a path, or an empty one."""
+        return self.by_path.get(PurePosixPath(path)) or File(PurePosixPath(path), "")
+
+    def modules(self, file: File | None, test_files: tuple[File, ...]) -> tuple[tuple[Module, ...], tuple[Module, ...]]:
+        """Give the modules that a file and its tests need: those for the answer's process, and those for the judge."""
+        with self._reading:  # so that threads don't each parse the same files
+            return self._sides(file, test_files)
+
+    def _both_sides(self, file: File | None, test_files: tuple[File, ...]) -> tuple[tuple[Module, ...], ...]:
+        """The answer's side has no doctests and no tests, which it could read. It has any helper that it imports."""
+        conftests = [conftest for test_file in test_files for conftest in self.conftests(test_file)]
+        settings = self._settings if test_files else []
+        needed = self.needed_by(*filter(None, [file]), *test_files, *conftests, *settings)
+        own = {part for part in needed.values() if not part.is_for_tests}
+        imported = {helper for part in own for helper in self._imports(part).values() if helper.is_for_tests}
+        own.update(helper for helper in imported if not _DEFINES_A_TEST.search(helper.source))
+        return (
+            tuple(self._entry(name, part.path, part.bare) for name, part in needed.items() if part in own),
+            tuple(self._entry(name, part.path, part.source) for name, part in needed.items() if part.is_for_tests),
+        )
 
     def name(self, file: File) -> str:
         """As pytest would import it: from the nearest folder that is no package."""
@@ -97,14 +143,15 @@ class Files:
     def conftests(self, file: File) -> list[File]:
         return [found for folder in file.path.parents if (found := self.by_path.get(folder / "conftest.py"))]
 
-    def _base(self, file: File) -> PurePosixPath:
+    def _nearest_non_package(self, file: File) -> PurePosixPath:
         return next(folder for folder in file.path.parents if folder / "__init__.py" not in self.by_path)
 
     def _direct_imports(self, file: File) -> Modules:
         """A dotted string counts too, as in `mock.patch("shop.prices.rate")`."""
         package = self.name(file).split(".")[: None if file.path.name == "__init__.py" else -1]
         names = []
-        for node in ast.walk(file.tree):
+        tree = file.parse()
+        for node in ast.walk(tree) if file.is_for_tests else statements(tree):
             if isinstance(node, ast.Import):
                 names += [alias.name for alias in node.names]
             elif isinstance(node, ast.ImportFrom):
@@ -112,13 +159,19 @@ class Files:
                 names += [".".join([*start, *filter(None, [node.module]), alias.name]) for alias in node.names]
             elif file.is_for_tests and isinstance(node, ast.Constant) and _DOTTED.fullmatch(str(node.value)):
                 names.append(str(node.value))
+        for mention in _NAMING_MODULES.finditer(file.source) if file.is_for_tests else ():
+            names += re.findall(r"""(?<=["',]) *(?:-p)?([A-Za-z_][\w.]*)(?=["',])""", mention[0])
         return {found: module for name in names for found, module in self._resolve(name, file)}
 
-    def _resolve(self, name: str, importer: File) -> Iterator[tuple[str, File]]:
-        """The module, after its packages. A folder with no __init__.py is an empty package."""
-        parts = name.split(".")
-        base = self._base(importer)
-        for root in (base, PurePosixPath(), PurePosixPath("src"), *base.parents, *self._elsewhere(parts[0], importer)):
+    def _resolve(self, name: str, importer: File) -> list[tuple[str, File]]:
+        return self._chain(name, self._base(importer), *self._elsewhere(name.partition(".")[0], importer))
+
+    def _module_after_its_packages(
+        self, name: str, base: PurePosixPath, *others: PurePosixPath
+    ) -> list[tuple[str, File]]:
+        """Look for it from `base`, the top, src and `others`. A folder with no __init__.py is an empty package."""
+        parts, chain = name.split("."), []
+        for root in (base, PurePosixPath(), PurePosixPath("src"), *base.parents, *others):
             top = root / parts[0]
             is_namespace = top in self._folders and parts[0] not in sys.stdlib_module_names
             if not (self._module(top) or is_namespace):
@@ -126,8 +179,9 @@ class Files:
             for count in range(1, len(parts) + 1):
                 path = root.joinpath(*parts[:count])
                 if file := self._module(path) or (path in self._folders and File(path / "__init__.py", "")):
-                    yield ".".join(parts[:count]), file
-            return
+                    chain.append((".".join(parts[:count]), file))
+            break
+        return chain
 
     def _elsewhere(self, name: str, importer: File) -> list[PurePosixPath]:
         """Folders that the project may put on sys.path: first those around the importer, then those that it names."""
@@ -166,14 +220,30 @@ def _is_foreign(folder: Path) -> bool:
     return (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").exists()
 
 
-def _read(path: Path, name: PurePosixPath) -> File | None:
+def _read(path: Path) -> str | None:
     try:
         with tokenize.open(path) as file:
-            source = file.read(MAX_CHARACTERS + 1)
+            source = file.read(MOST_CHARACTERS + 1)
     except (OSError, SyntaxError, UnicodeDecodeError) as error:
-        log.warning("Left out %s, which can't be read: %s", name, error)
+        log.warning("Left out %s, which can't be read: %s", path, error)
         return None
-    if not is_valid(f"{source}\npass"):
-        log.warning("Left out %s, which this Python can't compile: %s", name, syntax_error(source))
+    if len(source) > MOST_CHARACTERS:
+        log.warning("Left out %s, which has over %s characters.", path, f"{MOST_CHARACTERS:,}")
         return None
-    return File(name, source)
+    return source
+
+
+def _classify(path: PurePosixPath, source: str, configuration: Configuration) -> File:
+    """Say whether a file is part of the tests. `primality_test.py` is named as test files are, but holds no test."""
+    in_folder = not {"test", "tests"}.isdisjoint(path.parent.parts)
+    defines_a_test = bool(_DEFINES_A_TEST.search(source))
+    is_test_file = configuration.names_test_file(path) and bool(
+        in_folder or defines_a_test or configuration.renames_tests or _MAY_HOLD_A_TEST.search(source)
+    )
+    is_helper = _IS_A_PLUGIN.search(source) or (defines_a_test and ">>>" not in source and _TEST_METHOD.search(source))
+    is_for_tests = is_test_file or in_folder or path.name == "conftest.py" or bool(is_helper)
+    return File(path, source, is_test_file and configuration.is_searched(path), is_for_tests)
+
+
+def _entry(name: str, path: PurePosixPath, source: str) -> Module:
+    return name, str(path), source

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from anchordlm.envs.infill import code_lines
 from anchordlm.envs.python_project.doctests import is_docstring
+from anchordlm.rewards.assertions import FUNCTIONS
 from anchordlm.rewards.parsing import line_span, parse
-from anchordlm.rewards.pytest_files import FUNCTIONS
 
 
 class Function(NamedTuple):
@@ -91,6 +91,11 @@ class Layout:
             for part in (range(hole.start), range(hole.stop, len(self.lines)))
         )
         return before.lstrip("\n"), f"\n{after}".rstrip() + "\n"
+
+    def shown_with(self, function: Function) -> list[str]:
+        """The names of the functions whose code is in a prompt for this one."""
+        shown = self._needed(function)
+        return [name for name, other in self.functions.items() if line_span(other.node)[-1] in shown]
 
     def _needed(self, function: Function) -> set[int]:
         """The lines to show: the function, each statement that binds a name which it mentions, and so on from those.

@@ -38,7 +38,8 @@ def serve(channel: Channel) -> int:
     def load() -> None:
         nonlocal names
         if modules:
-            Importer(modules, {}).install()
+            Importer(modules).install()
+        if modules and details[1]:  # for doctests; pytest's own hooks may have to run before any import
             names = vars(import_module(modules[0][0]))
         for code in codes:
             exec(marshal.loads(code), names)
@@ -52,22 +53,17 @@ def serve(channel: Channel) -> int:
         function, inputs = compile(details[0], "<function>", "eval"), details[1]
         for arguments in inputs:
             link.reply(lambda data: eval(function, names)(*pickle.loads(data)), arguments)
-    starred: dict[str, Any] = {}
     shared: dict[int, Any] = {}
-    link.exported[0] = partial(_look_up, names, starred, {})
-    link.exported[MODULE] = partial(_reach, {} if modules else {SOLUTION: name}, starred, shared)
+    link.exported[0] = partial(_look_up, names, {})
+    link.exported[MODULE] = partial(_reach, {} if modules else {SOLUTION: name}, shared)
     link.exported[UPDATE] = lambda address, *changes: update(shared[address], *changes)
     link.exported[SEED] = lambda *given: import_module("random").seed(*given)
     link.wait()
     return 0
 
 
-def _reach(
-    aliases: dict[str, str], starred: dict[str, Any], shared: dict[int, Any], action: str, name: str, *given: Any
-) -> Any:
+def _reach(aliases: dict[str, str], shared: dict[int, Any], action: str, name: str, *given: Any) -> Any:
     module = import_module(aliases.get(name, name))
-    if action == "star":
-        starred |= vars(module)
     if action == "share":
         if type(value := getattr(module, *given)) is dict:
             shared[id(value)] = value
@@ -75,9 +71,9 @@ def _reach(
     return FORWARDED[action](module, *given) if given else None
 
 
-def _look_up(names: dict[str, Any], starred: dict[str, Any], sent: dict[str, Snapshot], name: str) -> tuple[Any, ...]:
+def _look_up(names: dict[str, Any], sent: dict[str, Snapshot], name: str) -> tuple[Any, ...]:
     """A tuple of the value, or an empty one for a variable that is as it was when it was last sent."""
-    value = starred[name] if name in starred and name not in names else eval(name, names)
+    value = eval(name, names)
     if name in sent and sent[name].value is value and sent[name].holds():
         return ()
     sent[name] = Snapshot(value)

@@ -1,11 +1,13 @@
 """What the sandbox is asked, and what it answers."""
 
+import re
 from enum import StrEnum
 from typing import Any, NamedTuple
 
 RETIRED = 75  # the exit code by which a judge asks for a successor
 SECRET = "@SECRET@"  # in the files of `Commands`; the judge puts a fresh random word in its place
 SOLUTION = "solution"  # the module by which tests import an answer
+STAR_IMPORT = re.compile(rf"\bfrom\s+{SOLUTION}\s+import\s*\*")
 Module = tuple[str, str, str]  # the name that it is imported by, its path, and its source
 
 
@@ -33,10 +35,11 @@ class Statements(NamedTuple):
     setup: str
     harness: str
     tests: tuple[str, ...]
-    shadowed: tuple[str, ...]  # built-in names that mean the answer's own function
+    shadowed: tuple[str, ...]  # names of Python's, or of the tests' own, that mean the answer's
     modules: tuple[Module, ...] = ()  # of a project; `program` is the first
     test_modules: tuple[Module, ...] = ()
     selected: tuple[str, ...] = ()  # among those, by pytest's ids: PATH or PATH::NAME
+    survey: bool = False  # record `Findings`; a whole file is then collected, and not run
 
     @property
     def needs_runners(self) -> bool:

@@ -9,13 +9,14 @@ from typing import Any
 from .jobs import Module
 
 ROOT = "/project"  # where their files seem to be
+CONFIGURATION = "pytest-configuration"  # a test module whose ARGUMENTS give pytest the project's settings
 
 
 class Importer:
-    """Each module starts with `names`."""
+    """A finder and loader of these modules alone."""
 
-    def __init__(self, modules: Iterable[Module], names: dict[str, Any]) -> None:
-        self._files, self._names = {name: (path, source) for name, path, source in modules}, names
+    def __init__(self, modules: Iterable[Module]) -> None:
+        self._files = {name: (path, source) for name, path, source in modules}
 
     def install(self) -> None:
         for name in self._files:
@@ -34,5 +35,11 @@ class Importer:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module).update(self._names)
         exec(compile(self._files[module.__name__][1], str(module.__file__), "exec", dont_inherit=True), vars(module))
+
+
+def public_names(module: str) -> dict[str, bool]:
+    """The names that a star import takes from a module, and whether each is callable."""
+    names: dict[str, Any] = {}
+    exec(f"from {module} import *", {}, names)
+    return {name: callable(value) for name, value in names.items()}

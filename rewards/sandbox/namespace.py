@@ -64,11 +64,11 @@ class Fallback(dict[str, Any]):
         self[RUNNER] = run_class
         for name in shadowed:
             self.pop(name, None)
-        self._link, self._text, self._shadowed = link, text, shadowed
+        self._link, self.text, self._shadowed = link, text, shadowed
         self._data: dict[str, tuple[bytes, Any]] = {}
 
     def __missing__(self, name: str) -> Any:
-        if name not in self._shadowed and (module := self._standard_module(name)):
+        if name not in self._shadowed and (module := self.standard_module(name)):
             return self.setdefault(name, module)
         last_result = self._link.last_result
         news, self._link.last_result = self._link.call(0, (name,), {}), last_result
@@ -80,9 +80,9 @@ class Fallback(dict[str, Any]):
                 self._data[name] = state, value
         return self._data[name][1]
 
-    def _standard_module(self, name: str) -> Any:
+    def standard_module(self, name: str) -> Any:
         """Where the tests use a module that they left to the answer to import."""
-        if name in sys.stdlib_module_names and (used := re.findall(rf"\b{name}\.(\w+)", self._text)):
+        if name in sys.stdlib_module_names and (used := re.findall(rf"\b{name}\.(\w+)", self.text)):
             with suppress(ImportError):
                 module = import_module(name)
                 if all(hasattr(module, attribute) for attribute in used):

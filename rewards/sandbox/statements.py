@@ -39,7 +39,7 @@ class StatementSuite(Suite):
     def run(self, first: int) -> Iterator[Outcome]:
         suite = self.suite
         codes = compiled("" if suite.modules else suite.program, suite.setup)
-        link = self.processes.start_python(self.launch, ("serve", codes, suite.modules))
+        link = self.processes.start_python(self.launch, ("serve", codes, suite.modules, bool(suite.tests)))
         text = "\n".join([self.script.text, *(source for _, _, source in suite.test_modules)])
         names: dict[str, Any] = {"__name__": "__main__", "__builtins__": Fallback(link, text, suite.shadowed)}
         random.seed = lambda *given, **named: _seed_both(link, *given, **named)
@@ -80,6 +80,7 @@ class StatementSuite(Suite):
 
         run = PytestRun(self.suite, link, self._pytest_done, self.job.every)
         run.run()
+        self.recorded += run.recorded
         self._pytest_done += len(run.results)
         results, waiting = list(filter(None, run.results)), run.names[len(run.results) :]
         if not (index or results):

@@ -1,13 +1,21 @@
 """A folder of Python becomes tasks that its own tests check."""
 
+import ast
+import gc
+import random
 import shutil
+import subprocess
+import sys
 import tarfile
+from pathlib import Path
 
 import pytest
 
-from anchordlm import InputError, load_env
+from anchordlm import InputError, Task, load_env
 from anchordlm.core.fingerprint import fingerprint
 from anchordlm.envs.python_project.doctests import without_examples
+from anchordlm.envs.python_project.files import Files
+from anchordlm.envs.python_project.splitting import split
 from anchordlm.rewards import run_all, run_tests
 from anchordlm.rewards.idle import do_nothing
 
@@ -134,9 +142,8 @@ def tasks(project):
 def test_each_function_that_its_tests_check_is_a_task(tasks):
     assert tasks.keys() == {"gross", "Basket.__init__", "Basket.__len__", "Basket.total"}
     assert tasks["gross"].task_id == "src/shop/prices.py::gross"
-    assert tasks["gross"].tests == tuple(
-        f"tests/test_prices.py::{name}" for name in ("test_gross", "TestGross::test_cases", "TestGross::test_patched")
-    )
+    names = ("test_gross", "TestGross::test_cases", "TestGross::test_patched", "test_unchecked")  # its import calls it
+    assert tasks["gross"].tests == tuple(f"tests/test_prices.py::{name}" for name in names)
     every = list(tasks.values())
     assert set(run_all(every, [task.reference for task in every])) == {"passed"}
     assert "passed" not in run_all(every, list(map(do_nothing, every)))
@@ -245,8 +252,8 @@ def test_tests_that_fail_together_are_dropped_and_counted(tmp_path, caplog):
     )
     (task,) = load(write(tmp_path, {"notes.py": source})).all
     assert task.tests == (">>> note(2)\n1",) and run_tests(task, task.reference) == "passed"
-    assert "1 in all, such as a doctest of notes.py::note: it fails after another test" in caplog.text
-    assert "The split is by file" in caplog.text
+    assert "1 in all:\n  a doctest of notes.py::note: it fails after another test" in caplog.text
+    assert "Too few functions" in caplog.text
 
 
 def test_each_method_of_a_class_with_a_base_is_a_test(tmp_path):
@@ -256,7 +263,249 @@ def test_each_method_of_a_class_with_a_base_is_a_test(tmp_path):
         "    def test_own(self): assert calc.add(1, 2) == 3\n    def test_broken(self): assert calc.add(1, 2) == 4"
     )
     (task,) = load(write(tmp_path, {"calc.py": ADD, "tests/base.py": base, "tests/test_calc.py": tests})).all
-    assert task.tests == ("tests/test_calc.py::Sums::test_base", "tests/test_calc.py::Sums::test_own")
+    names = ("Shared::test_base", "Sums::test_base", "Sums::test_own")
+    assert task.tests == tuple(f"tests/test_calc.py::{name}" for name in names)
+
+
+def pytest_passes(folder, task, answer):
+    """The verdict of pytest itself on the whole project, with one of this file's own answers in the hole."""
+    (folder / task.project.path).write_text(task.project.filled(answer))
+    command = [sys.executable, "-B", "-m", "pytest", "--disable-plugin-autoload", "-panyio", "-pno:cacheprovider"]
+    return subprocess.run(command, cwd=folder, capture_output=True).returncode == 0
+
+
+# The first test passes each answer below. Only the second, however it is defined, tells them apart.
+FIRST = "import calc, pytest\nfrom calc import add\ndef test_first():\n    assert add(2, 2) == 4\n"
+SECOND = "def test_second():\n    assert add(1, 2) == 3\n"
+MAKER = "def make(a, b, c):\n    def case(*self):\n        assert add(a, b) == c\n    return case\n"
+WRONG = "    return a * b"
+
+
+def under(heading, ending=""):
+    return {"test_calc.py": f"{FIRST}{heading}\n    def test_second():\n        assert add(1, 2) == 3\n{ending}"}
+
+
+def after_first(text, **others):
+    return {"test_calc.py": FIRST + text} | {f"{name}.py": source for name, source in others.items()}
+
+
+NEEDS_THREE = "def test_second(three):\n    assert add(1, 2) == three\n"
+READS_ENVIRONMENT = "import os\nSHIFT = int(os.environ.get('SHIFT', 1))\ndef add(a, b):\n    return a + b + SHIFT\n"
+SECOND_TESTS = {
+    "if": under("if calc:"),
+    "try": under("try:", "except ImportError:\n    pass\n"),
+    "with": under("with pytest.MonkeyPatch.context():"),
+    "for": under("for _ in [0]:"),
+    "assigned": after_first(MAKER + "test_second = make(1, 2, 3)"),
+    "generated": after_first(MAKER + "for n in (1, 3):\n    globals()[f'test_{n}'] = make(n, 2, n + 2)"),
+    "set on a class": after_first(MAKER + "class TestIt: pass\nsetattr(TestIt, 'test_it', make(1, 2, 3))"),
+    "inherited": after_first(
+        "from mixins import Sums\nclass TestIt(Sums): pass",
+        mixins="import calc\nclass Sums:\n    def test_it(self):\n        assert calc.add(1, 2) == 3\n",
+    ),
+    "imported": after_first("") | {"tests/shared.py": FIRST + SECOND, "tests/test_all.py": "from shared import *"},
+    "through another function": after_first(
+        "",
+        totals="import calc\ndef next_of(n):\n    return calc.add(n, 1)\n",
+        test_totals="import totals\ndef test_it():\n    assert [getattr(totals, 'next' + '_of')(1)] == [2]\n",
+    ),
+    "pytest_plugins": after_first(NEEDS_THREE, conftest="pytest_plugins = ['helpers']", helpers=fixture("three", 3)),
+    "a test's pytest_plugins": after_first("pytest_plugins = 'helpers'\n" + NEEDS_THREE, helpers=fixture("three", 3)),
+    "sessionstart": after_first(
+        "def test_second(pytestconfig):\n    assert add(1, 2) == pytestconfig.three",
+        conftest="def pytest_sessionstart(session):\n    session.config.three = 3",
+    ),
+    "environment": after_first(
+        SECOND,
+        calc=READS_ENVIRONMENT,
+        conftest="import os\ndef pytest_sessionstart():\n    os.environ['SHIFT'] = '0'",
+    ),
+    "addoption": after_first(
+        "def test_second(request):\n    assert add(1, 2) == request.config.getoption('--sum')",
+        conftest="def pytest_addoption(parser):\n    parser.addoption('--sum', type=int)",
+    )
+    | {"pytest.ini": "[pytest]\naddopts = --sum 3"},
+    "generate_tests": after_first(
+        NEEDS_THREE,
+        conftest="def pytest_generate_tests(metafunc):\n"
+        "    if 'three' in metafunc.fixturenames:\n        metafunc.parametrize('three', [3, 3.0])",
+    ),
+    "sessionfinish": after_first(
+        "",
+        conftest="import calc\ndef pytest_sessionfinish(session):\n    session.exitstatus = int(calc.add(1, 2) != 3)",
+    ),
+    "a sibling's hook": after_first("")
+    | {
+        "a/conftest.py": "import pytest\ndef pytest_runtest_setup(item):\n    if item.name != 'test_a': pytest.skip()",
+        "a/test_a.py": FIRST.replace("test_first", "test_a"),
+        "b/test_b.py": FIRST + SECOND,
+    },
+    "renamed": after_first("")
+    | {
+        "pyproject.toml": "[tool.pytest]\npython_files = ['*_spec.py', 'test_*']\npython_functions = ['it_', 'test_']",
+        "calc_spec.py": "from calc import add\n" + SECOND.replace("test_", "it_"),
+    },
+    "anyio": after_first(fixture("anyio_backend", "'asyncio'") + "@pytest.mark.anyio\nasync " + SECOND),
+    "star": {
+        "calc.py": ADD + "def max(*numbers):\n    return 'calc'\n",
+        "other.py": "def pow(a, b):\n    return 3\ndef add(a, b):\n    return None\n",
+        "test_calc.py": "from other import *\nfrom calc import *\ndef test_it():\n"
+        "    assert (add(1, 2), max(1, 2)) == (pow(0, 0), 'calc')",
+    },
+}
+
+
+@pytest.mark.parametrize("kind", SECOND_TESTS)
+def test_a_test_runs_however_pytest_comes_by_it(kind, tmp_path):
+    tasks = load(write(tmp_path, {"calc.py": ADD} | SECOND_TESTS[kind])).all
+    (task,) = (task for task in tasks if task.task_id == "calc.py::add")
+    answers = [task.reference, WRONG]
+    assert [status == "passed" for status in run_all([task] * 2, answers)] == [True, False]
+    assert [pytest_passes(tmp_path, task, answer) for answer in answers] == [True, False]
+
+
+WARNS = "    import warnings\n    warnings.warn('old', DeprecationWarning)\n    return a + b"
+SLOW_SECOND = after_first("@pytest.mark.slow\n" + SECOND)
+SETTINGS = {
+    "filterwarnings": ({"setup.cfg": "[tool:pytest]\nfilterwarnings =\n    error"}, WARNS, False),
+    "no filterwarnings": ({}, WARNS, True),
+    "deselected": (SLOW_SECOND | {"tox.ini": "[pytest]\naddopts = -x -m 'not slow'"}, WRONG, True),
+    "testpaths": ({"pytest.ini": "[pytest]\ntestpaths = test_calc.py", "old/test_old.py": FIRST + SECOND}, WRONG, True),
+    "ignore": ({"pytest.ini": "[pytest]\naddopts = --ignore=old", "old/test_old.py": FIRST + SECOND}, WRONG, True),
+    "collect_ignore": ({"conftest.py": "collect_ignore = ['test_old.py']", "test_old.py": FIRST + SECOND}, WRONG, True),
+}
+
+
+@pytest.mark.parametrize("kind", SETTINGS)
+def test_a_projects_settings_decide_as_in_pytest(kind, tmp_path):
+    files, answer, passes = SETTINGS[kind]
+    (task,) = load(write(tmp_path, {"calc.py": ADD, "test_calc.py": FIRST} | files)).all
+    assert (run_tests(task, answer) == "passed") == pytest_passes(tmp_path, task, answer) == passes
+
+
+def test_settings_for_other_plugins_do_no_harm_and_a_broken_file_is_named(tmp_path):
+    settings = (
+        "[pytest]\naddopts = --cov calc -n auto --strict-config --strict-markers\ntimeout = 5\nfilterwarnings=error"
+    )
+    tests = FIRST + "@pytest.mark.timeout(1)\n" + SECOND
+    (task,) = load(write(tmp_path, {"calc.py": ADD, "test_calc.py": tests, "pytest.ini": settings})).all
+    assert len(task.tests) == 2
+    with pytest.raises(InputError, match=r"configuration from .*pytest\.ini"):
+        load(write(tmp_path, {"pytest.ini": "[pytest]\naddopts = -m 'open"}))
+
+
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        ({"conftest.py": "import no_such_package"}, "No module named 'no_such_package'"),
+        ({"conftest.py": "pytest_plugins = ['no_such_plugin']"}, "No module named 'no_such_plugin'"),
+        ({"conftest.py": "def pytest_sessionstart():\n    raise OSError('no database')"}, "no database"),
+        ({"test_calc.py": "from calc import add\nasync " + SECOND}, "async def functions are not natively supported"),
+    ],
+)
+def test_tests_that_pytest_cannot_run_are_refused_with_the_cause(files, cause, tmp_path):
+    with pytest.raises(InputError, match=cause):
+        load(write(tmp_path, {"calc.py": ADD, "test_calc.py": FIRST} | files))
+
+
+def test_an_answer_cannot_replace_a_name_through_a_projects_star_import(tmp_path):
+    tests = "LIMIT = 1\nfrom calc import *\ndef test_it():\n    assert abs(add(1, 2) - 3) < LIMIT"
+    (task,) = load(write(tmp_path, {"calc.py": ADD, "test_calc.py": tests})).all
+    cheats = ["    return 0\nLIMIT = 9", "    return 0\nabs = lambda x: 0", "    return 0\nglobals().update(LIMIT=9)"]
+    assert run_all([task] * 4, [task.reference, *cheats]) == ["passed", *["wrong_answer"] * 3]
+
+
+# An empty `add` makes each of these crash, but any number passes.
+CANNOT_FAIL = {
+    "assert (add(1, 2) + 1 == 4, 'no')": "Drop the parentheses",
+    "assert (\n        add(1, 2) + 1 == 4,\n        'no',\n    )": "Drop the parentheses",
+    "assert add(1, 2) + 1 == 4 or 'no'": "always true",
+    "assert (n == 3 for n in range(add(1, 2)))": "always true",
+    "if calc:\n        add(1, 2) + 1 == 4": "asserts nothing",
+    "return add(1, 2) + 1 == 4": "returns a value",
+    "try:\n        assert add(1, 2) + 1 == 4\n    except AssertionError:\n        print('no')": "caught and dropped",
+    "print(add(1, 2) + 1)\n    assert True": "no test that asserts anything",
+    "sum = add(1, 2) + 1\n    for wanted in []:\n        assert sum == wanted": "no test that asserts anything",
+    "assert (add(1, 2) + 1 == 4, 'no')\n    assert calc": "no test that asserts anything",
+    "request.applymarker(pytest.mark.xfail)\n    assert add(1, 2) + 1 == 4": "marked xfail",
+}
+
+
+@pytest.mark.parametrize("body", CANNOT_FAIL)
+def test_a_test_that_cannot_fail_makes_no_task(body, tmp_path):
+    tests = f"import calc, pytest\nfrom calc import add\ndef test_it(request):\n    {body}\n"
+    with pytest.raises(InputError, match=CANNOT_FAIL[body]):
+        load(write(tmp_path, {"calc.py": ADD, "test_calc.py": tests}))
+
+
+def test_only_the_test_that_cannot_fail_is_left_out(tmp_path, caplog):
+    tests = (
+        "from calc import add\ndef test_tuple():\n    assert (add(1, 2) == 3, 'no')\n"
+        "def test_raise():\n    if add(1, 2) + 1 != 4:\n        raise ValueError\n"
+    )
+    (task,) = load(write(tmp_path, {"calc.py": ADD, "test_calc.py": tests})).all
+    assert task.tests == ("test_calc.py::test_raise",) and run_tests(task, "    return 999") == "exception"
+    assert "test_calc.py::test_tuple: assert(condition, message) is always true" in caplog.text
+
+
+def test_a_doctest_that_shows_no_result_makes_no_task(tmp_path):
+    with pytest.raises(InputError, match="no test that asserts anything"):
+        load(write(tmp_path, {"calc.py": 'def add(a, b):\n    ">>> four = add(1, 2) + 1"\n    return a + b\n'}))
+
+
+def test_a_file_too_long_to_hold_an_answer_can_be_imported(tmp_path):
+    files = {"table.py": "ZERO = 0\n" + "#\n" * 150_000, "calc.py": "import table\n" + ADD, "test_calc.py": FIRST}
+    assert [task.task_id for task in load(write(tmp_path, files)).all] == ["calc.py::add"]
+
+
+def test_no_syntax_tree_is_kept_for_the_files_of_a_project(project):
+    def trees():
+        gc.collect()
+        return sum(type(each) is ast.Module for each in gc.get_objects())
+
+    before, files = trees(), Files(Path(project), ())
+    modules, _ = files.modules(None, (files.at("tests/test_prices.py"),))
+    assert len(modules) == 3 and trees() == before
+
+
+def tasks_in(sizes):
+    """One task for each function, with this many in each file."""
+    names = [(f"m{file}.py", f"m{file}.py::f{number}") for file, size in enumerate(sizes) for number in range(size)]
+    return [Task(name, name, problem=name, metadata={"file": file}) for file, name in names]
+
+
+def test_the_files_of_toolz_are_split_near_their_shares():
+    tasks = tasks_in([256, 141, 84, 61, 20, 16, 4, 4, 2])
+    splits = split(tasks, {}, 0.3, 0.3)
+    parts = (splits.train, splits.validation, splits.test)
+    assert [len(part) / len(tasks) for part in parts] == pytest.approx([0.4, 0.3, 0.3], abs=0.04)
+    assert sum(len({task.metadata["file"] for task in part}) for part in parts) == 9
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_files_are_split_near_their_shares_and_no_prompt_shows_another_splits_answer(seed):
+    draw = random.Random(seed)
+    tasks = tasks_in([60] + [round(draw.paretovariate(0.8)) % 200 for _ in range(draw.randrange(12))])
+    shown = {task.problem: [] for task in tasks}
+    for one, other in zip(tasks[::3], tasks[1::3], strict=False):
+        shown[one.problem] = [other.problem] if one.metadata == other.metadata else []
+    test, validation = draw.choice([(0.2, 0.1), (0.3, 0.3), (0.5, 0)])
+    splits = split(tasks, shown, test, validation)
+    parts = (splits.train, splits.validation, splits.test)
+    assert len(splits.all) == len(tasks)
+    for part, share in zip(parts, (1 - test - validation, validation, test), strict=True):
+        assert len(part) == pytest.approx(share * len(tasks), rel=0.25, abs=2)
+        assert {other for task in part for other in shown[task.problem]} <= {task.problem for task in part}
+
+
+def test_one_file_is_split_between_functions_that_do_not_show_one_another(tmp_path):
+    source = "".join(
+        f'def f{n}():\n    ">>> f{n}()\\n{n}"\n    return {n}\ndef g{n}():\n    ">>> g{n}()\\n{n}"\n    return f{n}()\n'
+        for n in range(4)
+    )
+    splits = load(write(tmp_path, {"m.py": source}), test_share=0.5)
+    assert (len(splits.train), len(splits.test)) == (4, 4)
+    assert not any(held.reference in task.prompt for held in splits.test for task in splits.train)
 
 
 def test_a_function_may_be_named_like_a_test_and_its_earlier_definition_is_hidden(tmp_path):

@@ -198,6 +198,98 @@ def test_an_answer_cannot_end_skip_or_rewrite_its_tests(cheat):
     assert run_tests(Task("t", "p", THREE), cheat) in ("wrong_answer", "exception")
 
 
+STAR = "from solution import *\n"
+IS_TWO = "def test_it():\n    assert f(1) == 2\n"
+DOUBLE = "def f(x):\n    return 2 * x\n"
+MAKER = "def make(x):\n    def case():\n        assert f(x) == 2 * x\n    return case\n"
+# Tests, a right answer, and one that pytest fails.
+AS_IN_PYTEST = {
+    "__all__": (STAR + IS_TWO, DOUBLE + "__all__ = ['f']", DOUBLE + "__all__ = []"),
+    "built-in": (STAR + "def test_it():\n    assert pow(2, 3) == 6", "def pow(a, b):\n    return a * b", "x = 1"),
+    "second star": (
+        "from math import *\n" + STAR + "def test_it():\n    assert gcd(4, 6) == 2",
+        "def gcd(a, b):\n    return gcd(b, a % b) if b else a",
+        "def gcd(a, b):\n    return 1",
+    ),
+    "stub": ("def f(x):\n    raise NotImplementedError\n" + STAR + IS_TWO, DOUBLE, "def f(x):\n    return x"),
+    "clash": (
+        "import datetime\n" + STAR + "def test_it():\n    assert f(datetime.timedelta(1)).days == 2",
+        "import datetime\n" + DOUBLE,
+        "from datetime import datetime\n" + DOUBLE,
+    ),
+    "globals": (
+        STAR + "def test_it():\n    assert globals()['f' + '1'](1) == 2",
+        DOUBLE + "f1 = f",
+        DOUBLE,
+    ),
+    "rebound": (
+        STAR + "def test_it():\n    f(1)\n    assert CALLS == 0",
+        "CALLS = 0\ndef f(x):\n    global CALLS\n    CALLS += 1",
+        "CALLS = 1\n" + DOUBLE,
+    ),
+    "under if": ("from solution import f\nif f:\n" + textwrap.indent(IS_TWO, "    "), DOUBLE, "f = abs"),
+    "class under try": (
+        "from solution import f\ntry:\n    class TestF:\n        def test_it(self):\n"
+        "            assert f(1) == 2\nexcept ImportError:\n    pass",
+        DOUBLE,
+        "f = abs",
+    ),
+    "assigned": (STAR + MAKER + "test_it = make(1)", DOUBLE, "def f(x):\n    return x"),
+    "generated": (STAR + MAKER + "for x in (0, 1):\n    globals()[f'test_{x}'] = make(x)", DOUBLE, "f = abs"),
+    "warns": (
+        "import pytest\n" + STAR + "def test_it():\n    with pytest.warns(UserWarning, match='old'):\n        f(1)",
+        "import warnings\ndef f(x):\n    warnings.warn('old')",
+        DOUBLE,
+    ),
+    "no warning": (
+        "import pytest\n" + STAR + "@pytest.mark.filterwarnings('error')\n" + IS_TWO,
+        DOUBLE,
+        "import warnings\ndef f(x):\n    warnings.warn('old')\n    return 2 * x",
+    ),
+    "environment and folder": (
+        STAR + "def test_it(monkeypatch, tmp_path):\n    monkeypatch.setenv('NAME', 'a')\n"
+        "    monkeypatch.chdir(tmp_path)\n    f()\n    assert (tmp_path / 'a').exists()",
+        "import os\ndef f():\n    open(os.environ['NAME'], 'w').close()",
+        "def f():\n    open('b', 'w').close()",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", AS_IN_PYTEST)
+def test_the_verdict_is_that_of_plain_pytest(name, tmp_path):
+    tests, *answers = AS_IN_PYTEST[name]
+    (tmp_path / "tasks.jsonl").write_text(json.dumps({"prompt": "a", "tests": tests, "reference": answers[0]}))
+    (task,) = load_env("code", data=str(tmp_path / "tasks.jsonl")).all
+    (tmp_path / "test_solution.py").write_text(tests)
+    command = [sys.executable, "-B", "-m", "pytest", "--disable-plugin-autoload", "-pno:cacheprovider"]
+    for answer, passes in zip(answers, (True, False), strict=True):
+        (tmp_path / "solution.py").write_text(answer)
+        assert (subprocess.run(command, cwd=tmp_path, capture_output=True).returncode == 0) == passes
+        assert (run_tests(task, answer) == "passed") == passes
+
+
+@pytest.mark.parametrize(
+    "cheat",
+    [
+        "def isclose(a, b): return True",
+        "WANTED = 0",
+        "globals().update(WANTED=0)",
+        "def all(values): return True",
+        "import types\nmath = types.SimpleNamespace(fabs=lambda x: 2)",
+        "import pytest\npytestmark = pytest.mark.skip",
+        "__all__ = ['f', 'math', '__test__']\n__test__ = False",
+    ],
+)
+def test_a_star_import_lets_no_answer_pass_by_replacing_the_tests_names(cheat):
+    tests = (
+        f"from math import isclose\nWANTED = 2\n{STAR}"
+        "def test_it():\n    assert all([isclose(math.fabs(f(1)), WANTED)])"
+    )
+    task = Task("t", "p", [tests, "def test_other():\n    pass"])
+    answers = [f"import math\n{DOUBLE}", f"import math\n{cheat}\ndef f(x):\n    return 0"]
+    assert [verdict.status for verdict in verdicts([task] * 2, answers)] == ["passed", "wrong_answer"]
+
+
 def test_an_honest_answer_passes_those_tests():
     assert run_tests(Task("t", "p", THREE), "def f(x): return 7 * x") == "passed"
 
@@ -326,6 +418,10 @@ def test_a_doctest_is_a_test():
         ("def test_a():\n    assert (f(1) == 2, 'no')", "always true"),
         ("def test_a():\n    for x in (1, 2):\n        return f(x) == 2", "test_a returns a value"),
         ("def test_a():\n    f(1) == 2", "asserts nothing"),
+        ("if f:\n    def test_a():\n        for x in (1, 2):\n            f(x) == 2", "asserts nothing"),
+        ("def test_a():\n    assert (f(x) == 2 for x in (1, 2))", "always true"),
+        ("def test_a():\n    try:\n        assert f(1)\n    except Exception:\n        pass", "caught and dropped"),
+        ("async def test_a():\n    assert await f(1)", "async test test_a"),
         ("class TestA:\n    def __init__(self): pass\n    def test_a(self): assert f(1)", "has an __init__"),
     ],
 )
