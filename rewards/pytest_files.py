@@ -14,7 +14,8 @@ from anchordlm.rewards.sandbox.jobs import SOLUTION
 
 _RUNNER = re.compile(rf"\b(?:import|from) (?:pytest|{SOLUTION})\b|\bunittest\.main\b|\bTextTestRunner\b")
 _MAY_MAKE_TESTS = re.compile(r"""(?:def |["'])test|\btest\w* *=""")
-_GENERATED = re.compile(r"""(?:\b(?:globals|locals|vars)\(\)|\bsetattr\(|\bexec\(|\btype\().*["'](?:def )?[Tt]est""")
+_BINDS_BY_NAME = re.compile(r"\b(?:globals|locals|vars)\(\)(?:\[.*\] *=[^=]|\.update)|(?<!\.)\b(?:setattr|exec)\(")
+_QUOTES_A_TEST = re.compile(r"""["']\s*(?:def )?test_""")
 _ANY_STAR = re.compile(r"\bimport\s*\*")
 
 
@@ -39,10 +40,17 @@ def _is_file(source: str, tree: ast.Module, used: set[str]) -> bool:
             return True
     if any(isinstance(node, ast.Assert | ast.Raise) for node in statements):
         return False  # in a script, `test_result = f(1)` is a variable
-    assigned = (node for node in statements if isinstance(node, ast.Assign))
-    makers = (node for node in assigned if isinstance(node.value, ast.Call | ast.Lambda | ast.Name))
-    names = {target.id for node in makers for target in node.targets if isinstance(target, ast.Name)}
-    return any(name.startswith("test") for name in names - used) or bool(_GENERATED.search(source))
+    if _BINDS_BY_NAME.search(source) and _QUOTES_A_TEST.search(source):
+        return True
+    functions = {node.name for node in statements if isinstance(node, FUNCTIONS)}
+    return any(name.startswith("test") and name not in used for name in _assigned_functions(statements, functions))
+
+
+def _assigned_functions(statements: Iterable[ast.stmt], functions: set[str]) -> Iterator[str]:
+    """The names that are given a lambda, or something that is made with one of `functions`."""
+    for node in (node for node in statements if isinstance(node, ast.Assign)):
+        if any(isinstance(part, ast.Lambda) or getattr(part, "id", "") in functions for part in ast.walk(node.value)):
+            yield from map(ast.unparse, node.targets)
 
 
 def _in_scope(owner: ast.AST) -> Iterator[ast.stmt]:

@@ -453,3 +453,14 @@ def test_a_missing_test_file_is_named(tmp_path):
     (tmp_path / "tasks.jsonl").write_text('{"prompt": "a", "tests": "test_gone.py"}')
     with pytest.raises(InputError, match=r"line 1: Can't read .*test_gone\.py"):
         load_env("code", data=str(tmp_path / "tasks.jsonl"))
+
+
+@pytest.mark.parametrize(
+    "tests",
+    [
+        "test_result = f(1)\nassert f(1) == 2",
+        "def check(g):\n    assert type(g('test_a')) is str and g(1) == 2\ntest_value = f(1)\ncheck(f)",
+    ],
+)
+def test_a_script_that_only_mentions_tests_is_no_test_file(tests):
+    assert run_tests(Task("t", "p", tests), DOUBLE) == "passed"
