@@ -6,12 +6,13 @@ The recipe's backbone must be trained already. Its decoding is the baseline.
 """
 
 import sys
+from operator import sub
 from statistics import fmean
 from time import perf_counter
 
 from anchordlm import Decoding, denoise, load_backbone, load_recipe
 from anchordlm.evaluation.specs import sample
-from anchordlm.evaluation.statistics import mcnemar
+from anchordlm.evaluation.statistics import paired_test
 from anchordlm.rewards.grader import Grader
 from anchordlm.workflows.preflight import load_tasks
 
@@ -46,7 +47,7 @@ def main() -> None:
         successes = [grade.success for grade in grader.grade(tasks, [[]] * len(tasks), texts)]
         exact = exact or (successes, texts)
         same, passes = fmean(map(str.__eq__, texts, exact[1])), fmean(each.forward_passes for each in rollouts)
-        p_value = mcnemar(successes, exact[0])
+        p_value = paired_test(list(map(sub, successes, exact[0])), [task.problem or task.task_id for task in tasks])
         print(f"| {name} | {fmean(successes):.1%} | {p_value:.2g} | {same:.0%} | {passes:.1f} | {seconds:.1f} |")
 
 

@@ -24,7 +24,7 @@ from statistics import fmean
 from time import perf_counter
 from typing import Any
 
-from anchordlm.evaluation.statistics import mcnemar, wilson
+from anchordlm.evaluation.statistics import SHARE, interval, paired_test
 from anchordlm.utils.storage import write_lines, write_versioned
 
 BACKBONES = ["aspen-8b", "birch-7b", "cedar-7b", "dogwood-1b", "elm-base", "fir-ar-7b"]  # the last is autoregressive
@@ -144,15 +144,15 @@ def _rollout(
 
 def _scores(records: list[Fields], solved: dict[str, bool], baseline: dict[str, bool]) -> Fields:
     rate = fmean(record["success"] for record in records)
-    low, high = wilson(list(solved.values()))
-    interval = [max(0, rate - (high - low) / 2), min(1, rate + (high - low) / 2)]
+    low, high = interval(list(solved.values()), list(solved), SHARE) or SHARE
+    bounds = [max(0, rate - (high - low) / 2), min(1, rate + (high - low) / 2)]
     return {
         "success_rate": rate,
         "pass_rate": rate,
-        "success_interval": interval,
-        "intervals": {"pass_rate": interval},
-        "pass_at_k": {"1": {"rate": rate, "interval": interval}},
-        "p_value": mcnemar(list(solved.values()), list(baseline.values())),
+        "success_interval": bounds,
+        "intervals": {"pass_rate": bounds},
+        "pass_at_k": {"1": {"rate": rate, "interval": bounds}},
+        "p_value": paired_test([solved[task] - baseline[task] for task in solved], list(solved)),
         "gained": [task for task in solved if solved[task] > baseline[task]],
         "lost": [task for task in solved if solved[task] < baseline[task]],
         "statuses": Counter(record["status"] for record in records),
@@ -168,7 +168,7 @@ def _pair(first: Fields, ours: dict[str, bool], second: Fields, theirs: dict[str
         "tasks": len(ours),
         "only_first": sum(ours[task] > theirs[task] for task in ours),
         "only_second": sum(ours[task] < theirs[task] for task in ours),
-        "p_value": mcnemar(list(ours.values()), list(theirs.values())),
+        "p_value": paired_test([ours[task] - theirs[task] for task in ours], list(ours)),
     }
 
 

@@ -11,7 +11,8 @@ from rich.text import Text
 
 from anchordlm.cli.text import plain
 from anchordlm.core.chat import transcript
-from anchordlm.report.records import Results, normalise
+from anchordlm.report.records import Results, RewardEstimate, Row, normalise
+from anchordlm.report.training_findings import reward_changes
 from anchordlm.report.wording import number, reward_text
 from anchordlm.utils.storage import read_lines
 from anchordlm.utils.validation import as_overrides
@@ -33,13 +34,21 @@ def show_results(results: dict[str, Any], folder: Path) -> None:
         "success: the tests pass and every constraint holds" if records.has_verdicts else "reward: the weighted total"
     )
     console.print(f"{meaning}. passes: forward passes.")
+    console.print("p: the paired test against no anchor, after Holm's correction.")
+    if unscored := ", ".join(f"{row.unscored} in {row.arm}" for row in records.rows if row.unscored):
+        console.print(plain(f"tasks: those that have a value in every arm. Rollouts with no value: {unscored}."))
     console.print("share: of the output's characters, those that anchors supplied.")
     for tuned in (row for row in records.rows if row.chosen):
         console.print(plain(f"{tuned.arm}: chosen on validation tasks, {as_overrides(tuned.chosen)}."))
     if records.training_seeds:
-        console.print("\nThe interval and the test are over tasks. Over training seeds:", _seeds_table(records))
+        console.print(
+            "\nThe intervals and tests are for the mean of these trained policies, not for another training run."
+        )
+        console.print("Over training seeds:", _seeds_table(records))
     if records.trained_with_rewards:
         console.print(plain(f"Graded again. The policy was trained with {', '.join(records.trained_with_rewards)}."))
+    for sentence in reward_changes(records):
+        console.print(plain(sentence))
     if "validation" in results:
         console.print(results["validation"]["conclusion"])
     show_rewards(console, records)
@@ -67,15 +76,17 @@ def _seeds_table(results: Results) -> Table:
 def _arms_table(results: Results) -> Table:
     table = Table("arm", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     headline = ("tests", "success") if results.has_verdicts else ("reward",)
-    for heading in (*headline, "95% CI", "p vs none", "anchored", "share", "passes"):
+    has_gaps = any(row.scored_tasks < row.tasks or row.unscored for row in results.rows)
+    for heading in (*(["tasks"] if has_gaps else []), *headline, "95% CI", "p (Holm)", "anchored", "share", "passes"):
         table.add_column(heading, justify="right")
     for row in results.rows:
         table.add_row(
             plain(row.arm),
-            *([number(row.pass_rate, ".1%")] if row.has_verdict else []),
+            *([str(row.scored_tasks)] if has_gaps else []),
+            *([number(row.pass_rate, ".1%")] if results.has_verdicts else []),
             row.in_words(),
             row.span().replace(" to ", "-") if row.has_verdict else row.span(),
-            number(row.p_value, ".2g"),
+            number(row.p_adjusted, ".2g"),
             number(row.anchored_rate, ".0%"),
             number(row.anchor_share, ".0%"),
             number(row.forward_passes, ".1f"),
@@ -92,21 +103,26 @@ def show_rewards(console: Console, results: Results) -> None:
     for name in results.rewards:
         table.add_column(plain(name), justify="right", overflow="fold")
     for row in results.base:
-        cells = []
-        for reward in (row.rewards[name] for name in results.rewards):
-            interval = " to ".join(map(reward_text, reward.interval or ()))
-            test = f"p = {reward.p_value:.2g}" if row.baseline and reward.p_value is not None else ""
-            cells.append(Text.assemble(reward_text(reward.mean), (f"\n{interval}\n{test}".rstrip(), "dim")))
+        cells = (_reward_cell(row, row.rewards.get(name, RewardEstimate())) for name in results.rewards)
         table.add_row(plain(results.label(row)), *cells, style="bold" if row.arm == "policy" else None)
-    console.print("\nEach reward's mean, its 95% interval, and its paired test against no anchor:", table)
+    console.print("\nEach reward's mean, its 95% interval, and its paired test against no anchor (Holm):", table)
+
+
+def _reward_cell(row: Row, reward: RewardEstimate) -> Text:
+    notes = [" to ".join(map(reward_text, reward.interval))] if reward.interval else []
+    if row.baseline and reward.p_adjusted is not None:
+        notes.append(f"p = {reward.p_adjusted:.2g}")
+    if reward.tasks not in (None, row.tasks):
+        notes.append(f"{row.task_count(reward.tasks)} tasks")
+    return Text.assemble(reward_text(reward.mean), *((f"\n{note}", "dim") for note in notes))
 
 
 def show_measures(measures: dict[str, Any], opening: str = "On") -> None:
     lines = {"parameters": f"{measures['parameters']:,}"}
     if "perplexity" in measures:
-        lines["perplexity bound"] = "{perplexity:.5g} +- {perplexity_error:.2g} over {tokens:,} tokens".format(
-            **measures
-        )
+        lines["perplexity bound"] = f"{number(measures['perplexity'], '.5g')} over {measures['tokens']:,} tokens"
+    if measures.get("perplexity_interval"):
+        lines["  its 95% interval"] = " to ".join(number(bound, ".4g") for bound in measures["perplexity_interval"])
     if "tasks" in measures:
         lines["valid syntax"] = f"{measures['syntax_rate']:.1%} over {measures['tasks']} tasks"
         lines |= {f"pass@{k}": f"{rate:.1%}" for k, rate in measures.get("pass_at_k", {}).items()}
@@ -129,10 +145,11 @@ def show_measures(measures: dict[str, Any], opening: str = "On") -> None:
 def _show_constraints(console: Console, results: dict[str, Any]) -> None:
     table, kinds = Table("arm", box=box.SIMPLE_HEAD, pad_edge=False), results["rows"][0]["by_constraint"]
     for kind, counts in kinds.items():
-        note = ", unseen in training" * (kind in results["unseen_constraints"])
+        note = ", unseen in training" if kind in results["unseen_constraints"] else ""
         table.add_column(f"{kind} ({counts['tasks']}{note})", justify="right")
     for row in results["rows"]:
-        table.add_row(row["arm"], *(f"{row['by_constraint'][kind]['success_rate']:.1%}" for kind in kinds))
+        rates = (row["by_constraint"].get(kind, {}).get("success_rate") for kind in kinds)
+        table.add_row(plain(row["arm"]), *(number(rate, ".1%") for rate in rates))
     console.print("Success by the kind of constraint:", table)
 
 
@@ -142,7 +159,13 @@ def _show_rounds(console: Console, points: list[dict[str, Any]]) -> None:
         table.add_column(heading, justify="right")
     for point in points:
         perplexity = f"{point['perplexity']:.4g}" if point["perplexity"] else ""
-        table.add_row(str(point["round"]), point["after"], perplexity, f"{point['none']:.1%}", f"{point['policy']:.1%}")
+        table.add_row(
+            str(point["round"]),
+            point["after"],
+            perplexity,
+            number(point["none"], ".1%"),
+            number(point["policy"], ".1%"),
+        )
     console.print("The backbone's perplexity bound, and success on validation tasks:", table)
 
 

@@ -18,6 +18,8 @@ def show_pilot(found: dict[str, Any], folder: Path) -> None:
         f"{found['tasks']} of {found['validation_tasks']} validation tasks, in {found['minutes']:.1f} minutes:"
     )
     console.print(_table(found))
+    if found["scored_tasks"] < found["tasks"]:
+        console.print(f"The table is of the {found['scored_tasks']} tasks that have a value in every row.")
     console.print(
         "gain: over the best decoding. A row that takes the best for each task is a ceiling, and includes luck."
     )
@@ -49,7 +51,8 @@ def _table(found: dict[str, Any]) -> Table:
 
 
 def _estimate(estimate: dict[str, Any], show: Callable[[float], str]) -> str:
-    return f"{show(estimate['mean'])} ({' to '.join(map(show, estimate['interval']))})"
+    bounds = f" ({' to '.join(map(show, estimate['interval']))})" if estimate["interval"] else ""
+    return show(estimate["mean"]) + bounds
 
 
 def _percent(share: float) -> str:

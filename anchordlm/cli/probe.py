@@ -38,10 +38,14 @@ def probe_ancestry(
     table = Table("noise", "order", *map(str, range(1, depth + 1)), box=box.SIMPLE_HEAD, pad_edge=False)
     for start in range(0, len(points), depth + 1):
         first, *rest = points[start : start + depth + 1]
-        gains = ("{gain:+.2f} +- {gain_error:.2f}".format(**point) for point in rest)
-        table.add_row(str(first["noise"]), first["order"], *gains)
+        table.add_row(str(first["noise"]), first["order"], *map(_gain, rest))
     console = Console(highlight=False)
     console.print(
-        f"Nats gained on {len(targets)} targets by the number of words revealed, with standard errors:", table
+        f"Nats gained on {len(targets)} targets by the number of words revealed, with 95% intervals over tasks:", table
     )
     console.print(plain(f"The plot is {picture}."), soft_wrap=True)
+
+
+def _gain(point: dict[str, Any]) -> str:
+    bounds = " to ".join(f"{bound:.2f}" for bound in point["gain_interval"] or ())
+    return f"{point['gain']:+.2f}\n{bounds}".rstrip()

@@ -3,11 +3,13 @@
 import math
 import random
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
 from anchordlm.backbones.backbone import LOGITS_AT_ONCE, Backbone
+from anchordlm.evaluation.statistics import estimate_limits, interval
 from anchordlm.training.masked_diffusion import collate, corrupt, terms
 from anchordlm.training.rows import TrainingRow
 from anchordlm.utils import distributed
@@ -16,16 +18,26 @@ from anchordlm.utils.seeds import derive_seed
 _MOST_TOKENS = 2**12  # in a batch
 
 
-def perplexity_bound(backbone: Backbone, rows: Sequence[TrainingRow], draws: int) -> dict[str, float]:
-    """exp(nats / tokens), and its standard error over masks. Every backbone is given the same masks.
+def perplexity_bound(backbone: Backbone, rows: Sequence[TrainingRow], draws: int) -> dict[str, Any]:
+    """Return exp(nats / tokens), its standard error over masks, and its 95% interval over rows and masks.
 
     The nats cover a whole canvas, and the tokens count a response with one end token, so filler can't flatter it.
+    Every backbone is given the same masks.
     """
     nats = np.array(distributed.share_out(lambda ours: estimate_nats(backbone, ours, draws), rows))
-    tokens = sum(row["tokens"] for row in rows)
-    perplexity = math.exp(min(nats.mean(1).sum() / tokens, 700))
-    error = math.sqrt(nats.var(1, ddof=1).sum() / draws) / tokens
-    return {"perplexity": perplexity, "perplexity_error": perplexity * error, "tokens": tokens}
+    tokens, numbers = np.array([row["tokens"] for row in rows]), np.arange(len(rows))
+    perplexity, by_row = _perplexity(nats.mean(1).sum() / tokens.sum()), nats.mean(1) / tokens
+    bounds = interval(by_row, numbers, estimate_limits(by_row, numbers), weights=tokens)
+    return {
+        "perplexity": perplexity,
+        "perplexity_error": perplexity * math.sqrt(nats.var(1, ddof=1).sum() / draws) / int(tokens.sum()),
+        "perplexity_interval": bounds and list(map(_perplexity, bounds)),
+        "tokens": int(tokens.sum()),
+    }
+
+
+def _perplexity(nats: float) -> float:
+    return math.exp(min(nats, 700))  # a float holds no more
 
 
 @torch.inference_mode()

@@ -1,79 +1,137 @@
-"""Intervals and paired tests. The unit is the problem: neither its tasks nor their seeds count as more problems."""
+"""Confidence intervals and paired tests. scripts/simulate_statistics.py measures their coverage and false alarms.
 
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
-from functools import partial
+The unit is the problem: neither its tasks nor their seeds count as more problems. A sample can miss the rare problems
+that would move a mean most, so each bound and test adds one made-up problem that counts against the finding. For
+yes-or-no outcomes, that gives exactly the Clopper-Pearson interval and McNemar's exact test.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
-from scipy.stats import binom, binomtest, norm
+from numpy.typing import ArrayLike, NDArray
+from scipy.special import betainc, betaincinv
+from scipy.stats import binom
 
-_RESAMPLES = 10_000
-_EXACT_STEPS = 50_000  # in all, that the exact test convolves over
-_ENUMERATED = 20  # differences whose every choice of signs is tried
+Floats = NDArray[np.float64]
+Limits = tuple[float, float]  # the lowest and the highest value that a task could have
+SHARE: Limits = (0.0, 1.0)
+FEWEST_PROBLEMS = 10  # from which a score's unknown limits can be estimated
+_REACH = 10  # of an estimated limit; set by simulation, so that log-normal scores are covered
+_TAIL = 0.025
+ROUNDING = 1e-12  # a smaller difference is none
 
 
-def mcnemar(first: Sequence[int], second: Sequence[int]) -> float:
-    """The exact two-sided p-value for two arms, from each problem's successes. Only those where they differ count.
+def interval(
+    values: ArrayLike,
+    problems: ArrayLike,
+    limits: Limits | None,
+    weights: ArrayLike | None = None,
+    best_of: tuple[int, int] = (1, 1),
+) -> list[float] | None:
+    """Return the 95% interval for the mean of the tasks' values, or None if there are no values or no limits.
 
-    With one try each this is McNemar's test. With more it is the same test on counts: of all the ways to swap the arms
-    within problems, the share that leaves a total difference at least as large.
+    This is Gaffke's interval (Learned-Miller and Thomas, arXiv 1905.06208): a Bayesian bootstrap over the problems,
+    with one more problem at the limit. A beta distribution with the same mean and variance stands in for its draws.
+
+    A mean that was picked as the best of k is too high, and a gain over such a mean is too low. `best_of` gives k for
+    the lower bound and for the upper one, which then get Bonferroni's correction.
     """
-    differences = [int(a) - int(b) for a, b in zip(first, second, strict=True) if a != b]
-    chances = np.ones(1)  # of each sum of the differences that favour the first arm
-    for size, tasks in Counter(map(abs, differences)).items():
-        spread = np.zeros(size * tasks + 1)
-        spread[::size] = binom.pmf(range(tasks + 1), tasks, 0.5)
+    scores = np.asarray(values, dtype=float)
+    if limits is None or not len(scores):
+        return None
+    shares = np.ones(len(scores)) if weights is None else np.asarray(weights, dtype=float)
+    totals, sizes = _by_problem(problems, scores * shares, shares)
+    tails = _TAIL / best_of[0], 1 - _TAIL / best_of[1]
+    return [_bound(totals / sizes, sizes, limit, tail) for limit, tail in zip(limits, tails, strict=True)]
+
+
+def _bound(means: Floats, sizes: Floats, limit: float, quantile: float) -> float:
+    means, sizes = np.append(means, limit), np.append(sizes, _typical(sizes))
+    lowest, width = means.min(), np.ptp(means)
+    if width <= ROUNDING * abs(limit):
+        return float(limit)
+    scaled, shares = (means - lowest) / width, sizes / sizes.sum()
+    mean = shares @ scaled
+    variance = np.square(shares * (scaled - mean)).sum() * len(means) / (len(means) + 1)
+    concentration = mean * (1 - mean) / variance - 1
+    return float(lowest + width * betaincinv(mean * concentration, (1 - mean) * concentration, quantile))
+
+
+def estimate_limits(values: ArrayLike, problems: ArrayLike) -> Limits | None:
+    """Estimate the limits of a score whose range is unknown. Too few problems, or equal values, give None.
+
+    Values from 0 to 1 are taken for shares, and two whole numbers for a scaled yes or no. Otherwise each limit lies
+    beyond the furthest value, by more where that tail is long and where few problems stand out from the rest. A score
+    that never crosses 0 is taken to stop there.
+    """
+    scores, names = np.asarray(values, dtype=float), np.asarray(problems)
+    if len(np.unique(names)) < FEWEST_PROBLEMS or not np.ptp(scores) > ROUNDING * abs(scores).max():
+        return None
+    lowest, mean, highest = float(scores.min()), float(scores.mean()), float(scores.max())
+    if lowest >= 0 and highest <= 1:
+        return SHARE
+    if lowest.is_integer() and highest.is_integer() and np.isin(scores, (lowest, highest)).all():
+        return lowest, highest
+    reach = _REACH / math.sqrt(len(np.unique(names[scores != np.median(scores)])))
+    low, high = lowest - reach * (mean - lowest), highest + reach * (highest - mean)
+    return max(low, 0.0) if lowest >= 0 else low, min(high, 0.0) if highest <= 0 else high
+
+
+def paired_test(differences: ArrayLike, problems: ArrayLike) -> float:
+    """Return the two-sided p-value for two arms having the same mean, from their difference on each rollout.
+
+    Swapping the arms within problems is not enough by itself: it raises false alarms where one arm wins often by a
+    little and the other seldom by a lot, as with sampled against greedy decoding. So the lead must also survive one
+    more problem that is lost throughout.
+    """
+    gaps = np.asarray(differences, dtype=float)
+    gaps = np.where(abs(gaps) > ROUNDING, gaps, 0.0)
+    leads, sizes = _by_problem(problems, gaps, np.ones(len(gaps)))
+    if abs(leads.sum()) <= ROUNDING:
+        return 1.0
+    loss = max(abs(leads).max(), _typical(abs(gaps)) * _typical(sizes))
+    reversal = _chance_of_reversal(leads * np.sign(leads.sum()), loss)
+    if np.isin(gaps, (-1, 0, 1)).all():
+        return max(_sign_flip_test(leads), reversal)
+    return min(1.0, 2 * reversal)
+
+
+def _chance_of_reversal(leads: Floats, loss: float) -> float:
+    """Return the chance that the losses outweigh the wins in a Bayesian bootstrap, with one more loss of this size.
+
+    A gamma distribution with the same mean and variance stands in for each side's sum.
+    """
+    wins, losses = leads[leads > 0], np.append(-leads[leads < 0], loss)
+    win, loss = _typical(wins), _typical(losses)
+    return float(betainc(wins.sum() / win, losses.sum() / loss, loss / (win + loss)))
+
+
+def _sign_flip_test(leads: Floats) -> float:
+    """Return the share of all the ways to flip the signs of these whole numbers that leave as large a sum."""
+    chances = np.ones(1)  # of each sum of the leads that are made positive
+    for size, count in Counter(abs(leads[leads != 0]).astype(int).tolist()).items():
+        spread = np.zeros(size * count + 1)
+        spread[::size] = binom.pmf(range(count + 1), count, 0.5)
         chances = np.convolve(chances, spread)
-    smaller = (sum(map(abs, differences)) - abs(sum(differences))) // 2
+    smaller = int(abs(leads).sum() - abs(leads.sum())) // 2
     return min(1.0, 2 * float(chances[: smaller + 1].sum()))
 
 
-def paired_test(differences: Sequence[float]) -> float:
-    """The two-sided p-value of a sign-flip test, from each problem's difference between two arms.
-
-    It is exact where the differences are few, or are multiples of one step as a rate's are. Otherwise it takes the
-    normal approximation to the sum under random signs.
-    """
-    gaps = np.array([difference for difference in differences if abs(difference) > 1e-12], dtype=float)
-    if not len(gaps):
-        return 1.0
-    is_whole = np.array_equal(gaps, gaps.round())
-    steps = gaps if is_whole else gaps / abs(gaps).min()
-    if np.allclose(steps, steps.round(), rtol=0, atol=1e-6) and abs(steps).sum() <= max(_EXACT_STEPS, 10 * len(steps)):
-        return mcnemar(steps.round().tolist(), [0] * len(steps))
-    if len(gaps) <= _ENUMERATED:
-        sums = np.zeros(1)
-        for gap in gaps:
-            sums = np.concatenate([sums + gap, sums - gap])
-        return float((abs(sums) >= abs(gaps.sum()) - 1e-9 * abs(gaps).sum()).mean())
-    return float(2 * norm.sf(abs(gaps.sum()) / np.linalg.norm(gaps)))
-
-
 def holm(p_values: Sequence[float]) -> list[float]:
-    """Corrected so that the chance of any false finding among them is at most the level that they are read at."""
+    """Correct p-values so that the chance of any false finding among them is at most the level they are read at."""
     adjusted, floor = [0.0] * len(p_values), 0.0
     for rank, index in enumerate(np.argsort(p_values)):
         adjusted[index] = floor = min(1.0, max(floor, p_values[index] * (len(p_values) - rank)))
     return adjusted
 
 
-def wilson(outcomes: Sequence[bool]) -> list[float]:
-    """The 95% Wilson interval for the share of yeses."""
-    return [float(bound) for bound in binomtest(sum(outcomes), len(outcomes)).proportion_ci(method="wilson")]
+def _by_problem(problems: ArrayLike, *columns: Floats) -> list[Floats]:
+    _, index = np.unique(problems, return_inverse=True)
+    return [np.bincount(index, column).astype(float) for column in columns]
 
 
-def bootstrap(rates: Sequence[float], problems: Sequence[Hashable] | None = None) -> list[float]:
-    """The 95% percentile interval for the mean of the tasks' rates, over their problems drawn with replacement.
-
-    Near 0 or 1 the draws vary too little, so for yes-or-no outcomes it is widened to hold Wilson's interval.
-    """
-    totals: dict[Hashable, np.ndarray] = defaultdict(lambda: np.zeros(2))
-    for problem, rate in zip(problems or range(len(rates)), rates, strict=True):
-        totals[problem] += (rate, 1)
-    levels, counts = np.unique(list(totals.values()), axis=0, return_counts=True)
-    draw = partial(np.random.default_rng(0).multinomial, len(totals), counts / len(totals), _RESAMPLES // 20)
-    sums, tasks = np.concatenate([draw() @ levels for _ in range(20)]).T  # in parts, since rewards have many levels
-    bounds = np.percentile(sums / tasks, [2.5, 97.5]).tolist()
-    if set(rates) <= {0, 1}:
-        bounds += wilson([bool(rate) for rate in rates])
-    return [min(bounds), max(bounds)]
+def _typical(sizes: Floats) -> float:
+    """Return the mean of the sizes, each weighted by itself."""
+    return float(sizes @ sizes / sizes.sum())

@@ -10,6 +10,7 @@ import yaml
 from anchordlm.backbones.settings import SCRATCH
 from anchordlm.policy.card import PolicyCard
 from anchordlm.report.records import Results, normalise
+from anchordlm.report.training_findings import reward_changes
 from anchordlm.report.wording import number
 from anchordlm.utils.storage import CARD, read_versioned
 from anchordlm.utils.text import visible
@@ -106,15 +107,19 @@ def _training(recipe: dict[str, Any]) -> str:
 
 def _results(results: Results, is_replaced: bool) -> list[str]:
     first = results.rows[0]
-    lines = [f"| Arm | Is | {first.metric.capitalize()} | 95% interval | p against no anchor | Forward passes |"]
+    lines = [f"| Arm | Is | {first.metric.capitalize()} | 95% interval | p against no anchor (Holm) | Forward passes |"]
     lines.append("|---|---|--:|--:|--:|--:|")
     for row in results.rows:
-        cells = [_code(row.arm), re.sub(r"[\\`*\[\]<>|&]", r"\\\g<0>", row.description), row.in_words(), row.span()]
+        cells = [_code(row.arm), _escaped(row.description), row.in_words(), row.span()]
         lines.append(f"| {' | '.join([*cells, number(row.p_adjusted, '.2g'), number(row.forward_passes, '.1f')])} |")
-    notes = [f"These are {first.tasks:,} {results.split} tasks, and one training seed. The p-values are corrected."]
+    notes = [f"These are {first.tasks:,} {results.split} tasks, and one training seed."]
+    if unscored := ", ".join(f"{row.unscored:,} in {_code(row.arm)}" for row in results.rows if row.unscored):
+        shared = max(row.scored_tasks for row in results.rows)
+        notes.append(f"The scores are of the {shared:,} that have a value in every arm; with no value are {unscored}.")
     if first.has_verdict:
         notes.append("Success means that the tests pass and every constraint holds.")
     notes.append(results.validation.get("conclusion", ""))
+    notes += map(_escaped, reward_changes(results))
     if results.trained_with_rewards:
         notes.append("The rollouts were graded again with other rewards than those above.")
     if is_replaced:
@@ -131,6 +136,10 @@ def _plain(value: Any) -> Any:
     if isinstance(value, dict | list):
         return {key: _plain(item) for key, item in value.items()} if isinstance(value, dict) else [*map(_plain, value)]
     return Path(value).name if isinstance(value, str) and value.startswith(("/", "~", "../")) else value
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"[\\`*\[\]<>|&]", r"\\\g<0>", text)
 
 
 def _code(text: str) -> str:

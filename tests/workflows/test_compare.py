@@ -84,7 +84,8 @@ def test_the_table_has_every_row_and_says_where_each_came_from(finished, jsonl):
         rows["bert", "steps=3", "none"]["forward_passes"] == 3 and rows["llama", "", "none"]["kind"] == "autoregressive"
     )
     assert {arm for (_, _, arm), row in rows.items() if "against_policy" not in row} == {"none", "policy"}
-    assert len(results["pairs"]) == 3 + 1
+    settings = [pair["setting"] for pair in results["pairs"]]
+    assert settings.count("") == 3 + 1 and set(settings) == {setting for _, setting, _ in rows}
     for setting, differ in (("", False), ("temperature=1.0", True)):
         texts = [record["text"] for record in records["bert", setting, "none"]]
         assert (texts[:6] != texts[6:]) == differ

@@ -43,7 +43,7 @@ def settings(tmp_path_factory, model_folder):
     (folder / "prompts.json").write_text(json.dumps(records))
     return {
         "device": "cpu",
-        "env": {"name": "text", "data": str(folder / "prompts.json"), "test_share": 0.3},
+        "env": {"name": "text", "data": str(folder / "prompts.json"), "test_share": 0.34},
         "backbone": {"model": writing_letters(model_folder("modernbert"), folder / "letters")},
         "decoding": {"length": 6, "steps": 2},
         "policy": {"model": "scratch", "size": {"layers": 1, "width": 32, "heads": 2}, "max_tokens": 2},
@@ -86,7 +86,7 @@ def test_each_reward_has_its_mean_interval_and_paired_test(run, jsonl):
                 for side in (arm, "none")
             )
             exact = stats.permutation_test((ours - theirs,), np.sum, permutation_type="samples").pvalue
-            assert (reward["mean"], reward["p_value"]) == pytest.approx((ours.mean(), exact))
+            assert reward["mean"] == pytest.approx(ours.mean()) and reward["p_value"] >= exact - 1e-9
             assert reward["interval"][0] <= reward["mean"] <= reward["interval"][1]
         assert list(row["rewards"]) == ["letters", "pinned", "total"]
         assert row["p_value"] == row["rewards"]["total"]["p_value"]
@@ -99,10 +99,12 @@ def test_the_reward_is_the_headline_and_nothing_speaks_of_tests_or_syntax(run):
     printed = CliRunner().invoke(app, ["train", str(run / "recipe.yaml"), "--out", str(run)]).stdout
     checked = CliRunner().invoke(app, ["check", str(run / "recipe.yaml")])
     page = visible_text((run / "report.html").read_text())
-    assert f"The policy raises the reward from {before} to {after} on 9 tasks" in page
+    assert f"The policy raises the reward from {before} to {after} on 10 tasks" in page
     assert checked.exit_code == 0 and "Mean reward letters" in checked.stdout
     tables = "".join(path.read_text() for path in run.glob("tables/*.csv"))
     assert "letters,letters: 95% CI,letters: p (Holm),pinned," in tables
+    assert re.search(rf"policy +{after} .* {rows[-1]['p_adjusted']:.2g} ", printed)
+    assert rows[-1]["p_adjusted"] > 2 * rows[-1]["p_value"] and f"{rows[-1]['p_value']:.2g}" not in printed.split()
     assert all(word in printed for word in (before, after, "letters", "pinned", "system: for x"))
     for text in (printed, checked.stdout, page, tables):
         assert not re.findall(r"(?i)\btests\b|syntax|succe|solve|pass@|sandbox", text)

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from matplotlib.figure import Figure
-from scipy.stats import sem
 
 from anchordlm.anchortree.syntax import leaves
 from anchordlm.anchortree.weights import in_context
@@ -23,6 +22,7 @@ from anchordlm.core.canvas import Hole
 from anchordlm.core.task import Task
 from anchordlm.denoising.batch import Batch
 from anchordlm.denoising.batching import in_batches
+from anchordlm.evaluation.statistics import estimate_limits, interval
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.logging import bar
 from anchordlm.utils.seeds import derive_seed
@@ -106,6 +106,7 @@ def probe(backbone: Backbone, targets: Sequence[Target], depth: int, seed: int) 
             known = _log_probabilities(backbone, target, list(dict.fromkeys(shown)))
             scores[..., index] = np.reshape([known[view] for view in shown], scores.shape[:3])
             progress.update()
+    gains, tasks = scores - scores[:, :, :1], [target.task_id for target in targets]
     return [
         {
             "noise": noise,
@@ -113,8 +114,8 @@ def probe(backbone: Backbone, targets: Sequence[Target], depth: int, seed: int) 
             "revealed": count,
             "log_probability": scores[i, j, count].mean(),
             "probability": np.exp(scores[i, j, count]).mean(),
-            "gain": (scores[i, j, count] - scores[i, j, 0]).mean(),
-            "gain_error": float(sem(scores[i, j, count] - scores[i, j, 0])),
+            "gain": gains[i, j, count].mean(),
+            "gain_interval": interval(gains[i, j, count], tasks, estimate_limits(gains[i, j, count], tasks)),
         }
         for (i, noise), (j, order), count in product(enumerate(NOISES), enumerate(ORDERS), range(depth + 1))
     ]
@@ -143,7 +144,10 @@ def plot(points: Sequence[dict[str, Any]], path: Path) -> None:
     for axes, noise in zip(figure.subplots(1, len(NOISES), sharey=True), NOISES, strict=True):
         for order, label in ORDERS.items():
             line = [point for point in points if (point["noise"], point["order"]) == (noise, order)]
-            x, y, error = ([point[key] for point in line] for key in ("revealed", "log_probability", "gain_error"))
+            x, y = ([point[key] for point in line] for key in ("revealed", "log_probability"))
+            error = abs(
+                np.array([np.subtract(point["gain_interval"] or [np.nan] * 2, point["gain"]) for point in line])
+            ).T
             axes.errorbar(x, y, error, label=label, marker="o", capsize=3, linestyle="--" if order == "random" else "-")
         axes.set(title=f"noise {noise}", xlabel="words revealed", xticks=x)
         axes.spines[["top", "right"]].set_visible(False)

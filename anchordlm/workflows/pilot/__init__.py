@@ -15,12 +15,13 @@ from anchordlm.evaluation.records import Meter
 from anchordlm.evaluation.tuned_arms import other_decodings
 from anchordlm.policy.policy import Policy, load_base_model, new_policy
 from anchordlm.policy.settings import SCORER, PolicySettings
+from anchordlm.policy.sources import source_identity
 from anchordlm.recipes.schema import Recipe
 from anchordlm.recipes.templates import with_templates
 from anchordlm.rewards.execution import require
 from anchordlm.rewards.grader import Grader
 from anchordlm.rollouts.engine import RolloutEngine
-from anchordlm.rollouts.menus import saved_menus
+from anchordlm.rollouts.menus import menu_code, saved_menus
 from anchordlm.utils.digests import digest
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.hub import model_digests
@@ -28,12 +29,13 @@ from anchordlm.utils.logging import bar, log
 from anchordlm.utils.seeds import derive_seed
 from anchordlm.utils.storage import read_lines, write_lines, write_versioned
 from anchordlm.utils.validation import as_overrides, validate
+from anchordlm.workflows.check import check_signal
 from anchordlm.workflows.pilot.advice import advise
 from anchordlm.workflows.pilot.headroom import Headroom, ranked_decodings
 from anchordlm.workflows.pilot.hours import Estimate
 from anchordlm.workflows.pilot.timing import PolicyTimes, time_policy
 from anchordlm.workflows.pilot.trials import Trial, Trials, unit_seconds
-from anchordlm.workflows.preflight import check_signal, prepare, read
+from anchordlm.workflows.preflight import prepare, read
 from anchordlm.workflows.runs import open_pilot
 from anchordlm.workflows.stages import open_engine
 from anchordlm.workflows.train import train_backbone
@@ -57,12 +59,12 @@ def pilot(recipe: Recipe, out: Path, minutes: float) -> dict[str, Any]:
         raise InputError("The env has no validation tasks to try. Add some, or loosen its options.")
     if recipe.finetune and recipe.backbone.model != SCRATCH:  # it is tried as it is, so it gains no weight head
         recipe = recipe.model_copy(update={"finetune": recipe.finetune.model_copy(update={"predict_weights": False})})
-    recipe = prepare(recipe, splits, "policy").recipe
+    prepared = prepare(recipe, splits, "policy")
     require(splits.all)
-    check_signal(splits.train, grader)
+    check_signal(splits.train, grader, prepared.checkpoint.codec.encode)
     with open_pilot(out):
         preparing = perf_counter() - start
-        recipe, backbone_seconds = _with_trained_backbone(recipe, out)
+        recipe, backbone_seconds = _with_trained_backbone(prepared.recipe, out)
         found = _measure(recipe, splits, grader, out, perf_counter() - preparing, 60 * minutes, backbone_seconds)
         write_versioned(out / "pilot.json", "pilot", found)
     return found
@@ -87,8 +89,9 @@ def _measure(
     settings, backbone = recipe.policy, recipe.backbone
     models = model_digests(backbone.model, backbone.adapter)
     asked = recipe.model_dump(include={"seed", "backbone", "decoding", "templates", "policy", "warm_start"})
-    saves = out / f"trials-{digest([asked, models, fingerprint(splits.validation), grader.identity])}"
-    engine = replace(open_engine(recipe, grader, saves), limits=settings.limits)
+    code = [grader.identity, menu_code(), *map(source_identity, settings.scorer.menu)]
+    saves = out / f"trials-{digest([asked, models, fingerprint(splits.validation), code])}"
+    engine = open_engine(recipe, grader, saves)
     meter, loading, times = Meter(str(engine.backbone.device)), perf_counter() - start, PolicyTimes()
     if not settings.is_scorer or settings.lora:
         times = time_policy(recipe, replace(engine, memo=None), splits.train, _TIMING_SHARE * budget, out)
@@ -102,9 +105,11 @@ def _measure(
     estimate = Estimate(recipe, splits, headroom, times, engine.backbone.codec.predicts_weights)
     seconds = {"loading": loading, "backbone": backbone_seconds} | estimate.seconds()
     hours = {stage: value * len(recipe.seeds or [recipe.seed]) / 3600 for stage, value in seconds.items() if value}
-    unit, scores = unit_seconds(trials), [score for trial in trials for score, _ in (*trial["menu"], *trial["spans"])]
+    unit = unit_seconds(trials)
     found = {
         "tasks": len(tasks),
+        "scored_tasks": len(headroom.shared),
+        "problems": len({headroom.problems[at] for at in headroom.shared}),
         "validation_tasks": len(splits.validation),
         "minutes": (perf_counter() - start) / 60,
         "metric": "success" if tasks[0].is_graded else "reward",
@@ -119,7 +124,7 @@ def _measure(
         "stages_left_out": [name for name, stage in recipe.tunings.items() if stage.steps or recipe.alongside],
         "peak_memory": meter.peak(),
     }
-    return found | {"advice": advise(found, 1.0 if tasks[0].is_graded else max(scores) - min(scores))._asdict()}
+    return found | {"advice": advise(found, headroom.span)._asdict()}
 
 
 def _menu_maker(recipe: Recipe, settings: PolicySettings, engine: RolloutEngine) -> Policy:

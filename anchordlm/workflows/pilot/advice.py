@@ -1,12 +1,14 @@
 """A pilot's figures -> what to do. The thresholds are our own, and docs/pilot.md states them."""
 
+import math
 from typing import Any, NamedTuple
 
+from anchordlm.evaluation.statistics import FEWEST_PROBLEMS
+from anchordlm.report.wording import points, reward_text
 from anchordlm.workflows.pilot.headroom import Row
 
 _SOLVED = 0.9  # of the tasks; above this, little is left for a policy
 _WORTH = 0.05  # the least gain that is worth a run, as a share of the scores' range
-_FEWEST_TASKS = 10
 _WEAK_SIGNAL = 0.1
 _HOW = {
     "scorer": "a scorer (policy.kind=scorer)",
@@ -21,12 +23,13 @@ class Advice(NamedTuple):
 
 
 def advise(found: dict[str, Any], span: float) -> Advice:
-    """`found` is what pilot.json is to hold. `span` is the range of the scores, which for success is 1."""
+    """Give the verdict on what pilot.json is to hold. `span` is the range of the scores, which for success is 1."""
     rows: dict[str, Row] = {row["name"]: row for row in found["rows"]}
     none, tuned, more, is_success = rows["none"], rows["tuned"], rows["more_steps"], found["metric"] == "success"
 
     def said(value: float) -> str:
-        return f"{value:.0%}" if is_success else f"{value:.3g}"
+        """Round as the table does."""
+        return f"{points(value)}%" if is_success else reward_text(value)
 
     def is_worthwhile(gain: float) -> bool:
         return gain > 0 and gain >= _WORTH * span
@@ -40,8 +43,8 @@ def advise(found: dict[str, Any], span: float) -> Advice:
         )
     has_more = found["tasks"] < found["validation_tasks"]
     how = "Run it again for more tasks, or give it more --minutes." if has_more else "Add validation tasks."
-    if has_more and found["tasks"] < _FEWEST_TASKS:
-        return Advice("unclear", None, ["It is too early to tell.", how])
+    if found["problems"] < FEWEST_PROBLEMS:
+        return Advice("unclear", None, [f"It is too early to tell, from fewer than {FEWEST_PROBLEMS} problems.", how])
     if is_success and none["mean"] >= _SOLVED:
         cause = f"The backbone already succeeds on {said(none['mean'])} of these tasks, so a policy has little to win."
         return Advice("already_succeeds", None, [f"Don't train. {cause}", "Try harder tasks, or fewer steps."])
@@ -49,21 +52,25 @@ def advise(found: dict[str, Any], span: float) -> Advice:
         return Advice("tune_decoding", None, ["Don't train: tune the decoding, which leaves little to win.", tuning])
     # A scorer is given its candidates, and a writer must learn to write them, so it needs a clear lead.
     best = rows["spans"] if is_worthwhile(rows["spans"]["mean"] - rows["menu"]["mean"]) else rows["menu"]
-    gain, kind = best["gain"], best["kind"]
-    room = f"The best candidate of each task gives {said(best['mean'])}, against {said(tuned['mean'])} with no anchor."
-    if is_worthwhile(gain["mean"]) and gain["interval"][0] > 0:
+    (low, high), kind = best["gain"]["interval"] or (-math.inf, math.inf), best["kind"]
+    baseline = "no anchor" if tuned["mean"] == none["mean"] else "no anchor and the best decoding"
+    room = (
+        f"{best['description'].capitalize()} gives {said(best['mean'])}, against {said(tuned['mean'])} with {baseline}."
+    )
+    if is_worthwhile(best["gain"]["mean"]) and low > 0:
         sentences = [f"Train {_HOW[kind]}.", f"{room} A trained policy wins a part of that gap.", *asides]
         if kind == "scorer" and is_worthwhile(rows["rule"]["gain"]["mean"]):
             sentences.append(f"A fixed rule over the menu gets {said(rows['rule']['mean'])} with grpo.steps=0.")
         if found["signal"][kind]["mean"] < _WEAK_SIGNAL:
             sentences.append("Few groups would carry a signal, so try a larger grpo.group_size, or a graded reward.")
         return Advice("train", kind, sentences)
-    if is_worthwhile(gain["interval"][1]) and (has_more or gain["mean"] > 0):
+    is_flat = not any(row["mean"] for row in rows.values()) if is_success else not span
+    if is_flat and not has_more:
+        cause = "nothing succeeded at all" if is_success else "every rollout had the same reward"
+        fix = "Try a stronger backbone, easier tasks or a graded reward such as share_passed."
+        return Advice("anchors_wont_help", None, [f"Don't train: {cause}, so GRPO would have no signal.", fix])
+    if is_worthwhile(high):
         return Advice("unclear", None, [f"It is too early to tell. {room}", how, *asides])
-    if is_success and not max(row["mean"] for row in rows.values()):
-        asides.append(
-            "Nothing succeeded at all. Try a stronger backbone, easier tasks or a graded reward such as share_passed."
-        )
     return Advice(
         "tune_decoding" if tuning in asides else "anchors_wont_help",
         None,

@@ -3,35 +3,57 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from anchordlm.core.task import Task
-from anchordlm.evaluation.statistics import bootstrap
+from anchordlm.evaluation.statistics import SHARE, Limits, estimate_limits, interval
 from anchordlm.policy.features import FEATURES
 from anchordlm.policy.menu import Menu
 from anchordlm.policy.scorer import RULES, Scorer
 from anchordlm.policy.settings import ScorerSettings
+from anchordlm.rollouts.ranking import known_mean, ranking, scored
 from anchordlm.training.settings import Grpo
+from anchordlm.utils.errors import InputError
 from anchordlm.workflows.pilot.trials import Trial
 
 Row = dict[str, Any]
+Values = Sequence[float | None]  # None is no value: a grader fault, or a reward that gave none
 _REHEARSED_STEPS = 100  # later steps are taken to draw as the last of these does
 
 
 def ranked_decodings(trials: Sequence[Trial]) -> list[str]:
-    """Of those that every task was tried with, the best first. The recipe's own is `none`, and wins a tie."""
+    """Rank the decodings that every task was tried with, best first. The recipe's own is `none`, and wins a tie."""
     names = [name for name in trials[0]["plain"] if name != "more_steps" and all(name in t["plain"] for t in trials)]
-    return sorted(names, key=lambda name: [-sum(trial["plain"][name][part] for trial in trials) for part in (0, 1)])
+    candidates = {name: _candidate([trial["plain"][name] for trial in trials]) for name in names}
+    return sorted(names, key=lambda name: ranking("score", "reward")(candidates[name]), reverse=True)
 
 
-def signal(rewards: Sequence[float], chances: Sequence[float], group_size: int) -> float:
-    """The chance that a group's rewards are not all equal, where each choice is drawn with its chance."""
-    by_reward: dict[float, float] = defaultdict(float)
+def _candidate(outcomes: Sequence[Values]) -> Row:
+    return scored(score=[score for score, _ in outcomes], reward=[reward for _, reward in outcomes])
+
+
+def signal(rewards: Values, chances: Sequence[float], group_size: int) -> float:
+    """Return the chance that a group holds two different rewards, where each choice is drawn with its chance."""
+    by_reward: dict[float | None, float] = defaultdict(float)
     for reward, chance in zip(rewards, chances, strict=True):
         by_reward[reward] += chance / sum(chances)
-    return max(0.0, 1 - sum(chance**group_size for chance in by_reward.values()))
+    unscored = by_reward.pop(None, 0.0)
+    one_reward = sum((chance + unscored) ** group_size - unscored**group_size for chance in by_reward.values())
+    return max(0.0, 1 - unscored**group_size - one_reward)
+
+
+class Way(NamedTuple):
+    """One way to answer the tasks, which is a row of the table."""
+
+    name: str
+    description: str
+    scores: Values
+    kind: str | None = None  # of the policy that could win it
+    best_of: int = 1  # how many candidates it was picked from, on these same tasks
 
 
 class Headroom:
@@ -40,34 +62,65 @@ class Headroom:
     ) -> None:
         self.trials, self.menus, self.settings = trials, menus, settings
         self.problems = [task.problem or task.task_id for task in tasks]
-        self.tuned = ranked_decodings(trials)[0]
+        self.is_graded, self.tuned = tasks[0].is_graded, ranked_decodings(trials)[0]
         scorer = Scorer.fit(menus, settings)
         logits = {rule: [scorer.rule_logits(menu, rule) for menu in menus] for rule in RULES}
         self.picks = {rule: [int(row.argmax()) for row in rows] for rule, rows in logits.items()}
-        self.rule = max(RULES, key=lambda rule: sum(outcome[1] for outcome in self._picked(rule)))
+        self.rule = max(RULES, key=lambda rule: ranking("reward")(_candidate(self._picked(rule))))
         self.logits = logits[self.rule]  # those of a scorer as GRPO would find it
+        self.ways = self._ways()
+        self.shared = [at for at in range(len(tasks)) if all(way.scores[at] is not None for way in self.ways)]
+        if not self.shared:
+            raise InputError(
+                f"None of the {len(tasks)} tasks tried has a value in every row of the table. Run it again for more "
+                "tasks, or have the rewards give a number for every text."
+            )
+
+    @property
+    def span(self) -> float:
+        """The range of the scores, which for success is 1."""
+        outcomes = (
+            each for trial in self.trials for each in (*trial["plain"].values(), *trial["menu"], *trial["spans"])
+        )
+        scores = [score for score, _ in outcomes if score is not None]
+        return 1.0 if self.is_graded else max(scores) - min(scores)
 
     def rows(self) -> list[Row]:
-        """Each has the kind of policy that could win it, if any, and its gain over tuned decoding."""
-        rows = [
-            self._row("none", None, "no anchor", self._plain("none")),
-            self._row("tuned", None, "no anchor, the best decoding at the same steps", self._plain(self.tuned)),
-            self._row("more_steps", None, "no anchor, one token a step", self._plain("more_steps")),
+        """Return each way's mean and its gain over tuned decoding, on the tasks that have a value in every row."""
+        problems = np.array(self.problems)[self.shared]
+        table = np.array([[way.scores[at] for at in self.shared] for way in self.ways])
+        overall = SHARE if self.is_graded else estimate_limits(table.T.ravel(), problems.repeat(len(table)))
+        widest = 1.0 if overall == SHARE else self.span
+        tuned, rows = [way.name for way in self.ways].index("tuned"), []
+        for way, scores in zip(self.ways, table, strict=True):
+            limits = SHARE if self.is_graded else estimate_limits(scores, problems) or overall
+            gain_limits, choices = overall and (-widest, widest), (way.best_of, self.ways[tuned].best_of)
+            rows.append(
+                {"name": way.name, "kind": way.kind, "description": way.description}
+                | _estimate(scores, problems, limits, (way.best_of, 1))
+                | {"gain": _estimate(scores - table[tuned], problems, gain_limits, choices)}
+            )
+        return rows
+
+    def _ways(self) -> list[Way]:
+        decodings = len(self.trials[0]["plain"]) - 1  # all but more_steps
+        ways = [
+            Way("none", "no anchor", self._plain("none")),
+            Way("tuned", "no anchor, the best decoding at the same steps", self._plain(self.tuned), best_of=decodings),
+            Way("more_steps", "no anchor, one token a step", self._plain("more_steps")),
         ]
         for column, source in enumerate(self.settings.menu, len(FEATURES)):
             offered = [menu.features[:, column].nonzero().flatten().tolist() for menu in self.menus]
             if any(any(indices) for indices in offered):  # the first choice is no anchor
                 name = source.name.rpartition(":")[2]
-                rows.append(self._row(f"menu/{name}", None, f"the best of the source {name}", self._best(offered)))
-        whole = self._best([range(len(menu.choices)) for menu in self.menus])
-        spans = [max(score for score, _ in (trial["plain"]["none"], *trial["spans"])) for trial in self.trials]
+                ways.append(Way(f"menu/{name}", f"the best of the source {name}", self._best(offered)))
+        by_rule = [score for score, _ in self._picked(self.rule)]
+        spans = [_highest([trial["plain"]["none"], *trial["spans"]]) for trial in self.trials]
         return [
-            *rows,
-            self._row(
-                "rule", None, "a fixed rule over the menu, with no training", [o[0] for o in self._picked(self.rule)]
-            ),
-            self._row("menu", "scorer", "the best of the whole menu", whole),
-            self._row("spans", "writer", "the best span of the backbone's own best answer", spans),
+            *ways,
+            Way("rule", "a fixed rule over the menu, with no training", by_rule, best_of=len(RULES)),
+            Way("menu", "the best of the whole menu", [_highest(trial["menu"]) for trial in self.trials], "scorer"),
+            Way("spans", "the best span of the backbone's own best answer", spans, "writer"),
         ]
 
     def signals(self, group_size: int, temperature: float) -> dict[str, Row]:
@@ -78,7 +131,7 @@ class Headroom:
         ]
         rewards = ([reward for _, reward in (trial["plain"]["none"], *trial["spans"])] for trial in self.trials)
         writer = [signal(its, [1] * len(its), group_size) for its in rewards]
-        return {"scorer": self._estimate(scorer), "writer": self._estimate(writer)}
+        return {"scorer": _estimate(scorer, self.problems, SHARE), "writer": _estimate(writer, self.problems, SHARE)}
 
     def chances(self, temperature: float) -> list[list[float]]:
         return [torch.softmax(row / temperature, 0).tolist() for row in self.logits]
@@ -91,7 +144,8 @@ class Headroom:
         scorer, steps = Scorer.fit(self.menus, self.settings), max(1, grpo.steps)
         scorer.start.fill_(RULES.index(self.rule))
         optimizer = torch.optim.Adam(scorer.parameters(), grpo.learning_rate)
-        rewards = torch.tensor([reward for trial in self.trials for _, reward in trial["menu"]], dtype=torch.float32)
+        by_task = (_with_no_advantage([reward for _, reward in trial["menu"]]) for trial in self.trials)
+        rewards = torch.tensor([reward for own in by_task for reward in own], dtype=torch.float32)
         seen = []
         for _ in range(min(steps, _REHEARSED_STEPS)):
             chances = torch.cat([(logits / grpo.temperature).softmax(0) for logits in scorer(self.menus)])
@@ -107,24 +161,26 @@ class Headroom:
         """How many different choices the fixed rules make on one menu."""
         return fmean(len(set(picks)) for picks in zip(*self.picks.values(), strict=True))
 
-    def _plain(self, name: str) -> list[float]:
+    def _plain(self, name: str) -> Values:
         return [trial["plain"][name][0] for trial in self.trials]
 
-    def _picked(self, rule: str) -> list[list[float]]:
+    def _picked(self, rule: str) -> list[Values]:
         return [trial["menu"][pick] for trial, pick in zip(self.trials, self.picks[rule], strict=True)]
 
-    def _best(self, offered: Sequence[Iterable[int]]) -> list[float]:
-        return [max(trial["menu"][at][0] for at in (0, *its)) for trial, its in zip(self.trials, offered, strict=True)]
+    def _best(self, offered: Sequence[Iterable[int]]) -> Values:
+        pairs = zip(self.trials, offered, strict=True)
+        return [_highest(trial["menu"][at] for at in (0, *indices)) for trial, indices in pairs]
 
-    def _estimate(self, values: Sequence[float]) -> Row:
-        return {"mean": fmean(values), "interval": bootstrap(values, self.problems)}
 
-    def _row(self, name: str, kind: str | None, description: str, scores: Sequence[float]) -> Row:
-        gains = [ours - theirs for ours, theirs in zip(scores, self._plain(self.tuned), strict=True)]
-        return {
-            "name": name,
-            "kind": kind,
-            "description": description,
-            **self._estimate(scores),
-            "gain": self._estimate(gains),
-        }
+def _highest(outcomes: Iterable[Values]) -> float | None:
+    return max((score for score, _ in outcomes if score is not None), default=None)
+
+
+def _with_no_advantage(rewards: Values) -> list[float]:
+    """Give a choice with no value the mean of the others, since GRPO neither favours nor shuns it."""
+    mean = known_mean(rewards) or 0.0
+    return [mean if reward is None else reward for reward in rewards]
+
+
+def _estimate(values: ArrayLike, problems: ArrayLike, limits: Limits | None, best_of: tuple[int, int] = (1, 1)) -> Row:
+    return {"mean": float(np.asarray(values).mean()), "interval": interval(values, problems, limits, best_of=best_of)}

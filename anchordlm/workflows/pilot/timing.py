@@ -74,7 +74,7 @@ def time_policy(recipe: Recipe, engine: RolloutEngine, tasks: Sequence[Task], se
         folder, warming = Path(name), Stopwatch(seconds / 2)
         policy: Policy
         if settings.start:
-            policy = load_policy(settings.start, engine.backbone.device, trainable=True)
+            policy = load_policy(settings.start, engine.backbone.device, trainable=True, backbone=engine.backbone)
         else:
             stage = replace(stage_run(brief, "warm_start", folder), callbacks=[warming])
             policy = warm_start(stage, settings, engine, tasks, recipe.anchortree.decay)

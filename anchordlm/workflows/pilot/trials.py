@@ -1,5 +1,6 @@
 """Try validation tasks in every way that a policy or a better decoding could, and note what each way costs."""
 
+import math
 import random
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from anchordlm.policy.format import Proposal
 from anchordlm.policy.policy import Policy
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.rollouts.menus import saved_menus
+from anchordlm.rollouts.ranking import if_judged
 from anchordlm.utils.seeds import derive_seed
 from anchordlm.utils.validation import as_overrides
 
@@ -22,8 +24,8 @@ Trial = dict[str, Any]  # a line of the pilot's file: one task's outcomes, and i
 
 
 class Outcome(NamedTuple):
-    score: float  # its success or, where it has no verdict, its reward
-    reward: float
+    score: float | None  # its success or, where it has no verdict, its reward; None if it has no value
+    reward: float | None
     flops: int
     text: str
 
@@ -54,7 +56,7 @@ class Trials:
                 for way in decodings
             },
         }
-        drafts = [max(way[row][0] for way in plain.values()) for row in range(len(tasks))]
+        drafts = [max((way[row][0] for way in plain.values()), key=_merit) for row in range(len(tasks))]
         of_spans = self._roll_out("rollout", engine, tasks, list(map(self._spans, tasks, drafts)))
         return [
             {
@@ -87,8 +89,8 @@ class Trials:
             self._note(cost, sum(batch.seconds.values()) + engine.seconds_saved - saved, len(rows))
         outcomes = (
             Outcome(
-                float((grade.reward if grade.success is None else grade.success) or 0),
-                grade.reward or 0,
+                grade.reward if grade.success is None else if_judged(grade.status, float(grade.success)),
+                grade.reward,
                 made.flops,
                 made.text,
             )
@@ -99,6 +101,11 @@ class Trials:
     def _note(self, cost: str, seconds: float, rows: int) -> None:
         self._seconds[cost] += seconds
         self._rows[cost] += rows
+
+
+def _merit(outcome: Outcome) -> tuple[Any, ...]:
+    """Order outcomes as tuples, with no value below any other."""
+    return tuple(-math.inf if part is None else part for part in outcome)
 
 
 def unit_seconds(trials: Sequence[Trial]) -> dict[str, float]:
