@@ -1,6 +1,7 @@
 """A backbone by itself, on held-out data. docs/finetuning.md explains each measure."""
 
 import heapq
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib.util import find_spec
@@ -21,6 +22,7 @@ from anchordlm.evaluation.settings import EvalSplit, Measures
 from anchordlm.evaluation.specs import sample
 from anchordlm.rewards import syntax
 from anchordlm.rewards.execution import require
+from anchordlm.rewards.grader import Grade
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.training.labels import unlabelled
 from anchordlm.training.rows import TrainingRow, TrainingRows, fitting, solutions
@@ -112,15 +114,7 @@ class Measurer:
                 "answer_entropy": _entropy(backbone, written),
                 "real_answer_entropy": _entropy(backbone, real) if real else None,
             }
-        passes = [
-            sum(bool(grade.passed) for grade in grades[start : start + count]) for start in range(0, len(grades), count)
-        ]
-        at_k = pass_at_k([(count, passed) for passed in passes], sorted({1, 10, 100, count}))
-        return measures | {
-            "success_rate": fmean(bool(grade.success) for grade in grades),
-            "pass_at_k": {str(k): fmean(rates) for k, rates in at_k.items()},
-            "passes": {task.task_id: each for task, each in zip(self.tasks, passes, strict=True)},
-        }
+        return measures | _rates([task for task, _ in samples], grades, count)
 
     def _texts(self, engine: RolloutEngine) -> dict[str, Any]:
         backbone, engine = engine.backbone, replace(engine, grader=None)
@@ -145,6 +139,25 @@ class Measurer:
             "mauve": texts.mauve(their_features, our_features) if self.settings.mauve else None,
             "texts": shown[0],
         }
+
+
+def _rates(tasks: Sequence[Task], grades: Sequence[Grade], samples: int) -> dict[str, Any]:
+    """Average over each task's samples, and then over the tasks. A grader fault is no sample."""
+    by_task = defaultdict(list)
+    for task, grade in zip(tasks, grades, strict=True):
+        if grade.status and grade.status.is_judged:
+            by_task[task.task_id].append(grade)
+    if not by_task:
+        raise InputError(f"No answer could be graded. The first fault, on task {tasks[0].task_id}: {grades[0].detail}")
+    passes = {name: sum(bool(grade.passed) for grade in own) for name, own in by_task.items()}
+    at_k = pass_at_k([(len(own), passes[name]) for name, own in by_task.items()], sorted({1, 10, 100, samples}))
+    return {
+        "tasks": len(by_task),
+        "syntax_rate": fmean(fmean(bool(grade.valid_syntax) for grade in own) for own in by_task.values()),
+        "success_rate": fmean(fmean(bool(grade.success) for grade in own) for own in by_task.values()),
+        "pass_at_k": {str(k): fmean(rates) for k, rates in at_k.items()},
+        "passes": passes,
+    }
 
 
 def _entropy(backbone: Backbone, answers: Sequence[str]) -> float:

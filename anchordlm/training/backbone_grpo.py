@@ -69,8 +69,8 @@ class RolloutSampler:
         self.estimator = estimators.find_estimator(settings.estimator)
         self.groups = settings.batch_size // settings.group_size
         self.order = task_order(len(tasks), self.groups * settings.steps, seed)
-        folder = settings.anchors
-        self.policy = load_policy(folder, engine.backbone.device) if folder and folder != ORACLE else None
+        folder, backbone = settings.anchors, engine.backbone
+        self.policy = load_policy(folder, backbone.device, backbone=backbone) if folder and folder != ORACLE else None
         limits = self.policy.card.limits if self.policy else engine.limits
         # The weights change, and the update scores the whole canvas, so nothing is remembered or left unwritten.
         decoding = settings.sampling(engine.decoding)
@@ -145,6 +145,7 @@ class _GrpoTrainer(BackboneTrainer):
     @torch.no_grad()
     def _draw(self, number: int) -> None:
         model = self.sampler.engine.backbone.model.eval()
+        self.sampler.engine = self.sampler.engine.during(self.state)
         self.updates, grades, gains = self.sampler.draw(number)
         parts = [part for update in self.updates for part in update]
 
@@ -161,7 +162,7 @@ class _GrpoTrainer(BackboneTrainer):
                 part["reference"] = score(part)
         size, rewards = self.settings.group_size, [grade.reward for grade in grades if grade.reward is not None]
         self.note(
-            reward=fmean(rewards or [0]),
+            **({"reward": fmean(rewards)} if rewards else {}),
             **verdict_rates(grades),
             unscored=1 - len(rewards) / len(grades),
             frac_reward_zero_std=fmean(not any(gains[start : start + size]) for start in range(0, len(gains), size)),

@@ -18,6 +18,7 @@ from anchordlm.policy.scorer import RULES, Scorer
 from anchordlm.rewards.grader import Grade
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.rollouts.menus import saved_menus
+from anchordlm.rollouts.ranking import known_mean, ranking, scored
 from anchordlm.training.anchor_reward import batch_metrics
 from anchordlm.training.halting import Halt
 from anchordlm.training.settings import Grpo, WarmStart
@@ -44,13 +45,14 @@ def start_scorer(stage: StageRun[WarmStart], engine: RolloutEngine, policy: Poli
         )
     set_seed(stage.seed)
     policy.scorer = Scorer.fit(menus, policy.card.scorer)
-    rewards = {}
+    rules = {}
     for rule in RULES:
         outcomes = roll_out(engine, tasks, [policy.choose(menu, rule) for menu in menus], (stage.seed, "rules"))
-        rewards[rule] = fmean(grade.reward or 0 for _, grade in outcomes)
-    best = max(rewards, key=rewards.__getitem__)
+        rules[rule] = scored(reward=[grade.reward for _, grade in outcomes])
+    best = max(rules, key=lambda rule: ranking("reward")(rules[rule]))
     policy.scorer.start.fill_(RULES.index(best))
-    log.info("The scorer starts from the rule %s, whose reward on training tasks is %.3f.", best, rewards[best])
+    reward = "unknown" if rules[best]["reward"] is None else f"{rules[best]['reward']:.3f}"
+    log.info("The scorer starts from the rule %s, whose reward on training tasks is %s.", best, reward)
 
 
 def roll_out(engine: RolloutEngine, tasks: Sequence[Task], choices: Sequence[Proposal], key: Any) -> list[Outcome]:
@@ -119,7 +121,7 @@ class _ScorerTrainer(Trainer):
         )
         self.stage, self.engine, self.drawn, self.menus = stage, engine, drawn, menus
         self.halt, self.successes = halt, successes
-        self.notes: list[dict[str, float]] = []
+        self.notes: list[dict[str, float | None]] = []
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
@@ -135,7 +137,7 @@ class _ScorerTrainer(Trainer):
         rows = [task for task in tasks for _ in range(settings.group_size)]
         choices = [menu.choices[index] for menu, indices in zip(menus, picks, strict=True) for index in indices]
         try:
-            outcomes = roll_out(self.engine, rows, choices, (self.stage.seed, step))
+            outcomes = roll_out(self.engine.during(self.state), rows, choices, (self.stage.seed, step))
         except RewardError as error:
             self.halt.after(error, step)
             return 0 * picked.sum()
@@ -153,7 +155,7 @@ class _ScorerTrainer(Trainer):
         self.notes.append(
             batch_metrics([task.task_id for task in rows], choices, grades)
             | {
-                "reward": rewards.nanmean().item(),
+                "reward": known_mean([grade.reward for grade in grades]),
                 "kl": divergence.mean().item(),
                 "entropy": fmean(-(row.exp() @ row).item() for row in log_probs),
                 "frac_reward_zero_std": (gains.abs() < 1e-6).all(1).float().mean().item(),
@@ -162,7 +164,8 @@ class _ScorerTrainer(Trainer):
         return settings.beta * divergence.mean() - (gains.to(picked.device) * picked).mean()
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        """With the means since the last log."""
-        means = {name: fmean(note[name] for note in self.notes) for name in (self.notes or [{}])[0]}
+        """Add the mean of each note since the last log, over the steps that have a value for it."""
+        names = dict.fromkeys(name for note in self.notes for name in note)
+        means = {name: known_mean([note.get(name) for note in self.notes]) for name in names}
         self.notes = []
-        super().log(logs | means, start_time)
+        super().log(logs | {name: mean for name, mean in means.items() if mean is not None}, start_time)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -28,8 +29,11 @@ StageSettings = TypeVar("StageSettings", bound=Stage, covariant=True)
 Arguments = TypeVar("Arguments", bound=TrainingArguments)
 _BETAS = (0.9, 0.98)
 _FLAT_STEPS = 30
+_CURVE_POINTS, _SHORTEST_PERIOD = (
+    14,
+    5,
+)  # a short stage logs more often than logging.every, so that its curves have a shape
 _SHOWN = {
-    "reward": "reward",
     "anchors/valid": "valid",
     "anchors/distinct": "distinct",
     "entropy": "entropy",
@@ -78,7 +82,9 @@ class StageRun(Generic[StageSettings]):
             "adam_beta2": _BETAS[1],
             "save_steps": stage.save_every,
             "save_total_limit": 2,  # the older one stands in if a kill cuts the newer one short
-            "logging_steps": min(self.logging.every, stage.steps or 1),
+            "logging_steps": min(
+                self.logging.every, max(_SHORTEST_PERIOD, stage.steps // _CURVE_POINTS), stage.steps or 1
+            ),
             "report_to": self.logging.report_to,
             "disable_tqdm": True,
             "use_cpu": device.type == "cpu",
@@ -106,7 +112,7 @@ class StageRun(Generic[StageSettings]):
             log.info("Resuming %s from step %d.", self.name, step)
         if metrics.exists():
             rows = read_lines(metrics)
-            write_lines(metrics, [row for row in rows if row["stage"] != self.name or row["step"] <= step])
+            write_lines(metrics, [_for_json(row) for row in rows if row["stage"] != self.name or row["step"] <= step])
         return step
 
 
@@ -168,10 +174,13 @@ class _Recorder(TrainerCallback):
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         logs = kwargs["logs"]
-        if not distributed.is_main() or "validation/reward" in logs:  # that has a file of its own
+        if any(name.startswith("validation/") for name in logs):  # those have a file of their own
+            return
+        state.log_history[-1:] = map(_for_json, state.log_history[-1:])  # it is saved in each checkpoint
+        if not distributed.is_main():
             return
         with self.metrics.open("a", encoding="utf-8") as lines:
-            lines.write(json.dumps({**logs, "stage": self.stage.name, "step": state.global_step}) + "\n")
+            lines.write(json.dumps({**_for_json(logs), "stage": self.stage.name, "step": state.global_step}) + "\n")
         if "loss" in logs:
             log.info("%s %d: %s", self.stage.name, state.global_step, _summary(logs))
         if logs.get("frac_reward_zero_std", 0) < 1:
@@ -188,16 +197,26 @@ class _Recorder(TrainerCallback):
             self.last_signal = state.global_step
 
 
+def _for_json(logs: dict[str, Any]) -> dict[str, Any]:
+    """Replace NaN and infinity, which JSON doesn't have, with None."""
+    return {
+        name: None if isinstance(value, float) and not math.isfinite(value) else value for name, value in logs.items()
+    }
+
+
 def _summary(logs: dict[str, Any]) -> str:
-    if "reward" not in logs:
+    if "frac_reward_zero_std" not in logs:
         parts = f" (bound {logs['bound']:.3f}, anchor {logs['anchor_loss']:.3f})" if logs.get("anchor_loss") else ""
         return f"loss {logs['loss']:.3f}{parts}"
 
-    def group(prefix: str, unit: str = "") -> str:
-        items = ((key.removeprefix(prefix), value) for key, value in logs.items() if key.startswith(prefix))
-        return ", ".join(f"{name} {value:.2f}{unit}" for name, value in items if value is not None)
+    known = {name: value for name, value in _for_json(logs).items() if value is not None}
 
-    reward, *rest = (f"{label} {logs.get(key) or 0:.2f}" for key, label in _SHOWN.items() if key in logs)
+    def group(prefix: str, unit: str = "") -> str:
+        items = ((key.removeprefix(prefix), value) for key, value in known.items() if key.startswith(prefix))
+        return ", ".join(f"{name} {value:.2f}{unit}" for name, value in items)
+
+    reward = f"reward {known['reward']:.2f}" if "reward" in known else "no reward"
+    rest = [f"{label} {known[key]:.2f}" for key, label in _SHOWN.items() if key in known]
     if "kl" in logs and "clipped" in logs:
         success = [f"success {logs['success_rate']:.2f}"] if "success_rate" in logs else []
         return f"{reward} | {', '.join([*success, *rest])}, kl {logs['kl']:.3g}"

@@ -6,7 +6,6 @@ from copy import copy
 from functools import partial
 from itertools import count, takewhile
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from transformers import TrainerCallback
@@ -15,11 +14,12 @@ from anchordlm.core.task import Task
 from anchordlm.policy.policy import Policy
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.rollouts.menus import proposer_for
+from anchordlm.rollouts.ranking import if_judged, on_shared_tasks, ranking, scored
 from anchordlm.training.halting import Halt
 from anchordlm.training.settings import Grpo
 from anchordlm.training.stages import StageRun
 from anchordlm.utils import distributed
-from anchordlm.utils.digests import digest, of_code
+from anchordlm.utils.digests import digest, of_code, of_file
 from anchordlm.utils.errors import RewardError
 from anchordlm.utils.logging import log
 from anchordlm.utils.seeds import derive_seed
@@ -29,37 +29,52 @@ Point = dict[str, Any]  # a line of validation.jsonl
 _SHOWN = 3  # proposals
 
 
-def score(point: Point) -> float:
-    """Success or, where the tasks have no verdict, the reward."""
-    return point["reward"] if point["success_rate"] is None else point["success_rate"]
-
-
 def best_point(points: Sequence[Point]) -> Point:
-    """The reward breaks a tie, and after that the later step wins."""
-    return max(points, key=lambda point: (score(point), point["reward"], point["step"]))
+    """Return the point with the most success. The reward breaks a tie, and after that the later step wins."""
+    return max(points, key=ranking("success_rate", "reward", "step"))
 
 
 def conclusion(points: Sequence[Point]) -> str:
+    """Compare the start with the policy that is kept, on the tasks that both have a value for."""
     start, best = points[0], best_point(points)
-    kept = f"The policy is that of step {best['step']}."
-    if score(best) > score(start):
-        return f"On validation tasks GRPO went from {_in_words(start)} to {_in_words(best)}. {kept}"
-    return f"On validation tasks GRPO added nothing to its start, with {_in_words(start)}. {kept}"
+    name, kept = _headline(best), f"The policy is that of step {best['step']}."
+    before, after = on_shared_tasks(start, best, name)
+    if before is None or after is None:
+        return f"No validation task has a value both at the start and at the end, so GRPO wasn't measured. {kept}"
+    where = "On validation tasks"
+    if "by_task" in start and "by_task" in best:
+        shared = [None not in pair for pair in zip(start["by_task"][name], best["by_task"][name], strict=True)]
+        if not all(shared):
+            where = f"On the {sum(shared)} of {len(shared)} validation tasks that have a value at both steps,"
+    if after > before:
+        return f"{where} GRPO went from {_in_words(name, before)} to {_in_words(name, after)}. {kept}"
+    return f"{where} GRPO added nothing to its start, with {_in_words(name, before)}. {kept}"
 
 
 def summary(run: Path) -> dict[str, Any]:
-    """For results.json: a run's points, and what they show. With `alongside`, each round has its own."""
+    """Return a run's points and what they show, for results.json. With `alongside`, each round has its own."""
     if points := distributed.saved_lines(run / VALIDATION):
-        return {"points": points, "conclusion": conclusion(points)}
+        return {"points": list(map(_without_tasks, points)), "conclusion": conclusion(points)}
     rounds = list(takewhile(bool, (distributed.saved_lines(run / "rounds" / str(n) / VALIDATION) for n in count(1))))
     return {
-        "points": [point | {"round": number} for number, points in enumerate(rounds, 1) for point in points],
+        "points": [_without_tasks(point) | {"round": n} for n, points in enumerate(rounds, 1) for point in points],
         "conclusion": " ".join(f"Round {number}: {conclusion(points)}" for number, points in enumerate(rounds, 1)),
     }
 
 
-def _in_words(point: Point) -> str:
-    return f"a reward of {score(point):.3f}" if point["success_rate"] is None else f"{score(point):.1%} success"
+def _without_tasks(point: Point) -> Point:
+    return {name: value for name, value in point.items() if name != "by_task"}
+
+
+def _headline(point: Point) -> str:
+    """Return the name of success or, where the tasks have no verdict, of the reward."""
+    return "reward" if point["success_rate"] is None else "success_rate"
+
+
+def _in_words(name: str, value: float | None) -> str:
+    if value is None:
+        return "no value"
+    return f"a reward of {value:.3f}" if name == "reward" else f"{value:.1%} success"
 
 
 class Validation(TrainerCallback):
@@ -77,7 +92,12 @@ class Validation(TrainerCallback):
         self.points: list[Point] = distributed.saved_lines(stage.folder / VALIDATION)
         assert engine.grader is not None
         self.rewards = digest(of_code(reward.source) for reward in engine.grader.rewards)
-        if any(point.get("rewards_digest", self.rewards) != self.rewards for point in self.points):
+        same = (
+            None,
+            self.rewards,
+            digest(of_file(reward.source) for reward in engine.grader.rewards),
+        )  # by any release
+        if any(point.get("rewards_digest") not in same for point in self.points):
             self.points = [self._measure(0)]  # `policy` is still the start, until the trainer loads its checkpoint
             distributed.on_main(partial(self._save, self.points[0]))
         if stage.settings.validate_every and not tasks:
@@ -125,12 +145,15 @@ class Validation(TrainerCallback):
             self.points.append(point := self._measure(step))
             distributed.on_main(partial(self._save, point))
             self.trainer.model.train()  # TRL tells training from evaluation by this mode
-        log.info("validation %d: %s", step, _in_words(point))
+        headline, scored_tasks = _headline(point), point.get("tasks", len(self.tasks))
+        where = f" on {scored_tasks} of {len(self.tasks)} tasks" if scored_tasks < len(self.tasks) else ""
+        log.info("validation %d: %s%s", step, _in_words(headline, point[headline]), where)
         for name, text in point["proposals"].items():
             log.info("  %.60r -> %.100r", name, text)
         logs = {f"validation/{key}": point[key] for key in ("success_rate", "reward") if point[key] is not None}
         # For trackers. Not through `Trainer.log`, which would flush the step's own metrics.
-        self.trainer.callback_handler.on_log(self.trainer.args, state, copy(control), logs)
+        if logs:
+            self.trainer.callback_handler.on_log(self.trainer.args, state, copy(control), logs)
 
     def _measure(self, step: int) -> Point:
         def run(tasks: Sequence[Task]) -> list[Any]:
@@ -139,11 +162,12 @@ class Validation(TrainerCallback):
             return list(zip(batch.proposals, batch.grades, strict=True))
 
         proposals, grades = zip(*distributed.share_out(run, self.tasks), strict=True)
-        successes = [grade.success for grade in grades if grade.success is not None]
+        successes = [if_judged(grade.status, grade.success) for grade in grades]
+        scores = scored(success_rate=successes, reward=[grade.reward for grade in grades])
         return {
             "step": step,
-            "success_rate": fmean(successes) if successes else None,
-            "reward": fmean([grade.reward for grade in grades if grade.reward is not None] or [0]),
+            **scores,
+            "tasks": sum(value is not None for value in scores["by_task"][_headline(scores)]),
             "rewards_digest": self.rewards,
             "proposals": {
                 task.task_id: shown.text for task, shown in zip(self.tasks[:_SHOWN], proposals, strict=False)
@@ -158,7 +182,8 @@ class Validation(TrainerCallback):
             self.policy.save(best)
         write_lines(self.stage.folder / VALIDATION, self.points)
         for older in set(best.parent.iterdir()) - {best}:
-            shutil.rmtree(older)
+            if older.name.isdecimal():
+                shutil.rmtree(older)
 
     def _folder(self, point: Point) -> Path:
         return self.stage.folder / "checkpoints" / "best" / str(point["step"])

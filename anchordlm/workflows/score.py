@@ -190,3 +190,12 @@ def mean_pass_at_k(scores: Sequence[Score], ks: Sequence[int]) -> dict[int, floa
             outcomes[score.sample.task.task_id].append(score.passed)
     counts = [(len(samples), sum(samples)) for samples in outcomes.values()]
     return {k: fmean(rates) for k, rates in pass_at_k(counts, ks).items()}
+
+
+def mean_success(scores: Sequence[Score]) -> float | None:
+    """Return the share of samples that pass and meet their constraints, averaged as pass@1 is."""
+    by_task = defaultdict(list)
+    for score in scores:
+        if score.verdict.status.is_judged:
+            by_task[score.sample.task.task_id].append(score.passed and score.constraints_met)
+    return fmean(map(fmean, by_task.values())) if by_task else None

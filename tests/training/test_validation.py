@@ -3,6 +3,7 @@ import shutil
 from anchordlm import Decoding, Task, load_backbone, load_policy, load_recipe, train
 from anchordlm.rewards.grader import Grader
 from anchordlm.rollouts.engine import RolloutEngine
+from anchordlm.rollouts.ranking import scored
 from anchordlm.training.own_answers import own_answers
 from anchordlm.training.settings import WarmStart
 from anchordlm.training.validation import Validation, best_point, summary
@@ -14,6 +15,15 @@ def test_success_decides_then_the_reward_then_the_later_step():
     points = [dict(zip(("step", "success_rate", "reward"), row, strict=True)) for row in rows]
     assert best_point(points)["step"] == 2
     assert best_point([point | {"success_rate": None} for point in points])["step"] == 0
+
+
+def test_checkpoints_are_compared_on_the_tasks_that_both_have_a_value_for(tmp_path):
+    rewards = [[-9, -3, -2], [None, -4, -3], [None, None, None], [-8, None, -1]]
+    points = [{"step": step, **scored(success_rate=[None] * 3, reward=own)} for step, own in enumerate(rewards)]
+    assert [best_point(points[:count])["step"] for count in (2, 3, 4)] == [0, 0, 3]
+    write_lines(tmp_path / "validation.jsonl", points)
+    conclusion = summary(tmp_path)["conclusion"]
+    assert "the 2 of 3 validation tasks" in conclusion and "from a reward of -5.500 to a reward of -4.500" in conclusion
 
 
 def test_a_policy_that_got_worse_is_not_handed_over(debug_recipe, finished_run, tmp_path, monkeypatch, jsonl):
