@@ -45,11 +45,12 @@ def show_comparison(results: dict[str, Any], folder: Path) -> None:
 def check_comparison(recipe: Comparison) -> bool:
     """A model that the hub doesn't give now may be there where the comparison runs, so that is no fault."""
     console, (plan, audits) = Console(highlight=False, soft_wrap=True), check(recipe)
-    console.print("The recipe is valid.")
+    if not any(audit.is_flat for audit in audits):
+        console.print("The recipe is valid.")
     for env, audit in zip(plan.envs, audits, strict=True):
         console.print(plain(f"{env.title}: {len(env.tasks)} tasks", "bold"))
         show_audit(audit)
-    faults = [audit for audit in audits if audit.failing or audit.too_easy]
+    faults = [audit for audit in audits if audit.has_faults]
     for spec in plan.models:
         if spec.cells:
             console.print(plain(f"{spec.entry.title}: {len(spec.cells)} rows."))

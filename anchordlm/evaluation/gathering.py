@@ -13,16 +13,14 @@ from anchordlm.evaluation import swebench
 from anchordlm.evaluation.cells import GRADED_BY
 from anchordlm.evaluation.evaluator import Evaluator
 from anchordlm.evaluation.probes import flow
-from anchordlm.evaluation.results import (
-    ResultRow,
-    with_problems,
-)
+from anchordlm.evaluation.results import ResultRow, with_problems
 from anchordlm.evaluation.specs import Cell, EnvSpec, ModelSpec
 from anchordlm.evaluation.table import NAMES, ResultTable
 from anchordlm.rollouts.cache import Record
 from anchordlm.utils import distributed
+from anchordlm.utils.errors import InputError
 from anchordlm.utils.seeds import derive_seed
-from anchordlm.utils.storage import atomic, read_lines, write_lines
+from anchordlm.utils.storage import atomic, read_lines, read_versioned, write_lines
 
 _KINDS = {"transformers": "autoregressive", "vllm": "autoregressive"}
 
@@ -31,10 +29,7 @@ def gather(evaluator: Evaluator, folder: Path, export_samples: bool = True) -> d
     """Write rollouts.jsonl and the files for other graders, and return what results.json is to hold."""
     table = ResultTable()
     unjudged: list[ResultRow] = []
-    # EvalPlus keeps its own results beside the samples, so only our own names are removed.
-    for pattern in (f"samples/*-{'[0-9a-f]' * 6}.jsonl", f"predictions/*-{'[0-9a-f]' * 12}.jsonl"):
-        for stale in folder.glob(pattern):
-            stale.unlink()
+    _remove_exports(folder)
     cells = [(spec, cell) for spec in evaluator.models for cell in spec.cells]
     with atomic(folder / "rollouts.jsonl") as partial, partial.open("w", encoding="utf-8") as lines:
         for spec, cell in cells:
@@ -67,6 +62,19 @@ def gather(evaluator: Evaluator, folder: Path, export_samples: bool = True) -> d
             {"backbone": spec.entry.title, "error": str(error)} for spec in evaluator.models for error in spec.errors
         ],
     }
+
+
+def _remove_exports(folder: Path) -> None:
+    """Remove the files that the folder's present results list. EvalPlus and the user may keep others beside them."""
+    try:
+        results = read_versioned(folder / "results.json", "results")
+    except (FileNotFoundError, InputError):
+        return
+    rows = [*results.get("rows", ()), *results.get("unjudged", ())]
+    listed = {name for row in rows for name in (row.get("samples"), *row.get("predictions", ()))}
+    for path in (*folder.glob("samples/*.jsonl"), *folder.glob("predictions/*.jsonl")):
+        if path.relative_to(folder).as_posix() in listed:
+            path.unlink()
 
 
 def _runs_code(env: EnvSpec) -> bool:

@@ -50,14 +50,15 @@ def grade_fields(grade: Grade, no_reply: str | None = None) -> Record:
 
 def too_long_record(task: Task, grader: Grader, seed: int) -> Record:
     """It counts towards the scores, and towards no cost."""
-    (grade,) = grader.grade([task], [[]], [""])
+    (grade,) = grader.grade([task], [[]], [""], [[]])
     costs = dict.fromkeys(("length", "kept", "forward_passes", "flops", "seconds", "peak_memory"))
-    return graded_record(task, task.shown, seed, "", grade) | costs | grade_fields(grade, TOO_LONG)
+    return graded_record(task, task.shown, seed, "", grade) | costs | {"token_ids": []} | grade_fields(grade, TOO_LONG)
 
 
 def grade_saved(grader: Grader, tasks: Sequence[Task], records: Sequence[Record]) -> list[Grade]:
     anchors = [[Anchor(**anchor) for anchor in record["anchors"]] for record in records]
-    return grader.grade(tasks, anchors, [record["text"] for record in records])
+    texts, token_ids = [record["text"] for record in records], [record.get("token_ids") for record in records]
+    return grader.grade(tasks, anchors, texts, token_ids)
 
 
 def regraded(grader: Grader, tasks: Sequence[Task], records: Sequence[Record]) -> list[Record]:
@@ -73,12 +74,14 @@ def baseline_records(
     outputs = baseline.write(prompts, decoding, [noise_seed(seed, task) for task in tasks])
     spent = {"seconds": meter.lap() / len(tasks), "peak_memory": meter.peak()}
     spent = {key: value if key in baseline.measured else None for key, value in spent.items()}
-    grades = grader.grade(tasks, [[]] * len(tasks), [output.text for output in outputs])
+    texts, token_ids = [output.text for output in outputs], [output.token_ids for output in outputs]
+    grades = grader.grade(tasks, [[]] * len(tasks), texts, token_ids)
     return [
         graded_record(task, prompt, seed, output.text, grade)
         | {
             "length": output.tokens,
             "kept": output.tokens,
+            "token_ids": output.token_ids,
             "forward_passes": output.flops and output.tokens,
             "flops": output.flops,
         }

@@ -50,7 +50,8 @@ class ArmRunner:
     def policy(self, before_grpo: bool = False) -> Policy:
         assert self.cell.policy is not None
         folder = self.cell.policy.warm_start if before_grpo else self.cell.policy.folder
-        return distributed.on_each(partial(load_policy, folder, self.engine.backbone.device))
+        backbone = self.engine.backbone
+        return distributed.on_each(partial(load_policy, folder, backbone.device, backbone=backbone))
 
     def policy_proposer(self, tasks: Sequence[Task], before_grpo: bool = False) -> Proposer:
         return proposer_for(self.engine, self.policy(before_grpo), tasks)
@@ -109,6 +110,7 @@ class ArmRunner:
             "length": len(pieces),
             "kept": kept,
             "tokens": pieces,
+            "token_ids": rollout.token_ids[:kept],
             "set_at": rollout.set_at,
             "score": rollout.score,
             "ar_ness": ar_ness(rollout.set_at[:kept]),
@@ -123,13 +125,14 @@ class ArmRunner:
 
     def grade_guesses(self, tasks: Sequence[Task], steered: Mapping[str, Record]) -> list[Record]:
         guesses = [Completion(*steered[task.task_id]["guess"]) for task in tasks]
-        grades = self.grader.grade(tasks, [[]] * len(tasks), [guess.text for guess in guesses])
+        written = [self.engine.backbone.codec.encode(guess.text) for guess in guesses]
+        grades = self.grader.grade(tasks, [[]] * len(tasks), [guess.text for guess in guesses], written)
         return [
             graded_record(task, self.engine.backbone.codec.prompt(task), self.seed, guess.text, grade)
             | {"length": guess.tokens, "kept": guess.tokens, "forward_passes": 0, "flops": guess.flops}
             | {key: steered[task.task_id][key] for key in ("revision", "device", "dtype")}
-            | {"seconds": None, "peak_memory": None}
-            for task, guess, grade in zip(tasks, guesses, grades, strict=True)
+            | {"seconds": None, "peak_memory": None, "token_ids": token_ids}
+            for task, guess, token_ids, grade in zip(tasks, guesses, written, grades, strict=True)
         ]
 
     @property
