@@ -15,7 +15,7 @@ _LITERAL = re.compile(
         (?!(?:(?!(?P=quotes))[^`])*+```\s(?s:(?!(?P=quotes)).)*?```\w)  # unless its block ends before it does
         (?>(?s:.*?)(?P=quotes))(?!\w)
     | (?<![\w\\])[rbfRBF]{0,2}(?:"(?:\\.|[^"\\\n])*+"|'(?:\\.|[^'\\\n])*+')(?![\w(])  # a short string
-    | (?:(?<!\S)\#\ |(?:^|(?<=[;{}]))[ >\t]*+//)[^\n<`#]{0,200}(?<=[\s(/])(?:<[\w/|]|`|\[[A-Z/]).*  # markup in a comment
+    | (?:(?<!\S)\#\ |(?:^|(?<=[;{}]))[ >\t]*+//)[^\n<`#]{0,200}(?<=[\s(/])(?:<[\w/|]|`|\[[A-Z/]).*  # markup in comments
     | ^[ >\t]*+/\*(?s:.*?)(?:\*/|\Z)  # a long comment
     | ^@@.*\n(?:[-+ \\].*\n|\r?\n)*+  # the lines of a diff
     | (?<!`)(?P<ticks>``?)(?P<inline>(?:def|class|import)\ [^`]++|[^`\n]++)(?P=ticks)(?!`)  # inline code""",

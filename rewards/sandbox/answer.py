@@ -15,14 +15,11 @@ from .jobs import SOLUTION, Module
 from .modules import Importer
 from .remote import FORWARDED
 from .rpc import Connection
-from .snapshots import Snapshot
-from .values import update
 from .wire import Channel, loads
 
 OUT_OF_MEMORY = 12  # a script's exit code
 SEED = 1  # the handle of `random.seed`; 0 looks up a name
 MODULE = 2  # the handle by which tests reach into a module
-UPDATE = 3  # the handle by which they change a dict that they took from one
 
 
 def serve(channel: Channel) -> int:
@@ -53,30 +50,24 @@ def serve(channel: Channel) -> int:
         function, inputs = compile(details[0], "<function>", "eval"), details[1]
         for arguments in inputs:
             link.reply(lambda data: eval(function, names)(*pickle.loads(data)), arguments)
-    shared: dict[int, Any] = {}
     link.exported[0] = partial(_look_up, names, {})
-    link.exported[MODULE] = partial(_reach, {} if modules else {SOLUTION: name}, shared)
-    link.exported[UPDATE] = lambda address, *changes: update(shared[address], *changes)
+    link.exported[MODULE] = partial(_reach, {} if modules else {SOLUTION: name})
     link.exported[SEED] = lambda *given: import_module("random").seed(*given)
     link.wait()
     return 0
 
 
-def _reach(aliases: dict[str, str], shared: dict[int, Any], action: str, name: str, *given: Any) -> Any:
+def _reach(aliases: dict[str, str], action: str, name: str, *given: Any) -> Any:
     module = import_module(aliases.get(name, name))
-    if action == "share":
-        if type(value := getattr(module, *given)) is dict:
-            shared[id(value)] = value
-        return value, id(value)
     return FORWARDED[action](module, *given) if given else None
 
 
-def _look_up(names: dict[str, Any], sent: dict[str, Snapshot], name: str) -> tuple[Any, ...]:
-    """A tuple of the value, or an empty one for a variable that is as it was when it was last sent."""
+def _look_up(names: dict[str, Any], sent: dict[str, Any], name: str) -> tuple[Any, ...]:
+    """Return a tuple of the value, or an empty one if the name still means the object that was last sent."""
     value = eval(name, names)
-    if name in sent and sent[name].value is value and sent[name].holds():
+    if name in sent and sent[name] is value:
         return ()
-    sent[name] = Snapshot(value)
+    sent[name] = value
     return (value,)
 
 

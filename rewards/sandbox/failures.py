@@ -11,7 +11,7 @@ SHOWN = 300  # characters of an error
 
 class _Brief(reprlib.Repr):
     def repr_Remote(self, value: Any, level: int) -> str:
-        return "<an object>"
+        return f"<a {value._base.__name__}>" if value._base else "<an object>"
 
 
 def brief(value: Any) -> str:

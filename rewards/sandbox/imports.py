@@ -18,7 +18,6 @@ from .jobs import SOLUTION, STAR_IMPORT, Module, Statements
 from .modules import Importer, public_names
 from .namespace import Fallback
 from .rpc import Connection
-from .shared import SharedDicts
 
 # Names by which pytest or Python would take orders from an answer, so no star import brings them.
 _STEERING = re.compile(r"pytest.+|collect_ignore.*|(?i:setup|teardown)_?(?i:module|function)|__(?!version__)\w+__")
@@ -115,14 +114,12 @@ class _StarImports:
 class _StandIns(Importer):
     def __init__(self, modules: Iterable[Module], link: Connection) -> None:
         super().__init__(modules)
-        self._link, self._shared = link, SharedDicts(link)
+        self._link = link
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:
         return _StandIn(spec.name, partial(self._ask, spec.name))
 
     def _ask(self, module: str, action: str, *given: Any) -> Any:
-        if action == "getattr":
-            return self._shared.get(module, *given)
         return self._link.call(MODULE, (action, module, *given), {})
 
     def exec_module(self, module: Any) -> None:

@@ -65,7 +65,7 @@ class Fallback(dict[str, Any]):
         for name in shadowed:
             self.pop(name, None)
         self._link, self.text, self._shadowed = link, text, shadowed
-        self._data: dict[str, tuple[bytes, Any]] = {}
+        self._data: dict[str, Any] = {}
 
     def __missing__(self, name: str) -> Any:
         if name not in self._shadowed and (module := self.standard_module(name)):
@@ -75,10 +75,8 @@ class Fallback(dict[str, Any]):
         for value in news:
             if type(value) is Remote:
                 return self.setdefault(name, value)
-            # A variable. The tests keep their copy, and what they did to it, until the answer changes its own.
-            if (state := self._link.pack(value)) != self._data.get(name, (None,))[0]:
-                self._data[name] = state, value
-        return self._data[name][1]
+            self._data[name] = value  # a variable, which the answer may bind again
+        return self._data[name]
 
     def standard_module(self, name: str) -> Any:
         """Where the tests use a module that they left to the answer to import."""

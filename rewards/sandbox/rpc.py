@@ -1,4 +1,4 @@
-"""Calls between the judge and an answer. Data crosses as a copy, and any other object as a `Remote`.
+"""Calls between the judge and an answer. Data crosses as a copy that is kept in step, any other object as a `Remote`.
 
 Both ends run this code, since a test may hand the answer a function. The judge believes nothing that it is sent.
 """
@@ -10,7 +10,8 @@ import re
 import sys
 import types
 from _thread import RLock
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext, redirect_stderr, redirect_stdout, suppress
 from copy import deepcopy
 from typing import Any
@@ -18,11 +19,12 @@ from typing import Any
 from . import values
 from .modules import ROOT
 from .remote import BINARY, FORWARDED, Remote
-from .snapshots import Sent, Slots, Snapshot
+from .sharing import SharedData, Update, is_large
 from .wire import Channel, NotPlain, dumps, loads
 
 _MAX_MESSAGE = 2**30
 _MAX_CAUSES = 20
+_KEPT_ARGUMENTS = 4
 _BASES = {kind.__name__: kind for kind in (*values.CONTENTS, types.GeneratorType, re.Match)}
 _TYPES = {kind.__name__: kind for kind in (*values.CONTENTS, *values.SCALARS)}
 _INNARDS = (types.FrameType, types.TracebackType, types.CodeType, types.ModuleType)
@@ -43,28 +45,25 @@ class Connection:
         self.before_request: Callable[[], None] | None = None
         self._imported: dict[int, Any] = {}
         self._functions: set[int] = set()  # the handles among those that stand for plain functions
-        self._sent, self._kept = Sent(), dict[int, Snapshot]()
+        self._shared = SharedData(is_judge)
+        self._kept = deque[Any](maxlen=_KEPT_ARGUMENTS)  # the latest large arguments, which may come again
+        # Rebuilding a set or a dict may ask for a hash. Until the message is read, neither side touches what is shared.
+        self._is_reading = self._other_is_reading = False
         self._turn: Any = RLock()  # one thread at a time speaks, and waits for its reply
 
     def ask(self, request: str, handle: int, *details: Any) -> Any:
         with self._turn:
-            if self.before_request:
+            if self.before_request and not self._is_reading:
                 self.before_request()
             self.asked += 1
-            self.send((request, handle, details))
+            self.send((request, handle, details), details[0] if request == "call" else ())
             return self.wait()
 
     def call(self, handle: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """As if the function were here: arguments change with it, and a test that captures printing gets it."""
+        """Call as if the function were here: a test that captures printing gets it."""
         given = (*args, *kwargs.values())
-        with self._turn:
-            kept, self._sent = self._sent, Sent()  # it holds again only if the call comes back with nothing changed
-            sent, slots = kept.abridge(given) if self.is_judge else (given, {})
-            captured = (sys.stdout is not sys.__stdout__, sys.stderr is not sys.__stderr__)
-            reply = self.ask("call", handle, sent, list(kwargs), slots, *captured)
-            result, same_as, error, changed, printed, complaint = reply
-            self._sent = kept if changed is None and self._sent.is_empty else Sent()
-        values.overwrite(given, changed)
+        captured = (sys.stdout is not sys.__stdout__, sys.stderr is not sys.__stderr__)
+        result, same_as, error, printed, complaint = self.ask("call", handle, given, tuple(kwargs), *captured)
         if printed:
             sys.stdout.write(printed)
         if complaint:
@@ -79,8 +78,11 @@ class Connection:
         held = self.ask("contents", remote._handle) if remote._base in values.CONTENTS else remote
         return held if type(held) is remote._base else remote
 
-    def send(self, message: Any) -> None:
-        data = self.pack(message)
+    def send(self, message: Any, arguments: Sequence[Any] = (), shares: bool = True) -> None:
+        if shares and not (self.copies_only or self._is_reading or self._other_is_reading):
+            data = self._pack_shared(message, arguments)
+        else:
+            data = dumps((self._pack((message, None)), (), self._is_reading))
         try:
             self.channel.send(data)
         except OSError:
@@ -98,7 +100,7 @@ class Connection:
         """The reply to our request. Requests that come before it are served."""
         with self._turn:
             while True:
-                request, handle, details = self.unpack(self.receive())
+                request, handle, details = self._unpack(self.receive())
                 if request == "return":
                     return details
                 if request == "raise":
@@ -120,7 +122,7 @@ class Connection:
             raise
         except BaseException as error:
             error.__traceback__ = error.__context__ = None  # frees what a program that ran out of memory holds
-            self.send(("raise", 0, error))
+            self.send(("raise", 0, error), shares=not isinstance(error, MemoryError))
 
     def _serve(self, request: str, handle: int, *details: Any) -> Any:
         target = self.exported[handle]
@@ -163,15 +165,11 @@ class Connection:
         return (lambda *args, **kwargs: value(*args, **kwargs)) if is_function else value
 
     def _call(
-        self, function: Any, given: Any, keywords: list[str], slots: Slots, keep_out: bool, keep_err: bool
+        self, function: Any, given: tuple[Any, ...], keywords: tuple[str, ...], keep_out: bool, keep_err: bool
     ) -> tuple[Any, ...]:
-        kept = {}
-        for position, (slot, is_new) in () if self.is_judge else slots.items():
-            kept[position] = self._kept[slot] = Snapshot(given[position]) if is_new else self._kept[slot]
-            given[position] = kept[position].value
-        mutable = [index for index, value in enumerate(given) if type(value) not in values.SCALARS]
-        others = [given[index] for index in mutable if index not in kept]
-        before, first_keyword = others and self.pack(others), len(given) - len(keywords)
+        if not self.is_judge:
+            self._kept.extend(filter(is_large, given))
+        first_keyword = len(given) - len(keywords)
         result = error = None
         with (
             redirect_stdout(io.StringIO()) if keep_out else nullcontext() as out,
@@ -182,33 +180,41 @@ class Connection:
             except (Exception, SystemExit) as raised:
                 error = raised.with_traceback(None)
                 error.__context__ = None  # frees what a program that ran out of memory holds
-        same_as = next((index for index in mutable if given[index] is result), None)
-        is_same = all(snapshot.holds() for snapshot in kept.values()) and before == (others and self.pack(others))
-        changed = None if is_same else tuple(given)
-        return (
-            result if same_as is None else None,
-            same_as,
-            error,
-            changed,
-            out and out.getvalue(),
-            err and err.getvalue(),
-        )
+        if isinstance(error, MemoryError):
+            raise error
+        same = (index for index, value in enumerate(given) if value is result and type(value) not in values.SCALARS)
+        same_as = next(same, None)
+        return result if same_as is None else None, same_as, error, out and out.getvalue(), err and err.getvalue()
 
-    def pack(self, value: Any) -> bytes:
-        try:
-            return dumps((True, value))
-        except (NotPlain, RecursionError):
-            return dumps((False, self._encode(value)))
+    def _pack_shared(self, message: Any, arguments: Sequence[Any]) -> bytes:
+        update, names_shared, has_frozenset = self._shared.update_for(message, arguments)
+        data = self._pack((message, tuple(update)), self._shared.keys if names_shared else None, not has_frozenset)
+        return dumps((data, self._shared.sent(update), False))
 
-    def unpack(self, data: bytes) -> Any:
+    def _pack(self, value: Any, keys: dict[int, int] | None = None, may_be_plain: bool = True) -> bytes:
+        """`keys` has, by their ids, the shared objects that go by their keys."""
+        if may_be_plain:
+            with suppress(NotPlain, RecursionError):
+                return dumps((True, value), keys)
+        return dumps((False, self._encode(value)))
+
+    def _unpack(self, data: bytes) -> Any:
+        was_reading, self._is_reading = self._is_reading, True
         try:
-            is_plain, value = loads(data)
-            return value if is_plain else self._decode(value)
+            data, unused, other_is_reading = loads(data)
+            is_plain, value = loads(data, self._shared.objects)
+            message, update = value if is_plain else self._decode(value)
+            if update:
+                self._shared.received(Update(*update), unused)
+            self._other_is_reading = other_is_reading
+            return message
         except MemoryError:
             raise
         except Exception:
             self.lost = True
             raise Lost from None
+        finally:
+            self._is_reading = was_reading
 
     def _encode(self, whole: Any) -> list[Any]:
         """Flat, so that depth doesn't matter: each copy follows its parts. A part that recurs is named by its place."""
@@ -219,11 +225,13 @@ class Connection:
             value, node = pending.pop()
             if node:
                 places[id(value)] = value, len(nodes)
+            elif id(value) in self._shared.keys:
+                node = ("shared", self._shared.keys[id(value)])
             elif type(value := values.unwrap_scalar(value)) in values.SCALARS:
                 node = value
             elif id(value) in places:
                 node = self._encode_object(value) if (place := places[id(value)][1]) is None else ("again", place)
-            elif copy := values.take_apart(value, self.copies_only):
+            elif copy := values.take_apart(value, self._shared.keys, self.copies_only):
                 places[id(value)] = value, None
                 pending += [(value, ("copy", copy[0], len(copy[1]))), *((part, None) for part in reversed(copy[1]))]
                 continue
@@ -268,6 +276,8 @@ class Connection:
                     del stack[len(stack) - count :]
                 case ("again", int(place)):
                     value = made[place]
+                case ("shared", int(key)):
+                    value = self._shared.objects[key]
                 case _:
                     value = node if type(node) in values.SCALARS else self._decode_object(node)
             made.append(value)

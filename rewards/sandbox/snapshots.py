@@ -1,79 +1,99 @@
-"""Large data crosses once. After that each side only checks, by comparing addresses, that its copy is unchanged."""
+"""Notice which containers have changed, and give their copies in the other process the same contents."""
 
 import ctypes
-from itertools import chain
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from itertools import accumulate, chain
+from operator import is_
 from typing import Any
 
-from .values import SCALARS
+from . import sets
 
-_LARGE, _SLOTS = 64, 8  # items in an argument that is worth keeping; arguments that are kept
-_MUTABLE, _FROZEN = {list, dict, set}, {tuple, frozenset}
+MAPPINGS = {dict, Counter, OrderedDict, defaultdict}
+CONTAINERS = {list, set, deque, *MAPPINGS}
+_LARGE = 256  # containers and items in a snapshot
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 _ITEMS_AT = list.__basicsize__ - 2 * _WORD  # CPython's PyListObject ends with ob_item and allocated
 _COMPARE = ctypes.PyDLL(None).memcmp
 _COMPARE.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
-Slots = dict[int, tuple[int, bool]]  # by an argument's position: its slot, and whether it comes with this call
 
 
 class Snapshot:
-    """The very objects that plain data holds. Equality wouldn't do, since it takes 1.0 for 1."""
+    """The very objects that some containers hold. Equality wouldn't do, since it takes 1.0 for 1."""
 
-    def __init__(self, value: Any) -> None:
-        self.value, self._containers = value, _mutable_parts(value)
-        self._dicts = [part for part in self._containers or () if type(part) is dict]
-        self._sizes, self._items = list(map(len, self._containers or ())), self._contents().copy()
+    def __init__(self, objects: Mapping[int, Any], keys: list[int]) -> None:
+        """The containers are those of `objects` with these keys. It keeps no reference of its own to them."""
+        self._objects, self.keys = objects, keys
+        parts = self._parts()
+        self._sizes, self._items = list(map(len, parts)), list(chain.from_iterable(parts))
+        self._bytes = {key: _bytes_of(objects[key]) for key in keys if is_buffer(objects[key])}
+        self.is_large = len(keys) + len(self._items) + sum(map(len, self._bytes.values())) >= _LARGE
 
-    def holds(self) -> bool:
-        """Never, for data that isn't plain."""
-        if self._containers is None or list(map(len, self._containers)) != self._sizes:
-            return False
-        items = self._contents()
+    def changed_keys(self) -> list[int]:
+        changed = [key for key, data in self._bytes.items() if _bytes_of(self._objects[key]) != data]
+        parts = self._parts()
+        if list(map(len, parts)) == self._sizes and self._has_items_of(parts):
+            return changed
+        for key, part, size, end in zip(self.keys, parts, self._sizes, accumulate(self._sizes), strict=True):
+            if len(part) != size or not all(map(is_, part, self._items[end - size : end])):
+                changed.append(key)
+        return changed
+
+    def _parts(self) -> list[Collection[Any]]:
+        containers = map(self._objects.__getitem__, self.keys)
+        return [container if type(container) is list else items_of(container) for container in containers]
+
+    def _has_items_of(self, parts: list[Collection[Any]]) -> bool:
+        if len(self._items) < _LARGE:
+            return all(map(is_, chain.from_iterable(parts), self._items))
+        items = parts[0] if len(parts) == 1 and type(parts[0]) is list else list(chain.from_iterable(parts))
         arrays = (ctypes.c_void_p.from_address(id(each) + _ITEMS_AT) for each in (items, self._items))
-        return not items or not _COMPARE(*arrays, len(items) * _WORD)
-
-    def _contents(self) -> list[Any]:
-        containers = self._containers or []
-        if len(containers) == 1 and type(containers[0]) is list:
-            return containers[0]
-        return list(chain.from_iterable(chain(containers, map(dict.values, self._dicts))))
+        return len(items) == len(self._items) and not _COMPARE(*arrays, len(items) * _WORD)
 
 
-def _mutable_parts(value: Any) -> list[Any] | None:
-    parts, seen, level = [], set[int](), [value]
-    while not (kinds := set(map(type, level))) <= SCALARS:
-        if not kinds <= SCALARS | _MUTABLE | _FROZEN:
-            return None
-        fresh = {id(part): part for part in level if type(part) not in SCALARS and id(part) not in seen}
-        seen |= fresh.keys()
-        parts += [part for part in fresh.values() if type(part) in _MUTABLE]
-        values = (part.values() for part in fresh.values() if type(part) is dict)
-        level = list(chain.from_iterable(chain(fresh.values(), values)))
-    return parts
+def is_buffer(value: Any) -> bool:
+    """Whether it is a bytearray, or an array of numbers."""
+    kind = type(value)
+    if kind.__name__ == "ndarray":
+        return kind.__module__ == "numpy" and not value.dtype.hasobject
+    return kind is bytearray or kind.__name__ == kind.__module__ == "array"
 
 
-class Sent:
-    """The judge's record of the large arguments that the answer keeps. One is kept from the second call that has it."""
+def items_of(container: Any) -> Collection[Any]:
+    """Return the objects that can be replaced in it: of a mapping, the keys and then the values."""
+    if type(container) in MAPPINGS:
+        return [*container, *container.values()]
+    return container if type(container) in CONTAINERS else ()
 
-    def __init__(self) -> None:
-        self._kept: dict[int, tuple[int, Any, Snapshot | None]] = {}  # by id, with the latest last
 
-    @property
-    def is_empty(self) -> bool:
-        return not self._kept
+def contents(container: Any) -> tuple[Any, ...]:
+    """Return what `refill` needs."""
+    if type(container) is set:
+        return (sets.layout(container), *container)
+    return (_bytes_of(container),) if is_buffer(container) else tuple(items_of(container))
 
-    def abridge(self, given: tuple[Any, ...]) -> tuple[list[Any], Slots]:
-        sent, slots = list(given), {}
-        for position, value in enumerate(given[:_SLOTS]):
-            if type(value) not in (list, dict, set, tuple, frozenset, str, bytes) or len(value) < _LARGE:
-                continue
-            if known := self._kept.pop(id(value), None):
-                slot, _, snapshot = known
-                if snapshot and snapshot.holds():
-                    sent[position], slots[position] = None, (slot, False)
-                else:
-                    snapshot, slots[position] = Snapshot(value), (slot, True)
-            else:
-                slot = len(self._kept) if len(self._kept) < _SLOTS else self._kept.pop(next(iter(self._kept)))[0]
-                snapshot = None
-            self._kept[id(value)] = slot, value, snapshot
-        return sent, slots
+
+def refill(container: Any, parts: Sequence[Any]) -> None:
+    """Replace what a container holds with the `contents` of its copy."""
+    kind = type(container)
+    if kind is set:
+        sets.refill(container, parts[0], parts[1:])
+    elif kind in MAPPINGS:
+        container.clear()
+        for key, value in zip(parts[: len(parts) // 2], parts[len(parts) // 2 :], strict=True):
+            container[key] = value
+    elif kind.__name__ == "ndarray":
+        with suppress(ValueError):  # it is read-only here, or its copy was resized
+            container[...] = kind(container.shape, container.dtype, bytes(parts[0]))
+    elif kind.__name__ == "array":
+        container[:] = kind(container.typecode, parts[0])
+    elif kind is deque:
+        container.clear()
+        container.extend(parts)
+    else:
+        container[:] = parts[0] if kind is bytearray else parts
+
+
+def _bytes_of(buffer: Any) -> bytes:
+    return bytes(buffer) if type(buffer) is bytearray else buffer.tobytes()

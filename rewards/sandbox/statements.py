@@ -1,7 +1,6 @@
 """Python tests: statements and doctests first, and then whatever pytest is to run."""
 
 import random
-import re
 import sys
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -29,7 +28,7 @@ class StatementSuite(Suite):
         self._imports = bool(suite.modules or suite.selected) or SOLUTION in self.script.text
         hides_a_module = any(name in sys.stdlib_module_names for name, _, _ in suite.modules)
         self.leaves_traces = self.script.leaves_traces or bool(suite.selected) or hides_a_module
-        self._failed: dict[int, str | None] = {}  # within tests that aren't one plain assert
+        self._failed: dict[int, str | None] = {}  # by the test's index: the statement that failed
         self._pytest_done = 0  # of pytest's tests, skipped ones too; after a crash it goes on from there
 
     def name(self, index: int) -> str:
@@ -61,6 +60,7 @@ class StatementSuite(Suite):
                 yield from self._pytest(max(first, len(suite.tests)), link)
 
     def _test(self, index: int, names: dict[str, Any], link: Connection) -> None:
+        link.last_result = ()
         if is_doctest(test := self.suite.tests[index]):
             from .doctests import first_failure  # slow to import, so a server that needs it has done so
 
@@ -70,8 +70,7 @@ class StatementSuite(Suite):
         try:
             exec(self.script.tests[index], names)
         except Exception as error:
-            if not re.fullmatch(r"assert.*", test):
-                self._failed[index] = failed_statement(error, self.script.sources, link.last_result)
+            self._failed[index] = failed_statement(error, self.script.sources, link.last_result)
             raise
 
     def _pytest(self, index: int, link: Connection) -> Iterator[Outcome]:

@@ -5,9 +5,11 @@ The judge rebuilds each from its parts with the real type, so no method of the a
 
 import collections
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from importlib import import_module
 from typing import Any
+
+from . import sets
 
 SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 # What a subclass really holds, read by the base type's own method, whatever the subclass overrides.
@@ -50,13 +52,17 @@ def _array(kind: Any, dtype: str, shape: tuple[int, ...], data: bytes) -> Any:
     return import_module("numpy").frombuffer(data, dtype).reshape(shape).copy()
 
 
-_HELD = "held"
+def _view(base: Any, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+    numpy = import_module("numpy")
+    if type(base) is not numpy.ndarray or base.dtype.hasobject:  # numbers must never be read as addresses
+        raise TypeError
+    return numpy.ndarray(shape, base.dtype, numpy.ascontiguousarray(base), offset, strides)
+
+
+_HELD, _VIEW = "held", "view"
 # By module and name: how to take a value apart, and how to put it together again, given its type.
 _COPIED: dict[str, tuple[Callable[[Any], Any], Callable[..., Any]]] = {
-    **dict.fromkeys(
-        ["builtins list", "builtins tuple", "builtins set", "builtins frozenset"],
-        (list, lambda kind, *parts: kind(parts)),
-    ),
+    **dict.fromkeys(["builtins list", "builtins tuple", "builtins set"], (list, lambda kind, *parts: kind(parts))),
     **dict.fromkeys(
         ["builtins dict", "collections Counter", "collections OrderedDict"],
         (_items, lambda kind, *parts: kind(_mapping(*parts))),
@@ -74,6 +80,7 @@ _COPIED: dict[str, tuple[Callable[[Any], Any], Callable[..., Any]]] = {
     "builtins complex": (lambda value: [value.real, value.imag], _construct),
     "builtins dict_items": (lambda value: _items(value.mapping), lambda kind, *parts: _mapping(*parts).items()),
     "builtins dict_keys": (list, lambda kind, *parts: dict.fromkeys(parts).keys()),
+    "builtins frozenset": (lambda value: [sets.layout(value), *value], lambda kind, *parts: sets.frozen(*parts)),
     "collections defaultdict": (
         lambda value: [value.default_factory, *_items(value)],
         lambda kind, factory, *parts: kind(factory, _mapping(*parts)),
@@ -84,22 +91,28 @@ _COPIED: dict[str, tuple[Callable[[Any], Any], Callable[..., Any]]] = {
 }
 
 
-def take_apart(value: Any, as_base: bool = False) -> tuple[str, list[Any]] | None:
+def take_apart(value: Any, shared: Container[int], as_base: bool = False) -> tuple[str, list[Any]] | None:
     """The name of its type, and its parts. None if it doesn't travel as a copy.
 
-    With `as_base`, an instance of a built-in type's subclass travels as what it holds.
+    A view of an array whose id is in `shared` stays a view of it. With `as_base`, an instance of a built-in type's
+    subclass travels as what it holds.
     """
     kind = type(value)
     name = f"{kind.__module__.partition('.')[0]} {kind.__name__}"
     if name not in _COPIED or (name == "numpy ndarray" and value.dtype.hasobject):
         base = base_of(value) if as_base else None
         return (_HELD, [CONTENTS[base](value)]) if base else None
+    is_view = name == "numpy ndarray" and value.size and id(value.base) in shared and type(value.base) is kind
+    if is_view and value.base.flags.c_contiguous and value.base.dtype == value.dtype:
+        return _VIEW, [value.base, value.ctypes.data - value.base.ctypes.data, value.shape, value.strides]
     return name, _COPIED[name][0](value)
 
 
 def put_together(name: str, parts: list[Any]) -> Any:
     if name == _HELD:
         return parts[0]
+    if name == _VIEW:
+        return _view(*parts)
     build = _COPIED[name][1]
     module, attribute = name.split()
     return build(getattr(import_module(module), attribute, None), *parts)
@@ -114,30 +127,3 @@ def unwrap_scalar(value: Any) -> Any:
 def base_of(value: Any) -> type | None:
     """The built-in type that its class extends, if any."""
     return next((kind for kind in type(value).__mro__ if kind in CONTENTS), None)
-
-
-def update(mapping: dict[Any, Any], changed: dict[Any, Any], removed: list[Any]) -> None:
-    for key in removed:
-        mapping.pop(key, None)
-    mapping.update(changed)
-
-
-def overwrite(old: Any, new: Any) -> None:
-    """Give an argument the changes that the callee made to its copy."""
-    if type(old) is not type(new):
-        return
-    if type(old) is tuple:
-        for pair in zip(old, new, strict=False):
-            overwrite(*pair)
-    elif type(old) is list and len(old) == len(new) == len({id(row) for row in old if type(row) is list}):
-        for index, row in enumerate(new):  # a grid's rows stay the same objects
-            overwrite(old[index], row)
-            old[index] = old[index] if type(row) is list else row
-    elif isinstance(old, dict | set):
-        old.clear()
-        old.update(new)
-    elif isinstance(old, list | bytearray | collections.deque):
-        old.clear()
-        old.extend(new)
-    elif type(old).__name__ == "ndarray" and old.shape == new.shape:
-        old[...] = new

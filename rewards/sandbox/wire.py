@@ -3,6 +3,7 @@
 import io
 import os
 import pickle
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 _HEADER = 8
@@ -17,19 +18,42 @@ class _Writer(pickle.Pickler):
         raise NotPlain
 
 
+class _SharingWriter(_Writer):
+    keys: Mapping[int, int]
+
+    def persistent_id(self, value: Any) -> int | None:
+        return self.keys.get(id(value))
+
+
 class _Reader(pickle.Unpickler):
+    objects: Mapping[int, Any]
+
     def find_class(self, module: str, name: str) -> NoReturn:
         raise NotPlain
 
+    def persistent_load(self, key: int) -> Any:
+        if key not in self.objects:
+            raise NotPlain
+        return self.objects[key]
 
-def dumps(value: Any) -> bytes:
+
+def dumps(value: Any, keys: Mapping[int, int] | None = None) -> bytes:
+    """Serialize plain data. An object whose id is in `keys` is written as its key."""
     buffer = io.BytesIO()
-    _Writer(buffer, protocol=5).dump(value)
+    if keys:
+        writer = _SharingWriter(buffer, protocol=5)
+        writer.keys = keys
+        writer.dump(value)
+    else:
+        _Writer(buffer, protocol=5).dump(value)
     return buffer.getvalue()
 
 
-def loads(data: bytes) -> Any:
-    return _Reader(io.BytesIO(data)).load()
+def loads(data: bytes, objects: Mapping[int, Any] | None = None) -> Any:
+    """Read what `dumps` wrote. A key stands for that one of `objects`."""
+    reader = _Reader(io.BytesIO(data))
+    reader.objects = objects or {}
+    return reader.load()
 
 
 class Channel:

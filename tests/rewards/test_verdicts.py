@@ -210,7 +210,7 @@ def test_a_hole_is_filled_in():
 
 
 def test_a_verdict_names_the_test_that_failed():
-    assert verdicts([TASK, BY_CASES], [WRONG] * 2)[0].detail == "assert inc(5) == 6"
+    assert verdicts([TASK, BY_CASES], [WRONG] * 2)[0].detail == "assert inc(5) == 6 (got 2)"
     assert verdicts([BY_CASES], [WRONG])[0].detail == "input 2, [5]: expected 6, got 2"
 
 

@@ -1,0 +1,54 @@
+"""Rebuild a set so that it iterates in its original order, which depends on how its hash table was filled."""
+
+import ctypes
+from collections.abc import Sequence
+from operator import is_
+from typing import Any
+
+_EMPTY, _ITEM, _DELETED = range(3)  # what a slot of the table holds
+_WORD = ctypes.sizeof(ctypes.c_ssize_t)
+_MASK_AT = object.__basicsize__ + 2 * _WORD  # CPython's PySetObject starts with fill, used, mask and table
+_FIRST_PLACEHOLDER = 0x1B5A9C3F << 30  # in any table, this number plus n hashes to slot n
+_SMALLEST_TABLE = 8
+_MOST_SHUFFLED_ITEMS = 5000  # over all tries at one frozenset
+
+
+def layout(items: set[Any] | frozenset[Any]) -> bytes:
+    """Say what each slot of a set's hash table holds."""
+    mask, table = (ctypes.c_size_t * 2).from_address(id(items) + _MASK_AT)
+    words = (ctypes.c_ssize_t * (2 * mask + 2)).from_address(table)[:]  # an address and a hash for each slot
+    return bytes(_DELETED if words[at + 1] == -1 else bool(words[at]) for at in range(0, len(words), 2))
+
+
+def refill(target: set[Any], slots: bytes, items: Sequence[Any]) -> None:
+    """Put `items` into the slots that `layout` described, by set methods alone, so that no message can corrupt memory.
+
+    Placeholders first take all used slots. Each item then goes to the only slot that is free on its path: its own.
+    """
+    if layout(target) == slots and all(map(is_, target, items)):
+        return
+    presizing = 0 if len(slots) == _SMALLEST_TABLE else max(5, len(slots) // 4)  # so many give a table of this size
+    by_use = sorted(range(len(slots)), key=lambda slot: slots[slot] == _EMPTY)
+    used = max(presizing, len(slots) - slots.count(_EMPTY))
+    placeholders = [_FIRST_PLACEHOLDER + slot for slot in by_use[:used]]
+    target.clear()
+    target.update(dict.fromkeys(placeholders[:presizing]), placeholders[presizing:])
+    for slot, item in zip((slot for slot in by_use if slots[slot] == _ITEM), items, strict=True):
+        target.discard(_FIRST_PLACEHOLDER + slot)
+        target.add(item)
+    for placeholder in placeholders:
+        target.discard(placeholder)
+
+
+def frozen(slots: bytes, *items: Any) -> frozenset[Any]:
+    """Build a frozenset that iterates as `items` do. It can't hold placeholders, so orders of insertion are tried."""
+    import random  # slow to import, and seldom needed
+
+    refill(arranged := set[Any](), slots, items)
+    result, order, shuffler = frozenset(arranged), list(items), random.Random(0)
+    for _ in range(1 + _MOST_SHUFFLED_ITEMS // (1 + len(items))):
+        if all(map(is_, result, items)):
+            break
+        result = frozenset(order)
+        shuffler.shuffle(order)
+    return result
