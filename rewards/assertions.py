@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from anchordlm.rewards.parsing import line_span
@@ -22,13 +22,12 @@ class Assertions(NamedTuple):
     flaws: dict[int, str]  # these are written as checks but can't fail; each has a sentence on why, and on the fix
 
 
-def assertions(tree: ast.Module) -> Assertions:
-    """Find the checks and the flawed checks of a test file."""
+def assertions(tree: ast.Module, tests: Collection[ast.stmt] = ()) -> Assertions:
+    """Find the checks and the flawed checks of some code. `tests` are its functions that only pytest calls."""
     found = Assertions(set(), {})
-    called = {node.func.id for node in ast.walk(tree) if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)}
     for statement, enclosing in _statements(tree, ()):
         lines = [line + 1 for line in line_span(statement)]
-        if flaw := _flaw(statement, enclosing, called):
+        if flaw := _flaw(statement, enclosing, tests):
             found.flaws.update(dict.fromkeys(lines, flaw))
         elif _gives_up(statement):  # a right answer doesn't reach it, so the block around it is the check
             found.checks.update(line + 1 for line in line_span(_outermost_block(statement, enclosing)))
@@ -74,7 +73,7 @@ def _is_check(statement: ast.stmt) -> bool:
     return any(map(_CHECKING_CALL.search, _called_names(statement)))
 
 
-def _flaw(statement: ast.stmt, enclosing: tuple[ast.stmt, ...], called: set[str]) -> str | None:
+def _flaw(statement: ast.stmt, enclosing: tuple[ast.stmt, ...], tests: Collection[ast.stmt]) -> str | None:
     condition = _condition(statement)
     if isinstance(condition, ast.Tuple) and condition.elts:
         return "assert(condition, message) is always true. Drop the parentheses."
@@ -83,7 +82,7 @@ def _flaw(statement: ast.stmt, enclosing: tuple[ast.stmt, ...], called: set[str]
     if condition and any(_swallows(block, statement) for block in enclosing):
         return f"The failure of {ast.unparse(statement)!r:.80} is caught and dropped. Don't catch it."
     test = enclosing[0] if enclosing else None
-    if not isinstance(test, FUNCTIONS) or not is_test_function(test) or test.name in called:
+    if not isinstance(test, FUNCTIONS) or test not in tests:
         return None
     if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Compare):
         is_meant_to_raise = any(isinstance(block, ast.With | ast.Try) for block in enclosing)
@@ -119,12 +118,8 @@ def _swallows(block: ast.stmt, statement: ast.stmt) -> bool:
         return "suppress(" in heading and bool(_CATCHES_ASSERTS.search(heading))
     if not isinstance(block, ast.Try) or block.orelse or statement.lineno > (block.body[-1].end_lineno or 0):
         return False
+    if any(isinstance(line, ast.Raise) for line in block.body):  # then the assert is expected to fail
+        return False
     catching = (each for each in block.handlers if not each.type or _CATCHES_ASSERTS.search(ast.unparse(each.type)))
     handler = next(catching, None)
     return handler is not None and all(_HARMLESS.fullmatch(ast.unparse(line)) for line in handler.body)
-
-
-def is_test_function(node: ast.FunctionDef | ast.AsyncFunctionDef) -> bool:
-    """Whether pytest would take it for a test. A fixture's name may begin with test, too."""
-    is_fixture = any("fixture" in ast.unparse(mark).partition("(")[0].split(".") for mark in node.decorator_list)
-    return node.name.startswith("test") and not is_fixture

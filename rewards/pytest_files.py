@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from importlib.util import find_spec
 
-from anchordlm.rewards.assertions import FUNCTIONS, assertions, is_test_function
+from anchordlm.rewards.assertions import FUNCTIONS, assertions
 from anchordlm.rewards.parsing import global_names, is_valid, parse
 from anchordlm.rewards.sandbox.jobs import SOLUTION
 
@@ -66,17 +66,26 @@ def is_test(node: ast.stmt) -> bool:
     """Whether pytest would collect it."""
     if isinstance(node, ast.ClassDef):
         return node.name.startswith("Test") or any("Test" in ast.unparse(base) for base in node.bases)
-    return isinstance(node, FUNCTIONS) and is_test_function(node)
+    return isinstance(node, FUNCTIONS) and node.name.startswith("test") and not _is_fixture(node)
+
+
+def _is_fixture(node: ast.FunctionDef | ast.AsyncFunctionDef) -> bool:
+    return any("fixture" in ast.unparse(mark).partition("(")[0].split(".") for mark in node.decorator_list)
+
+
+def left_to_pytest(tree: ast.Module) -> list[ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef]:
+    """List the test functions, classes and methods of a file that it makes no use of itself."""
+    used = {getattr(node, "id", None) or getattr(node, "attr", None) for node in ast.walk(tree)}
+    return [test for test in _tests(tree) if test.name not in used]
 
 
 def toothless(tree: ast.Module) -> str | None:
     """Describe the first test whose outcome under pytest is the same for right and wrong answers, if there is one."""
-    checks, flaws = assertions(tree)
+    tests = left_to_pytest(tree)
+    checks, flaws = assertions(tree, tests)
     if flaws:
         return flaws[min(flaws)]
     source = ast.unparse(tree)
-    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
-    tests = [test for test in _tests(tree) if test.name not in used]
     for test in tests:
         if isinstance(test, ast.ClassDef):
             may_be_a_case = test.bases and "TestCase" in source

@@ -16,7 +16,7 @@ from anchordlm.envs.python_project.trials import cause_of, in_parallel
 from anchordlm.rewards import Status
 from anchordlm.rewards.assertions import Assertions, assertions
 from anchordlm.rewards.execution import run_survey
-from anchordlm.rewards.pytest_files import replaced_by_stars
+from anchordlm.rewards.pytest_files import left_to_pytest, replaced_by_stars
 from anchordlm.rewards.sandbox.jobs import Statements
 from anchordlm.rewards.sandbox.survey import Findings
 from anchordlm.rewards.sandbox.wire import loads
@@ -107,7 +107,8 @@ class Tests:
 
 
 def _assertions(file: File) -> Assertions:
-    return assertions(file.parse())
+    tree = file.parse()
+    return assertions(tree, set(left_to_pytest(tree)))
 
 
 def _known_as(function: str) -> str:

@@ -1,8 +1,7 @@
 """Run many trials of a project's own code in the sandbox, side by side and with a progress bar."""
 
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
 from typing import TypeVar
 
 from anchordlm import InputError
@@ -17,15 +16,11 @@ def in_parallel(name: str, trial: Callable[[Item], Outcome], items: Sequence[Ite
     """Give each item with the outcome of its trial, in their order."""
     if not items:
         return
-    threads = ThreadPoolExecutor(SIZE + 1)  # the one more prepares its job while the others wait
-    try:
-        with bar(name, len(items)) as progress:
-            futures = deque(threads.submit(trial, item) for item in items)
-            for item in items:
-                yield item, futures.popleft().result()
-                progress.update()
-    finally:
-        threads.shutdown(wait=False, cancel_futures=True)
+    # These threads are daemons, so Ctrl-C waits for no trial. The one more prepares its job while the others wait.
+    with bar(name, len(items)) as progress, ThreadPool(SIZE + 1) as threads:
+        for pair in zip(items, threads.imap(trial, items), strict=True):
+            yield pair
+            progress.update()
 
 
 def cause_of(verdict: Verdict) -> str:

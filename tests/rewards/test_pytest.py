@@ -426,7 +426,10 @@ def test_a_doctest_is_a_test():
     ],
 )
 def test_a_file_with_a_test_that_could_never_fail_is_refused(tests, message, tmp_path):
-    fine = "def test_z():\n    def one():\n        return 1\n    assert f(0) == one()"
+    fine = (
+        "class Stub:\n    def test(self):\n        return 1\n"
+        "def test_z():\n    def test_one(x):\n        return 1\n    assert f(0) == sum(map(test_one, [Stub()]))"
+    )
     (tmp_path / "fine.jsonl").write_text(json.dumps({"prompt": "a", "tests": fine}))
     (tmp_path / "tasks.jsonl").write_text(json.dumps({"prompt": "a", "tests": f"{fine}\n{tests}"}))
     assert load_env("code", data=str(tmp_path / "fine.jsonl")).all
