@@ -5,13 +5,13 @@ from functools import partial
 
 from anchordlm.core.task import Task
 from anchordlm.evaluation.records import TOO_LONG, regraded, too_long_record
-from anchordlm.evaluation.specs import Cell
+from anchordlm.evaluation.specs import Cell, EnvSpec
 from anchordlm.rewards import Status
 from anchordlm.rewards.grader import Grader
 from anchordlm.rollouts import cache
 from anchordlm.rollouts.cache import Record
 from anchordlm.utils import distributed
-from anchordlm.utils.digests import digest
+from anchordlm.utils.digests import digest, is_ours, of_data
 from anchordlm.utils.logging import log
 from anchordlm.utils.storage import write_lines
 
@@ -22,7 +22,7 @@ GRADED_BY = "graded_by"  # in a saved record: the digest of all that its grade d
 
 def fill(cell: Cell, seed: int, grader: Grader, prepare: Callable[[], cache.Work], *chunk: int) -> list[Record]:
     """As `cache.fill`, for the cell's tasks."""
-    key = _graded_by(cell, grader)
+    key = graded_by(cell.env, grader)
 
     def stamped(work: cache.Work, tasks: Sequence[Task]) -> list[Record]:
         held = [task for task in tasks if task.task_id not in cell.too_long]
@@ -38,7 +38,7 @@ def grade_again(cell: Cell, seed: int, grader: Grader) -> bool:
     What can't be mended so is dropped, to be made again: a reply that an endpoint failed to give, and all of a tuned
     arm that would now choose otherwise. Returns whether the cell is whole.
     """
-    saved, key = cache.saved(cell.file(seed)), _graded_by(cell, grader)
+    saved, key = cache.saved(cell.file(seed)), graded_by(cell.env, grader)
     records = {name: record for name, record in saved.items() if record.get("no_reply") in (None, *_LASTING)}
 
     def is_stale(record: Record) -> bool:
@@ -92,9 +92,19 @@ def _outcome(record: Record) -> tuple[bool | None, float | None] | None:
     return None if record["status"] == Status.GRADER_FAULT else (record["success"], record["reward"])
 
 
-def _graded_by(cell: Cell, grader: Grader) -> str:
-    return digest([cell.env.fingerprint, grader.identity])
+def graded_by(env: EnvSpec, grader: Grader) -> str:
+    """The digest of all that the grades of an env's held-out tasks depend on."""
+    return digest([env.fingerprint, grader.identity, _verifiers_data(env.whole_split, grader)])
 
 
 def _searched_by(cell: Cell, grader: Grader) -> str:
-    return digest([cell.env.validation_fingerprint, grader.identity])
+    return digest(
+        [cell.env.validation_fingerprint, grader.identity, _verifiers_data(cell.env.splits.validation, grader)]
+    )
+
+
+def _verifiers_data(tasks: Sequence[Task], grader: Grader) -> list[str]:
+    """The digests of the data files that the user's own verifiers name."""
+    own = (task.verifier for task in tasks if task.verifier and not is_ours(task.verifier))
+    distinct = {getattr(getattr(each, "func", each), "__code__", type(each)): each for each in own}
+    return [of_data(verifier, {}, grader.built_at) for verifier in distinct.values()]

@@ -1,14 +1,14 @@
 """What a saved policy says of itself."""
 
-import json
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import Field
 
 from anchordlm.backbones.backbone import Backbone
+from anchordlm.backbones.description import base_model
 from anchordlm.backbones.settings import SCRATCH
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.limits import AnchorLimits
@@ -16,7 +16,7 @@ from anchordlm.policy.guesser import Guesser
 from anchordlm.policy.kind import PolicyKind, Writer
 from anchordlm.policy.settings import SCORER, KindSettings, ScorerSettings
 from anchordlm.utils.errors import InputError, UnreachableError
-from anchordlm.utils.hub import find_file, hub_revision, may_be_hub_id, model_identity, weights_digest
+from anchordlm.utils.hub import HubBusyError, ModelFiles, hub_revision, may_be_hub_id, model_identity, weights_digest
 from anchordlm.utils.plugins import find_class
 from anchordlm.utils.storage import CARD, read_versioned
 from anchordlm.utils.validation import Settings, validate
@@ -93,7 +93,7 @@ class PolicyCard(Settings):
         """
         if not _can_be_read(self.backbone):
             return
-        with suppress(UnreachableError):
+        with _unless_unreachable():
             parts = _backbone_parts(self.backbone, self.backbone_options)
             for part, weights in _identities(parts).items():
                 if self.backbone_weights.get(part, weights) != weights:
@@ -141,7 +141,7 @@ def load_kind(settings: KindSettings) -> PolicyKind:
 def backbone_fields(backbone: Backbone) -> dict[str, Any]:
     options = backbone.options | {key: portable(value) for key, value in backbone.options.items() if key == "adapter"}
     weights: dict[str, str] = {}
-    with suppress(UnreachableError):  # a backbone that was built in memory may have any name
+    with _unless_unreachable():  # a backbone that was built in memory may have any name
         weights = _identities(_backbone_parts(backbone.name, options))
     return {
         "backbone": portable(backbone.name),
@@ -155,8 +155,8 @@ def _backbone_parts(name: str, options: Mapping[str, Any]) -> dict[str, str]:
     """The hub ids or folders of a backbone's whole model and of any adapter. `name` may itself be the adapter."""
     if adapter := options.get("adapter"):
         return {"model": name, "adapter": adapter}
-    if _can_be_read(name) and not find_file(name, "config.json") and (file := find_file(name, "adapter_config.json")):
-        return {"model": json.loads(Path(file).read_bytes())["base_model_name_or_path"], "adapter": name}
+    if _can_be_read(name) and (base := base_model(ModelFiles.open(name))):
+        return {"model": base, "adapter": name}
     return {"model": name}
 
 
@@ -167,6 +167,17 @@ def _identities(parts: Mapping[str, str]) -> dict[str, str]:
         for part, name in parts.items()
         if Path(name).is_dir() or (part == "adapter" and _can_be_read(name))
     }
+
+
+@contextmanager
+def _unless_unreachable() -> Iterator[None]:
+    """A model that the hub doesn't give can't be loaded either. A hub that is only busy may give it a moment later."""
+    try:
+        yield
+    except HubBusyError:
+        raise
+    except UnreachableError:
+        pass
 
 
 def _can_be_read(name: str) -> bool:

@@ -334,5 +334,5 @@ def load_policy(
     if card.lora:
         model = PeftModel.from_pretrained(model, folder, is_trainable=trainable, torch_device=str(device))
     elif scorer:
-        return policy(model, describe_causal_lm(card.base_model)[0])
+        return policy(model, describe_causal_lm(card.base_model, revision=card.base_revision)[0])
     return policy(model, AutoTokenizer.from_pretrained(folder, padding_side="left"))

@@ -12,10 +12,9 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from anchordlm.utils.own_modules import SourceFile, import_graph, imports_and_strings, is_installed, read_source
+from anchordlm.utils.own_modules import SourceFile, data_files, import_graph, is_installed, may_be_path, read_source
 
 _LARGE = 2**24  # bytes of a data file
-_LONGEST_PATH = 1024
 # The names that comparisons of format 1 know our own graders by. When these change, saved rollouts are graded again.
 _AS_STORED = {
     "anchordlm.envs.countdown": "5a952961994dc15ed0a7",
@@ -71,12 +70,9 @@ def of_data(function: Any, options: Mapping[str, Any], before: float) -> str:
     """
     paths = named_files(options)
     root = None if is_ours(function) else _file_of(function if _code(function) else _class_of(function))
-    for file in import_graph(root) if root and not is_installed(root.path) else ():
-        names = [text for text in imports_and_strings(file.text)[1] if _may_be_path(text)]
-        folders = [start / name for start in (file.path.parent, Path()) for name in ("", *names)]
-        candidates = (folder / name for folder in filter(os.path.isdir, folders) for name in names)
-        paths += filter(os.path.isfile, candidates)
-    return digest(sorted({of_content(path) for path in paths if path.stat().st_mtime < before}))
+    if root:
+        paths += [path for file in import_graph(root) for path in data_files(file)]
+    return digest(sorted({_of_content(path) for path in paths if path.exists() and path.stat().st_mtime < before}))
 
 
 def named_files(value: Any) -> list[Path]:
@@ -85,13 +81,13 @@ def named_files(value: Any) -> list[Path]:
         return [
             path for item in (value.values() if isinstance(value, Mapping) else value) for path in named_files(item)
         ]
-    if not isinstance(value, str) or not _may_be_path(value):
+    if not isinstance(value, str) or not may_be_path(value):
         return []
     path = Path(value)
     return list(filter(os.path.isfile, sorted(path.glob("*")) if os.path.isdir(path) else [path]))  # noqa: PTH112
 
 
-def of_content(path: Path) -> str:
+def _of_content(path: Path) -> str:
     """A file's name and bytes. A large one, or one that can't be read, is known by its size and time."""
     status = path.stat()
     is_read = status.st_size <= _LARGE and os.access(path, os.R_OK)
@@ -190,8 +186,3 @@ def _globals_read(function: Any) -> list[Any]:
     names = [step.argval for step in steps if step.opname == "LOAD_GLOBAL" and step.argval not in assigned]
     scope = getattr(_unwrapped(function), "__globals__", {})
     return [scope[name] for name in names if name in scope]
-
-
-def _may_be_path(text: str) -> bool:
-    """Not a text such as "/" or "..", which is more likely a separator."""
-    return len(text) < _LONGEST_PATH and text.isprintable() and Path(text).name not in ("", "..")

@@ -1,19 +1,22 @@
 """The user's own modules that a plug-in imports, directly or through each other. Nothing here runs their code."""
 
 import ast
+import os
 import sys
 import sysconfig
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import lru_cache
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import resolve_name
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
-_first_read: ContextVar[dict[Path, bytes] | None] = ContextVar("first_read", default=None)
+_LONGEST_PATH = 1024
+Value = TypeVar("Value")
+_first_read: ContextVar[dict[Any, Any] | None] = ContextVar("first_read", default=None)
 
 
 class SourceFile(NamedTuple):
@@ -37,12 +40,36 @@ def frozen() -> Iterator[None]:
 
 
 def read_source(name: str, path: str | Path) -> SourceFile:
-    path, texts = Path(path).resolve(), _first_read.get()
-    if texts is None:
-        return SourceFile(name, path, path.read_bytes())
-    if path not in texts:
-        texts[path] = path.read_bytes()
-    return SourceFile(name, path, texts[path])
+    path = Path(path).resolve()
+    return SourceFile(name, path, _unless_frozen(path, path.read_bytes))
+
+
+def data_files(file: SourceFile) -> dict[Path, tuple[int, int]]:
+    """The files that the user's code names in its strings, each with its size and time.
+
+    A name starts at the code's folder or the current one, or at a folder there that another string names.
+    """
+
+    def find() -> dict[Path, tuple[int, int]]:
+        names = list(filter(may_be_path, _imports_and_strings(file.text)[1]))
+        folders = [start / name for start in (file.path.parent, Path.cwd()) for name in ("", *names)]
+        paths = (folder / name for folder in filter(os.path.isdir, folders) for name in names)
+        return {path: (path.stat().st_size, path.stat().st_mtime_ns) for path in filter(os.path.isfile, paths)}
+
+    return {} if is_installed(file.path) else _unless_frozen(("data", file.path), find)
+
+
+def may_be_path(text: str) -> bool:
+    """Whether a string may name a file. One such as "/" or ".." is more likely a separator."""
+    return len(text) < _LONGEST_PATH and text.isprintable() and Path(text).name not in ("", "..")
+
+
+def _unless_frozen(key: Any, read: Callable[[], Value]) -> Value:
+    if (known := _first_read.get()) is None:
+        return read()
+    if key not in known:
+        known[key] = read()
+    return known[key]
 
 
 def import_graph(root: SourceFile) -> ImportGraph:
@@ -79,7 +106,7 @@ def find_source(name: str) -> SourceFile | None:
 
 
 @lru_cache(maxsize=4096)
-def imports_and_strings(text: bytes) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def _imports_and_strings(text: bytes) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The names that a file imports, with a relative one's dots, and its string literals."""
     try:
         nodes = list(ast.walk(ast.parse(text)))
@@ -103,7 +130,7 @@ def imports_and_strings(text: bytes) -> tuple[tuple[str, ...], tuple[str, ...]]:
 
 def _imported_names(file: SourceFile) -> Iterator[str]:
     package = file.name if file.path.name == "__init__.py" else file.name.rpartition(".")[0]
-    for name in imports_and_strings(file.text)[0]:
+    for name in _imports_and_strings(file.text)[0]:
         with suppress(ImportError):  # a relative import outside any package
             yield resolve_name(name, package)
 

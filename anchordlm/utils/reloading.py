@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from anchordlm.utils.errors import InputError
-from anchordlm.utils.own_modules import ImportGraph, SourceFile, import_graph, reached_from
+from anchordlm.utils.own_modules import ImportGraph, SourceFile, data_files, import_graph, reached_from
 
 
 class _Import(NamedTuple):
     files: set[SourceFile]  # the module's own and all that it leads to, as they were
+    data: dict[Path, tuple[int, int]]  # the files that its own code names, which it may have read on import
     spec: ModuleSpec | None  # importlib.reload replaces it; None if the module is only imported in a function
 
 
@@ -35,7 +36,7 @@ def search_beside(file: Path) -> None:
 def forget_outdated(root: SourceFile) -> bool:
     """Drop each outdated module that the root leads to, so that it is imported anew. Returns whether there was one."""
     graph = import_graph(root)
-    outdated = _outdated(graph)
+    outdated = _outdated(graph, _with_other_data(graph))
     for name in [name for name in sys.modules if any(f"{name}.".startswith(f"{each.name}.") for each in outdated)]:
         del sys.modules[name]
         package, _, attribute = name.rpartition(".")
@@ -50,7 +51,7 @@ def forget_outdated(root: SourceFile) -> bool:
 
 def refuse_outdated(root: SourceFile) -> None:
     """For a module that the running script or notebook has imported itself, and that we therefore can't replace."""
-    if outdated := _outdated(import_graph(root)):
+    if outdated := _outdated(import_graph(root), set()):
         reloads = "; ".join(f"importlib.reload({file.name})" for file in reversed(outdated))
         raise InputError(
             f"{outdated[-1].path} has been edited since this script or notebook imported it. Start Python again, or "
@@ -64,18 +65,23 @@ def remember(root: SourceFile) -> None:
     graph = import_graph(root)
     for file in graph:
         spec = getattr(sys.modules.get(file.name), "__spec__", None)
-        _imports[file.name, file.path] = _Import(reached_from(file, graph), spec)
+        _imports[file.name, file.path] = _Import(reached_from(file, graph), data_files(file), spec)
 
 
-def _outdated(graph: ImportGraph) -> list[SourceFile]:
-    """The imported modules that are another project's of the same name, or that lead to one or to an edited file."""
+def _with_other_data(graph: ImportGraph) -> set[SourceFile]:
+    before = {file: _imports.get((file.name, file.path)) for file in graph}
+    return {file for file, known in before.items() if known and known.data != data_files(file)}
+
+
+def _outdated(graph: ImportGraph, changed: set[SourceFile]) -> list[SourceFile]:
+    """The imported modules that lead to an edited file, to one of `changed` or to another project's of its name."""
     loaded = {file: module for file in graph if getattr(module := sys.modules.get(file.name), "__file__", None)}
     foreign = {file for file, module in loaded.items() if Path(module.__file__).resolve() != file.path}
     outdated = []
     for file, module in loaded.items():
         files, before = reached_from(file, graph), _imports.get((file.name, file.path))
         is_edited = before and before.files != files and (before.spec is None or before.spec is module.__spec__)
-        if is_edited or files & foreign:
+        if is_edited or files & (foreign | changed):
             outdated.append(file)
     return outdated
 

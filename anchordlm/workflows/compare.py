@@ -12,16 +12,18 @@ from anchordlm.recipes.loading import Source, load_comparison
 from anchordlm.report.page import write_report
 from anchordlm.rewards.execution import require
 from anchordlm.rewards.grader import Grader
-from anchordlm.utils import distributed
+from anchordlm.utils import distributed, own_modules
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.logging import log
-from anchordlm.utils.storage import read_versioned, write_versioned
+from anchordlm.utils.storage import read_lines, read_versioned, write_versioned
 from anchordlm.workflows.check import Audit, audit, check_signal
 from anchordlm.workflows.comparison_plan import Plan
+from anchordlm.workflows.extending import unused_names
 from anchordlm.workflows.reward_names import RewardNames
 from anchordlm.workflows.runs import arms_left_out, dtype_as_begun, open_comparison, stops_early, stored_card
 
 
+@own_modules.frozen()
 def compare(recipe: Source, out: str | Path) -> dict[str, Any]:
     """Evaluate backbones and policies on the same tasks, test each difference, and write the report.
 
@@ -61,9 +63,19 @@ def _compare(recipe: Comparison, folder: Path) -> dict[str, Any]:
         evaluator = Evaluator(
             plan.models, grader, recipe.seeds, recipe.device, recipe.probes, plan.oracle_limits, stop_early
         )
+        maps_hold = plan.first_rewards.are_ours and plan.first_rewards == RewardNames.of(grader)
+        if not maps_hold:
+            distributed.on_main(partial(_set_old_probes_aside, evaluator))
         evaluator.run()
-        distributed.on_main(lambda: _write_results(evaluator, folder, plan.first_rewards == RewardNames.of(grader)))
+        distributed.on_main(lambda: _write_results(evaluator, folder, maps_hold))
         return read_versioned(folder / "results.json", "results")
+
+
+def _set_old_probes_aside(evaluator: Evaluator) -> None:
+    """An earlier release saved a reward map without its rollouts. It can't be graded again, so it is made again."""
+    for path in (path for spec in evaluator.models for path in evaluator.probed(spec) if path.exists()):
+        if "rewards" in read_lines(path)[0].get("reward_map", {}):
+            path.rename(unused_names([path], "earlier")[path])
 
 
 def _write_results(evaluator: Evaluator, folder: Path, has_first_rewards: bool) -> None:

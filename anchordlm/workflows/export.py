@@ -12,9 +12,12 @@ from anchordlm.policy.card import PolicyCard, portable, read_policy_card
 from anchordlm.policy.locating import find_policy
 from anchordlm.policy.scorer import check_width
 from anchordlm.utils.errors import InputError
-from anchordlm.utils.hub import hub_revision, in_hub_cache
+from anchordlm.utils.hub import in_hub_cache
 from anchordlm.utils.logging import log
-from anchordlm.utils.storage import CARD, atomic, write_text, write_versioned
+from anchordlm.utils.own_modules import import_graph, read_source
+from anchordlm.utils.reloading import search_beside
+from anchordlm.utils.storage import CARD, atomic, read_versioned, write_text, write_versioned
+from anchordlm.workflows.edits import names_of, policy_code
 from anchordlm.workflows.model_card import model_card
 
 _OF_TRAINING = ("README.md", "complete", "trainer_state.json", "training_args.bin", "*.pt", "*.pth", ".*")
@@ -27,6 +30,7 @@ def export(policy: str | Path, out: Path, backbone: str | None = None) -> Path:
     trained = read_policy_card(folder)
     if out.is_file() or any(out.glob("*")):
         raise InputError(f"{out} isn't an empty folder. Export to a new one.")
+    _check_results_hold(trained, folder)
     card, out = _with_whole_backbone(trained, folder, backbone), out.resolve()
     with atomic(out) as unfinished:
         _copy_model(folder, unfinished)
@@ -36,6 +40,20 @@ def export(policy: str | Path, out: Path, backbone: str | None = None) -> Path:
         _write_card(unfinished, card)
         write_text(unfinished / "README.md", model_card(out.name, card, folder, is_replaced=bool(backbone)))
     return out
+
+
+def _check_results_hold(card: PolicyCard, folder: Path) -> None:
+    """A run's table goes out with its policy, so it must be that of the code that goes out."""
+    run = folder.resolve().parent
+    if folder.resolve().name != "policy" or not (run / "results.json").exists() or not (run / CARD).exists():
+        return
+    evaluated = read_versioned(run / CARD, "run").get("evaluation_code", {})
+    present = policy_code(card.policy_kind, card.scorer.menu if card.scorer else ()) if evaluated else {}
+    if keys := [key for key, code in present.items() if evaluated.get(key, code) != code]:
+        raise InputError(
+            f"The code of {', '.join(names_of(keys))} has changed since the policy was evaluated. Restore it, or "
+            f"evaluate again with `anchordlm train {run / 'recipe.yaml'} --out {run}`."
+        )
 
 
 def _write_card(folder: Path, card: PolicyCard) -> None:
@@ -50,11 +68,14 @@ def _with_whole_backbone(card: PolicyCard, folder: Path, backbone: str | None) -
     card.check_base_model()
     if not backbone:
         card.check_backbone_is_there()
-        card.check_backbone()
+        card.check_backbone(loads_its_revision=True)  # the export names that revision
     options: dict[str, Any] = card.backbone_options
-    checkpoint = describe(backbone or card.backbone, *map(options.get, ("family", "adapter", "chat")))
+    revision = None if backbone else card.backbone_revision
+    checkpoint = describe(
+        backbone or card.backbone, *map(options.get, ("family", "adapter", "chat")), revision=revision
+    )
     check_width(folder, checkpoint.config)
-    revision = hub_revision(checkpoint.weights) if backbone else card.backbone_revision
+    revision = checkpoint.revision if backbone else revision
     weights, adapter = portable(checkpoint.weights), portable(checkpoint.adapter or "")
     weights, revision = in_hub_cache(weights) or (weights, revision)
     options = options | checkpoint.options | ({"adapter": adapter} if adapter else {})
@@ -71,9 +92,23 @@ def _with_model(folder: Path, name: str, value: str) -> str:
     if not Path(file).exists():
         raise InputError(f"The policy needs {file}, which is no longer there. Restore it.")
     if not Path(file).is_dir():
-        return _with_data(folder, name, file) + colon + attribute
+        copy = _with_data(folder, name, file)
+        if colon:
+            _copy_imports(Path(file), folder / name)
+        return copy + colon + attribute
     log.info("Copying %s, of %.3g MB.", file, _copy_model(Path(file), folder / name) / 1e6)
     return f"./{name}"
+
+
+def _copy_imports(file: Path, destination: Path) -> None:
+    """Copy the user's modules that a file imports to where its copy finds them, which is beside it."""
+    search_beside(file)
+    _, *modules = import_graph(read_source("", file))
+    for module in modules:
+        path = destination.joinpath(*module.name.split("."))
+        path = path / "__init__.py" if module.path.name == "__init__.py" else path.with_suffix(".py")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(module.text)
 
 
 def _with_data(folder: Path, name: str, value: str) -> str:

@@ -7,49 +7,99 @@ from statistics import fmean, stdev
 from typing import Any
 
 from anchordlm.core.task import Splits
+from anchordlm.evaluation.cells import GRADED_BY, graded_by
 from anchordlm.evaluation.records import regraded
 from anchordlm.evaluation.results import headline_scores, with_problems
+from anchordlm.evaluation.specs import EnvSpec
 from anchordlm.evaluation.table import ResultTable
 from anchordlm.recipes.schema import Recipe
+from anchordlm.rewards import Status
 from anchordlm.rewards.grader import Grader
 from anchordlm.rollouts.cache import Record
+from anchordlm.utils.digests import digest, of_packages
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.logging import bar, log
 from anchordlm.utils.storage import CARD, read_lines, read_versioned, write_lines, write_versioned
-from anchordlm.workflows.run_identity import rewards_digest, stored_recipe
+from anchordlm.workflows.extending import RESULTS, keep_earlier
+from anchordlm.workflows.run_identity import has_other_rewards, rewards_digest, stored_recipe
 
 _OLDER_ROW = {"env": "", "setting": "", "policy": None}  # what the first release left out
-_OF_ONE_SEED = ("seed", "validation", "rounds")
+_OF_ONE_SEED = ("seed", "validation", "rounds", "reward_changes")
+_RESTATED = "results-restated.json"
 
 
-def has_other_rewards(folder: Path, recipe: Recipe) -> bool:
-    """Whether the run has results, and they were graded with other rewards than the recipe's."""
-    if not (folder / "results.json").exists():
-        return False
-    graded_with = read_versioned(folder / "results.json", "results").get("rewards_digest") or trained_with(folder)[1]
-    return graded_with != rewards_digest(recipe)
+def provenance(folder: Path, recipe: Recipe, splits: Splits, grader: Grader) -> dict[str, Any]:
+    """What a run's results say of the rewards that grade them now, and of those that trained its policy."""
+    card, env = read_versioned(folder / CARD, "run"), EnvSpec("", splits, recipe.evaluation)
+    fields: dict[str, Any] = {
+        "rewards_digest": rewards_digest(recipe),
+        GRADED_BY: digest([graded_by(env, grader), of_packages("anchordlm.evaluation")]),
+    }
+    if has_other_rewards(card, recipe, splits):
+        fields["trained_with_rewards"] = trained_with(folder)[0]
+    if "reward_changes" in card:
+        fields["reward_changes"] = card["reward_changes"]
+    return fields
 
 
-def regrade(folder: Path, recipe: Recipe, splits: Splits, grader: Grader) -> None:
-    """The policy stays as it was trained, and each tuned arm keeps its choice."""
-    results = read_versioned(folder / "results.json", "results")
-    tasks, by_arm = {task.task_id: task for task in splits.all}, _by_arm(_rollouts(folder, results))
-    names, first = trained_with(folder)
-    results.pop("trained_with_rewards", None)
-    if first != rewards_digest(recipe):
-        results["trained_with_rewards"] = names
+def restate(folder: Path, recipe: Recipe, splits: Splits, grader: Grader) -> None:
+    """Grade a finished run's rollouts again, unless the present rewards, tasks and graders have graded them.
+
+    The policy stays as it was trained, and each tuned arm keeps its choice. No figure is replaced without a copy.
+    """
+    results, now = read_versioned(folder / "results.json", "results"), provenance(folder, recipe, splits, grader)
+    if results.get(GRADED_BY) == now[GRADED_BY] and not has_faults(results):
+        log.info("This run is already finished.")
+        return
+    graded_with = results.get("rewards_digest") or trained_with(folder)[1]
+    is_older = GRADED_BY not in results and graded_with == now["rewards_digest"]
+    if is_older and not (folder / "rollouts.jsonl").exists():
+        log.warning("These are an earlier release's figures. Without rollouts.jsonl they can't be graded again.")
+        return
+    saved = _by_arm(_rollouts(folder, results))
+    by_arm = _regraded(saved, splits, grader)
+    changed = sum(
+        _figures(old) != _figures(new) for arm in saved for old, new in zip(saved[arm], by_arm[arm], strict=True)
+    )
+    restated = _with_table(
+        {key: value for key, value in results.items() if key != "trained_with_rewards"} | now, by_arm
+    )
+    if is_older and not changed and "trained_with_rewards" not in now:
+        write_versioned(folder / _RESTATED, "results", restated)
         log.warning(
-            "The rewards have changed, so the saved rollouts are graded again. The policy stays as it was trained. "
-            "To train with these rewards, choose another --out."
+            "An earlier release wrote these results. Every grade still holds, but the intervals and tests are that "
+            "release's. This release's are in %s: move it to results.json, and run `anchordlm report`, to show them.",
+            folder / _RESTATED,
         )
-    with bar("grading again", len(by_arm)) as progress:
-        for arm, records in by_arm.items():
+        return
+    log.info("The saved rollouts were graded again, and %d of their grades have changed.", changed)
+    if "trained_with_rewards" in now:
+        log.warning(
+            "The policy stays as it was trained, with other rewards. To train with these, choose another --out."
+        )
+    if changed or restated["rows"] != results["rows"]:
+        keep_earlier(*(folder / name for name in RESULTS))
+    _write(folder, restated, by_arm)
+
+
+def has_faults(results: dict[str, Any]) -> bool:
+    return any(Status.GRADER_FAULT in row.get("statuses", ()) for row in results["rows"])
+
+
+def _regraded(saved: dict[str, list[Record]], splits: Splits, grader: Grader) -> dict[str, list[Record]]:
+    tasks, by_arm = {task.task_id: task for task in splits.all}, {}
+    with bar("grading again", len(saved)) as progress:
+        for arm, records in saved.items():
             asked = [tasks[record["task_id"]] for record in records]
             graded = zip(asked, regraded(grader, asked, records), strict=True)
             stated = (record | {"constraints": list(map(str, task.constraints))} for task, record in graded)
             by_arm[arm] = with_problems(asked, stated)
             progress.update()
-    _write(folder, results | {"rewards_digest": rewards_digest(recipe)}, by_arm)
+    return by_arm
+
+
+def _figures(record: Record) -> list[Any]:
+    return [record.get(key) for key in ("passed", "success", "reward", "rewards")]
 
 
 def pool(folder: Path, runs: dict[int, Path]) -> None:
@@ -65,7 +115,16 @@ def pool(folder: Path, runs: dict[int, Path]) -> None:
         scores = (headline_scores([record for record in by_arm[row["arm"]] if record["seed"] == seed]) for seed in runs)
         by_seed = {str(seed): fmean(its.values()) for seed, its in zip(runs, scores, strict=True) if its}
         row |= names | {"by_seed": by_seed, "seed_sd": stdev(by_seed.values()) if len(by_seed) > 1 else None}
-    _write(folder, pooled | {"seeds": list(runs), "training_seeds": list(runs)}, by_arm)
+    pooled |= {"seeds": list(runs), "training_seeds": list(runs)}
+    changes = [each | {"seed": its["seed"]} for its in results for each in its.get("reward_changes", ())]
+    if changes:
+        pooled["reward_changes"] = changes
+    if others := [name for its in results for name in its.get("trained_with_rewards", ())]:
+        pooled["trained_with_rewards"] = list(dict.fromkeys(others))
+    path = folder / "results.json"
+    if path.exists() and GRADED_BY not in read_versioned(path, "results"):  # an earlier release pooled them
+        keep_earlier(path)
+    _write(folder, _with_table({GRADED_BY: None} | pooled, by_arm), by_arm)
 
 
 def trained_with(folder: Path) -> tuple[list[str], str]:
@@ -90,11 +149,16 @@ def _by_arm(records: Iterable[Record]) -> dict[str, list[Record]]:
     return by_arm
 
 
-def _write(folder: Path, results: dict[str, Any], by_arm: dict[str, list[Record]]) -> None:
-    """The results come last, so that a command that is stopped before then does all of it again."""
+def _with_table(results: dict[str, Any], by_arm: dict[str, list[Record]]) -> dict[str, Any]:
     table = ResultTable()
     for row in results["rows"]:
         table.add(_OLDER_ROW | row, by_arm[row["arm"]])
-    (folder / "report.html").unlink(missing_ok=True)
+    return results | table.finish()
+
+
+def _write(folder: Path, results: dict[str, Any], by_arm: dict[str, list[Record]]) -> None:
+    """The results come last, so that a command that is stopped before then does all of it again."""
+    for outdated in ("report.html", _RESTATED):
+        (folder / outdated).unlink(missing_ok=True)
     write_lines(folder / "rollouts.jsonl", (record for records in by_arm.values() for record in records))
-    write_versioned(folder / "results.json", "results", results | table.finish())
+    write_versioned(folder / "results.json", "results", results)

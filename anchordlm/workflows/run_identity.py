@@ -17,10 +17,11 @@ from anchordlm.utils.devices import dtype_name, pick_device, pick_dtype
 from anchordlm.utils.digests import digest
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.hub import hub_revision, in_hub_cache, weights_digest
-from anchordlm.utils.logging import log
+from anchordlm.utils.own_modules import read_source
 from anchordlm.utils.plugins import code_of
 from anchordlm.utils.storage import FORMAT_VERSIONS
 from anchordlm.utils.validation import validate
+from anchordlm.workflows.edits import GRADING, edited, evaluation_code, training_code
 
 _PACKAGES = (
     "anchordlm",
@@ -84,7 +85,7 @@ def _own_files(recipe: Recipe) -> dict[str, str]:
     names += [keys.get(key) or "" for key in _PLUGIN_KEYS if key != "backbone.family"]
     names += [source.name for source in recipe.policy.scorer.menu] if recipe.policy else []
     files = [Path(name.rpartition(":")[0]) for name in names]
-    return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in files if path.is_file()}
+    return {path.name: hashlib.sha256(read_source("", path).text).hexdigest() for path in files if path.is_file()}
 
 
 def _models(recipe: Recipe) -> dict[str, str]:
@@ -104,6 +105,8 @@ def describe_run(recipe: Recipe, splits: Splits, data: str | None) -> dict[str, 
         "model_folders": {key: weights_digest(Path(name)) for key, name in models.items() if Path(name).is_dir()},
         "revisions": {key: revision for key, revision in revisions.items() if revision},
         "reward_files": _own_files(recipe),
+        "training_code": training_code(recipe, splits),
+        "evaluation_code": evaluation_code(recipe),
         "cpu_dtype": cpu_dtype(),
         "versions": versions(),
     }
@@ -122,6 +125,8 @@ def check_same_run(
 ) -> None:
     """`free` names what may differ this time: keys of the recipe, `verifiers` and `revisions`."""
     there, here = _identity(stored), _identity(current)
+    if there["grpo.validate_every"] and here["grpo.validate_every"]:  # it changes no step of training
+        free = [*free, "grpo.validate_every"]
     differences = [
         f"{key} is {there.get(key)!r} there and {here.get(key)!r} here"
         for key in {**there, **here}
@@ -147,8 +152,13 @@ def check_same_run(
                 f"{there[key]} was at revision {revision} when this run began, and is at {now} now. Choose another "
                 f"--out, or go on with the old one: add {key}=$(hf download -q {there[key]} --revision {revision})."
             )
-    if any(current["reward_files"].get(name, before) != before for name, before in stored["reward_files"].items()):
-        log.warning("A file of rewards or other plug-ins has changed since this run began. Nothing is trained again.")
+
+
+def has_other_rewards(stored: dict[str, Any], recipe: Recipe, splits: Splits | None = None) -> bool:
+    """Whether a run was trained with other rewards, or other code of theirs. With `splits`, verifiers count too."""
+    current = {"training_code": training_code(recipe, splits), "reward_files": _own_files(recipe)}
+    is_edited = bool(edited(stored, current, "training_code", GRADING))
+    return is_edited or _rewards(stored_recipe(stored)) != _rewards(recipe)
 
 
 def rewards_digest(recipe: Recipe, files: dict[str, str] | None = None) -> str:

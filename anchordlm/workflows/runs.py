@@ -26,15 +26,15 @@ from anchordlm.utils.storage import (
     write_versioned,
     writing,
 )
-from anchordlm.workflows.extending import longer_stage, reopened
-from anchordlm.workflows.restating import trained_with
+from anchordlm.workflows.edits import check_edits, edited, is_trained, with_edits
+from anchordlm.workflows.extending import forget_evaluation, longer_stage, reopened
 from anchordlm.workflows.run_identity import (
     BEFORE_KEYS,
     check_same_run,
     cpu_dtype,
     describe_run,
     family_code,
-    rewards_digest,
+    has_other_rewards,
     versions,
 )
 
@@ -89,28 +89,28 @@ def open_run(
     """
 
     def enter(held: ExitStack) -> None:
-        card = describe_run(recipe, splits, data)
-        stored, is_mended = stored_card(folder, "run"), (folder / _HALTED).exists()
+        current, stored = describe_run(recipe, splits, data), stored_card(folder, "run")
         longer = longer_stage(folder, stored, recipe) if stored and may_extend else None
+        outdated = edited(stored, current, "evaluation_code") if stored and may_extend else []
         if stored:
-            is_finished = (folder / "results.json").exists()
-            free = [f"{longer}.steps"] if longer else ["rewards", "revisions"] if is_finished else []
-            check_same_run(folder, stored, card, splits, [*free, *["verifiers"] * is_mended])
-            if longer and is_finished and trained_with(folder)[1] != rewards_digest(recipe):
-                raise InputError(
-                    f"A reward's file has changed since {folder} was trained, so more steps would mix two rewards. "
-                    f"Restore the file, or go on in another --out with policy.start={folder}."
-                )
+            _check_return(folder, stored, current, recipe, splits, longer, bool(outdated))
         held.enter_context(_lock(folder))
         if not (folder / CARD).exists():
-            write_versioned(folder / CARD, "run", card)
-        elif stored and longer:
-            write_versioned(folder / CARD, "run", stored := reopened(folder, stored, longer, recipe))
-        if stored and "verifiers" in stored and is_mended:
-            write_versioned(folder / CARD, "run", stored | {"verifiers": card["verifiers"]})
-        (folder / _HALTED).unlink(missing_ok=True)
+            write_versioned(folder / CARD, "run", current)
+        card = reopened(folder, stored, longer, recipe) if stored and longer else stored
         if not (folder / "results.json").exists():
-            write_text(folder / "recipe.yaml", yaml.safe_dump(card["recipe"], sort_keys=False))
+            write_text(folder / "recipe.yaml", yaml.safe_dump(current["recipe"], sort_keys=False))
+        if card:
+            card = with_edits(folder, card, current, recipe)
+            if outdated:
+                forget_evaluation(folder, recipe, outdated)
+            if may_extend:
+                card["evaluation_code"] = current["evaluation_code"]
+            if "verifiers" in card:  # they differ only after one has raised
+                card["verifiers"] = current["verifiers"]
+            if card != stored:
+                write_versioned(folder / CARD, "run", card)
+        (folder / _HALTED).unlink(missing_ok=True)
 
     with dtype_as_begun(folder, "run", recipe.backbone.dtype == "float32"), writing(folder), ExitStack() as held:
         distributed.on_main(lambda: enter(held))
@@ -119,6 +119,30 @@ def open_run(
         except RewardError:
             (folder / _HALTED).touch()
             raise
+
+
+def _check_return(
+    folder: Path,
+    stored: dict[str, Any],
+    current: dict[str, Any],
+    recipe: Recipe,
+    splits: Splits,
+    longer: str | None,
+    evaluates_again: bool,
+) -> None:
+    """Refuse a recipe that isn't this run's, or that asks for what can't be done in its folder."""
+    free = ["verifiers"] if (folder / _HALTED).exists() else []
+    if longer:
+        free.append(f"{longer}.steps")
+    elif (folder / "results.json").exists():
+        free += ["rewards"] if evaluates_again else ["rewards", "revisions"]
+    check_same_run(folder, stored, current, splits, free)
+    check_edits(folder, stored, current, recipe)
+    if longer and recipe.policy and is_trained(folder, recipe) and has_other_rewards(stored, recipe, splits):
+        raise InputError(
+            f"A reward's code has changed since {folder} was trained, so more steps would mix two rewards. "
+            f"Restore it, or go on in another --out with policy.start={folder}."
+        )
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from anchordlm.core.limits import AnchorLimits
 from anchordlm.core.task import Splits
 from anchordlm.policy.card import read_policy_card
 from anchordlm.policy.locating import find_policy
+from anchordlm.policy.settings import PolicySettings
 from anchordlm.policy.training_tasks import TrainingTasks
 from anchordlm.recipes.schema import Recipe
 from anchordlm.utils.errors import InputError
@@ -43,7 +44,28 @@ def with_start(recipe: Recipe) -> Recipe:
     if card.lora:
         adapter = json.loads((folder / "adapter_config.json").read_bytes())
         section["lora"] = {"rank": adapter["r"], "alpha": adapter["lora_alpha"]}
-    return validate(Recipe, recipe.model_dump(exclude_unset=True) | {"policy": section})
+    started = validate(Recipe, recipe.model_dump(exclude_unset=True) | {"policy": section})
+    assert started.policy is not None
+    if key := _contradicted(policy, started.policy):
+        raise InputError(f"policy.{key} differs from that of the policy in {name}, which decides it. Leave it out.")
+    return started
+
+
+def _contradicted(stated: PolicySettings, saved: PolicySettings) -> str | None:
+    """The key, if any, that the recipe states otherwise than the saved policy has it."""
+
+    def menu(policy: PolicySettings) -> list[str]:  # a recipe's templates join it by themselves
+        return [Path(source.name).name for source in policy.scorer.menu if source.name != "templates"]
+
+    of_scorer = stated.scorer.model_fields_set if saved.is_scorer else set()
+    differences = {
+        "lora": stated.lora and stated.lora.model_dump() != (saved.lora and saved.lora.model_dump()),
+        "guesses": "guesses" in stated.model_fields_set and saved.guesses and stated.guesses not in (0, saved.guesses),
+        "scorer.menu": "menu" in of_scorer and menu(stated) != menu(saved),
+        "scorer.states": "states" in of_scorer and stated.scorer.states != saved.scorer.states,
+        "scorer.hidden": "hidden" in of_scorer and stated.scorer.hidden != saved.scorer.hidden,
+    }
+    return next((key for key, differs in differences.items() if differs), None)
 
 
 def _unless_a_model(name: str) -> str | None:

@@ -7,19 +7,21 @@ from typing import Any
 
 from anchordlm.backbones.description import describe
 from anchordlm.backbones.settings import SCRATCH
+from anchordlm.core.fingerprint import fingerprint
 from anchordlm.core.task import Splits
+from anchordlm.evaluation.cells import GRADED_BY
 from anchordlm.evaluation.measures import Measurer
 from anchordlm.recipes.comparison import Comparison
 from anchordlm.recipes.loading import Source, load_recipe
 from anchordlm.recipes.schema import Recipe
 from anchordlm.report.page import write_report
-from anchordlm.rewards import Status
 from anchordlm.rewards.execution import require
 from anchordlm.rewards.grader import Grader
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.training.backbone_grpo import reinforce
 from anchordlm.training.backbone_sft import finetune
-from anchordlm.utils import distributed
+from anchordlm.utils import distributed, own_modules
+from anchordlm.utils.digests import digest, of_packages
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.logging import log
 from anchordlm.utils.storage import (
@@ -27,7 +29,6 @@ from anchordlm.utils.storage import (
     CARD,
     COMPARISON,
     EVALUATION,
-    FORMAT_VERSIONS,
     MEASURES,
     read_versioned,
     write_versioned,
@@ -35,6 +36,7 @@ from anchordlm.utils.storage import (
 from anchordlm.utils.validation import validate
 from anchordlm.workflows.check import Audit, audit, check_signal
 from anchordlm.workflows.compare import compare
+from anchordlm.workflows.extending import keep_earlier
 from anchordlm.workflows.memory import estimate_memory
 from anchordlm.workflows.preflight import (
     Job,
@@ -45,9 +47,9 @@ from anchordlm.workflows.preflight import (
     read,
     with_shared_batches,
 )
-from anchordlm.workflows.restating import has_other_rewards, regrade
+from anchordlm.workflows.restating import has_faults, provenance, restate
 from anchordlm.workflows.rounds import Rounds
-from anchordlm.workflows.run_identity import rewards_digest
+from anchordlm.workflows.run_identity import has_other_rewards
 from anchordlm.workflows.runs import as_begun, cache_folder, open_cache, open_run
 from anchordlm.workflows.seeds import train_seeds
 from anchordlm.workflows.stages import (
@@ -62,12 +64,13 @@ from anchordlm.workflows.stages import (
 )
 
 
+@own_modules.frozen()
 def train(recipe: Source, out: str | Path) -> dict[str, Any]:
     """Train an anchor policy, evaluate it, and write the report. A second call with the same arguments resumes.
 
     With a `finetune` section the backbone is trained first, and with `alongside` between rounds of GRPO too.
     With `seeds`, each seed is a run in a folder of its own, and the results pool them. On a finished run, more
-    `grpo.steps` extend it, and other `rewards` grade its saved rollouts again.
+    `grpo.steps` extend it, and other or edited `rewards` grade its saved rollouts again.
 
     Args:
         recipe: From `load_recipe`, or what that takes.
@@ -91,14 +94,9 @@ def train(recipe: Source, out: str | Path) -> dict[str, Any]:
     require(splits.all)
     check_signal(splits.train, grader, prepared.checkpoint.codec.encode)
     with open_cache(recipe, folder), open_run(folder, prepared.recipe, splits, prepared.data_identity):
-        if distributed.on_main(partial(_is_for_regrading, folder, recipe), share=True):
-            distributed.on_main(partial(regrade, folder, recipe, splits, grader))
-        elif distributed.on_main(partial(_is_finished, folder), share=True):
-            log.info("This run is already finished.")
-            if read_versioned(folder / CARD, "run")["format_version"] < FORMAT_VERSIONS["run"]:
-                log.warning(
-                    "An earlier release graded it. `anchordlm score` grades its rollouts.jsonl as this one does."
-                )
+        if distributed.on_main(partial(_is_finished, folder, recipe, splits), share=True):
+            distributed.on_main(partial(restate, folder, recipe, splits, grader))
+            _update_measures(prepared, grader, folder)
         else:
             distributed.on_main(lambda: (folder / "report.html").unlink(missing_ok=True))
             _train(prepared, splits, grader, folder)
@@ -107,25 +105,17 @@ def train(recipe: Source, out: str | Path) -> dict[str, Any]:
         return read_versioned(folder / "results.json", "results")
 
 
-def _is_for_regrading(folder: Path, recipe: Recipe) -> bool:
-    """A run that has been graded again stays out of `_train`, which would pass those rewards off as its own."""
-    if has_other_rewards(folder, recipe):
-        return True
-    is_faulty = (folder / "results.json").exists() and not _is_finished(folder)
-    return is_faulty and "trained_with_rewards" in read_versioned(folder / "results.json", "results")
-
-
-def _is_finished(folder: Path) -> bool:
-    """Not while a rollout that met a grader fault is there to be graded again."""
+def _is_finished(folder: Path, recipe: Recipe, splits: Splits) -> bool:
+    """After a grader fault the evaluation goes on, so that tuned arms choose again, unless the rewards are others."""
     if not (folder / "results.json").exists():
         return False
-    rows = read_versioned(folder / "results.json", "results")["rows"]
-    return not ((folder / EVALUATION).is_dir() and any(Status.GRADER_FAULT in row.get("statuses", ()) for row in rows))
+    can_go_on = (folder / EVALUATION).is_dir() and has_faults(read_versioned(folder / "results.json", "results"))
+    return not can_go_on or has_other_rewards(read_versioned(folder / CARD, "run"), recipe, splits)
 
 
 def _train(prepared: Prepared, splits: Splits, grader: Grader, folder: Path) -> None:
     recipe = prepared.recipe
-    more: dict[str, Any] = {"rewards_digest": rewards_digest(recipe)}
+    more = distributed.on_main(partial(provenance, folder, recipe, splits, grader), share=True)
     if recipe.alongside:
         rounds = Rounds(prepared, splits, grader, folder)
         start, engine, more["rounds"] = rounds.run(), rounds.engine, rounds.progress
@@ -142,6 +132,7 @@ def _train(prepared: Prepared, splits: Splits, grader: Grader, folder: Path) -> 
     distributed.on_main(partial(shutil.rmtree, folder / MEMO, ignore_errors=True))
 
 
+@own_modules.frozen()
 def train_backbone(recipe: Source, out: str | Path) -> Path:
     """Train a backbone. A second call with the same arguments resumes.
 
@@ -175,8 +166,7 @@ def train_backbone(recipe: Source, out: str | Path) -> Path:
         check_signal(splits.train, grader, prepared.checkpoint.codec.encode)
     with open_run(folder, prepared.recipe, splits, prepared.data_identity, may_extend=not recipe.policy):
         destination = _trained_backbone(prepared, splits, grader, folder)
-        if prepared.measurer and not distributed.exists(folder / MEASURES):
-            _measure(prepared.measurer, open_engine(prepared.recipe.with_backbone(destination), grader), folder)
+        _update_measures(prepared, grader, folder)
         return destination
 
 
@@ -257,8 +247,32 @@ def _trained_backbone(prepared: Prepared, splits: Splits, grader: Grader, folder
 
 
 def _measure(measurer: Measurer, engine: RolloutEngine, folder: Path) -> None:
-    measures = measurer.run(engine)
+    measures = measurer.run(engine) | {GRADED_BY: _judged_by(measurer)}
     distributed.on_main(lambda: write_versioned(folder / MEASURES, "measures", measures))
+
+
+def _judged_by(measurer: Measurer) -> str | None:
+    """The digest of all that the verdicts in the measures depend on. None if they have none."""
+    graders = of_packages("anchordlm.rewards", "anchordlm.envs")
+    return digest([fingerprint(measurer.tasks), graders]) if measurer.tasks else None
+
+
+def _update_measures(prepared: Prepared, grader: Grader, folder: Path) -> None:
+    """Measure the run's last backbone, unless that was done with the present tasks and graders."""
+    if not (measurer := prepared.measurer):
+        return
+    if distributed.exists(path := folder / MEASURES):
+        stored = distributed.on_main(partial(read_versioned, path, "measures"), share=True)
+        if stored.get(GRADED_BY) == _judged_by(measurer):
+            return
+        if GRADED_BY not in stored:
+            log.warning("An earlier release's graders judged %s. Move it away and run again, to measure anew.", path)
+            return
+        distributed.on_main(partial(keep_earlier, path))
+    recipe, trained = prepared.recipe, folder.resolve() / "backbone"
+    _measure(
+        measurer, open_engine(recipe.with_backbone(trained) if distributed.exists(trained) else recipe, grader), folder
+    )
 
 
 def _chain_comparison(recipe: Recipe, models: dict[str, Path]) -> Comparison:

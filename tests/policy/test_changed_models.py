@@ -94,8 +94,18 @@ def test_a_new_revision_on_the_hub_is_refused_and_the_old_one_named(saved, tmp_p
     folder = saved("org/tiny")
     hub("org/tiny", tmp_path / "bert", "b" * 40)
     with pytest.raises(InputError, match=r"hf download org/tiny --revision a{40}.*--backbone"):
-        export(folder, tmp_path / "out")
+        plan(folder, "org/tiny")
+    assert load_policy(export(folder, tmp_path / "out"), backbone=old).backbone == str(old)
+    assert json.loads((tmp_path / "out/anchordlm.json").read_text())["backbone_revision"] == "a" * 40
     assert load_policy(folder, backbone=old).backbone == str(old)
+
+
+def test_a_start_refuses_a_setting_that_the_saved_policy_would_override(saved, tmp_path):
+    recipe = {"env": {"name": "generated"}, "backbone": {"model": tmp_path / "bert"}}
+    policy = {"start": saved(), "lora": {"rank": 2}}
+    assert with_start(load_recipe(recipe | {"policy": policy})).policy.lora.rank == 2
+    with pytest.raises(InputError, match=r"policy\.lora differs"):
+        with_start(load_recipe(recipe | {"policy": policy | {"lora": {"rank": 4}}}))
 
 
 def test_a_policy_with_no_record_of_its_models_still_opens(saved, tmp_path):

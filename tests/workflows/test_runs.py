@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -100,8 +101,9 @@ def test_a_broken_reward_saves_the_last_step_and_the_run_ends_the_same(
 
 def test_the_command_resumes_after_ctrl_c_and_after_a_kill(finished_run, debug_recipe, tmp_path, jsonl):
     command = [sys.executable, "-m", "anchordlm", "train", str(debug_recipe), "--out", "run"]
+    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a job in the background inherits it ignored
     for line_start, stop, status in [("warm_start 24:", signal.SIGINT, 130), ("grpo 4:", signal.SIGKILL, -9)]:
-        with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
+        with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True, preexec_fn=listen) as process:
             assert any(line_start in line for line in process.stderr)
             process.send_signal(stop)
             assert "Traceback" not in process.stderr.read()

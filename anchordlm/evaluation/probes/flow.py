@@ -72,7 +72,14 @@ def map_rollouts(engine: RolloutEngine, task: Task, spans: Sequence[Anchor], mos
     rollouts = engine.denoise(
         tasks, [[], *([anchor] for anchor in tried)], [derive_seed("map", task.task_id)] * len(tasks)
     )
-    saved = [{"anchors": list(map(asdict, rollout.anchors)), "text": rollout.text} for rollout in rollouts]
+    saved = [
+        {
+            "anchors": list(map(asdict, rollout.anchors)),
+            "text": rollout.text,
+            "token_ids": rollout.token_ids[: codec.kept(rollout.token_ids)],
+        }
+        for rollout in rollouts
+    ]
     places = [[texts.index(anchor.text), positions.index(anchor.position)] for anchor in tried]
     return {"task_id": task.task_id, "spans": texts, "positions": positions, "places": places, "rollouts": saved}
 
