@@ -22,7 +22,7 @@ _NO_THOUGHT = "<|channel>thought\n<channel|>"
 
 def read(files: ModelFiles, family: Family) -> tuple[PreTrainedConfig, Codec, Decoding]:
     config, tokenizer = files.read_config_and_tokenizer()
-    theirs = DiffusionGemmaGenerationConfig()
+    theirs: Any = DiffusionGemmaGenerationConfig()
     if files.find("generation_config.json"):
         theirs = DiffusionGemmaGenerationConfig.from_pretrained(files.name, **files.from_cache)
     ends = [theirs.eos_token_id] if isinstance(theirs.eos_token_id, int) else [*(theirs.eos_token_id or ())]

@@ -14,9 +14,11 @@ from anchordlm.utils.hub import NO_REMOTE_CODE, ModelFiles, context_limit, read_
 def load_causal_lm(name: str, device: torch.device, dtype: torch.dtype, revision: str | None = None) -> Any:
     files = ModelFiles.open(name, revision)
     files.fetch_small_files()
+    files.find("generation_config.json")  # it has the end tokens
     files.fetch_weights()
+    auto: Any = AutoModelForCausalLM
     with reading(f"the weights of '{name}'"):
-        model, report = AutoModelForCausalLM.from_pretrained(
+        model, report = auto.from_pretrained(
             name, dtype=dtype, device_map=device, output_loading_info=True, **files.from_cache, **NO_REMOTE_CODE
         )
     if missing := report["missing_keys"]:

@@ -30,7 +30,7 @@ def describe_own_backbone(card: PolicyCard, options: Mapping[str, Any], option: 
     `options` are keywords of `load_backbone`. `option` is how the user can name another backbone.
     """
     card.check_backbone_is_there(option)
-    card.model_copy(update={"backbone_revision": None}).check_backbone(option)
+    card.check_backbone(option, loads_its_revision=True)
     family, adapter, chat = map(options.get, ("family", "adapter", "chat"))
     try:
         return describe(card.backbone, family, adapter, chat, card.backbone_revision)

@@ -135,7 +135,6 @@ class ModelFiles:
         if not self.find("tokenizer.json"):
             for file in _VOCABULARY_FILES:
                 self.find(file)
-        self.find("generation_config.json")
         self.find("config.json")
 
     def fetch_weights(self) -> None:

@@ -130,7 +130,7 @@ def outputs(name, **options):
 def test_a_load_makes_few_requests_and_then_needs_no_hub(server, two_stages, monkeypatch):
     server.models["org/tiny"], wanted = {FIRST: two_stages}, outputs(two_stages)
     assert outputs("org/tiny") == wanted
-    assert len(server.requests) <= 2 * len([*two_stages.iterdir()]) + 4  # two for a file, and one for each it lacks
+    assert len(server.requests) == 2 * len([*two_stages.iterdir()]) + 3 == 19  # two for a file, one for each it lacks
     for failing in ({}, {"*": 503}):
         server.requests.clear()
         server.failing = failing
@@ -172,6 +172,13 @@ def test_a_card_is_not_taken_for_absent_because_the_rest_is_cached(server, two_s
         load_backbone("org/tiny")
 
 
+def test_a_family_loads_from_the_hub_as_from_its_folder(server):
+    for family in ("llada", "dream"):
+        folder = Path(__file__).parents[1] / "conformance" / family
+        server.models[f"org/{family}"] = {FIRST: folder}
+        assert outputs(f"org/{family}") == outputs(folder)
+
+
 def test_a_wrong_name_is_not_called_a_busy_hub(server):
     with pytest.raises(InputError, match="Give a hub id or a model's folder"):
         load_backbone("org/typo")
@@ -195,9 +202,10 @@ def test_a_causal_lm_loads_from_shards_or_says_that_the_hub_is_busy(server, mode
     folder = shutil.copytree(model_folder("llama"), tmp_path / "sharded", ignore=shutil.ignore_patterns("model.*"))
     model.save_pretrained(folder, max_shard_size="60KB")
     shard = max(folder.glob("model-*")).name
-    server.models["org/causal"], server.failing = {FIRST: folder}, {shard: 429}
-    with pytest.raises(InputError, match=f"429 when asked for {shard}"):
-        load_causal_lm("org/causal", CPU, torch.float32)
+    for file in ("generation_config.json", shard):
+        server.models["org/causal"], server.failing = {FIRST: folder}, {file: 429}
+        with pytest.raises(InputError, match=f"429 when asked for {file}"):
+            load_causal_lm("org/causal", CPU, torch.float32)
     server.failing = {}
     assert torch.equal(load_causal_lm("org/causal", CPU, torch.float32)(IDS).logits, model(IDS).logits)
 

@@ -69,7 +69,7 @@ def test_a_stream_goes_on_from_round_to_round(debug_recipe, changes, tmp_path, m
     (tmp_path / "a.txt").write_text("".join(f"line {number}\n\n" for number in range(60)))
     first, real = [], rounds.finetune
     monkeypatch.setattr(rounds, "finetune", lambda *args: first.append(next(iter(args[1]))["ids"]) or real(*args))
-    monkeypatch.setattr("anchordlm.training.backbone_sft._SHUFFLED", 10)
+    monkeypatch.setattr("anchordlm.training.backbone_sft.SHUFFLED_ROWS", 10)
     more = [f"finetune.data={{train: {tmp_path}/a.txt, stream: true}}", "grpo.steps=0"]
     train(load_recipe(debug_recipe, [*changes, *more]), tmp_path / "run")
     assert len(set(map(tuple, first))) == 3
