@@ -73,6 +73,8 @@ def marks(task: Task, across_sets: bool) -> Iterator[Mark]:
     yield wording(" ".join([prompt, *sorted(rules)]))
     for answer in filter(None, (task.reference, task.answer)):
         yield "prompt and answer", _plain(f"{prompt} {answer}")
+    if across_sets and not rules:
+        yield "prompt", _plain(prompt)
     if across_sets:
         for name, text in (("wording", task.metadata.get("description")), ("reference", task.hole or task.reference)):
             if isinstance(text, str) and len(_plain(text)) >= TELLING:
@@ -89,8 +91,13 @@ def wording(text: str) -> Mark:
 
 
 def marks_to_store(tasks: Iterable[Task]) -> Iterator[Mark]:
-    """Yield the marks that a trained model keeps. A bare number is left out, since any other set may have it too."""
-    return (mark for task in tasks for mark in marks(task, across_sets=True) if not mark[1].isdecimal())
+    """Yield the marks that a trained model keeps. A bare number is left out, since any other set may have it too.
+
+    A prompt is also kept without its constraints, since another set may ask it with none.
+    """
+    for task in tasks:
+        found = [*marks(task, across_sets=True), ("prompt", _plain(bare_prompt(task)))]
+        yield from (mark for mark in found if not mark[1].isdecimal())
 
 
 def seen_before(splits: Splits, held_out: str, is_known: Callable[[Task, bool], bool]) -> list[Task]:

@@ -129,6 +129,8 @@ def test_one_prompt_with_other_constraints_is_another_task(tmp_path, recorded):
     policy.add(splits.train)
     for later in (splits, Splits([], [], splits.test)):
         assert policy.shared_with(later, "test") == recorded(later, splits.train) == []
+    bare = Splits([], [], [Task("bare", "Write a sentence.")])
+    assert policy.shared_with(bare, "test") == recorded(bare, splits.train) == bare.test
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
     with pytest.raises(InputError, match=r"1 train tasks .*\(1 is 3\)"):
         load_splits(env)
