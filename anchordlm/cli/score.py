@@ -13,7 +13,7 @@ from anchordlm.rewards import Status
 from anchordlm.rewards.grader import Grade
 from anchordlm.rewards.idle import NO_ANSWER
 from anchordlm.workflows.check import Audit
-from anchordlm.workflows.score import Score, mean_measures, mean_pass_at_k
+from anchordlm.workflows.score import Score, mean_measures, mean_pass_at_k, mean_success
 
 _LISTED = 20
 _USUAL_KS = (1, 10, 100)
@@ -27,7 +27,7 @@ def show_lines(scores: Iterable[Score]) -> None:
             "status": score.verdict.status,
         }
         line |= {"success": score.passed and score.constraints_met, "detail": score.verdict.detail}
-        if score.verdict.status is Status.UNJUDGED:
+        if not score.verdict.status.is_judged:
             line |= {"passed": None, "success": None}
         print(json.dumps(line | ({"measures": score.verdict.measures} if score.verdict.measures else {})))
 
@@ -39,15 +39,17 @@ def show_scores(scores: Iterable[Score], splits: Splits, wanted: Sequence[int]) 
     for group, members in groups.items():
         present = {member.sample.task.task_id for member in members}
         absent = sum(task.task_id not in present for task in splits.test)
-        note = f"; {absent} of the {len(splits.test)} test tasks have none" * bool(absent)
-        console.print(plain(f"{group}{': ' * bool(group)}{len(members)} samples of {len(present)} tasks{note}", "bold"))
+        note = f"; {absent} of the {len(splits.test)} test tasks have none" if absent else ""
+        name = f"{group}: " if group else ""
+        console.print(plain(f"{name}{len(members)} samples of {len(present)} tasks{note}", "bold"))
         waiting = [score for score in members if score.verdict.status is Status.UNJUDGED]
         rates = mean_pass_at_k(members, wanted or _USUAL_KS)
         lines = {f"pass@{k}": f"{rate:.1%}" for k, rate in rates.items()}
         lines |= {f"pass@{k}": f"needs {k} samples of each task" for k in wanted if k not in rates and not waiting}
         lines |= {name: f"{mean:.1%}" for name, mean in mean_measures(members).items()}
-        if not waiting and any(score.sample.task.constraints for score in members):
-            lines["success"] = f"{fmean(score.passed and score.constraints_met for score in members):.1%}"
+        success = mean_success(members)
+        if success is not None and not waiting and any(score.sample.task.constraints for score in members):
+            lines["success"] = f"{success:.1%}"
         statuses = Counter(score.verdict.status for score in members)
         lines |= {status.replace("_", " "): str(statuses[status]) for status in Status if statuses[status]}
         width = max(14, *(len(name) + 1 for name in lines))
@@ -57,7 +59,9 @@ def show_scores(scores: Iterable[Score], splits: Splits, wanted: Sequence[int]) 
             first = f"{waiting[0].sample.task_id}: {waiting[0].verdict.detail}"
             console.print(plain(f"There is no pass@k until every patch is judged. The first that isn't is {first}."))
         if faults := [score for score in members if score.verdict.status is Status.GRADER_FAULT]:
-            console.print(plain(f"Grader faults are left out of pass@k. The first: {faults[0].verdict.detail}"))
+            judged = {score.sample.task.task_id for score in members if score.verdict.status.is_judged}
+            left_out = f"Grader faults are left out of pass@k, which leaves {len(judged)} tasks."
+            console.print(plain(f"{left_out} The first: {faults[0].verdict.detail}"))
 
 
 def show_check(splits: Splits, audit: Audit) -> None:

@@ -63,19 +63,23 @@ def estimate_limits(values: ArrayLike, problems: ArrayLike) -> Limits | None:
     """Estimate the limits of a score whose range is unknown. Too few problems, or equal values, give None.
 
     Values from 0 to 1 are taken for shares, and two whole numbers for a scaled yes or no. Otherwise each limit lies
-    beyond the furthest value, by more where that tail is long and where few problems stand out from the rest. A score
-    that never crosses 0 is taken to stop there.
+    beyond the problem that pulls the mean furthest that way, and by more where few problems stand out from the rest. A
+    score that never crosses 0 is taken to stop there.
     """
-    scores, names = np.asarray(values, dtype=float), np.asarray(problems)
-    if len(np.unique(names)) < FEWEST_PROBLEMS or not np.ptp(scores) > ROUNDING * abs(scores).max():
+    scores = np.asarray(values, dtype=float)
+    totals, sizes = _by_problem(problems, scores, np.ones(len(scores)))
+    if len(sizes) < FEWEST_PROBLEMS:
+        return None
+    standing_out = np.count_nonzero(abs(totals / sizes - np.median(totals / sizes)) > ROUNDING * abs(scores).max())
+    if not standing_out:
         return None
     lowest, mean, highest = float(scores.min()), float(scores.mean()), float(scores.max())
     if lowest >= 0 and highest <= 1:
         return SHARE
     if lowest.is_integer() and highest.is_integer() and np.isin(scores, (lowest, highest)).all():
         return lowest, highest
-    reach = _REACH / math.sqrt(len(np.unique(names[scores != np.median(scores)])))
-    low, high = lowest - reach * (mean - lowest), highest + reach * (highest - mean)
+    pulls = (totals - mean * sizes) / _typical(sizes) * (1 + _REACH / math.sqrt(standing_out))
+    low, high = mean + float(pulls.min()), mean + float(pulls.max())
     return max(low, 0.0) if lowest >= 0 else low, min(high, 0.0) if highest <= 0 else high
 
 
@@ -91,7 +95,7 @@ def paired_test(differences: ArrayLike, problems: ArrayLike) -> float:
     leads, sizes = _by_problem(problems, gaps, np.ones(len(gaps)))
     if abs(leads.sum()) <= ROUNDING:
         return 1.0
-    loss = max(abs(leads).max(), _typical(abs(gaps)) * _typical(sizes))
+    loss = max(abs(leads).max(), _typical(abs(gaps)) * sizes.mean())
     reversal = _chance_of_reversal(leads * np.sign(leads.sum()), loss)
     if np.isin(gaps, (-1, 0, 1)).all():
         return max(_sign_flip_test(leads), reversal)
