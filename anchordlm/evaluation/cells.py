@@ -10,6 +10,7 @@ from anchordlm.rewards import Status
 from anchordlm.rewards.grader import Grader
 from anchordlm.rollouts import cache
 from anchordlm.rollouts.cache import Record
+from anchordlm.rollouts.ranking import if_judged, ranking
 from anchordlm.utils import distributed
 from anchordlm.utils.digests import digest, is_ours, of_data
 from anchordlm.utils.logging import log
@@ -67,14 +68,20 @@ def grade_again(cell: Cell, seed: int, grader: Grader) -> bool:
 
 def trial_score(cell: Cell, grader: Grader, records: Sequence[Record]) -> Record:
     """For a line of a tuned arm's search: how one candidate did on validation tasks."""
-    successes, reward = (sum(record[key] or 0 for record in records) for key in ("success", "reward"))
+    successes = [if_judged(record["status"], record["success"]) for record in records]
+    by_task = {"successes": successes, "reward": [record["reward"] for record in records]}
+    totals = {name: sum(filter(None, values)) for name, values in by_task.items()}
     rollouts = [{key: record[key] for key in _OF_A_TRIAL if key in record} for record in records]
-    return {"successes": successes, "reward": reward, "rollouts": rollouts, GRADED_BY: _searched_by(cell, grader)}
+    return totals | {"by_task": by_task, "rollouts": rollouts, GRADED_BY: _searched_by(cell, grader)}
 
 
 def best_trial(search: Sequence[Record]) -> int | None:
-    """The one with the most successes. The reward breaks ties, and after that the earlier one wins."""
-    return max(range(len(search)), key=lambda at: (search[at]["successes"], search[at]["reward"]), default=None)
+    """The candidate with the most successes. The reward breaks ties, and after that the earlier one wins.
+
+    Two candidates are compared on the tasks that both have a value for.
+    """
+    rank = ranking("successes", "reward")
+    return max(range(len(search)), key=lambda at: rank(search[at]), default=None)
 
 
 def _rescored(cell: Cell, grader: Grader, trial: Record) -> Record:

@@ -27,7 +27,7 @@ _KINDS = {"transformers": "autoregressive", "vllm": "autoregressive"}
 
 def gather(evaluator: Evaluator, folder: Path, export_samples: bool = True) -> dict[str, Any]:
     """Write rollouts.jsonl and the files for other graders, and return what results.json is to hold."""
-    table = ResultTable()
+    table = ResultTable({reward.name: reward.weight for reward in evaluator.grader.rewards})
     unjudged: list[ResultRow] = []
     _remove_exports(folder)
     cells = [(spec, cell) for spec in evaluator.models for cell in spec.cells]

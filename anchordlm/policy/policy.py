@@ -318,7 +318,9 @@ def load_policy(
     folder, device = find_policy(folder, revision, trust_remote_code), pick_device(device)
     card = read_policy_card(folder)
     card.check_base_model()
-    if backbone is not None:
+    if backbone is None:
+        card.check_backbone(_BACKBONE_OPTION)
+    else:
         name = backbone.name if isinstance(backbone, Backbone) else str(backbone)
         card = card.model_copy(update={"backbone": portable(name), "backbone_revision": None, "backbone_weights": {}})
     scorer = Scorer.load(folder) if card.scorer else None

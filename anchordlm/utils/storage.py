@@ -79,6 +79,14 @@ def writing(path: Path) -> Iterator[None]:
         raise StorageError(f"Can't {verb} {where}: {cause}. Once that is mended, run the command again.") from error
 
 
+def as_json(value: Any, indent: int | None = None) -> str:
+    """Encode a value, with null for NaN and infinity, which JSON doesn't have."""
+    text = json.dumps(value, indent=indent)
+    if "NaN" not in text and "Infinity" not in text:
+        return text
+    return json.dumps(json.loads(text, parse_constant=lambda _: None), indent=indent)
+
+
 def write_text(path: Path, text: str) -> None:
     with atomic(path) as partial:
         partial.write_text(text, encoding="utf-8")
@@ -86,7 +94,7 @@ def write_text(path: Path, text: str) -> None:
 
 def write_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
     with atomic(path) as partial, partial.open("w", encoding="utf-8") as lines:
-        lines.writelines(json.dumps(record) + "\n" for record in records)
+        lines.writelines(as_json(record) + "\n" for record in records)
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
@@ -99,7 +107,9 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
 
 
 def write_versioned(path: Path, kind: str, fields: Mapping[str, Any]) -> None:
-    write_text(path, json.dumps({"format_version": FORMAT_VERSIONS[kind], "kind": kind, **fields}, indent=2) + "\n")
+    """A result that isn't finite is written as null. A card keeps it, since there it is a setting to be read back."""
+    encode = json.dumps if path.name == CARD else as_json
+    write_text(path, encode({"format_version": FORMAT_VERSIONS[kind], "kind": kind, **fields}, indent=2) + "\n")
 
 
 def read_versioned(path: Path, kind: str) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 from anchordlm.causal_lm.endpoint import api_key
 from anchordlm.evaluation.evaluator import Evaluator
 from anchordlm.evaluation.gathering import gather, gather_probes
+from anchordlm.evaluation.table import STATISTICS_VERSION
 from anchordlm.recipes.comparison import Comparison
 from anchordlm.recipes.loading import Source, load_comparison
 from anchordlm.report.page import write_report
@@ -18,7 +19,7 @@ from anchordlm.utils.logging import log
 from anchordlm.utils.storage import read_lines, read_versioned, write_versioned
 from anchordlm.workflows.check import Audit, audit, check_signal
 from anchordlm.workflows.comparison_plan import Plan
-from anchordlm.workflows.extending import unused_names
+from anchordlm.workflows.extending import RESULTS, keep_earlier, unused_names
 from anchordlm.workflows.reward_names import RewardNames
 from anchordlm.workflows.runs import arms_left_out, dtype_as_begun, open_comparison, stops_early, stored_card
 
@@ -79,6 +80,9 @@ def _set_old_probes_aside(evaluator: Evaluator) -> None:
 
 
 def _write_results(evaluator: Evaluator, folder: Path, has_first_rewards: bool) -> None:
+    path = folder / "results.json"
+    if path.exists() and read_versioned(path, "results").get("statistics_version") != STATISTICS_VERSION:
+        keep_earlier(*(folder / name for name in (*RESULTS, "probes.json")))
     write_versioned(folder / "probes.json", "results", {"probes": gather_probes(evaluator, has_first_rewards)})
     write_versioned(folder / "results.json", "results", gather(evaluator, folder))
     write_report(folder)

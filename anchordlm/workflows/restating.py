@@ -3,13 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
-from statistics import fmean, stdev
 from typing import Any
 
 from anchordlm.core.task import Splits
 from anchordlm.evaluation.cells import GRADED_BY, graded_by
 from anchordlm.evaluation.records import regraded
-from anchordlm.evaluation.results import headline_scores, with_problems
+from anchordlm.evaluation.results import with_problems
 from anchordlm.evaluation.specs import EnvSpec
 from anchordlm.evaluation.table import ResultTable
 from anchordlm.recipes.schema import Recipe
@@ -26,6 +25,10 @@ from anchordlm.workflows.run_identity import has_other_rewards, rewards_digest, 
 _OLDER_ROW = {"env": "", "setting": "", "policy": None}  # what the first release left out
 _OF_ONE_SEED = ("seed", "validation", "rounds", "reward_changes")
 _RESTATED = "results-restated.json"
+_STILL_HOLDS = (
+    "An earlier release wrote these results. Every grade still holds, but the table's means, intervals and tests are "
+    "that release's. This release's are in %s: move it to results.json, and run `anchordlm report`, to show them."
+)
 
 
 def provenance(folder: Path, recipe: Recipe, splits: Splits, grader: Grader) -> dict[str, Any]:
@@ -33,6 +36,7 @@ def provenance(folder: Path, recipe: Recipe, splits: Splits, grader: Grader) -> 
     card, env = read_versioned(folder / CARD, "run"), EnvSpec("", splits, recipe.evaluation)
     fields: dict[str, Any] = {
         "rewards_digest": rewards_digest(recipe),
+        "reward_weights": {reward.name: reward.weight for reward in grader.rewards},
         GRADED_BY: digest([graded_by(env, grader), of_packages("anchordlm.evaluation")]),
     }
     if has_other_rewards(card, recipe, splits):
@@ -56,6 +60,10 @@ def restate(folder: Path, recipe: Recipe, splits: Splits, grader: Grader) -> Non
     if is_older and not (folder / "rollouts.jsonl").exists():
         log.warning("These are an earlier release's figures. Without rollouts.jsonl they can't be graded again.")
         return
+    beside = folder / _RESTATED
+    if is_older and beside.exists() and read_versioned(beside, "results")[GRADED_BY] == now[GRADED_BY]:
+        log.warning(_STILL_HOLDS, beside)
+        return
     saved = _by_arm(_rollouts(folder, results))
     by_arm = _regraded(saved, splits, grader)
     changed = sum(
@@ -65,12 +73,8 @@ def restate(folder: Path, recipe: Recipe, splits: Splits, grader: Grader) -> Non
         {key: value for key, value in results.items() if key != "trained_with_rewards"} | now, by_arm
     )
     if is_older and not changed and "trained_with_rewards" not in now:
-        write_versioned(folder / _RESTATED, "results", restated)
-        log.warning(
-            "An earlier release wrote these results. Every grade still holds, but the intervals and tests are that "
-            "release's. This release's are in %s: move it to results.json, and run `anchordlm report`, to show them.",
-            folder / _RESTATED,
-        )
+        write_versioned(beside, "results", restated)
+        log.warning(_STILL_HOLDS, beside)
         return
     log.info("The saved rollouts were graded again, and %d of their grades have changed.", changed)
     if "trained_with_rewards" in now:
@@ -112,9 +116,7 @@ def pool(folder: Path, runs: dict[int, Path]) -> None:
         record | names for run, its in zip(runs.values(), results, strict=True) for record in _rollouts(run, its)
     )
     for row in pooled["rows"]:
-        scores = (headline_scores([record for record in by_arm[row["arm"]] if record["seed"] == seed]) for seed in runs)
-        by_seed = {str(seed): fmean(its.values()) for seed, its in zip(runs, scores, strict=True) if its}
-        row |= names | {"by_seed": by_seed, "seed_sd": stdev(by_seed.values()) if len(by_seed) > 1 else None}
+        row |= names
     pooled |= {"seeds": list(runs), "training_seeds": list(runs)}
     changes = [each | {"seed": its["seed"]} for its in results for each in its.get("reward_changes", ())]
     if changes:
@@ -150,7 +152,7 @@ def _by_arm(records: Iterable[Record]) -> dict[str, list[Record]]:
 
 
 def _with_table(results: dict[str, Any], by_arm: dict[str, list[Record]]) -> dict[str, Any]:
-    table = ResultTable()
+    table = ResultTable(results.get("reward_weights"), results.get("training_seeds", ()))
     for row in results["rows"]:
         table.add(_OLDER_ROW | row, by_arm[row["arm"]])
     return results | table.finish()

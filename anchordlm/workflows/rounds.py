@@ -1,7 +1,6 @@
 """Train the policy and the backbone in turns. Each turn leaves a folder under rounds/, so a run resumes at any."""
 
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from datasets import IterableDataset
@@ -12,7 +11,9 @@ from anchordlm.evaluation.perplexity import perplexity_bound
 from anchordlm.evaluation.runner import ArmRunner
 from anchordlm.recipes.schema import Recipe
 from anchordlm.rewards.grader import Grader
+from anchordlm.rollouts.cache import Record
 from anchordlm.rollouts.engine import RolloutEngine
+from anchordlm.rollouts.ranking import if_judged, known_mean
 from anchordlm.training.backbone_sft import finetune
 from anchordlm.training.policy_grpo import one_vllm_engine
 from anchordlm.training.rows import TrainingRow, solutions
@@ -120,14 +121,14 @@ class Rounds:
             rows = list(filter(None, self.rows.maker.from_tasks(solutions(cell.env.tasks, first_only=True))))
             has_bound = rows and not self.checkpoint.codec.uniform_canvas
             point |= perplexity_bound(self.engine.backbone, rows, _DRAWS) if has_bound else {"perplexity": None}
-            point["none"] = fmean(record["success"] for record in arms.records("none"))
-        point["policy"] = fmean(record["success"] for record in arms.records("policy"))
-        log.info(
-            "Round %d, %s: success is %.1f%% with the policy, %.1f%% without.",
-            number,
-            after,
-            100 * point["policy"],
-            100 * point["none"],
-        )
+            point["none"] = _success_rate(arms.records("none"))
+        point["policy"] = _success_rate(arms.records("policy"))
+        rates = ("unknown" if point[arm] is None else f"{point[arm]:.1%}" for arm in ("policy", "none"))
+        log.info("Round %d, %s: success is %s with the policy, %s without.", number, after, *rates)
         self.progress.append(point)
         distributed.on_main(lambda: write_lines(self.folder / "rounds" / "progress.jsonl", self.progress))
+
+
+def _success_rate(records: list[Record]) -> float | None:
+    """The share of the judged rollouts that succeeded. A grader fault is no failure."""
+    return known_mean([if_judged(record["status"], record["success"]) for record in records])

@@ -137,8 +137,12 @@ def check_same_run(
     is_present = stored["format_version"] == FORMAT_VERSIONS["run"]
     tasks = current["tasks"] if is_present else _fingerprints(splits, stored["format_version"])
     if not differences and stored["tasks"] != tasks:
-        differences.append("its tasks differ")
-    elif stored.get("verifiers", current["verifiers"]) != current["verifiers"] and "verifiers" not in free:
+        raise InputError(
+            f"{folder} holds another run: its tasks differ from those that this recipe gives, because the data or the "
+            f"env has changed, or another release made them. The folder is untouched, and `anchordlm report {folder}` "
+            "still opens a finished run. Choose another --out, or go on with the data and release that it began with."
+        )
+    if stored.get("verifiers", current["verifiers"]) != current["verifiers"] and "verifiers" not in free:
         differences.append("its tasks' verifier, or the file that holds it, differs")
     if differences:
         cause = "; ".join(differences[:3])

@@ -60,6 +60,7 @@ def test_a_backbone_that_was_retrained_in_place_is_refused_until_it_is_named(sav
     retrain(tmp_path / changed)
     retrained = load_backbone(backbone, **options)
     for use in (
+        lambda: load_policy(folder),
         lambda: loaded_before.propose(retrained, ["x"]),
         lambda: export(folder, tmp_path / "out"),
         lambda: plan(folder, backbone),

@@ -7,7 +7,16 @@ from pathlib import Path
 
 import pytest
 
-from anchordlm import InputError, compare, load_backbone, load_policy, load_recipe, train, train_backbone
+from anchordlm import (
+    InputError,
+    compare,
+    load_backbone,
+    load_comparison,
+    load_policy,
+    load_recipe,
+    train,
+    train_backbone,
+)
 from anchordlm.rollouts import menus
 from anchordlm.training import stages
 from anchordlm.workflows.export import export
@@ -195,11 +204,20 @@ def test_a_comparison_and_its_probes_are_graded_again(project, request):
     assert figures() == [3 * figure for figure in before] and all(before)
 
 
+def test_an_earlier_releases_comparison_keeps_a_copy_of_its_figures(tmp_path, no_weights, monkeypatch):
+    monkeypatch.setattr("anchordlm.workflows.compare.write_report", lambda folder: None)
+    out = shutil.copytree(STORED / "v2/comparison", tmp_path / "out")
+    for _ in range(2):
+        compare(load_comparison(STORED / "v2/compare.yaml"), out)
+    assert [stored(path) for path in out.glob("results-*")] == [stored(STORED / "v2/comparison/results.json")]
+
+
 def test_an_earlier_releases_wrong_verdict_is_mended_and_its_results_are_kept(tmp_path, no_weights, jsonl, caplog):
     run = shutil.copytree(STORED / "v6", tmp_path / "run")
     recipe, before = load_recipe(run / "recipe.yaml"), stored(run / "results.json")
     assert train(recipe, run) == before and "intervals and tests are that release's" in caplog.text
     assert rewards(stored(run / "results-restated.json")) == pytest.approx(rewards(before))
+    (run / "results-restated.json").unlink()
     first, *rest = jsonl(run / "rollouts.jsonl")
     lines = [first | {"passed": not first["passed"]}, *rest]
     (run / "rollouts.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))

@@ -7,7 +7,7 @@ import pytest
 
 from anchordlm import InputError, load_policy, load_recipe
 from anchordlm.training.checkpoints import newest_step
-from anchordlm.utils.storage import atomic, write_text
+from anchordlm.utils.storage import atomic, write_text, write_versioned
 from anchordlm.workflows.export import export
 from anchordlm.workflows.extending import reopened
 from anchordlm.workflows.runs import open_pilot, stored_card
@@ -74,3 +74,8 @@ def test_a_users_copy_of_a_checkpoint_is_not_deleted(tmp_path, name):
     with pytest.raises(InputError, match="Move it"):
         newest_step(tmp_path)
     assert (tmp_path / name).exists()
+
+
+def test_results_are_valid_json_when_a_figure_is_not_finite(tmp_path):
+    write_versioned(tmp_path / "measures.json", "measures", {"perplexity": float("inf"), "text": "NaN"})
+    assert '"perplexity": null,\n  "text": "NaN"' in (tmp_path / "measures.json").read_text()
