@@ -13,14 +13,25 @@ from anchordlm.rewards.parsing import MAX_CHARACTERS, syntax_error
 from anchordlm.rewards.programs import program
 from anchordlm.rewards.pytest_files import files_among
 from anchordlm.rewards.sandbox.isolation import isolation, start_server
-from anchordlm.rewards.sandbox.jobs import Calls, Commands, Job, Statements, Status, Streams, Verdict, is_doctest
+from anchordlm.rewards.sandbox.jobs import (
+    KILLED,
+    Calls,
+    Commands,
+    Job,
+    Statements,
+    Status,
+    Streams,
+    Verdict,
+    is_doctest,
+)
 from anchordlm.rewards.sandbox.pool import SIZE, Pool, WorkerDied
-from anchordlm.rewards.shadowing import asked_for, shadowed
+from anchordlm.rewards.shadowing import asked_for, given_helpers, shadowed
 from anchordlm.utils.errors import RewardError
 
 SLACK = 5  # an answer may use this many times the reference's CPU time
 _REFERENCE_SECONDS = 120
 _TRIES = 3
+_MOST_KILLS = 50  # of one job's processes from outside; a long job is the likeliest to be hit, so these aren't tries
 _REMEMBERED = 50_000  # verdicts; GRPO meets the same programs again and again
 _verdicts: dict[tuple[object, ...], Verdict] = {}
 _references: dict[Job, Verdict] = {}
@@ -177,7 +188,7 @@ def _suite(task: Task, source: str) -> Statements | Calls | Streams | Commands:
 
 def _statements(task: Task, source: str) -> Statements:
     """A project's tests are doctests, and pytest's ids. Any other task holds its test files themselves."""
-    suite = Statements(source, task.setup, task.harness, task.tests, shadowed(task, source))
+    suite = Statements(source, task.setup, given_helpers(task) + task.harness, task.tests, shadowed(task, source))
     if project := task.project:
         modules = tuple((name, path, source if path == project.path else its) for name, path, its in project.modules)
         selected = for_pytest = tuple(test for test in task.tests if not is_doctest(test))
@@ -208,14 +219,21 @@ def _verify(task: Task, text: str) -> Verdict:
 
 def _run(task: Task, job: Job) -> Verdict:
     pool = _pool(task.language, isinstance(job.suite, Statements) and job.suite.needs_runners)
-    for _ in range(_TRIES):
+    faults = kills = 0
+    while faults < _TRIES and kills < _MOST_KILLS:
         try:
             status, *rest = pool.ask(job.flatten())
             verdict = Verdict(Status(status), *rest)
-        except (WorkerDied, OSError) as error:
+        except WorkerDied as error:
+            verdict = Verdict(Status.GRADER_FAULT, KILLED if error.was_killed else str(error))
+        except OSError as error:
             verdict = Verdict(Status.GRADER_FAULT, str(error))
         if verdict.status is not Status.GRADER_FAULT:
             break
+        if verdict.detail == KILLED:
+            kills += 1
+        else:
+            faults += 1
     return verdict
 
 

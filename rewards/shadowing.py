@@ -26,6 +26,24 @@ def shadowed(task: Task, source: str) -> tuple[str, ...]:
     return tuple(sorted(starred | names - {alias.name.partition(".")[0] for node in imports for alias in node.names}))
 
 
+def given_helpers(task: Task) -> str:
+    """Return the starter's finished functions that the tests call. The judge runs these itself, as they were given.
+
+    Otherwise an answer could pass `decode(encode(s)) == s` by making both do nothing.
+    """
+    if task.starter.count("def ") < 2 or not task.reference or not is_valid(task.starter):
+        return ""
+    reference = program(task, task.reference)
+    if not reference.startswith(task.starter) or not is_valid(reference):  # it may be meant to change them
+        return ""
+    tested = tested_names((*task.tests, task.harness))
+    earlier = parse(task.starter).body[:-1]
+    helpers = (node for node in earlier if isinstance(node, ast.FunctionDef) and node.name in tested)
+    sources = {node.name: ast.unparse(node) for node in helpers if not node.decorator_list}
+    kept = (code for name, code in sources.items() if reference.count(f"def {name}(") == 1 and "global " not in code)
+    return "".join(f"{code}\n" for code in kept)
+
+
 def _starred(task: Task, source: str) -> set[str]:
     """The names that the tests' star imports would replace, with this program as the answer."""
     if not task.project:

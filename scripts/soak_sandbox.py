@@ -1,4 +1,4 @@
-"""Grade many mixed programs while workers are killed at random. Exits with 1 on any wrong verdict or leftover.
+"""Grade many mixed programs while workers are killed at random. Exits with 1 on any wrong verdict, fault or leftover.
 
 python scripts/soak_sandbox.py [--programs 20000]
 """
@@ -75,7 +75,7 @@ def main() -> None:
                 batch, rewards.verdicts([TASK] * len(batch), texts, remember=False), strict=True
             ):
                 outcome = (
-                    "right" if verdict.status == status else "masked" if verdict.status == "grader_fault" else "wrong"
+                    "right" if verdict.status == status else "fault" if verdict.status == "grader_fault" else "wrong"
                 )
                 outcomes[outcome] += 1
                 if outcome != "right":
@@ -92,7 +92,7 @@ def main() -> None:
     quarter = max(1, len(memory) // 4)
     peaks = (f"{max(memory[at : at + quarter]):.0f}" for at in range(0, len(memory), quarter))
     print(f"Peak MiB of all processes, by quarter: {', '.join(peaks)}")
-    sys.exit(bool(outcomes["wrong"] or alive or files))
+    sys.exit(bool(outcomes["wrong"] or outcomes["fault"] or alive or files))
 
 
 if __name__ == "__main__":

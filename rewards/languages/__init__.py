@@ -50,6 +50,7 @@ def program(task: Task, text: str) -> str:
         source = language.restate(starter[: given[0 if has_helpers else -1].start()], code)
     else:
         source = starter + blocks[0]
+    source = _with_given_helpers(language, task, source, entry)
     body = next((match.end() for match in language.DEFINITION.finditer(plain(source)) if match["name"] == entry), 0)
     return _closed(source, plain(source), body, plain(starter).count("{") - plain(starter).count("}"))
 
@@ -79,6 +80,16 @@ def _with_helpers(language: ModuleType, blocks: list[str], entry: str) -> str:
     called = set(re.findall(r"\w+", bare(code, language is javascript))) - defined[main].keys()
     needed = {home[name] for name in called if name in home}
     return "".join(blocks[index] for index in sorted(needed)) + code
+
+
+def _with_given_helpers(language: ModuleType, task: Task, source: str, entry: str) -> str:
+    """Put back each of the starter's helpers that the tests call, so that an answer can't pass by changing it."""
+    changeable = {entry, *_definitions(language, task.reference or task.starter)}
+    called = set(re.findall(r"\w+", " ".join((task.harness, *task.tests)))) - changeable
+    for name, span in _definitions(language, task.starter).items():
+        if name in called and task.starter[span].endswith("}") and (theirs := _definitions(language, source).get(name)):
+            source = source[: theirs.start] + task.starter[span] + source[theirs.stop :]
+    return source
 
 
 def _definitions(language: ModuleType, code: str) -> dict[str, slice]:

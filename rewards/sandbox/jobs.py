@@ -5,6 +5,7 @@ from enum import StrEnum
 from typing import Any, NamedTuple
 
 RETIRED = 75  # the exit code by which a judge asks for a successor
+KILLED = "killed from outside"  # the detail of a grader fault that says nothing of the job
 SECRET = "@SECRET@"  # in the files of `Commands`; the judge puts a fresh random word in its place
 SOLUTION = "solution"  # the module by which tests import an answer
 STAR_IMPORT = re.compile(rf"\bfrom\s+{SOLUTION}\s+import\s*\*")

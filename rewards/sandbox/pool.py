@@ -35,6 +35,7 @@ class WorkerDied(Exception):
     def __init__(self, code: int, complaint: str) -> None:
         super().__init__(complaint or f"the worker ended with code {code}")
         self.code = code
+        self.was_killed = code in (-signal.SIGKILL, 128 + signal.SIGKILL)  # the second is how a shell reports it
 
 
 class Worker:

@@ -21,7 +21,7 @@ from typing import NoReturn
 from . import answer, emulation, scratch
 from .confinement import Confinement, die_with, limit, limit_memory, set_limits
 from .cores import Cores
-from .jobs import RETIRED, Launch, Status
+from .jobs import KILLED, RETIRED, Launch, Status
 from .wire import Channel, dumps, loads
 
 MAX_THREADS = 64
@@ -80,6 +80,7 @@ class Server:
     def __init__(self, folder: str, cores: Cores, walls: Confinement) -> None:
         self.folder, self.cores, self.walls, self.pid = folder, cores, walls, os.getpid()
         self.child: Child | None = None
+        self.lost_its_judge = False  # to a kill
         self.attendant = emulation.Attendant(folder)
         self.alarm, self.raise_alarm = os.pipe()  # a fork that couldn't confine itself says so here
         self.wakeup, wake = os.pipe()
@@ -95,7 +96,7 @@ class Server:
         theirs.close()
         stuck = False
         try:
-            with ours:
+            with ours, suppress(ConnectionError):  # the judge died in the middle of a request
                 stuck = self._attend(ours, judge_pid)
         finally:
             os.kill(judge_pid, signal.SIGKILL)
@@ -108,6 +109,7 @@ class Server:
             scratch.empty(self.folder)
         if out_of_time := stuck or code == -signal.SIGPROF:
             Channel(0, 1).send(dumps((Status.TIMEOUT.value, "the tests themselves ran out of time")))
+        self.lost_its_judge = code == -signal.SIGKILL
         return out_of_time or code == RETIRED
 
     def _attend(self, line: socket.socket, judge_pid: int) -> bool:
@@ -175,7 +177,7 @@ class Server:
         elif scratch.is_overfull(self.folder):
             broke = broke or _OVERFULL
         if code == -signal.SIGKILL and not stopped:
-            broke = broke or (Status.GRADER_FAULT.value, "killed from outside")
+            broke = broke or (Status.GRADER_FAULT.value, KILLED)
         with suppress(BlockingIOError):
             broke = (Status.GRADER_FAULT.value, os.read(self.alarm, 500).decode(errors="replace"))
         return dumps((broke, code, seconds))
@@ -263,4 +265,4 @@ def main() -> NoReturn:
     finally:
         with suppress(OSError):
             Path(folder).rmdir()
-    os._exit(0)
+    os._exit(128 + signal.SIGKILL if server.lost_its_judge else 0)

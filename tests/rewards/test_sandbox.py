@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -160,6 +161,31 @@ def test_a_job_whose_worker_is_killed_is_run_again(victim, monkeypatch, tmp_path
     assert len(family) == 3
     assert not [each for each in psutil.wait_procs(family, timeout=2)[1] if each.status() != psutil.STATUS_ZOMBIE]
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("victim", ["server", "judge", "answer"])
+def test_many_kills_in_a_row_change_no_verdict(victim):
+    close_pools()
+    rewards.isolation()
+    killed = set()
+
+    def kill():
+        for _ in range(4000):
+            with suppress(psutil.Error):
+                for server in servers():
+                    children = sorted(server.children(), key=lambda each: each.pid)
+                    if len(children) == 2 and children[1] not in killed:
+                        [server, *children][["server", "judge", "answer"].index(victim)].kill()
+                        killed.add(children[1])
+            if len(killed) == 5:
+                return
+            time.sleep(0.005)
+
+    killer = threading.Thread(target=kill)
+    killer.start()
+    assert run("import time; time.sleep(1)").status == "passed"
+    killer.join()
+    assert len(killed) == 5
 
 
 def test_nothing_outlives_a_killed_trainer(tmp_path):

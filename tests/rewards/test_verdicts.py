@@ -297,3 +297,13 @@ def test_the_limit_grows_with_the_references_time():
 )
 def test_syntax(text, score):
     assert rewards.syntax(TASK, [], text) == score
+
+
+def test_an_answer_cannot_pass_by_changing_the_starters_helper():
+    starter = 'def encode(s):\n    return s[::-1]\n\ndef decode(s):\n    """Undo it."""\n'
+    task = Task("t", "p", "assert decode(encode('ab')) == 'ab'", starter=starter, reference="    return s[::-1]")
+    answers = ["    return encode(s)", "def encode(s): return s\ndef decode(s): return s", "    return s\nencode = str"]
+    assert rewards.run_all([task] * 3, answers) == ["passed", "wrong_answer", "wrong_answer"]
+    helper = "function encode(s) { return s + 1 }\n"
+    task = replace(task, language="javascript", starter=helper + "function decode(s) {\n", reference="return s - 1 }")
+    assert helper in rewards.program(task, "function encode(s) { return s }\nfunction decode(s) { return s }")
