@@ -42,7 +42,7 @@ class Connection:
         self.copies_only = False  # for results that are sent ahead, when no question could be answered
         self.last_result: tuple[Any, ...] = ()  # of the last call, if there was one
         self.asked = 0  # requests so far
-        self.before_request: Callable[[], None] | None = None
+        self.before_request: list[Callable[[], None]] = []
         self._imported: dict[int, Any] = {}
         self._functions: set[int] = set()  # the handles among those that stand for plain functions
         self._shared = SharedData(is_judge)
@@ -53,8 +53,9 @@ class Connection:
 
     def ask(self, request: str, handle: int, *details: Any) -> Any:
         with self._turn:
-            if self.before_request and not self._is_reading:
-                self.before_request()
+            if not self._is_reading:
+                for send_changes in self.before_request:
+                    send_changes()
             self.asked += 1
             self.send((request, handle, details), details[0] if request == "call" else ())
             return self.wait()

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from itertools import islice
 from operator import is_
 from typing import Any
 
@@ -9,7 +10,6 @@ _EMPTY, _ITEM, _DELETED = range(3)  # what a slot of the table holds
 _WORD = ctypes.sizeof(ctypes.c_ssize_t)
 _MASK_AT = object.__basicsize__ + 2 * _WORD  # CPython's PySetObject starts with fill, used, mask and table
 _FIRST_PLACEHOLDER = 0x1B5A9C3F << 30  # in any table, this number plus n hashes to slot n
-_SMALLEST_TABLE = 8
 _MOST_SHUFFLED_ITEMS = 5000  # over all tries at one frozenset
 
 
@@ -27,13 +27,15 @@ def refill(target: set[Any], slots: bytes, items: Sequence[Any]) -> None:
     """
     if layout(target) == slots and all(map(is_, target, items)):
         return
-    presizing = 0 if len(slots) == _SMALLEST_TABLE else max(5, len(slots) // 4)  # so many give a table of this size
-    by_use = sorted(range(len(slots)), key=lambda slot: slots[slot] == _EMPTY)
-    used = max(presizing, len(slots) - slots.count(_EMPTY))
-    placeholders = [_FIRST_PLACEHOLDER + slot for slot in by_use[:used]]
+    # Adding this many to an empty set at once gives a table of the right size.
+    presizing = {8: 0, 16: 5}.get(len(slots), len(slots) // 4)
+    placeholders = [_FIRST_PLACEHOLDER + slot for slot, use in enumerate(slots) if use != _EMPTY]
+    spare = (_FIRST_PLACEHOLDER + slot for slot, use in enumerate(slots) if use == _EMPTY)
+    if len(placeholders) < presizing:
+        placeholders += islice(spare, presizing - len(placeholders))
     target.clear()
     target.update(dict.fromkeys(placeholders[:presizing]), placeholders[presizing:])
-    for slot, item in zip((slot for slot in by_use if slots[slot] == _ITEM), items, strict=True):
+    for slot, item in zip((slot for slot, use in enumerate(slots) if use == _ITEM), items, strict=True):
         target.discard(_FIRST_PLACEHOLDER + slot)
         target.add(item)
     for placeholder in placeholders:

@@ -28,7 +28,7 @@ class Snapshot:
         parts = self._parts()
         self._sizes, self._items = list(map(len, parts)), list(chain.from_iterable(parts))
         self._bytes = {key: _bytes_of(objects[key]) for key in keys if is_buffer(objects[key])}
-        self.is_large = len(keys) + len(self._items) + sum(map(len, self._bytes.values())) >= _LARGE
+        self.is_large = len(keys) + len(self._items) >= _LARGE or bool(self._bytes)
 
     def changed_keys(self) -> list[int]:
         changed = [key for key, data in self._bytes.items() if _bytes_of(self._objects[key]) != data]

@@ -3,19 +3,23 @@
 import random
 import sys
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
+from functools import partial
 from typing import Any
 
 from . import answer
 from .failures import SHOWN, failed_statement
-from .imports import importable
+from .imports import importable, in_answers_process
 from .jobs import SOLUTION, Job, Statements, is_doctest
+from .module_patches import patch, patch_sender, patch_targets
 from .namespace import Fallback, prepare
 from .process import Processes
 from .rpc import Connection, Lost
 from .suites import PASSED, Outcome, Suite, attempt, compiled, outcome_of
+from .surroundings import shared_surroundings
 
 _SEED = random.seed
+_SURROUNDINGS = ("warnings", "assertWarns", "environ", "chdir")  # words that show that statements use them
 
 
 class StatementSuite(Suite):
@@ -46,18 +50,28 @@ class StatementSuite(Suite):
 
         def load() -> None:
             link.wait()
+            self._forward_patches(link, text)
+            if any(word in self.script.text for word in _SURROUNDINGS):
+                surroundings.enter_context(shared_surroundings(link, suite.modules, partial(in_answers_process, link)))
             for code in self.script.prelude:
                 exec(code, names)
 
-        with importable(suite, link, names["__builtins__"]) if self._imports else nullcontext():
+        imports = importable(suite, link, names["__builtins__"]) if self._imports else nullcontext()
+        with imports, ExitStack() as surroundings:
             if (outcome := attempt(link, load)) != PASSED or not (suite.tests or suite.selected):
                 yield from [outcome] * (self.count - first)
                 return
             for index in range(first, len(suite.tests)):
                 yield attempt(link, self._test, index, names, link)
             if suite.selected:
+                surroundings.close()  # pytest's run shares them anew
                 names["__builtins__"].update(names)  # what the statements have defined
                 yield from self._pytest(max(first, len(suite.tests)), link)
+
+    def _forward_patches(self, link: Connection, text: str) -> None:
+        own = ("answer", SOLUTION, *(name for name, _, _ in self.suite.modules))
+        if targets := patch_targets(text, (*own, *(name for name, _, _ in self.suite.test_modules))):
+            link.before_request.append(patch_sender(targets, partial(in_answers_process(link, patch), own)))
 
     def _test(self, index: int, names: dict[str, Any], link: Connection) -> None:
         link.last_result = ()

@@ -13,7 +13,7 @@ from .rpc import Connection
 
 @contextmanager
 def shared_surroundings(link: Connection, modules: Iterable[Module], remote: Callable[[Any], Any]) -> Iterator[None]:
-    """In the judge, for a run of pytest. `remote` gives a function of this module as the answer's process has it."""
+    """In the judge, for a run of tests. `remote` gives a function of this module as the answer's process has it."""
     names = {f"{ROOT}/{path}": name for name, path, _ in modules}
 
     def warn(message: str, category: type[Warning], file: str, line: int) -> None:
@@ -28,11 +28,11 @@ def shared_surroundings(link: Connection, modules: Iterable[Module], remote: Cal
 
     sent, change = _state(), remote(change_surroundings)
     remote(forward_warnings)(warn)
-    link.before_request = send_changes
+    link.before_request.append(send_changes)
     try:
         yield
     finally:
-        link.before_request = None
+        link.before_request.remove(send_changes)
 
 
 def _state() -> tuple[str, dict[bytes, bytes]]:

@@ -1,6 +1,7 @@
 """Data that crosses between a test and an answer behaves as one object, as it does in plain Python."""
 
 import random
+import textwrap
 
 import pytest
 
@@ -157,3 +158,25 @@ def test_a_set_keeps_its_order_in_both_directions():
     test += "    s, order = g(source)\n    assert list(s) == order, source"
     (verdict,) = verdicts([Task("t", "p", test)], [answer])
     assert verdict.status == "passed", verdict
+
+
+@pytest.mark.parametrize(
+    ("test", "right", "wrong"),
+    [
+        ("with patch('time.sleep') as sleep:\n    f()\nassert not sleep.called", "0", "time.sleep(0)"),
+        ("with patch.object(time, 'time', lambda: 5):\n    assert f() == 5\nassert f() > 5", "time.time()", "5"),
+        ("with patch('builtins.sum', side_effect=AssertionError):\n    f()\nf()", "0", "sum([])"),
+        ("with patch('builtins.input', return_value='7'):\n    assert f() == '7'", "input()", "0"),
+        ("import io, sys\nsys.stdin = io.StringIO('7')\nassert f() == '7'", "input()", "0"),
+        ("with warnings.catch_warnings(action='error'):\n    f()", "0", "warnings.warn('old')"),
+        ("os.environ['A'] = '1'\nassert f() == '1'", "os.getenv('A')", "0"),
+    ],
+    ids=range(7),
+)
+def test_what_a_test_patches_reaches_the_answer(test, right, wrong):
+    imports = "import os, time, warnings\n"
+    tests = [f"{imports}from unittest.mock import patch\n{test}"]
+    tests.append(f"from solution import f\ndef test_it():\n{textwrap.indent(tests[0], '    ')}")
+    for each in tests:
+        found = verdicts([Task("t", "p", each)] * 2, [f"{imports}def f(): return {body}" for body in (right, wrong)])
+        assert found[0].status == "passed" and found[1].status in ("wrong_answer", "exception"), found
