@@ -1,12 +1,13 @@
 """Check constraints on the tree-sitter tree, where a word in a comment or a string isn't code."""
 
+import ast
 from functools import lru_cache
 
 import tree_sitter_python
 from tree_sitter import Language, Node, Parser
 
 from anchordlm import Constraint
-from anchordlm.rewards.parsing import is_valid
+from anchordlm.rewards.parsing import global_names, is_valid, parse
 
 _PYTHON = Language(tree_sitter_python.language())
 _CONSTRUCTS = {
@@ -29,7 +30,46 @@ _CONSTRUCTS = {
 
 def holds(constraint: Constraint, source: str) -> bool:
     """Whether a program meets the constraint. Text that isn't valid Python meets none, not even by avoiding."""
-    return is_valid(source) and ((constraint.kind, constraint.value) in features(source)) == (constraint.rule == "use")
+    if not is_valid(source):
+        return False
+    is_used = (constraint.kind, constraint.value) in features(source)
+    if constraint.kind == "call" and not is_used and constraint.value.rpartition(".")[2] in source:
+        is_used = constraint.value in _indirect_calls(source)
+    return is_used == (constraint.rule == "use")
+
+
+@lru_cache(maxsize=4096)
+def _indirect_calls(source: str) -> frozenset[str]:
+    """Name what the program imports or takes from Python, and then calls by another name or hands to other code."""
+    nodes = list(ast.walk(parse(source)))
+    origins = {name: name for name in global_names(source).free}
+    for node in nodes:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            module = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            origins |= {alias.asname or alias.name: module + alias.name for alias in node.names}
+    found = set()
+    for value in (value for node in nodes for value in _handed_on(node)):
+        parts = []
+        while isinstance(value, ast.Attribute):
+            value, parts = value.value, [value.attr, *parts]
+        if isinstance(value, ast.Name) and value.id in origins:
+            parts = [*origins[value.id].split("."), *parts]
+            found |= {".".join(parts[start:]) for start in range(len(parts))}
+    return frozenset(found)
+
+
+def _handed_on(node: ast.AST) -> list[ast.expr | None]:
+    """List the expressions that this node calls or gives another name. A type in `isinstance` is neither."""
+    match node:
+        case ast.Call(ast.Name("isinstance" | "issubclass")):
+            return []
+        case ast.Call(function, arguments):
+            return [function, *arguments]
+        case ast.Assign(_, ast.Tuple(values) | ast.List(values) | ast.Dict(_, values)) | ast.arguments(defaults=values):
+            return [*values]
+        case ast.Assign() | ast.AnnAssign() | ast.NamedExpr() | ast.keyword():
+            return [node.value]
+    return []
 
 
 @lru_cache(maxsize=4096)
