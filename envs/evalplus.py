@@ -48,12 +48,14 @@ def humaneval_plus(data: str | None = None, instruct: bool = True) -> Splits:
         return completion_task(record, record["prompt"], instruct, cases=cases, memory_mb=_MEMORY_MB)
 
     expected = "a HumanEval+ record, with task_id, prompt, entry_point, canonical_solution, and test or plus_input"
-    return Splits([], [], convert(rows(data, Hub("evalplus/humanevalplus"), ["prompt"]), read, expected))
+    records = rows(data, Hub("evalplus/humanevalplus"), ["prompt"])
+    return Splits([], [], convert(records, read, expected, keep_columns=False))
 
 
 def mbpp_plus(data: str | None = None) -> Splits:
     expected = "an MBPP+ record, with task_id, prompt, and either code and test or canonical_solution and plus_input"
-    return Splits([], [], convert(rows(data, Hub("evalplus/mbppplus"), ["prompt"]), _read_mbpp, expected))
+    records = rows(data, Hub("evalplus/mbppplus"), ["prompt"])
+    return Splits([], [], convert(records, _read_mbpp, expected, keep_columns=False))
 
 
 def _read_mbpp(row: SourceRecord) -> Task:

@@ -15,7 +15,6 @@ from anchordlm import Cases, InputError, Splits, Task
 from anchordlm.envs.sources import Hub, SourceRecord, convert, rows
 from anchordlm.rewards.sandbox.wire import NotPlain, loads
 from anchordlm.utils.files import MAX_CHARACTERS
-from anchordlm.utils.logging import log
 
 _MAX_FILE = 8 * 10**9  # characters
 _TOLERANCE = 1e-6
@@ -42,18 +41,28 @@ def livecodebench(
     release: Annotated[int, Field(ge=1, le=6)] = 6,
     since: date | None = None,
     until: date | None = None,
+    public_tests_only: bool = False,
 ) -> Splits:
-    """`release` is the hub's version. `since` and `until` keep the contests of those days and between."""
+    """`release` is the hub's version. `since` and `until` keep the contests of those days and between.
+
+    `public_tests_only` accepts a copy of the data from which the private tests were removed.
+    """
     hub = Hub(
         "livecodebench/code_generation_lite", files=["test.jsonl", *(f"test{n}.jsonl" for n in range(2, release + 1))]
     )
     records = _between(rows(data, hub, ["question_id"], _MAX_FILE), since, until)
-    tasks = convert(
-        records, _read_task, "a LiveCodeBench record, with question_id, question_content and public_test_cases"
-    )
-    if public := sum(not task.metadata["private_tests"] for task in tasks):
-        log.warning("%d tasks have only the tests that their statements show, so a pass there proves little.", public)
-    return Splits([], [], tasks)
+
+    def read(row: SourceRecord) -> Task:
+        task = _read_task(row)
+        if row.fields.get("private_test_cases") in (None, "") and not public_tests_only:
+            raise InputError(
+                "The record has no private_test_cases, so an answer that only repeats its statement's examples would "
+                "pass. Use the whole data set, or set env.public_tests_only=true."
+            )
+        return task
+
+    expected = "a LiveCodeBench record, with question_id, question_content and public_test_cases"
+    return Splits([], [], convert(records, read, expected, keep_columns=False))
 
 
 def _between(records: Iterator[SourceRecord], since: date | None, until: date | None) -> Iterator[SourceRecord]:

@@ -52,7 +52,7 @@ def repobench(
         )
 
     expected = "a RepoBench record, with file_path, context, import_statement, cropped_code and next_line"
-    if not (tasks := [task for task in convert(records, read, expected) if task]):
+    if not (tasks := [task for task in convert(records, read, expected, keep_columns=False) if task]):
         raise InputError(f"No record has one of the levels {levels}. Add to env.levels, or leave it out.")
     return Splits([], [], tasks)
 

@@ -1,6 +1,7 @@
 """Grade a reply by its similarity to real code, as RepoQA and RepoBench do. Nothing is run."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
@@ -12,6 +13,7 @@ from tree_sitter import Node
 from anchordlm import InputError, Task
 from anchordlm.anchortree.syntax import parse
 from anchordlm.rewards.fences import code_blocks, without_thinking
+from anchordlm.rewards.languages.common import bare
 from anchordlm.rewards.parsing import MAX_CHARACTERS
 from anchordlm.rewards.sandbox.jobs import Status, Verdict
 from anchordlm.rewards.verifier import Verifier
@@ -25,6 +27,7 @@ _FUNCTIONS = {
     "go": "function_declaration",
     "rust": "function_item",
 }
+_TYPESCRIPT_FUNCTION = re.compile(r"(?:async )?\bfunction \w+")
 _LONG_COMMENTS = {"python": (('"""', "'''"), ('"""', "'''")), "java": (("/*",), ("*/",))}
 
 
@@ -85,6 +88,8 @@ class Needle(Verifier):
         return Verdict(Status.WRONG_ANSWER, detail, score * is_nearest, measures=measures)
 
     def _first_function(self, code: str) -> str:
+        if self.language == "typescript":
+            return _first_typescript_function(code)
         stack: list[Node] = []
         with suppress(InputError):  # too deep to parse
             stack = [parse(code, self.language)] if self.language in _FUNCTIONS else []
@@ -94,6 +99,17 @@ class Needle(Verifier):
                 return (node.text or b"").decode()
             stack += reversed(node.children)
         return ""
+
+
+def _first_typescript_function(code: str) -> str:
+    """Find it without a grammar: it ends at the first outermost closing brace that ends a line."""
+    plain, depth = bare(code, long_quotes=True), 0
+    if start := _TYPESCRIPT_FUNCTION.search(plain):
+        for bracket in re.compile(r"[({]|\)|\}(?P<is_last>[ ;\r]*+$)?", re.MULTILINE).finditer(plain, start.end()):
+            depth += 1 if bracket[0] in "({" else -1
+            if not depth and bracket["is_last"] is not None:
+                return code[start.start() : bracket.start() + 1]
+    return ""
 
 
 def _has_plain_name(function: Node) -> bool:
@@ -120,12 +136,12 @@ class NextLine(Verifier):
         lines, in_comment = text[:MAX_CHARACTERS].lstrip("\n").split("\n"), False
         openers, closers = _LONG_COMMENTS[self.language]
         for line in lines:
-            bare = line.strip()
+            stripped = line.strip()
             if in_comment:
-                in_comment = not bare.endswith(closers)
-            elif bare.startswith(openers):  # as in RepoBench, it can't end on the line where it starts
+                in_comment = not stripped.endswith(closers)
+            elif stripped.startswith(openers):  # as in RepoBench, it can't end on the line where it starts
                 in_comment = True
-            elif bare and not bare.startswith(comment_mark(self.language)):
+            elif stripped and not stripped.startswith(comment_mark(self.language)):
                 return line
         return lines[0]
 

@@ -98,10 +98,10 @@ def test_humaneval_x(public_data, name, count):
 
 
 def test_livecodebench(public_data):
-    tasks = {
-        task.task_id: task
-        for task in load_env("livecodebench", data=f"{public_data}/livecodebench/sample_public_tests.jsonl").test
-    }
+    public = f"{public_data}/livecodebench/sample_public_tests.jsonl"
+    with pytest.raises(InputError, match=r"no private_test_cases.*public_tests_only"):
+        load_env("livecodebench", data=public)
+    tasks = {task.task_id: task for task in load_env("livecodebench", data=public, public_tests_only=True).test}
     whole = load_env("livecodebench", data=f"{public_data}/livecodebench/one_hub_format_record.assembled.jsonl").test[0]
     script = "for _ in range(int(input())):\n    print('NO' if input() in ('bca', 'cab') else 'YES')"
     body = "return sum(int(each[11:13]) > 60 for each in details)"

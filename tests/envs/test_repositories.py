@@ -117,6 +117,7 @@ def test_a_needle_must_be_nearest_and_reach_the_threshold(tmp_path):
         ("cpp", "int A::g() { return 0; }", "int f() { return 1; }"),
         ("java", "import a.B;", "int f() { return 1; }"),
         ("go", "func (a A) g() {}", "func f() int { return 1 }"),
+        ("typescript", "import { a } from 'b'", "async function f({ a }: T): { b: 1 } {\n  return { b: '}' }\n}"),
         ("rust", "use a::b;", "fn f() -> i32 { 1 }"),
     ],
 )
