@@ -132,8 +132,9 @@ class Policy:
 
     @property
     def backbone_options(self) -> dict[str, Any]:
-        """Keywords for `load_backbone` that it was trained with, such as an adapter."""
-        return self.card.backbone_options
+        """Keywords for `load_backbone` that it was trained with, such as an adapter or a hub model's revision."""
+        revision = self.card.backbone_revision
+        return self.card.backbone_options | ({"revision": revision} if revision else {})
 
     @property
     def decoding(self) -> Decoding:
@@ -155,12 +156,17 @@ class Policy:
             prompts: Strings, chats, `Hole`s or `Task`s, as for `denoise`.
             decoding: By default the policy's own.
 
+        Raises:
+            InputError: If it is the policy's own backbone, but retrained since or at another revision.
+
         Returns:
             The `anchors` for `denoise`: a list for each prompt, which is empty where the proposal was invalid.
             At a hole of unknown length the list also has the `length` that the policy chose, and `denoise` uses it.
         """
         if backbone not in self._checked and self.card.is_for(backbone.name):
-            self.card.check_backbone(_BACKBONE_OPTION)  # it may have been retrained since the policy was loaded
+            self.card.check_backbone(
+                _BACKBONE_OPTION, loads_its_revision=backbone.revision == self.card.backbone_revision
+            )
             self._checked.add(backbone)
         proposals = self.proposals(backbone, prompts, decoding)
         return [ProposedAnchors(proposal.anchors, proposal.length) for proposal in proposals]
@@ -307,7 +313,7 @@ def load_policy(
         device: By default a GPU, if there is one.
         trainable: Whether a LoRA adapter is to be trained further.
         backbone: The hub id or folder to give as the policy's `backbone`, in place of one that has moved. Without
-            it, a backbone that has been retrained in place, or has a new revision on the hub, is refused.
+            it, a backbone that has been retrained in place is refused.
         revision: A branch, tag or commit of the hub id.
         trust_remote_code: Whether a policy from the hub may run its own kind, source of candidates or family.
 
@@ -319,7 +325,7 @@ def load_policy(
     card = read_policy_card(folder)
     card.check_base_model()
     if backbone is None:
-        card.check_backbone(_BACKBONE_OPTION)
+        card.check_backbone(_BACKBONE_OPTION, loads_its_revision=True)  # `backbone_options` holds it
     else:
         name = backbone.name if isinstance(backbone, Backbone) else str(backbone)
         card = card.model_copy(update={"backbone": portable(name), "backbone_revision": None, "backbone_weights": {}})

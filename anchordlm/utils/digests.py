@@ -178,7 +178,8 @@ def _own_file(module: str) -> SourceFile | None:
 
 def _globals_read(function: Any) -> list[Any]:
     """The global values that a function reads. One that it assigns, such as a counter, is left out."""
-    codes, steps = [_code(function)], []
+    codes = [_code(function)]
+    steps: list[dis.Instruction] = []
     while codes:
         steps += dis.get_instructions(code := codes.pop())
         codes += filter(inspect.iscode, code.co_consts)

@@ -75,8 +75,8 @@ def _with_other_data(graph: ImportGraph) -> set[SourceFile]:
 
 def _outdated(graph: ImportGraph, changed: set[SourceFile]) -> list[SourceFile]:
     """The imported modules that lead to an edited file, to one of `changed` or to another project's of its name."""
-    loaded = {file: module for file in graph if getattr(module := sys.modules.get(file.name), "__file__", None)}
-    foreign = {file for file, module in loaded.items() if Path(module.__file__).resolve() != file.path}
+    loaded = {file: sys.modules[file.name] for file in graph if getattr(sys.modules.get(file.name), "__file__", None)}
+    foreign = {file for file, module in loaded.items() if Path(str(module.__file__)).resolve() != file.path}
     outdated = []
     for file, module in loaded.items():
         files, before = reached_from(file, graph), _imports.get((file.name, file.path))

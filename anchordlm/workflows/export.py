@@ -71,9 +71,8 @@ def _with_whole_backbone(card: PolicyCard, folder: Path, backbone: str | None) -
         card.check_backbone(loads_its_revision=True)  # the export names that revision
     options: dict[str, Any] = card.backbone_options
     revision = None if backbone else card.backbone_revision
-    checkpoint = describe(
-        backbone or card.backbone, *map(options.get, ("family", "adapter", "chat")), revision=revision
-    )
+    family, adapter, chat = map(options.get, ("family", "adapter", "chat"))
+    checkpoint = describe(backbone or card.backbone, family, adapter, chat, revision)
     check_width(folder, checkpoint.config)
     revision = checkpoint.revision if backbone else revision
     weights, adapter = portable(checkpoint.weights), portable(checkpoint.adapter or "")

@@ -98,7 +98,11 @@ def test_a_new_revision_on_the_hub_is_refused_and_the_old_one_named(saved, tmp_p
         plan(folder, "org/tiny")
     assert load_policy(export(folder, tmp_path / "out"), backbone=old).backbone == str(old)
     assert json.loads((tmp_path / "out/anchordlm.json").read_text())["backbone_revision"] == "a" * 40
-    assert load_policy(folder, backbone=old).backbone == str(old)
+    policy = load_policy(folder)
+    with pytest.raises(InputError, match=r"at revision a{40}"):
+        policy.propose(load_backbone(policy.backbone), ["x"])
+    its_own = load_backbone(policy.backbone, **policy.backbone_options)
+    assert its_own.revision == "a" * 40 and len(policy.propose(its_own, ["x"])) == 1
 
 
 def test_a_start_refuses_a_setting_that_the_saved_policy_would_override(saved, tmp_path):

@@ -7,16 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from anchordlm import (
-    InputError,
-    compare,
-    load_backbone,
-    load_comparison,
-    load_policy,
-    load_recipe,
-    train,
-    train_backbone,
-)
+from anchordlm import InputError, compare, load_backbone, load_policy, load_recipe, train, train_backbone
 from anchordlm.rollouts import menus
 from anchordlm.training import stages
 from anchordlm.workflows.export import export
@@ -208,7 +199,7 @@ def test_an_earlier_releases_comparison_keeps_a_copy_of_its_figures(tmp_path, no
     monkeypatch.setattr("anchordlm.workflows.compare.write_report", lambda folder: None)
     out = shutil.copytree(STORED / "v2/comparison", tmp_path / "out")
     for _ in range(2):
-        compare(load_comparison(STORED / "v2/compare.yaml"), out)
+        compare(STORED / "v2/compare.yaml", out)
     assert [stored(path) for path in out.glob("results-*")] == [stored(STORED / "v2/comparison/results.json")]
 
 
