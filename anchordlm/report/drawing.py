@@ -159,11 +159,14 @@ class Lines:
         self._mark_x(axes)
 
     def _name_lines(self, axes: Axes) -> None:
+        """Name the dashed and dotted lines below the panel, where the words cover no data."""
         styles = {self.levels[0].label: "--"} if self.levels else {}
-        styles |= {event.label: ":" for event in self.events}
+        if self.events:
+            steps = ", ".join(f"{x:g}" for x in sorted({event.x for event in self.events}))
+            styles[tidy(f"{self.events[0].label}, step {steps}", 48)] = ":"
         if styles:
             samples = [axes.plot([], color=GREY, linewidth=1, linestyle=dashes)[0] for dashes in styles.values()]
-            axes.legend(samples, list(styles), fontsize=8.5)
+            axes.figure.legend(samples, list(styles), fontsize=8.5, loc="outside lower right", borderpad=0)
 
     def _mark_shares(self, axes: Axes) -> None:
         """Keep the axis between 0 and 100%, and wide enough that a flat line looks flat."""

@@ -252,6 +252,7 @@ class ValidationPoint(Record):
     round: int | None = None
     success_rate: float | None = None
     reward: float = math.nan
+    tasks: int | None = None  # that have a value
 
     @property
     def score(self) -> float:
@@ -308,7 +309,7 @@ class Results(Record):
     seeds: list[int] = []
     training_seeds: list[int] = []  # where the rows are pooled over several runs, in seed-N folders
     trained_with_rewards: list[str] = []  # where the rollouts were regraded with others
-    statistics_version: int = 1  # from 2 on, a rollout that the grader failed on has no value, and is no failure
+    statistics_version: int = 1
     date: str = ""
     version: str = ""  # AnchorDLM's
     split: str = ""
@@ -444,6 +445,11 @@ class Results(Record):
     @cached_property
     def several_policies(self) -> bool:
         return len({(row.arm, row.policy) for row in self.rows}) > len({row.arm for row in self.rows})
+
+    @property
+    def leaves_out_faults(self) -> bool:
+        """Whether a rollout on which the grader or a server failed has no value. Earlier results count it as failed."""
+        return self.statistics_version >= 2
 
     @cached_property
     def validation_points(self) -> list[ValidationPoint]:

@@ -107,7 +107,8 @@ def sweeps(results: Results) -> Iterator[tuple[str, Chart | None]]:
     several = len(results.backbones) > 1
 
     def group(row: Row) -> str:
-        return joined([results.names(row)["env"], f"Arm {_arm(results, row)}" if several else ""])
+        arm = "With no anchor" if row.arm == "none" else f"With the arm {_arm(results, row)}"
+        return joined([results.names(row)["env"], arm if several else ""])
 
     def key(row: Row) -> Key:
         return backbone_key(results, row.backbone) if several else _arm_key(results, row)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from anchordlm.evaluation.scores import is_judged
 from anchordlm.report.records import Results, RowKey, row_key
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.text import visible
@@ -15,7 +16,7 @@ from anchordlm.utils.text import visible
 class Seen(NamedTuple):
     line: int  # counted from 1
     offset: int
-    score: float  # its success or, where it has no verdict, its reward
+    score: float  # its success or, where it has no verdict, its reward; NaN if it has no value
 
 
 @dataclass
@@ -28,9 +29,10 @@ class Tally:
     length: int = 0  # of the longest canvas
     first_prompt: Any = ""
 
-    def add(self, record: dict[str, Any], line: int, offset: int) -> None:
+    def add(self, record: dict[str, Any], line: int, offset: int, has_value: bool) -> None:
         success = bool(record.get("success"))
-        score = success if has_verdict(record) else math.nan if record["reward"] is None else float(record["reward"])
+        value = success if has_verdict(record) else record["reward"]
+        score = float(value) if has_value and value is not None else math.nan
         self.seen[visible(str(record["task_id"])), record.get("seed")] = Seen(line, offset, score)
         self.first_prompt = self.first_prompt or record.get("prompt") or ""
         self.length = max(self.length, record.get("length") or 0)
@@ -71,7 +73,7 @@ def tally(path: Path, results: Results) -> Tallies:
                 try:
                     record = json.loads(line)
                     if row_tally := tallies.get(row_key(record)):
-                        row_tally.add(record, number, offset)
+                        row_tally.add(record, number, offset, not results.leaves_out_faults or is_judged(record))
                 except (ValueError, KeyError, TypeError, AttributeError) as error:
                     raise InputError(f"{path}, line {number}, is damaged ({error!r}). Delete that line.") from None
             offset += len(line)

@@ -115,7 +115,7 @@ def _comparison(results: Results, row: Row) -> str:
     if conditions:
         subject = f"{' '.join(conditions)}, {subject}"
     if row.change is None:
-        return f"{subject} can't be compared, since no task has a value in every row."
+        return f"{subject} can't be compared, since no task has a value on both sides."
     before, after, tasks, metric = row.baseline.in_words(), row.in_words(), row.tasks_in_words(), row.metric_in_words
     if row.verdict:
         verb = "raises" if row.verdict == "better" else "hurts: it lowers"
@@ -216,16 +216,21 @@ def _units(results: Results) -> Iterator[str]:
 
 def _left_out(results: Results) -> Iterator[str]:
     """Say how many tasks the rows are compared on where some rollouts have no value, and in which rows those are."""
+    if empty := [row for row in results.rows if row.unscored == row.tasks * row.seeds]:
+        yield f"No rollout has a value in {_few([results.label(row) for row in empty])}, so there is no score."
     for env in results.envs:
-        rows = [row for row in results.rows if row.env == env]
-        if lacking := sorted((row for row in rows if row.unscored), key=lambda row: -row.unscored):
-            counts = [f"{row.unscored:,} in {results.label(row)}" for row in lacking[:_SPELLED_OUT]]
-            if len(lacking) > _SPELLED_OUT:
-                counts.append(f"more in {counted(len(lacking) - _SPELLED_OUT, 'other row')}")
+        rows = [row for row in results.rows if row.env == env and 0 < row.unscored < row.tasks * row.seeds]
+        if lacking := sorted(rows, key=lambda row: -row.unscored):
+            counts = _few([f"{row.unscored:,} in {results.label(row)}" for row in lacking])
             yield (
-                f"Some rollouts have no value ({'; '.join(counts)}). Those with the same task and seed are left out "
-                f"of every row, so all rows are compared on the same {lacking[0].tasks_in_words()}."
+                f"Some rollouts have no value ({counts}). Those with the same task and seed are left out of every "
+                f"row, so all rows are compared on the same {lacking[0].tasks_in_words()}."
             )
+
+
+def _few(rows: Sequence[str]) -> str:
+    named = ", ".join(rows[:_SPELLED_OUT])
+    return f"{named} and {counted(len(rows) - _SPELLED_OUT, 'more row')}" if len(rows) > _SPELLED_OUT else named
 
 
 def _cautions(results: Results) -> Iterator[str]:
@@ -245,7 +250,7 @@ def _cautions(results: Results) -> Iterator[str]:
         if row.arm == "none_matched" and row.flops and theirs and row.flops < _MATCHED * theirs:
             yield f"{results.label(row)} can spend only {row.flops / theirs:.0%} of the policy's FLOPs."
     if faults := sum(row.statuses.get("grader_fault", 0) for row in results.rows):
-        fate = "counted here as not passed" if results.statistics_version < 2 else "left out of every row"
+        fate = "left out of every row" if results.leaves_out_faults else "counted here as not passed"
         yield f"The grader failed on {counted(faults, 'rollout')}, {fate}. Rerun to try again."
     for row in results.rows:
         for cause, count in row.no_replies.items():

@@ -91,9 +91,12 @@ def _validation_falls(results: Results) -> Iterator[str]:
         if last.score < first.score:
             place = "" if number is None else f" in round {number}"
             metric = "reward" if last.success_rate is None else "success"
+            tasks = ""
+            if first.tasks and last.tasks and first.tasks != last.tasks:
+                tasks = f" Those are means over the {first.tasks:,} and the {last.tasks:,} tasks that have a value."
             yield (
                 f"GRPO lowered the validation {metric}{place}, from {_in_words(first)} at step {first.step} to "
-                f"{_in_words(last)} at step {last.step}."
+                f"{_in_words(last)} at step {last.step}.{tasks}"
             )
 
 

@@ -69,7 +69,7 @@ def _log(folder: Path, changes: Sequence[RewardChange]) -> Log:
 def _events(logs: dict[Key, Log], stage: str) -> list[Event]:
     """Mark each change of the rewards, in the colour of the line that it affects."""
     return [
-        Event(f"rewards changed, step {line['step']}", line["step"], key.colour)
+        Event("rewards changed", line["step"], key.colour)
         for key, log in logs.items()
         for line in log
         if line.get(_CHANGED) and line["stage"] == stage

@@ -83,9 +83,12 @@ def _interest(row: Row) -> tuple[bool, ...]:
 
 
 def _outcomes(row: Row) -> list[str]:
+    """What a case of this row can come to. Against a baseline, the first two are a higher and a lower score."""
     if row.has_verdict:
-        return ["gained", "lost", "both succeed", "both fail"] if row.baseline else ["succeeds", "fails"]
-    return ["better", "worse", "same", "no value"] if row.baseline else ["scored", "no value"]
+        judged = ["gained", "lost", "both succeed", "both fail"] if row.baseline else ["succeeds", "fails"]
+    else:
+        judged = ["better", "worse", "same"] if row.baseline else ["scored"]
+    return [*judged, "no value"]
 
 
 def _outcome(row: Row, score: float, baseline: float) -> str:
@@ -93,9 +96,11 @@ def _outcome(row: Row, score: float, baseline: float) -> str:
         return "no value"
     if score != baseline:
         return _outcomes(row)[score < baseline]
-    if row.has_verdict:
-        return _outcomes(row)[-2 if score else -1]
-    return "same" if row.baseline else "scored"
+    if not row.has_verdict:
+        return "same" if row.baseline else "scored"
+    if row.baseline:
+        return "both succeed" if score else "both fail"
+    return "succeeds" if score else "fails"
 
 
 def _cases(row: Row, tallies: Tallies) -> list[Case]:

@@ -44,7 +44,7 @@ def number(value: float | None, form: str = ".3g") -> str:
 
 def points(rate: float | None, form: str = ".1f") -> str:
     """A fraction as a percentage, without the sign that would stop a spreadsheet from reading it as a number."""
-    return "" if rate is None else format(100 * rate, form)
+    return "" if rate is None or math.isnan(rate) else format(100 * rate, form)
 
 
 def reward_text(value: float | None, sign: str = "") -> str:

@@ -75,7 +75,7 @@ def test_a_rollout_without_tokens_is_linked_by_an_id_that_looks_like_markup(visi
 
 def test_each_outcome_has_a_filter(visit, seeds_run):
     page = visit(seeds_run)
-    assert page.locator("#filters button").all_inner_texts() == [
+    assert page.locator("#filters button:visible").all_inner_texts() == [
         f"{count} rollouts" for count in ("All 36", "Gained 18", "Lost 0", "Both succeed 9", "Both fail 9")
     ]
     page.click("[data-filter='both fail']")
@@ -301,7 +301,7 @@ def graded_run(tmp_path_factory, row):
     return build(tmp_path_factory.mktemp("graded"), rows, rollouts)
 
 
-@pytest.mark.parametrize("task", ["cases", "script", "maths"])
+@pytest.mark.parametrize("task", ["assert", "message", "cases", "script", "maths"])
 def test_a_wrong_answer_shows_the_value_that_came_back(visit, graded_run, task):
     page = visit(graded_run, f"#task={task}")
     assert re.search(r"got '?41", page.inner_text(".detail"))
