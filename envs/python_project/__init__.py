@@ -70,7 +70,7 @@ def python_project(
     splits = split(tasks, maker.shown, test_share, validation_share)
     if not splits.train:
         log.warning(
-            "Too few functions in %s have tasks (%s) to leave one for training. "
+            "Too few functions in %s have tasks (%s), or are apart from one another, to leave one for training. "
             "Add files, or set env.test_share=0 and env.validation_share=0.",
             data,
             len({task.problem for task in tasks}),

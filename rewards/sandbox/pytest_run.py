@@ -181,6 +181,7 @@ class PytestRun:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
         self.failure, self._has_passed, self._asked = None, False, self.link.asked
+        self.link.last_result = ()
         result = yield
         if not self.link.lost:
             self.results.append(self.failure or (Result(item.nodeid, None) if self._has_passed else None))
