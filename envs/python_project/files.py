@@ -28,7 +28,7 @@ _NOT_THE_PROJECTS = ("__pycache__", "build", "dist", "node_modules", "site-packa
 _DEFINES_A_TEST = re.compile(r"^[ \t]*(?:async )?def test", re.MULTILINE)
 # A test may also be assigned, inherited, imported or generated.
 _MAY_HOLD_A_TEST = re.compile(
-    r"""^[ \t]*(?:test\w* *=|class .*Test|(?:from|import) .*(?:[Tt]est|\*))|["']test_""", re.MULTILINE
+    r"""^[ \t]*(?:test\w* *=|class .*Test|(?:from|import) .*(?:\btest|Test|pytest|\*))|["']test_""", re.MULTILINE
 )
 _IS_A_PLUGIN = re.compile(r"^(?:pytest_plugins\b|def pytest_)|^[ \t]*@(?:pytest\w*\.)?fixture\b", re.MULTILINE)
 # A test method with an assert in it, outside any test file, is there to be inherited.

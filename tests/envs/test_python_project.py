@@ -521,6 +521,11 @@ def test_a_function_may_be_named_like_a_test_and_its_earlier_definition_is_hidde
     }
 
 
+def test_a_module_may_be_named_like_a_test_file(tmp_path):
+    source = 'def is_even(n):\n    ">>> is_even(2)\\nTrue"\n    return n % 2 == 0\nimport doctest\n'
+    assert len(load(write(tmp_path, {"parity_test.py": source})).all) == 1
+
+
 def test_what_gives_no_task_says_why(project, tmp_path):
     with pytest.raises(InputError, match="is no folder"):
         load(tmp_path / "missing")
