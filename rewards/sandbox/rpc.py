@@ -19,12 +19,12 @@ from typing import Any
 from . import values
 from .modules import ROOT
 from .remote import BINARY, FORWARDED, Remote
-from .sharing import SharedData, Update, is_large
+from .sharing import SharedData, is_large
 from .wire import Channel, NotPlain, dumps, loads
 
 _MAX_MESSAGE = 2**30
 _MAX_CAUSES = 20
-_KEPT_ARGUMENTS = 4
+_KEPT_CALLS = 4
 _BASES = {kind.__name__: kind for kind in (*values.CONTENTS, types.GeneratorType, re.Match)}
 _TYPES = {kind.__name__: kind for kind in (*values.CONTENTS, *values.SCALARS)}
 _INNARDS = (types.FrameType, types.TracebackType, types.CodeType, types.ModuleType)
@@ -46,7 +46,7 @@ class Connection:
         self._imported: dict[int, Any] = {}
         self._functions: set[int] = set()  # the handles among those that stand for plain functions
         self._shared = SharedData(is_judge)
-        self._kept = deque[Any](maxlen=_KEPT_ARGUMENTS)  # the latest large arguments, which may come again
+        self._kept: deque[Any] = deque(maxlen=_KEPT_CALLS)  # the latest calls' large arguments may come again
         # Rebuilding a set or a dict may ask for a hash. Until the message is read, neither side touches what is shared.
         self._is_reading = self._other_is_reading = False
         self._turn: Any = RLock()  # one thread at a time speaks, and waits for its reply
@@ -81,9 +81,12 @@ class Connection:
 
     def send(self, message: Any, arguments: Sequence[Any] = (), shares: bool = True) -> None:
         if shares and not (self.copies_only or self._is_reading or self._other_is_reading):
-            data = self._pack_shared(message, arguments)
+            update, names_shared, has_frozenset = self._shared.update_for(message[2], arguments)
+            data = self._pack((message, update, False), names_shared, has_frozenset)
+            if update:
+                self._shared.sent(update)
         else:
-            data = dumps((self._pack((message, None)), (), self._is_reading))
+            data = self._pack((message, None, self._is_reading))
         try:
             self.channel.send(data)
         except OSError:
@@ -169,7 +172,7 @@ class Connection:
         self, function: Any, given: tuple[Any, ...], keywords: tuple[str, ...], keep_out: bool, keep_err: bool
     ) -> tuple[Any, ...]:
         if not self.is_judge:
-            self._kept.extend(filter(is_large, given))
+            self._kept.append(tuple(filter(is_large, given)))
         first_keyword = len(given) - len(keywords)
         result = error = None
         with (
@@ -187,26 +190,21 @@ class Connection:
         same_as = next(same, None)
         return result if same_as is None else None, same_as, error, out and out.getvalue(), err and err.getvalue()
 
-    def _pack_shared(self, message: Any, arguments: Sequence[Any]) -> bytes:
-        update, names_shared, has_frozenset = self._shared.update_for(message, arguments)
-        data = self._pack((message, tuple(update)), self._shared.keys if names_shared else None, not has_frozenset)
-        return dumps((data, self._shared.sent(update), False))
-
-    def _pack(self, value: Any, keys: dict[int, int] | None = None, may_be_plain: bool = True) -> bytes:
-        """`keys` has, by their ids, the shared objects that go by their keys."""
-        if may_be_plain:
-            with suppress(NotPlain, RecursionError):
-                return dumps((True, value), keys)
+    def _pack(self, value: Any, names_shared: bool = False, has_frozenset: bool = False) -> bytes:
+        try:
+            if not has_frozenset:
+                return dumps((True, value), self._shared.keys if names_shared else None)
+        except (NotPlain, RecursionError):
+            pass
         return dumps((False, self._encode(value)))
 
     def _unpack(self, data: bytes) -> Any:
         was_reading, self._is_reading = self._is_reading, True
         try:
-            data, unused, other_is_reading = loads(data)
             is_plain, value = loads(data, self._shared.objects)
-            message, update = value if is_plain else self._decode(value)
+            message, update, other_is_reading = value if is_plain else self._decode(value)
             if update:
-                self._shared.received(Update(*update), unused)
+                self._shared.received(update)
             self._other_is_reading = other_is_reading
             return message
         except MemoryError:

@@ -4,26 +4,21 @@ Each side keeps its copy under the same key. A message names such an object by i
 those that the sender has changed. Once either side has no other use for its copy, both forget the key.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
+from operator import is_
 from sys import getrefcount
-from typing import Any, NamedTuple
+from typing import Any
 
 from .snapshots import CONTAINERS, Snapshot, contents, is_buffer, items_of, refill
 from .values import SCALARS
 
-_IMMUTABLE = (tuple, frozenset, str, bytes)
-_LARGE = 64  # items in an argument that is worth keeping for the next call
-_OUTERMOST = 8  # containers of a large snapshot that are watched for going out of use
+_IMMUTABLE = {tuple, frozenset, str, bytes}
+_LARGE = 64  # items in a large object, or containers in a large value
+_OUTERMOST = 8  # containers of a snapshot that are watched for going out of use
 _ONLY_OURS = 2  # references to an object that nothing else uses: that of `objects`, and getrefcount's argument
-Changes = tuple[tuple[int, tuple[Any, ...]], ...]  # keys, each with its container's contents
-
-
-class Update(NamedTuple):
-    """What goes along with a message."""
-
-    first_key: int  # that of the first new object; the judge's keys are odd, and the answer's even
-    new: list[Any]  # each before the containers that it holds
-    changes: Changes
+Changes = list[tuple[int, tuple[Any, ...]]]  # keys, each with its container's contents
+# What goes along with a message: the first new key, the new objects, the changes, and the keys to forget.
+Update = tuple[int, list[Any], Changes, list[int]]
 
 
 def is_large(value: Any) -> bool:
@@ -32,89 +27,117 @@ def is_large(value: Any) -> bool:
 
 class SharedData:
     def __init__(self, is_judge: bool) -> None:
-        self.objects: dict[int, Any] = {}  # by key
+        self.objects: dict[int, Any] = {}  # by key, each before the containers that it holds
         self.keys: dict[int, int] = {}  # by the object's id
+        self._next_key = int(is_judge)  # the judge's keys are odd, and the answer's even
+        self._unused: list[int] = []  # keys that the other side has yet to forget
+        # What the objects held when the two sides last agreed. Snapshots are slower to take, and faster to check.
+        self._small: dict[int, tuple[Any, ...]] = {}
         self._snapshots: list[Snapshot] = []
-        self._next_key = int(is_judge)
 
-    def update_for(self, message: Any, arguments: Sequence[Any]) -> tuple[Update, bool, bool]:
+    def update_for(self, message: Any, arguments: Sequence[Any]) -> tuple[Update | None, bool, bool]:
         """Also say whether the message names a shared object, and whether it has a frozenset, whose order pickle loses.
 
         Large `arguments` are shared even if they can't change, so that the next call needn't copy them again.
         """
-        changes = [(key, contents(self.objects[key])) for each in self._snapshots for key in each.changed_keys()]
-        large = {id(value): value for value in arguments if type(value) in _IMMUTABLE and is_large(value)}
-        new = [value for address, value in large.items() if address not in self.keys]
-        names_shared, has_frozenset = len(new) < len(large), False
-        pending, seen = [message, *(parts for _, parts in changes)], set()
+        changes = self._take_changes() if self.objects else []
+        pending, seen = [message], set()
+        new: list[Any] = []
+        names_shared = has_frozenset = False
+        for _, parts in changes:
+            pending.append(parts)
+        for value in arguments:
+            if type(value) in _IMMUTABLE and len(value) >= _LARGE:
+                pending.append(value)
+                if id(value) not in self.keys and not any(value is other for other in new):
+                    new.append(value)
         for value in pending:
-            if id(value) in self.keys:
+            if (address := id(value)) in self.keys:
                 names_shared = True
-            elif id(value) not in seen:
-                seen.add(id(value))
+            elif address not in seen:
+                seen.add(address)
                 kind = type(value)
                 has_frozenset |= kind is frozenset
                 if kind is set and len(value) > 1:  # refilling its copy puts that in the same order
                     changes.append((self._next_key + 2 * len(new), contents(value)))
-                if kind in CONTAINERS or (kind is not tuple and is_buffer(value)):
+                if kind is not tuple and (kind in CONTAINERS or is_buffer(value)):
                     new.append(value)
                 parts = value if kind in (tuple, list, frozenset) else items_of(value)
                 pending += [part for part in parts if type(part) not in SCALARS]
-        return Update(self._next_key, new, tuple(changes)), names_shared, has_frozenset
+        has_news = new or changes or self._unused
+        return (self._next_key, new, changes, self._unused) if has_news else None, names_shared, has_frozenset
 
-    def sent(self, update: Update) -> list[int]:
-        """Take note that the other side gets this update. Return the keys of the objects that nothing here uses."""
-        changed, unused = {key for key, _ in update.changes}, []
+    def sent(self, update: Update) -> None:
+        first_key, new, _, _ = update
+        self._next_key, self._unused = first_key + 2 * len(new), []
+        self._watch(self._add(first_key, new))
 
-        def is_due(snapshot: Snapshot) -> bool:
-            return not changed.isdisjoint(snapshot.keys) or any(map(self._is_unused, snapshot.keys[:_OUTERMOST]))
-
-        batches = self._drop_snapshots(is_due)
-        for keys in batches:
-            for key in filter(self._is_unused, keys):  # forgetting a container may leave those in it unused
-                unused.append(key)
-                del self.keys[id(self.objects.pop(key))]
-        self._next_key += 2 * len(update.new)
-        self._take_snapshots([*batches, self._add(update)])
-        return unused
-
-    def received(self, update: Update, unused: Sequence[int]) -> None:
-        if not all(type(value) in CONTAINERS or type(value) in _IMMUTABLE or is_buffer(value) for value in update.new):
-            raise TypeError("Only containers are shared.")
-        added = self._add(update)
-        for key, parts in update.changes:
+    def received(self, update: Update) -> None:
+        first_key, new, changes, unused = update
+        for value in new:
+            if not (type(value) in CONTAINERS or type(value) in _IMMUTABLE or is_buffer(value)):
+                raise TypeError("Only containers are shared.")
+        added = self._add(first_key, new)
+        for key, parts in changes:
             refill(self.objects[key], parts)
-        touched = {*unused, *(key for key, _ in update.changes)}
-        batches = self._drop_snapshots(lambda snapshot: not touched.isdisjoint(snapshot.keys)) if touched else []
+            if key in self._small:
+                self._small[key] = tuple(items_of(self.objects[key]))
         for key in unused:
-            del self.keys[id(self.objects.pop(key))]
-        self._take_snapshots([*batches, added])
+            self._forget(key)
+        if self._snapshots and (touched := {*unused, *(key for key, _ in changes)}):
+            for snapshot in [each for each in self._snapshots if not touched.isdisjoint(each.keys)]:
+                self._snapshots.remove(snapshot)
+                self._watch([key for key in snapshot.keys if key in self.objects])
+        self._watch(added)
 
-    def _add(self, update: Update) -> list[int]:
-        keys = list(range(update.first_key, update.first_key + 2 * len(update.new), 2))
-        self.objects.update(zip(keys, update.new, strict=True))
-        self.keys.update(zip(map(id, update.new), keys, strict=True))
-        if len(self.objects) != len(self.keys):
-            raise ValueError("An object has two keys, or a key has two objects.")
+    def _take_changes(self) -> Changes:
+        """Find what has changed here, and forget the objects that nothing here uses."""
+        changes: Changes = []
+        for key in list(self._small):
+            if not self._is_unchanged(key):
+                changes.append((key, contents(self.objects[key])))
+                self._small[key] = tuple(items_of(self.objects[key]))
+            self._forget_if_unused(key)
+        for index in reversed(range(len(self._snapshots))):
+            keys, changed = self._snapshots[index].keys, self._snapshots[index].changed_keys()
+            changes += [(key, contents(self.objects[key])) for key in changed]
+            if changed or any(getrefcount(self.objects[key]) <= _ONLY_OURS for key in keys[:_OUTERMOST]):
+                del self._snapshots[index]  # it refers to the inner containers
+                self._watch([key for key in keys if not self._forget_if_unused(key)])
+        return changes
+
+    def _is_unchanged(self, key: int) -> bool:
+        items, before = items_of(self.objects[key]), self._small[key]
+        return len(items) == len(before) and all(map(is_, items, before))
+
+    def _add(self, first_key: int, new: list[Any]) -> range:
+        keys = range(first_key, first_key + 2 * len(new), 2)
+        for key, value in zip(keys, new, strict=True):
+            if key in self.objects or id(value) in self.keys:
+                raise ValueError("An object has two keys, or a key has two objects.")
+            self.objects[key], self.keys[id(value)] = value, key
         return keys
 
-    def _is_unused(self, key: int) -> bool:
-        return getrefcount(self.objects[key]) <= _ONLY_OURS
+    def _watch(self, keys: Sequence[int]) -> None:
+        """Record what these objects hold."""
+        if len(keys) < _LARGE:
+            for key in keys:
+                if type(value := self.objects[key]) not in CONTAINERS or len(value) >= _LARGE:
+                    self._snapshots.append(Snapshot(self.objects, [key]))
+                else:
+                    self._small[key] = tuple(items_of(value))
+        else:
+            self._snapshots.append(Snapshot(self.objects, list(keys)))
+        if len(self._small) >= _LARGE:
+            self._snapshots.append(Snapshot(self.objects, list(self._small)))
+            self._small = {}
 
-    def _drop_snapshots(self, is_due: Callable[[Snapshot], bool]) -> list[list[int]]:
-        """Return their keys: those of all small snapshots together, and those of each large one that is due."""
-        small, batches, kept = [], [], []
-        for snapshot in self._snapshots:
-            if not snapshot.is_large:
-                small += snapshot.keys
-            elif is_due(snapshot):
-                batches.append(snapshot.keys)
-            else:
-                kept.append(snapshot)
-        self._snapshots = kept
-        return [small, *batches]
+    def _forget_if_unused(self, key: int) -> bool:
+        if is_unused := getrefcount(self.objects[key]) <= _ONLY_OURS:
+            self._unused.append(key)
+            self._forget(key)
+        return is_unused
 
-    def _take_snapshots(self, batches: Iterable[list[int]]) -> None:
-        for batch in batches:
-            if keys := [key for key in batch if key in self.objects]:
-                self._snapshots.append(Snapshot(self.objects, keys))
+    def _forget(self, key: int) -> None:
+        del self.keys[id(self.objects.pop(key))]
+        self._small.pop(key, None)

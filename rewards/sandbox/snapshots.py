@@ -12,7 +12,6 @@ from . import sets
 
 MAPPINGS = {dict, Counter, OrderedDict, defaultdict}
 CONTAINERS = {list, set, deque, *MAPPINGS}
-_LARGE = 256  # containers and items in a snapshot
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 _ITEMS_AT = list.__basicsize__ - 2 * _WORD  # CPython's PyListObject ends with ob_item and allocated
 _COMPARE = ctypes.PyDLL(None).memcmp
@@ -27,8 +26,8 @@ class Snapshot:
         self._objects, self.keys = objects, keys
         parts = self._parts()
         self._sizes, self._items = list(map(len, parts)), list(chain.from_iterable(parts))
-        self._bytes = {key: _bytes_of(objects[key]) for key in keys if is_buffer(objects[key])}
-        self.is_large = len(keys) + len(self._items) >= _LARGE or bool(self._bytes)
+        others = (key for key in keys if type(objects[key]) not in CONTAINERS)
+        self._bytes = {key: _bytes_of(objects[key]) for key in others if is_buffer(objects[key])}
 
     def changed_keys(self) -> list[int]:
         changed = [key for key, data in self._bytes.items() if _bytes_of(self._objects[key]) != data]
@@ -45,11 +44,9 @@ class Snapshot:
         return [container if type(container) is list else items_of(container) for container in containers]
 
     def _has_items_of(self, parts: list[Collection[Any]]) -> bool:
-        if len(self._items) < _LARGE:
-            return all(map(is_, chain.from_iterable(parts), self._items))
         items = parts[0] if len(parts) == 1 and type(parts[0]) is list else list(chain.from_iterable(parts))
         arrays = (ctypes.c_void_p.from_address(id(each) + _ITEMS_AT) for each in (items, self._items))
-        return len(items) == len(self._items) and not _COMPARE(*arrays, len(items) * _WORD)
+        return len(items) == len(self._items) and not (items and _COMPARE(*arrays, len(items) * _WORD))
 
 
 def is_buffer(value: Any) -> bool:
