@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 from anchordlm.rewards.parsing import global_names, line_span, parse
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-DECLARATIONS = (*_DEFINITIONS, ast.Import, ast.ImportFrom)
 _ALIASES = (ast.Lambda, ast.Name, ast.Attribute)  # an assignment of one of these may define a function
 _SHOWS = {"print", "pprint", "input", "exit", "quit", "unittest", "doctest", "pytest", "timeit", "stdin", "stdout"}
 _SHOWS |= {"argv", "parse_args"}
+_LIBRARIES = "bisect|collections|copy|functools|heapq|itertools|math|operator|re|string|typing"
+_MAY_BE_A_DEMO = re.compile(rf"(?m)^(?![ \t\n#@)]|def |class |(?:import|from) (?:{_LIBRARIES})\b[^;\n]*$).")
 _READING_METHODS = {"get", "items", "keys", "values", "copy", "count", "index", "format", "join"}
 
 
@@ -36,10 +37,9 @@ def is_stray(node: ast.stmt) -> bool:
 
 def without_demos(source: str, tested: Collection[str] | None) -> str:
     """`tested` holds the names that the tests use, and is None for a script. Line numbers stay as they are."""
+    if not _MAY_BE_A_DEMO.search(source):  # most programs, which so save the costly reading below
+        return source
     body = parse(source).body
-    defined = {node.name for node in body if isinstance(node, _DEFINITIONS)}
-    if all(isinstance(node, DECLARATIONS) for node in body) and _imported(body).isdisjoint(_SHOWS | defined):
-        return source  # most programs, which so save the costly reading below
     lines = re.split(r"\r\n|\r|\n", source)
     starts = [0, *(node.end_lineno for node in body[:-1])]
     uses = [_uses(node, lines[start : node.end_lineno]) for start, node in zip(starts, body, strict=True)]

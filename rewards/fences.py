@@ -28,7 +28,7 @@ _END_OF_THINKING = re.compile(r"</(?:seed:)?think(?:ing)?>|\[/THINK\]|<\|channel
 _END_TOKEN = re.compile(
     r"<[|\uff5c](?:end_?of_?(?:text|turn)|end.of.sentence|eo[tm]_id|im_end|role_end|eos|eot|EOT|return|call)[|\uff5c]>"
     r"|<\|?(?:fim_(?:pad|prefix|suffix)|file_sep(?:arator)?|repo_name)\|?>|<(?:end_of_turn|eos|turn\|)>"
-    r"|(?:(?<=\n) )?<EOT>"  # Code Llama spells it with a space, which is no indent
+    r"|<EOT>| (?<=\n )<EOT>"  # Code Llama spells it with a space, which is no indent
     r"|<\|end\|>(?!\s*<\|start\|>assistant)"  # gpt-oss ends its thinking with it, too
 )
 _PADDING = ("</s>", "<pad>", "<|pad|>", "[PAD]", "[SEP]")  # these could be markup, so they count only at the end
@@ -56,7 +56,8 @@ def without_thinking(text: str) -> str:
 
 def without_end_tokens(text: str, prefix: str = "") -> str:
     """Cut a reply at its first end token, which other tools leave in. `prefix` is the code that the reply continues."""
-    match = _END_TOKEN.search(text) and _END_TOKEN.search(hide_literals(prefix + text)[len(prefix) :])
+    if (match := _END_TOKEN.search(text)) and match.end() < len(text):  # then it may stand inside code
+        match = _END_TOKEN.search(hide_literals(prefix + text)[len(prefix) :])
     end = match.start() if match else len(text)
     while tokens := [token for token in _PADDING if text.endswith((token, f"{token} ", f"{token}\n"), 0, end)]:
         end = text.rindex(tokens[0], 0, end)

@@ -55,8 +55,7 @@ def global_names(source: str) -> Names:
         top = symtable.symtable(source, "<answer>", "exec")
     bound = {symbol.get_name() for symbol in top.get_symbols() if symbol.is_assigned() or symbol.is_imported()}
     used, tables = set(), [top]
-    while tables:
-        table = tables.pop()
+    for table in tables:
         tables += table.get_children()
         used |= {symbol.get_name() for symbol in table.get_symbols() if symbol.is_global() and symbol.is_referenced()}
     return Names(bound, used - bound)

@@ -3,12 +3,12 @@
 import ast
 import re
 import textwrap
-from functools import lru_cache
+from functools import lru_cache, partial, reduce
 
 from anchordlm import Task
 from anchordlm.core.task import TEXT
 from anchordlm.rewards import languages
-from anchordlm.rewards.demos import DECLARATIONS, is_stray, reached, without_demos
+from anchordlm.rewards.demos import is_stray, reached, without_demos
 from anchordlm.rewards.fences import code_blocks, inline_code, unindent, without_end_tokens, without_thinking
 from anchordlm.rewards.parsing import MAX_CHARACTERS, Names, global_names, is_valid, parse
 from anchordlm.rewards.prose import bare_blocks
@@ -21,6 +21,7 @@ _STUB = re.compile(r'^def .*:\s*+(?:"""(?s:(?!""").)*+"""\s*+)?(?:(?:\.\.\.|pass
 _RETURN = re.compile(r"\b(?:return|yield)\b")
 _FUTURE = re.compile(r"^from __future__ import [\w, ]+$", re.MULTILINE)
 _SELF_TEST = re.compile(r"print\(|assert |if __name__|def (?:test|main)|class Test")
+_DECLARATIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom, ast.Assign)
 _MOST_BLOCKS = 20  # that are tried as a script or as a correction, counted from the end
 
 
@@ -83,7 +84,8 @@ def _defined(*blocks: str) -> set[str]:
 
 def _choose(blocks: list[str], starter: str, tested: frozenset[str] | None) -> str:
     """Take the blocks that define what the tests use, or a script's main block, with the blocks that those need."""
-    whole = [block for block in map(unindent, blocks) if is_valid(block) and not all(map(is_stray, parse(block).body))]
+    valid = filter(is_valid, map(unindent, blocks))
+    whole = [block for block in valid if _DEFINITION.search(block) or not all(map(is_stray, parse(block).body))]
     if starter and not any(_restates(starter, block) for block in whole):
         bodies = sorted(blocks[:5], key=lambda block: block in whole or not _RETURN.search(block))
         if not (function := next(filter(is_valid, (_without_run_on(starter, body) for body in bodies)), "")):
@@ -100,15 +102,14 @@ def _choose(blocks: list[str], starter: str, tested: frozenset[str] | None) -> s
         broken = (block for block in blocks if not is_valid(unindent(block)) and _defined(block))
         return next(broken, "\n".join(whole) or blocks[0])
     source = _with_needs(whole, names, chosen)
-    for later in whole[chosen[-1] + 1 :][-_MOST_BLOCKS:]:
-        source = _corrected(source, later if tested is None else without_demos(later, tested | _defined(later)))
-    return source
+    return reduce(partial(_corrected, tested), whole[chosen[-1] + 1 :][-_MOST_BLOCKS:], source)
 
 
-def _corrected(source: str, later: str) -> str:
+def _corrected(tested: frozenset[str] | None, source: str, later: str) -> str:
     """If a later block only defines helpers or constants again, copy it in right after their earlier definitions."""
     names, lines = _defined(later).union(_CONSTANT.findall(later)), source.split("\n")
-    if names and is_valid(source) and all(isinstance(node, (*DECLARATIONS, ast.Assign)) for node in parse(later).body):
+    later = without_demos(later, tested | names) if names and tested is not None else later
+    if names and is_valid(source) and all(isinstance(node, _DECLARATIONS) for node in parse(later).body):
         for node in reversed(parse(source).body):
             if names.intersection([getattr(node, "name", ""), *_CONSTANT.findall(lines[node.lineno - 1])]):
                 return "\n".join([*lines[: node.end_lineno], later, *lines[node.end_lineno :]])
