@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
@@ -136,7 +136,7 @@ def _gathered(results: Sequence[Sifted]) -> tuple[list[Task], Counter[str], dict
     return list(tasks.values()), left_out, {name: cause for sifted in results for name, cause in sifted.dropped.items()}
 
 
-def _listing(causes: Mapping[str, str]) -> str:
+def _listing(causes: dict[str, str]) -> str:
     """Name the tests that are left out. Of those with one cause, the first stands for all."""
     counts = Counter(causes.values())
     first = {cause: name for name, cause in reversed(causes.items())}
@@ -149,7 +149,7 @@ def _listing(causes: Mapping[str, str]) -> str:
     return "\n".join(lines)
 
 
-def _why_no_task(data: str, causes: str, dropped: Mapping[str, str]) -> str:
+def _why_no_task(data: str, causes: str, dropped: dict[str, str]) -> str:
     if causes:
         sentence = f"None of the holes in {data} can be a task: {causes}."
     elif dropped:

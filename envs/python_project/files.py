@@ -30,7 +30,7 @@ _DEFINES_A_TEST = re.compile(r"^[ \t]*(?:async )?def test", re.MULTILINE)
 _MAY_HOLD_A_TEST = re.compile(
     r"""^[ \t]*(?:test\w* *=|class .*Test|(?:from|import) .*(?:\btest|Test|pytest|\*))|["']test_""", re.MULTILINE
 )
-_IS_A_PLUGIN = re.compile(r"^(?:pytest_plugins\b|def pytest_)|^[ \t]*@(?:pytest\w*\.)?fixture\b", re.MULTILINE)
+_IS_A_PLUGIN = re.compile(r"^(?:pytest_plugins\b|def pytest_)|^[ \t]*@(?:\w+\.)?fixture\b", re.MULTILINE)
 # A test method with an assert in it, outside any test file, is there to be inherited.
 _TEST_METHOD = re.compile(
     r"^( +|\t)(?:async )?def test_.*\n(?:\1[ \t].*\n|\n)*?\1[ \t]+(?:self\.)?assert", re.MULTILINE
@@ -67,6 +67,7 @@ class File:
 
 
 Modules = dict[str, File]  # by the name that each is imported by
+Sides = tuple[tuple[Module, ...], tuple[Module, ...]]  # the modules of the answer's process, and of the judge
 
 
 class Files:
@@ -98,12 +99,12 @@ class Files:
         """The file at a path, or an empty one."""
         return self.by_path.get(PurePosixPath(path)) or File(PurePosixPath(path), "")
 
-    def modules(self, file: File | None, test_files: tuple[File, ...]) -> tuple[tuple[Module, ...], tuple[Module, ...]]:
+    def modules(self, file: File | None, test_files: tuple[File, ...]) -> Sides:
         """Give the modules that a file and its tests need: those for the answer's process, and those for the judge."""
         with self._reading:  # so that threads don't each parse the same files
             return self._sides(file, test_files)
 
-    def _both_sides(self, file: File | None, test_files: tuple[File, ...]) -> tuple[tuple[Module, ...], ...]:
+    def _both_sides(self, file: File | None, test_files: tuple[File, ...]) -> Sides:
         """The answer's side has no doctests and no tests, which it could read. It has any helper that it imports."""
         conftests = [conftest for test_file in test_files for conftest in self.conftests(test_file)]
         settings = self._settings if test_files else []

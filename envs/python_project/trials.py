@@ -9,7 +9,8 @@ from anchordlm.rewards import Status, Verdict
 from anchordlm.rewards.sandbox.pool import SIZE
 from anchordlm.utils.logging import bar
 
-Item, Outcome = TypeVar("Item"), TypeVar("Outcome")
+Item = TypeVar("Item")
+Outcome = TypeVar("Outcome")
 
 
 def in_parallel(name: str, trial: Callable[[Item], Outcome], items: Sequence[Item]) -> Iterator[tuple[Item, Outcome]]:

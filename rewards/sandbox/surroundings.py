@@ -15,6 +15,7 @@ from .rpc import Connection
 def shared_surroundings(link: Connection, modules: Iterable[Module], remote: Callable[[Any], Any]) -> Iterator[None]:
     """In the judge, for a run of tests. `remote` gives a function of this module as the answer's process has it."""
     names = {f"{ROOT}/{path}": name for name, path, _ in modules}
+    sent, change = _state(), remote(change_surroundings)
 
     def warn(message: str, category: type[Warning], file: str, line: int) -> None:
         warnings.warn_explicit(message, category, file, line, names.get(file, file.removesuffix(".py")))
@@ -26,7 +27,6 @@ def shared_surroundings(link: Connection, modules: Iterable[Module], remote: Cal
             changed = {name: value for name, value in state[1].items() if before[1].get(name) != value}
             change(state[0] if state[0] != before[0] else None, changed, list(before[1].keys() - state[1].keys()))
 
-    sent, change = _state(), remote(change_surroundings)
     remote(forward_warnings)(warn)
     link.before_request.append(send_changes)
     try:
@@ -52,4 +52,4 @@ def forward_warnings(warn: Callable[..., None]) -> None:
     """In the answer's process, leave every warning to the tests' filters, which may record it or raise it."""
     warnings.simplefilter("always")
     warnings.simplefilter("ignore", ResourceWarning)  # the garbage collector gives these, in the middle of any message
-    warnings.showwarning = lambda message, category, file, line, *_: warn(str(message), category, file, line)  # type: ignore[assignment]
+    warnings.showwarning = lambda message, category, file, line, *_: warn(str(message), category, file, line)

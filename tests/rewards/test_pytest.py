@@ -227,6 +227,16 @@ AS_IN_PYTEST = {
         "CALLS = 0\ndef f(x):\n    global CALLS\n    CALLS += 1",
         "CALLS = 1\n" + DOUBLE,
     ),
+    "data by name": (
+        "from solution import SEEN, f\ndef test_it():\n    f(1)\n    assert SEEN == [1]",
+        "SEEN = []\nf = SEEN.append",
+        "SEEN = [1]\nf = SEEN.append",
+    ),
+    "data by star": (
+        STAR + "def test_it():\n    RATES['a'] = 2\n    assert f('a') == 2 and RATES == {'a': 2}",
+        "RATES = {}\nf = RATES.get",
+        "RATES = {}\nf = RATES.pop",
+    ),
     "under if": ("from solution import f\nif f:\n" + textwrap.indent(IS_TWO, "    "), DOUBLE, "f = abs"),
     "class under try": (
         "from solution import f\ntry:\n    class TestF:\n        def test_it(self):\n"
