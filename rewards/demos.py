@@ -41,14 +41,11 @@ def without_demos(source: str, tested: Collection[str] | None) -> str:
         return source
     body = parse(source).body
     lines = re.split(r"\r\n|\r|\n", source)
-    starts = [0, *(node.end_lineno for node in body[:-1])]
-    uses = [_uses(node, lines[start : node.end_lineno]) for start, node in zip(starts, body, strict=True)]
+    ends = [0, *(node.end_lineno for node in body)]
+    uses = [_uses(node, lines[ends[index] : node.end_lineno]) for index, node in enumerate(body)]
     bound = {name for use in uses for name in use.binds}
     dropped = {index for index, node in enumerate(body) if is_stray(node) and not uses[index].reads <= bound}
-    if tested is not None:
-        dropped |= _demos(body, uses, bound & set(tested))
-    if not dropped:
-        return source
+    dropped |= set() if tested is None else _demos(body, uses, bound & set(tested))
     kept = {line for index, node in enumerate(body) if index not in dropped for line in line_span(node)}
     for node in (body[index] for index in sorted(dropped, reverse=True)):
         if kept.isdisjoint(span := line_span(node)):
@@ -56,7 +53,7 @@ def without_demos(source: str, tested: Collection[str] | None) -> str:
         elif len(span) == 1:  # it shares a line with a statement that stays; columns count bytes
             line = lines[span.start].encode()
             lines[span.start] = (line[: node.col_offset] + b"pass" + line[node.end_col_offset :]).decode()
-    return "\n".join(lines)
+    return "\n".join(lines) if dropped else source
 
 
 def _demos(body: list[ast.stmt], uses: list[_Uses], tested: set[str]) -> set[int]:

@@ -11,20 +11,20 @@ _MARKDOWN = MarkdownIt("zero").enable(["fence", "blockquote"]).disable(["normali
 # A quote ends at the first line without ">". Markdown lets it run on, which takes quadratic time to parse.
 _MARKDOWN.block.ruler.push("end_of_quote", lambda *_: True, {"alt": ["blockquote"]})
 _LITERAL = re.compile(
-    r"""(?:^[ >\t]*+|(?<=[=(\[,:+])\ *+|(?<=return\ ))[rbfRBF]{0,2}(?P<quotes>"{3}|'{3})  # a long string,
-        (?!(?:(?!(?P=quotes))[^`])*+```\s(?s:(?!(?P=quotes)).)*?```\w)  # unless its block ends before it does
+    r"""(?:^[ >\t]*+|(?<=[=(\[,:+])\ *+|(?<=return\ )|(?<=\ in\ ))[rbfRBF]{0,2}(?P<quotes>"{3}|'{3})  # a long string
+        (?!(?:(?!(?P=quotes))[^`])*+^```\s(?s:(?!(?P=quotes)).)*?```\w)  # unless its block ends before it does
         (?>(?s:.*?)(?P=quotes))(?!\w)
     | (?<![\w\\])[rbfRBF]{0,2}(?:"(?:\\.|[^"\\\n])*+"|'(?:\\.|[^'\\\n])*+')(?![\w(])  # a short string
-    | (?:(?<!\S)\#\ |(?:^|(?<=[;{}]))[ >\t]*+//)[^\n<`#]{0,200}(?<=[\s(/])(?:<[\w/|]|`|\[[A-Z/]).*  # markup in comments
+    | (?<!\S)\#(?!\#\#).{0,200}+(?=\n(?:>\ )*+[ \t])  # a comment within a function
+    | (?:(?<!\S)\#\ |(?:^|(?<=[;{}]))[ >\t]*+//)[^\n#]{0,200}(?<![\w.)`>])(?:<[\w/|]|`|\[[A-Z/]).*  # or about markup
     | ^[ >\t]*+/\*(?s:.*?)(?:\*/|\Z)  # a long comment
     | ^@@.*\n(?:[-+ \\].*\n|\r?\n)*+  # the lines of a diff
     | (?<!`)(?P<ticks>``?)(?P<inline>(?:def|class|import)\ [^`]++|[^`\n]++)(?P=ticks)(?!`)  # inline code""",
     re.MULTILINE | re.VERBOSE,
 )
 _STAND_INS = {mark: chr(0xFDD0 + index) for index, mark in enumerate("`~<[](){}#\n")}  # Unicode's "noncharacters"
-_ORIGINALS = {ord(stand_in): mark for mark, stand_in in _STAND_INS.items()}
-_WRAPPER = re.compile(r"</?(?:answer|code)>|\[(?:BEGIN|DONE|/?PYTHON)\] ?")  # some prompts teach these for fences
-_END_OF_THINKING = re.compile(r"</(?:seed:)?think(?:ing)?>|\[/THINK\]|<\|channel\|>final<\|message\|>|<channel\|>")
+_WRAPPER = re.compile(r'</?(?:answer|code(?: class="[\w -]*")?)>|\[(?:BEGIN|DONE|/?PYTHON)\] ?')  # in place of fences
+_END_OF_THINKING = re.compile(r"</(?:seed:)?think(?:ing)?>|\[/THINK\]|final<\|message\|>|assistantfinal|<channel\|>")
 _END_TOKEN = re.compile(
     r"<[|\uff5c](?:end_?of_?(?:text|turn)|end.of.sentence|eo[tm]_id|im_end|role_end|eos|eot|EOT|return|call)[|\uff5c]>"
     r"|<\|?(?:fim_(?:pad|prefix|suffix)|file_sep(?:arator)?|repo_name)\|?>|<(?:end_of_turn|eos|turn\|)>"
@@ -46,7 +46,7 @@ def hide_literals(text: str, marks: str = "`~<[") -> str:
 
 
 def reveal_literals(text: str) -> str:
-    return text if text.isascii() else text.translate(_ORIGINALS)
+    return text if text.isascii() else text.translate({ord(stand_in): mark for mark, stand_in in _STAND_INS.items()})
 
 
 def without_thinking(text: str) -> str:

@@ -16,12 +16,12 @@ from anchordlm.rewards.pytest_files import tested_names
 
 _TAGS = ("py", "python", "python3", "py3")
 _DEFINITION = re.compile(r"^(?:(?:async +def|def|class) +|(?=\w+ = lambda\b))(\w+)", re.MULTILINE)
-_CONSTANT = re.compile(r"""^([A-Z]\w+(?= = )|\w+(?= = [\d"'\[{(][^(\n]*$))""", re.MULTILINE)
+_CONSTANT = re.compile(r"""^([A-Z]\w+(?=(?::[^=\n]*)? = )|\w+(?=(?::[^=\n]*)? = [-\d"'\[{(][^(\n]*$))""", re.MULTILINE)
 _STUB = re.compile(r'^def .*:\s*+(?:"""(?s:(?!""").)*+"""\s*+)?(?:(?:\.\.\.|pass)\s*+)?(?:^|\Z)', re.MULTILINE)
 _RETURN = re.compile(r"\b(?:return|yield)\b")
 _FUTURE = re.compile(r"^from __future__ import [\w, ]+$", re.MULTILINE)
 _SELF_TEST = re.compile(r"print\(|assert |if __name__|def (?:test|main)|class Test")
-_DECLARATIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom, ast.Assign)
+_DECLARATIONS = (ast.FunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom, ast.Assign, ast.AnnAssign)
 _MOST_BLOCKS = 20  # that are tried as a script or as a correction, counted from the end
 
 
@@ -69,7 +69,7 @@ def _find_blocks(text: str, starter: str, tested: frozenset[str] | None) -> list
     for codes in (closed, every, [re.sub(r"(?m)^(?:>(?: |$))+", "", text)]):  # unfenced code may stand in a quote
         if any(map(is_attempt, parts := _without_prose(starter, codes))):
             return parts
-    return list(filter(is_attempt, inline_code(text))) or _without_prose(starter, every or [text])
+    return spans if any(map(is_attempt, spans := inline_code(text))) else _without_prose(starter, every or [text])
 
 
 def _without_prose(starter: str, blocks: list[str]) -> list[str]:
@@ -87,7 +87,7 @@ def _choose(blocks: list[str], starter: str, tested: frozenset[str] | None) -> s
     valid = filter(is_valid, map(unindent, blocks))
     whole = [block for block in valid if _DEFINITION.search(block) or not all(map(is_stray, parse(block).body))]
     if starter and not any(_restates(starter, block) for block in whole):
-        bodies = sorted(blocks[:5], key=lambda block: block in whole or not _RETURN.search(block))
+        bodies = sorted(blocks, key=lambda block: not _RETURN.search(block) or is_valid(unindent(block)))[:5]
         if not (function := next(filter(is_valid, (_without_run_on(starter, body) for body in bodies)), "")):
             return blocks[0]
         whole = [function, *whole]
@@ -101,18 +101,23 @@ def _choose(blocks: list[str], starter: str, tested: frozenset[str] | None) -> s
     if not chosen:
         broken = (block for block in blocks if not is_valid(unindent(block)) and _defined(block))
         return next(broken, "\n".join(whole) or blocks[0])
-    source = _with_needs(whole, names, chosen)
-    return reduce(partial(_corrected, tested), whole[chosen[-1] + 1 :][-_MOST_BLOCKS:], source)
+    draft = _with_needs(whole, names, chosen)
+    source = reduce(partial(_corrected, tested), whole[chosen[-1] + 1 :][-_MOST_BLOCKS:], draft)
+    if source == draft or not is_valid(source):
+        return draft
+    return _with_needs([*whole, source], [*names, global_names(source)], [len(whole)])  # a correction has needs too
 
 
 def _corrected(tested: frozenset[str] | None, source: str, later: str) -> str:
-    """If a later block only defines helpers or constants again, copy it in right after their earlier definitions."""
+    """If a later block defines a helper or a constant again, copy it in right after the earlier definition."""
     names, lines = _defined(later).union(_CONSTANT.findall(later)), source.split("\n")
-    later = without_demos(later, tested | names) if names and tested is not None else later
-    if names and is_valid(source) and all(isinstance(node, _DECLARATIONS) for node in parse(later).body):
-        for node in reversed(parse(source).body):
-            if names.intersection([getattr(node, "name", ""), *_CONSTANT.findall(lines[node.lineno - 1])]):
-                return "\n".join([*lines[: node.end_lineno], later, *lines[node.end_lineno :]])
+    if tested is not None and _defined(later):
+        later = without_demos(later, tested | names)
+    elif not names or not all(isinstance(node, _DECLARATIONS) for node in parse(later).body):
+        return source  # it explains or tries the code
+    for node in reversed(parse(source).body if is_valid(source) else []):
+        if names.intersection(_DEFINITION.findall(line := lines[node.lineno - 1]) or _CONSTANT.findall(line)):
+            return "\n".join([*lines[: node.end_lineno], later, *lines[node.end_lineno :]])
     return source
 
 
@@ -145,13 +150,12 @@ def _join(starter: str, code: str) -> str:
         return "\n".join([*_FUTURE.findall(code), closed, _FUTURE.sub("", code)])
     head = starter.rstrip(" ")
     indent = starter[len(head) :] or "    "
-    as_given = starter + code
     if code.lstrip("\n")[:1].isspace():
-        attempts = [head + code, as_given]
+        attempts = [head + code, starter + code]
     else:  # the body, with its first line or all its lines flush left
         attempts = [head + indent + code.lstrip("\n"), head + textwrap.indent(code, indent)]
     is_body = _RETURN.search(code) or code[:1].isspace()
-    return next((attempt for attempt in attempts if is_body and is_valid(attempt)), as_given)
+    return next((attempt for attempt in attempts if is_body and is_valid(attempt)), starter + code)
 
 
 def _without_run_on(starter: str, code: str, has_function: bool = True) -> str:

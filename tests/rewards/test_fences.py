@@ -42,6 +42,12 @@ REPLIES = {
     "deep list": "1. a\n    - b\n" + quoted(fenced(ANSWER), " " * 8),
     "indented fences only": f"1. So:\n    ```python\n{ANSWER}    ```\n",
     "inline": "It's just `def inc(x): return x + THIS`, as `inc(1)` shows.",
+    "inline in parts": "With `import math`, `def up(x): return math.ceil(x)` and `def inc(x): return up(x + THIS)`.",
+    "html": f'<pre><code class="language-python">{ANSWER}</code></pre>',
+    "helper corrected from a table": fenced(USES_STEP, "T = []\nfor n in (THIS,): T.append(n)\nstep = lambda: T[0]\n"),
+    "helper corrected by an earlier one": fenced(USES_STEP, "def one(): return THIS\n", "def step(): return one()\n"),
+    "typed constant corrected": fenced("k: int = OTHER\ndef inc(x): return x + k\n", "k: int = THIS\n"),
+    "channels without their tokens": f"analysis{fenced(DRAFT)}assistantfinal{ANSWER}",
     "inline lambda": "Use ``inc = lambda x: x + THIS``.",
     "inline over two lines": f"The function is `{ANSWER.strip()}` and no more.",
     "inline after a fenced demo": "Use `def inc(x): return x + THIS`:\n```python\nprint(inc(1))\n```",
@@ -138,8 +144,10 @@ def test_a_script_follows_the_same_rules(reply):
         'def f():\n    """Like:\n\n    MARK\n    f()\n    MARK\n    """\n    return 1\n',
         "def f():\n    return '''\nMARK\ntext\nMARK\n'''\n",
         "def f():\n    # it strips MARK\n    return 1  # or MARK...MARK\n",
+        "def f():\n    ##if a < b, cut atMARK\n    return 1\n",
+        "# drop 'MARK'\ndef f():\n    return 'a' in '''\nMARK\n'''\n",
     ],
-    ids=range(5),
+    ids=range(7),
 )
 def test_markup_inside_code_stays_code(markup, code):
     code = code.replace("MARK", markup)

@@ -178,6 +178,9 @@ def test_any_text_gives_a_program():
         "é",
         "\ud800",
         ";",
+        "\\",
+        "> ",
+        "`",
     ]
     for _ in range(2000):
         text = "".join(rng.choices(pieces, k=rng.randint(0, 9)))
