@@ -12,7 +12,7 @@ from pydantic import Field
 
 from anchordlm import Splits, Task
 from anchordlm.envs.sources import Hub, SourceRecord, convert, rows
-from anchordlm.rewards.maths.extract_answer import last_stated
+from anchordlm.rewards.maths.extract_answer import Wanted, last_stated
 
 Puzzle = tuple[tuple[int, ...], int]
 _OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
@@ -53,7 +53,7 @@ def countdown(
 
 def is_solution(task: Task, text: str) -> bool:
     """The expression is worked out here in exact fractions. It is never given to Python."""
-    stated = last_stated(text, fits=_expression)
+    stated = last_stated(text, Wanted(fits=_expression))
     tokens = re.findall(r"[0-9]+|\S", _expression(stated.answer) if stated else "")
     used = sorted(int(token) for token in tokens if token.isascii() and token.isdecimal())
     if used != sorted(task.metadata["numbers"]) or len(tokens) > 200:

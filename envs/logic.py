@@ -19,7 +19,7 @@ from anchordlm import InputError, Splits, Task
 from anchordlm.envs.logic_generators import Problem, Words, like_prontoqa, like_prosqa, this_or_that, true_or_false
 from anchordlm.envs.own import Share
 from anchordlm.envs.sources import Hub, SourceRecord, convert, rows
-from anchordlm.rewards.maths.extract_answer import without_thinking
+from anchordlm.rewards.fences import without_thinking
 
 Size = Annotated[int, Field(ge=0, le=1_000_000)]
 Hops = Annotated[int, Field(ge=1, le=8)]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from anchordlm import Anchor, Task
 from anchordlm.core.canvas import in_order
 from anchordlm.rewards.maths.extract_answer import final_answer
-from anchordlm.rewards.maths.quantities import Quantity, read_quantity
+from anchordlm.rewards.maths.parser import plain_latex, read_number, read_quantity
 
 
 def anchor_share(anchors: Sequence[Anchor], text: str) -> float:
@@ -24,13 +24,16 @@ def holds_answer(task: Task, anchors: Sequence[Anchor], text: str, passed: bool)
     answer = task.answer if task.answer is not None else final_answer(text) if passed else None
     if not answer or not anchors:
         return False
-    gold, pieces = read_quantity(answer), [anchor.text for anchor in in_order(anchors)]
-    if gold.number is None or gold.is_fraction or task.verifier:
-        return _squeeze(gold.value) in _squeeze(read_quantity("".join(pieces)).value)
-    numerals = re.findall(
-        r"(?:(?<![\w)])-)?\d+(?:,\d{3})*(?:\.\d+)?", " ".join(read_quantity(piece).value for piece in pieces)
-    )
-    return any(Quantity(numeral).number == gold.number for numeral in numerals)
+    gold, pieces = _value(answer), [anchor.text for anchor in in_order(anchors)]
+    if (number := read_number(gold)) is None or not re.fullmatch(r"[-+\d.]+", gold) or task.verifier:
+        return _squeeze(gold) in _squeeze(_value("".join(pieces)))
+    numerals = re.findall(r"(?:(?<![\w)])-)?\d+(?:\.\d+)?", " ".join(map(_value, pieces)))
+    return number in map(read_number, numerals)
+
+
+def _value(text: str) -> str:
+    latex = re.sub(r"(?<=\d),(?=\d{3}\b)", "", plain_latex(text))
+    return read_quantity(latex)[0]
 
 
 def _squeeze(text: str) -> str:

@@ -25,6 +25,7 @@ WORDS = r"""
     \boxed{ boxed{ \frac{ \sqrt \text{ \left( \( \) \[ \] { } ( ) [ ] $ $$ ** * _ ` ^ / - + = , . : ; % \ ' " # @
     <answer> </answer> <think> </think> <|eot_id|> <|im_end|> </s> #### A: sqrt( pi 1 0 23 1,250 3.5 1e9 x e ½ ² √ − ±
     答案是 负 万 。 分之 ١٨ Ответ: 🎉 negative million half or not squared and of cm ``` ~~~ ''' lambda: print( >>>
+    \{ \} \cup \le \pm \approx \color{ \textbf{ \begin{pmatrix} \end{pmatrix} \\ \overline{ \, & < | ~ ° (B) B p.m.
 """
 PIECES = [
     *WORDS.split(),
@@ -50,6 +51,7 @@ PIECES = [
         "int f() {",
     ),
 ]
+GOLDS = ["18", "18", "9 (cm)", "B", "east", "1, 1, 23", "(1, 23)", "x < 1", "y = 2x", "1:2:3", "4:30 pm"]
 SMALL, LARGE = 4000, 16000  # characters; both are within what is searched for an answer
 WORST_RATIO, NOTICEABLE = 9, 0.05  # linear time gives 4, and quadratic 16; seconds
 _fresh = count()
@@ -64,7 +66,7 @@ def extractors() -> dict[str, Callable[[str], object]]:
         **{language: replace(function, language=language, starter="int f() {\n") for language in ("cpp", "java", "go")},
     }
     verified = {
-        "maths": Task("t", "p", answer="18"),
+        **{f"maths for {gold}": Task("t", "Is it 23?", answer=gold) for gold in GOLDS},
         "countdown": Task("t", "p", metadata={"numbers": (1, 23, 1), "target": 25}, verifier=countdown.is_solution),
         "sudoku": load_env("sudoku", train=0).test[0],
     }
@@ -109,7 +111,7 @@ def main() -> None:
     options = parser.parse_args()
     samples = [record["completion"] for path in options.samples for _, record in read_records(path)]
     rng, named, tally = random.Random(options.seed), list(extractors().items()), Counter()
-    checking._ask = lambda *_: rewards.Status.WRONG_ANSWER  # math-verify has a process and a time limit of its own
+    checking._ask = lambda _: rewards.Status.WRONG_ANSWER  # math-verify has a process and a time limit of its own
     end = monotonic() + 60 * options.minutes
     while monotonic() < end:
         (name, extract), is_timed = rng.choice(named), rng.random() < 0.05

@@ -1,108 +1,171 @@
-"""Whether a reply's final answer is the task's. Plain numbers are compared here, and all else by math-verify."""
+"""Compare a reply's final answer with the gold one, by the rule for the gold answer's type."""
 
 import re
 import signal
 import sys
 from fractions import Fraction
+from typing import NamedTuple
 
 from anchordlm import Task
 from anchordlm.core.chat import as_text
-from anchordlm.rewards.maths.extract_answer import final_answer, last_stated, sole_value
-from anchordlm.rewards.maths.quantities import Quantity, read_quantity
+from anchordlm.rewards.maths.extract_answer import DENIAL, Wanted, final_answer, last_stated
+from anchordlm.rewards.maths.parser import NAME, VARIABLE, Answer, parse, plain_latex, read_number, read_quantity
+from anchordlm.rewards.maths.spelling import rewritten
+from anchordlm.rewards.maths.values import find_choices, find_phrases, find_values
 from anchordlm.rewards.sandbox.jobs import Status, Verdict
 from anchordlm.rewards.sandbox.pool import Pool, Worker, WorkerDied
 
 ROUNDING = 5e-6  # the relative error of a decimal with six significant digits
 _TRIES = 3
-_UNWORKED = re.compile(r"[\d})!] ?(?:[-+*/×÷·]|\\times|\\cdot|\\div|x ) ?(?!10\^)[-\d(\\]")  # noqa: RUF001
-_NUMERAL = re.compile(r"([\dA-Z]+)_\{?(\d+)\}?")  # in another base
-_NOT_ALGEBRA = re.compile(r"[A-Za-z ]{3,}|[Nn]o|[A-Z]{2}|\d\d?:\d\d")  # it would multiply letters, and divide a time
-_BOOT = """\
-import sys
-sys.path[:] = sys.argv[1:]
-from anchordlm.rewards.maths.worker import main
-main()  # anchordlm maths
-"""
+_BOOT = "import sys; sys.path[:] = sys.argv[1:]; from anchordlm.rewards.maths.worker import main; main()"
 _WORKERS = Pool(lambda: Worker([sys.executable, "-P", "-B", "-c", _BOOT, *filter(None, sys.path)]))
+_CHOICE = re.compile(r"\(?[A-J]\)?(?:(?:, ?| and )\(?[A-J]\)?)*|\([a-e]\)|\(?[A-J][).] .+")
+_LABEL = re.compile(r"^\(?[A-J][).:] (?=[^-+=]|-\d)")  # the (B) of "(B) 14"
+_THOUSANDS = re.compile(r"(?<![\d,.(\[])(?<!\\\{)[1-9]\d{0,2}(?:(?:,\d\d)*,\d{3}|(?:,\d{3})+)(?![\d)\]]|,\d|\\\})")
+_CLOCK = re.compile(r"(\d\d?)(?=:| [ap]m)(?::([0-5]\d))?(?::([0-5]\d))?(?: ([ap])m)?")
+_UNWORKED = re.compile(r"[\d})!] ?(?:[-+*/÷·]|\\times|\\cdot|\\div|x ) ?(?!10\^)[-\d(\\]")
+_AS_NUMBER = [  # how a reply is read where the gold answer is a plain number
+    (rf"(?i)^(?!\D*(?:{DENIAL}|\bor\b))(?:[a-z]{{2}}|[^ -~])(?:[^\W\d]|[ :.,])*[ :](?=\S*\d\D*$)", ""),  # She has 18
+    (r"^(-?[\d.]+) \([\d. ]+(?:(?:[-+*/x]|\\times)[\d. ]+)+\)$", r"\1"),  # 18 (9 x 2)
+    (r"^(-?[\d.]+)(?: ?k|K)$", r"\1 thousand"),
+    (r"^(-?[\d.]+)(?=/ ?[hdsm]$|[mghLs]$)", r"\1~"),
+    (r"^(-?\d+)(?:\.(\d{3}))?,(\d+)(?![\d,.])", r"\1\2.\3"),  # a decimal comma
+]
+_ASKS_FOR_TUPLE = {  # what in a question makes a tuple of a gold answer of these types
+    "pair": r"(?is)^(?!.*interval).*(?:point|pair|coordinates|vertex|cent(?:er|re)|\(\w, ?\w\))",
+    "list": r"(?i)creasing order|scending order|in order(?! to| for)|\b\w+st to \w+st\b",
+}
+# For each type of gold answer, the other types whose parts may match its own.
+_TAKES = {"quantity": ["list", "set"], "list": ["set"], "set": ["list"], "tuple": ["list", "tuple", "pair"]}
 
 
 def check_answer(task: Task, text: str) -> Verdict:
-    """Safe from any thread."""
-    gold = str(task.answer)
-    wanted = read_quantity(final_answer(gold) or gold if "\\boxed" in gold else gold)
-    if (last := last_stated(text, in_words=not re.search(r"[\d\\]", wanted.value))) is None:
+    """Grade a reply. This is safe from any thread."""
+    gold, question = str(task.answer), as_text(task.prompt)
+    latex = plain_latex(final_answer(gold) or gold if "\\boxed" in gold else gold)
+    find = find_phrases if parse(latex).kind == "text" or latex == r"\{\}" else find_values
+    find = find_choices if _CHOICE.fullmatch(latex) and not _LABEL.match(latex) else find
+    if (stated := last_stated(text, Wanted(find, question))) is None:
         return Verdict(Status.WRONG_ANSWER, "no final answer was found")
-    status = _compare(task, wanted, stated := last.answer)
-    if status is Status.WRONG_ANSWER and (exact := _unrounded(stated)):
-        status = _compare(task, wanted, exact)
-    if status is Status.PASSED:
-        return Verdict(status, share=1.0)
-    return Verdict(status, f"expected {gold:.100}, got {stated:.100}")
+    try:
+        status = Comparison(question).status(latex, plain_latex(stated.answer))
+    except NotImplementedError:
+        status = _ask((question, latex, plain_latex(stated.answer), task.cpu_seconds))
+    detail = f"expected {gold:.100}, got {stated.answer:.100}"
+    return Verdict(status, share=1.0) if status is Status.PASSED else Verdict(status, detail)
 
 
-def _compare(task: Task, gold: Quantity, stated: str) -> Status:
-    wanted = gold.number
-    given = read_quantity(stated) if wanted is None else read_quantity(_result(stated), is_number=True)
-    if any(ours != theirs for ours, theirs in zip(gold.unit, given.unit, strict=False)):
-        return Status.WRONG_ANSWER
-    if wanted is not None and (number := given.number) is not None:
-        asked_in = re.search(r"\b(?:in|many) (thousand|million|billion)s?\b", as_text(task.prompt).lower())
-        scales = {
-            given.scale,
-            1 if asked_in and read_quantity(f"1 {asked_in[1]}").scale == given.scale else given.scale,
-        }
-        unworked = wanted.denominator == 1 and given.is_fraction and not gold.is_fraction
-        right = not unworked and any(_same_number(wanted * gold.scale, number * scale) for scale in scales)
-        return Status.PASSED if right else Status.WRONG_ANSWER
-    if gold.scale != given.scale or (wanted is not None and _UNWORKED.search(given.value)):
-        return Status.WRONG_ANSWER
-    words = [re.sub(r"^\((\w)\)$", r"\1", answer.value).casefold() for answer in (gold, given)]
-    if gold.value == given.value or (words[0] == words[1] and words[0].replace(" ", "").isalpha()):
-        return Status.PASSED
-    if numeral := _NUMERAL.fullmatch(gold.value):
-        theirs = _NUMERAL.fullmatch(given.value)
-        right = theirs.groups() == numeral.groups() if theirs else given.value == numeral[1]
-        return Status.PASSED if right else Status.WRONG_ANSWER
-    if _NOT_ALGEBRA.fullmatch(gold.value):
-        return Status.WRONG_ANSWER
-    formula = (
-        f"\\frac{{{wanted.numerator}}}{{{wanted.denominator}}}" if wanted and "e" in gold.value.lower() else gold.value
-    )
-    is_list = wanted is None and ", " in formula
-    return _ask(formula, given.value.replace(",", ", ") if is_list else given.value, task)
-
-
-def _result(stated: str) -> str:
-    """Each of "x = 7", "3 + 4 = 7" and "She has 7" states 7. "x = 5, y = 7" and "x >= 7" don't."""
-    *sides, last = re.split(r"=|≈|\\approx", stated)
-    is_equation = sides and not re.search(
-        r",(?!\d{3})|[;<>]|!=|\b(?:or|and)\b", re.sub(r"\\text\{[^{}]*\}|\\,", "", "=".join([*sides, ""]))
-    )
-    return sole_value(last.strip() if is_equation and last.strip() else stated)
-
-
-def _unrounded(stated: str) -> str | None:
-    """The 1/3 of "1/3 ≈ 0.33"."""
-    sides = [_result(side) for side in re.split(r"≈|\\approx", stated)]
-    numbers = [read_quantity(side).number for side in sides]
-    if len(sides) == 2 and numbers[0] and numbers[1] and abs(numbers[1] / numbers[0] - 1) < 0.05:
-        return sides[0] if read_quantity(sides[0]).is_fraction else None
-    return None
-
-
-def _same_number(wanted: Fraction, given: Fraction) -> bool:
-    """Exactly, unless one of them has no end as a decimal and the other has."""
-    endless = [pow(10, fraction.denominator.bit_length(), fraction.denominator) != 0 for fraction in (wanted, given)]
-    return abs(wanted - given) <= abs(wanted) * Fraction(ROUNDING if endless[0] != endless[1] else 0)
-
-
-def _ask(gold: str, given: str, task: Task) -> Status:
+def _ask(job: tuple[str, str, str, float]) -> Status:
     for _ in range(_TRIES):
         try:
-            return Status(_WORKERS.ask((gold, given, ROUNDING, task.cpu_seconds)))
-        except WorkerDied as death:
-            if death.code == -signal.SIGPROF:
+            return Status(_WORKERS.ask(job))
+        except (WorkerDied, OSError) as failure:
+            if isinstance(failure, WorkerDied) and failure.code == -signal.SIGPROF:
                 return Status.TIMEOUT
-        except OSError:
-            continue
     return Status.GRADER_FAULT
+
+
+class Comparison(NamedTuple):
+    question: str  # it settles what the notation leaves open
+
+    def symbolic(self, gold: Answer, given: Answer) -> bool:
+        raise NotImplementedError  # SymPy may never return, so only a worker process that can be killed has it
+
+    def status(self, gold: str, stated: str) -> Status:
+        """Compare two answers that `plain_latex` gave."""
+        choices = (" ".join(choice[0].upper() for choice in find_choices(each)) for each in (gold, stated))
+        ours, theirs = (set(re.findall(r"\b[A-J]\b", letters)) for letters in choices)
+        if _CHOICE.fullmatch(gold) and theirs:
+            return Status.PASSED if ours == theirs else Status.WRONG_ANSWER
+        gold, stated = _LABEL.sub("", gold), _LABEL.sub("", stated)
+        wanted, given = (parse(_THOUSANDS.sub(lambda run: run[0].replace(",", ""), each)) for each in (gold, stated))
+        readings = {given, parse(stated)} if wanted.parts else {given}  # 100,200 may be a list
+        return Status.PASSED if any(self._same(wanted, each) for each in readings) else Status.WRONG_ANSWER
+
+    def _same(self, gold: Answer, given: Answer) -> bool:
+        if gold.text == given.text:
+            return True
+        if "relation" in (gold.kind, given.kind):
+            return self._same_relation(gold, given) if gold.kind == "relation" else self._same_result(gold, given)
+        kind = self._kind(gold, given)
+        items = list(given.parts) if given.kind in (gold.kind, *_TAKES.get(kind, [])) else [given]
+        match kind:
+            case "time":
+                return _same_time(gold.text, given.text)
+            case "text":
+                return len({re.sub(r"^(?:an?|the) ", "", answer.text.casefold()) for answer in (gold, given)}) == 1
+            case "quantity":  # 3,5 is one number, and "0.5 or 1/2" is one in two forms
+                forms = (self._same_quantity(gold, item) for item in items)
+                return self._same_quantity(gold, given) or (bool(given.parts) and all(forms))
+            case "interval" | "pair":
+                unknowns = set(VARIABLE.findall(f"{gold.text}, {given.text}"))
+                return given.kind in ("interval", "pair") and len(unknowns) < 2 and self.symbolic(gold, given)
+            case "tuple" | "ratio":
+                is_whole = len(items) == len(gold.parts) and "or" not in given.signs
+                return is_whole and all(map(self._same, gold.parts, items))
+        for item in gold.parts:  # a list or a set, in any order
+            if not (matches := [other for other in items if self._same(item, other)]):
+                return False
+            items.remove(matches[0])
+        return not items
+
+    def _kind(self, gold: Answer, given: Answer) -> str:
+        """Settle a type that the notation leaves open, as in 4:30, (2, 5), or a list whose order may count."""
+        if _CLOCK.fullmatch(gold.text) and not re.search(r"\bratio", self.question):
+            return "time"
+        asks = _ASKS_FOR_TUPLE.get(gold.kind)
+        is_tuple = asks and (given.kind == "tuple" or re.search(asks, self.question))
+        is_bracketed_alike = gold.signs == given.signs and {"(", "["} & set(gold.signs)
+        return "tuple" if is_tuple or is_bracketed_alike else gold.kind
+
+    def _same_relation(self, gold: Answer, given: Answer) -> bool:
+        """A gold x = 5 takes 5 or x = 5, but not y = 5, nor 2x = 10, which isn't solved."""
+        shorter, longer = sorted((gold.name, given.name), key=len)  # x stands for x_1
+        if given.kind != "relation" or (shorter and longer.startswith(shorter)):
+            return bool(gold.name) and self._same(gold.parts[-1], given)
+        return (not gold.name or bool(VARIABLE.search(gold.parts[-1].text))) and self.symbolic(gold, given)
+
+    def _same_result(self, gold: Answer, given: Answer) -> bool:
+        """An equation states its last side if another is a name, has no more unknowns, or is what was asked for."""
+        *sides, last = given.parts
+        unknowns = set(VARIABLE.findall(last.text))
+        is_result = any(NAME.fullmatch(side.text) or set(VARIABLE.findall(side.text)) <= unknowns for side in sides)
+        if not set(given.signs) <= {"=", r"\approx"} or not (is_result or self._asks_for(sides[0].text)):
+            return False
+        is_rounded = given.signs[-1] != "=" and re.search(r"[\\/]", gold.text) and not NAME.fullmatch(sides[-1].text)
+        return self._same(gold, sides[-1] if is_rounded else last)  # a gold 1/3 takes the 1/3 of "1/3 ≈ 0.33"
+
+    def _asks_for(self, formula: str) -> bool:
+        formula, question = (re.sub(r"[ (){}]", "", text) for text in (formula, plain_latex(self.question[-1000:])))
+        return bool(re.search(rf"(?:(?<!of)(?<![-+=^*/\d])|valueof){re.escape(formula)}(?![-+=<>^*/\d])", question))
+
+    def _same_quantity(self, gold: Answer, given: Answer) -> bool:
+        value, unit, scale = read_quantity(gold.text)
+        number, text = read_number(value), given.parts[0].text if given.signs == (":",) else given.text
+        stated, its_unit, its_scale = read_quantity(text if number is None else rewritten(text, _AS_NUMBER))
+        if any(ours != theirs for ours, theirs in zip(unit, its_unit, strict=False)):
+            return False
+        if number is not None and (other := read_number(stated)) is not None:
+            is_unworked = number.denominator == 1 and re.search("/|frac", stated) and not re.search("/|frac", value)
+            asked_in = {read_quantity(f"1 {word}")[2] for word in re.findall(r"(?i)\b(?:in|many) (\w+)", self.question)}
+            is_implied = number == other and {scale, its_scale} <= {1, *asked_in}  # 3 for 3 million
+            return not is_unworked and (is_implied or same_number(number * scale, other * its_scale))
+        if scale != its_scale or parse(stated).parts or (number is not None and _UNWORKED.search(stated)):
+            return False
+        is_prose = re.search(r"(?<!\\)\b[A-Za-z]{3,} [A-Za-z]{3}", stated)  # SymPy would multiply its letters
+        return value == stated or (not is_prose and self.symbolic(Answer("quantity", value), parse(stated)))
+
+
+def same_number(wanted: Fraction, given: Fraction) -> bool:
+    """Compare two numbers, allowing for rounding if just one of them has no end as a decimal."""
+    endless = {pow(10, number.denominator.bit_length(), number.denominator) != 0 for number in (wanted, given)}
+    return abs(wanted - given) <= abs(wanted) * Fraction(ROUNDING if len(endless) == 2 else 0)
+
+
+def _same_time(gold: str, given: str) -> bool:
+    """Compare two times. 4:30 pm is 16:30, and 4:30 may be in either half of the day."""
+    ours, theirs = _CLOCK.fullmatch(gold), _CLOCK.fullmatch(given)
+    if not ours or not theirs or ours.groups("00")[1:3] != theirs.groups("00")[1:3]:
+        return False
+    hours = {int(time[1]) % 12 + 12 * (time[4] == "p") if time[4] else int(time[1]) for time in (ours, theirs)}
+    return len(hours) == 1 or (int(ours[1]) == int(theirs[1]) and not (ours[4] and theirs[4]))

@@ -1,47 +1,52 @@
-"""A process that compares two formulas with math-verify. A timer kills it if one takes too long."""
+"""A process that compares answers with math-verify and SymPy. A timer kills it if one takes too long."""
 
 import logging
 import os
 import re
 import signal
 import sys
-from dataclasses import replace
+from fractions import Fraction
 from typing import Any
 
 import sympy
-from math_verify import LatexExtractionConfig, parse, verify
+from math_verify import verify
+from math_verify.parser import NormalizationConfig, normalize_latex, parse_latex_cached
 from sympy.parsing import sympy_parser
 
+from anchordlm.rewards.maths.checking import ROUNDING, Comparison, same_number
+from anchordlm.rewards.maths.parser import Answer
 from anchordlm.rewards.sandbox.confinement import limit_memory
 from anchordlm.rewards.sandbox.jobs import Status
 from anchordlm.rewards.sandbox.wire import Channel, dumps, loads
 
 _MEMORY_MB = 4096
-# Units were dealt with already. The library would drop any words after a number, even "and a half".
-_READER = LatexExtractionConfig(normalization_config=replace(LatexExtractionConfig().normalization_config, units=False))
+_REPAIRS = NormalizationConfig(malformed_operators=True)  # units were dealt with already
 _evaluate = sympy_parser.parse_expr
 
 
-def compare(gold: str, given: str, rounding: float) -> bool:
-    # Only the LaTeX reader is used. The library's other one passes text to eval.
-    wanted, stated = (
-        parse(f"\\boxed{{{text}}}".replace("%", "\\%"), [_READER], parsing_timeout=None) for text in (gold, given)
-    )
-    if not verify(wanted, stated, timeout_seconds=None):
-        return False
-    return all(_near(*pair, rounding) for pair in zip(_parts(wanted[0]), _parts(stated[0]), strict=False))
+class SymbolicComparison(Comparison):
+    def symbolic(self, gold: Answer, given: Answer) -> bool:
+        wanted, stated = _value(gold), _value(given)
+        if gold.kind in ("interval", "pair"):
+            return bool(wanted.evalf(20) == stated.evalf(20))
+        if wanted.is_Rational and stated.is_Rational:
+            return same_number(Fraction(wanted), Fraction(stated))
+        if stated.is_number and wanted.is_number and wanted.is_finite:  # math-verify takes all tiny numbers for equal
+            tolerance = ROUNDING if "." in gold.text + given.text else 1e-99
+            return bool(abs((stated - wanted).evalf(30)) <= tolerance * abs(wanted.evalf(30)))
+        return bool(verify(wanted, stated, timeout_seconds=None))
 
 
-def _parts(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, sympy.Tuple | sympy.MatrixBase) else [value]
-
-
-def _near(wanted: Any, stated: Any, rounding: float) -> bool:
-    """math-verify rounds to six decimal places, which makes all tiny numbers equal."""
-    if not all(isinstance(value, sympy.Expr) and value.is_number and value.is_finite for value in (wanted, stated)):
-        return True
-    first, second = (value.doit().evalf(30) for value in (wanted, stated))
-    return not first or bool(abs(first - second) <= rounding * abs(first))
+def _value(answer: Answer) -> Any:
+    """Parse LaTeX, with decimals as fractions and intervals as sets. The library's other reader passes text to eval."""
+    if answer.kind == "interval" and {"or", "and", "", r"\cup"} & set(answer.signs):
+        common = sympy.Intersection(*(parts := [_value(part._replace(kind="interval")) for part in answer.parts]))
+        return sympy.Union(*parts) if {"or", r"\cup"} & set(answer.signs) or common.is_empty else common
+    formula = parse_latex_cached(normalize_latex(answer.text.replace("°", r"^\circ"), _REPAIRS))
+    exact = {decimal: sympy.Rational(str(decimal)) for decimal in formula.atoms(sympy.Float)}
+    exact |= {symbol: sympy.I for symbol in formula.free_symbols if symbol.name == "i"}
+    formula = formula.xreplace(exact) if answer.kind == "relation" else formula.xreplace(exact).doit()
+    return formula.as_set() if answer.kind == "interval" and not isinstance(formula, sympy.Set) else formula
 
 
 def _numerals_only(text: str, *args: Any, **kwargs: Any) -> Any:
@@ -57,20 +62,20 @@ def main() -> None:
     trainer = Channel(0, os.dup(1))
     sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: PTH123, SIM115
     logging.disable()
-    compare("x^2 + 2x + 1", "(x + \\sqrt{1})^2", 0)  # loads the parser and the simplifier, off any answer's clock
+    SymbolicComparison("").status("x^2 + 2x + 1", "(x + \\sqrt{1})^2")  # loads SymPy's parts, off any answer's clock
     sympy_parser.parse_expr = _numerals_only
     limit_memory(_MEMORY_MB)
     while True:
         try:
-            gold, given, rounding, cpu_seconds = loads(trainer.receive())
+            question, gold, stated, cpu_seconds = loads(trainer.receive())
         except EOFError:
             return
         signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
         try:
-            status = Status.PASSED if compare(gold, given, rounding) else Status.WRONG_ANSWER
+            status = SymbolicComparison(question).status(gold, stated)
         except MemoryError:
             status = Status.OUT_OF_MEMORY
-        except (ArithmeticError, RecursionError, TypeError, ValueError):  # a formula with no value
+        except Exception:  # the parser raises no narrower class
             status = Status.WRONG_ANSWER
         signal.setitimer(signal.ITIMER_PROF, 0)
         trainer.send(dumps(status.value))

@@ -116,3 +116,53 @@ def test_sudoku_goes_by_the_rules(tmp_path):
     (tmp_path / "t.csv").write_text("Puzzle\n43341200344321\n")
     with pytest.raises(InputError, match="keep the column as text"):
         load_env("sudoku", data=str(tmp_path / "t.csv"))
+
+
+def own_file(tmp_path, *answers, **options):
+    """The tasks of a file with these answers, in its order. A dict stands for several columns."""
+    rows = [answer if isinstance(answer, dict) else {"answer": answer} for answer in answers]
+    (tmp_path / "t.jsonl").write_text("\n".join(json.dumps({"prompt": f"q{n}", **row}) for n, row in enumerate(rows)))
+    return sorted(load_env("math", data=str(tmp_path / "t.jsonl"), **options).all, key=lambda task: task.prompt)
+
+
+def test_an_answer_in_a_list_of_one_loads(tmp_path):
+    tasks = own_file(tmp_path, ["2"], [3], '["$\\\\frac{1}{2}$"]', "['x + 1']", "[1, 2]", ["4", "4"])
+    assert [task.answer for task in tasks] == ["2", "3", r"$\frac{1}{2}$", "x + 1", "[1, 2]", "4"]
+    assert run_tests(tasks[2], r"\boxed{0.5}") == "passed"
+
+
+@pytest.mark.parametrize(
+    ("answers", "options"),
+    [
+        (["$14,16$"], {}),
+        ([{"answer": ["14,16"], "is_multiple_answer": True}], {}),
+        (["14,16", "2.5", "1,-2"], {}),
+        (["14,16"], {"commas": "list"}),
+        ([["14", "16"]], {"commas": "list"}),
+    ],
+)
+def test_a_comma_makes_a_list_where_the_file_or_the_option_says_so(tmp_path, answers, options):
+    task = own_file(tmp_path, *answers, "7", "8", **options)[0]
+    replies = [r"\boxed{16, 14}", r"\boxed{14,16}", r"\boxed{14.16}", r"\boxed{14}"]
+    assert run_all([task] * 4, replies) == ["passed", "passed", "wrong_answer", "wrong_answer"]
+
+
+def test_decimal_commas(tmp_path):
+    tasks = own_file(tmp_path, "14,16", "1.250,5", "2,50 €", "1,250", "1, 2", commas="decimal")
+    assert [task.answer for task in tasks] == ["14.16", "1250.5", "2.50 €", "1.250", "1, 2"]
+
+
+def test_unclear_answers_are_counted_and_may_be_left_out(tmp_path, caplog):
+    answers = ["2.5", "14,16", "(4)", ["1", "2"], "First this.\nThen that.", "7"]
+    with pytest.raises(InputError, match=r"line 2: The answer 14,16 .*env\.commas.*env\.skip_unclear=true.*: 4 of 6"):
+        own_file(tmp_path, *answers)
+    with pytest.raises(InputError, match=r"line 3: .*: 2 of 6"):
+        own_file(tmp_path, *answers, commas="list")
+    assert [task.answer for task in own_file(tmp_path, *answers, skip_unclear=True)] == ["2.5", "7"]
+    assert "Left out 4 of 6" in caplog.text
+
+
+@pytest.mark.parametrize("answer", [{"answer": {"value": 2}}, [["2"]], True])
+def test_an_answer_that_is_no_text_is_named(tmp_path, answer):
+    with pytest.raises(InputError, match=r"line 2: .*answer"):
+        own_file(tmp_path, "1", answer)

@@ -4,6 +4,7 @@ import gzip
 import json
 import random
 import re
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -157,3 +158,15 @@ def test_math500s_answers_match_themselves_through_math_verify(public_data, json
     found = run_all(list(map(task, golds)), [f"\\boxed{{{reply}}}" for reply in replies])
     assert len(golds) > 50
     assert [gold for gold, status in zip(golds, found, strict=True) if status != "passed"] == []
+
+
+def test_gsm8ks_labelled_answers_without_their_marked_line(public_data):
+    """The label is of the line that is taken off, which may round or change the last sentence's value."""
+    with gzip.open(public_data / "gsm8k/example_model_solutions.jsonl.gz") as lines:
+        records = list(map(json.loads, lines))
+    rows = [(record, each) for record in records for each in record.values() if isinstance(each, dict)]
+    rows = [(record, each) for record, each in rows if "\nA:" in each["solution"]]
+    tasks = [task(record["ground_truth"].rpartition("A:")[2].strip(), record["question"]) for record, _ in rows]
+    found = run_all(tasks, [each["solution"].rpartition("\nA:")[0] for _, each in rows])
+    passed = Counter(each["is_correct"] for (_, each), status in zip(rows, found, strict=True) if status == "passed")
+    assert passed[True] >= 1989 and passed[False] <= 6
