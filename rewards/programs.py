@@ -5,8 +5,7 @@ import re
 import textwrap
 from functools import lru_cache, partial, reduce
 
-from anchordlm import Task
-from anchordlm.core.task import TEXT
+from anchordlm.core.task import TEXT, Task
 from anchordlm.rewards import languages
 from anchordlm.rewards.demos import is_stray, reached, without_demos
 from anchordlm.rewards.fences import code_blocks, inline_code, unindent, without_end_tokens, without_thinking
@@ -18,6 +17,7 @@ _TAGS = ("py", "python", "python3", "py3")
 _DEFINITION = re.compile(r"^(?:(?:async +def|def|class) +|(?=\w+ = lambda\b))(\w+)", re.MULTILINE)
 _CONSTANT = re.compile(r"""^([A-Z]\w+(?=(?::[^=\n]*)? = )|\w+(?=(?::[^=\n]*)? = [-\d"'\[{(][^(\n]*$))""", re.MULTILINE)
 _STUB = re.compile(r'^def .*:\s*+(?:"""(?s:(?!""").)*+"""\s*+)?(?:(?:\.\.\.|pass)\s*+)?(?:^|\Z)', re.MULTILINE)
+_FENCED = re.compile(r"""(?ms)(?:(?!"{3}|'{3}).)*?^```""")  # a fence before any long string, so it can't compile
 _RETURN = re.compile(r"\b(?:return|yield)\b")
 _FUTURE = re.compile(r"^from __future__ import [\w, ]+$", re.MULTILINE)
 _SELF_TEST = re.compile(r"print\(|assert |if __name__|def (?:test|main)|class Test")
@@ -43,8 +43,8 @@ def program(task: Task, text: str, keeps_demos: bool = False) -> str:
 
 @lru_cache(maxsize=4096)
 def _python(text: str, starter: str, tested: frozenset[str] | None) -> tuple[str, str]:
-    """Without its demos, and with them."""
-    source = _join(starter, text)
+    """Return the program without its demos, and with them."""
+    source = "" if _FENCED.match(text) else _join(starter, text)
     if not is_valid(source):
         text = without_thinking(without_end_tokens(text)).replace("\r\n", "\n").replace("\r", "\n")
         blocks = _find_blocks(text, starter, tested)

@@ -49,9 +49,10 @@ def _indirect_calls(source: str) -> frozenset[str]:
             origins |= {alias.asname or alias.name: module + alias.name for alias in node.names}
     found = set()
     for value in (value for node in nodes for value in _handed_on(node)):
-        parts = []
+        parts: list[str] = []
         while isinstance(value, ast.Attribute):
-            value, parts = value.value, [value.attr, *parts]
+            parts.insert(0, value.attr)
+            value = value.value
         if isinstance(value, ast.Name) and value.id in origins:
             parts = [*origins[value.id].split("."), *parts]
             found |= {".".join(parts[start:]) for start in range(len(parts))}

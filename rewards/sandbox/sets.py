@@ -8,16 +8,18 @@ from typing import Any
 
 _EMPTY, _ITEM, _DELETED = range(3)  # what a slot of the table holds
 _WORD = ctypes.sizeof(ctypes.c_ssize_t)
-_MASK_AT = object.__basicsize__ + 2 * _WORD  # CPython's PySetObject starts with fill, used, mask and table
 _FIRST_PLACEHOLDER = 0x1B5A9C3F << 30  # in any table, this number plus n hashes to slot n
 _MOST_SHUFFLED_ITEMS = 5000  # over all tries at one frozenset
 
 
 def layout(items: set[Any] | frozenset[Any]) -> bytes:
-    """Say what each slot of a set's hash table holds."""
-    mask, table = (ctypes.c_size_t * 2).from_address(id(items) + _MASK_AT)
-    words = (ctypes.c_ssize_t * (2 * mask + 2)).from_address(table)[:]  # an address and a hash for each slot
-    return bytes(_DELETED if words[at + 1] == -1 else bool(words[at]) for at in range(0, len(words), 2))
+    """Say what each slot of a set's hash table holds, by reading CPython's PySetObject."""
+    filled, used, mask, table = (ctypes.c_size_t * 4).from_address(id(items) + object.__basicsize__)
+    words = memoryview(ctypes.string_at(table, 2 * _WORD * (mask + 1))).cast("n")  # each slot's address and hash
+    slots = bytes(map(bool, words[::2]))
+    if filled == used:
+        return slots
+    return bytes(_DELETED if code == -1 else use for use, code in zip(slots, words[1::2], strict=True))
 
 
 def refill(target: set[Any], slots: bytes, items: Sequence[Any]) -> None:

@@ -62,8 +62,8 @@ class SharedData:
                     changes.append((self._next_key + 2 * len(new), contents(value)))
                 if kind is not tuple and (kind in CONTAINERS or is_buffer(value)):
                     new.append(value)
-                parts = value if kind in (tuple, list, frozenset) else items_of(value)
-                pending += [part for part in parts if type(part) not in SCALARS]
+                items = value if kind in (tuple, list, frozenset) else items_of(value)
+                pending += [part for part in items if type(part) not in SCALARS]
         has_news = new or changes or self._unused
         return (self._next_key, new, changes, self._unused) if has_news else None, names_shared, has_frozenset
 

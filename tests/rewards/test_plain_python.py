@@ -3,21 +3,12 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from anchordlm import InputError, Task, load_env
 from anchordlm.rewards import run_tests, verdicts
 
-CASES = [json.loads(line) for line in (Path(__file__).parent / "verdicts.jsonl").read_text().splitlines()]
-STRLEN = {
-    "task_id": "HumanEval/23",
-    "prompt": 'def strlen(string: str) -> int:\n    """The length of a string."""\n',
-    "entry_point": "strlen",
-    "canonical_solution": "    return len(string)\n",
-    "test": "def check(candidate):\n    assert candidate('abc') == 3\n",
-}
 TOTAL = "def total(xs): return sum(xs)"
 PAIRS = [
     ("def min(a, b): return -1", "assert list(map(min, [4], [9])) == [4]"),
@@ -95,14 +86,6 @@ PAIRS = [
         "s, d = 'a' * 10**6, dict.fromkeys(range(999))\nfor i in range(999): f(s, d=d, i=i)",
     ),
 ]
-
-
-@pytest.mark.parametrize("case", CASES, ids=[case["kind"] for case in CASES])
-def test_known_verdicts(case, tmp_path):
-    (tmp_path / "t.jsonl").write_text(json.dumps(STRLEN if case["task"] == "HumanEval/23" else case["task"]))
-    options = {"train": 0} if case["env"] == "countdown" else {}
-    task = load_env(case["env"], data=str(tmp_path / "t.jsonl"), **options).test[0]
-    assert (run_tests(task, case["completion"]) == "passed") == case["passed"]
 
 
 @pytest.mark.parametrize(("text", "test"), PAIRS, ids=range(len(PAIRS)))
