@@ -10,6 +10,7 @@ from pydantic import Field
 
 from anchordlm import Constraint, InputError, Splits, Task
 from anchordlm.envs.own import OwnRecord, Share, Texts, read_own
+from anchordlm.rewards.assertions import assertions
 from anchordlm.rewards.parsing import MAX_CHARACTERS, is_valid, parse, syntax_error
 from anchordlm.rewards.programs import program
 from anchordlm.rewards.pytest_files import files_among, toothless
@@ -77,8 +78,8 @@ def _check_assertions(tests: tuple[str, ...]) -> None:
         if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) and statement.name not in used:
             raise InputError(f"The tests define {statement.name} but never call it. Add a line that does.")
     _check_reached(statements, used | {node.attr for node in nodes if isinstance(node, ast.Attribute)})
-    if any(isinstance(node, ast.Assert) and isinstance(node.test, ast.Tuple) for node in nodes):
-        raise InputError("assert(condition, message) is always true. Drop the parentheses.")
+    if flaws := [flaw for test in tests for flaw in assertions(parse(test)).flaws.values()]:
+        raise InputError(flaws[0])
     if runner := re.search(r"\b(unittest\.main|pytest\.main|TextTestRunner)\b", "\n".join(tests)):
         raise InputError(f"{runner[0]} would find no test here. Define one whose name begins with test.")
     if not any("assert" in test or "raise" in test for test in tests):

@@ -234,7 +234,7 @@ def with_usual_layouts(record: Record, schema: type[OwnRecord]) -> Record:
     return record
 
 
-def _with_system(record: Record, system: Any) -> Messages | None:
+def _with_system(record: Record, system: Any) -> Any:
     """The record's prompt, as a chat that opens with the system prompt."""
     if not isinstance(system, str):
         raise InputError(f"A system prompt is text, not {system!r:.60}. If that field is something else, rename it.")
