@@ -2,7 +2,6 @@
 
 import atexit
 import gc
-import json
 import logging
 import os
 import re
@@ -14,6 +13,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 import anchordlm
+from anchordlm.utils import storage
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.storage import BEFORE_RL, COMPARISON, MEASURES, read_versioned
 from anchordlm.utils.text import visible
@@ -110,7 +110,7 @@ def measure(recipe: RecipeName, overrides: Overrides = None, as_json: AsJson = F
     _quieten()
     measures = workflow.measure(settings)
     if _is_main():
-        print(json.dumps(measures)) if as_json else display.show_measures(measures)
+        print(storage.as_json(measures)) if as_json else display.show_measures(measures)
 
 
 @app.command()

@@ -120,7 +120,9 @@ def _reward_cell(row: Row, reward: RewardEstimate) -> Text:
 def show_measures(measures: dict[str, Any], opening: str = "On") -> None:
     lines = {"parameters": f"{measures['parameters']:,}"}
     if "perplexity" in measures:
-        lines["perplexity bound"] = f"{number(measures['perplexity'], '.5g')} over {measures['tokens']:,} tokens"
+        lines["perplexity bound"] = (
+            f"{number(measures['perplexity'], '.5g') or 'no value'} over {measures['tokens']:,} tokens"
+        )
     if measures.get("perplexity_interval"):
         lines["  its 95% interval"] = " to ".join(number(bound, ".4g") for bound in measures["perplexity_interval"])
     if "tasks" in measures:

@@ -1,6 +1,5 @@
 """Cells -> rollouts.jsonl, the results, and files for other graders. One row is in memory at a time."""
 
-import json
 import re
 from collections.abc import Sequence
 from datetime import date
@@ -20,7 +19,7 @@ from anchordlm.rollouts.cache import Record
 from anchordlm.utils import distributed
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.seeds import derive_seed
-from anchordlm.utils.storage import atomic, read_lines, read_versioned, write_lines
+from anchordlm.utils.storage import as_json, atomic, read_lines, read_versioned, write_lines
 
 _KINDS = {"transformers": "autoregressive", "vllm": "autoregressive"}
 
@@ -40,7 +39,7 @@ def gather(evaluator: Evaluator, folder: Path, export_samples: bool = True) -> d
             tasks = {task.task_id: task for task in cell.env.tasks}
             swebench.write_predictions(folder, _words(key), tasks, records)
             swebench.judge_again(evaluator.grader, tasks, records)
-            lines.writelines(json.dumps(names | record) + "\n" for record in records)
+            lines.writelines(as_json(names | record) + "\n" for record in records)
             if counts := swebench.waiting(records):
                 unjudged.append(names | counts)
                 continue

@@ -24,12 +24,6 @@ def with_problems(tasks: Sequence[Task], records: Iterable[Record]) -> list[Reco
     return [record | {"problem": task.problem or task.task_id} for task, record in zip(tasks, records, strict=True)]
 
 
-def headline_scores(records: Sequence[Record]) -> dict[str, float]:
-    scores = Scores.of(records)
-    means = zip(scores.tasks, task_means(scores.values[scores.headline]).tolist(), strict=True)
-    return {task: mean for task, mean in means if not np.isnan(mean)}
-
-
 def describe(records: Sequence[Record], scores: Scores) -> ResultRow:
     """Return the counts and costs of a row, which are over all of its own rollouts."""
 

@@ -39,6 +39,22 @@ def on_shared_tasks(first: Scored, second: Scored, name: str) -> tuple[float | N
     return known_mean([value for value, _ in shared]), known_mean([value for _, value in shared])
 
 
+def on_one_set_of_tasks(candidates: Sequence[Scored]) -> list[dict[str, Any]]:
+    """Restate each score on the tasks that all the candidates have a value for, as the points of one curve need.
+
+    A candidate with no value at all is passed over, so that it doesn't empty the others. `by_task` is restated too.
+    """
+    restated = [dict(candidate) for candidate in candidates]
+    detailed = [candidate for candidate in restated if "by_task" in candidate]
+    for name in detailed[0]["by_task"] if detailed else ():
+        valued = [candidate for candidate in detailed if _count(candidate, name)]
+        shared = [None not in values for values in zip(*(each["by_task"][name] for each in valued), strict=True)]
+        for candidate in valued:
+            own = [value if kept else None for value, kept in zip(candidate["by_task"][name], shared, strict=True)]
+            candidate |= {name: known_mean(own), "by_task": candidate["by_task"] | {name: own}}
+    return restated
+
+
 def ranking(*names: str) -> Callable[[Scored], Any]:
     """Return a key for `max` or `sorted`. The first score decides, and each later one breaks ties."""
 

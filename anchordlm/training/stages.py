@@ -1,6 +1,5 @@
 """What the training stages share: Trainer arguments, logs, checkpoints and resuming."""
 
-import json
 import logging
 import math
 import random
@@ -23,7 +22,7 @@ from anchordlm.utils import distributed
 from anchordlm.utils.devices import pick_device, pick_dtype
 from anchordlm.utils.logging import bar, log
 from anchordlm.utils.seeds import derive_seed
-from anchordlm.utils.storage import read_lines, write_lines
+from anchordlm.utils.storage import as_json, read_lines, write_lines
 
 StageSettings = TypeVar("StageSettings", bound=Stage, covariant=True)
 Arguments = TypeVar("Arguments", bound=TrainingArguments)
@@ -112,7 +111,7 @@ class StageRun(Generic[StageSettings]):
             log.info("Resuming %s from step %d.", self.name, step)
         if metrics.exists():
             rows = read_lines(metrics)
-            write_lines(metrics, [_for_json(row) for row in rows if row["stage"] != self.name or row["step"] <= step])
+            write_lines(metrics, [row for row in rows if row["stage"] != self.name or row["step"] <= step])
         return step
 
 
@@ -180,7 +179,7 @@ class _Recorder(TrainerCallback):
         if not distributed.is_main():
             return
         with self.metrics.open("a", encoding="utf-8") as lines:
-            lines.write(json.dumps({**_for_json(logs), "stage": self.stage.name, "step": state.global_step}) + "\n")
+            lines.write(as_json({**logs, "stage": self.stage.name, "step": state.global_step}) + "\n")
         if "loss" in logs:
             log.info("%s %d: %s", self.stage.name, state.global_step, _summary(logs))
         if logs.get("frac_reward_zero_std", 0) < 1:

@@ -14,7 +14,7 @@ from anchordlm.core.task import Task
 from anchordlm.policy.policy import Policy
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.rollouts.menus import proposer_for
-from anchordlm.rollouts.ranking import if_judged, on_shared_tasks, ranking, scored
+from anchordlm.rollouts.ranking import if_judged, on_one_set_of_tasks, on_shared_tasks, ranking, scored
 from anchordlm.training.halting import Halt
 from anchordlm.training.settings import Grpo
 from anchordlm.training.stages import StageRun
@@ -54,16 +54,26 @@ def conclusion(points: Sequence[Point]) -> str:
 def summary(run: Path) -> dict[str, Any]:
     """Return a run's points and what they show, for results.json. With `alongside`, each round has its own."""
     if points := distributed.saved_lines(run / VALIDATION):
-        return {"points": list(map(_without_tasks, points)), "conclusion": conclusion(points)}
+        return {"points": _curve(points), "conclusion": conclusion(points)}
     rounds = list(takewhile(bool, (distributed.saved_lines(run / "rounds" / str(n) / VALIDATION) for n in count(1))))
     return {
-        "points": [_without_tasks(point) | {"round": n} for n, points in enumerate(rounds, 1) for point in points],
+        "points": [point | {"round": number} for number, points in enumerate(rounds, 1) for point in _curve(points)],
         "conclusion": " ".join(f"Round {number}: {conclusion(points)}" for number, points in enumerate(rounds, 1)),
     }
 
 
-def _without_tasks(point: Point) -> Point:
-    return {name: value for name, value in point.items() if name != "by_task"}
+def _curve(points: Sequence[Point]) -> list[Point]:
+    """Return the points on the tasks that all of them have a value for, without each task's values."""
+    curve = on_one_set_of_tasks(points)
+    for point in curve:
+        if "by_task" in point:
+            point["tasks"] = _scored_tasks(point)
+            del point["by_task"]
+    return curve
+
+
+def _scored_tasks(point: Point) -> int:
+    return sum(value is not None for value in point["by_task"][_headline(point)])
 
 
 def _headline(point: Point) -> str:
@@ -167,7 +177,7 @@ class Validation(TrainerCallback):
         return {
             "step": step,
             **scores,
-            "tasks": sum(value is not None for value in scores["by_task"][_headline(scores)]),
+            "tasks": _scored_tasks(scores),
             "rewards_digest": self.rewards,
             "proposals": {
                 task.task_id: shown.text for task, shown in zip(self.tasks[:_SHOWN], proposals, strict=False)

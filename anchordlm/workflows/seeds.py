@@ -12,8 +12,8 @@ from anchordlm.utils import distributed
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.logging import log
 from anchordlm.utils.storage import CARD, read_versioned, write_text, write_versioned
-from anchordlm.workflows.restating import pool, trained_with
-from anchordlm.workflows.run_identity import rewards_digest, versions
+from anchordlm.workflows.restating import pool
+from anchordlm.workflows.run_identity import has_other_rewards, versions
 
 
 def train_seeds(recipe: Recipe, folder: Path, train: Callable[[Recipe, Path], Any]) -> dict[str, Any]:
@@ -50,7 +50,8 @@ def _check_runs(folder: Path, runs: list[Path], recipe: Recipe) -> None:
     if left_out := sorted({card.parent for card in folder.glob(f"seed-*/{CARD}")} - set(runs)):
         raise InputError(f"{folder} also holds {left_out[0].name}. Add it to `seeds`, or choose another --out.")
     finished = [run for run in runs if (run / "results.json").exists()]
-    if len(finished) < len(runs) and any(trained_with(run)[1] != rewards_digest(recipe) for run in finished):
+    cards = (read_versioned(run / CARD, "run") for run in finished)
+    if len(finished) < len(runs) and any(has_other_rewards(card, recipe) for card in cards):
         raise InputError(
             f"The finished seeds in {folder} were trained with other rewards, so no seed can join them with these. "
             "Choose another --out."

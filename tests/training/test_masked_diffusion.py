@@ -81,6 +81,13 @@ def test_the_estimate_agrees_with_brute_force_within_its_stated_error(subject):
     assert abs(found["perplexity"] - math.exp(exact_bound(subject, ROW) / 3)) < 3 * found["perplexity_error"]
 
 
+def test_the_interval_holds_the_bound_and_needs_ten_rows(backbone):
+    rows = [ROW | {"ids": [3, 50, 51, 60 + number, 70, 80 + number, 1]} for number in range(10)]
+    found = perplexity_bound(backbone, rows, 2)
+    assert found["perplexity_interval"][0] < found["perplexity"] < found["perplexity_interval"][1]
+    assert perplexity_bound(backbone, rows[:9], 2)["perplexity_interval"] is None
+
+
 def test_the_stated_error_is_the_spread_of_repeated_estimates(backbone):
     (nats,) = estimate_nats(backbone, [ROW], 100 * 50)
     spread = statistics.stdev(statistics.fmean(nats[start : start + 50]) / 3 for start in range(0, len(nats), 50))

@@ -22,7 +22,8 @@ def test_checkpoints_are_compared_on_the_tasks_that_both_have_a_value_for(tmp_pa
     points = [{"step": step, **scored(success_rate=[None] * 3, reward=own)} for step, own in enumerate(rewards)]
     assert [best_point(points[:count])["step"] for count in (2, 3, 4)] == [0, 0, 3]
     write_lines(tmp_path / "validation.jsonl", points)
-    conclusion = summary(tmp_path)["conclusion"]
+    curve, conclusion = summary(tmp_path).values()
+    assert [(point["reward"], point["tasks"]) for point in curve] == [(-2, 1), (-3, 1), (None, 0), (-1, 1)]
     assert "the 2 of 3 validation tasks" in conclusion and "from a reward of -5.500 to a reward of -4.500" in conclusion
 
 

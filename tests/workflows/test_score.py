@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from itertools import combinations
 from statistics import fmean
 
@@ -9,7 +10,8 @@ from typer.testing import CliRunner
 
 from anchordlm import InputError, load_env
 from anchordlm.cli import app
-from anchordlm.workflows.score import mean_pass_at_k, read_samples, score
+from anchordlm.rewards import Status, Verdict
+from anchordlm.workflows.score import mean_pass_at_k, mean_success, read_samples, score
 
 TASKS = [{"task_id": f"Set/{n}", "prompt": f"Give {n}.", "tests": [f"assert f() == {n}"]} for n in range(3)]
 
@@ -42,6 +44,8 @@ def test_pass_at_k_is_the_share_of_subsets_with_a_pass(tmp_path):
     scores = list(score(read_samples(write(tmp_path / "s.jsonl", records), splits)))
     expected = {k: fmean(fmean(map(any, combinations(each, k))) for each in outcomes.values()) for k in (1, 2, 3)}
     assert mean_pass_at_k(scores, [1, 2, 3, 4]) == pytest.approx(expected)
+    fault = replace(scores[0], verdict=Verdict(Status.GRADER_FAULT))
+    assert mean_success([*scores, fault]) == pytest.approx(expected[1])
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,16 @@ def test_the_points_agree_with_full_logits(backbone, conformance, name):
         assert point["log_probability"] == pytest.approx(expected.item(), abs=1e-3)
 
 
+def test_the_targets_of_one_task_count_once_in_the_interval(backbone):
+    def interval(tasks):
+        spans = range(9, 11), [range(7, 8)]
+        targets = [ancestry.Target(str(n % tasks), list(range(20 + n, 32 + n)), *spans) for n in range(10)]
+        return ancestry.probe(backbone, targets, 1, 0)[1]["gain_interval"]
+
+    low, high = interval(10)
+    assert low < high and interval(2) is None
+
+
 def test_the_command(model_folder, tmp_path):
     command = ["probe", "ancestry", "--backbone", model_folder("bert"), "--env", "generated", "test=3", "train=1"]
     command += ["--targets", "3", "--out", str(tmp_path)]
