@@ -11,7 +11,16 @@ from anchordlm.core.task import Task
 from anchordlm.evaluation.pass_at_k import pass_at_k
 from anchordlm.evaluation.probes.order import mean_ar_ness
 from anchordlm.evaluation.scores import RATES, SUCCESS, TOTAL_REWARD, Metric, Scores, known, reward_metric, task_means
-from anchordlm.evaluation.statistics import ROUNDING, SHARE, Floats, Limits, estimate_limits, interval, paired_test
+from anchordlm.evaluation.statistics import (
+    FEWEST_PROBLEMS,
+    ROUNDING,
+    SHARE,
+    Floats,
+    Limits,
+    estimate_limits,
+    interval,
+    paired_test,
+)
 from anchordlm.rollouts.cache import Record
 from anchordlm.rollouts.ranking import known_mean
 
@@ -97,10 +106,13 @@ def _limits(metric: Metric, scores: Scores, peers: Sequence[Scores], weights: Ma
         ends = [sorted(weight * end for end in limits) for weight, limits in parts if limits]
         if ends and len(ends) == len(parts):
             return sum(low for low, _ in ends), sum(high for _, high in ends)
-    if own := estimate_limits(values, scores.problem_of_each(scores.get(metric))):
+    problems = scores.problem_of_each(scores.get(metric))
+    if len(set(problems)) < FEWEST_PROBLEMS:
+        return None
+    if own := estimate_limits(values, problems):
         return own
-    pooled = np.hstack([peer.get(metric) for peer in peers])
-    return estimate_limits(known(pooled), scores.problem_of_each(pooled))
+    of_all_rows = known(np.hstack([peer.get(metric) for peer in peers]))
+    return estimate_limits(of_all_rows, np.arange(len(of_all_rows)))
 
 
 def _pass_at_k(scores: Scores) -> ResultRow:

@@ -10,6 +10,7 @@ from anchordlm.report.drawing import GREY, Chart, Event, Key, Level, Lines, Seri
 from anchordlm.report.records import Results, RewardChange, joined
 from anchordlm.report.training_runs import TrainingRun
 from anchordlm.rewards.grader import TOTAL
+from anchordlm.rollouts.ranking import on_one_set_of_tasks
 from anchordlm.utils.storage import VALIDATION, read_lines
 
 Log = list[dict[str, Any]]
@@ -63,7 +64,7 @@ def _log(folder: Path, changes: Sequence[RewardChange]) -> Log:
         read_lines(path) if path.exists() else [] for path in (folder / "metrics.jsonl", folder / VALIDATION)
     )
     marks = [{"stage": change.stage, "step": change.step, _CHANGED: True} for change in changes]
-    return [*metrics, *(point | {"stage": "validation"} for point in points), *marks]
+    return [*metrics, *(point | {"stage": "validation"} for point in on_one_set_of_tasks(points)), *marks]
 
 
 def _events(logs: dict[Key, Log], stage: str) -> list[Event]:

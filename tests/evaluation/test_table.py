@@ -110,10 +110,11 @@ def test_the_total_allows_for_a_success_that_was_never_seen():
     assert row["rewards"]["total"]["interval"][1] == pytest.approx(0.5 + 5 * (1 - 0.025 ** (1 / 20)))
 
 
-def test_a_reward_that_never_varies_takes_its_range_from_the_other_arms():
+@pytest.mark.parametrize("theirs", [[0, 10] * 6, [10] * 12])
+def test_a_reward_that_never_varies_takes_its_range_from_the_other_arms(theirs):
     zeros = records(map(rewarded, [0] * 12))
     assert rows(none=zeros)[0]["rewards"]["mine"]["interval"] is None
-    none, _ = rows(none=zeros, policy=records(map(rewarded, [0, 10] * 6)))
+    none, _ = rows(none=zeros, policy=records(map(rewarded, theirs)))
     assert none["rewards"]["mine"]["interval"] == pytest.approx([0, 10 * (1 - 0.025 ** (1 / 12))])
 
 
