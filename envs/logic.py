@@ -19,7 +19,7 @@ from anchordlm import InputError, Splits, Task
 from anchordlm.envs.logic_generators import Problem, Words, like_prontoqa, like_prosqa, this_or_that, true_or_false
 from anchordlm.envs.own import Share
 from anchordlm.envs.sources import Hub, SourceRecord, convert, rows
-from anchordlm.rewards.fences import without_thinking
+from anchordlm.rewards.fences import without_end_tokens, without_thinking
 
 Size = Annotated[int, Field(ge=0, le=1_000_000)]
 Hops = Annotated[int, Field(ge=1, le=8)]
@@ -74,7 +74,7 @@ def _verdict(task: Task, text: str) -> bool | None:
 
 def _conclusion(text: str) -> set[str]:
     """The words after the last run of #, or else in the last sentence."""
-    text = without_thinking(text).strip()
+    text = without_thinking(without_end_tokens(text)).strip()
     stated = text.rpartition("##")[2] if "##" in text else re.split(r"(?<=[.!?])\s+|\n", text)[-1]
     return set(re.findall(r"[a-z]+", stated.lower()))
 

@@ -25,7 +25,7 @@ _THOUSANDS = re.compile(r"(?<![\d,.(\[])(?<!\\\{)[1-9]\d{0,2}(?:(?:,\d\d)*,\d{3}
 _CLOCK = re.compile(r"(\d\d?)(?=:| [ap]m)(?::([0-5]\d))?(?::([0-5]\d))?(?: ([ap])m)?")
 _UNWORKED = re.compile(r"[\d})!] ?(?:[-+*/÷·]|\\times|\\cdot|\\div|x ) ?(?!10\^)[-\d(\\]")
 _AS_NUMBER = [  # how a reply is read where the gold answer is a plain number
-    (rf"(?i)^(?!\D*(?:{DENIAL}|\bor\b))(?:[a-z]{{2}}|[^ -~])(?:[^\W\d]|[ :.,])*[ :](?=\S*\d\D*$)", ""),  # She has 18
+    (rf"(?i)^(?!\D*(?:{DENIAL}|\bor\b))(?:[a-z]{{2}}|[^ -~])(?:[^\W\d]|[ :.,])*[ :](?=\W?\d|\\frac)", ""),  # It is 18
     (r"^(-?[\d.]+) \([\d. ]+(?:(?:[-+*/x]|\\times)[\d. ]+)+\)$", r"\1"),  # 18 (9 x 2)
     (r"^(-?[\d.]+)(?: ?k|K)$", r"\1 thousand"),
     (r"^(-?[\d.]+)(?=/ ?[hdsm]$|[mghLs]$)", r"\1~"),

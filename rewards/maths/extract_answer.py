@@ -20,7 +20,7 @@ _ANSWER = (
     r"respuesta|resposta|risposta|réponse|antwort|ответ)|答案|答え|答|정답|답|الجواب|الإجابة|उत्तर)"
 )
 _IS = r"(?P<is>(?: to [^.:\n]{1,60}?)?\W{0,3}(?:is|es|est|ist|é|è)\b|[是为為は은]) ?"
-_STEP = r"\**\d+[.)] +\**[^\W\d]|.*=.*\n.*="  # an item of a list, or the first of several equations
+_STEP = r"\**\d+[.)] +\**[^\W\d]|(?![\\$]|\w ?=).*=.*\n.*="  # an item of a list, or the first of several equations
 _MARK = re.compile(
     rf"(?m)(?P<hashes>(?<!#)####(?!#)[ \t]*+(?!\**(?:Step|Part|Case) \d|\**\d+[.)] +\**[^\W\d]))|(?:{_ANSWER}"
     rf"(?:{_IS}:?| ?\**+ ?[:=])|^A:|^[#* ]{{0,9}}(?i:final answer)\**$)[\s*:]*+(?!(?<=\n)(?:{_STEP}))(?:(?<=\n)- )?"
@@ -152,4 +152,4 @@ def _gist(clause: str, wanted: Wanted, follows_is: bool = False) -> str:
 
 def _starts_with_value(answer: str, wanted: Wanted) -> bool:
     starts = {value.start() for find in {find_values, wanted.find} for value in find(answer)}
-    return 0 in starts or bool(re.match(r"[-+$€£\\(\[{∅]|[A-Za-z] ?[-+=^]", answer))
+    return 0 in starts or bool(re.match(rf"[-+$€£\\(\[{{∅]|[A-Za-z] ?[-+=^]|(?:\w+ )?{DENIAL} \W?\d", answer))

@@ -40,7 +40,7 @@ _COMMANDS = {"pi": r"π|(?<![\\A-Za-z])pi", "infty": "∞|infinity", "sqrt": "�
 _COMMANDS |= {"le": r"≤|<=|\\leq(?:slant)?", "ge": r"≥|>=|\\geq(?:slant)?", "ne": r"≠|!= |\\neq", "approx": "≈"}
 _COMMANDS |= {"in": "∈", "cup": r"∪|(?<=[)\]]) ?U", "times": r"×|(?:\\cdot|[*·])(?= ?10\^)"}
 _SIGNS = {"lt": "<", "gt": ">", "lor|vee": " or ", "land|wedge": " and ", "lbrace": r"\\{", "rbrace": r"\\}"}
-_STYLE = r"\\(?:(?:textcolor|colorbox)\S*?\}|(?:text|math)(?!bb)\w*|mbox|bm|pmb|boldsymbol|underline|emph) ?"
+_STYLE = r"\\(?:(?:textcolor|colorbox)\S*?\}|(?:text|math|bold)(?!bb)\w*|mbox|bm|pmb|emph|underline|operatorname) ?"
 _REWRITES: list[tuple[str, Any]] = [
     # Spacing and styling
     (r"(?<=[\w)}])\*\*(?=[-\d(])", "^"),
@@ -58,13 +58,13 @@ _REWRITES: list[tuple[str, Any]] = [
     (r"(?i)(?<=\d)[~ (]*([ap])\.? ?m\b[.)]*", lambda match: f" {match[1].lower()}m"),
     (r"\\%|\bper cent\b", "%"),
     (r"\bmph\b", "miles per hour"),
-    (r"^([-\d.,]+) +(?:\\(?=Omega|mu +[a-zA-Z])|(?=[ghlmsAJKLNVW]\b(?! ?[-+(])))", r"\1~"),
+    (r"^([-\d.,]+) +(?:\\(?=Omega|mu +[a-zA-Z])|(?=[ghlmsAJKLNVW]\b(?! ?[-+(]| [a-z]\b(?!\^))))", r"\1~"),
     (rf"(\d[~ ]+(?:{MEASURE}|h)) +(?=\d)", r"\1, "),  # 2 hours 30 minutes
     # Sets and matrices
     (r"(?i)\\emptyset|\\varnothing|∅|(?:the )?empty set|no (?:real )?(?:solution|root)s?", r"\\{\\}"),
     (r"\\mathbb ?\{R\} ?-(?= ?\\\{)", r"\\mathbb{R}\\setminus"),
     (r"\\mathbb ?\{R\}|(?i:all real numbers)|(?<=∈ )R|(?<=\\in )R", r"(-\\infty,\\infty)"),
-    (r"\\begin\{[pb]matrix\}(.*?)(?:\\\\ ?)?\\end\{[pb]matrix\}|\\langle(.*?)\\rangle", r"((\1\2))"),
+    (r"\\begin\{(?:[pb]?matrix|array\}\{\w+)\}(.*?)(?:\\\\ ?)?\\end\{\w+\}|\\langle(.*?)\\rangle", r"((\1\2))"),
     (r"\\\\(?=.*\)\))", ");("),  # a matrix is a tuple of its rows
     # From a calculator's notation to LaTeX
     *((rf"\\(?:{commands})(?![a-z])", sign) for commands, sign in _SIGNS.items()),

@@ -228,6 +228,8 @@ BOXED = {
         ("1, -1, i, -i", r"\pm 1, \pm i", r"\pm 1, i"),
         (r"(\pm 2, 0)", "(2,0), (-2,0)", "(2, -2, 0) ¦ (2, 0)"),
         ("2 (a-b)", "2a - 2b", "2"),
+        ("2 m n", "2nm", "2"),
+        (r"\left[\begin{array}{cc}1&0\\0&1\end{array}\right]", r"\begin{bmatrix}1&0\\0&1\end{bmatrix}", "1"),
         ("p - q", "-q + p", "q - p"),
         (r"\frac{\pi}{2}", r"\frac\pi2 ¦ 0.5\pi", r"\pi ¦ 90"),
         (
@@ -308,6 +310,11 @@ REPLIES = [
     ("How many?", "\\boxed{12}<|im_end|>\nThe answer is 13.", "12", "13"),
     ("How many?", "The answer is 12<|return|>", "12", "13"),
     ("How many?", "#### 12<EOT>", "12", "13"),
+    ("How many?", "\\boxed{7}. No, the answer is less than 7.", None, "7"),
+    ("How many?", "The answer is:\n\\[ x = 18 \\]\nCheck: 18 / 2 = 9", "18", "9"),
+    ("How many?", "\\boxed{\\text{about 2 1/2 cups}}", "2.5", "2"),
+    ("How many?", "\\boxed{\\text{Tom has 5 and Ann has 7}}", None, "5"),
+    ("How many?", "\\boxed{\\text{Tom has 5 and Ann has 7}}", None, "7"),
     ("How many?", "To double-check our answer: 3 * 4 = 12. \\boxed{4}\nTo confirm the answer: 12 / 4 = 3", "4", "3"),
 ]
 
