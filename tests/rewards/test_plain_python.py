@@ -11,6 +11,8 @@ from anchordlm.rewards import run_tests, verdicts
 
 TOTAL = "def total(xs): return sum(xs)"
 PAIRS = [
+    ("def f(): eval('(')", "try: f()\nexcept SyntaxError as error: assert 'never closed' in error.msg"),
+    ("def f():\n    return 3\n    yield", "try: next(f())\nexcept StopIteration as stop: assert stop.value == 3"),
     ("def min(a, b): return -1", "assert list(map(min, [4], [9])) == [4]"),
     (
         "import random\nf = random.random",
