@@ -311,9 +311,10 @@ class Connection:
             case ("error", kind, args, fields, str(message)) if issubclass(kind := self._decode(kind), BaseException):
                 error = kind.__new__(kind, *self._decode(args))
                 error.args = self._decode(args)
-                for base in (SyntaxError, StopIteration):  # these keep their arguments in fields of their own
-                    if isinstance(error, base):
-                        base.__init__(error, *error.args)
+                if isinstance(error, SyntaxError):  # these two keep their arguments in fields of their own
+                    SyntaxError.__init__(error, *error.args)
+                elif isinstance(error, StopIteration):
+                    StopIteration.__init__(error, *error.args)
                 vars(error).update(self._decode(fields), _message=message)
                 error.__cause__ = vars(error).pop("__cause__", None)
                 if isinstance(error, SystemExit):

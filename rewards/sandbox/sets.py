@@ -15,7 +15,7 @@ _MOST_SHUFFLED_ITEMS = 5000  # over all tries at one frozenset
 def layout(items: set[Any] | frozenset[Any]) -> bytes:
     """Say what each slot of a set's hash table holds, by reading CPython's PySetObject."""
     filled, used, mask, table = (ctypes.c_size_t * 4).from_address(id(items) + object.__basicsize__)
-    words = memoryview(ctypes.string_at(table, 2 * _WORD * (mask + 1))).cast("n")  # each slot's address and hash
+    words = memoryview(ctypes.string_at(table, 2 * _WORD * (mask + 1))).cast("l")  # each slot's address and hash
     slots = bytes(map(bool, words[::2]))
     if filled == used:
         return slots
