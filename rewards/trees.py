@@ -60,9 +60,12 @@ def _indirect_calls(source: str) -> frozenset[str]:
 
 
 def _handed_on(node: ast.AST) -> list[ast.expr | None]:
-    """List the expressions that this node calls or gives another name. A type in `isinstance` is neither."""
+    """List the expressions that this node calls or gives another name.
+
+    A type that `isinstance` tests for, or that `defaultdict` makes empty values of, is never called on any data.
+    """
     match node:
-        case ast.Call(ast.Name("isinstance" | "issubclass")):
+        case ast.Call(ast.Name("isinstance" | "issubclass" | "defaultdict")):
             return []
         case ast.Call(function, arguments):
             return [function, *arguments]

@@ -34,6 +34,7 @@ from anchordlm.rewards.trees import features, holds
         ("call sorted", "def f(sorted): return g(sorted)", False),
         ("call len", "y = max(x, key=len)", True),
         ("call list", "def f(x: list): return isinstance(x, (list, tuple))", False),
+        ("call list", "from collections import defaultdict\ngroups = defaultdict(list)", False),
         ("call sqrt", "from math import sqrt as r\nr(2)", True),
         ("call math.sqrt", "import math as m\nm.sqrt(2)", True),
         ("call math.sqrt", "from cmath import sqrt\nsqrt(2)", False),
