@@ -4,10 +4,10 @@ import ast
 import os
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from functools import lru_cache
+from functools import cache, lru_cache
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import resolve_name
 from pathlib import Path
@@ -77,21 +77,18 @@ def import_graph(root: SourceFile) -> ImportGraph:
 
     An import counts wherever it stands, in a function too. Of installed packages, only the root's own is followed.
     """
+    return _unless_frozen(("imports", root, *sys.path), lambda: _follow_imports(root))
+
+
+def _follow_imports(root: SourceFile) -> ImportGraph:
     graph: ImportGraph = {}
     package, waiting = root.name.partition(".")[0], [root]
+    files_for = cache(lambda name: list(_files_for(name, package)))
     while waiting:
         if (file := waiting.pop()) not in graph:
-            graph[file] = [each for name in _imported_names(file) for each in _files_for(name, package)]
+            graph[file] = [each for name in _imported_names(file) for each in files_for(name)]
             waiting += graph[file]
     return graph
-
-
-def reached_from(root: SourceFile, graph: Mapping[SourceFile, list[SourceFile]]) -> set[SourceFile]:
-    reached, waiting = {root}, [root]
-    while waiting:
-        waiting += (new := set(graph[waiting.pop()]) - reached)
-        reached |= new
-    return reached
 
 
 def is_installed(path: Path) -> bool:

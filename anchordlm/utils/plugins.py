@@ -33,7 +33,8 @@ def code_of(name: str, kind: str = "reward") -> str:
     `kind` matters only for the name of an entry point.
     """
     name = _in_full(kind, name)
-    plugin, module = import_object(name), _import(name.rpartition(":")[0])
+    module = _import(name.rpartition(":")[0])
+    plugin = _object_in(module, name)
     if module.__name__.startswith("anchordlm.") or not Path(getattr(module, "__file__", None) or "").is_file():
         return of_code(plugin)
     return of_module(read_source(module.__name__, str(module.__file__)))
@@ -79,8 +80,12 @@ def check_name(name: str, built_in: Collection[str], what: str) -> str:
 
 def import_object(name: str) -> Any:
     """`module:object` or `file.py:object`."""
-    source, _, attribute = name.rpartition(":")
-    module, (attribute, *inner) = _import(source), attribute.split(".")
+    return _object_in(_import(name.rpartition(":")[0]), name)
+
+
+def _object_in(module: ModuleType, name: str) -> Any:
+    source, _, dotted = name.rpartition(":")
+    attribute, *inner = dotted.split(".")
     if not hasattr(module, attribute) and source == "__main__":
         raise InputError(
             f"'{attribute}' was defined in the script or notebook that saved this. Define it here too, or move it to a "

@@ -1,7 +1,9 @@
 """Keep a process from running an old copy of a plug-in whose file, or a module that it imports, has been edited."""
 
 import sys
+from collections import defaultdict
 from contextlib import suppress
+from functools import cache
 from importlib import invalidate_caches
 from importlib.machinery import ModuleSpec
 from importlib.util import cache_from_source
@@ -9,11 +11,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from anchordlm.utils.errors import InputError
-from anchordlm.utils.own_modules import ImportGraph, SourceFile, data_files, import_graph, reached_from
+from anchordlm.utils.own_modules import ImportGraph, SourceFile, data_files, import_graph
 
 
 class _Import(NamedTuple):
-    files: set[SourceFile]  # the module's own and all that it leads to, as they were
+    files: frozenset[SourceFile]  # all of the plug-in that it was imported for, as they were
     data: dict[Path, tuple[int, int]]  # the files that its own code names, which it may have read on import
     spec: ModuleSpec | None  # importlib.reload replaces it; None if the module is only imported in a function
 
@@ -36,8 +38,8 @@ def search_beside(file: Path) -> None:
 def forget_outdated(root: SourceFile) -> bool:
     """Drop each outdated module that the root leads to, so that it is imported anew. Returns whether there was one."""
     graph = import_graph(root)
-    outdated = _outdated(graph, _with_other_data(graph))
-    for name in [name for name in sys.modules if any(f"{name}.".startswith(f"{each.name}.") for each in outdated)]:
+    outdated = tuple(f"{file.name}." for file in _outdated(graph, _with_other_data(graph)))
+    for name in [name for name in sys.modules if f"{name}.".startswith(outdated)]:
         del sys.modules[name]
         package, _, attribute = name.rpartition(".")
         if package in sys.modules:  # or `from package import module` would still find it
@@ -62,10 +64,10 @@ def refuse_outdated(root: SourceFile) -> None:
 
 def remember(root: SourceFile) -> None:
     """Note that the modules that the root leads to are imported as their files are now."""
-    graph = import_graph(root)
-    for file in graph:
+    files = frozenset(import_graph(root))
+    for file in files:
         spec = getattr(sys.modules.get(file.name), "__spec__", None)
-        _imports[file.name, file.path] = _Import(reached_from(file, graph), data_files(file), spec)
+        _imports[file.name, file.path] = _Import(files, data_files(file), spec)
 
 
 def _with_other_data(graph: ImportGraph) -> set[SourceFile]:
@@ -77,13 +79,28 @@ def _outdated(graph: ImportGraph, changed: set[SourceFile]) -> list[SourceFile]:
     """The imported modules that lead to an edited file, to one of `changed` or to another project's of its name."""
     loaded = {file: sys.modules[file.name] for file in graph if getattr(sys.modules.get(file.name), "__file__", None)}
     foreign = {file for file, module in loaded.items() if Path(str(module.__file__)).resolve() != file.path}
+    affected = _leading_to(foreign | changed, graph)
+    affected_since = cache(lambda files: _leading_to(graph.keys() - files, graph))
     outdated = []
     for file, module in loaded.items():
-        files, before = reached_from(file, graph), _imports.get((file.name, file.path))
-        is_edited = before and before.files != files and (before.spec is None or before.spec is module.__spec__)
-        if is_edited or files & (foreign | changed):
+        before = _imports.get((file.name, file.path))
+        is_as_imported = before and (before.spec is None or before.spec is module.__spec__)
+        if file in affected or (before and is_as_imported and file in affected_since(before.files)):
             outdated.append(file)
     return outdated
+
+
+def _leading_to(targets: set[SourceFile], graph: ImportGraph) -> set[SourceFile]:
+    """These files, and all that import one of them, directly or through each other."""
+    importers = defaultdict(set)
+    for file, imports in graph.items() if targets else ():
+        for imported in imports:
+            importers[imported].add(file)
+    found, waiting = set(targets), list(targets)
+    while waiting:
+        waiting += (new := importers[waiting.pop()] - found)
+        found |= new
+    return found
 
 
 def _drop_old_bytecode(path: Path) -> None:

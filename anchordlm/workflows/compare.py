@@ -88,6 +88,7 @@ def _write_results(evaluator: Evaluator, folder: Path, has_first_rewards: bool) 
     write_report(folder)
 
 
+@own_modules.frozen()
 def check(recipe: Comparison) -> tuple[Plan, list[Audit]]:
     """Loads no weights, and sends nothing to an endpoint. The recipe may be meant for another machine's GPUs."""
     grader = Grader(recipe.rewards)

@@ -185,6 +185,7 @@ def _train_chains(recipe: Recipe, folder: Path) -> Path:
     return next(iter(models.values()))
 
 
+@own_modules.frozen()
 def measure(recipe: Recipe) -> dict[str, Any]:
     """The held-out measures of `backbone.model` as it is."""
     if recipe.backbone.model == SCRATCH:
@@ -194,6 +195,7 @@ def measure(recipe: Recipe) -> dict[str, Any]:
     return prepared.measurer.run(open_engine(prepared.recipe, grader))
 
 
+@own_modules.frozen()
 def check(recipe: Recipe) -> tuple[Splits, Audit, dict[str, int]]:
     """Validate a recipe without loading weights. Returns its tasks, their audit, and the bytes that it needs."""
     recipe, splits, grader = read(recipe)

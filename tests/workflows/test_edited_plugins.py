@@ -161,3 +161,20 @@ def test_rollouts_that_another_sampler_made_are_not_remembered(tmp_path, monkeyp
     assert opened().get("key") == 1
     monkeypatch.setattr(memo, "of_packages", lambda *names: "edited" if "anchordlm.denoising" in names else "")
     assert opened().get("key") is None
+
+
+def test_an_edit_reaches_both_of_two_plugins_that_share_a_helper(tmp_path):
+    leaf = write(tmp_path, LAYOUTS["through another"] | {"second.py": "from mid import N\ndef f(): return N"})
+    for number in (1, 2):
+        leaf.write_text(f"N = {number}")
+        assert [import_object(f"{tmp_path}/{file}.py:f")() for file in ("mine", "second")] == [number, number]
+
+
+def test_a_command_looks_up_each_import_of_a_large_package_once(tmp_path, monkeypatch):
+    imports = "def f():\n" + "".join(f"    import pack.m{number}\n" for number in range(30))
+    write(tmp_path, {"mine.py": imports, **{f"pack/m{number}.py": imports for number in range(30)}})
+    asked, real = [], own_modules._specs
+    monkeypatch.setattr(own_modules, "_specs", lambda name: asked.append(name) or real(name))
+    with own_modules.frozen():
+        assert code_of(f"{tmp_path}/mine.py:f") == code_of(f"{tmp_path}/mine.py:f")
+    assert len(asked) == len(set(asked)) == 30

@@ -22,6 +22,7 @@ from anchordlm.rewards.execution import require
 from anchordlm.rewards.grader import Grader
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.rollouts.menus import menu_code, saved_menus
+from anchordlm.utils import own_modules
 from anchordlm.utils.digests import digest
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.hub import model_digests
@@ -45,6 +46,7 @@ _LARGEST_CHUNK = 64
 _NARROW_AFTER, _KEPT_DECODINGS = 20, 3  # after this many tasks, only the best few decodings are still tried
 
 
+@own_modules.frozen()
 def pilot(recipe: Recipe, out: Path, minutes: float) -> dict[str, Any]:
     """Returns what pilot.json holds."""
     if not 0 < minutes < math.inf:
