@@ -10,7 +10,7 @@ from anchordlm import InputError, Splits, Task
 from anchordlm.envs.budgets import Context, Count, fitting, line_counter
 from anchordlm.envs.sources import SourceRecord, convert
 from anchordlm.rewards.similarity import Needle, comment_mark
-from anchordlm.utils.files import read_records
+from anchordlm.utils.files import read_rows
 
 Language = Literal["python", "cpp", "java", "typescript", "rust", "go"]
 _REQUEST = "One function in the code matches the description. Copy that function exactly, in a block fenced by ```."
@@ -38,7 +38,7 @@ def repoqa(
 
 
 def _repositories(data: str, languages: Sequence[str] | None) -> Iterator[SourceRecord]:
-    for where, record in read_records(data, ["python"]):
+    for where, record, _ in read_rows(data, ["python"]):
         if not record.keys() <= set(get_args(Language)) or not all(
             isinstance(value, list) for value in record.values()
         ):

@@ -9,7 +9,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple, TypeVar
 
 from anchordlm import InputError, Task
-from anchordlm.utils.files import HOLE_COLUMNS, MAX_CHARACTERS, SUFFIXES, Record, read_records, read_rows, suffix
+from anchordlm.utils.files import HOLE_COLUMNS, MAX_CHARACTERS, SUFFIXES, Record, read_rows, suffix
 from anchordlm.utils.logging import log
 
 Item = TypeVar("Item")
@@ -123,7 +123,9 @@ def _from_hub(hub: Hub, limit: int) -> Iterator[SourceRecord]:
         for name in hub.files:
             with _asking(hub):
                 file = huggingface_hub.hf_hub_download(hub.name, name, repo_type="dataset")
-            yield from (SourceRecord(where, "test", fields) for where, fields in read_records(file, limit=limit))
+            yield from (
+                SourceRecord(row.where, "test", row.fields, row.columns) for row in read_rows(file, limit=limit)
+            )
         return
     import datasets
 

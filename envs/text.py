@@ -12,7 +12,7 @@ from anchordlm.core.canvas import HOLE, Prompt, read_hole
 from anchordlm.core.task import TEXT
 from anchordlm.envs.own import OwnPrompt, OwnRecord, Share, read_own, with_usual_layouts
 from anchordlm.envs.sources import SourceRecord
-from anchordlm.utils.files import Record, read_records, read_text_lines, suffix
+from anchordlm.utils.files import Record, read_rows, read_text_lines, suffix
 from anchordlm.utils.validation import Settings, validate
 
 _MISSING = "Missing key 'prompt', or 'prefix' and 'suffix' for a hole."
@@ -48,8 +48,8 @@ def read_prompts(data: str) -> Iterator[tuple[str, Prompt, Record]]:
     """For `generate`, in the file's order: where each stands, its prompt or hole, and all its fields."""
     is_lines = suffix(Path(data)) == ".txt"
     columns = ("prompt", "messages", "prefix", "suffix")
-    rows = ((row.where, row.fields) for row in _lines(Path(data))) if is_lines else read_records(data, columns)
-    for where, fields in rows:
+    for row in _lines(Path(data)) if is_lines else read_rows(data, columns):
+        where, fields = row.where, row.fields
         try:
             given = {key: value for key, value in with_usual_layouts(fields, _Record).items() if key in columns}
             record = validate(_Record, given | {"task_id": "row"})

@@ -7,9 +7,9 @@ import inspect
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from anchordlm.core.canvas import Anchor
 from anchordlm.core.chat import as_messages
@@ -44,7 +44,7 @@ class Convention:
     signature: inspect.Signature  # without the parameters that options fill
     is_batched: bool
     # Whether a result of None or NaN adds nothing to the total. Otherwise None leaves the rollout unscored.
-    may_abstain: bool = field(default=False, init=False)
+    may_abstain: ClassVar[bool] = False
 
     @property
     def needs_token_ids(self) -> bool:
@@ -76,7 +76,7 @@ class Convention:
 class Trl(Convention):
     """As `GRPOTrainer` calls a reward: with keywords, each of which holds a list with an item for each completion."""
 
-    may_abstain: bool = field(default=True, init=False)
+    may_abstain = True
     _GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 
     @property

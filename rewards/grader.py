@@ -14,11 +14,9 @@ from anchordlm.core.canvas import Anchor
 from anchordlm.core.task import Task
 from anchordlm.rewards.anchoring import anchor_share, holds_answer
 from anchordlm.rewards.conventions import Response, finished_state
-from anchordlm.rewards.reward import Reward, RewardLike, RewardSettings, Values, as_json
+from anchordlm.rewards.reward import Reward, RewardLike, Values, as_plain_data
 from anchordlm.utils.digests import digest, of_data, of_packages
 from anchordlm.utils.errors import InputError
-
-__all__ = ["TOTAL", "Grade", "Grader", "RewardLike", "RewardSettings", "verdict_rates"]
 
 TOTAL = "total"  # the weighted sum's name in results
 
@@ -141,7 +139,7 @@ class Grader:
             reward=None if status is built_in.Status.GRADER_FAULT else self._total(values),
             detail=verdict.detail if verdict else "",
             measures=verdict.measures if verdict else None,
-            extras=as_json(response.extras) if response.extras else None,
+            extras=as_plain_data(response.extras) if response.extras else None,
             anchor_share=anchor_share(anchors, text),
             anchor_holds_answer=holds_answer(task, anchors, text, status is built_in.Status.PASSED)
             if verdict

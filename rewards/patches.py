@@ -9,7 +9,7 @@ from anchordlm import InputError, Task
 from anchordlm.rewards.fences import code_blocks, unindent, without_thinking
 from anchordlm.rewards.sandbox.jobs import Status, Verdict
 from anchordlm.rewards.verifier import Verifier
-from anchordlm.utils.files import read_records
+from anchordlm.utils.files import Row, read_rows
 from anchordlm.utils.logging import log
 
 _START = re.compile(r"^(?:diff --git |--- \S)", re.MULTILINE)
@@ -115,7 +115,7 @@ class Harness(Verifier):
 
     def _read_summary(self, path: Path) -> bool:
         """It is called MODEL.RUN_ID.json. The lists that a release of the harness lacks count as empty."""
-        where, report = next(read_records(str(path)), ("", {}))
+        where, report, _ = next(read_rows(str(path)), Row("", {}, {}))
         lists = {
             "unresolved_ids": _UNRESOLVED,
             "resolved_ids": _RESOLVED,
@@ -139,7 +139,7 @@ class Harness(Verifier):
         folder, patch = path.resolve().parent, path.read_bytes().decode(errors="replace")
         report, notes, verdict = folder / "report.json", folder / "run_instance.log", None
         if report.is_file() and report.stat().st_size:
-            where, record = next(read_records(str(report)), (str(report), {}))
+            where, record, _ = next(read_rows(str(report)), Row(str(report), {}, {}))
             outcome = record.get(folder.name.lower())
             if not isinstance(outcome, dict) or not isinstance(outcome.get("resolved"), bool):
                 raise InputError(f"{where} doesn't say whether {folder.name} is resolved. Delete it, and judge again.")

@@ -201,7 +201,7 @@ class Reward:
         return values
 
 
-def as_json(value: Any) -> Any:
+def as_plain_data(value: Any) -> Any:
     """What a reward logged, in a form that can be saved. NaN becomes None, and any other object its text."""
     text = json.dumps(value, skipkeys=True, default=lambda part: getattr(part, "tolist", part.__str__)())
     return json.loads(text, parse_constant=lambda _: None)

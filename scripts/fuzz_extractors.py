@@ -19,7 +19,7 @@ from time import monotonic, process_time
 from anchordlm import Cases, Task, load_env, rewards
 from anchordlm.envs import countdown
 from anchordlm.rewards.maths import checking
-from anchordlm.utils.files import read_records
+from anchordlm.utils.files import read_rows
 
 WORDS = r"""
     \boxed{ boxed{ \frac{ \sqrt \text{ \left( \( \) \[ \] { } ( ) [ ] $ $$ ** * _ ` ^ / - + = , . : ; % \ ' " # @
@@ -109,7 +109,7 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=60)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    samples = [record["completion"] for path in options.samples for _, record in read_records(path)]
+    samples = [row.fields["completion"] for path in options.samples for row in read_rows(path)]
     rng, named, tally = random.Random(options.seed), list(extractors().items()), Counter()
     checking._ask = lambda _: rewards.Status.WRONG_ANSWER  # math-verify has a process and a time limit of its own
     end = monotonic() + 60 * options.minutes

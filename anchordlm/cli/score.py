@@ -113,9 +113,8 @@ def show_audit(audit: Audit) -> None:
     sides = (audit.references.values(), audit.do_nothing.values())
     for name in dict.fromkeys(name for grades in sides for grade in grades for name in grade.rewards):
         good, idle = (_mean([grade.rewards.get(name) for grade in grades]) for grades in sides)
-        console.print(
-            plain(f"Mean reward {name}: {f'{good} for references, ' * bool(audit.references)}{idle} for doing nothing.")
-        )
+        of_references = f"{good} for references, " if audit.references else ""
+        console.print(plain(f"Mean reward {name}: {of_references}{idle} for doing nothing."))
 
 
 def _cause(grade: Grade) -> str:

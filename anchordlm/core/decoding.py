@@ -14,6 +14,7 @@ Schedule = Literal["even", "proportional", "adaptive"]
 _ADAPTIVE_THRESHOLD = 0.95
 _FOR_UNIFORM_NOISE = ("entropy_bound", "final_temperature", "stop_entropy", "stable_steps")
 _FOR_ANY_NOISE = ("length", "steps", "block", "temperature", "snap")
+LEFT_TO_RIGHT_KEYS = {"length", "temperature", "top_p"}  # all that a left-to-right model reads of a `Decoding`
 
 
 class Decoding(Settings):

@@ -55,9 +55,8 @@ class Arguments:
         harness_keys = validate(_Own, _among(given, _Own.model_fields))
         self.policy = find_policy(harness_keys.policy) if harness_keys.policy else None
         self.draws, self.max_length, self.truncate = harness_keys.draws, harness_keys.max_length, harness_keys.truncate
-        self.device = (
-            "auto" if harness_keys.device == "cuda:0" else harness_keys.device
-        )  # the harness's default, even with no GPU
+        # cuda:0 is the harness's default, even with no GPU.
+        self.device = "auto" if harness_keys.device == "cuda:0" else harness_keys.device
 
         card = read_policy_card(self.policy) if self.policy else None
         if harness_keys.pretrained:

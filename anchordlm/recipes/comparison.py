@@ -13,7 +13,7 @@ from anchordlm.envs.loading import EnvSettings
 from anchordlm.evaluation.arms import ARMS
 from anchordlm.evaluation.settings import ArmName, Entry, EvalSplit, Probes, short_name
 from anchordlm.recipes.templates import without_templates
-from anchordlm.rewards.grader import RewardSettings
+from anchordlm.rewards.reward import RewardSettings
 from anchordlm.utils.validation import Settings, validate
 
 _MOST_SETTINGS = 1000

@@ -13,7 +13,7 @@ from anchordlm.envs.loading import EnvSettings
 from anchordlm.evaluation.settings import Evaluation, Measures
 from anchordlm.policy.settings import PolicySettings, describes_scorer
 from anchordlm.recipes.templates import without_templates
-from anchordlm.rewards.grader import RewardSettings
+from anchordlm.rewards.reward import RewardSettings
 from anchordlm.training.settings import (
     SCORER_GRPO,
     Acot,

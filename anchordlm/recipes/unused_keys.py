@@ -5,12 +5,11 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 from anchordlm.backbones.settings import SCRATCH
-from anchordlm.core.decoding import Decoding
+from anchordlm.core.decoding import LEFT_TO_RIGHT_KEYS, Decoding
 from anchordlm.recipes.comparison import Comparison
 from anchordlm.recipes.schema import Recipe
 from anchordlm.training.settings import Finetune
 
-_SAMPLING = {"length", "temperature", "top_p"}  # all that a left-to-right model reads of the decoding
 _LOOP = ["loop_start", "loop_end", "loop_visible"]
 
 
@@ -65,7 +64,11 @@ def _recipe_rules(recipe: Recipe) -> Iterator[Rule]:
     if recipe.reinforce and not recipe.reinforce.anchors:
         yield "reinforce", ["anchored_share"], "reinforce.anchors"
     if recipe.acot:
-        yield "decoding", [*Decoding.model_fields.keys() - _SAMPLING], "a diffusion backbone, and acot trains none"
+        yield (
+            "decoding",
+            [*Decoding.model_fields.keys() - LEFT_TO_RIGHT_KEYS],
+            "a diffusion backbone, and acot trains none",
+        )
     yield from _decoding_rules(recipe.decoding)
     if policy and policy.is_scorer and not policy.lora:
         needs = "a causal LM to train, which a scorer has only with policy.lora"
@@ -96,6 +99,6 @@ def _comparison_rules(comparison: Comparison) -> Iterator[Rule]:
     for index, entry in enumerate(comparison.backbones):
         path = f"backbones.{index}.decoding"
         if entry.engine != "diffusion":
-            yield path, [*Decoding.model_fields.keys() - _SAMPLING], "the engine diffusion"
+            yield path, [*Decoding.model_fields.keys() - LEFT_TO_RIGHT_KEYS], "the engine diffusion"
         elif "remask" not in comparison.sweeps and not comparison.decoding.remask:
             yield from _decoding_rules(entry.decoding, path)

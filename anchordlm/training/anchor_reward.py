@@ -14,7 +14,8 @@ from anchordlm.core.canvas import Prompt
 from anchordlm.core.task import Task, as_tasks, naming
 from anchordlm.policy.format import REASONS, Proposal
 from anchordlm.policy.policy import Policy
-from anchordlm.rewards.grader import Grade, Grader, RewardLike, verdict_rates
+from anchordlm.rewards.grader import Grade, Grader, verdict_rates
+from anchordlm.rewards.reward import RewardLike
 from anchordlm.rollouts.engine import RolloutBatch, RolloutEngine
 from anchordlm.training.settings import WarmStart
 from anchordlm.training.warm_start_dataset import WarmStartDataset

@@ -155,12 +155,12 @@ class Corpus:
             records = _from_hub(source, self.streams)
         elif files.suffix(source) in files.SUFFIXES:
             names = [*self.settings.fields.values(), *(name for names in _FIELDS.values() for name in names)]
-            records = files.read_records(str(source), names, sys.maxsize - 1)
+            records = files.read_rows(str(source), names, sys.maxsize - 1)
         else:
             yield from _plain(source, syntax.SUFFIXES.get(files.suffix(source)), language)
             return
         has_read = False
-        for where, record in records:
+        for where, record, _ in records:
             if document := _document(record, self.settings.fields, language, where):
                 has_read = True
                 yield document
@@ -241,11 +241,12 @@ def _in_folder(folder: Path) -> Iterator[tuple[str | None, Path]]:
         yield from ((tops[path] if is_split else None, folder / path) for path in chosen)
 
 
-def _from_hub(hub: _Hub, streams: bool) -> Iterator[tuple[str, files.Record]]:
+def _from_hub(hub: _Hub, streams: bool) -> Iterator[files.Row]:
     try:
         records = datasets.load_dataset(hub.name, hub.config, split=hub.split, streaming=streams)
         for number, record in enumerate(records, 1):
-            yield f"{hub.name}, {hub.split} row {number}", {key.lower(): value for key, value in record.items()}
+            fields = {key.lower(): value for key, value in record.items()}
+            yield files.Row(f"{hub.name}, {hub.split} row {number}", fields, record)
     except Exception as error:  # as above
         raise InputError(
             f"Reading {hub.name} from the hub failed: {error!r:.300}. The same command resumes."

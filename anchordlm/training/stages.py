@@ -1,7 +1,7 @@
 """What the training stages share: Trainer arguments, logs, checkpoints and resuming."""
 
+import json
 import logging
-import math
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -28,10 +28,8 @@ StageSettings = TypeVar("StageSettings", bound=Stage, covariant=True)
 Arguments = TypeVar("Arguments", bound=TrainingArguments)
 _BETAS = (0.9, 0.98)
 _FLAT_STEPS = 30
-_CURVE_POINTS, _SHORTEST_PERIOD = (
-    14,
-    5,
-)  # a short stage logs more often than logging.every, so that its curves have a shape
+_CURVE_POINTS = 14  # a short stage logs more often than logging.every, so that its curves have a shape
+_SHORTEST_PERIOD = 5
 _SHOWN = {
     "anchors/valid": "valid",
     "anchors/distinct": "distinct",
@@ -175,7 +173,7 @@ class _Recorder(TrainerCallback):
         logs = kwargs["logs"]
         if any(name.startswith("validation/") for name in logs):  # those have a file of their own
             return
-        state.log_history[-1:] = map(_for_json, state.log_history[-1:])  # it is saved in each checkpoint
+        state.log_history[-1:] = json.loads(as_json(state.log_history[-1:]))  # checkpoints save it, so with no NaN
         if not distributed.is_main():
             return
         with self.metrics.open("a", encoding="utf-8") as lines:
@@ -196,19 +194,12 @@ class _Recorder(TrainerCallback):
             self.last_signal = state.global_step
 
 
-def _for_json(logs: dict[str, Any]) -> dict[str, Any]:
-    """Replace NaN and infinity, which JSON doesn't have, with None."""
-    return {
-        name: None if isinstance(value, float) and not math.isfinite(value) else value for name, value in logs.items()
-    }
-
-
 def _summary(logs: dict[str, Any]) -> str:
     if "frac_reward_zero_std" not in logs:
         parts = f" (bound {logs['bound']:.3f}, anchor {logs['anchor_loss']:.3f})" if logs.get("anchor_loss") else ""
         return f"loss {logs['loss']:.3f}{parts}"
 
-    known = {name: value for name, value in _for_json(logs).items() if value is not None}
+    known = {name: value for name, value in json.loads(as_json(logs)).items() if value is not None}
 
     def group(prefix: str, unit: str = "") -> str:
         items = ((key.removeprefix(prefix), value) for key, value in known.items() if key.startswith(prefix))

@@ -102,12 +102,8 @@ class Validation(TrainerCallback):
         self.points: list[Point] = distributed.saved_lines(stage.folder / VALIDATION)
         assert engine.grader is not None
         self.rewards = digest(of_code(reward.source) for reward in engine.grader.rewards)
-        same = (
-            None,
-            self.rewards,
-            digest(of_file(reward.source) for reward in engine.grader.rewards),
-        )  # by any release
-        if any(point.get("rewards_digest") not in same for point in self.points):
+        without_imports = digest(of_file(reward.source) for reward in engine.grader.rewards)  # as older runs have it
+        if any(point.get("rewards_digest") not in (None, self.rewards, without_imports) for point in self.points):
             self.points = [self._measure(0)]  # `policy` is still the start, until the trainer loads its checkpoint
             distributed.on_main(partial(self._save, self.points[0]))
         if stage.settings.validate_every and not tasks:

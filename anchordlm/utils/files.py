@@ -55,11 +55,6 @@ def read_rows(
         yield Row(where, {key: value for key, value in fields.items() if value is not None}, record)
 
 
-def read_records(data: str, columns: Collection[str] = (), limit: int = MAX_CHARACTERS) -> Iterator[tuple[str, Record]]:
-    """Each row's `where` and `fields`."""
-    return ((row.where, row.fields) for row in read_rows(data, columns, limit))
-
-
 def plain_name(column: str) -> str:
     return re.sub(r"[\s-]+", "_", column.strip().lower())
 

@@ -229,11 +229,6 @@ def may_be_hub_id(name: str) -> bool:
     return not Path(name).is_dir() and name.count("/") < 2 and name[:1] not in ("", ".", "/", "~")
 
 
-def find_file(name: str, file: str) -> str | None:
-    """The path of one of a model's files, fetched if need be. None if the model has no such file."""
-    return ModelFiles.open(name).find(file)
-
-
 def hub_revision(name: str) -> str | None:
     """The commit that a hub id stands for, which names its folder in the hub's cache."""
     return ModelFiles.open(name).commit

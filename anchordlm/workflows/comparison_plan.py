@@ -14,7 +14,7 @@ from anchordlm.backbones.description import Description, describe
 from anchordlm.backbones.loading import check_options
 from anchordlm.causal_lm.loading import causal_lm_dtype
 from anchordlm.causal_lm.local import CausalCodec
-from anchordlm.core.decoding import Decoding
+from anchordlm.core.decoding import LEFT_TO_RIGHT_KEYS, Decoding
 from anchordlm.core.fingerprint import fingerprint, rollout_fingerprint
 from anchordlm.core.limits import AnchorLimits
 from anchordlm.core.task import Splits, naming
@@ -43,7 +43,6 @@ from anchordlm.workflows.preflight import check_same_tasks, check_task, check_te
 from anchordlm.workflows.reward_names import RewardNames
 from anchordlm.workflows.run_identity import family_code
 
-_SAMPLING = {"length", "temperature", "top_p"}  # all that a baseline reads of the decoding
 _LOOKED_AT = 50
 _MOST_TOO_LONG = 0.1  # of an env's tasks
 _SPLIT_FINER = 3  # another tokenizer may make this many times the tokens of a policy's span
@@ -92,7 +91,7 @@ class Plan:
         arm, held_out = cell.arm, self.recipe.evaluation
         writes_alone = not arm.uses_backbone or entry.engine != "diffusion"
         is_random = bool(cell.decoding.temperature) if writes_alone else cell.decoding.is_random or arm.is_random
-        decoding = cell.decoding.model_dump(include=_SAMPLING if writes_alone else None, exclude_defaults=True)
+        decoding = cell.decoding.model_dump(include=LEFT_TO_RIGHT_KEYS if writes_alone else None, exclude_defaults=True)
         policy = cell.policy if arm.needs_policy or arm.is_tuned else None
         tasks, tuning_tasks = self.env_digests[cell.env]
         parts = [
@@ -185,7 +184,7 @@ class Plan:
             return spec
         spec.journal = self.folder / "cells" / f"memo-{digests.digest([identity])}"
         path = partial(self._path, entry, identity, isinstance(reader, Description) and reader.codec.adds_space)
-        known = Decoding.model_fields if entry.engine == "diffusion" else _SAMPLING
+        known = Decoding.model_fields if entry.engine == "diffusion" else LEFT_TO_RIGHT_KEYS
         sweeps = [
             {key: value for key, value in change.items() if key in known and value != getattr(base, key)}
             for change in self.recipe.changes()
@@ -257,14 +256,8 @@ class Plan:
             tokenizer, weights, traits = reader.tokenizer, [entry.model], {}
             dtype = causal_lm_dtype(entry.model, self.device, entry.dtype)
         spec.template, models = prompt_template(tokenizer), model_digests(*weights)
-        return reader, (
-            entry.engine,
-            [*models, *family_code(entry.family)],
-            traits,
-            tokenizer.chat_template,
-            entry.quantize,
-            dtype,
-        )
+        models += family_code(entry.family)
+        return reader, (entry.engine, models, traits, tokenizer.chat_template, entry.quantize, dtype)
 
     def _check(
         self, spec: ModelSpec, reader: Description | CausalCodec | None, env: EnvSpec, decoding: Decoding

@@ -35,7 +35,7 @@ def training_code(recipe: Recipe, splits: Splits | None = None) -> Code:
     names += [(role, name) for role, name in optional if name and ":" in name]
     code = _by_key((role, name, code_of(name)) for role, name in names)
     if splits and (verified := [task for task in splits.all if task.verifier and not is_ours(task.verifier)]):
-        code["verifier verifier"] = fingerprint(verified)
+        code["verifier verifier"] = fingerprint(verified)  # its role, which is also its name
     return code
 
 
@@ -137,6 +137,5 @@ def _progress(folder: Path, recipe: Recipe) -> tuple[dict[str, Any], Path]:
         place["round"] = next((n for n in rounds if not (folder / f"rounds/{n}/policy").exists()), rounds[-1])
         folder = folder / "rounds" / str(place["round"])
     is_over = (folder / "policy").exists()
-    return place | {
-        "step": recipe.grpo.steps if is_over else newest_step(folder / "checkpoints" / place["stage"])
-    }, folder
+    place["step"] = recipe.grpo.steps if is_over else newest_step(folder / "checkpoints" / place["stage"])
+    return place, folder

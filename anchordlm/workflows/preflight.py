@@ -49,7 +49,6 @@ from anchordlm.utils import distributed
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.hub import read_model_files
 from anchordlm.utils.logging import log
-from anchordlm.workflows.check import check_signal as check_signal
 from anchordlm.workflows.held_out import open_corpus, with_record, without_trained_on
 from anchordlm.workflows.stages import stage_run
 from anchordlm.workflows.starting_policy import with_start, without_learned

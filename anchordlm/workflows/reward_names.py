@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from anchordlm.recipes.loading import load_comparison
-from anchordlm.rewards.grader import Grader, RewardSettings
+from anchordlm.rewards.grader import Grader
+from anchordlm.rewards.reward import RewardSettings
 from anchordlm.utils import digests
 from anchordlm.utils.errors import InputError
 

@@ -15,7 +15,7 @@ from anchordlm.evaluation.pass_at_k import pass_at_k
 from anchordlm.rewards.execution import require
 from anchordlm.rewards.patches import is_patch, patch_in, submitted
 from anchordlm.utils.errors import InputError, suggest
-from anchordlm.utils.files import Record, plain_name, read_records
+from anchordlm.utils.files import Record, plain_name, read_rows
 from anchordlm.utils.logging import bar, log
 
 _IDS = ("task_id", "question_id", "instance_id", "unique_id", "id")
@@ -146,7 +146,7 @@ def _own_ids(tasks: Sequence[Task]) -> dict[str, str]:
 
 def _records(path: str, named_field: str | None) -> Iterator[tuple[str, Record]]:
     """SWE-bench's predictions may also be one object, with a prediction for each instance."""
-    for where, record in read_records(path, [*_IDS, *_TEXT_FIELDS, *filter(None, [named_field])]):
+    for where, record, _ in read_rows(path, [*_IDS, *_TEXT_FIELDS, *filter(None, [named_field])]):
         if record and all(isinstance(value, dict) and "instance_id" in value for value in record.values()):
             for name, each in record.items():
                 yield f"{where}, {name}", {key: value for key, value in each.items() if value is not None}

@@ -15,7 +15,7 @@ from anchordlm.policy.settings import PolicySettings
 from anchordlm.policy.training_tasks import TrainingTasks
 from anchordlm.recipes.schema import Recipe
 from anchordlm.utils.errors import InputError
-from anchordlm.utils.hub import find_file
+from anchordlm.utils.hub import ModelFiles
 from anchordlm.utils.storage import CARD
 from anchordlm.utils.validation import validate
 
@@ -71,7 +71,7 @@ def _contradicted(stated: PolicySettings, saved: PolicySettings) -> str | None:
 def _unless_a_model(name: str) -> str | None:
     """A policy with all its weights is a causal LM like any other. One with an adapter or a scorer, or a run, isn't."""
     with suppress(InputError):  # the checks of a model will say what is wrong with it
-        if name != SCRATCH and not find_file(name, "config.json") and find_file(name, CARD):
+        if name != SCRATCH and not (files := ModelFiles.open(name)).find("config.json") and files.find(CARD):
             return name
     return None
 

@@ -9,7 +9,7 @@ import pytest
 
 from anchordlm import Hole, InputError, load_env
 from anchordlm.envs.text import read_prompts
-from anchordlm.utils.files import read_records
+from anchordlm.utils.files import read_rows
 
 
 def records(first, count):
@@ -87,7 +87,7 @@ def test_a_hole_keeps_its_spaces_under_other_headings(tmp_path):
 )
 def test_an_indent_is_kept_and_padding_is_not(table, completion, tmp_path):
     (tmp_path / "samples.csv").write_text(table)
-    assert next(read_records(str(tmp_path / "samples.csv"), ["task_id"]))[1]["completion"] == completion
+    assert next(read_rows(str(tmp_path / "samples.csv"), ["task_id"])).fields["completion"] == completion
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ def test_a_line_past_the_limit_is_refused_without_being_held(name, tmp_path):
     tracemalloc.start()
     try:
         with pytest.raises(InputError, match="holds over 30,000,000 characters"):
-            list(read_records(str(tmp_path / name), limit=30_000_000))
+            list(read_rows(str(tmp_path / name), limit=30_000_000))
         assert tracemalloc.get_traced_memory()[1] < 10_000_000
     finally:
         tracemalloc.stop()

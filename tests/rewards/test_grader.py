@@ -1,7 +1,8 @@
 import pytest
 
 from anchordlm import Anchor, InputError, Task, load_env
-from anchordlm.rewards.grader import Grader, RewardSettings
+from anchordlm.rewards.grader import Grader
+from anchordlm.rewards.reward import RewardSettings
 
 TASK = Task("t7", "p", ("assert x == 1",), metadata={"bonus": 10})
 SOURCE = """

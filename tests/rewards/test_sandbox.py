@@ -16,7 +16,8 @@ import pytest
 
 from anchordlm import InputError, Task, rewards
 from anchordlm.rewards import execution, verdicts
-from anchordlm.rewards.grader import Grader, RewardSettings
+from anchordlm.rewards.grader import Grader
+from anchordlm.rewards.reward import RewardSettings
 from anchordlm.rewards.sandbox import isolation
 
 TASK = Task("t", "p", "assert done", cpu_seconds=2)

@@ -15,7 +15,8 @@ from typer.testing import CliRunner
 from anchordlm import Decoding, InputError, Task, load_recipe, train
 from anchordlm.cli import app
 from anchordlm.recipes.loading import shipped_recipes
-from anchordlm.rewards.grader import Grader, RewardSettings
+from anchordlm.rewards.grader import Grader
+from anchordlm.rewards.reward import RewardSettings
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.workflows.preflight import with_shared_batches
 

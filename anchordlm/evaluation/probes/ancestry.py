@@ -145,9 +145,8 @@ def plot(points: Sequence[dict[str, Any]], path: Path) -> None:
         for order, label in ORDERS.items():
             line = [point for point in points if (point["noise"], point["order"]) == (noise, order)]
             x, y = ([point[key] for point in line] for key in ("revealed", "log_probability"))
-            error = abs(
-                np.array([np.subtract(point["gain_interval"] or [np.nan] * 2, point["gain"]) for point in line])
-            ).T
+            bounds = np.array([point["gain_interval"] or (np.nan, np.nan) for point in line]).T
+            error = abs(bounds - [point["gain"] for point in line])
             axes.errorbar(x, y, error, label=label, marker="o", capsize=3, linestyle="--" if order == "random" else "-")
         axes.set(title=f"noise {noise}", xlabel="words revealed", xticks=x)
         axes.spines[["top", "right"]].set_visible(False)

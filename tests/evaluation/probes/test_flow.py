@@ -3,7 +3,8 @@ import torch
 
 from anchordlm import Anchor, Decoding, Task, denoise
 from anchordlm.evaluation.probes.flow import graded_map, map_rollouts, sink_and_flow
-from anchordlm.rewards.grader import Grader, RewardSettings
+from anchordlm.rewards.grader import Grader
+from anchordlm.rewards.reward import RewardSettings
 from anchordlm.rollouts.engine import RolloutEngine
 
 TASK = Task("t", "a + b", verifier=lambda task, text: text.startswith("z"))
