@@ -12,12 +12,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from anchordlm.backbones.description import base_model
 from anchordlm.core.task import Splits, Task
 from anchordlm.envs.decontamination import Mark, marks, marks_to_store, seen_before, wording
 from anchordlm.envs.leaks import excerpts, normalized, own_texts, readings
 from anchordlm.utils.hub import HAS_TRAINING_RECORD, TRAINING_RECORD, ModelFiles, reading
-from anchordlm.utils.storage import CARD
 
 Digests = NDArray[np.uint64]
 # The end of a sentence or of a label such as "Question:", or a chat template's token.
@@ -40,18 +38,13 @@ def make_record(tasks: Iterable[Task], documents: Iterable[tuple[str | None, str
 def save_record(folder: Path, own: Digests | None, starts: Iterable[ModelFiles]) -> dict[str, bool]:
     """Save a model's `own` record together with those of the models that it started from. Return its card's field."""
     record = _merged([*([] if own is None else [own]), *_load(starts)])
-    if not len(record):
-        return {}
-    np.save(folder / TRAINING_RECORD, record)
-    return {HAS_TRAINING_RECORD: True}
+    if len(record):
+        np.save(folder / TRAINING_RECORD, record)
+    return {HAS_TRAINING_RECORD: len(record) > 0}
 
 
 def trained_on(parts: Sequence[ModelFiles], splits: Splits, held_out: str) -> list[Task]:
     """Return the tasks of the split `held_out` that a model or its adapter, which are `parts`, was trained on."""
-    if not parts[0].find(CARD) and (
-        base := base_model(parts[0])
-    ):  # an adapter of ours has its base model's record in its own
-        parts = [*parts, ModelFiles.open(base)]
     if not (records := _load(parts)):
         return []
 

@@ -13,7 +13,7 @@ from anchordlm.cli.text import plain
 from anchordlm.recipes.comparison import Comparison
 from anchordlm.report import tables
 from anchordlm.report.records import normalise
-from anchordlm.report.summary import findings
+from anchordlm.report.summary import earlier_releases, findings
 from anchordlm.utils.errors import UnreachableError
 from anchordlm.workflows.compare import check
 
@@ -38,7 +38,7 @@ def show_comparison(results: dict[str, Any], folder: Path) -> None:
             f"Run the harness on each file in {folder / 'predictions'}. Then repeat this command with "
             "envs.N.results=FOLDER, for the folder that it ran in."
         )
-    for line in (*findings(records), *failures, f"The report is {folder / 'report.html'}."):
+    for line in (*findings(records), *earlier_releases(records), *failures, f"The report is {folder / 'report.html'}."):
         console.print(plain(line), soft_wrap=True)
 
 

@@ -12,6 +12,7 @@ from rich.text import Text
 from anchordlm.cli.text import plain
 from anchordlm.core.chat import transcript
 from anchordlm.report.records import Results, RewardEstimate, Row, normalise
+from anchordlm.report.summary import earlier_releases
 from anchordlm.report.training_findings import reward_changes
 from anchordlm.report.wording import number, reward_text
 from anchordlm.utils.storage import read_lines
@@ -47,7 +48,7 @@ def show_results(results: dict[str, Any], folder: Path) -> None:
         console.print("Over training seeds:", _seeds_table(records))
     if records.trained_with_rewards:
         console.print(plain(f"Graded again. The policy was trained with {', '.join(records.trained_with_rewards)}."))
-    for sentence in reward_changes(records):
+    for sentence in (*reward_changes(records), *earlier_releases(records)):
         console.print(plain(sentence))
     if "validation" in results:
         console.print(results["validation"]["conclusion"])
@@ -57,7 +58,7 @@ def show_results(results: dict[str, Any], folder: Path) -> None:
     for row in results["rows"]:
         if row.get("anchor_answer_rate"):
             console.print(
-                f"{row['arm']}: an anchor holds the final answer in {row['anchor_answer_rate']:.1%} of tasks."
+                f"{row['arm']}: an anchor holds the final answer in {row['anchor_answer_rate']:.1%} of rollouts."
             )
     policy = "Each seed's run" if records.training_seeds else "The policy"
     console.print(plain(f"{policy}, report.html, results.json and rollouts.jsonl are in {folder}."), soft_wrap=True)

@@ -101,17 +101,18 @@ def _outcome(record: Record) -> tuple[bool | None, float | None] | None:
 
 def graded_by(env: EnvSpec, grader: Grader) -> str:
     """The digest of all that the grades of an env's held-out tasks depend on."""
-    return digest([env.fingerprint, grader.identity, _verifiers_data(env.whole_split, grader)])
+    return digest([env.fingerprint, grader.identity, _users_data(env.whole_split, grader)])
 
 
 def _searched_by(cell: Cell, grader: Grader) -> str:
-    return digest(
-        [cell.env.validation_fingerprint, grader.identity, _verifiers_data(cell.env.splits.validation, grader)]
-    )
+    return digest([cell.env.validation_fingerprint, grader.identity, _users_data(cell.env.splits.validation, grader)])
 
 
-def _verifiers_data(tasks: Sequence[Task], grader: Grader) -> list[str]:
-    """The digests of the data files that the user's own verifiers name."""
+def _users_data(tasks: Sequence[Task], grader: Grader) -> list[str]:
+    """The digests of the data files that the user's verifiers name, and of the columns that their rewards may read."""
     own = (task.verifier for task in tasks if task.verifier and not is_ours(task.verifier))
     distinct = {getattr(getattr(each, "func", each), "__code__", type(each)): each for each in own}
-    return [of_data(verifier, {}, grader.built_at) for verifier in distinct.values()]
+    data = [of_data(verifier, {}, grader.built_at) for verifier in distinct.values()]
+    if not all(is_ours(reward.source) for reward in grader.rewards):
+        data.append(digest(dict(task.columns) for task in tasks))
+    return data

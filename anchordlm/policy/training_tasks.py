@@ -24,13 +24,17 @@ class TrainingTasks:
     @classmethod
     def load(cls, folder: Path) -> Self:
         """Empty for a policy that recorded none, and for any other model."""
-        if not (folder / _FILE).is_file():
+        if not cls.is_recorded_in(folder):
             return cls()
         if len(lines := read_lines(folder / _FILE)) != len(_SPLITS):
             raise InputError(
                 f"{folder / _FILE} is cut short. Restore it, or delete it to go without the check of overlap."
             )
         return cls({mark: line["split"] for line in lines for mark in line["marks"]})
+
+    @staticmethod
+    def is_recorded_in(folder: Path) -> bool:
+        return (folder / _FILE).is_file()
 
     def save(self, folder: Path) -> None:
         by_split = {split: sorted(key for key, its in self.splits.items() if its == split) for split in _SPLITS}

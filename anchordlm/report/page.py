@@ -14,7 +14,7 @@ from anchordlm.report.exports import FORMATS
 from anchordlm.report.records import Results, distinct, joined, normalise
 from anchordlm.report.rollouts import fill_overlap, tally
 from anchordlm.report.run_setup import Setup, facts, read_setup
-from anchordlm.report.summary import findings
+from anchordlm.report.summary import earlier_releases, findings
 from anchordlm.report.training_findings import grpo_effects, reward_changes, run_findings, run_setbacks
 from anchordlm.report.training_runs import TrainingRun, training_runs
 from anchordlm.report.wording import ALPHA, MEASURES, counted
@@ -58,10 +58,11 @@ def write_report(folder: Path) -> Path:
         "flow": probe_plots.flow(results),
         "reward_maps": probe_plots.reward_maps(results),
     }
+    setbacks = [text for run in runs if run.seed for text in run_setbacks(run.results, run.seed)]
     page = _render(
         title=visible(folder.resolve().name),
         scope=_scope(results, setup),
-        findings=findings(results, [text for run in runs if run.seed for text in run_setbacks(run.results, run.seed)]),
+        findings=[*findings(results, setbacks), *earlier_releases(results)],
         results=results,
         arms=glossary.arms(results),
         task_sets=glossary.task_sets(results, setup, tallies),

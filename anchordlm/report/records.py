@@ -309,6 +309,7 @@ class Results(Record):
     seeds: list[int] = []
     training_seeds: list[int] = []  # where the rows are pooled over several runs, in seed-N folders
     trained_with_rewards: list[str] = []  # where the rollouts were regraded with others
+    overlap_unchecked: list[str] = []  # models that have no record of their training tasks
     statistics_version: int = 1
     date: str = ""
     version: str = ""  # AnchorDLM's

@@ -233,6 +233,20 @@ def _few(rows: Sequence[str]) -> str:
     return f"{named} and {counted(len(rows) - _SPELLED_OUT, 'more row')}" if len(rows) > _SPELLED_OUT else named
 
 
+def earlier_releases(results: Results) -> Iterator[str]:
+    """Say what can't be vouched for in a table, or in a model, that an earlier release made."""
+    if models := one_line(", ".join(results.overlap_unchecked)):
+        yield (
+            f"Caution: an earlier release trained {models} and kept no record of the data, so these tasks could not "
+            "be checked against it."
+        )
+    if not results.leaves_out_faults:
+        yield (
+            "Caution: an earlier release made this table. On few tasks or near 0% its intervals can be too narrow, and "
+            "where a reward has no value its rows can be means over different tasks."
+        )
+
+
 def _cautions(results: Results) -> Iterator[str]:
     if results.trained_with_rewards:
         yield (

@@ -20,6 +20,7 @@ from anchordlm.utils.storage import read_lines, read_versioned, write_versioned
 from anchordlm.workflows.check import Audit, audit, check_signal
 from anchordlm.workflows.comparison_plan import Plan
 from anchordlm.workflows.extending import RESULTS, keep_earlier, unused_names
+from anchordlm.workflows.held_out import unchecked
 from anchordlm.workflows.reward_names import RewardNames
 from anchordlm.workflows.runs import arms_left_out, dtype_as_begun, open_comparison, stops_early, stored_card
 
@@ -68,7 +69,7 @@ def _compare(recipe: Comparison, folder: Path) -> dict[str, Any]:
         if not maps_hold:
             distributed.on_main(partial(_set_old_probes_aside, evaluator))
         evaluator.run()
-        distributed.on_main(lambda: _write_results(evaluator, folder, maps_hold))
+        distributed.on_main(lambda: _write_results(evaluator, plan, maps_hold))
         return read_versioned(folder / "results.json", "results")
 
 
@@ -79,12 +80,14 @@ def _set_old_probes_aside(evaluator: Evaluator) -> None:
             path.rename(unused_names([path], "earlier")[path])
 
 
-def _write_results(evaluator: Evaluator, folder: Path, has_first_rewards: bool) -> None:
-    path = folder / "results.json"
+def _write_results(evaluator: Evaluator, plan: Plan, has_first_rewards: bool) -> None:
+    folder, path = plan.folder, plan.folder / "results.json"
+    backbones = (entry for entry in plan.recipe.backbones if not entry.endpoint)
+    overlap = unchecked(backbones, (policy.folder for policy in plan.policies))
     if path.exists() and read_versioned(path, "results").get("statistics_version") != STATISTICS_VERSION:
         keep_earlier(*(folder / name for name in (*RESULTS, "probes.json")))
     write_versioned(folder / "probes.json", "results", {"probes": gather_probes(evaluator, has_first_rewards)})
-    write_versioned(folder / "results.json", "results", gather(evaluator, folder))
+    write_versioned(path, "results", gather(evaluator, folder) | overlap)
     write_report(folder)
 
 

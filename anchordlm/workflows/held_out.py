@@ -1,20 +1,23 @@
 """Keep held-out tasks out of what a backbone learns, in this run and in the runs that made it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from anchordlm.backbones.description import Description
+from anchordlm.backbones.description import Description, base_model
 from anchordlm.backbones.settings import SCRATCH, BackboneSettings
 from anchordlm.backbones.training_record import Digests, make_record, trained_on
 from anchordlm.core.task import Splits
 from anchordlm.envs.decontamination import report_learned
 from anchordlm.evaluation.settings import EvalSplit
+from anchordlm.policy.training_tasks import TrainingTasks
 from anchordlm.recipes.schema import Recipe
 from anchordlm.training.backbone_sft import SHUFFLED_ROWS
 from anchordlm.training.documents import Corpus
 from anchordlm.utils.errors import InputError
-from anchordlm.utils.hub import HubBusyError, ModelFiles
+from anchordlm.utils.hub import HAS_TRAINING_RECORD, HubBusyError, ModelFiles
+from anchordlm.utils.storage import CARD
 
 # These two overestimate how much of a stream a run reads, without tokenizing it again.
 _CHARACTERS_PER_TOKEN = 8
@@ -23,16 +26,36 @@ _PAIRS_PER_ROW = 4  # a response that is too long makes no row
 
 def left_out_for(backbone: BackboneSettings, splits: Splits, settings: EvalSplit, env: str) -> set[str]:
     """Refuse held-out tasks that a backbone was trained on, or return their ids if `settings.overlap` drops them."""
-    if backbone.model == SCRATCH or not getattr(splits, settings.split):
-        return set()
+    tasks = trained_on(_parts(backbone), splits, settings.split) if getattr(splits, settings.split) else []
+    return report_learned(tasks, settings.split, settings.overlap, f"the backbone {backbone.model}", env)
+
+
+def unchecked(backbones: Iterable[BackboneSettings], policies: Iterable[Path]) -> dict[str, list[str]]:
+    """Return the field of the results that names models which an earlier release trained, and kept no record for."""
+    names = [
+        files.name
+        for backbone in backbones
+        for files in _parts(backbone)
+        if (card := files.read_json(CARD)) and HAS_TRAINING_RECORD not in card
+    ]
+    names += [str(folder) for folder in policies if not TrainingTasks.is_recorded_in(folder)]
+    return {"overlap_unchecked": list(dict.fromkeys(names))} if names else {}
+
+
+def _parts(backbone: BackboneSettings) -> list[ModelFiles]:
+    """Return the files of a backbone's model and of any adapter. One that can't be read has none."""
+    if backbone.model == SCRATCH:
+        return []
     try:
         parts = [ModelFiles.open(name) for name in (backbone.model, backbone.adapter) if name]
+        cards = [files.read_json(CARD) for files in parts]
+        if not cards[0] and (base := base_model(parts[0])):  # an adapter of ours holds its base model's record too
+            parts.append(ModelFiles.open(base))
     except HubBusyError:
         raise
-    except InputError:  # the checks of a model will say what is wrong with its name
-        return set()
-    tasks = trained_on(parts, splits, settings.split)
-    return report_learned(tasks, settings.split, settings.overlap, f"the backbone {backbone.model}", env)
+    except InputError:  # the checks of a model will say what is wrong with it
+        return []
+    return parts
 
 
 def without_trained_on(recipe: Recipe, splits: Splits) -> Splits:

@@ -77,10 +77,12 @@ def _unless_a_model(name: str) -> str | None:
 
 
 def without_learned(recipe: Recipe, splits: Splits) -> Splits:
-    """What the saved policy has learned from is no longer held out."""
-    if not (recipe.policy and (start := recipe.policy.start)):
+    """Apply `evaluation.overlap` to the tasks that a saved policy has learned from, as the start or as the model."""
+    if not (policy := recipe.policy):
         return splits
+    name = policy.start or policy.model
+    learned = TrainingTasks.load(find_policy(name) if policy.start else Path(name))
     split, overlap = recipe.evaluation.split, recipe.evaluation.overlap
-    left_out = TrainingTasks.load(find_policy(start)).left_out(splits, split, overlap, start, "this recipe")
+    left_out = learned.left_out(splits, split, overlap, name, "this recipe")
     kept: dict[str, Any] = {split: [task for task in getattr(splits, split) if task.task_id not in left_out]}
     return replace(splits, **kept)

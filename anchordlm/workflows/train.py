@@ -11,6 +11,7 @@ from anchordlm.core.fingerprint import fingerprint
 from anchordlm.core.task import Splits
 from anchordlm.evaluation.cells import GRADED_BY
 from anchordlm.evaluation.measures import Measurer
+from anchordlm.policy.locating import find_policy
 from anchordlm.recipes.comparison import Comparison
 from anchordlm.recipes.loading import Source, load_recipe
 from anchordlm.recipes.schema import Recipe
@@ -37,6 +38,7 @@ from anchordlm.utils.validation import validate
 from anchordlm.workflows.check import Audit, audit, check_signal
 from anchordlm.workflows.compare import compare
 from anchordlm.workflows.extending import keep_earlier
+from anchordlm.workflows.held_out import unchecked
 from anchordlm.workflows.memory import estimate_memory
 from anchordlm.workflows.preflight import (
     Job,
@@ -116,6 +118,8 @@ def _is_finished(folder: Path, recipe: Recipe, splits: Splits) -> bool:
 def _train(prepared: Prepared, splits: Splits, grader: Grader, folder: Path) -> None:
     recipe = prepared.recipe
     more = distributed.on_main(partial(provenance, folder, recipe, splits, grader), share=True)
+    starts = [find_policy(recipe.policy.start)] if recipe.policy and recipe.policy.start else []
+    more |= unchecked([recipe.backbone], starts)
     if recipe.alongside:
         rounds = Rounds(prepared, splits, grader, folder)
         start, engine, more["rounds"] = rounds.run(), rounds.engine, rounds.progress

@@ -7,7 +7,14 @@ from pathlib import Path
 
 import pytest
 
-from anchordlm import InputError, compare, load_backbone, load_policy, load_recipe, train, train_backbone
+from anchordlm import InputError, compare, load_backbone, load_env, load_policy, load_recipe, train, train_backbone
+from anchordlm.cli.display import show_results
+from anchordlm.evaluation.cells import graded_by
+from anchordlm.evaluation.settings import EvalSplit
+from anchordlm.evaluation.specs import EnvSpec
+from anchordlm.report.records import normalise
+from anchordlm.report.summary import earlier_releases
+from anchordlm.rewards.grader import Grader
 from anchordlm.rollouts import menus
 from anchordlm.training import stages
 from anchordlm.workflows.export import export
@@ -201,6 +208,32 @@ def test_an_earlier_releases_comparison_keeps_a_copy_of_its_figures(tmp_path, no
     for _ in range(2):
         compare(STORED / "v2/compare.yaml", out)
     assert [stored(path) for path in out.glob("results-*")] == [stored(STORED / "v2/comparison/results.json")]
+    (caution,) = earlier_releases(normalise(stored(out / "results.json")))
+    assert "kept no record of the data" in caution
+
+
+@pytest.mark.parametrize("version", ["v1", "v6"])
+def test_the_terminal_and_the_page_show_an_earlier_releases_figures_alike(tmp_path, no_weights, capsys, version):
+    run = shutil.copytree(STORED / version, tmp_path / "run")
+    (run / "report.html").unlink(missing_ok=True)
+    show_results(train(load_recipe(run / "recipe.yaml"), run), run)
+    terminal, page = " ".join(capsys.readouterr().out.split()), (run / "report.html").read_text()
+    low, high = (
+        f"{100 * bound:.1f}" for bound in stored(STORED / version / "results.json")["rows"][0]["success_interval"]
+    )
+    assert f"{low}-{high}" in terminal and f"{low} to {high}" in page
+    assert all("an earlier release made this table" in text for text in (terminal, page))
+
+
+def test_an_edited_column_of_a_benchmarks_file_has_the_rollouts_graded_again(tmp_path):
+    def weight(completions, weight, **_):
+        return weight
+
+    keys, path = [], tmp_path / "test.jsonl"
+    for value in (1, 2, 1):
+        path.write_text(json.dumps({"question": "What is 1 + 1?", "answer": "#### 2", "weight": value}))
+        keys.append(graded_by(EnvSpec("", load_env("gsm8k", data=str(path)), EvalSplit()), Grader([weight])))
+    assert keys[0] == keys[2] != keys[1]
 
 
 def test_an_earlier_releases_wrong_verdict_is_mended_and_its_results_are_kept(tmp_path, no_weights, jsonl, caplog):

@@ -2,15 +2,18 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
-from anchordlm import InputError, load_comparison, load_recipe, train_backbone
+from anchordlm import InputError, Policy, load_comparison, load_recipe, train_backbone
 from anchordlm.rewards.grader import Grader
 from anchordlm.training import documents
 from anchordlm.workflows.comparison_plan import Plan
+from anchordlm.workflows.held_out import unchecked
 from anchordlm.workflows.preflight import prepare, read
 
+STORED = Path(__file__).parents[1] / "stored"
 SPLITS = ["train"] * 4 + ["validation"] + ["test"] * 3
 TASKS = [
     {"task_id": f"t{n}", "prompt": f"What is {n} + 7?", "reference": f"It is {n + 7}", "answer": n + 7, "split": split}
@@ -123,3 +126,29 @@ def test_an_earlier_backbones_tasks_are_no_longer_held_out(recipe, tmp_path, how
 def test_a_backbone_goes_on_with_the_env_that_it_was_trained_on(recipe, tmp_path):
     folder = train_backbone(recipe(None), tmp_path / "run")
     assert len(read(recipe(None, f"backbone.model={folder}"))[1].test) == 3
+
+
+def test_a_whole_policy_that_is_given_as_the_model_is_checked_too(recipe, tmp_path, backbone, model_folder):
+    policy = Policy.from_model(model_folder("llama"), backbone)
+    policy.training_tasks.add(read(recipe(None))[1].test[:1])
+    policy.save(tmp_path / "policy")
+    with pytest.raises(InputError, match="has learned from 1 test tasks of this recipe, such as t5"):
+        read(recipe(None, f"policy={{model: {tmp_path / 'policy'}}}"))
+
+
+def test_only_models_that_an_earlier_release_trained_are_named_as_unchecked(recipe, tmp_path):
+    untrained, old = train_backbone(recipe(None, "finetune.steps=0"), tmp_path / "run"), STORED / "v1/backbone"
+    backbones = [
+        recipe(None, *change).backbone for change in ([], [f"backbone.model={untrained}"], [f"backbone.model={old}"])
+    ]
+    found = unchecked(backbones, [STORED / "v1/policy", STORED / "v6/policy"])
+    assert found == {"overlap_unchecked": [str(old), str(STORED / "v1/policy")]}
+
+
+def test_a_backbone_that_cant_be_read_costs_a_comparison_only_its_own_rows(recipe, tmp_path):
+    (adapter := tmp_path / "adapter").mkdir()
+    (adapter / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": str(tmp_path / "gone")}))
+    good = recipe(None)
+    compared = {"envs": [good.env.model_dump()], "backbones": [good.backbone.model, str(adapter)], "arms": ["none"]}
+    plan = Plan(load_comparison(compared), Grader(good.rewards))
+    assert [bool(spec.errors) for spec in plan.models] == [False, True]
