@@ -109,8 +109,10 @@ class Server:
             scratch.empty(self.folder)
         if out_of_time := stuck or code == -signal.SIGPROF:
             Channel(0, 1).send(dumps((Status.TIMEOUT.value, "the tests themselves ran out of time")))
+        elif code == -signal.SIGSEGV:  # as plain Python does on hashing a tuple that is nested too deeply
+            Channel(0, 1).send(dumps((Status.EXCEPTION.value, "the tests crashed on the answer's result")))
         self.lost_its_judge = code == -signal.SIGKILL
-        return out_of_time or code == RETIRED
+        return out_of_time or code in (RETIRED, -signal.SIGSEGV)
 
     def _attend(self, line: socket.socket, judge_pid: int) -> bool:
         """Until the judge or the trainer is gone. Returns whether the judge had to be given up on."""

@@ -6,7 +6,7 @@ import textwrap
 import pytest
 
 from anchordlm import Task
-from anchordlm.rewards import run_all, verdicts
+from anchordlm.rewards import run_all, run_tests, verdicts
 
 BOX = "class Box:\n    def __init__(self, xs): self.xs = {}\n    def add(self, x): self.xs.append(x)\n"
 BOX += "    def size(self): return len(self.xs)\n    def items(self): return {}"
@@ -180,3 +180,9 @@ def test_what_a_test_patches_reaches_the_answer(test, right, wrong):
     for each in tests:
         found = verdicts([Task("t", "p", each)] * 2, [f"{imports}def f(): return {body}" for body in (right, wrong)])
         assert found[0].status == "passed" and found[1].status in ("wrong_answer", "exception"), found
+
+
+def test_a_result_that_crashes_the_tests_fails_and_is_no_grader_fault():
+    nested = "def f():\n    value = ()\n    for _ in range(200_000):\n        value = (value,)\n    return value"
+    task = Task("t", "Write f.", ("assert {f()} == {2}",), cpu_seconds=20)
+    assert [run_tests(task, answer) for answer in (nested, "def f(): return 2")] == ["exception", "passed"]
