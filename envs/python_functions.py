@@ -11,7 +11,8 @@ from anchordlm.envs.decontamination import marks
 from anchordlm.envs.infill import Count
 from anchordlm.envs.own import Share, Texts, deal
 from anchordlm.envs.python_project.files import File, Files
-from anchordlm.rewards.parsing import is_valid, parse
+from anchordlm.rewards.parsing import is_valid, parse, syntax_error
+from anchordlm.utils.logging import log
 
 STDLIB = "stdlib"  # in place of a folder: the standard library of the Python that is running
 _STDLIB_TESTS = ["test", "tests", "idle_test"]
@@ -59,6 +60,9 @@ def _folders(names: list[str]) -> dict[str, Path]:
 
 
 def _tasks(file: File, name: str, most_chars: int) -> Iterator[Task]:
+    if cause := syntax_error(f"{file.source}\npass"):  # an empty file is fine
+        log.warning("Left out %s, which can't be read as Python: %s", file.path, cause)
+        return
     functions = [
         node for node in _statements(parse(file.source)) if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
     ]

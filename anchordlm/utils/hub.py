@@ -19,7 +19,7 @@ from huggingface_hub import (
     snapshot_download,
     try_to_load_from_cache,
 )
-from huggingface_hub.errors import CachedRepoTreeNotFoundError, HfHubHTTPError, RemoteEntryNotFoundError
+from huggingface_hub.errors import CachedRepoTreeNotFoundError, EntryNotFoundError, HfHubHTTPError
 from huggingface_hub.utils import httpx
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
@@ -108,7 +108,9 @@ class ModelFiles:
                 return cached if isinstance(cached, str) else None
             try:
                 return hf_hub_download(self.name, file, revision=self.commit)
-            except RemoteEntryNotFoundError:
+            except EntryNotFoundError as error:
+                if _not_found_response(error) is None:
+                    raise
                 return None
 
     def read_json(self, file: str) -> dict[str, Any] | None:
@@ -186,10 +188,21 @@ def _find_commit(name: str, revision: str | None) -> str | None:
     for file in cached if is_offline_mode() else dict.fromkeys([*cached, *files]):
         try:
             return Path(hf_hub_download(name, file, revision=revision)).parent.name
-        except RemoteEntryNotFoundError as error:
-            if commit := error.response.headers.get("X-Repo-Commit"):
+        except EntryNotFoundError as error:
+            if (response := _not_found_response(error)) is None:
+                raise
+            if commit := response.headers.get("X-Repo-Commit"):
                 return commit
     return None
+
+
+def _not_found_response(error: EntryNotFoundError) -> httpx.Response | None:
+    """Return the hub's 404 for a file, or None if the download failed for another reason.
+
+    A mirror sends a bare 404, which huggingface_hub wraps in the same error as a failure to connect.
+    """
+    cause = error if isinstance(error, HfHubHTTPError) else error.__cause__
+    return cause.response if isinstance(cause, HfHubHTTPError) and cause.response.status_code == 404 else None
 
 
 @contextmanager

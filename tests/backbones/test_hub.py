@@ -127,6 +127,15 @@ def outputs(name, **options):
     return backbone.logits(IDS).tolist(), backbone.codec.canvas("hello", 4), backbone.codec.predicts_weights
 
 
+def test_a_mirrors_bare_404_means_that_the_model_lacks_the_file(server, model_folder):
+    server.models["org/tiny"] = {FIRST: model_folder("modernbert")}
+    server.failing.update(dict.fromkeys(["anchordlm.json", "adapter_config.json", "added_tokens.json"], 404))
+    assert outputs("org/tiny") == outputs("org/tiny") == outputs(model_folder("modernbert"))
+    server.failing["*"] = 404
+    with pytest.raises(InputError, match="org/other"):
+        load_backbone("org/other", "cpu")
+
+
 def test_a_load_makes_few_requests_and_then_needs_no_hub(server, two_stages, monkeypatch):
     server.models["org/tiny"], wanted = {FIRST: two_stages}, outputs(two_stages)
     assert outputs("org/tiny") == wanted
