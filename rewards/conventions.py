@@ -4,6 +4,7 @@ A function's parameter names say which convention it follows, and the convention
 """
 
 import inspect
+import os
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
@@ -18,7 +19,7 @@ from anchordlm.utils.errors import RewardError, suggest
 
 CONVENTIONS = (
     "(task, anchors, text), or (tasks, anchors, texts) for a batch; TRL's (completions, **kwargs); or verl's "
-    "(data_source, solution_str, ground_truth, extra_info), or its plurals for a batch"
+    "(data_source, solution_str, ground_truth, extra_info), or its plurals for a batch. The parameters' names say which"
 )
 
 
@@ -34,7 +35,15 @@ class Response(NamedTuple):
 
 def finished_state(steps: int) -> Any:
     """TRL's `trainer_state` outside a training step. It is that of the last step, so all evaluations are alike."""
-    return SimpleNamespace(global_step=steps, max_steps=steps, epoch=1.0, num_train_epochs=1, log_history=[])
+    return SimpleNamespace(
+        global_step=steps,
+        max_steps=steps,
+        epoch=1.0,
+        num_train_epochs=1,
+        log_history=[],
+        is_world_process_zero=int(os.environ.get("RANK", "0")) == 0,
+        is_local_process_zero=int(os.environ.get("LOCAL_RANK", "0")) == 0,
+    )
 
 
 @dataclass(frozen=True)
@@ -144,17 +153,23 @@ class Verl(Convention):
 
     @staticmethod
     def _row(response: Response) -> tuple[Any, ...]:
-        task, row = response.task, columns(response.task)
-        model = row.get("reward_model")
-        truths = (
-            model.get("ground_truth") if isinstance(model, Mapping) else None,
-            row.get("ground_truth"),
-            task.answer,
-            row.get("answer"),
-            task.reference,
-        )
-        truth = next((each for each in truths if each is not None), None)
+        row, truth = columns(response.task), ground_truth(response.task)
         return row.get("data_source"), response.text, deepcopy(truth), deepcopy(row.get("extra_info") or {})
+
+
+def ground_truth(task: Task) -> Any:
+    """A task's right answer, from wherever verl's, TRL's or our own layout keeps it. None if it has none."""
+    row = columns(task)
+    model = row.get("reward_model")
+    truths = (
+        model.get("ground_truth") if isinstance(model, Mapping) else None,
+        row.get("ground_truth"),
+        task.answer,
+        row.get("answer"),
+        task.reference,
+        row.get("solution"),
+    )
+    return next((each for each in truths if each is not None), None)
 
 
 def columns(task: Task) -> Mapping[str, Any]:
@@ -173,7 +188,7 @@ def find_convention(signature: inspect.Signature) -> Convention | None:
     """The convention that a function with these parameters follows, or None if it fits none."""
     names = signature.parameters.keys()
     ours = _as_ours(signature)
-    if ours and "anchors" in names:
+    if ours and ("anchors" in names or list(names)[:1] == ["tasks"]):
         return ours
     if names & {"solution_str", "solution_strs"}:
         return Verl(signature, is_batched="solution_strs" in names)

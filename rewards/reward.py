@@ -53,7 +53,7 @@ class Reward:
         self._function: Callable[..., Any] | None = None
         self._convention: Convention | None = None  # a factory's is unknown until it has been called
         try:
-            signature = inspect.signature(self.source)
+            signature = _signature(self.source)
         except (TypeError, ValueError):
             raise self._misfit() from None
         if isinstance(self.source, type):
@@ -64,7 +64,10 @@ class Reward:
             self._function = partial(self.source, **settings.options)
             self._convention = self._convention_of(self._function)
         elif _may_be_factory(signature, settings.options):
-            self._check_options(signature.bind, signature)
+            try:
+                self._check_options(signature.bind, signature)
+            except InputError as error:
+                raise InputError(f"{error} If it is the reward function itself, it must take {CONVENTIONS}.") from None
         else:
             raise self._misfit()
 
@@ -227,7 +230,24 @@ def _call_signature(function: Any) -> inspect.Signature:
     if isinstance(function, type):
         methods = {name: method for base in reversed(function.__mro__) for name, method in vars(base).items()}
         function = partial(methods["forward" if "_call_impl" in methods else "__call__"], None)  # torch's has `forward`
-    return inspect.signature(function)
+    return _signature(function)
+
+
+def _signature(function: Any) -> inspect.Signature:
+    """A function's signature. A decorator that only passes `*args, **kwargs` on has that of the reward which it wraps.
+
+    Without `functools.wraps`, that reward is found in the decorator's closure.
+    """
+    signature = inspect.signature(function)
+    kinds = [each.kind for each in signature.parameters.values()]
+    plain = inspect.unwrap(getattr(function, "func", function))
+    if kinds != [inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD] or not inspect.isfunction(plain):
+        return signature
+    held = inspect.getclosurevars(plain).nonlocals.values()
+    wrapped = [
+        _signature(each) for each in held if inspect.isroutine(each) and hasattr(each, "__code__") and each is not plain
+    ]
+    return next(filter(find_convention, wrapped), wrapped[0] if wrapped else signature)
 
 
 async def _awaited(result: Awaitable[Any]) -> Any:

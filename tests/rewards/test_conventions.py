@@ -185,6 +185,35 @@ async def fails_later(completions, task_id):
     return [1 / int(name) for name in task_id]
 
 
+def logged(function):
+    """A decorator as scripts often have it, with no functools.wraps."""
+
+    def wrapper(*args, **kwargs):
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+@pytest.mark.parametrize(
+    "reward",
+    [
+        lambda data_source, solution_str, ground_truth, extra_info=None: solution_str == ground_truth,
+        lambda completions, answer, **kwargs: [text == gold for text, gold in zip(completions, answer, strict=True)],
+        lambda tasks, anchors, texts: [text == task.answer for task, text in zip(tasks, texts, strict=True)],
+    ],
+)
+def test_a_decorated_reward_keeps_its_convention(reward):
+    grades = grade([logged(logged(reward))], [Task("t", "p", answer="4")] * 2, ["4", "5"])
+    assert [each.reward for each in grades] == [1, 0]
+
+
+def test_a_reward_may_ask_outside_training_whether_its_process_is_the_first():
+    def prints(completions, trainer_state):
+        return [trainer_state.is_world_process_zero + trainer_state.is_local_process_zero]
+
+    assert grade([prints], [Task("t", "p", language="text")], ["abc"])[0].reward == 2
+
+
 async def exits(solution_str):
     raise SystemExit(3)
 
@@ -196,6 +225,8 @@ async def exits(solution_str):
         (lambda response, gold: 0, "TRL's.*verl's"),
         (lambda a, b, c: 0, "TRL's.*verl's"),
         (lambda: 0, "TRL's.*verl's"),
+        ({"name": lambda reward_inputs, weight: 0, "options": {"weight": 1}}, "TRL's.*verl's"),
+        (logged(lambda prompt, completion, answer: 0), "TRL's.*verl's"),
         (lambda completions, answr: 0, "takes 'answr', which is neither an option nor a column.*Did you mean 'answer'"),
         (lambda solution_str, gold: 0, "takes 'gold', but verl passes data_source"),
         (lambda solution_str: {"acc": 1}, "a dict with one as its 'score'"),
@@ -221,6 +252,7 @@ def test_a_reward_that_does_not_fit_is_refused_with_the_fix(reward, message):
         lambda task, spans, text: len(text),
         lambda *args, **kwargs: len(args[2]),
         lambda tasks, anchors, completions: list(map(len, completions)),
+        lambda tasks, _anchors, completions: list(map(len, completions)),
         lambda **kwargs: list(map(len, kwargs["completions"])),
     ],
 )
