@@ -4,9 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 
+from anchordlm.core.canvas import Anchor
 from anchordlm.core.task import Task
 from anchordlm.rewards import Status
+from anchordlm.rewards.conventions import ground_truth
 from anchordlm.rewards.grader import Grade, Grader
 from anchordlm.rewards.idle import do_nothing
 from anchordlm.rewards.patches import is_patch
@@ -16,7 +19,14 @@ from anchordlm.utils.logging import bar, log
 
 _CHUNK = 128
 _TRIALS = 20  # tasks that the rewards are tried on before a run
-_MARKED = ("{}", "The answer is \\boxed{{{}}}", "#### {}", "<answer>{}</answer>")  # ways to give a final answer
+_MARKED = (  # ways to give a final answer
+    "{}",
+    "The answer is \\boxed{{{}}}",
+    "#### {}",
+    "<answer>{}</answer>",
+    "<think>\nLet me see.\n</think>\n\\boxed{{{}}}",
+    "<think>\nLet me see.\n</think>\n<answer>\n{}\n</answer>",
+)
 Encode = Callable[[str], list[int]]  # the backbone's tokenizer, for rewards that read token ids
 
 
@@ -111,7 +121,7 @@ def check_signal(tasks: Sequence[Task], grader: Grader, encode: Encode | None = 
             f"None of {len(judged)} references tried passes its own tests (task {name}: {grade.status}). "
             "`anchordlm check` lists them all."
         )
-    known = [task for task in tasks if task.reference or task.answer is not None]
+    known = [task for task in tasks if task.reference or _has_final_answer(task)]
     idle = _grade(known, list(map(do_nothing, known)), grader, encode)
     if flat := _find_flat(known, references, idle, grader, encode):
         log.warning("%s", flat)
@@ -121,21 +131,38 @@ def _find_flat(
     tasks: Sequence[Task], references: dict[str, Grade], idle: dict[str, Grade], grader: Grader, encode: Encode | None
 ) -> Flat | None:
     """A task's final answer counts as a right answer too, in each usual way of marking it."""
-    right = list(references.items())
-    answered = _spread([task for task in tasks if task.answer is not None and not task.reference])
-    for mark in _MARKED:
-        right += _grade(answered, [mark.format(task.answer) for task in answered], grader, encode).items()
+    right, answered = list(references.items()), _spread(list(filter(_has_final_answer, tasks)))
+    weighted = [reward for reward in grader.rewards if reward.weight]
+
+    def differs(value: Callable[[Grade], float | None]) -> bool:
+        return any(value(grade) != value(idle[name]) for name, grade in right)
 
     def is_flat(value: Callable[[Grade], float | None]) -> bool:
-        pairs = [(value(grade), value(idle[name])) for name, grade in right]
-        return any(first is not None for first, _ in pairs) and all(first == second for first, second in pairs)
+        return any(value(grade) is not None for _, grade in right) and not differs(value)
 
-    weighted = [reward for reward in grader.rewards if reward.weight]
+    values = [attrgetter("reward"), *(partial(_value, each.name) for each in weighted if not is_ours(each.source))]
+    for mark in _MARKED:
+        if all(map(differs, values)):
+            break
+        right += _grade(answered, [mark.format(ground_truth(task)) for task in answered], grader, encode).items()
     flat = [reward for reward in weighted if is_flat(partial(_value, reward.name))]
     were_all_tried = all(reward.name in grade.rewards for reward in weighted for _, grade in right)
     is_total = were_all_tried and is_flat(lambda grade: grade.reward)
     own = [reward.name for reward in flat if not is_ours(reward.source)]
+    if own and not is_total:  # beside others, a reward may judge the anchors alone
+        tried = _spread(tasks)
+        anchored = _grade(tried, list(map(do_nothing, tried)), grader, encode, is_pinned=True)
+        own = [
+            name
+            for name in own
+            if all(_value(name, grade) == _value(name, idle[task]) for task, grade in anchored.items())
+        ]
     return Flat(own, is_total, len(dict(right))) if own or is_total else None
+
+
+def _has_final_answer(task: Task) -> bool:
+    """A task with no verdict may have one too, in a column that its rewards read."""
+    return task.answer is not None or (not task.is_graded and isinstance(ground_truth(task), str | int | float))
 
 
 def _value(reward: str, grade: Grade) -> float | None:
@@ -153,12 +180,15 @@ def _grade(
     grader: Grader,
     encode: Encode | None,
     advance: Callable[[int], object] | None = None,
+    is_pinned: bool = False,
 ) -> dict[str, Grade]:
+    """Grade a text for each task. If it `is_pinned`, an anchor is taken to have supplied the whole text."""
     grader = grader if encode else grader.without_token_ids()
     grades: dict[str, Grade] = {}
     for start in range(0, len(tasks), _CHUNK):
         chunk, answers = tasks[start : start + _CHUNK], texts[start : start + _CHUNK]
-        graded = grader.grade(chunk, [[]] * len(chunk), answers, list(map(encode, answers)) if encode else None)
+        anchors = [[Anchor(text, 0)] if is_pinned and text else [] for text in answers]
+        graded = grader.grade(chunk, anchors, answers, list(map(encode, answers)) if encode else None)
         grades |= zip((task.task_id for task in chunk), graded, strict=True)
         if advance:
             advance(len(chunk))

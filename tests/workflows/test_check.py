@@ -1,6 +1,7 @@
 """What `check` and `train` say of a recipe's rewards before any weights load, and the limits that each stage gets."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from typer.testing import CliRunner
@@ -57,10 +58,28 @@ def test_training_says_so_too_even_where_tasks_have_only_final_answers(caplog):
     assert "The total reward is the same for a right answer as for doing nothing" in caplog.text
 
 
-@pytest.mark.parametrize("form", ["{}", "\\boxed{{{}}}", "#### {}", "<answer>{}</answer>"])
-def test_a_reward_that_wants_its_answer_marked_is_not_flat(form):
+@pytest.mark.parametrize("columns", [{"answer": "4"}, {"solution": 4}, {"reward_model": {"ground_truth": "4"}}])
+def test_a_flat_reward_is_found_where_the_right_answer_is_only_a_column(columns, caplog):
+    tasks = [Task("0", "What is 0 + 4?", language="text", columns=columns)]
+    assert audit(tasks, Grader([lambda solution_str: "4" in solution_str])).flat is None
+    grader = Grader([lambda completions: [0] * len(completions)])
+    assert audit(tasks, grader).is_flat
+    check_signal(tasks, grader)
+    assert "The total reward is the same" in caplog.text
+
+
+def test_a_reward_for_the_anchors_alone_is_not_called_flat_beside_another():
+    assert audit(MATHS, Grader(["success", lambda task, anchors, text: -len(anchors)])).flat is None
+
+
+@pytest.mark.parametrize("reference", [None, "Add them."])
+@pytest.mark.parametrize(
+    "form",
+    ["{}", "\\boxed{{{}}}", "#### {}", "<answer>{}</answer>", "</think>\n\\boxed{{{}}}", "</think>\n<answer>\n{}"],
+)
+def test_a_reward_that_wants_its_answer_marked_is_not_flat(form, reference):
     grader = Grader([lambda solution_str, ground_truth: form.format(ground_truth) in solution_str])
-    assert audit(MATHS, grader).flat is None
+    assert audit([replace(task, reference=reference) for task in MATHS], grader).flat is None
 
 
 def test_a_reward_that_reads_token_ids_is_tried_only_with_a_tokenizer():
