@@ -230,6 +230,17 @@ def _locate(settings: dict[str, Any], folder: Path) -> None:
             path = folder / Path(name).expanduser()
             if name and path.exists() and (not is_plugin or name.endswith(".py")):
                 section[key] = f"{path.resolve()}{colon}{attribute}"
+    for reward in settings["rewards"] if isinstance(settings.get("rewards"), list) else ():
+        if isinstance(reward, dict) and isinstance(options := reward.get("options"), dict):
+            options.update({key: _option_from(folder, value) for key, value in options.items()})
+
+
+def _option_from(folder: Path, value: Any) -> Any:
+    """Make absolute what is plainly a path, even if a reward has yet to write that file."""
+    if not isinstance(value, str) or not value.startswith(("./", "../")):
+        return value
+    is_only_here = Path(value).exists() and not (folder / value).exists()
+    return str((Path(value) if is_only_here else folder / value).resolve())
 
 
 def _path_keys(settings: dict[str, Any]) -> Iterator[tuple[Any, str | int, bool]]:
@@ -255,7 +266,4 @@ def _path_keys(settings: dict[str, Any]) -> Iterator[tuple[Any, str | int, bool]
         yield from [(arms, index, True) for index in range(len(arms))] if isinstance(arms, list) else ()
     yield from [(inner("finetune", "data"), split, False) for split in ("train", "validation", "test")]
     yield from [(reward, "name", True) for reward in listed("rewards")]
-    for options in (reward.get("options") for reward in listed("rewards") if isinstance(reward, dict)):
-        for key, value in options.items() if isinstance(options, dict) else ():  # only what is plainly a path
-            yield from [(options, str(key), False)] * str(value).startswith(("./", "../"))
     yield from [(policy, key, False) for policy in listed("policies") for key in ("folder", "backbone")]

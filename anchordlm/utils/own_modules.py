@@ -4,12 +4,14 @@ import ast
 import os
 import sys
 import sysconfig
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache, lru_cache
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import resolve_name
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -104,7 +106,7 @@ def find_source(name: str) -> SourceFile | None:
 
 @lru_cache(maxsize=4096)
 def _imports_and_strings(text: bytes) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The names that a file imports, with a relative one's dots, and its string literals."""
+    """The names that a file imports, with a relative one's dots, and its string literals but for its logs' names."""
     try:
         nodes = list(ast.walk(ast.parse(text)))
     except (SyntaxError, ValueError):  # importing it will say so
@@ -121,8 +123,40 @@ def _imports_and_strings(text: bytes) -> tuple[tuple[str, ...], tuple[str, ...]]
             case ast.Call(func, [ast.Constant(str(name)), *_]):
                 if ast.unparse(func).endswith(("import_module", "__import__")):
                     imports.append(name)
-    strings = (node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str))
-    return tuple(dict.fromkeys(imports)), tuple(dict.fromkeys(strings))
+    logs = _log_names(nodes)
+    constants = (node.value for node in nodes if isinstance(node, ast.Constant) and node not in logs)
+    return tuple(dict.fromkeys(imports)), tuple(dict.fromkeys(each for each in constants if isinstance(each, str)))
+
+
+def _log_names(nodes: list[ast.AST]) -> set[ast.expr]:
+    """The literals that name a file which the code appends or logs to, directly or through a variable."""
+    stores = Counter(node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
+    stores.update(node.arg for node in nodes if isinstance(node, ast.arg))
+    values = {ast.unparse(node.targets[0]): node.value for node in nodes if isinstance(node, ast.Assign)}
+    names, waiting = set(), [path for node in nodes if isinstance(node, ast.Call) for path in _appended_to(node)]
+    while waiting:
+        match path := waiting.pop():
+            case ast.Constant():
+                names.add(path)
+            case ast.BinOp(_, ast.Div(), last) | ast.Call(_, [*_, last]):  # as in Path(folder, "log.txt")
+                waiting.append(last)
+            case ast.Name(name) if stores[name] == 1 and name in values:
+                waiting.append(values.pop(name))
+    return names
+
+
+def _appended_to(call: ast.Call) -> list[ast.expr]:
+    """The path, if this call opens a file to append to it or sends a logger's output there."""
+    function, keywords = ast.unparse(call.func), {each.arg: each.value for each in call.keywords}
+    if function.endswith(("basicConfig", "FileHandler")):
+        return [keywords["filename"]] if "filename" in keywords else call.args[:1]
+    if function.rpartition(".")[2] != "open":
+        return []
+    given = [*call.args, keywords.get("mode")]
+    if isinstance(call.func, ast.Attribute):  # a Path's method takes the mode first
+        given.insert(0, call.func.value)
+    pairs = pairwise(given)
+    return [path for path, mode in pairs if path and isinstance(mode, ast.Constant) and mode.value in ("a", "ab", "at")]
 
 
 def _imported_names(file: SourceFile) -> Iterator[str]:

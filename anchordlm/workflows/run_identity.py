@@ -198,8 +198,9 @@ def _identity(card: dict[str, Any]) -> dict[str, Any]:
 
 
 def _movable(options: dict[str, Any]) -> dict[str, Any]:
+    """A path counts by its name. A stored recipe may still hold it as it was typed, such as ./log.txt."""
     return {
-        key: Path(value).name if isinstance(value, str) and Path(value).is_absolute() else value
+        key: Path(value).name if isinstance(value, str) and value.startswith(("/", "./", "../")) else value
         for key, value in options.items()
     }
 

@@ -152,6 +152,29 @@ def test_a_data_file_counts_and_a_log_does_not(tmp_path):
     assert seen[0] == seen[1] and len(set(seen)) == 3
 
 
+@pytest.mark.parametrize(
+    ("use", "counts"),
+    [
+        ("open('it.txt', 'a')", False),
+        ("open(os.path.join(HERE, 'it.txt'), mode='a')", False),
+        ("LOG = HERE / 'it.txt'; LOG.open('a')", False),
+        ("logging.basicConfig(filename='it.txt')", False),
+        ("logging.FileHandler('it.txt')", False),
+        ("open('it.txt')", True),
+        ("open('it.txt'); open('it.txt', 'a')", True),
+        ("DATA = 'it.txt'; open(DATA + '.log', 'a')", True),
+        ("path = 'it.txt'; path = 'log.txt'; open(path, 'a')", True),
+    ],
+)
+def test_a_log_does_not_count_though_this_command_has_not_written_to_it(tmp_path, use, counts):
+    write(tmp_path, {"mine.py": f"def f(): {use}"})
+    function, seen = import_object(f"{tmp_path}/mine.py:f"), set()
+    for text in ("one", "two"):
+        (tmp_path / "it.txt").write_text(text)
+        seen.add(of_data(function, {}, time.time() + 100))
+    assert len(seen) == 1 + counts
+
+
 def test_rollouts_that_another_sampler_made_are_not_remembered(tmp_path, monkeypatch):
     def opened():
         (remembered := memo.Memo()).keep_in(tmp_path / "memo.jsonl")

@@ -114,6 +114,19 @@ def test_a_finished_run_is_graded_again_after_an_edit_to_a_data_file_that_its_co
     assert rows[2]["mean_reward"] == 2 * rows[1]["mean_reward"] > 0
 
 
+def test_a_reward_whose_option_names_its_log_resumes_and_stays_finished(project, monkeypatch, caplog):
+    Path("noting.py").write_text(
+        "def noted(task, anchors, text, log):\n    with open(log, 'a') as file: return file.write(ascii(text))"
+    )
+    option = "rewards=[{name: noting.py:noted, options: {log: ./seen.txt}}]"
+    assert project(option).rewards[0].options == {"log": str(Path("seen.txt").resolve())}
+    stopped(monkeypatch, project(option), 3)
+    results = train(project(option), "run")
+    caplog.set_level("INFO", "anchordlm")
+    assert train(project(option), "run") == results and "trained_with_rewards" not in results
+    assert "already finished" in caplog.text
+
+
 def test_an_edit_half_way_through_grpo_is_recorded_with_its_step(project, monkeypatch, caplog):
     stopped(monkeypatch, project(), 3)
     Path("scale.py").write_text("SCALE = 3")
