@@ -89,6 +89,16 @@ def test_the_advice_names_the_rows_of_its_figures_and_claims_no_more_than_their_
     assert "The best menu gives 50.0%, against 50.0% with no anchor and the best decoding." in advice(10, 0.4)[2][0]
 
 
+@pytest.mark.parametrize(("chance", "verdict"), [(0, "anchors_wont_help"), (0.98, "unclear")])
+def test_with_no_success_the_advice_denies_a_signal_only_where_the_table_has_none(chance, verdict):
+    names = ("none", "tuned", "more_steps", "menu", "rule", "spans")
+    row = {"kind": None, "description": "a row", "mean": 0, "gain": {"mean": 0, "interval": [-0.3, 0.3]}}
+    found = {"rows": [row | {"name": name} for name in names], "metric": "success", "tuned_decoding": "steps=2"}
+    found |= dict.fromkeys(("tasks", "problems", "validation_tasks"), 10) | {"signal": {"scorer": {"mean": chance}}}
+    advice = advise(found, 1)
+    assert advice.verdict == verdict and ("no signal" in advice.sentences[0]) == (not chance)
+
+
 def test_a_spent_budget_ends_it_and_the_same_command_adds_tasks(recipe, tmp_path):
     found = [pilot(recipe("81"), tmp_path / "out", 1e-9) for _ in range(2)]
     assert [each["tasks"] for each in found] == [1, 2] and found[1]["advice"]["verdict"] == "unclear"

@@ -10,6 +10,7 @@ from anchordlm.workflows.pilot.headroom import Row
 _SOLVED = 0.9  # of the tasks; above this, little is left for a policy
 _WORTH = 0.05  # the least gain that is worth a run, as a share of the scores' range
 _WEAK_SIGNAL = 0.1
+_ROUNDING = 1e-9  # a chance below this is 0
 _HOW = {
     "scorer": "a scorer (policy.kind=scorer)",
     "writer": "a writer (policy.kind=writer and a policy.model; with no references, warm_start.source=rollouts)",
@@ -65,6 +66,11 @@ def advise(found: dict[str, Any], span: float) -> Advice:
             sentences.append("Few groups would carry a signal, so try a larger grpo.group_size, or a graded reward.")
         return Advice("train", kind, sentences)
     is_flat = not any(row["mean"] for row in rows.values()) if is_success else not span
+    if is_flat and not has_more and any(signal["mean"] > _ROUNDING for signal in found["signal"].values()):
+        cause = "Nothing succeeded at all, but the rewards differ, so GRPO would learn from those alone."
+        return Advice(
+            "unclear", None, [f"It is too early to tell. {cause}", "Try a stronger backbone or easier tasks."]
+        )
     if is_flat and not has_more:
         cause = "nothing succeeded at all" if is_success else "every rollout had the same reward"
         fix = "Try a stronger backbone, easier tasks or a graded reward such as share_passed."
