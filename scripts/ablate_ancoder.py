@@ -32,7 +32,7 @@ from anchordlm.workflows.preflight import prepare, read
 from anchordlm.workflows.stages import open_engine
 
 ROWS = {
-    "plain": ["finetune.objective=masked_diffusion", "finetune.denoiser_layers=0", "backbone.size.layers={layers}"],
+    "plain": ["finetune.objective=masked_diffusion", "finetune.denoiser_layers=0"],
     "two_stages": ["finetune.objective=masked_diffusion"],
     "ancoder": [],
     "ancoder_logits": ["finetune.coupling=logits"],
@@ -62,7 +62,9 @@ def main() -> None:
     results: dict[str, list[Result]] = {row: [] for row in options.rows}
     for seed in options.seeds:
         for row in results:
-            changes = [f"seed={seed}", "measures=null", *(change.format(layers=layers) for change in ROWS[row])]
+            changes = [f"seed={seed}", "measures=null", *ROWS[row]]
+            if row == "plain" and base.backbone.model == "scratch":  # it gets the denoiser's layers too
+                changes.append(f"backbone.size.layers={layers}")
             folder = options.out / row / f"seed-{seed}"
             backbone = train_backbone(load_recipe(base, changes), folder)
             saved = folder / f"ablation-{digest([base.model_dump(), THRESHOLDS, temperatures])}.json"

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import reduce
 from typing import Any, NamedTuple
 
-from anchordlm.backbones.settings import SCRATCH
+from anchordlm.backbones.settings import SCRATCH, Size
 from anchordlm.core.decoding import LEFT_TO_RIGHT_KEYS, Decoding
 from anchordlm.recipes.comparison import Comparison
 from anchordlm.recipes.schema import Recipe
@@ -59,6 +59,10 @@ def _recipe_rules(recipe: Recipe) -> Iterator[Rule]:
         yield "backbone.size", ["window"], "two or more layers, and no backbone.family"
     if backbone.model == SCRATCH:
         yield "backbone", ["adapter"], "a pretrained backbone.model"
+    else:
+        yield "backbone.size", list(Size.model_fields), "backbone.model=scratch"
+    if policy and (policy.model != SCRATCH or policy.is_scorer):
+        yield "policy.size", list(Size.model_fields), "a writer or a guesser with policy.model=scratch"
     if recipe.finetune:
         yield from _finetune_rules(recipe, recipe.finetune)
     if recipe.reinforce and not recipe.reinforce.anchors:

@@ -19,6 +19,9 @@ PRETRAINED = "backbone.model=org/model"
     [
         ("backbone.size.window=2", ["backbone.family=llada"], "backbone.family=null"),
         ("backbone.size.window=2", ["backbone.size.layers=1"], "backbone.size.layers=2"),
+        ("backbone.size.layers=5", [PRETRAINED], "backbone.model=scratch"),
+        ("policy.size.width=32", ["policy.model=org/model"], "policy.model=scratch"),
+        ("policy.size.layers=5", ["policy.kind=scorer"], "policy.kind=writer"),
         ("backbone.adapter=org/lora", [], PRETRAINED),
         ("finetune.anchor_weight=0.5", [], "finetune.objective=anchored"),
         ("finetune.ramp_share=0.5", [], "finetune.objective=anchored"),
