@@ -128,7 +128,7 @@ def _imports_and_strings(text: bytes) -> tuple[tuple[str, ...], tuple[str, ...]]
     return tuple(dict.fromkeys(imports)), tuple(dict.fromkeys(each for each in constants if isinstance(each, str)))
 
 
-def _log_names(nodes: list[ast.AST]) -> set[ast.expr]:
+def _log_names(nodes: list[ast.AST]) -> set[ast.Constant]:
     """The literals that name a file which the code appends or logs to, directly or through a variable."""
     stores = Counter(node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
     stores.update(node.arg for node in nodes if isinstance(node, ast.arg))

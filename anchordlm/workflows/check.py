@@ -140,7 +140,8 @@ def _find_flat(
     def is_flat(value: Callable[[Grade], float | None]) -> bool:
         return any(value(grade) is not None for _, grade in right) and not differs(value)
 
-    values = [attrgetter("reward"), *(partial(_value, each.name) for each in weighted if not is_ours(each.source))]
+    values: list[Callable[[Grade], float | None]] = [attrgetter("reward")]
+    values += [partial(_value, reward.name) for reward in weighted if not is_ours(reward.source)]
     for mark in _MARKED:
         if all(map(differs, values)):
             break
