@@ -25,12 +25,10 @@ _LITERAL = re.compile(
 _STAND_INS = {mark: chr(0xFDD0 + index) for index, mark in enumerate("`~<[](){}#\n")}  # Unicode's "noncharacters"
 _WRAPPER = re.compile(r'</?(?:answer|code(?: class="[\w -]*")?)>|\[(?:BEGIN|DONE|/?PYTHON)\] ?')  # in place of fences
 _END_OF_THINKING = re.compile(r"</(?:seed:)?think(?:ing)?>|\[/THINK\]|final<\|message\|>|assistantfinal|<channel\|>")
-_END_TOKEN = re.compile(
-    r"<[|\uff5c](?:end_?of_?(?:text|turn)|end.of.sentence|eo[tm]_id|im_end|role_end|eos|eot|EOT|return|call)[|\uff5c]>"
-    r"|<\|?(?:fim_(?:pad|prefix|suffix)|file_sep(?:arator)?|repo_name)\|?>|<(?:end_of_turn|eos|turn\|)>"
-    r"|<EOT>| (?<=\n )<EOT>"  # Code Llama spells it with a space, which is no indent
-    r"|<\|end\|>(?!\s*<\|start\|>assistant)"  # gpt-oss ends its thinking with it, too
-)
+_CHAT_END = r"<[|\uff5c](?:end_?of_?(?:text|turn)|end.of.sentence|eo[tm]_id|im_end|role_end|eos|eot|EOT|return|call)"
+_FILE_END = r"<\|?(?:fim_(?:pad|prefix|suffix)|file_sep(?:arator)?|repo_name)\|?>|<(?:end_of_turn|eos|turn\|)>"
+# Code Llama spells <EOT> with a space, which is no indent. gpt-oss ends its thinking with <|end|>, too.
+_END_TOKEN = re.compile(rf"{_CHAT_END}[|\uff5c]>|{_FILE_END}|<EOT>| (?<=\n )<EOT>|<\|end\|>(?!\s*<\|start\|>assistant)")
 _PADDING = ("</s>", "<pad>", "<|pad|>", "[PAD]", "[SEP]")  # these could be markup, so they count only at the end
 
 

@@ -8,11 +8,10 @@ from anchordlm.rewards.demos import is_stray
 from anchordlm.rewards.fences import hide_literals, reveal_literals
 from anchordlm.rewards.parsing import is_valid, parse
 
-_OPENS_CODE = re.compile(
-    r"(?:async +)?def \w|class \w+ *[(:]|import [\w.]+(?: as \w+)?(?:,|\s*$)|from [\w.]+ import\b|@\w|"
-    r"[\w.]+(?:\[.{0,99}\])?(?:, *[\w.]+)*(?: *: *[\w.\[\], |]+)? *[-+*/]?=(?!=)|[\w.]+\((?!.*\) *(?:-|=>|[A-Za-z]))|"
-    r"[)\]}#]|[rbf]?(?:\"\"\"|''')"
-)
+_DECLARATION = r"(?:async +)?def \w|class \w+ *[(:]|import [\w.]+(?: as \w+)?(?:,|\s*$)|from [\w.]+ import\b|@\w"
+_ASSIGNMENT = r"[\w.]+(?:\[.{0,99}\])?(?:, *[\w.]+)*(?: *: *[\w.\[\], |]+)? *[-+*/]?=(?!=)"
+_CALL = r"[\w.]+\((?!.*\) *(?:-|=>|[A-Za-z]))"
+_OPENS_CODE = re.compile(rf"{_DECLARATION}|{_ASSIGNMENT}|{_CALL}|[)\]}}#]|[rbf]?(?:\"\"\"|\'\'\')")
 _LEAD_IN = re.compile(r"\A[^\W\d][^\n=()]{0,200}?: +(?=def \w+\()")  # on the code's own line
 _BULLET = re.compile(r"\s*(?:[-*+•]|\d+[.)]) +[^\d\s(]")
 _SENTENCE = re.compile(r"(?:#+ |\d\. )?[*_`(]{0,3}[A-Z][\w'\u2019]*(?:[,:*_`]* +[`*(]*\w|[*_]*[:!.]?[*_]*\s*$)")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from anchordlm import Task
 from anchordlm.core.chat import as_text
-from anchordlm.rewards.maths.extract_answer import DENIAL, Wanted, final_answer, last_stated
+from anchordlm.rewards.maths.extract_answer import EVASION, Wanted, final_answer, last_stated
 from anchordlm.rewards.maths.parser import NAME, VARIABLE, Answer, parse, plain_latex, read_number, read_quantity
 from anchordlm.rewards.maths.spelling import rewritten
 from anchordlm.rewards.maths.values import find_choices, find_phrases, find_values
@@ -25,14 +25,14 @@ _THOUSANDS = re.compile(r"(?<![\d,.(\[])(?<!\\\{)[1-9]\d{0,2}(?:(?:,\d\d)*,\d{3}
 _CLOCK = re.compile(r"(\d\d?)(?=:| [ap]m)(?::([0-5]\d))?(?::([0-5]\d))?(?: ([ap])m)?")
 _UNWORKED = re.compile(r"[\d})!] ?(?:[-+*/÷·]|\\times|\\cdot|\\div|x ) ?(?!10\^)[-\d(\\]")
 _AS_NUMBER = [  # how a reply is read where the gold answer is a plain number
-    (rf"(?i)^(?!\D*(?:{DENIAL}|\bor\b))(?:[a-z]{{2}}|[^ -~])(?:[^\W\d]|[ :.,])*[ :](?=\W?\d|\\frac)", ""),  # It is 18
+    (rf"(?i)^(?!\D*(?:{EVASION}|\bor\b))(?:[a-z]{{2}}|[^ -~])(?:[^\W\d]|[ :.,])*[ :](?=\W?\d|\\frac)", ""),  # It is 18
     (r"^(-?[\d.]+) \([\d. ]+(?:(?:[-+*/x]|\\times)[\d. ]+)+\)$", r"\1"),  # 18 (9 x 2)
     (r"^(-?[\d.]+)(?: ?k|K)$", r"\1 thousand"),
-    (r"^(-?[\d.]+)(?=/ ?[hdsm]$|[mghLs]$)", r"\1~"),
+    (r"^-?[\d.]+(?=/ ?[hdsm]$|[mghLs]$|k[A-Z]$)|10\^\{-?\d+\}(?= [A-Z]$)", r"\g<0>~"),  # letters that are units
     (r"^(-?\d+)(?:\.(\d{3}))?,(\d+)(?![\d,.])", r"\1\2.\3"),  # a decimal comma
 ]
 _ASKS_FOR_TUPLE = {  # what in a question makes a tuple of a gold answer of these types
-    "pair": r"(?is)^(?!.*interval).*(?:point|pair|coordinates|vertex|cent(?:er|re)|\(\w, ?\w\))",
+    "pair": r"(?is)^(?!.*(?:interval|inequal|range|domain)).*(?:point|pair|coordinates|vertex|cent[er]{2}|\(\w, ?\w\))",
     "list": r"(?i)creasing order|scending order|in order(?! to| for)|\b\w+st to \w+st\b",
 }
 # For each type of gold answer, the other types whose parts may match its own.
@@ -76,8 +76,9 @@ class Comparison(NamedTuple):
         choices = (" ".join(choice[0].upper() for choice in find_choices(each)) for each in (gold, stated))
         ours, theirs = (set(re.findall(r"\b[A-J]\b", letters)) for letters in choices)
         if _CHOICE.fullmatch(gold) and theirs:
-            return Status.PASSED if ours == theirs else Status.WRONG_ANSWER
-        gold, stated = _LABEL.sub("", gold), _LABEL.sub("", stated)
+            return Status.PASSED if ours == theirs and (len(ours) == 1 or " or " not in stated) else Status.WRONG_ANSWER
+        to = ":" if ":" in gold or re.search(r"\bratio|odds", self.question) else " to "  # or else it makes a range
+        gold, stated = (re.sub(r"(?<=\d)[~ ]+to (?=\d)", to, _LABEL.sub("", each)) for each in (gold, stated))
         wanted, given = (parse(_THOUSANDS.sub(lambda run: run[0].replace(",", ""), each)) for each in (gold, stated))
         readings = {given, parse(stated)} if wanted.parts else {given}  # 100,200 may be a list
         return Status.PASSED if any(self._same(wanted, each) for each in readings) else Status.WRONG_ANSWER
@@ -120,10 +121,12 @@ class Comparison(NamedTuple):
 
     def _same_relation(self, gold: Answer, given: Answer) -> bool:
         """A gold x = 5 takes 5 or x = 5, but not y = 5, nor 2x = 10, which isn't solved."""
-        shorter, longer = sorted((gold.name, given.name), key=len)  # x stands for x_1
-        if given.kind != "relation" or (shorter and longer.startswith(shorter)):
+        shorter, longer = sorted((gold.name, given.name), key=len)  # x stands for x_1, and y for f(x)
+        is_alike = shorter and (longer.startswith(shorter) or (shorter == "y" and longer[1:] in ("(x)", "^-1(x)")))
+        if given.kind != "relation" or is_alike:
             return bool(gold.name) and self._same(gold.parts[-1], given)
-        return (not gold.name or bool(VARIABLE.search(gold.parts[-1].text))) and self.symbolic(gold, given)
+        is_rearranged = VARIABLE.search(gold.parts[-1].text) and "'" not in longer  # SymPy's parser drops primes
+        return bool(is_rearranged or not gold.name) and self.symbolic(gold, given)
 
     def _same_result(self, gold: Answer, given: Answer) -> bool:
         """An equation states its last side if another is a name, has no more unknowns, or is what was asked for."""

@@ -8,34 +8,33 @@ from typing import NamedTuple
 from anchordlm.rewards.fences import without_end_tokens, without_thinking
 from anchordlm.rewards.maths.parser import BRACED, FOREIGN_LETTER, FUNCTIONS
 from anchordlm.rewards.maths.spelling import respelled
-from anchordlm.rewards.maths.values import FORMULA, find_choices, find_values, foremost
+from anchordlm.rewards.maths.values import ASIDE, DENIAL, FORMULA, OR, find_choices, find_values, foremost
 
 MAX_ANSWER = 1000  # characters; a longer one is not read as an answer
 _TAIL = 20_000  # characters of a reply that are searched
 _MOST_MARKS = 20  # of each kind, counted from the end
 _BOX = re.compile(rf"\\(?:boxed|fbox)\s*(?:{BRACED}|\{{([^\n<>]+)(?=[\n<>])|(?<= )([^\s${{]+?)\.?(?![^\s$]))")
 _TAG = re.compile(r"(?is)<answer>((?:(?!</?answer>).)*+)(?:</answer>|\Z)")
-_ANSWER = (
-    r"(?i:\b(?<!check \w{3} )(?<!verify \w{3} )(?<!confirm \w{3} )(?:answer|(?:correct|right) (?:option|choice)|"
-    r"respuesta|resposta|risposta|réponse|antwort|ответ)|答案|答え|答|정답|답|الجواب|الإجابة|उत्तर)"
-)
+_TRANSLATIONS = r"\b(?:respuesta|resposta|risposta|réponse|antwort|ответ)|答案|答え|答|정답|답|الجواب|الإجابة|उत्तर"
+_NOT_CHECKED = r"(?<!check \w{3} )(?<!verify \w{3} )(?<!confirm \w{3} )"  # "to check the answer: ..." is no mark
+_ANSWER = rf"(?i:\b{_NOT_CHECKED}(?:answer|(?:correct|right) (?:option|choice))|{_TRANSLATIONS})"
 _IS = r"(?P<is>(?: to [^.:\n]{1,60}?)?\W{0,3}(?:is|es|est|ist|é|è)\b|[是为為は은]) ?"
 _STEP = r"\**\d+[.)] +\**[^\W\d]|(?![\\$]|\w ?=).*=.*\n.*="  # an item of a list, or the first of several equations
-_MARK = re.compile(
-    rf"(?m)(?P<hashes>(?<!#)####(?!#)[ \t]*+(?!\**(?:Step|Part|Case) \d|\**\d+[.)] +\**[^\W\d]))|(?:{_ANSWER}"
-    rf"(?:{_IS}:?| ?\**+ ?[:=])|^A:|^[#* ]{{0,9}}(?i:final answer)\**$)[\s*:]*+(?!(?<=\n)(?:{_STEP}))(?:(?<=\n)- )?"
-)
-_CLAUSE = re.compile(
-    rf"(?=\\\[|\$\$)(?:{FORMULA})|.*?(?=[.!;](?:[\s*]|$)|\n|$|</| ####|,? (?:because|since|which|as)\b| — "
-    r"|, +(?:因|потому|так как|not |[a-z]+: )| ?\((?<=[ *]\()(?!or )[^()\\]{0,99}[A-Za-z]{3})"
-)
+_HASHES = r"(?P<hashes>(?<!#)####(?!#)[ \t]*+(?!\**(?:Step|Part|Case) \d|\**\d+[.)] +\**[^\W\d]))"
+_LEAD_IN = rf"{_ANSWER}(?:{_IS}:?| ?\**+ ?[:=])|^A:|^[#* ]{{0,9}}(?i:final answer)\**$"
+_MARK = re.compile(rf"(?m){_HASHES}|(?:{_LEAD_IN})[\s*:]*+(?!(?<=\n)(?:{_STEP}))(?:(?<=\n)- )?")
+_STOP = r"(?:[.!]|;(?! \d+(?:[;.]|$)))(?:[\s*]|$)|\n|$|</| ####| — "
+_REASON = r",? (?:because|since|which|as)\b|, +(?:因|потому|так как|not |[a-z]+: )"
+_BRACKETS = rf" ?\((?<=[ *]\()(?!{OR})[^()\\]{{0,99}}(?:[A-Za-z]{{3}}|i\.e)"  # with words in them
+_CLAUSE = re.compile(rf"(?=\\\[|\$\$)(?:{FORMULA})|.*?(?={_STOP}|{_REASON}|{_BRACKETS})")
 _FILLERS = re.compile(r"(?i)^(?:(?:about|equal to|just|option|choice|then|therefore|thus|[a-z]{3,}ly),? +|[≈~] ?)+")
-_OR = r"\b(?:or|maybe|possibly|perhaps|или)\b"
-_BETWEEN = re.compile(rf"(?![^a-z,]*\n[^a-z,]*$)(?:[\s$,;/{{}}*]|\\(?:\W|q?quad|text)|或者?|and|{_OR})*+(?:\w *= *)?")
-DENIAL = r"(?:\b(?:either|not|cannot|between|than|at (?:least|most)|over|under|не)\b|n't|不是)(?: be| equal to)?"
-_EVASIVE = re.compile(rf"(?i)(?:^\D*{DENIAL}|{_OR})[ *]*+[-$€£(\\√\d]|\d\S{{0,99}} or\b(?! [a-z] )")
+_BETWEEN = re.compile(rf"(?![^a-z,]*\n[^a-z,]*$)(?:[\s$,;/{{}}*]|\\(?:\W|q?quad|text)|或者?|and|{OR})*+(?:\w *= *)?")
+EVASION = rf"(?:\b(?:{DENIAL}|either|between|at least|at most|over|under|above|below|не)|^up to|不是)"
+_VALUE_NEXT = r"[ *]*+[-$€£(\\√\d]"
+_DENIED = rf"^(?!not \S+ but ){EVASION}{_VALUE_NEXT}|(?i:^\D*{EVASION}{_VALUE_NEXT}(?!.{{0,200}} \W{{0,3}}\d))"
+_evades = re.compile(rf"{_DENIED}|(?i:{OR}){_VALUE_NEXT}|\d\S{{0,99}} or\b(?! [a-z] )").search
 _WORD = re.compile(rf"(?<![\\A-Za-z{{])(?!and\b|(?:{FUNCTIONS})(?![a-z]))[A-Za-z]{{3}}|^[A-Z][a-z] |{FOREIGN_LETTER}")
-_GOES_ON = re.compile(r"(?<! [a-z] )(?:=|\b(?:so|thus|therefore|hence|gives|makes|is|no|wait|actually)\b)")
+_GOES_ON = re.compile(r"(?<! [a-z] )(?:=|^not |\b(?:so|thus|therefore|hence|gives|makes|is|no|wait|actually)\b)")
 
 
 class Wanted(NamedTuple):
@@ -114,7 +113,7 @@ def _marks(text: str, wanted: Wanted) -> Iterator[Stated]:
     tags = list(_TAG.finditer(text))[-_MOST_MARKS:]
     for tag in tags:
         if re.search(r"\w", content := _unwrapped(tag[1])) and content != "and":  # as a prompt names the tags
-            inner = _last_stated(content, wanted) if _WORD.search(content) and not _EVASIVE.search(content) else None
+            inner = _last_stated(content, wanted) if _WORD.search(content) and not _evades(content) else None
             yield Stated(tag.start(), tag.end(), inner.answer if inner else content, "tags")
     for mark in list(_MARK.finditer(text))[-_MOST_MARKS:]:
         clause = _CLAUSE.findall(rest := text[mark.end() : mark.end() + MAX_ANSWER + 1])[0]
@@ -124,7 +123,7 @@ def _marks(text: str, wanted: Wanted) -> Iterator[Stated]:
         is_inside = any(tag.start() < mark.start() < tag.end() for tag in tags)
         answer = _gist(said, wanted, bool(mark["is"]))
         if (is_direct or mark["is"] or not opens_working) and not is_inside and wanted.fits(answer):
-            is_firm = (is_direct or not mark["is"]) and (_starts_with_value(answer, wanted) or _EVASIVE.search(answer))
+            is_firm = (is_direct or not mark["is"]) and (_starts_with_value(answer, wanted) or _evades(answer))
             name = "hashes" if mark["hashes"] else "sentence"
             yield Stated(mark.start(), mark.end() + len(clause), answer, name, bool(is_firm))
 
@@ -139,17 +138,15 @@ def _unwrapped(answer: str, opening: str = "{", closing: str = "}") -> str:
 
 def _gist(clause: str, wanted: Wanted, follows_is: bool = False) -> str:
     """Return the value that a clause states. One that evades is left whole, and matches nothing."""
-    if _EVASIVE.search(clause) or not _WORD.search(clause):
+    if _evades(clause) or not _WORD.search(clause):
         return clause
     values = list(wanted.find(clause))
     if not values or (len(values) == 1 and not values[0].start() and not re.search(FOREIGN_LETTER, clause)):
-        return re.split(r", (?=[^\W\dA-Z])(?!or )", re.sub(r"(?<=\S)\*+(?= )", "", clause))[
-            0
-        ]  # with its unit, or a word
+        return re.split(ASIDE, re.sub(r"(?<=\S)\*+(?=[ ,])", "", clause))[0]  # with its unit, or a word
     is_first = follows_is and not values[0].start() and not _GOES_ON.search(clause)  # "is 18 eggs in 2 days"
     return _unwrapped((values[0] if is_first else foremost(values, wanted.question))[0], "([{", ")]}")
 
 
 def _starts_with_value(answer: str, wanted: Wanted) -> bool:
     starts = {value.start() for find in {find_values, wanted.find} for value in find(answer)}
-    return 0 in starts or bool(re.match(rf"[-+$€£\\(\[{{∅]|[A-Za-z] ?[-+=^]|(?:\w+ )?{DENIAL} \W?\d", answer))
+    return 0 in starts or bool(re.match(rf"[-+$€£\\(\[{{∅]|[A-Za-z] ?[-+=^]|(?:\w+ )?{EVASION} \W?\d", answer))

@@ -8,7 +8,7 @@ from functools import lru_cache, reduce
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
-from anchordlm.rewards.maths.spelling import respelled, rewritten
+from anchordlm.rewards.maths.spelling import WORDS, respelled
 
 FUNCTIONS = r"sqrt|cbrt|(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|ln|exp|abs"
 BRACED = r"\{(" + reduce(lambda inner, _: rf"(?:\\.|[^{{}}\\]|\{{{inner}\}})*+", range(11), "") + r")\}"  # 11 deep
@@ -19,23 +19,20 @@ _SPELLINGS = """%|percent °|deg|degree c|celsius f|fahrenheit dollar cent mm|mi
     m|met(?:er|re) km|kilomet(?:er|re) inch|inches ft|foot|feet yd|yard mi|mile mg|milligram g|gram kg|kilogram oz|ounce
     lb|pound ml|millilit(?:er|re) l|lit(?:er|re) s|sec|second min|minute h|hr|hour day week month yr|year am pm"""
 MEASURE = rf"(?=[a-z]{{2}})(?:{'|'.join(_SPELLINGS.split())})s?(?![A-Za-z])"
-_UNIT = re.compile(
-    rf"(?:(?<=[\d}})!])|(?<=pi))(?= ?(?:[~%°]|{MEASURE}|[a-z]?{FOREIGN_LETTER})| (?:in|sq|of|an?)\b| ?m/s|"
-    r" \((?:[A-Za-z][A-Za-z&]|[mgl%]\))|[ /-][ -]?(?:[A-Za-z][A-Za-z-]{2}|[a-z][A-Z]|[A-Z][a-z]))"
-    rf"(?P<scale>(?i:[ (-]*(?:{'|'.join(SCALES)})s?\b)*+)"
-    r"(?P<unit>(?:[^\W\d_]|[\u0900-\u0e7f ~%°./,'&()·-]|\\cdot|\^\{-?\d\})*)$"  # with Indic vowel signs
-)
-_NOT_A_UNIT = r"(?<!\()\b(?:or|plus|minus|squared|cubed|factorial|half|third|quarter|(?:than|times|and) [a-z])(?![\w-])"
-_PLAIN_NUMBER = re.compile(
-    r"(?P<sign>[-+]?) ?(?:(?P<decimal>\d+\.?\d*|\.\d+)(?: ?(?:\\times|x) ?10\^\{(?P<exponent>[-+]?\d{1,3})\})?|"
-    r"(?:(?P<whole>\d+)(?: | ?(?=\\)))?(?:\\frac\{|(?=\d+ ?/))(?P<top>-?\d+)(?: ?/ ?|\}\{)(?P<bottom>0*[1-9]\d*)\}?)"
-)
-_SYMBOL = r"[a-df-zA-Z\u03b1-\u03c9]|[a-z]{2}(?= ?[-+^]|$)|\\(?:alpha|beta|gamma|theta|lambda|mu|phi|omega)"
-VARIABLE = re.compile(rf"(?<![\\A-Za-z~])(?!x [\d(]|a [a-z]{{3}})(?:{_SYMBOL})(?![A-Za-z])(?:_\d)?")
+_SYMBOL_AHEAD = rf" ?(?:[~%°]|{MEASURE}|m/s|[a-z]?{FOREIGN_LETTER})| \((?:[A-Za-z][A-Za-z&]|[A-Z]-|[mgl%]?\))"
+_WORD_AHEAD = r" (?:in|sq|of|an?)\b|[ /-][ -]?(?:[A-Za-z][A-Za-z-]{2}|[a-z][A-Z]|[A-Z][a-z])"
+_SCALE = rf"(?P<scale>(?i:[ (-]*(?:{'|'.join(SCALES)})s?\b)*+)"
+_UNIT_TEXT = r"(?P<unit>(?:[^\W\d_]|[\u0900-\u0e7f ~%°./,'&()·-]|\\cdot|\^\{-?\d\})*)"  # with Indic vowel signs
+_UNIT = re.compile(rf"(?:(?<=[\d}})!])|(?<=pi))(?={_SYMBOL_AHEAD}|{_WORD_AHEAD}){_SCALE}{_UNIT_TEXT}$")
+_NOT_A_UNIT = r"(?<!\()\b(?:or|plus|minus|factorial|doubled|hal(?:f|ved)|third|quarter|(?:than|times|and) \w)(?![\w-])"
+_DECIMAL = r"(?P<decimal>\d+\.?\d*|\.\d+)(?: ?(?:\\times|x) ?10\^\{(?P<exponent>[-+]?\d{1,3})\})?"
+_FRACTION = r"(?:\\frac\{|(?=\d+ ?/))(?P<top>-?\d+)(?: ?/ ?|\}\{)(?P<bottom>0*[1-9]\d*)\}?"
+_PLAIN_NUMBER = re.compile(rf"(?P<sign>[-+]?) ?(?:{_DECIMAL}|(?:(?P<whole>\d+)(?: | ?(?=\\)))?{_FRACTION})")
+_LATIN = r"(?<![\\A-Za-z~])(?!x [\d(]|a [a-z]{3})(?:[a-df-zA-Z]|[a-z]{2}(?= ?[-+^]|$))"
+VARIABLE = re.compile(rf"(?:{_LATIN}|[α-ορ-ω]|\\(?:alpha|beta|gamma|theta|lambda|mu|phi|omega))(?![A-Za-z])(?:_\d)?")
 _WORDS_AND_INDICES = r"(?:[^\W\d]|[\\ '{}:]|(?<=[_{A-Z])\d+|\^\{-1)*+"
-NAME = re.compile(
-    rf"(?!.*\\(?:frac|{FUNCTIONS})){_WORDS_AND_INDICES}(?:[(\[][^()]*[)\]])?|\\(?:lim|int|sum|frac\{{d).*"
-)
+_OPERATION = rf".*\\(?:frac|cdot|times|div|pi|{FUNCTIONS})|[a-ce-z][a-z]$|([a-z])\(\1"  # as in xy and x(x + 1)
+NAME = re.compile(rf"(?!{_OPERATION}){_WORDS_AND_INDICES}(?:[(\[][^()]*[)\]])?|\\(?:lim|int|sum|frac\{{d).*")
 _COMMANDS = {"pi": r"π|(?<![\\A-Za-z])pi", "infty": "∞|infinity", "sqrt": "√", "sqrt[3]": "∛|cbrt", "pm": r"±|\+/-"}
 _COMMANDS |= {"le": r"≤|<=|\\leq(?:slant)?", "ge": r"≥|>=|\\geq(?:slant)?", "ne": r"≠|!= |\\neq", "approx": "≈"}
 _COMMANDS |= {"in": "∈", "cup": r"∪|(?<=[)\]]) ?U", "times": r"×|(?:\\cdot|[*·])(?= ?10\^)"}
@@ -45,22 +42,26 @@ _REWRITES: list[tuple[str, Any]] = [
     # Spacing and styling
     (r"(?<=[\w)}])\*\*(?=[-\d(])", "^"),
     (r"(?<!\\)\\[()\[\]]|\\?\$|[€£¥₹¢]|\*\*|\\(?:left|right|middle|[Bb]igg?[lr]?)(?![a-z])\.?", ""),
-    (r"\\(?:displaystyle|small|[Ll]arge|LARGE|[Hh]uge|bf|rm|it)(?![a-z])|\\(?:color|hspace)\{[^{}]*\}", ""),
+    (r"\\(?:displaystyle|small|[Ll]arge|LARGE|[Hh]uge|bf|rm|it)(?![a-z])|\\(?:color|hspace|phantom)\{[^{}]*\}", ""),
     (r"(?<=\d)(?<!\b0)(?:\{,\}|,\\! ?|\\[, ]|[ '])(?=\d{3}(?![\d/]))", ""),  # between thousands
-    (r"(?:(?<!\\)\\[,;:! ]|\\q?quad|[~\s])+", " "),
-    (r"\{:\}|\\colon|(?<=\d) ?(?:[:∶]| to |\\text\{ to \}) ?(?=\d)", ":"),
+    (r"(?:(?<!\\)\\(?:[,;:! ]|$)|\\q?quad|[~\s])+", " "),
+    (r"\{:\}|\\colon|(?<=\d) ?[:∶] ?(?=\d)", ":"),
     (rf"\\[dt]?frac\{{(\\(?:text|mathrm)\{{[^\d{{}}]+\}}|{MEASURE})\}}" + BRACED, r"\1/\2"),
     (r"(?:(?<=[\d})])|(?<=pi)) ?(?=\\(?:text|mathrm|mbox)\{ ?(?![eix]\b|or\b)[A-Za-z]{1,2}\b)", "~"),
     *[(_STYLE + BRACED, r" \1")] * 3,
+    *WORDS,
     # Ordinals and units
     (r"(?<=\d)[~ ]*(?:\^\{? ?)?(?:st|nd|rd|th)\b\}?", ""),
     (r"[~ ]*(?:\{\})?(?:\^ ?\{\\circ\}|\^ ?\\circ|\\degree|°)[~ ]*", "°"),
-    (r"(?i)(?<=\d)[~ (]*([ap])\.? ?m\b[.)]*", lambda match: f" {match[1].lower()}m"),
+    (r"(?i)(?<=\d)(?::00)?[~ (]*([ap])\.? ?m\b[.)]*", lambda match: f" {match[1].lower()}m"),
     (r"\\%|\bper cent\b", "%"),
-    (r"\bmph\b", "miles per hour"),
+    (r"(?<![a-z])mph\b", " miles per hour"),
     (r"^([-\d.,]+) +(?:\\(?=Omega|mu +[a-zA-Z])|(?=[ghlmsAJKLNVW]\b(?! ?[-+(]| [a-z]\b(?!\^))))", r"\1~"),
     (rf"(\d[~ ]+(?:{MEASURE}|h)) +(?=\d)", r"\1, "),  # 2 hours 30 minutes
-    # Sets and matrices
+    # Equations, sets and matrices
+    (r"^.*(?:\\Rightarrow|\\implies|⇒)|^ *[A-Z](?=\([^=]*,[^=]*$)", ""),  # earlier steps, and the P of P(1, 2)
+    (r"\^\{?\\prime\}?", "'"),
+    (r"(?i)^(?:there (?:is|are)|the \w+ has) (?=no )", ""),
     (r"(?i)\\emptyset|\\varnothing|∅|(?:the )?empty set|no (?:real )?(?:solution|root)s?", r"\\{\\}"),
     (r"\\mathbb ?\{R\} ?-(?= ?\\\{)", r"\\mathbb{R}\\setminus"),
     (r"\\mathbb ?\{R\}|(?i:all real numbers)|(?<=∈ )R|(?<=\\in )R", r"(-\\infty,\\infty)"),
@@ -69,6 +70,7 @@ _REWRITES: list[tuple[str, Any]] = [
     # From a calculator's notation to LaTeX
     *((rf"\\(?:{commands})(?![a-z])", sign) for commands, sign in _SIGNS.items()),
     *((f"(?:{spellings})(?![a-z]{{2}})", rf"\\{command} ") for command, spellings in _COMMANDS.items()),
+    (r"\b[fgh]\(x\)(?= *(?:[<>]|\\[lg]e\b))", "y"),
     (r"(?<=\d)[eE]([-+]?\d+)", r"\\times10^{\1}"),
     (rf"(?<![\\A-Za-z])({FUNCTIONS})(?![A-Za-z])(?= ?(?:[\d_(\\^]|[a-z]\b))", r"\\\1"),
     *[(r"(\\sqrt(?:\[3\])?|\^) *" + BRACED.replace("{", "(").replace("}", ")"), r"\1{\2}")] * 3,
@@ -99,7 +101,7 @@ class Answer(NamedTuple):
 @lru_cache(maxsize=1024)
 def plain_latex(answer: str) -> str:
     """Bring an answer to one spelling of LaTeX, with no styling. A tie, as in 5~m, marks a letter as a unit."""
-    return rewritten(respelled(f" {answer}")[1:], _REWRITES).strip().removesuffix(".").strip()
+    return respelled(answer, _REWRITES).strip().removesuffix(".").strip()
 
 
 def parse(latex: str) -> Answer:

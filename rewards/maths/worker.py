@@ -1,6 +1,5 @@
 """A process that compares answers with math-verify and SymPy. A timer kills it if one takes too long."""
 
-import logging
 import os
 import re
 import signal
@@ -41,7 +40,8 @@ def _value(answer: Answer) -> Any:
     """Parse LaTeX, with decimals as fractions and intervals as sets. The library's other reader passes text to eval."""
     if answer.kind == "interval" and {"or", "and", "", r"\cup"} & set(answer.signs):
         common = sympy.Intersection(*(parts := [_value(part._replace(kind="interval")) for part in answer.parts]))
-        return sympy.Union(*parts) if {"or", r"\cup"} & set(answer.signs) or common.is_empty else common
+        is_list = common.is_empty and not re.search(r"(?:[<>]|\\[lg]e).* and ", answer.text)  # as in x < 1, x > 3
+        return sympy.Union(*parts) if {"or", r"\cup"} & set(answer.signs) or is_list else common
     formula = parse_latex_cached(normalize_latex(answer.text.replace("°", r"^\circ"), _REPAIRS))
     exact = {decimal: sympy.Rational(str(decimal)) for decimal in formula.atoms(sympy.Float)}
     exact |= {symbol: sympy.I for symbol in formula.free_symbols if symbol.name == "i"}
@@ -61,15 +61,11 @@ def _numerals_only(text: str, *args: Any, **kwargs: Any) -> Any:
 def main() -> None:
     trainer = Channel(0, os.dup(1))
     sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: PTH123, SIM115
-    logging.disable()
     SymbolicComparison("").status("x^2 + 2x + 1", "(x + \\sqrt{1})^2")  # loads SymPy's parts, off any answer's clock
     sympy_parser.parse_expr = _numerals_only
     limit_memory(_MEMORY_MB)
     while True:
-        try:
-            question, gold, stated, cpu_seconds = loads(trainer.receive())
-        except EOFError:
-            return
+        question, gold, stated, cpu_seconds = loads(trainer.receive())  # its EOFError ends this process
         signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
         try:
             status = SymbolicComparison(question).status(gold, stated)

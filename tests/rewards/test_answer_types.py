@@ -1,9 +1,11 @@
 """The type of the gold answer decides how a stated answer is compared with it."""
 
 # ruff: noqa: RUF001
+import json
 import random
 from fractions import Fraction
 from itertools import permutations
+from pathlib import Path
 
 import pytest
 
@@ -343,6 +345,22 @@ def test_answers_in_prose():
         for question, reply, right, wrong in REPLIES
         for passes, gold in ((True, right), (False, wrong))
         if gold
+    ]
+    assert misjudged(cases) == []
+
+
+PROBLEMS = [json.loads(line) for line in (Path(__file__).parent / "worded_answers.jsonl").read_text().splitlines()]
+
+
+@pytest.mark.parametrize("kind", sorted({problem["kind"] for problem in PROBLEMS}))
+def test_answers_as_chat_models_word_them(kind):
+    """The replies and their verdicts are model-written."""
+    cases = [
+        (problem["prompt"], problem["answer"], reply, verdict == "right")
+        for problem in PROBLEMS
+        if problem["kind"] == kind
+        for verdict in ("right", "wrong")
+        for reply in problem[verdict]
     ]
     assert misjudged(cases) == []
 

@@ -169,4 +169,4 @@ def test_gsm8ks_labelled_answers_without_their_marked_line(public_data):
     tasks = [task(record["ground_truth"].rpartition("A:")[2].strip(), record["question"]) for record, _ in rows]
     found = run_all(tasks, [each["solution"].rpartition("\nA:")[0] for _, each in rows])
     passed = Counter(each["is_correct"] for (_, each), status in zip(rows, found, strict=True) if status == "passed")
-    assert passed[True] >= 1989 and passed[False] <= 6
+    assert passed[True] >= 1990 and passed[False] <= 6
