@@ -30,7 +30,7 @@ WORDS = [  # in order, since some build on others. Only words that stand beside 
     (r"(?<=\S)  +|(?<=\d) and (?=\d+/\d)", " "),
     (r"<sup>([^<]{1,20})</sup>", r"^{\1}"),
     (r"(?<=\d)\b and (?:a|one)[ -](?=half|third|fourth|fifth|eighth|tenth|quarter)", " 1 "),
-    *((rf"(?<=\d)[ -]{part}\b(?!-| grade)", f"/{size}") for part, size in _PARTS.items()),
+    *((rf"(\d)[ -]{part}\b(?!-| grade)", rf"\1/{size}") for part, size in _PARTS.items()),
     (r"(?<=\d) (?:个?半|с половиной\b|y medi[oa]\b|et demie?\b|e mezz[oa]\b)", " 1/2 "),
     (r"(?<!\d)(\d{1,30}) ?分[之の] ?(\d+)", r"\2/\1"),
     (rf"(?i)\b(?:plus or minus|positive or negative) {_OPERAND}", "±"),
@@ -49,9 +49,9 @@ WORDS = [  # in order, since some build on others. Only words that stand beside 
     (r"(?<=\d) ?[万萬만]", " myriad "),
     (r"(?<=\d) ?(?:千(?![米克瓦卡])|(?:тыс\w*|Tausend|mil|mille)\b)", " thousand "),
     (r"(?<=\d) myriad +(\d) thousand ", r"\g<1>000 "),
-    (r"(?<=\d) o['’]clock", ":00"),
-    (r"(?<=:\d\d) (?:in the morning|midnight)", " am"),
-    (r"(?<=:\d\d) (?:in the afternoon|in the evening|at night|noon)", " pm"),
+    (r"(\d) o['’]clock", r"\1:00"),
+    (r"(:\d\d) (?:in the morning|midnight)", r"\1 am"),
+    (r"(:\d\d) (?:in the afternoon|in the evening|at night|noon)", r"\1 pm"),
 ]
 
 
