@@ -1,0 +1,141 @@
+seed: 0
+seeds: null
+device: cpu
+cache: null
+env:
+  name: generated
+  train: 3
+  validation: 2
+  test: 3
+backbone:
+  model: /tmp/stored/v9/backbone
+  size:
+    layers: 2
+    width: 64
+    heads: 4
+    vocabulary: 1024
+    window: null
+  dtype: float32
+  batch_size: null
+  family: null
+  adapter: null
+  chat: null
+  quantize: null
+  compile: auto
+  cuda_graphs: auto
+finetune: null
+reinforce: null
+acot: null
+anchortree:
+  decay: 0.5
+alongside: null
+measures: null
+decoding:
+  length: 96
+  steps: 2
+  block: null
+  order: confidence
+  schedule: even
+  temperature: 1.0
+  top_p: 1.0
+  tempered: false
+  suppress_end: null
+  eos_penalty: 0.0
+  snap: 0
+  threshold: null
+  cache: null
+  trim: false
+  remask: null
+  remask_rate: null
+  loop_start: 0.55
+  loop_end: 0.05
+  loop_visible: 0.9
+  edit_threshold: null
+  edit_steps: 16
+  resize: null
+  entropy_bound: null
+  final_temperature: null
+  stop_entropy: null
+  stable_steps: null
+templates: {}
+policy:
+  max_anchors: 1
+  max_tokens: 2
+  bar_answer: false
+  kind: null
+  guesses: 0
+  model: scratch
+  start: null
+  scorer:
+    menu:
+    - name: lengths
+      options: {}
+    - name: guesses
+      options: {}
+    - name: constraints
+      options: {}
+    - name: tokens
+      options: {}
+    states: true
+    hidden: 0
+  size:
+    layers: 1
+    width: 8
+    heads: 2
+    vocabulary: 300
+    window: null
+  lora: null
+warm_start:
+  steps: 4
+  batch_size: 4
+  accumulation: 1
+  optimizer: adamw
+  learning_rate: 0.01
+  warmup_share: 0.05
+  save_every: 2
+  no_anchor_share: 0.05
+  spans: uniform
+  search_tasks: 0
+  search_spans: 8
+  source: references
+  draft_steps: null
+  draft_tasks: 1000
+  draft_samples: 4
+  draft_temperature: 0.7
+grpo:
+  steps: 0
+  batch_size: 32
+  accumulation: 1
+  optimizer: adamw
+  learning_rate: 2.0e-05
+  warmup_share: 0.05
+  save_every: 50
+  group_size: 8
+  temperature: 1.0
+  beta: 0.0
+  scale_rewards: group
+  invalid_penalty: 0.5
+  validate_every: 50
+  validation_tasks: 200
+  vllm: null
+rewards:
+- name: success
+  weight: 1.0
+  options: {}
+  label: null
+- name: /tmp/stored/v9/mine.py:letters
+  weight: 0.5
+  options: {}
+  label: null
+evaluation:
+  split: test
+  tasks: null
+  fixed_candidates: 16
+  fixed_tasks: 100
+  overlap: refuse
+  arms:
+  - policy
+  env: null
+logging:
+  every: 1
+  report_to: []
