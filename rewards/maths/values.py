@@ -8,7 +8,7 @@ from anchordlm.rewards.maths.parser import FUNCTIONS, MEASURE, SCALES
 _DISPLAYED = r"\$\$(?s:.{1,1000}?)\$\$|\\\[(?s:.{1,1000}?)\\\]|\\\((?s:.{1,1000}?)\\\)"
 FORMULA = rf"{_DISPLAYED}|(?<!\\)\$(?! )(?:\\\$|[^$\n]){{1,1000}}?(?<![ \\])\$(?!\d)"
 _DECIMAL = r"(?:\d+(?:(?:[.,':]|\{,\}|\\,|,\\!)\d+)*|\.\d+)(?:[eE][-+]?\d+)?"
-_RANGE = rf"(?<!from )(?<!\$){_DECIMAL} (?:to|through) {_DECIMAL}"
+_RANGE = rf"(?<!from )(?<![Rr]ound )(?<![Rr]ounding )(?<!\$){_DECIMAL} (?:to|through) {_DECIMAL}"
 _NUMBER = rf"\d+ \d+/\d+|{_RANGE}|\d{{1,3}}(?: \d{{3}})+(?![\d-])(?:[.,]\d+)?|{_DECIMAL}"
 _COMMAND = r"\\(?!text|mbox|math[rb]|boxed|fbox|q?quad|begin|end|hline|approx)[a-zA-Z]+"
 _TUPLE = r"[(\[{](?=[^()\[\]{}\n]{1,60}?, )(?:(?![A-Za-z]{3})[^()\[\]{}\n]){3,200}+[)\]}]"
