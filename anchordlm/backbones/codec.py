@@ -130,6 +130,10 @@ class Codec:
         """The tokens up to the first end token, and that one."""
         return next((at + 1 for at, token in enumerate(token_ids) if token in self.end_ids), len(token_ids))
 
+    def written(self, token_ids: list[int]) -> list[int]:
+        """Return the tokens that `kept` counts."""
+        return token_ids[: self.kept(token_ids)]
+
     def pieces(self, token_ids: Sequence[int], follows_text: bool = False) -> list[str | None]:
         """Each token's text, and None for an end token. A character goes to the token that completes it."""
         if follows_text and self.adds_space:

@@ -1,6 +1,6 @@
 """Tasks and their splits."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -150,6 +150,10 @@ class Splits:
     @property
     def all(self) -> list[Task]:
         return [*self.train, *self.validation, *self.test, *self.spare]
+
+    def without(self, split: str, task_ids: Collection[str]) -> "Splits":
+        """Return these splits with some tasks of one of them left out."""
+        return replace(self, **{split: [task for task in getattr(self, split) if task.task_id not in task_ids]})
 
 
 def as_tasks(items: Sequence[Prompt | Task | Mapping[str, Any]]) -> list[Task]:

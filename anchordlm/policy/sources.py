@@ -48,7 +48,7 @@ def tokens(view: PromptView, count: PositiveInt = 4) -> Iterator[Candidate]:
 def drafts(view: PromptView, count: PositiveInt = 4, steps: PositiveInt | None = None) -> Iterator[Candidate]:
     """Spans of the backbone's own draft, spread evenly over it."""
     ids = view.draft(steps).token_ids
-    ids = [token for token in ids[: view.codec.kept(ids)] if token not in view.codec.end_ids]
+    ids = [token for token in view.codec.written(ids) if token not in view.codec.end_ids]
     size = min(view.limits.max_tokens, len(ids))
     for start in sorted({(len(ids) - size) * index // max(1, count - 1) for index in range(count)}):
         yield Candidate([Anchor(view.codec.continuation(ids[start : start + size]), start)])

@@ -165,7 +165,7 @@ class RolloutEngine:
     def grade(self, tasks: Sequence[Task], rollouts: Sequence[Rollout]) -> list[Grade]:
         assert self.grader is not None
         anchors, texts = [rollout.anchors for rollout in rollouts], [rollout.text for rollout in rollouts]
-        written = [rollout.token_ids[: self.backbone.codec.kept(rollout.token_ids)] for rollout in rollouts]
+        written = [self.backbone.codec.written(rollout.token_ids) for rollout in rollouts]
         return self.grader.grade(tasks, anchors, texts, written)
 
     def during(self, trainer_state: Any) -> Self:

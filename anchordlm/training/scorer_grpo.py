@@ -19,7 +19,7 @@ from anchordlm.rewards.grader import Grade
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.rollouts.menus import saved_menus
 from anchordlm.rollouts.ranking import known_mean, ranking, scored
-from anchordlm.training.anchor_reward import batch_metrics
+from anchordlm.training.anchor_reward import batch_metrics, means_by_name
 from anchordlm.training.halting import Halt
 from anchordlm.training.settings import Grpo, WarmStart
 from anchordlm.training.stages import Examples, StageRun, keep_successes, on_one_device, task_order
@@ -165,7 +165,5 @@ class _ScorerTrainer(Trainer):
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         """Add the mean of each note since the last log, over the steps that have a value for it."""
-        names = dict.fromkeys(name for note in self.notes for name in note)
-        means = {name: known_mean([note.get(name) for note in self.notes]) for name in names}
-        self.notes = []
-        super().log(logs | {name: mean for name, mean in means.items() if mean is not None}, start_time)
+        means, self.notes = means_by_name(self.notes), []
+        super().log(logs | means, start_time)

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from anchordlm.backbones.description import Description, base_model
 from anchordlm.backbones.settings import SCRATCH, BackboneSettings
@@ -61,8 +60,7 @@ def _parts(backbone: BackboneSettings) -> list[ModelFiles]:
 def without_trained_on(recipe: Recipe, splits: Splits) -> Splits:
     """Apply `evaluation.overlap` to the held-out tasks that the recipe's backbone has already been trained on."""
     split, left_out = recipe.evaluation.split, left_out_for(recipe.backbone, splits, recipe.evaluation, "this recipe")
-    kept: dict[str, Any] = {split: [task for task in getattr(splits, split) if task.task_id not in left_out]}
-    return replace(splits, **kept)
+    return splits.without(split, left_out)
 
 
 def open_corpus(recipe: Recipe, splits: Splits, trains: bool) -> Corpus | None:

@@ -2,7 +2,6 @@
 
 import json
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -84,5 +83,4 @@ def without_learned(recipe: Recipe, splits: Splits) -> Splits:
     learned = TrainingTasks.load(find_policy(name) if policy.start else Path(name))
     split, overlap = recipe.evaluation.split, recipe.evaluation.overlap
     left_out = learned.left_out(splits, split, overlap, name, "this recipe")
-    kept: dict[str, Any] = {split: [task for task in getattr(splits, split) if task.task_id not in left_out]}
-    return replace(splits, **kept)
+    return splits.without(split, left_out)

@@ -76,7 +76,7 @@ def map_rollouts(engine: RolloutEngine, task: Task, spans: Sequence[Anchor], mos
         {
             "anchors": list(map(asdict, rollout.anchors)),
             "text": rollout.text,
-            "token_ids": rollout.token_ids[: codec.kept(rollout.token_ids)],
+            "token_ids": codec.written(rollout.token_ids),
         }
         for rollout in rollouts
     ]
