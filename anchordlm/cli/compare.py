@@ -12,7 +12,7 @@ from anchordlm.cli.score import show_audit
 from anchordlm.cli.text import plain
 from anchordlm.recipes.comparison import Comparison
 from anchordlm.report import tables
-from anchordlm.report.records import normalise
+from anchordlm.report.results import normalise
 from anchordlm.report.summary import earlier_releases, findings
 from anchordlm.utils.errors import UnreachableError
 from anchordlm.workflows.compare import check

@@ -11,7 +11,8 @@ from rich.text import Text
 
 from anchordlm.cli.text import plain
 from anchordlm.core.chat import transcript
-from anchordlm.report.records import Results, RewardEstimate, Row, normalise
+from anchordlm.report.records import RewardEstimate, Row
+from anchordlm.report.results import Results, normalise
 from anchordlm.report.summary import earlier_releases
 from anchordlm.report.training_findings import reward_changes
 from anchordlm.report.wording import number, reward_text

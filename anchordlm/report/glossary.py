@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from anchordlm.backbones.settings import SCRATCH
 from anchordlm.core.chat import transcript
-from anchordlm.report.records import Results, Row, distinct
+from anchordlm.report.records import Row, distinct
+from anchordlm.report.results import Results
 from anchordlm.report.rollouts import Tallies
 from anchordlm.report.run_setup import Setup
 from anchordlm.report.wording import clip, counted

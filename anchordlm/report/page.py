@@ -11,7 +11,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from anchordlm.report import glossary, probe_plots, result_plots, tables, training_plots, viewer
 from anchordlm.report.column_layout import parts
 from anchordlm.report.exports import FORMATS
-from anchordlm.report.records import Results, distinct, joined, normalise
+from anchordlm.report.records import distinct, joined
+from anchordlm.report.results import Results, normalise
 from anchordlm.report.rollouts import fill_overlap, tally
 from anchordlm.report.run_setup import Setup, facts, read_setup
 from anchordlm.report.summary import earlier_releases, findings

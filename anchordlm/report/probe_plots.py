@@ -9,8 +9,9 @@ from matplotlib import colormaps, colors
 from matplotlib.axes import Axes
 
 from anchordlm.report.drawing import HALF, Chart, Key, Lines, Series, draw, draw_lines, is_narrow, name, tidy
-from anchordlm.report.records import Probe, Results, RewardMap, Row, joined
+from anchordlm.report.records import Probe, RewardMap, Row, joined
 from anchordlm.report.result_plots import MOST_PANELS, backbone_key
+from anchordlm.report.results import Results
 from anchordlm.report.sweeping import slices, sweep_panel
 
 _SCOPES = ("local", "global")

@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from anchordlm.report.records import Place, Results, Row
+from anchordlm.report.records import Place, Row
+from anchordlm.report.results import Results
 from anchordlm.report.wording import ALPHA, counted, significance
 
 _SPELLED_OUT = 4  # more settings than this are counted, and only the first and the widest leads are named

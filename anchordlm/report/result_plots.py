@@ -32,7 +32,8 @@ from anchordlm.report.drawing import (
     percent,
     tidy,
 )
-from anchordlm.report.records import Estimate, Interval, Results, Row, distinct, joined
+from anchordlm.report.records import Estimate, Interval, Row, distinct, joined
+from anchordlm.report.results import Results
 from anchordlm.report.rollouts import Tallies, Tally
 from anchordlm.report.sweeping import Measure, slices, sweep_panel
 from anchordlm.report.tables import causes

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from anchordlm.evaluation.scores import is_judged
-from anchordlm.report.records import Results, RowKey, row_key
+from anchordlm.report.records import RowKey, row_key
+from anchordlm.report.results import Results
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.text import visible
 

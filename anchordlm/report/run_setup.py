@@ -11,7 +11,8 @@ from typing import Any
 import yaml
 
 from anchordlm.backbones.settings import SCRATCH
-from anchordlm.report.records import Results, joined
+from anchordlm.report.records import joined
+from anchordlm.report.results import Results
 from anchordlm.report.training_runs import TrainingRun
 from anchordlm.report.wording import clip
 from anchordlm.utils.errors import InputError

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from anchordlm.report.rankings import standings
-from anchordlm.report.records import Results, Row, distinct, joined, normalise
+from anchordlm.report.records import Row, distinct, joined
+from anchordlm.report.results import Results, normalise
 from anchordlm.report.training_findings import grpo_summary, reward_changes, run_findings, warm_starts
 from anchordlm.report.wording import counted, one_line, p_text, reward_text, significance
 from anchordlm.rewards.grader import TOTAL

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from anchordlm.report.records import Estimate, Interval, Pair, Results, RewardEstimate, Row, distinct, normalise
+from anchordlm.report.records import Estimate, Interval, Pair, RewardEstimate, Row, distinct
+from anchordlm.report.results import Results, normalise
 from anchordlm.report.rollouts import Tallies
 from anchordlm.report.training_runs import TrainingRun
 from anchordlm.report.wording import clip, number, one_line, points, reward_text, span

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator
 from itertools import pairwise
 
-from anchordlm.report.records import Results, RewardChange, Row, ValidationPoint, distinct
+from anchordlm.report.records import RewardChange, Row, ValidationPoint, distinct
+from anchordlm.report.results import Results
 from anchordlm.report.wording import ALPHA, counted, reward_text, significance
 
 _SPELLED_OUT = 3  # more warm starts than this are counted, and only the largest loss is named

@@ -7,7 +7,8 @@ from statistics import fmean
 from typing import Any
 
 from anchordlm.report.drawing import GREY, Chart, Event, Key, Level, Lines, Series, colour, draw_lines
-from anchordlm.report.records import Results, RewardChange, joined
+from anchordlm.report.records import RewardChange, joined
+from anchordlm.report.results import Results
 from anchordlm.report.training_runs import TrainingRun
 from anchordlm.rewards.grader import TOTAL
 from anchordlm.rollouts.ranking import on_one_set_of_tasks

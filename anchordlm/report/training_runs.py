@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from anchordlm.report.records import Results, normalise
+from anchordlm.report.results import Results, normalise
 from anchordlm.utils.storage import read_versioned
 
 

@@ -14,7 +14,8 @@ from jinja2.utils import htmlsafe_json_dumps
 from markupsafe import Markup
 
 from anchordlm.core.chat import Messages, transcript
-from anchordlm.report.records import Results, Row, joined
+from anchordlm.report.records import Row, joined
+from anchordlm.report.results import Results
 from anchordlm.report.rollouts import Seen, Tallies, has_verdict
 from anchordlm.report.wording import clip, counted, reward_text
 from anchordlm.utils.text import visible

@@ -9,7 +9,7 @@ import yaml
 
 from anchordlm.backbones.settings import SCRATCH
 from anchordlm.policy.card import PolicyCard
-from anchordlm.report.records import Results, normalise
+from anchordlm.report.results import Results, normalise
 from anchordlm.report.training_findings import reward_changes
 from anchordlm.report.wording import number
 from anchordlm.utils.storage import CARD, read_versioned

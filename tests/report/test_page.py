@@ -10,7 +10,7 @@ import pytest
 from anchordlm import InputError
 from anchordlm.report import result_plots, tables, training_plots, viewer
 from anchordlm.report.page import write_report
-from anchordlm.report.records import normalise
+from anchordlm.report.results import normalise
 from anchordlm.report.rollouts import fill_overlap, tally
 from anchordlm.report.run_setup import Setup, facts
 from anchordlm.report.sweeping import slices

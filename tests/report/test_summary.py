@@ -3,7 +3,7 @@ import json
 import pytest
 from statsmodels.stats.multitest import multipletests
 
-from anchordlm.report.records import normalise
+from anchordlm.report.results import normalise
 from anchordlm.report.summary import answer
 
 

@@ -12,7 +12,7 @@ from anchordlm.report import tables
 from anchordlm.report.column_layout import parts
 from anchordlm.report.exports import as_csv, as_markdown
 from anchordlm.report.latex import as_latex
-from anchordlm.report.records import normalise
+from anchordlm.report.results import normalise
 from anchordlm.report.tables import Table, main_table
 from anchordlm.report.wording import short_names
 

@@ -12,7 +12,7 @@ from anchordlm.cli.display import show_results
 from anchordlm.evaluation.cells import graded_by
 from anchordlm.evaluation.settings import EvalSplit
 from anchordlm.evaluation.specs import EnvSpec
-from anchordlm.report.records import normalise
+from anchordlm.report.results import normalise
 from anchordlm.report.summary import earlier_releases
 from anchordlm.rewards.grader import Grader
 from anchordlm.rollouts import menus
