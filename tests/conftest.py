@@ -3,9 +3,15 @@
 import functools
 import gc
 import json
+import multiprocessing
 import os
+import runpy
 import shutil
+import socket
+import subprocess
 import sys
+import time
+from multiprocessing import connection, forkserver
 from pathlib import Path
 
 import anchordlm  # isort: skip  (it turns telemetry off, so it comes before any Hugging Face import)
@@ -129,9 +135,80 @@ def finished_run(debug_recipe, tmp_path_factory):
     return folder
 
 
+class Job:
+    """Processes that run `python ARGUMENTS`. They are forked with torch imported, which saves each some ten seconds.
+
+    Several get the variables that torchrun sets, on loopback. As under torchrun, one's failure ends the others.
+    """
+
+    def __init__(self, folder, arguments, processes=1, cwd=".", env=None):
+        self.arguments, self.outputs = list(map(str, arguments)), (folder / "stdout", folder / "stderr")
+        for path in self.outputs:
+            path.touch()
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": server.getsockname()[1]}
+        meeting |= {"WORLD_SIZE": processes, "LOCAL_WORLD_SIZE": processes}
+        self.processes = []
+        for rank in range(processes):
+            variables = (env or {}) | (meeting | {"RANK": rank, "LOCAL_RANK": rank} if processes > 1 else {})
+            environment = os.environ | {name: str(value) for name, value in variables.items()}
+            job = {"job": (self.arguments, Path(cwd).resolve(), environment, *self.outputs)}
+            start = (str(Path(__file__).with_name("forked.py")), job, "__forked__")
+            self.processes.append(multiprocessing.get_context("forkserver").Process(target=runpy.run_path, args=start))
+            self.processes[-1].start()
+
+    def wait_for(self, text, timeout=120):
+        """Return once the text is on standard error."""
+        deadline = time.monotonic() + timeout
+        while text not in (stderr := self.outputs[1].read_text(errors="replace")):
+            assert self.processes[0].is_alive() and time.monotonic() < deadline, stderr
+            time.sleep(0.01)
+
+    def send_signal(self, number):
+        for process in self.processes:
+            os.kill(process.pid, number)
+
+    def wait(self, timeout=300):
+        """Return a CompletedProcess, with the status of the first process that failed."""
+        status = 0
+        while running := [process.sentinel for process in self.processes if process.exitcode is None]:
+            assert connection.wait(running, timeout), f"The job hangs.\n{self.outputs[1].read_text()}"
+            if not status and (failed := [process.exitcode for process in self.processes if process.exitcode]):
+                status = failed[0]
+                for process in self.processes:
+                    process.join(2)  # it may be about to say what went wrong
+                self.kill()
+        status = status or next((process.exitcode for process in self.processes if process.exitcode), 0)
+        return subprocess.CompletedProcess(self.arguments, status, *(path.read_text() for path in self.outputs))
+
+    def kill(self):
+        for process in self.processes:
+            process.kill()
+
+
+@pytest.fixture(scope="session")
+def fork_server(own_cache):
+    multiprocessing.set_forkserver_preload(["anchordlm.workflows.train", "anchordlm.cli"])
+    forkserver.ensure_running()
+
+
+@pytest.fixture
+def python(fork_server, tmp_path_factory):
+    """python("-m", "anchordlm", ..., processes=2, cwd=..., env={...}) starts a Job, and so does python("script.py")."""
+    jobs = []
+
+    def start(*arguments, **options):
+        jobs.append(Job(tmp_path_factory.mktemp("job"), arguments, **options))
+        return jobs[-1]
+
+    yield start
+    for job in jobs:
+        job.kill()
+
+
 @pytest.fixture(scope="session")
 def launcher():
-    """torchrun, with two processes on loopback."""
+    """torchrun itself, with two processes on loopback."""
     return [
         sys.executable,
         "-m",

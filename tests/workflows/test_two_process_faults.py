@@ -1,14 +1,12 @@
 """One of two processes fails at each stage of one run, in turn. The other never hangs, and the result is untouched."""
 
-import os
-import subprocess
+import signal
 
 import torch
 from safetensors.torch import load_file
 
 FAULTS = """
 import os, pathlib, signal
-from anchordlm.rollouts import cache
 from anchordlm.training.stages import _Recorder
 import transformers
 
@@ -38,25 +36,20 @@ def letters(task, anchors, text):
 """
 
 
-def test_the_rerun_equals_an_unbroken_run(launcher, debug_recipe, tmp_path, jsonl):
+def test_the_rerun_equals_an_unbroken_run(python, debug_recipe, tmp_path, jsonl):
     (tmp_path / "mine.py").write_text(FAULTS)
     changes = ["warm_start.steps=24", "warm_start.search_tasks=0", "grpo.steps=4", "evaluation.arms=[policy]"]
 
     def run(out, fault=""):
-        command = [*launcher, "-m", "anchordlm", "train", debug_recipe, *changes, "--out", out]
-        return subprocess.run(
-            [*command, "rewards.1.name=mine.py:letters"],
-            cwd=tmp_path,
-            env=os.environ | {"FAULT": fault, "OUT": out},
-            capture_output=True,
-            text=True,
-            timeout=600,
-        )
+        command = ["-m", "anchordlm", "train", debug_recipe, *changes, "rewards.1.name=mine.py:letters", "--out", out]
+        return python(*command, processes=2, cwd=tmp_path, env={"FAULT": fault, "OUT": out}).wait()
 
     for fault in ("reward", "finetune 3", "model", "warm_start 22", "grpo 3", "evaluation"):
         stopped = run("broken", fault)
-        cause = f"the {fault} can't be read" if fault in ("reward", "model") else "SIGKILL"
-        assert stopped.returncode and cause in stopped.stderr, (fault, stopped.stderr)
+        if fault in ("reward", "model"):
+            assert stopped.returncode and f"the {fault} can't be read" in stopped.stderr, (fault, stopped.stderr)
+        else:
+            assert stopped.returncode == -signal.SIGKILL, (fault, stopped.stderr)
         assert not (tmp_path / "broken/results.json").exists()
     for out in ("broken", "unbroken"):
         finished = run(out)
