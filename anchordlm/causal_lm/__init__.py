@@ -1,1 +1,1 @@
-"""Load left-to-right models and generate with them: policies, baselines and judges alike."""
+"""Left-to-right models, which serve as policies, baselines and judges."""

@@ -1,13 +1,19 @@
-"""What every baseline offers, and how one that sees only the left side fills a hole."""
+"""The interface of a left-to-right baseline, the settings of a remote one, and how a baseline fills a hole."""
 
+import re
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, Self
+
+from pydantic import Field, model_validator
 
 from anchordlm.core.canvas import Hole, Prompt
 from anchordlm.core.decoding import Decoding
+from anchordlm.utils.validation import Settings
 
 
 class Completion(NamedTuple):
+    """A left-to-right model's text, with its length in tokens and its cost where those are known."""
+
     text: str
     tokens: int | None = None
     flops: int | None = None
@@ -25,28 +31,57 @@ class NoReply(NamedTuple):
 
 
 class Baseline(Protocol):
+    """A model that answers prompts with no anchors, to compare the backbones with."""
+
     source: dict[str, str | None]  # revision, device and dtype
-    measured: tuple[str, ...]  # those of seconds and peak_memory that this process can tell
-    chunk: int  # prompts between two saves
+    measured: tuple[str, ...]  # which of "seconds" and "peak_memory" this process can measure
+    chunk: int  # how many prompts to run between two saves
 
     def write(
         self, prompts: Sequence[Prompt], decoding: Decoding, seeds: Sequence[int]
     ) -> Sequence[Completion | NoReply]:
-        """Of `decoding`, only `length`, `temperature` and `top_p` apply."""
+        """Answer each prompt. Only `length`, `temperature` and `top_p` are read from `decoding`."""
+
+
+class Endpoint(Settings):
+    """How to reach a model behind an OpenAI-compatible API."""
+
+    url: str
+    key_variable: str | None = None
+    concurrency: int = Field(default=4, gt=0, le=256)
+    requests_per_minute: float | None = Field(default=None, gt=0)
+    retries: int = Field(default=7, ge=0)  # they span two minutes
+    timeout: float = Field(default=300.0, gt=0)
+    length_field: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
+    body: dict[str, Any] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _holds_no_secret(self) -> Self:
+        """Check the settings, without repeating in a message a value that may be an API key."""
+        if not re.fullmatch(r"https?://[^\s@?]+", self.url):
+            raise ValueError(
+                "url must look like https://host/v1, with no password or query. A key goes by key_variable."
+            )
+        if self.key_variable and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", self.key_variable):
+            raise ValueError("key_variable is the name of an environment variable, such as MY_API_KEY, not the key.")
+        if set_here := [key for key in ("temperature", "top_p", "seed") if self.body.get(key) is not None]:
+            raise ValueError(f"body sets {set_here[0]}, so the results would misstate it. Use decoding and seeds.")
+        return self
 
 
 def left_side(hole: Hole) -> str:
-    """Without its last white space, which most tokenizers join to what follows: a line break to its indent."""
+    """Return a hole's prefix without its trailing white space, which most tokenizers join to the text after it."""
     return hole.prefix.rstrip()
 
 
 def is_filled(hole: Hole, continuation: str) -> bool:
-    """Whether more text could change nothing."""
-    return (text := filling(hole, continuation)) != "" and filling(hole, continuation + "more") == text
+    """Tell whether a continuation has filled the hole, so that more text would change nothing."""
+    text = filling(hole, continuation)
+    return text != "" and filling(hole, continuation + "more") == text
 
 
 def filling(hole: Hole, continuation: str) -> str:
-    """The part of a continuation of `left_side` that goes in the hole. One that ends a line takes one line."""
+    """Return the part of a continuation of `left_side` that fills the hole. A hole that ends a line takes one line."""
     removed = hole.prefix[len(left_side(hole)) :]
     if "\n" in removed:
         continuation, removed = continuation.partition("\n")[2].lstrip("\n"), removed.rpartition("\n")[2]

@@ -15,23 +15,23 @@ import requests
 from requests.adapters import HTTPAdapter, Retry
 from urllib3.exceptions import InvalidHeader
 
-from anchordlm.causal_lm.baseline import Completion, NoReply, filling, left_side
-from anchordlm.causal_lm.settings import Endpoint
+from anchordlm.causal_lm.baseline import Completion, Endpoint, NoReply, filling, left_side
 from anchordlm.core.canvas import Hole, Prompt
 from anchordlm.core.chat import as_messages, as_text
 from anchordlm.core.decoding import Decoding
 from anchordlm.utils.errors import InputError
 
-_PASSING = (408, 429, 500, 502, 503, 504, *range(520, 525), 529)  # the last are Cloudflare's, and "overloaded"
-_FILL = "Reply with only the text that replaces <hole>, with its indentation.\n\n{0.prefix}<hole>{0.suffix}"
+_TRANSIENT = (408, 429, 500, 502, 503, 504, *range(520, 525), 529)  # the last are Cloudflare's, and "overloaded"
+_FILL_PROMPT = "Reply with only the text that replaces <hole>, with its indentation.\n\n{0.prefix}<hole>{0.suffix}"
 _FENCED = re.compile(r"```[^\n]*\n(.*?)\n?```", re.DOTALL)
 
 
 def api_key(settings: Endpoint) -> str | None:
-    """Only the variable that the recipe names is read, so no key goes to a server that it wasn't meant for."""
+    """Read the API key, only from the variable that the recipe names, so that no key goes to the wrong server."""
     if settings.key_variable is None:
         return None
-    if not re.fullmatch(r"[!-~]+", key := os.environ.get(settings.key_variable, "").strip()):
+    key = os.environ.get(settings.key_variable, "").strip()
+    if not re.fullmatch(r"[!-~]+", key):
         raise InputError(
             "endpoint.key_variable names an environment variable that holds no key. Set it to the API key."
         )
@@ -39,10 +39,13 @@ def api_key(settings: Endpoint) -> str | None:
 
 
 class Remote:
+    """A `Baseline` that sends each prompt to an API, with retries and a limit on the rate."""
+
     measured: tuple[str, ...] = ()  # its time is mostly waiting
 
     def __init__(self, model: str, settings: Endpoint, chat: bool | None) -> None:
-        self.model, self.settings, self.is_chat, self.key = model, settings, chat is not False, api_key(settings)
+        self.model, self.settings = model, settings
+        self.is_chat, self.key = chat is not False, api_key(settings)
         self.source: dict[str, str | None] = dict.fromkeys(["revision", "device", "dtype"])
         self.chunk = settings.concurrency  # a failure loses few of the replies that were paid for
         self.url = settings.url.rstrip("/") + ("/chat/completions" if self.is_chat else "/completions")
@@ -50,7 +53,7 @@ class Remote:
 
         class Paced(Retry):
             def sleep(self, response: Any = None) -> None:
-                """For the backoff at least, or a short Retry-After would use up the retries within a quota."""
+                """Wait for the backoff at least, or a short Retry-After would use up the retries within one quota."""
                 time.sleep(max(self.get_backoff_time(), (response and self.get_retry_after(response)) or 0))
                 wait_turn()
 
@@ -65,7 +68,7 @@ class Remote:
             settings.retries,
             connect=min(settings.retries, 3),  # a wrong address shows in seconds
             allowed_methods=["POST"],
-            status_forcelist=_PASSING,
+            status_forcelist=_TRANSIENT,
             backoff_factor=1,
             backoff_max=60,
             raise_on_status=False,
@@ -79,7 +82,10 @@ class Remote:
             return list(pool.map(partial(self._write, decoding), prompts, seeds))
 
     def _write(self, decoding: Decoding, prompt: Prompt, seed: int) -> Completion | NoReply:
-        asked = prompt if not isinstance(prompt, Hole) else _FILL.format(prompt) if self.is_chat else left_side(prompt)
+        if isinstance(prompt, Hole):
+            asked: Any = _FILL_PROMPT.format(prompt) if self.is_chat else left_side(prompt)
+        else:
+            asked = prompt
         body = {
             "model": self.model,
             **({"messages": as_messages(asked)} if self.is_chat else {"prompt": as_text(asked)}),
@@ -102,7 +108,8 @@ class Remote:
         if content is None or (not text and choice.get("finish_reason") not in (None, "stop")):
             return NoReply(f"finish_reason: {choice.get('finish_reason')}", tokens)
         if isinstance(prompt, Hole) and self.is_chat:
-            text = fenced[1] if (fenced := _FENCED.search(text)) else text.strip("\n")
+            fenced = _FENCED.search(text)
+            text = fenced[1] if fenced else text.strip("\n")
         elif isinstance(prompt, Hole):
             text = filling(prompt, text)
         return Completion(text, tokens)
@@ -126,5 +133,5 @@ class Remote:
         return response
 
     def _error(self, cause: str) -> InputError:
-        """The message goes into the report, and some servers echo the key."""
+        """Return an error with the key blanked out, since some servers echo it and the message goes into the report."""
         return InputError(f"{self.url} {cause.replace(self.key, '<key>') if self.key else cause:.400}")

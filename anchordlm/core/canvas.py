@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from anchordlm.core.chat import Messages
 from anchordlm.utils.errors import InputError
@@ -20,7 +20,7 @@ class Anchor:
 
 
 def in_order(anchors: Iterable[Anchor]) -> list[Anchor]:
-    """As they are read, with closing ones last."""
+    """Sort anchors into reading order, with those that count from the end last."""
     return sorted(anchors, key=lambda anchor: (anchor.position < 0, anchor.position))
 
 
@@ -28,17 +28,29 @@ def are_anchors(given: object) -> bool:
     return isinstance(given, Sequence) and all(isinstance(anchor, Anchor) for anchor in given)
 
 
-class ProposedAnchors(list[Anchor]):
-    """A policy's anchors for one prompt. At a hole of unknown length they are for `length`, which `denoise` uses."""
+@dataclass(frozen=True, eq=False)
+class ProposedAnchors(Sequence[Anchor]):
+    """A policy's anchors for one prompt, with the length that it chose if the prompt is a hole of unknown length.
 
-    def __init__(self, anchors: Iterable[Anchor], length: int | None) -> None:
-        super().__init__(anchors)
-        self.length = length
+    It reads like a list of anchors, and equals one that holds the same anchors. `denoise` uses its `length`.
+    """
+
+    anchors: Sequence[Anchor]
+    length: int | None
+
+    def __getitem__(self, index: Any) -> Any:
+        return list(self.anchors)[index]
+
+    def __len__(self) -> int:
+        return len(self.anchors)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and list(self) == list(other)
 
 
 @dataclass(frozen=True)
 class Hole:
-    """Given text with a gap to fill.
+    """A prompt with a gap to fill, between a prefix and a suffix.
 
     The gap is `length` tokens long, or with no length as long as `Decoding.length`. Where its length is unknown, give
     `(shortest, longest)`, or `"auto"` for any up to `Decoding.length`. A policy or the sampler then chooses one.
@@ -63,7 +75,7 @@ class Hole:
         return isinstance(self.length, str | tuple)
 
     def lengths(self, default: int) -> range:
-        """Those that it may have, where `Decoding.length` is `default`."""
+        """Return the lengths that it may have, where `Decoding.length` is `default`."""
         if isinstance(self.length, str | tuple):
             shortest, longest = (1, default) if self.length == "auto" else self.length
             return range(shortest, longest + 1)
@@ -76,12 +88,12 @@ HOLE = "<hole>"
 
 
 def canvas_lengths(prompt: Prompt, length: int) -> range:
-    """The numbers of tokens that may be filled, where a response has `length`."""
+    """Return the numbers of tokens that the backbone may fill for a prompt, where a response has `length`."""
     return prompt.lengths(length) if isinstance(prompt, Hole) else range(length, length + 1)
 
 
 def read_hole(text: str) -> str | Hole:
-    """Text that marks a gap with <hole> is a hole."""
+    """Turn text that marks a gap with <hole> into a `Hole`. Return any other text as it is."""
     if text.count(HOLE) > 1:
         raise InputError(f"The text may have one {HOLE}, not {text.count(HOLE)}.")
     prefix, marker, suffix = text.partition(HOLE)
@@ -96,7 +108,7 @@ class Canvas:
     length: int
     after: tuple[int, ...]
     is_hole: bool
-    hole: Hole | None = field(default=None, repr=False, compare=False)  # as it was given, for decoding alone
+    hole: Hole | None = field(default=None, repr=False, compare=False)  # the original, only to decode the text
 
     @property
     def size(self) -> int:
@@ -109,12 +121,11 @@ class Rollout:
 
     text: str  # cut at the end token
     token_ids: list[int]  # the whole response or hole
-    anchors: list[Anchor]  # those that the text holds, where they were pinned after any snapping
+    anchors: list[Anchor]  # the anchors in the text, at their positions after any snapping
     set_at: list[int]  # for each token the step that last set it, counted from 1; 0 for an anchor's tokens
-    forward_passes: int  # with those that snap anchors or choose a length
-    trace: list[tuple[int, int, int]] | None = (
-        None  # on request: (step, position, token), the mask for a token taken back
-    )
+    forward_passes: int  # including those that snap anchors or choose a length
+    # On request, each change as (step, position, token). The token is the mask where one was taken back.
+    trace: list[tuple[int, int, int]] | None = None
     flops: int = field(default=0, compare=False)  # as if it were denoised alone, with all those passes
     # The backbone's mean log-probability of the tokens that it set, each when it was set, up to the first end token.
     score: float = field(default=0.0, compare=False)

@@ -1,1 +1,1 @@
-"""The kinds of policy, for inference. `training` trains them."""
+"""Policies, which propose anchors. This package runs, saves and loads them, and `training` trains them."""

@@ -1,44 +1,65 @@
-"""The small network that scores a menu, and the fixed rules that it starts from."""
+"""The scorer: a policy in which a small network chooses from a menu, starting from a fixed rule."""
 
-from collections.abc import Mapping, Sequence
+from base64 import b64decode, b64encode
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Self
+from time import perf_counter
+from typing import Any, Self
 
+import safetensors.torch
 import torch
-from safetensors.torch import load_file, save_file
+from peft import get_peft_model_state_dict
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from anchordlm.policy.features import FEATURES, LENGTHS
-from anchordlm.policy.lint import FAULTS
-from anchordlm.policy.menu import Menu
-from anchordlm.policy.settings import ScorerSettings
+from anchordlm.backbones.backbone import Backbone
+from anchordlm.backbones.codec import Codec
+from anchordlm.backbones.settings import SCRATCH
+from anchordlm.causal_lm.baseline import Completion
+from anchordlm.core.canvas import Anchor, Prompt
+from anchordlm.core.decoding import Decoding
+from anchordlm.core.task import Task
+from anchordlm.core.templates import Template
+from anchordlm.denoising.memo import sampler_code
+from anchordlm.policy.base import PROMPTS_AT_ONCE, Context, LanguageModelPolicy, PromptCheck, why_no_guesses
+from anchordlm.policy.candidates import PromptView, load_source, source_identity
+from anchordlm.policy.card import PolicyCard
+from anchordlm.policy.choices import Distribution, Sampler, SamplingPolicy, sample_from
+from anchordlm.policy.guesses import Guesses
+from anchordlm.policy.kinds import Guesser
+from anchordlm.policy.menu import FAULTS, FEATURES, LENGTHS, Menu, build_menu
+from anchordlm.policy.proposals import Proposal, Proposer, is_barred
+from anchordlm.policy.settings import DEFAULT_GUESSES, PolicySettings, ScorerSettings, SourceSettings
+from anchordlm.utils.digests import digest, of_packages
 from anchordlm.utils.errors import InputError
+from anchordlm.utils.hub import model_digest
 
 WEIGHTS = "scorer.safetensors"
-# Each rule takes the choice with the highest sum of these features, so weighted.
+# Each rule picks the choice with the highest weighted sum of these features.
 _PLAIN_RULES: dict[str, dict[str, float]] = {
     "above_trend": {"above_trend": 1, "anchored": -1},
-    "calibrated": {"empty_confidence": 1, "anchored": -1},  # less the usual confidence at that length
+    "calibrated": {"empty_confidence": 1, "anchored": -1},  # minus the usual confidence at that length
     "confidence": {"confidence": 1},
     "anchored_confidence": {"confidence": 1, "anchored": 1},
     "source": {"source_log_prob": 1},
     "source_and_backbone": {"source_log_prob": 1, "surprise": -0.5, "has_source_log_prob": 10},
     "source_and_trend": {"source_log_prob": 1, "above_trend": 5},
 }
-# Each also has a form that puts drafts with faults last. The penalties are in standard deviations of its scores.
+# Each rule also has a form that puts drafts with faults last. The penalties are in standard deviations of its scores.
 _PENALTIES = dict.fromkeys(FAULTS, 3.0) | {"syntax_error": 6.0}
 RULES = (*_PLAIN_RULES, *(f"{name}_linted" for name in _PLAIN_RULES))
 _SHARPNESS = 2.0  # the standard deviation, within a menu, of the logits that a new scorer's rule gives
 
 
 class Scorer(nn.Module):
-    """A choice's logit is a fixed rule's, plus what is learned from its features. The latter starts at 0."""
+    """The scorer's network. A choice's logit is a fixed rule's score, plus a learned term that starts at 0."""
 
-    rule_names = RULES
+    rule_names = RULES  # TEMPORARY: use Policy.rule_proposers
     rules: Tensor  # [rule, feature]
     start: Tensor  # the index of the rule that it starts from
-    scales: Tensor  # of each input, how much it differs within a menu
+    scales: Tensor  # each input's standard deviation within a menu
 
     def __init__(self, features: int, inputs: int, hidden: int) -> None:
         super().__init__()
@@ -51,8 +72,9 @@ class Scorer(nn.Module):
 
     @classmethod
     def fit(cls, menus: Sequence[Menu], settings: ScorerSettings) -> Self:
-        """A new scorer, scaled to these menus. It sees no reward."""
-        features, states = menus[0].features.shape[1], menus[0].states.shape[1] * settings.states
+        """Return a new scorer whose inputs and rules are scaled to these menus. It sees no reward."""
+        features = menus[0].features.shape[1]
+        states = menus[0].states.shape[1] if settings.states else 0
         scorer = cls(features, features + states, settings.hidden)
         inputs = torch.cat([scorer._inputs(menu) for menu in menus])
         spread = inputs.square().mean(0).sqrt()
@@ -62,7 +84,7 @@ class Scorer(nn.Module):
         return scorer
 
     def forward(self, menus: Sequence[Menu]) -> list[Tensor]:
-        """Each menu's logits."""
+        """Return the logits of each menu's choices."""
         inputs = torch.cat([self._inputs(menu) for menu in menus])
         scaled = inputs / self.scales
         logits = inputs[:, : self.rules.shape[1]] @ self.rules[self.start] + scaled @ self.linear
@@ -71,13 +93,13 @@ class Scorer(nn.Module):
         return list(logits.split([len(menu.choices) for menu in menus]))
 
     def rule_logits(self, menu: Menu, rule: str | None = None) -> Tensor:
-        """By default, of the rule that it starts from."""
+        """Return the logits that a fixed rule gives, by default the rule that the scorer starts from."""
         weights = self.rules[self.start if rule is None else RULES.index(rule)]
         return self._inputs(menu)[:, : len(weights)] @ weights
 
     @property
     def width(self) -> int:
-        """Of the backbone whose hidden states it reads. 0 if it reads none."""
+        """The hidden size of the backbone whose states it reads, or 0 if it reads none."""
         return (len(self.scales) - self.rules.shape[1]) // 2
 
     def check_width(self, width: int) -> None:
@@ -88,30 +110,30 @@ class Scorer(nn.Module):
             )
 
     def _inputs(self, menu: Menu) -> Tensor:
-        """Less their mean over the menu, since only differences between its choices matter."""
+        """Subtract each feature's mean over the menu, since only the differences between choices matter."""
         self.check_width(menu.states.shape[1] // 2)
         inputs = torch.cat([menu.features, menu.states.float()], 1) if self.width else menu.features
         return (inputs - inputs.mean(0)).to(self.scales.device)
 
     def save(self, folder: Path) -> None:
-        save_file(self.state_dict(), folder / WEIGHTS)
+        safetensors.torch.save_file(self.state_dict(), folder / WEIGHTS)
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        weights = load_file(folder / WEIGHTS)
+        weights = safetensors.torch.load_file(folder / WEIGHTS)
         scorer = cls(weights["rules"].shape[1], len(weights["scales"]), len(weights.get("output", ())))
         scorer.load_state_dict(weights)
         return scorer
 
 
 def check_width(policy: Path, backbone: PreTrainedConfig) -> None:
-    """Before a backbone's weights load, that any scorer in the policy's folder can steer it."""
+    """Refuse a backbone whose hidden states the saved policy can't read. A policy that reads none fits any backbone."""
     if (policy / WEIGHTS).exists():
         Scorer.load(policy).check_width(backbone.get_text_config().hidden_size)
 
 
 def _fitted_rules(features: Tensor, centred: Tensor) -> Tensor:
-    """[rule, feature]. Both arguments are [choice, feature], and `centred` is less each menu's mean."""
+    """Return the rules' weights, [rule, feature]. The arguments are [choice, feature], raw and centred by menu."""
 
     def vector(weights: Mapping[str, float]) -> Tensor:
         return torch.tensor([weights.get(name, 0.0) for name in FEATURES] + [0.0] * (features.shape[1] - len(FEATURES)))
@@ -125,3 +147,195 @@ def _fitted_rules(features: Tensor, centred: Tensor) -> Tensor:
     usual = confidence @ features[:, lengths] / features[:, lengths].sum(0)
     rules[RULES.index("calibrated"), lengths] = -usual.nan_to_num(confidence.mean().item())
     return _SHARPNESS * standardised(torch.cat([rules, standardised(rules) - vector(_PENALTIES)]))
+
+
+class ScorerPolicy(SamplingPolicy):
+    """A policy that builds a menu of valid candidates for each prompt, and lets a `Scorer` choose among them.
+
+    It may also have a frozen causal LM, the `guesser`, whose guesses at a hole are one source of candidates.
+    """
+
+    network: Scorer  # a new policy has none until its trainer fits one to the training tasks' menus
+
+    def __init__(self, card: PolicyCard, guesser: LanguageModelPolicy | None = None) -> None:
+        super().__init__(card)
+        self.guesser = guesser
+        if guesser:
+            self.model, self.tokenizer = guesser.model, guesser.tokenizer
+
+    @property
+    def scorer(self) -> Scorer:  # TEMPORARY: use has_menu, rule_proposers
+        return self.network
+
+    @classmethod
+    def resolve(
+        cls, settings: PolicySettings, tasks: Sequence[Task], templates: Mapping[str, Template]
+    ) -> PolicySettings:
+        if settings.model == SCRATCH:
+            return with_templates(settings.model_copy(update={"guesses": DEFAULT_GUESSES}), templates)
+        if "guesses" not in (source.name for source in settings.sources):
+            raise InputError("A scorer's policy.model only makes guesses. Add `guesses` to its menu, or leave it out.")
+        if reason := why_no_guesses(settings.model, tasks):
+            raise InputError(f"A scorer's policy.model only makes guesses, but {reason}. Leave it out.")
+        return with_templates(settings, templates)
+
+    @classmethod
+    def check(cls, settings: PolicySettings, tasks: Sequence[Task], codec: Codec, length: int) -> None:
+        for source in settings.sources:
+            load_source(source)
+        LanguageModelPolicy.check(settings, tasks, codec, length)
+
+    @classmethod
+    def prompt_checker(cls, folder: Path, card: PolicyCard) -> PromptCheck:
+        if card.makes_guesses:
+            return LanguageModelPolicy.prompt_checker(folder, card)
+        return super().prompt_checker(folder, card)
+
+    @classmethod
+    def new(cls, settings: PolicySettings, backbone: Backbone, decoding: Decoding) -> Self:
+        if settings.model == SCRATCH:
+            return cls(PolicyCard.new(settings, backbone, decoding))
+        return cls.around(LanguageModelPolicy.new(settings, backbone, decoding))
+
+    @classmethod
+    def around(cls, guesser: LanguageModelPolicy) -> Self:
+        """Return a new scorer with this causal LM, which was made from the scorer's own settings."""
+        policy = cls(guesser.card, guesser)
+        policy.training_tasks = guesser.training_tasks
+        return policy
+
+    @classmethod
+    def load(cls, folder: Path, card: PolicyCard, device: torch.device, trainable: bool) -> Self:
+        network = Scorer.load(folder)
+        has_model = card.base_model != SCRATCH
+        policy = cls(card, LanguageModelPolicy.load(folder, card, device, trainable) if has_model else None)
+        policy.network = network
+        return policy
+
+    def write_weights(self, folder: Path) -> None:
+        """Write the network. Of the causal LM only an adapter is written, since the rest is loaded by its name."""
+        self.network.save(folder)
+        if self.card.lora:
+            self.model.save_pretrained(folder)
+            self.tokenizer.save_pretrained(folder)
+
+    def best_proposals(self, context: Context, prompts: Sequence[Prompt | Task]) -> list[Proposal]:
+        return [self.choose(menu) for menu in self._build_menus(context, prompts)]
+
+    def proposer(self, context: Context, tasks: Sequence[Task]) -> Proposer:
+        return self._chooser(self.cached_menus(context, tasks))
+
+    def rule_proposers(self, context: Context, tasks: Sequence[Task]) -> dict[str, Proposer]:
+        menus = self.cached_menus(context, tasks)
+        return {rule: self._chooser(menus, rule) for rule in RULES}
+
+    def _chooser(self, menus: Mapping[Task, Menu], rule: str | None = None) -> Proposer:
+        return lambda tasks: [self.choose(menus[task], rule) for task in tasks]
+
+    def choose(self, menu: Menu, rule: str | None = None) -> Proposal:
+        """Return the network's best choice, or that of a fixed rule."""
+        logits = self.network.rule_logits(menu, rule) if rule else self.network([menu])[0]
+        return menu.choices[int(logits.argmax())]
+
+    def sampler(self, context: Context, tasks: Sequence[Task]) -> Sampler:
+        """Sample from the menus. The KL penalty is towards the fixed rule that the scorer started from."""
+        by_task = self.cached_menus(context, tasks)
+
+        def distributions(batch: Sequence[Task]) -> list[Distribution]:
+            menus = [by_task[task] for task in batch]
+            return [
+                Distribution(logits, self.network.rule_logits(menu), menu.choices.__getitem__)
+                for menu, logits in zip(menus, self.network(menus), strict=True)
+            ]
+
+        return partial(sample_from, distributions)
+
+    def menus(self, backbone: Backbone, prompts: Sequence[Prompt | Task]) -> Iterator[Menu]:
+        """Yield each prompt's menu, under the policy's own decoding and limits."""
+        return self._build_menus(Context(backbone, self.decoding, self.card.limits), prompts)
+
+    def _build_menus(self, context: Context, prompts: Sequence[Prompt | Task]) -> Iterator[Menu]:
+        backbone, decoding, limits = context.backbone, context.decoding.over(self.decoding), context.limits
+        sources = list(map(load_source, self.card.sources))
+        guesses = self._guesses(backbone, prompts, decoding.length)
+        for row, (given, shown) in enumerate(zip(prompts, backbone.codec.prompts(prompts), strict=True)):
+            task = given if isinstance(given, Task) else None
+            constraints = task.constraints if task else ()
+            view = PromptView(backbone, shown, constraints, decoding, limits, guesses.get(row), context.memo)
+            with torch.no_grad():
+                menu = build_menu(view, sources, partial(is_barred, task, limits=limits) if task else lambda _: False)
+            yield menu
+
+    def _guesses(self, backbone: Backbone, prompts: Sequence[Prompt | Task], length: int) -> dict[int, Guesses]:
+        if not (self.guesser and self.card.makes_guesses):
+            return {}
+        kind = Guesser(self.card.limits, self.card.guesses)
+        return kind.search(self.model.eval(), self.tokenizer, backbone, prompts, length, PROMPTS_AT_ONCE)
+
+    def cached_menus(self, context: Context, tasks: Sequence[Task]) -> dict[Task, Menu]:
+        """Return each task's menu, and build only those that aren't cached. Every process must call this.
+
+        The backbone is frozen, so scorers that differ only in their networks' weights share their menus.
+        """
+
+        def build(chunk: Sequence[Task]) -> list[dict[str, Any]]:
+            start = perf_counter()
+            menus = list(self._build_menus(context, chunk))
+            seconds = (perf_counter() - start) / len(chunk)
+            return [_menu_as_record(task, menu, seconds) for task, menu in zip(chunk, menus, strict=True)]
+
+        # Two envs may use the same task id, so a task is keyed by what its menu depends on.
+        codec = context.backbone.codec
+        keys = {task: digest([codec.prompt(task), task.constraints, task.answer]) for task in dict.fromkeys(tasks)}
+        distinct = {key: replace(task, task_id=key) for task, key in keys.items()}
+        records = context.cached("menus", self._menu_identity, list(distinct.values()), build)
+        menus = {record["task_id"]: _menu_from_record(record) for record in records}
+        return {task: menus[key] for task, key in keys.items()}
+
+    @cached_property
+    def _menu_identity(self) -> str:
+        """A digest of everything in the policy, and in our code, that its menus depend on."""
+        card = self.card
+        parts: list[Any] = [menu_code(), *map(source_identity, card.sources)]
+        if self.guesser:
+            parts.append((model_digest(card.base_model), card.base_revision, self.model.dtype, card.guesses))
+        if card.lora:
+            parts.append(safetensors.torch.save(get_peft_model_state_dict(self.model)))
+        return digest(parts)
+
+
+def with_templates(settings: PolicySettings, templates: Mapping[str, Template]) -> PolicySettings:
+    """Put a recipe's templates on a new scorer's menu, so that the saved scorer needs no recipe."""
+    if not (settings.has_menu and templates) or settings.start:  # a saved scorer keeps its menu
+        return settings
+    menu = list(settings.sources)
+    if "templates" not in (source.name for source in menu):
+        menu.append(SourceSettings(name="templates"))
+    index = [source.name for source in menu].index("templates")
+    menu[index] = SourceSettings(name="templates", options=menu[index].options | {"anchors": [*templates.values()]})
+    return settings.model_copy(update={"scorer": settings.scorer.model_copy(update={"menu": menu})})
+
+
+def menu_code() -> str:
+    """Return a digest of all of our code that a menu and its features depend on."""
+    layers = ("anchortree", "rewards", "causal_lm", "policy", "rollouts")
+    return digest([sampler_code(), of_packages(*(f"anchordlm.{layer}" for layer in layers))])
+
+
+def _menu_as_record(task: Task, menu: Menu, seconds: float) -> dict[str, Any]:
+    tensors = safetensors.torch.save({"features": menu.features, "states": menu.states})
+    return {
+        "task_id": task.task_id,
+        "flops": menu.choices[0].flops,
+        "choices": [asdict(choice) | {"seconds": seconds} for choice in menu.choices],
+        "tensors": b64encode(tensors).decode(),
+    }
+
+
+def _menu_from_record(record: dict[str, Any]) -> Menu:
+    choices = []
+    for fields in record["choices"]:
+        anchors = tuple(Anchor(**anchor) for anchor in fields["anchors"])
+        guess = Completion(*fields["guess"]) if fields["guess"] else None
+        choices.append(Proposal(**fields | {"anchors": anchors, "guess": guess}))
+    return Menu(choices, **safetensors.torch.load(b64decode(record["tensors"])))

@@ -1,31 +1,25 @@
-"""The settings of a policy."""
+"""The `policy` section of a recipe. Nothing here imports torch, so that a recipe loads quickly."""
 
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from pydantic import Field, model_validator
 
 from anchordlm.backbones.settings import SCRATCH, Lora, Size
 from anchordlm.core.limits import AnchorLimits
+from anchordlm.utils.errors import InputError
 from anchordlm.utils.validation import Settings
 
-SCORER = "scorer"
-
-
-class KindSettings(AnchorLimits):
-    """What a kind of policy is built from. With no `kind`, it is a guesser if it has `guesses`, and else a writer."""
-
-    kind: str | None = None
-    guesses: int = Field(default=8, ge=0, le=256)
-
-    @model_validator(mode="after")
-    def _guesser_guesses(self) -> Self:
-        if self.kind == "guesser" and not self.guesses:
-            raise ValueError("A guesser needs guesses above 0. For none, use the kind writer.")
-        return self
-
-    @property
-    def limits(self) -> AnchorLimits:
-        return AnchorLimits(**self.model_dump(include=set(AnchorLimits.model_fields)))
+WRITER, GUESSER, SCORER = "writer", "guesser", "scorer"
+DEFAULT_GUESSES = 8
+# What each built-in kind is, to follow the words "It is".
+KIND_DESCRIPTIONS = {
+    WRITER: "a causal LM that writes each anchor with its position",
+    GUESSER: "a causal LM that guesses at a hole, and pins the part of its guess that surprises the backbone",
+    SCORER: "a small network that chooses among a menu of candidate anchors",
+}
+# A scorer has few weights, and most of its rollouts come from the cache, so it takes large batches and large steps.
+_SCORER_GRPO = {"batch_size": 256, "learning_rate": 3e-2}
 
 
 class SourceSettings(Settings):
@@ -48,37 +42,112 @@ class ScorerSettings(Settings):
     hidden: int = Field(default=0, ge=0, le=4096)  # the width of a hidden layer; with 0 the scorer is linear
 
 
-def describes_scorer(policy: object) -> bool:
-    """Of a recipe's policy section, before it is checked. One that names no kind, model or start is a scorer."""
-    return isinstance(policy, dict) and (
-        policy.get("kind") == SCORER or not any(map(policy.get, ("kind", "model", "start")))
-    )
+class PolicySettings(AnchorLimits):
+    """The `policy` section. `resolve_settings` fills in `kind`, which may depend on the tasks."""
 
-
-class PolicySettings(KindSettings):
-    model: str
-    start: str | None = None  # a saved policy to go on from
+    kind: str | None = None
+    guesses: int = Field(default=DEFAULT_GUESSES, ge=0, le=256)
+    model: str = SCRATCH
+    start: str | None = None  # a saved policy to train further
     scorer: ScorerSettings = ScorerSettings()
     size: Size = Size()
     lora: Lora | None = None
 
     @property
-    def is_scorer(self) -> bool:
+    def limits(self) -> AnchorLimits:
+        return AnchorLimits(**self.model_dump(include=set(AnchorLimits.model_fields)))
+
+    @property
+    def has_menu(self) -> bool:
+        """Whether the policy chooses from a menu that sources of candidates fill."""
         return self.kind == SCORER
+
+    is_scorer = has_menu  # TEMPORARY: use has_menu
+
+    @property
+    def sources(self) -> list[SourceSettings]:
+        """The sources of candidates that the policy uses, if any."""
+        return self.scorer.menu if self.has_menu else []
+
+    @property
+    def beam_width(self) -> int:
+        """The width of the policy's search for guesses at a hole, or 0 if it makes no guesses."""
+        if self.kind is None:  # TEMPORARY: resolve the settings first
+            return self.guesses
+        is_guessing = self.kind == GUESSER or (self.has_menu and self.model != SCRATCH)
+        return self.guesses if is_guessing else 0
+
+    def unused_keys(self) -> Iterator[tuple[str, list[str], str]]:
+        """Yield a section of the recipe, the keys in it that this policy ignores, and what those keys need."""
+        if self.model != SCRATCH or self.has_menu:
+            yield "policy.size", list(Size.model_fields), "a writer or a guesser with policy.model=scratch"
+        if self.has_menu and not self.lora:
+            yield "warm_start", ["source", "spans"], "a causal LM to train, which a scorer has only with policy.lora"
+
+    def check_trl_keys(self, keys: Sequence[str]) -> None:
+        """Refuse keys of `grpo` that only TRL's trainer reads, where the kind's name shows that it isn't used."""
+        if keys and self.has_menu:
+            raise ValueError(f"A scorer's GRPO has no grpo.{keys[0]}. Leave it out.")
 
     @model_validator(mode="before")
     @classmethod
-    def _model_may_be_left_out(cls, data: Any) -> object:
-        if describes_scorer(data):
+    def _scorer_by_default(cls, data: Any) -> object:
+        if _describes_scorer(data):
             return data | {"model": data.get("model") or SCRATCH, "kind": SCORER}
-        return {"model": SCRATCH} | data if isinstance(data, dict) and data.get("start") else data
+        return data
 
     @model_validator(mode="after")
-    def _options_fit_the_model(self) -> Self:
+    def _keys_agree(self) -> Self:
+        if self.kind in (WRITER, GUESSER):
+            self.require_model()
+        if self.kind == GUESSER and not self.guesses:
+            raise ValueError("A guesser needs guesses above 0. For none, use the kind writer.")
         if self.lora and self.model == SCRATCH and not self.start:
             raise ValueError("LoRA adapts a pretrained model. Name one in policy.model, or set policy.lora=null.")
-        if self.scorer.model_dump() != ScorerSettings().model_dump() and not self.is_scorer:
+        if self.scorer.model_dump() != ScorerSettings().model_dump() and not self.has_menu:
             raise ValueError("Only a scorer reads policy.scorer. Set policy.kind=scorer, or leave it out.")
         if self.size.window:
             raise ValueError("Only a backbone takes size.window. Leave it out of the policy's size.")
         return self
+
+    def require_model(self) -> None:
+        """Refuse a section that names neither a causal LM nor a saved policy."""
+        if "model" not in self.model_fields_set and not self.start:
+            raise InputError("Missing key 'policy.model'. Name a causal LM's hub id or folder, or scratch.")
+
+
+def _describes_scorer(section: object) -> bool:
+    """Tell whether an unchecked `policy` section is a scorer's, as is one that names no kind, model or start."""
+    if not isinstance(section, dict):
+        return False
+    return section.get("kind") == SCORER or not any(map(section.get, ("kind", "model", "start")))
+
+
+describes_scorer = _describes_scorer  # TEMPORARY: use grpo_defaults
+
+
+def grpo_defaults(section: object) -> dict[str, Any]:
+    """Return the defaults for `grpo` that a `policy` section brings. The section is a dict, and may be unchecked."""
+    return dict(_SCORER_GRPO) if _describes_scorer(section) else {}
+
+
+def keys_in_use(section: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a resolved `policy` section without the keys that its kind ignores, for a report to show."""
+    kind, has_model = section.get("kind"), section.get("model") != SCRATCH
+    is_used = {
+        "scorer": kind == SCORER,
+        "size": kind != SCORER and not has_model,
+        "guesses": kind == GUESSER or (kind == SCORER and has_model),
+    }
+    return {key: value for key, value in section.items() if is_used.get(key, True)}
+
+
+def plain_words(kind: str, model: str) -> str:
+    """Return a sentence or two that tell a report's reader what a built-in kind does. Other kinds get no text."""
+    origin = "a language model trained from scratch" if model == SCRATCH else f"the language model {model}"
+    sentences = {
+        WRITER: f"Here it writes each anchor and its position as text. It is {origin}.",
+        GUESSER: f"Here it guesses the missing text, and the anchor is cut from that guess. It is {origin}.",
+        SCORER: "Here it scores a menu of candidate anchors, and picks one.",
+    }
+    return sentences.get(kind, "")

@@ -1,1 +1,1 @@
-"""Propose, denoise and grade."""
+"""Rollouts: propose anchors, denoise around them, and grade the result."""

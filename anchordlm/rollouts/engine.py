@@ -20,18 +20,26 @@ from anchordlm.denoising.first_passes import sharing_first_passes
 from anchordlm.denoising.lengths import look_flops
 from anchordlm.denoising.memo import Memo
 from anchordlm.denoising.sampler import stream
-from anchordlm.policy.format import Proposal, canvas_length, read_proposal, unless_barred, write_anchors
-from anchordlm.policy.policy import Policy
-from anchordlm.policy.spans import draw_spans
+from anchordlm.policy.base import Context, MakeRecords, Policy
+from anchordlm.policy.proposals import (
+    Proposal,
+    Proposer,
+    canvas_length,
+    draw_spans,
+    read_proposal,
+    unless_barred,
+    write_anchors,
+)
 from anchordlm.rewards.grader import Grade, Grader
+from anchordlm.rollouts import cache
 from anchordlm.utils import distributed
 from anchordlm.utils.digests import digest
 from anchordlm.utils.seeds import derive_seed
 from anchordlm.utils.validation import validate
 
-Proposer = Callable[[Sequence[Any]], list[Proposal]]  # a proposal for each task or prompt
+_CACHE_CHUNK = 32  # a policy's records are saved after every so many tasks
 _FEWEST_ROWS = 8  # splitting a smaller batch, to overlap its tests, would leave a GPU idle
-_TESTING = ThreadPoolExecutor(1, "anchordlm-tests")
+_TEST_THREAD = ThreadPoolExecutor(1, "anchordlm-tests")
 
 
 class RolloutBatch(NamedTuple):
@@ -43,14 +51,16 @@ class RolloutBatch(NamedTuple):
 
 @dataclass(frozen=True)
 class RolloutEngine:
+    """A backbone with all that is needed to roll tasks out on it. Use `dataclasses.replace` to vary a field."""
+
     backbone: Backbone
     decoding: Decoding
     grader: Grader | None = None
     batch_size: int | None = None
     limits: AnchorLimits = field(default_factory=AnchorLimits)
     stop_early: bool = True
-    memo: Memo | None = field(default_factory=Memo)  # engines that `replace` makes of this one share it
-    best_of: int = 1  # samples of each rollout, of which the one with the highest `score` is kept
+    memo: Memo | None = field(default_factory=Memo)  # cached rollouts, shared with copies of this engine
+    best_of: int = 1  # each rollout is sampled this many times, and the sample with the highest `score` is kept
 
     def run(
         self,
@@ -59,9 +69,9 @@ class RolloutEngine:
         proposer: Proposer | None = None,
         hint: Callable[[Task, Sequence[Anchor]], Task] | None = None,
     ) -> RolloutBatch:
-        """Roll out each task around its proposal. With `hint`, that puts the anchors in the prompt and none is pinned.
+        """Propose, denoise and grade each task. An engine with no grader takes bare prompts too.
 
-        An engine with no grader takes bare prompts too.
+        `hint`, if given, writes the anchors into a task's prompt, and then no anchor is pinned.
         """
         start = perf_counter()
         with sharing_first_passes(self.backbone):
@@ -78,7 +88,7 @@ class RolloutEngine:
         return RolloutBatch(proposals, rollouts, grades, seconds)
 
     def propose(self, tasks: Sequence[Prompt | Task], proposer: Proposer | None) -> list[Proposal]:
-        """A proposal that holds a barred answer is invalid."""
+        """Return a proposal for each task, and mark those that hold a barred answer as invalid."""
         proposals = proposer(tasks) if proposer else [Proposal("")] * len(tasks)
         return [
             unless_barred(task, proposal, self.limits) if isinstance(task, Task) else proposal
@@ -88,7 +98,7 @@ class RolloutEngine:
     def denoise(
         self, tasks: Sequence[Any], anchors: Sequence[Sequence[Anchor]], seeds: int | Sequence[int]
     ) -> list[Rollout]:
-        """Each batch's tests run while the next batch is denoised, and `grade` finds their verdicts remembered."""
+        """Denoise each task. On a GPU a batch's tests run during the next batch, and `grade` reuses their verdicts."""
         if self.best_of > 1:
             return self._best_samples(tasks, anchors, seeds)
         done: dict[int, Rollout] = {}
@@ -98,7 +108,9 @@ class RolloutEngine:
             done |= batch
             if self.overlaps and len(done) < len(tasks):
                 texts = {index: rollout.text for index, rollout in batch.items() if tasks[index].is_graded}
-                testing.append(_TESTING.submit(rewards.verdicts, [tasks[index] for index in texts], [*texts.values()]))
+                testing.append(
+                    _TEST_THREAD.submit(rewards.verdicts, [tasks[index] for index in texts], [*texts.values()])
+                )
         for future in testing:
             future.exception()  # waits; `grade` meets any error again, and reports it
         return [done[index] for index in range(len(tasks))]
@@ -106,7 +118,7 @@ class RolloutEngine:
     def _best_samples(
         self, tasks: Sequence[Any], anchors: Sequence[Sequence[Anchor]], seeds: int | Sequence[int]
     ) -> list[Rollout]:
-        """The one that is kept bears the cost of all. They share their looks at a hole's lengths."""
+        """Keep the best sample of each task, and charge it for all samples. A hole's length is chosen only once."""
         rows = [row for row in range(len(tasks)) for _ in range(self.best_of)]
         if not isinstance(seeds, int):
             seeds = [derive_seed(seed, sample) for seed in seeds for sample in range(self.best_of)]
@@ -123,9 +135,10 @@ class RolloutEngine:
         ]
 
     def length_cost(self, task: Prompt | Task) -> tuple[int, int]:
-        """The passes and FLOPs that the sampler spends on choosing a hole's length. Resizing it takes none."""
+        """Return the passes and FLOPs that the sampler spends on choosing a hole's length. Resizing it takes none."""
         (prompt,) = self.backbone.codec.prompts([task])
-        if len(lengths := canvas_lengths(prompt, self.decoding.length)) == 1 or self.decoding.resize:
+        lengths = canvas_lengths(prompt, self.decoding.length)
+        if len(lengths) == 1 or self.decoding.resize:
             return 0, 0
         canvas = self.backbone.codec.canvas(prompt, self.decoding.length)
         return len(lengths), look_flops(self.backbone, canvas, lengths)
@@ -136,18 +149,18 @@ class RolloutEngine:
         anchors: Sequence[Sequence[Anchor]],
         seeds: int | Sequence[int],
     ) -> Iterator[dict[int, Rollout]]:
-        """Each batch's rollouts as it finishes, by their prompts' indices."""
+        """Yield each batch's rollouts as it finishes, by their prompts' indices."""
         savings: dict[str, Any] = {"stop_early": self.stop_early, "memo": self.memo}
         return stream(self.backbone, prompts, self.decoding, anchors, seeds, self.batch_size, **savings)
 
     def keep_memo_in(self, folder: Path) -> None:
-        """So that a stopped job resumes exactly. The folder is for one backbone, and each process has a file there."""
+        """Save cached rollouts in a folder, so that a stopped job resumes exactly. The folder is for one backbone."""
         assert self.memo is not None
         self.memo.keep_in(folder / f"{digest([*self.identity, distributed.rank()])}.jsonl")
 
     @property
     def memo_folder(self) -> Path | None:
-        """None once the backbone's weights have changed."""
+        """The folder of the cached rollouts. It is None if there is none, or the backbone's weights have changed."""
         if self.memo:
             self.memo.follow(self.backbone)
         return self.memo.journal.parent if self.memo and self.memo.journal else None
@@ -159,7 +172,7 @@ class RolloutEngine:
 
     @property
     def seconds_saved(self) -> float:
-        """By remembered rollouts, so far."""
+        """The seconds that cached rollouts have saved so far."""
         return self.memo.seconds_saved if self.memo else 0.0
 
     def grade(self, tasks: Sequence[Task], rollouts: Sequence[Rollout]) -> list[Grade]:
@@ -169,35 +182,49 @@ class RolloutEngine:
         return self.grader.grade(tasks, anchors, texts, written)
 
     def during(self, trainer_state: Any) -> Self:
-        """This engine within a training step, whose state a reward written for TRL may read."""
+        """Return this engine for one training step, whose `TrainerState` a reward written for TRL may read."""
         assert self.grader is not None
         return replace(self, grader=self.grader.during(trainer_state))
 
     @property
     def overlaps(self) -> bool:
-        """On a CPU, tests would only take the cores from the backbone."""
+        """Whether tests run while the backbone denoises. On a CPU they would only take its cores."""
         return self.grader is not None and self.backbone.device.type != "cpu"
 
     def with_decoding(self, **changes: Any) -> Self:
         return replace(self, decoding=validate(Decoding, self.decoding.model_dump(exclude_unset=True) | changes))
 
     def length(self, task: Task) -> int:
-        """The most tokens that the backbone fills for this task."""
+        """Return the most tokens that the backbone fills for this task."""
         return canvas_length(self.backbone.codec.prompt(task), self.decoding.length)
 
     def true_length(self, task: Task) -> int | None:
-        """The reference's tokens, where the hole is open."""
+        """Return the reference's length in tokens, if the task is a hole of unknown length."""
         return len(self.backbone.codec.encode(task.reference)) if task.is_open and task.reference else None
 
+    @property
+    def context(self) -> Context:
+        """What a policy needs in order to propose for this engine, as in `policy.proposer(engine.context, tasks)`."""
+        return Context(self.backbone, self.decoding, self.limits, self.memo, self._cached)
+
+    def _cached(self, name: str, identity: str, tasks: Sequence[Task], make: MakeRecords) -> list[dict[str, Any]]:
+        """Return a policy's record for each task. They are saved beside the cached rollouts, if those are."""
+        folder = self.memo_folder
+        if not folder:
+            return distributed.share_out(make, tasks)
+        key = digest([self.identity, self.decoding.model_dump(), self.limits.model_dump(), identity])
+        return cache.fill(folder / f"{name}-{key}.jsonl", tasks, name, lambda: make, _CACHE_CHUNK)
+
     def policy_proposer(self, policy: Policy) -> Proposer:
-        return lambda tasks: policy.proposals(self.backbone, tasks, self.decoding, limits=self.limits)
+        """Return a proposer for any prompts, which does no work in advance and saves none."""
+        return lambda tasks: policy.proposals(self.backbone, tasks, self.decoding, self.limits)
 
     def proposal(self, task: Task, anchors: Sequence[Anchor]) -> Proposal:
-        """Given anchors, held to the limits as a policy's are."""
+        """Make a proposal of the given anchors, and check it against the limits as a policy's would be."""
         return read_proposal(write_anchors(anchors), self.backbone.codec, self.length(task), self.limits)
 
     def spans(self, task: Task, answer: str | None, rng: random.Random, weights: Sequence[float] = ()) -> list[Anchor]:
-        """Random spans of an answer, at their true places."""
+        """Draw random spans of an answer, at their true positions."""
         return draw_spans(task, answer or "", self.backbone.codec, self.length(task), self.limits, rng, weights)
 
 

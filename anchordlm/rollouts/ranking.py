@@ -1,4 +1,4 @@
-"""Rank candidates, such as checkpoints or decodings, by their scores on the tasks that both have a value for.
+"""Rank candidates, such as checkpoints or decodings. Two are compared on the tasks that both have a value for.
 
 A candidate is a record with a summary of each score, and in `by_task` the values behind it. A grader fault or a
 reward's None is no value. Taken as 0, it would beat every negative reward; left out of one candidate's mean alone, it
@@ -26,12 +26,13 @@ def scored(**by_task: Sequence[float | None]) -> dict[str, Any]:
 
 
 def known_mean(values: Sequence[float | None]) -> float | None:
+    """Return the mean of the values that aren't None, or None if there are none."""
     known = [value for value in values if value is not None]
     return fmean(known) if known else None
 
 
 def on_shared_tasks(first: Scored, second: Scored, name: str) -> tuple[float | None, float | None]:
-    """Return two candidates' scores on the tasks that both have a value for. Older files hold only the summaries."""
+    """Return two candidates' scores on the tasks that both have a value for. `by_task` is optional."""
     ours, theirs = (candidate.get("by_task", {}).get(name) for candidate in (first, second))
     if not ours or not theirs or None not in (*ours, *theirs):
         return first[name], second[name]
@@ -46,7 +47,9 @@ def on_one_set_of_tasks(candidates: Sequence[Scored]) -> list[dict[str, Any]]:
     """
     restated = [dict(candidate) for candidate in candidates]
     detailed = [candidate for candidate in restated if "by_task" in candidate]
-    for name in detailed[0]["by_task"] if detailed else ():
+    if not detailed:
+        return restated
+    for name in detailed[0]["by_task"]:
         valued = [candidate for candidate in detailed if _count(candidate, name)]
         shared = [None not in values for values in zip(*(each["by_task"][name] for each in valued), strict=True)]
         for candidate in valued:

@@ -1,9 +1,9 @@
-"""Anchored chain of thought (ACoT; Rout et al., 2025), beside a plain chain and none, for a causal LM.
+"""Anchored chain of thought (ACoT; Rout et al., 2025), for a causal LM, with plain and no chain of thought to compare.
 
     question, <BoA>, a row of <ANT> slots, <EoA>, reasoning, answer
 
 Slot j is taught to predict the reasoning's j-th important token. Slots are never decoded, so they go in the saved
-model's chat template, and any tool then prompts it rightly.
+model's chat template, and any tool then prompts it correctly.
 """
 
 import re
@@ -17,12 +17,11 @@ from transformers import AutoModelForCausalLM, set_seed
 from anchordlm.backbones import scratch
 from anchordlm.backbones.settings import SCRATCH, Size
 from anchordlm.backbones.training_record import make_record, save_record
-from anchordlm.causal_lm.loading import describe_causal_lm, load_causal_lm
+from anchordlm.causal_lm.local import CausalCodec, describe_causal_lm, load_causal_lm
 from anchordlm.core.chat import as_messages, as_text
-from anchordlm.core.task import Task
-from anchordlm.training.causal_sft import Example, continuation, supervise
+from anchordlm.core.task import Task, naming
 from anchordlm.training.settings import Acot
-from anchordlm.training.stages import StageRun, task_order
+from anchordlm.training.stages import Example, StageRun, continuation, supervise, task_order
 from anchordlm.utils import distributed
 from anchordlm.utils.devices import pick_device
 from anchordlm.utils.errors import InputError
@@ -34,13 +33,13 @@ _TOKENIZER_TASKS = 2000
 
 
 class ChainDataset:
-    """One method's examples. Building it checks the tasks, and loads no weights."""
+    """The training examples of one method: acot, cot or no_cot. Building it checks the tasks, and loads no weights."""
 
     def __init__(
         self, settings: Acot, model: str, method: str, tasks: Sequence[Task], seed: int, size: Size | None = None
     ) -> None:
-        """`size` is for `model: scratch`."""
-        self.settings, self.model, self.method, self.size = settings, model, method, size or Size()
+        self.settings, self.model, self.method = settings, model, method
+        self.size = size or Size()  # of a model from scratch
         if model == SCRATCH:
             sampled = tasks[:: 1 + len(tasks) // _TOKENIZER_TASKS]
             texts = (f"{as_text(task.statement)}\n{task.reference or ''}" for task in sampled)
@@ -48,11 +47,18 @@ class ChainDataset:
             context = self.tokenizer.model_max_length
         else:
             self.tokenizer, context = describe_causal_lm(model, "backbone")
-        self.slots = self.settings.slots * (method == "acot")
-        self.tokenizer.add_tokens([OPEN, SLOT, CLOSE] * bool(self.slots), special_tokens=True)
-        self.tokenizer.chat_template = "{{ messages[-1].content }}{{ '\\n' }}" + _row(self.slots)
+        self.slots = settings.slots if method == "acot" else 0
+        if self.slots:
+            self.tokenizer.add_tokens([OPEN, SLOT, CLOSE], special_tokens=True)
+        self.tokenizer.chat_template = "{{ messages[-1].content }}{{ '\\n' }}" + _slot_row(self.slots)
         self.tasks = [task for task in tasks if task.reference and not task.is_code]
-        if not any(_steps(task) for task in self.tasks):
+        self._check_tasks(context)
+        self.order = task_order(len(self.tasks), settings.steps * settings.batch_size, seed)
+        if settings.short_first_share:
+            self.order = self._short_first(round(settings.short_first_share * len(self.order)))
+
+    def _check_tasks(self, context: int) -> None:
+        if not any(_reasoning_steps(task) for task in self.tasks):
             raise InputError(
                 "acot needs training tasks whose reference has reasoning, and then the final answer on a line of its "
                 "own. Use an env such as gsm8k, prontoqa or prosqa."
@@ -62,32 +68,30 @@ class ChainDataset:
                 raise InputError(f"acot takes one question, and task {task.task_id} has several messages. Join them.")
             if 2 * len(f"{task.statement}{task.reference}".encode()) + self.slots + 4 < context:
                 continue  # it fits however it is tokenized
-            if (count := len(self.example(task, 0)["input_ids"]) + self.slots + 2) > context:
+            count = len(self.example(task, 0)["input_ids"]) + self.slots + 2
+            if count > context:
                 raise InputError(f"Task {task.task_id} takes {count} tokens, and the model's context is {context}.")
-        self.order = task_order(len(self.tasks), self.settings.steps * self.settings.batch_size, seed)
-        if settings.short_first_share:
-            self.order = self._short_first(round(settings.short_first_share * len(self.order)))
 
     def _short_first(self, count: int) -> list[int]:
-        """The shortest draws move to the front. Each pass is sorted by itself, so that a task's repeats stay apart."""
+        """Move the `count` shortest questions to the front, epoch by epoch, so that a task's repeats stay apart."""
         draws = sorted(range(len(self.order)), key=lambda at: len(as_text(self.tasks[self.order[at]].statement)))
         short = sorted(draws[:count], key=lambda at: at // len(self.tasks))
         return [self.order[at] for at in short + sorted(draws[count:])]
 
     def __getitem__(self, index: int) -> Example:
-        """Training begins with no slot, and gains them at even intervals."""
+        """Return an example. Training begins with no slots, and adds them at even intervals."""
         done = index // self.settings.batch_size / self.settings.steps
         growing = done < self.settings.growth_share
         slots = int(self.slots * done / self.settings.growth_share) if growing else self.slots
         return self.example(self.tasks[self.order[index]], slots)
 
     def example(self, task: Task, slots: int) -> Example:
-        steps = [] if self.method == "no_cot" else _steps(task)[slots * self.settings.drop_steps :]
+        steps = [] if self.method == "no_cot" else _reasoning_steps(task)
+        if self.settings.drop_steps:
+            steps = steps[slots:]
         reply = "\n".join([*steps, (task.reference or "").strip().rpartition("\n")[2]])
-        question, row = (
-            self._encode(f"{as_text(task.statement)}\n"),
-            self.tokenizer.encode(_row(slots), add_special_tokens=False),
-        )
+        question = self._encode(f"{as_text(task.statement)}\n")
+        row = self.tokenizer.encode(_slot_row(slots), add_special_tokens=False)
         example = continuation(question + row, [*self._encode(reply), self.tokenizer.eos_token_id])
         for slot, word in enumerate(important(task)[:slots]):  # a slot's label stands after it, as any label does
             tokens = self._encode(f" {word}")
@@ -100,8 +104,9 @@ class ChainDataset:
         return self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
 
     def train(self, stage: StageRun[Acot]) -> Path:
-        """Returns the model's folder: a stock causal LM, with a card."""
-        if not distributed.exists(destination := stage.folder / "model"):
+        """Train the model, unless that is done, and return its folder, which holds a plain causal LM and a card."""
+        destination = stage.folder / "model"
+        if not distributed.exists(destination):
             set_seed(stage.seed)
             if self.model == SCRATCH:
                 model = AutoModelForCausalLM.from_config(scratch.reasoner_config(self.size, self.tokenizer))
@@ -123,14 +128,27 @@ class ChainDataset:
             write_versioned(partial / CARD, "reasoner", card)
 
 
+def chain_datasets(
+    settings: Acot, model: str, size: Size, train: Sequence[Task], held_out: Sequence[Task], length: int, seed: int
+) -> list[ChainDataset]:
+    """Build each method's data set, and check that the held-out tasks leave room for a reply of `length` tokens."""
+    datasets = [ChainDataset(settings, model, method, train, seed, size) for method in dict.fromkeys(settings.methods)]
+    if model != SCRATCH:
+        codec = CausalCodec(model, chat=False)
+        for task in held_out:
+            with naming(task):
+                codec.encode(task.statement, length + settings.slots + 3)
+    return datasets
+
+
 def important(task: Task) -> Sequence[str]:
-    """The words that the env names, or else the reasoning's numbers, in order."""
-    return task.metadata.get("important") or re.findall(r"\d+(?:[.,]\d+)*", "\n".join(_steps(task)))
+    """Return the words that the slots predict: those that the env names, or else the numbers in the reasoning."""
+    return task.metadata.get("important") or re.findall(r"\d+(?:[.,]\d+)*", "\n".join(_reasoning_steps(task)))
 
 
-def _steps(task: Task) -> list[str]:
+def _reasoning_steps(task: Task) -> list[str]:
     return (task.reference or "").strip().split("\n")[:-1]
 
 
-def _row(slots: int) -> str:
+def _slot_row(slots: int) -> str:
     return f"{OPEN}{SLOT * slots}{CLOSE}" if slots else ""

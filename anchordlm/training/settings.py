@@ -1,17 +1,53 @@
-"""Each trainer's settings. docs/recipes.md explains them."""
+"""Each trainer's settings, which docs/recipes.md explains. Nothing here imports torch until TRL's keys are used."""
 
-from typing import Any, Literal, Self
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import fields
+from typing import Any, Literal, Self, get_type_hints
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
 from anchordlm.backbones.settings import Lora
 from anchordlm.core.decoding import Decoding
-from anchordlm.training.trl_settings import check_trl_settings
+from anchordlm.utils.errors import InputError, refuse_near_misses, suggest
 from anchordlm.utils.validation import Settings
 
-ORACLE = "oracle"  # in place of a policy's folder: spans of the reference
-SCORER_GRPO = {"batch_size": 256, "learning_rate": 3e-2}  # a few weights, and rollouts that are mostly remembered
-_ADAMW_ONLY = ("adam_", "optim", "weight_decay")  # how TRL's settings of its own optimizer begin
+ORACLE = "oracle"  # `reinforce.anchors` takes this in place of a policy, to pin spans of the reference
+SCORER_GRPO = {"batch_size": 256, "learning_rate": 3e-2}  # TEMPORARY: use policy.settings.grpo_defaults
+_ADAMW_ONLY = ("adam_", "optim", "weight_decay")  # prefixes of TRL's settings for its own optimizer
+# TRL's settings that a key of the recipe stands for.
+_RECIPE_KEYS = {
+    "max_steps": "grpo.steps",
+    "num_train_epochs": "grpo.steps",
+    "per_device_train_batch_size": "grpo.batch_size",
+    "gradient_accumulation_steps": "grpo.accumulation",
+    "num_generations": "grpo.group_size",
+    "warmup_steps": "grpo.warmup_share",
+    "warmup_ratio": "grpo.warmup_share",
+    "save_steps": "grpo.save_every",
+    "use_vllm": "grpo.vllm",
+    "vllm_mode": "grpo.vllm.mode",
+    "vllm_server_base_url": "grpo.vllm.url",
+    "vllm_gpu_memory_utilization": "grpo.vllm.memory_share",
+    "logging_steps": "logging.every",
+    "report_to": "logging.report_to",
+    "reward_weights": "each reward's weight",
+    "seed": "seed",
+    "use_cpu": "device",
+    "output_dir": "--out",
+}
+# TRL's settings that can't be changed: resuming or the reward's inputs depend on them, or they would have no effect.
+_FIXED = (
+    "eval_strategy",
+    "ignore_data_skip",
+    "model_init_kwargs",
+    "remove_unused_columns",
+    "resume_from_checkpoint",
+    "save_only_model",
+    "save_strategy",
+    "shuffle_dataset",
+)
+_CHOICES = ("loss_type", "importance_sampling_level", "multi_objective_aggregation")  # TRL checks these only in a step
 
 
 class Logging(Settings):
@@ -20,7 +56,7 @@ class Logging(Settings):
 
 
 class Stage(Settings):
-    """What every training stage takes."""
+    """The settings of every training stage."""
 
     steps: int = Field(default=200, ge=0)
     batch_size: int = Field(default=16, gt=0)
@@ -52,7 +88,7 @@ class Data(Settings):
 
 
 class Tuning(Stage):
-    """What every stage that trains a backbone takes."""
+    """The settings of every stage that trains a backbone."""
 
     lora: Lora | None = None
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
@@ -60,7 +96,7 @@ class Tuning(Stage):
 
 
 class Grouped(Stage):
-    """What both kinds of GRPO take."""
+    """The settings that GRPO on a policy and GRPO on a backbone share."""
 
     batch_size: int = Field(default=32, gt=0)
     group_size: int = Field(default=8, ge=2)
@@ -73,7 +109,9 @@ class Grouped(Stage):
 
 
 class Finetune(Tuning):
-    objective: Literal["masked_diffusion", "anchored", "uniform_diffusion"] = "masked_diffusion"
+    """Supervised training of a backbone."""
+
+    objective: Literal["masked_diffusion", "anchored", "uniform_diffusion", "custom"] = "masked_diffusion"
     steps: int = Field(default=1000, ge=0)
     labels: str = "anchortree"
     anchor_weight: float = Field(default=0.03, ge=0)
@@ -97,8 +135,10 @@ class Finetune(Tuning):
         return self.predict_weights and self.labels != "none"
 
     def anchor_weight_at(self, step: int) -> float:
+        if self.objective != "anchored":
+            return 0.0
         ramp = min(1, step / (self.ramp_share * self.steps)) if self.ramp_share else 1
-        return self.anchor_weight * ramp * (self.objective == "anchored")
+        return self.anchor_weight * ramp
 
     @model_validator(mode="after")
     def _options_agree(self) -> Self:
@@ -108,6 +148,8 @@ class Finetune(Tuning):
 
 
 class Reinforce(Grouped, Tuning):
+    """GRPO on a backbone."""
+
     steps: int = Field(default=200, gt=0)
     learning_rate: float = Field(default=1e-6, gt=0)
     estimator: str = "coupled"
@@ -127,12 +169,14 @@ class Reinforce(Grouped, Tuning):
         return self
 
     def sampling(self, decoding: Decoding) -> Decoding:
-        """How its rollouts are drawn, in a recipe that is evaluated with `decoding`."""
+        """Return the decoding of the training rollouts, in a recipe that is evaluated with `decoding`."""
         changes = {"temperature": self.temperature, "steps": self.rollout_steps or decoding.steps}
         return decoding.model_copy(update=changes)
 
 
 class Acot(Stage):
+    """Anchored chain of thought, for a causal LM."""
+
     steps: int = Field(default=1000, gt=0)
     methods: list[Literal["acot", "cot", "no_cot"]] = Field(default=["acot", "cot", "no_cot"], min_length=1)
     slots: int = Field(default=6, gt=0, le=64)
@@ -142,6 +186,8 @@ class Acot(Stage):
 
 
 class WarmStart(Stage):
+    """Supervised training of a new policy, before GRPO."""
+
     no_anchor_share: float = Field(default=0.05, ge=0, le=1)
     spans: Literal["uniform", "anchortree"] = "uniform"
     search_tasks: int = Field(default=1000, ge=0)
@@ -160,7 +206,7 @@ class Vllm(Settings):
 
 
 class Grpo(Grouped):
-    """Any further key is a setting of TRL's GRPOConfig, such as `loss_type`."""
+    """GRPO on a policy. Any further key is a setting of TRL's GRPOConfig, such as `loss_type`."""
 
     model_config = ConfigDict(extra="allow")
     learning_rate: float = Field(default=2e-5, gt=0)
@@ -174,12 +220,51 @@ class Grpo(Grouped):
 
     @property
     def trl(self) -> dict[str, Any]:
+        """The settings that are passed through to GRPOConfig."""
         return self.model_extra or {}
+
+    @property
+    def trl_only_keys(self) -> list[str]:
+        """The keys that are set, and that only TRL's trainer reads."""
+        keys = list(self.trl)
+        if self.vllm:
+            keys.append("vllm")
+        if self.optimizer != "adamw":
+            keys.append("optimizer")
+        return keys
 
     @model_validator(mode="after")
     def _trl_takes_the_rest(self) -> Self:
         if self.optimizer == "muon" and (unused := [key for key in self.trl if key.startswith(_ADAMW_ONLY)]):
             raise ValueError(f"muon has no setting {unused[0]}. Leave it out, or use optimizer=adamw.")
         if self.trl:
-            check_trl_settings(self.trl, list(type(self).model_fields))
+            _check_trl_settings(self.trl, list(type(self).model_fields))
         return self
+
+
+def _check_trl_settings(settings: Mapping[str, Any], recipe_keys: Collection[str]) -> None:
+    """Refuse an unknown name, a wrong type or value, and a setting that a key of the recipe stands for."""
+    for key in settings:
+        if key in _RECIPE_KEYS:
+            raise InputError(f"TRL's 'grpo.{key}' is set through {_RECIPE_KEYS[key]}. Use that.")
+        if key in _FIXED:
+            raise InputError(
+                f"TRL's 'grpo.{key}' can't be changed in a recipe. Use AnchorReward in a script of your own."
+            )
+    refuse_near_misses(settings, recipe_keys, "grpo.")
+    from trl import GRPOConfig  # imported late, since it imports torch
+
+    known, types = {field.name: field for field in fields(GRPOConfig) if field.init}, get_type_hints(GRPOConfig)
+    for key, value in settings.items():
+        if key not in known:
+            hint = suggest(key, [*recipe_keys, *known])
+            hint = hint if hint.startswith("Did") else f"Choose from GRPOConfig's, or: {', '.join(recipe_keys)}."
+            raise InputError(f"Unknown key 'grpo.{key}'. {hint}")
+        try:
+            TypeAdapter(types[key], config=ConfigDict(arbitrary_types_allowed=True)).validate_python(value, strict=True)
+        except ValidationError as error:
+            wanted = error.errors()[0]["msg"].replace("Input should", "should")
+            raise InputError(f"TRL's 'grpo.{key}' {wanted}, not {value!r:.80}.") from None
+        choices = set(re.findall(r"`'(\w+)'`", known[key].metadata["help"])) if key in _CHOICES else ()
+        if choices and value not in choices:
+            raise InputError(f"TRL's 'grpo.{key}' can't be '{value}'. {suggest(value, choices)}")

@@ -1,4 +1,4 @@
-"""What the training stages share: Trainer arguments, logs, checkpoints and resuming."""
+"""What the training stages share: Trainer's arguments, logging, resuming, and next-token training."""
 
 import json
 import logging
@@ -12,12 +12,13 @@ from typing import Any, Generic, TypeVar
 import torch
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
+from anchordlm.causal_lm.local import takes
 from anchordlm.core.task import Task
+from anchordlm.denoising.batch import pad
 from anchordlm.rewards.grader import Grade
-from anchordlm.training.checkpoints import mark_complete, newest_step
+from anchordlm.training.checkpoints import Termination, mark_complete, newest_step
 from anchordlm.training.muon import Muon
 from anchordlm.training.settings import Logging, Stage
-from anchordlm.training.termination import Termination
 from anchordlm.utils import distributed
 from anchordlm.utils.devices import pick_device, pick_dtype
 from anchordlm.utils.logging import bar, log
@@ -26,10 +27,13 @@ from anchordlm.utils.storage import as_json, read_lines, write_lines
 
 StageSettings = TypeVar("StageSettings", bound=Stage, covariant=True)
 Arguments = TypeVar("Arguments", bound=TrainingArguments)
+Example = dict[str, list[int]]  # input_ids and labels, of equal length; each label is predicted one position earlier
+IGNORED = -100  # the label of a position that has no loss
 _BETAS = (0.9, 0.98)
-_FLAT_STEPS = 30
+_FLAT_STEPS = 30  # warn after this many steps in which no group's rewards differed
 _CURVE_POINTS = 14  # a short stage logs more often than logging.every, so that its curves have a shape
 _SHORTEST_PERIOD = 5
+# GRPO's metrics that the terminal shows, with their labels.
 _SHOWN = {
     "anchors/valid": "valid",
     "anchors/distinct": "distinct",
@@ -40,7 +44,7 @@ _SHOWN = {
 
 @dataclass(frozen=True)
 class StageRun(Generic[StageSettings]):
-    """One trainer's settings, and where it runs. `name` is that of its checkpoints and its lines in metrics.jsonl."""
+    """One stage's settings, and where it runs. `name` labels its checkpoints and its lines in metrics.jsonl."""
 
     name: str
     settings: StageSettings
@@ -55,16 +59,16 @@ class StageRun(Generic[StageSettings]):
         return self.folder / "checkpoints" / self.name
 
     def optimizers(self, model: Any) -> tuple[Any, None]:
-        """For Trainer's argument of that name. Given None, it makes its own AdamW and schedule."""
-        if self.settings.optimizer == "muon":
-            is_spread = len(set(getattr(model, "hf_device_map", {}).values())) > 1
-            return Muon(
-                model if is_spread else model.to(pick_device(self.device)), self.settings.learning_rate, _BETAS
-            ), None
-        return None, None
+        """Return Trainer's `optimizers` argument. Where that holds None, Trainer makes its own AdamW or schedule."""
+        if self.settings.optimizer != "muon":
+            return None, None
+        is_spread = len(set(getattr(model, "hf_device_map", {}).values())) > 1
+        if not is_spread:
+            model = model.to(pick_device(self.device))
+        return Muon(model, self.settings.learning_rate, _BETAS), None
 
     def arguments(self, model: Any) -> dict[str, Any]:
-        """Keywords for TrainingArguments and its subclasses. `model` is None where they are only checked."""
+        """Return keywords for TrainingArguments or a subclass. With no `model`, mixed precision is off."""
         stage, device = self.settings, pick_device(self.device)
         return {
             "output_dir": str(self.checkpoints),
@@ -92,9 +96,9 @@ class StageRun(Generic[StageSettings]):
         }
 
     def run(self, trainer: Trainer, period: int = 1) -> None:
-        """Train, from the newest whole checkpoint if there is one. One draw of rollouts serves `period` steps."""
+        """Train, from the newest complete checkpoint if there is one. One draw of rollouts serves `period` steps."""
         step, metrics = distributed.on_main(self._rewind, share=True), self.folder / "metrics.jsonl"
-        with bar(self.name, trainer.args.max_steps, step) as progress, _unsaved_weights_excused(trainer.model):
+        with bar(self.name, trainer.args.max_steps, step) as progress, _hide_harmless_missing_keys(trainer.model):
             trainer.remove_callback(PrinterCallback)
             termination = Termination(self.name, period)
             for callback in (_Recorder(self, metrics, progress), *self.callbacks, termination):
@@ -103,7 +107,7 @@ class StageRun(Generic[StageSettings]):
                 trainer.train(resume_from_checkpoint=str(self.checkpoints / f"checkpoint-{step}") if step else None)
 
     def _rewind(self) -> int:
-        """Drop what came after the newest whole checkpoint, since it is about to be run and logged again."""
+        """Return the step to resume from, and drop the metrics after it, since those steps will be logged again."""
         step, metrics = newest_step(self.checkpoints), self.folder / "metrics.jsonl"
         if step:
             log.info("Resuming %s from step %d.", self.name, step)
@@ -114,14 +118,14 @@ class StageRun(Generic[StageSettings]):
 
 
 def on_one_device(arguments: Arguments) -> Arguments:
-    """Shown several GPUs, one process would copy the model to each. Trainer does this itself for a spread model."""
+    """Keep Trainer from using DataParallel when one process sees several GPUs."""
     arguments._n_gpu = min(1, arguments.n_gpu)
     return arguments
 
 
 @contextmanager
-def _unsaved_weights_excused(model: Any) -> Iterator[None]:
-    """On resuming, Trainer warns of missing weights that are frozen, or only stored under their twin's name."""
+def _hide_harmless_missing_keys(model: Any) -> Iterator[None]:
+    """Hide Trainer's warning, on resuming, of missing weights that are frozen or tied to a stored one."""
     trained = [f"'{name}'" for name, weight in model.named_parameters() if weight.requires_grad]
 
     def keep(record: logging.LogRecord) -> bool:
@@ -137,7 +141,7 @@ def _unsaved_weights_excused(model: Any) -> Iterator[None]:
 
 
 class Examples(torch.utils.data.Dataset):
-    """Example i is `make(i)`. With its randomness drawn from i, a resumed run sees the same examples."""
+    """A data set whose example i is `make(i)`. If that is seeded by i, a resumed run sees the same examples."""
 
     def __init__(self, make: Callable[[int], dict[str, Any]], stage: Stage) -> None:
         self.make, self.count = make, stage.steps * stage.batch_size
@@ -150,12 +154,14 @@ class Examples(torch.utils.data.Dataset):
 
 
 class _Recorder(TrainerCallback):
+    """Writes metrics.jsonl, shows progress, and marks checkpoints as complete."""
+
     def __init__(self, stage: StageRun[Stage], metrics: Path, progress: Any) -> None:
         self.stage, self.metrics, self.progress = stage, metrics, progress
         self.last_signal: float = progress.n  # the last logged step at which some group's rewards differed
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        """A finished stage's checkpoint holds a learning rate of 0, which is wrong once the stage has more steps."""
+        """Recompute the learning rate. A finished stage saved a rate of 0, which is wrong once it is extended."""
         schedule = getattr(kwargs["lr_scheduler"], "scheduler", kwargs["lr_scheduler"])
         if isinstance(schedule, torch.optim.lr_scheduler.LambdaLR):
             for group, rate, factor in zip(
@@ -195,6 +201,7 @@ class _Recorder(TrainerCallback):
 
 
 def _summary(logs: dict[str, Any]) -> str:
+    """Return a line for the terminal about one step of supervised training, backbone GRPO or policy GRPO."""
     if "frac_reward_zero_std" not in logs:
         parts = f" (bound {logs['bound']:.3f}, anchor {logs['anchor_loss']:.3f})" if logs.get("anchor_loss") else ""
         return f"loss {logs['loss']:.3f}{parts}"
@@ -216,13 +223,45 @@ def _summary(logs: dict[str, Any]) -> str:
 
 
 def task_order(tasks: int, draws: int, seed: int) -> list[int]:
-    """Shuffled passes over the tasks, laid out in advance: resumed in a later pass, TRL would repeat its first."""
+    """Return task indices in shuffled epochs. They are fixed in advance, as TRL repeats its first epoch on resuming."""
     rng = random.Random(derive_seed(seed, "grpo"))
     return [index for _ in range(-(-draws // tasks)) for index in rng.sample(range(tasks), tasks)][:draws]
 
 
 def keep_successes(folder: Path, step: int, outcomes: Iterable[tuple[Task, str, Grade]]) -> None:
-    """Each process gives its own. Each step has its own file, so that a step that is run again replaces it."""
+    """Save every process's successful rollouts. Each step has its own file, which a repeat of that step replaces."""
     ours = [{"task_id": task.task_id, "text": text} for task, text, grade in outcomes if grade.success]
     lines = [line for part in distributed.gather(ours) for line in part]
     distributed.on_main(lambda: write_lines(folder / f"{step}.jsonl", lines))
+
+
+def continuation(prompt: list[int], answer: list[int]) -> Example:
+    """Return an example with a loss on the answer only."""
+    return {"input_ids": prompt + answer, "labels": [IGNORED] * len(prompt) + answer}
+
+
+def supervise(stage: StageRun[Stage], model: Any, example: Callable[[int], Example], **arguments: Any) -> None:
+    """Train a causal LM to predict the next token. The vocabulary head runs only from a batch's first label on."""
+    can_skip_logits = takes(model, "logits_to_keep")
+
+    def collate(examples: Sequence[Example]) -> dict[str, Any]:
+        ids, labels = ([example[key] for example in examples] for key in ("input_ids", "labels"))
+        tables = {
+            "input_ids": pad(ids, 0),
+            "attention_mask": pad([[1] * len(row) for row in ids], 0),
+            "labels": pad(labels, IGNORED),
+        }
+        batch: dict[str, Any] = {key: torch.from_numpy(table) for key, table in tables.items()}
+        if can_skip_logits:
+            first = max(0, int((tables["labels"] != IGNORED).any(0).argmax()) - 1)
+            batch |= {"labels": batch["labels"][:, first:], "logits_to_keep": batch["labels"].shape[1] - first}
+        return batch
+
+    trainer = Trainer(
+        model,
+        on_one_device(TrainingArguments(**stage.arguments(model), **arguments)),
+        optimizers=stage.optimizers(model),
+        data_collator=collate,
+        train_dataset=Examples(example, stage.settings),
+    )
+    stage.run(trainer)

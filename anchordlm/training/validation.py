@@ -10,12 +10,12 @@ from typing import Any
 
 from transformers import TrainerCallback
 
+from anchordlm.core import migrations_policy
 from anchordlm.core.task import Task
-from anchordlm.policy.policy import Policy
+from anchordlm.policy.base import Policy
 from anchordlm.rollouts.engine import RolloutEngine
-from anchordlm.rollouts.menus import proposer_for
 from anchordlm.rollouts.ranking import if_judged, on_one_set_of_tasks, on_shared_tasks, ranking, scored
-from anchordlm.training.halting import Halt
+from anchordlm.training.checkpoints import RewardErrorGuard
 from anchordlm.training.settings import Grpo
 from anchordlm.training.stages import StageRun
 from anchordlm.utils import distributed
@@ -26,7 +26,7 @@ from anchordlm.utils.seeds import derive_seed
 from anchordlm.utils.storage import VALIDATION, atomic, write_lines
 
 Point = dict[str, Any]  # a line of validation.jsonl
-_SHOWN = 3  # proposals
+_SHOWN = 3  # proposals that each validation logs
 
 
 def best_point(points: Sequence[Point]) -> Point:
@@ -88,40 +88,45 @@ def _in_words(name: str, value: float | None) -> str:
 
 
 class Validation(TrainerCallback):
-    """It also makes each of Trainer's checkpoints load as a policy.
+    """Validates a policy during GRPO, keeps the best one, and makes each of Trainer's checkpoints load as a policy.
 
-    A resumed run repeats its steps exactly, so a point that was measured after the last checkpoint still holds.
-    Once a reward's file has changed, none does, and the start is measured again.
+    A resumed run repeats its steps exactly, so a point that was measured after the last checkpoint still holds. If a
+    reward's code has changed, no point holds, and the start is measured again.
     """
 
     def __init__(self, stage: StageRun[Grpo], engine: RolloutEngine, policy: Policy, tasks: Sequence[Task]) -> None:
         self.stage, self.engine, self.policy = stage, engine, policy
         self.tasks = tasks if stage.settings.validate_every else []
-        self.proposer, self.halt = proposer_for(engine, policy, self.tasks), Halt(stage.checkpoints)
+        self.proposer = policy.proposer(engine.context, self.tasks)
+        self.guard = RewardErrorGuard(stage.checkpoints)
         self.failure: RewardError | None = None
-        self.points: list[Point] = distributed.saved_lines(stage.folder / VALIDATION)
         assert engine.grader is not None
         self.rewards = digest(of_code(reward.source) for reward in engine.grader.rewards)
-        without_imports = digest(of_file(reward.source) for reward in engine.grader.rewards)  # as older runs have it
-        if any(point.get("rewards_digest") not in (None, self.rewards, without_imports) for point in self.points):
+        without_imports = digest(of_file(reward.source) for reward in engine.grader.rewards)
+        saved = distributed.saved_lines(stage.folder / VALIDATION)
+        self.points = migrations_policy.validation_points(saved, self.rewards, without_imports)
+        if any(point["rewards_digest"] != self.rewards for point in self.points):
             self.points = [self._measure(0)]  # `policy` is still the start, until the trainer loads its checkpoint
             distributed.on_main(partial(self._save, self.points[0]))
         if stage.settings.validate_every and not tasks:
             log.warning("There are no validation tasks, so the policy is that of GRPO's last step, better or worse.")
 
     def run(self, trainer: Any, period: int = 1) -> None:
+        """Run the stage with this trainer. One draw of rollouts serves `period` steps."""
         self.trainer = trainer
         trainer.add_callback(self)
-        trainer.add_callback(self.halt)  # last, since it raises once a checkpoint is saved
+        trainer.add_callback(self.guard)  # last, since it raises once a checkpoint is saved
         self.stage.run(trainer, period)
 
-    def hand_over(self, destination: Path) -> None:
-        """Save the best policy there, or the last if none was measured."""
+    def save_best(self, destination: Path) -> None:
+        """Save the policy that did best, or the last one if none was measured."""
         if not self.points:
             distributed.on_main(partial(self.policy.save, destination))
             return
         log.info("%s", conclusion(self.points))
         distributed.on_main(partial(_copy, self._folder(best_point(self.points)), destination))
+
+    hand_over = save_best  # TEMPORARY: use PolicyTrainer.train
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         step = state.global_step
@@ -130,14 +135,15 @@ class Validation(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         try:
-            if self._is_due(state.global_step) and not self.halt.error:
+            if self._is_due(state.global_step) and not self.guard.error:
                 self._validate(state, control)
-        except RewardError as error:  # the step itself is whole, and a resumed run measures it first
+        except RewardError as error:  # the step itself is finished, and a resumed run validates it first
             self.failure, control.should_save = error, True
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        distributed.on_main(partial(self.policy.complete, self.stage.checkpoints / f"checkpoint-{state.global_step}"))
-        self.halt.error = self.halt.error or self.failure
+        checkpoint = self.stage.checkpoints / f"checkpoint-{state.global_step}"
+        distributed.on_main(partial(self.policy.complete_checkpoint, checkpoint))
+        self.guard.error = self.guard.error or self.failure
 
     def _is_due(self, step: int) -> bool:
         return bool(self.tasks) and (step == self.stage.settings.steps or not step % self.stage.settings.validate_every)
@@ -147,8 +153,10 @@ class Validation(TrainerCallback):
 
     def _validate(self, state: Any, control: Any) -> None:
         step = state.global_step
-        if not (point := self._point(step)):
-            self.points.append(point := self._measure(step))
+        point = self._point(step)
+        if not point:
+            point = self._measure(step)
+            self.points.append(point)
             distributed.on_main(partial(self._save, point))
             self.trainer.model.train()  # TRL tells training from evaluation by this mode
         headline, scored_tasks = _headline(point), point.get("tasks", len(self.tasks))
@@ -157,7 +165,7 @@ class Validation(TrainerCallback):
         for name, text in point["proposals"].items():
             log.info("  %.60r -> %.100r", name, text)
         logs = {f"validation/{key}": point[key] for key in ("success_rate", "reward") if point[key] is not None}
-        # For trackers. Not through `Trainer.log`, which would flush the step's own metrics.
+        # Tell the trackers directly, since `Trainer.log` would flush the step's own metrics.
         if logs:
             self.trainer.callback_handler.on_log(self.trainer.args, state, copy(control), logs)
 
@@ -181,7 +189,7 @@ class Validation(TrainerCallback):
         }
 
     def _save(self, point: Point) -> None:
-        """The weights come before the line that names them, and the older best goes last."""
+        """Save a point. Write any new best weights first and delete the older last, so that a kill loses nothing."""
         best = self._folder(best_point(self.points))
         if best == self._folder(point):
             shutil.rmtree(best, ignore_errors=True)

@@ -11,10 +11,8 @@ from transformers import AutoModel
 
 from anchordlm import Decoding, Hole, InputError, compare, load_comparison
 from anchordlm.causal_lm import endpoint
-from anchordlm.causal_lm.baseline import filling
-from anchordlm.causal_lm.generation import batches_by_length
-from anchordlm.causal_lm.local import Transformers, Vllm
-from anchordlm.causal_lm.settings import Endpoint
+from anchordlm.causal_lm.baseline import Endpoint, filling
+from anchordlm.causal_lm.local import Transformers, Vllm, batches_by_length
 
 CPU = torch.device("cpu"), torch.float32
 LINE = Hole("def f(a):\n", "\nprint(f(1))")

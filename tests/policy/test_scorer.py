@@ -11,7 +11,7 @@ from filelock import FileLock
 from safetensors.torch import load_file
 
 import anchordlm.denoising.job
-import anchordlm.policy.policy
+import anchordlm.policy.scorer
 from anchordlm import (
     Anchor,
     Candidate,
@@ -27,12 +27,11 @@ from anchordlm import (
     train,
 )
 from anchordlm.core.limits import AnchorLimits
-from anchordlm.policy.features import FEATURES
-from anchordlm.policy.menu import build_menu
+from anchordlm.policy.candidates import SOURCES, load_source, source_identity
+from anchordlm.policy.menu import FEATURES, build_menu
 from anchordlm.policy.scorer import RULES, Scorer
 from anchordlm.policy.settings import SourceSettings
-from anchordlm.policy.sources import SOURCES, load_source, source_identity
-from anchordlm.training.scorer_grpo import advantages
+from anchordlm.training.policy_trainer import advantages
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "infill_policy"
 PLUGINS = """
@@ -164,9 +163,9 @@ def test_grpo_finds_the_choice_that_passes_and_every_checkpoint_is_a_policy(reci
 
 
 def test_runs_with_one_cache_make_each_menu_once_and_learn_the_same(recipe, tmp_path, monkeypatch):
-    made, build = [], anchordlm.policy.policy.build_menu
+    made, build = [], anchordlm.policy.scorer.build_menu
     counted = wraps(build)(lambda view, *rest: made.append(view.prompt) or build(view, *rest))
-    monkeypatch.setattr(anchordlm.policy.policy, "build_menu", counted)
+    monkeypatch.setattr(anchordlm.policy.scorer, "build_menu", counted)
     changes = ["grpo.steps=10", "evaluation.arms=[untrained, warm_start, fixed, policy]"]
     cached = [*changes, f"cache={tmp_path / 'cache'}"]
     train(load_recipe(recipe, [*changes, "seed=1"]), tmp_path / "alone")

@@ -4,9 +4,9 @@ from anchordlm import Decoding, Task, load_backbone, load_policy, load_recipe, t
 from anchordlm.rewards.grader import Grader
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.rollouts.ranking import scored
-from anchordlm.training.own_answers import own_answers
 from anchordlm.training.settings import WarmStart
 from anchordlm.training.validation import Validation, best_point, summary
+from anchordlm.training.warm_start import own_answers
 from anchordlm.utils.storage import write_lines
 
 

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from anchordlm import load_recipe, train_backbone
-from anchordlm.training.termination import Termination
+from anchordlm.training.checkpoints import Termination
 
 HANGING = """
 import pathlib, sys, time

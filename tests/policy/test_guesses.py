@@ -7,14 +7,12 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from anchordlm import Anchor, Hole, Task, load_policy, load_recipe, train
-from anchordlm.causal_lm.loading import has_full_attention
+from anchordlm.causal_lm.local import has_full_attention
 from anchordlm.core.limits import AnchorLimits
-from anchordlm.policy.beam_search import guess, read_guess, write_guess
-from anchordlm.policy.guesser import Guesser, _allowed
-from anchordlm.policy.rerank import choose, surprising_spans
-from anchordlm.policy.settings import KindSettings
+from anchordlm.policy.guesses import beam_search, pin_best_guesses, read_guess, surprising_spans, write_guess
+from anchordlm.policy.kinds import Guesser, _allowed
 
-GUESSER = Guesser(KindSettings())
+GUESSER = Guesser(AnchorLimits())
 HOLES = [Hole("def add(a, b):", " a", 2), Hole("for x", " in xs: while n > 0", 1), Hole("a +", "", 3)]
 
 
@@ -28,12 +26,12 @@ def guessed(folder, codec, holes, width):
     def next_token(prompt, written):
         return model(torch.tensor([prompt + written])).logits[0, -1].log_softmax(-1)
 
-    return guess(model, tokenizer, codec, holes, prompts, width), tokenizer, prompts, next_token
+    return beam_search(model, tokenizer, codec, holes, prompts, width), tokenizer, prompts, next_token
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
 def test_the_search_equals_a_plain_beam_search_with_no_cache(model_folder, backbone, kind, monkeypatch):
-    monkeypatch.setattr("anchordlm.policy.beam_search._MARGIN", 1e9)
+    monkeypatch.setattr("anchordlm.policy.guesses._MARGIN", 1e9)
     found, tokenizer, prompts, next_token = guessed(model_folder(kind), backbone.codec, HOLES, 3)
     for hole, prompt, ours in zip(HOLES, prompts, found, strict=True):
         beams, expected = [(0.0, [])], {}
@@ -91,7 +89,7 @@ def test_both_models_rank_the_guesses_and_one_of_another_length_is_invalid(backb
     logits = backbone.logits([[*canvas.before, codec.mask_id, *canvas.after]])[0, len(canvas.before)]
     lead = (logits[codec.encode("z")] - logits[codec.encode("q")]).item() / 2
     guesses = [{"z": 0, "q": lead - 0.01, "zzz": 99}, {"z": 0, "q": lead + 0.01}, {"zzz": 0}, {}]
-    proposals = choose(backbone, [hole] * 4, guesses, AnchorLimits())
+    proposals = pin_best_guesses(backbone, [hole] * 4, guesses, AnchorLimits())
     assert [each.anchors for each in proposals] == [(Anchor("z", 0),), (Anchor("q", 0),), (), ()]
     assert [(each.invalid, each.passes) for each in proposals] == [(None, 1)] * 2 + [("wrong_length", 0)] * 2
 

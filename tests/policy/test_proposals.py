@@ -4,8 +4,7 @@ import pytest
 
 from anchordlm import Anchor, Task
 from anchordlm.core.limits import AnchorLimits
-from anchordlm.policy.format import REASONS, parse_anchors, read_proposal, write_anchors
-from anchordlm.policy.spans import draw_spans
+from anchordlm.policy.proposals import REASONS, draw_spans, parse_anchors, read_proposal, write_anchors
 
 LIMITS, TASK = AnchorLimits(max_anchors=2, max_tokens=3), Task("t", "p")
 

@@ -1,6 +1,6 @@
 import pytest
 
-from anchordlm.policy.lint import FAULTS, faults
+from anchordlm.policy.menu import FAULTS, faults
 
 PROGRAM = "import math\n\ndef area(r):\n{}\n"
 

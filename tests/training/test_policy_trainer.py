@@ -18,26 +18,26 @@ from anchordlm import (
     load_recipe,
     train,
 )
-from anchordlm.policy.card import load_kind
-from anchordlm.policy.format import is_barred, read_proposal
-from anchordlm.policy.training_tasks import TrainingTasks
+from anchordlm.policy.base import LanguageModelPolicy
+from anchordlm.policy.card import PolicyCard
+from anchordlm.policy.kinds import Writer
+from anchordlm.policy.proposals import is_barred, read_proposal
 from anchordlm.rewards.grader import Grader
 from anchordlm.rollouts.engine import RolloutEngine
-from anchordlm.training.anchor_reward import AnchorReward
-from anchordlm.training.warm_start_dataset import WarmStartDataset
+from anchordlm.training.trl_grpo import AnchorReward
+from anchordlm.training.warm_start import WarmStartDataset
 
 TASK = Task("t", "Write f.", ("assert f() == 1",))
 
 
 def reward_for(recipe, engine, task):
-    kind = load_kind(recipe.policy.model_copy(update={"guesses": 0}))
-    policy = SimpleNamespace(kind=kind, card=recipe.policy, decoding=engine.decoding)
-    policy.model, policy.training_tasks = engine.backbone.model, TrainingTasks()
+    card = PolicyCard.new(recipe.policy.model_copy(update={"kind": "writer"}), engine.backbone, engine.decoding)
+    policy = LanguageModelPolicy(card, engine.backbone.model, None)
     return AnchorReward(engine.backbone, policy, [task], recipe.rewards)
 
 
 def dataset_for(recipe, engine, tasks, folder):
-    kind, decay = load_kind(recipe.policy), recipe.anchortree.decay
+    kind, decay = Writer(recipe.policy.limits), recipe.anchortree.decay
     return WarmStartDataset(recipe.warm_start, kind, engine, tasks, recipe.seed, folder / "search.jsonl", decay)
 
 
@@ -55,9 +55,7 @@ def test_every_proposal_is_scored_and_counted_and_a_group_shares_its_noise(debug
 
 
 def test_the_warm_start_skips_answers_that_break_the_constraint(debug_recipe, backbone, tmp_path):
-    recipe = load_recipe(
-        debug_recipe, ["warm_start.no_anchor_share=0.25", "warm_start.search_tasks=0", "policy.guesses=0"]
-    )
+    recipe = load_recipe(debug_recipe, ["warm_start.no_anchor_share=0.25", "warm_start.search_tasks=0"])
     engine = RolloutEngine(backbone, Decoding(length=8), Grader(recipe.rewards), 8)
     task = Task("t", "p", reference="zz=1", alternatives=("qq=1",), constraints=(Constraint("avoid", "name", "zz"),))
     dataset = dataset_for(recipe, engine, [task], tmp_path)
@@ -70,7 +68,7 @@ def test_the_search_teaches_the_best_spans_and_no_anchor_where_none_matters(debu
     (tmp_path / "r.py").write_text(
         "def r(task, anchors, text):\n    return task.prompt == 'p' and 'q' in str(anchors)\n"
     )
-    changes = ["warm_start={no_anchor_share: 0, search_spans: 30}", "policy.guesses=0"]
+    changes = ["warm_start={no_anchor_share: 0, search_spans: 30}"]
     recipe = load_recipe(debug_recipe, [*changes, f"rewards=[{{name: '{tmp_path}/r.py:r'}}]"])
     engine = RolloutEngine(backbone, Decoding(length=8, steps=1), Grader(recipe.rewards), 8)
     tasks = [Task(name, name, reference="zzqzz", answer="1") for name in "pj"]
@@ -84,7 +82,7 @@ def test_the_search_teaches_the_best_spans_and_no_anchor_where_none_matters(debu
 
 def test_a_warm_start_from_rollouts_teaches_spans_of_replies_that_succeed(debug_recipe, backbone, tmp_path):
     changes = ["warm_start={source: rollouts, draft_samples: 2, search_tasks: 0, no_anchor_share: 0}"]
-    recipe = load_recipe(debug_recipe, [*changes, "policy.guesses=0", "policy.max_tokens=3"])
+    recipe = load_recipe(debug_recipe, [*changes, "policy.max_tokens=3"])
     engine = RolloutEngine(backbone, Decoding(length=12, steps=2, suppress_end="ban"), Grader(["success"]), 8)
     tasks = [Task(name, name, reference="~" * 12, verifier=lambda task, _: task.prompt == "p") for name in "pj"]
     dataset, (reply,) = dataset_for(recipe, engine, tasks, tmp_path), engine.denoise(tasks[:1], [[]], 0)
@@ -98,7 +96,7 @@ def test_a_warm_start_from_rollouts_teaches_spans_of_replies_that_succeed(debug_
 
 
 def test_a_barred_answer_is_never_taught_rewarded_or_evaluated(debug_recipe, backbone, tmp_path):
-    changes = ["policy.bar_answer=true", "policy.guesses=0", "warm_start={search_tasks: 0}", "grpo.group_size=2"]
+    changes = ["policy.bar_answer=true", "warm_start={search_tasks: 0}", "grpo.group_size=2"]
     recipe, metrics = load_recipe(debug_recipe, changes), {}
     engine = RolloutEngine(backbone, Decoding(length=8, steps=1), Grader(recipe.rewards), 8)
     task = Task("t", "p", reference="3+4=7.", answer="7")

@@ -1,0 +1,258 @@
+"""The sources of a scorer's candidates, and the view of a prompt that each is given."""
+
+import inspect
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from time import perf_counter
+from typing import NamedTuple
+
+import torch
+from pydantic import PositiveInt, create_model
+from torch import Tensor
+
+from anchordlm.backbones.backbone import Backbone
+from anchordlm.core.canvas import Anchor, Canvas, Hole, Prompt, Rollout, canvas_lengths
+from anchordlm.core.constraints import Constraint
+from anchordlm.core.decoding import Decoding
+from anchordlm.core.limits import AnchorLimits
+from anchordlm.core.task import with_length
+from anchordlm.core.templates import Template, anchors_of
+from anchordlm.denoising.batching import in_batches
+from anchordlm.denoising.first_passes import FirstPasses, Start, first_states
+from anchordlm.denoising.lengths import above_trend, confidence_key
+from anchordlm.denoising.memo import Memo
+from anchordlm.denoising.placement import Look, first_look
+from anchordlm.denoising.sampler import denoise
+from anchordlm.policy.guesses import Guesses, surprising_spans
+from anchordlm.policy.proposals import Candidate
+from anchordlm.policy.settings import SourceSettings
+from anchordlm.utils.digests import digest, named_files
+from anchordlm.utils.errors import InputError
+from anchordlm.utils.plugins import check_name, code_of, import_object
+from anchordlm.utils.validation import Settings, as_fields, validate
+
+_LEAST_LOG_PROB = -50.0  # in place of -inf, which would make the entropy NaN
+_TOP_TOKENS = 3  # tokens that are kept for each position
+_KEYWORDS = {"comprehension": "for", "loop": "for", "recursion": ""}  # for a construct that isn't its own keyword
+_FORMAT_OPENINGS = {"boxed": "\\boxed{", "hashes": "####", "sentence": "The answer is", "tags": "<answer>"}
+
+
+class ForwardStats(NamedTuple):
+    """What one forward pass of the backbone gives at each position of a canvas."""
+
+    tokens: Tensor  # [position, rank]: the likeliest tokens
+    probabilities: Tensor  # [position, rank]: their probabilities
+    entropy: Tensor
+    states: Tensor  # the hidden states that the vocabulary head reads
+
+
+class PromptView:
+    """What a source of candidates may know about a prompt, and ask of the backbone.
+
+    It holds no reference and no tests, so a source can't read them. Each of its passes counts in the policy's cost.
+
+    Attributes:
+        prompt: What the backbone is shown.
+        constraints: The constraints that the task states.
+        lengths: The numbers of tokens that may be filled. There are several only for a hole of unknown length.
+        limits: How many anchors a candidate may have, and how long each may be.
+        codec: The backbone's codec, with `encode` and `decode`.
+        guesses: The guesses of the policy's causal LM, if it has one and the prompt is a hole.
+    """
+
+    def __init__(
+        self,
+        backbone: Backbone,
+        prompt: Prompt,
+        constraints: Sequence[Constraint],
+        decoding: Decoding,
+        limits: AnchorLimits,
+        guesses: Guesses | None,
+        memo: Memo | None = None,
+    ) -> None:
+        self.prompt, self.constraints, self.limits, self.codec = prompt, constraints, limits, backbone.codec
+        self.lengths = canvas_lengths(prompt, decoding.length)
+        self.guesses = guesses
+        self.flops, self.passes = guesses.flops if guesses else 0, 0
+        self._backbone, self._decoding, self._memo = backbone, decoding, memo
+        self._longest = backbone.codec.canvas(prompt, decoding.length)
+        self._states: FirstPasses = {}
+        self._stats: dict[Start, ForwardStats] = {}
+        self._log_probs: dict[Canvas, list[Look]] = defaultdict(list)
+
+    @cached_property
+    def confidences(self) -> dict[int, float]:
+        """The mean top probability on the empty canvas, by length. They are cached for the sampler to reuse."""
+        start = perf_counter()
+        passes = self.forward_stats([Candidate(length=length) for length in self.lengths])
+        means = {len(stats.tokens): stats.probabilities[:, 0].mean().item() for stats in passes}
+        if self._memo and len(means) > 1:
+            seconds = (perf_counter() - start) / len(means)
+            self._memo.add({confidence_key(self._canvas(length)): (mean, seconds) for length, mean in means.items()})
+        return means
+
+    @cached_property
+    def length(self) -> int:
+        """The length that the sampler would choose."""
+        scores = above_trend(self.confidences)
+        return max(scores, key=scores.__getitem__)
+
+    def forward_stats(self, candidates: Sequence[Candidate]) -> list[ForwardStats]:
+        """Run the backbone once on each candidate's canvas, with its anchors pinned. No pass is made twice."""
+        canvases = [self._canvas(candidate.length) for candidate in candidates]
+        starts = [
+            (canvas, self.codec.pin(candidate.anchors, canvas.length))
+            for canvas, candidate in zip(canvases, candidates, strict=True)
+        ]
+        new = [start for start in dict.fromkeys(starts) if start not in self._stats]
+
+        def work(indices: list[int]) -> list[Tensor]:
+            return first_states(self._backbone, [new[index] for index in indices], self._states)
+
+        for indices, batch in in_batches(self._backbone, [canvas for canvas, _ in new], work, None):
+            for index, stats in zip(indices, self._summarise(batch), strict=True):
+                self._stats[new[index]] = stats
+                canvas, _ = new[index]
+                self.flops += self._backbone.cost.forward(canvas.size, canvas.size, canvas.length)
+                self.passes += 1
+        return [self._stats[start] for start in starts]
+
+    glances = forward_stats  # TEMPORARY: use forward_stats
+
+    def token_log_probs(self, span: list[int], length: int | None = None) -> Look:
+        """Return the log-probabilities of the span's tokens, at every position of the empty canvas."""
+        self.forward_stats([Candidate(length=length)])
+        canvas = self._canvas(length)
+        tables = self._log_probs[canvas]
+        for table in tables:
+            if table.columns.keys() >= set(span):
+                return table
+        tables.append(first_look(self._backbone, [canvas], [[span]], None, self._states)[canvas])
+        return tables[-1]
+
+    def places(self, text: str, count: int = 1) -> list[Anchor]:
+        """Return the text as an anchor at each of the `count` positions where the backbone finds it likeliest."""
+        if not (ids := self.codec.encode(text)):
+            return []
+        table = self.token_log_probs(ids).of(ids)
+        chances = {place: table.diagonal(-place).sum().item() for place in range(len(table) - len(ids) + 1)}
+        return [Anchor(text, place) for place in sorted(chances, key=lambda place: -chances[place])[:count]]
+
+    def draft(self, steps: int | None = None) -> Rollout:
+        """Return the backbone's answer with no anchor, at temperature 0."""
+        changes = {"steps": steps or self._decoding.steps, "temperature": 0.0}
+        prompts, decoding = [with_length(self.prompt, self.length)], self._decoding.model_copy(update=changes)
+        (rollout,) = denoise(self._backbone, prompts, decoding, stop_early=True)
+        self.flops, self.passes = self.flops + rollout.flops, self.passes + rollout.forward_passes
+        return rollout
+
+    def _canvas(self, length: int | None) -> Canvas:
+        return replace(self._longest, length=length or self.length)
+
+    def _summarise(self, batch: Sequence[Tensor]) -> list[ForwardStats]:
+        states = torch.cat(list(batch))
+        holes = torch.full((len(states),), self._longest.is_hole, device=states.device)
+        parts = []
+        for logits in self._backbone.predictions(states, holes):
+            log_probs = logits.log_softmax(-1).clamp_(min=_LEAST_LOG_PROB)
+            top = log_probs.topk(_TOP_TOKENS)
+            parts.append((top.indices, top.values.exp(), -log_probs.exp().mul_(log_probs).sum(-1)))
+        columns = (*map(torch.cat, zip(*parts, strict=True)), self._backbone.without_weights(states).float())
+        sizes = list(map(len, batch))
+        return [
+            ForwardStats(*fields) for fields in zip(*(column.cpu().split(sizes) for column in columns), strict=True)
+        ]
+
+
+Source = Callable[[PromptView], Iterable[Candidate]]
+
+
+def lengths(view: PromptView) -> Iterator[Candidate]:
+    """Offer no anchor, at each length that a hole may have."""
+    return (Candidate(length=length) for length in view.lengths)
+
+
+def guesses(view: PromptView, count: PositiveInt = 4) -> Iterator[Candidate]:
+    """Offer the causal LM's likeliest guesses at a hole: each one's length, with its most surprising spans."""
+    if not view.guesses:
+        return
+    for text, log_prob in Counter(view.guesses.scores).most_common(count):
+        ids = view.codec.encode(text)
+        predicted = view.token_log_probs(ids, len(ids))
+        anchors = surprising_spans(ids, predicted.best - predicted.of(ids).diagonal(), view.codec, view.limits)
+        yield Candidate(anchors, len(ids), log_prob)
+
+
+def tokens(view: PromptView, count: PositiveInt = 4) -> Iterator[Candidate]:
+    """Offer the likeliest tokens that the backbone ranks second or third. It would write its first choices anyway."""
+    (stats,) = view.forward_stats([Candidate()])
+    others, width = stats.tokens[:, 1:].flatten().tolist(), stats.tokens.shape[1] - 1
+    ranked = stats.probabilities[:, 1:].flatten().argsort(descending=True, stable=True).tolist()
+    for index in [index for index in ranked if others[index] not in view.codec.special_ids][:count]:
+        yield Candidate([Anchor(view.codec.continuation([others[index]]), index // width)])
+
+
+def drafts(view: PromptView, count: PositiveInt = 4, steps: PositiveInt | None = None) -> Iterator[Candidate]:
+    """Offer spans of the backbone's own draft, spread evenly over it."""
+    ids = view.draft(steps).token_ids
+    ids = [token for token in view.codec.written(ids) if token not in view.codec.end_ids]
+    size = min(view.limits.max_tokens, len(ids))
+    for start in sorted({(len(ids) - size) * index // max(1, count - 1) for index in range(count)}):
+        yield Candidate([Anchor(view.codec.continuation(ids[start : start + size]), start)])
+
+
+def constraints(view: PromptView, places: PositiveInt = 2) -> Iterator[Candidate]:
+    """Offer what a constraint asks to be used, with and without a space before it."""
+    for constraint in (constraint for constraint in view.constraints if constraint.rule == "use"):
+        spelling = {"construct": _KEYWORDS, "format": _FORMAT_OPENINGS}.get(constraint.kind, {})
+        if text := spelling.get(constraint.value, constraint.value):
+            yield from templates(view, [f" {text}", text], places)
+
+
+def closings(view: PromptView, texts: Sequence[str] = (")", ":", "]", "):")) -> Iterator[Candidate]:
+    """Offer each text at the end of a hole."""
+    if isinstance(view.prompt, Hole):
+        for text in texts:
+            yield Candidate([Anchor(text, view.length - len(view.codec.encode(text)))])
+
+
+def templates(
+    view: PromptView, texts: Sequence[str] = (), places: PositiveInt = 2, anchors: Sequence[Template] = ()
+) -> Iterator[Candidate]:
+    """Offer each text where the backbone finds it likeliest, and each template in `anchors` as it is."""
+    yield from (Candidate([anchor]) for text in texts for anchor in view.places(text, places))
+    yield from (Candidate(anchors_of(template), ignores_limits=True) for template in anchors)
+
+
+SOURCES: dict[str, Callable[..., Iterable[Candidate]]] = {
+    source.__name__: source for source in (lengths, guesses, tokens, drafts, constraints, closings, templates)
+}
+
+
+def load_source(settings: SourceSettings) -> Source:
+    """Find a source, check its options, and return it with those options bound."""
+    name = check_name(settings.name, SOURCES, "source of candidates")
+    source = SOURCES.get(name) or import_object(name)
+    try:
+        signature = inspect.signature(source)
+        signature.bind(None, **settings.options)
+    except TypeError as error:
+        raise InputError(f"The source of candidates {name} must take a view and its options: {error}.") from None
+    if source is templates and not settings.options.keys() & {"texts", "anchors"}:
+        raise InputError("The source templates has nothing to offer. Give it `texts`, or give the recipe `templates`.")
+    if name in SOURCES:
+        _, *parameters = signature.parameters.values()
+        schema = create_model("Options", __base__=Settings, **as_fields(parameters))
+        validate(schema, settings.options, f"The source of candidates {name}, options.")
+    return partial(source, **settings.options)
+
+
+def source_identity(settings: SourceSettings) -> str:
+    """Return a digest of a source's options. For a user's source it covers the code, and any files in the options."""
+    if ":" not in settings.name:
+        return digest([settings.name, settings.options])
+    name, options = settings.name.rpartition(":")[2], settings.options
+    return digest([name, code_of(settings.name), options, *map(Path.read_bytes, named_files(options))])

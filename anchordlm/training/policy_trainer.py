@@ -1,0 +1,336 @@
+"""Train a policy: make its start, and improve that by GRPO. `policy_trainer` picks the trainer for its kind."""
+
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig, Trainer, TrainingArguments, set_seed
+
+from anchordlm.backbones import scratch
+from anchordlm.backbones.codec import Codec
+from anchordlm.backbones.settings import SCRATCH
+from anchordlm.backbones.sizing import bytes_per_token, weight_counts
+from anchordlm.core.task import Splits, Task
+from anchordlm.policy.base import LanguageModelPolicy, Policy, kind_of
+from anchordlm.policy.choices import SamplingPolicy
+from anchordlm.policy.loading import find_policy, load_policy, policy_class
+from anchordlm.policy.proposals import Proposal
+from anchordlm.policy.scorer import RULES, Scorer, ScorerPolicy, check_width
+from anchordlm.policy.settings import PolicySettings
+from anchordlm.rewards.grader import Grade
+from anchordlm.rollouts.engine import RolloutEngine
+from anchordlm.rollouts.ranking import known_mean, ranking, scored
+from anchordlm.training.checkpoints import RewardErrorGuard
+from anchordlm.training.settings import Grpo, WarmStart
+from anchordlm.training.stages import Examples, StageRun, keep_successes, on_one_device, task_order
+from anchordlm.training.trl_grpo import batch_metrics, grpo_config, means_by_name, penalised_rewards, run_trl_grpo
+from anchordlm.training.validation import Validation
+from anchordlm.training.warm_start import warm_start_language_model
+from anchordlm.utils import distributed
+from anchordlm.utils.errors import InputError, RewardError
+from anchordlm.utils.hub import read_model_files
+from anchordlm.utils.logging import log
+from anchordlm.utils.seeds import derive_seed
+
+FITTED_TASKS = 256  # a new scorer is scaled to this many training tasks, and picks its starting rule on them
+
+
+@dataclass
+class PolicyTrainer(ABC):
+    """Trains the policy that these resolved settings describe. Each method that makes a policy saves it in a folder."""
+
+    settings: PolicySettings
+
+    def check(self, tasks: Sequence[Task], codec: Codec, length: int, backbone: PreTrainedConfig) -> None:
+        """Refuse a policy that can't work on these tasks and this backbone. No weights are loaded."""
+        settings = self.settings
+        if settings.bar_answer and (unanswered := [task for task in tasks if task.answer is None]):
+            raise InputError(
+                f"policy.bar_answer needs final answers, and task {unanswered[0].task_id} has none. Leave it out."
+            )
+        policy_class(settings.kind).check(settings, tasks, codec, length)
+        if settings.start:
+            check_width(find_policy(settings.start), backbone)
+
+    @abstractmethod
+    def check_grpo(self, stage: StageRun[Grpo], anywhere: bool = False) -> None:
+        """Refuse settings of GRPO that this trainer can't follow. With `anywhere`, ignore this machine's devices."""
+
+    def memory(self, codec: Codec, prompt_tokens: int, warm: WarmStart, grpo: Grpo) -> int:
+        """Estimate the bytes of GPU memory for the policy and its updates. A small network counts as 0."""
+        return 0
+
+    @abstractmethod
+    def new_policy(
+        self, stage: StageRun[WarmStart], engine: RolloutEngine, tasks: Sequence[Task], decay: float
+    ) -> Policy:
+        """Make a policy, and run any supervised training. `decay` is AnchorTree's, for `spans: anchortree`."""
+
+    def calibrate(self, policy: Any, engine: RolloutEngine, tasks: Sequence[Task], seed: int) -> None:  # noqa: B027
+        """Do anything else that a new policy needs before GRPO."""
+
+    @abstractmethod
+    def run_grpo(
+        self,
+        stage: StageRun[Grpo],
+        engine: RolloutEngine,
+        policy: Any,
+        tasks: Sequence[Task],
+        validation: Validation,
+        successes: Path | None = None,
+    ) -> None:
+        """Train a loaded policy by GRPO. With `successes`, the rollouts that succeed are saved in that folder."""
+
+    def make_start(
+        self, stage: StageRun[WarmStart], engine: RolloutEngine, tasks: Sequence[Task], decay: float, destination: Path
+    ) -> None:
+        """Save the policy that GRPO starts from: a new one, or else `policy.start` set up for this backbone."""
+        if self.settings.start:
+            policy = _load_for(engine, self.settings.start, trainable=False)
+            policy.card = policy.card.model_copy(update={"decoding": engine.decoding, "limits": self.settings.limits})
+        else:
+            policy = self.new_policy(stage, engine, tasks, decay)
+            policy.training_tasks.add(tasks)
+            self.calibrate(policy, engine, tasks, stage.seed)
+        distributed.on_main(partial(policy.save, destination))
+
+    def train(
+        self,
+        stage: StageRun[Grpo],
+        engine: RolloutEngine,
+        splits: Splits,
+        validation_tasks: Sequence[Task],
+        start: Path,
+        destination: Path,
+        successes: Path | None = None,
+    ) -> None:
+        """Run GRPO from the policy in `start`, and save the policy that does best on `validation_tasks`."""
+        policy = _load_for_run(engine, splits, start)
+        engine = replace(engine, limits=policy.card.limits)
+        validation = Validation(stage, engine, policy, validation_tasks)
+        self.run_grpo(stage, engine, policy, splits.train, validation, successes)
+        validation.save_best(destination)
+
+    def copy(self, engine: RolloutEngine, splits: Splits, start: Path, destination: Path) -> None:
+        """Save the policy in `start` with no further training, as a policy for the engine's backbone."""
+        distributed.on_main(partial(_load_for_run(engine, splits, start).save, destination))
+
+
+def _load_for(engine: RolloutEngine, name: str | Path, trainable: bool) -> Policy:
+    policy = load_policy(name, engine.backbone.device, backbone=engine.backbone, trainable=trainable)
+    policy.card = policy.card.for_backbone(engine.backbone)
+    return policy
+
+
+def _load_for_run(engine: RolloutEngine, splits: Splits, start: Path) -> Policy:
+    policy = _load_for(engine, start, trainable=True)
+    policy.training_tasks.add(splits.train)
+    policy.training_tasks.add(splits.validation, "validation")
+    return policy
+
+
+class LanguageModelTrainer(PolicyTrainer):
+    """Trains a causal LM: a supervised warm start, and then TRL's GRPO."""
+
+    run_grpo = staticmethod(run_trl_grpo)
+
+    def check_grpo(self, stage: StageRun[Grpo], anywhere: bool = False) -> None:
+        grpo = stage.settings
+        if grpo.vllm and not find_spec("vllm"):
+            raise InputError("grpo.vllm needs vLLM. Install anchordlm's extra `vllm`, or set grpo.vllm=null.")
+        if grpo.trl and grpo.steps and not anywhere:
+            grpo_config(stage, 1, 1)
+
+    def memory(self, codec: Codec, prompt_tokens: int, warm: WarmStart, grpo: Grpo) -> int:
+        settings = self.settings
+        if settings.model == SCRATCH:
+            config = scratch.decoder_config("llama", settings.size, codec.tokenizer)
+        else:
+            config = read_model_files(settings.model)[0]
+        tokens = prompt_tokens + kind_of(settings).token_budget("", 0)
+        activations = config.num_hidden_layers * 3 * bytes_per_token(config, 2, False, True)
+        rollouts, examples = (stage.batch_size // stage.accumulation for stage in (grpo, warm))
+        update = tokens * max(rollouts * activations, examples * (activations + 12 * config.vocab_size))
+        return weight_counts(config, masked_lm=False)[0] * (2 if settings.lora else 16) + update
+
+    def new_policy(
+        self, stage: StageRun[WarmStart], engine: RolloutEngine, tasks: Sequence[Task], decay: float
+    ) -> Policy:
+        return warm_start_language_model(stage, self.settings, engine, tasks, decay)
+
+
+class SamplingTrainer(PolicyTrainer):
+    """Trains any policy that gives the log-probabilities of its own samples. It has no warm start."""
+
+    def check_grpo(self, stage: StageRun[Grpo], anywhere: bool = False) -> None:
+        if keys := stage.settings.trl_only_keys:
+            raise InputError(f"GRPO for the policy {self.settings.kind} has no grpo.{keys[0]}. Leave it out.")
+
+    def new_policy(
+        self, stage: StageRun[WarmStart], engine: RolloutEngine, tasks: Sequence[Task], decay: float
+    ) -> Policy:
+        set_seed(stage.seed)
+        return policy_class(self.settings.kind).new(self.settings, engine.backbone, engine.decoding)
+
+    def run_grpo(
+        self,
+        stage: StageRun[Grpo],
+        engine: RolloutEngine,
+        policy: SamplingPolicy,
+        tasks: Sequence[Task],
+        validation: Validation,
+        successes: Path | None = None,
+    ) -> None:
+        validation.run(_OnPolicyGrpo(stage, engine, policy, tasks, validation.guard, successes))
+
+
+class ScorerTrainer(SamplingTrainer):
+    """Trains a scorer. It starts from the best fixed rule, and its causal LM is trained only if that has an adapter."""
+
+    def memory(self, codec: Codec, prompt_tokens: int, warm: WarmStart, grpo: Grpo) -> int:
+        if self.settings.model == SCRATCH:
+            return 0
+        return 2 * weight_counts(read_model_files(self.settings.model)[0], masked_lm=False)[0]
+
+    def new_policy(
+        self, stage: StageRun[WarmStart], engine: RolloutEngine, tasks: Sequence[Task], decay: float
+    ) -> Policy:
+        if self.settings.lora:
+            return ScorerPolicy.around(warm_start_language_model(stage, self.settings, engine, tasks, decay))
+        return ScorerPolicy.new(self.settings, engine.backbone, engine.decoding)
+
+    def calibrate(self, policy: ScorerPolicy, engine: RolloutEngine, tasks: Sequence[Task], seed: int) -> None:
+        """Give the policy a network that follows the fixed rule with the highest reward on training tasks."""
+        tasks = random.Random(seed).sample(tasks, min(len(tasks), FITTED_TASKS))
+        menus = list(policy.cached_menus(engine.context, tasks).values())
+        if all(len(menu.choices) == 1 for menu in menus):
+            raise InputError(
+                f"The menus of {len(menus)} training tasks hold only one choice each, so a scorer has nothing to "
+                "learn. Add a source to policy.scorer.menu, such as `tokens`, or name a policy.model for `guesses`."
+            )
+        set_seed(seed)
+        policy.network = Scorer.fit(menus, self.settings.scorer)
+        rules = {}
+        for rule in RULES:
+            _, _, grades = _roll_out(engine, tasks, [policy.choose(menu, rule) for menu in menus], (seed, "rules"))
+            rules[rule] = scored(reward=[grade.reward for grade in grades])
+        best = max(rules, key=lambda rule: ranking("reward")(rules[rule]))
+        policy.network.start.fill_(RULES.index(best))
+        reward = "unknown" if rules[best]["reward"] is None else f"{rules[best]['reward']:.3f}"
+        log.info("The scorer starts from the rule %s, whose reward on training tasks is %s.", best, reward)
+
+
+def policy_trainer(settings: PolicySettings) -> PolicyTrainer:
+    """Return the trainer for a policy's resolved settings."""
+    policy = policy_class(settings.kind)
+    if policy is LanguageModelPolicy:
+        return LanguageModelTrainer(settings)
+    return ScorerTrainer(settings) if issubclass(policy, ScorerPolicy) else SamplingTrainer(settings)
+
+
+def _roll_out(
+    engine: RolloutEngine, tasks: Sequence[Task], proposals: Sequence[Proposal], noise_key: Any
+) -> tuple[Sequence[Proposal], Sequence[str], Sequence[Grade]]:
+    """Share rollouts among the processes, and return all their proposals as pinned, their texts and their grades.
+
+    The rollouts of one task share their noise, which is drawn from `noise_key`.
+    """
+
+    def run(pairs: Sequence[tuple[Task, Proposal]]) -> list[tuple[Proposal, str, Grade]]:
+        seeds = [derive_seed(noise_key, task.task_id) for task, _ in pairs]
+        batch = engine.run([task for task, _ in pairs], seeds, lambda _: [proposal for _, proposal in pairs])
+        return list(zip(batch.proposals, (rollout.text for rollout in batch.rollouts), batch.grades, strict=True))
+
+    pinned, texts, grades = zip(*distributed.share_out(run, list(zip(tasks, proposals, strict=True))), strict=True)
+    return pinned, texts, grades
+
+
+def advantages(rewards: Tensor, scale: str) -> Tensor:
+    """[group, sample], as TRL computes them. A reward that is NaN has no value, and its advantage is 0."""
+    centred = rewards - rewards.nanmean(1, keepdim=True)
+    if scale != "none":
+        rows = rewards if scale == "group" else rewards.reshape(1, -1)
+        squares = (rows - rows.nanmean(1, keepdim=True)).square().nansum(1, keepdim=True)
+        centred = centred / ((squares / ((~rows.isnan()).sum(1, keepdim=True) - 1)).sqrt() + 1e-4)
+    return centred.nan_to_num(0.0)
+
+
+class _OnPolicyGrpo(Trainer):
+    """GRPO in which each batch is used once, so that the loss is the plain policy gradient and nothing is clipped.
+
+    Every process computes the whole update, which is cheap. Only the rollouts are shared out. Trainer's own batches
+    are empty, and only count the steps.
+    """
+
+    def __init__(
+        self,
+        stage: StageRun[Grpo],
+        engine: RolloutEngine,
+        policy: SamplingPolicy,
+        tasks: Sequence[Task],
+        guard: RewardErrorGuard,
+        successes: Path | None,
+    ) -> None:
+        settings = stage.settings
+        self.groups = settings.batch_size // settings.group_size
+        self.tasks = [tasks[index] for index in task_order(len(tasks), settings.steps * self.groups, stage.seed)]
+        self.sample = policy.sampler(engine.context, self.tasks)
+        self.stage, self.engine, self.guard, self.successes = stage, engine, guard, successes
+        self.notes: list[dict[str, float | None]] = []
+        arguments = stage.arguments(None)
+        arguments.update(gradient_accumulation_steps=1, per_device_train_batch_size=1)
+        super().__init__(
+            policy.network,
+            on_one_device(TrainingArguments(**arguments)),
+            data_collator=lambda _: {"unused": torch.zeros(1)},
+            train_dataset=Examples(lambda _: {}, settings),
+        )
+
+    def training_step(self, model: Any, *args: Any, **kwargs: Any) -> Tensor:
+        """Average the gradients over the processes. The policy calls its network directly, so DDP doesn't."""
+        loss = super().training_step(model, *args, **kwargs)
+        for weight in model.parameters():
+            if weight.grad is not None:
+                weight.grad = self.accelerator.reduce(weight.grad, "mean")
+        return loss
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        settings, seed, step = self.stage.settings, self.stage.seed, self.state.global_step
+        tasks = self.tasks[step * self.groups : (step + 1) * self.groups]
+        rng = random.Random(derive_seed(seed, "choices", step))
+        samples = self.sample(tasks, settings.group_size, settings.temperature, rng)
+        rows = [task for task in tasks for _ in range(settings.group_size)]
+        try:
+            proposals, texts, grades = _roll_out(self.engine.during(self.state), rows, samples.proposals, (seed, step))
+        except RewardError as error:
+            self.guard.stop_after_step(error, step)
+            return 0 * samples.log_probs.sum()
+        if self.successes:  # every process has all the rollouts, so only one hands them in
+            keep_successes(self.successes, step, zip(rows, texts, grades, strict=True) if distributed.is_main() else [])
+        rewards = penalised_rewards(proposals, grades, settings.invalid_penalty)
+        by_group = torch.tensor([torch.nan if reward is None else reward for reward in rewards]).view(self.groups, -1)
+        advantage = advantages(by_group, settings.scale_rewards)
+        self.notes.append(
+            batch_metrics([task.task_id for task in rows], proposals, grades)
+            | {
+                "reward": known_mean(rewards),
+                "kl": samples.kl.item(),
+                "entropy": samples.entropy,
+                "frac_reward_zero_std": (advantage.abs() < 1e-6).all(1).float().mean().item(),
+            }
+        )
+        return settings.beta * samples.kl - (advantage.to(samples.log_probs.device) * samples.log_probs).mean()
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """Add the mean of each note since the last log, over the steps that have a value for it."""
+        means, self.notes = means_by_name(self.notes), []
+        super().log(logs | means, start_time)

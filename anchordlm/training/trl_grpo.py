@@ -1,0 +1,396 @@
+"""GRPO for a causal LM, through TRL's stock trainer. To TRL, the frozen backbone is just a part of one reward."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from math import gcd
+from pathlib import Path
+from statistics import fmean
+from time import perf_counter
+from typing import Any
+
+from datasets import Dataset
+from transformers import TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+from trl.trainer import grpo_trainer
+
+from anchordlm.backbones.backbone import Backbone
+from anchordlm.core.canvas import Prompt
+from anchordlm.core.task import Task, as_tasks, naming
+from anchordlm.policy.base import LanguageModelPolicy, Policy
+from anchordlm.policy.kinds import PolicyKind
+from anchordlm.policy.proposals import REASONS, Proposal
+from anchordlm.rewards.grader import Grade, Grader, verdict_rates
+from anchordlm.rewards.reward import RewardLike
+from anchordlm.rollouts.engine import RolloutBatch, RolloutEngine
+from anchordlm.training.checkpoints import RewardErrorGuard
+from anchordlm.training.settings import Grpo, Vllm, WarmStart
+from anchordlm.training.shared_prompts import shared_prompts
+from anchordlm.training.stages import StageRun, keep_successes, on_one_device, task_order
+from anchordlm.training.validation import Validation
+from anchordlm.training.warm_start import WarmStartDataset
+from anchordlm.utils import distributed
+from anchordlm.utils.errors import InputError, RewardError
+from anchordlm.utils.hub import context_limit
+from anchordlm.utils.seeds import derive_seed
+
+TaskLike = Prompt | Task | Mapping[str, Any]
+# The keywords that TRL gives a reward about the policy's text, and which so don't describe the backbone's.
+_POLICY_KEYWORDS = ("prompts", "completion_ids", "environments")
+
+
+def anchor_dataset(
+    backbone: Backbone, policy: Policy, tasks: Sequence[TaskLike], *, demonstrations: int = 0, seed: int = 0
+) -> Dataset:
+    """Return a data set for TRL, of the prompts that a policy reads for these tasks, with their constraints stated.
+
+    Args:
+        backbone: The frozen backbone, in whose tokens a hole's length is counted.
+        policy: The policy that is trained.
+        tasks: `Task`s; or bare strings, chats, `Hole`s or a data set's rows, which become tasks with no verdict.
+        demonstrations: If above 0, the data set has this many rows for a supervised warm start, which teaches a new
+            policy its format. Their anchors are random spans of the references, or else of the backbone's drafts.
+        seed: The seed of the demonstrations.
+
+    Returns:
+        A `Dataset` with `prompt` and `task_id`, for `GRPOTrainer`; or with `prompt` and `completion`, for `SFTTrainer`.
+
+    Example:
+        >>> anchor_dataset(backbone, policy, ["The film was"])["prompt"][0]
+        'The film was\\nAnchors:\\n'
+    """
+    kind = _writing_kind(policy)
+    tasks, length = as_tasks(tasks), policy.decoding.length
+    _by_id(tasks)  # refuses repeated ids
+    shown, context = backbone.codec.prompts(tasks), context_limit(policy.model.config, policy.tokenizer)
+    for task, prompt in zip(tasks, shown, strict=True):
+        with naming(task):
+            policy.decoding.check_steps(backbone.codec.canvas(prompt, length).length)
+            kind.encode(policy.tokenizer, context, prompt, length)
+    if demonstrations:
+        engine = RolloutEngine(backbone, policy.decoding)
+        examples = WarmStartDataset(WarmStart(search_tasks=0), kind, engine, tasks, seed, Path(), decay=0)
+        rows = (examples[index] for index in range(demonstrations))
+        return Dataset.from_list([{"prompt": prompt, "completion": completion} for prompt, completion in rows])
+    prompts = [kind.prompt(prompt, length) for prompt in shown]
+    return Dataset.from_dict({"prompt": prompts, "task_id": [str(task.task_id) for task in tasks]})
+
+
+def _writing_kind(policy: Policy) -> PolicyKind:
+    if not isinstance(policy, LanguageModelPolicy):
+        name = policy.card.kind
+        raise InputError(f"TRL's trainers can't train a {name}. Use `train`, with policy.kind={name} in the recipe.")
+    return policy.kind
+
+
+def _by_id(tasks: Sequence[Task]) -> dict[str, Task]:
+    by_id: dict[str, Task] = {}
+    for task in tasks:
+        if by_id.setdefault(str(task.task_id), task) != task:
+            raise InputError(f"Task id '{task.task_id}' is used twice. Give every task its own id.")
+    if not by_id:
+        raise InputError("There are no tasks. Give at least one.")
+    return by_id
+
+
+class AnchorReward:
+    """A reward for TRL's `GRPOTrainer`: read each completion as anchors, denoise around them, and score the result.
+
+    A group shares its denoising noise. The reward keeps no state, so a resumed run matches an unbroken one.
+
+    Args:
+        backbone: The frozen backbone, from `load_backbone`.
+        policy: The policy that is trained. Its kind, limits and decoding are used.
+        tasks: All that were given to `anchor_dataset`, for training and for evaluation.
+        rewards: One reward or a list. Each is a function, a name as in a recipe, or a mapping with that as its `name`,
+            and a `weight`, `options` or `label`. A function takes `(task, anchors, text)`, or is written for TRL or
+            verl; its completions are then the backbone's texts.
+        invalid_penalty: Taken off the reward of a proposal that can't be pinned, which is rolled out with no anchor.
+        seed: The seed of the denoising noise.
+        batch_size: The most rows that are denoised at once. By default batches are sized to memory.
+
+    Example:
+        >>> trainer = GRPOTrainer(
+        ...     policy.model,
+        ...     reward_funcs=AnchorReward(backbone, policy, tasks, my_reward),
+        ...     train_dataset=anchor_dataset(backbone, policy, tasks),
+        ...     processing_class=policy.tokenizer,
+        ... )
+    """
+
+    def __init__(
+        self,
+        backbone: Backbone,
+        policy: Policy,
+        tasks: Sequence[TaskLike],
+        rewards: RewardLike | Sequence[RewardLike] | Grader = "success",
+        *,
+        invalid_penalty: float = 0.5,
+        seed: int = 0,
+        batch_size: int | None = None,
+    ) -> None:
+        self.__name__ = "AnchorReward"  # TRL logs it by this name
+        self.tasks, self.policy, self.kind = _by_id(as_tasks(tasks)), policy, _writing_kind(policy)
+        if not isinstance(rewards, Grader):
+            rewards = Grader(rewards if isinstance(rewards, list | tuple) else [rewards])  # type: ignore[list-item]
+        rewards.check_tasks(list(self.tasks.values()))
+        self.engine = RolloutEngine(backbone, policy.decoding, rewards, batch_size, policy.card.limits)
+        self.invalid_penalty, self.seed = invalid_penalty, seed
+
+    def __call__(
+        self,
+        completions: list[str],
+        task_id: list[str] | None = None,
+        trainer_state: Any = None,
+        log_metric: Callable[[str, float], None] | None = None,
+        log_extra: Callable[[str, list[Any]], None] | None = None,
+        **columns: Any,
+    ) -> list[float | None]:
+        """Return each completion's weighted reward, or None where a reward gave no value."""
+        if task_id is None or not self.tasks.keys() >= set(task_id):
+            raise InputError("Make the data set with anchor_dataset, from tasks that AnchorReward was given too.")
+        tasks = _with_columns([self.tasks[name] for name in task_id], columns)
+        seen = [self.tasks[name] for part in distributed.gather(set(task_id)) for name in part]
+        self.policy.training_tasks.add(seen, "train" if self.policy.model.training else "validation")
+        batch = self.roll_out(tasks, completions, trainer_state)
+        if batch is None:
+            return [0.0] * len(tasks)
+        outcomes = list(zip(task_id, batch.proposals, batch.grades, strict=True))
+        if log_metric:  # a group may be split between processes, so each reports on the whole batch
+            everyones = [outcome for part in distributed.gather(outcomes) for outcome in part]
+            times = {f"time/{stage}": seconds for stage, seconds in batch.seconds.items()}
+            for name, value in (batch_metrics(*zip(*everyones, strict=True)) | times).items():
+                log_metric(name, value)
+            if log_extra:
+                for name in _by_name(grade.extras for _, _, grade in everyones):
+                    log_extra(name, [(grade.extras or {}).get(name) for grade in batch.grades])
+        return penalised_rewards(batch.proposals, batch.grades, self.invalid_penalty)
+
+    def roll_out(self, tasks: Sequence[Task], completions: Sequence[str], state: Any) -> RolloutBatch | None:
+        """Read the completions as anchors and roll them out. A subclass returns None to void the step."""
+        engine, step = (self.engine.during(state), state.global_step) if state else (self.engine, 0)
+        shown = engine.backbone.codec.prompts(tasks)
+        # A group shares its denoising noise, so that its advantages measure the anchors alone.
+        seeds = [derive_seed(self.seed, step, task.task_id) for task in tasks]
+        batch = engine.run(
+            tasks,
+            seeds,
+            lambda _: self.kind.read(engine.backbone, shown, completions, engine.decoding.length, engine.limits),
+        )
+        batch.seconds["denoise"] += batch.seconds.pop("propose")  # the real proposing was TRL's sampling
+        return batch
+
+
+def _with_columns(tasks: list[Task], keywords: Mapping[str, Any]) -> list[Task]:
+    """Give the tasks any columns that the user added to the data set."""
+    added = {
+        name: values
+        for name, values in keywords.items()
+        if name not in _POLICY_KEYWORDS and isinstance(values, list) and len(values) == len(tasks)
+    }
+    if not added:
+        return tasks
+    rows = (dict(zip(added, row, strict=True)) for row in zip(*added.values(), strict=True))
+    return [replace(task, columns={**task.columns, **row}) for task, row in zip(tasks, rows, strict=True)]
+
+
+def penalised_rewards(proposals: Sequence[Proposal], grades: Sequence[Grade], penalty: float) -> list[float | None]:
+    """Return each rollout's reward, less the penalty if its proposal was invalid, or None if it has no reward."""
+    return [
+        grade.reward - penalty if proposal.invalid and grade.reward is not None else grade.reward
+        for proposal, grade in zip(proposals, grades, strict=True)
+    ]
+
+
+def batch_metrics(groups: Sequence[str], proposals: Sequence[Proposal], grades: Sequence[Grade]) -> dict[str, float]:
+    """Return the metrics of a batch of rollouts, given each one's task id. docs/metrics.md explains them."""
+    choices = defaultdict(set)
+    for group, proposal in zip(groups, proposals, strict=True):
+        choices[group].add((proposal.anchors, proposal.length))
+    metrics = {
+        **verdict_rates(grades),
+        "unscored": fmean(grade.reward is None for grade in grades),
+        "anchors/valid": fmean(not proposal.invalid for proposal in proposals),
+        "anchors/none": fmean(not proposal.invalid and not proposal.anchors for proposal in proposals),
+        "anchors/distinct": fmean(map(len, choices.values())),
+        "anchors/distinct_in_batch": float(len(set().union(*choices.values()))),
+        "anchors/share": fmean(grade.anchor_share for grade in grades),
+        "anchors/holds_answer": fmean(bool(grade.anchor_holds_answer) for grade in grades),
+        **{f"anchors/{reason}": fmean(proposal.invalid == reason for proposal in proposals) for reason in REASONS},
+    }
+    rewards = {f"reward/{name}": mean for name, mean in means_by_name(each.rewards for each in grades).items()}
+    return means_by_name(grade.extras for grade in grades) | metrics | rewards
+
+
+def _by_name(rows: Iterable[Mapping[str, Any] | None]) -> dict[str, list[Any]]:
+    columns = defaultdict(list)
+    for row in rows:
+        for name, value in (row or {}).items():
+            if value is not None:
+                columns[name].append(value)
+    return columns
+
+
+def means_by_name(rows: Iterable[Mapping[str, Any] | None]) -> dict[str, float]:
+    """Return the mean of each name that holds only numbers. A name with no value is left out."""
+    return {
+        name: fmean(values)
+        for name, values in _by_name(rows).items()
+        if all(isinstance(value, int | float) for value in values)
+    }
+
+
+def run_trl_grpo(
+    stage: StageRun[Grpo],
+    engine: RolloutEngine,
+    policy: Policy,
+    tasks: Sequence[Task],
+    validation: Validation,
+    successes: Path | None = None,
+) -> None:
+    """Train a causal LM by GRPO. With `successes`, the rollouts that succeed are saved in that folder."""
+    settings, length = stage.settings, engine.decoding.length
+    dataset = anchor_dataset(engine.backbone, policy, tasks)
+    rows = task_order(len(tasks), settings.steps * settings.batch_size // settings.group_size, stage.seed)
+    reward = _StageReward(stage, engine, policy, tasks, validation.guard, successes)
+    budget = max(reward.kind.token_budget(prompt, length) for prompt in engine.backbone.codec.prompts(tasks))
+    longest = max(map(len, policy.tokenizer(list(dataset["prompt"]))["input_ids"]))
+    budget = min(budget, context_limit(policy.model.config, policy.tokenizer) - longest)
+    trainer = GRPOTrainer(
+        policy.model,
+        reward_funcs=reward,
+        args=grpo_config(stage, budget, longest, policy.model),
+        train_dataset=dataset.select(rows, keep_in_memory=True),
+        processing_class=policy.tokenizer,
+        optimizers=stage.optimizers(policy.model),
+        callbacks=[reward.timer],
+    )
+    with shared_prompts(policy.model, trainer.ref_model):
+        passes = _passes_per_draw(trainer.args)
+        validation.run(trainer, passes // gcd(passes, settings.accumulation))
+
+
+def _passes_per_draw(config: Any) -> int:
+    """Return how many backward passes one draw of rollouts serves."""
+    return config.num_iterations * (config.steps_per_generation or 1)
+
+
+@contextmanager
+def one_vllm_engine() -> Iterator[None]:
+    """Make every GRPOTrainer in the block reuse the first one's vLLM engine.
+
+    TRL starts an engine for each trainer, closes none, and takes none as an argument. So the class that it calls is
+    swapped for the length of the block.
+    """
+    trl_module: Any = grpo_trainer
+    start, engines = trl_module.VLLMGeneration, list[Any]()
+
+    def engine_for(model: Any, accelerator: Any, **options: Any) -> Any:
+        if not engines:
+            engines.append(start(model=model, accelerator=accelerator, **options))
+        engines[0].model, engines[0].accelerator = model, accelerator  # the trainer sends its weights before it samples
+        return engines[0]
+
+    trl_module.VLLMGeneration = engine_for
+    try:
+        yield
+    finally:
+        trl_module.VLLMGeneration = start
+
+
+def grpo_config(stage: StageRun[Grpo], completion_tokens: int, prompt_tokens: int, model: Any = None) -> GRPOConfig:
+    """Translate a stage's settings for TRL, and refuse those that TRL or an exact resume can't take."""
+    settings = stage.settings
+    ours = {
+        "num_generations": settings.group_size,
+        "max_completion_length": completion_tokens,
+        "temperature": settings.temperature,
+        "beta": settings.beta,
+        "scale_rewards": settings.scale_rewards,
+        "disable_dropout": True,
+        "shuffle_dataset": False,
+        "activation_checkpointing": False,
+        **_vllm_arguments(settings.vllm, prompt_tokens + completion_tokens),
+    }
+    try:
+        config = GRPOConfig(**stage.arguments(model) | ours | settings.trl)
+    except (ValueError, ZeroDivisionError) as error:
+        raise InputError(f"TRL refuses the settings in grpo: {error}") from None
+    # TRL doesn't save the rollouts that it is reusing, so a checkpoint must fall between two draws.
+    passes = _passes_per_draw(config)
+    if settings.save_every * settings.accumulation % max(1, passes):
+        raise InputError(
+            f"Each draw of rollouts serves {passes} backward passes, so grpo.save_every times grpo.accumulation must "
+            "be a multiple of that, or a resumed run would differ."
+        )
+    return on_one_device(config)
+
+
+def _vllm_arguments(vllm: Vllm | None, context: int) -> dict[str, Any]:
+    if vllm is None:
+        return {}
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    colocated = {"vllm_gpu_memory_utilization": vllm.memory_share, "vllm_max_model_length": context}
+    return {
+        "use_vllm": True,
+        "vllm_mode": vllm.mode,
+        **({"vllm_server_base_url": vllm.url} if vllm.mode == "server" else colocated),
+    }
+
+
+class _StepTimer(TrainerCallback):
+    """Measures the seconds of each part of a step."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = {}
+        self._mark = perf_counter()
+
+    def lap(self, stage: str) -> None:
+        now = perf_counter()
+        self.seconds[stage], self._mark = now - self._mark, now
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._mark = perf_counter()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.lap("update")
+
+
+class _StageReward(AnchorReward):
+    """The reward within `train`. It also times the step, saves successes, and stops safely if a reward raises."""
+
+    def __init__(
+        self,
+        stage: StageRun[Grpo],
+        engine: RolloutEngine,
+        policy: Policy,
+        tasks: Sequence[Task],
+        guard: RewardErrorGuard,
+        successes: Path | None,
+    ) -> None:
+        assert engine.grader is not None
+        options: dict[str, Any] = {"invalid_penalty": stage.settings.invalid_penalty, "batch_size": engine.batch_size}
+        super().__init__(engine.backbone, policy, tasks, engine.grader, seed=stage.seed, **options)
+        self.engine = replace(self.engine, memo=engine.memo)
+        self.timer, self.guard, self.successes = _StepTimer(), guard, successes
+
+    def roll_out(self, tasks: Sequence[Task], completions: Sequence[str], state: Any) -> RolloutBatch | None:
+        self.timer.lap("propose")
+        batch, failure, step = None, None, state.global_step
+        try:
+            batch = super().roll_out(tasks, completions, state)
+        except RewardError as error:
+            failure = error
+        failures = distributed.gather(failure)  # every process must stop if any has failed
+        failure = failure or next(filter(None, failures), None)
+        if failure:
+            self.guard.stop_after_step(failure, step)
+            return None
+        assert batch is not None
+        self.timer.lap("rewards")
+        if self.successes:
+            outcomes = zip(tasks, (rollout.text for rollout in batch.rollouts), batch.grades, strict=True)
+            keep_successes(self.successes, step, outcomes)
+        return batch._replace(seconds=self.timer.seconds | batch.seconds)
