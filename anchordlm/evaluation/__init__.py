@@ -1,1 +1,1 @@
-"""Arms, statistics and result files."""
+"""Evaluation: run a policy and its controls on held-out tasks, and test the differences."""

@@ -1,20 +1,48 @@
-"""The interface of an arm. Nothing here imports torch."""
+"""The `Arm` interface: what a row of the results table needs, what it costs and how it is shown.
+
+Recipes and reports read arms' attributes, so this module and arms.py don't import torch.
+"""
+
+from __future__ import annotations
 
 import random
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from anchordlm.backbones.codec import Codec
 from anchordlm.core.canvas import Anchor, are_anchors
+from anchordlm.core.decoding import Decoding
 from anchordlm.core.limits import AnchorLimits
-from anchordlm.core.task import Task, with_length
+from anchordlm.core.task import Splits, Task, with_length
+from anchordlm.core.templates import Template
+from anchordlm.evaluation.tasks import EnvSpec, check_tasks, check_templates
 from anchordlm.policy.format import Proposal
+from anchordlm.utils import digests
 from anchordlm.utils.errors import InputError
+from anchordlm.utils.logging import log
 from anchordlm.utils.seeds import derive_seed
 
 if TYPE_CHECKING:
-    from anchordlm.evaluation.runner import ArmRunner
-    from anchordlm.evaluation.specs import EnvSpec, PolicySpec
+    from anchordlm.evaluation.runner import PolicySpec, Runner
+    from anchordlm.rollouts.record_files import Record
+
+BASELINE = "none"  # the name of the arm that all others are tested against
+POLICY = "policy"  # the name of the arm under study
+
+
+@dataclass(frozen=True)
+class UnitCosts:
+    """What a pilot has measured, from which arms estimate their time. The first five are seconds for one task."""
+
+    rollout: float  # at a given length, with any anchors
+    no_anchor: float  # which includes choosing a hole's length
+    full_steps: float  # with one token a step
+    matched: float  # with no anchor, and the policy's compute
+    proposal: float
+    decoding: Decoding
+    other_decodings: int  # how many a search tries besides `decoding`
+    menu_choices: float | None = None  # if the policy picks from a menu, the distinct picks of all arms for one task
 
 
 class Arm:
@@ -31,38 +59,82 @@ class Arm:
         ...         return [Anchor("def", 0)]
     """
 
-    name: ClassVar[str]  # by default the class's own
+    name: ClassVar[str] = ""  # a subclass that sets none goes by its class's name
     description: ClassVar[str] = ""
+
+    # What it needs. Most of these are part of the name under which a comparison saves its rollouts.
     needs_policy: ClassVar[bool] = False
     borrows_anchors: ClassVar[bool] = False
-    # What else its saved rollouts depend on.
-    is_random: ClassVar[bool] = True  # on the seed, even where denoising doesn't
-    pins_anchors: ClassVar[bool] = True  # on the limits of anchors
+    is_tuned: ClassVar[bool] = False  # it chooses on validation tasks, and may use the policy if there is one
+    sees_all_tasks: ClassVar[bool] = False  # its rollout of a task depends on which other tasks are evaluated
+    is_random: ClassVar[bool] = True  # it depends on the seed, even where denoising doesn't
+    pins_anchors: ClassVar[bool] = True  # it depends on the limits on anchors
     uses_backbone: ClassVar[bool] = True
-    sees_all_tasks: ClassVar[bool] = False  # on which other tasks are evaluated
-    is_tuned: ClassVar[bool] = False  # on the validation tasks, and on the policy if there is one
+    reads_reference: ClassVar[bool] = False  # so it has the true length of a hole, and is no rival to the policy
+    is_tuned_to_policy: ClassVar[bool] = False  # its search uses the policy's rollouts or menus, so it has its limits
+    picks_from_menu: ClassVar[bool] = False  # its anchors are among the choices of a policy's menu
+
+    # How a report shows it. Results hold only an arm's name and description, so these are read of built-in arms alone.
+    question: ClassVar[str] = ""  # what a comparison with it answers
+    note_if_below_policy: ClassVar[str] = ""
+    only_changes_decoding: ClassVar[bool] = False
+    spends_policy_compute: ClassVar[bool] = False  # so the reader is told if it falls short
+    is_tuned_baseline: ClassVar[bool] = False  # its score is quoted beside the policy's
+    is_warm_start: ClassVar[bool] = False  # it is the policy before GRPO
+
+    # These follow from the rest.
+    is_baseline: ClassVar[bool] = False
+    is_policy: ClassVar[bool] = False
+    is_main: ClassVar[bool] = False  # the baseline or the policy; all other arms are controls
+    is_builtin: ClassVar[bool] = False
+    depends_on_policy: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name", cls.__name__)
+        cls.is_baseline, cls.is_policy = cls.name == BASELINE, cls.name == POLICY
+        cls.is_main = cls.is_baseline or cls.is_policy
+        cls.is_builtin = digests.is_ours(cls)
         cls.needs_policy = cls.needs_policy or cls.borrows_anchors
+        cls.depends_on_policy = cls.needs_policy or cls.is_tuned
 
-    def __init__(self, runner: "ArmRunner") -> None:
-        """Every process builds the arm, and then gets its share of the tasks."""
+    @classmethod
+    def skip_reason(cls, env: EnvSpec, policy: PolicySpec | None) -> str | None:
+        """Return why the arm can't run, or None if it can. With no `policy`, only the env is judged."""
+        return None
+
+    @classmethod
+    def obstacle(cls, env: EnvSpec, policy: PolicySpec | None) -> str | None:
+        return cls.skip_reason(env, policy)  # TEMPORARY: use estimate_seconds
+
+    @classmethod
+    def seconds(cls, env: EnvSpec, costs: UnitCosts) -> float:
+        """Estimate how long the arm takes, with any search on validation tasks."""
+        return len(env.tasks) * costs.rollout
+
+    @classmethod
+    def identity(cls, env: EnvSpec) -> list[Any]:
+        """Return what saved rollouts depend on besides the attributes. A user's code may read any field of a task."""
+        return [] if cls.is_builtin else [digests.of_code(cls), env.fingerprint]
+
+    def __init__(self, runner: Runner) -> None:
+        """Every process builds the arm, and is then given its share of the tasks."""
         self.runner = runner
-        self.borrowed = runner.by_task("policy") if self.borrows_anchors else {}
+        self.borrowed: dict[str, Record] = {}
+        if self.borrows_anchors:
+            self.borrowed = {record["task_id"]: record for record in runner.records_of(POLICY)}
         self.policy_anchors = {
-            name: [Anchor(**anchor) for anchor in (*record["anchors"], *record.get("cut_off", ()))]
-            for name, record in self.borrowed.items()
+            task_id: [Anchor(**anchor) for anchor in (*record["anchors"], *record.get("cut_off", ()))]
+            for task_id, record in self.borrowed.items()
         }
         try:
             self.engine = runner.engine.with_decoding(**self.decoding())
         except InputError as error:
             raise InputError(f"The decoding of the arm '{self.name}': {error}") from None
         if self.policy_anchors:
-            self.engine = replace(self.engine, limits=self._limits_of_borrowed())
+            self.engine = replace(self.engine, limits=self._limits_that_fit_policy_anchors())
 
-    def _limits_of_borrowed(self) -> AnchorLimits:
-        """A scorer's template may pin more than the policy's limits allow, and a control must pin as much."""
+    def _limits_that_fit_policy_anchors(self) -> AnchorLimits:
+        """A template on a policy's menu may exceed the policy's limits, and a control must be able to pin it too."""
         limits, pinned, encode = self.engine.limits, self.policy_anchors.values(), self.engine.backbone.codec.encode
         tokens = [len(encode(anchor.text)) for anchors in pinned for anchor in anchors]
         most = {
@@ -71,34 +143,79 @@ class Arm:
         }
         return limits.model_copy(update=most)
 
-    @classmethod
-    def obstacle(cls, env: "EnvSpec", policy: "PolicySpec | None") -> str | None:
-        """Why the arm can't run, if it can't."""
-        return None
-
     def decoding(self) -> dict[str, Any]:
-        """Changes to the decoding, which is `self.runner.engine.decoding`."""
+        """Return the arm's changes to `self.runner.engine.decoding`."""
         return {}
 
     def anchors(self, task: Task, rng: random.Random) -> Sequence[Anchor]:
-        """What to pin for this task. `rng` depends only on the seed and the task."""
+        """Return the anchors to pin for this task. `rng` depends only on the seed and the task."""
         return ()
 
     def length(self, task: Task) -> int | None:
-        """For a hole of unknown length. None leaves it to the sampler, and borrowed anchors keep the policy's."""
+        """Choose a length for a hole that has none. None lets the sampler choose; a borrower keeps the policy's."""
         return self.borrowed[task.task_id]["length"] if self.borrowed else None
 
     def propose(self, tasks: Sequence[Task]) -> list[Proposal]:
-        lengths = [self.length(task) if task.is_open else None for task in tasks]
-        tasks = list(map(with_length, tasks, lengths))
-        rngs = (random.Random(derive_seed(self.runner.seed, "arm", task.task_id)) for task in tasks)
-        chosen = list(map(self.anchors, tasks, rngs))
-        for anchors in chosen:
+        """Return each task's length and anchors, checked against the limits as a policy's are."""
+        proposals = []
+        for task in tasks:
+            length = self.length(task) if task.is_open else None
+            sized = with_length(task, length)
+            anchors = self.anchors(sized, random.Random(derive_seed(self.runner.seed, "arm", task.task_id)))
             if not are_anchors(anchors):
                 raise InputError(f"The arm '{self.name}' must return a list of Anchors, not {anchors!r:.80}.")
-        proposals = map(self.engine.proposal, tasks, chosen)
-        return [replace(proposal, length=length) for proposal, length in zip(proposals, lengths, strict=True)]
+            proposals.append(replace(self.engine.proposal(sized, anchors), length=length))
+        return proposals
 
-    def records(self, tasks: Sequence[Task]) -> list[dict[str, Any]]:
-        """A line of rollouts.jsonl for each task."""
+    def records(self, tasks: Sequence[Task]) -> list[Record]:
+        """Answer the tasks, and return a record of rollouts.jsonl for each."""
         return self.runner.roll_out(self.engine, tasks, self.propose, self.borrowed)
+
+
+def runnable_arms(
+    arms: Sequence[type[Arm]], env: EnvSpec, policies: Sequence[PolicySpec], were_named: bool
+) -> Iterator[tuple[type[Arm], PolicySpec | None]]:
+    """Yield each arm that can run, once for each policy that it uses. Skipping one that the user named is a warning."""
+    report = log.warning if were_named else log.info
+    opening = f"On {env.title} the" if env.title else "The"
+    for arm in arms:
+        used: Sequence[PolicySpec | None] = policies if policies and arm.depends_on_policy else [None]
+        for policy in used:
+            reason = "there is no policy" if arm.needs_policy and not policy else arm.skip_reason(env, policy)
+            if reason:
+                report("%s %s arm is left out, because %s.", opening, arm.name, reason)
+            else:
+                yield arm, policy
+
+
+def check_arms(
+    arms: Sequence[type[Arm]],
+    templates: Mapping[str, Template],
+    splits: Splits,
+    split: str,
+    codec: Codec,
+    decoding: Decoding,
+) -> None:
+    """Raise, before any weights load, if a training run couldn't evaluate these arms on `split` at its end."""
+    tuned = [arm.name for arm in arms if arm.is_tuned]
+    if tuned and not splits.validation:
+        raise InputError(
+            f"The env has no validation tasks for the {tuned[-1]} arm to choose on. Add some, or loosen its options."
+        )
+    check_templates(templates, [*splits.train, *splits.validation, *splits.test], codec, decoding)
+    if any(arm.reads_reference for arm in arms):
+        holes = [task for task in getattr(splits, split) if task.is_open and task.reference]
+        try:
+            check_tasks([with_length(task, len(codec.encode(task.reference))) for task in holes], codec, decoding)
+        except InputError as error:
+            raise InputError(f"The arms oracle and true_length give a hole its reference's length. {error}") from None
+
+
+def estimate_seconds(arms: Sequence[type[Arm]], env: EnvSpec, costs: UnitCosts) -> float:
+    """Estimate how long evaluating these arms takes. Arms that pick the same choice of a menu share its rollout."""
+    arms = [arm for arm in arms if not arm.skip_reason(env, None)]
+    if costs.menu_choices is None:
+        return sum(arm.seconds(env, costs) for arm in arms)
+    picks = min(sum(arm.picks_from_menu for arm in arms), costs.menu_choices)
+    others = sum(arm.seconds(env, costs) for arm in arms if not arm.picks_from_menu)
+    return len(env.tasks) * picks * costs.rollout + others

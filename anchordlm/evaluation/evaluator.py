@@ -1,142 +1,336 @@
-"""The one evaluator, for `train` and `compare`. It fills missing cells, with one model in memory at a time."""
+"""The evaluator that `train` and `compare` share.
+
+A cell is one arm on one model, env and decoding. Its rollouts are made once and saved, and are graded again whenever
+their grades may be out of date.
+"""
 
 import gc
-import random
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import Any, Self
 
 import torch
 
+from anchordlm.backbones.settings import BackboneSettings
 from anchordlm.causal_lm.baseline import Baseline
 from anchordlm.causal_lm.endpoint import Remote
 from anchordlm.causal_lm.loading import causal_lm_dtype
 from anchordlm.causal_lm.local import Transformers, Vllm
-from anchordlm.core.canvas import Anchor
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.limits import AnchorLimits
-from anchordlm.core.task import with_length
-from anchordlm.evaluation import cells
-from anchordlm.evaluation.probes import flow
-from anchordlm.evaluation.records import baseline_records
-from anchordlm.evaluation.runner import ArmRunner
-from anchordlm.evaluation.settings import Probes
-from anchordlm.evaluation.specs import Cell, EnvSpec, ModelSpec, sample
+from anchordlm.core.migrations_arm import Verbatim, has_graded_map, regraded_search
+from anchordlm.core.task import Task
+from anchordlm.evaluation.anchor_probes import graded_map, run_probes
+from anchordlm.evaluation.arm import Arm, runnable_arms
+from anchordlm.evaluation.arms import ARMS
+from anchordlm.evaluation.records import GRADED_BY, TOO_LONG, baseline_records, regrade, too_long_record
+from anchordlm.evaluation.runner import PolicySpec, Runner, best_trial, regrade_trial, search_file
+from anchordlm.evaluation.settings import ModelConfig, Probes
+from anchordlm.evaluation.tasks import EnvSpec
+from anchordlm.policy.card import read_policy_card
+from anchordlm.rewards import Status
 from anchordlm.rewards.grader import Grader
 from anchordlm.rollouts.engine import RolloutEngine, load_engine
+from anchordlm.rollouts.record_files import CHUNK, Record, Work, fill_records, saved_records
 from anchordlm.utils import distributed
 from anchordlm.utils.devices import float32_on_cpu, pick_device
 from anchordlm.utils.errors import InputError, RewardError, StorageError
 from anchordlm.utils.logging import log
 from anchordlm.utils.seeds import derive_seed
-from anchordlm.utils.storage import write_lines
+from anchordlm.utils.storage import read_lines, write_lines
+from anchordlm.utils.validation import as_overrides
+
+# Causes of an empty reply that asking again won't mend.
+_LASTING_CAUSES = ("finish_reason: length", "finish_reason: content_filter", TOO_LONG)
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One row of the results table, with a file of records for each seed."""
+
+    env: EnvSpec
+    arm: type[Arm]
+    policy: PolicySpec | None
+    decoding: Decoding
+    limits: AnchorLimits
+    path: Callable[[Any, int], Path]  # names the file of a cell and a seed
+    sweep: dict[str, Any] = field(default_factory=dict)  # its swept changes to the decoding
+    too_long: frozenset[str] = frozenset()  # the ids of tasks that the model's context can't hold, which fail
+
+    @property
+    def runnable(self) -> list[Task]:
+        return [task for task in self.env.tasks if task.task_id not in self.too_long]
+
+    @property
+    def names(self) -> tuple[str, str, str, str | None]:
+        """The names of its env, setting, arm and policy."""
+        return self.env.title, as_overrides(self.sweep), self.arm.name, self.policy.title if self.policy else None
+
+    @property
+    def title(self) -> str:
+        return ", ".join(filter(None, self.names))
+
+    @property
+    def turn(self) -> int:
+        """Its place in the order of running. Menus come first, as other arms reuse their passes over holes' lengths."""
+        return 0 if self.policy and self.policy.card.scorer else 1
+
+    def file(self, seed: int) -> Path:
+        return self.path(self, seed)
+
+    def saved_records(self, seed: int) -> list[Record]:
+        """Return a seed's records in the order of the tasks, or none unless all are saved. One process may call it."""
+        path = self.file(seed)
+        saved = {record["task_id"]: record for record in read_lines(path)} if path.exists() else {}
+        if any(task.task_id not in saved for task in self.env.tasks):
+            return []
+        for record in saved.values():
+            record.pop(GRADED_BY, None)
+        return [saved[task.task_id] for task in self.env.tasks]
+
+    def run_on_backbone(self, engine: RolloutEngine, seed: int) -> list[Record]:
+        """Return a seed's records, making and saving those that are missing."""
+
+        def records_of(arm: str) -> list[Record]:
+            return replace(self, arm=ARMS[arm]).run_on_backbone(engine, seed)
+
+        own_engine = replace(engine, decoding=self.decoding, limits=self.limits)
+        runner = Runner(own_engine, self.env, self.runnable, self.policy, seed, self.file(seed), records_of)
+        return self._fill(seed, runner.grader, lambda: self.arm(runner).records, CHUNK)
+
+    def run_on_baseline(self, baseline: Baseline, grader: Grader, seed: int) -> list[Record]:
+        """Return a seed's records from a left-to-right model, making and saving those that are missing."""
+        work = partial(baseline_records, baseline, grader, self.decoding, seed)
+        return self._fill(seed, grader, lambda: work, baseline.chunk)
+
+    def _fill(self, seed: int, grader: Grader, prepare: Callable[[], Work], chunk: int) -> list[Record]:
+        stamp = {GRADED_BY: self.env.graded_by(grader)}
+
+        def make(work: Work, tasks: Sequence[Task]) -> list[Record]:
+            fitting = [task for task in tasks if task.task_id not in self.too_long]
+            made = {record["task_id"]: record for record in work(fitting)} if fitting else {}
+            return [(made.get(task.task_id) or too_long_record(task, grader, seed)) | stamp for task in tasks]
+
+        return fill_records(self.file(seed), self.env.tasks, self.arm.name, lambda: partial(make, prepare()), chunk)
+
+    def refresh(self, grader: Grader, seed: int) -> bool:
+        """Bring a seed's saved records up to date without a model, and return whether none is missing.
+
+        A record is graded again after a grader fault, or a change to the tasks, rewards or graders. What grading can't
+        mend is dropped, to be made again: a reply that an endpoint failed to give, and every record of a tuned arm
+        that would now choose otherwise.
+        """
+        path, key = self.file(seed), self.env.graded_by(grader)
+        saved, tasks = saved_records(path), {task.task_id: task for task in self.env.tasks}
+        records = {name: record for name, record in saved.items() if record.get("no_reply") in (None, *_LASTING_CAUSES)}
+        present = [records[name] for name in tasks if name in records]
+        stale = [
+            record for record in present if record.get(GRADED_BY) != key or record["status"] == Status.GRADER_FAULT
+        ]
+        if stale:
+            log.info("%s: grading %d saved rollouts again.", self.title, len(stale))
+            for record in distributed.share_out(lambda share: regrade(share, tasks, grader), stale):
+                records[record["task_id"]] = record | {GRADED_BY: key}
+        old_search = distributed.saved_lines(search_file(path)) if self.arm.is_tuned else []
+        search = regraded_search(old_search, partial(regrade_trial, self.env, grader), saved, records)
+        if best_trial(search) != best_trial(old_search):
+            records = {}
+        if stale or len(records) < len(saved):
+            distributed.on_main(lambda: write_lines(path, records.values()))
+        if search != old_search:  # last, so that a kill can't leave a new choice beside the old choice's rollouts
+            distributed.on_main(lambda: write_lines(search_file(path), search))
+        return tasks.keys() <= records.keys()
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """A backbone or a baseline, with the cells to run on it and the errors that have cost it any others."""
+
+    config: ModelConfig
+    template: str = ""  # what surrounds a prompt, for the report
+    cells: Sequence[Cell] = ()
+    errors: tuple[Exception, ...] = ()
+    longest: int = 0  # the most tokens of a prompt and response, for a baseline
+    cache_folder: Path | None = None  # where its rollout cache is kept until its cells are done
+
+    @property
+    def entry(self) -> ModelConfig:
+        return self.config  # TEMPORARY: use config
 
 
 @dataclass(frozen=True)
 class Evaluator:
+    """Fills the missing cells of several models, with one model in memory at a time."""
+
     models: Sequence[ModelSpec]
     grader: Grader
     seeds: Sequence[int]
     device: str = "auto"
     probes: Probes | None = None
-    probe_limits: AnchorLimits = field(default_factory=AnchorLimits)  # of the references' spans
+    probe_limits: AnchorLimits = field(default_factory=AnchorLimits)  # on the spans that are drawn from references
     stop_early: bool = True
 
-    def fill(self, model: RolloutEngine | Baseline, cell: Cell, seed: int) -> None:
-        """Make and save the rollouts that a cell lacks."""
-        if isinstance(model, RolloutEngine):
-            ArmRunner(replace(model, stop_early=self.stop_early), cell, seed).records()
-        else:
-            work = partial(baseline_records, model, self.grader, cell.decoding, seed)
-            cells.fill(cell, seed, self.grader, lambda: work, model.chunk)
-
-    def run(self) -> None:
-        """Load each model that has work to do. A failure is recorded in its spec, and the rest go on."""
+    def run(self) -> Self:
+        """Do all the work, and return a copy whose models hold any new errors. One failure doesn't stop the rest."""
+        finished = []
         for spec in self.models:
-            with _contained(spec, ""), float32_on_cpu(spec.entry.dtype == "float32"):
-                self._run(spec)
+            errors = list(spec.errors)
+            with _recording_failure(spec, errors, ""), float32_on_cpu(spec.config.dtype == "float32"):
+                self._run_model(spec, errors)
+            finished.append(replace(spec, errors=tuple(errors)))
             gc.collect()
             torch.cuda.empty_cache()
+        return replace(self, models=finished)
 
-    def probed(self, spec: ModelSpec) -> dict[Path, Cell]:
-        """For each env, the cell whose anchors are probed: the first policy's if that is run, else the references'."""
-        chosen: dict[EnvSpec, Cell] = {}
-        for cell in spec.cells if self.probes and spec.entry.engine == "diffusion" else ():
-            arm = cell.arm.name
-            if not cell.sweep and (arm == "none" or (arm == "policy" and chosen[cell.env].arm.name == "none")):
-                chosen[cell.env] = cell
-        paths = {}
-        for cell in chosen.values():
-            file = cell.file(self.seeds[0])
-            key = derive_seed(file.name, self.probes, self.probe_limits, len(cell.env.tasks))
-            paths[file.with_name(f"probes-{key:012x}.jsonl")] = cell
-        return paths
-
-    def _run(self, spec: ModelSpec) -> None:
-        jobs = {cell.file(seed): (cell, seed) for cell in spec.cells for seed in self.seeds[::-1]}
-        missing = [(cell, seed) for cell, seed in jobs.values() if not cells.grade_again(cell, seed, self.grader)]
-        probes = {path: cell for path, cell in self.probed(spec).items() if not distributed.exists(path)}
-        log.info("%s: %d cells to run.", spec.entry.title, len(missing) + len(probes))
+    def _run_model(self, spec: ModelSpec, errors: list[Exception]) -> None:
+        # Where nothing is random, all seeds share one file, and the first seed fills it.
+        jobs = {cell.file(seed): (cell, seed) for cell in spec.cells for seed in reversed(self.seeds)}
+        missing = [(cell, seed) for cell, seed in jobs.values() if not cell.refresh(self.grader, seed)]
+        probes = {path: cell for path, cell in self.probe_files(spec).items() if not distributed.exists(path)}
+        log.info("%s: %d cells to run.", spec.config.title, len(missing) + len(probes))
         if not missing and not probes:
             return
         model = distributed.on_each(partial(self._load, spec))
-        if spec.journal and isinstance(model, RolloutEngine):
-            distributed.on_each(partial(model.keep_memo_in, spec.journal))
+        if isinstance(model, RolloutEngine):
+            if spec.cache_folder:
+                distributed.on_each(partial(model.keep_memo_in, spec.cache_folder))
+            run_cell = partial(Cell.run_on_backbone, engine=replace(model, stop_early=self.stop_early))
+        else:
+            run_cell = partial(Cell.run_on_baseline, baseline=model, grader=self.grader)
         for cell, seed in sorted(missing, key=lambda job: job[0].turn):
-            where = ", ".join(filter(None, cell.names))
-            log.info("%s: %s, seed %d", spec.entry.title, where, seed)
-            with _contained(spec, f"On {where}: "):
-                self.fill(model, cell, seed)
+            log.info("%s: %s, seed %d", spec.config.title, cell.title, seed)
+            with _recording_failure(spec, errors, f"On {cell.title}: "):
+                run_cell(cell, seed=seed)
         for path, cell in probes.items():
-            with _contained(spec, f"In the probes on {cell.env.title}: "):
-                self._probe(ArmRunner(model, cell, self.seeds[0]), path)
-        if spec.journal and not spec.errors:
-            distributed.on_main(partial(shutil.rmtree, spec.journal, ignore_errors=True))
+            with _recording_failure(spec, errors, f"In the probes on {cell.env.title}: "):
+                self._probe(model, cell, path)
+        if spec.cache_folder and not errors:
+            distributed.on_main(partial(shutil.rmtree, spec.cache_folder, ignore_errors=True))
 
     def _load(self, spec: ModelSpec) -> RolloutEngine | Baseline:
-        entry, device = spec.entry, pick_device(self.device)
-        if entry.endpoint:
-            return Remote(entry.model, entry.endpoint, entry.chat)
-        if entry.engine == "diffusion":
-            return load_engine(entry, device, Decoding(), self.grader)  # each cell has its own decoding
-        dtype = causal_lm_dtype(entry.model, device, entry.dtype)
-        if entry.engine == "vllm":
-            return Vllm(entry.model, entry.chat, device, dtype, spec.longest)
-        return Transformers(entry.model, entry.chat, device, dtype, entry.batch_size)
+        config, device = spec.config, pick_device(self.device)
+        if config.endpoint:
+            return Remote(config.model, config.endpoint, config.chat)
+        if config.is_diffusion:
+            return load_engine(config, device, Decoding(), self.grader)  # each cell has its own decoding
+        dtype = causal_lm_dtype(config.model, device, config.dtype)
+        if config.engine == "vllm":
+            return Vllm(config.model, config.chat, device, dtype, spec.longest)
+        return Transformers(config.model, config.chat, device, dtype, config.batch_size)
 
-    def _probe(self, runner: ArmRunner, path: Path) -> None:
+    def probe_files(self, spec: ModelSpec) -> dict[Path, Cell]:
+        """Map each env's file of probes to the cell that is probed: the first policy's, or else the baseline's."""
+        if not self.probes or not spec.config.is_diffusion:
+            return {}
+        probed: dict[EnvSpec, Cell] = {}
+        for cell in spec.cells:
+            if cell.arm.is_main and not cell.sweep and (cell.env not in probed or probed[cell.env].arm.is_baseline):
+                probed[cell.env] = cell
+        sizes, limits = self.probes, self.probe_limits
+        settings = (
+            Verbatim(f"Probes(tasks={sizes.tasks}, spans={sizes.spans}, positions={sizes.positions})"),
+            Verbatim(f"AnchorLimits(max_anchors={limits.max_anchors}, max_tokens={limits.max_tokens})"),
+        )
+        files = {}
+        for cell in probed.values():
+            file = cell.file(self.seeds[0])
+            key = derive_seed(file.name, *settings, len(cell.env.tasks))
+            files[file.with_name(f"probes-{key:012x}.jsonl")] = cell
+        return files
+
+    def _probe(self, engine: RolloutEngine, cell: Cell, path: Path) -> None:
         assert self.probes is not None
-        engine, records, rng = replace(runner.engine, limits=self.probe_limits), runner.by_task(), random.Random(0)
-        # The map is of the first task, so one where the policy's anchor works goes first.
-        works = {name for name, record in records.items() if record["anchors"] and record["success"]}
-        tasks = sorted(sample(runner.cell.runnable, self.probes.tasks), key=lambda task: task.task_id not in works)
-        tasks = [with_length(task, records[task.task_id]["length"]) for task in tasks]
-        anchors = [[Anchor(**anchor) for anchor in records[task.task_id]["anchors"]] for task in tasks]
-        source = "policy" if any(anchors) else "oracle"
-        if source == "oracle":
-            anchors = [engine.spans(task, task.reference, rng) for task in tasks]
-        probes = flow.sink_and_flow(engine, tasks, anchors)
-        probes["flow"]["source"] = source
-        spans = [*anchors[0], *(span for _ in range(20) for span in engine.spans(tasks[0], tasks[0].reference, rng))]
-        spans = [Anchor(span.text, engine.backbone.codec.start(span, engine.length(tasks[0]))) for span in spans]
-        if spans := sorted(list(dict.fromkeys(spans))[: self.probes.spans], key=lambda span: span.position):
-            unsnapped = engine.with_decoding(snap=0)
-            probes["reward_map"] = flow.map_rollouts(unsnapped, tasks[0], spans, self.probes.positions)
+        records = cell.run_on_backbone(engine, self.seeds[0])
+        engine = replace(engine, decoding=cell.decoding, limits=self.probe_limits)
+        probes = run_probes(engine, cell.runnable, records, self.probes)
         distributed.on_main(lambda: write_lines(path, [probes]))
+
+    def probe_results(self) -> list[dict[str, Any]]:
+        """Return the entries of probes.json, with each reward map graded by the present rewards."""
+        entries = []
+        for spec in self.models:
+            for path, cell in self.probe_files(spec).items():
+                if not path.exists():
+                    continue
+                probes = read_lines(path)[0]
+                if "reward_map" in probes and not has_graded_map(probes):
+                    task = next(task for task in cell.env.tasks if task.task_id == probes["reward_map"]["task_id"])
+                    probes["reward_map"] = graded_map(probes["reward_map"], task, self.grader)
+                entries.append({"backbone": spec.config.title, "env": cell.env.title, **probes})
+        return entries
+
+    def probed(self, spec: ModelSpec) -> dict[Path, Cell]:
+        return self.probe_files(spec)  # TEMPORARY: use probe_results
+
+    def fill(self, engine: RolloutEngine, cell: Cell, seed: int) -> None:
+        cell.run_on_backbone(replace(engine, stop_early=self.stop_early), seed)  # TEMPORARY: use evaluate_policy
 
 
 @contextmanager
-def _contained(spec: ModelSpec, where: str) -> Iterator[None]:
-    """Whatever goes wrong with a model costs only the work in hand. A broken reward or a full disk stops all."""
+def _recording_failure(spec: ModelSpec, errors: list[Exception], where: str) -> Iterator[None]:
+    """Log an exception and add it to `errors`, so that it costs only this block. A broken reward or disk stops all."""
     try:
         yield
     except (RewardError, StorageError):
         raise
     except Exception as error:
         cause = where + (str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}")
-        log.error("%s failed. %s", spec.entry.title, cause)
-        if cause not in map(str, spec.errors):
-            spec.errors.append(InputError(cause))  # with no traceback, which would keep the weights alive
+        log.error("%s failed. %s", spec.config.title, cause)
+        if cause not in map(str, errors):
+            errors.append(InputError(cause))  # with no traceback, which would keep the weights alive
+
+
+@dataclass(frozen=True)
+class PolicyEvaluation:
+    """The finished evaluation of a training run's policy."""
+
+    engine: RolloutEngine
+    seed: int
+    cells: tuple[Cell, ...]
+    records: dict[str, list[Record]]  # by arm
+
+    def as_comparison(self, settings: BackboneSettings) -> Evaluator:
+        """Return it as a finished comparison of one backbone, from which results are gathered."""
+        assert self.engine.grader is not None
+        config = ModelConfig(**settings.model_dump(), label=self.engine.backbone.name)
+        spec = ModelSpec(config, prompt_template(self.engine.backbone.tokenizer), self.cells)
+        return Evaluator([spec], self.engine.grader, [self.seed])
+
+
+def evaluate_policy(
+    engine: RolloutEngine,
+    env: EnvSpec,
+    policy: Path,
+    arms: Sequence[type[Arm]],
+    saves: Path,
+    seed: int,
+    arms_were_named: bool = False,
+    stop_early: bool = True,
+) -> PolicyEvaluation:
+    """Evaluate a run's saved policy, and those of the arms that can run. Unlike in a comparison, a failure is raised.
+
+    Each arm's records are kept in the folder `saves` under its name alone, since a run has only one recipe.
+    """
+    spec, engine = PolicySpec(None, policy, read_policy_card(policy)), replace(engine, stop_early=stop_early)
+    assert engine.grader is not None
+    cells = tuple(
+        Cell(env, arm, used, engine.decoding, spec.card.limits, lambda cell, _: saves / f"{cell.arm.name}.jsonl")
+        for arm, used in runnable_arms(arms, env, [spec], arms_were_named)
+    )
+    records = {}
+    for cell in sorted(cells, key=lambda cell: cell.turn):
+        cell.refresh(engine.grader, seed)
+        records[cell.arm.name] = cell.run_on_backbone(engine, seed)
+    return PolicyEvaluation(engine, seed, cells, records)
+
+
+def prompt_template(tokenizer: Any) -> str:
+    """Return the text that a tokenizer's chat template puts around a prompt."""
+    if not tokenizer.chat_template:
+        return "<prompt>"
+    turn = [{"role": "user", "content": "<prompt>"}]
+    return tokenizer.apply_chat_template(turn, add_generation_prompt=True, enable_thinking=False, tokenize=False)

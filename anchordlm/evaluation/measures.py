@@ -1,7 +1,8 @@
-"""A backbone by itself, on held-out data. docs/finetuning.md explains each measure."""
+"""Measure a backbone by itself on held-out data. docs/finetuning.md explains each measure."""
 
 import heapq
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib.util import find_spec
@@ -9,64 +10,68 @@ from itertools import islice
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy.stats import entropy
+from torch.nn.functional import cross_entropy
+
 from anchordlm.backbones.backbone import Backbone
-from anchordlm.causal_lm.loading import describe_causal_lm
+from anchordlm.causal_lm.loading import describe_causal_lm, load_causal_lm
 from anchordlm.core.canvas import Hole
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.task import Splits, Task
-from anchordlm.evaluation import texts
 from anchordlm.evaluation.pass_at_k import pass_at_k
 from anchordlm.evaluation.perplexity import perplexity_bound
 from anchordlm.evaluation.probes.order import ar_ness, mean_ar_ness
-from anchordlm.evaluation.settings import EvalSplit, Measures
-from anchordlm.evaluation.specs import sample
+from anchordlm.evaluation.settings import Measures
+from anchordlm.evaluation.tasks import EvalSplit, sample
 from anchordlm.rewards import syntax
 from anchordlm.rewards.execution import require
 from anchordlm.rewards.grader import Grade
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.training.labels import unlabelled
-from anchordlm.training.rows import TrainingRow, TrainingRows, fitting, solutions
+from anchordlm.training.rows import TrainingRows, fitting, solutions
 from anchordlm.utils import distributed
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.seeds import derive_seed
 
-_LOOKED_AT = 20  # held-out rows that are read for each one that is used
+_ROWS_READ_PER_ROW = 20  # the measured rows of a corpus are a sample of this many times as many
 
 
 class Measurer:
-    """Building one checks the settings and reads the held-out data. It loads no weights."""
+    """Measures a backbone. Creating one checks the settings and reads the held-out data, but loads no weights."""
 
     def __init__(
         self, settings: Measures, held_out: EvalSplit, rows: TrainingRows, splits: Splits, decoding: Decoding, seed: int
     ) -> None:
-        self.settings, self.split, self.decoding, self.seed = settings, held_out.split, decoding, seed
-        split = held_out.split
-        maker, count = replace(rows.maker, labeller=unlabelled), self.settings.rows
+        split, maker, count = held_out.split, replace(rows.maker, labeller=unlabelled), settings.rows
+        self.settings, self.split, self.seed = settings, split, seed
         tasks: Sequence[Task] = getattr(splits, split)
         if rows.corpus:
-            candidates = fitting(islice(maker.from_documents(rows.corpus.documents(split)), _LOOKED_AT * count), split)
-            self.rows = heapq.nsmallest(count, candidates, key=lambda row: derive_seed(row["ids"]))
+            candidates = islice(maker.from_documents(rows.corpus.documents(split)), _ROWS_READ_PER_ROW * count)
+            self.rows = heapq.nsmallest(count, fitting(candidates, split), key=lambda row: derive_seed(row["ids"]))
         else:
             self.rows = list(fitting(maker.from_tasks(solutions(sample(tasks, count), first_only=True)), split))
         judged = [task for task in tasks if task.is_graded] or [task for task in tasks if task.is_python and task.hole]
-        self.tasks = sample(judged if self.settings.samples else [], held_out.tasks)
+        self.tasks = sample(judged, held_out.tasks) if settings.samples else []
         if not self.rows and not self.tasks:
             fix = f"Name some in finetune.data.{split}" if rows.corpus else "Add some to the env"
             raise InputError(f"There is no {split} data to measure on. {fix}, or set measures=null.")
         require(self.tasks)
-        if self.settings.samples > 1 and self.tasks and not decoding.is_random:
+        if settings.samples > 1 and self.tasks and not decoding.is_random:
             raise InputError(
                 "measures.samples is above 1, but every sample would be the same. Set decoding.temperature."
             )
-        if self.settings.texts:
-            self._check_texts()
+        if settings.texts:
+            self._check_texts(decoding)
 
-    def _check_texts(self) -> None:
-        if not self.decoding.temperature:
+    def _check_texts(self, decoding: Decoding) -> None:
+        if not decoding.temperature:
             raise InputError("measures.texts draws unconditional samples. Set decoding.temperature, usually to 1.")
         if len(self.rows) < self.settings.texts:
             raise InputError(
-                f"measures.texts is {self.settings.texts}, and each is set beside a held-out row, but there are "
+                f"measures.texts is {self.settings.texts}, and each is paired with a held-out row, but there are "
                 f"{len(self.rows)}. Lower it, or raise measures.rows."
             )
         if self.settings.mauve and not find_spec("mauve"):
@@ -74,6 +79,7 @@ class Measurer:
         describe_causal_lm(self.settings.judge, "judge")
 
     def run(self, engine: RolloutEngine) -> dict[str, Any]:
+        """Return what measures.json holds."""
         backbone = engine.backbone
         measures: dict[str, Any] = {
             "backbone": backbone.name,
@@ -91,12 +97,15 @@ class Measurer:
         return measures
 
     def answers(self, engine: RolloutEngine) -> dict[str, Any]:
-        """Python with no tests has its syntax measured, and its entropy, since repetition is often valid syntax."""
+        """Sample answers to the tasks, and measure them.
+
+        Python with no tests is measured by its syntax, and also by its entropy, since repetition is often valid syntax.
+        """
         count, backbone = self.settings.samples, engine.backbone
 
-        def grade(ours: Sequence[tuple[Task, int]]) -> list[Any]:
-            tasks = [task for task, _ in ours]
-            seeds = [derive_seed(self.seed, "measures", task.task_id, index) for task, index in ours]
+        def grade(share: Sequence[tuple[Task, int]]) -> list[Any]:
+            tasks = [task for task, _ in share]
+            seeds = [derive_seed(self.seed, "measures", task.task_id, index) for task, index in share]
             _, rollouts, grades, _ = engine.run(tasks, seeds)
             orders = [ar_ness(rollout.set_at[: backbone.codec.kept(rollout.token_ids)]) for rollout in rollouts]
             valid = [
@@ -117,32 +126,32 @@ class Measurer:
         return measures | _rates([task for task, _ in samples], grades, count)
 
     def _texts(self, engine: RolloutEngine) -> dict[str, Any]:
+        """Measure unconditional samples as ADLM does: by generative perplexity, entropy and MAUVE."""
         backbone, engine = engine.backbone, replace(engine, grader=None)
 
         def write(seeds: Sequence[int]) -> list[list[int]]:
             rollouts = engine.denoise([Hole("", "")] * len(seeds), [()] * len(seeds), seeds)
             return [rollout.token_ids for rollout in rollouts]
 
-        written = distributed.share_out(
-            write, [derive_seed(self.seed, "texts", index) for index in range(self.settings.texts)]
-        )
-        real = [_content(row) for row in self.rows[: self.settings.texts]]
-        judge = texts.Judge(self.settings.judge, backbone.device)
+        seeds = [derive_seed(self.seed, "texts", index) for index in range(self.settings.texts)]
+        written = distributed.share_out(write, seeds)
+        real = [row["ids"][row["start"] : row["start"] + row["tokens"]] for row in self.rows[: self.settings.texts]]
+        judge = Judge(self.settings.judge, backbone.device)
         shown = [backbone.tokenizer.batch_decode(ids, skip_special_tokens=True) for ids in (written, real)]
         (ours, our_features), (theirs, their_features) = map(judge.read, shown)
         return {
             "judge": self.settings.judge,
             "generative_perplexity": ours,
-            "entropy": texts.mean_entropy(written),
+            "entropy": mean_entropy(written),
             "real_generative_perplexity": theirs,
-            "real_entropy": texts.mean_entropy(real),
-            "mauve": texts.mauve(their_features, our_features) if self.settings.mauve else None,
+            "real_entropy": mean_entropy(real),
+            "mauve": mauve(their_features, our_features) if self.settings.mauve else None,
             "texts": shown[0],
         }
 
 
 def _rates(tasks: Sequence[Task], grades: Sequence[Grade], samples: int) -> dict[str, Any]:
-    """Average over each task's samples, and then over the tasks. A grader fault is no sample."""
+    """Average over each task's samples, and then over the tasks. A grader fault counts as no sample."""
     by_task = defaultdict(list)
     for task, grade in zip(tasks, grades, strict=True):
         if grade.status and grade.status.is_judged:
@@ -161,8 +170,36 @@ def _rates(tasks: Sequence[Task], grades: Sequence[Grade], samples: int) -> dict
 
 
 def _entropy(backbone: Backbone, answers: Sequence[str]) -> float:
-    return texts.mean_entropy(backbone.tokenizer(list(answers), add_special_tokens=False)["input_ids"])
+    return mean_entropy(backbone.tokenizer(list(answers), add_special_tokens=False)["input_ids"])
 
 
-def _content(row: TrainingRow) -> list[int]:
-    return row["ids"][row["start"] : row["start"] + row["tokens"]]
+def mean_entropy(samples: Sequence[Sequence[int]]) -> float:
+    """Return the mean entropy of each sample's tokens, in nats. Repetition, which flatters perplexity, lowers it."""
+    return fmean(float(entropy(list(Counter(ids).values()))) for ids in samples)
+
+
+class Judge:
+    """A causal LM that scores and embeds texts."""
+
+    def __init__(self, name: str, device: torch.device) -> None:
+        self.tokenizer, self.context = describe_causal_lm(name, "judge")
+        self.model = load_causal_lm(name, device, torch.float32)
+
+    @torch.inference_mode()
+    def read(self, texts: Sequence[str]) -> tuple[float | None, NDArray[np.float32]]:
+        """Return the perplexity over all tokens but each text's first, and the last hidden state of each text."""
+        nats, tokens, features = 0.0, 0, []
+        for text in texts:
+            ids = self.tokenizer.encode(text, truncation=True, max_length=self.context) or [self.tokenizer.eos_token_id]
+            row = torch.tensor(ids, device=self.model.device)
+            output = self.model(input_ids=row[None], output_hidden_states=True)
+            nats += cross_entropy(output.logits[0, :-1], row[1:], reduction="sum").item()
+            tokens += len(ids) - 1
+            features.append(output.hidden_states[-1][0, -1].cpu().numpy())
+        return math.exp(nats / tokens) if tokens else None, np.stack(features)
+
+
+def mauve(real: NDArray[np.float32], written: NDArray[np.float32]) -> float:
+    from mauve import compute_mauve  # an optional dependency
+
+    return float(compute_mauve(p_features=real, q_features=written).mauve)

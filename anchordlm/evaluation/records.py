@@ -1,7 +1,7 @@
-"""The lines of rollouts.jsonl, and the costs that they record."""
+"""Build the records of rollouts.jsonl, measure their costs, and grade saved ones again."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -15,18 +15,22 @@ from anchordlm.core.decoding import Decoding
 from anchordlm.core.task import Task
 from anchordlm.rewards import Status
 from anchordlm.rewards.grader import Grade, Grader
-from anchordlm.rollouts.cache import Record
+from anchordlm.rollouts.record_files import Record
 from anchordlm.utils.seeds import derive_seed
 
+GRADED_BY = "graded_by"  # the key under which a saved grade holds the digest of all that it depends on
 TOO_LONG = "too long for the context"
 
 
 def noise_seed(seed: int, task: Task) -> int:
+    """Return the seed of a task's denoising noise, which all arms share."""
     return derive_seed(seed, "evaluation", task.task_id)
 
 
-def graded_record(task: Task, prompt: Prompt, seed: int, text: str, grade: Grade) -> Record:
-    """The fields that every record has, as they are with no anchor."""
+def graded_record(
+    task: Task, prompt: Prompt, seed: int, text: str, grade: Grade, no_reply: str | None = None
+) -> Record:
+    """Return the fields that every record has, filled in for a rollout with no anchor."""
     return {
         "task_id": task.task_id,
         "noise_seed": noise_seed(seed, task),
@@ -36,64 +40,78 @@ def graded_record(task: Task, prompt: Prompt, seed: int, text: str, grade: Grade
         "invalid": None,
         "anchors": [],
         "text": text,
-        **grade_fields(grade),
+        **_grade_fields(grade, no_reply),
     }
 
 
-def grade_fields(grade: Grade, no_reply: str | None = None) -> Record:
-    """`no_reply` is why there is no text. The rewards are then those of an empty answer."""
+def _grade_fields(grade: Grade, no_reply: str | None) -> Record:
+    """Flatten a grade. `no_reply` says why there is no text, and the rewards are then those of an empty answer."""
+    cause = {}
     if no_reply:
         grade = replace(grade, status=grade.status and Status.NO_REPLY, detail=f"there is no reply ({no_reply})")
-    cause = {"no_reply": no_reply} if no_reply else {}
+        cause = {"no_reply": no_reply}
     return {"passed": grade.passed, "success": grade.success, **asdict(grade), **cause}
 
 
 def too_long_record(task: Task, grader: Grader, seed: int) -> Record:
-    """It counts towards the scores, and towards no cost."""
+    """Return the record of a task that the model's context can't hold. It is a failure, and has no costs."""
     (grade,) = grader.grade([task], [[]], [""], [[]])
     costs = dict.fromkeys(("length", "kept", "forward_passes", "flops", "seconds", "peak_memory"))
-    return graded_record(task, task.shown, seed, "", grade) | costs | {"token_ids": []} | grade_fields(grade, TOO_LONG)
+    return graded_record(task, task.shown, seed, "", grade, TOO_LONG) | costs | {"token_ids": []}
 
 
-def grade_saved(grader: Grader, tasks: Sequence[Task], records: Sequence[Record]) -> list[Grade]:
+def regrade(records: Sequence[Record], tasks: Mapping[str, Task], grader: Grader) -> list[Record]:
+    """Return saved records with the grades that `grader` gives them now. No model is needed.
+
+    A record needs only its `task_id`, `anchors` and `text`. `tasks` holds its task under that id.
+    """
+    their_tasks = [tasks[record["task_id"]] for record in records]
     anchors = [[Anchor(**anchor) for anchor in record["anchors"]] for record in records]
     texts, token_ids = [record["text"] for record in records], [record.get("token_ids") for record in records]
-    return grader.grade(tasks, anchors, texts, token_ids)
+    grades = grader.grade(their_tasks, anchors, texts, token_ids)
+    return [
+        record | {"constraints": list(map(str, task.constraints))} | _grade_fields(grade, record.get("no_reply"))
+        for record, task, grade in zip(records, their_tasks, grades, strict=True)
+    ]
 
 
 def regraded(grader: Grader, tasks: Sequence[Task], records: Sequence[Record]) -> list[Record]:
-    grades = zip(records, grade_saved(grader, tasks, records), strict=True)
-    return [record | grade_fields(grade, record.get("no_reply")) for record, grade in grades]
+    return regrade(records, {task.task_id: task for task in tasks}, grader)  # TEMPORARY: use regrade
 
 
 def baseline_records(
     baseline: Baseline, grader: Grader, decoding: Decoding, seed: int, tasks: Sequence[Task]
 ) -> list[Record]:
-    """A baseline's records."""
-    prompts, meter = [task.shown for task in tasks], Meter(baseline.source["device"])
-    outputs = baseline.write(prompts, decoding, [noise_seed(seed, task) for task in tasks])
+    """Have a left-to-right model answer the tasks, and return its graded records."""
+    meter = Meter(baseline.source["device"])
+    outputs = baseline.write([task.shown for task in tasks], decoding, [noise_seed(seed, task) for task in tasks])
     spent = {"seconds": meter.lap() / len(tasks), "peak_memory": meter.peak()}
     spent = {key: value if key in baseline.measured else None for key, value in spent.items()}
     texts, token_ids = [output.text for output in outputs], [output.token_ids for output in outputs]
     grades = grader.grade(tasks, [[]] * len(tasks), texts, token_ids)
-    return [
-        graded_record(task, prompt, seed, output.text, grade)
-        | {
-            "length": output.tokens,
-            "kept": output.tokens,
-            "token_ids": output.token_ids,
-            "forward_passes": output.flops and output.tokens,
-            "flops": output.flops,
-        }
-        | spent
-        | baseline.source
-        | (grade_fields(grade, output.cause) if isinstance(output, NoReply) else {})
-        for task, prompt, output, grade in zip(tasks, prompts, outputs, grades, strict=True)
-    ]
+    records = []
+    for task, output, grade in zip(tasks, outputs, grades, strict=True):
+        no_reply = output.cause if isinstance(output, NoReply) else None
+        records.append(
+            {
+                **graded_record(task, task.shown, seed, output.text, grade, no_reply),
+                "length": output.tokens,
+                "kept": output.tokens,
+                "token_ids": output.token_ids,
+                "forward_passes": output.flops and output.tokens,  # unknown for an endpoint, as its FLOPs are
+                "flops": output.flops,
+                **spent,
+                **baseline.source,
+            }
+        )
+    return records
 
 
 class Meter:
-    """Time and peak memory from now on: torch's on a GPU, and otherwise the process's, where Linux tells it."""
+    """Measures time and peak memory from its creation on.
+
+    Memory is torch's peak on a GPU. On a CPU it is the process's peak, which only Linux reports.
+    """
 
     def __init__(self, device: str | None) -> None:
         self.gpu = device if device and device.startswith("cuda") else None
@@ -105,10 +123,12 @@ class Meter:
         self.mark = perf_counter()
 
     def lap(self) -> float:
+        """Return the seconds since the last lap."""
         start, self.mark = self.mark, perf_counter()
         return self.mark - start
 
     def peak(self) -> int | None:
+        """Return the most bytes held, or None if that is unknown."""
         if self.gpu:
             return torch.cuda.max_memory_allocated(self.gpu)
         high_water = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text()) if self.can_reset else None

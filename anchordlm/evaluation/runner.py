@@ -1,60 +1,75 @@
-"""Run a cell's arm on a backbone, with one seed."""
+"""`Runner` does an arm's work on the models: it makes rollouts, loads the policy and searches validation tasks."""
 
-import random
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any
 
 from anchordlm.causal_lm.baseline import Completion
 from anchordlm.causal_lm.local import Transformers
 from anchordlm.core.canvas import Anchor, Hole, Rollout
 from anchordlm.core.task import Task
-from anchordlm.evaluation import cells
-from anchordlm.evaluation.arms import ARMS
 from anchordlm.evaluation.probes.order import ar_ness
-from anchordlm.evaluation.records import Meter, baseline_records, graded_record, noise_seed
-from anchordlm.evaluation.specs import Cell, sample
-from anchordlm.policy.format import write_anchors
+from anchordlm.evaluation.records import GRADED_BY, Meter, baseline_records, graded_record, noise_seed, regrade
+from anchordlm.evaluation.tasks import EnvSpec
+from anchordlm.policy.card import PolicyCard
 from anchordlm.policy.menu import Menu
 from anchordlm.policy.policy import Policy, load_policy
-from anchordlm.rollouts import cache
-from anchordlm.rollouts.cache import Record
+from anchordlm.rewards.grader import Grader
 from anchordlm.rollouts.engine import Proposer, RolloutEngine
 from anchordlm.rollouts.menus import proposer_for, saved_menus
+from anchordlm.rollouts.ranking import if_judged, ranking
+from anchordlm.rollouts.record_files import Record, Work, saved_records
 from anchordlm.utils import distributed
 from anchordlm.utils.devices import dtype_name
-from anchordlm.utils.logging import bar, log
-from anchordlm.utils.seeds import derive_seed
+from anchordlm.utils.logging import bar
 from anchordlm.utils.storage import write_lines
 
-_SPAN_DRAWS = 2000  # reference spans among which `fixed` looks for common ones
+_KEPT_IN_A_TRIAL = ("task_id", "anchors", "text", "token_ids")  # all that `regrade` needs of a record
 
 
-class ArmRunner:
-    """What an arm works with. Records are saved as they finish, and made only once."""
+@dataclass(frozen=True, eq=False)
+class PolicySpec:
+    """A saved policy, whose weights aren't loaded."""
 
-    def __init__(self, engine: RolloutEngine, cell: Cell, seed: int) -> None:
-        assert engine.grader is not None
-        self.engine, self.grader = replace(engine, decoding=cell.decoding, limits=cell.limits), engine.grader
-        self.cell, self.seed = cell, seed
+    title: str | None
+    folder: Path
+    card: PolicyCard
 
-    def records(self, name: str | None = None) -> list[Record]:
-        """The cell's own, or those of a built-in arm with the cell's tasks, policy and decoding."""
-        cell = replace(self.cell, arm=ARMS[name]) if name else self.cell
-        return cells.fill(cell, self.seed, self.grader, lambda: cell.arm(self).records)
+    @property
+    def warm_start(self) -> Path:
+        """The folder of the same policy before GRPO, which may not exist."""
+        return self.folder.with_name("warm_start")
 
-    def by_task(self, name: str | None = None) -> dict[str, Record]:
-        return {record["task_id"]: record for record in self.records(name)}
 
-    def policy(self, before_grpo: bool = False) -> Policy:
-        assert self.cell.policy is not None
-        folder = self.cell.policy.warm_start if before_grpo else self.cell.policy.folder
-        backbone = self.engine.backbone
+@dataclass(frozen=True)
+class Runner:
+    """What one arm has to work with, on one backbone and with one seed. An arm finds it in `self.runner`."""
+
+    engine: RolloutEngine
+    env: EnvSpec
+    tasks: Sequence[Task]  # the held-out tasks that fit the backbone's context
+    policy: PolicySpec | None
+    seed: int
+    file: Path  # where the arm's records are saved
+    records_of: Callable[[str], list[Record]]  # gives a built-in arm's records on the same tasks, by the arm's name
+
+    share_out = staticmethod(distributed.share_out)
+
+    @property
+    def grader(self) -> Grader:
+        assert self.engine.grader is not None
+        return self.engine.grader
+
+    def load_policy(self, before_grpo: bool = False) -> Policy:
+        assert self.policy is not None
+        folder, backbone = self.policy.warm_start if before_grpo else self.policy.folder, self.engine.backbone
         return distributed.on_each(partial(load_policy, folder, backbone.device, backbone=backbone))
 
     def policy_proposer(self, tasks: Sequence[Task], before_grpo: bool = False) -> Proposer:
-        return proposer_for(self.engine, self.policy(before_grpo), tasks)
+        return proposer_for(self.engine, self.load_policy(before_grpo), tasks)
 
     def menus(self, policy: Policy, tasks: Sequence[Task]) -> dict[Task, Menu]:
         return saved_menus(self.engine, policy, tasks)
@@ -63,33 +78,37 @@ class ArmRunner:
         self,
         engine: RolloutEngine,
         tasks: Sequence[Task],
-        proposer: Proposer | None,
-        borrowed: Mapping[str, Record],
+        proposer: Proposer | None = None,
+        borrowed: Mapping[str, Record] | None = None,
         hint: Callable[[Task, Sequence[Anchor]], Task] | None = None,
     ) -> list[Record]:
-        """An arm that takes its anchors from the policy's `borrowed` records bears their cost."""
-        backbone, meter, saved = engine.backbone, Meter(str(engine.backbone.device)), engine.seconds_saved
-        proposals, rollouts, grades, seconds = engine.run(
-            tasks, [noise_seed(self.seed, task) for task in tasks], proposer, hint
-        )
+        """Denoise and grade the tasks, and return their records.
+
+        An arm that takes its anchors from the policy gives the policy's records as `borrowed`, and bears their cost.
+        """
+        backbone, meter, saved_before = engine.backbone, Meter(str(engine.backbone.device)), engine.seconds_saved
+        seeds = [noise_seed(self.seed, task) for task in tasks]
+        proposals, rollouts, grades, seconds = engine.run(tasks, seeds, proposer, hint)
+        seconds["denoise"] += engine.seconds_saved - saved_before  # a cached rollout reports what it cost to make
         records, peak = [], meter.peak()
-        seconds["denoise"] += engine.seconds_saved - saved  # a remembered rollout reports what it cost to make
         for task, proposal, rollout, grade in zip(tasks, proposals, rollouts, grades, strict=True):
+            proposing = seconds["propose"] / len(tasks) if proposal.flops else 0.0
             costs: Record = {
                 "policy_flops": proposal.flops,
-                "policy_seconds": seconds["propose"] / len(tasks) * bool(proposal.flops) + proposal.seconds,
+                "policy_seconds": proposing + proposal.seconds,
                 "policy_passes": proposal.passes,
                 "peak_memory": peak,
             }
-            costs = {key: borrowed.get(task.task_id, {}).get(key, cost) for key, cost in costs.items()}
-            shown = backbone.codec.prompt(hint(task, proposal.anchors) if hint else task)
+            if borrowed:
+                costs = {key: borrowed[task.task_id].get(key, cost) for key, cost in costs.items()}
+            prompt = backbone.codec.prompt(hint(task, proposal.anchors) if hint else task)
             records.append(
                 {
-                    **graded_record(task, shown, self.seed, rollout.text, grade),
+                    **graded_record(task, prompt, self.seed, rollout.text, grade),
                     "proposal": proposal.text,
                     "invalid": proposal.invalid,
                     "guess": proposal.guess,
-                    **self._canvas(rollout, isinstance(shown, Hole)),
+                    **self._canvas_fields(rollout, isinstance(prompt, Hole)),
                     **costs,
                     "flops": rollout.flops + costs["policy_flops"],
                     "seconds": seconds["denoise"] / len(tasks) + costs["policy_seconds"],
@@ -101,7 +120,7 @@ class ArmRunner:
             )
         return records
 
-    def _canvas(self, rollout: Rollout, is_hole: bool) -> Record:
+    def _canvas_fields(self, rollout: Rollout, is_hole: bool) -> Record:
         codec = self.engine.backbone.codec
         pieces, kept = codec.pieces(rollout.token_ids, is_hole), codec.kept(rollout.token_ids)
         return {
@@ -116,64 +135,84 @@ class ArmRunner:
             "ar_ness": ar_ness(rollout.set_at[:kept]),
         }
 
-    def base_model_work(self) -> cache.Work:
-        assert self.cell.policy is not None
+    def load_base_model(self) -> Work:
+        """Load the policy's base model, and return a function from tasks to the records of its own answers."""
+        assert self.policy is not None
         backbone = self.engine.backbone
-        baseline = Transformers(self.cell.policy.card.base_model, None, backbone.device, backbone.dtype)
-        baseline.measured = ("seconds",)  # the backbone is in memory too
+        baseline = Transformers(self.policy.card.base_model, None, backbone.device, backbone.dtype)
+        baseline.measured = ("seconds",)  # peak memory would include the backbone
         return partial(baseline_records, baseline, self.grader, self.engine.decoding, self.seed)
 
-    def grade_guesses(self, tasks: Sequence[Task], steered: Mapping[str, Record]) -> list[Record]:
-        guesses = [Completion(*steered[task.task_id]["guess"]) for task in tasks]
-        written = [self.engine.backbone.codec.encode(guess.text) for guess in guesses]
-        grades = self.grader.grade(tasks, [[]] * len(tasks), [guess.text for guess in guesses], written)
+    def grade_guesses(self, tasks: Sequence[Task], policy_records: Mapping[str, Record]) -> list[Record]:
+        """Return records that take the policy's guess at each hole as the whole answer."""
+        codec = self.engine.backbone.codec
+        guesses = [Completion(*policy_records[task.task_id]["guess"]) for task in tasks]
+        encoded = [codec.encode(guess.text) for guess in guesses]
+        grades = self.grader.grade(tasks, [[]] * len(tasks), [guess.text for guess in guesses], encoded)
         return [
-            graded_record(task, self.engine.backbone.codec.prompt(task), self.seed, guess.text, grade)
+            graded_record(task, codec.prompt(task), self.seed, guess.text, grade)
             | {"length": guess.tokens, "kept": guess.tokens, "forward_passes": 0, "flops": guess.flops}
-            | {key: steered[task.task_id][key] for key in ("revision", "device", "dtype")}
+            | {key: policy_records[task.task_id][key] for key in ("revision", "device", "dtype")}
             | {"seconds": None, "peak_memory": None, "token_ids": token_ids}
-            for task, guess, token_ids, grade in zip(tasks, guesses, written, grades, strict=True)
+            for task, guess, token_ids, grade in zip(tasks, guesses, encoded, grades, strict=True)
         ]
 
-    @property
-    def tuning_tasks(self) -> Sequence[Task]:
-        return sample(self.cell.env.splits.validation, self.cell.env.settings.fixed_tasks)
-
     def best_on_validation(
-        self, kind: str, candidates: Sequence[Record], run: Callable[[Record, Sequence[Task]], list[Record]]
+        self, arm: str, key: str, candidates: Sequence[Record], run: Callable[[Record, Sequence[Task]], list[Record]]
     ) -> Record | None:
-        scores = distributed.saved_lines(path := self.cell.search_file(self.seed))
-        if scores and cache.saved(self.cell.file(self.seed)):
-            candidates = candidates[: len(scores)]  # its rollouts rest on that choice, though a release may add more
-        with bar(f"{self.cell.arm.name} (search)", len(candidates), len(scores)) as progress:
-            for candidate in candidates[len(scores) :]:
-                records = distributed.share_out(partial(run, candidate), self.tuning_tasks)
-                scores.append({kind: candidate} | cells.trial_score(self.cell, self.grader, records))
-                distributed.on_main(partial(write_lines, path, scores))
+        """Try each candidate with `run` on validation tasks, and return the best, or None if there is no candidate.
+
+        Each trial is saved as it finishes, with its candidate under `key`. A stopped search goes on from there.
+        """
+        path = search_file(self.file)
+        trials = distributed.saved_lines(path)
+        if trials and saved_records(self.file):
+            candidates = candidates[: len(trials)]  # a release may add candidates, but saved rollouts fix the choice
+        with bar(f"{arm} (search)", len(candidates), len(trials)) as progress:
+            for candidate in candidates[len(trials) :]:
+                records = distributed.share_out(partial(run, candidate), self.env.tuning_tasks)
+                trials.append({key: candidate} | _trial_fields(records, self.env, self.grader))
+                distributed.on_main(partial(write_lines, path, trials))
                 progress.update()
-        return None if (best := cells.best_trial(scores)) is None else scores[best][kind]
+        best = best_trial(trials)
+        return None if best is None else trials[best][key]
 
-    def best_fixed_anchor(self) -> tuple[Anchor, ...]:
-        def pin(anchor: Record, tasks: Sequence[Task]) -> list[Record]:
-            proposals = [self.engine.proposal(task, [Anchor(**anchor)]) for task in tasks]
-            return self.roll_out(self.engine, tasks, lambda _: proposals, {})
 
-        best = self.best_on_validation("anchor", list(map(asdict, self._fixed_candidates(self.tuning_tasks))), pin)
-        anchors = (Anchor(**best),) if best else ()
-        log.info("The best fixed anchor is %s.", write_anchors(anchors))
-        return anchors
+def search_file(records_file: Path) -> Path:
+    """Return where a tuned arm saves its trials, one for each candidate."""
+    return records_file.with_stem(f"{records_file.stem}_search")
 
-    def _fixed_candidates(self, tasks: Sequence[Task]) -> list[Anchor]:
-        """Half are any policy's commonest anchors. The rest are common spans of references, or else of drafts."""
-        splits, count = self.cell.env.splits, self.cell.env.settings.fixed_candidates
-        rng = random.Random(derive_seed(self.seed, "fixed"))
-        proposals = distributed.share_out(self.policy_proposer(tasks), tasks) if self.cell.policy else []
-        proposed = Counter(anchor for proposal in proposals for anchor in proposal.anchors)
-        answers = [(task, task.reference) for task in splits.train or splits.validation]
-        if not any(task.is_graded or answer for task, answer in answers):
-            drafts = distributed.share_out(lambda chunk: self.roll_out(self.engine, chunk, None, {}), tasks)
-            answers = [(task, draft["text"]) for task, draft in zip(tasks, drafts, strict=True)]
-        drawn = rng.choices(answers, k=_SPAN_DRAWS)
-        spans = Counter(span for task, answer in drawn for span in self.engine.spans(task, answer, rng))
-        ranked = [*proposed.most_common(-(-count // 2)), *spans.most_common(count)]
-        return list(dict.fromkeys(anchor for anchor, _ in ranked))[:count]
+
+def best_trial(trials: Sequence[Record]) -> int | None:
+    """Return the index of the trial with the most successes. The reward breaks ties, and then the earlier one wins.
+
+    Two trials are compared on the tasks that both have a value for.
+    """
+    rank = ranking("successes", "reward")
+    return max(range(len(trials)), key=lambda index: rank(trials[index]), default=None)
+
+
+def regrade_trial(env: EnvSpec, grader: Grader, trial: Record) -> Record:
+    """Return a saved trial with the scores that `grader` gives its rollouts now."""
+    if trial[GRADED_BY] == env.graded_by(grader, "validation"):
+        return trial
+    tasks = {task.task_id: task for task in env.splits.validation}
+    records = distributed.share_out(lambda rollouts: regrade(rollouts, tasks, grader), trial["rollouts"])
+    return trial | _trial_fields(records, env, grader)
+
+
+def _trial_fields(records: Sequence[Record], env: EnvSpec, grader: Grader) -> Record:
+    successes = [if_judged(record["status"], record["success"]) for record in records]
+    by_task = {"successes": successes, "reward": [record["reward"] for record in records]}
+    totals = {name: sum(filter(None, values)) for name, values in by_task.items()}
+    rollouts = [{key: record[key] for key in _KEPT_IN_A_TRIAL if key in record} for record in records]
+    return totals | {"by_task": by_task, "rollouts": rollouts, GRADED_BY: env.graded_by(grader, "validation")}
+
+
+class ArmRunner:  # TEMPORARY: use evaluate_policy
+    def __init__(self, engine: RolloutEngine, cell: Any, seed: int) -> None:
+        self.engine, self.cell, self.seed = engine, cell, seed
+
+    def records(self, name: str) -> list[Record]:
+        arm = import_module("anchordlm.evaluation.arms").ARMS[name]
+        return replace(self.cell, arm=arm).run_on_backbone(self.engine, self.seed)

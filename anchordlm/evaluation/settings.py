@@ -1,4 +1,4 @@
-"""The settings of an evaluation."""
+"""The recipe sections that configure an evaluation. docs/recipes.md and docs/compare.md explain their keys."""
 
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -9,31 +9,24 @@ from anchordlm.backbones.settings import SCRATCH, BackboneSettings
 from anchordlm.causal_lm.settings import Endpoint
 from anchordlm.core.decoding import Decoding
 from anchordlm.envs.loading import EnvSettings
-from anchordlm.evaluation.arms import ARMS
+from anchordlm.evaluation.arms import ARMS, TRAINING_ARMS
+from anchordlm.evaluation.tasks import EvalSplit
 from anchordlm.utils.plugins import check_name
 from anchordlm.utils.validation import Settings
 
 ArmName = Annotated[str, AfterValidator(lambda name: check_name(name, ARMS, "arm"))]
 
 
-class EvalSplit(Settings):
-    """Which held-out tasks are used."""
-
-    split: Literal["test", "validation"] = "test"
-    tasks: int | None = Field(default=None, gt=0)
-    fixed_candidates: int = Field(default=16, gt=0)
-    fixed_tasks: int = Field(default=100, gt=0)
-    overlap: Literal["refuse", "drop", "keep"] = "refuse"
-
-
 class Evaluation(EvalSplit):
-    arms: list[ArmName] = Field(
-        default=["none", "none_tuned", "none_full", "warm_start", "fixed", "random_position", "policy", "oracle"]
-    )
+    """How a training run's policy is evaluated."""
+
+    arms: list[ArmName] = Field(default=[arm.name for arm in TRAINING_ARMS])
     env: EnvSettings | None = None
 
 
 class Measures(Settings):
+    """How a backbone is measured by itself."""
+
     rows: int = Field(default=500, gt=0)
     draws: int = Field(default=8, ge=2)
     samples: int = Field(default=1, ge=0)
@@ -49,26 +42,23 @@ class Measures(Settings):
 
 
 class Probes(Settings):
+    """The sizes of a comparison's probes."""
+
     tasks: int = Field(default=32, gt=0)
     spans: int = Field(default=4, ge=0)
     positions: int = Field(default=12, gt=0)
 
 
-def short_name(path: str) -> str:
-    """A run's backbone or policy goes by its run's name."""
-    return (
-        Path(path).parent.name
-        if Path(path).name in ("backbone", "policy") and Path(path).parent.name
-        else Path(path).name
-    )
-
-
 class Published(Settings):
+    """A paper's scores for a model, to show beside ours."""
+
     source: str
     scores: dict[str, float]  # by env, in percent
 
 
-class Entry(BackboneSettings):
+class ModelConfig(BackboneSettings):
+    """One model of a comparison: a diffusion backbone, or a left-to-right baseline."""
+
     label: str | None = None
     engine: Literal["diffusion", "transformers", "vllm", "endpoint"] = "diffusion"
     endpoint: Endpoint | None = None
@@ -79,12 +69,26 @@ class Entry(BackboneSettings):
     def title(self) -> str:
         return self.label or short_name(self.model)
 
+    @property
+    def is_diffusion(self) -> bool:
+        return self.engine == "diffusion"
+
     @model_validator(mode="after")
     def _options_fit_the_engine(self) -> Self:
         if self.model == SCRATCH:
             raise ValueError("compare takes trained models. Name the folder that train-backbone prints.")
         if (self.engine == "endpoint") != (self.endpoint is not None):
             raise ValueError("engine: endpoint and an endpoint section with its url go together.")
-        if self.engine != "diffusion" and (other := self.options.keys() - {"chat"}):
+        if not self.is_diffusion and (other := self.options.keys() - {"chat"}):
             raise ValueError(f"{min(other)} is for diffusion backbones, not for the engine {self.engine}.")
         return self
+
+
+def short_name(model: str) -> str:
+    """Return the last part of a path or hub id. The backbone or policy of a run takes the run's name."""
+    path = Path(model)
+    return path.parent.name if path.name in ("backbone", "policy") and path.parent.name else path.name
+
+
+Entry = ModelConfig  # MOVED
+from anchordlm.evaluation.tasks import EvalSplit as EvalSplit  # noqa  # MOVED

@@ -10,8 +10,10 @@ from anchordlm.core.decoding import Decoding
 from anchordlm.core.limits import AnchorLimits
 from anchordlm.core.templates import Template
 from anchordlm.envs.loading import EnvSettings
-from anchordlm.evaluation.arms import ARMS
-from anchordlm.evaluation.settings import ArmName, Entry, EvalSplit, Probes, short_name
+from anchordlm.evaluation.arm import BASELINE, POLICY
+from anchordlm.evaluation.arms import ARMS, arm_named
+from anchordlm.evaluation.settings import ArmName, ModelConfig, Probes, short_name
+from anchordlm.evaluation.tasks import EvalSplit
 from anchordlm.recipes.templates import without_templates
 from anchordlm.rewards.reward import RewardSettings
 from anchordlm.utils.validation import Settings, validate
@@ -19,7 +21,9 @@ from anchordlm.utils.validation import Settings, validate
 _MOST_SETTINGS = 1000
 
 
-class Env(EnvSettings):
+class EnvConfig(EnvSettings):
+    """One environment of a comparison."""
+
     label: str | None = None
     sweeps: dict[str, list[Any]] = Field(default_factory=dict)  # values for one of the env's options
 
@@ -28,8 +32,8 @@ class Env(EnvSettings):
         source = (self.model_extra or {}).get("source")
         return self.label or "_".join(str(name).rpartition(":")[2] for name in (source, self.name) if name)
 
-    def points(self) -> Iterator[tuple["Env", dict[str, Any] | None]]:
-        """The env at each swept value, with where in the sweep that is. With no sweep, itself."""
+    def points(self) -> Iterator[tuple[Self, dict[str, Any] | None]]:
+        """Yield the env at each swept value, with its place in the sweep. With no sweep, yield it as it is."""
         if not self.sweeps:
             yield self, None
         for option, values in self.sweeps.items():
@@ -49,10 +53,12 @@ class Env(EnvSettings):
         return self
 
 
-class PolicyEntry(Settings):
+class PolicyConfig(Settings):
+    """One saved policy of a comparison."""
+
     folder: str
     label: str | None = None
-    backbone: str | None = None  # taken as its own, in place of one that has moved or been retrained
+    backbone: str | None = None  # stands in for the policy's own backbone, if that has moved or been retrained
 
     @property
     def title(self) -> str:
@@ -60,34 +66,36 @@ class PolicyEntry(Settings):
 
 
 class Comparison(Settings):
+    """The checked settings of a comparison. Make one with `load_comparison`, and give it to `compare`."""
+
     seeds: list[int] = Field(default=[0], min_length=1)
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    envs: list[Env] = Field(min_length=1)
-    backbones: list[Entry] = Field(min_length=1)
-    policies: list[PolicyEntry] = Field(default_factory=list)
+    envs: list[EnvConfig] = Field(min_length=1)
+    backbones: list[ModelConfig] = Field(min_length=1)
+    policies: list[PolicyConfig] = Field(default_factory=list)
     arms: list[ArmName] | None = None
     templates: dict[str, Template] = Field(default_factory=dict)
     anchors: AnchorLimits = AnchorLimits()
     decoding: Decoding = Decoding()
     sweeps: dict[str, list[Any]] = Field(default_factory=dict)
     grid: bool = False
-    sweep_arms: list[ArmName] = Field(default=["none", "policy"])
+    sweep_arms: list[ArmName] = Field(default=[BASELINE, POLICY])
     rewards: list[RewardSettings] = Field(default=[RewardSettings(name="success")], min_length=1)
     evaluation: EvalSplit = EvalSplit()
     probes: Probes | None = Probes()
 
     @property
-    def all_envs(self) -> list[Env]:
+    def all_envs(self) -> list[EnvConfig]:
         return [point for env in self.envs for point, _ in env.points()]
 
     @property
     def all_arms(self) -> list[str]:
-        """`none` always runs, since the others are tested against it."""
+        """The baseline, and the arms that the recipe names or else all that its policies allow."""
         possible = [name for name, arm in ARMS.items() if self.policies or not arm.needs_policy]
-        return list(dict.fromkeys(["none", *(possible if self.arms is None else self.arms)]))
+        return list(dict.fromkeys([BASELINE, *(possible if self.arms is None else self.arms)]))
 
     def changes(self) -> Iterator[dict[str, Any]]:
-        """What each setting changes in the decoding. The first changes nothing."""
+        """Yield what each setting of the sweeps changes in the decoding. The first changes nothing."""
         yield {}
         if self.grid:
             yield from (dict(zip(self.sweeps, values, strict=True)) for values in product(*self.sweeps.values()))
@@ -102,15 +110,25 @@ class Comparison(Settings):
         return data
 
     @model_validator(mode="after")
-    def _parts_agree(self) -> Self:
-        for key in ("envs", "backbones", "policies"):
-            titles = [entry.title for entry in getattr(self, key)]
-            titles += [point.title for env in self.envs for point, at in env.points() if at and key == "envs"]
+    def _names_and_seeds_are_distinct(self) -> Self:
+        swept = [point for env in self.envs for point, place in env.points() if place]
+        named: dict[str, list[Any]] = {
+            "envs": self.envs + swept,
+            "backbones": self.backbones,
+            "policies": self.policies,
+        }
+        for key, configs in named.items():
+            titles = [config.title for config in configs]
             if twice := [title for title in titles if titles.count(title) > 1]:
                 raise ValueError(f"Two {key} are called '{twice[0]}'. Give one of them a label.")
         if len(set(self.seeds)) < len(self.seeds):
             raise ValueError("seeds holds a number twice, which would count the same rollouts twice.")
-        if not self.policies and (needy := [arm for arm in self.arms or () if arm in ARMS and ARMS[arm].needs_policy]):
+        return self
+
+    @model_validator(mode="after")
+    def _arms_and_sweeps_can_run(self) -> Self:
+        needy = [name for name in self.arms or () if arm_named(name).needs_policy]
+        if needy and not self.policies:
             raise ValueError(f"The arm {needy[0]} needs a policy. Add one, as in policies=[{{folder: runs/x/policy}}].")
         for count, change in enumerate(self.changes()):
             if count > _MOST_SETTINGS:

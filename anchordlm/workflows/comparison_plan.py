@@ -1,231 +1,340 @@
-"""The cells of a comparison, worked out before any weights load.
+"""Work out a comparison's cells from its recipe, before any weights load.
 
-A cell's file is named by a digest of all that its rollouts depend on. So a changed recipe finds every cell that still
-holds, and can't be given one that doesn't. What one process can't read, all go without.
+A cell's file is named by a digest of all that its rollouts depend on. So a changed recipe finds every cell that is
+still valid, and can't be given one that isn't. If one process can't read a model, all of them skip it.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from anchordlm.backbones.description import Description, describe
 from anchordlm.backbones.loading import check_options
 from anchordlm.causal_lm.loading import causal_lm_dtype
 from anchordlm.causal_lm.local import CausalCodec
+from anchordlm.core import migrations_arm
 from anchordlm.core.decoding import LEFT_TO_RIGHT_KEYS, Decoding
 from anchordlm.core.fingerprint import fingerprint, rollout_fingerprint
 from anchordlm.core.limits import AnchorLimits
-from anchordlm.core.task import Splits, naming
+from anchordlm.core.task import naming
 from anchordlm.denoising.sampler import check_decoding
 from anchordlm.envs.loading import load_env
-from anchordlm.evaluation.arm import Arm
-from anchordlm.evaluation.arms import ARMS, Templated, find_arms
-from anchordlm.evaluation.settings import Entry
-from anchordlm.evaluation.specs import Cell, EnvSpec, ModelSpec, PolicySpec, prompt_template, runnable_arms
-from anchordlm.evaluation.tuned_arms import MatchedCompute, Untrained
+from anchordlm.evaluation.arm import Arm, runnable_arms
+from anchordlm.evaluation.arms import find_arms
+from anchordlm.evaluation.evaluator import Cell, ModelSpec, prompt_template
+from anchordlm.evaluation.runner import PolicySpec
+from anchordlm.evaluation.settings import ModelConfig
+from anchordlm.evaluation.tasks import EnvSpec, check_task, check_templates
 from anchordlm.policy.card import portable, read_policy_card
 from anchordlm.policy.locating import find_policy
 from anchordlm.policy.sources import source_identity
 from anchordlm.policy.training_tasks import TrainingTasks
-from anchordlm.recipes.comparison import Comparison, Env, PolicyEntry
+from anchordlm.recipes.comparison import Comparison, EnvConfig, PolicyConfig
 from anchordlm.rewards.grader import Grader
 from anchordlm.utils import digests, distributed
-from anchordlm.utils.devices import pick_device, pick_dtype
+from anchordlm.utils.devices import dtype_name, pick_device, pick_dtype
 from anchordlm.utils.errors import ContextError, InputError
 from anchordlm.utils.hub import model_digest, model_digests, reading
 from anchordlm.utils.logging import log
 from anchordlm.utils.plugins import code_of
 from anchordlm.utils.validation import validate
 from anchordlm.workflows.held_out import left_out_for
-from anchordlm.workflows.preflight import check_same_tasks, check_task, check_templates
-from anchordlm.workflows.reward_names import RewardNames
+from anchordlm.workflows.preflight import check_same_tasks
 from anchordlm.workflows.run_identity import family_code
 
-_LOOKED_AT = 50
-_MOST_TOO_LONG = 0.1  # of an env's tasks
-_SPLIT_FINER = 3  # another tokenizer may make this many times the tokens of a policy's span
+_REFERENCES_CHECKED = 50  # for whether a tokenizer can spell them
+_MOST_TOO_LONG = 0.1  # the share of an env's tasks that may exceed a model's context
+_FINER_TOKENIZER = 3  # another backbone may split a policy's span into this many times as many tokens
 
 
-class Plan:
-    def __init__(
-        self,
-        recipe: Comparison,
-        grader: Grader,
-        folder: Path = Path(),
-        left_out: Collection[str] = (),
-        first_rewards: RewardNames | None = None,
-    ) -> None:
-        """The arms in `left_out` run only if the recipe names them."""
-        self.recipe, self.grader, self.device, self.folder = recipe, grader, pick_device(recipe.device), folder
-        self.arms = find_arms([arm for arm in recipe.all_arms if recipe.arms or arm not in left_out], recipe.templates)
-        self.sweep_arms = find_arms(recipe.sweep_arms)
-        self.first_rewards = first_rewards or RewardNames.of(grader)
-        # Of each env: its whole held-out split, so that more of its tasks can be added, and what arms are tuned on.
-        self.env_digests: dict[EnvSpec, tuple[str, str]] = {}
-        self.policy_digests: dict[PolicySpec, str] = {}
-        self.policies = distributed.on_each(lambda: list(map(self._policy_spec, recipe.policies)))
-        distributed.check_same(list(self.policy_digests.values()), "policies")
-        # The oracle has the recipe's limits, or the first policy's.
-        is_stated = "anchors" in recipe.model_fields_set or not self.policies
-        self.oracle_limits = recipe.anchors if is_stated else self.policies[0].card.limits
-        self.envs = [self._env_spec(*point) for env in recipe.envs for point in env.points()]
-        self.runnable = {
-            env: list(runnable_arms(self.arms, env, self.policies, recipe.arms is not None)) for env in self.envs
-        }
-        self.lengths: list[int] = []  # of the diffusion backbones' responses
-        diffusion_first = sorted(recipe.backbones, key=lambda entry: entry.engine != "diffusion")
-        self.models = sorted(
-            map(self._model_spec, diffusion_first), key=lambda spec: recipe.backbones.index(spec.entry)
-        )
-        titles = [env.title for env in self.envs]
-        if unused := {env for entry in recipe.backbones for paper in entry.published for env in paper.scores} - {
-            *titles
-        }:
-            log.warning(
-                "There are published scores for %s, but the envs are %s.", ", ".join(sorted(unused)), ", ".join(titles)
-            )
+@dataclass(frozen=True)
+class ComparisonPlan:
+    """All that a comparison will run. Make one with `plan_comparison`."""
 
-    def _path(self, entry: Entry, identity: Any, adds_space: bool, cell: Cell, seed: int) -> Path:
-        arm, held_out = cell.arm, self.recipe.evaluation
-        writes_alone = not arm.uses_backbone or entry.engine != "diffusion"
-        is_random = bool(cell.decoding.temperature) if writes_alone else cell.decoding.is_random or arm.is_random
-        decoding = cell.decoding.model_dump(include=LEFT_TO_RIGHT_KEYS if writes_alone else None, exclude_defaults=True)
-        policy = cell.policy if arm.needs_policy or arm.is_tuned else None
-        tasks, tuning_tasks = self.env_digests[cell.env]
+    recipe: Comparison
+    envs: tuple[EnvSpec, ...]
+    policies: tuple[PolicySpec, ...]
+    models: tuple[ModelSpec, ...]
+    oracle_limits: AnchorLimits  # on the anchors of arms that have no policy, and of the probes
+
+
+def plan_comparison(
+    recipe: Comparison,
+    grader: Grader,
+    folder: Path = Path(),
+    arms_left_out: Collection[str] = (),
+    first_rewards: Mapping[str, Any] | None = None,
+) -> ComparisonPlan:
+    """Check a recipe against its tasks, policies and models, and list the cells. A model's faults go in its `errors`.
+
+    A stored comparison gives the last two arguments. The `arms_left_out` run only if the recipe names them, and
+    `first_rewards` are part of its cells' names.
+    """
+    first_rewards, device = first_rewards or migrations_arm.first_rewards(), pick_device(recipe.device)
+    arms = find_arms([arm for arm in recipe.all_arms if recipe.arms or arm not in arms_left_out], recipe.templates)
+    sweep_arms = find_arms(recipe.sweep_arms)
+    policies = distributed.on_each(lambda: dict(_read_policy(recipe, config) for config in recipe.policies))
+    distributed.check_same(list(policies.values()), "policies")
+    envs = [_load_env(recipe, *point, policies, grader) for config in recipe.envs for point in config.points()]
+    has_own_limits = "anchors" in recipe.model_fields_set or not policies
+    oracle_limits = recipe.anchors if has_own_limits else next(iter(policies)).card.limits
+    is_tuned = any(arm.is_tuned for arm in arms)
+    task_digests = {env: _task_digests(env, is_tuned, first_rewards["are_ours"]) for env in envs}
+    planner = _CellPlanner(
+        recipe,
+        device,
+        {env: list(runnable_arms(arms, env, list(policies), recipe.arms is not None)) for env in envs},
+        sweep_arms,
+        oracle_limits,
+        _CellNames(folder / "cells", task_digests, policies, list(map(tuple, first_rewards["parts"]))),
+    )
+    plan = ComparisonPlan(recipe, tuple(envs), tuple(policies), planner.plan_models(), oracle_limits)
+    _warn_of_unused_scores(recipe, [env.title for env in envs])
+    return plan
+
+
+def _read_policy(recipe: Comparison, config: PolicyConfig) -> tuple[PolicySpec, str]:
+    """Return a checked policy, and a digest of its weights and of any code of the user's that it runs."""
+    folder = find_policy(config.folder)
+    card = read_policy_card(folder)
+    card.check_base_model()
+    if config.backbone:
+        card = card.model_copy(update={"backbone": portable(config.backbone)})
+    elif any(card.is_for(backbone.model) for backbone in recipe.backbones):
+        card.check_backbone(f"policies.{recipe.policies.index(config)}.backbone (the equal of --backbone)")
+    policy = PolicySpec(config.title, folder, card)
+    parts = [model_digest(path) for path in (folder, policy.warm_start) if path.is_dir()]
+    if ":" in (card.policy_kind or ""):
+        parts.append(code_of(card.kind))
+    if card.scorer:
+        parts += [source_identity(source) for source in card.scorer.menu if ":" in source.name]
+    return policy, "".join(parts)
+
+
+def _load_env(
+    recipe: Comparison,
+    config: EnvConfig,
+    sweep: dict[str, Any] | None,
+    policies: Collection[PolicySpec],
+    grader: Grader,
+) -> EnvSpec:
+    """Load an env. `evaluation.overlap` says what becomes of held-out tasks that a model has been trained on."""
+    title, settings = config.title, recipe.evaluation
+    try:
+        splits = distributed.on_each(lambda: load_env(**config.model_dump(exclude={"label", "sweeps"})))
+        check_same_tasks(splits.all)
+    except InputError as error:
+        raise InputError(f"The env {title}: {error}".replace("env.data", "envs.N.data")) from None
+    left_out: set[str] = set()
+    for policy in policies:
+        trained_on = TrainingTasks.load(policy.folder)
+        left_out |= trained_on.left_out(splits, settings.split, settings.overlap, policy.title, title)
+    for model in recipe.backbones:
+        if not model.endpoint:
+            left_out |= distributed.on_each(partial(left_out_for, model, splits, settings, title))
+    env = EnvSpec(title, splits, settings, sweep, frozenset(left_out))
+    if not env.tasks:
+        raise InputError(f"The env {title} has no {settings.split} tasks. Add some, or change evaluation.split.")
+    grader.check_tasks(env.tasks)
+    return env
+
+
+def _task_digests(env: EnvSpec, is_tuned: bool, rewards_are_ours: bool) -> tuple[str, str]:
+    """Digest the whole held-out split, so that more of its tasks can be added later, and the tasks of tuned arms."""
+    tuning = [*env.splits.train, *env.splits.validation] if is_tuned else []
+    if rewards_are_ours and all(digests.is_ours(task.verifier) for task in tuning if task.verifier):
+        return rollout_fingerprint(env.whole_split), rollout_fingerprint(tuning)
+    return rollout_fingerprint(env.whole_split), fingerprint(tuning, with_imports=False)
+
+
+def _warn_of_unused_scores(recipe: Comparison, titles: Sequence[str]) -> None:
+    published = {env for model in recipe.backbones for paper in model.published for env in paper.scores}
+    if unused := sorted(published - set(titles)):
+        log.warning("There are published scores for %s, but the envs are %s.", ", ".join(unused), ", ".join(titles))
+
+
+class _Model(NamedTuple):
+    """What is known of a model without its weights."""
+
+    config: ModelConfig
+    identity: tuple[Any, ...]  # all that decides its outputs; a local model's ends with its dtype
+    template: str
+    backbone: Description | None = None  # of a diffusion model
+    causal_codec: CausalCodec | None = None  # of a local baseline
+
+
+def _read_model(config: ModelConfig, device: Any) -> _Model:
+    if config.endpoint:
+        template = "<prompt>" if config.chat is False else "the server's own"
+        return _Model(config, (config.model, config.endpoint.url, config.endpoint.body, config.chat), template)
+    if config.engine == "vllm" and not find_spec("vllm"):
+        raise InputError("The engine vllm needs vLLM. Install anchordlm's extra `vllm`, or use transformers.")
+    if config.engine == "vllm" and distributed.size() > 1:
+        raise InputError("The engine vllm runs in one process. Run its cells without torchrun, into the same folder.")
+    backbone = causal_codec = None
+    if config.is_diffusion:
+        backbone = describe(config.model, config.family, config.adapter, config.chat)
+        check_options(backbone, config.quantize, config.compile, config.cuda_graphs)
+        tokenizer, weights, traits = backbone.codec.tokenizer, [backbone.weights, backbone.adapter], backbone.traits
+        dtype = pick_dtype(device, config.dtype, backbone.config)
+    else:
+        causal_codec = CausalCodec(config.model, config.chat)
+        tokenizer, weights, traits = causal_codec.tokenizer, [config.model], {}
+        dtype = causal_lm_dtype(config.model, device, config.dtype)
+    files = model_digests(*weights) + family_code(config.family)
+    precision = migrations_arm.Verbatim(f"torch.{dtype_name(dtype)}")
+    identity = config.engine, files, traits, tokenizer.chat_template, config.quantize, precision
+    return _Model(config, identity, prompt_template(tokenizer), backbone, causal_codec)
+
+
+@dataclass(frozen=True)
+class _CellNames:
+    """Names the files of cells. Stored comparisons find their rollouts by these names, so no part may change."""
+
+    folder: Path
+    task_digests: Mapping[EnvSpec, tuple[str, str]]
+    policy_digests: Mapping[PolicySpec, str]
+    first_rewards: list[tuple[Any, ...]]
+
+    def file(self, model: _Model, cell: Cell, seed: int) -> Path:
+        arm, env, settings = cell.arm, cell.env, cell.env.settings
+        if arm.uses_backbone and model.backbone:
+            decoding_keys, is_random = None, cell.decoding.is_random or arm.is_random
+        else:
+            decoding_keys, is_random = LEFT_TO_RIGHT_KEYS, bool(cell.decoding.temperature)
+        held_out, tuning = self.task_digests[env]
         parts = [
-            identity if arm.uses_backbone else identity[-1],  # the dtype
-            (tasks, held_out.split, list(map(tuple, self.first_rewards.parts))),
-            sorted(decoding.items()),
+            model.identity if arm.uses_backbone else model.identity[-1],
+            (held_out, settings.split, self.first_rewards),
+            sorted(cell.decoding.model_dump(include=decoding_keys, exclude_defaults=True).items()),
             seed if is_random else None,
-            self.policy_digests[policy] if policy else None,
+            self.policy_digests[cell.policy] if cell.policy and arm.depends_on_policy else None,
             cell.limits.model_dump(exclude_defaults=True) if arm.pins_anchors else None,
-            held_out.tasks if arm.sees_all_tasks else None,
-            (held_out.fixed_candidates, held_out.fixed_tasks, tuning_tasks) if arm.is_tuned else None,
-            *_code_of(arm, cell.env),
-            *([sorted(cell.env.left_out)] if arm.sees_all_tasks and cell.env.left_out else []),
-            # An earlier release decoded such a tokenizer's holes without their first space.
-            *(["spaced"] if adds_space and cell.env.tasks[0].hole else []),
+            settings.tasks if arm.sees_all_tasks else None,
+            (settings.fixed_candidates, settings.fixed_tasks, tuning) if arm.is_tuned else None,
+            *arm.identity(env),
         ]
-        return self.folder / "cells" / f"{arm.name}-{digests.digest(parts)}.jsonl"
+        if arm.sees_all_tasks and env.left_out:
+            parts.append(sorted(env.left_out))
+        if model.backbone and model.backbone.codec.adds_space and env.tasks[0].hole:
+            parts.append("spaced")  # cells without this part were decoded without a hole's first space
+        return self.folder / f"{arm.name}-{digests.digest(parts)}.jsonl"
 
-    def _limits(self, entry: Entry, arm: type[Arm], policy: PolicySpec | None) -> AnchorLimits:
-        """A policy's limit is in its own backbone's tokens. An arm with its compute or its menu has the same."""
+
+@dataclass(frozen=True)
+class _CellPlanner:
+    """Lists each model's cells, given the arms that can run on each env."""
+
+    recipe: Comparison
+    device: Any
+    arms: Mapping[EnvSpec, Sequence[tuple[type[Arm], PolicySpec | None]]]
+    sweep_arms: Sequence[type[Arm]]
+    oracle_limits: AnchorLimits
+    names: _CellNames
+
+    def plan_models(self) -> tuple[ModelSpec, ...]:
+        """Backbones are planned first, because a baseline may by default write as much as any of them."""
+        specs = {}
+        lengths: list[int] = []
+        for config in sorted(self.recipe.backbones, key=lambda config: not config.is_diffusion):
+            try:
+                with reading(f"the config and tokenizer of '{config.model}'"):
+                    model = distributed.on_each(partial(_read_model, config, self.device))
+                distributed.check_same(digests.digest([model.identity]), f"versions or dtypes of '{config.model}'")
+                default = Decoding(length=max(lengths)) if lengths else Decoding()
+                decoding = config.decoding.over(
+                    self.recipe.decoding.over(model.backbone.decoding if model.backbone else default)
+                )
+            except InputError as error:
+                specs[config.title] = ModelSpec(config, errors=(error,))
+                continue
+            if model.backbone:
+                lengths.append(decoding.length)
+                self._warn_of_mismatches(config.title, model.backbone, decoding)
+            elif "length" not in config.decoding.model_fields_set | self.recipe.decoding.model_fields_set:
+                log.warning(
+                    "%s may write %d tokens. Set decoding.length for another limit.", config.title, decoding.length
+                )
+            specs[config.title] = self._plan_model(model, decoding)
+        return tuple(specs[config.title] for config in self.recipe.backbones)
+
+    def _plan_model(self, model: _Model, base: Decoding) -> ModelSpec:
+        keys = Decoding.model_fields if model.backbone else LEFT_TO_RIGHT_KEYS
+        sweeps = {}
+        for change in self.recipe.changes():
+            sweep = {key: value for key, value in change.items() if key in keys and value != getattr(base, key)}
+            sweeps[str(sweep)] = sweep
+        cells, errors, longest = [], [], 0
+        for env, arms in self.arms.items():
+            for sweep in sweeps.values():
+                try:
+                    decoding = validate(Decoding, base.model_dump() | sweep)
+                    too_long, tokens = self._check_fit(model, env, decoding)
+                except InputError as error:
+                    errors.append(
+                        InputError(f"On {env.title} with {sweep}: {error}" if sweep else f"On {env.title}: {error}")
+                    )
+                    if not sweep:  # the swept cells would have nothing to be tested against
+                        break
+                    continue
+                longest = max(longest, tokens)
+                for arm, policy in arms:
+                    if (model.backbone or arm.is_baseline) and (not sweep or arm in self.sweep_arms):
+                        limits, path = self._limits(model.config, arm, policy), partial(self.names.file, model)
+                        cells.append(Cell(env, arm, policy, decoding, limits, path, sweep, too_long))
+        cache_folder = self.names.folder / f"memo-{digests.digest([model.identity])}"
+        return ModelSpec(model.config, model.template, tuple(cells), tuple(errors), longest, cache_folder)
+
+    def _limits(self, config: ModelConfig, arm: type[Arm], policy: PolicySpec | None) -> AnchorLimits:
+        """A policy's limit counts its own backbone's tokens. On another it is widened, for arms that use its spans."""
         if policy is None:
             return self.oracle_limits
         limits = policy.card.limits
-        if entry.model == policy.card.backbone or (arm.is_tuned and not issubclass(arm, MatchedCompute | Untrained)):
+        if config.model == policy.card.backbone or (arm.is_tuned and not arm.is_tuned_to_policy):
             return limits
-        return limits.model_copy(update={"max_tokens": _SPLIT_FINER * limits.max_tokens})
+        return limits.model_copy(update={"max_tokens": _FINER_TOKENIZER * limits.max_tokens})
 
-    def _policy_spec(self, entry: PolicyEntry) -> PolicySpec:
-        folder = find_policy(entry.folder)
-        card = read_policy_card(folder)
-        card.check_base_model()
-        if entry.backbone:
-            card = card.model_copy(update={"backbone": portable(entry.backbone)})
-        elif any(card.is_for(backbone.model) for backbone in self.recipe.backbones):
-            card.check_backbone(f"policies.{self.recipe.policies.index(entry)}.backbone (the equal of --backbone)")
-        policy = PolicySpec(entry.title, folder, card)
-        self.policy_digests[policy] = "".join(
-            model_digest(path) for path in (folder, policy.warm_start) if path.is_dir()
-        )
-        if ":" in (policy.card.policy_kind or ""):
-            self.policy_digests[policy] += code_of(policy.card.kind)
-        for source in policy.card.scorer.menu if policy.card.scorer else ():
-            if ":" in source.name:
-                self.policy_digests[policy] += source_identity(source)
-        return policy
+    def _check_fit(self, model: _Model, env: EnvSpec, decoding: Decoding) -> tuple[frozenset[str], int]:
+        """Return the ids of the tasks that exceed the context, and the most tokens that a baseline's other tasks take.
 
-    def _env_spec(self, settings: Env, sweep: dict[str, Any] | None) -> EnvSpec:
-        try:
-            splits = distributed.on_each(lambda: load_env(**settings.model_dump(exclude={"label", "sweeps"})))
-            check_same_tasks(splits.all)
-        except InputError as error:
-            raise InputError(f"The env {settings.title}: {error}".replace("env.data", "envs.N.data")) from None
-        env = EnvSpec(settings.title, splits, self.recipe.evaluation, sweep, self._learned(settings.title, splits))
-        if not env.tasks:
-            raise InputError(
-                f"The env {env.title} has no {env.settings.split} tasks. Add some, or change evaluation.split."
-            )
-        self.grader.check_tasks(env.tasks)
-        tuning = [*splits.train, *splits.validation] if any(arm.is_tuned for arm in self.arms) else []
-        is_ours = self.first_rewards.are_ours and all(
-            digests.is_ours(task.verifier) for task in tuning if task.verifier
-        )
-        of_tuning = rollout_fingerprint if is_ours else partial(fingerprint, with_imports=False)
-        self.env_digests[env] = rollout_fingerprint(env.whole_split), of_tuning(tuning)
-        return env
-
-    def _learned(self, title: str, splits: Splits) -> frozenset[str]:
-        """The held-out tasks that are left out, because a policy or a backbone has learned from them."""
-        split, overlap = self.recipe.evaluation.split, self.recipe.evaluation.overlap
-        left_out: set[str] = set()
-        for policy in self.policies:
-            left_out |= TrainingTasks.load(policy.folder).left_out(splits, split, overlap, policy.title, title)
-        for entry in self.recipe.backbones:
-            if not entry.endpoint:
-                left_out |= distributed.on_each(partial(left_out_for, entry, splits, self.recipe.evaluation, title))
-        return frozenset(left_out)
-
-    def _model_spec(self, entry: Entry) -> ModelSpec:
-        spec = ModelSpec(entry)
-        try:
-            with reading(f"the config and tokenizer of '{entry.model}'"):
-                reader, identity = distributed.on_each(partial(self._read, spec))
-            distributed.check_same(digests.digest([identity]), f"versions or dtypes of '{entry.model}'")
-            # A baseline may write as much as any backbone does.
-            its_own = Decoding(length=max(self.lengths)) if self.lengths else Decoding()
-            its_own = reader.decoding if isinstance(reader, Description) else its_own
-            base = entry.decoding.over(self.recipe.decoding.over(its_own))
-        except InputError as error:
-            spec.errors.append(error)
-            return spec
-        spec.journal = self.folder / "cells" / f"memo-{digests.digest([identity])}"
-        path = partial(self._path, entry, identity, isinstance(reader, Description) and reader.codec.adds_space)
-        known = Decoding.model_fields if entry.engine == "diffusion" else LEFT_TO_RIGHT_KEYS
-        sweeps = [
-            {key: value for key, value in change.items() if key in known and value != getattr(base, key)}
-            for change in self.recipe.changes()
-        ]
-        if isinstance(reader, Description):
-            self.lengths.append(base.length)
-            self._caution(entry.title, reader, base)
-        elif "length" not in entry.decoding.model_fields_set | self.recipe.decoding.model_fields_set:
-            log.warning("%s may write %d tokens. Set decoding.length for another limit.", entry.title, base.length)
-        for env in self.envs:
-            for sweep in {str(changes): changes for changes in sweeps}.values():
+        If many tasks exceed it, a score would mislead, so this raises.
+        """
+        too_long, longest, backbone = [], 0, model.backbone
+        if backbone:
+            check_decoding(decoding, backbone.codec, backbone.family is not None)
+        for task in env.tasks:
+            with naming(task):
                 try:
-                    decoding = validate(Decoding, base.model_dump() | sweep)
-                    too_long = self._check(spec, reader, env, decoding)
-                except InputError as error:
-                    spec.errors.append(InputError(f"On {env.title}{f' with {sweep}' * bool(sweep)}: {error}"))
-                    if not sweep:  # the others would have nothing to be tested against
-                        break
-                    continue
-                spec.cells += [
-                    Cell(env, arm, policy, decoding, self._limits(entry, arm, policy), path, sweep, too_long)
-                    for arm, policy in self.runnable[env]
-                    if (entry.engine == "diffusion" or arm.name == "none") and (not sweep or arm in self.sweep_arms)
-                ]
-        return spec
+                    if backbone:
+                        check_task(task, backbone.codec, decoding)
+                    elif model.causal_codec:
+                        prompt = model.causal_codec.encode(task.shown, decoding.length)
+                        longest = max(longest, len(prompt) + decoding.length)
+                except ContextError:
+                    too_long.append(task.task_id)
+                    if len(too_long) > _MOST_TOO_LONG * len(env.tasks):
+                        raise
+        if backbone:
+            fitting = [task for task in env.tasks if task.task_id not in too_long]
+            check_templates(self.recipe.templates, fitting, backbone.codec, decoding)
+        if too_long:
+            names, title = ", ".join(too_long), model.config.title
+            log.warning("These tasks of %s don't fit the context of %s, and fail: %s.", env.title, title, names)
+        return frozenset(too_long), longest
 
-    def _caution(self, title: str, checkpoint: Description, decoding: Decoding) -> None:
-        """Of what would make a row measure something else than it seems to."""
-        for env in self.envs:
-            code = [task.reference for task in env.tasks[:_LOOKED_AT] if task.reference and task.is_code]
-            if (lost := sum(checkpoint.codec.decode(checkpoint.codec.encode(text)) != text for text in code)) > len(
-                code
-            ) / 2:
-                log.warning(
-                    "The tokenizer of %s changes %d of %d references of %s, so it can hardly pass.",
-                    title,
-                    lost,
-                    len(code),
-                    env.title,
-                )
-        for policy in self.policies:
+    def _warn_of_mismatches(self, title: str, backbone: Description, decoding: Decoding) -> None:
+        """Warn if a tokenizer can't spell the references, or a policy was trained with another decoding."""
+        codec = backbone.codec
+        for env in self.arms:
+            code = [task.reference for task in env.tasks[:_REFERENCES_CHECKED] if task.reference and task.is_code]
+            changed = sum(codec.decode(codec.encode(text)) != text for text in code)
+            if changed > len(code) / 2:
+                message = "The tokenizer of %s changes %d of %d references of %s, so it can hardly pass."
+                log.warning(message, title, changed, len(code), env.title)
+        for policy in self.names.policy_digests:
             theirs = policy.card.decoding
             if keys := [key for key in ("length", "steps", "snap") if getattr(theirs, key) != getattr(decoding, key)]:
                 wanted = " ".join(f"decoding.{key}={getattr(theirs, key)}" for key in keys)
@@ -233,64 +342,5 @@ class Plan:
                     "The policy %s was trained with %s, which %s doesn't run with.", policy.title, wanted, title
                 )
 
-    def _read(self, spec: ModelSpec) -> tuple[Description | CausalCodec | None, Any]:
-        """What lays out the model's prompts, and what identifies its outputs."""
-        entry = spec.entry
-        if entry.endpoint:
-            spec.template = "<prompt>" if entry.chat is False else "the server's own"
-            return None, (entry.model, entry.endpoint.url, entry.endpoint.body, entry.chat)
-        if entry.engine == "vllm" and not find_spec("vllm"):
-            raise InputError("The engine vllm needs vLLM. Install anchordlm's extra `vllm`, or use transformers.")
-        if entry.engine == "vllm" and distributed.size() > 1:
-            raise InputError(
-                "The engine vllm runs in one process. Run its cells without torchrun, into the same folder."
-            )
-        reader: Description | CausalCodec
-        if entry.engine == "diffusion":
-            reader = describe(entry.model, entry.family, entry.adapter, entry.chat)
-            check_options(reader, entry.quantize, entry.compile, entry.cuda_graphs)
-            tokenizer, weights, traits = reader.codec.tokenizer, [reader.weights, reader.adapter], reader.traits
-            dtype = pick_dtype(self.device, entry.dtype, reader.config)
-        else:
-            reader = CausalCodec(entry.model, entry.chat)
-            tokenizer, weights, traits = reader.tokenizer, [entry.model], {}
-            dtype = causal_lm_dtype(entry.model, self.device, entry.dtype)
-        spec.template, models = prompt_template(tokenizer), model_digests(*weights)
-        models += family_code(entry.family)
-        return reader, (entry.engine, models, traits, tokenizer.chat_template, entry.quantize, dtype)
 
-    def _check(
-        self, spec: ModelSpec, reader: Description | CausalCodec | None, env: EnvSpec, decoding: Decoding
-    ) -> frozenset[str]:
-        """Returns the tasks that the context can't hold. If they are many, a score would mislead, so it raises."""
-        too_long: list[str] = []
-        if isinstance(reader, Description):
-            check_decoding(decoding, reader.codec, reader.family is not None)
-        for task in env.tasks:
-            with naming(task):
-                try:
-                    if isinstance(reader, CausalCodec):
-                        size = len(reader.encode(task.shown, decoding.length)) + decoding.length
-                        spec.longest = max(spec.longest, size)
-                    elif reader:
-                        check_task(task, reader.codec, decoding)
-                except ContextError:
-                    too_long.append(task.task_id)
-                    if len(too_long) > _MOST_TOO_LONG * len(env.tasks):
-                        raise
-        if isinstance(reader, Description):
-            held = [task for task in env.tasks if task.task_id not in too_long]
-            check_templates(self.recipe.templates, held, reader.codec, decoding)
-        if too_long:
-            names = ", ".join(too_long)
-            log.warning(
-                "These tasks of %s don't fit the context of %s, and fail: %s.", env.title, spec.entry.title, names
-            )
-        return frozenset(too_long)
-
-
-def _code_of(arm: type[Arm], env: EnvSpec) -> list[Any]:
-    """What an arm is, unless its name says so. A user's own may read anything of a task."""
-    if issubclass(arm, Templated):
-        return [arm.template]
-    return [] if arm.name in ARMS else [digests.of_code(arm), env.fingerprint]
+Plan = plan_comparison  # MOVED

@@ -7,7 +7,7 @@ import torch
 from typer.testing import CliRunner
 
 from anchordlm.cli import app
-from anchordlm.evaluation import texts
+from anchordlm.evaluation.measures import Judge, mauve, mean_entropy
 
 
 def run(*words):
@@ -15,11 +15,11 @@ def run(*words):
 
 
 def test_entropy_by_hand():
-    assert texts.mean_entropy([[1, 1, 1, 1], [1, 1, 2, 3]]) == pytest.approx(1.5 * math.log(2) / 2)
+    assert mean_entropy([[1, 1, 1, 1], [1, 1, 2, 3]]) == pytest.approx(1.5 * math.log(2) / 2)
 
 
 def test_generative_perplexity_pools_the_judges_own_loss(model_folder):
-    judge = texts.Judge(model_folder("gpt2"), torch.device("cpu"))
+    judge = Judge(model_folder("gpt2"), torch.device("cpu"))
     rows = [torch.tensor([judge.tokenizer.encode(text)]) for text in ("a + b zq", "while n > 0: for x in xs")]
     nats = sum(judge.model(row, labels=row).loss.item() * (row.numel() - 1) for row in rows)
     found, features = judge.read(["a + b zq", "while n > 0: for x in xs", ""])
@@ -29,7 +29,7 @@ def test_generative_perplexity_pools_the_judges_own_loss(model_folder):
 
 def test_mauve_tells_like_from_unlike():
     first, second = np.random.default_rng(0).normal(size=(2, 200, 4)).astype(np.float32)
-    assert texts.mauve(first, second) > 0.7 > 0.1 > texts.mauve(first, second + 5)
+    assert mauve(first, second) > 0.7 > 0.1 > mauve(first, second + 5)
 
 
 def test_tasks_are_measured_after_training_and_again_on_request(debug_recipe, tmp_path):

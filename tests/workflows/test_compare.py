@@ -14,10 +14,10 @@ from anchordlm import InputError, compare, load_comparison, load_recipe, train
 from anchordlm.cli import app
 from anchordlm.evaluation import evaluator
 from anchordlm.evaluation.arms import ARMS
-from anchordlm.evaluation.runner import ArmRunner
+from anchordlm.evaluation.runner import Runner as ArmRunner
 from anchordlm.rewards.grader import Grader
-from anchordlm.rollouts import cache
-from anchordlm.workflows.comparison_plan import Plan
+from anchordlm.rollouts import record_files
+from anchordlm.workflows.comparison_plan import plan_comparison
 
 CONFORMANCE = Path(__file__).parents[1] / "conformance"
 
@@ -53,9 +53,11 @@ def finished(recipe):
 @pytest.fixture
 def made(monkeypatch):
     """The file and task of every record that is made."""
-    seen, real = [], cache._append
+    seen, real = [], record_files._append
     monkeypatch.setattr(
-        cache, "_append", lambda path, new: real(path, new) or seen.extend((path.name, each["task_id"]) for each in new)
+        record_files,
+        "_append",
+        lambda path, new: real(path, new) or seen.extend((path.name, each["task_id"]) for each in new),
     )
     return seen
 
@@ -148,7 +150,7 @@ def test_only_new_cells_are_computed(recipe, finished, tmp_path, made, monkeypat
 
 def test_a_killed_run_keeps_what_it_saved(recipe, finished, tmp_path, made, monkeypatch, jsonl):
     changes, real = ["arms=[none]", "sweeps={}", "probes=null"], ArmRunner.roll_out
-    monkeypatch.setattr(cache.fill, "__defaults__", (2,))
+    monkeypatch.setattr(evaluator, "CHUNK", 2)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(
             ArmRunner,
@@ -220,7 +222,7 @@ def test_a_cell_is_not_reused_once_what_it_depends_on_has_changed(recipe, model_
     def name(grading="verifier=lambda task, text: True", *changes):
         env.write_text(source.format(grading))
         settings = load_comparison(recipe, [f"envs=['{env}:env']", f"backbones=[{model}]", *changes])
-        plan = Plan(settings, Grader(settings.rewards))
+        plan = plan_comparison(settings, Grader(settings.rewards))
         return plan.models[0].cells[0].file(0)
 
     names = [
@@ -235,7 +237,7 @@ def test_a_cell_is_not_reused_once_what_it_depends_on_has_changed(recipe, model_
 
 def test_arms_that_match_a_policys_compute_read_the_cell_that_is_reported(recipe):
     settings = load_comparison(recipe, ["arms=[policy, none_matched, none_tuned, best_of_n]", "sweeps={}"])
-    cells = Plan(settings, Grader(settings.rewards)).models[1].cells[1:]  # not on the policy's own backbone
+    cells = plan_comparison(settings, Grader(settings.rewards)).models[1].cells[1:]  # not on the policy's own backbone
     assert len(cells) == 4 and len({replace(cell, arm=ARMS["policy"]).file(0) for cell in cells}) == 1
 
 

@@ -1,1 +1,1 @@
-"""Probes: what a frozen backbone does, and why an anchor changes it."""
+from anchordlm.evaluation import ancestry as ancestry  # noqa  # MOVED

@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 from anchordlm import InputError, Task
 from anchordlm.cli import app
-from anchordlm.evaluation.probes import ancestry
+from anchordlm.evaluation import ancestry
 
 CODE = "def add(xs):\n    for x in xs:\n        if x:\n            return z\n"
 

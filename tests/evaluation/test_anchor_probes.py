@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from anchordlm import Anchor, Decoding, Task, denoise
-from anchordlm.evaluation.probes.flow import graded_map, map_rollouts, sink_and_flow
+from anchordlm.evaluation.anchor_probes import graded_map, map_rollouts, sink_and_flow
 from anchordlm.rewards.grader import Grader
 from anchordlm.rewards.reward import RewardSettings
 from anchordlm.rollouts.engine import RolloutEngine

@@ -33,6 +33,8 @@ _LONG_TEXT = 40  # characters; longer comments and strings are docstrings, and a
 
 
 class Target(NamedTuple):
+    """A word of a program to predict, with the words of its ancestors in the syntax tree."""
+
     task_id: str
     ids: list[int]  # the whole program
     own: range  # its token positions; the first is predicted
@@ -40,15 +42,13 @@ class Target(NamedTuple):
 
 
 def find_targets(tasks: Sequence[Task], codec: Codec, count: int, depth: int, seed: int) -> list[Target]:
-    """Keywords and identifiers with `depth` ancestors or more. No task gives a second before each has given one."""
+    """Draw keywords and identifiers that have at least `depth` ancestors, spread evenly over the tasks."""
     rng = random.Random(derive_seed(seed, "ancestry"))
     ranked = []
     for task in tasks:
         task_targets = list(_targets(task, codec, depth)) if task.reference and task.is_code else []
-        ranked += [
-            (rank, rng.random(), each)
-            for rank, each in enumerate(rng.sample(task_targets, min(count, len(task_targets))))
-        ]
+        drawn = rng.sample(task_targets, min(count, len(task_targets)))
+        ranked += [(rank, rng.random(), target) for rank, target in enumerate(drawn)]
     if len(ranked) < 2:
         raise InputError(
             f"Fewer than two words of the references have {depth} ancestors. Lower --ancestors, or use code."
@@ -70,7 +70,8 @@ def _targets(task: Task, codec: Codec, depth: int) -> Iterator[Target]:
         return range(bisect_right(ends, start), bisect_left(starts, end))
 
     for leaf in leaves(text, language):
-        if leaf.is_anchor and len(chain := [tokens(*head) for head in leaf.ancestors()]) >= depth:
+        chain = [tokens(*head) for head in leaf.ancestors()] if leaf.is_anchor else None
+        if chain is not None and len(chain) >= depth:
             leaf_tokens = tokens(leaf.start, leaf.end)
             positions = [position for span in (leaf_tokens, *chain) for position in span]
             if leaf_tokens and len(set(positions)) == len(positions):  # no token is shared by two of the words
@@ -78,7 +79,7 @@ def _targets(task: Task, codec: Codec, depth: int) -> Iterator[Target]:
 
 
 def revealed(target: Target, noise: float, depth: int, seed: int) -> dict[tuple[str, int], frozenset[int]]:
-    """The visible positions, by order and by the number of ancestors. All start from one draw of the noise.
+    """Return the unmasked positions for each order and number of ancestors. All start from one draw of the noise.
 
     The random order reveals as many tokens as the nearest ancestors have, and none of the ancestors' own.
     """
@@ -98,11 +99,15 @@ def revealed(target: Target, noise: float, depth: int, seed: int) -> dict[tuple[
 
 @torch.inference_mode()
 def probe(backbone: Backbone, targets: Sequence[Target], depth: int, seed: int) -> list[dict[str, Any]]:
-    """A point for each noise, order and count. `gain` is paired: each target against itself with nothing revealed."""
+    """Return a point for each noise, order and count. Its `gain` is over the same targets with nothing revealed."""
     scores = np.zeros((len(NOISES), len(ORDERS), depth + 1, len(targets)))
     with bar("ancestry", len(targets)) as progress:
         for index, target in enumerate(targets):
-            shown = [view for noise in NOISES for view in _in_order(revealed(target, noise, depth, seed), depth)]
+            shown = [
+                views[order, count]
+                for views in (revealed(target, noise, depth, seed) for noise in NOISES)
+                for order, count in product(ORDERS, range(depth + 1))
+            ]
             known = _log_probabilities(backbone, target, list(dict.fromkeys(shown)))
             scores[..., index] = np.reshape([known[view] for view in shown], scores.shape[:3])
             progress.update()
@@ -121,11 +126,8 @@ def probe(backbone: Backbone, targets: Sequence[Target], depth: int, seed: int) 
     ]
 
 
-def _in_order(shown: dict[tuple[str, int], frozenset[int]], depth: int) -> list[frozenset[int]]:
-    return [shown[order, count] for order in ORDERS for count in range(depth + 1)]
-
-
 def _log_probabilities(backbone: Backbone, target: Target, shown: list[frozenset[int]]) -> dict[frozenset[int], float]:
+    """Return the log-probability of the target's first token under each set of unmasked positions."""
     canvases = [backbone.codec.canvas(Hole("", ""), len(target.ids))] * len(shown)
 
     def score(indices: list[int]) -> dict[frozenset[int], float]:
@@ -140,6 +142,7 @@ def _log_probabilities(backbone: Backbone, target: Target, shown: list[frozenset
 
 
 def plot(points: Sequence[dict[str, Any]], path: Path) -> None:
+    """Save a picture of `probe`'s points, with a panel for each level of noise."""
     figure = Figure((9, 3.6), layout="constrained")
     for axes, noise in zip(figure.subplots(1, len(NOISES), sharey=True), NOISES, strict=True):
         for order, label in ORDERS.items():

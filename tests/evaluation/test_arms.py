@@ -3,7 +3,7 @@ import random
 from collections import defaultdict
 
 from anchordlm import Anchor, load_backbone, load_env
-from anchordlm.evaluation.controls import move_at_random
+from anchordlm.evaluation.arms import move_at_random
 
 
 def test_random_positions_cover_every_other_place(backbone):
