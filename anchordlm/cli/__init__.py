@@ -1,5 +1,51 @@
-"""The command line."""
+"""The `anchordlm` program: it sets up the process, runs a command, and prints a user's mistake as one line."""
 
-from anchordlm.cli.commands import app, main
+import atexit
+import gc
+import logging
+import os
+import signal
+import sys
+
+from anchordlm.cli.commands import app, is_main_process
+from anchordlm.utils.errors import InputError
+from anchordlm.utils.text import visible
 
 __all__ = ["app", "main"]
+
+
+def main() -> None:
+    # Torch's idle threads spin 300,000 times by default, and so hold a core that a waiting thread could use.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+    # Torch and transformers create many long-lived objects, and collecting over them costs seconds at start and exit.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # a model may write any character
+    log = logging.getLogger("anchordlm")
+    log.addHandler(_TqdmHandler())
+    log.setLevel(logging.INFO if is_main_process() else logging.ERROR)
+    log.propagate = False
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # a background job ignores Ctrl-C
+        signal.signal(signal.SIGINT, _interrupt)
+    try:
+        app(prog_name="anchordlm")
+    except (InputError, OSError) as error:
+        cause = f"{error.filename}: {error.strerror}." if isinstance(error, OSError) and error.filename else error
+        print(visible(f"Error: {cause}"), file=sys.stderr)
+        sys.exit(2)
+
+
+def _interrupt(*_: object) -> None:
+    """Handle the first Ctrl-C. A reward may catch it, or hang in another thread, so the second ends the process."""
+    signal.signal(signal.SIGINT, lambda *_: os._exit(128 + signal.SIGINT))
+    raise KeyboardInterrupt
+
+
+class _TqdmHandler(logging.Handler):
+    """Writes log lines above the progress bars."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        tqdm.write(self.format(record), file=sys.stderr)

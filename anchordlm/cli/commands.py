@@ -1,12 +1,13 @@
-"""The commands: parse, call the library, print. Heavy imports wait until the recipe's keys are checked."""
+"""The commands: each parses its arguments, calls a workflow and prints the result.
 
-import atexit
-import gc
-import logging
+Imports wait inside each command until its arguments are checked, so that `--help` and a typo don't wait for torch.
+"""
+
+import json
 import os
 import re
-import signal
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -14,9 +15,8 @@ import typer
 
 import anchordlm
 from anchordlm.utils import storage
-from anchordlm.utils.errors import InputError
+from anchordlm.utils.errors import InputError, UnreachableError
 from anchordlm.utils.storage import BEFORE_RL, COMPARISON, MEASURES, read_versioned
-from anchordlm.utils.text import visible
 
 app = typer.Typer(
     help="Steer frozen diffusion language models with learned anchors.",
@@ -26,8 +26,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-probe = typer.Typer(help="Analyse a frozen backbone.", no_args_is_help=True, rich_markup_mode=None)
-app.add_typer(probe, name="probe")
+probes = typer.Typer(help="Analyse a frozen backbone.", no_args_is_help=True, rich_markup_mode=None)
+app.add_typer(probes, name="probe")
 
 RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, or the name of a shipped recipe.")]
 Overrides = Annotated[
@@ -37,7 +37,10 @@ Out = Annotated[Path, typer.Option(metavar="DIR", help="The run folder. The same
 EnvOptions = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="The env's options, such as cpu_seconds=10.")
 ]
-Data = Annotated[str | None, typer.Option(metavar="FILE", help="Its tasks. By default they come from the hub.")]
+DecodingOptions = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Decoding settings, such as length=128 steps=8.")
+]
+Data = Annotated[str | None, typer.Option(metavar="FILE", help="The env's tasks. By default they come from the hub.")]
 Family = Annotated[str | None, typer.Option(help="The backbone's family, if it isn't recognised.")]
 Quantized = Annotated[str | None, typer.Option(metavar="4bit|8bit", help="Load the backbone in fewer bits.")]
 Dtype = Annotated[
@@ -55,40 +58,40 @@ def quickstart(out: Out, overrides: Overrides = None) -> None:
 @app.command()
 def pilot(
     recipe: RecipeName,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Its folder. The same command adds more tasks.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The pilot's folder. The same command adds more tasks.")],
     overrides: Overrides = None,
-    minutes: Annotated[float, typer.Option(help="The time to spend.")] = 10,
+    minutes: Annotated[float, typer.Option(help="The time budget, in minutes.")] = 10,
 ) -> None:
     """Find out, on validation tasks, whether a policy is worth training and what the run would cost."""
-    settings = _checked(anchordlm.load_recipe(recipe, overrides or []))
-    from anchordlm.cli.pilot import show_pilot
+    settings = _load(anchordlm.load_recipe, recipe, overrides)
+    from anchordlm.cli.output import show_pilot
     from anchordlm.workflows.pilot import pilot as workflow
 
-    _quieten()
+    _hide_library_bars()
     show_pilot(workflow(settings, out, minutes), out)
 
 
 @app.command()
 def train(recipe: RecipeName, out: Out, overrides: Overrides = None) -> None:
     """Train an anchor policy, then evaluate it."""
-    settings = _checked(anchordlm.load_recipe(recipe, overrides or []))
+    settings = _load(anchordlm.load_recipe, recipe, overrides)
     from anchordlm.cli import display
 
-    _quieten()
+    _hide_library_bars()
     results = anchordlm.train(settings, out)
-    if _is_main():
+    if is_main_process():
         display.show_results(results, out)
 
 
 @app.command()
 def train_backbone(recipe: RecipeName, out: Out, overrides: Overrides = None) -> None:
     """Train a backbone, and print the folder that holds it."""
-    settings = _checked(anchordlm.load_recipe(recipe, overrides or []))
+    settings = _load(anchordlm.load_recipe, recipe, overrides)
     from anchordlm.cli import display
 
-    _quieten()
+    _hide_library_bars()
     folder = anchordlm.train_backbone(settings, out)
-    if _is_main():
+    if is_main_process():
         if settings.acot:
             from anchordlm.cli.compare import show_comparison
 
@@ -103,25 +106,29 @@ def train_backbone(recipe: RecipeName, out: Out, overrides: Overrides = None) ->
 @app.command()
 def measure(recipe: RecipeName, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Measure a backbone on a recipe's held-out data: perplexity, syntax, pass@k and sample quality."""
-    settings = _checked(anchordlm.load_recipe(recipe, overrides or []))
+    settings = _load(anchordlm.load_recipe, recipe, overrides)
     from anchordlm.cli import display
     from anchordlm.workflows import train as workflow
 
-    _quieten()
+    _hide_library_bars()
     measures = workflow.measure(settings)
-    if _is_main():
-        print(storage.as_json(measures)) if as_json else display.show_measures(measures)
+    if not is_main_process():
+        return
+    if as_json:
+        print(storage.as_json(measures))
+    else:
+        display.show_measures(measures)
 
 
 @app.command()
 def compare(recipe: RecipeName, out: Out, overrides: Overrides = None) -> None:
     """Run backbones, arms and settings on the same tasks, and write a report."""
-    settings = _checked(anchordlm.load_comparison(recipe, overrides or []))
+    settings = _load(anchordlm.load_comparison, recipe, overrides)
     from anchordlm.cli.compare import show_comparison
 
-    _quieten()
+    _hide_library_bars()
     results = anchordlm.compare(settings, out)
-    if _is_main():
+    if is_main_process():
         show_comparison(results, out)
     raise typer.Exit(1 if results["failures"] else 0)
 
@@ -140,17 +147,22 @@ def check(recipe: RecipeName, overrides: Overrides = None) -> None:
     from anchordlm.recipes.loading import load_any
     from anchordlm.recipes.schema import Recipe
 
-    if not isinstance(settings := _checked(load_any(recipe, overrides or [])), Recipe):
-        from anchordlm.cli.compare import check_comparison
+    settings = _load(load_any, recipe, overrides)
+    from anchordlm.cli.output import show_check, show_comparison_check
 
-        raise typer.Exit(0 if check_comparison(settings) else 1)
-    from anchordlm.cli.score import show_check, show_memory
-    from anchordlm.workflows import train as workflow
+    if isinstance(settings, Recipe):
+        from anchordlm.workflows.train import check as check_recipe
 
-    splits, audit, memory = workflow.check(settings)
-    show_check(splits, audit)
-    show_memory(memory)
-    raise typer.Exit(1 if audit.has_faults else 0)
+        splits, audit, memory = check_recipe(settings)
+        show_check(splits, audit, memory)
+        raise typer.Exit(1 if audit.has_faults else 0)
+    from anchordlm.workflows.compare import check as check_comparison
+
+    plan, audits = check_comparison(settings)
+    show_comparison_check(plan, audits)
+    # A model that the hub can't supply here may be available where the comparison runs, so that is no fault.
+    errors = [error for model in plan.models for error in model.errors if not isinstance(error, UnreachableError)]
+    raise typer.Exit(1 if errors or any(audit.has_faults for audit in audits) else 0)
 
 
 @app.command()
@@ -164,10 +176,10 @@ def score(
         typer.Option("--k", "-k", min=1, help="A k for pass@k; may be repeated. By default 1, 10, 100."),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a line for each sample, not a summary.")] = False,
-    field: Annotated[str | None, typer.Option(metavar="NAME", help="The field that holds what is graded.")] = None,
+    field: Annotated[str | None, typer.Option(metavar="NAME", help="The field of each sample to grade.")] = None,
 ) -> None:
     """Grade saved outputs, and give pass@k. Loads no model."""
-    from anchordlm.cli.score import show_lines, show_scores
+    from anchordlm.cli.output import show_score_line, show_summary
     from anchordlm.workflows import score as workflow
 
     options = _env_options(data, overrides)
@@ -176,9 +188,11 @@ def score(
     splits = anchordlm.load_env(env, **options)
     scores = workflow.score(workflow.read_samples(samples, splits, field))
     if as_json:
-        show_lines(scores)
+        for each in scores:
+            show_score_line(each)
     else:
-        show_scores(scores, splits, k or [])
+        for name, summary in workflow.summarize_groups(scores, k or (1, 10, 100)).items():
+            show_summary(name, summary, splits, k or ())
 
 
 @app.command()
@@ -186,9 +200,7 @@ def generate(
     prompt: Annotated[
         str | None, typer.Argument(help="A prompt, or text with <hole> where it is to be filled; - for standard input.")
     ] = None,
-    overrides: Annotated[
-        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Decoding settings, such as steps=8.")
-    ] = None,
+    overrides: DecodingOptions = None,
     backbone: Annotated[str | None, typer.Option(help="A hub id or folder. By default the policy's own.")] = None,
     policy: Annotated[str | None, typer.Option(help="A trained policy: its folder, its run's or a hub id.")] = None,
     anchor: Annotated[
@@ -216,56 +228,62 @@ def generate(
         str | None, typer.Option("--input", metavar="FILE", help="JSON Lines of prompts. Prints a line for each.")
     ] = None,
     out: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write those lines here. The same command resumes.")
+        Path | None, typer.Option(metavar="FILE", help="Write the lines for --input here. The same command resumes.")
     ] = None,
-    batch_size: Annotated[int, typer.Option(min=1, help="The prompts of --input that are run at once.")] = 64,
+    batch_size: Annotated[int, typer.Option(min=1, help="How many prompts of --input are run at once.")] = 64,
 ) -> None:
     """Denoise one prompt and show the canvas filling in, or a file of prompts in batches."""
-    from anchordlm.recipes.loading import apply_overrides
-    from anchordlm.utils.validation import validate
-
     sources = [source for source in (literal, file, data) if source is not None]
     if len(sources) > 1 or (sources and prompt and "=" not in prompt):
         raise InputError("Give only one of a prompt, --file and --input.")
     if out and not data:
         raise InputError("--out is for the lines of --input. To keep one prompt's text, add > FILE.")
-    setting = re.fullmatch(r"(\w+)=[\w.+-]+", prompt or "")  # as when the prompt is piped in
-    hint = ""
-    if prompt and (sources or (setting and setting[1] in anchordlm.Decoding.model_fields)):
-        if not sources:
-            hint = f" {prompt} was read as a setting. If it is the prompt, write --prompt '{prompt}'."
-        overrides, prompt = [prompt, *(overrides or [])], None
-    try:
-        decoding = validate(anchordlm.Decoding, apply_overrides({}, overrides or []))
-    except InputError as error:
-        raise InputError(f"{error}{hint}") from None
-    if prompt is None and not sources and sys.stdin.isatty():
-        raise InputError(f"Give a prompt, - for standard input, --file or --input.{hint}")
-    from anchordlm.cli.generate import generate_many, generate_one, read_anchor, read_prompt
+    prompt, decoding, hint = _prompt_and_decoding(prompt, overrides or [], has_other_source=bool(sources))
+    from anchordlm.cli.generate import generate_many, generate_one, parse_anchor, read_prompt
     from anchordlm.workflows.generate import Request
 
-    _quieten()
+    _hide_library_bars()
     options = {key: value for key, value in (("family", family), ("quantize", quantize), ("dtype", dtype)) if value}
-    anchors = list(map(read_anchor, anchor or []))
+    anchors = list(map(parse_anchor, anchor or []))
     request = Request(decoding, backbone, options, policy, anchors, system, any_length, complete, seed)
+    typed = literal if prompt in (None, "-") else prompt
     if data:
         generate_many(request, data, out, batch_size)
-    elif (typed := literal if prompt in (None, "-") else prompt) is not None:
-        generate_one(request, typed, typed)
+    elif typed is not None:
+        generate_one(request, typed, original=typed)
     else:
-        text, saved = read_prompt(file or "-")
-        if not text.strip():
-            raise InputError(f"{'Standard input' if file in (None, '-') else file} holds no prompt.{hint}")
-        generate_one(request, text, saved)
+        generate_one(request, *read_prompt(file or "-", hint))
+
+
+def _prompt_and_decoding(
+    first: str | None, rest: list[str], has_other_source: bool
+) -> tuple[str | None, "anchordlm.Decoding", str]:
+    """Split `generate`'s arguments into any prompt and the decoding. Also return a hint to add to later errors.
+
+    The first argument is a setting if the prompt comes from an option, or if it looks like one, as after a pipe.
+    """
+    prompt, hint = first, ""
+    setting = re.fullmatch(r"(\w+)=[\w.+-]+", first or "")
+    if first and (has_other_source or (setting and setting[1] in anchordlm.Decoding.model_fields)):
+        prompt, rest = None, [first, *rest]
+        if not has_other_source:
+            hint = f" {first} was read as a setting. If it is the prompt, write --prompt '{first}'."
+    try:
+        decoding = _decoding(rest)
+    except InputError as error:
+        raise InputError(f"{error}{hint}") from None
+    if prompt is None and not has_other_source and sys.stdin.isatty():
+        raise InputError(f"Give a prompt, - for standard input, --file or --input.{hint}")
+    return prompt, decoding, hint
 
 
 @app.command()
 def export(
     policy: Annotated[str, typer.Argument(metavar="POLICY", help="A trained policy's folder, or its run's.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
-    backbone: Annotated[str | None, typer.Option(help="Its backbone's hub id or folder, if that has moved.")] = None,
+    backbone: Annotated[str | None, typer.Option(help="The backbone's hub id or folder, if it has moved.")] = None,
 ) -> None:
-    """Write a policy to a folder that is fit for the hub, with a model card and no local path."""
+    """Write a policy to a folder that is ready to upload, with a model card and no local path."""
     from anchordlm.workflows import export as workflow
 
     print(workflow.export(policy, out, backbone))
@@ -274,124 +292,130 @@ def export(
 @app.command()
 def verify(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A backbone's hub id or folder.")],
-    overrides: Annotated[
-        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Decoding settings, such as length=128.")
-    ] = None,
+    overrides: DecodingOptions = None,
     family: Family = None,
     quantize: Quantized = None,
     dtype: Dtype = "auto",
-    env: Annotated[str | None, typer.Option(metavar="NAME", help="Check on its tasks, not on general text.")] = None,
+    env: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Check on this env's tasks, not general text.")
+    ] = None,
     data: Data = None,
     chat: Annotated[bool | None, typer.Option(help="Whether prompts go through its chat template.")] = None,
 ) -> None:
     """Check that a backbone runs as it was trained to, and measure its speed. Exits with 1 on a fault."""
-    from anchordlm.recipes.loading import apply_overrides
-    from anchordlm.utils.validation import validate
-
-    decoding = validate(anchordlm.Decoding, apply_overrides({}, overrides or []))
+    decoding = _decoding(overrides or [])
     if data and not env:
         raise InputError("--data holds the tasks of an env. Name that with --env, such as code or text.")
-    from anchordlm.cli.verify import show_verify
-    from anchordlm.workflows.verify.samples import GENERAL, from_tasks
+    from anchordlm.cli.output import show_verify
+    from anchordlm.workflows import verify as workflow
 
-    _quieten()
-    samples = from_tasks(anchordlm.load_env(env, **_env_options(data, None))) if env else GENERAL
+    _hide_library_bars()
+    samples = workflow.samples_of(anchordlm.load_env(env, **_env_options(data, None))) if env else workflow.GENERAL
     options = {"family": family, "quantize": quantize, "dtype": dtype, "chat": chat}
-    raise typer.Exit(1 if show_verify(model, options, samples, decoding) else 0)
+    setup, findings = workflow.verify_checkpoint(model, options, samples, decoding)
+    show_verify(setup, findings, is_general_text=not env)
+    raise typer.Exit(1 if findings.faults else 0)
 
 
 @app.command()
 def anchortree(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="Source code, or a reply with fenced code.")],
-    language: Annotated[str | None, typer.Option(help="By default the file's suffix names it.")] = None,
+    language: Annotated[str | None, typer.Option(help="The code's language. By default, from the suffix.")] = None,
     decay: Annotated[float, typer.Option(help="How fast weights fall with depth; 0 for not at all.")] = 0.5,
     as_json: AsJson = False,
 ) -> None:
     """Show a file coloured by its anchor weights."""
-    from anchordlm.cli.anchortree import show_weights
+    from anchordlm.anchortree.settings import AnchorTree
+    from anchordlm.anchortree.syntax import MARKDOWN, MAX_CHARACTERS, SUFFIXES, leaves
+    from anchordlm.anchortree.weights import weight
+    from anchordlm.cli.output import show_weights
+    from anchordlm.utils.files import reading_text
+    from anchordlm.utils.validation import validate
 
-    show_weights(file, language, decay, as_json)
+    validate(AnchorTree, {"decay": decay}, "--")
+    language = language.lower() if language else {**SUFFIXES, ".txt": "python"}.get(file.suffix.lower() or ".py")
+    if language is None:
+        raise InputError(f"The suffix of {file} names no language that is known. Give one with --language.")
+    with reading_text(file), file.open(encoding="utf-8-sig", newline="") as stream:
+        text = stream.read(MAX_CHARACTERS + 1)
+    spans = [(leaf.start, leaf.end, weight(leaf, decay)) for leaf in leaves(text, language)]
+    if as_json:
+        for start, end, value in spans:
+            print(json.dumps({"text": text[start:end], "start": start, "end": end, "weight": value}))
+    else:
+        show_weights(text, spans, "fenced code" if language == MARKDOWN else "code")
 
 
-@probe.command()
+@probes.command()
 def ancestry(
     backbone: Annotated[str, typer.Option(help="A hub id or folder.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where ancestry.png and ancestry.json go.")],
     overrides: EnvOptions = None,
-    env: Annotated[str, typer.Option(metavar="NAME", help="Its test split's references are probed.")] = "humaneval",
+    env: Annotated[str, typer.Option(metavar="NAME", help="The env whose test references are probed.")] = "humaneval",
     data: Data = None,
     targets: Annotated[int, typer.Option(min=2, help="How many tokens are probed.")] = 200,
-    ancestors: Annotated[int, typer.Option(min=1, help="How many are revealed.")] = 3,
+    ancestors: Annotated[int, typer.Option(min=1, help="How many ancestors of each are revealed.")] = 3,
     family: Family = None,
     seed: Annotated[int, typer.Option(help="The seed of the targets and the noise.")] = 0,
 ) -> None:
     """Plot how well a token is predicted as its ancestors in the syntax tree are revealed."""
     from anchordlm.envs.loading import check_options
 
-    check_options(env, options := _env_options(data, overrides))
-    from anchordlm.cli.probe import probe_ancestry
+    options = _env_options(data, overrides)
+    check_options(env, options)
+    record, picture = out / "ancestry.json", out / "ancestry.png"
+    if record.exists() or picture.exists():
+        raise InputError(f"{out} already holds an ancestry probe. Choose another --out.")
+    from anchordlm.backbones.description import describe
+    from anchordlm.cli.output import show_ancestry
+    from anchordlm.evaluation.probes.ancestry import find_targets, plot, probe
 
-    _quieten()
-    probe_ancestry(backbone, family, env, options, out, targets, ancestors, seed)
+    _hide_library_bars()
+    codec = describe(backbone, family).codec
+    if codec.uniform_canvas:
+        raise InputError("The ancestry probe reveals masked tokens, and DiffusionGemma has no masks.")
+    found = find_targets(anchordlm.load_env(env, **options).test, codec, targets, ancestors, seed)
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Can't write to {out}: {error.strerror}. Choose another --out.") from None
+    model = anchordlm.load_backbone(backbone, family=family)
+    points = probe(model, found, ancestors, seed)
+    source = {"backbone": backbone, "revision": model.revision, "env": env, "seed": seed, "targets": len(found)}
+    storage.write_versioned(record, "probe", source | {"points": points})
+    plot(points, picture)
+    show_ancestry(points, len(found), ancestors, picture)
 
 
-def _checked(settings: Any) -> Any:
+def is_main_process() -> bool:
+    """Return whether this process prints. Under torchrun only the first does."""
+    return os.environ.get("RANK", "0") == "0"
+
+
+def _load(loader: Callable[[str, list[str]], Any], recipe: str, overrides: list[str] | None) -> Any:
+    """Load a recipe or comparison, and check the options of its envs and rewards, without importing torch."""
     from anchordlm.recipes.options import check_plugin_options
 
+    settings = loader(recipe, overrides or [])
     check_plugin_options(settings)
     return settings
+
+
+def _decoding(overrides: list[str]) -> "anchordlm.Decoding":
+    from anchordlm.recipes.loading import apply_overrides
+    from anchordlm.utils.validation import validate
+
+    return validate(anchordlm.Decoding, apply_overrides({}, overrides))
 
 
 def _env_options(data: str | None, overrides: list[str] | None) -> dict[str, Any]:
     from anchordlm.recipes.loading import apply_overrides
 
-    return apply_overrides(
-        {"data": data} if data else {}, (override.removeprefix("env.") for override in overrides or [])
-    )
+    return apply_overrides({"data": data} if data else {}, [each.removeprefix("env.") for each in overrides or []])
 
 
-def main() -> None:
-    # Torch's idle threads spin 300,000 times by default, and so hold a core that a waiting thread could have moved to.
-    if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
-    # Torch and transformers import many lasting objects, and walking them costs seconds at start and exit.
-    gc.set_threshold(20_000)
-    atexit.register(gc.freeze)
-    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # a model may write any character
-    log = logging.getLogger("anchordlm")
-    log.addHandler(_AboveBars())
-    log.setLevel(logging.INFO if _is_main() else logging.ERROR)
-    log.propagate = False
-    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # a job in the background ignores it
-        signal.signal(signal.SIGINT, _interrupt)
-    try:
-        app(prog_name="anchordlm")
-    except (InputError, OSError) as error:
-        cause = f"{error.filename}: {error.strerror}." if isinstance(error, OSError) and error.filename else error
-        print(visible(f"Error: {cause}"), file=sys.stderr)
-        sys.exit(2)
-
-
-def _interrupt(*_: object) -> None:
-    """Handle the first Ctrl-C. A reward may catch it, or hang in another thread, so the second ends the process."""
-    signal.signal(signal.SIGINT, lambda *_: os._exit(128 + signal.SIGINT))
-    raise KeyboardInterrupt
-
-
-class _AboveBars(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        from tqdm import tqdm
-
-        tqdm.write(self.format(record), file=sys.stderr)
-
-
-def _is_main() -> bool:
-    """Of the processes that torchrun starts, one speaks for all."""
-    return os.environ.get("RANK", "0") == "0"
-
-
-def _quieten() -> None:
-    """Libraries draw a bar at each save and load, which would break up ours."""
+def _hide_library_bars() -> None:
+    """Turn off the bars that libraries draw at each save and load, which would break up ours."""
     from datasets import disable_progress_bars
     from transformers.utils import logging as transformers_logging
 

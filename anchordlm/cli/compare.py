@@ -1,4 +1,4 @@
-"""What `compare` prints, and `check` on its recipes."""
+"""What `compare` prints."""
 
 from pathlib import Path
 from typing import Any
@@ -8,14 +8,10 @@ from rich.console import Console
 from rich.table import Table
 
 from anchordlm.cli.display import show_rewards
-from anchordlm.cli.score import show_audit
-from anchordlm.cli.text import plain
-from anchordlm.recipes.comparison import Comparison
+from anchordlm.cli.output import plain
 from anchordlm.report import tables
 from anchordlm.report.results import normalise
 from anchordlm.report.summary import earlier_releases, findings
-from anchordlm.utils.errors import UnreachableError
-from anchordlm.workflows.compare import check
 
 
 def show_comparison(results: dict[str, Any], folder: Path) -> None:
@@ -40,21 +36,3 @@ def show_comparison(results: dict[str, Any], folder: Path) -> None:
         )
     for line in (*findings(records), *earlier_releases(records), *failures, f"The report is {folder / 'report.html'}."):
         console.print(plain(line), soft_wrap=True)
-
-
-def check_comparison(recipe: Comparison) -> bool:
-    """A model that the hub doesn't give now may be there where the comparison runs, so that is no fault."""
-    console, (plan, audits) = Console(highlight=False, soft_wrap=True), check(recipe)
-    if not any(audit.is_flat for audit in audits):
-        console.print("The recipe is valid.")
-    for env, audit in zip(plan.envs, audits, strict=True):
-        console.print(plain(f"{env.title}: {len(env.tasks)} tasks", "bold"))
-        show_audit(audit)
-    faults = [audit for audit in audits if audit.has_faults]
-    for spec in plan.models:
-        if spec.cells:
-            console.print(plain(f"{spec.entry.title}: {len(spec.cells)} rows."))
-        for error in spec.errors:
-            verdict = "NOT CHECKED" if isinstance(error, UnreachableError) else "FAULT"
-            console.print(plain(f"{spec.entry.title}: {verdict}. {error}"))
-    return not faults and all(isinstance(error, UnreachableError) for model in plan.models for error in model.errors)

@@ -18,8 +18,7 @@ from anchordlm.backbones.loading import load_backbone
 from anchordlm.core.canvas import Anchor
 from anchordlm.core.decoding import Decoding
 from anchordlm.evaluation.perplexity import estimate_nats
-from anchordlm.harness.arguments import Arguments
-from anchordlm.harness.layout import Layout, Scored, question, write_chat
+from anchordlm.harness.inputs import Continuation, Layout, ModelArgs, policy_prompt, write_chat
 from anchordlm.policy.policy import Policy, load_policy
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.training.rows import TrainingRow
@@ -36,22 +35,22 @@ _GREEDY = Decoding(**Decoding().model_dump())  # every key is set, so none comes
 
 @register_model("anchordlm")
 class HarnessModel(LM):
-    """The keywords are the model_args. Weights load at the first request, once that has been checked too."""
+    """The harness's model `anchordlm`, built from model_args. Weights load once the first request is checked."""
 
     def __init__(self, **model_args: Any) -> None:
         super().__init__()
-        self._arguments = arguments = Arguments(model_args)
-        self._layout = Layout(arguments.checkpoint.codec, arguments.max_length, arguments.truncate)
+        self._args = args = ModelArgs(model_args)
+        self._layout = Layout(args.checkpoint.codec, args.max_length, args.truncate)
         self._seed = torch.initial_seed()  # the harness has set it from --seed
         self._decodings: set[Decoding] = set()
-        self.tokenizer = arguments.checkpoint.codec.tokenizer
-        distributed.start(arguments.device)
-        self._device, self._world_size = pick_device(arguments.device), distributed.size()
+        self.tokenizer = args.checkpoint.codec.tokenizer
+        distributed.start(args.device)
+        self._device, self._world_size = pick_device(args.device), distributed.size()
         self._rank = distributed.rank()
 
     @classmethod
     def create_from_arg_obj(cls, arg_dict: dict[str, Any], additional_config: dict[str, Any] | None = None) -> Self:
-        """The flags always give a device and a batch size, so the same key in model_args must win and not clash."""
+        """Build the model. The harness's flags always give a device and a batch size, and model_args override them."""
         return cls(**{key: each for key, each in (additional_config or {}).items() if each is not None} | arg_dict)
 
     @classmethod
@@ -60,17 +59,17 @@ class HarnessModel(LM):
 
     def set_cache_hook(self, cache_hook: CacheHook) -> None:
         """Refuse a cache that another model has filled, since the harness keys it by the requests alone."""
-        identity = self._arguments.identity()
+        identity = self._args.identity()
         if cache_hook.dbdict is not None and cache_hook.dbdict.setdefault("anchordlm", identity) != identity:
             raise InputError("The cache of --use_cache holds results of other weights or model_args. Name a new path.")
         super().set_cache_hook(cache_hook)
 
     @cached_property
     def engine(self) -> RolloutEngine:
-        settings = self._arguments.backbone
+        settings = self._args.backbone
         options = settings.model_dump(include={"dtype", "compile", "cuda_graphs"}) | settings.options
-        backbone = load_backbone(settings.model, self.device, revision=self._arguments.checkpoint.revision, **options)
-        return RolloutEngine(backbone, _GREEDY, batch_size=self._arguments.batch_size)
+        backbone = load_backbone(settings.model, self.device, revision=self._args.checkpoint.revision, **options)
+        return RolloutEngine(backbone, _GREEDY, batch_size=self._args.batch_size)
 
     @property
     def backbone(self) -> Backbone:
@@ -78,21 +77,22 @@ class HarnessModel(LM):
 
     @cached_property
     def policy(self) -> Policy | None:
-        folder, backbone = self._arguments.policy, self._arguments.backbone
+        folder, backbone = self._args.policy, self._args.backbone
         with float32_on_cpu(backbone.dtype == "float32"):
             return load_policy(folder, self.device, backbone=backbone.model) if folder else None
 
     def generate_until(self, requests: list[Instance]) -> list[str]:
-        """The canvas is filled up to its first end token, and then cut at the first stop string."""
+        """Fill each canvas up to its first end token, and cut the text at the first stop string."""
         groups, stops, canvases, seeds = defaultdict(list), [], [], []
         seen: Counter[tuple[int | None, str]] = Counter()
         for index, request in enumerate(requests):
             context, kwargs = request.args
-            decoding, until = self._arguments.generation(kwargs)
+            decoding, until = self._args.generation(kwargs)
             groups[decoding].append(index)
             stops.append(until)
             canvases.append(self._layout.response(context, decoding.length))
-            seen[key := (request.doc_id, context)] += 1  # a task's repeats come as equal requests
+            key = request.doc_id, context
+            seen[key] += 1  # a task's repeats come as equal requests, and each needs its own seed
             seeds.append(derive_seed(self._seed, key, seen[key]))
         self._decodings |= groups.keys()
 
@@ -104,21 +104,21 @@ class HarnessModel(LM):
                 rows, noise = [canvases[index] for index in group], [seeds[index] for index in group]
                 for batch in engine.stream(rows, anchors, noise):
                     for row, rollout in batch.items():
-                        index, text = group[row], rollout.text
-                        texts[index] = text[: min((text.find(s) for s in stops[index] if s in text), default=None)]
+                        index = group[row]
+                        texts[index] = _until_stop(rollout.text, stops[index])
                         self.cache_hook.add_partial("generate_until", requests[index].args, texts[index])
                     progress.update(len(batch))
         return texts
 
     def _anchors(self, engine: RolloutEngine, contexts: list[str]) -> list[tuple[Anchor, ...]]:
         proposer = replace(engine, limits=self.policy.card.limits).policy_proposer(self.policy) if self.policy else None
-        anchors = [proposal.anchors for proposal in engine.propose(list(map(question, contexts)), proposer)]
+        anchors = [proposal.anchors for proposal in engine.propose(list(map(policy_prompt, contexts)), proposer)]
         if proposer and (unsteered := anchors.count(())):
             log.warning("The policy gives no anchor, or an invalid one, to %d of %d prompts.", unsteered, len(anchors))
         return anchors
 
     def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
-        """A lower bound, and whether greedy denoising at one token a step writes the continuation."""
+        """Return a lower bound on each likelihood, and whether greedy denoising, a token a step, writes the text."""
         self._check_likelihood()
         rows = [self._layout.continuation(*request.args) for request in requests]
         results: list[tuple[float, bool]] = []
@@ -142,38 +142,38 @@ class HarnessModel(LM):
         return results
 
     def _check_likelihood(self) -> None:
-        if (codec := self._arguments.checkpoint.codec).block or codec.uniform_canvas:
+        if (codec := self._args.checkpoint.codec).block or codec.uniform_canvas:
             raise InputError(
                 "The likelihood bound needs masks and full attention, and this backbone attends in blocks. Use tasks "
                 "that generate, such as mmlu_generative in place of mmlu."
             )
-        if self._arguments.policy:
+        if self._args.policy:
             warning_once(log, "A policy steers only generation. Likelihoods are the backbone's own.")
 
-    def _bounds(self, rows: Sequence[Scored]) -> list[float]:
-        """One token has only one mask, so a single pass is exact. An empty text is certain."""
+    def _bounds(self, rows: Sequence[Continuation]) -> list[float]:
+        """Estimate each likelihood bound. One token has only one mask, so one draw is exact. An empty text gets 0."""
         groups = defaultdict(list)
         for row in dict.fromkeys(row for row in rows if row.ids):
-            groups[self._arguments.draws if len(row.ids) > 1 else 1].append(row)
-        bounds: dict[Scored, float] = {}
+            groups[self._args.draws if len(row.ids) > 1 else 1].append(row)
+        bounds: dict[Continuation, float] = {}
         for draws, group in groups.items():
             nats = estimate_nats(self.backbone, list(map(_as_row, group)), draws)
             bounds |= {row: -fmean(each) for row, each in zip(group, nats, strict=True)}
         return [bounds[row] if row.ids else 0.0 for row in rows]
 
-    def _are_greedy(self, rows: Sequence[Scored]) -> list[bool]:
+    def _are_greedy(self, rows: Sequence[Continuation]) -> list[bool]:
         canvases = [row.canvas for row in rows if row.ids]
         rollouts = iter(replace(self.engine, stop_early=False).denoise(canvases, [()] * len(canvases), 0))
         return [not row.ids or tuple(next(rollouts).token_ids) == row.ids for row in rows]
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        self.chat_template()
+        self.chat_template()  # raises if there is none
         return write_chat(chat_history, add_generation_prompt)
 
     def chat_template(self, chat_template: bool | str = True) -> str:
         if not self.tokenizer.chat_template:
             raise InputError(
-                f"'{self._arguments.backbone.model}' has no chat template in use. Leave out --apply_chat_template, or "
+                f"'{self._args.backbone.model}' has no chat template in use. Leave out --apply_chat_template, or "
                 "add chat=true to model_args if its tokenizer has one."
             )
         if isinstance(chat_template, str):
@@ -182,17 +182,17 @@ class HarnessModel(LM):
 
     @property
     def tokenizer_name(self) -> str:
-        """Names the harness's cache of templated requests. Ours hold no template, so all backbones share one."""
+        """The name of the harness's cache of templated requests. Ours hold no template, so all backbones share it."""
         return "anchordlm"
 
     def get_model_info(self) -> dict[str, Any]:
-        """For the `config` of the harness's results."""
-        arguments = self._arguments
-        identity = model_identity(arguments.checkpoint.weights, arguments.checkpoint.revision)
-        info = {"backbone": arguments.backbone.model, "identity": identity, "truncate": arguments.truncate}
-        info["dtype"] = str(pick_dtype(self.device, arguments.backbone.dtype, arguments.checkpoint.config))
+        """Return what the harness records under `config` in its results."""
+        args = self._args
+        identity = model_identity(args.checkpoint.weights, args.checkpoint.revision)
+        info = {"backbone": args.backbone.model, "identity": identity, "truncate": args.truncate}
+        info["dtype"] = str(pick_dtype(self.device, args.backbone.dtype, args.checkpoint.config))
         decodings = [decoding.model_dump() for decoding in sorted(self._decodings, key=repr)]
-        return {"anchordlm": info | {"device": str(self.device), "draws": arguments.draws, "decodings": decodings}}
+        return {"anchordlm": info | {"device": str(self.device), "draws": args.draws, "decodings": decodings}}
 
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
         return torch.stack(distributed.gather(tensor.cpu()))
@@ -204,8 +204,12 @@ class HarnessModel(LM):
         distributed.gather(None)
 
 
-def _as_row(scored: Scored) -> TrainingRow:
-    canvas, ids = scored
+def _until_stop(text: str, stops: Sequence[str]) -> str:
+    return text[: min((text.find(stop) for stop in stops if stop in text), default=None)]
+
+
+def _as_row(continuation: Continuation) -> TrainingRow:
+    canvas, ids = continuation
     return TrainingRow(
         ids=[*canvas.before, *ids, *canvas.after], start=len(canvas.before), tokens=len(ids), weights=[0.0] * len(ids)
     )

@@ -1,4 +1,4 @@
-"""The job behind `generate`: one prompt, or a file of them in batches."""
+"""Denoise a user's prompts for `anchordlm generate`: one prompt, or a file of them in batches that can resume."""
 
 import fcntl
 import json
@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,12 +36,12 @@ from anchordlm.utils.seeds import derive_seed
 from anchordlm.utils.storage import writing
 from anchordlm.utils.validation import validate
 
-_ID_FIELDS = ("id", "task_id")  # an input's, which its output repeats
+_ID_FIELDS = ("id", "task_id")  # copied from an input row to its output
 
 
 @dataclass(frozen=True)
 class Request:
-    """What is asked for every prompt."""
+    """The command's settings, which apply to every prompt."""
 
     decoding: Decoding
     backbone: str | None = None
@@ -51,7 +50,7 @@ class Request:
     anchors: Sequence[Anchor] = ()
     system: str | None = None
     any_length: bool = False
-    complete: bool = False  # give a hole's text with all that is around it
+    complete: bool = False  # also give the whole text, with its hole filled
     seed: int = 0
 
 
@@ -62,7 +61,7 @@ class Row(NamedTuple):
 
 
 class Generator:
-    """Making one reads only small files. The weights load at the first `run`."""
+    """Checks and denoises prompts. Building one reads only small files, and the weights load at the first `run`."""
 
     def __init__(self, request: Request) -> None:
         if request.policy and request.anchors:
@@ -90,26 +89,27 @@ class Generator:
         check_decoding(self.decoding, self.codec, checkpoint.family is not None)
 
     def row(self, prompt: Prompt, anchors: Sequence[Anchor] = (), ids: dict[str, Any] | None = None) -> Row:
-        """Raises on a prompt or anchors that can't be run."""
+        """Apply the request to a prompt, and raise if the prompt or its anchors can't be run."""
         request = self.request
         if re.search(r"[\ud800-\udfff]", json.dumps(prompt, ensure_ascii=False, default=vars)):
             raise InputError("The prompt holds half of a surrogate pair, which isn't text. Save it as UTF-8.")
         if anchors and (request.policy or request.anchors):
-            raise InputError("The row has anchors of its own. Leave out those, or else --policy and --anchor.")
+            raise InputError("The row has anchors of its own. Remove them, or leave out --policy and --anchor.")
         if request.system is not None:
             prompt = _with_system(prompt, request.system)
         if isinstance(prompt, Hole) and request.any_length:
             prompt = replace(prompt, length=prompt.length or "auto")
         length = self.codec.canvas(prompt, self.decoding.length).length
-        self.codec.pin(anchors or request.anchors, length)
+        anchors = tuple(anchors or request.anchors)
+        self.codec.pin(anchors, length)
         self.decoding.check_steps(length)
         if self._reader:
             kind, tokenizer, context = self._reader
             kind.encode(tokenizer, context, prompt, self.decoding.length)
-        return Row(prompt, tuple(anchors or request.anchors), ids or {})
+        return Row(prompt, anchors, ids or {})
 
     def run(self, rows: Sequence[Row], first: int = 0) -> list[tuple[Proposal, Rollout]]:
-        """A row's noise depends on its number, and `first` is that of the first."""
+        """Denoise a batch that starts at row number `first`. Each row's noise depends on its number."""
         engine, policy = self._loaded
         seeds = [derive_seed(self.request.seed, number) for number in range(first, first + len(rows))]
         proposer = engine.policy_proposer(policy) if policy else lambda _: [Proposal("", row.anchors) for row in rows]
@@ -118,7 +118,7 @@ class Generator:
 
     @cached_property
     def identity(self) -> str:
-        """Of all that a row's output depends on, besides the row."""
+        """A digest of all that a row's output depends on, besides the row."""
         models = model_digests(self.name, self.options.get("adapter"), self.folder)
         options = {key: value for key, value in self.options.items() if key != "adapter"}
         plugins = {*(self.card.plugins if self.card else ()), self.options.get("family", "")}
@@ -144,11 +144,14 @@ class Generator:
 
 
 def read_rows(generator: Generator, data: str) -> list[Row]:
+    """Read and check every row of a file of prompts."""
     rows = []
     for where, prompt, fields in read_prompts(data):
         try:
             ids = json.loads(json.dumps({key: fields[key] for key in _ID_FIELDS if key in fields}, default=str))
-            rows.append(generator.row(_whole_prompt(prompt, fields), _anchors(fields.get("anchors", [])), ids))
+            rows.append(
+                generator.row(_with_constraints(prompt, fields), _parse_anchors(fields.get("anchors", [])), ids)
+            )
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
     if not rows:
@@ -156,7 +159,7 @@ def read_rows(generator: Generator, data: str) -> list[Row]:
     return rows
 
 
-def _whole_prompt(prompt: Prompt, fields: dict[str, Any]) -> Prompt:
+def _with_constraints(prompt: Prompt, fields: dict[str, Any]) -> Prompt:
     """State a row's constraints in its prompt. Refuse a field that can't have the effect it asks for."""
     given = {key: value for key, value in fields.items() if value not in (None, "", [])}
     if "anchor" in given:
@@ -184,7 +187,7 @@ def _with_system(prompt: Prompt, system: str) -> Chat:
     return Chat(turns)
 
 
-def _anchors(given: Any) -> list[Anchor]:
+def _parse_anchors(given: Any) -> list[Anchor]:
     try:
         return [Anchor(**anchor) for anchor in (json.loads(given) if isinstance(given, str) else given)]
     except (TypeError, ValueError):
@@ -192,15 +195,14 @@ def _anchors(given: Any) -> list[Anchor]:
 
 
 def outputs(generator: Generator, rows: Sequence[Row], batch_size: int, done: int = 0) -> Iterator[dict[str, Any]]:
-    """A line for each row after the first `done`. Batches begin where they would have in an unbroken run."""
+    """Yield a line for each row after the first `done`. Batches start where they would in an unbroken run."""
     if done == len(rows):
         return
     with bar("generate", len(rows), done) as progress:
         for start in range(done - done % batch_size, len(rows), batch_size):
             batch = rows[start : start + batch_size]
-            for row, (_, rollout) in islice(
-                zip(batch, generator.run(batch, start), strict=True), max(0, done - start), None
-            ):
+            results = list(zip(batch, generator.run(batch, start), strict=True))
+            for row, (_, rollout) in results[max(0, done - start) :]:
                 line = row.ids | {"text": rollout.text, "anchors": list(map(asdict, rollout.anchors))}
                 if rollout.cut_off:
                     line["cut_off"] = list(map(asdict, rollout.cut_off))
@@ -211,8 +213,10 @@ def outputs(generator: Generator, rows: Sequence[Row], batch_size: int, done: in
 
 
 def save_outputs(generator: Generator, rows: Sequence[Row], batch_size: int, out: Path) -> None:
-    """Go on after the lines that `out` holds. Each has a `key`, by which it is known to be this very row's."""
-    keys = [digest([generator.identity, row]) for row in rows]
+    """Write the outputs to `out`, resuming after its lines. Each line's `key` ties it to its row and the settings."""
+    # Saved files hold keys made from exactly this text, so it must not change.
+    texts = (f"Row(prompt={row.prompt!a}, anchors={row.anchors!a}, ids={row.ids!a})" for row in rows)
+    keys = [digest([generator.identity, text.encode()]) for text in texts]
     with writing(out):
         out.parent.mkdir(parents=True, exist_ok=True)
         with out.open("a", encoding="utf-8", buffering=1) as file:
@@ -220,9 +224,9 @@ def save_outputs(generator: Generator, rows: Sequence[Row], batch_size: int, out
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise InputError(f"Another process is writing {out}. Wait for it, or choose another --out.") from None
-            whole = _saved_lines(out, keys)
-            file.truncate(sum(map(len, whole)))
-            for key, line in zip(keys[len(whole) :], outputs(generator, rows, batch_size, len(whole)), strict=True):
+            saved = _saved_lines(out, keys)
+            file.truncate(sum(map(len, saved)))
+            for key, line in zip(keys[len(saved) :], outputs(generator, rows, batch_size, len(saved)), strict=True):
                 file.write(json.dumps({"key": key} | line) + "\n")
 
 
@@ -234,6 +238,6 @@ def _saved_lines(out: Path, keys: Sequence[str]) -> list[bytes]:
         start.startswith(line[: len(start)]) for line, start in zip(saved, starts, strict=False)
     ):
         raise InputError(
-            f"{out} holds something else than these prompts' outputs with these settings. Name a new file."
+            f"{out} holds something else, not these prompts' outputs with these settings. Name a new file."
         )
     return [line for line in saved if line.endswith(b"\n")]

@@ -62,10 +62,10 @@ def test_idle_threads_sleep_soon_unless_the_user_has_chosen(tmp_path, monkeypatc
     for name in ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY"):
         monkeypatch.delenv(name, raising=False)
     code = """
-import atexit, os, sys, anchordlm.cli.commands
+import atexit, os, sys, anchordlm.cli
 atexit.register(lambda: print(os.environ.get("GOMP_SPINCOUNT"), "torch" in sys.modules))
 sys.argv = ["anchordlm", "--help"]
-anchordlm.cli.commands.main()
+anchordlm.cli.main()
 """
     assert python(code, tmp_path, **given).stdout.splitlines()[-1] == f"{spins} False"
 

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 from anchordlm import Decoding, InputError, load_recipe, train_backbone
 from anchordlm.cli import app
 from anchordlm.workflows import verify as workflow
-from anchordlm.workflows.verify.samples import GENERAL, Sample
+from anchordlm.workflows.verify import GENERAL, Sample
 
 REPLIES = ["a b a c a d a e a f a g", "b a c a b a d a b a e a", "c c d d c e c f d d e c", "f e d c b a a b c d e f"]
 

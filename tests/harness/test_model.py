@@ -19,7 +19,7 @@ from lm_eval.api.model import CachingLM
 
 from anchordlm import Decoding, InputError, denoise, load_backbone
 from anchordlm.denoising.filling import Filling
-from anchordlm.harness.layout import Layout
+from anchordlm.harness.inputs import Layout
 from anchordlm.harness.model import HarnessModel
 
 TESTS = Path(__file__).parents[1]
@@ -205,7 +205,7 @@ def test_a_policy_reads_the_users_last_words_and_steers_plain_prompts_too(monkey
 
 def test_model_args_win_over_the_task_and_the_task_over_the_policy():
     def used(kwargs, **model_args):
-        decoding, _ = build(policy=str(V1 / "policy"), **model_args)._arguments.generation(kwargs)
+        decoding, _ = build(policy=str(V1 / "policy"), **model_args)._args.generation(kwargs)
         return decoding.length, decoding.steps, decoding.temperature
 
     assert used({}) == (44, 4, 0)
@@ -219,9 +219,9 @@ def test_model_args_win_over_the_task_and_the_task_over_the_policy():
 
 
 def test_a_task_that_changes_the_policys_canvas_is_warned_of(caplog):
-    build(policy=str(V1 / "policy"), length=30)._arguments.generation({"max_gen_toks": 256})
-    build(V1 / "backbone")._arguments.generation({"max_gen_toks": 256})
-    arguments = build(policy=str(V1 / "policy"))._arguments
+    build(policy=str(V1 / "policy"), length=30)._args.generation({"max_gen_toks": 256})
+    build(V1 / "backbone")._args.generation({"max_gen_toks": 256})
+    arguments = build(policy=str(V1 / "policy"))._args
     arguments.generation({})
     assert "canvas" not in caplog.text
     arguments.generation({"max_gen_toks": 256})

@@ -8,10 +8,10 @@ from statistics import fmean
 import pytest
 from typer.testing import CliRunner
 
-from anchordlm import InputError, load_env
+from anchordlm import Constraint, InputError, load_env
 from anchordlm.cli import app
 from anchordlm.rewards import Status, Verdict
-from anchordlm.workflows.score import mean_pass_at_k, mean_success, read_samples, score
+from anchordlm.workflows.score import Score, read_samples, score, summarize_groups
 
 TASKS = [{"task_id": f"Set/{n}", "prompt": f"Give {n}.", "tests": [f"assert f() == {n}"]} for n in range(3)]
 
@@ -43,9 +43,11 @@ def test_pass_at_k_is_the_share_of_subsets_with_a_pass(tmp_path):
     splits = load_env("code", data=write(tmp_path / "t.jsonl", TASKS))
     scores = list(score(read_samples(write(tmp_path / "s.jsonl", records), splits)))
     expected = {k: fmean(fmean(map(any, combinations(each, k))) for each in outcomes.values()) for k in (1, 2, 3)}
-    assert mean_pass_at_k(scores, [1, 2, 3, 4]) == pytest.approx(expected)
-    fault = replace(scores[0], verdict=Verdict(Status.GRADER_FAULT))
-    assert mean_success([*scores, fault]) == pytest.approx(expected[1])
+    assert summarize_groups(scores, [1, 2, 3, 4])[""].pass_at_k == pytest.approx(expected)
+    constrained = replace(scores[0].sample.task, constraints=(Constraint.parse("max words 3"),))
+    fault = Score(replace(scores[0].sample, task=constrained), Verdict(Status.GRADER_FAULT), True)
+    summary = summarize_groups([*scores, fault], [1])[""]
+    assert (summary.success, summary.pass_at_k[1]) == pytest.approx((expected[1], expected[1]))
 
 
 @pytest.mark.parametrize(

@@ -32,10 +32,9 @@ from anchordlm.utils.storage import read_lines, write_lines, write_versioned
 from anchordlm.utils.validation import as_overrides, validate
 from anchordlm.workflows.check import check_signal
 from anchordlm.workflows.pilot.advice import advise
-from anchordlm.workflows.pilot.headroom import Headroom, ranked_decodings
+from anchordlm.workflows.pilot.headroom import Headroom, Trial, TrialRunner, ranked_decodings, unit_seconds
 from anchordlm.workflows.pilot.hours import Estimate
 from anchordlm.workflows.pilot.timing import PolicyTimes, time_policy
-from anchordlm.workflows.pilot.trials import Trial, Trials, unit_seconds
 from anchordlm.workflows.preflight import prepare, read
 from anchordlm.workflows.runs import open_pilot
 from anchordlm.workflows.stages import open_engine
@@ -99,7 +98,9 @@ def _measure(
         times = time_policy(recipe, replace(engine, memo=None), splits.train, _TIMING_SHARE * budget, out)
     scorer = _menu_maker(recipe, settings, engine)
     tasks = sorted(splits.validation, key=lambda task: derive_seed(task.task_id))
-    trials = _try(Trials(engine, scorer, recipe.seed, recipe.warm_start.search_spans), tasks, saves, start + budget)
+    trials = _try(
+        TrialRunner(engine, scorer, recipe.seed, recipe.warm_start.search_spans), tasks, saves, start + budget
+    )
     tasks = tasks[: len(trials)]
     menus = saved_menus(engine, scorer, tasks)
     assert scorer.card.scorer is not None
@@ -126,7 +127,7 @@ def _measure(
         "stages_left_out": [name for name, stage in recipe.tunings.items() if stage.steps or recipe.alongside],
         "peak_memory": meter.peak(),
     }
-    return found | {"advice": advise(found, headroom.span)._asdict()}
+    return found | {"advice": advise(found, headroom.score_range)._asdict()}
 
 
 def _menu_maker(recipe: Recipe, settings: PolicySettings, engine: RolloutEngine) -> Policy:
@@ -143,7 +144,7 @@ def _menu_maker(recipe: Recipe, settings: PolicySettings, engine: RolloutEngine)
     return new_policy(model, tokenizer, settings, engine.backbone, engine.decoding)
 
 
-def _try(trials: Trials, tasks: Sequence[Task], folder: Path, deadline: float) -> list[Trial]:
+def _try(trials: TrialRunner, tasks: Sequence[Task], folder: Path, deadline: float) -> list[Trial]:
     """As many tasks as there is time for, and one at least, after those that an earlier pilot saved."""
     path = folder / "trials.jsonl"
     done, size = read_lines(path) if path.exists() else [], 1

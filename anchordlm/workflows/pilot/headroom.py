@@ -1,8 +1,11 @@
-"""Trials -> how much there is to win, and how many groups would carry a signal."""
+"""Measure the headroom: try validation tasks in every way that a policy or a better decoding could, and compare."""
 
-from collections import defaultdict
+import math
+import random
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import fmean
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,19 +13,121 @@ import torch
 from numpy.typing import ArrayLike
 
 from anchordlm.core.task import Task
+from anchordlm.evaluation.arms import ONE_TOKEN_A_STEP
+from anchordlm.evaluation.records import noise_seed
 from anchordlm.evaluation.statistics import SHARE, Limits, estimate_limits, interval
+from anchordlm.evaluation.tuned_arms import Choice, with_choice
 from anchordlm.policy.features import FEATURES
+from anchordlm.policy.format import Proposal
 from anchordlm.policy.menu import Menu
+from anchordlm.policy.policy import Policy
 from anchordlm.policy.scorer import RULES, Scorer
 from anchordlm.policy.settings import ScorerSettings
-from anchordlm.rollouts.ranking import known_mean, ranking, scored
+from anchordlm.rollouts.engine import RolloutEngine
+from anchordlm.rollouts.menus import saved_menus
+from anchordlm.rollouts.ranking import if_judged, known_mean, ranking, scored
 from anchordlm.training.settings import Grpo
 from anchordlm.utils.errors import InputError
-from anchordlm.workflows.pilot.trials import Trial
+from anchordlm.utils.seeds import derive_seed
+from anchordlm.utils.validation import as_overrides
 
-Row = dict[str, Any]
+# A line of trials.jsonl. It has one task's (score, reward) pairs under `plain` (no anchor, by decoding), `menu` and
+# `spans`, and the task's share of the `seconds` and `rows` of each kind of work.
+Trial = dict[str, Any]
+Row = dict[str, Any]  # a row of pilot.json
 Values = Sequence[float | None]  # None is no value: a grader fault, or a reward that gave none
-_REHEARSED_STEPS = 100  # later steps are taken to draw as the last of these does
+_REHEARSED_STEPS = 100  # later GRPO steps are taken to draw as the last of these does
+
+
+class Outcome(NamedTuple):
+    score: float | None  # its success or, where it has no verdict, its reward; None if it has no value
+    reward: float | None
+    flops: int
+    text: str
+
+
+class TrialRunner:
+    """Tries a batch of tasks with the menus of `scorer`, and with `spans` spans of each task's best plain rollout."""
+
+    def __init__(self, engine: RolloutEngine, scorer: Policy, seed: int, spans: int) -> None:
+        self.engine, self.scorer, self.seed, self.spans = engine, scorer, seed, spans
+
+    def run(self, tasks: Sequence[Task], decodings: Sequence[Choice]) -> list[Trial]:
+        self._seconds: dict[str, float] = defaultdict(float)
+        self._rows = Counter[str]()
+        engine, start = self.engine, perf_counter()
+        menus = saved_menus(engine, self.scorer, tasks)
+        self._record_cost("menu", perf_counter() - start, len(tasks))
+        choices, unanchored = [menus[task].choices for task in tasks], [[Proposal("")]] * len(tasks)
+        on_menu = self._roll_out("rollout", engine, tasks, choices)
+        start = perf_counter()
+        self._roll_out(None, engine, tasks, choices)  # again, to time a cached rollout
+        self._record_cost("remembered", perf_counter() - start, sum(map(len, on_menu)))
+        plain = {
+            "none": self._roll_out("none", engine, tasks, unanchored),
+            "more_steps": self._roll_out("more_steps", engine.with_decoding(**ONE_TOKEN_A_STEP), tasks, unanchored),
+        }
+        for changes in decodings:
+            plain[as_overrides(changes)] = self._roll_out(None, with_choice(engine, changes), tasks, unanchored)
+        drafts = [max((way[row][0] for way in plain.values()), key=_merit) for row in range(len(tasks))]
+        of_spans = self._roll_out("rollout", engine, tasks, list(map(self._spans, tasks, drafts)))
+        return [
+            {
+                "task_id": task.task_id,
+                "plain": {name: way[row][0][:2] for name, way in plain.items()},
+                "menu": [outcome[:2] for outcome in on_menu[row]],
+                "spans": [outcome[:2] for outcome in of_spans[row]],
+                "flops": {"none": plain["none"][row][0].flops, "menu": choices[row][0].flops},
+                "seconds": {name: seconds / len(tasks) for name, seconds in self._seconds.items()},
+                "rows": {name: rows / len(tasks) for name, rows in self._rows.items()},
+            }
+            for row, task in enumerate(tasks)
+        ]
+
+    def _spans(self, task: Task, draft: Outcome) -> list[Proposal]:
+        """Draw the spans that a writer's warm start would try with `source: rollouts`. It skips failed rollouts."""
+        if task.is_graded and not draft.score:
+            return []
+        rng = random.Random(derive_seed(self.seed, task.task_id))
+        drawn = (tuple(self.engine.spans(task, draft.text, rng)) for _ in range(self.spans))
+        return [self.engine.proposal(task, anchors) for anchors in dict.fromkeys(drawn) if anchors]
+
+    def _roll_out(
+        self, cost: str | None, engine: RolloutEngine, tasks: Sequence[Task], choices: Sequence[Sequence[Proposal]]
+    ) -> list[list[Outcome]]:
+        """Roll out each task's choices with shared noise, as in a GRPO group, and record the time under `cost`."""
+        rows, saved = [task for task, group in zip(tasks, choices, strict=True) for _ in group], engine.seconds_saved
+        proposals = [proposal for group in choices for proposal in group]
+        batch = engine.run(rows, [noise_seed(self.seed, task) for task in rows], lambda _: proposals)
+        if cost:
+            self._record_cost(cost, sum(batch.seconds.values()) + engine.seconds_saved - saved, len(rows))
+        outcomes = (
+            Outcome(
+                grade.reward if grade.success is None else if_judged(grade.status, float(grade.success)),
+                grade.reward,
+                made.flops,
+                made.text,
+            )
+            for made, grade in zip(batch.rollouts, batch.grades, strict=True)
+        )
+        return [[next(outcomes) for _ in group] for group in choices]
+
+    def _record_cost(self, cost: str, seconds: float, rows: int) -> None:
+        self._seconds[cost] += seconds
+        self._rows[cost] += rows
+
+
+def _merit(outcome: Outcome) -> tuple[Any, ...]:
+    """Order outcomes as tuples, with no value below any other."""
+    return tuple(-math.inf if part is None else part for part in outcome)
+
+
+def unit_seconds(trials: Sequence[Trial]) -> dict[str, float]:
+    """Return the mean seconds to make one menu, and to make and grade one rollout of each kind."""
+    return {
+        name: sum(trial["seconds"][name] for trial in trials) / sum(trial["rows"][name] for trial in trials)
+        for name in trials[0]["seconds"]
+    }
 
 
 def ranked_decodings(trials: Sequence[Trial]) -> list[str]:
@@ -57,6 +162,8 @@ class Way(NamedTuple):
 
 
 class Headroom:
+    """The trials' statistics: how much there is to win, and how many groups would carry a signal."""
+
     def __init__(
         self, tasks: Sequence[Task], trials: Sequence[Trial], menus: Sequence[Menu], settings: ScorerSettings
     ) -> None:
@@ -67,9 +174,10 @@ class Headroom:
         logits = {rule: [scorer.rule_logits(menu, rule) for menu in menus] for rule in RULES}
         self.picks = {rule: [int(row.argmax()) for row in rows] for rule, rows in logits.items()}
         self.rule = max(RULES, key=lambda rule: ranking("reward")(_candidate(self._picked(rule))))
-        self.logits = logits[self.rule]  # those of a scorer as GRPO would find it
+        self.logits = logits[self.rule]  # the scorer's logits at the start of GRPO
         self.ways = self._ways()
-        self.shared = [at for at in range(len(tasks)) if all(way.scores[at] is not None for way in self.ways)]
+        # Rows are compared on the tasks that have a value in all of them.
+        self.shared = [index for index in range(len(tasks)) if all(way.scores[index] is not None for way in self.ways)]
         if not self.shared:
             raise InputError(
                 f"None of the {len(tasks)} tasks tried has a value in every row of the table. Run it again for more "
@@ -77,7 +185,7 @@ class Headroom:
             )
 
     @property
-    def span(self) -> float:
+    def score_range(self) -> float:
         """The range of the scores, which for success is 1."""
         outcomes = (
             each for trial in self.trials for each in (*trial["plain"].values(), *trial["menu"], *trial["spans"])
@@ -88,9 +196,9 @@ class Headroom:
     def rows(self) -> list[Row]:
         """Return each way's mean and its gain over tuned decoding, on the tasks that have a value in every row."""
         problems = np.array(self.problems)[self.shared]
-        table = np.array([[way.scores[at] for at in self.shared] for way in self.ways])
+        table = np.array([[way.scores[index] for index in self.shared] for way in self.ways])
         overall = SHARE if self.is_graded else estimate_limits(table.T.ravel(), problems.repeat(len(table)))
-        widest = 1.0 if overall == SHARE else self.span
+        widest = 1.0 if overall == SHARE else self.score_range
         tuned, rows = [way.name for way in self.ways].index("tuned"), []
         for way, scores in zip(self.ways, table, strict=True):
             limits = SHARE if self.is_graded else estimate_limits(scores, problems) or overall
@@ -124,20 +232,17 @@ class Headroom:
         ]
 
     def signals(self, group_size: int, temperature: float) -> dict[str, Row]:
-        """By kind of policy, at the start of GRPO. A writer is taken to draw evenly among its spans and no anchor."""
+        """Return each kind's share of groups with a signal as GRPO starts. A writer draws a span or none evenly."""
         scorer = [
-            signal([reward for _, reward in trial["menu"]], chances, group_size)
-            for trial, chances in zip(self.trials, self.chances(temperature), strict=True)
+            signal([reward for _, reward in trial["menu"]], (logits / temperature).softmax(0).tolist(), group_size)
+            for trial, logits in zip(self.trials, self.logits, strict=True)
         ]
         rewards = ([reward for _, reward in (trial["plain"]["none"], *trial["spans"])] for trial in self.trials)
-        writer = [signal(its, [1] * len(its), group_size) for its in rewards]
+        writer = [signal(group, [1] * len(group), group_size) for group in rewards]
         return {"scorer": _estimate(scorer, self.problems, SHARE), "writer": _estimate(writer, self.problems, SHARE)}
 
-    def chances(self, temperature: float) -> list[list[float]]:
-        return [torch.softmax(row / temperature, 0).tolist() for row in self.logits]
-
     def chances_in_training(self, grpo: Grpo) -> list[list[float]]:
-        """Averaged over GRPO's steps, since a scorer soon settles on a few choices.
+        """Return each choice's chance, averaged over GRPO's steps, since a scorer soon settles on a few choices.
 
         Every choice's reward is known, so a scorer is trained on these menus by the exact gradient of its reward.
         """
@@ -158,7 +263,7 @@ class Headroom:
 
     @property
     def choices_of_rules(self) -> float:
-        """How many different choices the fixed rules make on one menu."""
+        """The mean number of different choices that the fixed rules make on one menu."""
         return fmean(len(set(picks)) for picks in zip(*self.picks.values(), strict=True))
 
     def _plain(self, name: str) -> Values:
@@ -169,7 +274,7 @@ class Headroom:
 
     def _best(self, offered: Sequence[Iterable[int]]) -> Values:
         pairs = zip(self.trials, offered, strict=True)
-        return [_highest(trial["menu"][at] for at in (0, *indices)) for trial, indices in pairs]
+        return [_highest(trial["menu"][index] for index in (0, *indices)) for trial, indices in pairs]
 
 
 def _highest(outcomes: Iterable[Values]) -> float | None:

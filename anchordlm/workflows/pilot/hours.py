@@ -12,9 +12,8 @@ from anchordlm.evaluation.specs import EnvSpec
 from anchordlm.evaluation.tuned_arms import other_decodings
 from anchordlm.recipes.schema import Recipe
 from anchordlm.training.scorer_grpo import FITTED_TASKS
-from anchordlm.workflows.pilot.headroom import Headroom
+from anchordlm.workflows.pilot.headroom import Headroom, unit_seconds
 from anchordlm.workflows.pilot.timing import PolicyTimes
-from anchordlm.workflows.pilot.trials import unit_seconds
 
 _FROM_THE_MENU = ("none", "true_length", "untrained", "warm_start", "policy")  # a scorer's arms that share rollouts
 
