@@ -77,25 +77,23 @@ def test_a_mistake_is_one_line_on_standard_error(tmp_path):
     assert result.stderr == "Error: Unknown key 'grpo.stpes'. Did you mean 'steps'?\n"
 
 
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        (["quickstart", "env.trian=5"], "Did you mean 'train'"),
-        (["train", "mbpp_infill_cpu", "env.hole_per_problem=1"], "Did you mean 'holes_per_problem'"),
-        (["train-backbone", "quickstart", "rewards.0.name=sucess"], "Did you mean 'success'"),
-        (["compare", "compare_cpu", "envs.0.sorce=mbpp"], "Did you mean 'source'"),
-    ],
-)
-def test_a_typo_is_reported_before_torch_is_imported(tmp_path, arguments, message):
+def test_a_typo_is_reported_before_torch_is_imported(tmp_path):
+    typos = {
+        "quickstart env.trian=5": "train",
+        "train mbpp_infill_cpu env.hole_per_problem=1": "holes_per_problem",
+        "train-backbone quickstart rewards.0.name=sucess": "success",
+        "compare compare_cpu envs.0.sorce=mbpp": "source",
+    }
     code = f"""
 import sys, anchordlm.cli
-try:
-    anchordlm.cli.app({[*arguments, "--out", "run"]}, standalone_mode=False)
-except anchordlm.InputError as error:
-    print(error, "torch" in sys.modules)
+for command in {list(typos)}:
+    try:
+        anchordlm.cli.app([*command.split(), "--out", "run"], standalone_mode=False)
+    except anchordlm.InputError as error:
+        print(error, "torch" in sys.modules)
 """
-    printed = python(code, tmp_path).stdout
-    assert message in printed and printed.endswith(" False\n")
+    for meant, line in zip(typos.values(), python(code, tmp_path).stdout.splitlines(), strict=True):
+        assert f"Did you mean '{meant}'" in line and line.endswith(" False")
 
 
 def test_generate_takes_a_dtype(model_folder, caplog):

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict, replace
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -18,6 +19,8 @@ ROWS = [
     {"prompt": "def add"},
 ]
 PROMPTS = ["def add", Hole("a", "b", 3), Hole("for x", " in xs"), ROWS[3]["messages"], "def add"]
+# The keys that release 0.1.0 gave the first four rows, with length=4 on the stored backbone.
+KEYS_OF_A_RELEASE = ["4d1cf7c2d7e330f22a29", "6595e10075a4da2c1a25", "5d90922fa3d4d4cc9e6c", "7f60fd4852f7d92bf0dc"]
 
 
 @pytest.fixture
@@ -160,6 +163,15 @@ def test_a_file_of_lines_resumes_and_is_never_another_jobs(generate, rows, tmp_p
         with pytest.raises(InputError, match="holds something else"):
             generate(*arguments, target, *more)
         assert target.read_bytes() == before
+
+
+def test_a_file_that_a_release_left_unfinished_resumes(rows, tmp_path):
+    out, run = tmp_path / "out.jsonl", Path(__file__).parents[1] / "stored/v1"
+    saved = "".join(json.dumps({"key": key, "text": "kept"}) + "\n" for key in KEYS_OF_A_RELEASE)
+    out.write_text(saved)
+    words = ["generate", "--input", rows, "--backbone", run / "backbone", "length=4", "--out", out]
+    CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
+    assert out.read_text().startswith(saved) and len(out.read_text().splitlines()) == len(ROWS)
 
 
 def test_a_policy_steers_each_line(finished_run, tmp_path):

@@ -1,21 +1,25 @@
 import json
-import os
+import logging
 import re
+import runpy
 import shutil
-import subprocess
 import sys
 import tomllib
+from functools import partialmethod
 from itertools import combinations
 from math import comb, log
 from pathlib import Path
 from pkgutil import resolve_name
 
+import datasets
+import huggingface_hub
 import pytest
 import torch
 import yaml
 from lm_eval.api import registry
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import CachingLM
+from lm_eval.tasks import TaskManager
 
 from anchordlm import Decoding, InputError, denoise, load_backbone
 from anchordlm.denoising.filling import Filling
@@ -61,7 +65,41 @@ def by_enumeration(backbone, before, ids, after):
     return mean, sum(chance * (value - mean) ** 2 for chance, value in outcomes) ** 0.5
 
 
-def test_the_command_runs_local_tasks_of_each_kind_with_a_policy(tmp_path, jsonl):
+@pytest.fixture
+def command(monkeypatch, tmp_path):
+    """Runs `python -m anchordlm.harness` in this process, offline, and without indexing the harness's own tasks."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(TaskManager, "__init__", partialmethod(TaskManager.__init__, include_defaults=False))
+    monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")  # the harness sets it, and this restores it
+    for logger in (logging.getLogger(), logging.getLogger("lm_eval")):  # likewise
+        monkeypatch.setattr(logger, "handlers", list(logger.handlers))
+        monkeypatch.setattr(logger, "level", logger.level)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["anchordlm.harness", *map(str, arguments)])
+        runpy.run_module("anchordlm.harness", run_name="__main__")
+
+    return run
+
+
+def test_the_command_registers_the_model_first_and_prints_a_mistake_as_one_line(command, monkeypatch, capsys):
+    registered = []
+
+    def evaluate():
+        raise InputError(f"Registered: {registered}.")
+
+    monkeypatch.delitem(sys.modules, "anchordlm.harness.model")
+    monkeypatch.delattr("anchordlm.harness.model")
+    monkeypatch.setattr(registry, "register_model", lambda name: registered.append(name) or (lambda model: model))
+    monkeypatch.setattr("lm_eval.__main__.cli_evaluate", evaluate)
+    with pytest.raises(SystemExit, match="2"):
+        command()
+    assert capsys.readouterr().err == "Error: Registered: ['anchordlm'].\n"
+
+
+def test_the_command_runs_local_tasks_of_each_kind_with_a_policy(tmp_path, jsonl, command):
     recorded = [each for each in jsonl(V1 / "rollouts.jsonl") if each["arm"] == "policy"]
     (tmp_path / "data.jsonl").write_text("".join(json.dumps(each) + "\n" for each in recorded))
     shared = {
@@ -82,20 +120,12 @@ def test_the_command_runs_local_tasks_of_each_kind_with_a_policy(tmp_path, jsonl
     }
     for name, task in tasks.items():
         (tmp_path / f"{name}.yaml").write_text(yaml.safe_dump({"task": name, **shared, **task}))
-    reads_entry_points = hasattr(registry, "import_plugins")
-    done = subprocess.run(
-        [
-            *(sys.executable, "-m", "lm_eval" if reads_entry_points else "anchordlm.harness", "--model", "anchordlm"),
-            *("--model_args", f"policy={V1 / 'policy'},draws=8", "--batch_size", "auto", "--device", "cpu"),
-            *("--include_path", tmp_path, "--tasks", ",".join(tasks), "--apply_chat_template"),
-            *("--log_samples", "--output_path", tmp_path / "out"),
-        ],
-        env=os.environ | {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"},
-        cwd=tmp_path,
-        capture_output=True,
-        text=True,
+    command(
+        *("--model", "anchordlm", "--model_args", f"policy={V1 / 'policy'},draws=8"),
+        *("--batch_size", "auto", "--device", "cpu"),
+        *("--include_path", tmp_path, "--tasks", ",".join(tasks), "--apply_chat_template"),
+        *("--log_samples", "--output_path", tmp_path / "out"),
     )
-    assert done.returncode == 0, done.stderr[-3000:]
     report = json.loads(next(tmp_path.rglob("results_*.json")).read_text())
     assert all(each["anchors"] for each in recorded)
     assert report["results"]["own_generate"]["exact_match,none"] == 1  # the very texts that its training run recorded
