@@ -8,8 +8,9 @@ import random
 from pathlib import Path
 
 import pytest
+import yaml
 
-from anchordlm import Anchor, Decoding, Hole, denoise, load_backbone, load_env, load_policy, load_recipe
+from anchordlm import Anchor, Decoding, Hole, denoise, load_backbone, load_env, load_policy
 
 HERE = Path(__file__).parent
 FAMILIES = ["llada", "dream", "llada_moe", "llada2", "a2d_qwen3", "nemotron", "sdar", "sdar_moe", "stable_diffcoder"]
@@ -49,7 +50,7 @@ def choices(name):
     """A line for each of 40 holes: the policy's anchors, and the length and text that they lead to."""
     policy = load_policy(POLICIES[name], device="cpu")
     backbone = load_backbone(policy.backbone, "cpu", "float32")
-    env = load_recipe(POLICIES["scorer" if name == "exported" else name] / "recipe.yaml").env.model_dump()
+    env = yaml.safe_load((POLICIES["scorer" if name == "exported" else name] / "recipe.yaml").read_text())["env"]
     tasks = load_env(**env | {"test": 40}).test[:40]
     proposed = policy.propose(backbone, tasks)
     made = denoise(backbone, tasks, policy.decoding, proposed)

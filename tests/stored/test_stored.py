@@ -7,6 +7,11 @@ v5 is a version 3 run, whose version 3 policy is a scorer at holes of unknown le
 v6 is the same recipe as a version 4 run, whose policy lists the tasks that it learned from.
 v7 is that recipe as a seed group, with its version 4 policy exported, and a pilot.
 v8 is a version 3 backbone, whose denoiser reads logits and which predicts anchor weights.
+v9 has unfinished runs of each stage, which test_unfinished.py describes.
+v10 has an ancestry probe and a finished ACoT run with its comparison, besides what test_unfinished.py and
+test_fingerprints.py describe. Commit d7e4cdb wrote them, from the made-up tasks in v10/data.
+
+Only public names, commands and files are used here, so that these tests outlast any change to the inside.
 """
 
 import json
@@ -15,11 +20,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+import yaml
+from safetensors.torch import load_file, save_file
+from typer.testing import CliRunner
 
 from anchordlm import (
     Anchor,
-    Decoding,
     Hole,
     InputError,
     compare,
@@ -32,10 +38,19 @@ from anchordlm import (
     train,
     train_backbone,
 )
-from anchordlm.rollouts.engine import RolloutEngine
-from anchordlm.workflows.pilot import pilot
+from anchordlm.cli import app
 
-V1, V2, V3, V4, V5, V6, V7, V8 = (Path(__file__).parent / f"v{number}" for number in range(1, 9))
+HERE = Path(__file__).parent
+V1, V2, V3, V4, V5, V6, V7, V8, V9, V10 = (HERE / f"v{number}" for number in range(1, 11))
+
+
+def run_command(*words):
+    result = CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+
+
+def held_out_tasks(run):
+    return load_env(**yaml.safe_load((run / "recipe.yaml").read_text())["env"]).test
 
 
 def test_a_version_1_backbone_and_policy_behave_as_they_did(jsonl):
@@ -73,8 +88,7 @@ def test_a_policy_for_holes_proposes_as_it_did_and_its_run_opens(tmp_path, jsonl
     assert train(load_recipe(folder / "recipe.yaml"), folder) == json.loads((stored / "results.json").read_text())
     policy = load_policy(folder / "policy", device="cpu")
     records = [record for record in jsonl(stored / "rollouts.jsonl") if record["arm"] == "policy"]
-    tasks = load_env(**load_recipe(folder / "recipe.yaml").env.model_dump()).test
-    proposed = policy.propose(load_backbone(policy.backbone, "cpu"), tasks)
+    proposed = policy.propose(load_backbone(policy.backbone, "cpu"), held_out_tasks(stored))
     assert any(proposed) and proposed == [[Anchor(**anchor) for anchor in record["anchors"]] for record in records]
 
 
@@ -98,22 +112,23 @@ def test_a_stored_comparison_keeps_its_cells(tmp_path, no_weights):
     assert [row["seconds"] for row in results["rows"]] == [row["seconds"] for row in stored["rows"]]
 
 
-def test_an_older_folder_is_evaluated_on_whole_canvases_as_its_saved_arms_were(tmp_path, monkeypatch):
-    stops, real = [], RolloutEngine.stream
-    monkeypatch.setattr(RolloutEngine, "stream", lambda self, *rest: stops.append(self.stop_early) or real(self, *rest))
-    recipe = load_comparison(V2 / "compare.yaml", ["decoding.steps=3", "probes=null"])
-    old = shutil.copytree(V2 / "comparison", tmp_path / "old")
+def test_an_older_folder_is_evaluated_on_whole_canvases_as_its_saved_arms_were(tmp_path, jsonl):
     run = shutil.copytree(V1, tmp_path / "run")
+    weights = load_file(V1 / "backbone/model.safetensors")
+    weights["decoder.bias"][json.loads((V1 / "backbone/config.json").read_text())["eos_token_id"]] = 1000
+    save_file(weights, run / "backbone/model.safetensors")  # it ends each reply at once, so a row could stop early
+
+    def passes(folder):
+        return {record["forward_passes"] for record in jsonl(folder / "rollouts.jsonl") if record["arm"] == "none"}
+
+    old = shutil.copytree(V2 / "comparison", tmp_path / "old")
+    for folder, steps, expected in [(tmp_path / "new", 3, 1), (old, 3, 3), (old, 5, 5)]:
+        changes = [f"backbones=[{run / 'backbone'}]", f"decoding.steps={steps}", "arms=[none]", "probes=null"]
+        compare(load_comparison(V2 / "compare.yaml", changes), folder)
+        assert passes(folder) == {expected}
     (run / "results.json").unlink()
-    for job, expected in [
-        (lambda: compare(recipe, tmp_path / "new"), True),
-        (lambda: compare(recipe, old), False),
-        (lambda: compare(recipe.model_copy(update={"decoding": Decoding(length=44, steps=5)}), old), False),
-        (lambda: train(load_recipe(run / "recipe.yaml"), run), False),
-    ]:
-        stops.clear()
-        job()
-        assert set(stops) == {expected}
+    train(load_recipe(run / "recipe.yaml"), run)
+    assert passes(run) == {4}
 
 
 def test_a_seed_group_an_exported_policy_and_a_pilot_open(tmp_path, jsonl):
@@ -124,8 +139,41 @@ def test_a_seed_group_an_exported_policy_and_a_pilot_open(tmp_path, jsonl):
         row["by_seed"] for row in stored["rows"]
     ]
     records = [record for record in jsonl(V7 / "seeds/rollouts.jsonl") if record["arm"] == "policy"]
-    proposed = policy.propose(load_backbone(policy.backbone, "cpu"), load_env(**recipe.env.model_dump()).test)
+    proposed = policy.propose(load_backbone(policy.backbone, "cpu"), held_out_tasks(V7 / "seeds"))
     assert proposed == [[Anchor(**anchor) for anchor in record["anchors"]] for record in records]
-    again = pilot(load_recipe(recipe, [f"backbone.model={policy.backbone}", "finetune=null"]), folder / "pilot", 5)
-    stored_pilot = json.loads((V7 / "pilot/pilot.json").read_text())
+    frozen = [f"backbone.model={policy.backbone}", "finetune=null"]
+    run_command("pilot", folder / "seeds/recipe.yaml", *frozen, "--out", folder / "pilot", "--minutes", 5)
+    again, stored_pilot = (json.loads((each / "pilot/pilot.json").read_text()) for each in (folder, V7))
     assert [row["mean"] for row in again["rows"]] == [row["mean"] for row in stored_pilot["rows"]]
+
+
+@pytest.mark.parametrize("name", ["v1", "v2/comparison", "v3", "v6", "v7/seeds", "v10/reasoner/comparison"])
+def test_stored_results_give_a_report_with_each_arm(tmp_path, name):
+    folder = shutil.copytree(HERE / name, tmp_path / "run")
+    run_command("report", folder)
+    page = (folder / "report.html").read_text()
+    assert all(row["arm"] in page for row in json.loads((folder / "results.json").read_text())["rows"])
+
+
+def test_a_finished_reasoner_is_kept_and_answers_as_it_did(stored_copy, jsonl):
+    run, stored = stored_copy / "v10/reasoner", V10 / "reasoner"
+    weights = train_backbone(load_recipe(run / "recipe.yaml"), run) / "model.safetensors"
+    assert weights.read_bytes() == (stored / "acot/model/model.safetensors").read_bytes()
+    compare(load_comparison(run / "comparison/recipe.yaml"), stored_copy / "afresh")
+    texts = [record["text"] for record in jsonl(stored / "comparison/rollouts.jsonl")]
+    for folder in (run / "comparison", stored_copy / "afresh"):
+        assert [record["text"] for record in jsonl(folder / "rollouts.jsonl")] == texts
+
+
+def test_an_ancestry_probe_is_not_overwritten_and_gives_the_same_gains_again(tmp_path):
+    command = ["probe", "ancestry", "--backbone", V9 / "backbone", "--data", V10 / "data/HumanEval.jsonl"]
+    command += ["--targets", 4, "--ancestors", 2, "--out"]
+    with pytest.raises(InputError):
+        run_command(*command, shutil.copytree(V10 / "probe", tmp_path / "old"))
+    assert (tmp_path / "old/ancestry.json").read_bytes() == (V10 / "probe/ancestry.json").read_bytes()
+    run_command(*command, tmp_path / "new")
+    ours, theirs = (json.loads((each / "ancestry.json").read_text()) for each in (tmp_path / "new", V10 / "probe"))
+    assert ours.keys() >= theirs.keys()
+    for point, stored in zip(ours["points"], theirs["points"], strict=True):
+        del stored["gain_error"]  # CHANGELOG.md has the upgrade step
+        assert {key: point[key] for key in stored} == pytest.approx(stored, abs=0.02)
