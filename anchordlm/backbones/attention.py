@@ -1,6 +1,6 @@
-"""Attention for the stock causal classes, plugged in through transformers' own interface.
+"""Bidirectional attention for the stock causal classes, plugged in through transformers' attention interface.
 
-It is never causal. It takes the mask that it is given, and can keep keys and values at any columns.
+It applies whatever mask it is given and adds no causal one. It can cache keys and values at any columns.
 """
 
 from typing import Any
@@ -13,28 +13,30 @@ from transformers import AttentionInterface, AttentionMaskInterface
 NAME = "anchordlm"
 
 
-class Memory:
-    """Each layer's keys and values for a batch. A pass overwrites the columns that it is given, and reads the rest."""
+class KVCache:
+    """Each layer's keys and values for a batch. A forward pass overwrites the columns that it feeds."""
 
     def __init__(self, rows: int, width: int) -> None:
-        self._size = rows, width + 1  # the last column takes what nobody reads
+        self._size = rows, width + 1  # padding is written to the last column, which is never read
         self._layers: dict[int, list[Tensor]] = {}
-        self.rows: Tensor | None = None  # those in this pass; None for all
-        self.columns = torch.empty(0)  # [row, token]
-        self.width = width  # how many columns this pass sees
+        # These three describe the current pass.
+        self.rows: Tensor | None = None  # None for all
+        self.columns = torch.empty(0)  # [row, token]: where the fed tokens go
+        self.width = width  # how many columns the pass attends to
 
     def update(self, layer: int, *fresh: Tensor) -> list[Tensor]:
+        """Store a layer's new keys and values, and return all that the pass attends to."""
         if layer not in self._layers:
             self._layers[layer] = [
                 states.new_zeros(self._size[0], states.shape[1], self._size[1], states.shape[3]) for states in fresh
             ]
-        for kept, new in zip(self._layers[layer], fresh, strict=True):
+        for cached, new in zip(self._layers[layer], fresh, strict=True):
             if self.rows is None:
-                kept.scatter_(2, self.columns[:, None, :, None].expand_as(new), new)
+                cached.scatter_(2, self.columns[:, None, :, None].expand_as(new), new)
             else:
-                kept[self.rows[:, None], :, self.columns] = new.transpose(1, 2)
-        seen = [kept[:, :, : self.width] for kept in self._layers[layer]]
-        return seen if self.rows is None else [states[self.rows] for states in seen]
+                cached[self.rows[:, None], :, self.columns] = new.transpose(1, 2)
+        visible = [cached[:, :, : self.width] for cached in self._layers[layer]]
+        return visible if self.rows is None else [states[self.rows] for states in visible]
 
 
 @torch.compiler.disable  # so that one compiled layer serves for all, whatever its index
@@ -45,17 +47,17 @@ def _attend(
     value: Tensor,
     mask: Tensor | None,
     scaling: float | None = None,
-    memory: Memory | None = None,
+    kv_cache: KVCache | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    if memory is not None:
-        key, value = memory.update(module.layer_idx, key, value)
-    batch, heads, tokens, _size = query.shape
+    if kv_cache is not None:
+        key, value = kv_cache.update(module.layer_idx, key, value)
+    batch, heads, tokens, size = query.shape
     if mask is None or heads == key.shape[1]:
         output = scaled_dot_product_attention(query, key, value, mask, scale=scaling, enable_gqa=heads != key.shape[1])
-    else:  # the fast kernels take a mask or shared heads, not both, so heads that share their keys queue up as queries
+    else:  # the fast kernels take a mask or grouped heads, not both, so a group's heads become extra queries
         mask = mask if mask.shape[2] == 1 else mask.repeat(1, 1, heads // key.shape[1], 1)
-        query = query.reshape(batch, key.shape[1], -1, _size)
+        query = query.reshape(batch, key.shape[1], -1, size)
         output = scaled_dot_product_attention(query, key, value, mask, scale=scaling).reshape(batch, heads, tokens, -1)
     return output.transpose(1, 2).contiguous(), None
 
@@ -64,10 +66,10 @@ def _padding_mask(attention_mask: Tensor | None = None, **_: Any) -> Tensor | No
     return None if attention_mask is None else attention_mask[:, None, None, :].bool()
 
 
-def visibility(
+def block_mask(
     real: Tensor | None, columns: Tensor, width: int, block: int | None, context: Tensor | None = None
 ) -> Tensor | None:
-    """[row, 1, query, key]: which keys the queries at `columns` see. `real` marks what isn't padding.
+    """Return which keys the queries at `columns` attend to, as [row, 1, query, key]. `real` is false on padding.
 
     A row's first `context` columns attend causally, and its blocks are counted from there.
     """
@@ -84,7 +86,7 @@ def visibility(
 
 
 def annealed(real: Tensor, progress: float) -> Tensor:
-    """[row, 1, query, key], added to attention scores: later tokens count `progress` times as much as they would."""
+    """Return an additive mask, [row, 1, query, key], that is causal at `progress` 0 and bidirectional at 1."""
     is_later = torch.ones(real.shape[1], real.shape[1], device=real.device).triu(1).bool()
     return (real[:, None, None, :] * torch.where(is_later, progress, 1.0)).log()
 

@@ -1,26 +1,31 @@
-"""A frozen model that predicts masked tokens."""
+"""A frozen diffusion language model, and the parts of its forward pass that the sampler calls."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-from transformers import PreTrainedModel
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from anchordlm.backbones import attention
-from anchordlm.backbones.anchor_tokens import anchor_tokens
 from anchordlm.backbones.codec import Codec
-from anchordlm.backbones.flops import Cost
-from anchordlm.backbones.narrowing import LAYOUTS, Layout, Narrowing, head_modules
+from anchordlm.backbones.cost import LOGITS_AT_ONCE, Cost, bytes_per_token
+from anchordlm.backbones.heads import LAYOUTS, LLAMA_LAYOUT, head_modules
 from anchordlm.backbones.settings import Switch
-from anchordlm.backbones.weight_head import with_weights
 from anchordlm.core.decoding import Decoding
 
-LOGITS_AT_ONCE = 2**26  # 256 MiB in float32
-GROWING_HOLE = 2  # where the expand token may be written; a response is 0, or false, and any other hole 1
+
+class States(NamedTuple):
+    """The trunk's output at some positions."""
+
+    hidden: Tensor  # what the vocabulary head takes
+    anchor_weights: Tensor | None = None  # only from a backbone with a weight head
+
+    def at(self, *index: Any) -> "States":
+        return States(self.hidden[index], None if self.anchor_weights is None else self.anchor_weights[index])
 
 
 @dataclass(repr=False, eq=False)
@@ -33,9 +38,9 @@ class Backbone:
     name: str
     revision: str | None = None
     cuda_graphs: Switch = False  # auto: only for small batches
-    most_tokens: int | None = None  # in a batch; set when a larger one has run out of memory
+    max_batch_tokens: int | None = None  # set when a larger batch has run out of memory
     options: dict[str, Any] = field(default_factory=dict)  # the keywords of `load_backbone` that change predictions
-    first_passes: dict[Any, Tensor] | None = field(default=None, init=False)  # see denoising/first_passes.py
+    first_passes: dict[Any, States] | None = field(default=None, init=False)  # see denoising/first_passes.py
 
     def __post_init__(self) -> None:
         self.model.eval().requires_grad_(False)
@@ -57,73 +62,88 @@ class Backbone:
 
     @property
     def is_decoder(self) -> bool:
-        """A causal class that runs with our attention, as opposed to a masked LM."""
+        """Whether the model is a causal class that runs with our attention, and not a masked LM."""
         return self.model.config._attn_implementation == attention.NAME
 
     @torch.no_grad()
     def logits(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
-        """[batch, length, vocabulary]. Row i predicts token i. A causal context is all before the first mask."""
+        """Return [batch, length, vocabulary], in which row i predicts token i.
+
+        For a model with a causal context, that context is all before the first mask.
+        """
         ids = torch.as_tensor(input_ids, device=self.device)
         mask = None if attention_mask is None else attention_mask.to(self.device)
         if self.is_decoder:
             columns = torch.arange(ids.shape[1], device=self.device)[None]
             context = (ids == self.codec.mask_id).int().argmax(1) if self.codec.causal_context else None
-            mask = attention.visibility(mask, columns, ids.shape[1], self.codec.block, context)
+            mask = attention.block_mask(mask, columns, ids.shape[1], self.codec.block, context)
         logits = self.model(input_ids=ids, attention_mask=mask).logits
         return torch.cat([logits[:, :1], logits[:, :-1]], 1) if self.codec.shift else logits
 
-    def hidden(self, ids: Tensor, columns: Tensor, mask: Tensor | None, memory: attention.Memory | None) -> Tensor:
-        """A decoder's last hidden states for the tokens at `columns`."""
-        return self._states(input_ids=ids, attention_mask=mask, position_ids=columns, memory=memory)
-
-    def masked_lm_states(self, ids: Tensor, mask: Tensor | None, rows: Tensor, columns: Tensor) -> Tensor:
-        """What `head` takes: the last hidden states or, where we don't know the head's parts, the logits already."""
-        if self._layout is None:
-            return with_weights(*outputs_at(self.model, ids, mask, rows, columns))
-        return self._states(input_ids=ids, attention_mask=mask)[rows, columns]
-
-    def _states(self, **inputs: Any) -> Tensor:
+    def trunk(self, **inputs: Any) -> States:
+        """Run the model without its vocabulary head."""
         output = self.model.base_model(**inputs)
-        return with_weights(output.last_hidden_state, getattr(output, "anchor_weights", None))
+        return _states(output.last_hidden_state, getattr(output, "anchor_weights", None))
 
-    def without_weights(self, states: Tensor) -> Tensor:
-        """The hidden states themselves, less any anchor weight that the backbone predicts beside each."""
-        return states[..., :-1] if self.codec.predicts_weights else states
+    def masked_lm_states(self, ids: Tensor, mask: Tensor | None, rows: Tensor, columns: Tensor) -> States:
+        """Return a masked LM's states at these positions. If its head's modules aren't known, they are its logits."""
+        if self.model.config.model_type not in LAYOUTS:
+            return _states(*outputs_at(self.model, ids, mask, rows, columns))
+        return self.trunk(input_ids=ids, attention_mask=mask).at(rows, columns)
 
-    def head(self, states: Tensor) -> Iterator[Tensor]:
-        """Logits, a few positions at a time."""
+    def without_weights(self, states: Tensor) -> Tensor:  # TEMPORARY: use the states as they are
+        return states
+
+    def head(self, hidden: Tensor) -> Tensor:
+        """Return the logits for these hidden states, in a tensor that the caller may change."""
         modules = head_modules(self.model)
-        for part in self.without_weights(states).split(max(1, LOGITS_AT_ONCE // self.model.config.vocab_size)):
-            for module in modules:
-                part = module(part)
-            yield part if modules else part.clone()  # the caller changes it
+        for module in modules:
+            hidden = module(hidden)
+        return hidden if modules else hidden.clone()
 
-    def narrowed(self, real: Tensor | None, read: Tensor) -> AbstractContextManager[None]:
-        """As `Narrowing.to`. Compiled layers gain more by staying whole."""
-        is_compiled = getattr(self.model, "has_compiled_layers", False)
-        return self._narrowing.to(real, read) if self._narrowing and not is_compiled else nullcontext()
+    def chunks(self, positions: int) -> Iterator[slice]:
+        """Split this many positions into chunks whose logits fit in memory."""
+        size = max(1, LOGITS_AT_ONCE // self._vocab_size)
+        return (slice(start, start + size) for start in range(0, max(1, positions), size))
 
-    @property
-    def _layout(self) -> Layout | None:
-        return LAYOUTS.get(self.model.config.model_type)
+    def predictions(self, hidden: Tensor, text_only: Tensor) -> Iterator[Tensor]:
+        """Yield the `writable` logits for these hidden states, a chunk of positions at a time."""
+        for chunk in self.chunks(len(hidden)):
+            yield self.writable(self.head(hidden[chunk]), text_only[chunk])
 
-    @cached_property
-    def _narrowing(self) -> Narrowing | None:
-        return Narrowing(self.model, self._layout) if self._layout else None
+    def writable(self, logits: Tensor, text_only: Tensor, may_expand: Tensor | None = None) -> Tensor:
+        """Return the logits in float32, with -inf on the tokens that can't be written at each position.
 
-    def predictions(self, states: Tensor, holes: Tensor) -> Iterator[Tensor]:
-        """The head's logits, made `writable`."""
-        done = 0
-        for part in self.head(states):
-            yield self.writable(part, holes[done : (done := done + len(part))])
-
-    def writable(self, logits: Tensor, holes: Tensor) -> Tensor:
-        """In float32, with -inf on the tokens that can't be written there. A hole is filled with plain text."""
+        `text_only` marks the positions that take no end token, such as a hole's. `may_expand` marks those that may take
+        DreamOn's expand token.
+        """
         logits = logits.float()
-        special, bans = self._bans
-        logits[:, special] += bans[holes.long()]
+        special, table = self._bans
+        bans = table[text_only.long()]
+        if may_expand is not None:
+            bans.masked_fill_(may_expand[:, None] & (special == self.codec.expand_id), 0)
+        logits[:, special] += bans
         logits[:, len(self.tokenizer) :] = -torch.inf  # some heads are padded past the vocabulary
         return logits
+
+    @contextmanager
+    def narrowed(self, real: Tensor | None, read: Tensor) -> Iterator[None]:
+        """Skip padding in every layer, and in the last layer skip all positions but those that are `read`.
+
+        Both arguments are indices into the flattened [row, token], and `real` is None where there is no padding. Nearly
+        all of a layer's work is in modules that treat each position alone. Hooks give those modules only the positions
+        that matter, so the model's own code, masks and positions stay as they are.
+        """
+        with ExitStack() as hooks:
+            if not getattr(self.model, "has_compiled_layers", False):  # compiled layers gain more by staying whole
+                for modules, places in zip(self._narrowable, (real, read), strict=True):
+                    if places is not None:
+                        _narrow(modules, places, hooks)
+            yield
+
+    @staticmethod
+    def bytes_per_token(config: PreTrainedConfig, itemsize: int, uses_kv_cache: bool, is_decoder: bool) -> int:
+        return bytes_per_token(config, itemsize, uses_kv_cache, is_decoder)
 
     @cached_property
     def cost(self) -> Cost:
@@ -135,23 +155,59 @@ class Backbone:
 
     @cached_property
     def anchor_tokens(self) -> Tensor:
-        """For each token, whether `order: anchors` sets it first."""
-        return torch.tensor(anchor_tokens(self.codec), device=self.device)
+        """For each token of the vocabulary, whether `order: anchors` sets it first."""
+        return torch.tensor(self.codec.anchor_tokens(), device=self.device)
+
+    @cached_property
+    def _vocab_size(self) -> int:
+        return self.model.config.get_text_config().vocab_size
+
+    @cached_property
+    def _narrowable(self) -> tuple[list[nn.Module], list[nn.Module]]:
+        """The position-wise modules that every real token needs, and those that only the predicted positions need."""
+        if (layout := LAYOUTS.get(self.model.config.model_type)) is None:
+            return [], []
+        layers = [(layer, layout) for layer in self.model.base_model.get_submodule(layout.layers)]  # type: ignore[attr-defined]
+        if denoiser := getattr(self.model, "denoiser", None):
+            layers += [(layer, LLAMA_LAYOUT) for layer in denoiser.layers]
+        modules = [layer.get_submodule(name) for layer, names in layers for name in (*names.keys, *names.own)]
+        last = len(layers[-1][1].own)
+        return modules[:-last], modules[-last:]
 
     @cached_property
     def _bans(self) -> tuple[Tensor, Tensor]:
-        """The special tokens, and what is added to their logits in a response, in a hole and in a growing hole."""
+        """The special tokens, and what is added to their logits: row 0 in a response, and row 1 in plain text."""
         codec = self.codec
-        special, hole = sorted(codec.special_ids), {codec.delete_id}
-        response = (codec.special_ids - {codec.mask_id, codec.pad_id}) | codec.end_ids
-        allowed = (response if codec.delete_id is None else hole, hole, hole | {codec.expand_id})
+        special, in_text = sorted(codec.special_ids), {codec.delete_id}
+        in_response = (codec.special_ids - {codec.mask_id, codec.pad_id}) | codec.end_ids
+        allowed = (in_response if codec.delete_id is None else in_text, in_text)
         table = [[0.0 if token in tokens else -torch.inf for token in special] for tokens in allowed]
-        bans = torch.tensor(table, device=self.device)
-        return torch.tensor(special, device=self.device), bans
+        return torch.tensor(special, device=self.device), torch.tensor(table, device=self.device)
+
+
+def _states(hidden: Tensor, anchor_weights: Tensor | None) -> States:
+    return States(hidden, None if anchor_weights is None else anchor_weights.to(hidden.dtype))
+
+
+def _narrow(modules: list[nn.Module], places: Tensor, hooks: ExitStack) -> None:
+    """Hook the modules, none of which calls another, so that they run at `places` and give zeros elsewhere."""
+    shape: list[int] = []
+
+    def gather(_: object, inputs: tuple[Tensor, ...]) -> Tensor:
+        shape[:] = inputs[0].shape[:2]
+        return inputs[0].flatten(0, 1).index_select(0, places)[None]
+
+    def scatter(_: object, _inputs: object, output: Tensor) -> Tensor:
+        whole = output.new_zeros(shape[0] * shape[1], output.shape[-1])
+        return whole.index_copy_(0, places, output[0]).view(*shape, -1)
+
+    for module in modules:
+        hooks.enter_context(module.register_forward_pre_hook(gather))
+        hooks.enter_context(module.register_forward_hook(scatter))
 
 
 def logits_at(model: Any, input_ids: Tensor, attention_mask: Tensor | None, rows: Tensor, columns: Tensor) -> Tensor:
-    """[positions, vocabulary]. The vocabulary head runs on those positions alone."""
+    """Return the logits at these positions, as [position, vocabulary]. The vocabulary head runs nowhere else."""
     return outputs_at(model, input_ids, attention_mask, rows, columns)[0]
 
 
@@ -163,11 +219,11 @@ def outputs_at(
     columns: Tensor,
     anchors: tuple[Tensor, ...] | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """The logits at those positions, and any anchor weights that are predicted there.
+    """Return the logits at these positions, and any anchor weights that are predicted there.
 
-    A two-stage model's anchor logits follow the others, at the rows and columns in `anchors`.
+    A two-stage model's anchor logits, at the rows and columns in `anchors`, follow the other logits.
 
-    Each architecture names its head differently, but all feed it the trunk's last hidden state, so that is narrowed.
+    Each architecture names its head differently, but all feed it the trunk's last hidden state, so a hook narrows that.
     """
     weights = None
 

@@ -1,4 +1,4 @@
-"""Text to canvases and back, for one backbone. It needs no weights."""
+"""Turn text into a backbone's canvases and back. This needs no weights."""
 
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -13,13 +13,17 @@ from anchordlm.utils.errors import AnchorError, ContextError, InputError
 
 _CLOSING = " \t\r\n.,;:!?)]}%'-"  # a suffix that begins so needs no space before it
 _END_TAG = "[/Answer]"  # dllm-hub's ModernBERT chat models end a turn with this plain text
+# English function words that are no keywords in code.
+_FUNCTION_WORDS = """a an the this that these those it its he him his she her they them their we us our you your me my
+am are was were be been being has have had does did will would shall should can could may might must of to on at by into
+onto than but so nor also too very there here which who whom whose what"""
 
 
 class Codec:
-    """A tokenizer with what the sampler must know of its model, which is named as in `Family`.
+    """A tokenizer, with what the sampler must know of its model. `Family` explains most of the arguments.
 
     The end token of a model with an `expand_id` ends nothing. It is the `delete_id`, and spells no text.
-    A model with uniform noise denoises `uniform_canvas` tokens at a time, and its `mask_id` is only a stand-in.
+    A model with a `canvas_size` denoises that many tokens at a time, after an encoder has read what comes before them.
     """
 
     def __init__(
@@ -30,8 +34,8 @@ class Codec:
         end_ids: Iterable[int] = (),
         shift: bool = False,
         block: int | None = None,
-        uniform_canvas: int | None = None,
         *,
+        canvas_size: int | None = None,
         causal_context: bool = False,
         expand_id: int | None = None,
         framed: bool = False,
@@ -39,7 +43,10 @@ class Codec:
         if mask_id is None and tokenizer.mask_token_id is None:
             raise InputError(f"The tokenizer of '{tokenizer.name_or_path}' has no mask token. Use a masked LM.")
         self.tokenizer, self.context, self.shift, self.block = tokenizer, context, shift, block
-        self.uniform_canvas, self.causal_context, self.expand_id = uniform_canvas, causal_context, expand_id
+        self.canvas_size, self.causal_context, self.expand_id = canvas_size, causal_context, expand_id
+        self.uniform_canvas = canvas_size  # TEMPORARY: use diffusion_of(codec), or canvas_size
+        self.diffusion = "masked"  # the name of its noise process, which `denoising.diffusion_of` looks up
+        self.vocab_size = len(tokenizer)  # the tokens that noise is drawn from
         self.predicts_weights = False  # whether the model has a head for anchor weights
         self.mask_id: int = tokenizer.mask_token_id if mask_id is None else mask_id
         self.pad_id: int = tokenizer.pad_token_id if tokenizer.pad_token_id is not None else self.mask_id
@@ -64,11 +71,11 @@ class Codec:
         self.adds_space = self.continuation(self._word).startswith(" ")
 
     def encode(self, text: str) -> list[int]:
-        """Text stays text: the name of a special token is spelled out."""
+        """Return the text's tokens. The name of a special token is encoded as plain text."""
         return self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
 
     def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        """Also the characters that each token spells, or spells a part of."""
+        """Return the text's tokens, and the span of characters that each one covers."""
         if not self.tokenizer.is_fast:
             raise InputError("Labels need a tokenizer that gives offsets, and this backbone has no tokenizer.json.")
         encoding = self.tokenizer(
@@ -76,48 +83,40 @@ class Codec:
         )
         return encoding["input_ids"], encoding["offset_mapping"]
 
-    def decode(self, token_ids: Sequence[int], unended: int = 0) -> str:
-        """The text up to the end token. An end that is spelled out within the first `unended` tokens is dropped."""
+    def decode(self, token_ids: Sequence[int], min_length: int = 0) -> str:
+        """Return the text up to the end token. An end tag within the first `min_length` tokens is dropped."""
         text = self._spell(list(takewhile(lambda token: token not in self.end_ids, token_ids)))
         if _END_TAG not in (self.tokenizer.chat_template or ""):
             return text
-        return text.replace(_END_TAG, "", self._spell(token_ids[:unended]).count(_END_TAG)).partition(_END_TAG)[0]
+        return text.replace(_END_TAG, "", self._spell(token_ids[:min_length]).count(_END_TAG)).partition(_END_TAG)[0]
 
     def continuation(self, token_ids: Sequence[int]) -> str:
-        """What the tokens add to a text that they follow, with any space before them."""
+        """Return what the tokens add to a text that they follow, with any space before them."""
         return self._spell([*self._word, *token_ids])[self._word_size :]
 
-    def text(self, canvas: Canvas, token_ids: Sequence[int], unended: int = 0) -> str:
-        """A response, or what stands between a hole's prefix and suffix when the whole row is decoded.
-
-        Nothing ends it within the first `unended` tokens.
-        """
+    def text(self, canvas: Canvas, token_ids: Sequence[int], min_length: int = 0) -> str:
+        """Return a response, or what stands between a hole's prefix and suffix when the whole row is decoded."""
         if not (self.adds_space and (hole := canvas.hole)):
-            return self.decode(token_ids, unended)
+            return self.decode(token_ids, min_length)
         text = self.continuation(token_ids)
         if not hole.prefix or (hole.prefix[-1].isspace() and not self.continuation(canvas.before[-4:])[-1:].isspace()):
             text = text.removeprefix(" ")  # the text begins here, or the prefix has the space
         needs_space = hole.suffix[:1] not in _CLOSING and self.continuation(canvas.after[:4]).startswith(" ")
-        return text + " " * (needs_space and not text[-1:].isspace())
+        return f"{text} " if needs_space and not text[-1:].isspace() else text
 
-    def cut_off(self, anchors: Sequence[Anchor], token_ids: Sequence[int]) -> list[Anchor]:
-        """Those that lie after the end of the text."""
-        unended = self.unended(anchors, len(token_ids))
-        later = [anchor for anchor in anchors if anchor.position >= unended]
-        whole = self.decode(token_ids, unended) if later else ""
-        return [anchor for anchor in later if self.decode(token_ids[: anchor.position], unended) == whole]
+    def cut_off(self, anchors: Sequence[Anchor], token_ids: Sequence[int], min_length: int) -> list[Anchor]:
+        """Return the anchors that lie after the end of the text."""
+        later = [anchor for anchor in anchors if anchor.position >= min_length]
+        whole = self.decode(token_ids, min_length) if later else ""
+        return [anchor for anchor in later if self.decode(token_ids[: anchor.position], min_length) == whole]
 
     def start(self, anchor: Anchor, length: int) -> int:
-        """The position of its first token, on a canvas of `length`."""
+        """Return the position of an anchor's first token, on a canvas of `length`."""
         return anchor.position if anchor.position >= 0 else length + anchor.position + 1 - len(self.encode(anchor.text))
 
-    def unended(self, anchors: Sequence[Anchor], length: int) -> int:
-        """The number of positions up to the end of the last closing anchor. No end token may lie there.
-
-        Under uniform noise that goes for every anchor, since such a model could take one for noise and end before it.
-        """
-        held = (anchor for anchor in anchors if anchor.position < 0 or self.uniform_canvas)
-        return max((self.start(anchor, length) + len(self.encode(anchor.text)) for anchor in held), default=0)
+    def end(self, anchor: Anchor, length: int) -> int:
+        """Return the position after an anchor's last token, on a canvas of `length`."""
+        return self.start(anchor, length) + len(self.encode(anchor.text))
 
     def fits(self, anchors: Sequence[Anchor], length: int) -> bool:
         try:
@@ -127,15 +126,15 @@ class Codec:
         return True
 
     def kept(self, token_ids: Sequence[int]) -> int:
-        """The tokens up to the first end token, and that one."""
+        """Return the number of tokens up to and including the first end token."""
         return next((at + 1 for at, token in enumerate(token_ids) if token in self.end_ids), len(token_ids))
 
     def written(self, token_ids: list[int]) -> list[int]:
-        """Return the tokens that `kept` counts."""
+        """Return the tokens up to and including the first end token."""
         return token_ids[: self.kept(token_ids)]
 
     def pieces(self, token_ids: Sequence[int], follows_text: bool = False) -> list[str | None]:
-        """Each token's text, and None for an end token. A character goes to the token that completes it."""
+        """Return each token's text, or None for an end token. A character goes to the token that completes it."""
         if follows_text and self.adds_space:
             return self.pieces([*self._word, *token_ids])[len(self._word) :]
         spell = self._spell
@@ -150,25 +149,32 @@ class Codec:
                 context, done = done, index + 1
         return pieces
 
+    def anchor_tokens(self) -> list[bool]:
+        """Return, for each token of the vocabulary, whether it spells part of a keyword, a name or a content word.
+
+        One rule serves code and prose, so the sampler needn't know which it is writing. Special tokens spell nothing.
+        """
+        ids = [[token] for token in range(len(self.tokenizer))]
+        words = self.tokenizer.batch_decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        skipped = set(_FUNCTION_WORDS.split())
+        return [word.strip().isidentifier() and word.strip().lower() not in skipped for word in words]
+
     def prompts(self, items: Sequence[Prompt | Task]) -> list[Prompt]:
-        """A caller's list of strings, chats, holes or tasks, as the backbone is shown them."""
-        if isinstance(items, str | Hole | Task) or not all(
-            isinstance(item, str | list | Hole | Task) for item in items
-        ):
+        """Turn a caller's list of strings, chats, holes or tasks into the prompts that the backbone is shown."""
+        is_single = isinstance(items, str | Hole | Task)
+        if is_single or not all(isinstance(item, str | list | Hole | Task) for item in items):
             raise InputError("prompts must be a list of strings, chats, Holes or Tasks. For one prompt, pass [prompt].")
-        return [
-            self.prompt(item) if isinstance(item, Task) else Chat(item) if isinstance(item, list) else item
-            for item in items
-        ]
+        chats = (Chat(item) if isinstance(item, list) else item for item in items)
+        return [self.prompt(item) if isinstance(item, Task) else item for item in chats]
 
     def prompt(self, task: Task) -> Prompt:
-        """What the backbone is shown. A hole of no stated length is as long as its reference."""
+        """Return what the backbone is shown of a task. A hole of no stated length is as long as its reference."""
         if isinstance(shown := task.shown, Hole) and shown.length is None and task.reference:
             return Hole(shown.prefix, shown.suffix, len(self.encode(task.reference)))
         return shown
 
     def canvas(self, prompt: Prompt, length: int) -> Canvas:
-        """A hole of unknown length is laid out at its longest."""
+        """Lay out a prompt with `length` positions to fill. A hole of unknown length is laid out at its longest."""
         if isinstance(prompt, Hole):
             length = prompt.lengths(length)[-1]
             if length < 1:
@@ -178,8 +184,8 @@ class Codec:
             before, after = apply_template(self.tokenizer, prompt), []
         else:
             before, after = self._opening + self.encode(as_text(prompt)), self._closing
-        # The first token is predicted from what is before it.
-        if (self.shift or self.uniform_canvas or self.causal_context) and not before:
+        # These models need a token before the first one that they predict.
+        if (self.shift or self.canvas_size or self.causal_context) and not before:
             before = [self.pad_id if self.tokenizer.bos_token_id is None else self.tokenizer.bos_token_id]
         hole = prompt if isinstance(prompt, Hole) else None
         canvas = Canvas(tuple(before), length, tuple(after), bool(hole), hole)
@@ -191,13 +197,13 @@ class Codec:
         return canvas
 
     def _suffix(self, text: str) -> list[int]:
-        """Without a token for a space that the text doesn't have."""
+        """Encode a hole's suffix, without any token for a leading space that only the tokenizer adds."""
         ids = self.encode(text)
         is_added = self.adds_space and self.continuation(ids[:1]) == " " and not text.startswith(" ")
-        return ids[is_added:]
+        return ids[1:] if is_added else ids
 
     def pin(self, anchors: Sequence[Anchor], length: int) -> tuple[int | None, ...]:
-        """For each of `length` positions, the token that an anchor puts there, or None.
+        """Return, for each of `length` positions, the token that an anchor puts there, or None.
 
         An anchor that wouldn't appear as it is given is refused.
         """
@@ -225,7 +231,13 @@ class Codec:
             if self._bare(spelled) != self._bare(anchor.text):
                 raise AnchorError("malformed", f"The tokenizer would turn {anchor} into {spelled!r}. Give other text.")
             pinned[start:end], ending_at[end] = ids, anchor
-        for anchor in anchors if self.adds_space else ():
+        if self.adds_space:
+            self._check_joins(anchors, ending_at, length)
+        return tuple(pinned)
+
+    def _check_joins(self, anchors: Sequence[Anchor], ending_at: dict[int, Anchor], length: int) -> None:
+        """Refuse two touching anchors between which the tokenizer would put a space."""
+        for anchor in anchors:
             before = ending_at.get(self.start(anchor, length))
             is_joined = before and not (before.text[-1].isspace() or anchor.text[0].isspace())
             if is_joined and self.continuation(self.encode(anchor.text)).startswith(" "):
@@ -234,8 +246,7 @@ class Codec:
                     f"The tokenizer would put a space between {before} and {anchor}. Make them one anchor, or begin "
                     "the second with a space.",
                 )
-        return tuple(pinned)
 
     def _bare(self, text: str) -> str:
-        """Without the spaces around it that this tokenizer decides."""
+        """Strip the spaces around a text that this tokenizer adds or drops by itself."""
         return text.removeprefix(" ").removesuffix(" ") if self.adds_space else text

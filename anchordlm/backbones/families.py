@@ -1,15 +1,18 @@
-"""The published families. docs/backbones.md says how far each was verified."""
+"""Families of backbones: what a `Family` says, and the published ones. docs/backbones.md says how each was verified."""
 
-from dataclasses import replace
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any
 
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-
-from anchordlm.backbones.family import Config, Family
 from anchordlm.core.decoding import Decoding
 from anchordlm.utils.errors import InputError, suggest
-from anchordlm.utils.plugins import import_object
+from anchordlm.utils.plugins import import_object, lasting_name_of
 
+Config = dict[str, Any]
+_NAMELESS = re.compile(r"snapshots|[0-9a-f]{40}|checkpoint-\w+")  # folders that take their parent's name
 _CHATML = (
     "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n"
     "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content | trim }}\n<|im_end|>\n{% endfor %}"
@@ -19,39 +22,97 @@ CAUSAL = "causal"  # any causal LM, to be converted by `finetune`
 _QWEN_ENDS = ("<|im_end|>", "<|endoftext|>")
 
 
-def _llada(theirs: Config) -> Config:
+@dataclass(frozen=True)
+class Family:
+    """All that must be known to run a family's checkpoints on a stock transformers class."""
+
+    name: str
+    stock_type: str  # the transformers model_type that runs it, such as llama
+    # How its checkpoints are recognised. With no model_type, it is used only where it is asked for by name.
+    model_type: str | None = None  # in their config.json
+    named: str = ""  # a pattern that their hub id, folder name or `architectures` must also hold
+    # How they are read.
+    config: Callable[[Config], Config] = dict  # their config.json -> the stock config's fields
+    requires: Mapping[str, Any] = field(default_factory=dict)  # settings that the stock class can't vary
+    keys: Mapping[str, str] = field(default_factory=dict)  # regular expression in a tensor's name -> its replacement
+    fused_qkv: str | None = None  # a tensor that holds the query, key and value weights, after renaming
+    tokenizer: str = "PreTrainedTokenizerFast"  # the class for a checkpoint with no tokenizer.json
+    # How they are run.
+    mask_token: str | int | None = None  # where neither the tokenizer nor the config declares it
+    end_tokens: tuple[str, ...] = ()  # besides the tokenizer's own; those that it lacks are ignored
+    filler: str | None = None  # what follows a response to the end of the canvas, if not the end-of-text token
+    shift: bool = False  # the output at position i - 1 predicts token i
+    block: int | None = None  # attention is full within blocks of this size, and causal between them
+    causal_context: bool = False  # with `block`: the prompt and finished blocks attend causally, and seed the next
+    expand_token: str | None = None  # it stands for two masks; such a model's end token deletes its own position
+    framed: bool = False  # text stands between the start and end tokens, though the tokenizer adds neither
+    context: int | None = None  # where the config overstates it
+    chat: bool = True  # False for a base model, whose tokenizer may have inherited a template
+    template: str | None = None  # a chat template, for a tokenizer that has none
+    thinking: bool = False  # leave the template's enable_thinking on; turning it off adds an empty thought
+    decoding: Decoding = field(default_factory=Decoding)
+    diffusion: type | str | None = None  # a noise process of your own: a subclass of `Diffusion`, or `file.py:Class`
+
+    def __post_init__(self) -> None:
+        if self.causal_context and (self.shift or not self.block):
+            raise InputError(f"The family {self.name} has causal_context, so give it a block and no shift.")
+        if isinstance(self.diffusion, str) and ":" not in self.diffusion:
+            raise InputError(f"The diffusion of the family {self.name} must be a class, or file.py:Class.")
+
+    @property
+    def diffusion_name(self) -> str | None:
+        """A name by which its own noise process, if it has one, can be imported from any folder."""
+        if not isinstance(self.diffusion, str):
+            return lasting_name_of(self.diffusion) if self.diffusion else None
+        source, _, name = self.diffusion.rpartition(":")
+        return f"{Path(source).resolve()}:{name}" if source.endswith(".py") else self.diffusion
+
+    def recognises(self, config: Config, name: str) -> bool:
+        parts = Path(name).resolve().parts if Path(name).is_dir() else [name]
+        label = next((part for part in reversed(parts) if not _NAMELESS.fullmatch(part)), "")
+        clues = " ".join([label, *(config.get("architectures") or [])])
+        return self.model_type == config.get("model_type", "") and bool(re.search(self.named, clues, re.IGNORECASE))
+
+    def rename(self, key: str) -> str:
+        """Return the stock name of a published tensor or module."""
+        for pattern, replacement in self.keys.items():
+            key = re.sub(pattern, replacement, key)
+        return key
+
+
+def _llada(published: Config) -> Config:
     return {
-        "hidden_size": theirs["d_model"],
-        "num_hidden_layers": theirs["n_layers"],
-        "num_attention_heads": theirs["n_heads"],
-        "num_key_value_heads": theirs.get("n_kv_heads") or theirs["n_heads"],
-        "intermediate_size": theirs.get("mlp_hidden_size") or theirs["mlp_ratio"] * theirs["d_model"],
-        "vocab_size": theirs.get("embedding_size") or theirs["vocab_size"],
-        "max_position_embeddings": theirs["max_sequence_length"],
-        "tie_word_embeddings": theirs["weight_tying"],
-        **{key: theirs[key] for key in ("rms_norm_eps", "rope_theta")},
+        "hidden_size": published["d_model"],
+        "num_hidden_layers": published["n_layers"],
+        "num_attention_heads": published["n_heads"],
+        "num_key_value_heads": published.get("n_kv_heads") or published["n_heads"],
+        "intermediate_size": published.get("mlp_hidden_size") or published["mlp_ratio"] * published["d_model"],
+        "vocab_size": published.get("embedding_size") or published["vocab_size"],
+        "max_position_embeddings": published["max_sequence_length"],
+        "tie_word_embeddings": published["weight_tying"],
+        **{key: published[key] for key in ("rms_norm_eps", "rope_theta")},
     }
 
 
-def _llada_moe(theirs: Config) -> Config:
-    if not all(theirs.get("moe_layer_freq") or [1]):
+def _llada_moe(published: Config) -> Config:
+    if not all(published.get("moe_layer_freq") or [1]):
         raise InputError("It has dense layers between its experts (moe_layer_freq), which isn't supported.")
-    normalised = bool(theirs.get("norm_topk_prob"))
-    return {**theirs, "moe_intermediate_size": theirs["expert_intermediate_size"], "norm_topk_prob": normalised}
+    normalised = bool(published.get("norm_topk_prob"))
+    return {**published, "moe_intermediate_size": published["expert_intermediate_size"], "norm_topk_prob": normalised}
 
 
-def _llada2_2(_theirs: Config) -> Config:
+def _llada2_2(_published: Config) -> Config:
     raise InputError(
         "LLaDA2.2 isn't supported: it routes experts by block (expert_capacity), which no stock class does, and it "
         "inserts and deletes tokens. Use LLaDA2.1."
     )
 
 
-def _llada2(theirs: Config) -> Config:
-    if theirs.get("expert_capacity"):
-        return _llada2_2(theirs)
-    experts = {"n_routed_experts": theirs["num_experts"], "n_shared_experts": theirs["num_shared_experts"]}
-    return {**theirs, **experts, "use_qk_norm": theirs.get("use_qk_norm", True), "norm_topk_prob": True}
+def _llada2(published: Config) -> Config:
+    if published.get("expert_capacity"):
+        return _llada2_2(published)
+    experts = {"n_routed_experts": published["num_experts"], "n_shared_experts": published["num_shared_experts"]}
+    return {**published, **experts, "use_qk_norm": published.get("use_qk_norm", True), "norm_topk_prob": True}
 
 
 LLADA = Family(
@@ -195,7 +256,7 @@ DREAMON = replace(
 
 
 def _in_blocks(family: Family, suffix: str, named: str, size: int) -> Family:
-    """Its checkpoints that were trained with blocks of `size`, which only their names tell."""
+    """Return the family's variant that was trained with blocks of `size`. Only a checkpoint's name tells it apart."""
     decoding = Decoding(length=256, block=size)
     return replace(family, name=f"{family.name}_{suffix}", named=named, requires={}, block=size, decoding=decoding)
 
@@ -236,17 +297,18 @@ FAMILIES = [
 
 
 def choose_family(wanted: Family | str | None, config: Config, name: str) -> Family | None:
-    """`wanted` is a family, its name, or `file.py:object`. Without it, the checkpoint decides."""
+    """Return the `wanted` family, or else the first that recognises the checkpoint. A masked LM has none."""
     if isinstance(wanted, str) and ":" in wanted:
         wanted = import_object(wanted)
         if not isinstance(wanted, Family):
             raise InputError(f"The family is a {type(wanted).__name__}. It must be an anchordlm.Family.")
     if isinstance(wanted, Family):
         return wanted
-    if wanted == CAUSAL:  # it keeps predicting from the place before, as Dream does
-        if config.get("model_type") not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or "MaskedLM" in str(
-            config.get("architectures")
-        ):
+    if wanted == CAUSAL:  # it keeps predicting each token from the position before, as Dream does
+        from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES  # it imports torch
+
+        is_masked_lm = "MaskedLM" in str(config.get("architectures"))
+        if is_masked_lm or config.get("model_type") not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
             raise InputError(f"The family causal converts a pretrained causal LM, and '{name}' isn't one.")
         return Family(CAUSAL, config["model_type"], mask_token="<|diffusion_mask|>", shift=True)
     known = [*(entry.load() for entry in entry_points(group="anchordlm.families")), *FAMILIES]

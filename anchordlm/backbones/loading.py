@@ -1,40 +1,34 @@
-"""Load backbones."""
+"""Load a backbone's weights and choose how it runs, and save a trained one."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import os
+import shutil
+import sysconfig
 from copy import deepcopy
-from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from safetensors.torch import load_file
-from transformers import (
-    AutoModelForCausalLM,
-    AutoModelForMaskedLM,
-    BitsAndBytesConfig,
-    DiffusionGemmaForBlockDiffusion,
-    PreTrainedModel,
-)
-from transformers.conversion_mapping import get_checkpoint_conversion_mapping, register_checkpoint_conversion_mapping
-from transformers.core_model_loading import Split, WeightConverter
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from transformers import BitsAndBytesConfig, PreTrainedModel
 
-from anchordlm.backbones import attention, speed, spreading
+from anchordlm.backbones import heads
 from anchordlm.backbones.backbone import Backbone
-from anchordlm.backbones.denoiser import add_denoiser
-from anchordlm.backbones.description import Description, describe
-from anchordlm.backbones.families import CAUSAL
-from anchordlm.backbones.family import Family
-from anchordlm.backbones.gemma import GemmaBackbone
+from anchordlm.backbones.families import Family
 from anchordlm.backbones.settings import SCRATCH, Switch
-from anchordlm.backbones.weight_head import add_weight_head
+from anchordlm.backbones.spec import BackboneSpec, describe
+from anchordlm.backbones.training_record import save_record
 from anchordlm.utils.devices import dtype_name, pick_device, pick_dtype
 from anchordlm.utils.errors import InputError
-from anchordlm.utils.hub import NO_REMOTE_CODE, ModelFiles, reading
+from anchordlm.utils.hub import NO_REMOTE_CODE, ModelFiles, model_identity, reading
 from anchordlm.utils.logging import log
+from anchordlm.utils.storage import CARD, atomic, write_versioned
 
 Quantize = Literal["4bit", "8bit"] | None
+_PEFT_PREFIX = "base_model.model."
+_WORTH_COMPILING = 10**9  # parameters; a smaller model's job may be over before compiling has paid
+_DENSE = ("llama", "mistral", "ministral3", "qwen2", "qwen3")
 
 
 def load_backbone(
@@ -70,117 +64,76 @@ def load_backbone(
     Example:
         >>> backbone = load_backbone("answerdotai/ModernBERT-base")
     """
-    name, device = str(name), pick_device(device)
-    checkpoint = describe(name, family, str(adapter) if adapter else None, chat, revision)
-    dtype = pick_dtype(device, dtype, checkpoint.config)
-    check_options(checkpoint, quantize, compile, cuda_graphs)
-    model = load_model(checkpoint, device, dtype, quantize)
-    is_compiled, graphs = speed.choose(checkpoint, device, model.num_parameters(), bool(quantize), compile, cuda_graphs)
-    kind = GemmaBackbone if checkpoint.codec.uniform_canvas else Backbone
-    backbone = kind(model, checkpoint.codec, checkpoint.decoding, name, checkpoint.revision, graphs)
-    options = {"family": family, "adapter": adapter and str(adapter), "chat": chat, "quantize": quantize}
+    name, adapter, device = str(name), str(adapter) if adapter else None, pick_device(device)
+    spec = describe(name, family, adapter, chat, revision)
+    dtype = pick_dtype(device, dtype, spec.config)
+    check_options(spec, quantize, compile, cuda_graphs)
+    model = load_model(spec, device, dtype, quantize)
+    compiles, graphs = choose_speedups(spec, device, model.num_parameters(), bool(quantize), compile, cuda_graphs)
+    backbone = spec.architecture.backbone_class(model, spec.codec, spec.decoding, name, spec.revision, graphs)
+    options = {"family": family, "adapter": adapter, "chat": chat, "quantize": quantize}
     backbone.options = {key: value for key, value in options.items() if isinstance(value, str | bool)}
-    check_runs(backbone)
-    if is_compiled:
-        speed.compile_layers(model)
-    role = f" as the family {checkpoint.family.name}" if checkpoint.family else ""
-    log.info("%s runs%s on %s in %s, %s.", name, role, device, dtype_name(dtype), speed.in_words(is_compiled, graphs))
+    spec.architecture.check_runs(backbone)
+    if compiles:
+        compile_layers(model)
+    role = f" as the family {spec.family.name}" if spec.family else ""
+    speed = "compiled" if compiles else "not compiled"
+    replays = {True: "CUDA graphs", "auto": "CUDA graphs for small batches"}.get(graphs, "no CUDA graphs")
+    log.info("%s runs%s on %s in %s, %s, with %s.", name, role, device, dtype_name(dtype), speed, replays)
     return backbone
 
 
-def check_options(checkpoint: Description, quantize: Quantize, compile: Switch, cuda_graphs: Switch) -> None:
+def check_options(spec: BackboneSpec, quantize: Quantize, compile: Switch, cuda_graphs: Switch) -> None:
+    """Refuse options of `load_backbone` that are misspelled, or that this backbone can't have."""
     if quantize not in (None, "4bit", "8bit"):
         raise InputError(f"quantize must be '4bit' or '8bit', not {quantize!r}.")
-    if checkpoint.codec.uniform_canvas and (quantize or True in (compile, cuda_graphs)):
-        name = "quantize" if quantize else "compile" if compile is True else "cuda_graphs"
-        raise InputError(f"{name} doesn't apply to DiffusionGemma, whose weights are mostly experts. Leave it out.")
+    for name, switch in (("compile", compile), ("cuda_graphs", cuda_graphs)):
+        if switch not in (True, False, None, "auto"):
+            raise InputError(f"{name} must be True, False or 'auto', not {switch!r}.")
+    spec.architecture.check_options(quantize=quantize, compile=compile is True, cuda_graphs=cuda_graphs is True)
     if quantize and not find_spec("bitsandbytes"):
         raise InputError("Quantized loading needs bitsandbytes. Install it, or anchordlm's extra `quantize`.")
-    speed.check_switches(checkpoint, bool(quantize), compile, cuda_graphs)
+    if cuda_graphs is True and (quantize or "moe" in spec.config.model_type):
+        raise InputError("cuda_graphs can't record expert routing or quantized layers. Turn it off.")
 
 
 def load_model(
-    checkpoint: Description, device: torch.device, dtype: torch.dtype, quantize: Quantize = None, to_train: bool = False
+    spec: BackboneSpec, device: torch.device, dtype: torch.dtype, quantize: Quantize = None, to_train: bool = False
 ) -> PreTrainedModel:
-    """Each tensor goes from its file straight to the device, under its stock name.
+    """Load the model with any adapter, denoiser and weight head. With `to_train`, those three are kept in float32.
 
-    With `to_train`, an adapter and a denoiser are kept in float32.
+    Each tensor goes from its file straight to the device, under its stock name.
     """
-    name, family = checkpoint.weights, checkpoint.family
-    is_gemma = bool(checkpoint.codec.uniform_canvas)
-    auto: Any = (
-        DiffusionGemmaForBlockDiffusion if is_gemma else AutoModelForCausalLM if family else AutoModelForMaskedLM
-    )
+    name = spec.weights
     if name == SCRATCH:  # made on the CPU, so that a seed gives the same weights everywhere
-        build = auto if is_gemma else partial(auto.from_config, attn_implementation=attention.NAME if family else None)
-        return build(checkpoint.config).to(device, dtype)
-    files = ModelFiles(name, checkpoint.revision)
+        return spec.architecture.build(spec.config).to(device, dtype)
+    files = ModelFiles(name, spec.revision)
     files.fetch_weights()
     options: dict[str, Any] = {"dtype": dtype, "device_map": device, **files.from_cache, **NO_REMOTE_CODE}
-    if is_gemma:
-        options["device_map"] = spreading.device_map(checkpoint.config, device, dtype, to_train)
-    elif family:
-        options |= {
-            "config": deepcopy(checkpoint.config),
-            "key_mapping": dict(family.keys),
-            "attn_implementation": attention.NAME,
-        }
     if quantize:
         bits = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": dtype}
         options["quantization_config"] = BitsAndBytesConfig(**(bits if quantize == "4bit" else {"load_in_8bit": True}))
-    with reading(f"the weights of '{name}'"), _splitting_qkv(family):
-        model, report = auto.from_pretrained(name, output_loading_info=True, ignore_mismatched_sizes=True, **options)
-    _check_tensors(name, family, report)
+    with reading(f"the weights of '{name}'"):
+        model, report = spec.architecture.load(
+            name, spec.config, to_train, output_loading_info=True, ignore_mismatched_sizes=True, **options
+        )
+    _check_tensors(name, spec.family, report)
     if quantize == "4bit":
         _limit_packed_kernel(model, dtype)
-    if family and family.name == CAUSAL:
-        _add_mask_token(model, checkpoint.codec.mask_id)
+    if spec.is_causal_lm:
+        _add_mask_token(model, spec.codec.mask_id)
     dtype = torch.float32 if to_train else dtype
-    if checkpoint.adapter:
-        from anchordlm.backbones.adapters import add_adapter
-
-        with reading(f"the adapter '{checkpoint.adapter}'"):
-            add_adapter(model, ModelFiles(checkpoint.adapter, checkpoint.adapter_revision), family, dtype)
-    if second := checkpoint.denoiser:
-        with reading(f"the denoiser of '{checkpoint.adapter or name}'"):
-            add_denoiser(model, second.shape, dtype, second.coupling).load_state_dict(load_file(str(second.file)))
-    if checkpoint.weight_head:
-        with reading(f"the weight head of '{checkpoint.adapter or name}'"):
-            add_weight_head(model, dtype).load_state_dict(load_file(checkpoint.weight_head))
+    if spec.adapter:
+        with reading(f"the adapter '{spec.adapter}'"):
+            _add_adapter(model, ModelFiles(spec.adapter, spec.adapter_revision), spec.family, dtype)
+    if spec.denoiser:
+        shape, file, coupling = spec.denoiser
+        with reading(f"the denoiser of '{spec.adapter or name}'"):
+            heads.add_denoiser(model, shape, dtype, coupling).load_state_dict(load_file(str(file)))
+    if spec.weight_head:
+        with reading(f"the weight head of '{spec.adapter or name}'"):
+            heads.add_weight_head(model, dtype).load_state_dict(load_file(spec.weight_head))
     return model
-
-
-def _limit_packed_kernel(model: PreTrainedModel, dtype: torch.dtype) -> None:
-    """bitsandbytes' kernel for CPUs with AVX512-BF16 computes in bfloat16, and takes only whole tiles of a matrix."""
-    layer: Any
-    for layer in model.modules():
-        if getattr(layer, "support_avx512bf16_for_cpu", False):
-            has_whole_tiles = layer.out_features % 32 == layer.in_features % layer.weight.blocksize == 0
-            layer.support_avx512bf16_for_cpu = has_whole_tiles and dtype == torch.bfloat16
-
-
-@torch.no_grad()
-def _add_mask_token(model: PreTrainedModel, mask_id: int) -> None:
-    """It starts at the mean of the other tokens, so it is the same at every load, and is never the likeliest."""
-    if mask_id >= model.config.vocab_size:
-        model.resize_token_embeddings(mask_id + 1, mean_resizing=False)
-    table: Any
-    for table in (model.get_input_embeddings(), model.get_output_embeddings()):
-        table.weight[mask_id] = table.weight[:mask_id].mean(0)
-
-
-@contextmanager
-def _splitting_qkv(family: Family | None) -> Iterator[None]:
-    if not family or not family.fused_qkv:
-        yield
-        return
-    stock = get_checkpoint_conversion_mapping(family.stock_type) or []
-    split = WeightConverter(family.fused_qkv, [f"self_attn.{name}_proj.weight" for name in "qkv"], [Split(dim=0)])
-    register_checkpoint_conversion_mapping(family.stock_type, [split, *stock], overwrite=True)
-    try:
-        yield
-    finally:
-        register_checkpoint_conversion_mapping(family.stock_type, stock, overwrite=True)
 
 
 def _check_tensors(name: str, family: Family | None, report: dict[str, Any]) -> None:
@@ -201,31 +154,127 @@ def _check_tensors(name: str, family: Family | None, report: dict[str, Any]) -> 
             raise InputError(f"'{name}' {fault.format(len(keys), min(keys))}. {fix}")
 
 
-def check_runs(backbone: Backbone) -> None:
-    if backbone.codec.uniform_canvas:  # it runs on its own class, as it is
-        return
-    _check_sees_ahead(backbone)
-    if backbone.is_decoder:
-        _check_plain_head(backbone)
-
-
-def _check_sees_ahead(backbone: Backbone) -> None:
-    """A causal class that ignores our attention loads without complaint, and then no anchor could steer it."""
-    ordinary = [token for token in range(len(backbone.tokenizer))[-2000:] if token not in backbone.codec.special_ids]
-    mask = backbone.codec.mask_id
-    first, second = (backbone.logits(torch.tensor([[mask, token]]))[0, 0] for token in (ordinary[0], ordinary[-1]))
-    if torch.equal(first, second):
-        raise InputError(
-            f"The attention of '{backbone.name}' is causal: a later token doesn't change an earlier prediction. "
-            "Use a stock class that goes through transformers' attention interface, such as llama or qwen3."
-        )
+def _limit_packed_kernel(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """Turn off bitsandbytes' AVX512-BF16 kernel where it doesn't apply: it needs bfloat16 and whole tiles."""
+    layer: Any
+    for layer in model.modules():
+        if getattr(layer, "support_avx512bf16_for_cpu", False):
+            has_whole_tiles = layer.out_features % 32 == layer.in_features % layer.weight.blocksize == 0
+            layer.support_avx512bf16_for_cpu = has_whole_tiles and dtype == torch.bfloat16
 
 
 @torch.no_grad()
-def _check_plain_head(backbone: Backbone) -> None:
-    """The sampler applies the head by itself, so it would miss any scaling or capping that follows."""
-    ids, columns = torch.tensor([[[backbone.codec.mask_id] * 2], [[0, 1]]], device=backbone.device)
-    whole = backbone.model(input_ids=ids).logits[0]
-    parts = torch.cat(list(backbone.head(backbone.hidden(ids, columns, None, None)[0])))
-    if (whole - parts).abs().max() > 0.05 * whole.abs().max():
-        raise InputError(f"The stock class of '{backbone.name}' scales or caps its logits, which isn't supported.")
+def _add_mask_token(model: PreTrainedModel, mask_id: int) -> None:
+    """Give the mask token the mean embedding, so that it is the same at every load and is never the likeliest."""
+    if mask_id >= model.config.vocab_size:
+        model.resize_token_embeddings(mask_id + 1, mean_resizing=False)
+    table: Any
+    for table in (model.get_input_embeddings(), model.get_output_embeddings()):
+        table.weight[mask_id] = table.weight[:mask_id].mean(0)
+
+
+def _add_adapter(model: PreTrainedModel, files: ModelFiles, family: Family | None, dtype: torch.dtype) -> None:
+    """Add a LoRA adapter from PEFT, whether it was trained on the makers' module names or on the stock ones.
+
+    It isn't merged, since that would round it away in bfloat16, and can't be done to quantized weights.
+    """
+    # Imported here because it is slow to import.
+    from peft import LoraConfig, PeftConfig, inject_adapter_in_model, load_peft_weights, set_peft_model_state_dict
+    from peft.utils.other import get_pattern_key
+
+    files.fetch_weights()
+    name, folder = files.name, str(Path(files.find("adapter_config.json") or "").parent)
+    config = PeftConfig.from_pretrained(folder)
+    if not isinstance(config, LoraConfig):
+        raise InputError(f"'{name}' is a {config.peft_type} adapter. Only LoRA loads as it is: merge this one first.")
+    rename = family.rename if family else str
+    published = {key.removeprefix(_PEFT_PREFIX): each for key, each in load_peft_weights(folder, "cpu").items()}
+    weights = {rename(key): each for key, each in published.items()}
+    modules = {key.partition(".lora_")[0] for key in published if ".lora_" in key}
+
+    def by_stock_name(patterns: dict[str, Any]) -> dict[str, Any]:
+        keys = {module: get_pattern_key(list(patterns), module) for module in modules}
+        return {rename(module): patterns[key] for module, key in keys.items() if key in patterns}
+
+    config.rank_pattern = by_stock_name(config.rank_pattern or {})
+    config.alpha_pattern = by_stock_name(config.alpha_pattern or {})
+    config.target_modules = targets = sorted(map(rename, modules))
+    config.layers_to_transform = config.layers_pattern = config.exclude_modules = None
+    if absent := sorted(targets - dict(model.named_modules()).keys()):
+        raise InputError(f"The adapter '{name}' is for a module {absent[0]}, which the model lacks. Merge it first.")
+    inject_adapter_in_model(config, model)
+    for key, weight in model.named_parameters():
+        if ".lora_" in key and dtype == torch.float32:
+            weight.data = weight.data.float()
+    unused = set_peft_model_state_dict(model, weights).unexpected_keys  # type: ignore[attr-defined]
+    if unused:
+        raise InputError(f"The adapter '{name}' has {len(unused)} tensors that fit nowhere, such as {unused[0]}.")
+
+
+def choose_speedups(
+    spec: BackboneSpec, device: torch.device, parameters: int, is_quantized: bool, compile: Switch, cuda_graphs: Switch
+) -> tuple[bool, Switch]:
+    """Decide whether to compile the layers and record CUDA graphs. docs/speed.md has the figures.
+
+    Graphs that stay `auto` are recorded for small batches only.
+    """
+    # Expert routing, and rotary frequencies that depend on the length, wait for the device within a pass.
+    is_dense = spec.is_decoder and spec.config.model_type in _DENSE
+    never_waits = is_dense and spec.config.rope_parameters["rope_type"] not in ("dynamic", "longrope")
+    can_gain = device.type == "cuda" and not is_quantized and never_waits
+    if compile == "auto":
+        compile = can_gain and parameters >= _WORTH_COMPILING and _has_compiler(device)
+    if device.type != "cuda" or (cuda_graphs == "auto" and not can_gain):
+        cuda_graphs = False
+    return bool(compile), cuda_graphs
+
+
+def compile_layers(model: Any) -> None:
+    """Compile each layer by itself. The layers are alike, so one compilation serves for all of them."""
+    for layer in next(child for child in model.base_model.children() if isinstance(child, torch.nn.ModuleList)):
+        layer.compile(dynamic=True)
+    model.has_compiled_layers = True
+
+
+def _has_compiler(device: torch.device) -> bool:
+    """Return whether Triton can run. It needs a C compiler and Python's headers, which slim images lack."""
+    has_c = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    has_headers = Path(sysconfig.get_path("include"), "Python.h").exists()
+    return bool(find_spec("triton") and has_c and has_headers) and torch.cuda.get_device_capability(device) >= (7, 0)
+
+
+def save_backbone(
+    model: Any, weights: dict[str, Tensor], spec: BackboneSpec, folder: Path, card: dict[str, Any]
+) -> None:
+    """Save a stock transformers or PEFT folder, with a card and any denoiser or weight head beside it.
+
+    `weights` is the model's whole state, which under FSDP the model itself doesn't hold.
+    """
+    from peft import get_peft_model_state_dict
+
+    ours = {heads.DENOISER_PREFIX: heads.DENOISER_FILE, heads.WEIGHT_HEAD_PREFIX: heads.WEIGHT_HEAD_FILE}
+    stock = {name: each for name, each in weights.items() if not name.startswith(tuple(ours))}
+    with atomic(folder) as partial:
+        if hasattr(model, "peft_config"):
+            config = deepcopy(model.peft_config["default"])
+            config.base_model_name_or_path = spec.weights
+            config.save_pretrained(partial)
+            adapter = get_peft_model_state_dict(model, stock, save_embedding_layers=False)
+            save_file(
+                {_PEFT_PREFIX + name: each for name, each in adapter.items()}, partial / "adapter_model.safetensors"
+            )
+            base = model_identity(spec.weights, spec.revision)
+            card = {**card, "base": base, "base_options": spec.options}
+        else:
+            model.save_pretrained(partial, state_dict=stock, save_original_format=spec.family is None)
+            spec.codec.tokenizer.save_pretrained(partial)
+            card = {**card, **spec.traits}
+        for prefix, file in ours.items():
+            if part := {name.removeprefix(prefix): each for name, each in weights.items() if name.startswith(prefix)}:
+                save_file(part, partial / file)
+        if spec.denoiser:
+            card |= {"denoiser": spec.denoiser.shape, "coupling": spec.denoiser.coupling}
+        if hasattr(model, "weight_head"):
+            card["predicts_weights"] = True
+        card |= save_record(partial, spec.make_record() if spec.make_record else None, spec.parts)
+        write_versioned(partial / CARD, "backbone", card)

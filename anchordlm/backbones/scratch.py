@@ -13,7 +13,7 @@ _CONTEXT = 32_768  # positions are rotary, so this costs nothing
 
 
 def train_tokenizer(texts: Iterable[str], size: Size) -> PreTrainedTokenizerFast:
-    """Byte-level BPE, so it spells any text."""
+    """Train a byte-level BPE tokenizer, which can spell any text."""
     core = Tokenizer(models.BPE())
     core.pre_tokenizer = pre_tokenizers.Sequence(
         [
@@ -40,7 +40,7 @@ def train_tokenizer(texts: Iterable[str], size: Size) -> PreTrainedTokenizerFast
 
 
 def backbone_config(size: Size, tokenizer: PreTrainedTokenizerFast) -> ModernBertConfig:
-    """A first layer that sees only a `window` of neighbours helps a small model learn to copy from its prompt."""
+    """Return a masked LM's config. A first layer with a local `window` helps it learn to copy from its prompt."""
     local = {"local_attention": 2 * size.window, "local_rope_theta": 100.0} if size.window and size.layers > 1 else {}
     return ModernBertConfig.from_dict(
         {
@@ -62,7 +62,7 @@ def decoder_config(kind: str, size: Size, tokenizer: PreTrainedTokenizerFast, **
 
 
 def reasoner_config(size: Size, tokenizer: PreTrainedTokenizerFast) -> PreTrainedConfig:
-    """A causal LM that is to look facts up in its prompt. Slow rotation lets it match a word at any distance."""
+    """Return the config of a causal LM that looks facts up in its prompt. Slow rotation lets it match far words."""
     first = "sliding_attention" if size.window and size.layers > 1 else "full_attention"
     local = {"use_sliding_window": True, "sliding_window": size.window} if first == "sliding_attention" else {}
     layers = [first] + ["full_attention"] * (size.layers - 1)

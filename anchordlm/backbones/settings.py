@@ -11,6 +11,8 @@ Switch = bool | Literal["auto"]
 
 
 class Size(Settings):
+    """The shape of a model from scratch."""
+
     layers: int = Field(default=2, gt=0)
     width: int = Field(default=64, gt=0)
     heads: int = Field(default=4, gt=0)
@@ -38,7 +40,7 @@ class BackboneSettings(Settings):
 
     @property
     def options(self) -> dict[str, Any]:
-        """Those keywords of `load_backbone` that are set, and that change what the model predicts."""
+        """The keywords of `load_backbone` that are set, and that change what the model predicts."""
         return self.model_dump(include={"family", "adapter", "chat", "quantize"}, exclude_none=True)
 
 

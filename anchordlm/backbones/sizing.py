@@ -1,3 +1,4 @@
+# TEMPORARY: use backbone_memory and rollout_memory in training/starting_model.py, and backbones/cost.py. Then delete this file.  # noqa
 """How much memory a model and a batch need."""
 
 from typing import Any
@@ -5,7 +6,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, DiffusionGemmaForBlockDiffusion, PreTrainedConfig
 
-from anchordlm.backbones.backbone import LOGITS_AT_ONCE, Backbone
+from anchordlm.backbones.cost import LOGITS_AT_ONCE
 
 # Tokens in a batch. More would gain no speed, and would leave less denoising for grading to overlap.
 FULL_BATCH = {"cuda": 2**15, "cpu": 2**12}
@@ -44,19 +45,3 @@ def bytes_per_token(config: PreTrainedConfig, width: int, remembers: bool, is_de
         2 * (config.num_hidden_layers + 1) * getattr(config, "num_key_value_heads", config.num_attention_heads) * head
     )
     return working + width * kept * remembers
-
-
-def batch_tokens(backbone: Backbone, remembers: bool) -> int:
-    """As many as keep the device busy and fit in half of its free memory."""
-    device = backbone.device
-    tokens = FULL_BATCH.get(device.type, FULL_BATCH["cpu"])
-    if device.type == "cuda":
-        free = (
-            torch.cuda.mem_get_info(device)[0]
-            + torch.cuda.memory_reserved(device)
-            - torch.cuda.memory_allocated(device)
-        )
-        each = bytes_per_token(backbone.model.config, backbone.dtype.itemsize, remembers, backbone.is_decoder)
-        # A power of two, so that small changes in free memory don't regroup the rows.
-        tokens = min(tokens, 2 ** (max(1, (free - HEAD_BYTES) // (2 * each)).bit_length() - 1))
-    return tokens

@@ -1,6 +1,7 @@
 """Record what a backbone was trained on, so that a later recipe can't take those tasks for held out.
 
-It holds only digests: of each task's marks, and of each sentence or line of other data, alone and with the next.
+The record holds only digests: of the marks that identify each task, and of each sentence or line of other data, both
+alone and together with the next.
 """
 
 import hashlib
@@ -25,7 +26,7 @@ _FEWEST_WORDS = 3  # a shorter question may be a sentence of any text
 
 
 def make_record(tasks: Iterable[Task], documents: Iterable[tuple[str | None, str]] = ()) -> Digests:
-    """Digest tasks, and documents that are each a prompt or None, and a text."""
+    """Return the digests of tasks and of documents. A document is a pair: its prompt or None, and its text."""
     digests = chain(
         map(_of_mark, marks_to_store(tasks)), chain.from_iterable(_of_document(*pair) for pair in documents)
     )
@@ -37,7 +38,8 @@ def make_record(tasks: Iterable[Task], documents: Iterable[tuple[str | None, str
 
 def save_record(folder: Path, own: Digests | None, starts: Iterable[ModelFiles]) -> dict[str, bool]:
     """Save a model's `own` record together with those of the models that it started from. Return its card's field."""
-    record = _merged([*([] if own is None else [own]), *_load(starts)])
+    records = _load(starts)
+    record = _merged(records if own is None else [own, *records])
     if len(record):
         np.save(folder / TRAINING_RECORD, record)
     return {HAS_TRAINING_RECORD: len(record) > 0}

@@ -12,8 +12,7 @@ Order = Literal[
 ]
 Schedule = Literal["even", "proportional", "adaptive"]
 _ADAPTIVE_THRESHOLD = 0.95
-_FOR_UNIFORM_NOISE = ("entropy_bound", "final_temperature", "stop_entropy", "stable_steps")
-_FOR_ANY_NOISE = ("length", "steps", "block", "temperature", "snap")
+UNIFORM_KEYS = ("entropy_bound", "final_temperature", "stop_entropy", "stable_steps")  # for uniform noise alone
 LEFT_TO_RIGHT_KEYS = {"length", "temperature", "top_p"}  # all that a left-to-right model reads of a `Decoding`
 
 
@@ -61,13 +60,15 @@ class Decoding(Settings):
     @field_validator("snap", mode="before")
     @classmethod
     def _switch_to_radius(cls, snap: object) -> object:
-        return 2 * snap if isinstance(snap, bool) else snap
+        if isinstance(snap, bool):
+            return 2 if snap else 0
+        return snap
 
     @model_validator(mode="after")
     def _modes_agree(self) -> Self:
         if self.remask and self.is_adaptive:
             raise ValueError(
-                "remask takes tokens back, while threshold, trim and schedule=adaptive count on their staying. "
+                "remask masks set tokens again, while threshold, trim and schedule=adaptive need them to stay set. "
                 "Choose one."
             )
         if self.edits and (self.remask or self.trim):
@@ -90,21 +91,11 @@ class Decoding(Settings):
             )
 
     def over(self, base: "Decoding") -> "Decoding":
-        """These settings, with those that were left out taken from `base`."""
-        unset = {key for key in _FOR_UNIFORM_NOISE if getattr(self, key) is None}
+        """Return these settings, with those that were left out taken from `base`."""
+        unset = {key for key in UNIFORM_KEYS if getattr(self, key) is None}
+        # A recommended adaptive schedule gives way to remask, since the two can't be combined.
         inherited = base.model_dump(exclude={"schedule"} if self.remask and base.schedule == "adaptive" else None)
         return validate(Decoding, inherited | self.model_dump(exclude_unset=True, exclude=unset))
-
-    def check_noise(self, canvas: int | None) -> None:
-        """Refuse what doesn't apply to the backbone. `canvas` is its canvas's tokens, if it has uniform noise."""
-        changed = self.model_dump(exclude_defaults=True, exclude=set(_FOR_ANY_NOISE))
-        if not canvas and (key := next((key for key in changed if key in _FOR_UNIFORM_NOISE), None)):
-            raise InputError(f"decoding.{key} is for DiffusionGemma, and this backbone has masks. Leave it out.")
-        if canvas and (key := next((key for key in changed if key not in _FOR_UNIFORM_NOISE), None)):
-            keys = ", ".join(name for name in (*_FOR_ANY_NOISE, *_FOR_UNIFORM_NOISE) if name != "block")
-            raise InputError(f"decoding.{key} doesn't apply to DiffusionGemma, which has no masks. It takes {keys}.")
-        if canvas and self.block not in (None, canvas):
-            raise InputError(f"decoding.block can't change this backbone's canvas of {canvas} tokens. Leave it out.")
 
     @property
     def is_random(self) -> bool:

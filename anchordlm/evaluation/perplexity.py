@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from anchordlm.backbones.backbone import LOGITS_AT_ONCE, Backbone
+from anchordlm.backbones.backbone import Backbone
+from anchordlm.backbones.cost import LOGITS_AT_ONCE
+from anchordlm.denoising.diffusion import TrainingRow
+from anchordlm.denoising.masked import MaskedDiffusion, loss_terms
 from anchordlm.evaluation.statistics import estimate_limits, interval
-from anchordlm.training.masked_diffusion import collate, corrupt, terms
-from anchordlm.training.rows import TrainingRow
 from anchordlm.utils import distributed
 from anchordlm.utils.seeds import derive_seed
 
-_MOST_TOKENS = 2**12  # in a batch
+_BATCH_TOKENS = 2**12
 
 
 def perplexity_bound(backbone: Backbone, rows: Sequence[TrainingRow], draws: int) -> dict[str, Any]:
@@ -42,15 +43,19 @@ def _perplexity(nats: float) -> float:
 
 @torch.inference_mode()
 def estimate_nats(backbone: Backbone, rows: Sequence[TrainingRow], draws: int) -> list[list[float]]:
-    """For each row, independent estimates of the bound on its negative log-likelihood."""
-    codec, estimates = backbone.codec, np.zeros((len(rows), draws))
+    """Return, for each row, independent estimates of the NELBO of its whole canvas."""
+    diffusion, estimates = MaskedDiffusion(backbone.codec), np.zeros((len(rows), draws))
     jobs = sorted(np.ndindex(estimates.shape), key=lambda job: -len(rows[job[0]]["ids"]))
-    tokens, done = min(_MOST_TOKENS, 2 * LOGITS_AT_ONCE // backbone.model.config.vocab_size), 0
-    while done < len(jobs):
-        part = jobs[done : (done := done + max(1, tokens // len(rows[jobs[done][0]]["ids"])))]
-        masked = [corrupt(rows[row], codec, random.Random(derive_seed(rows[row]["ids"], draw))) for row, draw in part]
-        batch = {name: each.to(backbone.device) for name, each in collate(masked, codec.pad_id).items()}
-        batch["weights"].zero_()
-        for (row, draw), value in zip(part, terms(backbone.model, **batch).bound.tolist(), strict=True):
-            estimates[row, draw] = value * len(rows[row]["weights"])
+    tokens, start = min(_BATCH_TOKENS, 2 * LOGITS_AT_ONCE // backbone.model.config.vocab_size), 0
+    while start < len(jobs):
+        longest = len(rows[jobs[start][0]]["ids"])
+        part = jobs[start : start + max(1, tokens // longest)]
+        masked = [
+            diffusion.corrupt(rows[row], random.Random(derive_seed(rows[row]["ids"], draw))) for row, draw in part
+        ]
+        batch = {name: each.to(backbone.device) for name, each in diffusion.collate(masked).items()}
+        batch["weights"].zero_()  # no anchor logits are needed
+        for (row, draw), nelbo in zip(part, loss_terms(backbone.model, **batch).nelbo.tolist(), strict=True):
+            estimates[row, draw] = nelbo * len(rows[row]["weights"])
+        start += len(part)
     return estimates.tolist()

@@ -1,4 +1,4 @@
-"""Train a backbone by RL on its own rollouts: DiffuCoder's coupled-GRPO, or d1's."""
+"""Train a backbone by GRPO on its own rollouts, with DiffuCoder's, d1's or ESPO's estimate of their likelihood."""
 
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,54 +15,48 @@ from transformers import set_seed
 from trl.trainer.utils import disable_dropout_in_model
 
 from anchordlm.backbones.backbone import Backbone
-from anchordlm.backbones.description import Description
+from anchordlm.backbones.spec import BackboneSpec
 from anchordlm.core.task import Task, with_length
 from anchordlm.policy.format import Proposal
 from anchordlm.policy.policy import load_policy
 from anchordlm.rewards.grader import Grade, verdict_rates
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.training import estimators
-from anchordlm.training.backbone_sft import BackboneTrainer, backbone_arguments, save_trained
+from anchordlm.training.backbone_sft import BackboneTrainer
 from anchordlm.training.settings import ORACLE, Reinforce
 from anchordlm.training.stages import Examples, StageRun, task_order
 from anchordlm.training.starting_model import starting_model
 from anchordlm.utils import distributed
 from anchordlm.utils.seeds import derive_seed
 
-Part = dict[str, Any]  # what one forward and backward pass takes
+MicroBatch = dict[str, Any]  # what one forward and backward pass takes
 
 
 def reinforce(
     stage: StageRun[Reinforce],
     tasks: Sequence[Task],
-    checkpoint: Description,
+    spec: BackboneSpec,
     make_engine: Callable[[Backbone], RolloutEngine],
     destination: Path,
     card: Mapping[str, Any],
 ) -> None:
-    """`make_engine` is given the backbone that is trained. `card` is saved with it."""
+    """Run the stage and save the backbone with `card`. `make_engine` is given the backbone that is being trained."""
     settings = stage.settings
     set_seed(stage.seed)
-    model, checkpoint = starting_model(stage.device, settings, checkpoint)
+    model, spec = starting_model(stage.device, settings, spec)
     disable_dropout_in_model(model)  # old and new scores must differ by the update alone
     trained = [weight for weight in model.parameters() if weight.requires_grad]
-    engine = make_engine(Backbone(model, checkpoint.codec, checkpoint.decoding, checkpoint.weights))
-    for weight in trained:
+    engine = make_engine(Backbone(model, spec.codec, spec.decoding, spec.weights))
+    for weight in trained:  # a `Backbone` freezes its model
         weight.requires_grad_()
-    trainer = _GrpoTrainer(
-        model,
-        backbone_arguments(stage, model),
-        optimizers=stage.optimizers(model),
-        train_dataset=Examples(lambda index: {"index": index}, settings),  # it only counts; rollouts take its place
-    )
-    trainer.begin(RolloutSampler(settings, stage.seed, engine, tasks), trained)
+    trainer = _GrpoTrainer(stage, model, spec, RolloutSampler(settings, stage.seed, engine, tasks))
     stage.run(trainer, settings.iterations)
     method = {"objective": f"grpo/{Path(settings.estimator).name}", "labels": "none"}
-    save_trained(trainer, checkpoint, destination, {**card, **method})
+    trainer.save_backbone(destination, {**card, **method})
 
 
 class RolloutSampler:
-    """Rollouts with their advantages. Each draw depends only on its number and the weights, so a run resumes."""
+    """Draws rollouts with their advantages. A draw depends only on its number and the weights, so a run resumes."""
 
     def __init__(self, settings: Reinforce, seed: int, engine: RolloutEngine, tasks: Sequence[Task]) -> None:
         self.settings, self.seed, self.tasks = settings, seed, tasks
@@ -72,12 +66,12 @@ class RolloutSampler:
         folder, backbone = settings.anchors, engine.backbone
         self.policy = load_policy(folder, backbone.device, backbone=backbone) if folder and folder != ORACLE else None
         limits = self.policy.card.limits if self.policy else engine.limits
-        # The weights change, and the update scores the whole canvas, so nothing is remembered or left unwritten.
+        # The weights change, and the update scores the whole canvas, so there is no cache and no early stop.
         decoding = settings.sampling(engine.decoding)
         self.engine = replace(engine, decoding=decoding, limits=limits, stop_early=False, memo=None)
 
-    def draw(self, number: int) -> tuple[list[list[Part]], list[Grade], list[float]]:
-        """This process's parts for each of the updates that a draw serves; then everyone's grades and advantages."""
+    def draw(self, number: int) -> tuple[list[list[MicroBatch]], list[Grade], Tensor]:
+        """Return this process's micro-batches for each update of a draw, and all processes' grades and advantages."""
         settings, codec, seed = self.settings, self.engine.backbone.codec, derive_seed(self.seed, "rl", number)
         share = settings.batch_size // distributed.size()
         ours = range(share * distributed.rank(), share * (distributed.rank() + 1))
@@ -85,20 +79,14 @@ class RolloutSampler:
         seeds = [derive_seed(seed, row) for row in ours]
         batch = distributed.on_each(lambda: self.engine.run(tasks, seeds, partial(self._propose, seed)))
         grades = [grade for part in distributed.gather(batch.grades) for grade in part]
-        gains = [
-            gain
-            for start in range(0, len(grades), settings.group_size)
-            for gain in estimators.advantages(
-                [grade.reward for grade in grades[start : start + settings.group_size]], settings.baseline
-            )
-        ]
-        laid = [
-            (
-                codec.canvas(codec.prompt(with_length(task, len(rollout.token_ids))), self.engine.decoding.length),
-                rollout,
-            )
+        rewards = [grade.reward for grade in grades]
+        advantages = estimators.backbone_advantages(rewards, settings.group_size, settings.baseline)
+        prompts = (
+            codec.prompt(with_length(task, len(rollout.token_ids)))
             for task, rollout in zip(tasks, batch.rollouts, strict=True)
-        ]
+        )
+        canvases = [codec.canvas(prompt, self.engine.decoding.length) for prompt in prompts]
+        rows = list(zip(canvases, batch.rollouts, strict=True))
         updates, size = [], share // settings.accumulation
         for iteration in range(settings.iterations):
             noise = random.Random(derive_seed(seed, "noise", iteration)).uniform(*estimators.NOISE)
@@ -106,16 +94,16 @@ class RolloutSampler:
             updates.append(
                 [
                     {
-                        "views": estimators.lay_out(self.estimator, laid[start : start + size], codec, noise, rng),
-                        "advantage": torch.tensor(gains[ours.start + start :][:size])[:, None],
+                        "views": estimators.lay_out(self.estimator, rows[start : start + size], codec, noise, rng),
+                        "advantage": advantages[ours.start + start :][:size, None].float(),
                     }
                     for start in range(0, share, size)
                 ]
             )
-        return updates, grades, gains
+        return updates, grades, advantages
 
     def _propose(self, seed: int, tasks: Sequence[Task]) -> list[Proposal]:
-        """A group shares its anchors, so that its advantages measure the backbone alone."""
+        """Propose the same anchors for a whole group, so that its advantages measure the backbone alone."""
         engine = self.engine
         rngs = {task: random.Random(derive_seed(seed, "anchors", task.task_id)) for task in tasks}
         chosen = [task for task in rngs if self.settings.anchors and rngs[task].random() < self.settings.anchored_share]
@@ -128,11 +116,14 @@ class RolloutSampler:
 
 
 class _GrpoTrainer(BackboneTrainer):
-    def begin(self, sampler: RolloutSampler, trained: list[torch.nn.Parameter]) -> None:
-        """The reference is a copy of only the weights that are trained, taken before any checkpoint is read."""
-        self.sampler, self.settings, self.trained = sampler, sampler.settings, trained
-        self.reference = [weight.detach().clone() for weight in trained] if self.settings.beta else []
-        self.updates: list[list[Part]] = []
+    def __init__(self, stage: StageRun[Reinforce], model: Any, spec: BackboneSpec, sampler: RolloutSampler) -> None:
+        # The data set only counts the steps. Rollouts take the place of its examples.
+        super().__init__(stage, model, spec, train_dataset=Examples(lambda index: {"index": index}, stage.settings))
+        self.sampler, self.settings = sampler, stage.settings
+        self.trained = [weight for weight in model.parameters() if weight.requires_grad]
+        # The KL term's reference is a copy of only the trained weights, taken before any checkpoint is read.
+        self.reference = [weight.detach().clone() for weight in self.trained] if self.settings.beta else []
+        self.updates: list[list[MicroBatch]] = []
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
         super().get_batch_samples(epoch_iterator, num_batches, device)
@@ -146,10 +137,10 @@ class _GrpoTrainer(BackboneTrainer):
     def _draw(self, number: int) -> None:
         model = self.sampler.engine.backbone.model.eval()
         self.sampler.engine = self.sampler.engine.during(self.state)
-        self.updates, grades, gains = self.sampler.draw(number)
+        self.updates, grades, advantages = self.sampler.draw(number)
         parts = [part for update in self.updates for part in update]
 
-        def score(part: Part) -> Tensor:
+        def score(part: MicroBatch) -> Tensor:
             return estimators.token_scores(model, **{key: each.to(model.device) for key, each in part["views"].items()})
 
         tokens = sum(distributed.gather(sum(part["views"]["weights"].any(1).sum().item() for part in self.updates[0])))
@@ -157,22 +148,24 @@ class _GrpoTrainer(BackboneTrainer):
             part["tokens"] = max(1, tokens) / self.settings.accumulation / distributed.size()
             if index >= self.settings.accumulation:  # in the first update the scores are their own old ones
                 part["old"] = score(part)
-        with self._reference_weights():
-            for part in parts if self.reference else ():
-                part["reference"] = score(part)
-        size, rewards = self.settings.group_size, [grade.reward for grade in grades if grade.reward is not None]
+        if self.reference:
+            with self._reference_weights():
+                for part in parts:
+                    part["reference"] = score(part)
+        rewards = [grade.reward for grade in grades if grade.reward is not None]
+        is_flat = ~advantages.view(-1, self.settings.group_size).any(1)
         self.note(
-            **({"reward": fmean(rewards)} if rewards else {}),
+            reward=fmean(rewards) if rewards else None,
             **verdict_rates(grades),
             unscored=1 - len(rewards) / len(grades),
-            frac_reward_zero_std=fmean(not any(gains[start : start + size]) for start in range(0, len(gains), size)),
+            frac_reward_zero_std=is_flat.double().mean(),
         )
 
     @contextmanager
     def _reference_weights(self) -> Iterator[None]:
         def swap() -> None:
             torch.clear_autocast_cache()
-            for weight, other in zip(self.trained, self.reference, strict=False):
+            for weight, other in zip(self.trained, self.reference, strict=True):
                 weight.data, other.data = other.data, weight.data
 
         swap()
@@ -184,11 +177,11 @@ class _GrpoTrainer(BackboneTrainer):
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        """The mean over the whole batch's tokens, or for ESPO its rollouts. A place with no weight scores 0."""
+        """Return the mean loss over the whole batch's tokens, or for a sequence-level estimator over its rollouts."""
         scores, counted = estimators.token_scores(model, **inputs["views"]), inputs["views"]["weights"].any(1)
         old, reference = (inputs.get(name, scores.detach()) for name in ("old", "reference"))
         terms = scores, old, reference, inputs["advantage"], self.settings.clip
-        if self.sampler.estimator is estimators.espo:
+        if self.sampler.estimator.is_sequence_level:
             lengths, count = counted.sum(1, keepdim=True).clamp(min=1), len(scores)
             losses = estimators.sequence_losses(*terms, lengths)
             change = (scores - old).sum(1, keepdim=True) / lengths

@@ -1,50 +1,103 @@
-"""Training rows: token ids, the part of them that is to be predicted, and its anchor labels."""
+"""Turn answers and documents into training rows, with anchor labels that say how much each token matters."""
 
-import hashlib
+import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby, islice
-from typing import Any, TypedDict
+from numbers import Real
+from typing import Any, NamedTuple
 
+import numpy as np
 from datasets import Dataset, Features, IterableDataset, List, Value
 from datasets.exceptions import DatasetGenerationError
 
-from anchordlm.anchortree.weights import in_context
+from anchordlm.anchortree.weights import ANCHORS, in_context, token_weights
 from anchordlm.backbones.codec import Codec
 from anchordlm.core.canvas import Canvas, Hole
 from anchordlm.core.task import Task
+from anchordlm.denoising.diffusion import TrainingRow as TrainingRow  # noqa  # MOVED
 from anchordlm.training.documents import Corpus, Document
-from anchordlm.training.labels import Labeller, Passage, find_labeller, unlabelled
 from anchordlm.training.settings import Finetune
 from anchordlm.utils import digests
-from anchordlm.utils.errors import ContextError, InputError
+from anchordlm.utils.errors import ContextError, InputError, suggest
 from anchordlm.utils.logging import log
-from anchordlm.utils.plugins import code_of
+from anchordlm.utils.plugins import code_of, find
 
 # The code that makes rows, so that the cache is filled again when it changes.
 _CODE = ("anchordlm.training", "anchordlm.anchortree", "anchordlm.backbones", "anchordlm.core")
+_BY_SYNTAX = {"anchortree": ANCHORS, "keywords": ("keyword",), "identifiers": ("identifier",)}
 _TRIALS = 200  # rows that are looked at before any weights load
 _FEATURES = Features(
     ids=List(Value("int32")), start=Value("int32"), tokens=Value("int32"), weights=List(Value("float32"))
 )
 
 
-class TrainingRow(TypedDict):
-    ids: list[int]
-    start: int  # where the part to predict begins
-    tokens: int  # of that part, all but the filler after the first end token
-    weights: list[float]  # one for each position of that part
+class Passage(NamedTuple):
+    """Tokens to label, with all that surrounds them."""
+
+    ids: Sequence[int]
+    offsets: Sequence[tuple[int, int]]  # each token's characters in `text`
+    text: str  # the whole document, or the answer within its program
+    language: str  # markdown for prose, whose code is in fences
+    row: Sequence[int]  # every token of the training row that they are in
+
+
+Labeller = Callable[[Passage], Sequence[float]]
+
+
+def find_labeller(settings: Finetune, decay: float) -> Labeller:
+    name = settings.labels_in_use
+    if name == "none":
+        return unlabelled
+    if name == "rare":
+        return partial(rare, most=settings.rare_count)
+    if name in _BY_SYNTAX:
+        return partial(by_syntax, decay=decay, kinds=_BY_SYNTAX[name])
+    if ":" not in name:
+        known = suggest(name, [*_BY_SYNTAX, "rare", "none"])
+        raise InputError(f"Unknown finetune.labels '{name}'. {known} For your own, write file.py:function.")
+    return partial(_checked, name, find("labeller", name))
+
+
+def unlabelled(passage: Passage) -> list[float]:
+    return [0.0] * len(passage.ids)
+
+
+def rare(passage: Passage, most: int) -> list[float]:
+    """Give 1 to a token that its own row holds at most `most` times, as ADLM's code does."""
+    counts = Counter(passage.row)
+    return [float(counts[token] <= most) for token in passage.ids]
+
+
+def by_syntax(passage: Passage, decay: float, kinds: Sequence[str]) -> list[float]:
+    return token_weights(passage.text, passage.language, passage.offsets, decay, kinds)
+
+
+def _checked(name: str, labeller: Labeller, passage: Passage) -> list[float]:
+    try:
+        weights = list(labeller(passage))
+    except Exception as error:
+        raise InputError(f"The labeller {name} raised {error!r} on {passage.text!r:.80}.") from error
+    valid = all(isinstance(weight, Real | np.bool_) and 0 <= float(weight) < math.inf for weight in weights)
+    if not valid or len(weights) != len(passage.ids):
+        raise InputError(
+            f"The labeller {name} returned {weights!r:.80} for {len(passage.ids)} tokens. Return a finite weight of 0 "
+            "or more for each of passage.ids."
+        )
+    return list(map(float, weights))
 
 
 @dataclass(frozen=True)
 class RowMaker:
+    """Makes rows with canvases of `length`. Its methods yield None for an answer that doesn't fit."""
+
     codec: Codec
     length: int
     labeller: Labeller
 
     def from_tasks(self, answers: Iterable[tuple[Task, str]]) -> Iterator[TrainingRow | None]:
-        """None stands for an answer that doesn't fit."""
         for task, group in groupby(answers, lambda pair: pair[0]):
             canvas = self.codec.canvas(self.codec.prompt(task), self.length)
             for _, answer in group:
@@ -55,11 +108,15 @@ class RowMaker:
 
     def from_documents(self, documents: Iterable[Document]) -> Iterator[TrainingRow | None]:
         for is_raw, group in groupby(documents, lambda document: document.prompt is None):
-            yield from (self._packed if is_raw else partial(map, self._reply))(group)
+            if is_raw:
+                yield from self._packed(group)
+            else:
+                yield from map(self._reply, group)
 
     def _encode(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
         if self.labeller is unlabelled:  # not every tokenizer has offsets
-            return (ids := self.codec.encode(text)), [(0, 0)] * len(ids)
+            ids = self.codec.encode(text)
+            return ids, [(0, 0)] * len(ids)
         return self.codec.encode_with_offsets(text)
 
     def _reply(self, document: Document) -> TrainingRow | None:
@@ -81,15 +138,16 @@ class RowMaker:
         return TrainingRow(ids=ids, start=len(canvas.before), tokens=len(passage.ids) + bool(room), weights=weights)
 
     def _packed(self, documents: Iterable[Document]) -> Iterator[TrainingRow]:
-        """Documents follow one another, each closed by an end token, and are cut into rows of `length`."""
+        """Join the documents, each closed by an end token, and cut them into rows of `length`."""
         pieces: list[Passage] = []
-        room = self.length
+        room, end = self.length, [] if self.codec.end_id is None else [self.codec.end_id]
         for whole in map(self._passage, documents):
-            ids, done = [*whole.ids, *[self.codec.end_id or 0] * (self.codec.end_id is not None)], 0
-            while done < len(ids):
-                part = slice(done, done := done + room)
+            ids, start = [*whole.ids, *end], 0
+            while start < len(ids):
+                part = slice(start, start + room)
                 pieces.append(whole._replace(ids=ids[part], offsets=whole.offsets[part]))
-                if not (room := room - len(pieces[-1].ids)):
+                start, room = part.stop, room - len(ids[part])
+                if not room:
                     yield self._window(pieces)
                     pieces, room = [], self.length
         if pieces:
@@ -101,7 +159,8 @@ class RowMaker:
         weights: list[float] = []
         for piece in pieces:
             count = len(piece.offsets)  # an end token has no characters
-            weights += self.labeller(piece._replace(ids=piece.ids[:count], row=ids)) if count else []
+            if count:
+                weights += self.labeller(piece._replace(ids=piece.ids[:count], row=ids))
             weights += [0.0] * (len(piece.ids) - count)
         return TrainingRow(ids=ids, start=len(canvas.before), tokens=canvas.length, weights=weights)
 
@@ -111,13 +170,16 @@ def solutions(tasks: Iterable[Task], first_only: bool = False) -> Iterator[tuple
 
 
 def fitting(rows: Iterable[TrainingRow | None], which: str) -> Iterator[TrainingRow]:
-    counts = [0, 0]
+    """Yield the rows that fit their canvas, and then warn of the others. `which` names them in the warning."""
+    total = dropped = 0
     for row in rows:
-        counts[row is None] += 1
+        total += 1
         if row:
             yield row
-    if counts[True]:
-        log.warning("%d of %d %s answers don't fit their canvas, and are left out.", counts[True], sum(counts), which)
+        else:
+            dropped += 1
+    if dropped:
+        log.warning("%d of %d %s answers don't fit their canvas, and are left out.", dropped, total, which)
 
 
 class TrainingRows:
@@ -138,17 +200,17 @@ class TrainingRows:
         return self.maker.from_tasks(solutions(self.tasks))
 
     def check(self) -> int:
-        """Look at the first rows, and return the size of the longest."""
+        """Refuse data whose first rows are missing or unlabelled, and return the size of the longest of them."""
         tried = list(islice(self._candidates(), _TRIALS))
         if not (first := list(fitting(tried, "first training")) or list(islice(self, 1))):
-            empty = (
-                "The data is empty, or its few documents are all held out."
-                if self.corpus
-                else "Give the tasks a reference."
-            )
+            if tried:
+                fix = "Raise decoding.length."
+            elif self.corpus:
+                fix = "The data is empty, or its few documents are all held out."
+            else:
+                fix = "Give the tasks a reference."
             raise InputError(
-                f"There is no answer of at most {self.maker.length} tokens to train the backbone on. "
-                + ("Raise decoding.length." if tried else empty)
+                f"There is no answer of at most {self.maker.length} tokens to train the backbone on. {fix}"
             )
         if (name := self.settings.labels_in_use) != "none" and not any(any(row["weights"]) for row in first):
             raise InputError(
@@ -158,7 +220,7 @@ class TrainingRows:
         return max(len(row["ids"]) for row in first)
 
     def dataset(self) -> Dataset | IterableDataset:
-        """Streamed, or else labelled once and kept in the cache of `datasets`."""
+        """Return the rows as a stream, or else labelled once and kept in the cache of `datasets`."""
         if self.corpus and self.corpus.streams:
             return IterableDataset.from_generator(_Unhashed(self.__iter__), _FEATURES)
         try:
@@ -175,21 +237,19 @@ class TrainingRows:
             codec.tokenizer.chat_template,
         )
         layout = (codec.end_id, codec.shift, codec.context, self.maker.length)
-        digest = hashlib.sha256(ascii((digests.of_packages(*_CODE), labels, own_code, tokenizer, layout)).encode())
-        if self.corpus:
-            digest.update(
-                ascii((self.corpus.identity, self.corpus.settings.fields, self.corpus.settings.language)).encode()
-            )
-            digest.update(ascii(sorted(self.corpus.measured)).encode())
-        for task in () if self.corpus else self.tasks:
-            shown = (codec.prompt(task), task.solutions, task.starter, task.language, task.is_code)
-            digest.update(ascii(shown).encode())
-        return digest.hexdigest()[:32]
+        parts: list[object] = [digests.of_packages(*_CODE), labels, own_code, tokenizer, layout]
+        if corpus := self.corpus:
+            parts += [corpus.identity, corpus.settings.fields, corpus.settings.language, sorted(corpus.measured)]
+        else:
+            parts += [
+                (codec.prompt(task), task.solutions, task.starter, task.language, task.is_code) for task in self.tasks
+            ]
+        return digests.digest(parts)
 
 
 @dataclass
 class _Unhashed:
-    """`datasets` pickles a generator to name it, and so would pickle every task and the tokenizer."""
+    """A generator that pickles to nothing. `datasets` would otherwise hash every task and the tokenizer."""
 
     rows: Callable[[], Iterator[TrainingRow]]
 

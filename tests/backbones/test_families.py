@@ -12,10 +12,10 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from anchordlm import Decoding, Family, Hole, InputError, denoise, load_backbone, load_recipe, train_backbone
 from anchordlm.backbones import attention
-from anchordlm.backbones.description import describe, describe_scratch
 from anchordlm.backbones.families import LLADA
-from anchordlm.backbones.saving import save_backbone
+from anchordlm.backbones.loading import save_backbone
 from anchordlm.backbones.settings import Size
+from anchordlm.backbones.spec import describe, describe_scratch
 from anchordlm.utils.devices import pick_device
 
 ROOT = Path(__file__).parents[1] / "conformance"

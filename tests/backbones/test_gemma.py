@@ -23,11 +23,12 @@ from anchordlm import (
     train,
     train_backbone,
 )
-from anchordlm.backbones import gemma_files, scratch, spreading
-from anchordlm.backbones.description import describe
+from anchordlm.backbones import scratch
+from anchordlm.backbones.gemma import new_config, spread
 from anchordlm.backbones.settings import Size
+from anchordlm.backbones.spec import describe
 from anchordlm.denoising import uniform
-from anchordlm.denoising.orders import draw
+from anchordlm.denoising.predictions import draw
 from anchordlm.workflows.generate import Generator, Request
 
 CANVAS = 8
@@ -41,7 +42,7 @@ def folder(tmp_path_factory):
     """Large embeddings make it sure of some tokens, so that rows stop at different steps."""
     folder, size = tmp_path_factory.mktemp("gemma"), Size(layers=2, width=32, heads=2)
     tokenizer = scratch.train_tokenizer(PROMPTS, size)
-    config = gemma_files.new_config(size, tokenizer, CANVAS)
+    config = new_config(size, tokenizer, CANVAS)
     config.text_config.sliding_window = 6
     torch.manual_seed(0)
     model = DiffusionGemmaForBlockDiffusion(config)
@@ -185,15 +186,15 @@ def test_its_own_settings_are_refused_for_masks_and_some_of_training_for_it(
 
 def test_layers_are_spread_with_each_encoder_layer_beside_its_twin(gemma):
     config, weights = gemma.model.config, 4 * gemma.model.num_parameters()
-    assert set(spreading.spread(config, 4, {0: weights, 1: weights}).values()) == {0}
-    places = spreading.spread(config, 4, {0: weights - 1, 1: weights})
+    assert set(spread(config, 4, {0: weights, 1: weights}).values()) == {0}
+    places = spread(config, 4, {0: weights - 1, 1: weights})
     assert {name for name, gpu in places.items() if gpu} == {
         "model.decoder.layers.1",
         "model.encoder.language_model.layers.1",
     }
     assert all(name.startswith(tuple(f"{module}." for module in places)) for name in gemma.model.state_dict())
     with pytest.raises(InputError, match="Show it more GPUs"):
-        spreading.spread(config, 4, {0: weights - 1})
+        spread(config, 4, {0: weights - 1})
 
 
 def test_it_is_trained_steered_and_compared(debug_recipe, tmp_path, jsonl):

@@ -17,11 +17,9 @@ from peft import LoraConfig, inject_adapter_in_model
 from safetensors.torch import load_file, save_file
 
 from anchordlm import InputError, Policy, load_backbone, load_policy
-from anchordlm.backbones import weight_head
-from anchordlm.backbones.denoiser import add_denoiser, denoiser_shape
-from anchordlm.backbones.description import Denoiser, describe
-from anchordlm.backbones.loading import load_model
-from anchordlm.backbones.saving import save_backbone
+from anchordlm.backbones.heads import add_denoiser, add_weight_head, denoiser_shape
+from anchordlm.backbones.loading import load_model, save_backbone
+from anchordlm.backbones.spec import DenoiserSpec, describe
 from anchordlm.causal_lm.loading import load_causal_lm
 
 FIRST, SECOND = "a" * 40, "b" * 40
@@ -99,10 +97,10 @@ def two_stages(model_folder, tmp_path_factory):
     checkpoint = describe(model_folder("modernbert"))
     checkpoint.codec.tokenizer.chat_template = "{{ messages[0].content }}<answer>"
     model, shape = load_model(checkpoint, CPU, torch.float32), denoiser_shape(checkpoint.config, 1)
-    for weight in (*add_denoiser(model, shape).parameters(), *weight_head.add_weight_head(model).parameters()):
+    for weight in (*add_denoiser(model, shape).parameters(), *add_weight_head(model).parameters()):
         torch.nn.init.normal_(weight, std=0.2)
     folder = tmp_path_factory.mktemp("two_stages") / "backbone"
-    checkpoint = replace(checkpoint, denoiser=Denoiser(shape, None))
+    checkpoint = replace(checkpoint, denoiser=DenoiserSpec(shape, None))
     save_backbone(model, model.state_dict(), checkpoint, folder, {})
     return folder
 

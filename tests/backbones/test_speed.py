@@ -10,9 +10,9 @@ import torch
 from transformers import BertConfig, GPT2Config, GPT2LMHeadModel, LlamaConfig, MixtralConfig
 
 from anchordlm import InputError, load_backbone, load_recipe, train
-from anchordlm.backbones import speed
-from anchordlm.backbones.description import describe
-from anchordlm.denoising.graphs import records
+from anchordlm.backbones import loading
+from anchordlm.backbones.spec import describe
+from anchordlm.denoising.batch import should_record
 from anchordlm.utils import devices
 from anchordlm.workflows.runs import dtype_as_begun, open_comparison
 
@@ -82,12 +82,12 @@ def test_a_comparison_keeps_its_dtype_after_a_visit_to_a_cpu_without_it(tmp_path
 def test_compiling_and_graphs_are_chosen_for_dense_models_on_a_gpu(
     monkeypatch, device, size, quantized, switches, expected
 ):
-    monkeypatch.setattr(speed, "_has_compiler", lambda _: True)
-    assert speed.choose(describe(str(CONFORMANCE / "llada")), device, size, quantized, *switches) == expected
+    monkeypatch.setattr(loading, "_has_compiler", lambda _: True)
+    assert loading.choose_speedups(describe(str(CONFORMANCE / "llada")), device, size, quantized, *switches) == expected
 
 
 def test_a_masked_lm_gets_neither(model_folder):
-    assert speed.choose(describe(model_folder("bert")), GPU, 8e9, False, "auto", "auto") == (False, False)
+    assert loading.choose_speedups(describe(model_folder("bert")), GPU, 8e9, False, "auto", "auto") == (False, False)
 
 
 @pytest.mark.parametrize(
@@ -96,15 +96,15 @@ def test_a_masked_lm_gets_neither(model_folder):
     ids=["another class", "experts", "dynamic rotary frequencies"],
 )
 def test_a_model_that_is_not_known_to_suit_them_gets_them_only_when_asked(monkeypatch, config):
-    monkeypatch.setattr(speed, "_has_compiler", lambda _: True)
+    monkeypatch.setattr(loading, "_has_compiler", lambda _: True)
     checkpoint = replace(describe(str(CONFORMANCE / "llada")), config=config)
-    assert speed.choose(checkpoint, GPU, 8e9, False, "auto", "auto") == (False, False)
-    assert speed.choose(checkpoint, GPU, 8e9, False, True, True) == (True, True)
+    assert loading.choose_speedups(checkpoint, GPU, 8e9, False, "auto", "auto") == (False, False)
+    assert loading.choose_speedups(checkpoint, GPU, 8e9, False, True, True) == (True, True)
 
 
 def test_layers_are_compiled_whatever_their_list_is_called():
     model = GPT2LMHeadModel(GPT2Config(n_layer=2, n_embd=8, n_head=2, vocab_size=8))
-    speed.compile_layers(model)
+    loading.compile_layers(model)
     assert all(layer._compiled_call_impl for layer in model.transformer.h)
 
 
@@ -114,9 +114,9 @@ def test_a_wrong_switch_is_named(no_weights):
 
 
 def test_automatic_graphs_are_for_small_passes_that_repeat():
-    assert [records(switch, 320, 32) for switch in (True, "auto", False)] == [True, True, False]
-    assert [records(switch, 320, 4) for switch in (True, "auto", False)] == [True, False, False]
-    assert [records(switch, 32 * 384, 32) for switch in (True, "auto", False)] == [True, False, False]
+    assert [should_record(switch, 320, 32) for switch in (True, "auto", False)] == [True, True, False]
+    assert [should_record(switch, 320, 4) for switch in (True, "auto", False)] == [True, False, False]
+    assert [should_record(switch, 32 * 384, 32) for switch in (True, "auto", False)] == [True, False, False]
 
 
 def test_the_choices_are_logged(model_folder, caplog):

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from anchordlm import Anchor, AnchorError, Decoding, Hole, denoise, load_backbone
+from anchordlm.denoising import diffusion_of
 
 CLOSING = Anchor(" return a", -1)
 
@@ -57,4 +58,4 @@ def test_an_end_that_is_spelled_out_does_not_cut_it_off(model_folder):
     codec.tokenizer.chat_template = "[/Answer]"
     ids = codec.encode("a[/Answer] b") + (closing := codec.encode(" c")) + codec.encode("[/Answer] d")
     anchor = Anchor(" c", len(codec.encode("a[/Answer] b") + closing) - len(ids) - 1)
-    assert codec.decode(ids, codec.unended([anchor], len(ids))) == "a b c" and codec.decode(ids) == "a"
+    assert codec.decode(ids, diffusion_of(codec).min_length([anchor], len(ids))) == "a b c" and codec.decode(ids) == "a"

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from anchordlm import Anchor, AnchorError, Decoding, Hole, InputError, denoise
-from anchordlm.denoising.lengths import above_trend
+from anchordlm.denoising.first_passes import above_trend
 from anchordlm.rollouts.engine import RolloutEngine
 
 SIDES = [("def add(a, b):", " + b"), ("for x", " in xs: while n > 0"), ("a", "")]

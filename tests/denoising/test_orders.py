@@ -4,8 +4,7 @@ from scipy import stats
 from transformers import TopPLogitsWarper
 
 from anchordlm import Decoding
-from anchordlm.denoising.noise import _mix, uniform
-from anchordlm.denoising.orders import distribution, draw, propose
+from anchordlm.denoising.predictions import _mix, distribution, draw, predict_tokens, uniform
 
 
 def test_the_mixer_gives_splitmix64s_published_first_output():
@@ -49,7 +48,7 @@ def test_float32_draws_from_a_real_sized_vocabulary_match_float64(device):
 
 def test_a_threshold_looks_at_the_untempered_probability():
     decoding = Decoding(temperature=0.1, tempered=True, threshold=0.9)
-    found = propose(torch.tensor([[0.6, 0.4]]).log(), decoding, torch.zeros(1), torch.zeros(1, 2))
+    found = predict_tokens(torch.tensor([[0.6, 0.4]]).log(), decoding, torch.zeros(1), torch.zeros(1, 2))
     assert (found.confidence.item(), found.priority.item()) == pytest.approx((0.6, 0.983), abs=1e-3)
 
 
@@ -58,7 +57,7 @@ def test_scores_match_their_definitions():
 
     def scores(**settings):
         noise = torch.tensor([[0.0, 0.0], [0.7, 0.0]])
-        return propose(probabilities.log(), Decoding(**settings), torch.tensor([3, 4]), noise).priority.tolist()
+        return predict_tokens(probabilities.log(), Decoding(**settings), torch.tensor([3, 4]), noise).priority.tolist()
 
     assert scores(temperature=1.0) == pytest.approx([0.5, 0.25])
     assert scores(order="margin", temperature=0.5) == pytest.approx([0.0, 0.35])

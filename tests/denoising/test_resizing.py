@@ -4,8 +4,7 @@ import pytest
 
 from anchordlm import Anchor, Decoding, Hole, denoise, load_backbone
 from anchordlm.core.canvas import ProposedAnchors
-from anchordlm.denoising.memo import Memo
-from anchordlm.denoising.sampler import stream
+from anchordlm.denoising.sampler import RolloutCache, stream
 from anchordlm.rollouts.engine import RolloutEngine
 
 DELETE, EXPAND = 1, 126
@@ -74,7 +73,7 @@ def test_a_resized_row_ignores_its_neighbours_and_keeps_its_anchors(conformance,
 
 
 def test_a_memo_tells_holes_apart_by_their_bounds(fond_of):
-    backbone, memo = fond_of(EXPAND), Memo()
+    backbone, memo = fond_of(EXPAND), RolloutCache()
     for longest in (6, 8, 6):
         (batch,) = stream(backbone, [Hole("a", "b", (1, longest))], None, None, 0, None, memo=memo)
         assert len(batch[0].token_ids) == longest

@@ -10,8 +10,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from anchordlm import Anchor, Backbone, Decoding, Hole, denoise, load_backbone
 from anchordlm.backbones.codec import Codec
-from anchordlm.backbones.narrowing import LAYOUTS
-from anchordlm.denoising.memo import Memo
+from anchordlm.backbones.heads import LAYOUTS
+from anchordlm.denoising.sampler import RolloutCache
 from anchordlm.policy.rerank import choose
 from anchordlm.rollouts.engine import RolloutEngine
 
@@ -119,11 +119,14 @@ def test_padding_and_unread_positions_cost_no_matrix_products(conformance, model
 
 def test_the_memo_is_bounded_and_forgets_when_the_weights_change(model_folder):
     backbone = load_backbone(model_folder("modernbert"), "cpu")
-    engine, prompts = RolloutEngine(backbone, Decoding(length=8, steps=2), memo=Memo(2000)), list("abcdefghijkl")
+    engine, prompts = (
+        RolloutEngine(backbone, Decoding(length=8, steps=2), memo=RolloutCache(2000)),
+        list("abcdefghijkl"),
+    )
     before = engine.denoise(prompts, [[]] * 12, 0)
     with rows_fed(backbone) as rows:
         assert engine.denoise(prompts, [[]] * 12, 0) == before
-    assert 0 < engine.memo.bytes <= 2000 and 0 < rows[0] < 12
+    assert 0 < engine.memo.entries.currsize <= 2000 and 0 < rows[0] < 12
     backbone.model.head.dense.weight.neg_()
     after = engine.denoise(prompts, [[]] * 12, 0)
     assert after == denoise(backbone, prompts, engine.decoding) != before
@@ -150,7 +153,7 @@ def test_a_long_prompt_is_read_in_chunks_to_the_same_effect(conformance, name, m
     backbone, decoding = conformance(name), Decoding(length=8, temperature=1.0)
     prompts, widths = ["for x in xs: y = x + 1 " * count for count in (1, 7, 8)], []
     whole = denoise(backbone, prompts, decoding)
-    monkeypatch.setattr("anchordlm.denoising.filling._PREFILL", 32)
+    monkeypatch.setattr("anchordlm.denoising.masked_sampler._PREFILL", 32)
     with backbone.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: widths.append(ids[0].shape[1])):
         chunked = denoise(backbone, prompts, decoding)
     assert [rollout.token_ids for rollout in chunked] == [rollout.token_ids for rollout in whole]

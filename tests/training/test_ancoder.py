@@ -9,13 +9,11 @@ from safetensors.torch import load_file
 from torch.utils.flop_counter import FlopCounterMode
 
 from anchordlm import Decoding, Hole, InputError, denoise, load_backbone, load_env, load_recipe, train, train_backbone
-from anchordlm.backbones.denoiser import add_denoiser, denoiser_shape
-from anchordlm.backbones.weight_head import add_weight_head
+from anchordlm.backbones.heads import add_denoiser, add_weight_head, denoiser_shape
 from anchordlm.core.limits import AnchorLimits
 from anchordlm.policy.view import Candidate, PromptView
-from anchordlm.training.grouping import grouped_by_length
-from anchordlm.training.labels import by_syntax
-from anchordlm.training.rows import RowMaker, solutions
+from anchordlm.training.backbone_sft import grouped_by_length
+from anchordlm.training.rows import RowMaker, by_syntax, solutions
 from anchordlm.workflows.memory import estimate_memory
 from anchordlm.workflows.preflight import prepare, read
 

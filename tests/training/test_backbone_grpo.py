@@ -13,7 +13,7 @@ from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.training import backbone_grpo
 from anchordlm.training.estimators import (
     ESTIMATORS,
-    advantages,
+    backbone_advantages,
     coupled,
     d1,
     lay_out,
@@ -109,6 +109,9 @@ def test_anchors_and_what_follows_the_end_get_no_gradient(backbone, estimator):
 
 
 def test_advantages_are_against_the_mean_of_the_group_or_of_the_others():
+    def advantages(rewards, baseline):
+        return backbone_advantages(rewards, len(rewards), baseline).tolist()
+
     rewards = np.random.default_rng(0).random(6)
     assert advantages(rewards, "mean") == pytest.approx(rewards - rewards.mean())
     others = [np.delete(rewards, index).mean() for index in range(6)]

@@ -10,8 +10,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from anchordlm import Decoding, InputError, denoise, load_backbone, load_recipe, train_backbone
 from anchordlm.backbones.attention import annealed
-from anchordlm.backbones.description import describe
 from anchordlm.backbones.loading import load_model
+from anchordlm.backbones.spec import describe
 from anchordlm.training import stages
 
 CONFORMANCE = Path(__file__).parents[1] / "conformance"

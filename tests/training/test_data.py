@@ -6,7 +6,7 @@ import datasets
 import pytest
 
 from anchordlm import InputError, Task, load_recipe
-from anchordlm.training import labels
+from anchordlm.training import rows as labels
 from anchordlm.training.documents import Corpus, Document
 from anchordlm.training.rows import RowMaker, TrainingRows
 from anchordlm.training.settings import Data

@@ -10,9 +10,10 @@ import torch
 from scipy.integrate import quad
 
 from anchordlm import load_backbone
-from anchordlm.backbones.denoiser import add_denoiser, denoiser_shape
+from anchordlm.backbones.heads import add_denoiser, denoiser_shape
+from anchordlm.denoising import diffusion_of
+from anchordlm.denoising.masked import loss_terms
 from anchordlm.evaluation.perplexity import estimate_nats, perplexity_bound
-from anchordlm.training.masked_diffusion import collate, corrupt, terms
 
 ROW = {"ids": [3, 50, 51, 60, 70, 80, 1], "start": 3, "tokens": 3, "weights": [1.0, 0.0, 0.25]}
 
@@ -48,14 +49,14 @@ def exact_bound(backbone, row):
 
 
 def batch(backbone, rows, seed=0):
-    rng = random.Random(seed)
-    return collate([corrupt(row, backbone.codec, rng) for row in rows], backbone.codec.pad_id)
+    rng, diffusion = random.Random(seed), diffusion_of(backbone.codec)
+    return diffusion.collate([diffusion.corrupt(row, rng) for row in rows])
 
 
 def test_both_terms_agree_with_full_logits(subject, backbone):
     rows = [ROW, {**ROW, "ids": ROW["ids"][2:], "start": 1}] * 4
     inputs = batch(subject, rows)
-    found = terms(subject.model, **inputs)
+    found = loss_terms(subject.model, **inputs)
     two_stages = hasattr(subject.model, "denoiser")
     for index, row in enumerate(rows):
         hidden = [at for at in range(3) if inputs["input_ids"][index, row["start"] + at] == subject.codec.mask_id]
@@ -63,7 +64,7 @@ def test_both_terms_agree_with_full_logits(subject, backbone):
         own = log_probs(subject, row, hidden)
         first = log_probs(backbone, row, hidden) if two_stages else own  # the same weights with no denoiser
         anchor = -sum(row["weights"][at] * first[at] for at in (range(3) if two_stages else hidden))
-        assert found.bound[index].item() == pytest.approx(-sum(own[at] for at in hidden) / len(hidden), rel=1e-4)
+        assert found.nelbo[index].item() == pytest.approx(-sum(own[at] for at in hidden) / len(hidden), rel=1e-4)
         assert found.anchor[index].item() == pytest.approx(anchor / len(hidden), rel=1e-4)
         assert (first != own) == two_stages
 
@@ -71,7 +72,7 @@ def test_both_terms_agree_with_full_logits(subject, backbone):
 def test_logits_are_made_only_where_a_term_reads_them(subject):
     inputs, sizes = batch(subject, [ROW] * 5), []
     with subject.model.get_output_embeddings().register_forward_hook(lambda _, __, out: sizes.append(out.shape[1])):
-        terms(subject.model, **inputs)
+        loss_terms(subject.model, **inputs)
     assert sizes == [inputs["masked"].sum() + 2 * 5 * hasattr(subject.model, "denoiser")]
 
 

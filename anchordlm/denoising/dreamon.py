@@ -16,8 +16,8 @@ from anchordlm.backbones.codec import Codec
 from anchordlm.core.canvas import Anchor
 from anchordlm.core.decoding import Decoding
 from anchordlm.denoising.batch import Batch
-from anchordlm.denoising.filling import Filled, PinnedCanvas
-from anchordlm.denoising.proposing import Proposing, choose
+from anchordlm.denoising.diffusion import FilledCanvas, PinnedCanvas
+from anchordlm.denoising.predictions import TokenPredictor
 
 
 class Slot(NamedTuple):
@@ -36,31 +36,35 @@ _MASK = Slot(None)
 
 
 def starting_length(codec: Codec, lengths: Sequence[int], anchors: Sequence[Anchor], masks: int) -> int:
-    """The first of a hole's `lengths` with that many masks, one of them after the anchors, or else the longest."""
-    for length in (length for length in lengths if codec.fits(anchors, length)):
+    """Return the first of `lengths` that leaves this many masks, one of them after the anchors, or else the last."""
+    for length in lengths:
+        if not codec.fits(anchors, length):
+            continue
         pinned = codec.pin(anchors, length)
-        ends = (anchor.position + len(codec.encode(anchor.text)) for anchor in anchors if anchor.position >= 0)
+        ends = (codec.end(anchor, length) for anchor in anchors if anchor.position >= 0)
         if pinned.count(None) >= masks and None in pinned[max(ends, default=0) :]:
             return length
     return lengths[-1]
 
 
-def shifted(codec: Codec, anchors: Sequence[Anchor], length: int, set_at: Sequence[int]) -> list[Anchor]:
-    """Where anchors that were pinned on a hole of `length` lie once it is filled. A closing one counts from the end."""
+def final_anchors(codec: Codec, anchors: Sequence[Anchor], length: int, set_at: Sequence[int]) -> list[Anchor]:
+    """Return the anchors that were pinned on a hole of `length`, at their positions in the resized hole."""
     before = [position for position, token in enumerate(codec.pin(anchors, length)) if token is not None]
     after = dict(zip(before, (position for position, step in enumerate(set_at) if not step), strict=True))
     return [
-        Anchor(anchor.text, after[at] if (at := anchor.position) >= 0 else after[length + at] - len(set_at))
+        Anchor(anchor.text, after[anchor.position])
+        if anchor.position >= 0
+        else Anchor(anchor.text, after[length + anchor.position] - len(set_at))  # it still counts from the end
         for anchor in anchors
     ]
 
 
-class GrowingHole:
+class ResizableHole:
     def __init__(self, row: PinnedCanvas, codec: Codec) -> None:
         self.row, self.codec = row, codec
         self.slots = [Slot(token) for token in row.pinned]
         self.shortest, self.longest = row.bounds or (len(self.slots), len(self.slots))
-        self.expansions = self.longest  # that are left; without a limit it might grow and shrink for ever
+        self.expansions_left = self.longest  # without a limit it might grow and shrink for ever
         self.flops = self.passes = 0
 
     @property
@@ -69,56 +73,57 @@ class GrowingHole:
 
     @property
     def may_grow(self) -> bool:
-        return len(self.slots) < self.longest and self.expansions > 0
+        return len(self.slots) < self.longest and self.expansions_left > 0
 
     def write(self, chosen: dict[int, Slot]) -> None:
-        """From right to left, so that what is still to be written stays where it is."""
+        """Write the chosen tokens, then expand and delete from right to left, so that no pending position moves."""
         for position, slot in chosen.items():
             self.slots[position] = slot
         for position in sorted(chosen, reverse=True):
             if chosen[position].token == self.codec.expand_id:
-                grows = self.may_grow
-                self.slots[position : position + 1] = [_MASK] * (1 + grows)
-                self.expansions -= grows
+                self.slots[position] = _MASK
+                if self.may_grow:
+                    self.slots.insert(position, _MASK)
+                    self.expansions_left -= 1
             elif chosen[position].token == self.codec.delete_id:
                 self._delete(position)
 
     def _delete(self, start: int) -> None:
-        """The masks after it go too, as far as an anchor. At the hole's shortest they stay, as delete tokens."""
+        """Delete a position and the masks after it, up to an anchor. At the hole's shortest they spell nothing."""
         slots, delete = self.slots, self.slots[start]
         end = next((position for position in range(start, len(slots)) if slots[position].is_anchor), len(slots))
         for position in reversed(range(start, end)):
             if position == start or slots[position] == _MASK:
-                slots[position : position + 1] = [delete] * (len(slots) <= self.shortest)
+                slots[position : position + 1] = [delete] if len(slots) <= self.shortest else []
 
-    def filled(self, trace: bool) -> Filled:
-        """The trace has only the tokens that are left, at their last positions."""
+    def filled(self, trace: bool) -> FilledCanvas:
+        """Return the result. Its trace has only the tokens that are left, at their final positions."""
         tokens, steps = [slot.token or 0 for slot in self.slots], [slot.set_at for slot in self.slots]
         changes = sorted((step, position, tokens[position]) for position, step in enumerate(steps) if step)
         score = fmean([slot.log_prob for slot in self.slots if slot.set_at] or [0.0])
-        return Filled(tokens, steps, self.passes, changes if trace else None, self.flops, score)
+        return FilledCanvas(tokens, steps, self.passes, changes if trace else None, self.flops, score)
 
 
-class Resizing:
+class DreamOnSampler:
     """A step sets one mask, or where `steps` is given, an even share of those that are left."""
 
     def __init__(self, backbone: Backbone, rows: Sequence[PinnedCanvas], decoding: Decoding, trace: bool) -> None:
         self.backbone, self.decoding, self.trace = backbone, decoding, trace
-        self.holes = [GrowingHole(row, backbone.codec) for row in rows]
+        self.holes = [ResizableHole(row, backbone.codec) for row in rows]
 
-    def run(self) -> list[Filled]:
+    def run(self) -> list[FilledCanvas]:
         while live := [hole for hole in self.holes if hole.masks]:
             self._step(live, live[0].passes)
         return [hole.filled(self.trace) for hole in self.holes]
 
-    def _step(self, holes: Sequence[GrowingHole], done: int) -> None:
+    def _step(self, holes: Sequence[ResizableHole], done: int) -> None:
         decoding = self.decoding
         canvases = [replace(hole.row.canvas, length=len(hole.slots)) for hole in holes]
         batch = Batch(self.backbone, canvases, [[slot.token for slot in hole.slots] for hole in holes])
         view, masks = batch.whole(), np.array([hole.masks for hole in holes])
         steps_left = decoding.steps - done if decoding.steps else None
         quotas = -(-masks // steps_left) if steps_left else np.ones_like(masks)
-        proposals = Proposing(batch, decoding, [hole.row.seed for hole in holes], [0] * len(holes)).ask(
+        predictions = TokenPredictor(batch, decoding, [hole.row for hole in holes]).predict(
             view,
             batch.free,
             int(masks.sum()),
@@ -126,8 +131,8 @@ class Resizing:
             batch.upload((1 - masks / [canvas.length for canvas in canvases]).astype(np.float32)),
             batch.upload(np.array([hole.may_grow and steps_left != 1 for hole in holes])),
         )
-        chosen = choose(proposals, batch.free, batch.upload(quotas)[:, None], decoding.sure_from).cpu().numpy()
-        tokens, log_probs = proposals.tokens.tolist(), proposals.log_prob.tolist()
+        chosen = predictions.choose(batch.free, batch.upload(quotas)[:, None], decoding.sure_from).cpu().numpy()
+        tokens, log_probs = predictions.tokens.tolist(), predictions.log_prob.tolist()
         flops = self.backbone.cost.forward(view.fed, view.seen, masks).tolist()
         for row, hole in enumerate(holes):
             hole.passes, hole.flops = done + 1, hole.flops + flops[row]

@@ -1,0 +1,134 @@
+"""Masked diffusion: noise replaces a token with the mask, and a token that is set normally stays.
+
+The loss is the negative evidence lower bound (NELBO), in the low-variance form that LLaDA evaluates with. Mask exactly
+k of a response's L tokens, with k uniform on 1..L, and take the mean cross-entropy of those k. In expectation that is
+the usual bound, the integral over t of (1/t) times the masked tokens' cross-entropy, divided by L.
+
+The anchored NELBO (ADLM, AnCoder) adds the anchor network's cross-entropy on labelled tokens, under the same 1/k.
+"""
+
+import random
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from anchordlm.backbones.backbone import Backbone, States, outputs_at
+from anchordlm.core.decoding import UNIFORM_KEYS, Decoding
+from anchordlm.denoising.batch import uses_kv_cache
+from anchordlm.denoising.diffusion import Diffusion, FilledCanvas, FillOptions, PinnedCanvas, TrainingRow
+from anchordlm.denoising.dreamon import DreamOnSampler
+from anchordlm.denoising.masked_sampler import MaskedSampler, plan_blocks
+from anchordlm.utils.errors import InputError
+
+
+class MaskedDiffusion(Diffusion):
+    objectives = ("masked_diffusion", "anchored")
+    decoding_keys = tuple(key for key in Decoding.model_fields if key not in UNIFORM_KEYS)
+    has_masks = True
+
+    def check(self, decoding: Decoding) -> None:
+        if key := next((key for key in UNIFORM_KEYS if getattr(decoding, key) is not None), None):
+            raise InputError(f"decoding.{key} is for DiffusionGemma, and this backbone has masks. Leave it out.")
+
+    def fill(
+        self, backbone: Backbone, rows: Sequence[PinnedCanvas], decoding: Decoding, options: FillOptions
+    ) -> list[FilledCanvas]:
+        if rows[0].bounds:
+            return DreamOnSampler(backbone, rows, decoding, options.trace).run()
+        # With a KV cache, the first pass must also fill that cache, so it can't be shared.
+        first_pass = None if uses_kv_cache(self.codec, decoding) else _shared_first_pass(rows, options)
+        return MaskedSampler(backbone, rows, decoding, options, first_pass).run()
+
+    def corrupt(self, row: TrainingRow, rng: random.Random) -> dict[str, Tensor]:
+        """Mask some of the response. All fields but `input_ids` are shifted as the model's outputs are."""
+        clean, start, length = np.array(row["ids"], dtype=np.int64), row["start"], len(row["weights"])
+        masked, weights = np.zeros(len(clean), dtype=bool), np.zeros(len(clean), dtype=np.float32)
+        masked[rng.sample(range(start, start + length), rng.randint(1, length))] = True
+        weights[start : start + length] = row["weights"]
+        outputs = {"targets": clean, "masked": masked, "weights": weights}
+        arrays = {
+            "input_ids": np.where(masked, self.codec.mask_id, clean),
+            "attention_mask": np.ones_like(clean),
+            **{name: np.roll(array, -1) if self.codec.shift else array for name, array in outputs.items()},
+        }
+        return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+    def loss(self, model: Any, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        nelbo, anchor, weight_error = loss_terms(model, **batch)
+        return {"bound": nelbo.mean(), "anchor_loss": anchor.mean(), "weight_loss": weight_error.mean()}
+
+    @property
+    def has_likelihood_bound(self) -> bool:
+        return not self.codec.block
+
+    def revises_tokens(self, decoding: Decoding) -> bool:
+        return bool(decoding.edits or decoding.remask)
+
+    def decodings_to_try(self) -> list[dict[str, Any]]:
+        """Return other orders and schedules. A saved search resumes by its length, so their order must not change."""
+        orders = ["confidence", "anchors"]
+        if self.codec.predicts_weights:
+            orders.append("anchor_weights")
+        even: list[dict[str, Any]] = [
+            {"schedule": "even", "order": order} for order in (*orders, "margin", "left_to_right")
+        ]
+        adaptive: list[dict[str, Any]] = [
+            {"schedule": "adaptive", "order": order, "threshold": threshold}
+            for group in (orders, ["uncertain_anchors"])
+            for threshold in (0.95, 0.8)
+            for order in group
+        ]
+        return [{**changes, "temperature": 0.0} for changes in (*even, *adaptive)]
+
+    def cache_key(self, row: PinnedCanvas, decoding: Decoding) -> object:
+        """Return the row's blocks, so that steps which a short hole can't use make no difference."""
+        if row.bounds:
+            return decoding.steps
+        blocks = plan_blocks(row, decoding, self.codec)
+        if decoding.remask or decoding.eos_penalty or decoding.schedule == "adaptive":
+            return blocks
+        return [block._replace(steps=0) for block in blocks]
+
+
+def _shared_first_pass(rows: Sequence[PinnedCanvas], options: FillOptions) -> list[States] | None:
+    starts = [row.start for row in rows if None in row.pinned]  # a row that anchors fill needs no pass
+    if not (states := options.shared_first_passes(starts)):
+        return None
+    by_start, empty = dict(zip(starts, states, strict=True)), states[0].at(slice(0))
+    return [by_start.get(row.start, empty) for row in rows]
+
+
+class LossTerms(NamedTuple):
+    """Each row's losses for one position of its response. The first two are in nats."""
+
+    nelbo: Tensor
+    anchor: Tensor
+    weight_error: Tensor  # squared, of the anchor weights that are predicted; 0 if none are
+
+
+def loss_terms(
+    model: Any, input_ids: Tensor, attention_mask: Tensor, targets: Tensor, masked: Tensor, weights: Tensor
+) -> LossTerms:
+    """Return a corrupted batch's losses. Logits are made only where a term reads them.
+
+    With two stages the anchor term covers labelled tokens whether masked or not, as in ADLM's code. With one it is a
+    weight on the masked tokens' own cross-entropy, and so costs nothing.
+    """
+    places = masked.nonzero(as_tuple=True)
+    labelled = weights.nonzero(as_tuple=True) if hasattr(getattr(model, "module", model), "denoiser") else None
+    logits, predicted = outputs_at(model, input_ids, attention_mask, places[0], places[1], labelled)
+    wanted = targets[places] if labelled is None else torch.cat([targets[places], targets[labelled]])
+    losses, count = cross_entropy(logits.float(), wanted, reduction="none"), len(places[0])
+
+    def by_row(where: tuple[Tensor, ...], values: Tensor) -> Tensor:
+        return values.new_zeros(masked.shape).index_put(where, values).sum(1) / masked.sum(1)
+
+    anchored, anchor_losses = (places, losses) if labelled is None else (labelled, losses[count:])
+    errors = losses.new_zeros(count) if predicted is None else (predicted.float() - weights[places]).square()
+    return LossTerms(
+        by_row(places, losses[:count]), by_row(anchored, weights[anchored] * anchor_losses), by_row(places, errors)
+    )

@@ -1,0 +1,184 @@
+"""Turn logits into the token that each position would take, and into the order in which positions are set."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from anchordlm.backbones.backbone import States
+from anchordlm.core.decoding import Decoding, Order
+from anchordlm.denoising.batch import Batch, View
+from anchordlm.denoising.diffusion import PinnedCanvas
+
+# SplitMix64's constants (Steele, Lea and Flood, 2014), as signed 64-bit integers.
+_GAMMA, _FIRST, _SECOND = (value - 2**64 for value in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+_LAST_TIME = 0.001  # Dream's time runs from 1 down to this
+
+
+class TokenPredictions(NamedTuple):
+    """Each field has a value for each position."""
+
+    tokens: Tensor
+    confidence: Tensor  # the token's probability
+    priority: Tensor  # the highest are set first
+    log_prob: Tensor  # the token's, under the model's own distribution
+
+    def choose(self, masks: Tensor, quota: Tensor, threshold: float | None) -> Tensor:
+        """Return where to set tokens: each row's first `quota` masks by priority, and any as likely as `threshold`."""
+        scores = self.priority.masked_fill(~masks, -torch.inf)
+        chosen = scores.argsort(dim=1, descending=True, stable=True).argsort(dim=1) < quota
+        if threshold:
+            chosen |= self.confidence >= threshold
+        return masks & chosen
+
+
+class TokenPredictor:
+    """Runs the backbone on a batch, and predicts tokens under the decoding's rules for end tokens."""
+
+    def __init__(
+        self, batch: Batch, decoding: Decoding, rows: Sequence[PinnedCanvas], first_pass: Sequence[States] | None = None
+    ) -> None:
+        """`first_pass` holds each row's states before the first step, if that pass is already made."""
+        self.batch, self.decoding = batch, decoding
+        self.seeds = batch.upload(np.array([row.seed for row in rows], dtype=np.int64))[:, None]
+        self.min_lengths = batch.upload(np.array([row.min_length for row in rows]))
+        self.first_pass = _stacked(first_pass) if first_pass else None
+
+    def predict(
+        self,
+        view: View,
+        asked: Tensor,
+        count: int,
+        passes: Tensor,
+        elapsed: Tensor | None = None,
+        may_expand: Tensor | None = None,
+    ) -> TokenPredictions:
+        """Predict at the `count` positions where `asked` is true. That and the results are [row, position].
+
+        For each row, `passes` counts its passes so far, `elapsed` is the share of its time that has gone, and
+        `may_expand` says whether it may write DreamOn's expand token.
+        """
+        batch, backbone, decoding = self.batch, self.batch.backbone, self.decoding
+        rows, positions = asked.nonzero_static(size=count).unbind(1)
+        noise = torch.zeros(count, 2, device=batch.device)
+        if decoding.is_random:
+            draws = 2 * passes[rows] + torch.arange(2, device=batch.device)
+            noise = uniform(self.seeds[rows], draws, positions[:, None])
+        states = self.first_pass.at(rows, positions) if self.first_pass else batch.states(view, rows, positions)
+        self.first_pass = None
+        text_only = batch.is_hole[rows] | (positions < self.min_lengths[rows])
+        parts = []
+        for chunk in backbone.chunks(count):
+            expands = None if may_expand is None else may_expand[rows[chunk]]
+            logits = backbone.writable(backbone.head(states.hidden[chunk]), text_only[chunk], expands)
+            self._discourage_end(logits, elapsed, rows[chunk])
+            parts.append(predict_tokens(logits, decoding, positions[chunk], noise[chunk]))
+        flat = self._ranked(TokenPredictions(*map(torch.cat, zip(*parts, strict=True))), states)
+        return TokenPredictions(*(each.new_zeros(asked.shape).index_put_((rows, positions), each) for each in flat))
+
+    def _discourage_end(self, logits: Tensor, elapsed: Tensor | None, rows: Tensor) -> None:
+        decoding, end = self.decoding, self.batch.backbone.codec.end_id
+        if end is None:
+            return
+        if decoding.suppress_end == "ban":
+            logits[:, end] = -torch.inf
+        if decoding.eos_penalty and elapsed is not None:
+            logits[:, end] += decoding.eos_penalty * ((1 - _LAST_TIME) * elapsed[rows] + _LAST_TIME).log()
+
+    def _ranked(self, predictions: TokenPredictions, states: States) -> TokenPredictions:
+        """Apply the orders that need more than the logits."""
+        tokens, confidence, priority, log_prob = predictions
+        if self.decoding.order in ("anchors", "uncertain_anchors"):
+            priority = priority + self.batch.backbone.anchor_tokens[tokens]
+        elif self.decoding.order == "anchor_weights":
+            assert states.anchor_weights is not None
+            priority = states.anchor_weights.float()
+        if self.decoding.suppress_end == "last":
+            is_end = self.batch.is_end(tokens)
+            confidence, priority = confidence.masked_fill(is_end, 0), priority.masked_fill(is_end, -1e30)
+        return TokenPredictions(tokens, confidence, priority, log_prob)
+
+
+def _stacked(rows: Sequence[States]) -> States:
+    weights = [row.anchor_weights for row in rows if row.anchor_weights is not None]
+    hidden = pad_sequence([row.hidden for row in rows], batch_first=True)
+    return States(hidden, pad_sequence(weights, batch_first=True) if weights else None)
+
+
+def predict_tokens(logits: Tensor, decoding: Decoding, positions: Tensor, noise: Tensor) -> TokenPredictions:
+    """Choose each position's token. `noise` is [position, 2]: uniform numbers for the token and the random order."""
+    temperature, drawn = decoding.temperature, None
+    if temperature > 0 or decoding.tempered:
+        drawn = distribution(logits, temperature or 1.0, decoding.top_p)
+    tokens = draw(drawn, noise[:, 0]) if drawn is not None and temperature else logits.argmax(-1)
+    unchanged = temperature == 1 and decoding.top_p == 1
+    ranked = drawn if drawn is not None and (decoding.tempered or unchanged) else logits.softmax(-1)
+    confidence = ranked.gather(-1, tokens[:, None]).squeeze(-1)
+    scores = _priority(decoding.order, ranked, confidence, positions, noise[:, 1])
+    own = confidence
+    if ranked is drawn and not unchanged:
+        own = logits.softmax(-1).gather(-1, tokens[:, None]).squeeze(-1)
+    # A low temperature makes every token look certain, so a threshold goes by the model's own probability.
+    has_threshold = decoding.sure_from or decoding.edits
+    return TokenPredictions(tokens, own if has_threshold else confidence, scores, own.clamp(min=1e-37).log())
+
+
+def distribution(logits: Tensor, temperature: float, top_p: float) -> Tensor:
+    """Return softmax(logits / temperature), cut to the likeliest tokens that hold `top_p` of it. Ties all stay."""
+    if temperature != 1:
+        logits = (logits - logits.amax(-1, keepdim=True)).div_(max(temperature, torch.finfo(logits.dtype).tiny))
+    probabilities = logits.softmax(-1)
+    if top_p == 1:
+        return probabilities
+    ordered = probabilities.sort(-1, descending=True).values
+    last = (ordered.cumsum(-1) < top_p).sum(-1, keepdim=True).clamp_(max=ordered.shape[-1] - 1)
+    probabilities.masked_fill_(probabilities < ordered.gather(-1, last), 0)
+    return probabilities.div_(probabilities.sum(-1, keepdim=True))
+
+
+def draw(probabilities: Tensor, noise: Tensor) -> Tensor:
+    """Draw a token for each row, by inverting the CDF at one uniform number."""
+    cdf = probabilities.cumsum(-1)
+    tokens = torch.searchsorted(cdf, noise[:, None] * cdf[:, -1:], right=True).clamp_(max=cdf.shape[-1] - 1)
+    if probabilities.is_cuda:  # it sums in parallel, and rounding can give a banned token a sliver of the CDF
+        tokens = tokens.where(probabilities.gather(-1, tokens) > 0, probabilities.argmax(-1, keepdim=True))
+    return tokens.squeeze(-1)
+
+
+def _priority(order: Order, probabilities: Tensor, confidence: Tensor, positions: Tensor, noise: Tensor) -> Tensor:
+    if order in ("confidence", "anchors", "anchor_weights"):  # `TokenPredictor` ranks the anchors
+        return confidence
+    if order == "uncertain_anchors":
+        return -confidence
+    if order == "random":
+        return noise
+    if order == "left_to_right":
+        return -positions.float()
+    if order == "margin":
+        best, second = probabilities.topk(2).values.unbind(-1)
+        return best - second
+    return probabilities.clamp(min=1e-30).log_().mul_(probabilities).sum(-1)
+
+
+def uniform(seeds: Tensor, draw: Tensor | int, positions: Tensor) -> Tensor:
+    """Return a float32 in [0, 1) for each seed and position. Each value of `draw` gives fresh numbers.
+
+    They are hashes, with no generator's state, so a row's numbers don't depend on its neighbours.
+    """
+    bits = _mix(_mix(_mix(seeds) + draw) + positions)
+    return _shift(bits, 40).to(torch.float32) / 2**24
+
+
+def _mix(state: Tensor) -> Tensor:
+    state = state + _GAMMA
+    state = (state ^ _shift(state, 30)) * _FIRST
+    state = (state ^ _shift(state, 27)) * _SECOND
+    return state ^ _shift(state, 31)
+
+
+def _shift(state: Tensor, bits: int) -> Tensor:
+    """Shift right and fill with zeros. torch's own shift copies the sign."""
+    return (state >> bits) & ((1 << (64 - bits)) - 1)
