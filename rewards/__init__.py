@@ -1,16 +1,16 @@
-"""Built-in rewards. Like a user's own, each is a plain function of the task, the anchors and the denoised text."""
+"""The built-in rewards. Like a user's own, each is a plain function of the task, the anchors and the denoised text."""
 
 from collections.abc import Sequence
 
-from anchordlm import Anchor, Task
-from anchordlm.rewards.execution import run_all, run_tests, verdicts
-from anchordlm.rewards.maths.extract_answer import final_answer, last_stated
+from anchordlm.core.canvas import Anchor
+from anchordlm.core.task import Task
+from anchordlm.rewards.constraint_checks import meets_constraint
+from anchordlm.rewards.execution import Verifier, run_all, run_tests, verdicts
+from anchordlm.rewards.maths.extraction import final_answer, last_stated_answer
 from anchordlm.rewards.parsing import is_valid
 from anchordlm.rewards.programs import program
-from anchordlm.rewards.rules import meets
 from anchordlm.rewards.sandbox.isolation import isolation
-from anchordlm.rewards.sandbox.jobs import Status, Verdict
-from anchordlm.rewards.verifier import Verifier
+from anchordlm.rewards.sandbox.protocol import Status, Verdict
 
 __all__ = [
     "Status",
@@ -30,7 +30,7 @@ __all__ = [
 
 
 def tests(task: Task, anchors: Sequence[Anchor], text: str) -> float | None:
-    """1 if every test passes or the final answer is right, else 0. None, which is no score, if it wasn't judged."""
+    """Return 1 if every test passes or the final answer is right, and else 0. None means that it wasn't judged."""
     status = run_tests(task, text)
     return float(status is Status.PASSED) if status.is_judged else None
 
@@ -38,7 +38,7 @@ def tests(task: Task, anchors: Sequence[Anchor], text: str) -> float | None:
 def share_passed(
     tasks: Sequence[Task], anchors: Sequence[Sequence[Anchor]], texts: Sequence[str]
 ) -> list[float | None]:
-    """For a batch: the share of each task's tests that pass."""
+    """Return the share of each task's tests that pass. This reward is batched."""
     results = verdicts(tasks, texts)
     failed = [row for row, verdict in enumerate(results) if verdict.status is not Status.PASSED]
     again = verdicts([tasks[row] for row in failed], [texts[row] for row in failed], every=True)
@@ -48,27 +48,28 @@ def share_passed(
 
 
 def syntax(task: Task, anchors: Sequence[Anchor], text: str) -> float | None:
-    """1 if the program compiles or, for a task that isn't code, if a final answer is marked as one. Else 0."""
+    """Return 1 if the program compiles or, for a task that isn't code, if a final answer is marked as one. Else 0."""
     source = program(task, text)
     if task.is_python:
         return float(is_valid(source))
     if isinstance(task.verifier, Verifier):
         return float(bool(task.verifier.answer(source).strip()))
     if not task.is_code:
-        return float(bool((stated := last_stated(source)) and stated.format))
+        stated = last_stated_answer(source)
+        return float(bool(stated and stated.format))
     status = run_tests(task, text)
     return None if status is Status.GRADER_FAULT else float(status is not Status.SYNTAX_ERROR)
 
 
 def constraints(task: Task, anchors: Sequence[Anchor], text: str) -> float:
-    """The share of the task's constraints that hold; 1 if it has none."""
+    """Return the share of the task's constraints that hold, or 1 if it has none."""
     if not task.constraints:
         return 1.0
     source = program(task, text)
-    return sum(meets(task, constraint, source) for constraint in task.constraints) / len(task.constraints)
+    return sum(meets_constraint(task, constraint, source) for constraint in task.constraints) / len(task.constraints)
 
 
 def success(task: Task, anchors: Sequence[Anchor], text: str) -> float | None:
-    """1 if the tests pass and every constraint holds, else 0."""
+    """Return 1 if the tests pass and every constraint holds, and else 0. None means that it wasn't judged."""
     passed = tests(task, anchors, text)
     return passed and float(constraints(task, anchors, text) == 1)

@@ -1,4 +1,4 @@
-"""The ways in which a reward function can be written: our own, TRL's and verl's.
+"""The calling conventions of reward functions: anchordlm's own, TRL's and verl's.
 
 A function's parameter names say which convention it follows, and the convention says what it is called with.
 """
@@ -23,7 +23,7 @@ CONVENTIONS = (
 )
 
 
-class Response(NamedTuple):
+class RewardInput(NamedTuple):
     """One text to be rewarded, with what it came from."""
 
     task: Task
@@ -34,7 +34,7 @@ class Response(NamedTuple):
 
 
 def finished_state(steps: int) -> Any:
-    """TRL's `trainer_state` outside a training step. It is that of the last step, so all evaluations are alike."""
+    """Return TRL's `trainer_state` for use outside training. It is the last step's, so all evaluations are alike."""
     return SimpleNamespace(
         global_step=steps,
         max_steps=steps,
@@ -48,12 +48,13 @@ def finished_state(steps: int) -> Any:
 
 @dataclass(frozen=True)
 class Convention:
-    """Our own convention, and the base of the others. The function is called with (task, anchors, text)."""
+    """anchordlm's own convention, and the base of the others. The function is called with (task, anchors, text)."""
 
     signature: inspect.Signature  # without the parameters that options fill
     is_batched: bool
     # Whether a result of None or NaN adds nothing to the total. Otherwise None leaves the rollout unscored.
     may_abstain: ClassVar[bool] = False
+    positional_count: ClassVar[int] = 3  # the arguments that it passes by position; the others pass only keywords
 
     @property
     def needs_token_ids(self) -> bool:
@@ -62,8 +63,8 @@ class Convention:
     def check(self, task: Task) -> None:
         """Raise if the function needs something that this task lacks."""
 
-    def call(self, function: Callable[..., Any], responses: Sequence[Response], state: Any) -> Any:
-        """The function's result for a batch or, if it isn't batched, for the one response."""
+    def call(self, function: Callable[..., Any], responses: Sequence[RewardInput], state: Any) -> Any:
+        """Call the function on a batch or, if it isn't batched, on the only response."""
         rows = [(response.task, response.anchors, response.text) for response in responses]
         if self.is_batched:
             return function(*map(list, zip(*rows, strict=True)))
@@ -82,27 +83,28 @@ class Convention:
 
 
 @dataclass(frozen=True)
-class Trl(Convention):
-    """As `GRPOTrainer` calls a reward: with keywords, each of which holds a list with an item for each completion."""
+class TrlConvention(Convention):
+    """The convention of `GRPOTrainer`: keywords, each of which holds a list with an item for each completion."""
 
     may_abstain = True
-    _GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+    positional_count = 0
+    _KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 
     @property
     def needs_token_ids(self) -> bool:
         return "completion_ids" in self._required()
 
     def check(self, task: Task) -> None:
-        known = columns(task)
+        known = task_columns(task)
         for name in self._required():
-            if name not in self._GIVEN and name not in known:
+            if name not in self._KEYWORDS and name not in known:
                 raise RewardError(
                     f"takes '{name}', which is neither an option nor a column of task {task.task_id}. "
                     f"{suggest(name, known)}"
                 )
 
-    def call(self, function: Callable[..., Any], responses: Sequence[Response], state: Any) -> Any:
-        rows = [columns(response.task) for response in responses]
+    def call(self, function: Callable[..., Any], responses: Sequence[RewardInput], state: Any) -> Any:
+        rows = [task_columns(response.task) for response in responses]
         names = dict.fromkeys(name for row in rows for name in row if self._accepts(name))
         given: dict[str, Any] = {name: [deepcopy(row.get(name)) for row in rows] for name in names}
         for name in ("prompt", "completion", "completion_ids"):  # TRL keeps these columns back
@@ -113,15 +115,17 @@ class Trl(Convention):
                 if response.extras is not None:
                     response.extras[column] = value
 
-        given["prompts"], given["completions"] = map(list, zip(*map(self._exchange, responses), strict=True))
+        given["prompts"], given["completions"] = map(
+            list, zip(*map(self._prompt_and_completion, responses), strict=True)
+        )
         given["trainer_state"], given["log_extra"] = state, log_extra
         given["log_metric"] = lambda name, value: log_extra(name, [value] * len(responses))
         if all(response.token_ids is not None for response in responses):
             given["completion_ids"] = [list(response.token_ids or ()) for response in responses]
         return _call_with(function, {name: value for name, value in given.items() if self._accepts(name)})
 
-    def _exchange(self, response: Response) -> tuple[Any, Any]:
-        """The prompt and its completion. Both are messages for a chat, or if the function's types ask for those."""
+    def _prompt_and_completion(self, response: RewardInput) -> tuple[Any, Any]:
+        """Return both as text, or as messages if the task is a chat or the function's types ask for those."""
         declared = self.signature.parameters.get("completions")
         wants_messages = declared is not None and "dict" in str(declared.annotation).lower()
         if isinstance(response.task.prompt, str) and not wants_messages:
@@ -130,20 +134,21 @@ class Trl(Convention):
 
 
 @dataclass(frozen=True)
-class Verl(Convention):
-    """As verl's reward managers call `compute_score`: with four keywords, in the plural for a batch."""
+class VerlConvention(Convention):
+    """The convention of verl's `compute_score`: four keywords, which are in the plural for a batch."""
 
-    _GIVEN = ("data_source", "solution_str", "ground_truth", "extra_info")
+    positional_count = 0
+    _KEYWORDS = ("data_source", "solution_str", "ground_truth", "extra_info")
 
     def check(self, task: Task) -> None:
-        given = [self._keyword(name) for name in self._GIVEN]
+        given = [self._keyword(name) for name in self._KEYWORDS]
         for name in self._required():
             if name not in given:
                 raise RewardError(f"takes '{name}', but verl passes {', '.join(given)}. Give it in `options`.")
 
-    def call(self, function: Callable[..., Any], responses: Sequence[Response], state: Any) -> Any:
+    def call(self, function: Callable[..., Any], responses: Sequence[RewardInput], state: Any) -> Any:
         given = {}
-        for name, values in zip(self._GIVEN, zip(*map(self._row, responses), strict=True), strict=True):
+        for name, values in zip(self._KEYWORDS, zip(*map(self._row, responses), strict=True), strict=True):
             if self._accepts(keyword := self._keyword(name)):
                 given[keyword] = list(values) if self.is_batched else values[0]
         return _call_with(function, given)
@@ -152,14 +157,14 @@ class Verl(Convention):
         return f"{name}s" if self.is_batched else name
 
     @staticmethod
-    def _row(response: Response) -> tuple[Any, ...]:
-        row, truth = columns(response.task), ground_truth(response.task)
+    def _row(response: RewardInput) -> tuple[Any, ...]:
+        row, truth = task_columns(response.task), ground_truth(response.task)
         return row.get("data_source"), response.text, deepcopy(truth), deepcopy(row.get("extra_info") or {})
 
 
 def ground_truth(task: Task) -> Any:
-    """A task's right answer, from wherever verl's, TRL's or our own layout keeps it. None if it has none."""
-    row = columns(task)
+    """Return a task's right answer from wherever verl, TRL or anchordlm keeps it, or None if it has none."""
+    row = task_columns(task)
     model = row.get("reward_model")
     truths = (
         model.get("ground_truth") if isinstance(model, Mapping) else None,
@@ -172,37 +177,37 @@ def ground_truth(task: Task) -> Any:
     return next((each for each in truths if each is not None), None)
 
 
-def columns(task: Task) -> Mapping[str, Any]:
-    """A task as a row of a data set: its file's own columns, then its metadata, then the fields that it has."""
+def task_columns(task: Task) -> Mapping[str, Any]:
+    """Return a task as a row of a data set: its file's own columns, then its metadata, then its fields."""
     fields = {"task_id": task.task_id, "answer": task.answer, "reference": task.reference, "tests": list(task.tests)}
     given = {name: value for name, value in fields.items() if value not in (None, [])}
     return ChainMap(task.columns, task.metadata, given)  # type: ignore[arg-type]
 
 
 def _call_with(function: Callable[..., Any], keywords: dict[str, Any]) -> Any:
-    """A reward's options win over columns of the same names, as in verl."""
+    """Call a function with keywords. The reward's options win over columns of the same names, as in verl."""
     return function(**keywords | getattr(function, "keywords", {}))
 
 
 def find_convention(signature: inspect.Signature) -> Convention | None:
-    """The convention that a function with these parameters follows, or None if it fits none."""
+    """Return the convention that a function with these parameters follows, or None if it fits none."""
     names = signature.parameters.keys()
-    ours = _as_ours(signature)
+    ours = _own_convention(signature)
     if ours and ("anchors" in names or list(names)[:1] == ["tasks"]):
         return ours
     if names & {"solution_str", "solution_strs"}:
-        return Verl(signature, is_batched="solution_strs" in names)
+        return VerlConvention(signature, is_batched="solution_strs" in names)
     takes_only_keywords = [each.kind for each in signature.parameters.values()] == [inspect.Parameter.VAR_KEYWORD]
     if names & {"prompts", "completions", "completion_ids"} or takes_only_keywords:
-        return Trl(signature, is_batched=True)
+        return TrlConvention(signature, is_batched=True)
     return ours
 
 
-def _as_ours(signature: inspect.Signature) -> Convention | None:
-    """Our convention, if the function takes three arguments whose names could stand for ours.
+def _own_convention(signature: inspect.Signature) -> Convention | None:
+    """Return anchordlm's convention, if the function takes three arguments whose names could stand for ours.
 
-    Short forms such as (t, a, x) and (_, _anchors, text) do. A function of (prompt, completion, answer) would run too,
-    on the wrong things.
+    Short forms such as (t, a, x) and (_, _anchors, text) can. A function of (prompt, completion, answer) is refused,
+    since it would run on the wrong things.
     """
     try:
         names = list(signature.bind_partial(None, None, None).arguments)

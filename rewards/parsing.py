@@ -1,4 +1,4 @@
-"""What Python's own compiler says of a text. Nothing is run."""
+"""Parse Python with its own compiler, from any thread and without warnings. Nothing is run."""
 
 import ast
 import re
@@ -9,26 +9,28 @@ from functools import lru_cache
 from typing import NamedTuple
 
 MAX_CHARACTERS = 200_000
-_MOST_LAMBDAS = 500  # the compiler's time grows with the square of their nesting
-_warning_filters = threading.Lock()  # all threads share them
+_MAX_LAMBDAS = 500  # the compiler's time grows with the square of their nesting
+FUNCTION_NODES = (ast.FunctionDef, ast.AsyncFunctionDef)
+_warning_filters = threading.Lock()  # all threads share the filters, so one at a time may change them
 
 
-class Names(NamedTuple):
+class GlobalNames(NamedTuple):
     bound: set[str]  # at the top level
     free: set[str]  # used, but left to the built-ins or to other code
 
 
 def is_valid(source: str) -> bool:
-    """The compiler decides, since tree-sitter accepts some broken code. There must be a statement."""
+    """Return whether the text compiles and has a statement. tree-sitter can't tell, as it accepts some broken code."""
     return syntax_error(source) is None
 
 
 @lru_cache(maxsize=4096)
 def syntax_error(source: str) -> str | None:
+    """Return why a text isn't a valid program, or None if it is one."""
     if len(source) > MAX_CHARACTERS:
         return f"over {MAX_CHARACTERS:,} characters"
-    if len(re.findall(r"\blambda\b", source)) > _MOST_LAMBDAS:
-        return f"over {_MOST_LAMBDAS} lambdas"
+    if len(re.findall(r"\blambda\b", source)) > _MAX_LAMBDAS:
+        return f"over {_MAX_LAMBDAS} lambdas"
     if not any(line.strip()[:1] not in ("", "#") for line in source.splitlines()):
         return "there is no code"
     try:
@@ -45,12 +47,13 @@ def parse(source: str) -> ast.Module:
 
 
 def line_span(node: ast.stmt) -> range:
-    """Its lines, counted from 0, with those of any decorators."""
+    """Return a statement's lines, counted from 0, including those of its decorators."""
     first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
     return range(first - 1, node.end_lineno or node.lineno)
 
 
-def global_names(source: str) -> Names:
+def global_names(source: str) -> GlobalNames:
+    """Return the global names that valid code binds, and those that it uses without binding them."""
     with _warning_filters, warnings.catch_warnings(action="ignore"):
         top = symtable.symtable(source, "<answer>", "exec")
     bound = {symbol.get_name() for symbol in top.get_symbols() if symbol.is_assigned() or symbol.is_imported()}
@@ -58,4 +61,4 @@ def global_names(source: str) -> Names:
     for table in tables:
         tables += table.get_children()
         used |= {symbol.get_name() for symbol in table.get_symbols() if symbol.is_global() and symbol.is_referenced()}
-    return Names(bound, used - bound)
+    return GlobalNames(bound, used - bound)

@@ -1,18 +1,30 @@
-"""From a reply to the program that it stands for. Nothing is run."""
+"""Find the program that a reply stands for. Nothing is run. docs/rewards.md gives the rules."""
 
 import ast
+import builtins
+import keyword
 import re
+import sys
 import textwrap
 from functools import lru_cache, partial, reduce
+from itertools import pairwise
 
 from anchordlm.core.task import TEXT, Task
 from anchordlm.rewards import languages
-from anchordlm.rewards.demos import is_stray, reached, without_demos
-from anchordlm.rewards.fences import code_blocks, inline_code, unindent, without_end_tokens, without_thinking
-from anchordlm.rewards.parsing import MAX_CHARACTERS, Names, global_names, is_valid, parse
-from anchordlm.rewards.prose import bare_blocks
-from anchordlm.rewards.pytest_files import tested_names
+from anchordlm.rewards.demos import is_stray, reachable, without_demos
+from anchordlm.rewards.parsing import MAX_CHARACTERS, GlobalNames, global_names, is_valid, parse
+from anchordlm.rewards.replies import (
+    code_blocks,
+    hide_literals,
+    inline_code,
+    reveal_literals,
+    unindent,
+    without_end_tokens,
+    without_thinking,
+)
+from anchordlm.rewards.sandbox.protocol import SOLUTION, is_doctest
 
+NO_ANSWER = "I don't know."
 _TAGS = ("py", "python", "python3", "py3")
 _DEFINITION = re.compile(r"^(?:(?:async +def|def|class) +|(?=\w+ = lambda\b))(\w+)", re.MULTILINE)
 _CONSTANT = re.compile(r"""^([A-Z]\w+(?=(?::[^=\n]*)? = )|\w+(?=(?::[^=\n]*)? = [-\d"'\[{(][^(\n]*$))""", re.MULTILINE)
@@ -22,11 +34,23 @@ _RETURN = re.compile(r"\b(?:return|yield)\b")
 _FUTURE = re.compile(r"^from __future__ import [\w, ]+$", re.MULTILINE)
 _SELF_TEST = re.compile(r"print\(|assert |if __name__|def (?:test|main)|class Test")
 _DECLARATIONS = (ast.FunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom, ast.Assign, ast.AnnAssign)
-_MOST_BLOCKS = 20  # that are tried as a script or as a correction, counted from the end
+_MAX_BLOCKS = 20  # only this many of the last blocks are tried as a script or as a correction
+
+# What tells unfenced code from the prose around it, in any human language.
+_DECLARATION = r"(?:async +)?def \w|class \w+ *[(:]|import [\w.]+(?: as \w+)?(?:,|\s*$)|from [\w.]+ import\b|@\w"
+_ASSIGNMENT = r"[\w.]+(?:\[.{0,99}\])?(?:, *[\w.]+)*(?: *: *[\w.\[\], |]+)? *[-+*/]?=(?!=)"
+_CALL = r"[\w.]+\((?!.*\) *(?:-|=>|[A-Za-z]))"
+_OPENS_CODE = re.compile(rf"{_DECLARATION}|{_ASSIGNMENT}|{_CALL}|[)\]}}#]|[rbf]?(?:\"\"\"|\'\'\')")
+_LEAD_IN = re.compile(r"\A[^\W\d][^\n=()]{0,200}?: +(?=def \w+\()")  # on the code's own line
+_BULLET = re.compile(r"\s*(?:[-*+•]|\d+[.)]) +[^\d\s(]")
 
 
 def program(task: Task, text: str, keeps_demos: bool = False) -> str:
-    """Return the filled hole, or the reply's code joined to the task's starter. If the task isn't code, the text."""
+    """Return the program that a reply gives: the filled hole, or the reply's code joined to the task's starter.
+
+    Lines that only demonstrate the code are removed, unless `keeps_demos` is set. For a task that isn't code, this
+    returns the text up to its end token.
+    """
     text = task.until_stop(text)
     if task.project:
         return task.project.filled(without_end_tokens(text))
@@ -38,29 +62,34 @@ def program(task: Task, text: str, keeps_demos: bool = False) -> str:
         return languages.program(task, without_end_tokens(text))
     is_script = bool(task.cases and not task.cases.function)
     asked = (*task.tests, task.harness, task.setup, task.cases.function if task.cases else "")
-    return _python(text, task.starter, None if is_script else tested_names(asked))[keeps_demos]
+    trimmed, whole = _python_program(text, task.starter, None if is_script else tested_names(asked))
+    return whole if keeps_demos else trimmed
 
 
 @lru_cache(maxsize=4096)
-def _python(text: str, starter: str, tested: frozenset[str] | None) -> tuple[str, str]:
-    """Return the program without its demos, and with them."""
-    source = "" if _FENCED.match(text) else _join(starter, text)
+def _python_program(text: str, starter: str, tested: frozenset[str] | None) -> tuple[str, str]:
+    """Return the program without its demos, and with them. `tested` is None for a script."""
+    source = "" if _FENCED.match(text) else _join_to_starter(starter, text)
     if not is_valid(source):
         text = without_thinking(without_end_tokens(text)).replace("\r\n", "\n").replace("\r", "\n")
         blocks = _find_blocks(text, starter, tested)
-        source = _without_run_on(starter, _choose(blocks, starter, tested) if blocks else text, tested is not None)
+        source = _without_cut_off_tail(
+            starter, _assemble(blocks, starter, tested) if blocks else text, tested is not None
+        )
     return without_demos(source, tested) if is_valid(source) else source, source
 
 
 def _find_blocks(text: str, starter: str, tested: frozenset[str] | None) -> list[str]:
     """Take the first of these that attempts the task: closed blocks, all blocks, unfenced code, and inline code."""
 
-    def is_code(code: str) -> bool:  # not only valid, as "Sure" is
-        return bool(re.search(r"[(=]|\b(return|import)\b", code)) and is_valid(_join(starter, code))
+    def is_code(code: str) -> bool:  # being valid isn't enough, since "Sure" is
+        return bool(re.search(r"[(=]|\b(return|import)\b", code)) and is_valid(_join_to_starter(starter, code))
 
     def is_attempt(code: str) -> bool:
+        if tested is None:
+            return all(_script_signs(code))
         is_body = starter and _RETURN.search(code) and not _restates(starter, code) and not _DEFINITION.match(code)
-        return bool(all(_does_io(code)) if tested is None else is_body or tested & _defined(code))
+        return bool(is_body or tested & _defined(code))
 
     blocks = code_blocks(text, _TAGS, is_code)
     every, closed = [block.code for block in blocks], [block.code for block in blocks if block.is_closed]
@@ -69,46 +98,57 @@ def _find_blocks(text: str, starter: str, tested: frozenset[str] | None) -> list
     for codes in (closed, every, [re.sub(r"(?m)^(?:>(?: |$))+", "", text)]):  # unfenced code may stand in a quote
         if any(map(is_attempt, parts := _without_prose(starter, codes))):
             return parts
-    return spans if any(map(is_attempt, spans := inline_code(text))) else _without_prose(starter, every or [text])
+    spans = inline_code(text)
+    return spans if any(map(is_attempt, spans)) else _without_prose(starter, every or [text])
 
 
 def _without_prose(starter: str, blocks: list[str]) -> list[str]:
-    pure = {block for block in blocks if is_valid(unindent(block)) or is_valid(_join(starter, block))}
-    return [part for block in blocks for part in ([block] if block in pure else bare_blocks(block))]
+    pure = {block for block in blocks if is_valid(unindent(block)) or is_valid(_join_to_starter(starter, block))}
+    return [part for block in blocks for part in ([block] if block in pure else _unfenced_blocks(block))]
 
 
 def _defined(*blocks: str) -> set[str]:
-    """Name the functions and classes that the blocks define. A signature with no body defines nothing."""
+    """Return the functions and classes that the blocks define, by name. A signature with no body defines nothing."""
     return {name for block in blocks for name in _DEFINITION.findall(_STUB.sub("", unindent(block)))}
 
 
-def _choose(blocks: list[str], starter: str, tested: frozenset[str] | None) -> str:
-    """Take the blocks that define what the tests use, or a script's main block, with the blocks that those need."""
+def _assemble(blocks: list[str], starter: str, tested: frozenset[str] | None) -> str:
+    """Join the blocks that define what the tests use, or a script's main block, with the blocks that those need."""
     valid = filter(is_valid, map(unindent, blocks))
     whole = [block for block in valid if _DEFINITION.search(block) or not all(map(is_stray, parse(block).body))]
     if starter and not any(_restates(starter, block) for block in whole):
-        bodies = sorted(blocks, key=lambda block: not _RETURN.search(block) or is_valid(unindent(block)))[:5]
-        if not (function := next(filter(is_valid, (_without_run_on(starter, body) for body in bodies)), "")):
+        if not (function := _completed_starter(starter, blocks)):
             return blocks[0]
         whole = [function, *whole]
     names = list(map(global_names, whole))
     if tested is None:
-        scripts = {index: _with_needs(whole, names, [index]) for index in range(len(whole))[-_MOST_BLOCKS:]}
-        ranked = sorted(scripts, key=lambda index: (_does_io(scripts[index]), _does_io(whole[index])))
-        chosen = [index for index in ranked[-1:] if any(_does_io(scripts[index]))]
+        chosen = _main_script(whole, names)
     else:
         chosen = [index for index, block in enumerate(whole) if tested & _defined(block)]
     if not chosen:
         broken = (block for block in blocks if not is_valid(unindent(block)) and _defined(block))
         return next(broken, "\n".join(whole) or blocks[0])
-    draft = _with_needs(whole, names, chosen)
-    source = reduce(partial(_corrected, tested), whole[chosen[-1] + 1 :][-_MOST_BLOCKS:], draft)
+    draft = _with_dependencies(whole, names, chosen)
+    source = reduce(partial(_with_correction, tested), whole[chosen[-1] + 1 :][-_MAX_BLOCKS:], draft)
     if source == draft or not is_valid(source):
         return draft
-    return _with_needs([*whole, source], [*names, global_names(source)], [len(whole)])  # a correction has needs too
+    return _with_dependencies([*whole, source], [*names, global_names(source)], [len(whole)])  # it may need more blocks
 
 
-def _corrected(tested: frozenset[str] | None, source: str, later: str) -> str:
+def _completed_starter(starter: str, blocks: list[str]) -> str | None:
+    """Return the starter with the block that is likeliest to be its function's body, if any makes it valid."""
+    bodies = sorted(blocks, key=lambda block: not _RETURN.search(block) or is_valid(unindent(block)))[:5]
+    return next(filter(is_valid, (_without_cut_off_tail(starter, body) for body in bodies)), None)
+
+
+def _main_script(blocks: list[str], names: list[GlobalNames]) -> list[int]:
+    """Return a list with the index of the block that is most like a whole script, or an empty one."""
+    scripts = {index: _with_dependencies(blocks, names, [index]) for index in range(len(blocks))[-_MAX_BLOCKS:]}
+    ranked = sorted(scripts, key=lambda index: (_script_signs(scripts[index]), _script_signs(blocks[index])))
+    return [index for index in ranked[-1:] if any(_script_signs(scripts[index]))]
+
+
+def _with_correction(tested: frozenset[str] | None, source: str, later: str) -> str:
     """If a later block defines a helper or a constant again, copy it in right after the earlier definition."""
     names, lines = _defined(later).union(_CONSTANT.findall(later)), source.split("\n")
     if tested is not None and _defined(later):
@@ -121,28 +161,32 @@ def _corrected(tested: frozenset[str] | None, source: str, later: str) -> str:
     return source
 
 
-def _does_io(script: str) -> tuple[bool, bool, bool]:
-    """Say whether a script runs something at its top level, reads input and writes output, as a whole one does."""
+def _script_signs(script: str) -> tuple[bool, bool, bool]:
+    """Return whether code runs something at its top level, reads input and writes output, as a whole script does."""
     reads, writes = (bool(re.search(rf"\b({words})\b", script)) for words in (r"input|stdin|open\(0", "print|write"))
     if not (reads or writes) or re.search(r"stdin *= *(io\.)?StringIO", script):  # that one tries another script out
         return False, False, False
     return bool(re.search(r"^(?!def |class |import |from )\w", script, re.MULTILINE)), reads, writes
 
 
-def _with_needs(blocks: list[str], names: list[Names], chosen: list[int]) -> str:
+def _with_dependencies(blocks: list[str], names: list[GlobalNames], chosen: list[int]) -> str:
+    """Join the `chosen` blocks and those that bind the names which they use, in their original order."""
     earlier = range(chosen[-1] + 1)  # a name comes from the last of these that binds it, or else from a later block
-    home = {name: index for index in (*range(len(blocks)), *earlier) for name in names[index].bound}
-    needs = {index: {home[name] for name in free if name in home} for index, (_, free) in enumerate(names)}
+    source_block = {name: index for index in (*range(len(blocks)), *earlier) for name in names[index].bound}
+    needs = {
+        index: {source_block[name] for name in free if name in source_block} for index, (_, free) in enumerate(names)
+    }
     starred = {index for index in earlier if re.search(r"^from \S+ import \*", blocks[index], re.MULTILINE)}
-    return "\n".join(blocks[index] for index in sorted(reached(chosen, needs) | starred))
+    return "\n".join(blocks[index] for index in sorted(reachable(chosen, needs) | starred))
 
 
 def _restates(starter: str, code: str) -> bool:
+    """Return whether the code defines the starter's last function again."""
     return bool(set(_DEFINITION.findall(starter)[-1:]) & set(_DEFINITION.findall(code)))
 
 
-def _join(starter: str, code: str) -> str:
-    """A reply that restates the function still gets the starter's imports and helpers."""
+def _join_to_starter(starter: str, code: str) -> str:
+    """Put code after the starter. Code that restates the function still gets the starter's imports and helpers."""
     if not starter or code.lstrip().startswith(starter.strip()):
         return code
     if _restates(starter, code) and is_valid(code):
@@ -158,12 +202,87 @@ def _join(starter: str, code: str) -> str:
     return next((attempt for attempt in attempts if is_body and is_valid(attempt)), starter + code)
 
 
-def _without_run_on(starter: str, code: str, has_function: bool = True) -> str:
-    """Joined to the starter, less the self-test or the starter's next definition that the length limit cut short."""
-    source = _join(starter, code)
+def _without_cut_off_tail(starter: str, code: str, has_function: bool = True) -> str:
+    """Join code to the starter, and drop a self-test or further definition that the length limit cut off."""
+    source = _join_to_starter(starter, code)
     if not (starter or has_function) or is_valid(source):
         return source
     tops = [top.start() for top in re.finditer(r"(?<=\n)\S", code)][:-4:-1]
     tops = [top for top in tops if starter or (_SELF_TEST.match(code, top) and _DEFINITION.search(code, 0, top))]
     ends = (end for end in tops if not _restates(starter, code[end:]) and code[:end].strip())
-    return next(filter(is_valid, (_join(starter, code[:end]) for end in ends)), source)
+    return next(filter(is_valid, (_join_to_starter(starter, code[:end]) for end in ends)), source)
+
+
+def _unfenced_blocks(text: str) -> list[str]:
+    """Return the runs of Python between lines of prose. Broken code is code, and stays as it is."""
+    blocks: list[list[str]] = [[]]
+    text, depth = _LEAD_IN.sub("", re.sub(r"\A (?=\S)", "", text), count=1), 0
+    for hidden in hide_literals(text, "()[]{}#\n").split("\n"):  # so a string of several lines counts as one
+        line, has_begun = reveal_literals(hidden), bool(blocks[-1])
+        if not (depth or (has_begun and blocks[-1][-1].endswith("\\"))) and _is_prose(line, has_begun):
+            blocks.append([])
+        elif has_begun or line.strip():
+            blocks[-1].append(line)
+            code = hidden.partition("#")[0]
+            depth = max(0, depth + sum(map(code.count, "([{")) - sum(map(code.count, ")]}")))
+    return ["\n".join(lines) + "\n" for lines in blocks if any(line.strip()[:1] not in ("", "#") for line in lines)]
+
+
+def _is_prose(line: str, follows_code: bool) -> bool:
+    line = line[:500].partition("\n")[0].rstrip()
+    if not line or line[0].isspace():
+        return not follows_code and bool(_BULLET.match(line))
+    words = re.sub(r"[,.:](?= |$)", " , ", re.sub(r"""".*?"|'.*?'|#.*""", " , ", line)).split()
+    # As in "if the list is empty": Python never puts two names side by side.
+    has_phrase = any(all(word.isalpha() and not keyword.iskeyword(word) for word in pair) for pair in pairwise(words))
+    if _OPENS_CODE.match(line):  # but "Time = O(n), where n is the length." and "f(1) = 2" aren't code
+        is_sentence = has_phrase and re.fullmatch(r"\w+ = [^\"']*\.", line)
+        return bool(is_sentence or re.fullmatch(r"\w+\([^=]*\) = [^=]+", line))
+    if is_valid(line):
+        return all(map(is_stray, parse(line).body))
+    return has_phrase or not keyword.iskeyword(re.split(r"\W", line)[0])
+
+
+@lru_cache(maxsize=4096)
+def tested_names(tests: tuple[str, ...]) -> frozenset[str]:
+    """Return the names that the tests take from the answer."""
+    valid = list(filter(is_valid, tests))
+    unread = re.findall(r"\w+", " ".join(test for test in tests if test not in valid))
+    return frozenset(unread).union(*(global_names(test).free | _taken_from_solution(test) for test in valid))
+
+
+def _taken_from_solution(test: str) -> set[str]:
+    """Return the names that a test imports from the answer's module, or reads as its attributes."""
+    nodes = list(ast.walk(parse(test))) if SOLUTION in test else []
+    aliases = {node.asname or node.name for node in nodes if isinstance(node, ast.alias) and node.name == SOLUTION}
+    imports = (node for node in nodes if isinstance(node, ast.ImportFrom) and node.module == SOLUTION)
+    attributes = (node for node in nodes if isinstance(node, ast.Attribute) and ast.unparse(node.value) in aliases)
+    return {alias.name for node in imports for alias in node.names} - {"*"} | {node.attr for node in attributes}
+
+
+def do_nothing(task: Task) -> str:
+    """Return an answer that does nothing. If it passes a task, the task's tests check nothing.
+
+    For Python it defines all that the tests call, so that such a test does pass.
+    """
+    if not task.is_python:
+        return "" if task.is_code else NO_ANSWER
+    if task.hole:
+        return re.findall(r"\s*", task.reference or "")[0] + "pass"
+    if task.starter:
+        return task.starter + ("pass" if task.starter.endswith(" ") else "")
+    used = _names_used_by((task.setup, task.harness, *task.tests))
+    if task.cases:
+        used |= {task.cases.function.partition("(")[0]} - {""}
+    reference = program(task, task.reference or "")
+    defined = global_names(reference).bound if is_valid(reference) else set()
+    names = {name for name in used - sys.stdlib_module_names if name in defined or not hasattr(builtins, name)}
+    names |= used & set(re.findall(r"^def (\w+)", reference, re.MULTILINE))
+    return "".join(f"def {name}(*args, **kwargs):\n    pass\n" for name in sorted(names)) or "pass"
+
+
+def _names_used_by(tests: tuple[str, ...]) -> set[str]:
+    """Return the names that code takes from the answer, and those that doctests call."""
+    called = (name for test in filter(is_doctest, tests) for name in re.findall(r"(?<![\w.])([^\W\d]\w*)\(", test))
+    code = "\n".join(test for test in tests if not is_doctest(test))
+    return {*tested_names((code,)), *(name for name in called if not keyword.iskeyword(name))}

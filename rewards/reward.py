@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import json
 import math
 import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -15,13 +14,13 @@ import numpy as np
 from pydantic import Field
 
 from anchordlm.core.task import Task
-from anchordlm.rewards.conventions import CONVENTIONS, Convention, Response, find_convention
+from anchordlm.rewards.conventions import CONVENTIONS, Convention, RewardInput, find_convention
 from anchordlm.utils.digests import of_code
 from anchordlm.utils.errors import InputError, RewardError, suggest
 from anchordlm.utils.plugins import code_of, find
 from anchordlm.utils.validation import Settings, validate
 
-Values = dict[str, float | None]  # a reward under its name, and each number in its dict result under NAME/KEY
+RewardValues = dict[str, float | None]  # a reward under its name, and each number in its dict result under NAME/KEY
 
 
 class RewardSettings(Settings):
@@ -48,19 +47,22 @@ class Reward:
             fields["name"] = getattr(plain, "__name__", type(plain).__name__)
         self.settings = settings = validate(RewardSettings, fields, "rewards.")
         self.source: Callable[..., Any] = source if callable(source) else find("reward", settings.name)
-        self.code = of_code(source) if callable(source) else code_of(settings.name)  # a digest, as it was imported
+        self.code = of_code(source) if callable(source) else code_of(settings.name)  # a digest of its source
         self.name, self.weight = settings.label or settings.name.rpartition(":")[2], settings.weight
         self._function: Callable[..., Any] | None = None
         self._convention: Convention | None = None  # a factory's is unknown until it has been called
         try:
             signature = _signature(self.source)
         except (TypeError, ValueError):
-            raise self._misfit() from None
+            raise self._signature_error() from None
         if isinstance(self.source, type):
             self._convention = self._convention_of(self.source)
             self._check_options(signature.bind, signature)
-        elif find_convention(signature):
-            self._check_function_options(signature)
+        elif convention := find_convention(signature):
+            if count := convention.positional_count:
+                self._check_options(partial(signature.bind, *[None] * count), signature, skipped=count)
+            else:  # the other arguments are columns, which `check` looks for
+                self._check_options(signature.bind_partial, signature)
             self._function = partial(self.source, **settings.options)
             self._convention = self._convention_of(self._function)
         elif _may_be_factory(signature, settings.options):
@@ -69,45 +71,39 @@ class Reward:
             except InputError as error:
                 raise InputError(f"{error} If it is the reward function itself, it must take {CONVENTIONS}.") from None
         else:
-            raise self._misfit()
+            raise self._signature_error()
 
-    def _misfit(self) -> RewardError:
+    def _signature_error(self) -> RewardError:
         return RewardError(f"The reward '{self.settings.name}' must take {CONVENTIONS}.")
 
     def _convention_of(self, function: Any) -> Convention:
         try:
             convention = find_convention(_call_signature(function))
         except (TypeError, ValueError, KeyError):
-            raise self._misfit() from None
+            raise self._signature_error() from None
         if convention is None:
-            raise self._misfit()
+            raise self._signature_error()
         return convention
 
-    def _check_function_options(self, signature: inspect.Signature) -> None:
-        if type(find_convention(signature)) is Convention:
-            self._check_options(partial(signature.bind, None, None, None), signature, given=3)
-        else:  # the other arguments are columns, which `check` looks for
-            self._check_options(signature.bind_partial, signature)
-
-    def _check_options(self, bind: Callable[..., Any], signature: inspect.Signature, given: int = 0) -> None:
+    def _check_options(self, bind: Callable[..., Any], signature: inspect.Signature, skipped: int = 0) -> None:
+        """Refuse options that `bind` doesn't accept. The first `skipped` parameters aren't options."""
         try:
             bind(**self.settings.options)
         except TypeError as error:
-            known = list(signature.parameters)[given:]
+            known = list(signature.parameters)[skipped:]
             unknown = [key for key in self.settings.options if key not in known]
             hint = suggest(unknown[0], known) if unknown and known else f"It takes: {', '.join(known) or 'none'}."
             raise InputError(f"The options of the reward '{self.name}' don't fit it: {error}. {hint}") from None
 
     @property
     def function(self) -> Callable[..., Any]:
-        """It is built at its first use, so that its models load only once all input is checked."""
+        """The function to call. It is built on first use, so that its models load only once all input is checked."""
         if self._function is None:
             try:
-                built = self.source(**self.settings.options)
+                self._function = self.source(**self.settings.options)
             except Exception as error:
                 cause = f"{type(error).__name__}: {error}"
                 raise RewardError(f"Building the reward '{self.name}' raised {cause}") from error
-            self._function = built
         return self._function
 
     @property
@@ -117,15 +113,17 @@ class Reward:
         return self._convention
 
     def check(self, tasks: Sequence[Task]) -> None:
-        """Refuse tasks that lack a column which the function takes. Nothing is built for this."""
+        """Refuse tasks that lack a column which the function takes. This doesn't build the reward."""
+        if self._convention is None:
+            return
         try:
-            for task in tasks if self._convention else ():
-                self.convention.check(task)
+            for task in tasks:
+                self._convention.check(task)
         except RewardError as error:
             raise RewardError(f"The reward '{self.name}' {error}") from None
 
-    def start(self, responses: Sequence[Response], state: Any) -> Callable[[], list[Values]]:
-        """Call the function, and return what waits for its values. Meanwhile an async one runs in the background."""
+    def start(self, responses: Sequence[RewardInput], state: Any) -> Callable[[], list[RewardValues]]:
+        """Call the reward, and return a function that waits for its values. An async one runs in the meantime."""
         convention = self.convention
         self.check([response.task for response in responses])
         if convention.needs_token_ids and any(response.token_ids is None for response in responses):
@@ -137,8 +135,8 @@ class Reward:
         calls = [(batch, self._call(batch, state)) for batch in batches]
         return lambda: [values for batch, call in calls for values in self._values(batch, call, state)]
 
-    def _call(self, batch: Sequence[Response], state: Any) -> Future[Any]:
-        """A plain function's future is done already."""
+    def _call(self, batch: Sequence[RewardInput], state: Any) -> Future[Any]:
+        """Call the reward on a batch, and return a future. That of a plain function is done already."""
         function, call = self.function, Future[Any]()
         try:
             result = self.convention.call(function, batch, state)
@@ -149,14 +147,14 @@ class Reward:
         call.set_result(result)
         return call
 
-    def _result(self, batch: Sequence[Response], call: Future[Any], state: Any) -> Any:
+    def _result(self, batch: Sequence[RewardInput], call: Future[Any], state: Any) -> Any:
         try:
             return call.result()
         except Exception as error:
             raise self._failure(batch, error, state) from error
 
-    def _failure(self, batch: Sequence[Response], error: BaseException, state: Any) -> RewardError:
-        """The error to raise. A batch is tried again one response at a time, to name the task."""
+    def _failure(self, batch: Sequence[RewardInput], error: BaseException, state: Any) -> RewardError:
+        """Return the error to raise for a failed call. A batch is retried one response at a time, to name the task."""
         where = f"task {batch[0].task.task_id}, text {batch[0].text!r:.200}"
         if len(batch) > 1:
             where = f"a batch that starts with {where}"
@@ -171,7 +169,7 @@ class Reward:
             "Fix the reward function and rerun to resume."
         )
 
-    def _values(self, batch: Sequence[Response], call: Future[Any], state: Any) -> list[Values]:
+    def _values(self, batch: Sequence[RewardInput], call: Future[Any], state: Any) -> list[RewardValues]:
         results = self._result(batch, call, state)
         if not self.convention.is_batched:
             results = [results]
@@ -182,12 +180,12 @@ class Reward:
                 f"The reward '{self.name}' returned {results!r:.80} for {len(batch)} rollouts, starting with task "
                 f"{batch[0].task.task_id}. Return a list with a value for each."
             )
-        return [self._read(result, response) for result, response in zip(results, batch, strict=True)]
+        return [self._read_result(result, response) for result, response in zip(results, batch, strict=True)]
 
-    def _read(self, result: Any, response: Response) -> Values:
-        """A dict's `score` is the reward. Its other numbers are measured, and the rest is kept with the rollout."""
+    def _read_result(self, result: Any, response: RewardInput) -> RewardValues:
+        """Check one result. A dict's `score` is the reward, its other numbers are measured, and the rest is kept."""
         parts = dict(result) if isinstance(result, Mapping) else {"score": result}
-        score = _plain(parts.pop("score", result))
+        score = _unwrap_tensor(parts.pop("score", result))
         if self.convention.may_abstain and isinstance(score, float) and math.isnan(score):
             score = None
         if score is not None and not _is_finite(score):
@@ -195,23 +193,17 @@ class Reward:
                 f"The reward '{self.name}' returned {result!r:.80} on task {response.task.task_id}. "
                 "Return a finite number, or a dict with one as its 'score'."
             )
-        values: Values = {self.name: None if score is None else float(score)}
+        values: RewardValues = {self.name: None if score is None else float(score)}
         for key, part in parts.items():
-            if _is_finite(number := _plain(part)):
+            if _is_finite(number := _unwrap_tensor(part)):
                 values[f"{self.name}/{key}"] = float(number)
             elif response.extras is not None:
                 response.extras[f"{self.name}/{key}"] = part
         return values
 
 
-def as_plain_data(value: Any) -> Any:
-    """What a reward logged, in a form that can be saved. NaN becomes None, and any other object its text."""
-    text = json.dumps(value, skipkeys=True, default=lambda part: getattr(part, "tolist", part.__str__)())
-    return json.loads(text, parse_constant=lambda _: None)
-
-
-def _plain(value: Any) -> Any:
-    """A model's output may still be a tensor."""
+def _unwrap_tensor(value: Any) -> Any:
+    """Return the number in a tensor or array of one item, and any other value as it is."""
     return value.item() if getattr(value, "shape", None) in ((), (1,)) else value
 
 
@@ -220,13 +212,13 @@ def _is_finite(value: Any) -> bool:
 
 
 def _may_be_factory(signature: inspect.Signature, options: Mapping[str, Any]) -> bool:
-    """Whether a function that fits no convention could return one that does, as TRL's `get_...` functions do."""
+    """Return whether a function that fits no convention could return one that does, as TRL's `get_...` do."""
     needs_nothing = all(each.default is not each.empty for each in signature.parameters.values())
     return bool(options) or needs_nothing or "Callable" in str(signature.return_annotation)
 
 
 def _call_signature(function: Any) -> inspect.Signature:
-    """The signature of a function or, for a class, of its instances."""
+    """Return the signature of a function or, for a class, of its instances."""
     if isinstance(function, type):
         methods = {name: method for base in reversed(function.__mro__) for name, method in vars(base).items()}
         function = partial(methods["forward" if "_call_impl" in methods else "__call__"], None)  # torch's has `forward`
@@ -234,9 +226,9 @@ def _call_signature(function: Any) -> inspect.Signature:
 
 
 def _signature(function: Any) -> inspect.Signature:
-    """A function's signature. A decorator that only passes `*args, **kwargs` on has that of the reward which it wraps.
+    """Return a function's signature, or that of the reward inside a decorator that takes only `*args, **kwargs`.
 
-    Without `functools.wraps`, that reward is found in the decorator's closure.
+    If the decorator doesn't use `functools.wraps`, the reward is found in its closure.
     """
     signature = inspect.signature(function)
     kinds = [each.kind for each in signature.parameters.values()]
@@ -244,9 +236,8 @@ def _signature(function: Any) -> inspect.Signature:
     if kinds != [inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD] or not inspect.isfunction(plain):
         return signature
     held = inspect.getclosurevars(plain).nonlocals.values()
-    wrapped = [
-        _signature(each) for each in held if inspect.isroutine(each) and hasattr(each, "__code__") and each is not plain
-    ]
+    functions = (each for each in held if inspect.isroutine(each) and hasattr(each, "__code__"))
+    wrapped = [_signature(each) for each in functions if each is not plain]
     return next(filter(find_convention, wrapped), wrapped[0] if wrapped else signature)
 
 
@@ -259,7 +250,10 @@ async def _awaited(result: Awaitable[Any]) -> Any:
 
 @cache
 def _event_loop() -> asyncio.AbstractEventLoop:
-    """One loop serves every async reward, since an HTTP client stays bound to its first. A notebook's own is busy."""
+    """Return the event loop of all async rewards, which runs in its own thread.
+
+    There is one, since an HTTP client stays bound to its first loop. The caller's won't do, since a notebook's is busy.
+    """
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="anchordlm-rewards", daemon=True).start()
     return loop

@@ -1,1 +1,1 @@
-"""Final answers: where a reply states one, and whether it is right."""
+"""Final answers: `extraction` finds the one that a reply states, `parser` reads it, and `checking` grades it."""

@@ -3,17 +3,33 @@
 import re
 import signal
 import sys
+from collections.abc import Callable, Iterable
 from fractions import Fraction
 from typing import NamedTuple
 
-from anchordlm import Task
 from anchordlm.core.chat import as_text
-from anchordlm.rewards.maths.extract_answer import EVASION, Wanted, final_answer, last_stated
-from anchordlm.rewards.maths.parser import NAME, VARIABLE, Answer, parse, plain_latex, read_number, read_quantity
-from anchordlm.rewards.maths.spelling import rewritten
-from anchordlm.rewards.maths.values import find_choices, find_phrases, find_values
-from anchordlm.rewards.sandbox.jobs import Status, Verdict
+from anchordlm.core.task import Task
+from anchordlm.rewards.maths.extraction import (
+    EVASION,
+    AnswerSearch,
+    final_answer,
+    find_choices,
+    find_phrases,
+    find_values,
+    last_stated_answer,
+)
+from anchordlm.rewards.maths.parser import (
+    NAME,
+    VARIABLE,
+    Answer,
+    apply_rules,
+    parse,
+    plain_latex,
+    read_number,
+    read_quantity,
+)
 from anchordlm.rewards.sandbox.pool import Pool, Worker, WorkerDied
+from anchordlm.rewards.sandbox.protocol import Status, Verdict
 
 ROUNDING = 5e-6  # the relative error of a decimal with six significant digits
 _TRIES = 3
@@ -24,7 +40,7 @@ _LABEL = re.compile(r"^\(?[A-J][).:] (?=[^-+=]|-\d)")  # the (B) of "(B) 14"
 _THOUSANDS = re.compile(r"(?<![\d,.(\[])(?<!\\\{)[1-9]\d{0,2}(?:(?:,\d\d)*,\d{3}|(?:,\d{3})+)(?![\d)\]]|,\d|\\\})")
 _CLOCK = re.compile(r"(\d\d?)(?=:| [ap]m)(?::([0-5]\d))?(?::([0-5]\d))?(?: ([ap])m)?")
 _UNWORKED = re.compile(r"[\d})!] ?(?:[-+*/÷·]|\\times|\\cdot|\\div|x ) ?(?!10\^)[-\d(\\]")
-_AS_NUMBER = [  # how a reply is read where the gold answer is a plain number
+_NUMBER_RULES = [  # how a reply is read where the gold answer is a plain number
     (rf"(?i)^(?!\D*(?:{EVASION}|\bor\b))(?:[a-z]{{2}}|[^ -~])(?:[^\W\d]|[ :.,])*[ :](?=\W?\d|\\frac)", ""),  # It is 18
     (r"^(-?[\d.]+) \([\d. ]+(?:(?:[-+*/x]|\\times)[\d. ]+)+\)$", r"\1"),  # 18 (9 x 2)
     (r"^(-?[\d.]+)(?: ?k|K)$", r"\1 thousand"),
@@ -36,26 +52,35 @@ _ASKS_FOR_TUPLE = {  # what in a question makes a tuple of a gold answer of thes
     "list": r"(?i)creasing order|scending order|in order(?! to| for)|\b\w+st to \w+st\b",
 }
 # For each type of gold answer, the other types whose parts may match its own.
-_TAKES = {"quantity": ["list", "set"], "list": ["set"], "set": ["list"], "tuple": ["list", "tuple", "pair"]}
+_COMPATIBLE_KINDS = {"quantity": ["list", "set"], "list": ["set"], "set": ["list"], "tuple": ["list", "tuple", "pair"]}
 
 
 def check_answer(task: Task, text: str) -> Verdict:
-    """Grade a reply. This is safe from any thread."""
+    """Grade a reply to a task that has an `answer`. Any thread may call this."""
     gold, question = str(task.answer), as_text(task.prompt)
-    latex = plain_latex(final_answer(gold) or gold if "\\boxed" in gold else gold)
-    find = find_phrases if parse(latex).kind == "text" or latex == r"\{\}" else find_values
-    find = find_choices if _CHOICE.fullmatch(latex) and not _LABEL.match(latex) else find
-    if (stated := last_stated(text, Wanted(find, question))) is None:
+    boxed = final_answer(gold) if "\\boxed" in gold else None
+    latex = plain_latex(boxed or gold)
+    stated = last_stated_answer(text, AnswerSearch(_finder_for(latex), question))
+    if stated is None:
         return Verdict(Status.WRONG_ANSWER, "no final answer was found")
     try:
         status = Comparison(question).status(latex, plain_latex(stated.answer))
-    except NotImplementedError:
+    except _NeedsSympy:
         status = _ask((question, latex, plain_latex(stated.answer), task.cpu_seconds))
-    detail = f"expected {gold:.100}, got {stated.answer:.100}"
-    return Verdict(status, share=1.0) if status is Status.PASSED else Verdict(status, detail)
+    if status is Status.PASSED:
+        return Verdict(status, share=1.0)
+    return Verdict(status, f"expected {gold:.100}, got {stated.answer:.100}")
+
+
+def _finder_for(gold: str) -> Callable[[str], Iterable[re.Match[str]]]:
+    """Return the function that finds answers of the gold one's type in prose."""
+    if _CHOICE.fullmatch(gold) and not _LABEL.match(gold):
+        return find_choices
+    return find_phrases if parse(gold).kind == "text" or gold == r"\{\}" else find_values
 
 
 def _ask(job: tuple[str, str, str, float]) -> Status:
+    """Have a worker process compare two answers. The job is the question, both answers and the CPU limit."""
     for _ in range(_TRIES):
         try:
             return Status(_WORKERS.ask(job))
@@ -65,18 +90,26 @@ def _ask(job: tuple[str, str, str, float]) -> Status:
     return Status.GRADER_FAULT
 
 
+class _NeedsSympy(Exception):
+    """The comparison can't be decided without SymPy, which may never return and so runs only in a worker process."""
+
+
 class Comparison(NamedTuple):
+    """Compares a stated answer with the gold one."""
+
     question: str  # it settles what the notation leaves open
 
     def symbolic(self, gold: Answer, given: Answer) -> bool:
-        raise NotImplementedError  # SymPy may never return, so only a worker process that can be killed has it
+        """Compare two formulas. The worker process overrides this."""
+        raise _NeedsSympy
 
     def status(self, gold: str, stated: str) -> Status:
-        """Compare two answers that `plain_latex` gave."""
+        """Compare two answers, each as `plain_latex` returns it."""
         choices = (" ".join(choice[0].upper() for choice in find_choices(each)) for each in (gold, stated))
-        ours, theirs = (set(re.findall(r"\b[A-J]\b", letters)) for letters in choices)
-        if _CHOICE.fullmatch(gold) and theirs:
-            return Status.PASSED if ours == theirs and (len(ours) == 1 or " or " not in stated) else Status.WRONG_ANSWER
+        right, chosen = (set(re.findall(r"\b[A-J]\b", letters)) for letters in choices)
+        if _CHOICE.fullmatch(gold) and chosen:
+            is_right = right == chosen and (len(right) == 1 or " or " not in stated)
+            return Status.PASSED if is_right else Status.WRONG_ANSWER
         to = ":" if ":" in gold or re.search(r"\bratio|odds", self.question) else " to "  # or else it makes a range
         gold, stated = (re.sub(r"(?<=\d)[~ ]+to (?=\d)", to, _LABEL.sub("", each)) for each in (gold, stated))
         wanted, given = (parse(_THOUSANDS.sub(lambda run: run[0].replace(",", ""), each)) for each in (gold, stated))
@@ -89,7 +122,7 @@ class Comparison(NamedTuple):
         if "relation" in (gold.kind, given.kind):
             return self._same_relation(gold, given) if gold.kind == "relation" else self._same_result(gold, given)
         kind = self._kind(gold, given)
-        items = list(given.parts) if given.kind in (gold.kind, *_TAKES.get(kind, [])) else [given]
+        items = list(given.parts) if given.kind in (gold.kind, *_COMPATIBLE_KINDS.get(kind, [])) else [given]
         match kind:
             case "time":
                 return _same_time(gold.text, given.text)
@@ -104,7 +137,10 @@ class Comparison(NamedTuple):
             case "tuple" | "ratio":
                 is_whole = len(items) == len(gold.parts) and "or" not in given.signs
                 return is_whole and all(map(self._same, gold.parts, items))
-        for item in gold.parts:  # a list or a set, in any order
+        return self._same_in_any_order(gold.parts, items)
+
+    def _same_in_any_order(self, parts: tuple[Answer, ...], items: list[Answer]) -> bool:
+        for item in parts:
             if not (matches := [other for other in items if self._same(item, other)]):
                 return False
             items.remove(matches[0])
@@ -120,7 +156,7 @@ class Comparison(NamedTuple):
         return "tuple" if is_tuple or is_bracketed_alike else gold.kind
 
     def _same_relation(self, gold: Answer, given: Answer) -> bool:
-        """A gold x = 5 takes 5 or x = 5, but not y = 5, nor 2x = 10, which isn't solved."""
+        """Compare with a gold equation. x = 5 accepts 5 or x = 5, but not y = 5, nor the unsolved 2x = 10."""
         shorter, longer = sorted((gold.name, given.name), key=len)  # x stands for x_1, and y for f(x)
         is_alike = shorter and (longer.startswith(shorter) or (shorter == "y" and longer[1:] in ("(x)", "^-1(x)")))
         if given.kind != "relation" or is_alike:
@@ -129,7 +165,11 @@ class Comparison(NamedTuple):
         return bool(is_rearranged or not gold.name) and self.symbolic(gold, given)
 
     def _same_result(self, gold: Answer, given: Answer) -> bool:
-        """An equation states its last side if another is a name, has no more unknowns, or is what was asked for."""
+        """Compare a gold value with the last side of a stated equation.
+
+        That side counts as the answer if another side is a name, has no further unknowns, or is what the question asks
+        for.
+        """
         *sides, last = given.parts
         unknowns = set(VARIABLE.findall(last.text))
         is_result = any(NAME.fullmatch(side.text) or set(VARIABLE.findall(side.text)) <= unknowns for side in sides)
@@ -139,28 +179,29 @@ class Comparison(NamedTuple):
         return self._same(gold, sides[-1] if is_rounded else last)  # a gold 1/3 takes the 1/3 of "1/3 ≈ 0.33"
 
     def _asks_for(self, formula: str) -> bool:
+        """Return whether the question asks for the value of this formula."""
         formula, question = (re.sub(r"[ (){}]", "", text) for text in (formula, plain_latex(self.question[-1000:])))
         return bool(re.search(rf"(?:(?<!of)(?<![-+=^*/\d])|valueof){re.escape(formula)}(?![-+=<>^*/\d])", question))
 
     def _same_quantity(self, gold: Answer, given: Answer) -> bool:
         value, unit, scale = read_quantity(gold.text)
         number, text = read_number(value), given.parts[0].text if given.signs == (":",) else given.text
-        stated, its_unit, its_scale = read_quantity(text if number is None else rewritten(text, _AS_NUMBER))
-        if any(ours != theirs for ours, theirs in zip(unit, its_unit, strict=False)):
+        stated, stated_unit, stated_scale = read_quantity(text if number is None else apply_rules(text, _NUMBER_RULES))
+        if any(ours != theirs for ours, theirs in zip(unit, stated_unit, strict=False)):
             return False
         if number is not None and (other := read_number(stated)) is not None:
             is_unworked = number.denominator == 1 and re.search("/|frac", stated) and not re.search("/|frac", value)
             asked_in = {read_quantity(f"1 {word}")[2] for word in re.findall(r"(?i)\b(?:in|many) (\w+)", self.question)}
-            is_implied = number == other and {scale, its_scale} <= {1, *asked_in}  # 3 for 3 million
-            return not is_unworked and (is_implied or same_number(number * scale, other * its_scale))
-        if scale != its_scale or parse(stated).parts or (number is not None and _UNWORKED.search(stated)):
+            is_implied = number == other and {scale, stated_scale} <= {1, *asked_in}  # 3 for 3 million
+            return not is_unworked and (is_implied or same_number(number * scale, other * stated_scale))
+        if scale != stated_scale or parse(stated).parts or (number is not None and _UNWORKED.search(stated)):
             return False
         is_prose = re.search(r"(?<!\\)\b[A-Za-z]{3,} [A-Za-z]{3}", stated)  # SymPy would multiply its letters
         return value == stated or (not is_prose and self.symbolic(Answer("quantity", value), parse(stated)))
 
 
 def same_number(wanted: Fraction, given: Fraction) -> bool:
-    """Compare two numbers, allowing for rounding if just one of them has no end as a decimal."""
+    """Compare two numbers, and allow for rounding if exactly one of them has an endless decimal expansion."""
     endless = {pow(10, number.denominator.bit_length(), number.denominator) != 0 for number in (wanted, given)}
     return abs(wanted - given) <= abs(wanted) * Fraction(ROUNDING if len(endless) == 2 else 0)
 

@@ -1,4 +1,4 @@
-"""A process that compares answers with math-verify and SymPy. A timer kills it if one takes too long."""
+"""A process that compares answers with math-verify and SymPy. A timer kills it if a comparison takes too long."""
 
 import os
 import re
@@ -15,8 +15,7 @@ from sympy.parsing import sympy_parser
 from anchordlm.rewards.maths.checking import ROUNDING, Comparison, same_number
 from anchordlm.rewards.maths.parser import Answer
 from anchordlm.rewards.sandbox.confinement import limit_memory
-from anchordlm.rewards.sandbox.jobs import Status
-from anchordlm.rewards.sandbox.wire import Channel, dumps, loads
+from anchordlm.rewards.sandbox.protocol import Channel, Status, dumps, loads
 
 _MEMORY_MB = 4096
 _REPAIRS = NormalizationConfig(malformed_operators=True)  # units were dealt with already
@@ -25,7 +24,7 @@ _evaluate = sympy_parser.parse_expr
 
 class SymbolicComparison(Comparison):
     def symbolic(self, gold: Answer, given: Answer) -> bool:
-        wanted, stated = _value(gold), _value(given)
+        wanted, stated = _to_sympy(gold), _to_sympy(given)
         if gold.kind in ("interval", "pair"):
             return bool(wanted.evalf(20) == stated.evalf(20))
         if wanted.is_Rational and stated.is_Rational:
@@ -36,10 +35,14 @@ class SymbolicComparison(Comparison):
         return bool(verify(wanted, stated, timeout_seconds=None))
 
 
-def _value(answer: Answer) -> Any:
-    """Parse LaTeX, with decimals as fractions and intervals as sets. The library's other reader passes text to eval."""
+def _to_sympy(answer: Answer) -> Any:
+    """Parse LaTeX, with decimals as fractions and intervals as sets.
+
+    This avoids math-verify's other parser, which passes text to `eval`.
+    """
     if answer.kind == "interval" and {"or", "and", "", r"\cup"} & set(answer.signs):
-        common = sympy.Intersection(*(parts := [_value(part._replace(kind="interval")) for part in answer.parts]))
+        parts = [_to_sympy(part._replace(kind="interval")) for part in answer.parts]
+        common = sympy.Intersection(*parts)
         is_list = common.is_empty and not re.search(r"(?:[<>]|\\[lg]e).* and ", answer.text)  # as in x < 1, x > 3
         return sympy.Union(*parts) if {"or", r"\cup"} & set(answer.signs) or is_list else common
     formula = parse_latex_cached(normalize_latex(answer.text.replace("°", r"^\circ"), _REPAIRS))
@@ -50,7 +53,7 @@ def _value(answer: Answer) -> Any:
 
 
 def _numerals_only(text: str, *args: Any, **kwargs: Any) -> Any:
-    """SymPy evaluates any string that it is handed in place of a formula. Let it do so for numerals alone."""
+    """Stand in for SymPy's `parse_expr`, which evaluates any string that it is given, and accept only numerals."""
     if text.isidentifier():  # SymPy passes some names of its own
         return sympy.Symbol(text)
     if not re.fullmatch(r"[-+]?[\d.]+(?:[eE][-+]?\d+)?", text):
@@ -59,13 +62,13 @@ def _numerals_only(text: str, *args: Any, **kwargs: Any) -> Any:
 
 
 def main() -> None:
-    trainer = Channel(0, os.dup(1))
+    main_process = Channel(0, os.dup(1))
     sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: PTH123, SIM115
     SymbolicComparison("").status("x^2 + 2x + 1", "(x + \\sqrt{1})^2")  # loads SymPy's parts, off any answer's clock
     sympy_parser.parse_expr = _numerals_only
     limit_memory(_MEMORY_MB)
     while True:
-        question, gold, stated, cpu_seconds = loads(trainer.receive())  # its EOFError ends this process
+        question, gold, stated, cpu_seconds = loads(main_process.receive())  # its EOFError ends this process
         signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
         try:
             status = SymbolicComparison(question).status(gold, stated)
@@ -74,4 +77,4 @@ def main() -> None:
         except Exception:  # the parser raises no narrower class
             status = Status.WRONG_ANSWER
         signal.setitimer(signal.ITIMER_PROF, 0)
-        trainer.send(dumps(status.value))
+        main_process.send(dumps(status.value))

@@ -1,42 +1,51 @@
-"""The life of an answer's process, once it is confined. Nothing here is trusted: the answer can rewrite all of it."""
+"""What an answer's process does once it is confined. Nothing here is trusted, since the answer can rewrite all of it.
+
+The judge also calls this module's public functions in the answer's process, through `bridge.in_answers_process`.
+"""
 
 import atexit
+import builtins
 import gc
 import marshal
+import os
 import pickle
 import sys
-import types
+import warnings
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
+from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import Any
 
-from . import module_patches, surroundings  # noqa: F401  # the judge calls them here, where their files can't be read
-from .jobs import SOLUTION, Module
-from .modules import Importer
-from .remote import FORWARDED
-from .rpc import Connection
-from .wire import Channel, loads
+from .protocol import PROJECT_ROOT, SOLUTION, Channel, Module, loads
+from .rpc import FORWARDED, Connection
 
-OUT_OF_MEMORY = 12  # a script's exit code
-SEED = 1  # the handle of `random.seed`; 0 looks up a name
-MODULE = 2  # the handle by which tests reach into a module
+OUT_OF_MEMORY = 12  # the exit code of a script that raised MemoryError
+# The handles by which the judge looks up a name, calls `random.seed`, and gets or sets a module's attribute.
+LOOK_UP, SEED, MODULE = range(3)
+_originals: dict[tuple[str, str], Any] = {}  # what `patch` has replaced, by module and attribute
 
 
 def serve(channel: Channel) -> int:
-    """Returns the exit code."""
+    """Run the answer in the mode that the judge asks for, and return the exit code.
+
+    A "script" runs to its end. For "calls", one function is called on each input. With "serve", the process answers the
+    judge's requests until it is killed.
+    """
     mode, codes, *details = loads(channel.receive())
     modules: list[Module] = details[0] if mode == "serve" else []
     if any(b"random" in code for code in codes) or any("random" in source for _, _, source in modules):
         import_module("random").seed(0)
     name = "__main__" if mode == "script" else "answer"  # so that a function's demo under a main guard stays idle
-    sys.modules[name] = types.ModuleType(name)
+    sys.modules[name] = ModuleType(name)
     names = vars(sys.modules[name])
 
     def load() -> None:
         nonlocal names
         if modules:
-            Importer(modules).install()
+            MemoryImporter(modules).install()
         if modules and details[1]:  # for doctests; pytest's own hooks may have to run before any import
             names = vars(import_module(modules[0][0]))
         for code in codes:
@@ -51,14 +60,15 @@ def serve(channel: Channel) -> int:
         function, inputs = compile(details[0], "<function>", "eval"), details[1]
         for arguments in inputs:
             link.reply(lambda data: eval(function, names)(*pickle.loads(data)), arguments)
-    link.exported[0] = partial(_look_up, names, {})
-    link.exported[MODULE] = partial(_reach, {} if modules else {SOLUTION: name})
+    link.exported[LOOK_UP] = partial(_look_up, names, {})
+    link.exported[MODULE] = partial(_access_module, {} if modules else {SOLUTION: name})
     link.exported[SEED] = lambda *given: import_module("random").seed(*given)
     link.wait()
     return 0
 
 
-def _reach(aliases: dict[str, str], action: str, name: str, *given: Any) -> Any:
+def _access_module(aliases: dict[str, str], action: str, name: str, *given: Any) -> Any:
+    """Import a module and, if arguments are given, do `action` on it, such as "getattr"."""
     module = import_module(aliases.get(name, name))
     return FORWARDED[action](module, *given) if given else None
 
@@ -72,8 +82,8 @@ def _look_up(names: dict[str, Any], sent: dict[str, Any], name: str) -> tuple[An
     return (value,)
 
 
-def _run_script(load: Any, names: dict[str, Any]) -> int:
-    """As `python script.py` would, down to waiting for threads and flushing files."""
+def _run_script(load: Callable[[], None], names: dict[str, Any]) -> int:
+    """Run a script as `python script.py` would, down to waiting for its threads and flushing its files."""
     sys.stdin = sys.__stdin__ = open(0, closefd=False)  # type: ignore[misc]  # noqa: SIM115
     sys.stdout = sys.__stdout__ = output = open(1, "w", closefd=False)  # type: ignore[misc]  # noqa: SIM115
     sys.argv = ["answer.py"]
@@ -96,3 +106,69 @@ def _run_script(load: Any, names: dict[str, Any]) -> int:
     names.clear()
     gc.collect()
     return 0
+
+
+class MemoryImporter:
+    """Imports modules from memory. If they were on disk, an answer could read its tests or rewrite them."""
+
+    def __init__(self, modules: Iterable[Module]) -> None:
+        self._files = {name: (path, source) for name, path, source in modules}
+
+    def install(self) -> None:
+        for name in self._files:
+            sys.modules.pop(name, None)
+        sys.meta_path.insert(0, self)
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name not in self._files:
+            return None
+        file = f"{PROJECT_ROOT}/{self._files[name][0]}"
+        spec = ModuleSpec(name, self, origin=file, is_package=file.endswith("/__init__.py"))  # type: ignore[arg-type]
+        spec.has_location = True
+        return spec
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType | None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        exec(compile(self._files[module.__name__][1], str(module.__file__), "exec", dont_inherit=True), vars(module))
+
+
+def public_names(module: str) -> dict[str, bool]:
+    """Return the names that a star import takes from a module, and whether each is callable."""
+    names: dict[str, Any] = {}
+    exec(f"from {module} import *", {}, names)
+    return {name: callable(value) for name, value in names.items()}
+
+
+def update_environment(folder: str | None, changed: dict[bytes, bytes], removed: list[bytes]) -> None:
+    """Repeat the tests' changes to their working folder and their environment variables."""
+    if folder:
+        os.chdir(folder)
+    os.environb.update(changed)
+    for name in removed:
+        os.environb.pop(name, None)
+
+
+def forward_warnings(warn: Callable[..., None]) -> None:
+    """Send every warning to the tests' filters, which may record it or raise it."""
+    warnings.simplefilter("always")
+    warnings.simplefilter("ignore", ResourceWarning)  # the garbage collector gives these, in the middle of any message
+    warnings.showwarning = lambda message, category, file, line, *_: warn(str(message), category, file, line)
+
+
+def patch(own_modules: Collection[str], module: str, name: str, *value: Any) -> None:
+    """Set a module's attribute as the tests have done, or restore it if no value is given.
+
+    A built-in is replaced only for the answer's own modules, since the sandbox needs the real one.
+    """
+    if module != "builtins":
+        owner = import_module(module)
+        original = _originals.setdefault((module, name), getattr(owner, name))
+        setattr(owner, name, value[0] if value else original)
+        return
+    replacement = value[0] if value else getattr(builtins, name)
+    for names in (vars(sys.modules[own]) for own in own_modules if own in sys.modules):
+        if name not in names or names[name] is _originals.get((module, name)):
+            names[name] = replacement
+    _originals[module, name] = replacement

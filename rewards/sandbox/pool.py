@@ -1,6 +1,7 @@
-"""Pools of worker processes. Workers start on first use, are replaced when they die, and stop when we do."""
+"""Pools of worker processes. A worker starts on first use, is replaced when it dies, and stops at exit."""
 
 import atexit
+import math
 import os
 import shutil
 import signal
@@ -11,11 +12,12 @@ from contextlib import suppress
 from pathlib import PurePath
 from typing import Any
 
-from . import scratch
-from .wire import Channel, dumps, loads
+from .confinement import empty_folder
+from .protocol import Channel, dumps, loads
 
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-SIZE = min(-(-_CORES // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))), 32)  # torchrun's processes share the cores
+_RANKS = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))  # torchrun's processes, which share the cores
+POOL_SIZE = min(math.ceil(_CORES / _RANKS), 32)
 _ENVIRONMENT = {
     "PYTHONHASHSEED": "0",
     "PYTHONUTF8": "1",
@@ -26,14 +28,17 @@ _ENVIRONMENT = {
 
 
 def library_folders() -> list[str]:
-    """Those of LD_LIBRARY_PATH, which a Python from `module load` needs. One such as "." or a home is left out."""
+    """Return the library folders in LD_LIBRARY_PATH, which a Python from `module load` needs.
+
+    The sandbox may read these, so an entry such as "." or a home folder is left out.
+    """
     folders = map(PurePath, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep))
     return [str(path) for path in folders if path.is_absolute() and {"lib", "lib64"} & set(path.parts)]
 
 
 class WorkerDied(Exception):
-    def __init__(self, code: int, complaint: str) -> None:
-        super().__init__(complaint or f"the worker ended with code {code}")
+    def __init__(self, code: int, last_error: str) -> None:
+        super().__init__(last_error or f"the worker ended with code {code}")
         self.code = code
         self.was_killed = code in (-signal.SIGKILL, 128 + signal.SIGKILL)  # the second is how a shell reports it
 
@@ -42,11 +47,11 @@ class Worker:
     """A process that answers each message on its standard input, and exits when that closes."""
 
     def __init__(self, command: Sequence[str], folder: str | None = None, shared: Sequence[int] = ()) -> None:
-        """`folder` is removed when it stops. It inherits the descriptors in `shared`."""
+        """Start the process. It inherits the file descriptors in `shared`, and `folder` is removed when it stops."""
         self.folder = folder
         pipe, libraries = subprocess.PIPE, os.pathsep.join(library_folders())
         environment = _ENVIRONMENT | ({"LD_LIBRARY_PATH": libraries} if libraries else {})
-        # In a session of its own, so that Ctrl-C can't turn into a verdict.
+        # It gets its own process session, so that Ctrl-C can't turn into a verdict.
         self.process = subprocess.Popen(
             command, 0, None, pipe, pipe, pipe, env=environment, cwd="/", pass_fds=shared, start_new_session=True
         )
@@ -58,14 +63,14 @@ class Worker:
             self._channel.send(dumps(message))
             return self._channel.receive()
         except (OSError, EOFError):
-            complaint = self.stop()
-            raise WorkerDied(self.process.returncode, complaint) from None
+            last_error = self.stop()
+            raise WorkerDied(self.process.returncode, last_error) from None
         except BaseException:  # interrupted: its reply would be taken for the next message's
             self.stop()
             raise
 
     def stop(self) -> str:
-        """Returns the last line that it wrote on standard error."""
+        """Stop the process, and return the last line that it wrote on standard error."""
         assert self.process.stdin and self.process.stderr
         with self.process:
             self.process.stdin.close()
@@ -75,26 +80,26 @@ class Worker:
                 with suppress(ProcessLookupError, PermissionError):
                     os.killpg(self.process.pid, signal.SIGKILL)
             os.set_blocking(self.process.stderr.fileno(), False)
-            complaint = self.process.stderr.read() or b""
+            last_error = self.process.stderr.read() or b""
         if self.folder:
             with suppress(OSError):
-                scratch.empty(self.folder)
+                empty_folder(self.folder)
             shutil.rmtree(self.folder, ignore_errors=True)
-        return complaint.decode(errors="replace").strip().rpartition("\n")[2]
+        return last_error.decode(errors="replace").strip().rpartition("\n")[2]
 
 
 class Pool:
-    """Safe from any thread. A caller beyond the pool's size waits its turn, and the wait counts against no limit."""
+    """Workers that any thread may use. When all are busy a caller waits, and that time counts against no limit."""
 
     def __init__(self, start: Callable[[], Worker]) -> None:
         self._start = start
-        self._forget()
-        os.register_at_fork(after_in_child=self._forget)
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
         atexit.register(self.close)
 
     def ask(self, message: Any) -> Any:
-        """Raises WorkerDied if the worker does."""
-        with self._turns:
+        """Send a message to a free worker and return its reply. Raises `WorkerDied` if the worker dies."""
+        with self._free_slots:
             worker = self._take()
             reply = worker.ask(message)
             self._idle.append(worker)
@@ -114,6 +119,9 @@ class Pool:
                 return worker
             worker.stop()
 
-    def _forget(self) -> None:
+    def _reset(self) -> None:
         self._idle: list[Worker] = []
-        self._turns = threading.Semaphore(SIZE)
+        self._free_slots = threading.Semaphore(POOL_SIZE)
+
+
+SIZE = POOL_SIZE  # MOVED

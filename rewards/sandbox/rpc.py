@@ -1,10 +1,12 @@
 """Calls between the judge and an answer. Data crosses as a copy that is kept in step, any other object as a `Remote`.
 
-Both ends run this code, since a test may hand the answer a function. The judge believes nothing that it is sent.
+Both ends run this code, since a test may hand the answer a function. The judge trusts nothing that it receives.
 """
 
 import builtins
+import copy
 import io
+import operator
 import pickle
 import re
 import sys
@@ -13,69 +15,174 @@ from _thread import RLock
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext, redirect_stderr, redirect_stdout, suppress
-from copy import deepcopy
 from typing import Any
 
 from . import values
-from .modules import ROOT
-from .remote import BINARY, FORWARDED, Remote
+from .protocol import PROJECT_ROOT, Channel, NotPlain, dumps, loads
 from .sharing import SharedData, is_large
-from .wire import Channel, NotPlain, dumps, loads
 
-_MAX_MESSAGE = 2**30
-_MAX_CAUSES = 20
+_MAX_MESSAGE_BYTES = 2**30
 _KEPT_CALLS = 4
 _BASES = {kind.__name__: kind for kind in (*values.CONTENTS, types.GeneratorType, re.Match)}
 _TYPES = {kind.__name__: kind for kind in (*values.CONTENTS, *values.SCALARS)}
-_INNARDS = (types.FrameType, types.TracebackType, types.CodeType, types.ModuleType)
-_LABELS = [("getattr", f"__{name}__") for name in ("name", "qualname", "doc")]  # for functools.wraps
+_INTERPRETER_OBJECTS = (types.FrameType, types.TracebackType, types.CodeType, types.ModuleType)
+_ALLOWED_PRIVATE = [("getattr", f"__{name}__") for name in ("name", "qualname", "doc")]  # for functools.wraps
+# The special methods that `Remote` simply forwards, and what each does in the process that owns the object.
+FORWARDED: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in ("getitem", "setitem", "delitem", "neg", "pos", "invert", "index")},
+    **{
+        builtin.__name__: builtin
+        for builtin in (abs, bool, float, format, int, iter, len, next, repr, reversed, round, str)
+    },
+    **{builtin.__name__: builtin for builtin in (getattr, setattr, delattr)},
+    "callable": callable,
+    "copy": copy.copy,
+    "enter": lambda value: value.__enter__(),
+    "instancecheck": lambda kind, value: isinstance(value, kind),
+    "subclasscheck": lambda kind, other: issubclass(other, kind),
+}
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor")
+_BINARY = {name: getattr(operator, f"__{name}__") for name in (*_COMPARISONS, *_ARITHMETIC)}
+# What the other requests do, which `Remote` sends from methods of its own.
+_REQUESTS: dict[str, Callable[..., Any]] = {
+    **FORWARDED,
+    "contains": lambda target, item: item in target and not _accepts_anything(target.__contains__),
+    "contents": lambda target: values.CONTENTS[values.base_of(target) or object](target),
+    "deepcopy": copy.deepcopy,
+    "exit": lambda target, kind, error: target.__exit__(kind, error, None),
+    "hash": hash,
+    "iterable": lambda target: hasattr(target, "__iter__"),
+}
 
 
-class Lost(BaseException):
-    """The other end died or sent nonsense. It stays lost, so a test that catches this gains nothing."""
+class ConnectionLost(BaseException):
+    """The other end died or sent nonsense. The connection stays lost, so a test gains nothing by catching this."""
+
+
+class Remote:
+    """A stand-in for an object that lives in the other process.
+
+    Operations on it are forwarded, except those by which an answer could declare itself right. An answer's own object
+    is never asked how it compares with a test's value, or how far from it it lies. If its class extends a built-in
+    type, its contents are compared in its place.
+    """
+
+    __slots__ = ("_base", "_handle", "_link")
+    _base: type | None
+    _handle: int
+    _link: "Connection"
+
+    def __init__(self, link: "Connection", handle: int, base: type | None) -> None:
+        for name, value in (("_link", link), ("_handle", handle), ("_base", base)):
+            object.__setattr__(self, name, value)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self._base or Remote
+
+    @property
+    def __doc__(self) -> Any:  # type: ignore[override]
+        return self._link.ask("getattr", self._handle, "__doc__")
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return self._link.ask("deepcopy", self._handle)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._link.call(self._handle, args, kwargs)
+
+    def __hash__(self) -> int:
+        held = self._link.contents(self)
+        return self._link.ask("hash", self._handle) if held is self else hash(held)
+
+    def __contains__(self, item: Any) -> bool:
+        if (held := self._link.contents(self)) is not self:
+            return item in held
+        if self._link.ask("iterable", self._handle):
+            return any(member is item or member == item for member in self)
+        return self._link.ask("contains", self._handle, item) is True
+
+    def __exit__(self, kind: Any, error: Any, trace: Any) -> bool:
+        swallowed = self._link.ask("exit", self._handle, kind, error)
+        return bool(swallowed) and not isinstance(error, AssertionError)
+
+
+def _forward(name: str) -> Callable[..., Any]:
+    return lambda self, *args: self._link.ask(name, self._handle, *args)
+
+
+def _binary(name: str, reflected: bool) -> Callable[[Remote, Any], Any]:
+    """Make the method of `Remote` for one binary operator."""
+
+    def method(self: Remote, other: Any) -> Any:
+        link = self._link
+        if type(other) is Remote and not (name in ("eq", "ne") and self._base and other._base):
+            return link.ask("binary", self._handle, name, reflected, other)
+        if (held := link.contents(self)) is not self:
+            other = link.contents(other) if type(other) is Remote else other
+            return _BINARY[name](other, held) if reflected else _BINARY[name](held, other)
+        if link.is_judge and name in (*_COMPARISONS, "add", "sub"):
+            return NotImplemented
+        result = link.ask("binary", self._handle, name, reflected, other)
+        # The judge takes only another opaque object, as from `vector * 2`. A number could be whatever the answer likes.
+        is_opaque = type(result) is Remote and not result._base
+        return result if is_opaque or not link.is_judge else NotImplemented
+
+    return method
+
+
+for _name in FORWARDED:
+    setattr(Remote, f"__{_name}__", _forward(_name))
+for _name in _BINARY:
+    setattr(Remote, f"__{_name}__", _binary(_name, reflected=False))
+for _name in _ARITHMETIC:
+    setattr(Remote, f"__r{_name}__", _binary(_name, reflected=True))
 
 
 class Connection:
+    """One end of the connection between the judge and an answer."""
+
     def __init__(self, channel: Channel, is_judge: bool) -> None:
         self.channel, self.is_judge, self.lost = channel, is_judge, False
         self.exported: dict[int, Any] = {}
-        self.copies_only = False  # for results that are sent ahead, when no question could be answered
-        self.last_result: tuple[Any, ...] = ()  # of the last call, if there was one
-        self.asked = 0  # requests so far
+        self.copies_only = False  # for results that are streamed, when no request about them could be served
+        self.last_result: tuple[Any, ...] = ()  # holds the result of the last call, if there was one
+        self.request_count = 0
         self.before_request: list[Callable[[], None]] = []
         self._imported: dict[int, Any] = {}
-        self._functions: set[int] = set()  # the handles among those that stand for plain functions
+        self._functions: set[int] = set()  # the imported handles that stand for plain functions
         self._shared = SharedData(is_judge)
-        self._kept: deque[Any] = deque(maxlen=_KEPT_CALLS)  # the latest calls' large arguments may come again
+        self._recent_arguments: deque[Any] = deque(maxlen=_KEPT_CALLS)  # kept shared, since they may come again
         # Rebuilding a set or a dict may ask for a hash. Until the message is read, neither side touches what is shared.
         self._is_reading = self._other_is_reading = False
-        self._turn: Any = RLock()  # one thread at a time speaks, and waits for its reply
+        self._lock: Any = RLock()  # one thread at a time sends a request and waits for the reply
 
     def ask(self, request: str, handle: int, *details: Any) -> Any:
-        with self._turn:
+        """Send a request about the other side's object `handle`, and return the reply."""
+        with self._lock:
             if not self._is_reading:
                 for send_changes in self.before_request:
                     send_changes()
-            self.asked += 1
+            self.request_count += 1
             self.send((request, handle, details), details[0] if request == "call" else ())
             return self.wait()
 
     def call(self, handle: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Call as if the function were here: a test that captures printing gets it."""
+        """Call a function of the other side's as if it were here, so that a test can capture what it prints."""
         given = (*args, *kwargs.values())
         captured = (sys.stdout is not sys.__stdout__, sys.stderr is not sys.__stderr__)
-        result, same_as, error, printed, complaint = self.ask("call", handle, given, tuple(kwargs), *captured)
+        result, same_as, error, printed, printed_errors = self.ask("call", handle, given, tuple(kwargs), *captured)
         if printed:
             sys.stdout.write(printed)
-        if complaint:
-            sys.stderr.write(complaint)
+        if printed_errors:
+            sys.stderr.write(printed_errors)
         if error is not None:
             raise error
         self.last_result = (result if same_as is None else given[same_as],)
         return self.last_result[0]
 
     def contents(self, remote: Remote) -> Any:
-        """What an instance of a built-in type's subclass holds. Any other object stands for itself."""
+        """Fetch the contents of an instance of a built-in type's subclass. Any other `Remote` is returned as is."""
         held = self.ask("contents", remote._handle) if remote._base in values.CONTENTS else remote
         return held if type(held) is remote._base else remote
 
@@ -91,93 +198,86 @@ class Connection:
             self.channel.send(data)
         except OSError:
             self.lost = True
-            raise Lost from None
+            raise ConnectionLost from None
 
     def receive(self) -> bytes:
         if not self.lost:
             with suppress(OSError, EOFError):
-                return self.channel.receive(_MAX_MESSAGE)
+                return self.channel.receive(_MAX_MESSAGE_BYTES)
         self.lost = True
-        raise Lost
+        raise ConnectionLost
 
     def wait(self) -> Any:
-        """The reply to our request. Requests that come before it are served."""
-        with self._turn:
+        """Wait for the reply to this side's request, and serve the requests that come before it."""
+        with self._lock:
             while True:
                 request, handle, details = self._unpack(self.receive())
                 if request == "return":
                     return details
                 if request == "raise":
                     raise details
-                self.reply(self._serve_out_of_turn, request, handle, *details)
+                self.reply(self._serve_unlocked, request, handle, *details)
 
-    def _serve_out_of_turn(self, *request: Any) -> Any:
-        """What is called may start threads that ask in their turn."""
-        held = self._turn._release_save()  # as `threading.Condition` does
+    def _serve_unlocked(self, *request: Any) -> Any:
+        """Serve a request with the lock released, since serving it may start threads that send their own."""
+        held = self._lock._release_save()  # as `threading.Condition` does
         try:
             return self._serve(*request)
         finally:
-            self._turn._acquire_restore(held)
+            self._lock._acquire_restore(held)
 
     def reply(self, function: Callable[..., Any], *args: Any) -> None:
+        """Call a function, and send its result or its exception to the other side."""
         try:
             self.send(("return", 0, function(*args)))
-        except Lost:
+        except ConnectionLost:
             raise
         except BaseException as error:
             error.__traceback__ = error.__context__ = None  # frees what a program that ran out of memory holds
             self.send(("raise", 0, error), shares=not isinstance(error, MemoryError))
 
     def _serve(self, request: str, handle: int, *details: Any) -> Any:
+        """Do what the other side asks with the object that was exported under `handle`."""
         target = self.exported[handle]
-        is_private = request.endswith("attr") and (type(details[0]) is not str or details[0][:1] == "_")
-        if self.is_judge and is_private and (request, details[0]) not in _LABELS:
-            raise AttributeError("An answer can use only the public attributes of a test's object.")
-        if self.is_judge and request.endswith("copy"):
-            raise TypeError("An answer can't copy a test's object.")
+        if self.is_judge:
+            _check_allowed(request, details)
         match request:
             case "call":
                 return self._call(target, *details)
             case "binary":
                 name, reflected, other = details
-                if name in ("eq", "ne") and _indiscriminate(lambda probe: target == probe):
+                if name in ("eq", "ne") and _accepts_anything(lambda probe: target == probe):
                     return (target is other) == (name == "eq")
-                return BINARY[name](other, target) if reflected else BINARY[name](target, other)
+                return _BINARY[name](other, target) if reflected else _BINARY[name](target, other)
             case "setattr" if isinstance(target, type) and not self.is_judge:
                 return setattr(target, details[0], self._as_method(details[1]))
-            case "contains":
-                return details[0] in target and not _indiscriminate(target.__contains__)
-            case "contents":
-                return values.CONTENTS[values.base_of(target) or object](target)
-            case "iterable":
-                return hasattr(target, "__iter__")
-            case "deepcopy":
-                return deepcopy(target)
-            case "hash":
-                return hash(target)
-            case "exit":
-                return target.__exit__(*details, None)
             case "await":
                 import asyncio  # slow to import, and seldom needed
 
                 return asyncio.run(target)
-        return FORWARDED[request](target, *details)
+        return _REQUESTS[request](target, *details)
 
     def _as_method(self, value: Any) -> Any:
-        """A test's function that is put on a class must be given `self`, as a real function would be."""
+        """Wrap a test's function that is set on a class, so that it is given `self` as a real function is."""
         is_function = type(value) is Remote and value._handle in self._functions
         return (lambda *args, **kwargs: value(*args, **kwargs)) if is_function else value
 
     def _call(
-        self, function: Any, given: tuple[Any, ...], keywords: tuple[str, ...], keep_out: bool, keep_err: bool
+        self,
+        function: Any,
+        given: tuple[Any, ...],
+        keywords: tuple[str, ...],
+        captures_stdout: bool,
+        captures_stderr: bool,
     ) -> tuple[Any, ...]:
+        """Call a function for the other side, and return what `call` unpacks."""
         if not self.is_judge:
-            self._kept.append(tuple(filter(is_large, given)))
+            self._recent_arguments.append(tuple(filter(is_large, given)))
         first_keyword = len(given) - len(keywords)
         result = error = None
         with (
-            redirect_stdout(io.StringIO()) if keep_out else nullcontext() as out,
-            redirect_stderr(io.StringIO()) if keep_err else nullcontext() as err,
+            redirect_stdout(io.StringIO()) if captures_stdout else nullcontext() as out,
+            redirect_stderr(io.StringIO()) if captures_stderr else nullcontext() as err,
         ):
             try:
                 result = function(*given[:first_keyword], **dict(zip(keywords, given[first_keyword:], strict=True)))
@@ -211,12 +311,15 @@ class Connection:
             raise
         except Exception:
             self.lost = True
-            raise Lost from None
+            raise ConnectionLost from None
         finally:
             self._is_reading = was_reading
 
     def _encode(self, whole: Any) -> list[Any]:
-        """Flat, so that depth doesn't matter: each copy follows its parts. A part that recurs is named by its place."""
+        """Encode a value as a flat list of nodes, so that any depth can be handled.
+
+        A copy comes after its parts, and a part that occurs again is named by its place in the list.
+        """
         nodes: list[Any] = []
         places: dict[int, tuple[Any, int | None]] = {}  # by id; a copy has no place until its parts are done
         pending: list[tuple[Any, Any]] = [(whole, None)]
@@ -240,11 +343,11 @@ class Connection:
         return nodes
 
     def _encode_object(self, value: Any) -> Any:
-        """A tuple that starts with what it stands for."""
+        """Encode a value that doesn't cross as a copy, as a tuple whose first item names its kind."""
         if type(value) is Remote:
             return ("yours", value._handle)
         if isinstance(value, BaseException):
-            return ("error", *map(self._encode, (type(value), value.args, _fields(value))), str(value))
+            return ("error", *map(self._encode, (type(value), value.args, values.error_fields(value))), str(value))
         if isinstance(value, type) and issubclass(value, BaseException):
             if "_handle" in vars(value):
                 return ("yours", vars(value)["_handle"])
@@ -257,7 +360,7 @@ class Connection:
         if isinstance(value, types.CoroutineType):
             return ("coroutine", self._export(value))
         if self.is_judge:
-            if isinstance(value, _INNARDS):
+            if isinstance(value, _INTERPRETER_OBJECTS):
                 raise TypeError(f"A test can't hand an answer a {type(value).__name__}.")
             if not isinstance(value, Iterator) and isinstance(getattr(value, "__self__", builtins), types.ModuleType):
                 with suppress(Exception):  # what the test itself defines can't be pickled
@@ -300,27 +403,20 @@ class Connection:
             case ("pickle", data) if not self.is_judge:
                 return pickle.loads(data)
             case ("error type", int(handle), module, name, parent):
-                known = getattr(sys.modules.get(module), "__dict__", {}).get(name) if module != "answer" else None
-                if isinstance(known, type) and issubclass(known, BaseException) and not _steers_a_runner(known):
-                    return known
-                if handle not in self._imported:
-                    self._imported[handle] = type(
-                        name, (self._decode(parent),), {"__str__": _message, "_handle": handle}
-                    )
-                return self._imported[handle]
+                return self._error_type(handle, module, name, parent)
             case ("error", kind, args, fields, str(message)) if issubclass(kind := self._decode(kind), BaseException):
-                error = kind.__new__(kind, *self._decode(args))
-                error.args = self._decode(args)
-                if isinstance(error, SyntaxError):  # these two keep their arguments in fields of their own
-                    SyntaxError.__init__(error, *error.args)
-                elif isinstance(error, StopIteration):
-                    StopIteration.__init__(error, *error.args)
-                vars(error).update(self._decode(fields), _message=message)
-                error.__cause__ = vars(error).pop("__cause__", None)
-                if isinstance(error, SystemExit):
-                    error.code = vars(error).pop("code", None)
-                return error
+                return values.rebuild_error(kind, self._decode(args), self._decode(fields), message)
         raise ValueError
+
+    def _error_type(self, handle: int, module: str, name: str, parent: list[Any]) -> type:
+        """Return this side's exception class of that name, or else a stand-in with the same parent."""
+        known = getattr(sys.modules.get(module), "__dict__", {}).get(name) if module != "answer" else None
+        if isinstance(known, type) and issubclass(known, BaseException) and not _controls_test_runner(known):
+            return known
+        if handle not in self._imported:
+            members = {"__str__": values.error_message, "_handle": handle}
+            self._imported[handle] = type(name, (self._decode(parent),), members)
+        return self._imported[handle]
 
     def _export(self, value: Any) -> int:
         handle = id(value)
@@ -333,37 +429,29 @@ class Connection:
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        """What a test file defines would be pickled by its name, which the answer can't import."""
+        """Refuse what a test file defines. It would be pickled by a name that the answer can't import."""
         module = sys.modules.get(value.__module__) if isinstance(value, type | types.FunctionType) else None
-        if str(getattr(module, "__file__", "")).startswith(f"{ROOT}/"):
+        if str(getattr(module, "__file__", "")).startswith(f"{PROJECT_ROOT}/"):
             raise pickle.PicklingError
         return NotImplemented
 
 
-def _fields(error: BaseException) -> dict[str, Any]:
-    """Its public attributes, its exit code, and its cause, unless the chain of those seems to have no end."""
-    fields = {name: field for name, field in vars(error).items() if not name.startswith("_")}
-    if isinstance(error, SystemExit):
-        fields["code"] = error.code
-    last = error
-    for _ in range(_MAX_CAUSES):
-        if last.__cause__ is None:
-            return fields | {"__cause__": error.__cause__}
-        last = last.__cause__
-    return fields
+def _check_allowed(request: str, details: tuple[Any, ...]) -> None:
+    """Refuse a request by which an answer could look inside a test's object."""
+    is_private = request.endswith("attr") and (type(details[0]) is not str or details[0][:1] == "_")
+    if is_private and (request, details[0]) not in _ALLOWED_PRIVATE:
+        raise AttributeError("An answer can use only the public attributes of a test's object.")
+    if request.endswith("copy"):
+        raise TypeError("An answer can't copy a test's object.")
 
 
-def _message(error: BaseException) -> str:
-    return vars(error).get("_message") or BaseException.__str__(error)
-
-
-def _steers_a_runner(kind: type) -> bool:
-    """By raising the real `unittest.SkipTest`, say, an answer could call off its own test."""
+def _controls_test_runner(kind: type) -> bool:
+    """Return whether an answer could call off its own test by raising this, as with `unittest.SkipTest`."""
     return any(base.__module__.partition(".")[0] in ("unittest", "_pytest") for base in kind.__mro__)
 
 
-def _indiscriminate(test: Callable[[Any], Any]) -> bool:
-    """Whether it says yes to an object that it can know nothing of."""
+def _accepts_anything(test: Callable[[Any], Any]) -> bool:
+    """Return whether a predicate is true of a new object that it can know nothing about."""
     try:
         return bool(test(object()))
     except Exception:

@@ -1,8 +1,9 @@
-"""The fork server. It starts a process when the judge asks, holds it to its limits, and says how it ended.
+"""The fork server. It starts a process when the judge asks, enforces its limits, and reports how it ended.
 
 It never reads a job, so no test or expected value is in the memory that an answer inherits.
 """
 
+import ctypes
 import gc
 import os
 import resource
@@ -16,18 +17,60 @@ from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from . import answer, emulation, scratch
-from .confinement import Confinement, die_with, limit, limit_memory, set_limits
-from .cores import Cores
-from .jobs import KILLED, RETIRED, Launch, Status
-from .wire import Channel, dumps, loads
+from . import answer
+from .confinement import (
+    Confinement,
+    FileAttributeService,
+    die_with,
+    empty_folder,
+    install_emulation,
+    is_overfull,
+    limit_memory,
+    set_limits,
+    set_rlimit,
+)
+from .protocol import JUDGE_RETIRED, KILLED, Channel, Launch, Status, dumps, loads
 
 MAX_THREADS = 64
-_TICK = 0.05  # seconds between two looks at a running process
+_TICK = 0.05  # seconds between two checks of a running process
 _JUDGE_MEMORY_MB = 8192
 _PRELOADED = ("bisect", "collections", "copy", "functools", "heapq", "itertools", "math", "re", "string", "typing")
+_OVERFULL = (Status.EXCEPTION.value, "filled its scratch folder")
+
+
+class CoreAffinity:
+    """Keeps the processes of a short job on one core.
+
+    The judge, the server and an answer take turns, a few dozen times in a job of a few milliseconds. Waking another
+    core for each turn, and moving their memory to its cache, costs about as much as the tests do.
+    """
+
+    def __init__(self) -> None:
+        self._all = os.sched_getaffinity(0) if sys.platform == "linux" else set()
+        self._held = False
+        if len(self._all) > 1:
+            self._current = ctypes.CDLL(None).sched_getcpu
+            with suppress(OSError):  # so that a process doesn't preempt the one that wakes it
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+    def hold(self, *pids: int) -> None:
+        """Move these processes to the present core. Their forks stay there too."""
+        if len(self._all) > 1:
+            self._held = True
+            _set_affinity(pids, {self._current()})
+
+    def release(self, *pids: int) -> None:
+        if self._held:
+            self._held = False
+            _set_affinity(pids, self._all)
+
+
+def _set_affinity(pids: tuple[int, ...], cores: set[int]) -> None:
+    for pid in pids:
+        with suppress(OSError, ValueError):  # it has ended, or the host forbids it
+            os.sched_setaffinity(pid, cores)
 
 
 class Child:
@@ -35,21 +78,23 @@ class Child:
 
     def __init__(self, pid: int, launch: Launch) -> None:
         self.pid, self.launch = pid, launch
-        self.broke: tuple[str, str] | None = None  # the limit that it was killed for
-        self.blocked = 0.0
+        self.exceeded: tuple[str, str] | None = None  # the limit that it was killed for
+        self.blocked_seconds = 0.0
+        self.is_awaited = False  # the judge has asked how it ends
+        self.is_stopped = False  # the judge has asked for it to be killed
 
     def kill(self, reason: tuple[str, str] | None = None) -> None:
-        self.broke = self.broke or reason
+        self.exceeded = self.exceeded or reason
         for send in (os.kill, os.killpg):
             with suppress(ProcessLookupError, PermissionError):
                 send(self.pid, signal.SIGKILL)
 
-    def inspect(self, folder: str, judge_pid: int) -> None:
-        """Waiting for a core is not being blocked, so load can't run this clock down."""
-        threads = _threads(self.pid)
-        if not any(state in "RD" for state, _, _ in threads + _threads(judge_pid)):
-            self.blocked += _TICK
-        if self.blocked > self.patience:
+    def enforce_limits(self, folder: str, judge_pid: int) -> None:
+        """Kill the process if it is over a limit. Waiting for a core isn't being blocked, so load can't fail it."""
+        threads = _thread_stats(self.pid)
+        if not any(state in "RD" for state, _, _ in threads + _thread_stats(judge_pid)):
+            self.blocked_seconds += _TICK
+        if self.blocked_seconds > self.patience:
             self.kill((Status.TIMEOUT.value, f"blocked for {self.patience:.3g} s"))
         elif self.launch.kind == "compiler":
             return
@@ -59,29 +104,27 @@ class Child:
             self.kill((Status.OUT_OF_MEMORY.value, f"over {self.launch.memory_mb} MiB"))
         elif len(threads) > MAX_THREADS:
             self.kill((Status.EXCEPTION.value, f"over {MAX_THREADS} threads"))
-        elif scratch.is_overfull(folder):
+        elif is_overfull(folder):
             self.kill(_OVERFULL)
 
     @property
     def patience(self) -> float:
-        # Without /proc, or while a compiler waits for its helpers, work looks like waiting.
-        blind = sys.platform != "linux" or self.launch.kind == "compiler"
-        return (1 + self.launch.cpu_seconds) * (10 if blind else 1)
+        """The seconds for which the process may be blocked."""
+        # Without /proc, or while a compiler waits for its helper processes, work looks like being blocked.
+        is_unobservable = sys.platform != "linux" or self.launch.kind == "compiler"
+        return (1 + self.launch.cpu_seconds) * (10 if is_unobservable else 1)
 
     @property
     def out_of_time(self) -> tuple[str, str]:
         return Status.TIMEOUT.value, f"over {self.launch.cpu_seconds:.3g} s of CPU time"
 
 
-_OVERFULL = (Status.EXCEPTION.value, "filled its scratch folder")
-
-
 class Server:
-    def __init__(self, folder: str, cores: Cores, walls: Confinement) -> None:
-        self.folder, self.cores, self.walls, self.pid = folder, cores, walls, os.getpid()
+    def __init__(self, folder: str, cores: CoreAffinity, confinement: Confinement) -> None:
+        self.folder, self.cores, self.confinement, self.pid = folder, cores, confinement, os.getpid()
         self.child: Child | None = None
-        self.lost_its_judge = False  # to a kill
-        self.attendant = emulation.Attendant(folder)
+        self.judge_was_killed = False
+        self.attributes = FileAttributeService(folder)
         self.alarm, self.raise_alarm = os.pipe()  # a fork that couldn't confine itself says so here
         self.wakeup, wake = os.pipe()
         for descriptor in (self.alarm, self.wakeup, wake):
@@ -90,14 +133,14 @@ class Server:
         signal.signal(signal.SIGCHLD, lambda *_: None)
 
     def serve(self) -> bool:
-        """For one judge's life. Returns whether to go on with another."""
+        """Fork a judge and serve it until it ends. Return whether to go on with another judge."""
         ours, theirs = socket.socketpair()
         judge_pid = self._fork(lambda: self._become_judge(theirs))
         theirs.close()
         stuck = False
         try:
             with ours, suppress(ConnectionError):  # the judge died in the middle of a request
-                stuck = self._attend(ours, judge_pid)
+                stuck = self._serve_requests(ours, judge_pid)
         finally:
             os.kill(judge_pid, signal.SIGKILL)
             code = os.waitstatus_to_exitcode(os.waitpid(judge_pid, 0)[1])
@@ -106,85 +149,86 @@ class Server:
                 os.waitpid(self.child.pid, 0)
                 self.child = None
             self.cores.release(0)
-            scratch.empty(self.folder)
+            empty_folder(self.folder)
         if out_of_time := stuck or code == -signal.SIGPROF:
             Channel(0, 1).send(dumps((Status.TIMEOUT.value, "the tests themselves ran out of time")))
         elif code == -signal.SIGSEGV:  # as plain Python does on hashing a tuple that is nested too deeply
             Channel(0, 1).send(dumps((Status.EXCEPTION.value, "the tests crashed on the answer's result")))
-        self.lost_its_judge = code == -signal.SIGKILL
-        return out_of_time or code in (RETIRED, -signal.SIGSEGV)
+        self.judge_was_killed = code == -signal.SIGKILL
+        return out_of_time or code in (JUDGE_RETIRED, -signal.SIGSEGV)
 
-    def _attend(self, line: socket.socket, judge_pid: int) -> bool:
-        """Until the judge or the trainer is gone. Returns whether the judge had to be given up on."""
+    def _serve_requests(self, line: socket.socket, judge_pid: int) -> bool:
+        """Serve the judge until it or the main process is gone. Return whether the judge was given up as stuck."""
         events = select.poll()
         events.register(line, select.POLLIN)
         events.register(self.wakeup, select.POLLIN)
         events.register(0, 0)  # only a hang-up: the jobs are the judge's to read
-        events.register(self.attendant.ours, select.POLLIN)
-        awaited = stopped = False
-        last_look = time.monotonic()
+        events.register(self.attributes.server_end, select.POLLIN)
+        last_check = time.monotonic()
         while True:
             ready = dict(events.poll(1000 * _TICK if self.child else None))
             if 0 in ready:
                 return False
             if self.wakeup in ready:
                 os.read(self.wakeup, 4096)
-            if self.attendant.ours.fileno() in ready:
-                self.attendant.serve()
+            if self.attributes.server_end.fileno() in ready:
+                self.attributes.serve()
             if line.fileno() in ready:
-                last_look = time.monotonic()
+                last_check = time.monotonic()
                 message, descriptors, _, _ = socket.recv_fds(line, 2**16, 4)
                 if not message:
                     return False
-                request, *details = loads(message)
-                if request == "start":
-                    if (launch := Launch(*details)).kind == "python":
-                        self.cores.hold(0, judge_pid)
-                    self._start(launch, descriptors)
-                    line.sendall(b".")
-                elif request == "clean":
-                    scratch.empty(self.folder)
-                    line.sendall(b".")
-                elif self.child:
-                    awaited, stopped = True, request == "stop"
-                    if stopped:
-                        self.child.kill()
-            if self.child and awaited and (ending := self._reap(self.child, stopped)):
-                self.child, awaited = None, False
+                self._handle(line, judge_pid, descriptors, *loads(message))
+            if self.child and self.child.is_awaited and (ending := self._reap(self.child)):
+                self.child = None
                 self.cores.release(0, judge_pid)
                 line.sendall(ending)
-            if self.child and time.monotonic() - last_look >= _TICK:
-                last_look = time.monotonic()
+            if self.child and time.monotonic() - last_check >= _TICK:
+                last_check = time.monotonic()
                 self.cores.release(0, judge_pid, self.child.pid)  # a long job goes wherever there is room
-                self.child.inspect(self.folder, judge_pid)
-                if self.child.blocked > 2 * self.child.patience:
+                self.child.enforce_limits(self.folder, judge_pid)
+                if self.child.blocked_seconds > 2 * self.child.patience:
                     return True
 
-    def _start(self, launch: Launch, descriptors: list[int]) -> None:
-        self.child = Child(self._fork(lambda: self._become_child(launch, descriptors)), launch)
-        for descriptor in descriptors:
-            os.close(descriptor)
+    def _handle(self, line: socket.socket, judge_pid: int, descriptors: list[int], request: str, *details: Any) -> None:
+        """Act on one request. The reply to "wait" or "stop" is sent later, once the child has ended."""
+        if request == "start":
+            launch = Launch(*details)
+            if launch.kind == "python":
+                self.cores.hold(0, judge_pid)
+            self.child = Child(self._fork(lambda: self._become_child(launch, descriptors)), launch)
+            for descriptor in descriptors:
+                os.close(descriptor)
+            line.sendall(b".")
+        elif request == "clean":
+            empty_folder(self.folder)
+            line.sendall(b".")
+        elif self.child:
+            self.child.is_awaited, self.child.is_stopped = True, request == "stop"
+            if self.child.is_stopped:
+                self.child.kill()
 
-    def _reap(self, child: Child, stopped: bool) -> bytes | None:
-        """The limit that it broke, if any, its exit code and its CPU time. None while it still runs."""
-        pid, state, usage = os.wait4(child.pid, 0 if stopped else os.WNOHANG)
+    def _reap(self, child: Child) -> bytes | None:
+        """Return the message with the limit that the child exceeded, its exit code and CPU time. None while it runs."""
+        pid, state, usage = os.wait4(child.pid, 0 if child.is_stopped else os.WNOHANG)
         if not pid:
             return None
         code, seconds = os.waitstatus_to_exitcode(state), usage.ru_utime + usage.ru_stime
-        broke = child.broke
+        exceeded = child.exceeded
         if code == -signal.SIGPROF or seconds > child.launch.cpu_seconds:
-            broke = broke or child.out_of_time
+            exceeded = exceeded or child.out_of_time
         if child.launch.kind == "compiler":
-            child.kill()  # its helpers
-        elif scratch.is_overfull(self.folder):
-            broke = broke or _OVERFULL
-        if code == -signal.SIGKILL and not stopped:
-            broke = broke or (Status.GRADER_FAULT.value, KILLED)
+            child.kill()  # its helper processes
+        elif is_overfull(self.folder):
+            exceeded = exceeded or _OVERFULL
+        if code == -signal.SIGKILL and not child.is_stopped:
+            exceeded = exceeded or (Status.GRADER_FAULT.value, KILLED)
         with suppress(BlockingIOError):
-            broke = (Status.GRADER_FAULT.value, os.read(self.alarm, 500).decode(errors="replace"))
-        return dumps((broke, code, seconds))
+            exceeded = (Status.GRADER_FAULT.value, os.read(self.alarm, 500).decode(errors="replace"))
+        return dumps((exceeded, code, seconds))
 
     def _fork(self, become: Callable[[], int]) -> int:
+        """Fork a process that runs `become` and exits with its result. Return the process's id."""
         if pid := os.fork():
             return pid
         code = 1
@@ -198,30 +242,30 @@ class Server:
             os._exit(code)
 
     def _become_judge(self, line: socket.socket) -> int:
-        from . import judge  # only now, because whatever the server holds slows every fork
+        from . import judge  # imported only here, because whatever the server holds slows every fork
 
         limit_memory(_JUDGE_MEMORY_MB)
-        self.walls.enter("python")
+        self.confinement.enter("python")
         null = os.open(os.devnull, os.O_RDWR)
-        _keep_only([null, null, null, line.fileno(), 0, 1, self.attendant.theirs.fileno()])
-        if self.walls.has_filters:
-            emulation.install(6)
+        _keep_only([null, null, null, line.fileno(), 0, 1, self.attributes.client_end.fileno()])
+        if self.confinement.has_filters:
+            install_emulation(6)
         return judge.serve(socket.socket(fileno=3), Channel(4, 5))
 
     def _become_child(self, launch: Launch, descriptors: list[int]) -> int:
         os.setpgid(0, 0)
         set_limits(launch)
-        self.walls.enter(launch.kind)
-        _keep_only(descriptors if launch.command else [*descriptors, self.attendant.theirs.fileno()])
+        self.confinement.enter(launch.kind)
+        _keep_only(descriptors if launch.command else [*descriptors, self.attributes.client_end.fileno()])
         if launch.command:
             os.execve(launch.command[0], launch.command, {**os.environ, **dict(launch.environment)})
-        if self.walls.has_filters:
-            emulation.install(4)
+        if self.confinement.has_filters:
+            install_emulation(4)
         return answer.serve(Channel(3, 3))
 
 
 def _keep_only(descriptors: list[int]) -> None:
-    """Renumber them from 0, and close all others."""
+    """Renumber these file descriptors from 0, and close all others."""
     spare = max(*descriptors, len(descriptors)) + 1
     for number, descriptor in enumerate(descriptors):
         os.dup2(descriptor, spare + number)
@@ -230,8 +274,8 @@ def _keep_only(descriptors: list[int]) -> None:
     os.closerange(len(descriptors), 1024)
 
 
-def _threads(pid: int) -> list[tuple[str, float, float]]:
-    """Each thread's state and CPU seconds, and the process's resident megabytes. See proc_pid_stat(5)."""
+def _thread_stats(pid: int) -> list[tuple[str, float, float]]:
+    """Return each thread's state and CPU seconds, and the process's resident megabytes. See proc_pid_stat(5)."""
     threads = []
     for path in Path(f"/proc/{pid}/task").glob("*/stat"):
         with suppress(OSError, IndexError):
@@ -241,30 +285,26 @@ def _threads(pid: int) -> list[tuple[str, float, float]]:
     return threads
 
 
-def _load_runners() -> None:
-    """A judge that has run pytest is replaced, and its successor shouldn't have to import them again."""
-    from . import doctests, judge, pytest_run  # noqa: F401
-
-
 def main() -> NoReturn:
-    trainer = Channel(0, 1)
-    folder, ruleset, filters, with_runners = loads(trainer.receive())
+    main_process = Channel(0, 1)
+    folder, ruleset, filters, with_runners = loads(main_process.receive())
     try:
         os.chdir(folder)
         os.environ["HOME"] = os.environ["TMPDIR"] = folder
-        limit(resource.RLIMIT_CORE, 0)
-        limit(resource.RLIMIT_NOFILE, 256)
+        set_rlimit(resource.RLIMIT_CORE, 0)
+        set_rlimit(resource.RLIMIT_NOFILE, 256)
         site.setquit()
         for name in _PRELOADED:
             import_module(name)
         if with_runners:
-            _load_runners()
-        server = Server(folder, Cores(), Confinement(ruleset, filters))
-        trainer.send(b"")  # only now is a job sent, so none was read along with the settings
+            # A judge that has run pytest is replaced, and the next one shouldn't have to import these again.
+            from . import judge, runners  # noqa: F401
+        server = Server(folder, CoreAffinity(), Confinement(ruleset, filters))
+        main_process.send(b"")  # only now is a job sent, so none was read along with the settings
         gc.freeze()
         while server.serve():
             pass
     finally:
         with suppress(OSError):
             Path(folder).rmdir()
-    os._exit(128 + signal.SIGKILL if server.lost_its_judge else 0)
+    os._exit(128 + signal.SIGKILL if server.judge_was_killed else 0)

@@ -77,7 +77,8 @@ RECORDS = {
 
 def load(tmp_path, name):
     (tmp_path / "x.jsonl").write_text(json.dumps({"task_id": f"{name}/0", **RECORDS[name]}))
-    return load_env("humaneval_x", data=str(tmp_path / "x.jsonl"), cpu_seconds=0.7).test[0]
+    cpu_seconds = 0.7 if name in ("Java", "JavaScript") else 0.15  # their runtimes are slow to start
+    return load_env("humaneval_x", data=str(tmp_path / "x.jsonl"), cpu_seconds=cpu_seconds).test[0]
 
 
 @pytest.mark.parametrize("name", RECORDS)

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -18,10 +19,11 @@ RIGHT = {"humaneval_gpt35": {38, 50}, "mbpp_gpt35": {133, 231, 437, 448}}
 
 
 def task_of(row):
+    """The short limit is for the drafts that loop. A task whose reference is slow gets more."""
+    task = Task(row["task_id"], row["prompt"], row["test"], reference=row["canonical_solution"], cpu_seconds=0.5)
     if row["task_id"].startswith("MBPP"):
-        return Task(row["task_id"], row["prompt"], row["test"], reference=row["canonical_solution"])
-    tests = f"{row['test']}\ncheck({row['entry_point']})"
-    return Task(row["task_id"], row["prompt"], tests, starter=row["prompt"], reference=row["canonical_solution"])
+        return task
+    return replace(task, tests=f"{row['test']}\ncheck({row['entry_point']})", starter=row["prompt"])
 
 
 @pytest.mark.parametrize("model", ["starcoder", "codellama", "gpt35"])

@@ -6,8 +6,8 @@ import pytest
 
 from anchordlm import Cases, Hole, Task
 from anchordlm.rewards import program, run_all, run_tests
-from anchordlm.rewards.fences import code_blocks, without_end_tokens, without_thinking
-from anchordlm.rewards.patches import patch_in
+from anchordlm.rewards.replies import code_blocks, without_end_tokens, without_thinking
+from anchordlm.rewards.verifiers import extract_patch
 
 TASK = Task("t", "p", "assert inc(1) == 2")
 STARTED = Task("t", "p", "assert inc(1) == 2", starter='import math\n\ndef inc(x):\n    """Add one."""\n')
@@ -215,8 +215,8 @@ def test_a_replys_diffs_make_one_patch(git):
     other = diff("b.md", 1, "</think>\r", git)
 
     def patch(*diffs):
-        return patch_in("".join(f"Then:\n```diff\n{each}```\n" for each in diffs))
+        return extract_patch("".join(f"Then:\n```diff\n{each}```\n" for each in diffs))
 
     assert patch(first, other, lower) == first + other + lower
     assert patch(first + other, fixed) == other + fixed
-    assert patch_in(f"```diff\n{first}```\nOr:\n```diff\n{fixed[:-5]}") == first
+    assert extract_patch(f"```diff\n{first}```\nOr:\n```diff\n{fixed[:-5]}") == first

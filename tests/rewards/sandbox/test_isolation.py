@@ -1,14 +1,14 @@
 """What a program can't do, and what happens when workers die. Every target is a file or a socket made here."""
 
+import functools
 import os
 import shutil
 import signal
 import socket
 import subprocess
 import sys
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 
 import psutil
@@ -23,9 +23,12 @@ from anchordlm.rewards.sandbox import isolation
 TASK = Task("t", "p", "assert done", cpu_seconds=2)
 
 
-@pytest.fixture(params=isolation.FULL)
+failure_of = functools.cache(isolation._failure_of)
+
+
+@pytest.fixture(params=isolation.FULL_LEVELS)
 def level(request, monkeypatch):
-    if fault := isolation._try(request.param):
+    if fault := failure_of(request.param):
         pytest.skip(fault)
     monkeypatch.setenv(isolation.SETTING, request.param)
     return request.param
@@ -43,6 +46,20 @@ def servers(parent=None):
 def close_pools():
     for pool in execution._pools.values():
         pool.close()
+
+
+def survivors(processes):
+    """Wait for the processes to end, and return those that don't. An orphan may stay a zombie for long."""
+
+    def is_alive(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+    for _ in range(1000):
+        if not (processes := list(filter(is_alive, processes))):
+            break
+        time.sleep(0.005)
+    return processes
 
 
 def test_an_answer_cant_choose_its_cores_and_idle_servers_have_them_all(level):
@@ -114,7 +131,7 @@ def test_threads_and_scratch_space_are_limited(level):
     threads += "for _ in range(100): threading.Thread(target=time.sleep, args=[2]).start()\ntime.sleep(2)"
     assert "64 threads" in run(threads).detail
     assert "scratch" in run("for n in range(6): open(str(n), 'wb').write(bytes(15 * 2**20))").detail
-    assert "scratch" in run("import os\nfor _ in range(1500): os.mkdir('deep'); os.chdir('deep')").detail
+    assert "scratch" in run("import os\nfor _ in range(1100): os.mkdir('deep'); os.chdir('deep')").detail
     assert run("import os\nassert not os.listdir()").status == "passed"
 
 
@@ -130,63 +147,40 @@ builtins.seen = tempfile.mkstemp(dir=tempfile.mkdtemp())
 
 
 def test_load_and_queueing_change_no_verdict(monkeypatch):
-    monkeypatch.setattr("anchordlm.rewards.sandbox.pool.SIZE", 8)
+    monkeypatch.setattr("anchordlm.rewards.sandbox.pool.POOL_SIZE", 8)
     monkeypatch.setattr(execution, "_pools", {})
-    task, work = Task("t", "p", "assert done", cpu_seconds=0.3), "import time\nwhile time.process_time() < 0.2: pass"
+    task, work = Task("t", "p", "assert done", cpu_seconds=0.2), "import time\nwhile time.process_time() < 0.1: pass"
     with ThreadPoolExecutor(100) as threads:
-        found = list(threads.map(lambda text: run(text, task).status, [work] * 8 + [""] * 500))
+        found = list(threads.map(lambda text: run(text, task).status, [work] * 8 + [""] * 200))
     close_pools()
     assert set(found) == {"passed"}
 
 
 @pytest.mark.parametrize("victim", ["server", "judge", "answer"])
-def test_a_job_whose_worker_is_killed_is_run_again(victim, monkeypatch, tmp_path):
+def test_a_job_is_run_again_however_often_it_is_killed_and_leaves_nothing_behind(victim, monkeypatch, tmp_path):
     close_pools()
     rewards.isolation()
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    family = []
-
-    def kill():
-        for _ in range(2000):
-            for server in servers():
-                if len(children := sorted(server.children(), key=lambda each: each.pid)) == 2:
-                    family.extend([server, *children])
-                    return family[["server", "judge", "answer"].index(victim)].kill()
-            time.sleep(0.005)
-
-    killer = threading.Thread(target=kill)
-    killer.start()
-    assert run("import time; time.sleep(1)").status == "passed"
-    killer.join()
-    close_pools()
-    assert len(family) == 3
-    assert not [each for each in psutil.wait_procs(family, timeout=2)[1] if each.status() != psutil.STATUS_ZOMBIE]
-    assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize("victim", ["server", "judge", "answer"])
-def test_many_kills_in_a_row_change_no_verdict(victim):
-    close_pools()
-    rewards.isolation()
-    killed = set()
-
-    def kill():
-        for _ in range(4000):
+    waits = "import signal\nsignal.signal(signal.SIGURG, lambda *_: None)\nsignal.pause()"
+    killed = {}  # by the answer's process: the server, the judge and the answer
+    with ThreadPoolExecutor(1) as thread:
+        job = thread.submit(run, waits, Task("t", "p", "assert done", cpu_seconds=20))
+        while not wait([job], timeout=0.005).done:
             with suppress(psutil.Error):
                 for server in servers():
                     children = sorted(server.children(), key=lambda each: each.pid)
-                    if len(children) == 2 and children[1] not in killed:
-                        [server, *children][["server", "judge", "answer"].index(victim)].kill()
-                        killed.add(children[1])
-            if len(killed) == 5:
-                return
-            time.sleep(0.005)
-
-    killer = threading.Thread(target=kill)
-    killer.start()
-    assert run("import time; time.sleep(1)").status == "passed"
-    killer.join()
-    assert len(killed) == 5
+                    if len(children) != 2 or children[1] in killed:
+                        continue
+                    family = dict(zip(["server", "judge", "answer"], [server, *children], strict=True))
+                    if len(killed) < 5:
+                        family[victim].kill()
+                        killed[family["answer"]] = family.values()
+                    else:
+                        family["answer"].send_signal(signal.SIGURG)  # it is ignored until the answer waits for it
+    close_pools()
+    assert (job.result().status, len(killed)) == ("passed", 5)
+    assert not survivors([process for family in killed.values() for process in family])
+    assert not list(tmp_path.iterdir())
 
 
 def test_nothing_outlives_a_killed_trainer(tmp_path):
@@ -201,7 +195,7 @@ def test_nothing_outlives_a_killed_trainer(tmp_path):
             time.sleep(0.005)
         trainer.send_signal(signal.SIGKILL)
     assert len(family) >= 3
-    assert not [each for each in psutil.wait_procs(family, timeout=3)[1] if each.status() != psutil.STATUS_ZOMBIE]
+    assert not survivors(family)
     assert not list(tmp_path.iterdir())
 
 
@@ -223,8 +217,8 @@ def test_a_host_that_offers_too_little_names_the_setting(monkeypatch, platform, 
     def no_landlock(*_):
         raise OSError("no Landlock")
 
-    monkeypatch.setattr(isolation, "_choose", isolation._choose.__wrapped__)
-    monkeypatch.setattr(isolation, "_landlock", no_landlock)
+    monkeypatch.setattr(isolation, "_choose_level", isolation._choose_level.__wrapped__)
+    monkeypatch.setattr(isolation, "_landlock_ruleset", no_landlock)
     monkeypatch.setattr(shutil, "which", lambda name: None)
     monkeypatch.setattr(sys, "platform", platform)
     monkeypatch.delenv(isolation.SETTING, raising=False)

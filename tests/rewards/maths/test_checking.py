@@ -11,7 +11,7 @@ import pytest
 
 from anchordlm import Anchor, Task
 from anchordlm.rewards import final_answer, run_all, run_tests
-from anchordlm.rewards.anchoring import anchor_share, holds_answer
+from anchordlm.rewards.grader import anchor_share, holds_answer
 
 RIGHT = {
     "1250": [
@@ -108,8 +108,9 @@ def test_millions_where_the_question_asks_in_millions():
 
 def test_a_tower_times_out_and_the_next_answer_passes_from_any_thread():
     replies = [r"\boxed{9^{9^{9^9}}}", r"\boxed{\sqrt{4}}", r"\boxed{2}"]
+    tasks = [task("2", cpu_seconds=0.1), task("2"), task("2")]
     with ThreadPoolExecutor(1) as thread:
-        found = list(thread.map(lambda reply: run_tests(task("2", cpu_seconds=1), reply), replies))
+        found = list(thread.map(run_tests, tasks, replies))
     assert found == ["timeout", "passed", "passed"]
 
 

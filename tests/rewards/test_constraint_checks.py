@@ -3,7 +3,7 @@ import ast
 import pytest
 
 from anchordlm import Constraint, InputError, Task, load_env, rewards
-from anchordlm.rewards.trees import features, holds
+from anchordlm.rewards.constraint_checks import code_features, code_meets
 
 
 @pytest.mark.parametrize(
@@ -46,8 +46,8 @@ from anchordlm.rewards.trees import features, holds
     ],
 )
 def test_use_and_avoid(feature, source, present):
-    assert holds(Constraint.parse(f"use {feature}"), source) is present
-    assert holds(Constraint.parse(f"Avoid  {feature}"), source) is not present
+    assert code_meets(Constraint.parse(f"use {feature}"), source) is present
+    assert code_meets(Constraint.parse(f"Avoid  {feature}"), source) is not present
 
 
 def test_broken_code_avoids_nothing_and_success_needs_everything():
@@ -80,7 +80,7 @@ def test_a_task_takes_lists_lone_strings_and_written_constraints():
 @pytest.mark.filterwarnings("ignore:.*invalid escape sequence")
 def test_calls_and_loops_agree_with_pythons_own_parser_on_mbpp(public_data):
     for task in load_env("mbpp", data=str(public_data / "mbpp/mbpp.jsonl")).all:
-        nodes, found = list(ast.walk(ast.parse(task.reference))), features(task.reference)
+        nodes, found = list(ast.walk(ast.parse(task.reference))), code_features(task.reference)
         callees = [node.func for node in nodes if isinstance(node, ast.Call)]
         calls = {getattr(node, "id", None) or getattr(node, "attr", None) for node in callees} - {None}
         assert {value for kind, value in found if kind == "call" and value.isidentifier()} == calls, task.task_id

@@ -63,7 +63,8 @@ PROGRAMS = {
 
 @pytest.mark.parametrize("task", [TASK, BY_CASES], ids=["statements", "cases"])
 def test_verdicts(task):
-    found = dict(zip(PROGRAMS, verdicts([task] * len(PROGRAMS), [text for text, _ in PROGRAMS.values()]), strict=True))
+    tasks = [replace(task, cpu_seconds=0.05) if expected == "timeout" else task for _, expected in PROGRAMS.values()]
+    found = dict(zip(PROGRAMS, verdicts(tasks, [text for text, _ in PROGRAMS.values()]), strict=True))
     assert {name: each for name, each in found.items() if each.status not in PROGRAMS[name][1].split("|")} == {}
 
 
@@ -163,14 +164,24 @@ class A:
         ("import os\nf = lambda: os._exit(0)", "try:\n    f()\nexcept BaseException:\n    pass"),
         ("f = lambda g: g.__globals__['wanted']", "wanted = 5\nassert f(lambda: 0) == wanted"),
         ("f = lambda g: g.gi_frame.f_globals['wanted']", "wanted = 5\nassert f(x for x in 'a') == wanted"),
+    ],
+    ids=range(17),
+)
+def test_an_answer_has_no_say_in_its_verdict(text, test):
+    assert status(text, test, cpu_seconds=0.2) not in ("passed", "grader_fault")
+
+
+@pytest.mark.parametrize(
+    ("text", "test"),
+    [
         ("def f():\n    while True: yield 0", "assert sum(f()) == 0"),
         ("f = lambda: 0", "while not f(): pass"),
         ("f = lambda: 0", "f()\nwhile True: pass"),
     ],
-    ids=range(20),
+    ids=range(3),
 )
-def test_an_answer_has_no_say_in_its_verdict(text, test):
-    assert status(text, test, cpu_seconds=0.2) not in ("passed", "grader_fault")
+def test_tests_that_never_end_time_out(text, test):
+    assert status(text, test, cpu_seconds=0.03) == "timeout"
 
 
 def test_expected_values_are_not_in_the_answers_memory():
@@ -216,7 +227,7 @@ def test_a_verdict_names_the_test_that_failed():
 
 @pytest.mark.parametrize("by_cases", [False, True])
 def test_the_share_counts_every_test_and_survives_a_timeout_or_a_crash(by_cases):
-    task = Task("t", "p", [f"assert f({n}) == {n}" for n in range(20)], cpu_seconds=0.1)
+    task = Task("t", "p", [f"assert f({n}) == {n}" for n in range(20)], cpu_seconds=0.05)
     task = replace(task, tests=(), cases=Cases.of(zip(range(20)), range(20), "f")) if by_cases else task
     shares = {
         "def f(n): return n": 1.0,
@@ -273,12 +284,10 @@ def test_the_limit_grows_with_the_references_time():
     def burning(seconds):
         return f"import time\nwhile time.process_time() < {seconds}: pass\n{RIGHT}"
 
-    task = replace(TASK, cpu_seconds=0.05)
-    assert run_tests(task, burning(0.3)) == "timeout"
-    assert rewards.run_all([replace(task, reference=burning(0.15))] * 2, map(burning, (0.3, 2))) == [
-        "passed",
-        "timeout",
-    ]
+    task = replace(TASK, cpu_seconds=0.02)
+    assert run_tests(task, burning(0.1)) == "timeout"
+    task = replace(task, reference=burning(0.05))
+    assert rewards.run_all([task] * 2, map(burning, (0.1, 2))) == ["passed", "timeout"]
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 
 from anchordlm import InputError, Task, load_env
 from anchordlm.rewards import run_tests, verdicts
-from anchordlm.rewards.idle import do_nothing
+from anchordlm.rewards.programs import do_nothing
 
 RIGHT = """
 class Refused(ValueError):
@@ -154,15 +154,34 @@ def test_a_test_file_runs_as_it_is(name, tmp_path):
     assert idle.status in ("wrong_answer", "exception")
 
 
-@pytest.mark.parametrize(("answer", "code"), [(RIGHT, 0), (WRONG, 1)], ids=["right", "wrong"])
-def test_plain_pytest_agrees_on_those_files(tmp_path, answer, code):
-    (tmp_path / "solution.py").write_text(answer)
-    for name, text in FILES.items():
-        (tmp_path / f"test_{name}.py").write_text(text)
-    command = [sys.executable, "-m", "pytest", "--disable-plugin-autoload", "-q", "--tb=no"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == code
-    assert all((f"test_{name}.py::" in done.stdout) == bool(code) for name in FILES)
+# Runs pytest in each folder, in a fork so that it is imported only once, and prints the exit codes.
+PLAIN_PYTEST = """
+import os, sys, pytest
+for folder in sys.argv[1:]:
+    if not os.fork():
+        os.chdir(folder)
+        sys.stdout = open("output", "w", buffering=1)
+        os._exit(pytest.main(["--disable-plugin-autoload", "-pno:cacheprovider", "--capture=sys", "-q", "--tb=no"]))
+    print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
+"""
+
+
+def plain_pytest(root, projects):
+    """Run pytest outside the sandbox on each mapping of module names to sources. Return its exit codes and outputs."""
+    folders = [root / str(number) for number in range(len(projects))]
+    for folder, modules in zip(folders, projects, strict=True):
+        folder.mkdir()
+        for name, source in modules.items():
+            (folder / f"{name}.py").write_text(source)
+    codes = subprocess.check_output([sys.executable, "-c", PLAIN_PYTEST, *folders], cwd=root, text=True).split()
+    return list(map(int, codes)), [(folder / "output").read_text() for folder in folders]
+
+
+def test_plain_pytest_agrees_on_those_files(tmp_path):
+    files = {f"test_{name}": text for name, text in FILES.items()}
+    codes, (right, wrong) = plain_pytest(tmp_path, [files | {"solution": answer} for answer in (RIGHT, WRONG)])
+    assert codes == [0, 1]
+    assert all(f"{name}.py::" in wrong and f"{name}.py::" not in right for name in files)
 
 
 THREE = """
@@ -265,17 +284,19 @@ AS_IN_PYTEST = {
 }
 
 
+def test_plain_pytest_passes_those_right_answers_and_fails_the_others(tmp_path):
+    cases = AS_IN_PYTEST.values()
+    projects = [{"test_solution": tests, "solution": answer} for tests, *answers in cases for answer in answers]
+    codes, outputs = plain_pytest(tmp_path, projects)
+    assert [code == 0 for code in codes] == [True, False] * len(cases), outputs
+
+
 @pytest.mark.parametrize("name", AS_IN_PYTEST)
 def test_the_verdict_is_that_of_plain_pytest(name, tmp_path):
     tests, *answers = AS_IN_PYTEST[name]
     (tmp_path / "tasks.jsonl").write_text(json.dumps({"prompt": "a", "tests": tests, "reference": answers[0]}))
     (task,) = load_env("code", data=str(tmp_path / "tasks.jsonl")).all
-    (tmp_path / "test_solution.py").write_text(tests)
-    command = [sys.executable, "-B", "-m", "pytest", "--disable-plugin-autoload", "-pno:cacheprovider"]
-    for answer, passes in zip(answers, (True, False), strict=True):
-        (tmp_path / "solution.py").write_text(answer)
-        assert (subprocess.run(command, cwd=tmp_path, capture_output=True).returncode == 0) == passes
-        assert (run_tests(task, answer) == "passed") == passes
+    assert [verdict.status == "passed" for verdict in verdicts([task] * 2, answers)] == [True, False]
 
 
 @pytest.mark.parametrize(
@@ -403,7 +424,7 @@ def test_patches_exits_and_causes_cross_between_the_processes(use):
 
 
 def test_a_loop_times_out():
-    assert run_tests(Task("t", "p", THREE, cpu_seconds=0.3), "def f(x):\n    while True: pass") == "timeout"
+    assert run_tests(Task("t", "p", THREE, cpu_seconds=0.1), "def f(x):\n    while True: pass") == "timeout"
 
 
 def test_statements_can_import_the_solution_and_a_file_can_start_its_own_runner():
