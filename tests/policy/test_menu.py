@@ -1,8 +1,103 @@
 import pytest
+import torch
 
-from anchordlm.policy.menu import FAULTS, faults
+from anchordlm import (
+    Anchor,
+    Candidate,
+    Constraint,
+    Decoding,
+    Hole,
+    InputError,
+    PromptView,
+)
+from anchordlm.core.limits import AnchorLimits
+from anchordlm.policy.candidates import SOURCES, load_source
+from anchordlm.policy.menu import FAULTS, FEATURES, build_menu, faults
+from anchordlm.policy.settings import SourceSettings
 
 PROGRAM = "import math\n\ndef area(r):\n{}\n"
+
+
+def view_of(backbone, prompt, constraints=()):
+    return PromptView(backbone, prompt, constraints, Decoding(length=9, steps=2), AnchorLimits(max_tokens=6), None)
+
+
+@pytest.mark.parametrize("family", ["modernbert", "llada", "dream", "llada2"])
+@pytest.mark.parametrize("prompt", ["Add a and b.", Hole("def add(a, b):", " + b", (6, 8))], ids=["response", "hole"])
+def test_a_menu_holds_distinct_valid_choices_and_pays_for_every_pass(backbone, conformance, family, prompt):
+    backbone, rows = backbone if family == "modernbert" else conformance(family), []
+    view = view_of(backbone, prompt, [Constraint.parse("use construct while"), Constraint.parse("avoid call sum")])
+    options = {"templates": {"texts": ["if", "", "x" * 99]}}
+    sources = [load_source(SourceSettings(name=name, options=options.get(name, {}))) for name in SOURCES]
+    with torch.no_grad():
+        menu = build_menu(view, sources, lambda anchors: any(anchor.text == ":" for anchor in anchors))
+        trunk = backbone.model.base_model
+        with trunk.register_forward_hook(lambda _, __, output: rows.append(len(output.last_hidden_state))):
+            again = build_menu(view_of(backbone, prompt), sources[:3], lambda _: False)
+    assert again.choices[0].passes == sum(rows)
+    texts = {anchor.text for choice in menu.choices for anchor in choice.anchors}
+    assert "while" in texts and "if" in texts and not texts & {":", "sum", "x" * 99}
+    assert not menu.choices[0].anchors
+    assert len({(choice.anchors, choice.length) for choice in menu.choices}) == len(menu.choices) == len(menu.states)
+    assert menu.features.isfinite().all()
+    for choice in menu.choices:
+        assert choice.length in (range(6, 9) if isinstance(prompt, Hole) else [None])
+        backbone.codec.pin(choice.anchors, choice.length or 9)
+
+
+def test_the_features_are_the_backbones_own_probabilities(backbone):
+    hole, codec = Hole("a +", " b", 3), backbone.codec
+    with torch.no_grad():
+        menu = build_menu(
+            view_of(backbone, hole), [lambda _: [Candidate([Anchor("z", 1)], None, -2.0)]], lambda _: False
+        )
+    canvas, (token,), mask = codec.canvas(hole, 0), codec.encode("z"), codec.mask_id
+
+    def log_probs(middle):
+        logits = backbone.logits([[*canvas.before, mask, middle, mask, *canvas.after]])[0, len(canvas.before) :][:3]
+        logits[:, sorted(codec.special_ids)] = -torch.inf
+        return logits.log_softmax(-1)
+
+    empty, top = log_probs(mask), log_probs(token).amax(-1).exp()
+    expected = {
+        "confidence": (top[0] + 1 + top[2]) / 3,
+        "empty_confidence": empty.amax(-1).exp().mean().log(),
+        "span_log_prob": empty[1, token],
+        "surprise": empty[1].max() - empty[1, token],
+        "entropy": torch.special.entr(log_probs(token).exp())[[0, 2]].sum() / 3,
+        "source_log_prob": -2,
+        "length_3": 1,
+    }
+    features = dict(zip(FEATURES, menu.features[1].tolist(), strict=False))
+    assert {name: features[name] for name in expected} == pytest.approx(
+        {name: float(value) for name, value in expected.items()}, abs=1e-3
+    )
+
+
+def test_a_fault_counts_only_where_another_draft_is_free_of_it(backbone):
+    def column(hole, name):
+        texts = ["a", "q", "("]
+        candidates = [Candidate([Anchor(text, 0)]) for text in texts]
+        with torch.no_grad():
+            menu = build_menu(view_of(backbone, hole), [lambda _: candidates], lambda _: False)
+        return menu.features[1:, FEATURES.index(name)].tolist()
+
+    code = Hole("def f(a):\n    return given + ", "\n", 1)
+    assert (column(code, "undefined_name"), column(code, "syntax_error")) == ([0, 1, 0], [0, 0, 1])
+    assert column(Hole("It was not ", " good day.", 1), "syntax_error") == [0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        (None, "a list of Candidates"),
+        ([Candidate(Anchor("a", 0))], "lists of Anchors"),
+        ([Candidate([Anchor("a", 0)], None, -float("inf"))], "must be finite"),
+    ],
+)
+def test_a_source_that_gives_something_else_is_refused(backbone, given, message):
+    with pytest.raises(InputError, match=message):
+        build_menu(view_of(backbone, "Add."), [lambda _: given], lambda _: False)
 
 
 @pytest.mark.parametrize(

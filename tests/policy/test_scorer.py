@@ -1,6 +1,5 @@
 import json
 import shutil
-import subprocess
 from functools import wraps
 from pathlib import Path
 from statistics import fmean, stdev
@@ -14,21 +13,17 @@ import anchordlm.denoising.job
 import anchordlm.policy.scorer
 from anchordlm import (
     Anchor,
-    Candidate,
-    Constraint,
     Decoding,
     Hole,
     InputError,
-    PromptView,
     denoise,
     load_backbone,
     load_policy,
     load_recipe,
     train,
 )
-from anchordlm.core.limits import AnchorLimits
-from anchordlm.policy.candidates import SOURCES, load_source, source_identity
-from anchordlm.policy.menu import FEATURES, build_menu
+from anchordlm.policy.candidates import source_identity
+from anchordlm.policy.menu import FEATURES
 from anchordlm.policy.scorer import RULES, Scorer
 from anchordlm.policy.settings import SourceSettings
 from anchordlm.training.policy_trainer import advantages
@@ -37,9 +32,13 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "infill_policy"
 PLUGINS = """
 from anchordlm import Anchor, Candidate, Hole, Splits, Task
 
+def is_81(task, text):
+    return text.endswith("y = 81\\n")
+
 def holes(length=(1, 5)):
     made = [
-        Task(str(n), f"{n}", ["assert y == 81"], "81", hole=Hole(f"# {n}\\ny = ", "\\n", length)) for n in range(20)
+        Task(str(n), f"{n}", reference="81", verifier=is_81, hole=Hole(f"# {n}\\ny = ", "\\n", length))
+        for n in range(20)
     ]
     return Splits(made[:8], made[8:14], made[14:])
 
@@ -47,75 +46,6 @@ def numbers(view, among):
     return [Candidate([Anchor(str(number), 0)], 2, -number / 10) for number in among]
 """
 ARMS = "[fixed_length, true_length, untrained, warm_start, shuffled, random_position, in_prompt, policy, oracle]"
-
-
-def view_of(backbone, prompt, constraints=()):
-    return PromptView(backbone, prompt, constraints, Decoding(length=9, steps=2), AnchorLimits(max_tokens=6), None)
-
-
-@pytest.mark.parametrize("family", ["modernbert", "llada", "dream", "llada2"])
-@pytest.mark.parametrize("prompt", ["Add a and b.", Hole("def add(a, b):", " + b", (6, 8))], ids=["response", "hole"])
-def test_a_menu_holds_distinct_valid_choices_and_pays_for_every_pass(backbone, conformance, family, prompt):
-    backbone, rows = backbone if family == "modernbert" else conformance(family), []
-    view = view_of(backbone, prompt, [Constraint.parse("use construct while"), Constraint.parse("avoid call sum")])
-    options = {"templates": {"texts": ["if", "", "x" * 99]}}
-    sources = [load_source(SourceSettings(name=name, options=options.get(name, {}))) for name in SOURCES]
-    with torch.no_grad():
-        menu = build_menu(view, sources, lambda anchors: any(anchor.text == ":" for anchor in anchors))
-        trunk = backbone.model.base_model
-        with trunk.register_forward_hook(lambda _, __, output: rows.append(len(output.last_hidden_state))):
-            again = build_menu(view_of(backbone, prompt), sources[:3], lambda _: False)
-    assert again.choices[0].passes == sum(rows)
-    texts = {anchor.text for choice in menu.choices for anchor in choice.anchors}
-    assert "while" in texts and "if" in texts and not texts & {":", "sum", "x" * 99}
-    assert not menu.choices[0].anchors
-    assert len({(choice.anchors, choice.length) for choice in menu.choices}) == len(menu.choices) == len(menu.states)
-    assert menu.features.isfinite().all()
-    for choice in menu.choices:
-        assert choice.length in (range(6, 9) if isinstance(prompt, Hole) else [None])
-        backbone.codec.pin(choice.anchors, choice.length or 9)
-
-
-def test_the_features_are_the_backbones_own_probabilities(backbone):
-    hole, codec = Hole("a +", " b", 3), backbone.codec
-    with torch.no_grad():
-        menu = build_menu(
-            view_of(backbone, hole), [lambda _: [Candidate([Anchor("z", 1)], None, -2.0)]], lambda _: False
-        )
-    canvas, (token,), mask = codec.canvas(hole, 0), codec.encode("z"), codec.mask_id
-
-    def log_probs(middle):
-        logits = backbone.logits([[*canvas.before, mask, middle, mask, *canvas.after]])[0, len(canvas.before) :][:3]
-        logits[:, sorted(codec.special_ids)] = -torch.inf
-        return logits.log_softmax(-1)
-
-    empty, top = log_probs(mask), log_probs(token).amax(-1).exp()
-    expected = {
-        "confidence": (top[0] + 1 + top[2]) / 3,
-        "empty_confidence": empty.amax(-1).exp().mean().log(),
-        "span_log_prob": empty[1, token],
-        "surprise": empty[1].max() - empty[1, token],
-        "entropy": torch.special.entr(log_probs(token).exp())[[0, 2]].sum() / 3,
-        "source_log_prob": -2,
-        "length_3": 1,
-    }
-    features = dict(zip(FEATURES, menu.features[1].tolist(), strict=False))
-    assert {name: features[name] for name in expected} == pytest.approx(
-        {name: float(value) for name, value in expected.items()}, abs=1e-3
-    )
-
-
-def test_a_fault_counts_only_where_another_draft_is_free_of_it(backbone):
-    def column(hole, name):
-        texts = ["a", "q", "("]
-        candidates = [Candidate([Anchor(text, 0)]) for text in texts]
-        with torch.no_grad():
-            menu = build_menu(view_of(backbone, hole), [lambda _: candidates], lambda _: False)
-        return menu.features[1:, FEATURES.index(name)].tolist()
-
-    code = Hole("def f(a):\n    return given + ", "\n", 1)
-    assert (column(code, "undefined_name"), column(code, "syntax_error")) == ([0, 1, 0], [0, 0, 1])
-    assert column(Hole("It was not ", " good day.", 1), "syntax_error") == [0, 0, 0]
 
 
 def test_advantages_leave_out_what_has_no_reward():
@@ -143,7 +73,7 @@ def recipe(model_folder, tmp_path_factory):
     return path
 
 
-def test_grpo_finds_the_choice_that_passes_and_every_checkpoint_is_a_policy(recipe, tmp_path, jsonl, model_folder):
+def test_grpo_finds_the_choice_that_passes_and_every_checkpoint_is_a_policy(recipe, tmp_path, jsonl):
     results = train(load_recipe(recipe, [f"evaluation.arms={ARMS}"]), tmp_path)
     rows = {row["arm"]: row for row in results["rows"]}
     assert rows["policy"]["success_rate"] == 1 > max(rows[arm]["success_rate"] for arm in ("untrained", "warm_start"))
@@ -166,7 +96,7 @@ def test_runs_with_one_cache_make_each_menu_once_and_learn_the_same(recipe, tmp_
     made, build = [], anchordlm.policy.scorer.build_menu
     counted = wraps(build)(lambda view, *rest: made.append(view.prompt) or build(view, *rest))
     monkeypatch.setattr(anchordlm.policy.scorer, "build_menu", counted)
-    changes = ["grpo.steps=10", "evaluation.arms=[untrained, warm_start, fixed, policy]"]
+    changes = ["grpo.steps=3", "evaluation={arms: [untrained, warm_start, fixed, policy], fixed_candidates: 2}"]
     cached = [*changes, f"cache={tmp_path / 'cache'}"]
     train(load_recipe(recipe, [*changes, "seed=1"]), tmp_path / "alone")
     assert len(made) == len(set(made)) == 20
@@ -197,14 +127,15 @@ def test_a_menus_looks_at_the_lengths_serve_the_arm_with_no_anchor(recipe, tmp_p
 
 
 def test_a_stopped_run_ends_with_the_same_weights(recipe, tmp_path):
-    changed = load_recipe(recipe, ["policy.scorer.hidden=4", "grpo.beta=0.1", "decoding.temperature=1.0"])
+    grpo = "{steps: 6, beta: 0.1, save_every: 2, validate_every: 2}"
+    changed = load_recipe(recipe, ["policy.scorer.hidden=4", f"grpo={grpo}", "decoding.temperature=1.0"])
     train(changed, tmp_path / "whole")
     stopped = shutil.copytree(tmp_path / "whole", tmp_path / "stopped")
-    for folder in ("policy", "checkpoints/grpo/checkpoint-30", "checkpoints/evaluation"):
+    for folder in ("policy", "checkpoints/grpo/checkpoint-6", "checkpoints/evaluation"):
         shutil.rmtree(stopped / folder)
     (stopped / "results.json").unlink()
     train(changed, stopped)
-    for file in ("checkpoints/grpo/checkpoint-30/scorer.safetensors", "policy/scorer.safetensors", "validation.jsonl"):
+    for file in ("checkpoints/grpo/checkpoint-6/scorer.safetensors", "policy/scorer.safetensors", "validation.jsonl"):
         assert (stopped / file).read_bytes() == (tmp_path / "whole" / file).read_bytes()
 
 
@@ -235,19 +166,6 @@ def test_a_causal_lm_adds_its_guesses_and_is_stored_only_with_an_adapter(recipe,
 def test_bad_settings_are_refused_before_weights_load(recipe, tmp_path, no_weights, change, message):
     with pytest.raises(InputError, match=message):
         train(load_recipe(recipe, [change]), tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("given", "message"),
-    [
-        (None, "a list of Candidates"),
-        ([Candidate(Anchor("a", 0))], "lists of Anchors"),
-        ([Candidate([Anchor("a", 0)], None, -float("inf"))], "must be finite"),
-    ],
-)
-def test_a_source_that_gives_something_else_is_refused(backbone, given, message):
-    with pytest.raises(InputError, match=message):
-        build_menu(view_of(backbone, "Add."), [lambda _: given], lambda _: False)
 
 
 def test_a_source_is_another_once_a_file_that_it_reads_has_changed(recipe, tmp_path):
@@ -281,9 +199,8 @@ def test_a_policy_with_no_model_is_a_scorer_and_learns_at_a_scorers_rate():
     assert (writer.policy.kind, writer.grpo.learning_rate) == (None, 2e-5)
 
 
-def test_two_processes_learn_what_one_does(recipe, launcher, tmp_path):
-    command = [*launcher, "-m", "anchordlm", "train", recipe, "grpo.steps=10", "--out", tmp_path / "two"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+def test_two_processes_learn_what_one_does(recipe, python, tmp_path):
+    done = python("-m", "anchordlm", "train", recipe, "grpo.steps=10", "--out", tmp_path / "two", processes=2).wait()
     assert done.returncode == 0, done.stderr
     train(load_recipe(recipe, ["grpo.steps=10"]), tmp_path / "one")
     weights = (

@@ -128,15 +128,16 @@ def test_grpo_moves_the_policy_towards_the_reward_and_leaves_the_backbone_alone(
         "finetune=null",
         "env.train=12",
         "evaluation.arms=[policy]",
+        "decoding={steps: 1, snap: 0}",
     ]
     changes += [
         f"rewards=[{{name: '{tmp_path}/early.py:early'}}]",
-        "logging.every=10",
+        "logging.every=5",
         "logging.report_to=[tensorboard]",
     ]
     changes += [
-        "warm_start={steps: 200, learning_rate: 0.02, search_tasks: 0}",
-        "grpo={steps: 50, batch_size: 64, learning_rate: 0.003}",
+        "warm_start={steps: 120, learning_rate: 0.02, search_tasks: 0, save_every: 120}",
+        "grpo={steps: 30, batch_size: 32, learning_rate: 0.005, save_every: 30}",
     ]
     train(load_recipe(debug_recipe, changes), tmp_path / "run")
 

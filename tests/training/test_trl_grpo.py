@@ -1,8 +1,6 @@
 """The parts for one's own TRL script."""
 
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -35,9 +33,8 @@ def policy(model_folder, backbone):
     return Policy.from_model(model_folder("llama"), backbone, DECODING, max_tokens=2)
 
 
-def test_the_example_trains_saves_and_evaluates(model_folder, tmp_path):
-    command = [sys.executable, EXAMPLE, "out", model_folder("modernbert"), model_folder("gpt2"), "2"]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+def test_the_example_trains_saves_and_evaluates(model_folder, python, tmp_path):
+    result = python(EXAMPLE, "out", model_folder("modernbert"), model_folder("gpt2"), "2", cwd=tmp_path).wait()
     assert result.returncode == 0, result.stderr
     rows = json.loads((tmp_path / "out/comparison/results.json").read_text())["rows"]
     assert f"policy: reward {rows[1]['rewards']['variety']['mean']:.3f}" in result.stdout
