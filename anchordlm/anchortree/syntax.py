@@ -1,4 +1,4 @@
-"""The leaves of a text's syntax tree, in any of the six languages, at character offsets."""
+"""Parse code in any of the six languages, and list the leaves of its syntax tree with their character offsets."""
 
 import re
 from collections.abc import Iterator
@@ -16,7 +16,8 @@ from anchordlm.utils.errors import InputError, suggest
 
 MAX_CHARACTERS = 2_000_000
 MAX_INDENTS = 300  # the Python grammar overruns a buffer, and crashes, at about 500 levels
-_SHORT, _PIECE = 8192, 256  # bytes: of code that no grammar is slow on; that a parser reads between looks at the clock
+_ALWAYS_FAST = 8192  # bytes of code that no grammar is slow on
+_CHUNK = 256  # bytes that a parser reads between two looks at the clock
 _SECONDS_PER_BYTE = 4e-6  # of CPU time; valid code needs a twentieth of it
 MARKDOWN = "markdown"  # in place of a language: only fenced blocks are code
 SUFFIXES = {
@@ -30,7 +31,7 @@ _TAGS = {
     **{language: language for language in LANGUAGES},
     **{"python3": "python", "c++": "cpp", "golang": "go"},
 }
-# On a line of its own, or with a tag at the end of a sentence.
+# A fence stands on a line of its own or, if it names a language, at the end of a sentence.
 _FENCE = re.compile(
     r"(?:^[ \t]*+|(?<!`)(?=```\w++\r?$))(?P<bar>```++|~~~++)[ \t]*+(?P<tag>[\w+#.-]*+)[^`\n]*+$", re.MULTILINE
 )
@@ -43,11 +44,12 @@ _KEYWORD_TYPES = {"primitive_type", "void_type", "boolean_type", "null_literal",
 _WORD = re.compile(r"#?[^\W\d_]\w*")
 
 Kind = Literal["keyword", "identifier", "text", "other"]  # text is a comment, or what a string holds
+ANCHOR_KINDS = ("keyword", "identifier")
 
 
 @dataclass(slots=True, eq=False, repr=False)
 class Scope:
-    """A node above some leaves. `head` is the first keyword or identifier among its own, such as a loop's `for`."""
+    """An inner node of the tree. `head` spans its first child that is a keyword or identifier, such as `for`."""
 
     outer: "Scope | None"
     head: tuple[int, int] | None = None
@@ -62,10 +64,10 @@ class Leaf(NamedTuple):
 
     @property
     def is_anchor(self) -> bool:
-        return self.kind in ("keyword", "identifier")
+        return self.kind in ANCHOR_KINDS
 
     def ancestors(self) -> Iterator[tuple[int, int]]:
-        """Where the heads of the nodes above it start and end, nearest first."""
+        """Yield the span of the head of each node above this leaf, nearest first."""
         scope: Scope | None = self.parent
         while scope:
             if scope.head and scope.head[0] != self.start:
@@ -74,7 +76,10 @@ class Leaf(NamedTuple):
 
 
 def leaves(text: str, language: str) -> list[Leaf]:
-    """In order. Of a reply with fenced code, those of its blocks. Code that doesn't parse has leaves all the same."""
+    """Return a text's leaves in order, also where its code has syntax errors.
+
+    If the text is a reply with fenced blocks, only the code in those blocks has leaves.
+    """
     check_language(language)
     if len(text) > MAX_CHARACTERS:
         raise InputError(f"The text has over {MAX_CHARACTERS:,} characters, too many to parse. Split it.")
@@ -86,14 +91,21 @@ def leaves(text: str, language: str) -> list[Leaf]:
         fences = list(dropwhile(lambda fence: fence["bar"][0] == "~" and not fence["tag"], fences))  # underlines
         if not fences or _is_quoted(root, len(text[: fences[0].start("bar")].encode())):
             return _walk(root, text, 0)
-        if not fences[0]["tag"] and not (root := parse(before := text[: fences[0].start()], language)).has_error:
-            code = _walk(root, before, 0)
-            if any(leaf.kind == "other" for leaf in code):  # the prompt opened this block, and a bare word isn't one
-                all_leaves, fences = code, fences[1:]
+        if not fences[0]["tag"]:  # it may close a block that the prompt opened
+            all_leaves = _leaves_if_code(text[: fences[0].start()], language)
+            if all_leaves:
+                fences = fences[1:]
     for tag, start, end in _blocks(fences, len(text)):
         if inner := _TAGS.get(tag) if tag else language.replace(MARKDOWN, "python"):
             all_leaves += _walk(parse(text[start:end], inner), text[start:end], start)
     return all_leaves
+
+
+def _leaves_if_code(text: str, language: str) -> list[Leaf]:
+    """Return no leaves for text that has a syntax error, or only bare words, which are more likely prose."""
+    root = parse(text, language)
+    found = [] if root.has_error else _walk(root, text, 0)
+    return found if any(leaf.kind == "other" for leaf in found) else []
 
 
 def check_language(language: str) -> None:
@@ -102,7 +114,7 @@ def check_language(language: str) -> None:
 
 
 def _blocks(fences: list[re.Match[str]], size: int) -> Iterator[tuple[str, int, int]]:
-    """Each block's tag, start and end. One that is never closed runs to the end."""
+    """Yield each fenced block's tag, start and end. A block that is never closed runs to the end of the text."""
     opening = None
     for fence in fences:
         if opening is None:
@@ -115,7 +127,7 @@ def _blocks(fences: list[re.Match[str]], size: int) -> Iterator[tuple[str, int, 
 
 
 def _is_quoted(root: Node, byte: int) -> bool:
-    """A fence in a docstring or a comment doesn't make a file a reply."""
+    """Whether a fence lies in a string or a comment, where it doesn't make a source file a reply."""
     node = root.descendant_for_byte_range(byte, byte + 3)
     if node is None or not _TEXT.search(node.type):
         return False
@@ -123,23 +135,25 @@ def _is_quoted(root: Node, byte: int) -> bool:
 
 
 def parse(code: str, language: str) -> Node:
+    """Return the root of the code's tree. Code that would crash the parser, or keep it busy for long, is refused."""
     if language == "python":
         if len(set(_INDENT.findall(code))) > MAX_INDENTS:
             raise InputError(f"The code is indented in over {MAX_INDENTS} ways, which is too deep to parse.")
         code = _COMMENT_LINES.sub(lambda run: run[0][:-1].replace("\n", " ") + "\n", code)
     source, parser = code.encode(), Parser(_grammar(language))
-    size = _SHORT
-    while size < len(source):  # ever longer beginnings, since a parser's work at the very end can't be interrupted
-        _refuse_if_slow(parser, source[: (size := 2 * size)])
+    size = _ALWAYS_FAST
+    while size < len(source):  # try ever longer prefixes, since a parser's work at the very end can't be interrupted
+        size *= 2
+        _refuse_if_slow(parser, source[:size])
     return parser.parse(source).root_node
 
 
 def _refuse_if_slow(parser: Parser, source: bytes) -> None:
-    """A grammar may take quadratic time on comments, strings or brackets that are never closed."""
+    """Parse against a deadline, since unclosed comments, strings or brackets can take quadratic time."""
     deadline = thread_time() + 0.5 + _SECONDS_PER_BYTE * len(source)
-    parser.parse(lambda start, _: source[start : start + _PIECE] if thread_time() < deadline else b"")
+    parser.parse(lambda start, _: source[start : start + _CHUNK] if thread_time() < deadline else b"")
     if thread_time() >= deadline:
-        raise InputError("The code opens too many comments, strings or brackets that it never closes to be parsed.")
+        raise InputError("The code can't be parsed in time: it has too many unclosed comments, strings or brackets.")
 
 
 @cache
@@ -148,7 +162,7 @@ def _grammar(language: str) -> Language:
 
 
 def _walk(root: Node, code: str, offset: int) -> list[Leaf]:
-    """With a stack of its own, since a tree may be deeper than Python's."""
+    """Collect a tree's leaves without recursion, since a tree may be deeper than Python's stack."""
     source, all_leaves, byte = code.encode(), [], 0
     stack: list[tuple[Node, int, Scope]] = [(root, 0, Scope(None))]
     while stack:

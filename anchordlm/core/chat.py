@@ -11,10 +11,10 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 class Chat(Messages):
-    """Checked messages. It equals the plain list, and can be hashed as a string can, so don't change it."""
+    """A checked list of messages. It is hashable, as a prompt that is a string is, so don't change it."""
 
     def __init__(self, messages: Iterable[Any]) -> None:
-        super().__init__(map(_message, messages))
+        super().__init__(map(_check_message, messages))
         if not any(message["role"] == "user" for message in self):
             raise InputError('A chat needs a message from the user, as in [{"role": "user", "content": "Hello"}].')
 
@@ -22,7 +22,7 @@ class Chat(Messages):
         return hash(json.dumps(self, sort_keys=True, default=str))
 
 
-def _message(message: Any) -> dict[str, str]:
+def _check_message(message: Any) -> dict[str, str]:
     if not isinstance(message, Mapping) or not {"role", "content"} <= message.keys():
         raise InputError(f'A message must look like {{"role": "user", "content": "Hello"}}, not {message!r:.80}.')
     role, content = str(message["role"]).strip().lower(), message["content"]
@@ -41,28 +41,38 @@ def as_messages(prompt: str | Messages) -> Messages:
 
 
 def as_text(prompt: str | Messages) -> str:
-    """For a model with no chat template: the contents, with a blank line between them."""
+    """Join the messages' contents with blank lines, for a model that has no chat template."""
     return "\n\n".join(message["content"] for message in as_messages(prompt))
 
 
 def transcript(prompt: str | Messages) -> str:
-    """For a reader: each message after its role."""
+    """Write a chat for a person to read, with each message after its role."""
     return prompt if isinstance(prompt, str) else "\n".join(f"{turn['role']}: {turn['content']}" for turn in prompt)
 
 
-def with_line(prompt: str | Messages, line: str) -> str | Messages:
-    """The line goes at the end of the text, or of the user's last message."""
+def append_line(prompt: str | Messages, line: str) -> str | Messages:
+    """Add a line at the end of the text, or of the user's last message."""
     if isinstance(prompt, str):
         return f"{prompt}\n{line}"
     last = max(at for at, message in enumerate(prompt) if message["role"] == "user")
     return Chat([*prompt[:last], prompt[last] | {"content": f"{prompt[last]['content']}\n{line}"}, *prompt[last + 1 :]])
 
 
-def apply_template(tokenizer: Any, prompt: str | Messages) -> list[int]:
-    """Token ids, up to where the reply begins. A last message from the assistant is the start of the reply."""
+def with_system_prompt(prompt: str | Messages, system: str) -> Chat:
+    """Return the prompt as a chat that opens with this system prompt. A chat that has a different one is refused."""
     messages = as_messages(prompt)
-    is_begun = messages[-1]["role"] == "assistant"
-    options = {"add_generation_prompt": not is_begun, "continue_final_message": is_begun, "enable_thinking": False}
+    if messages[0]["role"] != "system":
+        return Chat([{"role": "system", "content": system}, *messages])
+    if messages[0]["content"].strip() != system.strip():
+        raise InputError(f"The chat has a system prompt, and {system!r:.60} is given as another. Keep one of the two.")
+    return Chat(messages)
+
+
+def apply_template(tokenizer: Any, prompt: str | Messages) -> list[int]:
+    """Return a chat's token ids, up to the reply. A last message from the assistant is the start of that reply."""
+    messages = as_messages(prompt)
+    prefill = messages[-1]["role"] == "assistant"
+    options = {"add_generation_prompt": not prefill, "continue_final_message": prefill, "enable_thinking": False}
     if len(messages) > 1:
         fix = "Put that text in the user's message."
         try:
@@ -72,3 +82,6 @@ def apply_template(tokenizer: Any, prompt: str | Messages) -> list[int]:
         if any(message["role"] == "system" and message["content"].strip() not in rendered for message in messages):
             raise InputError(f"The model's chat template leaves out the system prompt. {fix}")
     return tokenizer.apply_chat_template(messages, return_dict=False, **options)
+
+
+with_line = append_line  # MOVED

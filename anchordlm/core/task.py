@@ -1,21 +1,164 @@
-"""Tasks and their splits."""
+"""A task, its parts (constraints, test cases, a project's files), and an env's splits."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+import pickle
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 from anchordlm.core.canvas import HOLE, Hole, Prompt, read_hole
-from anchordlm.core.cases import Cases
-from anchordlm.core.chat import Chat, Messages, with_line
-from anchordlm.core.constraints import PYTHON_KINDS, Constraint
-from anchordlm.core.project import Project
+from anchordlm.core.chat import Chat, Messages, append_line
 from anchordlm.utils.errors import InputError, suggest
 from anchordlm.utils.seeds import derive_seed
 
 LANGUAGES = ("python", "javascript", "cpp", "java", "go", "rust")
 TEXT = "text"  # in place of a language, for an answer that is no program
 _NOT_TASKS = "tasks must be a list of Tasks, strings, chats, Holes or rows with a 'prompt'. For one, pass [task]."
+CONSTRUCTS = {
+    "class": "a class",
+    "comprehension": "a comprehension",
+    "for": "a for loop",
+    "if": "an if",
+    "import": "an import",
+    "lambda": "a lambda",
+    "loop": "a loop",
+    "recursion": "recursion",
+    "try": "a try statement",
+    "while": "a while loop",
+    "with": "a with statement",
+    "yield": "yield",
+}
+FORMATS = {
+    "boxed": "in \\boxed{}",
+    "hashes": "after ####",
+    "sentence": 'after the words "The answer is"',
+    "tags": "between <answer> and </answer>",
+}
+PYTHON_KINDS = ("construct", "call", "name")
+COUNTED_KINDS = ("steps", "words", "lines", "characters")
+KINDS = (*PYTHON_KINDS, "phrase", "format", *COUNTED_KINDS)
+Module = tuple[str, str, str]  # the name that it is imported by, its path in the project, and its source
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """Something the answer must do, such as `Constraint("avoid", "call", "sorted")` or `("max", "words", "80")`."""
+
+    rule: str  # use or avoid; min or max for a kind that is counted
+    kind: str
+    value: str
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "value", str(self.value))
+        rules = ("min", "max") if self.kind in COUNTED_KINDS else ("use", "avoid")
+        values = {"construct": CONSTRUCTS, "format": FORMATS}.get(self.kind, [self.value])
+        checks = [("kind", self.kind, KINDS), ("rule", self.rule, rules), (self.kind, self.value, values)]
+        for what, word, known in checks:
+            if word not in known:
+                raise InputError(f"Constraint '{self}' has an unknown {what} '{word}'. {suggest(word, known)}")
+        parts = self.value.split(".") if self.kind == "call" else [self.value]
+        if self.kind in PYTHON_KINDS and not all(part.isidentifier() for part in parts):
+            raise InputError(f"Constraint '{self}' must end in a plain Python name, such as sorted.")
+        if self.kind in COUNTED_KINDS and not (self.value.isdecimal() and len(self.value) < 10):
+            raise InputError(f"Constraint '{self}' must end in a whole number.")
+        if not self.value.strip():
+            raise InputError(f"Constraint '{self}' needs a phrase.")
+
+    def __str__(self) -> str:
+        return f"{self.rule} {self.kind} {self.value}"
+
+    @classmethod
+    def parse(cls, text: str) -> "Constraint":
+        """Read a constraint such as "use construct while". A phrase may be several words, in quotes or not."""
+        if len(words := text.strip().split(maxsplit=2)) != 3:
+            raise InputError(
+                f"Constraint {text!r} must be three words, as in 'use construct while', 'avoid call sorted', "
+                "'use phrase therefore' or 'max steps 4'."
+            )
+        rule, kind, value = words[0].lower(), words[1].lower(), words[2]
+        if kind == "phrase" and len(value) > 1 and value[0] + value[-1] in ('""', "''", "“”"):
+            value = value[1:-1]
+        return cls(rule, kind, value.lower() if kind in ("construct", "format") else value)
+
+    @property
+    def sentence(self) -> str:
+        """The sentence that states this constraint in a prompt."""
+        wanted = self.rule == "use"
+        if self.kind in COUNTED_KINDS:
+            unit = self.kind.removesuffix("s") if int(self.value) == 1 else self.kind
+            layout = ", each on a line of its own" if self.kind == "steps" else ""
+            return f"Write at {'least' if self.rule == 'min' else 'most'} {self.value} {unit}{layout}."
+        if self.kind == "call":
+            return f"{'Call' if wanted else 'Do not call'} {self.value}."
+        if self.kind == "format":
+            return f"{'Give' if wanted else 'Do not give'} the final answer {FORMATS[self.value]}."
+        things = {"name": f"the name {self.value}", "phrase": f'the phrase "{self.value}"'}
+        return f"{'Use' if wanted else 'Do not use'} {things.get(self.kind) or CONSTRUCTS[self.value]}."
+
+
+@dataclass(frozen=True)
+class Cases:
+    """Tests given as inputs and outputs, of a function or a script. Make them with `Cases.of`."""
+
+    count: int
+    inputs: bytes = field(repr=False)
+    outputs: bytes | None = field(repr=False)
+    function: str
+    tolerance: float
+    rule: str
+
+    @classmethod
+    def of(
+        cls,
+        inputs: Iterable[Any],
+        outputs: Iterable[Any] | None = None,
+        function: str = "",
+        tolerance: float = 1e-6,
+        rule: str = "",
+    ) -> Self:
+        """Check test cases and store them compressed.
+
+        With a `function`, such as "f" or "Solution().f", each input is its arguments. Without one, it is a script's
+        standard input. If `outputs` is left out, the task's reference is run to get them. `rule` replaces the usual
+        comparison: it is a Python expression of `args`, `result` and `expected`, and may use `close`, `math`, `json`.
+        """
+        given, wanted = list(inputs), None if outputs is None else list(outputs)
+        if not given or (wanted is not None and len(wanted) != len(given)):
+            raise InputError(f"Cases need at least one input, and an output for each. There are {len(given)} inputs.")
+        if function and not all(isinstance(value, list | tuple) for value in given):
+            raise InputError(f"Each input of {function} must be a list or tuple of its arguments.")
+        if not function and not all(isinstance(value, str) for value in [*given, *(wanted or [])]):
+            raise InputError("A script's inputs and outputs must be text. To test a function, name it in `function`.")
+        return cls(len(given), _pack(given), None if wanted is None else _pack(wanted), function, tolerance, rule)
+
+    def pickles(self) -> list[bytes]:
+        """Return the pickle of each input, and then of each output."""
+        parts = filter(None, (self.inputs, self.outputs))
+        return [value for packed in parts for value in pickle.loads(zlib.decompress(packed))]
+
+
+def _pack(values: list[Any]) -> bytes:
+    return zlib.compress(pickle.dumps([pickle.dumps(value) for value in values]), 1)
+
+
+@dataclass(frozen=True)
+class Project:
+    """The files of a Python project around a hole.
+
+    An answer replaces the characters `start` to `end` of the file at `path`, and the tests import that file.
+    """
+
+    path: str
+    start: int
+    end: int
+    modules: tuple[Module, ...] = field(repr=False)  # they run in the answer's process; the edited file is first
+    test_modules: tuple[Module, ...] = field(repr=False)  # they run in the judge, where the answer can't read them
+
+    def filled(self, text: str) -> str:
+        """Return the source of the edited file, with `text` in its hole."""
+        source = self.modules[0][2]
+        return source[: self.start] + text + source[self.end :]
 
 
 @dataclass(frozen=True)
@@ -23,7 +166,7 @@ class Task:
     """One problem to answer. With a `hole`, the answer is the text that fills it.
 
     Code is graded by `tests` or `cases`. Other text is graded by its final `answer`, or by a `verifier`. A task with
-    none of these has no verdict, and the rewards are its whole judgement. For prose, set `language="text"`.
+    none of these has no verdict, and only the rewards judge it. For prose, set `language="text"`.
 
     `prompt` is a string, or chat messages: a list of `{"role": ..., "content": ...}`.
     """
@@ -36,7 +179,7 @@ class Task:
     constraints: tuple[Constraint, ...] = ()
     alternatives: tuple[str, ...] = ()  # right answers besides the reference
     hole: Hole | None = None
-    cpu_seconds: float = 5.0  # at least; more where the reference is slow
+    cpu_seconds: float = 5.0  # a minimum, which is raised where the reference is slow
     memory_mb: int = 1024
     metadata: Mapping[str, Any] = field(default_factory=dict, hash=False)
     language: str = "python"
@@ -44,16 +187,18 @@ class Task:
     harness: str = ""  # runs before the tests, out of the answer's reach
     cases: Cases | None = None
     answer: str | None = None
-    # It is given the whole text, and returns a bool or a Verdict.
+    # A function of the task and the whole reply, which returns a bool or a Verdict.
     verifier: Callable[["Task", str], Any] | None = field(default=None, hash=False)
     problem: str = ""  # shared by tasks that are cut from one problem; the statistics resample them together
     stop: tuple[str, ...] = ()  # a reply is judged up to the first of these
     project: Project | None = None  # the files that a hole's answer runs among
-    # The row that a built-in env read it from, as the file has it, for rewards that were written for TRL or verl.
+    # The unchanged row that a built-in env read the task from, for rewards that were written for TRL or verl.
     columns: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    # The number of that row, if it has no task_id, so that the number was used in place of one.
+    row_number: int | None = field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        """Lists become tuples, a lone string stands for a tuple of one, and written constraints are read."""
+        """Turn lists and lone strings into tuples, parse written constraints, and check the fields."""
         for name in ("tests", "constraints", "alternatives", "stop"):
             value = getattr(self, name)
             items = (value,) if isinstance(value, str | Constraint) else tuple(value)
@@ -78,14 +223,19 @@ class Task:
             return "has more than one of tests, cases, answer and verifier. Keep one."
         if self.cases and (not self.is_python or (self.cases.outputs is None and not self.reference)):
             return "has cases, which need Python, and either outputs or a reference."
-        if not self.is_python and (
-            needy := [constraint for constraint in self.constraints if constraint.kind in PYTHON_KINDS]
-        ):
-            return f"isn't Python, which the constraint '{needy[0]}' needs. Try a phrase."
+        for constraint in self.constraints:
+            if constraint.kind in PYTHON_KINDS and not self.is_python:
+                return f"isn't Python, which the constraint '{constraint}' needs. Try a phrase."
         return None
 
     def until_stop(self, text: str) -> str:
+        """Cut a reply at the first of the task's stop strings."""
         return text[: min((at for stop in self.stop if (at := text.find(stop)) >= 0), default=None)]
+
+    @property
+    def is_named_by_row(self) -> bool:
+        """Whether its id is the number of its row, because the data gave it none."""
+        return self.row_number is not None and self.task_id == str(self.row_number)
 
     @property
     def is_code(self) -> bool:
@@ -108,17 +258,20 @@ class Task:
     @property
     def statement(self) -> str | Messages:
         """The prompt with its constraints stated."""
-        return with_line(self.prompt, self._rules) if self.constraints else self.prompt
+        return append_line(self.prompt, self._constraint_sentences) if self.constraints else self.prompt
 
     @property
     def shown(self) -> Prompt:
-        """What a model is given. Text states its constraints above its hole; code does so in a comment of its own."""
+        """The prompt or hole that a model is given, with the constraints stated.
+
+        A hole in text gets them on a line above it. A hole in code already has them, in a comment.
+        """
         if self.hole and self.constraints and self.language == TEXT:
-            return replace(self.hole, prefix=f"{self._rules}\n{self.hole.prefix}")
+            return replace(self.hole, prefix=f"{self._constraint_sentences}\n{self.hole.prefix}")
         return self.hole or self.statement
 
     @property
-    def _rules(self) -> str:
+    def _constraint_sentences(self) -> str:
         return " ".join(constraint.sentence for constraint in self.constraints)
 
     @property
@@ -157,9 +310,9 @@ class Splits:
 
 
 def as_tasks(items: Sequence[Prompt | Task | Mapping[str, Any]]) -> list[Task]:
-    """A bare prompt, or a data set's row with a `prompt`, becomes a task with no verdict.
+    """Turn each bare prompt, or data set's row with a `prompt`, into a task with no verdict.
 
-    Its id is a digest of it, so it is the same in any list. A row's other columns are its metadata.
+    The task's id is a hash of the item, so it is the same in any list. A row's other columns become its metadata.
     """
     if isinstance(items, Splits | Iterator):
         raise InputError("tasks must be a list, such as splits.train or list(tasks).")
@@ -183,17 +336,23 @@ def _as_task(item: Any) -> Task:
     return Task(name, prompt, language=TEXT, metadata=row)
 
 
-def with_length(item: Any, length: int | None) -> Any:
-    """A task or a prompt with this length for its hole, if that is open. Otherwise, or with None, it is as it was."""
+def with_hole_length(item: Any, length: int | None) -> Any:
+    """Fix the length of a task's or a prompt's hole, if it is still to be chosen. Anything else is returned as is."""
+    if not (length and isinstance(item, Task | Hole) and item.is_open):
+        return item
     if isinstance(item, Task):
-        return replace(item, hole=with_length(item.hole, length)) if item.is_open and length else item
-    return replace(item, length=length) if isinstance(item, Hole) and item.is_open and length else item
+        return replace(item, hole=with_hole_length(item.hole, length))
+    return replace(item, length=length)
 
 
 @contextmanager
-def naming(task: Task) -> Iterator[None]:
-    """Say which task an InputError is about."""
+def name_task_in_errors(task: Task) -> Iterator[None]:
+    """Put the task's id before the message of any InputError that is raised in the block."""
     try:
         yield
     except InputError as error:
         raise InputError(f"Task {task.task_id}: {error}") from None
+
+
+with_length = with_hole_length  # MOVED
+naming = name_task_in_errors  # MOVED

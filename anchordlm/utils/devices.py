@@ -10,13 +10,16 @@ import torch
 from anchordlm.utils.errors import InputError, suggest
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-# On a CPU, a model that is narrower than this gains little from bfloat16: frozen, and in training.
-_NARROWEST_FROZEN, _NARROWEST_TRAINED = 64, 512
+# On a CPU, a model with a smaller hidden size than this gains little from bfloat16.
+_MIN_WIDTH_FROZEN, _MIN_WIDTH_TRAINED = 64, 512
 _KEEPS_FLOAT32 = ContextVar("keeps_float32", default=False)
 
 
 def pick_device(device: str | torch.device | None = None) -> torch.device:
-    """A GPU always gets its index: weights load in other threads, where plain "cuda" would mean the first."""
+    """Check a device's name, or choose a GPU if there is one.
+
+    A GPU always gets its index, because weights load in other threads, where plain "cuda" would mean the first GPU.
+    """
     if device is None or device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -34,7 +37,7 @@ def pick_device(device: str | torch.device | None = None) -> torch.device:
 
 
 def _why_no_gpu() -> str:
-    """In torch's own words, which tell a missing driver from an old one, or from a build for the CPU."""
+    """Quote torch's own error, which tells a missing driver from an old one, or from a build for the CPU."""
     try:
         torch.cuda.init()
     except (AssertionError, RuntimeError) as error:
@@ -45,21 +48,18 @@ def _why_no_gpu() -> str:
 def pick_dtype(
     device: torch.device, dtype: str | torch.dtype | None = None, config: Any = None, *, training: bool = False
 ) -> torch.dtype:
-    """`auto` is bfloat16 where it is faster for a model with this config. A CPU that only emulates it is far slower.
+    """Check a dtype's name or, for `auto`, choose bfloat16 where it is faster for a model with this config.
 
-    With no dtype at all, the caller is a script that may go on to train the model, so it is chosen as for training.
+    With no dtype at all, the caller is a script that may go on to train the model, so the choice is as for training.
     """
     if isinstance(dtype, torch.dtype):
         dtype = dtype_name(dtype)
     if dtype is None or dtype == "auto":
         width = getattr(config.get_text_config(), "hidden_size", None) if config else None
-        if (
-            device.type == "cpu"
-            and width
-            and width < (_NARROWEST_TRAINED if training or not dtype else _NARROWEST_FROZEN)
-        ):
+        min_width = _MIN_WIDTH_TRAINED if training or dtype is None else _MIN_WIDTH_FROZEN
+        if device.type == "cpu" and width and width < min_width:
             return torch.float32
-        return torch.bfloat16 if _takes_bfloat16(device) else torch.float32
+        return torch.bfloat16 if _has_fast_bfloat16(device) else torch.float32
     if dtype not in DTYPES:
         raise InputError(f"Unknown dtype '{dtype}'. {suggest(dtype, DTYPES)}")
     return DTYPES[dtype]
@@ -67,7 +67,7 @@ def pick_dtype(
 
 @contextmanager
 def float32_on_cpu(applies: bool = True) -> Iterator[None]:
-    """Within it, `auto` means float32 on any CPU."""
+    """Make the dtype `auto` mean float32 on any CPU, for the length of the block."""
     token = _KEEPS_FLOAT32.set(applies or _KEEPS_FLOAT32.get())
     try:
         yield
@@ -79,12 +79,12 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _takes_bfloat16(device: torch.device) -> bool:
+def _has_fast_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and not _KEEPS_FLOAT32.get() and cpu_has_bfloat16()
 
 
 def cpu_has_bfloat16() -> bool:
-    """Every CPU with AMX has these instructions too."""
+    """Whether the CPU has AVX512-BF16, as every CPU with AMX does. Emulated bfloat16 is far slower than float32."""
     return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()

@@ -1,4 +1,4 @@
-"""Several processes, as torchrun or `accelerate launch` start them. With one, all of this is a plain call."""
+"""Coordinate the processes that torchrun or `accelerate launch` starts. Each function also works with just one."""
 
 import atexit
 import os
@@ -16,7 +16,7 @@ from anchordlm.utils.storage import read_lines
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-_PATIENCE = timedelta(hours=2)  # one process may wait this long for another's rollouts
+_TIMEOUT = timedelta(hours=2)  # one process may wait this long for another's rollouts
 
 
 def start(device: str) -> None:
@@ -28,7 +28,7 @@ def start(device: str) -> None:
         if (local := int(os.environ["LOCAL_RANK"])) >= torch.cuda.device_count():
             raise InputError(f"There are more processes than the {torch.cuda.device_count()} GPUs. Start one for each.")
         torch.cuda.set_device(local)
-    dist.init_process_group("nccl" if on_gpu else "gloo", timeout=_PATIENCE)
+    dist.init_process_group("nccl" if on_gpu else "gloo", timeout=_TIMEOUT)
     atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
 
 
@@ -45,7 +45,7 @@ def is_main() -> bool:
 
 
 def gather(value: Item) -> list[Item]:
-    """Every process's value, in their order. All must call it."""
+    """Return every process's value, in order of rank. All processes must call it."""
     values = [value] * size()
     if size() > 1:
         dist.all_gather_object(values, value)
@@ -53,44 +53,44 @@ def gather(value: Item) -> list[Item]:
 
 
 def on_main(action: Callable[[], Any], share: bool = False) -> Any:
-    """The main process acts once all have come, and they wait for it. With `share` they get its result."""
+    """Run `action` on the main process, between two barriers. With `share`, the others get its result too."""
     gather(None)
-    result = _together(lambda: action() if is_main() else None, share)
-    return result[0]
+    return _run_and_gather(lambda: action() if is_main() else None, share)[0]
 
 
 def on_each(action: Callable[[], Any]) -> Any:
-    """Each process acts for itself, but a failure on one stops all."""
+    """Run `action` on every process, and return this one's result. If it fails on one, all of them raise."""
     results = []
-    _together(lambda: results.append(action()), share=False)
+    _run_and_gather(lambda: results.append(action()), share=False)
     return results[0]
 
 
 def check_same(value: Any, what: str) -> None:
-    """Processes that went on with different plans would save one's work under another's name."""
+    """Raise unless all processes have the same value. Otherwise one's work could be saved under another's name."""
     if any(theirs != value for theirs in gather(value)):
         raise InputError(f"The processes have read different {what}. Give each the same files, and run it again.")
 
 
 def exists(path: Path) -> bool:
-    """The main process decides, since a shared file system may show the others an older state."""
+    """Whether the main process sees a path. A shared file system may show the others an older state."""
     return on_main(path.exists, share=True)
 
 
 def saved_lines(path: Path) -> list[dict[str, Any]]:
+    """Read a JSON Lines file on the main process, and give all processes its records. A missing file has none."""
     return on_main(lambda: read_lines(path) if path.exists() else [], share=True)
 
 
 def share_out(work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item]) -> list[Result]:
-    """Each process works on every n-th item, and all get the results in the items' order."""
+    """Split the items among the processes, and give every process all the results, in the items' order."""
     count = size()
     ours = items[rank() :: count] if count > 1 else items
-    parts = _together(lambda: work(ours) if ours else [], share=True)
+    parts = _run_and_gather(lambda: work(ours) if ours else [], share=True)
     return [parts[index % count][index // count] for index in range(len(items))]
 
 
-def _together(action: Callable[[], Any], share: bool) -> list[Any]:
-    """What stops one process stops all, and none is left waiting."""
+def _run_and_gather(action: Callable[[], Any], share: bool) -> list[Any]:
+    """Run `action` on every process and gather the results. A failure is raised on all, so none is left waiting."""
     result, failure = None, None
     try:
         result = action()

@@ -3,7 +3,8 @@
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 
-from anchordlm.utils.text import shortened
+_LONG_MESSAGE = 3000  # characters; none of our own wording is this long
+_KEPT = 350  # characters at each end of a longer message
 
 
 class InputError(ValueError):
@@ -34,11 +35,18 @@ class StorageError(InputError, OSError):
 
 
 class UnreachableError(InputError):
-    """The hub doesn't give a model: the name is wrong, the model is gated, or there is no connection."""
+    """A model can't be fetched from the hub: the name is wrong, the model is gated, or there is no connection."""
+
+
+def shortened(message: str) -> str:
+    """Cut the middle out of a message that quotes a huge value. Its start names the place, and its end the fix."""
+    if len(message) <= _LONG_MESSAGE:
+        return message
+    return f"{message[:_KEPT]} [... {len(message) - 2 * _KEPT:,} more characters ...] {message[-_KEPT:]}"
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """The sentence that follows "unknown X": the nearest known word, or else all of them."""
+    """Return a sentence to follow "Unknown X.", which offers the nearest known word or else lists them all."""
     choices = sorted(known)
     if close := get_close_matches(word.lower(), choices, n=1):
         return f"Did you mean '{close[0]}'?"

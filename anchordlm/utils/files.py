@@ -9,9 +9,10 @@ import zlib
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain, islice, tee
+from dataclasses import dataclass, field
+from itertools import chain, islice, starmap, tee
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from anchordlm.utils.errors import InputError
 
@@ -19,21 +20,25 @@ MAX_CHARACTERS = 500_000_000  # after unpacking
 SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
 _TABLES = (".csv", ".tsv")
 _HEADER_ROWS = 20  # how far down a table's header may be
-_MOST_UNPACKED = 1032  # bytes from one byte of gzip
-_HOLE = "<hole>"
-_PIECE = 2**20  # characters that are counted at a time
-HOLE_COLUMNS = ("prefix", "suffix", "prompt", "reference")  # beside a hole, every space in these is a part of the text
+_MAX_GZIP_RATIO = 1032  # the most bytes that one byte of gzip can unpack to
+_CHUNK = 2**20  # characters that are counted at a time
+HOLE = "<hole>"  # marks a gap in a text
+HOLE_COLUMNS = ("prefix", "suffix", "prompt", "reference")  # in a row with a hole, these keep every space
 Record = dict[str, Any]
 
 
-class Row(NamedTuple):
-    where: str  # a phrase that says where it stands
-    fields: Record  # by plain names, with no null or empty field
-    columns: Record  # as the file has it
+@dataclass(frozen=True)
+class Row:
+    """One record of a data file or a hub set."""
 
+    where: str  # its place, for messages, such as "tasks.csv, line 3"
+    fields: Record  # with names in lower case, and without the fields that are null or empty
+    columns: Record = field(default_factory=dict)  # as the source has it
+    split: str | None = None  # train, validation or test, if the name of its file or its hub split says so
+    separator: str | None = None  # between the cells, if it is a row of a CSV or TSV file
 
-class AmbiguousNumber(str):
-    """A cell such as 1,250 in a table with semicolons, which spreadsheets write where a comma marks decimals."""
+    def __iter__(self) -> Iterator[Any]:  # TEMPORARY: use row.where, row.fields and row.columns
+        return iter((self.where, self.fields, self.columns))
 
 
 def read_rows(
@@ -45,37 +50,49 @@ def read_rows(
     hole's prefix, suffix, prompt and reference.
     """
     path = Path(data)
-    simplify = plain_name if suffix(path) in _TABLES else lambda key: key.strip().lower()
-    for where, record in _read(path, set(map(plain_name, columns)), limit, list(map(plain_name, hole_columns))):
-        if not isinstance(record, dict):
-            raise InputError(f'{where}: expected an object such as {{"task_id": ...}}, not {record!r:.60}.')
-        fields = {simplify(key): value for key, value in record.items()}
-        if len(fields) < len(record):
-            raise InputError(f"{where}: two field names differ only in case or spaces. Keep one of them.")
-        yield Row(where, {key: value for key, value in fields.items() if value is not None}, record)
+    if suffix(path) in (".xlsx", ".xls", ".ods"):
+        raise InputError(f"{path} is a workbook. Save its sheet as CSV in UTF-8.")
+    with reading_text(path):
+        if suffix(path) in _TABLES:
+            yield from _read_table(read_text_lines(path, limit), path, columns, hole_columns)
+        elif suffix(path) == ".parquet":
+            yield from starmap(_as_row, _read_parquet(path, limit))
+        else:
+            yield from starmap(_as_row, _read_json(read_text_lines(path, limit), path))
+
+
+def _as_row(where: str, record: Any) -> Row:
+    if not isinstance(record, dict):
+        raise InputError(f'{where}: expected an object such as {{"task_id": ...}}, not {record!r:.60}.')
+    fields = {key.strip().lower(): value for key, value in record.items()}
+    if len(fields) < len(record):
+        raise InputError(f"{where}: two field names differ only in case or spaces. Keep one of them.")
+    return Row(where, {key: value for key, value in fields.items() if value is not None}, record)
 
 
 def plain_name(column: str) -> str:
+    """Write a heading such as "Task ID" as task_id."""
     return re.sub(r"[\s-]+", "_", column.strip().lower())
 
 
 def suffix(path: Path) -> str:
+    """Return a file's suffix in lower case, ignoring any .gz after it."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def read_text_lines(path: Path, limit: int = MAX_CHARACTERS) -> Iterator[str]:
-    """Read a file's lines. One that could be over the limit is measured first, so that none of it is held."""
+    """Read a file's lines. A file that could be over the limit is measured first, without keeping it in memory."""
     is_packed = path.suffix.lower() == ".gz"
     opener = gzip.open if is_packed else open
     with reading_text(path), opener(path, "rt", encoding="utf-8-sig") as file:
-        if path.stat().st_size * (_MOST_UNPACKED if is_packed else 1) > limit:
-            for _ in _within(limit, iter(lambda: file.read(_PIECE), ""), path):
+        if path.stat().st_size * (_MAX_GZIP_RATIO if is_packed else 1) > limit:
+            for _ in _up_to_limit(limit, iter(lambda: file.read(_CHUNK), ""), path):
                 pass
             file.seek(0)
-        yield from _within(limit, iter(lambda: file.readline(limit + 1), ""), path)
+        yield from _up_to_limit(limit, iter(lambda: file.readline(limit + 1), ""), path)
 
 
-def _within(limit: int, texts: Iterable[str], path: Path) -> Iterator[str]:
+def _up_to_limit(limit: int, texts: Iterable[str], path: Path) -> Iterator[str]:
     left = limit
     for text in texts:
         if (left := left - len(text)) < 0:
@@ -83,20 +100,9 @@ def _within(limit: int, texts: Iterable[str], path: Path) -> Iterator[str]:
         yield text
 
 
-def _read(path: Path, columns: set[str], limit: int, hole_columns: list[str]) -> Iterator[tuple[str, Any]]:
-    if suffix(path) in (".xlsx", ".xls", ".ods"):
-        raise InputError(f"{path} is a workbook. Save its sheet as CSV in UTF-8.")
-    with reading_text(path):
-        if suffix(path) == ".parquet":
-            yield from _parquet(path, limit)
-        elif suffix(path) in _TABLES:
-            yield from _table(read_text_lines(path, limit), path, columns, hole_columns)
-        else:
-            yield from _json(read_text_lines(path, limit), path)
-
-
 @contextmanager
 def reading_text(path: Path | str) -> Iterator[None]:
+    """Turn a failure to read or decode a file into an InputError that names it."""
     try:
         yield
     except UnicodeDecodeError:
@@ -105,20 +111,21 @@ def reading_text(path: Path | str) -> Iterator[None]:
         raise InputError(f"Can't read {path}: {getattr(error, 'strerror', None) or error}.") from None
 
 
-def _json(lines: Iterator[str], path: Path) -> Iterator[tuple[str, Any]]:
+def _read_json(lines: Iterator[str], path: Path) -> Iterator[tuple[str, Any]]:
+    """Yield each record with its place, from JSON Lines, one JSON list or one JSON object."""
     first = True
     for number, line in enumerate(lines, 1):
         if first and line.lstrip().startswith("["):
-            records = _parse("\n" * (number - 1) + line + "".join(lines), str(path))
+            records = _parse_json("\n" * (number - 1) + line + "".join(lines), str(path))
             yield from ((f"{path}, record {count}", record) for count, record in enumerate(records, 1))
         elif first and line.strip() == "{":  # one object, written out over many lines
-            yield str(path), _parse("\n" * (number - 1) + line + "".join(lines), str(path))
+            yield str(path), _parse_json("\n" * (number - 1) + line + "".join(lines), str(path))
         elif line.strip():
-            yield (where := f"{path}, line {number}"), _parse(line, where)
+            yield (where := f"{path}, line {number}"), _parse_json(line, where)
             first = False
 
 
-def _parse(text: str, where: str) -> Any:
+def _parse_json(text: str, where: str) -> Any:
     try:
         return json.loads(text)
     except RecursionError:
@@ -129,50 +136,54 @@ def _parse(text: str, where: str) -> Any:
         ) from None
 
 
-def _table(
-    lines: Iterator[str], path: Path, columns: set[str], hole_columns: list[str]
-) -> Iterator[tuple[str, Record]]:
-    """Every cell stays text, so that a Sudoku keeps its leading zeros. An empty cell is None."""
+def _read_table(
+    lines: Iterator[str], path: Path, columns: Collection[str], hole_columns: Sequence[str]
+) -> Iterator[Row]:
+    """Read a CSV or TSV file. Every cell stays text, so that a Sudoku keeps its leading zeros."""
     csv.field_size_limit(MAX_CHARACTERS)
     top = list(islice(lines, _HEADER_ROWS))
-    headers = [
-        (row, separator, next(csv.reader([line], delimiter=separator), []))
-        for row, line in enumerate(top)
-        for separator in ",;\t|"
-    ]
-    known_columns = [len(columns & set(map(plain_name, cells))) for _, _, cells in headers]
-    if not any(known_columns):
-        if "".join(top).strip():
-            wanted = ", ".join(sorted(columns))
-            raise InputError(f"{path} has no header row that names any of {wanted}. Add one, or set env.fields.")
+    if not "".join(top).strip():
         return
-    start, separator, headings = headers[known_columns.index(max(known_columns))]
-    names = [plain_name(heading) for heading in headings]
+    header_line, separator, headings = _find_header(top, path, set(map(plain_name, columns)))
+    names, hole_names = list(map(plain_name, headings)), list(map(plain_name, hole_columns))
     if twice := [name for name, count in Counter(names).items() if name and count > 1]:
         raise InputError(f"{path} has two columns called {twice[0]}. Keep one of them.")
-    has_sides = not set(hole_columns[:2]).isdisjoint(names)
-    for number, row, typed in _cells(chain(top[start + 1 :], lines), separator):
-        where = f"{path}, line {start + 1 + number}"
-        if not any(cell.strip() for cell in row) or list(map(plain_name, row)) == names:
+    has_prefix_or_suffix = not set(hole_names[:2]).isdisjoint(names)
+    for number, cells, typed_cells in _cells(chain(top[header_line:], lines), separator):
+        where = f"{path}, line {header_line + number}"
+        if not "".join(cells).strip() or list(map(plain_name, cells)) == names:
             continue
-        if "".join(row[len(names) :]).strip() or len(row) < len([name for name in names if name]):
+        if "".join(cells[len(names) :]).strip() or len(cells) < sum(map(bool, names)):
             raise InputError(
-                f"{where} has {len(row)} cells under {len(names)} headings. Quote any cell that holds {separator!r}."
+                f"{where} has {len(cells)} cells under {len(names)} headings. Quote any cell that holds {separator!r}."
             )
-        has_hole = has_sides or any(_HOLE in cell for cell in row)
-        record: Record = {}
-        for heading, name, cell, as_typed in zip(headings, names, row, typed, strict=False):
-            is_exact = _HOLE in cell or (has_hole and name in hole_columns)
-            cell = _with_indent(heading, cell, as_typed, is_exact)
-            if separator == ";" and re.fullmatch(r"\D{0,3}\d+,\d{3}\D{0,20}", cell):
-                cell = AmbiguousNumber(cell)
+        has_hole = has_prefix_or_suffix or any(HOLE in cell for cell in cells)
+        fields, record = {}, {}
+        for heading, name, cell, as_typed in zip(headings, names, cells, typed_cells, strict=False):
             if name:
-                record[heading.strip()] = cell if cell.strip() or (cell and is_exact) else None
-        yield where, record
+                is_exact = HOLE in cell or (has_hole and name in hole_names)
+                record[heading.strip()] = value = _cell_value(heading, cell, as_typed, is_exact)
+                if value is not None:
+                    fields[name] = value
+        yield Row(where, fields, record, separator=separator)
+
+
+def _find_header(top: list[str], path: Path, columns: set[str]) -> tuple[int, str, list[str]]:
+    """Return the line number, separator and cells of the first line that names the most of `columns`."""
+    candidates = [
+        (number, separator, next(csv.reader([line], delimiter=separator), []))
+        for number, line in enumerate(top, 1)
+        for separator in ",;\t|"
+    ]
+    known_columns = [len(columns & set(map(plain_name, cells))) for _, _, cells in candidates]
+    if not any(known_columns):
+        wanted = ", ".join(sorted(columns))
+        raise InputError(f"{path} has no header row that names any of {wanted}. Add one, or set env.fields.")
+    return candidates[known_columns.index(max(known_columns))]
 
 
 def _cells(lines: Iterator[str], separator: str) -> Iterator[tuple[int, list[str], list[str]]]:
-    """For each row: its last line's number, its cells without the spaces before them, and its cells as typed."""
+    """Yield each row's last line number, its cells without the spaces before them, and its cells as typed."""
     lines, again = tee(lines)
     rows, done = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=True), 0
     for row in rows:
@@ -183,21 +194,22 @@ def _cells(lines: Iterator[str], separator: str) -> Iterator[tuple[int, list[str
         yield done, row, typed if len(typed) == len(row) else row
 
 
-def _with_indent(heading: str, cell: str, as_typed: str, is_exact: bool) -> str:
-    """Keep the spaces before a cell that are its own, and drop those that only set the columns apart.
+def _cell_value(heading: str, cell: str, as_typed: str, is_exact: bool) -> str | None:
+    """Return a cell with its indent but without the spaces that only align the columns, or None if it is empty.
 
-    Under a heading with spaces before it, as in `id, prompt`, they are padding. Elsewhere two or more are an indent.
-    Where every space matters, only the heading's own padding is dropped.
+    Under a heading with spaces before it, as in `id, prompt`, leading spaces are padding. Elsewhere two or more are an
+    indent. With `is_exact` every space matters, and only the heading's own padding is dropped.
     """
     padding = heading.removesuffix(heading.lstrip(" "))
-    if as_typed.lstrip(" ") != cell:  # it is in quotes, after a space
-        return cell
-    if is_exact:
-        return as_typed.removeprefix(padding)
-    return as_typed if as_typed.startswith("  ") and not padding else cell
+    if as_typed.lstrip(" ") == cell:  # otherwise it is in quotes, after a space
+        if is_exact:
+            cell = as_typed.removeprefix(padding)
+        elif as_typed.startswith("  ") and not padding:
+            cell = as_typed
+    return cell if cell.strip() or (cell and is_exact) else None
 
 
-def _parquet(path: Path, limit: int) -> Iterator[tuple[str, Record]]:
+def _read_parquet(path: Path, limit: int) -> Iterator[tuple[str, Record]]:
     import pyarrow  # slow to import, and not needed for other files
     from pyarrow.parquet import ParquetFile
 

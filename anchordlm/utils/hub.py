@@ -51,8 +51,8 @@ _WEIGHT_FILES = (
     "pytorch_model.bin.index.json",
 )
 _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
-_DOWNLOADS = 8  # shards that are fetched at once
-_BUSY = (408, 429)
+_PARALLEL_DOWNLOADS = 8
+_BUSY_STATUSES = (408, 429)
 
 
 class HubBusyError(UnreachableError):
@@ -60,8 +60,8 @@ class HubBusyError(UnreachableError):
 
 
 @contextmanager
-def reading(what: str) -> Iterator[None]:
-    """A damaged model file can raise nearly anything, from any of several libraries."""
+def explain_load_errors(what: str) -> Iterator[None]:
+    """Turn any failure in the block into an InputError, since a damaged model file can raise nearly anything."""
     try:
         yield
     except (InputError, torch.OutOfMemoryError):
@@ -74,7 +74,7 @@ def reading(what: str) -> Iterator[None]:
 class ModelFiles:
     """The files of a model's folder, or of one commit of a hub model.
 
-    Transformers takes a file that the hub fails to give for one that the model lacks. So each file is fetched here,
+    When a download fails, transformers carries on as if the model had no such file. So each file is fetched here,
     where such a failure is an error, and transformers then reads only the cache.
     """
 
@@ -90,7 +90,7 @@ class ModelFiles:
             raise InputError(f"Can't load the model. There is no folder '{name}'. Give a hub id or a model's folder.")
         if revision and re.fullmatch(r"[0-9a-f]{40}", revision):
             return cls(name, revision)
-        with asking_hub(name):
+        with _explain_hub_errors(name):
             return cls(name, _find_commit(name, revision))
 
     @property
@@ -102,7 +102,7 @@ class ModelFiles:
         """Return the path of a file, fetched if need be, or None if the model has no such file."""
         if Path(self.name).is_dir():
             return str(Path(self.name, file)) if Path(self.name, file).exists() else None
-        with asking_hub(self.name):
+        with _explain_hub_errors(self.name):
             cached = try_to_load_from_cache(self.name, file, revision=self.commit)
             if cached is not None or is_offline_mode():  # the cache also notes the files that a commit lacks
                 return cached if isinstance(cached, str) else None
@@ -146,14 +146,15 @@ class ModelFiles:
             next(filter(self.find, _ADAPTER_FILES), None)
         if not self.find("config.json"):
             return
-        if (file := next(filter(self.find, _WEIGHT_FILES), "")).endswith(".index.json"):
+        file = next(filter(self.find, _WEIGHT_FILES), "")
+        if file.endswith(".index.json"):
             shards = set((self.read_json(file) or {}).get("weight_map", {}).values())
-            with ThreadPoolExecutor(_DOWNLOADS) as pool:
+            with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
                 list(pool.map(self.find, shards))
 
     def fetch_all(self) -> None:
         """Fetch every file of a hub model."""
-        with asking_hub(self.name):
+        with _explain_hub_errors(self.name):
             snapshot_download(self.name, revision=self.commit)
             try:
                 get_cached_repo_tree(self.name, revision=self.commit)
@@ -182,7 +183,10 @@ class ModelFiles:
 
 
 def _find_commit(name: str, revision: str | None) -> str | None:
-    """A file that is in the cache is asked for first, because it stands in at once if the hub doesn't answer."""
+    """Find the commit that a revision stands for, by asking the hub for a small file.
+
+    A file that is in the cache is asked for first, because its copy is used at once if the hub doesn't answer.
+    """
     files = (CARD, "config.json", "adapter_config.json")
     cached = [file for file in files if isinstance(try_to_load_from_cache(name, file, revision=revision), str)]
     for file in cached if is_offline_mode() else dict.fromkeys([*cached, *files]):
@@ -206,7 +210,7 @@ def _not_found_response(error: EntryNotFoundError) -> httpx.Response | None:
 
 
 @contextmanager
-def asking_hub(name: str) -> Iterator[None]:
+def _explain_hub_errors(name: str) -> Iterator[None]:
     """Turn the hub's failures into errors that tell a busy hub from a wrong name."""
     try:
         yield
@@ -214,7 +218,9 @@ def asking_hub(name: str) -> Iterator[None]:
         raise
     except (OSError, ValueError, httpx.TransportError) as error:
         cause = error if isinstance(error, HfHubHTTPError) else error.__cause__ or error
-        if isinstance(cause, HfHubHTTPError) and ((status := cause.response.status_code) in _BUSY or status >= 500):
+        if isinstance(cause, HfHubHTTPError) and (
+            (status := cause.response.status_code) in _BUSY_STATUSES or status >= 500
+        ):
             asked = cause.response.request.url.path.rpartition("/")[2]
             raise HubBusyError(
                 f"The hub is busy or down: it answered {status} when asked for {asked} of '{name}'. Try again later. "
@@ -243,23 +249,23 @@ def may_be_hub_id(name: str) -> bool:
 
 
 def hub_revision(name: str) -> str | None:
-    """The commit that a hub id stands for, which names its folder in the hub's cache."""
+    """Return the commit that a hub id stands for, or None for a folder."""
     return ModelFiles.open(name).commit
 
 
 def in_hub_cache(name: str) -> tuple[str, str] | None:
-    """The hub id and the revision, if `name` is a model's folder in the hub's cache."""
+    """Return the hub id and the revision, if `name` is a model's folder in the hub's cache."""
     found = re.search(r"/models--([^/]+)/snapshots/([0-9a-f]{40})$", name)
     return (found[1].replace("--", "/"), found[2]) if found else None
 
 
 def model_identity(name: str, revision: str | None = None) -> str:
-    """Stays the same when a folder moves, and changes with its weights or with a hub model's revision."""
+    """Identify a model by its folder's weights or by its hub id and revision. Moving a folder doesn't change this."""
     return weights_digest(Path(name)) if Path(name).is_dir() else f"{name}@{revision or hub_revision(name)}"
 
 
 def weights_digest(folder: Path) -> str:
-    """Tells one set of weights from another, from pieces spread through its files, so it is quick at any size."""
+    """Hash about a thousand pieces of each weight file in a folder, which is quick at any size."""
     hashed = hashlib.sha256()
     for path in sorted([*folder.glob("*.safetensors"), *folder.glob("*.bin")]):
         size = path.stat().st_size
@@ -271,15 +277,19 @@ def weights_digest(folder: Path) -> str:
 
 
 def context_limit(config: PreTrainedConfig, tokenizer: Any) -> int:
-    """The most tokens that one row may hold."""
+    """Return the most tokens that one row may hold."""
     return min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", tokenizer.model_max_length))
 
 
 def model_digest(name: str | Path) -> str:
+    """Hash a model's identity and, for a folder, its config and tokenizer files."""
     files = sorted(path for path in Path(name).glob("*") if path.suffix in _SMALL_FILES)
     return digest([model_identity(str(name)), *(path.read_bytes() for path in files)])
 
 
 def model_digests(*names: str | Path | None) -> list[str]:
-    """Of those that are given, such as a backbone and any adapter."""
+    """Return the digest of each model that is named, such as a backbone and its adapter. None is skipped."""
     return [model_digest(name) for name in names if name]
+
+
+reading = explain_load_errors  # MOVED

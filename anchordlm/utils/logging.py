@@ -1,26 +1,35 @@
-"""Progress bars and log lines, on standard error."""
+"""Progress bars and log lines, on standard error, and the escaping of text from users and models."""
 
 import logging
 import os
+import re
 import sys
 
 from tqdm import tqdm
 
-from anchordlm.utils.text import shortened, visible
+from anchordlm.utils.errors import shortened
+
+# Control characters but tab and newline, marks that reorder text, lone surrogates, and what XML forbids.
+_UNSHOWABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
-def _as_text(record: logging.LogRecord) -> bool:
-    """A label or a model's output may hold escape codes."""
+def visible(text: str) -> str:
+    """Replace each character that a terminal or a page can't show safely with its escape, such as \\x1b."""
+    return _UNSHOWABLE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def _sanitize(record: logging.LogRecord) -> bool:
+    """Shorten and escape a log line, since a label or a model's output may be huge or hold terminal codes."""
     record.msg, record.args = visible(shortened(record.getMessage())), ()
     return True
 
 
 log = logging.getLogger("anchordlm")
-log.addFilter(_as_text)
+log.addFilter(_sanitize)
 
 
 def bar(name: str, total: int, done: int = 0) -> tqdm:
-    """A bar with the time left. It redraws seldom when it goes to a file."""
+    """Make a progress bar, which only the main process shows. It is seldom redrawn when it goes to a file."""
     return tqdm(
         desc=visible(name),
         total=total,

@@ -1,18 +1,1 @@
-"""Keep other libraries from contacting the hub unasked. This runs when anchordlm is imported, ahead of them."""
-
-import logging
-import os
-
-_CPU_KERNEL = "kernels-community/quantization-bitsandbytes"
-
-
-def stop_unasked_requests() -> None:
-    # The hub library reads this when it is imported, and TRL pings the hub unless it is set.
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    # On a CPU with AVX512-BF16, importing bitsandbytes fetches a kernel from the hub. Told to look for it where there
-    # is none, it uses its own kernel, and logs a warning that is of no use to anyone.
-    if _CPU_KERNEL not in (overrides := os.environ.get("LOCAL_KERNELS", "")):
-        os.environ["LOCAL_KERNELS"] = f"{overrides}:{_CPU_KERNEL}=no-such-folder".removeprefix(":")
-    logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(
-        lambda record: "from kernels-community" not in record.getMessage()
-    )
+from anchordlm.utils import stop_unasked_requests as stop_unasked_requests  # noqa  # MOVED

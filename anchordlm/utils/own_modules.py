@@ -1,4 +1,4 @@
-"""The user's own modules that a plug-in imports, directly or through each other. Nothing here runs their code."""
+"""Find the user's modules and data files that a plug-in depends on, by reading its source. No code is run."""
 
 import ast
 import os
@@ -32,7 +32,7 @@ ImportGraph = dict[SourceFile, list[SourceFile]]
 
 @contextmanager
 def frozen() -> Iterator[None]:
-    """Within it each file counts as it was first read, so that an edit can't change a command that is under way."""
+    """Read each file only once within the block, so that an edit can't change a command that is under way."""
     outer = _first_read.get()
     token = _first_read.set({} if outer is None else outer)
     try:
@@ -43,13 +43,13 @@ def frozen() -> Iterator[None]:
 
 def read_source(name: str, path: str | Path) -> SourceFile:
     path = Path(path).resolve()
-    return SourceFile(name, path, _unless_frozen(path, path.read_bytes))
+    return SourceFile(name, path, _read_once_if_frozen(path, path.read_bytes))
 
 
 def data_files(file: SourceFile) -> dict[Path, tuple[int, int]]:
-    """The files that the user's code names in its strings, each with its size and time.
+    """Return the files that the user's code names in its strings, each with its size and modification time.
 
-    A name starts at the code's folder or the current one, or at a folder there that another string names.
+    A name is looked for in the code's folder, the current folder, and any folder there that another string names.
     """
 
     def find() -> dict[Path, tuple[int, int]]:
@@ -58,7 +58,7 @@ def data_files(file: SourceFile) -> dict[Path, tuple[int, int]]:
         paths = (folder / name for folder in filter(os.path.isdir, folders) for name in names)
         return {path: (path.stat().st_size, path.stat().st_mtime_ns) for path in filter(os.path.isfile, paths)}
 
-    return {} if is_installed(file.path) else _unless_frozen(("data", file.path), find)
+    return {} if is_installed(file.path) else _read_once_if_frozen(("data", file.path), find)
 
 
 def may_be_path(text: str) -> bool:
@@ -66,7 +66,7 @@ def may_be_path(text: str) -> bool:
     return len(text) < _LONGEST_PATH and text.isprintable() and Path(text).name not in ("", "..")
 
 
-def _unless_frozen(key: Any, read: Callable[[], Value]) -> Value:
+def _read_once_if_frozen(key: Any, read: Callable[[], Value]) -> Value:
     if (known := _first_read.get()) is None:
         return read()
     if key not in known:
@@ -75,11 +75,12 @@ def _unless_frozen(key: Any, read: Callable[[], Value]) -> Value:
 
 
 def import_graph(root: SourceFile) -> ImportGraph:
-    """The file and all that it leads to, each with its direct imports. The order doesn't depend on where they lie.
+    """Map a file, and each of the user's files that it imports at any depth, to its direct imports.
 
-    An import counts wherever it stands, in a function too. Of installed packages, only the root's own is followed.
+    The order doesn't depend on where the files lie. An import inside a function counts too. An installed package is
+    followed only if the root belongs to it.
     """
-    return _unless_frozen(("imports", root, *sys.path), lambda: _follow_imports(root))
+    return _read_once_if_frozen(("imports", root, *sys.path), lambda: _follow_imports(root))
 
 
 def _follow_imports(root: SourceFile) -> ImportGraph:
@@ -99,14 +100,14 @@ def is_installed(path: Path) -> bool:
 
 
 def find_source(name: str) -> SourceFile | None:
-    """The Python file that importing this name would run last."""
+    """Find the Python file of a module, without importing it or its packages."""
     spec = dict(_specs(name)).get(name)
     return read_source(name, path) if spec and (path := _python_file(spec)) else None
 
 
 @lru_cache(maxsize=4096)
 def _imports_and_strings(text: bytes) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The names that a file imports, with a relative one's dots, and its string literals but for its logs' names."""
+    """Return the names that a file imports, relative ones with their dots, and its strings except names of logs."""
     try:
         nodes = list(ast.walk(ast.parse(text)))
     except (SyntaxError, ValueError):  # importing it will say so
@@ -129,7 +130,7 @@ def _imports_and_strings(text: bytes) -> tuple[tuple[str, ...], tuple[str, ...]]
 
 
 def _log_names(nodes: list[ast.AST]) -> set[ast.Constant]:
-    """The literals that name a file which the code appends or logs to, directly or through a variable."""
+    """Find the literals that name a file which the code appends or logs to, directly or through a variable."""
     stores = Counter(node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
     stores.update(node.arg for node in nodes if isinstance(node, ast.arg))
     values = {ast.unparse(node.targets[0]): node.value for node in nodes if isinstance(node, ast.Assign)}
@@ -146,7 +147,7 @@ def _log_names(nodes: list[ast.AST]) -> set[ast.Constant]:
 
 
 def _appended_to(call: ast.Call) -> list[ast.expr]:
-    """The path, if this call opens a file to append to it or sends a logger's output there."""
+    """Return the path argument, if this call opens a file to append to it or sends a logger's output there."""
     function, keywords = ast.unparse(call.func), {each.arg: each.value for each in call.keywords}
     if function.endswith(("basicConfig", "FileHandler")):
         return [keywords["filename"]] if "filename" in keywords else call.args[:1]
@@ -167,7 +168,7 @@ def _imported_names(file: SourceFile) -> Iterator[str]:
 
 
 def _files_for(name: str, package: str) -> Iterator[SourceFile]:
-    """The user's files that importing this name runs, and its own file if it is in the installed `package`."""
+    """Yield the user's files that importing this name runs. Of the installed `package`, yield only the module."""
     top = name.partition(".")[0]
     if top in ("", "anchordlm", "__main__"):
         return
@@ -180,14 +181,15 @@ def _files_for(name: str, package: str) -> Iterator[SourceFile]:
 
 
 def _specs(name: str) -> Iterator[tuple[str, ModuleSpec]]:
-    """Each of the name's packages and then the module itself, for as far as they exist."""
+    """Yield the spec of each of the name's packages and then of the module itself, as far as they exist."""
     found, *rest = name.split(".")
     spec = next(filter(None, (finder.find_spec(found, None) for finder in sys.meta_path)), None)
     while spec:
         yield found, spec
         if not rest or spec.submodule_search_locations is None:
             return
-        spec = PathFinder.find_spec(part := rest.pop(0), list(spec.submodule_search_locations))
+        part = rest.pop(0)
+        spec = PathFinder.find_spec(part, list(spec.submodule_search_locations))
         found += f".{part}"
 
 

@@ -4,5 +4,5 @@ import hashlib
 
 
 def derive_seed(*parts: object) -> int:
-    """A 48-bit seed (exact in JSON) that depends on `parts` alone."""
+    """Return a seed that depends on `parts` alone. It has 48 bits, so any reader of JSON holds it exactly."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=6).digest())

@@ -11,8 +11,9 @@ from pydantic.fields import FieldInfo
 from anchordlm.utils.errors import InputError, suggest
 
 Model = TypeVar("Model", bound=BaseModel)
-# Keys that take other words for their default than off, none and on. `none` is an arm, and may be a label.
-_WORDS = {"label": (), **dict.fromkeys(["arms", "tasks", "languages", "levels"], ("all",))}
+_USUAL_WORDS = ("off", "none", "on")  # these may stand for a setting's null, empty or default value
+# Keys that take other words for that purpose. `none` is the name of an arm, and may be a label.
+_WORDS_BY_KEY = {"label": (), **dict.fromkeys(["arms", "tasks", "languages", "levels"], ("all",))}
 
 
 class Settings(BaseModel):
@@ -23,25 +24,30 @@ class Settings(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _words_for_defaults(cls, given: Any) -> Any:
-        """The docs write off or none for null and for an empty list, `all` for no limit, and on for a section."""
+    def _read_words(cls, given: Any) -> Any:
+        """Read `off` or `none` as null or an empty list, `all` as no limit, and `on` as a section's defaults."""
         if not (cls.reads_words and isinstance(given, dict)):
             return given
-        return {key: _meant(value, key, cls.model_fields.get(key)) for key, value in given.items()}
+        return {key: _read_word(value, key, cls.model_fields.get(key)) for key, value in given.items()}
 
 
-def _meant(value: Any, key: str, field: FieldInfo | None) -> Any:
-    word = {True: "on", False: "off"}[value] if isinstance(value, bool) else isinstance(value, str) and value.lower()
-    if field is None or field.is_required() or word not in _WORDS.get(key, ("off", "none", "on")):
+def _read_word(value: Any, key: str, field: FieldInfo | None) -> Any:
+    """Return the value that a word stands for. A value that the field takes as it is stays unchanged."""
+    word = value.lower() if isinstance(value, str) else None
+    if isinstance(value, bool):  # YAML reads on and off as booleans
+        word = "on" if value else "off"
+    if field is None or field.is_required() or word not in _WORDS_BY_KEY.get(key, _USUAL_WORDS):
         return value
-    kinds, default = (field.annotation, *get_args(field.annotation)), field.get_default(call_default_factory=True)
-    if Any in kinds or (isinstance(value, bool) and bool in kinds) or any(word in get_args(kind) for kind in kinds):
+    types, default = (field.annotation, *get_args(field.annotation)), field.get_default(call_default_factory=True)
+    if Any in types or (isinstance(value, bool) and bool in types) or any(word in get_args(each) for each in types):
         return value
     if word == "on":
         return default if isinstance(default, Settings) else value
     if word == "all":
         return None if default is None else value
-    return None if type(None) in kinds else default if default in ([], {}, ()) else value
+    if type(None) in types:
+        return None
+    return default if default in ([], {}, ()) else value
 
 
 def validate(schema: type[Model], data: Mapping[str, Any], prefix: str = "") -> Model:
@@ -53,7 +59,7 @@ def validate(schema: type[Model], data: Mapping[str, Any], prefix: str = "") -> 
 
 
 def as_fields(parameters: Iterable[Parameter]) -> dict[str, Any]:
-    """A function's parameters for pydantic's `create_model`, so that options can be checked against them."""
+    """Turn a function's parameters into fields for pydantic's `create_model`, to check options against them."""
     return {
         parameter.name: (
             Any if parameter.annotation is parameter.empty else parameter.annotation,
@@ -65,6 +71,7 @@ def as_fields(parameters: Iterable[Parameter]) -> dict[str, Any]:
 
 
 def as_overrides(changes: Mapping[str, Any]) -> str:
+    """Write changes to a recipe as `key=value` pairs."""
     return ", ".join(f"{key}={'null' if value is None else value}" for key, value in changes.items())
 
 
@@ -88,6 +95,7 @@ def _explain(schema: type[BaseModel], fault: Mapping[str, Any], prefix: str) -> 
 
 
 def _section(schema: type[BaseModel], path: tuple[str | int, ...]) -> type[BaseModel]:
+    """Return the settings class of the section at a path of keys."""
     for name in path:
         if isinstance(name, str):
             annotation = schema.model_fields[name].annotation

@@ -10,9 +10,8 @@ from tree_sitter import Parser
 from typer.testing import CliRunner
 
 from anchordlm import Hole, InputError, Task
-from anchordlm.anchortree import syntax
+from anchordlm.anchortree import in_context, syntax, token_weights, weight
 from anchordlm.anchortree.syntax import leaves
-from anchordlm.anchortree.weights import in_context, token_weights, weight
 from anchordlm.backbones.description import describe
 from anchordlm.cli import app
 
