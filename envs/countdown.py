@@ -3,19 +3,21 @@
 import operator
 import random
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
 from itertools import islice, permutations
 from typing import Annotated
 
 from pydantic import Field
 
-from anchordlm import Splits, Task
-from anchordlm.envs.sources import Hub, SourceRecord, convert, rows
+from anchordlm.core.task import Splits, Task
+from anchordlm.envs.sources import HubSet, convert_rows, load_rows
 from anchordlm.rewards.maths.extract_answer import Wanted, last_stated
+from anchordlm.utils.files import Row
 
 Puzzle = tuple[tuple[int, ...], int]
 _OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
+# How models and LaTeX write arithmetic, and the plain form of each. Fractions may be nested three deep.
 _SPELLINGS = [
     (r"\\times|\\cdot|\\ast|[×·]|(?<![a-z])[xX](?![a-z])", "*"),  # noqa: RUF001
     (r"\\div|÷", "/"),
@@ -33,16 +35,17 @@ def countdown(
     numbers: Annotated[int, Field(ge=2, le=4)] = 3,
     train: Annotated[int, Field(ge=0)] = 10_000,
 ) -> Splits:
-    """A file is the test split, and the other two are generated to be like it.
+    """Load Countdown. A file is the test split, and the other two splits are generated to be like it.
 
     The hub's set, or a file with "train" in its name, gives all three, from its puzzles with this many `numbers`.
     """
-    records = rows(data, Hub("Jiayi-Pan/Countdown-Tasks-3to4"), ["input", "output", "nums", "target"])
-    read = convert(records, _read_puzzle, "a Countdown record, with nums and target or with input and output")
+    rows = load_rows(data, HubSet("Jiayi-Pan/Countdown-Tasks-3to4"), ["input", "output", "nums", "target"])
+    read = convert_rows(rows, _read_puzzle, "a Countdown record, with nums and target or with input and output")
     test = [puzzle for split, puzzle in read if split != "train"]
     given = [puzzle for split, puzzle in read if split == "train" and len(puzzle[0]) == numbers]
     held_out = min(_HELD_OUT, len(given) // 10) if given else _HELD_OUT
-    supply = _unseen(iter(given) if given else _generate(min(len(test[0][0]), 4) if test else numbers), test)
+    count = min(len(test[0][0]), 4) if test else numbers
+    supply = _unseen(given or _generate(count), test)
     test = test or list(islice(supply, held_out))
     validation = list(islice(supply, held_out))
     splits = {"train/": list(islice(supply, train)), "validation/": validation, "": test}
@@ -52,7 +55,7 @@ def countdown(
 
 
 def is_solution(task: Task, text: str) -> bool:
-    """The expression is worked out here in exact fractions. It is never given to Python."""
+    """Whether a reply's expression uses each number once and equals the target. It is parsed here, never run."""
     stated = last_stated(text, Wanted(fits=_expression))
     tokens = re.findall(r"[0-9]+|\S", _expression(stated.answer) if stated else "")
     used = sorted(int(token) for token in tokens if token.isascii() and token.isdecimal())
@@ -60,22 +63,24 @@ def is_solution(task: Task, text: str) -> bool:
         return False
     try:
         stack = tokens[::-1]
-        return _sum(stack) == task.metadata["target"] and not stack
+        return _evaluate(stack) == task.metadata["target"] and not stack
     except (IndexError, ValueError, ZeroDivisionError):
         return False
 
 
 def _expression(answer: str) -> str:
-    """Of an equation, its first side that has an operation. Empty if none has."""
+    """Return an answer in plain arithmetic. Of an equation, take the first side with an operation, if there is one."""
     for pattern, replacement in _SPELLINGS:
         answer = re.sub(pattern, replacement, answer)
     sides = (side for side in re.split("[=→]", answer) if re.search(r"[\d)] *[-+*/]", side))
     return next(sides, "").strip().removesuffix(".")
 
 
-def _sum(stack: list[str], signs: str = "+-") -> Fraction:
+def _evaluate(stack: list[str], signs: str = "+-") -> Fraction:
+    """Pop a sum, or with the signs */ a product, off a stack of tokens, and return its exact value."""
+
     def operand() -> Fraction:
-        return _sum(stack, "*/") if signs == "+-" else _atom(stack)
+        return _evaluate(stack, "*/") if signs == "+-" else _atom(stack)
 
     value = operand()
     while stack and stack[-1] in signs:
@@ -88,13 +93,13 @@ def _atom(stack: list[str]) -> Fraction:
         return -_atom(stack)
     if token != "(":
         return Fraction(int(token))
-    value = _sum(stack)
+    value = _evaluate(stack)
     if stack.pop() != ")":
         raise ValueError
     return value
 
 
-def _read_puzzle(row: SourceRecord) -> tuple[str | None, Puzzle]:
+def _read_puzzle(row: Row) -> tuple[str | None, Puzzle]:
     given, target = (row.fields[key] for key in (("nums", "target") if "nums" in row.fields else ("input", "output")))
     numbers = tuple(map(int, re.split(r"[,;\s]+", given.strip("[] ")) if isinstance(given, str) else given))
     if len(numbers) < 2 or min(numbers) < 0:
@@ -113,8 +118,8 @@ def _generate(count: int) -> Iterator[Puzzle]:
             yield tuple(rng.sample(numbers, count)), value
 
 
-def _unseen(puzzles: Iterator[Puzzle], taken: Sequence[Puzzle]) -> Iterator[Puzzle]:
-    """The same numbers in another order are the same puzzle."""
+def _unseen(puzzles: Iterable[Puzzle], taken: Sequence[Puzzle]) -> Iterator[Puzzle]:
+    """Yield each puzzle once, except those that are `taken`. The order of a puzzle's numbers doesn't count."""
     seen = {(*sorted(numbers), target) for numbers, target in taken}
     for numbers, target in puzzles:
         if (key := (*sorted(numbers), target)) not in seen:
@@ -123,12 +128,13 @@ def _unseen(puzzles: Iterator[Puzzle], taken: Sequence[Puzzle]) -> Iterator[Puzz
 
 
 def _steps(first: int, second: int) -> list[tuple[int, str]]:
+    """Return the result and the sign of each operation on two numbers that gives a whole number."""
     whole = [(first // second, "/")] if second and not first % second else []
     return [(first + second, "+"), (first - second, "-"), (first * second, "*"), *whole]
 
 
 def _solve(terms: list[tuple[int, str]], target: int) -> str | None:
-    """By trying everything that stays in whole numbers."""
+    """Find a solution by trying every calculation that stays in whole numbers. A term is a value and its text."""
     if len(terms) == 1:
         return terms[0][1][1:-1] if terms[0][0] == target else None
     for left, right in permutations(range(len(terms)), 2):

@@ -10,8 +10,7 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from anchordlm.core.chat import as_text
-from anchordlm.core.constraints import PYTHON_KINDS, Constraint
-from anchordlm.core.task import Splits, Task
+from anchordlm.core.task import COUNTED_KINDS, PYTHON_KINDS, Constraint, Splits, Task
 from anchordlm.rewards.maths.extract_answer import formats
 from anchordlm.rewards.parsing import is_valid
 from anchordlm.rewards.programs import program
@@ -23,13 +22,16 @@ from anchordlm.utils.seeds import derive_seed
 from anchordlm.utils.validation import Settings
 
 Kind = Literal["construct", "call", "name", "phrase", "format", "steps", "words", "lines", "characters"]
-Feature = tuple[str, str]
+Feature = tuple[str, str]  # a kind and a value, such as ("call", "sorted")
 _COMMON = 30  # of each kind, the commonest features are those worth banning
-_ROOM = 1.25  # a bound on length leaves this much to spare
+_ROOM = 1.25  # a bound on length is this many times the reference's length
 
 
 class ConstraintSettings(Settings):
-    """`kinds` defaults to all that suit the tasks. Those in `held_out` go to test tasks only, and to half of them."""
+    """Which constraints to derive from the references.
+
+    `kinds` defaults to all that suit the tasks. The kinds in `held_out` go only to test tasks, and to half of them.
+    """
 
     kinds: list[Kind] | None = None
     held_out: list[Kind] = Field(default_factory=list)
@@ -44,9 +46,9 @@ class ConstraintSettings(Settings):
 
 
 def derive_constraints(splits: Splits, settings: ConstraintSettings, of_holes: bool = False) -> Splits:
-    """A task's own constraints are kept. One with no reference, or with nothing to draw from, gets no more.
+    """Add constraints to each task that its reference meets. A task with no reference, or none to offer, gets none.
 
-    With `of_holes` they ask only for what a hole's own text must supply.
+    With `of_holes`, a constraint asks only for something that the hole's own text must supply.
     """
     options = _hole_options if of_holes else _options
     task_features = {task.task_id: _features(task) for task in splits.all if task.reference}
@@ -65,9 +67,10 @@ def derive_constraints(splits: Splits, settings: ConstraintSettings, of_holes: b
         unseen = is_test and bool(settings.held_out) and rng.random() < 0.5
         kinds = settings.held_out if unseen else seen
         drawn = []
-        for kind in rng.sample(kinds, len(kinds)) if task.reference else ():
-            rules = [rule for rule in options(task, kind, task_features[task.task_id], common.get(kind, [])) if rule]
-            drawn += [rng.choice(rng.choice(rules))] if rules else []
+        if task.reference:
+            for kind in rng.sample(kinds, len(kinds)):
+                if groups := list(filter(None, options(task, kind, task_features[task.task_id], common.get(kind, [])))):
+                    drawn.append(rng.choice(rng.choice(groups)))
         task = replace(task, constraints=(*task.constraints, *drawn[: settings.per_task]))
         meeting = (text for text in task.alternatives if all(meets(task, rule, program(task, text)) for rule in drawn))
         return replace(task, alternatives=tuple(meeting))
@@ -90,34 +93,25 @@ def _usual_kinds(task: Task) -> Sequence[Kind]:
 
 
 def _features(task: Task) -> set[Feature]:
+    """Return all that a task's reference uses and that a constraint could name."""
     source = program(task, task.reference or "")
     phrases = {("phrase", word) for word in re.findall(r"(?<![\\\w])[a-z]{3,}\b", source.lower())}
-    if task.is_python:
-        return phrases | {
-            feature for feature in (features(source) if is_valid(source) else ()) if "(" not in feature[1]
-        }
+    if task.is_python and is_valid(source):
+        return phrases | {feature for feature in features(source) if "(" not in feature[1]}
     return phrases if task.is_code else phrases | {("format", name) for name in formats(source)}
 
 
 def _options(task: Task, kind: str, present: set[Feature], common: list[str]) -> list[list[Constraint]]:
-    """The constraints of this kind that the reference meets and that the prompt doesn't settle, grouped by rule."""
+    """List the constraints of a kind that the reference meets and the prompt doesn't settle, grouped by rule."""
     source = program(task, task.reference or "")
     if kind in PYTHON_KINDS and not task.is_python:
         return []
-    if kind in ("steps", "words", "lines", "characters"):
+    if kind in COUNTED_KINDS:
         size = count(kind, source)
-        bounds = [("max", size), ("min", size)] if kind == "steps" else [("max", int(_ROOM * size) + 1)]
-        return [[Constraint(rule, kind, str(bound))] for rule, bound in bounds if bound > (rule == "min")]
-    shown = as_text(task.prompt) + task.starter
-    if kind == "construct":
-        given = features(task.starter) if task.starter and is_valid(task.starter) else frozenset()
-        used = [value for each, value in sorted(present - given) if each == kind]
-    else:
-        used = [
-            value
-            for each, value in sorted(present)
-            if each == kind and (kind == "format" or not has_phrase(shown, value))
-        ]
+        bounds = {"max": size, "min": size} if kind == "steps" else {"max": int(_ROOM * size) + 1}
+        lowest = {"max": 1, "min": 2}  # any less would ask for an empty answer, or for nothing
+        return [[Constraint(rule, kind, str(bound))] for rule, bound in bounds.items() if bound >= lowest[rule]]
+    used = _not_in_prompt(task, kind, sorted(value for each, value in present if each == kind))
     unused = [] if kind in ("format", "name") else [value for value in common[:_COMMON] if (kind, value) not in present]
     groups = (
         [Constraint(rule, kind, value) for value in values] for rule, values in (("use", used), ("avoid", unused))
@@ -125,8 +119,19 @@ def _options(task: Task, kind: str, present: set[Feature], common: list[str]) ->
     return [[rule for rule in group if meets(task, rule, source)] for group in groups]
 
 
+def _not_in_prompt(task: Task, kind: str, values: list[str]) -> list[str]:
+    """Drop the values that the prompt or the starter code already shows, since asking for them would add nothing."""
+    if kind == "format":
+        return values
+    if kind == "construct":
+        given = features(task.starter) if task.starter and is_valid(task.starter) else frozenset()
+        return [value for value in values if (kind, value) not in given]
+    shown = as_text(task.prompt) + task.starter
+    return [value for value in values if not has_phrase(shown, value)]
+
+
 def _hole_options(task: Task, kind: str, present: set[Feature], common: list[str]) -> list[list[Constraint]]:
-    """To use a construct, call or name whose word is in the hole, and in no code around it."""
+    """List the constraints to use a construct, call or name whose word is in the hole and in no code around it."""
     assert task.hole and task.reference
     around = re.sub(r"(?m)^#.*", "", task.hole.prefix + task.hole.suffix)
     words = set(re.findall(r"\w+", task.reference)) - set(re.findall(r"\w+", around))

@@ -1,4 +1,4 @@
-"""Small Python tasks with constraints, made on the spot.
+"""Generate small Python tasks with constraints.
 
 A task asks for a function that keeps some items of a list, changes each, and gathers them. It has many right answers,
 which differ in layout and in names, so a model that sets many tokens at once tends to mix two of them.
@@ -9,12 +9,14 @@ import random
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import product
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from pydantic import Field
-
-from anchordlm import Constraint, InputError, Splits, Task
+from anchordlm.core.task import Constraint, Splits, Task
+from anchordlm.envs import Count
 from anchordlm.rewards.trees import holds
+from anchordlm.utils.errors import InputError
+
+Form = tuple[str, str, str, str]  # a body, and the names in it of an item, the list and the result
 
 
 class Part(NamedTuple):
@@ -119,26 +121,22 @@ _SOLUTIONS = 8  # kept for each task
 _TRAINING_CONSTRAINTS = 2  # tasks made from each training function; a held-out function makes one
 
 
-def generated(
-    test: Annotated[int, Field(gt=0)] = 500,
-    validation: Annotated[int, Field(gt=0)] = 200,
-    train: Annotated[int, Field(gt=0)] | None = None,
-    fenced: bool = False,
-) -> Splits:
-    """The options count functions, and `train` takes the rest by default. No function is in two splits.
+def generated(test: Count = 500, validation: Count = 200, train: Count | None = None, fenced: bool = False) -> Splits:
+    """Generate the tasks. The options count functions, and `train` takes the rest by default.
 
-    The tasks are the same whatever the run's seed. With `fenced`, each answer is a sentence and then a fence.
+    No function is in two splits, and the run's seed changes nothing. With `fenced`, each answer is a sentence and then
+    a fenced block, as a chat model would write it.
     """
     functions = list(product(FAMILIES, CONDITIONS, CHANGES))
     random.Random(0).shuffle(functions)
     held_out = test + validation
     if held_out + (train or 1) > len(functions):
         raise InputError(f"The generator has {len(functions)} functions in all. Ask for fewer in env.")
-    fitting = {name: _fitting(family) for name, family in FAMILIES.items()}
+    fitting = {name: _forms_by_constraint(family) for name, family in FAMILIES.items()}
 
     def tasks(start: int, end: int | None, each: int) -> list[Task]:
         return [
-            _as_a_chat_model_writes(task) if fenced else task
+            _fenced(task) if fenced else task
             for name, keep, change in functions[start:end]
             for task in _tasks(name, keep, change, fitting[name], each)
         ]
@@ -147,7 +145,7 @@ def generated(
     return Splits(training, tasks(test, held_out, 1), tasks(0, test, 1))
 
 
-def _as_a_chat_model_writes(task: Task) -> Task:
+def _fenced(task: Task) -> Task:
     rng = random.Random(task.task_id)
     reference, *alternatives = (f"{rng.choice(OPENINGS)}\n```python\n{code}\n```" for code in task.solutions)
     return replace(task, reference=reference, alternatives=tuple(alternatives))
@@ -158,8 +156,8 @@ def _write(body: str, keep: Part, change: Part, x: str, xs: str, out: str) -> st
     return f"def f({xs}):\n    " + code.replace("\n", "\n    ")
 
 
-def _fitting(family: Family) -> dict[Constraint, list[tuple[str, str, str, str]]]:
-    """For each constraint, the bodies and names that meet it. Conditions and changes don't bear on that."""
+def _forms_by_constraint(family: Family) -> dict[Constraint, list[Form]]:
+    """Return the forms that meet each constraint, which doesn't depend on the condition or the change."""
     forms = list(product(family.bodies, ITEMS, LISTS, RESULTS))
     sources = [_write(body, CONDITIONS[0], CHANGES[0], *names) for body, *names in forms]
     return {
@@ -168,9 +166,7 @@ def _fitting(family: Family) -> dict[Constraint, list[tuple[str, str, str, str]]
     }
 
 
-def _tasks(
-    name: str, keep: Part, change: Part, fitting: dict[Constraint, list[tuple[str, str, str, str]]], count: int
-) -> list[Task]:
+def _tasks(name: str, keep: Part, change: Part, fitting: dict[Constraint, list[Form]], count: int) -> list[Task]:
     function_id = f"{name}/{keep.words}/{change.words}".replace(" ", "-")
     family, rng = FAMILIES[name], random.Random(function_id)
     edge = keep.number

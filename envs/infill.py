@@ -11,14 +11,16 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from anchordlm import Hole, InputError, Splits, Task
+from anchordlm.core.canvas import Hole
 from anchordlm.core.chat import as_text
+from anchordlm.core.task import Splits, Task
+from anchordlm.envs import Count
 from anchordlm.envs.derived_constraints import ConstraintSettings, derive_constraints
 from anchordlm.envs.loading import load_env
 from anchordlm.rewards import program
 from anchordlm.rewards.parsing import is_valid, parse
+from anchordlm.utils.errors import InputError
 
-Count = Annotated[int, Field(gt=0)]
 HoleLength = Literal["known", "unknown", "auto"] | Annotated[tuple[Count, Count], Field(strict=False)]
 _LAYOUT = {tokenize.COMMENT, tokenize.NL, tokenize.NEWLINE, tokenize.INDENT, tokenize.DEDENT, tokenize.ENDMARKER}
 
@@ -34,10 +36,10 @@ def infill(
     length: HoleLength = "known",
     **source_options: Any,
 ) -> Splits:
-    """Holes in the references of the env `source`, which takes the other options. A problem keeps its split.
+    """Cut holes in the references of the env `source`, which takes any other options. A problem keeps its split.
 
     Every eligible line of a training problem is a task. A held-out problem gives `holes_per_problem` of them.
-    `constraints` are the whole program's. With `line_constraints`, only lines that can be given one are tasks.
+    `constraints` apply to the whole program. With `line_constraints`, a line is a task only if it can be given one.
     """
     problems = load_env(source, constraints=constraints, **source_options)
     if any(task.project for task in problems.all):
@@ -53,25 +55,28 @@ def infill(
     )
     if line_constraints:
         asked = derive_constraints(holes, line_constraints, of_holes=True)
-        holes = Splits(*(_restated(*pair) for pair in zip(vars(holes).values(), vars(asked).values(), strict=True)))
-    return Splits(holes.train, *(_some(tasks, holes_per_problem) for tasks in (holes.validation, holes.test)))
+        holes = Splits(*map(_state_new_constraints, vars(holes).values(), vars(asked).values()))
+    return Splits(holes.train, *(_sample_holes(tasks, holes_per_problem) for tasks in (holes.validation, holes.test)))
 
 
 def make_hole(prefix: str, suffix: str, length: HoleLength) -> Hole:
-    """A task's hole with no length is as long as its reference."""
-    return Hole(prefix, suffix, None if length == "known" else "auto" if length == "unknown" else length)
+    """Make a hole as the option `length` says. A task's hole with no length is as long as its reference."""
+    if length == "known":
+        return Hole(prefix, suffix)
+    return Hole(prefix, suffix, "auto" if length == "unknown" else length)
 
 
-def _some(holes: Sequence[Task], limit: int) -> list[Task]:
-    programs = groupby(holes, lambda hole: hole.task_id.rpartition(":")[0])
+def _sample_holes(holes: Sequence[Task], limit: int) -> list[Task]:
+    """Draw at most `limit` of each program's holes."""
     drawn = []
-    for name, program_holes in ((name, list(program_holes)) for name, program_holes in programs):
+    for name, group in groupby(holes, lambda hole: hole.task_id.rpartition(":")[0]):
+        program_holes = list(group)
         drawn += random.Random(name).sample(program_holes, limit) if len(program_holes) > limit else program_holes
     return drawn
 
 
-def _restated(before: Sequence[Task], after: Sequence[Task]) -> list[Task]:
-    """The tasks that gained constraints, with those in a comment on top."""
+def _state_new_constraints(before: Sequence[Task], after: Sequence[Task]) -> list[Task]:
+    """Keep the tasks that gained constraints, and state those in a comment at the top of the code."""
     restated = []
     for old, new in zip(before, after, strict=True):
         if new.hole and (gained := new.constraints[len(old.constraints) :]):
@@ -99,7 +104,7 @@ def _holes(task: Task, sizes: range, max_program_chars: int, length: HoleLength)
 
 
 def code_lines(code: str) -> list[int]:
-    """Lines with code on them. Not docstrings, and not definitions, whose names only the tests know."""
+    """List the lines of code, from 0, but not docstrings, nor definitions, whose names only the tests know."""
     lines, skipped = set(), set()
     for token in tokenize.generate_tokens(io.StringIO(code).readline):
         if token.type not in _LAYOUT:

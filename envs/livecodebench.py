@@ -11,10 +11,11 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from anchordlm import Cases, InputError, Splits, Task
-from anchordlm.envs.sources import Hub, SourceRecord, convert, rows
+from anchordlm.core.task import Cases, Splits, Task
+from anchordlm.envs.sources import HubSet, convert_rows, load_rows
 from anchordlm.rewards.sandbox.wire import NotPlain, loads
-from anchordlm.utils.files import MAX_CHARACTERS
+from anchordlm.utils.errors import InputError
+from anchordlm.utils.files import MAX_CHARACTERS, Record, Row
 
 _MAX_FILE = 8 * 10**9  # characters
 _TOLERANCE = 1e-6
@@ -43,16 +44,15 @@ def livecodebench(
     until: date | None = None,
     public_tests_only: bool = False,
 ) -> Splits:
-    """`release` is the hub's version. `since` and `until` keep the contests of those days and between.
+    """Load the problems of the hub's `release`, from the contests between the days `since` and `until`, inclusive.
 
     `public_tests_only` accepts a copy of the data from which the private tests were removed.
     """
-    hub = Hub(
-        "livecodebench/code_generation_lite", files=["test.jsonl", *(f"test{n}.jsonl" for n in range(2, release + 1))]
-    )
-    records = _between(rows(data, hub, ["question_id"], _MAX_FILE), since, until)
+    files = ["test.jsonl", *(f"test{n}.jsonl" for n in range(2, release + 1))]
+    hub = HubSet("livecodebench/code_generation_lite", files=files)
+    rows = _between(load_rows(data, hub, ["question_id"], _MAX_FILE), since, until)
 
-    def read(row: SourceRecord) -> Task:
+    def read(row: Row) -> Task:
         task = _read_task(row)
         if row.fields.get("private_test_cases") in (None, "") and not public_tests_only:
             raise InputError(
@@ -62,11 +62,11 @@ def livecodebench(
         return task
 
     expected = "a LiveCodeBench record, with question_id, question_content and public_test_cases"
-    return Splits([], [], convert(records, read, expected, keep_columns=False))
+    return Splits([], [], convert_rows(rows, read, expected, keep_columns=False))
 
 
-def _between(records: Iterator[SourceRecord], since: date | None, until: date | None) -> Iterator[SourceRecord]:
-    for row in records:
+def _between(rows: Iterator[Row], since: date | None, until: date | None) -> Iterator[Row]:
+    for row in rows:
         day = str(row.fields.get("contest_date", ""))[:10]
         if (since or until) and not day:
             raise InputError(f"{row.where} has no contest_date for env.since and env.until to go by.")
@@ -74,25 +74,22 @@ def _between(records: Iterator[SourceRecord], since: date | None, until: date | 
             yield row
 
 
-def _read_task(row: SourceRecord) -> Task:
+def _read_task(row: Row) -> Task:
     record = row.fields
     private = _read_tests(record.get("private_test_cases"))
     tests = _read_tests(record["public_test_cases"]) + private
     inputs, outputs = ([test[key] for test in tests] for key in ("input", "output"))
     statement, starter = record["question_content"].strip(), record.get("starter_code", "")
     if tests[0]["testtype"] == "functional":
-        method = (
-            _decoded(record.get("metadata") or {}).get("func_name") or re.findall(r"^ +def (\w+)", starter, re.M)[0]
-        )
+        metadata = _decoded(record.get("metadata") or {})
+        method = metadata.get("func_name") or re.findall(r"^ +def (\w+)", starter, re.MULTILINE)[0]
         arguments = [[json.loads(line) for line in text.strip().split("\n")] for text in inputs]
         cases = Cases.of(arguments, map(json.loads, outputs), f"Solution().{method}", _TOLERANCE, _AS_JSON)
         request = f"Complete this Python code, and give the whole class.\n```python\n{starter.rstrip()}\n```"
     else:
         cases, starter = Cases.of(inputs, outputs, tolerance=_TOLERANCE), ""
         request = "Write a Python program that reads standard input and prints the answer."
-    kept: dict[str, str] = {
-        key: str(record[key]) for key in ("platform", "difficulty", "contest_date") if key in record
-    }
+    kept: Record = {key: str(record[key]) for key in ("platform", "difficulty", "contest_date") if key in record}
     return Task(
         str(record["question_id"]),
         f"{statement}\n\n{request}",
@@ -105,7 +102,7 @@ def _read_task(row: SourceRecord) -> Task:
 
 
 def _read_tests(field: Any) -> list[dict[str, str]]:
-    """JSON, or a pickled JSON string that is compressed and in base 64. The pickle may hold nothing but data."""
+    """Decode tests from JSON, or from a pickle of JSON that is compressed and in base 64. No pickled code is run."""
     if isinstance(field, str) and field.strip() and not field.lstrip().startswith("["):
         unpacker = zlib.decompressobj()
         try:

@@ -10,7 +10,7 @@ from pydantic import ConfigDict, Field, create_model
 from anchordlm.core.task import Splits
 from anchordlm.envs.derived_constraints import ConstraintSettings, derive_constraints
 from anchordlm.utils.errors import InputError, refuse_near_misses
-from anchordlm.utils.plugins import find
+from anchordlm.utils.plugins import find_function
 from anchordlm.utils.validation import Settings, as_fields, validate
 
 
@@ -21,7 +21,7 @@ class EnvSettings(Settings):
     name: str
 
 
-class _Common(Settings):
+class _CommonOptions(Settings):
     """Options that every environment takes. The limits and stop strings replace the tasks' own."""
 
     cpu_seconds: float | None = Field(default=None, gt=0, le=3600)
@@ -54,16 +54,16 @@ def load_env(name: str, **options: Any) -> Splits:
 
 
 def check_options(name: str, options: dict[str, Any]) -> tuple[Callable[..., Any], dict[str, Any], dict[str, Any]]:
-    """The env's function, its own options, and those that every env takes. No data is read."""
-    build = find("env", name)
+    """Check an env's options without reading data. Return its function, its own options, and the common ones."""
+    build = find_function("env", name)
     parameters = inspect.signature(build, eval_str=True).parameters.values()
     fields, takes_any = as_fields(parameters), any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
 
-    class Base(_Common):
+    class Base(_CommonOptions):
         model_config = ConfigDict(extra="allow" if takes_any else "forbid", arbitrary_types_allowed=True)
 
     if takes_any:
-        refuse_near_misses(options, [*fields, *_Common.model_fields], "env.")
+        refuse_near_misses(options, [*fields, *_CommonOptions.model_fields], "env.")
     checked = dict(validate(create_model("Options", __base__=Base, **fields), options, "env."))
-    limits = {key: value for key in _Common.model_fields if key not in fields and (value := checked.pop(key))}
-    return build, checked, limits
+    common = {key: checked.pop(key) for key in _CommonOptions.model_fields if key not in fields}
+    return build, checked, {key: value for key, value in common.items() if value}

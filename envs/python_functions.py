@@ -5,13 +5,16 @@ import sysconfig
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from anchordlm import Hole, InputError, Splits, Task
-from anchordlm.core.canvas import HOLE
-from anchordlm.envs.decontamination import marks
-from anchordlm.envs.infill import Count
-from anchordlm.envs.own import Share, Texts, deal
-from anchordlm.envs.python_project.files import File, Files
+from anchordlm.core.canvas import Hole
+from anchordlm.core.task import Splits, Task
+from anchordlm.envs import Count, Share
+from anchordlm.envs.decontamination import main_mark
+from anchordlm.envs.python_project.files import File, ProjectFiles
+from anchordlm.envs.python_project.source import statements
+from anchordlm.envs.user_data import Texts, split_by_hash
 from anchordlm.rewards.parsing import is_valid, parse, syntax_error
+from anchordlm.utils.errors import InputError
+from anchordlm.utils.files import HOLE
 from anchordlm.utils.logging import log
 
 STDLIB = "stdlib"  # in place of a folder: the standard library of the Python that is running
@@ -27,13 +30,14 @@ def python_functions(
     test_share: Share = 0.1,
     validation_share: Share = 0.05,
 ) -> Splits:
-    """Each function's body is a hole under its `def` line, as long as the real one. Files are dealt out to the splits.
+    """Make a hole of each function's body, of its true length, under its `def` line. A file stays in one split.
 
     `data` holds folders, and is by default `stdlib`. Comments, docstrings and decorators are removed.
     """
     tasks: dict[str, Task] = {}  # by body, so that a function that was copied counts once
     for label, folder in _folders(data or [STDLIB]).items():
-        for file in Files(folder, [*(exclude or ()), *_STDLIB_TESTS * (label == STDLIB)]).by_path.values():
+        tests = _STDLIB_TESTS if label == STDLIB else []
+        for file in ProjectFiles(folder, [*(exclude or ()), *tests]).by_path.values():
             for task in _tasks(file, f"{label}:{file.path}", max_program_chars):
                 if len(body := task.reference or "") >= min_body_chars:
                     tasks.setdefault(body, task)
@@ -42,59 +46,49 @@ def python_functions(
             f"No function in env.data has a body of {min_body_chars} characters or more, and at most "
             f"{max_program_chars} in all. Change env.min_body_chars or env.max_program_chars."
         )
-    splits = deal(list(tasks.values()), test_share, validation_share, lambda task: task.metadata["file"])
-    validation = _unlike(splits.validation, splits.train)
-    return Splits(splits.train, validation, _unlike(splits.test, [*splits.train, *validation]))
+    splits = split_by_hash(list(tasks.values()), test_share, validation_share, lambda task: task.metadata["file"])
+    validation = _without_repeats(splits.validation, splits.train)
+    return Splits(splits.train, validation, _without_repeats(splits.test, [*splits.train, *validation]))
 
 
 def _folders(names: list[str]) -> dict[str, Path]:
-    """By a label that stays the same when they move."""
+    """Return the folders, each under a label that stays the same when it moves."""
     folders: dict[str, Path] = {}
     for name in names:
         folder = Path(sysconfig.get_path(STDLIB) if name == STDLIB else name).expanduser().resolve()
         if not folder.is_dir():
             raise InputError(f"env.data takes folders of Python files or the word stdlib, and {name} is no folder.")
-        if folders.setdefault(label := STDLIB if name == STDLIB else folder.name, folder) != folder:
+        label = STDLIB if name == STDLIB else folder.name
+        if folders.setdefault(label, folder) != folder:
             raise InputError(f"Two folders in env.data are called {label}. Name the folder that holds both.")
     return folders
 
 
-def _tasks(file: File, name: str, most_chars: int) -> Iterator[Task]:
+def _tasks(file: File, name: str, max_chars: int) -> Iterator[Task]:
     if cause := syntax_error(f"{file.source}\npass"):  # an empty file is fine
         log.warning("Left out %s, which can't be read as Python: %s", file.path, cause)
         return
-    functions = [
-        node for node in _statements(parse(file.source)) if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
-    ]
+    nodes = statements(parse(file.source), breadth_first=True)
+    functions = [node for node in nodes if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)]
     for function in functions:
         function.decorator_list = []
         if ast.get_docstring(function) is not None:
             function.body = function.body[1:] or [ast.Pass()]
     for function in functions:
-        if len(_statements(function)) * _SHORTEST_LINE > most_chars:  # which spares writing it out
+        if len(list(statements(function))) * _SHORTEST_LINE > max_chars:  # too long, without having to unparse it
             continue
         try:
             source = ast.unparse(function)
         except (RecursionError, ValueError):
             continue
-        if len(source) <= most_chars and is_valid(source):  # an inner function with `nonlocal` can't stand alone
+        if len(source) <= max_chars and is_valid(source):  # an inner function with `nonlocal` can't stand alone
             header = source.partition("\n")[0]
             hole, body = Hole(header, ""), source.removeprefix(header)
             metadata = {"file": name, "function": function.name}
             yield Task(f"{name}:{function.lineno}", header + HOLE, reference=body, hole=hole, metadata=metadata)
 
 
-def _statements(root: ast.AST) -> list[ast.AST]:
-    """At any depth. Expressions, which are most of a tree, hold none."""
-    nodes = [root]
-    for node in nodes:
-        nodes += (
-            child for name in ("body", "orelse", "finalbody", "handlers", "cases") for child in getattr(node, name, ())
-        )
-    return nodes
-
-
-def _unlike(tasks: Sequence[Task], seen: Sequence[Task]) -> list[Task]:
-    """Those whose `def` line is new."""
-    known = {next(marks(task, across_sets=False)) for task in seen}
-    return [task for task in tasks if next(marks(task, across_sets=False)) not in known]
+def _without_repeats(tasks: Sequence[Task], seen: Sequence[Task]) -> list[Task]:
+    """Drop the tasks whose `def` line one of `seen` has too."""
+    known = {main_mark(task) for task in seen}
+    return [task for task in tasks if main_mark(task) not in known]

@@ -1,65 +1,55 @@
-"""Where an environment's records come from: a file, a folder of files, or the hub."""
+"""Read an environment's rows from a file, a folder of files or the hub, and convert them to tasks."""
 
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from types import MappingProxyType
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from anchordlm import InputError, Task
-from anchordlm.utils.files import HOLE_COLUMNS, MAX_CHARACTERS, SUFFIXES, Record, read_rows, suffix
+from anchordlm.utils.files import HOLE_COLUMNS, MAX_CHARACTERS, SUFFIXES, Row, read_rows, suffix
 from anchordlm.utils.logging import log
 
 Item = TypeVar("Item")
 _SPLIT_WORDS = {
-    "train": "train",
-    "training": "train",
-    "test": "test",
-    "testing": "test",
-    "val": "validation",
-    "validation": "validation",
-    "valid": "validation",
-    "dev": "validation",
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
+    **dict.fromkeys(["test", "testing"], "test"),
 }
 
 
-class Hub(NamedTuple):
+class HubSet(NamedTuple):
+    """A data set on the hub, and how to read it."""
+
     name: str
     config: str | None = None
-    files: Sequence[str] = ()  # for a set whose loading script `datasets` no longer runs
-    split: str | None = None  # the only one to read
-    has_wrong_sizes: bool = False  # its card may misstate its splits, and `datasets` would then refuse them
-    by_split_names: bool = False  # if any split is named as ours are, the others are not read
+    files: Sequence[str] = ()  # read these directly, for a set whose loading script `datasets` can't run
+    split: str | None = None  # read only this split
+    has_wrong_sizes: bool = False  # its card may misstate its splits' sizes, and `datasets` would then refuse them
+    usual_splits_only: bool = False  # if any split is named like train, validation or test, skip those that aren't
 
 
-class SourceRecord(NamedTuple):
-    where: str
-    split: str | None  # as the hub or the file's name has it
-    fields: Record
-    columns: Mapping[str, Any] = MappingProxyType({})  # the row as its source has it
-
-
-def rows(
+def load_rows(
     data: str | None,
-    hub: Hub,
+    hub: HubSet,
     columns: Collection[str] = (),
     limit: int = MAX_CHARACTERS,
     hole_columns: Sequence[str] = HOLE_COLUMNS,
-) -> Iterator[SourceRecord]:
-    """`data` is a file, a folder, or another hub id with the same layout as `hub`."""
+) -> Iterator[Row]:
+    """Yield the rows of `data`: a file, a folder, or a hub id with the layout of `hub`. With none, read `hub`."""
     path = Path(data or "")
     if not data or (is_hub_id(data) and suffix(path) not in SUFFIXES):
         yield from _from_hub(hub._replace(name=data or hub.name), limit)
         return
     for file in _split_files(path) if path.is_dir() else [path]:
+        split = split_of(file.name)
         for row in read_rows(str(file), columns, limit, hole_columns):
-            yield SourceRecord(row.where, split_of(file.name), row.fields, row.columns)
+            yield replace(row, split=split)
 
 
 def _split_files(folder: Path) -> list[Path]:
-    """The folder's data files that are named for a split. The log names any others."""
+    """Return the folder's data files that are named for a split, and log the names of any others."""
     entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "__")))
     found = [entry for entry in entries if entry.is_file() and suffix(entry) in SUFFIXES]
     files = [file for file in found if split_of(file.name)]
@@ -67,11 +57,12 @@ def _split_files(folder: Path) -> list[Path]:
         raise InputError(f"{folder} has no file with train, validation or test in its name. Name one file instead.")
     by_stem: dict[str, Path] = {}
     for file in files:
-        if (twin := by_stem.setdefault(file.name.lower().removesuffix(".gz").removesuffix(suffix(file)), file)) != file:
+        twin = by_stem.setdefault(file.name.lower().removesuffix(".gz").removesuffix(suffix(file)), file)
+        if twin != file:
             raise InputError(f"{twin} and {file.name} look like the same tasks twice. Move one out of the folder.")
     unread = [file.name for file in found if file not in files]
     unread += [f"{entry.name}/" for entry in entries if entry.is_dir() and _holds_data(entry)]
-    _name_unread(str(folder), unread)
+    _log_unread(str(folder), unread)
     return files
 
 
@@ -79,21 +70,22 @@ def _holds_data(folder: Path) -> bool:
     return any(suffix(path) in SUFFIXES for path in folder.glob("*"))
 
 
-def _name_unread(source: str, unread: list[str]) -> None:
+def _log_unread(source: str, unread: list[str]) -> None:
     if unread:
-        rule = "A part is read if it lies at the top and its name says one of train, validation and test."
+        rule = "Only top-level files and splits with train, validation or test in their names are read."
         log.warning("Not read from %s: %s. %s", source, ", ".join(unread), rule)
 
 
-def convert(
-    records: Iterator[SourceRecord], read: Callable[[SourceRecord], Item], expected: str, keep_columns: bool = True
+def convert_rows(
+    rows: Iterable[Row], read: Callable[[Row], Item], expected: str, keep_columns: bool = True
 ) -> list[Item]:
-    """Read every row. `expected` ends the sentence "The record isn't ..." and names its fields.
+    """Apply `read` to every row, and turn any failure into an InputError that names the row.
 
-    A task keeps its row's columns, unless `keep_columns` is off because the rows are too large.
+    `expected` completes the sentence "The row isn't ...", and names the fields that are needed. A task keeps its row's
+    columns, unless `keep_columns` is off because the rows are too large.
     """
     items = []
-    for row in records:
+    for row in rows:
         try:
             item = read(row)
             items.append(replace(item, columns=dict(row.columns)) if keep_columns and isinstance(item, Task) else item)
@@ -111,41 +103,40 @@ def is_hub_id(name: str) -> bool:
 
 
 def split_of(name: str) -> str | None:
+    """Return the split that the name of a file or of a hub split stands for, or None if it names none or several."""
     named = {_SPLIT_WORDS[word] for word in re.findall(r"[a-z]+", name.lower()) if word in _SPLIT_WORDS}
     return named.pop() if len(named) == 1 else None
 
 
-def _from_hub(hub: Hub, limit: int) -> Iterator[SourceRecord]:
-    # Both are slow to import, and not needed for a file.
+def _from_hub(hub: HubSet, limit: int) -> Iterator[Row]:
+    # Both libraries are slow to import, and not needed for a file.
     if hub.files:
         import huggingface_hub
 
         for name in hub.files:
-            with _asking(hub):
+            with _explain_hub_errors(hub):
                 file = huggingface_hub.hf_hub_download(hub.name, name, repo_type="dataset")
-            yield from (
-                SourceRecord(row.where, "test", row.fields, row.columns) for row in read_rows(file, limit=limit)
-            )
+            yield from (replace(row, split="test") for row in read_rows(file, limit=limit))
         return
     import datasets
 
     options = {"verification_mode": "no_checks"} if hub.has_wrong_sizes else {}
-    with _asking(hub):
+    with _explain_hub_errors(hub):
         splits = datasets.load_dataset(hub.name, hub.config, **options)
     if hub.split and hub.split not in splits:
         raise InputError(f"{hub.name} has no split {hub.split}, only {', '.join(splits)}. Name another set or a file.")
     wanted = [hub.split] if hub.split else list(splits)
-    if hub.by_split_names and any(map(split_of, wanted)):
+    if hub.usual_splits_only and any(map(split_of, wanted)):
         wanted = list(filter(split_of, wanted))
-        _name_unread(hub.name, [split for split in splits if split not in wanted])
+        _log_unread(hub.name, [split for split in splits if split not in wanted])
     for split in wanted:
         for number, record in enumerate(splits[split], 1):
             fields = {key.lower(): value for key, value in record.items() if value is not None}
-            yield SourceRecord(f"{hub.name}, {split} row {number}", split_of(split), fields, record)
+            yield Row(f"{hub.name}, {split} row {number}", fields, record, split_of(split))
 
 
 @contextmanager
-def _asking(hub: Hub) -> Iterator[None]:
+def _explain_hub_errors(hub: HubSet) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the hub's clients raise many kinds, with no common base

@@ -1,4 +1,4 @@
-"""Sudoku on a 4 by 4 grid. An answer is checked by the rules, since a quarter of the public puzzles have several."""
+"""Sudoku on a 4 by 4 grid. The rules judge an answer, since a quarter of the public puzzles have several solutions."""
 
 import random
 import re
@@ -9,12 +9,14 @@ from typing import Annotated
 
 from pydantic import Field
 
-from anchordlm import InputError, Splits, Task
-from anchordlm.envs.sources import Hub, SourceRecord, convert, rows
+from anchordlm.core.task import Splits, Task
+from anchordlm.envs.sources import HubSet, convert_rows, load_rows
 from anchordlm.rewards.maths.extract_answer import last_stated, searched
+from anchordlm.utils.errors import InputError
+from anchordlm.utils.files import Row
 
 _HELD_OUT, _BLANKS = 500, 8
-_GROUPS = [
+_GROUPS = [  # the cells of each row, column and box
     *(range(4 * line, 4 * line + 4) for line in range(4)),
     *(range(line, 16, 4) for line in range(4)),
     *((corner, corner + 1, corner + 4, corner + 5) for corner in (0, 2, 8, 10)),
@@ -22,9 +24,9 @@ _GROUPS = [
 
 
 def sudoku(data: str | None = None, train: Annotated[int, Field(ge=0, le=1_000_000)] = 10_000) -> Splits:
-    """`data` is the test split, apart from any file with "train" in its name. What it doesn't give is generated."""
+    """Load Sudoku. `data` is the test split, except a file with "train" in its name. The rest is generated."""
     expected = "a Sudoku record, with a puzzle"
-    read = convert(rows(data, Hub(data), ["puzzle", "solution"]), _read_puzzle, expected) if data else []
+    read = convert_rows(load_rows(data, HubSet(data), ["puzzle", "solution"]), _read_puzzle, expected) if data else []
     test = [puzzle for split, puzzle in read if split != "train"]
     given = [puzzle for split, puzzle in read if split == "train"]
     supply = _generate({*test, *given})
@@ -36,7 +38,11 @@ def sudoku(data: str | None = None, train: Annotated[int, Field(ge=0, le=1_000_0
 
 
 def is_solution(task: Task, text: str) -> bool:
-    """A tagged or boxed answer must hold one grid. Otherwise it is the run of 16 digits after a mark, or the last."""
+    """Whether a reply's grid is valid and keeps the puzzle's clues.
+
+    A tagged or boxed answer must hold one grid. Otherwise the grid is the first run of digits after a mark such as
+    "The answer is", or else the last run in the reply.
+    """
     stated, text = last_stated(text), searched(text)
     if stated and stated.format in ("tags", "boxed"):
         grids = set(_long_runs(text[stated.start : stated.end]))
@@ -48,7 +54,7 @@ def is_solution(task: Task, text: str) -> bool:
 
 
 def _long_runs(text: str) -> list[str]:
-    """Runs of at least 16 digits. A word, a blank line or a sentence's end stops one; rows' labels and LaTeX don't."""
+    """Find runs of 16 digits or more. A word, a blank line or a full stop ends one, but not LaTeX or a row label."""
     text = re.sub(r"(?i)\b(?:step \d+|4 ?[x×] ?4|\d+ digits)\b", "a word", text)  # noqa: RUF001
     text = re.sub(r"(?im)\b(?:row ?|r)\d\b|^ *\d[.)] (?=\W*\d)|\\[a-z]+", " ", text)
     runs = (re.sub(r"\D", "", run) for run in re.split(r"[^\W\d_]|[.!]\s|\n\n(?![ |]*\d\W*\d\W*\d\W*\d)", text))
@@ -57,6 +63,7 @@ def _long_runs(text: str) -> list[str]:
 
 @cache
 def _grids() -> list[str]:
+    """Return all 288 valid grids."""
     lines = ["".join(line) for line in permutations("1234")]
     halves = [top + below for top, below in product(lines, lines) if set(top[:2]) == set(below[2:])]
     grids = (top + bottom for top, bottom in product(halves, halves))
@@ -76,7 +83,7 @@ def _all_grids() -> str:
     return " ".join(_grids())
 
 
-def _read_puzzle(row: SourceRecord) -> tuple[str | None, str]:
+def _read_puzzle(row: Row) -> tuple[str | None, str]:
     puzzle = str(row.fields["puzzle"]).strip()
     if not re.fullmatch(r"[0-4]{16}", puzzle):
         raise InputError(

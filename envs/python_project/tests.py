@@ -1,25 +1,58 @@
-"""Which of a project's tests are about which function. pytest itself collects and runs them, in the sandbox."""
+"""Find out which of a project's tests check which function, by running them in the sandbox.
+
+pytest itself collects and runs them. A test is kept if the project's own code passes it, and a hole if its tests then
+fail with nothing in it.
+"""
 
 import ast
 import doctest
 import re
 import zlib
+from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache, lru_cache
-from typing import NamedTuple
+from multiprocessing.pool import ThreadPool
+from typing import NamedTuple, TypeVar
 
-from anchordlm.envs.python_project.doctests import Documented, examples
-from anchordlm.envs.python_project.files import File, Files
-from anchordlm.envs.python_project.functions import Function
-from anchordlm.envs.python_project.trials import cause_of, in_parallel
-from anchordlm.rewards import Status
+from anchordlm.core.task import Task
+from anchordlm.envs.python_project.files import File, ProjectFiles
+from anchordlm.envs.python_project.source import Documented, Function, examples
+from anchordlm.rewards import Status, Verdict, verdicts
 from anchordlm.rewards.assertions import Assertions, assertions
 from anchordlm.rewards.execution import run_survey
+from anchordlm.rewards.idle import do_nothing
 from anchordlm.rewards.pytest_files import left_to_pytest, replaced_by_stars
 from anchordlm.rewards.sandbox.jobs import Statements
+from anchordlm.rewards.sandbox.pool import SIZE
 from anchordlm.rewards.sandbox.survey import Findings
 from anchordlm.rewards.sandbox.wire import loads
+from anchordlm.utils.errors import InputError
+from anchordlm.utils.logging import bar
+
+_MAX_TESTS = 1000  # for one function, since every answer is run against them all
+_EMPTY_HOLE_SECONDS = 0.25  # the least time that an empty hole gets; without one of its lines, a loop may never end
+Item = TypeVar("Item")
+Outcome = TypeVar("Outcome")
+
+
+def in_parallel(name: str, trial: Callable[[Item], Outcome], items: Sequence[Item]) -> Iterator[tuple[Item, Outcome]]:
+    """Run `trial` on the items in threads, with a progress bar, and yield each item with its outcome, in order."""
+    if not items:
+        return
+    # These threads are daemons, so Ctrl-C waits for no trial. The extra one prepares a job while the others wait.
+    with bar(name, len(items)) as progress, ThreadPool(SIZE + 1) as threads:
+        for pair in zip(items, threads.imap(trial, items), strict=True):
+            yield pair
+            progress.update()
+
+
+def _cause_of(verdict: Verdict) -> str:
+    """Say on one line why a trial failed. A fault of the sandbox says nothing about the project, so it is raised."""
+    if verdict.status is Status.GRADER_FAULT:
+        raise InputError(f"The sandbox failed while it tried the project's tests ({verdict.detail}). Try again.")
+    return f"{' '.join(verdict.detail.split()):.240}"
 
 
 class Test(NamedTuple):
@@ -28,10 +61,10 @@ class Test(NamedTuple):
     file: File | None = None  # for pytest
 
 
-class Tests:
+class ProjectTests:
     """The project's pytest tests that its own code passes, by the functions that they run."""
 
-    def __init__(self, files: Files) -> None:
+    def __init__(self, files: ProjectFiles) -> None:
         self.left_out: dict[str, str] = {}  # the cause for each test, or whole file of tests, that isn't used
         self._files, self._assertions = files, cache(_assertions)
         self._words = lru_cache(maxsize=64)(self._words_around)
@@ -46,15 +79,16 @@ class Tests:
             else:
                 collected += [(file, test) for test in found.tests]
         for (file, test), found in in_parallel("running tests", lambda pair: self._survey(*pair), collected):
-            if cause := found if isinstance(found, str) else self._add(file, test, found):
+            cause = found if isinstance(found, str) else self._add(file, test, found)
+            if cause:
                 self.left_out[test] = cause
 
     def may_test(self, file: File) -> bool:
-        """Whether any of its functions may have a test. It takes no parsing."""
+        """Whether any of a file's functions may have a test. This is decided without parsing it."""
         return ">>>" in file.source or str(file.path) in self._named
 
-    def of(self, functions: Sequence[Function], tree: ast.Module, file: File) -> dict[str, list[Test]]:
-        """Give the tests of each function that a test names.
+    def by_function(self, functions: Sequence[Function], tree: ast.Module, file: File) -> dict[str, list[Test]]:
+        """Return the tests of each function that a test names.
 
         They are its own doctests, those of its class or module that name it, and every pytest test that runs it.
         """
@@ -76,16 +110,16 @@ class Tests:
         return found
 
     def _survey(self, file: File, selected: str) -> Findings | str:
-        """Run one test, or collect those of a whole file. If that fails, the result is the cause."""
+        """Run one test, or collect those of a whole file. Return what was found, or why it failed."""
         modules, test_modules = self._files.modules(None, (file,))
         starred = replaced_by_stars(*((source for _, _, source in side) for side in (test_modules, modules)))
         verdict = run_survey(Statements("", "", "", (), tuple(starred), modules, test_modules, (selected,)))
         if verdict.status is not Status.PASSED or not verdict.outputs:
-            return cause_of(verdict).removeprefix(f"{selected}: ")
+            return _cause_of(verdict).removeprefix(f"{selected}: ")
         return Findings(*loads(loads(zlib.decompress(verdict.outputs))[0]))
 
     def _add(self, file: File, name: str, found: Findings) -> str | None:
-        """Note the functions that a passing test has run. If it could never fail, give the cause in place of that."""
+        """Note the functions that a passing test has run. If it could never fail, return why instead."""
         if not found.can_fail:
             return "it is skipped, or marked xfail"
         lines = [(self._assertions(self._files.at(path)), line) for path, line in sorted(found.lines)]
@@ -101,7 +135,7 @@ class Tests:
         return None
 
     def _words_around(self, file: File) -> set[str]:
-        """The words of a test file, its conftests and its helpers."""
+        """Return the words of a test file, its conftests and its helpers."""
         _, test_modules = self._files.modules(None, (file,))
         return {word for _, _, source in test_modules for word in re.findall(r"\w+", source)}
 
@@ -112,7 +146,7 @@ def _assertions(file: File) -> Assertions:
 
 
 def _known_as(function: str) -> str:
-    """The name by which tests know a function. A special method, such as `__len__`, goes by its class's name."""
+    """Return the name by which tests know a function. A special method, such as `__len__`, has its class's name."""
     owner, _, name = function.rpartition(".")
     return owner if owner and name.startswith("__") else name
 
@@ -124,3 +158,72 @@ def _doctest(node: Documented) -> Test:
     except ValueError:  # the sandbox will fail it, with the cause
         run = []
     return Test(text, any(example.want or "assert" in example.source for example in run))
+
+
+MakeTask = Callable[[Sequence[Test]], Task]  # makes one hole's task with the given tests
+
+
+class TriedHoles(NamedTuple):
+    """The outcome of trying one function's holes."""
+
+    tasks: list[Task]
+    causes: list[str]  # one for each hole that is left out
+    dropped: dict[str, str]  # the cause for each test that is left out, by its name
+
+
+def try_holes(holes: Sequence[MakeTask], tests: Sequence[Test]) -> TriedHoles:
+    """Drop the tests that a function's own code fails, and then its holes that the other tests don't check.
+
+    With its reference in place, the file is the same for all the holes, so the tests are tried on only the first.
+    """
+    if not holes:
+        return TriedHoles([], [], {})
+    if len(tests) > _MAX_TESTS:
+        return TriedHoles([], [f"are run by over {_MAX_TESTS:,} tests"] * len(holes), {})
+
+    @cache
+    def reference(*chosen: Test) -> Verdict:
+        task = holes[0](chosen)
+        return _grade(task, task.reference or "")
+
+    kept, dropped = list(tests), {}
+    while kept and reference(*kept).status is not Status.PASSED:
+        test = kept.pop(_first_failing(kept, reference))
+        name = test.text if test.file else f"a doctest of {holes[0](()).problem}"
+        dropped[name] = _cause_of(reference(test)).removeprefix(f"{name}: ") or "it fails after another test"
+    if not kept:
+        return TriedHoles([], ["fail their own tests in the sandbox"] * len(holes), dropped)
+    seconds = _EMPTY_HOLE_SECONDS + 5 * reference(*kept).cpu_seconds
+    causes = [_why_unchecked(hole, kept, seconds) for hole in holes]
+    tasks = [hole(kept) for hole, cause in zip(holes, causes, strict=True) if not cause]
+    return TriedHoles(tasks, list(filter(None, causes)), dropped)
+
+
+def _first_failing(tests: Sequence[Test], reference: Callable[..., Verdict]) -> int:
+    """Find the first test that fails after those before it. It may pass alone, as when two tests fill one list."""
+    lengths = range(1, len(tests))
+    return bisect_left(lengths, True, key=lambda length: reference(*tests[:length]).status is not Status.PASSED)
+
+
+def _why_unchecked(hole: MakeTask, tests: Sequence[Test], seconds: float) -> str | None:
+    """Return why these tests don't check a hole, or None if they do.
+
+    An empty hole can make a test crash that would take any wrong value, so a crash counts only in a sound test.
+    """
+
+    def when_empty(chosen: Sequence[Test]) -> Status:
+        task = replace(hole(chosen), cpu_seconds=seconds)
+        return _grade(task, do_nothing(task)).status
+
+    if (status := when_empty(tests)) is Status.PASSED:
+        return "pass their tests when left empty"
+    sound = [test for test in tests if test.is_sound]
+    if status is Status.WRONG_ANSWER or len(sound) == len(tests) or (sound and when_empty(sound) is not Status.PASSED):
+        return None
+    return "have no test that asserts anything of their result"
+
+
+def _grade(task: Task, answer: str) -> Verdict:
+    (verdict,) = verdicts([task], [answer])
+    _cause_of(verdict)  # raises if the sandbox itself failed
+    return verdict

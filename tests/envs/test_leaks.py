@@ -9,9 +9,8 @@ import pytest
 from anchordlm import Hole, InputError, Splits, Task, load_env
 from anchordlm.backbones.training_record import make_record, save_record, trained_on
 from anchordlm.core.chat import as_text
-from anchordlm.envs import leaks
-from anchordlm.envs.decontamination import load_splits, overlapping, wording
-from anchordlm.envs.leaks import LeakFinder
+from anchordlm.envs import decontamination
+from anchordlm.envs.decontamination import LeakFinder, load_splits, overlapping, wording
 from anchordlm.envs.loading import EnvSettings
 from anchordlm.policy.training_tasks import TrainingTasks
 from anchordlm.utils.digests import digest
@@ -106,7 +105,7 @@ def test_public_sets_are_told_from_their_training_splits(public_data):
 
 def test_tasks_from_one_template_are_not_all_compared():
     tasks = [Task(str(n), f"Read the question below with care, and say what {n} is.", answer="1") for n in range(3000)]
-    assert max(map(len, leaks._index(LeakFinder(tasks, [])._excerpts)[4].values())) == 1
+    assert max(map(len, decontamination._index(LeakFinder(tasks, [])._excerpts)[4].values())) == 1
 
 
 def sentences(*phrases, **more):

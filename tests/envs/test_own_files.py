@@ -8,7 +8,7 @@ import datasets
 import pytest
 
 from anchordlm import Hole, InputError, load_env
-from anchordlm.envs.text import read_prompts
+from anchordlm.envs.user_tasks import read_prompts
 from anchordlm.utils.files import read_rows
 
 

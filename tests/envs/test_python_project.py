@@ -13,9 +13,9 @@ import pytest
 
 from anchordlm import InputError, Task, load_env
 from anchordlm.core.fingerprint import fingerprint
-from anchordlm.envs.python_project.doctests import without_examples
-from anchordlm.envs.python_project.files import Files
-from anchordlm.envs.python_project.splitting import split
+from anchordlm.envs.python_project import split_project
+from anchordlm.envs.python_project.files import ProjectFiles
+from anchordlm.envs.python_project.source import without_examples
 from anchordlm.rewards import run_all, run_tests
 from anchordlm.rewards.idle import do_nothing
 
@@ -463,7 +463,7 @@ def test_no_syntax_tree_is_kept_for_the_files_of_a_project(project):
         gc.collect()
         return sum(type(each) is ast.Module for each in gc.get_objects())
 
-    before, files = trees(), Files(Path(project), ())
+    before, files = trees(), ProjectFiles(Path(project), ())
     modules, _ = files.modules(None, (files.at("tests/test_prices.py"),))
     assert len(modules) == 3 and trees() == before
 
@@ -476,7 +476,7 @@ def tasks_in(sizes):
 
 def test_the_files_of_toolz_are_split_near_their_shares():
     tasks = tasks_in([256, 141, 84, 61, 20, 16, 4, 4, 2])
-    splits = split(tasks, {}, 0.3, 0.3)
+    splits = split_project(tasks, {}, 0.3, 0.3)
     parts = (splits.train, splits.validation, splits.test)
     assert [len(part) / len(tasks) for part in parts] == pytest.approx([0.4, 0.3, 0.3], abs=0.04)
     assert sum(len({task.metadata["file"] for task in part}) for part in parts) == 9
@@ -490,7 +490,7 @@ def test_any_files_are_split_near_their_shares_and_no_prompt_shows_another_split
     for one, other in zip(tasks[::3], tasks[1::3], strict=False):
         shown[one.problem] = [other.problem] if one.metadata == other.metadata else []
     test, validation = draw.choice([(0.2, 0.1), (0.3, 0.3), (0.5, 0)])
-    splits = split(tasks, shown, test, validation)
+    splits = split_project(tasks, shown, test, validation)
     parts = (splits.train, splits.validation, splits.test)
     assert len(splits.all) == len(tasks)
     for part, share in zip(parts, (1 - test - validation, validation, test), strict=True):
