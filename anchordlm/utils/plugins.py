@@ -196,9 +196,7 @@ def search_beside(file: Path) -> None:
     folder = str(file.resolve().parent)
     if folder in sys.path and folder not in _folders:
         return
-    if folder in _folders:
-        _folders.remove(folder)
-    _folders.insert(0, folder)
+    _folders[:] = [folder, *(other for other in _folders if other != folder and other in sys.path)]
     sys.path[:] = [*(entry for entry in sys.path if entry not in _folders), *_folders]
 
 

@@ -182,6 +182,6 @@ def test_the_command(tmp_path):
 
 @pytest.mark.parametrize(("language", "line"), [("cpp", "int x; /* note"), ("java", "a < b <")])
 def test_code_that_would_take_quadratic_time_is_refused(language, line):
-    with pytest.raises(InputError, match="never closes"):
+    with pytest.raises(InputError, match="too many unclosed"):
         leaves(f"{line}\n" * 20000, language)
     assert len(leaves("int x; /* note */\n" * 2000, language)) == 4 * 2000
