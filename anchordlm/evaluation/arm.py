@@ -6,7 +6,7 @@ Recipes and reports read arms' attributes, so this module and arms.py don't impo
 from __future__ import annotations
 
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -17,7 +17,7 @@ from anchordlm.core.limits import AnchorLimits
 from anchordlm.core.task import Splits, Task, with_length
 from anchordlm.core.templates import Template
 from anchordlm.evaluation.tasks import EnvSpec, check_tasks, check_templates
-from anchordlm.policy.format import Proposal
+from anchordlm.policy.proposals import Proposal
 from anchordlm.utils import digests
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.logging import log
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 BASELINE = "none"  # the name of the arm that all others are tested against
 POLICY = "policy"  # the name of the arm under study
+Requirement = Callable[[EnvSpec], str | None]  # says what an env lacks for an arm to run, if anything
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class Arm:
     description: ClassVar[str] = ""
 
     # What it needs. Most of these are part of the name under which a comparison saves its rollouts.
+    requirements: ClassVar[Sequence[Requirement]] = ()
     needs_policy: ClassVar[bool] = False
     borrows_anchors: ClassVar[bool] = False
     is_tuned: ClassVar[bool] = False  # it chooses on validation tasks, and may use the policy if there is one
@@ -100,7 +102,7 @@ class Arm:
     @classmethod
     def skip_reason(cls, env: EnvSpec, policy: PolicySpec | None) -> str | None:
         """Return why the arm can't run, or None if it can. With no `policy`, only the env is judged."""
-        return None
+        return next(filter(None, (requirement(env) for requirement in cls.requirements)), None)
 
     @classmethod
     def obstacle(cls, env: EnvSpec, policy: PolicySpec | None) -> str | None:

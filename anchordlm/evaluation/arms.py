@@ -19,9 +19,9 @@ from anchordlm.core.decoding import Decoding
 from anchordlm.core.migrations_arm import Verbatim
 from anchordlm.core.task import TEXT, Task
 from anchordlm.core.templates import Template, anchors_of
-from anchordlm.evaluation.arm import BASELINE, POLICY, Arm, UnitCosts
+from anchordlm.evaluation.arm import BASELINE, POLICY, Arm, Requirement, UnitCosts
 from anchordlm.evaluation.tasks import EnvSpec
-from anchordlm.policy.format import Proposal, write_anchors
+from anchordlm.policy.proposals import Proposal, write_anchors
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.logging import log
 from anchordlm.utils.plugins import find_class
@@ -109,10 +109,7 @@ class TrueLength(Arm):
     question = "What is the right length worth?"
     is_random = pins_anchors = False
     reads_reference = picks_from_menu = True
-
-    @classmethod
-    def skip_reason(cls, env: EnvSpec, policy: PolicySpec | None) -> str | None:
-        return _needs_open_holes(env) or _needs_references(env)
+    requirements = _needs_open_holes, _needs_references
 
     def length(self, task: Task) -> int | None:
         return self.engine.true_length(task)
@@ -133,7 +130,7 @@ class TrainedPolicy(Arm):
 
     def __init__(self, runner: Runner) -> None:
         super().__init__(runner)
-        self.proposer = runner.policy_proposer(runner.tasks, before_grpo=self.is_warm_start)
+        self.proposer = runner.load_policy(before_grpo=self.is_warm_start).proposer(runner.engine.context, runner.tasks)
 
     def propose(self, tasks: Sequence[Task]) -> list[Proposal]:
         return self.proposer(tasks)
@@ -246,7 +243,7 @@ class GuessAlone(Arm):
 
     @classmethod
     def skip_reason(cls, env: EnvSpec, policy: PolicySpec | None) -> str | None:
-        guesses = policy and policy.card.guesses and all(task.hole for task in env.tasks)
+        guesses = policy and policy.card.makes_guesses and all(task.hole for task in env.tasks)
         return None if guesses else "the policy makes no guesses here"
 
     def records(self, tasks: Sequence[Task]) -> list[Record]:
@@ -264,10 +261,7 @@ class Oracle(Arm):
         "backbone."
     )
     reads_reference = True
-
-    @classmethod
-    def skip_reason(cls, env: EnvSpec, policy: PolicySpec | None) -> str | None:
-        return _needs_references(env)
+    requirements = (_needs_references,)
 
     def decoding(self) -> dict[str, Any]:
         return _NO_SNAPPING
@@ -306,10 +300,7 @@ class TunedArm(Arm, ABC):
 
     is_tuned, is_random = True, False
     searches: ClassVar[str]  # the key of a candidate in the saved search
-
-    @classmethod
-    def skip_reason(cls, env: EnvSpec, policy: PolicySpec | None) -> str | None:
-        return _needs_validation(env)
+    requirements: ClassVar[Sequence[Requirement]] = (_needs_validation,)
 
     def __init__(self, runner: Runner) -> None:
         super().__init__(runner)
@@ -396,10 +387,7 @@ class FixedLength(TunedArm):
     question = "Must the length be chosen?"
     pins_anchors = False
     searches = "length"
-
-    @classmethod
-    def skip_reason(cls, env: EnvSpec, policy: PolicySpec | None) -> str | None:
-        return _needs_open_holes(env) or _needs_validation(env)
+    requirements = _needs_open_holes, _needs_validation
 
     @classmethod
     def seconds(cls, env: EnvSpec, costs: UnitCosts) -> float:
@@ -428,24 +416,22 @@ class Untrained(TunedArm):
 
     @classmethod
     def skip_reason(cls, env: EnvSpec, policy: PolicySpec | None) -> str | None:
-        return "the policy is no scorer" if policy and not policy.card.scorer else _needs_validation(env)
+        return "the policy is no scorer" if policy and not policy.card.has_menu else super().skip_reason(env, policy)
 
     @classmethod
     def seconds(cls, env: EnvSpec, costs: UnitCosts) -> float:
         return 0  # it runs only where there is a menu, and then shares the menu's rollouts
 
     def __init__(self, runner: Runner) -> None:
-        self.policy = runner.load_policy()
-        self.menus = runner.menus(self.policy, [*runner.env.tuning_tasks, *runner.tasks])
+        tasks = [*runner.env.tuning_tasks, *runner.tasks]
+        self.rules = runner.load_policy().rule_proposers(runner.engine.context, tasks)
         super().__init__(runner)
 
     def candidates(self) -> list[Choice]:
-        assert self.policy.scorer is not None
-        return [{"rule": rule} for rule in self.policy.scorer.rule_names]
+        return [{"rule": rule} for rule in self.rules]
 
     def roll_out(self, choice: Choice, tasks: Sequence[Task]) -> list[Record]:
-        proposals = [self.policy.choose(self.menus[task], choice["rule"]) for task in tasks]
-        return self.runner.roll_out(self.engine, tasks, lambda _: proposals)
+        return self.runner.roll_out(self.engine, tasks, self.rules[choice["rule"]])
 
 
 class Fixed(TunedArm):
@@ -462,7 +448,9 @@ class Fixed(TunedArm):
         """Take half from the policy's commonest anchors, and the rest from common spans of references or of drafts."""
         runner, env = self.runner, self.runner.env
         tasks, count = env.tuning_tasks, env.settings.fixed_candidates
-        proposals = runner.share_out(runner.policy_proposer(tasks), tasks) if runner.policy else []
+        proposals = []
+        if runner.policy:
+            proposals = runner.share_out(runner.load_policy().proposer(runner.engine.context, tasks), tasks)
         proposed = Counter(anchor for proposal in proposals for anchor in proposal.anchors)
         answers = [(task, task.reference) for task in env.splits.train or env.splits.validation]
         if not any(task.is_graded or answer for task, answer in answers):

@@ -77,7 +77,7 @@ class Cell:
     @property
     def turn(self) -> int:
         """Its place in the order of running. Menus come first, as other arms reuse their passes over holes' lengths."""
-        return 0 if self.policy and self.policy.card.scorer else 1
+        return 0 if self.policy and self.policy.card.has_menu else 1
 
     def file(self, seed: int) -> Path:
         return self.path(self, seed)

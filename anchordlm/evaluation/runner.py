@@ -14,12 +14,12 @@ from anchordlm.core.task import Task
 from anchordlm.evaluation.probes.order import ar_ness
 from anchordlm.evaluation.records import GRADED_BY, Meter, baseline_records, graded_record, noise_seed, regrade
 from anchordlm.evaluation.tasks import EnvSpec
+from anchordlm.policy.base import Policy
 from anchordlm.policy.card import PolicyCard
-from anchordlm.policy.menu import Menu
-from anchordlm.policy.policy import Policy, load_policy
+from anchordlm.policy.loading import load_policy
+from anchordlm.policy.proposals import Proposer
 from anchordlm.rewards.grader import Grader
-from anchordlm.rollouts.engine import Proposer, RolloutEngine
-from anchordlm.rollouts.menus import proposer_for, saved_menus
+from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.rollouts.ranking import if_judged, ranking
 from anchordlm.rollouts.record_files import Record, Work, saved_records
 from anchordlm.utils import distributed
@@ -67,12 +67,6 @@ class Runner:
         assert self.policy is not None
         folder, backbone = self.policy.warm_start if before_grpo else self.policy.folder, self.engine.backbone
         return distributed.on_each(partial(load_policy, folder, backbone.device, backbone=backbone))
-
-    def policy_proposer(self, tasks: Sequence[Task], before_grpo: bool = False) -> Proposer:
-        return proposer_for(self.engine, self.load_policy(before_grpo), tasks)
-
-    def menus(self, policy: Policy, tasks: Sequence[Task]) -> dict[Task, Menu]:
-        return saved_menus(self.engine, policy, tasks)
 
     def roll_out(
         self,

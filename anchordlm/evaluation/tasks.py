@@ -12,7 +12,7 @@ from anchordlm.core.decoding import Decoding
 from anchordlm.core.fingerprint import fingerprint
 from anchordlm.core.task import Splits, Task, naming
 from anchordlm.core.templates import Template, anchors_of
-from anchordlm.policy.format import canvas_length
+from anchordlm.policy.proposals import canvas_length
 from anchordlm.rewards.grader import Grader
 from anchordlm.utils.digests import digest, is_ours, of_data
 from anchordlm.utils.errors import InputError

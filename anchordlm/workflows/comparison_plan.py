@@ -28,10 +28,8 @@ from anchordlm.evaluation.evaluator import Cell, ModelSpec, prompt_template
 from anchordlm.evaluation.runner import PolicySpec
 from anchordlm.evaluation.settings import ModelConfig
 from anchordlm.evaluation.tasks import EnvSpec, check_task, check_templates
-from anchordlm.policy.card import portable, read_policy_card
-from anchordlm.policy.locating import find_policy
-from anchordlm.policy.sources import source_identity
-from anchordlm.policy.training_tasks import TrainingTasks
+from anchordlm.policy.card import TrainingTasks, portable, read_policy_card
+from anchordlm.policy.loading import find_policy, policy_plugins
 from anchordlm.recipes.comparison import Comparison, EnvConfig, PolicyConfig
 from anchordlm.rewards.grader import Grader
 from anchordlm.utils import digests, distributed
@@ -39,7 +37,6 @@ from anchordlm.utils.devices import dtype_name, pick_device, pick_dtype
 from anchordlm.utils.errors import ContextError, InputError
 from anchordlm.utils.hub import model_digest, model_digests, reading
 from anchordlm.utils.logging import log
-from anchordlm.utils.plugins import code_of
 from anchordlm.utils.validation import validate
 from anchordlm.workflows.held_out import left_out_for
 from anchordlm.workflows.preflight import check_same_tasks
@@ -106,12 +103,8 @@ def _read_policy(recipe: Comparison, config: PolicyConfig) -> tuple[PolicySpec, 
     elif any(card.is_for(backbone.model) for backbone in recipe.backbones):
         card.check_backbone(f"policies.{recipe.policies.index(config)}.backbone (the equal of --backbone)")
     policy = PolicySpec(config.title, folder, card)
-    parts = [model_digest(path) for path in (folder, policy.warm_start) if path.is_dir()]
-    if ":" in (card.policy_kind or ""):
-        parts.append(code_of(card.kind))
-    if card.scorer:
-        parts += [source_identity(source) for source in card.scorer.menu if ":" in source.name]
-    return policy, "".join(parts)
+    weights = [model_digest(path) for path in (folder, policy.warm_start) if path.is_dir()]
+    return policy, "".join(weights + [plugin.digest for plugin in policy_plugins(card)])
 
 
 def _load_env(

@@ -2,8 +2,45 @@ import json
 import random
 from collections import defaultdict
 
-from anchordlm import Anchor, load_backbone, load_env
-from anchordlm.evaluation.arms import move_at_random
+import pytest
+
+from anchordlm import Anchor, Arm, Decoding, Splits, Task, load_backbone, load_env
+from anchordlm.evaluation.arm import UnitCosts, estimate_seconds
+from anchordlm.evaluation.arms import ARMS, arm_named, find_arms, move_at_random
+from anchordlm.evaluation.tasks import EnvSpec, EvalSplit
+
+TASKS = [Task(str(number), "prompt") for number in range(5)]
+ENV = EnvSpec("", Splits([], TASKS[:2], TASKS[2:]), EvalSplit(fixed_candidates=4))
+
+
+@pytest.mark.parametrize(
+    ("flag", "names"),
+    [
+        ("is_main", ["none", "policy"]),
+        ("is_warm_start", ["warm_start"]),
+        ("only_changes_decoding", ["none", "none_full", "none_matched", "none_tuned"]),
+        ("is_tuned_baseline", ["none_tuned"]),
+        ("spends_policy_compute", ["none_matched"]),
+        ("reads_reference", ["true_length", "oracle"]),
+        ("is_tuned_to_policy", ["none_tuned", "best_of_n", "untrained"]),
+        ("picks_from_menu", ["none", "true_length", "untrained", "warm_start", "policy"]),
+    ],
+)
+def test_no_arm_inherits_a_flag_that_is_not_its_own(flag, names):
+    assert [name for name in (*ARMS, "a_users_arm") if getattr(arm_named(name), flag)] == names
+
+
+def test_a_templates_part_of_a_cells_name_is_as_stored_comparisons_have_it():
+    template = find_arms([], {"mine": {"0": "é", "-1": "'"}})[-1]
+    assert ascii(template.identity(ENV)) == """[(Anchor(text='\\xe9', position=0), Anchor(text="'", position=-1))]"""
+    assert template.is_builtin and not type("Mine", (Arm,), {}).is_builtin
+
+
+@pytest.mark.parametrize(("menu_choices", "first_three"), [(None, 3 * 2 + 3 * (0.5 + 1) + 0), (1.5, 3 * 1.5)])
+def test_an_evaluations_time_counts_searches_and_shared_rollouts_but_no_arm_that_cannot_run(menu_choices, first_three):
+    arms = find_arms(["policy", "untrained", "fixed", "none_tuned", "oracle"])
+    costs = UnitCosts(1, 2, 9, 5, 0.5, Decoding(), 10, menu_choices)
+    assert estimate_seconds(arms, ENV, costs) == first_three + (3 + 2 * 4) + (3 + 2 * 11) * 5
 
 
 def test_random_positions_cover_every_other_place(backbone):

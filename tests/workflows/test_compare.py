@@ -50,6 +50,12 @@ def finished(recipe):
     return recipe.parent / "out"
 
 
+@pytest.fixture(autouse=True)
+def no_report(monkeypatch):
+    """Drawing a report takes longer than most of these comparisons do."""
+    monkeypatch.setattr("anchordlm.workflows.compare.write_report", lambda folder: None)
+
+
 @pytest.fixture
 def made(monkeypatch):
     """The file and task of every record that is made."""
@@ -136,7 +142,6 @@ def test_it_gives_what_training_gave(recipe, finished_run, tmp_path, jsonl):
 def test_only_new_cells_are_computed(recipe, finished, tmp_path, made, monkeypatch):
     folder = shutil.copytree(finished, tmp_path / "out")
     (theirs := folder / "samples/run_eval_results.json").write_text("{}")
-    monkeypatch.setattr("anchordlm.workflows.compare.write_report", lambda folder: None)
     with monkeypatch.context() as patch:
         patch.setattr(evaluator.Evaluator, "_load", lambda *_: pytest.fail("a model was loaded"))
         assert compare(load_comparison(recipe), folder) == json.loads((finished / "results.json").read_text())

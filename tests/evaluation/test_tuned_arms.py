@@ -14,6 +14,13 @@ ENV = {"train": 3, "validation": 5, "test": 4}
 DECODING = {"length": 12, "steps": 4}
 
 
+@pytest.fixture(scope="module", autouse=True)
+def no_report():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("anchordlm.workflows.compare.write_report", lambda folder: None)
+        yield
+
+
 @pytest.fixture(scope="module")
 def compared(tmp_path_factory, model_folder):
     folder = tmp_path_factory.mktemp("tuned")
