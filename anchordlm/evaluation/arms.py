@@ -15,7 +15,6 @@ from anchordlm.backbones.codec import Codec
 from anchordlm.backbones.settings import SCRATCH
 from anchordlm.core.canvas import Anchor, canvas_lengths
 from anchordlm.core.chat import with_line
-from anchordlm.core.decoding import Decoding
 from anchordlm.core.migrations_arm import Verbatim
 from anchordlm.core.task import TEXT, Task
 from anchordlm.core.templates import Template, anchors_of
@@ -334,23 +333,10 @@ class TunedDecoding(TunedArm):
 
     def candidates(self) -> list[Choice]:
         budget: Choice = {"steps": self.engine.decoding.steps}
-        others = other_decodings(self.engine.decoding, self.engine.backbone.codec.predicts_weights)
-        return [budget, *(budget | changes for changes in others)]
+        return [budget, *(budget | changes for changes in self.runner.diffusion.decodings_to_try())]
 
     def roll_out(self, choice: Choice, tasks: Sequence[Task]) -> list[Record]:
         return self.runner.roll_out(with_choice(self.engine, choice), tasks)
-
-
-def other_decodings(decoding: Decoding, predicts_weights: bool = False) -> list[Choice]:
-    """List the changes to a decoding that may do better at the same steps."""
-    if decoding.entropy_bound:
-        temperatures = ({"temperature": 0.0}, {"temperature": 0.3, "final_temperature": 0.1})
-        return [{"entropy_bound": bound} | change for bound in (0.1, 0.5, 2.0, 8.0) for change in temperatures]
-    orders = ["confidence", "anchors", "anchor_weights"] if predicts_weights else ["confidence", "anchors"]
-    even = [{"schedule": "even", "order": order} for order in (*orders, "margin", "left_to_right")]
-    adaptive = [{"schedule": "adaptive", "order": order, "threshold": at} for at in (0.95, 0.8) for order in orders]
-    adaptive += [{"schedule": "adaptive", "order": "uncertain_anchors", "threshold": at} for at in (0.95, 0.8)]
-    return [changes | {"temperature": 0.0} for changes in even + adaptive]
 
 
 def with_choice(engine: RolloutEngine, choice: Choice) -> RolloutEngine:

@@ -21,6 +21,7 @@ from anchordlm.causal_lm.loading import describe_causal_lm, load_causal_lm
 from anchordlm.core.canvas import Hole
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.task import Splits, Task
+from anchordlm.denoising import diffusion_of
 from anchordlm.evaluation.pass_at_k import pass_at_k
 from anchordlm.evaluation.perplexity import perplexity_bound
 from anchordlm.evaluation.probes.order import ar_ness, mean_ar_ness
@@ -88,7 +89,7 @@ class Measurer:
             "decoding": engine.decoding.model_dump(),
             "parameters": backbone.model.num_parameters(),
         }
-        if self.rows and not (backbone.codec.block or backbone.codec.uniform_canvas):
+        if self.rows and diffusion_of(backbone.codec).has_likelihood_bound:
             measures |= perplexity_bound(backbone, self.rows, self.settings.draws)
         if self.tasks:
             measures |= self.answers(engine)

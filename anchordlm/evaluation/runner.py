@@ -11,6 +11,8 @@ from anchordlm.causal_lm.baseline import Completion
 from anchordlm.causal_lm.local import Transformers
 from anchordlm.core.canvas import Anchor, Hole, Rollout
 from anchordlm.core.task import Task
+from anchordlm.denoising import diffusion_of
+from anchordlm.denoising.diffusion import Diffusion
 from anchordlm.evaluation.probes.order import ar_ness
 from anchordlm.evaluation.records import GRADED_BY, Meter, baseline_records, graded_record, noise_seed, regrade
 from anchordlm.evaluation.tasks import EnvSpec
@@ -62,6 +64,10 @@ class Runner:
     def grader(self) -> Grader:
         assert self.engine.grader is not None
         return self.engine.grader
+
+    @property
+    def diffusion(self) -> Diffusion:
+        return diffusion_of(self.engine.backbone.codec)
 
     def load_policy(self, before_grpo: bool = False) -> Policy:
         assert self.policy is not None

@@ -11,8 +11,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from anchordlm.backbones.description import Description, describe
 from anchordlm.backbones.loading import check_options
+from anchordlm.backbones.spec import BackboneSpec, describe
 from anchordlm.causal_lm.loading import causal_lm_dtype
 from anchordlm.causal_lm.local import CausalCodec
 from anchordlm.core import migrations_arm
@@ -155,7 +155,7 @@ class _Model(NamedTuple):
     config: ModelConfig
     identity: tuple[Any, ...]  # all that decides its outputs; a local model's ends with its dtype
     template: str
-    backbone: Description | None = None  # of a diffusion model
+    backbone: BackboneSpec | None = None  # of a diffusion model
     causal_codec: CausalCodec | None = None  # of a local baseline
 
 
@@ -297,7 +297,7 @@ class _CellPlanner:
         """
         too_long, longest, backbone = [], 0, model.backbone
         if backbone:
-            check_decoding(decoding, backbone.codec, backbone.family is not None)
+            check_decoding(decoding, backbone.codec, backbone.is_decoder)
         for task in env.tasks:
             with naming(task):
                 try:
@@ -318,7 +318,7 @@ class _CellPlanner:
             log.warning("These tasks of %s don't fit the context of %s, and fail: %s.", env.title, title, names)
         return frozenset(too_long), longest
 
-    def _warn_of_mismatches(self, title: str, backbone: Description, decoding: Decoding) -> None:
+    def _warn_of_mismatches(self, title: str, backbone: BackboneSpec, decoding: Decoding) -> None:
         """Warn if a tokenizer can't spell the references, or a policy was trained with another decoding."""
         codec = backbone.codec
         for env in self.arms:

@@ -6,6 +6,7 @@ from statistics import fmean
 import pytest
 
 from anchordlm import Decoding, compare, denoise, load_comparison, load_env
+from anchordlm.denoising.masked import MaskedDiffusion
 from anchordlm.evaluation.records import noise_seed
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.utils.seeds import derive_seed
@@ -91,7 +92,7 @@ def test_a_cell_that_began_with_fewer_candidates_keeps_its_choice(model_folder, 
         "probes": None,
     }
     with monkeypatch.context() as earlier_release:
-        earlier_release.setattr("anchordlm.evaluation.arms.other_decodings", lambda *_: [{"order": "margin"}])
+        earlier_release.setattr(MaskedDiffusion, "decodings_to_try", lambda *_: [{"order": "margin"}])
         first = compare(load_comparison(settings), tmp_path)["rows"][1]
     (search,) = tmp_path.rglob("*_search.jsonl")
     cell = search.with_name(search.name.replace("_search", ""))

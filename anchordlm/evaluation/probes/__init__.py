@@ -1,1 +1,0 @@
-from anchordlm.evaluation import ancestry as ancestry  # noqa  # MOVED
