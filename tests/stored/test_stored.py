@@ -42,6 +42,7 @@ from anchordlm.cli import app
 
 HERE = Path(__file__).parent
 V1, V2, V3, V4, V5, V6, V7, V8, V9, V10 = (HERE / f"v{number}" for number in range(1, 11))
+pytestmark = pytest.mark.usefixtures("blank_plots")
 
 
 def run_command(*words):
@@ -148,7 +149,9 @@ def test_a_seed_group_an_exported_policy_and_a_pilot_open(tmp_path, jsonl):
 
 
 @pytest.mark.parametrize("name", ["v1", "v2/comparison", "v3", "v6", "v7/seeds", "v10/reasoner/comparison"])
-def test_stored_results_give_a_report_with_each_arm(tmp_path, name):
+def test_stored_results_give_a_report_with_each_arm(tmp_path, name, monkeypatch):
+    if name == "v2/comparison":  # it has the most kinds of plot, so these are really drawn
+        monkeypatch.undo()
     folder = shutil.copytree(HERE / name, tmp_path / "run")
     run_command("report", folder)
     page = (folder / "report.html").read_text()
