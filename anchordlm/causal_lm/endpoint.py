@@ -81,7 +81,7 @@ class Remote:
         with ThreadPoolExecutor(self.settings.concurrency) as pool:
             return list(pool.map(partial(self._write, decoding), prompts, seeds))
 
-    def _write(self, decoding: Decoding, prompt: Prompt, seed: int) -> Completion | NoReply:
+    def _request(self, decoding: Decoding, prompt: Prompt, seed: int) -> dict[str, Any]:
         if isinstance(prompt, Hole):
             asked: Any = _FILL_PROMPT.format(prompt) if self.is_chat else left_side(prompt)
         else:
@@ -95,7 +95,10 @@ class Remote:
             "seed": seed % 2**31,
             **self.settings.body,
         }
-        response = self._post({key: value for key, value in body.items() if value is not None})
+        return {key: value for key, value in body.items() if value is not None}
+
+    def _write(self, decoding: Decoding, prompt: Prompt, seed: int) -> Completion | NoReply:
+        response = self._post(self._request(decoding, prompt, seed))
         try:
             reply = response.json()
             choice = reply["choices"][0]

@@ -160,7 +160,7 @@ class PromptView:
             log_probs = logits.log_softmax(-1).clamp_(min=_LEAST_LOG_PROB)
             top = log_probs.topk(_TOP_TOKENS)
             parts.append((top.indices, top.values.exp(), -log_probs.exp().mul_(log_probs).sum(-1)))
-        columns = (*map(torch.cat, zip(*parts, strict=True)), self._backbone.without_weights(states).float())
+        columns = (*map(torch.cat, zip(*parts, strict=True)), states.float())
         sizes = list(map(len, batch))
         return [
             ForwardStats(*fields) for fields in zip(*(column.cpu().split(sizes) for column in columns), strict=True)

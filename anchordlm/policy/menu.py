@@ -199,20 +199,24 @@ def faults(source: str) -> dict[str, int]:
     if not is_valid(source):
         return {"syntax_error": 1}
     nodes = list(ast.walk(parse(source)))
-    names = [node for node in nodes if isinstance(node, ast.Name)]
-    bound = {node.id for node in names if isinstance(node.ctx, ast.Store)}
-    bound |= {node.arg for node in nodes if isinstance(node, ast.arg)}
-    bound |= {node.asname or node.name for node in nodes if isinstance(node, ast.alias)}
     blocks = [block for node in nodes for _, block in ast.iter_fields(node) if isinstance(block, list)]
     unreachable = sum(isinstance(first, _EXITS) for block in blocks for first, _ in pairwise(block))
     functions = (node for node in nodes if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef))
     return {
         "syntax_error": 0,
         "undefined_name": len(global_names(source).free - vars(builtins).keys()),
-        "unused_name": len(bound - {node.id for node in names if isinstance(node.ctx, ast.Load)}),
+        "unused_name": len(_unused_names(nodes)),
         "idle_statement": unreachable + sum(map(_is_idle, nodes)),
         "missing_return": sum(not _returns(function) for function in functions),
     }
+
+
+def _unused_names(nodes: Sequence[ast.AST]) -> set[str]:
+    names = [node for node in nodes if isinstance(node, ast.Name)]
+    bound = {node.id for node in names if isinstance(node.ctx, ast.Store)}
+    bound |= {node.arg for node in nodes if isinstance(node, ast.arg)}
+    bound |= {node.asname or node.name for node in nodes if isinstance(node, ast.alias)}
+    return bound - {node.id for node in names if isinstance(node.ctx, ast.Load)}
 
 
 def _is_idle(node: ast.AST) -> bool:

@@ -31,7 +31,7 @@ from anchordlm.policy.proposals import (
     write_anchors,
 )
 from anchordlm.rewards.grader import Grade, Grader
-from anchordlm.rollouts import cache
+from anchordlm.rollouts.record_files import fill_records
 from anchordlm.utils import distributed
 from anchordlm.utils.digests import digest
 from anchordlm.utils.seeds import derive_seed
@@ -213,7 +213,7 @@ class RolloutEngine:
         if not folder:
             return distributed.share_out(make, tasks)
         key = digest([self.identity, self.decoding.model_dump(), self.limits.model_dump(), identity])
-        return cache.fill(folder / f"{name}-{key}.jsonl", tasks, name, lambda: make, _CACHE_CHUNK)
+        return fill_records(folder / f"{name}-{key}.jsonl", tasks, name, lambda: make, _CACHE_CHUNK)
 
     def policy_proposer(self, policy: Policy) -> Proposer:
         """Return a proposer for any prompts, which does no work in advance and saves none."""

@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig, Trainer, TrainingArguments, set_seed
+from transformers import PreTrainedConfig, TrainingArguments, set_seed
 
 from anchordlm.backbones import scratch
 from anchordlm.backbones.codec import Codec
+from anchordlm.backbones.cost import TRAINED_BYTES, causal_lm_weights, training_bytes_per_token
 from anchordlm.backbones.settings import SCRATCH
-from anchordlm.backbones.sizing import bytes_per_token, weight_counts
 from anchordlm.core.task import Splits, Task
 from anchordlm.policy.base import LanguageModelPolicy, Policy, kind_of
 from anchordlm.policy.choices import SamplingPolicy
@@ -28,9 +28,10 @@ from anchordlm.rewards.grader import Grade
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.rollouts.ranking import known_mean, ranking, scored
 from anchordlm.training.checkpoints import RewardErrorGuard
+from anchordlm.training.estimators import advantages
 from anchordlm.training.settings import Grpo, WarmStart
-from anchordlm.training.stages import Examples, StageRun, keep_successes, on_one_device, task_order
-from anchordlm.training.trl_grpo import batch_metrics, grpo_config, means_by_name, penalised_rewards, run_trl_grpo
+from anchordlm.training.stages import Examples, MetricsTrainer, StageRun, keep_successes, on_one_device, task_order
+from anchordlm.training.trl_grpo import batch_metrics, grpo_config, penalised_rewards, run_trl_grpo
 from anchordlm.training.validation import Validation
 from anchordlm.training.warm_start import warm_start_language_model
 from anchordlm.utils import distributed
@@ -155,10 +156,10 @@ class LanguageModelTrainer(PolicyTrainer):
         else:
             config = read_model_files(settings.model)[0]
         tokens = prompt_tokens + kind_of(settings).token_budget("", 0)
-        activations = config.num_hidden_layers * 3 * bytes_per_token(config, 2, False, True)
+        activations = config.num_hidden_layers * training_bytes_per_token(config)
         rollouts, examples = (stage.batch_size // stage.accumulation for stage in (grpo, warm))
         update = tokens * max(rollouts * activations, examples * (activations + 12 * config.vocab_size))
-        return weight_counts(config, masked_lm=False)[0] * (2 if settings.lora else 16) + update
+        return causal_lm_weights(config) * (2 if settings.lora else TRAINED_BYTES) + update
 
     def new_policy(
         self, stage: StageRun[WarmStart], engine: RolloutEngine, tasks: Sequence[Task], decay: float
@@ -197,7 +198,7 @@ class ScorerTrainer(SamplingTrainer):
     def memory(self, codec: Codec, prompt_tokens: int, warm: WarmStart, grpo: Grpo) -> int:
         if self.settings.model == SCRATCH:
             return 0
-        return 2 * weight_counts(read_model_files(self.settings.model)[0], masked_lm=False)[0]
+        return 2 * causal_lm_weights(read_model_files(self.settings.model)[0])
 
     def new_policy(
         self, stage: StageRun[WarmStart], engine: RolloutEngine, tasks: Sequence[Task], decay: float
@@ -252,17 +253,7 @@ def _roll_out(
     return pinned, texts, grades
 
 
-def advantages(rewards: Tensor, scale: str) -> Tensor:
-    """[group, sample], as TRL computes them. A reward that is NaN has no value, and its advantage is 0."""
-    centred = rewards - rewards.nanmean(1, keepdim=True)
-    if scale != "none":
-        rows = rewards if scale == "group" else rewards.reshape(1, -1)
-        squares = (rows - rows.nanmean(1, keepdim=True)).square().nansum(1, keepdim=True)
-        centred = centred / ((squares / ((~rows.isnan()).sum(1, keepdim=True) - 1)).sqrt() + 1e-4)
-    return centred.nan_to_num(0.0)
-
-
-class _OnPolicyGrpo(Trainer):
+class _OnPolicyGrpo(MetricsTrainer):
     """GRPO in which each batch is used once, so that the loss is the plain policy gradient and nothing is clipped.
 
     Every process computes the whole update, which is cheap. Only the rollouts are shared out. Trainer's own batches
@@ -283,7 +274,6 @@ class _OnPolicyGrpo(Trainer):
         self.tasks = [tasks[index] for index in task_order(len(tasks), settings.steps * self.groups, stage.seed)]
         self.sample = policy.sampler(engine.context, self.tasks)
         self.stage, self.engine, self.guard, self.successes = stage, engine, guard, successes
-        self.notes: list[dict[str, float | None]] = []
         arguments = stage.arguments(None)
         arguments.update(gradient_accumulation_steps=1, per_device_train_batch_size=1)
         super().__init__(
@@ -319,18 +309,11 @@ class _OnPolicyGrpo(Trainer):
         rewards = penalised_rewards(proposals, grades, settings.invalid_penalty)
         by_group = torch.tensor([torch.nan if reward is None else reward for reward in rewards]).view(self.groups, -1)
         advantage = advantages(by_group, settings.scale_rewards)
-        self.notes.append(
-            batch_metrics([task.task_id for task in rows], proposals, grades)
-            | {
-                "reward": known_mean(rewards),
-                "kl": samples.kl.item(),
-                "entropy": samples.entropy,
-                "frac_reward_zero_std": (advantage.abs() < 1e-6).all(1).float().mean().item(),
-            }
-        )
+        metrics = {
+            "reward": known_mean(rewards),
+            "kl": samples.kl.item(),
+            "entropy": samples.entropy,
+            "frac_reward_zero_std": (advantage.abs() < 1e-6).all(1).float().mean().item(),
+        }
+        self.note(**batch_metrics([task.task_id for task in rows], proposals, grades) | metrics)
         return settings.beta * samples.kl - (advantage.to(samples.log_probs.device) * samples.log_probs).mean()
-
-    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        """Add the mean of each note since the last log, over the steps that have a value for it."""
-        means, self.notes = means_by_name(self.notes), []
-        super().log(logs | means, start_time)

@@ -3,13 +3,16 @@
 import json
 import logging
 import random
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Generic, TypeVar
 
 import torch
+from torch import Tensor
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
 from anchordlm.causal_lm.local import takes
@@ -151,6 +154,28 @@ class Examples(torch.utils.data.Dataset):
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         return self.make(index)
+
+
+class MetricsTrainer(Trainer):
+    """A trainer that adds its own metrics to the log."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._noted: dict[str, list[Tensor | float]] = defaultdict(list)
+
+    def note(self, /, **values: Tensor | float | None) -> None:
+        """Note metrics, whose means go in the next line that logs a loss. Tensors aren't read until then."""
+        for name, value in values.items():
+            if value is not None:
+                self._noted[name].append(value.detach() if isinstance(value, Tensor) else value)
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs:
+            means = {name: fmean(map(float, values)) for name, values in self._noted.items()}
+            by_process = distributed.gather(means)
+            logs = logs | {name: fmean(each[name] for each in by_process if name in each) for name in means}
+            self._noted.clear()
+        super().log(logs, start_time)
 
 
 class _Recorder(TrainerCallback):

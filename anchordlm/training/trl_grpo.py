@@ -220,8 +220,8 @@ def batch_metrics(groups: Sequence[str], proposals: Sequence[Proposal], grades: 
         "anchors/holds_answer": fmean(bool(grade.anchor_holds_answer) for grade in grades),
         **{f"anchors/{reason}": fmean(proposal.invalid == reason for proposal in proposals) for reason in REASONS},
     }
-    rewards = {f"reward/{name}": mean for name, mean in means_by_name(each.rewards for each in grades).items()}
-    return means_by_name(grade.extras for grade in grades) | metrics | rewards
+    rewards = {f"reward/{name}": mean for name, mean in _means_by_name(each.rewards for each in grades).items()}
+    return _means_by_name(grade.extras for grade in grades) | metrics | rewards
 
 
 def _by_name(rows: Iterable[Mapping[str, Any] | None]) -> dict[str, list[Any]]:
@@ -233,7 +233,7 @@ def _by_name(rows: Iterable[Mapping[str, Any] | None]) -> dict[str, list[Any]]:
     return columns
 
 
-def means_by_name(rows: Iterable[Mapping[str, Any] | None]) -> dict[str, float]:
+def _means_by_name(rows: Iterable[Mapping[str, Any] | None]) -> dict[str, float]:
     """Return the mean of each name that holds only numbers. A name with no value is left out."""
     return {
         name: fmean(values)

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
-from functools import lru_cache
+from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -20,8 +20,8 @@ from anchordlm.policy.base import LanguageModelPolicy, kind_of
 from anchordlm.policy.kinds import PolicyKind
 from anchordlm.policy.settings import PolicySettings
 from anchordlm.rewards.grader import Grade
-from anchordlm.rollouts import cache
 from anchordlm.rollouts.engine import RolloutEngine
+from anchordlm.rollouts.record_files import Record, fill_records
 from anchordlm.training.settings import WarmStart
 from anchordlm.training.stages import Example, StageRun, continuation, supervise
 from anchordlm.utils.logging import log
@@ -148,7 +148,7 @@ class WarmStartDataset:
 def _answers_from_references(engine: RolloutEngine, tasks: Sequence[Task], seed: int) -> Answers:
     """Return the solutions that meet their tasks' constraints. They are parsed only when they are asked for."""
     if solved := [task for task in tasks if next(_within_constraints(task), None) is not None]:
-        return solved, lru_cache(maxsize=None)(lambda task: list(_within_constraints(task)))
+        return solved, cache(lambda task: list(_within_constraints(task)))
     lacking = "a reference that meets its constraints" if any(task.solutions for task in tasks) else "a reference"
     log.info("No training task has %s, so the warm start uses the backbone's own drafts.", lacking)
     return _answers_from_drafts(engine, tasks, seed)
@@ -190,7 +190,7 @@ def own_answers(
     """
     sampler = engine.with_decoding(temperature=settings.draft_temperature)
 
-    def draft(chunk: Sequence[Task]) -> list[cache.Record]:
+    def draft(chunk: Sequence[Task]) -> list[Record]:
         best: dict[str, tuple[str, Grade]] = {}
         flops, left = dict.fromkeys((task.task_id for task in chunk), 0), list(chunk)
         for sample in range(settings.draft_samples):
@@ -208,7 +208,7 @@ def own_answers(
             for name, spent in flops.items()
         ]
 
-    return {record["task_id"]: record["answers"] for record in cache.fill(path, tasks, "drafts", lambda: draft)}
+    return {record["task_id"]: record["answers"] for record in fill_records(path, tasks, "drafts", lambda: draft)}
 
 
 def _is_better(grade: Grade, best: Grade | None) -> bool:
@@ -226,7 +226,7 @@ def helpful_spans(
     a backbone that often succeeds alone would teach the policy to say nothing. Progress is saved to `path`.
     """
 
-    def search(chunk: Sequence[Task]) -> list[cache.Record]:
+    def search(chunk: Sequence[Task]) -> list[Record]:
         choices = [list(dict.fromkeys([(), *draw(task)])) for task in chunk]
         rows = [task for task, task_choices in zip(chunk, choices, strict=True) for _ in task_choices]
         seeds = [derive_seed(seed, "search", task.task_id) for task in rows]
@@ -248,5 +248,5 @@ def helpful_spans(
 
     return {
         record["task_id"]: [tuple(Anchor(**anchor) for anchor in choice) for choice in record["helpful"]]
-        for record in cache.fill(path, tasks, "search", lambda: search)
+        for record in fill_records(path, tasks, "search", lambda: search)
     }
