@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from anchordlm.core.chat import Messages
 from anchordlm.utils.errors import InputError
+from anchordlm.utils.files import HOLE
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,6 @@ class Hole:
 
 
 Prompt = str | Messages | Hole
-HOLE = "<hole>"
 
 
 def canvas_lengths(prompt: Prompt, length: int) -> range:

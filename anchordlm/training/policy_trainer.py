@@ -317,3 +317,7 @@ class _OnPolicyGrpo(MetricsTrainer):
         }
         self.note(**batch_metrics([task.task_id for task in rows], proposals, grades) | metrics)
         return settings.beta * samples.kl - (advantage.to(samples.log_probs.device) * samples.log_probs).mean()
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """Add the notes to every line, so that the run's summary has those of any steps after the last logged loss."""
+        super().log(logs | self.pop_means(), start_time)

@@ -169,13 +169,15 @@ class MetricsTrainer(Trainer):
             if value is not None:
                 self._noted[name].append(value.detach() if isinstance(value, Tensor) else value)
 
+    def pop_means(self) -> dict[str, float]:
+        """Return each noted metric's mean over the steps and the processes, and forget the notes."""
+        means = {name: fmean(map(float, values)) for name, values in self._noted.items()}
+        by_process = distributed.gather(means)
+        self._noted.clear()
+        return {name: fmean(each[name] for each in by_process if name in each) for name in means}
+
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        if "loss" in logs:
-            means = {name: fmean(map(float, values)) for name, values in self._noted.items()}
-            by_process = distributed.gather(means)
-            logs = logs | {name: fmean(each[name] for each in by_process if name in each) for name in means}
-            self._noted.clear()
-        super().log(logs, start_time)
+        super().log(logs | self.pop_means() if "loss" in logs else logs, start_time)
 
 
 class _Recorder(TrainerCallback):
