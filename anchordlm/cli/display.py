@@ -1,6 +1,7 @@
-"""What `train`, `train-backbone` and `measure` print."""
+"""What `train`, `train-backbone`, `compare` and `measure` print."""
 
 from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,124 +10,106 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from anchordlm.cli.text import plain
+from anchordlm.cli.output import plain
 from anchordlm.core.chat import transcript
-from anchordlm.report.records import RewardEstimate, Row
-from anchordlm.report.results import Results, normalise
-from anchordlm.report.summary import earlier_releases
+from anchordlm.evaluation.arm import BASELINE, POLICY
+from anchordlm.evaluation.results import ConstraintRate, Results, RewardEstimate, Row
+from anchordlm.report import tables
+from anchordlm.report.formatting import cell_text, interval_text, number, reward_text, score_text, task_count
+from anchordlm.report.summary import earlier_releases, findings
 from anchordlm.report.training_findings import reward_changes
-from anchordlm.report.wording import number, reward_text
+from anchordlm.report.view import ResultsView
 from anchordlm.utils.storage import read_lines
 from anchordlm.utils.validation import as_overrides
 
 _SAMPLES = 3
 
 
-def show_results(results: dict[str, Any], folder: Path) -> None:
-    console = Console(highlight=False)
+def show_results(results: Results | dict[str, Any], folder: Path) -> None:
+    """Print a few rollouts and the tables of a training run, or of a seed group."""
+    if isinstance(results, dict):  # TEMPORARY: use show_results(load_results(folder), folder)
+        results = Results.from_dict(results)
+    console, view = Console(highlight=False), ResultsView.of(results)
     _show_samples(console, read_lines(folder / "rollouts.jsonl"))
-    seeds = results.get("training_seeds") or [results["seed"]]
-    if "rounds" in results:
-        _show_rounds(console, results["rounds"])
-    records = normalise(results)
-    named = f"seed{'s' * (len(seeds) > 1)} {', '.join(map(str, seeds))}"
-    console.print(f"{results['rows'][0]['tasks']} held-out {results['split']} tasks, {named}:")
-    console.print(_arms_table(records))
-    meaning = (
-        "success: the tests pass and every constraint holds" if records.has_verdicts else "reward: the weighted total"
-    )
-    console.print(f"{meaning}. passes: forward passes.")
-    console.print("p: the paired test against no anchor, after Holm's correction.")
-    if unscored := ", ".join(f"{row.unscored} in {row.arm}" for row in records.rows if row.unscored):
-        console.print(plain(f"tasks: those that have a value in every arm. Rollouts with no value: {unscored}."))
-    console.print("share: of the output's characters, those that anchors supplied.")
-    for tuned in (row for row in records.rows if row.chosen):
-        console.print(plain(f"{tuned.arm}: chosen on validation tasks, {as_overrides(tuned.chosen)}."))
-    if records.training_seeds:
+    if view.rounds:
+        console.print("The backbone's perplexity bound, and success on validation tasks:", _rounds_table(view))
+    seeds = f"{'seed' if len(view.seeds) == 1 else 'seeds'} {', '.join(map(str, view.seeds))}"
+    console.print(f"{view.rows[0].tasks} held-out {view.split} tasks, {seeds}:")
+    console.print(_scores_table(view))
+    for line in _legend(view):
+        console.print(plain(line))
+    if view.training_seeds:
         console.print(
             "\nThe intervals and tests are for the mean of these trained policies, not for another training run."
         )
-        console.print("Over training seeds:", _seeds_table(records))
-    if records.trained_with_rewards:
-        console.print(plain(f"Graded again. The policy was trained with {', '.join(records.trained_with_rewards)}."))
-    for sentence in (*reward_changes(records), *earlier_releases(records)):
+        console.print("Over training seeds:", _seeds_table(view))
+    if view.trained_with_rewards:
+        console.print(plain(f"Graded again. The policy was trained with {', '.join(view.trained_with_rewards)}."))
+    for sentence in filter(None, [*reward_changes(view), *earlier_releases(view), view.validation.conclusion]):
         console.print(plain(sentence))
-    if "validation" in results:
-        console.print(results["validation"]["conclusion"])
-    show_rewards(console, records)
-    if results.get("unseen_constraints") and records.has_verdicts:
-        _show_constraints(console, results)
-    for row in results["rows"]:
-        if row.get("anchor_answer_rate"):
-            console.print(
-                f"{row['arm']}: an anchor holds the final answer in {row['anchor_answer_rate']:.1%} of rollouts."
-            )
-    policy = "Each seed's run" if records.training_seeds else "The policy"
+    show_rewards(console, view)
+    if view.unseen_constraints and view.has_verdicts:
+        console.print("Success by the kind of constraint:", _constraints_table(view))
+    for row in view.rows:
+        if share := row.anchor_answer_rate:
+            console.print(plain(f"{row.arm}: an anchor holds the final answer in {share:.1%} of rollouts."))
+    policy = "Each seed's run" if view.training_seeds else "The policy"
     console.print(plain(f"{policy}, report.html, results.json and rollouts.jsonl are in {folder}."), soft_wrap=True)
 
 
-def _seeds_table(results: Results) -> Table:
-    table = Table("arm", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for heading in ("mean", "standard deviation", *(f"seed {seed}" for seed in results.training_seeds)):
-        table.add_column(heading, justify="right")
-    for row in results.rows:
-        scores = (row.score, row.seed_sd, *(row.by_seed.get(str(seed)) for seed in results.training_seeds))
-        table.add_row(plain(row.arm), *map(row.cell, scores), style="bold" if row.arm == "policy" else None)
-    return table
-
-
-def _arms_table(results: Results) -> Table:
-    table = Table("arm", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    headline = ("tests", "success") if results.has_verdicts else ("reward",)
-    has_gaps = any(row.scored_tasks < row.tasks or row.unscored for row in results.rows)
-    for heading in (*(["tasks"] if has_gaps else []), *headline, "95% CI", "p (Holm)", "anchored", "share", "passes"):
-        table.add_column(heading, justify="right")
-    for row in results.rows:
-        table.add_row(
-            plain(row.arm),
-            *([str(row.scored_tasks)] if has_gaps else []),
-            *([number(row.pass_rate, ".1%")] if results.has_verdicts else []),
-            row.in_words(),
-            row.span().replace(" to ", "-") if row.has_verdict else row.span(),
-            number(row.p_adjusted, ".2g"),
-            number(row.anchored_rate, ".0%"),
-            number(row.anchor_share, ".0%"),
-            number(row.forward_passes, ".1f"),
-            style="bold" if row.arm == "policy" else None,
+def show_comparison(results: Results, folder: Path) -> None:
+    console, view = Console(highlight=False), ResultsView.of(results)
+    wide = console if console.is_terminal else Console(highlight=False, width=200)
+    for source in (tables.scores(view), tables.sweeps(view), tables.unjudged(view)):
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+        for heading, is_number in zip(source.headings, source.numeric, strict=True):
+            table.add_column(plain(heading), justify="right" if is_number else "left", overflow="fold")
+        for row in source.rows:
+            table.add_row(*map(plain, row))
+        if source.rows:
+            wide.print(table)
+    if view.swept_rows:
+        wide.print("In a sweep, change is against no anchor at the recipe's own setting.")
+    show_rewards(wide, view)
+    lines = [*findings(view), *earlier_releases(view), *(f"{each.backbone}: {each.error}" for each in view.failures)]
+    if view.unjudged:
+        lines.append(
+            f"Run the harness on each file in {folder / 'predictions'}. Then repeat this command with "
+            "envs.N.results=FOLDER, for the folder that it ran in."
         )
-    return table
+    for line in (*lines, f"The report is {folder / 'report.html'}."):
+        console.print(plain(line), soft_wrap=True)
 
 
-def show_rewards(console: Console, results: Results) -> None:
-    """A column for each reward, unless the main table already says all."""
-    if not results.rewards or (len(results.rewards) == 1 and not any(row.has_verdict for row in results.rows)):
+def show_rewards(console: Console, view: ResultsView) -> None:
+    """Print a column for each reward, unless the main table already shows the only one."""
+
+    def cell(row: Row, name: str) -> Text:
+        reward = row.rewards.get(name, RewardEstimate())
+        notes = [" to ".join(map(reward_text, reward.interval))] if reward.interval else []
+        if row.baseline and reward.p_adjusted is not None:
+            notes.append(f"p = {reward.p_adjusted:.2g}")
+        if reward.tasks not in (None, row.tasks):
+            notes.append(f"{task_count(row, reward.tasks)} tasks")
+        return Text.assemble(reward_text(reward.mean), *((f"\n{note}", "dim") for note in notes))
+
+    names = view.reward_names
+    if not names or (len(names) == 1 and not view.has_verdicts):
         return
-    table = Table("arm", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for name in results.rewards:
-        table.add_column(plain(name), justify="right", overflow="fold")
-    for row in results.base:
-        cells = (_reward_cell(row, row.rewards.get(name, RewardEstimate())) for name in results.rewards)
-        table.add_row(plain(results.label(row)), *cells, style="bold" if row.arm == "policy" else None)
+    table = _table_by_arm(view, names, lambda row: [cell(row, name) for name in names])
+    for column in table.columns[1:]:
+        column.overflow = "fold"
     console.print("\nEach reward's mean, its 95% interval, and its paired test against no anchor (Holm):", table)
 
 
-def _reward_cell(row: Row, reward: RewardEstimate) -> Text:
-    notes = [" to ".join(map(reward_text, reward.interval))] if reward.interval else []
-    if row.baseline and reward.p_adjusted is not None:
-        notes.append(f"p = {reward.p_adjusted:.2g}")
-    if reward.tasks not in (None, row.tasks):
-        notes.append(f"{row.task_count(reward.tasks)} tasks")
-    return Text.assemble(reward_text(reward.mean), *((f"\n{note}", "dim") for note in notes))
-
-
 def show_measures(measures: dict[str, Any], opening: str = "On") -> None:
+    """Print the contents of measures.json."""
     lines = {"parameters": f"{measures['parameters']:,}"}
     if "perplexity" in measures:
-        lines["perplexity bound"] = (
-            f"{number(measures['perplexity'], '.5g') or 'no value'} over {measures['tokens']:,} tokens"
-        )
+        bound = number(measures["perplexity"], ".5g") or "no value"
+        lines["perplexity bound"] = f"{bound} over {measures['tokens']:,} tokens"
     if measures.get("perplexity_interval"):
-        lines["  its 95% interval"] = " to ".join(number(bound, ".4g") for bound in measures["perplexity_interval"])
+        lines["  its 95% interval"] = " to ".join(number(end, ".4g") for end in measures["perplexity_interval"])
     if "tasks" in measures:
         lines["valid syntax"] = f"{measures['syntax_rate']:.1%} over {measures['tasks']} tasks"
         lines |= {f"pass@{k}": f"{rate:.1%}" for k, rate in measures.get("pass_at_k", {}).items()}
@@ -139,55 +122,91 @@ def show_measures(measures: dict[str, Any], opening: str = "On") -> None:
             lines[key.replace("_", " ")] = f"{measures[key]:.4g}; held-out text has {measures[f'real_{key}']:.4g}"
     if measures.get("mauve") is not None:
         lines["MAUVE"] = f"{measures['mauve']:.3f}"
-    print(
-        f"{opening} held-out {measures['split']} data:",
-        *(f"  {name:<23}{value}" for name, value in lines.items()),
-        sep="\n",
-    )
+    print(f"{opening} held-out {measures['split']} data:")
+    for name, value in lines.items():
+        print(f"  {name:<23}{value}")
 
 
-def _show_constraints(console: Console, results: dict[str, Any]) -> None:
-    table, kinds = Table("arm", box=box.SIMPLE_HEAD, pad_edge=False), results["rows"][0]["by_constraint"]
-    for kind, counts in kinds.items():
-        note = ", unseen in training" if kind in results["unseen_constraints"] else ""
-        table.add_column(f"{kind} ({counts['tasks']}{note})", justify="right")
-    for row in results["rows"]:
-        rates = (row["by_constraint"].get(kind, {}).get("success_rate") for kind in kinds)
-        table.add_row(plain(row["arm"]), *(number(rate, ".1%") for rate in rates))
-    console.print("Success by the kind of constraint:", table)
+def _table_by_arm(view: ResultsView, headings: Iterable[str], cells: Callable[[Row], Iterable[str | Text]]) -> Table:
+    """Make a table of figures with a line for each row, and the policy's in bold."""
+    table = Table("arm", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for heading in headings:
+        table.add_column(plain(heading), justify="right")
+    for row in view.unswept_rows:
+        table.add_row(plain(view.label(row)), *cells(row), style="bold" if row.arm_class.is_policy else None)
+    return table
 
 
-def _show_rounds(console: Console, points: list[dict[str, Any]]) -> None:
+def _scores_table(view: ResultsView) -> Table:
+    columns: dict[str, Callable[[Row], str]] = {}
+    if any(row.scored_tasks < row.tasks or row.unscored for row in view.rows):
+        columns["tasks"] = lambda row: str(row.scored_tasks)
+    if view.has_verdicts:
+        columns["tests"] = lambda row: number(row.pass_rate, ".1%")
+    columns |= {
+        "success" if view.has_verdicts else "reward": score_text,
+        "95% CI": lambda row: interval_text(row).replace(" to ", "-") if row.has_verdict else interval_text(row),
+        "p (Holm)": lambda row: number(row.p_adjusted, ".2g"),
+        "anchored": lambda row: number(row.anchored_rate, ".0%"),
+        "share": lambda row: number(row.anchor_share, ".0%"),
+        "passes": lambda row: number(row.forward_passes, ".1f"),
+    }
+    return _table_by_arm(view, columns, lambda row: [cell(row) for cell in columns.values()])
+
+
+def _legend(view: ResultsView) -> Iterator[str]:
+    score = "success: the tests pass and every constraint holds" if view.has_verdicts else "reward: the weighted total"
+    yield f"{score}. passes: forward passes."
+    yield "p: the paired test against no anchor, after Holm's correction."
+    if unscored := ", ".join(f"{row.unscored} in {row.arm}" for row in view.rows if row.unscored):
+        yield f"tasks: those that have a value in every arm. Rollouts with no value: {unscored}."
+    yield "share: of the output's characters, those that anchors supplied."
+    for row in view.rows:
+        if row.chosen:
+            yield f"{row.arm}: chosen on validation tasks, {as_overrides(row.chosen)}."
+
+
+def _seeds_table(view: ResultsView) -> Table:
+    def cells(row: Row) -> list[str]:
+        scores = [row.score, row.seed_sd, *(row.by_seed.get(str(seed)) for seed in view.training_seeds)]
+        return [cell_text(row, score) for score in scores]
+
+    return _table_by_arm(view, ["mean", "standard deviation", *(f"seed {seed}" for seed in view.training_seeds)], cells)
+
+
+def _constraints_table(view: ResultsView) -> Table:
+    def cells(row: Row) -> list[str]:
+        return [number(row.by_constraint.get(kind, ConstraintRate()).success_rate, ".1%") for kind in kinds]
+
+    kinds, headings = view.rows[0].by_constraint, []
+    for kind, rate in kinds.items():
+        note = ", unseen in training" if kind in view.unseen_constraints else ""
+        headings.append(f"{kind} ({rate.tasks}{note})")
+    return _table_by_arm(view, headings, cells)
+
+
+def _rounds_table(view: ResultsView) -> Table:
     table = Table("round", "after", box=box.SIMPLE_HEAD, pad_edge=False)
     for heading in ("perplexity", "no anchor", "policy"):
         table.add_column(heading, justify="right")
-    for point in points:
-        perplexity = f"{point['perplexity']:.4g}" if point["perplexity"] else ""
-        table.add_row(
-            str(point["round"]),
-            point["after"],
-            perplexity,
-            number(point["none"], ".1%"),
-            number(point["policy"], ".1%"),
-        )
-    console.print("The backbone's perplexity bound, and success on validation tasks:", table)
+    for stage in view.rounds:
+        figures = number(stage.perplexity, ".4g"), number(stage.none, ".1%"), number(stage.policy, ".1%")
+        table.add_row(str(stage.round), stage.after, *figures)
+    return table
 
 
-def _show_samples(console: Console, records: list[dict[str, Any]]) -> None:
-    """The first few tasks, not the best ones."""
+def _show_samples(console: Console, records: Sequence[dict[str, Any]]) -> None:
+    """Print the first few tasks, not the best ones, with no anchor and with the policy."""
     by_arm = defaultdict(list)
     for record in records:
         by_arm[record["arm"]].append(record)
-    for before, after in zip(by_arm["none"][:_SAMPLES], by_arm["policy"], strict=False):
+    for before, after in zip(by_arm[BASELINE][:_SAMPLES], by_arm[POLICY], strict=False):
         prompt = before["prompt"]
         console.print(plain(before["task_id"], "bold"))
-        console.print(
-            plain(
-                f"{prompt['prefix']}<hole>{prompt['suffix']}".rstrip()
-                if isinstance(prompt, dict)
-                else transcript(prompt)
-            )
-        )
+        if isinstance(prompt, dict):
+            console.print(plain(f"{prompt['prefix']}<hole>{prompt['suffix']}".rstrip()))
+        else:
+            console.print(plain(transcript(prompt)))
         table = Table(box=box.SQUARE, expand=True)
         for heading, record in (("no anchor", before), (f"policy: {after['proposal'].strip()}", after)):
             table.add_column(plain(heading + "\n") + _outcome(record), ratio=1, overflow="fold")

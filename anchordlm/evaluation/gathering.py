@@ -1,159 +1,194 @@
-"""Cells -> rollouts.jsonl, the results, and files for other graders. One row is in memory at a time."""
+"""Collect an evaluation's saved rollouts into rollouts.jsonl, `Results`, and the files that other graders read."""
 
 import re
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from datetime import date
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from anchordlm import rewards
-from anchordlm.evaluation import swebench
-from anchordlm.evaluation.cells import GRADED_BY
-from anchordlm.evaluation.evaluator import Evaluator
-from anchordlm.evaluation.probes import flow
-from anchordlm.evaluation.results import ResultRow, with_problems
-from anchordlm.evaluation.specs import Cell, EnvSpec, ModelSpec
-from anchordlm.evaluation.table import NAMES, ResultTable
-from anchordlm.rollouts.cache import Record
+from anchordlm.core.task import Task
+from anchordlm.evaluation.evaluator import Cell, Evaluator, ModelSpec
+from anchordlm.evaluation.records import regrade
+from anchordlm.evaluation.results import NAMES, Record, Results, load_results, with_problems
+from anchordlm.evaluation.table import Fields, ResultsBuilder
+from anchordlm.rewards.grader import Grader
+from anchordlm.rewards.patches import is_patch, patch_in, submitted
+from anchordlm.rewards.verifier import Verifier
 from anchordlm.utils import distributed
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.seeds import derive_seed
-from anchordlm.utils.storage import as_json, atomic, read_lines, read_versioned, write_lines
+from anchordlm.utils.storage import as_json, atomic, write_lines
 
 _KINDS = {"transformers": "autoregressive", "vllm": "autoregressive"}
 
 
-def gather(evaluator: Evaluator, folder: Path, export_samples: bool = True) -> dict[str, Any]:
-    """Write rollouts.jsonl and the files for other graders, and return what results.json is to hold."""
-    table = ResultTable({reward.name: reward.weight for reward in evaluator.grader.rewards})
-    unjudged: list[ResultRow] = []
+def collect_results(
+    evaluator: Evaluator, folder: Path, facts: Mapping[str, Any], export_samples: bool = True
+) -> Results:
+    """Write rollouts.jsonl and the files for other graders, and return the results, with `facts` at their top level.
+
+    Only one row's rollouts are in memory at a time.
+    """
+    builder = ResultsBuilder({**_evaluation_facts(evaluator), **facts})
+    unjudged = []
     _remove_exports(folder)
     cells = [(spec, cell) for spec in evaluator.models for cell in spec.cells]
     with atomic(folder / "rollouts.jsonl") as partial, partial.open("w", encoding="utf-8") as lines:
         for spec, cell in cells:
-            key = (spec.entry.title, *cell.names)
-            names = dict(zip(NAMES, key, strict=True))
-            if not (records := _records(cell, evaluator.seeds)):
+            saved = {seed: cell.saved_records(seed) for seed in evaluator.seeds}
+            if not all(saved.values()):
                 continue
+            records = [{"seed": seed} | each for seed in saved for each in with_problems(cell.env.tasks, saved[seed])]
+            names = dict(zip(NAMES, (spec.config.title, *cell.names), strict=True))
             tasks = {task.task_id: task for task in cell.env.tasks}
-            swebench.write_predictions(folder, _words(key), tasks, records)
-            swebench.judge_again(evaluator.grader, tasks, records)
+            predictions = _write_predictions(folder, names, tasks, records)
+            _refresh_verdicts(evaluator.grader, tasks, records)
             lines.writelines(as_json(names | record) + "\n" for record in records)
-            if counts := swebench.waiting(records):
-                unjudged.append(names | counts)
+            if counts := _count_unjudged(records):
+                unjudged.append(names | counts | {"predictions": predictions})
                 continue
-            row = table.add(names | _origin(spec, cell, records[0]), records)
+            origin = names | _origin(spec, cell, records[0])
             if export_samples:
-                row["samples"] = _export(folder, key, cell, records)
-            if files := swebench.predictions(records):
-                row["predictions"] = files
+                origin["samples"] = _write_samples(folder, names, tasks, records)
+            if predictions:
+                origin["predictions"] = predictions
+            builder.add(origin, records)
+    if unjudged:
+        builder.facts["unjudged"] = unjudged
+    return builder.finish()
+
+
+def _evaluation_facts(evaluator: Evaluator) -> Fields:
+    envs = list(dict.fromkeys(cell.env for spec in evaluator.models for cell in spec.cells))
+    runs_code = any(task.is_code and task.is_graded for env in envs for task in env.tasks)
     return {
         "date": date.today().isoformat(),
         "version": version("anchordlm"),
         "seeds": list(evaluator.seeds),
-        "split": cells[0][1].env.settings.split,
+        "split": envs[0].settings.split,
         "processes": distributed.size(),
-        "isolation": rewards.isolation() if any(map(_runs_code, {cell.env for _, cell in cells})) else None,
-        **table.finish(),
-        **({"unjudged": unjudged} if unjudged else {}),
+        "isolation": rewards.isolation() if runs_code else None,
+        "reward_weights": {reward.name: reward.weight for reward in evaluator.grader.rewards},
         "failures": [
-            {"backbone": spec.entry.title, "error": str(error)} for spec in evaluator.models for error in spec.errors
+            {"backbone": spec.config.title, "error": str(error)} for spec in evaluator.models for error in spec.errors
         ],
     }
+
+
+def _origin(spec: ModelSpec, cell: Cell, record: Record) -> Fields:
+    """Return the fields that say how a row was run."""
+    config = spec.config
+    model, kind, template = config.model, _KINDS.get(config.engine, config.engine), spec.template
+    if cell.policy and not cell.arm.uses_backbone:
+        model, kind, template = cell.policy.card.base_model, "autoregressive", "the model's own"
+    if kind != "endpoint" and all(task.hole for task in cell.env.tasks):
+        template = "none, at a hole"
+    decoding_keys = None if kind == "diffusion" else {"length", "temperature", "top_p"}
+    origin: Fields = {
+        "model": model,
+        "kind": kind,
+        "backbone_options": config.options,
+        **{key: record[key] for key in ("revision", "device", "dtype", "chosen") if key in record},
+        "description": cell.arm.description,
+        "sweep": cell.sweep,
+        "decoding": cell.decoding.model_dump(include=decoding_keys),
+        "prompt_template": template,
+        "published": _published_score(spec, cell) if record["status"] else None,
+    }
+    if cell.env.sweep:
+        origin["env_sweep"] = cell.env.sweep
+    return origin
+
+
+def _published_score(spec: ModelSpec, cell: Cell) -> Fields | None:
+    """Return a paper's score for a baseline row. It is for a whole split, so it isn't shown beside a sample of one."""
+    if not cell.arm.is_baseline or cell.sweep or len(cell.env.tasks) != len(cell.env.whole_split):
+        return None
+    for published in spec.config.published:
+        if cell.env.title in published.scores:
+            return {"rate": published.scores[cell.env.title] / 100, "source": published.source}
+    return None
 
 
 def _remove_exports(folder: Path) -> None:
     """Remove the files that the folder's present results list. EvalPlus and the user may keep others beside them."""
     try:
-        results = read_versioned(folder / "results.json", "results")
-    except (FileNotFoundError, InputError):
+        results = load_results(folder)
+    except InputError:
         return
-    rows = [*results.get("rows", ()), *results.get("unjudged", ())]
-    listed = {name for row in rows for name in (row.get("samples"), *row.get("predictions", ()))}
+    listed = {name for row in results.rows for name in (row.samples, *row.predictions)}
+    listed |= {name for row in results.unjudged for name in row.predictions}
     for path in (*folder.glob("samples/*.jsonl"), *folder.glob("predictions/*.jsonl")):
         if path.relative_to(folder).as_posix() in listed:
             path.unlink()
 
 
-def _runs_code(env: EnvSpec) -> bool:
-    return any(task.is_code and task.is_graded for task in env.tasks)
+def _file_stem(names: Fields) -> str:
+    return re.sub(r"[^A-Za-z0-9.=_-]+", "_", "-".join(filter(None, names.values()))).lstrip(".-")[:150]
 
 
-def gather_probes(evaluator: Evaluator, has_first_rewards: bool) -> list[ResultRow]:
-    """An earlier release saved a reward map without its rollouts, so that holds only for the folder's first rewards."""
-    rows = []
-    for spec in evaluator.models:
-        for path, cell in ((path, cell) for path, cell in evaluator.probed(spec).items() if path.exists()):
-            probes = read_lines(path)[0]
-            if "rollouts" in (saved := probes.pop("reward_map", {})):
-                task = next(task for task in cell.env.tasks if task.task_id == saved["task_id"])
-                probes["reward_map"] = flow.graded_map(saved, task, evaluator.grader)
-            elif saved and has_first_rewards:
-                probes["reward_map"] = saved
-            rows.append({"backbone": spec.entry.title, "env": cell.env.title, **probes})
-    return rows
-
-
-def _records(cell: Cell, seeds: Sequence[int]) -> list[Record]:
-    """Empty unless the cell is whole."""
-    records = []
-    for seed in seeds:
-        path = cell.file(seed)
-        saved = {record["task_id"]: record for record in read_lines(path)} if path.exists() else {}
-        for record in saved.values():
-            record.pop(GRADED_BY, None)
-        if any(task.task_id not in saved for task in cell.env.tasks):
-            return []
-        records += with_problems(cell.env.tasks, ({"seed": seed, **saved[task.task_id]} for task in cell.env.tasks))
-    return records
-
-
-def _origin(spec: ModelSpec, cell: Cell, record: Record) -> ResultRow:
-    """A published score is for a whole split, so it isn't shown beside a sample of one."""
-    entry, is_diffusion = spec.entry, spec.entry.engine == "diffusion"
-    scores = [
-        published
-        for published in entry.published
-        if record["status"]
-        and cell.env.title in published.scores
-        and cell.arm.name == "none"
-        and not cell.sweep
-        and len(cell.env.tasks) == len(cell.env.whole_split)
-    ]
-    model, kind, template = entry.model, _KINDS.get(entry.engine, entry.engine), spec.template
-    if cell.policy and not cell.arm.uses_backbone:
-        model, kind, template, is_diffusion = cell.policy.card.base_model, "autoregressive", "the model's own", False
-    if kind != "endpoint" and all(task.hole for task in cell.env.tasks):
-        template = "none, at a hole"
-    return {
-        "model": model,
-        "kind": kind,
-        "backbone_options": entry.options,
-        **{key: record[key] for key in ("revision", "device", "dtype")},
-        "description": cell.arm.description,
-        **({"chosen": record["chosen"]} if "chosen" in record else {}),
-        "sweep": cell.sweep,
-        **({"env_sweep": dict(cell.env.sweep)} if cell.env.sweep else {}),
-        "decoding": cell.decoding.model_dump(include=None if is_diffusion else {"length", "temperature", "top_p"}),
-        "prompt_template": template,
-        "published": {"rate": scores[0].scores[cell.env.title] / 100, "source": scores[0].source} if scores else None,
-    }
-
-
-def _words(key: tuple[str | None, ...]) -> str:
-    return re.sub(r"[^A-Za-z0-9.=_-]+", "_", "-".join(filter(None, key))).lstrip(".-")[:150]
-
-
-def _export(folder: Path, key: tuple[str | None, ...], cell: Cell, records: list[Record]) -> str | None:
-    """As EvalPlus reads them: `solution` is the whole program that was graded."""
-    tasks = {task.task_id: task for task in cell.env.tasks}
+def _write_samples(folder: Path, names: Fields, tasks: Mapping[str, Task], records: Sequence[Record]) -> str | None:
+    """Write a row's programs as EvalPlus reads them, and return the file's name. Tasks that aren't code give None."""
     if not all(task.is_code and task.is_graded for task in tasks.values()):
         return None
-    name = f"samples/{_words(key)}-{derive_seed(*key) % 16**6:06x}.jsonl"
+    name = f"samples/{_file_stem(names)}-{derive_seed(*names.values()) % 16**6:06x}.jsonl"
     programs = (
         {"task_id": record["task_id"], "solution": rewards.program(tasks[record["task_id"]], record["text"])}
         for record in records
     )
     write_lines(folder / name, programs)
     return name
+
+
+def _write_predictions(folder: Path, names: Fields, tasks: Mapping[str, Task], records: Sequence[Record]) -> list[str]:
+    """Write each seed's patches for SWE-bench's harness, note the file in each record, and return the files' names.
+
+    The model's name ends in a digest of the patches, so a verdict on other patches can't be taken for one on these.
+    """
+    by_seed, files = defaultdict(list), []
+    for record in records:
+        if is_patch(tasks[record["task_id"]]):
+            by_seed[record["seed"]].append(record)
+    for seed_records in by_seed.values():
+        patches = {record["task_id"]: patch_in(record["text"]) for record in seed_records}
+        model = f"{_file_stem(names)}-{derive_seed(patches) % 16**12:012x}"
+        lines = ({"instance_id": name, "model_name_or_path": model, "model_patch": patches[name]} for name in patches)
+        files.append(f"predictions/{model}.jsonl")
+        write_lines(folder / files[-1], lines)
+        for record in seed_records:
+            record["predictions"] = files[-1]
+    return list(dict.fromkeys(files))
+
+
+def _refresh_verdicts(grader: Grader, tasks: Mapping[str, Task], records: Sequence[Record]) -> None:
+    """Ask each task's `Verifier` again, since a threshold may have moved or SWE-bench's harness may have run.
+
+    Rewards are computed again only where a verdict changes.
+    """
+    for record in records:
+        task, text = tasks[record["task_id"]], record["text"]
+        if not isinstance(task.verifier, Verifier):
+            continue
+        if "predictions" in record:
+            task = submitted(task, Path(record["predictions"]).stem, patch_in(text))
+        (verdict,) = rewards.verdicts([task], [text], remember=False)
+        if any(getattr(verdict, field) != record.get(field) for field in ("status", "detail", "measures")):
+            record |= regrade([record], {task.task_id: task}, grader)[0]
+        if verdict.status is rewards.Status.UNJUDGED:
+            record |= {"passed": None, "success": None}
+
+
+def _count_unjudged(records: Sequence[Record]) -> Fields | None:
+    """Return the counts of a row that has unjudged patches. It gets no rate, which would count those as failures."""
+    counts = Counter(record["passed"] for record in records if record["status"])
+    if not counts[None]:
+        return None
+    reason = next(record["detail"] for record in records if record["passed"] is None)
+    return {"resolved": counts[True], "unresolved": counts[False], "unjudged": counts[None], "reason": reason}
+
+
+def gather(evaluator: Evaluator, folder: Path, export_samples: bool = True) -> Fields:  # TEMPORARY: use collect_results
+    return collect_results(evaluator, folder, {}, export_samples).as_dict()

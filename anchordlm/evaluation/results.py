@@ -1,154 +1,406 @@
-"""Records and their scores -> the fields of a row of results.json. docs/metrics.md explains each field."""
+"""`Results`, the typed contents of results.json. docs/metrics.md explains each field. Nothing here imports torch."""
 
-from collections import Counter
+import math
 from collections.abc import Iterable, Mapping, Sequence
-from statistics import fmean, stdev
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
-import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from anchordlm.core.migrations_results import add_gained_and_lost, upgrade_results, upgrade_rollout
 from anchordlm.core.task import Task
-from anchordlm.evaluation.pass_at_k import pass_at_k
-from anchordlm.evaluation.probes.order import mean_ar_ness
-from anchordlm.evaluation.scores import RATES, SUCCESS, TOTAL_REWARD, Metric, Scores, known, reward_metric, task_means
-from anchordlm.evaluation.statistics import (
-    FEWEST_PROBLEMS,
-    ROUNDING,
-    SHARE,
-    Floats,
-    Limits,
-    estimate_limits,
-    interval,
-    paired_test,
-)
-from anchordlm.rollouts.cache import Record
-from anchordlm.rollouts.ranking import known_mean
+from anchordlm.evaluation.arm import BASELINE, Arm
+from anchordlm.evaluation.arms import arm_named
+from anchordlm.evaluation.statistics import holm
+from anchordlm.rewards import Status
+from anchordlm.rewards.grader import TOTAL
+from anchordlm.utils.errors import InputError
+from anchordlm.utils.storage import read_lines, read_versioned, write_versioned
 
-ResultRow = dict[str, Any]
-_BUILT_IN_REWARDS = ("tests", "share_passed", "syntax", "constraints", "success")  # each lies from 0 to 1
+if TYPE_CHECKING:
+    import pandas
+
+ALPHA = 0.05  # a difference is significant if its corrected p-value is below this
+STATISTICS_VERSION = 2  # version 1 has bootstrap intervals, and counts a grader fault as a failure
+NAMES = ("backbone", "env", "setting", "arm", "policy")  # the fields that identify a row, and its rollouts
+_RESTORE = "Restore them from a copy, or run the command that wrote them again."
+Record = dict[str, Any]  # a line of rollouts.jsonl
+RowKey = tuple[str, ...]
+Interval = Annotated[list[float], Field(min_length=2, max_length=2)]
+
+
+def row_key(fields: Mapping[str, Any]) -> RowKey:
+    """Return what identifies a row, from its fields or from those of one of its rollouts."""
+    return tuple(str(fields.get(name) or "") for name in NAMES)
+
+
+def is_significant(p_adjusted: float | None) -> bool:
+    return p_adjusted is not None and p_adjusted < ALPHA
+
+
+class Stored(BaseModel):
+    """A part of results.json. It is written back with the keys that it was given, unknown ones included."""
+
+    model_config = ConfigDict(extra="allow", coerce_numbers_to_str=True, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_null_as_default(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        not_nullable = {name for name, field in cls.model_fields.items() if field.default is not None}
+        return {name: value for name, value in given.items() if value is not None or name not in not_nullable}
+
+    def as_dict(self) -> dict[str, Any]:
+        return self.model_dump(exclude_unset=True)
+
+
+class PairedTest(Stored):
+    p_value: float | None = None
+    p_adjusted: float | None = None  # after Holm's correction
+
+
+class RateEstimate(Stored):
+    rate: float | None = None
+    interval: Interval | None = None
+    tasks: int | None = None  # those that have a value in every row
+
+
+class RewardEstimate(PairedTest):
+    mean: float | None = None
+    interval: Interval | None = None
+    tasks: int | None = None  # those that have a value in every row
+
+
+class ConstraintRate(Stored):
+    tasks: int | None = None
+    success_rate: float | None = None
+
+
+class PublishedScore(Stored):
+    rate: float
+    source: str = ""
+
+
+class EnvSweep(PairedTest):
+    """A row's value of its env's swept option, and its test against the row at the first value."""
+
+    env: str
+    option: str
+    value: Any = None
+
+
+class Named(Stored):
+    backbone: str
+    env: str = ""
+    setting: str = ""  # what a sweep changed in the decoding
+    arm: str
+    policy: str | None = None
+
+    @property
+    def arm_class(self) -> type[Arm]:
+        """The class that says how this arm is shown. For a user's own arm, it is the base class."""
+        return arm_named(self.arm)
+
+
+class Row(Named):
+    """The figures of one arm, for one backbone, env, decoding setting and policy."""
+
+    model: str = ""
+    kind: str = "diffusion"
+    backbone_options: dict[str, Any] = {}
+    revision: str | None = None
+    device: str | None = None
+    dtype: str | None = None
+    description: str = ""  # of the arm
+    chosen: dict[str, Any] = {}  # what a tuned arm chose, on the first seed
+    sweep: dict[str, Any] = {}
+    env_sweep: EnvSweep | None = None
+    decoding: dict[str, Any] = {}
+    prompt_template: Any = ""
+    published: PublishedScore | None = None
+    samples: str | None = None
+    predictions: list[str] = []
+
+    tasks: int
+    problems: int | None = None
+    seeds: int = 1
+    unscored: int = 0  # this row's rollouts that have no value
+    statuses: dict[str, int] = {}
+    no_replies: dict[str, int] = {}
+    anchored_rate: float | None = None
+    anchor_share: float | None = None
+    anchor_answer_rate: float | None = None
+    invalid_rate: float | None = None
+    forward_passes: float | None = None
+    flops: float | None = None
+    flops_per_token: float | None = None
+    seconds: float | None = None
+    peak_memory: int | float | None = None
+    ar_ness: dict[str, dict[str, float | None] | None] = {}
+
+    scored_tasks: int  # the tasks behind the score: those that have a value in every row of the env
+    pass_rate: float | None = None
+    success_rate: float | None = None  # None where the tasks have no verdict
+    constraint_rate: float | None = None
+    syntax_rate: float | None = None
+    success_interval: Interval | None = None
+    intervals: dict[str, Interval | None] = {}
+    pass_at_k: dict[str, RateEstimate] = {}
+    by_constraint: dict[str, ConstraintRate] = {}
+    rewards: dict[str, RewardEstimate] = {}
+    mean_reward: float | None = None
+    measures: dict[str, RateEstimate] = {}
+    by_seed: dict[str, float | None] = {}
+    seed_sd: float | None = None
+
+    p_value: float | None = None
+    p_adjusted: float | None = None
+    gained: list[str] | None = None
+    lost: list[str] | None = None
+    against_policy: PairedTest = PairedTest()
+
+    # `Results` sets these two, and they aren't stored.
+    key: RowKey = Field((), exclude=True, repr=False)
+    baseline: "Row | None" = Field(None, exclude=True, repr=False)  # the row that this one is tested against
+
+    @model_validator(mode="after")
+    def _check_has_score(self) -> Self:
+        if self.success_rate is None and TOTAL not in self.rewards:
+            raise ValueError("a row needs a success_rate, or a total reward")
+        return self
+
+    @property
+    def has_verdict(self) -> bool:
+        return self.success_rate is not None
+
+    @property
+    def metric(self) -> str:
+        """What `score` measures."""
+        return "success" if self.has_verdict else "reward"
+
+    @property
+    def score(self) -> float:
+        """The success rate or, where tasks have no verdict, the total reward. It is NaN if no rollout has a value."""
+        score = self.success_rate if self.has_verdict else self.rewards[TOTAL].mean
+        return math.nan if score is None else score
+
+    @property
+    def score_interval(self) -> Interval | None:
+        return self.success_interval if self.has_verdict else self.rewards[TOTAL].interval
+
+    @property
+    def change(self) -> float | None:
+        """The score less the baseline's."""
+        return self.lead_over(self.baseline) if self.baseline else None
+
+    @property
+    def verdict(self) -> str:
+        """The word "better" or "worse" if the change is significant after correction, and otherwise an empty string."""
+        if not self.change or not is_significant(self.p_adjusted):
+            return ""
+        return "better" if self.change > 0 else "worse"
+
+    @property
+    def failure_shares(self) -> dict[str, float]:
+        """The share of the row's rollouts that fail for each cause."""
+        rollouts = max(sum(self.statuses.values()), self.tasks * self.seeds)
+        failed = {status: count for status, count in self.statuses.items() if count and status != Status.PASSED}
+        shares = {status.replace("_", " "): count / rollouts for status, count in failed.items()}
+        if self.statuses and self.pass_rate and self.pass_rate > self.score:
+            shares["constraint broken"] = self.pass_rate - self.score
+        return shares
+
+    def lead_over(self, other: "Row") -> float | None:
+        """Return this row's score less the other's, or None if either has no score."""
+        lead = self.score - other.score
+        return None if math.isnan(lead) else lead
+
+
+class Pair(PairedTest):
+    """The test of one backbone against another."""
+
+    env: str = ""
+    setting: str = ""
+    arm: str
+    policy: str | None = None
+    first: str
+    second: str
+    # A backbone whose own decoding is the pair's setting has no swept row there, so another of its rows stands in.
+    first_setting: str
+    second_setting: str
+    only_first: int
+    only_second: int
+    tasks: int | None = None
+
+
+class UnjudgedRow(Named):
+    """A row that waits for SWE-bench's harness, and so has counts but no rate."""
+
+    resolved: int
+    unresolved: int
+    unjudged: int
+    reason: str = ""
+    predictions: list[str] = []
+
+
+class Failure(Stored):
+    backbone: str
+    error: str = ""
+
+
+class Round(Stored):
+    """Success on validation tasks, with no anchor and with the policy, after one stage of an alternating run."""
+
+    round: int
+    after: str
+    perplexity: float | None = None
+    none: float | None = None
+    policy: float | None = None
+
+
+class ValidationPoint(Stored):
+    step: int = 0
+    success_rate: float | None = None
+    reward: float | None = None
+    tasks: int | None = None  # those that have a value
+    round: int | None = None
+
+    @property
+    def score(self) -> float:
+        score = self.reward if self.success_rate is None else self.success_rate
+        return math.nan if score is None else score
+
+
+class Validation(Stored):
+    points: list[ValidationPoint] = []
+    conclusion: str = ""
+
+
+class RewardChange(Stored):
+    """An edit to the rewards' code during training. `step` is the last step with the earlier code."""
+
+    stage: str = "grpo"
+    step: int
+    names: list[str] = []
+    round: int | None = None
+    seed: int | None = None
+
+
+class Results(Stored):
+    """Every figure of a run, a seed group or a comparison. Its attributes are the keys of results.json."""
+
+    seed: int | None = None
+    backbone_revision: str | None = None
+    device: str | None = None
+    dtype: str | None = None
+    backbone_options: dict[str, Any] = {}
+    decoding: dict[str, Any] = {}
+    unseen_constraints: list[str] = []
+    validation: Validation = Validation()
+    rounds: list[Round] = []
+    date: str = ""
+    version: str = ""  # AnchorDLM's
+    seeds: list[int] = []
+    training_seeds: list[int] = []  # of the runs that the rows are pooled over
+    split: str = ""
+    processes: int | None = None
+    isolation: str | None = None
+    statistics_version: int = STATISTICS_VERSION
+    reward_weights: dict[str, float] = {}
+    rows: list[Row] = []
+    pairs: list[Pair] = []
+    unjudged: list[UnjudgedRow] = []
+    failures: list[Failure] = []
+    rewards_digest: str | None = None
+    graded_by: str | None = None
+    trained_with_rewards: list[str] = []  # given only if the rollouts were regraded with other rewards
+    reward_changes: list[RewardChange] = []
+    overlap_unchecked: list[str] = []  # models that have no record of their training tasks
+
+    @model_validator(mode="after")
+    def _link_baselines(self) -> Self:
+        """A row is tested against no anchor at its own setting, and no anchor against the recipe's setting."""
+        for row in self.rows:
+            row.key = row_key(vars(row))
+        by_key = {row.key: row for row in self.rows}
+        for row in self.rows:
+            setting = "" if row.arm_class.is_baseline else row.setting
+            baseline = by_key.get((row.backbone, row.env, setting, BASELINE, ""))
+            row.baseline = None if baseline is row else baseline
+        return self
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any], rollouts: Path | None = None) -> Self:
+        """Read the contents of any release's results.json. The first release's need their rollouts.jsonl too."""
+        fields = {name: value for name, value in stored.items() if name not in ("format_version", "kind")}
+        try:
+            fields = upgrade_results(fields, lambda arm: arm_named(arm).description, holm)
+            if rollouts and rollouts.exists():
+                add_gained_and_lost(fields, lambda: read_lines(rollouts))
+        except (TypeError, AttributeError) as error:
+            raise InputError(f"The results are damaged ({error!r}). {_RESTORE}") from None
+        return cls._validated(fields)
+
+    @classmethod
+    def _validated(cls, fields: Mapping[str, Any]) -> Self:
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            place = ".".join(map(str, fault["loc"]))
+            raise InputError(f"The results are damaged at {place} ({fault['msg']}). {_RESTORE}") from None
+
+    def save(self, folder: Path) -> None:
+        write_versioned(folder / "results.json", "results", self.as_dict())
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """Return the rows, with `score` and `change`. Nested fields have columns such as `rewards.total.mean`."""
+        import pandas  # slow to import
+
+        return pandas.json_normalize([row.as_dict() | {"score": row.score, "change": row.change} for row in self.rows])
+
+    @property
+    def has_current_statistics(self) -> bool:
+        return self.statistics_version >= STATISTICS_VERSION
+
+    @property
+    def grader_faults(self) -> int:
+        """The number of rollouts on which the grader failed."""
+        return sum(row.statuses.get(Status.GRADER_FAULT, 0) for row in self.rows)
+
+
+def load_results(folder: str | Path) -> Results:
+    """Load the results of a run, a seed group or a comparison. This doesn't import torch.
+
+    Args:
+        folder: The `--out` folder of `train` or `compare`, or the path of its results.json.
+
+    Example:
+        >>> results = load_results("runs/quickstart")
+        >>> scores = {row.arm: row.score for row in results.rows}
+        >>> table = results.to_pandas()
+    """
+    path = Path(folder).expanduser()
+    if not path.is_file() and path.name != "results.json":
+        path /= "results.json"
+    if not path.is_file():
+        raise InputError(
+            f"{path.parent} has no results.json. Name the --out folder of a finished train or compare; "
+            "if the run was cut short, the same command resumes it."
+        )
+    return Results.from_dict(read_versioned(path, "results"), path.with_name("rollouts.jsonl"))
+
+
+def read_rollouts(folder: Path, results: Results) -> list[Record]:
+    """Return all the rollouts behind the results of one training run."""
+    path = folder / "rollouts.jsonl"
+    records = read_lines(path) if path.exists() else []
+    if len(records) != sum(row.tasks for row in results.rows):
+        raise InputError(f"{path} is missing or cut short. Restore it, or delete results.json to evaluate again.")
+    return [upgrade_rollout(record, results.seed) for record in records]
 
 
 def with_problems(tasks: Sequence[Task], records: Iterable[Record]) -> list[Record]:
     """Add each record's problem. Saved records don't name it, since no rollout depends on it."""
     return [record | {"problem": task.problem or task.task_id} for task, record in zip(tasks, records, strict=True)]
-
-
-def describe(records: Sequence[Record], scores: Scores) -> ResultRow:
-    """Return the counts and costs of a row, which are over all of its own rollouts."""
-
-    def mean(key: str) -> float | None:
-        return known_mean([record.get(key) for record in records])
-
-    flops, kept, headline = mean("flops"), mean("kept"), scores.values[scores.headline]
-    silent = Counter(record["no_reply"] for record in records if record.get("no_reply"))
-    return {
-        "tasks": len(scores.tasks),
-        "problems": len(set(scores.problems)),
-        "seeds": headline.shape[1],
-        "unscored": int(np.isnan(headline).sum()),
-        "statuses": dict(Counter(record["status"] for record in records if record["status"] is not None)),
-        **({"no_replies": dict(silent)} if silent else {}),
-        "anchored_rate": fmean(bool(record["anchors"]) for record in records),
-        "anchor_share": mean("anchor_share"),
-        "anchor_answer_rate": mean("anchor_holds_answer"),
-        "invalid_rate": fmean(bool(record["invalid"]) for record in records),
-        "forward_passes": mean("forward_passes"),
-        "flops": flops,
-        "flops_per_token": flops / kept if flops and kept else None,
-        "seconds": mean("seconds"),
-        "peak_memory": max(record["peak_memory"] or 0 for record in records) or None,
-        "ar_ness": mean_ar_ness(record.get("ar_ness") for record in records),
-    }
-
-
-def estimates(scores: Scores, peers: Sequence[Scores], weights: Mapping[str, float]) -> ResultRow:
-    """Return the means of a row with their intervals. `peers` are the rows on its tasks; `weights` are the rewards'."""
-
-    def estimate(metric: Metric, mean_key: str = "rate") -> ResultRow:
-        limits = _limits(metric, scores, peers, weights)
-        return _estimate(scores, task_means(scores.get(metric)), limits, mean_key)
-
-    rates = {name: estimate(Metric("rate", name)) for name in scores.names("rate")}
-    names = dict.fromkeys(name for peer in peers for name in peer.names("reward") if name != TOTAL_REWARD.name)
-    rewards = {name: estimate(Metric("reward", name), "mean") for name in (*names, TOTAL_REWARD.name)}
-    measures = {name: estimate(Metric("measure", name)) for name in scores.names("measure")}
-    return {
-        "scored_tasks": len(known(task_means(scores.values[scores.headline]))),
-        **{name: rates[name]["rate"] if name in rates else None for name in RATES},
-        "success_interval": rates[SUCCESS.name]["interval"] if SUCCESS.name in rates else None,
-        "intervals": {name: rate["interval"] for name, rate in rates.items() if name != SUCCESS.name},
-        "pass_at_k": _pass_at_k(scores),
-        "by_constraint": _by_constraint(scores),
-        "rewards": rewards,
-        "mean_reward": rewards[TOTAL_REWARD.name]["mean"],
-        **({"measures": measures} if measures else {}),
-    }
-
-
-def _estimate(scores: Scores, by_task: Floats, limits: Limits | None, mean_key: str) -> ResultRow:
-    values = known(by_task)
-    return {
-        mean_key: known_mean(values.tolist()),
-        "interval": interval(values, scores.problem_of_each(by_task), limits),
-        "tasks": len(values),
-    }
-
-
-def _limits(metric: Metric, scores: Scores, peers: Sequence[Scores], weights: Mapping[str, float]) -> Limits | None:
-    """Return the range of a metric. A user's reward that never varies in this row is judged by the other rows too."""
-    values = known(scores.get(metric))
-    if (metric.kind != "reward" or metric.name in _BUILT_IN_REWARDS) and ((values >= 0) & (values <= 1)).all():
-        return SHARE
-    if metric == TOTAL_REWARD and weights:
-        parts = [
-            (weight, _limits(reward_metric(name), scores, peers, {})) for name, weight in weights.items() if weight
-        ]
-        ends = [sorted(weight * end for end in limits) for weight, limits in parts if limits]
-        if ends and len(ends) == len(parts):
-            return sum(low for low, _ in ends), sum(high for _, high in ends)
-    problems = scores.problem_of_each(scores.get(metric))
-    if len(set(problems)) < FEWEST_PROBLEMS:
-        return None
-    if own := estimate_limits(values, problems):
-        return own
-    of_all_rows = known(np.hstack([peer.get(metric) for peer in peers]))
-    return estimate_limits(of_all_rows, np.arange(len(of_all_rows)))
-
-
-def _pass_at_k(scores: Scores) -> ResultRow:
-    passes = scores.get(Metric("rate", "pass_rate"))
-    samples, found = (~np.isnan(passes)).sum(1), {}
-    counts = [(int(count), int(np.nansum(own))) for count, own in zip(samples, passes, strict=True) if count]
-    for k, chances in pass_at_k(counts, sorted({1, 2, 4, 10, 100, passes.shape[1]})).items():
-        by_task = np.full(len(passes), np.nan)
-        by_task[samples > 0] = chances
-        found[str(k)] = _estimate(scores, by_task, SHARE, "rate")
-    return found
-
-
-def _by_constraint(scores: Scores) -> ResultRow:
-    successes, found = task_means(scores.get(SUCCESS)), {}
-    for kind in sorted(set().union(*scores.constraint_kinds)):
-        if rates := known(successes[[kind in kinds for kinds in scores.constraint_kinds]]).tolist():
-            found[kind] = {"tasks": len(rates), "success_rate": fmean(rates)}
-    return found
-
-
-def by_training_seed(scores: Scores, seeds: Sequence[int]) -> ResultRow:
-    """Return the headline of each seed's run, and their sample standard deviation."""
-    columns = zip(seeds, map(known, scores.values[scores.headline].T), strict=True)
-    by_seed = {str(seed): fmean(values) for seed, values in columns if len(values)}
-    return {"by_seed": by_seed, "seed_sd": stdev(by_seed.values()) if len(by_seed) > 1 else None}
-
-
-def against(ours: Scores, theirs: Scores, metric: Metric | None = None) -> ResultRow:
-    """Test one row against another on the rollouts that both have a value for. The default is the headline."""
-    gaps = ours.get(metric or ours.headline) - theirs.get(metric or ours.headline)
-    by_task, counts = task_means(gaps), (~np.isnan(gaps)).sum(1, keepdims=True)
-    weighted = gaps * (gaps.shape[1] / np.maximum(counts, 1))  # each task counts alike, as it does in the means
-    return {
-        "p_value": paired_test(known(weighted), ours.problem_of_each(weighted)) if counts.any() else None,
-        "tasks": len(known(by_task)),
-        "gained": [task for task, gap in zip(ours.tasks, by_task, strict=True) if gap > ROUNDING],
-        "lost": [task for task, gap in zip(ours.tasks, by_task, strict=True) if gap < -ROUNDING],
-    }

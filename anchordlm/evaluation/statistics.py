@@ -1,8 +1,8 @@
 """Confidence intervals and paired tests. scripts/simulate_statistics.py measures their coverage and false alarms.
 
-The unit is the problem: neither its tasks nor their seeds count as more problems. A sample can miss the rare problems
-that would move a mean most, so each bound and test adds one made-up problem that counts against the finding. For
-yes-or-no outcomes, that gives exactly the Clopper-Pearson interval and McNemar's exact test.
+The unit is the problem, however many tasks and seeds it has. A sample can miss the rare problems that would move a
+mean most, so each bound and test adds one made-up problem that counts against the finding. For yes-or-no outcomes, that
+gives exactly the Clopper-Pearson interval and McNemar's exact test.
 """
 
 import math
@@ -12,15 +12,14 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy.special import betainc, betaincinv
-from scipy.stats import binom
 
 Floats = NDArray[np.float64]
 Limits = tuple[float, float]  # the lowest and the highest value that a task could have
 SHARE: Limits = (0.0, 1.0)
-FEWEST_PROBLEMS = 10  # from which a score's unknown limits can be estimated
-_REACH = 10  # of an estimated limit; set by simulation, so that log-normal scores are covered
+FEWEST_PROBLEMS = 10  # needed to estimate the limits of a score whose range is unknown
+_REACH = 10  # how far an estimated limit lies beyond the data; set by simulation, to cover log-normal scores
 _TAIL = 0.025
-ROUNDING = 1e-12  # a smaller difference is none
+ROUNDING = 1e-12  # a smaller difference counts as none
 
 
 def interval(
@@ -42,13 +41,14 @@ def interval(
     if limits is None or not len(scores):
         return None
     shares = np.ones(len(scores)) if weights is None else np.asarray(weights, dtype=float)
-    totals, sizes = _by_problem(problems, scores * shares, shares)
+    totals, sizes = _sum_by_problem(problems, scores * shares, shares)
     tails = _TAIL / best_of[0], 1 - _TAIL / best_of[1]
     return [_bound(totals / sizes, sizes, limit, tail) for limit, tail in zip(limits, tails, strict=True)]
 
 
 def _bound(means: Floats, sizes: Floats, limit: float, quantile: float) -> float:
-    means, sizes = np.append(means, limit), np.append(sizes, _typical(sizes))
+    """Return a quantile of the bootstrapped mean of the problems, with one more problem at `limit`."""
+    means, sizes = np.append(means, limit), np.append(sizes, _size_weighted_mean(sizes))
     lowest, width = means.min(), np.ptp(means)
     if width <= ROUNDING * abs(limit):
         return float(limit)
@@ -67,7 +67,7 @@ def estimate_limits(values: ArrayLike, problems: ArrayLike) -> Limits | None:
     score that never crosses 0 is taken to stop there.
     """
     scores = np.asarray(values, dtype=float)
-    totals, sizes = _by_problem(problems, scores, np.ones(len(scores)))
+    totals, sizes = _sum_by_problem(problems, scores, np.ones(len(scores)))
     if len(sizes) < FEWEST_PROBLEMS:
         return None
     standing_out = np.count_nonzero(abs(totals / sizes - np.median(totals / sizes)) > ROUNDING * abs(scores).max())
@@ -78,7 +78,7 @@ def estimate_limits(values: ArrayLike, problems: ArrayLike) -> Limits | None:
         return SHARE
     if lowest.is_integer() and highest.is_integer() and np.isin(scores, (lowest, highest)).all():
         return lowest, highest
-    pulls = (totals - mean * sizes) / _typical(sizes) * (1 + _REACH / math.sqrt(standing_out))
+    pulls = (totals - mean * sizes) / _size_weighted_mean(sizes) * (1 + _REACH / math.sqrt(standing_out))
     low, high = mean + float(pulls.min()), mean + float(pulls.max())
     return max(low, 0.0) if lowest >= 0 else low, min(high, 0.0) if highest <= 0 else high
 
@@ -92,10 +92,10 @@ def paired_test(differences: ArrayLike, problems: ArrayLike) -> float:
     """
     gaps = np.asarray(differences, dtype=float)
     gaps = np.where(abs(gaps) > ROUNDING, gaps, 0.0)
-    leads, sizes = _by_problem(problems, gaps, np.ones(len(gaps)))
+    leads, sizes = _sum_by_problem(problems, gaps, np.ones(len(gaps)))
     if abs(leads.sum()) <= ROUNDING:
         return 1.0
-    loss = max(abs(leads).max(), _typical(abs(gaps)) * sizes.mean())
+    loss = max(abs(leads).max(), _size_weighted_mean(abs(gaps)) * sizes.mean())
     reversal = _chance_of_reversal(leads * np.sign(leads.sum()), loss)
     if np.isin(gaps, (-1, 0, 1)).all():
         return max(_sign_flip_test(leads), reversal)
@@ -108,13 +108,15 @@ def _chance_of_reversal(leads: Floats, loss: float) -> float:
     A gamma distribution with the same mean and variance stands in for each side's sum.
     """
     wins, losses = leads[leads > 0], np.append(-leads[leads < 0], loss)
-    win, loss = _typical(wins), _typical(losses)
+    win, loss = _size_weighted_mean(wins), _size_weighted_mean(losses)
     return float(betainc(wins.sum() / win, losses.sum() / loss, loss / (win + loss)))
 
 
 def _sign_flip_test(leads: Floats) -> float:
     """Return the share of all the ways to flip the signs of these whole numbers that leave as large a sum."""
-    chances = np.ones(1)  # of each sum of the leads that are made positive
+    from scipy.stats import binom  # slow to import, and not needed to load results
+
+    chances = np.ones(1)  # chances[n] is the chance that the leads with a positive sign add up to n
     for size, count in Counter(abs(leads[leads != 0]).astype(int).tolist()).items():
         spread = np.zeros(size * count + 1)
         spread[::size] = binom.pmf(range(count + 1), count, 0.5)
@@ -131,11 +133,11 @@ def holm(p_values: Sequence[float]) -> list[float]:
     return adjusted
 
 
-def _by_problem(problems: ArrayLike, *columns: Floats) -> list[Floats]:
+def _sum_by_problem(problems: ArrayLike, *columns: Floats) -> list[Floats]:
+    """Sum each column within each problem."""
     _, index = np.unique(problems, return_inverse=True)
     return [np.bincount(index, column).astype(float) for column in columns]
 
 
-def _typical(sizes: Floats) -> float:
-    """Return the mean of the sizes, each weighted by itself."""
+def _size_weighted_mean(sizes: Floats) -> float:
     return float(sizes @ sizes / sizes.sum())

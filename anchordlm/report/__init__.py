@@ -1,1 +1,1 @@
-"""A run folder -> one HTML page, and its tables as Markdown, CSV and LaTeX. Nothing here imports torch."""
+"""Turn a run's folder into one HTML page, and its tables into Markdown, CSV and LaTeX. Nothing here imports torch."""

@@ -1,47 +1,31 @@
-"""Figures of the evaluation: compute, sweeps, overlap, failures and where anchors land."""
+"""The figures of an evaluation: compute, sweeps, overlap, failures, where anchors land, and the probes."""
 
 import math
 import textwrap
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from operator import attrgetter
+from typing import Any
 
-from matplotlib import ticker
+from matplotlib import colormaps, colors, ticker
 from matplotlib.axes import Axes
 
-from anchordlm.report.drawing import (
-    BAD,
-    GOOD,
-    GREY,
-    MARKERS,
-    TWO_THIRDS,
-    Chart,
-    Key,
-    Level,
-    Lines,
-    Panel,
-    Series,
-    colour,
-    draw,
-    draw_lines,
-    is_narrow,
-    name,
-    on_one_scale,
-    percent,
-    tidy,
-)
-from anchordlm.report.records import Estimate, Interval, Row, distinct, joined
-from anchordlm.report.results import Results
-from anchordlm.report.rollouts import Tallies, Tally
-from anchordlm.report.sweeping import Measure, slices, sweep_panel
-from anchordlm.report.tables import causes
+from anchordlm.evaluation.arm import BASELINE
+from anchordlm.evaluation.results import Interval, RateEstimate, Row
+from anchordlm.report import drawing
+from anchordlm.report.drawing import BAD, GOOD, GREY, Chart, LegendKey, Lines, Series, draw, draw_lines, label_text
+from anchordlm.report.formatting import distinct, joined
+from anchordlm.report.rollouts import RolloutIndex, RowIndex
+from anchordlm.report.view import Probe, ResultsView, RewardMap, repeats_a_measure
 
+Measure = Callable[[Row], tuple[float | None, Interval | None]]  # gives a row's value, and its interval
+_MOST_LABELS = 24  # on an axis of a reward map
 MOST_PANELS = 12
 _COSTS = {"forward_passes": "forward passes", "flops": "FLOPs a rollout", "seconds": "seconds a rollout"}
 _SCORE = attrgetter("score", "score_interval")
-_CAUSES = {
+_CAUSE_COLOURS = {
     "wrong answer": "#5b8def",
     "exception": "#f2a541",
     "syntax error": "#d9606a",
@@ -51,147 +35,156 @@ _CAUSES = {
 }
 
 
-def backbone_key(results: Results, backbone: str) -> Key:
-    """A backbone has the same colour in every figure."""
-    return Key(backbone, colour(results.backbones.index(backbone)))
+def _backbone_key(view: ResultsView, backbone: str) -> LegendKey:
+    """Return a backbone's legend key, which has the same colour in every figure."""
+    return LegendKey(backbone, drawing.colour(view.backbones.index(backbone)))
 
 
-def _arm(results: Results, row: Row) -> str:
-    return joined([row.arm, results.names(row)["policy"]])
+def _arm_label(view: ResultsView, row: Row) -> str:
+    return joined([row.arm, view.names(row)["policy"]])
 
 
-def _arm_key(results: Results, row: Row) -> Key:
-    policies_first = sorted(results.rows, key=lambda each: each.arm != "policy")
-    index = distinct(["none", *(_arm(results, other) for other in policies_first)]).index(_arm(results, row))
-    return Key(_arm(results, row), colour(index - 1) if index else GREY, MARKERS[index % len(MARKERS)])
+def _arm_key(view: ResultsView, row: Row) -> LegendKey:
+    policies_first = sorted(view.rows, key=lambda each: not each.arm_class.is_policy)
+    index = distinct([BASELINE, *(_arm_label(view, other) for other in policies_first)]).index(_arm_label(view, row))
+    return LegendKey(
+        _arm_label(view, row),
+        drawing.colour(index - 1) if index else GREY,
+        drawing.MARKERS[index % len(drawing.MARKERS)],
+    )
 
 
-def compute(results: Results) -> Chart | None:
-    """With several backbones, colour tells them apart, and shape the arms."""
-    several = len(results.backbones) > 1
-    shown = [row for row in results.base if not several or row.arm == "policy" or row.is_unanchored]
-    stepped = [row for row in results.rows if set(row.sweep) == {"steps"}]
-
-    def series(row: Row, cost: str) -> Series:
-        same = attrgetter("backbone", "env", "arm", "policy")
-        line = [point for point in (row, *stepped) if same(point) == same(row) and getattr(point, cost)]
-        line.sort(key=lambda each: getattr(each, cost))
-        key = _arm_key(results, row)
-        return Series(
-            Key(key.label, backbone_key(results, row.backbone).colour, key.marker) if several else key,
-            [getattr(point, cost) for point in line],
-            [point.score for point in line],
-            [point.score_interval for point in line],
-            joined=len(line) > 1,
-        )
-
-    panels = []
-    for env in results.main_envs:
-        for cost, label in _COSTS.items():
-            if env_series := [series(row, cost) for row in shown if row.env == env and getattr(row, cost)]:
-                title = env if len(results.envs) > 1 else ""
-                first = next(row for row in shown if row.env == env)
-                panels.append(
-                    Lines(title, f"{label} (log scale)", first.metric, env_series, first.has_verdict, log_x=True)
-                )
-    legend = distinct(_arm_key(results, row) for row in shown)
+def compute(view: ResultsView) -> Chart | None:
+    """Plot the score against each cost. With several backbones, colour tells them apart, and shape the arms."""
+    if len(view.rows) <= 1:
+        return None
+    several = len(view.backbones) > 1
+    rows = view.unswept_rows
     if several:
-        legend = [
-            *distinct(backbone_key(results, row.backbone) for row in shown),
-            *(Key(key.label, GREY, key.marker) for key in legend),
-        ]
-    return draw(panels if len(results.rows) > 1 else [], legend, height=3.1)
+        rows = [row for row in rows if row.arm_class.is_policy or row.arm_class.only_changes_decoding]
+    panels = []
+    for env in view.main_envs:
+        on_env = [row for row in rows if row.env == env]
+        for cost, label in _COSTS.items():
+            if series := [_cost_series(view, row, cost) for row in on_env if getattr(row, cost)]:
+                title, first = _title(view, "", env), on_env[0]
+                panels.append(Lines(title, f"{label} (log scale)", first.metric, series, first.has_verdict, log_x=True))
+    legend = distinct(_arm_key(view, row) for row in rows)
+    if several:
+        backbones = distinct(_backbone_key(view, row.backbone) for row in rows)
+        legend = [*backbones, *(replace(key, colour=GREY) for key in legend)]
+    return draw(panels, legend, height=3.1)
 
 
-def sweeps(results: Results) -> Iterator[tuple[str, Chart | None]]:
-    """A title and a figure for each env and arm. With one backbone, the arms share a figure. All have one scale."""
-    several = len(results.backbones) > 1
+def _cost_series(view: ResultsView, row: Row, cost: str) -> Series:
+    """Return a row's point, joined to the points of its sweep of steps."""
+    names = attrgetter("backbone", "env", "arm", "policy")
+    stepped = [other for other in view.rows if set(other.sweep) == {"steps"} and names(other) == names(row)]
+    line = sorted((point for point in (row, *stepped) if getattr(point, cost)), key=attrgetter(cost))
+    key = _arm_key(view, row)
+    if len(view.backbones) > 1:
+        key = replace(key, colour=_backbone_key(view, row.backbone).colour)
+    costs, scores = [getattr(point, cost) for point in line], [point.score for point in line]
+    return Series(key, costs, scores, [point.score_interval for point in line], is_line=len(line) > 1)
+
+
+def sweeps(view: ResultsView) -> Iterator[tuple[str, Chart | None]]:
+    """Yield a title and a figure for each env and arm, all on one scale. With one backbone, the arms share a figure."""
+    several = len(view.backbones) > 1
 
     def group(row: Row) -> str:
-        arm = "With no anchor" if row.arm == "none" else f"With the arm {_arm(results, row)}"
-        return joined([results.names(row)["env"], arm if several else ""])
+        arm = "With no anchor" if row.arm_class.is_baseline else f"With the arm {_arm_label(view, row)}"
+        return joined([view.names(row)["env"], arm if several else ""])
 
-    def key(row: Row) -> Key:
-        return backbone_key(results, row.backbone) if several else _arm_key(results, row)
+    def key(row: Row) -> LegendKey:
+        return _backbone_key(view, row.backbone) if several else _arm_key(view, row)
 
     def panel(title: str, swept: str, rows: Sequence[Row]) -> Lines:
-        baselines = {row.backbone: results.unswept_baseline(row) for row in rows}
+        baselines = {row.backbone: view.unswept_baseline(row) for row in rows}
         levels = [
-            Level("baseline", baseline.score, key(baseline).colour) for baseline in baselines.values() if baseline
+            drawing.Level("baseline", baseline.score, key(baseline).colour)
+            for baseline in baselines.values()
+            if baseline
         ]
-        return replace(sweep_panel(title, swept, rows[0].metric, rows, key, _SCORE, rows[0].has_verdict), levels=levels)
+        return replace(
+            _sweep_panel(title, swept, rows[0].metric, rows, key, _SCORE, rows[0].has_verdict), levels=levels
+        )
 
     figures = {}
-    for title in distinct(group(row) for row in results.rows if row.sweep):
-        rows = [row for row in results.swept if group(row) == title]
+    for title in distinct(group(row) for row in view.rows if row.sweep):
+        rows = [row for row in view.swept_rows if group(row) == title]
         panels = [
             panel(rest, swept, slice_rows)
             for swept in distinct(swept for row in rows for swept in row.sweep)
-            for rest, slice_rows in slices(rows, swept).items()
+            for rest, slice_rows in slices_of_grid(rows, swept).items()
         ]
         figures[title] = sorted(panels, key=lambda each: bool(each.title))[:MOST_PANELS]
     every_panel = [each for panels in figures.values() for each in panels]
     for title, panels in figures.items():
-        yield title, draw_lines(on_one_scale(panels, every_panel))
+        yield title, draw_lines(drawing.on_one_scale(panels, every_panel))
 
 
-def env_sweeps(results: Results) -> Iterator[tuple[str, Chart | None]]:
-    """A title and a figure for each swept env: each measure, and success unless one of them is success."""
+def env_sweeps(view: ResultsView) -> Iterator[tuple[str, Chart | None]]:
+    """Yield a title and a figure for each swept env, with a panel for each measure, and for success if it differs."""
 
-    def key(row: Row) -> Key:
-        arm = _arm_key(results, row)
-        if len(results.backbones) == 1:
+    def key(row: Row) -> LegendKey:
+        arm = _arm_key(view, row)
+        if len(view.backbones) == 1:
             return arm
-        label = joined([row.backbone, arm.label if row.arm != "none" else ""])
-        return Key(label, backbone_key(results, row.backbone).colour, arm.marker)
+        label = joined([row.backbone, "" if row.arm_class.is_baseline else arm.label])
+        return LegendKey(label, _backbone_key(view, row.backbone).colour, arm.marker)
 
     def measure(name: str, row: Row) -> tuple[float | None, Interval | None]:
-        estimate = row.measures.get(name, Estimate())
+        estimate = row.measures.get(name, RateEstimate())
         return estimate.rate, estimate.interval
 
-    for (env, option), rows in results.env_sweeps.items():
-        shown = [row for row in rows if row.arm in ("none", "policy")]
+    for (env, option), rows in view.env_sweeps.items():
+        shown = [row for row in rows if row.arm_class.is_main]
         lines: dict[str, Measure] = {name: partial(measure, name) for row in shown for name in row.measures}
-        if not all(row.is_measured(row.success_rate) for row in shown):
+        if not all(repeats_a_measure(row, row.success_rate) for row in shown):
             lines = {shown[0].metric: _SCORE, **lines}
         panels = [
-            sweep_panel(title, option, "", shown, key, line, rows[0].has_verdict) for title, line in lines.items()
+            _sweep_panel(title, option, "", shown, key, line, rows[0].has_verdict) for title, line in lines.items()
         ]
-        yield env, draw_lines(on_one_scale(panels, panels))
+        yield env, draw_lines(drawing.on_one_scale(panels, panels))
 
 
-def overlap(results: Results) -> Chart | None:
-    rows = [row for row in results.featured if row.baseline and row.gained is not None]
+def overlap(view: ResultsView) -> Chart | None:
+    """Plot the tasks that each row gains and loses against its baseline."""
+    rows = [row for row in view.featured_rows if row.baseline and row.gained is not None]
 
     def panel(axes: Axes) -> None:
         lost, gained = [len(row.lost or ()) for row in rows], [len(row.gained or ()) for row in rows]
         for counts, sign, shade in ((lost, -1, BAD), (gained, 1, GOOD)):
             bars = axes.barh(range(len(rows)), [sign * count for count in counts], 0.66, color=shade)
             axes.bar_label(bars, [str(count or "") for count in counts], padding=4)
-        margin = (0.25 if is_narrow(axes) else 0.08) * (max(lost) + max(gained)) + 1
+        margin = (0.25 if drawing.is_narrow(axes) else 0.08) * (max(lost) + max(gained)) + 1
         axes.set_xlim(-max(lost) - margin, max(gained) + margin)
         axes.axvline(0, color=GREY, linewidth=0.8)
         axes.xaxis.set_major_locator(ticker.MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
         axes.xaxis.set_major_formatter(lambda x, _: f"{abs(x):g}")
-        _name_bars(axes, results, rows, "tasks")
+        _name_bars(axes, view, rows, "tasks")
 
-    if not results.has_only_verdicts:
+    if not view.has_only_verdicts:
         words = "{} scores higher"
     else:
-        words = "{} solves it with more seeds" if results.has_several_seeds else "only {} solves it"
+        words = "{} solves it with more seeds" if view.has_several_seeds else "only {} solves it"
     legend = [
-        Key(f"tasks lost: {words.format('the baseline')}", BAD, "s"),
-        Key(f"tasks gained: {words.format('this row')}", GOOD, "s"),
+        LegendKey(f"tasks lost: {words.format('the baseline')}", BAD, "s"),
+        LegendKey(f"tasks gained: {words.format('this row')}", GOOD, "s"),
     ]
-    return _draw_bars([panel] if any(row.gained or row.lost for row in rows) else [], legend, results, rows)
+    return _draw_bars([panel] if any(row.gained or row.lost for row in rows) else [], legend, view, rows)
 
 
-def failures(results: Results) -> Chart | None:
-    rows = [row for row in results.featured if row.statuses]
-    shares = list(map(causes, rows))
+def failures(view: ResultsView) -> Chart | None:
+    """Plot the share of each row's rollouts that fail for each cause."""
+    rows = [row for row in view.featured_rows if row.statuses]
+    shares = [row.failure_shares for row in rows]
     all_causes = distinct(cause for share in shares for cause in share)
     legend = [
-        Key(cause, _CAUSES.get(cause, GREY), "s") for cause in distinct([*_CAUSES, *all_causes]) if cause in all_causes
+        LegendKey(cause, _CAUSE_COLOURS.get(cause, GREY), "s")
+        for cause in distinct([*_CAUSE_COLOURS, *all_causes])
+        if cause in all_causes
     ]
 
     def panel(axes: Axes) -> None:
@@ -201,52 +194,237 @@ def failures(results: Results) -> Chart | None:
             axes.barh(range(len(rows)), widths, 0.66, left=left, color=key.colour)
             left = [start + width for start, width in zip(left, widths, strict=True)]
         axes.set_xlim(0, 1)
-        axes.xaxis.set_major_formatter(percent)
-        _name_bars(axes, results, rows, "share of rollouts")
+        axes.xaxis.set_major_formatter(drawing.percent_tick)
+        _name_bars(axes, view, rows, "share of rollouts")
 
-    return _draw_bars([panel] if all_causes else [], legend, results, rows)
-
-
-def _draw_bars(panels: Sequence[Panel], legend: Sequence[Key], results: Results, rows: Sequence[Row]) -> Chart | None:
-    lines = max((len(_phone_label(results, row)) for row in rows), default=1)
-    return draw(panels, legend, height=0.7 + (0.1 + 0.16 * lines) * len(rows), width=TWO_THIRDS)
+    return _draw_bars([panel] if all_causes else [], legend, view, rows)
 
 
-def _phone_label(results: Results, row: Row) -> list[str]:
-    return textwrap.wrap(tidy(results.label(row)), 22)
+def _draw_bars(
+    panels: Sequence[drawing.Panel], legend: Sequence[LegendKey], view: ResultsView, rows: Sequence[Row]
+) -> Chart | None:
+    lines = max((len(_phone_label(view, row)) for row in rows), default=1)
+    return draw(panels, legend, height=0.7 + (0.1 + 0.16 * lines) * len(rows), width=drawing.TWO_THIRDS)
 
 
-def _name_bars(axes: Axes, results: Results, rows: Sequence[Row], x_label: str) -> None:
-    labels = ["\n".join(_phone_label(results, row)) if is_narrow(axes) else tidy(results.label(row)) for row in rows]
+def _phone_label(view: ResultsView, row: Row) -> list[str]:
+    return textwrap.wrap(label_text(view.label(row)), 22)
+
+
+def _name_bars(axes: Axes, view: ResultsView, rows: Sequence[Row], x_label: str) -> None:
+    labels = [
+        "\n".join(_phone_label(view, row)) if drawing.is_narrow(axes) else label_text(view.label(row)) for row in rows
+    ]
     axes.set_yticks(range(len(rows)), labels)
     axes.set_ylim(len(rows) - 0.4, -0.6)
     axes.tick_params(axis="y", length=0)
     axes.spines["left"].set_visible(False)
     axes.grid(axis="x")
-    name(axes, "", x_label)
+    drawing.label_axes(axes, "", x_label)
 
 
-def landings(results: Results, tallies: Tallies) -> Chart | None:
-    rows = sorted((row for row in results.base if tallies[row.key].landings), key=lambda row: row.arm != "policy")
-    featured = {row.key for row in results.featured}
+def landings(view: ResultsView, index: RolloutIndex) -> Chart | None:
+    """Plot where on the canvas each row's anchors begin."""
+    rows = sorted(
+        (row for row in view.unswept_rows if index[row.key].landings), key=lambda row: not row.arm_class.is_policy
+    )
+    featured = {row.key for row in view.featured_rows}
     rows = ([row for row in rows if row.key in featured] or rows)[:MOST_PANELS]
-    panels = [partial(_landing, results.label(row), tallies[row.key], row) for row in rows]
-    outcomes = [Key("the rollout succeeds", GOOD, "s"), Key("it fails", "#c5cbd6", "s")]
-    return draw(panels, outcomes if results.has_verdicts else [], height=1.9)
+    panels = [partial(_landing_panel, view.label(row), index[row.key], row) for row in rows]
+    outcomes = [LegendKey("the rollout succeeds", GOOD, "s"), LegendKey("it fails", "#c5cbd6", "s")]
+    return draw(panels, outcomes if view.has_verdicts else [], height=1.9)
 
 
-def _landing(title: str, tally: Tally, row: Row, axes: Axes) -> None:
-    length = max(tally.length or row.decoding.get("length") or 0, *(position + 1 for position, _ in tally.landings))
+def _landing_panel(title: str, row_index: RowIndex, row: Row, axes: Axes) -> None:
+    length = max(
+        row_index.length or row.decoding.get("length") or 0, *(position + 1 for position, _ in row_index.landings)
+    )
     width = math.ceil(length / 64)
     binned: Counter[tuple[int, bool]] = Counter()
-    for (position, success), count in tally.landings.items():
+    for (position, success), count in row_index.landings.items():
         binned[position // width, success] += count
     bins = range(math.ceil(length / width))
     edges = [index * width - 0.5 for index in range(len(bins) + 1)]
-    for outcomes, shade in (((True, False), "#c5cbd6" if row.has_verdict else colour(0)), ((True,), GOOD)):
-        shares = [sum(binned[index, outcome] for outcome in outcomes) / binned.total() for index in bins]
+    for outcomes, shade in (((True, False), "#c5cbd6" if row.has_verdict else drawing.colour(0)), ((True,), GOOD)):
+        shares = [sum(binned[n, outcome] for outcome in outcomes) / binned.total() for n in bins]
         axes.stairs(shares, edges, fill=True, color=shade)
     axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
     axes.yaxis.set_major_locator(ticker.MaxNLocator(4, steps=[1, 2, 5, 10]))
-    axes.yaxis.set_major_formatter(percent)
-    name(axes, title, "position", "anchors")
+    axes.yaxis.set_major_formatter(drawing.percent_tick)
+    drawing.label_axes(axes, title, "position", "anchors")
+
+
+def ar_ness(view: ResultsView) -> Chart | None:
+    """Plot AR-ness against k, and against any swept temperature."""
+
+    def key(row: Row) -> LegendKey:
+        return _backbone_key(view, row.backbone)
+
+    def by_k(row: Row, scope: str) -> Series:
+        scores = row.ar_ness.get(scope) or {}
+        return Series(key(row), list(map(int, scores)), list(scores.values()))
+
+    def at_one(scope: str, row: Row) -> tuple[float | None, None]:
+        return (row.ar_ness.get(scope) or {}).get("1"), None
+
+    panels = []
+    for env in view.envs:
+        rows = [row for row in view.rows if row.env == env and row.arm_class.is_baseline and row.ar_ness]
+        for scope in ("local", "global"):
+            series = [by_k(row, scope) for row in rows if not row.setting]
+            panels.append(Lines(_title(view, f"{scope.title()}@k", env), "k", "", series, is_share=True))
+        for scope in ("local", "global"):
+            title, by_temperature = (
+                _title(view, f"{scope.title()}@1", env),
+                slices_of_grid(rows, "temperature").get("", []),
+            )
+            panels.append(_sweep_panel(title, "temperature", "", by_temperature, key, partial(at_one, scope)))
+    return draw_lines(panels)
+
+
+def sink(view: ResultsView) -> Chart | None:
+    """Plot the first step's confidence and entropy at each position."""
+
+    def series(probe: Probe, field: str) -> Series:
+        values = getattr(probe.sink, field)
+        return Series(_backbone_key(view, probe.backbone), range(len(values)), values)
+
+    panels = [
+        Lines(_title(view, title, env), "position", unit, [series(probe, field) for probe in _probes_on(view, env)])
+        for env in view.envs
+        for field, title, unit in (("confidence", "Confidence", "probability"), ("entropy", "Entropy", "nats"))
+    ]
+    return draw_lines(panels)
+
+
+def flow(view: ResultsView) -> Chart | None:
+    """Plot how far an anchor moves the first step's predictions."""
+
+    def series(probe: Probe) -> Series:
+        shifts = dict(zip(probe.flow.offsets, probe.flow.shift, strict=False))
+        offsets = sorted({*shifts, 0}) if shifts else []  # the line breaks at the anchor itself
+        key = LegendKey(joined([probe.backbone, probe.flow.source]), _backbone_key(view, probe.backbone).colour)
+        return Series(key, offsets, [shifts.get(offset) for offset in offsets])
+
+    return draw_lines(
+        [
+            Lines(_title(view, "", env), "tokens from the anchor", "total variation", list(map(series, probes)))
+            for env in view.envs
+            if (probes := _probes_on(view, env))
+        ]
+    )
+
+
+def reward_maps(view: ResultsView) -> Chart | None:
+    probes = [probe for probe in view.probes if _rewards(probe.reward_map)][:MOST_PANELS]
+    spans = max((len(probe.reward_map.spans) for probe in probes), default=0)
+    panels = [
+        partial(_heat_map, joined([probe.backbone, probe.reward_map.task_id]), probe.reward_map) for probe in probes
+    ]
+    return draw(panels, height=1.3 + 0.2 * min(max(spans, 5), _MOST_LABELS), width=drawing.HALF)
+
+
+def _heat_map(title: str, reward_map: RewardMap, axes: Axes) -> None:
+    rewards = _rewards(reward_map)
+    centre = sum(rewards) / len(rewards) if reward_map.baseline is None else reward_map.baseline
+    reach = max(abs(reward - centre) for reward in rewards) or 1
+    image = axes.imshow(
+        [[math.nan if reward is None else reward for reward in row] for row in reward_map.rewards],
+        cmap=colormaps["RdBu"].with_extremes(bad="#c5cbd6"),
+        norm=colors.Normalize(centre - 1.15 * reach, centre + 1.15 * reach),
+        aspect="auto",
+        interpolation="none",
+    )
+    label = "reward" if reward_map.baseline is None else f"reward ({reward_map.baseline:.2g} unanchored)"
+    scale = axes.figure.colorbar(image, label=label)
+    scale.outline.set_visible(False)
+    if min(rewards) < max(rewards):
+        scale.ax.set_ylim(min(centre, *rewards), max(centre, *rewards))
+    positions, characters = (5, 9) if drawing.is_narrow(axes) else (12, 20)
+    axes.set_xticks(*_thinned([str(position) for position in reward_map.positions], positions))
+    axes.set_yticks(*_thinned([f'"{label_text(text, characters)}"' for text in reward_map.spans], _MOST_LABELS))
+    drawing.label_axes(axes, "", "position")
+    axes.set_title(textwrap.fill(label_text(title, 44), 22 if drawing.is_narrow(axes) else 44))
+
+
+def _thinned(labels: Sequence[str], most: int) -> tuple[range, Sequence[str]]:
+    stride = math.ceil(len(labels) / most) or 1
+    return range(0, len(labels), stride), labels[::stride]
+
+
+def _rewards(reward_map: RewardMap) -> list[float]:
+    return [reward for row in reward_map.rewards for reward in row if reward is not None]
+
+
+def _probes_on(view: ResultsView, env: str) -> list[Probe]:
+    return [probe for probe in view.probes if probe.env == env]
+
+
+def _title(view: ResultsView, title: str, env: str) -> str:
+    return joined([title, env if len(view.envs) > 1 else ""])
+
+
+def slices_of_grid(rows: Sequence[Row], swept: str) -> dict[str, list[Row]]:
+    """Group the rows that vary `swept` by what else their settings change. The group with no other change is first."""
+    by_rest = defaultdict(list)
+    for row in rows:
+        by_rest[", ".join(f"{key}={value}" for key, value in row.sweep.items() if key != swept)].append(row)
+    return {
+        rest: by_rest[rest]
+        for rest in sorted(by_rest, key=bool)
+        if any(swept in row.sweep for row in by_rest[rest]) and len({row.setting for row in by_rest[rest]}) > 1
+    }
+
+
+def _sweep_panel(
+    title: str,
+    swept: str,
+    y_label: str,
+    rows: Iterable[Row],
+    key: Callable[[Row], LegendKey],
+    measure: Measure,
+    is_share: bool = True,
+) -> Lines:
+    """Plot a measure against a swept value. Values are evenly spaced, since they may be names."""
+    points = defaultdict(list)
+    for row in rows:
+        points[key(row)].append((_swept_value(row, swept), row))
+    # In an env's sweep a single point is drawn too, since a backbone may hold only the shortest context.
+    lines = {each: line for each, line in points.items() if len(line) > 1 or _sweeps_env(line[0][1], swept)}
+    values = sorted((value for line in lines.values() for value, _ in line), key=_sort_key)
+    ticks = distinct(map(_tick, values))
+    ordered = not any(isinstance(value, str) for value in values)
+    series = []
+    for index, (each, line) in enumerate(lines.items()):
+        line.sort(key=lambda point: _sort_key(point[0]))
+        shift = (index - (len(lines) - 1) / 2) * (0.2 if ordered else 0.5) / len(lines)  # keeps the lines apart
+        measured = [measure(row) for _, row in line]
+        x = [ticks.index(_tick(value)) + shift for value, _ in line]
+        series.append(Series(each, x, [y for y, _ in measured], [bounds for _, bounds in measured], ordered))
+    drawn = (row for line in lines.values() for _, row in line)
+    own = {_tick(row.decoding.get(swept)) for row in drawn if swept not in row.sweep and not _sweeps_env(row, swept)}
+    recipe_tick = own.pop() if len(own) == 1 else None  # backbones may each have their own
+    return Lines(title, swept, y_label, series, is_share=is_share, ticks=ticks, recipe_tick=recipe_tick)
+
+
+def _sweeps_env(row: Row, swept: str) -> bool:
+    return row.env_sweep is not None and row.env_sweep.option == swept
+
+
+def _swept_value(row: Row, swept: str) -> Any:
+    if row.env_sweep and row.env_sweep.option == swept:
+        return row.env_sweep.value
+    return row.sweep.get(swept, row.decoding.get(swept))
+
+
+def _sort_key(value: Any) -> tuple[int, Any]:
+    """Order numbers before names, and those before None."""
+    if isinstance(value, int | float):
+        return 0, value
+    return 2 if value is None else 1, str(value)
+
+
+def _tick(value: Any) -> str:
+    if value is None:
+        return "unset"
+    return f"{value:g}" if isinstance(value, float) else str(value)

@@ -1,4 +1,4 @@
-"""How a run was set up, from its results and from the plain files beside them."""
+"""How a run was set up, from its results and the files beside them, and what the page's terms mean in this run."""
 
 import json
 import re
@@ -6,18 +6,21 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
-from anchordlm.backbones.settings import SCRATCH
-from anchordlm.report.records import joined
-from anchordlm.report.results import Results
-from anchordlm.report.training_runs import TrainingRun
-from anchordlm.report.wording import clip
+from anchordlm.core.chat import transcript
+from anchordlm.core.migrations_policy import policy_card, policy_section
+from anchordlm.evaluation.results import Results, Row, load_results
+from anchordlm.policy.settings import keys_in_use, plain_words
+from anchordlm.report.formatting import clip, clip_start, counted, distinct, joined
+from anchordlm.report.rollouts import RolloutIndex
+from anchordlm.report.view import ResultsView, env_title
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.storage import CARD
 from anchordlm.utils.text import visible
+from anchordlm.utils.validation import as_overrides
 
 Fact = tuple[str, Any]  # a title, and text or settings
 _STAGES = {
@@ -28,12 +31,54 @@ _STAGES = {
     "grpo": "GRPO",
     "alongside": "Rounds",
 }
-_SECRET = re.compile(r"(?i)(^|_|-|api)(key|token|secret|password)$|^authorization$")
+_SECRET_KEY = re.compile(r"(?i)(^|_|-|api)(key|token|secret|password)$|^authorization$")
+_LONGEST_EXAMPLE = 400  # characters of a prompt
+_TASKS = {
+    "code": "programming problems from the user's own data",
+    "countdown": "puzzles in which given numbers must be combined to reach a target",
+    "generated": "small generated Python functions to write, each with a constraint such as using a while loop",
+    "gsm8k": "GSM8K's school maths word problems",
+    "humaneval": "HumanEval's Python functions to write from a docstring",
+    "humaneval_infilling": "HumanEval's solutions with a part hidden, to be filled in",
+    "humaneval_plus": "HumanEval's Python functions, checked on EvalPlus's further inputs",
+    "humaneval_x": "HumanEval-X's functions to write from their documentation",
+    "infill": "programs with one line hidden, to be filled in",
+    "livecodebench": "LiveCodeBench's contest programming problems",
+    "math": "maths problems from the user's own data",
+    "math500": "MATH-500's competition maths problems",
+    "mbpp": "MBPP's short Python problems",
+    "mbpp_plus": "MBPP's short Python problems, checked on EvalPlus's further inputs",
+    "prontoqa": "logic questions about made-up rules",
+    "prosqa": "logic questions that need a search among made-up rules",
+    "repobench": "RepoBench's next lines of code to predict, given other files of the repository",
+    "repoqa": "RepoQA's functions to find in a repository from their description",
+    "sudoku": "4x4 Sudoku puzzles",
+    "swebench": "SWE-bench's issues, each to be resolved by a patch",
+    "text": "prompts with no right answer, judged by the rewards alone",
+    "word_problems": "generated maths word problems",
+}
+
+
+class TrainingRun(NamedTuple):
+    seed: str  # empty unless the run is one of a seed group
+    folder: Path
+    results: ResultsView
+
+
+class TaskSet(NamedTuple):
+    description: str
+    example: str  # a prompt
+
+
+class ArmEntry(NamedTuple):
+    name: str
+    description: str
+    question: str
 
 
 @dataclass(frozen=True)
 class Setup:
-    """Each file is empty where the folder lacks it."""
+    """The contents of a folder's recipe and cards. Each is empty if the folder lacks it."""
 
     recipe: dict[str, Any]
     card: dict[str, Any]
@@ -45,90 +90,129 @@ class Setup:
         card, recipe = self.policy_card, _mapping(self.recipe.get("policy"))
         if not (model := card.get("base_model") or recipe.get("model")):
             return {}
-        guesses = recipe.get("guesses") or card.get("guesses")
-        kind = recipe.get("kind") or card.get("policy_kind") or ("guesser" if guesses else "writer")
-        applies = {
-            "kind": False,
-            "model": False,
-            "scorer": kind == "scorer",
-            "size": kind != "scorer" and recipe.get("model") == SCRATCH,
-        }
-        settings = _mapping(card.get("limits")) | {
-            key: value for key, value in recipe.items() if applies.get(key, True)
-        }
-        return {"kind": kind, "model": model, "revision": card.get("base_revision")} | settings
+        kind = recipe.get("kind") or card.get("policy_kind") or policy_section(recipe)["kind"]
+        named = {"kind": kind, "model": model}
+        settings = _mapping(card.get("limits")) | keys_in_use(recipe | {"kind": kind})
+        return named | {"revision": card.get("base_revision")} | settings | named
 
     def env_name(self, title: str) -> str:
-        """The env behind a title in the results, which is a label in a comparison and empty in a run of `train`."""
+        """Return the name of the env with this title. A title is a label in a comparison, and empty in a run."""
         envs = [_mapping(env) for env in self.recipe.get("envs") or ()]
         held_out = _mapping(_mapping(self.recipe.get("evaluation")).get("env") or self.recipe.get("env"))
         env = next((env for env in envs if env.get("label") == title), {} if title else held_out)
         return visible(str(env.get("name") or title))
 
 
+def training_runs(folder: Path, view: ResultsView) -> list[TrainingRun]:
+    """Return the runs that a folder's results come from: its own, or one for each training seed."""
+    runs = []
+    for seed in view.training_seeds:
+        run = folder / f"seed-{seed}"
+        results = load_results(run) if (run / "results.json").is_file() else Results()
+        runs.append(TrainingRun(str(seed), run, ResultsView.of(results)))
+    return runs or [TrainingRun("", folder, view)]
+
+
 def read_setup(folder: Path, runs: Sequence[TrainingRun]) -> Setup:
-    return Setup(_read(folder / "recipe.yaml"), _read(folder / CARD), _read(runs[0].folder / "policy" / CARD))
+    card = _read(runs[0].folder / "policy" / CARD)
+    return Setup(_read(folder / "recipe.yaml"), _read(folder / CARD), policy_card(card) if card else {})
 
 
-def facts(results: Results, setup: Setup) -> dict[str, list[tuple[str, str]]]:
-    """Titles and texts, by subheading."""
+def task_sets(view: ResultsView, setup: Setup, index: RolloutIndex) -> list[TaskSet]:
+    """Describe each env, with one of its prompts."""
+
+    def describe(row: Row) -> TaskSet:
+        title = env_title(row)
+        name = setup.env_name(title)
+        source = f" of the env “{title or name}”" if name else ""
+        description = f"{counted(row.tasks, 'task')}{source}" + (f": {_TASKS[name]}." if name in _TASKS else ".")
+        prompt = index[row.key].first_prompt
+        if isinstance(prompt, dict):
+            before, after = prompt.get("prefix") or "", prompt.get("suffix") or ""
+            example = f"{clip_start(before, _LONGEST_EXAMPLE)}<hole>{clip(after, _LONGEST_EXAMPLE // 2)}"
+        else:
+            example = clip(transcript(prompt), _LONGEST_EXAMPLE)
+        return TaskSet(description, visible(example).rstrip())
+
+    firsts = (next((row for row in view.rows if row.env == env), None) for env in view.main_envs)
+    return [describe(row) for row in firsts if row]
+
+
+def policy_sentence(setup: Setup) -> str:
+    """Say what this run's policy is, if the folder tells."""
+    return visible(plain_words(setup.policy["kind"], setup.policy["model"])) if setup.policy else ""
+
+
+def arm_entries(view: ResultsView) -> list[ArmEntry]:
+    entries = []
+    for arm in distinct(row.arm for row in view.rows):
+        first = next(row for row in view.rows if row.arm == arm)
+        description, rows = first.description, [row for row in view.unswept_rows or view.rows if row.arm == arm]
+        if len(rows) == 1 and rows[0].chosen:
+            description += f" (it chose {clip(as_overrides(rows[0].chosen), 200)})"
+        entries.append(ArmEntry(arm, description, first.arm_class.question))
+    return entries
+
+
+def facts(view: ResultsView, setup: Setup) -> dict[str, list[tuple[str, str]]]:
+    """Return the titles and texts of the page's Setup section, by subheading."""
     groups = {
-        "The run": _run(results, setup),
-        "The policy and its training": _training(results, setup),
-        "The evaluation": _evaluation(results, setup),
+        "The run": _run_facts(view, setup),
+        "The policy and its training": _training_facts(view, setup),
+        "The evaluation": _evaluation_facts(view, setup),
     }
     written = {
-        heading: [(title, visible(clip(text, 4000))) for title, value in group if (text := _settings(value))]
+        heading: [(title, visible(clip(text, 4000))) for title, value in group if (text := _settings_text(value))]
         for heading, group in groups.items()
     }
     return {heading: group for heading, group in written.items() if group}
 
 
-def _run(results: Results, setup: Setup) -> Iterator[Fact]:
+def _run_facts(view: ResultsView, setup: Setup) -> Iterator[Fact]:
     versions = _mapping(setup.card.get("versions"))
-    yield "Date", results.date or "not recorded"
-    yield "AnchorDLM version", results.version or versions.get("anchordlm") or "not recorded"
+    yield "Date", view.date or "not recorded"
+    yield "AnchorDLM version", view.version or versions.get("anchordlm") or "not recorded"
     yield "Packages", ", ".join(f"{name} {version}" for name, version in versions.items() if name != "anchordlm")
-    seeds = ", ".join(map(str, results.training_seeds or results.seeds))
-    yield "Training seeds" if results.training_seeds else "Seeds", seeds
-    yield "Sandbox", results.isolation
-    yield "Processes", results.processes
-    for failure in results.failures:
+    seeds = ", ".join(map(str, view.training_seeds or view.seeds))
+    yield "Training seeds" if view.training_seeds else "Seeds", seeds
+    yield "Sandbox", view.isolation
+    yield "Processes", view.processes
+    for failure in view.failures:
         yield f"{failure.backbone} failed", failure.error or "No error was recorded."
 
 
-def _training(results: Results, setup: Setup) -> Iterator[Fact]:
+def _training_facts(view: ResultsView, setup: Setup) -> Iterator[Fact]:
     yield "Policy", setup.policy
     yield "Policies", setup.recipe.get("policies")
     yield "Training tasks", setup.recipe.get("env")
     for key, title in _STAGES.items():
         stage = _mapping(setup.recipe.get(key))
-        is_skipped = (stage.get("steps") == 0 and key != "alongside") or (
-            key == "warm_start" and setup.policy.get("start")
-        )
-        yield title, "not run" if is_skipped else stage
-    yield "Rewards in training", ", ".join(results.trained_with_rewards)
+        has_no_steps = stage.get("steps") == 0 and key != "alongside"
+        is_replaced = key == "warm_start" and setup.policy.get("start")
+        yield title, "not run" if has_no_steps or is_replaced else stage
+    yield "Rewards in training", ", ".join(view.trained_with_rewards)
 
 
-def _evaluation(results: Results, setup: Setup) -> Iterator[Fact]:
-    """What differs from row to row is given once for each value, with the backbones that had it."""
+def _evaluation_facts(view: ResultsView, setup: Setup) -> Iterator[Fact]:
+    """Yield the evaluation's settings. One that differs between rows is given once for each value."""
     yield "Tasks", setup.recipe.get("envs") or _mapping(setup.recipe.get("evaluation")).get("env")
-    yield "Split", results.split
+    yield "Split", view.split
     yield "Rewards", setup.recipe.get("rewards")
-    yield "Backbone options", results.backbone_options
+    yield "Backbone options", view.backbone_options
     for title, field in (("Decoding", "decoding"), ("Prompt template", "prompt_template")):
-        users = defaultdict(list)
-        for row in results.base:
-            if row.arm == "none":
-                names = results.names(row)
-                users[_settings(getattr(row, field))].append(joined([names["backbone"], names["env"]]))
-        yield from ((f"{title}: {', '.join(who)}" if len(users) > 1 else title, text) for text, who in users.items())
+        rows_by_text = defaultdict(list)
+        for row in view.unswept_rows:
+            if row.arm_class.is_baseline:
+                names = view.names(row)
+                rows_by_text[_settings_text(getattr(row, field))].append(joined([names["backbone"], names["env"]]))
+        for text, labels in rows_by_text.items():
+            yield f"{title}: {', '.join(labels)}" if len(rows_by_text) > 1 else title, text
 
 
-def _settings(value: Any) -> str:
-    """A mapping on one line, and a list with a line for each item."""
+def _settings_text(value: Any) -> str:
+    """Format a mapping on one line, and a list with a line for each item."""
     if isinstance(value, list):
-        return "\n".join(map(_settings, value))
+        return "\n".join(map(_settings_text, value))
     if not isinstance(value, dict):
         return "" if value is None else str(value)
     pairs = _shareable(value).items()
@@ -136,13 +220,13 @@ def _settings(value: Any) -> str:
 
 
 def _shareable(value: Any) -> Any:
-    """Without what is unset, and without what looks like a credential, since a report is passed around."""
+    """Drop unset values, and hide those that look like credentials, since a report is passed around."""
     if isinstance(value, list):
         return list(map(_shareable, value))
     if not isinstance(value, dict):
         return value
     return {
-        str(key): "hidden" if _SECRET.search(str(key)) else _shareable(each)
+        str(key): "hidden" if _SECRET_KEY.search(str(key)) else _shareable(each)
         for key, each in value.items()
         if each is not None and each != {}
     }

@@ -1,275 +1,385 @@
-"""The answer in plain words. It claims a difference only where the corrected test finds one."""
+"""The report's findings in plain words. They claim a difference only where the corrected test finds one."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from anchordlm.report.rankings import standings
-from anchordlm.report.records import Row, distinct, joined
-from anchordlm.report.results import Results, normalise
+from anchordlm.evaluation.results import Results, Row, is_significant
+from anchordlm.report.formatting import (
+    counted,
+    difference_text,
+    distinct,
+    interval_text,
+    joined,
+    metric_text,
+    one_line,
+    p_text,
+    reward_text,
+    score_text,
+    task_count,
+    tasks_text,
+)
 from anchordlm.report.training_findings import grpo_summary, reward_changes, run_findings, warm_starts
-from anchordlm.report.wording import counted, one_line, p_text, reward_text, significance
+from anchordlm.report.view import ResultsView, env_title, significance_text
 from anchordlm.rewards.grader import TOTAL
 
-_MATCHED = 0.95
-_SPELLED_OUT = 3  # more comparisons than this are counted, and only the extremes are named
-_TOLD = ("oracle", "true_length")  # arms that read the reference
+_LEAST_MATCHED_SHARE = 0.95  # of the policy's FLOPs, below which a compute-matched arm gets a caution
+_MOST_NAMED = 3  # more comparisons than this are counted, and only the extremes are named
+_MOST_RANKINGS = 4  # the same, for the settings at which backbones are ranked
 
 
-def answer(results: dict[str, Any]) -> list[str]:
-    """The findings of a results.json, the main one first."""
-    return findings(normalise(results))
+@dataclass(frozen=True)
+class Ranking:
+    """Rows that differ only in their backbone, the best first, and the corrected test of the best against the next."""
+
+    rows: Sequence[Row]
+    p_adjusted: float | None
+
+    @property
+    def significant_lead(self) -> float:
+        """How far the best is ahead of the next, or 0 if that difference is not significant."""
+        return self.rows[0].score - self.rows[1].score if is_significant(self.p_adjusted) else 0.0
 
 
-def findings(results: Results, of_seeds: Sequence[str] = ()) -> list[str]:
-    """The findings, the main one first. `of_seeds` are those of a group's single runs, which pooled results lack."""
-    tested = [row for row in results.rows if row.baseline]
-    steered = [row for row in results.base if row.arm == "policy" and row.baseline]
-    others = [row for row in results.base if row.arm != "none" and row.baseline]
-    swept = [row for row in tested if row.setting and row.arm == "none"]
-    swept_steered = [row for row in tested if row.setting and row.arm == "policy"]
+def findings(view: ResultsView, seed_findings: Sequence[str] = ()) -> list[str]:
+    """Return the findings, the main one first. `seed_findings` come from the single runs of a seed group."""
+    swept = [row for row in view.rows if row.setting and row.baseline]
+    others = [] if view.policy_rows else [row for row in view.unswept_rows if row.baseline]
     sentences = [
-        *_comparisons(results, steered, "anchor policies"),
-        " ".join(_comparisons(results, swept_steered, "anchor policies")),
-        *reward_changes(results),
-        *_seeds(steered),
-        *_rivals(results, steered),
-        *grpo_summary(results),
-        *run_findings(results),
-        *of_seeds,
-        *_anchor_share(steered),
-        *_oracle(results, steered),
-        *_rewards(results, steered),
-        *standings(results),
-        *_trends(results),
-        *_comparisons(results, [] if steered else others, "the other arms"),
-        " ".join(_comparisons(results, swept, "other decoding settings")),
-        *_units(results),
-        *_left_out(results),
-        *_cautions(results),
+        *_comparisons(view, view.policy_rows, "anchor policies"),
+        " ".join(_comparisons(view, [row for row in swept if row.arm_class.is_policy], "anchor policies")),
+        *reward_changes(view),
+        *_spread_over_seeds(view),
+        *_controls_that_match(view),
+        *grpo_summary(view),
+        *run_findings(view),
+        *seed_findings,
+        *_anchor_share(view),
+        *_hints_below_policy(view),
+        *_total_rewards(view),
+        *_standings(view),
+        *_env_trends(view),
+        *_comparisons(view, others, "the other arms"),
+        " ".join(_comparisons(view, [row for row in swept if row.arm_class.is_baseline], "other decoding settings")),
+        *_what_is_counted(view),
+        *_cautions(view),
+        *_failures(view),
     ]
     return [one_line(sentence) for sentence in sentences if sentence]
 
 
-def _seeds(steered: Sequence[Row]) -> Iterator[str]:
-    for row in steered:
-        scores = [score for score in row.by_seed.values() if score is not None]
-        if len(scores) > 1:
-            low, high = row.in_words(min(scores)), row.in_words(max(scores))
-            spread = "" if row.seed_sd is None else f", with a standard deviation of {row.difference(row.seed_sd)}"
-            yield (
-                f"The policy's score is the mean of {len(scores)} training seeds, which score {low} to {high}"
-                f"{spread}. The intervals and p-values are over tasks, not over seeds."
-            )
-
-
-def _comparisons(results: Results, rows: Sequence[Row], subject: str) -> Iterator[str]:
-    if len(rows) <= _SPELLED_OUT:
-        for row in rows:
-            sentence = _comparison(results, row)
-            yield sentence[0].upper() + sentence[1:] + _tuned(results, row)
-        return
-    opening = f"In {len(rows)} comparisons"
-    if results.swept_keys and rows[0].arm != "none":
-        opening += " at the swept settings" if rows[0].setting else f" at {results.setting_in_words(rows)}"
-    verdicts = Counter(row.verdict for row in rows)
-    if verdicts[""] == len(rows):
-        yield f"{opening}, {subject} make no difference that is significant after correction."
-        return
-    metrics = " or ".join(distinct(row.metric_in_words for row in rows))
-    yield (
-        f"{opening}, {subject} raise {metrics} in {verdicts['better'] or 'none'} and lower it in "
-        f"{verdicts['worse'] or 'none'}"
-        + (f"; in {verdicts['']} the difference is not significant after correction." if verdicts[""] else ".")
-    )
-    for verdict, name in (("better", "gain"), ("worse", "loss")):
-        if matching := [row for row in rows if row.verdict == verdict]:
-            largest = max(matching, key=lambda row: abs(row.change or 0))
-            yield f"The largest {name}: {_comparison(results, largest)}{_tuned(results, largest)}"
-
-
-def _tuned(results: Results, row: Row) -> str:
-    """The stronger baseline, to stand beside a policy's result."""
-    if row.arm != "policy":
-        return ""
-    for tuned in results.base:
-        if tuned.arm == "none_tuned" and tuned.baseline is row.baseline and tuned.policy in ("", row.policy):
-            p = tuned.against_policy.get("p_adjusted")
-            test = f" ({p_text(p)} against the policy)" if p is not None else ""
-            return f" With no anchor and decoding tuned within the policy's compute, it is {tuned.in_words()}{test}."
-    return ""
-
-
-def _comparison(results: Results, row: Row) -> str:
-    assert row.baseline
-    names = results.names(row)
-    place = " and ".join(filter(None, [names["backbone"], names["env"]]))
-    conditions = [f"on {place}"] if place else []
-    if row.arm == "none":
-        subject, against = f"decoding with {row.setting}", f"at {results.setting_in_words([row.baseline])}"
-    else:
-        subject = f"the policy {names['policy']}".strip() if row.arm == "policy" else f"the arm {row.arm}"
-        against = "with no anchor"
-        if setting := results.setting_in_words([row]):
-            conditions.append(f"at {setting}")
-    if conditions:
-        subject = f"{' '.join(conditions)}, {subject}"
-    if row.change is None:
-        return f"{subject} can't be compared, since no task has a value on both sides."
-    before, after, tasks, metric = row.baseline.in_words(), row.in_words(), row.tasks_in_words(), row.metric_in_words
-    if row.verdict:
-        verb = "raises" if row.verdict == "better" else "hurts: it lowers"
-        if row.arm == "none":
-            before += f" {against}"
-        test = f"{row.difference(row.change, '+')}, {p_text(row.p_adjusted)}"
-        return f"{subject} {verb} {metric} from {before} to {after} on {tasks} ({test})."
-    if row.change == 0:
-        return f"{subject} ties: {metric} is {after} on {tasks}, as it is {against}."
-    return f"{subject} scores {after} on {tasks}, against {before} {against}. {significance(row.p_adjusted)}"
-
-
-def _anchor_share(steered: Sequence[Row]) -> Iterator[str]:
-    """Say how much of the answer the policy wrote itself, since that part is no work of the backbone's."""
-    if shares := sorted(row.anchor_share for row in steered if row.anchor_share is not None):
-        span = " to ".join(distinct(f"{share:.0%}" for share in (shares[0], shares[-1])))
-        yield f"The policy's anchors supply {span} of the answers' text, by characters. The backbone writes the rest."
-
-
-def _oracle(results: Results, steered: Sequence[Row]) -> Iterator[str]:
-    """Explain an oracle that scores below the policy, since its name suggests an upper bound."""
-    oracles = [row for row in results.base if row.arm == "oracle"]
-    below = [one for one in oracles for row in steered if one.baseline is row.baseline and one.score < row.score]
-    if not below:
-        return
-    if len(steered) == 1:
-        opening = f"The arm oracle scores {below[0].in_words()}, below the policy"
-    else:
-        opening = f"The arm oracle scores below the policy in {len(below)} of {len(steered)} comparisons"
-    yield (
-        f"{opening}. It is no upper bound: it pins a random span of one known right answer, whether or not that span "
-        "helps the backbone."
-    )
-
-
-def _rewards(results: Results, steered: Sequence[Row]) -> Iterator[str]:
-    """Where success is the headline, say what the policy did to the reward that it was trained on."""
-    if not results.rewards or len(steered) > _SPELLED_OUT:
-        return
-    for row in steered:
-        if row.has_verdict and row.baseline and TOTAL in row.rewards:
-            total, before = row.rewards[TOTAL], row.baseline.rewards[TOTAL].mean
-            if math.isnan(total.mean - before):
-                continue
-            place = f" for {results.label(row)}" if len(steered) > 1 else ""
-            tasks = "" if total.tasks in (None, row.tasks) else f", on {row.task_count(total.tasks)} tasks"
-            yield (
-                f"The total reward{place} is {reward_text(total.mean)} with the policy, and {reward_text(before)} "
-                f"with no anchor{tasks}. {significance(total.p_adjusted)}"
-            )
-
-
-def _rivals(results: Results, steered: Sequence[Row]) -> Iterator[str]:
-    """Controls that do as well as a policy that helps, and so cast doubt on why it helps."""
-    helped = [row for row in steered if row.verdict == "better"]
-    spoken_of = ["none", "policy", *_TOLD, *(start.arm for start, _ in warm_starts(results))]
-    for arm in distinct(row.arm for row in results.base if row.arm not in spoken_of):
-        met = [
-            (row, rival)
-            for row in helped
-            for rival in results.base
-            if rival.arm == arm and rival.baseline is row.baseline
-            if results.names(rival)["policy"] in ("", row.policy)
-        ]
-        level = [(row, rival) for row, rival in met if rival.score >= row.score]
-        control = f"The control {arm}" + (f" ({level[0][1].description})" if level and level[0][1].description else "")
-        if level and len(steered) == 1:
-            row, rival = level[0]
-            ours, theirs = (round(each.forward_passes or 0, 1) for each in (row, rival))
-            cost = f", with {theirs:g} forward passes against {ours:g}" if ours and theirs and ours != theirs else ""
-            yield f"{control} scores at least as high as the policy: {rival.in_words()}{cost}."
-        elif level:
-            yield f"{control} scores at least as high as the policy in {len(level)} of its {len(met)} gains."
-
-
-def _trends(results: Results) -> Iterator[str]:
-    """With no anchor, from the first value of a swept env to the last that the backbone ran."""
-    for (env, option), rows in results.env_sweeps.items():
-        for backbone in results.backbones:
-            line = [(row, row.env_sweep) for row in rows if row.env_sweep and row.backbone == backbone]
-            if len(line := [point for point in line if point[0].arm == "none"]) > 1:
-                (first, start), (last, end) = line[0], line[-1]
-                test = f" {significance(end.p_adjusted)}" if first.score != last.score else ""
-                yield (
-                    f"On {env}, {backbone} scores {first.in_words()} with {option} {start.value}, and "
-                    f"{last.in_words()} with {end.value}.{test}"
-                )
-
-
-def _units(results: Results) -> Iterator[str]:
-    if results.has_several_seeds:
-        seeds = " or ".join(map(str, sorted({row.seeds for row in results.rows})))
-        yield (
-            f"Each task has {seeds} rollouts, one for each seed. Scores are means over rollouts, while the intervals "
-            "and p-values count each task once."
-        )
-
-
-def _left_out(results: Results) -> Iterator[str]:
-    """Say how many tasks the rows are compared on where some rollouts have no value, and in which rows those are."""
-    if empty := [row for row in results.rows if row.unscored == row.tasks * row.seeds]:
-        yield f"No rollout has a value in {_few([results.label(row) for row in empty])}, so there is no score."
-    for env in results.envs:
-        rows = [row for row in results.rows if row.env == env and 0 < row.unscored < row.tasks * row.seeds]
-        if lacking := sorted(rows, key=lambda row: -row.unscored):
-            counts = _few([f"{row.unscored:,} in {results.label(row)}" for row in lacking])
-            yield (
-                f"Some rollouts have no value ({counts}). Those with the same task and seed are left out of every "
-                f"row, so all rows are compared on the same {lacking[0].tasks_in_words()}."
-            )
-
-
-def _few(rows: Sequence[str]) -> str:
-    named = ", ".join(rows[:_SPELLED_OUT])
-    return f"{named} and {counted(len(rows) - _SPELLED_OUT, 'more row')}" if len(rows) > _SPELLED_OUT else named
-
-
-def earlier_releases(results: Results) -> Iterator[str]:
+def earlier_releases(view: ResultsView) -> Iterator[str]:
     """Say what can't be vouched for in a table, or in a model, that an earlier release made."""
-    if models := one_line(", ".join(results.overlap_unchecked)):
+    if models := one_line(", ".join(view.overlap_unchecked)):
         yield (
             f"Caution: an earlier release trained {models} and kept no record of the data, so these tasks could not "
             "be checked against it."
         )
-    if not results.leaves_out_faults:
+    if not view.has_current_statistics:
         yield (
             "Caution: an earlier release made this table. On few tasks or near 0% its intervals can be too narrow, and "
             "where a reward has no value its rows can be means over different tasks."
         )
 
 
-def _cautions(results: Results) -> Iterator[str]:
-    if results.trained_with_rewards:
+def _comparisons(view: ResultsView, rows: Sequence[Row], subject: str) -> Iterator[str]:
+    """Compare each row with its baseline. Many rows are counted, and the largest gain and loss are named."""
+    if len(rows) <= _MOST_NAMED:
+        for row in rows:
+            sentence = _comparison(view, row)
+            yield sentence[0].upper() + sentence[1:] + _tuned_baseline(view, row)
+        return
+    opening = f"In {len(rows)} comparisons"
+    if view.swept_keys and not rows[0].arm_class.is_baseline:
+        opening += " at the swept settings" if rows[0].setting else f" at {view.setting_text(rows)}"
+    verdicts = Counter(row.verdict for row in rows)
+    if verdicts[""] == len(rows):
+        yield f"{opening}, {subject} make no difference that is significant after correction."
+        return
+    metrics = " or ".join(distinct(map(metric_text, rows)))
+    rest = f"; in {verdicts['']} the difference is not significant after correction" if verdicts[""] else ""
+    yield (
+        f"{opening}, {subject} raise {metrics} in {verdicts['better'] or 'none'} and lower it in "
+        f"{verdicts['worse'] or 'none'}{rest}."
+    )
+    for verdict, name in (("better", "gain"), ("worse", "loss")):
+        if matching := [row for row in rows if row.verdict == verdict]:
+            largest = max(matching, key=lambda row: abs(row.change or 0))
+            yield f"The largest {name}: {_comparison(view, largest)}{_tuned_baseline(view, largest)}"
+
+
+def _comparison(view: ResultsView, row: Row) -> str:
+    assert row.baseline
+    names = view.names(row)
+    place = " and ".join(filter(None, [names["backbone"], names["env"]]))
+    conditions = [f"on {place}"] if place else []
+    if row.arm_class.is_baseline:
+        subject, against = f"decoding with {row.setting}", f"at {view.setting_text([row.baseline])}"
+    else:
+        subject = f"the policy {names['policy']}".strip() if row.arm_class.is_policy else f"the arm {row.arm}"
+        against = "with no anchor"
+        if setting := view.setting_text([row]):
+            conditions.append(f"at {setting}")
+    if conditions:
+        subject = f"{' '.join(conditions)}, {subject}"
+    if row.change is None:
+        return f"{subject} can't be compared, since no task has a value on both sides."
+    before, after, tasks, metric = score_text(row.baseline), score_text(row), tasks_text(row), metric_text(row)
+    if row.verdict:
+        verb = "raises" if row.verdict == "better" else "hurts: it lowers"
+        if row.arm_class.is_baseline:
+            before += f" {against}"
+        test = f"{difference_text(row, row.change, '+')}, {p_text(row.p_adjusted)}"
+        return f"{subject} {verb} {metric} from {before} to {after} on {tasks} ({test})."
+    if row.change == 0:
+        return f"{subject} ties: {metric} is {after} on {tasks}, as it is {against}."
+    return f"{subject} scores {after} on {tasks}, against {before} {against}. {significance_text(row.p_adjusted)}"
+
+
+def _tuned_baseline(view: ResultsView, row: Row) -> str:
+    """Return a sentence on the stronger, tuned baseline, to stand beside a policy's result."""
+    if not row.arm_class.is_policy:
+        return ""
+    for tuned in view.unswept_rows:
+        if tuned.arm_class.is_tuned_baseline and tuned.baseline is row.baseline and tuned.policy in (None, row.policy):
+            p = tuned.against_policy.p_adjusted
+            test = f" ({p_text(p)} against the policy)" if p is not None else ""
+            return f" With no anchor and decoding tuned within the policy's compute, it is {score_text(tuned)}{test}."
+    return ""
+
+
+def _spread_over_seeds(view: ResultsView) -> Iterator[str]:
+    for row in view.policy_rows:
+        scores = [score for score in row.by_seed.values() if score is not None]
+        if len(scores) > 1:
+            low, high = score_text(row, min(scores)), score_text(row, max(scores))
+            spread = f", with a standard deviation of {difference_text(row, row.seed_sd)}"
+            yield (
+                f"The policy's score is the mean of {len(scores)} training seeds, which score {low} to {high}"
+                f"{'' if row.seed_sd is None else spread}. The intervals and p-values are over tasks, not over seeds."
+            )
+
+
+def _controls_that_match(view: ResultsView) -> Iterator[str]:
+    """Name the controls that do as well as a policy that helps, since they cast doubt on why it helps."""
+    helped = [row for row in view.policy_rows if row.verdict == "better"]
+    reported_elsewhere = {start.arm for start, _ in warm_starts(view)}
+    controls = defaultdict(list)
+    for row in view.unswept_rows:
+        if not (row.arm_class.is_main or row.arm_class.reads_reference or row.arm in reported_elsewhere):
+            controls[row.arm].append(row)
+    for rows in controls.values():
+        compared = [
+            (policy, control)
+            for policy in helped
+            for control in rows
+            if control.baseline is policy.baseline and view.names(control)["policy"] in ("", policy.policy)
+        ]
+        if matched := [(policy, control) for policy, control in compared if control.score >= policy.score]:
+            yield _matching_control(view, matched, len(compared))
+
+
+def _matching_control(view: ResultsView, matched: Sequence[tuple[Row, Row]], compared: int) -> str:
+    policy, control = matched[0]
+    description = f" ({control.description})" if control.description else ""
+    opening = f"The control {control.arm}{description} scores at least as high as the policy"
+    if len(view.policy_rows) > 1:
+        return f"{opening} in {len(matched)} of its {compared} gains."
+    ours, theirs = (round(row.forward_passes or 0, 1) for row in (policy, control))
+    cost = f", with {theirs:g} forward passes against {ours:g}" if ours and theirs and ours != theirs else ""
+    return f"{opening}: {score_text(control)}{cost}."
+
+
+def _anchor_share(view: ResultsView) -> Iterator[str]:
+    """Say how much of the answer the policy wrote itself, since that part is not the backbone's work."""
+    if shares := sorted(row.anchor_share for row in view.policy_rows if row.anchor_share is not None):
+        span = " to ".join(distinct(f"{share:.0%}" for share in (shares[0], shares[-1])))
+        yield f"The policy's anchors supply {span} of the answers' text, by characters. The backbone writes the rest."
+
+
+def _hints_below_policy(view: ResultsView) -> Iterator[str]:
+    """Explain an arm that scores below the policy although a reader may take it for an upper bound."""
+    below = defaultdict(list)
+    for row in view.unswept_rows:
+        for policy in view.policy_rows:
+            if row.arm_class.note_if_below_policy and row.baseline is policy.baseline and row.score < policy.score:
+                below[row.arm].append(row)
+    for arm, rows in below.items():
+        if len(view.policy_rows) == 1:
+            opening = f"The arm {arm} scores {score_text(rows[0])}, below the policy"
+        else:
+            opening = f"The arm {arm} scores below the policy in {len(rows)} of {len(view.policy_rows)} comparisons"
+        yield f"{opening}. {rows[0].arm_class.note_if_below_policy}"
+
+
+def _total_rewards(view: ResultsView) -> Iterator[str]:
+    """Where success is the headline, say what the policy did to the reward that it was trained on."""
+    if not view.reward_names or len(view.policy_rows) > _MOST_NAMED:
+        return
+    for row in view.policy_rows:
+        if not (row.has_verdict and row.baseline and TOTAL in row.rewards):
+            continue
+        total, before = row.rewards[TOTAL], row.baseline.rewards[TOTAL]
+        if total.mean is None or before.mean is None:
+            continue
+        place = f" for {view.label(row)}" if len(view.policy_rows) > 1 else ""
+        tasks = "" if total.tasks in (None, row.tasks) else f", on {task_count(row, total.tasks)} tasks"
         yield (
-            f"Caution: the policy was trained with other rewards ({', '.join(results.trained_with_rewards)}), and its "
+            f"The total reward{place} is {reward_text(total.mean)} with the policy, and {reward_text(before.mean)} "
+            f"with no anchor{tasks}. {significance_text(total.p_adjusted)}"
+        )
+
+
+def _standings(view: ResultsView) -> Iterator[str]:
+    """Rank the backbones with no anchor, and then with each policy."""
+    for rankings in _rankings(view):
+        if contests := [ranking for ranking in rankings if len(ranking.rows) > 1]:
+            yield from _contests(view, contests)
+        elif rankings[0].rows[0].arm_class.is_baseline and not view.policy_rows:
+            yield _standing(view, rankings[0])
+
+
+def _rankings(view: ResultsView) -> list[list[Ranking]]:
+    """Return, for each arm, policy and env, a ranking at each setting. The values of a swept env count as settings."""
+    contestants: dict[tuple[str | None, ...], dict[str, Row]] = defaultdict(dict)
+    for row in sorted(view.rows, key=lambda row: (not row.arm_class.is_baseline, bool(row.setting))):
+        if row.arm_class.is_main:
+            contestants[row.env, row.setting, row.arm, row.policy][row.backbone] = row
+    tests = {}
+    for pair, first, second in view.paired_rows:
+        place: tuple[str | None, ...] = pair.env, pair.setting, pair.arm, pair.policy
+        contestants[place] |= {first.backbone: first, second.backbone: second}
+        tests[place, frozenset((pair.first, pair.second))] = pair.p_adjusted
+    groups = defaultdict(list)
+    for place, by_backbone in contestants.items():
+        scored = [row for row in by_backbone.values() if not math.isnan(row.score)]
+        if rows := sorted(scored, key=lambda row: -row.score):
+            leaders = frozenset(row.backbone for row in rows[:2])
+            groups[rows[0].arm, rows[0].policy, env_title(rows[0])].append(Ranking(rows, tests.get((place, leaders))))
+    return list(groups.values())
+
+
+def _contests(view: ResultsView, rankings: Sequence[Ranking]) -> Iterator[str]:
+    """Give the widest significant lead first, so that no reader takes a tie at one setting for the whole result."""
+    ordered = sorted(rankings, key=lambda ranking: -ranking.significant_lead)
+    if len(rankings) <= _MOST_RANKINGS:
+        yield from (_standing(view, ranking) for ranking in ordered)
+        return
+    leads = defaultdict(list)
+    for ranking in ordered:
+        if ranking.significant_lead:
+            leads[ranking.rows[0].backbone].append(ranking)
+    counts = [f"{backbone} has a significant lead at {len(won)}" for backbone, won in leads.items()]
+    if untested := sum(ranking.p_adjusted is None for ranking in rankings):
+        counts.append(f"{untested} were not tested")
+    elif rest := sum(not ranking.significant_lead for ranking in rankings):
+        counts.append(f"at {rest} the difference between the best two is not significant after correction")
+    best = rankings[0].rows[0]
+    opening = _condition(view, best, env_title(best))
+    yield f"{opening}, backbones are compared at {counted(len(rankings), 'setting')}: {'; '.join(counts)}."
+    named = [won[0] for won in leads.values()]
+    if rankings[0] not in named:
+        named.append(rankings[0])
+    yield from (_standing(view, ranking) for ranking in named)
+
+
+def _condition(view: ResultsView, row: Row, env: str) -> str:
+    condition = f"With the policy {view.names(row)['policy']}".strip() if row.arm_class.is_policy else "With no anchor"
+    return f"{condition} on {env}" if len(view.envs) > 1 else condition
+
+
+def _standing(view: ResultsView, ranking: Ranking) -> str:
+    best, *rest = ranking.rows
+    condition = _condition(view, best, best.env)
+    if setting := view.setting_text(ranking.rows):
+        condition += f" at {setting}"
+    score = f"{score_text(best)} on {tasks_text(best)}"
+    if best.score_interval:
+        score += f" (95% interval {interval_text(best)})"
+    if not rest:
+        return f"{condition}, {best.backbone} {'scores' if best.has_verdict else 'earns a mean reward of'} {score}."
+    if rest[0].score == best.score:
+        return f"{condition}, {best.backbone} and {rest[0].backbone} tie for the highest score: {score}."
+    return (
+        f"{condition}, {best.backbone} scores highest of {len(ranking.rows)} backbones: {score}. "
+        f"Next is {rest[0].backbone}, at {score_text(rest[0])}. {significance_text(ranking.p_adjusted)}"
+    )
+
+
+def _env_trends(view: ResultsView) -> Iterator[str]:
+    """Say how each backbone fares with no anchor, from the first value of a swept env to the last that it ran."""
+    for (env, option), rows in view.env_sweeps.items():
+        for backbone in view.backbones:
+            line = [row for row in rows if row.backbone == backbone and row.arm_class.is_baseline]
+            if len(line) < 2:
+                continue
+            first, last = line[0], line[-1]
+            assert first.env_sweep and last.env_sweep
+            test = f" {significance_text(last.env_sweep.p_adjusted)}" if first.score != last.score else ""
+            yield (
+                f"On {env}, {backbone} scores {score_text(first)} with {option} {first.env_sweep.value}, and "
+                f"{score_text(last)} with {last.env_sweep.value}.{test}"
+            )
+
+
+def _what_is_counted(view: ResultsView) -> Iterator[str]:
+    """Say how several seeds are counted, and which rollouts are left out because some have no value."""
+    if view.has_several_seeds:
+        seeds = " or ".join(map(str, sorted({row.seeds for row in view.rows})))
+        yield (
+            f"Each task has {seeds} rollouts, one for each seed. Scores are means over rollouts, while the intervals "
+            "and p-values count each task once."
+        )
+    if empty := [view.label(row) for row in view.rows if row.unscored == row.tasks * row.seeds]:
+        yield f"No rollout has a value in {_first_few(empty)}, so there is no score."
+    for env in view.envs:
+        rows = [row for row in view.rows if row.env == env and 0 < row.unscored < row.tasks * row.seeds]
+        if lacking := sorted(rows, key=lambda row: -row.unscored):
+            counts = _first_few([f"{row.unscored:,} in {view.label(row)}" for row in lacking])
+            yield (
+                f"Some rollouts have no value ({counts}). Those with the same task and seed are left out of every "
+                f"row, so all rows are compared on the same {tasks_text(lacking[0])}."
+            )
+
+
+def _first_few(rows: Sequence[str]) -> str:
+    named = ", ".join(rows[:_MOST_NAMED])
+    return f"{named} and {counted(len(rows) - _MOST_NAMED, 'more row')}" if len(rows) > _MOST_NAMED else named
+
+
+def _cautions(view: ResultsView) -> Iterator[str]:
+    if view.trained_with_rewards:
+        yield (
+            f"Caution: the policy was trained with other rewards ({', '.join(view.trained_with_rewards)}), and its "
             "rollouts were then graded again with the rewards on this page."
         )
-    if count := sum(row.unjudged for row in results.unjudged):
-        rows = counted(len(results.unjudged), "row")
+    if count := sum(row.unjudged for row in view.unjudged):
+        rows = counted(len(view.unjudged), "row")
         yield f"The SWE-bench harness has yet to judge {counted(count, 'prediction')}, so there is no score for {rows}."
-    if shares := [row.anchor_answer_rate for row in results.base if row.arm == "policy" and row.anchor_answer_rate]:
+    policies = {(row.backbone, row.env, row.policy): row for row in view.unswept_rows if row.arm_class.is_policy}
+    if shares := [row.anchor_answer_rate for row in policies.values() if row.anchor_answer_rate]:
         yield f"The policy's anchor itself holds the final answer in up to {max(shares):.1%} of rollouts."
-    spent = {(row.backbone, row.env, row.policy): row.flops for row in results.base if row.arm == "policy"}
-    for row in results.base:
-        theirs = spent.get((row.backbone, row.env, row.policy))
-        if row.arm == "none_matched" and row.flops and theirs and row.flops < _MATCHED * theirs:
-            yield f"{results.label(row)} can spend only {row.flops / theirs:.0%} of the policy's FLOPs."
-    if faults := sum(row.statuses.get("grader_fault", 0) for row in results.rows):
-        fate = "left out of every row" if results.leaves_out_faults else "counted here as not passed"
-        yield f"The grader failed on {counted(faults, 'rollout')}, {fate}. Rerun to try again."
-    for row in results.rows:
+    for row in view.unswept_rows:
+        policy = policies.get((row.backbone, row.env, row.policy))
+        if row.arm_class.spends_policy_compute and row.flops and policy and policy.flops:
+            share = row.flops / policy.flops
+            if share < _LEAST_MATCHED_SHARE:
+                yield f"{view.label(row)} can spend only {share:.0%} of the policy's FLOPs."
+
+
+def _failures(view: ResultsView) -> Iterator[str]:
+    if view.grader_faults:
+        fate = "left out of every row" if view.has_current_statistics else "counted here as not passed"
+        yield f"The grader failed on {counted(view.grader_faults, 'rollout')}, {fate}. Rerun to try again."
+    for row in view.rows:
         for cause, count in row.no_replies.items():
             fix = " Raise decoding.length." if cause.endswith("length") else ""
             yield f"{joined([row.backbone, row.env])} gave no text for {counted(count, 'rollout')} ({cause}).{fix}"
-    if results.failures:
-        yield f"Failures cost {', '.join(distinct(failure.backbone for failure in results.failures))} some or all rows."
+    if failed := distinct(failure.backbone for failure in view.failures):
+        yield f"Some or all rows are missing for {', '.join(failed)}, because of errors."
+
+
+def answer(results: dict[str, Any]) -> list[str]:  # TEMPORARY: use findings(ResultsView.of(load_results(folder)))
+    return findings(ResultsView.of(Results.from_dict(results)))

@@ -1,19 +1,59 @@
-"""The report's tables, as rows of strings. A column with nothing in it is left out."""
+"""Build the report's tables as rows of strings, and write them as Markdown, CSV and LaTeX.
 
+A column with nothing in it is left out. In no format is a cell's text read as markup or as a formula.
+"""
+
+import csv
+import io
 import json
-from collections.abc import Iterable, Sequence
+import re
+import textwrap
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
-from anchordlm.report.records import Estimate, Interval, Pair, RewardEstimate, Row, distinct
-from anchordlm.report.results import Results, normalise
-from anchordlm.report.rollouts import Tallies
-from anchordlm.report.training_runs import TrainingRun
-from anchordlm.report.wording import clip, number, one_line, points, reward_text, span
+from anchordlm.evaluation.results import Interval, Pair, RateEstimate, RewardEstimate, Row
+from anchordlm.report.formatting import (
+    cell_text,
+    clip,
+    distinct,
+    interval_text,
+    number,
+    one_line,
+    points,
+    reward_text,
+    task_count,
+)
+from anchordlm.report.rollouts import RolloutIndex
+from anchordlm.report.run_setup import TrainingRun
+from anchordlm.report.view import ResultsView, repeats_a_measure
 
 Cells = dict[str, str]  # by heading
-_EXAMPLES = 3
-_SPAN = 40  # characters of an anchor that are shown
+_EXAMPLES = 3  # of tasks or anchors in a cell
+_LONGEST_ANCHOR = 40  # characters
+_MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")  # an underscore inside a word is no markup
+_NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?(e[+-]?[0-9]+)?")
+_POWER = re.compile(r"(<?)([+-]?[0-9.]+)e([+-][0-9]+)")
+_LATEX_ESCAPES = str.maketrans(
+    {
+        **{character: "\\" + character for character in "#$%&_{}"},
+        **{character: "{" + character + "}" for character in "[*"},  # which the \\ before a row would read as its own
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        '"': r"\texttt{\char34}",
+        "`": r"\textasciigrave{}",
+        "…": r"\dots{}",
+    }
+)
+# Widths of columns are in characters.
+_LONGEST_TEXT, _LONGEST_HEADING, _GAP = 28, 16, 2
+_NAMES_SHARE = 0.55  # of the width, for the names of a table that must be cut
+_LATEX_WIDTH = 100  # an article's text holds this many characters of about 7 points
+_LATEX_LINES = 38  # of one tabular, which can't break across pages
 
 
 @dataclass(frozen=True)
@@ -33,232 +73,195 @@ class Table:
         return Table(self.name, headings, rows, [self.numeric[column] for column in columns])
 
 
-def main_table(results: dict[str, Any]) -> Table:
-    """The rows of a results.json at the recipe's own decoding."""
-    return scores(normalise(results))
+class Line(NamedTuple):
+    """One line of a table, from left to right. All lines of a table have the same headings."""
+
+    names: Cells
+    numbers: Cells
+    notes: Mapping[str, str] = {}
 
 
-def scores(results: Results) -> Table:
-    notes = {"autoregressive": "left to right", "endpoint": "endpoint"}
-    return _table(
-        "results",
-        [(results.names(row), _score(results, row), {"kind": notes.get(row.kind, "")}) for row in results.base],
+def all_tables(view: ResultsView, runs: Sequence[TrainingRun], index: RolloutIndex) -> list[Table]:
+    """Return every table of the report, with those that have no rows."""
+    of_results = [scores, rewards, rates, costs, sweeps, env_sweeps, transfer, overlap, pairs, failures, unjudged]
+    return [*(build(view) for build in of_results), backbones(view), rounds(runs), anchors(view, index)]
+
+
+def scores(view: ResultsView) -> Table:
+    kinds = {"autoregressive": "left to right", "endpoint": "endpoint"}
+    lines = (
+        Line(view.names(row), _score_cells(view, row), {"kind": kinds.get(row.kind, "")}) for row in view.unswept_rows
     )
+    return _table("results", lines)
 
 
-def sweeps(results: Results) -> Table:
-    """`change` has one baseline for all settings. What an arm adds at its own setting has columns of its own."""
+def sweeps(view: ResultsView) -> Table:
+    """Tabulate the sweeps. `change` has one baseline for all settings, and `gain at setting` each row's own."""
 
-    def line(row: Row, rebased: Row) -> tuple[Cells, Cells, Cells]:
-        change, p = (None, None) if row.arm == "none" else (row.change, row.p_adjusted)
-        gain = {"gain at setting": row.cell(change, "+"), "p of gain (Holm)": _p(p)}
-        return results.names(row) | {"setting": row.setting or "recipe's own"}, _score(results, rebased, gain), {}
+    def line(row: Row, rebased: Row) -> Line:
+        change, p = (None, None) if row.arm_class.is_baseline else (row.change, row.p_adjusted)
+        gain = {"gain at setting": cell_text(row, change, "+"), "p of gain (Holm)": _p(p)}
+        return Line(view.names(row) | {"setting": row.setting or "recipe's own"}, _score_cells(view, rebased, gain))
 
-    return _table("sweeps", map(line, results.swept, sweep_rows(results)))
+    return _table("sweeps", map(line, view.swept_rows, rebased_sweep_rows(view)))
 
 
-def sweep_rows(results: Results) -> list[Row]:
-    """Each against no anchor at the recipe's own setting. A row that was tested against another has no p-value."""
+def rebased_sweep_rows(view: ResultsView) -> list[Row]:
+    """Return the swept rows, each against no anchor at the recipe's own setting.
+
+    A row that was tested against another baseline gets no p-value.
+    """
 
     def rebased(row: Row) -> Row:
-        baseline = results.unswept_baseline(row)
+        baseline = view.unswept_baseline(row)
         if baseline is row or baseline is row.baseline:
             return row
         return row.model_copy(update={"baseline": baseline, "p_value": None, "p_adjusted": None})
 
-    return list(map(rebased, results.swept))
+    return list(map(rebased, view.swept_rows))
 
 
-def env_sweeps(results: Results) -> Table:
-    def line(row: Row) -> tuple[Cells, Cells, Cells]:
+def env_sweeps(view: ResultsView) -> Table:
+    def line(row: Row) -> Line:
         assert row.env_sweep
-        cells = {"tasks": row.task_count(), **_headline(row), "95% CI": row.span()}
-        cells |= {"p vs first (Holm)": _p(row.env_sweep.p_adjusted), **_measures(results, row)}
-        return results.names(row), cells | {"seconds": number(row.seconds)}, {}
+        cells = {"tasks": task_count(row), **_headline_cells(row), "95% CI": interval_text(row)}
+        cells |= {"p vs first (Holm)": _p(row.env_sweep.p_adjusted), **_measure_cells(view, row)}
+        return Line(view.names(row), cells | {"seconds": number(row.seconds)})
 
-    return _table("env_sweeps", [line(row) for rows in results.env_sweeps.values() for row in rows])
+    return _table("env_sweeps", [line(row) for rows in view.env_sweeps.values() for row in rows])
 
 
-def unjudged(results: Results) -> Table:
-    lines = [
-        (
-            {name: getattr(row, name) for name in ("env", "backbone", "setting", "arm", "policy")},
+def unjudged(view: ResultsView) -> Table:
+    lines = (
+        Line(
+            {name: getattr(row, name) or "" for name in ("env", "backbone", "setting", "arm", "policy")},
             {name: str(getattr(row, name)) for name in ("resolved", "unresolved", "unjudged")},
             {"predictions": " ".join(row.predictions)},
         )
-        for row in results.unjudged
-    ]
+        for row in view.unjudged
+    )
     return _table("unjudged", lines)
 
 
-def _measures(results: Results, row: Row) -> Cells:
-    return {f"{name} %": points(row.measures.get(name, Estimate()).rate) for name in results.measures}
+def rewards(view: ResultsView) -> Table:
+    """Tabulate each reward's mean, interval and test, and its count of tasks if some have no value."""
+    partial = {name for row in view.rows for name, each in row.rewards.items() if each.tasks not in (None, row.tasks)}
 
-
-def _headline(row: Row) -> Cells:
-    return {"success %": points(row.success_rate), "reward": "" if row.has_verdict else reward_text(row.score)}
-
-
-def rewards(results: Results) -> Table:
-    """Each reward's mean, its interval, its test against no anchor and, if some have no value, its count of tasks."""
-    partial = {
-        name for row in results.rows for name, each in row.rewards.items() if each.tasks not in (None, row.tasks)
-    }
-
-    def cells(row: Row) -> Cells:
-        columns = {}
-        for name in results.rewards:
+    def line(row: Row) -> Line:
+        cells = {}
+        for name in view.reward_names:
             reward = row.rewards.get(name, RewardEstimate())
-            columns[name] = reward_text(reward.mean)
-            columns[f"{name}: tasks"] = row.task_count(reward.tasks or 0) if name in partial else ""
-            columns[f"{name}: 95% CI"] = " to ".join(map(reward_text, reward.interval or ()))
-            columns[f"{name}: p (Holm)"] = _p(reward.p_adjusted)
-        return columns
+            cells[name] = reward_text(reward.mean)
+            cells[f"{name}: tasks"] = task_count(row, reward.tasks or 0) if name in partial else ""
+            cells[f"{name}: 95% CI"] = " to ".join(map(reward_text, reward.interval or ()))
+            cells[f"{name}: p (Holm)"] = _p(reward.p_adjusted)
+        return Line(view.names(row), cells)
 
-    return _table("rewards", [(results.names(row), cells(row), {}) for row in results.rows if results.rewards])
-
-
-def _seeds(results: Results, row: Row) -> Cells:
-    seeds = results.training_seeds if len(results.training_seeds) > 1 else []
-    return {
-        "seed SD": row.cell(row.seed_sd),
-        **{f"seed {seed}": row.cell(row.by_seed.get(str(seed))) for seed in seeds},
-    }
+    return _table("rewards", map(line, view.rows) if view.reward_names else [])
 
 
-def _score(results: Results, row: Row, more_tests: Cells | None = None) -> Cells:
-    return {
-        "tasks": row.task_count(),
-        **_headline(row),
-        **_seeds(results, row),
-        "95% CI": row.span(),
-        "change": row.cell(row.change, "+"),
-        "p (Holm)": _p(row.p_adjusted),
-        **(more_tests or {}),
-        "p vs policy": _p(row.against_policy.get("p_adjusted")),
-        "tests %": "" if row.is_measured(row.pass_rate) else points(row.pass_rate),
-        **_measures(results, row),
-        "published %": points(row.published.rate) if row.published else "",
-        "passes": number(row.forward_passes, ".1f"),
-    }
+def rates(view: ResultsView) -> Table:
+    fields = {"tests %": "pass_rate", "constraints %": "constraint_rate", "syntax %": "syntax_rate"}
+    ks = sorted({k for row in view.rows for k in row.pass_at_k}, key=int)
+
+    def with_interval(rate: float | None, interval: Interval | None) -> str:
+        return points(rate) + (f" ({' to '.join(map(points, interval))})" if interval else "")
+
+    def with_tasks(row: Row, estimate: RateEstimate | None) -> str:
+        if estimate is None:
+            return ""
+        tasks = "" if estimate.tasks in (None, row.scored_tasks) else f" on {task_count(row, estimate.tasks)} tasks"
+        return with_interval(estimate.rate, estimate.interval) + tasks
+
+    def line(row: Row) -> Line:
+        cells = {title: with_interval(getattr(row, name), row.intervals.get(name)) for title, name in fields.items()}
+        cells |= {f"pass@{k} %": with_tasks(row, row.pass_at_k.get(k)) for k in ks}
+        cells |= {f"{name} %": with_tasks(row, row.measures.get(name)) for name in view.measure_names}
+        return Line(view.names(row), cells)
+
+    return _table("rates", [line(row) for row in view.rows if row.has_verdict or row.constraint_rate is not None])
 
 
-def rates(results: Results) -> Table:
-    ks = sorted({k for row in results.rows for k in row.pass_at_k})
-
-    def estimate(rate: float | None, interval: Interval | None) -> str:
-        return points(rate) + (f" ({span(interval)})" if interval else "")
-
-    def with_tasks(row: Row, each: Estimate) -> str:
-        """A mean over other tasks than the row's score is over says how many."""
-        tasks = "" if each.tasks in (None, row.scored_tasks) else f" on {row.task_count(each.tasks)} tasks"
-        return estimate(each.rate, each.interval) + tasks
-
-    def cells(row: Row) -> Cells:
-        named = {"tests %": "pass_rate", "constraints %": "constraint_rate", "syntax %": "syntax_rate"}
-        at_k = {k: with_tasks(row, each) for k, each in row.pass_at_k.items()}
-        measured = {name: with_tasks(row, each) for name, each in row.measures.items()}
-        return {
-            **{heading: estimate(getattr(row, field), row.intervals.get(field)) for heading, field in named.items()},
-            **{f"pass@{k} %": at_k.get(k, "") for k in ks},
-            **{f"{name} %": measured.get(name, "") for name in results.measures},
-        }
-
-    rows = [row for row in results.rows if row.has_verdict or row.constraint_rate is not None]
-    return _table("rates", [(results.names(row), cells(row), {}) for row in rows])
-
-
-def costs(results: Results) -> Table:
-    def cells(row: Row) -> Cells:
-        return {
-            **_headline(row),
+def costs(view: ResultsView) -> Table:
+    def line(row: Row) -> Line:
+        cells = {
             "passes": number(row.forward_passes, ".1f"),
             "GFLOPs": number(row.flops and row.flops / 1e9, ".4g"),
             "GFLOPs a token": number(row.flops_per_token and row.flops_per_token / 1e9, ".4g"),
             "seconds": number(row.seconds),
             "peak GiB": number(row.peak_memory and row.peak_memory / 2**30, ".2f"),
         }
+        return Line(view.names(row), _headline_cells(row) | cells)
 
-    return _table("costs", [(results.names(row), cells(row), {}) for row in results.rows])
+    return _table("costs", map(line, view.rows))
 
 
-def transfer(results: Results) -> Table:
-    """A line for each backbone, and a column for each policy."""
-    steered = [row for row in results.base if row.arm == "policy" and row.baseline]
-    unit = " %" if results.has_only_verdicts else ""
-    columns = {policy: f"policy {policy}".strip() + unit for policy in distinct(row.policy for row in steered)}
-    lines: dict[tuple[str, str], tuple[Cells, Cells, Cells]] = {}
-    for row in steered if len(columns) > 1 or len({row.backbone for row in steered}) > 1 else ():
+def transfer(view: ResultsView) -> Table:
+    """Tabulate a line for each backbone and a column for each policy, if there are several of either."""
+    unit = " %" if view.has_only_verdicts else ""
+    columns = {row.policy: f"policy {row.policy or ''}".strip() + unit for row in view.policy_rows}
+    if len(columns) <= 1 and len({row.backbone for row in view.policy_rows}) <= 1:
+        return _table("transfer", [])
+    lines: dict[tuple[str, str], Line] = {}
+    for row in view.policy_rows:
         assert row.baseline
-        names = {"env": results.names(row)["env"], "backbone": row.backbone}
-        blank = {f"no anchor{unit}": row.cell(row.baseline.score), **dict.fromkeys(columns.values(), "")}
-        _, cells, _ = lines.setdefault((row.env, row.backbone), (names, blank, {}))
-        change = row.cell(row.change, "+") + ("*" if row.verdict else "")
-        cells[columns[row.policy]] = f"{row.cell(row.score)} ({change})"
+        names = {"env": view.names(row)["env"], "backbone": row.backbone}
+        blank = {f"no anchor{unit}": cell_text(row, row.baseline.score), **dict.fromkeys(columns.values(), "")}
+        line = lines.setdefault((row.env, row.backbone), Line(names, blank))
+        change = cell_text(row, row.change, "+") + ("*" if row.verdict else "")
+        line.numbers[columns[row.policy]] = f"{cell_text(row, row.score)} ({change})"
     return _table("transfer", lines.values())
 
 
-def overlap(results: Results) -> Table:
-    def line(row: Row) -> tuple[Cells, Cells, Cells]:
-        sides = {"gained": row.gained or [], "lost": row.lost or []}
-        counts = {f"tasks {side}": str(len(tasks)) for side, tasks in sides.items()}
-        return (
-            results.names(row),
-            {**counts, "p (Holm)": _p(row.p_adjusted)},
-            {f"first {side}": _some(tasks) for side, tasks in sides.items()},
-        )
+def overlap(view: ResultsView) -> Table:
+    def examples(tasks: Sequence[str]) -> str:
+        shown = ", ".join(clip(task, 60) for task in tasks[:_EXAMPLES])
+        return f"{shown}, …" if len(tasks) > _EXAMPLES else shown
 
-    return _table("overlap", [line(row) for row in results.rows if row.baseline and row.gained is not None])
+    def line(row: Row) -> Line:
+        gained, lost = row.gained or [], row.lost or []
+        counts = {"tasks gained": str(len(gained)), "tasks lost": str(len(lost)), "p (Holm)": _p(row.p_adjusted)}
+        return Line(view.names(row), counts, {"first gained": examples(gained), "first lost": examples(lost)})
+
+    return _table("overlap", [line(row) for row in view.rows if row.baseline and row.gained is not None])
 
 
-def pairs(results: Results) -> Table:
-    """Backbone against backbone at each setting, with both scores and the tasks on which each does better."""
-    unit = " %" if results.has_only_verdicts else " score"
+def pairs(view: ResultsView) -> Table:
+    """Tabulate backbone against backbone at each setting, with both scores and the tasks that each wins."""
+    unit = " %" if view.has_only_verdicts else " score"
 
-    def line(pair: Pair, first: Row, second: Row) -> tuple[Cells, Cells, Cells]:
-        setting = results.setting_in_words([first, second]).removeprefix("the ")
-        names = results.names(first) | {"backbone": "", "setting": setting, "first": pair.first, "second": pair.second}
+    def line(pair: Pair, first: Row, second: Row) -> Line:
+        setting = view.setting_text([first, second]).removeprefix("the ")
+        names = view.names(first) | {"backbone": "", "setting": setting, "first": pair.first, "second": pair.second}
         numbers = {
-            "difference": first.cell(first.score - second.score, "+"),
+            "difference": cell_text(first, first.lead_over(second), "+"),
             "p (Holm)": _p(pair.p_adjusted),
-            f"first{unit}": first.cell(first.score),
-            f"second{unit}": second.cell(second.score),
-            "tasks": first.task_count(pair.tasks),
+            f"first{unit}": cell_text(first, first.score),
+            f"second{unit}": cell_text(second, second.score),
+            "tasks": task_count(first, pair.tasks),
             "tasks first wins": str(pair.only_first),
             "tasks second wins": str(pair.only_second),
         }
-        return names, numbers, {}
+        return Line(names, numbers)
 
-    return _table("pairs", [line(*paired) for paired in results.paired_rows])
-
-
-def causes(row: Row) -> dict[str, float]:
-    """The share of a row's rollouts that fail for each reason."""
-    rollouts = max(sum(row.statuses.values()), row.tasks * row.seeds)
-    shares = {status.replace("_", " "): n / rollouts for status, n in row.statuses.items() if n and status != "passed"}
-    if row.statuses and row.pass_rate and row.pass_rate > row.score:
-        shares["constraint broken"] = row.pass_rate - row.score
-    return shares
+    return _table("pairs", [line(*paired) for paired in view.paired_rows])
 
 
-def failures(results: Results) -> Table:
-    rows = [(row, causes(row)) for row in results.rows if row.statuses]
-    all_causes = sorted({cause for _, shares in rows for cause in shares})
-    return _table(
-        "failures",
-        [
-            (results.names(row), {f"{cause} %": points(shares.get(cause, 0)) for cause in all_causes}, {})
-            for row, shares in rows
-            if all_causes
-        ],
-    )
+def failures(view: ResultsView) -> Table:
+    rows = [row for row in view.rows if row.statuses]
+    causes = sorted({cause for row in rows for cause in row.failure_shares})
+
+    def line(row: Row) -> Line:
+        return Line(view.names(row), {f"{cause} %": points(row.failure_shares.get(cause, 0)) for cause in causes})
+
+    return _table("failures", map(line, rows) if causes else [])
 
 
-def anchors(results: Results, tallies: Tallies) -> Table:
-    def line(row: Row) -> tuple[Cells, Cells, Cells]:
-        counts = tallies[row.key].anchors
+def anchors(view: ResultsView, index: RolloutIndex) -> Table:
+    def line(row: Row) -> Line:
+        counts = index[row.key].anchors
         commonest = [
-            f"@{position} {json.dumps(clip(text, _SPAN), ensure_ascii=False)} ({count / counts.total():.0%})"
+            f"@{position} {json.dumps(clip(text, _LONGEST_ANCHOR), ensure_ascii=False)} ({count / counts.total():.0%})"
             for (text, position), count in counts.most_common(_EXAMPLES)
         ]
         cells = {
@@ -267,55 +270,185 @@ def anchors(results: Results, tallies: Tallies) -> Table:
             "of output %": points(row.anchor_share),
             "distinct": str(len(counts)),
         }
-        return results.names(row), cells, {"commonest": ", ".join(commonest)}
+        return Line(view.names(row), cells, {"commonest": ", ".join(commonest)})
 
-    return _table("anchors", [line(row) for row in results.rows if tallies[row.key].anchors or row.invalid_rate])
+    return _table("anchors", [line(row) for row in view.rows if index[row.key].anchors or row.invalid_rate])
 
 
 def rounds(runs: Sequence[TrainingRun]) -> Table:
-    return _table(
-        "rounds",
-        [
-            (
-                {"seed": run.seed, "round": str(stage.round), "after": stage.after},
-                {
-                    "no anchor %": points(stage.none),
-                    "policy %": points(stage.policy),
-                    "perplexity": number(stage.perplexity, ".2f"),
-                },
-                {},
-            )
-            for run in runs
-            for stage in run.results.rounds
-        ],
-    )
+    lines = []
+    for run in runs:
+        for stage in run.results.rounds:
+            names = {"seed": run.seed, "round": str(stage.round), "after": stage.after}
+            successes = {"no anchor %": points(stage.none), "policy %": points(stage.policy)}
+            lines.append(Line(names, successes | {"perplexity": number(stage.perplexity, ".2f")}))
+    return _table("rounds", lines)
 
 
-def backbones(results: Results) -> Table:
+def backbones(view: ResultsView) -> Table:
     fields = ("backbone", "kind", "model", "revision", "device", "dtype")
-    facts = distinct(tuple(getattr(row, field) for field in fields) for row in results.rows)
-    return _table("backbones", [(dict(zip(fields, values, strict=True)), {}, {}) for values in facts])
+    facts = distinct(tuple(getattr(row, field) or "" for field in fields) for row in view.rows)
+    return _table("backbones", [Line(dict(zip(fields, values, strict=True)), {}) for values in facts])
 
 
-def _table(name: str, lines: Iterable[tuple[Cells, Cells, Cells]]) -> Table:
-    """Each line is its names, its numbers and its notes, and has the same headings as the others."""
-    cells = [
-        [(heading, text, part == 1) for part, each in enumerate(line) for heading, text in each.items()]
-        for line in lines
-    ]
-    columns = [column for column in zip(*cells, strict=True) if any(text for _, text, _ in column)]
-    return Table(
-        name,
-        [one_line(column[0][0]) for column in columns],
-        [[one_line(text) for _, text, _ in row] for row in zip(*columns, strict=True)],
-        [column[0][2] for column in columns],
-    )
+def _score_cells(view: ResultsView, row: Row, more_tests: Cells | None = None) -> Cells:
+    seeds = view.training_seeds if len(view.training_seeds) > 1 else []
+    return {
+        "tasks": task_count(row),
+        **_headline_cells(row),
+        "seed SD": cell_text(row, row.seed_sd),
+        **{f"seed {seed}": cell_text(row, row.by_seed.get(str(seed))) for seed in seeds},
+        "95% CI": interval_text(row),
+        "change": cell_text(row, row.change, "+"),
+        "p (Holm)": _p(row.p_adjusted),
+        **(more_tests or {}),
+        "p vs policy": _p(row.against_policy.p_adjusted),
+        "tests %": "" if repeats_a_measure(row, row.pass_rate) else points(row.pass_rate),
+        **_measure_cells(view, row),
+        "published %": points(row.published.rate) if row.published else "",
+        "passes": number(row.forward_passes, ".1f"),
+    }
+
+
+def _headline_cells(row: Row) -> Cells:
+    return {"success %": points(row.success_rate), "reward": "" if row.has_verdict else reward_text(row.score)}
+
+
+def _measure_cells(view: ResultsView, row: Row) -> Cells:
+    return {f"{name} %": points(row.measures.get(name, RateEstimate()).rate) for name in view.measure_names}
 
 
 def _p(p: float | None) -> str:
     return "<1e-300" if p is not None and p < 1e-300 else number(p, ".2g")
 
 
-def _some(tasks: Sequence[str]) -> str:
-    shown = ", ".join(clip(task, 60) for task in tasks[:_EXAMPLES])
-    return f"{shown}, …" if len(tasks) > _EXAMPLES else shown
+def _table(name: str, lines: Iterable[Line]) -> Table:
+    by_line = [
+        [(heading, text, part is line.numbers) for part in line for heading, text in part.items()] for line in lines
+    ]
+    columns = [column for column in zip(*by_line, strict=True) if any(text for _, text, _ in column)]
+    return Table(
+        name,
+        headings=[one_line(column[0][0]) for column in columns],
+        rows=[[one_line(text) for _, text, _ in row] for row in zip(*columns, strict=True)],
+        numeric=[column[0][2] for column in columns],
+    )
+
+
+def as_markdown(table: Table) -> str:
+    def line(cells: list[str]) -> str:
+        return "| " + " | ".join(_MARKDOWN.sub(r"\\\g<0>", cell) for cell in cells) + " |\n"
+
+    rule = "|" + "|".join("--:" if numeric else "---" for numeric in table.numeric) + "|\n"
+    return line(table.headings) + rule + "".join(map(line, table.rows))
+
+
+def as_csv(table: Table) -> str:
+    def inert(cell: str) -> str:
+        is_formula = cell.lstrip().startswith(("=", "+", "-", "@")) and not _NUMBER.fullmatch(cell)
+        return "'" + cell if is_formula else cell
+
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(inert, row) for row in [table.headings, *table.rows])
+    return text.getvalue()
+
+
+def as_latex(table: Table) -> str:
+    """Return tabulars that fit the line: long text is wrapped, a wide or long table is cut, and LaTeX scales the rest.
+
+    A longtable won't do, since it can't be scaled or be set in two columns.
+    """
+    tabulars = [tabular for part in split_columns(table, _LATEX_WIDTH) for tabular in _tabulars(part)]
+    shrink = r"\noindent\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}"
+    body = "\\par\\medskip\n".join(f"{shrink}{{%\n{tabular}}}%\n" for tabular in tabulars)
+    opening = "% needs \\usepackage{booktabs,graphicx}\n\\begingroup\\footnotesize\\setlength{\\tabcolsep}{0.5em}\n"
+    return f"{opening}{body}\\par\\endgroup\n"
+
+
+class Format(NamedTuple):
+    name: str
+    suffix: str
+    write: Callable[[Table], str]
+
+
+FORMATS = [Format("Markdown", "md", as_markdown), Format("CSV", "csv", as_csv), Format("LaTeX", "tex", as_latex)]
+
+
+class Part(NamedTuple):
+    """Some of a table's columns, with the widths at which their text wraps."""
+
+    table: Table
+    widths: list[int]
+
+
+def split_columns(table: Table, most: int) -> list[Part]:
+    """Cut a table into parts that are about `most` characters wide at most. Each part repeats the rows' names."""
+    widths = [_column_width(table, column) for column in range(len(table.headings))]
+    names = list(range(table.name_columns))
+
+    def width(columns: Sequence[int]) -> int:
+        return sum(widths[column] + _GAP for column in columns)
+
+    others = range(len(names), len(widths))
+    while width(names) > max(most - width(others), _NAMES_SHARE * most):
+        widths[max(names, key=widths.__getitem__)] -= 1
+    groups = [names.copy()]
+    for column in others:
+        if groups[-1] != names and width([*groups[-1], column]) > most:
+            groups.append(names.copy())
+        groups[-1].append(column)
+    return [Part(table.with_columns(group), [widths[column] for column in group]) for group in groups]
+
+
+def _column_width(table: Table, column: int) -> int:
+    cells = max((len(row[column]) for row in table.rows), default=0)
+    heading = max(map(len, table.headings[column].split()), default=1)
+    return max(cells if table.numeric[column] else min(cells, _LONGEST_TEXT), min(heading, _LONGEST_HEADING))
+
+
+def _tabulars(part: Part) -> Iterator[str]:
+    """Yield a tabular for each page's worth of rows."""
+    alignment = "".join("r" if is_numeric else "l" for is_numeric in part.table.numeric)
+
+    def line(cells: Sequence[str], is_heading: bool = False) -> tuple[str, int]:
+        """Return a line's LaTeX, and how many lines of text it takes."""
+        typeset, height = [], 1
+        for cell, width, side in zip(cells, part.widths, alignment, strict=True):
+            pieces = [_escaped(piece) for piece in textwrap.wrap(cell, width)]
+            if side == "r" and not is_heading:
+                typeset.append(_typeset_number(cell))
+            elif len(pieces) <= 1:
+                typeset.append(_escaped(cell))
+            else:
+                opening = rf"\begin{{tabular}}[{'b' if is_heading else 't'}]{{@{{}}{side}@{{}}}}"
+                typeset.append(opening + r"\\".join(pieces) + r"\end{tabular}")
+                height = max(height, len(pieces))
+        return " & ".join(typeset) + r" \\", height
+
+    heading, heading_height = line(part.table.headings, is_heading=True)
+    pages: list[list[str]] = [[]]
+    used = heading_height
+    for row, height in map(line, part.table.rows):
+        if pages[-1] and used + height > _LATEX_LINES:
+            pages.append([])
+            used = heading_height
+        pages[-1].append(row)
+        used += height
+    opening = rf"\begin{{tabular}}{{@{{}}{alignment}@{{}}}}"
+    for rows in pages:
+        yield "\n".join([opening, r"\toprule", heading, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}"])
+
+
+def _typeset_number(cell: str) -> str:
+    def power(match: re.Match[str]) -> str:
+        bound = "{<}" if match[1] else ""
+        factor = "" if match[2] == "1" else match[2] + r"{\times}"
+        return f"${bound}{factor}10^{{{int(match[3])}}}$"
+
+    typeset = _POWER.sub(power, cell.replace("*", "{*}"))
+    typeset = re.sub(r"(?<![{$])-", "$-$", typeset)
+    return typeset if "-" in cell else typeset.replace(" to ", "--")
+
+
+def _escaped(text: str) -> str:
+    return re.sub("-(?=-)", "-{}", text.translate(_LATEX_ESCAPES))

@@ -4,64 +4,63 @@ import math
 from collections.abc import Iterator
 from itertools import pairwise
 
-from anchordlm.report.records import RewardChange, Row, ValidationPoint, distinct
-from anchordlm.report.results import Results
-from anchordlm.report.wording import ALPHA, counted, reward_text, significance
+from anchordlm.evaluation.results import Row, ValidationPoint, is_significant
+from anchordlm.report.formatting import counted, difference_text, distinct, metric_text, reward_text, score_text
+from anchordlm.report.view import ResultsView, significance_text
 
-_SPELLED_OUT = 3  # more warm starts than this are counted, and only the largest loss is named
+_MOST_NAMED = 3  # more warm starts than this are counted, and only the largest loss is named
 
 
-def warm_starts(results: Results) -> list[tuple[Row, Row]]:
-    """Each warm start's row, with the row of the policy that GRPO made of it."""
-    trained = {(row.backbone, row.env, row.policy): row for row in results.base if row.arm == "policy"}
-    starts = (row for row in results.base if row.arm == "warm_start")
+def warm_starts(view: ResultsView) -> list[tuple[Row, Row]]:
+    """Return each warm start's row, with the row of the policy that GRPO made of it."""
+    trained = {(row.backbone, row.env, row.policy): row for row in view.unswept_rows if row.arm_class.is_policy}
+    starts = (row for row in view.unswept_rows if row.arm_class.is_warm_start)
     pairs = ((start, trained.get((start.backbone, start.env, start.policy))) for start in starts)
-    return [(start, row) for start, row in pairs if row and not math.isnan(row.score - start.score)]
+    return [(start, row) for start, row in pairs if row and row.lead_over(start) is not None]
 
 
-def grpo_effects(results: Results) -> list[str]:
-    """What GRPO did to each warm start, on the held-out tasks."""
-    return [_effect(results, start, row) for start, row in warm_starts(results)]
+def grpo_effects(view: ResultsView) -> list[str]:
+    """Say what GRPO did to each warm start, on the held-out tasks."""
+    return [_effect(view, start, row) for start, row in warm_starts(view)]
 
 
-def grpo_summary(results: Results) -> Iterator[str]:
-    """The same as `grpo_effects` for a few warm starts. Many are counted, and the largest loss is named."""
-    pairs = warm_starts(results)
-    if len(pairs) <= _SPELLED_OUT:
-        yield from grpo_effects(results)
+def grpo_summary(view: ResultsView) -> Iterator[str]:
+    """Yield `grpo_effects` for a few warm starts. Many are counted instead, and the largest loss is named."""
+    pairs = warm_starts(view)
+    if len(pairs) <= _MOST_NAMED:
+        yield from grpo_effects(view)
         return
-    changes = [row.score - start.score for start, row in pairs if _is_significant(start)]
+    changes = [row.score - start.score for start, row in pairs if _differs_from_policy(start)]
     raised, lowered = sum(change > 0 for change in changes), sum(change < 0 for change in changes)
     yield (
         f"In {len(pairs)} comparisons with the warm start, GRPO significantly raises the score in {raised or 'none'} "
         f"and lowers it in {lowered or 'none'}."
     )
     if losses := [(start, row) for start, row in pairs if row.score < start.score]:
-        start, row = max(losses, key=lambda pair: (_is_significant(pair[0]), pair[0].score - pair[1].score))
-        yield _effect(results, start, row)
+        start, row = max(losses, key=lambda pair: (_differs_from_policy(pair[0]), pair[0].score - pair[1].score))
+        yield _effect(view, start, row)
 
 
-def _is_significant(start: Row) -> bool:
-    p = start.against_policy.get("p_adjusted")
-    return p is not None and p < ALPHA
+def _differs_from_policy(start: Row) -> bool:
+    return is_significant(start.against_policy.p_adjusted)
 
 
-def _effect(results: Results, start: Row, row: Row) -> str:
-    place = f" for {results.label(row)}" if len(warm_starts(results)) > 1 else ""
+def _effect(view: ResultsView, start: Row, row: Row) -> str:
+    place = f" for {view.label(row)}" if len(warm_starts(view)) > 1 else ""
     gain = row.score - start.score
     if gain > 0:
-        opening = f"Reinforcement learning's own gain{place} is {row.difference(gain, '+')}"
+        opening = f"Reinforcement learning's own gain{place} is {difference_text(row, gain, '+')}"
     elif gain == 0:
         opening = f"Reinforcement learning adds nothing{place}"
-    elif _is_significant(start):
-        opening = f"Reinforcement learning hurts{place}, by {row.difference(-gain)}"
+    elif _differs_from_policy(start):
+        opening = f"Reinforcement learning hurts{place}, by {difference_text(row, -gain)}"
     else:
-        opening = f"The score{place} is {row.difference(-gain)} lower after reinforcement learning"
+        opening = f"The score{place} is {difference_text(row, -gain)} lower after reinforcement learning"
     sentence = (
-        f"{opening}: {row.metric_in_words} is {start.in_words()} after the warm start, and {row.in_words()} after GRPO."
+        f"{opening}: {metric_text(row)} is {score_text(start)} after the warm start, and {score_text(row)} after GRPO."
     )
     if gain:
-        sentence += f" {significance(start.against_policy.get('p_adjusted'))}"
+        sentence += f" {significance_text(start.against_policy.p_adjusted)}"
     scores = ((seed, start.by_seed.get(seed), after) for seed, after in row.by_seed.items())
     fallen = [seed for seed, before, after in scores if before is not None and after is not None and after < before]
     if fallen and len(row.by_seed) > 1:
@@ -69,23 +68,23 @@ def _effect(results: Results, start: Row, row: Row) -> str:
     return sentence
 
 
-def run_findings(results: Results, seed: str = "") -> list[str]:
-    """What one run's validation and rounds show. In a group of seeds, each sentence names its seed."""
-    sentences = [*_validation_falls(results), results.validation.get("conclusion"), *_round_falls(results)]
+def run_findings(view: ResultsView, seed: str = "") -> list[str]:
+    """Say what one run's validation and rounds show. In a group of seeds, each sentence names its seed."""
+    sentences = [*_validation_falls(view), view.validation.conclusion, *_round_falls(view)]
     if text := " ".join(filter(None, sentences)):
         return [f"Seed {seed}: {text}" if seed else text]
     return []
 
 
-def run_setbacks(results: Results, seed: str) -> list[str]:
-    """The findings of a seed's run in which GRPO lowered the validation score, and otherwise nothing."""
-    has_fallen = any(_validation_falls(results)) or any(_round_falls(results))
-    return run_findings(results, seed) if has_fallen else []
+def run_setbacks(view: ResultsView, seed: str) -> list[str]:
+    """Return the findings of a seed's run, but only if its validation score fell."""
+    has_fallen = any(_validation_falls(view)) or any(_round_falls(view))
+    return run_findings(view, seed) if has_fallen else []
 
 
-def _validation_falls(results: Results) -> Iterator[str]:
-    """The stored conclusion speaks of the best step, which hides a fall below the start."""
-    points = [point for point in results.validation_points if not math.isnan(point.score)]
+def _validation_falls(view: ResultsView) -> Iterator[str]:
+    """Say where GRPO ended below its start. The stored conclusion hides that, since it is about the best step."""
+    points = [point for point in view.validation.points if not math.isnan(point.score)]
     for number in distinct(point.round for point in points):
         in_round = [point for point in points if point.round == number]
         first, last = in_round[0], in_round[-1]
@@ -96,17 +95,17 @@ def _validation_falls(results: Results) -> Iterator[str]:
             if first.tasks and last.tasks and first.tasks != last.tasks:
                 tasks = f" Those are means over the {first.tasks:,} and the {last.tasks:,} tasks that have a value."
             yield (
-                f"GRPO lowered the validation {metric}{place}, from {_in_words(first)} at step {first.step} to "
-                f"{_in_words(last)} at step {last.step}.{tasks}"
+                f"GRPO lowered the validation {metric}{place}, from {_point_text(first)} at step {first.step} to "
+                f"{_point_text(last)} at step {last.step}.{tasks}"
             )
 
 
-def _in_words(point: ValidationPoint) -> str:
+def _point_text(point: ValidationPoint) -> str:
     return reward_text(point.score) if point.success_rate is None else f"{point.score:.1%}"
 
 
-def _round_falls(results: Results) -> Iterator[str]:
-    for before, after in pairwise(results.rounds):
+def _round_falls(view: ResultsView) -> Iterator[str]:
+    for before, after in pairwise(view.rounds):
         if before.policy is not None and after.policy is not None and after.policy < before.policy:
             cause = "GRPO" if after.after == "policy" else "training the backbone"
             yield (
@@ -115,20 +114,18 @@ def _round_falls(results: Results) -> Iterator[str]:
             )
 
 
-def reward_changes(results: Results) -> list[str]:
+def reward_changes(view: ResultsView) -> list[str]:
     """Say at which step the rewards changed, since the stage then learned from two versions of them."""
-    return [_reward_change(change) for change in results.reward_changes]
-
-
-def _reward_change(change: RewardChange) -> str:
-    place = (
-        f"step {change.step} of {'GRPO' if change.stage == 'grpo' else 'the reinforcement learning of the backbone'}"
-    )
-    if change.round is not None:
-        place += f" in round {change.round}"
-    if change.seed is not None:
-        place += f", with seed {change.seed}"
-    return (
-        f"Caution: the code of {', '.join(change.names) or 'the rewards'} was changed after {place}. Training learned "
-        "from both versions, and its curves before and after that step don't compare."
-    )
+    sentences = []
+    for change in view.reward_changes:
+        stage = "GRPO" if change.stage == "grpo" else "the reinforcement learning of the backbone"
+        place = f"step {change.step} of {stage}"
+        if change.round is not None:
+            place += f" in round {change.round}"
+        if change.seed is not None:
+            place += f", with seed {change.seed}"
+        sentences.append(
+            f"Caution: the code of {', '.join(change.names) or 'the rewards'} was changed after {place}. Training "
+            "learned from both versions, so its curves before and after that step can't be compared."
+        )
+    return sentences

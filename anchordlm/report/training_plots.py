@@ -1,22 +1,21 @@
-"""Figures of training: the logged curves, and the rounds of an alternating run."""
+"""The figures of training: the logged curves, and the rounds of an alternating run."""
 
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
-from anchordlm.report.drawing import GREY, Chart, Event, Key, Level, Lines, Series, colour, draw_lines
-from anchordlm.report.records import RewardChange, joined
-from anchordlm.report.results import Results
-from anchordlm.report.training_runs import TrainingRun
+from anchordlm.evaluation.results import RewardChange
+from anchordlm.report.drawing import GREY, Chart, Event, LegendKey, Level, Lines, Series, colour, draw_lines
+from anchordlm.report.formatting import joined
+from anchordlm.report.run_setup import TrainingRun
+from anchordlm.report.view import ResultsView
 from anchordlm.rewards.grader import TOTAL
 from anchordlm.rollouts.ranking import on_one_set_of_tasks
 from anchordlm.utils.storage import VALIDATION, read_lines
 
-Log = list[dict[str, Any]]
-_POINTS = 300  # a longer curve is averaged over runs of steps
-_CHANGED = "rewards_changed"
+_MOST_POINTS = 300
 _CURVES = [  # stage, logged name, title, whether it is a share
     ("validation", "success_rate", "Validation: success", True),
     ("validation", "reward", "Validation: reward", False),
@@ -32,79 +31,80 @@ _CURVES = [  # stage, logged name, title, whether it is a share
 ]
 
 
-def curves(runs: Sequence[TrainingRun], results: Results) -> list[tuple[str, Chart]]:
-    """A title and a figure with a line for each seed. With rounds, the lines are those, and each seed has a figure."""
+class Log(NamedTuple):
+    """What one line of the curves is drawn from."""
+
+    key: LegendKey
+    lines: list[dict[str, Any]]  # of metrics.jsonl, and the points of validation as a stage of their own
+    reward_changes: Sequence[RewardChange]
+
+
+def curves(runs: Sequence[TrainingRun], view: ResultsView) -> list[tuple[str, Chart]]:
+    """Return titles and figures: one with a line for each seed or, with rounds, one a seed with a line a round."""
     charts = {}
     if any(len(_round_folders(run.folder)) > 1 for run in runs):
         for run in runs:
-            logs = {
-                Key(f"round {n}", colour(n)): _log(
-                    folder, [change for change in run.results.reward_changes if (change.round or 0) == n]
-                )
-                for n, folder in _round_folders(run.folder)
-            }
+            logs = []
+            for number, folder in _round_folders(run.folder):
+                changes = [change for change in run.results.reward_changes if (change.round or 0) == number]
+                logs.append(Log(LegendKey(f"round {number}", colour(number)), _read_log(folder), changes))
             charts[run.seed and f"Seed {run.seed}"] = _chart(logs, run.results, has_one_start=True)
     else:
-        logs = {
-            Key(run.seed and f"seed {run.seed}", colour(n)): _log(run.folder, run.results.reward_changes)
-            for n, run in enumerate(runs)
-        }
-        charts[""] = _chart(logs, results, has_one_start=len(runs) == 1)
+        keys = (LegendKey(run.seed and f"seed {run.seed}", colour(n)) for n, run in enumerate(runs))
+        logs = [
+            Log(key, _read_log(run.folder), run.results.reward_changes) for key, run in zip(keys, runs, strict=True)
+        ]
+        charts[""] = _chart(logs, view, has_one_start=len(runs) == 1)
     return [(title, chart) for title, chart in charts.items() if chart]
 
 
 def _round_folders(folder: Path) -> list[tuple[int, Path]]:
-    """In order, with the run's own folder as round 0."""
+    """Return each round's number and folder, in order. The run's own folder is round 0."""
     later = (path.parent for path in folder.glob("rounds/*/metrics.jsonl"))
     return sorted(({0: folder} | {int(each.name): each for each in later if each.name.isdecimal()}).items())
 
 
-def _log(folder: Path, changes: Sequence[RewardChange]) -> Log:
-    """The lines of every stage, those of validation, and one for each change of the rewards."""
+def _read_log(folder: Path) -> list[dict[str, Any]]:
     metrics, points = (
         read_lines(path) if path.exists() else [] for path in (folder / "metrics.jsonl", folder / VALIDATION)
     )
-    marks = [{"stage": change.stage, "step": change.step, _CHANGED: True} for change in changes]
-    return [*metrics, *(point | {"stage": "validation"} for point in on_one_set_of_tasks(points)), *marks]
+    return [*metrics, *(point | {"stage": "validation"} for point in on_one_set_of_tasks(points))]
 
 
-def _events(logs: dict[Key, Log], stage: str) -> list[Event]:
-    """Mark each change of the rewards, in the colour of the line that it affects."""
-    return [
-        Event("rewards changed", line["step"], key.colour)
-        for key, log in logs.items()
-        for line in log
-        if line.get(_CHANGED) and line["stage"] == stage
-    ]
-
-
-def _chart(logs: dict[Key, Log], results: Results, has_one_start: bool) -> Chart | None:
-    is_validated = any(line.get("stage") == "validation" for log in logs.values() for line in log)
+def _chart(logs: Sequence[Log], view: ResultsView, has_one_start: bool) -> Chart | None:
+    is_validated = any(line.get("stage") == "validation" for log in logs for line in log.lines)
     panels = []
     for stage, metric, title, is_share in _CURVES:
-        series = [_curve(key, log, stage, metric) for key, log in logs.items()]
+        series = [_curve(log, stage, metric) for log in logs]
         levels = []
         if stage == "validation":
             levels = _starts(series, has_one_start)
         elif stage == "grpo" and not is_validated:
-            levels = list(_held_out_start(results, metric))
-        x_label = "GRPO step" if stage in ("validation", "grpo") else "step"
-        events = _events(logs, "grpo" if stage == "validation" else stage)
-        panels.append(Lines(title, x_label, "", series, percent=is_share, levels=levels, events=events, x_includes=0))
+            levels = list(_held_out_start(view, metric))
+        trained = "grpo" if stage == "validation" else stage
+        x_label = "GRPO step" if trained == "grpo" else "step"
+        events = [
+            Event("rewards changed", change.step, log.key.colour)
+            for log in logs
+            for change in log.reward_changes
+            if change.stage == trained
+        ]
+        panels.append(Lines(title, x_label, "", series, is_share=is_share, levels=levels, events=events, x_includes=0))
     return draw_lines(panels, height=2.2)
 
 
-def _curve(key: Key, log: Log, stage: str, metric: str) -> Series:
-    logged = {line.get("step", 0): line.get(metric) for line in log if line.get("stage") == stage and metric in line}
+def _curve(log: Log, stage: str, metric: str) -> Series:
+    """Return a metric's curve, averaged down to `_MOST_POINTS`. Step 0 stays a point of its own."""
+    logged = {line.get("step", 0): line[metric] for line in log.lines if line.get("stage") == stage and metric in line}
     points = sorted((step, value) for step, value in logged.items() if value is not None and math.isfinite(value))
     runs = [[points.pop(0)]] if points and points[0][0] == 0 else []
-    size = math.ceil(len(points) / _POINTS) or 1
+    size = math.ceil(len(points) / _MOST_POINTS) or 1
     runs += [points[start : start + size] for start in range(0, len(points), size)]
-    return Series(key, [fmean(step for step, _ in run) for run in runs], [fmean(y for _, y in run) for run in runs])
+    return Series(log.key, [fmean(step for step, _ in run) for run in runs], [fmean(y for _, y in run) for run in runs])
 
 
 def _starts(series: Sequence[Series], has_one_start: bool) -> list[Level]:
-    """Each seed has a warm start of its own. Of the rounds, only the first begins at one."""
+    """Mark the warm start's score. Each seed has its own, while of the rounds only the first begins at one."""
     levels = [
         Level("warm start (step 0)", first, GREY if has_one_start else line.key.colour)
         for line in series
@@ -113,11 +113,11 @@ def _starts(series: Sequence[Series], has_one_start: bool) -> list[Level]:
     return levels[:1] if has_one_start else levels
 
 
-def _held_out_start(results: Results, metric: str) -> Iterator[Level]:
-    """For a run that measured nothing at step 0."""
-    for row in results.base:
+def _held_out_start(view: ResultsView, metric: str) -> Iterator[Level]:
+    """Mark the warm start's held-out score, for a run that has no validation."""
+    for row in view.unswept_rows:
         scores = {"success_rate": row.success_rate, "reward": row.rewards[TOTAL].mean if TOTAL in row.rewards else None}
-        if row.arm == "warm_start" and (score := scores.get(metric)) is not None:
+        if row.arm_class.is_warm_start and (score := scores.get(metric)) is not None:
             yield Level("warm start, on held-out tasks", score)
 
 
@@ -127,12 +127,12 @@ def rounds(runs: Sequence[TrainingRun]) -> Chart | None:
         ticks = ["start" if stage.after == "start" else f"{stage.after} {stage.round}" for stage in stages]
 
         def series(label: str, shade: str, field: str) -> Series:
-            return Series(Key(label, shade), range(len(stages)), [getattr(stage, field) for stage in stages])
+            return Series(LegendKey(label, shade), range(len(stages)), [getattr(stage, field) for stage in stages])
 
         success = [series("no anchor", GREY, "none"), series("policy", colour(0), "policy")]
         perplexity = [series("", GREY, "perplexity")]
         return [
-            Lines(joined(["Success on validation tasks", seed]), "after", "", success, percent=True, ticks=ticks),
+            Lines(joined(["Success on validation tasks", seed]), "after", "", success, is_share=True, ticks=ticks),
             Lines(joined(["The backbone's perplexity", seed]), "after", "", perplexity, ticks=ticks),
         ]
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from statsmodels.stats.proportion import proportion_confint
 
-from anchordlm.evaluation.table import ResultTable
+from anchordlm.evaluation.table import ResultsBuilder, pool_results, rebuild_results
 
 FAULT = {"status": "grader_fault", "passed": False, "success": False, "rewards": {"success": None}, "reward": None}
 RECORD = {"constraints": [], "constraints_met": True, "anchors": [], "invalid": None, "peak_memory": None}
@@ -33,10 +33,10 @@ def add(table, arm, rollouts, **origin):
 
 
 def rows(table=None, **arms):
-    table = table or ResultTable()
+    table = table or ResultsBuilder()
     for arm, rollouts in arms.items():
         add(table, arm, rollouts)
-    return table.finish()["rows"]
+    return table.finish().as_dict()["rows"]
 
 
 def clopper_pearson(passes, tasks):
@@ -85,7 +85,7 @@ def test_only_the_models_own_failures_count_against_it(odd, tasks, rate):
 
 def test_pooled_seeds_are_paired_seed_by_seed():
     none, policy = rows(
-        ResultTable(training_seeds=[7, 8]),
+        ResultsBuilder({"training_seeds": [7, 8]}),
         none=records(map(rewarded, [1, 2]), map(rewarded, [11, 12])),
         policy=records(map(rewarded, [1, 2]), map(rewarded, [None, 12])),
     )
@@ -106,7 +106,7 @@ def test_neither_seeds_nor_the_holes_of_a_problem_count_as_more_problems():
 
 def test_the_total_allows_for_a_success_that_was_never_seen():
     failure = judged(0) | {"rewards": {"success": 0.0, "syntax": 1.0}, "reward": 0.5}
-    (row,) = rows(ResultTable({"success": 5, "syntax": 0.5}), none=records([failure] * 20))
+    (row,) = rows(ResultsBuilder({"reward_weights": {"success": 5, "syntax": 0.5}}), none=records([failure] * 20))
     assert row["rewards"]["total"]["interval"][1] == pytest.approx(0.5 + 5 * (1 - 0.025 ** (1 / 20)))
 
 
@@ -141,13 +141,45 @@ def test_a_row_tests_success_not_passing():
 
 @pytest.mark.parametrize("own_steps", [5, 12])
 def test_backbones_are_compared_at_each_setting(own_steps):
-    table, swept = ResultTable(), {"setting": "steps=12", "sweep": {"steps": 12}, "decoding": {"steps": 12}}
+    table, swept = ResultsBuilder(), {"setting": "steps=12", "sweep": {"steps": 12}, "decoding": {"steps": 12}}
     weak, strong = (records(judged(task < passes) for task in range(60)) for passes in (12, 33))
     add(table, "none", weak, backbone="a", decoding={"steps": 5})
     add(table, "none", weak, backbone="a", **swept)
     add(table, "none", strong if own_steps == 12 else weak, decoding={"steps": own_steps})
     if own_steps != 12:
         add(table, "none", strong, **swept)
-    _, pair = table.finish()["pairs"]
+    _, pair = table.finish().as_dict()["pairs"]
     assert (pair["setting"], pair["only_second"], pair["p_value"]) == ("steps=12", 21, pytest.approx(2 / 2**21))
     assert pair["second_setting"] == ("" if own_steps == 12 else "steps=12")
+
+
+def run(seed, backbone="b", **facts):
+    """Return the results and the rollouts of a run in which the policy solves `seed` of 4 tasks."""
+    table, rollouts = ResultsBuilder({"seed": seed, **facts}), []
+    for arm, solved in (("none", 0), ("policy", seed)):
+        own = records(judged(task < solved) | {"arm": arm} for task in range(4))
+        add(table, arm, own, backbone=backbone)
+        rollouts += own
+    return table.finish(), rollouts
+
+
+def test_rebuilding_replaces_the_figures_and_keeps_the_facts():
+    results, rollouts = run(1, split="test", trained_with_rewards=["old"], graded_by="a")
+    assert rebuild_results(results, rollouts).as_dict() == results.as_dict()
+    rebuilt = rebuild_results(results, run(3)[1], {"graded_by": "b", "trained_with_rewards": None})
+    assert (rebuilt.split, rebuilt.graded_by, rebuilt.rows[1].score, rebuilt.rows[1].change) == (
+        "test",
+        "b",
+        0.75,
+        0.75,
+    )
+    assert "trained_with_rewards" not in rebuilt.as_dict()
+
+
+def test_pooling_keeps_what_is_true_of_the_group():
+    changed = run(3, "other", reward_changes=[{"step": 5}], trained_with_rewards=["old"])
+    pooled, rollouts = pool_results({1: run(1, validation={"conclusion": "Of one seed."}), 3: changed}, "group")
+    assert (pooled.seed, pooled.training_seeds, pooled.validation.conclusion) == (None, [1, 3], "")
+    assert (pooled.reward_changes[0].seed, pooled.trained_with_rewards) == (3, ["old"])
+    assert (pooled.rows[1].backbone, pooled.rows[1].by_seed) == ("group", {"1": 0.25, "3": 0.75})
+    assert [(each["backbone"], each["arm"]) for each in rollouts] == [("group", "none")] * 8 + [("group", "policy")] * 8

@@ -10,8 +10,10 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from anchordlm.evaluation.table import ResultTable
+from anchordlm.evaluation.results import Results
+from anchordlm.evaluation.table import ResultsBuilder
 from anchordlm.report.page import write_report
+from anchordlm.report.view import ResultsView
 from anchordlm.utils.storage import write_lines, write_versioned
 
 ROOT = Path(__file__).parents[2]
@@ -61,6 +63,12 @@ def make_row(arm, rate, **more):
 @pytest.fixture(scope="session")
 def row():
     return make_row
+
+
+@pytest.fixture(scope="session")
+def view_of():
+    """Makes a view from the fields of a results.json."""
+    return lambda **fields: ResultsView.of(Results.from_dict(fields))
 
 
 @pytest.fixture(scope="session")
@@ -181,25 +189,29 @@ def cell():
 
 
 @pytest.fixture(scope="session")
-def evaluate(tmp_path_factory):
-    """Makes a folder with a report, whose rows and tests are those that the evaluation's table gives for the cells."""
+def results_of():
+    """Computes the results of some cells, as an evaluation does."""
 
-    def make_folder(cells, **fields):
-        folder, table = tmp_path_factory.mktemp("evaluated"), ResultTable()
+    def build(cells, **facts):
+        builder = ResultsBuilder(facts)
         for origin, records in cells:
-            table.add(origin, records)
-        write_versioned(folder / "results.json", "results", table.finish() | fields)
-        write_lines(folder / "rollouts.jsonl", [record for _, records in cells for record in records])
-        return write_report(folder).parent
+            builder.add(origin, records)
+        return builder.finish()
 
-    return make_folder
+    return build
 
 
 @pytest.fixture(scope="session")
-def steps_run(evaluate):
-    """Two backbones that are level at the recipe's 5 steps, and have 55% and 20% at 12."""
-    solved = [("big", None, 6), ("big", 12, 33), ("small", None, 4), ("small", 12, 12)]
-    return evaluate([make_cell("none", count, backbone, steps) for backbone, steps, count in solved])
+def evaluate(results_of, tmp_path_factory):
+    """Makes a folder with the results and the rollouts of some cells, and no report yet."""
+
+    def make_folder(cells, **facts):
+        folder = tmp_path_factory.mktemp("evaluated")
+        results_of(cells, **facts).save(folder)
+        write_lines(folder / "rollouts.jsonl", [record for _, records in cells for record in records])
+        return folder
+
+    return make_folder
 
 
 @pytest.fixture(scope="session")
@@ -222,20 +234,38 @@ def browser(made_up):
         yield launched
 
 
-@pytest.fixture
-def visit(browser):
-    """Opens a folder's report, and fails the test on any error, dialog or request for another file."""
-    pages, faults = [], []
+@pytest.fixture(scope="module")
+def shared_page(browser):
+    """A new page takes a new process, which is slower than most of these tests."""
+    return browser.new_page(offline=True)
 
-    def open_report(folder, link="", width=1366, **options):
-        pages.append(page := browser.new_page(viewport={"width": width, "height": 800}, offline=True, **options))
-        for event in ("console", "pageerror", "dialog"):
-            page.on(event, lambda fault: faults.append(fault))
-        page.on("request", lambda request: request.url.endswith("/report.html") or faults.append(request.url))
+
+@pytest.fixture
+def visit(browser, shared_page):
+    """Opens a folder's report, and fails the test on any error, dialog or request for another file.
+
+    A test's first visit reuses the shared page. Pass `fresh` to change something that outlasts a visit, like the clock.
+    """
+    pages, faults = [], []
+    listeners = dict.fromkeys(("console", "pageerror", "dialog"), lambda fault: faults.append(fault))
+    listeners["request"] = lambda request: request.url.endswith("/report.html") or faults.append(request.url)
+
+    def open_report(folder, link="", width=1366, color_scheme="light", fresh=False):
+        if not (folder / "report.html").exists():
+            write_report(folder)
+        pages.append(page := browser.new_page(offline=True) if fresh or shared_page in pages else shared_page)
+        page.goto("about:blank")
+        page.set_viewport_size({"width": width, "height": 800})
+        page.emulate_media(media="null", color_scheme=color_scheme)
+        for event, listener in listeners.items():
+            page.on(event, listener)
         page.goto((folder / "report.html").as_uri() + link)
         return page
 
     yield open_report
     for page in pages:
-        page.close()
+        for event, listener in listeners.items():
+            page.remove_listener(event, listener)
+        if page is not shared_page:
+            page.close()
     assert not faults

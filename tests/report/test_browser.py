@@ -114,17 +114,7 @@ def test_a_plot_is_saved_on_white_with_its_legend_even_in_the_dark(visit, hostil
 
 
 @pytest.mark.parametrize("run", RUNS)
-def test_a_phone_shows_the_scores_and_legible_plots(visit, request, run):
-    page = visit(request.getfixturevalue(run), width=390)
-    page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
-    assert page.evaluate("document.documentElement.scrollWidth") == 390
-    score = page.locator("#table-results th", has_text="success %").bounding_box()
-    assert score["x"] + score["width"] <= 390 - 14
-    assert page.locator(".plot text").evaluate_all(SMALLEST_TEXT) >= 10
-
-
-@pytest.mark.parametrize("run", RUNS)
-def test_a_phone_shows_the_change_first_and_no_cell_over_another(visit, request, run):
+def test_a_phone_shows_the_change_first_no_cell_over_another_and_legible_plots(visit, request, run):
     page = visit(request.getfixturevalue(run), width=390)
     assert page.locator("h1").bounding_box()["y"] < page.locator(".lede").bounding_box()["y"]
     headings, *rows = page.locator("#table-results tr:has(.name)").evaluate_all(CELL_EDGES)
@@ -133,6 +123,12 @@ def test_a_phone_shows_the_change_first_and_no_cell_over_another(visit, request,
         assert [cell["left"] for cell in cells] == [cell["left"] for cell in headings]
         assert all(one["right"] <= other["left"] + 0.5 for one, other in pairwise(cells))
         assert not any(cell["spills"] for cell in cells)
+
+    page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    score = page.locator("#table-results th", has_text="success %").bounding_box()
+    assert score["x"] + score["width"] <= 390 - 14
+    assert page.locator(".plot text").evaluate_all(SMALLEST_TEXT) >= 10
 
 
 @pytest.mark.parametrize("width", [390, 1366])

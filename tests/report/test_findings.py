@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from anchordlm import load_recipe
-from anchordlm.report.page import write_report
 from anchordlm.utils.storage import write_lines, write_versioned
 from anchordlm.workflows.stages import stage_run
 
@@ -31,8 +30,9 @@ def lines(page, name):
     return [dict(zip(headings, row.locator("td:not(.bar)").all_text_contents(), strict=True)) for row in rows]
 
 
-def test_backbones_are_compared_at_each_setting(visit, steps_run):
-    page = visit(steps_run)
+def test_backbones_are_compared_at_each_setting(visit, evaluate, cell):
+    solved = [("big", None, 6), ("big", 12, 33), ("small", None, 4), ("small", 12, 12)]
+    page = visit(evaluate([cell("none", count, backbone, steps) for backbone, steps, count in solved]))
     headline = summary(page)[0]
     assert headline.startswith("With no anchor at steps=12, big scores highest of 2 backbones: 55.0% on 60 tasks")
     assert "Next is small, at 20.0%. The difference is significant" in headline
@@ -43,58 +43,6 @@ def test_backbones_are_compared_at_each_setting(visit, steps_run):
     assert swept["tasks first wins"] == "21"
     assert float(swept["p (Holm)"]) == pytest.approx(3 * 2 * 0.5**21, rel=0.02)  # the second smallest of four
     assert page.is_visible("#table-pairs") and "at the recipe's setting (steps=5)" in page.inner_text("#results")
-
-
-def test_a_backbone_whose_own_setting_is_the_swept_one_is_compared_there(visit, evaluate, cell):
-    page = visit(
-        evaluate([cell("none", 33, "big", own_steps=12), cell("none", 4, "small"), cell("none", 12, "small", 12)])
-    )
-    assert "Next is small, at 20.0%. The difference is significant" in said(page, "With no anchor at steps=12, big")
-    assert "Next is small, at 6.7%" in said(page, "With no anchor at the recipe's setting (steps=12 or 5), big")
-
-
-def test_many_settings_are_counted_and_each_backbones_widest_lead_is_named(visit, evaluate, cell):
-    solved = {None: (10, 9), 2: (0, 20), 8: (30, 10), 16: (50, 10), 32: (50, 50)}
-    cells = [cell("none", pair[n], name, steps) for n, name in enumerate("ab") for steps, pair in solved.items()]
-    count, first, second, own, *_ = summary(visit(evaluate(cells)))
-    assert "at 5 settings: a has a significant lead at 2; b has a significant lead at 1; at 2 the" in count
-    assert "at steps=16, a scores" in first and "at steps=2, b scores" in second and "(steps=5), a scores" in own
-
-
-def test_a_policy_that_helps_only_at_another_setting_is_said_to(visit, evaluate, cell):
-    cells = [cell("none", 10), cell("policy", 11), cell("none", 10, steps=12), cell("policy", 40, steps=12)]
-    own, swept, *_ = summary(visit(evaluate(cells)))
-    assert own.startswith("At the recipe's setting (steps=5), the policy scores 18.3%") and "not significant" in own
-    assert swept.startswith("At steps=12, the policy raises success from 16.7% to 66.7%")
-
-
-def test_backbones_are_compared_at_each_value_of_a_swept_env(visit, evaluate, cell):
-    cells = [
-        cell("none", solved, name, env=f"e context={size}", env_sweep={"env": "e", "option": "context", "value": size})
-        for name, size, solved in (("a", 32, 10), ("a", 128, 40), ("b", 32, 9), ("b", 128, 9))
-    ]
-    assert summary(visit(evaluate(cells)))[0].startswith("With no anchor on e context=128, a scores highest")
-
-
-@pytest.mark.parametrize(
-    ("after", "opening"),
-    [
-        (24, "Reinforcement learning hurts, by 40.0 points: success is 80.0% after the warm start, and 40.0% after"),
-        (45, "The score is 5.0 points lower after reinforcement learning"),
-        (48, "Reinforcement learning adds nothing: success is 80.0%"),
-    ],
-)
-def test_the_summary_says_when_grpo_does_not_help(visit, evaluate, cell, after, opening):
-    page = visit(evaluate([cell("none", 6), cell("warm_start", 48), cell("policy", after)]))
-    assert summary(page)[1].startswith(opening)
-
-
-def test_a_loss_by_grpo_is_named_among_many_gains(visit, evaluate, cell):
-    solved = {"a": 58, "b": 58, "c": 58, "d": 10}
-    arms = [(arm, n, name) for name in solved for arm, n in (("none", 2), ("warm_start", 30), ("policy", solved[name]))]
-    page = visit(evaluate([cell(*arm) for arm in arms]))
-    assert said(page, "with the warm start").endswith("raises the score in 3 and lowers it in 1.")
-    assert said(page, "hurts for d · policy, by 33.3 points")
 
 
 def test_a_fall_on_validation_tasks_is_said_for_a_run_a_round_and_a_seed(visit, evaluate, cell):
@@ -109,9 +57,9 @@ def test_a_fall_on_validation_tasks_is_said_for_a_run_a_round_and_a_seed(visit, 
     assert said(page, fall).endswith(
         "In round 1, GRPO lowered the policy's success on validation tasks from 50.0% to 30.0%."
     )
-    group = evaluate(cells, training_seeds=[3, 4])
+    group = evaluate([cell("none", 6, seeds=2), cell("policy", 36, seeds=2)], training_seeds=[3, 4])
     write_versioned(group / "seed-4/results.json", "results", fields)
-    assert said(visit(write_report(group).parent), fall).startswith("Seed 4: ")
+    assert said(visit(group), fall).startswith("Seed 4: ")
 
 
 def test_a_change_of_rewards_is_in_the_summary_and_on_the_curves(visit, evaluate, cell):
@@ -119,7 +67,7 @@ def test_a_change_of_rewards_is_in_the_summary_and_on_the_curves(visit, evaluate
     folder = evaluate([cell("none", 6)], reward_changes=[{"stage": "grpo", "step": 4, "names": [name]}])
     logged = [{"stage": "grpo", "step": step, "reward": step} for step in range(9)]
     write_lines(folder / "metrics.jsonl", [*logged, {"stage": "warm_start", "step": 4, "loss": 1}])
-    page = visit(write_report(folder).parent)
+    page = visit(folder)
     assert said(page, f"the code of {name} was changed after step 4 of GRPO")
     grpo, warm_start = (plot.locator("text").all_text_contents() for plot in page.locator("#training .plot").all())
     assert "rewards changed, step 4" in grpo and "rewards changed, step 4" not in warm_start
@@ -139,14 +87,6 @@ def test_with_two_seeds_every_count_names_its_unit(visit, evaluate, cell):
     assert "test over tasks, not rollouts" in page.inner_text("#results") and said(page, "Each task has 2 rollouts")
 
 
-def test_the_summary_gives_the_anchors_share_and_explains_a_low_oracle(visit, evaluate, cell):
-    cells = [cell("none", 2), cell("policy", 54, anchor_share=0.4)]
-    page = visit(evaluate([*cells, cell("oracle", 30)]))
-    assert said(page, "anchors supply 40% of the answers' text")
-    assert "no upper bound: it pins a random span" in said(page, "oracle scores 50.0%, below the policy")
-    assert "oracle" not in " ".join(summary(visit(evaluate([*cells, cell("oracle", 58)]))))
-
-
 def test_the_quickstarts_curves_have_enough_points(tmp_path):
     recipe = load_recipe("quickstart")
     assert recipe.grpo.steps // stage_run(recipe, "grpo", tmp_path).arguments(None)["logging_steps"] >= 12
@@ -157,7 +97,7 @@ def test_a_flat_share_has_an_axis_within_0_and_100_percent(visit, evaluate, cell
     folder = evaluate([cell("none", 6)])
     logged = [{"stage": "grpo", "step": step, "success_rate": 0, "anchors/valid": 1} for step in (1, 2)]
     write_lines(folder / "metrics.jsonl", logged)
-    plots = visit(write_report(folder).parent).locator("#training .plot").all()
+    plots = visit(folder).locator("#training .plot").all()
     low, high = ([text for text in plot.locator("text").all_text_contents() if "%" in text] for plot in plots)
     assert (low[0], low[-1], high[0], high[-1]) == ("0%", "10%", "90%", "100%")
 
@@ -194,14 +134,19 @@ def test_a_grader_fault_is_no_failure_in_the_summary_or_the_viewer(visit, evalua
 def test_a_missing_interval_is_explained(visit, tmp_path, row):
     rows = [row(arm, None, tasks=1, rewards={"total": {"mean": 3.0, "interval": None}}) for arm in ("none", "policy")]
     write_versioned(tmp_path / "results.json", "results", {"rows": rows})
-    page = visit(write_report(tmp_path).parent)
+    page = visit(tmp_path)
     assert "A row has no interval where" in page.inner_text("#results") and page.locator(".interval").count() == 0
 
 
 @pytest.mark.parametrize("name", sorted(str(path.parent.relative_to(STORED)) for path in STORED.rglob("results.json")))
 def test_every_stored_run_opens_with_its_scores_and_rollouts(visit, tmp_path, name):
     folder = shutil.copytree(STORED / name, tmp_path / "run")
-    page = visit(write_report(folder).parent, width=390)
+    (folder / "report.html").unlink(missing_ok=True)
+    page = visit(folder, width=390)
     stored = [f"{100 * row['success_rate']:.1f}" for row in json.loads((folder / "results.json").read_text())["rows"]]
     assert page.locator("#table-results td.score").all_text_contents() == stored
     assert page.locator(".pane").count() == 2 and page.evaluate("document.documentElement.scrollWidth") == 390
+    if name in ("v1", "v2/comparison", "v3", "v4", "v5"):
+        facts = dict(zip(*(page.locator(f"#setup {tag}").all_text_contents() for tag in ("dt", "dd")), strict=True))
+        assert (facts["Date"], facts["AnchorDLM version"]) == ("not recorded", "0.1.0")
+        assert ("Policy" in facts and "GRPO" in facts) == ("comparison" not in name)

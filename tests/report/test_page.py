@@ -1,23 +1,19 @@
 import json
 import re
-import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from anchordlm import InputError
-from anchordlm.report import result_plots, tables, training_plots, viewer
+from anchordlm.evaluation.results import load_results
+from anchordlm.report import result_plots, rollouts, tables, training_plots
 from anchordlm.report.page import write_report
-from anchordlm.report.results import normalise
-from anchordlm.report.rollouts import fill_overlap, tally
-from anchordlm.report.run_setup import Setup, facts
-from anchordlm.report.sweeping import slices
-from anchordlm.report.training_runs import training_runs
+from anchordlm.report.result_plots import slices_of_grid
+from anchordlm.report.rollouts import index_rollouts
+from anchordlm.report.run_setup import Setup, facts, training_runs
+from anchordlm.report.view import ResultsView
 from anchordlm.utils.storage import write_lines, write_versioned
-
-STORED = Path(__file__).parents[1] / "stored"
 
 
 def sections(path):
@@ -25,8 +21,10 @@ def sections(path):
 
 
 def sampled(folder):
-    results = normalise(json.loads((folder / "results.json").read_text()))
-    return viewer.sample(folder / "rollouts.jsonl", results, tally(folder / "rollouts.jsonl", results))
+    results = ResultsView.of(load_results(folder))
+    return rollouts.sample_rollouts(
+        folder / "rollouts.jsonl", results, index_rollouts(folder / "rollouts.jsonl", results)
+    )
 
 
 def test_a_stored_run_builds_without_torch_or_pyplot(stored_run):
@@ -44,21 +42,14 @@ def test_a_stored_run_builds_without_torch_or_pyplot(stored_run):
     assert {"results.md", "results.csv", "results.tex", "mine.csv"} <= kept and "sweeps.csv" not in kept
 
 
-@pytest.mark.parametrize("name", ["v1", "v2/comparison", "v3", "v4", "v5"])
-def test_an_older_folder_gives_its_version_and_training(tmp_path, name):
-    page = write_report(shutil.copytree(STORED / name, tmp_path / "run")).read_text()
-    assert "<dt>Date</dt><dd>not recorded</dd>" in page and "<dt>AnchorDLM version</dt><dd>0.1.0</dd>" in page
-    assert ("<dt>Policy</dt>" in page and "<dt>GRPO</dt>" in page) == ("comparison" not in name)
-
-
-def test_a_run_with_no_validation_takes_the_warm_starts_level_from_its_row(tmp_path, row):
+def test_a_run_with_no_validation_takes_the_warm_starts_level_from_its_row(tmp_path, row, view_of):
     write_lines(tmp_path / "metrics.jsonl", [{"stage": "grpo", "step": 50, "success_rate": 0.9}])
-    results = normalise({"rows": [row("warm_start", 0.1)]})
+    results = view_of(rows=[row("warm_start", 0.1)])
     ((_, chart),) = training_plots.curves(training_runs(tmp_path, results), results)
     assert {"warm start, on held-out tasks", "0", "20%"} <= set(re.findall(r">([^<]+)</text>", chart.plots[0].svg))
 
 
-def test_seeds_with_rounds_get_a_figure_each_and_one_table(tmp_path):
+def test_seeds_with_rounds_get_a_figure_each_and_one_table(tmp_path, view_of):
     for seed in (0, 1):
         rounds = [{"round": 1, "after": "policy", "policy": seed / 2}]
         write_versioned(tmp_path / f"seed-{seed}/results.json", "results", {"rounds": rounds})
@@ -66,7 +57,7 @@ def test_seeds_with_rounds_get_a_figure_each_and_one_table(tmp_path):
             folder = tmp_path / f"seed-{seed}/rounds/{number}"
             write_lines(folder / "metrics.jsonl", [])
             write_lines(folder / "validation.jsonl", [{"step": step, "reward": number + step} for step in (0, 9)])
-    results = normalise({"training_seeds": [0, 1, 2]})
+    results = view_of(training_seeds=[0, 1, 2])
     runs = training_runs(tmp_path, results)
     charts = dict(training_plots.curves(runs, results))
     assert list(charts) == ["Seed 0", "Seed 1"]
@@ -83,13 +74,13 @@ def test_seeds_with_rounds_get_a_figure_each_and_one_table(tmp_path):
         ({}, 3),
     ],
 )
-def test_an_anchor_counted_from_the_end_lands_on_the_canvas(tmp_path, row, saved, first):
+def test_an_anchor_counted_from_the_end_lands_on_the_canvas(tmp_path, row, saved, first, view_of):
     line = row("policy", 0, task_id="t", length=5, anchors=[{"text": " c d", "position": -2}], **saved)
     write_lines(tmp_path / "rollouts.jsonl", [line])
-    results = normalise({"rows": [row("policy", 0, tasks=1)]})
-    tallies = tally(tmp_path / "rollouts.jsonl", results)
-    assert tallies[results.rows[0].key].landings == {(first, False): 1}
-    assert tables.anchors(results, tallies).rows[0][-1] == '@-2 " c d" (100%)'
+    results = view_of(rows=[row("policy", 0, tasks=1)])
+    index = index_rollouts(tmp_path / "rollouts.jsonl", results)
+    assert index[results.rows[0].key].landings == {(first, False): 1}
+    assert tables.anchors(results, index).rows[0][-1] == '@-2 " c d" (100%)'
 
 
 def test_a_page_of_rewards_alone_speaks_of_no_verdict_and_no_nan(tmp_path, row):
@@ -107,20 +98,20 @@ def test_a_page_of_rewards_alone_speaks_of_no_verdict_and_no_nan(tmp_path, row):
     assert not re.findall(r"(?i)\btests\b|\bnan\b|syntax|succe|solve", text)
 
 
-def test_the_measures_of_a_swept_env_share_a_scale(row):
+def test_the_measures_of_a_swept_env_share_a_scale(row, view_of):
     rows = [
         row("none", rate, env=f"e context={size}", env_sweep={"env": "e", "option": "context", "value": size})
         | {"measures": {"edit similarity": {"rate": 0.8 + rate}}}
         for size, rate in ((32, 0.05), (128, 0.1))
     ]
-    ((_, chart),) = result_plots.env_sweeps(normalise({"rows": rows}))
+    ((_, chart),) = result_plots.env_sweeps(view_of(rows=rows))
     success, similarity = (re.findall(r">([^<]+)</text>", plot.svg) for plot in chart.plots)
     assert success[:-1] == similarity[:-1] and success[:3] == ["32", "128", "context"]
 
 
-def test_a_policy_that_started_from_a_saved_one_had_no_warm_start():
+def test_a_policy_that_started_from_a_saved_one_had_no_warm_start(view_of):
     recipe = {"policy": {"model": "runs/a", "start": "runs/a", "size": {"layers": 2}}, "warm_start": {"steps": 9}}
-    training = dict(facts(normalise({}), Setup(recipe, {}, {"base_model": "scratch"}))["The policy and its training"])
+    training = dict(facts(view_of(), Setup(recipe, {}, {"base_model": "scratch"}))["The policy and its training"])
     assert training == {"Policy": 'kind="writer", model="scratch", start="runs/a"', "Warm start": "not run"}
 
 
@@ -135,7 +126,7 @@ def test_a_run_whose_backbones_all_failed_says_so(tmp_path):
         tmp_path / "results.json", "results", {"rows": [], "failures": [{"backbone": "b", "error": "gone"}]}
     )
     page = write_report(tmp_path)
-    assert sections(page) == ["setup"] and "Failures cost b some or all rows" in page.read_text()
+    assert sections(page) == ["setup"] and "Some or all rows are missing for b" in page.read_text()
 
 
 def test_probes_alone_make_a_report_that_is_the_same_each_time(tmp_path):
@@ -155,8 +146,8 @@ def test_missing_and_damaged_files_name_the_fix(stored_run):
     with pytest.raises(InputError, match=r"recipe\.yaml is damaged"):
         write_report(stored_run)
     (stored_run / "recipe.yaml").unlink()
-    rollouts = stored_run / "rollouts.jsonl"
-    rollouts.write_text("[]\n" + rollouts.read_text())
+    path = stored_run / "rollouts.jsonl"
+    path.write_text("[]\n" + path.read_text())
     with pytest.raises(InputError, match="line 1, is damaged"):
         write_report(stored_run)
     write_versioned(stored_run / "results.json", "results", {"rows": [{"arm": "none"}]})
@@ -174,34 +165,25 @@ def test_a_folder_of_the_users_own_is_left_alone(tmp_path):
     assert {name: (tmp_path / name).read_text() for name in files} == files
 
 
-def test_overlap_comes_from_the_rollouts_where_results_lack_it(tmp_path, row):
-    solved = {"none": "ab", "policy": "bcd"}
-    lines = [row(arm, 0, task_id=task, success=task in solved[arm]) for arm in solved for task in "abcde"]
-    path = tmp_path / "rollouts.jsonl"
-    write_lines(path, lines)
-    path.write_text(path.read_text() + '{"cut short')
-    results = normalise({"rows": [row("none", 0.4, tasks=5), row("policy", 0.6, tasks=5)]})
-    fill_overlap(results, tally(path, results))
-    assert (results.rows[1].gained, results.rows[1].lost) == (["c", "d"], ["a"])
-
-
-def test_anchors_that_begin_alike_are_counted_apart(tmp_path, row):
+def test_anchors_that_begin_alike_are_counted_apart(tmp_path, row, view_of):
     lines = [row("policy", 0, task_id=n, anchors=[{"text": "x" * 50 + str(n), "position": 0}]) for n in range(3)]
     write_lines(tmp_path / "rollouts.jsonl", lines)
-    results = normalise({"rows": [row("policy", 0.6, tasks=3)]})
-    table = tables.anchors(results, tally(tmp_path / "rollouts.jsonl", results))
+    with (tmp_path / "rollouts.jsonl").open("a") as file:
+        file.write('{"cut short')
+    results = view_of(rows=[row("policy", 0.6, tasks=3)])
+    table = tables.anchors(results, index_rollouts(tmp_path / "rollouts.jsonl", results))
     assert table.rows[0][table.headings.index("distinct")] == "3"
 
 
-def test_a_grid_is_cut_into_lines_that_vary_one_key(row):
+def test_a_grid_is_cut_into_lines_that_vary_one_key(row, view_of):
     grid = [{}, {"steps": 8}, {"order": "random"}, {"steps": 8, "order": "random"}, {"length": 9}]
-    rows = normalise({"rows": [row("none", 0.5, sweep=each, setting=str(each or "")) for each in grid]}).rows
-    found = {rest: [each.sweep for each in line] for rest, line in slices(rows, "steps").items()}
+    rows = view_of(rows=[row("none", 0.5, sweep=each, setting=str(each or "")) for each in grid]).rows
+    found = {rest: [each.sweep for each in line] for rest, line in slices_of_grid(rows, "steps").items()}
     assert found == {"": grid[:2], "order=random": grid[2:4]}
 
 
 def test_the_sample_fits_its_budget_and_reaches_every_row_and_outcome(hostile_run, monkeypatch):
-    monkeypatch.setattr(viewer, "BUDGET", 150_000)
+    monkeypatch.setattr(rollouts, "SAMPLE_BYTES", 150_000)
     sample = sampled(hostile_run)
     assert sample == sampled(hostile_run)
     data = json.loads(sample.json)

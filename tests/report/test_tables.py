@@ -9,25 +9,21 @@ import pytest
 from markdown_it import MarkdownIt
 
 from anchordlm.report import tables
-from anchordlm.report.column_layout import parts
-from anchordlm.report.exports import as_csv, as_markdown
-from anchordlm.report.latex import as_latex
-from anchordlm.report.results import normalise
-from anchordlm.report.tables import Table, main_table
-from anchordlm.report.wording import short_names
+from anchordlm.report.tables import Table, as_csv, as_latex, as_markdown, split_columns
+from anchordlm.report.view import short_names
 
 
 def one_cell(text):
     return Table("t", [text], [[text]], [False])
 
 
-def test_the_main_table_has_the_base_rows_and_no_empty_column(row):
+def test_the_main_table_has_the_base_rows_and_no_empty_column(row, view_of):
     rows = [
         row("none", 0.5, success_interval=[0.4, 0.6], seconds=None),
         row("policy", 0.468, p_value=0.25, forward_passes=float("nan")),
         row("none", 0.1, setting="steps=2"),
     ]
-    table = main_table({"rows": rows})
+    table = tables.scores(view_of(rows=rows))
     assert table.headings == ["arm", "tasks", "success %", "95% CI", "change", "p (Holm)"]
     assert table.rows == [
         ["none", "100", "50.0", "40.0 to 60.0", "", ""],
@@ -36,8 +32,8 @@ def test_the_main_table_has_the_base_rows_and_no_empty_column(row):
     assert table.numeric == [False, True, True, True, True, True]
 
 
-def test_a_sweep_has_the_recipes_setting_and_one_baseline(sweep_results):
-    table = tables.sweeps(normalise(sweep_results))
+def test_a_sweep_has_the_recipes_setting_and_one_baseline(sweep_results, view_of):
+    table = tables.sweeps(view_of(**sweep_results))
     assert table.headings[4:] == ["success %", "change", "p (Holm)", "gain at setting", "p of gain (Holm)"]
     assert len(table.rows) == 12
     assert [row[1:3] + row[4:] for row in table.rows[:4]] == [
@@ -48,26 +44,24 @@ def test_a_sweep_has_the_recipes_setting_and_one_baseline(sweep_results):
     ]
 
 
-def test_transfer_leaves_a_gap_where_a_policy_was_not_run(row):
+def test_transfer_leaves_a_gap_where_a_policy_was_not_run(row, view_of):
     rows = [
         row("none", 0.5),
         row("policy", 0.7, policy="p", p_value=0.001),
         row("none", 0.2, backbone="c"),
         row("policy", 0.1, backbone="c", policy="q", p_value=0.5),
     ]
-    assert tables.transfer(normalise({"rows": rows})).rows == [
+    assert tables.transfer(view_of(rows=rows)).rows == [
         ["b", "50.0", "70.0 (+20.0*)", ""],
         ["c", "20.0", "", "10.0 (-10.0)"],
     ]
-    assert not tables.transfer(normalise({"rows": rows[:2]})).rows
+    assert not tables.transfer(view_of(rows=rows[:2])).rows
 
 
 @pytest.mark.parametrize("passed", [{}, {"passed": 120}])
-def test_causes_add_up_to_the_failures(row, passed):
+def test_causes_add_up_to_the_failures(row, passed, view_of):
     fields = row("none", 0.5, pass_rate=0.6, seeds=2, statuses={"timeout": 80, **passed})
-    assert tables.causes(normalise({"rows": [fields]}).rows[0]) == pytest.approx(
-        {"timeout": 0.4, "constraint broken": 0.1}
-    )
+    assert view_of(rows=[fields]).rows[0].failure_shares == pytest.approx({"timeout": 0.4, "constraint broken": 0.1})
 
 
 def test_paths_are_shortened_unless_they_would_be_alike():
@@ -115,7 +109,7 @@ def test_latex_typesets_numbers_but_not_names(cell, typeset):
 
 def test_a_wide_table_is_cut_into_parts_that_repeat_its_names():
     numbers = [f"{n}.000" for n in range(30)]
-    cut = parts(Table("t", ["arm", *numbers], [["none", *numbers]], [False] + [True] * 30), 40)
+    cut = split_columns(Table("t", ["arm", *numbers], [["none", *numbers]], [False] + [True] * 30), 40)
     assert len(cut) > 1 and all(part.table.rows[0][0] == "none" and sum(part.widths) < 40 for part in cut)
     assert [cell for part in cut for cell in part.table.rows[0][1:]] == numbers
 
@@ -129,7 +123,7 @@ def test_latex_tables_fit_an_article(tmp_path, seeds_run, sweep_run, wide_run, p
         tmp_path / "marks.tex",
         *(path for run in (seeds_run, sweep_run, wide_run) for path in run.glob("*/*.tex")),
     ]
-    opening = rf"\documentclass[{points}pt]{{article}}\usepackage{{booktabs}}\begin{{document}}"
+    opening = rf"\documentclass[{points}pt]{{article}}\usepackage{{booktabs,graphicx}}\begin{{document}}"
     (tmp_path / "paper.tex").write_text("\n".join([opening, *(path.read_text() for path in files), r"\end{document}"]))
     command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "-draftmode", "paper.tex"]
     log = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, errors="replace")

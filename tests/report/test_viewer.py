@@ -8,12 +8,17 @@ from urllib.parse import quote
 import pytest
 
 from anchordlm import Cases, Task
-from anchordlm.report import viewer
 from anchordlm.report.page import write_report
 from anchordlm.rewards import verdicts
 from anchordlm.utils.storage import write_lines, write_versioned
 
 MARKUP = '</script><img src=x onerror="alert(1)">&row=#%'
+STILL = """async () => {
+    for (let still = 0, top = scrollY; still < 3; top = scrollY) {
+        await new Promise(requestAnimationFrame);
+        still = top === scrollY ? still + 1 : 0;
+    }
+}"""
 
 
 def build(folder, rows, rollouts):
@@ -48,7 +53,7 @@ def picked(page):
 
 
 def test_stepping_by_slider_keys_and_play(visit, small_run):
-    page = visit(small_run)
+    page = visit(small_run, fresh=True)
     assert page.locator(".canvas").all_text_contents() == ["x = a- # end", "x = a+b # end"]
     assert page.locator(".pane .anchor").all_text_contents() == ["+"]
     assert page.text_content(".detail") == "assert x == 3"
@@ -117,7 +122,8 @@ def test_search_finds_ids_prompts_and_outputs(visit, seeds_run):
 
 
 def test_the_address_links_to_the_rollout_and_its_step(visit, seeds_run):
-    page = visit(seeds_run, permissions=["clipboard-read", "clipboard-write"])
+    page = visit(seeds_run, fresh=True)
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
     page.select_option("#row", "__proto__")
     page.select_option("#task", "both fail: t/11, seed 1")
     page.press("#viewer", "ArrowLeft")
@@ -173,7 +179,7 @@ def test_a_link_to_nothing_says_so_and_shows_no_other_rollout(visit, seeds_run, 
 def test_a_rollout_outside_the_sample_is_listed_with_its_line(visit, seeds_run, tmp_path, monkeypatch):
     for name in ("results.json", "rollouts.jsonl"):
         shutil.copy(seeds_run / name, tmp_path)
-    monkeypatch.setattr(viewer, "BUDGET", 3000)
+    monkeypatch.setattr("anchordlm.report.rollouts.SAMPLE_BYTES", 3000)
     page = visit(write_report(tmp_path).parent)
     assert page.locator(".absent").count() == 0 and page.locator("#task option").count() == 36
     page.select_option("#task", index=35)
@@ -192,22 +198,23 @@ def test_a_task_beyond_the_menus_length_is_reached_by_a_link(visit, tmp_path, ro
     assert page.text_content("#task option:disabled") == "Search for the other 500."
 
 
-@pytest.mark.parametrize("control", ["[data-filter=gained]", "#next", "#copy", "#step", "#prompt", "#row", "#task"])
-def test_keys_work_after_a_click_on_any_control(visit, seeds_run, control):
-    page = visit(seeds_run)
+def test_keys_work_after_a_click_on_any_control(visit, seeds_run):
+    page = visit(seeds_run, fresh=True)
     page.clock.install()
-    page.click(control)
-    if control in ("#row", "#task"):
-        page.keyboard.press("Escape")
-    arm, task, seed = picked(page)
-    for key in ("ArrowRight", "ArrowRight", "ArrowLeft"):
-        page.keyboard.press(key)
-    assert page.text_content("#step-label") == "step 2 of 3"
-    page.keyboard.press(" ")
-    page.clock.run_for(5000)
-    assert page.text_content("#step-label") == "step 3 of 3" and picked(page) == (arm, task, seed)
-    page.keyboard.press("ArrowDown")
-    assert picked(page) == (arm, task, seed + 1)
+    for control in ("[data-filter=gained]", "#next", "#copy", "#step", "#prompt", "#row", "#task"):
+        page.goto((seeds_run / "report.html").as_uri())
+        page.click(control)
+        if control in ("#row", "#task"):
+            page.keyboard.press("Escape")
+        arm, task, seed = picked(page)
+        for key in ("ArrowRight", "ArrowRight", "ArrowLeft"):
+            page.keyboard.press(key)
+        assert page.text_content("#step-label") == "step 2 of 3", control
+        page.keyboard.press(" ")
+        page.clock.run_for(5000)
+        assert page.text_content("#step-label") == "step 3 of 3" and picked(page) == (arm, task, seed), control
+        page.keyboard.press("ArrowDown")
+        assert picked(page) == (arm, task, seed + 1), control
 
 
 def test_a_control_reached_by_tab_keeps_its_own_keys(visit, seeds_run):
@@ -220,7 +227,8 @@ def test_a_control_reached_by_tab_keeps_its_own_keys(visit, seeds_run):
 
 
 def scrolled(page):
-    page.evaluate("new Promise(done => setTimeout(done, 300))")  # keys scroll smoothly
+    """Return the scroll position, once the page has been still for three frames. Keys scroll smoothly."""
+    page.evaluate(STILL)
     return page.evaluate("scrollY")
 
 
@@ -267,10 +275,11 @@ def test_the_address_names_the_picked_rollout_after_a_link_to_a_section(visit, s
     for link in links:
         page.click(f"nav >> text={link}")
         page.wait_for_url(lambda url: "task=t%2F7&seed=1" in url)
-    colleague = visit(seeds_run, "#" + page.url.partition("#")[2])
-    assert picked(colleague) == ("policy", 7, 1)
-    for each in (page, colleague):
-        assert 0 <= each.locator(f"#{section}").bounding_box()["y"] < 400
+    assert 0 <= page.locator(f"#{section}").bounding_box()["y"] < 400
+    address = page.url
+    page.goto("about:blank")
+    page.goto(address)
+    assert picked(page) == ("policy", 7, 1) and 0 <= page.locator(f"#{section}").bounding_box()["y"] < 400
 
 
 def test_a_link_to_a_section_stays_plain_until_a_rollout_is_picked(visit, seeds_run):
@@ -301,31 +310,30 @@ def graded_run(tmp_path_factory, row):
     return build(tmp_path_factory.mktemp("graded"), rows, rollouts)
 
 
-@pytest.mark.parametrize("task", ["assert", "message", "cases", "script", "maths"])
-def test_a_wrong_answer_shows_the_value_that_came_back(visit, graded_run, task):
-    page = visit(graded_run, f"#task={task}")
-    assert re.search(r"got '?41", page.inner_text(".detail"))
-
-
-@pytest.mark.parametrize(
-    ("words", "found"),
-    [
-        ("NameError", ["error"]),
-        ("undefined_NAME", ["error"]),
-        ("exception", ["error"]),
-        ("sum while", ["assert"]),
-        ("  while   sum ", ["assert"]),
-        ("while", ["assert", "error"]),
-        ('"while loop"', ["assert"]),
-        ('"f(x): return x + undefined_name"', ["error"]),
-        ('"loop while"', []),
-        ("sum NameError", []),
-    ],
-)
-def test_search_finds_every_word_anywhere_in_either_pane(visit, graded_run, words, found):
+def test_a_wrong_answer_shows_the_value_that_came_back(visit, graded_run):
     page = visit(graded_run)
-    page.fill("#search", words)
-    assert page.locator("#task option").all_text_contents() == [f"gained: {task}" for task in found]
+    for task in ("assert", "message", "cases", "script", "maths"):
+        page.select_option("#task", f"gained: {task}")
+        assert re.search(r"got '?41", page.inner_text(".detail")), task
+
+
+def test_search_finds_every_word_anywhere_in_either_pane(visit, graded_run):
+    searches = {
+        "NameError": ["error"],
+        "undefined_NAME": ["error"],
+        "exception": ["error"],
+        "sum while": ["assert"],
+        "  while   sum ": ["assert"],
+        "while": ["assert", "error"],
+        '"while loop"': ["assert"],
+        '"f(x): return x + undefined_name"': ["error"],
+        '"loop while"': [],
+        "sum NameError": [],
+    }
+    page = visit(graded_run)
+    for words, found in searches.items():
+        page.fill("#search", words)
+        assert page.locator("#task option").all_text_contents() == [f"gained: {task}" for task in found], words
 
 
 def test_a_search_that_matches_only_in_another_row_names_that_row(visit, seeds_run):
