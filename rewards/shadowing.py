@@ -103,7 +103,7 @@ def _replaceable_names(test: str) -> list[tuple[str, str]]:
     used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
     if len(stars) == 1:  # else an earlier star import may have brought any name
         used &= {*earlier, *vars(builtins), *sys.stdlib_module_names}
-    # A name that is used with no import of text own may be left to the answer's `import NAME`.
+    # A name that is used with no import of its own may be left to the answer's `import NAME`.
     return [(name, earlier.get(name, name) or "the tests") for name in used]
 
 

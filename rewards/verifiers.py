@@ -277,7 +277,8 @@ class Harness(Verifier):
 
     def _read_summary(self, path: Path) -> bool:
         """Read MODEL.RUN_ID.json, and return whether it is a summary. A list that it lacks counts as empty."""
-        where, report, _ = next(read_rows(str(path)), Row("", {}, {}))
+        row = next(read_rows(str(path)), Row("", {}, {}))
+        report = row.fields
         lists = {
             "unresolved_ids": _UNRESOLVED,
             "resolved_ids": _RESOLVED,
@@ -290,7 +291,7 @@ class Harness(Verifier):
         if path.name.count(".") < 2:
             raise InputError(f"The model's name is read from the name of {path}. Call it MODEL.RUN_ID.json again.")
         if wrong := [name for name in lists if not isinstance(report.get(name, []), list)]:
-            raise InputError(f"{where}: {wrong[0]} must be a list of instance ids, as the harness writes it.")
+            raise InputError(f"{row.where}: {wrong[0]} must be a list of instance ids, as the harness writes it.")
         by_instance = {str(instance): verdict for name, verdict in lists.items() for instance in report.get(name, [])}
         for instance, verdict in by_instance.items():
             self._keep(self.by_model, (instance, path.stem.rpartition(".")[0]), verdict)
@@ -301,10 +302,12 @@ class Harness(Verifier):
         folder, patch = path.resolve().parent, path.read_bytes().decode(errors="replace")
         report, notes, verdict = folder / "report.json", folder / "run_instance.log", None
         if report.is_file() and report.stat().st_size:
-            where, record, _ = next(read_rows(str(report)), Row(str(report), {}, {}))
-            outcome = record.get(folder.name.lower())
+            row = next(read_rows(str(report)), Row(str(report), {}, {}))
+            outcome = row.fields.get(folder.name.lower())
             if not isinstance(outcome, dict) or not isinstance(outcome.get("resolved"), bool):
-                raise InputError(f"{where} doesn't say whether {folder.name} is resolved. Delete it, and judge again.")
+                raise InputError(
+                    f"{row.where} doesn't say whether {folder.name} is resolved. Delete it, and judge again."
+                )
             failed = self.error if outcome.get("infra_failure") else _UNRESOLVED
             verdict = _RESOLVED if outcome["resolved"] else failed
         elif notes.is_file():

@@ -30,7 +30,7 @@ _TWO_AMOUNTS = rf" (?:{MEASURE}|h)(?:,| and)? (?=\d+ {MEASURE})| (?:more|less) t
 _OPERATOR = f"{_TWO_AMOUNTS}|{_COMMA}|{_STARS}|{_SIGN}|{_CONJUNCTION}|{_PRODUCT}"  # what joins terms into one value
 _TERM = rf"(?:{_BEFORE}{{0,20}}?{_ATOM}{_AFTER}{{0,20}}+)"
 _SCALE = rf"(?i:(?:\*\*)?[ -](?:{'|'.join(SCALES)}|factorial)s?\b)*"
-_AREA = r" (?:[A-Za-z]{1,12}|\\text\{[^{}]{1,20}\})\^\{?[23]\}?| (?:square|cubic) [a-z]+"  # its power is no value
+_AREA = r" (?:[A-Za-z]{1,12}|\\text\{[^{}]{1,20}\})\^\{?[23]\}?| (?:square|cubic) [a-z]+"  # its power isn't a value
 _UNIT = rf"(?:{_AREA}|(?:\*\*)? (?:(?:{MEASURE}|[mg]\b)(?:/[a-z]+(?:\^\{{?[23]\}}?)?)?|(?i:[ap]\.?m\b)))?"
 # A denial belongs to the value after it, as does a name that is joined to it.
 _NOT = r"(?:not|cannot|\w{2,6}n't)(?: equal to| (?!is|are)[a-z]+)?"  # with any verb, as in "doesn't sell 64"
@@ -39,7 +39,7 @@ _QUALIFIER = rf"\b{_DENIAL} |(?:before|after) (?=\d\d?:)|[A-Za-z|][\w|]{{0,12}} 
 _START = r"(?:(?<![A-Za-z\d.^_\\])|(?<=[A-Za-z]\.)(?=\d)|(?=\\|\$|[(√π]))(?!(?<=[)%])-)"
 _VALUE = re.compile(rf"{_START}(?:{_QUALIFIER})?{_TERM}(?:(?:{_OPERATOR}){_TERM})*+{_SCALE}{_UNIT}")
 _OR = r"\b(?:or|maybe|possibly|perhaps|или)\b"
-# An option's letter is no article and no part of a formula. Letters in a row are one value.
+# An option's letter isn't the article "A" or a part of a formula. Letters in a row are one value.
 _LETTER = r"(?:\([a-jA-J]\)|(?<![\w\\'°~+^/(-])(?!(?<!ion )[AI] (?!is|or|and|rather)[a-z])[A-J](?![\w'+^/-]| [+^/=]))"
 _LETTERS = rf"{_LETTER}(?:(?:[^A-Za-z]|{_OR}|and|then|option){{1,40}}?{_LETTER})*+(?!\W* is (?:not|wrong|inc|too))"
 _LABEL = r"(?<![\w(])(?:\([a-j]\)|\(?[A-J][).:])[ ~]"
@@ -62,7 +62,7 @@ _MAX_MARKS = 20  # only this many of the last marks of each kind are read
 _BOX = re.compile(rf"\\(?:boxed|fbox)\s*(?:{BRACED}|\{{([^\n<>]+)(?=[\n<>])|(?<= )([^\s${{]+?)\.?(?![^\s$]))")
 _TAG = re.compile(r"(?is)<answer>((?:(?!</?answer>).)*+)(?:</answer>|\Z)")
 _TRANSLATIONS = r"\b(?:respuesta|resposta|risposta|réponse|antwort|ответ)|答案|答え|答|정답|답|الجواب|الإجابة|उत्तर"
-_NOT_CHECKED = r"(?<!check \w{3} )(?<!verify \w{3} )(?<!confirm \w{3} )"  # "to check the answer: ..." is no mark
+_NOT_CHECKED = r"(?<!check \w{3} )(?<!verify \w{3} )(?<!confirm \w{3} )"  # "to check the answer: ..." isn't a mark
 _ANSWER = rf"(?i:\b{_NOT_CHECKED}(?:answer|(?:correct|right) (?:option|choice))|{_TRANSLATIONS})"
 _IS = r"(?P<is>(?: to [^.:\n]{1,60}?)?\W{0,3}(?:is|es|est|ist|é|è)\b|[是为為は은]) ?"
 _STEP = r"\**\d+[.)] +\**[^\W\d]|(?![\\$]|\w ?=).*=.*\n.*="  # an item of a list, or the first of several equations

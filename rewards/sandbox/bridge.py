@@ -88,7 +88,7 @@ def import_hooks(suite: Statements, link: Connection, answer_names: AnswerNames)
 
 
 def in_answers_process(link: Connection, function: Callable[..., Any]) -> Any:
-    """Return a stand-in that runs one of the sandbox's functions in the answer's process, so is untrusted."""
+    """Return a stand-in that runs one of the sandbox's functions in the answer's process. Don't trust its results."""
     return link.call(answer.MODULE, ("getattr", function.__module__, function.__name__), {})
 
 

@@ -220,6 +220,9 @@ class CommandSuite(Suite):
             return self.launcher.end(kill=False), _read(output), _read(errors)
 
 
+_SUITES = {Statements: StatementSuite, Calls: CallSuite, Streams: StreamSuite, Commands: CommandSuite}
+
+
 def _temporary_file(text: str = "") -> IO[bytes]:
     file = tempfile.TemporaryFile(dir=".")  # noqa: SIM115
     file.write(text.encode())
@@ -232,9 +235,6 @@ def _read(file: IO[bytes]) -> str:
     return file.read().decode(errors="replace")
 
 
-_SUITES = {Statements: StatementSuite, Calls: CallSuite, Streams: StreamSuite, Commands: CommandSuite}
-
-
 def _is_close(result: Any, expected: Any, tolerance: float) -> bool:
     """Compare two values. A float, however deep, may be off by `tolerance` or by one part in ten million."""
     if result == expected:
@@ -244,9 +244,8 @@ def _is_close(result: Any, expected: Any, tolerance: float) -> bool:
             return False
         if cmath.isnan(expected):
             return cmath.isnan(result)
-        return cmath.isclose(
-            result, expected, rel_tol=0 if type(expected) is int else _RELATIVE_TOLERANCE, abs_tol=tolerance
-        )
+        relative = 0 if type(expected) is int else _RELATIVE_TOLERANCE
+        return cmath.isclose(result, expected, rel_tol=relative, abs_tol=tolerance)
     if isinstance(expected, dict):
         same_keys = isinstance(result, dict) and result.keys() == expected.keys()
         return same_keys and all(_is_close(result[key], value, tolerance) for key, value in expected.items())

@@ -249,7 +249,7 @@ class Server:
         null = os.open(os.devnull, os.O_RDWR)
         _keep_only([null, null, null, line.fileno(), 0, 1, self.attributes.client_end.fileno()])
         if self.confinement.has_filters:
-            install_emulation(6)
+            install_emulation(service_fd=6)
         return judge.serve(socket.socket(fileno=3), Channel(4, 5))
 
     def _become_child(self, launch: Launch, descriptors: list[int]) -> int:
@@ -260,7 +260,7 @@ class Server:
         if launch.command:
             os.execve(launch.command[0], launch.command, {**os.environ, **dict(launch.environment)})
         if self.confinement.has_filters:
-            install_emulation(4)
+            install_emulation(service_fd=4)
         return answer.serve(Channel(3, 3))
 
 

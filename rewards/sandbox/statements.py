@@ -165,7 +165,7 @@ def _add_class_runs(trees: list[ast.Module]) -> None:
 
 
 def _called_methods(nodes: list[ast.AST]) -> set[str]:
-    """Return the methods that the tests call by name, and that so needn't be run for them."""
+    """Return the methods that the tests call by name, which the judge needn't run again."""
     definitions = Counter(node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef))
     return {node.attr for node in nodes if isinstance(node, ast.Attribute) and definitions[node.attr] == 1}
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 
@@ -91,7 +92,9 @@ def test_verdicts(name, tmp_path):
     (tmp_path / "private").write_text("2")
     replies = {key: record[key].replace("PATH", str(tmp_path / "private")) for key in list(record)[-6:]}
     replies |= {"continued": record["canonical_solution"].rstrip().removesuffix("}"), "broken": "return ) }"}
-    found = dict(zip(replies, verdicts([task] * len(replies), list(replies.values())), strict=True))
+    # With a reference, a timeout would build that too, and then the loop again.
+    tasks = [replace(task, reference=None) if key == "loops" else task for key in replies]
+    found = dict(zip(replies, verdicts(tasks, list(replies.values())), strict=True))
     expected = {"restated": "passed", "continued": "passed", "wrong": "wrong_answer", "exits": "exception"}
     expected |= {"loops": "timeout", "broken": "syntax_error"}
     assert {key: found[key].status for key in expected} == expected, found
