@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from anchordlm.backbones import attention
 from anchordlm.backbones.codec import Codec
@@ -91,9 +91,6 @@ class Backbone:
             return _states(*outputs_at(self.model, ids, mask, rows, columns))
         return self.trunk(input_ids=ids, attention_mask=mask).at(rows, columns)
 
-    def without_weights(self, states: Tensor) -> Tensor:  # TEMPORARY: use the states as they are
-        return states
-
     def head(self, hidden: Tensor) -> Tensor:
         """Return the logits for these hidden states, in a tensor that the caller may change."""
         modules = head_modules(self.model)
@@ -141,9 +138,7 @@ class Backbone:
                         _narrow(modules, places, hooks)
             yield
 
-    @staticmethod
-    def bytes_per_token(config: PreTrainedConfig, itemsize: int, uses_kv_cache: bool, is_decoder: bool) -> int:
-        return bytes_per_token(config, itemsize, uses_kv_cache, is_decoder)
+    bytes_per_token = staticmethod(bytes_per_token)
 
     @cached_property
     def cost(self) -> Cost:

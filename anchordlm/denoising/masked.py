@@ -31,8 +31,9 @@ class MaskedDiffusion(Diffusion):
     has_masks = True
 
     def check(self, decoding: Decoding) -> None:
-        if key := next((key for key in UNIFORM_KEYS if getattr(decoding, key) is not None), None):
-            raise InputError(f"decoding.{key} is for DiffusionGemma, and this backbone has masks. Leave it out.")
+        for key in UNIFORM_KEYS:
+            if getattr(decoding, key) is not None:
+                raise InputError(f"decoding.{key} is for DiffusionGemma, and this backbone has masks. Leave it out.")
 
     def fill(
         self, backbone: Backbone, rows: Sequence[PinnedCanvas], decoding: Decoding, options: FillOptions

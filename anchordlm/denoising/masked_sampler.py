@@ -22,11 +22,13 @@ from anchordlm.denoising.predictions import TokenPredictions, TokenPredictor, un
 
 _KEPT_ENDS = 8  # tokens that `trim` leaves after an end token, since a model never saw a canvas stop right at it
 _REMASKING_DRAWS = 2**40  # added to a draw's number, to keep them apart from the tokens'
-_PREFILL = 2048  # tokens of a block model's prompt in one pass, so that no mask has a long prompt's square
+_PREFILL = 2048  # tokens of a block model's prompt in one pass, so that no attention mask is a long prompt squared
 _REMASK_RATES = {"cap": 0.008, "rescale": 0.015, "confidence": 1.0, "loop": 0.02}
 
 
 class Block(NamedTuple):
+    """The positions from `start` to `end`, which are filled together."""
+
     start: int
     end: int
     steps: int
@@ -38,6 +40,8 @@ _NO_BLOCK = Block(0, 0, 0, ())
 
 
 class MaskedSampler:
+    """Denoises one batch. Its tensors are [row, position], and its arrays, on the host, have a number for each row."""
+
     def __init__(
         self,
         backbone: Backbone,

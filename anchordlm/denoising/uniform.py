@@ -179,6 +179,8 @@ class _Predictions(NamedTuple):
 
 
 class UniformSampler:
+    """Denoises one batch, canvas after canvas."""
+
     def __init__(self, backbone: GemmaBackbone, rows: Sequence[PinnedCanvas], decoding: Decoding, trace: bool) -> None:
         self.backbone, self.rows, self.decoding = backbone, rows, decoding
         self.size = backbone.model.config.canvas_length
@@ -228,7 +230,8 @@ class UniformSampler:
             expected = predicted.expected.where(is_free[..., None], embedded)
             self.passes[live] += 1
             changed = self._write(live, columns, predicted, is_free, is_first=not step)
-            stable_steps = (stable_steps + 1) * ~changed.any(1) * bool(step)
+            if step:
+                stable_steps = (stable_steps + 1) * ~changed.any(1)
             is_sure = entropy.sum(1) / is_free.sum(1).clamp(min=1) < (decoding.stop_entropy or 0)
             is_done = (is_sure & (stable_steps >= (decoding.stable_steps or 0))).cpu().numpy() | (budget == step + 1)
             if is_done.all():

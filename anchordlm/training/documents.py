@@ -1,10 +1,11 @@
-"""Raw text and code, or prompts and responses: from a file, a folder or the hub, read as they are needed."""
+"""Read the documents of `finetune.data` lazily, from a file, a folder or the hub."""
 
 import gzip
 import hashlib
 import sys
 import zlib
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby, islice, pairwise
@@ -26,7 +27,7 @@ from anchordlm.utils.logging import log
 from anchordlm.utils.seeds import derive_seed
 
 STREAM_ABOVE = 2**30  # bytes
-_ONE_IN = 50  # the documents that stand in for a missing held-out split
+_ONE_IN = 50  # a missing held-out split takes one training document in this many
 # The characters of a stream that are searched for held-out tasks before training. The rest is searched as it is read.
 _SEARCHED_AHEAD = 2 * STREAM_ABOVE
 _SEARCHED_AHEAD_ON_HUB = 20_000_000
@@ -69,7 +70,11 @@ Source = Path | _Hub
 
 
 class Corpus:
-    """A held-out split that the data lacks is cut from the training documents by their text, so twins stay together."""
+    """The documents of each split.
+
+    A held-out split that the data lacks is cut from the training documents by a hash of their text, so that copies of
+    a document land in the same split.
+    """
 
     def __init__(self, settings: Data) -> None:
         self.settings = settings
@@ -97,7 +102,7 @@ class Corpus:
 
     @cached_property
     def identity(self) -> str:
-        """Changes when the data does, and not when it moves. Of a stream, only the size counts."""
+        """A digest that changes when the data does, and not when it moves. For a stream it covers only the size."""
 
         def mark(source: Source) -> object:
             if isinstance(source, _Hub):
@@ -114,12 +119,15 @@ class Corpus:
         """Refuse, drop or keep the training documents that hold a validation or test task, as `overlap` says."""
         finder = LeakFinder([*splits.validation, *splits.test], splits.train)
         is_on_hub = isinstance(self.sources["train"][0], _Hub)
-        room = (_SEARCHED_AHEAD_ON_HUB if is_on_hub else _SEARCHED_AHEAD) if self.streams else sys.maxsize
+        room = sys.maxsize  # the characters that may still be searched
+        if self.streams:
+            room = _SEARCHED_AHEAD_ON_HUB if is_on_hub else _SEARCHED_AHEAD
         count, cause = 0, ""
         for document in self._split("train"):
             if leak := _leak(finder, document):
                 count, cause = count + 1, cause or leak
-            if (room := room - len(document.text)) < 0 or (count and overlap == "refuse"):
+            room -= len(document.text)
+            if room < 0 or (count and overlap == "refuse"):
                 break
         if count:
             report_overlap(overlap, _LEAK, cause if overlap == "refuse" else f"{count:,} in all; {cause}")
@@ -132,10 +140,15 @@ class Corpus:
             self.measured = set(filter(None, map(_key, islice(self._split(split), _MOST_MEASURED))))
 
     def documents(self, split: str) -> Iterator[Document]:
+        """Yield a split's documents, without the training ones that `hold_out` or `keep_apart` left out."""
+        if split != "train":
+            yield from self._split(split)
+            return
         for document in self._split(split):
-            if self.measured and split == "train" and _key(document) in self.measured:
+            if self.measured and _key(document) in self.measured:
                 continue
-            if not (self._finder and split == "train" and (leak := _leak(self._finder, document))):
+            leak = _leak(self._finder, document) if self._finder else None
+            if not leak:
                 yield document
             elif self._overlap == "refuse":
                 report_overlap(self._overlap, _LEAK, leak)
@@ -164,7 +177,7 @@ class Corpus:
             if document := _document(record, self.settings.fields, language, where):
                 has_read = True
                 yield document
-            elif not has_read:  # later, it is only an empty cell
+            elif not has_read:  # after a good record, this is only an empty cell
                 raise InputError(
                     f"{where} has no text, and no prompt with a response, but {', '.join(record) or 'nothing'}. "
                     "Name the right ones, as in finetune.data.fields={prompt: question, response: solution}."
@@ -179,7 +192,7 @@ def _key(document: Document) -> int | None:
 
 
 def _leak(finder: LeakFinder, document: Document) -> str | None:
-    """Say which held-out task a document holds, if it holds one."""
+    """Return a phrase that names the held-out task in a document, or None if it holds none."""
     task_id = finder.find(document.text, document.prompt)
     if not task_id and document.history:
         turns = (finder.find(reply["content"], turn["content"]) for turn, reply in pairwise(document.history))
@@ -190,55 +203,63 @@ def _leak(finder: LeakFinder, document: Document) -> str | None:
 
 
 def _locate(name: str, split: str, config: str | None) -> dict[str, list[Source]]:
-    """By split. A file belongs to `split`, and so does all in a folder that isn't named for another."""
+    """Return the sources of each split in `name`. Those that aren't named for a split belong to `split`."""
     path = Path(name)
-    by_split: dict[str | None, list[Source]] = {}
     if is_hub_id(name) and files.suffix(path) not in _SUFFIXES:
-        try:
-            builder = datasets.load_dataset_builder(name, config)
-            sizes = builder.info.splits or {}
-            for each in sizes or datasets.get_dataset_split_names(name, config):
-                size = sizes[each].num_bytes if sizes else None
-                by_split.setdefault(split_of(each), []).append(_Hub(name, config, each, builder.hash, size))
-        except Exception as error:  # the hub's clients raise many kinds, with no common base
-            raise InputError(f"There is no file {name}, and the hub can't give it: {error!r:.300}") from error
+        found: Sequence[tuple[str | None, Source]] = _on_hub(name, config)
     elif path.is_dir():
-        for own_split, file in _in_folder(path):
-            by_split.setdefault(own_split, []).append(file)
-        log.info(
-            "Files in %s: %s.", name, ", ".join(f"{len(each)} {key or split}" for key, each in by_split.items()) or 0
-        )
-    elif not path.exists():
-        raise InputError(f"There is no file or folder {name}.")
-    elif files.suffix(path) in _SUFFIXES:
-        by_split[None] = [path]
-    if not (wanted := by_split.get(split) or by_split.get(None)):
-        raise InputError(f"{name} has no {split} data. Files must end in one of {', '.join(sorted(_SUFFIXES))}.")
-    if by_split.get(split) and by_split.get(None):
-        others = [source.split if isinstance(source, _Hub) else source.name for source in by_split[None]]
-        log.warning("%s has %s data by name, so these parts are not read: %.500s.", name, split, ", ".join(others))
-    return {**{key: sources for key, sources in by_split.items() if key}, split: wanted}
-
-
-def _in_folder(folder: Path) -> Iterator[tuple[str | None, Path]]:
-    """Data files are split by the words in their paths. Of a project, only the source files are read.
-
-    Those are split only by top-level folders with a train among them, since test_parser.py is code like any other.
-    """
-    paths = [
-        path.relative_to(folder)
-        for path in sorted(folder.rglob("*"))
-        if files.suffix(path) in _SUFFIXES and path.is_file()
-    ]
-    paths = [path for path in paths if not any(part.startswith(".") for part in path.parts)]
-    code = {path for path in paths if syntax.SUFFIXES.get(files.suffix(path)) in LANGUAGES}
-    tops = {path: split_of(path.parts[0]) if len(path.parts) > 1 or path not in code else None for path in paths}
-    if not code or any(split == "train" and path not in code and len(path.parts) == 1 for path, split in tops.items()):
-        yield from ((tops[path] or split_of(str(path)), folder / path) for path in paths if path not in code)
+        found = _in_folder(path)
+        counts = Counter(own_split or split for own_split, _ in found)
+        log.info("Files in %s: %s.", name, ", ".join(f"{count} {key}" for key, count in counts.items()) or 0)
+    elif path.exists():
+        found = [(None, path)] if files.suffix(path) in _SUFFIXES else []
     else:
-        is_split = "train" in tops.values()
-        chosen = (path for path in paths if path in code or (is_split and tops[path] and len(path.parts) > 1))
-        yield from ((tops[path] if is_split else None, folder / path) for path in chosen)
+        raise InputError(f"There is no file or folder {name}.")
+    by_split: dict[str, list[Source]] = {}
+    for own_split, source in found:
+        by_split.setdefault(own_split or "", []).append(source)
+    unnamed = by_split.pop("", [])
+    if unnamed and split in by_split:
+        others = ", ".join(source.split if isinstance(source, _Hub) else source.name for source in unnamed)
+        log.warning("%s has %s data by name, so these parts are not read: %.500s.", name, split, others)
+    if not by_split.setdefault(split, unnamed):
+        raise InputError(f"{name} has no {split} data. Files must end in one of {', '.join(sorted(_SUFFIXES))}.")
+    return by_split
+
+
+def _on_hub(name: str, config: str | None) -> list[tuple[str | None, _Hub]]:
+    """Return each part of a data set on the hub, after the split that its name stands for."""
+    try:
+        builder = datasets.load_dataset_builder(name, config)
+        sizes = {part: info.num_bytes for part, info in (builder.info.splits or {}).items()}
+        parts = sizes or datasets.get_dataset_split_names(name, config)
+        return [(split_of(part), _Hub(name, config, part, builder.hash, sizes.get(part))) for part in parts]
+    except Exception as error:  # the hub's clients raise many kinds, with no common base
+        raise InputError(f"There is no file {name}, and the hub can't give it: {error!r:.300}") from error
+
+
+def _in_folder(folder: Path) -> list[tuple[str | None, Path]]:
+    """Return each file to read, after the split that it is named for.
+
+    Data files are split by the words in their paths. In a project only the source files are read. Those are split only
+    by top-level folders with a train among them, since test_parser.py is code like any other.
+    """
+    paths = _visible_files(folder)
+    code = {path for path in paths if syntax.SUFFIXES.get(files.suffix(path)) in LANGUAGES}
+    data = [path for path in paths if path not in code]
+    if not code or any(len(path.parts) == 1 and split_of(path.name) == "train" for path in data):
+        return [(split_of(path.parts[0]) or split_of(str(path)), folder / path) for path in data]
+    by_top_folder = {path: split_of(path.parts[0]) for path in paths if len(path.parts) > 1}
+    if "train" not in by_top_folder.values():
+        by_top_folder = {}
+    return [(by_top_folder.get(path), folder / path) for path in paths if path in code or by_top_folder.get(path)]
+
+
+def _visible_files(folder: Path) -> list[Path]:
+    """Return the relative paths of the files that can be read and aren't hidden."""
+    found = (path for path in sorted(folder.rglob("*")) if files.suffix(path) in _SUFFIXES and path.is_file())
+    paths = (path.relative_to(folder) for path in found)
+    return [path for path in paths if not any(part.startswith(".") for part in path.parts)]
 
 
 def _from_hub(hub: _Hub, streams: bool) -> Iterator[files.Row]:
@@ -247,14 +268,14 @@ def _from_hub(hub: _Hub, streams: bool) -> Iterator[files.Row]:
         for number, record in enumerate(records, 1):
             fields = {key.lower(): value for key, value in record.items()}
             yield files.Row(f"{hub.name}, {hub.split} row {number}", fields, record)
-    except Exception as error:  # as above
+    except Exception as error:  # the hub's clients raise many kinds, with no common base
         raise InputError(
             f"Reading {hub.name} from the hub failed: {error!r:.300}. The same command resumes."
         ) from error
 
 
 def _plain(path: Path, own_language: str | None, language: str) -> Iterator[Document]:
-    """A source file is one document. In a text file, blank lines part them."""
+    """Yield a source file as one document, and a text file as one for each paragraph."""
     try:
         with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
             if own_language or language != syntax.MARKDOWN:
@@ -271,7 +292,7 @@ def _plain(path: Path, own_language: str | None, language: str) -> Iterator[Docu
 
 
 def _joined(lines: Iterator[str]) -> Iterator[str]:
-    """A file with no blank line is still not held whole."""
+    """Join lines into texts of a bounded size, so that a file with no blank line isn't held whole."""
     kept, size = [], 0
     for line in lines:
         kept.append(line)
@@ -282,6 +303,8 @@ def _joined(lines: Iterator[str]) -> Iterator[str]:
 
 
 def _document(record: files.Record, named: Mapping[Any, str], language: str, where: str) -> Document | None:
+    """Make a document of a record, or None if it has no usable fields. `named` is finetune.data.fields."""
+
     def read(role: str) -> str | None:
         names = {named[role].strip().lower(), files.plain_name(named[role])} if role in named else _FIELDS[role]
         if len(present := [name for name in names if record.get(name) is not None]) > 1:

@@ -20,12 +20,12 @@ _BY_COLUMN = ("input_ids", "position_ids", "labels", "support_ids")
 
 @contextmanager
 def shared_prompts(*models: Any) -> Iterator[None]:
-    """Each model is a causal LM, a PeftModel around one, or None."""
+    """Share prompts within the block. Each model is a causal LM, a PeftModel around one, or None."""
     with ExitStack() as hooks:
-        for model in (model for model in models if model is not None):
-            inner = unwrapped(model)
-            # TRL calls the outer model, and `generate` the inner one.
-            for module in {model, inner} if takes(inner, "position_ids") else ():
+        for model in models:
+            if model is None or not takes(inner := unwrapped(model), "position_ids"):
+                continue
+            for module in {model, inner}:  # TRL calls the outer model, and `generate` the inner one
                 hooks.enter_context(module.register_forward_pre_hook(partial(_share, inner), with_kwargs=True))
         yield
 
