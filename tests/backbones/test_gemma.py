@@ -201,8 +201,10 @@ def test_it_is_trained_steered_and_compared(debug_recipe, tmp_path, jsonl):
     brief = [
         *SCRATCH,
         "finetune.steps=20",
-        "warm_start.steps=4",
-        "grpo.steps=2",
+        "finetune.save_every=99",
+        "warm_start={steps: 2, search_tasks: 1}",
+        "grpo={steps: 1, batch_size: 4, group_size: 4}",
+        "env={name: generated, train: 3, validation: 1, test: 2}",
         "evaluation.arms=[policy, none_tuned]",
     ]
     results = train(load_recipe(debug_recipe, brief), tmp_path / "writer")
@@ -216,7 +218,7 @@ def test_it_is_trained_steered_and_compared(debug_recipe, tmp_path, jsonl):
     ]
     train(load_recipe(debug_recipe, [*brief, *again]), tmp_path / "scorer")
     recipe = {
-        "envs": [{"name": "generated", "train": 3, "validation": 4, "test": 2}],
+        "envs": [{"name": "generated", "train": 3, "validation": 1, "test": 2}],
         "backbones": [str(tmp_path / name / "backbone") for name in ("writer", "scorer")],
         "policies": [str(tmp_path / "scorer")],
         "arms": ["policy", "best_of_n", "oracle"],

@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import AutoModel
 
-from anchordlm import Anchor, Decoding, Hole, InputError, denoise, load_backbone
+from anchordlm import Anchor, Decoding, Hole, InputError, denoise, load_backbone, load_recipe, train_backbone
 from anchordlm.backbones.backbone import logits_at
 
 
@@ -32,6 +32,12 @@ def test_the_dtype_can_be_named(model_folder):
     assert len(denoise(backbone, ["x"], Decoding(length=4))[0].token_ids) == 4
     with pytest.raises(InputError, match="Did you mean 'bfloat16'"):
         load_backbone(model_folder("bert"), dtype="bfloat")
+
+
+@pytest.fixture(scope="module")
+def finished_run(debug_recipe, tmp_path_factory):
+    """A run that trains only a backbone, which is all that these tests need."""
+    return train_backbone(load_recipe(debug_recipe, ["finetune.steps=1"]), tmp_path_factory.mktemp("run")).parent
 
 
 def test_our_own_checkpoint_recommends_its_length_and_uses_its_template(finished_run):

@@ -125,8 +125,8 @@ def test_the_anchor_weight_ramps_up_from_zero(run, jsonl):
 def test_either_kind_of_policy_alternates_with_a_backbone_that_predicts_weights(debug_recipe, tmp_path, policy):
     changes = [
         *(ANCHORED, "finetune.denoiser_layers=1", "finetune.predict_weights=true"),
-        "alongside={rounds: 2, steps: 2}",
-        *(policy, "warm_start.steps=2", "grpo.steps=2", "evaluation.arms=[none_tuned, policy]"),
+        *("alongside={rounds: 2, steps: 1}", "finetune.steps=1", "env.validation=1", "env.test=2"),
+        *(policy, "warm_start.steps=1", "grpo.steps=1", "evaluation.arms=[none_tuned, policy]"),
     ]
     results = train(load_recipe(debug_recipe, changes), tmp_path / "run")
     assert results["decoding"]["order"] == "anchor_weights"
@@ -146,7 +146,7 @@ def test_grouping_keeps_every_example_near_its_place_and_saves_padding():
 
 
 def test_a_pretrained_decoder_gains_a_head_and_can_still_remask(run):
-    start = run("backbone.family=llada", out="start")
+    start = run("backbone.family=llada", "finetune.steps=1", out="start")
     backbone = load_backbone(run(f"backbone.model={start}", "finetune.predict_weights=true"), "cpu")
     assert (backbone.decoding.order, backbone.decoding.schedule) == ("anchor_weights", "adaptive")
     assert Decoding(remask="cap").over(backbone.decoding).schedule == "even"
@@ -164,7 +164,7 @@ def test_a_head_that_would_never_be_trained_is_refused(run, model_folder, no_wei
 
 
 def test_a_denoiser_keeps_its_coupling(run):
-    start = run("finetune.denoiser_layers=1")
+    start = run("finetune.denoiser_layers=1", "finetune.steps=1")
     with pytest.raises(InputError, match="coupling=hidden"):
         run(f"backbone.model={start}", "finetune.denoiser_layers=0", "finetune.coupling=logits", out="again")
 

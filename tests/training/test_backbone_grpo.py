@@ -1,7 +1,7 @@
 import math
 import random
-import subprocess
 from itertools import groupby, permutations, product
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -127,10 +127,15 @@ def test_the_loss_is_clipped_only_where_the_update_has_gone_far_enough():
     assert divergence[0].item() == pytest.approx(math.log(2) - 0.5)
 
 
+@pytest.fixture(scope="module")
+def finetuned(debug_recipe, tmp_path_factory):
+    return train_backbone(load_recipe(debug_recipe), tmp_path_factory.mktemp("finetuned"))
+
+
 @pytest.fixture
-def recipe(debug_recipe, finished_run, tmp_path):
+def recipe(debug_recipe, finetuned, tmp_path):
     (tmp_path / "longer.py").write_text("def longer(task, anchors, text):\n    return len(text) / 40\n")
-    start = [f"backbone.model={finished_run / 'backbone'}", "finetune=null", "decoding.length=10", "logging.every=4"]
+    start = [f"backbone.model={finetuned}", "finetune=null", "decoding.length=10", "logging.every=4"]
     start += [
         f"rewards=[{{name: '{tmp_path}/longer.py:longer'}}]",
         "reinforce={steps: 4, batch_size: 8, save_every: 2}",
@@ -144,6 +149,7 @@ def test_the_backbone_moves_towards_the_reward(recipe, estimator, tmp_path, json
         f"reinforce.estimator={estimator}",
         "reinforce.steps=24",
         "reinforce.batch_size=32",
+        "reinforce.save_every=24",
         "measures={draws: 2}",
     ]
     folder = train_backbone(recipe(*changes), tmp_path / "run")
@@ -166,7 +172,7 @@ def test_rollouts_have_their_own_steps_and_temperature_and_the_measures_keep_the
     assert [key for key, _ in groupby(seen)] == [(2, 0), (7, 1), (2, 0)]
 
 
-def test_an_anchored_lora_run_resumes_to_the_same_weights_in_other_parts(recipe, finished_run, tmp_path, monkeypatch):
+def test_an_anchored_lora_run_resumes_to_the_same_weights_in_other_parts(recipe, tmp_path, monkeypatch):
     changes = [
         "reinforce.lora={rank: 2}",
         "reinforce.anchors=oracle",
@@ -189,8 +195,9 @@ def test_an_anchored_lora_run_resumes_to_the_same_weights_in_other_parts(recipe,
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
 
 
-def test_a_run_with_lora_over_its_own_start_can_be_moved(debug_recipe, finished_run, tmp_path):
-    changes = ["reinforce={steps: 1, batch_size: 8, lora: {rank: 2}}", f"reinforce.anchors={finished_run}/policy"]
+def test_a_run_with_lora_over_its_own_start_can_be_moved(debug_recipe, tmp_path):
+    writer = Path(__file__).parents[1] / "stored/v1/policy"
+    changes = ["reinforce={steps: 1, batch_size: 8, lora: {rank: 2}}", f"reinforce.anchors={writer}"]
     before = load_backbone(train_backbone(load_recipe(debug_recipe, changes), tmp_path / "run")).logits([[5, 2]])
     moved = (tmp_path / "run").rename(tmp_path / "moved")
     assert torch.equal(load_backbone(moved / "backbone").logits([[5, 2]]), before)
@@ -210,11 +217,12 @@ def test_bad_settings_are_refused_before_any_weights_load(recipe, no_weights, tm
         train_backbone(recipe(change, "decoding.block=5"), tmp_path / "run")
 
 
-def test_two_processes_share_a_group_and_draw_what_one_does(launcher, recipe, tmp_path, jsonl):
+def test_two_processes_share_a_group_and_draw_what_one_does(python, recipe, tmp_path, jsonl):
     alone = recipe("logging.every=1", "reinforce.steps=2")
     train_backbone(alone, tmp_path / "one")
-    command = [*launcher, "-m", "anchordlm", "train-backbone", "one/recipe.yaml", "--out", "two"]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    result = python(
+        "-m", "anchordlm", "train-backbone", "one/recipe.yaml", "--out", "two", processes=2, cwd=tmp_path
+    ).wait()
     assert result.returncode == 0, result.stderr[-4000:]
     one, two = (jsonl(tmp_path / name / "metrics.jsonl")[0] for name in ("one", "two"))
     # In a draw's first update every ratio is 1, so the loss is the advantages' mean over tokens, whatever the masks.

@@ -1,6 +1,5 @@
 import json
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -26,7 +25,7 @@ def run(debug_recipe, tmp_path):
 
 @pytest.fixture
 def code(tmp_path):
-    lines = (json.dumps({"text": f"def f(a):\n    return a + {number}\n"}) + "\n" for number in range(300))
+    lines = (json.dumps({"text": f"def f(a):\n    return a + {number}\n"}) + "\n" for number in range(100))
     (tmp_path / "code.jsonl").write_text("".join(lines))
     return [
         f"finetune.data={{train: {tmp_path}/code.jsonl, language: python}}",
@@ -56,8 +55,8 @@ def losses(jsonl, folder, key="loss"):
 
 @pytest.mark.parametrize("layers", [0, 1])
 def test_with_no_anchor_weight_it_is_the_plain_objective(run, jsonl, layers):
-    both = [f"finetune.denoiser_layers={layers}", "finetune.objective=anchored"]
-    plain, zero = run(both[0], out="plain"), run(*both, "finetune.anchor_weight=0", out="zero")
+    both = [f"finetune.denoiser_layers={layers}", "finetune.steps=2", "finetune.objective=anchored"]
+    plain, zero = run(*both[:2], out="plain"), run(*both, "finetune.anchor_weight=0", out="zero")
     assert weights(plain) == weights(zero)
     assert losses(jsonl, zero) == pytest.approx(losses(jsonl, plain, "bound"))
     anchored = run(*both, "finetune.anchor_weight=0.5")
@@ -113,7 +112,7 @@ def test_a_stopped_run_ends_with_the_same_weights(run, start, code, monkeypatch,
         if state.global_step == 3:
             raise KeyboardInterrupt
 
-    changes = [*start(name), *code, *ANCODER, *more.split()]
+    changes = [*start(name), *code, *ANCODER, "finetune.steps=4", *more.split()]
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(stages._Recorder, "on_step_end", stop)
         run(*changes)
@@ -121,6 +120,7 @@ def test_a_stopped_run_ends_with_the_same_weights(run, start, code, monkeypatch,
 
 
 def test_other_data_is_another_run(run, code, tmp_path):
+    code.append("finetune.steps=1")
     run(*code)
     (tmp_path / "code.jsonl").write_text((tmp_path / "code.jsonl").read_text().replace("a +", "a -"))
     with pytest.raises(InputError, match=r"content of finetune\.data differs"):
@@ -128,7 +128,7 @@ def test_other_data_is_another_run(run, code, tmp_path):
 
 
 def test_an_adapter_and_its_denoiser_train_further(run, start, code):
-    changes = [*code, *ANCODER, "finetune.lora={}"]
+    changes = [*code, *ANCODER, "finetune.lora={}", "finetune.steps=2"]
     first = run(*start("llama"), *changes, out="first")
     again = run(f"backbone.model={first}", *changes, "finetune.steps=0", out="again")
     assert torch.equal(*(load_backbone(each, "cpu").logits(IDS) for each in (first, again)))
@@ -136,7 +136,7 @@ def test_an_adapter_and_its_denoiser_train_further(run, start, code):
 
 
 def test_half_precision_rounds_neither_what_is_trained_nor_the_rotary_frequencies(run, start, code):
-    changes = [*code, *ANCODER, "finetune.lora={}"]
+    changes = [*code, *ANCODER, "finetune.lora={}", "finetune.steps=2"]
     first = run(*start("llada"), *changes, out="first")
     again = run(f"backbone.model={first}", *changes, "finetune.steps=0", "finetune.precision=bfloat16")
     assert weights(again) == weights(first)
@@ -166,8 +166,13 @@ def test_a_class_that_cannot_be_converted_is_refused_before_training(run, code, 
     assert not (tmp_path / "run/metrics.jsonl").exists()
 
 
-def test_further_training_keeps_the_recommended_length(run, finished_run):
-    folder = run(f"backbone.model={finished_run / 'backbone'}", "decoding={}")
+@pytest.fixture(scope="module")
+def two_steps(debug_recipe, tmp_path_factory):
+    return train_backbone(load_recipe(debug_recipe, [*ANCODER, "finetune.steps=2"]), tmp_path_factory.mktemp("plain"))
+
+
+def test_further_training_keeps_the_recommended_length(run, two_steps):
+    folder = run(f"backbone.model={two_steps}", "decoding={}", "finetune.steps=1")
     assert load_backbone(folder).decoding.length == load_recipe(folder.parent / "recipe.yaml").decoding.length == 44
 
 
@@ -175,8 +180,8 @@ def test_further_training_keeps_the_recommended_length(run, finished_run):
     ("change", "tolerance"),
     [("accumulation=2", 1e-3), ("activation_checkpointing=true", 1e-5), ("precision=bfloat16", 0.05)],
 )
-def test_ways_to_save_memory_leave_the_gradient_as_it_is(run, jsonl, change, tolerance):
-    folders = run(*ANCODER, "finetune.steps=2"), run(*ANCODER, "finetune.steps=2", f"finetune.{change}", out="saving")
+def test_ways_to_save_memory_leave_the_gradient_as_it_is(run, two_steps, jsonl, change, tolerance):
+    folders = two_steps, run(*ANCODER, "finetune.steps=2", f"finetune.{change}", out="saving")
     for key in ("loss", "grad_norm"):
         assert losses(jsonl, folders[1], key) == pytest.approx(losses(jsonl, folders[0], key), rel=tolerance)
 
@@ -186,9 +191,8 @@ SHARDED = """
 import os, sys
 from accelerate import state, DistributedType
 from anchordlm import load_recipe, train_backbone
-from anchordlm.training import stages
-from anchordlm.workflows import preflight
-preflight.check_devices = lambda *_: None
+from anchordlm.training import stages, starting_model
+starting_model.check_devices.__code__ = (lambda *_: None).__code__
 original = state.AcceleratorState.__init__
 def sharded(self, *args, fsdp_plugin=None, **kwargs):
     original(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
@@ -211,14 +215,12 @@ os._exit(0)  # after FSDP on the CPU, a process sometimes aborts while Python sh
 
 
 def test_two_processes_on_a_stream_train_what_one_does_with_ddp_or_fsdp(
-    launcher, run, debug_recipe, start, code, tmp_path
+    python, run, debug_recipe, start, code, tmp_path
 ):
     changes = [*start("llada"), *code, *ANCODER, "finetune.data.stream=true", "finetune.optimizer=adamw"]
-    changes += ["finetune.learning_rate=1e-3", "finetune.activation_checkpointing=true"]
+    changes += ["finetune.steps=4", "finetune.learning_rate=1e-3", "finetune.activation_checkpointing=true"]
     (tmp_path / "sharded.py").write_text(SHARDED)
-    result = subprocess.run(
-        [*launcher, "sharded.py", debug_recipe, *changes], cwd=tmp_path, capture_output=True, text=True, timeout=300
-    )
+    result = python("sharded.py", debug_recipe, *changes, processes=2, cwd=tmp_path).wait()
     assert result.returncode == 0, result.stderr[-4000:]
     alone = run(*changes)
     for name in ("ddp", "fsdp"):

@@ -6,9 +6,8 @@ import datasets
 import pytest
 
 from anchordlm import InputError, Task, load_recipe
-from anchordlm.training import rows as labels
 from anchordlm.training.documents import Corpus, Document
-from anchordlm.training.rows import RowMaker, TrainingRows
+from anchordlm.training.rows import Passage, RowMaker, TrainingRows, by_syntax, rare, token_weights
 from anchordlm.training.settings import Data
 
 PROGRAMS = [f"def f{number}(a):\n    return a + {number}\n" for number in range(300)]
@@ -54,7 +53,7 @@ def test_each_labeller_marks_its_tokens(rows, backbone, name, marked):
 
 
 def test_rare_tokens_are_counted_in_their_row():
-    assert labels.rare(labels.Passage([7, 8, 9], [], "", "", [7, 7, 7, 8, 8, 9]), most=2) == [0, 1, 1]
+    assert rare(Passage([7, 8, 9], [], "", "", [7, 7, 7, 8, 8, 9]), most=2) == [0, 1, 1]
 
 
 def test_a_labeller_of_ones_own(rows, tmp_path):
@@ -70,7 +69,7 @@ def test_a_labeller_of_ones_own(rows, tmp_path):
 
 @pytest.mark.parametrize("length", [1, 7, 64])
 def test_packing_loses_no_token_and_no_label(backbone, length):
-    codec, labeller = backbone.codec, lambda passage: labels.by_syntax(passage, 0.5, ["keyword", "identifier"])
+    codec, labeller = backbone.codec, lambda passage: by_syntax(passage, 0.5, ["keyword", "identifier"])
     documents = [Document(text, "python") for text in PROGRAMS[:9]]
     packed = list(RowMaker(codec, length, labeller).from_documents(documents))
     assert {row["tokens"] for row in packed[:-1]} == {length}
@@ -79,15 +78,17 @@ def test_packing_loses_no_token_and_no_label(backbone, length):
     for text in PROGRAMS[:9]:
         ids, offsets = codec.encode_with_offsets(text)
         expected += [
-            *zip(ids, labeller(labels.Passage(ids, offsets, text, "python", ids)), strict=True),
+            *zip(ids, labeller(Passage(ids, offsets, text, "python", ids)), strict=True),
             (codec.end_id, 0),
         ]
     assert found == expected
 
 
 def test_labels_are_made_once_and_again_when_anything_changes(rows, tmp_path, monkeypatch):
-    calls, real = [], labels.token_weights
-    monkeypatch.setattr(labels, "token_weights", lambda *given: calls.append(1) or real(*given))
+    calls = []
+    monkeypatch.setattr(
+        "anchordlm.training.rows.token_weights", lambda *given: calls.append(1) or token_weights(*given)
+    )
     (tmp_path / "a.py").write_text("x = 1")
 
     def labelled(*changes):
