@@ -9,7 +9,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForMaskedLM
 
 from anchordlm import Decoding, InputError, Policy, load_backbone, load_comparison, load_policy, load_recipe
+from anchordlm.policy.card import TrainingTasks
 from anchordlm.rewards.grader import Grader
+from anchordlm.utils.digests import digest
+from anchordlm.utils.storage import write_lines
 from anchordlm.workflows.comparison_plan import Plan
 from anchordlm.workflows.export import export
 from anchordlm.workflows.starting_policy import with_start
@@ -120,3 +123,14 @@ def test_a_policy_with_no_record_of_its_models_still_opens(saved, tmp_path):
     (folder / "anchordlm.json").write_text(json.dumps(card))
     retrain(tmp_path / "bert")
     assert len(load_policy(folder).propose(load_backbone(tmp_path / "bert"), ["x"])) == 1
+
+
+@pytest.mark.parametrize("has_constraints", [True, False])
+def test_an_earlier_record_of_training_tasks_keeps_its_meaning_when_it_is_saved_again(tmp_path, has_constraints):
+    special = [digest(["marks with constraints"])] if has_constraints else []
+    lines = [{"split": "train", "marks": ["a", *special]}, {"split": "validation", "marks": ["b"]}]
+    write_lines(tmp_path / "training_tasks.jsonl", lines)
+    for _ in range(2):
+        record = TrainingTasks.load(tmp_path)
+        assert record == TrainingTasks({"a": "train", "b": "validation"}, has_constraints)
+        record.save(tmp_path)
