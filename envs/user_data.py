@@ -140,9 +140,8 @@ def read_user_data(
             if lacking := next((name for name in required if _is_empty(named.get(name))), None):
                 empty.append((row, lacking, named.get(lacking)))
                 continue
-            record = validate(
-                schema, {"task_id": total - 1} | {key: named[key] for key in named.keys() - metadata.keys()}
-            )
+            given = {key: named[key] for key in named.keys() - metadata.keys()}
+            record = validate(schema, {"task_id": total - 1} | given)
         not_found = {ours: path for ours, path in not_found.items() if ours not in named}
         yield CheckedRow(row, record, metadata, None if "task_id" in named else total - 1)
     _report_empty(empty, total, fields, skip_empty)

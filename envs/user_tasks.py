@@ -7,7 +7,6 @@ import ast
 import re
 import textwrap
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -68,13 +67,15 @@ def _code_task(folder: Path, checked: CheckedRow[_CodeRecord]) -> Task:
     record = checked.record
     tests = tuple(_read_test(test, folder) for test in record.tests)
     statements = tuple(test for test in tests if not is_doctest(test) and test not in files_among(tests))
-    for statement in (*statements, *([record.setup] if record.setup.strip() else [])):
+    setup = [record.setup] if record.setup.strip() else []
+    for statement in (*statements, *setup):
         if cause := syntax_error(statement):
             raise InputError(f"{statement!r:.80} isn't valid Python, so no answer could pass: {cause}.")
     if statements == tests:
         _check_assertions(tests)
-        if len(tests) == 1 and all(isinstance(node, ast.Assert) for node in parse(tests[0]).body):  # one a line
-            tests = tuple(ast.get_source_segment(tests[0], node) or "" for node in parse(tests[0]).body)
+        nodes = parse(tests[0]).body
+        if len(tests) == 1 and all(isinstance(node, ast.Assert) for node in nodes):  # each becomes a test of its own
+            tests = tuple(ast.get_source_segment(tests[0], node) or "" for node in nodes)
     elif flaw := next(filter(None, (toothless(parse(test)) for test in tests if not is_doctest(test))), None):
         raise InputError(flaw)
     task = record.to_task(tests=tests, setup=record.setup, metadata=checked.metadata)
@@ -207,38 +208,35 @@ def math(
     `commas` says how to read an answer such as 14,16. `skip_unclear` leaves out the answers that have two readings.
     """
     rows = list(read_user_data(data, _MathRecord, fields or {}, config, skip_empty))
-    unclear = _find_unclear(rows, commas)
+    answers, unclear = _read_answers(rows, commas)
     if unclear and commas is None and _commas_make_lists([checked.record.answer for checked in rows]):
-        commas = "list"
-        unclear = _find_unclear(rows, commas)
+        answers, unclear = _read_answers(rows, "list")
     if unclear:
-        (where, cause), count = unclear[0], f"{len(unclear):,} of {len(rows):,}"
+        where, cause = next(iter(unclear.items()))
+        count = f"{len(unclear):,} of {len(rows):,}"
         if not skip_unclear or len(unclear) == len(rows):
             raise InputError(f"{where}: {cause} Set env.skip_unclear=true to leave out unclear answers: {count}.")
         log.warning("Left out %s records. %s", count, cause)
     # Unclear answers are dropped after the split, so that correcting one moves no other task to another split.
-    splits = make_splits(data, rows, partial(_math_task, commas), test_share, validation_share)
+    splits = make_splits(data, rows, partial(_math_task, answers), test_share, validation_share)
     return Splits(*([task for task in tasks if task.answer is not None] for tasks in vars(splits).values()))
 
 
-def _math_task(commas: Commas, checked: CheckedRow[_MathRecord]) -> Task:
-    """Make a row's task. It has no answer if the row's is unclear."""
-    record, answer = checked.record, None
-    with suppress(_UnclearAnswer):
-        answer = _read_answer(checked, commas)
+def _math_task(answers: dict[str, str], checked: CheckedRow[_MathRecord]) -> Task:
+    record, answer = checked.record, answers.get(checked.row.where)
     worked = record.answer if isinstance(record.answer, str) and re.search(_WORKED, record.answer) else None
     return record.to_task(reference=record.reference or worked, answer=answer, metadata=checked.metadata)
 
 
-def _find_unclear(rows: list[CheckedRow[_MathRecord]], commas: Commas) -> list[tuple[str, str]]:
-    """Return the place and the cause of each unclear answer."""
-    unclear = []
+def _read_answers(rows: list[CheckedRow[_MathRecord]], commas: Commas) -> tuple[dict[str, str], dict[str, str]]:
+    """Return the clear answers, and the cause of each unclear one. Both go by the place of their row."""
+    answers, unclear = {}, {}
     for checked in rows:
         try:
-            _read_answer(checked, commas)
+            answers[checked.row.where] = _read_answer(checked, commas)
         except _UnclearAnswer as error:
-            unclear.append((checked.row.where, str(error)))
-    return unclear
+            unclear[checked.row.where] = str(error)
+    return answers, unclear
 
 
 def _commas_make_lists(written: list[Written]) -> bool:
@@ -265,16 +263,16 @@ def _read_answer(checked: CheckedRow[_MathRecord], commas: Commas) -> str:
         return answer.replace(",", ", ")
     if commas == "decimal" and re.fullmatch(rf"{_SIGN}\d+(?:\.\d{{3}})*,\d+{_UNIT}", answer):
         return re.sub(r"\.(?=\d)", "", answer).replace(",", ".")
-    if _may_have_decimal_comma(answer, checked.row):
+    if _may_have_decimal_comma(written, checked.row):
         raise _UnclearAnswer(
             f"The answer {answer} could be a decimal or thousands. Leave the comma out, or set env.commas=decimal."
         )
     return _check_number_format(answer, commas)
 
 
-def _may_have_decimal_comma(answer: str, row: Row) -> bool:
+def _may_have_decimal_comma(written: str, row: Row) -> bool:
     cells = row.fields.values() if row.separator == ";" else ()
-    return any(cell.strip() == answer and re.fullmatch(_DECIMAL_OR_THOUSANDS, cell) for cell in cells)
+    return any(cell.strip() == written and re.fullmatch(_DECIMAL_OR_THOUSANDS, cell) for cell in cells)
 
 
 def _check_number_format(answer: str, commas: Commas) -> str:

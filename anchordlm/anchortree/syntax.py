@@ -18,7 +18,7 @@ MAX_CHARACTERS = 2_000_000
 MAX_INDENTS = 300  # the Python grammar overruns a buffer, and crashes, at about 500 levels
 _ALWAYS_FAST = 8192  # bytes of code that no grammar is slow on
 _CHUNK = 256  # bytes that a parser reads between two looks at the clock
-_SECONDS_PER_BYTE = 4e-6  # of CPU time; valid code needs a twentieth of it
+_BASE_SECONDS, _SECONDS_PER_BYTE = 0.5, 4e-6  # of CPU time that a parse may take; valid code needs a twentieth of it
 MARKDOWN = "markdown"  # in place of a language: only fenced blocks are code
 SUFFIXES = {
     **dict.fromkeys([".py", ".pyi"], "python"),
@@ -150,7 +150,7 @@ def parse(code: str, language: str) -> Node:
 
 def _refuse_if_slow(parser: Parser, source: bytes) -> None:
     """Parse against a deadline, since unclosed comments, strings or brackets can take quadratic time."""
-    deadline = thread_time() + 0.5 + _SECONDS_PER_BYTE * len(source)
+    deadline = thread_time() + _BASE_SECONDS + _SECONDS_PER_BYTE * len(source)
     parser.parse(lambda start, _: source[start : start + _CHUNK] if thread_time() < deadline else b"")
     if thread_time() >= deadline:
         raise InputError("The code can't be parsed in time: it has too many unclosed comments, strings or brackets.")

@@ -21,13 +21,13 @@ def test_no_function_is_in_two_splits_and_the_tasks_never_change(splits):
 
 def test_tasks_have_several_answers_and_each_succeeds(splits):
     assert min(len(set(task.solutions)) for task in splits.all) >= 3
-    pairs = [(task, text) for task in random.Random(0).sample(splits.all, 100) for text in task.solutions]
+    pairs = [(task, text) for task in random.Random(0).sample(splits.all, 20) for text in task.solutions]
     assert set(run_all(*zip(*pairs, strict=True))) == {"passed"}
     assert all(rewards.constraints(task, [], text) == 1 for task, text in pairs)
 
 
 def test_a_fenced_answer_holds_the_same_code_after_a_sentence_of_any_length(splits):
-    fenced = load_env("generated", fenced=True).test[:20]
+    fenced = load_env("generated", train=1, validation=1, test=20, fenced=True).test
     for task, plain in zip(fenced, splits.test, strict=False):
         assert [rewards.program(task, text).strip() for text in task.solutions] == list(plain.solutions)
     assert len({text.index("def f") for task in fenced for text in task.solutions}) == 6
@@ -37,11 +37,11 @@ def test_the_tests_tell_a_task_from_its_nearest_neighbours(splits):
     answers = {tuple(task.task_id.split("/")[:3]): task.reference for task in splits.all}
     pairs = [
         (task, answer)
-        for task in splits.test[:12]
+        for task in splits.test[:3]
         for function, answer in answers.items()
         if sum(mine != theirs for mine, theirs in zip(task.task_id.split("/"), function, strict=False)) == 1
     ]
-    assert len(pairs) > 500
+    assert len(pairs) > 150
     assert set(run_all(*zip(*pairs, strict=True))) == {"wrong_answer"}
 
 

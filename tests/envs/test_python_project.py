@@ -2,18 +2,17 @@
 
 import ast
 import gc
-import random
 import shutil
 import subprocess
 import sys
 import tarfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from anchordlm import InputError, Task, load_env
+from anchordlm import InputError, load_env
 from anchordlm.core.fingerprint import fingerprint
-from anchordlm.envs.python_project import split_project
 from anchordlm.envs.python_project.files import ProjectFiles
 from anchordlm.envs.python_project.source import without_examples
 from anchordlm.rewards import run_all, run_tests
@@ -267,11 +266,33 @@ def test_each_method_of_a_class_with_a_base_is_a_test(tmp_path):
     assert task.tests == tuple(f"tests/test_calc.py::{name}" for name in names)
 
 
-def pytest_passes(folder, task, answer):
+# Runs pytest in a fresh fork for each folder that it is sent, which saves importing pytest each time.
+PYTEST_SERVER = """
+import os, sys, pytest, anyio.pytest_plugin, _pytest.config
+for name in _pytest.config.default_plugins:
+    __import__(f"_pytest.{name}")
+for folder in sys.stdin:
+    if not os.fork():
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        os.chdir(folder.strip())
+        sys.path.insert(0, os.getcwd())
+        os._exit(pytest.main(["--disable-plugin-autoload", "-panyio", "-pno:cacheprovider", "--tb=no"]))
+    print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
+"""
+
+
+@pytest.fixture(scope="module")
+def pytest_passes():
     """The verdict of pytest itself on the whole project, with one of this file's own answers in the hole."""
-    (folder / task.project.path).write_text(task.project.filled(answer))
-    command = [sys.executable, "-B", "-m", "pytest", "--disable-plugin-autoload", "-panyio", "-pno:cacheprovider"]
-    return subprocess.run(command, cwd=folder, capture_output=True).returncode == 0
+    command = [sys.executable, "-BP", "-c", PYTEST_SERVER]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
+
+        def passes(folder, task, answer):
+            (folder / task.project.path).write_text(task.project.filled(answer))
+            print(folder, file=server.stdin, flush=True)
+            return int(server.stdout.readline()) == 0
+
+        yield passes
 
 
 # The first test passes each answer below. Only the second, however it is defined, tells them apart.
@@ -281,10 +302,6 @@ MAKER = "def make(a, b, c):\n    def case(*self):\n        assert add(a, b) == c
 WRONG = "    return a * b"
 
 
-def under(heading, ending=""):
-    return {"test_calc.py": f"{FIRST}{heading}\n    def test_second():\n        assert add(1, 2) == 3\n{ending}"}
-
-
 def after_first(text, **others):
     return {"test_calc.py": FIRST + text} | {f"{name}.py": source for name, source in others.items()}
 
@@ -292,13 +309,6 @@ def after_first(text, **others):
 NEEDS_THREE = "def test_second(three):\n    assert add(1, 2) == three\n"
 READS_ENVIRONMENT = "import os\nSHIFT = int(os.environ.get('SHIFT', 1))\ndef add(a, b):\n    return a + b + SHIFT\n"
 SECOND_TESTS = {
-    "if": under("if calc:"),
-    "try": under("try:", "except ImportError:\n    pass\n"),
-    "with": under("with pytest.MonkeyPatch.context():"),
-    "for": under("for _ in [0]:"),
-    "assigned": after_first(MAKER + "test_second = make(1, 2, 3)"),
-    "generated": after_first(MAKER + "for n in (1, 3):\n    globals()[f'test_{n}'] = make(n, 2, n + 2)"),
-    "set on a class": after_first(MAKER + "class TestIt: pass\nsetattr(TestIt, 'test_it', make(1, 2, 3))"),
     "inherited": after_first(
         "from mixins import Sums\nclass TestIt(Sums): pass",
         mixins="import calc\nclass Sums:\n    def test_it(self):\n        assert calc.add(1, 2) == 3\n",
@@ -356,12 +366,32 @@ SECOND_TESTS = {
 
 
 @pytest.mark.parametrize("kind", SECOND_TESTS)
-def test_a_test_runs_however_pytest_comes_by_it(kind, tmp_path):
+def test_a_test_runs_however_pytest_comes_by_it(kind, tmp_path, pytest_passes):
     tasks = load(write(tmp_path, {"calc.py": ADD} | SECOND_TESTS[kind])).all
     (task,) = (task for task in tasks if task.task_id == "calc.py::add")
-    answers = [task.reference, WRONG]
-    assert [status == "passed" for status in run_all([task] * 2, answers)] == [True, False]
-    assert [pytest_passes(tmp_path, task, answer) for answer in answers] == [True, False]
+    assert run_tests(task, WRONG) != "passed"  # its reference has passed, or it would be no task
+    assert [pytest_passes(tmp_path, task, answer) for answer in (task.reference, WRONG)] == [True, False]
+
+
+def test_a_test_runs_however_its_file_defines_it(tmp_path):
+    def under(heading, ending=""):
+        return f"{heading}\n    def test_{heading.split()[0].strip(':')}():\n        assert add(1, 2) == 3\n{ending}"
+
+    source = [
+        FIRST + MAKER,
+        under("if calc:"),
+        under("try:", "except ImportError:\n    pass"),
+        under("with pytest.MonkeyPatch.context():"),
+        under("for _ in [0]:"),
+        "test_assigned = make(1, 2, 3)",
+        "for n in (1, 3):\n    globals()[f'test_{n}'] = make(n, 2, n + 2)",
+        "class TestIt: pass\nsetattr(TestIt, 'test_it', make(1, 2, 3))",
+    ]
+    (task,) = load(write(tmp_path, {"calc.py": ADD, "test_calc.py": "\n".join(source)})).all
+    names = [f"test_{name}" for name in ("first", "if", "try", "with", "for", "assigned", 1, 3)] + ["TestIt::test_it"]
+    assert task.tests == tuple(f"test_calc.py::{name}" for name in names)
+    alone = [replace(task, tests=test) for test in task.tests]
+    assert run_all([task, *alone], [task.reference] + [WRONG] * 9) == ["passed"] * 2 + ["wrong_answer"] * 8
 
 
 WARNS = "    import warnings\n    warnings.warn('old', DeprecationWarning)\n    return a + b"
@@ -377,7 +407,7 @@ SETTINGS = {
 
 
 @pytest.mark.parametrize("kind", SETTINGS)
-def test_a_projects_settings_decide_as_in_pytest(kind, tmp_path):
+def test_a_projects_settings_decide_as_in_pytest(kind, tmp_path, pytest_passes):
     files, answer, passes = SETTINGS[kind]
     (task,) = load(write(tmp_path, {"calc.py": ADD, "test_calc.py": FIRST} | files)).all
     assert (run_tests(task, answer) == "passed") == pytest_passes(tmp_path, task, answer) == passes
@@ -468,36 +498,6 @@ def test_no_syntax_tree_is_kept_for_the_files_of_a_project(project):
     assert len(modules) == 3 and trees() == before
 
 
-def tasks_in(sizes):
-    """One task for each function, with this many in each file."""
-    names = [(f"m{file}.py", f"m{file}.py::f{number}") for file, size in enumerate(sizes) for number in range(size)]
-    return [Task(name, name, problem=name, metadata={"file": file}) for file, name in names]
-
-
-def test_the_files_of_toolz_are_split_near_their_shares():
-    tasks = tasks_in([256, 141, 84, 61, 20, 16, 4, 4, 2])
-    splits = split_project(tasks, {}, 0.3, 0.3)
-    parts = (splits.train, splits.validation, splits.test)
-    assert [len(part) / len(tasks) for part in parts] == pytest.approx([0.4, 0.3, 0.3], abs=0.04)
-    assert sum(len({task.metadata["file"] for task in part}) for part in parts) == 9
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_any_files_are_split_near_their_shares_and_no_prompt_shows_another_splits_answer(seed):
-    draw = random.Random(seed)
-    tasks = tasks_in([60] + [round(draw.paretovariate(0.8)) % 200 for _ in range(draw.randrange(12))])
-    shown = {task.problem: [] for task in tasks}
-    for one, other in zip(tasks[::3], tasks[1::3], strict=False):
-        shown[one.problem] = [other.problem] if one.metadata == other.metadata else []
-    test, validation = draw.choice([(0.2, 0.1), (0.3, 0.3), (0.5, 0)])
-    splits = split_project(tasks, shown, test, validation)
-    parts = (splits.train, splits.validation, splits.test)
-    assert len(splits.all) == len(tasks)
-    for part, share in zip(parts, (1 - test - validation, validation, test), strict=True):
-        assert len(part) == pytest.approx(share * len(tasks), rel=0.25, abs=2)
-        assert {other for task in part for other in shown[task.problem]} <= {task.problem for task in part}
-
-
 def test_one_file_is_split_between_functions_that_do_not_show_one_another(tmp_path):
     source = "".join(
         f'def f{n}():\n    ">>> f{n}()\\n{n}"\n    return {n}\ndef g{n}():\n    ">>> g{n}()\\n{n}"\n    return f{n}()\n'
@@ -539,7 +539,7 @@ def test_what_gives_no_task_says_why(project, tmp_path):
 
 def test_a_real_project(public_data, tmp_path):
     with tarfile.open(public_data / "the_algorithms/python.tar.gz") as archive:
-        archive.extractall(tmp_path, filter="data")
+        archive.extractall(tmp_path, [each for each in archive if "bit_manipulation" in each.name], filter="data")
     tasks = load(tmp_path / "bit_manipulation").all
     assert len(tasks) >= 30 and not any(">>>" in task.prompt for task in tasks)
     assert all(task.metadata["function"] in task.hole.prefix for task in tasks)

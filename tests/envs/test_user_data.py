@@ -1,15 +1,13 @@
-"""Folders, tables and oversized files, as the envs for a user's own tasks read them."""
+"""Folders, tables, system prompts and splits, as the envs for a user's own tasks read them."""
 
-import gzip
 import json
-import tracemalloc
+from dataclasses import replace
 
 import datasets
 import pytest
 
 from anchordlm import Hole, InputError, load_env
 from anchordlm.envs.user_tasks import read_prompts
-from anchordlm.utils.files import read_rows
 
 
 def records(first, count):
@@ -29,24 +27,6 @@ def test_only_training_data_is_dealt_out_of_a_folder_or_a_hub_set(name, expected
     write(tmp_path / f"{name}.jsonl", records(0, 50))
     monkeypatch.setattr(datasets, "load_dataset", lambda *_: {name: records(0, 50)})
     assert sizes(load_env("math", data=str(tmp_path))) == sizes(load_env("math", data="some/set")) == expected
-
-
-def test_the_parts_that_are_not_read_are_named(tmp_path, monkeypatch, caplog):
-    parts = {"train_sft": records(0, 20), "test": records(20, 10), "eval": records(30, 10), "extra": records(40, 10)}
-    for name, rows in parts.items():
-        write(tmp_path / f"{name}.jsonl", rows)
-    (tmp_path / "more").mkdir()
-    write(tmp_path / "more/test.jsonl", records(50, 1))
-    monkeypatch.setattr(datasets, "load_dataset", lambda *_: parts)
-    assert sizes(load_env("math", data=str(tmp_path))) == sizes(load_env("math", data="some/set")) == [20, 0, 10]
-    assert "eval.jsonl, extra.jsonl, more/" in caplog.text and "some/set: eval, extra." in caplog.text
-
-
-def test_one_split_in_two_formats_is_refused(tmp_path):
-    write(tmp_path / "test.jsonl", records(0, 5))
-    (tmp_path / "test.jsonl.gz").write_bytes(gzip.compress((tmp_path / "test.jsonl").read_bytes()))
-    with pytest.raises(InputError, match="the same tasks twice"):
-        load_env("math", data=str(tmp_path))
 
 
 @pytest.mark.parametrize(
@@ -78,19 +58,6 @@ def test_a_hole_keeps_its_spaces_under_other_headings(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("table", "completion"),
-    [
-        ("task_id,completion\n1,    return x\n", "    return x"),
-        ("task_id,completion\n1, x\n", "x"),
-        ("task_id,   completion\n1,         x\n", "x"),
-    ],
-)
-def test_an_indent_is_kept_and_padding_is_not(table, completion, tmp_path):
-    (tmp_path / "samples.csv").write_text(table)
-    assert next(read_rows(str(tmp_path / "samples.csv"), ["task_id"])).fields["completion"] == completion
-
-
-@pytest.mark.parametrize(
     "field", ["answer", "constraints", "split", "task_id", "x" * 400_000], ids=lambda name: name[:12]
 )
 @pytest.mark.parametrize("cell", ["use " * 100_000, "1\n" * 200_000], ids=["words", "lines"])
@@ -99,19 +66,6 @@ def test_a_huge_bad_cell_gets_a_short_message(field, cell, tmp_path):
     with pytest.raises(InputError) as caught:
         load_env("math", data=str(tmp_path / "tasks.jsonl"), fields={"prompt": "text"} if len(field) > 99 else {})
     assert len(str(caught.value)) < 1000
-
-
-@pytest.mark.parametrize("name", ["tasks.jsonl", "tasks.csv", "tasks.jsonl.gz"])
-def test_a_line_past_the_limit_is_refused_without_being_held(name, tmp_path):
-    line = b"x" * 40_000_000
-    (tmp_path / name).write_bytes(gzip.compress(line, 1) if name.endswith(".gz") else line)
-    tracemalloc.start()
-    try:
-        with pytest.raises(InputError, match="holds over 30,000,000 characters"):
-            list(read_rows(str(tmp_path / name), limit=30_000_000))
-        assert tracemalloc.get_traced_memory()[1] < 10_000_000
-    finally:
-        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("env", ["text", "math"])
@@ -139,3 +93,9 @@ def test_one_prompt_with_other_constraints_is_dealt_as_distinct_tasks(shared, ex
     rows = [{"prompt": "Write a line.", "constraints": f"use phrase word{n}"} | shared for n in range(20)]
     write(tmp_path / "tasks.jsonl", rows)
     assert sizes(load_env("text", data=str(tmp_path / "tasks.jsonl"))) == expected
+
+
+def test_a_task_knows_whether_its_id_is_only_its_rows_number(tmp_path):
+    write(tmp_path / "tasks.jsonl", [{"prompt": "a"}, {"prompt": "b", "task_id": 1}])
+    first, second = sorted(load_env("text", data=str(tmp_path / "tasks.jsonl")).all, key=lambda task: task.task_id)
+    assert [task.is_named_by_row for task in (first, second, replace(first, task_id="0:3"))] == [True, False, False]

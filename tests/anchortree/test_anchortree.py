@@ -181,7 +181,8 @@ def test_the_command(tmp_path):
 
 
 @pytest.mark.parametrize(("language", "line"), [("cpp", "int x; /* note"), ("java", "a < b <")])
-def test_code_that_would_take_quadratic_time_is_refused(language, line):
+def test_code_that_would_take_quadratic_time_is_refused(language, line, monkeypatch):
+    assert len(leaves("int x; /* note */\n" * 2000, language)) == 4 * 2000
+    monkeypatch.setattr(syntax, "_BASE_SECONDS", 0)
     with pytest.raises(InputError, match="too many unclosed"):
         leaves(f"{line}\n" * 20000, language)
-    assert len(leaves("int x; /* note */\n" * 2000, language)) == 4 * 2000

@@ -1,4 +1,4 @@
-"""Held-out tasks are found in text, however it is laid out, and training tasks are not mistaken for them."""
+"""Held-out tasks are found among tasks and in text, and training tasks are not mistaken for them."""
 
 import ast
 import json
@@ -6,7 +6,7 @@ from functools import cache
 
 import pytest
 
-from anchordlm import Hole, InputError, Splits, Task, load_env
+from anchordlm import Hole, InputError, Splits, Task, load_env, load_recipe
 from anchordlm.backbones.training_record import make_record, save_record, trained_on
 from anchordlm.core.chat import as_text
 from anchordlm.envs import decontamination
@@ -16,6 +16,7 @@ from anchordlm.policy.training_tasks import TrainingTasks
 from anchordlm.utils.digests import digest
 from anchordlm.utils.hub import ModelFiles
 from anchordlm.utils.storage import CARD, write_versioned
+from anchordlm.workflows.preflight import load_tasks
 
 LAYOUTS = {
     "pair": lambda prompt, reply: (prompt, reply),
@@ -152,3 +153,27 @@ def test_validation_tasks_are_held_out_where_they_are_reported_on(tmp_path):
     with pytest.raises(InputError, match="1 train tasks have a validation task's wording"):
         load_splits(env, reported="validation")
     assert [len(load_splits(env, None, "drop", split).train) for split in ("test", "validation")] == [2, 1]
+
+
+def recipe(env, *overrides):
+    return load_recipe("quickstart", [f"env={json.dumps(env)}", *overrides])
+
+
+def test_training_on_mbpp_to_report_mbpp_plus_is_caught(public_data):
+    env = {"name": "mbpp", "data": f"{public_data}/mbpp/mbpp.jsonl"}
+    other = f"evaluation.env={{name: mbpp_plus, data: {public_data}/mbppplus/MbppPlus.jsonl.gz}}"
+    with pytest.raises(InputError, match=r"108 train tasks are test problems.*39 validation.*evaluation\.overlap=drop"):
+        load_tasks(recipe(env, other))
+    splits = load_tasks(recipe(env, other, "evaluation.overlap=drop"))
+    assert (250 < len(splits.train) <= 266, len(splits.test)) == (True, 378)
+    assert not {task.metadata["problem"] for task in splits.train} & {task.metadata["problem"] for task in splits.test}
+    assert len(load_tasks(recipe(env)).train) == 374
+
+
+def test_a_repeated_prompt_in_a_users_splits_is_caught(tmp_path):
+    rows = [("a", "Two and two?", "train"), ("b", "two and  two?", "test"), ("c", "One?", "train")]
+    (tmp_path / "t.csv").write_text("task_id,prompt,split,answer\n" + "".join(",".join(row) + ",4\n" for row in rows))
+    env = {"name": "math", "data": str(tmp_path / "t.csv")}
+    with pytest.raises(InputError, match=r"\(a is b\)"):
+        load_tasks(recipe(env))
+    assert [len(load_tasks(recipe(env, f"evaluation.overlap={way}")).train) for way in ("drop", "keep")] == [1, 2]
