@@ -1,1 +1,1 @@
-"""Checkpoint -> Backbone. All that differs between models ends here."""
+"""Read, load and save backbones. All that differs between their architectures is handled here."""

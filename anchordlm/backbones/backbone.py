@@ -100,7 +100,7 @@ class Backbone:
 
     def chunks(self, positions: int) -> Iterator[slice]:
         """Split this many positions into chunks whose logits fit in memory."""
-        size = max(1, LOGITS_AT_ONCE // self._vocab_size)
+        size = max(1, LOGITS_AT_ONCE // self._head_size)
         return (slice(start, start + size) for start in range(0, max(1, positions), size))
 
     def predictions(self, hidden: Tensor, text_only: Tensor) -> Iterator[Tensor]:
@@ -120,7 +120,7 @@ class Backbone:
         if may_expand is not None:
             bans.masked_fill_(may_expand[:, None] & (special == self.codec.expand_id), 0)
         logits[:, special] += bans
-        logits[:, len(self.tokenizer) :] = -torch.inf  # some heads are padded past the vocabulary
+        logits[:, self._tokenizer_size :] = -torch.inf  # some heads are padded past the vocabulary
         return logits
 
     @contextmanager
@@ -154,7 +154,11 @@ class Backbone:
         return torch.tensor(self.codec.anchor_tokens(), device=self.device)
 
     @cached_property
-    def _vocab_size(self) -> int:
+    def _tokenizer_size(self) -> int:
+        return len(self.tokenizer)
+
+    @cached_property
+    def _head_size(self) -> int:
         return self.model.config.get_text_config().vocab_size
 
     @cached_property

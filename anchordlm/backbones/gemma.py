@@ -144,12 +144,12 @@ class GemmaBackbone(Backbone):
         """Ban special tokens only in plain text. A response may hold any token, as under transformers' own sampler."""
         special = self._bans[0]
         logits[:, special] = logits[:, special].masked_fill(text_only[:, None], -torch.inf)
-        logits[:, len(self.tokenizer) :].masked_fill_(text_only[:, None], -torch.inf)
+        logits[:, self._tokenizer_size :].masked_fill_(text_only[:, None], -torch.inf)
         return logits
 
     @cached_property
     def cost(self) -> Cost:
-        """Its FLOPs. The encoder shares the decoder's weights, and a prediction is turned back into an embedding."""
+        """The model's FLOPs. The encoder shares the decoder's weights, and each prediction is embedded again."""
         config, decoder = self.model.config.text_config, self.decoder
         linear = [module for module in decoder.modules() if isinstance(module, torch.nn.Linear)]
         experts = sum(weight[0].numel() for weight in decoder.parameters() if weight.dim() == 3) * config.top_k_experts
@@ -165,7 +165,7 @@ class GemmaBackbone(Backbone):
 
 @dataclass(frozen=True)
 class DiffusionGemma(Architecture):
-    """It runs on transformers' own class, unchanged."""
+    """DiffusionGemma's architecture, which runs on transformers' own class, unchanged."""
 
     family: Family
     backbone_class = GemmaBackbone

@@ -43,7 +43,7 @@ class FilledCanvas(NamedTuple):
     set_at: list[int]
     passes: int
     trace: Trace | None = None
-    flops: int = 0
+    flops: int | None = None  # None counts each pass as one over the whole row
     score: float = 0.0
 
 
@@ -129,6 +129,7 @@ class Diffusion(ABC):
         return saved if self._suits(saved) else Decoding(length=saved.length, steps=saved.steps).over(recommended)
 
     def _suits(self, decoding: Decoding) -> bool:
+        """Return whether these settings were made for this noise process."""
         try:
             self.check(decoding)
         except InputError:

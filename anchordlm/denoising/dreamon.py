@@ -105,7 +105,7 @@ class ResizableHole:
 
 
 class DreamOnSampler:
-    """A step sets one mask, or where `steps` is given, an even share of those that are left."""
+    """Denoises holes that may resize. A step sets one mask, or with `steps` an even share of those left."""
 
     def __init__(self, backbone: Backbone, rows: Sequence[PinnedCanvas], decoding: Decoding, trace: bool) -> None:
         self.backbone, self.decoding, self.trace = backbone, decoding, trace

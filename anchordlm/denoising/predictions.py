@@ -19,7 +19,7 @@ _LAST_TIME = 0.001  # Dream's time runs from 1 down to this
 
 
 class TokenPredictions(NamedTuple):
-    """Each field has a value for each position."""
+    """The token that each position would take, and how sure the model is of it."""
 
     tokens: Tensor
     confidence: Tensor  # the token's probability

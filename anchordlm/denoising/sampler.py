@@ -277,6 +277,9 @@ class _Job:
         extra_passes = list(request.lengths) if request.chooses_length else []
         if self.decoding.snap and anchors:
             extra_passes.append(canvas.length)
+        flops = filled.flops
+        if flops is None:
+            flops = first_pass_flops(self.backbone, canvas, [canvas.length] * filled.passes)
         cut_off = [] if canvas.is_hole else codec.cut_off(anchors, filled.token_ids, row.min_length)
         if request.bounds:
             anchors = final_anchors(codec, anchors, canvas.length, filled.set_at)
@@ -287,7 +290,7 @@ class _Job:
             list(filled.set_at),
             filled.passes + len(extra_passes),
             filled.trace and list(filled.trace),
-            filled.flops + first_pass_flops(self.backbone, canvas, extra_passes),
+            flops + first_pass_flops(self.backbone, canvas, extra_passes),
             filled.score,
             cut_off,
         )

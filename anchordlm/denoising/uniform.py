@@ -46,7 +46,7 @@ class Example(NamedTuple):
 
 @dataclass
 class _Batch:
-    """It hides the examples from loaders and parallel wrappers, which would search a list for tensors."""
+    """A batch of examples, hidden from the loaders and parallel wrappers that would search a list for tensors."""
 
     examples: Sequence[Example]
 
@@ -169,7 +169,7 @@ def _lay_out(backbone: Backbone, starts: Sequence[Start]) -> Tensor:
 
 
 class _Predictions(NamedTuple):
-    """Each field is [row, position], and `expected` has the embedding's width too."""
+    """One step's predictions, as [row, position]. `expected` has the embedding's width too."""
 
     likeliest: Tensor
     log_prob: Tensor  # of that token, under the model's own distribution

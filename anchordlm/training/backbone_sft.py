@@ -1,20 +1,17 @@
 """Fine-tune a backbone on its noise process's loss. RL on a backbone shares the trainer and the saving."""
 
 import random
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import count
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import numpy as np
 import torch
 from datasets import Dataset, IterableDataset
 from safetensors.torch import save_file
-from torch import Tensor
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
-from transformers import Trainer, TrainingArguments, set_seed
+from transformers import TrainingArguments, set_seed
 
 from anchordlm.backbones.attention import annealed
 from anchordlm.backbones.loading import save_backbone
@@ -22,7 +19,7 @@ from anchordlm.backbones.spec import BackboneSpec
 from anchordlm.denoising import diffusion_of
 from anchordlm.denoising.diffusion import TrainingRow
 from anchordlm.training.settings import Finetune, Tuning
-from anchordlm.training.stages import Examples, StageRun, on_one_device, task_order
+from anchordlm.training.stages import Examples, MetricsTrainer, StageRun, on_one_device, task_order
 from anchordlm.training.starting_model import starting_model
 from anchordlm.utils import distributed
 from anchordlm.utils.devices import pick_device, pick_dtype
@@ -94,28 +91,6 @@ class _Stream(torch.utils.data.IterableDataset):
         for epoch in count():
             self.rows.set_epoch(epoch)
             yield from (self.example(next(indices), row) for row in self.rows)
-
-
-class MetricsTrainer(Trainer):
-    """A trainer that adds its own metrics to the log."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._noted: dict[str, list[Tensor | float]] = defaultdict(list)
-
-    def note(self, **values: Tensor | float | None) -> None:
-        """Note metrics, whose means go in the next line that logs a loss. Tensors aren't read until then."""
-        for name, value in values.items():
-            if value is not None:
-                self._noted[name].append(value.detach() if isinstance(value, Tensor) else value)
-
-    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        if "loss" in logs:
-            means = {name: fmean(map(float, values)) for name, values in self._noted.items()}
-            by_process = distributed.gather(means)
-            logs = logs | {name: fmean(each[name] for each in by_process if name in each) for name in means}
-            self._noted.clear()
-        super().log(logs, start_time)
 
 
 class BackboneTrainer(MetricsTrainer):

@@ -173,14 +173,15 @@ class Corpus:
             yield from _plain(source, syntax.SUFFIXES.get(files.suffix(source)), language)
             return
         has_read = False
-        for where, record, _ in records:
-            if document := _document(record, self.settings.fields, language, where):
+        for row in records:
+            if document := _document(row.fields, self.settings.fields, language, row.where):
                 has_read = True
                 yield document
             elif not has_read:  # after a good record, this is only an empty cell
                 raise InputError(
-                    f"{where} has no text, and no prompt with a response, but {', '.join(record) or 'nothing'}. "
-                    "Name the right ones, as in finetune.data.fields={prompt: question, response: solution}."
+                    f"{row.where} has no text, and no prompt with a response, but "
+                    f"{', '.join(row.fields) or 'nothing'}. Name the right ones, as in "
+                    "finetune.data.fields={prompt: question, response: solution}."
                 )
 
 

@@ -83,6 +83,8 @@ def test_the_saved_backbone_denoises_with_it(run):
     backbone = load_backbone(run / "backbone", "cpu")
     plain, steered = denoise(backbone, ["Set x, train."] * 2, Decoding(steps=4), [[], [Anchor("y", 0)]])
     assert (plain.text, plain.set_at, plain.forward_passes) == ("x = 12", [1, 1, 2, 2, 3, 3, 4, 4], 4)
+    size = backbone.codec.canvas("Set x, train.", 8).size
+    assert plain.flops == 4 * backbone.cost.forward(size, size, 8)
     assert steered.text.startswith("y") and steered.anchors == [Anchor("y", 0)]
     with pytest.raises(InputError, match=r"decoding\.order doesn't apply.*It takes length, steps"):
         denoise(backbone, ["x"], Decoding(order="margin"))

@@ -71,9 +71,9 @@ def test_the_order_is_that_of_the_predicted_weights(with_head):
 def test_a_scorer_reads_the_states_without_the_predicted_weights(with_head):
     view, canvas = PromptView(with_head, HOLE, (), Decoding(), AnchorLimits(), None), with_head.codec.canvas(HOLE, 6)
     ids = [*canvas.before, *[with_head.codec.mask_id] * 6, *canvas.after]
-    (glance,) = view.glances([Candidate()])
-    torch.testing.assert_close(glance.probabilities[:, 0], look(with_head, ids, len(canvas.before))[0][:6].amax(-1))
-    assert glance.states.shape[1] in (with_head.model.config.hidden_size, with_head.model.config.vocab_size)
+    (stats,) = view.forward_stats([Candidate()])
+    torch.testing.assert_close(stats.probabilities[:, 0], look(with_head, ids, len(canvas.before))[0][:6].amax(-1))
+    assert stats.states.shape[1] in (with_head.model.config.hidden_size, with_head.model.config.vocab_size)
 
 
 def test_the_head_learns_the_labels_and_leaves_the_backbone_alone(run):
