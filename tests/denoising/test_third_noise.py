@@ -75,8 +75,10 @@ def test_it_is_trained_from_a_recipe_and_reported(run, jsonl):
     assert losses[-1] < 0.1 * losses[0]
     assert json.loads((run / "backbone/anchordlm.json").read_text())["objective"] == "custom"
     assert load_recipe(run / "recipe.yaml").finetune.objective == "custom"
-    unsteered = [line["text"] for line in jsonl(run / "rollouts.jsonl") if line["arm"] == "none"]
-    assert unsteered == ["x = 12"] and "none_tuned" in (run / "report.html").read_text()
+    (reported,) = (line for line in jsonl(run / "rollouts.jsonl") if line["arm"] == "none")
+    (rollout,) = denoise(load_backbone(run / "backbone", "cpu"), ["Set x, test."], Decoding(steps=2))
+    assert (reported["text"], reported["forward_passes"]) == (rollout.text, 2)
+    assert "none_tuned" in (run / "report.html").read_text()
 
 
 def test_the_saved_backbone_denoises_with_it(run):
