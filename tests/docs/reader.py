@@ -177,8 +177,8 @@ class Reader:
         self.printed += result.stdout
         finds_a_fault = words[0] == "verify" and "FAULT" in result.stdout  # as it should, in random weights
         assert result.exit_code == int(finds_a_fault), f"anchordlm {' '.join(words)}\n{result.output}"
-        if kind and out:
-            self.finished.setdefault(kind, out.resolve())
+        if kind and out and kind not in self.finished:  # a copy, since a later command may extend the run
+            self.finished[kind] = shutil.copytree(out, out.resolve().with_name(f"{out.name}.first"))
 
 
 def validate(words):

@@ -43,10 +43,10 @@ BEFORE = {
     "recipes.md": f"{QUICKSTART} {SCORER} recipe.yaml; anchordlm train recipe.yaml --out runs/first",
     "repositories.md": "echo '{envs: [swebench], backbones: [MODEL], arms: [none], probes: null}' > recipe.yaml",
     "rewards.md": f"{SCORER} RECIPE",
-    "using.md": f"""
+    "using.md": """
         anchordlm train infill_rl_cpu --out runs/variety
         anchordlm export runs/variety --out earlier; hf upload my-org/my-policy earlier
-        cp -r models/masked models/moved; echo '{{"prompt": "A<hole>."}}' > prompts.jsonl""",
+        cp -r models/masked models/moved; echo '{"prompt": "A<hole>."}' > prompts.jsonl""",
     "verify.md": QUICKSTART,
 }
 # Commands that use a page's plug-ins and data. A plug-in whose block names no file is in mine.py, or my_rewards.py.

@@ -8,8 +8,9 @@ v6 is the same recipe as a version 4 run, whose policy lists the tasks that it l
 v7 is that recipe as a seed group, with its version 4 policy exported, and a pilot.
 v8 is a version 3 backbone, whose denoiser reads logits and which predicts anchor weights.
 v9 has unfinished runs of each stage, which test_unfinished.py describes.
-v10 has an ancestry probe and a finished ACoT run with its comparison, besides what test_unfinished.py and
-test_fingerprints.py describe. Commit d7e4cdb wrote them, from the made-up tasks in v10/data.
+v10 has an ancestry probe, a finished ACoT run with its comparison, and a run whose backbone and policy are LoRA
+adapters of hub models. Commit d7e4cdb wrote them, from made-up tasks. test_unfinished.py and test_fingerprints.py
+describe the rest of it.
 
 Only public names, commands and files are used here, so that these tests outlast any change to the inside.
 """
@@ -180,3 +181,15 @@ def test_an_ancestry_probe_is_not_overwritten_and_gives_the_same_gains_again(tmp
     for point, stored in zip(ours["points"], theirs["points"], strict=True):
         del stored["gain_error"]  # CHANGELOG.md has the upgrade step
         assert {key: point[key] for key in stored} == pytest.approx(stored, abs=0.02)
+
+
+def test_adapters_of_hub_models_behave_as_they_did_and_their_run_opens(stored_copy, hub, jsonl):
+    hub("tiny/backbone", V9 / "backbone")
+    (hub("tiny/policy", V9 / "writer/warm_start") / "anchordlm.json").unlink()  # which leaves a plain causal LM
+    run, stored = stored_copy / "v10/lora", jsonl(V10 / "lora/rollouts.jsonl")
+    policy = load_policy(run, device="cpu")
+    backbone = load_backbone(policy.backbone, "cpu", "float32")  # the release's docs gave it no backbone_options
+    assert backbone.logits([[5, 2, 200]])[0, 1, :3].tolist() == pytest.approx([-6.2429, 7.0475, -0.9598], abs=1e-3)
+    assert policy.propose(backbone, ["Spell one.", "Spell five."]) == [[Anchor("en", 1)], []]  # as in rollouts.jsonl
+    train(load_recipe(run / "recipe.yaml"), run)
+    assert [record["seconds"] for record in jsonl(run / "rollouts.jsonl")] == [record["seconds"] for record in stored]
