@@ -170,14 +170,15 @@ class Reader:
         words = [*words, *{"verify": ["length=16", "steps=2"], "probe": ["--targets", "2"]}.get(words[0], [])]
         if words[0] == "pilot":
             words += ["--minutes", "0.001"]
-        if kind in self.finished and out and not out.exists():
+        is_new_run = kind and out and not out.exists()
+        if is_new_run and kind in self.finished:
             shutil.copytree(self.finished[kind], out)
             return
         result = CliRunner().invoke(app, words, catch_exceptions=False)
         self.printed += result.stdout
         finds_a_fault = words[0] == "verify" and "FAULT" in result.stdout  # as it should, in random weights
         assert result.exit_code == int(finds_a_fault), f"anchordlm {' '.join(words)}\n{result.output}"
-        if kind and out and kind not in self.finished:  # a copy, since a later command may extend the run
+        if is_new_run:  # a copy, since a later command may extend the run
             self.finished[kind] = shutil.copytree(out, out.resolve().with_name(f"{out.name}.first"))
 
 
