@@ -1,27 +1,15 @@
 # A tiny backbone and policy, trained in turns: in each round the policy trains over the frozen
 # backbone, and then the backbone takes AnCoder updates on the rollouts that succeeded. One denoising step and
 # short anchors make the tasks hard for a policy alone.
-env:
-  name: generated
-backbone:
-  model: scratch
-  size: {layers: 2, width: 96, heads: 4}
-  batch_size: 64
-finetune:
-  objective: anchored
-  denoiser_layers: 1
-  steps: 1500
-  batch_size: 32
-  optimizer: muon
-  learning_rate: 5e-3
-  save_every: 200
+extends: coupled_grpo_cpu  # for its tasks, its backbone and its rewards
+reinforce: null
+measures: null
 alongside:
   rounds: 3
   steps: 80
   learning_rate: 3e-4
   rollout_share: 1
 decoding:
-  length: 44
   steps: 1
 policy:
   model: scratch
@@ -41,10 +29,5 @@ grpo:
   group_size: 8
   learning_rate: 1e-3
   save_every: 10
-rewards:
-  - {name: success, weight: 1.0}
-  - {name: syntax, weight: 0.1}
 evaluation:
   arms: [none_tuned, policy]
-logging:
-  every: 10

@@ -1,9 +1,7 @@
 # DiffuCoder on MBPP, for 1 to 8 GPUs of 40 GB or more.
 # The settings are a starting point: it has not been run on the real weights.
-device: cuda
-env: {name: mbpp}
+extends: small_code_24gb
 backbone: {model: apple/DiffuCoder-7B-cpGRPO}
-decoding: {length: 256, steps: 64, temperature: 0.4, top_p: 0.95, snap: 2}
-policy: {model: Qwen/Qwen2.5-Coder-0.5B-Instruct, lora: {rank: 16}}
-warm_start: {source: rollouts, draft_steps: 256, steps: 300, batch_size: 16, accumulation: 2, learning_rate: 2e-4}
-grpo: {steps: 300, batch_size: 64, accumulation: 4, save_every: 10}
+decoding: {temperature: 0.4, top_p: 0.95}
+warm_start: {accumulation: 2}
+grpo: {accumulation: 4}

@@ -1,9 +1,5 @@
 # LLaDA-1.5 on GSM8K, for 1 to 8 GPUs of 40 GB or more.
 # The settings are a starting point: it has not been run on the real weights.
-device: cuda
+extends: llada15_code
 env: {name: gsm8k}
-backbone: {model: GSAI-ML/LLaDA-1.5}
-decoding: {length: 256, steps: 64, block: 32, suppress_end: last, snap: 2}
-policy: {model: Qwen/Qwen2.5-0.5B-Instruct, lora: {rank: 16}, bar_answer: true}
-warm_start: {source: rollouts, draft_steps: 256, steps: 300, batch_size: 16, accumulation: 2, learning_rate: 2e-4}
-grpo: {steps: 300, batch_size: 64, accumulation: 4, save_every: 10}
+policy: {model: Qwen/Qwen2.5-0.5B-Instruct, bar_answer: true}

@@ -1,5 +1,5 @@
-# infill_rl_cpu on longer programs, with the line's length given. A scorer chooses whether to pin a span of one of frozen
-# SmolLM2's guesses for frozen ModernBERT-base. MBPP comes from the hub; for a copy on disk, add env.data=mbpp.jsonl.
+# Frozen ModernBERT-base fills one line of an MBPP solution, and is told its length. A scorer chooses whether to pin a
+# span of one of frozen SmolLM2's guesses. MBPP comes from the hub; for a copy on disk, add env.data=mbpp.jsonl.
 seed: 0
 env:
   name: infill

@@ -1,49 +1,11 @@
 # The quickstart with the references hidden from the policy: its warm start takes spans from the backbone's own rollouts
 # that pass. For a backbone that opens with a sentence and a fence, add env.fenced=true decoding.length=64.
-seed: 0
-env:
-  name: generated
-backbone:
-  model: scratch
-  size: {layers: 2, width: 64, heads: 4, window: 2}
-  batch_size: 64
-finetune:  # AnCoder
-  objective: anchored
-  denoiser_layers: 1
-  steps: 900
-  batch_size: 48
-  optimizer: muon
-  learning_rate: 1e-2
-  save_every: 100
-decoding:
-  length: 44
-  steps: 5
-policy:
-  model: scratch
-  size: {layers: 2, width: 64, heads: 4}
-  max_tokens: 12
+extends: quickstart
 warm_start:
   source: rollouts
   draft_steps: 64
-  search_tasks: 600
-  no_anchor_share: 0.01
-  steps: 900
-  batch_size: 32
-  optimizer: muon
-  learning_rate: 1e-2
-  save_every: 100
 grpo:
   validate_every: 35
   steps: 140
-  batch_size: 64
-  group_size: 4
-  temperature: 0.7
-  learning_rate: 1e-3
-  save_every: 35
-rewards:
-  - {name: success, weight: 1.0}
-  - {name: syntax, weight: 0.1}
 evaluation:
   arms: [none_tuned, best_of_n, none_full, warm_start, fixed, shuffled, random_position, in_prompt, policy, oracle]
-logging:
-  every: 35

@@ -21,6 +21,7 @@ import huggingface_hub
 import pytest
 import torch
 import yaml
+from matplotlib.figure import Figure
 from tokenizers import processors
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
 
@@ -39,7 +40,16 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+SAVE_FIGURE = Figure.savefig
+
+
+def save_blank_figure(_, *args, **options):
+    SAVE_FIGURE(Figure(), *args, **options)
+
+
 def pytest_runtest_setup(item):
+    # Laying out a report's plots takes half the time of a tiny run, so only the report's own tests do it.
+    Figure.savefig = SAVE_FIGURE if item.path.parent.name == "report" else save_blank_figure
     if item.get_closest_marker("hub") and not os.environ.get("ANCHORDLM_TEST_HUB"):
         pytest.skip("downloads a model; set ANCHORDLM_TEST_HUB=1")
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():

@@ -1,6 +1,5 @@
-"""The fingerprints of tasks, by which saved work is matched to them. None changes when files move."""
+"""Fingerprints of tasks, by which saved work is matched to them. Moving a file or renaming our classes changes none."""
 
-import hashlib
 import inspect
 import pickle
 import re
@@ -11,11 +10,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from anchordlm.core.cases import Cases
-from anchordlm.core.task import Splits, Task
+from anchordlm.core.canvas import Hole
+from anchordlm.core.task import Cases, Constraint, Project, Task
 from anchordlm.utils.digests import digest, is_ours, of_code, of_file, of_logic
 from anchordlm.utils.errors import InputError
 
+# What our classes are called in stored fingerprints, whatever they are called in the code.
+_STORED_NAMES = {Hole: "Hole", Cases: "Cases", Constraint: "Constraint", Project: "Project"}
 _DEFAULTS = vars(Task("", ""))
 _REPEATS = {field.name for field in fields(Task) if not field.compare}
 _ONLY_GRADES = ("verifier", "metadata", "problem", "stop", "project")  # no rollout depends on these fields
@@ -26,7 +27,7 @@ _Seen = dict[int, tuple[Any, str]]  # descriptions by id, so that what tasks sha
 
 
 def fingerprint(tasks: Iterable[Task], with_verifiers: bool = True, with_imports: bool = True) -> str:
-    """Changes with any field of any task. One at its default is left out, so a later release can add fields.
+    """Digest every field of every task. A field at its default is left out, so a later release can add fields.
 
     A user's function or class counts with its file and, `with_imports`, with the user's modules that this imports.
     """
@@ -43,14 +44,14 @@ def fingerprint(tasks: Iterable[Task], with_verifiers: bool = True, with_imports
 
 
 def rollout_fingerprint(tasks: Iterable[Task], with_verifiers: bool = True) -> str:
-    """What names a comparison's cells, and what a run of format 3 stored.
+    """Digest the fields of tasks that their rollouts depend on. A comparison's cells are named by this.
 
-    What it leaves out can change only grades, and those are matched by `fingerprint`.
+    The other fields can change only grades, and those are matched by `fingerprint`.
     """
     parts: list[Any] = []
     verifiers = {}
     for task in tasks:
-        parts += [(key, value) for key, value in _compared(task) if value and key not in _ONLY_GRADES]
+        parts += [_stored_repr((key, value)) for key, value in _compared(task) if value and key not in _ONLY_GRADES]
         parts += [task.cases.inputs, task.cases.outputs] if task.cases else []
         if not task.is_graded:
             parts.append(sorted((str(key), _described(value, {}, of_file)) for key, value in task.metadata.items()))
@@ -61,8 +62,17 @@ def rollout_fingerprint(tasks: Iterable[Task], with_verifiers: bool = True) -> s
     return digest([*parts, *dict.fromkeys(codes)])
 
 
+def _stored_repr(value: Any) -> bytes:
+    """Return a value's repr in ASCII, with each of our classes under its stored name."""
+    if type(value) is tuple and value and isinstance(value[-1], (tuple, *_STORED_NAMES)):
+        return b"(%s%s)" % (b", ".join(map(_stored_repr, value)), b"," if len(value) == 1 else b"")
+    if name := _STORED_NAMES.get(type(value)):
+        return (name + ascii(value).removeprefix(type(value).__qualname__)).encode()
+    return ascii(value).encode()
+
+
 def _compared(task: Task) -> list[tuple[str, Any]]:
-    """A task's fields, but for those that only repeat the others."""
+    """Return a task's fields, but for those that only repeat the others."""
     return [(key, value) for key, value in vars(task).items() if key not in _REPEATS]
 
 
@@ -81,7 +91,7 @@ def _once_for_each_code(code_digest: _CodeDigest) -> _CodeDigest:
 
 
 def _described(value: Any, seen: _Seen, code_digest: _CodeDigest) -> str:
-    """The same in every process, which the repr of a set or of an arbitrary object isn't."""
+    """Describe a value alike in every process, which the repr of a set or of an arbitrary object doesn't."""
     if value is None or isinstance(value, int | float):
         return hex(value) if isinstance(value, int) and value.bit_length() > _LONG else ascii(value)
     if id(value) not in seen:
@@ -102,22 +112,12 @@ def _description(value: Any, describe: Callable[[Any], str], code_digest: _CodeD
     if isinstance(value, Mapping | set | frozenset):
         return ascii(sorted(map(describe, value.items() if isinstance(value, Mapping) else value)))
     if isinstance(value, Cases):
-        data = value.pickles()
-        return digest([value, *(describe(pickle.loads(each)) if _SET_OPCODES.search(each) else each for each in data)])
-    if isinstance(value, partial):
-        return describe([value.func, value.args, value.keywords])
-    if inspect.ismethod(value):
-        return describe([value.__func__, value.__self__])
-    if inspect.isfunction(value):
-        held = list(_held(value))
-        code = value.__qualname__ if is_ours(value) else [code_digest(value), of_logic(value)]
-        return describe([code, value.__defaults__, value.__kwdefaults__, held])
-    if isinstance(value, type):
-        return describe([value.__qualname__, is_ours(value) or code_digest(value)])
-    if callable(value) and hasattr(value, "__wrapped__"):
-        return describe(value.__wrapped__)
+        data = [describe(pickle.loads(each)) if _SET_OPCODES.search(each) else each for each in value.pickles()]
+        return digest([_stored_repr(value), *data])
     if isinstance(value, re.Pattern):
         return describe([value.pattern, value.flags])
+    if (parts := _parts_of_code(value, code_digest)) is not None:
+        return describe(parts)
     if is_dataclass(value):
         return describe([type(value), [getattr(value, each.name) for each in fields(value)]])
     if whole := getattr(value, "tolist", None) or getattr(value, "to_dict", None):  # its repr leaves out the middle
@@ -127,27 +127,28 @@ def _description(value: Any, describe: Callable[[Any], str], code_digest: _CodeD
     return re.sub(r" at 0x[0-9a-f]+>", ">", ascii(value))
 
 
-def _held(function: Any) -> Iterator[Any]:
+def _parts_of_code(value: Any, code_digest: _CodeDigest) -> Any:
+    """Return what identifies a function, a method or a class, or None for any other value."""
+    if isinstance(value, partial):
+        return [value.func, value.args, value.keywords]
+    if inspect.ismethod(value):
+        return [value.__func__, value.__self__]
+    if inspect.isfunction(value):
+        code = value.__qualname__ if is_ours(value) else [code_digest(value), of_logic(value)]
+        return [code, value.__defaults__, value.__kwdefaults__, list(_closure_values(value))]
+    if isinstance(value, type):
+        return [_STORED_NAMES.get(value, value.__qualname__), is_ours(value) or code_digest(value)]
+    return getattr(value, "__wrapped__", None) if callable(value) else None
+
+
+def _closure_values(function: Any) -> Iterator[Any]:
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # the variable was never assigned
             yield cell.cell_contents
 
 
 def _settings(value: Any) -> dict[str, Any]:
-    """An object's attributes. A private one counts only if it is a constant, and so no cache or model."""
+    """Return an object's attributes. A private one counts only if it is a constant, and so no cache or model."""
     slots = {name: getattr(value, name, None) for name in getattr(value, "__slots__", ())}
     attributes = (getattr(value, "__dict__", {}) | slots).items()
     return {key: item for key, item in attributes if key[0] != "_" or isinstance(item, str | int | float | tuple)}
-
-
-def format_2_fingerprint(splits: Splits) -> str:
-    """What runs of formats 1 and 2 stored. It is only compared, and never stored again."""
-    hashed = hashlib.sha256()
-    for split in ("train", "validation", "test"):
-        for task in getattr(splits, split):
-            hole = task.hole and (task.hole.prefix, task.hole.suffix, task.hole.length)
-            content = (split, task.task_id, task.statement, task.setup, task.tests, task.solutions, hole)
-            cases = task.cases and (task.cases.count, task.cases.function, task.cases.rule, task.cases.tolerance)
-            more = (task.starter, task.harness, task.answer, cases)
-            hashed.update(ascii(content + more * any(more)).encode())
-    return hashed.hexdigest()

@@ -1,19 +1,21 @@
-"""Read a recipe from YAML or a mapping, with KEY=VALUE overrides."""
+"""Read a recipe from YAML or a mapping, with the recipes that it extends and KEY=VALUE overrides."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from copy import deepcopy
 from importlib.resources import files
+from itertools import accumulate
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from anchordlm import migrations
 from anchordlm.backbones.settings import SCRATCH
+from anchordlm.recipes.checks import UnusedKey, has_value, unused_keys
 from anchordlm.recipes.comparison import Comparison
 from anchordlm.recipes.schema import Recipe
-from anchordlm.recipes.unused_keys import UnusedKey, has_value, unused_keys
 from anchordlm.utils.errors import InputError, suggest
 from anchordlm.utils.plugins import name_of
 from anchordlm.utils.storage import CARD
@@ -22,6 +24,27 @@ from anchordlm.utils.validation import Settings, validate
 MAX_BYTES = 100_000
 MAX_DEPTH = 20
 Source = str | Path | Mapping[str, Any] | Recipe | Comparison
+Fields = dict[str, Any]  # a recipe before it is validated
+
+# The keys that may name a file or a folder. A * stands for each item of a list.
+_ENVS, _BACKBONES = ("env", "evaluation.env", "envs.*"), ("backbone", "backbones.*")
+_PATH_KEYS = (
+    *(f"{env}.{key}" for env in _ENVS for key in ("data", "tokenizer", "results")),
+    *(f"{backbone}.{key}" for backbone in _BACKBONES for key in ("model", "adapter")),
+    *(f"finetune.data.{split}" for split in ("train", "validation", "test")),
+    *("policy.model", "policy.start", "policies.*.folder", "policies.*.backbone"),
+    *("measures.judge", "reinforce.anchors"),
+)
+# The keys that may name a plug-in as file.py:object.
+_PLUGIN_KEYS = (
+    *(f"{env}.{key}" for env in _ENVS for key in ("name", "source")),
+    *(f"{backbone}.family" for backbone in _BACKBONES),
+    *("policy.kind", "policy.scorer.menu.*", "policy.scorer.menu.*.name"),
+    *("evaluation.arms.*", "arms.*", "sweep_arms.*"),
+    *("rewards.*.name", "finetune.labels", "reinforce.estimator"),
+)
+# In these lists, a plain name stands for a section that holds only this key.
+_SHORT_FORMS = {"envs": "name", "backbones": "model", "policies": "folder", "rewards": "name"}
 
 
 def shipped_recipes() -> dict[str, Path]:
@@ -52,7 +75,7 @@ def load_recipe(recipe: Source, overrides: Iterable[str] = ()) -> Recipe:
 
 
 def load_comparison(recipe: Source, overrides: Iterable[str] = ()) -> Comparison:
-    """As `load_recipe`, for `compare`."""
+    """Read and check a recipe for `compare`. It takes the same arguments as `load_recipe`."""
     if isinstance(loaded := load_any(recipe, overrides), Recipe):
         raise InputError(
             f"{_title(recipe)} is for training. A comparison lists backbones and envs; start from compare_cpu."
@@ -61,41 +84,36 @@ def load_comparison(recipe: Source, overrides: Iterable[str] = ()) -> Comparison
 
 
 def load_any(recipe: Source, overrides: Iterable[str]) -> Recipe | Comparison:
-    if isinstance(recipe, str | Path):
-        settings = _read(recipe)
-    else:
-        settings = _plain(recipe)
-        _locate(settings, Path.cwd())
-    as_given, overrides = deepcopy(settings), list(overrides)
+    versions = _with_ancestors(recipe)
+    settings, overrides = deepcopy(versions[-1]), list(overrides)
     if "backbone" in settings and any(change.startswith("seed=") for change in overrides):
         settings.pop("seeds", None)
     _locate(apply_overrides(settings, overrides), Path.cwd())
     loaded = _validate(settings)
     for unused in unused_keys(loaded):
-        if not _is_left_over(unused, recipe, as_given):
+        if not any(_is_left_over(unused, recipe, earlier) for earlier in versions):
             raise InputError(f"{unused.key} would have no effect: it needs {unused.needs}. Set that, or leave it out.")
     return loaded
 
 
-def _validate(settings: dict[str, Any]) -> Recipe | Comparison:
+def _validate(settings: Fields) -> Recipe | Comparison:
     is_comparison = "backbone" not in settings and {"backbones", "envs"} & settings.keys()
     return validate(Comparison, settings) if is_comparison else validate(Recipe, settings)
 
 
-def _is_left_over(unused: UnusedKey, source: Source, as_given: dict[str, Any]) -> bool:
-    """Whether the key stood in the recipe until an override switched it off, as an ablation does.
+def _is_left_over(unused: UnusedKey, source: Source, earlier: Fields) -> bool:
+    """Return whether the key had an effect in an earlier version of the recipe, until a change switched it off.
 
-    A run's own recipe.yaml and a loaded recipe may hold such a key from an earlier override.
+    That is how an ablation is written. A run's own recipe.yaml and a loaded recipe may hold such a key from before.
     """
     try:
-        before = _validate(as_given)
-    except InputError:  # only the overrides complete it
+        before = _validate(earlier)
+    except InputError:  # only the later changes complete it
         return False
     if not has_value(before, unused):
         return False
-    is_stored = (
-        isinstance(source, str | Path) and Path(source).name == "recipe.yaml" and Path(source).with_name(CARD).exists()
-    )
+    is_file = isinstance(source, str | Path)
+    is_stored = is_file and Path(str(source)).name == "recipe.yaml" and Path(str(source)).with_name(CARD).exists()
     return is_stored or isinstance(source, Settings) or unused not in unused_keys(before)
 
 
@@ -103,24 +121,62 @@ def _title(recipe: Source) -> str:
     return f"'{recipe}'" if isinstance(recipe, str | Path) else "The recipe"
 
 
-def _read(recipe: str | Path) -> dict[str, Any]:
-    path = Path(recipe)
-    if not path.is_file():
-        shipped = shipped_recipes()
-        if str(recipe) not in shipped:
-            raise InputError(f"'{recipe}' is neither a file nor a shipped recipe. {suggest(str(recipe), shipped)}")
-        path = shipped[str(recipe)]
+def _with_ancestors(recipe: Source) -> list[Fields]:
+    """Return each recipe that this one extends, oldest first, and then itself. Each is merged with those before it."""
+    if isinstance(recipe, str | Path):
+        paths = [_find(recipe, Path())]
+        layers = [_read(paths[0])]
+    else:
+        paths, layers = [], [_plain(recipe)]
+        _locate(layers[0], Path.cwd())
+    while (parent := layers[-1].pop("extends", None)) is not None:
+        if not isinstance(parent, str):
+            raise InputError(f"extends takes one file or the name of one shipped recipe, not {parent!r:.80}.")
+        path = _find(parent, paths[-1].parent if paths else Path())
+        if any(map(path.samefile, paths)):
+            raise InputError(f"{path} extends itself. For the shipped recipe of that name, leave out the .yaml.")
+        paths.append(path)
+        layers.append(_read(path))
+    return list(accumulate(reversed(layers), _extended))
+
+
+def _extended(parent: Fields, child: Fields) -> Fields:
+    """Merge sections key by key. A list, a null and a template are taken whole, and so is an env with another name."""
+    merged = parent | child
+    if "seed" in child and "seeds" not in child and "backbone" in merged:
+        merged.pop("seeds", None)
+    for key in parent.keys() & child.keys():
+        before, now = parent[key], child[key]
+        if not (isinstance(before, dict) and isinstance(now, dict)):
+            continue
+        if key == "templates":
+            merged[key] = before | now
+        elif key != "env" or now.get("name") in (None, before.get("name")):
+            merged[key] = _extended(before, now)
+    return merged
+
+
+def _find(name: str | Path, folder: Path) -> Path:
+    """Look for a recipe in the folder, then among the shipped ones, and then in the current folder."""
+    path, shipped = Path(name).expanduser(), shipped_recipes()
+    for candidate in (folder / path, shipped.get(str(name), path), path):
+        if candidate.is_file():
+            return candidate
+    raise InputError(f"'{name}' is neither a file nor a shipped recipe. {suggest(str(name), shipped)}")
+
+
+def _read(path: Path) -> Fields:
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is over {MAX_BYTES:,} bytes, too large for a recipe. Name a task file in env.data.")
     settings = _parse(path.read_bytes(), str(path))
     if not isinstance(settings, dict):
         raise InputError(f"{path} must hold keys and values, such as 'seed: 0'.")
     _locate(settings, path.parent)
-    return settings
+    return migrations.recipe(settings)
 
 
 def _plain(value: Any, depth: int = 0) -> Any:
-    """A copy that holds only what YAML does, since a run stores its recipe."""
+    """Return a copy that holds only what YAML can, since a run stores its recipe."""
     if depth > MAX_DEPTH:
         raise InputError(f"The recipe is nested more than {MAX_DEPTH} deep.")
     if isinstance(value, Settings):
@@ -141,7 +197,7 @@ def _plain(value: Any, depth: int = 0) -> Any:
 
 
 def apply_overrides(settings: dict[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
-    """Change `settings` in place, and return it. Each value is read as YAML."""
+    """Apply KEY=VALUE overrides to `settings` in place, and return it. Each value is read as YAML."""
     for override in overrides:
         _apply(settings, override)
     return settings
@@ -213,57 +269,35 @@ def _slot(section: Any, name: str, key: str) -> str | int:
     return int(name)
 
 
-def _spell_out(settings: dict[str, Any], listing: str, key: str) -> None:
-    """In this list, a name may stand for a section that holds only `key`."""
-    if isinstance(settings.get(listing), list):
-        settings[listing] = [{key: item} if isinstance(item, str) else item for item in settings[listing]]
-
-
-def _locate(settings: dict[str, Any], folder: Path) -> None:
+def _locate(settings: Fields, folder: Path) -> None:
     """Make absolute each path that names something in `folder`."""
-    for listing, field in (("envs", "name"), ("backbones", "model"), ("policies", "folder"), ("rewards", "name")):
-        _spell_out(settings, listing, field)
-    for section, key, is_plugin in _path_keys(settings):
-        value = section[key] if isinstance(key, int) else section.get(key) if isinstance(section, dict) else None
-        if isinstance(value, str) and value != SCRATCH:
-            name, colon, attribute = value.rpartition(":") if is_plugin else (value, "", "")
-            path = folder / Path(name).expanduser()
-            if name and path.exists() and (not is_plugin or name.endswith(".py")):
-                section[key] = f"{path.resolve()}{colon}{attribute}"
-    for reward in settings["rewards"] if isinstance(settings.get("rewards"), list) else ():
-        if isinstance(reward, dict) and isinstance(options := reward.get("options"), dict):
-            options.update({key: _option_from(folder, value) for key, value in options.items()})
+    for listing, field in _SHORT_FORMS.items():
+        if isinstance(settings.get(listing), list):
+            settings[listing] = [{field: item} if isinstance(item, str) else item for item in settings[listing]]
+    for section, key in _texts_at(settings, _PATH_KEYS):
+        path = folder / Path(section[key]).expanduser()
+        if section[key] not in ("", SCRATCH) and path.exists():
+            section[key] = str(path.resolve())
+    for section, key in _texts_at(settings, _PLUGIN_KEYS):
+        file, _, name = section[key].rpartition(":")
+        path = folder / Path(file).expanduser()
+        if file.endswith(".py") and path.exists():
+            section[key] = f"{path.resolve()}:{name}"
+    for options, key in _texts_at(settings, ["rewards.*.options.*"]):
+        if options[key].startswith(("./", "../")):  # plainly a path, even if the reward has yet to write that file
+            here, beside = Path(options[key]), folder / options[key]
+            options[key] = str((here if here.exists() and not beside.exists() else beside).resolve())
 
 
-def _option_from(folder: Path, value: Any) -> Any:
-    """Make absolute what is plainly a path, even if a reward has yet to write that file."""
-    if not isinstance(value, str) or not value.startswith(("./", "../")):
-        return value
-    is_only_here = Path(value).exists() and not (folder / value).exists()
-    return str((Path(value) if is_only_here else folder / value).resolve())
-
-
-def _path_keys(settings: dict[str, Any]) -> Iterator[tuple[Any, str | int, bool]]:
-    def listed(key: str) -> list[Any]:
-        return settings[key] if isinstance(settings.get(key), list) else []
-
-    def inner(section: str, key: str) -> Any:
-        return settings[section].get(key) if isinstance(settings.get(section), dict) else None
-
-    for env in (settings.get("env"), inner("evaluation", "env"), *listed("envs")):
-        yield from [(env, "data", False), (env, "name", True), (env, "source", True)]
-        yield from [(env, "tokenizer", False), (env, "results", False)]
-    for backbone in (settings.get("backbone"), *listed("backbones")):
-        yield from [(backbone, "model", False), (backbone, "adapter", False), (backbone, "family", True)]
-    yield from [(settings.get("policy"), "model", False), (settings.get("measures"), "judge", False)]
-    yield settings.get("policy"), "start", False
-    yield from [(settings.get("finetune"), "labels", True), (settings.get("reinforce"), "anchors", False)]
-    yield from [(settings.get("policy"), "kind", True), (settings.get("reinforce"), "estimator", True)]
-    menu = scorer.get("menu") if isinstance(scorer := inner("policy", "scorer"), dict) else None
-    for index, source in enumerate(menu) if isinstance(menu, list) else ():
-        yield (menu, index, True) if isinstance(source, str) else (source, "name", True)
-    for arms in (inner("evaluation", "arms"), settings.get("arms"), settings.get("sweep_arms")):
-        yield from [(arms, index, True) for index in range(len(arms))] if isinstance(arms, list) else ()
-    yield from [(inner("finetune", "data"), split, False) for split in ("train", "validation", "test")]
-    yield from [(reward, "name", True) for reward in listed("rewards")]
-    yield from [(policy, key, False) for policy in listed("policies") for key in ("folder", "backbone")]
+def _texts_at(section: Any, patterns: Iterable[str]) -> Iterator[tuple[Any, Any]]:
+    """Yield the container and the key of each string that one of these dotted patterns leads to."""
+    if not isinstance(section, dict | list):
+        return
+    keys = list(section) if isinstance(section, dict) else range(len(section))
+    for pattern in patterns:
+        first, _, rest = pattern.partition(".")
+        for key in (key for key in keys if first in ("*", key)):
+            if rest:
+                yield from _texts_at(section[key], [rest])
+            elif isinstance(section[key], str):
+                yield section, key

@@ -1,7 +1,8 @@
 """Every key of a recipe. docs/recipes.md explains them."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import Field, model_validator
 
@@ -11,11 +12,10 @@ from anchordlm.core.decoding import Decoding
 from anchordlm.core.templates import Template
 from anchordlm.envs.loading import EnvSettings
 from anchordlm.evaluation.settings import Evaluation, Measures
-from anchordlm.policy.settings import PolicySettings, describes_scorer
+from anchordlm.policy.settings import PolicySettings, grpo_defaults
 from anchordlm.recipes.templates import without_templates
 from anchordlm.rewards.reward import RewardSettings
 from anchordlm.training.settings import (
-    SCORER_GRPO,
     Acot,
     Data,
     Finetune,
@@ -26,6 +26,17 @@ from anchordlm.training.settings import (
     WarmStart,
 )
 from anchordlm.utils.validation import Settings
+
+Section = TypeVar("Section", bound=Settings)
+
+
+def with_changes(settings: Section, changes: Mapping[str, Any]) -> Section:
+    """Return a copy of the settings with new values for these dotted keys. The values aren't validated."""
+    for key, value in changes.items():
+        name, _, inner = key.partition(".")
+        new = with_changes(getattr(settings, name), {inner: value}) if inner else value
+        settings = settings.model_copy(update={name: new})
+    return settings
 
 
 class Alongside(Settings):
@@ -71,16 +82,17 @@ class Recipe(Settings):
         """The stages that train the backbone, in their order."""
         return {name: stage for name in ("finetune", "reinforce") if (stage := getattr(self, name))}
 
-    def with_backbone(self, trained: Path) -> Self:
+    def with_backbone(self, trained: Path) -> Self:  # TEMPORARY: use Plan.backbone_settings
         """A trained backbone's folder says all of how it is read."""
         changes = {"model": str(trained), "family": None, "adapter": None, "chat": None}
         return self.model_copy(update={"backbone": self.backbone.model_copy(update=changes)})
 
     @model_validator(mode="before")
     @classmethod
-    def _scorer_has_its_own_defaults(cls, data: object) -> object:
-        if isinstance(data, dict) and describes_scorer(data.get("policy")) and isinstance(data.get("grpo", {}), dict):
-            return data | {"grpo": SCORER_GRPO | data.get("grpo", {})}
+    def _policy_has_its_own_grpo_defaults(cls, data: object) -> object:
+        if isinstance(data, dict) and isinstance(grpo := data.get("grpo", {}), dict):
+            defaults = grpo_defaults(data.get("policy"))
+            return data | {"grpo": defaults | grpo} if defaults else data
         return data
 
     @model_validator(mode="before")
@@ -97,7 +109,7 @@ class Recipe(Settings):
         return data
 
     @model_validator(mode="after")
-    def _sections_agree(self) -> Self:
+    def _has_what_it_needs(self) -> Self:
         if self.seeds and len(set(self.seeds)) < len(self.seeds):
             raise ValueError("seeds holds a number twice, which would count the same run twice.")
         if self.env is None and (self.policy or self.reinforce or not self.data):
@@ -106,23 +118,31 @@ class Recipe(Settings):
             raise ValueError("backbone.model is scratch, so the recipe needs a finetune section to train it.")
         if self.backbone.model == SCRATCH and self.finetune and self.finetune.lora:
             raise ValueError("LoRA adapts a pretrained model. Name one in backbone.model, or set finetune.lora=null.")
+        return self
+
+    @model_validator(mode="after")
+    def _acot_stands_alone(self) -> Self:
         if self.acot and (self.tunings or self.policy or self.measures or self.backbone.options):
             raise ValueError(
                 "acot trains a left-to-right model alone. Drop finetune, reinforce, policy, measures and the "
                 "backbone's options."
             )
-        if self.policy and self.policy.is_scorer:
-            of_trl = [
-                *self.grpo.trl,
-                *["vllm"] * bool(self.grpo.vllm),
-                *["optimizer"] * (self.grpo.optimizer != "adamw"),
-            ]
-            if of_trl:
-                raise ValueError(f"A scorer's GRPO has no grpo.{of_trl[0]}. Leave it out.")
-        if self.alongside and self.cache:
+        return self
+
+    @model_validator(mode="after")
+    def _grpo_fits_the_policy(self) -> Self:
+        if self.policy:
+            self.policy.check_trl_keys(self.grpo.trl_only_keys)
+        return self
+
+    @model_validator(mode="after")
+    def _alongside_fits(self) -> Self:
+        if not self.alongside:
+            return self
+        if self.cache:
             raise ValueError("A cache is for a backbone that stays frozen, and alongside trains it. Set cache=null.")
-        if self.alongside and self.reinforce:
+        if self.reinforce:
             raise ValueError("alongside and reinforce both go on training the backbone. Set one of them to null.")
-        if self.alongside and not (self.finetune and self.policy):
+        if not (self.finetune and self.policy):
             raise ValueError("alongside needs a policy section and a finetune section, which may have steps: 0.")
         return self

@@ -1,6 +1,5 @@
-"""Digests of what saved work depends on. Each stays the same when its files move."""
+"""Digests of the code and data that saved work depends on. Each stays the same when its files move."""
 
-import ast
 import dis
 import hashlib
 import inspect
@@ -15,8 +14,9 @@ from typing import Any, NamedTuple
 from anchordlm.utils.own_modules import SourceFile, data_files, import_graph, is_installed, may_be_path, read_source
 
 _LARGE = 2**24  # bytes of a data file
-# The names that comparisons of format 1 know our own graders by. When these change, saved rollouts are graded again.
-_AS_STORED = {
+# What stands for our own graders' code in the names of a comparison's cells. These never change, so that an upgrade
+# costs nobody their saved rollouts. Their grades are matched by `of_packages`.
+_BUILT_IN = {
     "anchordlm.envs.countdown": "5a952961994dc15ed0a7",
     "anchordlm.envs.logic": "9c85eace20eea885f922",
     "anchordlm.envs.sudoku": "715622915f0486018167",
@@ -25,6 +25,7 @@ _AS_STORED = {
 
 
 def digest(parts: Iterable[Any]) -> str:
+    """Return 20 hex digits of a hash of the parts' reprs. For a key that is stored, give only built-in types."""
     hashed = hashlib.sha256()
     for part in parts:
         hashed.update(hashlib.sha256(part if isinstance(part, bytes) else ascii(part).encode()).digest())
@@ -32,7 +33,7 @@ def digest(parts: Iterable[Any]) -> str:
 
 
 def of_code(function: Any) -> str:
-    """The file that defines a function or class, and the user's own modules that it imports."""
+    """Digest the file that defines a function or class, and the user's own modules that it imports."""
     if is_ours(function):
         return of_file(function)
     if file := _file_of(function):
@@ -43,28 +44,21 @@ def of_code(function: Any) -> str:
 
 
 def of_module(file: SourceFile) -> str:
-    """A Python file, and the user's own modules that it imports, directly or through each other."""
+    """Digest a Python file, and the user's own modules that it imports, directly or through each other."""
     return digest(each.text for each in import_graph(file))
 
 
 def of_file(function: Any) -> str:
-    """Only the file that defines a function or class. Stored runs and comparisons know their tasks by this.
-
-    Our own files count without their imports, so that moving a module doesn't cost anyone their saved rollouts.
-    """
+    """Digest only the file that defines a function or class. Stored runs and comparisons know their tasks by this."""
     if not (file := _file_of(function)):  # as in a notebook
         return of_logic(function if _code(function) else _members(function))
     if not is_ours(function):
         return digest([file.text])
-    if function.__module__ in _AS_STORED:
-        return _AS_STORED[function.__module__]
-    source = file.text.decode()
-    nodes = [node for node in ast.parse(source).body if not isinstance(node, ast.Import | ast.ImportFrom)]
-    return digest(ast.get_source_segment(source, node) for node in nodes)
+    return _BUILT_IN.get(function.__module__, "built in")
 
 
 def of_data(function: Any, options: Mapping[str, Any], before: float) -> str:
-    """The data files that a plug-in names in its options, or in a string in the user's own code.
+    """Digest the data files that a plug-in names in its options, or in a string in the user's own code.
 
     One that was written after the time `before` is the plug-in's own output, such as a log, and doesn't count.
     """
@@ -76,7 +70,7 @@ def of_data(function: Any, options: Mapping[str, Any], before: float) -> str:
 
 
 def named_files(value: Any) -> list[Path]:
-    """The files that a plug-in's options name at any depth, and those that lie in a folder that they name."""
+    """Return the files that a plug-in's options name at any depth, and those in a folder that they name."""
     if isinstance(value, Mapping | list):
         return [
             path for item in (value.values() if isinstance(value, Mapping) else value) for path in named_files(item)
@@ -88,7 +82,7 @@ def named_files(value: Any) -> list[Path]:
 
 
 def _of_content(path: Path) -> str:
-    """A file's name and bytes. A large one, or one that can't be read, is known by its size and time."""
+    """Digest a file's name and bytes. For a large or unreadable file, its size and time stand for its bytes."""
     status = path.stat()
     is_read = status.st_size <= _LARGE and os.access(path, os.R_OK)
     return digest([path.name, path.read_bytes() if is_read else (status.st_size, status.st_mtime_ns)])
@@ -100,7 +94,7 @@ class Used(NamedTuple):
 
 
 def used_by(function: Any) -> Used:
-    """What a function or class refers to by global names, directly or through those of the same module."""
+    """Return what a function or class refers to by global names, directly or through others of the same module."""
     used, seen, waiting = Used([], []), set(), [function]
     while waiting:
         if id(value := waiting.pop()) in seen:
@@ -119,22 +113,24 @@ def used_by(function: Any) -> Used:
 
 
 def of_logic(functions: Any) -> str:
+    """Digest the bytecode of a function, or of a list of them, for code that has no file."""
     return digest([_logic(functions)])
 
 
 def is_ours(function: Any) -> bool:
+    """Return whether anchordlm itself defines a function, a class or an object's class."""
     return (getattr(function, "__module__", None) or "").startswith("anchordlm.")
 
 
 @cache
 def of_packages(*names: str) -> str:
-    """All the Python files of these packages."""
+    """Digest all the Python files of these packages, for a cache that any change to them outdates."""
     folders = (Path(str(import_module(name).__file__)).parent for name in names)
     return digest(path.read_bytes() for folder in folders for path in sorted(folder.rglob("*.py")))
 
 
 def _logic(value: Any) -> Any:
-    """What functions do: their bytecode, with the names, constants and plain defaults that it refers to."""
+    """Return what functions do: their bytecode, with the names, constants and plain defaults that it refers to."""
     value = _unwrapped(value)
     if inspect.isfunction(value):
         return _logic([value.__code__, value.__defaults__, [*(value.__kwdefaults__ or {}).values()]])
@@ -158,7 +154,8 @@ def _class_of(value: Any) -> type:
 
 
 def _members(value: Any) -> list[Any]:
-    return [member for base in _class_of(value).__mro__ for member in vars(base).values()]
+    """Return the attributes of a user's class and of its bases, but for those of ours, which change with a release."""
+    return [member for base in _class_of(value).__mro__ if not is_ours(base) for member in vars(base).values()]
 
 
 def _file_of(function: Any) -> SourceFile | None:
@@ -177,7 +174,7 @@ def _own_file(module: str) -> SourceFile | None:
 
 
 def _globals_read(function: Any) -> list[Any]:
-    """The global values that a function reads. One that it assigns, such as a counter, is left out."""
+    """Return the global values that a function reads. One that it assigns, such as a counter, is left out."""
     codes = [_code(function)]
     steps: list[dis.Instruction] = []
     while codes:

@@ -24,7 +24,7 @@ FORMAT_VERSIONS = {
     "comparison": 1,
     "backbone": 3,
     "policy": 4,
-    "run": 4,
+    "run": 5,
     "seed group": 1,
     "results": 1,
     "measures": 1,

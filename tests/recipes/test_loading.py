@@ -153,3 +153,50 @@ def test_none_of_trls_settings_is_taken_for_a_mistyped_key_of_ours():
             load_recipe("quickstart", [f"grpo.{field.name}=[[]]"] * field.init)
         except InputError as error:
             assert "Unknown key" not in str(error)
+
+
+def test_a_recipe_changes_the_one_that_it_extends_key_by_key(tmp_path):
+    (tmp_path / "r.yaml").write_text(
+        "extends: quickstart\ngrpo: {steps: 7}\nrewards: [tests]\nbackbone: {size: {heads: 2}}"
+    )
+    changes = ["grpo.steps=7", "rewards=[tests]", "backbone.size.heads=2"]
+    assert load_recipe(tmp_path / "r.yaml") == load_recipe("quickstart", changes)
+    assert load_recipe({"extends": tmp_path / "r.yaml", "seed": 2}) == load_recipe("quickstart", [*changes, "seed=2"])
+    assert load_any({"extends": "compare_cpu", "seeds": [4]}, []) == load_any("compare_cpu", ["seeds=[4]"])
+
+
+def test_each_extended_recipe_keeps_its_own_paths(tmp_path):
+    (tmp_path / "base").mkdir()
+    for name in ("t.jsonl", "base/t.jsonl"):
+        (tmp_path / name).touch()
+    (tmp_path / "base/a.yaml").write_text("env: {name: code, data: t.jsonl}\nbackbone: {model: some/model}")
+    (tmp_path / "base/b.yaml").write_text("extends: a.yaml")
+    (tmp_path / "c.yaml").write_text("extends: base/b.yaml")
+    assert load_recipe(tmp_path / "c.yaml").env.data == str(tmp_path / "base/t.jsonl")
+
+
+def test_another_env_a_template_and_one_seed_replace_the_extended_recipes(tmp_path):
+    parent = "env: {name: infill, source: mbpp}\nbackbone: {model: m}\nseeds: [0, 1]\ntemplates: {a: {0: x}, b: {0: y}}"
+    (tmp_path / "a.yaml").write_text(parent)
+    changes = {"env": {"name": "gsm8k"}, "seed": 5, "templates": {"a": {1: "z"}}}
+    recipe = load_recipe({"extends": tmp_path / "a.yaml", **changes})
+    assert (recipe.env.model_dump(), recipe.seed, recipe.seeds) == ({"name": "gsm8k"}, 5, None)
+    assert recipe.templates == {"a": {"1": "z"}, "b": {"0": "y"}}
+
+
+def test_a_recipe_may_switch_off_a_key_that_it_inherits_but_not_add_a_useless_one():
+    pretrained = {"extends": "quickstart", "backbone": {"model": "some/model"}}
+    assert load_recipe(pretrained).backbone.model == "some/model"
+    with pytest.raises(InputError, match=r"backbone\.size\.layers would have no effect"):
+        load_recipe(pretrained | {"backbone": {"model": "some/model", "size": {"layers": 9}}})
+
+
+@pytest.mark.parametrize(
+    ("parent", "message"),
+    [("a.yaml", "extends itself"), ("b.yaml", "extends itself"), ("quikstart", "Did you mean"), ("[a, b]", "one file")],
+)
+def test_a_bad_recipe_to_extend(tmp_path, parent, message):
+    (tmp_path / "a.yaml").write_text(f"extends: {parent}")
+    (tmp_path / "b.yaml").write_text("extends: a.yaml")
+    with pytest.raises(InputError, match=message):
+        load_recipe(tmp_path / "a.yaml")

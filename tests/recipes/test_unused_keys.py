@@ -7,8 +7,8 @@ import pytest
 import yaml
 
 from anchordlm import InputError, load_comparison, load_recipe, train_backbone
+from anchordlm.recipes.checks import unused_keys
 from anchordlm.recipes.loading import apply_overrides, load_any, shipped_recipes
-from anchordlm.recipes.unused_keys import unused_keys
 
 BASE = {"env": {"name": "generated"}, "backbone": {"model": "scratch"}, "finetune": {}, "policy": {"model": "scratch"}}
 PRETRAINED = "backbone.model=org/model"

@@ -10,11 +10,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from anchordlm import Task, compare, load_comparison, load_recipe, train
+from anchordlm import compare, load_comparison, load_recipe, train
 from anchordlm.rewards.sandbox.isolation import FULL, isolation, start_server
 from anchordlm.rewards.sandbox.jobs import Job, Statements, Status
 from anchordlm.rewards.sandbox.wire import loads
-from anchordlm.rollouts import cache
 from anchordlm.training.termination import Termination
 
 SBATCH = Path(__file__).parents[2] / "scripts/slurm.sbatch"
@@ -56,21 +55,6 @@ def test_the_slurm_script_requeues_only_once_its_time_is_up(tmp_path, ends_with,
     environment = job | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "ENDS_WITH": ends_with}
     assert subprocess.run(["bash", SBATCH], cwd=tmp_path, env=environment, timeout=60).returncode == int(ends_with or 0)
     assert (tmp_path / "log").read_text().splitlines() == ["--cpus-per-task 32", *more]
-
-
-@pytest.mark.parametrize(
-    ("characters", "seconds", "sizes"), [(9, 0.1, [64, 6]), (60_000, 6, [2, 30, 30, 8]), (9, 999, [64, *[1] * 6])]
-)
-def test_saves_follow_the_clock(tmp_path, monkeypatch, characters, seconds, sizes):
-    chunks = []
-    monkeypatch.setattr(cache, "monotonic", lambda: sum(chunks) * seconds)
-
-    def work(tasks):
-        chunks.append(len(tasks))
-        return [{"task_id": task.task_id, "flops": 0} for task in tasks]
-
-    cache.fill(tmp_path / "saved.jsonl", [Task(str(n), "x" * characters) for n in range(70)], "name", lambda: work)
-    assert chunks == sizes
 
 
 def test_the_sandbox_has_the_libraries_of_a_module_and_no_other_folder(tmp_path, monkeypatch):

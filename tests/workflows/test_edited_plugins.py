@@ -10,7 +10,7 @@ import pytest
 
 from anchordlm import InputError, Task
 from anchordlm.core.fingerprint import fingerprint
-from anchordlm.denoising import memo
+from anchordlm.denoising import sampler
 from anchordlm.utils import own_modules
 from anchordlm.utils.digests import of_code, of_data, of_file
 from anchordlm.utils.plugins import code_of, import_object
@@ -40,7 +40,6 @@ LAYOUTS = {
 @pytest.fixture(autouse=True)
 def own_path(monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr("anchordlm.utils.reloading._folders", [])
     monkeypatch.setattr(sys, "dont_write_bytecode", False)
     yield
     for name in [name for name in sys.modules if name.partition(".")[0] in ("mine", "mid", "leaf", "pack")]:
@@ -177,12 +176,12 @@ def test_a_log_does_not_count_though_this_command_has_not_written_to_it(tmp_path
 
 def test_rollouts_that_another_sampler_made_are_not_remembered(tmp_path, monkeypatch):
     def opened():
-        (remembered := memo.Memo()).keep_in(tmp_path / "memo.jsonl")
+        (remembered := sampler.RolloutCache()).keep_in(tmp_path / "memo.jsonl")
         return remembered
 
     opened().add({"key": 1})
     assert opened().get("key") == 1
-    monkeypatch.setattr(memo, "of_packages", lambda *names: "edited" if "anchordlm.denoising" in names else "")
+    monkeypatch.setattr(sampler, "of_packages", lambda *names: "edited" if "anchordlm.denoising" in names else "")
     assert opened().get("key") is None
 
 

@@ -15,7 +15,6 @@ from anchordlm.evaluation.specs import EnvSpec
 from anchordlm.report.results import normalise
 from anchordlm.report.summary import earlier_releases
 from anchordlm.rewards.grader import Grader
-from anchordlm.rollouts import menus
 from anchordlm.training import stages
 from anchordlm.workflows.export import export
 
@@ -166,7 +165,9 @@ def test_menus_that_other_features_described_are_made_again(project, monkeypatch
     for run in ("first", "second"):
         train(project("cache=cache", "grpo.steps=0"), run)
     assert len(list(Path("cache").glob("*/menus-*"))) == 1
-    monkeypatch.setattr(menus, "of_packages", lambda *names: "edited" if "anchordlm.policy" in names else "")
+    monkeypatch.setattr(
+        "anchordlm.policy.scorer.of_packages", lambda *names: "edited" if "anchordlm.policy" in names else ""
+    )
     train(project("cache=cache", "grpo.steps=0"), "third")
     assert len(list(Path("cache").glob("*/menus-*"))) == 2
 

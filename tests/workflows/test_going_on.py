@@ -64,7 +64,7 @@ def test_more_steps_go_on_from_the_last_and_keep_the_shorter_result(run, finishe
 def test_an_extension_can_be_taken_back(brief, tmp_path, monkeypatch):
     results = train(brief(), tmp_path)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("anchordlm.workflows.train.trained_policy", Mock(side_effect=KeyboardInterrupt))
+        patch.setattr("anchordlm.workflows.runner.StageRunner.run_stage", Mock(side_effect=KeyboardInterrupt))
         train(brief("grpo.steps=4000"), tmp_path)
     with pytest.raises(InputError, match="4000 there and 1 here"):
         train(brief("grpo.steps=1"), tmp_path)
@@ -260,7 +260,7 @@ def test_a_template_is_an_arm_and_a_choice(brief, tmp_path, jsonl):
 
 
 def test_the_controls_pin_as_much_as_a_template_that_the_policy_chose(brief, tmp_path, jsonl, monkeypatch):
-    monkeypatch.setattr("anchordlm.policy.policy.Policy.choose", lambda _, menu, *rule: menu.choices[-1])
+    monkeypatch.setattr("anchordlm.policy.scorer.ScorerPolicy.choose", lambda _, menu, *rule: menu.choices[-1])
     changes = ["templates={t: {-1: ' # the end, at last', 0: def}}", "policy={kind: scorer, scorer: {menu: [lengths]}}"]
     train(brief(*changes, "grpo.steps=0", "evaluation.arms=[policy, shuffled, random_position]"), tmp_path)
     lines = [line for line in jsonl(tmp_path / "rollouts.jsonl") if line["arm"] != "none"]

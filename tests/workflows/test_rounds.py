@@ -2,7 +2,7 @@ import pytest
 
 from anchordlm import load_policy, load_recipe, train
 from anchordlm.training import stages
-from anchordlm.workflows import rounds
+from anchordlm.workflows import runner
 
 ENV = """
 from anchordlm import Splits, Task
@@ -28,8 +28,8 @@ def changes(tmp_path_factory):
 
 
 def test_rounds_learn_from_successes_and_resume_anywhere(debug_recipe, changes, tmp_path, monkeypatch, jsonl):
-    recipe, given, real = load_recipe(debug_recipe, changes), [], rounds.finetune
-    monkeypatch.setattr(rounds, "finetune", lambda *args: given.append(args[-2]) or real(*args))
+    recipe, given, real = load_recipe(debug_recipe, changes), [], runner.finetune
+    monkeypatch.setattr(runner, "finetune", lambda *args: given.append(args[-2]) or real(*args))
     results = train(recipe, whole := tmp_path / "whole")
     turns = [(point["round"], point["after"]) for point in results["rounds"]]
     assert turns == [(0, "start"), (1, "policy"), (1, "backbone"), (2, "policy"), (2, "backbone")]
@@ -67,8 +67,8 @@ def test_either_model_can_sit_out(debug_recipe, changes, model_folder, tmp_path,
 
 def test_a_stream_goes_on_from_round_to_round(debug_recipe, changes, tmp_path, monkeypatch):
     (tmp_path / "a.txt").write_text("".join(f"line {number}\n\n" for number in range(60)))
-    first, real = [], rounds.finetune
-    monkeypatch.setattr(rounds, "finetune", lambda *args: first.append(next(iter(args[1]))["ids"]) or real(*args))
+    first, real = [], runner.finetune
+    monkeypatch.setattr(runner, "finetune", lambda *args: first.append(next(iter(args[1]))["ids"]) or real(*args))
     monkeypatch.setattr("anchordlm.training.backbone_sft.SHUFFLED_ROWS", 10)
     more = [f"finetune.data={{train: {tmp_path}/a.txt, stream: true}}", "grpo.steps=0"]
     train(load_recipe(debug_recipe, [*changes, *more]), tmp_path / "run")

@@ -43,7 +43,7 @@ def interrupt_at(monkeypatch, stops):
 
 
 def test_the_folder_holds_the_recipe_versions_and_metrics(finished_run, debug_recipe, jsonl):
-    assert load_recipe(finished_run / "recipe.yaml") == load_recipe(debug_recipe, ["policy.guesses=0"])  # no holes
+    assert load_recipe(finished_run / "recipe.yaml") == load_recipe(debug_recipe, ["policy.kind=writer"])  # no holes
     assert {"anchordlm", "torch", "trl"} <= json.loads((finished_run / "anchordlm.json").read_text())["versions"].keys()
     row = [row for row in jsonl(finished_run / "metrics.jsonl") if "reward" in row][-1]
     logged = {

@@ -12,7 +12,7 @@ from anchordlm.evaluation import evaluator
 from anchordlm.policy.training_tasks import TrainingTasks
 from anchordlm.rewards import Status, Verdict, execution
 from anchordlm.rewards.grader import Grader
-from anchordlm.workflows.comparison_plan import Plan
+from anchordlm.workflows.comparison_plan import plan_comparison
 
 ENV = """
 import pathlib
@@ -115,7 +115,7 @@ def test_a_comparison_catches_tasks_that_a_policy_learned_from(finished_run, deb
 
     def tasks(*more):
         recipe = comparison(finished_run / "backbone", *more)
-        return len(Plan(recipe, Grader(recipe.rewards)).envs[0].tasks)
+        return len(plan_comparison(recipe, Grader(recipe.rewards)).envs[0].tasks)
 
     with pytest.raises(InputError, match=r"the policy run has learned from 3 test tasks of env, .*overlap=drop"):
         tasks(*changes)
@@ -137,7 +137,10 @@ def test_mbpp_plus_shares_problems_with_mbpps_training_tasks(public_data):
 def test_a_baseline_writes_as_much_as_the_backbones_beside_it(finished_run, model_folder):
     entries = [{"model": model_folder("llama"), "engine": "transformers"}, {"model": str(finished_run / "backbone")}]
     recipe = comparison("", f"backbones={json.dumps(entries)}")
-    assert [spec.cells[0].decoding.length for spec in Plan(recipe, Grader(recipe.rewards)).models] == [44, 44]
+    assert [spec.cells[0].decoding.length for spec in plan_comparison(recipe, Grader(recipe.rewards)).models] == [
+        44,
+        44,
+    ]
 
 
 def test_processes_agree_to_skip_a_backbone_that_one_cannot_read(launcher, model_folder, tmp_path, jsonl):

@@ -18,7 +18,6 @@ from anchordlm.recipes.loading import shipped_recipes
 from anchordlm.rewards.grader import Grader
 from anchordlm.rewards.reward import RewardSettings
 from anchordlm.rollouts.engine import RolloutEngine
-from anchordlm.workflows.preflight import with_shared_batches
 
 ROOT = Path(__file__).parents[1]
 WITNESS = """
@@ -54,12 +53,6 @@ def test_two_processes_train_and_evaluate_and_stop_together(launcher, debug_reci
     assert len({str([(each["stage"], each["step"]) for each in jsonl(run / "metrics.jsonl")]) for run in runs}) == 1
     # The same examples make a batch, so the backbone is the one that a single process trains.
     torch.testing.assert_close(*(load_file(run / "backbone/model.safetensors") for run in runs), atol=2e-3, rtol=0)
-
-
-@pytest.mark.parametrize(("processes", "size"), [(1, 64), (3, 72), (5, 80), (6, 72), (7, 56), (8, 64), (32, 128)])
-def test_any_number_of_processes_can_share_a_batch(monkeypatch, processes, size):
-    monkeypatch.setattr("anchordlm.utils.distributed.size", lambda: processes)
-    assert with_shared_batches(load_recipe("llada15_code"), True).grpo.batch_size == size
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="torch sees a GPU")
@@ -99,10 +92,10 @@ def test_the_policy_is_sampled_through_trls_vllm_hook(debug_recipe, finished_run
 
     overrides = [f"backbone.model={finished_run}/backbone", "finetune=null", "warm_start.steps=0", "grpo.steps=2"]
     recipe = load_recipe(debug_recipe, [*overrides, f"grpo.vllm.mode={mode}", "evaluation.arms=[none]"])
-    monkeypatch.setattr("anchordlm.workflows.preflight.find_spec", lambda name: None)
+    monkeypatch.setattr("anchordlm.training.policy_trainer.find_spec", lambda name: None)
     with pytest.raises(InputError, match="extra `vllm`"):
         train(recipe, tmp_path)
-    monkeypatch.setattr("anchordlm.workflows.preflight.find_spec", lambda name: True)
+    monkeypatch.setattr("anchordlm.training.policy_trainer.find_spec", lambda name: True)
     monkeypatch.setattr("trl.trainer.grpo_trainer.VLLMGeneration", Engine)
     train(recipe, tmp_path)
     (engine,) = made

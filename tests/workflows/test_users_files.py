@@ -6,11 +6,12 @@ from pathlib import Path
 import pytest
 
 from anchordlm import InputError, load_policy, load_recipe
+from anchordlm.plan import plan_training
+from anchordlm.store import Store
+from anchordlm.store.run import RunStore
 from anchordlm.training.checkpoints import newest_step
 from anchordlm.utils.storage import atomic, write_text, write_versioned
 from anchordlm.workflows.export import export
-from anchordlm.workflows.extending import reopened
-from anchordlm.workflows.runs import open_pilot, stored_card
 
 RUN = Path(__file__).parents[1] / "stored/v6"
 
@@ -45,7 +46,7 @@ def test_what_a_killed_write_left_is_removed_by_the_next_command(tmp_path):
     with atomic(tmp_path / "elsewhere/anchordlm.json") as unfinished:
         unfinished.write_text("{")
         left = shutil.copytree(unfinished.parent, tmp_path / "out" / unfinished.parent.name)
-    with open_pilot(tmp_path / "out"):
+    with Store(tmp_path / "out", "pilot").open():
         assert not left.exists()
 
 
@@ -62,7 +63,8 @@ def test_more_steps_leave_a_users_own_copies_alone(tmp_path):
     (run / f"policy-{steps}").mkdir()
     for name in (f"policy-{steps}/notes.txt", f"results-{steps}.json"):
         (run / name).write_text("mine")
-    reopened(run, stored_card(run, "run"), "grpo", load_recipe(run / "recipe.yaml", [f"grpo.steps={steps + 1}"]))
+    with RunStore(run).open_run(plan_training(load_recipe(run / "recipe.yaml", [f"grpo.steps={steps + 1}"]))):
+        assert not (run / "policy").exists()
     assert (run / f"policy-{steps}/notes.txt").read_text() == (run / f"results-{steps}.json").read_text() == "mine"
     assert (run / f"results-{steps}-2.json").read_bytes() == (RUN / "results.json").read_bytes()
     assert (run / f"policy-{steps}-2/scorer.safetensors").exists()

@@ -8,8 +8,8 @@ from typer.testing import CliRunner
 
 from anchordlm import Task, load_policy, load_recipe, train
 from anchordlm.cli import app
+from anchordlm.plan.reward_checks import audit, check_signal
 from anchordlm.rewards.grader import Grader
-from anchordlm.workflows.check import audit, check_signal
 
 SOURCE = """
 from anchordlm import Anchor, Candidate

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 from anchordlm import InputError, Policy, load_comparison, load_recipe, train_backbone
+from anchordlm.plan import plan_backbone_training, read_inputs
+from anchordlm.plan.held_out import unchecked
 from anchordlm.rewards.grader import Grader
 from anchordlm.training import documents
 from anchordlm.workflows.comparison_plan import Plan
-from anchordlm.workflows.held_out import unchecked
-from anchordlm.workflows.preflight import prepare, read
 
 STORED = Path(__file__).parents[1] / "stored"
 SPLITS = ["train"] * 4 + ["validation"] + ["test"] * 3
@@ -58,17 +58,12 @@ def recipe(tmp_path, model_folder):
     return make
 
 
-def prepared(recipe):
-    recipe, splits, _ = read(recipe)
-    return prepare(recipe, splits, "backbone")
-
-
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("stream", [False, True])
 def test_data_that_holds_held_out_tasks_is_refused_or_dropped(recipe, layout, stream):
     def rows(tasks, overlap="refuse"):
         changes = f"finetune.data.stream={stream}", f"evaluation.overlap={overlap}"
-        return [row["ids"] for row in prepared(recipe(tasks, *changes, layout=layout)).rows.dataset()]
+        return [row["ids"] for row in plan_backbone_training(recipe(tasks, *changes, layout=layout)).rows.dataset()]
 
     for task in TASKS[4:6]:
         with pytest.raises(InputError, match=f"finetune.data .* holds task {task['task_id']}. Set evaluation.overlap"):
@@ -79,12 +74,12 @@ def test_data_that_holds_held_out_tasks_is_refused_or_dropped(recipe, layout, st
 def test_the_tasks_of_the_evaluations_own_env_are_held_out(recipe, tmp_path):
     other = save(tmp_path / "other.jsonl", [OTHERS[5] | {"answer": 13, "split": "test", "task_id": "theirs"}])
     with pytest.raises(InputError, match="holds task theirs"):
-        prepared(recipe(OTHERS, f"evaluation.env={{name: math, data: {other}}}"))
+        plan_backbone_training(recipe(OTHERS, f"evaluation.env={{name: math, data: {other}}}"))
 
 
 def test_a_copy_of_a_measured_document_is_not_trained_on(recipe, tmp_path):
     test = save(tmp_path / "measured.jsonl", map(LAYOUTS["pairs"], OTHERS[:20]))
-    rows = prepared(recipe(OTHERS, "env=null", "measures={}", f"finetune.data.test={test}")).rows
+    rows = plan_backbone_training(recipe(OTHERS, "env=null", "measures={}", f"finetune.data.test={test}")).rows
     train, test = ({document.prompt for document in rows.corpus.documents(split)} for split in ("train", "test"))
     assert len(test) == 20 and len(rows.dataset()) == len(train) > 15 and not train & test
 
@@ -92,10 +87,10 @@ def test_a_copy_of_a_measured_document_is_not_trained_on(recipe, tmp_path):
 def test_the_rest_of_a_long_stream_is_searched_as_it_is_read(recipe, monkeypatch):
     monkeypatch.setattr(documents, "_SEARCHED_AHEAD", 100)
     tasks = OTHERS * 10 + TASKS[-1:]
-    rows = prepared(recipe(tasks, "finetune.data.stream=true")).rows
+    rows = plan_backbone_training(recipe(tasks, "finetune.data.stream=true")).rows
     with pytest.raises(InputError, match="holds task t7"):
         list(rows.dataset())
-    corpus = prepared(recipe(tasks, "finetune.data.stream=true", "evaluation.overlap=drop")).rows.corpus
+    corpus = plan_backbone_training(recipe(tasks, "finetune.data.stream=true", "evaluation.overlap=drop")).rows.corpus
     assert TASKS[-1]["prompt"] not in {document.prompt for document in corpus.documents("train")}
 
 
@@ -115,25 +110,27 @@ def test_an_earlier_backbones_tasks_are_no_longer_held_out(recipe, tmp_path, how
         compared = {"envs": [later.env.model_dump()], "backbones": [str(model)], "arms": ["none"]}
         message = r"the backbone .* has learned from 2 test tasks of .*, such as t5\. Set evaluation.overlap=drop"
         with pytest.raises(InputError, match=message):
-            read(later)
+            read_inputs(later)
         with pytest.raises(InputError, match=message):
             Plan(load_comparison(compared), Grader(later.rewards))
-        assert [task.task_id for task in read(load_recipe(later, ["evaluation.overlap=drop"]))[1].test] == ["t7"]
+        assert [task.task_id for task in read_inputs(load_recipe(later, ["evaluation.overlap=drop"])).splits.test] == [
+            "t7"
+        ]
         plan = Plan(load_comparison(compared, ["evaluation.overlap=drop"]), Grader(later.rewards))
         assert [task.task_id for task in plan.envs[0].tasks] == ["t7"]
 
 
 def test_a_backbone_goes_on_with_the_env_that_it_was_trained_on(recipe, tmp_path):
     folder = train_backbone(recipe(None), tmp_path / "run")
-    assert len(read(recipe(None, f"backbone.model={folder}"))[1].test) == 3
+    assert len(read_inputs(recipe(None, f"backbone.model={folder}")).splits.test) == 3
 
 
 def test_a_whole_policy_that_is_given_as_the_model_is_checked_too(recipe, tmp_path, backbone, model_folder):
     policy = Policy.from_model(model_folder("llama"), backbone)
-    policy.training_tasks.add(read(recipe(None))[1].test[:1])
+    policy.training_tasks.add(read_inputs(recipe(None)).splits.test[:1])
     policy.save(tmp_path / "policy")
     with pytest.raises(InputError, match="has learned from 1 test tasks of this recipe, such as t5"):
-        read(recipe(None, f"policy={{model: {tmp_path / 'policy'}}}"))
+        read_inputs(recipe(None, f"policy={{model: {tmp_path / 'policy'}}}"))
 
 
 def test_only_models_that_an_earlier_release_trained_are_named_as_unchecked(recipe, tmp_path):

@@ -1,4 +1,7 @@
-"""Find the keys of a recipe that ask for something which its other keys switch off."""
+"""Find mistakes in a recipe that its schema can't: bad options for an env or a reward, and keys with no effect.
+
+Nothing here imports torch, so a typo costs no wait.
+"""
 
 from collections.abc import Iterator
 from functools import reduce
@@ -6,11 +9,29 @@ from typing import Any, NamedTuple
 
 from anchordlm.backbones.settings import SCRATCH, Size
 from anchordlm.core.decoding import LEFT_TO_RIGHT_KEYS, Decoding
+from anchordlm.envs.loading import check_options
 from anchordlm.recipes.comparison import Comparison
 from anchordlm.recipes.schema import Recipe
+from anchordlm.rewards.grader import Grader
 from anchordlm.training.settings import Finetune
+from anchordlm.utils.errors import InputError
 
 _LOOP = ["loop_start", "loop_end", "loop_visible"]
+
+
+def check_plugin_options(recipe: Recipe | Comparison) -> None:
+    if isinstance(recipe, Recipe):
+        named = {"": recipe.env, "evaluation.env: ": recipe.evaluation.env}
+    else:
+        named = {f"The env {env.title}: ": env for env in recipe.all_envs}
+    for opening, env in named.items():
+        try:
+            if env:
+                check_options(env.name, dict(env.model_extra or {}))
+        except InputError as error:
+            cause = str(error) if isinstance(recipe, Recipe) else str(error).replace("env.data", "envs.N.data")
+            raise InputError(opening + cause) from None
+    Grader(recipe.rewards)
 
 
 class UnusedKey(NamedTuple):
@@ -33,7 +54,7 @@ def unused_keys(recipe: Recipe | Comparison) -> list[UnusedKey]:
 
 
 def has_value(recipe: Recipe | Comparison, unused: UnusedKey) -> bool:
-    """Whether another recipe gives the key that same value."""
+    """Return whether another recipe gives the key that same value."""
     try:
         return reduce(_inner, unused.key.split("."), recipe) == unused.value
     except (AttributeError, IndexError):  # it has no such section
@@ -61,8 +82,6 @@ def _recipe_rules(recipe: Recipe) -> Iterator[Rule]:
         yield "backbone", ["adapter"], "a pretrained backbone.model"
     else:
         yield "backbone.size", list(Size.model_fields), "backbone.model=scratch"
-    if policy and (policy.model != SCRATCH or policy.is_scorer):
-        yield "policy.size", list(Size.model_fields), "a writer or a guesser with policy.model=scratch"
     if recipe.finetune:
         yield from _finetune_rules(recipe, recipe.finetune)
     if recipe.reinforce and not recipe.reinforce.anchors:
@@ -74,10 +93,9 @@ def _recipe_rules(recipe: Recipe) -> Iterator[Rule]:
             "a diffusion backbone, and acot trains none",
         )
     yield from _decoding_rules(recipe.decoding)
-    if policy and policy.is_scorer and not policy.lora:
-        needs = "a causal LM to train, which a scorer has only with policy.lora"
-        yield "warm_start", ["source", "spans"], needs
-    elif recipe.warm_start.source != "rollouts":
+    policy_rules = list(policy.unused_keys()) if policy else []
+    yield from policy_rules
+    if recipe.warm_start.source != "rollouts" and all(section != "warm_start" for section, _, _ in policy_rules):
         yield "warm_start", ["draft_tasks", "draft_samples", "draft_temperature"], "warm_start.source=rollouts"
 
 

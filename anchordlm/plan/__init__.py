@@ -1,0 +1,264 @@
+"""A `Plan` holds everything that follows from a recipe and its tasks. It is made once, before any weights load.
+
+Making it resolves what the recipe leaves open, and refuses a recipe that can't run. After that nothing changes it.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from math import lcm
+from pathlib import Path
+from typing import Any
+
+from anchordlm.backbones import scratch
+from anchordlm.backbones.loading import check_options
+from anchordlm.backbones.settings import SCRATCH, BackboneSettings
+from anchordlm.backbones.spec import BackboneSpec, describe, describe_scratch
+from anchordlm.core.canvas import Hole
+from anchordlm.core.chat import as_text
+from anchordlm.core.limits import AnchorLimits
+from anchordlm.core.task import Splits
+from anchordlm.denoising.sampler import check_decoding
+from anchordlm.envs.decontamination import load_splits
+from anchordlm.evaluation.measures import Measurer
+from anchordlm.evaluation.settings import Measures
+from anchordlm.evaluation.tasks import check_tasks
+from anchordlm.plan import checks, held_out
+from anchordlm.plan.identity import RunIdentity
+from anchordlm.plan.reward_checks import check_signal
+from anchordlm.plan.stages import BACKBONE, POLICY, Stage, backbone_stages, training_stages
+from anchordlm.policy.loading import find_policy, resolve_settings, with_start
+from anchordlm.recipes.schema import Recipe, with_changes
+from anchordlm.rewards.execution import require
+from anchordlm.rewards.grader import Grader
+from anchordlm.rollouts.engine import RolloutEngine, load_engine
+from anchordlm.training.documents import Corpus
+from anchordlm.training.policy_trainer import policy_trainer
+from anchordlm.training.rows import TrainingRows
+from anchordlm.training.settings import Finetune
+from anchordlm.training.stages import StageRun
+from anchordlm.training.starting_model import default_objective, spec_after_finetune
+from anchordlm.utils import distributed
+from anchordlm.utils.errors import InputError
+from anchordlm.utils.logging import log
+from anchordlm.utils.validation import validate
+
+_TOKENIZER_CHARACTERS = 100_000_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class BasePlan:
+    """What a run's folder needs to know of any run."""
+
+    recipe: Recipe  # resolved, as the folder's recipe.yaml holds it
+    splits: Splits
+    grader: Grader
+    stages: Sequence[Stage] = ()
+    evaluates: bool = False  # whether the command trains the policy and evaluates it
+    data_digest: str | None = None  # of `finetune.data`
+
+    @cached_property
+    def identity(self) -> RunIdentity:
+        return RunIdentity.of(self.recipe, self.splits, self.data_digest)
+
+    @property
+    def product(self) -> Path:
+        """The model that the whole recipe makes, in the run folder."""
+        return POLICY if self.recipe.policy else BACKBONE
+
+    @property
+    def extendable(self) -> str | None:
+        """The section whose steps may be raised on a stored run: the recipe's last stage, if the command runs that."""
+        if self.recipe.policy:
+            return "grpo" if self.evaluates and not self.recipe.alongside else None
+        return next(reversed(self.recipe.tunings), None)
+
+    def stage_run(self, name: str, folder: Path) -> StageRun[Any]:
+        """Return what a trainer needs to run this section of the recipe in a folder."""
+        recipe = self.recipe
+        return StageRun(name, getattr(recipe, name), folder, recipe.seed, recipe.device, recipe.logging)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan(BasePlan):
+    """The plan of a run around a diffusion backbone."""
+
+    backbone: BackboneSpec  # the one that the run starts from
+    rows: TrainingRows  # what `finetune` trains on
+    longest_row: int  # in tokens, among the first of them
+    measurer: Measurer | None
+
+    @property
+    def checkpoint(self) -> BackboneSpec:  # TEMPORARY: use .backbone
+        return self.backbone
+
+    @property
+    def limits(self) -> AnchorLimits:
+        return self.recipe.policy.limits if self.recipe.policy else AnchorLimits()
+
+    def backbone_settings(self, trained: Path | None = None) -> BackboneSettings:
+        """Return how to load the recipe's backbone or, given its folder, one that the run has trained."""
+        if trained is None:
+            return self.recipe.backbone
+        changes = {"model": str(trained), "family": None, "adapter": None, "chat": None}  # its folder records these
+        return with_changes(self.recipe.backbone, changes)
+
+    def load_engine(self, trained: Path | None = None, cache: Path | None = None) -> RolloutEngine:
+        """Load a backbone for rollouts, which are cached in the folder `cache` if there is one."""
+        engine = load_engine(self.backbone_settings(trained), self.recipe.device, self.recipe.decoding, self.grader)
+        engine = replace(engine, limits=self.limits)
+        if cache:
+            engine.keep_memo_in(cache)
+        return engine
+
+    def overlap_unchecked(self) -> dict[str, list[str]]:
+        """Return the field of the results that names starting models with no record of what they were trained on."""
+        start = self.recipe.policy.start if self.recipe.policy else None
+        return held_out.unchecked([self.recipe.backbone], [find_policy(start)] if start else [])
+
+    def memory(self) -> dict[str, int]:
+        """Estimate the bytes that one process needs on its GPU, by part."""
+        return checks.estimate_memory(self.recipe, self.splits.train, self.backbone, self.longest_row)
+
+    def try_rewards(self) -> None:
+        """Grade a few references, so that a broken reward or a missing compiler shows before training."""
+        require(self.splits.all if self.evaluates else self.splits.train)
+        check_signal(self.splits.train, self.grader, self.backbone.codec.encode)
+
+
+def plan_training(recipe: Recipe, *, as_it_is: bool = False, anywhere: bool = False) -> Plan:
+    """Plan `train`: any training of the backbone, then the policy's, then the evaluation.
+
+    With `as_it_is`, a pretrained backbone will be tried without its finetuning, as in a pilot. With `anywhere`, the
+    recipe may be meant for other devices than this machine's.
+    """
+    if as_it_is and recipe.finetune and recipe.backbone.model != SCRATCH:
+        recipe = with_changes(recipe, {"finetune.predict_weights": False})
+    return plan_run(read_inputs(recipe), with_policy=True, anywhere=anywhere)
+
+
+def plan_backbone_training(recipe: Recipe) -> Plan:
+    return plan_run(read_inputs(recipe), with_policy=False)
+
+
+def plan_measures(recipe: Recipe) -> Plan:
+    """Plan `measure`, which trains nothing."""
+    inputs = read_inputs(recipe)
+    checks.check_judgeable(inputs.splits)
+    return _resolve(inputs, inputs.recipe.measures or Measures(), trains=False)
+
+
+def read_inputs(recipe: Recipe) -> BasePlan:
+    """Begin a plan: read any saved policy that the recipe starts from, its rewards and its tasks."""
+    inputs: BasePlan = distributed.on_each(partial(_read_inputs, recipe))
+    checks.check_same_tasks(inputs.splits.all)
+    return inputs
+
+
+def _read_inputs(recipe: Recipe) -> BasePlan:
+    steps = recipe.reinforce.steps if recipe.reinforce and not recipe.policy else recipe.grpo.steps
+    policy = recipe.policy and with_start(recipe.policy, recipe.backbone.model)
+    if policy and policy is not recipe.policy:  # validated again, since the saved policy's kind has its own defaults
+        stated = recipe.model_dump(exclude_unset=True)
+        recipe = validate(Recipe, stated | {"policy": policy.model_dump(exclude_unset=True)})
+    grader = Grader(recipe.rewards, max(1, steps))
+    return BasePlan(recipe=recipe, splits=held_out.without_learned(recipe, load_tasks(recipe)), grader=grader)
+
+
+def load_tasks(recipe: Recipe) -> Splits:
+    if recipe.env is None:
+        return Splits([], [], [])
+    splits = load_splits(recipe.env, recipe.evaluation.env, recipe.evaluation.overlap, recipe.evaluation.split)
+    log.info("Tasks: %d train, %d validation, %d test.", len(splits.train), len(splits.validation), len(splits.test))
+    return splits
+
+
+def plan_run(inputs: BasePlan, *, with_policy: bool, anywhere: bool = False) -> Plan:
+    """Complete the plan of a run that trains the backbone and, `with_policy`, the policy."""
+    trained = [*inputs.recipe.tunings, *(["warm_start", "grpo"] if with_policy else [])]
+    inputs = replace(inputs, recipe=with_shared_batches(inputs.recipe, trained), evaluates=with_policy)
+    checks.check_inputs(inputs.recipe, inputs.splits, inputs.grader, with_policy)
+    plan = _resolve(inputs, inputs.recipe.measures, trains=inputs.recipe.finetune is not None)
+    recipe = plan.recipe
+    checks.check_backbone_training(recipe, plan.splits, plan.backbone, anywhere)
+    if with_policy and recipe.policy:
+        checks.check_policy_and_arms(recipe, plan.splits, plan.backbone)
+        policy_trainer(recipe.policy).check_grpo(plan.stage_run("grpo", Path()), anywhere)
+    return replace(plan, stages=tuple(training_stages(recipe) if with_policy else backbone_stages(recipe)))
+
+
+def _resolve(inputs: BasePlan, measures: Measures | None, trains: bool) -> Plan:
+    """Read the backbone's small files, and fill in what they and the tasks decide. `trains` means finetuning."""
+    recipe, splits = inputs.recipe, inputs.splits
+    corpus = held_out.open_corpus(recipe, splits, trains)
+    backbone = _starting_backbone(recipe, splits, corpus)
+    changes: dict[str, Any] = {}
+    if recipe.finetune and "objective" not in recipe.finetune.model_fields_set:
+        changes["finetune.objective"] = default_objective(backbone)
+    if trains:
+        backbone = spec_after_finetune(backbone, recipe.finetune, recipe.decoding)
+    changes["decoding"] = recipe.decoding.over(backbone.decoding)
+    if recipe.policy:
+        changes["policy"] = resolve_settings(recipe.policy, splits.all, recipe.templates)
+    recipe = with_changes(recipe, changes)
+
+    codec, decoding, finetune = backbone.codec, recipe.decoding, recipe.finetune or Finetune()
+    check_options(backbone, recipe.backbone.quantize, recipe.backbone.compile, recipe.backbone.cuda_graphs)
+    check_decoding(decoding, codec, backbone.is_decoder, gains_head=trains and finetune.trains_weight_head)
+    check_tasks(splits.all, codec, decoding)
+    if corpus:
+        decoding.check_steps(codec.canvas(Hole("", ""), decoding.length).length)
+        if trains and finetune.group_by_length and corpus.streams:
+            raise InputError("finetune.group_by_length needs all rows at hand. Set finetune.data.stream=false.")
+    rows = TrainingRows(finetune, recipe.anchortree.decay, codec, decoding.length, splits.train, corpus)
+    return Plan(
+        recipe=recipe,
+        splits=splits,
+        grader=inputs.grader,
+        evaluates=inputs.evaluates,
+        data_digest=corpus.identity if corpus else None,
+        backbone=held_out.with_record(recipe, splits, corpus, backbone),
+        rows=rows,
+        measurer=Measurer(measures, recipe.evaluation, rows, splits, decoding, recipe.seed) if measures else None,
+        longest_row=rows.check() if trains else 0,
+    )
+
+
+def _starting_backbone(recipe: Recipe, splits: Splits, corpus: Corpus | None) -> BackboneSpec:
+    settings = recipe.backbone
+    if settings.model != SCRATCH:
+        return describe(settings.model, settings.family, settings.adapter, settings.chat)
+    tokenizer = scratch.train_tokenizer(_tokenizer_texts(splits, corpus), settings.size)
+    return describe_scratch(settings.family, settings.size, tokenizer, recipe.decoding.block or recipe.decoding.length)
+
+
+def _tokenizer_texts(splits: Splits, corpus: Corpus | None) -> Iterator[str]:
+    for task in splits.train:
+        yield from (as_text(task.statement), task.hole.prefix + task.hole.suffix if task.hole else "", *task.solutions)
+    if corpus is None:
+        return
+    characters = 0
+    for document in corpus.documents("train"):
+        yield from (as_text(document.asked), document.text)
+        characters += len(document.text)
+        if characters > _TOKENIZER_CHARACTERS:
+            return
+
+
+def with_shared_batches(recipe: Recipe, sections: Sequence[str]) -> Recipe:
+    """Round each section's batch_size to the nearest that the processes can share, in whole groups."""
+    processes, changes = distributed.size(), {}
+    for name in sections:
+        stage = getattr(recipe, name)
+        if stage.batch_size % stage.accumulation:
+            raise InputError(
+                f"{name}.batch_size ({stage.batch_size}) is split into {stage.accumulation} parts. Make it a multiple "
+                f"of {name}.accumulation."
+            )
+        unit = lcm(stage.accumulation * processes, getattr(stage, "group_size", 1))
+        size = unit * max(1, round(stage.batch_size / unit))
+        if size != stage.batch_size:
+            message = "%s.batch_size is %d, not %d, so that %d processes can share it."
+            log.warning(message, name, size, stage.batch_size, processes)
+            changes[f"{name}.batch_size"] = size
+    return with_changes(recipe, changes)

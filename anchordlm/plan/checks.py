@@ -1,0 +1,112 @@
+"""Refuse a recipe that can't run, and estimate the memory of one that can, before any weights load."""
+
+from collections.abc import Sequence
+
+from transformers.integrations import get_available_reporting_integrations, get_reporting_integration_callbacks
+
+from anchordlm.backbones.spec import BackboneSpec
+from anchordlm.core.fingerprint import fingerprint
+from anchordlm.core.task import Splits, Task, naming
+from anchordlm.evaluation.arm import check_arms
+from anchordlm.evaluation.arms import find_arms
+from anchordlm.policy.card import read_policy_card
+from anchordlm.policy.loading import find_policy, prompt_checker
+from anchordlm.recipes.schema import Recipe
+from anchordlm.rewards.grader import Grader
+from anchordlm.rewards.patches import is_patch
+from anchordlm.training.policy_trainer import policy_trainer
+from anchordlm.training.settings import ORACLE
+from anchordlm.training.starting_model import backbone_memory, check_training, rollout_memory
+from anchordlm.utils import distributed
+from anchordlm.utils.errors import InputError
+
+_RUNTIME_BYTES = 2**30  # CUDA's own
+
+
+def check_inputs(recipe: Recipe, splits: Splits, grader: Grader, with_policy: bool) -> None:
+    """Check all that needs no model's files, since reading those may take a while."""
+    check_judgeable(splits)
+    check_trackers(recipe.logging.report_to)
+    if with_policy or recipe.reinforce or not recipe.data:
+        require_split(splits, "train", "to train on")
+    if with_policy:
+        if recipe.alongside:
+            require_split(splits, "validation", "to measure each round on")
+            if not all(task.is_graded for task in splits.all):
+                raise InputError(
+                    "alongside learns from rollouts that succeed, so it needs tasks with tests or answers."
+                )
+        require_split(splits, recipe.evaluation.split, "to evaluate on")
+        grader.check_tasks(splits.all)
+    elif recipe.reinforce:
+        grader.check_tasks(splits.train)
+
+
+def check_judgeable(splits: Splits) -> None:
+    if any(map(is_patch, splits.all)):
+        raise InputError("Only SWE-bench's harness can judge a patch. Train on another env, and use this in `compare`.")
+
+
+def require_split(splits: Splits, split: str, purpose: str) -> None:
+    if getattr(splits, split):
+        return
+    message = f"The env has no {split} tasks {purpose}. Add some, or loosen its options."
+    if split == "train":
+        message += " To report on this set, train on another and name this one in evaluation.env."
+    raise InputError(message)
+
+
+def check_same_tasks(tasks: Sequence[Task]) -> None:
+    """Refuse to go on if the processes of one job have read different tasks."""
+    if distributed.size() > 1:
+        distributed.check_same(fingerprint(tasks, with_verifiers=False), "tasks")
+
+
+def check_trackers(names: list[str]) -> None:
+    try:
+        get_reporting_integration_callbacks(names)
+    except ValueError as error:
+        raise InputError(f"logging.report_to: {error}") from None
+    if missing := set(names) - set(get_available_reporting_integrations()):
+        raise InputError(f"logging.report_to names {min(missing)}, which isn't installed. Install it with pip.")
+
+
+def check_backbone_training(recipe: Recipe, splits: Splits, backbone: BackboneSpec, anywhere: bool) -> None:
+    """Check the stages that train the backbone. With `anywhere`, they may be meant for another machine."""
+    check_training(
+        recipe.tunings,
+        backbone,
+        recipe.decoding,
+        splits.train,
+        quantize=recipe.backbone.quantize,
+        device=None if anywhere else recipe.device,
+        alongside=recipe.alongside is not None,
+    )
+    anchors = recipe.reinforce.anchors if recipe.reinforce else None
+    if anchors and anchors != ORACLE:
+        folder = find_policy(anchors)
+        check_prompt = prompt_checker(folder, read_policy_card(folder))
+        for task in splits.train:
+            with naming(task):
+                check_prompt(backbone.codec.prompt(task), recipe.decoding.length)
+
+
+def check_policy_and_arms(recipe: Recipe, splits: Splits, backbone: BackboneSpec) -> None:
+    assert recipe.policy is not None
+    arms = find_arms(recipe.evaluation.arms, recipe.templates)
+    check_arms(arms, recipe.templates, splits, recipe.evaluation.split, backbone.codec, recipe.decoding)
+    policy_trainer(recipe.policy).check(splits.all, backbone.codec, recipe.decoding.length, backbone.config)
+
+
+def estimate_memory(recipe: Recipe, tasks: Sequence[Task], backbone: BackboneSpec, longest_row: int) -> dict[str, int]:
+    """Return one process's bytes, by part. Rollouts and updates take turns, but the allocator keeps what each took."""
+    codec = backbone.codec
+    canvases = [codec.canvas(codec.prompt(task), recipe.decoding.length) for task in tasks]
+    longest = max([longest_row, *(canvas.size for canvas in canvases)])
+    memory = backbone_memory(backbone, recipe.backbone, recipe.tunings, longest)
+    if recipe.policy:
+        memory["rollouts"] = rollout_memory(backbone, recipe.backbone, recipe.decoding, recipe.grpo.batch_size, longest)
+        longest_prompt = max(canvas.size - canvas.length for canvas in canvases)
+        if size := policy_trainer(recipe.policy).memory(codec, longest_prompt, recipe.warm_start, recipe.grpo):
+            memory["policy"] = size
+    return {name: int(size) for name, size in memory.items()} | {"runtime": _RUNTIME_BYTES}
