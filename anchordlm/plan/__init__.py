@@ -178,24 +178,24 @@ def plan_run(inputs: BasePlan, *, with_policy: bool, anywhere: bool = False) -> 
     trained = [*inputs.recipe.tunings, *(["warm_start", "grpo"] if with_policy else [])]
     inputs = replace(inputs, recipe=with_shared_batches(inputs.recipe, trained), evaluates=with_policy)
     checks.check_inputs(inputs.recipe, inputs.splits, inputs.grader, with_policy)
-    plan = _resolve(inputs, inputs.recipe.measures, trains=inputs.recipe.finetune is not None)
+    plan = _resolve(inputs, inputs.recipe.measures, trains=True, anywhere=anywhere)
     recipe = plan.recipe
-    checks.check_backbone_training(recipe, plan.splits, plan.backbone, anywhere)
     if with_policy and recipe.policy:
         checks.check_policy_and_arms(recipe, plan.splits, plan.backbone)
         policy_trainer(recipe.policy).check_grpo(plan.stage_run("grpo", Path()), anywhere)
     return replace(plan, stages=tuple(training_stages(recipe) if with_policy else backbone_stages(recipe)))
 
 
-def _resolve(inputs: BasePlan, measures: Measures | None, trains: bool) -> Plan:
-    """Read the backbone's small files, and fill in what they and the tasks decide. `trains` means finetuning."""
+def _resolve(inputs: BasePlan, measures: Measures | None, trains: bool, anywhere: bool = False) -> Plan:
+    """Read the backbone's small files, fill in what they and the tasks decide, and check the result."""
     recipe, splits = inputs.recipe, inputs.splits
-    corpus = held_out.open_corpus(recipe, splits, trains)
+    finetunes = trains and recipe.finetune is not None
+    corpus = held_out.open_corpus(recipe, splits, finetunes)
     backbone = _starting_backbone(recipe, splits, corpus)
     changes: dict[str, Any] = {}
     if recipe.finetune and "objective" not in recipe.finetune.model_fields_set:
         changes["finetune.objective"] = default_objective(backbone)
-    if trains:
+    if finetunes:
         backbone = spec_after_finetune(backbone, recipe.finetune, recipe.decoding)
     changes["decoding"] = recipe.decoding.over(backbone.decoding)
     if recipe.policy:
@@ -204,11 +204,13 @@ def _resolve(inputs: BasePlan, measures: Measures | None, trains: bool) -> Plan:
 
     codec, decoding, finetune = backbone.codec, recipe.decoding, recipe.finetune or Finetune()
     check_options(backbone, recipe.backbone.quantize, recipe.backbone.compile, recipe.backbone.cuda_graphs)
-    check_decoding(decoding, codec, backbone.is_decoder, gains_head=trains and finetune.trains_weight_head)
+    if trains:
+        checks.check_backbone_training(recipe, splits, backbone, anywhere)
+    check_decoding(decoding, codec, backbone.is_decoder, gains_head=finetunes and finetune.trains_weight_head)
     check_tasks(splits.all, codec, decoding)
     if corpus:
         decoding.check_steps(codec.canvas(Hole("", ""), decoding.length).length)
-        if trains and finetune.group_by_length and corpus.streams:
+        if finetunes and finetune.group_by_length and corpus.streams:
             raise InputError("finetune.group_by_length needs all rows at hand. Set finetune.data.stream=false.")
     rows = TrainingRows(finetune, recipe.anchortree.decay, codec, decoding.length, splits.train, corpus)
     return Plan(
@@ -220,7 +222,7 @@ def _resolve(inputs: BasePlan, measures: Measures | None, trains: bool) -> Plan:
         backbone=held_out.with_record(recipe, splits, corpus, backbone),
         rows=rows,
         measurer=Measurer(measures, recipe.evaluation, rows, splits, decoding, recipe.seed) if measures else None,
-        longest_row=rows.check() if trains else 0,
+        longest_row=rows.check() if finetunes else 0,
     )
 
 
