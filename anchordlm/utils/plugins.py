@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import cache, partial, reduce
 from importlib import import_module, invalidate_caches
 from importlib.machinery import ModuleSpec
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoints, entry_points
 from importlib.util import cache_from_source, find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
@@ -61,12 +61,19 @@ def _resolve_entry_point(kind: str, name: str) -> str:
     """Return the `module:object` that an entry point stands for. Any other name stays as it is."""
     if name.rpartition(":")[0]:
         return name
-    installed = entry_points(group=f"anchordlm.{kind}s")
+    if name not in _entry_points(kind).names:  # its package may have been installed since the last scan
+        _entry_points.cache_clear()
+    installed = _entry_points(kind)
     if name not in installed.names:
         raise InputError(
             f"Unknown {kind} '{name}'. {suggest(name, installed.names)} For your own, write file.py:function."
         )
     return f"{installed[name].module}:{installed[name].attr}"
+
+
+@cache  # each scan reads the metadata of every installed package
+def _entry_points(kind: str) -> EntryPoints:
+    return entry_points(group=f"anchordlm.{kind}s")
 
 
 def find_class(name: str, built_in: Mapping[str, type[Base]], base: type[Base], what: str) -> type[Base]:
