@@ -21,9 +21,20 @@ from matplotlib.transforms import Affine2D
 from anchordlm.evaluation.results import Interval
 from anchordlm.report.formatting import clip, joined, one_line
 
-COLOURS = ["#3572f0", "#e8710a", "#0d9488", "#c026d3", "#ca9a04", "#dc2626", "#0ea5e9", "#65a30d", "#8b5cf6", "#b0662b"]
+_COLOURS = [
+    "#3572f0",
+    "#e8710a",
+    "#0d9488",
+    "#c026d3",
+    "#ca9a04",
+    "#dc2626",
+    "#0ea5e9",
+    "#65a30d",
+    "#8b5cf6",
+    "#b0662b",
+]
 INK, GREY, GOOD, BAD = "#1c2433", "#7b8494", "#15966b", "#d9484f"
-MARKERS = "oDs^vPX<>ph"
+_MARKERS = "oDs^vPX<>ph"
 THIRD, HALF, TWO_THIRDS = 3.7, 5.6, 7.6  # of the page's width, in inches; a phone holds a third
 _LEAST_SHARE_SPAN = 0.1  # of an axis of percentages
 _STYLE = {
@@ -214,7 +225,11 @@ def on_one_scale(panels: Sequence[Lines], among: Sequence[Lines]) -> list[Lines]
 
 
 def colour(index: int) -> str:
-    return COLOURS[index % len(COLOURS)]
+    return _COLOURS[index % len(_COLOURS)]
+
+
+def marker(index: int) -> str:
+    return _MARKERS[index % len(_MARKERS)]
 
 
 def percent_tick(share: float, _: object) -> str:

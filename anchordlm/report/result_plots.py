@@ -45,13 +45,10 @@ def _arm_label(view: ResultsView, row: Row) -> str:
 
 
 def _arm_key(view: ResultsView, row: Row) -> LegendKey:
-    policies_first = sorted(view.rows, key=lambda each: not each.arm_class.is_policy)
-    index = distinct([BASELINE, *(_arm_label(view, other) for other in policies_first)]).index(_arm_label(view, row))
-    return LegendKey(
-        _arm_label(view, row),
-        drawing.colour(index - 1) if index else GREY,
-        drawing.MARKERS[index % len(drawing.MARKERS)],
-    )
+    """Return an arm's legend key. The baseline is grey, and the policies take the first colours."""
+    label, policies_first = _arm_label(view, row), sorted(view.rows, key=lambda each: not each.arm_class.is_policy)
+    index = distinct([BASELINE, *(_arm_label(view, other) for other in policies_first)]).index(label)
+    return LegendKey(label, drawing.colour(index - 1) if index else GREY, drawing.marker(index))
 
 
 def compute(view: ResultsView) -> Chart | None:
@@ -101,14 +98,9 @@ def sweeps(view: ResultsView) -> Iterator[tuple[str, Chart | None]]:
 
     def panel(title: str, swept: str, rows: Sequence[Row]) -> Lines:
         baselines = {row.backbone: view.unswept_baseline(row) for row in rows}
-        levels = [
-            drawing.Level("baseline", baseline.score, key(baseline).colour)
-            for baseline in baselines.values()
-            if baseline
-        ]
-        return replace(
-            _sweep_panel(title, swept, rows[0].metric, rows, key, _SCORE, rows[0].has_verdict), levels=levels
-        )
+        levels = [drawing.Level("baseline", row.score, key(row).colour) for row in baselines.values() if row]
+        lines = _sweep_panel(title, swept, rows[0].metric, rows, key, _SCORE, rows[0].has_verdict)
+        return replace(lines, levels=levels)
 
     figures = {}
     for title in distinct(group(row) for row in view.rows if row.sweep):
@@ -225,9 +217,8 @@ def _name_bars(axes: Axes, view: ResultsView, rows: Sequence[Row], x_label: str)
 
 def landings(view: ResultsView, index: RolloutIndex) -> Chart | None:
     """Plot where on the canvas each row's anchors begin."""
-    rows = sorted(
-        (row for row in view.unswept_rows if index[row.key].landings), key=lambda row: not row.arm_class.is_policy
-    )
+    rows = [row for row in view.unswept_rows if index[row.key].landings]
+    rows.sort(key=lambda row: not row.arm_class.is_policy)
     featured = {row.key for row in view.featured_rows}
     rows = ([row for row in rows if row.key in featured] or rows)[:MOST_PANELS]
     panels = [partial(_landing_panel, view.label(row), index[row.key], row) for row in rows]
@@ -270,14 +261,12 @@ def ar_ness(view: ResultsView) -> Chart | None:
     panels = []
     for env in view.envs:
         rows = [row for row in view.rows if row.env == env and row.arm_class.is_baseline and row.ar_ness]
+        by_temperature = slices_of_grid(rows, "temperature").get("", [])
         for scope in ("local", "global"):
             series = [by_k(row, scope) for row in rows if not row.setting]
             panels.append(Lines(_title(view, f"{scope.title()}@k", env), "k", "", series, is_share=True))
         for scope in ("local", "global"):
-            title, by_temperature = (
-                _title(view, f"{scope.title()}@1", env),
-                slices_of_grid(rows, "temperature").get("", []),
-            )
+            title = _title(view, f"{scope.title()}@1", env)
             panels.append(_sweep_panel(title, "temperature", "", by_temperature, key, partial(at_one, scope)))
     return draw_lines(panels)
 
@@ -316,6 +305,7 @@ def flow(view: ResultsView) -> Chart | None:
 
 
 def reward_maps(view: ResultsView) -> Chart | None:
+    """Plot one task's reward with each span pinned at each position."""
     probes = [probe for probe in view.probes if _rewards(probe.reward_map)][:MOST_PANELS]
     spans = max((len(probe.reward_map.spans) for probe in probes), default=0)
     panels = [
@@ -348,6 +338,7 @@ def _heat_map(title: str, reward_map: RewardMap, axes: Axes) -> None:
 
 
 def _thinned(labels: Sequence[str], most: int) -> tuple[range, Sequence[str]]:
+    """Return the ticks and the labels of at most `most` evenly spaced labels."""
     stride = math.ceil(len(labels) / most) or 1
     return range(0, len(labels), stride), labels[::stride]
 

@@ -1,7 +1,7 @@
 import pytest
 
 from anchordlm import Anchor, Decoding, denoise
-from anchordlm.evaluation.probes.order import ar_ness
+from anchordlm.evaluation.metrics import ar_ness
 
 
 @pytest.mark.parametrize("steps", [3, 12])
