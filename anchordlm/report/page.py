@@ -2,6 +2,7 @@
 
 from base64 import b64encode
 from collections.abc import Sequence
+from functools import cache
 from hashlib import sha256
 from importlib.resources import files
 from pathlib import Path
@@ -92,7 +93,9 @@ def _figures(view: ResultsView, runs: Sequence[TrainingRun], index: RolloutIndex
     }
 
 
-def _render(**context: Any) -> str:
+@cache
+def _templates() -> Environment:
+    """Return the one environment of this process, which compiles each template once."""
     templates = Environment(
         loader=PackageLoader("anchordlm.report", "assets"),
         autoescape=True,
@@ -103,10 +106,14 @@ def _render(**context: Any) -> str:
     templates.filters["data_url"] = lambda text: f"data:text/plain;charset=utf-8;base64,{_base64(text.encode())}"
     templates.filters["print_parts"] = lambda table: [part.table for part in split_columns(table, _PRINT_WIDTH)]
     templates.globals.update(formats=FORMATS, alpha=ALPHA, most_panels=result_plots.MOST_PANELS, cell_text=cell_text)
+    return templates
+
+
+def _render(**context: Any) -> str:
     style = _assets(*_STYLES)
     script = _assets("figures.js", *(["panes.js", "cases.js", "viewer.js"] if context["sample"] else []))
     script_hash = _base64(sha256(script.encode()).digest())
-    return templates.get_template("page.html").render(context, style=style, script=script, script_hash=script_hash)
+    return _templates().get_template("page.html").render(context, style=style, script=script, script_hash=script_hash)
 
 
 def _assets(*names: str) -> str:

@@ -1,4 +1,4 @@
-"""What the page concludes, in Chromium, from results that the evaluation's own table made."""
+"""What the page shows, in Chromium, for results that `ResultsBuilder` computed or that a release stored."""
 
 import json
 import re
@@ -143,9 +143,11 @@ def test_every_stored_run_opens_with_its_scores_and_rollouts(visit, tmp_path, na
     folder = shutil.copytree(STORED / name, tmp_path / "run")
     (folder / "report.html").unlink(missing_ok=True)
     page = visit(folder, width=390)
-    stored = [f"{100 * row['success_rate']:.1f}" for row in json.loads((folder / "results.json").read_text())["rows"]]
+    rows = json.loads((folder / "results.json").read_text())["rows"]
+    stored = [f"{100 * row['success_rate']:.1f}" for row in rows]
     assert page.locator("#table-results td.score").all_text_contents() == stored
-    assert page.locator(".pane").count() == 2 and page.evaluate("document.documentElement.scrollWidth") == 390
+    assert page.locator(".pane").count() == (2 if any(row["arm"] != "none" for row in rows) else 1)
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
     if name in ("v1", "v2/comparison", "v3", "v4", "v5"):
         facts = dict(zip(*(page.locator(f"#setup {tag}").all_text_contents() for tag in ("dt", "dd")), strict=True))
         assert (facts["Date"], facts["AnchorDLM version"]) == ("not recorded", "0.1.0")
