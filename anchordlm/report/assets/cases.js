@@ -1,7 +1,7 @@
 // Looks up cases in the index. A case is a task and a seed of one row; the page may or may not hold its rollout.
 const natural = new Intl.Collator("en", { numeric: true });
 
-// Those that the page holds come first.
+// Returns the matching cases, beginning with those whose rollouts the page holds.
 function casesOf(row) {
   if (!row.cases) {
     const lines = row.lineRanges.flatMap(([first, last]) => Array.from({ length: last - first + 1 }, (_, n) => first + n));
@@ -26,7 +26,7 @@ function findCase(row, { task, seed }) {
   return row.casesByTask.get(task)?.find((each) => !seed || !each.seed || each.seed === seed);
 }
 
-// The best of these to open with: one whose id is the search, or that holds the search as it was typed, or else one
+// Picks the case to open with: one whose id is the search, or that holds the search as it was typed, or else one
 // that shows what the row changes.
 function firstCase(row, cases, search = "") {
   const named = cases.find((each) => each.task === search.trim());
@@ -40,7 +40,7 @@ function folded(text) {
   return text.trim().toLowerCase().replace(/\s+/g, " ");
 }
 
-// All that the viewer shows of a case: its name, its prompt, and each pane's status, anchors, output and failing test.
+// Returns a case's searchable text: its name, its prompt, and each pane's status, anchors, output and failing test.
 function searchText(row, each) {
   if (each.text === undefined) {
     const held = sidesOf(row, each).map(({ line }) => data.rollouts[line]).filter(Boolean);
