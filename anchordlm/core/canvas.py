@@ -46,7 +46,7 @@ class ProposedAnchors(Sequence[Anchor]):
         return len(self.anchors)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Sequence) and list(self) == list(other)
+        return isinstance(other, list | ProposedAnchors) and list(self) == list(other)
 
 
 @dataclass(frozen=True)
