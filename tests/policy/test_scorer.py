@@ -1,4 +1,3 @@
-import importlib
 import json
 import shutil
 from functools import wraps
@@ -56,12 +55,6 @@ def test_advantages_leave_out_what_has_no_reward():
         assert advantages(rewards, scale).flatten().tolist() == pytest.approx(expected, abs=1e-3)
 
 
-@pytest.fixture
-def no_report(monkeypatch):
-    """Drawing the report's charts would take most of a tiny run's time."""
-    monkeypatch.setattr(importlib.import_module("anchordlm.workflows.train"), "write_report", lambda *_: None)
-
-
 @pytest.fixture(scope="module")
 def recipe(model_folder, tmp_path_factory):
     path = tmp_path_factory.mktemp("scorer") / "recipe.yaml"
@@ -99,7 +92,6 @@ def test_grpo_finds_the_choice_that_passes_and_every_checkpoint_is_a_policy(reci
     assert (rollout.anchors, rollout.text, rollout.forward_passes) == ([Anchor("81", 0)], "81", 0)
 
 
-@pytest.mark.usefixtures("no_report")
 def test_runs_with_one_cache_make_each_menu_once_and_learn_the_same(recipe, tmp_path, monkeypatch):
     made, build = [], anchordlm.policy.scorer.build_menu
     counted = wraps(build)(lambda view, *rest: made.append(view.prompt) or build(view, *rest))
@@ -119,7 +111,6 @@ def test_runs_with_one_cache_make_each_menu_once_and_learn_the_same(recipe, tmp_
         train(load_recipe(recipe, cached), tmp_path / "third")
 
 
-@pytest.mark.usefixtures("no_report")
 def test_a_menus_looks_at_the_lengths_serve_the_arm_with_no_anchor(recipe, tmp_path, monkeypatch, jsonl):
     looked, look = [], anchordlm.denoising.sampler.mean_confidences
     monkeypatch.setattr(
@@ -135,7 +126,6 @@ def test_a_menus_looks_at_the_lengths_serve_the_arm_with_no_anchor(recipe, tmp_p
     assert [(record["text"], record["flops"]) for record in records] == [(made.text, made.flops) for made in alone]
 
 
-@pytest.mark.usefixtures("no_report")
 def test_a_stopped_run_ends_with_the_same_weights(recipe, tmp_path):
     grpo = "{steps: 6, beta: 0.1, save_every: 2, validate_every: 2}"
     changed = load_recipe(recipe, ["policy.scorer.hidden=4", f"grpo={grpo}", "decoding.temperature=1.0"])
@@ -150,7 +140,6 @@ def test_a_stopped_run_ends_with_the_same_weights(recipe, tmp_path):
 
 
 @pytest.mark.parametrize("lora", ["null", "{rank: 8}"])
-@pytest.mark.usefixtures("no_report")
 def test_a_causal_lm_adds_its_guesses_and_is_stored_only_with_an_adapter(recipe, model_folder, tmp_path, jsonl, lora):
     changes = [f"policy.model={model_folder('llama')}", f"policy.lora={lora}", "policy.scorer.menu=[guesses]"]
     changes += ["warm_start.steps=2", "grpo.steps=2", "evaluation.arms=[policy, guess_alone]"]
@@ -195,7 +184,6 @@ def test_a_run_that_could_not_work_says_why(recipe, tmp_path):
         train(load_recipe(recipe, ["policy.scorer.menu=[guesses]", "policy.model=null"]), tmp_path / "run")
 
 
-@pytest.mark.usefixtures("no_report")
 def test_arms_with_the_policys_compute_pay_once_for_choosing_a_length(recipe, tmp_path):
     changes = ["grpo.steps=0", "decoding.steps=1", "env.length=[8, 12]", "policy.scorer.menu=[tokens]"]
     results = train(load_recipe(recipe, [*changes, "evaluation.arms=[none_matched, best_of_n, policy]"]), tmp_path)
@@ -211,7 +199,6 @@ def test_a_policy_with_no_model_is_a_scorer_and_learns_at_a_scorers_rate():
     assert (writer.policy.kind, writer.grpo.learning_rate) == (None, 2e-5)
 
 
-@pytest.mark.usefixtures("no_report")
 def test_two_processes_learn_what_one_does(recipe, python, tmp_path):
     done = python("-m", "anchordlm", "train", recipe, "grpo.steps=10", "--out", tmp_path / "two", processes=2).wait()
     assert done.returncode == 0, done.stderr
