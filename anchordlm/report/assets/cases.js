@@ -1,7 +1,7 @@
 // Looks up cases in the index. A case is a task and a seed of one row; the page may or may not hold its rollout.
 const natural = new Intl.Collator("en", { numeric: true });
 
-// Returns the matching cases, beginning with those whose rollouts the page holds.
+// Returns a row's cases, beginning with those whose rollouts the page holds.
 function casesOf(row) {
   if (!row.cases) {
     const lines = row.lineRanges.flatMap(([first, last]) => Array.from({ length: last - first + 1 }, (_, n) => first + n));
