@@ -433,11 +433,3 @@ def _task_means(values: Floats) -> Floats:
     """Average each task over the seeds that have a value. A task with none stays NaN."""
     counts = (~np.isnan(values)).sum(1)
     return np.nansum(values, 1) / np.where(counts, counts, np.nan)
-
-
-class ResultTable(ResultsBuilder):  # TEMPORARY: use rebuild_results or pool_results
-    def __init__(self, weights: Any = None, training_seeds: Any = ()) -> None:
-        super().__init__({"reward_weights": weights or {}, "training_seeds": training_seeds or None})
-
-    def finish(self) -> Any:
-        return super().finish().as_dict()

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from anchordlm import migrations
 from anchordlm.core.chat import transcript
-from anchordlm.core.migrations_policy import policy_card, policy_section
+from anchordlm.core.migrations_policy import policy_card
 from anchordlm.evaluation.results import Results, Row, load_results
 from anchordlm.policy.settings import keys_in_use, plain_words
 from anchordlm.report.formatting import clip, clip_start, counted, distinct, joined
@@ -90,7 +91,7 @@ class Setup:
         card, recipe = self.policy_card, _mapping(self.recipe.get("policy"))
         if not (model := card.get("base_model") or recipe.get("model")):
             return {}
-        kind = recipe.get("kind") or card.get("policy_kind") or policy_section(recipe)["kind"]
+        kind = recipe.get("kind") or card.get("policy_kind")
         named = {"kind": kind, "model": model}
         settings = _mapping(card.get("limits")) | keys_in_use(recipe | {"kind": kind})
         return named | {"revision": card.get("base_revision")} | settings | named
@@ -115,7 +116,8 @@ def training_runs(folder: Path, view: ResultsView) -> list[TrainingRun]:
 
 def read_setup(folder: Path, runs: Sequence[TrainingRun]) -> Setup:
     card = _read(runs[0].folder / "policy" / CARD)
-    return Setup(_read(folder / "recipe.yaml"), _read(folder / CARD), policy_card(card) if card else {})
+    recipe = migrations.recipe(_read(folder / "recipe.yaml"))
+    return Setup(recipe, _read(folder / CARD), policy_card(card) if card else {})
 
 
 def task_sets(view: ResultsView, setup: Setup, index: RolloutIndex) -> list[TaskSet]:

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from anchordlm import load_recipe
+from anchordlm.training.stages import StageRun
 from anchordlm.utils.storage import write_lines, write_versioned
-from anchordlm.workflows.stages import stage_run
 
 STORED = Path(__file__).parents[1] / "stored"
 
@@ -89,7 +89,8 @@ def test_with_two_seeds_every_count_names_its_unit(visit, evaluate, cell):
 
 def test_the_quickstarts_curves_have_enough_points(tmp_path):
     recipe = load_recipe("quickstart")
-    assert recipe.grpo.steps // stage_run(recipe, "grpo", tmp_path).arguments(None)["logging_steps"] >= 12
+    stage = StageRun("grpo", recipe.grpo, tmp_path, logging=recipe.logging)
+    assert recipe.grpo.steps // stage.arguments(None)["logging_steps"] >= 12
     assert recipe.grpo.steps // recipe.grpo.validate_every >= 5
 
 

@@ -111,7 +111,11 @@ def test_the_measures_of_a_swept_env_share_a_scale(row, view_of):
 
 def test_a_policy_that_started_from_a_saved_one_had_no_warm_start(view_of):
     recipe = {"policy": {"model": "runs/a", "start": "runs/a", "size": {"layers": 2}}, "warm_start": {"steps": 9}}
-    training = dict(facts(view_of(), Setup(recipe, {}, {"base_model": "scratch"}))["The policy and its training"])
+    training = dict(
+        facts(view_of(), Setup(recipe, {}, {"base_model": "scratch", "policy_kind": "writer"}))[
+            "The policy and its training"
+        ]
+    )
     assert training == {"Policy": 'kind="writer", model="scratch", start="runs/a"', "Warm start": "not run"}
 
 

@@ -10,10 +10,11 @@ import pytest
 from anchordlm import InputError, compare, load_backbone, load_env, load_policy, load_recipe, train, train_backbone
 from anchordlm.cli.display import show_results
 from anchordlm.evaluation.cells import graded_by
+from anchordlm.evaluation.results import load_results
 from anchordlm.evaluation.settings import EvalSplit
 from anchordlm.evaluation.specs import EnvSpec
-from anchordlm.report.results import normalise
 from anchordlm.report.summary import earlier_releases
+from anchordlm.report.view import ResultsView
 from anchordlm.rewards.grader import Grader
 from anchordlm.training import stages
 from anchordlm.workflows.export import export
@@ -222,7 +223,7 @@ def test_an_earlier_releases_comparison_keeps_a_copy_of_its_figures(tmp_path, no
     for _ in range(2):
         compare(STORED / "v2/compare.yaml", out)
     assert [stored(path) for path in out.glob("results-*")] == [stored(STORED / "v2/comparison/results.json")]
-    (caution,) = earlier_releases(normalise(stored(out / "results.json")))
+    (caution,) = earlier_releases(ResultsView.of(load_results(out)))
     assert "kept no record of the data" in caution
 
 
@@ -230,7 +231,8 @@ def test_an_earlier_releases_comparison_keeps_a_copy_of_its_figures(tmp_path, no
 def test_the_terminal_and_the_page_show_an_earlier_releases_figures_alike(tmp_path, no_weights, capsys, version):
     run = shutil.copytree(STORED / version, tmp_path / "run")
     (run / "report.html").unlink(missing_ok=True)
-    show_results(train(load_recipe(run / "recipe.yaml"), run), run)
+    train(load_recipe(run / "recipe.yaml"), run)
+    show_results(load_results(run), run)
     terminal, page = " ".join(capsys.readouterr().out.split()), (run / "report.html").read_text()
     low, high = (
         f"{100 * bound:.1f}" for bound in stored(STORED / version / "results.json")["rows"][0]["success_interval"]
