@@ -368,12 +368,13 @@ def ancestry(
         raise InputError(f"{out} already holds an ancestry probe. Choose another --out.")
     from anchordlm.backbones.description import describe
     from anchordlm.cli.output import show_ancestry
-    from anchordlm.evaluation.probes.ancestry import find_targets, plot, probe
+    from anchordlm.denoising import diffusion_of
+    from anchordlm.evaluation.ancestry import find_targets, plot, probe
 
     _hide_library_bars()
     codec = describe(backbone, family).codec
-    if codec.uniform_canvas:
-        raise InputError("The ancestry probe reveals masked tokens, and DiffusionGemma has no masks.")
+    if not diffusion_of(codec).has_masks:
+        raise InputError("The ancestry probe reveals masked tokens, and this backbone has no masks.")
     found = find_targets(anchordlm.load_env(env, **options).test, codec, targets, ancestors, seed)
     try:
         out.mkdir(parents=True, exist_ok=True)

@@ -13,7 +13,8 @@ from rich.text import Text
 from anchordlm.backbones.codec import Codec
 from anchordlm.cli.output import plain
 from anchordlm.core.canvas import HOLE, Anchor, Hole, Rollout, read_hole
-from anchordlm.policy.format import Proposal
+from anchordlm.denoising import diffusion_of
+from anchordlm.policy.proposals import Proposal
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.files import reading_text
 from anchordlm.utils.text import visible
@@ -94,7 +95,7 @@ def _show_denoising(generator: Generator, proposal: Proposal, rollout: Rollout) 
         console.rule(f"step {step} of {steps}", align="left", style="dim")
         console.print(_canvas_after(step, rollout, generator.codec))
     console.rule(style="dim")
-    if generator.decoding.edits or generator.decoding.remask or generator.codec.uniform_canvas:
+    if diffusion_of(generator.codec).revises_tokens(generator.decoding):
         console.print("Tokens may change on this canvas, so each is shaded until its last change.")
     for anchor in rollout.cut_off:
         console.print(plain(f"The reply ends before position {anchor.position}, so {anchor.text!r} is cut off."))

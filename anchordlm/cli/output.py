@@ -1,6 +1,6 @@
 """What `score`, `check`, `pilot`, `verify`, `probe` and `anchortree` print. Results tables are in display.py.
 
-Workflows are imported only for their types, so that the commands which need no torch don't load it.
+Workflows are imported only for their types, so that no command waits for another's imports.
 """
 
 from __future__ import annotations
@@ -17,7 +17,6 @@ from rich.table import Table
 from rich.text import Text
 
 from anchordlm.core.task import Splits
-from anchordlm.report.wording import points, reward_text
 from anchordlm.utils.errors import UnreachableError
 from anchordlm.utils.text import visible
 
@@ -101,10 +100,10 @@ def show_comparison_check(plan: Plan, audits: Sequence[Audit]) -> None:
         _show_audit(audit)
     for model in plan.models:
         if model.cells:
-            _say(f"{model.entry.title}: {len(model.cells)} rows.")
+            _say(f"{model.config.title}: {len(model.cells)} rows.")
         for error in model.errors:
             verdict = "NOT CHECKED" if isinstance(error, UnreachableError) else "FAULT"
-            _say(f"{model.entry.title}: {verdict}. {error}")
+            _say(f"{model.config.title}: {verdict}. {error}")
 
 
 def _show_audit(audit: Audit) -> None:
@@ -175,6 +174,8 @@ def show_pilot(report: dict[str, Any], folder: Path) -> None:
 
 
 def _pilot_table(report: dict[str, Any]) -> Table:
+    from anchordlm.report.view import points, reward_text
+
     metric, show = ("success %", points) if report["metric"] == "success" else ("reward", reward_text)
     table = Table("", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for heading in (metric, "gain"):

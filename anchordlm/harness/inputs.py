@@ -20,8 +20,8 @@ from anchordlm.core.canvas import Canvas, Hole
 from anchordlm.core.chat import apply_template
 from anchordlm.core.decoding import Decoding
 from anchordlm.denoising.sampler import check_decoding
-from anchordlm.policy.card import PolicyCard, read_policy_card
-from anchordlm.policy.locating import describe_own_backbone, find_policy
+from anchordlm.policy.card import PolicyCard, describe_own_backbone, read_policy_card
+from anchordlm.policy.loading import find_policy
 from anchordlm.utils.digests import digest
 from anchordlm.utils.errors import InputError, suggest
 from anchordlm.utils.hub import model_digests, model_identity
@@ -76,14 +76,14 @@ class ModelArgs:
             card.check_base_model()
         if card and not keys.pretrained:
             option = "pretrained= in model_args, the equal of --backbone"
-            self.checkpoint = describe_own_backbone(card, backbone.options, option)
+            self.spec = describe_own_backbone(card, backbone.options, option)
         else:
-            self.checkpoint = describe(backbone.model, backbone.family, backbone.adapter, backbone.chat)
-        check_options(self.checkpoint, backbone.quantize, backbone.compile, backbone.cuda_graphs)
-        context = self.checkpoint.codec.context
+            self.spec = describe(backbone.model, backbone.family, backbone.adapter, backbone.chat)
+        check_options(self.spec, backbone.quantize, backbone.compile, backbone.cuda_graphs)
+        context = self.spec.codec.context
         if self.max_length and self.max_length > context:
             raise InputError(f"max_length can't exceed the backbone's context of {context} tokens.")
-        self._recommended = card.decoding.over(self.checkpoint.decoding) if card else self.checkpoint.decoding
+        self._recommended = card.decoding.over(self.spec.decoding) if card else self.spec.decoding
         decoding = self._decoding({})
         if "length" in self._given_decoding:  # otherwise each task gives it
             decoding.check_steps(decoding.length)
@@ -115,16 +115,16 @@ class ModelArgs:
 
     def identity(self) -> str:
         """Return a digest of all that a request's result depends on, besides the request and the seed."""
-        checkpoint, backbone = self.checkpoint, self.backbone
-        weights = model_identity(checkpoint.weights, checkpoint.revision)
-        models = [weights, *model_digests(checkpoint.adapter, self.policy)]
-        loading = checkpoint.traits, checkpoint.codec.tokenizer.chat_template, backbone.quantize, backbone.dtype
+        spec, backbone = self.spec, self.backbone
+        weights = model_identity(spec.weights, spec.revision)
+        models = [weights, *model_digests(spec.adapter, self.policy)]
+        loading = spec.traits, spec.codec.tokenizer.chat_template, backbone.quantize, backbone.dtype
         decoding = self._recommended.model_dump(), sorted(self._given_decoding.items())
         return digest([models, loading, decoding, self.draws, self.max_length, self.truncate])
 
     def _decoding(self, asked: dict[str, Any]) -> Decoding:
         decoding = validate(Decoding, asked | self._given_decoding).over(self._recommended)
-        check_decoding(decoding, self.checkpoint.codec, self.checkpoint.family is not None)
+        check_decoding(decoding, self.spec.codec, self.spec.is_decoder)
         return decoding
 
 

@@ -17,9 +17,11 @@ from anchordlm.backbones.backbone import Backbone
 from anchordlm.backbones.loading import load_backbone
 from anchordlm.core.canvas import Anchor
 from anchordlm.core.decoding import Decoding
+from anchordlm.denoising import diffusion_of
 from anchordlm.evaluation.perplexity import estimate_nats
 from anchordlm.harness.inputs import Continuation, Layout, ModelArgs, policy_prompt, write_chat
-from anchordlm.policy.policy import Policy, load_policy
+from anchordlm.policy.base import Policy
+from anchordlm.policy.loading import load_policy
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.training.rows import TrainingRow
 from anchordlm.utils import distributed
@@ -40,10 +42,10 @@ class HarnessModel(LM):
     def __init__(self, **model_args: Any) -> None:
         super().__init__()
         self._args = args = ModelArgs(model_args)
-        self._layout = Layout(args.checkpoint.codec, args.max_length, args.truncate)
+        self._layout = Layout(args.spec.codec, args.max_length, args.truncate)
         self._seed = torch.initial_seed()  # the harness has set it from --seed
         self._decodings: set[Decoding] = set()
-        self.tokenizer = args.checkpoint.codec.tokenizer
+        self.tokenizer = args.spec.codec.tokenizer
         distributed.start(args.device)
         self._device, self._world_size = pick_device(args.device), distributed.size()
         self._rank = distributed.rank()
@@ -68,7 +70,7 @@ class HarnessModel(LM):
     def engine(self) -> RolloutEngine:
         settings = self._args.backbone
         options = settings.model_dump(include={"dtype", "compile", "cuda_graphs"}) | settings.options
-        backbone = load_backbone(settings.model, self.device, revision=self._args.checkpoint.revision, **options)
+        backbone = load_backbone(settings.model, self.device, revision=self._args.spec.revision, **options)
         return RolloutEngine(backbone, _GREEDY, batch_size=self._args.batch_size)
 
     @property
@@ -142,7 +144,7 @@ class HarnessModel(LM):
         return results
 
     def _check_likelihood(self) -> None:
-        if (codec := self._args.checkpoint.codec).block or codec.uniform_canvas:
+        if not diffusion_of(self._args.spec.codec).has_likelihood_bound:
             raise InputError(
                 "The likelihood bound needs masks and full attention, and this backbone attends in blocks. Use tasks "
                 "that generate, such as mmlu_generative in place of mmlu."
@@ -188,9 +190,9 @@ class HarnessModel(LM):
     def get_model_info(self) -> dict[str, Any]:
         """Return what the harness records under `config` in its results."""
         args = self._args
-        identity = model_identity(args.checkpoint.weights, args.checkpoint.revision)
+        identity = model_identity(args.spec.weights, args.spec.revision)
         info = {"backbone": args.backbone.model, "identity": identity, "truncate": args.truncate}
-        info["dtype"] = str(pick_dtype(self.device, args.backbone.dtype, args.checkpoint.config))
+        info["dtype"] = str(pick_dtype(self.device, args.backbone.dtype, args.spec.config))
         decodings = [decoding.model_dump() for decoding in sorted(self._decodings, key=repr)]
         return {"anchordlm": info | {"device": str(self.device), "draws": args.draws, "decodings": decodings}}
 

@@ -1,54 +1,101 @@
-"""The job behind `export`: a policy, with all local files that it needs, in one folder that names no path."""
+"""Write a policy, with every local file that it needs and a model card, to one folder that names no local path."""
 
 import json
 import os
+import re
 import shutil
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import ModelCard, ModelCardData
+
 from anchordlm.backbones.description import describe
+from anchordlm.backbones.settings import SCRATCH
+from anchordlm.evaluation.results import load_results
 from anchordlm.policy.card import PolicyCard, portable, read_policy_card
-from anchordlm.policy.locating import find_policy
+from anchordlm.policy.loading import find_policy
 from anchordlm.policy.scorer import check_width
+from anchordlm.report.training_findings import reward_changes
+from anchordlm.report.view import ResultsView, interval_text, number, score_text
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.hub import in_hub_cache
 from anchordlm.utils.logging import log
 from anchordlm.utils.own_modules import import_graph, read_source
 from anchordlm.utils.reloading import search_beside
 from anchordlm.utils.storage import CARD, atomic, read_versioned, write_text, write_versioned
+from anchordlm.utils.text import visible
 from anchordlm.workflows.edits import names_of, policy_code
-from anchordlm.workflows.model_card import model_card
 
-_OF_TRAINING = ("README.md", "complete", "trainer_state.json", "training_args.bin", "*.pt", "*.pth", ".*")
-_NAMES_PATHS = ("*config.json", CARD)
+_TRAINING_FILES = ("README.md", "complete", "trainer_state.json", "training_args.bin", "*.pt", "*.pth", ".*")
+_FILES_WITH_PATHS = ("*config.json", CARD)
+_MODEL_CARD = """\
+---
+{{ card_data }}
+---
+
+# {{ title }}
+
+An anchor policy for AnchorDLM. For each prompt it proposes a short span of text and a position, and a frozen \
+diffusion language model, the backbone, writes the rest. It is {{ kind }}.
+
+{{ facts }}
+
+## Use it
+
+```python
+from anchordlm import {{ "Hole, " if hole }}denoise, load_backbone, load_policy
+
+policy = load_policy({{ quoted_name }})  # this folder, or its id on the hub
+backbone = load_backbone(policy.backbone, **policy.backbone_options)
+prompts = [{{ hole or '"Your prompt"' }}]
+(rollout,) = denoise(backbone, prompts, policy.decoding, policy.propose(backbone, prompts))
+print(rollout.text)
+```
+{% if plugins %}
+It runs code of its own ({{ plugins }}), so loading it from the hub needs `trust_remote_code=True`.
+{% endif %}{% if results %}
+## Training
+
+{{ training }}
+{% endif %}
+## Results
+
+{{ results or "It isn't the final policy of a finished run, so no tasks or results are recorded." }}
+
+"""
 
 
 def export(policy: str | Path, out: Path, backbone: str | None = None) -> Path:
-    """`backbone` is a hub id or a folder to take in place of the policy's own."""
+    """Export a policy to the new folder `out`. `backbone` is a hub id or folder to use in place of the policy's own."""
     folder = find_policy(policy)
-    trained = read_policy_card(folder)
+    card, run = read_policy_card(folder), _finished_run(folder)
     if out.is_file() or any(out.glob("*")):
         raise InputError(f"{out} isn't an empty folder. Export to a new one.")
-    _check_results_hold(trained, folder)
-    card, out = _with_whole_backbone(trained, folder, backbone), out.resolve()
+    if run:
+        _check_code_is_as_evaluated(card, run)
+    card, out = _with_resolved_backbone(card, folder, backbone), out.resolve()
     with atomic(out) as unfinished:
         _copy_model(folder, unfinished)
-        if not (card.lora or card.scorer):  # it has all its weights, so this only says where they began
+        if not card.needs_base_model:  # the name only says where its weights began, so nothing is copied
             card = card.model_copy(update={"base_model": _without_path(card.base_model)})
-        card = card.with_paths(partial(_with_model, unfinished), partial(_with_data, unfinished))
+        card = card.with_paths(partial(_bundle_model, unfinished), partial(_bundle_data, unfinished))
         _write_card(unfinished, card)
-        write_text(unfinished / "README.md", model_card(out.name, card, folder, is_replaced=bool(backbone)))
+        _model_card(out.name, card, run, has_new_backbone=bool(backbone)).save(unfinished / "README.md")
     return out
 
 
-def _check_results_hold(card: PolicyCard, folder: Path) -> None:
-    """A run's table goes out with its policy, so it must be that of the code that goes out."""
-    run = folder.resolve().parent
-    if folder.resolve().name != "policy" or not (run / "results.json").exists() or not (run / CARD).exists():
-        return
+def _finished_run(policy: Path) -> Path | None:
+    """Return the folder of the finished run whose final policy this is, if there is one."""
+    policy = policy.resolve()
+    run = policy.parent
+    return run if policy.name == "policy" and (run / CARD).exists() and (run / "results.json").exists() else None
+
+
+def _check_code_is_as_evaluated(card: PolicyCard, run: Path) -> None:
+    """Refuse plug-in code that has changed since the evaluation, whose results the model card will show."""
     evaluated = read_versioned(run / CARD, "run").get("evaluation_code", {})
-    present = policy_code(card.policy_kind, card.scorer.menu if card.scorer else ()) if evaluated else {}
+    present = policy_code(card.kind, card.sources) if evaluated else {}
     if keys := [key for key, code in present.items() if evaluated.get(key, code) != code]:
         raise InputError(
             f"The code of {', '.join(names_of(keys))} has changed since the policy was evaluated. Restore it, or "
@@ -57,14 +104,15 @@ def _check_results_hold(card: PolicyCard, folder: Path) -> None:
 
 
 def _write_card(folder: Path, card: PolicyCard) -> None:
-    """The weights are recorded as they are in the copies, which lack the files of training."""
-    write_versioned(folder / CARD, "policy", fields := card.model_dump() | {"exported": True})
+    """Write the policy's card, with the digests of the copied weights, whose folders lack the training files."""
+    fields = card.model_dump() | {"exported": True}
+    write_versioned(folder / CARD, "policy", fields)
     weights = read_policy_card(folder).with_present_weights().model_dump(include={"backbone_weights", "base_weights"})
     write_versioned(folder / CARD, "policy", fields | weights)
 
 
-def _with_whole_backbone(card: PolicyCard, folder: Path, backbone: str | None) -> PolicyCard:
-    """A backbone that is an adapter becomes its base model, with that adapter as an option."""
+def _with_resolved_backbone(card: PolicyCard, folder: Path, backbone: str | None) -> PolicyCard:
+    """Check the backbone and name its weights. One that is an adapter becomes its base model and an option."""
     card.check_base_model()
     if not backbone:
         card.check_backbone_is_there()
@@ -72,17 +120,17 @@ def _with_whole_backbone(card: PolicyCard, folder: Path, backbone: str | None) -
     options: dict[str, Any] = card.backbone_options
     revision = None if backbone else card.backbone_revision
     family, adapter, chat = map(options.get, ("family", "adapter", "chat"))
-    checkpoint = describe(backbone or card.backbone, family, adapter, chat, revision)
-    check_width(folder, checkpoint.config)
-    revision = checkpoint.revision if backbone else revision
-    weights, adapter = portable(checkpoint.weights), portable(checkpoint.adapter or "")
+    spec = describe(backbone or card.backbone, family, adapter, chat, revision)
+    check_width(folder, spec.config)
+    revision = spec.revision if backbone else revision
+    weights, adapter = portable(spec.weights), portable(spec.adapter or "")
     weights, revision = in_hub_cache(weights) or (weights, revision)
-    options = options | checkpoint.options | ({"adapter": adapter} if adapter else {})
+    options = options | spec.options | ({"adapter": adapter} if adapter else {})
     return card.model_copy(update={"backbone": weights, "backbone_revision": revision, "backbone_options": options})
 
 
-def _with_model(folder: Path, name: str, value: str) -> str:
-    """A local model or file of code is copied into `folder`. Returns what the card is to call it."""
+def _bundle_model(folder: Path, name: str, value: str) -> str:
+    """Copy a local model, or a plug-in's file, into `folder` under `name`. Return what the card should call it."""
     file, colon, attribute = value.rpartition(":") if ".py:" in value else (value, "", "")
     if cached := in_hub_cache(file):
         return cached[0]
@@ -91,7 +139,7 @@ def _with_model(folder: Path, name: str, value: str) -> str:
     if not Path(file).exists():
         raise InputError(f"The policy needs {file}, which is no longer there. Restore it.")
     if not Path(file).is_dir():
-        copy = _with_data(folder, name, file)
+        copy = _bundle_data(folder, name, file)
         if colon:
             _copy_imports(Path(file), folder / name)
         return copy + colon + attribute
@@ -110,9 +158,10 @@ def _copy_imports(file: Path, destination: Path) -> None:
         path.write_bytes(module.text)
 
 
-def _with_data(folder: Path, name: str, value: str) -> str:
-    """Likewise for a file or a whole folder. Any other text, such as "/" or "..", stays as it is."""
-    if not os.path.exists(value) or (path := Path(value)).name in ("", ".."):  # noqa: PTH110  (it may be long)
+def _bundle_data(folder: Path, name: str, value: str) -> str:
+    """Copy a file or folder likewise. Any other text, such as "/" or "..", is returned as it is."""
+    path = Path(value)
+    if not os.path.exists(value) or path.name in ("", ".."):  # noqa: PTH110  (Path.exists raises on long text)
         return value
     if folder.is_relative_to(path.resolve()):
         raise InputError(f"The policy needs all of {value}, so it can't be exported into that. Choose another --out.")
@@ -126,13 +175,15 @@ def _with_data(folder: Path, name: str, value: str) -> str:
 
 
 def _copy_model(source: Path, destination: Path) -> int:
-    """Returns the bytes."""
+    """Copy a model without its training files or any local path in its configs. Return its size in bytes."""
     destination.mkdir()
-    files = [path for path in source.iterdir() if path.is_file() and not any(map(path.match, _OF_TRAINING))]
+    files = [path for path in source.iterdir() if path.is_file() and not any(map(path.match, _TRAINING_FILES))]
     for path in files:
         shutil.copyfile(path, destination / path.name)
-        if any(map(path.match, _NAMES_PATHS)) and (fields := json.loads(path.read_bytes())) != _scrubbed(fields):
-            write_text(destination / path.name, json.dumps(_scrubbed(fields), indent=2) + "\n")
+        if any(map(path.match, _FILES_WITH_PATHS)):
+            fields = json.loads(path.read_bytes())
+            if _scrubbed(fields) != fields:
+                write_text(destination / path.name, json.dumps(_scrubbed(fields), indent=2) + "\n")
     return sum(path.stat().st_size for path in files)
 
 
@@ -147,3 +198,117 @@ def _without_path(name: str) -> str:
     if cached := in_hub_cache(name):
         return cached[0]
     return Path(name).name if name.startswith(("/", ".", "~")) or (name and Path(name).exists()) else name
+
+
+def _model_card(name: str, card: PolicyCard, run: Path | None, has_new_backbone: bool) -> ModelCard:
+    """Make the README.md from the policy's card and its run's files. It holds no task's text, which may be private."""
+    is_on_hub = card.base_model.count("/") == 1 and not card.base_model.startswith(".")
+    metadata = ModelCardData(
+        base_model=card.base_model if is_on_hub else None,
+        library_name="anchordlm",
+        tags=["anchordlm", "diffusion-language-model", "anchor-policy"],
+    )
+    return ModelCard.from_template(
+        metadata,
+        template_str=_MODEL_CARD,
+        title=_code(name),
+        quoted_name=json.dumps(name),
+        kind=card.description or f"a {_code(card.kind)}",
+        facts=_policy_facts(card),
+        hole=_example_hole(card, run),
+        plugins=", ".join(map(_code, card.plugins)),
+        training=run and _training_facts(read_versioned(run / CARD, "run")["recipe"]),
+        results=run and _results_table(ResultsView.of(load_results(run)), has_new_backbone),
+    )
+
+
+def _policy_facts(card: PolicyCard) -> str:
+    def model(name: str, revision: str | None, addition: str) -> str:
+        parts = [f"included, in {_code(name)}" if name.startswith("./") else _code(name)]
+        if revision:
+            parts.append(f"at revision {_code(revision)}")
+        if addition:
+            parts.append(f"with {addition}")
+        return ", ".join(parts)
+
+    facts = {"Backbone": model(card.backbone, card.backbone_revision, _settings(card.backbone_options))}
+    if card.base_model != SCRATCH:
+        facts["Base model"] = model(card.base_model, card.base_revision, "a LoRA adapter" if card.lora else "")
+    facts["Menu"] = ", ".join(_code(source.name) for source in card.sources)
+    decoding = card.decoding.model_dump(include={"length", "steps"}) | card.decoding.model_dump(exclude_defaults=True)
+    return _bullets(facts | {"Decoding": _settings(decoding), "Limits": _settings(card.limits.model_dump())})
+
+
+def _example_hole(card: PolicyCard, run: Path | None) -> str | None:
+    """Return the code for a hole like those that the policy was trained on, or None if its prompts aren't holes."""
+    prompt: Any = {"length": 8} if card.makes_guesses else ""
+    if run and (run / "rollouts.jsonl").exists():
+        with (run / "rollouts.jsonl").open(encoding="utf-8") as lines:
+            prompt = json.loads(lines.readline())["prompt"]
+    if not isinstance(prompt, dict):
+        return None
+    length = json.dumps(prompt["length"]) if prompt["length"] else None
+    return f'Hole("The text before", " and after.", length={length})'
+
+
+def _training_facts(recipe: dict[str, Any]) -> str:
+    start, rounds = recipe["policy"].get("start"), recipe.get("alongside")
+    facts = {
+        "Tasks": _settings(recipe["env"]),
+        "Held-out tasks": _settings(recipe["evaluation"].get("env") or {}),
+        "Started from": _code(_shortened(start)) if start else "",
+        "Rewards": ", ".join(f"{_code(_shortened(part['name']))} x {part['weight']:g}" for part in recipe["rewards"]),
+        "GRPO": _settings({key: recipe["grpo"][key] for key in ("steps", "batch_size", "group_size", "learning_rate")}),
+        "Rounds, in turn with the backbone": str(rounds["rounds"]) if rounds else "",
+        "Seed": str(recipe["seed"]),
+    }
+    return _bullets(facts)
+
+
+def _results_table(results: ResultsView, has_new_backbone: bool) -> str:
+    first = results.rows[0]
+    lines = [f"| Arm | Is | {first.metric.capitalize()} | 95% interval | p against no anchor (Holm) | Forward passes |"]
+    lines.append("|---|---|--:|--:|--:|--:|")
+    for row in results.rows:
+        cells = [_code(row.arm), _escaped(row.description), score_text(row), interval_text(row)]
+        lines.append(f"| {' | '.join([*cells, number(row.p_adjusted, '.2g'), number(row.forward_passes, '.1f')])} |")
+    notes = [f"These are {first.tasks:,} {results.split} tasks, and one training seed."]
+    if unscored := ", ".join(f"{row.unscored:,} in {_code(row.arm)}" for row in results.rows if row.unscored):
+        shared = max(row.scored_tasks for row in results.rows)
+        notes.append(f"The scores are of the {shared:,} that have a value in every arm; with no value are {unscored}.")
+    if first.has_verdict:
+        notes.append("Success means that the tests pass and every constraint holds.")
+    notes.append(results.validation.conclusion)
+    notes += map(_escaped, reward_changes(results))
+    if results.trained_with_rewards:
+        notes.append("The rollouts were graded again with other rewards than those above.")
+    if has_new_backbone:
+        notes.append("They were measured on the run's own backbone, which this export names differently.")
+    return "\n".join(lines) + "\n\n" + " ".join(filter(None, notes))
+
+
+def _settings(values: dict[str, Any]) -> str:
+    return ", ".join(_code(f"{key}={_shortened(value)}") for key, value in values.items() if value is not None)
+
+
+def _bullets(facts: dict[str, str]) -> str:
+    return "\n".join(f"- **{title}:** {text}" for title, text in facts.items() if text)
+
+
+def _shortened(value: Any) -> Any:
+    """Cut each path in a setting down to its last part."""
+    if isinstance(value, dict):
+        return {key: _shortened(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_shortened, value))
+    return Path(value).name if isinstance(value, str) and value.startswith(("/", "~", "../")) else value
+
+
+def _escaped(text: str) -> str:
+    """Escape text so that Markdown reads none of it as markup."""
+    return re.sub(r"[\\`*\[\]<>|&]", r"\\\g<0>", text)
+
+
+def _code(text: str) -> str:
+    """Return text as a Markdown code span that it can't break out of, even in a table."""
+    return "`" + re.sub(r"[`|\n]", " ", visible(text)) + "`"

@@ -11,19 +11,19 @@ from typing import Any, NamedTuple
 
 from anchordlm.backbones.description import describe
 from anchordlm.backbones.loading import load_backbone
-from anchordlm.causal_lm.loading import describe_causal_lm
 from anchordlm.core.canvas import HOLE, Anchor, Hole, Prompt, Rollout
 from anchordlm.core.chat import Chat, as_messages
 from anchordlm.core.constraints import Constraint
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.task import TEXT, Task
+from anchordlm.denoising import diffusion_of
 from anchordlm.denoising.sampler import check_decoding
 from anchordlm.envs.own import OwnRecord
 from anchordlm.envs.text import read_prompts
-from anchordlm.policy.card import read_policy_card
-from anchordlm.policy.format import Proposal
-from anchordlm.policy.locating import describe_own_backbone, find_policy
-from anchordlm.policy.policy import Policy, load_policy
+from anchordlm.policy.base import Policy, PromptCheck
+from anchordlm.policy.card import describe_own_backbone, read_policy_card
+from anchordlm.policy.loading import find_policy, load_policy, prompt_checker
+from anchordlm.policy.proposals import Proposal
 from anchordlm.policy.scorer import check_width
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.utils.devices import float32_on_cpu
@@ -66,27 +66,28 @@ class Generator:
     def __init__(self, request: Request) -> None:
         if request.policy and request.anchors:
             raise InputError("Give --policy or --anchor, not both.")
-        self.request, self.folder = request, find_policy(request.policy) if request.policy else None
+        self.request = request
+        self.folder = find_policy(request.policy) if request.policy else None
         self.card = card = read_policy_card(self.folder) if self.folder else None
-        if not (name := request.backbone or (card.backbone if card else None)):
-            raise InputError("Name a model with --backbone, or a trained policy with --policy.")
+        self.options: dict[str, Any] = request.options
         if card:
             card.check_base_model()
-        self.name = name
-        self.options: dict[str, Any] = (card.backbone_options if card and card.is_for(name) else {}) | request.options
-        if card and not request.backbone:
-            checkpoint = describe_own_backbone(card, self.options, "--backbone")
+        if request.backbone:
+            self.name = request.backbone
+            if card and card.is_for(self.name):
+                self.options = card.backbone_options | self.options
+            self.spec = describe(self.name, *map(self.options.get, ("family", "adapter", "chat")))
+        elif card:
+            self.name, self.options = card.backbone, card.backbone_options | self.options
+            self.spec = describe_own_backbone(card, self.options, "--backbone")
         else:
-            checkpoint = describe(name, *map(self.options.get, ("family", "adapter", "chat")))
-        self.checkpoint = checkpoint
+            raise InputError("Name a model with --backbone, or a trained policy with --policy.")
         if self.folder:
-            check_width(self.folder, checkpoint.config)
-        self.codec = checkpoint.codec
-        base = card.decoding if card else checkpoint.decoding
-        if bool(base.entropy_bound) != bool(self.codec.uniform_canvas):  # a policy from the other kind of noise
-            base = Decoding(length=base.length, steps=base.steps).over(checkpoint.decoding)
-        self.decoding = request.decoding.over(base).over(checkpoint.decoding)
-        check_decoding(self.decoding, self.codec, checkpoint.family is not None)
+            check_width(self.folder, self.spec.config)
+        self.codec, defaults = self.spec.codec, self.spec.decoding
+        trained_with = diffusion_of(self.codec).adapt_decoding(card.decoding if card else defaults, defaults)
+        self.decoding = request.decoding.over(trained_with).over(defaults)
+        check_decoding(self.decoding, self.codec, self.spec.is_decoder)
 
     def row(self, prompt: Prompt, anchors: Sequence[Anchor] = (), ids: dict[str, Any] | None = None) -> Row:
         """Apply the request to a prompt, and raise if the prompt or its anchors can't be run."""
@@ -103,9 +104,8 @@ class Generator:
         anchors = tuple(anchors or request.anchors)
         self.codec.pin(anchors, length)
         self.decoding.check_steps(length)
-        if self._reader:
-            kind, tokenizer, context = self._reader
-            kind.encode(tokenizer, context, prompt, self.decoding.length)
+        if self._check_policy_prompt:
+            self._check_policy_prompt(prompt, self.decoding.length)
         return Row(prompt, anchors, ids or {})
 
     def run(self, rows: Sequence[Row], first: int = 0) -> list[tuple[Proposal, Rollout]]:
@@ -126,16 +126,12 @@ class Generator:
         return digest([models, options, self.decoding.model_dump(), self.request.seed, self.request.complete, *code])
 
     @cached_property
-    def _reader(self) -> tuple[Any, Any, int] | None:
-        """The policy's kind, tokenizer and context, if it has a causal LM that reads the prompt."""
-        if not (card := self.card) or (card.scorer and not card.guesses):
-            return None
-        model = card.base_model if card.lora or card.scorer else str(self.folder)
-        return card.load_kind(), *describe_causal_lm(model, revision=card.base_revision)
+    def _check_policy_prompt(self) -> PromptCheck | None:
+        return prompt_checker(self.folder, self.card) if self.folder and self.card else None
 
     @cached_property
     def _loaded(self) -> tuple[RolloutEngine, Policy | None]:
-        backbone = load_backbone(self.name, revision=self.checkpoint.revision, **self.options)
+        backbone = load_backbone(self.name, revision=self.spec.revision, **self.options)
         engine = RolloutEngine(backbone, self.decoding)
         if not (self.folder and self.card):
             return engine, None

@@ -19,11 +19,11 @@ from torch import Tensor
 
 from anchordlm.backbones.backbone import Backbone
 from anchordlm.backbones.description import describe
-from anchordlm.backbones.gemma import Context, capped_logits
 from anchordlm.backbones.loading import load_backbone
 from anchordlm.core.canvas import Anchor, Rollout
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.task import Splits
+from anchordlm.denoising import diffusion_of
 from anchordlm.denoising.sampler import check_decoding, denoise
 from anchordlm.evaluation.records import Meter
 from anchordlm.utils.devices import dtype_name
@@ -119,16 +119,16 @@ def verify_checkpoint(
     model: str, options: dict[str, Any], samples: Sequence[Sample], decoding: Decoding
 ) -> tuple[dict[str, str], Findings]:
     """Load a backbone with `load_backbone`'s options and verify it. Return how it was run, and the findings."""
-    checkpoint = describe(model, options["family"], chat=options["chat"])
-    check_decoding(decoding.over(checkpoint.decoding), checkpoint.codec, checkpoint.family is not None)
+    spec = describe(model, options["family"], chat=options["chat"])
+    check_decoding(decoding.over(spec.decoding), spec.codec, spec.is_decoder)
     backbone = load_backbone(model, **options, cuda_graphs=False)
     findings = verify(backbone, samples, decoding)
     codec, device, installed = backbone.codec, backbone.device, versions()
-    family = checkpoint.family.name if checkpoint.family else "masked LM"
+    family = spec.family.name if spec.family else "masked LM"
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{platform.machine()} {device.type}"
-    mask = (
-        "none" if codec.uniform_canvas else f"{codec.tokenizer.convert_ids_to_tokens(codec.mask_id)} ({codec.mask_id})"
-    )
+    mask = "none"
+    if diffusion_of(codec).has_masks:
+        mask = f"{codec.tokenizer.convert_ids_to_tokens(codec.mask_id)} ({codec.mask_id})"
     settings = findings.decoding.model_dump(exclude_defaults=True)
     setup = {
         "model": f"{backbone.name}, revision {backbone.revision or 'unknown'}",
@@ -141,7 +141,7 @@ def verify_checkpoint(
 
 def verify(backbone: Backbone, samples: Sequence[Sample], decoding: Decoding) -> Findings:
     """Run every check. `decoding` holds changes to the backbone's own decoding, whose length is cut to 64 tokens."""
-    length = backbone.codec.uniform_canvas or min(_MAX_LENGTH, backbone.decoding.length)
+    length = backbone.codec.canvas_size or min(_MAX_LENGTH, backbone.decoding.length)
     steps = backbone.decoding.steps and -(-backbone.decoding.steps * length // backbone.decoding.length)
     decoding = decoding.over(Decoding(length=length, steps=steps).over(backbone.decoding))
     check_decoding(decoding, backbone.codec, backbone.is_decoder)
@@ -176,7 +176,7 @@ def _recover(backbone: Backbone, samples: Sequence[Sample]) -> tuple[float, floa
     Return the loss in nats a token, the accuracy, and the accuracy of always guessing the commonest hidden token.
     """
     rng, losses, hits, hidden = random.Random(0), list[float](), list[bool](), list[int]()
-    one_pass = backbone.codec.block if backbone.codec.causal_context else backbone.codec.uniform_canvas
+    one_pass = backbone.codec.block if backbone.codec.causal_context else backbone.codec.canvas_size
     while len(hidden) < _MIN_HIDDEN_TOKENS:
         for prompt, reply in samples:
             clean = backbone.codec.encode(reply)[:one_pass]
@@ -193,15 +193,11 @@ def _recover(backbone: Backbone, samples: Sequence[Sample]) -> tuple[float, floa
 def _logits(backbone: Backbone, prompt: str, clean: list[int], positions: list[int]) -> Tensor:
     """Return [reply position, vocabulary] with `positions` hidden. End tokens fill the canvas, as in training."""
     codec = backbone.codec
-    is_filled = codec.end_id is not None and codec.end_ids and codec.tokenizer.chat_template
-    reply = clean + [codec.end_id or 0] * max(0, backbone.decoding.length - len(clean)) if is_filled else list(clean)
+    reply = list(clean)
+    if codec.end_id is not None and codec.end_ids and codec.tokenizer.chat_template:
+        reply += [codec.end_id] * (backbone.decoding.length - len(clean))
     canvas, rng = codec.canvas(prompt, len(reply)), random.Random(len(clean))
-    for position in positions:
-        reply[position] = rng.randrange(len(codec.tokenizer)) if codec.uniform_canvas else codec.mask_id
-    if not codec.uniform_canvas:
-        return backbone.logits(torch.tensor([[*canvas.before, *reply, *canvas.after]]))[0, len(canvas.before) :]
-    noisy = torch.tensor([reply[: codec.uniform_canvas]], device=backbone.device)
-    return capped_logits(backbone.model, Context.of(backbone.model.model, [canvas.before]).decode(noisy)[0])
+    return diffusion_of(codec).recovery_logits(backbone, canvas, reply, positions, rng)
 
 
 def _losses_with_other_settings(backbone: Backbone, samples: Sequence[Sample]) -> dict[str, dict[str, float]]:
@@ -213,7 +209,7 @@ def _losses_with_other_settings(backbone: Backbone, samples: Sequence[Sample]) -
         vars(changed).update(codec_changes)
         return _recover(replace(backbone, codec=changed), samples)[0]
 
-    if not codec.uniform_canvas:
+    if diffusion_of(codec).has_masks:
         losses["shift"][f"shift={not codec.shift}"] = loss(shift=not codec.shift)
         names = {token: codec.tokenizer.convert_ids_to_tokens(token) for token in codec.special_ids - {codec.mask_id}}
         for token in sorted(names, key=lambda token: ("mask" not in str(names[token]).lower(), token))[:_OTHER_MASKS]:

@@ -69,7 +69,7 @@ def test_it_brings_along_all_that_is_local(debug_recipe, model_folder, tmp_path,
     assert proposals(moved) == wanted
     assert load_backbone(policy.backbone, **policy.backbone_options).logits([[5, 2, 9]]).equal(logits)
     hub("org/policy", moved)
-    if policy.scorer:
+    if policy.card.has_menu:
         narrow = shutil.copytree(model_folder("bert"), tmp_path / "narrow")
         config = json.loads((narrow / "config.json").read_text())
         (narrow / "config.json").write_text(json.dumps(config | {"hidden_size": 8}))
@@ -77,7 +77,7 @@ def test_it_brings_along_all_that_is_local(debug_recipe, model_folder, tmp_path,
             export(moved, tmp_path / "other", str(narrow))
         with pytest.raises(InputError, match=r"runs code of its own \(mine.py:words\)"):
             load_policy("org/policy")
-    assert proposals("org/policy", trust_remote_code=bool(policy.scorer)) == wanted
+    assert proposals("org/policy", trust_remote_code=policy.card.has_menu) == wanted
 
 
 def test_the_card_gives_the_runs_results_and_a_snippet_that_works(finished_run, tmp_path, monkeypatch, capsys):

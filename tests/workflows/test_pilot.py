@@ -8,8 +8,7 @@ from typer.testing import CliRunner
 
 from anchordlm import InputError, load_recipe
 from anchordlm.cli import app
-from anchordlm.workflows.pilot import pilot
-from anchordlm.workflows.pilot.advice import advise
+from anchordlm.workflows.pilot import advise, pilot
 from anchordlm.workflows.pilot.headroom import signal
 
 EXAMPLE = Path(__file__).parents[2] / "examples/own_tasks/tasks.jsonl"

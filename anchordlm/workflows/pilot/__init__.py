@@ -1,53 +1,48 @@
-"""The job behind `pilot`: is a policy worth training, and what would the run cost?"""
+"""Find out, for `anchordlm pilot`, whether a policy is worth training and what the run would cost."""
 
 import math
 import os
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 from anchordlm.backbones.settings import SCRATCH
 from anchordlm.core.fingerprint import fingerprint
-from anchordlm.core.task import Splits, Task
 from anchordlm.evaluation.records import Meter
-from anchordlm.evaluation.tuned_arms import other_decodings
-from anchordlm.policy.policy import Policy, load_base_model, new_policy
-from anchordlm.policy.settings import SCORER, PolicySettings
-from anchordlm.policy.sources import source_identity
-from anchordlm.recipes.schema import Recipe
-from anchordlm.recipes.templates import with_templates
-from anchordlm.rewards.execution import require
-from anchordlm.rewards.grader import Grader
-from anchordlm.rollouts.engine import RolloutEngine
-from anchordlm.rollouts.menus import menu_code, saved_menus
+from anchordlm.evaluation.statistics import FEWEST_PROBLEMS
+from anchordlm.plan import Plan, plan_training
+from anchordlm.policy.candidates import source_identity
+from anchordlm.policy.loading import untrained_scorer
+from anchordlm.policy.scorer import menu_code
+from anchordlm.recipes.schema import Recipe, with_changes
+from anchordlm.report.view import points, reward_text
+from anchordlm.store import Store
 from anchordlm.utils import own_modules
 from anchordlm.utils.digests import digest
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.hub import model_digests
-from anchordlm.utils.logging import bar, log
+from anchordlm.utils.logging import log
 from anchordlm.utils.seeds import derive_seed
-from anchordlm.utils.storage import read_lines, write_lines, write_versioned
-from anchordlm.utils.validation import as_overrides, validate
-from anchordlm.workflows.check import check_signal
-from anchordlm.workflows.pilot.advice import advise
-from anchordlm.workflows.pilot.headroom import Headroom, Trial, TrialRunner, ranked_decodings, unit_seconds
-from anchordlm.workflows.pilot.hours import Estimate
-from anchordlm.workflows.pilot.timing import PolicyTimes, time_policy
-from anchordlm.workflows.preflight import prepare, read
-from anchordlm.workflows.runs import open_pilot
-from anchordlm.workflows.stages import open_engine
+from anchordlm.utils.storage import read_lines, write_versioned
+from anchordlm.workflows.pilot.headroom import Headroom, Row, TrialRunner, unit_seconds
+from anchordlm.workflows.pilot.hours import Estimate, time_policy
 from anchordlm.workflows.train import train_backbone
 
-_TIMING_SHARE = 0.25  # of the budget, for a causal LM's trainers
-_LARGEST_CHUNK = 64
-_NARROW_AFTER, _KEPT_DECODINGS = 20, 3  # after this many tasks, only the best few decodings are still tried
+_TIMING_SHARE = 0.25  # of the budget, for timing the policy's trainers
+_SOLVED = 0.9  # of the tasks; above this, little is left for a policy
+_WORTHWHILE = 0.05  # the least gain that is worth a run, as a share of the scores' range
+_WEAK_SIGNAL = 0.1
+_ROUNDING = 1e-9  # a chance below this is 0
+_HOW_TO_TRAIN = {
+    "menu": "a scorer (policy.kind=scorer)",
+    "spans": "a writer (policy.kind=writer and a policy.model; with no references, warm_start.source=rollouts)",
+}
 
 
 @own_modules.frozen()
 def pilot(recipe: Recipe, out: Path, minutes: float) -> dict[str, Any]:
-    """Returns what pilot.json holds."""
+    """Try the recipe's validation tasks for about `minutes`. Write pilot.json, and return what it holds."""
     if not 0 < minutes < math.inf:
         raise InputError(f"--minutes must be above 0, not {minutes:g}.")
     if recipe.policy is None:
@@ -55,65 +50,65 @@ def pilot(recipe: Recipe, out: Path, minutes: float) -> dict[str, Any]:
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise InputError("pilot runs in one process, and gives the hours on one device. Start it without torchrun.")
     start = perf_counter()
-    recipe, splits, grader = read(recipe)
-    if not splits.validation:
+    plan = plan_training(recipe, as_it_is=True)
+    if not plan.splits.validation:
         raise InputError("The env has no validation tasks to try. Add some, or loosen its options.")
-    if recipe.finetune and recipe.backbone.model != SCRATCH:  # it is tried as it is, so it gains no weight head
-        recipe = recipe.model_copy(update={"finetune": recipe.finetune.model_copy(update={"predict_weights": False})})
-    prepared = prepare(recipe, splits, "policy")
-    require(splits.all)
-    check_signal(splits.train, grader, prepared.checkpoint.codec.encode)
-    with open_pilot(out):
-        preparing = perf_counter() - start
-        recipe, backbone_seconds = _with_trained_backbone(prepared.recipe, out)
-        found = _measure(recipe, splits, grader, out, perf_counter() - preparing, 60 * minutes, backbone_seconds)
-        write_versioned(out / "pilot.json", "pilot", found)
-    return found
+    plan.try_rewards()
+    with Store(out, "pilot").open():
+        planning = perf_counter() - start
+        trained = _train_backbone(plan.recipe, out) if recipe.backbone.model == SCRATCH else None
+        report = _measure(plan, trained, out, perf_counter() - planning, 60 * minutes)
+        write_versioned(out / "pilot.json", "pilot", report)
+    return report
 
 
-def _with_trained_backbone(recipe: Recipe, out: Path) -> tuple[Recipe, float]:
-    """With the seconds that training took. Only a backbone from scratch is trained, since it is of no use before."""
-    if recipe.backbone.model != SCRATCH:
-        return recipe, 0.0
+def _train_backbone(recipe: Recipe, out: Path) -> Path:
+    """Train a backbone from scratch, which is of no use untrained, as a run of its own. Return the model's folder."""
     log.info("The recipe's backbone must be trained first, which isn't part of the budget.")
-    alone = recipe.model_copy(update=dict.fromkeys(["policy", "alongside", "seeds", "measures"]))
-    folder = out / f"backbone-{digest([alone.model_dump(include={'seed', 'env', 'backbone', *recipe.tunings})])[:8]}"
-    trained = train_backbone(alone, folder)
-    seconds = sum(line.get("train_runtime", 0) for line in read_lines(folder / "metrics.jsonl"))
-    return recipe.with_backbone(trained).model_copy(update={"finetune": None, "reinforce": None}), seconds
+    key = digest([recipe.model_dump(include={"seed", "env", "backbone", *recipe.tunings})])
+    alone = with_changes(recipe, dict.fromkeys(["policy", "alongside", "seeds", "measures"]))
+    return train_backbone(alone, out / f"backbone-{key[:8]}")
 
 
-def _measure(
-    recipe: Recipe, splits: Splits, grader: Grader, out: Path, start: float, budget: float, backbone_seconds: float
-) -> dict[str, Any]:
+def _trials_folder(plan: Plan, trained: Path | None, out: Path) -> Path:
+    """Return where the trials are saved. Its name depends on all that they do, so other GRPO settings reuse them."""
+    recipe, backbone = plan.recipe, plan.backbone_settings(trained)
     assert recipe.policy is not None
-    settings, backbone = recipe.policy, recipe.backbone
+    settings = recipe.model_dump(include={"seed", "backbone", "decoding", "templates", "policy", "warm_start"})
     models = model_digests(backbone.model, backbone.adapter)
-    asked = recipe.model_dump(include={"seed", "backbone", "decoding", "templates", "policy", "warm_start"})
-    code = [grader.identity, menu_code(), *map(source_identity, settings.scorer.menu)]
-    saves = out / f"trials-{digest([asked, models, fingerprint(splits.validation), code])}"
-    engine = open_engine(recipe, grader, saves)
-    meter, loading, times = Meter(str(engine.backbone.device)), perf_counter() - start, PolicyTimes()
-    if not settings.is_scorer or settings.lora:
-        times = time_policy(recipe, replace(engine, memo=None), splits.train, _TIMING_SHARE * budget, out)
-    scorer = _menu_maker(recipe, settings, engine)
-    tasks = sorted(splits.validation, key=lambda task: derive_seed(task.task_id))
-    trials = _try(
-        TrialRunner(engine, scorer, recipe.seed, recipe.warm_start.search_spans), tasks, saves, start + budget
-    )
+    code = [plan.grader.identity, menu_code(), *map(source_identity, recipe.policy.scorer.menu)]
+    return out / f"trials-{digest([settings, models, fingerprint(plan.splits.validation), code])}"
+
+
+def _measure(plan: Plan, trained: Path | None, out: Path, start: float, budget: float) -> dict[str, Any]:
+    """Run the trials until `budget` seconds after `start`, on the recipe's backbone or the one in `trained`."""
+    recipe, folder = plan.recipe, _trials_folder(plan, trained, out)
+    assert recipe.policy is not None
+    engine = plan.load_engine(trained, folder)
+    meter, seconds = Meter(str(engine.backbone.device)), {"loading": perf_counter() - start}
+    times = time_policy(plan, replace(engine, memo=None), _TIMING_SHARE * budget, out)
+
+    scorer = untrained_scorer(recipe.policy, recipe.templates, engine.backbone, engine.decoding)
+    runner = TrialRunner(engine, scorer, recipe.seed, recipe.warm_start.search_spans)
+    tasks = sorted(plan.splits.validation, key=lambda task: derive_seed(task.task_id))
+    trials = runner.run_until(start + budget, tasks, folder / "trials.jsonl")
     tasks = tasks[: len(trials)]
-    menus = saved_menus(engine, scorer, tasks)
+    menus = scorer.cached_menus(engine.context, tasks)
     assert scorer.card.scorer is not None
     headroom = Headroom(tasks, trials, [menus[task] for task in tasks], scorer.card.scorer)
-    estimate = Estimate(recipe, splits, headroom, times, engine.backbone.codec.predicts_weights)
-    seconds = {"loading": loading, "backbone": backbone_seconds} | estimate.seconds()
+
+    left_out = [name for name, stage in recipe.tunings.items() if stage.steps or recipe.alongside]
+    if trained:
+        metrics, left_out = read_lines(trained.parent / "metrics.jsonl"), []
+        seconds["backbone"] = sum(line.get("train_runtime", 0) for line in metrics)
+    seconds |= Estimate(plan, engine, headroom, times).seconds()
     hours = {stage: value * len(recipe.seeds or [recipe.seed]) / 3600 for stage, value in seconds.items() if value}
     unit = unit_seconds(trials)
-    found = {
+    report = {
         "tasks": len(tasks),
         "scored_tasks": len(headroom.shared),
-        "problems": len({headroom.problems[at] for at in headroom.shared}),
-        "validation_tasks": len(splits.validation),
+        "problems": len({headroom.problems[index] for index in headroom.shared}),
+        "validation_tasks": len(plan.splits.validation),
         "minutes": (perf_counter() - start) / 60,
         "metric": "success" if tasks[0].is_graded else "reward",
         "rows": headroom.rows(),
@@ -124,38 +119,94 @@ def _measure(
         "device": str(engine.backbone.device),
         "hours": sum(hours.values()),
         "hours_by_stage": hours,
-        "stages_left_out": [name for name, stage in recipe.tunings.items() if stage.steps or recipe.alongside],
+        "stages_left_out": left_out,
         "peak_memory": meter.peak(),
     }
-    return found | {"advice": advise(found, headroom.score_range)._asdict()}
+    return report | {"advice": advise(report, headroom.score_range)._asdict()}
 
 
-def _menu_maker(recipe: Recipe, settings: PolicySettings, engine: RolloutEngine) -> Policy:
-    """The recipe's own scorer, untrained. For another kind, the default one, with its causal LM if that guesses."""
-    if not settings.is_scorer:
-        name = settings.model if settings.guesses else SCRATCH
-        guesses = settings.guesses * (name != SCRATCH)
-        default = validate(
-            PolicySettings, {"kind": SCORER, "model": name, "guesses": guesses, **settings.limits.model_dump()}
-        )
-        settings = with_templates(default, recipe.templates)
-    settings = settings.model_copy(update={"lora": None})
-    model, tokenizer = (None, None) if settings.model == SCRATCH else load_base_model(settings, engine.backbone.device)
-    return new_policy(model, tokenizer, settings, engine.backbone, engine.decoding)
+class Advice(NamedTuple):
+    verdict: str  # train, tune_decoding, already_succeeds, anchors_wont_help or unclear
+    kind: str | None  # of the policy to train
+    sentences: list[str]
 
 
-def _try(trials: TrialRunner, tasks: Sequence[Task], folder: Path, deadline: float) -> list[Trial]:
-    """As many tasks as there is time for, and one at least, after those that an earlier pilot saved."""
-    path = folder / "trials.jsonl"
-    done, size = read_lines(path) if path.exists() else [], 1
-    with bar("pilot", len(tasks), len(done)) as progress:
-        while size and (chunk := tasks[len(done) : len(done) + size]):
-            kept = ranked_decodings(done)[:_KEPT_DECODINGS] if len(done) >= _NARROW_AFTER else None
-            start = perf_counter()
-            ways = other_decodings(trials.engine.decoding, trials.engine.backbone.codec.predicts_weights)
-            done += trials.run(chunk, [way for way in ways if kept is None or as_overrides(way) in kept])
-            write_lines(path, done)
-            progress.update(len(chunk))
-            affordable = (deadline - perf_counter()) / (perf_counter() - start) * len(chunk)
-            size = max(0, min(2 * size, _LARGEST_CHUNK, int(affordable), max(1, int(affordable / 2))))
-    return done
+class _Figures:
+    """A pilot's rows by name, with each mean rounded as the table shows it."""
+
+    def __init__(self, report: dict[str, Any], score_range: float) -> None:
+        self.report, self.score_range, self.is_success = report, score_range, report["metric"] == "success"
+        self.rows: dict[str, Row] = {row["name"]: row for row in report["rows"]}
+        self.means = {name: row["mean"] for name, row in self.rows.items()}
+        self.shown = {name: f"{points(x)}%" if self.is_success else reward_text(x) for name, x in self.means.items()}
+        settings = " ".join(f"decoding.{change}" for change in report["tuned_decoding"].split(", "))
+        self.tuning = f"With no training, {settings} goes from {self.shown['none']} to {self.shown['tuned']}."
+        self.tuning_helps = self.is_worthwhile(self.means["tuned"] - self.means["none"])
+
+    def is_worthwhile(self, gain: float) -> bool:
+        return gain > 0 and gain >= _WORTHWHILE * self.score_range
+
+    def beats_tuning(self, name: str) -> bool:
+        return self.is_worthwhile(self.rows[name]["gain"]["mean"])
+
+    def against_tuning(self, name: str) -> str:
+        baseline = "no anchor" if self.means["tuned"] == self.means["none"] else "no anchor and the best decoding"
+        subject = self.rows[name]["description"].capitalize()
+        return f"{subject} gives {self.shown[name]}, against {self.shown['tuned']} with {baseline}."
+
+    def other_options(self) -> list[str]:
+        """Return a sentence for each change of the decoding that is worthwhile."""
+        sentences = [self.tuning] if self.tuning_helps else []
+        if self.beats_tuning("more_steps"):
+            cost = self.report["more_steps_cost"]
+            sentences.append(f"One token a step reaches {self.shown['more_steps']}, at {cost:.1f} times the time.")
+        return sentences
+
+
+def advise(report: dict[str, Any], score_range: float) -> Advice:
+    """Turn pilot.json's figures into advice. The thresholds are our own, and docs/pilot.md states them."""
+    figures, has_untried = _Figures(report, score_range), report["tasks"] < report["validation_tasks"]
+    add_tasks = "Run it again for more tasks, or give it more --minutes." if has_untried else "Add validation tasks."
+    if report["problems"] < FEWEST_PROBLEMS:
+        verdict = f"It is too early to tell, from fewer than {FEWEST_PROBLEMS} problems."
+        return Advice("unclear", None, [verdict, add_tasks])
+    if figures.is_success and figures.means["none"] >= _SOLVED:
+        rate = figures.shown["none"]
+        cause = f"The backbone already succeeds on {rate} of these tasks, so a policy has little to win."
+        return Advice("already_succeeds", None, [f"Don't train. {cause}", "Try harder tasks, or fewer steps."])
+    if figures.is_success and figures.means["tuned"] >= _SOLVED:
+        verdict = "Don't train: tune the decoding, which leaves little to win."
+        return Advice("tune_decoding", None, [verdict, figures.tuning])
+    # A scorer is given its candidates, and a writer must learn to write them, so a writer needs a clear lead.
+    best = "spans" if figures.is_worthwhile(figures.means["spans"] - figures.means["menu"]) else "menu"
+    low, high = figures.rows[best]["gain"]["interval"] or (-math.inf, math.inf)
+    if figures.beats_tuning(best) and low > 0:
+        return _advice_to_train(figures, best)
+    is_flat = not any(figures.means.values()) if figures.is_success else not score_range
+    if is_flat and not has_untried:
+        return _advice_for_flat_scores(figures)
+    gap, options = figures.against_tuning(best), figures.other_options()
+    if figures.is_worthwhile(high):
+        return Advice("unclear", None, [f"It is too early to tell. {gap}", add_tasks, *options])
+    verdict = "tune_decoding" if figures.tuning_helps else "anchors_wont_help"
+    return Advice(verdict, None, [f"Don't train: these anchors won't help. {gap}", *options])
+
+
+def _advice_to_train(figures: _Figures, best: str) -> Advice:
+    kind, gap = figures.rows[best]["kind"], f"{figures.against_tuning(best)} A trained policy wins a part of that gap."
+    sentences = [f"Train {_HOW_TO_TRAIN[best]}.", gap, *figures.other_options()]
+    if best == "menu" and figures.beats_tuning("rule"):
+        sentences.append(f"A fixed rule over the menu gets {figures.shown['rule']} with grpo.steps=0.")
+    if figures.report["signal"][kind]["mean"] < _WEAK_SIGNAL:
+        sentences.append("Few groups would carry a signal, so try a larger grpo.group_size, or a graded reward.")
+    return Advice("train", kind, sentences)
+
+
+def _advice_for_flat_scores(figures: _Figures) -> Advice:
+    if any(signal["mean"] > _ROUNDING for signal in figures.report["signal"].values()):
+        cause = "Nothing succeeded at all, but the rewards differ, so GRPO would learn from those alone."
+        fix = "Try a stronger backbone or easier tasks."
+        return Advice("unclear", None, [f"It is too early to tell. {cause}", fix])
+    cause = "nothing succeeded at all" if figures.is_success else "every rollout had the same reward"
+    fix = "Try a stronger backbone, easier tasks or a graded reward such as share_passed."
+    return Advice("anchors_wont_help", None, [f"Don't train: {cause}, so GRPO would have no signal.", fix])

@@ -4,6 +4,7 @@ import math
 import random
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from statistics import fmean
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -13,22 +14,22 @@ import torch
 from numpy.typing import ArrayLike
 
 from anchordlm.core.task import Task
-from anchordlm.evaluation.arms import ONE_TOKEN_A_STEP
+from anchordlm.denoising import diffusion_of
+from anchordlm.evaluation.arms import ONE_TOKEN_A_STEP, Choice, with_choice
 from anchordlm.evaluation.records import noise_seed
 from anchordlm.evaluation.statistics import SHARE, Limits, estimate_limits, interval
-from anchordlm.evaluation.tuned_arms import Choice, with_choice
 from anchordlm.policy.features import FEATURES
-from anchordlm.policy.format import Proposal
 from anchordlm.policy.menu import Menu
-from anchordlm.policy.policy import Policy
-from anchordlm.policy.scorer import RULES, Scorer
+from anchordlm.policy.proposals import Proposal
+from anchordlm.policy.scorer import RULES, Scorer, ScorerPolicy
 from anchordlm.policy.settings import ScorerSettings
 from anchordlm.rollouts.engine import RolloutEngine
-from anchordlm.rollouts.menus import saved_menus
 from anchordlm.rollouts.ranking import if_judged, known_mean, ranking, scored
 from anchordlm.training.settings import Grpo
 from anchordlm.utils.errors import InputError
+from anchordlm.utils.logging import bar
 from anchordlm.utils.seeds import derive_seed
+from anchordlm.utils.storage import read_lines, write_lines
 from anchordlm.utils.validation import as_overrides
 
 # A line of trials.jsonl. It has one task's (score, reward) pairs under `plain` (no anchor, by decoding), `menu` and
@@ -36,6 +37,8 @@ from anchordlm.utils.validation import as_overrides
 Trial = dict[str, Any]
 Row = dict[str, Any]  # a row of pilot.json
 Values = Sequence[float | None]  # None is no value: a grader fault, or a reward that gave none
+_MAX_BATCH = 64
+_NARROW_AFTER, _KEPT_DECODINGS = 20, 3  # after this many tasks, only the best few decodings are still tried
 _REHEARSED_STEPS = 100  # later GRPO steps are taken to draw as the last of these does
 
 
@@ -47,16 +50,33 @@ class Outcome(NamedTuple):
 
 
 class TrialRunner:
-    """Tries a batch of tasks with the menus of `scorer`, and with `spans` spans of each task's best plain rollout."""
+    """Tries tasks with the menus of `scorer`, and with `spans` spans of each task's best plain rollout."""
 
-    def __init__(self, engine: RolloutEngine, scorer: Policy, seed: int, spans: int) -> None:
+    def __init__(self, engine: RolloutEngine, scorer: ScorerPolicy, seed: int, spans: int) -> None:
         self.engine, self.scorer, self.seed, self.spans = engine, scorer, seed, spans
 
-    def run(self, tasks: Sequence[Task], decodings: Sequence[Choice]) -> list[Trial]:
+    def run_until(self, deadline: float, tasks: Sequence[Task], path: Path) -> list[Trial]:
+        """Try as many tasks as there is time for, and at least one, after those that are saved in `path`."""
+        done, size = read_lines(path) if path.exists() else [], 1
+        decodings = diffusion_of(self.engine.backbone.codec).decodings_to_try()
+        with bar("pilot", len(tasks), len(done)) as progress:
+            while size and (batch := tasks[len(done) : len(done) + size]):
+                if len(done) >= _NARROW_AFTER:
+                    best = _ranked_decodings(done)[:_KEPT_DECODINGS]
+                    decodings = [changes for changes in decodings if as_overrides(changes) in best]
+                start = perf_counter()
+                done += self._run(batch, decodings)
+                write_lines(path, done)
+                progress.update(len(batch))
+                affordable = (deadline - perf_counter()) / (perf_counter() - start) * len(batch)
+                size = max(0, min(2 * size, _MAX_BATCH, int(affordable), max(1, int(affordable / 2))))
+        return done
+
+    def _run(self, tasks: Sequence[Task], decodings: Sequence[Choice]) -> list[Trial]:
         self._seconds: dict[str, float] = defaultdict(float)
         self._rows = Counter[str]()
         engine, start = self.engine, perf_counter()
-        menus = saved_menus(engine, self.scorer, tasks)
+        menus = self.scorer.cached_menus(engine.context, tasks)
         self._record_cost("menu", perf_counter() - start, len(tasks))
         choices, unanchored = [menus[task].choices for task in tasks], [[Proposal("")]] * len(tasks)
         on_menu = self._roll_out("rollout", engine, tasks, choices)
@@ -130,7 +150,7 @@ def unit_seconds(trials: Sequence[Trial]) -> dict[str, float]:
     }
 
 
-def ranked_decodings(trials: Sequence[Trial]) -> list[str]:
+def _ranked_decodings(trials: Sequence[Trial]) -> list[str]:
     """Rank the decodings that every task was tried with, best first. The recipe's own is `none`, and wins a tie."""
     names = [name for name in trials[0]["plain"] if name != "more_steps" and all(name in t["plain"] for t in trials)]
     candidates = {name: _candidate([trial["plain"][name] for trial in trials]) for name in names}
@@ -169,7 +189,7 @@ class Headroom:
     ) -> None:
         self.trials, self.menus, self.settings = trials, menus, settings
         self.problems = [task.problem or task.task_id for task in tasks]
-        self.is_graded, self.tuned = tasks[0].is_graded, ranked_decodings(trials)[0]
+        self.is_graded, self.tuned = tasks[0].is_graded, _ranked_decodings(trials)[0]
         scorer = Scorer.fit(menus, settings)
         logits = {rule: [scorer.rule_logits(menu, rule) for menu in menus] for rule in RULES}
         self.picks = {rule: [int(row.argmax()) for row in rows] for rule, rows in logits.items()}
