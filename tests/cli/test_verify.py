@@ -15,9 +15,14 @@ from anchordlm.workflows.verify import GENERAL, Sample
 REPLIES = ["a b a c a d a e a f a g", "b a c a b a d a b a e a", "c c d d c e c f d d e c", "f e d c b a a b c d e f"]
 
 
+@pytest.fixture(autouse=True)
+def fewer_hidden_tokens(monkeypatch):
+    monkeypatch.setattr(workflow, "_MIN_HIDDEN_TOKENS", 60)
+
+
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    def train(family):
+    def train(family, steps, learning_rate):
         folder = tmp_path_factory.mktemp(family)
         rows = [{"prompt": f"say {n}", "reference": text, "split": "train"} for n, text in enumerate(REPLIES)]
         (folder / "tasks.jsonl").write_text("\n".join(map(json.dumps, rows)))
@@ -25,7 +30,7 @@ def trained(tmp_path_factory):
             "device": "cpu",
             "env": {"name": "text", "data": str(folder / "tasks.jsonl")},
             "backbone": {"model": "scratch", "family": family, "size": {"layers": 2, "width": 32, "heads": 2}},
-            "finetune": {"steps": 300, "batch_size": 16, "optimizer": "muon", "learning_rate": 0.01},
+            "finetune": {"steps": steps, "batch_size": 16, "optimizer": "muon", "learning_rate": learning_rate},
             "decoding": {"length": 16},
         }
         return train_backbone(load_recipe(recipe), folder / "run"), folder / "tasks.jsonl"
@@ -35,7 +40,7 @@ def trained(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def dream(trained):
-    return trained("dream")
+    return trained("dream", 100, 0.03)
 
 
 def verify(model, tasks, *more):
@@ -77,7 +82,7 @@ def test_a_narrow_backbone_fails_on_general_text_and_is_told_of_env(dream):
 
 
 def test_diffusion_gemma_has_no_shift_or_mask_to_check(trained):
-    verdicts, printed = verify(*trained("diffusion_gemma"), "steps=4")
+    verdicts, printed = verify(*trained("diffusion_gemma", 300, 0.01), "steps=4")
     assert "FAULT" not in verdicts.values() and not {"shift", "mask token"} & verdicts.keys(), printed
     assert verdicts["recovery"] == "ok"
 

@@ -94,6 +94,11 @@ def test_the_card_gives_the_runs_results_and_a_snippet_that_works(finished_run, 
         export(finished_run, tmp_path / "mine")
 
 
+def test_a_name_stays_text_in_the_card(finished_run, tmp_path):
+    card = ModelCard.load(export(finished_run, tmp_path / "{{ 6*7 }}`<b>|\n---") / "README.md")
+    assert card.data.library_name == "anchordlm" and card.text.startswith("\n# `{{ 6*7 }} <b>  ---`\n")
+
+
 def test_only_the_final_policy_claims_the_results(finished_run, tmp_path):
     folder = export(finished_run / "checkpoints/grpo/checkpoint-12", tmp_path / "early")
     assert "no tasks or results are recorded" in (folder / "README.md").read_text()
