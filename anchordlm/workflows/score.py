@@ -11,7 +11,6 @@ from typing import NamedTuple
 from anchordlm import rewards
 from anchordlm.core.chat import as_text
 from anchordlm.core.task import TEXT, Splits, Task
-from anchordlm.envs.own import RowNumber
 from anchordlm.evaluation.pass_at_k import pass_at_k
 from anchordlm.rewards import Status
 from anchordlm.rewards.execution import require
@@ -117,7 +116,7 @@ class _TaskIndex:
 
 def _ambiguous_ids(tasks: Sequence[Task]) -> dict[str, str]:
     """Where tasks are numbered by row, return each id that an id-like column gives to another row, with that column."""
-    numbered = [task for task in tasks if isinstance(task.task_id, RowNumber)]
+    numbered = [task for task in tasks if task.is_named_by_row]
     if not numbered:
         return {}
     ambiguous: dict[str, str] = {}
