@@ -78,9 +78,9 @@ def train(recipe: RecipeName, out: Out, overrides: Overrides = None) -> None:
     from anchordlm.cli import display
 
     _hide_library_bars()
-    results = anchordlm.train(settings, out)
+    anchordlm.train(settings, out)
     if is_main_process():
-        display.show_results(results, out)
+        display.show_results(anchordlm.load_results(out), out)
 
 
 @app.command()
@@ -93,9 +93,7 @@ def train_backbone(recipe: RecipeName, out: Out, overrides: Overrides = None) ->
     folder = anchordlm.train_backbone(settings, out)
     if is_main_process():
         if settings.acot:
-            from anchordlm.cli.compare import show_comparison
-
-            show_comparison(read_versioned(out / COMPARISON / "results.json", "results"), out / COMPARISON)
+            display.show_comparison(anchordlm.load_results(out / COMPARISON), out / COMPARISON)
         if settings.measures and settings.reinforce:
             display.show_measures(read_versioned(out / BEFORE_RL / MEASURES, "measures"), "Before RL, on")
         if settings.measures:
@@ -124,12 +122,12 @@ def measure(recipe: RecipeName, overrides: Overrides = None, as_json: AsJson = F
 def compare(recipe: RecipeName, out: Out, overrides: Overrides = None) -> None:
     """Run backbones, arms and settings on the same tasks, and write a report."""
     settings = _load(anchordlm.load_comparison, recipe, overrides)
-    from anchordlm.cli.compare import show_comparison
+    from anchordlm.cli import display
 
     _hide_library_bars()
     results = anchordlm.compare(settings, out)
     if is_main_process():
-        show_comparison(results, out)
+        display.show_comparison(anchordlm.load_results(out), out)
     raise typer.Exit(1 if results["failures"] else 0)
 
 

@@ -17,12 +17,13 @@ from rich.table import Table
 from rich.text import Text
 
 from anchordlm.core.task import Splits
+from anchordlm.report.formatting import points, reward_text
 from anchordlm.utils.errors import UnreachableError
 from anchordlm.utils.text import visible
 
 if TYPE_CHECKING:
-    from anchordlm.workflows.check import Audit
-    from anchordlm.workflows.comparison_plan import Plan
+    from anchordlm.plan.reward_checks import Audit
+    from anchordlm.workflows.comparison_plan import ComparisonPlan
     from anchordlm.workflows.score import Score, Summary
     from anchordlm.workflows.verify import Findings
 
@@ -92,7 +93,7 @@ def show_check(splits: Splits, audit: Audit, memory: dict[str, int]) -> None:
         print(f"Estimated memory on each GPU: {sum(memory.values()) / 2**30:.1f} GiB ({parts}).")
 
 
-def show_comparison_check(plan: Plan, audits: Sequence[Audit]) -> None:
+def show_comparison_check(plan: ComparisonPlan, audits: Sequence[Audit]) -> None:
     if not any(audit.is_flat for audit in audits):
         _say("The recipe is valid.")
     for env, audit in zip(plan.envs, audits, strict=True):
@@ -174,8 +175,6 @@ def show_pilot(report: dict[str, Any], folder: Path) -> None:
 
 
 def _pilot_table(report: dict[str, Any]) -> Table:
-    from anchordlm.report.view import points, reward_text
-
     metric, show = ("success %", points) if report["metric"] == "success" else ("reward", reward_text)
     table = Table("", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for heading in (metric, "gain"):

@@ -13,11 +13,13 @@ from huggingface_hub import ModelCard, ModelCardData
 from anchordlm.backbones.description import describe
 from anchordlm.backbones.settings import SCRATCH
 from anchordlm.evaluation.results import load_results
+from anchordlm.plan.identity import by_role_and_name, names_of
 from anchordlm.policy.card import PolicyCard, portable, read_policy_card
-from anchordlm.policy.loading import find_policy
+from anchordlm.policy.loading import find_policy, policy_plugins
 from anchordlm.policy.scorer import check_width
+from anchordlm.report.formatting import interval_text, number, score_text
 from anchordlm.report.training_findings import reward_changes
-from anchordlm.report.view import ResultsView, interval_text, number, score_text
+from anchordlm.report.view import ResultsView
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.hub import in_hub_cache
 from anchordlm.utils.logging import log
@@ -25,7 +27,6 @@ from anchordlm.utils.own_modules import import_graph, read_source
 from anchordlm.utils.reloading import search_beside
 from anchordlm.utils.storage import CARD, atomic, read_versioned, write_text, write_versioned
 from anchordlm.utils.text import visible
-from anchordlm.workflows.edits import names_of, policy_code
 
 _TRAINING_FILES = ("README.md", "complete", "trainer_state.json", "training_args.bin", "*.pt", "*.pth", ".*")
 _FILES_WITH_PATHS = ("*config.json", CARD)
@@ -95,7 +96,7 @@ def _finished_run(policy: Path) -> Path | None:
 def _check_code_is_as_evaluated(card: PolicyCard, run: Path) -> None:
     """Refuse plug-in code that has changed since the evaluation, whose results the model card will show."""
     evaluated = read_versioned(run / CARD, "run").get("evaluation_code", {})
-    present = policy_code(card.kind, card.sources) if evaluated else {}
+    present = by_role_and_name(policy_plugins(card)) if evaluated else {}
     if keys := [key for key, code in present.items() if evaluated.get(key, code) != code]:
         raise InputError(
             f"The code of {', '.join(names_of(keys))} has changed since the policy was evaluated. Restore it, or "

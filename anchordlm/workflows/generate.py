@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from anchordlm.backbones.description import describe
 from anchordlm.backbones.loading import load_backbone
 from anchordlm.core.canvas import HOLE, Anchor, Hole, Prompt, Rollout
-from anchordlm.core.chat import Chat, as_messages
+from anchordlm.core.chat import with_system_prompt
 from anchordlm.core.constraints import Constraint
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.task import TEXT, Task
@@ -97,7 +97,9 @@ class Generator:
         if anchors and (request.policy or request.anchors):
             raise InputError("The row has anchors of its own. Remove them, or leave out --policy and --anchor.")
         if request.system is not None:
-            prompt = _with_system(prompt, request.system)
+            if isinstance(prompt, Hole):
+                raise InputError("A hole has no chat template, so it takes no --system. Put that text before the hole.")
+            prompt = with_system_prompt(prompt, request.system)
         if isinstance(prompt, Hole) and request.any_length:
             prompt = replace(prompt, length=prompt.length or "auto")
         length = self.codec.canvas(prompt, self.decoding.length).length
@@ -170,17 +172,6 @@ def _with_constraints(prompt: Prompt, fields: dict[str, Any]) -> Prompt:
         else:
             prompt = Task("row", prompt, constraints=constraints).shown
     return prompt
-
-
-def _with_system(prompt: Prompt, system: str) -> Chat:
-    if isinstance(prompt, Hole):
-        raise InputError("A hole gets no chat template, so it takes no --system. Put that text before the hole.")
-    turns = as_messages(prompt)
-    if turns[0]["role"] != "system":
-        return Chat([{"role": "system", "content": system}, *turns])
-    if turns[0]["content"] != system:
-        raise InputError("The row has a system prompt, and --system gives another. Keep one of the two.")
-    return Chat(turns)
 
 
 def _parse_anchors(given: Any) -> list[Anchor]:

@@ -79,7 +79,8 @@ def read_samples(path: str, splits: Splits, field: str | None = None) -> list[Sa
 
 def _records(path: str, field: str | None) -> Iterator[tuple[str, Record]]:
     """Yield each record with its place. SWE-bench's predictions may also be one object, keyed by instance."""
-    for where, record, _ in read_rows(path, [*_ID_FIELDS, *_TEXT_FIELDS, *filter(None, [field])]):
+    for row in read_rows(path, [*_ID_FIELDS, *_TEXT_FIELDS, *filter(None, [field])]):
+        where, record = row.where, row.fields
         if record and all(isinstance(value, dict) and "instance_id" in value for value in record.values()):
             for name, prediction in record.items():
                 yield f"{where}, {name}", {key: value for key, value in prediction.items() if value is not None}

@@ -26,10 +26,10 @@ from anchordlm.core.task import Splits
 from anchordlm.denoising import diffusion_of
 from anchordlm.denoising.sampler import check_decoding, denoise
 from anchordlm.evaluation.records import Meter
+from anchordlm.store import versions
 from anchordlm.utils.devices import dtype_name
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.logging import log
-from anchordlm.workflows.run_identity import versions
 
 OK, FAULT, UNCLEAR = "ok", "FAULT", "unclear"
 _MAX_LENGTH, _MAX_REPLIES, _MAX_SAMPLES = 64, 8, 32

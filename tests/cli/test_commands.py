@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from anchordlm import Decoding, Hole, InputError, denoise, load_backbone
+from anchordlm import Decoding, Hole, InputError, denoise, load_backbone, load_results
 from anchordlm.cli import app, display
 
 ROOT = Path(__file__).parents[2]
@@ -145,7 +145,7 @@ def test_model_text_stays_text_in_the_terminal(finished_run, tmp_path, capsys, j
         {**record, "text": "[/red]\x1b[2J", "proposal": "[/x]"} for record in jsonl(finished_run / "rollouts.jsonl")
     ]
     (tmp_path / "rollouts.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
-    display.show_results(json.loads((finished_run / "results.json").read_text()), tmp_path)
+    display.show_results(load_results(finished_run), tmp_path)
     assert "[/red]\\x1b[2J" in capsys.readouterr().out
 
 

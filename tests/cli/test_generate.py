@@ -95,7 +95,7 @@ def test_a_rows_system_prompt_and_constraints_reach_the_model(generate, tmp_path
     assert wanted != reply(prompt="def add") == reply(prompt="def add", system="")
     assert wanted == reply(prompt="def add", system="while n") == reply(messages=chat[1:], system_prompt="while n")
     assert wanted == reply("--system", "while n", messages=chat, system="while n")
-    with pytest.raises(InputError, match="--system gives another"):
+    with pytest.raises(InputError, match="'for x' is given as another"):
         reply("--system", "for x", prompt="def add", system="while n")
     assert reply(prompt="def add", constraints=["max words 3"]) == reply(prompt="def add\nWrite at most 3 words.")
     assert reply(prompt="a<hole>", constraints="max words 3") == reply(prompt="Write at most 3 words.\na<hole>")

@@ -16,7 +16,7 @@ from anchordlm.policy.candidates import source_identity
 from anchordlm.policy.loading import untrained_scorer
 from anchordlm.policy.scorer import menu_code
 from anchordlm.recipes.schema import Recipe, with_changes
-from anchordlm.report.view import points, reward_text
+from anchordlm.report.formatting import points, reward_text
 from anchordlm.store import Store
 from anchordlm.utils import own_modules
 from anchordlm.utils.digests import digest

@@ -1,1 +1,0 @@
-from anchordlm.cli.output import plain  # noqa  # MOVED
