@@ -10,10 +10,11 @@ from typing import Any
 
 from huggingface_hub import ModelCard, ModelCardData
 
+from anchordlm import migrations
 from anchordlm.backbones.description import describe
 from anchordlm.backbones.settings import SCRATCH
 from anchordlm.evaluation.results import load_results
-from anchordlm.plan.identity import by_role_and_name, names_of
+from anchordlm.plan.identity import by_role_and_name, edited, names_of
 from anchordlm.policy.card import PolicyCard, portable, read_policy_card
 from anchordlm.policy.loading import find_policy, policy_plugins
 from anchordlm.policy.scorer import check_width
@@ -25,7 +26,7 @@ from anchordlm.utils.hub import in_hub_cache
 from anchordlm.utils.logging import log
 from anchordlm.utils.own_modules import import_graph, read_source
 from anchordlm.utils.reloading import search_beside
-from anchordlm.utils.storage import CARD, atomic, read_versioned, write_text, write_versioned
+from anchordlm.utils.storage import CARD, atomic, write_text, write_versioned
 from anchordlm.utils.text import visible
 
 _TRAINING_FILES = ("README.md", "complete", "trainer_state.json", "training_args.bin", "*.pt", "*.pth", ".*")
@@ -95,9 +96,8 @@ def _finished_run(policy: Path) -> Path | None:
 
 def _check_code_is_as_evaluated(card: PolicyCard, run: Path) -> None:
     """Refuse plug-in code that has changed since the evaluation, whose results the model card will show."""
-    evaluated = read_versioned(run / CARD, "run").get("evaluation_code", {})
-    present = by_role_and_name(policy_plugins(card)) if evaluated else {}
-    if keys := [key for key, code in present.items() if evaluated.get(key, code) != code]:
+    evaluated = migrations.read(run / CARD, "run").get("evaluation_code", {})
+    if evaluated and (keys := edited(evaluated, by_role_and_name(policy_plugins(card)))):
         raise InputError(
             f"The code of {', '.join(names_of(keys))} has changed since the policy was evaluated. Restore it, or "
             f"evaluate again with `anchordlm train {run / 'recipe.yaml'} --out {run}`."
@@ -218,7 +218,7 @@ def _model_card(name: str, card: PolicyCard, run: Path | None, has_new_backbone:
         facts=_policy_facts(card),
         hole=_example_hole(card, run),
         plugins=", ".join(map(_code, card.plugins)),
-        training=run and _training_facts(read_versioned(run / CARD, "run")["recipe"]),
+        training=run and _training_facts(migrations.read(run / CARD, "run")["recipe"]),
         results=run and _results_table(ResultsView.of(load_results(run)), has_new_backbone),
     )
 
