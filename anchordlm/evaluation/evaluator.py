@@ -263,9 +263,6 @@ class Evaluator:
                 entries.append({"backbone": spec.config.title, "env": cell.env.title, **probes})
         return entries
 
-    def probed(self, spec: ModelSpec) -> dict[Path, Cell]:
-        return self.probe_files(spec)  # TEMPORARY: use probe_results
-
     def fill(self, engine: RolloutEngine, cell: Cell, seed: int) -> None:
         cell.run_on_backbone(replace(engine, stop_early=self.stop_early), seed)  # TEMPORARY: use evaluate_policy
 

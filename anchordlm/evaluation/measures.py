@@ -22,9 +22,8 @@ from anchordlm.core.canvas import Hole
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.task import Splits, Task
 from anchordlm.denoising import diffusion_of
-from anchordlm.evaluation.pass_at_k import pass_at_k
+from anchordlm.evaluation.metrics import ar_ness, mean_ar_ness, pass_at_k
 from anchordlm.evaluation.perplexity import perplexity_bound
-from anchordlm.evaluation.probes.order import ar_ness, mean_ar_ness
 from anchordlm.evaluation.settings import Measures
 from anchordlm.evaluation.tasks import EvalSplit, sample
 from anchordlm.rewards import syntax

@@ -13,7 +13,7 @@ from anchordlm.core.canvas import Anchor, Hole, Rollout
 from anchordlm.core.task import Task
 from anchordlm.denoising import diffusion_of
 from anchordlm.denoising.diffusion import Diffusion
-from anchordlm.evaluation.probes.order import ar_ness
+from anchordlm.evaluation.metrics import ar_ness
 from anchordlm.evaluation.records import GRADED_BY, Meter, baseline_records, graded_record, noise_seed, regrade
 from anchordlm.evaluation.tasks import EnvSpec
 from anchordlm.policy.base import Policy

@@ -8,8 +8,8 @@ from typing import Any
 from anchordlm.causal_lm.endpoint import api_key
 from anchordlm.core import migrations_arm
 from anchordlm.evaluation.evaluator import Evaluator, ModelSpec
-from anchordlm.evaluation.gathering import gather
-from anchordlm.evaluation.table import STATISTICS_VERSION
+from anchordlm.evaluation.gathering import collect_results
+from anchordlm.evaluation.results import load_results
 from anchordlm.recipes.comparison import Comparison
 from anchordlm.recipes.loading import Source, load_comparison
 from anchordlm.report.page import write_report
@@ -87,13 +87,12 @@ def _set_outdated_probes_aside(evaluator: Evaluator, first_rewards: dict[str, An
 
 
 def _write_results(evaluator: Evaluator, plan: ComparisonPlan, folder: Path) -> None:
-    path = folder / "results.json"
     local_models = (config for config in plan.recipe.backbones if not config.endpoint)
     overlap = unchecked(local_models, (policy.folder for policy in plan.policies))
-    if path.exists() and read_versioned(path, "results").get("statistics_version") != STATISTICS_VERSION:
+    if (folder / "results.json").exists() and not load_results(folder).has_current_statistics:
         keep_earlier(*(folder / name for name in (*RESULTS, "probes.json")))
     write_versioned(folder / "probes.json", "results", {"probes": evaluator.probe_results()})
-    write_versioned(path, "results", gather(evaluator, folder) | overlap)
+    collect_results(evaluator, folder, overlap).save(folder)
     write_report(folder)
 
 

@@ -12,8 +12,9 @@ from anchordlm import InputError, compare, load_comparison, load_env, load_recip
 from anchordlm.causal_lm.baseline import Completion
 from anchordlm.causal_lm.endpoint import Remote
 from anchordlm.cli import app
-from anchordlm.report import page
-from anchordlm.report.summary import answer
+from anchordlm.evaluation.results import load_results
+from anchordlm.report.summary import findings
+from anchordlm.report.view import ResultsView
 from anchordlm.rewards.patches import patch_in
 
 PATCH = "diff --git a/a.md b/a.md\n--- a/a.md\n+++ b/a.md\n@@ -1,3 +1,3 @@\n ```\n-a\n+b\n ```\n"
@@ -70,7 +71,8 @@ def test_a_sweep_of_context_is_tested_on_the_same_tasks_and_plotted(tmp_path, sc
     assert [row["measures"]["edit similarity"]["rate"] for row in (short, long)] == pytest.approx([0.8, 1])
     assert short["env_sweep"] == {"env": "repobench", "option": "context", "value": 32}
     assert long["env_sweep"]["p_adjusted"] == pytest.approx(2 / 2**8)
-    assert "scores 0.0% with context 32, and 100.0% with 128. The difference is significant" in answer(results)[1]
+    finding = findings(ResultsView.of(load_results(tmp_path / "out")))[1]
+    assert "scores 0.0% with context 32, and 100.0% with 128. The difference is significant" in finding
     assert "edit similarity %" in (tmp_path / "out/tables/results.csv").read_text()
     figure = re.search(r'id="env_sweeps".*?</section>', (tmp_path / "out/report.html").read_text(), re.S)[0]
     assert {"32", "128", "context", "edit similarity"} <= set(re.findall(r">([^<]+)</text>", figure))
@@ -88,7 +90,7 @@ def test_a_backbone_that_holds_only_the_shortest_context_is_plotted(tmp_path):
 
 
 def test_another_threshold_judges_the_saved_rollouts_again(tmp_path, script, monkeypatch):
-    monkeypatch.setattr(page.result_plots, "draw", lambda *panels, **style: "")
+    monkeypatch.setattr("anchordlm.workflows.compare.write_report", lambda folder: None)
     needle = {"name": "add", "path": "a.py", "start_line": 0, "end_line": 3, "description": "Adds."}
     content = {"a.py": "def add(a, b):\n    total = a + b\n    return total\n"}
     data = write(

@@ -1,1 +1,0 @@
-from anchordlm.evaluation.anchor_probes import graded_map as graded_map  # noqa  # MOVED
