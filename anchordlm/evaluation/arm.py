@@ -24,7 +24,7 @@ from anchordlm.utils.logging import log
 from anchordlm.utils.seeds import derive_seed
 
 if TYPE_CHECKING:
-    from anchordlm.evaluation.runner import PolicySpec, Runner
+    from anchordlm.evaluation.runner import PolicySpec, ArmRunner
     from anchordlm.rollouts.record_files import Record
 
 BASELINE = "none"  # the name of the arm that all others are tested against
@@ -118,7 +118,7 @@ class Arm:
         """Return what saved rollouts depend on besides the attributes. A user's code may read any field of a task."""
         return [] if cls.is_builtin else [digests.of_code(cls), env.fingerprint]
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: ArmRunner) -> None:
         """Every process builds the arm, and is then given its share of the tasks."""
         self.runner = runner
         self.borrowed: dict[str, Record] = {}

@@ -28,7 +28,7 @@ from anchordlm.utils.seeds import derive_seed
 from anchordlm.utils.validation import as_overrides
 
 if TYPE_CHECKING:
-    from anchordlm.evaluation.runner import PolicySpec, Runner
+    from anchordlm.evaluation.runner import PolicySpec, ArmRunner
     from anchordlm.rollouts.engine import RolloutEngine
     from anchordlm.rollouts.record_files import Record
 
@@ -93,12 +93,14 @@ class MatchedCompute(Arm):
         return _matched_steps(self.runner)
 
 
-def _matched_steps(runner: Runner) -> dict[str, Any]:
+def _matched_steps(runner: ArmRunner) -> dict[str, Any]:
     """Return the change of steps that gives an unanchored rollout as many FLOPs as the policy's rollouts take."""
     steps = runner.engine.decoding.steps
     if not steps or not runner.policy:
         return {}
     steered, plain = (sum(record["flops"] for record in runner.records_of(arm)) for arm in (POLICY, BASELINE))
+    if not plain:  # the backbone's noise process counts no FLOPs
+        return {}
     choosing_lengths = sum(runner.engine.length_cost(task)[1] for task in runner.tasks)  # the same at any steps
     return {"steps": max(steps, math.ceil(steps * (steered - choosing_lengths) / (plain - choosing_lengths)))}
 
@@ -127,7 +129,7 @@ class TrainedPolicy(Arm):
     def seconds(cls, env: EnvSpec, costs: UnitCosts) -> float:
         return len(env.tasks) * (costs.proposal + costs.rollout)
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: ArmRunner) -> None:
         super().__init__(runner)
         self.proposer = runner.load_policy(before_grpo=self.is_warm_start).proposer(runner.engine.context, runner.tasks)
 
@@ -154,7 +156,7 @@ class Shuffled(Arm):
     def skip_reason(cls, env: EnvSpec, policy: PolicySpec | None) -> str | None:
         return "there is no other task" if len(env.tasks) < 2 else None
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: ArmRunner) -> None:
         """Each task takes the anchors of the next in a random ring, so the arm as a whole pins what the policy did."""
         super().__init__(runner)
         ring = random.Random(derive_seed(runner.seed, "shuffled")).sample(list(self.borrowed), len(self.borrowed))
@@ -227,7 +229,7 @@ class PolicyAlone(Arm):
         is_from_scratch = policy and policy.card.base_model == SCRATCH
         return "the policy was trained from scratch, and has no base model" if is_from_scratch else None
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: ArmRunner) -> None:
         super().__init__(runner)
         self.answer = runner.load_base_model()
 
@@ -301,7 +303,7 @@ class TunedArm(Arm, ABC):
     searches: ClassVar[str]  # the key of a candidate in the saved search
     requirements: ClassVar[Sequence[Requirement]] = (_needs_validation,)
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: ArmRunner) -> None:
         super().__init__(runner)
         self.chosen = runner.best_on_validation(self.name, self.searches, self.candidates(), self.roll_out) or {}
         log.info("%s chose %s.", self.name, as_overrides(self.chosen))
@@ -408,7 +410,7 @@ class Untrained(TunedArm):
     def seconds(cls, env: EnvSpec, costs: UnitCosts) -> float:
         return 0  # it runs only where there is a menu, and then shares the menu's rollouts
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: ArmRunner) -> None:
         tasks = [*runner.env.tuning_tasks, *runner.tasks]
         self.rules = runner.load_policy().rule_proposers(runner.engine.context, tasks)
         super().__init__(runner)

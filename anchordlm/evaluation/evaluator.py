@@ -28,7 +28,7 @@ from anchordlm.evaluation.anchor_probes import graded_map, run_probes
 from anchordlm.evaluation.arm import Arm, runnable_arms
 from anchordlm.evaluation.arms import ARMS
 from anchordlm.evaluation.records import GRADED_BY, TOO_LONG, baseline_records, regrade, too_long_record
-from anchordlm.evaluation.runner import PolicySpec, Runner, best_trial, regrade_trial, search_file
+from anchordlm.evaluation.runner import ArmRunner, PolicySpec, best_trial, regrade_trial, search_file
 from anchordlm.evaluation.settings import ModelConfig, Probes
 from anchordlm.evaluation.tasks import EnvSpec
 from anchordlm.policy.card import read_policy_card
@@ -99,7 +99,7 @@ class Cell:
             return replace(self, arm=ARMS[arm]).run_on_backbone(engine, seed)
 
         own_engine = replace(engine, decoding=self.decoding, limits=self.limits)
-        runner = Runner(own_engine, self.env, self.runnable, self.policy, seed, self.file(seed), records_of)
+        runner = ArmRunner(own_engine, self.env, self.runnable, self.policy, seed, self.file(seed), records_of)
         return self._fill(seed, runner.grader, lambda: self.arm(runner).records, CHUNK)
 
     def run_on_baseline(self, baseline: Baseline, grader: Grader, seed: int) -> list[Record]:
@@ -152,7 +152,7 @@ class ModelSpec:
 
     config: ModelConfig
     template: str = ""  # what surrounds a prompt, for the report
-    cells: Sequence[Cell] = ()
+    cells: tuple[Cell, ...] = ()
     errors: tuple[Exception, ...] = ()
     longest: int = 0  # the most tokens of a prompt and response, for a baseline
     cache_folder: Path | None = None  # where its rollout cache is kept until its cells are done
@@ -262,9 +262,6 @@ class Evaluator:
                     probes["reward_map"] = graded_map(probes["reward_map"], task, self.grader)
                 entries.append({"backbone": spec.config.title, "env": cell.env.title, **probes})
         return entries
-
-    def fill(self, engine: RolloutEngine, cell: Cell, seed: int) -> None:
-        cell.run_on_backbone(replace(engine, stop_early=self.stop_early), seed)  # TEMPORARY: use evaluate_policy
 
 
 @contextmanager

@@ -75,10 +75,6 @@ def regrade(records: Sequence[Record], tasks: Mapping[str, Task], grader: Grader
     ]
 
 
-def regraded(grader: Grader, tasks: Sequence[Task], records: Sequence[Record]) -> list[Record]:
-    return regrade(records, {task.task_id: task for task in tasks}, grader)  # TEMPORARY: use regrade
-
-
 def baseline_records(
     baseline: Baseline, grader: Grader, decoding: Decoding, seed: int, tasks: Sequence[Task]
 ) -> list[Record]:

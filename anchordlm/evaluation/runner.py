@@ -1,11 +1,9 @@
-"""`Runner` does an arm's work on the models: it makes rollouts, loads the policy and searches validation tasks."""
+"""`ArmRunner` does an arm's work on the models: it makes rollouts, loads the policy and searches validation tasks."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import partial
-from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 from anchordlm.causal_lm.baseline import Completion
 from anchordlm.causal_lm.local import Transformers
@@ -47,7 +45,7 @@ class PolicySpec:
 
 
 @dataclass(frozen=True)
-class Runner:
+class ArmRunner:
     """What one arm has to work with, on one backbone and with one seed. An arm finds it in `self.runner`."""
 
     engine: RolloutEngine
@@ -207,12 +205,3 @@ def _trial_fields(records: Sequence[Record], env: EnvSpec, grader: Grader) -> Re
     totals = {name: sum(filter(None, values)) for name, values in by_task.items()}
     rollouts = [{key: record[key] for key in _KEPT_IN_A_TRIAL if key in record} for record in records]
     return totals | {"by_task": by_task, "rollouts": rollouts, GRADED_BY: env.graded_by(grader, "validation")}
-
-
-class ArmRunner:  # TEMPORARY: use evaluate_policy
-    def __init__(self, engine: RolloutEngine, cell: Any, seed: int) -> None:
-        self.engine, self.cell, self.seed = engine, cell, seed
-
-    def records(self, name: str) -> list[Record]:
-        arm = import_module("anchordlm.evaluation.arms").ARMS[name]
-        return replace(self.cell, arm=arm).run_on_backbone(self.engine, self.seed)

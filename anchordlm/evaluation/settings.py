@@ -1,7 +1,7 @@
 """The recipe sections that configure an evaluation. docs/recipes.md and docs/compare.md explain their keys."""
 
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -15,6 +15,12 @@ from anchordlm.utils.plugins import check_name
 from anchordlm.utils.validation import Settings
 
 ArmName = Annotated[str, AfterValidator(lambda name: check_name(name, ARMS, "arm"))]
+
+
+def without_templates(arms: Any, templates: Any) -> Any:
+    """Drop templates' names from an unchecked recipe's arms. A template runs whether or not it is listed there."""
+    is_readable = isinstance(arms, list) and isinstance(templates, dict)
+    return [arm for arm in arms if arm not in list(templates)] if is_readable else arms
 
 
 class Evaluation(EvalSplit):

@@ -12,9 +12,8 @@ from anchordlm.core.templates import Template
 from anchordlm.envs.loading import EnvSettings
 from anchordlm.evaluation.arm import BASELINE, POLICY
 from anchordlm.evaluation.arms import ARMS, arm_named
-from anchordlm.evaluation.settings import ArmName, ModelConfig, Probes, short_name
+from anchordlm.evaluation.settings import ArmName, ModelConfig, Probes, short_name, without_templates
 from anchordlm.evaluation.tasks import EvalSplit
-from anchordlm.recipes.templates import without_templates
 from anchordlm.rewards.reward import RewardSettings
 from anchordlm.utils.validation import Settings, validate
 

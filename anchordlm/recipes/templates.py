@@ -2,11 +2,7 @@
 
 from typing import Any
 
-
-def without_templates(arms: Any, templates: Any) -> Any:
-    """Before a recipe is checked. A template runs whether or not it is listed among the arms."""
-    is_readable = isinstance(arms, list) and isinstance(templates, dict)
-    return [arm for arm in arms if arm not in list(templates)] if is_readable else arms
+from anchordlm.evaluation.settings import without_templates as without_templates  # noqa  # MOVED
 
 
 def with_templates(policy: Any, templates: Any) -> Any:  # TEMPORARY: use policy.loading.resolve_settings

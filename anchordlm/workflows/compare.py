@@ -10,20 +10,21 @@ from anchordlm.core import migrations_arm
 from anchordlm.evaluation.evaluator import Evaluator, ModelSpec
 from anchordlm.evaluation.gathering import collect_results
 from anchordlm.evaluation.results import load_results
+from anchordlm.plan.held_out import unchecked
+from anchordlm.plan.reward_checks import Audit, audit, check_signal
 from anchordlm.recipes.comparison import Comparison
 from anchordlm.recipes.loading import Source, load_comparison
 from anchordlm.report.page import write_report
 from anchordlm.rewards.execution import require
 from anchordlm.rewards.grader import Grader
+from anchordlm.store import RECIPE, RESULTS, ROLLOUTS, Store
 from anchordlm.utils import distributed, own_modules
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.logging import log
 from anchordlm.utils.storage import read_lines, read_versioned, write_versioned
-from anchordlm.workflows.check import Audit, audit, check_signal
 from anchordlm.workflows.comparison_plan import ComparisonPlan, plan_comparison
-from anchordlm.workflows.extending import RESULTS, keep_earlier, unused_names
-from anchordlm.workflows.held_out import unchecked
-from anchordlm.workflows.runs import arms_left_out, dtype_as_begun, open_comparison, stops_early, stored_card
+
+_PROBES = "probes.json"
 
 
 @own_modules.frozen()
@@ -41,29 +42,29 @@ def compare(recipe: Source, out: str | Path) -> dict[str, Any]:
         >>> recipe = {"envs": ["generated"], "backbones": ["runs/x/backbone"], "policies": ["runs/x"]}
         >>> rows = compare(load_comparison(recipe), "runs/comparison")["rows"]
     """
-    recipe, folder = recipe if isinstance(recipe, Comparison) else load_comparison(recipe), Path(out)
+    recipe = recipe if isinstance(recipe, Comparison) else load_comparison(recipe)
     distributed.start(recipe.device)
-    with dtype_as_begun(folder, "comparison"):
+    store = Store(out, "comparison")
+    with store.original_dtype():
         grader = distributed.on_each(partial(Grader, recipe.rewards))
-        first_rewards = distributed.on_main(partial(_first_rewards, folder, grader), share=True)
-        plan = plan_comparison(recipe, grader, folder, arms_left_out(folder), first_rewards)
+        first_rewards = distributed.on_main(partial(_first_rewards, store, grader), share=True)
+        plan = plan_comparison(recipe, grader, store.folder, store.arms_left_out, first_rewards)
         _check_can_run(plan, grader)
-        with open_comparison(folder, recipe.model_dump(exclude_unset=True), first_rewards):
-            stop_early = stops_early(folder, "comparison")
+        with store.open({"first_rewards": first_rewards}, recipe.model_dump(exclude_unset=True)):
             evaluator = Evaluator(
-                plan.models, grader, recipe.seeds, recipe.device, recipe.probes, plan.oracle_limits, stop_early
+                plan.models, grader, recipe.seeds, recipe.device, recipe.probes, plan.oracle_limits, store.stop_early
             )
-            distributed.on_main(partial(_set_outdated_probes_aside, evaluator, first_rewards))
+            distributed.on_main(partial(_set_outdated_probes_aside, store, evaluator, first_rewards))
             finished = evaluator.run()
-            distributed.on_main(partial(_write_results, finished, plan, folder))
-            return read_versioned(folder / "results.json", "results")
+            distributed.on_main(partial(_write_results, store, finished, plan))
+            return read_versioned(store.folder / RESULTS, "results")
 
 
-def _first_rewards(folder: Path, grader: Grader) -> dict[str, Any]:
+def _first_rewards(store: Store, grader: Grader) -> dict[str, Any]:
     def last_rewards() -> Any:
-        return Grader(load_comparison(folder / "recipe.yaml").rewards).rewards
+        return Grader(load_comparison(store.folder / RECIPE).rewards).rewards
 
-    return migrations_arm.first_rewards(stored_card(folder, "comparison"), last_rewards, grader.rewards)
+    return migrations_arm.first_rewards(store.card, last_rewards, grader.rewards)
 
 
 def _check_can_run(plan: ComparisonPlan, grader: Grader) -> None:
@@ -78,20 +79,21 @@ def _check_can_run(plan: ComparisonPlan, grader: Grader) -> None:
         distributed.on_each(partial(check_signal, env.tasks, grader))
 
 
-def _set_outdated_probes_aside(evaluator: Evaluator, first_rewards: dict[str, Any]) -> None:
+def _set_outdated_probes_aside(store: Store, evaluator: Evaluator, first_rewards: dict[str, Any]) -> None:
     """Rename saved probes whose reward map can't be graded with the present rewards, so that they are made again."""
     for spec in evaluator.models:
         for path in filter(Path.exists, evaluator.probe_files(spec)):
             if migrations_arm.has_outdated_map(read_lines(path)[0], first_rewards, evaluator.grader.rewards):
-                path.rename(unused_names([path], "earlier")[path])
+                store.set_aside(path)
 
 
-def _write_results(evaluator: Evaluator, plan: ComparisonPlan, folder: Path) -> None:
+def _write_results(store: Store, evaluator: Evaluator, plan: ComparisonPlan) -> None:
+    folder = store.folder
     local_models = (config for config in plan.recipe.backbones if not config.endpoint)
     overlap = unchecked(local_models, (policy.folder for policy in plan.policies))
-    if (folder / "results.json").exists() and not load_results(folder).has_current_statistics:
-        keep_earlier(*(folder / name for name in (*RESULTS, "probes.json")))
-    write_versioned(folder / "probes.json", "results", {"probes": evaluator.probe_results()})
+    if (folder / RESULTS).exists() and not load_results(folder).has_current_statistics:
+        store.keep_earlier(RESULTS, ROLLOUTS, _PROBES)
+    write_versioned(folder / _PROBES, "results", {"probes": evaluator.probe_results()})
     collect_results(evaluator, folder, overlap).save(folder)
     write_report(folder)
 

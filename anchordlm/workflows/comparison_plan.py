@@ -28,6 +28,9 @@ from anchordlm.evaluation.evaluator import Cell, ModelSpec, prompt_template
 from anchordlm.evaluation.runner import PolicySpec
 from anchordlm.evaluation.settings import ModelConfig
 from anchordlm.evaluation.tasks import EnvSpec, check_task, check_templates
+from anchordlm.plan.checks import check_same_tasks
+from anchordlm.plan.held_out import left_out_for
+from anchordlm.plan.identity import family_code
 from anchordlm.policy.card import TrainingTasks, portable, read_policy_card
 from anchordlm.policy.loading import find_policy, policy_plugins
 from anchordlm.recipes.comparison import Comparison, EnvConfig, PolicyConfig
@@ -38,9 +41,6 @@ from anchordlm.utils.errors import ContextError, InputError
 from anchordlm.utils.hub import model_digest, model_digests, reading
 from anchordlm.utils.logging import log
 from anchordlm.utils.validation import validate
-from anchordlm.workflows.held_out import left_out_for
-from anchordlm.workflows.preflight import check_same_tasks
-from anchordlm.workflows.run_identity import family_code
 
 _REFERENCES_CHECKED = 50  # for whether a tokenizer can spell them
 _MOST_TOO_LONG = 0.1  # the share of an env's tasks that may exceed a model's context

@@ -14,7 +14,7 @@ from anchordlm import InputError, compare, load_comparison, load_recipe, train
 from anchordlm.cli import app
 from anchordlm.evaluation import evaluator
 from anchordlm.evaluation.arms import ARMS
-from anchordlm.evaluation.runner import Runner as ArmRunner
+from anchordlm.evaluation.runner import ArmRunner
 from anchordlm.rewards.grader import Grader
 from anchordlm.rollouts import record_files
 from anchordlm.workflows.comparison_plan import plan_comparison
