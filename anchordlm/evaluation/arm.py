@@ -24,7 +24,7 @@ from anchordlm.utils.logging import log
 from anchordlm.utils.seeds import derive_seed
 
 if TYPE_CHECKING:
-    from anchordlm.evaluation.runner import PolicySpec, ArmRunner
+    from anchordlm.evaluation.runner import ArmRunner, PolicySpec
     from anchordlm.rollouts.record_files import Record
 
 BASELINE = "none"  # the name of the arm that all others are tested against

@@ -28,7 +28,7 @@ from anchordlm.utils.seeds import derive_seed
 from anchordlm.utils.validation import as_overrides
 
 if TYPE_CHECKING:
-    from anchordlm.evaluation.runner import PolicySpec, ArmRunner
+    from anchordlm.evaluation.runner import ArmRunner, PolicySpec
     from anchordlm.rollouts.engine import RolloutEngine
     from anchordlm.rollouts.record_files import Record
 

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 import pytest
+from matplotlib.figure import Figure
 from typer.testing import CliRunner
 
 from anchordlm import InputError, compare, load_comparison, load_env, load_recipe, rewards, train
@@ -20,6 +21,7 @@ from anchordlm.rewards.patches import patch_in
 PATCH = "diff --git a/a.md b/a.md\n--- a/a.md\n+++ b/a.md\n@@ -1,3 +1,3 @@\n ```\n-a\n+b\n ```\n"
 IDS = [f"Org__repo-{n}" for n in range(4)]
 SCRIPTED = {"model": "m", "engine": "endpoint", "endpoint": {"url": "http://127.0.0.1/v1"}}
+SAVE_FIGURE = Figure.savefig  # taken before conftest.py blanks the plots
 
 
 def write(path, value):
@@ -47,6 +49,11 @@ def script(monkeypatch):
 
 
 @pytest.fixture
+def real_plots(monkeypatch):
+    monkeypatch.setattr(Figure, "savefig", SAVE_FIGURE)
+
+
+@pytest.fixture
 def issues(tmp_path):
     records = [{"instance_id": name, "repo": "Org/repo", "problem_statement": name, "patch": PATCH} for name in IDS]
     return write(tmp_path / "issues.json", records)
@@ -61,7 +68,7 @@ def log(folder, model, instance, patch=PATCH, notes="", **report):
         write(folder / "report.json", {instance: {"patch_exists": True, **report}})
 
 
-def test_a_sweep_of_context_is_tested_on_the_same_tasks_and_plotted(tmp_path, script):
+def test_a_sweep_of_context_is_tested_on_the_same_tasks_and_plotted(tmp_path, script, real_plots):
     context = [{"path": "b.py", "snippet": "# far away\n" * 20 + "LIMIT = 3"}]
     line = {"file_path": "a.py", "context": context, "import_statement": "", "cropped_code": "", "next_line": "x = 3"}
     env = {"name": "repobench", "data": write(tmp_path / "d.json", [line] * 20), "sweeps": {"context": [32, 128]}}
@@ -78,7 +85,7 @@ def test_a_sweep_of_context_is_tested_on_the_same_tasks_and_plotted(tmp_path, sc
     assert {"32", "128", "context", "edit similarity"} <= set(re.findall(r">([^<]+)</text>", figure))
 
 
-def test_a_backbone_that_holds_only_the_shortest_context_is_plotted(tmp_path):
+def test_a_backbone_that_holds_only_the_shortest_context_is_plotted(tmp_path, real_plots):
     line = {"file_path": "a.py", "context": "b = 1\n" * 99, "import_statement": "", "code": "", "next_line": "x = 3"}
     env = {"name": "repobench", "data": write(tmp_path / "d.json", line), "instruct": False}
     backbone = str(Path(__file__).parents[1] / "conformance" / "llada")  # of 128 tokens
