@@ -96,9 +96,6 @@ def find_estimator(name: str) -> Estimator:
     return estimator
 
 
-count_views = Estimator.count_views  # TEMPORARY: use starting_model.backbone_memory
-
-
 def lay_out(
     estimator: Estimator, rollouts: Sequence[tuple[Canvas, Rollout]], codec: Codec, noise: float, rng: random.Random
 ) -> dict[str, Tensor]:

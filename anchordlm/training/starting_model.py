@@ -60,7 +60,7 @@ def check_training(
     `device` is None if the recipe may be meant for another machine. `alongside` says whether rounds with a policy
     follow.
     """
-    check_start(stages, spec, quantize)
+    _check_start(stages, spec, quantize)
     for settings in stages.values():
         if isinstance(settings, Reinforce):
             _check_reinforce(settings, spec, decoding, tasks)
@@ -71,10 +71,10 @@ def check_training(
                     "finetune.predict_weights needs finetune.steps above 0, as the backbone has no such head."
                 )
     if device is not None:
-        check_devices(stages, device)
+        _check_devices(stages, device)
 
 
-def check_start(stages: Mapping[str, Tuning], spec: BackboneSpec, quantize: str | None) -> None:
+def _check_start(stages: Mapping[str, Tuning], spec: BackboneSpec, quantize: str | None) -> None:
     """Refuse a backbone that these stages can't start from."""
     has_adapter = bool(spec.adapter)
     for name, settings in stages.items():
@@ -144,7 +144,7 @@ def _check_reinforce(settings: Reinforce, spec: BackboneSpec, decoding: Decoding
         raise InputError("reinforce.anchors=oracle pins spans of references, and no task has one. Name a policy.")
 
 
-def check_devices(stages: Mapping[str, Tuning], device: str) -> None:
+def _check_devices(stages: Mapping[str, Tuning], device: str) -> None:
     on_gpus = pick_device(device).type == "cuda"
     for name, settings in stages.items():
         if settings.precision == "float16" and not on_gpus:

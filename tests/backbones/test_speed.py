@@ -13,8 +13,8 @@ from anchordlm import InputError, load_backbone, load_recipe, train
 from anchordlm.backbones import loading
 from anchordlm.backbones.spec import describe
 from anchordlm.denoising.batch import should_record
+from anchordlm.store import Store
 from anchordlm.utils import devices
-from anchordlm.workflows.runs import dtype_as_begun, open_comparison
 
 CONFORMANCE = Path(__file__).parents[1] / "conformance"
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
@@ -54,7 +54,7 @@ def test_a_run_resumes_in_the_dtype_that_it_began_in(
     recipe = load_recipe(debug_recipe, [*changes, "grpo.steps=0", "evaluation={arms: [none], tasks: 2}"])
     cpu_with_bfloat16(monkeypatch, began_with)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("anchordlm.workflows.train.evaluate", lambda *_: 1 / 0)
+        patch.setattr("anchordlm.workflows.runner.StageRunner.evaluate", lambda *_: 1 / 0)
         train(recipe, tmp_path)
     cpu_with_bfloat16(monkeypatch, resumed_with)
     assert train(recipe, tmp_path)["dtype"] == expected
@@ -64,7 +64,8 @@ def test_a_run_resumes_in_the_dtype_that_it_began_in(
 def test_a_comparison_keeps_its_dtype_after_a_visit_to_a_cpu_without_it(tmp_path, monkeypatch):
     for has in (True, False, True):
         cpu_with_bfloat16(monkeypatch, has)
-        with dtype_as_begun(tmp_path, "comparison"), open_comparison(tmp_path, {}, {}):
+        store = Store(tmp_path, "comparison")
+        with store.original_dtype(), store.open():
             assert devices.pick_dtype(CPU, "auto") == (torch.bfloat16 if has else torch.float32)
 
 

@@ -11,8 +11,18 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
-from anchordlm import Anchor, Decoding, Family, InputError, denoise, load_backbone, load_recipe, train, train_backbone
-from anchordlm.denoising.diffusion import Diffusion
+from anchordlm import (
+    Anchor,
+    Decoding,
+    Diffusion,
+    Family,
+    InputError,
+    denoise,
+    load_backbone,
+    load_recipe,
+    train,
+    train_backbone,
+)
 
 
 class Blanks(Diffusion):

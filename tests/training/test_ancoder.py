@@ -11,11 +11,10 @@ from torch.utils.flop_counter import FlopCounterMode
 from anchordlm import Decoding, Hole, InputError, denoise, load_backbone, load_env, load_recipe, train, train_backbone
 from anchordlm.backbones.heads import add_denoiser, add_weight_head, denoiser_shape
 from anchordlm.core.limits import AnchorLimits
+from anchordlm.plan import plan_backbone_training
 from anchordlm.policy.view import Candidate, PromptView
 from anchordlm.training.backbone_sft import grouped_by_length
 from anchordlm.training.rows import RowMaker, by_syntax, solutions
-from anchordlm.workflows.memory import estimate_memory
-from anchordlm.workflows.preflight import prepare, read
 
 ANCHORED = "finetune.objective=anchored"
 HOLE = Hole("def f(a):\n", "\nprint(f(1))", 6)
@@ -172,9 +171,8 @@ def test_a_denoiser_keeps_its_coupling(run):
 def test_the_memory_estimate_counts_the_map_of_the_papers_coupling(debug_recipe):
     def estimated(coupling):
         changes = ["finetune.denoiser_layers=1", f"finetune.coupling={coupling}"]
-        recipe, splits, _ = read(load_recipe(debug_recipe, changes))
-        prepared = prepare(recipe, splits, "backbone")
-        return estimate_memory(prepared, splits)["finetuning"], prepared.checkpoint.config
+        plan = plan_backbone_training(load_recipe(debug_recipe, changes))
+        return plan.memory()["finetuning"], plan.backbone.config
 
     (with_map, config), (without, _) = estimated("logits"), estimated("hidden")
     assert with_map - without > 16 * config.vocab_size * config.hidden_size  # float32, a gradient and two moments

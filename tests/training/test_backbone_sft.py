@@ -192,7 +192,7 @@ import os, sys
 from accelerate import state, DistributedType
 from anchordlm import load_recipe, train_backbone
 from anchordlm.training import stages, starting_model
-starting_model.check_devices.__code__ = (lambda *_: None).__code__
+starting_model._check_devices = lambda *_: None
 original = state.AcceleratorState.__init__
 def sharded(self, *args, fsdp_plugin=None, **kwargs):
     original(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
