@@ -200,7 +200,7 @@ def sharded(self, *args, fsdp_plugin=None, **kwargs):
         self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
 state.AcceleratorState.__init__ = sharded
 def stop(self, args, state, control, model, **kwargs):
-    assert ("FSDP" in type(model).__name__) == args.output_dir.startswith("fsdp")
+    assert ("FSDP" in type(model).__name__) == os.path.relpath(args.output_dir).startswith("fsdp")
     if state.global_step == 3 and args.fsdp and stops:
         raise KeyboardInterrupt(stops.pop())
 stages._Recorder.on_step_end, stops = stop, [1]
