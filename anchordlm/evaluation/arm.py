@@ -105,10 +105,6 @@ class Arm:
         return next(filter(None, (requirement(env) for requirement in cls.requirements)), None)
 
     @classmethod
-    def obstacle(cls, env: EnvSpec, policy: PolicySpec | None) -> str | None:
-        return cls.skip_reason(env, policy)  # TEMPORARY: use estimate_seconds
-
-    @classmethod
     def seconds(cls, env: EnvSpec, costs: UnitCosts) -> float:
         """Estimate how long the arm takes, with any search on validation tasks."""
         return len(env.tasks) * costs.rollout

@@ -157,10 +157,6 @@ class ModelSpec:
     longest: int = 0  # the most tokens of a prompt and response, for a baseline
     cache_folder: Path | None = None  # where its rollout cache is kept until its cells are done
 
-    @property
-    def entry(self) -> ModelConfig:
-        return self.config  # TEMPORARY: use config
-
 
 @dataclass(frozen=True)
 class Evaluator:

@@ -96,5 +96,4 @@ def short_name(model: str) -> str:
     return path.parent.name if path.name in ("backbone", "policy") and path.parent.name else path.name
 
 
-Entry = ModelConfig  # MOVED
 from anchordlm.evaluation.tasks import EvalSplit as EvalSplit  # noqa  # MOVED
