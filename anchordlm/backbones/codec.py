@@ -44,7 +44,6 @@ class Codec:
             raise InputError(f"The tokenizer of '{tokenizer.name_or_path}' has no mask token. Use a masked LM.")
         self.tokenizer, self.context, self.shift, self.block = tokenizer, context, shift, block
         self.canvas_size, self.causal_context, self.expand_id = canvas_size, causal_context, expand_id
-        self.uniform_canvas = canvas_size  # TEMPORARY: use diffusion_of(codec), or canvas_size
         self.diffusion = "masked"  # the name of its noise process, which `denoising.diffusion_of` looks up
         self.vocab_size = len(tokenizer)  # the tokens that noise is drawn from
         self.predicts_weights = False  # whether the model has a head for anchor weights

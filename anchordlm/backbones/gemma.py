@@ -102,9 +102,6 @@ class EncoderCache:
             return decoder(decoder_input_ids=canvas, cache=self.cache, **self._layout[1])[0].to(canvas.device)
 
 
-Context = EncoderCache  # MOVED
-
-
 def capped_logits(model: Any, states: Tensor) -> Tensor:
     cap = model.final_logit_softcapping
     return torch.tanh(model.lm_head(states).float() / cap) * cap
