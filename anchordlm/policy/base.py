@@ -85,7 +85,6 @@ class Policy(ABC):
 
     model: Any = None
     tokenizer: Any = None
-    scorer: Any = None  # TEMPORARY: use card.has_menu, rule_proposers
 
     def __init__(self, card: PolicyCard) -> None:
         self.card, self.training_tasks = card, TrainingTasks()
@@ -179,8 +178,6 @@ class Policy(ABC):
     def rule_proposers(self, context: Context, tasks: Sequence[Task]) -> dict[str, Proposer]:
         """Return a `proposer` for each of the policy's fixed, untrained rules, by name. Most policies have none."""
         return {}
-
-    choose: Any  # TEMPORARY: use rule_proposers
 
     def __repr__(self) -> str:
         return f"Policy({self.card!r})"
@@ -279,7 +276,7 @@ class LanguageModelPolicy(Policy):
         """Unless a kind is named, make it a guesser wherever it can guess and there are right answers to guess at."""
         settings.require_model()
         has_answers = any(task.is_graded or task.reference for task in tasks)
-        if settings.kind == GUESSER or (settings.kind is None and has_answers and settings.guesses):
+        if settings.kind == GUESSER or (settings.kind is None and has_answers):
             reason = why_no_guesses(settings.model, tasks)
             if not reason:
                 return settings.model_copy(update={"kind": GUESSER})
@@ -364,8 +361,7 @@ class LanguageModelPolicy(Policy):
 
 def kind_of(settings: PolicySettings) -> PolicyKind:
     """Return the kind of the causal LM in these resolved settings."""
-    name = settings.kind or (GUESSER if settings.guesses else WRITER)  # TEMPORARY: settings.kind
-    return load_kind(name, settings.limits, settings.guesses)
+    return load_kind(settings.resolved_kind, settings.limits, settings.beam_width)
 
 
 def why_no_guesses(model: str, tasks: Sequence[Task]) -> str | None:

@@ -120,8 +120,6 @@ class PromptView:
                 self.passes += 1
         return [self._stats[start] for start in starts]
 
-    glances = forward_stats  # TEMPORARY: use forward_stats
-
     def token_log_probs(self, span: list[int], length: int | None = None) -> Look:
         """Return the log-probabilities of the span's tokens, at every position of the empty canvas."""
         self.forward_stats([Candidate(length=length)])

@@ -16,8 +16,7 @@ from anchordlm.core.decoding import Decoding
 from anchordlm.core.limits import AnchorLimits
 from anchordlm.core.task import Splits, Task
 from anchordlm.envs.decontamination import bare_prompt, marks, marks_to_store, report_learned, seen_before, wording
-from anchordlm.policy import kinds
-from anchordlm.policy.settings import GUESSER, KIND_DESCRIPTIONS, WRITER, PolicySettings, ScorerSettings, SourceSettings
+from anchordlm.policy.settings import KIND_DESCRIPTIONS, PolicySettings, ScorerSettings, SourceSettings
 from anchordlm.utils.digests import digest
 from anchordlm.utils.errors import InputError, UnreachableError
 from anchordlm.utils.hub import HubBusyError, ModelFiles, hub_revision, may_be_hub_id, model_identity, weights_digest
@@ -58,7 +57,7 @@ class PolicyCard(Settings):
             decoding=decoding,
             limits=settings.limits,
             guesses=settings.beam_width,
-            policy_kind=settings.kind or (GUESSER if settings.guesses else WRITER),  # TEMPORARY: settings.kind
+            policy_kind=settings.resolved_kind,
             scorer=settings.scorer if settings.has_menu else None,
             **_backbone_fields(backbone),
         )
@@ -97,9 +96,6 @@ class PolicyCard(Settings):
         """The names of any user's code that the policy runs."""
         names = [self.kind, str(self.backbone_options.get("family")), *(source.name for source in self.sources)]
         return [name for name in names if ":" in name]
-
-    def load_kind(self) -> kinds.PolicyKind:  # TEMPORARY: use loading.prompt_checker
-        return kinds.load_kind(self.kind, self.limits, self.guesses)
 
     def save(self, folder: Path) -> None:
         write_versioned(folder / CARD, "policy", self.model_dump())
@@ -180,12 +176,6 @@ class PolicyCard(Settings):
 
     def for_backbone(self, backbone: Backbone) -> Self:
         return self.model_copy(update=_backbone_fields(backbone))
-
-
-def load_kind(settings: PolicySettings) -> kinds.PolicyKind:  # TEMPORARY: use the policy's trainer
-    return kinds.load_kind(
-        settings.kind or (GUESSER if settings.guesses else WRITER), settings.limits, settings.guesses
-    )
 
 
 def describe_own_backbone(card: PolicyCard, options: Mapping[str, Any], option: str) -> Description:

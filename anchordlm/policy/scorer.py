@@ -56,7 +56,6 @@ _SHARPNESS = 2.0  # the standard deviation, within a menu, of the logits that a 
 class Scorer(nn.Module):
     """The scorer's network. A choice's logit is a fixed rule's score, plus a learned term that starts at 0."""
 
-    rule_names = RULES  # TEMPORARY: use Policy.rule_proposers
     rules: Tensor  # [rule, feature]
     start: Tensor  # the index of the rule that it starts from
     scales: Tensor  # each input's standard deviation within a menu
@@ -162,10 +161,6 @@ class ScorerPolicy(SamplingPolicy):
         self.guesser = guesser
         if guesser:
             self.model, self.tokenizer = guesser.model, guesser.tokenizer
-
-    @property
-    def scorer(self) -> Scorer:  # TEMPORARY: use has_menu, rule_proposers
-        return self.network
 
     @classmethod
     def resolve(

@@ -46,12 +46,17 @@ class PolicySettings(AnchorLimits):
     """The `policy` section. `resolve_settings` fills in `kind`, which may depend on the tasks."""
 
     kind: str | None = None
-    guesses: int = Field(default=DEFAULT_GUESSES, ge=0, le=256)
+    guesses: int = Field(default=DEFAULT_GUESSES, gt=0, le=256)
     model: str = SCRATCH
     start: str | None = None  # a saved policy to train further
     scorer: ScorerSettings = ScorerSettings()
     size: Size = Size()
     lora: Lora | None = None
+
+    @property
+    def resolved_kind(self) -> str:
+        assert self.kind is not None, "resolve_settings fills in the kind"
+        return self.kind
 
     @property
     def limits(self) -> AnchorLimits:
@@ -62,8 +67,6 @@ class PolicySettings(AnchorLimits):
         """Whether the policy chooses from a menu that sources of candidates fill."""
         return self.kind == SCORER
 
-    is_scorer = has_menu  # TEMPORARY: use has_menu
-
     @property
     def sources(self) -> list[SourceSettings]:
         """The sources of candidates that the policy uses, if any."""
@@ -72,8 +75,6 @@ class PolicySettings(AnchorLimits):
     @property
     def beam_width(self) -> int:
         """The width of the policy's search for guesses at a hole, or 0 if it makes no guesses."""
-        if self.kind is None:  # TEMPORARY: resolve the settings first
-            return self.guesses
         is_guessing = self.kind == GUESSER or (self.has_menu and self.model != SCRATCH)
         return self.guesses if is_guessing else 0
 
@@ -96,12 +97,21 @@ class PolicySettings(AnchorLimits):
             return data | {"model": data.get("model") or SCRATCH, "kind": SCORER}
         return data
 
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_no_guesses(cls, data: Any) -> object:
+        if not isinstance(data, dict) or data.get("guesses") != 0:
+            return data
+        if _describes_scorer(data):
+            raise ValueError("guesses must be above 0. For a scorer that makes none, leave out `guesses` and `model`.")
+        raise ValueError(
+            "guesses must be above 0. For a policy that makes none, write `kind: writer` in place of `guesses: 0`."
+        )
+
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
         if self.kind in (WRITER, GUESSER):
             self.require_model()
-        if self.kind == GUESSER and not self.guesses:
-            raise ValueError("A guesser needs guesses above 0. For none, use the kind writer.")
         if self.lora and self.model == SCRATCH and not self.start:
             raise ValueError("LoRA adapts a pretrained model. Name one in policy.model, or set policy.lora=null.")
         if self.scorer.model_dump() != ScorerSettings().model_dump() and not self.has_menu:
@@ -121,9 +131,6 @@ def _describes_scorer(section: object) -> bool:
     if not isinstance(section, dict):
         return False
     return section.get("kind") == SCORER or not any(map(section.get, ("kind", "model", "start")))
-
-
-describes_scorer = _describes_scorer  # TEMPORARY: use grpo_defaults
 
 
 def grpo_defaults(section: object) -> dict[str, Any]:

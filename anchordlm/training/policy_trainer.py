@@ -33,7 +33,7 @@ from anchordlm.training.settings import Grpo, WarmStart
 from anchordlm.training.stages import Examples, MetricsTrainer, StageRun, keep_successes, on_one_device, task_order
 from anchordlm.training.trl_grpo import batch_metrics, grpo_config, penalised_rewards, run_trl_grpo
 from anchordlm.training.validation import Validation
-from anchordlm.training.warm_start import warm_start_language_model
+from anchordlm.training.warm_start import warm_start
 from anchordlm.utils import distributed
 from anchordlm.utils.errors import InputError, RewardError
 from anchordlm.utils.hub import read_model_files
@@ -164,7 +164,7 @@ class LanguageModelTrainer(PolicyTrainer):
     def new_policy(
         self, stage: StageRun[WarmStart], engine: RolloutEngine, tasks: Sequence[Task], decay: float
     ) -> Policy:
-        return warm_start_language_model(stage, self.settings, engine, tasks, decay)
+        return warm_start(stage, self.settings, engine, tasks, decay)
 
 
 class SamplingTrainer(PolicyTrainer):
@@ -204,7 +204,7 @@ class ScorerTrainer(SamplingTrainer):
         self, stage: StageRun[WarmStart], engine: RolloutEngine, tasks: Sequence[Task], decay: float
     ) -> Policy:
         if self.settings.lora:
-            return ScorerPolicy.around(warm_start_language_model(stage, self.settings, engine, tasks, decay))
+            return ScorerPolicy.around(warm_start(stage, self.settings, engine, tasks, decay))
         return ScorerPolicy.new(self.settings, engine.backbone, engine.decoding)
 
     def calibrate(self, policy: ScorerPolicy, engine: RolloutEngine, tasks: Sequence[Task], seed: int) -> None:

@@ -13,7 +13,6 @@ from anchordlm.utils.errors import InputError, refuse_near_misses, suggest
 from anchordlm.utils.validation import Settings
 
 ORACLE = "oracle"  # `reinforce.anchors` takes this in place of a policy, to pin spans of the reference
-SCORER_GRPO = {"batch_size": 256, "learning_rate": 3e-2}  # TEMPORARY: use policy.settings.grpo_defaults
 _ADAMW_ONLY = ("adam_", "optim", "weight_decay")  # prefixes of TRL's settings for its own optimizer
 # TRL's settings that a key of the recipe stands for.
 _RECIPE_KEYS = {

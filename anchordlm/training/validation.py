@@ -126,8 +126,6 @@ class Validation(TrainerCallback):
         log.info("%s", conclusion(self.points))
         distributed.on_main(partial(_copy, self._folder(best_point(self.points)), destination))
 
-    hand_over = save_best  # TEMPORARY: use PolicyTrainer.train
-
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         step = state.global_step
         if self._is_due(step) and not (step and self._point(step)):

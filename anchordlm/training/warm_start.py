@@ -6,7 +6,6 @@ from dataclasses import asdict, replace
 from functools import cache
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from transformers import AutoModelForCausalLM, set_seed
 
@@ -33,13 +32,7 @@ _TOKENIZER_EXAMPLES = 5000
 _DRAFTED_TASKS = 256  # the backbone drafts answers to this many tasks, where no task has a reference
 
 
-def warm_start(stage: Any, settings: Any, engine: Any, tasks: Any, decay: float) -> Any:  # TEMPORARY: PolicyTrainer
-    from anchordlm.training.policy_trainer import policy_trainer
-
-    return policy_trainer(settings).new_policy(stage, engine, tasks, decay)
-
-
-def warm_start_language_model(
+def warm_start(
     stage: StageRun[WarmStart], settings: PolicySettings, engine: RolloutEngine, tasks: Sequence[Task], decay: float
 ) -> LanguageModelPolicy:
     """Make a causal LM and teach it to propose. `decay` is AnchorTree's, for `spans: anchortree`."""

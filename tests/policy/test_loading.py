@@ -40,6 +40,8 @@ def test_only_a_scorer_takes_the_templates():
     [
         ({"model": "scratch", "kind": "guesser"}, "not every task is a hole. Use policy.kind=writer"),
         ({"model": "gpt2", "kind": "scorer"}, "not every task is a hole. Leave it out"),
+        ({"model": "gpt2", "guesses": 0}, "`kind: writer` in place of `guesses: 0`"),
+        ({"guesses": 0}, "For a scorer that makes none, leave out"),
         ({"kind": "writer"}, "Missing key 'policy.model'"),
         ({"kind": "anchordlm.policy.kinds:Writer"}, "Missing key 'policy.model'"),
     ],

@@ -122,5 +122,5 @@ def test_bad_settings_are_refused_before_the_model_loads(model_folder, backbone,
         Policy.from_model(model_folder("bert"), backbone)
     with pytest.raises(InputError, match="must be a Decoding"):
         Policy.from_model(model_folder("llama"), backbone, {"length": 6})
-    with pytest.raises(InputError, match="guesses above 0"):
-        Policy.from_model(model_folder("llama"), backbone, kind="guesser", guesses=0)
+    with pytest.raises(InputError, match="`kind: writer` in place of `guesses: 0`"):
+        Policy.from_model(model_folder("llama"), backbone, guesses=0)
