@@ -8,14 +8,15 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForMaskedLM
 
-from anchordlm import Decoding, InputError, Policy, load_backbone, load_comparison, load_policy, load_recipe
+from anchordlm import Decoding, InputError, Policy, load_backbone, load_comparison, load_policy
 from anchordlm.policy.card import TrainingTasks
+from anchordlm.policy.loading import with_start
+from anchordlm.policy.settings import PolicySettings
 from anchordlm.rewards.grader import Grader
 from anchordlm.utils.digests import digest
 from anchordlm.utils.storage import write_lines
 from anchordlm.workflows.comparison_plan import Plan
 from anchordlm.workflows.export import export
-from anchordlm.workflows.starting_policy import with_start
 
 
 def retrain(folder):
@@ -46,10 +47,8 @@ def plan(policy, backbone):
     return Plan(recipe, Grader(recipe.rewards))
 
 
-def start(policy, backbone):
-    return with_start(
-        load_recipe({"env": {"name": "generated"}, "backbone": {"model": backbone}, "policy": {"start": policy}})
-    )
+def start(policy, backbone, **settings):
+    return with_start(PolicySettings(start=str(policy), **settings), str(backbone))
 
 
 @pytest.mark.parametrize(
@@ -74,7 +73,7 @@ def test_a_backbone_that_was_retrained_in_place_is_refused_until_it_is_named(sav
     assert not (tmp_path / "out").exists()
     assert len(load_policy(folder, backbone=retrained).propose(retrained, ["x"])) == 1
     assert plan({"folder": folder, "backbone": backbone}, backbone).policies
-    assert start(export(folder, tmp_path / "out", str(backbone)), backbone).policy.lora
+    assert start(export(folder, tmp_path / "out", str(backbone)), backbone).lora
 
 
 def test_a_base_model_that_was_retrained_in_place_is_refused(saved, tmp_path):
@@ -109,11 +108,10 @@ def test_a_new_revision_on_the_hub_is_refused_and_the_old_one_named(saved, tmp_p
 
 
 def test_a_start_refuses_a_setting_that_the_saved_policy_would_override(saved, tmp_path):
-    recipe = {"env": {"name": "generated"}, "backbone": {"model": tmp_path / "bert"}}
-    policy = {"start": saved(), "lora": {"rank": 2}}
-    assert with_start(load_recipe(recipe | {"policy": policy})).policy.lora.rank == 2
+    folder = saved()
+    assert start(folder, tmp_path / "bert", lora={"rank": 2}).lora.rank == 2
     with pytest.raises(InputError, match=r"policy\.lora differs"):
-        with_start(load_recipe(recipe | {"policy": policy | {"lora": {"rank": 4}}}))
+        start(folder, tmp_path / "bert", lora={"rank": 4})
 
 
 def test_a_policy_with_no_record_of_its_models_still_opens(saved, tmp_path):
