@@ -8,12 +8,13 @@ from typer.testing import CliRunner
 
 from anchordlm import InputError, load_recipe
 from anchordlm.cli import app
-from anchordlm.workflows.pilot import advise, pilot
+from anchordlm.workflows.pilot import advise, headroom, pilot
 from anchordlm.workflows.pilot.headroom import signal
 
 EXAMPLE = Path(__file__).parents[2] / "examples/own_tasks/tasks.jsonl"
 PLUGINS = """
-from anchordlm import Anchor, Candidate, Hole, Splits, Task
+import torch
+from anchordlm import Anchor, Candidate, ChoicePolicy, Hole, Splits, Task
 
 def holes(wanted):
     check = lambda task, text: wanted in text
@@ -31,6 +32,13 @@ def cost(task, anchors, text):
 
 def numbers(view):
     return [Candidate([Anchor(number, 0)]) for number in ("79", "80", "81")]
+
+class Table(ChoicePolicy):
+    def new_network(self):
+        return torch.nn.ParameterDict({"logits": torch.zeros(3)})
+
+    def choices(self, backbone, prompt):
+        return numbers(None), self.network["logits"]
 """
 
 
@@ -105,6 +113,19 @@ def test_a_spent_budget_ends_it_and_the_same_command_adds_tasks(recipe, tmp_path
         assert row["interval"][1] - row["interval"][0] > 0.97 and row["gain"]["interval"][0] < -0.9
     twice = pilot(recipe("81", "seeds=[0, 1]"), tmp_path / "out", 1e-9)
     assert twice["tasks"] == 3 and twice["hours"] == pytest.approx(sum(twice["hours_by_stage"].values()))
+
+
+def test_later_tasks_are_tried_with_only_the_best_decodings(recipe, tmp_path, monkeypatch, jsonl):
+    monkeypatch.setattr(headroom, "_NARROW_AFTER", 1)
+    for _ in range(2):
+        pilot(recipe("81"), tmp_path / "out", 1e-9)
+    first, second = (trial["plain"].keys() - {"more_steps"} for trial in jsonl(next(tmp_path.rglob("trials.jsonl"))))
+    assert second < first and len(second) == 3
+
+
+def test_a_users_own_policy_is_timed_by_its_trainer(recipe, tmp_path):
+    found = pilot(recipe("81", f"policy={{kind: '{tmp_path}/mine.py:Table'}}"), tmp_path / "out", 1e-9)
+    assert found["hours_by_stage"]["grpo"] > 0
 
 
 def test_a_backbone_is_tried_without_the_weight_head_that_it_would_gain(debug_recipe, model_folder, tmp_path):

@@ -89,7 +89,7 @@ class TrialRunner:
         }
         for changes in decodings:
             plain[as_overrides(changes)] = self._roll_out(None, with_choice(engine, changes), tasks, unanchored)
-        drafts = [max((way[row][0] for way in plain.values()), key=_merit) for row in range(len(tasks))]
+        drafts = [max((way[row][0] for way in plain.values()), key=_draft_order) for row in range(len(tasks))]
         of_spans = self._roll_out("rollout", engine, tasks, list(map(self._spans, tasks, drafts)))
         return [
             {
@@ -137,8 +137,8 @@ class TrialRunner:
         self._rows[cost] += rows
 
 
-def _merit(outcome: Outcome) -> tuple[Any, ...]:
-    """Order outcomes as tuples, with no value below any other."""
+def _draft_order(outcome: Outcome) -> tuple[Any, ...]:
+    """Return a key that orders outcomes by score and then reward, with a missing value as the lowest."""
     return tuple(-math.inf if part is None else part for part in outcome)
 
 
@@ -232,10 +232,11 @@ class Headroom:
 
     def _ways(self) -> list[Way]:
         decodings = len(self.trials[0]["plain"]) - 1  # all but more_steps
+        tuned = self._unanchored_scores(self.tuned)
         ways = [
-            Way("none", "no anchor", self._plain("none")),
-            Way("tuned", "no anchor, the best decoding at the same steps", self._plain(self.tuned), best_of=decodings),
-            Way("more_steps", "no anchor, one token a step", self._plain("more_steps")),
+            Way("none", "no anchor", self._unanchored_scores("none")),
+            Way("tuned", "no anchor, the best decoding at the same steps", tuned, best_of=decodings),
+            Way("more_steps", "no anchor, one token a step", self._unanchored_scores("more_steps")),
         ]
         for column, source in enumerate(self.settings.menu, len(FEATURES)):
             offered = [menu.features[:, column].nonzero().flatten().tolist() for menu in self.menus]
@@ -269,7 +270,7 @@ class Headroom:
         scorer, steps = Scorer.fit(self.menus, self.settings), max(1, grpo.steps)
         scorer.start.fill_(RULES.index(self.rule))
         optimizer = torch.optim.Adam(scorer.parameters(), grpo.learning_rate)
-        by_task = (_with_no_advantage([reward for _, reward in trial["menu"]]) for trial in self.trials)
+        by_task = (_with_gaps_filled([reward for _, reward in trial["menu"]]) for trial in self.trials)
         rewards = torch.tensor([reward for own in by_task for reward in own], dtype=torch.float32)
         seen = []
         for _ in range(min(steps, _REHEARSED_STEPS)):
@@ -286,13 +287,14 @@ class Headroom:
         """The mean number of different choices that the fixed rules make on one menu."""
         return fmean(len(set(picks)) for picks in zip(*self.picks.values(), strict=True))
 
-    def _plain(self, name: str) -> Values:
+    def _unanchored_scores(self, name: str) -> Values:
         return [trial["plain"][name][0] for trial in self.trials]
 
     def _picked(self, rule: str) -> list[Values]:
         return [trial["menu"][pick] for trial, pick in zip(self.trials, self.picks[rule], strict=True)]
 
     def _best(self, offered: Sequence[Iterable[int]]) -> Values:
+        """Return each task's best score among no anchor and these choices of its menu."""
         pairs = zip(self.trials, offered, strict=True)
         return [_highest(trial["menu"][index] for index in (0, *indices)) for trial, indices in pairs]
 
@@ -301,7 +303,7 @@ def _highest(outcomes: Iterable[Values]) -> float | None:
     return max((score for score, _ in outcomes if score is not None), default=None)
 
 
-def _with_no_advantage(rewards: Values) -> list[float]:
+def _with_gaps_filled(rewards: Values) -> list[float]:
     """Give a choice with no value the mean of the others, since GRPO neither favours nor shuns it."""
     mean = known_mean(rewards) or 0.0
     return [mean if reward is None else reward for reward in rewards]
