@@ -45,9 +45,16 @@ class Store:
     def __init__(self, folder: str | Path, kind: str) -> None:
         self.folder, self.kind = Path(folder), kind
         self.card = self._read_card()  # None for a new or empty folder
-        began_with = self.card or {}
-        self.arms_left_out: list[str] = began_with.get("arms_left_out", [])  # default arms that it doesn't run
-        self.stop_early: bool = began_with.get("stop_early", True)
+
+    @property
+    def arms_left_out(self) -> list[str]:
+        """The default arms that this folder doesn't run."""
+        return (self.card or {}).get("arms_left_out", [])
+
+    @property
+    def stop_early(self) -> bool:
+        """Whether denoising stops once a row's text has ended."""
+        return (self.card or {}).get("stop_early", True)
 
     def _read_card(self) -> dict[str, Any] | None:
         folder = self.folder

@@ -64,8 +64,7 @@ class RunStore(Store):
             held.enter_context(self.original_dtype(plan.recipe.backbone.dtype == "float32"))
             if plan.recipe.cache and plan.evaluates:
                 held.enter_context(lock(self._cache(plan.recipe.cache), "cache"))
-            if self.card:
-                distributed.on_main(lambda: self._check_same_run(plan))
+            distributed.on_main(lambda: self._check_same_run(plan))
             held.enter_context(self.locked())
             distributed.on_main(lambda: self._enter(plan))
             try:
@@ -101,6 +100,9 @@ class RunStore(Store):
 
     def _check_same_run(self, plan: BasePlan) -> None:
         """Refuse a recipe that isn't this run's, or that asks for what can't be done in its folder."""
+        self.card = self._read_card()  # another command may have begun here while this one made its plan
+        if not self.card:
+            return
         folder, stored, current = self.folder, self.read_card(plan), plan.identity
         is_extended = self._is_extended(plan, stored)
         is_finished = not is_extended and (folder / RESULTS).exists()
@@ -167,7 +169,7 @@ class RunStore(Store):
                 changes["evaluation_code"] = current.evaluation_code
             self.write_card(stored.model_copy(update=changes).model_dump())
         else:
-            self.write_card(current.model_dump() | {"versions": versions()})
+            self.write_card(RunCard(**dict(current), versions=versions()).model_dump())
         if not (self.folder / RESULTS).exists():
             self.write_recipe(plan.recipe.model_dump())
         (self.folder / _HALTED).unlink(missing_ok=True)
