@@ -27,6 +27,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
 
 from anchordlm.backbones import scratch
 from anchordlm.backbones.settings import Size
+from anchordlm.report import drawing
 
 CONFORMANCE = Path(__file__).parent / "conformance"
 TEXTS = ["def add(a, b):\n    return a + b", "for x in xs: while n > 0", 'Anchors:\n@1 "x" no anchor'] * 2
@@ -40,16 +41,28 @@ def pytest_collection_finish():
     gc.freeze()
 
 
-SAVE_FIGURE = Figure.savefig
+SAVE_FIGURE, RENDER_PANEL = Figure.savefig, drawing._render
 
 
 def save_blank_figure(_, *args, **options):
     SAVE_FIGURE(Figure(), *args, **options)
 
 
+def render_no_panel(*_):
+    return "", "<svg></svg>"
+
+
+@pytest.fixture
+def real_plots():
+    """Have this test's reports draw their plots, as those of tests/report do."""
+
+
 def pytest_runtest_setup(item):
-    # Laying out a report's plots takes half the time of a tiny run, so only the report's own tests do it.
-    Figure.savefig = SAVE_FIGURE if item.path.parent.name == "report" else save_blank_figure
+    # Plots take most of the time of a tiny run. Those of stored runs are drawn but not laid out, and others are empty.
+    folder = item.path.parent.name
+    has_real_plots = folder == "report" or "real_plots" in item.fixturenames
+    Figure.savefig = SAVE_FIGURE if has_real_plots else save_blank_figure
+    drawing._render = RENDER_PANEL if has_real_plots or folder == "stored" else render_no_panel
     if item.get_closest_marker("hub") and not os.environ.get("ANCHORDLM_TEST_HUB"):
         pytest.skip("downloads a model; set ANCHORDLM_TEST_HUB=1")
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
@@ -198,7 +211,8 @@ class Job:
 
 @pytest.fixture(scope="session")
 def fork_server(own_cache):
-    multiprocessing.set_forkserver_preload(["anchordlm.workflows.train", "anchordlm.cli"])
+    models = [f"transformers.models.{name}.modeling_{name}" for name in ("llama", "modernbert")]
+    multiprocessing.set_forkserver_preload(["anchordlm.workflows.train", "anchordlm.cli", *models])
     forkserver.ensure_running()
 
 

@@ -1,14 +1,23 @@
 """The start of a process that the `python` fixture forks: it becomes what `python ARGUMENTS` would have been."""
 
 import atexit
+import gc
 import os
 import runpy
 import signal
 import sys
 from pathlib import Path
 
+import torch
+
+from anchordlm.report import drawing
+
 
 def main(arguments, cwd, environment, stdout, stderr):
+    gc.freeze()  # a collection would copy every page that the fork shares
+    drawing._render = lambda *_: ("", "<svg></svg>")  # as in conftest.py
+    if "RANK" in environment:
+        torch.set_num_threads(1)  # as under torchrun
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(environment)

@@ -10,7 +10,6 @@ import datasets
 import huggingface_hub
 import pytest
 import torch
-from matplotlib.figure import Figure
 from safetensors.torch import load_file, save_file
 from tokenizers import ByteLevelBPETokenizer, processors
 from transformers import (
@@ -149,10 +148,3 @@ def folder(models, tmp_path, monkeypatch):
             print(json.dumps(record), file=file)
     monkeypatch.chdir(folder)
     return folder
-
-
-@pytest.fixture
-def blank_plots(monkeypatch):
-    """Save an empty figure in the place of each plot. Laying plots out takes half the time of a tiny run."""
-    save = Figure.savefig
-    monkeypatch.setattr(Figure, "savefig", lambda _, *args, **options: save(Figure(), *args, **options))

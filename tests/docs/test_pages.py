@@ -109,7 +109,7 @@ def finished_runs():
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if any(each.language not in PROSE for each in PAGES[page])])
-def test_the_page_runs(page, folder, stand_in_hub, finished_runs, blank_plots, monkeypatch):
+def test_the_page_runs(page, folder, stand_in_hub, finished_runs, monkeypatch):
     reader = Reader(stand_in_hub, finished_runs, is_listed)
     monkeypatch.setattr(sys, "uncalled", reader.uncalled, raising=False)
     save_files(page, reader)

@@ -11,7 +11,7 @@ from anchordlm.plan import plan_backbone_training, read_inputs
 from anchordlm.plan.held_out import unchecked
 from anchordlm.rewards.grader import Grader
 from anchordlm.training import documents
-from anchordlm.workflows.comparison_plan import Plan
+from anchordlm.workflows.comparison_plan import plan_comparison
 
 STORED = Path(__file__).parents[1] / "stored"
 SPLITS = ["train"] * 4 + ["validation"] + ["test"] * 3
@@ -112,11 +112,11 @@ def test_an_earlier_backbones_tasks_are_no_longer_held_out(recipe, tmp_path, how
         with pytest.raises(InputError, match=message):
             read_inputs(later)
         with pytest.raises(InputError, match=message):
-            Plan(load_comparison(compared), Grader(later.rewards))
+            plan_comparison(load_comparison(compared), Grader(later.rewards))
         assert [task.task_id for task in read_inputs(load_recipe(later, ["evaluation.overlap=drop"])).splits.test] == [
             "t7"
         ]
-        plan = Plan(load_comparison(compared, ["evaluation.overlap=drop"]), Grader(later.rewards))
+        plan = plan_comparison(load_comparison(compared, ["evaluation.overlap=drop"]), Grader(later.rewards))
         assert [task.task_id for task in plan.envs[0].tasks] == ["t7"]
 
 
@@ -147,5 +147,5 @@ def test_a_backbone_that_cant_be_read_costs_a_comparison_only_its_own_rows(recip
     (adapter / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": str(tmp_path / "gone")}))
     good = recipe(None)
     compared = {"envs": [good.env.model_dump()], "backbones": [good.backbone.model, str(adapter)], "arms": ["none"]}
-    plan = Plan(load_comparison(compared), Grader(good.rewards))
+    plan = plan_comparison(load_comparison(compared), Grader(good.rewards))
     assert [bool(spec.errors) for spec in plan.models] == [False, True]

@@ -9,7 +9,7 @@ import yaml
 from pydantic import BaseModel
 from trl import GRPOConfig
 
-from anchordlm import Decoding, InputError, Recipe, load_recipe, rewards
+from anchordlm import Decoding, InputError, Recipe, load_comparison, load_recipe, rewards
 from anchordlm.recipes import comparison, schema
 from anchordlm.recipes.loading import load_any, shipped_recipes
 
@@ -200,3 +200,30 @@ def test_a_bad_recipe_to_extend(tmp_path, parent, message):
     (tmp_path / "b.yaml").write_text("extends: a.yaml")
     with pytest.raises(InputError, match=message):
         load_recipe(tmp_path / "a.yaml")
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        *(f"decoding.{key}=off" for key in ("remask", "suppress_end", "cache", "threshold")),
+        *("grpo.vllm=off", "policy.lora=none", "policy.lora=None", "backbone.adapter=none", "backbone.quantize=off"),
+        *("evaluation.tasks=all", "logging.report_to=none", "cache=none"),
+    ],
+)
+def test_defaults_are_accepted_as_the_docs_spell_them(debug_recipe, override):
+    assert load_recipe(debug_recipe, [override]).model_dump() == load_recipe(debug_recipe).model_dump()
+
+
+def test_none_and_off_keep_their_meaning_where_a_key_has_its_own(debug_recipe):
+    recipe = load_recipe(debug_recipe, ["grpo.scale_rewards=none", "backbone.chat=off", "rewards.0.label=none"])
+    assert (recipe.grpo.scale_rewards, recipe.backbone.chat, recipe.rewards[0].label) == ("none", False, "none")
+    recipe = load_comparison("compare_cpu", ["probes=on", "policies=none", "sweeps=none", "arms=all"])
+    assert (recipe.probes.tasks, recipe.policies, recipe.sweeps, recipe.arms) == (32, [], {}, None)
+    with pytest.raises(InputError, match="arms: should be a valid list"):
+        load_comparison("compare_cpu", ["arms=none"])
+
+
+def test_a_number_is_read_in_base_ten(debug_recipe):
+    assert [load_recipe(debug_recipe, [f"seed={text}"]).seed for text in ("010", "1_000", "0x10")] == [10, 1000, 16]
+    with pytest.raises(InputError, match="not '1:30'"):
+        load_recipe(debug_recipe, ["seed=1:30"])

@@ -2,7 +2,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-from matplotlib.figure import Figure
 
 
 @pytest.fixture
@@ -13,10 +12,3 @@ def stored_copy(tmp_path):
     for recipe in tmp_path.rglob("recipe.yaml"):
         recipe.write_text(recipe.read_text().replace("/tmp/stored", str(tmp_path)))
     return tmp_path
-
-
-@pytest.fixture
-def blank_plots(monkeypatch):
-    """Save an empty figure in the place of each plot. Laying plots out takes half the time of a tiny run."""
-    save = Figure.savefig
-    monkeypatch.setattr(Figure, "savefig", lambda _, *args, **options: save(Figure(), *args, **options))

@@ -43,7 +43,6 @@ from anchordlm.cli import app
 
 HERE = Path(__file__).parent
 V1, V2, V3, V4, V5, V6, V7, V8, V9, V10 = (HERE / f"v{number}" for number in range(1, 11))
-pytestmark = pytest.mark.usefixtures("blank_plots")
 
 
 def run_command(*words):

@@ -15,7 +15,6 @@ from safetensors.torch import load_file
 from anchordlm import compare, load_comparison, load_recipe, train, train_backbone
 
 V9, V10 = Path(__file__).parent / "v9", Path(__file__).parent / "v10"
-pytestmark = pytest.mark.usefixtures("blank_plots")
 
 
 def resume(command, run):

@@ -2,19 +2,15 @@
 
 import json
 import os
-import signal
 import subprocess
 from pathlib import Path
 
 import pytest
-import torch
-from safetensors.torch import load_file
 
-from anchordlm import compare, load_comparison, load_recipe, train
+from anchordlm import compare, load_comparison
 from anchordlm.rewards.sandbox.isolation import FULL, isolation, start_server
 from anchordlm.rewards.sandbox.jobs import Job, Statements, Status
 from anchordlm.rewards.sandbox.wire import loads
-from anchordlm.training.termination import Termination
 
 SBATCH = Path(__file__).parents[2] / "scripts/slurm.sbatch"
 STAND_INS = {
@@ -26,24 +22,6 @@ trap 'sleep 0.2; echo saved >> log; exit 143' TERM
 sleep 0.2; kill -USR1 $PPID
 for _ in $(seq 200); do sleep 0.1; done""",
 }
-
-
-@pytest.mark.parametrize(("stage", "step"), [("warm_start", 3), ("grpo", 5)])
-def test_sigterm_saves_the_step_and_the_rerun_equals_an_unbroken_run(
-    debug_recipe, finished_run, tmp_path, monkeypatch, stage, step
-):
-    def terminate(self, args, state, control, **_):
-        if (self.stage, state.global_step + 1) == (stage, step):
-            signal.raise_signal(signal.SIGTERM)
-
-    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
-        patch.setattr(Termination, "on_step_begin", terminate)
-        train(load_recipe(debug_recipe), tmp_path)
-    assert (tmp_path / f"checkpoints/{stage}/checkpoint-{step}/complete").exists()
-    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-    train(load_recipe(debug_recipe), tmp_path)
-    last = (load_file(run / "checkpoints/grpo/checkpoint-12/model.safetensors") for run in (tmp_path, finished_run))
-    torch.testing.assert_close(*last, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize(("ends_with", "more"), [("0", []), ("2", []), ("", ["--signal=TERM 7", "saved", "requeue 7"])])

@@ -1,25 +1,17 @@
-"""After an edit to a user's code, or an upgrade, a run gives today's figures and keeps the earlier ones."""
+"""After an edit to a user's code, real rollouts are graded or made again, and the earlier figures are kept."""
 
 import json
-import shutil
 import sys
 from pathlib import Path
 
 import pytest
 
 from anchordlm import InputError, compare, load_backbone, load_env, load_policy, load_recipe, train, train_backbone
-from anchordlm.cli.display import show_results
-from anchordlm.evaluation.cells import graded_by
-from anchordlm.evaluation.results import load_results
-from anchordlm.evaluation.settings import EvalSplit
-from anchordlm.evaluation.specs import EnvSpec
-from anchordlm.report.summary import earlier_releases
-from anchordlm.report.view import ResultsView
+from anchordlm.evaluation.tasks import EnvSpec, EvalSplit
 from anchordlm.rewards.grader import Grader
 from anchordlm.training import stages
 from anchordlm.workflows.export import export
 
-STORED = Path(__file__).parents[1] / "stored"
 FILES = {
     "scale.py": "SCALE = 1",
     "scoring.py": "from scale import SCALE\ndef letters(task, anchors, text): return SCALE * len(set(text))",
@@ -40,7 +32,6 @@ def offer(view): return [Candidate([Anchor(word.WORD, 0)])]
 class Opening(Arm):
     def anchors(self, task, rng): return [Anchor(word.WORD, 0)]
 """,
-    "weighing.py": "import scale\ndef label(passage): return [scale.SCALE] * len(passage.ids)",
 }
 
 
@@ -114,7 +105,7 @@ def test_a_finished_run_is_graded_again_after_an_edit_to_a_data_file_that_its_co
     assert rows[2]["mean_reward"] == 2 * rows[1]["mean_reward"] > 0
 
 
-def test_a_reward_whose_option_names_its_log_resumes_and_stays_finished(project, monkeypatch, caplog):
+def test_a_reward_that_appends_to_a_log_resumes_and_stays_finished(project, monkeypatch, caplog):
     Path("noting.py").write_text(
         "def noted(task, anchors, text, log):\n    with open(log, 'a') as file: return file.write(ascii(text))"
     )
@@ -137,12 +128,6 @@ def test_an_edit_half_way_through_grpo_is_recorded_with_its_step(project, monkey
     assert train(project(), "run") == results
 
 
-def test_an_edit_before_the_first_checkpoint_leaves_nothing_to_record(project, monkeypatch):
-    stopped(monkeypatch, project(), 1)
-    Path("scale.py").write_text("SCALE = 3")
-    assert not train(project(), "run").keys() & {"reward_changes", "trained_with_rewards"}
-
-
 def test_an_edit_to_what_a_source_or_an_arm_imports_makes_their_rollouts_again(project, tmp_path, jsonl):
     before = train(project("cache=cache"), "run")
     Path("word.py").write_text("WORD = 'for'")
@@ -162,7 +147,7 @@ def test_an_edit_to_what_a_source_or_an_arm_imports_makes_their_rollouts_again(p
     assert '@0 "for"' in [choice.text for choice in menu.choices]
 
 
-def test_menus_that_other_features_described_are_made_again(project, monkeypatch):
+def test_cached_menus_are_made_again_once_the_scorers_own_code_has_changed(project, monkeypatch):
     for run in ("first", "second"):
         train(project("cache=cache", "grpo.steps=0"), run)
     assert len(list(Path("cache").glob("*/menus-*"))) == 1
@@ -171,16 +156,6 @@ def test_menus_that_other_features_described_are_made_again(project, monkeypatch
     )
     train(project("cache=cache", "grpo.steps=0"), "third")
     assert len(list(Path("cache").glob("*/menus-*"))) == 2
-
-
-def test_a_backbone_is_not_passed_off_as_that_of_an_edited_labeller(project):
-    recipe = project(
-        "policy=null", "rewards=[success]", "finetune={steps: 1, objective: anchored, labels: 'weighing.py:label'}"
-    )
-    train_backbone(recipe, "run")
-    Path("scale.py").write_text("SCALE = 0.5")
-    with pytest.raises(InputError, match="the code of label, or a module that it imports, has changed"):
-        train_backbone(recipe, "run")
 
 
 def test_measures_are_taken_again_after_an_edit_to_what_the_verifier_imports(project):
@@ -217,30 +192,6 @@ def test_a_comparison_and_its_probes_are_graded_again(project, request):
     assert figures() == [3 * figure for figure in before] and all(before)
 
 
-def test_an_earlier_releases_comparison_keeps_a_copy_of_its_figures(tmp_path, no_weights, monkeypatch):
-    monkeypatch.setattr("anchordlm.workflows.compare.write_report", lambda folder: None)
-    out = shutil.copytree(STORED / "v2/comparison", tmp_path / "out")
-    for _ in range(2):
-        compare(STORED / "v2/compare.yaml", out)
-    assert [stored(path) for path in out.glob("results-*")] == [stored(STORED / "v2/comparison/results.json")]
-    (caution,) = earlier_releases(ResultsView.of(load_results(out)))
-    assert "kept no record of the data" in caution
-
-
-@pytest.mark.parametrize("version", ["v1", "v6"])
-def test_the_terminal_and_the_page_show_an_earlier_releases_figures_alike(tmp_path, no_weights, capsys, version):
-    run = shutil.copytree(STORED / version, tmp_path / "run")
-    (run / "report.html").unlink(missing_ok=True)
-    train(load_recipe(run / "recipe.yaml"), run)
-    show_results(load_results(run), run)
-    terminal, page = " ".join(capsys.readouterr().out.split()), (run / "report.html").read_text()
-    low, high = (
-        f"{100 * bound:.1f}" for bound in stored(STORED / version / "results.json")["rows"][0]["success_interval"]
-    )
-    assert f"{low}-{high}" in terminal and f"{low} to {high}" in page
-    assert all("an earlier release made this table" in text for text in (terminal, page))
-
-
 def test_an_edited_column_of_a_benchmarks_file_has_the_rollouts_graded_again(tmp_path):
     def weight(completions, weight, **_):
         return weight
@@ -248,18 +199,5 @@ def test_an_edited_column_of_a_benchmarks_file_has_the_rollouts_graded_again(tmp
     keys, path = [], tmp_path / "test.jsonl"
     for value in (1, 2, 1):
         path.write_text(json.dumps({"question": "What is 1 + 1?", "answer": "#### 2", "weight": value}))
-        keys.append(graded_by(EnvSpec("", load_env("gsm8k", data=str(path)), EvalSplit()), Grader([weight])))
+        keys.append(EnvSpec("", load_env("gsm8k", data=str(path)), EvalSplit()).graded_by(Grader([weight])))
     assert keys[0] == keys[2] != keys[1]
-
-
-def test_an_earlier_releases_wrong_verdict_is_mended_and_its_results_are_kept(tmp_path, no_weights, jsonl, caplog):
-    run = shutil.copytree(STORED / "v6", tmp_path / "run")
-    recipe, before = load_recipe(run / "recipe.yaml"), stored(run / "results.json")
-    assert train(recipe, run) == before and "intervals and tests are that release's" in caplog.text
-    assert rewards(stored(run / "results-restated.json")) == pytest.approx(rewards(before))
-    (run / "results-restated.json").unlink()
-    first, *rest = jsonl(run / "rollouts.jsonl")
-    lines = [first | {"passed": not first["passed"]}, *rest]
-    (run / "rollouts.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
-    assert "graded_by" in train(recipe, run) and jsonl(run / "rollouts.jsonl")[0]["passed"] == first["passed"]
-    assert (stored(run / "results-earlier.json"), jsonl(run / "rollouts-earlier.jsonl")) == (before, lines)

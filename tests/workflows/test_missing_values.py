@@ -11,6 +11,7 @@ from transformers import TrainerState
 from anchordlm import Task, load_recipe, train
 from anchordlm.cli.display import show_results
 from anchordlm.evaluation.measures import _rates
+from anchordlm.evaluation.results import load_results
 from anchordlm.rewards import Status
 from anchordlm.rewards.grader import Grade
 from anchordlm.training.stages import _Recorder
@@ -35,7 +36,7 @@ def strict_json(text):
     return json.loads(text, parse_constant=pytest.fail)
 
 
-def test_a_run_compares_its_arms_on_the_tasks_that_all_have_a_reward_for(model_folder, tmp_path, capsys):
+def test_a_run_compares_its_arms_on_the_tasks_that_all_have_a_reward_for(model_folder, tmp_path, capsys, real_plots):
     (mine := tmp_path / "mine.py").write_text(PLUGINS)
     settings = {
         "device": "cpu",
@@ -51,7 +52,7 @@ def test_a_run_compares_its_arms_on_the_tasks_that_all_have_a_reward_for(model_f
     results = train(load_recipe(settings), run := tmp_path / "run")
     assert {(row["tasks"], row["scored_tasks"], row["mean_reward"]) for row in results["rows"]} == {(12, 8, -6)}
     assert "added nothing" in results["validation"]["conclusion"]
-    show_results(results, run)
+    show_results(load_results(run), run)
     printed = capsys.readouterr().out
     assert re.search(r"none +8 +-6.000", printed) and "4 in Opening" in " ".join(printed.split())
     for path in run.rglob("*.json*"):

@@ -164,7 +164,7 @@ def test_a_comparison_mixes_them_with_tested_tasks_and_knows_a_rewards_options(s
     assert "success %,reward,95% CI" in (tmp_path / "out/tables/results.csv").read_text()
 
 
-def test_a_reward_may_have_no_value_for_a_whole_arm(settings, run, tmp_path):
+def test_a_reward_may_have_no_value_for_a_whole_arm(settings, run, tmp_path, real_plots):
     (tmp_path / "r.py").write_text(
         "def pinned(task, anchors, text): return len(anchors) or text == 'pass' or None\n"  # 'pass' is the trial answer
         "def silent(task, anchors, text): return None"

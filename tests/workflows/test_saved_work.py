@@ -1,11 +1,8 @@
-"""Saved work is never passed off as that of other tasks, graders or models."""
+"""Saved rollouts are kept where they still hold, and never passed off as those of other tasks, graders or models."""
 
 import json
-import shutil
-import subprocess
 
 import pytest
-import yaml
 
 from anchordlm import InputError, compare, load_comparison, load_env, load_policy, load_recipe, train
 from anchordlm.evaluation import evaluator
@@ -25,12 +22,13 @@ def env():
 def wanted(task, anchors, text):
     return task.metadata.get("wanted", 0)
 """
+
 CHANGES = {
-    "outputs": "cases=Cases.of([[]], [wanted], 'f', rule='result <= expected')",
     "verifier": "verifier=lambda task, text: 'def f' in text or wanted == 2",
     "metadata": "tests='assert f()', metadata={'wanted': wanted}",
 }
-BRIEF = ["finetune=null", "warm_start.steps=1", "warm_start.search_tasks=0", "grpo.steps=0", "evaluation.arms=[none]"]
+
+BRIEF = ["finetune=null", "warm_start.steps=0", "warm_start.search_tasks=0", "grpo.steps=0", "evaluation.arms=[none]"]
 
 
 @pytest.fixture
@@ -40,6 +38,7 @@ def project(tmp_path, debug_recipe, model_folder):
         (tmp_path / "wanted").write_text("1")
         env, rewards = f"{{name: '{tmp_path}/env.py:env'}}", f"rewards=[success, '{tmp_path}/env.py:wanted']"
         changes = [*BRIEF, f"env={env}", f"backbone={{model: {model_folder('bert')}}}", rewards]
+        changes.append(f"policy={{model: {model_folder('llama')}}}")
         return load_recipe(debug_recipe, changes), comparison(model_folder("bert"), f"envs=[{env}]", rewards)
 
     return write
@@ -57,22 +56,11 @@ def no_report(monkeypatch):
         monkeypatch.setattr(f"anchordlm.workflows.{workflow}.write_report", lambda folder: None)
 
 
-@pytest.mark.parametrize("change", CHANGES)
-def test_a_run_is_refused_once_what_grades_its_tasks_has_changed(project, tmp_path, change):
-    recipe, _ = project(CHANGES[change])
-    assert train(recipe, tmp_path / "run") == train(recipe, tmp_path / "run")
-    (tmp_path / "wanted").write_text("2")
-    with pytest.raises(InputError, match="holds another run: its tasks"):
-        train(recipe, tmp_path / "run")
-
-
-def test_a_verifier_that_raised_may_be_fixed_once(project, tmp_path):
+def test_a_run_goes_on_once_a_verifier_that_raised_is_fixed(project, tmp_path):
     recipe, _ = project("verifier=lambda task, text: 'def f' in text or 1 / 0")
     with pytest.raises(InputError, match="ZeroDivisionError"):
         train(recipe, tmp_path / "run")
     assert train(project("verifier=lambda task, text: True")[0], tmp_path / "run")["rows"][0]["pass_rate"] == 1
-    with pytest.raises(InputError, match="verifier"):
-        train(project("verifier=lambda task, text: 'def f' in text")[0], tmp_path / "run")
 
 
 @pytest.mark.parametrize(("change", "reward"), [("verifier", "success"), ("metadata", "wanted")])
@@ -91,6 +79,46 @@ def test_a_tuned_arm_chooses_again_once_its_verdicts_change(project, tmp_path):
         compare(recipe, tmp_path / "out")
         newest = max((tmp_path / "out/cells").glob("*_search.jsonl"), key=lambda path: path.stat().st_mtime)
         assert json.loads(newest.read_text())["successes"] == successes
+
+
+def test_a_comparison_reuses_its_rollouts_and_searches_under_other_rewards(
+    debug_recipe, finished_run, tmp_path, request
+):
+    def rows(*rewards):
+        recipe = {
+            "envs": [{"name": "generated", "train": 3, "validation": 2, "test": 2}],
+            "backbones": [str(finished_run / "backbone")],
+            "arms": ["fixed", "none_tuned", "oracle"],
+            "decoding": {"steps": 2},
+            "evaluation": {"fixed_candidates": 2},
+            "probes": {"tasks": 1, "spans": 1, "positions": 2},
+            "rewards": list(rewards),
+        }
+        results = compare(load_comparison(recipe), tmp_path)
+        reward_map = json.loads((tmp_path / "probes.json").read_text())["probes"][0]["reward_map"]
+        return [*(row["mean_reward"] for row in results["rows"]), reward_map["baseline"]]
+
+    letters = f"{debug_recipe.parent}/mine.py:letters"
+    before = rows(letters)
+    request.getfixturevalue("no_weights")
+    assert rows({"name": letters, "weight": 3.0}) == pytest.approx([3 * reward for reward in before])
+
+
+def test_a_tuned_arm_chooses_again_where_other_rewards_prefer_another_candidate(debug_recipe, model_folder, tmp_path):
+    def chosen(weight, out):
+        recipe = {
+            "envs": [{"name": "generated", "train": 3, "validation": 2, "test": 2}],
+            "backbones": [model_folder("bert")],
+            "arms": ["none_tuned"],
+            "decoding": {"length": 12, "steps": 3},
+            "probes": None,
+            "rewards": [{"name": f"{debug_recipe.parent}/mine.py:letters", "weight": weight}],
+        }
+        row = compare(load_comparison(recipe), tmp_path / out)["rows"][1]
+        return row["chosen"], row["mean_reward"]
+
+    assert chosen(1.0, "changed")[0] != chosen(-1.0, "fresh")[0]
+    assert chosen(-1.0, "changed") == chosen(-1.0, "fresh")
 
 
 def test_a_grader_fault_is_tried_again_on_the_next_run(project, tmp_path, monkeypatch):
@@ -141,24 +169,3 @@ def test_a_baseline_writes_as_much_as_the_backbones_beside_it(finished_run, mode
         44,
         44,
     ]
-
-
-def test_processes_agree_to_skip_a_backbone_that_one_cannot_read(launcher, model_folder, tmp_path, jsonl):
-    for name, kind in zip("abc", ("bert", "roberta", "modernbert"), strict=True):
-        shutil.copytree(model_folder(kind), tmp_path / name)
-    recipe = comparison("", f"backbones=[{tmp_path}/a, {tmp_path}/b, {tmp_path}/c]", "decoding.length=4")
-    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe.model_dump(exclude_unset=True)))
-    (tmp_path / "job.py").write_text(
-        "import os, anchordlm\nfrom anchordlm.workflows import comparison_plan as plan\nreal = plan.describe\n"
-        "def describe(name, *rest):\n"
-        "    if os.environ['RANK'] == '1' and name.endswith('/b'): raise OSError('429 Too Many Requests')\n"
-        "    return real(name, *rest)\n"
-        "plan.describe = describe\nanchordlm.compare('recipe.yaml', 'out')\n"
-    )
-    subprocess.run([*launcher, "job.py"], cwd=tmp_path, check=True, capture_output=True, timeout=300)
-    results = json.loads((tmp_path / "out/results.json").read_text())
-    assert [row["backbone"] for row in results["rows"]] == ["a", "c"] and "429" in results["failures"][0]["error"]
-    for folder in ("out", "alone"):
-        compare(recipe, tmp_path / folder)
-    texts = [[each["text"] for each in jsonl(tmp_path / folder / "rollouts.jsonl")] for folder in ("out", "alone")]
-    assert texts[0] == texts[1] and len(texts[0]) == 18

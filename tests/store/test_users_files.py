@@ -1,16 +1,25 @@
-"""Nothing that isn't anchordlm's own is deleted or overwritten."""
+"""Nothing that isn't anchordlm's own is deleted or overwritten, and a write that fails gets one line."""
 
+import errno
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
-from anchordlm import InputError, load_policy, load_recipe
+from anchordlm import (
+    InputError,
+    load_policy,
+    load_recipe,
+)
 from anchordlm.plan import plan_training
+from anchordlm.report.page import write_report
 from anchordlm.store import Store
 from anchordlm.store.run import RunStore
 from anchordlm.training.checkpoints import newest_step
-from anchordlm.utils.storage import atomic, write_text, write_versioned
+from anchordlm.utils.storage import atomic, write_text, write_versioned, writing
 from anchordlm.workflows.export import export
 
 RUN = Path(__file__).parents[1] / "stored/v6"
@@ -81,3 +90,26 @@ def test_a_users_copy_of_a_checkpoint_is_not_deleted(tmp_path, name):
 def test_results_are_valid_json_when_a_figure_is_not_finite(tmp_path):
     write_versioned(tmp_path / "measures.json", "measures", {"perplexity": float("inf"), "text": "NaN"})
     assert '"perplexity": null,\n  "text": "NaN"' in (tmp_path / "measures.json").read_text()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a limit on a file's size")
+@pytest.mark.parametrize("save", [lambda tensors, path: path.write_bytes(bytes(10**5)), torch.save, save_file])
+def test_a_full_disk_is_named(tmp_path, save):
+    import resource
+
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(InputError, match=f"Can't write to {tmp_path}: .*(too large|full)"), writing(tmp_path):
+        try:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (999, limits[1]))
+            save({"weight": torch.zeros(10**5)}, tmp_path / "file")
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_a_read_only_folder_gets_one_line(finished_run, monkeypatch):
+    def refuse(path, *_, **__):
+        raise OSError(errno.EROFS, "Read-only file system", str(path))
+
+    monkeypatch.setattr(Path, "write_text", refuse)
+    with pytest.raises(InputError, match=r"Can't write to \S+/tables/\w+\.\w+: Read-only file system"):
+        write_report(finished_run)
