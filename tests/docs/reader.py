@@ -7,6 +7,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 from textwrap import dedent
 from typing import NamedTuple
@@ -28,7 +29,9 @@ exec 3>&1 >/dev/null
 command_not_found_handle() { printf '%s\0' "$PWD" "$@" >&3; printf '\1\n' >&3; read -r; }
 source() { command_not_found_handle source "$@"; }
 for name in cat cp mkdir; do eval "$name() { command -p $name \"\$@\"; }"; done
-for name in scripts/quickstart scripts/test; do eval "$name() { command_not_found_handle $name \"\$@\"; }"; done
+for name in scripts/{quickstart,test,benchmark,check_against}; do
+  eval "$name() { command_not_found_handle $name \"\$@\"; }"
+done
 set -e
 """
 # A YAML block that isn't a whole recipe is laid over one of these.
@@ -136,6 +139,8 @@ class Reader:
 
     def command(self, words):
         match words:
+            case ["scripts/benchmark" | "scripts/check_against" as script, *arguments]:
+                validate_script(Path(script).name, arguments)
             case _ if self.is_listed(" ".join(words)):
                 if "train" in words:
                     validate(words[words.index("train") :])
@@ -187,6 +192,14 @@ def validate(words):
     parsed = CliRunner().invoke(app, [*words, "--help"])
     assert parsed.exit_code == 0, parsed.output
     return recipe_of(words)
+
+
+def validate_script(name, arguments):
+    """Check the options of a benchmark or a check, and load any recipe that it names."""
+    with patch.object(sys, "path", [str(ROOT / "scripts"), *sys.path]):
+        options = import_module("dispatch").parse(name, arguments)
+    if "recipe" in options:
+        anchordlm.load_recipe(options.recipe, options.overrides)
 
 
 def recipe_of(words):

@@ -22,7 +22,7 @@ NOT_RUN = {
     r"sbatch ": "It needs Slurm.",
     r"swebench\.harness": "It is another project's command, and needs Docker.",
     r"pip install|-m venv|source \.venv": "It needs a package index. test_install.py installs the package without one.",
-    r"scripts/test|python scripts/": "It is for contributors, and takes minutes or hours. See tests/scripts.",
+    r"scripts/(test|benchmark|check_against)": "It is for contributors, and takes minutes or hours. See tests/scripts.",
 }
 
 QUICKSTART = "anchordlm quickstart --out runs/quickstart\n"

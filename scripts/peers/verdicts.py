@@ -1,7 +1,9 @@
-"""A program with one operator or number changed. For the scripts that compare graders."""
+"""What the checks of verdicts share: mutants of a program, and the count of agreements."""
 
 import ast
 import random
+from collections import Counter
+from typing import Any
 
 SWAPS = {
     **{ast.Add: ast.Sub, ast.Sub: ast.Add, ast.Mult: ast.Add, ast.Div: ast.FloorDiv, ast.FloorDiv: ast.Div},
@@ -11,6 +13,7 @@ SWAPS = {
 
 
 def mutate(source: str, rng: random.Random) -> str | None:
+    """Return the program with one operator or number changed, or None if it has neither."""
     tree = ast.parse(source)
     sites = [
         node
@@ -20,10 +23,18 @@ def mutate(source: str, rng: random.Random) -> str | None:
     ]
     if not sites:
         return None
-    if isinstance(node := rng.choice(sites), ast.Constant):
+    node: Any = rng.choice(sites)
+    if isinstance(node, ast.Constant):
         node.value += rng.choice([1, -1])
     elif isinstance(node, ast.Compare):
         node.ops[0] = SWAPS[type(node.ops[0])]()
     else:
         node.op = SWAPS[type(node.op)]()
     return ast.unparse(tree)
+
+
+def print_agreement(peer: str, tally: Counter[tuple[bool, bool]]) -> None:
+    """Summarise a tally whose keys say whether the peer passed a program, and whether we did."""
+    both_pass, both_fail = tally[True, True], tally[False, False]
+    print(f"{both_pass + both_fail} of {tally.total()} verdicts agree: {both_pass} pass, {both_fail} fail.")
+    print(f"Only {peer} passes {tally[True, False]}, and only we pass {tally[False, True]}.")

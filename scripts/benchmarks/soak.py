@@ -1,13 +1,12 @@
-"""Grade many mixed programs while workers are killed at random. Exits with 1 on any wrong verdict, fault or leftover.
+"""Grade many mixed programs while the sandbox's processes are killed at random.
 
-python scripts/soak_sandbox.py [--programs 20000]
+The exit status is 1 after any wrong verdict or grader fault, or if a process or file is left behind.
 """
 
-import argparse
 import random
-import sys
 import tempfile
 import threading
+from argparse import ArgumentParser, Namespace
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +16,7 @@ import psutil
 
 from anchordlm import Task, rewards
 from anchordlm.rewards import execution
+from benchmarks.common import positive
 
 TASK = Task("inc", "Add one.", ("assert inc(1) == 2", "assert inc(5) == 6"), cpu_seconds=0.25, memory_mb=128)
 RIGHT = "def inc(x): return x + 1\n"
@@ -41,12 +41,14 @@ BATCH = 500
 
 
 def kill_at_random(stop: threading.Event, kills: list[psutil.Process], seen: set[psutil.Process]) -> None:
-    """A server, a judge or an answer, about twice a second. Only this script's own descendants are touched."""
+    """Kill a server, a judge or an answer about twice a second. Only this process's own descendants are touched."""
     rng = random.Random(1)
     while not stop.wait(rng.uniform(0.25, 0.75)):
         with suppress(psutil.Error, IndexError):
-            seen.update(family := psutil.Process().children(recursive=True))
-            (victim := rng.choice(family)).kill()
+            descendants = psutil.Process().children(recursive=True)
+            seen.update(descendants)
+            victim = rng.choice(descendants)
+            victim.kill()
             kills.append(victim)
 
 
@@ -58,28 +60,37 @@ def megabytes() -> float:
     return total / 2**20
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--programs", type=int, default=20_000)
-    count, rng = parser.parse_args().programs, random.Random(0)
-    outcomes, memory, kills, seen, stop = Counter(), [], [], set(), threading.Event()
+def grade_batch(rng: random.Random, numbers: range) -> Counter[str]:
+    """Grade a random program for each number, print each unexpected verdict, and count the outcomes."""
+    batch = rng.choices(PROGRAMS, [weight for weight, _, _ in PROGRAMS], k=len(numbers))
+    texts = [f"{text}\n# {number}" for number, (_, _, text) in zip(numbers, batch, strict=True)]
+    verdicts = rewards.verdicts([TASK] * len(batch), texts, remember=False)
+    outcomes: Counter[str] = Counter()
+    for (_, status, text), verdict in zip(batch, verdicts, strict=True):
+        if verdict.status == status:
+            outcomes["right"] += 1
+        else:
+            outcomes["fault" if verdict.status == "grader_fault" else "wrong"] += 1
+            print(f"{text!r}: {verdict.status} ({verdict.detail})")
+    return outcomes
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--programs", type=positive, default=20_000, help="(default: 20000)")
+
+
+def run(options: Namespace) -> int:
+    count, rng, stop, memory = options.programs, random.Random(0), threading.Event(), []
+    outcomes: Counter[str] = Counter()
+    kills: list[psutil.Process] = []
+    seen: set[psutil.Process] = set()
     with tempfile.TemporaryDirectory() as folder:
         tempfile.tempdir = folder
         print(f"Isolation: {rewards.isolation()}")
         start, killer = perf_counter(), threading.Thread(target=kill_at_random, args=(stop, kills, seen), daemon=True)
         killer.start()
         for done in range(0, count, BATCH):
-            batch = rng.choices(PROGRAMS, [each[0] for each in PROGRAMS], k=min(BATCH, count - done))
-            texts = [f"{text}\n# {done + row}" for row, (_, _, text) in enumerate(batch)]
-            for (_, status, text), verdict in zip(
-                batch, rewards.verdicts([TASK] * len(batch), texts, remember=False), strict=True
-            ):
-                outcome = (
-                    "right" if verdict.status == status else "fault" if verdict.status == "grader_fault" else "wrong"
-                )
-                outcomes[outcome] += 1
-                if outcome != "right":
-                    print(f"{text!r}: {verdict.status} ({verdict.detail})")
+            outcomes += grade_batch(rng, range(done, min(done + BATCH, count)))
             memory.append(megabytes())
         stop.set()
         killer.join()
@@ -92,8 +103,4 @@ def main() -> None:
     quarter = max(1, len(memory) // 4)
     peaks = (f"{max(memory[at : at + quarter]):.0f}" for at in range(0, len(memory), quarter))
     print(f"Peak MiB of all processes, by quarter: {', '.join(peaks)}")
-    sys.exit(bool(outcomes["wrong"] or outcomes["fault"] or alive or files))
-
-
-if __name__ == "__main__":
-    main()
+    return 1 if outcomes["wrong"] or outcomes["fault"] or alive or files else 0

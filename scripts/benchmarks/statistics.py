@@ -1,13 +1,10 @@
-"""Measure the coverage of every interval and the false alarms of every test, and print the worst cell of each kind.
-
-    python scripts/simulate_statistics.py [--repeats 4000] [--cells]
+"""Simulate the coverage of every interval and the false alarms of every test.
 
 A cell is a kind of score, a design and a number of tasks. Where no interval is given, that counts as no miss. The exit
 status is 1 if a cell has coverage under 93% or over 6% false alarms, unless its kind is out of reach.
 """
 
-import argparse
-import sys
+from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import product
@@ -17,6 +14,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from anchordlm.evaluation.statistics import SHARE, Floats, estimate_limits, interval, paired_test
+from benchmarks.common import positive, print_table
 
 TASKS = (1, 2, 5, 10, 20, 60, 200, 500)
 LEAST_COVERAGE, MOST_ALARMS = 0.93, 0.06
@@ -95,14 +93,14 @@ def draw(rng: np.random.Generator, score: Score, design: Design, problems: np.nd
     return score(luck, np.array(design.skills))
 
 
-def of_a_row(score: Score, is_share: bool, rng: np.random.Generator, design: Design, problems: np.ndarray) -> Trial:
+def estimate_row(score: Score, is_share: bool, rng: np.random.Generator, design: Design, problems: np.ndarray) -> Trial:
     """Estimate a mean as a results table does. An ancestry probe's gains are treated as an own reward is."""
     values = draw(rng, score, design, problems)
     limits = SHARE if is_share else estimate_limits(values.ravel(), problems.repeat(values.shape[1]))
     return values.mean(), interval(values.mean(1), problems, limits)
 
 
-def of_a_pilot(rate: float, is_gain: bool, rng: np.random.Generator, design: Design, problems: np.ndarray) -> Trial:
+def estimate_pilot(rate: float, is_gain: bool, rng: np.random.Generator, design: Design, problems: np.ndarray) -> Trial:
     """Estimate the best of equally good decodings, or an equally good arm's gain over it."""
     other, *decodings = (draw(rng, partial(yes_or_no, rate), design, problems)[:, 0] for _ in range(1 + _DECODINGS))
     tuned = max(decodings, key=np.sum)
@@ -111,7 +109,7 @@ def of_a_pilot(rate: float, is_gain: bool, rng: np.random.Generator, design: Des
     return tuned.mean(), interval(tuned, problems, SHARE, best_of=(_DECODINGS, 1))
 
 
-def of_a_perplexity(rng: np.random.Generator, design: Design, problems: np.ndarray) -> Trial:
+def estimate_perplexity(rng: np.random.Generator, design: Design, problems: np.ndarray) -> Trial:
     """Estimate the nats for each token, from rows of unequal lengths."""
     nats, tokens = 2 * draw(rng, partial(log_normal, 0.5), design, problems)[:, 0], rng.geometric(0.02, len(problems))
     return nats @ tokens / tokens.sum(), interval(nats, problems, estimate_limits(nats, problems), tokens)
@@ -133,25 +131,25 @@ def estimators() -> Iterator[tuple[str, Design, Estimator, float]]:
     """Yield each kind of interval under each design, with the true mean."""
     for (kind, score), design in product((SHARES | OWN_REWARDS | OUT_OF_REACH).items(), DESIGNS):
         truth = draw(np.random.default_rng(0), score, design, np.arange(10**6)).mean()
-        yield kind, design, partial(of_a_row, score, kind in SHARES), truth
+        yield kind, design, partial(estimate_row, score, kind in SHARES), truth
     for rate, design in product((0.03, 0.5), (design for design in DESIGNS if len(design.skills) == 1)):
-        yield f"pilot: the best of 12 at {rate:.0%}", design, partial(of_a_pilot, rate, False), rate
-        yield f"pilot: a gain over it at {rate:.0%}", design, partial(of_a_pilot, rate, True), 0.0
-    yield "perplexity, in nats", DESIGNS[0], of_a_perplexity, 2 * np.exp(0.5**2 / 2)
+        yield f"pilot: the best of 12 at {rate:.0%}", design, partial(estimate_pilot, rate, False), rate
+        yield f"pilot: a gain over it at {rate:.0%}", design, partial(estimate_pilot, rate, True), 0.0
+    yield "perplexity, in nats", DESIGNS[0], estimate_perplexity, 2 * np.exp(0.5**2 / 2)
 
 
-def coverages(repeats: int) -> Iterator[Cell]:
+def coverages(samples: int) -> Iterator[Cell]:
     for (kind, design, estimator, truth), tasks in product(estimators(), TASKS):
         rng = np.random.default_rng(tasks)
-        trials = [estimator(rng, design, draw_problems(rng, design, tasks)) for _ in range(repeats)]
+        trials = [estimator(rng, design, draw_problems(rng, design, tasks)) for _ in range(samples)]
         given = [bounds for _, bounds in trials if bounds]
         misses = sum(not low <= truth <= high for low, high in given)
         width = np.median(np.diff(given)) if given else np.nan
         spread = np.ptp(np.percentile([estimate for estimate, _ in trials], [2.5, 97.5]))
-        yield Cell(kind, design.name, tasks, 1 - misses / repeats, float(width), float(spread))
+        yield Cell(kind, design.name, tasks, 1 - misses / samples, float(width), float(spread))
 
 
-def false_alarms(repeats: int) -> Iterator[Cell]:
+def false_alarms(samples: int) -> Iterator[Cell]:
     """Test two arms with the same mean. A greedy one has the same luck in every seed and throughout a problem."""
     scores = {kind: score for kind, score in (SHARES | OWN_REWARDS).items() if not kind.startswith("pass@")}
     for (kind, score), design, is_greedy, tasks in product(scores.items(), DESIGNS, (False, True), TASKS):
@@ -159,39 +157,37 @@ def false_alarms(repeats: int) -> Iterator[Cell]:
         baseline = design._replace(by_problem=1.0) if is_greedy else design
         if is_greedy and design == DESIGNS[0]:
             continue
-        for _ in range(repeats):
+        for _ in range(samples):
             problems = draw_problems(rng, design, tasks)
             gaps = draw(rng, score, design, problems) - draw(rng, score, baseline, problems)
             alarms += paired_test(gaps.ravel(), problems.repeat(gaps.shape[1])) < 0.05
-        yield Cell(kind, f"{design.name}, against greedy" if is_greedy else design.name, tasks, alarms / repeats)
+        yield Cell(kind, f"{design.name}, against greedy" if is_greedy else design.name, tasks, alarms / samples)
 
 
-def table(covered: list[Cell], alarmed: list[Cell]) -> Iterator[str]:
-    """Yield a line for each kind, with its worst cells, and its widths with one seed."""
-    yield f"| Score | Lowest coverage | Most false alarms | {' | '.join(f'Width, {n} tasks' for n in _WIDTHS_AT)} |"
-    yield "|---" + "|--:" * (2 + len(_WIDTHS_AT)) + "|"
+def print_worst_cells(covered: list[Cell], alarmed: list[Cell]) -> None:
+    """Print a row for each kind of score, with its worst cells, and its widths with one seed."""
+    rows = []
     for kind in dict.fromkeys(cell.kind for cell in covered):
         own, alarms = [cell for cell in covered if cell.kind == kind], [c.result for c in alarmed if c.kind == kind]
         plain = [cell for cell in own if cell.design == DESIGNS[0].name and cell.tasks in _WIDTHS_AT]
         results = [f"{min(cell.result for cell in own):.1%}", f"{max(alarms):.1%}" if alarms else ""]
-        yield f"| {' | '.join([kind, *results, *(f'{cell.width:.2f} ({cell.spread:.2f})' for cell in plain)])} |"
+        rows.append([kind, *results, *(f"{cell.width:.2f} ({cell.spread:.2f})" for cell in plain)])
+    print_table(["Score", "Lowest coverage", "Most false alarms", *(f"Width, {n} tasks" for n in _WIDTHS_AT)], rows)
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--repeats", type=int, default=4000, help="samples for each cell")
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--samples", type=positive, default=4000, help="for each cell (default: 4000)")
     parser.add_argument("--cells", action="store_true", help="also print every cell")
-    arguments = parser.parse_args()
-    covered, alarmed = list(coverages(arguments.repeats)), list(false_alarms(arguments.repeats))
-    if arguments.cells:
+
+
+def run(options: Namespace) -> int:
+    covered, alarmed = list(coverages(options.samples)), list(false_alarms(options.samples))
+    if options.cells:
         print(*covered, *alarmed, sep="\n")
-    print(*table(covered, alarmed), f"{len(covered)} cells of intervals, and {len(alarmed)} of tests.", sep="\n")
+    print_worst_cells(covered, alarmed)
+    print(f"\n{len(covered)} cells of intervals, and {len(alarmed)} of tests.")
     failed = [cell for cell in covered if cell.result < LEAST_COVERAGE and cell.kind not in OUT_OF_REACH]
     failed += [cell for cell in alarmed if cell.result > MOST_ALARMS]
     for cell in failed:
         print("Out of bounds:", cell)
     return 1 if failed else 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())

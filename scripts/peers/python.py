@@ -1,34 +1,33 @@
 """Run programs and their tests in plain Python and in the sandbox, and list each verdict that differs.
 
-    python scripts/compare_with_python.py doctests python.tar.gz
-    python scripts/compare_with_python.py leetcode train.jsonl.gz test.jsonl.gz --mutants 2
+    scripts/check_against python doctests python.tar.gz
+    scripts/check_against python leetcode train.jsonl.gz test.jsonl.gz --mutants 2
 
 `doctests` takes an archive of TheAlgorithms/Python, and `leetcode` the files of newfacade/LeetCodeDataset. Plain Python
 runs them outside the sandbox, so give it only code that you trust.
 """
 
-import argparse
 import ast
 import doctest
-import gzip
-import json
 import random
 import subprocess
 import sys
 import tarfile
+from argparse import ArgumentParser, Namespace
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-from mutants import mutate
-
 from anchordlm import Task, rewards
-from anchordlm.rewards.sandbox.pool import SIZE
+from anchordlm.rewards.sandbox.pool import POOL_SIZE
+from peers.graders import read_records
+from peers.verdicts import mutate, print_agreement
 
-ALONE = sys.stdlib_module_names - {"http", "socket", "subprocess", "tkinter", "turtle", "urllib"}  # what it may import
-# As a module, with the sandbox's seed and memory. It is stopped after a second of CPU time, or 20 of waiting.
+ALLOWED_IMPORTS = sys.stdlib_module_names - {"http", "socket", "subprocess", "tkinter", "turtle", "urllib"}
+# Runs a program as a module, with the sandbox's seed and memory, for at most 1 second of CPU time and 20 in all.
 PLAIN = """
 import random, resource, signal, sys
 signal.alarm(20)
@@ -46,9 +45,12 @@ class Case(NamedTuple):
 
 
 def doctests(archive: str) -> Iterator[Case]:
-    """A case for each docstring with examples, in the files that need only the standard library."""
+    """Yield a case for each docstring with examples, in the files that need only the standard library."""
+    sources = {}
     with tarfile.open(archive) as files:
-        sources = {each.name: files.extractfile(each).read().decode() for each in files if each.name.endswith(".py")}
+        for member in files:
+            if member.name.endswith(".py") and (file := files.extractfile(member)):
+                sources[member.name] = file.read().decode()
     for name, source in sources.items():
         try:
             nodes = list(ast.walk(ast.parse(source)))
@@ -56,17 +58,18 @@ def doctests(archive: str) -> Iterator[Case]:
             continue
         modules = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
         modules |= {"." * node.level + (node.module or "") for node in nodes if isinstance(node, ast.ImportFrom)}
-        if not {module.partition(".")[0] for module in modules} <= ALONE:
+        if not {module.partition(".")[0] for module in modules} <= ALLOWED_IMPORTS:
             continue
         for node in nodes:
-            is_documented = isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node)
-            if examples := doctest.DocTestParser().get_examples(is_documented or ""):
+            if not isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+                continue
+            if examples := doctest.DocTestParser().get_examples(ast.get_docstring(node) or ""):
                 test = "\n".join(["import contextlib as _contextlib, io as _io", *map(as_statements, examples)])
                 yield Case(f"{name}:{getattr(node, 'name', '')}", source, test)
 
 
 def as_statements(example: doctest.Example) -> str:
-    """What an example prints must match, but for white space. Of an exception, its message must."""
+    """Return code that checks what an example prints, or the message of its exception, apart from white space."""
     if example.options.get(doctest.SKIP) or not (body := ast.parse(example.source).body):
         return ""
     code = ast.unparse(body)
@@ -83,9 +86,7 @@ def as_statements(example: doctest.Example) -> str:
 
 def leetcode(paths: list[str], mutants: int, rng: random.Random) -> Iterator[Case]:
     for path in paths:
-        with gzip.open(path) as lines:
-            records = list(map(json.loads, lines))
-        for record in records:
+        for record in read_records(path):
             changed = dict.fromkeys(mutate(record["completion"], rng) for _ in range(mutants))
             test = f"{record['test']}\ncheck({record['entry_point']})"
             for number, code in enumerate([record["completion"], *filter(None, changed)]):
@@ -93,36 +94,39 @@ def leetcode(paths: list[str], mutants: int, rng: random.Random) -> Iterator[Cas
 
 
 def verdicts(case: Case) -> tuple[bool, rewards.Verdict]:
+    """Return whether plain Python passes a case, and our verdict."""
     with TemporaryDirectory() as folder:
-        command, whole = [sys.executable, "-Pc", PLAIN], f"{case.program}\n{case.test}".encode()
-        quiet = dict.fromkeys(["stdout", "stderr"], subprocess.DEVNULL)
-        code = subprocess.run(command, input=whole, cwd=folder, env={"PYTHONHASHSEED": "0"}, **quiet).returncode
-    task = Task(case.name, "", case.test, **({"cpu_seconds": 0.5} if code < 0 else {}))
+        code = subprocess.run(
+            [sys.executable, "-Pc", PLAIN],
+            input=f"{case.program}\n{case.test}".encode(),
+            cwd=folder,
+            env={"PYTHONHASHSEED": "0"},
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+        ).returncode
+    task = Task(case.name, "", (case.test,))
+    if code < 0:  # plain Python ran out of time
+        task = replace(task, cpu_seconds=0.5)
     return code == 0, rewards.verdicts([task], [case.program], remember=False)[0]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("kind", choices=["doctests", "leetcode"])
     parser.add_argument("data", nargs="+")
     parser.add_argument("--mutants", type=int, default=2, help="of each reference")
     parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args()
+
+
+def run(options: Namespace) -> None:
     if options.kind == "doctests":
         cases = [case for archive in options.data for case in doctests(archive)]
     else:
         cases = list(leetcode(options.data, options.mutants, random.Random(options.seed)))
-    tally = Counter()
-    with ThreadPoolExecutor(SIZE) as threads:
+    tally: Counter[tuple[bool, bool]] = Counter()
+    with ThreadPoolExecutor(POOL_SIZE) as threads:
         for case, (plain, ours) in zip(cases, threads.map(verdicts, cases), strict=True):
             tally[plain, ours.status == "passed"] += 1
             if plain != (ours.status == "passed"):
                 theirs = "passes" if plain else "fails"
                 print(f"{case.name}: plain Python {theirs}, we say {ours.status} {ours.detail!r:.300}", flush=True)
-    agreed = tally[True, True] + tally[False, False]
-    print(f"{agreed} of {tally.total()} verdicts agree: {tally[True, True]} pass, {tally[False, False]} fail.")
-    print(f"Only plain Python passes {tally[True, False]}, and only we pass {tally[False, True]}.")
-
-
-if __name__ == "__main__":
-    main()
+    print_agreement("plain Python", tally)

@@ -1,20 +1,19 @@
-"""Fuzz the extractors of final answers and of code, for crashes and for time that grows faster than the input.
-
-    python scripts/fuzz_extractors.py [--minutes 60] [SAMPLES.jsonl.gz ...]
+"""Fuzz the extractors of answers and code, for crashes and for time that grows faster than the input.
 
 Inputs are spliced from pieces of markup, maths and code, and from the `completion`s of any sample files. Nothing that
 is extracted is run. Exits with 1 on any finding.
 """
 
 # ruff: noqa: RUF001
-import argparse
 import random
-import sys
+from argparse import ArgumentParser, Namespace
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from time import monotonic, process_time
+from unittest.mock import patch
 
 from anchordlm import Cases, Task, load_env, rewards
 from anchordlm.envs import countdown
@@ -58,7 +57,7 @@ _fresh = count()
 
 
 def extractors() -> dict[str, Callable[[str], object]]:
-    function = Task("t", "p", "assert f(1)")
+    function = Task("t", "p", ("assert f(1)",))
     tasks = {
         "function": function,
         "continuation": replace(function, starter='def f(x):\n    """Doc."""\n'),
@@ -70,13 +69,12 @@ def extractors() -> dict[str, Callable[[str], object]]:
         "countdown": Task("t", "p", metadata={"numbers": (1, 23, 1), "target": 25}, verifier=countdown.is_solution),
         "sudoku": load_env("sudoku", train=0).test[0],
     }
-    return {
-        **{name: lambda text, task=task: rewards.program(task, text) for name, task in tasks.items()},
-        **{
-            name: lambda text, task=task: rewards.verdicts([task], [text], remember=False)
-            for name, task in verified.items()
-        },
-    }
+
+    def verify(task: Task, text: str) -> object:
+        return rewards.verdicts([task], [text], remember=False)
+
+    of_code: dict[str, Callable[[str], object]] = {name: partial(rewards.program, task) for name, task in tasks.items()}
+    return of_code | {name: partial(verify, task) for name, task in verified.items()}
 
 
 def spliced(rng: random.Random, samples: list[str]) -> str:
@@ -88,7 +86,7 @@ def spliced(rng: random.Random, samples: list[str]) -> str:
 
 
 def seconds(extract: Callable[[str], object], parts: list[str], size: int) -> float:
-    """On an opening, two repeated runs with something between them, and an ending."""
+    """Time an extractor on an opening, two repeated runs with something between them, and an ending."""
     opening, first, middle, second, ending = parts
     repeats = size // len(first + second) // 2 * 2  # even, so that fences and quotes pair up alike at each size
     runs = [run * repeats for run in (first, second)]
@@ -98,38 +96,43 @@ def seconds(extract: Callable[[str], object], parts: list[str], size: int) -> fl
 
 
 def grows_too_fast(extract: Callable[[str], object], parts: list[str]) -> bool:
-    """Three times over, since a single timing may be noise."""
+    """Return whether the time grows too fast in each of three tries, since a single timing may be noise."""
     times = (seconds(extract, parts, LARGE) for _ in range(3))
     return all(large > NOTICEABLE and large > WORST_RATIO * seconds(extract, parts, SMALL) for large in times)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("samples", nargs="*")
-    parser.add_argument("--minutes", type=float, default=60)
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("replies", nargs="*", default=[], help="JSON Lines files with a `completion` in each record")
+    parser.add_argument("--minutes", type=float, default=60, help="(default: 60)")
     parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args()
-    samples = [row.fields["completion"] for path in options.samples for row in read_rows(path)]
-    rng, named, tally = random.Random(options.seed), list(extractors().items()), Counter()
-    checking._ask = lambda _: rewards.Status.WRONG_ANSWER  # math-verify has a process and a time limit of its own
+
+
+def find_fault(extract: Callable[[str], object], given: str | list[str]) -> str | None:
+    """Run an extractor on a text, or time it on the parts of one. Return what went wrong, if anything did."""
+    try:
+        if isinstance(given, str):
+            extract(given)
+        elif grows_too_fast(extract, given):
+            return "grows too fast"
+    except Exception as error:
+        return f"raises {error!r:.100}"
+    return None
+
+
+def run(options: Namespace) -> int:
+    samples = [row.fields["completion"] for path in options.replies for row in read_rows(path)]
+    rng, named = random.Random(options.seed), list(extractors().items())
+    tally: Counter[str] = Counter()
     end = monotonic() + 60 * options.minutes
-    while monotonic() < end:
-        (name, extract), is_timed = rng.choice(named), rng.random() < 0.05
-        parts = ["".join(rng.choices(PIECES, k=rng.randint(at == 1, 3))) for at in range(5)]
-        given = parts if is_timed else spliced(rng, samples)
-        try:
-            finding = "grows too fast" if is_timed and grows_too_fast(extract, parts) else None
-            if not is_timed:
-                extract(given)
-        except Exception as error:
-            finding = f"raises {error!r:.100}"
-        tally["timed" if is_timed else "spliced"] += 1
-        if finding:
-            tally["findings"] += 1
-            print(f"{name} {finding}: {given!a}", flush=True)
+    # math-verify is left out, since it has a process and a time limit of its own.
+    with patch.object(checking, "_ask", lambda _: rewards.Status.WRONG_ANSWER):
+        while monotonic() < end:
+            (name, extract), is_timed = rng.choice(named), rng.random() < 0.05
+            parts = ["".join(rng.choices(PIECES, k=rng.randint(least, 3))) for least in (0, 1, 0, 0, 0)]
+            given = parts if is_timed else spliced(rng, samples)
+            tally["timed" if is_timed else "spliced"] += 1
+            if fault := find_fault(extract, given):
+                tally["findings"] += 1
+                print(f"{name} {fault}: {given!a}", flush=True)
     print(f"{tally['spliced']:,} spliced inputs, {tally['timed']:,} timed ones, {tally['findings']} findings.")
-    sys.exit(bool(tally["findings"]))
-
-
-if __name__ == "__main__":
-    main()
+    return 1 if tally["findings"] else 0

@@ -1,36 +1,34 @@
-"""How much a rollout's scores vary with the masks, for a coupled pair and for an independent one.
-
-    python scripts/benchmark_estimators.py RECIPE [KEY=VALUE ...]
+"""Measure how much a rollout's scores vary with the masks, for a coupled pair and for an independent one.
 
 The recipe needs a trained `backbone.model` and a `reinforce` section. Both pairs score the same training rollouts.
 """
 
 import random
-import sys
+from argparse import Namespace
 from dataclasses import replace
 from statistics import fmean
 
 import torch
 
-from anchordlm import load_recipe
+from anchordlm import InputError, load_recipe
+from anchordlm.plan import load_tasks
 from anchordlm.rewards.grader import Grader
 from anchordlm.rollouts.engine import load_engine
 from anchordlm.training.estimators import ESTIMATORS, NOISE, lay_out, token_scores
-from anchordlm.workflows.preflight import load_tasks
+from benchmarks.common import add_recipe
 
 ROLLOUTS, DRAWS = 32, 32
 
+add_arguments = add_recipe
+
 
 @torch.no_grad()
-def main() -> None:
-    if len(sys.argv) < 2 or sys.argv[1].startswith("-"):
-        sys.exit(__doc__)
-    recipe = load_recipe(sys.argv[1], sys.argv[2:])
+def run(options: Namespace) -> None:
+    recipe = load_recipe(options.recipe, options.overrides)
     if recipe.reinforce is None:
-        sys.exit(__doc__)
-    engine = load_engine(
-        recipe.backbone, recipe.device, recipe.reinforce.sampling(recipe.decoding), Grader(recipe.rewards)
-    )
+        raise InputError("The recipe needs a `reinforce` section, as coupled_grpo_cpu has.")
+    decoding = recipe.reinforce.sampling(recipe.decoding)
+    engine = load_engine(recipe.backbone, recipe.device, decoding, Grader(recipe.rewards))
     model, codec, rng = engine.backbone.model, engine.backbone.codec, random.Random(recipe.seed)
     tasks = load_tasks(recipe).train[:ROLLOUTS]
     rollouts = replace(engine, stop_early=False).denoise(tasks, [[]] * len(tasks), range(len(tasks)))
@@ -45,7 +43,3 @@ def main() -> None:
         print(f"{estimator}: a token's score has the variance {fmean(found):.4f}")
     lower = sum(ours < theirs for ours, theirs in zip(*variances.values(), strict=True))
     print(f"coupled is lower on {lower} of {len(tasks)} rollouts")
-
-
-if __name__ == "__main__":
-    main()
