@@ -4,13 +4,19 @@ Each function takes stored data of any version, and returns it in today's form. 
 """
 
 import hashlib
-from collections.abc import Iterator
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from zipfile import is_zipfile
+
+from safetensors import SafetensorError, safe_open
 
 from anchordlm.core.fingerprint import fingerprint, rollout_fingerprint
-from anchordlm.core.migrations_policy import policy_section
 from anchordlm.core.task import Splits
+from anchordlm.utils.digests import digest, file_digest, is_ours
+from anchordlm.utils.errors import InputError
 from anchordlm.utils.own_modules import read_source
 from anchordlm.utils.storage import read_versioned
 
@@ -23,7 +29,7 @@ def read(path: Path, kind: str) -> Fields:
     return _UPGRADES[kind](fields) if kind in _UPGRADES else fields
 
 
-# Runs and comparisons
+# The recipes and cards of runs and comparisons
 
 _LATER_ARMS = ["none_tuned", "best_of_n"]  # became defaults in the release that first stopped finished rows early
 # What a run did that began before these recipe keys existed.
@@ -38,7 +44,7 @@ def recipe(settings: Fields) -> Fields:
     """Upgrade a run's recipe.yaml, or a copy of one. A recipe that a user wrote is returned as it is."""
     policy = settings.get("policy")
     is_resolved = isinstance(policy, dict) and policy.keys() >= _RESOLVED_POLICY and settings.keys() >= _RESOLVED
-    return settings | {"policy": policy_section(settings["policy"])} if is_resolved else settings
+    return settings | {"policy": _policy_section(settings["policy"])} if is_resolved else settings
 
 
 def _run_card(card: Fields) -> Fields:
@@ -119,4 +125,218 @@ def _plugin_files(settings: Any) -> Iterator[Path]:
         yield path
 
 
-_UPGRADES = {"run": _run_card, "comparison": _comparison_card}
+# Policies and training checkpoints
+
+
+def _kind_by_guesses(fields: Fields) -> str:
+    return "guesser" if fields.get("guesses") else "writer"
+
+
+def policy_card(fields: Fields) -> Fields:
+    """Name the kind in a policy's card. Formats 1 and 2 never name it, and 3 and 4 may leave it to `guesses`."""
+    return {**fields, "policy_kind": fields.get("policy_kind") or _kind_by_guesses(fields)}
+
+
+def _policy_section(section: Fields) -> Fields:
+    """Name the kind in the `policy` section of a stored run's recipe, and drop `guesses: 0`, which meant no guesses."""
+    migrated = {**section, "kind": section.get("kind") or _kind_by_guesses(section)}
+    if migrated.get("guesses") == 0:
+        del migrated["guesses"]
+    return migrated
+
+
+def training_tasks(lines: Sequence[Fields]) -> list[Fields]:
+    """Add `has_constraints` to the lines of training_tasks.jsonl. A special mark said so, or they had none."""
+    special = digest(["marks with constraints"])
+    has_constraints = any(special in line["marks"] for line in lines)
+    return [
+        {"has_constraints": has_constraints, **line, "marks": [mark for mark in line["marks"] if mark != special]}
+        for line in lines
+    ]
+
+
+def checkpoint_sizes(checkpoint: Path, listing: str) -> dict[str, int | None]:
+    """Parse a checkpoint's list of file sizes. Where that is empty, list each file that doesn't open, with no size."""
+    if listing:
+        return json.loads(listing)
+    return {path.name: None for path in checkpoint.iterdir() if not _opens(path)}
+
+
+def _opens(path: Path) -> bool:
+    try:
+        if path.suffix == ".json":
+            json.loads(path.read_bytes())
+        elif path.suffix == ".safetensors":
+            safe_open(path, "pt")
+    except (ValueError, SafetensorError):
+        return False
+    return path.suffix not in (".pt", ".pth") or is_zipfile(path)
+
+
+def validation_points(points: Iterable[Fields], rewards: str, without_imports: str) -> list[Fields]:
+    """Give validation points today's digest of the rewards, where they have none or one that omits imported modules."""
+    return [
+        point | {"rewards_digest": rewards} if point.get("rewards_digest") in (None, without_imports) else point
+        for point in points
+    ]
+
+
+def muon_layers(model: Any, saved_matrices: int, present_matrices: int) -> list[Any]:
+    """Return the layers that Muon trained in a checkpoint. With fewer matrices, it trained only `Linear` layers."""
+    import torch
+
+    if saved_matrices == present_matrices:
+        return list(model.modules())
+    return [module for module in model.modules() if isinstance(module, torch.nn.Linear)]
+
+
+# The saved rollouts and probes of an evaluation
+
+
+def records_with_costs(records: Sequence[Fields]) -> list[Fields]:
+    """Drop the first release's saved rollouts. They hold no costs, so they have to be made again."""
+    return [record for record in records if "flops" in record]
+
+
+def regraded_search(
+    search: list[Fields],
+    regrade_trial: Callable[[Fields], Fields],
+    before: Mapping[str, Fields],
+    after: Mapping[str, Fields],
+) -> list[Fields]:
+    """Return a tuned arm's search with each trial graded again.
+
+    Early searches hold only scores. Such a search is kept unless a grade differs between `before` and `after`, which
+    are the arm's held-out records by task.
+    """
+    if all("rollouts" in trial for trial in search):
+        return [regrade_trial(trial) for trial in search]
+    has_changed = any(_outcome(before[task_id]) not in (None, _outcome(record)) for task_id, record in after.items())
+    return [] if has_changed else search
+
+
+def _outcome(record: Fields) -> tuple[bool | None, float | None] | None:
+    return None if record["status"] == "grader_fault" else (record["success"], record["reward"])
+
+
+def first_rewards(
+    card: Fields | None = None, last_rewards: Callable[[], Sequence[Any]] = tuple, rewards: Sequence[Any] = ()
+) -> Fields:
+    """Return the rewards that are part of a comparison's cell names. A new comparison, with no `card`, has none.
+
+    Up to 0.1.0 a cell was named after the rewards that its folder began with. The oldest cards don't record those, so
+    `last_rewards` builds them from the folder's recipe.yaml. If that fails, today's `rewards` stand in.
+    """
+    if card is None:
+        return {"parts": [], "are_ours": True}
+    if "first_rewards" in card:
+        return card["first_rewards"]
+    try:
+        return _reward_names(last_rewards())
+    except InputError:
+        return _reward_names(rewards)
+
+
+def _reward_names(rewards: Sequence[Any]) -> Fields:
+    parts = []
+    for reward in rewards:
+        settings = reward.settings
+        part = [reward.name, reward.weight, ":" in settings.name and file_digest(reward.source)]
+        if settings.options or settings.label:
+            part += [settings.name.rpartition(":")[2], json.dumps(settings.options, sort_keys=True)]
+        parts.append(part)
+    return {"parts": parts, "are_ours": all(is_ours(reward.source) for reward in rewards)}
+
+
+def has_graded_map(probes: Fields) -> bool:
+    """Return whether saved probes hold an early reward map, which has its rewards in place of its rollouts."""
+    return "rewards" in probes.get("reward_map", {})
+
+
+def has_outdated_map(probes: Fields, first: Fields, rewards: Sequence[Any]) -> bool:
+    """Return whether saved probes hold an early reward map that other rewards than `rewards` may have graded."""
+    return has_graded_map(probes) and not (first["are_ours"] and first == _reward_names(rewards))
+
+
+# results.json and rollouts.jsonl
+
+_BASELINE = "none"
+_SHARED_BY_ROWS = {"revision": "backbone_revision", "device": "device", "dtype": "dtype", "decoding": "decoding"}
+
+
+def upgrade_results(
+    stored: Fields, describe_arm: Callable[[str], str], holm: Callable[[Sequence[float]], list[float]]
+) -> Fields:
+    """Return the results with the fields that earlier releases left out. Stored figures are kept as they are.
+
+    `describe_arm` gives an arm's description from its name, and `holm` corrects a family of p-values.
+    """
+    results: Fields = {"statistics_version": 1} | stored
+    if not results.get("seeds") and results.get("seed") is not None:
+        results["seeds"] = [results["seed"]]
+    results["rows"] = [_upgrade_row(row, results, describe_arm) for row in results.get("rows") or ()]
+    results["pairs"] = [_upgrade_pair(pair) for pair in results.get("pairs") or ()]
+
+    baselines = {_name(row) for row in results["rows"]}
+    tests = list(results["pairs"])
+    for row in results["rows"]:
+        if _baseline_name(row) != _name(row) and _baseline_name(row) in baselines:
+            tests.append(row)
+        else:
+            row.pop("p_adjusted", None)
+    tests = [test for test in tests if test.get("p_value") is not None]
+    if all(test.get("p_adjusted") is None for test in tests):
+        for test, adjusted in zip(tests, holm([test["p_value"] for test in tests]), strict=True):
+            test["p_adjusted"] = adjusted
+    return results
+
+
+def _upgrade_row(stored: Fields, results: Fields, describe_arm: Callable[[str], str]) -> Fields:
+    row: Fields = {"env": "", "setting": "", "policy": None, "kind": "diffusion"} | stored
+    defaults = {
+        "model": row.get("backbone"),
+        "description": describe_arm(row.get("arm", "")),
+        "scored_tasks": row.get("tasks"),
+    }
+    if row["kind"] == "diffusion":
+        defaults |= {field: results.get(top_level) for field, top_level in _SHARED_BY_ROWS.items()}
+    return defaults | row
+
+
+def _upgrade_pair(pair: Fields) -> Fields:
+    setting = pair.get("setting", "")
+    return {"arm": _BASELINE, "first_setting": setting, "second_setting": setting} | pair
+
+
+def add_gained_and_lost(results: Fields, read_rollouts: Callable[[], Iterable[Any]]) -> None:
+    """Give the first release's rows the tasks that they gained and lost. Rollouts are read only if a row lacks them."""
+    rows = [row for row in results["rows"] if "gained" not in row and row.get("seeds", 1) == 1]
+    rows = [row for row in rows if row.get("p_value") is not None and _baseline_name(row) != _name(row)]
+    if not rows:
+        return
+    solved: dict[tuple[str, ...], dict[str, bool]] = defaultdict(dict)
+    for record in read_rollouts():
+        if isinstance(record, dict) and "task_id" in record:  # the report names a damaged line
+            solved[_name(record)][record["task_id"]] = bool(record.get("success"))
+    for row in rows:
+        ours, theirs = solved[_name(row)], solved[_baseline_name(row)]
+        if shared := [task for task in ours if task in theirs]:
+            row["gained"] = [task for task in shared if ours[task] > theirs[task]]
+            row["lost"] = [task for task in shared if ours[task] < theirs[task]]
+
+
+def upgrade_rollout(record: Fields, seed: int | None) -> Fields:
+    """Return a line of a run's rollouts.jsonl with the fields that the first release left out."""
+    return {"seed": seed, "peak_memory": None} | record
+
+
+def _name(row: Fields) -> tuple[str, ...]:
+    return tuple(row.get(field) or "" for field in ("backbone", "env", "setting", "arm", "policy"))
+
+
+def _baseline_name(row: Fields) -> tuple[str, ...]:
+    backbone, env, setting, arm, _ = _name(row)
+    return backbone, env, "" if arm == _BASELINE else setting, _BASELINE, ""
+
+
+_UPGRADES = {"run": _run_card, "comparison": _comparison_card, "policy": policy_card}

@@ -12,7 +12,7 @@ from pydantic import Field
 
 from anchordlm.core.task import Splits, Task
 from anchordlm.envs.sources import HubSet, convert_rows, load_rows
-from anchordlm.rewards.maths.extract_answer import Wanted, last_stated
+from anchordlm.rewards.maths.extraction import AnswerSearch, last_stated_answer
 from anchordlm.utils.files import Row
 
 Puzzle = tuple[tuple[int, ...], int]
@@ -56,7 +56,7 @@ def countdown(
 
 def is_solution(task: Task, text: str) -> bool:
     """Whether a reply's expression uses each number once and equals the target. It is parsed here, never run."""
-    stated = last_stated(text, Wanted(fits=_expression))
+    stated = last_stated_answer(text, AnswerSearch(fits=_expression))
     tokens = re.findall(r"[0-9]+|\S", _expression(stated.answer) if stated else "")
     used = sorted(int(token) for token in tokens if token.isascii() and token.isdecimal())
     if used != sorted(task.metadata["numbers"]) or len(tokens) > 200:

@@ -11,14 +11,13 @@ from pydantic import Field, model_validator
 
 from anchordlm.core.chat import as_text
 from anchordlm.core.task import COUNTED_KINDS, PYTHON_KINDS, Constraint, Splits, Task
-from anchordlm.rewards.maths.extract_answer import formats
+from anchordlm.rewards.constraint_checks import code_features, has_phrase, length_in, meets_constraint
+from anchordlm.rewards.maths.extraction import answer_formats
 from anchordlm.rewards.parsing import is_valid
 from anchordlm.rewards.programs import program
-from anchordlm.rewards.rules import count, has_phrase, meets
-from anchordlm.rewards.trees import features
+from anchordlm.utils.digests import derive_seed
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.logging import log
-from anchordlm.utils.seeds import derive_seed
 from anchordlm.utils.validation import Settings
 
 Kind = Literal["construct", "call", "name", "phrase", "format", "steps", "words", "lines", "characters"]
@@ -72,7 +71,11 @@ def derive_constraints(splits: Splits, settings: ConstraintSettings, of_holes: b
                 if groups := list(filter(None, options(task, kind, task_features[task.task_id], common.get(kind, [])))):
                     drawn.append(rng.choice(rng.choice(groups)))
         task = replace(task, constraints=(*task.constraints, *drawn[: settings.per_task]))
-        meeting = (text for text in task.alternatives if all(meets(task, rule, program(task, text)) for rule in drawn))
+        meeting = (
+            text
+            for text in task.alternatives
+            if all(meets_constraint(task, rule, program(task, text)) for rule in drawn)
+        )
         return replace(task, alternatives=tuple(meeting))
 
     result = Splits(*([constrain(task, name == "test") for task in tasks] for name, tasks in vars(splits).items()))
@@ -97,8 +100,8 @@ def _features(task: Task) -> set[Feature]:
     source = program(task, task.reference or "")
     phrases = {("phrase", word) for word in re.findall(r"(?<![\\\w])[a-z]{3,}\b", source.lower())}
     if task.is_python and is_valid(source):
-        return phrases | {feature for feature in features(source) if "(" not in feature[1]}
-    return phrases if task.is_code else phrases | {("format", name) for name in formats(source)}
+        return phrases | {feature for feature in code_features(source) if "(" not in feature[1]}
+    return phrases if task.is_code else phrases | {("format", name) for name in answer_formats(source)}
 
 
 def _options(task: Task, kind: str, present: set[Feature], common: list[str]) -> list[list[Constraint]]:
@@ -107,7 +110,7 @@ def _options(task: Task, kind: str, present: set[Feature], common: list[str]) ->
     if kind in PYTHON_KINDS and not task.is_python:
         return []
     if kind in COUNTED_KINDS:
-        size = count(kind, source)
+        size = length_in(kind, source)
         bounds = {"max": size, "min": size} if kind == "steps" else {"max": int(_ROOM * size) + 1}
         lowest = {"max": 1, "min": 2}  # any less would ask for an empty answer, or for nothing
         return [[Constraint(rule, kind, str(bound))] for rule, bound in bounds.items() if bound >= lowest[rule]]
@@ -116,7 +119,7 @@ def _options(task: Task, kind: str, present: set[Feature], common: list[str]) ->
     groups = (
         [Constraint(rule, kind, value) for value in values] for rule, values in (("use", used), ("avoid", unused))
     )
-    return [[rule for rule in group if meets(task, rule, source)] for group in groups]
+    return [[rule for rule in group if meets_constraint(task, rule, source)] for group in groups]
 
 
 def _not_in_prompt(task: Task, kind: str, values: list[str]) -> list[str]:
@@ -124,7 +127,7 @@ def _not_in_prompt(task: Task, kind: str, values: list[str]) -> list[str]:
     if kind == "format":
         return values
     if kind == "construct":
-        given = features(task.starter) if task.starter and is_valid(task.starter) else frozenset()
+        given = code_features(task.starter) if task.starter and is_valid(task.starter) else frozenset()
         return [value for value in values if (kind, value) not in given]
     shown = as_text(task.prompt) + task.starter
     return [value for value in values if not has_phrase(shown, value)]

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from anchordlm.core.task import Constraint, Splits, Task
 from anchordlm.envs import Count
-from anchordlm.rewards.trees import holds
+from anchordlm.rewards.constraint_checks import code_meets
 from anchordlm.utils.errors import InputError
 
 Form = tuple[str, str, str, str]  # a body, and the names in it of an item, the list and the result
@@ -161,7 +161,7 @@ def _forms_by_constraint(family: Family) -> dict[Constraint, list[Form]]:
     forms = list(product(family.bodies, ITEMS, LISTS, RESULTS))
     sources = [_write(body, CONDITIONS[0], CHANGES[0], *names) for body, *names in forms]
     return {
-        constraint: [form for form, source in zip(forms, sources, strict=True) if holds(constraint, source)]
+        constraint: [form for form, source in zip(forms, sources, strict=True) if code_meets(constraint, source)]
         for constraint in CONSTRAINTS
     }
 

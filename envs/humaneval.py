@@ -16,8 +16,8 @@ from anchordlm.core.task import Cases, Splits, Task
 from anchordlm.envs.infill import HoleLength, make_hole
 from anchordlm.envs.sources import HubSet, convert_rows, load_rows
 from anchordlm.rewards import Status, verdicts
-from anchordlm.rewards.languages import rust, toolchain
-from anchordlm.rewards.languages.common import bare
+from anchordlm.rewards.languages import toolchain
+from anchordlm.rewards.languages.toolchains import Rust, blank_comments_and_strings
 from anchordlm.rewards.parsing import parse
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.files import HOLE, Record, Row
@@ -213,12 +213,16 @@ def _other_language_task(record: Record, language: str, instruct: bool) -> Task:
     starter, tests = record["prompt"], record["test"]
     if language == "rust":  # the publisher's prompt is only the comment
         declaration = _CRATES.sub("", record["declaration"])
-        starter = _CRATES.sub("", starter) if rust.DEFINITION.search(bare(starter)) else starter + declaration
+        starter = (
+            _CRATES.sub("", starter)
+            if Rust.DEFINITION.search(blank_comments_and_strings(starter))
+            else starter + declaration
+        )
     task = _completion_task(record, starter, instruct, _TITLES[language], language=language, tests=tests)
     if language == "rust":
         hidden = [
             match[0].strip(" {\t\n")
-            for match in rust.DEFINITION.finditer(record["canonical_solution"])
+            for match in Rust.DEFINITION.finditer(record["canonical_solution"])
             if f"{match['name']}(" in tests
         ]
         note = "".join(f"// The tests also call: {' '.join(signature.split())}\n" for signature in hidden)
@@ -228,7 +232,11 @@ def _other_language_task(record: Record, language: str, instruct: bool) -> Task:
 
 
 def _without_ungradable(tasks: list[Task]) -> list[Task]:
-    faults = {task.task_id: "its test is commented out" for task in tasks if not bare(task.tests[0]).strip()}
+    faults = {
+        task.task_id: "its test is commented out"
+        for task in tasks
+        if not blank_comments_and_strings(task.tests[0]).strip()
+    }
     with_headers = [task for task in tasks if _NEEDS_A_HEADER.search(task.starter)]
     for task, verdict in zip(
         with_headers, verdicts(with_headers, [task.reference or "" for task in with_headers]), strict=True

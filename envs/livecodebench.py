@@ -13,7 +13,7 @@ from pydantic import Field
 
 from anchordlm.core.task import Cases, Splits, Task
 from anchordlm.envs.sources import HubSet, convert_rows, load_rows
-from anchordlm.rewards.sandbox.wire import NotPlain, loads
+from anchordlm.rewards.sandbox.protocol import NotPlain, loads
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.files import MAX_CHARACTERS, Record, Row
 

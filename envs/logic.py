@@ -19,7 +19,7 @@ from pydantic import Field
 from anchordlm.core.task import Splits, Task
 from anchordlm.envs import Share
 from anchordlm.envs.sources import HubSet, convert_rows, load_rows
-from anchordlm.rewards.fences import without_end_tokens, without_thinking
+from anchordlm.rewards.replies import without_end_tokens, without_thinking
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.files import Row
 

@@ -14,7 +14,6 @@ from pydantic import Field
 from anchordlm.core.task import Splits, Task
 from anchordlm.envs import Count
 from anchordlm.envs.sources import HubSet, convert_rows, load_rows
-from anchordlm.envs.user_tasks import math as math  # noqa  # MOVED
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.files import Row
 

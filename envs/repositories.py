@@ -14,8 +14,7 @@ from tokenizers import Tokenizer
 
 from anchordlm.core.task import Splits, Task
 from anchordlm.envs.sources import HubSet, convert_rows, load_rows
-from anchordlm.rewards.patches import Harness, patch_in
-from anchordlm.rewards.similarity import Needle, NextLine, comment_mark
+from anchordlm.rewards.verifiers import Harness, Needle, NextLine, comment_mark, extract_patch
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.files import Record, Row, read_rows, suffix
 from anchordlm.utils.logging import log
@@ -244,7 +243,7 @@ def swebench(data: str | None = None, results: str | None = None, errors_fail: b
         return Task(
             record["instance_id"].strip(),
             record.get("text") or issue,
-            reference=patch_in(record.get("patch", "")) or None,
+            reference=extract_patch(record.get("patch", "")) or None,
             verifier=harness,
             metadata={"repo": record["repo"], "shows_code": bool(record.get("text"))},
         )

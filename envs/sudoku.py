@@ -11,7 +11,7 @@ from pydantic import Field
 
 from anchordlm.core.task import Splits, Task
 from anchordlm.envs.sources import HubSet, convert_rows, load_rows
-from anchordlm.rewards.maths.extract_answer import last_stated, searched
+from anchordlm.rewards.maths.extraction import last_stated_answer, searchable_text
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.files import Row
 
@@ -43,7 +43,7 @@ def is_solution(task: Task, text: str) -> bool:
     A tagged or boxed answer must hold one grid. Otherwise the grid is the first run of digits after a mark such as
     "The answer is", or else the last run in the reply.
     """
-    stated, text = last_stated(text), searched(text)
+    stated, text = last_stated_answer(text), searchable_text(text)
     if stated and stated.format in ("tags", "boxed"):
         grids = set(_long_runs(text[stated.start : stated.end]))
         grid = grids.pop() if len(grids) == 1 else ""

@@ -15,10 +15,10 @@ from pydantic import BeforeValidator, Field, PlainValidator
 from anchordlm.core.chat import Chat, Messages, as_text, with_system_prompt
 from anchordlm.core.task import Constraint, Splits, Task
 from anchordlm.envs.sources import HubSet, load_rows
+from anchordlm.utils.digests import derive_seed
 from anchordlm.utils.errors import InputError, refuse_near_misses, suggest
 from anchordlm.utils.files import HOLE, HOLE_COLUMNS, Record, Row, plain_name
 from anchordlm.utils.logging import log
-from anchordlm.utils.seeds import derive_seed
 from anchordlm.utils.validation import Settings, validate
 
 _MISSING_VALUE = re.compile(r"(?:nan|NaN|N/?A|n/a|<NA>|#N/A|#NV|#[A-Z/0]+[!?]|#{3,}|Err:\d+)?")
@@ -272,8 +272,6 @@ def make_splits(
         absent |= dict.fromkeys(row.columns)
         nested = {name: _as_nested(row.columns[name]) for name in _VERL_COLUMNS if name in row.columns}
         task = replace(task, columns=ChainMap({**row.columns, **nested}, absent), row_number=checked.row_number)
-        if checked.row_number is not None:  # TEMPORARY: use Task.is_named_by_row
-            task = replace(task, task_id=RowNumber(task.task_id))
         by_record[checked.record.split].append(task)
         by_source[row.split].append(task)
     if None in by_record and len(by_record) > 1:
@@ -283,10 +281,6 @@ def make_splits(
     if None not in by_source and by_source.keys() != {"train"} and not Path(data).is_file():
         return Splits(by_source["train"], by_source["validation"], by_source["test"])
     return split_by_hash(by_record[None], test_share, validation_share, _split_key(by_record[None]))
-
-
-class RowNumber(str):  # TEMPORARY: use Task.is_named_by_row
-    """The id of a task whose record has none."""
 
 
 def _problem(task: Task) -> str:

@@ -28,12 +28,11 @@ from anchordlm.envs.user_data import (
     read_usual_layouts,
 )
 from anchordlm.rewards import final_answer
-from anchordlm.rewards.assertions import assertions
-from anchordlm.rewards.maths.extract_answer import MAX_ANSWER
+from anchordlm.rewards.maths.extraction import MAX_ANSWER
 from anchordlm.rewards.parsing import MAX_CHARACTERS, is_valid, parse, syntax_error
 from anchordlm.rewards.programs import program
-from anchordlm.rewards.pytest_files import files_among, toothless
-from anchordlm.rewards.sandbox.jobs import is_doctest
+from anchordlm.rewards.pytest_files import describe_ineffective_test, find_assertions, pytest_files_among
+from anchordlm.rewards.sandbox.protocol import is_doctest
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.files import HOLE, Record, Row, read_rows, read_text_lines, suffix
 from anchordlm.utils.logging import log
@@ -66,7 +65,7 @@ def code(
 def _code_task(folder: Path, checked: CheckedRow[_CodeRecord]) -> Task:
     record = checked.record
     tests = tuple(_read_test(test, folder) for test in record.tests)
-    statements = tuple(test for test in tests if not is_doctest(test) and test not in files_among(tests))
+    statements = tuple(test for test in tests if not is_doctest(test) and test not in pytest_files_among(tests))
     setup = [record.setup] if record.setup.strip() else []
     for statement in (*statements, *setup):
         if cause := syntax_error(statement):
@@ -76,7 +75,9 @@ def _code_task(folder: Path, checked: CheckedRow[_CodeRecord]) -> Task:
         nodes = parse(tests[0]).body
         if len(tests) == 1 and all(isinstance(node, ast.Assert) for node in nodes):  # each becomes a test of its own
             tests = tuple(ast.get_source_segment(tests[0], node) or "" for node in nodes)
-    elif flaw := next(filter(None, (toothless(parse(test)) for test in tests if not is_doctest(test))), None):
+    elif flaw := next(
+        filter(None, (describe_ineffective_test(parse(test)) for test in tests if not is_doctest(test))), None
+    ):
         raise InputError(flaw)
     task = record.to_task(tests=tests, setup=record.setup, metadata=checked.metadata)
     if task.reference and not is_valid(program(task, task.reference)):
@@ -97,7 +98,7 @@ def _read_test(test: str, folder: Path) -> str:
 def _check_assertions(tests: tuple[str, ...]) -> None:
     """Refuse the usual ways of writing a test that any answer passes."""
     _check_statements([statement for test in tests for statement in parse(test).body])
-    if flaws := [flaw for test in tests for flaw in assertions(parse(test)).flaws.values()]:
+    if flaws := [flaw for test in tests for flaw in find_assertions(parse(test)).flaws.values()]:
         raise InputError(flaws[0])
     if runner := re.search(r"\b(unittest\.main|pytest\.main|TextTestRunner)\b", "\n".join(tests)):
         raise InputError(f"{runner[0]} would find no test here. Define one whose name begins with test.")

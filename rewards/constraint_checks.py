@@ -10,8 +10,7 @@ from functools import lru_cache
 import tree_sitter_python
 from tree_sitter import Language, Node, Parser
 
-from anchordlm.core.constraints import PYTHON_KINDS, Constraint
-from anchordlm.core.task import Task
+from anchordlm.core.task import PYTHON_KINDS, Constraint, Task
 from anchordlm.rewards.maths.extraction import answer_formats, last_stated_answer, searchable_text
 from anchordlm.rewards.parsing import global_names, is_valid, parse
 

@@ -248,6 +248,3 @@ def _pool(language: str, with_runners: bool = False) -> Pool:
         tools = () if language == "python" else languages.toolchain(language).folders
         _pools.setdefault(key, Pool(partial(start_server, level, tools, with_runners)))
     return _pools[key]
-
-
-require = require_sandbox  # MOVED

@@ -18,7 +18,7 @@ from anchordlm.rewards.conventions import RewardInput, finished_state
 from anchordlm.rewards.maths.parser import plain_latex, read_number, read_quantity
 from anchordlm.rewards.reward import Reward, RewardLike, RewardValues
 from anchordlm.rewards.sandbox.protocol import Status, Verdict
-from anchordlm.utils.digests import digest, of_data, of_packages
+from anchordlm.utils.digests import data_digest, digest, packages_digest
 from anchordlm.utils.errors import InputError
 
 TOTAL = "total"  # the weighted sum's name in results
@@ -71,8 +71,8 @@ class Grader:
     def identity(self) -> str:
         """A digest of all that a grade depends on, besides the task and the rollout."""
         rewards = [(each.name, each.weight, each.settings.options, each.code) for each in self.rewards]
-        data = [of_data(each.source, each.settings.options, self.built_at) for each in self.rewards]
-        graders = of_packages("anchordlm.rewards", "anchordlm.envs", "anchordlm.core")
+        data = [data_digest(each.source, each.settings.options, self.built_at) for each in self.rewards]
+        graders = packages_digest("anchordlm.rewards", "anchordlm.envs", "anchordlm.core")
         return digest([rewards, data, graders, *map(version, ("math-verify", "sympy", "markdown-it-py"))])
 
     def during(self, trainer_state: Any) -> Self:

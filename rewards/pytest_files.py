@@ -233,12 +233,3 @@ def _swallows(block: ast.stmt, statement: ast.stmt) -> bool:
     catching = (each for each in block.handlers if not each.type or _CATCHES_ASSERTS.search(ast.unparse(each.type)))
     handler = next(catching, None)
     return handler is not None and all(_IGNORES_FAILURE.fullmatch(ast.unparse(line)) for line in handler.body)
-
-
-files_among = pytest_files_among  # MOVED
-left_to_pytest = uncalled_tests  # MOVED
-
-toothless = describe_ineffective_test  # MOVED
-
-
-from anchordlm.rewards.shadowing import replaced_by_star_imports as replaced_by_stars  # noqa  # MOVED

@@ -15,9 +15,9 @@ from pydantic import Field
 
 from anchordlm.core.task import Task
 from anchordlm.rewards.conventions import CONVENTIONS, Convention, RewardInput, find_convention
-from anchordlm.utils.digests import of_code
+from anchordlm.utils.digests import code_digest
 from anchordlm.utils.errors import InputError, RewardError, suggest
-from anchordlm.utils.plugins import code_of, find
+from anchordlm.utils.plugins import code_of, find_function
 from anchordlm.utils.validation import Settings, validate
 
 RewardValues = dict[str, float | None]  # a reward under its name, and each number in its dict result under NAME/KEY
@@ -46,8 +46,8 @@ class Reward:
             plain = getattr(source, "func", source)
             fields["name"] = getattr(plain, "__name__", type(plain).__name__)
         self.settings = settings = validate(RewardSettings, fields, "rewards.")
-        self.source: Callable[..., Any] = source if callable(source) else find("reward", settings.name)
-        self.code = of_code(source) if callable(source) else code_of(settings.name)  # a digest of its source
+        self.source: Callable[..., Any] = source if callable(source) else find_function("reward", settings.name)
+        self.code = code_digest(source) if callable(source) else code_of(settings.name)  # a digest of its source
         self.name, self.weight = settings.label or settings.name.rpartition(":")[2], settings.weight
         self._function: Callable[..., Any] | None = None
         self._convention: Convention | None = None  # a factory's is unknown until it has been called

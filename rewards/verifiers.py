@@ -89,6 +89,8 @@ def edit_similarity(line: str, reference: str) -> float:
 class Needle(Verifier):
     """RepoQA's verifier. A function passes if, by BLEU, it is nearest to the needle `name` and reaches `threshold`."""
 
+    _stored_name = "Needle"  # in fingerprints, which must survive a renaming
+
     name: str
     needles: Mapping[str, str]
     language: str
@@ -152,6 +154,8 @@ def _has_plain_name(function: Node) -> bool:
 @dataclass(frozen=True)
 class NextLine(Verifier):
     """RepoBench's verifier. A line passes if it has the reference's words. With `is_reply`, it may be in a fence."""
+
+    _stored_name = "NextLine"  # in fingerprints, which must survive a renaming
 
     language: str
     is_reply: bool
@@ -237,6 +241,8 @@ class Harness(Verifier):
 
     `results` is a run's summary, or a folder with summaries or logs. Of two verdicts on one patch, the later one holds.
     """
+
+    _stored_name = "Harness"  # in fingerprints, which must survive a renaming
 
     def __init__(self, results: str | None, errors_fail: bool) -> None:
         status = Status.EXCEPTION if errors_fail else Status.UNJUDGED

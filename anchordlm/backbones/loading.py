@@ -21,7 +21,7 @@ from anchordlm.backbones.spec import BackboneSpec, describe
 from anchordlm.backbones.training_record import save_record
 from anchordlm.utils.devices import dtype_name, pick_device, pick_dtype
 from anchordlm.utils.errors import InputError
-from anchordlm.utils.hub import NO_REMOTE_CODE, ModelFiles, model_identity, reading
+from anchordlm.utils.hub import NO_REMOTE_CODE, ModelFiles, explain_load_errors, model_identity
 from anchordlm.utils.logging import log
 from anchordlm.utils.storage import CARD, atomic, write_versioned
 
@@ -113,7 +113,7 @@ def load_model(
     if quantize:
         bits = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": dtype}
         options["quantization_config"] = BitsAndBytesConfig(**(bits if quantize == "4bit" else {"load_in_8bit": True}))
-    with reading(f"the weights of '{name}'"):
+    with explain_load_errors(f"the weights of '{name}'"):
         model, report = spec.architecture.load(
             name, spec.config, to_train, output_loading_info=True, ignore_mismatched_sizes=True, **options
         )
@@ -124,14 +124,14 @@ def load_model(
         _add_mask_token(model, spec.codec.mask_id)
     dtype = torch.float32 if to_train else dtype
     if spec.adapter:
-        with reading(f"the adapter '{spec.adapter}'"):
+        with explain_load_errors(f"the adapter '{spec.adapter}'"):
             _add_adapter(model, ModelFiles(spec.adapter, spec.adapter_revision), spec.family, dtype)
     if spec.denoiser:
         shape, file, coupling = spec.denoiser
-        with reading(f"the denoiser of '{spec.adapter or name}'"):
+        with explain_load_errors(f"the denoiser of '{spec.adapter or name}'"):
             heads.add_denoiser(model, shape, dtype, coupling).load_state_dict(load_file(str(file)))
     if spec.weight_head:
-        with reading(f"the weight head of '{spec.adapter or name}'"):
+        with explain_load_errors(f"the weight head of '{spec.adapter or name}'"):
             heads.add_weight_head(model, dtype).load_state_dict(load_file(spec.weight_head))
     return model
 

@@ -16,7 +16,7 @@ from anchordlm.backbones.heads import DENOISER_FILE, WEIGHT_HEAD_FILE
 from anchordlm.backbones.settings import SCRATCH, Size
 from anchordlm.core.decoding import Decoding
 from anchordlm.utils.errors import InputError, UnreachableError
-from anchordlm.utils.hub import ModelFiles, in_hub_cache, model_identity, reading, weights_digest
+from anchordlm.utils.hub import ModelFiles, explain_load_errors, in_hub_cache, model_identity, weights_digest
 from anchordlm.utils.logging import log
 from anchordlm.utils.storage import BEFORE_RL
 
@@ -105,6 +105,8 @@ def describe(
     adapter_card = adapter_files.read_card("backbone") if adapter_files else {}
     given = {key: value for key, value in (("family", family), ("chat", chat)) if value is not None}
     options, card = adapter_card.get("base_options", {}) | given, files.read_card("backbone") | adapter_card
+    if adapter_files and family is None:
+        _check_names_no_code(adapter_files.name, options.get("family", ""))
 
     def holder(key: str) -> ModelFiles:
         return adapter_files if adapter_files and key in adapter_card else files
@@ -114,7 +116,7 @@ def describe(
         chosen: Family | None = _saved_family(card["family"], holder("family").name)
     else:
         chosen = choose_family(options.get("family"), published, files.name)
-    with reading(f"the config and tokenizer of '{files.name}'"):
+    with explain_load_errors(f"the config and tokenizer of '{files.name}'"):
         config, codec, recommended = _architecture(chosen).read(files, published)
         _apply_family(codec, chosen, options.get("chat"))
         codec.canvas("", 1)  # so that a broken template fails here
@@ -164,6 +166,14 @@ def _read_config(files: ModelFiles) -> dict[str, Any]:
     if Path(files.name).is_dir():
         raise InputError(f"'{files.name}' has no config.json. {fix}")
     raise UnreachableError(f"'{files.name}' is no folder, and no model that the hub or its cache has. {fix}")
+
+
+def _check_names_no_code(adapter: str, family: str) -> None:
+    """Refuse an adapter from the hub whose card names a module or a file as its base model's family."""
+    if ":" in family and not Path(adapter).is_dir():
+        raise InputError(
+            f"'{adapter}' comes from the hub, and would run the code {family}. If you trust that, give it as `family`."
+        )
 
 
 def _saved_family(traits: dict[str, Any], name: str) -> Family:

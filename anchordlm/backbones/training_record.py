@@ -14,9 +14,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anchordlm.core.task import Splits, Task
-from anchordlm.envs.decontamination import Mark, marks, marks_to_store, seen_before, wording
-from anchordlm.envs.leaks import excerpts, normalized, own_texts, readings
-from anchordlm.utils.hub import HAS_TRAINING_RECORD, TRAINING_RECORD, ModelFiles, reading
+from anchordlm.envs.decontamination import (
+    Mark,
+    excerpts,
+    marks,
+    marks_to_store,
+    normalized,
+    seen_before,
+    text_variants,
+    training_texts,
+    wording,
+)
+from anchordlm.utils.hub import HAS_TRAINING_RECORD, TRAINING_RECORD, ModelFiles, explain_load_errors
 
 Digests = NDArray[np.uint64]
 # The end of a sentence or of a label such as "Question:", or a chat template's token.
@@ -67,7 +76,7 @@ def trained_on(parts: Sequence[ModelFiles], splits: Splits, held_out: str) -> li
         and all(map(holds, digests))
     ]
     if found:
-        own = {digest for task in splits.train for text in own_texts(task) for digest in _of_text(text)}
+        own = {digest for task in splits.train for text in training_texts(task) for digest in _of_text(text)}
         seen |= {task_id for task_id, digests in found if not own.issuperset(digests)}
     return [task for task in tasks if task.task_id in seen]
 
@@ -75,7 +84,7 @@ def trained_on(parts: Sequence[ModelFiles], splits: Splits, held_out: str) -> li
 def _load(models: Iterable[ModelFiles]) -> list[Digests]:
     records = []
     for path in filter(None, (files.find_training_record() for files in models)):
-        with reading(f"{path}, the record of what a model was trained on"):
+        with explain_load_errors(f"{path}, the record of what a model was trained on"):
             records.append(np.load(path, mmap_mode="r"))
     return records
 
@@ -87,7 +96,7 @@ def _merged(records: Iterable[Digests]) -> Digests:
 def _of_document(prompt: str | None, text: str) -> Iterator[int]:
     if prompt is not None:
         yield _of_mark(wording(prompt))
-    for version in readings(text if prompt is None else f"{prompt}\n{text}"):
+    for version in text_variants(text if prompt is None else f"{prompt}\n{text}"):
         yield from _of_text(version)
 
 

@@ -11,14 +11,21 @@ import torch
 from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, GenerationConfig, TopPLogitsWarper
 
-from anchordlm.backbones.flops import Cost
+from anchordlm.backbones.cost import Cost
 from anchordlm.causal_lm.baseline import Completion, filling, is_filled, left_side
 from anchordlm.core.canvas import Hole, Prompt
 from anchordlm.core.chat import apply_template, as_text
 from anchordlm.core.decoding import Decoding
 from anchordlm.utils.devices import pick_dtype
 from anchordlm.utils.errors import ContextError, InputError
-from anchordlm.utils.hub import NO_REMOTE_CODE, ModelFiles, context_limit, hub_revision, read_model_files, reading
+from anchordlm.utils.hub import (
+    NO_REMOTE_CODE,
+    ModelFiles,
+    context_limit,
+    explain_load_errors,
+    hub_revision,
+    read_model_files,
+)
 
 _BATCH_SIZE = 16
 _SHORT = 1024  # any prompt may be padded to this many tokens
@@ -32,7 +39,7 @@ def load_causal_lm(name: str, device: torch.device, dtype: torch.dtype, revision
     files.find("generation_config.json")  # it has the end tokens
     files.fetch_weights()
     auto: Any = AutoModelForCausalLM
-    with reading(f"the weights of '{name}'"):
+    with explain_load_errors(f"the weights of '{name}'"):
         model, report = auto.from_pretrained(
             name, dtype=dtype, device_map=device, output_loading_info=True, **files.from_cache, **NO_REMOTE_CODE
         )

@@ -9,7 +9,7 @@ import sys
 
 from anchordlm.cli.commands import app, is_main_process
 from anchordlm.utils.errors import InputError
-from anchordlm.utils.text import visible
+from anchordlm.utils.logging import visible
 
 __all__ = ["app", "main"]
 

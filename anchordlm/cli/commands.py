@@ -323,9 +323,8 @@ def anchortree(
     as_json: AsJson = False,
 ) -> None:
     """Show a file coloured by its anchor weights."""
-    from anchordlm.anchortree.settings import AnchorTree
+    from anchordlm.anchortree import AnchorTree, weight
     from anchordlm.anchortree.syntax import MARKDOWN, MAX_CHARACTERS, SUFFIXES, leaves
-    from anchordlm.anchortree.weights import weight
     from anchordlm.cli.output import show_weights
     from anchordlm.utils.files import reading_text
     from anchordlm.utils.validation import validate
@@ -364,7 +363,7 @@ def ancestry(
     record, picture = out / "ancestry.json", out / "ancestry.png"
     if record.exists() or picture.exists():
         raise InputError(f"{out} already holds an ancestry probe. Choose another --out.")
-    from anchordlm.backbones.description import describe
+    from anchordlm.backbones.spec import describe
     from anchordlm.cli.output import show_ancestry
     from anchordlm.denoising import diffusion_of
     from anchordlm.evaluation.ancestry import find_targets, plot, probe
@@ -393,7 +392,7 @@ def is_main_process() -> bool:
 
 def _load(loader: Callable[[str, list[str]], Any], recipe: str, overrides: list[str] | None) -> Any:
     """Load a recipe or comparison, and check the options of its envs and rewards, without importing torch."""
-    from anchordlm.recipes.options import check_plugin_options
+    from anchordlm.recipes.checks import check_plugin_options
 
     settings = loader(recipe, overrides or [])
     check_plugin_options(settings)

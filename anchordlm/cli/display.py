@@ -25,10 +25,8 @@ from anchordlm.utils.validation import as_overrides
 _SAMPLES = 3
 
 
-def show_results(results: Results | dict[str, Any], folder: Path) -> None:
+def show_results(results: Results, folder: Path) -> None:
     """Print a few rollouts and the tables of a training run, or of a seed group."""
-    if isinstance(results, dict):  # TEMPORARY: use show_results(load_results(folder), folder)
-        results = Results.from_dict(results)
     console, view = Console(highlight=False), ResultsView.of(results)
     _show_samples(console, read_lines(folder / "rollouts.jsonl"))
     if view.rounds:

@@ -17,7 +17,7 @@ from anchordlm.denoising import diffusion_of
 from anchordlm.policy.proposals import Proposal
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.files import reading_text
-from anchordlm.utils.text import visible
+from anchordlm.utils.logging import visible
 from anchordlm.workflows.generate import Generator, Request, outputs, read_rows, save_outputs
 
 _FRAMES = 8

@@ -19,11 +19,11 @@ from rich.text import Text
 from anchordlm.core.task import Splits
 from anchordlm.report.formatting import points, reward_text
 from anchordlm.utils.errors import UnreachableError
-from anchordlm.utils.text import visible
+from anchordlm.utils.logging import visible
 
 if TYPE_CHECKING:
+    from anchordlm.plan.comparison import ComparisonPlan
     from anchordlm.plan.reward_checks import Audit
-    from anchordlm.workflows.comparison_plan import ComparisonPlan
     from anchordlm.workflows.score import Score, Summary
     from anchordlm.workflows.verify import Findings
 
@@ -108,7 +108,7 @@ def show_comparison_check(plan: ComparisonPlan, audits: Sequence[Audit]) -> None
 
 
 def _show_audit(audit: Audit) -> None:
-    from anchordlm.rewards.idle import NO_ANSWER
+    from anchordlm.rewards.programs import NO_ANSWER
 
     checked = len(audit.references) - len(audit.unjudged)
     if audit.unjudged:

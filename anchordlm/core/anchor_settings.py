@@ -14,7 +14,7 @@ class AnchorLimits(Settings):
 
     max_anchors: int = Field(default=1, gt=0)
     max_tokens: int = Field(default=6, gt=0)
-    bar_answer: bool = Field(default=False, repr=False)  # stored comparisons name their probes by the repr
+    bar_answer: bool = False
 
 
 def _check_template(given: Any) -> dict[str, str]:

@@ -57,6 +57,8 @@ class Hole:
     `(shortest, longest)`, or `"auto"` for any up to `Decoding.length`. A policy or the sampler then chooses one.
     """
 
+    _stored_name = "Hole"  # in fingerprints, which must survive a renaming
+
     prefix: str
     suffix: str
     length: int | tuple[int, int] | Literal["auto"] | None = None

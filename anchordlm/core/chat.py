@@ -82,6 +82,3 @@ def apply_template(tokenizer: Any, prompt: str | Messages) -> list[int]:
         if any(message["role"] == "system" and message["content"].strip() not in rendered for message in messages):
             raise InputError(f"The model's chat template leaves out the system prompt. {fix}")
     return tokenizer.apply_chat_template(messages, return_dict=False, **options)
-
-
-with_line = append_line  # MOVED

@@ -10,13 +10,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from anchordlm.core.canvas import Hole
-from anchordlm.core.task import Cases, Constraint, Project, Task
-from anchordlm.utils.digests import digest, is_ours, of_code, of_file, of_logic
+from anchordlm.core.task import Cases, Task
+from anchordlm.utils.digests import bytecode_digest, code_digest, digest, file_digest, is_ours
 from anchordlm.utils.errors import InputError
 
-# What our classes are called in stored fingerprints, whatever they are called in the code.
-_STORED_NAMES = {Hole: "Hole", Cases: "Cases", Constraint: "Constraint", Project: "Project"}
 _DEFAULTS = vars(Task("", ""))
 _REPEATS = {field.name for field in fields(Task) if not field.compare}
 _ONLY_GRADES = ("verifier", "metadata", "problem", "stop", "project")  # no rollout depends on these fields
@@ -32,10 +29,10 @@ def fingerprint(tasks: Iterable[Task], with_verifiers: bool = True, with_imports
     A user's function or class counts with its file and, `with_imports`, with the user's modules that this imports.
     """
     seen: _Seen = {}
-    code_digest = _once_for_each_code(of_code if with_imports else of_file)
+    digest_code = _once_for_each_code(code_digest if with_imports else file_digest)
     return digest(
         [
-            (key, _described(value, seen, code_digest))
+            (key, _described(value, seen, digest_code))
             for key, value in _compared(task)
             if value != _DEFAULTS.get(key) and (with_verifiers or key != "verifier")
         ]
@@ -54,21 +51,26 @@ def rollout_fingerprint(tasks: Iterable[Task], with_verifiers: bool = True) -> s
         parts += [_stored_repr((key, value)) for key, value in _compared(task) if value and key not in _ONLY_GRADES]
         parts += [task.cases.inputs, task.cases.outputs] if task.cases else []
         if not task.is_graded:
-            parts.append(sorted((str(key), _described(value, {}, of_file)) for key, value in task.metadata.items()))
+            parts.append(sorted((str(key), _described(value, {}, file_digest)) for key, value in task.metadata.items()))
         if task.verifier and with_verifiers:
             verifiers[getattr(task.verifier, "__code__", task.verifier)] = task.verifier
     functions = (inspect.unwrap(getattr(each, "func", each)) for each in verifiers.values())
-    codes = (of_file(each) if hasattr(each, "__code__") else digest([None]) for each in functions)
+    codes = (file_digest(each) if hasattr(each, "__code__") else digest([None]) for each in functions)
     return digest([*parts, *dict.fromkeys(codes)])
 
 
 def _stored_repr(value: Any) -> bytes:
     """Return a value's repr in ASCII, with each of our classes under its stored name."""
-    if type(value) is tuple and value and isinstance(value[-1], (tuple, *_STORED_NAMES)):
+    if type(value) is tuple and value and (type(value[-1]) is tuple or is_dataclass(value[-1])):
         return b"(%s%s)" % (b", ".join(map(_stored_repr, value)), b"," if len(value) == 1 else b"")
-    if name := _STORED_NAMES.get(type(value)):
-        return (name + ascii(value).removeprefix(type(value).__qualname__)).encode()
+    if is_dataclass(value):
+        return ascii(value).replace(type(value).__qualname__, _stored_name(type(value)), 1).encode()
     return ascii(value).encode()
+
+
+def _stored_name(cls: type) -> str:
+    """Return a class's name in fingerprints. Each of ours that a task may hold fixes its own, as `_stored_name`."""
+    return vars(cls).get("_stored_name", cls.__qualname__)
 
 
 def _compared(task: Task) -> list[tuple[str, Any]]:
@@ -76,7 +78,7 @@ def _compared(task: Task) -> list[tuple[str, Any]]:
     return [(key, value) for key, value in vars(task).items() if key not in _REPEATS]
 
 
-def _once_for_each_code(code_digest: _CodeDigest) -> _CodeDigest:
+def _once_for_each_code(digest_code: _CodeDigest) -> _CodeDigest:
     """Thousands of tasks may each hold a closure of one function, whose files need be read only once."""
     known: dict[Any, str] = {}
 
@@ -84,20 +86,20 @@ def _once_for_each_code(code_digest: _CodeDigest) -> _CodeDigest:
         code = getattr(inspect.unwrap(value), "__code__", None)
         key = code.co_filename if code and Path(code.co_filename).is_file() else value
         if key not in known:
-            known[key] = code_digest(value)
+            known[key] = digest_code(value)
         return known[key]
 
     return remembered
 
 
-def _described(value: Any, seen: _Seen, code_digest: _CodeDigest) -> str:
+def _described(value: Any, seen: _Seen, digest_code: _CodeDigest) -> str:
     """Describe a value alike in every process, which the repr of a set or of an arbitrary object doesn't."""
     if value is None or isinstance(value, int | float):
         return hex(value) if isinstance(value, int) and value.bit_length() > _LONG else ascii(value)
     if id(value) not in seen:
         seen[id(value)] = value, "itself"
         try:
-            text = _description(value, partial(_described, seen=seen, code_digest=code_digest), code_digest)
+            text = _description(value, partial(_described, seen=seen, digest_code=digest_code), digest_code)
         except RecursionError:
             raise InputError(
                 "A task's metadata or verifier holds data that is nested too deeply. Flatten it."
@@ -106,7 +108,7 @@ def _described(value: Any, seen: _Seen, code_digest: _CodeDigest) -> str:
     return seen[id(value)][1]
 
 
-def _description(value: Any, describe: Callable[[Any], str], code_digest: _CodeDigest) -> str:
+def _description(value: Any, describe: Callable[[Any], str], digest_code: _CodeDigest) -> str:
     if isinstance(value, list | tuple):
         return ascii(list(map(describe, value)))
     if isinstance(value, Mapping | set | frozenset):
@@ -116,7 +118,7 @@ def _description(value: Any, describe: Callable[[Any], str], code_digest: _CodeD
         return digest([_stored_repr(value), *data])
     if isinstance(value, re.Pattern):
         return describe([value.pattern, value.flags])
-    if (parts := _parts_of_code(value, code_digest)) is not None:
+    if (parts := _parts_of_code(value, digest_code)) is not None:
         return describe(parts)
     if is_dataclass(value):
         return describe([type(value), [getattr(value, each.name) for each in fields(value)]])
@@ -127,17 +129,17 @@ def _description(value: Any, describe: Callable[[Any], str], code_digest: _CodeD
     return re.sub(r" at 0x[0-9a-f]+>", ">", ascii(value))
 
 
-def _parts_of_code(value: Any, code_digest: _CodeDigest) -> Any:
+def _parts_of_code(value: Any, digest_code: _CodeDigest) -> Any:
     """Return what identifies a function, a method or a class, or None for any other value."""
     if isinstance(value, partial):
         return [value.func, value.args, value.keywords]
     if inspect.ismethod(value):
         return [value.__func__, value.__self__]
     if inspect.isfunction(value):
-        code = value.__qualname__ if is_ours(value) else [code_digest(value), of_logic(value)]
+        code = value.__qualname__ if is_ours(value) else [digest_code(value), bytecode_digest(value)]
         return [code, value.__defaults__, value.__kwdefaults__, list(_closure_values(value))]
     if isinstance(value, type):
-        return [_STORED_NAMES.get(value, value.__qualname__), is_ours(value) or code_digest(value)]
+        return [_stored_name(value), is_ours(value) or digest_code(value)]
     return getattr(value, "__wrapped__", None) if callable(value) else None
 
 

@@ -9,8 +9,8 @@ from typing import Any, Self
 
 from anchordlm.core.canvas import HOLE, Hole, Prompt, read_hole
 from anchordlm.core.chat import Chat, Messages, append_line
+from anchordlm.utils.digests import derive_seed
 from anchordlm.utils.errors import InputError, suggest
-from anchordlm.utils.seeds import derive_seed
 
 LANGUAGES = ("python", "javascript", "cpp", "java", "go", "rust")
 TEXT = "text"  # in place of a language, for an answer that is no program
@@ -44,6 +44,8 @@ Module = tuple[str, str, str]  # the name that it is imported by, its path in th
 @dataclass(frozen=True)
 class Constraint:
     """Something the answer must do, such as `Constraint("avoid", "call", "sorted")` or `("max", "words", "80")`."""
+
+    _stored_name = "Constraint"  # in fingerprints, which must survive a renaming
 
     rule: str  # use or avoid; min or max for a kind that is counted
     kind: str
@@ -101,6 +103,8 @@ class Constraint:
 class Cases:
     """Tests given as inputs and outputs, of a function or a script. Make them with `Cases.of`."""
 
+    _stored_name = "Cases"  # in fingerprints, which must survive a renaming
+
     count: int
     inputs: bytes = field(repr=False)
     outputs: bytes | None = field(repr=False)
@@ -148,6 +152,8 @@ class Project:
 
     An answer replaces the characters `start` to `end` of the file at `path`, and the tests import that file.
     """
+
+    _stored_name = "Project"  # in fingerprints, which must survive a renaming
 
     path: str
     start: int
@@ -352,7 +358,3 @@ def name_task_in_errors(task: Task) -> Iterator[None]:
         yield
     except InputError as error:
         raise InputError(f"Task {task.task_id}: {error}") from None
-
-
-with_length = with_hole_length  # MOVED
-naming = name_task_in_errors  # MOVED

@@ -31,10 +31,9 @@ from anchordlm.denoising.first_passes import (
     mean_confidences,
     snap,
 )
-from anchordlm.utils.digests import digest, of_packages
+from anchordlm.utils.digests import derive_seed, digest, packages_digest
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.plugins import code_of
-from anchordlm.utils.seeds import derive_seed
 from anchordlm.utils.storage import read_lines, write_lines
 
 _KEYED_BY_ROW = {"length", "steps", "block", "snap"}  # a cache key has these only through its row's canvas and blocks
@@ -88,11 +87,11 @@ def stream(
     batch_size: int | None,
     trace: bool = False,
     stop_early: bool = False,
-    memo: "RolloutCache | None" = None,
+    cache: "RolloutCache | None" = None,
 ) -> Iterator[dict[int, Rollout]]:
     """Denoise as `denoise` does, but yield each batch's rollouts as it finishes, by their prompts' indices.
 
-    The rollouts that the cache `memo` holds aren't made again, and come first.
+    The rollouts that `cache` holds aren't made again, and come first.
     """
     if not isinstance(decoding, Decoding | None):
         raise InputError(f"decoding must be a Decoding, as in Decoding(steps=8), not a {type(decoding).__name__}.")
@@ -101,7 +100,7 @@ def stream(
     check_decoding(decoding, backbone.codec, backbone.is_decoder)
     if batch_size is not None and batch_size < 1:
         raise InputError(f"batch_size must be at least 1, not {batch_size}.")
-    yield from _Job(backbone, decoding, batch_size, trace, stop_early, None if trace else memo).run(requests)
+    yield from _Job(backbone, decoding, batch_size, trace, stop_early, None if trace else cache).run(requests)
 
 
 def check_decoding(decoding: Decoding, codec: Codec, is_decoder: bool, gains_head: bool = False) -> None:
@@ -376,5 +375,5 @@ def _entry_bytes(text: str) -> int:
 
 def sampler_code() -> str:
     """Return the digest of all code that a rollout depends on, ours and the libraries'."""
-    ours = of_packages("anchordlm.utils", "anchordlm.core", "anchordlm.backbones", "anchordlm.denoising")
+    ours = packages_digest("anchordlm.utils", "anchordlm.core", "anchordlm.backbones", "anchordlm.denoising")
     return digest([ours, *map(version, ("torch", "transformers", "tokenizers", "peft"))])

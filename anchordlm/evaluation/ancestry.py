@@ -14,18 +14,17 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
+from anchordlm.anchortree import in_context
 from anchordlm.anchortree.syntax import leaves
-from anchordlm.anchortree.weights import in_context
 from anchordlm.backbones.backbone import Backbone
 from anchordlm.backbones.codec import Codec
 from anchordlm.core.canvas import Hole
 from anchordlm.core.task import Task
-from anchordlm.denoising.batch import Batch
-from anchordlm.denoising.batching import in_batches
+from anchordlm.denoising.batch import Batch, in_batches
 from anchordlm.evaluation.statistics import estimate_limits, interval
+from anchordlm.utils.digests import derive_seed
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.logging import bar
-from anchordlm.utils.seeds import derive_seed
 
 NOISES = (0.85, 0.95)
 ORDERS = {"nearest": "ancestors, nearest first", "outermost": "ancestors, outermost first", "random": "random tokens"}

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from anchordlm.backbones.backbone import Backbone
 from anchordlm.core.canvas import Anchor
-from anchordlm.core.task import Task, with_length
+from anchordlm.core.task import Task, with_hole_length
 from anchordlm.denoising.first_passes import first_states
 from anchordlm.evaluation.records import regrade
 from anchordlm.evaluation.settings import Probes
@@ -22,7 +22,7 @@ from anchordlm.evaluation.tasks import sample
 from anchordlm.rewards.grader import Grader
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.rollouts.record_files import Record
-from anchordlm.utils.seeds import derive_seed
+from anchordlm.utils.digests import derive_seed
 
 _SPAN_DRAWS = 20  # of the reference, from which the reward map's spans are taken
 
@@ -35,7 +35,7 @@ def run_probes(
     # The reward map is of the first task, so one on which the policy's anchor succeeds goes first.
     succeeded = {record["task_id"] for record in records if record["anchors"] and record["success"]}
     tasks = sorted(sample(tasks, settings.tasks), key=lambda task: task.task_id not in succeeded)
-    tasks = [with_length(task, by_task[task.task_id]["length"]) for task in tasks]
+    tasks = [with_hole_length(task, by_task[task.task_id]["length"]) for task in tasks]
     anchors = [[Anchor(**anchor) for anchor in by_task[task.task_id]["anchors"]] for task in tasks]
     source = "policy"
     if not any(anchors):

@@ -11,17 +11,16 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from anchordlm.backbones.codec import Codec
+from anchordlm.core.anchor_settings import AnchorLimits, Template
 from anchordlm.core.canvas import Anchor, are_anchors
 from anchordlm.core.decoding import Decoding
-from anchordlm.core.limits import AnchorLimits
-from anchordlm.core.task import Splits, Task, with_length
-from anchordlm.core.templates import Template
+from anchordlm.core.task import Splits, Task, with_hole_length
 from anchordlm.evaluation.tasks import EnvSpec, check_tasks, check_templates
 from anchordlm.policy.proposals import Proposal
 from anchordlm.utils import digests
+from anchordlm.utils.digests import derive_seed
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.logging import log
-from anchordlm.utils.seeds import derive_seed
 
 if TYPE_CHECKING:
     from anchordlm.evaluation.runner import ArmRunner, PolicySpec
@@ -112,7 +111,7 @@ class Arm:
     @classmethod
     def identity(cls, env: EnvSpec) -> list[Any]:
         """Return what saved rollouts depend on besides the attributes. A user's code may read any field of a task."""
-        return [] if cls.is_builtin else [digests.of_code(cls), env.fingerprint]
+        return [] if cls.is_builtin else [digests.code_digest(cls), env.fingerprint]
 
     def __init__(self, runner: ArmRunner) -> None:
         """Every process builds the arm, and is then given its share of the tasks."""
@@ -158,7 +157,7 @@ class Arm:
         proposals = []
         for task in tasks:
             length = self.length(task) if task.is_open else None
-            sized = with_length(task, length)
+            sized = with_hole_length(task, length)
             anchors = self.anchors(sized, random.Random(derive_seed(self.runner.seed, "arm", task.task_id)))
             if not are_anchors(anchors):
                 raise InputError(f"The arm '{self.name}' must return a list of Anchors, not {anchors!r:.80}.")
@@ -204,7 +203,7 @@ def check_arms(
     if any(arm.reads_reference for arm in arms):
         holes = [task for task in getattr(splits, split) if task.is_open and task.reference]
         try:
-            check_tasks([with_length(task, len(codec.encode(task.reference))) for task in holes], codec, decoding)
+            check_tasks([with_hole_length(task, len(codec.encode(task.reference))) for task in holes], codec, decoding)
         except InputError as error:
             raise InputError(f"The arms oracle and true_length give a hole its reference's length. {error}") from None
 

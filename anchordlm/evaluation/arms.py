@@ -13,18 +13,17 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from anchordlm.backbones.codec import Codec
 from anchordlm.backbones.settings import SCRATCH
+from anchordlm.core.anchor_settings import Template, anchors_of
 from anchordlm.core.canvas import Anchor, canvas_lengths
-from anchordlm.core.chat import with_line
-from anchordlm.core.migrations_arm import Verbatim
+from anchordlm.core.chat import append_line
 from anchordlm.core.task import TEXT, Task
-from anchordlm.core.templates import Template, anchors_of
 from anchordlm.evaluation.arm import BASELINE, POLICY, Arm, Requirement, UnitCosts
 from anchordlm.evaluation.tasks import EnvSpec
 from anchordlm.policy.proposals import Proposal, write_anchors
+from anchordlm.utils.digests import Verbatim, derive_seed
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.logging import log
 from anchordlm.utils.plugins import find_class
-from anchordlm.utils.seeds import derive_seed
 from anchordlm.utils.validation import as_overrides
 
 if TYPE_CHECKING:
@@ -212,7 +211,7 @@ def _with_hint(task: Task, anchors: Sequence[Anchor]) -> Task:
         return task
     spans = " ... ".join(anchor.text for anchor in anchors)
     if task.hole is None:
-        return replace(task, prompt=with_line(task.statement, f"Include this text: {spans}"), constraints=())
+        return replace(task, prompt=append_line(task.statement, f"Include this text: {spans}"), constraints=())
     marker = {"python": "# ", TEXT: ""}.get(task.language, "// ")
     comment = f"{marker}The missing part includes: {' '.join(spans.split())}\n"
     return replace(task, hole=replace(task.hole, prefix=comment + task.hole.prefix))

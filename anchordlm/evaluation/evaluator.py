@@ -18,11 +18,9 @@ import torch
 from anchordlm.backbones.settings import BackboneSettings
 from anchordlm.causal_lm.baseline import Baseline
 from anchordlm.causal_lm.endpoint import Remote
-from anchordlm.causal_lm.loading import causal_lm_dtype
-from anchordlm.causal_lm.local import Transformers, Vllm
+from anchordlm.causal_lm.local import Transformers, Vllm, causal_lm_dtype
+from anchordlm.core.anchor_settings import AnchorLimits
 from anchordlm.core.decoding import Decoding
-from anchordlm.core.limits import AnchorLimits
-from anchordlm.core.migrations_arm import Verbatim, has_graded_map, regraded_search
 from anchordlm.core.task import Task
 from anchordlm.evaluation.anchor_probes import graded_map, run_probes
 from anchordlm.evaluation.arm import Arm, runnable_arms
@@ -31,6 +29,7 @@ from anchordlm.evaluation.records import GRADED_BY, TOO_LONG, baseline_records, 
 from anchordlm.evaluation.runner import ArmRunner, PolicySpec, best_trial, regrade_trial, search_file
 from anchordlm.evaluation.settings import ModelConfig, Probes
 from anchordlm.evaluation.tasks import EnvSpec
+from anchordlm.migrations import has_graded_map, regraded_search
 from anchordlm.policy.card import read_policy_card
 from anchordlm.rewards import Status
 from anchordlm.rewards.grader import Grader
@@ -38,9 +37,9 @@ from anchordlm.rollouts.engine import RolloutEngine, load_engine
 from anchordlm.rollouts.record_files import CHUNK, Record, Work, fill_records, saved_records
 from anchordlm.utils import distributed
 from anchordlm.utils.devices import float32_on_cpu, pick_device
+from anchordlm.utils.digests import Verbatim, derive_seed
 from anchordlm.utils.errors import InputError, RewardError, StorageError
 from anchordlm.utils.logging import log
-from anchordlm.utils.seeds import derive_seed
 from anchordlm.utils.storage import read_lines, write_lines
 from anchordlm.utils.validation import as_overrides
 
@@ -193,7 +192,7 @@ class Evaluator:
         model = distributed.on_each(partial(self._load, spec))
         if isinstance(model, RolloutEngine):
             if spec.cache_folder:
-                distributed.on_each(partial(model.keep_memo_in, spec.cache_folder))
+                distributed.on_each(partial(model.keep_cache_in, spec.cache_folder))
             run_cell = partial(Cell.run_on_backbone, engine=replace(model, stop_early=self.stop_early))
         else:
             run_cell = partial(Cell.run_on_baseline, baseline=model, grader=self.grader)

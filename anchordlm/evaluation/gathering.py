@@ -14,12 +14,12 @@ from anchordlm.evaluation.evaluator import Cell, Evaluator, ModelSpec
 from anchordlm.evaluation.records import regrade
 from anchordlm.evaluation.results import NAMES, Record, Results, load_results, with_problems
 from anchordlm.evaluation.table import Fields, ResultsBuilder
+from anchordlm.rewards.execution import Verifier
 from anchordlm.rewards.grader import Grader
-from anchordlm.rewards.patches import is_patch, patch_in, submitted
-from anchordlm.rewards.verifier import Verifier
+from anchordlm.rewards.verifiers import extract_patch, is_patch_task, with_prediction
 from anchordlm.utils import distributed
+from anchordlm.utils.digests import derive_seed
 from anchordlm.utils.errors import InputError
-from anchordlm.utils.seeds import derive_seed
 from anchordlm.utils.storage import as_json, atomic, write_lines
 
 _KINDS = {"transformers": "autoregressive", "vllm": "autoregressive"}
@@ -150,10 +150,10 @@ def _write_predictions(folder: Path, names: Fields, tasks: Mapping[str, Task], r
     """
     by_seed, files = defaultdict(list), []
     for record in records:
-        if is_patch(tasks[record["task_id"]]):
+        if is_patch_task(tasks[record["task_id"]]):
             by_seed[record["seed"]].append(record)
     for seed_records in by_seed.values():
-        patches = {record["task_id"]: patch_in(record["text"]) for record in seed_records}
+        patches = {record["task_id"]: extract_patch(record["text"]) for record in seed_records}
         model = f"{_file_stem(names)}-{derive_seed(patches) % 16**12:012x}"
         lines = ({"instance_id": name, "model_name_or_path": model, "model_patch": patches[name]} for name in patches)
         files.append(f"predictions/{model}.jsonl")
@@ -173,7 +173,7 @@ def _refresh_verdicts(grader: Grader, tasks: Mapping[str, Task], records: Sequen
         if not isinstance(task.verifier, Verifier):
             continue
         if "predictions" in record:
-            task = submitted(task, Path(record["predictions"]).stem, patch_in(text))
+            task = with_prediction(task, Path(record["predictions"]).stem, extract_patch(text))
         (verdict,) = rewards.verdicts([task], [text], remember=False)
         if any(getattr(verdict, field) != record.get(field) for field in ("status", "detail", "measures")):
             record |= regrade([record], {task.task_id: task}, grader)[0]
@@ -188,7 +188,3 @@ def _count_unjudged(records: Sequence[Record]) -> Fields | None:
         return None
     reason = next(record["detail"] for record in records if record["passed"] is None)
     return {"resolved": counts[True], "unresolved": counts[False], "unjudged": counts[None], "reason": reason}
-
-
-def gather(evaluator: Evaluator, folder: Path, export_samples: bool = True) -> Fields:  # TEMPORARY: use collect_results
-    return collect_results(evaluator, folder, {}, export_samples).as_dict()

@@ -17,7 +17,7 @@ from scipy.stats import entropy
 from torch.nn.functional import cross_entropy
 
 from anchordlm.backbones.backbone import Backbone
-from anchordlm.causal_lm.loading import describe_causal_lm, load_causal_lm
+from anchordlm.causal_lm.local import describe_causal_lm, load_causal_lm
 from anchordlm.core.canvas import Hole
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.task import Splits, Task
@@ -27,14 +27,13 @@ from anchordlm.evaluation.perplexity import perplexity_bound
 from anchordlm.evaluation.settings import Measures
 from anchordlm.evaluation.tasks import EvalSplit, sample
 from anchordlm.rewards import syntax
-from anchordlm.rewards.execution import require
+from anchordlm.rewards.execution import require_sandbox
 from anchordlm.rewards.grader import Grade
 from anchordlm.rollouts.engine import RolloutEngine
-from anchordlm.training.labels import unlabelled
-from anchordlm.training.rows import TrainingRows, fitting, solutions
+from anchordlm.training.rows import TrainingRows, fitting, solutions, unlabelled
 from anchordlm.utils import distributed
+from anchordlm.utils.digests import derive_seed
 from anchordlm.utils.errors import InputError
-from anchordlm.utils.seeds import derive_seed
 
 _ROWS_READ_PER_ROW = 20  # the measured rows of a corpus are a sample of this many times as many
 
@@ -58,7 +57,7 @@ class Measurer:
         if not self.rows and not self.tasks:
             fix = f"Name some in finetune.data.{split}" if rows.corpus else "Add some to the env"
             raise InputError(f"There is no {split} data to measure on. {fix}, or set measures=null.")
-        require(self.tasks)
+        require_sandbox(self.tasks)
         if settings.samples > 1 and self.tasks and not decoding.is_random:
             raise InputError(
                 "measures.samples is above 1, but every sample would be the same. Set decoding.temperature."

@@ -14,7 +14,7 @@ from anchordlm.denoising.diffusion import TrainingRow
 from anchordlm.denoising.masked import MaskedDiffusion, loss_terms
 from anchordlm.evaluation.statistics import estimate_limits, interval
 from anchordlm.utils import distributed
-from anchordlm.utils.seeds import derive_seed
+from anchordlm.utils.digests import derive_seed
 
 _BATCH_TOKENS = 2**12
 

@@ -16,7 +16,7 @@ from anchordlm.core.task import Task
 from anchordlm.rewards import Status
 from anchordlm.rewards.grader import Grade, Grader
 from anchordlm.rollouts.record_files import Record
-from anchordlm.utils.seeds import derive_seed
+from anchordlm.utils.digests import derive_seed
 
 GRADED_BY = "graded_by"  # the key under which a saved grade holds the digest of all that it depends on
 TOO_LONG = "too long for the context"

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from anchordlm.core.migrations_results import add_gained_and_lost, upgrade_results, upgrade_rollout
 from anchordlm.core.task import Task
 from anchordlm.evaluation.arm import BASELINE, Arm
 from anchordlm.evaluation.arms import arm_named
 from anchordlm.evaluation.statistics import holm
+from anchordlm.migrations import add_gained_and_lost, upgrade_results, upgrade_rollout
 from anchordlm.rewards import Status
 from anchordlm.rewards.grader import TOTAL
 from anchordlm.utils.errors import InputError

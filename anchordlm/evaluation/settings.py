@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from anchordlm.backbones.settings import SCRATCH, BackboneSettings
-from anchordlm.causal_lm.settings import Endpoint
+from anchordlm.causal_lm.baseline import Endpoint
 from anchordlm.core.decoding import Decoding
 from anchordlm.envs.loading import EnvSettings
 from anchordlm.evaluation.arms import ARMS, TRAINING_ARMS
@@ -94,6 +94,3 @@ def short_name(model: str) -> str:
     """Return the last part of a path or hub id. The backbone or policy of a run takes the run's name."""
     path = Path(model)
     return path.parent.name if path.name in ("backbone", "policy") and path.parent.name else path.name
-
-
-from anchordlm.evaluation.tasks import EvalSplit as EvalSplit  # noqa  # MOVED

@@ -8,15 +8,14 @@ from typing import Any, Literal
 from pydantic import Field
 
 from anchordlm.backbones.codec import Codec
+from anchordlm.core.anchor_settings import Template, anchors_of
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.fingerprint import fingerprint
-from anchordlm.core.task import Splits, Task, naming
-from anchordlm.core.templates import Template, anchors_of
+from anchordlm.core.task import Splits, Task, name_task_in_errors
 from anchordlm.policy.proposals import canvas_length
 from anchordlm.rewards.grader import Grader
-from anchordlm.utils.digests import digest, is_ours, of_data
+from anchordlm.utils.digests import data_digest, derive_seed, digest, is_ours
 from anchordlm.utils.errors import InputError
-from anchordlm.utils.seeds import derive_seed
 from anchordlm.utils.validation import Settings
 
 
@@ -76,7 +75,7 @@ def _user_data_digests(tasks: Sequence[Task], grader: Grader) -> list[str]:
         if task.verifier and not is_ours(task.verifier):
             function = getattr(task.verifier, "func", task.verifier)  # partials and closures of one function count once
             verifiers[getattr(function, "__code__", type(task.verifier))] = task.verifier
-    found = [of_data(verifier, {}, grader.built_at) for verifier in verifiers.values()]
+    found = [data_digest(verifier, {}, grader.built_at) for verifier in verifiers.values()]
     if not all(is_ours(reward.source) for reward in grader.rewards):
         found.append(digest(dict(task.columns) for task in tasks))
     return found
@@ -98,7 +97,7 @@ def check_task(task: Task, codec: Codec, decoding: Decoding) -> None:
 def check_tasks(tasks: Sequence[Task], codec: Codec, decoding: Decoding) -> None:
     """Run `check_task` on each task. An error names the task."""
     for task in tasks:
-        with naming(task):
+        with name_task_in_errors(task):
             check_task(task, codec, decoding)
 
 

@@ -13,9 +13,9 @@ from lm_eval.utils import warning_once
 from pydantic import Field
 
 from anchordlm.backbones.codec import Codec
-from anchordlm.backbones.description import describe
 from anchordlm.backbones.loading import check_options
 from anchordlm.backbones.settings import BackboneSettings
+from anchordlm.backbones.spec import describe
 from anchordlm.core.canvas import Canvas, Hole
 from anchordlm.core.chat import apply_template
 from anchordlm.core.decoding import Decoding

@@ -18,18 +18,18 @@ from anchordlm.backbones.loading import load_backbone
 from anchordlm.core.canvas import Anchor
 from anchordlm.core.decoding import Decoding
 from anchordlm.denoising import diffusion_of
+from anchordlm.denoising.diffusion import TrainingRow
 from anchordlm.evaluation.perplexity import estimate_nats
 from anchordlm.harness.inputs import Continuation, Layout, ModelArgs, policy_prompt, write_chat
 from anchordlm.policy.base import Policy
 from anchordlm.policy.loading import load_policy
 from anchordlm.rollouts.engine import RolloutEngine
-from anchordlm.training.rows import TrainingRow
 from anchordlm.utils import distributed
 from anchordlm.utils.devices import float32_on_cpu, pick_device, pick_dtype
+from anchordlm.utils.digests import derive_seed
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.hub import model_identity
 from anchordlm.utils.logging import bar, log
-from anchordlm.utils.seeds import derive_seed
 
 _CHUNK = 64  # likelihood requests between two saves to the harness's cache
 _GREEDY = Decoding(**Decoding().model_dump())  # every key is set, so none comes from the backbone's recommendation

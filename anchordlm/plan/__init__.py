@@ -14,9 +14,9 @@ from anchordlm.backbones import scratch
 from anchordlm.backbones.loading import check_options
 from anchordlm.backbones.settings import SCRATCH, BackboneSettings
 from anchordlm.backbones.spec import BackboneSpec, describe, describe_scratch
+from anchordlm.core.anchor_settings import AnchorLimits
 from anchordlm.core.canvas import Hole
 from anchordlm.core.chat import as_text
-from anchordlm.core.limits import AnchorLimits
 from anchordlm.core.task import Splits
 from anchordlm.denoising.sampler import check_decoding
 from anchordlm.envs.decontamination import load_splits
@@ -29,7 +29,7 @@ from anchordlm.plan.reward_checks import check_signal
 from anchordlm.plan.stages import BACKBONE, POLICY, Stage, backbone_stages, training_stages
 from anchordlm.policy.loading import find_policy, resolve_settings, with_start
 from anchordlm.recipes.schema import Recipe, with_changes
-from anchordlm.rewards.execution import require
+from anchordlm.rewards.execution import require_sandbox
 from anchordlm.rewards.grader import Grader
 from anchordlm.rollouts.engine import RolloutEngine, load_engine
 from anchordlm.training.documents import Corpus
@@ -89,10 +89,6 @@ class Plan(BasePlan):
     measurer: Measurer | None
 
     @property
-    def checkpoint(self) -> BackboneSpec:  # TEMPORARY: use .backbone
-        return self.backbone
-
-    @property
     def limits(self) -> AnchorLimits:
         return self.recipe.policy.limits if self.recipe.policy else AnchorLimits()
 
@@ -108,7 +104,7 @@ class Plan(BasePlan):
         engine = load_engine(self.backbone_settings(trained), self.recipe.device, self.recipe.decoding, self.grader)
         engine = replace(engine, limits=self.limits)
         if cache:
-            engine.keep_memo_in(cache)
+            engine.keep_cache_in(cache)
         return engine
 
     def overlap_unchecked(self) -> dict[str, list[str]]:
@@ -122,7 +118,7 @@ class Plan(BasePlan):
 
     def try_rewards(self) -> None:
         """Grade a few references, so that a broken reward or a missing compiler shows before training."""
-        require(self.splits.all if self.evaluates else self.splits.train)
+        require_sandbox(self.splits.all if self.evaluates else self.splits.train)
         check_signal(self.splits.train, self.grader, self.backbone.codec.encode)
 
 

@@ -6,14 +6,14 @@ from transformers.integrations import get_available_reporting_integrations, get_
 
 from anchordlm.backbones.spec import BackboneSpec
 from anchordlm.core.fingerprint import fingerprint
-from anchordlm.core.task import Splits, Task, naming
+from anchordlm.core.task import Splits, Task, name_task_in_errors
 from anchordlm.evaluation.arm import check_arms
 from anchordlm.evaluation.arms import find_arms
 from anchordlm.policy.card import read_policy_card
 from anchordlm.policy.loading import find_policy, prompt_checker
 from anchordlm.recipes.schema import Recipe
 from anchordlm.rewards.grader import Grader
-from anchordlm.rewards.patches import is_patch
+from anchordlm.rewards.verifiers import is_patch_task
 from anchordlm.training.policy_trainer import policy_trainer
 from anchordlm.training.settings import ORACLE
 from anchordlm.training.starting_model import backbone_memory, check_training, rollout_memory
@@ -43,7 +43,7 @@ def check_inputs(recipe: Recipe, splits: Splits, grader: Grader, with_policy: bo
 
 
 def check_judgeable(splits: Splits) -> None:
-    if any(map(is_patch, splits.all)):
+    if any(map(is_patch_task, splits.all)):
         raise InputError("Only SWE-bench's harness can judge a patch. Train on another env, and use this in `compare`.")
 
 
@@ -87,7 +87,7 @@ def check_backbone_training(recipe: Recipe, splits: Splits, backbone: BackboneSp
         folder = find_policy(anchors)
         check_prompt = prompt_checker(folder, read_policy_card(folder))
         for task in splits.train:
-            with naming(task):
+            with name_task_in_errors(task):
                 check_prompt(backbone.codec.prompt(task), recipe.decoding.length)
 
 

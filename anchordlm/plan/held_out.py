@@ -4,14 +4,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from anchordlm.backbones.description import Description, base_model
 from anchordlm.backbones.settings import SCRATCH, BackboneSettings
+from anchordlm.backbones.spec import BackboneSpec, base_model
 from anchordlm.backbones.training_record import Digests, make_record, trained_on
 from anchordlm.core.task import Splits
 from anchordlm.envs.decontamination import report_learned
-from anchordlm.evaluation.settings import EvalSplit
+from anchordlm.evaluation.tasks import EvalSplit
 from anchordlm.policy import loading as policy_loading
-from anchordlm.policy.training_tasks import TrainingTasks
+from anchordlm.policy.card import TrainingTasks
 from anchordlm.recipes.schema import Recipe
 from anchordlm.training.backbone_sft import SHUFFLED_ROWS
 from anchordlm.training.documents import Corpus
@@ -78,7 +78,7 @@ def open_corpus(recipe: Recipe, splits: Splits, trains: bool) -> Corpus | None:
     return corpus
 
 
-def with_record(recipe: Recipe, splits: Splits, corpus: Corpus | None, checkpoint: Description) -> Description:
+def with_record(recipe: Recipe, splits: Splits, corpus: Corpus | None, checkpoint: BackboneSpec) -> BackboneSpec:
     """Have a backbone that this recipe trains from `checkpoint` saved with a record of what it was trained on."""
     rows = _finetune_rows(recipe)
     learns_tasks = recipe.reinforce or (recipe.alongside and recipe.alongside.steps) or (rows and not corpus)

@@ -12,7 +12,7 @@ from anchordlm.recipes.schema import Recipe
 from anchordlm.training.settings import ORACLE
 from anchordlm.utils.digests import digest, is_ours
 from anchordlm.utils.hub import hub_revision, in_hub_cache, weights_digest
-from anchordlm.utils.plugins import code_of, find
+from anchordlm.utils.plugins import code_of, find_function
 from anchordlm.utils.validation import Settings
 
 Code = dict[str, str]  # digests of plug-ins by their role and name, such as "reward mine.py:letters"
@@ -148,7 +148,7 @@ def family_code(family: str | None) -> list[str]:
 
 def _training_plugins(recipe: Recipe, splits: Splits) -> Iterator[Plugin]:
     for reward in recipe.rewards:
-        if not is_ours(find("reward", reward.name)):
+        if not is_ours(find_function("reward", reward.name)):
             yield Plugin("reward", reward.name, code_of(reward.name))
     names = [
         ("family", recipe.backbone.family),

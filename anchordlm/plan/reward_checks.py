@@ -9,8 +9,8 @@ from anchordlm.core.task import Task
 from anchordlm.rewards import Status
 from anchordlm.rewards.conventions import ground_truth
 from anchordlm.rewards.grader import Grade, Grader
-from anchordlm.rewards.idle import do_nothing
-from anchordlm.rewards.patches import is_patch
+from anchordlm.rewards.programs import do_nothing
+from anchordlm.rewards.verifiers import is_patch_task
 from anchordlm.utils.digests import is_ours
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.logging import bar, log
@@ -104,7 +104,7 @@ def check_signal(tasks: Sequence[Task], grader: Grader, encode: Encode | None = 
         reward.check(tasks)
     tasks = _spread(tasks)
     grades = _grade(tasks, [task.reference or "pass" for task in tasks], grader, encode)
-    if any(map(is_patch, tasks)):  # their verdicts come later
+    if any(map(is_patch_task, tasks)):  # their verdicts come later
         return
     _check_some_have_a_reward(grades, grader)
     references = {task.task_id: grades[task.task_id] for task in tasks if task.reference}

@@ -10,7 +10,7 @@ from typing import ClassVar
 from anchordlm.recipes.schema import Alongside, Recipe
 from anchordlm.training.settings import Finetune, Grpo, Reinforce, WarmStart
 from anchordlm.training.settings import Stage as StageSettings
-from anchordlm.utils.seeds import derive_seed
+from anchordlm.utils.digests import derive_seed
 from anchordlm.utils.storage import BEFORE_RL, MEASURES
 
 BACKBONE, WARM_START, POLICY, ROUNDS = map(Path, ("backbone", "warm_start", "policy", "rounds"))

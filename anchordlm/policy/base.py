@@ -27,12 +27,11 @@ from anchordlm.causal_lm.local import (
     unwrapped,
     without_sampling_settings,
 )
+from anchordlm.core.anchor_settings import AnchorLimits, Template
 from anchordlm.core.canvas import Prompt, ProposedAnchors
 from anchordlm.core.decoding import Decoding
-from anchordlm.core.limits import AnchorLimits
-from anchordlm.core.task import Task, naming
-from anchordlm.core.templates import Template
-from anchordlm.denoising.memo import Memo
+from anchordlm.core.task import Task, name_task_in_errors
+from anchordlm.denoising.sampler import RolloutCache
 from anchordlm.policy.card import PolicyCard, TrainingTasks, portable
 from anchordlm.policy.kinds import PolicyKind, load_kind
 from anchordlm.policy.proposals import Proposal, Proposer
@@ -66,7 +65,7 @@ class Context:
     backbone: Backbone
     decoding: Decoding
     limits: AnchorLimits
-    memo: Memo | None = None
+    cache: RolloutCache | None = None
     cached: Callable[[str, str, Sequence[Task], MakeRecords], list[dict[str, Any]]] = _uncached
 
 
@@ -291,7 +290,7 @@ class LanguageModelPolicy(Policy):
             return
         tokenizer, context = describe_causal_lm(settings.model)
         for task in tasks:
-            with naming(task):
+            with name_task_in_errors(task):
                 kind.encode(tokenizer, context, codec.prompt(task), length)
 
     @classmethod

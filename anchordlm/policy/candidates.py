@@ -14,18 +14,21 @@ from pydantic import PositiveInt, create_model
 from torch import Tensor
 
 from anchordlm.backbones.backbone import Backbone
+from anchordlm.core.anchor_settings import AnchorLimits, Template, anchors_of
 from anchordlm.core.canvas import Anchor, Canvas, Hole, Prompt, Rollout, canvas_lengths
-from anchordlm.core.constraints import Constraint
 from anchordlm.core.decoding import Decoding
-from anchordlm.core.limits import AnchorLimits
-from anchordlm.core.task import with_length
-from anchordlm.core.templates import Template, anchors_of
-from anchordlm.denoising.batching import in_batches
-from anchordlm.denoising.first_passes import FirstPasses, Start, first_states
-from anchordlm.denoising.lengths import above_trend, confidence_key
-from anchordlm.denoising.memo import Memo
-from anchordlm.denoising.placement import Look, first_look
-from anchordlm.denoising.sampler import denoise
+from anchordlm.core.task import Constraint, with_hole_length
+from anchordlm.denoising.batch import in_batches
+from anchordlm.denoising.diffusion import Start
+from anchordlm.denoising.first_passes import (
+    FirstPasses,
+    TokenLogProbs,
+    above_trend,
+    confidence_key,
+    first_states,
+    token_log_probs,
+)
+from anchordlm.denoising.sampler import RolloutCache, denoise
 from anchordlm.policy.guesses import Guesses, surprising_spans
 from anchordlm.policy.proposals import Candidate
 from anchordlm.policy.settings import SourceSettings
@@ -71,17 +74,17 @@ class PromptView:
         decoding: Decoding,
         limits: AnchorLimits,
         guesses: Guesses | None,
-        memo: Memo | None = None,
+        cache: RolloutCache | None = None,
     ) -> None:
         self.prompt, self.constraints, self.limits, self.codec = prompt, constraints, limits, backbone.codec
         self.lengths = canvas_lengths(prompt, decoding.length)
         self.guesses = guesses
         self.flops, self.passes = guesses.flops if guesses else 0, 0
-        self._backbone, self._decoding, self._memo = backbone, decoding, memo
+        self._backbone, self._decoding, self._cache = backbone, decoding, cache
         self._longest = backbone.codec.canvas(prompt, decoding.length)
         self._states: FirstPasses = {}
         self._stats: dict[Start, ForwardStats] = {}
-        self._log_probs: dict[Canvas, list[Look]] = defaultdict(list)
+        self._log_probs: dict[Canvas, list[TokenLogProbs]] = defaultdict(list)
 
     @cached_property
     def confidences(self) -> dict[int, float]:
@@ -89,9 +92,9 @@ class PromptView:
         start = perf_counter()
         passes = self.forward_stats([Candidate(length=length) for length in self.lengths])
         means = {len(stats.tokens): stats.probabilities[:, 0].mean().item() for stats in passes}
-        if self._memo and len(means) > 1:
+        if self._cache and len(means) > 1:
             seconds = (perf_counter() - start) / len(means)
-            self._memo.add({confidence_key(self._canvas(length)): (mean, seconds) for length, mean in means.items()})
+            self._cache.add({confidence_key(self._canvas(length)): (mean, seconds) for length, mean in means.items()})
         return means
 
     @cached_property
@@ -120,7 +123,7 @@ class PromptView:
                 self.passes += 1
         return [self._stats[start] for start in starts]
 
-    def token_log_probs(self, span: list[int], length: int | None = None) -> Look:
+    def token_log_probs(self, span: list[int], length: int | None = None) -> TokenLogProbs:
         """Return the log-probabilities of the span's tokens, at every position of the empty canvas."""
         self.forward_stats([Candidate(length=length)])
         canvas = self._canvas(length)
@@ -128,7 +131,7 @@ class PromptView:
         for table in tables:
             if table.columns.keys() >= set(span):
                 return table
-        tables.append(first_look(self._backbone, [canvas], [[span]], None, self._states)[canvas])
+        tables.append(token_log_probs(self._backbone, [canvas], [[span]], None, self._states)[canvas])
         return tables[-1]
 
     def places(self, text: str, count: int = 1) -> list[Anchor]:
@@ -142,7 +145,7 @@ class PromptView:
     def draft(self, steps: int | None = None) -> Rollout:
         """Return the backbone's answer with no anchor, at temperature 0."""
         changes = {"steps": steps or self._decoding.steps, "temperature": 0.0}
-        prompts, decoding = [with_length(self.prompt, self.length)], self._decoding.model_copy(update=changes)
+        prompts, decoding = [with_hole_length(self.prompt, self.length)], self._decoding.model_copy(update=changes)
         (rollout,) = denoise(self._backbone, prompts, decoding, stop_early=True)
         self.flops, self.passes = self.flops + rollout.flops, self.passes + rollout.forward_passes
         return rollout

@@ -8,19 +8,19 @@ from typing import Any, Self
 
 from pydantic import Field
 
+from anchordlm import migrations
 from anchordlm.backbones.backbone import Backbone
-from anchordlm.backbones.description import Description, base_model, describe
 from anchordlm.backbones.settings import SCRATCH
-from anchordlm.core import migrations_policy
+from anchordlm.backbones.spec import BackboneSpec, base_model, describe
+from anchordlm.core.anchor_settings import AnchorLimits
 from anchordlm.core.decoding import Decoding
-from anchordlm.core.limits import AnchorLimits
 from anchordlm.core.task import Splits, Task
 from anchordlm.envs.decontamination import bare_prompt, marks, marks_to_store, report_learned, seen_before, wording
 from anchordlm.policy.settings import KIND_DESCRIPTIONS, PolicySettings, ScorerSettings, SourceSettings
 from anchordlm.utils.digests import digest
 from anchordlm.utils.errors import InputError, UnreachableError
 from anchordlm.utils.hub import HubBusyError, ModelFiles, hub_revision, may_be_hub_id, model_identity, weights_digest
-from anchordlm.utils.storage import CARD, read_lines, read_versioned, write_lines, write_versioned
+from anchordlm.utils.storage import CARD, read_lines, write_lines, write_versioned
 from anchordlm.utils.validation import Settings, validate
 
 PathChange = Callable[[str, str], str]  # (a name for a copy of the file, the field's value) -> its new value
@@ -178,7 +178,7 @@ class PolicyCard(Settings):
         return self.model_copy(update=_backbone_fields(backbone))
 
 
-def describe_own_backbone(card: PolicyCard, options: Mapping[str, Any], option: str) -> Description:
+def describe_own_backbone(card: PolicyCard, options: Mapping[str, Any], option: str) -> BackboneSpec:
     """Describe a policy's backbone as it was in training: at its revision on the hub, or unchanged in its folder.
 
     `options` are keywords of `load_backbone`. `option` tells the user, in a message, how to name another backbone.
@@ -259,7 +259,7 @@ def read_policy_card(folder: Path) -> PolicyCard:
     """
     if not (folder / CARD).exists():
         raise InputError(f"{folder} holds no policy. A finished run keeps its policy in DIR/policy.")
-    fields = migrations_policy.policy_card(read_versioned(folder / CARD, "policy"))
+    fields = migrations.read(folder / CARD, "policy")
     card = validate(PolicyCard, {key: fields[key] for key in PolicyCard.model_fields if key in fields})
     if fields.get("exported"):
         return card.with_paths(lambda _, name: f"{folder.absolute()}/{name[2:]}" if name.startswith("./") else name)
@@ -283,7 +283,7 @@ class TrainingTasks:
         if not cls.is_recorded_in(folder):
             return cls()
         path = folder / _TASKS_FILE
-        lines = migrations_policy.training_tasks(read_lines(path))
+        lines = migrations.training_tasks(read_lines(path))
         if len(lines) != len(_SPLITS):
             raise InputError(f"{path} is cut short. Restore it, or delete it to go without the check of overlap.")
         return cls({mark: line["split"] for line in lines for mark in line["marks"]}, lines[0]["has_constraints"])

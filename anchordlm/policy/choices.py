@@ -15,10 +15,10 @@ from safetensors.torch import load_model, save_model
 from torch import Tensor, nn
 
 from anchordlm.backbones.backbone import Backbone
+from anchordlm.core.anchor_settings import Template
 from anchordlm.core.canvas import Hole, Prompt, canvas_lengths
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.task import Task
-from anchordlm.core.templates import Template
 from anchordlm.policy.base import Context, Policy
 from anchordlm.policy.card import PolicyCard
 from anchordlm.policy.proposals import Candidate, Proposal, read_candidate, write_anchors

@@ -16,13 +16,13 @@ from transformers import DynamicCache
 
 from anchordlm.backbones.backbone import Backbone
 from anchordlm.backbones.codec import Codec
-from anchordlm.backbones.flops import Cost
+from anchordlm.backbones.cost import Cost
 from anchordlm.causal_lm.baseline import left_side
 from anchordlm.causal_lm.local import cache_keyword, positions_in
+from anchordlm.core.anchor_settings import AnchorLimits
 from anchordlm.core.canvas import Anchor, Hole
-from anchordlm.core.limits import AnchorLimits
-from anchordlm.core.task import with_length
-from anchordlm.denoising.placement import first_look
+from anchordlm.core.task import with_hole_length
+from anchordlm.denoising.first_passes import token_log_probs
 from anchordlm.policy.proposals import Proposal
 
 _BACKBONE_WEIGHT = 0.5  # it scores each token independently, so it overstates its doubt about a whole guess
@@ -150,13 +150,13 @@ def pin_best_guesses(
     """
     codec = backbone.codec
     lengths = [_guessed_length(hole, scores, codec) for hole, scores in zip(holes, guesses, strict=True)]
-    canvases = [codec.canvas(with_length(hole, length), 0) for hole, length in zip(holes, lengths, strict=True)]
+    canvases = [codec.canvas(with_hole_length(hole, length), 0) for hole, length in zip(holes, lengths, strict=True)]
     fitting = [
         {text: ids for text in hole_guesses if len(ids := codec.encode(text)) == canvas.length}
         for canvas, hole_guesses in zip(canvases, guesses, strict=True)
     ]
     spans = [list(hole_guesses.values()) for hole_guesses in fitting]
-    predictions = first_look(backbone, canvases, spans, None, backbone.first_passes)
+    predictions = token_log_probs(backbone, canvases, spans, None, backbone.first_passes)
     proposals = []
     for canvas, length, scores, hole_guesses in zip(canvases, lengths, guesses, fitting, strict=True):
         if not hole_guesses:

@@ -7,12 +7,12 @@ from typing import Any, ClassVar
 
 from anchordlm import rewards
 from anchordlm.backbones.backbone import Backbone
-from anchordlm.backbones.flops import Cost
+from anchordlm.backbones.cost import Cost
 from anchordlm.causal_lm.baseline import Completion, left_side
 from anchordlm.causal_lm.local import batches_by_length, generate
+from anchordlm.core.anchor_settings import AnchorLimits
 from anchordlm.core.canvas import Anchor, Hole, Prompt
 from anchordlm.core.chat import as_text
-from anchordlm.core.limits import AnchorLimits
 from anchordlm.core.task import Task
 from anchordlm.policy.guesses import Guesses, beam_search, guess_budget, pin_best_guesses, read_guess, write_guess
 from anchordlm.policy.proposals import Proposal, canvas_length, parse_anchors, read_proposal, write_anchors

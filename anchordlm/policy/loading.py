@@ -10,10 +10,9 @@ import torch
 
 from anchordlm.backbones.backbone import Backbone
 from anchordlm.backbones.settings import SCRATCH
+from anchordlm.core.anchor_settings import AnchorLimits, Template
 from anchordlm.core.decoding import Decoding
-from anchordlm.core.limits import AnchorLimits
 from anchordlm.core.task import Splits, Task
-from anchordlm.core.templates import Template
 from anchordlm.policy.base import BACKBONE_OPTION, LanguageModelPolicy, Policy, PromptCheck
 from anchordlm.policy.candidates import source_identity
 from anchordlm.policy.card import PolicyCard, TrainingTasks, portable, read_policy_card
@@ -22,7 +21,7 @@ from anchordlm.policy.scorer import ScorerPolicy, with_templates
 from anchordlm.policy.settings import DEFAULT_GUESSES, SCORER, PolicySettings
 from anchordlm.utils.devices import pick_device
 from anchordlm.utils.errors import InputError, UnreachableError
-from anchordlm.utils.hub import HubBusyError, ModelFiles, may_be_hub_id, reading
+from anchordlm.utils.hub import HubBusyError, ModelFiles, explain_load_errors, may_be_hub_id
 from anchordlm.utils.plugins import code_of, find_class, import_object
 from anchordlm.utils.storage import CARD
 from anchordlm.utils.validation import validate
@@ -108,7 +107,7 @@ def _download(name: str, revision: str | None, trust_remote_code: bool) -> Path:
     folder = Path(path).parent
     card = read_policy_card(folder)
     files.fetch_all()
-    with reading(f"the policy '{name}'"):
+    with explain_load_errors(f"the policy '{name}'"):
         bundled = [json.loads(path.read_bytes()) for path in folder.glob(f"*/{CARD}")]
         families = [model.get("base_options", {}).get("family", "") for model in bundled]
         code = [*card.plugins, *(family for family in families if ":" in family)]

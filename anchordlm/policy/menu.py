@@ -14,7 +14,7 @@ from torch import Tensor
 
 from anchordlm.causal_lm.baseline import Completion
 from anchordlm.core.canvas import Anchor, Hole, are_anchors
-from anchordlm.denoising.lengths import above_trend
+from anchordlm.denoising.first_passes import above_trend
 from anchordlm.policy.candidates import ForwardStats, PromptView, Source
 from anchordlm.policy.proposals import Candidate, Proposal, read_candidate, write_anchors
 from anchordlm.rewards.parsing import global_names, is_valid, parse

@@ -12,10 +12,10 @@ from typing import Any
 
 from anchordlm.backbones.codec import Codec
 from anchordlm.causal_lm.baseline import Completion
+from anchordlm.core.anchor_settings import AnchorLimits
 from anchordlm.core.canvas import Anchor, Prompt, canvas_lengths, in_order
-from anchordlm.core.limits import AnchorLimits
 from anchordlm.core.task import Task
-from anchordlm.rewards.anchoring import holds_answer
+from anchordlm.rewards.grader import holds_answer
 from anchordlm.utils.errors import AnchorError
 
 NO_ANCHOR = "no anchor"

@@ -18,11 +18,11 @@ from anchordlm.backbones.backbone import Backbone
 from anchordlm.backbones.codec import Codec
 from anchordlm.backbones.settings import SCRATCH
 from anchordlm.causal_lm.baseline import Completion
+from anchordlm.core.anchor_settings import Template
 from anchordlm.core.canvas import Anchor, Prompt
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.task import Task
-from anchordlm.core.templates import Template
-from anchordlm.denoising.memo import sampler_code
+from anchordlm.denoising.sampler import sampler_code
 from anchordlm.policy.base import PROMPTS_AT_ONCE, Context, LanguageModelPolicy, PromptCheck, why_no_guesses
 from anchordlm.policy.candidates import PromptView, load_source, source_identity
 from anchordlm.policy.card import PolicyCard
@@ -32,7 +32,7 @@ from anchordlm.policy.kinds import Guesser
 from anchordlm.policy.menu import FAULTS, FEATURES, LENGTHS, Menu, build_menu
 from anchordlm.policy.proposals import Proposal, Proposer, is_barred
 from anchordlm.policy.settings import DEFAULT_GUESSES, PolicySettings, ScorerSettings, SourceSettings
-from anchordlm.utils.digests import digest, of_packages
+from anchordlm.utils.digests import digest, packages_digest
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.hub import model_digest
 
@@ -256,7 +256,7 @@ class ScorerPolicy(SamplingPolicy):
         for row, (given, shown) in enumerate(zip(prompts, backbone.codec.prompts(prompts), strict=True)):
             task = given if isinstance(given, Task) else None
             constraints = task.constraints if task else ()
-            view = PromptView(backbone, shown, constraints, decoding, limits, guesses.get(row), context.memo)
+            view = PromptView(backbone, shown, constraints, decoding, limits, guesses.get(row), context.cache)
             with torch.no_grad():
                 menu = build_menu(view, sources, partial(is_barred, task, limits=limits) if task else lambda _: False)
             yield menu
@@ -314,7 +314,7 @@ def with_templates(settings: PolicySettings, templates: Mapping[str, Template]) 
 def menu_code() -> str:
     """Return a digest of all of our code that a menu and its features depend on."""
     layers = ("anchortree", "rewards", "causal_lm", "policy", "rollouts")
-    return digest([sampler_code(), of_packages(*(f"anchordlm.{layer}" for layer in layers))])
+    return digest([sampler_code(), packages_digest(*(f"anchordlm.{layer}" for layer in layers))])
 
 
 def _menu_as_record(task: Task, menu: Menu, seconds: float) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any, Self
 from pydantic import Field, model_validator
 
 from anchordlm.backbones.settings import SCRATCH, Lora, Size
-from anchordlm.core.limits import AnchorLimits
+from anchordlm.core.anchor_settings import AnchorLimits
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.validation import Settings
 

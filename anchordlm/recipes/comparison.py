@@ -6,9 +6,8 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from anchordlm.core.anchor_settings import AnchorLimits, Template
 from anchordlm.core.decoding import Decoding
-from anchordlm.core.limits import AnchorLimits
-from anchordlm.core.templates import Template
 from anchordlm.envs.loading import EnvSettings
 from anchordlm.evaluation.arm import BASELINE, POLICY
 from anchordlm.evaluation.arms import ARMS, arm_named

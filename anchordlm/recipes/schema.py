@@ -1,19 +1,17 @@
 """Every key of a recipe. docs/recipes.md explains them."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import Field, model_validator
 
-from anchordlm.anchortree.settings import AnchorTree
+from anchordlm.anchortree import AnchorTree
 from anchordlm.backbones.settings import SCRATCH, BackboneSettings
+from anchordlm.core.anchor_settings import Template
 from anchordlm.core.decoding import Decoding
-from anchordlm.core.templates import Template
 from anchordlm.envs.loading import EnvSettings
-from anchordlm.evaluation.settings import Evaluation, Measures
+from anchordlm.evaluation.settings import Evaluation, Measures, without_templates
 from anchordlm.policy.settings import PolicySettings, grpo_defaults
-from anchordlm.recipes.templates import without_templates
 from anchordlm.rewards.reward import RewardSettings
 from anchordlm.training.settings import (
     Acot,
@@ -81,11 +79,6 @@ class Recipe(Settings):
     def tunings(self) -> dict[str, Tuning]:
         """The stages that train the backbone, in their order."""
         return {name: stage for name in ("finetune", "reinforce") if (stage := getattr(self, name))}
-
-    def with_backbone(self, trained: Path) -> Self:  # TEMPORARY: use Plan.backbone_settings
-        """A trained backbone's folder says all of how it is read."""
-        changes = {"model": str(trained), "family": None, "adapter": None, "chat": None}
-        return self.model_copy(update={"backbone": self.backbone.model_copy(update=changes)})
 
     @model_validator(mode="before")
     @classmethod

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, TypeVar
 
-from anchordlm.utils.text import visible
+from anchordlm.utils.logging import visible
 
 if TYPE_CHECKING:
     from anchordlm.evaluation.results import Row

@@ -19,8 +19,8 @@ from anchordlm.report.summary import earlier_releases, findings
 from anchordlm.report.tables import FORMATS, split_columns
 from anchordlm.report.training_findings import grpo_effects, reward_changes, run_findings, run_setbacks
 from anchordlm.report.view import ResultsView, env_title
+from anchordlm.utils.logging import visible
 from anchordlm.utils.storage import read_versioned, write_text
-from anchordlm.utils.text import visible
 
 _STYLES = ("themes.css", "page.css", "viewer.css", "phone.css", "print.css")
 _PRINT_WIDTH = 126  # characters of a table that fit an A4 page

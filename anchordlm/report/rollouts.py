@@ -22,7 +22,7 @@ from anchordlm.evaluation.table import is_judged
 from anchordlm.report.formatting import clip, clip_start, counted, joined, reward_text
 from anchordlm.report.view import ResultsView
 from anchordlm.utils.errors import InputError
-from anchordlm.utils.text import visible
+from anchordlm.utils.logging import visible
 
 SAMPLE_BYTES = 8_000_000  # of the viewer's JSON, without its index
 _LONGEST_TEXT, _LONGEST_NOTE, _LONGEST_TASK_ID = 8000, 1000, 120  # characters

@@ -12,15 +12,15 @@ import yaml
 
 from anchordlm import migrations
 from anchordlm.core.chat import transcript
-from anchordlm.core.migrations_policy import policy_card
 from anchordlm.evaluation.results import Results, Row, load_results
+from anchordlm.migrations import policy_card
 from anchordlm.policy.settings import keys_in_use, plain_words
 from anchordlm.report.formatting import clip, clip_start, counted, distinct, joined
 from anchordlm.report.rollouts import RolloutIndex
 from anchordlm.report.view import ResultsView, env_title
 from anchordlm.utils.errors import InputError
+from anchordlm.utils.logging import visible
 from anchordlm.utils.storage import CARD
-from anchordlm.utils.text import visible
 from anchordlm.utils.validation import as_overrides
 
 Fact = tuple[str, Any]  # a title, and text or settings

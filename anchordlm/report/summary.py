@@ -4,9 +4,8 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from anchordlm.evaluation.results import Results, Row, is_significant
+from anchordlm.evaluation.results import Row, is_significant
 from anchordlm.report.formatting import (
     counted,
     difference_text,
@@ -379,7 +378,3 @@ def _failures(view: ResultsView) -> Iterator[str]:
             yield f"{joined([row.backbone, row.env])} gave no text for {counted(count, 'rollout')} ({cause}).{fix}"
     if failed := distinct(failure.backbone for failure in view.failures):
         yield f"Some or all rows are missing for {', '.join(failed)}, because of errors."
-
-
-def answer(results: dict[str, Any]) -> list[str]:  # TEMPORARY: use findings(ResultsView.of(load_results(folder)))
-    return findings(ResultsView.of(Results.from_dict(results)))

@@ -361,7 +361,10 @@ def as_latex(table: Table) -> str:
     tabulars = [tabular for part in split_columns(table, _LATEX_WIDTH) for tabular in _tabulars(part)]
     shrink = r"\noindent\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}"
     body = "\\par\\medskip\n".join(f"{shrink}{{%\n{tabular}}}%\n" for tabular in tabulars)
-    opening = "% needs \\usepackage{booktabs,graphicx}\n\\begingroup\\footnotesize\\setlength{\\tabcolsep}{0.5em}\n"
+    opening = (
+        "% needs \\usepackage{booktabs}; with graphicx, a table that is too wide is scaled down\n"
+        "\\begingroup\\providecommand{\\resizebox}[3]{#3}\\footnotesize\\setlength{\\tabcolsep}{0.5em}\n"
+    )
     return f"{opening}{body}\\par\\endgroup\n"
 
 

@@ -11,7 +11,7 @@ from anchordlm.evaluation.arm import BASELINE
 from anchordlm.evaluation.results import Pair, Results, RewardEstimate, Row, Stored, is_significant
 from anchordlm.report.formatting import clip, distinct, joined, one_line, p_text
 from anchordlm.rewards.grader import TOTAL
-from anchordlm.utils.text import visible
+from anchordlm.utils.logging import visible
 
 _MOST_FEATURED_ROWS = 14  # more than this crowd a figure
 _LONGEST_NAME = 32  # characters
@@ -246,10 +246,3 @@ def significance_text(p_adjusted: float | None) -> str:
         return "The difference was not tested."
     verdict = "significant" if is_significant(p_adjusted) else "not significant"
     return f"The difference is {verdict} after correction ({p_text(p_adjusted)})."
-
-
-from anchordlm.report.formatting import interval_text  # noqa  # MOVED
-from anchordlm.report.formatting import number  # noqa  # MOVED
-from anchordlm.report.formatting import points  # noqa  # MOVED
-from anchordlm.report.formatting import reward_text  # noqa  # MOVED
-from anchordlm.report.formatting import score_text  # noqa  # MOVED

@@ -12,14 +12,12 @@ from anchordlm import rewards
 from anchordlm.backbones.backbone import Backbone
 from anchordlm.backbones.loading import load_backbone
 from anchordlm.backbones.settings import BackboneSettings
+from anchordlm.core.anchor_settings import AnchorLimits
 from anchordlm.core.canvas import Anchor, Canvas, Prompt, Rollout, canvas_lengths
 from anchordlm.core.decoding import Decoding
-from anchordlm.core.limits import AnchorLimits
-from anchordlm.core.task import Task, with_length
-from anchordlm.denoising.first_passes import sharing_first_passes
-from anchordlm.denoising.lengths import look_flops
-from anchordlm.denoising.memo import Memo
-from anchordlm.denoising.sampler import stream
+from anchordlm.core.task import Task, with_hole_length
+from anchordlm.denoising.first_passes import first_pass_flops, sharing_first_passes
+from anchordlm.denoising.sampler import RolloutCache, stream
 from anchordlm.policy.base import Context, MakeRecords, Policy
 from anchordlm.policy.proposals import (
     Proposal,
@@ -33,8 +31,7 @@ from anchordlm.policy.proposals import (
 from anchordlm.rewards.grader import Grade, Grader
 from anchordlm.rollouts.record_files import fill_records
 from anchordlm.utils import distributed
-from anchordlm.utils.digests import digest
-from anchordlm.utils.seeds import derive_seed
+from anchordlm.utils.digests import derive_seed, digest
 from anchordlm.utils.validation import validate
 
 _CACHE_CHUNK = 32  # a policy's records are saved after every so many tasks
@@ -59,7 +56,7 @@ class RolloutEngine:
     batch_size: int | None = None
     limits: AnchorLimits = field(default_factory=AnchorLimits)
     stop_early: bool = True
-    memo: Memo | None = field(default_factory=Memo)  # cached rollouts, shared with copies of this engine
+    cache: RolloutCache | None = field(default_factory=RolloutCache)  # shared with copies of this engine
     best_of: int = 1  # each rollout is sampled this many times, and the sample with the highest `score` is kept
 
     def run(
@@ -76,7 +73,7 @@ class RolloutEngine:
         start = perf_counter()
         with sharing_first_passes(self.backbone):
             proposals = self.propose(tasks, proposer)
-            shown = [with_length(task, proposal.length) for task, proposal in zip(tasks, proposals, strict=True)]
+            shown = [with_hole_length(task, proposal.length) for task, proposal in zip(tasks, proposals, strict=True)]
             anchors = [proposal.anchors for proposal in proposals]
             if hint:
                 shown, anchors = list(map(hint, shown, anchors)), [()] * len(tasks)
@@ -141,7 +138,7 @@ class RolloutEngine:
         if len(lengths) == 1 or self.decoding.resize:
             return 0, 0
         canvas = self.backbone.codec.canvas(prompt, self.decoding.length)
-        return len(lengths), look_flops(self.backbone, canvas, lengths)
+        return len(lengths), first_pass_flops(self.backbone, canvas, lengths)
 
     def stream(
         self,
@@ -150,20 +147,20 @@ class RolloutEngine:
         seeds: int | Sequence[int],
     ) -> Iterator[dict[int, Rollout]]:
         """Yield each batch's rollouts as it finishes, by their prompts' indices."""
-        savings: dict[str, Any] = {"stop_early": self.stop_early, "memo": self.memo}
+        savings: dict[str, Any] = {"stop_early": self.stop_early, "cache": self.cache}
         return stream(self.backbone, prompts, self.decoding, anchors, seeds, self.batch_size, **savings)
 
-    def keep_memo_in(self, folder: Path) -> None:
+    def keep_cache_in(self, folder: Path) -> None:
         """Save cached rollouts in a folder, so that a stopped job resumes exactly. The folder is for one backbone."""
-        assert self.memo is not None
-        self.memo.keep_in(folder / f"{digest([*self.identity, distributed.rank()])}.jsonl")
+        assert self.cache is not None
+        self.cache.keep_in(folder / f"{digest([*self.identity, distributed.rank()])}.jsonl")
 
     @property
     def memo_folder(self) -> Path | None:
         """The folder of the cached rollouts. It is None if there is none, or the backbone's weights have changed."""
-        if self.memo:
-            self.memo.follow(self.backbone)
-        return self.memo.journal.parent if self.memo and self.memo.journal else None
+        if self.cache:
+            self.cache.follow(self.backbone)
+        return self.cache.journal.parent if self.cache and self.cache.journal else None
 
     @property
     def identity(self) -> tuple[Any, ...]:
@@ -173,7 +170,7 @@ class RolloutEngine:
     @property
     def seconds_saved(self) -> float:
         """The seconds that cached rollouts have saved so far."""
-        return self.memo.seconds_saved if self.memo else 0.0
+        return self.cache.seconds_saved if self.cache else 0.0
 
     def grade(self, tasks: Sequence[Task], rollouts: Sequence[Rollout]) -> list[Grade]:
         assert self.grader is not None
@@ -205,7 +202,7 @@ class RolloutEngine:
     @property
     def context(self) -> Context:
         """What a policy needs in order to propose for this engine, as in `policy.proposer(engine.context, tasks)`."""
-        return Context(self.backbone, self.decoding, self.limits, self.memo, self._cached)
+        return Context(self.backbone, self.decoding, self.limits, self.cache, self._cached)
 
     def _cached(self, name: str, identity: str, tasks: Sequence[Task], make: MakeRecords) -> list[dict[str, Any]]:
         """Return a policy's record for each task. They are saved beside the cached rollouts, if those are."""

@@ -8,8 +8,8 @@ from statistics import fmean
 from time import monotonic
 from typing import Any
 
-from anchordlm.core.migrations_arm import records_with_costs
 from anchordlm.core.task import Task
+from anchordlm.migrations import records_with_costs
 from anchordlm.utils import distributed
 from anchordlm.utils.logging import bar
 from anchordlm.utils.storage import write_lines, writing

@@ -14,10 +14,10 @@ from anchordlm.evaluation.results import Results, load_results, read_rollouts, w
 from anchordlm.evaluation.table import pool_results, rebuild_results
 from anchordlm.evaluation.tasks import EnvSpec
 from anchordlm.plan import Plan
-from anchordlm.rollouts.cache import Record
+from anchordlm.rollouts.record_files import Record
 from anchordlm.store import RECIPE, REPORT, RESULTS, ROLLOUTS, keep_earlier, versions
 from anchordlm.store.run import RunStore
-from anchordlm.utils.digests import digest, of_packages
+from anchordlm.utils.digests import digest, packages_digest
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.logging import bar, log
 from anchordlm.utils.storage import CARD, EVALUATION, write_lines, write_text, write_versioned
@@ -46,7 +46,7 @@ def provenance(store: RunStore, plan: Plan) -> dict[str, Any]:
     facts: dict[str, Any] = {
         "rewards_digest": plan.identity.rewards_digest,
         "reward_weights": {reward.name: reward.weight for reward in plan.grader.rewards},
-        GRADED_BY: digest([env.graded_by(plan.grader), of_packages("anchordlm.evaluation")]),
+        GRADED_BY: digest([env.graded_by(plan.grader), packages_digest("anchordlm.evaluation")]),
     }
     if plan.identity.has_other_rewards(card):
         facts["trained_with_rewards"] = [each.label or each.name.rpartition(":")[2] for each in card.recipe.rewards]

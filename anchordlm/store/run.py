@@ -24,7 +24,7 @@ from anchordlm.utils.logging import log
 from anchordlm.utils.storage import CARD, EVALUATION, MEASURES, VALIDATION, read_lines, write_lines
 from anchordlm.utils.validation import validate
 
-MEMO = "checkpoints/memo"  # cached rollouts, until the run is finished
+ROLLOUT_CACHE = "checkpoints/memo"  # removed once the run is finished
 _HALTED = ".halted"  # a reward or a verifier has raised, so the user may fix a verifier's code
 
 
@@ -85,7 +85,7 @@ class RunStore(Store):
     def rollout_cache(self, plan: Plan, trained: Path | None) -> Path:
         """Return the folder that caches the rollouts of a backbone: one that the run trained, or the recipe's."""
         if not plan.recipe.cache:
-            return self.folder / MEMO / (trained.parent if trained else "start")
+            return self.folder / ROLLOUT_CACHE / (trained.parent if trained else "start")
         settings = plan.backbone_settings(trained and self.folder.resolve() / trained)
         spec = describe(settings.model, settings.family, settings.adapter, settings.chat)
         weights, template = model_digests(settings.model, settings.adapter), spec.codec.tokenizer.chat_template

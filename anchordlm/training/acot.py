@@ -19,7 +19,7 @@ from anchordlm.backbones.settings import SCRATCH, Size
 from anchordlm.backbones.training_record import make_record, save_record
 from anchordlm.causal_lm.local import CausalCodec, describe_causal_lm, load_causal_lm
 from anchordlm.core.chat import as_messages, as_text
-from anchordlm.core.task import Task, naming
+from anchordlm.core.task import Task, name_task_in_errors
 from anchordlm.training.settings import Acot
 from anchordlm.training.stages import Example, StageRun, continuation, supervise, task_order
 from anchordlm.utils import distributed
@@ -136,7 +136,7 @@ def chain_datasets(
     if model != SCRATCH:
         codec = CausalCodec(model, chat=False)
         for task in held_out:
-            with naming(task):
+            with name_task_in_errors(task):
                 codec.encode(task.statement, length + settings.slots + 3)
     return datasets
 

@@ -16,9 +16,9 @@ from trl.trainer.utils import disable_dropout_in_model
 
 from anchordlm.backbones.backbone import Backbone
 from anchordlm.backbones.spec import BackboneSpec
-from anchordlm.core.task import Task, with_length
-from anchordlm.policy.format import Proposal
-from anchordlm.policy.policy import load_policy
+from anchordlm.core.task import Task, with_hole_length
+from anchordlm.policy.loading import load_policy
+from anchordlm.policy.proposals import Proposal
 from anchordlm.rewards.grader import Grade, verdict_rates
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.training import estimators
@@ -27,7 +27,7 @@ from anchordlm.training.settings import ORACLE, Reinforce
 from anchordlm.training.stages import Examples, StageRun, task_order
 from anchordlm.training.starting_model import starting_model
 from anchordlm.utils import distributed
-from anchordlm.utils.seeds import derive_seed
+from anchordlm.utils.digests import derive_seed
 
 MicroBatch = dict[str, Any]  # what one forward and backward pass takes
 
@@ -68,7 +68,7 @@ class RolloutSampler:
         limits = self.policy.card.limits if self.policy else engine.limits
         # The weights change, and the update scores the whole canvas, so there is no cache and no early stop.
         decoding = settings.sampling(engine.decoding)
-        self.engine = replace(engine, decoding=decoding, limits=limits, stop_early=False, memo=None)
+        self.engine = replace(engine, decoding=decoding, limits=limits, stop_early=False, cache=None)
 
     def draw(self, number: int) -> tuple[list[list[MicroBatch]], list[Grade], Tensor]:
         """Return this process's micro-batches for each update of a draw, and all processes' grades and advantages."""
@@ -82,7 +82,7 @@ class RolloutSampler:
         rewards = [grade.reward for grade in grades]
         advantages = estimators.backbone_advantages(rewards, settings.group_size, settings.baseline)
         prompts = (
-            codec.prompt(with_length(task, len(rollout.token_ids)))
+            codec.prompt(with_hole_length(task, len(rollout.token_ids)))
             for task, rollout in zip(tasks, batch.rollouts, strict=True)
         )
         canvases = [codec.canvas(prompt, self.engine.decoding.length) for prompt in prompts]

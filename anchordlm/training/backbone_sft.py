@@ -23,7 +23,7 @@ from anchordlm.training.stages import Examples, MetricsTrainer, StageRun, on_one
 from anchordlm.training.starting_model import starting_model
 from anchordlm.utils import distributed
 from anchordlm.utils.devices import pick_device, pick_dtype
-from anchordlm.utils.seeds import derive_seed
+from anchordlm.utils.digests import derive_seed
 
 SHUFFLED_ROWS = 10_000  # the size of a stream's shuffle buffer
 _BATCHES_GROUPED_AT_ONCE = 16

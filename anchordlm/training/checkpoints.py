@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
-from anchordlm.core import migrations_policy
+from anchordlm import migrations
 from anchordlm.utils import distributed
 from anchordlm.utils.errors import InputError, RewardError
 from anchordlm.utils.logging import log
@@ -56,7 +56,7 @@ def _is_complete(checkpoint: Path) -> bool:
     if not (checkpoint / COMPLETE).exists():
         return False
     try:
-        listed = migrations_policy.checkpoint_sizes(checkpoint, (checkpoint / COMPLETE).read_text())
+        listed = migrations.checkpoint_sizes(checkpoint, (checkpoint / COMPLETE).read_text())
     except ValueError:
         listed = {COMPLETE: None}
     damaged = [checkpoint / name for name, _ in listed.items() - _sizes(checkpoint).items()]

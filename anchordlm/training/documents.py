@@ -17,14 +17,13 @@ import datasets
 from anchordlm.anchortree import syntax
 from anchordlm.core.chat import Chat, Messages, as_text
 from anchordlm.core.task import LANGUAGES, Splits
-from anchordlm.envs.decontamination import report_overlap
-from anchordlm.envs.leaks import LeakFinder
+from anchordlm.envs.decontamination import LeakFinder, report_overlap
 from anchordlm.envs.sources import is_hub_id, split_of
 from anchordlm.training.settings import Data
 from anchordlm.utils import files
+from anchordlm.utils.digests import derive_seed
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.logging import log
-from anchordlm.utils.seeds import derive_seed
 
 STREAM_ABOVE = 2**30  # bytes
 _ONE_IN = 50  # a missing held-out split takes one training document in this many

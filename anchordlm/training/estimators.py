@@ -17,7 +17,7 @@ from anchordlm.backbones.codec import Codec
 from anchordlm.core.canvas import Canvas, Rollout
 from anchordlm.denoising.diffusion import pad_examples
 from anchordlm.utils.errors import InputError
-from anchordlm.utils.plugins import check_name, find
+from anchordlm.utils.plugins import check_name, find_function
 
 NOISE = (0.2, 0.8)  # DiffuCoder draws the share of masks from this range
 _PROMPT_NOISE = 0.15  # d1's
@@ -85,7 +85,7 @@ def find_estimator(name: str) -> Estimator:
     """Return the estimator of this name. A user's own is tried once, so a wrong one fails before any weights load."""
     if check_name(name, ESTIMATORS, "reinforce.estimator") in ESTIMATORS:
         return ESTIMATORS[name]
-    estimator = Estimator(find("estimator", name))
+    estimator = Estimator(find_function("estimator", name))
     try:
         estimator.count_views()
     except Exception as error:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anchordlm.core import migrations_policy
+from anchordlm import migrations
 
 _MOMENTUM = 0.9
 _COEFFICIENTS = (3.4445, -4.7750, 2.0315)  # of the Newton-Schulz polynomial
@@ -33,7 +33,7 @@ class Muon(torch.optim.AdamW):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restore a checkpoint, and keep each weight with the method that the checkpoint used for it."""
         saved, present = len(state_dict["param_groups"][0]["params"]), len(self.param_groups[0]["params"])
-        layers = migrations_policy.muon_layers(self._model, saved, present)
+        layers = migrations.muon_layers(self._model, saved, present)
         for group, as_saved in zip(self.param_groups, self._groups(layers), strict=True):
             group.update(as_saved)
         super().load_state_dict(state_dict)

@@ -35,10 +35,10 @@ from anchordlm.training.trl_grpo import batch_metrics, grpo_config, penalised_re
 from anchordlm.training.validation import Validation
 from anchordlm.training.warm_start import warm_start
 from anchordlm.utils import distributed
+from anchordlm.utils.digests import derive_seed
 from anchordlm.utils.errors import InputError, RewardError
 from anchordlm.utils.hub import read_model_files
 from anchordlm.utils.logging import log
-from anchordlm.utils.seeds import derive_seed
 
 FITTED_TASKS = 256  # a new scorer is scaled to this many training tasks, and picks its starting rule on them
 

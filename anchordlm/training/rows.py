@@ -13,21 +13,22 @@ import numpy as np
 from datasets import Dataset, Features, IterableDataset, List, Value
 from datasets.exceptions import DatasetGenerationError
 
-from anchordlm.anchortree.weights import ANCHORS, in_context, token_weights
+from anchordlm.anchortree import in_context, token_weights
+from anchordlm.anchortree.syntax import ANCHOR_KINDS
 from anchordlm.backbones.codec import Codec
 from anchordlm.core.canvas import Canvas, Hole
 from anchordlm.core.task import Task
-from anchordlm.denoising.diffusion import TrainingRow as TrainingRow  # noqa  # MOVED
+from anchordlm.denoising.diffusion import TrainingRow
 from anchordlm.training.documents import Corpus, Document
 from anchordlm.training.settings import Finetune
 from anchordlm.utils import digests
 from anchordlm.utils.errors import ContextError, InputError, suggest
 from anchordlm.utils.logging import log
-from anchordlm.utils.plugins import code_of, find
+from anchordlm.utils.plugins import code_of, find_function
 
 # The code that makes rows, so that the cache is filled again when it changes.
 _CODE = ("anchordlm.training", "anchordlm.anchortree", "anchordlm.backbones", "anchordlm.core")
-_BY_SYNTAX = {"anchortree": ANCHORS, "keywords": ("keyword",), "identifiers": ("identifier",)}
+_BY_SYNTAX = {"anchortree": ANCHOR_KINDS, "keywords": ("keyword",), "identifiers": ("identifier",)}
 _TRIALS = 200  # rows that are looked at before any weights load
 _FEATURES = Features(
     ids=List(Value("int32")), start=Value("int32"), tokens=Value("int32"), weights=List(Value("float32"))
@@ -58,7 +59,7 @@ def find_labeller(settings: Finetune, decay: float) -> Labeller:
     if ":" not in name:
         known = suggest(name, [*_BY_SYNTAX, "rare", "none"])
         raise InputError(f"Unknown finetune.labels '{name}'. {known} For your own, write file.py:function.")
-    return partial(_checked, name, find("labeller", name))
+    return partial(_checked, name, find_function("labeller", name))
 
 
 def unlabelled(passage: Passage) -> list[float]:
@@ -237,7 +238,7 @@ class TrainingRows:
             codec.tokenizer.chat_template,
         )
         layout = (codec.end_id, codec.shift, codec.context, self.maker.length)
-        parts: list[object] = [digests.of_packages(*_CODE), labels, own_code, tokenizer, layout]
+        parts: list[object] = [digests.packages_digest(*_CODE), labels, own_code, tokenizer, layout]
         if corpus := self.corpus:
             parts += [corpus.identity, corpus.settings.fields, corpus.settings.language, sorted(corpus.measured)]
         else:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from transformers import DynamicCache
 
-from anchordlm.causal_lm.loading import cache_keyword, has_full_attention, positions_in, takes, unwrapped
+from anchordlm.causal_lm.local import cache_keyword, has_full_attention, positions_in, takes, unwrapped
 
 _BY_COLUMN = ("input_ids", "position_ids", "labels", "support_ids")
 

@@ -24,8 +24,8 @@ from anchordlm.training.muon import Muon
 from anchordlm.training.settings import Logging, Stage
 from anchordlm.utils import distributed
 from anchordlm.utils.devices import pick_device, pick_dtype
+from anchordlm.utils.digests import derive_seed
 from anchordlm.utils.logging import bar, log
-from anchordlm.utils.seeds import derive_seed
 from anchordlm.utils.storage import as_json, read_lines, write_lines
 
 StageSettings = TypeVar("StageSettings", bound=Stage, covariant=True)

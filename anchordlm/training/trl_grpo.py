@@ -18,7 +18,7 @@ from trl.trainer import grpo_trainer
 
 from anchordlm.backbones.backbone import Backbone
 from anchordlm.core.canvas import Prompt
-from anchordlm.core.task import Task, as_tasks, naming
+from anchordlm.core.task import Task, as_tasks, name_task_in_errors
 from anchordlm.policy.base import LanguageModelPolicy, Policy
 from anchordlm.policy.kinds import PolicyKind
 from anchordlm.policy.proposals import REASONS, Proposal
@@ -32,9 +32,9 @@ from anchordlm.training.stages import StageRun, keep_successes, on_one_device, t
 from anchordlm.training.validation import Validation
 from anchordlm.training.warm_start import WarmStartDataset
 from anchordlm.utils import distributed
+from anchordlm.utils.digests import derive_seed
 from anchordlm.utils.errors import InputError, RewardError
 from anchordlm.utils.hub import context_limit
-from anchordlm.utils.seeds import derive_seed
 
 TaskLike = Prompt | Task | Mapping[str, Any]
 # The keywords that TRL gives a reward about the policy's text, and which so don't describe the backbone's.
@@ -66,7 +66,7 @@ def anchor_dataset(
     _by_id(tasks)  # refuses repeated ids
     shown, context = backbone.codec.prompts(tasks), context_limit(policy.model.config, policy.tokenizer)
     for task, prompt in zip(tasks, shown, strict=True):
-        with naming(task):
+        with name_task_in_errors(task):
             policy.decoding.check_steps(backbone.codec.canvas(prompt, length).length)
             kind.encode(policy.tokenizer, context, prompt, length)
     if demonstrations:
@@ -373,7 +373,7 @@ class _StageReward(AnchorReward):
         assert engine.grader is not None
         options: dict[str, Any] = {"invalid_penalty": stage.settings.invalid_penalty, "batch_size": engine.batch_size}
         super().__init__(engine.backbone, policy, tasks, engine.grader, seed=stage.seed, **options)
-        self.engine = replace(self.engine, memo=engine.memo)
+        self.engine = replace(self.engine, cache=engine.cache)
         self.timer, self.guard, self.successes = _StepTimer(), guard, successes
 
     def roll_out(self, tasks: Sequence[Task], completions: Sequence[str], state: Any) -> RolloutBatch | None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from anchordlm.core import migrations_policy
+from anchordlm import migrations
 from anchordlm.core.task import Task
 from anchordlm.policy.base import Policy
 from anchordlm.rollouts.engine import RolloutEngine
@@ -19,10 +19,9 @@ from anchordlm.training.checkpoints import RewardErrorGuard
 from anchordlm.training.settings import Grpo
 from anchordlm.training.stages import StageRun
 from anchordlm.utils import distributed
-from anchordlm.utils.digests import digest, of_code, of_file
+from anchordlm.utils.digests import code_digest, derive_seed, digest, file_digest
 from anchordlm.utils.errors import RewardError
 from anchordlm.utils.logging import log
-from anchordlm.utils.seeds import derive_seed
 from anchordlm.utils.storage import VALIDATION, atomic, write_lines
 
 Point = dict[str, Any]  # a line of validation.jsonl
@@ -101,10 +100,10 @@ class Validation(TrainerCallback):
         self.guard = RewardErrorGuard(stage.checkpoints)
         self.failure: RewardError | None = None
         assert engine.grader is not None
-        self.rewards = digest(of_code(reward.source) for reward in engine.grader.rewards)
-        without_imports = digest(of_file(reward.source) for reward in engine.grader.rewards)
+        self.rewards = digest(code_digest(reward.source) for reward in engine.grader.rewards)
+        without_imports = digest(file_digest(reward.source) for reward in engine.grader.rewards)
         saved = distributed.saved_lines(stage.folder / VALIDATION)
-        self.points = migrations_policy.validation_points(saved, self.rewards, without_imports)
+        self.points = migrations.validation_points(saved, self.rewards, without_imports)
         if any(point["rewards_digest"] != self.rewards for point in self.points):
             self.points = [self._measure(0)]  # `policy` is still the start, until the trainer loads its checkpoint
             distributed.on_main(partial(self._save, self.points[0]))

@@ -10,7 +10,7 @@ from pathlib import Path
 from transformers import AutoModelForCausalLM, set_seed
 
 from anchordlm import rewards
-from anchordlm.anchortree.weights import in_context, token_weights
+from anchordlm.anchortree import in_context, token_weights
 from anchordlm.backbones import scratch
 from anchordlm.backbones.settings import SCRATCH
 from anchordlm.core.canvas import Anchor
@@ -23,8 +23,8 @@ from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.rollouts.record_files import Record, fill_records
 from anchordlm.training.settings import WarmStart
 from anchordlm.training.stages import Example, StageRun, continuation, supervise
+from anchordlm.utils.digests import derive_seed
 from anchordlm.utils.logging import log
-from anchordlm.utils.seeds import derive_seed
 
 Spans = tuple[Anchor, ...]  # the anchors of one proposal
 Answers = tuple[Sequence[Task], Callable[[Task], list[str]]]  # the tasks that have answers, and a function to get them

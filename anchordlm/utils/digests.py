@@ -1,4 +1,4 @@
-"""Digests of the code and data that saved work depends on. Each stays the same when its files move."""
+"""Stable hashes: seeds derived from names, and digests of the code and data that saved work depends on."""
 
 import dis
 import hashlib
@@ -6,6 +6,7 @@ import inspect
 import os
 import sys
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -15,7 +16,7 @@ from anchordlm.utils.own_modules import SourceFile, data_files, import_graph, is
 
 _LARGE = 2**24  # bytes of a data file
 # What stands for our own graders' code in the names of a comparison's cells. These never change, so that an upgrade
-# costs nobody their saved rollouts. Their grades are matched by `of_packages`.
+# costs nobody their saved rollouts. Their grades are matched by `packages_digest`.
 _BUILT_IN = {
     "anchordlm.envs.countdown": "5a952961994dc15ed0a7",
     "anchordlm.envs.logic": "9c85eace20eea885f922",
@@ -32,32 +33,50 @@ def digest(parts: Iterable[Any]) -> str:
     return hashed.hexdigest()[:20]
 
 
-def of_code(function: Any) -> str:
+def derive_seed(*parts: object) -> int:
+    """Return a seed that depends on `parts` alone. No result then depends on the order of the work.
+
+    It has 48 bits, so any reader of JSON holds it exactly.
+    """
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=6).digest())
+
+
+@dataclass(frozen=True)
+class Verbatim:
+    """Fixed text for a stored key that is hashed from reprs, so that the key survives the renaming of a class."""
+
+    text: str
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+def code_digest(function: Any) -> str:
     """Digest the file that defines a function or class, and the user's own modules that it imports."""
     if is_ours(function):
-        return of_file(function)
+        return file_digest(function)
     if file := _file_of(function):
-        return of_module(file)
+        return module_digest(file)
     used = used_by(function)
-    parts = [*map(_logic, used.values), *map(of_module, used.files)]
-    return digest([of_file(function), *parts]) if parts else of_file(function)
+    parts = [*map(_logic, used.values), *map(module_digest, used.files)]
+    return digest([file_digest(function), *parts]) if parts else file_digest(function)
 
 
-def of_module(file: SourceFile) -> str:
+def module_digest(file: SourceFile) -> str:
     """Digest a Python file, and the user's own modules that it imports, directly or through each other."""
     return digest(each.text for each in import_graph(file))
 
 
-def of_file(function: Any) -> str:
+def file_digest(function: Any) -> str:
     """Digest only the file that defines a function or class. Stored runs and comparisons know their tasks by this."""
     if not (file := _file_of(function)):  # as in a notebook
-        return of_logic(function if _code(function) else _members(function))
+        return bytecode_digest(function if _code(function) else _members(function))
     if not is_ours(function):
         return digest([file.text])
     return _BUILT_IN.get(function.__module__, "built in")
 
 
-def of_data(function: Any, options: Mapping[str, Any], before: float) -> str:
+def data_digest(function: Any, options: Mapping[str, Any], before: float) -> str:
     """Digest the data files that a plug-in names in its options, or in a string in the user's own code.
 
     One that was written after the time `before` is the plug-in's own output, such as a log, and doesn't count.
@@ -112,7 +131,7 @@ def used_by(function: Any) -> Used:
     return used
 
 
-def of_logic(functions: Any) -> str:
+def bytecode_digest(functions: Any) -> str:
     """Digest the bytecode of a function, or of a list of them, for code that has no file."""
     return digest([_logic(functions)])
 
@@ -123,7 +142,7 @@ def is_ours(function: Any) -> bool:
 
 
 @cache
-def of_packages(*names: str) -> str:
+def packages_digest(*names: str) -> str:
     """Digest all the Python files of these packages, for a cache that any change to them outdates."""
     folders = (Path(str(import_module(name).__file__)).parent for name in names)
     return digest(path.read_bytes() for folder in folders for path in sorted(folder.rglob("*.py")))

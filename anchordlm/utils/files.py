@@ -37,9 +37,6 @@ class Row:
     split: str | None = None  # train, validation or test, if the name of its file or its hub split says so
     separator: str | None = None  # between the cells, if it is a row of a CSV or TSV file
 
-    def __iter__(self) -> Iterator[Any]:  # TEMPORARY: use row.where, row.fields and row.columns
-        return iter((self.where, self.fields, self.columns))
-
 
 def read_rows(
     data: str, columns: Collection[str] = (), limit: int = MAX_CHARACTERS, hole_columns: Sequence[str] = HOLE_COLUMNS

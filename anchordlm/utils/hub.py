@@ -290,6 +290,3 @@ def model_digest(name: str | Path) -> str:
 def model_digests(*names: str | Path | None) -> list[str]:
     """Return the digest of each model that is named, such as a backbone and its adapter. None is skipped."""
     return [model_digest(name) for name in names if name]
-
-
-reading = explain_load_errors  # MOVED

@@ -17,10 +17,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
 
-from anchordlm.utils.digests import of_code, of_module, used_by
+from anchordlm.utils.digests import code_digest, derive_seed, module_digest, used_by
 from anchordlm.utils.errors import InputError, suggest
 from anchordlm.utils.own_modules import ImportGraph, SourceFile, data_files, find_source, import_graph, read_source
-from anchordlm.utils.seeds import derive_seed
 
 Base = TypeVar("Base")
 
@@ -53,8 +52,8 @@ def code_of(name: str, kind: str = "reward") -> str:
     module = _import(name.rpartition(":")[0])
     plugin = _object_in(module, name)
     if module.__name__.startswith("anchordlm.") or not Path(getattr(module, "__file__", None) or "").is_file():
-        return of_code(plugin)
-    return of_module(read_source(module.__name__, str(module.__file__)))
+        return code_digest(plugin)
+    return module_digest(read_source(module.__name__, str(module.__file__)))
 
 
 def _resolve_entry_point(kind: str, name: str) -> str:
@@ -281,6 +280,3 @@ def _drop_old_bytecode(path: Path) -> None:
     with suppress(OSError):
         if (bytecode := Path(cache_from_source(str(path)))).stat().st_mtime_ns <= path.stat().st_mtime_ns:
             bytecode.unlink()
-
-
-find = find_function  # MOVED

@@ -5,24 +5,24 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from anchordlm import migrations
 from anchordlm.causal_lm.endpoint import api_key
-from anchordlm.core import migrations_arm
 from anchordlm.evaluation.evaluator import Evaluator, ModelSpec
 from anchordlm.evaluation.gathering import collect_results
 from anchordlm.evaluation.results import load_results
+from anchordlm.plan.comparison import ComparisonPlan, plan_comparison
 from anchordlm.plan.held_out import unchecked
 from anchordlm.plan.reward_checks import Audit, audit, check_signal
 from anchordlm.recipes.comparison import Comparison
 from anchordlm.recipes.loading import Source, load_comparison
 from anchordlm.report.page import write_report
-from anchordlm.rewards.execution import require
+from anchordlm.rewards.execution import require_sandbox
 from anchordlm.rewards.grader import Grader
 from anchordlm.store import RECIPE, RESULTS, ROLLOUTS, Store
 from anchordlm.utils import distributed, own_modules
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.logging import log
 from anchordlm.utils.storage import read_lines, read_versioned, write_versioned
-from anchordlm.workflows.comparison_plan import ComparisonPlan, plan_comparison
 
 _PROBES = "probes.json"
 
@@ -64,7 +64,7 @@ def _first_rewards(store: Store, grader: Grader) -> dict[str, Any]:
     def last_rewards() -> Any:
         return Grader(load_comparison(store.folder / RECIPE).rewards).rewards
 
-    return migrations_arm.first_rewards(store.card, last_rewards, grader.rewards)
+    return migrations.first_rewards(store.card, last_rewards, grader.rewards)
 
 
 def _check_can_run(plan: ComparisonPlan, grader: Grader) -> None:
@@ -75,7 +75,7 @@ def _check_can_run(plan: ComparisonPlan, grader: Grader) -> None:
     for failure in failures:
         log.warning("Left out %s", failure)
     for env in plan.envs:
-        distributed.on_each(partial(require, env.tasks))
+        distributed.on_each(partial(require_sandbox, env.tasks))
         distributed.on_each(partial(check_signal, env.tasks, grader))
 
 
@@ -83,7 +83,7 @@ def _set_outdated_probes_aside(store: Store, evaluator: Evaluator, first_rewards
     """Rename saved probes whose reward map can't be graded with the present rewards, so that they are made again."""
     for spec in evaluator.models:
         for path in filter(Path.exists, evaluator.probe_files(spec)):
-            if migrations_arm.has_outdated_map(read_lines(path)[0], first_rewards, evaluator.grader.rewards):
+            if migrations.has_outdated_map(read_lines(path)[0], first_rewards, evaluator.grader.rewards):
                 store.set_aside(path)
 
 
@@ -106,7 +106,7 @@ def check(recipe: Comparison) -> tuple[ComparisonPlan, list[Audit]]:
     grader = Grader(recipe.rewards)
     plan = plan_comparison(recipe, grader)
     plan = replace(plan, models=tuple(map(_with_api_key_checked, plan.models)))
-    require([task for env in plan.envs for task in env.tasks])
+    require_sandbox([task for env in plan.envs for task in env.tasks])
     return plan, [audit(env.tasks, grader) for env in plan.envs]
 
 

@@ -11,8 +11,8 @@ from typing import Any
 from huggingface_hub import ModelCard, ModelCardData
 
 from anchordlm import migrations
-from anchordlm.backbones.description import describe
 from anchordlm.backbones.settings import SCRATCH
+from anchordlm.backbones.spec import describe
 from anchordlm.evaluation.results import load_results
 from anchordlm.plan.identity import by_role_and_name, edited, names_of
 from anchordlm.policy.card import PolicyCard, portable, read_policy_card
@@ -23,11 +23,10 @@ from anchordlm.report.training_findings import reward_changes
 from anchordlm.report.view import ResultsView
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.hub import in_hub_cache
-from anchordlm.utils.logging import log
+from anchordlm.utils.logging import log, visible
 from anchordlm.utils.own_modules import import_graph, read_source
-from anchordlm.utils.reloading import search_beside
+from anchordlm.utils.plugins import search_beside
 from anchordlm.utils.storage import CARD, atomic, write_text, write_versioned
-from anchordlm.utils.text import visible
 
 _TRAINING_FILES = ("README.md", "complete", "trainer_state.json", "training_args.bin", "*.pt", "*.pth", ".*")
 _FILES_WITH_PATHS = ("*config.json", CARD)

@@ -9,17 +9,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from anchordlm.backbones.description import describe
 from anchordlm.backbones.loading import load_backbone
+from anchordlm.backbones.spec import describe
 from anchordlm.core.canvas import HOLE, Anchor, Hole, Prompt, Rollout
 from anchordlm.core.chat import with_system_prompt
-from anchordlm.core.constraints import Constraint
 from anchordlm.core.decoding import Decoding
-from anchordlm.core.task import TEXT, Task
+from anchordlm.core.task import TEXT, Constraint, Task
 from anchordlm.denoising import diffusion_of
 from anchordlm.denoising.sampler import check_decoding
-from anchordlm.envs.own import OwnRecord
-from anchordlm.envs.text import read_prompts
+from anchordlm.envs.user_data import UserRecord
+from anchordlm.envs.user_tasks import read_prompts
 from anchordlm.policy.base import Policy, PromptCheck
 from anchordlm.policy.card import describe_own_backbone, read_policy_card
 from anchordlm.policy.loading import find_policy, load_policy, prompt_checker
@@ -27,12 +26,11 @@ from anchordlm.policy.proposals import Proposal
 from anchordlm.policy.scorer import check_width
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.utils.devices import float32_on_cpu
-from anchordlm.utils.digests import digest
+from anchordlm.utils.digests import derive_seed, digest
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.hub import model_digests
 from anchordlm.utils.logging import bar
 from anchordlm.utils.plugins import code_of
-from anchordlm.utils.seeds import derive_seed
 from anchordlm.utils.storage import writing
 from anchordlm.utils.validation import validate
 
@@ -165,7 +163,7 @@ def _with_constraints(prompt: Prompt, fields: dict[str, Any]) -> Prompt:
     if "length" in given and not isinstance(prompt, Hole):
         raise InputError("Only a hole has a `length` of its own. Rename that field, and give length=N for all rows.")
     if "constraints" in given:
-        record = validate(OwnRecord, {"task_id": "row", "prompt": HOLE, "constraints": given["constraints"]})
+        record = validate(UserRecord, {"task_id": "row", "prompt": HOLE, "constraints": given["constraints"]})
         constraints = tuple(map(Constraint.parse, record.constraints))
         if isinstance(prompt, Hole):
             prompt = Task("row", HOLE, constraints=constraints, hole=prompt, language=TEXT).shown

@@ -14,6 +14,7 @@ from anchordlm.backbones.spec import BackboneSpec, describe
 from anchordlm.core.fingerprint import fingerprint
 from anchordlm.core.task import Task
 from anchordlm.denoising import diffusion_of
+from anchordlm.denoising.diffusion import TrainingRow
 from anchordlm.evaluation import arm
 from anchordlm.evaluation.arms import arm_named, find_arms
 from anchordlm.evaluation.evaluator import evaluate_policy
@@ -37,20 +38,20 @@ from anchordlm.plan.stages import (
     WarmStartStage,
 )
 from anchordlm.recipes.schema import with_changes
-from anchordlm.rollouts.cache import Record
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.rollouts.ranking import if_judged, known_mean
-from anchordlm.store.run import MEMO, RunStore
+from anchordlm.rollouts.record_files import Record
+from anchordlm.store.run import ROLLOUT_CACHE, RunStore
 from anchordlm.training import validation
 from anchordlm.training.backbone_grpo import reinforce
 from anchordlm.training.backbone_sft import finetune
 from anchordlm.training.policy_trainer import PolicyTrainer, policy_trainer
-from anchordlm.training.rows import TrainingRow, solutions
+from anchordlm.training.rows import solutions
 from anchordlm.training.stages import StageRun
 from anchordlm.training.trl_grpo import one_vllm_engine
 from anchordlm.utils import distributed
 from anchordlm.utils.devices import dtype_name
-from anchordlm.utils.digests import digest, of_packages
+from anchordlm.utils.digests import digest, packages_digest
 from anchordlm.utils.logging import log
 from anchordlm.utils.storage import EVALUATION, MEASURES, read_lines, read_versioned, write_lines, write_versioned
 
@@ -217,7 +218,7 @@ class StageRunner:
         def write() -> None:
             comparison = evaluation.as_comparison(settings)
             collect_results(comparison, folder, facts | provenance, export_samples=False).save(folder)
-            shutil.rmtree(folder / MEMO, ignore_errors=True)
+            shutil.rmtree(folder / ROLLOUT_CACHE, ignore_errors=True)
 
         distributed.on_main(write)
 
@@ -248,7 +249,7 @@ class StageRunner:
     def _measures_graded_by(self) -> str | None:
         """Return the digest of all that the verdicts in the measures depend on, or None if they hold no verdict."""
         tasks = self.plan.measurer.tasks if self.plan.measurer else []
-        return digest([fingerprint(tasks), of_packages("anchordlm.rewards", "anchordlm.envs")]) if tasks else None
+        return digest([fingerprint(tasks), packages_digest("anchordlm.rewards", "anchordlm.envs")]) if tasks else None
 
 
 def _constraint_kinds(tasks: Iterable[Task]) -> set[str]:

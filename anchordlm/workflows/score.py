@@ -11,10 +11,10 @@ from typing import NamedTuple
 from anchordlm import rewards
 from anchordlm.core.chat import as_text
 from anchordlm.core.task import TEXT, Splits, Task
-from anchordlm.evaluation.pass_at_k import pass_at_k
+from anchordlm.evaluation.metrics import pass_at_k
 from anchordlm.rewards import Status
-from anchordlm.rewards.execution import require
-from anchordlm.rewards.patches import is_patch, patch_in, submitted
+from anchordlm.rewards.execution import require_sandbox
+from anchordlm.rewards.verifiers import extract_patch, is_patch_task, with_prediction
 from anchordlm.utils.errors import InputError, suggest
 from anchordlm.utils.files import Record, plain_name, read_rows
 from anchordlm.utils.logging import bar, log
@@ -143,7 +143,7 @@ def _read_reply(where: str, record: Record, index: _TaskIndex, chosen: str | Non
         raise InputError(f"{where} has no task_id.")
     name = str(task_id).strip()
     task = index.find(where, name, is_rollout="noise_seed" in record)
-    if is_patch(task) and "model_name_or_path" in record:
+    if is_patch_task(task) and "model_name_or_path" in record:
         record = {"model_patch": ""} | record  # SWE-bench's harness reads null as an empty patch
     field = chosen or _text_field(where, record)
     if not isinstance(record.get(field), str):
@@ -203,17 +203,17 @@ def _as_sample(reply: _Reply) -> Sample:
         task = replace(task, hole=None, reference=rewards.program(task, task.reference or ""))
     if "arm" in record:
         group = " ".join(str(record[key]) for key in _GROUP_FIELDS if record.get(key))
-    if is_patch(task) and field == "model_patch":
+    if is_patch_task(task) and field == "model_patch":
         group = str(record.get("model_name_or_path", ""))
-        task = submitted(task, group, text)
-    elif is_patch(task) and "predictions" in record:
-        task = submitted(task, Path(str(record["predictions"])).stem, patch_in(text))
+        task = with_prediction(task, group, text)
+    elif is_patch_task(task) and "predictions" in record:
+        task = with_prediction(task, Path(str(record["predictions"])).stem, extract_patch(text))
     return Sample(task_id, task, text, group)
 
 
 def score(samples: Sequence[Sample]) -> Iterator[Score]:
     """Grade the samples, and yield their scores in order as they become known."""
-    require([sample.task for sample in samples])
+    require_sandbox([sample.task for sample in samples])
     with bar("score", len(samples)) as progress:
         for start in range(0, len(samples), _CHUNK):
             chunk = samples[start : start + _CHUNK]

@@ -12,7 +12,7 @@ from anchordlm.plan.stages import BACKBONE
 from anchordlm.recipes.loading import Source, load_recipe
 from anchordlm.recipes.schema import Recipe, with_changes
 from anchordlm.report.page import write_report
-from anchordlm.rewards.execution import require
+from anchordlm.rewards.execution import require_sandbox
 from anchordlm.store import REPORT, RESULTS
 from anchordlm.store.results import SeedGroup, is_finished, provenance, regrade_run
 from anchordlm.store.run import RunStore
@@ -146,6 +146,6 @@ def check(recipe: Recipe) -> tuple[Splits, Audit, dict[str, int]]:
     elif splits.train or recipe.data or not splits.test:  # a set with only a test split can still be checked
         plan = plan_run(inputs, with_policy=recipe.policy is not None, anywhere=True)
         memory, encode = plan.memory(), plan.backbone.codec.encode
-    require(splits.all)
+    require_sandbox(splits.all)
     rewarded = splits.all if recipe.policy or recipe.reinforce else [task for task in splits.all if task.is_graded]
     return splits, audit(rewarded, inputs.grader, encode), memory

@@ -18,8 +18,8 @@ import torch
 from torch import Tensor
 
 from anchordlm.backbones.backbone import Backbone
-from anchordlm.backbones.description import describe
 from anchordlm.backbones.loading import load_backbone
+from anchordlm.backbones.spec import describe
 from anchordlm.core.canvas import Anchor, Rollout
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.task import Splits

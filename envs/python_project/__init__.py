@@ -17,10 +17,10 @@ from anchordlm.envs.python_project.source import HoleCutter, functions
 from anchordlm.envs.python_project.tests import MakeTask, ProjectTests, Test, TriedHoles, in_parallel, try_holes
 from anchordlm.envs.user_data import Texts, check_shares, split_by_hash
 from anchordlm.rewards.parsing import syntax_error
+from anchordlm.utils.digests import derive_seed
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.files import HOLE
 from anchordlm.utils.logging import log
-from anchordlm.utils.seeds import derive_seed
 
 _MAX_CAUSES_LOGGED = 8  # for leaving a test out
 

@@ -20,7 +20,7 @@ from typing import Any
 from anchordlm.core.task import Module
 from anchordlm.envs.python_project.source import statements, without_examples
 from anchordlm.rewards.parsing import parse
-from anchordlm.rewards.sandbox.modules import CONFIGURATION
+from anchordlm.rewards.sandbox.protocol import PYTEST_CONFIGURATION
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.logging import log
 
@@ -88,7 +88,9 @@ class ProjectFiles:
         }
         self._settings = []
         if arguments := configuration.arguments:
-            self._settings = [File(PurePosixPath(f"{CONFIGURATION}.py"), f"ARGUMENTS = {arguments!r}", False, True)]
+            self._settings = [
+                File(PurePosixPath(f"{PYTEST_CONFIGURATION}.py"), f"ARGUMENTS = {arguments!r}", False, True)
+            ]
         self._folders = {parent for path in self.by_path for parent in path.parents}
         self._homes: dict[str, list[PurePosixPath]] = defaultdict(list)  # the folders that hold a module of each name
         for path in self.by_path:

@@ -11,8 +11,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from anchordlm.envs.infill import code_lines
-from anchordlm.rewards.assertions import FUNCTIONS
-from anchordlm.rewards.parsing import line_span, parse
+from anchordlm.rewards.parsing import FUNCTION_NODES, line_span, parse
 
 Documented = ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
 _BLOCKS = ("body", "orelse", "finalbody", "handlers", "cases")  # the fields of a node that hold statements
@@ -111,7 +110,7 @@ def functions(tree: ast.Module) -> dict[str, Function]:
         Function(node, top if isinstance(top, ast.ClassDef) else None)
         for top in tree.body
         for node in (top.body if isinstance(top, ast.ClassDef) else [top])
-        if isinstance(node, FUNCTIONS)
+        if isinstance(node, FUNCTION_NODES)
     )
     return {function.name: function for function in every}
 
@@ -124,7 +123,7 @@ def _mentions(node: ast.AST) -> set[str]:
 
 def _binds(node: ast.stmt) -> set[str]:
     """Return the names that a top-level statement defines or fills in."""
-    if isinstance(node, (*FUNCTIONS, ast.ClassDef)):
+    if isinstance(node, (*FUNCTION_NODES, ast.ClassDef)):
         return {node.name}
     if isinstance(node, ast.Import | ast.ImportFrom):
         return {(alias.asname or alias.name).partition(".")[0] for alias in node.names}
@@ -205,7 +204,7 @@ class HoleCutter:
         names.add((function.owner or function.node).name)
 
         def is_new(node: ast.stmt, top: ast.stmt) -> bool:
-            is_unused_method = node is not top and isinstance(node, FUNCTIONS) and node.name not in names
+            is_unused_method = node is not top and isinstance(node, FUNCTION_NODES) and node.name not in names
             return node not in kept and node not in hidden and not is_unused_method
 
         while new := [node for top in tops if self._binds[top] & names for node in _members(top) if is_new(node, top)]:
@@ -223,7 +222,9 @@ def _defines_again(node: ast.stmt, own: ast.FunctionDef | ast.AsyncFunctionDef |
     if node is own or own.name not in _binds(node) or any(own.name in _mentions(mark) for mark in own.decorator_list):
         return False
     is_overload = any("overload" in _mentions(mark) for mark in getattr(node, "decorator_list", ()))
-    return not is_overload and any(isinstance(part, (*FUNCTIONS, ast.ClassDef, ast.Lambda)) for part in ast.walk(node))
+    return not is_overload and any(
+        isinstance(part, (*FUNCTION_NODES, ast.ClassDef, ast.Lambda)) for part in ast.walk(node)
+    )
 
 
 def _members(node: ast.stmt) -> list[ast.stmt]:

@@ -20,14 +20,12 @@ from anchordlm.core.task import Task
 from anchordlm.envs.python_project.files import File, ProjectFiles
 from anchordlm.envs.python_project.source import Documented, Function, examples
 from anchordlm.rewards import Status, Verdict, verdicts
-from anchordlm.rewards.assertions import Assertions, assertions
 from anchordlm.rewards.execution import run_survey
-from anchordlm.rewards.idle import do_nothing
-from anchordlm.rewards.pytest_files import left_to_pytest, replaced_by_stars
-from anchordlm.rewards.sandbox.jobs import Statements
-from anchordlm.rewards.sandbox.pool import SIZE
-from anchordlm.rewards.sandbox.survey import Findings
-from anchordlm.rewards.sandbox.wire import loads
+from anchordlm.rewards.programs import do_nothing
+from anchordlm.rewards.pytest_files import Assertions, find_assertions, uncalled_tests
+from anchordlm.rewards.sandbox.pool import POOL_SIZE
+from anchordlm.rewards.sandbox.protocol import Findings, Statements, loads
+from anchordlm.rewards.shadowing import replaced_by_star_imports
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.logging import bar
 
@@ -42,7 +40,7 @@ def in_parallel(name: str, trial: Callable[[Item], Outcome], items: Sequence[Ite
     if not items:
         return
     # These threads are daemons, so Ctrl-C waits for no trial. The extra one prepares a job while the others wait.
-    with bar(name, len(items)) as progress, ThreadPool(SIZE + 1) as threads:
+    with bar(name, len(items)) as progress, ThreadPool(POOL_SIZE + 1) as threads:
         for pair in zip(items, threads.imap(trial, items), strict=True):
             yield pair
             progress.update()
@@ -112,7 +110,7 @@ class ProjectTests:
     def _survey(self, file: File, selected: str) -> Findings | str:
         """Run one test, or collect those of a whole file. Return what was found, or why it failed."""
         modules, test_modules = self._files.modules(None, (file,))
-        starred = replaced_by_stars(*((source for _, _, source in side) for side in (test_modules, modules)))
+        starred = replaced_by_star_imports(*((source for _, _, source in side) for side in (test_modules, modules)))
         verdict = run_survey(Statements("", "", "", (), tuple(starred), modules, test_modules, (selected,)))
         if verdict.status is not Status.PASSED or not verdict.outputs:
             return _cause_of(verdict).removeprefix(f"{selected}: ")
@@ -142,7 +140,7 @@ class ProjectTests:
 
 def _assertions(file: File) -> Assertions:
     tree = file.parse()
-    return assertions(tree, set(left_to_pytest(tree)))
+    return find_assertions(tree, set(uncalled_tests(tree)))
 
 
 def _known_as(function: str) -> str:

@@ -124,6 +124,3 @@ def _with_clean_end(source: str, plain: str, body: int, opened: int) -> str:
     if end > body and (depth > 0 or any(map(reads_as_prose, plain[end:].split("\n")))):
         return source[:end] + "\n"
     return source + "\n}" * depth if 0 < depth <= opened else source
-
-
-from anchordlm.rewards.languages.toolchains import Rust as rust  # noqa  # MOVED

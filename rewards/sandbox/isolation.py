@@ -260,6 +260,3 @@ def _refused_calls(kind: str) -> Iterator[Rule]:
     for name, number in (("kill", 1), ("tgkill", 2)):
         yield name, (0, "NE", OWN_PID)
         yield name, (number, "MASKED_EQ", 0xFF, signal.SIGKILL)
-
-
-FULL = FULL_LEVELS  # MOVED

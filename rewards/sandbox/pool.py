@@ -122,6 +122,3 @@ class Pool:
     def _reset(self) -> None:
         self._idle: list[Worker] = []
         self._free_slots = threading.Semaphore(POOL_SIZE)
-
-
-SIZE = POOL_SIZE  # MOVED

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 from anchordlm import Hole, InputError, Task
 from anchordlm.anchortree import in_context, syntax, token_weights, weight
 from anchordlm.anchortree.syntax import leaves
-from anchordlm.backbones.description import describe
+from anchordlm.backbones.spec import describe
 from anchordlm.cli import app
 
 CODE = """def größe(items):  # for while é

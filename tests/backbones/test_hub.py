@@ -20,7 +20,7 @@ from anchordlm import InputError, Policy, load_backbone, load_policy
 from anchordlm.backbones.heads import add_denoiser, add_weight_head, denoiser_shape
 from anchordlm.backbones.loading import load_model, save_backbone
 from anchordlm.backbones.spec import DenoiserSpec, describe
-from anchordlm.causal_lm.loading import load_causal_lm
+from anchordlm.causal_lm.local import load_causal_lm
 
 FIRST, SECOND = "a" * 40, "b" * 40
 CPU = torch.device("cpu")
@@ -250,3 +250,14 @@ def test_an_adapter_is_refused_on_a_folder_that_was_retrained(model_folder, tmp_
     with pytest.raises(InputError, match="other weights than those that the adapter"):
         load_backbone(adapter)
     assert outputs(model_folder("modernbert"), adapter=adapter) != outputs(model_folder("modernbert"))
+
+
+def test_an_adapter_from_the_hub_runs_no_code_that_its_card_names(server, model_folder, tmp_path):
+    (tmp_path / "theirs.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
+    adapter = save_adapter(model_folder("modernbert"), tmp_path / "adapter")
+    card = json.loads((adapter / "anchordlm.json").read_text())
+    (adapter / "anchordlm.json").write_text(json.dumps(card | {"base_options": {"family": f"{tmp_path}/theirs.py:F"}}))
+    server.models["org/lora"] = {FIRST: adapter}
+    with pytest.raises(InputError, match="would run the code"):
+        load_backbone("org/lora")
+    assert not (tmp_path / "ran").exists()

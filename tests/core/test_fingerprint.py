@@ -11,9 +11,9 @@ import pytest
 
 from anchordlm import Cases, Hole, Task, rewards
 from anchordlm.core.fingerprint import fingerprint, rollout_fingerprint
-from anchordlm.core.project import Project
+from anchordlm.core.task import Project
 from anchordlm.envs import countdown, logic, sudoku
-from anchordlm.utils.digests import digest, of_code
+from anchordlm.utils.digests import code_digest, digest
 
 
 @pytest.mark.parametrize(
@@ -26,7 +26,7 @@ from anchordlm.utils.digests import digest, of_code
     ],
 )
 def test_our_own_graders_keep_the_digests_that_stored_comparisons_know_them_by(function, stored):
-    assert of_code(function) == stored
+    assert code_digest(function) == stored
 
 
 def test_a_task_with_no_verdict_is_known_by_its_metadata_too():
@@ -48,7 +48,7 @@ def test_a_task_with_no_verdict_is_known_by_its_metadata_too():
 def test_code_with_no_file_is_told_apart_by_its_constants(source):
     def defined(number):
         exec(source.format(number), scope := {"__name__": "notebook"})
-        return of_code(scope["f"])
+        return code_digest(scope["f"])
 
     assert defined(1) == defined(1) != defined(2)
 

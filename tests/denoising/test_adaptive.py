@@ -8,7 +8,7 @@ import torch
 
 from anchordlm import Anchor, Decoding, Hole, denoise
 from anchordlm.rollouts.engine import RolloutEngine
-from anchordlm.utils.seeds import derive_seed
+from anchordlm.utils.digests import derive_seed
 
 
 def by_hand(backbone, hole, anchors, decoding):

@@ -73,11 +73,11 @@ def test_a_resized_row_ignores_its_neighbours_and_keeps_its_anchors(conformance,
 
 
 def test_a_memo_tells_holes_apart_by_their_bounds(fond_of):
-    backbone, memo = fond_of(EXPAND), RolloutCache()
+    backbone, cache = fond_of(EXPAND), RolloutCache()
     for longest in (6, 8, 6):
-        (batch,) = stream(backbone, [Hole("a", "b", (1, longest))], None, None, 0, None, memo=memo)
+        (batch,) = stream(backbone, [Hole("a", "b", (1, longest))], None, None, 0, None, cache=cache)
         assert len(batch[0].token_ids) == longest
-    assert memo.seconds_saved > 0
+    assert cache.seconds_saved > 0
 
 
 def test_samples_of_a_resized_hole_cost_what_each_does(conformance):

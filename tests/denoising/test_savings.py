@@ -12,7 +12,7 @@ from anchordlm import Anchor, Backbone, Decoding, Hole, denoise, load_backbone
 from anchordlm.backbones.codec import Codec
 from anchordlm.backbones.heads import LAYOUTS
 from anchordlm.denoising.sampler import RolloutCache
-from anchordlm.policy.rerank import choose
+from anchordlm.policy.guesses import pin_best_guesses
 from anchordlm.rollouts.engine import RolloutEngine
 
 MASKED_LMS = ["modernbert", "bert", "roberta", "electra"]  # the last has no known layout
@@ -87,7 +87,7 @@ def test_a_policys_look_snapping_and_a_first_step_are_one_pass(backbone):
     hole, engine = Hole("for x in", ": a", 4), RolloutEngine(backbone, Decoding(steps=2, snap=1))
 
     def propose(holes):
-        steering, _ = choose(backbone, holes, [{"zqzq": 0.0}] * 2, engine.limits)
+        steering, _ = pin_best_guesses(backbone, holes, [{"zqzq": 0.0}] * 2, engine.limits)
         return [steering, replace(steering, anchors=())]
 
     with rows_fed(backbone) as rows:
@@ -120,13 +120,13 @@ def test_padding_and_unread_positions_cost_no_matrix_products(conformance, model
 def test_the_memo_is_bounded_and_forgets_when_the_weights_change(model_folder):
     backbone = load_backbone(model_folder("modernbert"), "cpu")
     engine, prompts = (
-        RolloutEngine(backbone, Decoding(length=8, steps=2), memo=RolloutCache(2000)),
+        RolloutEngine(backbone, Decoding(length=8, steps=2), cache=RolloutCache(2000)),
         list("abcdefghijkl"),
     )
     before = engine.denoise(prompts, [[]] * 12, 0)
     with rows_fed(backbone) as rows:
         assert engine.denoise(prompts, [[]] * 12, 0) == before
-    assert 0 < engine.memo.entries.currsize <= 2000 and 0 < rows[0] < 12
+    assert 0 < engine.cache.entries.currsize <= 2000 and 0 < rows[0] < 12
     backbone.model.head.dense.weight.neg_()
     after = engine.denoise(prompts, [[]] * 12, 0)
     assert after == denoise(backbone, prompts, engine.decoding) != before
@@ -138,11 +138,11 @@ def test_the_memo_is_bounded_and_forgets_when_the_weights_change(model_folder):
 
 def test_a_journal_outlives_its_process_and_a_cut_line(backbone, tmp_path):
     first, second = (RolloutEngine(backbone, Decoding(length=8, steps=2, snap=1)) for _ in range(2))
-    first.keep_memo_in(tmp_path)
+    first.keep_cache_in(tmp_path)
     made = first.denoise(["a", "b"], [[Anchor("q", 3)], []], 0)
     (journal,) = tmp_path.iterdir()
     journal.write_text(journal.read_text() + '{"cut')
-    second.keep_memo_in(tmp_path)
+    second.keep_cache_in(tmp_path)
     with rows_fed(backbone) as rows:
         assert second.denoise(["a", "b"], [[Anchor("q", 3)], []], 0) == made
     assert not rows and second.seconds_saved > 0

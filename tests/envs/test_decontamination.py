@@ -12,11 +12,11 @@ from anchordlm.core.chat import as_text
 from anchordlm.envs import decontamination
 from anchordlm.envs.decontamination import LeakFinder, load_splits, overlapping, wording
 from anchordlm.envs.loading import EnvSettings
-from anchordlm.policy.training_tasks import TrainingTasks
+from anchordlm.plan import load_tasks
+from anchordlm.policy.card import TrainingTasks
 from anchordlm.utils.digests import digest
 from anchordlm.utils.hub import ModelFiles
 from anchordlm.utils.storage import CARD, write_versioned
-from anchordlm.workflows.preflight import load_tasks
 
 LAYOUTS = {
     "pair": lambda prompt, reply: (prompt, reply),

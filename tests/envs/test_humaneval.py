@@ -9,7 +9,7 @@ import pytest
 
 from anchordlm import Hole, InputError, load_env
 from anchordlm.rewards import run_all, run_tests, share_passed
-from anchordlm.rewards.idle import do_nothing
+from anchordlm.rewards.programs import do_nothing
 
 
 def failing(tasks):

@@ -11,7 +11,7 @@ import pytest
 
 from anchordlm import InputError, load_env
 from anchordlm.rewards import run_all, run_tests
-from anchordlm.rewards.idle import do_nothing
+from anchordlm.rewards.programs import do_nothing
 
 
 def test_livecodebench(public_data):

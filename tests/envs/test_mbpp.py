@@ -7,8 +7,8 @@ import pytest
 
 from anchordlm import InputError, load_env
 from anchordlm.rewards import run_all, run_tests
-from anchordlm.rewards.idle import do_nothing
 from anchordlm.rewards.parsing import is_valid
+from anchordlm.rewards.programs import do_nothing
 
 
 @pytest.mark.parametrize(

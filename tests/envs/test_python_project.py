@@ -16,7 +16,7 @@ from anchordlm.core.fingerprint import fingerprint
 from anchordlm.envs.python_project.files import ProjectFiles
 from anchordlm.envs.python_project.source import without_examples
 from anchordlm.rewards import run_all, run_tests
-from anchordlm.rewards.idle import do_nothing
+from anchordlm.rewards.programs import do_nothing
 
 FILES = {
     "src/shop/__init__.py": "from .prices import gross\n",

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 from anchordlm import InputError, load_env, rewards
 from anchordlm.cli import app
 from anchordlm.envs.repositories import line_counter
-from anchordlm.rewards.similarity import Needle, NextLine, bleu, edit_similarity
+from anchordlm.rewards.verifiers import Needle, NextLine, bleu, edit_similarity
 
 CONTENT = {f"{module.__name__}.py": inspect.getsource(module) for module in (fnmatch, shlex, bisect)}
 NEEDLES = [

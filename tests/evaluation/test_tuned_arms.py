@@ -9,7 +9,7 @@ from anchordlm import Decoding, compare, denoise, load_comparison, load_env
 from anchordlm.denoising.masked import MaskedDiffusion
 from anchordlm.evaluation.records import noise_seed
 from anchordlm.rollouts.engine import RolloutEngine
-from anchordlm.utils.seeds import derive_seed
+from anchordlm.utils.digests import derive_seed
 
 ENV = {"train": 3, "validation": 5, "test": 4}
 DECODING = {"length": 12, "steps": 4}

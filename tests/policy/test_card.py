@@ -9,13 +9,13 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForMaskedLM
 
 from anchordlm import Decoding, InputError, Policy, load_backbone, load_comparison, load_policy
+from anchordlm.plan.comparison import plan_comparison
 from anchordlm.policy.card import TrainingTasks
 from anchordlm.policy.loading import with_start
 from anchordlm.policy.settings import PolicySettings
 from anchordlm.rewards.grader import Grader
 from anchordlm.utils.digests import digest
 from anchordlm.utils.storage import write_lines
-from anchordlm.workflows.comparison_plan import Plan
 from anchordlm.workflows.export import export
 
 
@@ -44,7 +44,7 @@ def saved(tmp_path, model_folder):
 def plan(policy, backbone):
     envs = [{"name": "generated", "train": 1, "validation": 1, "test": 1}]
     recipe = load_comparison({"envs": envs, "backbones": [backbone], "policies": [policy], "arms": ["policy"]})
-    return Plan(recipe, Grader(recipe.rewards))
+    return plan_comparison(recipe, Grader(recipe.rewards))
 
 
 def start(policy, backbone, **settings):

@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from anchordlm import Anchor, Hole, Task, load_policy, load_recipe, train
 from anchordlm.causal_lm.local import has_full_attention
-from anchordlm.core.limits import AnchorLimits
+from anchordlm.core.anchor_settings import AnchorLimits
 from anchordlm.policy.guesses import beam_search, pin_best_guesses, read_guess, surprising_spans, write_guess
 from anchordlm.policy.kinds import Guesser, _allowed
 

@@ -10,7 +10,7 @@ from anchordlm import (
     InputError,
     PromptView,
 )
-from anchordlm.core.limits import AnchorLimits
+from anchordlm.core.anchor_settings import AnchorLimits
 from anchordlm.policy.candidates import SOURCES, load_source
 from anchordlm.policy.menu import FAULTS, FEATURES, build_menu, faults
 from anchordlm.policy.settings import SourceSettings

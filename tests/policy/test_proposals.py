@@ -3,7 +3,7 @@ import random
 import pytest
 
 from anchordlm import Anchor, Task
-from anchordlm.core.limits import AnchorLimits
+from anchordlm.core.anchor_settings import AnchorLimits
 from anchordlm.policy.proposals import REASONS, draw_spans, parse_anchors, read_proposal, write_anchors
 
 LIMITS, TASK = AnchorLimits(max_anchors=2, max_tokens=3), Task("t", "p")

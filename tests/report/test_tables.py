@@ -128,3 +128,5 @@ def test_latex_tables_fit_an_article(tmp_path, seeds_run, sweep_run, wide_run, p
     command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "-draftmode", "paper.tex"]
     log = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, errors="replace")
     assert log.returncode == 0 and not re.findall("Overfull.*", log.stdout)
+    (tmp_path / "paper.tex").write_text((tmp_path / "paper.tex").read_text().replace(",graphicx}", "}"))
+    assert subprocess.run(command, cwd=tmp_path, capture_output=True).returncode == 0

@@ -10,9 +10,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from anchordlm import Decoding, Hole, InputError, denoise, load_backbone, load_env, load_recipe, train, train_backbone
 from anchordlm.backbones.heads import add_denoiser, add_weight_head, denoiser_shape
-from anchordlm.core.limits import AnchorLimits
+from anchordlm.core.anchor_settings import AnchorLimits
 from anchordlm.plan import plan_backbone_training
-from anchordlm.policy.view import Candidate, PromptView
+from anchordlm.policy.candidates import PromptView
+from anchordlm.policy.proposals import Candidate
 from anchordlm.training.backbone_sft import grouped_by_length
 from anchordlm.training.rows import RowMaker, by_syntax, solutions
 

@@ -15,9 +15,9 @@ from anchordlm.cli import app
 from anchordlm.evaluation import evaluator
 from anchordlm.evaluation.arms import ARMS
 from anchordlm.evaluation.runner import ArmRunner
+from anchordlm.plan.comparison import plan_comparison
 from anchordlm.rewards.grader import Grader
 from anchordlm.rollouts import record_files
-from anchordlm.workflows.comparison_plan import plan_comparison
 
 CONFORMANCE = Path(__file__).parents[1] / "conformance"
 

@@ -16,7 +16,7 @@ from anchordlm.cli import app
 from anchordlm.evaluation.results import load_results
 from anchordlm.report.summary import findings
 from anchordlm.report.view import ResultsView
-from anchordlm.rewards.patches import patch_in
+from anchordlm.rewards.verifiers import extract_patch
 
 PATCH = "diff --git a/a.md b/a.md\n--- a/a.md\n+++ b/a.md\n@@ -1,3 +1,3 @@\n ```\n-a\n+b\n ```\n"
 IDS = [f"Org__repo-{n}" for n in range(4)]
@@ -201,7 +201,7 @@ def test_check_claims_nothing_and_train_refuses(tmp_path, issues, debug_recipe, 
     "form", ["{}", "Fix:\n{}", "<patch>\n{}\n</patch>", "```py\nx\n```\n```diff\n{}```\nDone.", "```\n{}"]
 )
 def test_a_patch_is_taken_from_a_reply_whole(form):
-    assert patch_in(form.format(PATCH)).rstrip("\n") + "\n" == PATCH
+    assert extract_patch(form.format(PATCH)).rstrip("\n") + "\n" == PATCH
 
 
 def test_real_records_load_with_their_patches_unchanged(public_data):

@@ -19,11 +19,10 @@ from anchordlm.recipes.schema import Recipe, with_changes
 from anchordlm.report.formatting import points, reward_text
 from anchordlm.store import Store
 from anchordlm.utils import own_modules
-from anchordlm.utils.digests import digest
+from anchordlm.utils.digests import derive_seed, digest
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.hub import model_digests
 from anchordlm.utils.logging import log
-from anchordlm.utils.seeds import derive_seed
 from anchordlm.utils.storage import read_lines, write_versioned
 from anchordlm.workflows.pilot.headroom import Headroom, Row, TrialRunner, unit_seconds
 from anchordlm.workflows.pilot.hours import Estimate, time_policy
@@ -86,7 +85,7 @@ def _measure(plan: Plan, trained: Path | None, out: Path, start: float, budget: 
     assert recipe.policy is not None
     engine = plan.load_engine(trained, folder)
     meter, seconds = Meter(str(engine.backbone.device)), {"loading": perf_counter() - start}
-    times = time_policy(plan, replace(engine, memo=None), _TIMING_SHARE * budget, out)
+    times = time_policy(plan, replace(engine, cache=None), _TIMING_SHARE * budget, out)
 
     scorer = untrained_scorer(recipe.policy, recipe.templates, engine.backbone, engine.decoding)
     runner = TrialRunner(engine, scorer, recipe.seed, recipe.warm_start.search_spans)

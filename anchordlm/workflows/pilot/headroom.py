@@ -18,17 +18,16 @@ from anchordlm.denoising import diffusion_of
 from anchordlm.evaluation.arms import ONE_TOKEN_A_STEP, Choice, with_choice
 from anchordlm.evaluation.records import noise_seed
 from anchordlm.evaluation.statistics import SHARE, Limits, estimate_limits, interval
-from anchordlm.policy.features import FEATURES
-from anchordlm.policy.menu import Menu
+from anchordlm.policy.menu import FEATURES, Menu
 from anchordlm.policy.proposals import Proposal
 from anchordlm.policy.scorer import RULES, Scorer, ScorerPolicy
 from anchordlm.policy.settings import ScorerSettings
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.rollouts.ranking import if_judged, known_mean, ranking, scored
 from anchordlm.training.settings import Grpo
+from anchordlm.utils.digests import derive_seed
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.logging import bar
-from anchordlm.utils.seeds import derive_seed
 from anchordlm.utils.storage import read_lines, write_lines
 from anchordlm.utils.validation import as_overrides
 

@@ -11,15 +11,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from anchordlm import migrations
 from anchordlm.backbones.loading import check_options
 from anchordlm.backbones.spec import BackboneSpec, describe
-from anchordlm.causal_lm.loading import causal_lm_dtype
-from anchordlm.causal_lm.local import CausalCodec
-from anchordlm.core import migrations_arm
+from anchordlm.causal_lm.local import CausalCodec, causal_lm_dtype
+from anchordlm.core.anchor_settings import AnchorLimits
 from anchordlm.core.decoding import LEFT_TO_RIGHT_KEYS, Decoding
 from anchordlm.core.fingerprint import fingerprint, rollout_fingerprint
-from anchordlm.core.limits import AnchorLimits
-from anchordlm.core.task import naming
+from anchordlm.core.task import name_task_in_errors
 from anchordlm.denoising.sampler import check_decoding
 from anchordlm.envs.loading import load_env
 from anchordlm.evaluation.arm import Arm, runnable_arms
@@ -38,7 +37,7 @@ from anchordlm.rewards.grader import Grader
 from anchordlm.utils import digests, distributed
 from anchordlm.utils.devices import dtype_name, pick_device, pick_dtype
 from anchordlm.utils.errors import ContextError, InputError
-from anchordlm.utils.hub import model_digest, model_digests, reading
+from anchordlm.utils.hub import explain_load_errors, model_digest, model_digests
 from anchordlm.utils.logging import log
 from anchordlm.utils.validation import validate
 
@@ -70,7 +69,7 @@ def plan_comparison(
     A stored comparison gives the last two arguments. The `arms_left_out` run only if the recipe names them, and
     `first_rewards` are part of its cells' names.
     """
-    first_rewards, device = first_rewards or migrations_arm.first_rewards(), pick_device(recipe.device)
+    first_rewards, device = first_rewards or migrations.first_rewards(), pick_device(recipe.device)
     arms = find_arms([arm for arm in recipe.all_arms if recipe.arms or arm not in arms_left_out], recipe.templates)
     sweep_arms = find_arms(recipe.sweep_arms)
     policies = distributed.on_each(lambda: dict(_read_policy(recipe, config) for config in recipe.policies))
@@ -178,7 +177,7 @@ def _read_model(config: ModelConfig, device: Any) -> _Model:
         tokenizer, weights, traits = causal_codec.tokenizer, [config.model], {}
         dtype = causal_lm_dtype(config.model, device, config.dtype)
     files = model_digests(*weights) + family_code(config.family)
-    precision = migrations_arm.Verbatim(f"torch.{dtype_name(dtype)}")
+    precision = digests.Verbatim(f"torch.{dtype_name(dtype)}")
     identity = config.engine, files, traits, tokenizer.chat_template, config.quantize, precision
     return _Model(config, identity, prompt_template(tokenizer), backbone, causal_codec)
 
@@ -234,7 +233,7 @@ class _CellPlanner:
         lengths: list[int] = []
         for config in sorted(self.recipe.backbones, key=lambda config: not config.is_diffusion):
             try:
-                with reading(f"the config and tokenizer of '{config.model}'"):
+                with explain_load_errors(f"the config and tokenizer of '{config.model}'"):
                     model = distributed.on_each(partial(_read_model, config, self.device))
                 distributed.check_same(digests.digest([model.identity]), f"versions or dtypes of '{config.model}'")
                 default = Decoding(length=max(lengths)) if lengths else Decoding()
@@ -299,7 +298,7 @@ class _CellPlanner:
         if backbone:
             check_decoding(decoding, backbone.codec, backbone.is_decoder)
         for task in env.tasks:
-            with naming(task):
+            with name_task_in_errors(task):
                 try:
                     if backbone:
                         check_task(task, backbone.codec, decoding)
@@ -334,6 +333,3 @@ class _CellPlanner:
                 log.warning(
                     "The policy %s was trained with %s, which %s doesn't run with.", policy.title, wanted, title
                 )
-
-
-Plan = plan_comparison  # MOVED

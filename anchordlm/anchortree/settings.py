@@ -1,1 +1,0 @@
-from anchordlm.anchortree import AnchorTree as AnchorTree  # noqa  # MOVED

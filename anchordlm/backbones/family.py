@@ -1,1 +1,0 @@
-from anchordlm.backbones.families import Family as Family  # noqa  # MOVED

@@ -1,1 +1,0 @@
-from anchordlm.backbones.cost import Cost as Cost  # noqa  # MOVED

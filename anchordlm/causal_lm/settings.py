@@ -1,1 +1,0 @@
-from anchordlm.causal_lm.baseline import Endpoint as Endpoint  # MOVED

@@ -1,1 +1,0 @@
-from anchordlm.core.task import Cases as Cases  # noqa  # MOVED

@@ -1,1 +1,0 @@
-from anchordlm.core.anchor_settings import AnchorLimits as AnchorLimits  # noqa  # MOVED

@@ -1,1 +1,0 @@
-from anchordlm.core.task import Project as Project  # noqa  # MOVED

@@ -1,1 +1,0 @@
-from anchordlm.denoising.batch import in_batches as in_batches  # noqa  # MOVED

@@ -1,1 +1,0 @@
-from anchordlm.denoising.masked_sampler import MaskedSampler as Filling  # noqa  # MOVED

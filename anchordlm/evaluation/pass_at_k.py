@@ -1,1 +1,0 @@
-from anchordlm.evaluation.metrics import pass_at_k  # noqa  # MOVED

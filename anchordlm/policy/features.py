@@ -1,1 +1,0 @@
-from anchordlm.policy.menu import FEATURES as FEATURES  # MOVED

@@ -1,1 +1,0 @@
-from anchordlm.policy.card import TrainingTasks as TrainingTasks  # MOVED

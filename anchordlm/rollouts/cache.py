@@ -1,1 +1,0 @@
-from anchordlm.rollouts.record_files import Record as Record  # noqa  # MOVED

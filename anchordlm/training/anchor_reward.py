@@ -1,2 +1,0 @@
-from anchordlm.training.trl_grpo import AnchorReward as AnchorReward  # MOVED
-from anchordlm.training.trl_grpo import anchor_dataset as anchor_dataset  # MOVED

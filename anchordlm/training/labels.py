@@ -1,1 +1,0 @@
-from anchordlm.training.rows import unlabelled as unlabelled  # noqa  # MOVED

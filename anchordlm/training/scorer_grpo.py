@@ -1,1 +1,0 @@
-from anchordlm.training.policy_trainer import FITTED_TASKS as FITTED_TASKS  # MOVED

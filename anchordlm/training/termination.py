@@ -1,1 +1,0 @@
-from anchordlm.training.checkpoints import Termination as Termination  # MOVED

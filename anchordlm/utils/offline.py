@@ -1,1 +1,0 @@
-from anchordlm.utils import stop_unasked_requests as stop_unasked_requests  # noqa  # MOVED

@@ -1,1 +1,0 @@
-from anchordlm.utils.logging import visible as visible  # noqa  # MOVED

@@ -1,5 +1,0 @@
-from typing import Any
-
-
-def estimate_memory(plan: Any, splits: Any) -> Any:  # TEMPORARY: use Plan.memory
-    return plan.memory()

@@ -1,1 +1,0 @@
-from anchordlm.envs.user_tasks import code as code  # noqa  # MOVED

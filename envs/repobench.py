@@ -1,1 +1,0 @@
-from anchordlm.envs.repositories import repobench as repobench  # noqa  # MOVED

@@ -1,1 +1,0 @@
-from anchordlm.envs.repositories import repoqa as repoqa  # noqa  # MOVED

@@ -1,1 +1,0 @@
-from anchordlm.envs.repositories import swebench as swebench  # noqa  # MOVED

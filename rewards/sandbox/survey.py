@@ -1,1 +1,0 @@
-from anchordlm.rewards.sandbox.protocol import Findings as Findings  # noqa  # MOVED

@@ -1,1 +1,0 @@
-from anchordlm.rewards.execution import Verifier as Verifier  # noqa  # MOVED
