@@ -36,6 +36,11 @@ TEXTS = ["def add(a, b):\n    return a + b", "for x in xs: while n > 0", 'Anchor
 gc.set_threshold(20_000)
 
 
+def pytest_collection_modifyitems(items):
+    """Run the tests that start processes first. They are the longest, and one worker's fork server then serves all."""
+    items.sort(key=lambda item: "fork_server" not in item.fixturenames)
+
+
 def pytest_collection_finish():
     """The collector need not walk the imported libraries again."""
     gc.freeze()

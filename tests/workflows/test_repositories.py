@@ -6,7 +6,6 @@ import re
 from pathlib import Path
 
 import pytest
-from matplotlib.figure import Figure
 from typer.testing import CliRunner
 
 from anchordlm import InputError, compare, load_comparison, load_env, load_recipe, rewards, train
@@ -21,7 +20,6 @@ from anchordlm.rewards.verifiers import extract_patch
 PATCH = "diff --git a/a.md b/a.md\n--- a/a.md\n+++ b/a.md\n@@ -1,3 +1,3 @@\n ```\n-a\n+b\n ```\n"
 IDS = [f"Org__repo-{n}" for n in range(4)]
 SCRIPTED = {"model": "m", "engine": "endpoint", "endpoint": {"url": "http://127.0.0.1/v1"}}
-SAVE_FIGURE = Figure.savefig  # taken before conftest.py blanks the plots
 
 
 def write(path, value):
@@ -46,11 +44,6 @@ def script(monkeypatch):
         return asked
 
     return install
-
-
-@pytest.fixture
-def real_plots(monkeypatch):
-    monkeypatch.setattr(Figure, "savefig", SAVE_FIGURE)
 
 
 @pytest.fixture

@@ -190,6 +190,7 @@ def test_the_example_runs_with_lora_and_resumes(model_folder, tmp_path, monkeypa
         "device=cpu",
     ]
     changes += ["grpo.invalid_penalty=0", "decoding.temperature=1", "warm_start.search_tasks=2"]
+    changes.append("env.cpu_seconds=0.2")  # one of the tasks loops for ever while its hole is empty
     if beta:  # the other case runs every arm
         changes.append("evaluation.arms=[policy]")
     recipe = load_recipe(EXAMPLE / "recipe.yaml", changes)

@@ -149,7 +149,7 @@ def test_rewards_that_never_differ_get_a_warning(finished_run, debug_recipe, tmp
 
 
 @pytest.mark.parametrize("mode", ["colocate", "server"])
-def test_the_policy_is_sampled_through_trls_vllm_hook(debug_recipe, finished_run, tmp_path, monkeypatch, jsonl, mode):
+def test_the_policy_is_sampled_through_trls_vllm_hook(brief, tmp_path, monkeypatch, jsonl, mode):
     made = []
 
     class Engine:
@@ -174,8 +174,7 @@ def test_the_policy_is_sampled_through_trls_vllm_hook(debug_recipe, finished_run
             ids = [*tokenizer.encode('@0 "x"'), tokenizer.eos_token_id]
             return prompts, [ids] * len(prompts), [[[-1.0]] * len(ids)] * len(prompts), None, None
 
-    overrides = [f"backbone.model={finished_run}/backbone", "finetune=null", "warm_start.steps=0", "grpo.steps=2"]
-    recipe = load_recipe(debug_recipe, [*overrides, f"grpo.vllm.mode={mode}", "evaluation.arms=[none]"])
+    recipe = brief("warm_start.steps=0", f"grpo.vllm.mode={mode}", "evaluation.arms=[none]")
     monkeypatch.setattr("anchordlm.training.policy_trainer.find_spec", lambda name: None)
     with pytest.raises(InputError, match="extra `vllm`"):
         train(recipe, tmp_path)
@@ -202,8 +201,9 @@ def test_a_gpu_recipe_never_falls_back_to_the_cpu(tmp_path, monkeypatch, no_weig
 
 
 @pytest.mark.parametrize("name", GPU_RECIPES)
-def test_a_gpu_recipe_passes_check_and_runs_a_step(name, model_folder, tmp_path, jsonl):
+def test_a_gpu_recipe_passes_check_and_runs_a_step(name, model_folder, tmp_path, monkeypatch, jsonl):
     """With a conformance checkpoint, a tiny policy and three short tasks in the set's own layout."""
+    monkeypatch.setattr("anchordlm.evaluation.arms._SPAN_DRAWS", 20)
     is_code = load_recipe(name).env.name == "mbpp"
     code = [{"task_id": n, "text": f"{n}", "code": "x = 1", "test_list": ["assert x == 1"]} for n in (11, 511, 601)]
     for split, count in (("train", 10), ("test", 1)):
