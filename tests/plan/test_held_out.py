@@ -8,10 +8,10 @@ import pytest
 
 from anchordlm import InputError, Policy, load_comparison, load_recipe, train_backbone
 from anchordlm.plan import plan_backbone_training, read_inputs
+from anchordlm.plan.comparison import plan_comparison
 from anchordlm.plan.held_out import unchecked
 from anchordlm.rewards.grader import Grader
 from anchordlm.training import documents
-from anchordlm.workflows.comparison_plan import plan_comparison
 
 STORED = Path(__file__).parents[1] / "stored"
 SPLITS = ["train"] * 4 + ["validation"] + ["test"] * 3

@@ -12,7 +12,7 @@ from anchordlm import InputError, Task
 from anchordlm.core.fingerprint import fingerprint
 from anchordlm.denoising import sampler
 from anchordlm.utils import own_modules
-from anchordlm.utils.digests import of_code, of_data, of_file
+from anchordlm.utils.digests import code_digest, data_digest, file_digest
 from anchordlm.utils.plugins import code_of, import_object
 
 LAYOUTS = {
@@ -87,7 +87,7 @@ def test_the_digest_stays_when_a_project_moves_or_another_file_changes(tmp_path)
 def test_a_file_that_imports_none_of_the_users_keeps_the_digest_that_stored_work_knows_it_by(tmp_path):
     write(tmp_path, {"mine.py": "import json, numpy.linalg, anchordlm\ndef f(): ..."})
     function = import_object(name := f"{tmp_path}/mine.py:f")
-    assert code_of(name) == of_code(function) == of_file(function)
+    assert code_of(name) == code_digest(function) == file_digest(function)
 
 
 def test_a_verifiers_helper_is_in_the_fingerprint(tmp_path):
@@ -147,7 +147,7 @@ def test_a_data_file_counts_and_a_log_does_not(tmp_path):
     for name in ("log.txt", "log.txt", "data/a.txt", "named/b.txt"):
         (tmp_path / name).write_text(str(len(seen)))
         os.utime(tmp_path / "log.txt", (began + 1, began + 1))
-        seen.append(of_data(function, {"lists": [str(tmp_path / "named")]}, began))
+        seen.append(data_digest(function, {"lists": [str(tmp_path / "named")]}, began))
     assert seen[0] == seen[1] and len(set(seen)) == 3
 
 
@@ -170,7 +170,7 @@ def test_a_log_does_not_count_though_this_command_has_not_written_to_it(tmp_path
     function, seen = import_object(f"{tmp_path}/mine.py:f"), set()
     for text in ("one", "two"):
         (tmp_path / "it.txt").write_text(text)
-        seen.add(of_data(function, {}, time.time() + 100))
+        seen.add(data_digest(function, {}, time.time() + 100))
     assert len(seen) == 1 + counts
 
 
@@ -181,7 +181,7 @@ def test_rollouts_that_another_sampler_made_are_not_remembered(tmp_path, monkeyp
 
     opened().add({"key": 1})
     assert opened().get("key") == 1
-    monkeypatch.setattr(sampler, "of_packages", lambda *names: "edited" if "anchordlm.denoising" in names else "")
+    monkeypatch.setattr(sampler, "packages_digest", lambda *names: "edited" if "anchordlm.denoising" in names else "")
     assert opened().get("key") is None
 
 

@@ -8,9 +8,8 @@ from pathlib import Path
 import pytest
 
 from anchordlm import compare, load_comparison
-from anchordlm.rewards.sandbox.isolation import FULL, isolation, start_server
-from anchordlm.rewards.sandbox.jobs import Job, Statements, Status
-from anchordlm.rewards.sandbox.wire import loads
+from anchordlm.rewards.sandbox.isolation import FULL_LEVELS, isolation, start_server
+from anchordlm.rewards.sandbox.protocol import Job, Statements, Status, loads
 
 SBATCH = Path(__file__).parents[2] / "scripts/slurm.sbatch"
 STAND_INS = {
@@ -43,7 +42,7 @@ def test_the_sandbox_has_the_libraries_of_a_module_and_no_other_folder(tmp_path,
     program = "import os\ndef path(): return os.environ['LD_LIBRARY_PATH']\n"
     program += "def opens(name):\n    try: return bool(open(name).read())\n    except OSError: return False"
     tests = (f"assert path() == '{tmp_path}/lib'", f"assert opens('{tmp_path}/lib/libfoo.so')")
-    tests += (f"assert opens('{tmp_path}/notes') == {isolation() not in FULL}",)
+    tests += (f"assert opens('{tmp_path}/notes') == {isolation() not in FULL_LEVELS}",)
     worker = start_server(isolation())
     status, detail, *_ = loads(worker.ask(Job(Statements(program, "", "", tests, ()), 5, 1024).flatten()))
     worker.stop()

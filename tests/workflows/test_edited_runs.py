@@ -152,7 +152,7 @@ def test_cached_menus_are_made_again_once_the_scorers_own_code_has_changed(proje
         train(project("cache=cache", "grpo.steps=0"), run)
     assert len(list(Path("cache").glob("*/menus-*"))) == 1
     monkeypatch.setattr(
-        "anchordlm.policy.scorer.of_packages", lambda *names: "edited" if "anchordlm.policy" in names else ""
+        "anchordlm.policy.scorer.packages_digest", lambda *names: "edited" if "anchordlm.policy" in names else ""
     )
     train(project("cache=cache", "grpo.steps=0"), "third")
     assert len(list(Path("cache").glob("*/menus-*"))) == 2

@@ -6,10 +6,10 @@ import pytest
 
 from anchordlm import InputError, compare, load_comparison, load_env, load_policy, load_recipe, train
 from anchordlm.evaluation import evaluator
-from anchordlm.policy.training_tasks import TrainingTasks
+from anchordlm.plan.comparison import plan_comparison
+from anchordlm.policy.card import TrainingTasks
 from anchordlm.rewards import Status, Verdict, execution
 from anchordlm.rewards.grader import Grader
-from anchordlm.workflows.comparison_plan import plan_comparison
 
 ENV = """
 import pathlib
