@@ -149,7 +149,7 @@ def test_rewards_that_never_differ_get_a_warning(finished_run, debug_recipe, tmp
 
 
 @pytest.mark.parametrize("mode", ["colocate", "server"])
-def test_the_policy_is_sampled_through_trls_vllm_hook(brief, tmp_path, monkeypatch, jsonl, mode):
+def test_the_policy_is_sampled_through_trls_vllm_hook(brief, finished_run, tmp_path, monkeypatch, jsonl, mode):
     made = []
 
     class Engine:
@@ -174,7 +174,8 @@ def test_the_policy_is_sampled_through_trls_vllm_hook(brief, tmp_path, monkeypat
             ids = [*tokenizer.encode('@0 "x"'), tokenizer.eos_token_id]
             return prompts, [ids] * len(prompts), [[[-1.0]] * len(ids)] * len(prompts), None, None
 
-    recipe = brief("warm_start.steps=0", f"grpo.vllm.mode={mode}", "evaluation.arms=[none]")
+    changes = [f"backbone.model={finished_run}/backbone", "warm_start.steps=0", "evaluation.arms=[none]"]
+    recipe = brief(*changes, f"grpo.vllm.mode={mode}")
     monkeypatch.setattr("anchordlm.training.policy_trainer.find_spec", lambda name: None)
     with pytest.raises(InputError, match="extra `vllm`"):
         train(recipe, tmp_path)

@@ -55,14 +55,14 @@ def letters(task, anchors, text):
 # A comparison in which the second process can't read the backbone b.
 BUSY_HUB = """
 import os, anchordlm
-from anchordlm.workflows import comparison_plan
+from anchordlm.plan import comparison
 
-def describe(name, *rest, real=comparison_plan.describe):
+def describe(name, *rest, real=comparison.describe):
     if os.environ["RANK"] == "1" and name.endswith("/b"):
         raise OSError("429 Too Many Requests")
     return real(name, *rest)
 
-comparison_plan.describe = describe
+comparison.describe = describe
 anchordlm.compare("recipe.yaml", "out")
 """
 SHORT = ["warm_start.steps=24", "warm_start.search_tasks=1", "grpo.steps=4"]
