@@ -108,7 +108,8 @@ class Reader:
         if isinstance(keys, list):
             keys = {"backbones": keys}
         is_comparison = {"envs", "backbones"} & keys.keys()
-        Path(f"{name}.yaml").write_text(yaml.safe_dump((BASE_COMPARISON if is_comparison else BASE_RECIPE) | keys))
+        base = BASE_COMPARISON if is_comparison else BASE_RECIPE
+        Path(f"{name}.yaml").write_text(yaml.safe_dump(keys if "extends" in keys else base | keys))
         words = ["compare" if is_comparison else "train", f"{name}.yaml", "--out", f"runs/{name}"]
         if self.is_listed(text):
             validate(words)

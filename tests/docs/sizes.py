@@ -57,6 +57,9 @@ def shrinking(recipe, names_arms=False):
     keys = flatten(recipe.model_dump())
     changes = {key: most for key, most in _LIMITS.items() if (keys.get(key) or 0) > most}
     changes |= {"device": "cpu", "evaluation.tasks": 2}
+    if keys.get("policy.model") == "scratch" and ":" in (keys.get("policy.kind") or ""):  # it may have no causal LM
+        del changes["policy.guesses"]
+        keys["policy.kind"] = "scorer"  # which has no size either
     if keys.get("policy.model") and not names_arms:
         changes["evaluation.arms"] = ["policy"]
     for stage in _STAGES:

@@ -39,6 +39,7 @@ BEFORE = {
         cat 2.jsonl >> prompts.jsonl
         echo 'def score(task, anchors, text): return len(text) * len(task.metadata["mood"])' > my_rewards.py""",
     "lm_eval.md": QUICKSTART,
+    "metrics.md": QUICKSTART,
     "pilot.md": f"{SCORER} RECIPE",
     "recipes.md": f"{QUICKSTART} {SCORER} recipe.yaml; anchordlm train recipe.yaml --out runs/first",
     "repositories.md": "echo '{envs: [swebench], backbones: [MODEL], arms: [none], probes: null}' > recipe.yaml",
@@ -62,6 +63,7 @@ AFTER = {
         {SCORER} own.yaml
         anchordlm train own.yaml 'policy={{kind: my_kind.py:Opening, model: models/llama}}' --out runs/kind \\
             'evaluation.arms=[policy, my_arms.py:OpenWithDef, my_arms.py:Doubled]' decoding.steps=2
+        anchordlm train own.yaml policy.kind=my_policy.py:Opener --out runs/opener
         anchordlm train own.yaml 'policy.scorer.menu=[my_sources.py:keywords]' --out runs/menu
         anchordlm train-backbone own.yaml policy=null reinforce.estimator=my_estimator.py:halves --out runs/halves""",
     "finetuning.md": """

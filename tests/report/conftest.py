@@ -22,7 +22,7 @@ HOSTILE = ["</script><b>x", "=1+1", "$x_1$ & 50%", "_a|b", "\ud800\x00\x1b漢", 
 
 @pytest.fixture(scope="session")
 def made_up():
-    return SimpleNamespace(**runpy.run_path(str(ROOT / "scripts/benchmark_report.py")))
+    return SimpleNamespace(**runpy.run_path(str(ROOT / "scripts/benchmarks/made_up_run.py")))
 
 
 @pytest.fixture(scope="session")
