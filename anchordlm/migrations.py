@@ -173,11 +173,16 @@ def _opens(path: Path) -> bool:
     return path.suffix not in (".pt", ".pth") or is_zipfile(path)
 
 
+def with_task_values(candidates: Iterable[Fields]) -> list[Fields]:
+    """Give an empty `by_task` to early validation points and search trials, which kept only their summary scores."""
+    return [candidate | {"by_task": candidate.get("by_task", {})} for candidate in candidates]
+
+
 def validation_points(points: Iterable[Fields], rewards: str, without_imports: str) -> list[Fields]:
     """Give validation points today's digest of the rewards, where they have none or one that omits imported modules."""
     return [
         point | {"rewards_digest": rewards} if point.get("rewards_digest") in (None, without_imports) else point
-        for point in points
+        for point in with_task_values(points)
     ]
 
 

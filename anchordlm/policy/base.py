@@ -12,7 +12,7 @@ from weakref import WeakSet
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.tuners_utils import BaseTunerLayer
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
 from anchordlm.backbones.backbone import Backbone
@@ -143,6 +143,10 @@ class Policy(ABC):
     @classmethod  # noqa: B027
     def check(cls, settings: PolicySettings, tasks: Sequence[Task], codec: Codec, length: int) -> None:
         """Refuse resolved settings that can't work on these tasks. No weights are loaded."""
+
+    @classmethod  # noqa: B027
+    def check_fit(cls, folder: Path, backbone: PreTrainedConfig) -> None:
+        """Refuse a backbone that the saved policy can't steer, given its config. Most policies fit any backbone."""
 
     @classmethod
     def prompt_checker(cls, folder: Path, card: PolicyCard) -> PromptCheck:

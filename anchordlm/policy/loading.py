@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from transformers import PreTrainedConfig
 
 from anchordlm.backbones.backbone import Backbone
 from anchordlm.backbones.settings import SCRATCH
@@ -117,6 +118,11 @@ def _download(name: str, revision: str | None, trust_remote_code: bool) -> Path:
             "give that folder in place of the hub id, or pass trust_remote_code=True to load_policy."
         )
     return folder
+
+
+def check_fit(folder: Path, card: PolicyCard, backbone: PreTrainedConfig) -> None:
+    """Refuse a backbone that the saved policy can't steer, given that backbone's config."""
+    policy_class(card.kind).check_fit(folder, backbone)
 
 
 def prompt_checker(folder: Path, card: PolicyCard) -> PromptCheck:

@@ -125,12 +125,6 @@ class Scorer(nn.Module):
         return scorer
 
 
-def check_width(policy: Path, backbone: PreTrainedConfig) -> None:
-    """Refuse a backbone whose hidden states the saved policy can't read. A policy that reads none fits any backbone."""
-    if (policy / WEIGHTS).exists():
-        Scorer.load(policy).check_width(backbone.get_text_config().hidden_size)
-
-
 def _fitted_rules(features: Tensor, centred: Tensor) -> Tensor:
     """Return the rules' weights, [rule, feature]. The arguments are [choice, feature], raw and centred by menu."""
 
@@ -181,6 +175,10 @@ class ScorerPolicy(SamplingPolicy):
         LanguageModelPolicy.check(settings, tasks, codec, length)
 
     @classmethod
+    def check_fit(cls, folder: Path, backbone: PreTrainedConfig) -> None:
+        Scorer.load(folder).check_width(backbone.get_text_config().hidden_size)
+
+    @classmethod
     def prompt_checker(cls, folder: Path, card: PolicyCard) -> PromptCheck:
         if card.makes_guesses:
             return LanguageModelPolicy.prompt_checker(folder, card)
@@ -213,6 +211,11 @@ class ScorerPolicy(SamplingPolicy):
         if self.card.lora:
             self.model.save_pretrained(folder)
             self.tokenizer.save_pretrained(folder)
+
+    def new_network(self, menus: Sequence[Menu]) -> Scorer:
+        """Return an untrained network that is scaled to these menus."""
+        assert self.card.scorer is not None
+        return Scorer.fit(menus, self.card.scorer)
 
     def best_proposals(self, context: Context, prompts: Sequence[Prompt | Task]) -> list[Proposal]:
         return [self.choose(menu) for menu in self._build_menus(context, prompts)]

@@ -156,13 +156,6 @@ class RolloutEngine:
         self.cache.keep_in(folder / f"{digest([*self.identity, distributed.rank()])}.jsonl")
 
     @property
-    def memo_folder(self) -> Path | None:
-        """The folder of the cached rollouts. It is None if there is none, or the backbone's weights have changed."""
-        if self.cache:
-            self.cache.follow(self.backbone)
-        return self.cache.journal.parent if self.cache and self.cache.journal else None
-
-    @property
     def identity(self) -> tuple[Any, ...]:
         """What may differ between two processes that load one backbone, and would change its predictions."""
         return self.backbone.revision, self.backbone.dtype, self.backbone.device.type
@@ -206,11 +199,12 @@ class RolloutEngine:
 
     def _cached(self, name: str, identity: str, tasks: Sequence[Task], make: MakeRecords) -> list[dict[str, Any]]:
         """Return a policy's record for each task. They are saved beside the cached rollouts, if those are."""
-        folder = self.memo_folder
-        if not folder:
+        if self.cache:
+            self.cache.follow(self.backbone)  # it drops its file if the backbone's weights have changed
+        if not (self.cache and self.cache.journal):
             return distributed.share_out(make, tasks)
         key = digest([self.identity, self.decoding.model_dump(), self.limits.model_dump(), identity])
-        return fill_records(folder / f"{name}-{key}.jsonl", tasks, name, lambda: make, _CACHE_CHUNK)
+        return fill_records(self.cache.journal.parent / f"{name}-{key}.jsonl", tasks, name, lambda: make, _CACHE_CHUNK)
 
     def policy_proposer(self, policy: Policy) -> Proposer:
         """Return a proposer for any prompts, which does no work in advance and saves none."""

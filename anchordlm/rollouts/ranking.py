@@ -1,8 +1,10 @@
 """Rank candidates, such as checkpoints or decodings. Two are compared on the tasks that both have a value for.
 
-A candidate is a record with a summary of each score, and in `by_task` the values behind it. A grader fault or a
-reward's None is no value. Taken as 0, it would beat every negative reward; left out of one candidate's mean alone, it
-would favour the candidate that has no value on the hard tasks.
+A candidate is a record with a summary of each score, and in `by_task` the values behind it. A score that has none
+there, such as a checkpoint's step, is compared as it stands.
+
+A grader fault or a reward's None is no value. Taken as 0, it would beat every negative reward; left out of one
+candidate's mean alone, it would favour the candidate that has no value on the hard tasks.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -31,9 +33,19 @@ def known_mean(values: Sequence[float | None]) -> float | None:
     return fmean(known) if known else None
 
 
+def task_values(candidate: Scored, name: str) -> Sequence[float | None]:
+    """Return the values behind one of a candidate's scores, which may be none."""
+    # TEMPORARY: use candidate["by_task"], once the report and the searches call migrations.with_task_values
+    return candidate.get("by_task", {}).get(name, [])
+
+
+def count_known(values: Sequence[float | None]) -> int:
+    return sum(value is not None for value in values)
+
+
 def on_shared_tasks(first: Scored, second: Scored, name: str) -> tuple[float | None, float | None]:
-    """Return two candidates' scores on the tasks that both have a value for. `by_task` is optional."""
-    ours, theirs = (candidate.get("by_task", {}).get(name) for candidate in (first, second))
+    """Return two candidates' scores on the tasks that both have a value for."""
+    ours, theirs = task_values(first, name), task_values(second, name)
     if not ours or not theirs or None not in (*ours, *theirs):
         return first[name], second[name]
     shared = [pair for pair in zip(ours, theirs, strict=True) if None not in pair]
@@ -46,11 +58,8 @@ def on_one_set_of_tasks(candidates: Sequence[Scored]) -> list[dict[str, Any]]:
     A candidate with no value at all is passed over, so that it doesn't empty the others. `by_task` is restated too.
     """
     restated = [dict(candidate) for candidate in candidates]
-    detailed = [candidate for candidate in restated if "by_task" in candidate]
-    if not detailed:
-        return restated
-    for name in detailed[0]["by_task"]:
-        valued = [candidate for candidate in detailed if _count(candidate, name)]
+    for name in {name for candidate in restated for name in candidate.get("by_task", {})}:  # TEMPORARY: as above
+        valued = [candidate for candidate in restated if count_known(task_values(candidate, name))]
         shared = [None not in values for values in zip(*(each["by_task"][name] for each in valued), strict=True)]
         for candidate in valued:
             own = [value if kept else None for value, kept in zip(candidate["by_task"][name], shared, strict=True)]
@@ -65,13 +74,9 @@ def ranking(*names: str) -> Callable[[Scored], Any]:
         for name in names:
             ours, theirs = on_shared_tasks(first, second, name)
             if ours is None or theirs is None:  # they share no task, so the one with more values leads
-                ours, theirs = _count(first, name), _count(second, name)
+                ours, theirs = (count_known(task_values(each, name) or [each[name]]) for each in (first, second))
             if ours != theirs:
                 return 1 if ours > theirs else -1
         return 0
 
     return cmp_to_key(compare)
-
-
-def _count(candidate: Scored, name: str) -> int:
-    return sum(value is not None for value in candidate.get("by_task", {}).get(name, [candidate[name]]))

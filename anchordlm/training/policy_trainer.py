@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -17,21 +17,20 @@ from anchordlm.backbones import scratch
 from anchordlm.backbones.codec import Codec
 from anchordlm.backbones.cost import TRAINED_BYTES, causal_lm_weights, training_bytes_per_token
 from anchordlm.backbones.settings import SCRATCH
+from anchordlm.core.decoding import Decoding
 from anchordlm.core.task import Splits, Task
 from anchordlm.policy.base import LanguageModelPolicy, Policy, kind_of
-from anchordlm.policy.choices import SamplingPolicy
 from anchordlm.policy.loading import find_policy, load_policy, policy_class
 from anchordlm.policy.proposals import Proposal
-from anchordlm.policy.scorer import RULES, Scorer, ScorerPolicy, check_width
+from anchordlm.policy.scorer import RULES, ScorerPolicy
 from anchordlm.policy.settings import PolicySettings
 from anchordlm.rewards.grader import Grade
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.rollouts.ranking import known_mean, ranking, scored
-from anchordlm.training.checkpoints import RewardErrorGuard
 from anchordlm.training.estimators import advantages
 from anchordlm.training.settings import Grpo, WarmStart
-from anchordlm.training.stages import Examples, MetricsTrainer, StageRun, keep_successes, on_one_device, task_order
-from anchordlm.training.trl_grpo import batch_metrics, grpo_config, penalised_rewards, run_trl_grpo
+from anchordlm.training.stages import Examples, MetricsTrainer, StageRun, on_one_device
+from anchordlm.training.trl_grpo import GrpoRun, batch_metrics, grpo_config, penalised_rewards, run_trl_grpo
 from anchordlm.training.validation import Validation
 from anchordlm.training.warm_start import warm_start
 from anchordlm.utils import distributed
@@ -40,7 +39,51 @@ from anchordlm.utils.errors import InputError, RewardError
 from anchordlm.utils.hub import read_model_files
 from anchordlm.utils.logging import log
 
-FITTED_TASKS = 256  # a new scorer is scaled to this many training tasks, and picks its starting rule on them
+_FITTED_TASKS = 256  # a new scorer is scaled to this many training tasks, and picks its starting rule on them
+
+
+class Workload(NamedTuple):
+    """The settings and the numbers of tasks that decide how long a policy's training takes."""
+
+    warm_start: WarmStart
+    grpo: Grpo
+    decoding: Decoding
+    train_tasks: int
+    validation_tasks: int  # in each validation
+    validations: int
+
+
+class PolicyTimes(NamedTuple):
+    """What `pilot` measured by running a trainer's `timed_stages`. Times are in seconds."""
+
+    setup: float = 0.0
+    warm_start_step: float = 0.0
+    grpo_step: float = 0.0
+    proposal: float = 0.0
+    proposal_flops: float = 0.0
+    invalid_share: float = 0.0  # of the proposals in the timed steps; a group's invalid ones share one rollout
+
+
+class Trials(Protocol):
+    """What `pilot` measured by trying validation tasks with no trained policy."""
+
+    seconds: dict[str, float]  # for one `menu`, and for one rollout: `rollout`, `cached`, `none` or `more_steps`
+    solved_share: float  # of the tasks, those where the backbone wrote an answer to take spans from
+    menu_flops: float
+    choices_of_rules: float  # the mean number of different choices that the fixed rules make on one menu
+
+    def distinct_choices(self, grpo: Grpo, draws: float) -> float:
+        """Return the expected number of different choices among this many of GRPO's draws from one menu."""
+
+
+class Forecast(NamedTuple):
+    """The seconds that a trainer expects its stages to take, and what its policy will cost in an evaluation."""
+
+    warm_start: float
+    grpo: float  # for one round
+    proposal_flops: float
+    preparation: float = 0.0  # seconds for each held-out task, of work that all arms share
+    menu_choices: float | None = None  # if it picks from a menu, the distinct picks of all arms for one task
 
 
 @dataclass
@@ -56,9 +99,10 @@ class PolicyTrainer(ABC):
             raise InputError(
                 f"policy.bar_answer needs final answers, and task {unanswered[0].task_id} has none. Leave it out."
             )
-        policy_class(settings.kind).check(settings, tasks, codec, length)
+        policy = policy_class(settings.kind)
+        policy.check(settings, tasks, codec, length)
         if settings.start:
-            check_width(find_policy(settings.start), backbone)
+            policy.check_fit(find_policy(settings.start), backbone)
 
     @abstractmethod
     def check_grpo(self, stage: StageRun[Grpo], anywhere: bool = False) -> None:
@@ -78,16 +122,20 @@ class PolicyTrainer(ABC):
         """Do anything else that a new policy needs before GRPO."""
 
     @abstractmethod
-    def run_grpo(
-        self,
-        stage: StageRun[Grpo],
-        engine: RolloutEngine,
-        policy: Any,
-        tasks: Sequence[Task],
-        validation: Validation,
-        successes: Path | None = None,
-    ) -> None:
-        """Train a loaded policy by GRPO. With `successes`, the rollouts that succeed are saved in that folder."""
+    def run_grpo(self, run: GrpoRun) -> None:
+        """Train a loaded policy by GRPO."""
+
+    @property
+    def timed_stages(self) -> Sequence[str]:
+        """The stages that `pilot` times by running their first steps. `forecast` works out the rest."""
+        return "warm_start", "grpo"
+
+    def forecast(self, work: Workload, times: PolicyTimes, trials: Trials) -> Forecast:
+        """Estimate a run in which every sample is a new proposal, and so needs a new rollout."""
+        rollout = trials.seconds["rollout"]
+        step = times.grpo_step + times.invalid_share * work.grpo.batch_size * rollout
+        validation = work.validation_tasks * work.validations * (times.proposal + rollout)
+        return Forecast(times.setup, work.grpo.steps * step + validation, times.proposal_flops)
 
     def make_start(
         self, stage: StageRun[WarmStart], engine: RolloutEngine, tasks: Sequence[Task], decay: float, destination: Path
@@ -112,11 +160,14 @@ class PolicyTrainer(ABC):
         destination: Path,
         successes: Path | None = None,
     ) -> None:
-        """Run GRPO from the policy in `start`, and save the policy that does best on `validation_tasks`."""
+        """Run GRPO from the policy in `start`, and save the policy that does best on `validation_tasks`.
+
+        With `successes`, the rollouts that succeed are saved in that folder.
+        """
         policy = _load_for_run(engine, splits, start)
         engine = replace(engine, limits=policy.card.limits)
         validation = Validation(stage, engine, policy, validation_tasks)
-        self.run_grpo(stage, engine, policy, splits.train, validation, successes)
+        self.run_grpo(GrpoRun(stage, engine, policy, splits.train, validation, successes))
         validation.save_best(destination)
 
     def copy(self, engine: RolloutEngine, splits: Splits, start: Path, destination: Path) -> None:
@@ -166,6 +217,23 @@ class LanguageModelTrainer(PolicyTrainer):
     ) -> Policy:
         return warm_start(stage, self.settings, engine, tasks, decay)
 
+    def forecast(self, work: Workload, times: PolicyTimes, trials: Trials) -> Forecast:
+        """Add the warm start: its steps, and the rollouts that find the answers and the spans for it to teach."""
+        forecast = super().forecast(work, times, trials)
+        if self.settings.start:
+            return forecast
+        warm, unit, tasks = work.warm_start, trials.seconds, work.train_tasks
+        seconds = times.setup + warm.steps * times.warm_start_step
+        if warm.source == "rollouts":
+            tasks = min(tasks, warm.draft_tasks)
+            passes = (warm.draft_steps or 0) / (work.decoding.steps or work.decoding.length)
+            draft = min(max(1, passes) * unit["none"], max(unit["none"], unit["more_steps"]))
+            seconds += tasks * draft * (1 + (warm.draft_samples - 1) * (1 - trials.solved_share))
+            tasks = round(tasks * trials.solved_share)
+        if warm.steps and not kind_of(self.settings).learns_answers:
+            seconds += min(tasks, warm.search_tasks) * (unit["none"] + warm.search_spans * unit["rollout"])
+        return forecast._replace(warm_start=seconds)
+
 
 class SamplingTrainer(PolicyTrainer):
     """Trains any policy that gives the log-probabilities of its own samples. It has no warm start."""
@@ -180,16 +248,8 @@ class SamplingTrainer(PolicyTrainer):
         set_seed(stage.seed)
         return policy_class(self.settings.kind).new(self.settings, engine.backbone, engine.decoding)
 
-    def run_grpo(
-        self,
-        stage: StageRun[Grpo],
-        engine: RolloutEngine,
-        policy: SamplingPolicy,
-        tasks: Sequence[Task],
-        validation: Validation,
-        successes: Path | None = None,
-    ) -> None:
-        validation.run(_OnPolicyGrpo(stage, engine, policy, tasks, validation.guard, successes))
+    def run_grpo(self, run: GrpoRun) -> None:
+        run.validation.run(_OnPolicyGrpo(run))
 
 
 class ScorerTrainer(SamplingTrainer):
@@ -209,7 +269,7 @@ class ScorerTrainer(SamplingTrainer):
 
     def calibrate(self, policy: ScorerPolicy, engine: RolloutEngine, tasks: Sequence[Task], seed: int) -> None:
         """Give the policy a network that follows the fixed rule with the highest reward on training tasks."""
-        tasks = random.Random(seed).sample(tasks, min(len(tasks), FITTED_TASKS))
+        tasks = random.Random(seed).sample(tasks, min(len(tasks), _FITTED_TASKS))
         menus = list(policy.cached_menus(engine.context, tasks).values())
         if all(len(menu.choices) == 1 for menu in menus):
             raise InputError(
@@ -217,7 +277,7 @@ class ScorerTrainer(SamplingTrainer):
                 "learn. Add a source to policy.scorer.menu, such as `tokens`, or name a policy.model for `guesses`."
             )
         set_seed(seed)
-        policy.network = Scorer.fit(menus, self.settings.scorer)
+        policy.network = policy.new_network(menus)
         rules = {}
         for rule in RULES:
             _, _, grades = _roll_out(engine, tasks, [policy.choose(menu, rule) for menu in menus], (seed, "rules"))
@@ -226,6 +286,33 @@ class ScorerTrainer(SamplingTrainer):
         policy.network.start.fill_(RULES.index(best))
         reward = "unknown" if rules[best]["reward"] is None else f"{rules[best]['reward']:.3f}"
         log.info("The scorer starts from the rule %s, whose reward on training tasks is %s.", best, reward)
+
+    @property
+    def timed_stages(self) -> Sequence[str]:
+        """Only an adapter's warm start. GRPO's first steps would mislead, since later ones find rollouts cached."""
+        return ("warm_start",) if self.settings.lora else ()
+
+    def forecast(self, work: Workload, times: PolicyTimes, trials: Trials) -> Forecast:
+        """Estimate a run whose menus are built once. Unless decoding is random, so is each choice's rollout."""
+        grpo, unit, rules, train = work.grpo, trials.seconds, trials.choices_of_rules, work.train_tasks
+        groups, fitted = grpo.steps * grpo.batch_size // grpo.group_size, min(train, _FITTED_TASKS)
+        drawn = min(train, groups)
+        if work.decoding.is_random:
+            rollouts = groups * trials.distinct_choices(grpo, grpo.group_size)
+            rollouts += work.validation_tasks * work.validations
+        else:
+            rollouts = drawn * trials.distinct_choices(grpo, grpo.group_size * groups / max(1, drawn))
+            rollouts -= drawn * fitted / train * min(rules, rollouts / max(1, drawn))  # the fixed rules made these
+            rollouts += work.validation_tasks * min(work.validations, rules)
+        menus, samples = drawn * (1 - fitted / train) + work.validation_tasks, grpo.steps * grpo.batch_size
+        guesser = times.setup + work.warm_start.steps * times.warm_start_step
+        return Forecast(
+            warm_start=guesser + fitted * (unit["menu"] + rules * unit["rollout"]),
+            grpo=menus * unit["menu"] + rollouts * unit["rollout"] + samples * unit["cached"],
+            proposal_flops=trials.menu_flops,
+            preparation=unit["menu"],
+            menu_choices=rules,
+        )
 
 
 def policy_trainer(settings: PolicySettings) -> PolicyTrainer:
@@ -260,31 +347,23 @@ class _OnPolicyGrpo(MetricsTrainer):
     are empty, and only count the steps.
     """
 
-    def __init__(
-        self,
-        stage: StageRun[Grpo],
-        engine: RolloutEngine,
-        policy: SamplingPolicy,
-        tasks: Sequence[Task],
-        guard: RewardErrorGuard,
-        successes: Path | None,
-    ) -> None:
-        settings = stage.settings
-        self.groups = settings.batch_size // settings.group_size
-        self.tasks = [tasks[index] for index in task_order(len(tasks), settings.steps * self.groups, stage.seed)]
-        self.sample = policy.sampler(engine.context, self.tasks)
-        self.stage, self.engine, self.guard, self.successes = stage, engine, guard, successes
-        arguments = stage.arguments(None)
+    def __init__(self, run: GrpoRun) -> None:
+        self.run, self.tasks = run, [run.tasks[index] for index in run.task_order()]
+        self.sample = run.policy.sampler(run.engine.context, self.tasks)
+        arguments = run.stage.arguments(None)
         arguments.update(gradient_accumulation_steps=1, per_device_train_batch_size=1)
         super().__init__(
-            policy.network,
+            run.policy.network,
             on_one_device(TrainingArguments(**arguments)),
             data_collator=lambda _: {"unused": torch.zeros(1)},
-            train_dataset=Examples(lambda _: {}, settings),
+            train_dataset=Examples(lambda _: {}, run.stage.settings),
         )
 
     def training_step(self, model: Any, *args: Any, **kwargs: Any) -> Tensor:
-        """Average the gradients over the processes. The policy calls its network directly, so DDP doesn't."""
+        """Average the gradients over the processes. The policy calls its network directly, so DDP doesn't.
+
+        The gradients differ only by rounding, but that would be enough for the processes' weights to drift apart.
+        """
         loss = super().training_step(model, *args, **kwargs)
         for weight in model.parameters():
             if weight.grad is not None:
@@ -294,20 +373,22 @@ class _OnPolicyGrpo(MetricsTrainer):
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        settings, seed, step = self.stage.settings, self.stage.seed, self.state.global_step
-        tasks = self.tasks[step * self.groups : (step + 1) * self.groups]
+        run, step = self.run, self.state.global_step
+        settings, seed = run.stage.settings, run.stage.seed
+        groups = settings.batch_size // settings.group_size
+        tasks = self.tasks[step * groups : (step + 1) * groups]
         rng = random.Random(derive_seed(seed, "choices", step))
         samples = self.sample(tasks, settings.group_size, settings.temperature, rng)
         rows = [task for task in tasks for _ in range(settings.group_size)]
         try:
-            proposals, texts, grades = _roll_out(self.engine.during(self.state), rows, samples.proposals, (seed, step))
+            proposals, texts, grades = _roll_out(run.engine.during(self.state), rows, samples.proposals, (seed, step))
         except RewardError as error:
-            self.guard.stop_after_step(error, step)
+            run.validation.guard.stop_after_step(error, step)
             return 0 * samples.log_probs.sum()
-        if self.successes:  # every process has all the rollouts, so only one hands them in
-            keep_successes(self.successes, step, zip(rows, texts, grades, strict=True) if distributed.is_main() else [])
+        # Every process has all the rollouts, so only one hands them in.
+        run.keep_successes(step, zip(rows, texts, grades, strict=True) if distributed.is_main() else [])
         rewards = penalised_rewards(proposals, grades, settings.invalid_penalty)
-        by_group = torch.tensor([torch.nan if reward is None else reward for reward in rewards]).view(self.groups, -1)
+        by_group = torch.tensor([torch.nan if reward is None else reward for reward in rewards]).view(groups, -1)
         advantage = advantages(by_group, settings.scale_rewards)
         metrics = {
             "reward": known_mean(rewards),

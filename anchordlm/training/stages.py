@@ -1,4 +1,4 @@
-"""What the training stages share: Trainer's arguments, logging, resuming, and next-token training."""
+"""What the training stages share: Trainer's arguments, the optimizer, logging, resuming, and next-token training."""
 
 import json
 import logging
@@ -15,12 +15,10 @@ import torch
 from torch import Tensor
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
+from anchordlm import migrations
 from anchordlm.causal_lm.local import takes
-from anchordlm.core.task import Task
 from anchordlm.denoising.batch import pad
-from anchordlm.rewards.grader import Grade
 from anchordlm.training.checkpoints import Termination, mark_complete, newest_step
-from anchordlm.training.muon import Muon
 from anchordlm.training.settings import Logging, Stage
 from anchordlm.utils import distributed
 from anchordlm.utils.devices import pick_device, pick_dtype
@@ -33,6 +31,8 @@ Arguments = TypeVar("Arguments", bound=TrainingArguments)
 Example = dict[str, list[int]]  # input_ids and labels, of equal length; each label is predicted one position earlier
 IGNORED = -100  # the label of a position that has no loss
 _BETAS = (0.9, 0.98)
+_MUON_MOMENTUM = 0.9
+_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # the polynomial's coefficients
 _FLAT_STEPS = 30  # warn after this many steps in which no group's rewards differed
 _CURVE_POINTS = 14  # a short stage logs more often than logging.every, so that its curves have a shape
 _SHORTEST_PERIOD = 5
@@ -141,6 +141,62 @@ def _hide_harmless_missing_keys(model: Any) -> Iterator[None]:
         yield
     finally:
         logger.removeFilter(keep)
+
+
+class Muon(torch.optim.AdamW):
+    """Muon (Jordan et al., 2024) on hidden weight matrices and AdamW on the rest, as one optimizer.
+
+    torch.optim.Muon won't do here: it takes matrices only, and always works in bfloat16, which many CPUs only emulate.
+    """
+
+    def __init__(self, model: Any, lr: float, betas: tuple[float, float]) -> None:
+        self._model = model
+        super().__init__(self._groups(model.modules()), lr=lr, betas=betas, weight_decay=0.0)
+
+    def _groups(self, layers: Iterable[torch.nn.Module]) -> list[dict[str, Any]]:
+        """Return two groups: these layers' trained hidden matrices, or stacks of them, and all other weights."""
+        tables = [module for module in self._model.modules() if isinstance(module, torch.nn.Embedding)]
+        outer = {table.weight for table in (*tables, self._model.get_output_embeddings()) if table is not None}
+        weights = dict.fromkeys(weight for layer in layers for weight in layer.parameters(recurse=False))
+        hidden = {
+            weight: None for weight in weights if weight.ndim > 1 and weight.requires_grad and weight not in outer
+        }
+        return [{"params": list(hidden)}, {"params": [each for each in self._model.parameters() if each not in hidden]}]
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restore a checkpoint, and keep each weight with the method that the checkpoint used for it."""
+        saved, present = len(state_dict["param_groups"][0]["params"]), len(self.param_groups[0]["params"])
+        layers = migrations.muon_layers(self._model, saved, present)
+        for group, as_saved in zip(self.param_groups, self._groups(layers), strict=True):
+            group.update(as_saved)
+        super().load_state_dict(state_dict)
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        group = self.param_groups[0]
+        for weight in group["params"]:
+            if weight.grad is not None:
+                state = self.state[weight]
+                if not state:
+                    state.update(momentum=torch.zeros_like(weight), step=torch.tensor(0.0))  # AdamW expects a step
+                momentum = state["momentum"].lerp_(weight.grad, 1 - _MUON_MOMENTUM)
+                # The scale gives an update the size of AdamW's (Liu et al., 2025), so one rate serves both.
+                scale = 0.2 * max(weight.shape[-2:]) ** 0.5
+                weight.sub_(orthogonalise(weight.grad.lerp(momentum, _MUON_MOMENTUM)), alpha=group["lr"] * scale)
+                weight.grad = None  # so that AdamW skips it
+        return super().step(closure)
+
+
+def orthogonalise(matrix: Tensor) -> Tensor:
+    """Return a matrix with the same singular vectors, and singular values near 1."""
+    if matrix.shape[-2] > matrix.shape[-1]:
+        return orthogonalise(matrix.mT).mT
+    a, b, c = _NEWTON_SCHULZ
+    matrix = matrix / matrix.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-7)
+    for _ in range(5):
+        gram = matrix @ matrix.mT
+        matrix = a * matrix + (b * gram + c * gram @ gram) @ matrix
+    return matrix
 
 
 class Examples(torch.utils.data.Dataset):
@@ -253,13 +309,6 @@ def task_order(tasks: int, draws: int, seed: int) -> list[int]:
     """Return task indices in shuffled epochs. They are fixed in advance, as TRL repeats its first epoch on resuming."""
     rng = random.Random(derive_seed(seed, "grpo"))
     return [index for _ in range(-(-draws // tasks)) for index in rng.sample(range(tasks), tasks)][:draws]
-
-
-def keep_successes(folder: Path, step: int, outcomes: Iterable[tuple[Task, str, Grade]]) -> None:
-    """Save every process's successful rollouts. Each step has its own file, which a repeat of that step replaces."""
-    ours = [{"task_id": task.task_id, "text": text} for task, text, grade in outcomes if grade.success]
-    lines = [line for part in distributed.gather(ours) for line in part]
-    distributed.on_main(lambda: write_lines(folder / f"{step}.jsonl", lines))
 
 
 def continuation(prompt: list[int], answer: list[int]) -> Example:

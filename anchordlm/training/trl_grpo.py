@@ -4,7 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from math import gcd
 from pathlib import Path
 from statistics import fmean
@@ -25,16 +25,16 @@ from anchordlm.policy.proposals import REASONS, Proposal
 from anchordlm.rewards.grader import Grade, Grader, verdict_rates
 from anchordlm.rewards.reward import RewardLike
 from anchordlm.rollouts.engine import RolloutBatch, RolloutEngine
-from anchordlm.training.checkpoints import RewardErrorGuard
 from anchordlm.training.settings import Grpo, Vllm, WarmStart
 from anchordlm.training.shared_prompts import shared_prompts
-from anchordlm.training.stages import StageRun, keep_successes, on_one_device, task_order
+from anchordlm.training.stages import StageRun, on_one_device, task_order
 from anchordlm.training.validation import Validation
 from anchordlm.training.warm_start import WarmStartDataset
 from anchordlm.utils import distributed
 from anchordlm.utils.digests import derive_seed
 from anchordlm.utils.errors import InputError, RewardError
 from anchordlm.utils.hub import context_limit
+from anchordlm.utils.storage import write_lines
 
 TaskLike = Prompt | Task | Mapping[str, Any]
 # The keywords that TRL gives a reward about the policy's text, and which so don't describe the backbone's.
@@ -174,11 +174,8 @@ class AnchorReward:
         shown = engine.backbone.codec.prompts(tasks)
         # A group shares its denoising noise, so that its advantages measure the anchors alone.
         seeds = [derive_seed(self.seed, step, task.task_id) for task in tasks]
-        batch = engine.run(
-            tasks,
-            seeds,
-            lambda _: self.kind.read(engine.backbone, shown, completions, engine.decoding.length, engine.limits),
-        )
+        length, limits = engine.decoding.length, engine.limits
+        batch = engine.run(tasks, seeds, lambda _: self.kind.read(engine.backbone, shown, completions, length, limits))
         batch.seconds["denoise"] += batch.seconds.pop("propose")  # the real proposing was TRL's sampling
         return batch
 
@@ -242,34 +239,49 @@ def _means_by_name(rows: Iterable[Mapping[str, Any] | None]) -> dict[str, float]
     }
 
 
-def run_trl_grpo(
-    stage: StageRun[Grpo],
-    engine: RolloutEngine,
-    policy: Policy,
-    tasks: Sequence[Task],
-    validation: Validation,
-    successes: Path | None = None,
-) -> None:
-    """Train a causal LM by GRPO. With `successes`, the rollouts that succeed are saved in that folder."""
-    settings, length = stage.settings, engine.decoding.length
-    dataset = anchor_dataset(engine.backbone, policy, tasks)
-    rows = task_order(len(tasks), settings.steps * settings.batch_size // settings.group_size, stage.seed)
-    reward = _StageReward(stage, engine, policy, tasks, validation.guard, successes)
-    budget = max(reward.kind.token_budget(prompt, length) for prompt in engine.backbone.codec.prompts(tasks))
+@dataclass(frozen=True)
+class GrpoRun:
+    """One stage of GRPO on a loaded policy, for either of the trainers that can run it."""
+
+    stage: StageRun[Grpo]
+    engine: RolloutEngine
+    policy: Any  # of the class that its trainer takes
+    tasks: Sequence[Task]
+    validation: Validation
+    successes: Path | None = None  # a folder for the rollouts that succeed
+
+    def task_order(self) -> list[int]:
+        """Return the index of each group's task, for all the steps."""
+        settings = self.stage.settings
+        return task_order(len(self.tasks), settings.steps * settings.batch_size // settings.group_size, self.stage.seed)
+
+    def keep_successes(self, step: int, outcomes: Iterable[tuple[Task, str, Grade]]) -> None:
+        """Save every process's successful rollouts. Each step has its own file, which a repeat of it replaces."""
+        if folder := self.successes:
+            ours = [{"task_id": task.task_id, "text": text} for task, text, grade in outcomes if grade.success]
+            lines = [line for part in distributed.gather(ours) for line in part]
+            distributed.on_main(lambda: write_lines(folder / f"{step}.jsonl", lines))
+
+
+def run_trl_grpo(run: GrpoRun) -> None:
+    """Train a causal LM with TRL's `GRPOTrainer`."""
+    stage, engine, policy, length = run.stage, run.engine, run.policy, run.engine.decoding.length
+    dataset, reward = anchor_dataset(engine.backbone, policy, run.tasks), _StageReward(run)
+    budget = max(reward.kind.token_budget(prompt, length) for prompt in engine.backbone.codec.prompts(run.tasks))
     longest = max(map(len, policy.tokenizer(list(dataset["prompt"]))["input_ids"]))
     budget = min(budget, context_limit(policy.model.config, policy.tokenizer) - longest)
     trainer = GRPOTrainer(
         policy.model,
         reward_funcs=reward,
         args=grpo_config(stage, budget, longest, policy.model),
-        train_dataset=dataset.select(rows, keep_in_memory=True),
+        train_dataset=dataset.select(run.task_order(), keep_in_memory=True),
         processing_class=policy.tokenizer,
         optimizers=stage.optimizers(policy.model),
         callbacks=[reward.timer],
     )
     with shared_prompts(policy.model, trainer.ref_model):
         passes = _passes_per_draw(trainer.args)
-        validation.run(trainer, passes // gcd(passes, settings.accumulation))
+        run.validation.run(trainer, passes // gcd(passes, stage.settings.accumulation))
 
 
 def _passes_per_draw(config: Any) -> int:
@@ -361,20 +373,13 @@ class _StepTimer(TrainerCallback):
 class _StageReward(AnchorReward):
     """The reward within `train`. It also times the step, saves successes, and stops safely if a reward raises."""
 
-    def __init__(
-        self,
-        stage: StageRun[Grpo],
-        engine: RolloutEngine,
-        policy: Policy,
-        tasks: Sequence[Task],
-        guard: RewardErrorGuard,
-        successes: Path | None,
-    ) -> None:
+    def __init__(self, run: GrpoRun) -> None:
+        stage, engine = run.stage, run.engine
         assert engine.grader is not None
         options: dict[str, Any] = {"invalid_penalty": stage.settings.invalid_penalty, "batch_size": engine.batch_size}
-        super().__init__(engine.backbone, policy, tasks, engine.grader, seed=stage.seed, **options)
+        super().__init__(engine.backbone, run.policy, run.tasks, engine.grader, seed=stage.seed, **options)
         self.engine = replace(self.engine, cache=engine.cache)
-        self.timer, self.guard, self.successes = _StepTimer(), guard, successes
+        self.run, self.timer = run, _StepTimer()
 
     def roll_out(self, tasks: Sequence[Task], completions: Sequence[str], state: Any) -> RolloutBatch | None:
         self.timer.lap("propose")
@@ -386,11 +391,10 @@ class _StageReward(AnchorReward):
         failures = distributed.gather(failure)  # every process must stop if any has failed
         failure = failure or next(filter(None, failures), None)
         if failure:
-            self.guard.stop_after_step(failure, step)
+            self.run.validation.guard.stop_after_step(failure, step)
             return None
         assert batch is not None
         self.timer.lap("rewards")
-        if self.successes:
-            outcomes = zip(tasks, (rollout.text for rollout in batch.rollouts), batch.grades, strict=True)
-            keep_successes(self.successes, step, outcomes)
+        texts = (rollout.text for rollout in batch.rollouts)
+        self.run.keep_successes(step, zip(tasks, texts, batch.grades, strict=True))
         return batch._replace(seconds=self.timer.seconds | batch.seconds)

@@ -14,7 +14,15 @@ from anchordlm import migrations
 from anchordlm.core.task import Task
 from anchordlm.policy.base import Policy
 from anchordlm.rollouts.engine import RolloutEngine
-from anchordlm.rollouts.ranking import if_judged, on_one_set_of_tasks, on_shared_tasks, ranking, scored
+from anchordlm.rollouts.ranking import (
+    count_known,
+    if_judged,
+    on_one_set_of_tasks,
+    on_shared_tasks,
+    ranking,
+    scored,
+    task_values,
+)
 from anchordlm.training.checkpoints import RewardErrorGuard
 from anchordlm.training.settings import Grpo
 from anchordlm.training.stages import StageRun
@@ -41,10 +49,9 @@ def conclusion(points: Sequence[Point]) -> str:
     if before is None or after is None:
         return f"No validation task has a value both at the start and at the end, so GRPO wasn't measured. {kept}"
     where = "On validation tasks"
-    if "by_task" in start and "by_task" in best:
-        shared = [None not in pair for pair in zip(start["by_task"][name], best["by_task"][name], strict=True)]
-        if not all(shared):
-            where = f"On the {sum(shared)} of {len(shared)} validation tasks that have a value at both steps,"
+    shared = [None not in pair for pair in zip(task_values(start, name), task_values(best, name), strict=False)]
+    if not all(shared):
+        where = f"On the {sum(shared)} of {len(shared)} validation tasks that have a value at both steps,"
     if after > before:
         return f"{where} GRPO went from {_in_words(name, before)} to {_in_words(name, after)}. {kept}"
     return f"{where} GRPO added nothing to its start, with {_in_words(name, before)}. {kept}"
@@ -52,27 +59,27 @@ def conclusion(points: Sequence[Point]) -> str:
 
 def summary(run: Path) -> dict[str, Any]:
     """Return a run's points and what they show, for results.json. With `alongside`, each round has its own."""
-    if points := distributed.saved_lines(run / VALIDATION):
+    if points := _saved_points(run):
         return {"points": _curve(points), "conclusion": conclusion(points)}
-    rounds = list(takewhile(bool, (distributed.saved_lines(run / "rounds" / str(n) / VALIDATION) for n in count(1))))
+    rounds = list(takewhile(bool, (_saved_points(run / "rounds" / str(number)) for number in count(1))))
     return {
         "points": [point | {"round": number} for number, points in enumerate(rounds, 1) for point in _curve(points)],
         "conclusion": " ".join(f"Round {number}: {conclusion(points)}" for number, points in enumerate(rounds, 1)),
     }
 
 
+def _saved_points(folder: Path) -> list[Point]:
+    return migrations.with_task_values(distributed.saved_lines(folder / VALIDATION))
+
+
 def _curve(points: Sequence[Point]) -> list[Point]:
     """Return the points on the tasks that all of them have a value for, without each task's values."""
     curve = on_one_set_of_tasks(points)
     for point in curve:
-        if "by_task" in point:
-            point["tasks"] = _scored_tasks(point)
-            del point["by_task"]
+        if values := task_values(point, _headline(point)):
+            point["tasks"] = count_known(values)
+        del point["by_task"]
     return curve
-
-
-def _scored_tasks(point: Point) -> int:
-    return sum(value is not None for value in point["by_task"][_headline(point)])
 
 
 def _headline(point: Point) -> str:
@@ -156,8 +163,9 @@ class Validation(TrainerCallback):
             self.points.append(point)
             distributed.on_main(partial(self._save, point))
             self.trainer.model.train()  # TRL tells training from evaluation by this mode
-        headline, scored_tasks = _headline(point), point.get("tasks", len(self.tasks))
-        where = f" on {scored_tasks} of {len(self.tasks)} tasks" if scored_tasks < len(self.tasks) else ""
+        headline = _headline(point)
+        values = task_values(point, headline)
+        where = f" on {count_known(values)} of {len(values)} tasks" if None in values else ""
         log.info("validation %d: %s%s", step, _in_words(headline, point[headline]), where)
         for name, text in point["proposals"].items():
             log.info("  %.60r -> %.100r", name, text)
@@ -178,7 +186,7 @@ class Validation(TrainerCallback):
         return {
             "step": step,
             **scores,
-            "tasks": _scored_tasks(scores),
+            "tasks": count_known(task_values(scores, _headline(scores))),
             "rewards_digest": self.rewards,
             "proposals": {
                 task.task_id: shown.text for task, shown in zip(self.tasks[:_SHOWN], proposals, strict=False)

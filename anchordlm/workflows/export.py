@@ -16,8 +16,7 @@ from anchordlm.backbones.spec import describe
 from anchordlm.evaluation.results import load_results
 from anchordlm.plan.identity import by_role_and_name, edited, names_of
 from anchordlm.policy.card import PolicyCard, portable, read_policy_card
-from anchordlm.policy.loading import find_policy, policy_plugins
-from anchordlm.policy.scorer import check_width
+from anchordlm.policy.loading import check_fit, find_policy, policy_plugins
 from anchordlm.report.formatting import interval_text, number, score_text
 from anchordlm.report.training_findings import reward_changes
 from anchordlm.report.view import ResultsView
@@ -121,7 +120,7 @@ def _with_resolved_backbone(card: PolicyCard, folder: Path, backbone: str | None
     revision = None if backbone else card.backbone_revision
     family, adapter, chat = map(options.get, ("family", "adapter", "chat"))
     spec = describe(backbone or card.backbone, family, adapter, chat, revision)
-    check_width(folder, spec.config)
+    check_fit(folder, card, spec.config)
     revision = spec.revision if backbone else revision
     weights, adapter = portable(spec.weights), portable(spec.adapter or "")
     weights, revision = in_hub_cache(weights) or (weights, revision)

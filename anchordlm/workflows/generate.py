@@ -21,9 +21,8 @@ from anchordlm.envs.user_data import UserRecord
 from anchordlm.envs.user_tasks import read_prompts
 from anchordlm.policy.base import Policy, PromptCheck
 from anchordlm.policy.card import describe_own_backbone, read_policy_card
-from anchordlm.policy.loading import find_policy, load_policy, prompt_checker
+from anchordlm.policy.loading import check_fit, find_policy, load_policy, prompt_checker
 from anchordlm.policy.proposals import Proposal
-from anchordlm.policy.scorer import check_width
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.utils.devices import float32_on_cpu
 from anchordlm.utils.digests import derive_seed, digest
@@ -80,8 +79,10 @@ class Generator:
             self.spec = describe_own_backbone(card, self.options, "--backbone")
         else:
             raise InputError("Name a model with --backbone, or a trained policy with --policy.")
-        if self.folder:
-            check_width(self.folder, self.spec.config)
+        self._check_policy_prompt: PromptCheck | None = None
+        if self.folder and card:
+            check_fit(self.folder, card, self.spec.config)
+            self._check_policy_prompt = prompt_checker(self.folder, card)
         self.codec, defaults = self.spec.codec, self.spec.decoding
         trained_with = diffusion_of(self.codec).adapt_decoding(card.decoding if card else defaults, defaults)
         self.decoding = request.decoding.over(trained_with).over(defaults)
@@ -124,10 +125,6 @@ class Generator:
         plugins = {*(self.card.plugins if self.card else ()), self.options.get("family", "")}
         code = [code_of(name) for name in sorted(plugins) if ":" in name]
         return digest([models, options, self.decoding.model_dump(), self.request.seed, self.request.complete, *code])
-
-    @cached_property
-    def _check_policy_prompt(self) -> PromptCheck | None:
-        return prompt_checker(self.folder, self.card) if self.folder and self.card else None
 
     @cached_property
     def _loaded(self) -> tuple[RolloutEngine, Policy | None]:

@@ -12,12 +12,16 @@ from anchordlm import (
     Decoding,
     Hole,
     InputError,
+    compare,
     load_backbone,
     load_policy,
     load_recipe,
     train,
 )
 from anchordlm.policy.settings import PolicySettings
+from anchordlm.workflows.export import export
+from anchordlm.workflows.generate import Generator, Request
+from anchordlm.workflows.pilot import pilot
 
 CANDIDATES = [Candidate([Anchor(word, position)]) for position in (0, 2, 9) for word in ("q", "z")]
 
@@ -54,19 +58,57 @@ def recipe(model_folder, tmp_path_factory):
     return path
 
 
-def test_it_is_trained_saved_loaded_and_reported(recipe, tmp_path, jsonl):
-    results = train(load_recipe(recipe), tmp_path)
+@pytest.fixture(scope="module")
+def run(recipe):
+    train(load_recipe(recipe), recipe.with_name("run"))
+    return recipe.with_name("run")
+
+
+def test_it_is_trained_saved_loaded_and_reported(run, jsonl):
+    results = json.loads((run / "results.json").read_text())
     rewards = {row["arm"]: row["rewards"]["z_in_the_middle"]["mean"] for row in results["rows"]}
     assert rewards == {"none": 0, "warm_start": 0, "policy": 1}
-    first, *_ = jsonl(tmp_path / "metrics.jsonl")
+    first, *_ = jsonl(run / "metrics.jsonl")
     assert first["anchors/out_of_range"] > 0 and first["kl"] > 0  # position 9 is off the canvas
     assert first["reward"] == pytest.approx(first["reward/z_in_the_middle"] - 0.5 * first["anchors/out_of_range"])
-    for folder in (tmp_path, tmp_path / "checkpoints/grpo/checkpoint-10"):
+    for folder in (run, run / "checkpoints/grpo/checkpoint-10"):
         policy = load_policy(folder)
         assert type(policy).__name__ == "Table"
         assert policy.propose(load_backbone(policy.backbone), ["A new prompt"]) == [[Anchor("z", 2)]]
-    report = (tmp_path / "report.html").read_text()
+    report = (run / "report.html").read_text()
     assert "test_own_policy.py:Table" in report and results["validation"]["conclusion"] in report
+
+
+def test_its_export_bundles_its_code_and_generates(run, tmp_path):
+    exported = export(run, tmp_path / "exported")
+    assert (exported / "policy_kind/test_own_policy.py").exists()
+    assert "trust_remote_code" in (exported / "README.md").read_text()
+    generator = Generator(Request(Decoding(), policy=str(exported)))
+    ((_, rollout),) = generator.run([generator.row("A new prompt")])
+    assert rollout.anchors == [Anchor("z", 2)]
+
+
+def test_another_run_starts_from_it(recipe, run, tmp_path):
+    results = train(load_recipe(recipe, [f"policy={{start: {run}}}", "grpo.steps=1"]), tmp_path)
+    assert {row["arm"]: row["rewards"]["z_in_the_middle"]["mean"] for row in results["rows"]}["warm_start"] == 1
+
+
+def test_it_is_compared_and_skips_the_arms_of_other_kinds(recipe, run, tmp_path):
+    settings = json.loads(recipe.read_text())
+    comparison = {key: settings[key] for key in ("device", "decoding", "rewards")} | {
+        "envs": [{"name": "text", "data": str(recipe.with_name("prompts.txt"))}],
+        "backbones": [settings["backbone"]["model"]],
+        "policies": [str(run)],
+        "arms": ["none", "policy", "untrained", "guess_alone"],
+        "probes": None,
+    }
+    rows = compare(comparison, tmp_path)["rows"]
+    assert {row["arm"]: row["rewards"]["z_in_the_middle"]["mean"] for row in rows} == {"none": 0, "policy": 1}
+
+
+def test_it_is_piloted_with_and_without_a_start(recipe, run, tmp_path):
+    for changes in ([], [f"policy={{start: {run}}}"]):
+        assert pilot(load_recipe(recipe, changes), tmp_path, 1e-9)["hours_by_stage"]["grpo"] > 0
 
 
 @pytest.mark.parametrize(

@@ -55,6 +55,21 @@ def test_advantages_leave_out_what_has_no_reward():
         assert advantages(rewards, scale).flatten().tolist() == pytest.approx(expected, abs=1e-3)
 
 
+# A run in which neither process has the right gradient, but their mean is right.
+UNEQUAL_GRADIENTS = """
+import os, sys
+from anchordlm import load_recipe, train
+from anchordlm.policy.scorer import ScorerPolicy
+
+def sampler(self, *given, real=ScorerPolicy.sampler):
+    self.network.linear.register_hook(lambda gradient: gradient * (0, 2)[int(os.environ["RANK"])])
+    return real(self, *given)
+
+ScorerPolicy.sampler = sampler
+train(load_recipe(sys.argv[1], ["grpo.steps=10"]), sys.argv[2])
+"""
+
+
 @pytest.fixture(scope="module")
 def recipe(model_folder, tmp_path_factory):
     path = tmp_path_factory.mktemp("scorer") / "recipe.yaml"
@@ -200,7 +215,8 @@ def test_a_policy_with_no_model_is_a_scorer_and_learns_at_a_scorers_rate():
 
 
 def test_two_processes_learn_what_one_does(recipe, python, tmp_path):
-    done = python("-m", "anchordlm", "train", recipe, "grpo.steps=10", "--out", tmp_path / "two", processes=2).wait()
+    (tmp_path / "job.py").write_text(UNEQUAL_GRADIENTS)
+    done = python(tmp_path / "job.py", recipe, tmp_path / "two", processes=2).wait()
     assert done.returncode == 0, done.stderr
     train(load_recipe(recipe, ["grpo.steps=10"]), tmp_path / "one")
     weights = (

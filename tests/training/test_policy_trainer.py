@@ -22,8 +22,11 @@ from anchordlm.policy.base import LanguageModelPolicy
 from anchordlm.policy.card import PolicyCard
 from anchordlm.policy.kinds import Writer
 from anchordlm.policy.proposals import is_barred, read_proposal
+from anchordlm.policy.settings import PolicySettings
 from anchordlm.rewards.grader import Grader
 from anchordlm.rollouts.engine import RolloutEngine
+from anchordlm.training.policy_trainer import PolicyTimes, SamplingTrainer, Workload, policy_trainer
+from anchordlm.training.settings import Grpo, WarmStart
 from anchordlm.training.trl_grpo import AnchorReward
 from anchordlm.training.warm_start import WarmStartDataset
 
@@ -162,6 +165,27 @@ def test_a_saved_policy_knows_its_backbone_and_repeats_the_evaluation(finished_r
     assert any(rollout.anchors for rollout in rollouts)
     for rollout, record in zip(rollouts, records, strict=True):
         assert (rollout.text, rollout.anchors) == (record["text"], [Anchor(**each) for each in record["anchors"]])
+
+
+@pytest.mark.parametrize(
+    ("trainer", "timed", "seconds"),
+    [
+        # Setting up, the steps, two drafts for each task, and a search on the half that are solved.
+        (policy_trainer(PolicySettings(kind="writer", model="scratch")), ("warm_start", "grpo"), 1 + 6 + 200 + 450),
+        (policy_trainer(PolicySettings(kind="guesser", model="scratch")), ("warm_start", "grpo"), 1 + 6 + 200),
+        (policy_trainer(PolicySettings(kind="writer", start="saved")), ("warm_start", "grpo"), 1),
+        (SamplingTrainer(PolicySettings(kind="mine.py:Table")), ("warm_start", "grpo"), 1),
+        (policy_trainer(PolicySettings(model="a/model", kind="scorer", lora={})), ("warm_start",), 1 + 6 + 100 * 7),
+    ],
+)
+def test_each_trainer_forecasts_only_the_warm_start_that_it_runs(trainer, timed, seconds):
+    work = Workload(WarmStart(steps=3, source="rollouts", draft_samples=3), Grpo(), Decoding(length=8), 100, 10, 2)
+    unit = {"menu": 5, "rollout": 1, "cached": 0, "none": 1, "more_steps": 4}
+    trials = SimpleNamespace(
+        seconds=unit, solved_share=0.5, menu_flops=1, choices_of_rules=2, distinct_choices=lambda *_: 3
+    )
+    assert trainer.timed_stages == timed
+    assert trainer.forecast(work, PolicyTimes(setup=1, warm_start_step=2), trials).warm_start == seconds
 
 
 def test_other_folders_are_not_policies_and_are_not_overwritten(finished_run, tmp_path):

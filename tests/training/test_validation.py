@@ -1,6 +1,6 @@
 import shutil
 
-from anchordlm import Decoding, Task, load_backbone, load_policy, load_recipe, train
+from anchordlm import Decoding, Task, load_backbone, load_policy, load_recipe, migrations, train
 from anchordlm.rewards.grader import Grader
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.rollouts.ranking import scored
@@ -13,6 +13,7 @@ from anchordlm.utils.storage import write_lines
 def test_success_decides_then_the_reward_then_the_later_step():
     rows = [(0, 0.5, 0.9), (1, 0.6, 0.7), (2, 0.6, 0.7), (3, 0.6, 0.1)]
     points = [dict(zip(("step", "success_rate", "reward"), row, strict=True)) for row in rows]
+    points = migrations.with_task_values(points)
     assert best_point(points)["step"] == 2
     assert best_point([point | {"success_rate": None} for point in points])["step"] == 0
 
@@ -25,6 +26,14 @@ def test_checkpoints_are_compared_on_the_tasks_that_both_have_a_value_for(tmp_pa
     curve, conclusion = summary(tmp_path).values()
     assert [(point["reward"], point["tasks"]) for point in curve] == [(-2, 1), (-3, 1), (None, 0), (-1, 1)]
     assert "the 2 of 3 validation tasks" in conclusion and "from a reward of -5.500 to a reward of -4.500" in conclusion
+
+
+def test_an_early_point_with_no_values_by_task_is_compared_by_its_means(tmp_path):
+    later = {"step": 2, **scored(success_rate=[1, None, 0], reward=[1, None, 0])}
+    write_lines(tmp_path / "validation.jsonl", [{"step": 0, "success_rate": 0.25, "reward": 0.25}, later])
+    curve, conclusion = summary(tmp_path).values()
+    assert [(point["success_rate"], point.get("tasks")) for point in curve] == [(0.25, None), (0.5, 2)]
+    assert conclusion.startswith("On validation tasks GRPO went from 25.0% success to 50.0% success.")
 
 
 def test_a_policy_that_got_worse_is_not_handed_over(debug_recipe, finished_run, tmp_path, monkeypatch, jsonl):

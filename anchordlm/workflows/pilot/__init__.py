@@ -3,32 +3,47 @@
 import math
 import os
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
+from statistics import fmean, median
+from tempfile import TemporaryDirectory
 from time import perf_counter
 from typing import Any, NamedTuple
 
+from transformers import TrainerCallback
+
 from anchordlm.backbones.settings import SCRATCH
 from anchordlm.core.fingerprint import fingerprint
+from anchordlm.denoising import diffusion_of
+from anchordlm.evaluation.arm import UnitCosts, estimate_seconds
+from anchordlm.evaluation.arms import find_arms
 from anchordlm.evaluation.records import Meter
 from anchordlm.evaluation.statistics import FEWEST_PROBLEMS
+from anchordlm.evaluation.tasks import EnvSpec
 from anchordlm.plan import Plan, plan_training
 from anchordlm.policy.candidates import source_identity
-from anchordlm.policy.loading import untrained_scorer
+from anchordlm.policy.loading import load_policy, untrained_scorer
 from anchordlm.policy.scorer import menu_code
 from anchordlm.recipes.schema import Recipe, with_changes
 from anchordlm.report.formatting import points, reward_text
+from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.store import Store
+from anchordlm.training.policy_trainer import PolicyTimes, Workload, policy_trainer
+from anchordlm.training.stages import StageRun
+from anchordlm.training.trl_grpo import GrpoRun
+from anchordlm.training.validation import Validation
 from anchordlm.utils import own_modules
 from anchordlm.utils.digests import derive_seed, digest
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.hub import model_digests
 from anchordlm.utils.logging import log
 from anchordlm.utils.storage import read_lines, write_versioned
-from anchordlm.workflows.pilot.headroom import Headroom, Row, TrialRunner, unit_seconds
-from anchordlm.workflows.pilot.hours import Estimate, time_policy
+from anchordlm.workflows.pilot.headroom import Headroom, Row, TrialRunner
 from anchordlm.workflows.train import train_backbone
 
 _TIMING_SHARE = 0.25  # of the budget, for timing the policy's trainers
+_MAX_TIMED_STEPS = 2000
+_FEW_TASKS = 16
 _SOLVED = 0.9  # of the tasks; above this, little is left for a policy
 _WORTHWHILE = 0.05  # the least gain that is worth a run, as a share of the scores' range
 _WEAK_SIGNAL = 0.1
@@ -75,7 +90,7 @@ def _trials_folder(plan: Plan, trained: Path | None, out: Path) -> Path:
     assert recipe.policy is not None
     settings = recipe.model_dump(include={"seed", "backbone", "decoding", "templates", "policy", "warm_start"})
     models = model_digests(backbone.model, backbone.adapter)
-    code = [plan.grader.identity, menu_code(), *map(source_identity, recipe.policy.scorer.menu)]
+    code = [plan.grader.identity, menu_code(), *map(source_identity, recipe.policy.sources)]
     return out / f"trials-{digest([settings, models, fingerprint(plan.splits.validation), code])}"
 
 
@@ -85,7 +100,7 @@ def _measure(plan: Plan, trained: Path | None, out: Path, start: float, budget: 
     assert recipe.policy is not None
     engine = plan.load_engine(trained, folder)
     meter, seconds = Meter(str(engine.backbone.device)), {"loading": perf_counter() - start}
-    times = time_policy(plan, replace(engine, cache=None), _TIMING_SHARE * budget, out)
+    times = _time_policy(plan, replace(engine, cache=None), _TIMING_SHARE * budget, out)
 
     scorer = untrained_scorer(recipe.policy, recipe.templates, engine.backbone, engine.decoding)
     runner = TrialRunner(engine, scorer, recipe.seed, recipe.warm_start.search_spans)
@@ -93,16 +108,14 @@ def _measure(plan: Plan, trained: Path | None, out: Path, start: float, budget: 
     trials = runner.run_until(start + budget, tasks, folder / "trials.jsonl")
     tasks = tasks[: len(trials)]
     menus = scorer.cached_menus(engine.context, tasks)
-    assert scorer.card.scorer is not None
-    headroom = Headroom(tasks, trials, [menus[task] for task in tasks], scorer.card.scorer)
+    headroom = Headroom(tasks, trials, [menus[task] for task in tasks], scorer)
 
     left_out = [name for name, stage in recipe.tunings.items() if stage.steps or recipe.alongside]
     if trained:
         metrics, left_out = read_lines(trained.parent / "metrics.jsonl"), []
         seconds["backbone"] = sum(line.get("train_runtime", 0) for line in metrics)
-    seconds |= Estimate(plan, engine, headroom, times).seconds()
+    seconds |= _seconds_by_stage(plan, engine, headroom, times)
     hours = {stage: value * len(recipe.seeds or [recipe.seed]) / 3600 for stage, value in seconds.items() if value}
-    unit = unit_seconds(trials)
     report = {
         "tasks": len(tasks),
         "scored_tasks": len(headroom.shared),
@@ -112,7 +125,7 @@ def _measure(plan: Plan, trained: Path | None, out: Path, start: float, budget: 
         "metric": "success" if tasks[0].is_graded else "reward",
         "rows": headroom.rows(),
         "tuned_decoding": headroom.tuned,
-        "more_steps_cost": unit["more_steps"] / unit["none"],
+        "more_steps_cost": headroom.seconds["more_steps"] / headroom.seconds["none"],
         "group_size": recipe.grpo.group_size,
         "signal": headroom.signals(recipe.grpo.group_size, recipe.grpo.temperature),
         "device": str(engine.backbone.device),
@@ -122,6 +135,98 @@ def _measure(plan: Plan, trained: Path | None, out: Path, start: float, budget: 
         "peak_memory": meter.peak(),
     }
     return report | {"advice": advise(report, headroom.score_range)._asdict()}
+
+
+class _Stopwatch(TrainerCallback):
+    """Times a trainer's steps, stops it when its time is up, and keeps it from saving."""
+
+    def __init__(self, seconds: float) -> None:
+        self.deadline, self.marks = perf_counter() + seconds, list[float]()
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.marks.append(perf_counter())
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.marks.append(perf_counter())
+        control.should_save = False
+        control.should_training_stop |= self.marks[-1] > self.deadline or len(self.marks) > _MAX_TIMED_STEPS
+
+    @property
+    def step(self) -> float:
+        return median(later - earlier for earlier, later in pairwise(self.marks)) if self.marks else 0.0
+
+    @property
+    def total(self) -> float:
+        return self.marks[-1] - self.marks[0] if self.marks else 0.0
+
+
+def _time_policy(plan: Plan, engine: RolloutEngine, seconds: float, out: Path) -> PolicyTimes:
+    """Time the trainer's `timed_stages` by running them for about `seconds`, in a scratch folder of `out`.
+
+    The searches before a warm start are left out, since they are rollouts, whose cost is known.
+    """
+    settings, tasks = plan.recipe.policy, plan.splits.train
+    assert settings is not None
+    trainer, start = policy_trainer(settings), perf_counter()
+    if not trainer.timed_stages:
+        return PolicyTimes()
+    if not any(task.solutions for task in tasks):  # each would need a draft
+        tasks = tasks[:_FEW_TASKS]
+    with TemporaryDirectory(dir=out) as name:
+        folder, warming = Path(name), _Stopwatch(seconds / 2)
+        if settings.start:
+            policy = load_policy(settings.start, engine.backbone.device, trainable=True, backbone=engine.backbone)
+        else:
+            stage = _timed(plan.stage_run("warm_start", folder), warming, search_tasks=0, source="references")
+            policy = trainer.new_policy(stage, engine, tasks, plan.recipe.anchortree.decay)
+        if "grpo" not in trainer.timed_stages:
+            return PolicyTimes(perf_counter() - start - warming.total, warming.step)
+        learning, valid = _Stopwatch(seconds / 2), [1.0]
+        if plan.recipe.grpo.steps:
+            stage = _timed(plan.stage_run("grpo", folder), learning, validate_every=0)
+            trainer.run_grpo(GrpoRun(stage, engine, policy, tasks, Validation(stage, engine, policy, [])))
+            valid = [line["anchors/valid"] for line in read_lines(folder / "metrics.jsonl") if "anchors/valid" in line]
+        setup, start = perf_counter() - start - warming.total - learning.total, perf_counter()
+        proposals = policy.proposals(engine.backbone, tasks[:_FEW_TASKS], engine.decoding)
+        proposal, flops = (perf_counter() - start) / len(proposals), fmean(proposal.flops for proposal in proposals)
+    return PolicyTimes(setup, warming.step, learning.step, proposal, flops, 1 - fmean(valid))
+
+
+def _timed(stage: StageRun[Any], stopwatch: _Stopwatch, **changes: Any) -> StageRun[Any]:
+    """Return a trial of the stage that reports to no tracker. GRPO logs each step's share of valid anchors."""
+    logging = {"report_to": [], "every": 1} if stage.name == "grpo" else {"report_to": []}
+    settings = with_changes(stage.settings, changes)
+    return replace(stage, settings=settings, logging=with_changes(stage.logging, logging), callbacks=[stopwatch])
+
+
+def _seconds_by_stage(plan: Plan, engine: RolloutEngine, headroom: Headroom, times: PolicyTimes) -> dict[str, float]:
+    """Estimate the policy's training and its evaluation. The trainer and the arms each know their own costs."""
+    recipe, grpo, splits = plan.recipe, plan.recipe.grpo, plan.splits
+    assert recipe.policy is not None
+    validations = 1 + math.ceil(grpo.steps / grpo.validate_every) if grpo.steps and grpo.validate_every else 0
+    validation_tasks = min(len(splits.validation), grpo.validation_tasks) if validations else 0
+    work = Workload(recipe.warm_start, grpo, recipe.decoding, len(splits.train), validation_tasks, validations)
+    forecast = policy_trainer(recipe.policy).forecast(work, times, headroom)
+
+    unit, rollout = headroom.seconds, headroom.seconds["rollout"]
+    rollout_flops = fmean(max(1, trial["flops"]["none"]) for trial in headroom.trials)
+    slowest = max(rollout, unit["more_steps"] - max(0, unit["none"] - rollout))  # at one token a step
+    costs = UnitCosts(
+        rollout=rollout,
+        no_anchor=unit["none"],
+        full_steps=unit["more_steps"],
+        matched=min(rollout * (1 + forecast.proposal_flops / rollout_flops), slowest),
+        proposal=times.proposal,
+        decoding=recipe.decoding,
+        other_decodings=len(diffusion_of(engine.backbone.codec).decodings_to_try()),
+        menu_choices=forecast.menu_choices,
+    )
+    env, arms = EnvSpec("", splits, recipe.evaluation), find_arms(recipe.evaluation.arms, recipe.templates)
+    return {
+        "warm_start": forecast.warm_start,
+        "grpo": forecast.grpo * (recipe.alongside.rounds if recipe.alongside else 1),
+        "evaluation": len(env.tasks) * forecast.preparation + estimate_seconds(arms, env, costs),
+    }
 
 
 class Advice(NamedTuple):

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
+from anchordlm.core.canvas import Rollout
 from anchordlm.core.task import Task
 from anchordlm.denoising import diffusion_of
 from anchordlm.evaluation.arms import ONE_TOKEN_A_STEP, Choice, with_choice
@@ -20,8 +21,8 @@ from anchordlm.evaluation.records import noise_seed
 from anchordlm.evaluation.statistics import SHARE, Limits, estimate_limits, interval
 from anchordlm.policy.menu import FEATURES, Menu
 from anchordlm.policy.proposals import Proposal
-from anchordlm.policy.scorer import RULES, Scorer, ScorerPolicy
-from anchordlm.policy.settings import ScorerSettings
+from anchordlm.policy.scorer import RULES, ScorerPolicy
+from anchordlm.rewards.grader import Grade
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.rollouts.ranking import if_judged, known_mean, ranking, scored
 from anchordlm.training.settings import Grpo
@@ -81,7 +82,7 @@ class TrialRunner:
         on_menu = self._roll_out("rollout", engine, tasks, choices)
         start = perf_counter()
         self._roll_out(None, engine, tasks, choices)  # again, to time a cached rollout
-        self._record_cost("remembered", perf_counter() - start, sum(map(len, on_menu)))
+        self._record_cost("cached", perf_counter() - start, sum(map(len, on_menu)))
         plain = {
             "none": self._roll_out("none", engine, tasks, unanchored),
             "more_steps": self._roll_out("more_steps", engine.with_decoding(**ONE_TOKEN_A_STEP), tasks, unanchored),
@@ -120,15 +121,7 @@ class TrialRunner:
         batch = engine.run(rows, [noise_seed(self.seed, task) for task in rows], lambda _: proposals)
         if cost:
             self._record_cost(cost, sum(batch.seconds.values()) + engine.seconds_saved - saved, len(rows))
-        outcomes = (
-            Outcome(
-                grade.reward if grade.success is None else if_judged(grade.status, float(grade.success)),
-                grade.reward,
-                made.flops,
-                made.text,
-            )
-            for made, grade in zip(batch.rollouts, batch.grades, strict=True)
-        )
+        outcomes = map(_outcome, batch.rollouts, batch.grades)
         return [[next(outcomes) for _ in group] for group in choices]
 
     def _record_cost(self, cost: str, seconds: float, rows: int) -> None:
@@ -136,17 +129,14 @@ class TrialRunner:
         self._rows[cost] += rows
 
 
+def _outcome(rollout: Rollout, grade: Grade) -> Outcome:
+    score = grade.reward if grade.success is None else if_judged(grade.status, float(grade.success))
+    return Outcome(score, grade.reward, rollout.flops, rollout.text)
+
+
 def _draft_order(outcome: Outcome) -> tuple[Any, ...]:
     """Return a key that orders outcomes by score and then reward, with a missing value as the lowest."""
     return tuple(-math.inf if part is None else part for part in outcome)
-
-
-def unit_seconds(trials: Sequence[Trial]) -> dict[str, float]:
-    """Return the mean seconds to make one menu, and to make and grade one rollout of each kind."""
-    return {
-        name: sum(trial["seconds"][name] for trial in trials) / sum(trial["rows"][name] for trial in trials)
-        for name in trials[0]["seconds"]
-    }
 
 
 def _ranked_decodings(trials: Sequence[Trial]) -> list[str]:
@@ -184,14 +174,21 @@ class Headroom:
     """The trials' statistics: how much there is to win, and how many groups would carry a signal."""
 
     def __init__(
-        self, tasks: Sequence[Task], trials: Sequence[Trial], menus: Sequence[Menu], settings: ScorerSettings
+        self, tasks: Sequence[Task], trials: Sequence[Trial], menus: Sequence[Menu], policy: ScorerPolicy
     ) -> None:
-        self.trials, self.menus, self.settings = trials, menus, settings
+        self.trials, self.menus, self.policy = trials, menus, policy
+        self.seconds = {  # the mean time to make one menu, and to make and grade one rollout of each kind
+            name: sum(trial["seconds"][name] for trial in trials) / sum(trial["rows"][name] for trial in trials)
+            for name in trials[0]["seconds"]
+        }
+        self.solved_share = fmean(bool(trial["spans"]) for trial in trials)
+        self.menu_flops = fmean(trial["flops"]["menu"] for trial in trials)
         self.problems = [task.problem or task.task_id for task in tasks]
         self.is_graded, self.tuned = tasks[0].is_graded, _ranked_decodings(trials)[0]
-        scorer = Scorer.fit(menus, settings)
+        scorer = policy.new_network(menus)
         logits = {rule: [scorer.rule_logits(menu, rule) for menu in menus] for rule in RULES}
         self.picks = {rule: [int(row.argmax()) for row in rows] for rule, rows in logits.items()}
+        self.choices_of_rules = fmean(len(set(picks)) for picks in zip(*self.picks.values(), strict=True))
         self.rule = max(RULES, key=lambda rule: ranking("reward")(_candidate(self._picked(rule))))
         self.logits = logits[self.rule]  # the scorer's logits at the start of GRPO
         self.ways = self._ways()
@@ -237,7 +234,7 @@ class Headroom:
             Way("tuned", "no anchor, the best decoding at the same steps", tuned, best_of=decodings),
             Way("more_steps", "no anchor, one token a step", self._unanchored_scores("more_steps")),
         ]
-        for column, source in enumerate(self.settings.menu, len(FEATURES)):
+        for column, source in enumerate(self.policy.card.sources, len(FEATURES)):
             offered = [menu.features[:, column].nonzero().flatten().tolist() for menu in self.menus]
             if any(any(indices) for indices in offered):  # the first choice is no anchor
                 name = source.name.rpartition(":")[2]
@@ -261,12 +258,17 @@ class Headroom:
         writer = [signal(group, [1] * len(group), group_size) for group in rewards]
         return {"scorer": _estimate(scorer, self.problems, SHARE), "writer": _estimate(writer, self.problems, SHARE)}
 
-    def chances_in_training(self, grpo: Grpo) -> list[list[float]]:
+    def distinct_choices(self, grpo: Grpo, draws: float) -> float:
+        """Return the expected number of different choices among this many of GRPO's draws from one menu."""
+        menus = self._chances_in_training(grpo)
+        return fmean(sum(1 - (1 - min(1, chance)) ** draws for chance in chances) for chances in menus)
+
+    def _chances_in_training(self, grpo: Grpo) -> list[list[float]]:
         """Return each choice's chance, averaged over GRPO's steps, since a scorer soon settles on a few choices.
 
         Every choice's reward is known, so a scorer is trained on these menus by the exact gradient of its reward.
         """
-        scorer, steps = Scorer.fit(self.menus, self.settings), max(1, grpo.steps)
+        scorer, steps = self.policy.new_network(self.menus), max(1, grpo.steps)
         scorer.start.fill_(RULES.index(self.rule))
         optimizer = torch.optim.Adam(scorer.parameters(), grpo.learning_rate)
         by_task = (_with_gaps_filled([reward for _, reward in trial["menu"]]) for trial in self.trials)
@@ -280,11 +282,6 @@ class Headroom:
             optimizer.step()
         mean = (torch.stack(seen).sum(0) + (steps - len(seen)) * seen[-1]) / steps
         return [row.tolist() for row in mean.split([len(menu.choices) for menu in self.menus])]
-
-    @property
-    def choices_of_rules(self) -> float:
-        """The mean number of different choices that the fixed rules make on one menu."""
-        return fmean(len(set(picks)) for picks in zip(*self.picks.values(), strict=True))
 
     def _unanchored_scores(self, name: str) -> Values:
         return [trial["plain"][name][0] for trial in self.trials]
