@@ -13,8 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import BitsAndBytesConfig, PreTrainedModel
 
-from anchordlm.backbones import heads
-from anchordlm.backbones.backbone import Backbone
+from anchordlm.backbones.backbone import ADDED_FILES, Backbone, add_denoiser, add_weight_head
 from anchordlm.backbones.families import Family
 from anchordlm.backbones.settings import SCRATCH, Switch
 from anchordlm.backbones.spec import BackboneSpec, describe
@@ -129,10 +128,10 @@ def load_model(
     if spec.denoiser:
         shape, file, coupling = spec.denoiser
         with explain_load_errors(f"the denoiser of '{spec.adapter or name}'"):
-            heads.add_denoiser(model, shape, dtype, coupling).load_state_dict(load_file(str(file)))
+            add_denoiser(model, shape, dtype, coupling).load_state_dict(load_file(str(file)))
     if spec.weight_head:
         with explain_load_errors(f"the weight head of '{spec.adapter or name}'"):
-            heads.add_weight_head(model, dtype).load_state_dict(load_file(spec.weight_head))
+            add_weight_head(model, dtype).load_state_dict(load_file(spec.weight_head))
     return model
 
 
@@ -252,8 +251,7 @@ def save_backbone(
     """
     from peft import get_peft_model_state_dict
 
-    ours = {heads.DENOISER_PREFIX: heads.DENOISER_FILE, heads.WEIGHT_HEAD_PREFIX: heads.WEIGHT_HEAD_FILE}
-    stock = {name: each for name, each in weights.items() if not name.startswith(tuple(ours))}
+    stock = {name: each for name, each in weights.items() if not name.startswith(tuple(ADDED_FILES))}
     with atomic(folder) as partial:
         if hasattr(model, "peft_config"):
             config = deepcopy(model.peft_config["default"])
@@ -269,7 +267,7 @@ def save_backbone(
             model.save_pretrained(partial, state_dict=stock, save_original_format=spec.family is None)
             spec.codec.tokenizer.save_pretrained(partial)
             card = {**card, **spec.traits}
-        for prefix, file in ours.items():
+        for prefix, file in ADDED_FILES.items():
             if part := {name.removeprefix(prefix): each for name, each in weights.items() if name.startswith(prefix)}:
                 save_file(part, partial / file)
         if spec.denoiser:

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from transformers import PreTrainedConfig
 
 from anchordlm.backbones.architectures import Architecture, MaskedLM, StockDecoder
+from anchordlm.backbones.backbone import ADDED_FILES, DENOISER_PREFIX, WEIGHT_HEAD_PREFIX
 from anchordlm.backbones.codec import Codec
 from anchordlm.backbones.families import CAUSAL, Family, choose_family
 from anchordlm.backbones.gemma import DiffusionGemma
-from anchordlm.backbones.heads import DENOISER_FILE, WEIGHT_HEAD_FILE
 from anchordlm.backbones.settings import SCRATCH, Size
 from anchordlm.core.decoding import Decoding
 from anchordlm.utils.errors import InputError, UnreachableError
@@ -129,10 +129,10 @@ def describe(
         _check_base(files, adapter_files.name, adapter_card["base"])
     denoiser = weight_head = None
     if "denoiser" in card:
-        file = _required(holder("denoiser"), DENOISER_FILE, "is a two-stage backbone")
+        file = _required(holder("denoiser"), ADDED_FILES[DENOISER_PREFIX], "is a two-stage backbone")
         denoiser = DenoiserSpec(card["denoiser"], file, card.get("coupling", "hidden"))
     if "predicts_weights" in card:
-        weight_head = _required(holder("predicts_weights"), WEIGHT_HEAD_FILE, "predicts anchor weights")
+        weight_head = _required(holder("predicts_weights"), ADDED_FILES[WEIGHT_HEAD_PREFIX], "predicts anchor weights")
         codec.predicts_weights = True
     adapter, adapter_commit = (adapter_files.name, adapter_files.commit) if adapter_files else (None, None)
     return BackboneSpec(

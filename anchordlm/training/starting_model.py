@@ -9,7 +9,7 @@ from peft import LoraConfig, inject_adapter_in_model
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from anchordlm.backbones import cost, heads
+from anchordlm.backbones import backbone, cost
 from anchordlm.backbones.loading import load_model
 from anchordlm.backbones.settings import SCRATCH, BackboneSettings, Lora
 from anchordlm.backbones.spec import BackboneSpec, DenoiserSpec
@@ -116,7 +116,7 @@ def _check_denoiser(settings: Finetune, spec: BackboneSpec) -> None:
     elif settings.coupling == "logits":
         if not settings.denoiser_layers:
             raise InputError("finetune.coupling joins two stages. Set finetune.denoiser_layers, or leave it out.")
-        if not spec.is_decoder and spec.config.model_type not in heads.LAYOUTS:
+        if not spec.is_decoder and spec.config.model_type not in backbone.LAYOUTS:
             raise InputError(f"The head of a {spec.config.model_type} isn't known. Use finetune.coupling=hidden.")
 
 
@@ -212,17 +212,17 @@ def starting_model(where: str, settings: Tuning, spec: BackboneSpec) -> tuple[Pr
     if settings.lora and not spec.adapter:
         _add_lora(model, settings.lora, spec)
     if isinstance(settings, Finetune) and settings.denoiser_layers and not spec.denoiser:
-        shape = heads.denoiser_shape(spec.config, settings.denoiser_layers)
-        heads.add_denoiser(model, shape, coupling=settings.coupling)
+        shape = backbone.denoiser_shape(spec.config, settings.denoiser_layers)
+        backbone.add_denoiser(model, shape, coupling=settings.coupling)
         spec = replace(spec, denoiser=DenoiserSpec(shape, None, settings.coupling))
     trains_weight_head = isinstance(settings, Finetune) and settings.trains_weight_head
     if trains_weight_head and not spec.weight_head:
-        heads.add_weight_head(model)
+        backbone.add_weight_head(model)
 
     def is_trained(name: str) -> bool:
-        if name.startswith(heads.WEIGHT_HEAD_PREFIX):
+        if name.startswith(backbone.WEIGHT_HEAD_PREFIX):
             return trains_weight_head
-        is_added = ".lora_" in name or name.startswith(heads.DENOISER_PREFIX)
+        is_added = ".lora_" in name or name.startswith(backbone.DENOISER_PREFIX)
         return (is_added or not settings.lora) and not architecture.is_frozen(name)
 
     for name, weight in model.named_parameters():

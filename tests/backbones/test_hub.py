@@ -17,7 +17,7 @@ from peft import LoraConfig, inject_adapter_in_model
 from safetensors.torch import load_file, save_file
 
 from anchordlm import InputError, Policy, load_backbone, load_policy
-from anchordlm.backbones.heads import add_denoiser, add_weight_head, denoiser_shape
+from anchordlm.backbones.backbone import add_denoiser, add_weight_head, denoiser_shape
 from anchordlm.backbones.loading import load_model, save_backbone
 from anchordlm.backbones.spec import DenoiserSpec, describe
 from anchordlm.causal_lm.local import load_causal_lm

@@ -10,7 +10,7 @@ import torch
 from scipy.integrate import quad
 
 from anchordlm import load_backbone
-from anchordlm.backbones.heads import add_denoiser, denoiser_shape
+from anchordlm.backbones.backbone import add_denoiser, denoiser_shape
 from anchordlm.denoising import diffusion_of
 from anchordlm.denoising.masked import loss_terms
 from anchordlm.evaluation.perplexity import estimate_nats, perplexity_bound

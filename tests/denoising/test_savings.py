@@ -9,8 +9,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from anchordlm import Anchor, Backbone, Decoding, Hole, denoise, load_backbone
+from anchordlm.backbones.backbone import LAYOUTS
 from anchordlm.backbones.codec import Codec
-from anchordlm.backbones.heads import LAYOUTS
 from anchordlm.denoising.sampler import RolloutCache
 from anchordlm.policy.guesses import pin_best_guesses
 from anchordlm.rollouts.engine import RolloutEngine
@@ -153,7 +153,7 @@ def test_a_long_prompt_is_read_in_chunks_to_the_same_effect(conformance, name, m
     backbone, decoding = conformance(name), Decoding(length=8, temperature=1.0)
     prompts, widths = ["for x in xs: y = x + 1 " * count for count in (1, 7, 8)], []
     whole = denoise(backbone, prompts, decoding)
-    monkeypatch.setattr("anchordlm.denoising.masked_sampler._PREFILL", 32)
+    monkeypatch.setattr("anchordlm.denoising.masked._PREFILL", 32)
     with backbone.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: widths.append(ids[0].shape[1])):
         chunked = denoise(backbone, prompts, decoding)
     assert [rollout.token_ids for rollout in chunked] == [rollout.token_ids for rollout in whole]

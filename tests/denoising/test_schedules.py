@@ -1,11 +1,11 @@
 import random
 
 from anchordlm import Decoding
-from anchordlm.denoising import masked_sampler
+from anchordlm.denoising import masked
 
 
 def plan(*arguments):
-    return [(block.end, count) for block in masked_sampler.plan(*arguments) for count in block.counts]
+    return [(block.end, count) for block in masked.plan(*arguments) for count in block.counts]
 
 
 def test_every_plan_fills_each_block_within_the_steps():

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from torch.utils.flop_counter import FlopCounterMode
 
 from anchordlm import Decoding, Hole, InputError, denoise, load_backbone, load_env, load_recipe, train, train_backbone
-from anchordlm.backbones.heads import add_denoiser, add_weight_head, denoiser_shape
+from anchordlm.backbones.backbone import add_denoiser, add_weight_head, denoiser_shape
 from anchordlm.core.anchor_settings import AnchorLimits
 from anchordlm.plan import plan_backbone_training
 from anchordlm.policy.candidates import PromptView
