@@ -11,7 +11,6 @@ import torch
 import transformers
 from transformers import (
     CONFIG_MAPPING,
-    MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_MASKED_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
@@ -50,9 +49,6 @@ class Architecture(ABC):
     @abstractmethod
     def from_scratch(self, size: Size, tokenizer: Any, canvas_size: int) -> Setup:
         """Describe a new, small model."""
-
-    @abstractmethod
-    def model_class(self, config: PreTrainedConfig) -> Any: ...
 
     @abstractmethod
     def build(self, config: PreTrainedConfig) -> PreTrainedModel:
@@ -98,9 +94,6 @@ class MaskedLM(Architecture):
     def from_scratch(self, size: Size, tokenizer: Any, canvas_size: int) -> Setup:
         return scratch.backbone_config(size, tokenizer), Codec(tokenizer, tokenizer.model_max_length), Decoding()
 
-    def model_class(self, config: PreTrainedConfig) -> Any:
-        return MODEL_FOR_MASKED_LM_MAPPING[type(config)]
-
     def build(self, config: PreTrainedConfig) -> PreTrainedModel:
         return AutoModelForMaskedLM.from_config(config, attn_implementation=None)
 
@@ -136,9 +129,6 @@ class StockDecoder(Architecture):
         start = {"initializer_range": size.width**-0.5, "rope_theta": 1000.0}  # as for the masked LM
         config = scratch.decoder_config(family.stock_type, size, tokenizer, is_causal=False, use_cache=False, **start)
         return config, Codec(tokenizer, tokenizer.model_max_length, shift=family.shift, block=family.block), Decoding()
-
-    def model_class(self, config: PreTrainedConfig) -> Any:
-        return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
 
     def build(self, config: PreTrainedConfig) -> PreTrainedModel:
         return AutoModelForCausalLM.from_config(config, attn_implementation=attention.NAME)

@@ -1,5 +1,7 @@
 """What a model costs in floating-point operations and in memory, counted from its shape."""
 
+from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -57,17 +59,18 @@ def _matrix_weights(module: torch.nn.Module) -> int:
     return sum(weight.numel() for weight in module.parameters(recurse=False) if weight.dim() == 2)
 
 
-def count_weights(model_class: Any, config: PreTrainedConfig) -> tuple[int, int]:
+def count_weights(build: Callable[[PreTrainedConfig], Any], config: PreTrainedConfig) -> tuple[int, int]:
     """Return the number of all weights, and of those in the linear layers that quantizing shrinks."""
     with torch.device("meta"):
-        model = model_class(config)
+        model = build(deepcopy(config))  # building changes a config
     linear = (module for module in model.modules() if isinstance(module, torch.nn.Linear))
     head = model.get_output_embeddings()
     return model.num_parameters(), sum(layer.weight.numel() for layer in linear if layer is not head)
 
 
 def causal_lm_weights(config: PreTrainedConfig) -> int:
-    return count_weights(MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config)[0]
+    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    return count_weights(model_class, config)[0]
 
 
 def bytes_per_token(config: PreTrainedConfig, itemsize: int, uses_kv_cache: bool, is_decoder: bool) -> int:

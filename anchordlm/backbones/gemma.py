@@ -183,11 +183,8 @@ class DiffusionGemma(Architecture):
     def from_scratch(self, size: Size, tokenizer: Any, canvas_size: int) -> Setup:
         return _setup(new_config(size, tokenizer, canvas_size), tokenizer, [], DiffusionGemmaGenerationConfig())
 
-    def model_class(self, config: PreTrainedConfig) -> Any:
-        return DiffusionGemmaForBlockDiffusion
-
     def build(self, config: PreTrainedConfig) -> PreTrainedModel:
-        return self.model_class(config)(config)
+        return DiffusionGemmaForBlockDiffusion(config)  # type: ignore[arg-type]
 
     def load(self, name: str, config: PreTrainedConfig, to_train: bool, **options: Any) -> Any:
         options["device_map"] = _device_map(config, options["device_map"], options["dtype"], to_train)

@@ -1,7 +1,7 @@
 """All that is known of a backbone before its weights load, read from its checkpoint's small files."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -105,15 +105,17 @@ def describe(
     adapter_card = adapter_files.read_card("backbone") if adapter_files else {}
     given = {key: value for key, value in (("family", family), ("chat", chat)) if value is not None}
     options, card = adapter_card.get("base_options", {}) | given, files.read_card("backbone") | adapter_card
-    if adapter_files and family is None:
-        _check_names_no_code(adapter_files.name, options.get("family", ""))
+    if adapter_files and family is None and ":" in options.get("family", ""):
+        _refuse_code_from_hub(adapter_files.name, options["family"], "give it as `family`")
 
     def holder(key: str) -> ModelFiles:
         return adapter_files if adapter_files and key in adapter_card else files
 
     published = _read_config(files)
-    if "family" in card:
-        chosen: Family | None = _saved_family(card["family"], holder("family").name)
+    if traits := card.get("family"):
+        if code := traits.get("diffusion"):
+            _refuse_code_from_hub(holder("family").name, code, "copy the model to a folder of your own and give that")
+        chosen: Family | None = Family(**traits)
     else:
         chosen = choose_family(options.get("family"), published, files.name)
     with explain_load_errors(f"the config and tokenizer of '{files.name}'"):
@@ -134,20 +136,8 @@ def describe(
     if "predicts_weights" in card:
         weight_head = _required(holder("predicts_weights"), ADDED_FILES[WEIGHT_HEAD_PREFIX], "predicts anchor weights")
         codec.predicts_weights = True
-    adapter, adapter_commit = (adapter_files.name, adapter_files.commit) if adapter_files else (None, None)
-    return BackboneSpec(
-        files.name,
-        adapter,
-        chosen,
-        config,
-        codec,
-        decoding,
-        denoiser,
-        options,
-        weight_head,
-        files.commit,
-        adapter_commit,
-    )
+    spec = BackboneSpec(files.name, None, chosen, config, codec, decoding, denoiser, options, weight_head, files.commit)
+    return replace(spec, adapter=adapter_files.name, adapter_revision=adapter_files.commit) if adapter_files else spec
 
 
 def describe_scratch(family: str | None, size: Size, tokenizer: Any, canvas_size: int = 64) -> BackboneSpec:
@@ -168,24 +158,11 @@ def _read_config(files: ModelFiles) -> dict[str, Any]:
     raise UnreachableError(f"'{files.name}' is no folder, and no model that the hub or its cache has. {fix}")
 
 
-def _check_names_no_code(adapter: str, family: str) -> None:
-    """Refuse an adapter from the hub whose card names a module or a file as its base model's family."""
-    if ":" in family and not Path(adapter).is_dir():
-        raise InputError(
-            f"'{adapter}' comes from the hub, and would run the code {family}. If you trust that, give it as `family`."
-        )
-
-
-def _saved_family(traits: dict[str, Any], name: str) -> Family:
-    """Return the family in a backbone's card. A card from the hub may not name code to run."""
+def _refuse_code_from_hub(name: str, code: str, fix: str) -> None:
+    """Refuse the code that a model's card names, if the model is on the hub or in the hub's cache."""
     folder = Path(name).resolve()
-    is_from_hub = not folder.is_dir() or any(in_hub_cache(str(path)) for path in (folder, *folder.parents))
-    if traits.get("diffusion") and is_from_hub:
-        raise InputError(
-            f"'{name}' comes from the hub, and runs code of its own ({traits['diffusion']}). If you trust that code, "
-            "copy the model to a folder of your own and give that."
-        )
-    return Family(**traits)
+    if not folder.is_dir() or any(in_hub_cache(str(path)) for path in (folder, *folder.parents)):
+        raise InputError(f"'{name}' comes from the hub, and would run the code {code}. If you trust that, {fix}.")
 
 
 def _apply_family(codec: Codec, family: Family | None, chat: bool | None) -> None:

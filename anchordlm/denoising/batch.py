@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -101,16 +100,15 @@ class Batch:
         is_causal = self.backbone.codec.causal_context
         mask = block_mask(real, columns, width, self.backbone.codec.block, self.upload(context) if is_causal else None)
         last = self.upload(fed - 1) if is_causal else None
-        run = partial(self._trunk, rows, columns, written, width, mask)
+        backbone, cache = self.backbone, self.kv_cache  # holding `self` would keep a finished batch's memory
+
+        def run(ids: Tensor) -> States:
+            if cache:
+                cache.rows, cache.columns, cache.width = rows, written, width
+            return backbone.trunk(input_ids=ids, attention_mask=mask, position_ids=columns, kv_cache=cache)
+
         is_recorded = should_record(self.backbone.cuda_graphs, columns.numel(), self.repeats)
         return View(rows, columns, width, mask, fed, seen, unpadded, CudaGraph(run) if is_recorded else run, last)
-
-    def _trunk(
-        self, rows: Tensor | None, columns: Tensor, written: Tensor, width: int, mask: Tensor | None, ids: Tensor
-    ) -> States:
-        if self.kv_cache:
-            self.kv_cache.rows, self.kv_cache.columns, self.kv_cache.width = rows, written, width
-        return self.backbone.trunk(input_ids=ids, attention_mask=mask, position_ids=columns, kv_cache=self.kv_cache)
 
     def predict(self, view: View, rows: Tensor, positions: Tensor) -> Iterator[Tensor]:
         """Yield the logits at these positions of the response, in chunks. `rows` must be among the view's."""

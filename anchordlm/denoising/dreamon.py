@@ -104,37 +104,34 @@ class ResizableHole:
         return FilledCanvas(tokens, steps, self.passes, changes if trace else None, self.flops, score)
 
 
-class DreamOnSampler:
-    """Denoises holes that may resize. A step sets one mask, or with `steps` an even share of those left."""
+def fill_resizing(
+    backbone: Backbone, rows: Sequence[PinnedCanvas], decoding: Decoding, trace: bool
+) -> list[FilledCanvas]:
+    """Denoise holes that may resize. A step sets one mask, or with `steps` an even share of those left."""
+    holes = [ResizableHole(row, backbone.codec) for row in rows]
+    while live := [hole for hole in holes if hole.masks]:
+        _step(backbone, live, decoding, live[0].passes)
+    return [hole.filled(trace) for hole in holes]
 
-    def __init__(self, backbone: Backbone, rows: Sequence[PinnedCanvas], decoding: Decoding, trace: bool) -> None:
-        self.backbone, self.decoding, self.trace = backbone, decoding, trace
-        self.holes = [ResizableHole(row, backbone.codec) for row in rows]
 
-    def run(self) -> list[FilledCanvas]:
-        while live := [hole for hole in self.holes if hole.masks]:
-            self._step(live, live[0].passes)
-        return [hole.filled(self.trace) for hole in self.holes]
-
-    def _step(self, holes: Sequence[ResizableHole], done: int) -> None:
-        decoding = self.decoding
-        canvases = [replace(hole.row.canvas, length=len(hole.slots)) for hole in holes]
-        batch = Batch(self.backbone, canvases, [[slot.token for slot in hole.slots] for hole in holes])
-        view, masks = batch.whole(), np.array([hole.masks for hole in holes])
-        steps_left = decoding.steps - done if decoding.steps else None
-        quotas = -(-masks // steps_left) if steps_left else np.ones_like(masks)
-        predictions = TokenPredictor(batch, decoding, [hole.row for hole in holes]).predict(
-            view,
-            batch.free,
-            int(masks.sum()),
-            batch.upload(np.full((len(holes), 1), done)),
-            batch.upload((1 - masks / [canvas.length for canvas in canvases]).astype(np.float32)),
-            batch.upload(np.array([hole.may_grow and steps_left != 1 for hole in holes])),
-        )
-        chosen = predictions.choose(batch.free, batch.upload(quotas)[:, None], decoding.sure_from).cpu().numpy()
-        tokens, log_probs = predictions.tokens.tolist(), predictions.log_prob.tolist()
-        flops = self.backbone.cost.forward(view.fed, view.seen, masks).tolist()
-        for row, hole in enumerate(holes):
-            hole.passes, hole.flops = done + 1, hole.flops + flops[row]
-            positions = np.flatnonzero(chosen[row]).tolist()
-            hole.write({at: Slot(tokens[row][at], hole.passes, log_probs[row][at]) for at in positions})
+def _step(backbone: Backbone, holes: Sequence[ResizableHole], decoding: Decoding, done: int) -> None:
+    canvases = [replace(hole.row.canvas, length=len(hole.slots)) for hole in holes]
+    batch = Batch(backbone, canvases, [[slot.token for slot in hole.slots] for hole in holes])
+    view, masks = batch.whole(), np.array([hole.masks for hole in holes])
+    steps_left = decoding.steps - done if decoding.steps else None
+    quotas = -(-masks // steps_left) if steps_left else np.ones_like(masks)
+    predictions = TokenPredictor(batch, decoding, [hole.row for hole in holes]).predict(
+        view,
+        batch.free,
+        int(masks.sum()),
+        batch.upload(np.full((len(holes), 1), done)),
+        batch.upload((1 - masks / [canvas.length for canvas in canvases]).astype(np.float32)),
+        batch.upload(np.array([hole.may_grow and steps_left != 1 for hole in holes])),
+    )
+    chosen = predictions.choose(batch.free, batch.upload(quotas)[:, None], decoding.sure_from).cpu().numpy()
+    tokens, log_probs = predictions.tokens.tolist(), predictions.log_prob.tolist()
+    flops = backbone.cost.forward(view.fed, view.seen, masks).tolist()
+    for row, hole in enumerate(holes):
+        hole.passes, hole.flops = done + 1, hole.flops + flops[row]
+        positions = np.flatnonzero(chosen[row]).tolist()
+        hole.write({at: Slot(tokens[row][at], hole.passes, log_probs[row][at]) for at in positions})

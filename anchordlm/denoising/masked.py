@@ -27,7 +27,7 @@ from anchordlm.backbones.codec import Codec
 from anchordlm.core.decoding import UNIFORM_KEYS, Decoding
 from anchordlm.denoising.batch import Batch, Numbers, View, pad, uses_kv_cache
 from anchordlm.denoising.diffusion import Diffusion, FilledCanvas, FillOptions, PinnedCanvas, Trace, TrainingRow
-from anchordlm.denoising.dreamon import DreamOnSampler
+from anchordlm.denoising.dreamon import fill_resizing
 from anchordlm.denoising.predictions import TokenPredictions, TokenPredictor, uniform
 from anchordlm.utils.errors import InputError
 
@@ -51,10 +51,8 @@ class MaskedDiffusion(Diffusion):
         self, backbone: Backbone, rows: Sequence[PinnedCanvas], decoding: Decoding, options: FillOptions
     ) -> list[FilledCanvas]:
         if rows[0].bounds:
-            return DreamOnSampler(backbone, rows, decoding, options.trace).run()
-        # With a KV cache, the first pass must also fill that cache, so it can't be shared.
-        first_pass = None if uses_kv_cache(self.codec, decoding) else _shared_first_pass(rows, options)
-        return MaskedSampler(backbone, rows, decoding, options, first_pass).run()
+            return fill_resizing(backbone, rows, decoding, options.trace)
+        return MaskedSampler(backbone, rows, decoding, options).run()
 
     def corrupt(self, row: TrainingRow, rng: random.Random) -> dict[str, Tensor]:
         """Mask some of the response. All fields but `input_ids` are shifted as the model's outputs are."""
@@ -164,16 +162,14 @@ class MaskedSampler:
     """Denoises one batch. Its tensors are [row, position], and its arrays, on the host, have a number for each row."""
 
     def __init__(
-        self,
-        backbone: Backbone,
-        rows: Sequence[PinnedCanvas],
-        decoding: Decoding,
-        options: FillOptions,
-        first_pass: Sequence[States] | None,
+        self, backbone: Backbone, rows: Sequence[PinnedCanvas], decoding: Decoding, options: FillOptions
     ) -> None:
+        has_kv_cache = uses_kv_cache(backbone.codec, decoding)
+        # With a KV cache, the first pass must also fill that cache, so it can't be shared.
+        first_pass = None if has_kv_cache else _shared_first_pass(rows, options)
         self.rows, self.decoding, self.codec = rows, decoding, backbone.codec
         canvases, pins = zip(*(row.start for row in rows), strict=True)
-        self.batch = batch = Batch(backbone, canvases, pins, uses_kv_cache(self.codec, decoding))
+        self.batch = batch = Batch(backbone, canvases, pins, has_kv_cache)
         self.predictor = TokenPredictor(batch, decoding, rows, first_pass)
         self.editable = batch.free.clone()  # all but the anchors
         self.set_at = torch.zeros_like(batch.free, dtype=torch.long)
@@ -198,17 +194,15 @@ class MaskedSampler:
         self._record()
         for index in range(max(map(len, plans))):
             self._fill_block([blocks[index] if index < len(blocks) else _NO_BLOCK for blocks in plans])
-        columns = (self.batch.response().tolist(), self.set_at.tolist(), self.passes[:, 0].tolist(), self._traces())
+        tokens = self.batch.response()
+        ends = self.batch.is_end(tokens)
+        counted = self.editable & (ends.cumsum(1) <= ends)  # so that stopping early changes no score
+        scores = self.log_probs.where(counted, 0).sum(1) / counted.sum(1).clamp(min=1)
+        columns = (tokens.tolist(), self.set_at.tolist(), self.passes[:, 0].tolist(), self._traces())
         return [
             FilledCanvas(ids[: row.canvas.length], steps[: row.canvas.length], *rest)
-            for row, ids, steps, *rest in zip(self.rows, *columns, self.flops.tolist(), self._scores(), strict=True)
+            for row, ids, steps, *rest in zip(self.rows, *columns, self.flops.tolist(), scores.tolist(), strict=True)
         ]
-
-    def _scores(self) -> list[float]:
-        """Return each row's mean log-probability up to its first end token, which stopping early doesn't change."""
-        ends = self.batch.is_end(self.batch.response())
-        counted = self.editable & (ends.cumsum(1) <= ends)
-        return (self.log_probs.where(counted, 0).sum(1) / counted.sum(1).clamp(min=1)).tolist()
 
     def _fill_block(self, blocks: Sequence[Block]) -> None:
         """Fill one block of each row. `masks` counts its masks, and `asking` the positions that a step predicts."""
@@ -241,11 +235,12 @@ class MaskedSampler:
             elif decoding.edits:
                 edit_steps -= masks == 0
                 goes_on = self._edit(predictions, asked & ~batch.free) | (masks > 0)
-                masks = self._unmask_step(predictions, asked & batch.free, on_device, step, inside, None)
+                self._unmask_step(predictions, asked & batch.free, on_device, step)
+                masks = self._count_masks(inside)
                 asking = asking * ((masks > 0) | (goes_on & (edit_steps > 0)))
             else:
-                left = None if decoding.is_adaptive else masks - quotas[:, step]
-                asking = masks = self._unmask_step(predictions, asked, on_device, step, inside, left)
+                self._unmask_step(predictions, asked, on_device, step)
+                asking = masks = self._count_masks(inside) if decoding.is_adaptive else masks - quotas[:, step]
             if self.stops_early:  # a token that may change counts only once its block is over
                 self._stop_finished(asking == 0 if revises else self.running)
                 asking, masks = asking * self.running, masks * self.running
@@ -294,23 +289,23 @@ class MaskedSampler:
             return times[:, min(step, times.shape[1] - 1)]
         return 1 - self.batch.free.sum(1) / self.editable.sum(1).clamp(min=1) if self.decoding.eos_penalty else None
 
-    def _unmask_step(
-        self,
-        predictions: TokenPredictions,
-        masks: Tensor,
-        quotas: Tensor,
-        step: int,
-        inside: Tensor,
-        left: Numbers | None,
-    ) -> Numbers:
-        """Set a step's tokens and return how many masks the block has left. They are counted unless `left` is given."""
-        if self.decoding.schedule == "adaptive":
-            self._set_adaptively(predictions, masks)
+    def _unmask_step(self, predictions: TokenPredictions, masks: Tensor, quotas: Tensor, step: int) -> None:
+        """Set this step's share of the masks.
+
+        The adaptive schedule sets each token that the model is sure of and the first of the others, or in a row's last
+        pass all of them.
+        """
+        batch, decoding = self.batch, self.decoding
+        if decoding.schedule == "adaptive":
+            is_last = batch.upload(self.budget <= 0)[:, None]
+            sure = masks & ((predictions.confidence >= (decoding.sure_from or 0)) | is_last)
+            first = predictions.priority.masked_fill(~masks | sure, -torch.inf).argmax(1, keepdim=True)
+            chosen = sure | (masks & (batch.positions == first))
         else:
-            self._set(predictions, masks, quotas[:, min(step, quotas.shape[1] - 1), None])
-        if self.decoding.trim:
-            self._close_ended()
-        return self._count_masks(inside) if left is None else left
+            chosen = predictions.choose(masks, quotas[:, min(step, quotas.shape[1] - 1), None], decoding.threshold)
+        self._accept(chosen, predictions)
+        if decoding.trim:  # nothing reads what follows an end token, so it needs no prediction
+            self._write(batch.free & self._past_end(), self.codec.end_id or 0)
 
     def _edit(self, predictions: TokenPredictions, visible: Tensor) -> NDArray[np.bool_]:
         """Replace set tokens as LLaDA2.1 does, and return which rows changed. This waits for the device."""
@@ -318,16 +313,6 @@ class MaskedSampler:
         edited = visible & is_sure & (predictions.tokens != self.batch.response())
         self._accept(edited, predictions)
         return edited.any(1).cpu().numpy()
-
-    def _set(self, predictions: TokenPredictions, masks: Tensor, quota: Tensor) -> None:
-        self._accept(predictions.choose(masks, quota, self.decoding.threshold), predictions)
-
-    def _set_adaptively(self, predictions: TokenPredictions, masks: Tensor) -> None:
-        """Set each token that the model is sure of, and the first of the others. A row's last pass sets the rest."""
-        is_last = self.batch.upload(self.budget <= 0)[:, None]
-        sure = masks & ((predictions.confidence >= (self.decoding.sure_from or 0)) | is_last)
-        first = predictions.priority.masked_fill(~masks | sure, -torch.inf).argmax(1, keepdim=True)
-        self._accept(sure | (masks & (self.batch.positions == first)), predictions)
 
     def _accept(self, where: Tensor, predictions: TokenPredictions) -> None:
         self._write(where, predictions.tokens)
@@ -349,15 +334,12 @@ class MaskedSampler:
         if self.decoding.remask == "confidence":
             back = back * remask_shares(self.confidence, visible)
         noise = uniform(self.predictor.seeds, _REMASKING_DRAWS + self.passes, batch.positions)
-        self._set(predictions, masks, (masks & (noise < forward)).sum(1, keepdim=True))
+        quota = (masks & (noise < forward)).sum(1, keepdim=True)
+        self._accept(predictions.choose(masks, quota, threshold=None), predictions)
         self.confidence = predictions.confidence.where(masks, self.confidence)
         remasked = visible & (noise < back)
         batch.write(remasked, self.codec.mask_id)
         batch.free |= remasked
-
-    def _close_ended(self) -> None:
-        """Turn the masks after an end token into end tokens without predicting them, since nothing reads them."""
-        self._write(self.batch.free & self._past_end(), self.codec.end_id or 0)
 
     def _stop_finished(self, may_stop: NDArray[np.bool_]) -> None:
         """Stop each row in which all before the first end token is set. This waits for the device."""

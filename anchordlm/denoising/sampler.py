@@ -162,25 +162,23 @@ def _row_seeds(seed: int | Sequence[int], rows: int) -> list[int]:
     return [int(row_seed) % 2**63 for row_seed in seed]
 
 
+@dataclass
 class _Job:
     """One call of the sampler."""
 
-    def __init__(
-        self,
-        backbone: Backbone,
-        decoding: Decoding,
-        batch_size: int | None,
-        trace: bool,
-        stop_early: bool,
-        cache: "RolloutCache | None",
-    ) -> None:
-        self.backbone, self.codec, self.diffusion = backbone, backbone.codec, diffusion_of(backbone.codec)
-        self.decoding, self.batch_size, self.cache = decoding, batch_size, cache
-        self.trace, self.stop_early = trace, stop_early
-        self.first_passes = {} if backbone.first_passes is None else backbone.first_passes
+    backbone: Backbone
+    decoding: Decoding
+    batch_size: int | None
+    trace: bool
+    stop_early: bool
+    cache: "RolloutCache | None"
+
+    def __post_init__(self) -> None:
+        self.codec, self.diffusion = self.backbone.codec, diffusion_of(self.backbone.codec)
+        self.first_passes = {} if self.backbone.first_passes is None else self.backbone.first_passes
         self.made: dict[str, Any] = {}  # the cache gets it all at the end, so that a kill leaves no half of a job there
-        if cache:
-            cache.follow(backbone)
+        if self.cache:
+            self.cache.follow(self.backbone)
 
     def run(self, requests: Sequence[_Request]) -> Iterator[dict[int, Rollout]]:
         for request in requests:

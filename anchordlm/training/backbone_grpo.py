@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -149,9 +148,12 @@ class _GrpoTrainer(BackboneTrainer):
             if index >= self.settings.accumulation:  # in the first update the scores are their own old ones
                 part["old"] = score(part)
         if self.reference:
-            with self._reference_weights():
+            self._swap_with_reference()
+            try:
                 for part in parts:
                     part["reference"] = score(part)
+            finally:
+                self._swap_with_reference()
         rewards = [grade.reward for grade in grades if grade.reward is not None]
         is_flat = ~advantages.view(-1, self.settings.group_size).any(1)
         self.note(
@@ -161,18 +163,10 @@ class _GrpoTrainer(BackboneTrainer):
             frac_reward_zero_std=is_flat.double().mean(),
         )
 
-    @contextmanager
-    def _reference_weights(self) -> Iterator[None]:
-        def swap() -> None:
-            torch.clear_autocast_cache()
-            for weight, other in zip(self.trained, self.reference, strict=True):
-                weight.data, other.data = other.data, weight.data
-
-        swap()
-        try:
-            yield
-        finally:
-            swap()
+    def _swap_with_reference(self) -> None:
+        torch.clear_autocast_cache()
+        for weight, other in zip(self.trained, self.reference, strict=True):
+            weight.data, other.data = other.data, weight.data
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None

@@ -239,12 +239,14 @@ def _on_hub(name: str, config: str | None) -> list[tuple[str | None, _Hub]]:
 
 
 def _in_folder(folder: Path) -> list[tuple[str | None, Path]]:
-    """Return each file to read, after the split that it is named for.
+    """Return each readable file that isn't hidden, after the split that it is named for.
 
     Data files are split by the words in their paths. In a project only the source files are read. Those are split only
     by top-level folders with a train among them, since test_parser.py is code like any other.
     """
-    paths = _visible_files(folder)
+    found = (path for path in sorted(folder.rglob("*")) if files.suffix(path) in _SUFFIXES and path.is_file())
+    relative = (path.relative_to(folder) for path in found)
+    paths = [path for path in relative if not any(part.startswith(".") for part in path.parts)]
     code = {path for path in paths if syntax.SUFFIXES.get(files.suffix(path)) in LANGUAGES}
     data = [path for path in paths if path not in code]
     if not code or any(len(path.parts) == 1 and split_of(path.name) == "train" for path in data):
@@ -253,13 +255,6 @@ def _in_folder(folder: Path) -> list[tuple[str | None, Path]]:
     if "train" not in by_top_folder.values():
         by_top_folder = {}
     return [(by_top_folder.get(path), folder / path) for path in paths if path in code or by_top_folder.get(path)]
-
-
-def _visible_files(folder: Path) -> list[Path]:
-    """Return the relative paths of the files that can be read and aren't hidden."""
-    found = (path for path in sorted(folder.rglob("*")) if files.suffix(path) in _SUFFIXES and path.is_file())
-    paths = (path.relative_to(folder) for path in found)
-    return [path for path in paths if not any(part.startswith(".") for part in path.parts)]
 
 
 def _from_hub(hub: _Hub, streams: bool) -> Iterator[files.Row]:

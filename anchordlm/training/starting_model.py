@@ -157,7 +157,7 @@ def backbone_memory(
     spec: BackboneSpec, settings: BackboneSettings, stages: Mapping[str, Tuning], longest_row: int
 ) -> dict[str, int]:
     """Estimate, for one process, the bytes of the backbone's weights and of the largest stage that trains it."""
-    weights, linear = cost.count_weights(spec.architecture.model_class(spec.config), spec.config)
+    weights, linear = cost.count_weights(spec.architecture.build, spec.config)
     itemsize, text = _itemsize(settings), spec.config.get_text_config()
     memory = {
         "backbone": (weights - linear) * itemsize + linear * _QUANTIZED_BYTES.get(settings.quantize or "", itemsize)

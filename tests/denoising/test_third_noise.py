@@ -105,7 +105,7 @@ def test_the_saved_backbone_denoises_with_it(run):
 def test_a_backbone_from_the_hub_may_not_name_code(run, hub, tmp_path):
     snapshot = hub("org/blanks", run / "backbone")
     for name in ("org/blanks", snapshot):
-        with pytest.raises(InputError, match="runs code of its own"):
+        with pytest.raises(InputError, match="would run the code"):
             load_backbone(name)
     assert load_backbone(shutil.copytree(snapshot, tmp_path / "trusted"), "cpu")
 
