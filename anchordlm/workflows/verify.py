@@ -250,8 +250,15 @@ def _batch_check(backbone: Backbone, prompts: list[str], decoding: Decoding) -> 
 
 
 def _anchor_check(backbone: Backbone, sample: Sample, decoding: Decoding) -> Check:
-    first, *_, last = 2 * sample.reply.split()
-    anchors = [Anchor(first, 0), Anchor(f" {last}", -1)]
+    """Pin a reply's first and last words, or only a character of each if the words don't fit on the canvas."""
+    reply = sample.reply.strip() or "a"
+    words = reply.split()
+    for first, last in ((words[0], words[-1]), (reply[0], reply[-1])):
+        anchors = [Anchor(first, 0), Anchor(f" {last}", -1)]
+        if backbone.codec.fits(anchors, decoding.length):
+            break
+    else:
+        return Check("anchors", UNCLEAR, f"{first!r} and {last!r} can't both be pinned at length={decoding.length}")
     (rollout,) = denoise(backbone, [sample.prompt], Decoding(snap=0).over(decoding), [anchors])
     text = rollout.text.casefold().strip()  # some tokenizers have no capitals
     holds = text.startswith(first.casefold()) and text.endswith(last.casefold())
