@@ -1,8 +1,9 @@
 """The records that go into and come out of the sampler."""
 
+from collections import UserList
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 from anchordlm.core.chat import Messages
 from anchordlm.utils.errors import InputError
@@ -29,24 +30,12 @@ def are_anchors(given: object) -> bool:
     return isinstance(given, Sequence) and all(isinstance(anchor, Anchor) for anchor in given)
 
 
-@dataclass(frozen=True, eq=False)
-class ProposedAnchors(Sequence[Anchor]):
-    """A policy's anchors for one prompt, with the length that it chose if the prompt is a hole of unknown length.
+class ProposedAnchors(UserList[Anchor]):
+    """A policy's anchors for one prompt, with the `length` that it chose if the prompt is a hole of unknown length."""
 
-    It reads like a list of anchors, and equals one that holds the same anchors. `denoise` uses its `length`.
-    """
-
-    anchors: Sequence[Anchor]
-    length: int | None
-
-    def __getitem__(self, index: Any) -> Any:
-        return list(self.anchors)[index]
-
-    def __len__(self) -> int:
-        return len(self.anchors)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, list | ProposedAnchors) and list(self) == list(other)
+    def __init__(self, anchors: Iterable[Anchor] = (), length: int | None = None) -> None:
+        super().__init__(anchors)
+        self.length = length
 
 
 @dataclass(frozen=True)
