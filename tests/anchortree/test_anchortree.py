@@ -10,8 +10,7 @@ from tree_sitter import Parser
 from typer.testing import CliRunner
 
 from anchordlm import Hole, InputError, Task
-from anchordlm.anchortree import in_context, syntax, token_weights, weight
-from anchordlm.anchortree.syntax import leaves
+from anchordlm.anchortree import MAX_CHARACTERS, _grammar, in_context, leaves, token_weights, weight
 from anchordlm.backbones.spec import describe
 from anchordlm.cli import app
 
@@ -80,7 +79,7 @@ def test_no_word_outweighs_a_word_of_a_node_above_it(public_data, name):
     for code in filter(str.isascii, references(public_data, name)[::8]):
         weights = {leaf.start: weight(leaf, 0.5) for leaf in leaves(code, language) if leaf.is_anchor}
         assert weights
-        stack = [(Parser(syntax._grammar(language)).parse(code.encode()).root_node, 1.0)]
+        stack = [(Parser(_grammar(language)).parse(code.encode()).root_node, 1.0)]
         while stack:
             node, ceiling = stack.pop()
             own = [
@@ -144,7 +143,7 @@ def test_deep_nesting_keeps_a_positive_weight_or_is_refused():
     with pytest.raises(InputError, match="too deep"):
         leaves(nested(600), "python")
     with pytest.raises(InputError, match="too many to parse"):
-        leaves("x" * (syntax.MAX_CHARACTERS + 1), "python")
+        leaves("x" * (MAX_CHARACTERS + 1), "python")
     assert token_weights(nested(600), "python", [(0, 2)], 0.5) == [0]
     assert anchors("def f():\n" + "  # for\n\n" * 5000 + "  pass\n") == ["def", "f", "pass"]
 
@@ -183,6 +182,6 @@ def test_the_command(tmp_path):
 @pytest.mark.parametrize(("language", "line"), [("cpp", "int x; /* note"), ("java", "a < b <")])
 def test_code_that_would_take_quadratic_time_is_refused(language, line, monkeypatch):
     assert len(leaves("int x; /* note */\n" * 2000, language)) == 4 * 2000
-    monkeypatch.setattr(syntax, "_BASE_SECONDS", 0)
+    monkeypatch.setattr("anchordlm.anchortree._BASE_SECONDS", 0)
     with pytest.raises(InputError, match="too many unclosed"):
         leaves(f"{line}\n" * 20000, language)
