@@ -53,9 +53,8 @@ def derive_constraints(splits: Splits, settings: ConstraintSettings, of_holes: b
     task_features = {task.task_id: _features(task) for task in splits.all if task.reference}
     if not task_features:
         raise InputError("env.constraints are drawn from references, and these tasks have none.")
-    tally = Counter(
-        feature for task in splits.train or splits.all for feature in sorted(task_features.get(task.task_id, ()))
-    )
+    training = splits.train or splits.all
+    tally = Counter(feature for task in training for feature in sorted(task_features.get(task.task_id, ())))
     common: dict[str, list[str]] = {}
     for (kind, value), _ in tally.most_common():
         common.setdefault(kind, []).append(value)
@@ -116,9 +115,7 @@ def _options(task: Task, kind: str, present: set[Feature], common: list[str]) ->
         return [[Constraint(rule, kind, str(bound))] for rule, bound in bounds.items() if bound >= lowest[rule]]
     used = _not_in_prompt(task, kind, sorted(value for each, value in present if each == kind))
     unused = [] if kind in ("format", "name") else [value for value in common[:_COMMON] if (kind, value) not in present]
-    groups = (
-        [Constraint(rule, kind, value) for value in values] for rule, values in (("use", used), ("avoid", unused))
-    )
+    groups = [Constraint("use", kind, value) for value in used], [Constraint("avoid", kind, value) for value in unused]
     return [[rule for rule in group if meets_constraint(task, rule, source)] for group in groups]
 
 

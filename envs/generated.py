@@ -6,7 +6,7 @@ which differ in layout and in names, so a model that sets many tokens at once te
 
 import operator
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import product
 from typing import Any, NamedTuple
@@ -17,90 +17,73 @@ from anchordlm.rewards.constraint_checks import code_meets
 from anchordlm.utils.errors import InputError
 
 Form = tuple[str, str, str, str]  # a body, and the names in it of an item, the list and the result
+_OPERATORS = {
+    "above": (">", operator.gt),
+    "below": ("<", operator.lt),
+    "except": ("!=", operator.ne),
+    "plus": ("+", operator.add),
+    "minus": ("-", operator.sub),
+    "times": ("*", operator.mul),
+}
 
 
 class Part(NamedTuple):
-    """A condition or a change: its words, its code for an item `{x}`, and what it computes."""
+    """A condition on an item, such as "above 3", or a change to it, such as "times 2"."""
 
-    words: str
-    code: str
-    apply: Callable[[int], Any]
+    word: str
     number: int
 
+    def __str__(self) -> str:
+        return f"{self.word} {self.number}"
 
-class Family(NamedTuple):
-    """A way to gather the items, and the bodies that do it."""
+    def code(self, item: str) -> str:
+        return f"{item} {_OPERATORS[self.word][0]} {self.number}"
 
-    words: str
-    gather: Callable[[list[int]], Any]
-    bodies: list[str]
-
-
-def _parts(words: str, symbol: str, function: Callable[[int, int], Any], numbers: range) -> list[Part]:
-    def part(number: int) -> Part:
-        return Part(f"{words} {number}", f"{{x}} {symbol} {number}", lambda item: function(item, number), number)
-
-    return [part(number) for number in numbers]
+    def apply(self, item: int) -> int:
+        return _OPERATORS[self.word][1](item, self.number)
 
 
-def _loops(start: str, updates: list[str], result: str = "{out}") -> list[str]:
+def _loops(start: str, *updates: str) -> list[str]:
+    """Return a body for each kind of loop and each way to update the result, whose first value is `start`."""
     heads = ["for {x} in {xs}:", "while {xs}:\n    {x} = {xs}.pop(0)", "while {xs}:\n    {x}, *{xs} = {xs}"]
-    return [
-        f"{start}{head}\n    if {{keep}}:\n        {update}\nreturn {result}" for head in heads for update in updates
-    ]
+    loops = (f"{head}\n    if {{keep}}:\n        {update}" for head in heads for update in updates)
+    return [f"{{out}} = {start}\n{loop}\nreturn {{out}}" for loop in loops]
 
 
 _EACH = "{change} for {x} in {xs} if {keep}"
-CONDITIONS = [
-    *_parts("above", ">", operator.gt, range(10)),
-    *_parts("below", "<", operator.lt, range(10)),
-    *_parts("except", "!=", operator.ne, range(10)),
-]
-CHANGES = [
-    *_parts("plus", "+", operator.add, range(2, 10)),
-    *_parts("minus", "-", operator.sub, range(2, 10)),
-    *_parts("times", "*", operator.mul, range(2, 10)),
-]
-FAMILIES = {
-    "list": Family(
-        "list",
-        list,
-        [
-            f"return [{_EACH}]",
-            f"return list({_EACH})",
-            f"{{out}} = [{_EACH}]\nreturn {{out}}",
-            *_loops("{out} = []\n", ["{out}.append({change})", "{out} += [{change}]"]),
-        ],
-    ),
-    "set": Family(
-        "set",
-        set,
-        [
-            f"return {{{{{_EACH}}}}}",
-            f"return set({_EACH})",
-            f"{{out}} = [{_EACH}]\nreturn set({{out}})",
-            *_loops("{out} = set()\n", ["{out}.add({change})", "{out} |= {{{change}}}"]),
-        ],
-    ),
-    "sum": Family(
-        "sum",
-        sum,
-        [
-            f"return sum({_EACH})",
-            f"{{out}} = sum({_EACH})\nreturn {{out}}",
-            f"{{out}} = [{_EACH}]\nreturn sum({{out}})",
-            *_loops("{out} = 0\n", ["{out} += {change}", "{out} = {out} + ({change})"]),
-        ],
-    ),
-    "last": Family(
-        "last",
-        lambda items: items[-1] if items else None,
-        [
-            f"return [None, *({_EACH})][-1]",
-            f"{{out}} = [{_EACH}]\nreturn {{out}}[-1] if {{out}} else None",
-            *_loops("{out} = None\n", ["{out} = {change}"]),
-        ],
-    ),
+CONDITIONS = [Part(word, number) for word in ("above", "below", "except") for number in range(10)]
+CHANGES = [Part(word, number) for word in ("plus", "minus", "times") for number in range(2, 10)]
+# The ways to gather the items: what each computes, and the bodies of functions that do it.
+GATHER: dict[str, Callable[[list[int]], Any]] = {
+    "list": list,
+    "set": set,
+    "sum": sum,
+    "last": lambda items: items[-1] if items else None,
+}
+BODIES = {
+    "list": [
+        f"return [{_EACH}]",
+        f"return list({_EACH})",
+        f"{{out}} = [{_EACH}]\nreturn {{out}}",
+        *_loops("[]", "{out}.append({change})", "{out} += [{change}]"),
+    ],
+    "set": [
+        f"return {{{{{_EACH}}}}}",
+        f"return set({_EACH})",
+        f"{{out}} = [{_EACH}]\nreturn set({{out}})",
+        *_loops("set()", "{out}.add({change})", "{out} |= {{{change}}}"),
+    ],
+    "sum": [
+        f"return sum({_EACH})",
+        f"{{out}} = sum({_EACH})\nreturn {{out}}",
+        f"{{out}} = [{_EACH}]\nreturn sum({{out}})",
+        *_loops("0", "{out} += {change}", "{out} = {out} + ({change})"),
+    ],
+    "last": [
+        f"return [None, *({_EACH})][-1]",
+        f"{{out}} = [{_EACH}]\nreturn {{out}}[-1] if {{out}} else None",
+        *_loops("None", "{out} = {change}"),
+    ],
 }
 ITEMS, LISTS, RESULTS = ("x", "v", "n"), ("xs", "nums", "items"), ("out", "acc", "res")
 CONSTRAINTS = [
@@ -127,12 +110,12 @@ def generated(test: Count = 500, validation: Count = 200, train: Count | None = 
     No function is in two splits, and the run's seed changes nothing. With `fenced`, each answer is a sentence and then
     a fenced block, as a chat model would write it.
     """
-    functions = list(product(FAMILIES, CONDITIONS, CHANGES))
+    functions = list(product(GATHER, CONDITIONS, CHANGES))
     random.Random(0).shuffle(functions)
     held_out = test + validation
     if held_out + (train or 1) > len(functions):
         raise InputError(f"The generator has {len(functions)} functions in all. Ask for fewer in env.")
-    fitting = {name: _forms_by_constraint(family) for name, family in FAMILIES.items()}
+    fitting = {name: _forms_by_constraint(bodies) for name, bodies in BODIES.items()}
 
     def tasks(start: int, end: int | None, each: int) -> list[Task]:
         return [
@@ -152,13 +135,13 @@ def _fenced(task: Task) -> Task:
 
 
 def _write(body: str, keep: Part, change: Part, x: str, xs: str, out: str) -> str:
-    code = body.format(keep=keep.code.format(x=x), change=change.code.format(x=x), x=x, xs=xs, out=out)
+    code = body.format(keep=keep.code(x), change=change.code(x), x=x, xs=xs, out=out)
     return f"def f({xs}):\n    " + code.replace("\n", "\n    ")
 
 
-def _forms_by_constraint(family: Family) -> dict[Constraint, list[Form]]:
+def _forms_by_constraint(bodies: list[str]) -> dict[Constraint, list[Form]]:
     """Return the forms that meet each constraint, which doesn't depend on the condition or the change."""
-    forms = list(product(family.bodies, ITEMS, LISTS, RESULTS))
+    forms = list(product(bodies, ITEMS, LISTS, RESULTS))
     sources = [_write(body, CONDITIONS[0], CHANGES[0], *names) for body, *names in forms]
     return {
         constraint: [form for form, source in zip(forms, sources, strict=True) if code_meets(constraint, source)]
@@ -166,35 +149,24 @@ def _forms_by_constraint(family: Family) -> dict[Constraint, list[Form]]:
     }
 
 
-def _tasks(name: str, keep: Part, change: Part, fitting: dict[Constraint, list[Form]], count: int) -> list[Task]:
-    function_id = f"{name}/{keep.words}/{change.words}".replace(" ", "-")
-    family, rng = FAMILIES[name], random.Random(function_id)
-    edge = keep.number
-    inputs = [
-        rng.sample(range(-2, 12), 14),
-        [edge - 1, edge + 1, edge],
-        [edge + 3, edge - 3] * 2,
-        [edge],
-        [97, -53],
-        [],
-    ]
+def _tasks(name: str, keep: Part, change: Part, fitting: dict[Constraint, list[Form]], count: int) -> Iterator[Task]:
+    function_id = f"{name}/{keep}/{change}".replace(" ", "-")
+    rng, edge = random.Random(function_id), keep.number
+    near_edge = [[edge - 1, edge + 1, edge], [edge + 3, edge - 3] * 2, [edge]]
+    inputs = [rng.sample(range(-2, 12), 14), *near_edge, [97, -53], []]
     tests = tuple(
-        f"assert f({items}) == {family.gather([change.apply(item) for item in items if keep.apply(item)])}"
+        f"assert f({items}) == {GATHER[name]([change.apply(item) for item in items if keep.apply(item)])}"
         for items in inputs
     )
-    tasks = []
     for constraint in rng.sample(CONSTRAINTS, count):
         forms = rng.sample(fitting[constraint], _SOLUTIONS)
         reference, *alternatives = dict.fromkeys(_write(body, keep, change, *names) for body, *names in forms)
-        tasks.append(
-            Task(
-                task_id=f"{function_id}/{str(constraint).replace(' ', '-')}",
-                prompt=f"f: {family.words} of numbers {keep.words}, each {change.words}",
-                tests=tests,
-                reference=reference,
-                alternatives=tuple(alternatives),
-                constraints=(constraint,),
-                cpu_seconds=0.05,
-            )
+        yield Task(
+            task_id=f"{function_id}/{str(constraint).replace(' ', '-')}",
+            prompt=f"f: {name} of numbers {keep}, each {change}",
+            tests=tests,
+            reference=reference,
+            alternatives=tuple(alternatives),
+            constraints=(constraint,),
+            cpu_seconds=0.05,
         )
-    return tasks

@@ -8,11 +8,11 @@ default as simple tasks, and with `like_data` in the published files' size and f
 import random
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
-from typing import Annotated, NamedTuple, Self
+from typing import Annotated, NamedTuple
 
 from pydantic import Field
 
@@ -45,13 +45,6 @@ class Words(NamedTuple):
     concepts: Sequence[str]
     traits: Sequence[str]
 
-    @classmethod
-    def of(cls, questions: Iterable[str]) -> Self:
-        text = " ".join(questions)
-        names, concepts = re.findall(r"\b[A-Z][a-z]+(?= is\b)", text), re.findall(r"[a-z]+pus", text.lower())
-        traits = [word for word in re.findall(r"\b([a-z]+)\.", text) if "pus" not in word]
-        return cls(*(sorted(set(words)) for words in (names, concepts, traits)))
-
     def sample(self, kind: str, count: int, rng: random.Random) -> list[str]:
         if len(words := getattr(self, kind)) < count:
             raise InputError(
@@ -71,10 +64,9 @@ def prontoqa(
 ) -> Splits:
     """Load ProntoQA: is a claim true, after a chain of `hops` rules? `distractors` shapes only the simple tasks."""
     given = _read_splits(data, like_data)
-    draw = (
-        partial(_like_prontoqa, _words(given), hops) if like_data else _with_sizes(_simple_prontoqa, hops, distractors)
-    )
-    return _fill_splits("prontoqa", given, train, draw, easy_share)
+    if like_data:
+        return _fill_splits("prontoqa", given, train, partial(_like_prontoqa, _words(given), hops), easy_share)
+    return _fill_splits("prontoqa", given, train, _with_sizes(_simple_prontoqa, hops, distractors), easy_share)
 
 
 def prosqa(
@@ -129,7 +121,11 @@ def _read_splits(data: str | None, is_needed: bool) -> dict[str, list[Task]]:
 
 
 def _words(given: dict[str, list[Task]]) -> Words:
-    return Words.of(str(task.prompt) for task in given["validation"] or given["test"])
+    """Return the vocabulary of the published validation tasks, or else of the test tasks."""
+    text = " ".join(str(task.prompt) for task in given["validation"] or given["test"])
+    names, concepts = re.findall(r"\b[A-Z][a-z]+(?= is\b)", text), re.findall(r"[a-z]+pus", text.lower())
+    traits = [word for word in re.findall(r"\b([a-z]+)\.", text) if "pus" not in word]
+    return Words(*(sorted(set(words)) for words in (names, concepts, traits)))
 
 
 def _with_sizes(generate: Callable[[random.Random, int, int], Problem], hops: int, distractors: int) -> Generate:
@@ -152,12 +148,11 @@ def _fill_splits(name: str, by_split: dict[str, list[Task]], train: int, draw: G
             if problem.question not in asked:
                 asked.add(problem.question)
                 by_split[split].append(_task(problem))
-    return Splits(
-        *(
-            [replace(task, task_id=f"{name}/{split}/{number}") for number, task in enumerate(by_split[split])]
-            for split in ("train", "validation", "test")
-        )
-    )
+
+    def numbered(split: str) -> list[Task]:
+        return [replace(task, task_id=f"{name}/{split}/{number}") for number, task in enumerate(by_split[split])]
+
+    return Splits(numbered("train"), numbered("validation"), numbered("test"))
 
 
 def _read_problem(row: Row) -> Problem:
@@ -165,9 +160,8 @@ def _read_problem(row: Row) -> Problem:
     if "options" not in fields:
         return Problem(fields["question"], fields["steps"], str(fields["answer"]))
     options = dict(option.split(") ") for option in fields["options"])
-    return Problem(
-        f"{fields['context']} {fields['question']}", fields.get("explanation", []), options[fields["answer"].upper()]
-    )
+    question = f"{fields['context']} {fields['question']}"
+    return Problem(question, fields.get("explanation", []), options[fields["answer"].upper()])
 
 
 def _task(problem: Problem) -> Task:
@@ -185,11 +179,8 @@ def _task(problem: Problem) -> Task:
         )
     (wrong,) = options - {right}
     names = re.findall(r"\w+pus|\b[A-Z]\w*(?= is\b)", " ".join(steps))
-    metadata = {
-        "right": right,
-        "wrong": wrong,
-        "important": list(dict.fromkeys(word.lower() if word.endswith("pus") else word for word in names)),
-    }
+    important = list(dict.fromkeys(word.lower() if word.endswith("pus") else word for word in names))
+    metadata = {"right": right, "wrong": wrong, "important": important}
     reference = "\n".join([*steps, f"#### {answer}"])
     return Task("", question, reference=reference, metadata=metadata, verifier=is_concluded)
 
@@ -221,9 +212,8 @@ def _simple_prontoqa(rng: random.Random, hops: int, distractors: int) -> Problem
     rng.shuffle(context)
     claim = rng.choice([holds, fails])
     steps = [f"{name} is {fact}. {rule}".strip() for fact, rule in zip(facts, [*rules, ""], strict=True)]
-    return Problem(
-        f"{' '.join(context)} {name} is {facts[0]}. True or false: {name} is {claim}.", steps, str(claim == holds)
-    )
+    question = f"{' '.join(context)} {name} is {facts[0]}. True or false: {name} is {claim}."
+    return Problem(question, steps, str(claim == holds))
 
 
 def _simple_prosqa(rng: random.Random, hops: int, distractors: int) -> Problem:

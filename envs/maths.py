@@ -46,19 +46,15 @@ def math500(data: str | None = None, instruction: str = INSTRUCTION) -> Splits:
     def read(row: Row) -> Task:
         fields = row.fields
         name = fields.get("task_id") or fields["unique_id"]
-        metadata = {key: fields[key] for key in ("subject", "level") if key in fields}
-        return _benchmark_task(
-            name, fields["problem"], instruction, fields["solution"], str(fields["answer"]), **metadata
-        )
+        topic = {key: fields[key] for key in ("subject", "level") if key in fields}
+        return _benchmark_task(name, fields["problem"], instruction, fields["solution"], str(fields["answer"]), **topic)
 
     rows = load_rows(data, HubSet("HuggingFaceH4/MATH-500"), ["problem", "solution", "answer"])
     return Splits([], [], convert_rows(rows, read, "a MATH-500 record, with unique_id, problem, solution and answer"))
 
 
-def _benchmark_task(
-    name: object, question: str, instruction: str, solution: str, answer: str, **metadata: object
-) -> Task:
-    prompt, metadata = f"{question}\n{instruction}".strip(), {"description": question, **metadata}
+def _benchmark_task(name: object, question: str, instruction: str, solution: str, answer: str, **more: object) -> Task:
+    prompt, metadata = f"{question}\n{instruction}".strip(), {"description": question, **more}
     return Task(str(name), prompt, reference=solution.strip(), answer=answer.strip(), metadata=metadata)
 
 

@@ -12,7 +12,7 @@ from anchordlm.envs.decontamination import main_mark
 from anchordlm.envs.python_project.files import File, ProjectFiles
 from anchordlm.envs.python_project.source import statements
 from anchordlm.envs.user_data import Texts, split_by_hash
-from anchordlm.rewards.parsing import is_valid, parse, syntax_error
+from anchordlm.rewards.parsing import FUNCTION_NODES, is_valid, parse, syntax_error
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.files import HOLE
 from anchordlm.utils.logging import log
@@ -69,7 +69,7 @@ def _tasks(file: File, name: str, max_chars: int) -> Iterator[Task]:
         log.warning("Left out %s, which can't be read as Python: %s", file.path, cause)
         return
     nodes = statements(parse(file.source), breadth_first=True)
-    functions = [node for node in nodes if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)]
+    functions = [node for node in nodes if isinstance(node, FUNCTION_NODES)]
     for function in functions:
         function.decorator_list = []
         if ast.get_docstring(function) is not None:

@@ -7,7 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from anchordlm import InputError, Task
+from anchordlm.core.task import Task
+from anchordlm.utils.errors import InputError
 from anchordlm.utils.files import HOLE_COLUMNS, MAX_CHARACTERS, SUFFIXES, Row, read_rows, suffix
 from anchordlm.utils.logging import log
 

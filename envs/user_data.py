@@ -13,7 +13,7 @@ from typing import Annotated, Any, Generic, Literal, NamedTuple, TypeVar
 from pydantic import BeforeValidator, Field, PlainValidator
 
 from anchordlm.core.chat import Chat, Messages, as_text, with_system_prompt
-from anchordlm.core.task import Constraint, Splits, Task
+from anchordlm.core.task import Splits, Task
 from anchordlm.envs.sources import HubSet, load_rows
 from anchordlm.utils.digests import derive_seed
 from anchordlm.utils.errors import InputError, refuse_near_misses, suggest
@@ -90,12 +90,6 @@ class UserRecord(Settings):
     constraints: Annotated[list[str], BeforeValidator(_as_lines)] = Field(default_factory=list)
     split: Split = None
 
-    def to_task(self, **more: Any) -> Task:
-        """Make a task of these fields. `more` gives its other fields, and may replace the prompt or the reference."""
-        constraints = tuple(map(Constraint.parse, self.constraints))
-        given: Record = {"prompt": self.prompt, "reference": self.reference, "constraints": constraints}
-        return Task(self.task_id, **(given | more))
-
 
 Schema = TypeVar("Schema", bound=UserRecord)
 
@@ -107,6 +101,12 @@ class CheckedRow(NamedTuple, Generic[Schema]):
     record: Schema
     metadata: Record  # the fields that the schema doesn't have
     row_number: int | None  # None if the row has a task_id of its own
+
+    def to_task(self, **more: Any) -> Task:
+        """Make a task of the common fields. `more` gives its others, and may replace the prompt or the reference."""
+        record = self.record
+        given: Record = {"prompt": record.prompt, "reference": record.reference, "constraints": record.constraints}
+        return Task(record.task_id, metadata=self.metadata, row_number=self.row_number, **(given | more))
 
 
 def read_user_data(
@@ -127,8 +127,12 @@ def read_user_data(
     if unknown := fields.keys() - known:
         raise InputError(f"Unknown key 'env.fields.{min(unknown)}'. {suggest(min(unknown), known)}")
     if rows is None:
-        rows = _load_rows(data, schema, fields, config)
-    required = _required_fields(schema)
+        mapped = [name for path in fields.values() for name in (path, path.split(".")[0])]
+        hole_columns = [fields.get(name, name) for name in HOLE_COLUMNS]
+        hub = HubSet(data, config, usual_splits_only=True)
+        rows = load_rows(data, hub, [*schema.model_fields, "messages", *mapped], hole_columns=hole_columns)
+    # A row with no task_id gets its number.
+    required = [name for name, field in schema.model_fields.items() if field.is_required() and name != "task_id"]
     not_found = {ours: path for ours, path in fields.items() if "." in path or ours in optional}
     empty: list[tuple[Row, str, Any]] = []
     total = 0
@@ -149,18 +153,6 @@ def read_user_data(
         raise InputError(f"{data} holds no tasks.")
     for path in not_found.values():
         raise InputError(f"No task in {data} has the field '{path}'. {suggest(path, _paths(row.fields))}")
-
-
-def _required_fields(schema: type[UserRecord]) -> list[str]:
-    """List the fields that every row must have. A row with no task_id gets its number."""
-    return [name for name, field in schema.model_fields.items() if field.is_required() and name != "task_id"]
-
-
-def _load_rows(data: str, schema: type[UserRecord], fields: Mapping[str, str], config: str | None) -> Iterator[Row]:
-    mapped = [name for path in fields.values() for name in (path, path.split(".")[0])]
-    hole_columns = [fields.get(name, name) for name in HOLE_COLUMNS]
-    hub = HubSet(data, config, usual_splits_only=True)
-    return load_rows(data, hub, [*schema.model_fields, "messages", *mapped], hole_columns=hole_columns)
 
 
 @contextmanager
@@ -271,7 +263,7 @@ def make_splits(
             task = make_task(checked)
         absent |= dict.fromkeys(row.columns)
         nested = {name: _as_nested(row.columns[name]) for name in _VERL_COLUMNS if name in row.columns}
-        task = replace(task, columns=ChainMap({**row.columns, **nested}, absent), row_number=checked.row_number)
+        task = replace(task, columns=ChainMap({**row.columns, **nested}, absent))
         by_record[checked.record.split].append(task)
         by_source[row.split].append(task)
     if None in by_record and len(by_record) > 1:

@@ -33,7 +33,7 @@ from anchordlm.rewards.parsing import MAX_CHARACTERS, is_valid, parse, syntax_er
 from anchordlm.rewards.programs import program
 from anchordlm.rewards.pytest_files import describe_ineffective_test, find_assertions, pytest_files_among
 from anchordlm.rewards.sandbox.protocol import is_doctest
-from anchordlm.utils.errors import InputError
+from anchordlm.utils.errors import InputError, errors_at
 from anchordlm.utils.files import HOLE, Record, Row, read_rows, read_text_lines, suffix
 from anchordlm.utils.logging import log
 from anchordlm.utils.validation import Settings, validate
@@ -75,11 +75,9 @@ def _code_task(folder: Path, checked: CheckedRow[_CodeRecord]) -> Task:
         nodes = parse(tests[0]).body
         if len(tests) == 1 and all(isinstance(node, ast.Assert) for node in nodes):  # each becomes a test of its own
             tests = tuple(ast.get_source_segment(tests[0], node) or "" for node in nodes)
-    elif flaw := next(
-        filter(None, (describe_ineffective_test(parse(test)) for test in tests if not is_doctest(test))), None
-    ):
-        raise InputError(flaw)
-    task = record.to_task(tests=tests, setup=record.setup, metadata=checked.metadata)
+    elif flaws := [flaw for test in tests if not is_doctest(test) and (flaw := describe_ineffective_test(parse(test)))]:
+        raise InputError(flaws[0])
+    task = checked.to_task(tests=tests, setup=record.setup)
     if task.reference and not is_valid(program(task, task.reference)):
         raise InputError("The reference isn't valid Python. Give a whole program, or leave it out.")
     return task
@@ -226,7 +224,7 @@ def math(
 def _math_task(answers: dict[str, str], checked: CheckedRow[_MathRecord]) -> Task:
     record, answer = checked.record, answers.get(checked.row.where)
     worked = record.answer if isinstance(record.answer, str) and re.search(_WORKED, record.answer) else None
-    return record.to_task(reference=record.reference or worked, answer=answer, metadata=checked.metadata)
+    return checked.to_task(reference=record.reference or worked, answer=answer)
 
 
 def _read_answers(rows: list[CheckedRow[_MathRecord]], commas: Commas) -> tuple[dict[str, str], dict[str, str]]:
@@ -320,8 +318,8 @@ def read_prompts(data: str) -> Iterator[tuple[str, Prompt, Record]]:
     is_lines = suffix(Path(data)) == ".txt"
     columns = ("prompt", "messages", "prefix", "suffix")
     for row in _read_lines(Path(data)) if is_lines else read_rows(data, columns):
-        where, fields = row.where, row.fields
-        try:
+        fields = row.fields
+        with errors_at(row.where):
             given = {key: value for key, value in read_usual_layouts(fields, _TextRecord).items() if key in columns}
             record = validate(_TextRecord, given | {"task_id": "row"})
             if not (prompt := _hole(record) or record.prompt):
@@ -330,9 +328,7 @@ def read_prompts(data: str) -> Iterator[tuple[str, Prompt, Record]]:
                 length = fields.get("length")
                 is_open = length == "auto" or isinstance(length, list)
                 prompt = replace(prompt, length=length if is_open else validate(_HoleLength, {"length": length}).length)
-        except InputError as error:
-            raise InputError(f"{where}: {error}") from None
-        yield where, prompt, fields
+        yield row.where, prompt, fields
 
 
 def _read_lines(path: Path) -> Iterator[Row]:
@@ -350,7 +346,7 @@ def _text_task(checked: CheckedRow[_TextRecord]) -> Task:
     elif not prompt:
         raise InputError(_NO_PROMPT)
     problem = str(metadata.get("problem", ""))
-    return record.to_task(prompt=prompt, hole=hole, metadata=metadata, language=TEXT, problem=problem)
+    return checked.to_task(prompt=prompt, hole=hole, language=TEXT, problem=problem)
 
 
 def _hole(record: _TextRecord) -> Hole | None:

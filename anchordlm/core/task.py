@@ -3,14 +3,15 @@
 import pickle
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from anchordlm.core.canvas import HOLE, Hole, Prompt, read_hole
+from anchordlm.core.canvas import Hole, Prompt, read_hole
 from anchordlm.core.chat import Chat, Messages, append_line
 from anchordlm.utils.digests import derive_seed
-from anchordlm.utils.errors import InputError, suggest
+from anchordlm.utils.errors import InputError, errors_at, suggest
+from anchordlm.utils.files import HOLE
 
 LANGUAGES = ("python", "javascript", "cpp", "java", "go", "rust")
 TEXT = "text"  # in place of a language, for an answer that is no program
@@ -351,10 +352,6 @@ def with_hole_length(item: Any, length: int | None) -> Any:
     return replace(item, length=length)
 
 
-@contextmanager
-def name_task_in_errors(task: Task) -> Iterator[None]:
+def name_task_in_errors(task: Task) -> AbstractContextManager[None]:
     """Put the task's id before the message of any InputError that is raised in the block."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"Task {task.task_id}: {error}") from None
+    return errors_at(f"Task {task.task_id}")

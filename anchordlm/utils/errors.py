@@ -1,6 +1,7 @@
 """Errors that a user can fix, and their wording."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 _LONG_MESSAGE = 3000  # characters; none of our own wording is this long
@@ -36,6 +37,15 @@ class StorageError(InputError, OSError):
 
 class UnreachableError(InputError):
     """A model can't be fetched from the hub: the name is wrong, the model is gated, or there is no connection."""
+
+
+@contextmanager
+def errors_at(place: str) -> Iterator[None]:
+    """Put a place, such as "tasks.csv, line 3", before the message of any InputError that is raised in the block."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
 
 
 def shortened(message: str) -> str:

@@ -36,9 +36,9 @@ FORMAT_VERSIONS = {
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """A scratch path to write a file or folder to. It becomes `path` when the block ends well.
+    """Yield a scratch path to write a file or folder to, and move it to `path` if the block raises nothing.
 
-    It lies in a new folder with a random name, so it can't be anyone else's.
+    It lies in a new folder with a random name, so that no other process writes to it.
     """
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -48,7 +48,7 @@ def atomic(path: Path) -> Iterator[Path]:
 
 
 def is_scratch(path: Path) -> bool:
-    """Whether it is a folder of `atomic`'s, as a kill may leave behind."""
+    """Whether a path is one of `atomic`'s scratch folders, which a killed process may leave behind."""
     return bool(_SCRATCH.fullmatch(path.name))
 
 
@@ -60,7 +60,7 @@ def remove_scratch(folder: Path) -> None:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Say in one line what keeps files from being written there. Torch and safetensors raise errors of their own."""
+    """Turn a full disk or a lack of permission into a StorageError, also where torch or safetensors reports it."""
     try:
         yield
     except InputError:
@@ -98,7 +98,7 @@ def write_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
-    """The records of a JSON Lines file of ours, less a last line that a kill cut short."""
+    """Read a JSON Lines file that we wrote. A last line that a killed process left unfinished is dropped."""
     try:
         with path.open(encoding="utf-8") as lines:
             return [json.loads(line) for line in lines if line.endswith("\n")]
@@ -107,12 +107,16 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
 
 
 def write_versioned(path: Path, kind: str, fields: Mapping[str, Any]) -> None:
-    """A result that isn't finite is written as null. A card keeps it, since there it is a setting to be read back."""
+    """Write a JSON file that states its kind and format version.
+
+    NaN and infinity are written as null, except in a card, where they are settings that must be read back.
+    """
     encode = json.dumps if path.name == CARD else as_json
     write_text(path, encode({"format_version": FORMAT_VERSIONS[kind], "kind": kind, **fields}, indent=2) + "\n")
 
 
 def read_versioned(path: Path, kind: str) -> dict[str, Any]:
+    """Read a file from `write_versioned`. One of another kind, or from a newer release, is refused."""
     try:
         fields = json.loads(path.read_bytes())
         stored_kind, version = fields["kind"], int(fields["format_version"])

@@ -32,10 +32,6 @@ class _Tested(NamedTuple):
     name: str
     tests: list[Test]
 
-    @property
-    def problem(self) -> str:
-        return f"{self.file.path}::{self.name}"
-
 
 def python_project(
     data: str,
@@ -104,7 +100,7 @@ class _TaskMaker:
 
     def _holes(self, tested: _Tested) -> Iterator[tuple[Task, MakeTask]]:
         """Yield each hole's task with no tests yet, and the function that adds them."""
-        file, problem = tested.file, tested.problem
+        file, problem = tested.file, f"{tested.file.path}::{tested.name}"
         cutter = self._cutter(file.without_doctests)
         function = cutter.functions[tested.name]
         self.shown[problem] = [f"{file.path}::{name}" for name in cutter.shown_with(function)]

@@ -86,11 +86,10 @@ class ProjectFiles:
         self.by_path = {
             path: _classify(path, text, configuration) for path, text in sources.items() if text is not None
         }
-        self._settings = []
-        if arguments := configuration.arguments:
-            self._settings = [
-                File(PurePosixPath(f"{PYTEST_CONFIGURATION}.py"), f"ARGUMENTS = {arguments!r}", False, True)
-            ]
+        # The judge reads pytest's settings from a module.
+        settings = f"ARGUMENTS = {configuration.arguments!r}"
+        settings_file = File(PurePosixPath(f"{PYTEST_CONFIGURATION}.py"), settings, is_for_tests=True)
+        self._settings = [settings_file] if configuration.arguments else []
         self._folders = {parent for path in self.by_path for parent in path.parents}
         self._homes: dict[str, list[PurePosixPath]] = defaultdict(list)  # the folders that hold a module of each name
         for path in self.by_path:
