@@ -53,7 +53,10 @@ def test_a_line_constraint_asks_for_what_only_that_line_supplies(tmp_path):
 def test_a_held_out_mbpp_problem_gives_one_hole_that_its_own_line_passes(public_data):
     splits = load_env("infill", source="mbpp", data=str(public_data / "mbpp/mbpp.jsonl"), cpu_seconds=20)
     assert len({task.task_id.split(":")[0] for task in splits.test}) == len(splits.test) > 490
-    assert set(run_all(splits.test[::10], [task.reference for task in splits.test[::10]])) == {"passed"}
+    # These problems define a function called check, sum or test_..., or have set-up code.
+    odd = tuple(f"mbpp/{number}:" for number in (19, 46, 56, 126, 349, 367))
+    tasks = [task for row, task in enumerate(splits.test) if row % 10 == 0 or task.task_id.startswith(odd)]
+    assert set(run_all(tasks, [task.reference for task in tasks])) == {"passed"}
 
 
 def test_a_mistyped_option_of_either_env_is_caught():

@@ -17,6 +17,9 @@ PUBLISHED = [
     ("math500", "math500/test.jsonl", {}, "ee40066fb9b990f4e2a7"),
     ("mbpp", "mbpp/mbpp.jsonl", {}, "ac3474be7599cf23bbd7"),
     ("mbpp", "mbpp/sanitized-mbpp.json", {}, "2123658f06a25c788efd"),
+    ("humaneval", "humaneval/HumanEval.jsonl.gz", {}, "69b11b9f7247dca6f7c3"),
+    ("humaneval_plus", "humanevalplus/HumanEvalPlus-Mini.jsonl.gz", {}, "1a9fa8ea55180e01683c"),
+    ("livecodebench", "livecodebench/sample_public_tests.jsonl", {"public_tests_only": True}, "227ee5f90e11ac8c4c86"),
     ("countdown", "countdown/countdown_cd3_test.jsonl", {"train": 9}, "32ca129f025c4fd6663a"),
     ("infill", "mbpp/sanitized-mbpp.json", {"source": "mbpp"}, "9bf7ef4168d4da59ef89"),
 ]

@@ -24,7 +24,9 @@ def sizes(splits):
 def test_references_pass_and_empty_answers_fail(public_data, env, name, options, counts):
     splits = load_env(env, data=str(public_data / name), **options)
     assert sizes(splits) == counts
-    tasks = splits.all[:: len(splits.all) // 250]
+    # Every test task, and of the others a sample and those whose answer has a sign or commas.
+    others = enumerate([*splits.train, *splits.validation])
+    tasks = [*splits.test, *(task for row, task in others if row % 50 == 0 or re.search(r"\D", task.answer or ""))]
     assert set(run_all(tasks, [task.reference for task in tasks])) == {"passed"}
     assert set(run_all(tasks, ["<answer></answer>"] * len(tasks))) == {"wrong_answer"}
     assert not {task.prompt for task in splits.train} & {task.prompt for task in splits.test}

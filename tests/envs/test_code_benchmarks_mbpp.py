@@ -10,6 +10,9 @@ from anchordlm.rewards import run_all, run_tests
 from anchordlm.rewards.parsing import is_valid
 from anchordlm.rewards.programs import do_nothing
 
+# These define a function called check, sum or test_..., or their tests expect None, which doing nothing returns.
+ODD = {f"mbpp/{number}" for number in (19, 46, 56, 126, 349, 801, 899, 967, 395, 431, 452, 537, 546, 602, 746, 920)}
+
 
 @pytest.mark.parametrize(
     ("name", "sizes"), [("mbpp.jsonl", [374, 90, 500, 10]), ("sanitized-mbpp.json", [120, 43, 257, 7])]
@@ -17,10 +20,17 @@ from anchordlm.rewards.programs import do_nothing
 def test_the_published_splits_and_their_references(public_data, name, sizes):
     splits = load_env("mbpp", data=str(public_data / "mbpp" / name))
     assert [len(tasks) for tasks in vars(splits).values()] == sizes
-    tasks = [task for row, task in enumerate(splits.all) if row % 10 == 0 or task.setup]
+    tasks = [task for row, task in enumerate(splits.all) if row % 10 == 0 or task.setup or task.task_id in ODD]
     assert set(run_all(tasks, [task.reference for task in tasks])) == {"passed"}
     assert "passed" not in run_all(tasks, list(map(do_nothing, tasks)))
     assert all(is_valid(task.reference) and all(map(is_valid, task.tests)) for task in splits.all)
+
+
+def test_the_slowest_reference_passes_within_the_limits(public_data):
+    (task,) = (
+        task for task in load_env("mbpp", data=f"{public_data}/mbpp/mbpp.jsonl").test if task.task_id == "mbpp/123"
+    )
+    assert run_tests(task, task.reference) == "passed"
 
 
 def test_the_hubs_layout(monkeypatch):
@@ -57,8 +67,11 @@ def test_mbpp_plus_in_both_layouts(plus):
     assert len(native) == len(hub) == 378
     # Those two differ only in the sign of a complex zero.
     assert {key for key in native if inputs(native[key]) != inputs(hub[key])} <= {124, 252}
-    tasks = [task for key, task in hub.items() if key not in SLOW and (key % 10 == 0 or task.cases.rule)]
-    tasks += [native[124], native[252]]
+    loose = {key for key, task in hub.items() if task.cases.tolerance > 1e-6}
+    assert len(loose) == 13 and all(native[key].cases.tolerance == hub[key].cases.tolerance for key in hub)
+    odd = loose | {252, 287, 404}  # with complex numbers, huge floats and infinities
+    tasks = [task for key, task in hub.items() if key not in SLOW and (key % 10 == 0 or task.cases.rule or key in odd)]
+    tasks += [native[124], native[252], native[404]]
     assert set(run_all(tasks, [task.reference for task in tasks])) == {"passed"}
     assert "passed" not in run_all(tasks, list(map(do_nothing, tasks)))
 

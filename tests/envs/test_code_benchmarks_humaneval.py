@@ -11,6 +11,9 @@ from anchordlm import Hole, InputError, load_env
 from anchordlm.rewards import run_all, run_tests, share_passed
 from anchordlm.rewards.programs import do_nothing
 
+WITH_HELPERS = (10, 32, 38, 50)  # their prompts define a second function, which the answer or the tests call
+SLOW = (15, 36, 59, 83, 94, 130, 139)  # HumanEval+ tasks whose references take over a second on all their inputs
+
 
 def failing(tasks):
     statuses = run_all(tasks, [task.reference for task in tasks])
@@ -35,7 +38,7 @@ def part_of(path, numbers, folder):
 )
 def test_humaneval(public_data, env, name, instruct):
     tasks = load_env(env, data=f"{public_data}/{name}.jsonl.gz", instruct=instruct).test
-    some = tasks if env == "humaneval" else tasks[::4] + tasks[38:39]
+    some = tasks if env == "humaneval" else tasks[::4] + [tasks[row] for row in WITH_HELPERS]
     assert (len(tasks), failing(some)) == (164, [])
     assert "passed" not in run_all(some, list(map(do_nothing, some)))
     assert share_passed(tasks[:1], [[]], ["    return True"]) == [4 / 7]
@@ -46,7 +49,8 @@ def test_humaneval_plus_in_both_layouts(public_data, tmp_path):
     def inputs(task):
         return {repr(list(pickle.loads(each))) for each in task.cases.pickles()}
 
-    numbers = {0, 2, 4, 10, 12, 20, 21, 22, 32, 38}  # 32 has a rule of its own, and 2, 4, 20 and 21 return floats
+    # 32 has a rule of its own, 2, 4, 20 and 21 return floats, and 7 and 18 have the word inf or nan in a string.
+    numbers = {0, 2, 4, 7, 12, 18, 20, 21, 22, *WITH_HELPERS}
     native, hub = (
         load_env("humaneval_plus", data=part_of(public_data / f"humanevalplus/{name}.jsonl.gz", numbers, tmp_path)).test
         for name in ("HumanEvalPlus", "HumanEvalPlus-OriginFmt")
@@ -54,6 +58,16 @@ def test_humaneval_plus_in_both_layouts(public_data, tmp_path):
     assert set(map(number, hub)) == numbers and list(map(inputs, native)) == list(map(inputs, hub))
     assert failing(hub) == []
     assert "passed" not in run_all(hub, list(map(do_nothing, hub)))
+
+
+def test_every_task_of_humaneval_plus_loads_and_passes_on_the_publishers_smaller_inputs(public_data):
+    whole, mini = (
+        load_env("humaneval_plus", data=f"{public_data}/humanevalplus/{name}.jsonl.gz").test
+        for name in ("HumanEvalPlus", "HumanEvalPlus-Mini")
+    )
+    assert list(map(number, whole)) == list(map(number, mini)) == list(range(164))
+    assert [(number(task), task.cases.tolerance) for task in whole if task.cases.rule] == [(32, 1e-4)]
+    assert failing([task for task in mini if number(task) not in SLOW]) == []
 
 
 @pytest.mark.parametrize(("name", "count"), [("js", 164), ("cpp", 161), ("java", 164), ("go", 164), ("rust", 163)])
@@ -93,4 +107,5 @@ def test_the_published_references_pass(public_data, name, count):
         "humaneval_infilling", data=str(public_data / f"humaneval_infilling/HumanEval-{name}.jsonl.gz")
     ).test
     assert (len(tasks), len({task.problem for task in tasks})) == (count, 164)
-    assert set(run_all(tasks[::25], [task.reference for task in tasks[::25]])) == {"passed"}
+    with_helpers = {f"humaneval/{row}" for row in WITH_HELPERS}
+    assert failing([task for row, task in enumerate(tasks) if row % 25 == 0 or task.problem in with_helpers]) == []
