@@ -28,17 +28,6 @@ def weights(folder):
     return load_file(next(folder.glob("*.safetensors")))
 
 
-@pytest.fixture
-def brief(debug_recipe, model_folder):
-    """brief(*overrides) is a recipe of a few steps, in which neither model has to be made from scratch."""
-    models = [
-        f"backbone={{model: {model_folder('bert')}}}",
-        f"policy={{model: {model_folder('llama')}, max_tokens: 2}}",
-    ]
-    steps = ["finetune=null", "warm_start.steps=2", "warm_start.search_tasks=0", "grpo.steps=2"]
-    return lambda *changes: load_recipe(debug_recipe, [*models, *steps, "evaluation.arms=[policy]", *changes])
-
-
 def test_the_folder_holds_the_recipe_versions_and_metrics(finished_run, debug_recipe, jsonl):
     assert load_recipe(finished_run / "recipe.yaml") == load_recipe(debug_recipe, ["policy.kind=writer"])  # no holes
     assert {"anchordlm", "torch", "trl"} <= json.loads((finished_run / "anchordlm.json").read_text())["versions"].keys()
