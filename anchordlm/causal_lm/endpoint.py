@@ -58,10 +58,10 @@ class Remote:
                 wait_turn()
 
             def parse_retry_after(self, retry_after: str) -> float:
-                with suppress(InvalidHeader):  # urllib3 reads a date or whole seconds
-                    return super().parse_retry_after(
-                        re.sub(r"^\d+\.\d+$", lambda n: str(ceil(float(n[0]))), retry_after)
-                    )
+                if re.fullmatch(r"\d+\.\d+", retry_after):  # urllib3 reads only a date or whole seconds
+                    retry_after = str(ceil(float(retry_after)))
+                with suppress(InvalidHeader):
+                    return super().parse_retry_after(retry_after)
                 return 0
 
         retry = Paced(
@@ -83,12 +83,10 @@ class Remote:
 
     def _request(self, decoding: Decoding, prompt: Prompt, seed: int) -> dict[str, Any]:
         if isinstance(prompt, Hole):
-            asked: Any = _FILL_PROMPT.format(prompt) if self.is_chat else left_side(prompt)
-        else:
-            asked = prompt
+            prompt = _FILL_PROMPT.format(prompt) if self.is_chat else left_side(prompt)
         body = {
             "model": self.model,
-            **({"messages": as_messages(asked)} if self.is_chat else {"prompt": as_text(asked)}),
+            **({"messages": as_messages(prompt)} if self.is_chat else {"prompt": as_text(prompt)}),
             self.settings.length_field: decoding.length,
             "temperature": decoding.temperature,
             "top_p": decoding.top_p,

@@ -16,7 +16,7 @@ from anchordlm.causal_lm.baseline import Completion, filling, is_filled, left_si
 from anchordlm.core.canvas import Hole, Prompt
 from anchordlm.core.chat import apply_template, as_text
 from anchordlm.core.decoding import Decoding
-from anchordlm.utils.devices import pick_dtype
+from anchordlm.utils.devices import dtype_name, pick_dtype
 from anchordlm.utils.errors import ContextError, InputError
 from anchordlm.utils.hub import (
     NO_REMOTE_CODE,
@@ -212,11 +212,7 @@ class _LocalBaseline(ABC):
 
     def __init__(self, name: str, chat: bool | None, device: torch.device, dtype: torch.dtype) -> None:
         self.codec = CausalCodec(name, chat)
-        self.source = {
-            "revision": hub_revision(name),
-            "device": str(device),
-            "dtype": str(dtype).removeprefix("torch."),
-        }
+        self.source = {"revision": hub_revision(name), "device": str(device), "dtype": dtype_name(dtype)}
 
     def write(self, prompts: Sequence[Prompt], decoding: Decoding, seeds: Sequence[int]) -> list[Completion]:
         given = [self.codec.encode(prompt, decoding.length) for prompt in prompts]
@@ -261,9 +257,8 @@ class Transformers(_LocalBaseline):
 
     def _filled(self, prompts: Sequence[Prompt], start: int, input_ids: Tensor, scores: object, **_: object) -> Tensor:
         rows = zip(prompts, input_ids.tolist(), strict=True)
-        return input_ids.new_tensor(
-            [self.codec.is_done(prompt, ids[:start], ids[start:]) for prompt, ids in rows]
-        ).bool()
+        are_done = [self.codec.is_done(prompt, ids[:start], ids[start:]) for prompt, ids in rows]
+        return input_ids.new_tensor(are_done).bool()
 
 
 class _SeededSampler:
@@ -274,10 +269,8 @@ class _SeededSampler:
 
     def __call__(self, input_ids: Any, scores: Any) -> Tensor:
         chances = TopPLogitsWarper(self.decoding.top_p)(input_ids, scores / self.decoding.temperature).softmax(-1)
-        drawn = [
-            torch.multinomial(row, 1, generator=generator)
-            for row, generator in zip(chances, self.generators, strict=True)
-        ]
+        rows = zip(chances, self.generators, strict=True)
+        drawn = [torch.multinomial(row, 1, generator=generator) for row, generator in rows]
         return torch.full_like(scores, -torch.inf).scatter(1, torch.stack(drawn), 0)
 
 

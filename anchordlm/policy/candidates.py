@@ -162,10 +162,8 @@ class PromptView:
             top = log_probs.topk(_TOP_TOKENS)
             parts.append((top.indices, top.values.exp(), -log_probs.exp().mul_(log_probs).sum(-1)))
         columns = (*map(torch.cat, zip(*parts, strict=True)), states.float())
-        sizes = list(map(len, batch))
-        return [
-            ForwardStats(*fields) for fields in zip(*(column.cpu().split(sizes) for column in columns), strict=True)
-        ]
+        by_canvas = (column.cpu().split(list(map(len, batch))) for column in columns)
+        return [ForwardStats(*fields) for fields in zip(*by_canvas, strict=True)]
 
 
 Source = Callable[[PromptView], Iterable[Candidate]]

@@ -58,6 +58,10 @@ class Guesses:
     scores: dict[str, float] = field(default_factory=dict)  # each guess's log-probability, its ending included
     flops: int = 0
 
+    @property
+    def likeliest(self) -> str:
+        return max(self.scores, key=self.scores.__getitem__, default="")
+
     def offer(self, written: str, score: float, ended_score: float, codec: Codec) -> bool:
         """Keep a beam's text if it fills the hole, and return whether the beam is worth extending."""
         text = read_guess(self.hole, written)

@@ -173,8 +173,7 @@ class Guesser(Writer):
         holes, scores = [beam.hole for beam in beams.values()], [beam.scores for beam in beams.values()]
         guessed = pin_best_guesses(backbone, holes, scores, limits)
         for (row, beam), proposal in zip(beams.items(), guessed, strict=True):
-            text = max(beam.scores, key=beam.scores.__getitem__, default="")
-            best = Completion(text, proposal.length or beam.hole.lengths(0)[-1], beam.flops)
+            best = Completion(beam.likeliest, proposal.length or beam.hole.lengths(0)[-1], beam.flops)
             proposals[row] = replace(proposal, flops=proposal.flops + beam.flops, guess=best)
         return [proposals[row] for row in range(len(prompts))]
 
@@ -200,11 +199,12 @@ class Guesser(Writer):
 
 def _holes(prompts: Sequence[Prompt], length: int) -> dict[int, Hole]:
     """Return the prompts that are holes, by index, each with its length or its range of lengths spelled out."""
-    lengths = {row: (prompt, prompt.lengths(length)) for row, prompt in enumerate(prompts) if isinstance(prompt, Hole)}
-    return {
-        row: replace(hole, length=(allowed[0], allowed[-1]) if hole.is_open else allowed[0])
-        for row, (hole, allowed) in lengths.items()
-    }
+    holes = {}
+    for row, prompt in enumerate(prompts):
+        if isinstance(prompt, Hole):
+            allowed = prompt.lengths(length)
+            holes[row] = replace(prompt, length=(allowed[0], allowed[-1]) if prompt.is_open else allowed[0])
+    return holes
 
 
 def _allowed(prompt: Prompt | Task, scores: dict[str, float]) -> dict[str, float]:

@@ -86,8 +86,7 @@ def _normalised(view: PromptView, given: object) -> Candidate | None:
 def _as_proposals(view: PromptView, candidates: Sequence[Candidate]) -> list[Proposal]:
     guess = None
     if guesses := view.guesses:
-        text = max(guesses.scores, key=guesses.scores.__getitem__, default="")
-        guess = Completion(text, len(view.codec.encode(text)), guesses.flops)
+        guess = Completion(guesses.likeliest, len(view.codec.encode(guesses.likeliest)), guesses.flops)
     choices = [
         Proposal(write_anchors(choice.anchors), tuple(choice.anchors), None, view.flops, view.passes, guess)
         for choice in candidates

@@ -105,9 +105,8 @@ class RolloutEngine:
             done |= batch
             if self.overlaps and len(done) < len(tasks):
                 texts = {index: rollout.text for index, rollout in batch.items() if tasks[index].is_graded}
-                testing.append(
-                    _TEST_THREAD.submit(rewards.verdicts, [tasks[index] for index in texts], [*texts.values()])
-                )
+                graded = [tasks[index] for index in texts]
+                testing.append(_TEST_THREAD.submit(rewards.verdicts, graded, [*texts.values()]))
         for future in testing:
             future.exception()  # waits; `grade` meets any error again, and reports it
         return [done[index] for index in range(len(tasks))]

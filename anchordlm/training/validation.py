@@ -188,9 +188,7 @@ class Validation(TrainerCallback):
             **scores,
             "tasks": count_known(task_values(scores, _headline(scores))),
             "rewards_digest": self.rewards,
-            "proposals": {
-                task.task_id: shown.text for task, shown in zip(self.tasks[:_SHOWN], proposals, strict=False)
-            },
+            "proposals": {task.task_id: each.text for task, each in zip(self.tasks[:_SHOWN], proposals, strict=False)},
         }
 
     def _save(self, point: Point) -> None:

@@ -79,9 +79,8 @@ class WarmStartDataset:
         self.engine = replace(engine, limits=kind.limits)
         drafter = engine.with_decoding(steps=settings.draft_steps) if settings.draft_steps else engine
         if settings.source == "rollouts":
-            self.tasks, self.answers = _answers_from_rollouts(
-                drafter, settings, tasks, seed, search_file.with_stem("drafts")
-            )
+            drafts_file = search_file.with_stem("drafts")
+            self.tasks, self.answers = _answers_from_rollouts(drafter, settings, tasks, seed, drafts_file)
         else:
             self.tasks, self.answers = _answers_from_references(drafter, tasks, seed)
         self.shuffled = random.Random(seed).sample(self.tasks, len(self.tasks))
@@ -119,17 +118,39 @@ class WarmStartDataset:
         hardly ever proposes an anchor.
         """
         tasks = self.shuffled[: self.settings.search_tasks]
-
-        def draw(task: Task) -> list[Spans]:
-            rng = random.Random(derive_seed(self.seed, "spans", task.task_id))
-            return [self._draw(task, rng) for _ in range(self.settings.search_spans)]
-
-        best = helpful_spans(self.engine, tasks, draw, self.seed, path)
+        best = {
+            record["task_id"]: [tuple(Anchor(**anchor) for anchor in choice) for choice in record["helpful"]]
+            for record in fill_records(path, tasks, "search", lambda: self._try_spans)
+        }
         helped = sum(map(any, best.values()))
         log.info("Rejection sampling found a best span for %d of %d tasks.", helped, len(best))
         if 2 * helped < len(best):
-            return [(task, best[task.task_id] or draw(task)) for task in tasks]
+            return [(task, best[task.task_id] or self._spans_to_try(task)) for task in tasks]
         return [(task, best[task.task_id]) for task in tasks]
+
+    def _spans_to_try(self, task: Task) -> list[Spans]:
+        rng = random.Random(derive_seed(self.seed, "spans", task.task_id))
+        return [self._draw(task, rng) for _ in range(self.settings.search_spans)]
+
+    def _try_spans(self, tasks: Sequence[Task]) -> list[Record]:
+        """Roll out each task with no anchor and with each drawn choice, and record the best choices as `helpful`.
+
+        No choice is helpful if all earn the same reward. A span that ties with no anchor is kept, or else a backbone
+        that often succeeds alone would teach the policy to say nothing.
+        """
+        groups = [list(dict.fromkeys([(), *self._spans_to_try(task)])) for task in tasks]
+        rows = [task for task, choices in zip(tasks, groups, strict=True) for _ in choices]
+        seeds = [derive_seed(self.seed, "search", task.task_id) for task in rows]
+        rollouts = self.engine.denoise(rows, [choice for choices in groups for choice in choices], seeds)
+        outcomes = zip(rollouts, self.engine.grade(rows, rollouts), strict=True)
+        records = []
+        for task, choices in zip(tasks, groups, strict=True):
+            made, grades = zip(*islice(outcomes, len(choices)), strict=True)
+            scores = [-float("inf") if grade.reward is None else grade.reward for grade in grades]
+            best = [choice for choice, score in zip(choices, scores, strict=True) if min(scores) < score == max(scores)]
+            helpful, flops = [list(map(asdict, choice)) for choice in best], sum(rollout.flops for rollout in made)
+            records.append({"task_id": task.task_id, "helpful": helpful, "flops": flops})
+        return records
 
     def _weights(self, task: Task, answer: str) -> list[float]:
         if self.settings.spans == "uniform":
@@ -208,38 +229,3 @@ def _is_better(grade: Grade, best: Grade | None) -> bool:
     if grade.success is not None:
         return grade.success
     return grade.reward is not None and (best is None or grade.reward > (best.reward or 0))
-
-
-def helpful_spans(
-    engine: RolloutEngine, tasks: Sequence[Task], draw: Callable[[Task], list[Spans]], seed: int, path: Path
-) -> dict[str, list[Spans]]:
-    """Roll out each task with no anchor and with each drawn choice, and return the best choices, by task id.
-
-    A task gets an empty list if all its choices earn the same reward. A span that ties with no anchor is kept, or else
-    a backbone that often succeeds alone would teach the policy to say nothing. Progress is saved to `path`.
-    """
-
-    def search(chunk: Sequence[Task]) -> list[Record]:
-        choices = [list(dict.fromkeys([(), *draw(task)])) for task in chunk]
-        rows = [task for task, task_choices in zip(chunk, choices, strict=True) for _ in task_choices]
-        seeds = [derive_seed(seed, "search", task.task_id) for task in rows]
-        rollouts = engine.denoise(rows, [choice for task_choices in choices for choice in task_choices], seeds)
-        outcomes = zip(rollouts, engine.grade(rows, rollouts), strict=True)
-        records = []
-        for task, task_choices in zip(chunk, choices, strict=True):
-            made, grades = zip(*islice(outcomes, len(task_choices)), strict=True)
-            rewards = [-float("inf") if grade.reward is None else grade.reward for grade in grades]
-            best = [
-                choice
-                for choice, each in zip(task_choices, rewards, strict=True)
-                if min(rewards) < each == max(rewards)
-            ]
-            helpful = [list(map(asdict, choice)) for choice in best]
-            flops = sum(rollout.flops for rollout in made)
-            records.append({"task_id": task.task_id, "helpful": helpful, "flops": flops})
-        return records
-
-    return {
-        record["task_id"]: [tuple(Anchor(**anchor) for anchor in choice) for choice in record["helpful"]]
-        for record in fill_records(path, tasks, "search", lambda: search)
-    }

@@ -142,9 +142,8 @@ def read_rows(generator: Generator, data: str) -> list[Row]:
     for where, prompt, fields in read_prompts(data):
         try:
             ids = json.loads(json.dumps({key: fields[key] for key in _ID_FIELDS if key in fields}, default=str))
-            rows.append(
-                generator.row(_with_constraints(prompt, fields), _parse_anchors(fields.get("anchors", [])), ids)
-            )
+            shown, anchors = _with_constraints(prompt, fields), _parse_anchors(fields.get("anchors", []))
+            rows.append(generator.row(shown, anchors, ids))
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
     if not rows:
@@ -216,9 +215,8 @@ def _saved_lines(out: Path, keys: Sequence[str]) -> list[bytes]:
     """Return the whole lines that an earlier attempt wrote, and refuse a file that holds anything else."""
     saved = out.read_bytes().splitlines(keepends=True)
     starts = [json.dumps({"key": key})[:-1].encode() for key in keys]
-    if len(saved) > len(keys) or not all(
-        start.startswith(line[: len(start)]) for line, start in zip(saved, starts, strict=False)
-    ):
+    are_ours = all(start.startswith(line[: len(start)]) for line, start in zip(saved, starts, strict=False))
+    if len(saved) > len(keys) or not are_ours:
         raise InputError(
             f"{out} holds something else, not these prompts' outputs with these settings. Name a new file."
         )

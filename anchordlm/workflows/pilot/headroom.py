@@ -203,11 +203,11 @@ class Headroom:
     @property
     def score_range(self) -> float:
         """The range of the scores, which for success is 1."""
-        outcomes = (
-            each for trial in self.trials for each in (*trial["plain"].values(), *trial["menu"], *trial["spans"])
-        )
-        scores = [score for score, _ in outcomes if score is not None]
-        return 1.0 if self.is_graded else max(scores) - min(scores)
+        if self.is_graded:
+            return 1.0
+        by_task = ((*trial["plain"].values(), *trial["menu"], *trial["spans"]) for trial in self.trials)
+        scores = [score for outcomes in by_task for score, _ in outcomes if score is not None]
+        return max(scores) - min(scores)
 
     def rows(self) -> list[Row]:
         """Return each way's mean and its gain over tuned decoding, on the tasks that have a value in every row."""
