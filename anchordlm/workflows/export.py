@@ -120,7 +120,8 @@ def _with_resolved_backbone(card: PolicyCard, folder: Path, backbone: str | None
     revision = None if backbone else card.backbone_revision
     family, adapter, chat = map(options.get, ("family", "adapter", "chat"))
     spec = describe(backbone or card.backbone, family, adapter, chat, revision)
-    check_fit(folder, card, spec.config)
+    if card.kind not in card.plugins:  # a user's class may not import here, as when a notebook defined it
+        check_fit(folder, card, spec.config)
     revision = spec.revision if backbone else revision
     weights, adapter = portable(spec.weights), portable(spec.adapter or "")
     weights, revision = in_hub_cache(weights) or (weights, revision)

@@ -88,6 +88,13 @@ def test_its_export_bundles_its_code_and_generates(run, tmp_path):
     assert rollout.anchors == [Anchor("z", 2)]
 
 
+def test_exporting_does_not_need_a_class_that_only_a_notebook_has(run, tmp_path):
+    policy = load_policy(run)
+    policy.card = policy.card.model_copy(update={"policy_kind": "__main__:Table"})
+    policy.save(tmp_path / "saved")
+    assert (export(tmp_path / "saved", tmp_path / "exported") / "network.safetensors").exists()
+
+
 def test_another_run_starts_from_it(recipe, run, tmp_path):
     results = train(load_recipe(recipe, [f"policy={{start: {run}}}", "grpo.steps=1"]), tmp_path)
     assert {row["arm"]: row["rewards"]["z_in_the_middle"]["mean"] for row in results["rows"]}["warm_start"] == 1
