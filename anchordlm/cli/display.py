@@ -1,7 +1,8 @@
 """What `train`, `train-backbone`, `compare` and `measure` print."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,15 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from anchordlm.cli.output import plain
+from anchordlm.cli.output import new_table, plain
 from anchordlm.core.chat import transcript
 from anchordlm.evaluation.arm import BASELINE, POLICY
 from anchordlm.evaluation.results import ConstraintRate, Results, RewardEstimate, Row
 from anchordlm.report import tables
 from anchordlm.report.formatting import cell_text, interval_text, number, reward_text, score_text, task_count
-from anchordlm.report.summary import earlier_releases, findings
-from anchordlm.report.training_findings import reward_changes
+from anchordlm.report.rollouts import status_and_detail
+from anchordlm.report.run_setup import TrainingRun
+from anchordlm.report.summary import earlier_releases, findings, reward_changes
 from anchordlm.report.view import ResultsView
 from anchordlm.utils.storage import read_lines
 from anchordlm.utils.validation import as_overrides
@@ -30,7 +32,8 @@ def show_results(results: Results, folder: Path) -> None:
     console, view = Console(highlight=False), ResultsView.of(results)
     _show_samples(console, read_lines(folder / "rollouts.jsonl"))
     if view.rounds:
-        console.print("The backbone's perplexity bound, and success on validation tasks:", _rounds_table(view))
+        rounds = _for_terminal(tables.rounds([TrainingRun("", folder, view)]))
+        console.print("Success on validation tasks, and the backbone's perplexity bound:", rounds)
     seeds = f"{'seed' if len(view.seeds) == 1 else 'seeds'} {', '.join(map(str, view.seeds))}"
     console.print(f"{view.rows[0].tasks} held-out {view.split} tasks, {seeds}:")
     console.print(_scores_table(view))
@@ -45,7 +48,7 @@ def show_results(results: Results, folder: Path) -> None:
         console.print(plain(f"Graded again. The policy was trained with {', '.join(view.trained_with_rewards)}."))
     for sentence in filter(None, [*reward_changes(view), *earlier_releases(view), view.validation.conclusion]):
         console.print(plain(sentence))
-    show_rewards(console, view)
+    _show_rewards(console, view)
     if view.unseen_constraints and view.has_verdicts:
         console.print("Success by the kind of constraint:", _constraints_table(view))
     for row in view.rows:
@@ -58,17 +61,12 @@ def show_results(results: Results, folder: Path) -> None:
 def show_comparison(results: Results, folder: Path) -> None:
     console, view = Console(highlight=False), ResultsView.of(results)
     wide = console if console.is_terminal else Console(highlight=False, width=200)
-    for source in (tables.scores(view), tables.sweeps(view), tables.unjudged(view)):
-        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-        for heading, is_number in zip(source.headings, source.numeric, strict=True):
-            table.add_column(plain(heading), justify="right" if is_number else "left", overflow="fold")
-        for row in source.rows:
-            table.add_row(*map(plain, row))
-        if source.rows:
-            wide.print(table)
+    for table in (tables.results(view), tables.sweeps(view), tables.unjudged(view)):
+        if table.rows:
+            wide.print(_for_terminal(table))
     if view.swept_rows:
         wide.print("In a sweep, change is against no anchor at the recipe's own setting.")
-    show_rewards(wide, view)
+    _show_rewards(wide, view)
     lines = [*findings(view), *earlier_releases(view), *(f"{each.backbone}: {each.error}" for each in view.failures)]
     if view.unjudged:
         lines.append(
@@ -79,10 +77,10 @@ def show_comparison(results: Results, folder: Path) -> None:
         console.print(plain(line), soft_wrap=True)
 
 
-def show_rewards(console: Console, view: ResultsView) -> None:
+def _show_rewards(console: Console, view: ResultsView) -> None:
     """Print a column for each reward, unless the main table already shows the only one."""
 
-    def cell(row: Row, name: str) -> Text:
+    def cell(name: str, row: Row) -> Text:
         reward = row.rewards.get(name, RewardEstimate())
         notes = [" to ".join(map(reward_text, reward.interval))] if reward.interval else []
         if row.baseline and reward.p_adjusted is not None:
@@ -94,9 +92,7 @@ def show_rewards(console: Console, view: ResultsView) -> None:
     names = view.reward_names
     if not names or (len(names) == 1 and not view.has_verdicts):
         return
-    table = _table_by_arm(view, names, lambda row: [cell(row, name) for name in names])
-    for column in table.columns[1:]:
-        column.overflow = "fold"
+    table = _table_by_arm(view, {name: partial(cell, name) for name in names})
     console.print("\nEach reward's mean, its 95% interval, and its paired test against no anchor (Holm):", table)
 
 
@@ -125,13 +121,21 @@ def show_measures(measures: dict[str, Any], opening: str = "On") -> None:
         print(f"  {name:<23}{value}")
 
 
-def _table_by_arm(view: ResultsView, headings: Iterable[str], cells: Callable[[Row], Iterable[str | Text]]) -> Table:
-    """Make a table of figures with a line for each row, and the policy's in bold."""
-    table = Table("arm", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for heading in headings:
-        table.add_column(plain(heading), justify="right")
+def _for_terminal(source: tables.Table) -> Table:
+    table = new_table([])
+    for heading, is_number in zip(source.headings, source.numeric, strict=True):
+        table.add_column(plain(heading), justify="right" if is_number else "left", overflow="fold")
+    for row in source.rows:
+        table.add_row(*map(plain, row))
+    return table
+
+
+def _table_by_arm(view: ResultsView, columns: Mapping[str, Callable[[Row], str | Text]]) -> Table:
+    """Make a table with a line for each row, and the policy's in bold. `columns` gives each heading's cells."""
+    table = new_table(["arm"], columns, overflow="fold")
     for row in view.unswept_rows:
-        table.add_row(plain(view.label(row)), *cells(row), style="bold" if row.arm_class.is_policy else None)
+        cells = (cell(row) for cell in columns.values())
+        table.add_row(plain(view.label(row)), *cells, style="bold" if row.arm_class.is_policy else None)
     return table
 
 
@@ -149,7 +153,7 @@ def _scores_table(view: ResultsView) -> Table:
         "share": lambda row: number(row.anchor_share, ".0%"),
         "passes": lambda row: number(row.forward_passes, ".1f"),
     }
-    return _table_by_arm(view, columns, lambda row: [cell(row) for cell in columns.values()])
+    return _table_by_arm(view, columns)
 
 
 def _legend(view: ResultsView) -> Iterator[str]:
@@ -165,32 +169,25 @@ def _legend(view: ResultsView) -> Iterator[str]:
 
 
 def _seeds_table(view: ResultsView) -> Table:
-    def cells(row: Row) -> list[str]:
-        scores = [row.score, row.seed_sd, *(row.by_seed.get(str(seed)) for seed in view.training_seeds)]
-        return [cell_text(row, score) for score in scores]
+    def score(seed: int, row: Row) -> str:
+        return cell_text(row, row.by_seed.get(str(seed)))
 
-    return _table_by_arm(view, ["mean", "standard deviation", *(f"seed {seed}" for seed in view.training_seeds)], cells)
+    columns: dict[str, Callable[[Row], str]] = {
+        "mean": lambda row: cell_text(row, row.score),
+        "standard deviation": lambda row: cell_text(row, row.seed_sd),
+    }
+    return _table_by_arm(view, columns | {f"seed {seed}": partial(score, seed) for seed in view.training_seeds})
 
 
 def _constraints_table(view: ResultsView) -> Table:
-    def cells(row: Row) -> list[str]:
-        return [number(row.by_constraint.get(kind, ConstraintRate()).success_rate, ".1%") for kind in kinds]
+    def success(kind: str, row: Row) -> str:
+        return number(row.by_constraint.get(kind, ConstraintRate()).success_rate, ".1%")
 
-    kinds, headings = view.rows[0].by_constraint, []
-    for kind, rate in kinds.items():
+    columns = {}
+    for kind, rate in view.rows[0].by_constraint.items():
         note = ", unseen in training" if kind in view.unseen_constraints else ""
-        headings.append(f"{kind} ({rate.tasks}{note})")
-    return _table_by_arm(view, headings, cells)
-
-
-def _rounds_table(view: ResultsView) -> Table:
-    table = Table("round", "after", box=box.SIMPLE_HEAD, pad_edge=False)
-    for heading in ("perplexity", "no anchor", "policy"):
-        table.add_column(heading, justify="right")
-    for stage in view.rounds:
-        figures = number(stage.perplexity, ".4g"), number(stage.none, ".1%"), number(stage.policy, ".1%")
-        table.add_row(str(stage.round), stage.after, *figures)
-    return table
+        columns[f"{kind} ({rate.tasks}{note})"] = partial(success, kind)
+    return _table_by_arm(view, columns)
 
 
 def _show_samples(console: Console, records: Sequence[dict[str, Any]]) -> None:
@@ -207,14 +204,9 @@ def _show_samples(console: Console, records: Sequence[dict[str, Any]]) -> None:
             console.print(plain(transcript(prompt)))
         table = Table(box=box.SQUARE, expand=True)
         for heading, record in (("no anchor", before), (f"policy: {after['proposal'].strip()}", after)):
-            table.add_column(plain(heading + "\n") + _outcome(record), ratio=1, overflow="fold")
+            (status, _), colour = status_and_detail(record), "green" if record["success"] else "red"
+            outcome = plain(status, colour if record["status"] else "")
+            table.add_column(plain(heading + "\n") + outcome, ratio=1, overflow="fold")
         table.add_row(plain(before["text"]), plain(after["text"]))
         console.print(table)
         console.print()
-
-
-def _outcome(record: dict[str, Any]) -> Text:
-    if record["status"] is None:
-        return plain(f"reward {reward_text(record['reward']) or 'has no value'}")
-    verdict = "constraint broken" if record["passed"] and not record["success"] else record["status"]
-    return plain(verdict.replace("_", " "), "green" if record["success"] else "red")

@@ -6,7 +6,7 @@ Workflows are imported only for their types, so that no command waits for anothe
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
@@ -17,7 +17,7 @@ from rich.table import Table
 from rich.text import Text
 
 from anchordlm.core.task import Splits
-from anchordlm.report.formatting import points, reward_text
+from anchordlm.report.formatting import points, reward_text, with_interval
 from anchordlm.utils.errors import UnreachableError
 from anchordlm.utils.logging import visible
 
@@ -35,6 +35,14 @@ _LIGHTEST, _HEAVIEST = (255, 244, 204), (240, 110, 20)  # the colours of the anc
 def plain(text: str, style: str = "") -> Text:
     """Wrap a user's or a model's text so that it is never read as markup, and can't send escape codes."""
     return Text(visible(text), style=style)
+
+
+def new_table(names: Iterable[str], figures: Iterable[str] = (), **style: Any) -> Table:
+    """Start a table with columns of names, and then columns of figures in this style."""
+    table = Table(*names, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for heading in figures:
+        table.add_column(plain(heading), justify="right", **style)
+    return table
 
 
 def _say(text: str, style: str = "") -> None:
@@ -161,7 +169,10 @@ def show_pilot(report: dict[str, Any], folder: Path) -> None:
     if report["scored_tasks"] < report["tasks"]:
         say(f"The table covers the {report['scored_tasks']} tasks that have a value in every row.")
     say("gain: over the best decoding. A row that takes the best for each task is a ceiling, and includes luck.")
-    shares = (f"{_with_interval(share, '{:.0%}'.format)} for a {kind}" for kind, share in report["signal"].items())
+    shares = (
+        f"{with_interval(share['mean'], share['interval'], '{:.0%}'.format)} for a {kind}"
+        for kind, share in report["signal"].items()
+    )
     say(f"\nGroups of {report['group_size']} whose rewards would differ: {', '.join(shares)}.")
     stages = ", ".join(f"{stage} {_duration(hours)}" for stage, hours in report["hours_by_stage"].items())
     say(f"The recipe's whole run would take about {_duration(report['hours'])} on {report['device']} ({stages}).")
@@ -176,18 +187,12 @@ def show_pilot(report: dict[str, Any], folder: Path) -> None:
 
 def _pilot_table(report: dict[str, Any]) -> Table:
     metric, show = ("success %", points) if report["metric"] == "success" else ("reward", reward_text)
-    table = Table("", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for heading in (metric, "gain"):
-        table.add_column(f"{heading} (95% CI)", justify="right", no_wrap=True)
+    table = new_table([""], [f"{metric} (95% CI)", "gain (95% CI)"], no_wrap=True)
     for row in report["rows"]:
-        gain = "" if row["name"] == "tuned" else _with_interval(row["gain"], show)
-        table.add_row(plain(row["description"]), _with_interval(row, show), gain, style="bold" if row["kind"] else None)
+        score = with_interval(row["mean"], row["interval"], show)
+        gain = "" if row["name"] == "tuned" else with_interval(row["gain"]["mean"], row["gain"]["interval"], show)
+        table.add_row(plain(row["description"]), score, gain, style="bold" if row["kind"] else None)
     return table
-
-
-def _with_interval(estimate: dict[str, Any], show: Callable[[float], str]) -> str:
-    bounds = f" ({' to '.join(map(show, estimate['interval']))})" if estimate["interval"] else ""
-    return show(estimate["mean"]) + bounds
 
 
 def _duration(hours: float) -> str:

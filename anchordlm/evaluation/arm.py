@@ -23,7 +23,7 @@ from anchordlm.utils.errors import InputError
 from anchordlm.utils.logging import log
 
 if TYPE_CHECKING:
-    from anchordlm.evaluation.runner import ArmRunner, PolicySpec
+    from anchordlm.evaluation.records import ArmRunner, PolicySpec
     from anchordlm.rollouts.record_files import Record
 
 BASELINE = "none"  # the name of the arm that all others are tested against
@@ -70,6 +70,7 @@ class Arm:
     sees_all_tasks: ClassVar[bool] = False  # its rollout of a task depends on which other tasks are evaluated
     is_random: ClassVar[bool] = True  # it depends on the seed, even where denoising doesn't
     pins_anchors: ClassVar[bool] = True  # it depends on the limits on anchors
+    pins_exactly: ClassVar[bool] = False  # it asks about the very position that it names, so its anchors don't snap
     uses_backbone: ClassVar[bool] = True
     reads_reference: ClassVar[bool] = False  # so it has the true length of a hole, and is no rival to the policy
     is_tuned_to_policy: ClassVar[bool] = False  # its search uses the policy's rollouts or menus, so it has its limits
@@ -142,7 +143,7 @@ class Arm:
 
     def decoding(self) -> dict[str, Any]:
         """Return the arm's changes to `self.runner.engine.decoding`."""
-        return {}
+        return {"snap": 0} if self.pins_exactly else {}
 
     def anchors(self, task: Task, rng: random.Random) -> Sequence[Anchor]:
         """Return the anchors to pin for this task. `rng` depends only on the seed and the task."""

@@ -27,14 +27,13 @@ from anchordlm.utils.plugins import find_class
 from anchordlm.utils.validation import as_overrides
 
 if TYPE_CHECKING:
-    from anchordlm.evaluation.runner import ArmRunner, PolicySpec
+    from anchordlm.evaluation.records import ArmRunner, PolicySpec
     from anchordlm.rollouts.engine import RolloutEngine
     from anchordlm.rollouts.record_files import Record
 
 Choice = dict[str, Any]  # one candidate of a tuned arm
 
 ONE_TOKEN_A_STEP = {"steps": None, "schedule": "even", "threshold": None, "remask": None}
-_NO_SNAPPING = {"snap": 0}  # for an arm that asks about the exact position that it names
 _SPAN_DRAWS = 2000  # how many spans `fixed` draws to find common ones
 
 
@@ -97,11 +96,15 @@ def _matched_steps(runner: ArmRunner) -> dict[str, Any]:
     steps = runner.engine.decoding.steps
     if not steps or not runner.policy:
         return {}
-    steered, plain = (sum(record["flops"] for record in runner.records_of(arm)) for arm in (POLICY, BASELINE))
-    if not plain:  # the backbone's noise process counts no FLOPs
-        return {}
     choosing_lengths = sum(runner.engine.length_cost(task)[1] for task in runner.tasks)  # the same at any steps
-    return {"steps": max(steps, math.ceil(steps * (steered - choosing_lengths) / (plain - choosing_lengths)))}
+
+    def flops(arm: str) -> float:
+        return sum(record["flops"] or 0 for record in runner.records_of(arm)) - choosing_lengths
+
+    steered, plain = flops(POLICY), flops(BASELINE)
+    if plain <= 0:  # the backbone's noise process counts no FLOPs
+        return {}
+    return {"steps": max(steps, math.ceil(steps * steered / plain))}
 
 
 class TrueLength(Arm):
@@ -171,10 +174,7 @@ class Shuffled(Arm):
 class RandomPosition(Arm):
     name, description = "random_position", "the policy's span somewhere else"
     question = "Does the anchor's position matter?"
-    borrows_anchors = True
-
-    def decoding(self) -> dict[str, Any]:
-        return _NO_SNAPPING
+    borrows_anchors = pins_exactly = True
 
     def anchors(self, task: Task, rng: random.Random) -> Sequence[Anchor]:
         codec = self.engine.backbone.codec
@@ -260,11 +260,8 @@ class Oracle(Arm):
         "It is no upper bound: it pins a random span of one known right answer, whether or not that span helps the "
         "backbone."
     )
-    reads_reference = True
+    reads_reference = pins_exactly = True
     requirements = (_needs_references,)
-
-    def decoding(self) -> dict[str, Any]:
-        return _NO_SNAPPING
 
     def length(self, task: Task) -> int | None:
         return self.engine.true_length(task)
@@ -277,14 +274,12 @@ class Templated(Arm):
     """Pins a recipe's template, whatever the limits on anchors are. A hole that it doesn't fit gets no anchor."""
 
     is_random = pins_anchors = False
+    pins_exactly = True
     template: ClassVar[tuple[Anchor, ...]]
 
     @classmethod
     def identity(cls, env: EnvSpec) -> list[Any]:
         return [tuple(Verbatim(f"Anchor(text={each.text!r}, position={each.position})") for each in cls.template)]
-
-    def decoding(self) -> dict[str, Any]:
-        return _NO_SNAPPING
 
     def propose(self, tasks: Sequence[Task]) -> list[Proposal]:
         text, codec = write_anchors(self.template), self.engine.backbone.codec
@@ -403,7 +398,7 @@ class Untrained(TunedArm):
 
     @classmethod
     def skip_reason(cls, env: EnvSpec, policy: PolicySpec | None) -> str | None:
-        return "the policy is no scorer" if policy and not policy.card.has_menu else super().skip_reason(env, policy)
+        return "the policy has no menu" if policy and not policy.card.has_menu else super().skip_reason(env, policy)
 
     @classmethod
     def seconds(cls, env: EnvSpec, costs: UnitCosts) -> float:

@@ -25,8 +25,18 @@ from anchordlm.core.task import Task
 from anchordlm.evaluation.anchor_probes import graded_map, run_probes
 from anchordlm.evaluation.arm import Arm, runnable_arms
 from anchordlm.evaluation.arms import ARMS
-from anchordlm.evaluation.records import GRADED_BY, TOO_LONG, baseline_records, regrade, too_long_record
-from anchordlm.evaluation.runner import ArmRunner, PolicySpec, best_trial, regrade_trial, search_file
+from anchordlm.evaluation.records import (
+    GRADED_BY,
+    TOO_LONG,
+    ArmRunner,
+    PolicySpec,
+    baseline_records,
+    best_trial,
+    regrade,
+    regrade_trial,
+    search_file,
+    too_long_record,
+)
 from anchordlm.evaluation.settings import ModelConfig, Probes
 from anchordlm.evaluation.tasks import EnvSpec
 from anchordlm.migrations import has_graded_map, regraded_search

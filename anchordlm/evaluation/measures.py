@@ -2,6 +2,7 @@
 
 import heapq
 import math
+import random
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,14 +18,17 @@ from scipy.stats import entropy
 from torch.nn.functional import cross_entropy
 
 from anchordlm.backbones.backbone import Backbone
+from anchordlm.backbones.cost import LOGITS_AT_ONCE
 from anchordlm.causal_lm.local import describe_causal_lm, load_causal_lm
 from anchordlm.core.canvas import Hole
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.task import Splits, Task
 from anchordlm.denoising import diffusion_of
+from anchordlm.denoising.diffusion import TrainingRow
+from anchordlm.denoising.masked import MaskedDiffusion, loss_terms
 from anchordlm.evaluation.metrics import ar_ness, mean_ar_ness, pass_at_k
-from anchordlm.evaluation.perplexity import perplexity_bound
 from anchordlm.evaluation.settings import Measures
+from anchordlm.evaluation.statistics import estimate_limits, interval
 from anchordlm.evaluation.tasks import EvalSplit, sample
 from anchordlm.rewards import syntax
 from anchordlm.rewards.execution import require_sandbox
@@ -36,6 +40,7 @@ from anchordlm.utils.digests import derive_seed
 from anchordlm.utils.errors import InputError
 
 _ROWS_READ_PER_ROW = 20  # the measured rows of a corpus are a sample of this many times as many
+_BATCH_TOKENS = 2**12
 
 
 class Measurer:
@@ -118,10 +123,8 @@ class Measurer:
         measures = {"tasks": len(self.tasks), "syntax_rate": fmean(map(bool, valid)), "ar_ness": mean_ar_ness(orders)}
         if not self.tasks[0].is_graded:
             real = [task.reference for task in self.tasks if task.reference]
-            return measures | {
-                "answer_entropy": _entropy(backbone, written),
-                "real_answer_entropy": _entropy(backbone, real) if real else None,
-            }
+            measures["answer_entropy"] = _entropy(backbone, written)
+            return measures | {"real_answer_entropy": _entropy(backbone, real)}
         return measures | _rates([task for task, _ in samples], grades, count)
 
     def _texts(self, engine: RolloutEngine) -> dict[str, Any]:
@@ -149,6 +152,48 @@ class Measurer:
         }
 
 
+def perplexity_bound(backbone: Backbone, rows: Sequence[TrainingRow], draws: int) -> dict[str, Any]:
+    """Return exp(nats / tokens), its standard error over masks, and its 95% interval over rows and masks.
+
+    The nats cover a whole canvas, and the tokens count a response with one end token, so filler can't flatter it.
+    Every backbone is given the same masks.
+    """
+    nats = np.array(distributed.share_out(lambda ours: estimate_nats(backbone, ours, draws), rows))
+    tokens, numbers = np.array([row["tokens"] for row in rows]), np.arange(len(rows))
+    perplexity, by_row = _perplexity(nats.mean(1).sum() / tokens.sum()), nats.mean(1) / tokens
+    bounds = interval(by_row, numbers, estimate_limits(by_row, numbers), weights=tokens)
+    return {
+        "perplexity": perplexity,
+        "perplexity_error": perplexity * math.sqrt(nats.var(1, ddof=1).sum() / draws) / int(tokens.sum()),
+        "perplexity_interval": bounds and list(map(_perplexity, bounds)),
+        "tokens": int(tokens.sum()),
+    }
+
+
+def _perplexity(nats: float) -> float:
+    return math.exp(min(nats, 700))  # a float holds no more
+
+
+@torch.inference_mode()
+def estimate_nats(backbone: Backbone, rows: Sequence[TrainingRow], draws: int) -> list[list[float]]:
+    """Return, for each row, independent estimates of the NELBO of its whole canvas."""
+    diffusion, estimates = MaskedDiffusion(backbone.codec), np.zeros((len(rows), draws))
+    jobs = sorted(np.ndindex(estimates.shape), key=lambda job: -len(rows[job[0]]["ids"]))
+    tokens, start = min(_BATCH_TOKENS, 2 * LOGITS_AT_ONCE // backbone.model.config.vocab_size), 0
+    while start < len(jobs):
+        longest = len(rows[jobs[start][0]]["ids"])
+        part = jobs[start : start + max(1, tokens // longest)]
+        masked = [
+            diffusion.corrupt(rows[row], random.Random(derive_seed(rows[row]["ids"], draw))) for row, draw in part
+        ]
+        batch = {name: each.to(backbone.device) for name, each in diffusion.collate(masked).items()}
+        batch["weights"].zero_()  # no anchor logits are needed
+        for (row, draw), nelbo in zip(part, loss_terms(backbone.model, **batch).nelbo.tolist(), strict=True):
+            estimates[row, draw] = nelbo * len(rows[row]["weights"])
+        start += len(part)
+    return estimates.tolist()
+
+
 def _rates(tasks: Sequence[Task], grades: Sequence[Grade], samples: int) -> dict[str, Any]:
     """Average over each task's samples, and then over the tasks. A grader fault counts as no sample."""
     by_task = defaultdict(list)
@@ -168,8 +213,8 @@ def _rates(tasks: Sequence[Task], grades: Sequence[Grade], samples: int) -> dict
     }
 
 
-def _entropy(backbone: Backbone, answers: Sequence[str]) -> float:
-    return mean_entropy(backbone.tokenizer(list(answers), add_special_tokens=False)["input_ids"])
+def _entropy(backbone: Backbone, answers: Sequence[str]) -> float | None:
+    return mean_entropy(backbone.tokenizer(list(answers), add_special_tokens=False)["input_ids"]) if answers else None
 
 
 def mean_entropy(samples: Sequence[Sequence[int]]) -> float:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 ALPHA = 0.05  # a difference is significant if its corrected p-value is below this
 STATISTICS_VERSION = 2  # version 1 has bootstrap intervals, and counts a grader fault as a failure
 NAMES = ("backbone", "env", "setting", "arm", "policy")  # the fields that identify a row, and its rollouts
+_FIRST_COLUMNS = (*NAMES, "metric", "score", "score_low", "score_high", "change", "p_adjusted")
 _RESTORE = "Restore them from a copy, or run the command that wrote them again."
 Record = dict[str, Any]  # a line of rollouts.jsonl
 RowKey = tuple[str, ...]
@@ -355,10 +356,23 @@ class Results(Stored):
         write_versioned(folder / "results.json", "results", self.as_dict())
 
     def to_pandas(self) -> "pandas.DataFrame":
-        """Return the rows, with `score` and `change`. Nested fields have columns such as `rewards.total.mean`."""
+        """Return a line for each row. Its names and headline come first, and then every other field.
+
+        The headline is `metric`, `score`, its 95% interval from `score_low` to `score_high`, `change` and `p_adjusted`.
+        Nested fields have columns such as `rewards.total.mean`. A value that is missing is NaN.
+        """
         import pandas  # slow to import
 
-        return pandas.json_normalize([row.as_dict() | {"score": row.score, "change": row.change} for row in self.rows])
+        lines = []
+        for row in self.rows:
+            low, high = row.score_interval or (None, None)
+            headline = row.metric, row.score, low, high, row.change, row.p_adjusted
+            lines.append(row.as_dict() | dict(zip(_FIRST_COLUMNS, (*row.key, *headline), strict=True)))
+        table = pandas.json_normalize(lines)
+        table = table.reindex(columns=list(dict.fromkeys([*_FIRST_COLUMNS, *table])))
+        counts = table.filter(regex=r"^(statuses|no_replies)\.").columns
+        table[counts] = table[counts].fillna(0).astype(int)  # a row lists only the causes that it met
+        return table.astype(dict.fromkeys(table.columns[table.isna().all()], float))
 
     @property
     def has_current_statistics(self) -> bool:

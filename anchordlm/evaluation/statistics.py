@@ -1,4 +1,4 @@
-"""Confidence intervals and paired tests. scripts/simulate_statistics.py measures their coverage and false alarms.
+"""Confidence intervals and paired tests. `scripts/benchmark statistics` measures their coverage and false alarms.
 
 The unit is the problem, however many tasks and seeds it has. A sample can miss the rare problems that would move a
 mean most, so each bound and test adds one made-up problem that counts against the finding. For yes-or-no outcomes, that

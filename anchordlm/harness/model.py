@@ -19,7 +19,7 @@ from anchordlm.core.canvas import Anchor
 from anchordlm.core.decoding import Decoding
 from anchordlm.denoising import diffusion_of
 from anchordlm.denoising.diffusion import TrainingRow
-from anchordlm.evaluation.perplexity import estimate_nats
+from anchordlm.evaluation.measures import estimate_nats
 from anchordlm.harness.inputs import Continuation, Layout, ModelArgs, policy_prompt, write_chat
 from anchordlm.policy.base import Policy
 from anchordlm.policy.loading import load_policy

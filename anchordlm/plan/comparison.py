@@ -24,7 +24,7 @@ from anchordlm.envs.loading import load_env
 from anchordlm.evaluation.arm import Arm, runnable_arms
 from anchordlm.evaluation.arms import find_arms
 from anchordlm.evaluation.evaluator import Cell, ModelSpec, prompt_template
-from anchordlm.evaluation.runner import PolicySpec
+from anchordlm.evaluation.records import PolicySpec
 from anchordlm.evaluation.settings import ModelConfig
 from anchordlm.evaluation.tasks import EnvSpec, check_task, check_templates
 from anchordlm.plan.checks import check_same_tasks
@@ -69,27 +69,16 @@ def plan_comparison(
     A stored comparison gives the last two arguments. The `arms_left_out` run only if the recipe names them, and
     `first_rewards` are part of its cells' names.
     """
-    first_rewards, device = first_rewards or migrations.first_rewards(), pick_device(recipe.device)
     arms = find_arms([arm for arm in recipe.all_arms if recipe.arms or arm not in arms_left_out], recipe.templates)
-    sweep_arms = find_arms(recipe.sweep_arms)
     policies = distributed.on_each(lambda: dict(_read_policy(recipe, config) for config in recipe.policies))
     distributed.check_same(list(policies.values()), "policies")
     envs = [_load_env(recipe, *point, policies, grader) for config in recipe.envs for point in config.points()]
-    has_own_limits = "anchors" in recipe.model_fields_set or not policies
-    oracle_limits = recipe.anchors if has_own_limits else next(iter(policies)).card.limits
-    is_tuned = any(arm.is_tuned for arm in arms)
-    task_digests = {env: _task_digests(env, is_tuned, first_rewards["are_ours"]) for env in envs}
-    planner = _CellPlanner(
-        recipe,
-        device,
-        {env: list(runnable_arms(arms, env, list(policies), recipe.arms is not None)) for env in envs},
-        sweep_arms,
-        oracle_limits,
-        _CellNames(folder / "cells", task_digests, policies, list(map(tuple, first_rewards["parts"]))),
-    )
-    plan = ComparisonPlan(recipe, tuple(envs), tuple(policies), planner.plan_models(), oracle_limits)
-    _warn_of_unused_scores(recipe, [env.title for env in envs])
-    return plan
+    planner = _CellPlanner(recipe, arms, envs, policies, folder / "cells", first_rewards or migrations.first_rewards())
+    models, titles = planner.plan_models(), [env.title for env in envs]
+    published = {env for model in recipe.backbones for paper in model.published for env in paper.scores}
+    if unused := sorted(published - set(titles)):
+        log.warning("There are published scores for %s, but the envs are %s.", ", ".join(unused), ", ".join(titles))
+    return ComparisonPlan(recipe, tuple(envs), tuple(policies), models, planner.oracle_limits)
 
 
 def _read_policy(recipe: Comparison, config: PolicyConfig) -> tuple[PolicySpec, str]:
@@ -142,12 +131,6 @@ def _task_digests(env: EnvSpec, is_tuned: bool, rewards_are_ours: bool) -> tuple
     return rollout_fingerprint(env.whole_split), fingerprint(tuning, with_imports=False)
 
 
-def _warn_of_unused_scores(recipe: Comparison, titles: Sequence[str]) -> None:
-    published = {env for model in recipe.backbones for paper in model.published for env in paper.scores}
-    if unused := sorted(published - set(titles)):
-        log.warning("There are published scores for %s, but the envs are %s.", ", ".join(unused), ", ".join(titles))
-
-
 class _Model(NamedTuple):
     """What is known of a model without its weights."""
 
@@ -182,50 +165,26 @@ def _read_model(config: ModelConfig, device: Any) -> _Model:
     return _Model(config, identity, prompt_template(tokenizer), backbone, causal_codec)
 
 
-@dataclass(frozen=True)
-class _CellNames:
-    """Names the files of cells. Stored comparisons find their rollouts by these names, so no part may change."""
-
-    folder: Path
-    task_digests: Mapping[EnvSpec, tuple[str, str]]
-    policy_digests: Mapping[PolicySpec, str]
-    first_rewards: list[tuple[Any, ...]]
-
-    def file(self, model: _Model, cell: Cell, seed: int) -> Path:
-        arm, env, settings = cell.arm, cell.env, cell.env.settings
-        if arm.uses_backbone and model.backbone:
-            decoding_keys, is_random = None, cell.decoding.is_random or arm.is_random
-        else:
-            decoding_keys, is_random = LEFT_TO_RIGHT_KEYS, bool(cell.decoding.temperature)
-        held_out, tuning = self.task_digests[env]
-        parts = [
-            model.identity if arm.uses_backbone else model.identity[-1],
-            (held_out, settings.split, self.first_rewards),
-            sorted(cell.decoding.model_dump(include=decoding_keys, exclude_defaults=True).items()),
-            seed if is_random else None,
-            self.policy_digests[cell.policy] if cell.policy and arm.depends_on_policy else None,
-            cell.limits.model_dump(exclude_defaults=True) if arm.pins_anchors else None,
-            settings.tasks if arm.sees_all_tasks else None,
-            (settings.fixed_candidates, settings.fixed_tasks, tuning) if arm.is_tuned else None,
-            *arm.identity(env),
-        ]
-        if arm.sees_all_tasks and env.left_out:
-            parts.append(sorted(env.left_out))
-        if model.backbone and model.backbone.codec.adds_space and env.tasks[0].hole:
-            parts.append("spaced")  # cells without this part were decoded without a hole's first space
-        return self.folder / f"{arm.name}-{digests.digest(parts)}.jsonl"
-
-
-@dataclass(frozen=True)
 class _CellPlanner:
-    """Lists each model's cells, given the arms that can run on each env."""
+    """Lists each model's cells, and names their files. `policies` holds the digest of each."""
 
-    recipe: Comparison
-    device: Any
-    arms: Mapping[EnvSpec, Sequence[tuple[type[Arm], PolicySpec | None]]]
-    sweep_arms: Sequence[type[Arm]]
-    oracle_limits: AnchorLimits
-    names: _CellNames
+    def __init__(
+        self,
+        recipe: Comparison,
+        arms: Sequence[type[Arm]],
+        envs: Sequence[EnvSpec],
+        policies: Mapping[PolicySpec, str],
+        folder: Path,
+        first_rewards: Mapping[str, Any],
+    ) -> None:
+        self.recipe, self.policies, self.folder = recipe, policies, folder
+        self.device, self.sweep_arms = pick_device(recipe.device), find_arms(recipe.sweep_arms)
+        self.arms = {env: list(runnable_arms(arms, env, list(policies), recipe.arms is not None)) for env in envs}
+        has_own_limits = "anchors" in recipe.model_fields_set or not policies
+        self.oracle_limits = recipe.anchors if has_own_limits else next(iter(policies)).card.limits
+        is_tuned = any(arm.is_tuned for arm in arms)
+        self.task_digests = {env: _task_digests(env, is_tuned, first_rewards["are_ours"]) for env in envs}
+        self.first_rewards = list(map(tuple, first_rewards["parts"]))
 
     def plan_models(self) -> tuple[ModelSpec, ...]:
         """Backbones are planned first, because a baseline may by default write as much as any of them."""
@@ -237,9 +196,8 @@ class _CellPlanner:
                     model = distributed.on_each(partial(_read_model, config, self.device))
                 distributed.check_same(digests.digest([model.identity]), f"versions or dtypes of '{config.model}'")
                 default = Decoding(length=max(lengths)) if lengths else Decoding()
-                decoding = config.decoding.over(
-                    self.recipe.decoding.over(model.backbone.decoding if model.backbone else default)
-                )
+                shared = self.recipe.decoding.over(model.backbone.decoding if model.backbone else default)
+                decoding = config.decoding.over(shared)
             except InputError as error:
                 specs[config.title] = ModelSpec(config, errors=(error,))
                 continue
@@ -247,9 +205,8 @@ class _CellPlanner:
                 lengths.append(decoding.length)
                 self._warn_of_mismatches(config.title, model.backbone, decoding)
             elif "length" not in config.decoding.model_fields_set | self.recipe.decoding.model_fields_set:
-                log.warning(
-                    "%s may write %d tokens. Set decoding.length for another limit.", config.title, decoding.length
-                )
+                message = "%s may write %d tokens. Set decoding.length for another limit."
+                log.warning(message, config.title, decoding.length)
             specs[config.title] = self._plan_model(model, decoding)
         return tuple(specs[config.title] for config in self.recipe.backbones)
 
@@ -266,19 +223,43 @@ class _CellPlanner:
                     decoding = validate(Decoding, base.model_dump() | sweep)
                     too_long, tokens = self._check_fit(model, env, decoding)
                 except InputError as error:
-                    errors.append(
-                        InputError(f"On {env.title} with {sweep}: {error}" if sweep else f"On {env.title}: {error}")
-                    )
+                    place = f"{env.title} with {sweep}" if sweep else env.title
+                    errors.append(InputError(f"On {place}: {error}"))
                     if not sweep:  # the swept cells would have nothing to be tested against
                         break
                     continue
                 longest = max(longest, tokens)
                 for arm, policy in arms:
                     if (model.backbone or arm.is_baseline) and (not sweep or arm in self.sweep_arms):
-                        limits, path = self._limits(model.config, arm, policy), partial(self.names.file, model)
+                        limits, path = self._limits(model.config, arm, policy), partial(self._file, model)
                         cells.append(Cell(env, arm, policy, decoding, limits, path, sweep, too_long))
-        cache_folder = self.names.folder / f"memo-{digests.digest([model.identity])}"
+        cache_folder = self.folder / f"memo-{digests.digest([model.identity])}"
         return ModelSpec(model.config, model.template, tuple(cells), tuple(errors), longest, cache_folder)
+
+    def _file(self, model: _Model, cell: Cell, seed: int) -> Path:
+        """Name a cell's file. Stored comparisons find their rollouts by these names, so no part may change."""
+        arm, env, settings = cell.arm, cell.env, cell.env.settings
+        if arm.uses_backbone and model.backbone:
+            decoding_keys, is_random = None, cell.decoding.is_random or arm.is_random
+        else:
+            decoding_keys, is_random = LEFT_TO_RIGHT_KEYS, bool(cell.decoding.temperature)
+        held_out, tuning = self.task_digests[env]
+        parts = [
+            model.identity if arm.uses_backbone else model.identity[-1],
+            (held_out, settings.split, self.first_rewards),
+            sorted(cell.decoding.model_dump(include=decoding_keys, exclude_defaults=True).items()),
+            seed if is_random else None,
+            self.policies[cell.policy] if cell.policy and arm.depends_on_policy else None,
+            cell.limits.model_dump(exclude_defaults=True) if arm.pins_anchors else None,
+            settings.tasks if arm.sees_all_tasks else None,
+            (settings.fixed_candidates, settings.fixed_tasks, tuning) if arm.is_tuned else None,
+            *arm.identity(env),
+        ]
+        if arm.sees_all_tasks and env.left_out:
+            parts.append(sorted(env.left_out))
+        if model.backbone and model.backbone.codec.adds_space and env.tasks[0].hole:
+            parts.append("spaced")  # cells without this part were decoded without a hole's first space
+        return self.folder / f"{arm.name}-{digests.digest(parts)}.jsonl"
 
     def _limits(self, config: ModelConfig, arm: type[Arm], policy: PolicySpec | None) -> AnchorLimits:
         """A policy's limit counts its own backbone's tokens. On another it is widened, for arms that use its spans."""
@@ -326,10 +307,9 @@ class _CellPlanner:
             if changed > len(code) / 2:
                 message = "The tokenizer of %s changes %d of %d references of %s, so it can hardly pass."
                 log.warning(message, title, changed, len(code), env.title)
-        for policy in self.names.policy_digests:
+        for policy in self.policies:
             theirs = policy.card.decoding
             if keys := [key for key in ("length", "steps", "snap") if getattr(theirs, key) != getattr(decoding, key)]:
                 wanted = " ".join(f"decoding.{key}={getattr(theirs, key)}" for key in keys)
-                log.warning(
-                    "The policy %s was trained with %s, which %s doesn't run with.", policy.title, wanted, title
-                )
+                message = "The policy %s was trained with %s, which %s doesn't run with."
+                log.warning(message, policy.title, wanted, title)

@@ -105,20 +105,11 @@ class Series:
 
 
 @dataclass(frozen=True)
-class Level:
-    """A dashed line across a panel, to compare its series with."""
+class Guide:
+    """A straight line through a whole panel, at one value of an axis."""
 
     label: str
-    y: float
-    colour: str = GREY
-
-
-@dataclass(frozen=True)
-class Event:
-    """A dotted line up a panel, at a step where something changed."""
-
-    label: str
-    x: float
+    at: float
     colour: str = GREY
 
 
@@ -134,8 +125,8 @@ class Lines:
     log_x: bool = False
     ticks: Sequence[str] = ()  # names for x = 0, 1, ...
     recipe_tick: str | None = None  # the tick of the recipe's own value
-    levels: Sequence[Level] = ()
-    events: Sequence[Event] = ()
+    levels: Sequence[Guide] = ()  # dashed, across the panel, to compare its series with
+    events: Sequence[Guide] = ()  # dotted, up the panel, at the steps where something changed
     x_includes: float | None = None  # a value that the axis must reach
     y_includes: Sequence[float] = ()
 
@@ -154,9 +145,9 @@ class Lines:
             if bars := [(x, *bounds) for x, bounds in zip(series.x, series.intervals, strict=False) if bounds]:
                 axes.vlines(*zip(*bars, strict=True), color=series.key.colour, linewidth=1, alpha=0.5)
         for level in self.levels:
-            axes.axhline(level.y, color=level.colour, linewidth=1, linestyle="--", zorder=1)
+            axes.axhline(level.at, color=level.colour, linewidth=1, linestyle="--", zorder=1)
         for event in self.events:
-            axes.axvline(event.x, color=event.colour, linewidth=1.2, linestyle=":", zorder=1)
+            axes.axvline(event.at, color=event.colour, linewidth=1.2, linestyle=":", zorder=1)
         self._label_levels_and_events(axes)
         axes.update_datalim([(1, y) for y in self.y_includes], updatex=False)
         if self.x_includes is not None:
@@ -173,7 +164,7 @@ class Lines:
         """Name the dashed and dotted lines below the panel, where the words cover no data."""
         styles = {self.levels[0].label: "--"} if self.levels else {}
         if self.events:
-            steps = ", ".join(f"{x:g}" for x in sorted({event.x for event in self.events}))
+            steps = ", ".join(f"{x:g}" for x in sorted({event.at for event in self.events}))
             styles[label_text(f"{self.events[0].label}, step {steps}", 48)] = ":"
         if styles:
             samples = [axes.plot([], color=GREY, linewidth=1, linestyle=dashes)[0] for dashes in styles.values()]
@@ -210,7 +201,7 @@ class Lines:
         """Every y value in the panel."""
         points = [y for series in self.series for y in series.y]
         bounds = [bound for series in self.series for interval in series.intervals for bound in interval or ()]
-        levels = [level.y for level in self.levels]
+        levels = [level.at for level in self.levels]
         return [y for y in (*points, *bounds, *levels) if y is not None and math.isfinite(y)]
 
 

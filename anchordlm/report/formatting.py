@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from anchordlm.utils.logging import visible
 
@@ -73,6 +73,10 @@ def difference_text(row: Row, value: float | None, sign: str = "") -> str:
 
 def interval_text(row: Row) -> str:
     return " to ".join(cell_text(row, bound) for bound in row.score_interval or ())
+
+
+def with_interval(mean: float | None, interval: Sequence[float] | None, show: Callable[[Any], str] = points) -> str:
+    return show(mean) + (f" ({' to '.join(map(show, interval))})" if interval else "")
 
 
 def metric_text(row: Row) -> str:

@@ -11,13 +11,20 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from anchordlm.evaluation.results import ALPHA, Results, load_results
+from anchordlm.policy.settings import plain_words
 from anchordlm.report import result_plots, run_setup, tables, training_plots
 from anchordlm.report.formatting import cell_text, counted, distinct, joined
 from anchordlm.report.rollouts import RolloutIndex, index_rollouts, sample_rollouts
 from anchordlm.report.run_setup import Setup, TrainingRun
-from anchordlm.report.summary import earlier_releases, findings
+from anchordlm.report.summary import (
+    earlier_releases,
+    findings,
+    grpo_effects,
+    reward_changes,
+    run_findings,
+    run_setbacks,
+)
 from anchordlm.report.tables import FORMATS, split_columns
-from anchordlm.report.training_findings import grpo_effects, reward_changes, run_findings, run_setbacks
 from anchordlm.report.view import ResultsView, env_title
 from anchordlm.utils.logging import visible
 from anchordlm.utils.storage import read_versioned, write_text
@@ -45,11 +52,11 @@ def write_report(folder: Path) -> Path:
         scope=_scope(view, setup),
         findings=[*findings(view, setbacks), *earlier_releases(view)],
         view=view,
-        arms=run_setup.arm_entries(view),
-        task_sets=run_setup.task_sets(view, setup, index),
-        policy_sentence=run_setup.policy_sentence(setup),
+        arms=list(run_setup.arm_entries(view)),
+        task_sets=list(run_setup.task_sets(view, setup, index)),
+        policy_sentence=visible(plain_words(setup.policy["kind"], setup.policy["model"])) if setup.policy else "",
         training_findings=[*grpo_effects(view), *of_runs, *reward_changes(view)],
-        sweep_rows=tables.rebased_sweep_rows(view),
+        sweep_rows=[tables.rebased(view, row) for row in view.swept_rows],
         measures={name: _MEASURES[name] for name in view.measure_names if name in _MEASURES},
         sources=distinct(row.published.source for row in view.rows if row.published and row.published.source),
         tables={table.name: table for table in all_tables if table.rows},
@@ -58,10 +65,10 @@ def write_report(folder: Path) -> Path:
         facts=run_setup.facts(view, setup),
     )
     for table in all_tables:
-        for form in FORMATS:
-            path = folder / "tables" / f"{table.name}.{form.suffix}"
+        for _, suffix, write in FORMATS:
+            path = folder / "tables" / f"{table.name}.{suffix}"
             if table.rows:
-                write_text(path, form.write(table))
+                write_text(path, write(table))
             else:
                 path.unlink(missing_ok=True)
     write_text(folder / "report.html", page)

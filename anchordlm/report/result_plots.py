@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from operator import attrgetter
 from typing import Any
 
@@ -98,7 +99,7 @@ def sweeps(view: ResultsView) -> Iterator[tuple[str, Chart | None]]:
 
     def panel(title: str, swept: str, rows: Sequence[Row]) -> Lines:
         baselines = {row.backbone: view.unswept_baseline(row) for row in rows}
-        levels = [drawing.Level("baseline", row.score, key(row).colour) for row in baselines.values() if row]
+        levels = [drawing.Guide("baseline", row.score, key(row).colour) for row in baselines.values() if row]
         lines = _sweep_panel(title, swept, rows[0].metric, rows, key, _SCORE, rows[0].has_verdict)
         return replace(lines, levels=levels)
 
@@ -155,7 +156,6 @@ def overlap(view: ResultsView) -> Chart | None:
         axes.axvline(0, color=GREY, linewidth=0.8)
         axes.xaxis.set_major_locator(ticker.MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
         axes.xaxis.set_major_formatter(lambda x, _: f"{abs(x):g}")
-        _name_bars(axes, view, rows, "tasks")
 
     if not view.has_only_verdicts:
         words = "{} scores higher"
@@ -165,7 +165,7 @@ def overlap(view: ResultsView) -> Chart | None:
         LegendKey(f"tasks lost: {words.format('the baseline')}", BAD, "s"),
         LegendKey(f"tasks gained: {words.format('this row')}", GOOD, "s"),
     ]
-    return _draw_bars([panel] if any(row.gained or row.lost for row in rows) else [], legend, view, rows)
+    return _draw_bars(panel, "tasks", legend, view, rows) if any(row.gained or row.lost for row in rows) else None
 
 
 def failures(view: ResultsView) -> Chart | None:
@@ -187,32 +187,28 @@ def failures(view: ResultsView) -> Chart | None:
             left = [start + width for start, width in zip(left, widths, strict=True)]
         axes.set_xlim(0, 1)
         axes.xaxis.set_major_formatter(drawing.percent_tick)
-        _name_bars(axes, view, rows, "share of rollouts")
 
-    return _draw_bars([panel] if all_causes else [], legend, view, rows)
+    return _draw_bars(panel, "share of rollouts", legend, view, rows) if all_causes else None
 
 
 def _draw_bars(
-    panels: Sequence[drawing.Panel], legend: Sequence[LegendKey], view: ResultsView, rows: Sequence[Row]
+    bars: drawing.Panel, x_label: str, legend: Sequence[LegendKey], view: ResultsView, rows: Sequence[Row]
 ) -> Chart | None:
-    lines = max((len(_phone_label(view, row)) for row in rows), default=1)
-    return draw(panels, legend, height=0.7 + (0.1 + 0.16 * lines) * len(rows), width=drawing.TWO_THIRDS)
+    """Draw a panel that has a bar for each row, and name the bars."""
+    labels = [label_text(view.label(row)) for row in rows]
+    wrapped = [textwrap.wrap(label, 22) for label in labels]  # for a phone
 
+    def panel(axes: Axes) -> None:
+        bars(axes)
+        axes.set_yticks(range(len(rows)), list(map("\n".join, wrapped)) if drawing.is_narrow(axes) else labels)
+        axes.set_ylim(len(rows) - 0.4, -0.6)
+        axes.tick_params(axis="y", length=0)
+        axes.spines["left"].set_visible(False)
+        axes.grid(axis="x")
+        drawing.label_axes(axes, "", x_label)
 
-def _phone_label(view: ResultsView, row: Row) -> list[str]:
-    return textwrap.wrap(label_text(view.label(row)), 22)
-
-
-def _name_bars(axes: Axes, view: ResultsView, rows: Sequence[Row], x_label: str) -> None:
-    labels = [
-        "\n".join(_phone_label(view, row)) if drawing.is_narrow(axes) else label_text(view.label(row)) for row in rows
-    ]
-    axes.set_yticks(range(len(rows)), labels)
-    axes.set_ylim(len(rows) - 0.4, -0.6)
-    axes.tick_params(axis="y", length=0)
-    axes.spines["left"].set_visible(False)
-    axes.grid(axis="x")
-    drawing.label_axes(axes, "", x_label)
+    height = 0.7 + (0.1 + 0.16 * max(map(len, wrapped))) * len(rows)
+    return draw([panel], legend, height, drawing.TWO_THIRDS)
 
 
 def landings(view: ResultsView, index: RolloutIndex) -> Chart | None:
@@ -227,9 +223,8 @@ def landings(view: ResultsView, index: RolloutIndex) -> Chart | None:
 
 
 def _landing_panel(title: str, row_index: RowIndex, row: Row, axes: Axes) -> None:
-    length = max(
-        row_index.length or row.decoding.get("length") or 0, *(position + 1 for position, _ in row_index.landings)
-    )
+    last, _ = max(row_index.landings)
+    length = max(row_index.length or row.decoding.get("length") or 0, last + 1)
     width = math.ceil(length / 64)
     binned: Counter[tuple[int, bool]] = Counter()
     for (position, success), count in row_index.landings.items():
@@ -273,49 +268,37 @@ def ar_ness(view: ResultsView) -> Chart | None:
 
 def sink(view: ResultsView) -> Chart | None:
     """Plot the first step's confidence and entropy at each position."""
-
-    def series(probe: Probe, field: str) -> Series:
-        values = getattr(probe.sink, field)
-        return Series(_backbone_key(view, probe.backbone), range(len(values)), values)
-
-    panels = [
-        Lines(_title(view, title, env), "position", unit, [series(probe, field) for probe in _probes_on(view, env)])
-        for env in view.envs
-        for field, title, unit in (("confidence", "Confidence", "probability"), ("entropy", "Entropy", "nats"))
-    ]
+    panels = []
+    for env, (field, unit) in product(view.envs, (("confidence", "probability"), ("entropy", "nats"))):
+        curves = [(probe.backbone, getattr(probe.sink, field)) for probe in view.probes if probe.env == env]
+        series = [Series(_backbone_key(view, backbone), range(len(values)), values) for backbone, values in curves]
+        panels.append(Lines(_title(view, field.title(), env), "position", unit, series))
     return draw_lines(panels)
 
 
 def flow(view: ResultsView) -> Chart | None:
     """Plot how far an anchor moves the first step's predictions."""
-
-    def series(probe: Probe) -> Series:
+    series: dict[str, list[Series]] = {env: [] for env in view.envs}
+    for probe in view.probes:
         shifts = dict(zip(probe.flow.offsets, probe.flow.shift, strict=False))
         offsets = sorted({*shifts, 0}) if shifts else []  # the line breaks at the anchor itself
         key = LegendKey(joined([probe.backbone, probe.flow.source]), _backbone_key(view, probe.backbone).colour)
-        return Series(key, offsets, [shifts.get(offset) for offset in offsets])
-
-    return draw_lines(
-        [
-            Lines(_title(view, "", env), "tokens from the anchor", "total variation", list(map(series, probes)))
-            for env in view.envs
-            if (probes := _probes_on(view, env))
-        ]
-    )
+        series[probe.env].append(Series(key, offsets, [shifts.get(offset) for offset in offsets]))
+    x_label = "tokens from the anchor"
+    return draw_lines([Lines(_title(view, "", env), x_label, "total variation", series[env]) for env in series])
 
 
 def reward_maps(view: ResultsView) -> Chart | None:
     """Plot one task's reward with each span pinned at each position."""
     probes = [probe for probe in view.probes if _rewards(probe.reward_map)][:MOST_PANELS]
     spans = max((len(probe.reward_map.spans) for probe in probes), default=0)
-    panels = [
-        partial(_heat_map, joined([probe.backbone, probe.reward_map.task_id]), probe.reward_map) for probe in probes
-    ]
+    panels = [partial(_heat_map, probe) for probe in probes]
     return draw(panels, height=1.3 + 0.2 * min(max(spans, 5), _MOST_LABELS), width=drawing.HALF)
 
 
-def _heat_map(title: str, reward_map: RewardMap, axes: Axes) -> None:
-    rewards = _rewards(reward_map)
+def _heat_map(probe: Probe, axes: Axes) -> None:
+    reward_map = probe.reward_map
+    title, rewards = joined([probe.backbone, reward_map.task_id]), _rewards(reward_map)
     centre = sum(rewards) / len(rewards) if reward_map.baseline is None else reward_map.baseline
     reach = max(abs(reward - centre) for reward in rewards) or 1
     image = axes.imshow(
@@ -345,10 +328,6 @@ def _thinned(labels: Sequence[str], most: int) -> tuple[range, Sequence[str]]:
 
 def _rewards(reward_map: RewardMap) -> list[float]:
     return [reward for row in reward_map.rewards for reward in row if reward is not None]
-
-
-def _probes_on(view: ResultsView, env: str) -> list[Probe]:
-    return [probe for probe in view.probes if probe.env == env]
 
 
 def _title(view: ResultsView, title: str, env: str) -> str:

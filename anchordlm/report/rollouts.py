@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from hashlib import sha256
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 from jinja2.utils import htmlsafe_json_dumps
 from markupsafe import Markup
@@ -102,8 +102,7 @@ def index_rollouts(path: Path, view: ResultsView) -> RolloutIndex:
     return index
 
 
-@dataclass(frozen=True)
-class Case:
+class Case(NamedTuple):
     """One task and seed of a row, as the viewer shows it."""
 
     key: tuple[str, Any]
@@ -111,32 +110,10 @@ class Case:
     rollouts: tuple[IndexedRollout, ...]  # the baseline's, if there is one, and then the row's
 
 
-@dataclass(frozen=True)
-class Sample:
+class Sample(NamedTuple):
     json: Markup  # safe inside a script element
     held: int  # how many of the rollouts are in the page
     total: int
-
-
-class _SampledRollouts:
-    """The rollouts and prompts that go into the page, each of them once."""
-
-    def __init__(self, file: BinaryIO) -> None:
-        self.file, self.size = file, 0
-        self.rollouts: dict[int, dict[str, Any]] = {}  # by line
-        self.prompts: dict[tuple[str, ...], int] = {}
-
-    def add(self, rollout: IndexedRollout) -> None:
-        if rollout.line in self.rollouts:
-            return
-        self.file.seek(rollout.offset)
-        record = json.loads(self.file.readline())
-        prompt = _prompt(record.get("prompt") or "")
-        if prompt not in self.prompts:
-            self.prompts[prompt] = len(self.prompts)
-            self.size += len(_dumps(prompt))
-        self.rollouts[rollout.line] = {"prompt": self.prompts[prompt], **_rollout(record)}
-        self.size += len(_dumps({rollout.line: self.rollouts[rollout.line]}))
 
 
 def sample_rollouts(path: Path, view: ResultsView, index: RolloutIndex) -> Sample | None:
@@ -145,15 +122,32 @@ def sample_rollouts(path: Path, view: ResultsView, index: RolloutIndex) -> Sampl
     if not rows:
         return None
     cases = [_cases(row, index) for row in rows]
+    panes, prompts = _read_panes(path, _round_robin(map(_outcomes_in_turn, cases)))
+    data = _viewer_index(view, rows, cases) | {"rollouts": panes, "prompts": prompts}
+    return Sample(_dumps(data), len(panes), sum(len(each.rollouts) for each in index.values()))
+
+
+def _read_panes(path: Path, cases: Iterable[Case]) -> tuple[dict[int, Any], list[tuple[str, ...]]]:
+    """Read cases while there is room. Return their rollouts by line, and the distinct prompts that those refer to."""
+    panes: dict[int, Any] = {}
+    prompts: dict[tuple[str, ...], int] = {}
+    size = 0
     with path.open("rb") as file:
-        sampled = _SampledRollouts(file)
-        for case in _round_robin(map(_outcomes_in_turn, cases)):
-            if sampled.size >= SAMPLE_BYTES:
+        for case in cases:
+            if size >= SAMPLE_BYTES:
                 break
-            for rollout in case.rollouts:
-                sampled.add(rollout)
-    data = _viewer_index(view, rows, cases) | {"rollouts": sampled.rollouts, "prompts": list(sampled.prompts)}
-    return Sample(_dumps(data), len(sampled.rollouts), sum(len(each.rollouts) for each in index.values()))
+            for line, offset, _ in case.rollouts:
+                if line in panes:
+                    continue
+                file.seek(offset)
+                record = json.loads(file.readline())
+                prompt = _prompt(record.get("prompt") or "")
+                if prompt not in prompts:
+                    prompts[prompt] = len(prompts)
+                    size += len(_dumps(prompt))
+                panes[line] = {"prompt": prompts[prompt], **_rollout(record)}
+                size += len(_dumps({line: panes[line]}))
+    return panes, list(prompts)
 
 
 def _viewer_order(row: Row) -> tuple[bool, ...]:
@@ -243,9 +237,9 @@ def _counting_note(row: Row) -> str:
 
 def _task_name(task: str) -> str:
     """Clip a long id. A hash keeps clipped ids distinct, so that a link names only one."""
-    return (
-        task if len(task) <= _LONGEST_TASK_ID else clip(task, _LONGEST_TASK_ID) + sha256(task.encode()).hexdigest()[:8]
-    )
+    if len(task) <= _LONGEST_TASK_ID:
+        return task
+    return clip(task, _LONGEST_TASK_ID) + sha256(task.encode()).hexdigest()[:8]
 
 
 def _ranges(numbers: Iterable[int]) -> list[list[int]]:
@@ -272,7 +266,7 @@ def _rollout(record: dict[str, Any]) -> dict[str, Any]:
     pins += [f"cut off: {_anchor_text(anchor)}" for anchor in (record.get("cut_off") or [])[:_MOST_ANCHORS]]
     if record.get("invalid"):
         pins.append(f"refused: {_clipped(record['invalid'], _LONGEST_NOTE)}")
-    status, detail = _status_and_detail(record)
+    status, detail = status_and_detail(record)
     success = bool(record.get("success")) if _has_verdict(record) else None
     pane = {"success": success, "status": status, "detail": _clipped(detail, _LONGEST_NOTE), "pins": pins}
     tokens, set_at = record.get("tokens") or [], record.get("set_at") or []
@@ -281,7 +275,8 @@ def _rollout(record: dict[str, Any]) -> dict[str, Any]:
     return pane | {"text": _clipped(record.get("text"), _LONGEST_TEXT)}
 
 
-def _status_and_detail(record: dict[str, Any]) -> tuple[str, str | None]:
+def status_and_detail(record: dict[str, Any]) -> tuple[str, str | None]:
+    """Return a rollout's verdict or reward in words, and what lies behind it."""
     if not _has_verdict(record):
         rewards = (record.get("rewards") or {}).items()
         detail = ", ".join(f"{name} {reward_text(value) or 'has no value'}" for name, value in rewards)

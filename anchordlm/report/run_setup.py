@@ -12,9 +12,8 @@ import yaml
 
 from anchordlm import migrations
 from anchordlm.core.chat import transcript
-from anchordlm.evaluation.results import Results, Row, load_results
-from anchordlm.migrations import policy_card
-from anchordlm.policy.settings import keys_in_use, plain_words
+from anchordlm.evaluation.results import Results, load_results
+from anchordlm.policy.settings import keys_in_use
 from anchordlm.report.formatting import clip, clip_start, counted, distinct, joined
 from anchordlm.report.rollouts import RolloutIndex
 from anchordlm.report.view import ResultsView, env_title
@@ -66,17 +65,6 @@ class TrainingRun(NamedTuple):
     results: ResultsView
 
 
-class TaskSet(NamedTuple):
-    description: str
-    example: str  # a prompt
-
-
-class ArmEntry(NamedTuple):
-    name: str
-    description: str
-    question: str
-
-
 @dataclass(frozen=True)
 class Setup:
     """The contents of a folder's recipe and cards. Each is empty if the folder lacks it."""
@@ -117,13 +105,13 @@ def training_runs(folder: Path, view: ResultsView) -> list[TrainingRun]:
 def read_setup(folder: Path, runs: Sequence[TrainingRun]) -> Setup:
     card = _read(runs[0].folder / "policy" / CARD)
     recipe = migrations.recipe(_read(folder / "recipe.yaml"))
-    return Setup(recipe, _read(folder / CARD), policy_card(card) if card else {})
+    return Setup(recipe, _read(folder / CARD), migrations.policy_card(card) if card else {})
 
 
-def task_sets(view: ResultsView, setup: Setup, index: RolloutIndex) -> list[TaskSet]:
-    """Describe each env, with one of its prompts."""
-
-    def describe(row: Row) -> TaskSet:
+def task_sets(view: ResultsView, setup: Setup, index: RolloutIndex) -> Iterator[tuple[str, str]]:
+    """Yield a description of each env, and one of its prompts."""
+    firsts = (next((row for row in view.rows if row.env == env), None) for env in view.main_envs)
+    for row in filter(None, firsts):
         title = env_title(row)
         name = setup.env_name(title)
         source = f" of the env “{title or name}”" if name else ""
@@ -134,26 +122,17 @@ def task_sets(view: ResultsView, setup: Setup, index: RolloutIndex) -> list[Task
             example = f"{clip_start(before, _LONGEST_EXAMPLE)}<hole>{clip(after, _LONGEST_EXAMPLE // 2)}"
         else:
             example = clip(transcript(prompt), _LONGEST_EXAMPLE)
-        return TaskSet(description, visible(example).rstrip())
-
-    firsts = (next((row for row in view.rows if row.env == env), None) for env in view.main_envs)
-    return [describe(row) for row in firsts if row]
+        yield description, visible(example).rstrip()
 
 
-def policy_sentence(setup: Setup) -> str:
-    """Say what this run's policy is, if the folder tells."""
-    return visible(plain_words(setup.policy["kind"], setup.policy["model"])) if setup.policy else ""
-
-
-def arm_entries(view: ResultsView) -> list[ArmEntry]:
-    entries = []
+def arm_entries(view: ResultsView) -> Iterator[tuple[str, str, str]]:
+    """Yield each arm's name, its description, and the question that it answers."""
     for arm in distinct(row.arm for row in view.rows):
         first = next(row for row in view.rows if row.arm == arm)
         description, rows = first.description, [row for row in view.unswept_rows or view.rows if row.arm == arm]
         if len(rows) == 1 and rows[0].chosen:
             description += f" (it chose {clip(as_overrides(rows[0].chosen), 200)})"
-        entries.append(ArmEntry(arm, description, first.arm_class.question))
-    return entries
+        yield arm, description, first.arm_class.question
 
 
 def facts(view: ResultsView, setup: Setup) -> dict[str, list[tuple[str, str]]]:

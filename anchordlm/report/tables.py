@@ -10,9 +10,11 @@ import re
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import wraps
+from itertools import chain
+from typing import NamedTuple, ParamSpec
 
-from anchordlm.evaluation.results import Interval, Pair, RateEstimate, RewardEstimate, Row
+from anchordlm.evaluation.results import RateEstimate, RewardEstimate, Row
 from anchordlm.report.formatting import (
     cell_text,
     clip,
@@ -23,11 +25,13 @@ from anchordlm.report.formatting import (
     points,
     reward_text,
     task_count,
+    with_interval,
 )
 from anchordlm.report.rollouts import RolloutIndex
 from anchordlm.report.run_setup import TrainingRun
 from anchordlm.report.view import ResultsView, repeats_a_measure
 
+Arguments = ParamSpec("Arguments")
 Cells = dict[str, str]  # by heading
 _EXAMPLES = 3  # of tasks or anchors in a cell
 _LONGEST_ANCHOR = 40  # characters
@@ -81,73 +85,79 @@ class Line(NamedTuple):
     notes: Mapping[str, str] = {}
 
 
+def _table(lines_of: Callable[Arguments, Iterable[Line]]) -> Callable[Arguments, Table]:
+    """Turn a function that yields lines into one that returns their table, which takes the function's name."""
+
+    @wraps(lines_of)
+    def build(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Table:
+        by_line = [
+            [(heading, text, part is line.numbers) for part in line for heading, text in part.items()]
+            for line in lines_of(*args, **kwargs)
+        ]
+        columns = [column for column in zip(*by_line, strict=True) if any(text for _, text, _ in column)]
+        return Table(
+            lines_of.__name__,
+            headings=[one_line(column[0][0]) for column in columns],
+            rows=[[one_line(text) for _, text, _ in row] for row in zip(*columns, strict=True)],
+            numeric=[column[0][2] for column in columns],
+        )
+
+    return build
+
+
 def all_tables(view: ResultsView, runs: Sequence[TrainingRun], index: RolloutIndex) -> list[Table]:
     """Return every table of the report, with those that have no rows."""
-    of_results = [scores, rewards, rates, costs, sweeps, env_sweeps, transfer, overlap, pairs, failures, unjudged]
+    of_results = [results, rewards, rates, costs, sweeps, env_sweeps, transfer, overlap, pairs, failures, unjudged]
     return [*(build(view) for build in of_results), backbones(view), rounds(runs), anchors(view, index)]
 
 
-def scores(view: ResultsView) -> Table:
+@_table
+def results(view: ResultsView) -> Iterator[Line]:
     kinds = {"autoregressive": "left to right", "endpoint": "endpoint"}
-    lines = (
-        Line(view.names(row), _score_cells(view, row), {"kind": kinds.get(row.kind, "")}) for row in view.unswept_rows
-    )
-    return _table("results", lines)
+    for row in view.unswept_rows:
+        yield Line(view.names(row), _score_cells(view, row), {"kind": kinds.get(row.kind, "")})
 
 
-def sweeps(view: ResultsView) -> Table:
+@_table
+def sweeps(view: ResultsView) -> Iterator[Line]:
     """Tabulate the sweeps. `change` has one baseline for all settings, and `gain at setting` each row's own."""
-
-    def line(row: Row, rebased: Row) -> Line:
+    for row in view.swept_rows:
         change, p = (None, None) if row.arm_class.is_baseline else (row.change, row.p_adjusted)
         gain = {"gain at setting": cell_text(row, change, "+"), "p of gain (Holm)": _p(p)}
-        return Line(view.names(row) | {"setting": row.setting or "recipe's own"}, _score_cells(view, rebased, gain))
-
-    return _table("sweeps", map(line, view.swept_rows, rebased_sweep_rows(view)))
-
-
-def rebased_sweep_rows(view: ResultsView) -> list[Row]:
-    """Return the swept rows, each against no anchor at the recipe's own setting.
-
-    A row that was tested against another baseline gets no p-value.
-    """
-
-    def rebased(row: Row) -> Row:
-        baseline = view.unswept_baseline(row)
-        if baseline is row or baseline is row.baseline:
-            return row
-        return row.model_copy(update={"baseline": baseline, "p_value": None, "p_adjusted": None})
-
-    return list(map(rebased, view.swept_rows))
+        names = view.names(row) | {"setting": row.setting or "recipe's own"}
+        yield Line(names, _score_cells(view, rebased(view, row), gain))
 
 
-def env_sweeps(view: ResultsView) -> Table:
-    def line(row: Row) -> Line:
+def rebased(view: ResultsView, row: Row) -> Row:
+    """Set a swept row against no anchor at the recipe's own setting. If its test was against another, it has no p."""
+    baseline = view.unswept_baseline(row)
+    if baseline is row or baseline is row.baseline:
+        return row
+    return row.model_copy(update={"baseline": baseline, "p_value": None, "p_adjusted": None})
+
+
+@_table
+def env_sweeps(view: ResultsView) -> Iterator[Line]:
+    for row in chain.from_iterable(view.env_sweeps.values()):
         assert row.env_sweep
         cells = {"tasks": task_count(row), **_headline_cells(row), "95% CI": interval_text(row)}
         cells |= {"p vs first (Holm)": _p(row.env_sweep.p_adjusted), **_measure_cells(view, row)}
-        return Line(view.names(row), cells | {"seconds": number(row.seconds)})
-
-    return _table("env_sweeps", [line(row) for rows in view.env_sweeps.values() for row in rows])
+        yield Line(view.names(row), cells | {"seconds": number(row.seconds)})
 
 
-def unjudged(view: ResultsView) -> Table:
-    lines = (
-        Line(
-            {name: getattr(row, name) or "" for name in ("env", "backbone", "setting", "arm", "policy")},
-            {name: str(getattr(row, name)) for name in ("resolved", "unresolved", "unjudged")},
-            {"predictions": " ".join(row.predictions)},
-        )
-        for row in view.unjudged
-    )
-    return _table("unjudged", lines)
+@_table
+def unjudged(view: ResultsView) -> Iterator[Line]:
+    for row in view.unjudged:
+        names = {name: getattr(row, name) or "" for name in ("env", "backbone", "setting", "arm", "policy")}
+        counts = {name: str(getattr(row, name)) for name in ("resolved", "unresolved", "unjudged")}
+        yield Line(names, counts, {"predictions": " ".join(row.predictions)})
 
 
-def rewards(view: ResultsView) -> Table:
+@_table
+def rewards(view: ResultsView) -> Iterator[Line]:
     """Tabulate each reward's mean, interval and test, and its count of tasks if some have no value."""
     partial = {name for row in view.rows for name, each in row.rewards.items() if each.tasks not in (None, row.tasks)}
-
-    def line(row: Row) -> Line:
+    for row in view.rows:
         cells = {}
         for name in view.reward_names:
             reward = row.rewards.get(name, RewardEstimate())
@@ -155,35 +165,29 @@ def rewards(view: ResultsView) -> Table:
             cells[f"{name}: tasks"] = task_count(row, reward.tasks or 0) if name in partial else ""
             cells[f"{name}: 95% CI"] = " to ".join(map(reward_text, reward.interval or ()))
             cells[f"{name}: p (Holm)"] = _p(reward.p_adjusted)
-        return Line(view.names(row), cells)
+        if cells:
+            yield Line(view.names(row), cells)
 
-    return _table("rewards", map(line, view.rows) if view.reward_names else [])
 
-
-def rates(view: ResultsView) -> Table:
-    fields = {"tests %": "pass_rate", "constraints %": "constraint_rate", "syntax %": "syntax_rate"}
-    ks = sorted({k for row in view.rows for k in row.pass_at_k}, key=int)
-
-    def with_interval(rate: float | None, interval: Interval | None) -> str:
-        return points(rate) + (f" ({' to '.join(map(points, interval))})" if interval else "")
-
-    def with_tasks(row: Row, estimate: RateEstimate | None) -> str:
-        if estimate is None:
-            return ""
+@_table
+def rates(view: ResultsView) -> Iterator[Line]:
+    def with_tasks(row: Row, estimate: RateEstimate) -> str:
         tasks = "" if estimate.tasks in (None, row.scored_tasks) else f" on {task_count(row, estimate.tasks)} tasks"
         return with_interval(estimate.rate, estimate.interval) + tasks
 
-    def line(row: Row) -> Line:
+    fields = {"tests %": "pass_rate", "constraints %": "constraint_rate", "syntax %": "syntax_rate"}
+    ks = sorted({k for row in view.rows for k in row.pass_at_k}, key=int)
+    for row in view.rows:
         cells = {title: with_interval(getattr(row, name), row.intervals.get(name)) for title, name in fields.items()}
-        cells |= {f"pass@{k} %": with_tasks(row, row.pass_at_k.get(k)) for k in ks}
-        cells |= {f"{name} %": with_tasks(row, row.measures.get(name)) for name in view.measure_names}
-        return Line(view.names(row), cells)
+        cells |= {f"pass@{k} %": with_tasks(row, row.pass_at_k.get(k, RateEstimate())) for k in ks}
+        cells |= {f"{name} %": with_tasks(row, row.measures.get(name, RateEstimate())) for name in view.measure_names}
+        if row.has_verdict or row.constraint_rate is not None:
+            yield Line(view.names(row), cells)
 
-    return _table("rates", [line(row) for row in view.rows if row.has_verdict or row.constraint_rate is not None])
 
-
-def costs(view: ResultsView) -> Table:
-    def line(row: Row) -> Line:
+@_table
+def costs(view: ResultsView) -> Iterator[Line]:
+    for row in view.rows:
         cells = {
             "passes": number(row.forward_passes, ".1f"),
             "GFLOPs": number(row.flops and row.flops / 1e9, ".4g"),
@@ -191,17 +195,16 @@ def costs(view: ResultsView) -> Table:
             "seconds": number(row.seconds),
             "peak GiB": number(row.peak_memory and row.peak_memory / 2**30, ".2f"),
         }
-        return Line(view.names(row), _headline_cells(row) | cells)
-
-    return _table("costs", map(line, view.rows))
+        yield Line(view.names(row), _headline_cells(row) | cells)
 
 
-def transfer(view: ResultsView) -> Table:
+@_table
+def transfer(view: ResultsView) -> Iterable[Line]:
     """Tabulate a line for each backbone and a column for each policy, if there are several of either."""
     unit = " %" if view.has_only_verdicts else ""
     columns = {row.policy: f"policy {row.policy or ''}".strip() + unit for row in view.policy_rows}
     if len(columns) <= 1 and len({row.backbone for row in view.policy_rows}) <= 1:
-        return _table("transfer", [])
+        return []
     lines: dict[tuple[str, str], Line] = {}
     for row in view.policy_rows:
         assert row.baseline
@@ -210,27 +213,27 @@ def transfer(view: ResultsView) -> Table:
         line = lines.setdefault((row.env, row.backbone), Line(names, blank))
         change = cell_text(row, row.change, "+") + ("*" if row.verdict else "")
         line.numbers[columns[row.policy]] = f"{cell_text(row, row.score)} ({change})"
-    return _table("transfer", lines.values())
+    return lines.values()
 
 
-def overlap(view: ResultsView) -> Table:
+@_table
+def overlap(view: ResultsView) -> Iterator[Line]:
     def examples(tasks: Sequence[str]) -> str:
         shown = ", ".join(clip(task, 60) for task in tasks[:_EXAMPLES])
         return f"{shown}, …" if len(tasks) > _EXAMPLES else shown
 
-    def line(row: Row) -> Line:
-        gained, lost = row.gained or [], row.lost or []
-        counts = {"tasks gained": str(len(gained)), "tasks lost": str(len(lost)), "p (Holm)": _p(row.p_adjusted)}
-        return Line(view.names(row), counts, {"first gained": examples(gained), "first lost": examples(lost)})
+    for row in view.rows:
+        if row.baseline and row.gained is not None:
+            gained, lost = row.gained, row.lost or []
+            counts = {"tasks gained": str(len(gained)), "tasks lost": str(len(lost)), "p (Holm)": _p(row.p_adjusted)}
+            yield Line(view.names(row), counts, {"first gained": examples(gained), "first lost": examples(lost)})
 
-    return _table("overlap", [line(row) for row in view.rows if row.baseline and row.gained is not None])
 
-
-def pairs(view: ResultsView) -> Table:
+@_table
+def pairs(view: ResultsView) -> Iterator[Line]:
     """Tabulate backbone against backbone at each setting, with both scores and the tasks that each wins."""
     unit = " %" if view.has_only_verdicts else " score"
-
-    def line(pair: Pair, first: Row, second: Row) -> Line:
+    for pair, first, second in view.paired_rows:
         setting = view.setting_text([first, second]).removeprefix("the ")
         names = view.names(first) | {"backbone": "", "setting": setting, "first": pair.first, "second": pair.second}
         numbers = {
@@ -242,53 +245,45 @@ def pairs(view: ResultsView) -> Table:
             "tasks first wins": str(pair.only_first),
             "tasks second wins": str(pair.only_second),
         }
-        return Line(names, numbers)
-
-    return _table("pairs", [line(*paired) for paired in view.paired_rows])
+        yield Line(names, numbers)
 
 
-def failures(view: ResultsView) -> Table:
-    rows = [row for row in view.rows if row.statuses]
-    causes = sorted({cause for row in rows for cause in row.failure_shares})
-
-    def line(row: Row) -> Line:
-        return Line(view.names(row), {f"{cause} %": points(row.failure_shares.get(cause, 0)) for cause in causes})
-
-    return _table("failures", map(line, rows) if causes else [])
+@_table
+def failures(view: ResultsView) -> Iterator[Line]:
+    causes = sorted({cause for row in view.rows for cause in row.failure_shares})
+    for row in view.rows:
+        if causes and row.statuses:
+            yield Line(view.names(row), {f"{cause} %": points(row.failure_shares.get(cause, 0)) for cause in causes})
 
 
-def anchors(view: ResultsView, index: RolloutIndex) -> Table:
-    def line(row: Row) -> Line:
+@_table
+def anchors(view: ResultsView, index: RolloutIndex) -> Iterator[Line]:
+    for row in view.rows:
         counts = index[row.key].anchors
         commonest = [
             f"@{position} {json.dumps(clip(text, _LONGEST_ANCHOR), ensure_ascii=False)} ({count / counts.total():.0%})"
             for (text, position), count in counts.most_common(_EXAMPLES)
         ]
-        cells = {
-            "anchored %": points(row.anchored_rate),
-            "invalid %": points(row.invalid_rate),
-            "of output %": points(row.anchor_share),
-            "distinct": str(len(counts)),
-        }
-        return Line(view.names(row), cells, {"commonest": ", ".join(commonest)})
-
-    return _table("anchors", [line(row) for row in view.rows if index[row.key].anchors or row.invalid_rate])
+        shares = {"anchored %": row.anchored_rate, "invalid %": row.invalid_rate, "of output %": row.anchor_share}
+        cells = {heading: points(share) for heading, share in shares.items()} | {"distinct": str(len(counts))}
+        if counts or row.invalid_rate:
+            yield Line(view.names(row), cells, {"commonest": ", ".join(commonest)})
 
 
-def rounds(runs: Sequence[TrainingRun]) -> Table:
-    lines = []
+@_table
+def rounds(runs: Sequence[TrainingRun]) -> Iterator[Line]:
     for run in runs:
         for stage in run.results.rounds:
             names = {"seed": run.seed, "round": str(stage.round), "after": stage.after}
             successes = {"no anchor %": points(stage.none), "policy %": points(stage.policy)}
-            lines.append(Line(names, successes | {"perplexity": number(stage.perplexity, ".2f")}))
-    return _table("rounds", lines)
+            yield Line(names, successes | {"perplexity": number(stage.perplexity, ".2f")})
 
 
-def backbones(view: ResultsView) -> Table:
+@_table
+def backbones(view: ResultsView) -> Iterator[Line]:
     fields = ("backbone", "kind", "model", "revision", "device", "dtype")
-    facts = distinct(tuple(getattr(row, field) or "" for field in fields) for row in view.rows)
-    return _table("backbones", [Line(dict(zip(fields, values, strict=True)), {}) for values in facts])
+    for values in distinct(tuple(getattr(row, field) or "" for field in fields) for row in view.rows):
+        yield Line(dict(zip(fields, values, strict=True)), {})
 
 
 def _score_cells(view: ResultsView, row: Row, more_tests: Cells | None = None) -> Cells:
@@ -320,19 +315,6 @@ def _measure_cells(view: ResultsView, row: Row) -> Cells:
 
 def _p(p: float | None) -> str:
     return "<1e-300" if p is not None and p < 1e-300 else number(p, ".2g")
-
-
-def _table(name: str, lines: Iterable[Line]) -> Table:
-    by_line = [
-        [(heading, text, part is line.numbers) for part in line for heading, text in part.items()] for line in lines
-    ]
-    columns = [column for column in zip(*by_line, strict=True) if any(text for _, text, _ in column)]
-    return Table(
-        name,
-        headings=[one_line(column[0][0]) for column in columns],
-        rows=[[one_line(text) for _, text, _ in row] for row in zip(*columns, strict=True)],
-        numeric=[column[0][2] for column in columns],
-    )
 
 
 def as_markdown(table: Table) -> str:
@@ -368,13 +350,7 @@ def as_latex(table: Table) -> str:
     return f"{opening}{body}\\par\\endgroup\n"
 
 
-class Format(NamedTuple):
-    name: str
-    suffix: str
-    write: Callable[[Table], str]
-
-
-FORMATS = [Format("Markdown", "md", as_markdown), Format("CSV", "csv", as_csv), Format("LaTeX", "tex", as_latex)]
+FORMATS = [("Markdown", "md", as_markdown), ("CSV", "csv", as_csv), ("LaTeX", "tex", as_latex)]  # name, suffix, writer
 
 
 class Part(NamedTuple):

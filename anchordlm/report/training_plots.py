@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from anchordlm.evaluation.results import RewardChange
-from anchordlm.report.drawing import GREY, Chart, Event, LegendKey, Level, Lines, Series, colour, draw_lines
+from anchordlm.report.drawing import GREY, Chart, Guide, LegendKey, Lines, Series, colour, draw_lines
 from anchordlm.report.formatting import joined
 from anchordlm.report.run_setup import TrainingRun
 from anchordlm.report.view import ResultsView
@@ -50,10 +50,10 @@ def curves(runs: Sequence[TrainingRun], view: ResultsView) -> list[tuple[str, Ch
                 logs.append(Log(LegendKey(f"round {number}", colour(number)), _read_log(folder), changes))
             charts[run.seed and f"Seed {run.seed}"] = _chart(logs, run.results, has_one_start=True)
     else:
-        keys = (LegendKey(run.seed and f"seed {run.seed}", colour(n)) for n, run in enumerate(runs))
-        logs = [
-            Log(key, _read_log(run.folder), run.results.reward_changes) for key, run in zip(keys, runs, strict=True)
-        ]
+        logs = []
+        for number, run in enumerate(runs):
+            key = LegendKey(run.seed and f"seed {run.seed}", colour(number))
+            logs.append(Log(key, _read_log(run.folder), run.results.reward_changes))
         charts[""] = _chart(logs, view, has_one_start=len(runs) == 1)
     return [(title, chart) for title, chart in charts.items() if chart]
 
@@ -65,9 +65,8 @@ def _round_folders(folder: Path) -> list[tuple[int, Path]]:
 
 
 def _read_log(folder: Path) -> list[dict[str, Any]]:
-    metrics, points = (
-        read_lines(path) if path.exists() else [] for path in (folder / "metrics.jsonl", folder / VALIDATION)
-    )
+    paths = folder / "metrics.jsonl", folder / VALIDATION
+    metrics, points = (read_lines(path) if path.exists() else [] for path in paths)
     return [*metrics, *(point | {"stage": "validation"} for point in on_one_set_of_tasks(points))]
 
 
@@ -84,7 +83,7 @@ def _chart(logs: Sequence[Log], view: ResultsView, has_one_start: bool) -> Chart
         trained = "grpo" if stage == "validation" else stage
         x_label = "GRPO step" if trained == "grpo" else "step"
         events = [
-            Event("rewards changed", change.step, log.key.colour)
+            Guide("rewards changed", change.step, log.key.colour)
             for log in logs
             for change in log.reward_changes
             if change.stage == trained
@@ -103,37 +102,35 @@ def _curve(log: Log, stage: str, metric: str) -> Series:
     return Series(log.key, [fmean(step for step, _ in run) for run in runs], [fmean(y for _, y in run) for run in runs])
 
 
-def _starts(series: Sequence[Series], has_one_start: bool) -> list[Level]:
+def _starts(series: Sequence[Series], has_one_start: bool) -> list[Guide]:
     """Mark the warm start's score. Each seed has its own, while of the rounds only the first begins at one."""
     levels = [
-        Level("warm start (step 0)", first, GREY if has_one_start else line.key.colour)
+        Guide("warm start (step 0)", first, GREY if has_one_start else line.key.colour)
         for line in series
         if line.x and line.x[0] == 0 and (first := line.y[0]) is not None
     ]
     return levels[:1] if has_one_start else levels
 
 
-def _held_out_start(view: ResultsView, metric: str) -> Iterator[Level]:
+def _held_out_start(view: ResultsView, metric: str) -> Iterator[Guide]:
     """Mark the warm start's held-out score, for a run that has no validation."""
     for row in view.unswept_rows:
         scores = {"success_rate": row.success_rate, "reward": row.rewards[TOTAL].mean if TOTAL in row.rewards else None}
         if row.arm_class.is_warm_start and (score := scores.get(metric)) is not None:
-            yield Level("warm start, on held-out tasks", score)
+            yield Guide("warm start, on held-out tasks", score)
 
 
 def rounds(runs: Sequence[TrainingRun]) -> Chart | None:
-    def panels(run: TrainingRun) -> list[Lines]:
+    panels = []
+    for run in runs:
         stages, seed = run.results.rounds, run.seed and f"seed {run.seed}"
+        x = range(len(stages))
         ticks = ["start" if stage.after == "start" else f"{stage.after} {stage.round}" for stage in stages]
-
-        def series(label: str, shade: str, field: str) -> Series:
-            return Series(LegendKey(label, shade), range(len(stages)), [getattr(stage, field) for stage in stages])
-
-        success = [series("no anchor", GREY, "none"), series("policy", colour(0), "policy")]
-        perplexity = [series("", GREY, "perplexity")]
-        return [
-            Lines(joined(["Success on validation tasks", seed]), "after", "", success, is_share=True, ticks=ticks),
-            Lines(joined(["The backbone's perplexity", seed]), "after", "", perplexity, ticks=ticks),
+        success = [
+            Series(LegendKey("no anchor", GREY), x, [stage.none for stage in stages]),
+            Series(LegendKey("policy", colour(0)), x, [stage.policy for stage in stages]),
         ]
-
-    return draw_lines([panel for run in runs for panel in panels(run)])
+        perplexity = [Series(LegendKey("", GREY), x, [stage.perplexity for stage in stages])]
+        panels.append(Lines(joined(["Success on validation tasks", seed]), "after", "", success, True, ticks=ticks))
+        panels.append(Lines(joined(["The backbone's perplexity", seed]), "after", "", perplexity, ticks=ticks))
+    return draw_lines(panels)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any, Self
 
-from anchordlm.evaluation.arm import BASELINE
+from anchordlm.evaluation.arm import BASELINE, POLICY
 from anchordlm.evaluation.results import Pair, Results, RewardEstimate, Row, Stored, is_significant
 from anchordlm.report.formatting import clip, distinct, joined, one_line, p_text
 from anchordlm.rewards.grader import TOTAL
@@ -114,10 +114,17 @@ class ResultsView(Results):
                 paired.append((pair, first, second))
         return paired
 
+    @cached_property
+    def _unswept_by_name(self) -> dict[tuple[str | None, ...], Row]:
+        return {(row.backbone, row.env, row.arm, row.policy): row for row in self.unswept_rows}
+
     def unswept_baseline(self, row: Row) -> Row | None:
         """Return the row of the same backbone and env with no anchor, at the recipe's own setting."""
-        baselines = (other for other in self.unswept_rows if other.arm_class.is_baseline)
-        return next((other for other in baselines if (other.backbone, other.env) == (row.backbone, row.env)), None)
+        return self._unswept_by_name.get((row.backbone, row.env, BASELINE, None))
+
+    def policy_row(self, control: Row) -> Row | None:
+        """Return the row of a control's own policy, at the recipe's own setting."""
+        return self._unswept_by_name.get((control.backbone, control.env, POLICY, control.policy))
 
     @cached_property
     def backbones(self) -> list[str]:

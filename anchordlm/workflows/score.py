@@ -50,19 +50,6 @@ class Score:
         return self.passed and self.constraints_met
 
 
-class Summary(NamedTuple):
-    """The figures for one group of samples. Each rate is averaged over a task's samples, and then over the tasks."""
-
-    task_ids: set[str]
-    judged_tasks: int
-    pass_at_k: dict[int, float]  # for each k that every task has enough samples for
-    success: float | None  # None unless some task has constraints
-    measures: dict[str, float]
-    statuses: dict[Status, int]
-    unjudged: list[Score]
-    grader_faults: list[Score]
-
-
 def read_samples(path: str, splits: Splits, field: str | None = None) -> list[Sample]:
     """Read a file of outputs and match each to its task. `field` names the one to grade, in place of the usual ones."""
     records = [(where, {plain_name(key): row[key] for key in row}) for where, row in _records(path, field)]
@@ -224,41 +211,40 @@ def score(samples: Sequence[Sample]) -> Iterator[Score]:
                 yield Score(sample, verdict, constraints == 1)
 
 
+class Summary:
+    """The figures for one group of samples. Each rate is averaged over a task's samples, and then over the tasks.
+
+    Grader faults are left out. While any patch is unjudged there is no pass@k or success, since the judged ones are
+    not a fair sample.
+    """
+
+    def __init__(self, scores: Sequence[Score], ks: Sequence[int]) -> None:
+        by_status: dict[Status, list[Score]] = defaultdict(list)
+        judged: dict[str, list[Score]] = defaultdict(list)
+        measures: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+        for each in scores:
+            task_id = each.sample.task.task_id
+            by_status[each.verdict.status].append(each)
+            if each.verdict.status.is_judged:
+                judged[task_id].append(each)
+            for name, value in (each.verdict.measures or {}).items():
+                measures[name][task_id].append(value)
+        self.task_ids = {each.sample.task.task_id for each in scores}
+        self.judged_tasks = len(judged)
+        self.measures = {name: fmean(map(fmean, by_task.values())) for name, by_task in measures.items()}
+        self.statuses = {status: len(by_status[status]) for status in Status if by_status[status]}
+        self.unjudged, self.grader_faults = by_status[Status.UNJUDGED], by_status[Status.GRADER_FAULT]
+        self.pass_at_k: dict[int, float] = {}  # for each k that every task has enough samples for
+        self.success: float | None = None  # unless some task has constraints
+        if judged and not self.unjudged:
+            counts = [(len(group), sum(each.passed for each in group)) for group in judged.values()]
+            self.pass_at_k = {k: fmean(by_task) for k, by_task in pass_at_k(counts, ks).items()}
+            if any(each.sample.task.constraints for each in scores):
+                self.success = fmean(fmean(each.success for each in group) for group in judged.values())
+
+
 def summarize_groups(scores: Iterable[Score], ks: Sequence[int]) -> dict[str, Summary]:
     groups = defaultdict(list)
     for each in scores:
         groups[each.sample.group].append(each)
-    return {name: _summarize(group, ks) for name, group in groups.items()}
-
-
-def _summarize(scores: Sequence[Score], ks: Sequence[int]) -> Summary:
-    """Compute a group's figures, leaving out grader faults.
-
-    While any patch is unjudged there is no pass@k or success, since the judged ones are not a fair sample.
-    """
-    by_status: dict[Status, list[Score]] = defaultdict(list)
-    judged: dict[str, list[Score]] = defaultdict(list)
-    measures: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for each in scores:
-        task_id = each.sample.task.task_id
-        by_status[each.verdict.status].append(each)
-        if each.verdict.status.is_judged:
-            judged[task_id].append(each)
-        for name, value in (each.verdict.measures or {}).items():
-            measures[name][task_id].append(value)
-    rates, success = {}, None
-    if judged and not by_status[Status.UNJUDGED]:
-        counts = [(len(group), sum(each.passed for each in group)) for group in judged.values()]
-        rates = {k: fmean(by_task) for k, by_task in pass_at_k(counts, ks).items()}
-        if any(each.sample.task.constraints for each in scores):
-            success = fmean(fmean(each.success for each in group) for group in judged.values())
-    return Summary(
-        task_ids={each.sample.task.task_id for each in scores},
-        judged_tasks=len(judged),
-        pass_at_k=rates,
-        success=success,
-        measures={name: fmean(map(fmean, by_task.values())) for name, by_task in measures.items()},
-        statuses={status: len(by_status[status]) for status in Status if by_status[status]},
-        unjudged=by_status[Status.UNJUDGED],
-        grader_faults=by_status[Status.GRADER_FAULT],
-    )
+    return {name: Summary(group, ks) for name, group in groups.items()}

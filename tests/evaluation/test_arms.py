@@ -1,6 +1,7 @@
 import json
 import random
 from collections import defaultdict
+from types import SimpleNamespace
 
 import pytest
 
@@ -41,6 +42,28 @@ def test_an_evaluations_time_counts_searches_and_shared_rollouts_but_no_arm_that
     arms = find_arms(["policy", "untrained", "fixed", "none_tuned", "oracle"])
     costs = UnitCosts(1, 2, 9, 5, 0.5, Decoding(), 10, menu_choices)
     assert estimate_seconds(arms, ENV, costs) == first_three + (3 + 2 * 4) + (3 + 2 * 11) * 5
+
+
+@pytest.mark.parametrize("arm", ["none_matched", "none_tuned"])
+@pytest.mark.parametrize(
+    ("none", "policy", "choosing_length", "changes"),
+    [
+        ([100], [150], 0, {"steps": 6}),
+        ([100], [150], 50, {"steps": 8}),  # choosing a hole's length costs the same at any steps
+        ([100], [50], 0, {"steps": 4}),
+        ([100, None], [150, None], 0, {"steps": 6}),  # a task that is too long has no cost
+        ([0], [50], 0, {}),  # the noise process counts no FLOPs
+        ([50], [90], 50, {}),  # nor here, where only choosing the length has any
+    ],
+)
+def test_arms_match_the_policys_flops_or_else_keep_the_recipes_steps(arm, none, policy, choosing_length, changes):
+    runner = SimpleNamespace(
+        engine=SimpleNamespace(decoding=Decoding(steps=4), length_cost=lambda task: (1, choosing_length)),
+        policy="a policy",
+        tasks=TASKS[:1],
+        records_of=lambda name: [{"flops": flops} for flops in {"none": none, "policy": policy}[name]],
+    )
+    assert ARMS[arm].decoding(SimpleNamespace(runner=runner)) == changes
 
 
 def test_random_positions_cover_every_other_place(backbone):

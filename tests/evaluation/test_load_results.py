@@ -59,6 +59,29 @@ def test_to_pandas_has_a_line_for_each_row():
     assert list(table.loc["policy", ["change", "rewards.total.mean"]]) == [0.5, 2]
 
 
+def test_to_pandas_begins_with_the_names_and_headline_and_is_ready_to_compute_with():
+    rows = [
+        row("none", 0.25, success_interval=[0.1, 0.5], statuses={"timeout": 2}, flops=None),
+        row("policy", 0.75, policy="mine", statuses={"passed": 5}, flops=None),
+    ]
+    table = Results.from_dict({"rows": rows}).to_pandas()
+    headline = ["metric", "score", "score_low", "score_high", "change", "p_adjusted"]
+    assert list(table)[:11] == ["backbone", "env", "setting", "arm", "policy", *headline]
+    assert list(table.loc[0, headline[:4]]) == ["success", 0.25, 0.1, 0.5]
+    assert table.groupby("policy")["score"].mean().to_dict() == {"": 0.25, "mine": 0.75}
+    assert list(table["statuses.timeout"]) == [2, 0]
+    assert table["flops"].dtype == table["p_adjusted"].dtype == float
+    assert list(Results().to_pandas()) == list(table)[:11]
+
+
+@pytest.mark.parametrize("name", ["v1", "v7/seeds", "v2/comparison"])
+def test_to_pandas_gives_the_scores_of_a_run_a_seed_group_and_a_comparison(name):
+    results = load_results(STORED / name)
+    table = results.to_pandas()
+    assert list(zip(table["arm"], table["score"], strict=True)) == [(each.arm, each.score) for each in results.rows]
+    assert (table["score_low"] <= table["score_high"]).all()
+
+
 @pytest.mark.parametrize("name", ["", "missing", "results.json"])
 def test_a_folder_with_no_results_names_the_fix(tmp_path, name):
     with pytest.raises(InputError, match=r"has no results\.json\. Name the --out folder"):

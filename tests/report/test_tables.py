@@ -23,7 +23,7 @@ def test_the_main_table_has_the_base_rows_and_no_empty_column(row, view_of):
         row("policy", 0.468, p_value=0.25, forward_passes=float("nan")),
         row("none", 0.1, setting="steps=2"),
     ]
-    table = tables.scores(view_of(rows=rows))
+    table = tables.results(view_of(rows=rows))
     assert table.headings == ["arm", "tasks", "success %", "95% CI", "change", "p (Holm)"]
     assert table.rows == [
         ["none", "100", "50.0", "40.0 to 60.0", "", ""],

@@ -1,4 +1,4 @@
-from anchordlm.evaluation.runner import best_trial
+from anchordlm.evaluation.records import best_trial
 
 
 def test_a_candidate_with_no_value_on_a_hard_task_does_not_win_by_it():
