@@ -10,6 +10,7 @@ from time import perf_counter
 
 import torch
 
+from anchordlm import migrations
 from anchordlm.causal_lm.baseline import Baseline, Completion, NoReply
 from anchordlm.causal_lm.local import Transformers
 from anchordlm.core.canvas import Anchor, Hole, Prompt, Rollout
@@ -304,7 +305,7 @@ def best_trial(trials: Sequence[Record]) -> int | None:
 
     Two trials are compared on the tasks that both have a value for.
     """
-    rank = ranking("successes", "reward")
+    trials, rank = migrations.with_task_values(trials), ranking("successes", "reward")
     return max(range(len(trials)), key=lambda index: rank(trials[index]), default=None)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from anchordlm import migrations
 from anchordlm.evaluation.results import RewardChange
 from anchordlm.report.drawing import GREY, Chart, Guide, LegendKey, Lines, Series, colour, draw_lines
 from anchordlm.report.formatting import joined
@@ -67,7 +68,8 @@ def _round_folders(folder: Path) -> list[tuple[int, Path]]:
 def _read_log(folder: Path) -> list[dict[str, Any]]:
     paths = folder / "metrics.jsonl", folder / VALIDATION
     metrics, points = (read_lines(path) if path.exists() else [] for path in paths)
-    return [*metrics, *(point | {"stage": "validation"} for point in on_one_set_of_tasks(points))]
+    points = on_one_set_of_tasks(migrations.with_task_values(points))
+    return [*metrics, *(point | {"stage": "validation"} for point in points)]
 
 
 def _chart(logs: Sequence[Log], view: ResultsView, has_one_start: bool) -> Chart | None:
