@@ -70,6 +70,11 @@ class Convention:
             return function(*map(list, zip(*rows, strict=True)))
         return function(*rows[0])
 
+    def _call_by_keyword(self, function: Callable[..., Any], given: dict[str, Any]) -> Any:
+        """Pass the keywords that the function takes. Its options win over columns of the same names, as in verl."""
+        accepted = {name: value for name, value in given.items() if self._accepts(name)}
+        return function(**accepted | getattr(function, "keywords", {}))
+
     def _accepts(self, name: str) -> bool:
         parameters = self.signature.parameters
         return name in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
@@ -82,7 +87,6 @@ class Convention:
         ]
 
 
-@dataclass(frozen=True)
 class TrlConvention(Convention):
     """The convention of `GRPOTrainer`: keywords, each of which holds a list with an item for each completion."""
 
@@ -115,14 +119,13 @@ class TrlConvention(Convention):
                 if response.extras is not None:
                     response.extras[column] = value
 
-        given["prompts"], given["completions"] = map(
-            list, zip(*map(self._prompt_and_completion, responses), strict=True)
-        )
+        prompts, completions = zip(*map(self._prompt_and_completion, responses), strict=True)
+        given["prompts"], given["completions"] = list(prompts), list(completions)
         given["trainer_state"], given["log_extra"] = state, log_extra
         given["log_metric"] = lambda name, value: log_extra(name, [value] * len(responses))
         if all(response.token_ids is not None for response in responses):
             given["completion_ids"] = [list(response.token_ids or ()) for response in responses]
-        return _call_with(function, {name: value for name, value in given.items() if self._accepts(name)})
+        return self._call_by_keyword(function, given)
 
     def _prompt_and_completion(self, response: RewardInput) -> tuple[Any, Any]:
         """Return both as text, or as messages if the task is a chat or the function's types ask for those."""
@@ -133,7 +136,6 @@ class TrlConvention(Convention):
         return deepcopy(as_messages(response.task.prompt)), [{"role": "assistant", "content": response.text}]
 
 
-@dataclass(frozen=True)
 class VerlConvention(Convention):
     """The convention of verl's `compute_score`: four keywords, which are in the plural for a batch."""
 
@@ -149,9 +151,8 @@ class VerlConvention(Convention):
     def call(self, function: Callable[..., Any], responses: Sequence[RewardInput], state: Any) -> Any:
         given = {}
         for name, values in zip(self._KEYWORDS, zip(*map(self._row, responses), strict=True), strict=True):
-            if self._accepts(keyword := self._keyword(name)):
-                given[keyword] = list(values) if self.is_batched else values[0]
-        return _call_with(function, given)
+            given[self._keyword(name)] = list(values) if self.is_batched else values[0]
+        return self._call_by_keyword(function, given)
 
     def _keyword(self, name: str) -> str:
         return f"{name}s" if self.is_batched else name
@@ -182,11 +183,6 @@ def task_columns(task: Task) -> Mapping[str, Any]:
     fields = {"task_id": task.task_id, "answer": task.answer, "reference": task.reference, "tests": list(task.tests)}
     given = {name: value for name, value in fields.items() if value not in (None, [])}
     return ChainMap(task.columns, task.metadata, given)  # type: ignore[arg-type]
-
-
-def _call_with(function: Callable[..., Any], keywords: dict[str, Any]) -> Any:
-    """Call a function with keywords. The reward's options win over columns of the same names, as in verl."""
-    return function(**keywords | getattr(function, "keywords", {}))
 
 
 def find_convention(signature: inspect.Signature) -> Convention | None:

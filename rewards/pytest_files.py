@@ -19,6 +19,8 @@ _ENDING_CALL = re.compile(r"None$|[\w.]*(?:assert|skip|fail)\w*\(")
 _IGNORES_FAILURE = re.compile(r"pass|continue|\.\.\.|return|(?:print|log\w*\.\w+|traceback\.\w+)\(.*\)", re.DOTALL)
 _CATCHES_ASSERTS = re.compile(r"\b(?:AssertionError|Exception|BaseException)\b")
 _ALWAYS_TRUE_NODES = (ast.Lambda, ast.GeneratorExp, ast.JoinedStr)
+_Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+_Enclosing = tuple[ast.stmt, ...]  # the statements around another, from its own function inwards
 
 
 @lru_cache(maxsize=4096)
@@ -78,17 +80,15 @@ def _is_fixture(node: ast.FunctionDef | ast.AsyncFunctionDef) -> bool:
     return any("fixture" in ast.unparse(mark).partition("(")[0].split(".") for mark in node.decorator_list)
 
 
-def uncalled_tests(tree: ast.Module) -> list[ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef]:
+def uncalled_tests(tree: ast.Module) -> list[_Definition]:
     """List the test functions, classes and methods that a file doesn't use itself, and so leaves to pytest."""
     used = {getattr(node, "id", None) or getattr(node, "attr", None) for node in ast.walk(tree)}
     return [test for test in _collected_tests(tree) if test.name not in used]
 
 
-def _collected_tests(
-    owner: ast.Module | ast.ClassDef,
-) -> Iterator[ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef]:
+def _collected_tests(owner: ast.Module | ast.ClassDef) -> Iterator[_Definition]:
     for node in statements_in_scope(owner):
-        if isinstance(node, (*FUNCTION_NODES, ast.ClassDef)) and _is_test(node):
+        if isinstance(node, _Definition) and _is_test(node):
             yield node
             if isinstance(node, ast.ClassDef):
                 yield from _collected_tests(node)
@@ -144,10 +144,7 @@ def find_assertions(tree: ast.Module, tests: Collection[ast.stmt] = ()) -> Asser
     return found
 
 
-def _nested_statements(
-    owner: ast.AST, enclosing: tuple[ast.stmt, ...]
-) -> Iterator[tuple[ast.stmt, tuple[ast.stmt, ...]]]:
-    """Yield every statement with those that enclose it, from its own function inwards."""
+def _nested_statements(owner: ast.AST, enclosing: _Enclosing) -> Iterator[tuple[ast.stmt, _Enclosing]]:
     for node in ast.iter_child_nodes(owner):
         if isinstance(node, ast.stmt):
             yield node, enclosing
@@ -156,7 +153,7 @@ def _nested_statements(
             yield from _nested_statements(node, enclosing)
 
 
-def _outermost_block(statement: ast.stmt, enclosing: tuple[ast.stmt, ...]) -> ast.stmt:
+def _outermost_block(statement: ast.stmt, enclosing: _Enclosing) -> ast.stmt:
     """Return the top-level statement of the function that holds this one, or the function if it is that."""
     return enclosing[1] if len(enclosing) > 1 else next(iter(enclosing), statement)
 
@@ -182,7 +179,7 @@ def _is_check(statement: ast.stmt) -> bool:
     return any(map(_CHECKING_CALL.search, _called_names(statement)))
 
 
-def _flaw(statement: ast.stmt, enclosing: tuple[ast.stmt, ...], tests: Collection[ast.stmt]) -> str | None:
+def _flaw(statement: ast.stmt, enclosing: _Enclosing, tests: Collection[ast.stmt]) -> str | None:
     """Say why a statement that is written as a check can't fail, and how to fix it. None if it has no such flaw."""
     condition = _condition(statement)
     if isinstance(condition, ast.Tuple) and condition.elts:

@@ -6,6 +6,7 @@ import math
 import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import cache, partial
 from numbers import Real
 from typing import Any
@@ -57,17 +58,14 @@ class Reward:
             raise self._signature_error() from None
         if isinstance(self.source, type):
             self._convention = self._convention_of(self.source)
-            self._check_options(signature.bind, signature)
+            self._check_options(signature)
         elif convention := find_convention(signature):
-            if count := convention.positional_count:
-                self._check_options(partial(signature.bind, *[None] * count), signature, skipped=count)
-            else:  # the other arguments are columns, which `check` looks for
-                self._check_options(signature.bind_partial, signature)
+            self._check_options(signature, convention.positional_count, takes_columns=not convention.positional_count)
             self._function = partial(self.source, **settings.options)
             self._convention = self._convention_of(self._function)
         elif _may_be_factory(signature, settings.options):
             try:
-                self._check_options(signature.bind, signature)
+                self._check_options(signature)
             except InputError as error:
                 raise InputError(f"{error} If it is the reward function itself, it must take {CONVENTIONS}.") from None
         else:
@@ -77,18 +75,16 @@ class Reward:
         return RewardError(f"The reward '{self.settings.name}' must take {CONVENTIONS}.")
 
     def _convention_of(self, function: Any) -> Convention:
-        try:
-            convention = find_convention(_call_signature(function))
-        except (TypeError, ValueError, KeyError):
-            raise self._signature_error() from None
-        if convention is None:
-            raise self._signature_error()
-        return convention
+        with suppress(TypeError, ValueError, KeyError):  # it isn't callable
+            if convention := find_convention(_call_signature(function)):
+                return convention
+        raise self._signature_error()
 
-    def _check_options(self, bind: Callable[..., Any], signature: inspect.Signature, skipped: int = 0) -> None:
-        """Refuse options that `bind` doesn't accept. The first `skipped` parameters aren't options."""
+    def _check_options(self, signature: inspect.Signature, skipped: int = 0, takes_columns: bool = False) -> None:
+        """Refuse options that don't fit a signature, whose first `skipped` parameters aren't options."""
+        bind = signature.bind_partial if takes_columns else signature.bind  # `check` looks for the columns
         try:
-            bind(**self.settings.options)
+            bind(*[None] * skipped, **self.settings.options)
         except TypeError as error:
             known = list(signature.parameters)[skipped:]
             unknown = [key for key in self.settings.options if key not in known]

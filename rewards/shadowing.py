@@ -49,10 +49,8 @@ def _tested_alone(tests: Sequence[str]) -> set[str]:
         parameters = {part.arg for part in parts if isinstance(part, ast.arg)}
         return {part.id for part in parts if isinstance(part, ast.Name)} - parameters
 
-    asserts = (
-        node for test in filter(is_valid, tests) for node in ast.walk(parse(test)) if isinstance(node, ast.Assert)
-    )
-    alone = (node for node in asserts if names(node) <= _STANDARD)
+    nodes = (node for test in filter(is_valid, tests) for node in ast.walk(parse(test)))
+    alone = (node for node in nodes if isinstance(node, ast.Assert) and names(node) <= _STANDARD)
     calls = (part for node in alone for part in ast.walk(node) if isinstance(part, ast.Call))
     return {call.func.id for call in calls if isinstance(call.func, ast.Name) and names(call) == {call.func.id}}
 

@@ -9,8 +9,7 @@ Stored runs know their tasks by the names of these classes and of their attribut
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
 from pathlib import Path
@@ -120,9 +119,10 @@ class Needle(Verifier):
     def _first_function(self, code: str) -> str:
         if self.language == "typescript":
             return _first_typescript_function(code)
-        stack: list[Node] = []
-        with suppress(InputError):  # too deep to parse
+        try:
             stack = [parse(code, self.language)] if self.language in _FUNCTION_NODE_TYPES else []
+        except InputError:  # too deep to parse
+            return ""
         while stack:
             node = stack.pop()
             if node.type == _FUNCTION_NODE_TYPES[self.language] and (self.language != "cpp" or _has_plain_name(node)):
@@ -329,6 +329,6 @@ class Harness(Verifier):
             verdicts[key] = verdict
 
 
-def _by_age(folder: Path, *patterns: str) -> Iterator[Path]:
+def _by_age(folder: Path, *patterns: str) -> list[Path]:
     paths = (path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
-    yield from sorted(paths, key=lambda path: (path.stat().st_mtime, path))
+    return sorted(paths, key=lambda path: (path.stat().st_mtime, path))

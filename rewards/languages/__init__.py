@@ -71,10 +71,8 @@ def _with_helpers(language: Language, blocks: list[str], entry: str) -> str:
     }
     code = blocks[main]
     for name, span in sorted(defined[main].items(), key=lambda item: -item[1].start):
-        if source_block[name] > main:
-            code = (
-                code[: span.start] + blocks[source_block[name]][defined[source_block[name]][name]] + code[span.stop :]
-            )
+        if (later := source_block[name]) > main:
+            code = code[: span.start] + blocks[later][defined[later][name]] + code[span.stop :]
     called = set(re.findall(r"\w+", language.blanked(code))) - defined[main].keys()
     needed = {source_block[name] for name in called if name in source_block}
     return "".join(blocks[index] for index in sorted(needed)) + code
@@ -85,12 +83,9 @@ def _with_starter_helpers(language: Language, task: Task, source: str, entry: st
     changeable = {entry, *_definitions(language, task.reference or task.starter)}
     called = set(re.findall(r"\w+", " ".join((task.harness, *task.tests)))) - changeable
     for name, span in _definitions(language, task.starter).items():
-        if (
-            name in called
-            and task.starter[span].endswith("}")
-            and (restated := _definitions(language, source).get(name))
-        ):
-            source = source[: restated.start] + task.starter[span] + source[restated.stop :]
+        helper = task.starter[span]
+        if name in called and helper.endswith("}") and (restated := _definitions(language, source).get(name)):
+            source = source[: restated.start] + helper + source[restated.stop :]
     return source
 
 

@@ -105,10 +105,8 @@ class Comparison(NamedTuple):
 
     def status(self, gold: str, stated: str) -> Status:
         """Compare two answers, each as `plain_latex` returns it."""
-        choices = (" ".join(choice[0].upper() for choice in find_choices(each)) for each in (gold, stated))
-        right, chosen = (set(re.findall(r"\b[A-J]\b", letters)) for letters in choices)
-        if _CHOICE.fullmatch(gold) and chosen:
-            is_right = right == chosen and (len(right) == 1 or " or " not in stated)
+        if _CHOICE.fullmatch(gold) and (chosen := _chosen_letters(stated)):
+            is_right = chosen == _chosen_letters(gold) and (len(chosen) == 1 or " or " not in stated)
             return Status.PASSED if is_right else Status.WRONG_ANSWER
         to = ":" if ":" in gold or re.search(r"\bratio|odds", self.question) else " to "  # or else it makes a range
         gold, stated = (re.sub(r"(?<=\d)[~ ]+to (?=\d)", to, _LABEL.sub("", each)) for each in (gold, stated))
@@ -183,6 +181,10 @@ class Comparison(NamedTuple):
         formula, question = (re.sub(r"[ (){}]", "", text) for text in (formula, plain_latex(self.question[-1000:])))
         return bool(re.search(rf"(?:(?<!of)(?<![-+=^*/\d])|valueof){re.escape(formula)}(?![-+=<>^*/\d])", question))
 
+    def _implied_scales(self) -> set[int]:
+        """Return the scales that go without saying. To a question that asks "in millions", 3 is 3 million."""
+        return {1, *(read_quantity(f"1 {word}")[2] for word in re.findall(r"(?i)\b(?:in|many) (\w+)", self.question))}
+
     def _same_quantity(self, gold: Answer, given: Answer) -> bool:
         value, unit, scale = read_quantity(gold.text)
         number, text = read_number(value), given.parts[0].text if given.signs == (":",) else given.text
@@ -190,14 +192,19 @@ class Comparison(NamedTuple):
         if any(ours != theirs for ours, theirs in zip(unit, stated_unit, strict=False)):
             return False
         if number is not None and (other := read_number(stated)) is not None:
-            is_unworked = number.denominator == 1 and re.search("/|frac", stated) and not re.search("/|frac", value)
-            asked_in = {read_quantity(f"1 {word}")[2] for word in re.findall(r"(?i)\b(?:in|many) (\w+)", self.question)}
-            is_implied = number == other and {scale, stated_scale} <= {1, *asked_in}  # 3 for 3 million
-            return not is_unworked and (is_implied or same_number(number * scale, other * stated_scale))
+            if number.denominator == 1 and re.search("/|frac", stated) and not re.search("/|frac", value):
+                return False  # the division is left undone
+            if same_number(number * scale, other * stated_scale):
+                return True
+            return number == other and {scale, stated_scale} <= self._implied_scales()
         if scale != stated_scale or parse(stated).parts or (number is not None and _UNWORKED.search(stated)):
             return False
         is_prose = re.search(r"(?<!\\)\b[A-Za-z]{3,} [A-Za-z]{3}", stated)  # SymPy would multiply its letters
         return value == stated or (not is_prose and self.symbolic(Answer("quantity", value), parse(stated)))
+
+
+def _chosen_letters(text: str) -> set[str]:
+    return {letter for choice in find_choices(text) for letter in re.findall(r"\b[A-J]\b", choice[0].upper())}
 
 
 def same_number(wanted: Fraction, given: Fraction) -> bool:

@@ -193,12 +193,9 @@ def _boxes(text: str) -> Iterator[StatedAnswer]:
     for opening in list(re.finditer(r"\\(?:boxed|fbox)", text))[-_MAX_MARKS:]:
         box = _BOX.match(text, opening.start(), opening.end() + 2 * MAX_ANSWER)
         if box and "\\boxed" not in (content := box[1] or box[2] or box[3] or "") and content.strip():
-            answer = (
-                _value_of_clause(re.sub(r"\\text\{([^{}]*)\}?", r" \1 ", content), AnswerSearch())
-                if box[2]
-                else content
-            )
-            yield StatedAnswer(box.start(), box.end(), answer.strip(), "boxed")
+            if box[2]:  # it isn't closed, so prose may follow the answer
+                content = _value_of_clause(re.sub(r"\\text\{([^{}]*)\}?", r" \1 ", content), AnswerSearch())
+            yield StatedAnswer(box.start(), box.end(), content.strip(), "boxed")
 
 
 def _marks(text: str, search: AnswerSearch) -> Iterator[StatedAnswer]:

@@ -14,16 +14,9 @@ from typing import Any, NamedTuple
 # One spelling of digits, signs and operations, whatever the script and the markup. A rule is a pattern and its
 # replacement.
 _CHARACTERS = str.maketrans("−–‐‑‒➖٫٬٪∕∗⋅✕✖", "------.,%/*·××", '`"“”„«»「」\r\N{VARIATION SELECTOR-16}')
-_DENOMINATORS = {
-    "hal(?:f|ves)": 2,
-    "thirds?": 3,
-    "fourths?": 4,
-    "fifths?": 5,
-    "sixths": 6,
-    "sevenths": 7,
-    "eighths?": 8,
-}
-_DENOMINATORS |= {"ninths": 9, "tenths?": 10, "twelfths": 12, "hundredths": 100, r"(?<=\d 1 )quarter": 4}
+_DENOMINATORS = {"hal(?:f|ves)": 2, "thirds?": 3, "fourths?": 4, "fifths?": 5, "sixths": 6, "sevenths": 7}
+_DENOMINATORS |= {"eighths?": 8, "ninths": 9, "tenths?": 10, "twelfths": 12, "hundredths": 100}
+_DENOMINATORS |= {r"(?<=\d 1 )quarter": 4}
 _OPERAND = r"(?=[ *]{0,3}(?:[$€£(√π]|\\[$(a-z]|\.?\d|pi\b|sqrt))"
 _AFTER_NUMBER = r" (?:(?<=[\d)π] )|(?<=\bpi ))"
 _OPERATIONS = {"plus": " + ", "times|multiplied by|倍|乘以?": " * ", "divided by|除以": " / ", "point": "."}

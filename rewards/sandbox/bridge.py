@@ -42,9 +42,7 @@ class AnswerNames(dict[str, Any]):
 
     def __init__(self, link: Connection, text: str, shadowed: tuple[str, ...]) -> None:
         super().__init__(vars(builtins))
-        self["callable"] = lambda value: (
-            link.ask("callable", value._handle) if type(value) is Remote else callable(value)
-        )
+        self["callable"] = lambda each: link.ask("callable", each._handle) if type(each) is Remote else callable(each)
         for name in shadowed:
             self.pop(name, None)
         self._link, self.text, self._shadowed = link, text, shadowed

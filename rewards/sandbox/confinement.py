@@ -45,16 +45,12 @@ class Confinement:
 
     def __init__(self, ruleset: int | None, filters: dict[str, bytes]) -> None:
         self._ruleset, self._filters = ruleset, filters
+        self.has_filters = bool(filters)
         if _LINUX:  # all of this is inherited
             _call_libc(_LIBC.prctl, _PR_SET_NO_NEW_PRIVS, 1)
-            _call_libc(
-                _LIBC.prctl, _PR_SET_DUMPABLE, 0
-            )  # without Landlock, this keeps an answer out of the judge's memory
+            # Without Landlock, this keeps an answer out of the judge's memory.
+            _call_libc(_LIBC.prctl, _PR_SET_DUMPABLE, 0)
             self._load_filter("server")
-
-    @property
-    def has_filters(self) -> bool:
-        return bool(self._filters)
 
     def enter(self, kind: str) -> None:
         """Confine this process, and any that it starts, for good."""

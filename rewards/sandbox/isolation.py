@@ -31,15 +31,8 @@ LEVELS = {
 }
 FULL_LEVELS = ("landlock", "bubblewrap")
 _PACKAGE = Path(__file__).parent
-_SYSTEM_PATHS = (
-    "/lib",
-    "/lib64",
-    "/usr/lib",
-    "/usr/lib64",
-    "/usr/local/lib",
-    "/usr/share/zoneinfo",
-    "/etc/ld.so.cache",
-)
+_SYSTEM_LIBRARIES = ("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/local/lib")
+_SYSTEM_PATHS = (*_SYSTEM_LIBRARIES, "/usr/share/zoneinfo", "/etc/ld.so.cache")
 _DEVICES = ("/dev/urandom", "/dev/random", "/dev/zero")
 _INNER_SCRATCH = "/scratch"
 _BOOT = """\
@@ -81,7 +74,7 @@ _HARMLESS_CALLS = """
     sendmsg sendto set_robust_list set_tid_address setitimer shutdown sigaltstack stat statfs statx symlink symlinkat
     sysinfo time times umask uname unlink unlinkat wait4 waitid write writev
 """
-_COMPILER_CALLS = "vfork chmod fchmod fchmodat fallocate"  # only compilers may make these
+_COMPILER_CALLS = "vfork chmod fchmod fchmodat fallocate"  # compilers are trusted; what a source has them read is not
 _CALLS_NARROWED_PER_FORK = "execve kill tgkill setpgid sched_setaffinity utimensat"
 _XATTR_CALLS = "listxattr llistxattr flistxattr"  # shutil.copy2 goes on only if told that these aren't supported
 _CLONE_THREAD, _NEW_NAMESPACES = 0x10000, 0x7E020000
@@ -110,9 +103,8 @@ def _choose_level(wanted: str) -> str:
         if fault := _failure_of(level):
             faults.append(f"{level}: {fault}")
         elif level in FULL_LEVELS or wanted:
-            logging.getLogger("anchordlm").log(
-                logging.INFO if level in FULL_LEVELS else logging.WARNING, "Sandbox: %s.", LEVELS[level]
-            )
+            severity = logging.INFO if level in FULL_LEVELS else logging.WARNING
+            logging.getLogger("anchordlm").log(severity, "Sandbox: %s.", LEVELS[level])
             return level
         else:
             raise InputError(

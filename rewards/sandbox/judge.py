@@ -126,11 +126,9 @@ class CallSuite(CaseSuite):
         task = ("calls", compile_answer(suite.program), suite.function, self.inputs[first:])
         link = self.launcher.start_python(self.launch, task)
         rule = suite.rule and compile(suite.rule, "<rule>", "eval")
-        helpers = {
-            "json": json,
-            "math": math,
-            "close": lambda result, expected: _is_close(result, expected, self.tolerance),
-        }
+
+        def close(result: Any, expected: Any) -> bool:
+            return _is_close(result, expected, self.tolerance)
 
         def check(index: int) -> None:
             result = link.wait()
@@ -141,9 +139,9 @@ class CallSuite(CaseSuite):
             try:
                 if rule:
                     values = {"args": pickle.loads(self.inputs[index]), "result": result, "expected": expected}
-                    if eval(rule, helpers | values):
+                    if eval(rule, {"json": json, "math": math, "close": close, **values}):
                         return
-                elif _is_close(result, expected, self.tolerance):
+                elif close(result, expected):
                     return
             except (TypeError, ValueError, ArithmeticError):  # a result of the wrong kind
                 pass

@@ -30,12 +30,8 @@ _ALLOWED_PRIVATE = [("getattr", f"__{name}__") for name in ("name", "qualname", 
 # The special methods that `Remote` simply forwards, and what each does in the process that owns the object.
 FORWARDED: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("getitem", "setitem", "delitem", "neg", "pos", "invert", "index")},
-    **{
-        builtin.__name__: builtin
-        for builtin in (abs, bool, float, format, int, iter, len, next, repr, reversed, round, str)
-    },
-    **{builtin.__name__: builtin for builtin in (getattr, setattr, delattr)},
-    "callable": callable,
+    **{builtin.__name__: builtin for builtin in (abs, bool, float, format, int, repr, round, str)},
+    **{builtin.__name__: builtin for builtin in (iter, len, next, reversed, getattr, setattr, delattr, callable)},
     "copy": copy.copy,
     "enter": lambda value: value.__enter__(),
     "instancecheck": lambda kind, value: isinstance(value, kind),
@@ -263,12 +259,7 @@ class Connection:
         return (lambda *args, **kwargs: value(*args, **kwargs)) if is_function else value
 
     def _call(
-        self,
-        function: Any,
-        given: tuple[Any, ...],
-        keywords: tuple[str, ...],
-        captures_stdout: bool,
-        captures_stderr: bool,
+        self, function: Any, given: Sequence[Any], keywords: Sequence[str], captures_stdout: bool, captures_stderr: bool
     ) -> tuple[Any, ...]:
         """Call a function for the other side, and return what `call` unpacks."""
         if not self.is_judge:

@@ -24,20 +24,11 @@ from .protocol import PROJECT_ROOT, PYTEST_CONFIGURATION, SOLUTION, Findings, St
 from .rpc import Connection, Remote
 from .suite import MAX_DETAIL, failed_statement, frames_in
 
-_DISABLED_PLUGINS = (
-    "cacheprovider",
-    "doctest",
-    "faulthandler",
-    "junitxml",
-    "pastebin",
-    "setuponly",
-    "setupplan",
-    "stepwise",
-)
+_DISABLED_PLUGINS = "cacheprovider doctest faulthandler junitxml pastebin setuponly setupplan stepwise"
 _ARGUMENTS = [
     *("-c", os.devnull, "--rootdir=/", "--noconftest", "--disable-plugin-autoload", "--maxfail=0"),
     *("--assert=plain", "--capture=no", "--tb=no", "--no-header", "--no-summary", "-qq"),
-    *(f"-pno:{plugin}" for plugin in _DISABLED_PLUGINS),
+    *(f"-pno:{plugin}" for plugin in _DISABLED_PLUGINS.split()),
 ]
 # Plug-ins that are loaded if they are installed, each with the word that shows that the tests need it.
 _PLUGINS = {"anyio": "anyio", "pytest_asyncio": "async def", "pytest_mock": "mocker"}
@@ -110,7 +101,8 @@ class PytestRun:
             calls, recorder = in_answers_process(self.link, record_calls)(), _LineRecorder()
             self._run(recorder)
         if not self._has_failed_test():
-            self.recorded.append(dumps(tuple(Findings(self._collected, recorder.can_fail, recorder.lines, calls()))))
+            findings = Findings(self._collected, recorder.can_fail, _in_project(recorder.lines), calls())
+            self.recorded.append(dumps(tuple(findings)))
             self.names, self.results = ["pytest"], [Result("pytest", None)]
 
     def _run(self, *plugins: object) -> None:
@@ -135,9 +127,8 @@ class PytestRun:
         """Return pytest's command line. The project's settings come first, so that the sandbox's prevail."""
         text = "\n".join(self._sources.values())
         installed = (package for package, sign in _PLUGINS.items() if sign in text and find_spec(package))
-        settings = (
-            import_module(PYTEST_CONFIGURATION).ARGUMENTS if PYTEST_CONFIGURATION in self._modules.values() else []
-        )
+        has_settings = PYTEST_CONFIGURATION in self._modules.values()
+        settings = import_module(PYTEST_CONFIGURATION).ARGUMENTS if has_settings else []
         return [*settings, *(f"-p{_ENTRY_POINTS.get(package, package)}" for package in installed), *_ARGUMENTS]
 
     @pytest.hookimpl(wrapper=True)
@@ -233,9 +224,7 @@ class PytestRun:
         return any(result and result.error for result in self.results)
 
     def _answer_may_have_caused(self, item: pytest.Item, skip: BaseException) -> bool:
-        if self.link.request_count == self._earlier_requests or _is_marked(
-            getattr(item, "obj", None), getattr(item, "cls", None)
-        ):
+        if self.link.request_count == self._earlier_requests or _is_marked(item):
             return False
         return not _is_unconditional(skip, self._sources, {SOLUTION, *(name for name, _, _ in self.suite.modules)})
 
@@ -247,8 +236,9 @@ def _selecting_ids(item: pytest.Item) -> list[str]:
     return [own, *(node.nodeid for node in item.listchain())]
 
 
-def _is_marked(*owners: object) -> bool:
+def _is_marked(item: pytest.Item) -> bool:
     """Return whether a unittest decorator marks a test, or its class, as skipped or as expected to fail."""
+    owners = (getattr(item, "obj", None), getattr(item, "cls", None))
     return any(getattr(owner, mark, False) is True for owner in owners for mark in _UNITTEST_MARKS)
 
 
@@ -296,21 +286,16 @@ def record_calls() -> Callable[[], set[tuple[str, str]]]:
 
 
 def _in_project(places: Collection[tuple[str, Any]]) -> set[tuple[str, Any]]:
-    return {
-        (file.removeprefix(f"{PROJECT_ROOT}/"), place) for file, place in places if file.startswith(f"{PROJECT_ROOT}/")
-    }
+    prefix = f"{PROJECT_ROOT}/"
+    return {(file.removeprefix(prefix), place) for file, place in places if file.startswith(prefix)}
 
 
 class _LineRecorder:
     """A pytest plug-in that notes which lines of the tests' own files run, and whether a case could have failed."""
 
     def __init__(self) -> None:
-        self._lines: set[tuple[str, int]] = set()
+        self.lines: set[tuple[str, int]] = set()
         self.can_fail = False
-
-    @property
-    def lines(self) -> set[tuple[str, int]]:
-        return _in_project(self._lines)
 
     def pytest_collection_finish(self) -> None:
         threading.settrace(self._note)
@@ -326,7 +311,7 @@ class _LineRecorder:
         if not frame.f_code.co_filename.startswith(PROJECT_ROOT):
             return None
         if event == "line":
-            self._lines.add((frame.f_code.co_filename, frame.f_lineno))
+            self.lines.add((frame.f_code.co_filename, frame.f_lineno))
         return self._note
 
 

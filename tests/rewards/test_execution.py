@@ -63,8 +63,9 @@ PROGRAMS = {
 
 @pytest.mark.parametrize("task", [TASK, BY_CASES], ids=["statements", "cases"])
 def test_verdicts(task):
-    tasks = [replace(task, cpu_seconds=0.05) if expected == "timeout" else task for _, expected in PROGRAMS.values()]
-    found = dict(zip(PROGRAMS, verdicts(tasks, [text for text, _ in PROGRAMS.values()]), strict=True))
+    names = sorted(PROGRAMS, key=lambda name: "sleep" not in PROGRAMS[name][0])  # the others run while these wait
+    tasks = [replace(task, cpu_seconds=0.05) if PROGRAMS[name][1] == "timeout" else task for name in names]
+    found = dict(zip(names, verdicts(tasks, [PROGRAMS[name][0] for name in names]), strict=True))
     assert {name: each for name, each in found.items() if each.status not in PROGRAMS[name][1].split("|")} == {}
 
 

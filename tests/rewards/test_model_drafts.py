@@ -21,6 +21,8 @@ RIGHT = {"humaneval_gpt35": {38, 50}, "mbpp_gpt35": {133, 231, 437, 448}}
 def task_of(row):
     """The short limit is for the drafts that loop. A task whose reference is slow gets more."""
     task = Task(row["task_id"], row["prompt"], row["test"], reference=row["canonical_solution"], cpu_seconds=0.2)
+    if row["task_id"] == "MBPP/123":  # its reference takes seconds, so grant the time without measuring it
+        return replace(task, cpu_seconds=20)
     if row["task_id"].startswith("MBPP"):
         return task
     return replace(task, tests=f"{row['test']}\ncheck({row['entry_point']})", starter=row["prompt"])

@@ -156,12 +156,14 @@ def test_a_test_file_runs_as_it_is(name, tmp_path):
 
 # Runs pytest in each folder, in a fork so that it is imported only once, and prints the exit codes.
 PLAIN_PYTEST = """
-import os, sys, pytest
+import gc, os, sys, pytest
+gc.freeze()  # pytest collects garbage ten times as it ends
+options = ["--disable-plugin-autoload", "-pno:cacheprovider", "--capture=sys", "--assert=plain", "-q", "--tb=no"]
 for folder in sys.argv[1:]:
     if not os.fork():
         os.chdir(folder)
         sys.stdout = open("output", "w", buffering=1)
-        os._exit(pytest.main(["--disable-plugin-autoload", "-pno:cacheprovider", "--capture=sys", "-q", "--tb=no"]))
+        os._exit(pytest.main(options))
     print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
 """
 

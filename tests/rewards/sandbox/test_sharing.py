@@ -139,8 +139,8 @@ def test_random_changes_on_both_sides_give_plain_pythons_data(first):
 
 
 def test_data_that_one_side_has_dropped_takes_no_memory():
-    test = "xs = [bytearray(2**22) for _ in range(60)]\nfor x in xs: assert len(f(x, [x])[0]) == 2**22"
-    task = Task("t", "p", test, memory_mb=160, cpu_seconds=20)
+    test = "xs = [bytearray(2**21) for _ in range(60)]\nfor x in xs: assert len(f(x, [x])[0]) == 2**21"
+    task = Task("t", "p", test, memory_mb=100, cpu_seconds=20)
     assert run_all([task], ["f = lambda x, y: [bytearray(x)]"]) == ["passed"]
 
 
