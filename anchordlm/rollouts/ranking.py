@@ -35,8 +35,7 @@ def known_mean(values: Sequence[float | None]) -> float | None:
 
 def task_values(candidate: Scored, name: str) -> Sequence[float | None]:
     """Return the values behind one of a candidate's scores, which may be none."""
-    # TEMPORARY: use candidate["by_task"], once the report and the searches call migrations.with_task_values
-    return candidate.get("by_task", {}).get(name, [])
+    return candidate["by_task"].get(name, [])
 
 
 def count_known(values: Sequence[float | None]) -> int:
@@ -58,7 +57,7 @@ def on_one_set_of_tasks(candidates: Sequence[Scored]) -> list[dict[str, Any]]:
     A candidate with no value at all is passed over, so that it doesn't empty the others. `by_task` is restated too.
     """
     restated = [dict(candidate) for candidate in candidates]
-    for name in {name for candidate in restated for name in candidate.get("by_task", {})}:  # TEMPORARY: as above
+    for name in {name for candidate in restated for name in candidate["by_task"]}:
         valued = [candidate for candidate in restated if count_known(task_values(candidate, name))]
         shared = [None not in values for values in zip(*(each["by_task"][name] for each in valued), strict=True)]
         for candidate in valued:
