@@ -56,7 +56,8 @@ _LATEX_ESCAPES = str.maketrans(
 # Widths of columns are in characters.
 _LONGEST_TEXT, _LONGEST_HEADING, _GAP = 28, 16, 2
 _NAMES_SHARE = 0.55  # of the width, for the names of a table that must be cut
-_LATEX_WIDTH = 100  # an article's text holds this many characters of about 7 points
+_LATEX_WIDTH = 80  # an article's text holds this many characters in \scriptsize, with narrow gaps
+_ROOMY_LATEX_WIDTH = 72  # and this many in \footnotesize
 _LATEX_LINES = 38  # of one tabular, which can't break across pages
 
 
@@ -340,12 +341,16 @@ def as_latex(table: Table) -> str:
 
     A longtable won't do, since it can't be scaled or be set in two columns.
     """
-    tabulars = [tabular for part in split_columns(table, _LATEX_WIDTH) for tabular in _tabulars(part)]
+    parts = split_columns(table, _LATEX_WIDTH)
+    is_wide = any(sum(width + _GAP for width in part.widths) > _ROOMY_LATEX_WIDTH for part in parts)
+    size, gap = ("scriptsize", 0.28) if is_wide else ("footnotesize", 0.5)
+    tabulars = [tabular for part in parts for tabular in _tabulars(part)]
     shrink = r"\noindent\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}"
     body = "\\par\\medskip\n".join(f"{shrink}{{%\n{tabular}}}%\n" for tabular in tabulars)
     opening = (
         "% needs \\usepackage{booktabs}; with graphicx, a table that is too wide is scaled down\n"
-        "\\begingroup\\providecommand{\\resizebox}[3]{#3}\\footnotesize\\setlength{\\tabcolsep}{0.5em}\n"
+        "\\begingroup\\providecommand{\\resizebox}[3]{#3}"
+        f"\\{size}\\setlength{{\\tabcolsep}}{{{gap}em}}\n"
     )
     return f"{opening}{body}\\par\\endgroup\n"
 

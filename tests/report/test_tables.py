@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 from html import escape
+from pathlib import Path
 
 import pytest
 from markdown_it import MarkdownIt
@@ -123,10 +124,9 @@ def test_latex_tables_fit_an_article(tmp_path, seeds_run, sweep_run, wide_run, p
         tmp_path / "marks.tex",
         *(path for run in (seeds_run, sweep_run, wide_run) for path in run.glob("*/*.tex")),
     ]
-    opening = rf"\documentclass[{points}pt]{{article}}\usepackage{{booktabs,graphicx}}\begin{{document}}"
-    (tmp_path / "paper.tex").write_text("\n".join([opening, *(path.read_text() for path in files), r"\end{document}"]))
-    command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "-draftmode", "paper.tex"]
-    log = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, errors="replace")
-    assert log.returncode == 0 and not re.findall("Overfull.*", log.stdout)
-    (tmp_path / "paper.tex").write_text((tmp_path / "paper.tex").read_text().replace(",graphicx}", "}"))
-    assert subprocess.run(command, cwd=tmp_path, capture_output=True).returncode == 0
+    for packages, inputs in (("booktabs,graphicx", files), ("booktabs", files[1:])):  # only marks.tex needs scaling
+        opening = rf"\documentclass[{points}pt]{{article}}\usepackage{{{packages}}}\begin{{document}}"
+        (tmp_path / "paper.tex").write_text("\n".join([opening, *map(Path.read_text, inputs), r"\end{document}"]))
+        command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "-draftmode", "paper.tex"]
+        log = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, errors="replace")
+        assert log.returncode == 0 and not re.findall("Overfull.*", log.stdout)
