@@ -186,6 +186,10 @@ class PytestRun:
         if call.when == "collect" and call.excinfo:
             self._fail(node.nodeid, call.excinfo.value)
 
+    def pytest_runtestloop(self) -> bool | None:
+        """Skip pytest's loop after an error in collection, for which it would spend long on formatting a traceback."""
+        return True if self.failure else None
+
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
         self.failure, self._has_passed, self._earlier_requests = None, False, self.link.request_count
@@ -194,7 +198,8 @@ class PytestRun:
         if not self.link.lost:
             self.results.append(self.failure or (Result(item.nodeid, None) if self._has_passed else None))
         if self.link.lost or (self.failure and not self.every):
-            item.session.shouldstop = "a test failed"
+            # With `shouldstop`, pytest would format a traceback of its own, which takes longer than the whole run.
+            item.session.shouldfail = "a test failed"
         self.failure = None
         return result
 
