@@ -330,6 +330,11 @@ def add_gained_and_lost(results: Fields, read_rollouts: Callable[[], Iterable[An
             row["lost"] = [task for task in shared if ours[task] < theirs[task]]
 
 
+def has_unknown_graders(figures: Fields) -> bool:
+    """Return whether results or measures, under the rewards of their training, predate the record of what graded them."""
+    return "graded_by" not in figures and not figures.get("trained_with_rewards")
+
+
 def upgrade_rollout(record: Fields, seed: int | None) -> Fields:
     """Return a line of a run's rollouts.jsonl with the fields that the first release left out."""
     return {"seed": seed, "peak_memory": None} | record

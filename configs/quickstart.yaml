@@ -6,7 +6,7 @@ backbone:
   model: scratch
   size: {layers: 2, width: 64, heads: 4, window: 2}
   batch_size: 64
-finetune:  # AnCoder
+finetune:  # AnCoder, whose loss stresses a program's key tokens; nothing is pinned in this stage
   objective: anchored
   denoiser_layers: 1
   steps: 900

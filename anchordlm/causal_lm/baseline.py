@@ -30,7 +30,7 @@ class NoReply(NamedTuple):
     token_ids: Sequence[int] = ()
 
 
-class Baseline(Protocol):
+class LeftToRightModel(Protocol):
     """A model that answers prompts with no anchors, to compare the backbones with."""
 
     source: dict[str, str | None]  # revision, device and dtype

@@ -39,7 +39,7 @@ def api_key(settings: Endpoint) -> str | None:
 
 
 class Remote:
-    """A `Baseline` that sends each prompt to an API, with retries and a limit on the rate."""
+    """A `LeftToRightModel` that sends each prompt to an API, with retries and a limit on the rate."""
 
     measured: tuple[str, ...] = ()  # its time is mostly waiting
 

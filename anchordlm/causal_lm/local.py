@@ -231,7 +231,7 @@ class _LocalBaseline(ABC):
 
 
 class Transformers(_LocalBaseline):
-    """A `Baseline` that generates with transformers."""
+    """A `LeftToRightModel` that generates with transformers."""
 
     measured: tuple[str, ...] = ("seconds", "peak_memory")
 
@@ -275,7 +275,7 @@ class _SeededSampler:
 
 
 class Vllm(_LocalBaseline):
-    """A `Baseline` that generates with vLLM."""
+    """A `LeftToRightModel` that generates with vLLM."""
 
     measured: tuple[str, ...] = ("seconds",)
 

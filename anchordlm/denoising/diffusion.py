@@ -104,6 +104,14 @@ class Diffusion(ABC):
     def loss(self, model: Any, batch: Any) -> dict[str, Tensor]:
         """Return the terms of a collated batch's loss, each a mean. They are logged by name, and summed."""
 
+    def loss_weights(self, anchor_weight: float, trains_weight_head: bool) -> dict[str, Any]:
+        """Return the weight of each term of the loss that doesn't count once, or None for one that is left out."""
+        return {}
+
+    def is_random(self, decoding: Decoding) -> bool:
+        """Return whether a row's result depends on its seed. If it doesn't, rows that differ only there are one."""
+        return True
+
     def collate(self, examples: Sequence[Any]) -> Any:
         """Join examples into a batch. By default each is a dict of 1-D tensors, which are padded on the right."""
         return pad_examples(examples, self.codec.pad_id)

@@ -76,6 +76,12 @@ class MaskedDiffusion(Diffusion):
     def has_likelihood_bound(self) -> bool:
         return not self.codec.block
 
+    def loss_weights(self, anchor_weight: float, trains_weight_head: bool) -> dict[str, Any]:
+        return {"anchor_loss": anchor_weight, "weight_loss": 1 if trains_weight_head else None}
+
+    def is_random(self, decoding: Decoding) -> bool:
+        return decoding.is_random
+
     def revises_tokens(self, decoding: Decoding) -> bool:
         return bool(decoding.edits or decoding.remask)
 

@@ -237,7 +237,8 @@ class _Job:
             request.anchors = [Anchor(old.text, at) for old, at in zip(request.anchors, positions, strict=True)]
 
     def _pin(self, request: _Request) -> PinnedCanvas:
-        canvas, anchors, seed = request.canvas, request.anchors, request.seed if self.decoding.is_random else 0
+        canvas, anchors = request.canvas, request.anchors
+        seed = request.seed if self.diffusion.is_random(self.decoding) else 0
         pinned = self.codec.pin(anchors, canvas.length)
         return PinnedCanvas(canvas, pinned, seed, self.diffusion.min_length(anchors, canvas.length), request.bounds)
 

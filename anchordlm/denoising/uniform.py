@@ -60,6 +60,9 @@ class UniformDiffusion(Diffusion):
         assert codec.canvas_size is not None
         self.size = codec.canvas_size
 
+    def is_random(self, decoding: Decoding) -> bool:
+        return decoding.is_random
+
     def check(self, decoding: Decoding) -> None:
         super().check(decoding.model_copy(update={"block": None}))
         if decoding.block not in (None, self.size):

@@ -69,12 +69,12 @@ class Arm:
     is_tuned: ClassVar[bool] = False  # it chooses on validation tasks, and may use the policy if there is one
     sees_all_tasks: ClassVar[bool] = False  # its rollout of a task depends on which other tasks are evaluated
     is_random: ClassVar[bool] = True  # it depends on the seed, even where denoising doesn't
-    pins_anchors: ClassVar[bool] = True  # it depends on the limits on anchors
+    depends_on_limits: ClassVar[bool] = True  # on the number and length of anchors
     pins_exactly: ClassVar[bool] = False  # it asks about the very position that it names, so its anchors don't snap
     uses_backbone: ClassVar[bool] = True
     reads_reference: ClassVar[bool] = False  # so it has the true length of a hole, and is no rival to the policy
     is_tuned_to_policy: ClassVar[bool] = False  # its search uses the policy's rollouts or menus, so it has its limits
-    picks_from_menu: ClassVar[bool] = False  # its anchors are among the choices of a policy's menu
+    shares_menu_rollouts: ClassVar[bool] = False  # if the policy has a menu, that holds all its anchors
 
     # How a report shows it. Results hold only an arm's name and description, so these are read of built-in arms alone.
     question: ClassVar[str] = ""  # what a comparison with it answers
@@ -162,7 +162,7 @@ class Arm:
             anchors = self.anchors(sized, random.Random(derive_seed(self.runner.seed, "arm", task.task_id)))
             if not are_anchors(anchors):
                 raise InputError(f"The arm '{self.name}' must return a list of Anchors, not {anchors!r:.80}.")
-            proposals.append(replace(self.engine.proposal(sized, anchors), length=length))
+            proposals.append(replace(self.engine.checked_proposal(sized, anchors), length=length))
         return proposals
 
     def records(self, tasks: Sequence[Task]) -> list[Record]:
@@ -214,6 +214,6 @@ def estimate_seconds(arms: Sequence[type[Arm]], env: EnvSpec, costs: UnitCosts) 
     arms = [arm for arm in arms if not arm.skip_reason(env, None)]
     if costs.menu_choices is None:
         return sum(arm.seconds(env, costs) for arm in arms)
-    picks = min(sum(arm.picks_from_menu for arm in arms), costs.menu_choices)
-    others = sum(arm.seconds(env, costs) for arm in arms if not arm.picks_from_menu)
+    picks = min(sum(arm.shares_menu_rollouts for arm in arms), costs.menu_choices)
+    others = sum(arm.seconds(env, costs) for arm in arms if not arm.shares_menu_rollouts)
     return len(env.tasks) * picks * costs.rollout + others

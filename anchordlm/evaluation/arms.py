@@ -55,8 +55,8 @@ def _needs_validation(env: EnvSpec) -> str | None:
 class NoAnchor(Arm):
     name, description = BASELINE, "no anchor"
     question = "It is the baseline."
-    is_random = pins_anchors = False
-    only_changes_decoding = picks_from_menu = True
+    is_random = depends_on_limits = False
+    only_changes_decoding = shares_menu_rollouts = True
 
     @classmethod
     def seconds(cls, env: EnvSpec, costs: UnitCosts) -> float:
@@ -66,7 +66,7 @@ class NoAnchor(Arm):
 class FullSteps(Arm):
     name, description = "none_full", "no anchor, one token a step"
     question = "What do more steps buy?"
-    is_random = pins_anchors = False
+    is_random = depends_on_limits = False
     only_changes_decoding = True
 
     @classmethod
@@ -110,8 +110,8 @@ def _matched_steps(runner: ArmRunner) -> dict[str, Any]:
 class TrueLength(Arm):
     name, description = "true_length", "no anchor, and the reference's length"
     question = "What is the right length worth?"
-    is_random = pins_anchors = False
-    reads_reference = picks_from_menu = True
+    is_random = depends_on_limits = False
+    reads_reference = shares_menu_rollouts = True
     requirements = _needs_open_holes, _needs_references
 
     def length(self, task: Task) -> int | None:
@@ -125,7 +125,7 @@ class TrainedPolicy(Arm):
     name, description = POLICY, "the trained policy"
     question = "It is the method under study."
     is_random = False
-    needs_policy = picks_from_menu = True
+    needs_policy = shares_menu_rollouts = True
 
     @classmethod
     def seconds(cls, env: EnvSpec, costs: UnitCosts) -> float:
@@ -221,7 +221,7 @@ class PolicyAlone(Arm):
     name, description = "policy_alone", "the policy's base model alone"
     question = "Is the backbone needed?"
     needs_policy = True
-    pins_anchors = uses_backbone = False
+    depends_on_limits = uses_backbone = False
 
     @classmethod
     def skip_reason(cls, env: EnvSpec, policy: PolicySpec | None) -> str | None:
@@ -273,7 +273,7 @@ class Oracle(Arm):
 class Templated(Arm):
     """Pins a recipe's template, whatever the limits on anchors are. A hole that it doesn't fit gets no anchor."""
 
-    is_random = pins_anchors = False
+    is_random = depends_on_limits = False
     pins_exactly = True
     template: ClassVar[tuple[Anchor, ...]]
 
@@ -367,7 +367,7 @@ class BestOfN(TunedDecoding):
 class FixedLength(TunedArm):
     name, description = "fixed_length", "no anchor, and the best single length for every hole"
     question = "Must the length be chosen?"
-    pins_anchors = False
+    depends_on_limits = False
     searches = "length"
     requirements = _needs_open_holes, _needs_validation
 
@@ -393,7 +393,7 @@ class FixedLength(TunedArm):
 class Untrained(TunedArm):
     name, description = "untrained", "the best fixed rule over the scorer's menu"
     question = "Must the choice be learned?"
-    needs_policy = is_tuned_to_policy = picks_from_menu = True
+    needs_policy = is_tuned_to_policy = shares_menu_rollouts = True
     searches = "rule"
 
     @classmethod
@@ -446,7 +446,7 @@ class Fixed(TunedArm):
 
     def roll_out(self, choice: Choice, tasks: Sequence[Task]) -> list[Record]:
         anchors = [Anchor(**choice)] if choice else []
-        proposals = [self.engine.proposal(task, anchors) for task in tasks]
+        proposals = [self.engine.checked_proposal(task, anchors) for task in tasks]
         return self.runner.roll_out(self.engine, tasks, lambda _: proposals)
 
     def records(self, tasks: Sequence[Task]) -> list[Record]:

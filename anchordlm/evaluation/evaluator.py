@@ -1,4 +1,4 @@
-"""The evaluator that `train` and `compare` share.
+"""Cells, and the two loops that fill them: `evaluate_policy` for `train`, and `Evaluator` for `compare`.
 
 A cell is one arm on one model, env and decoding. Its rollouts are made once and saved, and are graded again whenever
 their grades may be out of date.
@@ -16,7 +16,7 @@ from typing import Any, Self
 import torch
 
 from anchordlm.backbones.settings import BackboneSettings
-from anchordlm.causal_lm.baseline import Baseline
+from anchordlm.causal_lm.baseline import LeftToRightModel
 from anchordlm.causal_lm.endpoint import Remote
 from anchordlm.causal_lm.local import Transformers, Vllm, causal_lm_dtype
 from anchordlm.core.anchor_settings import AnchorLimits
@@ -30,7 +30,7 @@ from anchordlm.evaluation.records import (
     TOO_LONG,
     ArmRunner,
     PolicySpec,
-    baseline_records,
+    left_to_right_records,
     best_trial,
     regrade,
     regrade_trial,
@@ -111,9 +111,9 @@ class Cell:
         runner = ArmRunner(own_engine, self.env, self.runnable, self.policy, seed, self.file(seed), records_of)
         return self._fill(seed, runner.grader, lambda: self.arm(runner).records, CHUNK)
 
-    def run_on_baseline(self, baseline: Baseline, grader: Grader, seed: int) -> list[Record]:
+    def run_on_left_to_right(self, baseline: LeftToRightModel, grader: Grader, seed: int) -> list[Record]:
         """Return a seed's records from a left-to-right model, making and saving those that are missing."""
-        work = partial(baseline_records, baseline, grader, self.decoding, seed)
+        work = partial(left_to_right_records, baseline, grader, self.decoding, seed)
         return self._fill(seed, grader, lambda: work, baseline.chunk)
 
     def _fill(self, seed: int, grader: Grader, prepare: Callable[[], Work], chunk: int) -> list[Record]:
@@ -205,7 +205,7 @@ class Evaluator:
                 distributed.on_each(partial(model.keep_cache_in, spec.cache_folder))
             run_cell = partial(Cell.run_on_backbone, engine=replace(model, stop_early=self.stop_early))
         else:
-            run_cell = partial(Cell.run_on_baseline, baseline=model, grader=self.grader)
+            run_cell = partial(Cell.run_on_left_to_right, baseline=model, grader=self.grader)
         for cell, seed in sorted(missing, key=lambda job: job[0].turn):
             log.info("%s: %s, seed %d", spec.config.title, cell.title, seed)
             with _recording_failure(spec, errors, f"On {cell.title}: "):
@@ -216,7 +216,7 @@ class Evaluator:
         if spec.cache_folder and not errors:
             distributed.on_main(partial(shutil.rmtree, spec.cache_folder, ignore_errors=True))
 
-    def _load(self, spec: ModelSpec) -> RolloutEngine | Baseline:
+    def _load(self, spec: ModelSpec) -> RolloutEngine | LeftToRightModel:
         config, device = spec.config, pick_device(self.device)
         if config.endpoint:
             return Remote(config.model, config.endpoint, config.chat)

@@ -13,7 +13,7 @@ from anchordlm.core.task import Task
 from anchordlm.evaluation.evaluator import Cell, Evaluator, ModelSpec
 from anchordlm.evaluation.records import regrade
 from anchordlm.evaluation.results import NAMES, Record, Results, load_results, with_problems
-from anchordlm.evaluation.table import Fields, ResultsBuilder
+from anchordlm.evaluation.results_builder import Fields, ResultsBuilder
 from anchordlm.rewards.execution import Verifier
 from anchordlm.rewards.grader import Grader
 from anchordlm.rewards.verifiers import extract_patch, is_patch_task, with_prediction
@@ -91,7 +91,7 @@ def _origin(spec: ModelSpec, cell: Cell, record: Record) -> Fields:
         "model": model,
         "kind": kind,
         "backbone_options": config.options,
-        **{key: record[key] for key in ("revision", "device", "dtype", "chosen") if key in record},
+        **{key: record[key] for key in ("revision", "device", "dtype", "chosen", "decoding_changes") if key in record},
         "description": cell.arm.description,
         "sweep": cell.sweep,
         "decoding": cell.decoding.model_dump(include=decoding_keys),

@@ -63,7 +63,7 @@ class Measurer:
             fix = f"Name some in finetune.data.{split}" if rows.corpus else "Add some to the env"
             raise InputError(f"There is no {split} data to measure on. {fix}, or set measures=null.")
         require_sandbox(self.tasks)
-        if settings.samples > 1 and self.tasks and not decoding.is_random:
+        if settings.samples > 1 and self.tasks and not diffusion_of(maker.codec).is_random(decoding):
             raise InputError(
                 "measures.samples is above 1, but every sample would be the same. Set decoding.temperature."
             )

@@ -11,7 +11,7 @@ from time import perf_counter
 import torch
 
 from anchordlm import migrations
-from anchordlm.causal_lm.baseline import Baseline, Completion, NoReply
+from anchordlm.causal_lm.baseline import LeftToRightModel, Completion, NoReply
 from anchordlm.causal_lm.local import Transformers
 from anchordlm.core.canvas import Anchor, Hole, Prompt, Rollout
 from anchordlm.core.decoding import Decoding
@@ -93,8 +93,8 @@ def regrade(records: Sequence[Record], tasks: Mapping[str, Task], grader: Grader
     ]
 
 
-def baseline_records(
-    baseline: Baseline, grader: Grader, decoding: Decoding, seed: int, tasks: Sequence[Task]
+def left_to_right_records(
+    baseline: LeftToRightModel, grader: Grader, decoding: Decoding, seed: int, tasks: Sequence[Task]
 ) -> list[Record]:
     """Have a left-to-right model answer the tasks, and return its graded records."""
     meter = Meter(baseline.source["device"])
@@ -208,6 +208,7 @@ class ArmRunner:
         proposals, rollouts, grades, seconds = engine.run(tasks, seeds, proposer, hint)
         seconds["denoise"] += engine.seconds_saved - saved_before  # a cached rollout reports what it cost to make
         records, peak = [], meter.peak()
+        changes = {key: value for key, value in engine.decoding if value != getattr(self.engine.decoding, key)}
         for task, proposal, rollout, grade in zip(tasks, proposals, rollouts, grades, strict=True):
             proposing = seconds["propose"] / len(tasks) if proposal.flops else 0.0
             costs: Record = {
@@ -233,6 +234,7 @@ class ArmRunner:
                     "revision": backbone.revision,
                     "device": str(backbone.device),
                     "dtype": dtype_name(backbone.dtype),
+                    **({"decoding_changes": changes} if changes else {}),
                 }
             )
         return records
@@ -258,7 +260,7 @@ class ArmRunner:
         backbone = self.engine.backbone
         baseline = Transformers(self.policy.card.base_model, None, backbone.device, backbone.dtype)
         baseline.measured = ("seconds",)  # peak memory would include the backbone
-        return partial(baseline_records, baseline, self.grader, self.engine.decoding, self.seed)
+        return partial(left_to_right_records, baseline, self.grader, self.engine.decoding, self.seed)
 
     def grade_guesses(self, tasks: Sequence[Task], policy_records: Mapping[str, Record]) -> list[Record]:
         """Return records that take the policy's guess at each hole as the whole answer."""

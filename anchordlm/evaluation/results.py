@@ -115,6 +115,7 @@ class Row(Named):
     dtype: str | None = None
     description: str = ""  # of the arm
     chosen: dict[str, Any] = {}  # what a tuned arm chose, on the first seed
+    decoding_changes: dict[str, Any] = {}  # what the arm changed in `decoding`, on the first seed
     sweep: dict[str, Any] = {}
     env_sweep: EnvSweep | None = None
     decoding: dict[str, Any] = {}
@@ -196,7 +197,7 @@ class Row(Named):
         return self.lead_over(self.baseline) if self.baseline else None
 
     @property
-    def verdict(self) -> str:
+    def significant_change(self) -> str:
         """The word "better" or "worse" if the change is significant after correction, and otherwise an empty string."""
         if not self.change or not is_significant(self.p_adjusted):
             return ""
@@ -321,7 +322,7 @@ class Results(Stored):
 
     @model_validator(mode="after")
     def _link_baselines(self) -> Self:
-        """A row is tested against no anchor at its own setting, and no anchor against the recipe's setting."""
+        """Link each row to the `none` row at its setting. A swept `none` row is linked to the unswept one."""
         for row in self.rows:
             row.key = row_key(vars(row))
         by_key = {row.key: row for row in self.rows}

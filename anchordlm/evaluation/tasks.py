@@ -25,7 +25,7 @@ class EvalSplit(Settings):
     split: Literal["test", "validation"] = "test"
     tasks: int | None = Field(default=None, gt=0)
     fixed_candidates: int = Field(default=16, gt=0)
-    fixed_tasks: int = Field(default=100, gt=0)
+    fixed_tasks: int = Field(default=100, gt=0)  # the validation tasks that every tuned arm chooses on
     overlap: Literal["refuse", "drop", "keep"] = "refuse"
 
 

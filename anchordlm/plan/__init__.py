@@ -36,7 +36,7 @@ from anchordlm.training.documents import Corpus
 from anchordlm.training.policy_trainer import policy_trainer
 from anchordlm.training.rows import TrainingRows
 from anchordlm.training.settings import Finetune
-from anchordlm.training.stages import StageRun
+from anchordlm.training.loop import StageRun
 from anchordlm.training.starting_model import default_objective, spec_after_finetune
 from anchordlm.utils import distributed
 from anchordlm.utils.errors import InputError
@@ -85,7 +85,7 @@ class Plan(BasePlan):
 
     backbone: BackboneSpec  # the one that the run starts from
     rows: TrainingRows  # what `finetune` trains on
-    longest_row: int  # in tokens, among the first of them
+    longest_row: int  # tokens in the longest of the first training rows, for the memory estimate
     measurer: Measurer | None
 
     @property
@@ -122,15 +122,15 @@ class Plan(BasePlan):
         check_signal(self.splits.train, self.grader, self.backbone.codec.encode)
 
 
-def plan_training(recipe: Recipe, *, as_it_is: bool = False, anywhere: bool = False) -> Plan:
+def plan_training(recipe: Recipe, *, skip_finetune: bool = False, ignore_devices: bool = False) -> Plan:
     """Plan `train`: any training of the backbone, then the policy's, then the evaluation.
 
-    With `as_it_is`, a pretrained backbone will be tried without its finetuning, as in a pilot. With `anywhere`, the
+    With `skip_finetune`, a pretrained backbone will be tried without its finetuning, as in a pilot. With `ignore_devices`, the
     recipe may be meant for other devices than this machine's.
     """
-    if as_it_is and recipe.finetune and recipe.backbone.model != SCRATCH:
+    if skip_finetune and recipe.finetune and recipe.backbone.model != SCRATCH:
         recipe = with_changes(recipe, {"finetune.predict_weights": False})
-    return plan_run(read_inputs(recipe), with_policy=True, anywhere=anywhere)
+    return plan_run(read_inputs(recipe), with_policy=True, ignore_devices=ignore_devices)
 
 
 def plan_backbone_training(recipe: Recipe) -> Plan:
@@ -169,20 +169,20 @@ def load_tasks(recipe: Recipe) -> Splits:
     return splits
 
 
-def plan_run(inputs: BasePlan, *, with_policy: bool, anywhere: bool = False) -> Plan:
+def plan_run(inputs: BasePlan, *, with_policy: bool, ignore_devices: bool = False) -> Plan:
     """Complete the plan of a run that trains the backbone and, `with_policy`, the policy."""
     trained = [*inputs.recipe.tunings, *(["warm_start", "grpo"] if with_policy else [])]
     inputs = replace(inputs, recipe=with_shared_batches(inputs.recipe, trained), evaluates=with_policy)
     checks.check_inputs(inputs.recipe, inputs.splits, inputs.grader, with_policy)
-    plan = _resolve(inputs, inputs.recipe.measures, trains=True, anywhere=anywhere)
+    plan = _resolve(inputs, inputs.recipe.measures, trains=True, ignore_devices=ignore_devices)
     recipe = plan.recipe
     if with_policy and recipe.policy:
         checks.check_policy_and_arms(recipe, plan.splits, plan.backbone)
-        policy_trainer(recipe.policy).check_grpo(plan.stage_run("grpo", Path()), anywhere)
+        policy_trainer(recipe.policy).check_grpo(plan.stage_run("grpo", Path()), ignore_devices)
     return replace(plan, stages=tuple(training_stages(recipe) if with_policy else backbone_stages(recipe)))
 
 
-def _resolve(inputs: BasePlan, measures: Measures | None, trains: bool, anywhere: bool = False) -> Plan:
+def _resolve(inputs: BasePlan, measures: Measures | None, trains: bool, ignore_devices: bool = False) -> Plan:
     """Read the backbone's small files, fill in what they and the tasks decide, and check the result."""
     recipe, splits = inputs.recipe, inputs.splits
     finetunes = trains and recipe.finetune is not None
@@ -201,7 +201,7 @@ def _resolve(inputs: BasePlan, measures: Measures | None, trains: bool, anywhere
     codec, decoding, finetune = backbone.codec, recipe.decoding, recipe.finetune or Finetune()
     check_options(backbone, recipe.backbone.quantize, recipe.backbone.compile, recipe.backbone.cuda_graphs)
     if trains:
-        checks.check_backbone_training(recipe, splits, backbone, anywhere)
+        checks.check_backbone_training(recipe, splits, backbone, ignore_devices)
     check_decoding(decoding, codec, backbone.is_decoder, gains_head=finetunes and finetune.trains_weight_head)
     check_tasks(splits.all, codec, decoding)
     if corpus:

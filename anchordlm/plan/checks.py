@@ -71,15 +71,15 @@ def check_trackers(names: list[str]) -> None:
         raise InputError(f"logging.report_to names {min(missing)}, which isn't installed. Install it with pip.")
 
 
-def check_backbone_training(recipe: Recipe, splits: Splits, backbone: BackboneSpec, anywhere: bool) -> None:
-    """Check the stages that train the backbone. With `anywhere`, they may be meant for another machine."""
+def check_backbone_training(recipe: Recipe, splits: Splits, backbone: BackboneSpec, ignore_devices: bool) -> None:
+    """Check the stages that train the backbone. With `ignore_devices`, they may be meant for another machine."""
     check_training(
         recipe.tunings,
         backbone,
         recipe.decoding,
         splits.train,
         quantize=recipe.backbone.quantize,
-        device=None if anywhere else recipe.device,
+        device=None if ignore_devices else recipe.device,
         alongside=recipe.alongside is not None,
     )
     anchors = recipe.reinforce.anchors if recipe.reinforce else None

@@ -11,6 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from anchordlm.denoising import diffusion_of
 from anchordlm import migrations
 from anchordlm.backbones.loading import check_options
 from anchordlm.backbones.spec import BackboneSpec, describe
@@ -240,7 +241,7 @@ class _CellPlanner:
         """Name a cell's file. Stored comparisons find their rollouts by these names, so no part may change."""
         arm, env, settings = cell.arm, cell.env, cell.env.settings
         if arm.uses_backbone and model.backbone:
-            decoding_keys, is_random = None, cell.decoding.is_random or arm.is_random
+            decoding_keys, is_random = None, arm.is_random or diffusion_of(model.backbone.codec).is_random(cell.decoding)
         else:
             decoding_keys, is_random = LEFT_TO_RIGHT_KEYS, bool(cell.decoding.temperature)
         held_out, tuning = self.task_digests[env]
@@ -250,7 +251,7 @@ class _CellPlanner:
             sorted(cell.decoding.model_dump(include=decoding_keys, exclude_defaults=True).items()),
             seed if is_random else None,
             self.policies[cell.policy] if cell.policy and arm.depends_on_policy else None,
-            cell.limits.model_dump(exclude_defaults=True) if arm.pins_anchors else None,
+            cell.limits.model_dump(exclude_defaults=True) if arm.depends_on_limits else None,
             settings.tasks if arm.sees_all_tasks else None,
             (settings.fixed_candidates, settings.fixed_tasks, tuning) if arm.is_tuned else None,
             *arm.identity(env),

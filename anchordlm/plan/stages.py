@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from anchordlm.recipes.schema import Alongside, Recipe
-from anchordlm.training.settings import Finetune, Grpo, Reinforce, WarmStart
-from anchordlm.training.settings import Stage as StageSettings
+from anchordlm.training.settings import Finetune, Grpo, Reinforce, StageSettings, WarmStart
 from anchordlm.utils.digests import derive_seed
 from anchordlm.utils.storage import BEFORE_RL, MEASURES
 
@@ -19,7 +18,7 @@ BACKBONE, WARM_START, POLICY, ROUNDS = map(Path, ("backbone", "warm_start", "pol
 @dataclass(frozen=True, kw_only=True)
 class Stage:
     output: Path | None = None  # a stage with no file of its own always runs
-    needed_for: Path | None = None  # a later stage's output, after which this stage is never run again
+    skip_if_exists: Path | None = None  # a later stage's output, which makes this stage needless
     backbone: Path | None = None  # the trained backbone that it works with, or None for the recipe's own
 
 
@@ -106,9 +105,9 @@ def backbone_stages(recipe: Recipe) -> list[Stage]:
     start = None
     if finetune and (finetune.steps or finetune.denoiser_layers):
         start = BEFORE_RL / BACKBONE
-        stages.append(FinetuneStage(settings=finetune, seed=seed, output=start, needed_for=BACKBONE))
+        stages.append(FinetuneStage(settings=finetune, seed=seed, output=start, skip_if_exists=BACKBONE))
     if recipe.measures:
-        stages.append(MeasureBackbone(backbone=start, output=Path(BEFORE_RL, MEASURES), needed_for=BACKBONE))
+        stages.append(MeasureBackbone(backbone=start, output=Path(BEFORE_RL, MEASURES), skip_if_exists=BACKBONE))
     return [*stages, ReinforceStage(settings=reinforce, seed=seed, backbone=start, output=BACKBONE)]
 
 

@@ -168,7 +168,7 @@ class Policy(ABC):
         """Write the policy's weights into a folder that exists."""
 
     @abstractmethod
-    def best_proposals(self, context: Context, prompts: Sequence[Prompt | Task]) -> list[Proposal]:
+    def greedy_proposals(self, context: Context, prompts: Sequence[Prompt | Task]) -> list[Proposal]:
         """Return the policy's best proposal for each prompt, with its cost. Nothing is sampled."""
 
     def proposer(self, context: Context, tasks: Sequence[Task]) -> Proposer:
@@ -235,7 +235,7 @@ class Policy(ABC):
     ) -> list[Proposal]:
         """Return the best proposal for each prompt. The decoding and the limits are by default the policy's own."""
         decoding = (decoding or self.decoding).over(self.decoding)
-        return self.best_proposals(Context(backbone, decoding, limits or self.card.limits), prompts)
+        return self.greedy_proposals(Context(backbone, decoding, limits or self.card.limits), prompts)
 
     def save(self, folder: str | Path) -> None:
         """Write the policy to a new or empty folder, for `load_policy`, `compare` and `generate`.
@@ -262,14 +262,14 @@ class Policy(ABC):
 
 
 class LanguageModelPolicy(Policy):
-    """A causal LM that writes text. Its `kind` says what it reads, and how its text becomes anchors."""
+    """A causal LM that writes text. Its `text_format`, a `PolicyKind`, says what it reads, and how its text becomes anchors."""
 
     def __init__(self, card: PolicyCard, model: Any, tokenizer: Any) -> None:
         super().__init__(card)
         self.model, self.tokenizer = model, tokenizer
 
     @cached_property
-    def kind(self) -> PolicyKind:
+    def text_format(self) -> PolicyKind:
         return load_kind(self.card.kind, self.card.limits, self.card.guesses)
 
     @classmethod
@@ -289,7 +289,7 @@ class LanguageModelPolicy(Policy):
 
     @classmethod
     def check(cls, settings: PolicySettings, tasks: Sequence[Task], codec: Codec, length: int) -> None:
-        kind = kind_of(settings)
+        kind = text_format_of(settings)
         if settings.model == SCRATCH:  # its tokenizer is yet to be trained
             return
         tokenizer, context = describe_causal_lm(settings.model)
@@ -335,9 +335,9 @@ class LanguageModelPolicy(Policy):
             return cls(card, model, describe_causal_lm(card.base_model, revision=card.base_revision)[0])
         return cls(card, model, AutoTokenizer.from_pretrained(folder, padding_side="left"))
 
-    def best_proposals(self, context: Context, prompts: Sequence[Prompt | Task]) -> list[Proposal]:
+    def greedy_proposals(self, context: Context, prompts: Sequence[Prompt | Task]) -> list[Proposal]:
         model, length, limits = self.model.eval(), context.decoding.length, context.limits
-        return self.kind.propose(model, self.tokenizer, context.backbone, prompts, length, limits, PROMPTS_AT_ONCE)
+        return self.text_format.propose(model, self.tokenizer, context.backbone, prompts, length, limits, PROMPTS_AT_ONCE)
 
     @property
     def _saves_adapter_only(self) -> bool:
@@ -362,8 +362,8 @@ class LanguageModelPolicy(Policy):
         self.write_records(checkpoint)  # Trainer has saved the model and its tokenizer
 
 
-def kind_of(settings: PolicySettings) -> PolicyKind:
-    """Return the kind of the causal LM in these resolved settings."""
+def text_format_of(settings: PolicySettings) -> PolicyKind:
+    """Return the `PolicyKind` of the causal LM in these resolved settings."""
     return load_kind(settings.resolved_kind, settings.limits, settings.beam_width)
 
 
@@ -391,7 +391,7 @@ def _settings_for_script(model: str, given: Mapping[str, Any]) -> PolicySettings
     if kind == SCORER:
         raise InputError("TRL's trainers can't train a scorer. Use `train`, with policy.kind=scorer in the recipe.")
     settings = validate(PolicySettings, {"model": model, **given, "kind": kind})
-    kind_of(settings)
+    text_format_of(settings)
     return settings
 
 

@@ -138,7 +138,7 @@ class ChoicePolicy(SamplingPolicy):
     def write_weights(self, folder: Path) -> None:
         save_model(self.network, str(folder / _WEIGHTS))
 
-    def best_proposals(self, context: Context, prompts: Sequence[Prompt | Task]) -> list[Proposal]:
+    def greedy_proposals(self, context: Context, prompts: Sequence[Prompt | Task]) -> list[Proposal]:
         self.network.eval()
         proposals = []
         for prompt in context.backbone.codec.prompts(prompts):

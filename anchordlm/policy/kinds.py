@@ -63,7 +63,10 @@ class PolicyKind(ABC):
         return f"{as_text(prompt)}\nAnchors:\n"
 
     def token_budget(self, prompt: Prompt, length: int) -> int:
-        """Return how many of its own tokens the policy may write. Escapes and its tokenizer can triple a span."""
+        """Return the most tokens that the policy may write.
+
+        In the policy's tokenizer, and with JSON's escapes, a span may take three times its tokens in the backbone's.
+        """
         return self.limits.max_anchors * (3 * self.limits.max_tokens + 8) + 1
 
     def encode(self, tokenizer: Any, context: int, prompt: Prompt, length: int) -> list[int]:

@@ -217,7 +217,7 @@ class ScorerPolicy(SamplingPolicy):
         assert self.card.scorer is not None
         return Scorer.fit(menus, self.card.scorer)
 
-    def best_proposals(self, context: Context, prompts: Sequence[Prompt | Task]) -> list[Proposal]:
+    def greedy_proposals(self, context: Context, prompts: Sequence[Prompt | Task]) -> list[Proposal]:
         return [self.choose(menu) for menu in self._build_menus(context, prompts)]
 
     def proposer(self, context: Context, tasks: Sequence[Task]) -> Proposer:

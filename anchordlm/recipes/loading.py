@@ -102,7 +102,7 @@ def _validate(settings: Fields) -> Recipe | Comparison:
 
 
 def _is_left_over(unused: UnusedKey, source: Source, earlier: Fields) -> bool:
-    """Return whether the key had an effect in an earlier version of the recipe, until a change switched it off.
+    """Return whether the key had an effect before an override or an extending recipe switched it off.
 
     That is how an ablation is written. A run's own recipe.yaml and a loaded recipe may hold such a key from before.
     """

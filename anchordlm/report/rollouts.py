@@ -18,7 +18,7 @@ from markupsafe import Markup
 
 from anchordlm.core.chat import Messages, transcript
 from anchordlm.evaluation.results import Row, RowKey, row_key
-from anchordlm.evaluation.table import is_judged
+from anchordlm.evaluation.results_builder import is_judged
 from anchordlm.report.formatting import clip, clip_start, counted, joined, reward_text
 from anchordlm.report.view import ResultsView
 from anchordlm.utils.errors import InputError

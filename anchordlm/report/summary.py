@@ -93,7 +93,7 @@ def _comparisons(view: ResultsView, rows: Sequence[Row], subject: str) -> Iterat
     opening = f"In {len(rows)} comparisons"
     if view.swept_keys and not rows[0].arm_class.is_baseline:
         opening += " at the swept settings" if rows[0].setting else f" at {view.setting_text(rows)}"
-    verdicts = Counter(row.verdict for row in rows)
+    verdicts = Counter(row.significant_change for row in rows)
     if verdicts[""] == len(rows):
         yield f"{opening}, {subject} make no difference that is significant after correction."
         return
@@ -104,7 +104,7 @@ def _comparisons(view: ResultsView, rows: Sequence[Row], subject: str) -> Iterat
         f"{verdicts['worse'] or 'none'}{rest}."
     )
     for verdict, name in (("better", "gain"), ("worse", "loss")):
-        if matching := [row for row in rows if row.verdict == verdict]:
+        if matching := [row for row in rows if row.significant_change == verdict]:
             largest = max(matching, key=lambda row: abs(row.change or 0))
             yield f"The largest {name}: {_comparison(view, largest)}{_tuned_baseline(view, largest)}"
 
@@ -126,8 +126,8 @@ def _comparison(view: ResultsView, row: Row) -> str:
     if row.change is None:
         return f"{subject} can't be compared, since no task has a value on both sides."
     before, after, tasks, metric = score_text(row.baseline), score_text(row), tasks_text(row), metric_text(row)
-    if row.verdict:
-        verb = "raises" if row.verdict == "better" else "hurts: it lowers"
+    if row.significant_change:
+        verb = "raises" if row.significant_change == "better" else "hurts: it lowers"
         if row.arm_class.is_baseline:
             before += f" {against}"
         test = f"{difference_text(row, row.change, '+')}, {p_text(row.p_adjusted)}"
@@ -145,7 +145,7 @@ def _tuned_baseline(view: ResultsView, row: Row) -> str:
         if tuned.arm_class.is_tuned_baseline and tuned.baseline is row.baseline and tuned.policy in (None, row.policy):
             p = tuned.against_policy.p_adjusted
             test = f" ({p_text(p)} against the policy)" if p is not None else ""
-            return f" With no anchor and decoding tuned within the policy's compute, it is {score_text(tuned)}{test}."
+            return f" With no anchor and decoding tuned with about the policy's compute, it is {score_text(tuned)}{test}."
     return ""
 
 
@@ -163,7 +163,7 @@ def _spread_over_seeds(view: ResultsView) -> Iterator[str]:
 
 def _controls_that_match(view: ResultsView) -> Iterator[str]:
     """Name the controls that do as well as a policy that helps, since they cast doubt on why it helps."""
-    helped = [row for row in view.policy_rows if row.verdict == "better"]
+    helped = [row for row in view.policy_rows if row.significant_change == "better"]
     reported_elsewhere = {start.arm for start, _ in _warm_starts(view)}
     controls = defaultdict(list)
     for row in view.unswept_rows:
@@ -417,14 +417,15 @@ def _differs_from_policy(start: Row) -> bool:
 def _effect(view: ResultsView, start: Row, row: Row) -> str:
     place = f" for {view.label(row)}" if len(_warm_starts(view)) > 1 else ""
     gain = row.score - start.score
-    if gain > 0:
-        opening = f"Reinforcement learning's own gain{place} is {difference_text(row, gain, '+')}"
-    elif gain == 0:
+    if gain == 0:
         opening = f"Reinforcement learning adds nothing{place}"
-    elif _differs_from_policy(start):
-        opening = f"Reinforcement learning hurts{place}, by {difference_text(row, -gain)}"
+    elif not _differs_from_policy(start):
+        direction = "higher" if gain > 0 else "lower"
+        opening = f"The score{place} is {difference_text(row, abs(gain))} {direction} after reinforcement learning"
+    elif gain > 0:
+        opening = f"Reinforcement learning's own gain{place} is {difference_text(row, gain, '+')}"
     else:
-        opening = f"The score{place} is {difference_text(row, -gain)} lower after reinforcement learning"
+        opening = f"Reinforcement learning hurts{place}, by {difference_text(row, -gain)}"
     sentence = (
         f"{opening}: {metric_text(row)} is {score_text(start)} after the warm start, and {score_text(row)} after GRPO."
     )

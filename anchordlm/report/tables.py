@@ -212,7 +212,7 @@ def transfer(view: ResultsView) -> Iterable[Line]:
         names = {"env": view.names(row)["env"], "backbone": row.backbone}
         blank = {f"no anchor{unit}": cell_text(row, row.baseline.score), **dict.fromkeys(columns.values(), "")}
         line = lines.setdefault((row.env, row.backbone), Line(names, blank))
-        change = cell_text(row, row.change, "+") + ("*" if row.verdict else "")
+        change = cell_text(row, row.change, "+") + ("*" if row.significant_change else "")
         line.numbers[columns[row.policy]] = f"{cell_text(row, row.score)} ({change})"
     return lines.values()
 

@@ -209,7 +209,7 @@ class RolloutEngine:
         """Return a proposer for any prompts, which does no work in advance and saves none."""
         return lambda tasks: policy.proposals(self.backbone, tasks, self.decoding, self.limits)
 
-    def proposal(self, task: Task, anchors: Sequence[Anchor]) -> Proposal:
+    def checked_proposal(self, task: Task, anchors: Sequence[Anchor]) -> Proposal:
         """Make a proposal of the given anchors, and check it against the limits as a policy's would be."""
         return read_proposal(write_anchors(anchors), self.backbone.codec, self.length(task), self.limits)
 

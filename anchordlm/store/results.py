@@ -11,7 +11,7 @@ import yaml
 from anchordlm import migrations
 from anchordlm.evaluation.records import GRADED_BY, regrade
 from anchordlm.evaluation.results import Results, load_results, read_rollouts, with_problems
-from anchordlm.evaluation.table import pool_results, rebuild_results
+from anchordlm.evaluation.results_builder import pool_results, rebuild_results
 from anchordlm.evaluation.tasks import EnvSpec
 from anchordlm.plan import Plan
 from anchordlm.rollouts.record_files import Record
@@ -32,7 +32,8 @@ _STILL_HOLDS = (
 def is_finished(store: RunStore, plan: Plan) -> bool:
     """Return whether a run needs no more rollouts.
 
-    After a grader fault the evaluation goes on, so that tuned arms choose again, unless the rewards have changed.
+    A run with grader faults is unfinished, so that tuned arms can choose again. If its rewards have changed, it counts
+    as finished, and is only regraded.
     """
     if not (store.folder / RESULTS).exists():
         return False
@@ -66,7 +67,7 @@ def regrade_run(store: RunStore, plan: Plan) -> None:
         log.info("This run is already finished.")
         return
     has_other_rewards = "trained_with_rewards" in facts
-    may_stay = not (results.graded_by or results.trained_with_rewards or has_other_rewards)
+    may_stay = migrations.has_unknown_graders(results.as_dict()) and not has_other_rewards
     if may_stay and not (folder / ROLLOUTS).exists():
         log.warning("These are an earlier release's figures. Without rollouts.jsonl they can't be graded again.")
         return

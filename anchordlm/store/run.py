@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import ConfigDict, Field
 
+from anchordlm.evaluation.records import search_file
 from anchordlm import migrations
 from anchordlm.backbones.spec import describe
 from anchordlm.evaluation.arms import find_arms
@@ -44,7 +45,7 @@ class RunStore(Store):
         super().__init__(folder, "run")
 
     def resumed(self, recipe: Recipe) -> Recipe:
-        """Return the recipe with this run's original defaults and arms, unless the recipe names others."""
+        """For a run that an earlier release began, restore that release's defaults and arms, unless the recipe sets them."""
         if not self.card:
             return recipe
         changes = {}
@@ -80,7 +81,7 @@ class RunStore(Store):
         return validate(RunCard, {key: value for key, value in card.items() if key not in ("format_version", "kind")})
 
     def is_done(self, stage: Stage) -> bool:
-        return any(self.has(path) for path in (stage.output, stage.needed_for) if path)
+        return any(self.has(path) for path in (stage.output, stage.skip_if_exists) if path)
 
     def rollout_cache(self, plan: Plan, trained: Path | None) -> Path:
         """Return the folder that caches the rollouts of a backbone: one that the run trained, or the recipe's."""
@@ -178,7 +179,10 @@ class RunStore(Store):
         return (self.folder / plan.product).exists()
 
     def _is_extended(self, plan: BasePlan, stored: RunIdentity) -> bool:
-        """Return whether the last stage has more steps than the stored run's, or takes back part of an extension."""
+        """Return whether the last stage has more steps than the stored run's.
+
+        An unfinished extension may also get fewer steps, down to those that are already trained.
+        """
         name = plan.extendable
         if not name or not getattr(stored.recipe, name):
             return False
@@ -250,8 +254,9 @@ class RunStore(Store):
         """Remove the saved rollouts of the user's own arms and, with `of_policy`, of all that depend on the policy."""
         for arm in find_arms(plan.recipe.evaluation.arms):
             if not arm.is_builtin or (of_policy and arm.depends_on_policy):
-                for suffix in ("", "_search"):
-                    (self.folder / EVALUATION / f"{arm.name}{suffix}.jsonl").unlink(missing_ok=True)
+                records = self.folder / EVALUATION / f"{arm.name}.jsonl"
+                records.unlink(missing_ok=True)
+                search_file(records).unlink(missing_ok=True)
 
 
 def _check_revisions(stored: RunIdentity, current: RunIdentity) -> None:

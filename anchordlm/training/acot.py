@@ -21,7 +21,7 @@ from anchordlm.causal_lm.local import CausalCodec, describe_causal_lm, load_caus
 from anchordlm.core.chat import as_messages, as_text
 from anchordlm.core.task import Task, name_task_in_errors
 from anchordlm.training.settings import Acot
-from anchordlm.training.stages import Example, StageRun, continuation, supervise, task_order
+from anchordlm.training.loop import Example, StageRun, continuation, supervise, task_order
 from anchordlm.utils import distributed
 from anchordlm.utils.devices import pick_device
 from anchordlm.utils.errors import InputError

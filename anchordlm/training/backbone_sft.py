@@ -19,7 +19,7 @@ from anchordlm.backbones.spec import BackboneSpec
 from anchordlm.denoising import diffusion_of
 from anchordlm.denoising.diffusion import TrainingRow
 from anchordlm.training.settings import Finetune, Tuning
-from anchordlm.training.stages import Examples, MetricsTrainer, StageRun, on_one_device, task_order
+from anchordlm.training.loop import Examples, MetricsTrainer, StageRun, on_one_device, task_order
 from anchordlm.training.starting_model import starting_model
 from anchordlm.utils import distributed
 from anchordlm.utils.devices import pick_device, pick_dtype
@@ -153,10 +153,7 @@ class _FinetuneTrainer(BackboneTrainer):
         if step < self.anneal_steps:
             inputs = {**inputs, "attention_mask": annealed(inputs["attention_mask"], step / self.anneal_steps)}
         terms = self.diffusion.loss(model, inputs)
-        # The recipe says how much AnCoder's two terms count.
-        if not self.settings.trains_weight_head:
-            terms.pop("weight_loss", None)
+        weights = self.diffusion.loss_weights(self.settings.anchor_weight_at(step), self.settings.trains_weight_head)
+        terms = {name: term for name, term in terms.items() if weights.get(name, 1) is not None}
         self.note(**terms)
-        if "anchor_loss" in terms:
-            terms["anchor_loss"] = self.settings.anchor_weight_at(step) * terms["anchor_loss"]
-        return sum(terms.values())
+        return sum(weights.get(name, 1) * term for name, term in terms.items())

@@ -19,7 +19,7 @@ from anchordlm.backbones.cost import TRAINED_BYTES, causal_lm_weights, training_
 from anchordlm.backbones.settings import SCRATCH
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.task import Splits, Task
-from anchordlm.policy.base import LanguageModelPolicy, Policy, kind_of
+from anchordlm.policy.base import LanguageModelPolicy, Policy, text_format_of
 from anchordlm.policy.loading import find_policy, load_policy, policy_class
 from anchordlm.policy.proposals import Proposal
 from anchordlm.policy.scorer import RULES, ScorerPolicy
@@ -29,7 +29,7 @@ from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.rollouts.ranking import known_mean, ranking, scored
 from anchordlm.training.estimators import advantages
 from anchordlm.training.settings import Grpo, WarmStart
-from anchordlm.training.stages import Examples, MetricsTrainer, StageRun, on_one_device
+from anchordlm.training.loop import Examples, MetricsTrainer, StageRun, on_one_device
 from anchordlm.training.trl_grpo import GrpoRun, batch_metrics, grpo_config, penalised_rewards, run_trl_grpo
 from anchordlm.training.validation import Validation
 from anchordlm.training.warm_start import warm_start
@@ -88,7 +88,10 @@ class Forecast(NamedTuple):
 
 @dataclass
 class PolicyTrainer(ABC):
-    """Trains the policy that these resolved settings describe. Each method that makes a policy saves it in a folder."""
+    """Checks, starts and trains one class of policy. It is no transformers `Trainer`, but makes one for each stage.
+
+    Each method that makes a policy saves it in a folder.
+    """
 
     settings: PolicySettings
 
@@ -105,8 +108,8 @@ class PolicyTrainer(ABC):
             policy.check_fit(find_policy(settings.start), backbone)
 
     @abstractmethod
-    def check_grpo(self, stage: StageRun[Grpo], anywhere: bool = False) -> None:
-        """Refuse settings of GRPO that this trainer can't follow. With `anywhere`, ignore this machine's devices."""
+    def check_grpo(self, stage: StageRun[Grpo], ignore_devices: bool = False) -> None:
+        """Refuse settings of GRPO that this trainer can't follow. With `ignore_devices`, ignore this machine's devices."""
 
     def memory(self, codec: Codec, prompt_tokens: int, warm: WarmStart, grpo: Grpo) -> int:
         """Estimate the bytes of GPU memory for the policy and its updates. A small network counts as 0."""
@@ -193,11 +196,11 @@ class LanguageModelTrainer(PolicyTrainer):
 
     run_grpo = staticmethod(run_trl_grpo)
 
-    def check_grpo(self, stage: StageRun[Grpo], anywhere: bool = False) -> None:
+    def check_grpo(self, stage: StageRun[Grpo], ignore_devices: bool = False) -> None:
         grpo = stage.settings
         if grpo.vllm and not find_spec("vllm"):
             raise InputError("grpo.vllm needs vLLM. Install anchordlm's extra `vllm`, or set grpo.vllm=null.")
-        if grpo.trl and grpo.steps and not anywhere:
+        if grpo.trl and grpo.steps and not ignore_devices:
             grpo_config(stage, 1, 1)
 
     def memory(self, codec: Codec, prompt_tokens: int, warm: WarmStart, grpo: Grpo) -> int:
@@ -206,7 +209,7 @@ class LanguageModelTrainer(PolicyTrainer):
             config = scratch.decoder_config("llama", settings.size, codec.tokenizer)
         else:
             config = read_model_files(settings.model)[0]
-        tokens = prompt_tokens + kind_of(settings).token_budget("", 0)
+        tokens = prompt_tokens + text_format_of(settings).token_budget("", 0)
         activations = config.num_hidden_layers * training_bytes_per_token(config)
         rollouts, examples = (stage.batch_size // stage.accumulation for stage in (grpo, warm))
         update = tokens * max(rollouts * activations, examples * (activations + 12 * config.vocab_size))
@@ -230,7 +233,7 @@ class LanguageModelTrainer(PolicyTrainer):
             draft = min(max(1, passes) * unit["none"], max(unit["none"], unit["more_steps"]))
             seconds += tasks * draft * (1 + (warm.draft_samples - 1) * (1 - trials.solved_share))
             tasks = round(tasks * trials.solved_share)
-        if warm.steps and not kind_of(self.settings).learns_answers:
+        if warm.steps and not text_format_of(self.settings).learns_answers:
             seconds += min(tasks, warm.search_tasks) * (unit["none"] + warm.search_spans * unit["rollout"])
         return forecast._replace(warm_start=seconds)
 
@@ -238,7 +241,7 @@ class LanguageModelTrainer(PolicyTrainer):
 class SamplingTrainer(PolicyTrainer):
     """Trains any policy that gives the log-probabilities of its own samples. It has no warm start."""
 
-    def check_grpo(self, stage: StageRun[Grpo], anywhere: bool = False) -> None:
+    def check_grpo(self, stage: StageRun[Grpo], ignore_devices: bool = False) -> None:
         if keys := stage.settings.trl_only_keys:
             raise InputError(f"GRPO for the policy {self.settings.kind} has no grpo.{keys[0]}. Leave it out.")
 
@@ -249,7 +252,7 @@ class SamplingTrainer(PolicyTrainer):
         return policy_class(self.settings.kind).new(self.settings, engine.backbone, engine.decoding)
 
     def run_grpo(self, run: GrpoRun) -> None:
-        run.validation.run(_OnPolicyGrpo(run))
+        run.validation.train_with(_OnPolicyGrpo(run))
 
 
 class ScorerTrainer(SamplingTrainer):

@@ -54,7 +54,7 @@ class Logging(Settings):
     report_to: list[str] = Field(default_factory=list)
 
 
-class Stage(Settings):
+class StageSettings(Settings):
     """The settings of every training stage."""
 
     steps: int = Field(default=200, ge=0)
@@ -86,7 +86,7 @@ class Data(Settings):
     stream: bool | None = None
 
 
-class Tuning(Stage):
+class Tuning(StageSettings):
     """The settings of every stage that trains a backbone."""
 
     lora: Lora | None = None
@@ -94,7 +94,7 @@ class Tuning(Stage):
     activation_checkpointing: bool = False
 
 
-class Grouped(Stage):
+class Grouped(StageSettings):
     """The settings that GRPO on a policy and GRPO on a backbone share."""
 
     batch_size: int = Field(default=32, gt=0)
@@ -173,7 +173,7 @@ class Reinforce(Grouped, Tuning):
         return decoding.model_copy(update=changes)
 
 
-class Acot(Stage):
+class Acot(StageSettings):
     """Anchored chain of thought, for a causal LM."""
 
     steps: int = Field(default=1000, gt=0)
@@ -184,7 +184,7 @@ class Acot(Stage):
     short_first_share: float = Field(default=0, ge=0, le=1)
 
 
-class WarmStart(Stage):
+class WarmStart(StageSettings):
     """Supervised training of a new policy, before GRPO."""
 
     no_anchor_share: float = Field(default=0.05, ge=0, le=1)

@@ -27,7 +27,7 @@ from anchordlm.rewards.reward import RewardLike
 from anchordlm.rollouts.engine import RolloutBatch, RolloutEngine
 from anchordlm.training.settings import Grpo, Vllm, WarmStart
 from anchordlm.training.shared_prompts import shared_prompts
-from anchordlm.training.stages import StageRun, on_one_device, task_order
+from anchordlm.training.loop import StageRun, on_one_device, task_order
 from anchordlm.training.validation import Validation
 from anchordlm.training.warm_start import WarmStartDataset
 from anchordlm.utils import distributed
@@ -37,7 +37,7 @@ from anchordlm.utils.hub import context_limit
 from anchordlm.utils.storage import write_lines
 
 TaskLike = Prompt | Task | Mapping[str, Any]
-# The keywords that TRL gives a reward about the policy's text, and which so don't describe the backbone's.
+# TRL's keywords about the policy's own text. They are not columns of a task.
 _POLICY_KEYWORDS = ("prompts", "completion_ids", "environments")
 
 
@@ -82,7 +82,7 @@ def _writing_kind(policy: Policy) -> PolicyKind:
     if not isinstance(policy, LanguageModelPolicy):
         name = policy.card.kind
         raise InputError(f"TRL's trainers can't train a {name}. Use `train`, with policy.kind={name} in the recipe.")
-    return policy.kind
+    return policy.text_format
 
 
 def _by_id(tasks: Sequence[Task]) -> dict[str, Task]:
@@ -132,7 +132,7 @@ class AnchorReward:
         batch_size: int | None = None,
     ) -> None:
         self.__name__ = "AnchorReward"  # TRL logs it by this name
-        self.tasks, self.policy, self.kind = _by_id(as_tasks(tasks)), policy, _writing_kind(policy)
+        self.tasks, self.policy, self.text_format = _by_id(as_tasks(tasks)), policy, _writing_kind(policy)
         if not isinstance(rewards, Grader):
             rewards = Grader(rewards if isinstance(rewards, list | tuple) else [rewards])  # type: ignore[list-item]
         rewards.check_tasks(list(self.tasks.values()))
@@ -175,8 +175,9 @@ class AnchorReward:
         # A group shares its denoising noise, so that its advantages measure the anchors alone.
         seeds = [derive_seed(self.seed, step, task.task_id) for task in tasks]
         length, limits = engine.decoding.length, engine.limits
-        batch = engine.run(tasks, seeds, lambda _: self.kind.read(engine.backbone, shown, completions, length, limits))
-        batch.seconds["denoise"] += batch.seconds.pop("propose")  # the real proposing was TRL's sampling
+        batch = engine.run(tasks, seeds, lambda _: self.text_format.read(engine.backbone, shown, completions, length, limits))
+        # The engine's time for proposing was only parsing, so it counts as denoising. `_StepTimer` times TRL's sampling.
+        batch.seconds["denoise"] += batch.seconds.pop("propose")
         return batch
 
 
@@ -281,7 +282,7 @@ def run_trl_grpo(run: GrpoRun) -> None:
     )
     with shared_prompts(policy.model, trainer.ref_model):
         passes = _passes_per_draw(trainer.args)
-        run.validation.run(trainer, passes // gcd(passes, stage.settings.accumulation))
+        run.validation.train_with(trainer, passes // gcd(passes, stage.settings.accumulation))
 
 
 def _passes_per_draw(config: Any) -> int:
@@ -394,7 +395,7 @@ class _StageReward(AnchorReward):
             self.run.validation.guard.stop_after_step(failure, step)
             return None
         assert batch is not None
-        self.timer.lap("rewards")
+        self.timer.lap("rewards")  # this only restarts the clock, since `batch.seconds` has the split
         texts = (rollout.text for rollout in batch.rollouts)
         self.run.keep_successes(step, zip(tasks, texts, batch.grades, strict=True))
         return batch._replace(seconds=self.timer.seconds | batch.seconds)

@@ -25,7 +25,7 @@ from anchordlm.rollouts.ranking import (
 )
 from anchordlm.training.checkpoints import RewardErrorGuard
 from anchordlm.training.settings import Grpo
-from anchordlm.training.stages import StageRun
+from anchordlm.training.loop import StageRun
 from anchordlm.utils import distributed
 from anchordlm.utils.digests import code_digest, derive_seed, digest, file_digest
 from anchordlm.utils.errors import RewardError
@@ -117,8 +117,8 @@ class Validation(TrainerCallback):
         if stage.settings.validate_every and not tasks:
             log.warning("There are no validation tasks, so the policy is that of GRPO's last step, better or worse.")
 
-    def run(self, trainer: Any, period: int = 1) -> None:
-        """Run the stage with this trainer. One draw of rollouts serves `period` steps."""
+    def train_with(self, trainer: Any, period: int = 1) -> None:
+        """Run all of GRPO with this trainer, validating on the way. `period` is as for `StageRun.run`."""
         self.trainer = trainer
         trainer.add_callback(self)
         trainer.add_callback(self.guard)  # last, since it raises once a checkpoint is saved

@@ -15,14 +15,14 @@ from anchordlm.backbones import scratch
 from anchordlm.backbones.settings import SCRATCH
 from anchordlm.core.canvas import Anchor
 from anchordlm.core.task import Task
-from anchordlm.policy.base import LanguageModelPolicy, kind_of
+from anchordlm.policy.base import LanguageModelPolicy, text_format_of
 from anchordlm.policy.kinds import PolicyKind
 from anchordlm.policy.settings import PolicySettings
 from anchordlm.rewards.grader import Grade
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.rollouts.record_files import Record, fill_records
 from anchordlm.training.settings import WarmStart
-from anchordlm.training.stages import Example, StageRun, continuation, supervise
+from anchordlm.training.loop import Example, StageRun, continuation, supervise
 from anchordlm.utils.digests import derive_seed
 from anchordlm.utils.logging import log
 
@@ -37,7 +37,7 @@ def warm_start(
 ) -> LanguageModelPolicy:
     """Make a causal LM and teach it to propose. `decay` is AnchorTree's, for `spans: anchortree`."""
     search_file = stage.folder / "checkpoints" / "search.jsonl"
-    dataset = WarmStartDataset(stage.settings, kind_of(settings), engine, tasks, stage.seed, search_file, decay)
+    dataset = WarmStartDataset(stage.settings, text_format_of(settings), engine, tasks, stage.seed, search_file, decay)
     set_seed(stage.seed)
     if settings.model == SCRATCH:
         texts = (text for index in range(_TOKENIZER_EXAMPLES) for text in dataset[index])
@@ -75,7 +75,7 @@ class WarmStartDataset:
         search_file: Path,
         decay: float,
     ) -> None:
-        self.settings, self.kind, self.seed, self.decay = settings, kind, seed, decay
+        self.settings, self.text_format, self.seed, self.decay = settings, kind, seed, decay
         self.engine = replace(engine, limits=kind.limits)
         drafter = engine.with_decoding(steps=settings.draft_steps) if settings.draft_steps else engine
         if settings.source == "rollouts":
@@ -90,19 +90,19 @@ class WarmStartDataset:
     def __getitem__(self, index: int) -> tuple[str, str]:
         rng = random.Random(derive_seed(self.seed, "warm_start", index))
         anchors: Spans
-        if self.kind.learns_answers:
+        if self.text_format.learns_answers:
             task = self.shuffled[index % len(self.shuffled)]
-            return self._prompt(task), self.kind.write_answer(task, rng.choice(self.answers(task)))
+            return self._prompt(task), self.text_format.write_answer(task, rng.choice(self.answers(task)))
         if self.helpful:
             task, choices = rng.choice(self.helpful)
             anchors = rng.choice(choices) if choices and self._has_anchor(rng) else ()
         else:
             task = rng.choice(self.tasks)
             anchors = self._draw(task, rng) if self._has_anchor(rng) else ()
-        return self._prompt(task), self.kind.write(anchors)
+        return self._prompt(task), self.text_format.write(anchors)
 
     def _prompt(self, task: Task) -> str:
-        return self.kind.prompt(self.engine.backbone.codec.prompt(task), self.engine.decoding.length)
+        return self.text_format.prompt(self.engine.backbone.codec.prompt(task), self.engine.decoding.length)
 
     def _has_anchor(self, rng: random.Random) -> bool:
         return rng.random() >= self.settings.no_anchor_share
@@ -112,10 +112,10 @@ class WarmStartDataset:
         return tuple(self.engine.spans(task, answer, rng, self._weights(task, answer)))
 
     def _search(self, path: Path) -> list[tuple[Task, list[Spans]]]:
-        """Return some tasks, each with the spans that helped most. With none, the target is "no anchor".
+        """Return the first `search_tasks` tasks, each with its best choices. The warm start trains on these alone.
 
-        If most tasks have none, they get their random spans instead, since GRPO could learn nothing from a policy that
-        hardly ever proposes an anchor.
+        A task on which all choices tie teaches "no anchor". But if spans won on fewer than half of the tasks, it teaches
+        its random spans, so that GRPO starts from a policy that proposes anchors.
         """
         tasks = self.shuffled[: self.settings.search_tasks]
         best = {

@@ -9,6 +9,7 @@ from typing import Any
 
 from datasets import IterableDataset
 
+from anchordlm import migrations
 from anchordlm.backbones.backbone import Backbone
 from anchordlm.backbones.spec import BackboneSpec, describe
 from anchordlm.core.fingerprint import fingerprint
@@ -47,7 +48,7 @@ from anchordlm.training.backbone_grpo import reinforce
 from anchordlm.training.backbone_sft import finetune
 from anchordlm.training.policy_trainer import PolicyTrainer, policy_trainer
 from anchordlm.training.rows import solutions
-from anchordlm.training.stages import StageRun
+from anchordlm.training.loop import StageRun
 from anchordlm.training.trl_grpo import one_vllm_engine
 from anchordlm.utils import distributed
 from anchordlm.utils.devices import dtype_name
@@ -231,7 +232,7 @@ class StageRunner:
             stored = distributed.on_main(partial(read_versioned, path, "measures"), share=True)
             if stored.get(GRADED_BY) == self._measures_graded_by():
                 return
-            if GRADED_BY not in stored:
+            if migrations.has_unknown_graders(stored):
                 log.warning(
                     "An earlier release's graders judged %s. Move it away and run again, to measure anew.", path
                 )

@@ -144,7 +144,7 @@ def check(recipe: Recipe) -> tuple[Splits, Audit, dict[str, int]]:
     if recipe.acot:
         plan_reasoners(inputs)
     elif splits.train or recipe.data or not splits.test:  # a set with only a test split can still be checked
-        plan = plan_run(inputs, with_policy=recipe.policy is not None, anywhere=True)
+        plan = plan_run(inputs, with_policy=recipe.policy is not None, ignore_devices=True)
         memory, encode = plan.memory(), plan.backbone.codec.encode
     require_sandbox(splits.all)
     rewarded = splits.all if recipe.policy or recipe.reinforce else [task for task in splits.all if task.is_graded]

@@ -24,7 +24,7 @@ ENV = EnvSpec("", Splits([], TASKS[:2], TASKS[2:]), EvalSplit(fixed_candidates=4
         ("spends_policy_compute", ["none_matched"]),
         ("reads_reference", ["true_length", "oracle"]),
         ("is_tuned_to_policy", ["none_tuned", "best_of_n", "untrained"]),
-        ("picks_from_menu", ["none", "true_length", "untrained", "warm_start", "policy"]),
+        ("shares_menu_rollouts", ["none", "true_length", "untrained", "warm_start", "policy"]),
     ],
 )
 def test_no_arm_inherits_a_flag_that_is_not_its_own(flag, names):

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from anchordlm.evaluation.results import Results
-from anchordlm.evaluation.table import ResultsBuilder
+from anchordlm.evaluation.results_builder import ResultsBuilder
 from anchordlm.report.page import write_report
 from anchordlm.report.view import ResultsView
 from anchordlm.utils.storage import write_lines, write_versioned

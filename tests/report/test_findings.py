@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from anchordlm import load_recipe
-from anchordlm.training.stages import StageRun
+from anchordlm.training.loop import StageRun
 from anchordlm.utils.storage import write_lines, write_versioned
 
 STORED = Path(__file__).parents[1] / "stored"

@@ -91,7 +91,7 @@ def test_the_tuned_baseline_stands_beside_the_policy(row):
     tuned = row("none_tuned", 0.62, p_value=1e-6, against_policy={"p_value": 0.01, "p_adjusted": 0.02})
     headline = answer({"rows": [row("none", 0.1), tuned, row("policy", 0.8, p_value=1e-9)]})[0]
     assert "from 10.0% to 80.0%" in headline
-    assert headline.endswith("tuned within the policy's compute, it is 62.0% (p = 0.02 against the policy).")
+    assert headline.endswith("tuned with about the policy's compute, it is 62.0% (p = 0.02 against the policy).")
 
 
 def test_backbones_are_ranked_under_the_policy_too(sweep_results):

@@ -11,7 +11,7 @@ from anchordlm import Decoding, InputError, denoise, load_backbone, load_recipe,
 from anchordlm.backbones.attention import annealed
 from anchordlm.backbones.loading import load_model
 from anchordlm.backbones.spec import describe
-from anchordlm.training import stages
+from anchordlm.training import loop
 
 CONFORMANCE = Path(__file__).parents[1] / "conformance"
 ANCODER = ["finetune.objective=anchored", "finetune.denoiser_layers=1"]
@@ -114,7 +114,7 @@ def test_a_stopped_run_ends_with_the_same_weights(run, start, code, monkeypatch,
 
     changes = [*start(name), *code, *ANCODER, "finetune.steps=4", *more.split()]
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(stages._Recorder, "on_step_end", stop)
+        patch.setattr(loop._Recorder, "on_step_end", stop)
         run(*changes)
     assert weights(run(*changes)) == weights(run(*changes, out="whole"))
 
@@ -191,7 +191,7 @@ SHARDED = """
 import os, sys
 from accelerate import state, DistributedType
 from anchordlm import load_recipe, train_backbone
-from anchordlm.training import stages, starting_model
+from anchordlm.training import loop, starting_model
 starting_model._check_devices = lambda *_: None
 original = state.AcceleratorState.__init__
 def sharded(self, *args, fsdp_plugin=None, **kwargs):
@@ -203,7 +203,7 @@ def stop(self, args, state, control, model, **kwargs):
     assert ("FSDP" in type(model).__name__) == os.path.relpath(args.output_dir).startswith("fsdp")
     if state.global_step == 3 and args.fsdp and stops:
         raise KeyboardInterrupt(stops.pop())
-stages._Recorder.on_step_end, stops = stop, [1]
+loop._Recorder.on_step_end, stops = stop, [1]
 for name in ("ddp", "fsdp", "fsdp"):
     state.AcceleratorState._reset_state()
     try:

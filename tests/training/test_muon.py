@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from anchordlm.training.stages import Muon, orthogonalise
+from anchordlm.training.loop import Muon, orthogonalise
 
 
 def test_orthogonalising_keeps_the_singular_vectors_and_evens_the_values():

@@ -110,7 +110,7 @@ def test_a_barred_answer_is_never_taught_rewarded_or_evaluated(debug_recipe, bac
     assert (barred, metrics["anchors/barred"], metrics["anchors/holds_answer"]) == (plain - 0.5, 0.5, 0)
     assert is_barred(replace(task, answer="12"), [Anchor("2", 3), Anchor("= 1", 1)], recipe.policy.limits)
     barring = replace(engine, limits=recipe.policy.limits)
-    (proposal,), (rollout,), _, _ = barring.run([task], 0, lambda _: [barring.proposal(task, [Anchor("7", 0)])])
+    (proposal,), (rollout,), _, _ = barring.run([task], 0, lambda _: [barring.checked_proposal(task, [Anchor("7", 0)])])
     assert (proposal.invalid, rollout.anchors) == ("barred", [])
     with pytest.raises(InputError, match="bar_answer needs final answers"):
         train(recipe, tmp_path / "run")

@@ -70,7 +70,7 @@ def test_the_data_set_states_constraints_as_training_does(backbone, policy):
         "for x\n\na + b\nAnchors:\n",
     ]
     for row in anchor_dataset(backbone, policy, [task], demonstrations=20):
-        assert all(anchor.text in task.reference for anchor in policy.kind.parse(row["completion"]))
+        assert all(anchor.text in task.reference for anchor in policy.text_format.parse(row["completion"]))
 
 
 def test_the_reward_is_that_of_the_rollout_around_the_anchors(backbone, policy):

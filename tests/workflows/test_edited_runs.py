@@ -9,7 +9,7 @@ import pytest
 from anchordlm import InputError, compare, load_backbone, load_env, load_policy, load_recipe, train, train_backbone
 from anchordlm.evaluation.tasks import EnvSpec, EvalSplit
 from anchordlm.rewards.grader import Grader
-from anchordlm.training import stages
+from anchordlm.training import loop
 from anchordlm.workflows.export import export
 
 FILES = {
@@ -72,7 +72,7 @@ def stopped(monkeypatch, recipe, step):
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(stages._Recorder, "on_step_end", on_step_end)
+        patch.setattr(loop._Recorder, "on_step_end", on_step_end)
         train(recipe, "run")
 
 

@@ -14,7 +14,7 @@ from anchordlm.evaluation.measures import _rates
 from anchordlm.evaluation.results import load_results
 from anchordlm.rewards import Status
 from anchordlm.rewards.grader import Grade
-from anchordlm.training.stages import _Recorder
+from anchordlm.training.loop import _Recorder
 
 PLUGINS = """
 from anchordlm import Anchor, Arm, Splits, Task

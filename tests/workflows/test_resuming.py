@@ -20,7 +20,7 @@ from anchordlm import (
     train_backbone,
 )
 from anchordlm.rewards.grader import Grader
-from anchordlm.training import stages
+from anchordlm.training import loop
 from anchordlm.training.checkpoints import Termination
 
 EXAMPLE = Path(__file__).parents[2] / "examples/own_tasks"
@@ -28,7 +28,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples/own_tasks"
 # The command line, with a signal sent to its own process at the end of one step.
 SIGNALLED = """
 import os, runpy
-from anchordlm.training.stages import _Recorder
+from anchordlm.training.loop import _Recorder
 
 def on_step_end(self, args, state, control, **_):
     if f"{self.stage.name} {state.global_step}" == os.environ["STEP"]:
@@ -56,7 +56,7 @@ def interrupt_at(monkeypatch, stops):
             stops.remove((self.stage.name, state.global_step))
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(stages._Recorder, "on_step_end", on_step_end)
+    monkeypatch.setattr(loop._Recorder, "on_step_end", on_step_end)
 
 
 def weights(folder):

@@ -1,7 +1,7 @@
 import pytest
 
 from anchordlm import load_policy, load_recipe, train
-from anchordlm.training import stages
+from anchordlm.training import loop
 from anchordlm.workflows import runner
 
 ENV = """
@@ -48,7 +48,7 @@ def test_rounds_learn_from_successes_and_resume_anywhere(debug_recipe, changes, 
             stops.remove(place)
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(stages._Recorder, "on_step_end", stop)
+    monkeypatch.setattr(loop._Recorder, "on_step_end", stop)
     while stops:
         with pytest.raises(KeyboardInterrupt):
             train(recipe, tmp_path / "stopped")

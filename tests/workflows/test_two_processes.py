@@ -16,7 +16,7 @@ from anchordlm.evaluation.results import load_results
 # A reward, in a file that also makes the second process fail in the way that $FAULT names.
 FAULTS = """
 import os, pathlib, signal
-from anchordlm.training.stages import _Recorder
+from anchordlm.training.loop import _Recorder
 import transformers
 
 last_step = None

@@ -29,7 +29,7 @@ from anchordlm.report.formatting import points, reward_text
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.store import Store
 from anchordlm.training.policy_trainer import PolicyTimes, Workload, policy_trainer
-from anchordlm.training.stages import StageRun
+from anchordlm.training.loop import StageRun
 from anchordlm.training.trl_grpo import GrpoRun
 from anchordlm.training.validation import Validation
 from anchordlm.utils import own_modules
@@ -64,7 +64,7 @@ def pilot(recipe: Recipe, out: Path, minutes: float) -> dict[str, Any]:
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise InputError("pilot runs in one process, and gives the hours on one device. Start it without torchrun.")
     start = perf_counter()
-    plan = plan_training(recipe, as_it_is=True)
+    plan = plan_training(recipe, skip_finetune=True)
     if not plan.splits.validation:
         raise InputError("The env has no validation tasks to try. Add some, or loosen its options.")
     plan.try_rewards()

@@ -110,7 +110,7 @@ class TrialRunner:
             return []
         rng = random.Random(derive_seed(self.seed, task.task_id))
         drawn = (tuple(self.engine.spans(task, draft.text, rng)) for _ in range(self.spans))
-        return [self.engine.proposal(task, anchors) for anchors in dict.fromkeys(drawn) if anchors]
+        return [self.engine.checked_proposal(task, anchors) for anchors in dict.fromkeys(drawn) if anchors]
 
     def _roll_out(
         self, cost: str | None, engine: RolloutEngine, tasks: Sequence[Task], choices: Sequence[Sequence[Proposal]]

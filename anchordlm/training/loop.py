@@ -19,14 +19,14 @@ from anchordlm import migrations
 from anchordlm.causal_lm.local import takes
 from anchordlm.denoising.batch import pad
 from anchordlm.training.checkpoints import Termination, mark_complete, newest_step
-from anchordlm.training.settings import Logging, Stage
+from anchordlm.training.settings import Logging, StageSettings
 from anchordlm.utils import distributed
 from anchordlm.utils.devices import pick_device, pick_dtype
 from anchordlm.utils.digests import derive_seed
 from anchordlm.utils.logging import bar, log
 from anchordlm.utils.storage import as_json, read_lines, write_lines
 
-StageSettings = TypeVar("StageSettings", bound=Stage, covariant=True)
+SettingsType = TypeVar("SettingsType", bound=StageSettings, covariant=True)
 Arguments = TypeVar("Arguments", bound=TrainingArguments)
 Example = dict[str, list[int]]  # input_ids and labels, of equal length; each label is predicted one position earlier
 IGNORED = -100  # the label of a position that has no loss
@@ -46,11 +46,11 @@ _SHOWN = {
 
 
 @dataclass(frozen=True)
-class StageRun(Generic[StageSettings]):
+class StageRun(Generic[SettingsType]):
     """One stage's settings, and where it runs. `name` labels its checkpoints and its lines in metrics.jsonl."""
 
     name: str
-    settings: StageSettings
+    settings: SettingsType
     folder: Path
     seed: int = 0
     device: str = "auto"
@@ -99,7 +99,10 @@ class StageRun(Generic[StageSettings]):
         }
 
     def run(self, trainer: Trainer, period: int = 1) -> None:
-        """Train, from the newest complete checkpoint if there is one. One draw of rollouts serves `period` steps."""
+        """Train, from the newest complete checkpoint if there is one.
+
+        `period` is the number of optimizer steps that reuse one batch of rollouts.
+        """
         step, metrics = distributed.on_main(self._rewind, share=True), self.folder / "metrics.jsonl"
         with bar(self.name, trainer.args.max_steps, step) as progress, _hide_harmless_missing_keys(trainer.model):
             trainer.remove_callback(PrinterCallback)
@@ -202,7 +205,7 @@ def orthogonalise(matrix: Tensor) -> Tensor:
 class Examples(torch.utils.data.Dataset):
     """A data set whose example i is `make(i)`. If that is seeded by i, a resumed run sees the same examples."""
 
-    def __init__(self, make: Callable[[int], dict[str, Any]], stage: Stage) -> None:
+    def __init__(self, make: Callable[[int], dict[str, Any]], stage: StageSettings) -> None:
         self.make, self.count = make, stage.steps * stage.batch_size
 
     def __len__(self) -> int:
@@ -239,7 +242,7 @@ class MetricsTrainer(Trainer):
 class _Recorder(TrainerCallback):
     """Writes metrics.jsonl, shows progress, and marks checkpoints as complete."""
 
-    def __init__(self, stage: StageRun[Stage], metrics: Path, progress: Any) -> None:
+    def __init__(self, stage: StageRun[StageSettings], metrics: Path, progress: Any) -> None:
         self.stage, self.metrics, self.progress = stage, metrics, progress
         self.last_signal: float = progress.n  # the last logged step at which some group's rewards differed
 
@@ -286,7 +289,8 @@ class _Recorder(TrainerCallback):
 def _summary(logs: dict[str, Any]) -> str:
     """Return a line for the terminal about one step of supervised training, backbone GRPO or policy GRPO."""
     if "frac_reward_zero_std" not in logs:
-        parts = f" (bound {logs['bound']:.3f}, anchor {logs['anchor_loss']:.3f})" if logs.get("anchor_loss") else ""
+        has_parts = "bound" in logs and logs.get("anchor_loss")
+        parts = f" (bound {logs['bound']:.3f}, anchor {logs['anchor_loss']:.3f})" if has_parts else ""
         return f"loss {logs['loss']:.3f}{parts}"
 
     known = {name: value for name, value in json.loads(as_json(logs)).items() if value is not None}
@@ -316,7 +320,7 @@ def continuation(prompt: list[int], answer: list[int]) -> Example:
     return {"input_ids": prompt + answer, "labels": [IGNORED] * len(prompt) + answer}
 
 
-def supervise(stage: StageRun[Stage], model: Any, example: Callable[[int], Example], **arguments: Any) -> None:
+def supervise(stage: StageRun[StageSettings], model: Any, example: Callable[[int], Example], **arguments: Any) -> None:
     """Train a causal LM to predict the next token. The vocabulary head runs only from a batch's first label on."""
     can_skip_logits = takes(model, "logits_to_keep")
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from statsmodels.stats.proportion import proportion_confint
 
-from anchordlm.evaluation.table import ResultsBuilder, pool_results, rebuild_results
+from anchordlm.evaluation.results_builder import ResultsBuilder, pool_results, rebuild_results
 
 FAULT = {"status": "grader_fault", "passed": False, "success": False, "rewards": {"success": None}, "reward": None}
 RECORD = {"constraints": [], "constraints_met": True, "anchors": [], "invalid": None, "peak_memory": None}
