@@ -331,7 +331,7 @@ def add_gained_and_lost(results: Fields, read_rollouts: Callable[[], Iterable[An
 
 
 def has_unknown_graders(figures: Fields) -> bool:
-    """Return whether results or measures, under the rewards of their training, predate the record of what graded them."""
+    """Return whether results or measures predate the record of what graded them, and were never regraded."""
     return "graded_by" not in figures and not figures.get("trained_with_rewards")
 
 

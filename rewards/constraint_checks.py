@@ -39,7 +39,7 @@ def meets_constraint(task: Task, constraint: Constraint, source: str) -> bool:
 
     An empty answer or invalid Python meets none, not even one that says to avoid something.
     """
-    must_parse = task.is_python and (task.is_graded or constraint.kind in PYTHON_KINDS)
+    must_parse = task.is_python and (task.has_verdict or constraint.kind in PYTHON_KINDS)
     if not source.strip() or (must_parse and not is_valid(source)):
         return False
     if constraint.kind in PYTHON_KINDS:

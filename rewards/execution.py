@@ -77,11 +77,11 @@ def verdicts(tasks: Sequence[Task], texts: Sequence[str], every: bool = False, r
     if len(fresh) > 1:
         threads = ThreadPoolExecutor(POOL_SIZE + 1)  # the extra thread prepares its job while the others wait
         try:
-            known |= zip(fresh, threads.map(lambda pair: _grade(*pair, every=every), fresh.values()), strict=True)
+            known |= zip(fresh, threads.map(lambda pair: _verdict(*pair, every=every), fresh.values()), strict=True)
         finally:
             threads.shutdown(cancel_futures=True)
     else:
-        known |= {key: _grade(*pair, every=every) for key, pair in fresh.items()}
+        known |= {key: _verdict(*pair, every=every) for key, pair in fresh.items()}
     if remember:
         if len(_verdicts) > _CACHE_SIZE:
             _verdicts.clear()
@@ -97,7 +97,7 @@ def run_survey(suite: Statements) -> Verdict:
 
 def require_sandbox(tasks: Sequence[Task]) -> None:
     """Raise an `InputError` if the sandbox, or a toolchain that these tasks need, is missing."""
-    for language in {task.language for task in tasks if task.is_code and task.is_graded}:
+    for language in {task.language for task in tasks if task.is_code and task.has_verdict}:
         _pool(language)
 
 
@@ -110,7 +110,7 @@ def _cache_key(task: Task, text: str, every: bool) -> tuple[object, ...]:
     return *program_parts, *test_parts, every
 
 
-def _grade(task: Task, text: str, *, every: bool) -> Verdict:
+def _verdict(task: Task, text: str, *, every: bool) -> Verdict:
     source = program(task, text)
     if task.verifier:
         return _verify(task, source)

@@ -89,10 +89,10 @@ class Grader:
 
     def check_tasks(self, tasks: Sequence[Task]) -> None:
         """Refuse tasks with no verdict where these rewards need one, or where the other tasks have one."""
-        if not (task := next((task for task in tasks if not task.is_graded), None)):
+        if not (task := next((task for task in tasks if not task.has_verdict), None)):
             return
         fault = f"Task {task.task_id} has no tests and no answer, so anything would pass."
-        if any(other.is_graded for other in tasks):
+        if any(other.has_verdict for other in tasks):
             raise InputError(f"{fault} Give them to every task, or to none.")
         need_verdicts: list[object] = [built_in.tests, built_in.success, built_in.share_passed]
         if not task.is_code:
@@ -118,9 +118,9 @@ class Grader:
         if not responses:
             return []
         # The tests run in parallel here. Rewards that ask for a verdict later get it from the cache.
-        judged = [row for row, task in enumerate(tasks) if task.is_graded]
-        results = built_in.verdicts([tasks[row] for row in judged], [responses[row].text for row in judged])
-        verdicts = dict(zip(judged, results, strict=True))
+        tested = [row for row, task in enumerate(tasks) if task.has_verdict]
+        results = built_in.verdicts([tasks[row] for row in tested], [responses[row].text for row in tested])
+        verdicts = dict(zip(tested, results, strict=True))
         started = [reward.start(responses, self.trainer_state) for reward in self.rewards]
         values: list[RewardValues] = [{} for _ in responses]
         for wait in started:

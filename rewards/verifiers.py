@@ -16,7 +16,7 @@ from pathlib import Path
 
 from tree_sitter import Node
 
-from anchordlm.anchortree.syntax import parse
+from anchordlm.anchortree import parse
 from anchordlm.core.task import Task
 from anchordlm.rewards.execution import Verifier
 from anchordlm.rewards.languages.toolchains import blank_comments_and_strings

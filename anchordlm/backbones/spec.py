@@ -105,7 +105,8 @@ def describe(
     adapter_card = adapter_files.read_card("backbone") if adapter_files else {}
     given = {key: value for key, value in (("family", family), ("chat", chat)) if value is not None}
     options, card = adapter_card.get("base_options", {}) | given, files.read_card("backbone") | adapter_card
-    if adapter_files and family is None and ":" in options.get("family", ""):
+    # A folder counts as trusted here, since a policy that was loaded with trust_remote_code may hold the adapter.
+    if adapter_files and not Path(adapter_files.name).is_dir() and family is None and ":" in options.get("family", ""):
         _refuse_code_from_hub(adapter_files.name, options["family"], "give it as `family`")
 
     def holder(key: str) -> ModelFiles:

@@ -323,8 +323,7 @@ def anchortree(
     as_json: AsJson = False,
 ) -> None:
     """Show a file coloured by its anchor weights."""
-    from anchordlm.anchortree import AnchorTree, weight
-    from anchordlm.anchortree.syntax import MARKDOWN, MAX_CHARACTERS, SUFFIXES, leaves
+    from anchordlm.anchortree import MARKDOWN, MAX_CHARACTERS, SUFFIXES, AnchorTree, leaves, weight
     from anchordlm.cli.output import show_weights
     from anchordlm.utils.files import reading_text
     from anchordlm.utils.validation import validate

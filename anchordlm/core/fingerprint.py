@@ -50,7 +50,7 @@ def rollout_fingerprint(tasks: Iterable[Task], with_verifiers: bool = True) -> s
     for task in tasks:
         parts += [_stored_repr((key, value)) for key, value in _compared(task) if value and key not in _ONLY_GRADES]
         parts += [task.cases.inputs, task.cases.outputs] if task.cases else []
-        if not task.is_graded:
+        if not task.has_verdict:
             parts.append(sorted((str(key), _described(value, {}, file_digest)) for key, value in task.metadata.items()))
         if task.verifier and with_verifiers:
             verifiers[getattr(task.verifier, "__code__", task.verifier)] = task.verifier

@@ -253,7 +253,7 @@ class Task:
         return self.is_code and self.language == "python"
 
     @property
-    def is_graded(self) -> bool:
+    def has_verdict(self) -> bool:
         """Whether an answer gets a verdict of right or wrong."""
         return bool(self.tests or self.cases) or self.answer is not None or self.verifier is not None
 

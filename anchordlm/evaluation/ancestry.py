@@ -14,8 +14,7 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from anchordlm.anchortree import in_context
-from anchordlm.anchortree.syntax import leaves
+from anchordlm.anchortree import in_context, leaves
 from anchordlm.backbones.backbone import Backbone
 from anchordlm.backbones.codec import Codec
 from anchordlm.core.canvas import Hole

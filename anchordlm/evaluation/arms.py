@@ -435,7 +435,7 @@ class Fixed(TunedArm):
             proposals = runner.share_out(runner.load_policy().proposer(runner.engine.context, tasks), tasks)
         proposed = Counter(anchor for proposal in proposals for anchor in proposal.anchors)
         answers = [(task, task.reference) for task in env.splits.train or env.splits.validation]
-        if not any(task.is_graded or answer for task, answer in answers):
+        if not any(task.has_verdict or answer for task, answer in answers):
             drafts = runner.share_out(lambda chunk: runner.roll_out(self.engine, chunk), tasks)
             answers = [(task, draft["text"]) for task, draft in zip(tasks, drafts, strict=True)]
         rng = random.Random(derive_seed(runner.seed, "fixed"))

@@ -63,7 +63,7 @@ def collect_results(
 
 def _evaluation_facts(evaluator: Evaluator) -> Fields:
     envs = list(dict.fromkeys(cell.env for spec in evaluator.models for cell in spec.cells))
-    runs_code = any(task.is_code and task.is_graded for env in envs for task in env.tasks)
+    runs_code = any(task.is_code and task.has_verdict for env in envs for task in env.tasks)
     return {
         "date": date.today().isoformat(),
         "version": version("anchordlm"),
@@ -132,7 +132,7 @@ def _file_stem(names: Fields) -> str:
 
 def _write_samples(folder: Path, names: Fields, tasks: Mapping[str, Task], records: Sequence[Record]) -> str | None:
     """Write a row's programs as EvalPlus reads them, and return the file's name. Tasks that aren't code give None."""
-    if not all(task.is_code and task.is_graded for task in tasks.values()):
+    if not all(task.is_code and task.has_verdict for task in tasks.values()):
         return None
     name = f"samples/{_file_stem(names)}-{derive_seed(*names.values()) % 16**6:06x}.jsonl"
     programs = (

@@ -57,7 +57,9 @@ class Measurer:
             self.rows = heapq.nsmallest(count, fitting(candidates, split), key=lambda row: derive_seed(row["ids"]))
         else:
             self.rows = list(fitting(maker.from_tasks(solutions(sample(tasks, count), first_only=True)), split))
-        judged = [task for task in tasks if task.is_graded] or [task for task in tasks if task.is_python and task.hole]
+        judged = [task for task in tasks if task.has_verdict] or [
+            task for task in tasks if task.is_python and task.hole
+        ]
         self.tasks = sample(judged, held_out.tasks) if settings.samples else []
         if not self.rows and not self.tasks:
             fix = f"Name some in finetune.data.{split}" if rows.corpus else "Add some to the env"
@@ -113,7 +115,7 @@ class Measurer:
             _, rollouts, grades, _ = engine.run(tasks, seeds)
             orders = [ar_ness(rollout.set_at[: backbone.codec.kept(rollout.token_ids)]) for rollout in rollouts]
             valid = [
-                grade.valid_syntax if task.is_graded else syntax(task, [], rollout.text)
+                grade.valid_syntax if task.has_verdict else syntax(task, [], rollout.text)
                 for task, rollout, grade in zip(tasks, rollouts, grades, strict=True)
             ]
             return list(zip(grades, orders, valid, (rollout.text for rollout in rollouts), strict=True))
@@ -121,7 +123,7 @@ class Measurer:
         samples = [(task, index) for task in self.tasks for index in range(count)]
         grades, orders, valid, written = zip(*distributed.share_out(grade, samples), strict=True)
         measures = {"tasks": len(self.tasks), "syntax_rate": fmean(map(bool, valid)), "ar_ness": mean_ar_ness(orders)}
-        if not self.tasks[0].is_graded:
+        if not self.tasks[0].has_verdict:
             real = [task.reference for task in self.tasks if task.reference]
             measures["answer_entropy"] = _entropy(backbone, written)
             return measures | {"real_answer_entropy": _entropy(backbone, real)}

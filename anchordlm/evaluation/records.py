@@ -11,7 +11,7 @@ from time import perf_counter
 import torch
 
 from anchordlm import migrations
-from anchordlm.causal_lm.baseline import LeftToRightModel, Completion, NoReply
+from anchordlm.causal_lm.baseline import Completion, LeftToRightModel, NoReply
 from anchordlm.causal_lm.local import Transformers
 from anchordlm.core.canvas import Anchor, Hole, Prompt, Rollout
 from anchordlm.core.decoding import Decoding

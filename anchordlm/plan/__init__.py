@@ -33,10 +33,10 @@ from anchordlm.rewards.execution import require_sandbox
 from anchordlm.rewards.grader import Grader
 from anchordlm.rollouts.engine import RolloutEngine, load_engine
 from anchordlm.training.documents import Corpus
+from anchordlm.training.loop import StageRun
 from anchordlm.training.policy_trainer import policy_trainer
 from anchordlm.training.rows import TrainingRows
 from anchordlm.training.settings import Finetune
-from anchordlm.training.loop import StageRun
 from anchordlm.training.starting_model import default_objective, spec_after_finetune
 from anchordlm.utils import distributed
 from anchordlm.utils.errors import InputError
@@ -125,8 +125,8 @@ class Plan(BasePlan):
 def plan_training(recipe: Recipe, *, skip_finetune: bool = False, ignore_devices: bool = False) -> Plan:
     """Plan `train`: any training of the backbone, then the policy's, then the evaluation.
 
-    With `skip_finetune`, a pretrained backbone will be tried without its finetuning, as in a pilot. With `ignore_devices`, the
-    recipe may be meant for other devices than this machine's.
+    With `skip_finetune`, a pretrained backbone will be tried as it is, as in a pilot. With `ignore_devices`, the recipe
+    may be meant for another machine.
     """
     if skip_finetune and recipe.finetune and recipe.backbone.model != SCRATCH:
         recipe = with_changes(recipe, {"finetune.predict_weights": False})

@@ -32,7 +32,7 @@ def check_inputs(recipe: Recipe, splits: Splits, grader: Grader, with_policy: bo
     if with_policy:
         if recipe.alongside:
             require_split(splits, "validation", "to measure each round on")
-            if not all(task.is_graded for task in splits.all):
+            if not all(task.has_verdict for task in splits.all):
                 raise InputError(
                     "alongside learns from rollouts that succeed, so it needs tasks with tests or answers."
                 )

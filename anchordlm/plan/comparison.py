@@ -11,7 +11,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from anchordlm.denoising import diffusion_of
 from anchordlm import migrations
 from anchordlm.backbones.loading import check_options
 from anchordlm.backbones.spec import BackboneSpec, describe
@@ -20,6 +19,7 @@ from anchordlm.core.anchor_settings import AnchorLimits
 from anchordlm.core.decoding import LEFT_TO_RIGHT_KEYS, Decoding
 from anchordlm.core.fingerprint import fingerprint, rollout_fingerprint
 from anchordlm.core.task import name_task_in_errors
+from anchordlm.denoising import diffusion_of
 from anchordlm.denoising.sampler import check_decoding
 from anchordlm.envs.loading import load_env
 from anchordlm.evaluation.arm import Arm, runnable_arms
@@ -241,7 +241,10 @@ class _CellPlanner:
         """Name a cell's file. Stored comparisons find their rollouts by these names, so no part may change."""
         arm, env, settings = cell.arm, cell.env, cell.env.settings
         if arm.uses_backbone and model.backbone:
-            decoding_keys, is_random = None, arm.is_random or diffusion_of(model.backbone.codec).is_random(cell.decoding)
+            decoding_keys, is_random = (
+                None,
+                arm.is_random or diffusion_of(model.backbone.codec).is_random(cell.decoding),
+            )
         else:
             decoding_keys, is_random = LEFT_TO_RIGHT_KEYS, bool(cell.decoding.temperature)
         held_out, tuning = self.task_digests[env]

@@ -171,7 +171,7 @@ def _blind_to_anchors(
 
 def _has_final_answer(task: Task) -> bool:
     """Return whether a task has a final answer. One with no verdict may have it in a column that its rewards read."""
-    return task.answer is not None or (not task.is_graded and isinstance(ground_truth(task), str | int | float))
+    return task.answer is not None or (not task.has_verdict and isinstance(ground_truth(task), str | int | float))
 
 
 def _value(reward: str, grade: Grade) -> float | None:

@@ -262,7 +262,7 @@ class Policy(ABC):
 
 
 class LanguageModelPolicy(Policy):
-    """A causal LM that writes text. Its `text_format`, a `PolicyKind`, says what it reads, and how its text becomes anchors."""
+    """A causal LM that writes text. Its `text_format` says what it reads, and how its text becomes anchors."""
 
     def __init__(self, card: PolicyCard, model: Any, tokenizer: Any) -> None:
         super().__init__(card)
@@ -278,7 +278,7 @@ class LanguageModelPolicy(Policy):
     ) -> PolicySettings:
         """Unless a kind is named, make it a guesser wherever it can guess and there are right answers to guess at."""
         settings.require_model()
-        has_answers = any(task.is_graded or task.reference for task in tasks)
+        has_answers = any(task.has_verdict or task.reference for task in tasks)
         if settings.kind == GUESSER or (settings.kind is None and has_answers):
             reason = why_no_guesses(settings.model, tasks)
             if not reason:
@@ -337,7 +337,9 @@ class LanguageModelPolicy(Policy):
 
     def greedy_proposals(self, context: Context, prompts: Sequence[Prompt | Task]) -> list[Proposal]:
         model, length, limits = self.model.eval(), context.decoding.length, context.limits
-        return self.text_format.propose(model, self.tokenizer, context.backbone, prompts, length, limits, PROMPTS_AT_ONCE)
+        return self.text_format.propose(
+            model, self.tokenizer, context.backbone, prompts, length, limits, PROMPTS_AT_ONCE
+        )
 
     @property
     def _saves_adapter_only(self) -> bool:

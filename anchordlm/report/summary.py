@@ -145,7 +145,9 @@ def _tuned_baseline(view: ResultsView, row: Row) -> str:
         if tuned.arm_class.is_tuned_baseline and tuned.baseline is row.baseline and tuned.policy in (None, row.policy):
             p = tuned.against_policy.p_adjusted
             test = f" ({p_text(p)} against the policy)" if p is not None else ""
-            return f" With no anchor and decoding tuned with about the policy's compute, it is {score_text(tuned)}{test}."
+            return (
+                f" With no anchor and decoding tuned with about the policy's compute, it is {score_text(tuned)}{test}."
+            )
     return ""
 
 

@@ -104,7 +104,7 @@ class RolloutEngine:
         for batch in replace(self, batch_size=self.batch_size or halved).stream(tasks, anchors, seeds):
             done |= batch
             if self.overlaps and len(done) < len(tasks):
-                texts = {index: rollout.text for index, rollout in batch.items() if tasks[index].is_graded}
+                texts = {index: rollout.text for index, rollout in batch.items() if tasks[index].has_verdict}
                 graded = [tasks[index] for index in texts]
                 testing.append(_TEST_THREAD.submit(rewards.verdicts, graded, [*texts.values()]))
         for future in testing:

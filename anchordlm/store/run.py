@@ -7,10 +7,10 @@ from typing import Any
 
 from pydantic import ConfigDict, Field
 
-from anchordlm.evaluation.records import search_file
 from anchordlm import migrations
 from anchordlm.backbones.spec import describe
 from anchordlm.evaluation.arms import find_arms
+from anchordlm.evaluation.records import search_file
 from anchordlm.plan import BasePlan, Plan
 from anchordlm.plan.identity import BACKBONE_ROLES, GRADING_ROLES, RunIdentity, edited, family_code, names_of, role_of
 from anchordlm.plan.stages import POLICY, Stage, TrainingStage
@@ -45,7 +45,7 @@ class RunStore(Store):
         super().__init__(folder, "run")
 
     def resumed(self, recipe: Recipe) -> Recipe:
-        """For a run that an earlier release began, restore that release's defaults and arms, unless the recipe sets them."""
+        """If an earlier release began this run, restore its defaults and arms, unless the recipe sets them."""
         if not self.card:
             return recipe
         changes = {}

@@ -20,8 +20,8 @@ from anchordlm.backbones.training_record import make_record, save_record
 from anchordlm.causal_lm.local import CausalCodec, describe_causal_lm, load_causal_lm
 from anchordlm.core.chat import as_messages, as_text
 from anchordlm.core.task import Task, name_task_in_errors
-from anchordlm.training.settings import Acot
 from anchordlm.training.loop import Example, StageRun, continuation, supervise, task_order
+from anchordlm.training.settings import Acot
 from anchordlm.utils import distributed
 from anchordlm.utils.devices import pick_device
 from anchordlm.utils.errors import InputError

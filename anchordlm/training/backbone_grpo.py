@@ -22,8 +22,8 @@ from anchordlm.rewards.grader import Grade, verdict_rates
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.training import estimators
 from anchordlm.training.backbone_sft import BackboneTrainer
-from anchordlm.training.settings import ORACLE, Reinforce
 from anchordlm.training.loop import Examples, StageRun, task_order
+from anchordlm.training.settings import ORACLE, Reinforce
 from anchordlm.training.starting_model import starting_model
 from anchordlm.utils import distributed
 from anchordlm.utils.digests import derive_seed
@@ -109,7 +109,9 @@ class RolloutSampler:
         if self.policy:
             proposals = engine.policy_proposer(self.policy)(chosen)
         else:
-            proposals = [engine.checked_proposal(task, engine.spans(task, task.reference, rngs[task])) for task in chosen]
+            proposals = [
+                engine.checked_proposal(task, engine.spans(task, task.reference, rngs[task])) for task in chosen
+            ]
         by_task = dict(zip(chosen, proposals, strict=True))
         return [by_task.get(task, Proposal("")) for task in tasks]
 

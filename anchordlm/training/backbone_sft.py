@@ -18,8 +18,8 @@ from anchordlm.backbones.loading import save_backbone
 from anchordlm.backbones.spec import BackboneSpec
 from anchordlm.denoising import diffusion_of
 from anchordlm.denoising.diffusion import TrainingRow
-from anchordlm.training.settings import Finetune, Tuning
 from anchordlm.training.loop import Examples, MetricsTrainer, StageRun, on_one_device, task_order
+from anchordlm.training.settings import Finetune, Tuning
 from anchordlm.training.starting_model import starting_model
 from anchordlm.utils import distributed
 from anchordlm.utils.devices import pick_device, pick_dtype

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import datasets
 
-from anchordlm.anchortree import syntax
+from anchordlm import anchortree
 from anchordlm.core.chat import Chat, Messages, as_text
 from anchordlm.core.task import LANGUAGES, Splits
 from anchordlm.envs.decontamination import LeakFinder, report_overlap
@@ -41,7 +41,7 @@ _FIELDS = {
     "messages": ("messages",),
 }
 _LEAK = "Held-out tasks would be learned from"
-_SUFFIXES = {*files.SUFFIXES, *syntax.SUFFIXES, ".txt"}
+_SUFFIXES = {*files.SUFFIXES, *anchortree.SUFFIXES, ".txt"}
 
 
 class Document(NamedTuple):
@@ -82,7 +82,7 @@ class Corpus:
         self.measured: set[int] = set()  # the keys of held-out documents that training must not see again
         self._left_out: str | None = None  # identifies the tasks for which documents are dropped
         if settings.language:
-            syntax.check_language(settings.language)
+            anchortree.check_language(settings.language)
         self.sources = _locate(settings.train, "train", settings.config)
         for split in ("validation", "test"):
             if name := getattr(settings, split):
@@ -162,14 +162,14 @@ class Corpus:
                     yield document
 
     def _read(self, source: Source) -> Iterator[Document]:
-        language = self.settings.language or syntax.MARKDOWN
+        language = self.settings.language or anchortree.MARKDOWN
         if isinstance(source, _Hub):
             records = _from_hub(source, self.streams)
         elif files.suffix(source) in files.SUFFIXES:
             names = [*self.settings.fields.values(), *(name for names in _FIELDS.values() for name in names)]
             records = files.read_rows(str(source), names, sys.maxsize - 1)
         else:
-            yield from _plain(source, syntax.SUFFIXES.get(files.suffix(source)), language)
+            yield from _plain(source, anchortree.SUFFIXES.get(files.suffix(source)), language)
             return
         has_read = False
         for row in records:
@@ -247,7 +247,7 @@ def _in_folder(folder: Path) -> list[tuple[str | None, Path]]:
     found = (path for path in sorted(folder.rglob("*")) if files.suffix(path) in _SUFFIXES and path.is_file())
     relative = (path.relative_to(folder) for path in found)
     paths = [path for path in relative if not any(part.startswith(".") for part in path.parts)]
-    code = {path for path in paths if syntax.SUFFIXES.get(files.suffix(path)) in LANGUAGES}
+    code = {path for path in paths if anchortree.SUFFIXES.get(files.suffix(path)) in LANGUAGES}
     data = [path for path in paths if path not in code]
     if not code or any(len(path.parts) == 1 and split_of(path.name) == "train" for path in data):
         return [(split_of(path.parts[0]) or split_of(str(path)), folder / path) for path in data]
@@ -273,11 +273,11 @@ def _plain(path: Path, own_language: str | None, language: str) -> Iterator[Docu
     """Yield a source file as one document, and a text file as one for each paragraph."""
     try:
         with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
-            if own_language or language != syntax.MARKDOWN:
-                while text := file.read(syntax.MAX_CHARACTERS):
+            if own_language or language != anchortree.MARKDOWN:
+                while text := file.read(anchortree.MAX_CHARACTERS):
                     yield Document(text, own_language or language)
                 return
-            lines = iter(lambda: file.readline(syntax.MAX_CHARACTERS), "")
+            lines = iter(lambda: file.readline(anchortree.MAX_CHARACTERS), "")
             for _, paragraph in groupby(lines, lambda line: not line.strip()):
                 yield from (Document(text, language) for text in _joined(paragraph))
     except UnicodeDecodeError:

@@ -28,8 +28,8 @@ from anchordlm.rewards.grader import Grade
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.rollouts.ranking import known_mean, ranking, scored
 from anchordlm.training.estimators import advantages
-from anchordlm.training.settings import Grpo, WarmStart
 from anchordlm.training.loop import Examples, MetricsTrainer, StageRun, on_one_device
+from anchordlm.training.settings import Grpo, WarmStart
 from anchordlm.training.trl_grpo import GrpoRun, batch_metrics, grpo_config, penalised_rewards, run_trl_grpo
 from anchordlm.training.validation import Validation
 from anchordlm.training.warm_start import warm_start
@@ -109,7 +109,7 @@ class PolicyTrainer(ABC):
 
     @abstractmethod
     def check_grpo(self, stage: StageRun[Grpo], ignore_devices: bool = False) -> None:
-        """Refuse settings of GRPO that this trainer can't follow. With `ignore_devices`, ignore this machine's devices."""
+        """Refuse settings of GRPO that this trainer can't follow."""
 
     def memory(self, codec: Codec, prompt_tokens: int, warm: WarmStart, grpo: Grpo) -> int:
         """Estimate the bytes of GPU memory for the policy and its updates. A small network counts as 0."""

@@ -13,8 +13,7 @@ import numpy as np
 from datasets import Dataset, Features, IterableDataset, List, Value
 from datasets.exceptions import DatasetGenerationError
 
-from anchordlm.anchortree import in_context, token_weights
-from anchordlm.anchortree.syntax import ANCHOR_KINDS
+from anchordlm.anchortree import ANCHOR_KINDS, in_context, token_weights
 from anchordlm.backbones.codec import Codec
 from anchordlm.core.canvas import Canvas, Hole
 from anchordlm.core.task import Task

@@ -25,9 +25,9 @@ from anchordlm.policy.proposals import REASONS, Proposal
 from anchordlm.rewards.grader import Grade, Grader, verdict_rates
 from anchordlm.rewards.reward import RewardLike
 from anchordlm.rollouts.engine import RolloutBatch, RolloutEngine
+from anchordlm.training.loop import StageRun, on_one_device, task_order
 from anchordlm.training.settings import Grpo, Vllm, WarmStart
 from anchordlm.training.shared_prompts import shared_prompts
-from anchordlm.training.loop import StageRun, on_one_device, task_order
 from anchordlm.training.validation import Validation
 from anchordlm.training.warm_start import WarmStartDataset
 from anchordlm.utils import distributed
@@ -175,8 +175,10 @@ class AnchorReward:
         # A group shares its denoising noise, so that its advantages measure the anchors alone.
         seeds = [derive_seed(self.seed, step, task.task_id) for task in tasks]
         length, limits = engine.decoding.length, engine.limits
-        batch = engine.run(tasks, seeds, lambda _: self.text_format.read(engine.backbone, shown, completions, length, limits))
-        # The engine's time for proposing was only parsing, so it counts as denoising. `_StepTimer` times TRL's sampling.
+        batch = engine.run(
+            tasks, seeds, lambda _: self.text_format.read(engine.backbone, shown, completions, length, limits)
+        )
+        # The engine's proposing was only parsing, so its time counts as denoising. `_StepTimer` times TRL's sampling.
         batch.seconds["denoise"] += batch.seconds.pop("propose")
         return batch
 
@@ -268,7 +270,7 @@ def run_trl_grpo(run: GrpoRun) -> None:
     """Train a causal LM with TRL's `GRPOTrainer`."""
     stage, engine, policy, length = run.stage, run.engine, run.policy, run.engine.decoding.length
     dataset, reward = anchor_dataset(engine.backbone, policy, run.tasks), _StageReward(run)
-    budget = max(reward.kind.token_budget(prompt, length) for prompt in engine.backbone.codec.prompts(run.tasks))
+    budget = max(reward.text_format.token_budget(prompt, length) for prompt in engine.backbone.codec.prompts(run.tasks))
     longest = max(map(len, policy.tokenizer(list(dataset["prompt"]))["input_ids"]))
     budget = min(budget, context_limit(policy.model.config, policy.tokenizer) - longest)
     trainer = GRPOTrainer(

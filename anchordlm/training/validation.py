@@ -24,8 +24,8 @@ from anchordlm.rollouts.ranking import (
     task_values,
 )
 from anchordlm.training.checkpoints import RewardErrorGuard
-from anchordlm.training.settings import Grpo
 from anchordlm.training.loop import StageRun
+from anchordlm.training.settings import Grpo
 from anchordlm.utils import distributed
 from anchordlm.utils.digests import code_digest, derive_seed, digest, file_digest
 from anchordlm.utils.errors import RewardError

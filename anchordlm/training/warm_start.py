@@ -21,8 +21,8 @@ from anchordlm.policy.settings import PolicySettings
 from anchordlm.rewards.grader import Grade
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.rollouts.record_files import Record, fill_records
-from anchordlm.training.settings import WarmStart
 from anchordlm.training.loop import Example, StageRun, continuation, supervise
+from anchordlm.training.settings import WarmStart
 from anchordlm.utils.digests import derive_seed
 from anchordlm.utils.logging import log
 
@@ -114,8 +114,8 @@ class WarmStartDataset:
     def _search(self, path: Path) -> list[tuple[Task, list[Spans]]]:
         """Return the first `search_tasks` tasks, each with its best choices. The warm start trains on these alone.
 
-        A task on which all choices tie teaches "no anchor". But if spans won on fewer than half of the tasks, it teaches
-        its random spans, so that GRPO starts from a policy that proposes anchors.
+        A task on which all choices tie teaches "no anchor". But if spans won on fewer than half of the tasks, it
+        teaches its random spans, so that GRPO starts from a policy that proposes anchors.
         """
         tasks = self.shuffled[: self.settings.search_tasks]
         best = {
@@ -214,7 +214,7 @@ def own_answers(
                 flops[task.task_id] += rollout.flops
                 if _is_better(grade, best[task.task_id][1] if task.task_id in best else None):
                     best[task.task_id] = rollout.text, grade
-            left = [task for task in left if not task.is_graded or task.task_id not in best]
+            left = [task for task in left if not task.has_verdict or task.task_id not in best]
             if not left:
                 break
         return [

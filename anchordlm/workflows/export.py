@@ -18,7 +18,7 @@ from anchordlm.plan.identity import by_role_and_name, edited, names_of
 from anchordlm.policy.card import PolicyCard, portable, read_policy_card
 from anchordlm.policy.loading import check_fit, find_policy, policy_plugins
 from anchordlm.report.formatting import interval_text, number, score_text
-from anchordlm.report.training_findings import reward_changes
+from anchordlm.report.summary import reward_changes
 from anchordlm.report.view import ResultsView
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.hub import in_hub_cache

@@ -20,7 +20,7 @@ from anchordlm.evaluation import arm
 from anchordlm.evaluation.arms import arm_named, find_arms
 from anchordlm.evaluation.evaluator import evaluate_policy
 from anchordlm.evaluation.gathering import collect_results
-from anchordlm.evaluation.perplexity import perplexity_bound
+from anchordlm.evaluation.measures import perplexity_bound
 from anchordlm.evaluation.records import GRADED_BY
 from anchordlm.evaluation.tasks import EnvSpec, sample
 from anchordlm.plan import Plan
@@ -46,9 +46,9 @@ from anchordlm.store.run import ROLLOUT_CACHE, RunStore
 from anchordlm.training import validation
 from anchordlm.training.backbone_grpo import reinforce
 from anchordlm.training.backbone_sft import finetune
+from anchordlm.training.loop import StageRun
 from anchordlm.training.policy_trainer import PolicyTrainer, policy_trainer
 from anchordlm.training.rows import solutions
-from anchordlm.training.loop import StageRun
 from anchordlm.training.trl_grpo import one_vllm_engine
 from anchordlm.utils import distributed
 from anchordlm.utils.devices import dtype_name

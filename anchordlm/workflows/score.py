@@ -136,7 +136,7 @@ def _read_reply(where: str, record: Record, index: _TaskIndex, chosen: str | Non
     if not isinstance(record.get(field), str):
         wanted = f"a `{field}`" if chosen else "a `completion` or a `solution`"
         raise InputError(f"{where} needs {wanted}, as text.")
-    if task.language == TEXT and not task.is_graded:
+    if task.language == TEXT and not task.has_verdict:
         raise InputError(f"{where}: task {name} has no tests and no answer, so `score` has no verdict to give.")
     return _Reply(where, record, task_id, task, field)
 

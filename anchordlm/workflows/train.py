@@ -147,5 +147,5 @@ def check(recipe: Recipe) -> tuple[Splits, Audit, dict[str, int]]:
         plan = plan_run(inputs, with_policy=recipe.policy is not None, ignore_devices=True)
         memory, encode = plan.memory(), plan.backbone.codec.encode
     require_sandbox(splits.all)
-    rewarded = splits.all if recipe.policy or recipe.reinforce else [task for task in splits.all if task.is_graded]
+    rewarded = splits.all if recipe.policy or recipe.reinforce else [task for task in splits.all if task.has_verdict]
     return splits, audit(rewarded, inputs.grader, encode), memory

@@ -22,8 +22,7 @@ from scipy.stats import t
 
 from anchordlm import InputError, Recipe, load_recipe, train_backbone
 from anchordlm.core.decoding import Order
-from anchordlm.evaluation.measures import Measurer
-from anchordlm.evaluation.perplexity import perplexity_bound
+from anchordlm.evaluation.measures import Measurer, perplexity_bound
 from anchordlm.evaluation.settings import Measures
 from anchordlm.plan import plan_measures
 from anchordlm.recipes.schema import with_changes

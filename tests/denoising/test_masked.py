@@ -13,7 +13,7 @@ from anchordlm import load_backbone
 from anchordlm.backbones.backbone import add_denoiser, denoiser_shape
 from anchordlm.denoising import diffusion_of
 from anchordlm.denoising.masked import loss_terms
-from anchordlm.evaluation.perplexity import estimate_nats, perplexity_bound
+from anchordlm.evaluation.measures import estimate_nats, perplexity_bound
 
 ROW = {"ids": [3, 50, 51, 60, 70, 80, 1], "start": 3, "tokens": 3, "weights": [1.0, 0.0, 0.25]}
 

@@ -23,6 +23,7 @@ from anchordlm import (
     train,
     train_backbone,
 )
+from anchordlm.denoising import diffusion_of
 
 
 class Blanks(Diffusion):
@@ -35,7 +36,8 @@ class Blanks(Diffusion):
 
     def loss(self, model, batch):
         logits = model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]).logits
-        return {"blank_loss": cross_entropy(logits.transpose(1, 2), batch["labels"], ignore_index=self.codec.pad_id)}
+        # AnCoder has a term of this name too, which the recipe switches off. That must not reach this one.
+        return {"weight_loss": cross_entropy(logits.transpose(1, 2), batch["labels"], ignore_index=self.codec.pad_id)}
 
     def fill(self, backbone, rows, decoding, options):
         return [self._fill_row(backbone, row, decoding.steps or row.canvas.length) for row in rows]
@@ -81,7 +83,7 @@ def run(tmp_path_factory):
 
 
 def test_it_is_trained_from_a_recipe_and_reported(run, jsonl):
-    losses = [line["blank_loss"] for line in jsonl(run / "metrics.jsonl") if "blank_loss" in line]
+    losses = [line["weight_loss"] for line in jsonl(run / "metrics.jsonl") if "weight_loss" in line]
     assert losses[-1] < 0.1 * losses[0]
     assert json.loads((run / "backbone/anchordlm.json").read_text())["objective"] == "custom"
     assert load_recipe(run / "recipe.yaml").finetune.objective == "custom"
@@ -121,3 +123,12 @@ def test_a_backbone_from_the_hub_may_not_name_code(run, hub, tmp_path):
 def test_what_needs_masks_is_refused_before_weights_load(tmp_path, no_weights, change, message):
     with pytest.raises(InputError, match=message):
         train_backbone(recipe(tmp_path, change), tmp_path / "run")
+
+
+def test_each_row_gets_its_seed_even_at_temperature_0(run, monkeypatch):
+    backbone, seeds = load_backbone(run / "backbone", "cpu"), []
+    process = type(diffusion_of(backbone.codec))
+    fill = process._fill_row
+    monkeypatch.setattr(process, "_fill_row", lambda *given: seeds.append(given[2].seed) or fill(*given))
+    denoise(backbone, ["Set x, train."] * 2, Decoding(steps=1), seed=[3, 4])
+    assert sorted(seeds) == [3, 4]

@@ -31,7 +31,7 @@ def load(tmp_path):
 @pytest.mark.parametrize("form", ["jsonl", "csv", "parquet"])
 def test_prompts_and_holes_read_alike_in_every_form(load, form):
     (task,) = load([{"prompt": CHAT, "tone": "dry"}], form).all
-    assert (task.prompt, task.metadata, task.is_graded, task.is_code) == (CHAT, {"tone": "dry"}, False, False)
+    assert (task.prompt, task.metadata, task.has_verdict, task.is_code) == (CHAT, {"tone": "dry"}, False, False)
     for record in ({"prompt": "In<hole> we live"}, {"prefix": "In", "suffix": " we live"}):
         assert load([record | {"length": 2}], form).all[0].hole == Hole("In", " we live", 2)
 

@@ -22,7 +22,7 @@ from lm_eval.api.model import CachingLM
 from lm_eval.tasks import TaskManager
 
 from anchordlm import Decoding, InputError, denoise, load_backbone
-from anchordlm.denoising.masked_sampler import MaskedSampler
+from anchordlm.denoising.masked import MaskedSampler
 from anchordlm.harness.inputs import Layout
 from anchordlm.harness.model import HarnessModel
 

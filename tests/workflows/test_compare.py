@@ -14,7 +14,7 @@ from anchordlm import InputError, compare, load_comparison, load_recipe, train
 from anchordlm.cli import app
 from anchordlm.evaluation import evaluator
 from anchordlm.evaluation.arms import ARMS
-from anchordlm.evaluation.runner import ArmRunner
+from anchordlm.evaluation.records import ArmRunner
 from anchordlm.plan.comparison import plan_comparison
 from anchordlm.rewards.grader import Grader
 from anchordlm.rollouts import record_files

@@ -123,10 +123,12 @@ def test_a_tuned_arm_chooses_again_where_other_rewards_prefer_another_candidate(
 
 def test_a_grader_fault_is_tried_again_on_the_next_run(project, tmp_path, monkeypatch):
     jobs = list(zip((train, compare), project("tests='assert f() < 9'"), strict=True))
-    real, fault = execution._grade, Verdict(Status.GRADER_FAULT, "a worker died")
+    real, fault = execution._verdict, Verdict(Status.GRADER_FAULT, "a worker died")
     with monkeypatch.context() as patch:
         patch.setattr(execution, "_verdicts", {})
-        patch.setattr(execution, "_grade", lambda task, text, **k: real(task, text, **k) if "def f" in text else fault)
+        patch.setattr(
+            execution, "_verdict", lambda task, text, **k: real(task, text, **k) if "def f" in text else fault
+        )
         for job, recipe in jobs:
             assert job(recipe, tmp_path / job.__name__)["rows"][0]["statuses"] == {"grader_fault": 3}
     for job, recipe in jobs:

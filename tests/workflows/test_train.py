@@ -13,7 +13,7 @@ import yaml
 from safetensors.torch import load_file
 from typer.testing import CliRunner
 
-from anchordlm import InputError, load_backbone, load_policy, load_recipe, train
+from anchordlm import InputError, load_backbone, load_policy, load_recipe, load_results, train
 from anchordlm.cli import app
 from anchordlm.recipes.loading import shipped_recipes
 
@@ -225,3 +225,9 @@ def test_a_gpu_recipe_passes_check_and_runs_a_step(name, model_folder, tmp_path,
 @pytest.mark.cuda
 def test_the_whole_loop_on_a_gpu(debug_recipe, tmp_path):
     assert train(load_recipe(debug_recipe, ["device=cuda"]), tmp_path)["device"].startswith("cuda")
+
+
+def test_a_row_says_what_its_arm_changed_in_the_decoding(finished_run):
+    rows = {row.arm: row for row in load_results(finished_run).rows}
+    assert (rows["none"].decoding["steps"], rows["none"].decoding_changes) == (2, {})
+    assert (rows["none_full"].decoding_changes, rows["oracle"].decoding_changes) == ({"steps": None}, {"snap": 0})

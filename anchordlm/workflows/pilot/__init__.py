@@ -28,8 +28,8 @@ from anchordlm.recipes.schema import Recipe, with_changes
 from anchordlm.report.formatting import points, reward_text
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.store import Store
-from anchordlm.training.policy_trainer import PolicyTimes, Workload, policy_trainer
 from anchordlm.training.loop import StageRun
+from anchordlm.training.policy_trainer import PolicyTimes, Workload, policy_trainer
 from anchordlm.training.trl_grpo import GrpoRun
 from anchordlm.training.validation import Validation
 from anchordlm.utils import own_modules
@@ -122,7 +122,7 @@ def _measure(plan: Plan, trained: Path | None, out: Path, start: float, budget: 
         "problems": len({headroom.problems[index] for index in headroom.shared}),
         "validation_tasks": len(plan.splits.validation),
         "minutes": (perf_counter() - start) / 60,
-        "metric": "success" if tasks[0].is_graded else "reward",
+        "metric": "success" if tasks[0].has_verdict else "reward",
         "rows": headroom.rows(),
         "tuned_decoding": headroom.tuned,
         "more_steps_cost": headroom.seconds["more_steps"] / headroom.seconds["none"],

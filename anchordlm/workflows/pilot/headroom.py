@@ -106,7 +106,7 @@ class TrialRunner:
 
     def _spans(self, task: Task, draft: Outcome) -> list[Proposal]:
         """Draw the spans that a writer's warm start would try with `source: rollouts`. It skips failed rollouts."""
-        if task.is_graded and not draft.score:
+        if task.has_verdict and not draft.score:
             return []
         rng = random.Random(derive_seed(self.seed, task.task_id))
         drawn = (tuple(self.engine.spans(task, draft.text, rng)) for _ in range(self.spans))
@@ -184,7 +184,7 @@ class Headroom:
         self.solved_share = fmean(bool(trial["spans"]) for trial in trials)
         self.menu_flops = fmean(trial["flops"]["menu"] for trial in trials)
         self.problems = [task.problem or task.task_id for task in tasks]
-        self.is_graded, self.tuned = tasks[0].is_graded, _ranked_decodings(trials)[0]
+        self.has_verdict, self.tuned = tasks[0].has_verdict, _ranked_decodings(trials)[0]
         scorer = policy.new_network(menus)
         logits = {rule: [scorer.rule_logits(menu, rule) for menu in menus] for rule in RULES}
         self.picks = {rule: [int(row.argmax()) for row in rows] for rule, rows in logits.items()}
@@ -203,7 +203,7 @@ class Headroom:
     @property
     def score_range(self) -> float:
         """The range of the scores, which for success is 1."""
-        if self.is_graded:
+        if self.has_verdict:
             return 1.0
         by_task = ((*trial["plain"].values(), *trial["menu"], *trial["spans"]) for trial in self.trials)
         scores = [score for outcomes in by_task for score, _ in outcomes if score is not None]
@@ -213,11 +213,11 @@ class Headroom:
         """Return each way's mean and its gain over tuned decoding, on the tasks that have a value in every row."""
         problems = np.array(self.problems)[self.shared]
         table = np.array([[way.scores[index] for index in self.shared] for way in self.ways])
-        overall = SHARE if self.is_graded else estimate_limits(table.T.ravel(), problems.repeat(len(table)))
+        overall = SHARE if self.has_verdict else estimate_limits(table.T.ravel(), problems.repeat(len(table)))
         widest = 1.0 if overall == SHARE else self.score_range
         tuned, rows = [way.name for way in self.ways].index("tuned"), []
         for way, scores in zip(self.ways, table, strict=True):
-            limits = SHARE if self.is_graded else estimate_limits(scores, problems) or overall
+            limits = SHARE if self.has_verdict else estimate_limits(scores, problems) or overall
             gain_limits, choices = overall and (-widest, widest), (way.best_of, self.ways[tuned].best_of)
             rows.append(
                 {"name": way.name, "kind": way.kind, "description": way.description}

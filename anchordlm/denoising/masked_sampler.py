@@ -1,1 +1,0 @@
-from anchordlm.denoising.masked import MaskedSampler as MaskedSampler  # noqa  # MOVED

@@ -1,1 +1,0 @@
-from anchordlm.evaluation.records import ArmRunner as ArmRunner  # noqa  # MOVED

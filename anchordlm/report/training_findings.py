@@ -1,1 +1,0 @@
-from anchordlm.report.summary import reward_changes as reward_changes  # noqa  # MOVED

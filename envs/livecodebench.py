@@ -1,1 +1,0 @@
-from anchordlm.envs.code_benchmarks import livecodebench as livecodebench  # MOVED
