@@ -255,10 +255,14 @@ def jsonl():
 
 @pytest.fixture
 def no_weights(monkeypatch):
-    """Fails the test if any model's weights are loaded or made."""
+    """Fails the test if any model's weights are loaded or made. A model on the meta device has none."""
+
+    def refuse(make, *args, **kwargs):
+        return make(*args, **kwargs) if torch.empty(0).is_meta else pytest.fail("weights were loaded")
+
     for auto in (AutoModelForMaskedLM, AutoModelForCausalLM):
         for method in ("from_pretrained", "from_config"):
-            monkeypatch.setattr(auto, method, lambda *args, **kwargs: pytest.fail("weights were loaded"))
+            monkeypatch.setattr(auto, method, functools.partial(refuse, getattr(auto, method)))
 
 
 @pytest.fixture

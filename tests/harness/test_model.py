@@ -23,6 +23,7 @@ from lm_eval.tasks import TaskManager
 
 from anchordlm import Decoding, InputError, denoise, load_backbone
 from anchordlm.denoising.masked import MaskedSampler
+from anchordlm.harness import inputs
 from anchordlm.harness.inputs import Layout
 from anchordlm.harness.model import HarnessModel
 
@@ -249,6 +250,7 @@ def test_model_args_win_over_the_task_and_the_task_over_the_policy():
 
 
 def test_a_task_that_changes_the_policys_canvas_is_warned_of(caplog):
+    inputs.warning_once.cache_clear()
     build(policy=str(V1 / "policy"), length=30)._args.generation({"max_gen_toks": 256})
     build(V1 / "backbone")._args.generation({"max_gen_toks": 256})
     arguments = build(policy=str(V1 / "policy"))._args

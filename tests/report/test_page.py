@@ -94,7 +94,8 @@ def test_a_page_of_rewards_alone_speaks_of_no_verdict_and_no_nan(tmp_path, row):
     write_lines(tmp_path / "validation.jsonl", [{"step": 0, "success_rate": None, "reward": 0.1}])
     (tmp_path / "recipe.yaml").write_text("env: {name: text}\npolicy: {model: scratch}")
     text = re.sub(r"(?s)<(script|style).*?</\1>|<[^>]*>", " ", write_report(tmp_path).read_text())
-    assert "own gain is +0.300: the reward is 0.200 after the warm start" in text and "Validation: reward" in text
+    assert "0.300 higher after reinforcement learning: the reward is 0.200 after the warm start" in text
+    assert "Validation: reward" in text
     assert not re.findall(r"(?i)\btests\b|\bnan\b|syntax|succe|solve", text)
 
 
