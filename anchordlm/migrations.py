@@ -44,17 +44,19 @@ def recipe(settings: Fields) -> Fields:
     """Upgrade a run's recipe.yaml, or a copy of one. A recipe that a user wrote is returned as it is."""
     policy = settings.get("policy")
     is_resolved = isinstance(policy, dict) and policy.keys() >= _RESOLVED_POLICY and settings.keys() >= _RESOLVED
-    return settings | {"policy": _policy_section(settings["policy"])} if is_resolved else settings
+    if is_resolved and settings["policy"].get("guesses") == 0:
+        return settings | {"policy": _policy_section(settings["policy"])}
+    return settings
 
 
 def _run_card(card: Fields) -> Fields:
     if card["format_version"] >= 5:
         return card
-    settings, defaults = dict(recipe(card["recipe"])), dict[str, Any]()
-    if (
-        card["recipe"].get("policy") and "guesses" not in card["recipe"]["policy"]
-    ):  # it began before there were guessers
-        defaults["policy.kind"] = "writer"
+    settings, defaults = dict(card["recipe"]), dict[str, Any]()
+    if policy := settings.get("policy"):
+        settings["policy"] = _policy_section(policy)
+        if "guesses" not in policy:  # it began before there were guessers
+            defaults["policy.kind"] = "writer"
     for (section, key), value in _ORIGINAL_DEFAULTS.items():
         if settings.get(section) and key not in settings[section]:
             settings[section] = settings[section] | {key: value}

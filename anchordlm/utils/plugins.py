@@ -212,7 +212,8 @@ def _forget_outdated(root: SourceFile) -> bool:
     known = {file: _imports.get((file.name, file.path)) for file in graph}
     with_edited_data = {file for file, before in known.items() if before and before.data != data_files(file)}
     outdated = tuple(f"{file.name}." for file in _outdated(graph, with_edited_data))
-    for name in [name for name in sys.modules if f"{name}.".startswith(outdated)]:
+    loaded = list(sys.modules) if outdated else []
+    for name in (name for name in loaded if f"{name}.".startswith(outdated)):
         del sys.modules[name]
         package, _, attribute = name.rpartition(".")
         if package in sys.modules:  # or `from package import module` would still find it
