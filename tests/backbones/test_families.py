@@ -266,3 +266,11 @@ def test_compiled_layers_give_the_same(conformance):
     job = ["a prompt", "a prompt!"], Decoding(length=16, block=8, cache="dual")
     compiled = load_backbone(ROOT / "dream", "cuda", "float32", compile=True, cuda_graphs=True)
     assert denoise(compiled, *job) == denoise(conformance("dream"), *job)
+
+
+def test_logits_that_are_scaled_a_little_are_refused(tmp_path):
+    family = replace(LLADA, stock_type="granite", config=lambda config: {**LLADA.config(config), "logits_scaling": 1.2})
+    with pytest.raises(InputError, match="scales or caps"):
+        load_backbone(
+            shutil.copytree(Path(__file__).parents[1] / "conformance/llada", tmp_path / "model"), "cpu", family=family
+        )

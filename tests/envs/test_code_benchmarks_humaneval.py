@@ -109,3 +109,12 @@ def test_the_published_references_pass(public_data, name, count):
     assert (len(tasks), len({task.problem for task in tasks})) == (count, 164)
     with_helpers = {f"humaneval/{row}" for row in WITH_HELPERS}
     assert failing([task for row, task in enumerate(tasks) if row % 25 == 0 or task.problem in with_helpers]) == []
+
+
+def test_humaneval_plus_forgives_rounding_where_a_task_states_no_tolerance(tmp_path):
+    record = {"task_id": "HumanEval/0", "prompt": 'def third(x):\n    """A third."""\n', "entry_point": "third"}
+    record |= {"canonical_solution": "    return x / 3\n", "base_input": [[0]], "plus_input": [[1]], "atol": 0}
+    (tmp_path / "t.jsonl").write_text(json.dumps(record))
+    (task,) = load_env("humaneval_plus", data=str(tmp_path / "t.jsonl")).test
+    replies = [f"def third(x):\n    return x / 3 + {error}" for error in (5e-7, 1e-3)]
+    assert run_all([task, task], replies) == ["passed", "wrong_answer"]

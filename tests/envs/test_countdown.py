@@ -67,3 +67,13 @@ def test_countdown_from_the_hub_keeps_reordered_puzzles_in_one_split(monkeypatch
     rows = [{"nums": order, "target": n + 3} for n in range(3, 53) for order in ([1, 2, n], [n, 2, 1], [1, 1, 1, n])]
     monkeypatch.setattr(datasets, "load_dataset", lambda *name: {"train": datasets.Dataset.from_list(rows)})
     assert sizes(load_env("countdown")) == [30, 10, 10]
+
+
+def test_a_test_puzzle_is_in_no_other_split(tmp_path):
+    def load(numbers, target):
+        (tmp_path / "t.jsonl").write_text(json.dumps({"nums": list(numbers), "target": target}))
+        return load_env("countdown", data=str(tmp_path / "t.jsonl"), train=5)
+
+    generated = load([1, 1, 1], 3).train[0].metadata
+    splits = load(sorted(generated["numbers"], reverse=True), generated["target"])
+    assert generated["problem"] not in {task.metadata["problem"] for task in (*splits.train, *splits.validation)}

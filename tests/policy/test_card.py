@@ -132,3 +132,17 @@ def test_an_earlier_record_of_training_tasks_keeps_its_meaning_when_it_is_saved_
         record = TrainingTasks.load(tmp_path)
         assert record == TrainingTasks({"a": "train", "b": "validation"}, has_constraints)
         record.save(tmp_path)
+
+
+def test_an_adapter_has_the_rank_and_alpha_that_were_asked_for(backbone, model_folder, tmp_path):
+    Policy.from_model(model_folder("llama"), backbone, Decoding(length=4), lora={"rank": 2, "alpha": 6}).save(
+        tmp_path / "p"
+    )
+    config = json.loads((tmp_path / "p/adapter_config.json").read_text())
+    assert (config["r"], config["lora_alpha"]) == (2, 6)
+
+
+def test_a_users_backbone_family_counts_as_code_that_the_policy_runs(backbone, model_folder):
+    card = Policy.from_model(model_folder("llama"), backbone, Decoding(length=4)).card
+    assert card.plugins == []
+    assert card.model_copy(update={"backbone_options": {"family": "mine.py:MINE"}}).plugins == ["mine.py:MINE"]

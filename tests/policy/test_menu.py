@@ -11,6 +11,7 @@ from anchordlm import (
     PromptView,
 )
 from anchordlm.core.anchor_settings import AnchorLimits
+from anchordlm.policy import candidates
 from anchordlm.policy.candidates import SOURCES, load_source
 from anchordlm.policy.menu import FAULTS, FEATURES, build_menu, faults
 from anchordlm.policy.settings import SourceSettings
@@ -123,3 +124,15 @@ def test_each_fault_is_counted(body, expected):
 def test_a_deep_program_is_no_crash():
     assert faults("x = " + "-" * 50_000 + "1") == {"syntax_error": 1}
     assert faults("x = " + "1 + " * 500 + "y")["undefined_name"] == 1
+
+
+def test_a_runner_up_token_is_offered_where_the_backbone_ranks_it(backbone):
+    view = PromptView(
+        backbone, Hole("def add(a, b):", " + b", 6), (), Decoding(length=9, steps=2), AnchorLimits(), None
+    )
+    with torch.no_grad():
+        (stats,) = view.forward_stats([Candidate()])
+        offered = [candidate.anchors[0] for candidate in candidates.tokens(view, count=12)]
+    assert len({anchor.position for anchor in offered}) > 1
+    for anchor in offered:
+        assert anchor.text in [view.codec.continuation([token]) for token in stats.tokens[anchor.position, 1:].tolist()]

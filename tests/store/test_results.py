@@ -12,6 +12,7 @@ from anchordlm.evaluation.results import load_results
 from anchordlm.report.page import write_report
 from anchordlm.report.summary import earlier_releases
 from anchordlm.report.view import ResultsView
+from anchordlm.store import keep_earlier
 
 STORED = Path(__file__).parents[1] / "stored"
 
@@ -90,3 +91,13 @@ def test_rollouts_that_are_cut_in_half_make_no_report(finished_run, tmp_path):
     (folder / "rollouts.jsonl").write_bytes(data[: len(data) // 2])
     with pytest.raises(InputError, match=r"rollouts\.jsonl lacks \d+ of the rollouts"):
         write_report(folder)
+
+
+def test_an_earlier_copy_is_kept_when_only_one_of_the_names_is_taken(tmp_path):
+    for name, text in {"results.json": "new", "report.html": "new", "results-earlier.json": "first"}.items():
+        (tmp_path / name).write_text(text)
+    keep_earlier(tmp_path / "results.json", tmp_path / "report.html")
+    assert (tmp_path / "results-earlier.json").read_text() == "first"
+    assert (
+        (tmp_path / "results-earlier-2.json").read_text() == (tmp_path / "report-earlier-2.html").read_text() == "new"
+    )

@@ -192,3 +192,9 @@ def test_adapters_of_hub_models_behave_as_they_did_and_their_run_opens(stored_co
     assert policy.propose(backbone, ["Spell one.", "Spell five."]) == [[Anchor("en", 1)], []]  # as in rollouts.jsonl
     train(load_recipe(run / "recipe.yaml"), run)
     assert [record["seconds"] for record in jsonl(run / "rollouts.jsonl")] == [record["seconds"] for record in stored]
+
+
+def test_a_run_from_before_validation_goes_on_without_it(tmp_path):
+    run = shutil.copytree(V1, tmp_path / "run")
+    train(load_recipe(run / "recipe.yaml"), run)
+    assert json.loads((run / "anchordlm.json").read_text())["recipe"]["grpo"]["validate_every"] == 0

@@ -1,6 +1,8 @@
 import json
 
 import pytest
+import torch
+from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 from anchordlm import InputError, Task, load_recipe, train_backbone
@@ -73,3 +75,17 @@ def test_three_models_are_trained_prompted_as_they_were_taught_and_compared(reci
 def test_bad_settings_are_refused_before_any_weights_load(recipe, no_weights, tmp_path, change, message):
     with pytest.raises(InputError, match=message):
         train_backbone(recipe(change), tmp_path / "run")
+
+
+def test_the_seed_alone_decides_a_reasoners_weights(tmp_path):
+    task = {"prompt": "Q?", "reference": "3+4=7\n#### 7", "answer": 7}
+    tasks = [task | {"task_id": n, "prompt": f"Q{n}?", "split": "train" if n else "test"} for n in range(9)]
+    (tmp_path / "t.json").write_text(json.dumps(tasks))
+    changes = [f"env={{name: math, data: '{tmp_path}/t.json'}}", "acot={steps: 1, batch_size: 2, methods: [acot]}"]
+    changes += ["backbone={model: scratch, size: {width: 32}}", "device=cpu", "decoding.length=2"]
+    weights = []
+    for state in (1, 2):
+        torch.manual_seed(state)
+        folder = train_backbone(load_recipe("acot_cpu", changes), tmp_path / str(state))
+        weights.append(load_file(folder / "model.safetensors"))
+    torch.testing.assert_close(*weights, rtol=0, atol=0)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from anchordlm import InputError, compare, load_comparison, load_env, load_policy, load_recipe, train
+from anchordlm import Decoding, InputError, Policy, compare, load_comparison, load_env, load_policy, load_recipe, train
 from anchordlm.evaluation import evaluator
 from anchordlm.plan.comparison import plan_comparison
 from anchordlm.policy.card import TrainingTasks
@@ -171,3 +171,17 @@ def test_a_baseline_writes_as_much_as_the_backbones_beside_it(finished_run, mode
         44,
         44,
     ]
+
+
+def test_a_comparison_drops_the_tasks_that_any_of_its_policies_learned_from(backbone, model_folder, tmp_path):
+    env = {"name": "generated", "train": 1, "validation": 1, "test": 3}
+    *learned, unseen = load_env(**env).test
+    folders = [tmp_path / "first", tmp_path / "second"]
+    for folder, task in zip(folders, learned, strict=True):
+        policy = Policy.from_model(model_folder("llama"), backbone, Decoding(length=4))
+        policy.training_tasks.add([task])
+        policy.save(folder)
+    settings = {"envs": [env], "backbones": [backbone.name], "policies": list(map(str, folders)), "arms": ["policy"]}
+    recipe = load_comparison(settings, ["evaluation.overlap=drop"])
+    (planned,) = plan_comparison(recipe, Grader(recipe.rewards)).envs
+    assert [task.task_id for task in planned.tasks] == [unseen.task_id]

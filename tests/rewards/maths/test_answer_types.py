@@ -378,3 +378,9 @@ def test_which_orders_of_random_terms_pass():
             ]:
                 cases.append(("p", layout.format(*terms), f"\\boxed{{{layout.format(*others)}}}", passes))
     assert misjudged(cases) == []
+
+
+def test_a_set_with_plus_or_minus_holds_both_values():
+    task = Task("t", "Solve it.", answer=r"\{-2, 2, 5\}")
+    replies = [r"\boxed{\{\pm 2, 5\}}", r"\boxed{\{\pm 3, 5\}}"]
+    assert run_all([task, task], replies) == ["passed", "wrong_answer"]
