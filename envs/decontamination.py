@@ -12,7 +12,7 @@ from anchordlm.core.chat import Messages, as_messages, as_text
 from anchordlm.core.task import Splits, Task
 from anchordlm.envs.loading import EnvSettings, load_env
 from anchordlm.utils.digests import digest
-from anchordlm.utils.errors import InputError
+from anchordlm.utils.errors import InputError, errors_at
 from anchordlm.utils.logging import log
 
 # Two tasks with a mark in common are one problem. A mark is a label, such as "wording" or "reference", and its text.
@@ -28,10 +28,8 @@ def load_splits(
     `overlap` is refuse, drop or keep. It also applies to the validation split, if that is the one `reported` on.
     """
     splits = load_env(**env.model_dump())
-    try:
+    with errors_at("evaluation.env"):
         test = load_env(**other.model_dump()).test if other else splits.test
-    except InputError as error:
-        raise InputError(f"evaluation.env: {error}") from None
     leaks = {name: overlapping(getattr(splits, name), test, bool(other)) for name in ("train", "validation")}
     if causes := [_describe_overlap(name, leaked) for name, leaked in leaks.items() if leaked]:
         report_overlap(overlap, "Test tasks would be learned from", "; ".join(causes))

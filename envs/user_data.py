@@ -312,8 +312,8 @@ def check_shares(test_share: float, validation_share: float) -> None:
 def split_by_hash(tasks: list[Task], test_share: float, validation_share: float, key: Callable[[Task], str]) -> Splits:
     """Split tasks by a hash of their key, so that their order doesn't matter and those with one key stay together."""
     check_shares(test_share, validation_share)
-    keys = sorted(set(map(key, tasks)), key=derive_seed)
+    keyed = [(task, key(task)) for task in sorted(tasks, key=lambda task: task.task_id)]
+    keys = sorted({its_key for _, its_key in keyed}, key=derive_seed)
     test, validation = (max(round(share * len(keys)), share > 0) for share in (test_share, validation_share))
-    ordered = sorted(tasks, key=lambda task: task.task_id)
     parts = map(set, (keys[test + validation :], keys[test : test + validation], keys[:test]))
-    return Splits(*([task for task in ordered if key(task) in part] for part in parts))
+    return Splits(*([task for task, its_key in keyed if its_key in part] for part in parts))

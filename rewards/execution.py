@@ -145,7 +145,8 @@ def _grade_program(task: Task, source: str, every: bool) -> Verdict:
     if not (isinstance(suite := job.suite, Statements) and suite.shadowed and verdict.status is Status.PASSED):
         return verdict
     # An answer's own `abs` or `math` can fail it, as in plain Python, but it must pass with the real one too.
-    requested = tuple(name for name in suite.shadowed if name in requested_names(task))
+    asked_for = requested_names(task)
+    requested = tuple(name for name in suite.shadowed if name in asked_for)
     if requested == suite.shadowed:
         return verdict
     return _run_in_time(task, job._replace(suite=suite._replace(shadowed=requested)))

@@ -7,9 +7,11 @@ import os
 import signal
 import sys
 
-from anchordlm.cli.commands import app, is_main_process
+from tqdm import tqdm
+
+from anchordlm.cli.commands import app
 from anchordlm.utils.errors import InputError
-from anchordlm.utils.logging import visible
+from anchordlm.utils.logging import is_main_process, visible
 
 __all__ = ["app", "main"]
 
@@ -46,6 +48,4 @@ class _TqdmHandler(logging.Handler):
     """Writes log lines above the progress bars."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        from tqdm import tqdm
-
         tqdm.write(self.format(record), file=sys.stderr)

@@ -4,7 +4,6 @@ Imports wait inside each command until its arguments are checked, so that `--hel
 """
 
 import json
-import os
 import re
 import sys
 from collections.abc import Callable
@@ -16,6 +15,7 @@ import typer
 import anchordlm
 from anchordlm.utils import storage
 from anchordlm.utils.errors import InputError, UnreachableError
+from anchordlm.utils.logging import is_main_process
 from anchordlm.utils.storage import BEFORE_RL, COMPARISON, MEASURES, read_versioned
 
 app = typer.Typer(
@@ -382,11 +382,6 @@ def ancestry(
     storage.write_versioned(record, "probe", source | {"points": points})
     plot(points, picture)
     show_ancestry(points, len(found), ancestors, picture)
-
-
-def is_main_process() -> bool:
-    """Return whether this process prints. Under torchrun only the first does."""
-    return os.environ.get("RANK", "0") == "0"
 
 
 def _load(loader: Callable[[str, list[str]], Any], recipe: str, overrides: list[str] | None) -> Any:

@@ -19,9 +19,10 @@ from anchordlm.report import tables
 from anchordlm.report.formatting import cell_text, interval_text, number, reward_text, score_text, task_count
 from anchordlm.report.rollouts import status_and_detail
 from anchordlm.report.run_setup import TrainingRun
-from anchordlm.report.summary import earlier_releases, findings, reward_changes
+from anchordlm.report.summary import earlier_releases, findings
+from anchordlm.report.training_findings import reward_changes
 from anchordlm.report.view import ResultsView
-from anchordlm.utils.storage import read_lines
+from anchordlm.utils.storage import ROLLOUTS, read_lines
 from anchordlm.utils.validation import as_overrides
 
 _SAMPLES = 3
@@ -30,7 +31,7 @@ _SAMPLES = 3
 def show_results(results: Results, folder: Path) -> None:
     """Print a few rollouts and the tables of a training run, or of a seed group."""
     console, view = Console(highlight=False), ResultsView.of(results)
-    _show_samples(console, read_lines(folder / "rollouts.jsonl"))
+    _show_samples(console, read_lines(folder / ROLLOUTS))
     if view.rounds:
         rounds = _for_terminal(tables.rounds([TrainingRun("", folder, view)]))
         console.print("Success on validation tasks, and the backbone's perplexity bound:", rounds)

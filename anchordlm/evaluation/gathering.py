@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from anchordlm import rewards
+from anchordlm.core.decoding import LEFT_TO_RIGHT_KEYS
 from anchordlm.core.task import Task
 from anchordlm.evaluation.evaluator import Cell, Evaluator, ModelSpec
 from anchordlm.evaluation.records import regrade
@@ -20,7 +21,7 @@ from anchordlm.rewards.verifiers import extract_patch, is_patch_task, with_predi
 from anchordlm.utils import distributed
 from anchordlm.utils.digests import derive_seed
 from anchordlm.utils.errors import InputError
-from anchordlm.utils.storage import as_json, atomic, write_lines
+from anchordlm.utils.storage import ROLLOUTS, as_json, atomic, write_lines
 
 _KINDS = {"transformers": "autoregressive", "vllm": "autoregressive"}
 
@@ -36,7 +37,7 @@ def collect_results(
     unjudged = []
     _remove_exports(folder)
     cells = [(spec, cell) for spec in evaluator.models for cell in spec.cells]
-    with atomic(folder / "rollouts.jsonl") as partial, partial.open("w", encoding="utf-8") as lines:
+    with atomic(folder / ROLLOUTS) as partial, partial.open("w", encoding="utf-8") as lines:
         for spec, cell in cells:
             saved = {seed: cell.saved_records(seed) for seed in evaluator.seeds}
             if not all(saved.values()):
@@ -86,7 +87,7 @@ def _origin(spec: ModelSpec, cell: Cell, record: Record) -> Fields:
         model, kind, template = cell.policy.card.base_model, "autoregressive", "the model's own"
     if kind != "endpoint" and all(task.hole for task in cell.env.tasks):
         template = "none, at a hole"
-    decoding_keys = None if kind == "diffusion" else {"length", "temperature", "top_p"}
+    decoding_keys = None if kind == "diffusion" else LEFT_TO_RIGHT_KEYS
     origin: Fields = {
         "model": model,
         "kind": kind,

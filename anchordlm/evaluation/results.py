@@ -15,7 +15,7 @@ from anchordlm.migrations import add_gained_and_lost, upgrade_results, upgrade_r
 from anchordlm.rewards import Status
 from anchordlm.rewards.grader import TOTAL
 from anchordlm.utils.errors import InputError
-from anchordlm.utils.storage import read_lines, read_versioned, write_versioned
+from anchordlm.utils.storage import RESULTS, ROLLOUTS, read_lines, read_versioned, write_versioned
 
 if TYPE_CHECKING:
     import pandas
@@ -354,7 +354,7 @@ class Results(Stored):
             raise InputError(f"The results are damaged at {place} ({fault['msg']}). {_RESTORE}") from None
 
     def save(self, folder: Path) -> None:
-        write_versioned(folder / "results.json", "results", self.as_dict())
+        write_versioned(folder / RESULTS, "results", self.as_dict())
 
     def to_pandas(self) -> "pandas.DataFrame":
         """Return a line for each row. Its names and headline come first, and then every other field.
@@ -397,8 +397,8 @@ def load_results(folder: str | Path) -> Results:
         >>> table = results.to_pandas()
     """
     path = Path(folder).expanduser()
-    if not path.is_file() and path.name != "results.json":
-        path /= "results.json"
+    if not path.is_file() and path.name != RESULTS:
+        path /= RESULTS
     if not path.is_file():
         raise InputError(
             f"{path.parent} has no results.json. Name the --out folder of a finished train or compare; "
@@ -409,7 +409,7 @@ def load_results(folder: str | Path) -> Results:
 
 def read_rollouts(folder: Path, results: Results) -> list[Record]:
     """Return all the rollouts behind the results of one training run."""
-    path = folder / "rollouts.jsonl"
+    path = folder / ROLLOUTS
     records = read_lines(path) if path.exists() else []
     if len(records) != sum(row.tasks for row in results.rows):
         raise InputError(f"{path} is missing or cut short. Restore it, or delete results.json to evaluate again.")

@@ -122,15 +122,14 @@ class Plan(BasePlan):
         check_signal(self.splits.train, self.grader, self.backbone.codec.encode)
 
 
-def plan_training(recipe: Recipe, *, skip_finetune: bool = False, ignore_devices: bool = False) -> Plan:
+def plan_training(recipe: Recipe, *, skip_finetune: bool = False) -> Plan:
     """Plan `train`: any training of the backbone, then the policy's, then the evaluation.
 
-    With `skip_finetune`, a pretrained backbone will be tried as it is, as in a pilot. With `ignore_devices`, the recipe
-    may be meant for another machine.
+    With `skip_finetune`, a pretrained backbone will be tried as it is, as in a pilot.
     """
     if skip_finetune and recipe.finetune and recipe.backbone.model != SCRATCH:
         recipe = with_changes(recipe, {"finetune.predict_weights": False})
-    return plan_run(read_inputs(recipe), with_policy=True, ignore_devices=ignore_devices)
+    return plan_run(read_inputs(recipe), with_policy=True)
 
 
 def plan_backbone_training(recipe: Recipe) -> Plan:
@@ -170,7 +169,10 @@ def load_tasks(recipe: Recipe) -> Splits:
 
 
 def plan_run(inputs: BasePlan, *, with_policy: bool, ignore_devices: bool = False) -> Plan:
-    """Complete the plan of a run that trains the backbone and, `with_policy`, the policy."""
+    """Complete the plan of a run that trains the backbone and, `with_policy`, the policy.
+
+    With `ignore_devices`, the recipe may be meant for another machine.
+    """
     trained = [*inputs.recipe.tunings, *(["warm_start", "grpo"] if with_policy else [])]
     inputs = replace(inputs, recipe=with_shared_batches(inputs.recipe, trained), evaluates=with_policy)
     checks.check_inputs(inputs.recipe, inputs.splits, inputs.grader, with_policy)

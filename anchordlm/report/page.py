@@ -16,18 +16,12 @@ from anchordlm.report import result_plots, run_setup, tables, training_plots
 from anchordlm.report.formatting import cell_text, counted, distinct, joined
 from anchordlm.report.rollouts import RolloutIndex, index_rollouts, sample_rollouts
 from anchordlm.report.run_setup import Setup, TrainingRun
-from anchordlm.report.summary import (
-    earlier_releases,
-    findings,
-    grpo_effects,
-    reward_changes,
-    run_findings,
-    run_setbacks,
-)
+from anchordlm.report.summary import earlier_releases, findings
 from anchordlm.report.tables import FORMATS, split_columns
+from anchordlm.report.training_findings import grpo_effects, reward_changes, run_findings, run_setbacks
 from anchordlm.report.view import ResultsView, env_title
 from anchordlm.utils.logging import visible
-from anchordlm.utils.storage import read_versioned, write_text
+from anchordlm.utils.storage import PROBES, REPORT, RESULTS, ROLLOUTS, read_versioned, write_text
 
 _STYLES = ("themes.css", "page.css", "viewer.css", "phone.css", "print.css")
 _PRINT_WIDTH = 126  # characters of a table that fit an A4 page
@@ -43,7 +37,7 @@ def write_report(folder: Path) -> Path:
     view = _load(folder)
     runs = run_setup.training_runs(folder, view)
     setup = run_setup.read_setup(folder, runs)
-    index = index_rollouts(folder / "rollouts.jsonl", view)
+    index = index_rollouts(folder / ROLLOUTS, view)
     all_tables = tables.all_tables(view, runs, index)
     setbacks = [text for run in runs if run.seed for text in run_setbacks(run.results, run.seed)]
     of_runs = [text for run in runs for text in run_findings(run.results, run.seed)]
@@ -61,7 +55,7 @@ def write_report(folder: Path) -> Path:
         sources=distinct(row.published.source for row in view.rows if row.published and row.published.source),
         tables={table.name: table for table in all_tables if table.rows},
         figures=_figures(view, runs, index),
-        sample=sample_rollouts(folder / "rollouts.jsonl", view, index),
+        sample=sample_rollouts(folder / ROLLOUTS, view, index),
         facts=run_setup.facts(view, setup),
     )
     for table in all_tables:
@@ -71,16 +65,16 @@ def write_report(folder: Path) -> Path:
                 write_text(path, write(table))
             else:
                 path.unlink(missing_ok=True)
-    write_text(folder / "report.html", page)
-    return folder / "report.html"
+    write_text(folder / REPORT, page)
+    return folder / REPORT
 
 
 def _load(folder: Path) -> ResultsView:
     """Load a folder's results and probes. Probes alone are enough for a report."""
-    if not (folder / "probes.json").is_file():
-        return ResultsView.of(load_results(folder / "results.json"))
-    results = load_results(folder) if (folder / "results.json").is_file() else Results()
-    return ResultsView.of(results, read_versioned(folder / "probes.json", "results").get("probes"))
+    if not (folder / PROBES).is_file():
+        return ResultsView.of(load_results(folder / RESULTS))
+    results = load_results(folder) if (folder / RESULTS).is_file() else Results()
+    return ResultsView.of(results, read_versioned(folder / PROBES, "results").get("probes"))
 
 
 def _figures(view: ResultsView, runs: Sequence[TrainingRun], index: RolloutIndex) -> dict[str, Any]:

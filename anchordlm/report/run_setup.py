@@ -19,7 +19,7 @@ from anchordlm.report.rollouts import RolloutIndex
 from anchordlm.report.view import ResultsView, env_title
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.logging import visible
-from anchordlm.utils.storage import CARD
+from anchordlm.utils.storage import CARD, RECIPE, RESULTS
 from anchordlm.utils.validation import as_overrides
 
 Fact = tuple[str, Any]  # a title, and text or settings
@@ -97,14 +97,14 @@ def training_runs(folder: Path, view: ResultsView) -> list[TrainingRun]:
     runs = []
     for seed in view.training_seeds:
         run = folder / f"seed-{seed}"
-        results = load_results(run) if (run / "results.json").is_file() else Results()
+        results = load_results(run) if (run / RESULTS).is_file() else Results()
         runs.append(TrainingRun(str(seed), run, ResultsView.of(results)))
     return runs or [TrainingRun("", folder, view)]
 
 
 def read_setup(folder: Path, runs: Sequence[TrainingRun]) -> Setup:
     card = _read(runs[0].folder / "policy" / CARD)
-    recipe = migrations.recipe(_read(folder / "recipe.yaml"))
+    recipe = migrations.recipe(_read(folder / RECIPE))
     return Setup(recipe, _read(folder / CARD), migrations.policy_card(card) if card else {})
 
 

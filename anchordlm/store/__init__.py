@@ -18,9 +18,17 @@ from anchordlm.utils import distributed
 from anchordlm.utils.devices import dtype_name, float32_on_cpu, pick_device, pick_dtype
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.logging import log
-from anchordlm.utils.storage import CARD, atomic, is_scratch, remove_scratch, write_text, write_versioned, writing
+from anchordlm.utils.storage import (
+    CARD,
+    RECIPE,
+    atomic,
+    is_scratch,
+    remove_scratch,
+    write_text,
+    write_versioned,
+    writing,
+)
 
-RECIPE, RESULTS, ROLLOUTS, REPORT = "recipe.yaml", "results.json", "rollouts.jsonl", "report.html"
 _LOCK = ".lock"
 _PACKAGES = (
     "anchordlm",
@@ -112,13 +120,6 @@ class Store:
     def has(self, name: str | Path) -> bool:
         """Return whether the folder holds this file. Every process must call it, and all get the same answer."""
         return distributed.exists(self.folder / name)
-
-    def keep_earlier(self, *names: str) -> None:
-        keep_earlier(*(self.folder / name for name in names))
-
-    def set_aside(self, path: Path) -> None:
-        """Rename a file to NAME-earlier."""
-        path.rename(free_names([path], "earlier")[path])
 
 
 def keep_earlier(*paths: Path) -> None:

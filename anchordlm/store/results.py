@@ -15,12 +15,22 @@ from anchordlm.evaluation.results_builder import pool_results, rebuild_results
 from anchordlm.evaluation.tasks import EnvSpec
 from anchordlm.plan import Plan
 from anchordlm.rollouts.record_files import Record
-from anchordlm.store import RECIPE, REPORT, RESULTS, ROLLOUTS, keep_earlier, versions
+from anchordlm.store import keep_earlier, versions
 from anchordlm.store.run import RunStore
 from anchordlm.utils.digests import digest, packages_digest
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.logging import bar, log
-from anchordlm.utils.storage import CARD, EVALUATION, write_lines, write_text, write_versioned
+from anchordlm.utils.storage import (
+    CARD,
+    EVALUATION,
+    RECIPE,
+    REPORT,
+    RESULTS,
+    ROLLOUTS,
+    write_lines,
+    write_text,
+    write_versioned,
+)
 
 _RESTATED = "results-restated.json"
 _STILL_HOLDS = (
@@ -90,7 +100,7 @@ def regrade_run(store: RunStore, plan: Plan) -> None:
             "The policy stays as it was trained, with other rewards. To train with these, choose another --out."
         )
     if changed or rebuilt.as_dict()["rows"] != results.as_dict()["rows"]:
-        store.keep_earlier(RESULTS, ROLLOUTS)
+        keep_earlier(folder / RESULTS, folder / ROLLOUTS)
     _replace_results(folder, rebuilt, records)
 
 

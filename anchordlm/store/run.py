@@ -15,14 +15,14 @@ from anchordlm.plan import BasePlan, Plan
 from anchordlm.plan.identity import BACKBONE_ROLES, GRADING_ROLES, RunIdentity, edited, family_code, names_of, role_of
 from anchordlm.plan.stages import POLICY, Stage, TrainingStage
 from anchordlm.recipes.schema import Recipe, with_changes
-from anchordlm.store import RESULTS, ROLLOUTS, Store, free_names, lock, versions
+from anchordlm.store import Store, free_names, keep_earlier, lock, versions
 from anchordlm.training.checkpoints import newest_step
 from anchordlm.utils import distributed
 from anchordlm.utils.digests import digest
 from anchordlm.utils.errors import InputError, RewardError
 from anchordlm.utils.hub import model_digests
 from anchordlm.utils.logging import log
-from anchordlm.utils.storage import CARD, EVALUATION, MEASURES, VALIDATION, read_lines, write_lines
+from anchordlm.utils.storage import CARD, EVALUATION, MEASURES, RESULTS, ROLLOUTS, VALIDATION, read_lines, write_lines
 from anchordlm.utils.validation import validate
 
 ROLLOUT_CACHE = "checkpoints/memo"  # removed once the run is finished
@@ -216,7 +216,8 @@ class RunStore(Store):
         """Return the card's changes: the code that training goes on with, and the step at which that took over."""
         before, now = stored.training_code, plan.identity.training_code
         names = names_of(edited(before, now))
-        is_over = all((self.folder / (stage.output or "")).exists() for stage in plan.stages[-1:])
+        last_output = plan.stages[-1].output if plan.stages else None
+        is_over = last_output is None or (self.folder / last_output).exists()
         if not names or is_over:
             if too_late := names_of(edited(before, now, BACKBONE_ROLES)):
                 log.warning("The backbone stays as it was trained, before the edit to %s.", ", ".join(too_late))
@@ -245,7 +246,7 @@ class RunStore(Store):
                 "The code of %s has changed, so its rollouts are made again. The policy stays as it was trained.",
                 ", ".join(names_of(outdated)),
             )
-        self.keep_earlier(RESULTS, ROLLOUTS)
+        keep_earlier(self.folder / RESULTS, self.folder / ROLLOUTS)
         for name in (RESULTS, ROLLOUTS):
             (self.folder / name).unlink(missing_ok=True)
         self._drop_rollouts(plan, of_policy=any(role_of(key) != "arm" for key in outdated))

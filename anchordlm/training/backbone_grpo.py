@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import torch
@@ -20,6 +19,7 @@ from anchordlm.policy.loading import load_policy
 from anchordlm.policy.proposals import Proposal
 from anchordlm.rewards.grader import Grade, verdict_rates
 from anchordlm.rollouts.engine import RolloutEngine
+from anchordlm.rollouts.ranking import count_known, known_mean
 from anchordlm.training import estimators
 from anchordlm.training.backbone_sft import BackboneTrainer
 from anchordlm.training.loop import Examples, StageRun, task_order
@@ -156,12 +156,12 @@ class _GrpoTrainer(BackboneTrainer):
                     part["reference"] = score(part)
             finally:
                 self._swap_with_reference()
-        rewards = [grade.reward for grade in grades if grade.reward is not None]
+        rewards = [grade.reward for grade in grades]
         is_flat = ~advantages.view(-1, self.settings.group_size).any(1)
         self.note(
-            reward=fmean(rewards) if rewards else None,
+            reward=known_mean(rewards),
             **verdict_rates(grades),
-            unscored=1 - len(rewards) / len(grades),
+            unscored=1 - count_known(rewards) / len(grades),
             frac_reward_zero_std=is_flat.double().mean(),
         )
 

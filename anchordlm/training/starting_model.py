@@ -13,16 +13,16 @@ from anchordlm.backbones import backbone, cost
 from anchordlm.backbones.loading import load_model
 from anchordlm.backbones.settings import SCRATCH, BackboneSettings, Lora
 from anchordlm.backbones.spec import BackboneSpec, DenoiserSpec
-from anchordlm.core.canvas import canvas_lengths
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.task import Task
 from anchordlm.denoising import diffusion_of
 from anchordlm.denoising.batch import uses_kv_cache
+from anchordlm.policy.proposals import canvas_length
 from anchordlm.training.estimators import find_estimator
 from anchordlm.training.settings import ORACLE, Finetune, Reinforce, Tuning
 from anchordlm.utils import distributed
 from anchordlm.utils.devices import DTYPES, pick_device, pick_dtype
-from anchordlm.utils.errors import InputError
+from anchordlm.utils.errors import InputError, errors_at
 from anchordlm.utils.hub import ModelFiles
 
 _BY_ANCHOR_WEIGHTS = Decoding(order="anchor_weights", schedule="adaptive")
@@ -135,11 +135,9 @@ def _check_rank(stage: str, lora: Lora, adapter: ModelFiles) -> None:
 def _check_reinforce(settings: Reinforce, spec: BackboneSpec, decoding: Decoding, tasks: Sequence[Task]) -> None:
     find_estimator(settings.estimator)
     if settings.rollout_steps:
-        try:
-            for length in {canvas_lengths(spec.codec.prompt(task), decoding.length)[-1] for task in tasks}:
+        with errors_at("reinforce.rollout_steps"):
+            for length in {canvas_length(spec.codec.prompt(task), decoding.length) for task in tasks}:
                 settings.sampling(decoding).check_steps(length)
-        except InputError as error:
-            raise InputError(f"reinforce.rollout_steps: {error}") from None
     if settings.anchors == ORACLE and not any(task.reference for task in tasks):
         raise InputError("reinforce.anchors=oracle pins spans of references, and no task has one. Name a policy.")
 

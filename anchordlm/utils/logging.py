@@ -28,6 +28,11 @@ log = logging.getLogger("anchordlm")
 log.addFilter(_sanitize)
 
 
+def is_main_process() -> bool:
+    """Return whether this process prints. Under torchrun only the first does."""
+    return os.environ.get("RANK", "0") == "0"
+
+
 def bar(name: str, total: int, done: int = 0) -> tqdm:
     """Make a progress bar, which only the main process shows. It is seldom redrawn when it goes to a file."""
     return tqdm(
@@ -35,7 +40,7 @@ def bar(name: str, total: int, done: int = 0) -> tqdm:
         total=total,
         initial=done,
         file=sys.stderr,
-        disable=os.environ.get("RANK", "0") != "0",
+        disable=not is_main_process(),
         leave=None,  # a bar within another goes once it is full
         dynamic_ncols=True,
         smoothing=0.05,

@@ -13,6 +13,11 @@ from typing import Any
 from anchordlm.utils.errors import InputError, StorageError
 
 CARD = "anchordlm.json"  # says what a backbone, policy or run folder is
+RECIPE = "recipe.yaml"
+RESULTS = "results.json"
+ROLLOUTS = "rollouts.jsonl"
+PROBES = "probes.json"
+REPORT = "report.html"
 MEASURES = "measures.json"
 VALIDATION = "validation.jsonl"
 EVALUATION = "checkpoints/evaluation"

@@ -18,13 +18,11 @@ from anchordlm.recipes.loading import Source, load_comparison
 from anchordlm.report.page import write_report
 from anchordlm.rewards.execution import require_sandbox
 from anchordlm.rewards.grader import Grader
-from anchordlm.store import RECIPE, RESULTS, ROLLOUTS, Store
+from anchordlm.store import Store, free_names, keep_earlier
 from anchordlm.utils import distributed, own_modules
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.logging import log
-from anchordlm.utils.storage import read_lines, read_versioned, write_versioned
-
-_PROBES = "probes.json"
+from anchordlm.utils.storage import PROBES, RECIPE, RESULTS, ROLLOUTS, read_lines, read_versioned, write_versioned
 
 
 @own_modules.frozen()
@@ -54,7 +52,7 @@ def compare(recipe: Source, out: str | Path) -> dict[str, Any]:
             evaluator = Evaluator(
                 plan.models, grader, recipe.seeds, recipe.device, recipe.probes, plan.oracle_limits, store.stop_early
             )
-            distributed.on_main(partial(_set_outdated_probes_aside, store, evaluator, first_rewards))
+            distributed.on_main(partial(_set_outdated_probes_aside, evaluator, first_rewards))
             finished = evaluator.run()
             distributed.on_main(partial(_write_results, store, finished, plan))
             return read_versioned(store.folder / RESULTS, "results")
@@ -79,12 +77,12 @@ def _check_can_run(plan: ComparisonPlan, grader: Grader) -> None:
         distributed.on_each(partial(check_signal, env.tasks, grader))
 
 
-def _set_outdated_probes_aside(store: Store, evaluator: Evaluator, first_rewards: dict[str, Any]) -> None:
+def _set_outdated_probes_aside(evaluator: Evaluator, first_rewards: dict[str, Any]) -> None:
     """Rename saved probes whose reward map can't be graded with the present rewards, so that they are made again."""
     for spec in evaluator.models:
         for path in filter(Path.exists, evaluator.probe_files(spec)):
             if migrations.has_outdated_map(read_lines(path)[0], first_rewards, evaluator.grader.rewards):
-                store.set_aside(path)
+                path.rename(free_names([path], "earlier")[path])
 
 
 def _write_results(store: Store, evaluator: Evaluator, plan: ComparisonPlan) -> None:
@@ -92,8 +90,8 @@ def _write_results(store: Store, evaluator: Evaluator, plan: ComparisonPlan) -> 
     local_models = (config for config in plan.recipe.backbones if not config.endpoint)
     overlap = unchecked(local_models, (policy.folder for policy in plan.policies))
     if (folder / RESULTS).exists() and not load_results(folder).has_current_statistics:
-        store.keep_earlier(RESULTS, ROLLOUTS, _PROBES)
-    write_versioned(folder / _PROBES, "results", {"probes": evaluator.probe_results()})
+        keep_earlier(folder / RESULTS, folder / ROLLOUTS, folder / PROBES)
+    write_versioned(folder / PROBES, "results", {"probes": evaluator.probe_results()})
     collect_results(evaluator, folder, overlap).save(folder)
     write_report(folder)
 

@@ -18,14 +18,14 @@ from anchordlm.plan.identity import by_role_and_name, edited, names_of
 from anchordlm.policy.card import PolicyCard, portable, read_policy_card
 from anchordlm.policy.loading import check_fit, find_policy, policy_plugins
 from anchordlm.report.formatting import interval_text, number, score_text
-from anchordlm.report.summary import reward_changes
+from anchordlm.report.training_findings import reward_changes
 from anchordlm.report.view import ResultsView
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.hub import in_hub_cache
 from anchordlm.utils.logging import log, visible
 from anchordlm.utils.own_modules import import_graph, read_source
 from anchordlm.utils.plugins import search_beside
-from anchordlm.utils.storage import CARD, atomic, write_text, write_versioned
+from anchordlm.utils.storage import CARD, RESULTS, ROLLOUTS, atomic, write_text, write_versioned
 
 _TRAINING_FILES = ("README.md", "complete", "trainer_state.json", "training_args.bin", "*.pt", "*.pth", ".*")
 _FILES_WITH_PATHS = ("*config.json", CARD)
@@ -89,7 +89,7 @@ def _finished_run(policy: Path) -> Path | None:
     """Return the folder of the finished run whose final policy this is, if there is one."""
     policy = policy.resolve()
     run = policy.parent
-    return run if policy.name == "policy" and (run / CARD).exists() and (run / "results.json").exists() else None
+    return run if policy.name == "policy" and (run / CARD).exists() and (run / RESULTS).exists() else None
 
 
 def _check_code_is_as_evaluated(card: PolicyCard, run: Path) -> None:
@@ -182,8 +182,9 @@ def _copy_model(source: Path, destination: Path) -> int:
         shutil.copyfile(path, destination / path.name)
         if any(map(path.match, _FILES_WITH_PATHS)):
             fields = json.loads(path.read_bytes())
-            if _scrubbed(fields) != fields:
-                write_text(destination / path.name, json.dumps(_scrubbed(fields), indent=2) + "\n")
+            scrubbed = _scrubbed(fields)
+            if scrubbed != fields:
+                write_text(destination / path.name, json.dumps(scrubbed, indent=2) + "\n")
     return sum(path.stat().st_size for path in files)
 
 
@@ -242,8 +243,8 @@ def _policy_facts(card: PolicyCard) -> str:
 def _example_hole(card: PolicyCard, run: Path | None) -> str | None:
     """Return the code for a hole like those that the policy was trained on, or None if its prompts aren't holes."""
     prompt: Any = {"length": 8} if card.makes_guesses else ""
-    if run and (run / "rollouts.jsonl").exists():
-        with (run / "rollouts.jsonl").open(encoding="utf-8") as lines:
+    if run and (run / ROLLOUTS).exists():
+        with (run / ROLLOUTS).open(encoding="utf-8") as lines:
             prompt = json.loads(lines.readline())["prompt"]
     if not isinstance(prompt, dict):
         return None

@@ -42,6 +42,7 @@ from anchordlm.recipes.schema import with_changes
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.rollouts.ranking import if_judged, known_mean
 from anchordlm.rollouts.record_files import Record
+from anchordlm.store import keep_earlier
 from anchordlm.store.run import ROLLOUT_CACHE, RunStore
 from anchordlm.training import validation
 from anchordlm.training.backbone_grpo import reinforce
@@ -237,7 +238,7 @@ class StageRunner:
                     "An earlier release's graders judged %s. Move it away and run again, to measure anew.", path
                 )
                 return
-            distributed.on_main(partial(self.store.keep_earlier, MEASURES))
+            distributed.on_main(partial(keep_earlier, path))
         self._measure(
             self.plan.load_engine(self.folder / BACKBONE if self.store.has(BACKBONE) else None), Path(MEASURES)
         )

@@ -13,13 +13,12 @@ from anchordlm.recipes.loading import Source, load_recipe
 from anchordlm.recipes.schema import Recipe, with_changes
 from anchordlm.report.page import write_report
 from anchordlm.rewards.execution import require_sandbox
-from anchordlm.store import REPORT, RESULTS
 from anchordlm.store.results import SeedGroup, is_finished, provenance, regrade_run
 from anchordlm.store.run import RunStore
 from anchordlm.utils import distributed, own_modules
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.logging import log
-from anchordlm.utils.storage import read_versioned
+from anchordlm.utils.storage import REPORT, RESULTS, read_versioned
 from anchordlm.workflows.acot import plan_reasoners, train_reasoners
 from anchordlm.workflows.runner import StageRunner
 

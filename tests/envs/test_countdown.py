@@ -9,9 +9,7 @@ import datasets
 from anchordlm import load_env
 from anchordlm.rewards import run_all, run_tests
 
-
-def sizes(splits):
-    return [len(splits.train), len(splits.validation), len(splits.test)]
+from .rows import sizes
 
 
 def countdown(tmp_path, numbers, target):

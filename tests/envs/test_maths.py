@@ -7,9 +7,7 @@ import pytest
 from anchordlm import InputError, load_env
 from anchordlm.rewards import run_all, success
 
-
-def sizes(splits):
-    return [len(splits.train), len(splits.validation), len(splits.test)]
+from .rows import sizes
 
 
 @pytest.mark.parametrize(

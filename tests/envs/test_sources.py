@@ -8,6 +8,8 @@ import pytest
 
 from anchordlm import InputError, load_env
 
+from .rows import records, sizes, write
+
 
 @pytest.mark.parametrize(
     ("env", "hub", "name"),
@@ -29,18 +31,6 @@ def test_the_hub_gives_the_same_tasks_as_the_file(public_data, tmp_path, monkeyp
 def test_another_sets_file_is_refused_by_name(public_data):
     with pytest.raises(InputError, match=r"line 1 isn't a HumanEval record, with task_id, prompt"):
         load_env("humaneval", data=f"{public_data}/mbpp/mbpp.jsonl")
-
-
-def records(first, count):
-    return [{"prompt": f"What is {n} + 4?", "answer": n + 4} for n in range(first, first + count)]
-
-
-def write(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-
-
-def sizes(splits):
-    return [len(splits.train), len(splits.validation), len(splits.test)]
 
 
 def test_the_parts_that_are_not_read_are_named(tmp_path, monkeypatch, caplog):

@@ -1,6 +1,5 @@
 """Folders, tables, system prompts and splits, as the envs for a user's own tasks read them."""
 
-import json
 from dataclasses import replace
 
 import datasets
@@ -9,17 +8,7 @@ import pytest
 from anchordlm import Hole, InputError, load_env
 from anchordlm.envs.user_tasks import read_prompts
 
-
-def records(first, count):
-    return [{"prompt": f"What is {n} + 4?", "answer": n + 4} for n in range(first, first + count)]
-
-
-def write(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-
-
-def sizes(splits):
-    return [len(splits.train), len(splits.validation), len(splits.test)]
+from .rows import records, sizes, write
 
 
 @pytest.mark.parametrize(("name", "expected"), [("test", [0, 0, 50]), ("dev", [0, 50, 0]), ("train", [35, 5, 10])])
