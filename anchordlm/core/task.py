@@ -203,10 +203,12 @@ class Task:
     columns: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
     # The number of that row, if it has no task_id, so that the number was used in place of one.
     row_number: int | None = field(default=None, repr=False, compare=False)
+    draft: str | None = None  # an answer to start from, which a reviser changes
+    examples: tuple[str, ...] = ()  # tests that a policy may run, in the form of `tests`, which stay hidden from it
 
     def __post_init__(self) -> None:
         """Turn lists and lone strings into tuples, parse written constraints, and check the fields."""
-        for name in ("tests", "constraints", "alternatives", "stop"):
+        for name in ("tests", "examples", "constraints", "alternatives", "stop"):
             value = getattr(self, name)
             items = (value,) if isinstance(value, str | Constraint) else tuple(value)
             if name == "constraints":
@@ -224,7 +226,9 @@ class Task:
             return f"has an unknown language '{self.language}'. {suggest(self.language, (*LANGUAGES, TEXT))}"
         if not all(isinstance(stop, str) and stop for stop in self.stop):
             return f"has the stop strings {self.stop!r:.80}. Each must be text that isn't empty."
-        if self.language == TEXT and self.tests:
+        if not isinstance(self.draft, str | None):
+            return f"has the draft {self.draft!r:.80}, which must be text."
+        if self.language == TEXT and (self.tests or self.examples):
             return "has tests, which need a programming language. Leave `language` out for Python."
         if sum(map(bool, (self.tests, self.cases, self.answer is not None, self.verifier))) > 1:
             return "has more than one of tests, cases, answer and verifier. Keep one."
