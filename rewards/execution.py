@@ -64,24 +64,27 @@ def run_all(tasks: Sequence[Task], texts: Sequence[str]) -> list[Status]:
     return [verdict.status for verdict in verdicts(tasks, texts)]
 
 
-def verdicts(tasks: Sequence[Task], texts: Sequence[str], every: bool = False, remember: bool = True) -> list[Verdict]:
+def verdicts(
+    tasks: Sequence[Task], texts: Sequence[str], every: bool = False, remember: bool = True, *, traced: bool = False
+) -> list[Verdict]:
     """Return the verdicts of many answers, which are graded in parallel.
 
     With `every`, the tests go on after one fails, so that each verdict's `share` is complete. With `remember`, an
-    answer that was graded before isn't graded again.
+    answer that was graded before isn't graded again. With `traced`, its `outputs` hold what `try_examples` reads.
     """
     pairs = list(zip(tasks, texts, strict=True))
-    keys = [_cache_key(task, text, every) if remember else (row,) for row, (task, text) in enumerate(pairs)]
+    keys = [(*_cache_key(*pair), every, traced) if remember else (row,) for row, pair in enumerate(pairs)]
+    grade = partial(_verdict, every=every, traced=traced)
     known = {key: verdict for key in keys if remember and (verdict := _verdicts.get(key))}
     fresh = {key: pair for key, pair in zip(keys, pairs, strict=True) if key not in known}
     if len(fresh) > 1:
         threads = ThreadPoolExecutor(POOL_SIZE + 1)  # the extra thread prepares its job while the others wait
         try:
-            known |= zip(fresh, threads.map(lambda pair: _verdict(*pair, every=every), fresh.values()), strict=True)
+            known |= zip(fresh, threads.map(lambda pair: grade(*pair), fresh.values()), strict=True)
         finally:
             threads.shutdown(cancel_futures=True)
     else:
-        known |= {key: _verdict(*pair, every=every) for key, pair in fresh.items()}
+        known |= {key: grade(*pair) for key, pair in fresh.items()}
     if remember:
         if len(_verdicts) > _CACHE_SIZE:
             _verdicts.clear()
@@ -101,16 +104,16 @@ def require_sandbox(tasks: Sequence[Task]) -> None:
         _pool(language)
 
 
-def _cache_key(task: Task, text: str, every: bool) -> tuple[object, ...]:
+def _cache_key(task: Task, text: str) -> tuple[object, ...]:
     """Return all that a verdict depends on. Code tasks that differ only in their ids or constraints share verdicts."""
     if not task.is_code:
         return task, text
     program_parts = (text, task.stop, task.hole, task.project, task.starter, task.language, as_text(task.prompt))
     test_parts = (task.tests, task.setup, task.harness, task.cases, task.reference, task.cpu_seconds, task.memory_mb)
-    return *program_parts, *test_parts, every
+    return *program_parts, *test_parts
 
 
-def _verdict(task: Task, text: str, *, every: bool) -> Verdict:
+def _verdict(task: Task, text: str, *, every: bool, traced: bool) -> Verdict:
     source = program(task, text)
     if task.verifier:
         return _verify(task, source)
@@ -118,22 +121,24 @@ def _verdict(task: Task, text: str, *, every: bool) -> Verdict:
         return check_answer(task, source)
     if not task.is_code:
         return Verdict(Status.UNJUDGED, "the task has no tests and no answer")
-    verdict = _grade_program(task, source, every)
+    verdict = _grade_program(task, source, every, traced)
     if verdict.status not in (Status.WRONG_ANSWER, Status.EXCEPTION):
         return verdict
     with_demos = program(task, text, keeps_demos=True)  # what looked like a demo may have set something up
     if with_demos == source:
         return verdict
-    second = _grade_program(task, with_demos, every)
+    second = _grade_program(task, with_demos, every, traced)
     return second if second.status is Status.PASSED else verdict
 
 
-def _grade_program(task: Task, source: str, every: bool) -> Verdict:
+def _grade_program(task: Task, source: str, every: bool, traced: bool) -> Verdict:
     if task.is_python and (error := syntax_error(source)):
         return Verdict(Status.SYNTAX_ERROR, error)
     if len(source) > MAX_CHARACTERS:
         return Verdict(Status.SYNTAX_ERROR, f"over {MAX_CHARACTERS:,} characters")
     job = Job(_suite(task, source), task.cpu_seconds, task.memory_mb, every)
+    if traced and isinstance(job.suite, Statements):
+        job = job._replace(suite=job.suite._replace(traced=True))
     if task.cases and task.cases.outputs is None:
         reference = _run_reference(task)
         if reference.outputs is None:

@@ -200,7 +200,7 @@ def _join_to_starter(starter: str, code: str) -> str:
     if not starter or code.lstrip().startswith(starter.strip()):
         return code
     if _restates(starter, code) and is_valid(code):
-        closed = starter if is_valid(starter) else starter + "pass"
+        closed = starter if is_valid(starter) else starter + ("    pass" if starter.endswith("\n") else "pass")
         return "\n".join([*_FUTURE.findall(code), closed, _FUTURE.sub("", code)])
     head = starter.rstrip(" ")
     indent = starter[len(head) :] or "    "

@@ -7,8 +7,8 @@ The files, by the process that runs them:
 
     main process        pool, isolation
     server              server, confinement
-    answer              answer
-    judge               judge, suite, statements, bridge, runners
+    answer              answer, tracing
+    judge               judge, suite, statements, bridge, runners, observing
     judge and answer    rpc, values, sharing
     all                 protocol
 

@@ -16,11 +16,12 @@ from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from .protocol import PROJECT_ROOT, SOLUTION, Channel, Module, loads
 from .rpc import FORWARDED, Connection
+from .tracing import TracedConnection
 
 OUT_OF_MEMORY = 12  # the exit code of a script that raised MemoryError
 # The handles by which the judge looks up a name, calls `random.seed`, and gets or sets a module's attribute.
@@ -53,8 +54,12 @@ def serve(channel: Channel) -> int:
 
     if mode == "script":
         return _run_script(load, names)
-    link = Connection(channel, is_judge=False)
-    link.reply(load)
+    if traced_file := mode == "serve" and details[2]:
+        link: Connection = (tracing := TracedConnection(channel, traced_file))
+        link.reply(tracing.traced, load)
+    else:
+        link = Connection(channel, is_judge=False)
+        link.reply(load)
     if mode == "calls":
         link.copies_only = True
         function, inputs = compile(details[0], "<function>", "eval"), details[1]
@@ -131,7 +136,10 @@ class MemoryImporter:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        exec(compile(self._files[module.__name__][1], str(module.__file__), "exec", dont_inherit=True), vars(module))
+        exec(self._compile(self._files[module.__name__][1], str(module.__file__)), vars(module))
+
+    def _compile(self, source: str, file: str) -> CodeType:
+        return compile(source, file, "exec", dont_inherit=True)
 
 
 def public_names(module: str) -> dict[str, bool]:

@@ -4,6 +4,7 @@ The tests see the answer's names and can import its modules. Their patches, envi
 reach the answer, and its warnings reach them.
 """
 
+import ast
 import builtins
 import os
 import re
@@ -16,10 +17,11 @@ from functools import partial
 from importlib import import_module
 from importlib.machinery import FileFinder, ModuleSpec
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any
 
 from . import answer
+from .observing import keep_compared_values
 from .protocol import PROJECT_ROOT, SOLUTION, STAR_IMPORT, Module, Statements
 from .rpc import Connection, Remote
 
@@ -102,7 +104,7 @@ class _TestFileImporter(answer.MemoryImporter):
 
     def __init__(self, suite: Statements, answer_names: AnswerNames) -> None:
         super().__init__(suite.test_modules)
-        self._answer_names, self._is_project = answer_names, bool(suite.modules)
+        self._answer_names, self._is_project, self._is_traced = answer_names, bool(suite.modules), suite.traced
 
     def exec_module(self, module: ModuleType) -> None:
         names: dict[str, Any] = self._answer_names
@@ -112,6 +114,10 @@ class _TestFileImporter(answer.MemoryImporter):
             names = vars(builtins) | dict(names)
         vars(module)["__builtins__"] = names
         super().exec_module(module)
+
+    def _compile(self, source: str, file: str) -> CodeType:
+        code = keep_compared_values(ast.parse(source, file)) if self._is_traced else source
+        return compile(code, file, "exec", dont_inherit=True)
 
 
 class _StarImports:

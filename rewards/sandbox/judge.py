@@ -30,6 +30,7 @@ from .protocol import (
     Commands,
     Job,
     Launch,
+    Observation,
     Statements,
     Status,
     Streams,
@@ -93,12 +94,32 @@ def _judge(suite: Suite) -> Verdict:
         if failure is None and outcomes.count(PASSED) < len(outcomes):
             failure = next(index for index, outcome in enumerate(outcomes) if outcome != PASSED)
         suite.launcher.clean()
+        if suite.observed and outcomes[-1][0] is Status.TIMEOUT:  # a try costs one time limit at most
+            failure = len(outcomes) - 1
+            break
     share, seconds = outcomes.count(PASSED) / suite.count, suite.launcher.cpu_seconds
+    outputs = _report_each(suite, outcomes)
     if failure is None:
-        outputs = zlib.compress(pickle.dumps(suite.recorded), 1) if suite.recorded else None
+        outputs = zlib.compress(pickle.dumps(suite.recorded), 1) if suite.recorded else outputs
         return Verdict(Status.PASSED, "", share, seconds, outputs)
-    status, message = outcomes[failure]
-    return Verdict(status, ": ".join(filter(None, (suite.name(failure), message))), share, seconds)
+    return Verdict(outcomes[failure][0], _detail(suite, failure, outcomes[failure]), share, seconds, outputs)
+
+
+def _detail(suite: Suite, index: int, outcome: Outcome) -> str:
+    return "" if outcome == PASSED else ": ".join(filter(None, (suite.name(index), outcome[1])))
+
+
+def _report_each(suite: Suite, outcomes: list[Outcome]) -> bytes | None:
+    """For a try, list each test's status, detail and observation. Those that didn't run get the last status."""
+    if not suite.observed:
+        return None
+    outcomes = outcomes + [(outcomes[-1][0], "not run")] * (suite.count - len(outcomes))
+    return dumps(
+        [
+            (outcome[0].value, _detail(suite, index, outcome), tuple(suite.observed.get(index, Observation())))
+            for index, outcome in enumerate(outcomes)
+        ]
+    )
 
 
 class CaseSuite(Suite):

@@ -18,6 +18,7 @@ SOLUTION = "solution"  # the module by which tests import an answer
 STAR_IMPORT = re.compile(rf"\bfrom\s+{SOLUTION}\s+import\s*\*")
 Module = tuple[str, str, str]  # the name that it is imported by, its path, and its source
 PROJECT_ROOT = "/project"  # where the files of in-memory modules appear to be
+ANSWER_FILE, SETUP_FILE = "<answer>", "<setup>"  # the file names that their code has
 PYTEST_CONFIGURATION = "pytest-configuration"  # a test module whose ARGUMENTS give pytest the project's settings
 _HEADER_BYTES = 8
 
@@ -53,6 +54,7 @@ class Statements(NamedTuple):
     test_modules: tuple[Module, ...] = ()
     selected: tuple[str, ...] = ()  # what pytest runs of `test_modules`, each as PATH or PATH::NAME
     survey: bool = False  # whether to record `Findings`; a whole file is then collected but not run
+    traced: bool = False  # whether to record each test's status, detail and `Observation`, for a try
 
     @property
     def needs_runners(self) -> bool:
@@ -140,6 +142,17 @@ class Findings(NamedTuple):
     can_fail: bool  # whether a case has passed that wasn't marked xfail
     lines: set[tuple[str, int]]  # the lines of the test files that ran, by path and number
     calls: set[tuple[str, str]]  # the project's functions that ran, by path and qualified name
+
+
+class Observation(NamedTuple):
+    """What a try saw of one example. Lines are the program's."""
+
+    lines: tuple[int, ...] = ()  # those that ran, the latest first
+    is_complete: bool = True  # whether the tracing lasted to the example's end
+    error: str = ""  # the name of the exception's class
+    raised_at: tuple[int, ...] = ()  # the lines in its traceback, the innermost first
+    got: str | None = None
+    expected: str | None = None
 
 
 class NotPlain(Exception):

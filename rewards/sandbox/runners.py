@@ -20,7 +20,8 @@ from typing import Any, NamedTuple
 import pytest
 
 from .bridge import in_answers_process, shared_environment
-from .protocol import PROJECT_ROOT, PYTEST_CONFIGURATION, SOLUTION, Findings, Statements, dumps
+from .observing import Mismatch, Observer
+from .protocol import PROJECT_ROOT, PYTEST_CONFIGURATION, SOLUTION, Findings, Observation, Statements, dumps
 from .rpc import Connection, Remote
 from .suite import MAX_DETAIL, failed_statement, frames_in
 
@@ -43,6 +44,7 @@ class Result(NamedTuple):
 
     name: str
     error: BaseException | None
+    seen: Observation | None = None  # in a try
 
 
 class _File(pytest.Module):
@@ -78,9 +80,9 @@ class _Folder(pytest.Directory):
 class PytestRun:
     """One run of pytest, and the plug-in that steers it. A test has a result only once its teardown is over."""
 
-    def __init__(self, suite: Statements, link: Connection, first: int, every: bool) -> None:
+    def __init__(self, suite: Statements, link: Connection, first: int, every: bool, observer: Observer | None) -> None:
         """Prepare to start at the test numbered `first`. With `every`, the run goes on after a failure."""
-        self.suite, self.link, self.first, self.every = suite, link, first, every
+        self.suite, self.link, self.first, self.every, self.observer = suite, link, first, every, observer
         self.names: list[str] = []  # of the tests that were collected, from `first` on
         self.results: list[Result | None] = []  # in the same order; None for a test that was skipped
         self.failure: Result | None = None  # of pytest as a whole, or of the current test
@@ -194,9 +196,14 @@ class PytestRun:
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
         self.failure, self._has_passed, self._earlier_requests = None, False, self.link.request_count
         self.link.last_result = ()
+        if self.observer:
+            self.observer.begin()
         result = yield
         if not self.link.lost:
-            self.results.append(self.failure or (Result(item.nodeid, None) if self._has_passed else None))
+            ended = self.failure or (Result(item.nodeid, None) if self._has_passed else None)
+            if ended and self.observer:
+                ended = ended._replace(seen=self.observer.end(ended.error))
+            self.results.append(ended)
         if self.link.lost or (self.failure and not self.every):
             # With `shouldstop`, pytest would format a traceback of its own, which takes longer than the whole run.
             item.session.shouldfail = "a test failed"
@@ -340,7 +347,10 @@ def run_doctest(text: str, names: dict[str, Any]) -> tuple[str, BaseException] |
         doctest.DebugRunner(checker, verbose=False, optionflags=doctest.ELLIPSIS).run(test)
     except doctest.DocTestFailure as failure:
         want, got = (_shown_output(output, failure.example) for output in (failure.example.want, failure.got))
-        return failure.example.source.strip(), AssertionError(f"expected {want}, got {got}")
+        message = f"expected {want}, got {got}"
+        if failure.example.exc_msg:
+            return failure.example.source.strip(), Mismatch(message, got, want)
+        return failure.example.source.strip(), Mismatch(message, failure.got.strip(), failure.example.want.strip())
     except doctest.UnexpectedException as failure:
         return failure.example.source.strip(), failure.exc_info[1]
     return None

@@ -5,7 +5,7 @@ import random
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, nullcontext
 from functools import lru_cache
 from types import CodeType, CoroutineType, GeneratorType
@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 from . import answer
 from .bridge import AnswerNames, forward_patches, import_hooks, shared_environment
-from .protocol import SOLUTION, Job, Statements, is_doctest
+from .observing import TRACING_SHARE, Observer, keep_compared_values
+from .protocol import ANSWER_FILE, PROJECT_ROOT, SOLUTION, Job, Statements, is_doctest
 from .rpc import Connection, ConnectionLost
 from .suite import MAX_DETAIL, PASSED, Launcher, Outcome, Suite, attempt, compile_answer, failed_statement, outcome_of
 
@@ -30,13 +31,17 @@ class StatementSuite(Suite):
         super().__init__(job, launcher)
         assert isinstance(job.suite, Statements)
         self.suite = suite = job.suite
-        self.compiled = _compile_tests(suite.setup, suite.harness, suite.tests)
+        self.compiled = _compile_tests(suite.setup, suite.harness, suite.tests, suite.traced)
         self.count = max(1, len(suite.tests) + bool(suite.selected))  # until pytest has collected its own
         self._needs_imports = bool(suite.modules or suite.selected) or SOLUTION in self.compiled.text
         hides_a_module = any(name in sys.stdlib_module_names for name, _, _ in suite.modules)
         self.taints_judge = self.compiled.taints_judge or bool(suite.selected) or hides_a_module
         self._failed: dict[int, str | None] = {}  # by the test's index: the statement that failed
         self._pytest_done = 0  # how many of pytest's tests have ended or been skipped; a new process starts there
+        self._observer: Observer | None = None
+        if suite.traced:
+            self._observer = Observer(suite.program, job.cpu_seconds)
+            self.launch = self.launch._replace(cpu_seconds=job.cpu_seconds * (1 + TRACING_SHARE))
 
     def name(self, index: int) -> str:
         if failed := self._failed.get(index):
@@ -48,8 +53,7 @@ class StatementSuite(Suite):
 
     def run(self, first: int) -> Iterator[Outcome]:
         suite = self.suite
-        codes = compile_answer("" if suite.modules else suite.program, suite.setup)
-        link = self.launcher.start_python(self.launch, ("serve", codes, suite.modules, bool(suite.tests)))
+        link = self._start()
         text = "\n".join([self.compiled.text, *(source for _, _, source in suite.test_modules)])
         answer_names = AnswerNames(link, text, suite.shadowed)
         answer_names[_CLASS_RUNNER] = _run_class
@@ -67,15 +71,41 @@ class StatementSuite(Suite):
 
         imports = import_hooks(suite, link, answer_names) if self._needs_imports else nullcontext()
         with imports, ExitStack() as environment:
-            if (outcome := attempt(link, load)) != PASSED or not (suite.tests or suite.selected):
+            if (outcome := self._attempt(link, first, load)) != PASSED or not (suite.tests or suite.selected):
+                if self._observer:
+                    self.observed |= dict.fromkeys(range(first, self.count), self.observed[first])
                 yield from [outcome] * (self.count - first)
                 return
             for index in range(first, len(suite.tests)):
-                yield attempt(link, self._run_test, index, names, link)
+                yield self._attempt(link, index, self._run_test, index, names, link)
             if suite.selected:
                 environment.close()  # pytest's run shares it again
                 names["__builtins__"].update(names)  # what the statements have defined
                 yield from self._run_pytest(max(first, len(suite.tests)), link)
+
+    def _start(self) -> Connection:
+        suite, traced_file, marks = self.suite, "", None
+        if self._observer:
+            self._observer.begin()
+            traced_file = f"{PROJECT_ROOT}/{suite.modules[0][1]}" if suite.modules else ANSWER_FILE
+            marks = self._observer.file.fileno()
+        codes = compile_answer("" if suite.modules else suite.program, suite.setup)
+        task = ("serve", codes, suite.modules, bool(suite.tests), traced_file)
+        return self.launcher.start_python(self.launch, task, (None, None, marks))
+
+    def _attempt(self, link: Connection, index: int, step: Callable[..., None], *args: Any) -> Outcome:
+        """Run a step of the test at `index`. In a try, record what is observed of it."""
+        if not (observer := self._observer):
+            return attempt(link, step, *args)
+
+        def observed_step() -> None:
+            try:
+                step(*args)
+            finally:
+                self.observed[index] = observer.end(sys.exception())
+                observer.begin()
+
+        return attempt(link, observed_step)
 
     def _run_test(self, index: int, names: dict[str, Any], link: Connection) -> None:
         link.last_result = ()
@@ -95,7 +125,7 @@ class StatementSuite(Suite):
         """Run the pytest files, and yield their outcomes from number `index`. A skipped test has none."""
         from .runners import PytestRun, Result
 
-        run = PytestRun(self.suite, link, self._pytest_done, self.job.every)
+        run = PytestRun(self.suite, link, self._pytest_done, self.job.every, self._observer)
         run.run()
         self.recorded += run.recorded
         self._pytest_done += len(run.results)
@@ -103,8 +133,10 @@ class StatementSuite(Suite):
         if not (index or results):
             results = [Result("pytest", RuntimeError("no test ran"))]
         self.count = index + len(results) + len(waiting)
-        for position, (name, error) in enumerate(results, index):
+        for position, (name, error, seen) in enumerate(results, index):
             self._failed[position] = name
+            if self._observer:  # pytest's own failure, or a test that didn't end, has no observation yet
+                self.observed[position] = seen or self._observer.end(None if link.lost else error)
             if link.lost and position == index + len(results) - 1:
                 raise ConnectionLost
             yield outcome_of(error) if error else PASSED
@@ -125,7 +157,7 @@ class _CompiledTests(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def _compile_tests(setup: str, harness: str, tests: tuple[str, ...]) -> _CompiledTests:
+def _compile_tests(setup: str, harness: str, tests: tuple[str, ...], traced: bool) -> _CompiledTests:
     """Compile a task's tests.
 
     The setup runs in the answer's process, which may need it. The judge repeats only its imports and functions.
@@ -134,6 +166,8 @@ def _compile_tests(setup: str, harness: str, tests: tuple[str, ...]) -> _Compile
     trees = [ast.parse("" if is_doctest(source) else source) for source in sources.values()]
     trees[0].body = [node for node in trees[0].body if isinstance(node, ast.Import | ast.ImportFrom | ast.FunctionDef)]
     _add_class_runs(trees[1:])
+    if traced:
+        trees = list(map(keep_compared_values, trees))
     codes = [compile(tree, file, "exec") for file, tree in zip(sources, trees, strict=True)]
     text = "\n".join(sources.values())
     taints = any(_DOCTEST_CHANGES.search(test) for test in filter(is_doctest, tests))

@@ -11,7 +11,7 @@ from traceback import walk_tb
 from types import FrameType
 from typing import Any, NamedTuple
 
-from .protocol import Channel, Job, Launch, Status, dumps, loads
+from .protocol import ANSWER_FILE, SETUP_FILE, Channel, Job, Launch, Observation, Status, dumps, loads
 from .rpc import Connection, ConnectionLost
 
 MAX_DETAIL = 300  # characters of an error that a verdict shows
@@ -99,6 +99,7 @@ class Suite:
         self.job, self.launcher = job, launcher
         self.launch = Launch("python", job.cpu_seconds, job.memory_mb)
         self.recorded: list[bytes] = []  # what becomes the verdict's `outputs`
+        self.observed: dict[int, Observation] = {}  # by the test's index; empty unless this is a try
 
     def run(self, first: int) -> Iterator[Outcome]:
         """Start a process for the answer, and yield the outcome of each test from the one numbered `first`."""
@@ -131,12 +132,13 @@ def outcome_of(error: BaseException) -> Outcome:
     if isinstance(error, AssertionError):
         return Status.WRONG_ANSWER, message
     status = Status.OUT_OF_MEMORY if isinstance(error, MemoryError) else Status.EXCEPTION
-    return status, f"{type(error).__name__}: {message}"
+    return status, f"{type(error).__name__[:MAX_DETAIL]}: {message}"
 
 
-def compile_answer(*sources: str) -> list[bytes]:
+def compile_answer(program: str, setup: str = "") -> list[bytes]:
     """Compile code for the answer's process. In a fresh fork, compiling would copy many pages of memory."""
-    return [marshal.dumps(compile(source, "<answer>", "exec", dont_inherit=True)) for source in sources if source]
+    files = ((program, ANSWER_FILE), (setup, SETUP_FILE))
+    return [marshal.dumps(compile(source, file, "exec", dont_inherit=True)) for source, file in files if source]
 
 
 class _BriefRepr(reprlib.Repr):
@@ -144,10 +146,28 @@ class _BriefRepr(reprlib.Repr):
         return f"<a {value._base.__name__}>" if value._base else "<an object>"
 
 
-def brief_repr(value: Any) -> str:
+class _LongRepr(_BriefRepr):
+    """Shows any part of a value, up to a number of parts in all."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._parts_left = MAX_DETAIL // 2
+        vars(self).update({name: 2 * MAX_DETAIL for name in vars(self) if name.startswith("max")}, maxlevel=20)
+
+    def repr1(self, value: Any, level: int) -> str:
+        self._parts_left -= 1
+        return super().repr1(value, level) if self._parts_left >= 0 else "..."
+
+
+def long_repr(value: Any) -> str:
+    """Return a repr like `brief_repr`, in which the first `MAX_DETAIL` characters leave nothing out."""
+    return brief_repr(value, _LongRepr)
+
+
+def brief_repr(value: Any, style: type[reprlib.Repr] = _BriefRepr) -> str:
     """Return a short repr of a value. The answer is asked nothing, so describing a failure can't change it."""
     try:
-        return _BriefRepr().repr(value)
+        return style().repr(value)
     except ValueError:  # an integer with too many digits to print
         return "a huge number"
 
