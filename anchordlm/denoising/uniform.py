@@ -221,6 +221,7 @@ class UniformSampler:
         decoding, budget = self.decoding, self._steps(live, index)
         pinned, seeds = self.pinned[live, columns], self.seeds[live]
         canvas = random_tokens(noise(seeds, index, 0, self.size)[..., 1], self.backbone)
+        embedded = self.backbone.decoder.embed_tokens(pinned.clamp(min=0))
         expected, stable_steps = None, torch.zeros_like(seeds)
         for step in range(int(budget.max())):
             is_free, numbers = pinned == _FREE, noise(seeds, index, step + 1, self.size)
@@ -229,7 +230,6 @@ class UniformSampler:
             predicted = self._predict(states, self.text_only[live, columns], temperatures, numbers[..., 0])
             entropy = predicted.entropy * is_free
             canvas = predicted.drawn.where(self._kept(entropy), random_tokens(numbers[..., 1], self.backbone))
-            embedded = self.backbone.decoder.embed_tokens(pinned.clamp(min=0))
             expected = predicted.expected.where(is_free[..., None], embedded)
             self.passes[live] += 1
             changed = self._write(live, columns, predicted, is_free, is_first=not step)
@@ -242,8 +242,8 @@ class UniformSampler:
             if is_done.any():
                 rest = np.flatnonzero(~is_done)
                 cache, live, budget = cache.select(rest.tolist()), live[rest], budget[rest]
-                pinned, seeds, canvas, expected, stable_steps = (
-                    part[rest] for part in (pinned, seeds, canvas, expected, stable_steps)
+                pinned, embedded, seeds, canvas, expected, stable_steps = (
+                    part[rest] for part in (pinned, embedded, seeds, canvas, expected, stable_steps)
                 )
 
     def _steps(self, live: np.ndarray, index: int) -> np.ndarray:
