@@ -8,7 +8,15 @@ from anchordlm.utils.errors import InputError, refuse_near_misses
 from anchordlm.utils.validation import Settings, validate
 
 Order = Literal[
-    "confidence", "margin", "entropy", "random", "left_to_right", "anchors", "uncertain_anchors", "anchor_weights"
+    "confidence",
+    "margin",
+    "entropy",
+    "random",
+    "left_to_right",
+    "anchors",
+    "uncertain_anchors",
+    "anchor_weights",
+    "context",
 ]
 Schedule = Literal["even", "proportional", "adaptive"]
 _ADAPTIVE_THRESHOLD = 0.95

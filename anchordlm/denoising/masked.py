@@ -99,7 +99,11 @@ class MaskedDiffusion(Diffusion):
             for threshold in (0.95, 0.8)
             for order in group
         ]
-        return [{**changes, "temperature": 0.0} for changes in (*even, *adaptive)]
+        by_context: list[dict[str, Any]] = [
+            {"schedule": "even", "order": "context"},
+            *({"schedule": "adaptive", "order": "context", "threshold": threshold} for threshold in (0.95, 0.8)),
+        ]
+        return [{**changes, "temperature": 0.0} for changes in (*even, *adaptive, *by_context)]
 
     def cache_key(self, row: PinnedCanvas, decoding: Decoding) -> object:
         """Return the row's blocks, so that steps which a short hole can't use make no difference."""

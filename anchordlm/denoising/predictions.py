@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from anchordlm.backbones.backbone import States
@@ -16,6 +17,7 @@ from anchordlm.denoising.diffusion import PinnedCanvas
 # SplitMix64's constants (Steele, Lea and Flood, 2014), as signed 64-bit integers.
 _GAMMA, _FIRST, _SECOND = (value - 2**64 for value in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
 _LAST_TIME = 0.001  # Dream's time runs from 1 down to this
+_NEARER_SIDE, _FARTHER_SIDE, _FADING, _LEFTWARD = 0.25, 0.5, 0.7, 0.01  # the weights of the order `context`
 
 
 class TokenPredictions(NamedTuple):
@@ -76,7 +78,8 @@ class TokenPredictor:
             logits = backbone.writable(backbone.head(states.hidden[chunk]), text_only[chunk], expands)
             self._discourage_end(logits, elapsed, rows[chunk])
             parts.append(predict_tokens(logits, decoding, positions[chunk], noise[chunk]))
-        flat = self._ranked(TokenPredictions(*map(torch.cat, zip(*parts, strict=True))), states)
+        flat = TokenPredictions(*map(torch.cat, zip(*parts, strict=True)))
+        flat = self._ranked(flat, states, view, rows, positions)
         return TokenPredictions(*(each.new_zeros(asked.shape).index_put_((rows, positions), each) for each in flat))
 
     def _discourage_end(self, logits: Tensor, elapsed: Tensor | None, rows: Tensor) -> None:
@@ -88,7 +91,9 @@ class TokenPredictor:
         if decoding.eos_penalty and elapsed is not None:
             logits[:, end] += decoding.eos_penalty * ((1 - _LAST_TIME) * elapsed[rows] + _LAST_TIME).log()
 
-    def _ranked(self, predictions: TokenPredictions, states: States) -> TokenPredictions:
+    def _ranked(
+        self, predictions: TokenPredictions, states: States, view: View, rows: Tensor, positions: Tensor
+    ) -> TokenPredictions:
         """Apply the orders that need more than the logits."""
         tokens, confidence, priority, log_prob = predictions
         if self.decoding.order in ("anchors", "uncertain_anchors"):
@@ -96,10 +101,35 @@ class TokenPredictor:
         elif self.decoding.order == "anchor_weights":
             assert states.anchor_weights is not None
             priority = states.anchor_weights.float()
+        elif self.decoding.order == "context":
+            priority = priority + context_bonus(self.batch.free, self._visible(view))[rows, positions]
         if self.decoding.suppress_end == "last":
             is_end = self.batch.is_end(tokens)
             confidence, priority = confidence.masked_fill(is_end, 0), priority.masked_fill(is_end, -1e30)
         return TokenPredictions(tokens, confidence, priority, log_prob)
+
+    def _visible(self, view: View) -> Tensor:
+        """Return how far each row's pass sees, counted from the start of its response. A suffix lies past the end."""
+        batch = self.batch
+        seen, starts = batch.upload(view.seen), batch.columns[:, 0]
+        return (seen if view.rows is None else starts.index_put((view.rows,), seen)) - starts
+
+
+def context_bonus(free: Tensor, visible: Tensor) -> Tensor:
+    """Return, as [row, position], what the order `context` adds to a token's probability.
+
+    It favours the left, nearness to a set token, and set tokens on both sides. CORD's best fixed rule is reported to
+    favour such things. The formula is our own design, with weights chosen on the generated env's validation tasks.
+
+    The prompt stands just before position 0, and any suffix just after a row's last position. Only tokens in a row's
+    first `visible` positions count.
+    """
+    positions = torch.arange(free.shape[1] + 1.0, device=free.device)
+    is_set = ~pad(free, (0, 1)) & (positions < visible[:, None])
+    left = positions - positions.where(is_set, -1).cummax(1).values
+    right = positions.where(is_set, torch.inf).flip(1).cummin(1).values.flip(1) - positions
+    nearer, farther = _FADING ** (left.minimum(right) - 1), _FADING ** (left.maximum(right) - 1)
+    return (_NEARER_SIDE * nearer + _FARTHER_SIDE * farther - _LEFTWARD * positions)[:, :-1]
 
 
 def _stacked(rows: Sequence[States]) -> States:
@@ -149,7 +179,7 @@ def draw(probabilities: Tensor, noise: Tensor) -> Tensor:
 
 
 def _priority(order: Order, probabilities: Tensor, confidence: Tensor, positions: Tensor, noise: Tensor) -> Tensor:
-    if order in ("confidence", "anchors", "anchor_weights"):  # `TokenPredictor` ranks the anchors
+    if order in ("confidence", "anchors", "anchor_weights", "context"):  # `TokenPredictor` adds the rest
         return confidence
     if order == "uncertain_anchors":
         return -confidence

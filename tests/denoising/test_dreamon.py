@@ -46,6 +46,13 @@ def test_a_hole_grows_no_further_than_its_longest_or_its_steps(fond_of, steps):
     assert not {EXPAND, 127} & set(rollout.token_ids)
 
 
+def test_the_order_context_follows_each_hole_as_it_resizes(conformance):
+    backbone, decoding = conformance("dreamon"), Decoding(order="context", steps=4, temperature=1.0)
+    holes, anchors = [OPEN, Hole("a = [1", "", (5, 14))], [[Anchor("x", 4)], []]
+    alone = [denoise(backbone, [hole], decoding, [pins], [0])[0] for hole, pins in zip(holes, anchors, strict=True)]
+    assert denoise(backbone, holes, decoding, anchors, [0, 0]) == alone
+
+
 def test_deleting_stops_at_anchors_and_at_the_shortest(fond_of):
     anchors = [[], [Anchor("x", 2), Anchor("yz", 5), Anchor("!", -1)]]
     empty, anchored = denoise(fond_of(DELETE), [OPEN] * 2, Decoding(order="left_to_right"), anchors)

@@ -21,6 +21,7 @@ MODES = [
     {"cache": "prefix", "suppress_end": "ban"},
     {"cache": "dual", "threshold": 0.5},
     {"schedule": "adaptive", "threshold": 0.4, "order": "anchors"},
+    {"order": "context", "trim": True},
     {"trim": True},
     {"trim": True, "cache": "dual"},
     {"remask": "cap", "remask_rate": 0.3, "cache": "prefix"},
