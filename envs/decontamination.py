@@ -77,7 +77,7 @@ def marks(task: Task, across_sets: bool) -> Iterator[Mark]:
     rules = set() if task.hole and task.is_code else {constraint.sentence for constraint in task.constraints}
     yield wording(" ".join([prompt, *sorted(rules)]))
     for answer in filter(None, (task.reference, task.answer)):
-        yield "prompt and answer", _plain(f"{prompt} {answer}")
+        yield "prompt and answer", _plain(f"{prompt if task.draft is None else as_text(task.prompt)} {answer}")
     if across_sets and not rules:
         yield "prompt", _plain(prompt)
     if across_sets:
@@ -92,7 +92,12 @@ def main_mark(task: Task) -> Mark:
 
 
 def bare_prompt(task: Task) -> str:
-    """Return a task's prompt, or the text around its hole, without its constraints."""
+    """Return a task's prompt, or the text around its hole, without its constraints.
+
+    Tasks with drafts may all have one prompt, such as "Fix this.", so their tests tell their problems apart.
+    """
+    if task.draft is not None:
+        return "\n".join([as_text(task.prompt), *(task.tests or [task.draft])])
     return task.hole.prefix + task.hole.suffix if task.hole else as_text(task.prompt)
 
 
@@ -197,6 +202,8 @@ def _question(task: Task) -> Excerpt | None:
         prefix = re.sub(r"\A(#.*\n)+", "", task.hole.prefix) if task.is_code else task.hole.prefix
         before, after = prefix.split("\n")[-_LINES_AROUND - 1 :], task.hole.suffix.split("\n")[: _LINES_AROUND + 1]
         return Excerpt(task.task_id, "\n".join(before) + task.reference + "\n".join(after))
+    if task.draft:
+        return Excerpt(task.task_id, task.draft)
     if len(text := _user_text(task.statement)) >= _DISTINCTIVE:
         return Excerpt(task.task_id, text)
     return Excerpt(task.task_id, text, _answers(task)) if _answers(task) else None
@@ -283,7 +290,7 @@ def _ngrams(words: Words, size: int) -> Iterator[Words]:
 
 def _by_prompt(tasks: Iterable[Task]) -> dict[Words, str]:
     """Map each prompt's words to its task's id. A whole prompt that is equal is a leak, however short it is."""
-    prompts = ((task, prompt) for task in tasks for prompt in (task.prompt, task.statement))
+    prompts = ((task, prompt) for task in tasks if not task.draft for prompt in (task.prompt, task.statement))
     return {words: task.task_id for task, prompt in prompts if (words := _words(_user_text(prompt)))}
 
 

@@ -66,6 +66,11 @@ def make_hole(prefix: str, suffix: str, length: HoleLength) -> Hole:
     return Hole(prefix, suffix, "auto" if length == "unknown" else length)
 
 
+def reference_program(task: Task) -> str:
+    """Return the whole program of a task's reference, with plain line breaks."""
+    return io.StringIO(program(task, task.reference or ""), newline=None).read().rstrip()
+
+
 def _sample_holes(holes: Sequence[Task], limit: int) -> list[Task]:
     """Draw at most `limit` of each program's holes."""
     drawn = []
@@ -86,7 +91,7 @@ def _state_new_constraints(before: Sequence[Task], after: Sequence[Task]) -> lis
 
 
 def _holes(task: Task, sizes: range, max_program_chars: int, length: HoleLength) -> list[Task]:
-    code = io.StringIO(program(task, task.reference or ""), newline=None).read().rstrip()
+    code = reference_program(task)
     if len(code) > max_program_chars or not is_valid(code):
         return []
     # A description is the prompt less anything that the code around the hole already shows.
