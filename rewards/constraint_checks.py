@@ -4,15 +4,19 @@ Constraints on code are checked on its syntax tree, where a word in a comment or
 """
 
 import ast
+import json
 import re
+from collections.abc import Sequence
 from functools import lru_cache
 
 import tree_sitter_python
 from tree_sitter import Language, Node, Parser
 
 from anchordlm.core.task import PYTHON_KINDS, Constraint, Task
+from anchordlm.rewards.inflections import inflections
 from anchordlm.rewards.maths.extraction import answer_formats, last_stated_answer, searchable_text
 from anchordlm.rewards.parsing import global_names, is_valid, parse
+from anchordlm.rewards.replies import without_thinking
 
 _LEAD_IN_WORDS = re.compile(r"(?i)\b(so|thus|therefore|hence|the|final|answer|is)\b")
 _PYTHON = Language(tree_sitter_python.language())
@@ -46,6 +50,11 @@ def meets_constraint(task: Task, constraint: Constraint, source: str) -> bool:
         return code_meets(constraint, source)
     if constraint.kind == "phrase":
         return has_phrase(source, constraint.value) == (constraint.rule == "use")
+    if constraint.kind == "lemma":
+        is_used = any(has_phrase(source, form) for form in inflections(constraint.value.lower()))
+        return is_used == (constraint.rule == "use")
+    if constraint.kind == "json_keys":
+        return has_json_keys(source, constraint.keys)
     if constraint.kind == "format":
         return (constraint.value in answer_formats(source)) == (constraint.rule == "use")
     size, bound = length_in(constraint.kind, source), int(constraint.value)
@@ -58,6 +67,17 @@ def has_phrase(text: str, phrase: str) -> bool:
     before = r"(?<!\w)" if re.match(r"\w", phrase[0]) else ""
     after = r"(?!\w)" if re.match(r"\w", phrase[-1]) else ""
     return bool(re.search(before + r"\s+".join(map(re.escape, phrase.split())) + after, text))
+
+
+def has_json_keys(reply: str, keys: Sequence[str]) -> bool:
+    """Return whether a reply, less any thinking and one fence around it, is a JSON object with these keys or more."""
+    text = without_thinking(reply).strip()
+    fenced = re.fullmatch(r"(?is)```(?:json)?(.*)```", text)
+    try:
+        value = json.loads(fenced[1] if fenced else text, parse_constant=int)  # int refuses NaN, which isn't JSON
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(value, dict) and value.keys() >= set(keys)
 
 
 def length_in(unit: str, text: str) -> int:

@@ -10,11 +10,12 @@ from anchordlm.utils.validation import Settings
 
 
 class AnchorLimits(Settings):
-    """How many anchors a policy may propose, how long each may be, and whether they may hold the final answer."""
+    """How many anchors a policy may propose, how long and where each may be, and whether it may hold the answer."""
 
     max_anchors: int = Field(default=1, gt=0)
     max_tokens: int = Field(default=6, gt=0)
     bar_answer: bool = False
+    grid: int = Field(default=1, gt=0)  # an anchor starts at a multiple of this, unless it counts from the end
 
 
 def _check_template(given: Any) -> dict[str, str]:

@@ -1,6 +1,9 @@
 """A task, its parts (constraints, test cases, a project's files), and an env's splits."""
 
+import csv
+import json
 import pickle
+import re
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -38,7 +41,7 @@ FORMATS = {
 }
 PYTHON_KINDS = ("construct", "call", "name")
 COUNTED_KINDS = ("steps", "words", "lines", "characters")
-KINDS = (*PYTHON_KINDS, "phrase", "format", *COUNTED_KINDS)
+KINDS = (*PYTHON_KINDS, "phrase", "lemma", "json_keys", "format", *COUNTED_KINDS)
 Module = tuple[str, str, str]  # the name that it is imported by, its path in the project, and its source
 
 
@@ -55,6 +58,8 @@ class Constraint:
     def __post_init__(self) -> None:
         object.__setattr__(self, "value", str(self.value))
         rules = ("min", "max") if self.kind in COUNTED_KINDS else ("use", "avoid")
+        if self.kind == "json_keys" and self.rule != "use":
+            raise InputError(f"Constraint '{self}' must begin with use, as in 'use json_keys name, age'.")
         values = {"construct": CONSTRUCTS, "format": FORMATS}.get(self.kind, [self.value])
         checks = [("kind", self.kind, KINDS), ("rule", self.rule, rules), (self.kind, self.value, values)]
         for what, word, known in checks:
@@ -67,6 +72,10 @@ class Constraint:
             raise InputError(f"Constraint '{self}' must end in a whole number.")
         if not self.value.strip():
             raise InputError(f"Constraint '{self}' needs a phrase.")
+        if self.kind == "lemma" and not re.fullmatch(r"\w+(?:['-]\w+)*", self.value):
+            raise InputError(f"Constraint '{self}' must end in one word. For several, write 'use phrase ...'.")
+        if self.kind == "json_keys" and not (all(self.keys) and len(set(self.keys)) == len(self.keys)):
+            raise InputError(f"Constraint '{self}' must name each key once, as in 'use json_keys name, age'.")
 
     def __str__(self) -> str:
         return f"{self.rule} {self.kind} {self.value}"
@@ -80,9 +89,17 @@ class Constraint:
                 "'use phrase therefore' or 'max steps 4'."
             )
         rule, kind, value = words[0].lower(), words[1].lower(), words[2]
-        if kind == "phrase" and len(value) > 1 and value[0] + value[-1] in ('""', "''", "“”"):
-            value = value[1:-1]
+        if kind in ("phrase", "lemma"):
+            value = _unquoted(value)
         return cls(rule, kind, value.lower() if kind in ("construct", "format") else value)
+
+    @property
+    def keys(self) -> list[str]:
+        """The keys that `json_keys` asks for. Commas separate them, and quotes and a list's brackets are optional."""
+        listed = re.sub(r"^\[(.*)\]$", r"\1", self.value.strip())
+        return [
+            _unquoted(key.strip()) for key in next(csv.reader([" ".join(listed.split())], skipinitialspace=True), [""])
+        ]
 
     @property
     def sentence(self) -> str:
@@ -96,8 +113,17 @@ class Constraint:
             return f"{'Call' if wanted else 'Do not call'} {self.value}."
         if self.kind == "format":
             return f"{'Give' if wanted else 'Do not give'} the final answer {FORMATS[self.value]}."
+        if self.kind == "json_keys":
+            keys = ", ".join(json.dumps(key, ensure_ascii=False) for key in self.keys)
+            return f"Reply with a JSON object that has the key{'s' if len(self.keys) > 1 else ''} {keys}."
+        if self.kind == "lemma":
+            return f"{'Use' if wanted else 'Do not use'} the word {self.value}."
         things = {"name": f"the name {self.value}", "phrase": f'the phrase "{self.value}"'}
         return f"{'Use' if wanted else 'Do not use'} {things.get(self.kind) or CONSTRUCTS[self.value]}."
+
+
+def _unquoted(text: str) -> str:
+    return text[1:-1] if len(text) > 1 and text[0] + text[-1] in ('""', "''", "“”") else text
 
 
 @dataclass(frozen=True)
@@ -237,6 +263,8 @@ class Task:
         for constraint in self.constraints:
             if constraint.kind in PYTHON_KINDS and not self.is_python:
                 return f"isn't Python, which the constraint '{constraint}' needs. Try a phrase."
+            if constraint.kind == "json_keys" and self.is_code:
+                return f"is a program, so it can't meet '{constraint}'. Use the env text, or language='text'."
         return None
 
     def until_stop(self, text: str) -> str:
@@ -283,7 +311,12 @@ class Task:
 
     @property
     def _constraint_sentences(self) -> str:
-        return " ".join(constraint.sentence for constraint in self.constraints)
+        """State each constraint in a sentence. Several words that must be used share one, which comes first."""
+        words = [each for each in self.constraints if (each.rule, each.kind) == ("use", "lemma")]
+        if len(words) < 2:
+            return " ".join(constraint.sentence for constraint in self.constraints)
+        others = [constraint.sentence for constraint in self.constraints if constraint not in words]
+        return " ".join([f"Use the words {', '.join(word.value for word in words)}.", *others])
 
     @property
     def solutions(self) -> tuple[str, ...]:

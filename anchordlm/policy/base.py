@@ -35,7 +35,7 @@ from anchordlm.denoising.sampler import RolloutCache
 from anchordlm.policy.card import PolicyCard, TrainingTasks, portable
 from anchordlm.policy.kinds import PolicyKind, load_kind
 from anchordlm.policy.proposals import Proposal, Proposer
-from anchordlm.policy.settings import DEFAULT_GUESSES, GUESSER, SCORER, WRITER, PolicySettings
+from anchordlm.policy.settings import COMPOSER, DEFAULT_GUESSES, GUESSER, SCORER, WRITER, PolicySettings
 from anchordlm.utils import distributed
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.hub import read_model_files
@@ -279,7 +279,7 @@ class LanguageModelPolicy(Policy):
         """Unless a kind is named, make it a guesser wherever it can guess and there are right answers to guess at."""
         settings.require_model()
         has_answers = any(task.has_verdict or task.reference for task in tasks)
-        if settings.kind == GUESSER or (settings.kind is None and has_answers):
+        if settings.kind == GUESSER or (settings.kind is None and has_answers and settings.grid == 1):
             reason = why_no_guesses(settings.model, tasks)
             if not reason:
                 return settings.model_copy(update={"kind": GUESSER})
@@ -390,8 +390,8 @@ def _settings_for_script(model: str, given: Mapping[str, Any]) -> PolicySettings
         kind = lasting_name_of(kind)
     elif isinstance(kind, str) and ".py:" in kind:
         kind = str(Path(kind).resolve())
-    if kind == SCORER:
-        raise InputError("TRL's trainers can't train a scorer. Use `train`, with policy.kind=scorer in the recipe.")
+    if kind in (SCORER, COMPOSER):
+        raise InputError(f"TRL's trainers can't train a {kind}. Use `train`, with policy.kind={kind} in the recipe.")
     settings = validate(PolicySettings, {"model": model, **given, "kind": kind})
     text_format_of(settings)
     return settings

@@ -205,10 +205,16 @@ def drafts(view: PromptView, count: PositiveInt = 4, steps: PositiveInt | None =
 
 def constraints(view: PromptView, places: PositiveInt = 2) -> Iterator[Candidate]:
     """Offer what a constraint asks to be used, with and without a space before it."""
-    for constraint in (constraint for constraint in view.constraints if constraint.rule == "use"):
-        spelling = {"construct": _KEYWORDS, "format": _FORMAT_OPENINGS}.get(constraint.kind, {})
-        if text := spelling.get(constraint.value, constraint.value):
-            yield from templates(view, [f" {text}", text], places)
+    for text in filter(None, map(required_text, view.constraints)):
+        yield from templates(view, [f" {text}", text], places)
+
+
+def required_text(constraint: Constraint) -> str:
+    """Return the one span that a constraint asks an answer to hold, or "" if there is none."""
+    if constraint.rule != "use" or constraint.kind == "json_keys":
+        return ""
+    spelling = {"construct": _KEYWORDS, "format": _FORMAT_OPENINGS}.get(constraint.kind, {})
+    return spelling.get(constraint.value, constraint.value)
 
 
 def closings(view: PromptView, texts: Sequence[str] = (")", ":", "]", "):")) -> Iterator[Candidate]:

@@ -16,7 +16,14 @@ from anchordlm.core.anchor_settings import AnchorLimits
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.task import Splits, Task
 from anchordlm.envs.decontamination import bare_prompt, marks, marks_to_store, report_learned, seen_before, wording
-from anchordlm.policy.settings import KIND_DESCRIPTIONS, PolicySettings, ScorerSettings, SourceSettings
+from anchordlm.policy.settings import (
+    COMPOSER,
+    KIND_DESCRIPTIONS,
+    ComposerSettings,
+    PolicySettings,
+    ScorerSettings,
+    SourceSettings,
+)
 from anchordlm.utils.digests import digest
 from anchordlm.utils.errors import InputError, UnreachableError
 from anchordlm.utils.hub import HubBusyError, ModelFiles, hub_revision, may_be_hub_id, model_identity, weights_digest
@@ -42,6 +49,7 @@ class PolicyCard(Settings):
     guesses: int = 0  # the width of its search for guesses at a hole, or 0 if it makes none
     policy_kind: str
     scorer: ScorerSettings | None = None
+    composer: ComposerSettings | None = None
     # These digests reveal a model that was retrained in place. A card without them isn't checked for that.
     backbone_weights: dict[str, str] = Field(default_factory=dict)  # of a local `model`, and of any `adapter`
     base_weights: str | None = None  # of a local base model
@@ -59,6 +67,7 @@ class PolicyCard(Settings):
             guesses=settings.beam_width,
             policy_kind=settings.resolved_kind,
             scorer=settings.scorer if settings.has_menu else None,
+            composer=settings.composer if settings.kind == COMPOSER else None,
             **_backbone_fields(backbone),
         )
 
@@ -74,7 +83,7 @@ class PolicyCard(Settings):
     @property
     def has_menu(self) -> bool:
         """Whether the policy chooses from a menu, and so has fixed rules to compare it with."""
-        return self.scorer is not None
+        return self.scorer is not None or self.composer is not None
 
     @property
     def sources(self) -> list[SourceSettings]:
@@ -89,7 +98,7 @@ class PolicyCard(Settings):
     @property
     def needs_base_model(self) -> bool:
         """Whether `base_model` is loaded with the policy. If not, the policy's folder holds all of its weights."""
-        return self.lora or self.has_menu
+        return self.lora or self.scorer is not None
 
     @property
     def plugins(self) -> list[str]:

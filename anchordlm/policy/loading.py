@@ -18,8 +18,9 @@ from anchordlm.policy.base import BACKBONE_OPTION, LanguageModelPolicy, Policy, 
 from anchordlm.policy.candidates import source_identity
 from anchordlm.policy.card import PolicyCard, TrainingTasks, portable, read_policy_card
 from anchordlm.policy.choices import ChoicePolicy, SamplingPolicy
+from anchordlm.policy.composer import ComposerPolicy
 from anchordlm.policy.scorer import ScorerPolicy, with_templates
-from anchordlm.policy.settings import DEFAULT_GUESSES, SCORER, PolicySettings
+from anchordlm.policy.settings import COMPOSER, DEFAULT_GUESSES, SCORER, PolicySettings
 from anchordlm.utils.devices import pick_device
 from anchordlm.utils.errors import InputError, UnreachableError
 from anchordlm.utils.hub import HubBusyError, ModelFiles, explain_load_errors, may_be_hub_id
@@ -32,6 +33,8 @@ def policy_class(kind: str | None) -> type[Policy]:
     """Return the class of the policies of a kind. A user's kind is a subclass of `Policy`, or else a `PolicyKind`."""
     if kind == SCORER:
         return ScorerPolicy
+    if kind == COMPOSER:
+        return ComposerPolicy
     if kind and kind.rpartition(":")[0]:
         plugin = import_object(kind)
         if isinstance(plugin, type) and issubclass(plugin, Policy):
@@ -180,6 +183,8 @@ def with_start(settings: PolicySettings, backbone: str) -> PolicySettings:
     }
     if card.scorer:
         section["scorer"] = card.scorer.model_dump()
+    if card.composer:
+        section["composer"] = card.composer.model_dump()
     if card.lora:
         adapter = json.loads((folder / "adapter_config.json").read_bytes())
         section["lora"] = {"rank": adapter["r"], "alpha": adapter["lora_alpha"]}
@@ -199,6 +204,8 @@ def _contradicted_key(stated: PolicySettings, saved: PolicySettings) -> str | No
     differences = {
         "lora": stated.lora and stated.lora.model_dump() != (saved.lora and saved.lora.model_dump()),
         "guesses": "guesses" in stated.model_fields_set and saved.beam_width not in (0, stated.guesses),
+        "composer": "composer" in stated.model_fields_set
+        and stated.composer not in (PolicySettings().composer, saved.composer),
         "scorer.menu": "menu" in scorer_keys and menu(stated) != menu(saved),
         "scorer.states": "states" in scorer_keys and stated.scorer.states != saved.scorer.states,
         "scorer.hidden": "hidden" in scorer_keys and stated.scorer.hidden != saved.scorer.hidden,

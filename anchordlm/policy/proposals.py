@@ -90,9 +90,14 @@ def parse_anchors(text: str) -> tuple[Anchor, ...]:
 def read_proposal(
     text: str, codec: Codec, length: int, limits: AnchorLimits, parse: Callable[[str], Sequence[Anchor]] = parse_anchors
 ) -> Proposal:
-    """Parse a policy's text, and check that its anchors fit the limits and the canvas. Bad text never raises."""
+    """Parse a policy's text, and check that its anchors fit the limits and the canvas. Bad text never raises.
+
+    A position between two points of the limits' grid moves left to the first.
+    """
     try:
         anchors = tuple(parse(text))
+        if limits.grid > 1:
+            anchors = tuple(Anchor(each.text, each.position - max(0, each.position) % limits.grid) for each in anchors)
         if len(anchors) > limits.max_anchors:
             return Proposal(text, invalid="too_many")
         if any(len(codec.encode(anchor.text)) > limits.max_tokens for anchor in anchors):
@@ -132,7 +137,7 @@ def draw_spans(
     rng: random.Random,
     weights: Sequence[float] = (),
 ) -> list[Anchor]:
-    """Draw from one to `max_anchors` spans of an answer at their true positions, with no overlap.
+    """Draw from one to `max_anchors` spans of an answer at their true positions, on the grid and with no overlap.
 
     Each is `max_tokens` long, or as long as the answer allows. A span is used only if its text tokenizes back to the
     same tokens, which rules out half a character. With `weights`, one for each token, a span's chance is in
@@ -144,9 +149,10 @@ def draw_spans(
         return []
     size = min(limits.max_tokens, max(1, len(ids) // wanted))
     spans: list[Anchor] = []
-    chances = [sum(weights[start : start + size]) for start in range(len(ids) - size + 1)] if weights else []
+    starts = range(0, len(ids) - size + 1, limits.grid)
+    chances = [sum(weights[start : start + size]) for start in starts] if weights else []
     for _ in range(_TRIES_PER_SPAN * wanted):
-        start = rng.choices(range(len(chances)), chances)[0] if any(chances) else rng.randint(0, len(ids) - size)
+        start = rng.choices(starts, chances)[0] if any(chances) else rng.choice(starts)
         text = codec.continuation(ids[start : start + size])
         is_apart = all(abs(start - span.position) >= size for span in spans)
         is_whole = codec.encode(text) == ids[start : start + size]

@@ -10,16 +10,19 @@ from anchordlm.core.anchor_settings import AnchorLimits
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.validation import Settings
 
-WRITER, GUESSER, SCORER = "writer", "guesser", "scorer"
+WRITER, GUESSER, SCORER, COMPOSER = "writer", "guesser", "scorer", "composer"
 DEFAULT_GUESSES = 8
 # What each built-in kind is, to follow the words "It is".
 KIND_DESCRIPTIONS = {
     WRITER: "a causal LM that writes each anchor with its position",
     GUESSER: "a causal LM that guesses at a hole, and pins the part of its guess that surprises the backbone",
     SCORER: "a small network that chooses among a menu of candidate anchors",
+    COMPOSER: "a small network that places what the constraints require, one anchor after another",
 }
 # A scorer has few weights, and most of its rollouts come from the cache, so it takes large batches and large steps.
 _SCORER_GRPO = {"batch_size": 256, "learning_rate": 3e-2}
+_COMPOSER_GRPO = {"learning_rate": 0.15}
+_COMPOSER_LIMITS = {"max_anchors": 32, "max_tokens": 32}  # so that it pins all that is required
 
 
 class SourceSettings(Settings):
@@ -42,6 +45,11 @@ class ScorerSettings(Settings):
     hidden: int = Field(default=0, ge=0, le=4096)  # the width of a hidden layer; with 0 the scorer is linear
 
 
+class ComposerSettings(Settings):
+    max_gap: int = Field(default=4, gt=0, le=256)  # the most masks before an anchor, and before the end of the text
+    ending: str | None = Field(default=None, min_length=1)  # a text to pin after the last anchor, such as a full stop
+
+
 class PolicySettings(AnchorLimits):
     """The `policy` section. `resolve_settings` fills in `kind`, which may depend on the tasks."""
 
@@ -50,6 +58,7 @@ class PolicySettings(AnchorLimits):
     model: str = SCRATCH
     start: str | None = None  # a saved policy to train further
     scorer: ScorerSettings = ScorerSettings()
+    composer: ComposerSettings = ComposerSettings()
     size: Size = Size()
     lora: Lora | None = None
 
@@ -80,6 +89,8 @@ class PolicySettings(AnchorLimits):
 
     def unused_keys(self) -> Iterator[tuple[str, list[str], str]]:
         """Yield a section of the recipe, the keys in it that this policy ignores, and what those keys need."""
+        if self.kind != COMPOSER:
+            yield "policy.composer", list(ComposerSettings.model_fields), "policy.kind=composer"
         if self.model != SCRATCH or self.has_menu:
             yield "policy.size", list(Size.model_fields), "a writer or a guesser with policy.model=scratch"
         if self.has_menu and not self.lora:
@@ -92,9 +103,11 @@ class PolicySettings(AnchorLimits):
 
     @model_validator(mode="before")
     @classmethod
-    def _scorer_by_default(cls, data: Any) -> object:
+    def _defaults_of_kind(cls, data: Any) -> object:
         if _describes_scorer(data):
             return data | {"model": data.get("model") or SCRATCH, "kind": SCORER}
+        if _describes_composer(data) and not data.get("start"):
+            return _COMPOSER_LIMITS | data
         return data
 
     @model_validator(mode="before")
@@ -116,6 +129,8 @@ class PolicySettings(AnchorLimits):
             raise ValueError("LoRA adapts a pretrained model. Name one in policy.model, or set policy.lora=null.")
         if self.scorer.model_dump() != ScorerSettings().model_dump() and not self.has_menu:
             raise ValueError("Only a scorer reads policy.scorer. Set policy.kind=scorer, or leave it out.")
+        if self.kind == GUESSER and self.grid > 1:
+            raise ValueError("A guesser's positions are exact. Leave policy.grid out, or use policy.kind=writer.")
         if self.size.window:
             raise ValueError("Only a backbone takes size.window. Leave it out of the policy's size.")
         return self
@@ -133,8 +148,14 @@ def _describes_scorer(section: object) -> bool:
     return section.get("kind") == SCORER or not any(map(section.get, ("kind", "model", "start")))
 
 
+def _describes_composer(section: object) -> bool:
+    return isinstance(section, dict) and section.get("kind") == COMPOSER
+
+
 def grpo_defaults(section: object) -> dict[str, Any]:
     """Return the defaults for `grpo` that a `policy` section brings. The section is a dict, and may be unchecked."""
+    if _describes_composer(section):
+        return dict(_COMPOSER_GRPO)
     return dict(_SCORER_GRPO) if _describes_scorer(section) else {}
 
 
@@ -143,7 +164,8 @@ def keys_in_use(section: Mapping[str, Any]) -> dict[str, Any]:
     kind, has_model = section.get("kind"), section.get("model") != SCRATCH
     is_used = {
         "scorer": kind == SCORER,
-        "size": kind != SCORER and not has_model,
+        "composer": kind == COMPOSER,
+        "size": kind not in (SCORER, COMPOSER) and not has_model,
         "guesses": kind == GUESSER or (kind == SCORER and has_model),
     }
     return {key: value for key, value in section.items() if is_used.get(key, True)}
@@ -156,5 +178,6 @@ def plain_words(kind: str, model: str) -> str:
         WRITER: f"Here it writes each anchor and its position as text. It is {origin}.",
         GUESSER: f"Here it guesses the missing text, and the anchor is cut from that guess. It is {origin}.",
         SCORER: "Here it scores a menu of candidate anchors, and picks one.",
+        COMPOSER: "Here it places what each task requires one anchor after another, and chooses their order and gaps.",
     }
     return sentences.get(kind, "")
