@@ -39,7 +39,7 @@ def humaneval(data: str | None = None, instruct: bool = True) -> Splits:
     """Load HumanEval (Chen et al., 2021)."""
     rows = load_rows(data, HubSet("openai/openai_humaneval"), _HUMANEVAL_COLUMNS)
     expected = f"a HumanEval record, with {', '.join(_HUMANEVAL_COLUMNS)}"
-    return Splits([], [], convert_rows(rows, lambda row: _python_task(row.fields, instruct), expected))
+    return Splits([], [], convert_rows(rows, lambda row: humaneval_task(row.fields, instruct), expected))
 
 
 def _completion_task(record: Record, starter: str, instruct: bool, title: str = "Python", **more: Any) -> Task:
@@ -57,7 +57,7 @@ def _completion_task(record: Record, starter: str, instruct: bool, title: str = 
     )
 
 
-def _python_task(record: Record, instruct: bool) -> Task:
+def humaneval_task(record: Record, instruct: bool) -> Task:
     """Make a test of each assert in the `check` function. The tests get their own copy of the prompt's helpers."""
     starter, module = record["prompt"], parse(record["test"])
     *helpers, function = parse(starter).body
@@ -152,7 +152,7 @@ def _infilling_task(record: Record, length: HoleLength) -> Task:
     body = parse(prefix + hidden + suffix).body
     functions = {node.name: index for index, node in enumerate(body) if isinstance(node, ast.FunctionDef)}
     entry = functions[record["entry_point"]] if record.get("entry_point") else max(functions.values())
-    whole = _python_task({**record, "prompt": "\n".join(map(ast.unparse, body[: entry + 1]))}, instruct=False)
+    whole = humaneval_task({**record, "prompt": "\n".join(map(ast.unparse, body[: entry + 1]))}, instruct=False)
     number = re.search(r"HumanEval/(\d+)", whole.task_id)
     problem = f"humaneval/{number[1]}" if number else whole.task_id
     return replace(
@@ -196,7 +196,7 @@ def humaneval_x(data: str | None = None, language: Language = None, instruct: bo
         if language not in (None, stated):
             raise InputError(f"The task is in {stated}, but env.language is {language}.")
         if stated == "python":
-            return _python_task(row.fields, instruct)
+            return humaneval_task(row.fields, instruct)
         return _other_language_task(row.fields, stated, instruct)
 
     rows = load_rows(data, HubSet("bigcode/humanevalpack", "rust") if language == "rust" else hub, _HUMANEVAL_COLUMNS)

@@ -81,7 +81,8 @@ def marks(task: Task, across_sets: bool) -> Iterator[Mark]:
     if across_sets and not rules:
         yield "prompt", _plain(prompt)
     if across_sets:
-        for name, text in (("wording", task.metadata.get("description")), ("reference", task.hole or task.reference)):
+        description = task.metadata.get("description", task.draft and as_text(task.prompt))
+        for name, text in (("wording", description), ("reference", task.hole or task.reference)):
             if isinstance(text, str) and len(_plain(text)) >= _DISTINCTIVE:
                 yield name, _plain(text)
 

@@ -9,7 +9,9 @@ import random
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import Field
 
 from anchordlm.core.task import Constraint, Splits, Task
 from anchordlm.envs import Count
@@ -104,11 +106,18 @@ _SOLUTIONS = 8  # kept for each task
 _TRAINING_CONSTRAINTS = 2  # tasks made from each training function; a held-out function makes one
 
 
-def generated(test: Count = 500, validation: Count = 200, train: Count | None = None, fenced: bool = False) -> Splits:
+def generated(
+    test: Count = 500,
+    validation: Count = 200,
+    train: Count | None = None,
+    fenced: bool = False,
+    examples: Annotated[int, Field(ge=0, le=100)] = 0,
+) -> Splits:
     """Generate the tasks. The options count functions, and `train` takes the rest by default.
 
     No function is in two splits, and the run's seed changes nothing. With `fenced`, each answer is a sentence and then
-    a fenced block, as a chat model would write it.
+    a fenced block, as a chat model would write it. Each task has `examples` asserts that a policy may run, on inputs
+    that its tests don't have.
     """
     functions = list(product(GATHER, CONDITIONS, CHANGES))
     random.Random(0).shuffle(functions)
@@ -121,7 +130,7 @@ def generated(test: Count = 500, validation: Count = 200, train: Count | None = 
         return [
             _fenced(task) if fenced else task
             for name, keep, change in functions[start:end]
-            for task in _tasks(name, keep, change, fitting[name], each)
+            for task in _tasks(name, keep, change, fitting[name], each, examples)
         ]
 
     training = tasks(held_out, train and held_out + train, _TRAINING_CONSTRAINTS)
@@ -149,12 +158,21 @@ def _forms_by_constraint(bodies: list[str]) -> dict[Constraint, list[Form]]:
     }
 
 
-def _tasks(name: str, keep: Part, change: Part, fitting: dict[Constraint, list[Form]], count: int) -> Iterator[Task]:
+def _tasks(
+    name: str, keep: Part, change: Part, fitting: dict[Constraint, list[Form]], count: int, examples: int
+) -> Iterator[Task]:
     function_id = f"{name}/{keep}/{change}".replace(" ", "-")
     rng, edge = random.Random(function_id), keep.number
     near_edge = [[edge - 1, edge + 1, edge], [edge + 3, edge - 3] * 2, [edge]]
     inputs = [rng.sample(range(-2, 12), 14), *near_edge, [97, -53], []]
-    tests = tuple(
+    hidden, fresh = len(inputs), random.Random(f"{function_id} examples")
+    while len(inputs) < hidden + examples:  # each has the condition's edge, and items on both sides of it
+        items = fresh.sample(
+            [edge, edge - fresh.randint(1, 3), edge + fresh.randint(1, 3), *fresh.sample(range(-2, 12), 2)], 5
+        )
+        if items not in inputs:
+            inputs.append(items)
+    asserts = tuple(
         f"assert f({items}) == {GATHER[name]([change.apply(item) for item in items if keep.apply(item)])}"
         for items in inputs
     )
@@ -164,7 +182,8 @@ def _tasks(name: str, keep: Part, change: Part, fitting: dict[Constraint, list[F
         yield Task(
             task_id=f"{function_id}/{str(constraint).replace(' ', '-')}",
             prompt=f"f: {name} of numbers {keep}, each {change}",
-            tests=tests,
+            tests=asserts[:hidden],
+            examples=asserts[hidden:],
             reference=reference,
             alternatives=tuple(alternatives),
             constraints=(constraint,),

@@ -26,7 +26,7 @@ _SYSTEM_FIELDS = ("system", "system_prompt")
 _VERL_COLUMNS = ["reward_model", "extra_info"]  # they are mappings, which a table holds as text
 
 
-def _as_list(value: Any) -> Any:
+def as_list(value: Any) -> Any:
     """Parse a cell that holds a list, as JSON or as Python prints it. Any other text becomes a list of one."""
     if not isinstance(value, str):
         return value
@@ -39,14 +39,14 @@ def _as_list(value: Any) -> Any:
 
 def _as_lines(value: Any) -> Any:
     """Parse a cell that holds a list. Any other text becomes a list of its lines."""
-    items = _as_list(value)
+    items = as_list(value)
     return [line for line in value.splitlines() if line.strip()] if items == [value] else items
 
 
 def _as_nested(value: Any) -> Any:
     """Parse a cell that holds a mapping or a list. Any other value is returned as it is."""
     if isinstance(value, str) and value.lstrip()[:1] in ("{", "["):
-        parsed = _as_list(f"[{value}]")[0]
+        parsed = as_list(f"[{value}]")[0]
         return parsed if isinstance(parsed, dict | list) else value
     return value
 
@@ -54,7 +54,7 @@ def _as_nested(value: Any) -> Any:
 def _as_prompt(value: Any) -> str | Chat:
     """Check that a prompt is text or chat messages. A cell may hold messages as JSON or as Python prints them."""
     if isinstance(value, str) and re.match(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""", value):
-        if (messages := _as_list(value)) == [value]:
+        if (messages := as_list(value)) == [value]:
             raise InputError(f"{value!r:.60} begins as chat messages do, but isn't a valid list. Write it as JSON.")
         value = messages
     if not value or not isinstance(value, str | list):
@@ -72,7 +72,7 @@ def _is_empty(value: Any) -> bool:
 
 
 UserPrompt = Annotated[str | Messages, PlainValidator(_as_prompt)]
-Texts = Annotated[list[str], BeforeValidator(_as_list)]
+Texts = Annotated[list[str], BeforeValidator(as_list)]
 Text = Annotated[str, BeforeValidator(lambda value: str(value).strip() if _is_scalar(value) else value)]
 Split = Annotated[
     Literal["train", "validation", "test"] | None,

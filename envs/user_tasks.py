@@ -15,6 +15,7 @@ from typing import Annotated, Literal
 from pydantic import Field, PlainValidator, TypeAdapter
 
 from anchordlm.core.canvas import Hole, Prompt, read_hole
+from anchordlm.core.chat import as_text
 from anchordlm.core.task import TEXT, Splits, Task
 from anchordlm.envs import Share
 from anchordlm.envs.user_data import (
@@ -33,6 +34,7 @@ from anchordlm.rewards.parsing import MAX_CHARACTERS, is_valid, parse, syntax_er
 from anchordlm.rewards.programs import program
 from anchordlm.rewards.pytest_files import describe_ineffective_test, find_assertions, pytest_files_among
 from anchordlm.rewards.sandbox.protocol import is_doctest
+from anchordlm.utils.digests import digest
 from anchordlm.utils.errors import InputError, errors_at
 from anchordlm.utils.files import HOLE, Record, Row, read_rows, read_text_lines, suffix
 from anchordlm.utils.logging import log
@@ -48,6 +50,14 @@ class _CodeRecord(UserRecord):
     setup: str = ""
 
 
+class _ExamplesRecord(_CodeRecord):
+    examples: Texts = Field(default_factory=list)
+
+
+class _DraftRecord(_ExamplesRecord):
+    draft: str
+
+
 def code(
     data: str,
     test_share: Share = 0.2,
@@ -56,17 +66,36 @@ def code(
     config: str | None = None,
     skip_empty: bool = False,
 ) -> Splits:
-    """Load Python tasks, and refuse tests that any answer would pass or that none could."""
+    """Load Python tasks, and refuse tests that any answer would pass or that none could.
+
+    The columns `draft` and `examples` are read only if `fields` names them, and are otherwise metadata like any other.
+    """
+    fields = fields or {}
+    schema = _DraftRecord if "draft" in fields else _ExamplesRecord if "examples" in fields else _CodeRecord
     folder = Path(data) if Path(data).is_dir() else Path(data).parent
-    rows = read_user_data(data, _CodeRecord, fields or {}, config, skip_empty)
+    rows = read_user_data(data, schema, fields, config, skip_empty)
     return make_splits(data, rows, partial(_code_task, folder), test_share, validation_share)
 
 
 def _code_task(folder: Path, checked: CheckedRow[_CodeRecord]) -> Task:
     record = checked.record
-    tests = tuple(_read_test(test, folder) for test in record.tests)
+    task = checked.to_task(tests=_read_tests(record.tests, record.setup, folder), setup=record.setup)
+    if task.reference and not is_valid(program(task, task.reference)):
+        raise InputError("The reference isn't valid Python. Give a whole program, or leave it out.")
+    if isinstance(record, _ExamplesRecord) and record.examples:
+        with errors_at("examples"):
+            task = replace(task, examples=_read_tests(record.examples, record.setup, folder))
+    if isinstance(record, _DraftRecord):  # several drafts may answer one problem, and many problems share one prompt
+        problem = str(task.metadata.get("problem") or digest([as_text(task.prompt).split(), task.tests]))
+        task = replace(task, draft=record.draft.replace("\r\n", "\n"), problem=problem)
+    return task
+
+
+def _read_tests(written: list[str], setup_code: str, folder: Path) -> tuple[str, ...]:
+    """Read a record's tests, and refuse those that any answer would pass or that none could."""
+    tests = tuple(_read_test(test, folder) for test in written)
     statements = tuple(test for test in tests if not is_doctest(test) and test not in pytest_files_among(tests))
-    setup = [record.setup] if record.setup.strip() else []
+    setup = [setup_code] if setup_code.strip() else []
     for statement in (*statements, *setup):
         if cause := syntax_error(statement):
             raise InputError(f"{statement!r:.80} isn't valid Python, so no answer could pass: {cause}.")
@@ -77,10 +106,7 @@ def _code_task(folder: Path, checked: CheckedRow[_CodeRecord]) -> Task:
             tests = tuple(ast.get_source_segment(tests[0], node) or "" for node in nodes)
     elif flaws := [flaw for test in tests if not is_doctest(test) and (flaw := describe_ineffective_test(parse(test)))]:
         raise InputError(flaws[0])
-    task = checked.to_task(tests=tests, setup=record.setup)
-    if task.reference and not is_valid(program(task, task.reference)):
-        raise InputError("The reference isn't valid Python. Give a whole program, or leave it out.")
-    return task
+    return tests
 
 
 def _read_test(test: str, folder: Path) -> str:

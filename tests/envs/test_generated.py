@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -48,3 +49,11 @@ def test_the_tests_tell_a_task_from_its_nearest_neighbours(splits):
 def test_asking_for_too_many():
     with pytest.raises(InputError, match="2880 functions"):
         load_env("generated", test=3000)
+
+
+def test_examples_are_right_and_not_among_the_tests_and_change_nothing_else():
+    plain, tasks = (load_env("generated", test=20, validation=1, train=1, examples=count).all for count in (0, 3))
+    assert [replace(task, examples=()) for task in tasks] == plain
+    assert all(len(set(task.examples) - set(task.tests)) == 3 for task in tasks)
+    as_tests = [replace(task, tests=task.examples) for task in tasks]
+    assert set(run_all(as_tests, [task.reference for task in tasks])) == {"passed"}
