@@ -95,10 +95,12 @@ def main_mark(task: Task) -> Mark:
 def bare_prompt(task: Task) -> str:
     """Return a task's prompt, or the text around its hole, without its constraints.
 
-    Tasks with drafts may all have one prompt, such as "Fix this.", so their tests tell their problems apart.
+    Tasks with drafts may all have one prompt, such as "Fix this.", so any description and the tests are added.
     """
     if task.draft is not None:
-        return "\n".join([as_text(task.prompt), *(task.tests or [task.draft])])
+        return "\n".join(
+            [as_text(task.prompt), str(task.metadata.get("description", "")), *(task.tests or [task.draft])]
+        )
     return task.hole.prefix + task.hole.suffix if task.hole else as_text(task.prompt)
 
 

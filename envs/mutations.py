@@ -308,7 +308,7 @@ def _is_atom(node: ast.AST) -> bool:
 
 # Additions to an expression
 
-_VALUE_HOLDERS = (ast.Assign, ast.AugAssign, ast.Return, ast.Compare, ast.Subscript, ast.Slice, ast.Call)
+_VALUE_HOLDERS = (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Return, ast.Compare, ast.Subscript, ast.Slice, ast.Call)
 _WRAPPERS = {NUMBER: ("abs", "int", "round", "str"), SEQUENCE: ("sorted", "set", "list", "len"), STRING: ("len", "int")}
 _ENDINGS = {SEQUENCE: ("[::-1]", "[1:]", "[:-1]", "[0]"), STRING: (".lower()", ".upper()", ".strip()", "[::-1]")}
 

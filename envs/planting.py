@@ -96,7 +96,7 @@ def _right_program(task: Task, max_chars: int) -> Task | None:
     """Restate a task so that its reference is a whole program that says what it does. Return None if it is unfit."""
     if not task.reference or not is_valid(code := reference_program(task)) or len(code) > max_chars:
         return None
-    right = as_whole_program(task, None, examples := examples_of(task))
+    right = as_whole_program(task, code, examples := examples_of(task))
     prompt, code = PROMPT, tidy_layout(code)
     if not task.starter:  # which has the docstring already
         prompt, code = describe(code, right.metadata["description"], examples)

@@ -117,7 +117,7 @@ class ProgramText:
                     yield self.line_starts[row - 1] + column, self.line_starts[last_row - 1] + last_column
         for node in self.nodes:
             if isinstance(node, DEFINITIONS):
-                yield self.start(node), self.start(node.body[0])
+                yield self.start(node), self.start(node.body[0]) - len(self.indent(node.body[0]) or "")
             elif isinstance(node, ast.AnnAssign):
                 yield self.span(node.annotation)
 

@@ -3,7 +3,7 @@
 import ast
 import glob
 import inspect
-import textwrap
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -41,7 +41,8 @@ def humanevalfix(data: str | None = None, cpu_seconds: float = 1.0) -> Splits:
         record = row.fields
         task = _whole_task(record, record["prompt"] + record["canonical_solution"], cpu_seconds)
         examples: tuple[str, ...] = ()
-        if "assert" in (written := textwrap.dedent(record.get("example_test", ""))) and is_valid(written):
+        written = re.sub(r"\A(?:[ \t].*\n|\n)+", "", record.get("example_test", ""))  # one opens with stray lines
+        if "assert" in written:
             shown = humaneval_task({**record, "test": written}, instruct=False)
             task = replace(task, harness=_merged(task.harness, shown.harness))
             examples = shown.tests
@@ -139,7 +140,9 @@ def _with_draft(task: Task, reply: str, starter: str) -> Task:
         preamble = "".join(starter.splitlines(keepends=True)[: line_span(parse(starter).body[-1]).start])
         if is_valid(preamble) and global_names(code).free & global_names(preamble).bound:
             code = preamble.lstrip("\n") + code
-    prompt, draft = describe(code.strip("\n") + "\n", task.metadata["description"], task.examples)
+    prompt, draft = PROMPT, code.strip("\n") + "\n"
+    if not (starter and '"""' in draft):  # otherwise the reply has restated the starter's docstring
+        prompt, draft = describe(draft, task.metadata["description"], task.examples)
     return replace(task, prompt=prompt, draft=draft)
 
 
@@ -196,7 +199,7 @@ def _log_flaws(tasks: list[Task]) -> list[Task]:
 
 
 def _checked(task: Task) -> Task:
-    """Note a task's flaws. An example that the reference fails would lead away from a right program, and is dropped."""
+    """Note a task's flaws, and drop any example that its reference fails, which would mislead a reviser."""
     reference, flaws, examples = task.reference or "", list(task.metadata.get("flaws", ())), task.examples
     if not passes(task, reference):
         flaws.append("wrong_reference")

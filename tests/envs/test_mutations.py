@@ -104,7 +104,7 @@ def test_real_programs_keep_their_comments_docstrings_and_signatures(public_data
 def test_added_code_has_the_programs_own_spacing_quotes_and_indent():
     assert {
         "def f(a,b):\n\tc=a-b\n\treturn c+1",
-        "def f(a,b):\n\tc=a-b\n\tc+=1\n\treturn c",
+        "def f(a,b):\n\tc=a-b\n\ta+=1\n\treturn c",
         "def f(a,b):\n\tif a==0:\n\t\treturn 0\n\tc=a-b\n\treturn c",
     } <= texts("def f(a,b):\n\tc=a-b\n\treturn c")
     assert "x=f(a,b) is None" in texts("x=f(a,b)==None")
@@ -114,7 +114,7 @@ def test_added_code_has_the_programs_own_spacing_quotes_and_indent():
 def test_parentheses_stay_with_their_operand():
     assert texts("x = (a + b) / (c)", "swapped_operands") == {"x = (c) / (a + b)", "x = (b + a) / (c)"}
     assert texts("x = abs(a - b) * 2", "missing_call") == {"x = (a - b) * 2"}
-    assert texts("x = ((a) and  # why\n (b))", "missing_clause") == set()
+    assert texts("x = ((a) and  # why\n (b))", "missing_clause") == {"x = (# why\n (b))"}
     assert texts("x = [a for a in b if (a)]", "missing_branch") == {"x = [a for a in b]"}
 
 

@@ -155,7 +155,7 @@ def test_saved_replies_are_selected_by_our_verdict_and_their_flaws_are_counted(t
 def test_humanevalfix(public_data):
     tasks = load_env("repair", source="humanevalfix", data=str(public_data / "humanevalfix/python.jsonl.gz")).test
     assert len(tasks) == 164 and all(task.reference and task.prompt == PROMPT for task in tasks)
-    assert sum(bool(task.examples) for task in tasks) >= 158
+    assert sum(bool(task.examples) for task in tasks) == 158
     assert not any(passes(task, task.draft) for task in tasks[::20])
 
 
@@ -200,7 +200,7 @@ def test_mistakes_name_their_fix(mbpp, tmp_path):
         ({"source": "word_problems"}, "whole Python programs"),
         ({"source": "humanevalfix", "data": no_draft, "two_faults": 0.5}, "Unknown key 'env.two_faults'"),
         (mbpp | {"fault_per_problem": 2}, "Did you mean 'faults_per_problem'"),
-        (mbpp | {"validation_kinds": ["wrong_sing"]}, "Did you mean 'wrong_sign'"),
+        (mbpp | {"validation_kinds": ["wrong_signs"]}, "Did you mean 'wrong_sign'"),
         (mbpp | {"max_program_chars": 20}, "No fault could be planted"),
     ]:
         with pytest.raises(InputError, match=message):
