@@ -30,5 +30,6 @@ from .training.trl_grpo import anchor_dataset as anchor_dataset
 from .utils.errors import AnchorError as AnchorError
 from .utils.errors import InputError as InputError
 from .workflows.compare import compare as compare
+from .workflows.revise import revise as revise
 from .workflows.train import train as train
 from .workflows.train import train_backbone as train_backbone

@@ -3,7 +3,7 @@
 from collections import UserList
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from anchordlm.core.chat import Messages
 from anchordlm.utils.errors import InputError
@@ -91,6 +91,30 @@ def read_hole(text: str) -> str | Hole:
     return Hole(prefix, suffix) if marker else text
 
 
+class Gap(NamedTuple):
+    """The unpinned characters of a draft from `start` to `end`, where the backbone writes `length` tokens."""
+
+    start: int
+    end: int
+    length: int
+
+
+class Revision(NamedTuple):
+    """One change to a draft: its gaps in reading order, and the text that fills each."""
+
+    draft: str
+    gaps: tuple[Gap, ...]
+    fillings: tuple[str, ...]
+
+    @property
+    def text(self) -> str:
+        """The revised draft. All that lies outside the gaps stays as it is."""
+        text = self.draft
+        for gap, filling in reversed(list(zip(self.gaps, self.fillings, strict=True))):
+            text = text[: gap.start] + filling + text[gap.end :]
+        return text
+
+
 @dataclass(frozen=True)
 class Canvas:
     """One row of token ids: `length` positions to fill, between given tokens."""
@@ -121,3 +145,5 @@ class Rollout:
     # The backbone's mean log-probability of the tokens that it set, each when it was set, up to the first end token.
     score: float = field(default=0.0, compare=False)
     cut_off: list[Anchor] = field(default_factory=list)  # anchors that lie after the end token, and so not in the text
+    revisions: tuple[Revision, ...] = ()  # the changes that led from a draft to this text, in their order
+    tries: int = 0  # how often the task's examples were run on the way

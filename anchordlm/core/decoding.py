@@ -1,6 +1,6 @@
 """The sampler's settings."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -38,6 +38,8 @@ class Decoding(Settings):
     suppress_end: Literal["last", "ban"] | None = None
     eos_penalty: float = Field(default=0.0, ge=0, le=1e6)  # Dream-Coder's; it fades as the canvas fills
     snap: int = Field(default=0, ge=0)  # how many tokens an anchor may move; True means 2
+    # How often a reviser or its baselines may run a task's examples. The sampler itself doesn't read it.
+    tries: int = Field(default=1, ge=0, le=1000)
     # Approximate savings.
     threshold: float | None = Field(default=None, gt=0, le=1)  # also set each token that is at least this likely
     cache: Literal["prefix", "dual"] | None = None
@@ -104,6 +106,10 @@ class Decoding(Settings):
         # A recommended adaptive schedule gives way to remask, since the two can't be combined.
         inherited = base.model_dump(exclude={"schedule"} if self.remask and base.schedule == "adaptive" else None)
         return validate(Decoding, inherited | self.model_dump(exclude_unset=True, exclude=unset))
+
+    def without_tries(self) -> dict[str, Any]:
+        """Return the settings that the sampler reads, for the key of anything that it has made."""
+        return self.model_dump(exclude={"tries"})
 
     @property
     def is_random(self) -> bool:

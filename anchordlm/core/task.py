@@ -389,6 +389,11 @@ def with_hole_length(item: Any, length: int | None) -> Any:
     return replace(item, length=length)
 
 
+def noise_seed(seed: int, task: Task) -> int:
+    """Return the seed of a task's denoising noise, which all arms share."""
+    return derive_seed(seed, "evaluation", task.task_id)
+
+
 def name_task_in_errors(task: Task) -> AbstractContextManager[None]:
     """Put the task's id before the message of any InputError that is raised in the block."""
     return errors_at(f"Task {task.task_id}")

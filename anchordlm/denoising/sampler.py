@@ -295,7 +295,7 @@ class _Job:
 
     def _cache_keys(self, rows: Sequence[PinnedCanvas]) -> dict[PinnedCanvas, str]:
         own_code = code_of(self.codec.diffusion) if ":" in self.codec.diffusion else None
-        settings = repr((self.decoding.model_dump(exclude=_KEYED_BY_ROW), self.stop_early, own_code))
+        settings = repr((self.decoding.model_dump(exclude={*_KEYED_BY_ROW, "tries"}), self.stop_early, own_code))
         return {row: digest([row, self.diffusion.cache_key(row, self.decoding), settings]) for row in rows}
 
     def _remember(self, values: Mapping[str, Any], began: float) -> None:

@@ -62,6 +62,11 @@ class NoAnchor(Arm):
     def seconds(cls, env: EnvSpec, costs: UnitCosts) -> float:
         return len(env.tasks) * costs.no_anchor
 
+    def records(self, tasks: Sequence[Task]) -> list[Record]:
+        if any(task.draft is None for task in tasks):
+            return super().records(tasks)
+        return self.runner.roll_out(self.engine, tasks, self.engine.drafts_as_they_are)
+
 
 class FullSteps(Arm):
     name, description = "none_full", "no anchor, one token a step"

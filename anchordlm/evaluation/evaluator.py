@@ -107,7 +107,7 @@ class Cell:
         def records_of(arm: str) -> list[Record]:
             return replace(self, arm=ARMS[arm]).run_on_backbone(engine, seed)
 
-        own_engine = replace(engine, decoding=self.decoding, limits=self.limits)
+        own_engine = replace(engine, decoding=self.decoding, limits=self.limits, seed=seed)
         runner = ArmRunner(own_engine, self.env, self.runnable, self.policy, seed, self.file(seed), records_of)
         return self._fill(seed, runner.grader, lambda: self.arm(runner).records, CHUNK)
 

@@ -13,9 +13,9 @@ import torch
 from anchordlm import migrations
 from anchordlm.causal_lm.baseline import Completion, LeftToRightModel, NoReply
 from anchordlm.causal_lm.local import Transformers
-from anchordlm.core.canvas import Anchor, Hole, Prompt, Rollout
+from anchordlm.core.canvas import Anchor, Hole, Prompt, Revision, Rollout
 from anchordlm.core.decoding import Decoding
-from anchordlm.core.task import Task
+from anchordlm.core.task import Task, noise_seed
 from anchordlm.denoising import diffusion_of
 from anchordlm.denoising.diffusion import Diffusion
 from anchordlm.evaluation.metrics import ar_ness
@@ -31,18 +31,12 @@ from anchordlm.rollouts.ranking import if_judged, ranking
 from anchordlm.rollouts.record_files import Record, Work, saved_records
 from anchordlm.utils import distributed
 from anchordlm.utils.devices import dtype_name
-from anchordlm.utils.digests import derive_seed
 from anchordlm.utils.logging import bar
 from anchordlm.utils.storage import write_lines
 
 GRADED_BY = "graded_by"  # the key under which a saved grade holds the digest of all that it depends on
 TOO_LONG = "too long for the context"
 _KEPT_IN_A_TRIAL = ("task_id", "anchors", "text", "token_ids")  # all that `regrade` needs of a record
-
-
-def noise_seed(seed: int, task: Task) -> int:
-    """Return the seed of a task's denoising noise, which all arms share."""
-    return derive_seed(seed, "evaluation", task.task_id)
 
 
 def graded_record(
@@ -69,6 +63,11 @@ def _grade_fields(grade: Grade, no_reply: str | None) -> Record:
         grade = replace(grade, status=grade.status and Status.NO_REPLY, detail=f"there is no reply ({no_reply})")
         cause = {"no_reply": no_reply}
     return {"passed": grade.passed, "success": grade.success, **asdict(grade), **cause}
+
+
+def _revision_fields(revision: Revision) -> Record:
+    gaps = [gap._asdict() | {"filling": text} for gap, text in zip(revision.gaps, revision.fillings, strict=True)]
+    return {"draft": revision.draft, "gaps": gaps}
 
 
 def too_long_record(task: Task, grader: Grader, seed: int) -> Record:
@@ -245,6 +244,8 @@ class ArmRunner:
         return {
             "anchors": [asdict(anchor) for anchor in rollout.anchors],
             **({"cut_off": [asdict(anchor) for anchor in rollout.cut_off]} if rollout.cut_off else {}),
+            **({"revisions": list(map(_revision_fields, rollout.revisions))} if rollout.revisions else {}),
+            **({"tries": rollout.tries} if rollout.tries else {}),
             "length": len(pieces),
             "kept": kept,
             "tokens": pieces,

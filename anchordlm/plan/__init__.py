@@ -102,7 +102,7 @@ class Plan(BasePlan):
     def load_engine(self, trained: Path | None = None, cache: Path | None = None) -> RolloutEngine:
         """Load a backbone for rollouts, which are cached in the folder `cache` if there is one."""
         engine = load_engine(self.backbone_settings(trained), self.recipe.device, self.recipe.decoding, self.grader)
-        engine = replace(engine, limits=self.limits)
+        engine = replace(engine, limits=self.limits, seed=self.recipe.seed)
         if cache:
             engine.keep_cache_in(cache)
         return engine

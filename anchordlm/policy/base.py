@@ -30,12 +30,12 @@ from anchordlm.causal_lm.local import (
 from anchordlm.core.anchor_settings import AnchorLimits, Template
 from anchordlm.core.canvas import Prompt, ProposedAnchors
 from anchordlm.core.decoding import Decoding
-from anchordlm.core.task import Task, name_task_in_errors
+from anchordlm.core.task import Task, name_task_in_errors, noise_seed
 from anchordlm.denoising.sampler import RolloutCache
 from anchordlm.policy.card import PolicyCard, TrainingTasks, portable
 from anchordlm.policy.kinds import PolicyKind, load_kind
 from anchordlm.policy.proposals import Proposal, Proposer
-from anchordlm.policy.settings import COMPOSER, DEFAULT_GUESSES, GUESSER, SCORER, WRITER, PolicySettings
+from anchordlm.policy.settings import COMPOSER, DEFAULT_GUESSES, GUESSER, REVISER, SCORER, WRITER, PolicySettings
 from anchordlm.utils import distributed
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.hub import read_model_files
@@ -67,6 +67,11 @@ class Context:
     limits: AnchorLimits
     cache: RolloutCache | None = None
     cached: Callable[[str, str, Sequence[Task], MakeRecords], list[dict[str, Any]]] = _uncached
+    seed: int = 0
+
+    def noise(self, task: Task) -> int:
+        """Return the seed of a task's noise, for a policy that denoises as it chooses."""
+        return noise_seed(self.seed, task)
 
 
 class Policy(ABC):
@@ -218,12 +223,16 @@ class Policy(ABC):
             The `anchors` for `denoise`: a sequence for each prompt, which is empty where the proposal was invalid.
             At a hole of unknown length it also has the `length` that the policy chose, and `denoise` uses that.
         """
+        self.check_backbone(backbone)
+        proposals = self.proposals(backbone, prompts, decoding)
+        return [ProposedAnchors(proposal.anchors, proposal.length) for proposal in proposals]
+
+    def check_backbone(self, backbone: Backbone) -> None:
+        """Refuse the policy's own backbone if it has been retrained since, or is at another revision."""
         if backbone not in self._checked_backbones and self.card.is_for(backbone.name):
             is_its_revision = backbone.revision == self.card.backbone_revision
             self.card.check_backbone(BACKBONE_OPTION, loads_its_revision=is_its_revision)
             self._checked_backbones.add(backbone)
-        proposals = self.proposals(backbone, prompts, decoding)
-        return [ProposedAnchors(proposal.anchors, proposal.length) for proposal in proposals]
 
     @torch.no_grad()
     def proposals(
@@ -232,10 +241,11 @@ class Policy(ABC):
         prompts: Sequence[Prompt | Task],
         decoding: Decoding | None = None,
         limits: AnchorLimits | None = None,
+        seed: int = 0,
     ) -> list[Proposal]:
         """Return the best proposal for each prompt. The decoding and the limits are by default the policy's own."""
         decoding = (decoding or self.decoding).over(self.decoding)
-        return self.greedy_proposals(Context(backbone, decoding, limits or self.card.limits), prompts)
+        return self.greedy_proposals(Context(backbone, decoding, limits or self.card.limits, seed=seed), prompts)
 
     def save(self, folder: str | Path) -> None:
         """Write the policy to a new or empty folder, for `load_policy`, `compare` and `generate`.
@@ -390,7 +400,7 @@ def _settings_for_script(model: str, given: Mapping[str, Any]) -> PolicySettings
         kind = lasting_name_of(kind)
     elif isinstance(kind, str) and ".py:" in kind:
         kind = str(Path(kind).resolve())
-    if kind in (SCORER, COMPOSER):
+    if kind in (SCORER, COMPOSER, REVISER):
         raise InputError(f"TRL's trainers can't train a {kind}. Use `train`, with policy.kind={kind} in the recipe.")
     settings = validate(PolicySettings, {"model": model, **given, "kind": kind})
     text_format_of(settings)

@@ -19,8 +19,10 @@ from anchordlm.envs.decontamination import bare_prompt, marks, marks_to_store, r
 from anchordlm.policy.settings import (
     COMPOSER,
     KIND_DESCRIPTIONS,
+    REVISER,
     ComposerSettings,
     PolicySettings,
+    ReviserSettings,
     ScorerSettings,
     SourceSettings,
 )
@@ -50,6 +52,7 @@ class PolicyCard(Settings):
     policy_kind: str
     scorer: ScorerSettings | None = None
     composer: ComposerSettings | None = None
+    reviser: ReviserSettings | None = None
     # These digests reveal a model that was retrained in place. A card without them isn't checked for that.
     backbone_weights: dict[str, str] = Field(default_factory=dict)  # of a local `model`, and of any `adapter`
     base_weights: str | None = None  # of a local base model
@@ -68,6 +71,7 @@ class PolicyCard(Settings):
             policy_kind=settings.resolved_kind,
             scorer=settings.scorer if settings.has_menu else None,
             composer=settings.composer if settings.kind == COMPOSER else None,
+            reviser=settings.reviser if settings.kind == REVISER else None,
             **_backbone_fields(backbone),
         )
 
@@ -83,7 +87,12 @@ class PolicyCard(Settings):
     @property
     def has_menu(self) -> bool:
         """Whether the policy chooses from a menu, and so has fixed rules to compare it with."""
-        return self.scorer is not None or self.composer is not None
+        return any((self.scorer, self.composer, self.reviser))
+
+    @property
+    def revises(self) -> bool:
+        """Whether its proposals are whole revised drafts, whose anchors no other arm can pin."""
+        return self.reviser is not None
 
     @property
     def sources(self) -> list[SourceSettings]:
@@ -98,7 +107,7 @@ class PolicyCard(Settings):
     @property
     def needs_base_model(self) -> bool:
         """Whether `base_model` is loaded with the policy. If not, the policy's folder holds all of its weights."""
-        return self.lora or self.scorer is not None
+        return any((self.lora, self.scorer, self.reviser))
 
     @property
     def plugins(self) -> list[str]:

@@ -19,8 +19,9 @@ from anchordlm.policy.candidates import source_identity
 from anchordlm.policy.card import PolicyCard, TrainingTasks, portable, read_policy_card
 from anchordlm.policy.choices import ChoicePolicy, SamplingPolicy
 from anchordlm.policy.composer import ComposerPolicy
+from anchordlm.policy.reviser.policy import ReviserPolicy
 from anchordlm.policy.scorer import ScorerPolicy, with_templates
-from anchordlm.policy.settings import COMPOSER, DEFAULT_GUESSES, SCORER, PolicySettings
+from anchordlm.policy.settings import COMPOSER, DEFAULT_GUESSES, REVISER, SCORER, PolicySettings
 from anchordlm.utils.devices import pick_device
 from anchordlm.utils.errors import InputError, UnreachableError
 from anchordlm.utils.hub import HubBusyError, ModelFiles, explain_load_errors, may_be_hub_id
@@ -28,13 +29,17 @@ from anchordlm.utils.plugins import code_of, find_class, import_object
 from anchordlm.utils.storage import CARD
 from anchordlm.utils.validation import validate
 
+_SAMPLING_POLICIES: dict[str | None, type[Policy]] = {
+    SCORER: ScorerPolicy,
+    COMPOSER: ComposerPolicy,
+    REVISER: ReviserPolicy,
+}
+
 
 def policy_class(kind: str | None) -> type[Policy]:
     """Return the class of the policies of a kind. A user's kind is a subclass of `Policy`, or else a `PolicyKind`."""
-    if kind == SCORER:
-        return ScorerPolicy
-    if kind == COMPOSER:
-        return ComposerPolicy
+    if kind in _SAMPLING_POLICIES:
+        return _SAMPLING_POLICIES[kind]
     if kind and kind.rpartition(":")[0]:
         plugin = import_object(kind)
         if isinstance(plugin, type) and issubclass(plugin, Policy):
@@ -181,10 +186,7 @@ def with_start(settings: PolicySettings, backbone: str) -> PolicySettings:
         "model": str(folder) if is_whole_model else card.base_model,
         "guesses": card.guesses or DEFAULT_GUESSES,
     }
-    if card.scorer:
-        section["scorer"] = card.scorer.model_dump()
-    if card.composer:
-        section["composer"] = card.composer.model_dump()
+    section |= {key: value for key, value in card.model_dump(include={SCORER, COMPOSER, REVISER}).items() if value}
     if card.lora:
         adapter = json.loads((folder / "adapter_config.json").read_bytes())
         section["lora"] = {"rank": adapter["r"], "alpha": adapter["lora_alpha"]}
@@ -201,11 +203,13 @@ def _contradicted_key(stated: PolicySettings, saved: PolicySettings) -> str | No
         return [Path(source.name).name for source in policy.scorer.menu if source.name != "templates"]
 
     scorer_keys = stated.scorer.model_fields_set if saved.has_menu else set()
+    reviser = stated.reviser.model_dump(exclude_unset=True)
     differences = {
         "lora": stated.lora and stated.lora.model_dump() != (saved.lora and saved.lora.model_dump()),
         "guesses": "guesses" in stated.model_fields_set and saved.beam_width not in (0, stated.guesses),
         "composer": "composer" in stated.model_fields_set
         and stated.composer not in (PolicySettings().composer, saved.composer),
+        **{f"reviser.{key}": value != getattr(saved.reviser, key) for key, value in reviser.items() if value},
         "scorer.menu": "menu" in scorer_keys and menu(stated) != menu(saved),
         "scorer.states": "states" in scorer_keys and stated.scorer.states != saved.scorer.states,
         "scorer.hidden": "hidden" in scorer_keys and stated.scorer.hidden != saved.scorer.hidden,

@@ -13,7 +13,7 @@ from typing import Any
 from anchordlm.backbones.codec import Codec
 from anchordlm.causal_lm.baseline import Completion
 from anchordlm.core.anchor_settings import AnchorLimits
-from anchordlm.core.canvas import Anchor, Prompt, canvas_lengths, in_order
+from anchordlm.core.canvas import Anchor, Prompt, Rollout, canvas_lengths, in_order
 from anchordlm.core.task import Task
 from anchordlm.rewards.grader import holds_answer
 from anchordlm.utils.errors import AnchorError
@@ -37,6 +37,7 @@ class Proposal:
     guess: Completion | None = None  # at a hole, the policy's likeliest filling, before the backbone has any say
     length: int | None = None  # for a hole of unknown length; None leaves the choice to the sampler
     seconds: float = 0.0  # the time that it took to make, if it was made in advance
+    rollout: Rollout | None = None  # the finished answer, from a policy that had to denoise in order to choose
 
 
 Proposer = Callable[[Sequence[Any]], list[Proposal]]  # returns a proposal for each task or prompt

@@ -1,7 +1,7 @@
 """The `policy` section of a recipe. Nothing here imports torch, so that a recipe loads quickly."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -10,7 +10,7 @@ from anchordlm.core.anchor_settings import AnchorLimits
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.validation import Settings
 
-WRITER, GUESSER, SCORER, COMPOSER = "writer", "guesser", "scorer", "composer"
+WRITER, GUESSER, SCORER, COMPOSER, REVISER = "writer", "guesser", "scorer", "composer", "reviser"
 DEFAULT_GUESSES = 8
 # What each built-in kind is, to follow the words "It is".
 KIND_DESCRIPTIONS = {
@@ -18,10 +18,14 @@ KIND_DESCRIPTIONS = {
     GUESSER: "a causal LM that guesses at a hole, and pins the part of its guess that surprises the backbone",
     SCORER: "a small network that chooses among a menu of candidate anchors",
     COMPOSER: "a small network that places what the constraints require, one anchor after another",
+    REVISER: "a small network that chooses which spans of a draft stay pinned, and how long the gaps between them are",
 }
-# A scorer has few weights, and most of its rollouts come from the cache, so it takes large batches and large steps.
-_SCORER_GRPO = {"batch_size": 256, "learning_rate": 3e-2}
-_COMPOSER_GRPO = {"learning_rate": 0.15}
+# These have few weights, so they take large steps. Where most rollouts come from the cache, they take large batches.
+_GRPO_DEFAULTS = {
+    SCORER: {"batch_size": 256, "learning_rate": 3e-2},
+    COMPOSER: {"learning_rate": 0.15},
+    REVISER: {"batch_size": 512, "group_size": 16, "learning_rate": 1e-2},
+}
 _COMPOSER_LIMITS = {"max_anchors": 32, "max_tokens": 32}  # so that it pins all that is required
 
 
@@ -50,6 +54,14 @@ class ComposerSettings(Settings):
     ending: str | None = Field(default=None, min_length=1)  # a text to pin after the last anchor, such as a full stop
 
 
+class ReviserSettings(Settings):
+    """`resolve_settings` fills in what is left out, from the tasks."""
+
+    menu: list[Literal["deletions", "words", "lengths", "lines", "tails"]] | None = Field(default=None, min_length=1)
+    language: str | None = None  # of the answer to a bare prompt, which isn't a task that could say so
+    hidden: int = Field(default=32, gt=0, le=4096)  # the width of the network's hidden layer
+
+
 class PolicySettings(AnchorLimits):
     """The `policy` section. `resolve_settings` fills in `kind`, which may depend on the tasks."""
 
@@ -59,6 +71,7 @@ class PolicySettings(AnchorLimits):
     start: str | None = None  # a saved policy to train further
     scorer: ScorerSettings = ScorerSettings()
     composer: ComposerSettings = ComposerSettings()
+    reviser: ReviserSettings = ReviserSettings()
     size: Size = Size()
     lora: Lora | None = None
 
@@ -91,6 +104,8 @@ class PolicySettings(AnchorLimits):
         """Yield a section of the recipe, the keys in it that this policy ignores, and what those keys need."""
         if self.kind != COMPOSER:
             yield "policy.composer", list(ComposerSettings.model_fields), "policy.kind=composer"
+        if self.kind != REVISER:
+            yield "policy.reviser", list(ReviserSettings.model_fields), "policy.kind=reviser"
         if self.model != SCRATCH or self.has_menu:
             yield "policy.size", list(Size.model_fields), "a writer or a guesser with policy.model=scratch"
         if self.has_menu and not self.lora:
@@ -104,9 +119,9 @@ class PolicySettings(AnchorLimits):
     @model_validator(mode="before")
     @classmethod
     def _defaults_of_kind(cls, data: Any) -> object:
-        if _describes_scorer(data):
+        if _kind_of(data) == SCORER:
             return data | {"model": data.get("model") or SCRATCH, "kind": SCORER}
-        if _describes_composer(data) and not data.get("start"):
+        if _kind_of(data) == COMPOSER and not data.get("start"):
             return _COMPOSER_LIMITS | data
         return data
 
@@ -115,7 +130,7 @@ class PolicySettings(AnchorLimits):
     def _refuse_no_guesses(cls, data: Any) -> object:
         if not isinstance(data, dict) or data.get("guesses") != 0:
             return data
-        if _describes_scorer(data):
+        if _kind_of(data) == SCORER:
             raise ValueError("guesses must be above 0. For a scorer that makes none, leave out `guesses` and `model`.")
         raise ValueError(
             "guesses must be above 0. For a policy that makes none, write `kind: writer` in place of `guesses: 0`."
@@ -141,22 +156,16 @@ class PolicySettings(AnchorLimits):
             raise InputError("Missing key 'policy.model'. Name a causal LM's hub id or folder, or scratch.")
 
 
-def _describes_scorer(section: object) -> bool:
-    """Tell whether an unchecked `policy` section is a scorer's, as is one that names no kind, model or start."""
+def _kind_of(section: object) -> object:
+    """Return the kind that an unchecked `policy` section names. With no kind, model or start it is a scorer."""
     if not isinstance(section, dict):
-        return False
-    return section.get("kind") == SCORER or not any(map(section.get, ("kind", "model", "start")))
-
-
-def _describes_composer(section: object) -> bool:
-    return isinstance(section, dict) and section.get("kind") == COMPOSER
+        return None
+    return section.get("kind") if any(map(section.get, ("kind", "model", "start"))) else SCORER
 
 
 def grpo_defaults(section: object) -> dict[str, Any]:
     """Return the defaults for `grpo` that a `policy` section brings. The section is a dict, and may be unchecked."""
-    if _describes_composer(section):
-        return dict(_COMPOSER_GRPO)
-    return dict(_SCORER_GRPO) if _describes_scorer(section) else {}
+    return dict(_GRPO_DEFAULTS.get(str(_kind_of(section)), {}))
 
 
 def keys_in_use(section: Mapping[str, Any]) -> dict[str, Any]:
@@ -165,7 +174,8 @@ def keys_in_use(section: Mapping[str, Any]) -> dict[str, Any]:
     is_used = {
         "scorer": kind == SCORER,
         "composer": kind == COMPOSER,
-        "size": kind not in (SCORER, COMPOSER) and not has_model,
+        "reviser": kind == REVISER,
+        "size": kind not in (SCORER, COMPOSER, REVISER) and not has_model,
         "guesses": kind == GUESSER or (kind == SCORER and has_model),
     }
     return {key: value for key, value in section.items() if is_used.get(key, True)}
@@ -179,5 +189,6 @@ def plain_words(kind: str, model: str) -> str:
         GUESSER: f"Here it guesses the missing text, and the anchor is cut from that guess. It is {origin}.",
         SCORER: "Here it scores a menu of candidate anchors, and picks one.",
         COMPOSER: "Here it places what each task requires one anchor after another, and chooses their order and gaps.",
+        REVISER: "Here it is shown a draft, and chooses which spans stay pinned. The backbone writes the gaps again.",
     }
     return sentences.get(kind, "")

@@ -28,6 +28,7 @@ from anchordlm.policy.proposals import (
     unless_barred,
     write_anchors,
 )
+from anchordlm.policy.reviser.attempts import KEEP, as_it_is
 from anchordlm.rewards.grader import Grade, Grader
 from anchordlm.rollouts.record_files import fill_records
 from anchordlm.utils import distributed
@@ -58,6 +59,7 @@ class RolloutEngine:
     stop_early: bool = True
     cache: RolloutCache | None = field(default_factory=RolloutCache)  # shared with copies of this engine
     best_of: int = 1  # each rollout is sampled this many times, and the sample with the highest `score` is kept
+    seed: int = 0  # of the noise of a policy that denoises as it chooses
 
     def run(
         self,
@@ -68,7 +70,8 @@ class RolloutEngine:
     ) -> RolloutBatch:
         """Propose, denoise and grade each task. An engine with no grader takes bare prompts too.
 
-        `hint`, if given, writes the anchors into a task's prompt, and then no anchor is pinned.
+        `hint`, if given, writes the anchors into a task's prompt, and then no anchor is pinned. A proposer's proposals
+        may all bring their own rollouts, which are then only graded.
         """
         start = perf_counter()
         with sharing_first_passes(self.backbone):
@@ -78,7 +81,8 @@ class RolloutEngine:
             if hint:
                 shown, anchors = list(map(hint, shown, anchors)), [()] * len(tasks)
             proposed = perf_counter()
-            rollouts = self.denoise(shown, anchors, seeds)
+            own = [proposal.rollout for proposal in proposals if proposal.rollout]
+            rollouts = own or self.denoise(shown, anchors, seeds)
         denoised = perf_counter()
         grades = self.grade(tasks, rollouts) if self.grader else []
         seconds = {"propose": proposed - start, "denoise": denoised - proposed, "rewards": perf_counter() - denoised}
@@ -194,7 +198,7 @@ class RolloutEngine:
     @property
     def context(self) -> Context:
         """What a policy needs in order to propose for this engine, as in `policy.proposer(engine.context, tasks)`."""
-        return Context(self.backbone, self.decoding, self.limits, self.cache, self._cached)
+        return Context(self.backbone, self.decoding, self.limits, self.cache, self._cached, self.seed)
 
     def _cached(self, name: str, identity: str, tasks: Sequence[Task], make: MakeRecords) -> list[dict[str, Any]]:
         """Return a policy's record for each task. They are saved beside the cached rollouts, if those are."""
@@ -202,12 +206,17 @@ class RolloutEngine:
             self.cache.follow(self.backbone)  # it drops its file if the backbone's weights have changed
         if not (self.cache and self.cache.journal):
             return distributed.share_out(make, tasks)
-        key = digest([self.identity, self.decoding.model_dump(), self.limits.model_dump(), identity])
+        key = digest([self.identity, self.decoding.without_tries(), self.limits.model_dump(), identity])
         return fill_records(self.cache.journal.parent / f"{name}-{key}.jsonl", tasks, name, lambda: make, _CACHE_CHUNK)
 
     def policy_proposer(self, policy: Policy) -> Proposer:
         """Return a proposer for any prompts, which does no work in advance and saves none."""
-        return lambda tasks: policy.proposals(self.backbone, tasks, self.decoding, self.limits)
+        return lambda tasks: policy.proposals(self.backbone, tasks, self.decoding, self.limits, self.seed)
+
+    def drafts_as_they_are(self, tasks: Sequence[Task]) -> list[Proposal]:
+        """Propose each task's draft as its answer."""
+        drafts = (as_it_is(self.context, task, task.draft or "") for task in tasks)
+        return [Proposal(KEEP, rollout=replace(draft, anchors=[])) for draft in drafts]
 
     def checked_proposal(self, task: Task, anchors: Sequence[Anchor]) -> Proposal:
         """Make a proposal of the given anchors, and check it against the limits as a policy's would be."""

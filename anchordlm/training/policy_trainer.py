@@ -2,7 +2,7 @@
 
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
@@ -22,6 +22,8 @@ from anchordlm.core.task import Splits, Task
 from anchordlm.policy.base import LanguageModelPolicy, Policy, text_format_of
 from anchordlm.policy.loading import find_policy, load_policy, policy_class
 from anchordlm.policy.proposals import Proposal
+from anchordlm.policy.reviser.network import rule_weights
+from anchordlm.policy.reviser.policy import ReviserPolicy
 from anchordlm.policy.scorer import RULES, ScorerPolicy
 from anchordlm.policy.settings import PolicySettings
 from anchordlm.rewards.grader import Grade
@@ -39,7 +41,7 @@ from anchordlm.utils.errors import InputError, RewardError
 from anchordlm.utils.hub import read_model_files
 from anchordlm.utils.logging import log
 
-_FITTED_TASKS = 256  # a new scorer is scaled to this many training tasks, and picks its starting rule on them
+_FITTED_TASKS = 256  # a new network is scaled to this many training tasks, and picks its starting rule on them
 
 
 class Workload(NamedTuple):
@@ -254,14 +256,49 @@ class SamplingTrainer(PolicyTrainer):
     def run_grpo(self, run: GrpoRun) -> None:
         run.validation.train_with(_OnPolicyGrpo(run))
 
+    def best_rule(
+        self, engine: RolloutEngine, tasks: Sequence[Task], proposals: Mapping[str, Sequence[Proposal]], seed: int
+    ) -> str:
+        """Return the fixed rule whose proposals for these training tasks earn the highest reward."""
+        rules = {}
+        for rule, own in proposals.items():
+            _, _, grades = _roll_out(engine, tasks, own, (seed, "rules"))
+            rules[rule] = scored(reward=[grade.reward for grade in grades])
+        best, kind = max(rules, key=lambda rule: ranking("reward")(rules[rule])), self.settings.kind
+        reward = "unknown" if rules[best]["reward"] is None else f"{rules[best]['reward']:.3f}"
+        log.info("The %s starts from the rule %s, whose reward on training tasks is %s.", kind, best, reward)
+        return best
+
+
+class ReviserTrainer(SamplingTrainer):
+    """Trains a reviser, which starts from the best fixed rule."""
+
+    def memory(self, codec: Codec, prompt_tokens: int, warm: WarmStart, grpo: Grpo) -> int:
+        return _frozen_model_bytes(self.settings)
+
+    def calibrate(self, policy: ReviserPolicy, engine: RolloutEngine, tasks: Sequence[Task], seed: int) -> None:
+        tasks = random.Random(seed).sample(tasks, min(len(tasks), _FITTED_TASKS))
+        menus = policy.drafts(engine.context, tasks).menus.values()
+        if all(len(menu.edits) == 1 for menu in menus):
+            raise InputError(
+                f"None of the drafts of {len(tasks)} training tasks has an edit to choose, so a reviser has nothing "
+                "to learn. A draft that passes its examples is kept. Give it drafts that fail them."
+            )
+        policy.network.scale_to([menu.features for menu in menus])
+        rules = policy.rule_proposers(engine.context, tasks)
+        proposals = {rule: distributed.share_out(proposer, tasks) for rule, proposer in rules.items()}
+        policy.network.rule = rule_weights(self.best_rule(engine, tasks, proposals, seed))
+
+
+def _frozen_model_bytes(settings: PolicySettings) -> int:
+    return 0 if settings.model == SCRATCH else 2 * causal_lm_weights(read_model_files(settings.model)[0])
+
 
 class ScorerTrainer(SamplingTrainer):
     """Trains a scorer. It starts from the best fixed rule, and its causal LM is trained only if that has an adapter."""
 
     def memory(self, codec: Codec, prompt_tokens: int, warm: WarmStart, grpo: Grpo) -> int:
-        if self.settings.model == SCRATCH:
-            return 0
-        return 2 * causal_lm_weights(read_model_files(self.settings.model)[0])
+        return _frozen_model_bytes(self.settings)
 
     def new_policy(
         self, stage: StageRun[WarmStart], engine: RolloutEngine, tasks: Sequence[Task], decay: float
@@ -281,14 +318,8 @@ class ScorerTrainer(SamplingTrainer):
             )
         set_seed(seed)
         policy.network = policy.new_network(menus)
-        rules = {}
-        for rule in RULES:
-            _, _, grades = _roll_out(engine, tasks, [policy.choose(menu, rule) for menu in menus], (seed, "rules"))
-            rules[rule] = scored(reward=[grade.reward for grade in grades])
-        best = max(rules, key=lambda rule: ranking("reward")(rules[rule]))
-        policy.network.start.fill_(RULES.index(best))
-        reward = "unknown" if rules[best]["reward"] is None else f"{rules[best]['reward']:.3f}"
-        log.info("The scorer starts from the rule %s, whose reward on training tasks is %s.", best, reward)
+        proposals = {rule: [policy.choose(menu, rule) for menu in menus] for rule in RULES}
+        policy.network.start.fill_(RULES.index(self.best_rule(engine, tasks, proposals, seed)))
 
     @property
     def timed_stages(self) -> Sequence[str]:
@@ -323,6 +354,8 @@ def policy_trainer(settings: PolicySettings) -> PolicyTrainer:
     policy = policy_class(settings.kind)
     if policy is LanguageModelPolicy:
         return LanguageModelTrainer(settings)
+    if policy is ReviserPolicy:
+        return ReviserTrainer(settings)
     return ScorerTrainer(settings) if issubclass(policy, ScorerPolicy) else SamplingTrainer(settings)
 
 

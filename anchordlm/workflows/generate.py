@@ -124,12 +124,13 @@ class Generator:
         options = {key: value for key, value in self.options.items() if key != "adapter"}
         plugins = {*(self.card.plugins if self.card else ()), self.options.get("family", "")}
         code = [code_of(name) for name in sorted(plugins) if ":" in name]
-        return digest([models, options, self.decoding.model_dump(), self.request.seed, self.request.complete, *code])
+        decoding = self.decoding.model_dump() if self.card and self.card.revises else self.decoding.without_tries()
+        return digest([models, options, decoding, self.request.seed, self.request.complete, *code])
 
     @cached_property
     def _loaded(self) -> tuple[RolloutEngine, Policy | None]:
         backbone = load_backbone(self.name, revision=self.spec.revision, **self.options)
-        engine = RolloutEngine(backbone, self.decoding)
+        engine = RolloutEngine(backbone, self.decoding, seed=self.request.seed)
         if not (self.folder and self.card):
             return engine, None
         with float32_on_cpu(self.options.get("dtype") == "float32"):

@@ -6,8 +6,8 @@ from statistics import fmean
 import pytest
 
 from anchordlm import Decoding, compare, denoise, load_comparison, load_env
+from anchordlm.core.task import noise_seed
 from anchordlm.denoising.masked import MaskedDiffusion
-from anchordlm.evaluation.records import noise_seed
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.utils.digests import derive_seed
 

@@ -1,0 +1,110 @@
+"""How likely a causal LM finds a text, and many small variants of it, at the cost of little more than their changes."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from itertools import accumulate, takewhile
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from anchordlm.backbones.cost import Cost
+from anchordlm.causal_lm.local import cache_keyword
+
+_TOKENS_AFTER = 5  # a variant is read this far past its change, where a wrong change shows
+
+
+class Change(NamedTuple):
+    """Where a variant's tokens differ from the text's: `new` stands in the place of those from `start` to `end`."""
+
+    start: int
+    end: int
+    new: list[int]
+
+
+def _shared(first: Sequence[int], second: Sequence[int]) -> int:
+    """Count the tokens that two rows begin with alike."""
+    return sum(takewhile(bool, map(int.__eq__, first, second)))
+
+
+class TextReader:
+    """A causal LM that has read a prefix and then a span of a text, and keeps their keys and values.
+
+    Attributes:
+        flops: What it has spent so far.
+    """
+
+    @torch.inference_mode()
+    def __init__(self, model: Any, tokenizer: Any, prefix: str, text: str, span: tuple[int, int]) -> None:
+        self.model, self.tokenizer, self.cost, self.cache = model, tokenizer, Cost.of(model), DynamicCache()
+        self.opening = [tokenizer.eos_token_id, *self._encode([prefix])["input_ids"][0]]
+        self.skipped = span[0], len(text) - span[1]  # characters before the span and after it
+        encoding = self._encode([text[slice(*span)]], return_offsets_mapping=True)
+        self.ids = self._framed(encoding["input_ids"][0])
+        ends = accumulate((span[0] + end for _, end in encoding["offset_mapping"][0]), max)
+        self.ends = [*[0] * len(self.opening), *ends, len(text) + 2]  # the character at which each token ends
+        self.flops = 0
+        self.log_probs = self._feed(self.ids)  # row i predicts token i + 1
+        rows = torch.arange(len(self.ids) - 1)
+        self.surprises = [0.0, *(-self.log_probs[rows, self.ids[1:]]).tolist()]
+        self.doubts = [0.0, *(self.log_probs[:-1].amax(-1) - self.log_probs[rows, self.ids[1:]]).tolist()]
+
+    def doubt(self, start: int, end: int) -> float:
+        """Return by how many nats the model would most rather have had another token, within a span of characters."""
+        first = bisect_right(self.ends, start)
+        return max(self.doubts[first : max(first, bisect_left(self.ends, end)) + 1])
+
+    def changes(self, variants: Sequence[str]) -> list[Change]:
+        """Find how each variant differs from the text. It must differ only within the span."""
+        changes, spans = [], [variant[self.skipped[0] : len(variant) - self.skipped[1]] for variant in variants]
+        for ids in map(self._framed, self._encode(spans)["input_ids"] if spans else []):
+            start = _shared(ids[:-1], self.ids[:-1])
+            same = _shared(ids[start:][::-1], self.ids[start:][::-1])
+            changes.append(Change(start, len(self.ids) - same, ids[start : len(ids) - same]))
+        return changes
+
+    def first_token_gain(self, change: Change) -> float:
+        """Return the log-probability of a variant's first new token, less that of the token which it replaces."""
+        token = change.new[0] if change.new else self.ids[change.end]
+        return self.log_probs[change.start - 1, token].item() + self.surprises[change.start]
+
+    @torch.inference_mode()
+    def gains(self, changes: Sequence[Change]) -> list[float]:
+        """Return each variant's log-probability less the text's, up to a few tokens past the change.
+
+        All variants are fed as one row. Each attends to the text before its change, and to its own tokens.
+        """
+        branches = [[*new, *self.ids[end : end + _TOKENS_AFTER]] for _, end, new in changes]
+        owners = torch.tensor([row for row, branch in enumerate(branches) for _ in branch[1:]], dtype=torch.long)
+        totals = torch.tensor(
+            [self.log_probs[each.start - 1, ids[0]] for each, ids in zip(changes, branches, strict=True)]
+        )
+        if len(owners):
+            starts = torch.tensor([change.start for change in changes])[owners]
+            own = (owners[:, None] == owners).tril()
+            visible = torch.cat([torch.arange(len(self.ids)) < starts[:, None], own], 1)
+            mask = torch.where(visible, 0, torch.finfo(self.model.dtype).min).to(self.model.device, self.model.dtype)
+            fed, wanted = (
+                [token for branch in branches for token in branch[part]] for part in (slice(-1), slice(1, None))
+            )
+            positions = (starts + own.sum(1) - 1).to(self.model.device)
+            log_probs = self._feed(fed, attention_mask=mask[None, None], position_ids=positions[None])
+            self.cache.crop(-len(fed))
+            totals.index_add_(0, owners, log_probs[torch.arange(len(fed)), wanted].cpu())
+        replaced = (sum(self.surprises[start : end + _TOKENS_AFTER]) for start, end, _ in changes)
+        return [total + surprise for total, surprise in zip(totals.tolist(), replaced, strict=True)]
+
+    def _encode(self, texts: Sequence[str], **options: Any) -> Any:
+        return self.tokenizer(
+            list(texts), add_special_tokens=False, split_special_tokens=True, verbose=False, **options
+        )
+
+    def _framed(self, ids: list[int]) -> list[int]:
+        return [*self.opening, *ids, self.tokenizer.eos_token_id]
+
+    def _feed(self, ids: Sequence[int], **inputs: Tensor) -> Tensor:
+        self.flops += self.cost.forward(len(ids), len(self.ids), len(ids))
+        cache = {cache_keyword(self.model): self.cache, "use_cache": True}
+        logits = self.model(input_ids=torch.tensor([ids], device=self.model.device), **inputs, **cache).logits
+        return logits[0].float().log_softmax(-1)

@@ -1,0 +1,1 @@
+"""The reviser: a policy that chooses which spans of a draft stay pinned."""

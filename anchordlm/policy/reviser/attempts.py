@@ -1,0 +1,187 @@
+"""The loop of revising: choose an edit, have it written, try it, and go on from the best draft so far.
+
+The reviser and its baselines differ only in how they choose, so all of them have the same tries and the same view.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from anchordlm import rewards
+from anchordlm.core.canvas import Gap, Rollout
+from anchordlm.core.task import Task
+from anchordlm.denoising.drafts import Draft, denoise_gaps
+from anchordlm.denoising.sampler import stream
+from anchordlm.policy.base import Context
+from anchordlm.policy.proposals import Proposal
+from anchordlm.rewards.parsing import is_valid
+from anchordlm.rewards.tries import Try, try_examples
+
+KEEP = "keep the draft"
+Share = Callable[[Callable[[Sequence[Any]], list[Any]], Sequence[Any]], list[Any]]  # as `distributed.share_out`
+
+
+def here(work: Callable[[Sequence[Any]], list[Any]], items: Sequence[Any]) -> list[Any]:
+    """Do all the work in this process."""
+    return work(items) if items else []
+
+
+class Edit(NamedTuple):
+    """Gaps to open in a draft. With no gap, the draft is kept."""
+
+    gaps: tuple[Gap, ...] = ()
+    fillings: tuple[str, ...] | None = None  # what has been written for them; None leaves that to the sampler
+
+
+@dataclass(frozen=True, eq=False)
+class Version:
+    """A task's draft at one point of its revision, and how its examples went, if they were run."""
+
+    task: Task
+    rollout: Rollout
+    tried: Try
+    seconds: float = 0.0  # that it took, if it was made in advance
+
+    @property
+    def text(self) -> str:
+        return self.rollout.text
+
+    @cached_property
+    def compiles(self) -> bool:
+        return not self.task.is_python or is_valid(rewards.program(self.task, self.text))
+
+    @cached_property
+    def is_accepted(self) -> bool:
+        """Whether it has passed its examples and meets its constraints, so that nothing known is wrong with it."""
+        return self.tried.passed and rewards.constraints(self.task, (), self.text) == 1
+
+    def improves_on(self, other: "Version") -> bool:
+        """Tell whether to go on from this version. With no examples to judge by, the newer one is taken."""
+        return not self.tried.results or (self.tried.share, self.compiles) > (other.tried.share, other.compiles)
+
+
+Choice = tuple[Version, Edit]
+
+
+@dataclass(eq=False)
+class Attempt:
+    """One task on its way from a draft to an answer. Whoever chooses its edits adds the cost of choosing."""
+
+    versions: list[Version]  # the draft, and then each that improved on the one before
+    choices: list[Choice] = field(default_factory=list)
+    answer: Rollout | None = None
+    tries: int = 0
+    passes: int = 0  # of the backbone
+    flops: int = 0
+    seconds: float = 0.0  # of work that was done in advance
+
+    @classmethod
+    def start(cls, draft: Version) -> "Attempt":
+        attempt = cls(
+            [draft], answer=draft.rollout if draft.is_accepted else None, tries=int(bool(draft.tried.results))
+        )
+        attempt.pay(draft.rollout.forward_passes, draft.rollout.flops, draft.seconds)
+        return attempt
+
+    def pay(self, passes: int, flops: int, seconds: float = 0.0) -> None:
+        self.passes, self.flops, self.seconds = self.passes + passes, self.flops + flops, self.seconds + seconds
+
+    @property
+    def task(self) -> Task:
+        return self.versions[0].task
+
+    @property
+    def best(self) -> Version:
+        return self.versions[-1]
+
+    @property
+    def proposal(self) -> Proposal:
+        """The finished attempt, as a proposal that brings its rollout along and bears all of its cost."""
+        assert self.answer is not None
+        rollout = replace(self.answer, forward_passes=0, flops=0, tries=self.tries)
+        changes = (
+            f"{revision.draft[gap.start : gap.end]!r} -> {filling!r}"
+            for revision in rollout.revisions
+            for gap, filling in zip(revision.gaps, revision.fillings, strict=True)
+        )
+        costs: dict[str, Any] = {"flops": self.flops, "passes": self.passes, "seconds": self.seconds}
+        return Proposal(", ".join(changes) or KEEP, tuple(rollout.anchors), rollout=rollout, **costs)
+
+
+Chooser = Callable[[Sequence[Attempt]], list[Choice]]  # gives the next choice of each unfinished attempt
+
+
+def first_versions(context: Context, tasks: Sequence[Task]) -> list[Version]:
+    """Return each task's draft, after its first try. A task with no draft gets the backbone's own first rollout."""
+    backbone, blank = context.backbone, [task for task in tasks if task.draft is None]
+    seeds = list(map(context.noise, blank))
+    batches = stream(backbone, blank, context.decoding, None, seeds, None, stop_early=True, cache=context.cache)
+    written = {blank[index]: rollout for batch in (batches if blank else ()) for index, rollout in batch.items()}
+    rollouts = [written[task] if task.draft is None else as_it_is(context, task, task.draft) for task in tasks]
+    return _tried(tasks, rollouts) if context.decoding.tries else list(map(_untried, tasks, rollouts))
+
+
+def as_it_is(context: Context, task: Task, text: str) -> Rollout:
+    return lay_out(context, task, text).rollout()
+
+
+def lay_out(context: Context, task: Task, text: str) -> Draft:
+    codec = context.backbone.codec
+    return Draft(codec, codec.prompt(task), text)
+
+
+def run_attempts(context: Context, attempts: Sequence[Attempt], choose: Chooser, share: Share = here) -> None:
+    """Give each attempt its answer.
+
+    The first try went to the draft, and each later one goes to an edit. The last edit is handed in with no try, so
+    n tries give n edits their chance. An edit that passes ends the attempt, and so does the choice to keep the draft.
+    """
+    for edits_left in reversed(range(max(1, context.decoding.tries))):
+        if not (live := [attempt for attempt in attempts if not attempt.answer]):
+            return
+        for attempt, choice in zip(live, choose(live), strict=True):
+            attempt.choices.append(choice)
+            attempt.answer = None if choice[1].gaps else attempt.best.rollout
+        live = [attempt for attempt in live if not attempt.answer]
+        choices = list(dict.fromkeys(attempt.choices[-1] for attempt in live))
+        outcomes = share(lambda part: _carry_out(context, part, edits_left > 0), choices)  # noqa: B023
+        versions = {
+            choice: Version(choice[0].task, *outcome) for choice, outcome in zip(choices, outcomes, strict=True)
+        }
+        for attempt in live:
+            _take(attempt, versions[attempt.choices[-1]], is_last=not edits_left)
+
+
+def _carry_out(context: Context, choices: Sequence[Choice], with_try: bool) -> list[tuple[Rollout, Try]]:
+    """Return the draft that each choice leads to, and its try."""
+    drafts = {version: lay_out(context, version.task, version.text) for version, _ in choices}
+    unwritten = [choice for choice in choices if choice[1].fillings is None]
+    rows = [(drafts[version], edit.gaps) for version, edit in unwritten]
+    seeds = [context.noise(version.task) + len(version.rollout.revisions) + 1 for version, _ in unwritten]
+    denoised = denoise_gaps(context.backbone, rows, context.decoding, seeds, context.cache)
+    written, rollouts = dict(zip(unwritten, denoised, strict=True)), []
+    for version, edit in choices:
+        rollout = written[version, edit] if edit.fillings is None else drafts[version].rollout(edit.gaps, edit.fillings)
+        rollouts.append(replace(rollout, revisions=version.rollout.revisions + rollout.revisions))
+    tasks, texts = [version.task for version, _ in choices], [rollout.text for rollout in rollouts]
+    return list(zip(rollouts, try_examples(tasks, texts) if with_try else [Try(())] * len(tasks), strict=True))
+
+
+def _take(attempt: Attempt, version: Version, is_last: bool) -> None:
+    attempt.pay(version.rollout.forward_passes, version.rollout.flops)
+    attempt.tries += bool(version.tried.results)
+    if version.is_accepted or (is_last and version.compiles):
+        attempt.answer = version.rollout
+    elif is_last:
+        attempt.answer = attempt.best.rollout
+    elif version.improves_on(attempt.best):
+        attempt.versions.append(version)
+
+
+def _tried(tasks: Sequence[Task], rollouts: Sequence[Rollout]) -> list[Version]:
+    return list(map(Version, tasks, rollouts, try_examples(tasks, [rollout.text for rollout in rollouts])))
+
+
+def _untried(task: Task, rollout: Rollout) -> Version:
+    return Version(task, rollout, Try(()))

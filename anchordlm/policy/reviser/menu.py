@@ -1,0 +1,132 @@
+"""A reviser's menu: the edits of one draft that are worth a try, with the features of each."""
+
+import ast
+from base64 import b64decode, b64encode
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import log
+from time import perf_counter
+from typing import Any, Self
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from anchordlm.backbones.backbone import Backbone
+from anchordlm.core.canvas import Gap, Revision
+from anchordlm.core.decoding import Decoding
+from anchordlm.policy.menu import FAULTS
+from anchordlm.policy.reviser.attempts import Edit, Version
+from anchordlm.policy.reviser.features import FEATURES, DraftFacts, Features, backbone_features
+from anchordlm.policy.reviser.sources import SOURCES, Offer
+from anchordlm.policy.reviser.view import DraftLines, DraftView
+from anchordlm.rewards.parsing import is_valid, parse
+
+_SHORTLIST = 56  # written edits of one section that stay on the menu
+_MOST_COMPILED = 600  # written edits of one section that are looked at
+
+
+@dataclass(frozen=True, eq=False)
+class EditMenu:
+    """The first edit is always to keep the draft."""
+
+    draft: str
+    edits: list[Edit]
+    features: Tensor  # [edit, feature]
+    passes: int  # of the backbone, to make the menu
+    flops: int
+    seconds: float
+
+    @cached_property
+    def spans(self) -> Tensor:
+        """[edit, 2]: the characters at which each edit's first gap starts and its last one ends."""
+        return torch.tensor([(gaps[0].start, gaps[-1].end) if gaps else (-1, -1) for gaps, _ in self.edits])
+
+    @cached_property
+    def outcomes(self) -> list[object]:
+        return [outcome(self.draft, edit) for edit in self.edits]
+
+    def as_record(self) -> dict[str, Any]:
+        features = b64encode(safetensors.torch.save({"features": self.features.half()})).decode()
+        costs = {"passes": self.passes, "flops": self.flops, "seconds": self.seconds}
+        return {"edits": self.edits, "features": features, **costs}
+
+    @classmethod
+    def from_record(cls, draft: str, record: dict[str, Any]) -> Self:
+        edits = [
+            Edit(tuple(map(Gap._make, gaps)), None if fillings is None else tuple(fillings))
+            for gaps, fillings in record["edits"]
+        ]
+        features = safetensors.torch.load(b64decode(record["features"]))["features"].float()
+        return cls(draft, edits, features, record["passes"], record["flops"], record["seconds"])
+
+
+def outcome(draft: str, edit: Edit) -> object:
+    """Return what is equal for two edits that lead to the same text, even from different drafts."""
+    fillings = edit.fillings or tuple(f"\0{gap.length}\0" for gap in edit.gaps)
+    return Revision(draft, edit.gaps, fillings).text if edit.gaps else None
+
+
+@torch.no_grad()
+def build_edit_menu(
+    backbone: Backbone, causal_lm: tuple[Any, Any] | None, decoding: Decoding, sources: Sequence[str], version: Version
+) -> EditMenu:
+    """Gather and describe the sources' edits. `causal_lm` is a model with its tokenizer, which reads the draft too."""
+    began, lines = perf_counter(), DraftLines(version)
+    facts = DraftFacts(lines)
+    views = [DraftView(backbone, causal_lm, lines, span) for span in lines.sections()]
+    rows = [(Edit(), facts.of_keeping())]
+    for view in views:
+        offers = [offer for name, source in SOURCES.items() if name in sources for offer in source(view, decoding)]
+        described = _shortlist(view, facts, [offer for offer in offers if offer.edit.fillings is not None])
+        for offer in offers:
+            if offer.edit.fillings is None:
+                described.append((offer, backbone_features(view, offer) if view.passes else {}))
+        rows += [(offer.edit, facts.common | facts.of_place(view, offer) | features) for offer, features in described]
+    table = torch.tensor([[features.get(name, 0) for name in FEATURES] for _, features in rows], dtype=torch.half)
+    passes, flops = sum(view.passes for view in views), sum(view.flops for view in views)
+    return EditMenu(version.text, [edit for edit, _ in rows], table.float(), passes, flops, perf_counter() - began)
+
+
+def _shortlist(view: DraftView, facts: DraftFacts, offers: Sequence[Offer]) -> list[tuple[Offer, Features]]:
+    """Describe the most promising of the written edits that compile. Those that give the same program are one."""
+    if not offers:
+        return []
+    texts = {offer: Revision(view.text, offer.edit.gaps, offer.edit.fillings or ()).text for offer in offers}
+    features = {offer: backbone_features(view, offer) for offer in offers}
+    examined = sorted(offers, key=lambda offer: -features[offer]["margin"])[:_MOST_COMPILED]
+    by_program: dict[str | None, list[Offer]] = {}
+    for offer in sorted(examined, key=lambda offer: (any(offer.edit.fillings or ()), offer.sort != "word")):
+        by_program.setdefault(_program_key(view.lines, texts[offer]), []).append(offer)
+    unchanged, distinct = _program_key(view.lines, view.text), []
+    for key, (offer, *others) in by_program.items():
+        if key not in (None, unchanged):
+            features[offer] |= facts.of_faults(facts.faults_of(texts[offer])) | {"votes": log(1 + len(others))}
+            distinct.append(offer)
+    reader = view.reader
+    changes = dict(zip(distinct, reader.changes([texts[offer] for offer in distinct]), strict=True)) if reader else {}
+    for offer, change in changes.items():
+        assert reader is not None
+        features[offer]["first_token_gain"] = reader.first_token_gain(change)
+        features[offer]["added_tokens"] = max(-8, min(8, len(change.new) - (change.end - change.start)))
+        features[offer]["reader_doubt"] = reader.doubt(offer.edit.gaps[0].start, offer.edit.gaps[0].end)
+    kept = sorted(distinct, key=lambda offer: -_promise(features[offer]))[:_SHORTLIST]
+    if reader and kept:
+        gains = reader.gains([changes[offer] for offer in kept])
+        for offer, gain in zip(kept, gains, strict=True):
+            features[offer] |= {"gain": max(-25, min(25, gain)), "gain_below_best": min(25, max(gains) - gain)}
+    return [(offer, features[offer] | facts.of_words(offer)) for offer in kept]
+
+
+def _promise(features: Features) -> float:
+    new_faults = sum(features.get(fault, 0) for fault in (*FAULTS, "unmet_constraints"))
+    return features.get("first_token_gain", 0) + 0.4 * features["margin"] - 4 * new_faults
+
+
+def _program_key(lines: DraftLines, text: str) -> str | None:
+    """Return what is equal for two texts that differ only in layout, or None for Python that doesn't compile."""
+    if not lines.task.is_python:
+        return " ".join(text.split())
+    source = lines.program(text)
+    return ast.dump(parse(source)) if is_valid(source) else None

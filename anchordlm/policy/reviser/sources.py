@@ -1,0 +1,169 @@
+"""The sources of a reviser's menu. Each offers edits of one sort, and docs/revising.md describes them.
+
+`words`, `deletions` and `lengths` are small, and are written as they are offered, many to a pass. `lines` and `tails`
+are large. They cost nothing to offer, and the sampler writes only the one that is chosen.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice, pairwise
+from typing import NamedTuple
+
+from anchordlm.core.canvas import Gap
+from anchordlm.core.decoding import Decoding
+from anchordlm.denoising.drafts import GapPrediction
+from anchordlm.policy.reviser.attempts import Edit
+from anchordlm.policy.reviser.spans import deletions, operands
+from anchordlm.policy.reviser.view import DraftView
+
+RESIZING_PASSES = 8
+_APART = 6  # tokens between two gaps of other lengths that share a pass
+_FILLINGS = 8  # that are offered for a gap, at most
+_LEAST_LOG_PROB = -10.0  # of a filling that is offered
+_MOST_UNWRITTEN = 48  # edits from each source that the sampler writes
+
+
+class Offer(NamedTuple):
+    """An edit, with how it was made and what the backbone thought as it wrote it."""
+
+    edit: Edit
+    sort: str  # one of SORTS
+    log_prob: float = 0.0
+    rank: int = 0  # among the fillings of the same gaps
+    entropy: float = 0.0
+
+
+SORTS = ("word", "deletion", "line_deletion", "unnesting", "resizing", "insertion", "wrapping", "line", "tail")
+
+
+def words(view: DraftView, decoding: Decoding) -> Iterator[Offer]:
+    """Offer what the backbone would write for each word, and the draft's other words that it finds likely there."""
+    spellings = dict.fromkeys(tuple(view.draft.tokens(word.start, word.end)) for word in view.words if word.length > 1)
+    for word, prediction in view.predictions.items():
+        others = [(ids, prediction.log_prob(ids)) for ids in spellings if len(ids) == word.length]
+        yield from _written(view, "word", [word], [prediction], others)
+
+
+def deleted(view: DraftView, decoding: Decoding) -> Iterator[Offer]:
+    """Offer empty gaps: for a part of a line, for a line with its block, and for the head of a block."""
+
+    def offer(sort: str, spans: Sequence[tuple[int, int]]) -> Offer:
+        return Offer(Edit(tuple(Gap(*span, 0) for span in spans), ("",) * len(spans)), sort)
+
+    lines, starts = view.lines, view.lines.starts
+    for number, line in view.editable.items():
+        yield from (offer("deletion", spans) for spans in deletions(line))
+        block = []
+        for below in range(number + 1, lines.number(view.span[1] - 1) + 1):
+            if lines.rows[below - 1].strip():
+                if lines.indent(below) <= lines.indent(number):
+                    break
+                block.append(below)
+        yield offer("line_deletion", [(starts[number - 1], starts[max([number, *block])])])
+        if block:
+            step = min(map(lines.indent, block)) - lines.indent(number)
+            indents = [(starts[below - 1], starts[below - 1] + step) for below in block]
+            yield offer("unnesting", [(starts[number - 1], starts[number]), *indents])
+
+
+def lengths(view: DraftView, decoding: Decoding) -> Iterator[Offer]:
+    """Offer gaps that are longer or shorter than what they replace, where the models have the most doubt."""
+    sorts: dict[tuple[Gap, ...], str] = {}
+    for _, sort, gaps in sorted([*_resizings(view), *_insertions(view)], key=lambda wish: -wish[0]):
+        sorts.setdefault(gaps, sort)
+    for predictions in view.predict(view.draft.pack(sorts, _APART, RESIZING_PASSES)):
+        for gaps, sort in sorts.items():
+            if all(gap in predictions for gap in gaps):
+                yield from _written(view, sort, gaps, [predictions[gap] for gap in gaps])
+
+
+Wish = tuple[float, str, tuple[Gap, ...]]  # gaps, with their priority and their sort
+
+
+def _resizings(view: DraftView) -> Iterator[Wish]:
+    """Wish for each word at other lengths, and for each run of two or three words at its own length and at one."""
+    doubts = [view.doubt(word.start, word.end) for word in view.words]
+    for index, (start, end, length) in enumerate(view.words):
+        if not (text := view.text[start:end].strip()):
+            continue
+        if re.search(r"\w", text) or text in "+-*<>":
+            handicaps = {length + 3: 4.0, length + 2: 2.0, length + 1: 0.0, 1: 0.0, length - 1: -0.5}
+            for other in handicaps.keys() - {0, length}:
+                yield doubts[index] - handicaps[other], "resizing", (Gap(start, end, other),)
+        for last in range(index + 1, min(index + 3, len(view.words))):
+            run = view.words[index : last + 1]
+            if all(left.end == right.start for left, right in pairwise(run)):
+                doubt = (doubts[index] + doubts[last]) / 2
+                yield doubt - 1, "resizing", (Gap(start, run[-1].end, sum(word.length for word in run)),)
+                yield doubt - 2, "resizing", (Gap(start, run[-1].end, 1),)
+
+
+def _insertions(view: DraftView) -> Iterator[Wish]:
+    """Wish for tokens after each value, for a call around it, and for a line of import if a name was undefined."""
+    text, draft = view.text, view.draft
+    for line in view.editable.values():
+        for first, last in operands(line):
+            start, end = line[first].start, line[last].end
+            for length, handicap in {2: -1.5, 3: 1.5, 4: 1.0}.items():
+                yield view.doubt(end, end + 1) - handicap, "insertion", (Gap(end, end, length),)
+            # A tokenizer joins a space to the word after it, and closing signs to each other.
+            opening = Gap(start - (first > 0 and text[start - 1] == " "), start, 2)
+            joins = end < view.span[1] and text[end] in ")]:,"
+            closing = Gap(end, draft.bounds[draft.place(end) + 1] if joins else end, 1)
+            yield view.doubt(start, start + 1) - 0.5, "wrapping", (opening, closing)
+    if not view.span[0] and any(failure.error == "NameError" for failure in view.lines.failures):
+        yield from ((99, "insertion", (Gap(0, 0, length),)) for length in (3, 5))
+
+
+def _written(
+    view: DraftView,
+    sort: str,
+    gaps: Sequence[Gap],
+    predictions: Sequence[GapPrediction],
+    others: Sequence[tuple[tuple[int, ...], float]] = (),
+) -> Iterator[Offer]:
+    """Offer the likeliest fillings of some gaps after one pass, in which each position is predicted by itself."""
+    beams: list[tuple[tuple[int, ...], float]] = [((), 0.0)]
+    for each in predictions:
+        for tokens, log_probs in zip(each.tokens.tolist(), each.log_probs.tolist(), strict=True):
+            options = list(zip(tokens, log_probs, strict=True))
+            grown = (((*ids, token), total + log_prob) for ids, total in beams for token, log_prob in options)
+            beams = sorted(grown, key=lambda beam: -beam[1])[:_FILLINGS]
+    entropy = sum(each.entropy.sum().item() for each in predictions) / sum(gap.length for gap in gaps)
+    for rank, (ids, log_prob) in enumerate([*beams, *others]):
+        if log_prob > _LEAST_LOG_PROB:
+            rest = iter(ids)
+            fillings = tuple(view.backbone.codec.continuation(list(islice(rest, gap.length))) for gap in gaps)
+            yield Offer(Edit(tuple(gaps), fillings), sort, log_prob, min(rank, _FILLINGS), entropy)
+
+
+def lines(view: DraftView, decoding: Decoding) -> Iterator[Offer]:
+    """Offer to write each line again: a little shorter, as long as it is, and longer."""
+    suspicious = sorted(view.editable, key=lambda number: -view.lines.suspicion(number))
+    for number in sorted(suspicious[: _MOST_UNWRITTEN // 4]):
+        start, end = view.editable[number][0].start, view.editable[number][-1].end
+        length = len(view.draft.tokens(start, end))
+        for change in (-2, 0, 2, 6):
+            if length + change > 0:
+                yield Offer(Edit((Gap(start, end, length + change),)), "line")
+
+
+def tails(view: DraftView, decoding: Decoding) -> Iterator[Offer]:
+    """Offer to keep a beginning, and to write all the rest again. A long draft is cut only where a line begins."""
+    cuts = [word.start for word in view.words] or [view.span[0]]
+    if len(cuts) > _MOST_UNWRITTEN and len(view.editable) > _MOST_UNWRITTEN // 4:
+        cuts = [view.lines.starts[number - 1] for number in view.editable]
+    whole = len(view.backbone.codec.encode(view.text))
+    before = len(view.backbone.codec.encode(view.text[: view.span[0]]))
+    room = whole if view.draft.frame.is_hole else max(decoding.length, whole)
+    for cut in cuts[:: -(-len(cuts) // _MOST_UNWRITTEN)]:
+        yield Offer(Edit((Gap(cut, len(view.text), max(1, room - before - view.draft.place(cut))),)), "tail")
+
+
+SOURCES: dict[str, Callable[[DraftView, Decoding], Iterator[Offer]]] = {
+    "deletions": deleted,
+    "words": words,
+    "lengths": lengths,
+    "lines": lines,
+    "tails": tails,
+}

@@ -1,0 +1,169 @@
+"""What a reviser reads of a draft: the lines that may be at fault, and how much each word surprises the models."""
+
+import math
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import accumulate, groupby, pairwise
+from typing import Any
+
+from anchordlm import rewards
+from anchordlm.backbones.backbone import Backbone
+from anchordlm.causal_lm.variants import TextReader
+from anchordlm.core.canvas import Gap, Hole
+from anchordlm.core.chat import as_text
+from anchordlm.denoising.drafts import Draft, GapPrediction, predict_gaps
+from anchordlm.policy.reviser.attempts import Version
+from anchordlm.policy.reviser.spans import Lexeme, Span, lexemes
+from anchordlm.rewards.parsing import is_valid
+from anchordlm.rewards.sandbox.protocol import Status
+
+READING_PASSES = 5  # each masks every fifth word
+_SECTION = 3000  # characters; a longer draft is read in sections of at most this size
+_MOST_SECTIONS = 3
+_MOST_DOUBT = 8.0  # nats
+_PROMPT_READ = 2000  # characters at the end of the prompt, which the causal LM reads
+
+
+class DraftLines:
+    """A draft's lines, which count from 1, and what its try says of them."""
+
+    def __init__(self, version: Version) -> None:
+        self.version, self.task, self.text = version, version.task, version.text
+        self.rows = self.text.split("\n")
+        self.starts = [0, *accumulate(len(row) + 1 for row in self.rows)]
+        self.starts[-1] = len(self.text)
+        results = version.tried.results
+        self.failures = [result for result in results if result.status is not Status.PASSED]
+        self.passes = [result for result in results if result.status is Status.PASSED]
+        self._is_whole_program = is_valid(self.text) and not self.task.project
+
+    def number(self, character: int) -> int:
+        return min(bisect_right(self.starts, character), len(self.rows))
+
+    def indent(self, number: int) -> int:
+        return len(self.rows[number - 1]) - len(self.rows[number - 1].lstrip(" \t"))
+
+    def program(self, text: str) -> str:
+        """Return the program that a revised draft stands for."""
+        return text if self._is_whole_program else rewards.program(self.task, text)
+
+    def suspicion(self, number: int) -> float:
+        """Return a line's Ochiai score: 1 if it ran in all the failed examples and in no other, and 0 if in none."""
+        failed, passed = (sum(number in each.lines for each in results) for results in (self.failures, self.passes))
+        return failed / math.sqrt(len(self.failures) * (failed + passed)) if failed else 0.0
+
+    @cached_property
+    def editable(self) -> dict[int, list[Lexeme]]:
+        """The lexemes of each line that may be changed.
+
+        In code, comments stay. So does any line of a function that no example ran, and a function's signature.
+        """
+        ran = frozenset().union(*(result.lines for result in self.version.tried.results)) if self.failures else ()
+        found = (each for each in lexemes(self.text, self.task.is_code) if each.kind != "comment")
+        by_line = {number: list(line) for number, line in groupby(found, lambda each: self.number(each.start))}
+        return {
+            number: line
+            for number, line in by_line.items()
+            if not ran or number in ran or not (self.indent(number) or line[0].text in ("def", "class"))
+        }
+
+    def sections(self) -> list[Span]:
+        """Return the parts of the draft to read: all of a short one, and the most suspicious few of a long one.
+
+        A section is whole lines. It ends before a definition if it can, so that a function is read in one piece.
+        """
+        if len(self.text) <= _SECTION:
+            return [(0, len(self.text))]
+        definitions = [match.start() for match in re.finditer(r"(?m)^[ \t]*(?:async def|def|class) ", self.text)]
+        cuts = [0]
+        while (furthest := cuts[-1] + _SECTION) < len(self.text):
+            fitting = (
+                places[max(0, bisect_right(places, furthest) - 1) :][:1] for places in (definitions, self.starts)
+            )
+            cuts.append(next((at for last in fitting for at in last if cuts[-1] < at <= furthest), furthest))
+
+        def rank(span: Span) -> tuple[float, int]:
+            numbers = range(self.number(span[0]), self.number(span[1] - 1) + 1)
+            scores = [self.suspicion(number) for number in numbers if number in self.editable]
+            return max(scores, default=-1), sum(each.error_line in numbers for each in self.failures)
+
+        ranked = sorted(pairwise([*cuts, len(self.text)]), key=rank, reverse=True)[:_MOST_SECTIONS]
+        return sorted(span for span in ranked if rank(span)[0] > 0 or rank(ranked[0])[0] <= 0)
+
+
+class DraftView:
+    """One section of a draft, as the backbone and any causal LM read it. Each reading is made when it is first used.
+
+    Attributes:
+        passes: The backbone's passes so far.
+    """
+
+    def __init__(self, backbone: Backbone, causal_lm: tuple[Any, Any] | None, lines: DraftLines, span: Span) -> None:
+        self.backbone, self.causal_lm, self.lines, self.span, self.text = backbone, causal_lm, lines, span, lines.text
+        self.prompt = backbone.codec.prompt(lines.task)
+        self.draft = Draft(backbone.codec, self.prompt, self.text, span)
+        inside = lines.editable.items()
+        self.editable = {number: line for number, line in inside if span[0] <= line[0].start < line[-1].end <= span[1]}
+        self.passes = self._backbone_flops = 0
+
+    @property
+    def flops(self) -> int:
+        reader = vars(self).get("reader")
+        return self._backbone_flops + (reader.flops if reader else 0)
+
+    def predict(self, rows: Sequence[Sequence[Gap]]) -> list[dict[Gap, GapPrediction]]:
+        """Make a pass for each row of gaps, and count its cost."""
+        for gaps in rows:
+            size = self.draft.start(gaps)[0].size
+            self._backbone_flops += self.backbone.cost.forward(size, size, sum(gap.length for gap in gaps))
+        self.passes += len(rows)
+        return predict_gaps(self.backbone, self.draft, rows)
+
+    @cached_property
+    def words(self) -> list[Gap]:
+        """A gap of its own length for each token of the editable lines. The tokens of one word share a gap."""
+        text = self.text
+        cuts = sorted({at for at in self.draft.bounds if not re.fullmatch(r"\w\w", text[max(at - 1, 0) : at + 1])})
+        words = []
+        for start, end in pairwise(cuts):
+            line = self.editable.get(self.lines.number(end - 1))
+            if line and end <= line[-1].end and (length := len(self.draft.tokens(start, end))):
+                words.append(Gap(start, end, length))
+        return words
+
+    def words_in(self, start: int, end: int) -> list[Gap]:
+        """Return the words that overlap a span of characters."""
+        first = bisect_right(self.words, start, key=lambda word: word.end)
+        return self.words[first : bisect_left(self.words, end, key=lambda word: word.start)]
+
+    @cached_property
+    def predictions(self) -> dict[Gap, GapPrediction]:
+        """What the backbone would write in the place of each word."""
+        rows = [self.words[first::READING_PASSES] for first in range(min(READING_PASSES, len(self.words)))]
+        return {word: prediction for row in self.predict(rows) for word, prediction in row.items()}
+
+    @cached_property
+    def log_probs(self) -> dict[Gap, float]:
+        """The backbone's log-probability of each word as it stands."""
+        return {word: each.log_prob(self.draft.tokens(word.start, word.end)) for word, each in self.predictions.items()}
+
+    @cached_property
+    def doubts(self) -> dict[Gap, float]:
+        """By how many nats the backbone prefers its own choice to each word."""
+        return {
+            word: each.log_probs[:, 0].sum().item() - self.log_probs[word] for word, each in self.predictions.items()
+        }
+
+    @cached_property
+    def reader(self) -> TextReader | None:
+        if not self.causal_lm:
+            return None
+        before = self.prompt.prefix if isinstance(self.prompt, Hole) else as_text(self.prompt)
+        return TextReader(*self.causal_lm, before[-_PROMPT_READ:], self.text, self.span)
+
+    def doubt(self, start: int, end: int) -> float:
+        """Return how much the backbone and the causal LM together doubt a span of characters."""
+        backbone = max((self.doubts[word] for word in self.words_in(start, end)), default=0)
+        return min(backbone, _MOST_DOUBT) + min(self.reader.doubt(start, end) if self.reader else backbone, _MOST_DOUBT)
