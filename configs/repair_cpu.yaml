@@ -6,7 +6,6 @@ env:
   name: repair
   source: mbpp
   faults_per_problem: 3
-  max_program_chars: 500
   validation: 150
   test: 500
 backbone:

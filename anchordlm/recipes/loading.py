@@ -29,7 +29,7 @@ Fields = dict[str, Any]  # a recipe before it is validated
 # The keys that may name a file or a folder. A * stands for each item of a list.
 _ENVS, _BACKBONES = ("env", "evaluation.env", "envs.*"), ("backbone", "backbones.*")
 _PATH_KEYS = (
-    *(f"{env}.{key}" for env in _ENVS for key in ("data", "tokenizer", "results")),
+    *(f"{env}.{key}" for env in _ENVS for key in ("data", "data.*", "replies", "tokenizer", "results")),
     *(f"{backbone}.{key}" for backbone in _BACKBONES for key in ("model", "adapter")),
     *(f"finetune.data.{split}" for split in ("train", "validation", "test")),
     *("policy.model", "policy.start", "policies.*.folder", "policies.*.backbone"),
