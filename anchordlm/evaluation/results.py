@@ -135,6 +135,7 @@ class Row(Named):
     anchor_answer_rate: float | None = None
     invalid_rate: float | None = None
     forward_passes: float | None = None
+    tries: float | None = None  # runs of a task's examples; None in a row that made none
     flops: float | None = None
     flops_per_token: float | None = None
     seconds: float | None = None

@@ -35,7 +35,7 @@ _RATES = {  # a row's field, and the field of its rollouts that it is the mean o
 _BUILT_IN_REWARDS = ("tests", "share_passed", "syntax", "constraints", "success")  # each lies from 0 to 1
 # With any other finish reason and no text, the server failed, which says nothing about the model.
 _MODEL_FINISH_REASONS = ("stop", "length", "content_filter", "tool_calls")
-_OPTIONAL_FIGURES = ("p_adjusted", "against_policy", "gained", "lost", "measures", "no_replies")
+_OPTIONAL_FIGURES = ("p_adjusted", "against_policy", "gained", "lost", "measures", "no_replies", "tries")
 _OF_ONE_SEED = ("seed", "validation", "rounds", "reward_changes")
 
 
@@ -299,6 +299,8 @@ def _counts_and_costs(records: Sequence[Record], scores: Scores) -> Fields:
     }
     if no_replies := Counter(record["no_reply"] for record in records if record.get("no_reply")):
         fields["no_replies"] = no_replies
+    if tries := fmean(record.get("tries", 0) for record in records):
+        fields["tries"] = tries
     return fields
 
 
