@@ -3,5 +3,3 @@
 extends: small_code_24gb
 backbone: {model: apple/DiffuCoder-7B-cpGRPO}
 decoding: {temperature: 0.4, top_p: 0.95}
-warm_start: {accumulation: 2}
-grpo: {accumulation: 4}

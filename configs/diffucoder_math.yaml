@@ -1,5 +1,9 @@
 # DiffuCoder on GSM8K, for 1 to 8 GPUs of 40 GB or more.
 # The settings are a starting point: it has not been run on the real weights.
-extends: diffucoder_code
+device: cuda
 env: {name: gsm8k}
-policy: {model: Qwen/Qwen2.5-0.5B-Instruct, bar_answer: true}
+backbone: {model: apple/DiffuCoder-7B-cpGRPO}
+decoding: {length: 256, steps: 64, snap: 2, temperature: 0.4, top_p: 0.95}
+policy: {model: Qwen/Qwen2.5-0.5B-Instruct, lora: {rank: 16}, bar_answer: true}
+warm_start: {source: rollouts, draft_steps: 256, steps: 300, batch_size: 16, accumulation: 2, learning_rate: 2e-4}
+grpo: {steps: 300, batch_size: 64, accumulation: 4, save_every: 10}

@@ -1,5 +1,5 @@
 # Dream-Coder on GSM8K, for 1 to 8 GPUs of 40 GB or more.
 # The settings are a starting point: it has not been run on the real weights.
-extends: dream_coder_code
-env: {name: gsm8k}
-policy: {model: Qwen/Qwen2.5-0.5B-Instruct, bar_answer: true}
+extends: diffucoder_math
+backbone: {model: Dream-org/Dream-Coder-v0-Instruct-7B}
+decoding: {temperature: 0.1}

@@ -3,5 +3,3 @@
 extends: small_code_24gb
 backbone: {model: GSAI-ML/LLaDA-1.5}
 decoding: {block: 32, suppress_end: last}
-warm_start: {accumulation: 2}
-grpo: {accumulation: 4}

@@ -1,9 +1,11 @@
-# A 0.5B backbone on MBPP, for one card of 24 GB.
+# A reviser mends a 0.5B backbone's own drafts on MBPP, for one card of 24 GB. It may run the test in the prompt.
 # The settings are a starting point: it has not been run on the real weights.
 device: cuda
-env: {name: mbpp}
+env: {name: mbpp, examples: true}
 backbone: {model: dllm-hub/Qwen2.5-Coder-0.5B-Instruct-diffusion-mdlm-v0.1}
-decoding: {length: 256, steps: 64, snap: 2}
-policy: {model: Qwen/Qwen2.5-Coder-0.5B-Instruct, lora: {rank: 16}}
-warm_start: {source: rollouts, draft_steps: 256, steps: 300, batch_size: 16, accumulation: 8, learning_rate: 2e-4}
-grpo: {steps: 300, batch_size: 64, accumulation: 16, save_every: 10}
+decoding: {length: 256, steps: 64, tries: 4}
+policy:
+  kind: reviser
+  model: Qwen/Qwen2.5-Coder-0.5B-Instruct
+  reviser: {menu: [deletions, words, lengths, lines, tails]}
+grpo: {steps: 300, batch_size: 128, save_every: 10}

@@ -274,11 +274,16 @@ _TUPLES = [
 _SHAPES = {int(number): (argument, depths) for argument, depths, numbers in _TUPLES for number in numbers.split()}
 
 
-def mbpp(data: str | None = None, subset: Literal["full", "sanitized"] = "full") -> Splits:
-    """Load MBPP (Austin et al., 2021): mbpp.jsonl or sanitized-mbpp.json, or with no `data` the hub's `subset`."""
+def mbpp(data: str | None = None, subset: Literal["full", "sanitized"] = "full", examples: bool = False) -> Splits:
+    """Load MBPP (Austin et al., 2021): mbpp.jsonl or sanitized-mbpp.json, or with no `data` the hub's `subset`.
+
+    With `examples`, a reviser may run the test that the prompt shows.
+    """
     expected = "an MBPP record, with task_id, text or prompt, code and test_list"
     rows = load_rows(data, HubSet("google-research-datasets/mbpp", subset), ["test_list"])
     tasks = sorted(convert_rows(rows, _mbpp_task, expected), key=_number)
+    if examples:
+        tasks = [replace(task, examples=task.tests[:1]) for task in tasks]
     return Splits(*([task for task in tasks if _number(task) in numbers] for numbers in _MBPP_SPLITS))
 
 

@@ -19,6 +19,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from anchordlm import Anchor, InputError, load_recipe
 from anchordlm.plan import plan_training
 from anchordlm.policy.kinds import Writer
+from anchordlm.policy.settings import WRITER
 from anchordlm.training.policy_trainer import policy_trainer
 from anchordlm.utils.hub import ModelFiles
 from benchmarks.common import add_recipe
@@ -44,8 +45,8 @@ def with_random_weights(name: str, dtype: torch.dtype, device_map: torch.device,
 def run(options: Namespace) -> None:
     plan = plan_training(load_recipe(options.recipe, [*SHORT, "logging.every=1", *options.overrides]))
     recipe, positions = plan.recipe, count()
-    if recipe.policy is None:
-        raise InputError("The recipe needs a `policy` that writes its anchors.")
+    if recipe.policy is None or recipe.policy.kind != WRITER:
+        raise InputError("The recipe needs a `policy` that writes its anchors, as llada15_writer has.")
     with (
         patch.object(AutoModelForCausalLM, "from_pretrained", with_random_weights),
         patch.object(ModelFiles, "fetch_weights", lambda _: None),

@@ -31,5 +31,5 @@ def test_a_gpu_recipes_steps_are_timed_at_a_tiny_shape(benchmark, model_folder):
     changes += ["env={name: generated, train: 2, test: 2}", "decoding={length: 8, steps: 2}"]
     changes += ["grpo={batch_size: 2, group_size: 2, accumulation: 1, steps: 2}", "policy.max_tokens=2"]
     changes += ["warm_start.batch_size=2", "warm_start.accumulation=1"]
-    output = benchmark("recipe", "llada15_code", *changes)
+    output = benchmark("recipe", "llada15_writer", *changes)
     assert re.search(r"a later step: [\d.]+ s \(propose .*\n  estimated memory", output)

@@ -21,7 +21,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples/own_tasks"
 
 CONFORMANCE = Path(__file__).parents[1] / "conformance"
 
-GPU_RECIPES = sorted(name for name in shipped_recipes() if name.endswith(("_code", "_math", "_24gb")))
+GPU_RECIPES = sorted(name for name in shipped_recipes() if name.endswith(("_code", "_math", "_24gb", "_writer")))
 
 
 def weights(folder):
@@ -212,13 +212,15 @@ def test_a_gpu_recipe_passes_check_and_runs_a_step(name, model_folder, tmp_path,
     overrides += [
         "decoding.length=32",
         "decoding.steps=2",
-        "warm_start.steps=1",
         "grpo.steps=1",
         "evaluation.fixed_candidates=1",
     ]
+    revises = load_recipe(name).policy.kind == "reviser"
+    overrides += ["grpo.batch_size=16", "decoding.tries=2"] if revises else ["warm_start.steps=1"]
     checked = CliRunner().invoke(app, ["check", name, *overrides], catch_exceptions=False)
     assert checked.exit_code == 0 and "Estimated memory on each GPU: 1." in checked.stdout
-    assert len(train(load_recipe(name, [*overrides, "device=cpu"]), tmp_path / "run")["rows"]) == 8
+    arms = {row["arm"] for row in train(load_recipe(name, [*overrides, "device=cpu"]), tmp_path / "run")["rows"]}
+    assert {"none", "none_tuned", "warm_start", "policy"} <= arms and (revises or len(arms) == 8)
     assert any("reward" in row for row in jsonl(tmp_path / "run/metrics.jsonl"))
 
 

@@ -1,0 +1,9 @@
+# The paper's design: a causal LM writes an anchor for LLaDA-1.5 on MBPP. For 1 to 8 GPUs of 40 GB or more.
+# The settings are a starting point: it has not been run on the real weights.
+device: cuda
+env: {name: mbpp}
+backbone: {model: GSAI-ML/LLaDA-1.5}
+decoding: {length: 256, steps: 64, snap: 2, block: 32, suppress_end: last}
+policy: {model: Qwen/Qwen2.5-Coder-0.5B-Instruct, lora: {rank: 16}}
+warm_start: {source: rollouts, draft_steps: 256, steps: 300, batch_size: 16, accumulation: 2, learning_rate: 2e-4}
+grpo: {steps: 300, batch_size: 64, accumulation: 4, save_every: 10}
