@@ -75,6 +75,11 @@ class Arm:
     reads_reference: ClassVar[bool] = False  # so it has the true length of a hole, and is no rival to the policy
     is_tuned_to_policy: ClassVar[bool] = False  # its search uses the policy's rollouts or menus, so it has its limits
     shares_menu_rollouts: ClassVar[bool] = False  # if the policy has a menu, that holds all its anchors
+    ignores_drafts: ClassVar[bool] = (
+        False  # it answers from the prompt alone, so it is left out where tasks have drafts
+    )
+    tests_anchors: ClassVar[bool] = False  # it asks about a policy's anchors, so it is left out beside a reviser
+    revises: ClassVar[bool] = False  # it runs only where tasks have drafts, or beside a reviser
 
     # How a report shows it. Results hold only an arm's name and description, so these are read of built-in arms alone.
     question: ClassVar[str] = ""  # what a comparison with it answers
@@ -98,6 +103,13 @@ class Arm:
         cls.is_builtin = digests.is_ours(cls)
         cls.needs_policy = cls.needs_policy or cls.borrows_anchors
         cls.depends_on_policy = cls.needs_policy or cls.is_tuned
+        cls.tests_anchors = cls.tests_anchors or cls.borrows_anchors
+        cls.ignores_drafts = cls.ignores_drafts or cls.tests_anchors
+
+    @classmethod
+    def describe(cls, env: EnvSpec) -> str:
+        """Return the arm in plain words, for a row on this env."""
+        return cls.description
 
     @classmethod
     def skip_reason(cls, env: EnvSpec, policy: PolicySpec | None) -> str | None:
@@ -179,11 +191,24 @@ def runnable_arms(
     for arm in arms:
         used: Sequence[PolicySpec | None] = policies if policies and arm.depends_on_policy else [None]
         for policy in used:
-            reason = "there is no policy" if arm.needs_policy and not policy else arm.skip_reason(env, policy)
-            if reason:
-                report("%s %s arm is left out, because %s.", opening, arm.name, reason)
+            beside = [policy] if policy else policies
+            if mismatch := revising_mismatch(arm, env, bool(beside) and all(each.card.revises for each in beside)):
+                reason: str | None = mismatch
             else:
+                reason = "there is no policy" if arm.needs_policy and not policy else arm.skip_reason(env, policy)
+            if not reason:
                 yield arm, policy
+            elif were_named or not (arm.revises and mismatch):
+                report("%s %s arm is left out, because %s.", opening, arm.name, reason)
+
+
+def revising_mismatch(arm: type[Arm], env: EnvSpec, policy_revises: bool) -> str | None:
+    """Return why an arm doesn't suit an evaluation that revises drafts, or one that doesn't. None means it suits."""
+    if arm.ignores_drafts and env.has_drafts:
+        return "the tasks have drafts, which it would ignore"
+    if arm.tests_anchors and policy_revises:
+        return "the policy revises a draft, and proposes no anchors"
+    return "no draft is revised" if arm.revises and not (env.has_drafts or policy_revises) else None
 
 
 def check_arms(

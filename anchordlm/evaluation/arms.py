@@ -8,6 +8,8 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
+from functools import cached_property, partial
+from itertools import product
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -17,9 +19,9 @@ from anchordlm.core.anchor_settings import Template, anchors_of
 from anchordlm.core.canvas import Anchor, canvas_lengths
 from anchordlm.core.chat import append_line
 from anchordlm.core.task import TEXT, Task
-from anchordlm.evaluation.arm import BASELINE, POLICY, Arm, Requirement, UnitCosts
-from anchordlm.evaluation.tasks import EnvSpec
-from anchordlm.policy.proposals import Proposal, write_anchors
+from anchordlm.evaluation.arm import BASELINE, POLICY, Arm, Requirement, UnitCosts, revising_mismatch
+from anchordlm.evaluation.tasks import EnvSpec, sample
+from anchordlm.policy.proposals import Proposal, Proposer, write_anchors
 from anchordlm.utils.digests import Verbatim, derive_seed
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.logging import log
@@ -35,6 +37,8 @@ Choice = dict[str, Any]  # one candidate of a tuned arm
 
 ONE_TOKEN_A_STEP = {"steps": None, "schedule": "even", "threshold": None, "remask": None}
 _SPAN_DRAWS = 2000  # how many spans `fixed` draws to find common ones
+_RATED_TASKS = 400  # the training tasks on which `mutations` counts each kind's repairs
+_NOT_DECODING = ("samples", "span", "later_temperature")  # the keys of a choice that its arm reads
 
 
 def _needs_references(env: EnvSpec) -> str | None:
@@ -46,7 +50,12 @@ def _needs_open_holes(env: EnvSpec) -> str | None:
 
 
 def _needs_validation(env: EnvSpec) -> str | None:
-    return None if env.splits.validation else "there are no validation tasks to choose on"
+    advice = " (name another env in its tune_on)" if env.title else ""  # only a comparison's envs have titles
+    return None if env.splits.validation else f"there are no validation tasks to choose on{advice}"
+
+
+def _needs_python(env: EnvSpec) -> str | None:
+    return None if all(task.is_python for task in env.tasks) else "not every task is a Python program"
 
 
 # Arms with no anchor.
@@ -62,8 +71,12 @@ class NoAnchor(Arm):
     def seconds(cls, env: EnvSpec, costs: UnitCosts) -> float:
         return len(env.tasks) * costs.no_anchor
 
+    @classmethod
+    def describe(cls, env: EnvSpec) -> str:
+        return "the draft as it is" if env.has_drafts else cls.description
+
     def records(self, tasks: Sequence[Task]) -> list[Record]:
-        if any(task.draft is None for task in tasks):
+        if not self.runner.env.has_drafts:
             return super().records(tasks)
         return self.runner.roll_out(self.engine, tasks, self.engine.drafts_as_they_are)
 
@@ -72,7 +85,7 @@ class FullSteps(Arm):
     name, description = "none_full", "no anchor, one token a step"
     question = "What do more steps buy?"
     is_random = depends_on_limits = False
-    only_changes_decoding = True
+    only_changes_decoding = ignores_drafts = True
 
     @classmethod
     def seconds(cls, env: EnvSpec, costs: UnitCosts) -> float:
@@ -86,7 +99,7 @@ class MatchedCompute(Arm):
     name, description = "none_matched", "no anchor, with the policy's compute"
     question = "Is the anchor worth its cost?"
     is_random = False
-    needs_policy = sees_all_tasks = only_changes_decoding = spends_policy_compute = True
+    needs_policy = sees_all_tasks = only_changes_decoding = spends_policy_compute = ignores_drafts = True
 
     @classmethod
     def seconds(cls, env: EnvSpec, costs: UnitCosts) -> float:
@@ -112,11 +125,28 @@ def _matched_steps(runner: ArmRunner) -> dict[str, Any]:
     return {"steps": max(steps, math.ceil(steps * steered / plain))}
 
 
+def _policy_passes(runner: ArmRunner) -> float:
+    """Return the policy's mean passes on the held-out tasks or, with no policy, the steps of one rollout."""
+    if not runner.policy:
+        return runner.engine.decoding.steps or runner.engine.decoding.length
+    return fmean(record["forward_passes"] for record in runner.records_of(POLICY) if record["flops"] is not None)
+
+
+def _spare_passes(runner: ArmRunner) -> float:
+    """Return the passes for each faulty draft that bring an arm's mean to the policy's. A sound draft needs none."""
+    from anchordlm.policy.reviser.baselines import draft_costs  # it imports torch
+
+    passes, are_faulty = zip(*runner.share_out(partial(draft_costs, runner.engine.context), runner.tasks), strict=True)
+    if not runner.policy:
+        return _policy_passes(runner)
+    return max(1, (_policy_passes(runner) * len(passes) - sum(passes)) / max(1, sum(are_faulty)))
+
+
 class TrueLength(Arm):
     name, description = "true_length", "no anchor, and the reference's length"
     question = "What is the right length worth?"
     is_random = depends_on_limits = False
-    reads_reference = shares_menu_rollouts = True
+    reads_reference = shares_menu_rollouts = ignores_drafts = True
     requirements = _needs_open_holes, _needs_references
 
     def length(self, task: Task) -> int | None:
@@ -225,7 +255,7 @@ def _with_hint(task: Task, anchors: Sequence[Anchor]) -> Task:
 class PolicyAlone(Arm):
     name, description = "policy_alone", "the policy's base model alone"
     question = "Is the backbone needed?"
-    needs_policy = True
+    needs_policy = tests_anchors = True
     depends_on_limits = uses_backbone = False
 
     @classmethod
@@ -265,7 +295,7 @@ class Oracle(Arm):
         "It is no upper bound: it pins a random span of one known right answer, whether or not that span helps the "
         "backbone."
     )
-    reads_reference = pins_exactly = True
+    reads_reference = pins_exactly = tests_anchors = True
     requirements = (_needs_references,)
 
     def length(self, task: Task) -> int | None:
@@ -279,7 +309,7 @@ class Templated(Arm):
     """Pins a recipe's template, whatever the limits on anchors are. A hole that it doesn't fit gets no anchor."""
 
     is_random = depends_on_limits = False
-    pins_exactly = True
+    pins_exactly = ignores_drafts = True
     template: ClassVar[tuple[Anchor, ...]]
 
     @classmethod
@@ -322,7 +352,7 @@ class TunedArm(Arm, ABC):
 class TunedDecoding(TunedArm):
     name, description = "none_tuned", "no anchor, with the best decoding for the policy's compute"
     question = "Would better decoding do as well?"
-    sees_all_tasks = is_tuned_to_policy = only_changes_decoding = is_tuned_baseline = True
+    sees_all_tasks = is_tuned_to_policy = only_changes_decoding = is_tuned_baseline = ignores_drafts = True
     searches = "decoding"
 
     @classmethod
@@ -333,16 +363,52 @@ class TunedDecoding(TunedArm):
         return _matched_steps(self.runner)
 
     def candidates(self) -> list[Choice]:
+        if self.runner.is_revising:
+            reset = {"threshold": None} if self.engine.decoding.threshold else {}
+            others = (reset | changes for changes in self.runner.diffusion.decodings_to_try())
+            return [self.at_policy_passes(changes) for changes in ({}, *others)]
         budget: Choice = {"steps": self.engine.decoding.steps}
         return [budget, *(budget | changes for changes in self.runner.diffusion.decodings_to_try())]
 
     def roll_out(self, choice: Choice, tasks: Sequence[Task]) -> list[Record]:
-        return self.runner.roll_out(with_choice(self.engine, choice), tasks)
+        engine = with_choice(self.engine, choice)
+        return self.runner.roll_out(engine, tasks, self.proposer(engine, choice))
+
+    def proposer(self, engine: RolloutEngine, choice: Choice) -> Proposer | None:
+        """Return what answers the tasks with a choice's engine. None leaves them to the sampler."""
+        return None
+
+    @cached_property
+    def budget(self) -> float:
+        return _policy_passes(self.runner)
+
+    def sizes(self) -> tuple[int, int]:
+        """Return the tokens of the longest canvas, and its blocks, each of which needs a step."""
+        longest = max(map(self.engine.length, [*self.runner.tasks, *self.runner.env.tuning_tasks]))
+        return longest, math.ceil(longest / (self.engine.decoding.block or longest))
+
+    def mean_passes(self, choice: Choice) -> float:
+        """Measure a choice on validation tasks. Steps are only a limit, since a rollout may finish in fewer passes."""
+        engine = replace(with_choice(self.engine, choice), grader=None)
+
+        def passes(tasks: Sequence[Task]) -> list[int]:
+            batch = engine.run(tasks, list(map(engine.context.noise, tasks)), self.proposer(engine, choice))
+            return [a.passes + b.forward_passes for a, b in zip(batch.proposals, batch.rollouts, strict=True)]
+
+        return fmean(self.runner.share_out(passes, self.runner.env.tuning_tasks))
+
+    def at_policy_passes(self, choice: Choice) -> Choice:
+        """Raise a choice's steps until its mean passes reach the policy's, or it has one step for each token."""
+        longest, blocks = self.sizes()
+        steps = max(blocks, math.ceil(self.budget / choice.get("samples", 1)))
+        while steps < longest and self.mean_passes(choice | {"steps": steps}) < self.budget:
+            steps = max(steps + 1, int(1.3 * steps))
+        return choice | {"steps": min(steps, longest)}
 
 
 def with_choice(engine: RolloutEngine, choice: Choice) -> RolloutEngine:
     """Return the engine with a choice's changes to the decoding, and its number of `samples`."""
-    changes = {key: value for key, value in choice.items() if key != "samples"}
+    changes = {key: value for key, value in choice.items() if key not in _NOT_DECODING}
     if choice.get("schedule") == "adaptive":
         changes["remask"] = None
     return replace(engine.with_decoding(**changes), best_of=choice.get("samples", 1))
@@ -352,13 +418,39 @@ class BestOfN(TunedDecoding):
     name, description = "best_of_n", "no anchor, the likeliest of several samples that share the policy's compute"
     question = "Would sampling again do as well?"
     is_random = True
-    only_changes_decoding = is_tuned_baseline = False
+    only_changes_decoding = is_tuned_baseline = ignores_drafts = False
+
+    @classmethod
+    def describe(cls, env: EnvSpec) -> str:
+        if env.has_drafts:
+            return "the best of several samples of all that follows the draft's docstring"
+        return "no anchor, the best of several samples by the task's examples" if env.has_examples else cls.description
+
+    def __init__(self, runner: ArmRunner) -> None:
+        self.passes = _spare_passes(runner) if runner.env.has_drafts else 0
+        super().__init__(runner)
+
+    def decoding(self) -> dict[str, Any]:
+        return {} if self.runner.env.has_drafts else super().decoding()
+
+    def proposer(self, engine: RolloutEngine, choice: Choice) -> Proposer | None:
+        from anchordlm.policy.reviser import baselines  # it imports torch
+
+        context, env = engine.context, self.runner.env
+        if env.has_drafts:
+            return partial(baselines.write_gaps, context, baselines.bodies, self.passes, engine.decoding)
+        if not (env.has_examples and engine.decoding.tries):
+            return None
+        return lambda tasks: baselines.try_samples(
+            context, tasks, engine.samples(tasks, [()] * len(tasks), list(map(context.noise, tasks)))
+        )
 
     def candidates(self) -> list[Choice]:
         """Split the steps among the samples. Each block needs a step, and two samples are tried even over budget."""
-        decoding = self.engine.decoding
-        longest = max(map(self.engine.length, [*self.runner.tasks, *self.runner.env.tuning_tasks]))
-        budget, blocks = decoding.steps or longest, math.ceil(longest / (decoding.block or longest))
+        decoding, (longest, blocks), runner = self.engine.decoding, self.sizes(), self.runner
+        budget = decoding.steps or longest
+        if runner.is_revising:
+            budget = math.ceil(self.passes or self.budget)
         choices = []
         for samples in (2, 4, 8):
             if samples > 2 and budget // samples < blocks:
@@ -366,13 +458,100 @@ class BestOfN(TunedDecoding):
             shares = {"samples": samples, "steps": max(blocks, budget // samples)}
             edits = {"edit_steps": decoding.edit_steps // samples} if decoding.edits else {}
             choices += [shares | {"temperature": temperature} | edits for temperature in (0.2, 0.6, 1.0)]
+        is_measured = runner.is_revising and not runner.env.has_drafts
+        return list(map(self.at_policy_passes, choices)) if is_measured else choices
+
+
+class Resample(TunedDecoding):
+    name, description = "resample", "no anchor, and sampling again until an answer passes the policy's free checks"
+    question = "Would starting again do as well as revising?"
+    is_random = needs_policy = revises = True
+    only_changes_decoding = is_tuned_baseline = False
+
+    def decoding(self) -> dict[str, Any]:
+        return {}
+
+    def candidates(self) -> list[Choice]:
+        """Give each decoding and temperature the most tries that keep its mean passes within the policy's.
+
+        The decodings are the recipe's, `none_tuned`'s choice, and any that finish with passes to spare.
+        """
+        (longest, blocks), decoding = self.sizes(), self.engine.decoding
+        tuned = self.runner.records_of(TunedDecoding.name)
+        decodings = [{"steps": decoding.steps or longest}, next(each["chosen"] for each in tuned if "chosen" in each)]
+        decodings += [choice for choice in super().candidates() if choice["steps"] == longest]
+        halves = dict.fromkeys(-(-decoding.tries // 2**power) for power in range(decoding.tries.bit_length() + 1))
+        choices = []
+        for changes, temperature in product({str(each): each for each in decodings}.values(), (0.1, 0.2, 0.4, 0.8)):
+            limits = dict.fromkeys([changes["steps"], max(blocks, min(changes["steps"], int(self.budget / 2)))])
+            trials = [
+                changes | {"steps": steps, "tries": tries, "later_temperature": temperature}
+                for steps, tries in product(limits, halves)
+            ]
+            choices.append(next((trial for trial in trials if self.mean_passes(trial) <= self.budget), trials[-1]))
         return choices
+
+    def proposer(self, engine: RolloutEngine, choice: Choice) -> Proposer | None:
+        from anchordlm.policy.reviser.baselines import resample  # it imports torch
+
+        temperature = choice.get("later_temperature")
+        return None if temperature is None else partial(resample, engine.context, temperature)
+
+
+class RandomSpans(TunedArm):
+    name, description = "random_spans", "random spans of the draft, written again by the backbone"
+    question = "Must the spans be chosen?"
+    is_random = sees_all_tasks = is_tuned_to_policy = revises = True
+    searches = "span"
+
+    def __init__(self, runner: ArmRunner) -> None:
+        self.passes = _spare_passes(runner)
+        super().__init__(runner)
+
+    def candidates(self) -> list[Choice]:
+        decoding = self.engine.decoding
+        small = [{"span": span, "steps": steps} for span, steps in ((1, 1), (2, 1), (4, 2), ("line", 4))]
+        return [*small, {"span": "tail", "steps": min(decoding.steps or decoding.length, math.ceil(self.passes))}]
+
+    def roll_out(self, choice: Choice, tasks: Sequence[Task]) -> list[Record]:
+        from anchordlm.policy.reviser.baselines import random_gaps, write_gaps  # they import torch
+
+        decoding = with_choice(self.engine, choice).decoding  # for the gaps; own drafts have the recipe's
+        gaps = random_gaps(choice["span"], decoding.length)
+        write = partial(write_gaps, self.engine.context, gaps, self.passes, decoding)
+        return self.runner.roll_out(self.engine, tasks, write)
+
+
+class Mutations(TunedArm):
+    name, description = "mutations", "a search over small changes to the draft, with no model"
+    question = "Is a model needed?"
+    is_random = revises = True
+    depends_on_limits = False
+    searches = "order"
+    requirements = _needs_python, _needs_validation
+
+    def __init__(self, runner: ArmRunner) -> None:
+        from anchordlm.policy.reviser.baselines import mutate, repair_rates  # they import torch
+
+        self.rates = repair_rates(sample(runner.env.splits.train, _RATED_TASKS))
+        self.mutate = partial(mutate, runner.engine.context)
+        super().__init__(runner)
+
+    def candidates(self) -> list[Choice]:
+        orders = ["lint_try", "lint", "try"]
+        by_kind = [*(f"kind_{order}" for order in orders), "kind"] if self.rates else []
+        return [{"order": order} for order in (*by_kind, *orders, "random")]
+
+    def roll_out(self, choice: Choice, tasks: Sequence[Task]) -> list[Record]:
+        by = choice["order"].split("_")
+        order = "try" in by, "lint" in by, self.rates if "kind" in by else {}
+        return self.runner.roll_out(self.engine, tasks, partial(self.mutate, *order))
 
 
 class FixedLength(TunedArm):
     name, description = "fixed_length", "no anchor, and the best single length for every hole"
     question = "Must the length be chosen?"
-    depends_on_limits = False
+    depends_on_limits, ignores_drafts = False, True
     searches = "length"
     requirements = _needs_open_holes, _needs_validation
 
@@ -424,7 +603,7 @@ class Untrained(TunedArm):
 class Fixed(TunedArm):
     name, description = "fixed", "the best single anchor"
     question = "Would one anchor for all tasks do as well?"
-    is_random = True
+    is_random = tests_anchors = True
     searches = "anchor"
 
     @classmethod
@@ -466,6 +645,9 @@ ARMS: dict[str, type[Arm]] = {  # in the order of a comparison's rows
         MatchedCompute,
         TunedDecoding,
         BestOfN,
+        Resample,
+        RandomSpans,
+        Mutations,
         FixedLength,
         TrueLength,
         Untrained,
@@ -481,6 +663,13 @@ ARMS: dict[str, type[Arm]] = {  # in the order of a comparison's rows
     )
 }
 TRAINING_ARMS = (NoAnchor, TunedDecoding, FullSteps, WarmStartPolicy, Fixed, RandomPosition, TrainedPolicy, Oracle)
+_REVISING_ARMS = (TunedDecoding, BestOfN, Resample, RandomSpans, Mutations, Untrained, WarmStartPolicy, TrainedPolicy)
+
+
+def reviser_arms(env: EnvSpec) -> list[str]:
+    """Return the arms that a reviser's run has by default. Those that need validation tasks stay only if it has any."""
+    arms = [arm for arm in _REVISING_ARMS if not (revising_mismatch(arm, env, True) or arm.skip_reason(env, None))]
+    return [BASELINE, *(arm.name for arm in arms if arm is not Mutations or env.has_drafts)]
 
 
 def arm_named(name: str) -> type[Arm]:

@@ -165,6 +165,7 @@ class ModelSpec:
     errors: tuple[Exception, ...] = ()
     longest: int = 0  # the most tokens of a prompt and response, for a baseline
     cache_folder: Path | None = None  # where its rollout cache is kept until its cells are done
+    keeps_cache: bool = False  # the cache serves other commands too, so it stays
 
 
 @dataclass(frozen=True)
@@ -213,7 +214,7 @@ class Evaluator:
         for path, cell in probes.items():
             with _recording_failure(spec, errors, f"In the probes on {cell.env.title}: "):
                 self._probe(model, cell, path)
-        if spec.cache_folder and not errors:
+        if spec.cache_folder and not (errors or spec.keeps_cache):
             distributed.on_main(partial(shutil.rmtree, spec.cache_folder, ignore_errors=True))
 
     def _load(self, spec: ModelSpec) -> RolloutEngine | LeftToRightModel:
@@ -233,6 +234,8 @@ class Evaluator:
             return {}
         probed: dict[EnvSpec, Cell] = {}
         for cell in spec.cells:
+            if cell.env.has_drafts or (cell.policy and cell.policy.card.revises):
+                continue
             if cell.arm.is_main and not cell.sweep and (cell.env not in probed or probed[cell.env].arm.is_baseline):
                 probed[cell.env] = cell
         sizes, limits = self.probes, self.probe_limits

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from anchordlm import rewards
-from anchordlm.core.decoding import LEFT_TO_RIGHT_KEYS
 from anchordlm.core.task import Task
 from anchordlm.evaluation.evaluator import Cell, Evaluator, ModelSpec
 from anchordlm.evaluation.records import regrade
@@ -87,13 +86,16 @@ def _origin(spec: ModelSpec, cell: Cell, record: Record) -> Fields:
         model, kind, template = cell.policy.card.base_model, "autoregressive", "the model's own"
     if kind != "endpoint" and all(task.hole for task in cell.env.tasks):
         template = "none, at a hole"
-    decoding_keys = None if kind == "diffusion" else LEFT_TO_RIGHT_KEYS
+    description, decoding_keys = cell.arm.describe(cell.env), None
+    if kind != "diffusion":
+        decoding_keys = cell.env.left_to_right_keys
+        description = "the draft, rewritten from left to right" if cell.env.has_drafts else description
     origin: Fields = {
         "model": model,
         "kind": kind,
         "backbone_options": config.options,
         **{key: record[key] for key in ("revision", "device", "dtype", "chosen", "decoding_changes") if key in record},
-        "description": cell.arm.description,
+        "description": description,
         "sweep": cell.sweep,
         "decoding": cell.decoding.model_dump(include=decoding_keys),
         "prompt_template": template,

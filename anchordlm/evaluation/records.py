@@ -13,6 +13,7 @@ import torch
 from anchordlm import migrations
 from anchordlm.causal_lm.baseline import Completion, LeftToRightModel, NoReply
 from anchordlm.causal_lm.local import Transformers
+from anchordlm.causal_lm.rewriting import answer
 from anchordlm.core.canvas import Anchor, Hole, Prompt, Revision, Rollout
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.task import Task, noise_seed
@@ -97,22 +98,23 @@ def left_to_right_records(
 ) -> list[Record]:
     """Have a left-to-right model answer the tasks, and return its graded records."""
     meter = Meter(baseline.source["device"])
-    outputs = baseline.write([task.shown for task in tasks], decoding, [noise_seed(seed, task) for task in tasks])
+    answers = answer(baseline, tasks, decoding, [noise_seed(seed, task) for task in tasks])
     spent = {"seconds": meter.lap() / len(tasks), "peak_memory": meter.peak()}
     spent = {key: value if key in baseline.measured else None for key, value in spent.items()}
-    texts, token_ids = [output.text for output in outputs], [output.token_ids for output in outputs]
+    texts, token_ids = [each.output.text for each in answers], [each.output.token_ids for each in answers]
     grades = grader.grade(tasks, [[]] * len(tasks), texts, token_ids)
     records = []
-    for task, output, grade in zip(tasks, outputs, grades, strict=True):
+    for task, (prompt, output, passes, flops, tries), grade in zip(tasks, answers, grades, strict=True):
         no_reply = output.cause if isinstance(output, NoReply) else None
         records.append(
             {
-                **graded_record(task, task.shown, seed, output.text, grade, no_reply),
+                **graded_record(task, prompt, seed, output.text, grade, no_reply),
                 "length": output.tokens,
                 "kept": output.tokens,
                 "token_ids": output.token_ids,
-                "forward_passes": output.flops and output.tokens,  # unknown for an endpoint, as its FLOPs are
-                "flops": output.flops,
+                "forward_passes": passes,
+                "flops": flops,
+                **({"tries": tries} if tries else {}),
                 **spent,
                 **baseline.source,
             }
@@ -185,6 +187,11 @@ class ArmRunner:
     def diffusion(self) -> Diffusion:
         return diffusion_of(self.engine.backbone.codec)
 
+    @property
+    def is_revising(self) -> bool:
+        """Whether the tasks have drafts, or the policy revises its own."""
+        return self.env.has_drafts or bool(self.policy and self.policy.card.revises)
+
     def load_policy(self, before_grpo: bool = False) -> Policy:
         assert self.policy is not None
         folder, backbone = self.policy.warm_start if before_grpo else self.policy.folder, self.engine.backbone
@@ -209,7 +216,7 @@ class ArmRunner:
         records, peak = [], meter.peak()
         changes = {key: value for key, value in engine.decoding if value != getattr(self.engine.decoding, key)}
         for task, proposal, rollout, grade in zip(tasks, proposals, rollouts, grades, strict=True):
-            proposing = seconds["propose"] / len(tasks) if proposal.flops else 0.0
+            proposing = seconds["propose"] / len(tasks) if proposal.flops or proposal.rollout else 0.0
             costs: Record = {
                 "policy_flops": proposal.flops,
                 "policy_seconds": proposing + proposal.seconds,

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from anchordlm.backbones.codec import Codec
 from anchordlm.core.anchor_settings import Template, anchors_of
-from anchordlm.core.decoding import Decoding
+from anchordlm.core.decoding import LEFT_TO_RIGHT_KEYS, Decoding
 from anchordlm.core.fingerprint import fingerprint
 from anchordlm.core.task import Splits, Task, name_task_in_errors
 from anchordlm.policy.proposals import canvas_length
@@ -53,6 +53,19 @@ class EnvSpec:
     def tuning_tasks(self) -> Sequence[Task]:
         """The validation tasks on which a tuned arm makes its choice."""
         return sample(self.splits.validation, self.settings.fixed_tasks)
+
+    @cached_property
+    def has_drafts(self) -> bool:
+        return any(task.draft is not None for task in self.whole_split)
+
+    @cached_property
+    def has_examples(self) -> bool:
+        return any(task.examples for task in self.whole_split)
+
+    @property
+    def left_to_right_keys(self) -> set[str]:
+        """The keys of the decoding that a left-to-right model reads on these tasks."""
+        return LEFT_TO_RIGHT_KEYS | {"tries"} if self.has_drafts else LEFT_TO_RIGHT_KEYS
 
     @cached_property
     def fingerprint(self) -> str:

@@ -20,14 +20,16 @@ from anchordlm.core.chat import as_text
 from anchordlm.core.task import Splits
 from anchordlm.denoising.sampler import check_decoding
 from anchordlm.envs.decontamination import load_splits
+from anchordlm.evaluation.arms import reviser_arms
 from anchordlm.evaluation.measures import Measurer
 from anchordlm.evaluation.settings import Measures
-from anchordlm.evaluation.tasks import check_tasks
+from anchordlm.evaluation.tasks import EnvSpec, check_tasks
 from anchordlm.plan import checks, held_out
 from anchordlm.plan.identity import RunIdentity
 from anchordlm.plan.reward_checks import check_signal
 from anchordlm.plan.stages import BACKBONE, POLICY, Stage, backbone_stages, training_stages
 from anchordlm.policy.loading import find_policy, resolve_settings, with_start
+from anchordlm.policy.settings import REVISER
 from anchordlm.recipes.schema import Recipe, with_changes
 from anchordlm.rewards.execution import require_sandbox
 from anchordlm.rewards.grader import Grader
@@ -198,6 +200,8 @@ def _resolve(inputs: BasePlan, measures: Measures | None, trains: bool, ignore_d
     changes["decoding"] = recipe.decoding.over(backbone.decoding)
     if recipe.policy:
         changes["policy"] = resolve_settings(recipe.policy, splits.all, recipe.templates)
+        if changes["policy"].kind == REVISER and "arms" not in recipe.evaluation.model_fields_set:
+            changes["evaluation.arms"] = reviser_arms(EnvSpec("", splits, recipe.evaluation))
     recipe = with_changes(recipe, changes)
 
     codec, decoding, finetune = backbone.codec, recipe.decoding, recipe.finetune or Finetune()

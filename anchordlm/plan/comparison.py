@@ -15,13 +15,15 @@ from anchordlm import migrations
 from anchordlm.backbones.loading import check_options
 from anchordlm.backbones.spec import BackboneSpec, describe
 from anchordlm.causal_lm.local import CausalCodec, causal_lm_dtype
+from anchordlm.causal_lm.rewriting import FAILURE_BYTES, request
 from anchordlm.core.anchor_settings import AnchorLimits
-from anchordlm.core.decoding import LEFT_TO_RIGHT_KEYS, Decoding
+from anchordlm.core.decoding import Decoding
 from anchordlm.core.fingerprint import fingerprint, rollout_fingerprint
-from anchordlm.core.task import name_task_in_errors
+from anchordlm.core.task import Splits, name_task_in_errors
 from anchordlm.denoising import diffusion_of
 from anchordlm.denoising.sampler import check_decoding
-from anchordlm.envs.loading import load_env
+from anchordlm.envs.decontamination import load_splits
+from anchordlm.envs.loading import EnvSettings, load_env
 from anchordlm.evaluation.arm import Arm, runnable_arms
 from anchordlm.evaluation.arms import find_arms
 from anchordlm.evaluation.evaluator import Cell, ModelSpec, prompt_template
@@ -30,7 +32,7 @@ from anchordlm.evaluation.settings import ModelConfig
 from anchordlm.evaluation.tasks import EnvSpec, check_task, check_templates
 from anchordlm.plan.checks import check_same_tasks
 from anchordlm.plan.held_out import left_out_for
-from anchordlm.plan.identity import family_code
+from anchordlm.plan.identity import cache_name, family_code
 from anchordlm.policy.card import TrainingTasks, portable, read_policy_card
 from anchordlm.policy.loading import find_policy, policy_plugins
 from anchordlm.recipes.comparison import Comparison, EnvConfig, PolicyConfig
@@ -79,6 +81,8 @@ def plan_comparison(
     published = {env for model in recipe.backbones for paper in model.published for env in paper.scores}
     if unused := sorted(published - set(titles)):
         log.warning("There are published scores for %s, but the envs are %s.", ", ".join(unused), ", ".join(titles))
+    if recipe.probes and (any(env.has_drafts for env in envs) or any(policy.card.revises for policy in policies)):
+        log.info("The probes leave out revisers and tasks with drafts, because they ask about single anchors.")
     return ComparisonPlan(recipe, tuple(envs), tuple(policies), models, planner.oracle_limits)
 
 
@@ -106,7 +110,7 @@ def _load_env(
     """Load an env. `evaluation.overlap` says what becomes of held-out tasks that a model has been trained on."""
     title, settings = config.title, recipe.evaluation
     try:
-        splits = distributed.on_each(lambda: load_env(**config.model_dump(exclude={"label", "sweeps"})))
+        splits = distributed.on_each(partial(_load_splits, config, settings.overlap))
         check_same_tasks(splits.all)
     except InputError as error:
         raise InputError(f"The env {title}: {error}".replace("env.data", "envs.N.data")) from None
@@ -122,6 +126,21 @@ def _load_env(
         raise InputError(f"The env {title} has no {settings.split} tasks. Add some, or change evaluation.split.")
     grader.check_tasks(env.tasks)
     return env
+
+
+def _load_splits(config: EnvConfig, overlap: str) -> Splits:
+    """Load an env's tasks. Those of `tune_on` never repeat a held-out one, even where `overlap` is keep."""
+    own = config.model_dump(exclude={"label", "sweeps", "tune_on"})
+    if not config.tune_on:
+        return load_env(**own)
+    try:
+        splits = load_splits(config.tune_on, EnvSettings(**own), "refuse" if overlap == "refuse" else "drop")
+    except InputError as error:  # `load_splits` names the two envs as a training recipe does
+        cause, is_own = str(error).removeprefix("evaluation.env: "), str(error).startswith("evaluation.env: ")
+        raise InputError(cause if is_own else f"tune_on: {cause.replace('env.data', 'tune_on.data')}") from None
+    if not splits.validation:
+        raise InputError("tune_on has no validation tasks of its own. Name an env that has some.")
+    return splits
 
 
 def _task_digests(env: EnvSpec, is_tuned: bool, rewards_are_ours: bool) -> tuple[str, str]:
@@ -212,14 +231,12 @@ class _CellPlanner:
         return tuple(specs[config.title] for config in self.recipe.backbones)
 
     def _plan_model(self, model: _Model, base: Decoding) -> ModelSpec:
-        keys = Decoding.model_fields if model.backbone else LEFT_TO_RIGHT_KEYS
-        sweeps = {}
-        for change in self.recipe.changes():
-            sweep = {key: value for key, value in change.items() if key in keys and value != getattr(base, key)}
-            sweeps[str(sweep)] = sweep
+        keys = set(Decoding.model_fields)
+        if model.backbone and "tries" not in diffusion_of(model.backbone.codec).decoding_keys:
+            keys, base = keys - {"tries"}, base.model_copy(update={"tries": Decoding().tries})
         cells, errors, longest = [], [], 0
         for env, arms in self.arms.items():
-            for sweep in sweeps.values():
+            for sweep in self._sweeps(base, keys if model.backbone else env.left_to_right_keys):
                 try:
                     decoding = validate(Decoding, base.model_dump() | sweep)
                     too_long, tokens = self._check_fit(model, env, decoding)
@@ -234,8 +251,18 @@ class _CellPlanner:
                     if (model.backbone or arm.is_baseline) and (not sweep or arm in self.sweep_arms):
                         limits, path = self._limits(model.config, arm, policy), partial(self._file, model)
                         cells.append(Cell(env, arm, policy, decoding, limits, path, sweep, too_long))
-        cache_folder = self.folder / f"memo-{digests.digest([model.identity])}"
-        return ModelSpec(model.config, model.template, tuple(cells), tuple(errors), longest, cache_folder)
+        cache, shared = self.folder / f"memo-{digests.digest([model.identity])}", self.recipe.cache
+        if shared and model.backbone:
+            cache = Path(shared).expanduser() / cache_name(model.config, model.backbone)
+        return ModelSpec(model.config, model.template, tuple(cells), tuple(errors), longest, cache, bool(shared))
+
+    def _sweeps(self, base: Decoding, keys: Collection[str]) -> list[dict[str, Any]]:
+        """List the distinct changes that the sweeps make to these keys of a decoding."""
+        sweeps = (
+            {key: value for key, value in change.items() if key in keys and value != getattr(base, key)}
+            for change in self.recipe.changes()
+        )
+        return list({str(sweep): sweep for sweep in sweeps}.values())
 
     def _file(self, model: _Model, cell: Cell, seed: int) -> Path:
         """Name a cell's file. Stored comparisons find their rollouts by these names, so no part may change."""
@@ -246,7 +273,8 @@ class _CellPlanner:
                 arm.is_random or diffusion_of(model.backbone.codec).is_random(cell.decoding),
             )
         else:
-            decoding_keys, is_random = LEFT_TO_RIGHT_KEYS, bool(cell.decoding.temperature)
+            decoding_keys = env.left_to_right_keys
+            is_random = bool(cell.decoding.temperature) or (env.has_drafts and cell.decoding.tries > 1)
         held_out, tuning = self.task_digests[env]
         parts = [
             model.identity if arm.uses_backbone else model.identity[-1],
@@ -288,8 +316,9 @@ class _CellPlanner:
                     if backbone:
                         check_task(task, backbone.codec, decoding)
                     elif model.causal_codec:
-                        prompt = model.causal_codec.encode(task.shown, decoding.length)
-                        longest = max(longest, len(prompt) + decoding.length)
+                        shown, room = (task.shown, 0) if task.draft is None else (request(task), FAILURE_BYTES)
+                        room += decoding.length
+                        longest = max(longest, len(model.causal_codec.encode(shown, room)) + room)
                 except ContextError:
                     too_long.append(task.task_id)
                     if len(too_long) > _MOST_TOO_LONG * len(env.tasks):

@@ -4,14 +4,15 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from anchordlm.backbones.settings import SCRATCH
+from anchordlm.backbones.settings import SCRATCH, BackboneSettings
+from anchordlm.backbones.spec import BackboneSpec
 from anchordlm.core.fingerprint import fingerprint
 from anchordlm.core.task import Splits, Task
 from anchordlm.policy.loading import Plugin, policy_plugins
 from anchordlm.recipes.schema import Recipe
 from anchordlm.training.settings import ORACLE
 from anchordlm.utils.digests import digest, is_ours
-from anchordlm.utils.hub import hub_revision, in_hub_cache, weights_digest
+from anchordlm.utils.hub import hub_revision, in_hub_cache, model_digests, weights_digest
 from anchordlm.utils.plugins import code_of, find_function
 from anchordlm.utils.validation import Settings
 
@@ -144,6 +145,12 @@ def by_role_and_name(plugins: Iterable[Plugin]) -> Code:
 def family_code(family: str | None) -> list[str]:
     """Return the digest of a user's own family of backbones, or nothing for a built-in one."""
     return [code_of(family)] if family and ":" in family else []
+
+
+def cache_name(settings: BackboneSettings, spec: BackboneSpec) -> str:
+    """Name the folder, in a recipe's `cache`, that holds all that this backbone has made."""
+    weights, template = model_digests(settings.model, settings.adapter), spec.codec.tokenizer.chat_template
+    return digest([weights, spec.traits, template, settings.quantize, family_code(settings.family)])
 
 
 def _training_plugins(recipe: Recipe, splits: Splits) -> Iterator[Plugin]:

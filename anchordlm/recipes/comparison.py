@@ -24,6 +24,7 @@ class EnvConfig(EnvSettings):
 
     label: str | None = None
     sweeps: dict[str, list[Any]] = Field(default_factory=dict)  # values for one of the env's options
+    tune_on: EnvSettings | None = None  # gives the training and validation tasks on which tuned arms choose
 
     @property
     def title(self) -> str:
@@ -68,6 +69,7 @@ class Comparison(Settings):
 
     seeds: list[int] = Field(default=[0], min_length=1)
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    cache: str | None = None
     envs: list[EnvConfig] = Field(min_length=1)
     backbones: list[ModelConfig] = Field(min_length=1)
     policies: list[PolicyConfig] = Field(default_factory=list)
@@ -128,6 +130,8 @@ class Comparison(Settings):
         needy = [name for name in self.arms or () if arm_named(name).needs_policy]
         if needy and not self.policies:
             raise ValueError(f"The arm {needy[0]} needs a policy. Add one, as in policies=[{{folder: runs/x/policy}}].")
+        if self.evaluation.split != "test" and any(env.tune_on for env in self.envs):
+            raise ValueError("tune_on takes the place of an env's validation tasks. Set evaluation.split=test.")
         for count, change in enumerate(self.changes()):
             if count > _MOST_SETTINGS:
                 raise ValueError(f"sweeps makes over {_MOST_SETTINGS} settings. Use fewer values, or grid: false.")

@@ -28,7 +28,7 @@ from anchordlm.policy.proposals import (
     unless_barred,
     write_anchors,
 )
-from anchordlm.policy.reviser.attempts import KEEP, as_it_is
+from anchordlm.policy.reviser.attempts import KEEP, first_versions
 from anchordlm.rewards.grader import Grade, Grader
 from anchordlm.rollouts.record_files import fill_records
 from anchordlm.utils import distributed
@@ -101,7 +101,7 @@ class RolloutEngine:
     ) -> list[Rollout]:
         """Denoise each task. On a GPU a batch's tests run during the next batch, and `grade` reuses their verdicts."""
         if self.best_of > 1:
-            return self._best_samples(tasks, anchors, seeds)
+            return [group[0] for group in self.samples(tasks, anchors, seeds)]
         done: dict[int, Rollout] = {}
         testing = []
         halved = max(_FEWEST_ROWS, -(-len(tasks) // 2)) if self.overlaps else None
@@ -115,24 +115,26 @@ class RolloutEngine:
             future.exception()  # waits; `grade` meets any error again, and reports it
         return [done[index] for index in range(len(tasks))]
 
-    def _best_samples(
+    def samples(
         self, tasks: Sequence[Any], anchors: Sequence[Sequence[Anchor]], seeds: int | Sequence[int]
-    ) -> list[Rollout]:
-        """Keep the best sample of each task, and charge it for all samples. A hole's length is chosen only once."""
+    ) -> list[list[Rollout]]:
+        """Return each task's `best_of` samples. The likeliest is first, and bears the cost of all.
+
+        A hole's length is chosen only once.
+        """
         rows = [row for row in range(len(tasks)) for _ in range(self.best_of)]
         if not isinstance(seeds, int):
             seeds = [derive_seed(seed, sample) for seed in seeds for sample in range(self.best_of)]
         sampler = replace(self, best_of=1, grader=None)
         samples = sampler.denoise([tasks[row] for row in rows], [anchors[row] for row in rows], seeds)
         groups = (samples[start : start + self.best_of] for start in range(0, len(rows), self.best_of))
-        return [
-            replace(
-                max(group, key=lambda sample: sample.score),
-                forward_passes=sum(sample.forward_passes - passes for sample in group) + passes,
-                flops=sum(sample.flops - flops for sample in group) + flops,
-            )
-            for group, (passes, flops) in zip(groups, map(self.length_cost, tasks), strict=True)
-        ]
+        ranked = []
+        for group, (passes, flops) in zip(groups, map(self.length_cost, tasks), strict=True):
+            best, *others = sorted(group, key=lambda sample: -sample.score)
+            passes += sum(sample.forward_passes - passes for sample in group)
+            flops += sum(sample.flops - flops for sample in group)
+            ranked.append([replace(best, forward_passes=passes, flops=flops), *others])
+        return ranked
 
     def length_cost(self, task: Prompt | Task) -> tuple[int, int]:
         """Return the passes and FLOPs that the sampler spends on choosing a hole's length. Resizing it takes none."""
@@ -214,9 +216,9 @@ class RolloutEngine:
         return lambda tasks: policy.proposals(self.backbone, tasks, self.decoding, self.limits, self.seed)
 
     def drafts_as_they_are(self, tasks: Sequence[Task]) -> list[Proposal]:
-        """Propose each task's draft as its answer."""
-        drafts = (as_it_is(self.context, task, task.draft or "") for task in tasks)
-        return [Proposal(KEEP, rollout=replace(draft, anchors=[])) for draft in drafts]
+        """Propose each task's draft as its answer. A task with none gets the backbone's own."""
+        drafts = first_versions(replace(self.context, decoding=self.decoding.model_copy(update={"tries": 0})), tasks)
+        return [Proposal(KEEP, rollout=replace(draft.rollout, anchors=[])) for draft in drafts]
 
     def checked_proposal(self, task: Task, anchors: Sequence[Anchor]) -> Proposal:
         """Make a proposal of the given anchors, and check it against the limits as a policy's would be."""

@@ -1,5 +1,6 @@
 """The `compare` command, and `check` on its recipes."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,7 +19,7 @@ from anchordlm.recipes.loading import Source, load_comparison
 from anchordlm.report.page import write_report
 from anchordlm.rewards.execution import require_sandbox
 from anchordlm.rewards.grader import Grader
-from anchordlm.store import Store, free_names, keep_earlier
+from anchordlm.store import Store, free_names, keep_earlier, lock
 from anchordlm.utils import distributed, own_modules
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.logging import log
@@ -48,7 +49,8 @@ def compare(recipe: Source, out: str | Path) -> dict[str, Any]:
         first_rewards = distributed.on_main(partial(_first_rewards, store, grader), share=True)
         plan = plan_comparison(recipe, grader, store.folder, store.arms_left_out, first_rewards)
         _check_can_run(plan, grader)
-        with store.open({"first_rewards": first_rewards}, recipe.model_dump(exclude_unset=True)):
+        cache = lock(Path(recipe.cache).expanduser(), "cache") if recipe.cache else nullcontext()
+        with store.open({"first_rewards": first_rewards}, recipe.model_dump(exclude_unset=True)), cache:
             evaluator = Evaluator(
                 plan.models, grader, recipe.seeds, recipe.device, recipe.probes, plan.oracle_limits, store.stop_early
             )

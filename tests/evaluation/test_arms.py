@@ -23,7 +23,8 @@ ENV = EnvSpec("", Splits([], TASKS[:2], TASKS[2:]), EvalSplit(fixed_candidates=4
         ("is_tuned_baseline", ["none_tuned"]),
         ("spends_policy_compute", ["none_matched"]),
         ("reads_reference", ["true_length", "oracle"]),
-        ("is_tuned_to_policy", ["none_tuned", "best_of_n", "untrained"]),
+        ("is_tuned_to_policy", ["none_tuned", "best_of_n", "resample", "random_spans", "untrained"]),
+        ("revises", ["resample", "random_spans", "mutations"]),
         ("shares_menu_rollouts", ["none", "true_length", "untrained", "warm_start", "policy"]),
     ],
 )
