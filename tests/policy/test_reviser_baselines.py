@@ -10,6 +10,7 @@ from anchordlm import Decoding, Task
 from anchordlm.causal_lm.baseline import Completion
 from anchordlm.causal_lm.rewriting import answer
 from anchordlm.core.anchor_settings import AnchorLimits
+from anchordlm.core.canvas import Gap
 from anchordlm.envs.mutations import edits
 from anchordlm.policy.base import Context
 from anchordlm.policy.reviser import baselines
@@ -53,6 +54,14 @@ def test_gaps_take_the_passes_given_and_leave_the_docstring(backbone):
     tasks, decoding = [TASK, replace(TASK, task_id="right", draft=RIGHT)], Decoding(steps=2, temperature=1.0)
     wrong, right = baselines.write_gaps(context(backbone, tries=3), baselines.bodies, 6, decoding, tasks)
     assert (wrong.passes, right.passes) == (6, 0) and wrong.rollout.text.startswith(HEAD)
+
+
+def test_a_gap_of_several_blocks_gets_a_step_for_each(backbone):
+    cx, start = context(backbone), len(HEAD)
+    (proposal,) = baselines.write_gaps(
+        cx, lambda *_: iter([Gap(start, start, 5)]), 1, Decoding(steps=1, block=2), [TASK]
+    )
+    assert proposal.passes == 3
 
 
 @pytest.mark.parametrize(

@@ -102,9 +102,8 @@ def write_gaps(
     made: dict[Version, list[Rollout]] = defaultdict(list)
     while rows := {draft: gap for draft, stream in streams.items() if (gap := next(stream, None))}:
         seeds = [derive_seed(context.noise(draft.task), len(made[draft])) for draft in rows]
-        opened = [(laid_out[draft], [gap]) for draft, gap in rows.items()]
-        rollouts = denoise_gaps(context.backbone, opened, decoding, seeds, context.cache)
-        for draft, rollout in zip(rows, rollouts, strict=True):
+        opened = [(laid_out[draft], gap) for draft, gap in rows.items()]
+        for draft, rollout in zip(rows, _write(context, opened, decoding, seeds), strict=True):
             made[draft].append(rollout)
             if sum(each.forward_passes for each in made[draft]) >= passes:
                 del streams[draft]
@@ -116,6 +115,21 @@ def write_gaps(
         return _rank(attempt.best, written)
 
     return _search(context, drafts, offer)
+
+
+def _write(
+    context: Context, rows: Sequence[tuple[Draft, Gap]], decoding: Decoding, seeds: Sequence[int]
+) -> list[Rollout]:
+    """Fill one gap in each draft. A gap with more blocks than the decoding has steps gets a step for each."""
+    by_steps = defaultdict(list)
+    made: dict[int, Rollout] = {}
+    for row, (_, gap) in enumerate(rows):
+        by_steps[decoding.steps and max(decoding.steps, -(-gap.length // (decoding.block or gap.length)))].append(row)
+    for steps, group in by_steps.items():
+        opened, noise = [(rows[row][0], rows[row][1:]) for row in group], [seeds[row] for row in group]
+        settings = decoding.model_copy(update={"steps": steps})
+        made.update(zip(group, denoise_gaps(context.backbone, opened, settings, noise, context.cache), strict=True))
+    return [made[row] for row in range(len(rows))]
 
 
 def random_gaps(span: int | str, length: int) -> Gaps:
@@ -184,10 +198,9 @@ def resample(context: Context, temperature: float, tasks: Sequence[Task]) -> lis
     def choose(live: Sequence[Attempt]) -> list[Choice]:
         edits, faulty = dict.fromkeys(live, Edit()), [each for each in live if not is_sound(each.best)]
         drafts = [lay_out(context, each.task, each.best.text) for each in faulty]
-        rows = [(draft, [_tail(draft, 0, decoding.length)]) for draft in drafts]
+        rows = [(draft, _tail(draft, 0, decoding.length)) for draft in drafts]
         seeds = [derive_seed(context.noise(each.task), len(each.choices)) for each in faulty]
-        samples = denoise_gaps(context.backbone, rows, decoding, seeds, context.cache)
-        for attempt, sample in zip(faulty, samples, strict=True):
+        for attempt, sample in zip(faulty, _write(context, rows, decoding, seeds), strict=True):
             attempt.pay(sample.forward_passes, sample.flops)
             edits[attempt] = Edit(*sample.revisions[0][1:])
         return [(attempt.best, edit) for attempt, edit in edits.items()]
