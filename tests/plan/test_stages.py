@@ -85,7 +85,7 @@ def test_each_stage_reads_the_newest_models_that_earlier_stages_made(finetune, g
 @pytest.mark.parametrize(("processes", "size"), [(1, 64), (3, 72), (5, 80), (6, 72), (7, 56), (8, 64), (32, 128)])
 def test_any_number_of_processes_can_share_a_batch(monkeypatch, processes, size):
     monkeypatch.setattr("anchordlm.utils.distributed.size", lambda: processes)
-    assert with_shared_batches(load_recipe("llada15_code"), ["grpo"]).grpo.batch_size == size
+    assert with_shared_batches(load_recipe("llada15_writer"), ["grpo"]).grpo.batch_size == size
 
 
 def test_a_plan_loads_no_weights_never_changes_and_follows_from_its_own_recipe(debug_recipe, no_weights):
