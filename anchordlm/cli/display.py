@@ -16,8 +16,8 @@ from anchordlm.core.chat import transcript
 from anchordlm.evaluation.arm import BASELINE, POLICY
 from anchordlm.evaluation.results import ConstraintRate, Results, RewardEstimate, Row
 from anchordlm.report import tables
-from anchordlm.report.formatting import cell_text, interval_text, number, reward_text, score_text, task_count
-from anchordlm.report.rollouts import status_and_detail
+from anchordlm.report.formatting import cell_text, clip, interval_text, number, reward_text, score_text, task_count
+from anchordlm.report.rollouts import revision_note, status_and_detail
 from anchordlm.report.run_setup import TrainingRun
 from anchordlm.report.summary import earlier_releases, findings
 from anchordlm.report.training_findings import reward_changes
@@ -26,12 +26,13 @@ from anchordlm.utils.storage import ROLLOUTS, read_lines
 from anchordlm.utils.validation import as_overrides
 
 _SAMPLES = 3
+_LONGEST_PROPOSAL = 200  # characters
 
 
 def show_results(results: Results, folder: Path) -> None:
     """Print a few rollouts and the tables of a training run, or of a seed group."""
-    console, view = Console(highlight=False), ResultsView.of(results)
-    _show_samples(console, read_lines(folder / ROLLOUTS))
+    console, view = Console(highlight=False), ResultsView.of(results, rollouts=folder / ROLLOUTS)
+    _show_samples(console, view.baseline_name, read_lines(folder / ROLLOUTS))
     if view.rounds:
         rounds = _for_terminal(tables.rounds([TrainingRun("", folder, view)]))
         console.print("Success on validation tasks, and the backbone's perplexity bound:", rounds)
@@ -53,20 +54,20 @@ def show_results(results: Results, folder: Path) -> None:
     if view.unseen_constraints and view.has_verdicts:
         console.print("Success by the kind of constraint:", _constraints_table(view))
     for row in view.rows:
-        if share := row.anchor_answer_rate:
+        if (share := row.anchor_answer_rate) and not view.revises(row):
             console.print(plain(f"{row.arm}: an anchor holds the final answer in {share:.1%} of rollouts."))
     policy = "Each seed's run" if view.training_seeds else "The policy"
     console.print(plain(f"{policy}, report.html, results.json and rollouts.jsonl are in {folder}."), soft_wrap=True)
 
 
 def show_comparison(results: Results, folder: Path) -> None:
-    console, view = Console(highlight=False), ResultsView.of(results)
+    console, view = Console(highlight=False), ResultsView.of(results, rollouts=folder / ROLLOUTS)
     wide = console if console.is_terminal else Console(highlight=False, width=200)
     for table in (tables.results(view), tables.sweeps(view), tables.unjudged(view)):
         if table.rows:
             wide.print(_for_terminal(table))
     if view.swept_rows:
-        wide.print("In a sweep, change is against no anchor at the recipe's own setting.")
+        wide.print(f"In a sweep, change is against {view.baseline_name} at the recipe's own setting.")
     _show_rewards(wide, view)
     lines = [*findings(view), *earlier_releases(view), *(f"{each.backbone}: {each.error}" for each in view.failures)]
     if view.unjudged:
@@ -94,7 +95,8 @@ def _show_rewards(console: Console, view: ResultsView) -> None:
     if not names or (len(names) == 1 and not view.has_verdicts):
         return
     table = _table_by_arm(view, {name: partial(cell, name) for name in names})
-    console.print("\nEach reward's mean, its 95% interval, and its paired test against no anchor (Holm):", table)
+    test = f"its paired test against {view.baseline_name} (Holm)"
+    console.print(f"\nEach reward's mean, its 95% interval, and {test}:", table)
 
 
 def show_measures(measures: dict[str, Any], opening: str = "On") -> None:
@@ -150,20 +152,26 @@ def _scores_table(view: ResultsView) -> Table:
         "success" if view.has_verdicts else "reward": score_text,
         "95% CI": lambda row: interval_text(row).replace(" to ", "-") if row.has_verdict else interval_text(row),
         "p (Holm)": lambda row: number(row.p_adjusted, ".2g"),
-        "anchored": lambda row: number(row.anchored_rate, ".0%"),
-        "share": lambda row: number(row.anchor_share, ".0%"),
-        "passes": lambda row: number(row.forward_passes, ".1f"),
     }
+    if not view.only_revises:
+        columns["anchored"] = lambda row: number(row.anchored_rate, ".0%")
+        columns["share"] = lambda row: number(row.anchor_share, ".0%")
+    columns["passes"] = lambda row: number(row.forward_passes, ".1f")
+    if view.has_tries:
+        columns["tries"] = view.tries_text
     return _table_by_arm(view, columns)
 
 
 def _legend(view: ResultsView) -> Iterator[str]:
     score = "success: the tests pass and every constraint holds" if view.has_verdicts else "reward: the weighted total"
     yield f"{score}. passes: forward passes."
-    yield "p: the paired test against no anchor, after Holm's correction."
+    if view.has_tries:
+        yield "tries: runs of a task's example tests, on average."
+    yield f"p: the paired test against {view.baseline_name}, after Holm's correction."
     if unscored := ", ".join(f"{row.unscored} in {row.arm}" for row in view.rows if row.unscored):
         yield f"tasks: those that have a value in every arm. Rollouts with no value: {unscored}."
-    yield "share: of the output's characters, those that anchors supplied."
+    if not view.only_revises:
+        yield "share: of the output's characters, those that anchors supplied."
     for row in view.rows:
         if row.chosen:
             yield f"{row.arm}: chosen on validation tasks, {as_overrides(row.chosen)}."
@@ -191,8 +199,8 @@ def _constraints_table(view: ResultsView) -> Table:
     return _table_by_arm(view, columns)
 
 
-def _show_samples(console: Console, records: Sequence[dict[str, Any]]) -> None:
-    """Print the first few tasks, not the best ones, with no anchor and with the policy."""
+def _show_samples(console: Console, baseline: str, records: Sequence[dict[str, Any]]) -> None:
+    """Print the first few tasks, not the best ones, with the baseline and with the policy."""
     by_arm = defaultdict(list)
     for record in records:
         by_arm[record["arm"]].append(record)
@@ -204,9 +212,14 @@ def _show_samples(console: Console, records: Sequence[dict[str, Any]]) -> None:
         else:
             console.print(plain(transcript(prompt)))
         table = Table(box=box.SQUARE, expand=True)
-        for heading, record in (("no anchor", before), (f"policy: {after['proposal'].strip()}", after)):
+        for heading, record in (
+            (baseline, before),
+            (f"policy: {clip(after['proposal'].strip(), _LONGEST_PROPOSAL)}", after),
+        ):
             (status, _), colour = status_and_detail(record), "green" if record["success"] else "red"
             outcome = plain(status, colour if record["status"] else "")
+            if note := revision_note(record):
+                outcome.append(f" ({note})", "dim")
             table.add_column(plain(heading + "\n") + outcome, ratio=1, overflow="fold")
         table.add_row(plain(before["text"]), plain(after["text"]))
         console.print(table)

@@ -72,9 +72,9 @@ def write_report(folder: Path) -> Path:
 def _load(folder: Path) -> ResultsView:
     """Load a folder's results and probes. Probes alone are enough for a report."""
     if not (folder / PROBES).is_file():
-        return ResultsView.of(load_results(folder / RESULTS))
+        return ResultsView.of(load_results(folder / RESULTS), rollouts=folder / ROLLOUTS)
     results = load_results(folder) if (folder / RESULTS).is_file() else Results()
-    return ResultsView.of(results, read_versioned(folder / PROBES, "results").get("probes"))
+    return ResultsView.of(results, read_versioned(folder / PROBES, "results").get("probes"), folder / ROLLOUTS)
 
 
 def _figures(view: ResultsView, runs: Sequence[TrainingRun], index: RolloutIndex) -> dict[str, Any]:

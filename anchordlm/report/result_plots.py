@@ -19,12 +19,17 @@ from anchordlm.report import drawing
 from anchordlm.report.drawing import BAD, GOOD, GREY, Chart, LegendKey, Lines, Series, draw, draw_lines, label_text
 from anchordlm.report.formatting import distinct, joined
 from anchordlm.report.rollouts import RolloutIndex, RowIndex
-from anchordlm.report.view import Probe, ResultsView, RewardMap, repeats_a_measure
+from anchordlm.report.view import AS_IT_IS, Probe, ResultsView, RewardMap, repeats_a_measure
 
 Measure = Callable[[Row], tuple[float | None, Interval | None]]  # gives a row's value, and its interval
 _MOST_LABELS = 24  # on an axis of a reward map
 MOST_PANELS = 12
-_COSTS = {"forward_passes": "forward passes", "flops": "FLOPs a rollout", "seconds": "seconds a rollout"}
+_COSTS = {
+    "forward_passes": "forward passes",
+    "tries": "tries",
+    "flops": "FLOPs a rollout",
+    "seconds": "seconds a rollout",
+}
 _SCORE = attrgetter("score", "score_interval")
 _CAUSE_COLOURS = {
     "wrong answer": "#5b8def",
@@ -62,12 +67,14 @@ def compute(view: ResultsView) -> Chart | None:
         rows = [row for row in rows if row.arm_class.is_policy or row.arm_class.only_changes_decoding]
     panels = []
     for env in view.main_envs:
-        on_env = [row for row in rows if row.env == env]
+        on_env = [row for row in rows if row.env == env and not view.is_draft(row)]
+        drafts = distinct(row.score for row in rows if row.env == env and view.is_draft(row))
+        levels = [drawing.Guide(AS_IT_IS, score) for score in drafts]  # they cost nothing, which no log scale shows
         for cost, label in _COSTS.items():
             if series := [_cost_series(view, row, cost) for row in on_env if getattr(row, cost)]:
-                title, first = _title(view, "", env), on_env[0]
-                panels.append(Lines(title, f"{label} (log scale)", first.metric, series, first.has_verdict, log_x=True))
-    legend = distinct(_arm_key(view, row) for row in rows)
+                title, first, x_label = _title(view, "", env), on_env[0], f"{label} (log scale)"
+                panels.append(Lines(title, x_label, first.metric, series, first.has_verdict, log_x=True, levels=levels))
+    legend = distinct(_arm_key(view, row) for row in rows if not view.is_draft(row))
     if several:
         backbones = distinct(_backbone_key(view, row.backbone) for row in rows)
         legend = [*backbones, *(replace(key, colour=GREY) for key in legend)]
@@ -91,7 +98,7 @@ def sweeps(view: ResultsView) -> Iterator[tuple[str, Chart | None]]:
     several = len(view.backbones) > 1
 
     def group(row: Row) -> str:
-        arm = "With no anchor" if row.arm_class.is_baseline else f"With the arm {_arm_label(view, row)}"
+        arm = f"With {view.baseline_of(row)}" if row.arm_class.is_baseline else f"With the arm {_arm_label(view, row)}"
         return joined([view.names(row)["env"], arm if several else ""])
 
     def key(row: Row) -> LegendKey:

@@ -17,16 +17,19 @@ from jinja2.utils import htmlsafe_json_dumps
 from markupsafe import Markup
 
 from anchordlm.core.chat import Messages, transcript
+from anchordlm.evaluation.arm import BASELINE
 from anchordlm.evaluation.results import Row, RowKey, row_key
 from anchordlm.evaluation.results_builder import is_judged
 from anchordlm.report.formatting import clip, clip_start, counted, joined, reward_text
-from anchordlm.report.view import ResultsView
+from anchordlm.report.view import KEPT, ResultsView, starts_from_draft
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.logging import visible
 
 SAMPLE_BYTES = 8_000_000  # of the viewer's JSON, without its index
 _LONGEST_TEXT, _LONGEST_NOTE, _LONGEST_TASK_ID = 8000, 1000, 120  # characters
 _MOST_ANCHORS = 16  # that are listed for a rollout
+_MOST_ROUNDS, _MOST_GAPS = 20, 50  # that are shown of a revised draft, and of one round
+_CONTEXT_LINES = 10  # that are shown on each side of a gap
 
 
 class IndexedRollout(NamedTuple):
@@ -44,17 +47,29 @@ class RowIndex:
     anchors: Counter[tuple[str, int]] = field(default_factory=Counter)  # by text and position
     length: int = 0  # of the longest canvas
     first_prompt: Any = ""
+    first_draft: str = ""  # of a baseline that is the tasks' drafts
 
     def add(self, record: dict[str, Any], line: int, offset: int, has_value: bool) -> None:
         success = bool(record.get("success"))
         value = success if _has_verdict(record) else record["reward"]
         score = float(value) if has_value and value is not None else math.nan
         self.rollouts[visible(str(record["task_id"])), record.get("seed")] = IndexedRollout(line, offset, score)
+        if not self.first_prompt and _is_given_draft(record):
+            self.first_draft = str(record.get("text") or "")
         self.first_prompt = self.first_prompt or record.get("prompt") or ""
         self.length = max(self.length, record.get("length") or 0)
-        for anchor in record.get("anchors") or ():
+        for anchor in _placed_anchors(record):
             self.landings[_first_position(anchor, record), success] += 1
             self.anchors[anchor["text"], anchor["position"]] += 1
+
+
+def _placed_anchors(record: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return a rollout's anchors, unless they are only the spans of a draft that stayed."""
+    return [] if starts_from_draft(record) else record.get("anchors") or []
+
+
+def _is_given_draft(record: dict[str, Any]) -> bool:
+    return record.get("arm") == BASELINE and starts_from_draft(record)
 
 
 def _first_position(anchor: dict[str, Any], record: dict[str, Any]) -> int:
@@ -262,17 +277,62 @@ def _prompt(prompt: str | Messages | dict[str, Any]) -> tuple[str, ...]:
 
 def _rollout(record: dict[str, Any]) -> dict[str, Any]:
     """Return what one pane of the viewer shows."""
-    pins = [_anchor_text(anchor) for anchor in (record.get("anchors") or [])[:_MOST_ANCHORS]]
+    pins = [_anchor_text(anchor) for anchor in _placed_anchors(record)[:_MOST_ANCHORS]]
     pins += [f"cut off: {_anchor_text(anchor)}" for anchor in (record.get("cut_off") or [])[:_MOST_ANCHORS]]
     if record.get("invalid"):
         pins.append(f"refused: {_clipped(record['invalid'], _LONGEST_NOTE)}")
     status, detail = status_and_detail(record)
     success = bool(record.get("success")) if _has_verdict(record) else None
-    pane = {"success": success, "status": status, "detail": _clipped(detail, _LONGEST_NOTE), "pins": pins}
+    pane: dict[str, Any] = {"success": success, "status": status, "pins": pins}
+    pane["detail"] = _clipped(detail, _LONGEST_NOTE)
+    if note := revision_note(record):
+        pane["note"] = note
+    if revisions := record.get("revisions"):
+        pane["rounds"] = list(map(_round, revisions[:_MOST_ROUNDS]))
     tokens, set_at = record.get("tokens") or [], record.get("set_at") or []
-    if tokens and len(tokens) == len(set_at) and sum(len(token or " ") for token in tokens) <= _LONGEST_TEXT:
+    was_denoised = not starts_from_draft(record) or (any(set_at) and not revisions)
+    if (
+        was_denoised
+        and tokens
+        and len(tokens) == len(set_at)
+        and sum(len(token or " ") for token in tokens) <= _LONGEST_TEXT
+    ):
         return pane | {"tokens": [token and visible(token) for token in tokens], "setAt": set_at}
     return pane | {"text": _clipped(record.get("text"), _LONGEST_TEXT)}
+
+
+def revision_note(record: dict[str, Any]) -> str:
+    """Say what became of a rollout's draft, and how many tries it took."""
+    notes = []
+    if rounds := len(record.get("revisions") or ()):
+        notes.append(f"revised in {counted(rounds, 'round')}")
+    elif record.get("proposal") == KEPT and not _is_given_draft(record):
+        notes.append("the draft is kept")
+    if tries := record.get("tries"):
+        notes.append("1 try" if tries == 1 else f"{tries} tries")
+    return ", ".join(notes)
+
+
+def _round(revision: dict[str, Any]) -> list[str]:
+    """Cut a revision into texts, in turn: a span that stays, a span that is unpinned, and its filling."""
+    draft, at = revision["draft"], 0
+    pieces: list[str] = []
+    for gap in revision["gaps"][:_MOST_GAPS]:
+        stays = _near_gaps(draft[at : gap["start"]], follows_gap=bool(pieces), precedes_gap=True)
+        changed = draft[gap["start"] : gap["end"]], gap["filling"]
+        pieces += [stays, *(_clipped(text, _LONGEST_TEXT // 2) for text in changed)]
+        at = gap["end"]
+    return [*pieces, _near_gaps(draft[at:], follows_gap=True, precedes_gap=False)]
+
+
+def _near_gaps(span: str, follows_gap: bool, precedes_gap: bool) -> str:
+    """Shorten a span that stays to its lines that are near a gap."""
+    lines = span.split("\n")
+    head, tail = ((1 + _CONTEXT_LINES) * is_near for is_near in (follows_gap, precedes_gap))
+    if (left_out := len(lines) - head - tail) > 2:
+        lines[head : head + left_out] = [f"[{left_out - (not tail and not lines[-1]):,} more lines stay]"]
+    text, half = "\n".join(lines), _LONGEST_TEXT // 4
+    return visible(text if len(text) <= 2 * half else f"{text[:half]}…{text[-half:]}")
 
 
 def status_and_detail(record: dict[str, Any]) -> tuple[str, str | None]:

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import yaml
 
 from anchordlm import migrations
+from anchordlm.core.anchor_settings import AnchorLimits
 from anchordlm.core.chat import transcript
 from anchordlm.evaluation.results import Results, load_results
-from anchordlm.policy.settings import keys_in_use
+from anchordlm.policy.settings import REVISER, keys_in_use
 from anchordlm.report.formatting import clip, clip_start, counted, distinct, joined
 from anchordlm.report.rollouts import RolloutIndex
 from anchordlm.report.view import ResultsView, env_title
@@ -35,6 +36,7 @@ _SECRET_KEY = re.compile(r"(?i)(^|_|-|api)(key|token|secret|password)$|^authoriz
 _LONGEST_EXAMPLE = 400  # characters of a prompt
 _TASKS = {
     "code": "programming problems from the user's own data",
+    "commongen": "CommonGen's sets of everyday words, each to be used in one sentence",
     "countdown": "puzzles in which given numbers must be combined to reach a target",
     "generated": "small generated Python functions to write, each with a constraint such as using a while loop",
     "gsm8k": "GSM8K's school maths word problems",
@@ -50,6 +52,7 @@ _TASKS = {
     "mbpp_plus": "MBPP's short Python problems, checked on EvalPlus's further inputs",
     "prontoqa": "logic questions about made-up rules",
     "prosqa": "logic questions that need a search among made-up rules",
+    "repair": "drafts of programs that may be wrong, to be revised until they pass hidden tests",
     "repobench": "RepoBench's next lines of code to predict, given other files of the repository",
     "repoqa": "RepoQA's functions to find in a repository from their description",
     "sudoku": "4x4 Sudoku puzzles",
@@ -82,6 +85,8 @@ class Setup:
         kind = recipe.get("kind") or card.get("policy_kind")
         named = {"kind": kind, "model": model}
         settings = _mapping(card.get("limits")) | keys_in_use(recipe | {"kind": kind})
+        if kind == REVISER:  # any span of a draft may stay
+            settings = {key: value for key, value in settings.items() if key not in AnchorLimits.model_fields}
         return named | {"revision": card.get("base_revision")} | settings | named
 
     def env_name(self, title: str) -> str:
@@ -122,6 +127,8 @@ def task_sets(view: ResultsView, setup: Setup, index: RolloutIndex) -> Iterator[
             example = f"{clip_start(before, _LONGEST_EXAMPLE)}<hole>{clip(after, _LONGEST_EXAMPLE // 2)}"
         else:
             example = clip(transcript(prompt), _LONGEST_EXAMPLE)
+        if draft := index[row.key].first_draft:
+            example = f"{example.rstrip()}\n{clip(draft, _LONGEST_EXAMPLE)}"
         yield description, visible(example).rstrip()
 
 
@@ -170,6 +177,9 @@ def _training_facts(view: ResultsView, setup: Setup) -> Iterator[Fact]:
         stage = _mapping(setup.recipe.get(key))
         has_no_steps = stage.get("steps") == 0 and key != "alongside"
         is_replaced = key == "warm_start" and setup.policy.get("start")
+        if key == "warm_start" and setup.policy.get("kind") == REVISER and not is_replaced:
+            yield title, "the fixed rule that earns the most on training tasks"
+            continue
         yield title, "not run" if has_no_steps or is_replaced else stage
     yield "Rewards in training", ", ".join(view.trained_with_rewards)
 

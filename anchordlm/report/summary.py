@@ -56,6 +56,7 @@ def findings(view: ResultsView, seed_findings: Sequence[str] = ()) -> list[str]:
         *run_findings(view),
         *seed_findings,
         *_anchor_share(view),
+        *_cost_of_revising(view),
         *_hints_below_policy(view),
         *_total_rewards(view),
         *_standings(view),
@@ -118,7 +119,7 @@ def _comparison(view: ResultsView, row: Row) -> str:
         subject, against = f"decoding with {row.setting}", f"at {view.setting_text([row.baseline])}"
     else:
         subject = f"the policy {names['policy']}".strip() if row.arm_class.is_policy else f"the arm {row.arm}"
-        against = "with no anchor"
+        against = f"with {view.baseline_of(row)}"
         if setting := view.setting_text([row]):
             conditions.append(f"at {setting}")
     if conditions:
@@ -195,9 +196,19 @@ def _matching_control(view: ResultsView, matched: Sequence[tuple[Row, Row]], com
 
 def _anchor_share(view: ResultsView) -> Iterator[str]:
     """Say how much of the answer the policy wrote itself, since that part is not the backbone's work."""
-    if shares := sorted(row.anchor_share for row in view.policy_rows if row.anchor_share is not None):
+    rows = [row for row in view.policy_rows if not view.revises(row)]
+    if shares := sorted(row.anchor_share for row in rows if row.anchor_share is not None):
         span = " to ".join(distinct(f"{share:.0%}" for share in (shares[0], shares[-1])))
         yield f"The policy's anchors supply {span} of the answers' text, by characters. The backbone writes the rest."
+
+
+def _cost_of_revising(view: ResultsView) -> Iterator[str]:
+    """Say what a reviser spends, since a try tells it something that the baseline doesn't know."""
+    if len(view.policy_rows) == 1 and (row := view.policy_rows[0]).tries:
+        yield (
+            f"On average the policy spends {row.forward_passes or 0:.1f} forward passes on a task, and "
+            f"{row.tries:.1f} tries, which are runs of the task's example tests."
+        )
 
 
 def _hints_below_policy(view: ResultsView) -> Iterator[str]:
@@ -228,7 +239,7 @@ def _total_rewards(view: ResultsView) -> Iterator[str]:
         tasks = "" if total.tasks in (None, row.tasks) else f", on {task_count(row, total.tasks)} tasks"
         yield (
             f"The total reward{place} is {reward_text(total.mean)} with the policy, and {reward_text(before.mean)} "
-            f"with no anchor{tasks}. {significance_text(total.p_adjusted)}"
+            f"with {view.baseline_of(row)}{tasks}. {significance_text(total.p_adjusted)}"
         )
 
 
@@ -286,7 +297,8 @@ def _contests(view: ResultsView, rankings: Sequence[Ranking]) -> Iterator[str]:
 
 
 def _condition(view: ResultsView, row: Row, env: str) -> str:
-    condition = f"With the policy {view.names(row)['policy']}".strip() if row.arm_class.is_policy else "With no anchor"
+    subject = f"the policy {view.names(row)['policy']}".strip() if row.arm_class.is_policy else view.baseline_of(row)
+    condition = f"With {subject}"
     return f"{condition} on {env}" if len(view.envs) > 1 else condition
 
 
@@ -358,7 +370,7 @@ def _cautions(view: ResultsView) -> Iterator[str]:
     if count := sum(row.unjudged for row in view.unjudged):
         rows = counted(len(view.unjudged), "row")
         yield f"The SWE-bench harness has yet to judge {counted(count, 'prediction')}, so there is no score for {rows}."
-    policies = (row for row in view.unswept_rows if row.arm_class.is_policy)
+    policies = (row for row in view.unswept_rows if row.arm_class.is_policy and not view.revises(row))
     if shares := [row.anchor_answer_rate for row in policies if row.anchor_answer_rate]:
         yield f"The policy's anchor itself holds the final answer in up to {max(shares):.1%} of rollouts."
     for row in view.unswept_rows:

@@ -191,6 +191,7 @@ def costs(view: ResultsView) -> Iterator[Line]:
     for row in view.rows:
         cells = {
             "passes": number(row.forward_passes, ".1f"),
+            "tries": view.tries_text(row),
             "GFLOPs": number(row.flops and row.flops / 1e9, ".4g"),
             "GFLOPs a token": number(row.flops_per_token and row.flops_per_token / 1e9, ".4g"),
             "seconds": number(row.seconds),
@@ -210,7 +211,10 @@ def transfer(view: ResultsView) -> Iterable[Line]:
     for row in view.policy_rows:
         assert row.baseline
         names = {"env": view.names(row)["env"], "backbone": row.backbone}
-        blank = {f"no anchor{unit}": cell_text(row, row.baseline.score), **dict.fromkeys(columns.values(), "")}
+        blank = {
+            f"{view.baseline_name}{unit}": cell_text(row, row.baseline.score),
+            **dict.fromkeys(columns.values(), ""),
+        }
         line = lines.setdefault((row.env, row.backbone), Line(names, blank))
         change = cell_text(row, row.change, "+") + ("*" if row.significant_change else "")
         line.numbers[columns[row.policy]] = f"{cell_text(row, row.score)} ({change})"
@@ -259,13 +263,15 @@ def failures(view: ResultsView) -> Iterator[Line]:
 
 @_table
 def anchors(view: ResultsView, index: RolloutIndex) -> Iterator[Line]:
+    has_invalid = any(row.invalid_rate for row in view.rows)
     for row in view.rows:
         counts = index[row.key].anchors
         commonest = [
             f"@{position} {json.dumps(clip(text, _LONGEST_ANCHOR), ensure_ascii=False)} ({count / counts.total():.0%})"
             for (text, position), count in counts.most_common(_EXAMPLES)
         ]
-        shares = {"anchored %": row.anchored_rate, "invalid %": row.invalid_rate, "of output %": row.anchor_share}
+        invalid = row.invalid_rate if has_invalid else None
+        shares = {"anchored %": row.anchored_rate, "invalid %": invalid, "of output %": row.anchor_share}
         cells = {heading: points(share) for heading, share in shares.items()} | {"distinct": str(len(counts))}
         if counts or row.invalid_rate:
             yield Line(view.names(row), cells, {"commonest": ", ".join(commonest)})
@@ -303,6 +309,7 @@ def _score_cells(view: ResultsView, row: Row, more_tests: Cells | None = None) -
         **_measure_cells(view, row),
         "published %": points(row.published.rate) if row.published else "",
         "passes": number(row.forward_passes, ".1f"),
+        "tries": view.tries_text(row),
     }
 
 

@@ -77,6 +77,8 @@ def _chart(logs: Sequence[Log], view: ResultsView, has_one_start: bool) -> Chart
     panels = []
     for stage, metric, title, is_share in _CURVES:
         series = [_curve(log, stage, metric) for log in logs]
+        if metric == "anchors/valid" and all(share == 1 for line in series for share in line.y):
+            continue  # most kinds of policy can't make an invalid proposal
         levels = []
         if stage == "validation":
             levels = _starts(series, has_one_start)

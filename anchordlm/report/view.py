@@ -1,18 +1,23 @@
 """How the page, the terminal and the model card show `Results`: which rows go where, and under what names."""
 
+import json
 import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Self
 
 from anchordlm.evaluation.arm import BASELINE, POLICY
-from anchordlm.evaluation.results import Pair, Results, RewardEstimate, Row, Stored, is_significant
+from anchordlm.evaluation.results import Pair, Results, RewardEstimate, Row, RowKey, Stored, is_significant, row_key
 from anchordlm.report.formatting import clip, distinct, joined, one_line, p_text
 from anchordlm.rewards.grader import TOTAL
 from anchordlm.utils.logging import visible
 
+KEPT = "keep the draft"  # the proposal of a rollout that is its draft
+NO_ANCHOR, AS_IT_IS = "no anchor", "the draft as it is"  # what the baseline is, for tasks without and with drafts
 _MOST_FEATURED_ROWS = 14  # more than this crowd a figure
 _LONGEST_NAME = 32  # characters
 _PATH = re.compile(r"[\w./~-]+")
@@ -51,10 +56,15 @@ class ResultsView(Results):
     """Results that are ready to show: control characters are escaped, and paths are shortened. Never save one."""
 
     probes: Sequence[Probe] = ()
+    draft_rows: frozenset[RowKey] = frozenset()  # the rows whose rollouts keep or revise a draft
 
     @classmethod
-    def of(cls, results: Results, probes: Sequence[Any] | None = None) -> Self:
+    def of(cls, results: Results, probes: Sequence[Any] | None = None, rollouts: Path | None = None) -> Self:
+        """Prepare results for showing. Only their file of `rollouts` tells which rows start from a draft."""
         view = cls._validated(_printable(results.as_dict() | {"probes": probes}))
+        view.draft_rows = _draft_rows(rollouts) if rollouts and rollouts.exists() else frozenset()
+        for row in filter(view.is_draft, view.rows):
+            row.description = AS_IT_IS
         names = [
             *((entry, "backbone") for entry in (*view.rows, *view.probes, *view.unjudged)),
             *((pair, side) for pair in view.pairs for side in ("first", "second")),
@@ -65,6 +75,37 @@ class ResultsView(Results):
         for entry, field in names:
             setattr(entry, field, one_line(short[getattr(entry, field)]))
         return view
+
+    def is_draft(self, row: Row) -> bool:
+        """Whether a row is the tasks' own drafts, as they are."""
+        return row.arm_class.is_baseline and row.key in self.draft_rows
+
+    def revises(self, row: Row) -> bool:
+        """Whether a row revises drafts. Its anchors are then the spans that stayed, which no one wrote or placed."""
+        return not row.arm_class.is_baseline and row.key in self.draft_rows
+
+    def baseline_of(self, row: Row) -> str:
+        """Say what a row's baseline is, or the row itself if it is one."""
+        return AS_IT_IS if self.is_draft(row.baseline or row) else NO_ANCHOR
+
+    @cached_property
+    def baseline_name(self) -> str:
+        """What the baselines of all the rows are."""
+        names = {self.baseline_of(row) for row in self.rows if row.arm_class.is_baseline}
+        return " or ".join(sorted(names)) or NO_ANCHOR
+
+    @cached_property
+    def has_tries(self) -> bool:
+        return any(row.tries for row in self.rows)
+
+    def tries_text(self, row: Row) -> str:
+        """Return a row's mean tries, or nothing if no row made any."""
+        return f"{row.tries or 0:.1f}" if self.has_tries else ""
+
+    @cached_property
+    def only_revises(self) -> bool:
+        """Whether there are drafts, and no row places anchors of its own."""
+        return bool(self.draft_rows) and all(self.revises(row) for row in self.rows if row.anchored_rate)
 
     @cached_property
     def unswept_rows(self) -> list[Row]:
@@ -209,6 +250,22 @@ class ResultsView(Results):
 
     def label(self, row: Row) -> str:
         return joined(self.names(row).values())
+
+
+def starts_from_draft(record: dict[str, Any]) -> bool:
+    return bool(record.get("revisions")) or record.get("proposal") == KEPT
+
+
+def _draft_rows(path: Path) -> frozenset[RowKey]:
+    """Find the rows that have a kept or a revised draft. Only the lines that may hold one are parsed."""
+    keys = set()
+    with path.open("rb") as lines:
+        for line in lines:
+            if b'"revisions"' in line or KEPT.encode() in line:
+                with suppress(ValueError, AttributeError):  # the index of rollouts names a damaged line
+                    if starts_from_draft(record := json.loads(line)):
+                        keys.add(tuple(map(visible, row_key(record))))
+    return frozenset(keys)
 
 
 def _printable(value: Any) -> Any:

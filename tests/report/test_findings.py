@@ -96,7 +96,7 @@ def test_the_quickstarts_curves_have_enough_points(tmp_path):
 
 def test_a_flat_share_has_an_axis_within_0_and_100_percent(visit, evaluate, cell):
     folder = evaluate([cell("none", 6)])
-    logged = [{"stage": "grpo", "step": step, "success_rate": 0, "anchors/valid": 1} for step in (1, 2)]
+    logged = [{"stage": "grpo", "step": step, "success_rate": 0, "frac_reward_zero_std": 1} for step in (1, 2)]
     write_lines(folder / "metrics.jsonl", logged)
     plots = visit(folder).locator("#training .plot").all()
     low, high = ([text for text in plot.locator("text").all_text_contents() if "%" in text] for plot in plots)

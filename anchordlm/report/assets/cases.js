@@ -46,7 +46,8 @@ function searchText(row, each) {
     const held = sidesOf(row, each).map(({ line }) => data.rollouts[line]).filter(Boolean);
     const prompt = held.length ? data.prompts[held.at(-1).prompt].join("<hole>") : "";
     const panes = held.flatMap((side) => [side.status, ...side.pins, side.text ?? side.tokens.join(""), side.detail]);
-    each.text = folded([each.name, prompt, ...panes].join(" "));
+    const revising = held.flatMap((side) => [side.note, ...(side.rounds ?? []).flat()]);
+    each.text = folded([each.name, prompt, ...panes, ...revising].join(" "));
   }
   return each.text;
 }

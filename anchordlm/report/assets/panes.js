@@ -17,6 +17,7 @@ function drawPanes(sides) {
   byId("panes").replaceChildren(...sides.map(({ title, line }) => (data.rollouts[line] ? pane : absentPane)(title, line)));
   const steps = held.flatMap((rollout) => rollout.setAt ?? []);
   byId("player").hidden = byId("legend").hidden = steps.length === 0;
+  byId("rounds-legend").hidden = !held.some((rollout) => rollout.rounds);
   return Math.max(0, ...steps);
 }
 
@@ -33,6 +34,7 @@ function pane(title, line) {
   heading.append(element("span", "status", rollout.status || (rollout.success ? "passed" : "failed")));
   const pins = element("span", "pins");
   pins.append(...rollout.pins.map((pin) => element("span", "pin", pin)));
+  if (rollout.note) pins.append(element("span", "note", rollout.note));
   heading.append(pins);
 
   const canvas = element("pre", "canvas");
@@ -46,6 +48,16 @@ function pane(title, line) {
   const box = element("div", rollout.success === null ? "pane scored" : rollout.success ? "pane success" : "pane");
   box.append(heading, canvas);
   if (rollout.detail) box.append(element("pre", "detail", rollout.detail));
+  box.append(...(rollout.rounds ?? []).map(round));
+  return box;
+}
+
+// `texts` holds a span of the draft that stays, one that is unpinned, what came back for it, a span that stays, and so on.
+function round(texts, index) {
+  const draft = element("pre", "");
+  draft.append(...texts.map((text, place) => (place % 3 && text ? element(place % 3 === 1 ? "del" : "ins", "", text) : text)));
+  const box = element("div", "round");
+  box.append(element("h4", "", index ? `Round ${index + 1}, on the result of round ${index}` : "Round 1, on the draft"), draft);
   return box;
 }
 
