@@ -276,6 +276,37 @@ def _prompt_and_decoding(
 
 
 @app.command()
+def revise(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A Python file that fails its tests.")],
+    tests: Annotated[str, typer.Option(metavar="FILE", help="A pytest file that imports FILE, or one FILE::TEST.")],
+    policy: Annotated[
+        str | None, typer.Option(help="A trained reviser: its folder, its run's or a hub id. By default a fixed rule.")
+    ] = None,
+    tries: Annotated[int, typer.Option(min=1, max=1000, help="How many edits may be tested.")] = 20,
+    write: Annotated[bool, typer.Option("--write", help="Change FILE, too.")] = False,
+    backbone: Annotated[
+        str | None, typer.Option(help="A hub id or folder. By default the policy's own, or ModernBERT-large.")
+    ] = None,
+    causal_lm: Annotated[
+        str | None, typer.Option(help="The model that the fixed rule also asks, or none. By default SmolLM2-360M.")
+    ] = None,
+    cpu_seconds: Annotated[int, typer.Option(min=1, max=3600, help="The limit for one run of all the tests.")] = 5,
+) -> None:
+    """Print a diff with which a Python file passes its pytest file. Exits with 1 if none is found."""
+    if policy and causal_lm:
+        raise InputError("A policy has its own causal LM. Give --policy or --causal-lm, not both.")
+    from anchordlm.cli.revise import revise_file
+
+    def models() -> Any:
+        from anchordlm.workflows.revise import Models
+
+        _hide_library_bars()
+        return Models(policy, backbone, causal_lm)
+
+    raise typer.Exit(0 if revise_file(file.expanduser(), tests, cpu_seconds, tries, write, models) else 1)
+
+
+@app.command()
 def export(
     policy: Annotated[str, typer.Argument(metavar="POLICY", help="A trained policy's folder, or its run's.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],

@@ -90,7 +90,7 @@ def _show_denoising(generator: Generator, proposal: Proposal, rollout: Rollout) 
     if generator.request.policy:
         note = f" ({proposal.invalid}, so no anchor is used)" if proposal.invalid else ""
         console.print(plain(f"The policy proposes: {proposal.text}{note}"))
-    steps = max(rollout.set_at)
+    steps = max(rollout.set_at, default=0)
     for step in sorted({round(steps * frame / _FRAMES) for frame in range(_FRAMES + 1)}):
         console.rule(f"step {step} of {steps}", align="left", style="dim")
         console.print(_canvas_after(step, rollout, generator.codec))

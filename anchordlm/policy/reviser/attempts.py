@@ -4,12 +4,13 @@ The reviser and its baselines differ only in how they choose, so all of them hav
 """
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from anchordlm import rewards
-from anchordlm.core.canvas import Gap, Rollout
+from anchordlm.core.canvas import Gap, Revision, Rollout
 from anchordlm.core.task import Task
 from anchordlm.denoising.drafts import Draft, denoise_gaps
 from anchordlm.denoising.sampler import stream
@@ -20,6 +21,8 @@ from anchordlm.rewards.tries import Try, try_examples
 
 KEEP = "keep the draft"
 Share = Callable[[Callable[[Sequence[Any]], list[Any]], Sequence[Any]], list[Any]]  # as `distributed.share_out`
+OnEdit = Callable[[Revision, bool], object]  # is told of each edit, and whether the next ones go on from it
+ON_EDIT: ContextVar[OnEdit | None] = ContextVar("on_edit", default=None)
 
 
 def here(work: Callable[[Sequence[Any]], list[Any]], items: Sequence[Any]) -> list[Any]:
@@ -52,13 +55,19 @@ class Version:
         return not self.task.is_python or is_valid(rewards.program(self.task, self.text))
 
     @cached_property
+    def constraints_met(self) -> float:
+        """The share of its task's constraints that it meets."""
+        return rewards.constraints(self.task, (), self.text)
+
+    @cached_property
     def is_accepted(self) -> bool:
         """Whether it has passed its examples and meets its constraints, so that nothing known is wrong with it."""
-        return self.tried.passed and rewards.constraints(self.task, (), self.text) == 1
+        return self.tried.passed and self.constraints_met == 1
 
     def improves_on(self, other: "Version") -> bool:
         """Tell whether to go on from this version. With no examples to judge by, the newer one is taken."""
-        return not self.tried.results or (self.tried.share, self.compiles) > (other.tried.share, other.compiles)
+        ours, theirs = ((each.tried.share, each.compiles, each.constraints_met) for each in (self, other))
+        return not self.tried.results or ours > theirs
 
 
 Choice = tuple[Version, Edit]
@@ -177,6 +186,8 @@ def _take(attempt: Attempt, version: Version, is_last: bool) -> None:
         attempt.answer = attempt.best.rollout
     elif version.improves_on(attempt.best):
         attempt.versions.append(version)
+    if on_edit := ON_EDIT.get():
+        on_edit(version.rollout.revisions[-1], attempt.best is version)
 
 
 def _tried(tasks: Sequence[Task], rollouts: Sequence[Rollout]) -> list[Version]:
