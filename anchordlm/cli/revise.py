@@ -21,6 +21,7 @@ from anchordlm.workflows.source_file import SourceFile, as_task, first_try, verd
 if TYPE_CHECKING:
     from anchordlm.workflows.revise import Models
 
+_STDERR = Console(stderr=True, highlight=False, soft_wrap=True)  # shared, so that lines go above the clock
 _MAX_LISTED = 5  # failing tests
 _COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 _OUTSIDE_SANDBOX = ("FileNotFoundError", "PermissionError")
@@ -85,9 +86,8 @@ class _Progress:
 
 def _clock() -> Progress:
     """Show on a terminal that the work goes on, since reading a long file takes minutes on a CPU."""
-    console = Console(stderr=True, soft_wrap=True)
     clock = Progress(
-        SpinnerColumn(), TimeElapsedColumn(), console=console, transient=True, disable=not console.is_terminal
+        SpinnerColumn(), TimeElapsedColumn(), console=_STDERR, transient=True, disable=not _STDERR.is_terminal
     )
     clock.add_task("", total=None)
     return clock
@@ -133,4 +133,4 @@ def _show_diff(diff: bytes) -> None:
 
 
 def _say(text: str, style: str = "") -> None:
-    Console(stderr=True, highlight=False, soft_wrap=True).print(plain(text, style))
+    _STDERR.print(plain(text, style))

@@ -63,8 +63,6 @@ class ResultsView(Results):
         """Prepare results for showing. Only their file of `rollouts` tells which rows start from a draft."""
         view = cls._validated(_printable(results.as_dict() | {"probes": probes}))
         view.draft_rows = _draft_rows(rollouts) if rollouts and rollouts.exists() else frozenset()
-        for row in filter(view.is_draft, view.rows):
-            row.description = AS_IT_IS
         names = [
             *((entry, "backbone") for entry in (*view.rows, *view.probes, *view.unjudged)),
             *((pair, side) for pair in view.pairs for side in ("first", "second")),

@@ -22,7 +22,7 @@ REVISIONS = [
 @pytest.fixture(scope="module")
 def revised_run(evaluate, cell):
     """The policy mends the first task in two rounds, and keeps the second's draft."""
-    cells = [cell("none", 0, tasks=2), cell("policy", 1, tasks=2, anchor_share=0.99)]
+    cells = [cell("none", 0, tasks=2, description="the draft as it is"), cell("policy", 1, tasks=2, anchor_share=0.99)]
     (_, drafts), (_, (mended, kept)) = cells
     for record in (*drafts, kept):
         record |= {"text": DRAFT, "proposal": "keep the draft", "forward_passes": 0, "tokens": [DRAFT], "set_at": [0]}
