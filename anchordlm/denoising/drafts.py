@@ -3,8 +3,8 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import accumulate, pairwise, takewhile
-from typing import NamedTuple
+from itertools import accumulate, groupby, islice, pairwise, takewhile
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,7 +26,8 @@ class Draft:
     """A text that answers a prompt, in the backbone's tokens. With a `span` of characters, only that is on the canvas.
 
     Attributes:
-        bounds: The character at which each token begins, and then the end of the last.
+        bounds: The character at which each token begins, and then the end of the last. Of tokens that share a
+            character, such as its bytes, the first has all their characters and the others have none.
     """
 
     def __init__(self, codec: Codec, prompt: Prompt, text: str, span: tuple[int, int] | None = None) -> None:
@@ -34,11 +35,20 @@ class Draft:
         start, end = span or (0, len(text))
         self.ids, offsets = codec.encode_with_offsets(text[start:end])
         # A token runs from the end of the one before it, since some tokenizers' offsets leave out white space.
-        self.bounds = [start, *accumulate((start + last for _, last in offsets[:-1]), max), end][-len(self.ids) - 1 :]
+        ends = list(accumulate((last for _, last in offsets), max))
+        for index in reversed(range(1, len(ends))):
+            if offsets[index][0] < ends[index - 1]:
+                ends[index - 1] = ends[index]
+        self.bounds = [start, *(end if last == ends[-1] else start + last for last in ends)]
         self.frame = codec.canvas(prompt, 1)
         self.closing = self.frame.after
         if not (self.closing or self.frame.is_hole or codec.end_id is None):
             self.closing = (codec.end_id,)
+
+    @property
+    def size(self) -> int:
+        """The tokens of a row that holds the prompt and all of the span."""
+        return len(self.frame.before) + len(self.ids) + len(self.closing)
 
     def place(self, character: int) -> int:
         """Return the index of the token that holds this character."""
@@ -49,17 +59,41 @@ class Draft:
         first, last = bisect_left(self.bounds, start), self.place(end)
         if first > last:
             return self.codec.encode(self.text[start:end])
+        first = self.place(self.bounds[first])  # past those that only finish the character before
         head, tail = self.text[start : self.bounds[first]], self.text[self.bounds[last] : end]
         encode = self.codec.encode
         return [*(encode(head) if head else ()), *self.ids[first:last], *(encode(tail) if tail else ())]
 
     def start(self, gaps: Sequence[Gap]) -> Start:
-        """Return a canvas that runs from the first gap to the last, with the tokens that are pinned between them."""
+        """Return a canvas that runs from the first gap to the last, with the tokens that are pinned between them.
+
+        Where longer gaps make the row outgrow the context, it loses tokens from its end, and then from its beginning.
+        """
+        pins = self._pins(gaps)
+        before = (*self.frame.before, *self.tokens(self.bounds[0], gaps[0].start))
+        after = (*self.tokens(gaps[-1].end, self.bounds[-1]), *self.closing)
+        room = max(1, self.codec.context - len(pins))  # some backbones need a token before the canvas
+        after = after[: max(room - len(before), room // 2)]
+        return Canvas(before[len(after) - room :], len(pins), after, True), pins
+
+    def split(self, gaps: Sequence[Gap]) -> list[Sequence[Gap]]:
+        """Halve a row of gaps until the canvas of each part fits the context."""
+        if len(gaps) == 1 or len(self._pins(gaps)) < self.codec.context:
+            return [gaps]
+        return self.split(gaps[: len(gaps) // 2]) + self.split(gaps[len(gaps) // 2 :])
+
+    def _pins(self, gaps: Sequence[Gap]) -> tuple[int | None, ...]:
         pins: list[int | None] = [None] * gaps[0].length
         for earlier, gap in pairwise(gaps):
             pins += [*self.tokens(earlier.end, gap.start), *[None] * gap.length]
-        before, after = self.tokens(self.bounds[0], gaps[0].start), self.tokens(gaps[-1].end, self.bounds[-1])
-        return Canvas((*self.frame.before, *before), len(pins), (*after, *self.closing), True), tuple(pins)
+        return tuple(pins)
+
+    def filling(self, gap: Gap, ids: Sequence[int]) -> str:
+        """Return the text of the tokens that were written in a gap, up to any end token."""
+        if not self.codec.adds_space:
+            return self.codec.decode(ids)
+        text = self.codec.continuation(list(takewhile(lambda token: token not in self.codec.end_ids, ids)))
+        return text if self.text[gap.start - 1 : gap.start].strip() else text.removeprefix(" ")
 
     def rollout(
         self, gaps: Sequence[Gap] = (), fillings: Sequence[str] = (), set_at: Sequence[Sequence[int]] = ()
@@ -147,29 +181,60 @@ def denoise_gaps(
 ) -> list[Rollout]:
     """Have the sampler fill each draft's gaps, and return the revised drafts.
 
-    A gap that runs to the end of a response may end early. The spans between two gaps are pinned as anchors.
+    A gap that runs to the end of a response may end early. One with more blocks than there are steps gets a step
+    for each block.
     """
-    codec, canvases, anchors = backbone.codec, [], []
-    for draft, gaps in rows:
-        between, length = [], gaps[0].length
-        for earlier, gap in pairwise(gaps):
-            between.append(Anchor(draft.text[earlier.end : gap.start], length))
-            length = codec.end(between[-1], length) + gap.length
-        canvas = replace(draft.start(gaps)[0], length=length)
-        if gaps[-1].end == len(draft.text) and not draft.frame.is_hole:
-            canvas = replace(canvas, after=draft.frame.after, is_hole=False)
-        canvases.append(canvas)
-        anchors.append(between)
-    exact = decoding.model_copy(update={"snap": 0})
-    batches = stream(backbone, canvases, exact, anchors, seeds, None, stop_early=True, cache=cache) if rows else ()
-    made = {index: rollout for batch in batches for index, rollout in batch.items()}
-    revised = []
-    for index, (draft, gaps) in enumerate(rows):
-        filled, starts = made[index], [0, *(codec.end(anchor, 0) for anchor in anchors[index])]
-        ids = [filled.token_ids[start : start + gap.length] for start, gap in zip(starts, gaps, strict=True)]
-        ids = [list(takewhile(lambda token: token not in codec.end_ids, tokens)) for tokens in ids]
-        steps = [filled.set_at[start : start + len(tokens)] for start, tokens in zip(starts, ids, strict=True)]
-        fillings = [codec.continuation(tokens) if codec.adds_space else codec.decode(tokens) for tokens in ids]
-        costs = {"forward_passes": filled.forward_passes, "flops": filled.flops, "score": filled.score}
-        revised.append(replace(draft.rollout(gaps, fillings, steps), **costs))  # type: ignore[arg-type]
-    return revised
+    layouts = [_lay_out(draft, gaps, decoding) for draft, gaps in rows]
+    made: dict[int, Rollout] = {}
+    for steps in dict.fromkeys(layout.steps for layout in layouts):
+        group = [row for row, layout in enumerate(layouts) if layout.steps == steps and layout.free]
+        canvases, anchors = [layouts[row].canvas for row in group], [layouts[row].anchors for row in group]
+        exact, noise = decoding.model_copy(update={"snap": 0, "steps": steps}), [seeds[row] for row in group]
+        for batch in stream(backbone, canvases, exact, anchors, noise, None, stop_early=True, cache=cache):
+            made |= {group[index]: rollout for index, rollout in batch.items()}
+    return [
+        _revised(draft, gaps, layouts[row].free, made[row]) if row in made else draft.rollout(gaps, [""] * len(gaps))
+        for row, (draft, gaps) in enumerate(rows)
+    ]
+
+
+class _Layout(NamedTuple):
+    """A draft's gaps, as the sampler takes them."""
+
+    canvas: Canvas
+    anchors: list[Anchor]  # the spans between the gaps
+    free: list[int]  # the gaps' positions on the canvas
+    steps: int | None
+
+
+def _lay_out(draft: Draft, gaps: Sequence[Gap], decoding: Decoding) -> _Layout:
+    """The anchors are spelled as the tokenizer would spell them. Only the backbone reads them, so the text is safe."""
+    codec, (canvas, pins) = draft.codec, draft.start(gaps)
+    anchors, free, length = list[Anchor](), list[int](), 0
+    for is_free, run in groupby(pins, lambda token: token is None):
+        ids: list[Any] = list(run)
+        if is_free:
+            free += range(length, length + len(ids))
+            length += len(ids)
+            continue
+        anchor = Anchor(codec.continuation(ids).removeprefix(" " if codec.adds_space else ""), length)
+        if codec.fits([anchor], end := codec.end(anchor, 0)):
+            anchors, length = [*anchors, anchor], end
+    canvas = replace(canvas, length=length)
+    if gaps[-1].end == len(draft.text) and gaps[-1].length and not draft.frame.is_hole:
+        canvas = replace(canvas, after=draft.frame.after[: len(canvas.after)], is_hole=False)
+        if anchors:  # counted from the end, so that the response can't end before it
+            anchors[-1] = Anchor(anchors[-1].text, codec.end(anchors[-1], 0) - 1 - length)
+    blocks = -(-length // decoding.block) if decoding.block else 1
+    return _Layout(canvas, anchors, free, decoding.steps and max(decoding.steps, blocks))
+
+
+def _revised(draft: Draft, gaps: Sequence[Gap], free: Sequence[int], filled: Rollout) -> Rollout:
+    rest, fillings, set_at = iter(free), [], []
+    for gap in gaps:
+        places = list(islice(rest, gap.length))
+        written = list(takewhile(lambda place: filled.token_ids[place] not in draft.codec.end_ids, places))
+        fillings.append(draft.filling(gap, [filled.token_ids[place] for place in written]))
+        set_at.append([filled.set_at[place] for place in written])
+    revised = draft.rollout(gaps, fillings, set_at)
+    return replace(revised, forward_passes=filled.forward_passes, flops=filled.flops, score=filled.score)

@@ -1,10 +1,9 @@
 """The reviser: a policy in which a small network chooses which spans of a draft to unpin."""
 
 import random
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from math import log1p
 from pathlib import Path
 from statistics import fmean
 from time import perf_counter
@@ -21,25 +20,27 @@ from anchordlm.causal_lm.local import causal_lm_dtype, describe_causal_lm, has_f
 from anchordlm.core.anchor_settings import Template
 from anchordlm.core.canvas import Prompt, ProposedAnchors
 from anchordlm.core.decoding import Decoding
-from anchordlm.core.task import TEXT, Task, as_tasks
+from anchordlm.core.task import TEXT, Task, as_tasks, name_task_in_errors
 from anchordlm.denoising import diffusion_of
+from anchordlm.denoising.drafts import Draft
 from anchordlm.policy.base import Context
 from anchordlm.policy.card import PolicyCard
 from anchordlm.policy.choices import Sampler, Samples, SamplingPolicy
 from anchordlm.policy.proposals import Proposal, Proposer
-from anchordlm.policy.reviser.attempts import Attempt, Choice, Share, Version, first_versions, here, run_attempts
-from anchordlm.policy.reviser.menu import EditMenu, build_edit_menu, outcome
+from anchordlm.policy.reviser.attempts import Attempt, Choice, Version, first_versions, here, run_attempts
+from anchordlm.policy.reviser.menu import EditMenu, build_edit_menu
 from anchordlm.policy.reviser.network import EditRanker, rule_weights, rules_for
+from anchordlm.policy.reviser.options import Menus, Score
+from anchordlm.policy.reviser.view import cut_into_sections
 from anchordlm.policy.scorer import menu_code
 from anchordlm.policy.settings import PolicySettings, ReviserSettings
 from anchordlm.rewards.execution import require_sandbox
 from anchordlm.utils import distributed
 from anchordlm.utils.digests import digest
-from anchordlm.utils.errors import InputError
+from anchordlm.utils.errors import ContextError, InputError
 from anchordlm.utils.hub import model_digest, read_model_files
 
 _WEIGHTS = "reviser.safetensors"
-Score = Callable[[Tensor], Tensor]  # [edit, input] -> each edit's logit
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,10 @@ class ReviserPolicy(SamplingPolicy):
     def rules(self) -> list[str]:
         return rules_for(self.sources, self.model is not None)
 
+    def follow(self, rule: str) -> None:
+        """Make this fixed rule the one that the network starts from."""
+        self.network.rule = rule_weights(rule)
+
     @classmethod
     def resolve(
         cls, settings: PolicySettings, tasks: Sequence[Task], templates: Mapping[str, Template]
@@ -97,7 +102,7 @@ class ReviserPolicy(SamplingPolicy):
 
     @classmethod
     def check(cls, settings: PolicySettings, tasks: Sequence[Task], codec: Codec, length: int) -> None:
-        check_can_revise(codec)
+        check_can_revise(codec, tasks, settings.reviser.menu or ())
         require_sandbox([replace(task, tests=task.examples, cases=None) for task in tasks if task.examples][:1])
         if settings.model == SCRATCH:
             return
@@ -127,12 +132,12 @@ class ReviserPolicy(SamplingPolicy):
         raise InputError("A reviser denoises as it chooses, so it has no anchors to give. Use anchordlm.revise.")
 
     def greedy_proposals(self, context: Context, prompts: Sequence[Prompt | Task]) -> list[Proposal]:
-        check_can_revise(context.backbone.codec)
         tasks = [
             task if task is given else replace(task, language=self.settings.language or TEXT)
             for given, task in zip(prompts, as_tasks(prompts), strict=True)
         ]
-        drafts = Drafts(dict(zip(tasks, first_versions(context, tasks), strict=True)), {})
+        check_can_revise(context.backbone.codec, tasks, self.sources)
+        drafts = Drafts(dict(zip(tasks, first_versions(context, list(map(_visible, tasks))), strict=True)), {})
         return self._greedily(context, drafts, None, tasks)
 
     def proposer(self, context: Context, tasks: Sequence[Task]) -> Proposer:
@@ -142,11 +147,16 @@ class ReviserPolicy(SamplingPolicy):
         drafts = self.drafts(context, tasks)
         return {rule: partial(self._greedily, context, drafts, rule) for rule in self.rules}
 
+    def _logits(self, inputs: Tensor) -> Tensor:
+        """Menus and choices stay on the CPU, while `Trainer` moves the network to any GPU."""
+        logits: Tensor = self.network(inputs.to(self.network.rule.device))
+        return logits.cpu()
+
     @torch.no_grad()
     def _greedily(self, context: Context, drafts: Drafts, rule: str | None, tasks: Sequence[Task]) -> list[Proposal]:
-        score: Score = partial(torch.mv, vec=rule_weights(rule)) if rule else self.network
+        score: Score = partial(torch.mv, vec=rule_weights(rule)) if rule else self._logits
         attempts = [Attempt.start(drafts.versions[task]) for task in tasks]
-        menus = _Menus(partial(self._menu_records, context), here, dict(drafts.menus))
+        menus = Menus(partial(self._menu_records, context), here, dict(drafts.menus))
 
         def choose(live: Sequence[Attempt]) -> list[Choice]:
             return [options.choice(int(options.log_probs(score).argmax())) for options in menus.options(live)]
@@ -156,18 +166,18 @@ class ReviserPolicy(SamplingPolicy):
 
     def sampler(self, context: Context, tasks: Sequence[Task]) -> Sampler:
         """Sample whole attempts. The KL penalty is towards the fixed rule that the network started from."""
-        drafts, start = self.drafts(context, tasks), partial(torch.mv, vec=self.network.rule)
+        drafts, start = self.drafts(context, tasks), partial(torch.mv, vec=self.network.rule.cpu())
 
         def sample(batch: Sequence[Task], group_size: int, temperature: float, rng: random.Random) -> Samples:
             attempts = [Attempt.start(drafts.versions[task]) for task in batch for _ in range(group_size)]
-            menus = _Menus(partial(self._menu_records, context), distributed.share_out, dict(drafts.menus))
-            nothing = 0 * self.network.linear.sum()  # so that a batch of right drafts has a gradient too
+            menus = Menus(partial(self._menu_records, context), distributed.share_out, dict(drafts.menus))
+            nothing = 0 * self.network.linear.sum().cpu()  # so that a batch of right drafts has a gradient too
             totals, divergences, entropies = dict.fromkeys(attempts, nothing), [], []
 
             def choose(live: Sequence[Attempt]) -> list[Choice]:
                 each_options, rows = menus.options(live), {}
                 for options in dict.fromkeys(each_options):
-                    row = rows[options] = options.log_probs(self.network, temperature)
+                    row = rows[options] = options.log_probs(self._logits, temperature)
                     divergences.append(row.exp() @ (row - options.log_probs(start, temperature)))
                     entropies.append(-(row.exp() @ row).item())
                 choices = []
@@ -194,11 +204,11 @@ class ReviserPolicy(SamplingPolicy):
         def build(chunk: Sequence[Task]) -> list[dict[str, Any]]:
             return [{"task_id": task.task_id} | self._build(context, by_key[task.task_id]) for task in chunk]
 
-        check_can_revise(context.backbone.codec)
         tasks = list(dict.fromkeys(tasks))
-        versions = {
-            task: Version(task, *parts) for task, parts in zip(tasks, distributed.share_out(write, tasks), strict=True)
-        }
+        check_can_revise(context.backbone.codec, tasks, self.sources)
+        visible = list(map(_visible, tasks))
+        written = zip(tasks, visible, distributed.share_out(write, visible), strict=True)
+        versions = {task: Version(shown, *parts) for task, shown, parts in written}
         keys = {version: self._key(context, version) for version in versions.values() if not version.is_accepted}
         by_key = {key: version for version, key in keys.items()}
         named = [replace(version.task, task_id=key) for key, version in by_key.items()]
@@ -225,9 +235,10 @@ class ReviserPolicy(SamplingPolicy):
     def _key(self, context: Context, version: Version) -> str:
         """Digest all that a menu depends on. Two envs may use the same task id, so that isn't enough."""
         task, rollout = version.task, version.rollout
-        shown = context.backbone.codec.prompt(task), task.constraints, task.starter, task.language, task.project
-        tried = (task.examples, task.setup, task.harness) if version.tried.results else None
-        return digest([self._identity, context.decoding.length, *shown, tried, rollout.text, rollout.set_at])
+        shown = context.backbone.codec.prompt(task), task.statement, task.constraints, task.starter, task.project
+        judged = task.language, task.is_code, task.stop, task.examples, task.setup, task.harness
+        draft = rollout.text, rollout.set_at, bool(version.tried.results)
+        return digest([self._identity, context.decoding.length, *shown, *judged, *draft])
 
     @cached_property
     def _identity(self) -> str:
@@ -237,71 +248,33 @@ class ReviserPolicy(SamplingPolicy):
         return digest([menu_code(), sorted(self.sources), causal_lm])
 
 
-def check_can_revise(codec: Codec) -> None:
+def _visible(task: Task) -> Task:
+    """Leave the hidden tests out. Even finding the program in a reply would read the names that they use."""
+    return replace(task, tests=task.examples) if task.is_code and not task.cases else task
+
+
+def check_can_revise(codec: Codec, tasks: Sequence[Task] = (), sources: Sequence[str] = ()) -> None:
+    """Refuse a backbone that can't revise, and a draft that doesn't fit its context with this menu."""
     if not diffusion_of(codec).has_masks:
         raise InputError("Revising masks a draft's gaps, and this backbone's noise has no masks. Use a masked one.")
-    codec.encode_with_offsets("")
+    if not codec.tokenizer.is_fast:
+        raise InputError("Revising needs each token's place in the draft. Use a backbone that has a tokenizer.json.")
+    whole = sorted({"lines", "tails"}.intersection(sources))  # the sampler writes these with all the draft in view
+    for task in tasks:
+        if task.draft:
+            with name_task_in_errors(task):
+                _check_fits(codec, codec.prompt(task), task.draft, whole)
 
 
-@dataclass(frozen=True, eq=False)
-class _Options:
-    """What an attempt may do next: the edits of some menus, but for those that it has already made."""
-
-    menus: Sequence[tuple[Version, EditMenu]]
-    inputs: list[Tensor]  # for each menu, [edit, input]
-    open: Tensor  # the indices of the edits that may be chosen, among those of all the menus
-
-    def log_probs(self, score: Score, temperature: float = 1.0) -> Tensor:
-        """Return the log-probability of each open edit. Every menu has the same weight before any is closed."""
-        by_menu = [(score(inputs) / temperature).log_softmax(0) for inputs in self.inputs]
-        return torch.cat(by_menu)[self.open].log_softmax(0)
-
-    def choice(self, index: int) -> Choice:
-        return [(version, edit) for version, menu in self.menus for edit in menu.edits][self.open[index]]
-
-
-@dataclass
-class _Menus:
-    """The menus of one batch of attempts. An attempt pays for a menu when it first sees it."""
-
-    build: Callable[[Sequence[Version]], list[dict[str, Any]]]
-    share: Share
-    known: dict[Version, EditMenu]
-    paid: set[tuple[Attempt, Version]] = field(default_factory=set)
-
-    def options(self, attempts: Sequence[Attempt]) -> list[_Options]:
-        missing = list(dict.fromkeys(attempt.best for attempt in attempts if attempt.best not in self.known))
-        for version, record in zip(missing, self.share(self.build, missing), strict=True):
-            self.known[version] = EditMenu.from_record(version.text, record)
-        by_history: dict[object, _Options] = {}  # the attempts of a group share their options until they part ways
-        for attempt in attempts:
-            if (attempt, attempt.best) not in self.paid:
-                self.paid.add((attempt, attempt.best))
-                menu = self.known[attempt.best]
-                attempt.pay(menu.passes, menu.flops, menu.seconds)
-            if (history := (attempt.best, *attempt.choices)) not in by_history:
-                by_history[history] = self._options(attempt)
-        return [by_history[attempt.best, *attempt.choices] for attempt in attempts]
-
-    def _options(self, attempt: Attempt) -> _Options:
-        """Passing one more example may be luck, so the edits of earlier drafts stay open beside the best one's."""
-        versions = attempt.versions if attempt.best.tried.results else [attempt.best]
-        menus = [(version, self.known[version]) for version in versions]
-        made = {outcome(version.text, edit) for version, edit in attempt.choices} | {each.text for each in versions}
-        is_open = [
-            version is attempt.best if result is None else result not in made
-            for version, menu in menus
-            for result in menu.outcomes
-        ]
-        inputs = [torch.cat([menu.features, _history(attempt, version, menu)], 1) for version, menu in menus]
-        return _Options(menus, inputs, torch.tensor(is_open).nonzero()[:, 0])
-
-
-def _history(attempt: Attempt, version: Version, menu: EditMenu) -> Tensor:
-    """Return the inputs of `HISTORY` for each edit of a menu."""
-    starts, ends = menu.spans.T
-    tried = [(edit.gaps[0].start, edit.gaps[-1].end) for of, edit in attempt.choices if of is version]
-    overlaps = sum(((starts <= end) & (ends >= start) for start, end in tried), torch.zeros(len(starts)))
-    last = attempt.choices[-1][1].gaps[0].start if attempt.choices else -1
-    count = torch.full_like(overlaps, log1p(len(attempt.choices)))
-    return torch.stack([count, overlaps.log1p(), (starts >= 0) & (starts < last)], 1)
+def _check_fits(codec: Codec, prompt: Prompt, text: str, whole: Sequence[str]) -> None:
+    sections = cut_into_sections(text)
+    size = max(Draft(codec, prompt, text, span).size for span in ([(0, len(text))] if whole else sections))
+    if size <= codec.context:
+        return
+    fix = "Shorten them, or use a backbone with a longer context."
+    if whole and len(sections) > 1:
+        fix = f"Leave {' and '.join(whole)} out of policy.reviser.menu, so that the draft is read in sections."
+    part = "the draft" if whole or len(sections) == 1 else "a section of the draft"
+    raise ContextError(
+        f"The prompt and {part} take {size} tokens, and the backbone's context is {codec.context}. {fix}"
+    )

@@ -5,7 +5,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import accumulate, groupby, pairwise
+from itertools import accumulate, groupby, islice, pairwise
 from typing import Any
 
 from anchordlm import rewards
@@ -26,6 +26,17 @@ _MOST_DOUBT = 8.0  # nats
 _PROMPT_READ = 2000  # characters at the end of the prompt, which the causal LM reads
 
 
+def cut_into_sections(text: str) -> list[Span]:
+    """Cut a long text before a definition, so that a function is read in one piece, or else at a line or a space."""
+    patterns = r"(?m)^[ \t]*(?:async def|def|class) ", r"(?m)^", " "
+    kinds_of_places = [[match.start() for match in re.finditer(pattern, text)] for pattern in patterns]
+    cuts = [0]
+    while (furthest := cuts[-1] + _SECTION) < len(text):
+        fitting = (places[max(0, bisect_right(places, furthest) - 1) :][:1] for places in kinds_of_places)
+        cuts.append(next((at for last in fitting for at in last if cuts[-1] < at <= furthest), furthest))
+    return list(pairwise([*cuts, len(text)]))
+
+
 class DraftLines:
     """A draft's lines, which count from 1, and what its try says of them."""
 
@@ -37,7 +48,7 @@ class DraftLines:
         results = version.tried.results
         self.failures = [result for result in results if result.status is not Status.PASSED]
         self.passes = [result for result in results if result.status is Status.PASSED]
-        self._is_whole_program = is_valid(self.text) and not self.task.project
+        self._is_whole_program = is_valid(self.text) and not (self.task.hole or self.task.project)
 
     def number(self, character: int) -> int:
         return min(bisect_right(self.starts, character), len(self.rows))
@@ -70,26 +81,14 @@ class DraftLines:
         }
 
     def sections(self) -> list[Span]:
-        """Return the parts of the draft to read: all of a short one, and the most suspicious few of a long one.
-
-        A section is whole lines. It ends before a definition if it can, so that a function is read in one piece.
-        """
-        if len(self.text) <= _SECTION:
-            return [(0, len(self.text))]
-        definitions = [match.start() for match in re.finditer(r"(?m)^[ \t]*(?:async def|def|class) ", self.text)]
-        cuts = [0]
-        while (furthest := cuts[-1] + _SECTION) < len(self.text):
-            fitting = (
-                places[max(0, bisect_right(places, furthest) - 1) :][:1] for places in (definitions, self.starts)
-            )
-            cuts.append(next((at for last in fitting for at in last if cuts[-1] < at <= furthest), furthest))
+        """Return the parts of the draft to read: all of a short one, and the most suspicious few of a long one."""
 
         def rank(span: Span) -> tuple[float, int]:
             numbers = range(self.number(span[0]), self.number(span[1] - 1) + 1)
             scores = [self.suspicion(number) for number in numbers if number in self.editable]
             return max(scores, default=-1), sum(each.error_line in numbers for each in self.failures)
 
-        ranked = sorted(pairwise([*cuts, len(self.text)]), key=rank, reverse=True)[:_MOST_SECTIONS]
+        ranked = sorted(cut_into_sections(self.text), key=rank, reverse=True)[:_MOST_SECTIONS]
         return sorted(span for span in ranked if rank(span)[0] > 0 or rank(ranked[0])[0] <= 0)
 
 
@@ -104,8 +103,11 @@ class DraftView:
         self.backbone, self.causal_lm, self.lines, self.span, self.text = backbone, causal_lm, lines, span, lines.text
         self.prompt = backbone.codec.prompt(lines.task)
         self.draft = Draft(backbone.codec, self.prompt, self.text, span)
-        inside = lines.editable.items()
-        self.editable = {number: line for number, line in inside if span[0] <= line[0].start < line[-1].end <= span[1]}
+        self.editable = {
+            number: inside
+            for number, line in lines.editable.items()
+            if (inside := [each for each in line if span[0] <= each.start and each.end <= span[1]])
+        }
         self.passes = self._backbone_flops = 0
 
     @property
@@ -114,12 +116,15 @@ class DraftView:
         return self._backbone_flops + (reader.flops if reader else 0)
 
     def predict(self, rows: Sequence[Sequence[Gap]]) -> list[dict[Gap, GapPrediction]]:
-        """Make a pass for each row of gaps, and count its cost."""
-        for gaps in rows:
+        """Make a pass for each row of gaps, and count its cost. A row that outgrows the context takes several."""
+        parts = list(map(self.draft.split, rows))
+        passes = [gaps for row in parts for gaps in row]
+        for gaps in passes:
             size = self.draft.start(gaps)[0].size
             self._backbone_flops += self.backbone.cost.forward(size, size, sum(gap.length for gap in gaps))
-        self.passes += len(rows)
-        return predict_gaps(self.backbone, self.draft, rows)
+        self.passes += len(passes)
+        made = iter(predict_gaps(self.backbone, self.draft, passes))
+        return [{gap: each for part in islice(made, len(row)) for gap, each in part.items()} for row in parts]
 
     @cached_property
     def words(self) -> list[Gap]:

@@ -1,0 +1,222 @@
+"""A reviser at work, on a tiny backbone. Its deletions need no knowledge of code, so they make real repairs."""
+
+import json
+import random
+import shutil
+from copy import copy
+from dataclasses import replace
+
+import pytest
+import torch
+
+from anchordlm import Decoding, Hole, InputError, Task, load_backbone, load_policy, revise
+from anchordlm.backbones.backbone import Backbone
+from anchordlm.core.anchor_settings import AnchorLimits
+from anchordlm.policy.base import Context
+from anchordlm.policy.reviser.attempts import Edit
+from anchordlm.policy.reviser.policy import ReviserPolicy, check_can_revise
+from anchordlm.policy.reviser.spans import deletions, lexemes, operands
+from anchordlm.policy.reviser.view import DraftLines, cut_into_sections
+from anchordlm.policy.settings import PolicySettings
+from anchordlm.rewards import execution
+
+ALL = ["deletions", "words", "lengths", "lines", "tails"]
+DECODING = Decoding(length=12, steps=2)
+WRONG = Task("wrong", "Double.\n", draft="def f(x):\n    return x * 2 + 1\n", examples="assert f(3) == 6")
+RIGHT = replace(WRONG, task_id="right", draft="def f(x):\n    return x * 2\n")
+HOPELESS = replace(WRONG, task_id="hopeless", examples="assert f(3) == 'never'")
+TWO_FAULTS = replace(
+    WRONG,
+    draft="def f(x):\n    return -x\ndef g(x):\n    return not x\n",
+    examples=["assert f(3) == 3", "assert g(5) == 5"],
+)
+
+
+def reviser(backbone, menu=("deletions",), **more):
+    torch.manual_seed(0)
+    return ReviserPolicy.new(PolicySettings(kind="reviser", reviser={"menu": list(menu)}, **more), backbone, DECODING)
+
+
+def context_of(backbone, **changes):
+    return Context(backbone, Decoding(**changes).over(DECODING), AnchorLimits())
+
+
+def menu_of(policy, backbone, task):
+    drafts = policy.drafts(context_of(backbone), [task])
+    return drafts.menus[drafts.versions[task]]
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """The task of each run in the sandbox, with no verdict remembered from another test."""
+    tasks, real = [], execution._verdict
+    monkeypatch.setattr(execution, "_verdicts", {})
+    monkeypatch.setattr(
+        execution, "_verdict", lambda task, *args, **more: tasks.append(task) or real(task, *args, **more)
+    )
+    return tasks
+
+
+@pytest.fixture
+def rows(monkeypatch):
+    """The length of each row that a backbone's trunk is fed."""
+    lengths, real = [], Backbone.trunk
+
+    def trunk(self, **inputs):
+        lengths.extend(map(len, inputs["input_ids"]))
+        return real(self, **inputs)
+
+    monkeypatch.setattr(Backbone, "trunk", trunk)
+    return lengths
+
+
+def test_a_draft_that_passes_is_kept_at_the_cost_of_one_try(backbone, rows):
+    (kept,) = revise(backbone, [RIGHT], tries=5)
+    assert (kept.text, kept.revisions, kept.tries, kept.forward_passes, rows) == (RIGHT.draft, (), 1, 0, [])
+
+
+@pytest.mark.parametrize("draft", [WRONG.draft, "", "def f(:\n", "# only a comment", None])
+def test_keeping_is_always_on_the_menu(backbone, model_folder, draft):
+    menu = menu_of(reviser(backbone, ALL, model=model_folder("gpt2")), backbone, replace(WRONG, draft=draft))
+    assert menu.edits[0] == Edit() and Edit() not in menu.edits[1:] and menu.features.isfinite().all()
+
+
+def test_once_every_edit_has_failed_the_draft_is_kept(backbone):
+    policy = reviser(backbone)
+    (rollout,) = revise(backbone, [HOPELESS], policy, tries=99)
+    assert (rollout.text, rollout.tries) == (HOPELESS.draft, len(menu_of(policy, backbone, HOPELESS).edits))
+
+
+@pytest.mark.parametrize(
+    ("menu", "task", "tries"),
+    [
+        *((["deletions", "words", "lengths"], HOPELESS, tries) for tries in (0, 1, 4)),
+        (["deletions"], TWO_FAULTS, 30),
+        (["lines"], HOPELESS, 3),
+        (["tails"], replace(HOPELESS, draft=None), 3),
+    ],
+)
+def test_tries_and_passes_are_counted_exactly(backbone, runs, rows, menu, task, tries):
+    policy = reviser(backbone, menu)
+    policy.network.rule[0] = -99  # so that it doesn't keep a draft that it hasn't tried
+    (rollout,) = revise(backbone, [task], policy, tries)
+    assert rollout.tries == len(runs) <= tries and rollout.forward_passes == len(rows) > 0
+    assert rollout.tries == tries or task is TWO_FAULTS
+
+
+def test_it_goes_on_from_a_better_draft_and_repairs_two_faults(backbone):
+    (rollout,) = revise(backbone, [TWO_FAULTS], reviser(backbone), tries=30)
+    assert rollout.text == "def f(x):\n    return x\ndef g(x):\n    return x\n"
+    assert len(rollout.revisions) == 2 and rollout.revisions[0].text == rollout.revisions[1].draft
+
+
+def test_a_hole_is_judged_within_its_program(backbone):
+    hole = Hole("def f(x):\n    return [x ", "]\n")
+    task = Task("hole", "<hole>", draft="+ 1 + 2", hole=hole, examples="assert f(5) == [7]")
+    (version,) = reviser(backbone).drafts(context_of(backbone), [task]).versions.values()
+    assert DraftLines(version).program("+ 2") == "def f(x):\n    return [x + 2]\n"
+    assert revise(backbone, [task], reviser(backbone), tries=20)[0].text.strip() == "+ 2"
+
+
+def test_a_fenced_reply_keeps_its_prose_and_its_line_breaks(backbone):
+    reply = "Voilà:\r\n```python\r\ndef f(x):\r\n\treturn x * 2 + 1\r\n```\r\nThat's all."
+    (rollout,) = revise(backbone, [replace(WRONG, draft=reply)], reviser(backbone), tries=20)
+    assert rollout.text == reply.replace(" + 1", "")
+
+
+def test_hidden_tests_and_references_change_nothing_and_never_run(backbone, runs):
+    """Which block is the answer depends on the names that tests use, and the hidden ones name the other."""
+    draft = "```python\ndef f(x):\n    return x * 2 + 1\n```\nOr:\n```python\nprint(g(1)\n```"
+    task, policy = replace(WRONG, draft=draft), reviser(backbone, ALL)
+    hidden = replace(task, tests="assert g(1) == 'secret'", reference="def f(x): 'secret'", alternatives="'secret'")
+    assert revise(backbone, [hidden], policy, tries=3) == revise(backbone, [task], policy, tries=3)
+    assert torch.equal(menu_of(policy, backbone, hidden).features, menu_of(policy, backbone, task).features)
+    assert runs and "secret" not in repr(runs)
+    (version,) = policy.drafts(context_of(backbone), [hidden]).versions.values()
+    assert version.task.tests == task.examples
+
+
+def test_a_samples_log_probability_is_how_often_it_is_drawn(backbone):
+    sample = reviser(backbone).sampler(context_of(backbone, tries=2), [HOPELESS, RIGHT])
+    samples = sample([HOPELESS], 600, 3.0, random.Random(0))
+    assert samples.kl.item() == pytest.approx(0, abs=1e-6) and samples.log_probs.requires_grad
+    chances = samples.log_probs[0].exp().tolist()
+    for chance in sorted(set(chances))[-3:]:
+        paths = len({each.text for each, own in zip(samples.proposals, chances, strict=True) if own == chance})
+        assert chances.count(chance) / 600 == pytest.approx(paths * chance, abs=4 * (chance / 600) ** 0.5)
+    right = sample([RIGHT], 2, 1.0, random.Random(0))
+    assert not right.log_probs.any() and right.log_probs.requires_grad
+
+
+def test_a_long_draft_is_read_only_in_the_sections_that_failed(backbone, model_folder, rows, monkeypatch):
+    monkeypatch.setattr("anchordlm.policy.reviser.view._SECTION", 150)
+    others = [f"def other_{number}(x):\n    return x + {number}\n" for number in range(30)]
+    task = replace(WRONG, draft="".join([*others[:17], WRONG.draft, *others[17:]]))
+    assert len(backbone.codec.encode(task.draft)) > backbone.codec.context
+    (rollout,) = revise(backbone, [task], reviser(backbone, model=model_folder("gpt2")), tries=20)
+    assert rollout.text == task.draft.replace("* 2 + 1", "* 2")
+    assert len(rows) == 5 and max(rows) < 170
+
+
+def test_sections_cover_a_text_and_prose_on_one_line_is_cut_between_words(backbone, monkeypatch):
+    monkeypatch.setattr("anchordlm.policy.reviser.view._SECTION", 30)
+    assert cut_into_sections("x = 1\n" + WRONG.draft * 2) == [(0, 6), (6, 16), (16, 37), (37, 47), (47, 68)]
+    assert cut_into_sections("x" * 70) == [(0, 30), (30, 60), (60, 70)] and cut_into_sections("") == [(0, 0)]
+    prose = Task("prose", "", draft="one two three four five " * 3, language="text")
+    assert all(prose.draft[start] == " " for start, _ in cut_into_sections(prose.draft)[1:])
+    assert len(menu_of(reviser(backbone), backbone, prose).edits) > 20
+
+
+def test_a_draft_that_just_fits_the_context_can_be_given_longer_gaps(model_folder, rows):
+    backbone = load_backbone(model_folder("bert"), "cpu")
+    backbone.codec.context = 2 + len(backbone.codec.encode(HOPELESS.draft))
+    task = replace(HOPELESS, prompt="")
+    for menu in (["lengths"], ["lines"]):
+        assert revise(backbone, [task], reviser(backbone, menu), tries=5)[0].forward_passes
+    assert max(rows) == backbone.codec.context
+
+
+def test_a_draft_too_long_for_its_menu_is_refused(backbone, monkeypatch):
+    task = replace(WRONG, draft=WRONG.draft * 30)
+    with pytest.raises(InputError, match=r"Task wrong.*the draft take \d+ tokens.* 400\. Shorten"):
+        revise(backbone, [task])
+    monkeypatch.setattr("anchordlm.policy.reviser.view._SECTION", 300)
+    check_can_revise(backbone.codec, [task], ["words"])
+    with pytest.raises(InputError, match=r"Leave tails out of policy\.reviser\.menu"):
+        check_can_revise(backbone.codec, [task], ["words", "tails"])
+
+
+def test_uniform_noise_is_refused(backbone):
+    codec = copy(backbone.codec)
+    codec.diffusion, codec.canvas_size = "uniform", 8
+    with pytest.raises(InputError, match="noise has no masks"):
+        revise(replace(backbone, codec=codec), [WRONG])
+
+
+def test_a_saved_reviser_chooses_as_it_did_and_needs_only_the_name_of_its_causal_lm(backbone, model_folder, tmp_path):
+    reader = shutil.copytree(model_folder("llama"), tmp_path / "reader")
+    policy = reviser(backbone, ALL[:3], model=str(reader))
+    untrained = revise(backbone, [HOPELESS], policy)
+    for weight in policy.network.parameters():
+        weight.data.normal_()
+    policy.save(tmp_path / "policy")
+    loaded = load_policy(tmp_path / "policy", "cpu")
+    assert revise(backbone, [HOPELESS], loaded) == revise(backbone, [HOPELESS], policy) != untrained
+    assert [path.name for path in (tmp_path / "policy").glob("*.safetensors")] == ["reviser.safetensors"]
+    assert json.loads((tmp_path / "policy/anchordlm.json").read_text())["base_model"] == str(reader)
+    with pytest.raises(InputError, match=r"Use anchordlm\.revise"):
+        loaded.propose(backbone, ["a prompt"])
+
+
+def test_operands_and_deletions_follow_the_brackets():
+    text = "return abs(a.b[0]) + 1  # 'note"
+    *line, comment = lexemes(text)
+    assert (comment.kind, line[1].kind, line[0].kind) == ("comment", "function", "keyword")
+    values = {text[line[first].start : line[last].end] for first, last in operands(line)}
+    assert values == {"abs(a.b[0])", "a.b[0]", "0", "1"}
+    left = {
+        "".join(c for at, c in enumerate(text[:22]) if not any(a <= at < b for a, b in spans))
+        for spans in deletions(line)
+    }
+    assert {"return a.b[0] + 1", "return abs(a.b[0])", "return abs(a.b) + 1"} <= left
+    assert all(each.count("(") == each.count(")") and "  " not in each for each in left)
