@@ -16,12 +16,13 @@ from anchordlm.backbones.codec import Codec
 from anchordlm.backbones.loading import check_options
 from anchordlm.backbones.settings import BackboneSettings
 from anchordlm.backbones.spec import describe
-from anchordlm.core.canvas import Canvas, Hole
-from anchordlm.core.chat import apply_template
+from anchordlm.core.canvas import Canvas, Hole, Prompt
+from anchordlm.core.chat import Chat, apply_template
 from anchordlm.core.decoding import Decoding
 from anchordlm.denoising.sampler import check_decoding
 from anchordlm.policy.card import PolicyCard, describe_own_backbone, read_policy_card
 from anchordlm.policy.loading import find_policy
+from anchordlm.policy.reviser.policy import check_can_revise
 from anchordlm.utils.digests import digest
 from anchordlm.utils.errors import InputError, suggest
 from anchordlm.utils.hub import model_digests, model_identity
@@ -74,12 +75,20 @@ class ModelArgs:
 
         if card:
             card.check_base_model()
+        if card and card.composer:
+            raise InputError(
+                "A composer pins what a task's constraints require, and the harness's requests have none. Leave "
+                "policy= out, or give rows with `constraints` to `anchordlm generate --policy`."
+            )
+        self.revises = bool(card and card.revises)
         if card and not keys.pretrained:
             option = "pretrained= in model_args, the equal of --backbone"
             self.spec = describe_own_backbone(card, backbone.options, option)
         else:
             self.spec = describe(backbone.model, backbone.family, backbone.adapter, backbone.chat)
         check_options(self.spec, backbone.quantize, backbone.compile, backbone.cuda_graphs)
+        if self.revises:
+            check_can_revise(self.spec.codec)
         context = self.spec.codec.context
         if self.max_length and self.max_length > context:
             raise InputError(f"max_length can't exceed the backbone's context of {context} tokens.")
@@ -119,8 +128,10 @@ class ModelArgs:
         weights = model_identity(spec.weights, spec.revision)
         models = [weights, *model_digests(spec.adapter, self.policy)]
         loading = spec.traits, spec.codec.tokenizer.chat_template, backbone.quantize, backbone.dtype
-        decoding = self._recommended.model_dump(), sorted(self._given_decoding.items())
-        return digest([models, loading, decoding, self.draws, self.max_length, self.truncate])
+        given = sorted(item for item in self._given_decoding.items() if item[0] != "tries")
+        decoding = self._recommended.without_tries(), given
+        tries = [self._decoding({}).tries] if self.revises else []  # nothing else reads it
+        return digest([models, loading, decoding, self.draws, self.max_length, self.truncate, *tries])
 
     def _decoding(self, asked: dict[str, Any]) -> Decoding:
         decoding = validate(Decoding, asked | self._given_decoding).over(self._recommended)
@@ -186,6 +197,16 @@ class Layout:
         if context.startswith(_CHAT_PREFIX):
             return self._fit((), self._chat(context), length, (), self._max_length)
         return self._text(self._codec.encode(context), length, self._max_length)
+
+    def prompt(self, context: str, length: int) -> Prompt:
+        """Return the prompt for a reviser, which lays out its own rows. Refuse one that would differ from ours."""
+        prompt = Chat(json.loads(context)["anchordlm_chat"]) if context.startswith(_CHAT_PREFIX) else context
+        if self._codec.canvas(prompt, length) != self.response(context, length):
+            raise InputError(
+                "A reviser reads the whole prompt, through the backbone's chat template if it has one. Add "
+                "--apply_chat_template, or chat=false to model_args, and leave truncate out."
+            )
+        return prompt
 
     def continuation(self, context: str, text: str) -> Continuation:
         """Lay out `text` to be scored. A plain context is tokenized with it, and a token that spans both is scored."""

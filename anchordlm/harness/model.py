@@ -1,7 +1,7 @@
 """Answer the harness's requests with our sampler and our likelihood bound."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from statistics import fmean
@@ -15,14 +15,16 @@ from lm_eval.utils import simple_parse_args_string, warning_once
 
 from anchordlm.backbones.backbone import Backbone
 from anchordlm.backbones.loading import load_backbone
-from anchordlm.core.canvas import Anchor
+from anchordlm.core.canvas import Anchor, Rollout
 from anchordlm.core.decoding import Decoding
+from anchordlm.core.task import TEXT, Task
 from anchordlm.denoising import diffusion_of
 from anchordlm.denoising.diffusion import TrainingRow
 from anchordlm.evaluation.measures import estimate_nats
 from anchordlm.harness.inputs import Continuation, Layout, ModelArgs, policy_prompt, write_chat
 from anchordlm.policy.base import Policy
 from anchordlm.policy.loading import load_policy
+from anchordlm.policy.reviser.policy import ReviserPolicy
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.utils import distributed
 from anchordlm.utils.devices import float32_on_cpu, pick_device, pick_dtype
@@ -31,7 +33,7 @@ from anchordlm.utils.errors import InputError
 from anchordlm.utils.hub import model_identity
 from anchordlm.utils.logging import bar, log
 
-_CHUNK = 64  # likelihood requests between two saves to the harness's cache
+_CHUNK = 64  # likelihood requests, or a reviser's, between two saves to the harness's cache
 _GREEDY = Decoding(**Decoding().model_dump())  # every key is set, so none comes from the backbone's recommendation
 
 
@@ -85,14 +87,16 @@ class HarnessModel(LM):
 
     def generate_until(self, requests: list[Instance]) -> list[str]:
         """Fill each canvas up to its first end token, and cut the text at the first stop string."""
-        groups, stops, canvases, seeds = defaultdict(list), [], [], []
+        groups, stops, rows, seeds = defaultdict(list), [], list[Any](), []
         seen: Counter[tuple[int | None, str]] = Counter()
         for index, request in enumerate(requests):
             context, kwargs = request.args
             decoding, until = self._args.generation(kwargs)
             groups[decoding].append(index)
             stops.append(until)
-            canvases.append(self._layout.response(context, decoding.length))
+            rows.append(
+                (self._layout.prompt if self._args.revises else self._layout.response)(context, decoding.length)
+            )
             key = request.doc_id, context
             seen[key] += 1  # a task's repeats come as equal requests, and each needs its own seed
             seeds.append(derive_seed(self._seed, key, seen[key]))
@@ -102,15 +106,28 @@ class HarnessModel(LM):
         with bar("generating", len(requests)) as progress:
             for decoding, group in groups.items():
                 engine = replace(self.engine, decoding=decoding)
-                anchors = self._anchors(engine, [requests[index].args[0] for index in group])
-                rows, noise = [canvases[index] for index in group], [seeds[index] for index in group]
-                for batch in engine.stream(rows, anchors, noise):
+                own, noise = [rows[index] for index in group], [seeds[index] for index in group]
+                if self._args.revises:
+                    batches = self._revised(engine, own, noise)
+                else:
+                    anchors = self._anchors(engine, [requests[index].args[0] for index in group])
+                    batches = engine.stream(own, anchors, noise)
+                for batch in batches:
                     for row, rollout in batch.items():
                         index = group[row]
                         texts[index] = _until_stop(rollout.text, stops[index])
                         self.cache_hook.add_partial("generate_until", requests[index].args, texts[index])
                     progress.update(len(batch))
         return texts
+
+    def _revised(self, engine: RolloutEngine, prompts: list[Any], seeds: list[int]) -> Iterator[dict[int, Rollout]]:
+        """Have the reviser answer from the backbone's own drafts. A task's id decides its noise."""
+        assert isinstance(self.policy, ReviserPolicy)
+        language = self.policy.settings.language or TEXT
+        tasks = [Task(str(seed), prompt, language=language) for prompt, seed in zip(prompts, seeds, strict=True)]
+        for start in range(0, len(tasks), _CHUNK):
+            batch = engine.run(tasks[start : start + _CHUNK], 0, engine.policy_proposer(self.policy))
+            yield dict(enumerate(batch.rollouts, start))
 
     def _anchors(self, engine: RolloutEngine, contexts: list[str]) -> list[tuple[Anchor, ...]]:
         proposer = replace(engine, limits=self.policy.card.limits).policy_proposer(self.policy) if self.policy else None

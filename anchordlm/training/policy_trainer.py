@@ -22,7 +22,6 @@ from anchordlm.core.task import Splits, Task
 from anchordlm.policy.base import LanguageModelPolicy, Policy, text_format_of
 from anchordlm.policy.loading import find_policy, load_policy, policy_class
 from anchordlm.policy.proposals import Proposal
-from anchordlm.policy.reviser.network import rule_weights
 from anchordlm.policy.reviser.policy import ReviserPolicy
 from anchordlm.policy.scorer import RULES, ScorerPolicy
 from anchordlm.policy.settings import PolicySettings
@@ -42,6 +41,7 @@ from anchordlm.utils.hub import read_model_files
 from anchordlm.utils.logging import log
 
 _FITTED_TASKS = 256  # a new network is scaled to this many training tasks, and picks its starting rule on them
+EARLY_SAMPLES = 32  # `pilot` times this many of a reviser's samples for one task, and then as many again
 
 
 class Workload(NamedTuple):
@@ -69,7 +69,10 @@ class PolicyTimes(NamedTuple):
 class Trials(Protocol):
     """What `pilot` measured by trying validation tasks with no trained policy."""
 
-    seconds: dict[str, float]  # for one `menu`, and for one rollout: `rollout`, `cached`, `none` or `more_steps`
+    # For one `menu`, and for one rollout: `rollout`, `cached`, `none` or `more_steps`. A reviser's and a composer's
+    # trials have only `seconds` and `menu_flops`. They time a task's first `rule`, all its `rules`, and one
+    # `early_sample` or `late_sample`, in place of `cached`.
+    seconds: dict[str, float]
     solved_share: float  # of the tasks, those where the backbone wrote an answer to take spans from
     menu_flops: float
     choices_of_rules: float  # the mean number of different choices that the fixed rules make on one menu
@@ -86,6 +89,7 @@ class Forecast(NamedTuple):
     proposal_flops: float
     preparation: float = 0.0  # seconds for each held-out task, of work that all arms share
     menu_choices: float | None = None  # if it picks from a menu, the distinct picks of all arms for one task
+    proposal: float = 0.0  # seconds for each of an arm's proposals, if `pilot` didn't time the trainer
 
 
 @dataclass
@@ -287,7 +291,28 @@ class ReviserTrainer(SamplingTrainer):
         policy.network.scale_to([menu.features for menu in menus])
         rules = policy.rule_proposers(engine.context, tasks)
         proposals = {rule: distributed.share_out(proposer, tasks) for rule, proposer in rules.items()}
-        policy.network.rule = rule_weights(self.best_rule(engine, tasks, proposals, seed))
+        policy.follow(self.best_rule(engine, tasks, proposals, seed))
+
+    @property
+    def timed_stages(self) -> Sequence[str]:
+        """None. Its trainer builds the menus of all training tasks before the first step."""
+        return ()
+
+    def forecast(self, work: Workload, times: PolicyTimes, trials: Trials) -> Forecast:
+        """Estimate a run whose first menus are built once. A task's later samples repeat more of its earlier ones."""
+        grpo, unit, train = work.grpo, trials.seconds, work.train_tasks
+        fitted = 0 if self.settings.start else min(train, _FITTED_TASKS)
+        drawn, samples = min(train, grpo.steps * grpo.batch_size // grpo.group_size), grpo.steps * grpo.batch_size
+        early = min(samples, drawn * EARLY_SAMPLES)
+        sampling = early * unit["early_sample"] + (samples - early) * unit["late_sample"]
+        validation = work.validation_tasks * (unit["menu"] + min(work.validations * unit["rule"], unit["rules"]))
+        return Forecast(
+            warm_start=fitted * (unit["menu"] + unit["rules"]),
+            grpo=drawn * (1 - fitted / train) * unit["menu"] + sampling + validation,
+            proposal_flops=trials.menu_flops,
+            preparation=unit["menu"],
+            proposal=unit["rule"] - unit["rollout"],  # an arm adds a rollout, and these proposals bring their own
+        )
 
 
 def _frozen_model_bytes(settings: PolicySettings) -> int:

@@ -17,6 +17,8 @@ from anchordlm.core.decoding import Decoding
 from anchordlm.core.task import Task
 from anchordlm.denoising import diffusion_of
 from anchordlm.denoising.batch import uses_kv_cache
+from anchordlm.policy.card import read_policy_card
+from anchordlm.policy.loading import find_policy
 from anchordlm.policy.proposals import canvas_length
 from anchordlm.training.estimators import find_estimator
 from anchordlm.training.settings import ORACLE, Finetune, Reinforce, Tuning
@@ -64,6 +66,7 @@ def check_training(
     for settings in stages.values():
         if isinstance(settings, Reinforce):
             _check_reinforce(settings, spec, decoding, tasks)
+            _check_anchors(settings.anchors, tasks)
         elif isinstance(settings, Finetune) and settings.trains_weight_head:
             is_used_later = alongside or ("reinforce" in stages and not settings.denoiser_layers)
             if is_used_later and not (settings.steps or spec.weight_head):
@@ -72,6 +75,23 @@ def check_training(
                 )
     if device is not None:
         _check_devices(stages, device)
+
+
+def _check_anchors(policy: str | None, tasks: Sequence[Task]) -> None:
+    """Refuse a policy in `reinforce.anchors` that has nothing to pin on these tasks."""
+    if not policy or policy == ORACLE:
+        return
+    card = read_policy_card(find_policy(policy))
+    if card.revises:
+        raise InputError(
+            f"reinforce.anchors pins a policy's anchors before a rollout, and the reviser in {policy} only changes a "
+            "finished one. Leave it out. To train the backbone on a reviser's successes, use `alongside`."
+        )
+    if card.composer and not any(task.constraints for task in tasks):
+        raise InputError(
+            f"The composer in {policy} pins what constraints require, and no training task has any. Add some, or "
+            "leave reinforce.anchors out."
+        )
 
 
 def _check_start(stages: Mapping[str, Tuning], spec: BackboneSpec, quantize: str | None) -> None:

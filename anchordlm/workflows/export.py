@@ -36,20 +36,19 @@ _MODEL_CARD = """\
 
 # {{ title }}
 
-An anchor policy for AnchorDLM. For each prompt it proposes a short span of text and a position, and a frozen \
-diffusion language model, the backbone, writes the rest. It is {{ kind }}.
+An anchor policy for AnchorDLM. {{ job }}, and a frozen diffusion language model, the backbone, writes \
+the rest. It is {{ kind }}.
 
 {{ facts }}
 
 ## Use it
 
 ```python
-from anchordlm import {{ "Hole, " if hole }}denoise, load_backbone, load_policy
+from anchordlm import {{ imports }}
 
 policy = load_policy({{ quoted_name }})  # this folder, or its id on the hub
 backbone = load_backbone(policy.backbone, **policy.backbone_options)
-prompts = [{{ hole or '"Your prompt"' }}]
-(rollout,) = denoise(backbone, prompts, policy.decoding, policy.propose(backbone, prompts))
+{{ usage }}
 print(rollout.text)
 ```
 {% if plugins %}
@@ -216,7 +215,7 @@ def _model_card(name: str, card: PolicyCard, run: Path | None, has_new_backbone:
         quoted_name=json.dumps(name),
         kind=card.description or f"a {_code(card.kind)}",
         facts=_policy_facts(card),
-        hole=_example_hole(card, run),
+        **_usage(card, run),
         plugins=", ".join(map(_code, card.plugins)),
         training=run and _training_facts(migrations.read(run / CARD, "run")["recipe"]),
         results=run and _results_table(ResultsView.of(load_results(run)), has_new_backbone),
@@ -235,9 +234,37 @@ def _policy_facts(card: PolicyCard) -> str:
     facts = {"Backbone": model(card.backbone, card.backbone_revision, _settings(card.backbone_options))}
     if card.base_model != SCRATCH:
         facts["Base model"] = model(card.base_model, card.base_revision, "a LoRA adapter" if card.lora else "")
-    facts["Menu"] = ", ".join(_code(source.name) for source in card.sources)
+    menu = card.reviser.menu if card.reviser else [source.name for source in card.sources]
+    facts["Menu"] = ", ".join(map(_code, menu or ()))
     decoding = card.decoding.model_dump(include={"length", "steps"}) | card.decoding.model_dump(exclude_defaults=True)
-    return _bullets(facts | {"Decoding": _settings(decoding), "Limits": _settings(card.limits.model_dump())})
+    limits = "" if card.revises else _settings(card.limits.model_dump())
+    return _bullets(facts | {"Decoding": _settings(decoding), "Limits": limits})
+
+
+def _usage(card: PolicyCard, run: Path | None) -> dict[str, Any]:
+    """Return what the policy does, and the imports and the lines of an example that makes a `rollout` with it."""
+    if card.reviser:
+        language = card.reviser.language
+        examples = ', examples=["assert f(1) == 2"]' if language == "python" else f", language={json.dumps(language)}"
+        return {
+            "job": "It is shown a draft and keeps some spans of it pinned",
+            "imports": "Task, load_backbone, load_policy, revise",
+            "usage": "# With no draft, the backbone writes the first one.\n"
+            f'tasks = [Task("1", "Your prompt", draft="Your draft"{examples})]\n'
+            f"(rollout,) = revise(backbone, tasks, policy, tries={card.decoding.tries})",
+        }
+    job, hole = "For each prompt it proposes a short span of text and a position", _example_hole(card, run)
+    prompt, classes = (hole, "Hole, ") if hole else ('"Your prompt"', "")
+    if card.composer:
+        job, classes = "It pins the words that a task requires", f"{classes}Task, "
+        fields = f'"Your prompt", hole={hole}' if hole else prompt
+        prompt = f'Task("1", {fields}, constraints=["use phrase dog"], language="text")'
+    return {
+        "job": job,
+        "imports": f"{classes}denoise, load_backbone, load_policy",
+        "usage": f"prompts = [{prompt}]\n"
+        "(rollout,) = denoise(backbone, prompts, policy.decoding, policy.propose(backbone, prompts))",
+    }
 
 
 def _example_hole(card: PolicyCard, run: Path | None) -> str | None:

@@ -14,7 +14,8 @@ from anchordlm.backbones.spec import describe
 from anchordlm.core.canvas import HOLE, Anchor, Hole, Prompt, Rollout
 from anchordlm.core.chat import with_system_prompt
 from anchordlm.core.decoding import Decoding
-from anchordlm.core.task import TEXT, Constraint, Task
+from anchordlm.core.fingerprint import fingerprint
+from anchordlm.core.task import PYTHON_KINDS, TEXT, Constraint, Task
 from anchordlm.denoising import diffusion_of
 from anchordlm.denoising.sampler import check_decoding
 from anchordlm.envs.user_data import UserRecord
@@ -23,6 +24,8 @@ from anchordlm.policy.base import Policy, PromptCheck
 from anchordlm.policy.card import describe_own_backbone, read_policy_card
 from anchordlm.policy.loading import check_fit, find_policy, load_policy, prompt_checker
 from anchordlm.policy.proposals import Proposal
+from anchordlm.policy.reviser.policy import check_can_revise
+from anchordlm.rewards.execution import require_sandbox
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.utils.devices import float32_on_cpu
 from anchordlm.utils.digests import derive_seed, digest
@@ -31,7 +34,7 @@ from anchordlm.utils.hub import model_digests
 from anchordlm.utils.logging import bar
 from anchordlm.utils.plugins import code_of
 from anchordlm.utils.storage import writing
-from anchordlm.utils.validation import validate
+from anchordlm.utils.validation import Settings, validate
 
 _ID_FIELDS = ("id", "task_id")  # copied from an input row to its output
 
@@ -51,10 +54,18 @@ class Request:
     seed: int = 0
 
 
+class _DraftRecord(Settings):
+    """The fields of a row that only a reviser reads."""
+
+    draft: str | None = None
+    examples: tuple[str, ...] | list[str] | str = ()
+
+
 class Row(NamedTuple):
     prompt: Prompt
     anchors: tuple[Anchor, ...]
     ids: dict[str, Any]
+    task: Task | None = None  # for a reviser or a composer, which read more than the prompt
 
 
 class Generator:
@@ -84,14 +95,19 @@ class Generator:
             check_fit(self.folder, card, self.spec.config)
             self._check_policy_prompt = prompt_checker(self.folder, card)
         self.codec, defaults = self.spec.codec, self.spec.decoding
+        if card and card.revises:
+            check_can_revise(self.codec)
         trained_with = diffusion_of(self.codec).adapt_decoding(card.decoding if card else defaults, defaults)
         self.decoding = request.decoding.over(trained_with).over(defaults)
         check_decoding(self.decoding, self.codec, self.spec.is_decoder)
 
-    def row(self, prompt: Prompt, anchors: Sequence[Anchor] = (), ids: dict[str, Any] | None = None) -> Row:
-        """Apply the request to a prompt, and raise if the prompt or its anchors can't be run."""
-        request = self.request
-        if re.search(r"[\ud800-\udfff]", json.dumps(prompt, ensure_ascii=False, default=vars)):
+    def row(self, prompt: Prompt, fields: dict[str, Any] | None = None) -> Row:
+        """Apply the request to a prompt and the other fields of its row, and raise if they can't be run."""
+        given = {key: value for key, value in (fields or {}).items() if value not in (None, "", [])}
+        constraints, anchors = _constraints(prompt, given), _parse_anchors((fields or {}).get("anchors", []))
+        ids = {key: fields[key] for key in _ID_FIELDS if key in fields} if fields else {}
+        request, texts = self.request, [given.get("constraints"), given.get("draft")]
+        if re.search(r"[\ud800-\udfff]", json.dumps([prompt, *texts], ensure_ascii=False, default=vars)):
             raise InputError("The prompt holds half of a surrogate pair, which isn't text. Save it as UTF-8.")
         if anchors and (request.policy or request.anchors):
             raise InputError("The row has anchors of its own. Remove them, or leave out --policy and --anchor.")
@@ -101,20 +117,41 @@ class Generator:
             prompt = with_system_prompt(prompt, request.system)
         if isinstance(prompt, Hole) and request.any_length:
             prompt = replace(prompt, length=prompt.length or "auto")
-        length = self.codec.canvas(prompt, self.decoding.length).length
-        anchors = tuple(anchors or request.anchors)
-        self.codec.pin(anchors, length)
+        stated = _as_task(prompt, constraints)
+        shown = stated.shown if constraints else prompt
+        length = self.codec.canvas(shown, self.decoding.length).length
+        pinned = tuple(anchors or request.anchors)
+        self.codec.pin(pinned, length)
         self.decoding.check_steps(length)
         if self._check_policy_prompt:
-            self._check_policy_prompt(prompt, self.decoding.length)
-        return Row(prompt, anchors, ids or {})
+            self._check_policy_prompt(shown, self.decoding.length)
+        return Row(shown, pinned, json.loads(json.dumps(ids, default=str)), self._task(stated, given))
+
+    def _task(self, task: Task, given: dict[str, Any]) -> Task | None:
+        """Return what a composer or a reviser is given of a row. Other policies get only its prompt."""
+        if self.card and self.card.composer:
+            if not task.constraints:
+                raise InputError(
+                    "A composer pins what a row's `constraints` require, and this prompt has none. Give --input a file "
+                    'with rows such as {"prompt": "Write a sentence.", "constraints": ["use phrase dog"]}.'
+                )
+            return task
+        if not (self.card and (settings := self.card.reviser)):
+            return None
+        record = validate(_DraftRecord, {key: given[key] for key in _DraftRecord.model_fields if key in given})
+        task = replace(task, language=settings.language or TEXT, **record.model_dump())
+        check_can_revise(self.codec, [task], settings.menu or ())
+        require_sandbox([replace(task, tests=task.examples)])
+        return task
 
     def run(self, rows: Sequence[Row], first: int = 0) -> list[tuple[Proposal, Rollout]]:
         """Denoise a batch that starts at row number `first`. Each row's noise depends on its number."""
         engine, policy = self._loaded
-        seeds = [derive_seed(self.request.seed, number) for number in range(first, first + len(rows))]
+        numbered = list(enumerate(rows, first))
+        seeds = [derive_seed(self.request.seed, number) for number, _ in numbered]
+        tasks = [replace(row.task, task_id=str(number)) if row.task else row.prompt for number, row in numbered]
         proposer = engine.policy_proposer(policy) if policy else lambda _: [Proposal("", row.anchors) for row in rows]
-        proposals, rollouts, _, _ = engine.run([row.prompt for row in rows], seeds, proposer)
+        proposals, rollouts, _, _ = engine.run(tasks, seeds, proposer)
         return list(zip(proposals, rollouts, strict=True))
 
     @cached_property
@@ -142,9 +179,7 @@ def read_rows(generator: Generator, data: str) -> list[Row]:
     rows = []
     for where, prompt, fields in read_prompts(data):
         try:
-            ids = json.loads(json.dumps({key: fields[key] for key in _ID_FIELDS if key in fields}, default=str))
-            shown, anchors = _with_constraints(prompt, fields), _parse_anchors(fields.get("anchors", []))
-            rows.append(generator.row(shown, anchors, ids))
+            rows.append(generator.row(prompt, fields))
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
     if not rows:
@@ -152,21 +187,21 @@ def read_rows(generator: Generator, data: str) -> list[Row]:
     return rows
 
 
-def _with_constraints(prompt: Prompt, fields: dict[str, Any]) -> Prompt:
-    """State a row's constraints in its prompt. Refuse a field that can't have the effect it asks for."""
-    given = {key: value for key, value in fields.items() if value not in (None, "", [])}
+def _constraints(prompt: Prompt, given: dict[str, Any]) -> tuple[Constraint, ...]:
+    """Return a row's constraints. Refuse a field that can't have the effect it asks for."""
     if "anchor" in given:
         raise InputError("A row's anchors go in `anchors`. Rename the field `anchor`.")
     if "length" in given and not isinstance(prompt, Hole):
         raise InputError("Only a hole has a `length` of its own. Rename that field, and give length=N for all rows.")
-    if "constraints" in given:
-        record = validate(UserRecord, {"task_id": "row", "prompt": HOLE, "constraints": given["constraints"]})
-        constraints = tuple(map(Constraint.parse, record.constraints))
-        if isinstance(prompt, Hole):
-            prompt = Task("row", HOLE, constraints=constraints, hole=prompt, language=TEXT).shown
-        else:
-            prompt = Task("row", prompt, constraints=constraints).shown
-    return prompt
+    record = {"task_id": "row", "prompt": HOLE, "constraints": given.get("constraints", [])}
+    return tuple(map(Constraint.parse, validate(UserRecord, record).constraints))
+
+
+def _as_task(prompt: Prompt, constraints: tuple[Constraint, ...]) -> Task:
+    if isinstance(prompt, Hole):
+        return Task("row", HOLE, constraints=constraints, hole=prompt, language=TEXT)
+    is_python = any(constraint.kind in PYTHON_KINDS for constraint in constraints)
+    return Task("row", prompt, constraints=constraints, language="python" if is_python else TEXT)
 
 
 def _parse_anchors(given: Any) -> list[Anchor]:
@@ -198,7 +233,8 @@ def save_outputs(generator: Generator, rows: Sequence[Row], batch_size: int, out
     """Write the outputs to `out`, resuming after its lines. Each line's `key` ties it to its row and the settings."""
     # Saved files hold keys made from exactly this text, so it must not change.
     texts = (f"Row(prompt={row.prompt!a}, anchors={row.anchors!a}, ids={row.ids!a})" for row in rows)
-    keys = [digest([generator.identity, text.encode()]) for text in texts]
+    tasks = ([fingerprint([row.task])] if row.task else [] for row in rows)
+    keys = [digest([generator.identity, text.encode(), *task]) for text, task in zip(texts, tasks, strict=True)]
     with writing(out):
         out.parent.mkdir(parents=True, exist_ok=True)
         with out.open("a", encoding="utf-8", buffering=1) as file:

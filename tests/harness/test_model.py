@@ -234,6 +234,14 @@ def test_a_policy_reads_the_users_last_words_and_steers_plain_prompts_too(monkey
     assert anchor.text not in ask(build(V1 / "backbone", steps=4), "generate_until", (prompt, {}))[0]
 
 
+def test_tries_are_no_part_of_the_caches_key_where_nothing_reads_them(monkeypatch):
+    digested = []
+    monkeypatch.setattr(inputs, "digest", digested.append)
+    for model_args in ({}, {"tries": 1}):
+        build(policy=str(V1 / "policy"), **model_args)._args.identity()
+    assert digested[0] == digested[1] and len(digested[0]) == 6 and "tries" not in repr(digested[0][2])
+
+
 def test_model_args_win_over_the_task_and_the_task_over_the_policy():
     def used(kwargs, **model_args):
         decoding, _ = build(policy=str(V1 / "policy"), **model_args)._args.generation(kwargs)

@@ -188,6 +188,15 @@ def test_each_trainer_forecasts_only_the_warm_start_that_it_runs(trainer, timed,
     assert trainer.forecast(work, PolicyTimes(setup=1, warm_start_step=2), trials).warm_start == seconds
 
 
+def test_a_revisers_forecast_builds_each_menu_once_and_counts_later_samples_at_their_own_price():
+    """GRPO draws all 512 tasks, with 100 samples of each. Half of their menus were built to pick the starting rule."""
+    unit = {"menu": 1000, "rule": 10, "rules": 25, "early_sample": 2, "late_sample": 1, "rollout": 4}
+    work = Workload(WarmStart(), Grpo(steps=100, batch_size=512, group_size=16), Decoding(), 512, 7, 2)
+    trials = SimpleNamespace(seconds=unit, menu_flops=1)
+    forecast = policy_trainer(PolicySettings(kind="reviser")).forecast(work, PolicyTimes(), trials)
+    assert (forecast.warm_start, forecast.grpo) == (256 * 1025, 256 * 1000 + 512 * (32 * 2 + 68) + 7 * 1020)
+
+
 def test_other_folders_are_not_policies_and_are_not_overwritten(finished_run, tmp_path):
     with pytest.raises(InputError, match="holds no policy"):
         load_policy(tmp_path)

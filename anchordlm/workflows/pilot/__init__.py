@@ -8,28 +8,29 @@ from pathlib import Path
 from statistics import fmean, median
 from tempfile import TemporaryDirectory
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from transformers import TrainerCallback
 
 from anchordlm.backbones.settings import SCRATCH
 from anchordlm.core.fingerprint import fingerprint
 from anchordlm.denoising import diffusion_of
-from anchordlm.evaluation.arm import UnitCosts, estimate_seconds
-from anchordlm.evaluation.arms import find_arms
+from anchordlm.evaluation.arm import UnitCosts, estimate_seconds, revising_mismatch
+from anchordlm.evaluation.arms import Untrained, find_arms
 from anchordlm.evaluation.records import Meter
 from anchordlm.evaluation.statistics import FEWEST_PROBLEMS
 from anchordlm.evaluation.tasks import EnvSpec
 from anchordlm.plan import Plan, plan_training
 from anchordlm.policy.candidates import source_identity
-from anchordlm.policy.loading import load_policy, untrained_scorer
+from anchordlm.policy.loading import load_policy, policy_class, untrained_scorer
 from anchordlm.policy.scorer import menu_code
+from anchordlm.policy.settings import COMPOSER, REVISER, SCORER, WRITER
 from anchordlm.recipes.schema import Recipe, with_changes
 from anchordlm.report.formatting import points, reward_text
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.store import Store
 from anchordlm.training.loop import StageRun
-from anchordlm.training.policy_trainer import PolicyTimes, Workload, policy_trainer
+from anchordlm.training.policy_trainer import PolicyTimes, Trials, Workload, policy_trainer
 from anchordlm.training.trl_grpo import GrpoRun
 from anchordlm.training.validation import Validation
 from anchordlm.utils import own_modules
@@ -38,7 +39,8 @@ from anchordlm.utils.errors import InputError
 from anchordlm.utils.hub import model_digests
 from anchordlm.utils.logging import log
 from anchordlm.utils.storage import read_lines, write_versioned
-from anchordlm.workflows.pilot.headroom import Headroom, Row, TrialRunner
+from anchordlm.workflows.pilot.headroom import Headroom, MenuHeadroom, MenuRunner, Row
+from anchordlm.workflows.pilot.sampled import SampledHeadroom, SampledRunner
 from anchordlm.workflows.train import train_backbone
 
 _TIMING_SHARE = 0.25  # of the budget, for timing the policy's trainers
@@ -48,9 +50,11 @@ _SOLVED = 0.9  # of the tasks; above this, little is left for a policy
 _WORTHWHILE = 0.05  # the least gain that is worth a run, as a share of the scores' range
 _WEAK_SIGNAL = 0.1
 _ROUNDING = 1e-9  # a chance below this is 0
+_SAMPLED = REVISER, COMPOSER  # these are tried as the recipe has them, and other kinds by a scorer's menu and by spans
 _HOW_TO_TRAIN = {
-    "menu": "a scorer (policy.kind=scorer)",
-    "spans": "a writer (policy.kind=writer and a policy.model; with no references, warm_start.source=rollouts)",
+    SCORER: "a scorer (policy.kind=scorer)",
+    WRITER: "a writer (policy.kind=writer and a policy.model; with no references, warm_start.source=rollouts)",
+    **{kind: f"the recipe's {kind}" for kind in _SAMPLED},
 }
 
 
@@ -89,6 +93,8 @@ def _trials_folder(plan: Plan, trained: Path | None, out: Path) -> Path:
     recipe, backbone = plan.recipe, plan.backbone_settings(trained)
     assert recipe.policy is not None
     settings = recipe.model_dump(include={"seed", "backbone", "decoding", "templates", "policy", "warm_start"})
+    if recipe.policy.kind in _SAMPLED:
+        settings["temperature"] = recipe.grpo.temperature
     models = model_digests(backbone.model, backbone.adapter)
     code = [plan.grader.identity, menu_code(), *map(source_identity, recipe.policy.sources)]
     return out / f"trials-{digest([settings, models, fingerprint(plan.splits.validation), code])}"
@@ -101,14 +107,7 @@ def _measure(plan: Plan, trained: Path | None, out: Path, start: float, budget: 
     engine = plan.load_engine(trained, folder)
     meter, seconds = Meter(str(engine.backbone.device)), {"loading": perf_counter() - start}
     times = _time_policy(plan, replace(engine, cache=None), _TIMING_SHARE * budget, out)
-
-    scorer = untrained_scorer(recipe.policy, recipe.templates, engine.backbone, engine.decoding)
-    runner = TrialRunner(engine, scorer, recipe.seed, recipe.warm_start.search_spans)
-    tasks = sorted(plan.splits.validation, key=lambda task: derive_seed(task.task_id))
-    trials = runner.run_until(start + budget, tasks, folder / "trials.jsonl")
-    tasks = tasks[: len(trials)]
-    menus = scorer.cached_menus(engine.context, tasks)
-    headroom = Headroom(tasks, trials, [menus[task] for task in tasks], scorer)
+    headroom = _try_tasks(plan, engine, start + budget, folder / "trials.jsonl")
 
     left_out = [name for name, stage in recipe.tunings.items() if stage.steps or recipe.alongside]
     if trained:
@@ -117,12 +116,12 @@ def _measure(plan: Plan, trained: Path | None, out: Path, start: float, budget: 
     seconds |= _seconds_by_stage(plan, engine, headroom, times)
     hours = {stage: value * len(recipe.seeds or [recipe.seed]) / 3600 for stage, value in seconds.items() if value}
     report = {
-        "tasks": len(tasks),
+        "tasks": len(headroom.trials),
         "scored_tasks": len(headroom.shared),
         "problems": len({headroom.problems[index] for index in headroom.shared}),
         "validation_tasks": len(plan.splits.validation),
         "minutes": (perf_counter() - start) / 60,
-        "metric": "success" if tasks[0].has_verdict else "reward",
+        "metric": "success" if headroom.has_verdict else "reward",
         "rows": headroom.rows(),
         "tuned_decoding": headroom.tuned,
         "more_steps_cost": headroom.seconds["more_steps"] / headroom.seconds["none"],
@@ -135,6 +134,22 @@ def _measure(plan: Plan, trained: Path | None, out: Path, start: float, budget: 
         "peak_memory": meter.peak(),
     }
     return report | {"advice": advise(report, headroom.score_range)._asdict()}
+
+
+def _try_tasks(plan: Plan, engine: RolloutEngine, deadline: float, path: Path) -> Headroom:
+    recipe, settings = plan.recipe, plan.recipe.policy
+    assert settings is not None
+    tasks = sorted(plan.splits.validation, key=lambda task: derive_seed(task.task_id))
+    if settings.kind in _SAMPLED:
+        policy: Any = policy_class(settings.kind).new(settings, engine.backbone, engine.decoding)
+        has_drafts = all(task.draft is not None for task in tasks)
+        trials = SampledRunner(engine, policy, recipe.grpo.temperature, has_drafts).run_until(deadline, tasks, path)
+        return SampledHeadroom(tasks[: len(trials)], trials, settings.resolved_kind)
+    scorer = untrained_scorer(settings, recipe.templates, engine.backbone, engine.decoding)
+    trials = MenuRunner(engine, scorer, recipe.warm_start.search_spans).run_until(deadline, tasks, path)
+    tasks = tasks[: len(trials)]
+    menus = scorer.cached_menus(engine.context, tasks)
+    return MenuHeadroom(tasks, trials, [menus[task] for task in tasks], scorer)
 
 
 class _Stopwatch(TrainerCallback):
@@ -206,7 +221,7 @@ def _seconds_by_stage(plan: Plan, engine: RolloutEngine, headroom: Headroom, tim
     validations = 1 + math.ceil(grpo.steps / grpo.validate_every) if grpo.steps and grpo.validate_every else 0
     validation_tasks = min(len(splits.validation), grpo.validation_tasks) if validations else 0
     work = Workload(recipe.warm_start, grpo, recipe.decoding, len(splits.train), validation_tasks, validations)
-    forecast = policy_trainer(recipe.policy).forecast(work, times, headroom)
+    forecast = policy_trainer(recipe.policy).forecast(work, times, cast(Trials, headroom))
 
     unit, rollout = headroom.seconds, headroom.seconds["rollout"]
     rollout_flops = fmean(max(1, trial["flops"]["none"]) for trial in headroom.trials)
@@ -216,16 +231,20 @@ def _seconds_by_stage(plan: Plan, engine: RolloutEngine, headroom: Headroom, tim
         no_anchor=unit["none"],
         full_steps=unit["more_steps"],
         matched=min(rollout * (1 + forecast.proposal_flops / rollout_flops), slowest),
-        proposal=times.proposal,
+        proposal=times.proposal + forecast.proposal,
         decoding=recipe.decoding,
         other_decodings=len(diffusion_of(engine.backbone.codec).decodings_to_try()),
         menu_choices=forecast.menu_choices,
     )
     env, arms = EnvSpec("", splits, recipe.evaluation), find_arms(recipe.evaluation.arms, recipe.templates)
+    arms = [arm for arm in arms if not revising_mismatch(arm, env, recipe.policy.kind == REVISER)]
+    evaluation = len(env.tasks) * forecast.preparation + estimate_seconds(arms, env, costs)
+    if "rules" in unit and Untrained in arms:
+        evaluation += len(env.tuning_tasks) * unit["rules"] + len(env.tasks) * unit["rule"]
     return {
         "warm_start": forecast.warm_start,
         "grpo": forecast.grpo * (recipe.alongside.rounds if recipe.alongside else 1),
-        "evaluation": len(env.tasks) * forecast.preparation + estimate_seconds(arms, env, costs),
+        "evaluation": evaluation,
     }
 
 
@@ -241,6 +260,8 @@ class _Figures:
     def __init__(self, report: dict[str, Any], score_range: float) -> None:
         self.report, self.score_range, self.is_success = report, score_range, report["metric"] == "success"
         self.rows: dict[str, Row] = {row["name"]: row for row in report["rows"]}
+        self.has_drafts = "tuned" not in self.rows  # then no decoding is tried, and the drafts are the baseline
+        self.rows.setdefault("tuned", self.rows["none"])
         self.means = {name: row["mean"] for name, row in self.rows.items()}
         self.shown = {name: f"{points(x)}%" if self.is_success else reward_text(x) for name, x in self.means.items()}
         settings = " ".join(f"decoding.{change}" for change in report["tuned_decoding"].split(", "))
@@ -251,10 +272,11 @@ class _Figures:
         return gain > 0 and gain >= _WORTHWHILE * self.score_range
 
     def beats_tuning(self, name: str) -> bool:
-        return self.is_worthwhile(self.rows[name]["gain"]["mean"])
+        return name in self.rows and self.is_worthwhile(self.rows[name]["gain"]["mean"])
 
     def against_tuning(self, name: str) -> str:
         baseline = "no anchor" if self.means["tuned"] == self.means["none"] else "no anchor and the best decoding"
+        baseline = "the drafts as they are" if self.has_drafts else baseline
         subject = self.rows[name]["description"].capitalize()
         return f"{subject} gives {self.shown[name]}, against {self.shown['tuned']} with {baseline}."
 
@@ -276,13 +298,14 @@ def advise(report: dict[str, Any], score_range: float) -> Advice:
         return Advice("unclear", None, [verdict, add_tasks])
     if figures.is_success and figures.means["none"] >= _SOLVED:
         rate = figures.shown["none"]
-        cause = f"The backbone already succeeds on {rate} of these tasks, so a policy has little to win."
+        subject = "The draft" if figures.has_drafts else "The backbone"
+        cause = f"{subject} already succeeds on {rate} of these tasks, so a policy has little to win."
         return Advice("already_succeeds", None, [f"Don't train. {cause}", "Try harder tasks, or fewer steps."])
     if figures.is_success and figures.means["tuned"] >= _SOLVED:
         verdict = "Don't train: tune the decoding, which leaves little to win."
         return Advice("tune_decoding", None, [verdict, figures.tuning])
     # A scorer is given its candidates, and a writer must learn to write them, so a writer needs a clear lead.
-    best = "spans" if figures.is_worthwhile(figures.means["spans"] - figures.means["menu"]) else "menu"
+    best = "spans" if figures.is_worthwhile(figures.means.get("spans", -math.inf) - figures.means["menu"]) else "menu"
     low, high = figures.rows[best]["gain"]["interval"] or (-math.inf, math.inf)
     if figures.beats_tuning(best) and low > 0:
         return _advice_to_train(figures, best)
@@ -298,7 +321,7 @@ def advise(report: dict[str, Any], score_range: float) -> Advice:
 
 def _advice_to_train(figures: _Figures, best: str) -> Advice:
     kind, gap = figures.rows[best]["kind"], f"{figures.against_tuning(best)} A trained policy wins a part of that gap."
-    sentences = [f"Train {_HOW_TO_TRAIN[best]}.", gap, *figures.other_options()]
+    sentences = [f"Train {_HOW_TO_TRAIN[kind]}.", gap, *figures.other_options()]
     if best == "menu" and figures.beats_tuning("rule"):
         sentences.append(f"A fixed rule over the menu gets {figures.shown['rule']} with grpo.steps=0.")
     if figures.report["signal"][kind]["mean"] < _WEAK_SIGNAL:
