@@ -445,7 +445,7 @@ class _OnPolicyGrpo(MetricsTrainer):
             proposals, texts, grades = _roll_out(run.engine.during(self.state), rows, samples.proposals, (seed, step))
         except RewardError as error:
             run.validation.guard.stop_after_step(error, step)
-            return 0 * samples.log_probs.sum()
+            return 0 * samples.log_probs.sum().to(self.args.device)
         # Every process has all the rollouts, so only one hands them in.
         run.keep_successes(step, zip(rows, texts, grades, strict=True) if distributed.is_main() else [])
         rewards = penalised_rewards(proposals, grades, settings.invalid_penalty)
@@ -458,7 +458,8 @@ class _OnPolicyGrpo(MetricsTrainer):
             "frac_reward_zero_std": (advantage.abs() < 1e-6).all(1).float().mean().item(),
         }
         self.note(**batch_metrics([task.task_id for task in rows], proposals, grades) | metrics)
-        return settings.beta * samples.kl - (advantage.to(samples.log_probs.device) * samples.log_probs).mean()
+        loss = settings.beta * samples.kl - (advantage.to(samples.log_probs.device) * samples.log_probs).mean()
+        return loss.to(self.args.device)  # Trainer needs it there, and a policy may choose on the CPU
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         """Add the notes to every line, so that the run's summary has those of any steps after the last logged loss."""

@@ -9,6 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pydantic import Field
+
 from anchordlm.backbones.loading import load_backbone
 from anchordlm.backbones.spec import describe
 from anchordlm.core.canvas import HOLE, Anchor, Hole, Prompt, Rollout
@@ -18,7 +20,7 @@ from anchordlm.core.fingerprint import fingerprint
 from anchordlm.core.task import PYTHON_KINDS, TEXT, Constraint, Task
 from anchordlm.denoising import diffusion_of
 from anchordlm.denoising.sampler import check_decoding
-from anchordlm.envs.user_data import UserRecord
+from anchordlm.envs.user_data import Texts, UserRecord
 from anchordlm.envs.user_tasks import read_prompts
 from anchordlm.policy.base import Policy, PromptCheck
 from anchordlm.policy.card import describe_own_backbone, read_policy_card
@@ -58,7 +60,8 @@ class _DraftRecord(Settings):
     """The fields of a row that only a reviser reads."""
 
     draft: str | None = None
-    examples: tuple[str, ...] | list[str] | str = ()
+    examples: Texts = Field(default_factory=list)
+    setup: str = ""
 
 
 class Row(NamedTuple):
@@ -140,6 +143,8 @@ class Generator:
             return None
         record = validate(_DraftRecord, {key: given[key] for key in _DraftRecord.model_fields if key in given})
         task = replace(task, language=settings.language or TEXT, **record.model_dump())
+        if record.draft and isinstance(task.prompt, str) and not task.hole:  # as the env repair lays a draft out
+            task = replace(task, prompt=task.prompt.rstrip() + "\n")
         check_can_revise(self.codec, [task], settings.menu or ())
         require_sandbox([replace(task, tests=task.examples)])
         return task

@@ -171,7 +171,8 @@ def test_an_exported_reviser_runs_its_cards_example(run, tmp_path, monkeypatch):
 
 def test_generate_revises_each_rows_draft(run, tmp_path, jsonl):
     data, out = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
-    data.write_text("\n".join(map(json.dumps, [row(98), row(99) | {"examples": "assert f(0)"}])))
+    as_in_a_table = row(98) | {"examples": json.dumps(row(98)["examples"])}
+    data.write_text("\n".join(map(json.dumps, [as_in_a_table, row(99) | {"examples": "assert f(0)"}])))
     command("generate", "--policy", run, "--input", data, "--out", out)
     assert [each["text"] for each in jsonl(out)] == [row(98)["draft"][:-5] + "\n", row(99)["draft"]]
     for changed, message in [({"draft": "x = 1"}, "holds something else"), ({"draft": "x\n" * 400}, "context is 400")]:
