@@ -96,10 +96,9 @@ class Constraint:
     @property
     def keys(self) -> list[str]:
         """The keys that `json_keys` asks for. Commas separate them, and quotes and a list's brackets are optional."""
-        listed = re.sub(r"^\[(.*)\]$", r"\1", self.value.strip())
-        return [
-            _unquoted(key.strip()) for key in next(csv.reader([" ".join(listed.split())], skipinitialspace=True), [""])
-        ]
+        listed = " ".join(re.sub(r"^\[(.*)\]$", r"\1", self.value.strip()).split())
+        (keys,) = csv.reader([listed or " "], skipinitialspace=True)
+        return [_unquoted(key.strip()) for key in keys]
 
     @property
     def sentence(self) -> str:

@@ -115,3 +115,67 @@ def test_constraints_on_text(written, holds):
     assert {rewards.success(task, [], WORKING) for _ in range(20)} == {holds}
     assert rewards.constraints(task, [], " ") == 0
     assert Constraint.parse(str(task.constraints[0])) == task.constraints[0]
+
+
+def meets(constraint, text):
+    return rewards.constraints(Task("t", "", constraints=[constraint], language="text"), [], text) == 1
+
+
+@pytest.mark.parametrize(
+    ("word", "forms", "others"),
+    [
+        ("catch", "catch Catches catching caught", "catcher cat"),
+        ("car", "cars car's", "caring cared care scar"),
+        ("ride", "rides riding rode ridden", "rid rider ridding"),
+        ("sit", "sits sitting sat", "siting site"),
+        ("carry", "carries carried carrying", "carrier carryed"),
+        ("tie", "ties tied tying", "tier"),
+        ("travel", "traveled travelled travelling", "traveler"),
+        ("knife", "knives", "knifelike"),
+        ("Fireman", "firemen", "fire"),
+        ("see", "seeing saw seen", "seing"),
+    ],
+)
+def test_a_lemma_counts_in_its_inflected_forms_and_not_in_other_words(word, forms, others):
+    assert all(meets(f"use lemma {word}", f"So, {form}.") for form in forms.split())
+    assert not meets(f"use lemma {word}", others) and meets(f"avoid lemma {word}", others)
+
+
+@pytest.mark.parametrize(
+    ("reply", "is_met"),
+    [
+        ('{"age": 3, "name": null, "more": []}', True),
+        ('<think>{}</think>\n```json\n{"name": "Al", "age": 3}\n```\n', True),
+        ('{"name": "Al", "age": 3}<|eot_id|> and so on', True),
+        ('Sure! {"name": "Al", "age": 3}', False),
+        ('{"Name": "Al", "age": 3}', False),
+        ('{"person": {"name": "Al", "age": 3}}', False),
+        ('["name", "age"]', False),
+        ('{"name": "Al", "age": NaN}', False),
+        ('{"name": "Al", "age": 3,}', False),
+        pytest.param("[" * 100_000, False, id="deep"),
+    ],
+)
+def test_json_keys_needs_the_whole_reply_to_be_such_an_object(reply, is_met):
+    assert meets("use json_keys name, age", reply) == is_met
+
+
+@pytest.mark.parametrize("keys", ["name, age", "name,age", '"name", "age"', '["name", "age"]', "['name', 'age']"])
+def test_json_keys_are_stated_however_they_were_typed(keys):
+    assert Constraint.parse(f"use json_keys {keys}").sentence == 'Reply with a JSON object that has the keys "name", "age".'
+
+
+@pytest.mark.parametrize(
+    ("constraint", "message"),
+    [
+        ("avoid json_keys a", "must begin with use"),
+        ("use json_keys a, a", "each key once"),
+        ("use json_keys a,, b", "each key once"),
+        ("use json_keys []", "each key once"),
+        ("use lemma hot dog", "one word"),
+        ("use json_keys a", "is a program"),
+    ],
+)
+def test_bad_lemmas_and_keys_are_refused(constraint, message):
+    with pytest.raises(InputError, match=message):
+        Task("t", "", constraints=[constraint])
