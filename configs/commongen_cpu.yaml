@@ -4,6 +4,7 @@
 seed: 0
 env:
   name: commongen
+  train: 160  # few, so that later epochs and other seeds find most passes cached
 backbone:
   model: answerdotai/ModernBERT-base
 decoding:
@@ -11,16 +12,16 @@ decoding:
 policy:
   kind: composer
 grpo:
-  steps: 40
+  steps: 50
   batch_size: 48
   group_size: 6
   learning_rate: 0.15
   scale_rewards: batch
-  validate_every: 40
+  validate_every: 50
   validation_tasks: 100
   save_every: 10
 rewards:
-  - {name: constraints, weight: 3}
+  - {name: constraints, weight: 60}
   - {name: anchordlm.rewards.prose:fluency, options: {judge: distilbert/distilgpt2}}
 evaluation:
   arms: [untrained, policy]

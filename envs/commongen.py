@@ -73,14 +73,15 @@ def _words(concepts: Any) -> Words:
 def _most_like_dev_first(sentences: Mapping[Words, Sequence[str]]) -> list[Words]:
     """Shuffle the sets of words so that any first few have the dev set's sizes and, as far as they last, its kind.
 
-    The dev set is about actions in everyday scenes. Most of the training set is the web's alt-text, such as "actor at
-    the premiere", which is in lower case.
+    The dev set is about everyday actions, in short words. Most of the training set is the web's alt-text, such as
+    "actor at the premiere", which is in lower case.
     """
 
-    def likeness(words: Words) -> tuple[bool, bool, int]:
+    def likeness(words: Words) -> tuple[int, int]:
         text = " ".join(sentences[words])
-        verbs = {form for word in words for form, ending in inflections(word).items() if ending in ("ing", "past")}
-        return text[:1].isupper(), not verbs.isdisjoint(re.findall(r"\w+", text)), derive_seed(words)
+        verbs = {form for word in words for form, ending in inflections(word).items() if ending == "ing"}
+        has_action, is_short = not verbs.isdisjoint(re.findall(r"\w+", text)), max(map(len, words)) <= 6
+        return has_action + is_short + text[:1].isupper(), derive_seed(words)
 
     counts: Counter[int] = Counter()
     turns = {}

@@ -35,12 +35,11 @@ _PASTS, _PRESENTS = (
     {word: forms for word, *forms in map(str.split, table.split(","))}
     for table in (_IRREGULAR_VERBS, _IRREGULAR_PRESENTS)
 )
-ENDINGS = ("base", "s", "ing", "past")
 
 
 @lru_cache(maxsize=4096)
 def inflections(word: str) -> dict[str, str]:
-    """Return each form of a word, the word itself first, with the one of `ENDINGS` that it has."""
+    """Return each form of a word, the word itself first, with its name: "base", "s", "ing" or "past"."""
     plurals = [*_PRESENTS.get(word, ()), *_with_s(word)]
     pasts = [*_PASTS.get(word, ()), *(f"{stem}ed" for stem in _stems(word, "ed"))]
     forms = {word: "base"}

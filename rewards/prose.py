@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any
 
 from sacrebleu import BLEU
@@ -12,25 +12,32 @@ from anchordlm.core.task import Task
 from anchordlm.rewards.programs import program
 
 _ARTICLES = ("a", "an", "the")
-_WORST = -15.0  # nats a token: less than a uniform guess at any vocabulary would earn
+_NO_WORDS = -100.0  # the fluency of an answer without a word
+_FAULT = 4.0  # nats
+_TOKENS_AT_ONCE = 512
 _SENTENCE_BLEU = BLEU(lowercase=True, effective_order=True)
 
 
 def fluency(
-    task: Task, anchors: Sequence[Anchor], text: str, judge: str = "distilbert/distilgpt2", surcharge: float = 4.0
-) -> float:
-    """Return a frozen causal LM's mean log-probability of the answer's tokens. It doesn't read the prompt.
+    tasks: Sequence[Task],
+    anchors: Any,
+    texts: Sequence[str],
+    judge: str = "distilbert/distilgpt2",
+    token_bonus: float = 3.0,
+) -> list[float]:
+    """Return each answer's log-probability under a frozen causal LM, which doesn't read the prompt.
 
-    Such a model finds lists and repeats easy. So each word that occurs again, bar articles, and each line break or
-    punctuation mark before the last costs `surcharge` nats more.
+    Each token earns `token_bonus` nats, since the shortest answer would otherwise win, and with a mean over tokens the
+    most padded would. Such a model also finds lists and repeats easy. So 4 nats are taken off for each word that occurs
+    again, bar articles, and for each line break or punctuation mark before the last.
     """
-    sentence = _sentence(task, text)
-    if not (words := re.findall(r"\w+", sentence.lower())):
-        return _WORST
-    counted = [word for word in words if word not in _ARTICLES]
-    faults = len(counted) - len(set(counted)) + len(re.findall(r"[^\w\s'-]|\n", sentence[:-1]))
-    log_prob, tokens = _log_prob(judge, sentence)
-    return max(_WORST, (log_prob - surcharge * faults) / tokens)
+    sentences = list(map(_sentence, tasks, texts))
+    worded = [sentence for sentence in dict.fromkeys(sentences) if re.search(r"\w", sentence)]
+    scores = {
+        sentence: log_prob + token_bonus * tokens - _FAULT * _faults(sentence)
+        for sentence, (log_prob, tokens) in _log_probs(judge, worded).items()
+    }
+    return [scores.get(sentence, _NO_WORDS) for sentence in sentences]
 
 
 def bleu(task: Task, anchors: Sequence[Anchor], text: str) -> float | None:
@@ -47,24 +54,44 @@ def _sentence(task: Task, text: str) -> str:
     return answer + closing if closing in (".", "!", "?") and not answer.endswith(closing) else answer
 
 
-@lru_cache(maxsize=2**16)
-def _log_prob(judge: str, text: str) -> tuple[float, int]:
-    """Return a text's log-probability and its number of tokens. It is read alone, so no other text changes these."""
+def _faults(sentence: str) -> int:
+    words = [word for word in re.findall(r"\w+", sentence.lower()) if word not in _ARTICLES]
+    return len(words) - len(set(words)) + len(re.findall(r"[^\w\s'-]|\n", sentence[:-1]))
+
+
+def _log_probs(judge: str, texts: Sequence[str]) -> dict[str, tuple[float, int]]:
+    """Return each text's log-probability and its number of tokens, as far as the judge's context holds it."""
     import torch  # slow to import, and not needed for BLEU
 
     model, tokenizer = _load(judge)
     opening = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
-    ids = [opening, *tokenizer.encode(text, add_special_tokens=False, verbose=False)]
-    row = torch.tensor(ids[: getattr(model.config, "max_position_embeddings", None)], device=model.device)
-    with torch.inference_mode():
-        logits = model(row[None, :-1], use_cache=False).logits[0]
-    return -torch.nn.functional.cross_entropy(logits, row[1:], reduction="sum").item(), len(row) - 1
+    room = getattr(model.config, "max_position_embeddings", None)
+    ids = {text: [opening, *tokenizer.encode(text, add_special_tokens=False, verbose=False)][:room] for text in texts}
+    waiting, scores = sorted(ids, key=lambda text: -len(ids[text])), {}
+    while waiting:
+        size = max(1, _TOKENS_AT_ONCE // len(ids[waiting[0]]))
+        batch, waiting = {text: torch.tensor(ids[text]) for text in waiting[:size]}, waiting[size:]
+        with torch.inference_mode():
+            rows = torch.nn.utils.rnn.pad_sequence(list(batch.values()), batch_first=True)
+            for (text, own), logits in zip(batch.items(), model(rows[:, :-1], use_cache=False).logits, strict=True):
+                loss = torch.nn.functional.cross_entropy(logits[: len(own) - 1].float(), own[1:], reduction="sum")
+                scores[text] = -loss.item(), len(own) - 1
+    return scores
 
 
 @cache
 def _load(judge: str) -> tuple[Any, Any]:
-    """Load the judge in float32, since GPT-2's logits are too large for bfloat16 to tell apart."""
+    """Load the judge on the CPU, in bfloat16 where that is faster.
+
+    GPT-2's logits lie near -100, too far out for bfloat16. Centring the head's rows mends that, and changes no
+    probability.
+    """
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    return AutoModelForCausalLM.from_pretrained(judge, dtype=torch.float32).eval(), AutoTokenizer.from_pretrained(judge)
+    from anchordlm.utils.devices import pick_dtype
+
+    model: Any = AutoModelForCausalLM.from_pretrained(judge, dtype=torch.float32).eval()
+    if model.config.model_type == "gpt2":
+        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight - model.lm_head.weight.mean(0))
+    return model.to(pick_dtype(model.device, "auto", model.config)), AutoTokenizer.from_pretrained(judge)

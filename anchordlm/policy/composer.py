@@ -2,12 +2,12 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from safetensors.torch import load_model, save_model
@@ -21,7 +21,17 @@ from anchordlm.core.task import Task, name_task_in_errors
 from anchordlm.policy.base import Context
 from anchordlm.policy.card import PolicyCard
 from anchordlm.policy.choices import Sampler, Samples, SamplingPolicy
-from anchordlm.policy.layout_features import FEATURES, MEASURED, Query, features, read
+from anchordlm.policy.layout_features import (
+    FEATURES,
+    LOG_PROBS,
+    OUTLOOK,
+    STAGES,
+    Query,
+    Reading,
+    features,
+    outlook,
+    read,
+)
 from anchordlm.policy.layouts import Brief, Layout
 from anchordlm.policy.proposals import Proposal, Proposer, write_anchors
 from anchordlm.policy.settings import PolicySettings
@@ -34,20 +44,26 @@ _LIKELIEST = {"form_log_prob": 1.0, "gap_log_prob": 1.0, "end_log_prob": 1.0}
 _ORDERS = {"listed": {"listed_next": _ALWAYS}, "likeliest": {"item_log_prob": 1}, "earliest": {"earliness": 2}}
 _GAPS = {"0": (0,), "1": (1,), "2": (2,), "near": (0, 1, 2), "any": ()}  # the likeliest of these is taken
 # The gaps before the first anchor, between two anchors, and after the last.
-_SPACINGS = (*product(["1"], ["1", "2", "near"], ["0", "any"]), ("any", "any", "any"))
-_START = {"earliness": 1, "item_log_prob": 0.3, "form_log_prob": 0.7, "gap_log_prob": 0.7, "end_log_prob": 0.5}
+_SPACINGS = (("1", "1", "0"), *product(["1"], ["2", "near"], ["0", "any"]), ("any", "any", "any"))
+# A new composer's weights. With no hint of the usual gaps, its candidates would too seldom hold a good one.
+_START = {"earliness": 1, "form_log_prob": 0.7, "gap_log_prob": 0.7, "end_log_prob": 0.5, "first_gap_1": 1.5}
+_START |= {f"{stage}_gap_{gap}": 2 - gap for stage in STAGES for gap in (3, 4)}
 
 
 def _rule(order: str, *spacing: str) -> dict[str, float]:
-    stages = zip(("first", "inner", "last"), spacing, strict=True)
+    stages = zip(STAGES, spacing, strict=True)
     gaps = {f"{stage}_gap_{gap}": _ALWAYS for stage, name in stages for gap in _GAPS[name]}
     return {**_LIKELIEST, **_ORDERS[order], **gaps}
 
 
-_FAMILY = [(order, *spacing) for order in _ORDERS for spacing in _SPACINGS]
-_FAMILY += [("earliest", first, "near", "any") for first in ("0", "2")]
+_FAMILY = [*((order, *spacing) for order in _ORDERS for spacing in _SPACINGS), ("earliest", "2", "near", "0")]
 # Each fixed rule takes the move with the highest weighted sum of these features.
 RULES = {"_".join(names): _rule(*names) for names in _FAMILY} | {"start": _START}
+RULES |= {
+    f"{name}_{feature}": RULES[name] | {feature: _ALWAYS / 10}  # the best of that rule's candidates, by one measure
+    for name in ("earliest_1_near_0", "start")
+    for feature in ("gap_confidence", "plausibility")
+}
 
 
 def _vector(weights: Mapping[str, float]) -> Tensor:
@@ -63,62 +79,85 @@ class Composer(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.register_buffer("start", _vector(_START))
-        self.register_buffer("scales", 1 - 0.7 * _vector(dict.fromkeys(MEASURED, 1)))
+        self.register_buffer("scales", 1 - 0.7 * _vector(dict.fromkeys({*LOG_PROBS, *OUTLOOK} - {"punctuation"}, 1)))
         self.learned = nn.Parameter(torch.zeros(len(FEATURES)))
 
     @property
     def weights(self) -> Tensor:
         return self.start + self.scales * self.learned
 
-    def forward(self, moves: Tensor) -> Tensor:
-        return moves.to(self.start.device) @ self.weights
+
+class _Pass(NamedTuple):
+    """One pass of the backbone over a layout, and the features that it gives the next moves."""
+
+    query: Query
+    reading: Reading
+    moves: Tensor
 
 
-@dataclass
-class _Walk:
-    """One proposal on its way, with what it has cost so far."""
-
-    layout: Layout
-    flops: int = 0
-    passes: int = 0
-    guards: dict[int, int] = field(default_factory=dict)
-
-    def proposal(self) -> Proposal:
-        layout, brief = self.layout, self.layout.brief
-        anchors = layout.guarded(self.guards)
-        if anchors and not brief.canvas.is_hole:  # counted from the end, so that the reply can't end before it
-            anchors[-1] = Anchor(anchors[-1].text, brief.codec.end(anchors[-1], 0) - 1 - brief.canvas.length)
-        text, length = write_anchors(anchors), layout.length if layout.placed and len(brief.lengths) > 1 else None
-        text = f"{length} tokens, {text}" if length else text
-        if not brief.codec.fits(anchors, length or brief.canvas.length):
-            return Proposal(text, invalid="malformed", flops=self.flops, passes=self.passes)
-        return Proposal(text, tuple(anchors), None, self.flops, self.passes, length=length)
+Choose = Callable[[int, Tensor], int]  # given a brief's index and its candidates' features, returns one's index
 
 
-Choose = Callable[[int, Tensor], int]  # given a walk's index and its moves' features, returns the index of a move
+def _compose(
+    context: Context, briefs: Sequence[Brief], weights: Tensor, choose: Choose, is_shared: bool = False
+) -> list[Proposal]:
+    """Lay out each brief. With `is_shared` the passes are shared out, and every process must call it.
 
-
-def _compose(context: Context, briefs: Sequence[Brief], choose: Choose, is_shared: bool = False) -> list[Proposal]:
-    """Lay out each brief, with one pass for each anchor. With `is_shared`, every process must call it."""
-    walks = [_Walk(Layout(brief)) for brief in briefs]
-    priors: dict[Brief, dict[int, float]] = defaultdict(dict)
+    The moves that `weights` ranks highest get a pass each, and one of them is chosen. Its pass ranks the next moves.
+    """
     answer = partial(read, context.backbone, context.cache)
-    while going := {index: walk for index, walk in enumerate(walks) if walk.layout.moves}:
-        queries = {layout: Query.of(layout) for layout in dict.fromkeys(walk.layout for walk in going.values())}
+    looks_ahead = any(weights[FEATURES.index(name)] for name in OUTLOOK)
+    passes: dict[Layout, _Pass] = {}
+    verbs: dict[Brief, dict[int | None, float]] = defaultdict(dict)
+
+    def run(layouts: Iterable[Layout]) -> None:
+        queries = {layout: Query.of(layout) for layout in dict.fromkeys(layouts)}
         distinct = list(dict.fromkeys(queries.values()))
         readings = dict(
             zip(distinct, distributed.share_out(answer, distinct) if is_shared else answer(distinct), strict=True)
         )
-        rows = {
-            layout: features(layout, query, readings[query], priors[layout.brief]) for layout, query in queries.items()
-        }
-        for index, walk in going.items():
-            layout = walk.layout
-            walk.flops += queries[layout].flops(context.backbone)
-            walk.passes += 1
-            walk.guards = dict(readings[queries[layout]].guards)
-            walk.layout = layout.after(layout.moves[choose(index, rows[layout])])
-    return [walk.proposal() for walk in walks]
+        for layout, query in queries.items():
+            passes[layout] = _Pass(
+                query, readings[query], features(layout, query, readings[query], verbs[layout.brief])
+            )
+
+    def candidates(layout: Layout) -> dict[Layout, Tensor]:
+        """Weights that read nothing of the candidates' passes need only their first choice."""
+        rows = passes[layout].moves
+        count = layout.brief.settings.candidates if is_shared or looks_ahead else 1
+        ranked = (rows @ weights).argsort(descending=True, stable=True).tolist()
+        return {layout.after(layout.moves[at]): rows[at] for at in ranked[: None if layout.is_at_ending else count]}
+
+    layouts = list(map(Layout, briefs))
+    used = [[layout] if layout.moves else [] for layout in layouts]  # the passes that each proposal rests on
+    run(layout for layout in layouts if layout.moves)
+    while menus := {layout: candidates(layout) for layout in dict.fromkeys(layouts) if layout.moves}:
+        tried = {layout: menu for layout, menu in menus.items() if not layout.is_at_ending}
+        run(after for menu in tried.values() for after in menu)
+        for menu in tried.values():
+            menu |= {after: row + outlook(*passes[after][1:]) for after, row in menu.items()}
+        for index, layout in enumerate(layouts):
+            if layout in menus:
+                layouts[index] = list(menus[layout])[choose(index, torch.stack(list(menus[layout].values())))]
+                used[index] += tried.get(layout, ())
+    return [
+        _proposal(layout, passes, [passes[each].query.flops(context.backbone) for each in paid])
+        for layout, paid in zip(layouts, used, strict=True)
+    ]
+
+
+def _proposal(layout: Layout, passes: Mapping[Layout, _Pass], flops: Sequence[int]) -> Proposal:
+    if not layout.placed:
+        return Proposal(write_anchors([]))
+    brief, last = layout.brief, passes.get(layout) or passes[replace(layout, placed=layout.placed[:-1])]
+    anchors = layout.guarded(dict(last.reading.guards))
+    if anchors and not brief.canvas.is_hole:  # counted from the end, so that the reply can't end before it
+        anchors[-1] = Anchor(anchors[-1].text, brief.codec.end(anchors[-1], 0) - 1 - brief.canvas.length)
+    length = layout.length if len(brief.lengths) > 1 else None
+    text = f"{length} tokens, {write_anchors(anchors)}" if length else write_anchors(anchors)
+    if not brief.codec.fits(anchors, length or brief.canvas.length):
+        return Proposal(text, invalid="malformed", flops=sum(flops), passes=len(flops))
+    return Proposal(text, tuple(anchors), None, sum(flops), len(flops), length=length)
 
 
 def _unstated(given: Prompt | Task) -> Prompt | Task:
@@ -171,22 +210,18 @@ class ComposerPolicy(SamplingPolicy):
         save_model(self.network, str(folder / _WEIGHTS))
 
     def greedy_proposals(self, context: Context, prompts: Sequence[Prompt | Task]) -> list[Proposal]:
-        return self._greedy(context, self.network, prompts)
+        return self._greedy(context, self.network.weights.detach().cpu(), prompts)
 
     def proposer(self, context: Context, tasks: Sequence[Task]) -> Proposer:
         return partial(self.greedy_proposals, context)
 
     def rule_proposers(self, context: Context, tasks: Sequence[Task]) -> dict[str, Proposer]:
-        return {
-            name: partial(self._greedy, context, partial(torch.matmul, other=_vector(rule)))
-            for name, rule in RULES.items()
-        }
+        return {name: partial(self._greedy, context, _vector(rule)) for name, rule in RULES.items()}
 
-    @torch.no_grad()
-    def _greedy(
-        self, context: Context, score: Callable[[Tensor], Tensor], prompts: Sequence[Prompt | Task]
-    ) -> list[Proposal]:
-        return _compose(context, self._briefs(context, prompts), lambda _, moves: int(score(moves).argmax()))
+    def _greedy(self, context: Context, weights: Tensor, prompts: Sequence[Prompt | Task]) -> list[Proposal]:
+        return _compose(
+            context, self._briefs(context, prompts), weights, lambda _, rows: int((rows @ weights).argmax())
+        )
 
     def sampler(self, context: Context, tasks: Sequence[Task]) -> Sampler:
         """A proposal's log-probability is the sum over its moves, and so are its KL divergence and its entropy."""
@@ -194,19 +229,19 @@ class ComposerPolicy(SamplingPolicy):
 
         def sample(batch: Sequence[Task], group_size: int, temperature: float, rng: random.Random) -> Samples:
             briefs = [brief for brief in self._briefs(context, batch) for _ in range(group_size)]
-            sums = [self.network.learned.sum() * 0 + torch.zeros(3, device=self.network.start.device) for _ in briefs]
+            weights = self.network.weights.cpu()
+            sums = [0 * weights[:3]] * len(briefs)  # it has a gradient even where there is nothing to choose
 
-            def choose(index: int, moves: Tensor) -> int:
-                log_probs = (self.network(moves) / temperature).log_softmax(0)
-                at_start, chances = (moves @ start / temperature).log_softmax(0).to(log_probs.device), log_probs.exp()
-                (pick,) = rng.choices(range(len(moves)), chances.tolist())
-                sums[index] = sums[index] + torch.stack(
-                    [log_probs[pick], chances @ (log_probs - at_start), -chances @ log_probs]
-                )
+            def choose(index: int, rows: Tensor) -> int:
+                log_probs, at_start = ((rows @ each / temperature).log_softmax(0) for each in (weights, start))
+                chances = log_probs.exp()
+                (pick,) = rng.choices(range(len(rows)), chances.tolist())
+                terms = log_probs[pick], chances @ (log_probs - at_start), -chances @ log_probs
+                sums[index] = sums[index] + torch.stack(terms)
                 return pick
 
-            proposals = _compose(context, briefs, choose, is_shared=True)
-            log_probs, kl, entropy = torch.stack(sums).unbind(1)
+            proposals = _compose(context, briefs, weights.detach(), choose, is_shared=True)
+            log_probs, kl, entropy = torch.stack(sums).to(self.network.start.device).unbind(1)
             return Samples(proposals, log_probs.view(len(batch), group_size), kl.mean(), entropy.mean().item())
 
         return sample

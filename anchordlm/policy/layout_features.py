@@ -1,9 +1,10 @@
 """The features of a composer's next moves, from one pass of the backbone over the anchors placed so far."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from math import log
 from time import perf_counter
 from typing import NamedTuple
 
@@ -17,24 +18,25 @@ from anchordlm.denoising.batch import in_batches
 from anchordlm.denoising.diffusion import Pins
 from anchordlm.denoising.first_passes import first_pass_flops, first_states
 from anchordlm.denoising.sampler import RolloutCache
-from anchordlm.policy.layouts import FORMS, Layout, Move
+from anchordlm.policy.layouts import QUOTED, Layout, Move
 from anchordlm.utils.digests import digest
 
 _LEAST_LOG_PROB = -30.0
-_LATER_TOKEN = -2.0  # the log-probability that stands for each token of a word after its first
+_SURE = 1e-4  # a token whose log-probability is this near to 0 counts as certain
 _RISK = 0.02  # a pinned word is guarded if the backbone is likelier than this to lengthen it
 _USUAL_GAP = 2  # masks that the canvas of a pass allows for each item still to come
 _GAPS = 5  # each gap below this has features of its own, and longer ones share the last
-MEASURED = (
-    *("item_log_prob", "form_log_prob", "gap_log_prob", "end_log_prob"),
-    *("item_prior", "earliness", "gap_confidence"),
-)
+STAGES = ("first", "inner", "last")  # before the first anchor, between two, and after the last
+LOG_PROBS = ("item_log_prob", "form_log_prob", "gap_log_prob", "end_log_prob", "earliness")
+OUTLOOK = ("gap_confidence", "punctuation", "plausibility", "next_log_prob")  # from a pass with the move made
 # A saved composer's weights are in this order, so it must not change.
 FEATURES = (
-    *MEASURED,
-    *("tokens", "listed_next"),
-    *(f"{stage}_gap_{gap}" for stage in ("first", "inner", "last") for gap in range(_GAPS)),
-    *(f"{name}_{form}" for name in ("is", "first_is", "gap_before", "gap_after") for form in FORMS),
+    *LOG_PROBS,
+    *OUTLOOK,
+    *(f"{stage}_gap_{gap}" for stage in STAGES for gap in range(_GAPS)),
+    *("listed_next", "inflected_noun", "quoted"),
+    *("verb_first", "verb_second", "verb_first_gap", "verb_last_gap"),
+    *(f"{side}_verb_gap_{gap}" for side in ("before", "after") for gap in (0, 1)),
 )
 
 
@@ -45,6 +47,7 @@ class Query(NamedTuple):
     pins: Pins
     start: int
     tokens: tuple[int, ...]
+    newest: tuple[int, ...]  # the masks before the newest anchor, and then its first position
     edges: tuple[int, ...]  # in the last pass, the positions at which a pinned word could be lengthened
 
     @classmethod
@@ -52,17 +55,19 @@ class Query(NamedTuple):
         """A hole of unknown length is laid out with the usual room for what is still to come."""
         brief, moves = layout.brief, layout.moves
         usual = layout.end + sum(brief.sizes[item] + _USUAL_GAP for item in layout.remaining)
-        spans = [_span(layout, move) for move in moves]
-        needed = max(move.position + max(1, len(move.tokens)) for move in moves)
+        needed = max([layout.end, *(move.position + max(1, len(move.tokens)) for move in moves)])
         length = brief.lengths[0] if len(brief.lengths) == 1 else min(max(needed, usual), brief.lengths[-1])
-        tokens = tuple(sorted({token for span in spans for token in span[:1]}))
-        edges = layout.open_edges if moves[0].spelling.item is None else []
+        tokens = tuple(sorted({_first_token(layout, move) for move in moves}))
+        newest = tuple(
+            place for move in layout.placed[-1:] for place in range(move.position - move.gap, move.position + 1)
+        )
+        edges = tuple(layout.open_edges) if layout.is_at_ending else ()
         pins = brief.codec.pin(layout.anchors, length)
-        return cls(replace(brief.canvas, length=length), pins, min(layout.end, length - 1), tokens, tuple(edges))
+        return cls(replace(brief.canvas, length=length), pins, min(layout.end, length - 1), tokens, newest, edges)
 
     @property
     def positions(self) -> list[int]:
-        return [*self.edges, *range(self.start, self.canvas.length)]
+        return [*self.edges, *self.newest, *range(self.start, self.canvas.length)]
 
     def flops(self, backbone: Backbone) -> int:
         return first_pass_flops(backbone, self.canvas, [self.canvas.length])
@@ -71,14 +76,18 @@ class Query(NamedTuple):
 class Reading(NamedTuple):
     """The answer to a `Query`."""
 
-    log_probs: list[list[float]]  # [position, column]: a column for each token, and a last for the likeliest of all
+    log_probs: list[list[float]]  # [position, token]
     guards: list[tuple[int, int]]  # each edge at which a word is at risk, with the likeliest token that would end it
+    newest: list[float]  # the first three features of OUTLOOK, for the newest anchor
     seconds: float
 
 
-def _span(layout: Layout, move: Move) -> tuple[int, ...]:
-    """Return the tokens that show a move to be likely: its own or, where a hole ends, the first of what follows."""
-    return move.tokens or layout.brief.canvas.after[:1]
+def _first_token(layout: Layout, move: Move) -> int:
+    """Return the token that shows a move to be likely: its first or, where a hole ends, the first of what follows.
+
+    A span's later tokens would be predicted with its first still masked, which says little.
+    """
+    return (*move.tokens, *layout.brief.canvas.after, layout.brief.codec.pad_id)[0]
 
 
 @torch.no_grad()
@@ -88,112 +97,114 @@ def read(backbone: Backbone, cache: RolloutCache | None, queries: Sequence[Query
     if cache:
         cache.follow(backbone)
     known = {key: Reading(*fields) for key in keys if cache and (fields := cache.get(key))}
-    if cache:
-        cache.seconds_saved += sum(reading.seconds for reading in known.values())
     missing = [(key, query) for key, query in zip(keys, queries, strict=True) if key not in known]
 
     def work(indices: list[int]) -> dict[str, Reading]:
-        batch, began = [missing[index] for index in indices], perf_counter()
-        passes = first_states(backbone, [(query.canvas, query.pins) for _, query in batch], None)
-        states = torch.cat([each[query.positions] for (_, query), each in zip(batch, passes, strict=True)])
-        holes = torch.tensor([query.canvas.is_hole for _, query in batch for _ in query.positions])
-        tokens = sorted({token for _, query in batch for token in query.tokens})
-        chunks = backbone.predictions(states, holes.to(states.device))
-        at_edge = [place < len(query.edges) for _, query in batch for place in range(len(query.positions))]
-        tables, guards, done = [], [], 0
-        for logits in chunks:
-            log_probs = logits.log_softmax(-1)
-            tables.append(torch.cat([log_probs[:, tokens], log_probs.amax(-1, keepdim=True)], 1).cpu())
-            guards += _guards(backbone, log_probs[at_edge[done : done + len(logits)]])
-            done += len(logits)
-        table = torch.cat(tables).double().clamp(min=_LEAST_LOG_PROB).round(decimals=2)
-        seconds, readings, found = (perf_counter() - began) / len(batch), {}, iter(guards)
-        for (key, query), part in zip(batch, table.split([len(query.positions) for _, query in batch]), strict=True):
-            ahead = part[len(query.edges) :, [*map(tokens.index, query.tokens), -1]]
-            risky = [(edge, token) for edge in query.edges if (token := next(found)) is not None]
-            readings[key] = Reading(ahead.tolist(), risky, seconds)
-        return readings
+        batch_keys, batch = zip(*(missing[index] for index in indices), strict=True)
+        return dict(zip(batch_keys, _read_batch(backbone, batch), strict=True))
 
     made: dict[str, Reading] = {}
     for _, readings in in_batches(backbone, [query.canvas for _, query in missing], work, None):
         made |= readings
     if cache:
         cache.add(made)
+        cache.seconds_saved += sum(reading.seconds for reading in known.values())
     return [known.get(key) or made[key] for key in keys]
 
 
-def _guards(backbone: Backbone, log_probs: Tensor) -> list[int | None]:
-    """Return for each row the likeliest token that ends the word before it, or None if that word is at little risk."""
-    joins = _joining_tokens(backbone.codec, log_probs.shape[1]).to(log_probs.device)
-    at_risk = log_probs.exp() @ joins.float() > _RISK
-    enders = log_probs.masked_fill(joins, -torch.inf).argmax(-1)
-    return [token if is_risky else None for token, is_risky in zip(enders.tolist(), at_risk.tolist(), strict=True)]
+def _read_batch(backbone: Backbone, queries: Sequence[Query]) -> list[Reading]:
+    """Run the vocabulary head on all the queries' positions together, and keep a few numbers for each position."""
+    began, tokens = perf_counter(), sorted({token for query in queries for token in query.tokens})
+    passes = first_states(backbone, [(query.canvas, query.pins) for query in queries], None)
+    states = torch.cat([each[query.positions] for query, each in zip(queries, passes, strict=True)])
+    places = [(query, place) for query in queries for place in query.positions]
+    holes = torch.tensor([query.canvas.is_hole for query, _ in places], device=states.device)
+    pinned = torch.tensor([query.pins[place] or 0 for query, place in places], device=states.device)
+    parts, done = [], 0
+    for logits in backbone.predictions(states, holes):
+        log_probs, kinds = logits.log_softmax(-1), _token_kinds(backbone.codec, logits.shape[1]).to(states.device)
+        own, done = log_probs.gather(1, pinned[done : done + len(logits), None]), done + len(logits)
+        enders = log_probs.masked_fill(kinds[:, 0] > 0, -torch.inf).argmax(-1, keepdim=True)
+        columns = [log_probs.exp() @ kinds, log_probs.amax(-1, keepdim=True), own, enders, log_probs[:, tokens]]
+        parts.append(torch.cat([column.cpu().double() for column in columns], 1).clamp(min=_LEAST_LOG_PROB))
+    seconds, readings = (perf_counter() - began) / len(queries), []
+    for query, rows in zip(queries, torch.cat(parts).split([len(query.positions) for query in queries]), strict=True):
+        joining, punctuation, top, own, enders = rows[:, :5].T.tolist()
+        first, ahead = len(query.edges), len(query.edges) + len(query.newest)
+        guards = [(edge, int(enders[row])) for row, edge in enumerate(query.edges) if joining[row] > _RISK]
+        gap = slice(first, max(first, ahead - 1))
+        newest = [sum(top[gap]), sum(punctuation[gap]), -log(_SURE - own[ahead - 1])] if query.newest else []
+        table = rows[ahead:, [5 + tokens.index(token) for token in query.tokens]]
+        readings.append(Reading(table.round(decimals=2).tolist(), guards, newest, seconds))  # so the cache stays small
+    return readings
 
 
 @lru_cache(maxsize=4)
-def _joining_tokens(codec: Codec, size: int) -> Tensor:
-    """Return for each of the head's tokens whether it goes on with the word before it."""
+def _token_kinds(codec: Codec, size: int) -> Tensor:
+    """Return [token, 2]: whether each of the head's tokens goes on with the word before it, and is no word at all."""
     word = codec.encode("a")
     rows = [word, *([*word, token] for token in range(min(size, len(codec.tokenizer))))]
     alone, *texts = codec.tokenizer.batch_decode(rows, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-    joins = [bool(re.match(r"\w", text[len(alone) :])) for text in texts]
-    return torch.tensor(joins + [False] * (size - len(joins)))
+    letters = [re.search(r"\w", text[len(alone) :]) for text in texts] + [None] * (size - len(texts))
+    return torch.tensor([[bool(letter and not letter.start()), not letter] for letter in letters], dtype=torch.float32)
 
 
-def features(layout: Layout, query: Query, reading: Reading, priors: dict[int, float]) -> Tensor:
+def features(layout: Layout, query: Query, reading: Reading, verbs: dict[int | None, float]) -> Tensor:
     """Return [move, feature] for a layout's moves. docs/composing.md explains the features.
 
-    `priors` holds each item's log-probability on the empty canvas, and is filled in from the first pass.
+    `verbs` says how much of a verb each item is, from 0 to 1. It is filled in from the pass over the empty canvas.
     """
-    table, moves = torch.tensor(reading.log_probs), layout.moves
-    columns = {token: column for column, token in enumerate(query.tokens)}
-
-    def at_each_place(span: tuple[int, ...]) -> Tensor:
-        """Later tokens get a constant, as they are predicted with the first still masked, which says little."""
-        later = 0 if layout.brief.is_json else _LATER_TOKEN * (len(span) - 1)
-        return table[:, columns[span[0]]] + later if span else torch.zeros(len(table))
-
-    by_place = torch.stack([at_each_place(_span(layout, move)) for move in moves])
-    gaps = torch.tensor([move.gap for move in moves]).clamp(max=len(table) - 1)
-    own = by_place[range(len(moves)), gaps]
-    items = torch.tensor([-1 if move.spelling.item is None else move.spelling.item for move in moves])
-    forms = torch.tensor([(*FORMS, None).index(move.spelling.form) for move in moves])
-    same_item = items[:, None] == items
+    if not layout.moves:
+        return torch.zeros(0, len(FEATURES))
+    moves, table = layout.moves, torch.tensor(reading.log_probs, dtype=torch.float64)
+    by_place = table[:, [query.tokens.index(_first_token(layout, move)) for move in moves]]  # [position, move]
+    own = by_place[[min(move.gap, len(table) - 1) for move in moves], range(len(moves))]
+    items, forms = [move.spelling.item for move in moves], [move.spelling.form for move in moves]
+    same_item, same_form = (torch.tensor([[one == other for other in each] for one in each]) for each in (items, forms))
     of_item = own.where(same_item, -torch.inf).logsumexp(1)
-    of_form = own.where(same_item & (forms[:, None] == forms), -torch.inf).logsumexp(1)
-    chances = by_place.double().exp().T @ same_item.double()  # [position, move]: of any form of the move's item
+    of_form = own.where(same_item & same_form, -torch.inf).logsumexp(1)
+    chances = by_place.exp() @ same_item.double()  # of any form of each move's item
     mean_place = torch.arange(len(table)).double() @ chances / chances.sum(0)
-    sureness = torch.cat([torch.zeros(1), table[:, -1].cumsum(0)])[gaps]
-    is_ending = items < 0
-    for item, prior in zip(items.tolist(), (chances.mean(0) / same_item.sum(0)).log().tolist(), strict=True):
-        priors.setdefault(item, prior)
-    measured = {
-        "item_log_prob": of_item * ~is_ending,
-        "form_log_prob": of_form - of_item,
-        "gap_log_prob": (own - of_form) * ~is_ending,
-        "earliness": -mean_place * ~is_ending,
-        "item_prior": torch.tensor([priors[item] for item in items.tolist()]) * ~is_ending,
-        "gap_confidence": sureness,
-        "end_log_prob": own * is_ending,
-    }
-    rows = torch.tensor(
-        [[float(row.get(name, 0)) for name in FEATURES] for row in (_facts(layout, move) for move in moves)]
-    )
-    for name, values in measured.items():
-        rows[:, FEATURES.index(name)] = values
+    if not layout.placed:
+        as_verb = by_place.exp().sum(0) * torch.tensor([form in ("ing", "past") for form in forms])
+        verbs |= zip(items, (2 * as_verb @ same_item.double() / chances.sum(0)).clamp(max=1).tolist(), strict=True)
+    if layout.is_at_ending:
+        measured = {"end_log_prob": own}
+    else:
+        measured = {"item_log_prob": of_item, "form_log_prob": of_form - of_item, "gap_log_prob": own - of_form}
+        measured["earliness"] = -mean_place
+    facts = (_facts(layout, move, verbs) for move in moves)
+    rows = torch.tensor([[float(row.get(name, 0)) for name in FEATURES] for row in facts])
+    rows[:, list(map(FEATURES.index, measured))] = torch.stack(list(measured.values()), 1).float()
     return rows
 
 
-def _facts(layout: Layout, move: Move) -> dict[str, float]:
-    """Return the features that need no pass."""
-    stage = "last" if move.spelling.item is None else "inner" if layout.placed else "first"
-    form, before = move.spelling.form, layout.placed[-1].spelling.form if layout.placed else None
-    gap = min(move.gap, _GAPS - 1)
-    return {
-        "tokens": len(move.tokens),
-        "listed_next": [move.spelling.item] == layout.remaining[:1],
-        f"{stage}_gap_{gap}": 1.0,
-        f"{'first_is' if stage == 'first' else 'is'}_{form}": 1.0,
-        f"gap_before_{form}": gap / 2 - 1,
-        f"gap_after_{before}": gap / 2 - 1,
+def outlook(reading: Reading, next_moves: Tensor) -> Tensor:
+    """Return a move's features of OUTLOOK, from the pass with it made and the features of the moves that follow."""
+    values = torch.zeros(len(FEATURES))
+    easiest = next_moves[:, FEATURES.index("item_log_prob")].max().item() if len(next_moves) else 0.0
+    values[list(map(FEATURES.index, OUTLOOK))] = torch.tensor([*reading.newest, easiest])
+    return values
+
+
+def _facts(layout: Layout, move: Move, verbs: Mapping[int | None, float]) -> dict[str, float]:
+    """Return the features that say what a move is, and what it follows."""
+    item, _, form = move.spelling
+    stage = "last" if item is None else "inner" if layout.placed else "first"
+    gap, verb = min(move.gap, _GAPS - 1), verbs.get(item, 0.0)
+    before = verbs.get(layout.placed[-1].spelling.item, 0.0) if layout.placed else 0.0
+    by_stage: dict[str, dict[str, float]] = {
+        "first": {"verb_first": verb, "verb_first_gap": verb * (min(gap, 3) - 1)},
+        "inner": {
+            "verb_second": verb * (len(layout.placed) == 1),
+            f"before_verb_gap_{gap}": verb,
+            f"after_verb_gap_{gap}": before,
+        },
+        "last": {"verb_last_gap": before * min(gap, 2)},
+    }
+    return by_stage[stage] | {
+        f"{stage}_gap_{gap}": 1,
+        "listed_next": [item] == layout.remaining[:1],
+        "inflected_noun": (1 - verb) * (form in ("ing", "past")),
+        "quoted": form == QUOTED,
     }

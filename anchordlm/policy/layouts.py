@@ -12,10 +12,9 @@ from anchordlm.core.canvas import Anchor, Canvas, Hole, Prompt, canvas_lengths
 from anchordlm.core.task import Constraint
 from anchordlm.policy.candidates import required_text
 from anchordlm.policy.settings import ComposerSettings
-from anchordlm.rewards.inflections import ENDINGS, inflections
+from anchordlm.rewards.inflections import inflections
 
 QUOTED, BARE = "quoted", "bare"  # whether the skeleton puts a JSON value in quotes
-FORMS = (*ENDINGS, QUOTED, BARE)
 
 
 class Spelling(NamedTuple):
@@ -23,7 +22,7 @@ class Spelling(NamedTuple):
 
     item: int | None  # the index of the phrase, word or key, or None for what ends the text
     text: str  # empty where the text ends with nothing pinned
-    form: str | None = None  # one of FORMS
+    form: str | None = None  # how a word is inflected, or how a key's value is written
 
 
 class Move(NamedTuple):
@@ -100,17 +99,13 @@ def _tokens(codec: Codec, text: str) -> tuple[int, ...]:
 def _forms(constraint: Constraint, codec: Codec) -> dict[str, str]:
     """Return the texts that meet a constraint, each with its form.
 
-    The rules of spelling also make words that don't exist, such as "standed", which a tokenizer cuts into more pieces.
-    So a form is offered only if it takes no more tokens than the word, or is the word's own tokens and -s or -ing.
+    The rules of spelling also make words that don't exist, such as "standed". So an inflected form is offered only if
+    it is a single token, as the common real ones are.
     """
     if constraint.kind != "lemma":
-        return {f" {required_text(constraint)}": ENDINGS[0]}
-    word, offered = codec.encode(f" {constraint.value}"), {}
-    for text, form in inflections(constraint.value).items():
-        tokens = codec.encode(f" {text}")
-        if len(tokens) <= len(word) or (tokens[:-1] == word and form in ("s", "ing")):
-            offered[f" {text}"] = form
-    return offered
+        return {f" {required_text(constraint)}": "base"}
+    forms = {f" {text}": form for text, form in inflections(constraint.value).items()}
+    return {text: form for text, form in forms.items() if form == "base" or len(_tokens(codec, text)) == 1}
 
 
 @dataclass(frozen=True)
@@ -133,6 +128,11 @@ class Layout:
     @property
     def anchors(self) -> list[Anchor]:
         return [Anchor(move.spelling.text, move.position) for move in self.placed if move.tokens]
+
+    @property
+    def is_at_ending(self) -> bool:
+        """Whether nothing is left to choose but where the text ends."""
+        return all(move.spelling.item is None for move in self.moves)
 
     @property
     def open_edges(self) -> list[int]:

@@ -5,7 +5,11 @@ import pytest
 
 from anchordlm import Hole, InputError, load_env, rewards
 
-TRAIN = {"dog catch frisbee": "A dog is catching a frisbee.", "sit bench man": "a man sat on a bench", "kid room dance": "-"}
+TRAIN = {
+    "dog catch frisbee": "A dog is catching a frisbee.",
+    "sit bench man": "a man sat on a bench",
+    "kid room dance": "-",
+}
 DEV = [("kid room dance", "The kid danced in the room."), ("dance kid room", "Kids dance in a room, happily.")]
 
 

@@ -97,7 +97,10 @@ def test_a_samples_log_probability_is_how_often_it_is_drawn(backbone):
 
 
 def test_a_fixed_rule_keeps_its_order_and_gaps_and_cached_passes_still_count(backbone, monkeypatch):
-    task, (policy, context) = task_with("use phrase y", "use phrase x", length=(2, 20)), composer(backbone, max_tokens=2)
+    task, (policy, context) = (
+        task_with("use phrase y", "use phrase x", length=(2, 20)),
+        composer(backbone, max_tokens=2),
+    )
     rule = policy.rule_proposers(context, [task])["listed_1_2_0"]
     (proposal,) = rule([task])
     second = 1 + len(backbone.codec.encode(" y")) + 2
@@ -139,7 +142,9 @@ def test_every_masked_family_writes_around_the_anchors_up_to_the_ending(conforma
     backbone = conformance(family)
     policy, _ = composer(backbone, composer={"ending": "!"})
     tasks = [task_with("use phrase x", "use phrase y", length=length) for length in (None, (6, 16))]
-    tasks = [replace(task, constraints=task.constraints[:1]) if backbone.codec.context < 100 else task for task in tasks]
+    tasks = [
+        replace(task, constraints=task.constraints[:1]) if backbone.codec.context < 100 else task for task in tasks
+    ]
     anchors = policy.propose(backbone, tasks)
     bare = [replace(task, constraints=()) for task in tasks]
     for task, pinned, rollout in zip(tasks, anchors, denoise(backbone, bare, policy.decoding, anchors), strict=True):
@@ -189,7 +194,9 @@ def test_grpo_teaches_order_and_spacing_that_no_fixed_rule_has(run, backbone, tm
 
 
 def test_two_processes_learn_what_one_does_and_resume_exactly(recipe, run, python, tmp_path):
-    kill = "import os, signal\nfrom anchordlm import load_recipe, train\nfrom anchordlm.training.loop import _Recorder\n"
+    kill = (
+        "import os, signal\nfrom anchordlm import load_recipe, train\nfrom anchordlm.training.loop import _Recorder\n"
+    )
     kill += "real = _Recorder.on_step_end\n"
     kill += "def end(self, args, state, *rest, **more):\n"
     kill += "    if state.global_step == int(os.environ['LAST']): os.kill(os.getpid(), signal.SIGKILL)\n"

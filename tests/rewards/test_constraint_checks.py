@@ -162,7 +162,10 @@ def test_json_keys_needs_the_whole_reply_to_be_such_an_object(reply, is_met):
 
 @pytest.mark.parametrize("keys", ["name, age", "name,age", '"name", "age"', '["name", "age"]', "['name', 'age']"])
 def test_json_keys_are_stated_however_they_were_typed(keys):
-    assert Constraint.parse(f"use json_keys {keys}").sentence == 'Reply with a JSON object that has the keys "name", "age".'
+    assert (
+        Constraint.parse(f"use json_keys {keys}").sentence
+        == 'Reply with a JSON object that has the keys "name", "age".'
+    )
 
 
 @pytest.mark.parametrize(
