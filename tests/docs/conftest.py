@@ -51,6 +51,10 @@ READERS_FILES = {
     "gsm8k_replies.jsonl.gz": '{"task_id": "gsm8k/0", "completion": "#### 27"}\n',
     "predictions.jsonl": '{"instance_id": "me__tools-1", "model_name_or_path": "other", "model_patch": null}\n',
     "test.txt.gz": "The lamp by the wall was lit.\n" * 150,
+    "commongen/train.src_alpha.txt": "lamp wall lit\nlamp the by\nwall was by\nlit was the\n",
+    "commongen/train.tgt.txt": "The lamp by the wall was lit.\n" * 4,
+    "commongen/dev.src_alpha.txt": "lamp was lit\nwall the lit\n",
+    "commongen/dev.tgt.txt": "The lamp by the wall was lit.\n" * 2,
     "draft.py": "def last(items):\n<hole>\n",
 }
 
@@ -140,6 +144,7 @@ def folder(models, tmp_path, monkeypatch):
         else:
             files[name] = (DATA / source).read_text()
     for name, text in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(gzip.compress(text.encode()) if name.endswith(".gz") else text.encode())
     with (folder / "mbpp.jsonl").open("a") as file:
         for number in (13, 14, 15, 16, 605):  # `line_constraints` needs lines with a construct and a name of their own

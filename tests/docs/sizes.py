@@ -5,6 +5,7 @@ from math import ceil
 from pathlib import Path
 
 DATA_FILES = {
+    "commongen": "commongen",
     "gsm8k": "gsm8k",
     "humaneval": "HumanEval.jsonl",
     "humaneval_plus": "HumanEvalPlus.jsonl",
@@ -57,7 +58,8 @@ def shrinking(recipe, names_arms=False):
     keys = flatten(recipe.model_dump())
     changes = {key: most for key, most in _LIMITS.items() if (keys.get(key) or 0) > most}
     changes |= {"device": "cpu", "evaluation.tasks": 2}
-    if keys.get("policy.model") == "scratch" and ":" in (keys.get("policy.kind") or ""):  # it may have no causal LM
+    kind = keys.get("policy.kind") or ""
+    if keys.get("policy.model") == "scratch" and (":" in kind or kind == "composer"):  # it may have no causal LM
         del changes["policy.guesses"]
         keys["policy.kind"] = "scorer"  # which has no size either
     if keys.get("policy.model") and not names_arms:

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +15,7 @@ from anchordlm import Anchor, Decoding, Hole, InputError, Task, denoise, load_po
 from anchordlm.denoising.sampler import RolloutCache
 from anchordlm.policy.base import Context
 from anchordlm.policy.composer import ComposerPolicy
-from anchordlm.policy.layout_features import FEATURES, Query, features, read
+from anchordlm.policy.layout_features import FEATURES, Query, features, outlook, read
 from anchordlm.policy.layouts import Brief, Layout
 from anchordlm.policy.settings import PolicySettings
 from anchordlm.workflows.export import export
@@ -50,7 +51,7 @@ def test_every_sample_pins_each_phrase_once_and_fits(backbone, length, grid):
     assert len({proposal.text for proposal in proposals}) > 6
     for proposal in proposals:
         size = proposal.length or length or 24
-        assert not proposal.invalid and proposal.passes == 4 and backbone.codec.fits(proposal.anchors, size)
+        assert not proposal.invalid and 4 < proposal.passes <= 1 + 3 * 4 and backbone.codec.fits(proposal.anchors, size)
         assert all(backbone.codec.start(anchor, size) % grid == 0 for anchor in proposal.anchors)
         assert sorted(anchor.text.strip()[0] for anchor in proposal.anchors) == ["f", "i", "x"]
         assert (proposal.length in range(4, 21)) == (length == (4, 20))
@@ -76,15 +77,22 @@ def test_the_features_are_the_backbones_own_probabilities_given_the_earlier_anch
     codec, layout = backbone.codec, empty_layout(backbone, task_with("use phrase x", "use phrase n", length=12))
     layout = layout.after(next(move for move in layout.moves if (move.spelling.item, move.gap) == (0, 1)))
     query = Query.of(layout)
-    rows = features(layout, query, *read(backbone, None, [query]), {})
+    (reading,) = read(backbone, None, [query])
+    rows = features(layout, query, reading, {})
     canvas = layout.brief.canvas
     middle = [codec.mask_id if token is None else token for token in codec.pin([Anchor(" x", 1)], 12)]
     logits = backbone.logits(torch.tensor([[*canvas.before, *middle, *canvas.after]]))[0, len(canvas.before) :]
     logits[:, sorted(codec.special_ids)] = -torch.inf
-    tokens = codec.encode(" n")
-    expected = logits.log_softmax(-1)[[move.position for move in layout.moves], tokens[0]] - 2 * (len(tokens) - 1)
+    log_probs, place = logits.log_softmax(-1), layout.placed[0].position
+    expected = log_probs[[move.position for move in layout.moves], codec.encode(" n")[0]]
     parts = [FEATURES.index(name) for name in ("item_log_prob", "form_log_prob", "gap_log_prob")]
     torch.testing.assert_close(rows[:, parts].sum(1), expected, atol=0.01, rtol=0)
+    seen = dict(zip(FEATURES, outlook(reading, rows).tolist(), strict=True))
+    marks = [token for token in range(len(codec.tokenizer)) if not re.search(r"\w", codec.decode([token]))]
+    assert seen["gap_confidence"] == pytest.approx(log_probs[0].max().item(), abs=1e-3)
+    assert seen["punctuation"] == pytest.approx(log_probs[0, marks].exp().sum().item(), abs=1e-3)
+    assert seen["plausibility"] == pytest.approx(-(-log_probs[place, middle[place]]).log().item(), abs=1e-3)
+    assert seen["next_log_prob"] == pytest.approx(expected.logsumexp(0).item(), abs=0.01)
 
 
 def test_a_samples_log_probability_is_how_often_it_is_drawn(backbone):
@@ -107,7 +115,7 @@ def test_a_fixed_rule_keeps_its_order_and_gaps_and_cached_passes_still_count(bac
     assert [(anchor.text[:2], anchor.position) for anchor in proposal.anchors] == [(" y", 1), (" x", second)]
     assert proposal.length == second + len(backbone.codec.encode(" x"))
     monkeypatch.setattr(backbone, "masked_lm_states", lambda *_: pytest.fail("a pass was made twice"))
-    assert rule([task]) == [proposal] and proposal.flops > 0
+    assert rule([task]) == [proposal] and proposal.passes == 3
 
 
 def test_a_word_that_the_backbone_would_lengthen_is_guarded(backbone):
@@ -142,9 +150,6 @@ def test_every_masked_family_writes_around_the_anchors_up_to_the_ending(conforma
     backbone = conformance(family)
     policy, _ = composer(backbone, composer={"ending": "!"})
     tasks = [task_with("use phrase x", "use phrase y", length=length) for length in (None, (6, 16))]
-    tasks = [
-        replace(task, constraints=task.constraints[:1]) if backbone.codec.context < 100 else task for task in tasks
-    ]
     anchors = policy.propose(backbone, tasks)
     bare = [replace(task, constraints=()) for task in tasks]
     for task, pinned, rollout in zip(tasks, anchors, denoise(backbone, bare, policy.decoding, anchors), strict=True):
@@ -169,7 +174,7 @@ def recipe(model_folder, tmp_path_factory):
         "env": {"name": "text", "data": "tasks.jsonl"},
         "backbone": {"model": model_folder("modernbert")},
         "decoding": {"length": 14, "steps": 2},
-        "policy": {"kind": "composer"},
+        "policy": {"kind": "composer", "composer": {"candidates": 10}},
         "grpo": {"steps": 16, "batch_size": 32, "learning_rate": 0.5, "beta": 0.01, "save_every": 4},
         "rewards": [f"{__file__}:backwards_and_tight"],
         "evaluation": {"arms": ["untrained", "policy"], "fixed_tasks": 1},

@@ -70,3 +70,14 @@ def test_weighted_spans_are_drawn_in_proportion_to_their_weight(backbone):
         draw_spans(TASK, "z.q,j", backbone.codec, 5, limits, rng, [3, 0, 0, 0, 1])[0].position for _ in range(2000)
     ]
     assert set(starts) == {0, 3} and starts.count(0) / 2000 == pytest.approx(0.75, abs=0.03)
+
+
+def test_on_a_grid_anchors_move_left_and_spans_keep_their_true_places(backbone):
+    codec, limits = backbone.codec, AnchorLimits(max_anchors=3, max_tokens=2, grid=4)
+    proposal = read_proposal('@7 "z" @8 "q" @-1 "z"', codec, 12, limits)
+    assert proposal.anchors == (Anchor("z", 4), Anchor("q", 8), Anchor("z", -1))
+    assert read_proposal('@5 "z" @6 "q"', codec, 12, limits).invalid == "overlapping"
+    answer, rng = "zq" * 6, random.Random(0)
+    for weights in ((), [1.0] * 12):
+        spans = {span for _ in range(40) for span in draw_spans(TASK, answer, codec, 12, limits, rng, weights)}
+        assert spans == {Anchor("zq", position) for position in (0, 4, 8)}

@@ -10,33 +10,34 @@ from anchordlm.rewards.prose import bleu, fluency
 TASK = Task("t", "Caption:<hole>.", hole=Hole("Caption:", "."), language="text")
 
 
+def scores(texts, judge):
+    return fluency([TASK] * len(texts), None, texts, judge)
+
+
 def test_fluency_is_the_judges_own_loss_on_the_whole_sentence(model_folder):
     judge = model_folder("gpt2")
     tokenizer, model = AutoTokenizer.from_pretrained(judge), AutoModelForCausalLM.from_pretrained(judge)
     opening = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+    expected = {}
     for sentence, faults in (
         ("The dog's in the hot-dog van.", 1),
         ("A dog, a cat,\na Dog.", 4),
         ("A dog is a pet.", 0),
     ):
         ids = torch.tensor([[opening, *tokenizer.encode(sentence, add_special_tokens=False)]])
-        expected = -model(ids, labels=ids).loss.item() - 4 * faults / (ids.shape[1] - 1)
-        for text in (f" {sentence}", f" {sentence[:-1]}"):
-            assert fluency(TASK, [], text, judge) == pytest.approx(expected, abs=1e-4)
-    assert fluency(TASK, [], "", judge) == fluency(TASK, [], " ...", judge) == -15
-    assert fluency(TASK, [], "word " * 2000, judge) >= -15  # longer than the judge's context
+        expected[sentence] = (3 - model(ids, labels=ids).loss.item()) * (ids.shape[1] - 1) - 4 * faults
+    for cut in (None, -1):  # the hole's full stop counts once, whether or not the answer has one
+        assert scores([f" {text[:cut]}" for text in expected], judge) == pytest.approx([*expected.values()], abs=1e-3)
+    assert scores(["", " ..."], judge) == [-100, -100]
+    assert math.isfinite(scores(["word " * 2000], judge)[0])  # longer than the judge's context
 
 
 @pytest.mark.hub
-def test_a_real_judge_prefers_a_sentence_to_lists_and_repeats():
-    sentence = fluency(TASK, [], " A dog catches a frisbee in the park")
-    junk = (
-        " dog, catch, frisbee",
-        " dog catch frisbee" * 4,
-        " dog catch frisbee" + " the" * 8,
-        " dog catch frisbee.\n\n\n\n",
-    )
-    assert all(fluency(TASK, [], text) < sentence - 1 for text in junk)
+def test_a_real_judge_prefers_a_sentence_to_lists_repeats_and_padding():
+    words, sentence = " dog catch frisbee", " A dog catches a frisbee in the park"
+    junk = [" dog, catch, frisbee", words * 4, words + " the" * 8, sentence + "." + "\n" * 6 + "A", sentence * 2]
+    good, *bad = scores([sentence, *junk], "distilbert/distilgpt2")
+    assert max(bad) < good - 5
 
 
 def test_bleu_clips_by_the_best_reference_and_takes_the_nearest_length():
