@@ -262,8 +262,8 @@ class Task:
         for constraint in self.constraints:
             if constraint.kind in PYTHON_KINDS and not self.is_python:
                 return f"isn't Python, which the constraint '{constraint}' needs. Try a phrase."
-            if constraint.kind == "json_keys" and self.is_code:
-                return f"is a program, so it can't meet '{constraint}'. Use the env text, or language='text'."
+            if constraint.kind == "json_keys" and (self.tests or self.cases):
+                return f"has tests for a program, so its answer can't meet '{constraint}'. Keep one of the two."
         return None
 
     def until_stop(self, text: str) -> str:

@@ -39,6 +39,7 @@ from anchordlm.utils import distributed
 from anchordlm.utils.errors import InputError
 
 _WEIGHTS = "composer.safetensors"
+_CANDIDATES = 4  # the moves that get a pass each, before one of them is chosen
 _ALWAYS = 1000  # a weight that outvotes all others
 _LIKELIEST = {"form_log_prob": 1.0, "gap_log_prob": 1.0, "end_log_prob": 1.0}
 _ORDERS = {"listed": {"listed_next": _ALWAYS}, "likeliest": {"item_log_prob": 1}, "earliest": {"earliness": 2}}
@@ -99,32 +100,29 @@ Choose = Callable[[int, Tensor], int]  # given a brief's index and its candidate
 
 
 def _compose(
-    context: Context, briefs: Sequence[Brief], weights: Tensor, choose: Choose, is_shared: bool = False
+    context: Context, briefs: Sequence[Brief], weights: Tensor, choose: Choose, is_sampled: bool = False
 ) -> list[Proposal]:
-    """Lay out each brief. With `is_shared` the passes are shared out, and every process must call it.
+    """Lay out each brief. With `is_sampled`, as in GRPO, every process must call it, and they share the passes.
 
     The moves that `weights` ranks highest get a pass each, and one of them is chosen. Its pass ranks the next moves.
     """
     answer = partial(read, context.backbone, context.cache)
-    looks_ahead = any(weights[FEATURES.index(name)] for name in OUTLOOK)
+    # A greedy choice by weights that read nothing of the candidates' passes is always the first candidate.
+    count = _CANDIDATES if is_sampled or any(weights[FEATURES.index(name)] for name in OUTLOOK) else 1
     passes: dict[Layout, _Pass] = {}
     verbs: dict[Brief, dict[int | None, float]] = defaultdict(dict)
 
     def run(layouts: Iterable[Layout]) -> None:
         queries = {layout: Query.of(layout) for layout in dict.fromkeys(layouts)}
         distinct = list(dict.fromkeys(queries.values()))
-        readings = dict(
-            zip(distinct, distributed.share_out(answer, distinct) if is_shared else answer(distinct), strict=True)
-        )
+        answers = distributed.share_out(answer, distinct) if is_sampled else answer(distinct)
+        readings = dict(zip(distinct, answers, strict=True))
         for layout, query in queries.items():
-            passes[layout] = _Pass(
-                query, readings[query], features(layout, query, readings[query], verbs[layout.brief])
-            )
+            reading = readings[query]
+            passes[layout] = _Pass(query, reading, features(layout, query, reading, verbs[layout.brief]))
 
     def candidates(layout: Layout) -> dict[Layout, Tensor]:
-        """Weights that read nothing of the candidates' passes need only their first choice."""
         rows = passes[layout].moves
-        count = layout.brief.settings.candidates if is_shared or looks_ahead else 1
         ranked = (rows @ weights).argsort(descending=True, stable=True).tolist()
         return {layout.after(layout.moves[at]): rows[at] for at in ranked[: None if layout.is_at_ending else count]}
 
@@ -168,8 +166,8 @@ def _unstated(given: Prompt | Task) -> Prompt | Task:
 class ComposerPolicy(SamplingPolicy):
     """A policy that pins a task's required words, phrases or JSON keys from left to right.
 
-    Before each anchor the backbone reads the canvas with the earlier ones on it. The policy then chooses what comes
-    next, in which form, and after how many masks. Its last choice is where the text ends.
+    With the earlier anchors on the canvas, it chooses what comes next, in which form, and after how many masks. Its
+    last choice is where the text ends.
     """
 
     network: Composer
@@ -240,23 +238,17 @@ class ComposerPolicy(SamplingPolicy):
                 sums[index] = sums[index] + torch.stack(terms)
                 return pick
 
-            proposals = _compose(context, briefs, weights.detach(), choose, is_shared=True)
+            proposals = _compose(context, briefs, weights.detach(), choose, is_sampled=True)
             log_probs, kl, entropy = torch.stack(sums).to(self.network.start.device).unbind(1)
             return Samples(proposals, log_probs.view(len(batch), group_size), kl.mean(), entropy.mean().item())
 
         return sample
 
     def _briefs(self, context: Context, prompts: Sequence[Prompt | Task]) -> list[Brief]:
-        assert self.card.composer is not None
-        codec, length = context.backbone.codec, context.decoding.over(self.decoding).length
-        return [
-            Brief.of(
-                codec,
-                shown,
-                given.constraints if isinstance(given, Task) else (),
-                length,
-                context.limits,
-                self.card.composer,
-            )
-            for given, shown in zip(prompts, codec.prompts([_unstated(each) for each in prompts]), strict=True)
-        ]
+        codec, settings, briefs = context.backbone.codec, self.card.composer, []
+        assert settings is not None
+        length = context.decoding.over(self.decoding).length
+        for given, shown in zip(prompts, codec.prompts(list(map(_unstated, prompts))), strict=True):
+            constraints = given.constraints if isinstance(given, Task) else ()
+            briefs.append(Brief.of(codec, shown, constraints, length, context.limits, settings))
+        return briefs

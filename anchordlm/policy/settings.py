@@ -51,7 +51,6 @@ class ScorerSettings(Settings):
 
 class ComposerSettings(Settings):
     max_gap: int = Field(default=4, gt=0, le=256)  # the most masks before an anchor, and before the end of the text
-    candidates: int = Field(default=4, gt=0, le=256)  # the moves that get a pass each, before one is chosen
     ending: str | None = Field(default=None, min_length=1)  # a text to pin after the last anchor, such as a full stop
 
 

@@ -161,7 +161,7 @@ def test_every_masked_family_writes_around_the_anchors_up_to_the_ending(conforma
 def backwards_and_tight(task, anchors, text):
     """Nothing that the backbone computes tells this, so only the reward can teach it."""
     letters = [anchor.text.strip()[0] for anchor in anchors]
-    return float(letters == sorted(letters, reverse=True)) + float(bool(anchors) and anchors[0].position == 3)
+    return float(letters == sorted(letters, reverse=True)) + float(bool(anchors) and anchors[0].position == 2)
 
 
 @pytest.fixture(scope="module")
@@ -174,7 +174,7 @@ def recipe(model_folder, tmp_path_factory):
         "env": {"name": "text", "data": "tasks.jsonl"},
         "backbone": {"model": model_folder("modernbert")},
         "decoding": {"length": 14, "steps": 2},
-        "policy": {"kind": "composer", "composer": {"candidates": 10}},
+        "policy": {"kind": "composer"},
         "grpo": {"steps": 16, "batch_size": 32, "learning_rate": 0.5, "beta": 0.01, "save_every": 4},
         "rewards": [f"{__file__}:backwards_and_tight"],
         "evaluation": {"arms": ["untrained", "policy"], "fixed_tasks": 1},

@@ -176,9 +176,9 @@ def test_json_keys_are_stated_however_they_were_typed(keys):
         ("use json_keys a,, b", "each key once"),
         ("use json_keys []", "each key once"),
         ("use lemma hot dog", "one word"),
-        ("use json_keys a", "is a program"),
+        ("use json_keys a", "tests for a program"),
     ],
 )
 def test_bad_lemmas_and_keys_are_refused(constraint, message):
     with pytest.raises(InputError, match=message):
-        Task("t", "", constraints=[constraint])
+        Task("t", "", "assert True", constraints=[constraint])
