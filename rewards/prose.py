@@ -40,10 +40,10 @@ def fluency(
     return [scores.get(sentence, _NO_WORDS) for sentence in sentences]
 
 
-def bleu(task: Task, anchors: Sequence[Anchor], text: str) -> float | None:
-    """Return sacreBLEU's sentence BLEU-4 in lower case, from 0 to 1, or None if the task has no reference."""
+def bleu(task: Task, anchors: Sequence[Anchor], text: str, missing: float | None = None) -> float | None:
+    """Return sacreBLEU's sentence BLEU-4 in lower case, from 0 to 1, or `missing` if the task has no reference."""
     if not (references := task.metadata.get("references") or task.solutions):
-        return None
+        return missing
     return min(1.0, _SENTENCE_BLEU.sentence_score(_sentence(task, text), list(references)).score / 100)
 
 

@@ -48,4 +48,4 @@ def test_bleu_clips_by_the_best_reference_and_takes_the_nearest_length():
         math.exp(1 - 8 / 7) * math.prod(precisions) ** 0.25
     )
     assert bleu(task, [], " a dog runs in the big park") == 1 and bleu(task, [], "") < 0.01
-    assert bleu(TASK, [], " A dog") is None
+    assert bleu(TASK, [], " A dog") is None and bleu(TASK, [], " A dog", missing=0) == 0
