@@ -23,6 +23,7 @@ from anchordlm.utils.digests import digest
 
 _LEAST_LOG_PROB = -30.0
 _SURE = 1e-4  # a token whose log-probability is this near to 0 counts as certain
+_LETTER = re.compile("[\\w\N{REPLACEMENT CHARACTER}]")  # half a character may become a letter
 _RISK = 0.02  # a pinned word is guarded if the backbone is likelier than this to lengthen it
 _USUAL_GAP = 2  # masks that the canvas of a pass allows for each item still to come
 _GAPS = 5  # each gap below this has features of its own, and longer ones share the last
@@ -145,7 +146,7 @@ def _token_kinds(codec: Codec, size: int) -> Tensor:
     word = codec.encode("a")
     rows = [word, *([*word, token] for token in range(min(size, len(codec.tokenizer))))]
     alone, *texts = codec.tokenizer.batch_decode(rows, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-    letters = [re.search(r"\w", text[len(alone) :]) for text in texts] + [None] * (size - len(texts))
+    letters = [_LETTER.search(text[len(alone) :]) for text in texts] + [None] * (size - len(texts))
     return torch.tensor([[bool(letter and not letter.start()), not letter] for letter in letters], dtype=torch.float32)
 
 

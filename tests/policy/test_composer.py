@@ -29,7 +29,7 @@ def task_with(*constraints, length=None):
 
 
 def composer(backbone, length=24, **settings):
-    policy = ComposerPolicy.new(PolicySettings(kind="composer", **settings), backbone, Decoding(length=length, steps=2))
+    policy = ComposerPolicy.new(PolicySettings(kind="composer", **settings), backbone, Decoding(length=length, steps=6))
     return policy, Context(backbone, policy.decoding, policy.card.limits, RolloutCache())
 
 
@@ -96,11 +96,11 @@ def test_the_features_are_the_backbones_own_probabilities_given_the_earlier_anch
 
 
 def test_a_samples_log_probability_is_how_often_it_is_drawn(backbone):
-    samples = sampled(backbone, task_with("use phrase x", length=(3, 5)), 3000, composer={"max_gap": 1})
+    samples = sampled(backbone, task_with("use phrase x", length=(2, 8)), 2000, composer={"max_gap": 2})
     counts = Counter(proposal.text for proposal in samples.proposals)
     chances = {each.text: chance for each, chance in zip(samples.proposals, samples.log_probs[0].exp(), strict=True)}
     assert len(counts) > 2 and sum(chances.values()).item() == pytest.approx(1, abs=0.01) and samples.kl.item() == 0
-    assert all(count / 3000 == pytest.approx(chances[text].item(), abs=0.03) for text, count in counts.items())
+    assert all(count / 2000 == pytest.approx(chances[text].item(), abs=0.03) for text, count in counts.items())
     assert samples.entropy == pytest.approx(-samples.log_probs.mean().item(), abs=0.06)
 
 

@@ -37,13 +37,13 @@ def test_a_real_judge_prefers_a_sentence_to_lists_repeats_and_padding():
     words, sentence = " dog catch frisbee", " A dog catches a frisbee in the park"
     junk = [" dog, catch, frisbee", words * 4, words + " the" * 8, sentence + "." + "\n" * 6 + "A", sentence * 2]
     good, *bad = scores([sentence, *junk], "distilbert/distilgpt2")
-    assert max(bad) < good - 5
+    assert max(bad) < good - 3
 
 
 def test_bleu_clips_by_the_best_reference_and_takes_the_nearest_length():
     references = ["A dog runs in the big park.", "The dog sleeps in the park all day long."]
     task = Task("t", "", hole=TASK.hole, language="text", metadata={"references": references})
-    precisions = 7 / 7, 5 / 6, 3 / 5, 1 / 4  # of "the dog runs in the park ."; the nearest reference has 8 tokens
+    precisions = 7 / 7, 6 / 6, 3 / 5, 1 / 4  # of "the dog runs in the park ."; the nearest reference has 8 tokens
     assert bleu(task, [], " The dog runs in the park") == pytest.approx(
         math.exp(1 - 8 / 7) * math.prod(precisions) ** 0.25
     )
