@@ -23,6 +23,11 @@ class Change(NamedTuple):
     end: int
     new: list[int]
 
+    @property
+    def added(self) -> int:
+        """How many more tokens the variant has than the text."""
+        return len(self.new) - (self.end - self.start)
+
 
 def _shared(first: Sequence[int], second: Sequence[int]) -> int:
     """Count the tokens that two rows begin with alike."""

@@ -82,7 +82,7 @@ class Diffusion(ABC):
 
     def check(self, decoding: Decoding) -> None:
         """Raise an `InputError` for settings that this noise process can't follow."""
-        for key in decoding.model_dump(exclude_defaults=True):
+        for key in decoding.model_dump(exclude_defaults=True, exclude={"tries"}):  # no sampler reads the tries
             if key not in self.decoding_keys:
                 keys = ", ".join(self.decoding_keys)
                 raise InputError(f"decoding.{key} doesn't apply to this backbone's noise process. It takes {keys}.")

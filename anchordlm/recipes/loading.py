@@ -27,7 +27,7 @@ Source = str | Path | Mapping[str, Any] | Recipe | Comparison
 Fields = dict[str, Any]  # a recipe before it is validated
 
 # The keys that may name a file or a folder. A * stands for each item of a list.
-_ENVS, _BACKBONES = ("env", "evaluation.env", "envs.*"), ("backbone", "backbones.*")
+_ENVS, _BACKBONES = ("env", "evaluation.env", "envs.*", "envs.*.tune_on"), ("backbone", "backbones.*")
 _PATH_KEYS = (
     *(f"{env}.{key}" for env in _ENVS for key in ("data", "data.*", "replies", "tokenizer", "results")),
     *(f"{backbone}.{key}" for backbone in _BACKBONES for key in ("model", "adapter")),

@@ -12,15 +12,21 @@ from anchordlm.backbones.spec import describe
 from anchordlm.evaluation.arms import find_arms
 from anchordlm.evaluation.records import search_file
 from anchordlm.plan import BasePlan, Plan
-from anchordlm.plan.identity import BACKBONE_ROLES, GRADING_ROLES, RunIdentity, edited, family_code, names_of, role_of
+from anchordlm.plan.identity import (
+    BACKBONE_ROLES,
+    GRADING_ROLES,
+    RunIdentity,
+    cache_name,
+    edited,
+    names_of,
+    role_of,
+)
 from anchordlm.plan.stages import POLICY, Stage, TrainingStage
 from anchordlm.recipes.schema import Recipe, with_changes
 from anchordlm.store import Store, free_names, keep_earlier, lock, versions
 from anchordlm.training.checkpoints import newest_step
 from anchordlm.utils import distributed
-from anchordlm.utils.digests import digest
 from anchordlm.utils.errors import InputError, RewardError
-from anchordlm.utils.hub import model_digests
 from anchordlm.utils.logging import log
 from anchordlm.utils.storage import CARD, EVALUATION, MEASURES, RESULTS, ROLLOUTS, VALIDATION, read_lines, write_lines
 from anchordlm.utils.validation import validate
@@ -89,9 +95,7 @@ class RunStore(Store):
             return self.folder / ROLLOUT_CACHE / (trained.parent if trained else "start")
         settings = plan.backbone_settings(trained and self.folder.resolve() / trained)
         spec = describe(settings.model, settings.family, settings.adapter, settings.chat)
-        weights, template = model_digests(settings.model, settings.adapter), spec.codec.tokenizer.chat_template
-        key = digest([weights, spec.traits, template, settings.quantize, family_code(settings.family)])
-        return self._cache(plan.recipe.cache) / key
+        return self._cache(plan.recipe.cache) / cache_name(settings, spec)
 
     def _cache(self, name: str) -> Path:
         cache = Path(name).expanduser()

@@ -123,12 +123,18 @@ Chooser = Callable[[Sequence[Attempt]], list[Choice]]  # gives the next choice o
 
 def first_versions(context: Context, tasks: Sequence[Task]) -> list[Version]:
     """Return each task's draft, after its first try. A task with no draft gets the backbone's own first rollout."""
+    tasks = list(map(visible, tasks))
     backbone, blank = context.backbone, [task for task in tasks if task.draft is None]
     seeds = list(map(context.noise, blank))
     batches = stream(backbone, blank, context.decoding, None, seeds, None, stop_early=True, cache=context.cache)
     written = {blank[index]: rollout for batch in (batches if blank else ()) for index, rollout in batch.items()}
     rollouts = [written[task] if task.draft is None else as_it_is(context, task, task.draft) for task in tasks]
-    return _tried(tasks, rollouts) if context.decoding.tries else list(map(_untried, tasks, rollouts))
+    return tried_versions(tasks, rollouts) if context.decoding.tries else list(map(_untried, tasks, rollouts))
+
+
+def visible(task: Task) -> Task:
+    """Leave the hidden tests out. Even finding the program in a reply would read the names that they use."""
+    return replace(task, tests=task.examples) if task.is_code and not task.cases else task
 
 
 def as_it_is(context: Context, task: Task, text: str) -> Rollout:
@@ -190,7 +196,8 @@ def _take(attempt: Attempt, version: Version, is_last: bool) -> None:
         on_edit(version.rollout.revisions[-1], attempt.best is version)
 
 
-def _tried(tasks: Sequence[Task], rollouts: Sequence[Rollout]) -> list[Version]:
+def tried_versions(tasks: Sequence[Task], rollouts: Sequence[Rollout]) -> list[Version]:
+    tasks = list(map(visible, tasks))
     return list(map(Version, tasks, rollouts, try_examples(tasks, [rollout.text for rollout in rollouts])))
 
 

@@ -20,13 +20,12 @@ from anchordlm.policy.reviser.attempts import (
     Choice,
     Edit,
     Version,
-    _tried,
     first_versions,
     lay_out,
     run_attempts,
+    tried_versions,
 )
 from anchordlm.policy.reviser.features import DraftFacts
-from anchordlm.policy.reviser.menu import _program_key
 from anchordlm.policy.reviser.policy import check_can_revise
 from anchordlm.policy.reviser.spans import lexemes
 from anchordlm.policy.reviser.view import DraftLines
@@ -73,10 +72,10 @@ def _search(context: Context, drafts: Sequence[Version], offer: Callable[[Attemp
 def _rank(draft: Version, written: Sequence[tuple[Gap, str, float]]) -> Ranked:
     """Score the distinct programs that some fillings give, by the backbone's log-probability and by lint."""
     facts = DraftFacts(lines := DraftLines(draft))
-    ranked, seen = [], {None, _program_key(lines, draft.text)}
+    ranked, seen = [], {None, lines.key(draft.text)}
     for gap, filling, score in sorted(written, key=lambda each: -each[2]):
         text = Revision(draft.text, (gap,), (filling,)).text
-        if (key := _program_key(lines, text)) not in seen:
+        if (key := lines.key(text)) not in seen:
             seen.add(key)
             ranked.append((score - _LINT * sum(facts.faults_of(text).values()), Edit((gap,), (filling,))))
     return ranked
@@ -211,7 +210,7 @@ def resample(context: Context, temperature: float, tasks: Sequence[Task]) -> lis
 
 def try_samples(context: Context, tasks: Sequence[Task], samples: Sequence[Sequence[Rollout]]) -> list[Proposal]:
     """Take each task's first sample as its draft, and try the others in turn if that fails."""
-    drafts = _tried(tasks, [group[0] for group in samples])
+    drafts = tried_versions(tasks, [group[0] for group in samples])
     written = {
         draft: [(Gap(0, len(draft.text), len(each.token_ids)), each.text, each.score) for each in group[1:]]
         for draft, group in zip(drafts, samples, strict=True)

@@ -12,6 +12,7 @@ from math import log, log1p
 from typing import Any
 
 from anchordlm import rewards
+from anchordlm.causal_lm.variants import Change
 from anchordlm.core.chat import as_text
 from anchordlm.policy.menu import FAULTS, faults
 from anchordlm.policy.reviser.sources import SORTS, Offer
@@ -68,10 +69,6 @@ class DraftFacts:
     def of_keeping(self) -> Features:
         is_faulty = self.failure or any(map(self.faults.get, ("syntax_error", "undefined_name", "missing_return")))
         return self.common | {"keeps_faulty" if is_faulty or self.faults["unmet_constraints"] else "keeps_sound": 1}
-
-    def of_faults(self, counts: Mapping[str, float]) -> Features:
-        """Return how each count of faults differs from the draft's."""
-        return {fault: max(-2, min(2, count - self.faults.get(fault, count))) for fault, count in counts.items()}
 
     @cached_property
     def common(self) -> Features:
@@ -175,6 +172,11 @@ class DraftFacts:
         }
 
 
+def fault_features(before: Mapping[str, float], after: Mapping[str, float]) -> Features:
+    """Return how an edit changes each count of faults."""
+    return {fault: max(-2, min(2, count - before.get(fault, count))) for fault, count in after.items()}
+
+
 def backbone_features(view: DraftView, offer: Offer) -> Features:
     """Return what the backbone thinks of an edit's fillings, of the words that they replace, and of those around."""
     gaps, doubts = offer.edit.gaps, view.doubts
@@ -202,6 +204,17 @@ def backbone_features(view: DraftView, offer: Offer) -> Features:
         following = view.draft.tokens(after[0].start, after[0].end)[:1]
         features["skip_log_prob"] = max(view.predictions[covered[0]].log_prob(following), -_CLIP)
     return features
+
+
+def reader_features(view: DraftView, offer: Offer, change: Change) -> Features:
+    """Return what the causal LM's one reading of the draft says of an edit."""
+    reader, gap = view.reader, offer.edit.gaps[0]
+    assert reader is not None
+    return {
+        "first_token_gain": reader.first_token_gain(change),
+        "added_tokens": max(-8, min(8, change.added)),
+        "reader_doubt": reader.doubt(gap.start, gap.end),
+    }
 
 
 def _mismatch(got_text: str, expected_text: str) -> Features:

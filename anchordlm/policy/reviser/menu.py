@@ -1,6 +1,5 @@
 """A reviser's menu: the edits of one draft that are worth a try, with the features of each."""
 
-import ast
 from base64 import b64decode, b64encode
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,13 +17,20 @@ from anchordlm.core.canvas import Gap, Revision
 from anchordlm.core.decoding import Decoding
 from anchordlm.policy.menu import FAULTS
 from anchordlm.policy.reviser.attempts import Edit, Version
-from anchordlm.policy.reviser.features import FEATURES, DraftFacts, Features, backbone_features
+from anchordlm.policy.reviser.features import (
+    FEATURES,
+    DraftFacts,
+    Features,
+    backbone_features,
+    fault_features,
+    reader_features,
+)
 from anchordlm.policy.reviser.sources import SOURCES, Offer
 from anchordlm.policy.reviser.view import DraftLines, DraftView
-from anchordlm.rewards.parsing import is_valid, parse
 
 _SHORTLIST = 56  # written edits of one section that stay on the menu
 _MOST_COMPILED = 600  # written edits of one section that are looked at
+_PER_TOKEN = 1.5  # nats; every token lowers a text's log-probability, so without this a deletion would always gain
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,22 +104,22 @@ def _shortlist(view: DraftView, facts: DraftFacts, offers: Sequence[Offer]) -> l
     examined = sorted(offers, key=lambda offer: -features[offer]["margin"])[:_MOST_COMPILED]
     by_program: dict[str | None, list[Offer]] = {}
     for offer in sorted(examined, key=lambda offer: (any(offer.edit.fillings or ()), offer.sort != "word")):
-        by_program.setdefault(_program_key(view.lines, texts[offer]), []).append(offer)
-    unchanged, distinct = _program_key(view.lines, view.text), []
+        by_program.setdefault(view.lines.key(view.outline(texts[offer])), []).append(offer)
+    outline, distinct = view.outline(view.text), []
+    unchanged, before = view.lines.key(outline), facts.faults_of(outline)
     for key, (offer, *others) in by_program.items():
         if key not in (None, unchanged):
-            features[offer] |= facts.of_faults(facts.faults_of(texts[offer])) | {"votes": log(1 + len(others))}
+            features[offer] |= fault_features(before, facts.faults_of(view.outline(texts[offer])))
+            features[offer]["votes"] = log(1 + len(others))
             distinct.append(offer)
     reader = view.reader
     changes = dict(zip(distinct, reader.changes([texts[offer] for offer in distinct]), strict=True)) if reader else {}
     for offer, change in changes.items():
-        assert reader is not None
-        features[offer]["first_token_gain"] = reader.first_token_gain(change)
-        features[offer]["added_tokens"] = max(-8, min(8, len(change.new) - (change.end - change.start)))
-        features[offer]["reader_doubt"] = reader.doubt(offer.edit.gaps[0].start, offer.edit.gaps[0].end)
+        features[offer] |= reader_features(view, offer, change)
     kept = sorted(distinct, key=lambda offer: -_promise(features[offer]))[:_SHORTLIST]
     if reader and kept:
-        gains = reader.gains([changes[offer] for offer in kept])
+        read = [changes[offer] for offer in kept]
+        gains = [gain + _PER_TOKEN * change.added for gain, change in zip(reader.gains(read), read, strict=True)]
         for offer, gain in zip(kept, gains, strict=True):
             features[offer] |= {"gain": max(-25, min(25, gain)), "gain_below_best": min(25, max(gains) - gain)}
     return [(offer, features[offer] | facts.of_words(offer)) for offer in kept]
@@ -122,11 +128,3 @@ def _shortlist(view: DraftView, facts: DraftFacts, offers: Sequence[Offer]) -> l
 def _promise(features: Features) -> float:
     new_faults = sum(features.get(fault, 0) for fault in (*FAULTS, "unmet_constraints"))
     return features.get("first_token_gain", 0) + 0.4 * features["margin"] - 4 * new_faults
-
-
-def _program_key(lines: DraftLines, text: str) -> str | None:
-    """Return what is equal for two texts that differ only in layout, or None for Python that doesn't compile."""
-    if not lines.task.is_python:
-        return " ".join(text.split())
-    source = lines.program(text)
-    return ast.dump(parse(source)) if is_valid(source) else None

@@ -17,8 +17,12 @@ Weights = dict[str, float]
 _ALWAYS = {"keeps_sound": 30.0, "keeps_faulty": -60.0, "unmet_constraints": -6.0}
 _BY_MODELS: dict[str, Weights] = {
     "backbone": {"margin": 1},
-    "causal_lm": {"gain": 1, "added_tokens": 1},
-    "both": {"margin": 0.5, "gain": 1, "added_tokens": 1},
+    "causal_lm": {"gain": 1},
+    "both": {"margin": 0.75, "gain": 1},
+    "both_more_backbone": {"margin": 1.25, "gain": 1},
+    "both_less_backbone": {"margin": 0.4, "gain": 1},
+    "both_longer": {"margin": 0.75, "gain": 1, "added_tokens": 0.5},
+    "both_shorter": {"margin": 0.75, "gain": 1, "added_tokens": -0.5},
 }
 _LINT = dict.fromkeys(FAULTS, -6.0)
 _TRY = {"suspicion": 3.0, "at_error": 3.0, "named_by_error": 3.0, "adds_expected": 2.0, "tried_here": -1.0}

@@ -27,7 +27,7 @@ from anchordlm.policy.base import Context
 from anchordlm.policy.card import PolicyCard
 from anchordlm.policy.choices import Sampler, Samples, SamplingPolicy
 from anchordlm.policy.proposals import Proposal, Proposer
-from anchordlm.policy.reviser.attempts import Attempt, Choice, Version, first_versions, here, run_attempts
+from anchordlm.policy.reviser.attempts import Attempt, Choice, Version, first_versions, here, run_attempts, visible
 from anchordlm.policy.reviser.menu import EditMenu, build_edit_menu
 from anchordlm.policy.reviser.network import EditRanker, rule_weights, rules_for
 from anchordlm.policy.reviser.options import Menus, Score
@@ -137,7 +137,7 @@ class ReviserPolicy(SamplingPolicy):
             for given, task in zip(prompts, as_tasks(prompts), strict=True)
         ]
         check_can_revise(context.backbone.codec, tasks, self.sources)
-        drafts = Drafts(dict(zip(tasks, first_versions(context, list(map(_visible, tasks))), strict=True)), {})
+        drafts = Drafts(dict(zip(tasks, first_versions(context, tasks), strict=True)), {})
         return self._greedily(context, drafts, None, tasks)
 
     def proposer(self, context: Context, tasks: Sequence[Task]) -> Proposer:
@@ -206,9 +206,8 @@ class ReviserPolicy(SamplingPolicy):
 
         tasks = list(dict.fromkeys(tasks))
         check_can_revise(context.backbone.codec, tasks, self.sources)
-        visible = list(map(_visible, tasks))
-        written = zip(tasks, visible, distributed.share_out(write, visible), strict=True)
-        versions = {task: Version(shown, *parts) for task, shown, parts in written}
+        written = zip(tasks, distributed.share_out(write, tasks), strict=True)
+        versions = {task: Version(visible(task), *parts) for task, parts in written}
         keys = {version: self._key(context, version) for version in versions.values() if not version.is_accepted}
         by_key = {key: version for version, key in keys.items()}
         named = [replace(version.task, task_id=key) for key, version in by_key.items()]
@@ -246,11 +245,6 @@ class ReviserPolicy(SamplingPolicy):
         card = self.card
         causal_lm = (model_digest(card.base_model), card.base_revision, self.model.dtype) if self.model else None
         return digest([menu_code(), sorted(self.sources), causal_lm])
-
-
-def _visible(task: Task) -> Task:
-    """Leave the hidden tests out. Even finding the program in a reply would read the names that they use."""
-    return replace(task, tests=task.examples) if task.is_code and not task.cases else task
 
 
 def check_can_revise(codec: Codec, tasks: Sequence[Task] = (), sources: Sequence[str] = ()) -> None:

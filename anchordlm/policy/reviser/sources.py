@@ -33,7 +33,18 @@ class Offer(NamedTuple):
     entropy: float = 0.0
 
 
-SORTS = ("word", "deletion", "line_deletion", "unnesting", "resizing", "insertion", "wrapping", "line", "tail")
+SORTS = (
+    "word",
+    "deletion",
+    "line_deletion",
+    "unnesting",
+    "dedenting",
+    "resizing",
+    "insertion",
+    "wrapping",
+    "line",
+    "tail",
+)
 
 
 def words(view: DraftView, decoding: Decoding) -> Iterator[Offer]:
@@ -45,25 +56,29 @@ def words(view: DraftView, decoding: Decoding) -> Iterator[Offer]:
 
 
 def deleted(view: DraftView, decoding: Decoding) -> Iterator[Offer]:
-    """Offer empty gaps: for a part of a line, for a line with its block, and for the head of a block."""
+    """Offer empty gaps: for a part of a line, a line with its block, the head of a block, or a level of indent."""
 
     def offer(sort: str, spans: Sequence[tuple[int, int]]) -> Offer:
         return Offer(Edit(tuple(Gap(*span, 0) for span in spans), ("",) * len(spans)), sort)
 
-    lines, starts = view.lines, view.lines.starts
+    def indents(numbers: Sequence[int], step: int) -> list[tuple[int, int]]:
+        return [(starts[number - 1], starts[number - 1] + step) for number in numbers]
+
+    lines, starts, last = view.lines, view.lines.starts, view.lines.number(view.span[1] - 1)
+    levels = [0]  # the indents of the blocks that are open
     for number, line in view.editable.items():
         yield from (offer("deletion", spans) for spans in deletions(line))
-        block = []
-        for below in range(number + 1, lines.number(view.span[1] - 1) + 1):
-            if lines.rows[below - 1].strip():
-                if lines.indent(below) <= lines.indent(number):
-                    break
-                block.append(below)
+        indent = lines.indent(number)
+        block = lines.block(number, indent, last)
         yield offer("line_deletion", [(starts[number - 1], starts[max([number, *block])])])
         if block:
-            step = min(map(lines.indent, block)) - lines.indent(number)
-            indents = [(starts[below - 1], starts[below - 1] + step) for below in block]
-            yield offer("unnesting", [(starts[number - 1], starts[number]), *indents])
+            step = min(map(lines.indent, block)) - indent
+            yield offer("unnesting", [(starts[number - 1], starts[number]), *indents(block, step)])
+        while len(levels) > 1 and levels[-1] >= indent:
+            levels.pop()
+        if len(levels) > 1:
+            yield offer("dedenting", indents([number, *lines.block(number, indent - 1, last)], indent - levels[-1]))
+        levels.append(indent)
 
 
 def lengths(view: DraftView, decoding: Decoding) -> Iterator[Offer]:
@@ -112,7 +127,9 @@ def _insertions(view: DraftView) -> Iterator[Wish]:
             closing = Gap(end, draft.bounds[draft.place(end) + 1] if joins else end, 1)
             yield view.doubt(start, start + 1) - 0.5, "wrapping", (opening, closing)
     if not view.span[0] and any(failure.error == "NameError" for failure in view.lines.failures):
-        yield from ((99, "insertion", (Gap(0, 0, length),)) for length in (3, 5))
+        numbers = (number for number in view.lines.code if "__future__" not in view.lines.rows[number - 1])
+        at = view.lines.starts[next(numbers, 1) - 1]  # below any shebang and docstring
+        yield from ((99, "insertion", (Gap(at, at, length),)) for length in (3, 5) if at < view.span[1])
 
 
 def _written(

@@ -1,11 +1,12 @@
 """What a reviser reads of a draft: the lines that may be at fault, and how much each word surprises the models."""
 
+import ast
 import math
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import accumulate, groupby, islice, pairwise
+from itertools import accumulate, groupby, islice, pairwise, takewhile
 from typing import Any
 
 from anchordlm import rewards
@@ -16,7 +17,7 @@ from anchordlm.core.chat import as_text
 from anchordlm.denoising.drafts import Draft, GapPrediction, predict_gaps
 from anchordlm.policy.reviser.attempts import Version
 from anchordlm.policy.reviser.spans import Lexeme, Span, lexemes
-from anchordlm.rewards.parsing import is_valid
+from anchordlm.rewards.parsing import FUNCTION_NODES, is_valid, line_span, parse
 from anchordlm.rewards.sandbox.protocol import Status
 
 READING_PASSES = 5  # each masks every fifth word
@@ -56,14 +57,49 @@ class DraftLines:
     def indent(self, number: int) -> int:
         return len(self.rows[number - 1]) - len(self.rows[number - 1].lstrip(" \t"))
 
+    def block(self, number: int, indent: int, last: int) -> list[int]:
+        """Return the lines below one, up to `last`, until one is indented by no more than `indent`."""
+        filled = (below for below in range(number + 1, last + 1) if self.rows[below - 1].strip())
+        return list(takewhile(lambda below: self.indent(below) > indent, filled))
+
     def program(self, text: str) -> str:
         """Return the program that a revised draft stands for."""
         return text if self._is_whole_program else rewards.program(self.task, text)
+
+    def key(self, text: str) -> str | None:
+        """Return what is equal for two texts that differ only in layout, or None for Python that doesn't compile."""
+        if not self.task.is_python:
+            return " ".join(text.split())
+        source = self.program(text)
+        return ast.dump(parse(source)) if is_valid(source) else None
+
+    def around(self, span: Span) -> tuple[str, str]:
+        """Return the text before a span and after it, with `pass` for the body of each function that lies there."""
+        rows = [self.text[start:end] for start, end in pairwise(self.starts)]
+        first, last = self.number(span[0]) - 1, self.number(max(span[0], span[1] - 1)) - 1
+        has_own_lines = self._is_whole_program and self.task.is_python and not re.search(r"\r(?!\n)", self.text)
+        nodes = parse(self.text).body if has_own_lines else []  # Python also ends a line at a lone carriage return
+        for node in nodes:
+            if isinstance(node, ast.ClassDef):
+                nodes += node.body
+            elif isinstance(node, FUNCTION_NODES):
+                whole, (start, *_) = line_span(node), line_span(node.body[0])
+                indent = rows[start][: node.body[0].col_offset]
+                if indent.isspace() and (whole.stop <= first or whole.start > last):
+                    rows[start : whole.stop] = [f"{indent}pass\n", *[""] * (whole.stop - start - 1)]
+        before, after = self.text[self.starts[first] : span[0]], self.text[span[1] : self.starts[last + 1]]
+        return "".join(rows[:first]) + before, after + "".join(rows[last + 1 :])
 
     def suspicion(self, number: int) -> float:
         """Return a line's Ochiai score: 1 if it ran in all the failed examples and in no other, and 0 if in none."""
         failed, passed = (sum(number in each.lines for each in results) for results in (self.failures, self.passes))
         return failed / math.sqrt(len(self.failures) * (failed + passed)) if failed else 0.0
+
+    @cached_property
+    def code(self) -> dict[int, list[Lexeme]]:
+        """The lexemes of each line that has any, but for comments and docstrings."""
+        found = (each for each in lexemes(self.text, self.task.is_code) if each.kind != "comment")
+        return {number: list(line) for number, line in groupby(found, lambda each: self.number(each.start))}
 
     @cached_property
     def editable(self) -> dict[int, list[Lexeme]]:
@@ -72,11 +108,9 @@ class DraftLines:
         In code, comments stay. So does any line of a function that no example ran, and a function's signature.
         """
         ran = frozenset().union(*(result.lines for result in self.version.tried.results)) if self.failures else ()
-        found = (each for each in lexemes(self.text, self.task.is_code) if each.kind != "comment")
-        by_line = {number: list(line) for number, line in groupby(found, lambda each: self.number(each.start))}
         return {
             number: line
-            for number, line in by_line.items()
+            for number, line in self.code.items()
             if not ran or number in ran or not (self.indent(number) or line[0].text in ("def", "class"))
         }
 
@@ -109,6 +143,12 @@ class DraftView:
             if (inside := [each for each in line if span[0] <= each.start and each.end <= span[1]])
         }
         self.passes = self._backbone_flops = 0
+        self._around = lines.around(span)
+
+    def outline(self, text: str) -> str:
+        """Shorten the draft, or an edit of this section, so that linting each edit of a long file takes little time."""
+        start, end = self.span
+        return text[start : len(text) - len(self.text) + end].join(self._around)
 
     @property
     def flops(self) -> int:
