@@ -1,15 +1,15 @@
-# GRPO from tests alone teaches a reviser to repair programs, on real weights and 2 CPU cores. Frozen ModernBERT-base
+# GRPO from tests alone teaches a reviser to repair programs, on real weights and 2 CPU cores. Frozen ModernBERT-large
 # writes the gaps, and frozen SmolLM2 reads the edits. The faults are planted in MBPP's solutions.
 # MBPP comes from the hub; for a copy on disk, add env.data=path/to/mbpp.jsonl.
 seed: 0
 env:
   name: repair
   source: mbpp
-  faults_per_problem: 2
+  faults_per_problem: 3
   validation: 150
   test: 500
 backbone:
-  model: answerdotai/ModernBERT-base
+  model: answerdotai/ModernBERT-large
 decoding:
   tries: 1
 policy:
