@@ -121,6 +121,6 @@ def _comparison_rules(comparison: Comparison) -> Iterator[Rule]:
     for index, entry in enumerate(comparison.backbones):
         path = f"backbones.{index}.decoding"
         if entry.engine != "diffusion":
-            yield path, [*Decoding.model_fields.keys() - LEFT_TO_RIGHT_KEYS], "the engine diffusion"
+            yield path, [*Decoding.model_fields.keys() - LEFT_TO_RIGHT_KEYS - {"tries"}], "the engine diffusion"
         elif "remask" not in comparison.sweeps and not comparison.decoding.remask:
             yield from _decoding_rules(entry.decoding, path)

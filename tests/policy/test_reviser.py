@@ -15,8 +15,9 @@ from anchordlm.core.anchor_settings import AnchorLimits
 from anchordlm.policy.base import Context
 from anchordlm.policy.reviser.attempts import Edit
 from anchordlm.policy.reviser.policy import ReviserPolicy, check_can_revise
+from anchordlm.policy.reviser.sources import _insertions
 from anchordlm.policy.reviser.spans import deletions, lexemes, operands
-from anchordlm.policy.reviser.view import DraftLines, cut_into_sections
+from anchordlm.policy.reviser.view import DraftLines, DraftView, cut_into_sections
 from anchordlm.policy.settings import PolicySettings
 from anchordlm.rewards import execution
 
@@ -116,6 +117,30 @@ def test_a_hole_is_judged_within_its_program(backbone):
     (version,) = reviser(backbone).drafts(context_of(backbone), [task]).versions.values()
     assert DraftLines(version).program("+ 2") == "def f(x):\n    return [x + 2]\n"
     assert revise(backbone, [task], reviser(backbone), tries=20)[0].text.strip() == "+ 2"
+
+
+def test_a_return_can_be_moved_out_of_its_loop(backbone):
+    draft = "def f(xs):\n    n = 0\n    for x in xs:\n        n += x\n        return n\n"
+    task = replace(WRONG, draft=draft, examples="assert f([1, 2]) == 3")
+    (rollout,) = revise(backbone, [task], reviser(backbone), tries=30)
+    assert rollout.text == draft.replace("        return", "    return")
+
+
+def test_an_outline_keeps_its_section_and_all_names_but_no_other_functions_body(backbone):
+    first = "import os\nclass A:\n    def g(self):\n        x = 1\n        return x\n"
+    task = replace(WRONG, draft=f"{first}{WRONG.draft}def h(): return 1\n")
+    (version,) = reviser(backbone).drafts(context_of(backbone), [task]).versions.values()
+    around = DraftLines(version).around((len(first), len(first + WRONG.draft)))
+    assert around == ("import os\nclass A:\n    def g(self):\n        pass\n", "def h(): return 1\n")
+
+
+def test_a_line_of_import_is_offered_below_the_docstring_and_future_imports(backbone):
+    top = '"""Roots."""\nfrom __future__ import annotations\n'
+    task = replace(WRONG, draft=f"{top}def f(x):\n    return math.sqrt(x)\n")
+    (version,) = reviser(backbone).drafts(context_of(backbone), [task]).versions.values()
+    view = DraftView(backbone, None, DraftLines(version), (0, len(task.draft)))
+    _, _, (gap,) = max(_insertions(view))
+    assert gap.start == gap.end == len(top)
 
 
 def test_a_fenced_reply_keeps_its_prose_and_its_line_breaks(backbone):
