@@ -19,5 +19,5 @@ grpo:
   steps: 300
   validate_every: 50
 evaluation:
-  arms: [untrained, warm_start, policy]
+  arms: [mutations, untrained, warm_start, policy]
   fixed_tasks: 150

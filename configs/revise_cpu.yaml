@@ -28,5 +28,3 @@ policy:
 grpo:
   steps: 60
   validate_every: 15
-evaluation:
-  arms: [none_tuned, best_of_n, untrained, warm_start, policy]

@@ -8,8 +8,7 @@ import ast
 import builtins
 import re
 import sys
-from bisect import bisect_right
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -29,14 +28,6 @@ _FAMILIES = {
 FAMILY_OF = {kind: family for family, kinds in _FAMILIES.items() for kind in kinds.split()}
 
 
-class Mutation(NamedTuple):
-    """A program with one small change."""
-
-    kind: str
-    text: str  # the whole changed program
-    line: int  # where the change begins, counted from 1
-
-
 class Edit(NamedTuple):
     """A change that puts `new` in the place of a span of characters."""
 
@@ -48,22 +39,11 @@ class Edit(NamedTuple):
         return source[: self.span[0]] + self.new + source[self.span[1] :]
 
 
-def mutations(source: str, kinds: Collection[str] | None = None) -> list[Mutation]:
-    """List every distinct small change of a program that still compiles, in the order of the text.
-
-    `kinds` selects among the keys of `FAMILY_OF`. A source that doesn't compile has no mutations.
-    """
-    check_kinds(kinds or ())
-    starts = [match.end() for match in re.finditer(r"\r\n|\r|\n", source)]
-    return [
-        Mutation(edit.kind, text, bisect_right(starts, edit.span[0]) + 1)
-        for edit in edits(source)
-        if (kinds is None or edit.kind in kinds) and is_valid(text := edit.apply(source))
-    ]
-
-
 def edits(source: str) -> list[Edit]:
-    """List the edits behind `mutations`, with the few that don't compile, since finding those takes the most time."""
+    """List every distinct small change of a program that compiles, in the order of the text.
+
+    A few of the changed programs don't compile. They stay, since finding them would take the most time.
+    """
     if not is_valid(source):
         return []
     code = ProgramText(source)

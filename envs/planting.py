@@ -12,6 +12,7 @@ from pydantic import Field
 
 from anchordlm.core.task import Splits, Task
 from anchordlm.envs import Count
+from anchordlm.envs.decontamination import overlapping
 from anchordlm.envs.drafts import (
     PROMPT,
     as_whole_program,
@@ -66,7 +67,7 @@ def planted_faults(
     check_kinds(held_out)
     if not (seen := FAMILY_OF.keys() - held_out):
         raise InputError("env.validation_kinds leaves no kind of fault to train on. List fewer.")
-    problems = load_programs(source, source_options)
+    problems = _without_repeats(load_programs(source, source_options))
 
     def plant(split: str, kinds: Collection[str], each: int | None, count: int | None) -> list[Task]:
         def stream(task: Task) -> Iterator[Task]:
@@ -90,6 +91,17 @@ def planted_faults(
             f"({max_program_chars}) characters, which pass tests of a function."
         )
     return splits
+
+
+def _without_repeats(problems: Splits) -> Splits:
+    """Leave out each problem that has the description or the program of one in a later split. MBPP has a few."""
+
+    def unlike(tasks: Sequence[Task], held_out: Sequence[Task]) -> list[Task]:
+        repeats = overlapping(tasks, held_out, across_sets=True)
+        return [task for task in tasks if task.task_id not in repeats]
+
+    train, validation, test = problems.train, problems.validation, problems.test
+    return Splits(unlike(train, [*validation, *test]), unlike(validation, test), test)
 
 
 def _right_program(task: Task, max_chars: int) -> Task | None:

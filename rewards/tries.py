@@ -44,6 +44,11 @@ class Try(NamedTuple):
         """The share of the examples that passed, or 0 if there are none."""
         return sum(result.status is Status.PASSED for result in self.results) / max(1, len(self.results))
 
+    def after(self, earlier: "Try") -> "Try":
+        """Fail each test that has gone since an earlier try, as when an edit skips it or deletes its parameter."""
+        gone = ExampleResult(Status.WRONG_ANSWER, detail="a test that ran before no longer runs")
+        return Try(self.results + (gone,) * (len(earlier.results) - len(self.results)))
+
 
 def try_examples(tasks: Sequence[Task], texts: Sequence[str]) -> list[Try]:
     """Run each task's examples on its text, in parallel. A try that was made before isn't made again."""

@@ -60,6 +60,8 @@ def revise_file(
         _say(f"An edit passed once and then failed, so {path} is unchanged: {verdict.detail}", "bold red")
         return False
     _show_diff(file.diff(revised))
+    if file.diff_folder != Path.cwd():
+        _say(f"The diff applies in {file.diff_folder}.")
     if write:
         file.save(revised)
     _say(f"The tests pass. {path} is {'written' if write else 'unchanged; --write changes it'}.", "bold green")
@@ -75,6 +77,7 @@ class _Progress:
 
     def edited(self, revision: Revision, is_kept: bool) -> None:
         (tried,) = try_examples([self.task], [revision.text])  # remembered, but for the last, which had no try
+        tried = tried.after(self.best)
         self.edits += 1
         passed = sum(result.status is Status.PASSED for result in tried.results)
         _say(f"Try {self.edits} of {self.tries}: {passed} of {len(tried.results)} pass. {_change(revision)}")

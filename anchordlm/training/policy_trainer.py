@@ -288,6 +288,8 @@ class ReviserTrainer(SamplingTrainer):
                 f"None of the drafts of {len(tasks)} training tasks has an edit to choose, so a reviser has nothing "
                 "to learn. A draft that passes its examples is kept. Give it drafts that fail them."
             )
+        if all(menu.is_of_sound_draft for menu in menus):
+            log.warning("No training draft fails an example or lint, so GRPO will seldom edit one. Add examples.")
         policy.network.scale_to([menu.features for menu in menus])
         rules = policy.rule_proposers(engine.context, tasks)
         proposals = {rule: distributed.share_out(proposer, tasks) for rule, proposer in rules.items()}

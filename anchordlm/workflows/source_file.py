@@ -85,9 +85,15 @@ class SourceFile:
             ends[-1] = ""
         return replace(self, content="".join(map(str.__add__, new, ends)).encode(self.encoding, "backslashreplace"))
 
+    @property
+    def diff_folder(self) -> Path:
+        """The working folder, or the nearest above it that holds the file, since a diff's path can't lead upwards."""
+        return Path(os.path.commonpath([Path.cwd(), self.path.resolve()]))
+
     def diff(self, revised: Self) -> bytes:
-        """Return a unified diff, for `git apply` or `patch -p1` in the working folder."""
-        name = os.fsencode(os.path.relpath(self.path.resolve())) + (b"\t" if " " in str(self.path.resolve()) else b"")
+        """Return a unified diff, for `git apply` or `patch -p1` in `diff_folder`."""
+        name = os.fsencode(self.path.resolve().relative_to(self.diff_folder))
+        name += b"\t" * (b" " in name)
         before, after = (io.BytesIO(file.content).readlines() for file in (self, revised))
         lines = diff_bytes(unified_diff, before, after, b"a/" + name, b"b/" + name)
         return b"".join(line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n" for line in lines)

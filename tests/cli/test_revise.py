@@ -73,6 +73,25 @@ def test_the_last_edit_is_tested_too_and_a_failure_prints_no_diff(project, run):
     assert "Try 2 of 2" in result.stderr and "== 'four'" in result.stderr.partition("still fail after 2 edits")[2]
 
 
+def test_an_edit_that_makes_the_failing_test_vanish_is_no_repair(project, run):
+    tests = "import calc, pytest\n@pytest.mark.parametrize('n', calc.SIZES)\ndef test_even(n): assert n in (2, 4)\n"
+    project({"calc.py": "SIZES = [2, 4, 777]\n", "test_calc.py": tests})
+    result = run("--tries", "60", "--write")
+    assert "2 of 3 pass. Line 1: SIZES = [2, 4]\n" in result.stderr
+    assert Path("calc.py").read_text().count(",") == 2
+
+
+def test_the_diff_of_a_file_above_the_working_folder_applies_where_the_command_says(project, run, monkeypatch):
+    project({"docs/index.md": ""})
+    root = Path.cwd()
+    monkeypatch.chdir("docs")
+    result = run("--tries", "60", file="../calc.py", tests="../test_calc.py")
+    assert f"The diff applies in {root}." in result.stderr
+    monkeypatch.chdir(root)
+    applied(result.stdout_bytes, ["git", "apply"])
+    assert "already passes" in run().stderr
+
+
 PACKAGE = {
     "pyproject.toml": "[tool.pytest.ini_options]\npython_functions = 'check_*'\n",
     "conftest.py": "import pytest\n@pytest.fixture\ndef two():\n    return 2\n",

@@ -6,7 +6,8 @@ import tokenize
 import pytest
 
 from anchordlm import InputError
-from anchordlm.envs.mutations import FAMILY_OF, mutations
+from anchordlm.envs.mutations import FAMILY_OF, check_kinds, edits
+from anchordlm.rewards.parsing import is_valid
 
 PROGRAM = '''\
 import re
@@ -66,7 +67,8 @@ CHANGES = [
 
 
 def texts(source, *kinds):
-    return {each.text for each in mutations(source, kinds or None)}
+    changed = (edit.apply(source) for edit in edits(source) if edit.kind in (kinds or FAMILY_OF))
+    return set(filter(is_valid, changed))
 
 
 def fixed_parts(source):
@@ -84,21 +86,20 @@ def fixed_parts(source):
 @pytest.mark.parametrize("line_break", ["\n", "\r\n"])
 def test_each_kind_makes_its_change_and_nothing_else(line_break):
     source = PROGRAM.replace("\n", line_break)
-    found = {each.text: each for each in mutations(source)}
+    found = {edit.apply(source): edit for edit in edits(source)}
     for kind, old, new in CHANGES:
         wanted = PROGRAM.replace(old, new).replace("\n", line_break)
         assert wanted in found, kind
         assert found[wanted].kind == kind
-        assert found[wanted].line - PROGRAM[: PROGRAM.index(old)].count("\n") in (1, 2)
     assert {kind for kind, _, _ in CHANGES} == set(FAMILY_OF)
 
 
 def test_real_programs_keep_their_comments_docstrings_and_signatures(public_data):
     rows = (public_data / "mbpp/mbpp.jsonl").read_text().splitlines()
     for source in [PROGRAM, *(json.loads(row)["code"] for row in rows[::160])]:
-        found, fixed = mutations(source), fixed_parts(source)
-        assert len({source, *(each.text for each in found)}) == len(found) + 1 > 1
-        assert all(fixed_parts(each.text) == fixed for each in found)
+        found, fixed = [edit.apply(source) for edit in edits(source)], fixed_parts(source)
+        assert len({source, *found}) == len(found) + 1 > 1
+        assert all(fixed_parts(text) == fixed for text in filter(is_valid, found))
 
 
 def test_added_code_has_the_programs_own_spacing_quotes_and_indent():
@@ -126,6 +127,6 @@ def test_most_faults_can_be_undone_by_another_mutation():
 
 
 def test_bad_input():
-    assert mutations("def f(:") == mutations("") == []
+    assert edits("def f(:") == edits("") == []
     with pytest.raises(InputError, match="Did you mean 'off_by_one'"):
-        mutations("x = 1", ["of_by_one"])
+        check_kinds(["of_by_one"])

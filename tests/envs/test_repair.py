@@ -3,6 +3,7 @@ import doctest
 import json
 from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -39,6 +40,14 @@ def mbpp(tmp_path_factory):
 @pytest.fixture(scope="module")
 def planted(mbpp):
     return load_env("repair", **mbpp, validation=5, test=3)
+
+
+def test_a_problem_that_repeats_a_held_out_one_is_not_learned_from(mbpp, tmp_path):
+    rows = [json.loads(line) for line in Path(mbpp["data"]).read_text().splitlines()]
+    same_program = rows[0] | {"task_id": 603, "text": "Add up.", "test_list": ["assert f([2])==22"]}
+    same_words = rows[3] | {"task_id": 604, "text": rows[2]["text"], "code": CODE.format(n="601 * 1")}
+    splits = load_env("repair", source="mbpp", data=write(tmp_path / "mbpp.jsonl", [*rows, same_program, same_words]))
+    assert {task.problem for task in splits.train} == {"mbpp/601", "mbpp/602"}
 
 
 def test_a_planted_fault_fails_the_example_in_its_docstring(planted):

@@ -143,6 +143,34 @@ def test_a_line_of_import_is_offered_below_the_docstring_and_future_imports(back
     assert gap.start == gap.end == len(top)
 
 
+def test_a_right_draft_that_returns_nothing_is_kept_with_no_examples(backbone):
+    task = Task("greet", "", draft='def greet(name):\n    print("Hello", name)\n')
+    assert revise(backbone, [task])[0].text == task.draft
+
+
+def test_constants_and_the_code_after_a_long_string_are_editable_and_lines_that_did_not_run_are_not(backbone):
+    lines = {
+        'TEXT = """a': True,
+        '"""': False,
+        "class A:": False,
+        "    RATES = {": True,
+        "        1: -2,": True,
+        "    }": True,
+        "def f(": False,
+        "    x,": False,
+        "):": False,
+        "    if x < 0:": True,
+        "        return 0": False,
+        "    return A.RATES[x]": True,
+        "async def g():": False,
+        '    """Unused."""': False,
+        "    return 1": False,
+    }
+    task = replace(WRONG, draft="\n".join(lines), examples="assert f(1) == 2")
+    (version,) = reviser(backbone).drafts(context_of(backbone), [task]).versions.values()
+    assert {line: number in DraftLines(version).editable for number, line in enumerate(lines, 1)} == lines
+
+
 def test_a_fenced_reply_keeps_its_prose_and_its_line_breaks(backbone):
     reply = "Voilà:\r\n```python\r\ndef f(x):\r\n\treturn x * 2 + 1\r\n```\r\nThat's all."
     (rollout,) = revise(backbone, [replace(WRONG, draft=reply)], reviser(backbone), tries=20)

@@ -179,8 +179,13 @@ def _carry_out(context: Context, choices: Sequence[Choice], with_try: bool) -> l
     for version, edit in choices:
         rollout = written[version, edit] if edit.fillings is None else drafts[version].rollout(edit.gaps, edit.fillings)
         rollouts.append(replace(rollout, revisions=version.rollout.revisions + rollout.revisions))
-    tasks, texts = [version.task for version, _ in choices], [rollout.text for rollout in rollouts]
-    return list(zip(rollouts, try_examples(tasks, texts) if with_try else [Try(())] * len(tasks), strict=True))
+    if not with_try:
+        return [(rollout, Try(())) for rollout in rollouts]
+    tries = try_examples([version.task for version, _ in choices], [rollout.text for rollout in rollouts])
+    return [
+        (rollout, tried.after(version.tried))
+        for rollout, tried, (version, _) in zip(rollouts, tries, choices, strict=True)
+    ]
 
 
 def _take(attempt: Attempt, version: Version, is_last: bool) -> None:

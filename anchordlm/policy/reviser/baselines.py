@@ -26,6 +26,7 @@ from anchordlm.policy.reviser.attempts import (
     tried_versions,
 )
 from anchordlm.policy.reviser.features import DraftFacts
+from anchordlm.policy.reviser.network import FAULT_WEIGHT, TRY_WEIGHT
 from anchordlm.policy.reviser.policy import check_can_revise
 from anchordlm.policy.reviser.spans import lexemes
 from anchordlm.policy.reviser.view import DraftLines
@@ -34,7 +35,6 @@ from anchordlm.utils.digests import derive_seed
 Ranked = list[tuple[float, Edit]]  # written edits with their scores; the highest is tried first
 Gaps = Callable[[DraftLines, Draft, random.Random], Iterator[Gap]]  # draws gaps for the backbone to write
 
-_LINT, _TRY = 6.0, 3.0  # the weights, in nats, that the reviser's fixed rules give to a fault and to suspicion
 _DRAWS = 500  # of a random gap, so that a short draft's few gaps come to an end
 _DEFINITION = re.compile(r"(?ms)^[ \t]*(?:async )?def (\w+).*?:[ \t]*(?:#[^\n]*)?\r?\n")
 
@@ -77,7 +77,7 @@ def _rank(draft: Version, written: Sequence[tuple[Gap, str, float]]) -> Ranked:
         text = Revision(draft.text, (gap,), (filling,)).text
         if (key := lines.key(text)) not in seen:
             seen.add(key)
-            ranked.append((score - _LINT * sum(facts.faults_of(text).values()), Edit((gap,), (filling,))))
+            ranked.append((score - FAULT_WEIGHT * sum(facts.faults_of(text).values()), Edit((gap,), (filling,))))
     return ranked
 
 
@@ -101,8 +101,9 @@ def write_gaps(
     made: dict[Version, list[Rollout]] = defaultdict(list)
     while rows := {draft: gap for draft, stream in streams.items() if (gap := next(stream, None))}:
         seeds = [derive_seed(context.noise(draft.task), len(made[draft])) for draft in rows]
-        opened = [(laid_out[draft], gap) for draft, gap in rows.items()]
-        for draft, rollout in zip(rows, _write(context, opened, decoding, seeds), strict=True):
+        opened = [(laid_out[draft], [gap]) for draft, gap in rows.items()]
+        written = denoise_gaps(context.backbone, opened, decoding, seeds, context.cache)
+        for draft, rollout in zip(rows, written, strict=True):
             made[draft].append(rollout)
             if sum(each.forward_passes for each in made[draft]) >= passes:
                 del streams[draft]
@@ -114,21 +115,6 @@ def write_gaps(
         return _rank(attempt.best, written)
 
     return _search(context, drafts, offer)
-
-
-def _write(
-    context: Context, rows: Sequence[tuple[Draft, Gap]], decoding: Decoding, seeds: Sequence[int]
-) -> list[Rollout]:
-    """Fill one gap in each draft. A gap with more blocks than the decoding has steps gets a step for each."""
-    by_steps = defaultdict(list)
-    made: dict[int, Rollout] = {}
-    for row, (_, gap) in enumerate(rows):
-        by_steps[decoding.steps and max(decoding.steps, -(-gap.length // (decoding.block or gap.length)))].append(row)
-    for steps, group in by_steps.items():
-        opened, noise = [(rows[row][0], rows[row][1:]) for row in group], [seeds[row] for row in group]
-        settings = decoding.model_copy(update={"steps": steps})
-        made.update(zip(group, denoise_gaps(context.backbone, opened, settings, noise, context.cache), strict=True))
-    return [made[row] for row in range(len(rows))]
 
 
 def random_gaps(span: int | str, length: int) -> Gaps:
@@ -197,9 +183,10 @@ def resample(context: Context, temperature: float, tasks: Sequence[Task]) -> lis
     def choose(live: Sequence[Attempt]) -> list[Choice]:
         edits, faulty = dict.fromkeys(live, Edit()), [each for each in live if not is_sound(each.best)]
         drafts = [lay_out(context, each.task, each.best.text) for each in faulty]
-        rows = [(draft, _tail(draft, 0, decoding.length)) for draft in drafts]
+        rows = [(draft, [_tail(draft, 0, decoding.length)]) for draft in drafts]
         seeds = [derive_seed(context.noise(each.task), len(each.choices)) for each in faulty]
-        for attempt, sample in zip(faulty, _write(context, rows, decoding, seeds), strict=True):
+        samples = denoise_gaps(context.backbone, rows, decoding, seeds, context.cache)
+        for attempt, sample in zip(faulty, samples, strict=True):
             attempt.pay(sample.forward_passes, sample.flops)
             edits[attempt] = Edit(*sample.revisions[0][1:])
         return [(attempt.best, edit) for attempt, edit in edits.items()]
@@ -231,10 +218,10 @@ def mutate(
         rng = random.Random(context.noise(attempt.task))
         for mutation, new_faults in _linted_mutations(lines.text):
             start, end = mutation.span
-            score = kinds.get(mutation.kind, 0) - by_lint * _LINT * new_faults + 0.1 * rng.random()
+            score = kinds.get(mutation.kind, 0) - by_lint * FAULT_WEIGHT * new_faults + 0.1 * rng.random()
             if by_try:  # an insertion belongs to the line before it too
                 numbers = range(lines.number(max(0, start - (start == end))), lines.number(max(start, end - 1)) + 1)
-                score += _TRY * max(_line_weight(lines, number) for number in numbers)
+                score += TRY_WEIGHT * max(_line_weight(lines, number) for number in numbers)
             length = len(context.backbone.codec.encode(mutation.new))
             ranked.append((score, Edit((Gap(start, end, length),), (mutation.new,))))
         return ranked

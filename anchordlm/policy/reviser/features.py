@@ -67,7 +67,9 @@ class DraftFacts:
         return counts | {"unmet_constraints": 1 - rewards.constraints(self.task, (), text)}
 
     def of_keeping(self) -> Features:
-        is_faulty = self.failure or any(map(self.faults.get, ("syntax_error", "undefined_name", "missing_return")))
+        # A person's function may rightly return nothing. In the backbone's own draft, that is one left unfinished.
+        fatal = "syntax_error", "undefined_name", *(["missing_return"] if self.task.draft is None else [])
+        is_faulty = self.failure or any(map(self.faults.get, fatal))
         return self.common | {"keeps_faulty" if is_faulty or self.faults["unmet_constraints"] else "keeps_sound": 1}
 
     @cached_property

@@ -44,6 +44,10 @@ class EditMenu:
     flops: int
     seconds: float
 
+    @property
+    def is_of_sound_draft(self) -> bool:
+        return bool(self.features[0, FEATURES.index("keeps_sound")])
+
     @cached_property
     def spans(self) -> Tensor:
         """[edit, 2]: the characters at which each edit's first gap starts and its last one ends."""

@@ -24,8 +24,9 @@ _BY_MODELS: dict[str, Weights] = {
     "both_longer": {"margin": 0.75, "gain": 1, "added_tokens": 0.5},
     "both_shorter": {"margin": 0.75, "gain": 1, "added_tokens": -0.5},
 }
-_LINT = dict.fromkeys(FAULTS, -6.0)
-_TRY = {"suspicion": 3.0, "at_error": 3.0, "named_by_error": 3.0, "adds_expected": 2.0, "tried_here": -1.0}
+FAULT_WEIGHT, TRY_WEIGHT = 6.0, 3.0  # nats, for a new fault and for a place that the try points to
+_LINT = dict.fromkeys(FAULTS, -FAULT_WEIGHT)
+_TRY = dict.fromkeys(("suspicion", "at_error", "named_by_error"), TRY_WEIGHT) | {"adds_expected": 2, "tried_here": -1}
 _FOR_WRITTEN = {
     f"{name}{suffix}": weights | extra | {"line": -3, "tail": -3}
     for name, weights in _BY_MODELS.items()

@@ -105,14 +105,17 @@ class DraftLines:
     def editable(self) -> dict[int, list[Lexeme]]:
         """The lexemes of each line that may be changed.
 
-        In code, comments stay. So does any line of a function that no example ran, and a function's signature.
+        In code, comments stay. Once an example has failed, so do signatures, and a function's lines that none ran.
         """
         ran = frozenset().union(*(result.lines for result in self.version.tried.results)) if self.failures else ()
-        return {
-            number: line
-            for number, line in self.code.items()
-            if not ran or number in ran or not (self.indent(number) or line[0].text in ("def", "class"))
-        }
+        editable, function_indent = {}, math.inf  # of the outermost function that is open
+        for number, line in self.code.items():
+            if self.indent(number) <= function_indent and line[0].kind != "closing":
+                is_function = "def" in (each.text for each in line[:2])
+                function_indent = self.indent(number) if is_function else math.inf
+            if not ran or number in ran or (function_indent == math.inf and line[0].text != "class"):
+                editable[number] = line
+        return editable
 
     def sections(self) -> list[Span]:
         """Return the parts of the draft to read: all of a short one, and the most suspicious few of a long one."""
