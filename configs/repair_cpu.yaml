@@ -15,9 +15,14 @@ decoding:
 policy:
   kind: reviser
   model: HuggingFaceTB/SmolLM2-360M-Instruct
+  reviser:
+    hidden: 8
 grpo:
   steps: 300
-  validate_every: 50
+  batch_size: 1024
+  group_size: 32
+  beta: 0.2  # with no KL penalty it soon stops exploring, and does worse on kinds of fault that it never saw
+  validate_every: 100
 evaluation:
   arms: [mutations, untrained, warm_start, policy]
   fixed_tasks: 150
