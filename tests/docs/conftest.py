@@ -30,7 +30,11 @@ HUB_MODELS = {
         "FacebookAI/roberta-large",
         "distilbert/distilroberta-base",
     ],
-    "llama": ["HuggingFaceTB/SmolLM2-135M-Instruct", "Qwen/Qwen2.5-Coder-0.5B-Instruct"],
+    "llama": [
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "HuggingFaceTB/SmolLM2-360M-Instruct",
+        "Qwen/Qwen2.5-Coder-0.5B-Instruct",
+    ],
     "gpt2": ["openai-community/gpt2", "distilbert/distilgpt2"],
     "classifier": ["distilbert/distilbert-base-uncased-finetuned-sst-2-english"],
     "llada": ["GSAI-ML/LLaDA-1.5", "GSAI-ML/LLaDA-8B-Instruct"],
@@ -46,7 +50,18 @@ OTHER_NAMES = {
     "prosqa": "logic",
     "path/to/project": "algorithms",
 }
+FAULTY = {  # a record of HumanEvalFix, and a saved reply too
+    "task_id": "Python/0",
+    "prompt": 'def halve(x):\n    """Halve it."""\n',
+    "entry_point": "halve",
+    "canonical_solution": "    return x / 2\n",
+    **dict.fromkeys(["buggy_solution", "solution"], "    return x / 2 + 1\n"),
+    **dict.fromkeys(["test", "example_test"], "def check(halve):\n    assert halve(4) == 2\n"),
+    "given_tests": ["assert halve(4) == 2"],
+}
 READERS_FILES = {
+    "humanevalfix.jsonl.gz": json.dumps(FAULTY),
+    "model_drafts/model.jsonl.gz": json.dumps(FAULTY),
     "samples.jsonl": '{"task_id": "HumanEval/0", "completion": "    return sum(x for x in xs if x > 1)"}\n' * 10,
     "gsm8k_replies.jsonl.gz": '{"task_id": "gsm8k/0", "completion": "#### 27"}\n',
     "predictions.jsonl": '{"instance_id": "me__tools-1", "model_name_or_path": "other", "model_patch": null}\n',
@@ -117,9 +132,10 @@ def stand_in_hub(models, tmp_path, monkeypatch):
         (repository / "refs/main").write_text(revision)
         shutil.copytree(folder, repository / "snapshots" / revision, dirs_exist_ok=True)
 
-    example = json.loads((ROOT / "examples/infill_policy/anchordlm.json").read_text())
-    publish(example["backbone"], models / "wide", example["backbone_revision"])
-    publish(example["base_model"], models / "llama", example["base_revision"])
+    for name, kind in {"infill_policy": "wide", "repair_policy": "masked"}.items():
+        example = json.loads((ROOT / "examples" / name / "anchordlm.json").read_text())
+        publish(example["backbone"], models / kind, example["backbone_revision"])
+        publish(example["base_model"], models / "llama", example["base_revision"])
     for kind, names in HUB_MODELS.items():
         for name in names:
             publish(name, models / kind)

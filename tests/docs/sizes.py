@@ -38,6 +38,7 @@ _LIMITS = {
     "warm_start.search_spans": 2,
     "warm_start.draft_steps": 2,
     "grpo.validation_tasks": 2,
+    **{f"{env}.{key}": 2 for env in ("env", "envs.0.tune_on") for key in ("faults_per_problem", "validation", "test")},
     "policy.guesses": 2,
     "policy.max_tokens": 3,
     "decoding.length": 64,
@@ -59,8 +60,8 @@ def shrinking(recipe, names_arms=False):
     changes = {key: most for key, most in _LIMITS.items() if (keys.get(key) or 0) > most}
     changes |= {"device": "cpu", "evaluation.tasks": 2}
     kind = keys.get("policy.kind") or ""
-    if keys.get("policy.model") == "scratch" and (":" in kind or kind == "composer"):  # it may have no causal LM
-        del changes["policy.guesses"]
+    if kind == "reviser" or (keys.get("policy.model") == "scratch" and (":" in kind or kind == "composer")):
+        del changes["policy.guesses"]  # these make none
         keys["policy.kind"] = "scorer"  # which has no size either
     if keys.get("policy.model") and not names_arms:
         changes["evaluation.arms"] = ["policy"]
@@ -79,6 +80,9 @@ def shrinking(recipe, names_arms=False):
         changes |= {f"{env}.{key}": value for key, value in _ENV_OPTIONS.get(name, {}).items()}
         if name in DATA_FILES and not keys.get(f"{env}.data"):
             changes[f"{env}.data"] = DATA_FILES[name]
+    for env in ("env", "envs.0.tune_on"):
+        if keys.get(f"{env}.faults_per_problem"):  # the stand-in's programs are too short for the held-out kinds
+            changes[f"{env}.validation_kinds"] = []
     if Path(keys.get("policies.0.folder", "")).name == "infill_policy":  # it reads hidden states of width 768
         changes |= {"backbones": ["models/wide"], "policies": [{"folder": "examples/infill_policy"}]}
     return [f"{key}={json.dumps(value)}" for key, value in changes.items()]

@@ -5,15 +5,18 @@ import random
 import shutil
 from copy import copy
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from anchordlm import Decoding, Hole, InputError, Task, load_backbone, load_policy, revise
 from anchordlm.backbones.backbone import Backbone
 from anchordlm.core.anchor_settings import AnchorLimits
 from anchordlm.policy.base import Context
 from anchordlm.policy.reviser.attempts import Edit
+from anchordlm.policy.reviser.network import INPUTS
 from anchordlm.policy.reviser.policy import ReviserPolicy, check_can_revise
 from anchordlm.policy.reviser.sources import _insertions
 from anchordlm.policy.reviser.spans import deletions, lexemes, operands
@@ -21,6 +24,7 @@ from anchordlm.policy.reviser.view import DraftLines, DraftView, cut_into_sectio
 from anchordlm.policy.settings import PolicySettings
 from anchordlm.rewards import execution
 
+EXAMPLE = Path(__file__).parents[2] / "examples" / "repair_policy"
 ALL = ["deletions", "words", "lengths", "lines", "tails"]
 DECODING = Decoding(length=12, steps=2)
 WRONG = Task("wrong", "Double.\n", draft="def f(x):\n    return x * 2 + 1\n", examples="assert f(3) == 6")
@@ -259,6 +263,18 @@ def test_a_saved_reviser_chooses_as_it_did_and_needs_only_the_name_of_its_causal
     assert json.loads((tmp_path / "policy/anchordlm.json").read_text())["base_model"] == str(reader)
     with pytest.raises(InputError, match=r"Use anchordlm\.revise"):
         loaded.propose(backbone, ["a prompt"])
+
+
+def test_the_example_policy_has_the_inputs_that_the_code_gives():
+    assert load_file(EXAMPLE / "reviser.safetensors")["linear"].shape == (len(INPUTS),)
+
+
+@pytest.mark.hub
+def test_the_example_policy_mends_a_wrong_operator_with_one_try():
+    policy = load_policy(EXAMPLE)
+    draft = 'def mean(numbers):\n    """Return the average."""\n    return sum(numbers) * len(numbers)\n'
+    task = Task("mean", "", draft=draft, examples="assert mean([1, 3]) == 2")
+    assert revise(load_backbone(policy.backbone), [task], policy)[0].text == draft.replace("*", "/")
 
 
 def test_operands_and_deletions_follow_the_brackets():
