@@ -70,6 +70,8 @@ READERS_FILES = {
     "commongen/train.tgt.txt": "The lamp by the wall was lit.\n" * 4,
     "commongen/dev.src_alpha.txt": "lamp was lit\nwall the lit\n",
     "commongen/dev.tgt.txt": "The lamp by the wall was lit.\n" * 2,
+    "stats.py": "median = max\n",
+    "test_stats.py": "import stats\ndef test_median(): assert stats.median([2]) == 2\n",
     "draft.py": "def last(items):\n<hole>\n",
 }
 

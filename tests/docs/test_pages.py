@@ -47,9 +47,7 @@ BEFORE = {
     "using.md": """
         anchordlm train infill_rl_cpu --out runs/variety
         anchordlm export runs/variety --out earlier; hf upload my-org/my-policy earlier
-        cp -r models/masked models/moved; echo '{"prompt": "A<hole>."}' > prompts.jsonl
-        echo 'median = max' > stats.py
-        printf 'import stats\\ndef test_median(): assert stats.median([2]) == 2' > test_stats.py""",
+        cp -r models/masked models/moved; echo '{"prompt": "A<hole>."}' > prompts.jsonl""",
     "verify.md": QUICKSTART,
 }
 # Commands that use a page's plug-ins and data. A plug-in whose block names no file is in mine.py, or my_rewards.py.
