@@ -38,6 +38,7 @@ Choice = dict[str, Any]  # one candidate of a tuned arm
 ONE_TOKEN_A_STEP = {"steps": None, "schedule": "even", "threshold": None, "remask": None}
 _SPAN_DRAWS = 2000  # how many spans `fixed` draws to find common ones
 _RATED_TASKS = 400  # the training tasks on which `mutations` counts each kind's repairs
+_THRESHOLDS = (0.9, 0.95, 0.97, 0.98, 0.99, 0.995, 0.998, 0.999, 0.9999)
 _NOT_DECODING = ("samples", "span", "later_temperature")  # the keys of a choice that its arm reads
 
 
@@ -366,7 +367,8 @@ class TunedDecoding(TunedArm):
         if self.runner.is_revising:
             reset = {"threshold": None} if self.engine.decoding.threshold else {}
             others = (reset | changes for changes in self.runner.diffusion.decodings_to_try())
-            return [self.at_policy_passes(changes) for changes in ({}, *others)]
+            choices = [self.at_policy_passes(changes) for changes in ({}, *others)]
+            return [*choices, *filter(None, map(self.with_higher_threshold, choices))]
         budget: Choice = {"steps": self.engine.decoding.steps}
         return [budget, *(budget | changes for changes in self.runner.diffusion.decodings_to_try())]
 
@@ -404,6 +406,14 @@ class TunedDecoding(TunedArm):
         while steps < longest and self.mean_passes(choice | {"steps": steps}) < self.budget:
             steps = max(steps + 1, int(1.3 * steps))
         return choice | {"steps": min(steps, longest)}
+
+    def with_higher_threshold(self, choice: Choice) -> Choice | None:
+        """Where a choice's threshold ends it short of the policy's passes, raise that until it reaches them."""
+        threshold, raised = choice.get("threshold", self.engine.decoding.threshold), None
+        for higher in _THRESHOLDS:
+            if threshold and threshold < higher and self.mean_passes(raised or choice) < self.budget:
+                raised = choice | {"threshold": higher}
+        return raised
 
 
 def with_choice(engine: RolloutEngine, choice: Choice) -> RolloutEngine:

@@ -82,7 +82,7 @@ def test_given_drafts_get_their_arms_at_the_policys_costs_and_each_menu_is_built
 
 
 def test_on_its_own_drafts_the_baselines_get_the_policys_passes(model_folder, tmp_path, monkeypatch, jsonl):
-    monkeypatch.setattr(MaskedDiffusion, "decodings_to_try", lambda _: [{"schedule": "even"}])
+    monkeypatch.setattr(MaskedDiffusion, "decodings_to_try", lambda _: [{"schedule": "even"}, {"threshold": 1e-9}])
     recipe = {
         "device": "cpu",
         "env": {"name": "generated", "train": 2, "validation": 2, "test": 2},
@@ -96,8 +96,9 @@ def test_on_its_own_drafts_the_baselines_get_the_policys_passes(model_folder, tm
     assert list(passes)[:5] == ["none", "none_tuned", "best_of_n", "resample", "random_spans"]
     assert passes["none"] < passes["resample"] <= passes["policy"]
     assert min(passes[arm] for arm in ("none_tuned", "best_of_n", "random_spans")) >= passes["policy"]
-    even = jsonl(tmp_path / "checkpoints/evaluation/none_tuned_search.jsonl")[1]["decoding"]
-    assert even["threshold"] is None
+    search = jsonl(tmp_path / "checkpoints/evaluation/none_tuned_search.jsonl")
+    # The third sets every token in its first pass, so it is tried again at a higher threshold.
+    assert [each["decoding"].get("threshold", "own") for each in search] == ["own", None, 1e-9, 0.9]
 
     arms = cells(envs=[recipe["env"]], backbones=[model_folder("modernbert")], policies=[str(tmp_path)])
     assert not {"oracle", "fixed", "shuffled", "random_position", "in_prompt"} & dict(arms).keys()
