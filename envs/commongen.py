@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 from anchordlm.core.canvas import Hole
 from anchordlm.core.task import TEXT, Constraint, Splits, Task
@@ -64,7 +65,7 @@ def commongen(
 def _words(concepts: Any) -> Words:
     """Return a row's words in alphabetical order, so that their order says nothing about a reference."""
     if isinstance(concepts, str):
-        concepts = re.findall(r"\w+(?:['-]\w+)*", concepts)
+        concepts = re.findall(r"\w+(?:['-]\w+)*", normalize("NFC", concepts))
     if not (words := tuple(sorted({word.strip().lower() for word in concepts}))):
         raise InputError("There are no concepts. Give some words, or remove the line.")
     return words

@@ -50,6 +50,12 @@ def test_the_hubs_columns_and_windows_files_give_the_same_tasks(folder, tmp_path
     assert load_env("commongen", data=str(folder / "commongen.dev.src_alpha.txt")).test == expected.test
 
 
+def test_an_accent_that_is_saved_apart_from_its_letter_stays_in_its_word(tmp_path):
+    (tmp_path / "dev.csv").write_text("concepts,target\ncafe\u0301s sit,We sit in cafés.\n", encoding="utf-8")
+    (task,) = load_env("commongen", data=str(tmp_path / "dev.csv")).test
+    assert [each.value for each in task.constraints] == ["cafés", "sit"]
+
+
 def test_files_that_do_not_pair_up_are_refused(folder):
     (folder / "commongen.dev.tgt.txt").write_text("One sentence.\n")
     with pytest.raises(InputError, match=r"has 2 lines, and commongen\.dev\.tgt\.txt has 1"):
