@@ -174,7 +174,7 @@ def _legend(view: ResultsView) -> Iterator[str]:
         yield "share: of the output's characters, those that anchors supplied."
     for row in view.rows:
         if row.chosen:
-            yield f"{row.arm}: chosen on validation tasks, {as_overrides(row.chosen)}."
+            yield f"{row.arm}: chosen on validation tasks, {as_overrides(row.chosen)}{row.chosen_where}."
 
 
 def _seeds_table(view: ResultsView) -> Table:

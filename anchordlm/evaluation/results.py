@@ -205,6 +205,11 @@ class Row(Named):
         return "better" if self.change > 0 else "worse"
 
     @property
+    def chosen_where(self) -> str:
+        """What to say after `chosen`, since each seed makes its own choice."""
+        return " on the first seed" if self.seeds > 1 else ""
+
+    @property
     def failure_shares(self) -> dict[str, float]:
         """The share of the row's rollouts that fail for each cause."""
         rollouts = max(sum(self.statuses.values()), self.tasks * self.seeds)

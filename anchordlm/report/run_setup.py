@@ -138,7 +138,7 @@ def arm_entries(view: ResultsView) -> Iterator[tuple[str, str, str]]:
         first = next(row for row in view.rows if row.arm == arm)
         description, rows = first.description, [row for row in view.unswept_rows or view.rows if row.arm == arm]
         if len(rows) == 1 and rows[0].chosen:
-            description += f" (it chose {clip(as_overrides(rows[0].chosen), 200)})"
+            description += f" (it chose {clip(as_overrides(rows[0].chosen), 200)}{rows[0].chosen_where})"
         yield arm, description, first.arm_class.question
 
 

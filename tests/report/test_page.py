@@ -11,7 +11,7 @@ from anchordlm.report import result_plots, rollouts, tables, training_plots
 from anchordlm.report.page import write_report
 from anchordlm.report.result_plots import slices_of_grid
 from anchordlm.report.rollouts import index_rollouts
-from anchordlm.report.run_setup import Setup, facts, training_runs
+from anchordlm.report.run_setup import Setup, arm_entries, facts, training_runs
 from anchordlm.report.view import ResultsView
 from anchordlm.utils.storage import write_lines, write_versioned
 
@@ -25,6 +25,14 @@ def sampled(folder):
     return rollouts.sample_rollouts(
         folder / "rollouts.jsonl", results, index_rollouts(folder / "rollouts.jsonl", results)
     )
+
+
+def test_a_choice_is_said_to_be_the_first_seeds_where_there_are_several(tmp_path):
+    row = {"backbone": "b", "arm": "none_tuned", "tasks": 1, "success_rate": 0, "chosen": {"steps": 3}}
+    for seeds, ending in ((1, "(it chose steps=3)"), (3, "(it chose steps=3 on the first seed)")):
+        write_versioned(tmp_path / "results.json", "results", {"rows": [row | {"seeds": seeds}]})
+        ((_, description, _),) = arm_entries(ResultsView.of(load_results(tmp_path)))
+        assert description.endswith(ending)
 
 
 def test_a_stored_run_builds_without_torch_or_pyplot(stored_run):
