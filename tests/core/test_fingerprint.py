@@ -80,8 +80,8 @@ def closure(wanted):
 
 
 MAKERS = {
-    **dict.fromkeys(["task_id", "reference", "setup", "starter", "harness", "answer", "problem"], (str,)),
-    **dict.fromkeys(["tests", "alternatives", "stop"], (lambda n: [str(n)], lambda n: ["a", str(n)])),
+    **dict.fromkeys(["task_id", "reference", "setup", "starter", "harness", "answer", "problem", "draft"], (str,)),
+    **dict.fromkeys(["tests", "examples", "alternatives", "stop"], (lambda n: [str(n)], lambda n: ["a", str(n)])),
     **dict.fromkeys(["cpu_seconds", "memory_mb"], (lambda n: 2000 + n,)),
     "prompt": (str, lambda n: [{"role": "user", "content": str(n)}]),
     "constraints": (lambda n: [f"use phrase {n}"],),

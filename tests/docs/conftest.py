@@ -4,6 +4,7 @@ import gzip
 import json
 import shutil
 import socket
+import sys
 from pathlib import Path
 
 import datasets
@@ -141,7 +142,12 @@ def stand_in_hub(models, tmp_path, monkeypatch):
     for kind, names in HUB_MODELS.items():
         for name in names:
             publish(name, models / kind)
-    return publish
+    yield publish
+    # These rewards keep their models by hub id, and later tests need the real ones.
+    judges = {str(ROOT / "rewards/prose.py"), str(ROOT / "configs/sentiment/rewards.py")}
+    for module in list(sys.modules.values()):
+        if vars(module).get("__file__") in judges:
+            module._load.cache_clear()
 
 
 def hard_link(source, destination):

@@ -88,7 +88,7 @@ def test_the_features_are_the_backbones_own_probabilities_given_the_earlier_anch
     parts = [FEATURES.index(name) for name in ("item_log_prob", "form_log_prob", "gap_log_prob")]
     torch.testing.assert_close(rows[:, parts].sum(1), expected, atol=0.01, rtol=0)
     seen = dict(zip(FEATURES, outlook(reading, rows).tolist(), strict=True))
-    marks = [token for token in range(len(codec.tokenizer)) if not re.search(r"\w", codec.decode([token]))]
+    marks = [token for token in range(len(codec.tokenizer)) if not re.search(r"[\w\ufffd]", codec.decode([token]))]
     assert seen["gap_confidence"] == pytest.approx(log_probs[0].max().item(), abs=1e-3)
     assert seen["punctuation"] == pytest.approx(log_probs[0, marks].exp().sum().item(), abs=1e-3)
     assert seen["plausibility"] == pytest.approx(-(-log_probs[place, middle[place]]).log().item(), abs=1e-3)
