@@ -143,6 +143,14 @@ LLADA = Family(
     end_tokens=("<|eot_id|>",),
     decoding=Decoding(length=256, block=32),
 )
+ILLADA = Family(
+    "illada",
+    "llama",
+    model_type="illada",
+    requires={"layer_norm_eps": None},  # a value would turn its RMSNorm into LayerNorm
+    mask_token=5,  # <[MASK]>, which neither its config nor its tokenizer declares
+    decoding=Decoding(length=256, block=32),
+)
 LLADA_MOE = Family(
     "llada_moe",
     "qwen3_moe",
@@ -265,6 +273,7 @@ def _in_blocks(family: Family, suffix: str, named: str, size: int) -> Family:
 FAMILIES = [
     LLADA_MOE,
     LLADA,
+    ILLADA,
     replace(LLADA2, name="llada2_2", named=r"LLaDA.?2[._]2(?!\d)", config=_llada2_2),
     replace(  # its makers' quality mode
         LLADA2,

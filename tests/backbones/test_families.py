@@ -72,6 +72,27 @@ def test_families_that_share_a_layout_are_told_apart(tmp_path, caplog, source, n
     assert changed.tolist() == [block is None or column // block == 19 // block for column in range(20)]
 
 
+def test_illada_is_a_llama_with_a_tied_head_and_a_mask_that_nothing_declares(model_folder, tmp_path):
+    stock = AutoModelForCausalLM.from_pretrained(model_folder("llama"), attn_implementation="eager")
+    stock.config.tie_word_embeddings, stock.lm_head.weight = True, stock.model.embed_tokens.weight
+    folder = shutil.copytree(model_folder("llama"), tmp_path / "model")
+    stock.save_pretrained(folder)
+    config, tokenizer = (json.loads((folder / name).read_text()) for name in ("config.json", "tokenizer_config.json"))
+    config |= {"model_type": "illada", "architectures": ["ILLaDAForCausalLM"], "layer_norm_eps": None}
+    config |= {"rope_theta": config.pop("rope_parameters")["rope_theta"], "resid_pdrop": 0.0}
+    config["rope_scaling"] = {"rope_type": "default", "factor": 1.0}
+    del tokenizer["mask_token"]
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer))
+
+    backbone = load_backbone(folder, "cpu")
+    assert (backbone.codec.mask_id, backbone.decoding.block) == (5, 32)
+    torch.testing.assert_close(backbone.logits(IDS), stock(IDS, attention_mask=torch.zeros(1, 1, 20, 20)).logits)
+    (folder / "config.json").write_text(json.dumps(config | {"layer_norm_eps": 1e-5}))
+    with pytest.raises(InputError, match="has layer_norm_eps=1e-05"):
+        describe(str(folder))
+
+
 def test_only_llada_2_1_edits_by_default(tmp_path):
     names = {"LLaDA2.0-mini": None, "LLaDA2.1-mini": 0.5}
     assert {name: describe(str(variant(tmp_path, "llada2", name))).decoding.edit_threshold for name in names} == names
