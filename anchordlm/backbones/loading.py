@@ -1,8 +1,5 @@
 """Load a backbone's weights and choose how it runs, and save a trained one."""
 
-import os
-import shutil
-import sysconfig
 from copy import deepcopy
 from importlib.util import find_spec
 from pathlib import Path
@@ -18,7 +15,7 @@ from anchordlm.backbones.families import Family
 from anchordlm.backbones.settings import SCRATCH, Switch
 from anchordlm.backbones.spec import BackboneSpec, describe
 from anchordlm.backbones.training_record import save_record
-from anchordlm.utils.devices import dtype_name, pick_device, pick_dtype
+from anchordlm.utils.devices import can_build_triton_kernels, dtype_name, pick_device, pick_dtype
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.hub import NO_REMOTE_CODE, ModelFiles, explain_load_errors, model_identity
 from anchordlm.utils.logging import log
@@ -236,10 +233,10 @@ def compile_layers(model: Any) -> None:
 
 
 def _has_compiler(device: torch.device) -> bool:
-    """Return whether Triton can run. It needs a C compiler and Python's headers, which slim images lack."""
-    has_c = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-    has_headers = Path(sysconfig.get_path("include"), "Python.h").exists()
-    return bool(find_spec("triton") and has_c and has_headers) and torch.cuda.get_device_capability(device) >= (7, 0)
+    """Return whether Triton can run on this GPU."""
+    return (
+        bool(find_spec("triton")) and can_build_triton_kernels() and torch.cuda.get_device_capability(device) >= (7, 0)
+    )
 
 
 def save_backbone(

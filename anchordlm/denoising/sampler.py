@@ -330,8 +330,11 @@ class RolloutCache:
         """
         model = backbone.model
         updates = sum(weight._version for weight in model.parameters() if not weight.is_inference())
-        values = torch.cat([weight.data.flatten()[:4].float() for weight in model.parameters()])
-        weights = id(model), backbone.dtype, backbone.device, updates, values.tolist()
+        by_device = defaultdict(list)  # a model may be spread over several, and each is read once
+        for weight in model.parameters():
+            by_device[weight.device].append(weight.data.flatten()[:4].float())
+        values = [torch.cat(parts).tolist() for parts in by_device.values()]
+        weights = id(model), backbone.dtype, backbone.device, updates, values
         if self._weights not in (None, weights):
             self.entries.clear()
             self.journal = None

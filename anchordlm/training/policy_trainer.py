@@ -31,7 +31,14 @@ from anchordlm.rollouts.ranking import known_mean, ranking, scored
 from anchordlm.training.estimators import advantages
 from anchordlm.training.loop import Examples, MetricsTrainer, StageRun, on_one_device
 from anchordlm.training.settings import Grpo, WarmStart
-from anchordlm.training.trl_grpo import GrpoRun, batch_metrics, grpo_config, penalised_rewards, run_trl_grpo
+from anchordlm.training.trl_grpo import (
+    GrpoRun,
+    batch_metrics,
+    check_triton,
+    grpo_config,
+    penalised_rewards,
+    run_trl_grpo,
+)
 from anchordlm.training.validation import Validation
 from anchordlm.training.warm_start import warm_start
 from anchordlm.utils import distributed
@@ -206,6 +213,8 @@ class LanguageModelTrainer(PolicyTrainer):
         grpo = stage.settings
         if grpo.vllm and not find_spec("vllm"):
             raise InputError("grpo.vllm needs vLLM. Install anchordlm's extra `vllm`, or set grpo.vllm=null.")
+        if grpo.steps and not ignore_devices:
+            check_triton(stage.device)
         if grpo.trl and grpo.steps and not ignore_devices:
             grpo_config(stage, 1, 1)
 

@@ -1,10 +1,12 @@
 """GRPO for a causal LM, through TRL's stock trainer. To TRL, the frozen backbone is just a part of one reward."""
 
+import logging
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from math import gcd
 from pathlib import Path
 from statistics import fmean
@@ -12,6 +14,7 @@ from time import perf_counter
 from typing import Any
 
 from datasets import Dataset
+from peft import PeftModel
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 from trl.trainer import grpo_trainer
@@ -31,9 +34,10 @@ from anchordlm.training.shared_prompts import shared_prompts
 from anchordlm.training.validation import Validation
 from anchordlm.training.warm_start import WarmStartDataset
 from anchordlm.utils import distributed
+from anchordlm.utils.devices import can_build_triton_kernels, pick_device
 from anchordlm.utils.digests import derive_seed
 from anchordlm.utils.errors import InputError, RewardError
-from anchordlm.utils.hub import context_limit
+from anchordlm.utils.hub import NO_REMOTE_CODE, context_limit
 from anchordlm.utils.storage import write_lines
 
 TaskLike = Prompt | Task | Mapping[str, Any]
@@ -329,6 +333,10 @@ def grpo_config(stage: StageRun[Grpo], completion_tokens: int, prompt_tokens: in
         "activation_checkpointing": False,
         **_vllm_arguments(settings.vllm, prompt_tokens + completion_tokens),
     }
+    if settings.beta and not isinstance(model, PeftModel):
+        # TRL then loads a reference model. Left to itself, it fetches kernels, and spreads it over every GPU in sight.
+        ours["model_init_kwargs"] = NO_REMOTE_CODE | {"device_map": None}
+        logging.getLogger(grpo_trainer.__name__).addFilter(_is_for_the_user)
     try:
         config = GRPOConfig(**stage.arguments(model) | ours | settings.trl)
     except (ValueError, ZeroDivisionError) as error:
@@ -341,6 +349,20 @@ def grpo_config(stage: StageRun[Grpo], completion_tokens: int, prompt_tokens: in
             "be a multiple of that, or a resumed run would differ."
         )
     return on_one_device(config)
+
+
+def _is_for_the_user(record: logging.LogRecord) -> bool:
+    """Hide TRL's warning that `model_init_kwargs` reach only the reference model, which is what they are for."""
+    return "your model is already instantiated" not in record.getMessage()
+
+
+def check_triton(device: str) -> None:
+    """Refuse a machine on which GRPO would fail at its first step. On a GPU, TRL uses Triton if it is installed."""
+    if find_spec("triton") and not can_build_triton_kernels() and pick_device(device).type == "cuda":
+        raise InputError(
+            "TRL's GRPO runs Triton's kernels on a GPU, and there is no C compiler or no Python.h to build them with. "
+            "Install gcc and Python's headers (python3-dev), or uninstall triton."
+        )
 
 
 def _vllm_arguments(vllm: Vllm | None, context: int) -> dict[str, Any]:

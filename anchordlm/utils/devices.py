@@ -1,8 +1,12 @@
 """Choose the device and dtype."""
 
+import os
+import shutil
+import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -83,6 +87,12 @@ def _has_fast_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and not _KEEPS_FLOAT32.get() and cpu_has_bfloat16()
+
+
+def can_build_triton_kernels() -> bool:
+    """Whether there are a C compiler and Python's headers, which Triton needs and slim images lack."""
+    has_c = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    return bool(has_c) and Path(sysconfig.get_path("include"), "Python.h").exists()
 
 
 def cpu_has_bfloat16() -> bool:

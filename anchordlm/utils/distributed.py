@@ -4,6 +4,7 @@ import atexit
 import os
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -48,14 +49,23 @@ def gather(value: Item) -> list[Item]:
     """Return every process's value, in order of rank. All processes must call it."""
     values = [value] * size()
     if size() > 1:
-        dist.all_gather_object(values, value)
+        dist.all_gather_object(values, value, _on_host(dist.group.WORLD))
     return values
+
+
+@cache
+def _on_host(world: Any) -> Any:
+    """Return a group for Python objects. NCCL would copy them to each GPU, and a run's menus can take gigabytes."""
+    return world if dist.get_backend(world) == "gloo" else dist.new_group(backend="gloo", timeout=_TIMEOUT)
 
 
 def on_main(action: Callable[[], Any], share: bool = False) -> Any:
     """Run `action` on the main process, between two barriers. With `share`, the others get its result too."""
     gather(None)
-    return _run_and_gather(lambda: action() if is_main() else None, share)[0]
+    result = [on_each(lambda: action() if is_main() else None)]
+    if share and size() > 1:  # gathering would set aside the result's size for every process, on each of them
+        dist.broadcast_object_list(result, 0, _on_host(dist.group.WORLD))
+    return result[0]
 
 
 def on_each(action: Callable[[], Any]) -> Any:

@@ -1,6 +1,7 @@
-"""The parts for one's own TRL script."""
+"""GRPO through TRL, and the parts for one's own TRL script."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 from trl import GRPOConfig, GRPOTrainer
+from trl.trainer import grpo_trainer
 
 from anchordlm import (
     Anchor,
@@ -21,7 +23,10 @@ from anchordlm import (
     denoise,
     load_backbone,
     load_policy,
+    load_recipe,
+    train,
 )
+from anchordlm.training import trl_grpo
 
 EXAMPLE = Path(__file__).parents[2] / "examples/trl_grpo.py"
 DECODING = Decoding(length=6, steps=2)
@@ -124,3 +129,24 @@ def test_bad_settings_are_refused_before_the_model_loads(model_folder, backbone,
         Policy.from_model(model_folder("llama"), backbone, {"length": 6})
     with pytest.raises(InputError, match="`kind: writer` in place of `guesses: 0`"):
         Policy.from_model(model_folder("llama"), backbone, guesses=0)
+
+
+def test_the_reference_model_fetches_no_kernels_and_stays_on_one_device(debug_recipe, tmp_path, monkeypatch, caplog):
+    asked, load = [], grpo_trainer.create_model_from_path
+    monkeypatch.setattr(grpo_trainer, "create_model_from_path", lambda *a, **k: asked.append(k) or load(*a, **k))
+    short = ["finetune.steps=1", "warm_start.steps=1", "grpo.steps=1", "evaluation.arms=[policy]"]
+    train(load_recipe(debug_recipe, [*short, "grpo.beta=0.1"]), tmp_path)
+    assert [(each["use_kernels"], each["trust_remote_code"], each["device_map"]) for each in asked] == [
+        (False, False, None)
+    ]
+    assert "already instantiated" not in caplog.text
+
+
+def test_triton_without_a_compiler_is_refused_before_any_weights_load(debug_recipe, tmp_path, monkeypatch, no_weights):
+    monkeypatch.setattr(trl_grpo, "find_spec", lambda name: name == "triton")
+    monkeypatch.setattr(shutil, "which", lambda *_, **__: None)
+    monkeypatch.delenv("CC", raising=False)
+    trl_grpo.check_triton("cpu")
+    monkeypatch.setattr(trl_grpo, "pick_device", lambda _: torch.device("cuda:0"))
+    with pytest.raises(InputError, match="Install gcc and Python's headers"):
+        train(load_recipe(debug_recipe), tmp_path)
