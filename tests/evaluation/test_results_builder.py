@@ -2,6 +2,9 @@ from itertools import combinations
 
 import numpy as np
 import pytest
+
+pytest.importorskip("statsmodels")
+
 from statsmodels.stats.proportion import proportion_confint
 
 from anchordlm.evaluation.results_builder import ResultsBuilder, pool_results, rebuild_results

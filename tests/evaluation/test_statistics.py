@@ -3,6 +3,9 @@ from itertools import product
 import numpy as np
 import pytest
 from scipy import stats
+
+pytest.importorskip("statsmodels")
+
 from statsmodels.stats import contingency_tables, multitest, proportion
 
 from anchordlm.evaluation.statistics import SHARE, estimate_limits, holm, interval, paired_test

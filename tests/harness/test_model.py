@@ -16,6 +16,9 @@ import huggingface_hub
 import pytest
 import torch
 import yaml
+
+pytest.importorskip("lm_eval")
+
 from lm_eval.api import registry
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import CachingLM

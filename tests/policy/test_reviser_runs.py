@@ -6,13 +6,11 @@ import re
 
 import pytest
 import torch
-from lm_eval.api.instance import Instance
 from safetensors.torch import load_file
 from typer.testing import CliRunner
 
 from anchordlm import InputError, Task, load_policy, load_recipe, revise, train
 from anchordlm.cli import app
-from anchordlm.harness.model import HarnessModel
 from anchordlm.workflows.export import export
 from anchordlm.workflows.pilot import pilot
 
@@ -183,6 +181,11 @@ def test_generate_revises_each_rows_draft(run, tmp_path, jsonl):
 
 
 def test_the_harness_answers_with_the_revised_draft(run, backbone, model_folder, tmp_path):
+    pytest.importorskip("lm_eval")
+    from lm_eval.api.instance import Instance
+
+    from anchordlm.harness.model import HarnessModel
+
     policy = load_policy(run)
     reviser = policy.settings.model_copy(update={"menu": ["tails"]})
     policy.card = policy.card.model_copy(update={"reviser": reviser})

@@ -1,6 +1,9 @@
 import json
 
 import pytest
+
+pytest.importorskip("statsmodels")
+
 from statsmodels.stats.multitest import multipletests
 
 from anchordlm.evaluation.results import Results

@@ -6,7 +6,6 @@ import re
 import pytest
 
 from anchordlm import Decoding, InputError, load_recipe, train, train_backbone
-from anchordlm.harness.model import HarnessModel
 from anchordlm.policy.composer import RULES, ComposerPolicy
 from anchordlm.policy.settings import PolicySettings
 from anchordlm.workflows.export import export
@@ -47,6 +46,9 @@ def test_generate_pins_what_each_row_requires(composer, tmp_path):
 
 
 def test_the_harness_has_no_constraints_to_give(composer, no_weights):
+    pytest.importorskip("lm_eval")
+    from anchordlm.harness.model import HarnessModel
+
     with pytest.raises(InputError, match="anchordlm generate --policy"):
         HarnessModel(policy=composer)
 
