@@ -44,7 +44,7 @@ from anchordlm.utils.plugins import lasting_name_of
 from anchordlm.utils.storage import atomic
 from anchordlm.utils.validation import validate
 
-PROMPTS_AT_ONCE = 16  # the batch size in which a policy's causal LM reads prompts
+PROMPTS_AT_ONCE = 16  # how many prompts a policy's causal LM reads together, and how many menus share batches
 BACKBONE_OPTION = "load_policy's `backbone=` (in a command, --backbone)"
 PromptCheck = Callable[[Prompt, int], object]  # given a prompt and the response's length; raises an InputError
 MakeRecords = Callable[[Sequence[Task]], list[dict[str, Any]]]  # a JSON record for each task, with its `task_id`

@@ -6,50 +6,30 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from time import perf_counter
-from typing import NamedTuple
 
-import torch
 from pydantic import PositiveInt, create_model
-from torch import Tensor
 
 from anchordlm.backbones.backbone import Backbone
 from anchordlm.core.anchor_settings import AnchorLimits, Template, anchors_of
 from anchordlm.core.canvas import Anchor, Canvas, Hole, Prompt, Rollout, canvas_lengths
 from anchordlm.core.decoding import Decoding
-from anchordlm.core.task import Constraint, with_hole_length
-from anchordlm.denoising.batch import in_batches
+from anchordlm.core.task import Constraint
 from anchordlm.denoising.diffusion import Start
 from anchordlm.denoising.first_passes import (
-    FirstPasses,
     TokenLogProbs,
-    above_trend,
-    confidence_key,
-    first_states,
     token_log_probs,
 )
-from anchordlm.denoising.sampler import RolloutCache, denoise
 from anchordlm.policy.guesses import Guesses, surprising_spans
 from anchordlm.policy.proposals import Candidate
 from anchordlm.policy.settings import SourceSettings
+from anchordlm.policy.shared_passes import ForwardStats, SharedPasses, best_length
 from anchordlm.utils.digests import digest, named_files
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.plugins import check_name, code_of, import_object
 from anchordlm.utils.validation import Settings, as_fields, validate
 
-_LEAST_LOG_PROB = -50.0  # in place of -inf, which would make the entropy NaN
-_TOP_TOKENS = 3  # tokens that are kept for each position
 _KEYWORDS = {"comprehension": "for", "loop": "for", "recursion": ""}  # for a construct that isn't its own keyword
 _FORMAT_OPENINGS = {"boxed": "\\boxed{", "hashes": "####", "sentence": "The answer is", "tags": "<answer>"}
-
-
-class ForwardStats(NamedTuple):
-    """What one forward pass of the backbone gives at each position of a canvas."""
-
-    tokens: Tensor  # [position, rank]: the likeliest tokens
-    probabilities: Tensor  # [position, rank]: their probabilities
-    entropy: Tensor
-    states: Tensor  # the hidden states that the vocabulary head reads
 
 
 class PromptView:
@@ -74,54 +54,46 @@ class PromptView:
         decoding: Decoding,
         limits: AnchorLimits,
         guesses: Guesses | None,
-        cache: RolloutCache | None = None,
+        passes: "SharedPasses | None" = None,
     ) -> None:
         self.prompt, self.constraints, self.limits, self.codec = prompt, constraints, limits, backbone.codec
         self.lengths = canvas_lengths(prompt, decoding.length)
         self.guesses = guesses
         self.flops, self.passes = guesses.flops if guesses else 0, 0
-        self._backbone, self._decoding, self._cache = backbone, decoding, cache
+        self._backbone, self._decoding = backbone, decoding
         self._longest = backbone.codec.canvas(prompt, decoding.length)
-        self._states: FirstPasses = {}
-        self._stats: dict[Start, ForwardStats] = {}
+        self._shared = passes or SharedPasses(backbone)
+        self._shared.add_prompt(prompt, [self._canvas(length) for length in self.lengths])
+        self._paid: set[Start] = set()
         self._log_probs: dict[Canvas, list[TokenLogProbs]] = defaultdict(list)
 
     @cached_property
     def confidences(self) -> dict[int, float]:
-        """The mean top probability on the empty canvas, by length. They are cached for the sampler to reuse."""
-        start = perf_counter()
-        passes = self.forward_stats([Candidate(length=length) for length in self.lengths])
-        means = {len(stats.tokens): stats.probabilities[:, 0].mean().item() for stats in passes}
-        if self._cache and len(means) > 1:
-            seconds = (perf_counter() - start) / len(means)
-            self._cache.add({confidence_key(self._canvas(length)): (mean, seconds) for length, mean in means.items()})
-        return means
+        """The mean top probability on the empty canvas, by length."""
+        self.forward_stats([Candidate(length=length) for length in self.lengths])
+        return self._shared.confidences[self.prompt]
 
     @cached_property
     def length(self) -> int:
         """The length that the sampler would choose."""
-        scores = above_trend(self.confidences)
-        return max(scores, key=scores.__getitem__)
+        return best_length(self.confidences)
 
-    def forward_stats(self, candidates: Sequence[Candidate]) -> list[ForwardStats]:
-        """Run the backbone once on each candidate's canvas, with its anchors pinned. No pass is made twice."""
+    def starts(self, candidates: Sequence[Candidate]) -> list[Start]:
+        """Return each candidate's canvas, with its anchors pinned."""
         canvases = [self._canvas(candidate.length) for candidate in candidates]
-        starts = [
+        return [
             (canvas, self.codec.pin(candidate.anchors, canvas.length))
             for canvas, candidate in zip(canvases, candidates, strict=True)
         ]
-        new = [start for start in dict.fromkeys(starts) if start not in self._stats]
 
-        def work(indices: list[int]) -> list[Tensor]:
-            return first_states(self._backbone, [new[index] for index in indices], self._states)
-
-        for indices, batch in in_batches(self._backbone, [canvas for canvas, _ in new], work, None):
-            for index, stats in zip(indices, self._summarise(batch), strict=True):
-                self._stats[new[index]] = stats
-                canvas, _ = new[index]
-                self.flops += self._backbone.cost.forward(canvas.size, canvas.size, canvas.length)
-                self.passes += 1
-        return [self._stats[start] for start in starts]
+    def forward_stats(self, candidates: Sequence[Candidate]) -> list[ForwardStats]:
+        """Run the backbone once on each candidate's canvas, with its anchors pinned. No pass is made twice."""
+        starts = self.starts(candidates)
+        for canvas, _ in set(starts) - self._paid:
+            self.flops += self._backbone.cost.forward(canvas.size, canvas.size, canvas.length)
+            self.passes += 1
+        self._paid.update(starts)
+        return self._shared.stats(starts)
 
     def token_log_probs(self, span: list[int], length: int | None = None) -> TokenLogProbs:
         """Return the log-probabilities of the span's tokens, at every position of the empty canvas."""
@@ -131,7 +103,7 @@ class PromptView:
         for table in tables:
             if table.columns.keys() >= set(span):
                 return table
-        tables.append(token_log_probs(self._backbone, [canvas], [[span]], None, self._states)[canvas])
+        tables.append(token_log_probs(self._backbone, [canvas], [[span]], None, self._shared.empty_states)[canvas])
         return tables[-1]
 
     def places(self, text: str, count: int = 1) -> list[Anchor]:
@@ -145,25 +117,13 @@ class PromptView:
     def draft(self, steps: int | None = None) -> Rollout:
         """Return the backbone's answer with no anchor, at temperature 0."""
         changes = {"steps": steps or self._decoding.steps, "temperature": 0.0}
-        prompts, decoding = [with_hole_length(self.prompt, self.length)], self._decoding.model_copy(update=changes)
-        (rollout,) = denoise(self._backbone, prompts, decoding, stop_early=True)
+        self.forward_stats([Candidate()])  # it has the length that the sampler would choose
+        rollout = self._shared.drafts(self._decoding.model_copy(update=changes))[self.prompt]
         self.flops, self.passes = self.flops + rollout.flops, self.passes + rollout.forward_passes
         return rollout
 
     def _canvas(self, length: int | None) -> Canvas:
         return replace(self._longest, length=length or self.length)
-
-    def _summarise(self, batch: Sequence[Tensor]) -> list[ForwardStats]:
-        states = torch.cat(list(batch))
-        holes = torch.full((len(states),), self._longest.is_hole, device=states.device)
-        parts = []
-        for logits in self._backbone.predictions(states, holes):
-            log_probs = logits.log_softmax(-1).clamp_(min=_LEAST_LOG_PROB)
-            top = log_probs.topk(_TOP_TOKENS)
-            parts.append((top.indices, top.values.exp(), -log_probs.exp().mul_(log_probs).sum(-1)))
-        columns = (*map(torch.cat, zip(*parts, strict=True)), states.float())
-        by_canvas = (column.cpu().split(list(map(len, batch))) for column in columns)
-        return [ForwardStats(*fields) for fields in zip(*by_canvas, strict=True)]
 
 
 Source = Callable[[PromptView], Iterable[Candidate]]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from math import log
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,8 +16,9 @@ from torch import Tensor
 from anchordlm.causal_lm.baseline import Completion
 from anchordlm.core.canvas import Anchor, Hole, are_anchors
 from anchordlm.denoising.first_passes import above_trend
-from anchordlm.policy.candidates import ForwardStats, PromptView, Source
+from anchordlm.policy.candidates import PromptView, Source
 from anchordlm.policy.proposals import Candidate, Proposal, read_candidate, write_anchors
+from anchordlm.policy.shared_passes import ForwardStats
 from anchordlm.rewards.parsing import global_names, is_valid, parse
 from anchordlm.utils.errors import InputError
 
@@ -45,8 +47,15 @@ class Menu:
     states: Tensor  # [choice, 2 * width]: the mean hidden state of the canvas, and that of its last position
 
 
-def build_menu(view: PromptView, sources: Sequence[Source], is_barred: Callable[[Sequence[Anchor]], bool]) -> Menu:
-    """Gather and describe the sources' candidates. The first choice is always no anchor, at the sampler's length."""
+class Offers(NamedTuple):
+    """The valid candidates for one prompt."""
+
+    offered_by: dict[Candidate, list[bool]]  # for each source, whether it offered the candidate
+    log_probs: dict[Candidate, float]  # those that the sources gave
+
+
+def gather_offers(view: PromptView, sources: Sequence[Source], is_barred: Callable[[Sequence[Anchor]], bool]) -> Offers:
+    """Gather the sources' candidates. The first is always no anchor, at the sampler's length."""
     offered: dict[Candidate, set[int]] = {Candidate(length=view.length): set()}
     log_probs: dict[Candidate, float] = {}
     for index, source in enumerate(sources):
@@ -61,8 +70,14 @@ def build_menu(view: PromptView, sources: Sequence[Source], is_barred: Callable[
                     log_probs[candidate] = max(given.log_prob, log_probs.get(candidate, given.log_prob))
             if len(offered) > MOST_ANCHORED + len(view.lengths):
                 raise InputError(f"A menu has over {MOST_ANCHORED} spans, and each costs a pass. Offer fewer.")
+    return Offers({each: [index in by for index in range(len(sources))] for each, by in offered.items()}, log_probs)
+
+
+def build_menu(view: PromptView, offers: Offers) -> Menu:
+    """Describe each candidate, from a pass with its anchors pinned."""
+    offered, log_probs = offers
     rows = [
-        [*(features.get(name, 0) for name in FEATURES), *(index in offered_by for index in range(len(sources)))]
+        [*(features.get(name, 0) for name in FEATURES), *offered_by]
         for features, offered_by in zip(_features(view, list(offered), log_probs), offered.values(), strict=True)
     ]
     passes = view.forward_stats(list(offered))

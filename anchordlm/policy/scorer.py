@@ -29,9 +29,10 @@ from anchordlm.policy.card import PolicyCard
 from anchordlm.policy.choices import Distribution, Sampler, SamplingPolicy, sample_from
 from anchordlm.policy.guesses import Guesses
 from anchordlm.policy.kinds import Guesser
-from anchordlm.policy.menu import FAULTS, FEATURES, LENGTHS, Menu, build_menu
+from anchordlm.policy.menu import FAULTS, FEATURES, LENGTHS, Menu, build_menu, gather_offers
 from anchordlm.policy.proposals import Proposal, Proposer, is_barred
 from anchordlm.policy.settings import DEFAULT_GUESSES, PolicySettings, ScorerSettings, SourceSettings
+from anchordlm.policy.shared_passes import SharedPasses
 from anchordlm.utils.digests import digest, packages_digest
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.hub import model_digest
@@ -253,16 +254,30 @@ class ScorerPolicy(SamplingPolicy):
         return self._build_menus(Context(backbone, self.decoding, self.card.limits), prompts)
 
     def _build_menus(self, context: Context, prompts: Sequence[Prompt | Task]) -> Iterator[Menu]:
-        backbone, decoding, limits = context.backbone, context.decoding.over(self.decoding), context.limits
+        context = replace(context, decoding=context.decoding.over(self.decoding))
+        guesses = self._guesses(context.backbone, prompts, context.decoding.length)
+        for first in range(0, len(prompts), PROMPTS_AT_ONCE):
+            rows = range(first, min(first + PROMPTS_AT_ONCE, len(prompts)))
+            yield from self._menus_together(context, [prompts[row] for row in rows], list(map(guesses.get, rows)))
+
+    @torch.no_grad()
+    def _menus_together(
+        self, context: Context, prompts: Sequence[Prompt | Task], guesses: Sequence[Guesses | None]
+    ) -> list[Menu]:
+        """Build some prompts' menus, with their passes in shared batches."""
+        backbone, limits, passes = context.backbone, context.limits, SharedPasses(context.backbone, context.cache)
         sources = list(map(load_source, self.card.sources))
-        guesses = self._guesses(backbone, prompts, decoding.length)
-        for row, (given, shown) in enumerate(zip(prompts, backbone.codec.prompts(prompts), strict=True)):
-            task = given if isinstance(given, Task) else None
-            constraints = task.constraints if task else ()
-            view = PromptView(backbone, shown, constraints, decoding, limits, guesses.get(row), context.cache)
-            with torch.no_grad():
-                menu = build_menu(view, sources, partial(is_barred, task, limits=limits) if task else lambda _: False)
-            yield menu
+        tasks = [given if isinstance(given, Task) else None for given in prompts]
+        views = [
+            PromptView(backbone, shown, task.constraints if task else (), context.decoding, limits, guessed, passes)
+            for shown, task, guessed in zip(backbone.codec.prompts(prompts), tasks, guesses, strict=True)
+        ]
+        offers = {
+            view: gather_offers(view, sources, partial(is_barred, task, limits=limits) if task else lambda _: False)
+            for view, task in zip(views, tasks, strict=True)
+        }
+        passes.stats([start for view in views for start in view.starts(list(offers[view].offered_by))])
+        return [build_menu(view, offers[view]) for view in views]
 
     def _guesses(self, backbone: Backbone, prompts: Sequence[Prompt | Task], length: int) -> dict[int, Guesses]:
         if not (self.guesser and self.card.makes_guesses):
@@ -280,6 +295,8 @@ class ScorerPolicy(SamplingPolicy):
             start = perf_counter()
             menus = list(self._build_menus(context, chunk))
             seconds = (perf_counter() - start) / len(chunk)
+            if not self._reads_states:  # they are nearly all of a menu's size
+                menus = [replace(menu, states=menu.states[:, :0]) for menu in menus]
             return [_menu_as_record(task, menu, seconds) for task, menu in zip(chunk, menus, strict=True)]
 
         # Two envs may use the same task id, so a task is keyed by what its menu depends on.
@@ -290,11 +307,16 @@ class ScorerPolicy(SamplingPolicy):
         menus = {record["task_id"]: _menu_from_record(record) for record in records}
         return {task: menus[key] for task, key in keys.items()}
 
+    @property
+    def _reads_states(self) -> bool:
+        assert self.card.scorer is not None
+        return self.card.scorer.states
+
     @cached_property
     def _menu_identity(self) -> str:
         """A digest of everything in the policy, and in our code, that its menus depend on."""
         card = self.card
-        parts: list[Any] = [menu_code(), *map(source_identity, card.sources)]
+        parts: list[Any] = [menu_code(), self._reads_states, *map(source_identity, card.sources)]
         if self.guesser:
             parts.append((model_digest(card.base_model), card.base_revision, self.model.dtype, card.guesses))
         if card.lora:

@@ -9,18 +9,25 @@ from anchordlm import (
     Hole,
     InputError,
     PromptView,
+    Task,
 )
 from anchordlm.core.anchor_settings import AnchorLimits
 from anchordlm.policy import candidates
+from anchordlm.policy.base import Context
 from anchordlm.policy.candidates import SOURCES, load_source
-from anchordlm.policy.menu import FAULTS, FEATURES, build_menu, faults
-from anchordlm.policy.settings import SourceSettings
+from anchordlm.policy.menu import FAULTS, FEATURES, build_menu, faults, gather_offers
+from anchordlm.policy.scorer import ScorerPolicy
+from anchordlm.policy.settings import PolicySettings, SourceSettings
 
 PROGRAM = "import math\n\ndef area(r):\n{}\n"
 
 
 def view_of(backbone, prompt, constraints=()):
     return PromptView(backbone, prompt, constraints, Decoding(length=9, steps=2), AnchorLimits(max_tokens=6), None)
+
+
+def menu_of(view, sources, is_barred):
+    return build_menu(view, gather_offers(view, sources, is_barred))
 
 
 @pytest.mark.parametrize("family", ["modernbert", "llada", "dream", "llada2"])
@@ -31,10 +38,10 @@ def test_a_menu_holds_distinct_valid_choices_and_pays_for_every_pass(backbone, c
     options = {"templates": {"texts": ["if", "", "x" * 99]}}
     sources = [load_source(SourceSettings(name=name, options=options.get(name, {}))) for name in SOURCES]
     with torch.no_grad():
-        menu = build_menu(view, sources, lambda anchors: any(anchor.text == ":" for anchor in anchors))
+        menu = menu_of(view, sources, lambda anchors: any(anchor.text == ":" for anchor in anchors))
         trunk = backbone.model.base_model
         with trunk.register_forward_hook(lambda _, __, output: rows.append(len(output.last_hidden_state))):
-            again = build_menu(view_of(backbone, prompt), sources[:3], lambda _: False)
+            again = menu_of(view_of(backbone, prompt), sources[:3], lambda _: False)
     assert again.choices[0].passes == sum(rows)
     texts = {anchor.text for choice in menu.choices for anchor in choice.anchors}
     assert "while" in texts and "if" in texts and not texts & {":", "sum", "x" * 99}
@@ -46,12 +53,35 @@ def test_a_menu_holds_distinct_valid_choices_and_pays_for_every_pass(backbone, c
         backbone.codec.pin(choice.anchors, choice.length or 9)
 
 
+@pytest.mark.parametrize("family", ["modernbert", "llada", "llada2"])
+def test_prompts_share_batches_and_each_gets_the_menu_and_cost_that_it_would_alone(backbone, conformance, family):
+    backbone, rows = backbone if family == "modernbert" else conformance(family), []
+    settings = PolicySettings(kind="scorer", model="scratch", scorer={"menu": ["lengths", "tokens", "drafts"]})
+    policy = ScorerPolicy.new(settings, backbone, Decoding(length=6, steps=2, order="random"))
+    prompts = [*(f"Add {n} and b." for n in range(6)), "Add 0 and b.", Hole("def add(a, b):", " + b", (4, 6))]
+    with backbone.model.base_model.register_forward_hook(lambda _, __, out: rows.append(len(out.last_hidden_state))):
+        alone = [menu for prompt in prompts for menu in policy.menus(backbone, [prompt])]
+        passes_alone, rows[:] = len(rows), []
+        together = list(policy.menus(backbone, prompts))
+    assert len(rows) <= passes_alone / 3 and max(rows) > 6 * 4
+    for ours, its_own in zip(together, alone, strict=True):
+        assert ours.choices == its_own.choices
+        torch.testing.assert_close(ours.features, its_own.features, atol=1e-3, rtol=1e-3)
+
+
+def test_saved_menus_hold_states_only_for_a_scorer_that_reads_them(backbone):
+    task, decoding = Task("t", "Add."), Decoding(length=4)
+    for states, width in ((True, 2 * backbone.model.config.hidden_size), (False, 0)):
+        settings = PolicySettings(kind="scorer", model="scratch", scorer={"menu": ["tokens"], "states": states})
+        policy = ScorerPolicy.new(settings, backbone, decoding)
+        menu = policy.cached_menus(Context(backbone, decoding, AnchorLimits()), [task])[task]
+        assert menu.states.shape == (len(menu.choices), width)
+
+
 def test_the_features_are_the_backbones_own_probabilities(backbone):
     hole, codec = Hole("a +", " b", 3), backbone.codec
     with torch.no_grad():
-        menu = build_menu(
-            view_of(backbone, hole), [lambda _: [Candidate([Anchor("z", 1)], None, -2.0)]], lambda _: False
-        )
+        menu = menu_of(view_of(backbone, hole), [lambda _: [Candidate([Anchor("z", 1)], None, -2.0)]], lambda _: False)
     canvas, (token,), mask = codec.canvas(hole, 0), codec.encode("z"), codec.mask_id
 
     def log_probs(middle):
@@ -80,7 +110,7 @@ def test_a_fault_counts_only_where_another_draft_is_free_of_it(backbone):
         texts = ["a", "q", "("]
         candidates = [Candidate([Anchor(text, 0)]) for text in texts]
         with torch.no_grad():
-            menu = build_menu(view_of(backbone, hole), [lambda _: candidates], lambda _: False)
+            menu = menu_of(view_of(backbone, hole), [lambda _: candidates], lambda _: False)
         return menu.features[1:, FEATURES.index(name)].tolist()
 
     code = Hole("def f(a):\n    return given + ", "\n", 1)
@@ -98,7 +128,7 @@ def test_a_fault_counts_only_where_another_draft_is_free_of_it(backbone):
 )
 def test_a_source_that_gives_something_else_is_refused(backbone, given, message):
     with pytest.raises(InputError, match=message):
-        build_menu(view_of(backbone, "Add."), [lambda _: given], lambda _: False)
+        menu_of(view_of(backbone, "Add."), [lambda _: given], lambda _: False)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,103 @@
+"""The backbone's passes for a scorer's menus, made for several prompts at once so that the batches are full."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from time import perf_counter
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from anchordlm.backbones.backbone import Backbone
+from anchordlm.core.canvas import Canvas, Prompt, Rollout
+from anchordlm.core.decoding import Decoding
+from anchordlm.core.task import with_hole_length
+from anchordlm.denoising.batch import in_batches
+from anchordlm.denoising.diffusion import Start
+from anchordlm.denoising.first_passes import FirstPasses, above_trend, confidence_key, first_states
+from anchordlm.denoising.sampler import RolloutCache, denoise
+from anchordlm.utils.digests import derive_seed
+
+_LEAST_LOG_PROB = -50.0  # in place of -inf, which would make the entropy NaN
+_TOP_TOKENS = 3  # tokens that are kept for each position
+
+
+class ForwardStats(NamedTuple):
+    """What one forward pass of the backbone gives at each position of a canvas."""
+
+    tokens: Tensor  # [position, rank]: the likeliest tokens
+    probabilities: Tensor  # [position, rank]: their probabilities
+    entropy: Tensor
+    states: Tensor  # the hidden states that the vocabulary head reads
+
+
+def best_length(confidences: Mapping[int, float]) -> int:
+    scores = above_trend(confidences)
+    return max(scores, key=scores.__getitem__)
+
+
+class SharedPasses:
+    """Makes and keeps the passes of some prompts, which must all be added first.
+
+    Every prompt's menu has the same sources. So when one needs its empty canvases or its draft, all get theirs.
+    """
+
+    def __init__(self, backbone: Backbone, cache: RolloutCache | None = None) -> None:
+        self.backbone, self.cache = backbone, cache
+        self.empty_states: FirstPasses = {}
+        self._empty: dict[Prompt, list[Start]] = {}
+        self._stats: dict[Start, ForwardStats] = {}
+        self._drafts: dict[str, dict[Prompt, Rollout]] = {}
+
+    def add_prompt(self, prompt: Prompt, canvases: Sequence[Canvas]) -> None:
+        """Add a prompt, with its canvas at each length that it may have."""
+        self._empty[prompt] = [(canvas, (None,) * canvas.length) for canvas in canvases]
+
+    @cached_property
+    def confidences(self) -> dict[Prompt, dict[int, float]]:
+        """Each prompt's mean top probability on the empty canvas, by length. They are cached for the sampler."""
+        starts, began = [start for row in self._empty.values() for start in row], perf_counter()
+        self._run(starts, self.empty_states)
+        means = {start[0]: self._stats[start].probabilities[:, 0].mean().item() for start in starts}
+        if self.cache:
+            seconds = (perf_counter() - began) / len(starts)
+            holes = [canvas for row in self._empty.values() if len(row) > 1 for canvas, _ in row]
+            self.cache.add({confidence_key(hole): (means[hole], seconds) for hole in holes})
+        return {prompt: {canvas.length: means[canvas] for canvas, _ in row} for prompt, row in self._empty.items()}
+
+    def stats(self, starts: Sequence[Start]) -> list[ForwardStats]:
+        """Return what a pass over each start gives. No pass is made twice."""
+        if self.confidences:  # the empty canvases go first, since their states are kept
+            self._run(starts, None)
+        return [self._stats[start] for start in starts]
+
+    def drafts(self, decoding: Decoding) -> dict[Prompt, Rollout]:
+        """Return each prompt's answer with no anchor. They share one seed, so none depends on the other prompts."""
+        if (key := decoding.model_dump_json()) not in self._drafts:
+            prompts = [with_hole_length(prompt, best_length(each)) for prompt, each in self.confidences.items()]
+            seeds = [derive_seed(0, 0)] * len(prompts)
+            rollouts = denoise(self.backbone, prompts, decoding, seed=seeds, stop_early=True)
+            self._drafts[key] = dict(zip(self.confidences, rollouts, strict=True))
+        return self._drafts[key]
+
+    def _run(self, starts: Sequence[Start], kept: FirstPasses | None) -> None:
+        new = [start for start in dict.fromkeys(starts) if start not in self._stats]
+
+        def work(indices: list[int]) -> dict[Start, ForwardStats]:
+            batch = [new[index] for index in indices]
+            return dict(zip(batch, self._summarise(batch, first_states(self.backbone, batch, kept)), strict=True))
+
+        for _, stats in in_batches(self.backbone, [canvas for canvas, _ in new], work, None):
+            self._stats |= stats
+
+    def _summarise(self, starts: Sequence[Start], by_start: list[Tensor]) -> list[ForwardStats]:
+        states = torch.cat(by_start)
+        in_hole = [canvas.is_hole for canvas, _ in starts for _ in range(canvas.length)]
+        parts = []
+        for logits in self.backbone.predictions(states, torch.tensor(in_hole, device=states.device)):
+            log_probs = logits.log_softmax(-1).clamp_(min=_LEAST_LOG_PROB)
+            top = log_probs.topk(_TOP_TOKENS)
+            parts.append((top.indices, top.values.exp(), -log_probs.exp().mul_(log_probs).sum(-1)))
+        columns = (*map(torch.cat, zip(*parts, strict=True)), states.float())
+        by_canvas = (column.cpu().split(list(map(len, by_start))) for column in columns)
+        return [ForwardStats(*fields) for fields in zip(*by_canvas, strict=True)]
