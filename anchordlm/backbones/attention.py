@@ -38,6 +38,11 @@ class KVCache:
         visible = [cached[:, :, : self.width] for cached in self._layers[layer]]
         return visible if self.rows is None else [states[self.rows] for states in visible]
 
+    def copy_rows(self, sources: Tensor) -> None:
+        """Give each row the keys and values of the row that `sources` names for it."""
+        for layer, pair in self._layers.items():
+            self._layers[layer] = [states[sources] for states in pair]
+
 
 @torch.compiler.disable  # so that one compiled layer serves for all, whatever its index
 def _attend(

@@ -21,6 +21,7 @@ from anchordlm.utils.logging import log
 Numbers = NDArray[np.int64]  # on the host, so that reading them never waits for the device
 Result = TypeVar("Result")
 _MAX_PADDING = 1.25  # the longest row of a batch over its shortest
+_PREFILL = 2048  # tokens of a block model's prompt in one pass, so that no attention mask is a long prompt squared
 _RUNS_BEFORE_RECORDING = 2  # recording a CUDA graph costs about two runs, so it waits until a pass proves to repeat
 _SMALL_BATCH = 2048  # tokens; an 8B model waits for kernel launches at 320, and not at 12,288
 _WORTH_RECORDING = 8  # passes; a replay saves a little over half of one
@@ -84,6 +85,36 @@ class Batch:
 
     def whole(self) -> View:
         return self.view(np.arange(len(self.sizes)), 0 * self.sizes, self.sizes, self.sizes)
+
+    @property
+    def prefill_chunk(self) -> int:
+        """How many tokens of a block model's prompt one pass reads."""
+        size = self.backbone.codec.block or 1
+        return max(size, _PREFILL // size * size)
+
+    def after_prompts(self, canvases: Sequence[Canvas]) -> View:
+        """Return a view with the same states in the response as `whole` has.
+
+        A block model's prompt doesn't see what follows it. So each distinct one is read once, a chunk at a time, and
+        the view feeds only the rest of each row.
+        """
+        codec = self.backbone.codec
+        if not codec.block:
+            return self.whole()
+        begin = self.starts
+        if not codec.causal_context:  # the block in which the response's first prediction is made isn't final
+            begin = (begin - codec.shift).clip(0) // codec.block * codec.block
+        prompts, first = [tuple(canvas.before) for canvas in canvases], dict[tuple[int, ...], int]()
+        sources = np.array([first.setdefault(prompt, row) for row, prompt in enumerate(prompts)])
+        if len(first) == len(canvases) and begin.max() <= self.prefill_chunk:
+            return self.whole()
+        self.kv_cache, readers, read = KVCache(*self.ids.shape), np.unique(sources), 0 * begin
+        while len(rows := readers[read[readers] < begin[readers]]):
+            end = np.minimum(read + self.prefill_chunk, begin)
+            self.feed(self.view(rows, read, end, end))
+            read = end
+        self.kv_cache.copy_rows(self.upload(sources))
+        return self.view(np.arange(len(begin)), begin, self.sizes, self.sizes)
 
     def _make_view(self, live: Numbers, begin: Numbers, end: Numbers, seen: Numbers, context: Numbers) -> View:
         width, tokens = int(seen.max()), int((end - begin).max())
@@ -192,6 +223,7 @@ def in_batches(
 ) -> Iterator[tuple[list[int], Result]]:
     """Yield each batch's indices and `work(indices)`. A batch that runs out of memory is halved and run again."""
     order = sorted(range(len(canvases)), key=lambda index: canvases[index].size)
+    has_kv_cache = has_kv_cache or bool(backbone.codec.block)
     planned = 2**62 if batch_size and backbone.device.type == "cpu" else _batch_tokens(backbone, has_kv_cache)
     start = 0
     while start < len(order):

@@ -160,7 +160,7 @@ class Diffusion(ABC):
         canvases, pins = zip(*starts, strict=True)
         batch, lengths = Batch(backbone, canvases, pins), np.array([canvas.length for canvas in canvases])
         places = np.nonzero(np.arange(lengths.max()) < lengths[:, None])
-        states = batch.states(batch.whole(), *(batch.upload(indices.copy()) for indices in places))
+        states = batch.states(batch.after_prompts(canvases), *(batch.upload(indices.copy()) for indices in places))
         return [states.at(slice(end - length, end)) for length, end in zip(lengths, lengths.cumsum(), strict=True)]
 
     def recovery_logits(

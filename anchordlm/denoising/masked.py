@@ -33,7 +33,6 @@ from anchordlm.utils.errors import InputError
 
 _KEPT_ENDS = 8  # tokens that `trim` leaves after an end token, since a model never saw a canvas stop right at it
 _REMASKING_DRAWS = 2**40  # added to a draw's number, to keep them apart from the tokens'
-_PREFILL = 2048  # tokens of a block model's prompt in one pass, so that no attention mask is a long prompt squared
 _REMASK_RATES = {"cap": 0.008, "rescale": 0.015, "confidence": 1.0, "loop": 0.02}
 
 
@@ -269,7 +268,7 @@ class MaskedSampler:
                 is_seed = context > begin
                 begin, seen = np.where(is_seed, (begin - 1, begin), (context, np.where(is_last, context + size, end)))
             seen = np.minimum(seen, batch.sizes)
-            self._prefill(live, begin, context, max(size, _PREFILL // size * size))
+            self._prefill(live, begin, context, batch.prefill_chunk)
             view = batch.view(live, np.minimum(self.settled, begin) if first else begin, seen, seen, context)
             self.settled[live] = begin[live]
             return view

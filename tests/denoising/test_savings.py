@@ -11,6 +11,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from anchordlm import Anchor, Backbone, Decoding, Hole, denoise, load_backbone
 from anchordlm.backbones.backbone import LAYOUTS
 from anchordlm.backbones.codec import Codec
+from anchordlm.denoising.batch import Batch
+from anchordlm.denoising.first_passes import first_states
 from anchordlm.denoising.sampler import RolloutCache
 from anchordlm.policy.guesses import pin_best_guesses
 from anchordlm.rollouts.engine import RolloutEngine
@@ -153,9 +155,28 @@ def test_a_long_prompt_is_read_in_chunks_to_the_same_effect(conformance, name, m
     backbone, decoding = conformance(name), Decoding(length=8, temperature=1.0)
     prompts, widths = ["for x in xs: y = x + 1 " * count for count in (1, 7, 8)], []
     whole = denoise(backbone, prompts, decoding)
-    monkeypatch.setattr("anchordlm.denoising.masked._PREFILL", 32)
+    monkeypatch.setattr("anchordlm.denoising.batch._PREFILL", 32)
     with backbone.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: widths.append(ids[0].shape[1])):
         chunked = denoise(backbone, prompts, decoding)
     assert [rollout.token_ids for rollout in chunked] == [rollout.token_ids for rollout in whole]
     assert [rollout.score for rollout in chunked] == pytest.approx([rollout.score for rollout in whole], abs=1e-4)
     assert max(widths) <= 64 < len(backbone.codec.encode(prompts[-1]))
+
+
+@pytest.mark.parametrize(("name", "shift"), [("llada2", False), ("sdar", False), ("sdar", True), ("nemotron", False)])
+def test_a_block_models_first_passes_read_each_prompt_once_and_in_chunks(conformance, monkeypatch, name, shift):
+    backbone, shapes = conformance(name), []
+    codec = backbone.codec
+    monkeypatch.setattr(codec, "shift", shift)
+    monkeypatch.setattr("anchordlm.denoising.batch._PREFILL", 32)
+    prompts = [Hole("x = y + 1; " * 11 + "z" * more, "\nprint(x)") for more in range(5)] + ["for x in xs " * 9, "a"]
+    canvases = [codec.canvas(prompt, 8) for prompt in prompts]
+    starts = [(canvas, codec.pin([Anchor("q", place)], 8)) for canvas in canvases for place in range(6)]
+    with backbone.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: shapes.append(ids[0].shape)):
+        states = first_states(backbone, starts, None)
+    for (canvas, pinned), hidden in zip(starts, states, strict=True):
+        batch = Batch(backbone, [canvas], [pinned])
+        expected = batch.states(batch.whole(), torch.zeros(8, dtype=torch.long), torch.arange(8)).hidden
+        torch.testing.assert_close(hidden, expected, atol=1e-4, rtol=1e-4)
+    assert max(width for _, width in shapes) <= 64
+    assert sum(rows * width for rows, width in shapes) < 0.6 * sum(canvas.size for canvas, _ in starts)
