@@ -14,6 +14,7 @@ from anchordlm.backbones.codec import Codec
 from anchordlm.backbones.families import CAUSAL, Family, choose_family
 from anchordlm.backbones.gemma import DiffusionGemma
 from anchordlm.backbones.settings import SCRATCH, Size
+from anchordlm.backbones.tokenizer_check import check_tokenizer
 from anchordlm.core.decoding import Decoding
 from anchordlm.utils.errors import InputError, UnreachableError
 from anchordlm.utils.hub import ModelFiles, explain_load_errors, in_hub_cache, model_identity, weights_digest
@@ -121,6 +122,7 @@ def describe(
         chosen = choose_family(options.get("family"), published, files.name)
     with explain_load_errors(f"the config and tokenizer of '{files.name}'"):
         config, codec, recommended = _architecture(chosen).read(files, published)
+        check_tokenizer(files.name, config, published, codec.tokenizer)
         _apply_family(codec, chosen, options.get("chat"))
         codec.canvas("", 1)  # so that a broken template fails here
     decoding = Decoding(**card.get("decoding", {})).over(recommended)

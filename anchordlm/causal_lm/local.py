@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, GenerationConfig, TopPLogitsWarper
 
 from anchordlm.backbones.cost import Cost
+from anchordlm.backbones.tokenizer_check import check_tokenizer
 from anchordlm.causal_lm.baseline import Completion, filling, is_filled, left_side
 from anchordlm.core.canvas import Hole, Prompt
 from anchordlm.core.chat import apply_template, as_text
@@ -96,10 +97,12 @@ def _with_positions(_: Any, args: Any, inputs: dict[str, Any]) -> tuple[Any, dic
 
 def describe_causal_lm(name: str, role: str = "policy", revision: str | None = None) -> tuple[Any, int]:
     """Return a causal LM's tokenizer and context limit, without loading its weights. `role` is for the message."""
-    config, tokenizer = read_model_files(name, revision)
+    files = ModelFiles.open(name, revision)
+    config, tokenizer = files.read_config_and_tokenizer()
     is_masked_lm = any(architecture.endswith("MaskedLM") for architecture in config.architectures or [])
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or is_masked_lm or tokenizer.eos_token is None:
         raise InputError(f"The {role} '{name}' isn't a causal LM. Use one such as HuggingFaceTB/SmolLM2-135M-Instruct.")
+    check_tokenizer(name, config, files.read_json("config.json") or {}, tokenizer)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     return tokenizer, context_limit(config, tokenizer)
 
