@@ -1,7 +1,7 @@
 """Backbones with random weights at real models' shapes, for the suites that time the sampler."""
 
 from argparse import ArgumentParser
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -18,6 +18,7 @@ _FIELDS = "num_hidden_layers hidden_size intermediate_size num_attention_heads n
 SHAPES = {
     "llada-8b": ("llama", 32, 4096, 12288, 32, 32, 126464),
     "dream-7b": ("qwen2", 28, 3584, 18944, 28, 4, 152064),
+    "qwen-0.5b": ("qwen2", 24, 896, 4864, 14, 2, 151936),
     "smollm2": ("llama", 30, 576, 1536, 9, 3, 49152),
     "tiny": ("llama", 1, 32, 64, 2, 2, 256),
 }
@@ -38,6 +39,10 @@ class Workload(NamedTuple):
         return self.length // self.block
 
 
+def shape_fields(shape: str) -> dict[str, Any]:
+    return dict(zip(_FIELDS.split(), SHAPES[shape][1:], strict=True))
+
+
 def add_shape(parser: ArgumentParser) -> None:
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("--device", default="auto")
@@ -52,9 +57,7 @@ def random_backbone(shape: str, where: str) -> Backbone:
     dtype = pick_dtype(device, "float32" if device.type == "cpu" else "auto")
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} CPU threads"
     print(f"{shape} on {hardware}, {dtype}, torch {torch.__version__}, transformers {transformers.__version__}")
-    kind, *sizes = SHAPES[shape]
-    fields = dict(zip(_FIELDS.split(), sizes, strict=True))
-    config = AutoConfig.for_model(kind, **fields, is_causal=False, use_cache=False)
+    config = AutoConfig.for_model(SHAPES[shape][0], **shape_fields(shape), is_causal=False, use_cache=False)
     torch.manual_seed(0)
     with device:
         model = AutoModelForCausalLM.from_config(config, attn_implementation=attention.NAME, dtype=dtype)

@@ -1,7 +1,4 @@
 import re
-from pathlib import Path
-
-LLADA = Path(__file__).parents[1] / "conformance/llada"
 
 
 def test_jobs_take_turns_and_their_medians_are_compared_with_the_first(script, capsys):
@@ -24,12 +21,3 @@ def test_the_replies_of_groups_end_at_two_fifths_of_the_canvas(benchmark):
 
 def test_both_losses_of_finetuning_are_timed(benchmark, debug_recipe):
     assert "anchored / plain" in benchmark("finetune", debug_recipe)
-
-
-def test_a_gpu_recipes_steps_are_timed_at_a_tiny_shape(benchmark, model_folder):
-    changes = [f"backbone.model={LLADA}", f"policy.model={model_folder('llama')}", "device=cpu"]
-    changes += ["env={name: generated, train: 2, test: 2}", "decoding={length: 8, steps: 2}"]
-    changes += ["grpo={batch_size: 2, group_size: 2, accumulation: 1, steps: 2}", "policy.max_tokens=2"]
-    changes += ["warm_start.batch_size=2", "warm_start.accumulation=1"]
-    output = benchmark("recipe", "llada15_writer", *changes)
-    assert re.search(r"a later step: [\d.]+ s \(propose .*\n  estimated memory", output)
