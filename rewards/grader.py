@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.metadata import version
 from statistics import fmean
 from typing import Any, Self
@@ -20,6 +20,7 @@ from anchordlm.rewards.reward import Reward, RewardLike, RewardValues
 from anchordlm.rewards.sandbox.protocol import Status, Verdict
 from anchordlm.utils.digests import data_digest, digest, packages_digest
 from anchordlm.utils.errors import InputError
+from anchordlm.utils.problems import gathering
 
 TOTAL = "total"  # the weighted sum's name in results
 
@@ -58,7 +59,8 @@ class Grader:
     """
 
     def __init__(self, rewards: Sequence[RewardLike], steps: int = 1) -> None:
-        self.rewards = list(map(Reward, rewards))
+        with gathering() as problems:
+            self.rewards = [reward for each in rewards if (reward := problems.attempt(partial(Reward, each)))]
         self.trainer_state = finished_state(steps)
         self.built_at = time.time()
         names = [reward.name for reward in self.rewards]

@@ -167,10 +167,11 @@ class Backbone:
             yield
 
     bytes_per_token = staticmethod(bytes_per_token)
+    cost_of = staticmethod(Cost.of)
 
     @cached_property
     def cost(self) -> Cost:
-        return Cost.of(self.model)
+        return self.cost_of(self.model)
 
     @cached_property
     def end_ids(self) -> Tensor:

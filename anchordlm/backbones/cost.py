@@ -59,10 +59,15 @@ def _matrix_weights(module: torch.nn.Module) -> int:
     return sum(weight.numel() for weight in module.parameters(recurse=False) if weight.dim() == 2)
 
 
+def without_weights(build: Callable[[PreTrainedConfig], Any], config: PreTrainedConfig) -> Any:
+    """Build a model that has only its shapes."""
+    with torch.device("meta"):
+        return build(deepcopy(config))  # building changes a config
+
+
 def count_weights(build: Callable[[PreTrainedConfig], Any], config: PreTrainedConfig) -> tuple[int, int]:
     """Return the number of all weights, and of those in the linear layers that quantizing shrinks."""
-    with torch.device("meta"):
-        model = build(deepcopy(config))  # building changes a config
+    model = without_weights(build, config)
     linear = (module for module in model.modules() if isinstance(module, torch.nn.Linear))
     head = model.get_output_embeddings()
     return model.num_parameters(), sum(layer.weight.numel() for layer in linear if layer is not head)

@@ -144,10 +144,10 @@ class GemmaBackbone(Backbone):
         logits[:, self._tokenizer_size :].masked_fill_(text_only[:, None], -torch.inf)
         return logits
 
-    @cached_property
-    def cost(self) -> Cost:
+    @staticmethod
+    def cost_of(model: Any) -> Cost:
         """The model's FLOPs. The encoder shares the decoder's weights, and each prediction is embedded again."""
-        config, decoder = self.model.config.text_config, self.decoder
+        config, decoder = model.config.text_config, model.base_model.decoder
         linear = [module for module in decoder.modules() if isinstance(module, torch.nn.Linear)]
         experts = sum(weight[0].numel() for weight in decoder.parameters() if weight.dim() == 3) * config.top_k_experts
         token = sum(module.in_features * module.out_features for module in linear) + experts

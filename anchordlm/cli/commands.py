@@ -140,23 +140,33 @@ def report(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A finishe
 
 
 @app.command()
-def check(recipe: RecipeName, overrides: Overrides = None) -> None:
-    """Validate a recipe, its data and its rewards. Loads no backbone or policy."""
+def check(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    gpu: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="The GPU to estimate the hours for: a name, or its TFLOPS."),
+    ] = None,
+    grades_all: Annotated[bool, typer.Option("--all", help="Grade every generated task, not a sample.")] = False,
+) -> None:
+    """List every problem in a recipe, its data and its rewards, and estimate its memory and hours. Loads no weights."""
     from anchordlm.recipes.loading import load_any
     from anchordlm.recipes.schema import Recipe
+    from anchordlm.utils.problems import Problems
 
-    settings = _load(load_any, recipe, overrides)
+    problems = Problems()
+    settings = load_any(recipe, overrides or [], problems)
     from anchordlm.cli.output import show_check, show_comparison_check
+    from anchordlm.workflows import check as workflow
 
     if isinstance(settings, Recipe):
-        from anchordlm.workflows.train import check as check_recipe
-
-        splits, audit, memory = check_recipe(settings)
-        show_check(splits, audit, memory)
-        raise typer.Exit(1 if audit.has_faults else 0)
-    from anchordlm.workflows.compare import check as check_comparison
-
-    plan, audits = check_comparison(settings)
+        checked = workflow.check(settings, problems, gpu, grades_all)
+        show_check(checked, is_valid=not problems.errors)
+        problems.raise_any()
+        raise typer.Exit(1 if checked.audit and checked.audit.has_faults else 0)
+    if gpu:
+        problems.add(InputError("The hours of a comparison aren't estimated. Leave --gpu out."))
+    plan, audits = workflow.check_comparison(settings, problems)
     show_comparison_check(plan, audits)
     # A model that the hub can't supply here may be available where the comparison runs, so that is no fault.
     errors = [error for model in plan.models for error in model.errors if not isinstance(error, UnreachableError)]

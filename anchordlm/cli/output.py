@@ -24,6 +24,7 @@ from anchordlm.utils.logging import visible
 if TYPE_CHECKING:
     from anchordlm.plan.comparison import ComparisonPlan
     from anchordlm.plan.reward_checks import Audit
+    from anchordlm.workflows.check import Checked
     from anchordlm.workflows.score import Score, Summary
     from anchordlm.workflows.verify import Findings
 
@@ -85,20 +86,36 @@ def show_summary(group: str, summary: Summary, splits: Splits, asked_ks: Sequenc
         _say(f"Grader faults are left out of pass@k, which leaves {summary.judged_tasks} tasks. The first: {first}")
 
 
-def show_check(splits: Splits, audit: Audit, memory: dict[str, int]) -> None:
+def show_check(checked: Checked, is_valid: bool) -> None:
+    """Print the audit and the estimates. Of a recipe that isn't valid, only an audit that found faults is shown."""
+    splits, audit = checked.splits, checked.audit
+    if audit is None or not (is_valid or audit.has_faults):
+        return
     if not splits.all:
         print("The recipe and its data are valid.")
     else:
         if audit.is_flat:
             print(f"The recipe has {len(splits.all)} tasks, but its reward can't tell a right answer from none.")
-        else:
+        elif is_valid:
             print(f"The recipe is valid, with {len(splits.all)} tasks.")
         if not splits.train and not splits.all[0].project:  # a project's env has already said why
             print("None is a training task. To train, name another env, and this one in evaluation.env.")
+        if checked.left_ungraded:
+            print(f"A sample of {len(audit.do_nothing)} generated tasks is graded. With --all, every one is.")
         _show_audit(audit)
-    if memory:
+    if memory := checked.memory:
         parts = ", ".join(f"{name} {size / 2**30:.1f}" for name, size in memory.items())
         print(f"Estimated memory on each GPU: {sum(memory.values()) / 2**30:.1f} GiB ({parts}).")
+    if (hours := checked.hours) and hours.by_stage:
+        parts = ", ".join(f"{stage} {_time_range(*ends)}" for stage, ends in hours.by_stage.items())
+        print(f"Estimated time on {hours.hardware}: {_time_range(*hours.total)} ({parts}).")
+
+
+def _time_range(least: float, most: float) -> str:
+    """Write a range of hours in one unit, with no more digits than such an estimate has."""
+    scale, unit = (1, "h") if most >= 2 else (60, "min") if most >= 1 / 30 else (3600, "s")
+    low, high = (float(f"{end:.2g}" if end >= 1 else f"{end:.1g}") for end in (scale * least, scale * most))
+    return f"{low:g} to {high:g} {unit}"
 
 
 def show_comparison_check(plan: ComparisonPlan, audits: Sequence[Audit]) -> None:

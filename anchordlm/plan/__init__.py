@@ -1,9 +1,10 @@
 """A `Plan` holds everything that follows from a recipe and its tasks. It is made once, before any weights load.
 
-Making it resolves what the recipe leaves open, and refuses a recipe that can't run. After that nothing changes it.
+Making it resolves what the recipe leaves open, and refuses a recipe that can't run, with all its faults at
+once. After that nothing changes it.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from math import lcm
@@ -31,7 +32,6 @@ from anchordlm.plan.stages import BACKBONE, POLICY, Stage, backbone_stages, trai
 from anchordlm.policy.loading import find_policy, resolve_settings, with_start
 from anchordlm.policy.settings import REVISER
 from anchordlm.recipes.schema import Recipe, with_changes
-from anchordlm.rewards.execution import require_sandbox
 from anchordlm.rewards.grader import Grader
 from anchordlm.rollouts.engine import RolloutEngine, load_engine
 from anchordlm.training.documents import Corpus
@@ -43,6 +43,7 @@ from anchordlm.training.starting_model import default_objective, spec_after_fine
 from anchordlm.utils import distributed
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.logging import log
+from anchordlm.utils.problems import Problems, gathering
 from anchordlm.utils.validation import validate
 
 _TOKENIZER_CHARACTERS = 100_000_000
@@ -119,8 +120,7 @@ class Plan(BasePlan):
         return checks.estimate_memory(self.recipe, self.splits.train, self.backbone, self.longest_row)
 
     def try_rewards(self) -> None:
-        """Grade a few references, so that a broken reward or a missing compiler shows before training."""
-        require_sandbox(self.splits.all if self.evaluates else self.splits.train)
+        """Grade a few references, so that a broken reward shows before training."""
         check_signal(self.splits.train, self.grader, self.backbone.codec.encode)
 
 
@@ -131,35 +131,50 @@ def plan_training(recipe: Recipe, *, skip_finetune: bool = False) -> Plan:
     """
     if skip_finetune and recipe.finetune and recipe.backbone.model != SCRATCH:
         recipe = with_changes(recipe, {"finetune.predict_weights": False})
-    return plan_run(read_inputs(recipe), with_policy=True)
+    problems = Problems()
+    return plan_run(read_inputs(recipe, problems), problems, with_policy=True)
 
 
 def plan_backbone_training(recipe: Recipe) -> Plan:
-    return plan_run(read_inputs(recipe), with_policy=False)
+    problems = Problems()
+    return plan_run(read_inputs(recipe, problems), problems, with_policy=False)
 
 
 def plan_measures(recipe: Recipe) -> Plan:
     """Plan `measure`, which trains nothing."""
-    inputs = read_inputs(recipe)
-    checks.check_judgeable(inputs.splits)
-    return _resolve(inputs, inputs.recipe.measures or Measures(), trains=False)
+    with gathering() as problems:
+        inputs = read_inputs(recipe, problems)
+        problems.attempt(partial(checks.check_judgeable, inputs.splits), gives="env")
+        return _resolve(inputs, inputs.recipe.measures or Measures(), problems, trains=False)
 
 
-def read_inputs(recipe: Recipe) -> BasePlan:
-    """Begin a plan: read any saved policy that the recipe starts from, its rewards and its tasks."""
-    inputs: BasePlan = distributed.on_each(partial(_read_inputs, recipe))
-    checks.check_same_tasks(inputs.splits.all)
-    return inputs
+def read_inputs(recipe: Recipe, problems: Problems | None = None) -> BasePlan:
+    """Begin a plan: read any saved policy that the recipe starts from, its rewards and its tasks.
 
+    Given `problems`, faults are noted there and not raised. No tasks, or the default reward, then stand in.
+    """
+    found = problems or Problems()
 
-def _read_inputs(recipe: Recipe) -> BasePlan:
+    def read(action: Callable[[], Any], part: str, *needs: str) -> Any:
+        return found.attempt(partial(distributed.on_each, action), part, *needs, gives=part)
+
     steps = recipe.reinforce.steps if recipe.reinforce and not recipe.policy else recipe.grpo.steps
+    recipe = read(partial(_with_saved_policy, recipe), "policy") or recipe
+    grader = read(partial(Grader, recipe.rewards, max(1, steps)), "rewards") or Grader(["success"])
+    splits = read(partial(load_tasks, recipe), "env") or Splits([], [], [])
+    splits = read(partial(held_out.without_learned, recipe, splits), "overlap", "env", "evaluation", "policy") or splits
+    found.attempt(partial(checks.check_same_tasks, splits.all), "env", gives="env")
+    if problems is None:
+        found.raise_any()
+    return BasePlan(recipe=recipe, splits=splits, grader=grader)
+
+
+def _with_saved_policy(recipe: Recipe) -> Recipe:
     policy = recipe.policy and with_start(recipe.policy, recipe.backbone.model)
-    if policy and policy is not recipe.policy:  # validated again, since the saved policy's kind has its own defaults
-        stated = recipe.model_dump(exclude_unset=True)
-        recipe = validate(Recipe, stated | {"policy": policy.model_dump(exclude_unset=True)})
-    grader = Grader(recipe.rewards, max(1, steps))
-    return BasePlan(recipe=recipe, splits=held_out.without_learned(recipe, load_tasks(recipe)), grader=grader)
+    if not policy or policy is recipe.policy:
+        return recipe
+    # It is validated again, since the saved policy's kind has its own defaults.
+    return validate(Recipe, recipe.model_dump(exclude_unset=True) | {"policy": policy.model_dump(exclude_unset=True)})
 
 
 def load_tasks(recipe: Recipe) -> Splits:
@@ -170,51 +185,52 @@ def load_tasks(recipe: Recipe) -> Splits:
     return splits
 
 
-def plan_run(inputs: BasePlan, *, with_policy: bool, ignore_devices: bool = False) -> Plan:
+def plan_run(inputs: BasePlan, problems: Problems, *, with_policy: bool, ignore_devices: bool = False) -> Plan:
     """Complete the plan of a run that trains the backbone and, `with_policy`, the policy.
 
-    With `ignore_devices`, the recipe may be meant for another machine.
+    It raises all its faults together, with the `problems` found before. With `ignore_devices`, the recipe may be meant
+    for another machine.
     """
     trained = [*inputs.recipe.tunings, *(["warm_start", "grpo"] if with_policy else [])]
-    inputs = replace(inputs, recipe=with_shared_batches(inputs.recipe, trained), evaluates=with_policy)
-    checks.check_inputs(inputs.recipe, inputs.splits, inputs.grader, with_policy)
-    plan = _resolve(inputs, inputs.recipe.measures, trains=True, ignore_devices=ignore_devices)
-    recipe = plan.recipe
-    if with_policy and recipe.policy:
-        checks.check_policy_and_arms(recipe, plan.splits, plan.backbone)
-        policy_trainer(recipe.policy).check_grpo(plan.stage_run("grpo", Path()), ignore_devices)
-    return replace(plan, stages=tuple(training_stages(recipe) if with_policy else backbone_stages(recipe)))
+    recipe = problems.attempt(partial(with_shared_batches, inputs.recipe, trained)) or inputs.recipe
+    inputs = replace(inputs, recipe=recipe, evaluates=with_policy)
+    checks.check_inputs(recipe, inputs.splits, inputs.grader, with_policy, problems)
+    plan = _resolve(inputs, recipe.measures, problems, trains=True, ignore_devices=ignore_devices)
+    return replace(plan, stages=tuple(training_stages(plan.recipe) if with_policy else backbone_stages(plan.recipe)))
 
 
-def _resolve(inputs: BasePlan, measures: Measures | None, trains: bool, ignore_devices: bool = False) -> Plan:
+def _resolve(
+    inputs: BasePlan, measures: Measures | None, problems: Problems, trains: bool, ignore_devices: bool = False
+) -> Plan:
     """Read the backbone's small files, fill in what they and the tasks decide, and check the result."""
-    recipe, splits = inputs.recipe, inputs.splits
+    recipe, splits, attempt = inputs.recipe, inputs.splits, problems.attempt
     finetunes = trains and recipe.finetune is not None
-    corpus = held_out.open_corpus(recipe, splits, finetunes)
-    backbone = _starting_backbone(recipe, splits, corpus)
-    changes: dict[str, Any] = {}
-    if recipe.finetune and "objective" not in recipe.finetune.model_fields_set:
-        changes["finetune.objective"] = default_objective(backbone)
-    if finetunes:
+    corpus = attempt(partial(held_out.open_corpus, recipe, splits, finetunes), "finetune", gives="data")
+    needs = ["env", "data"] if recipe.backbone.model == SCRATCH else []  # its tokenizer is trained on these
+    backbone = attempt(partial(_starting_backbone, recipe, splits, corpus), "backbone", *needs, gives="backbone")
+    if backbone and finetunes:
         backbone = spec_after_finetune(backbone, recipe.finetune, recipe.decoding)
-    changes["decoding"] = recipe.decoding.over(backbone.decoding)
+    if backbone:
+        recipe = attempt(partial(_with_defaults_of, backbone, recipe), "decoding", gives="decoding") or recipe
     if recipe.policy:
-        changes["policy"] = resolve_settings(recipe.policy, splits.all, recipe.templates)
-        if changes["policy"].kind == REVISER and "arms" not in recipe.evaluation.model_fields_set:
-            changes["evaluation.arms"] = reviser_arms(EnvSpec("", splits, recipe.evaluation))
-    recipe = with_changes(recipe, changes)
+        recipe = _with_resolved_policy(replace(inputs, recipe=recipe), problems, ignore_devices)
+    if backbone:
+        _check_with_backbone(replace(inputs, recipe=recipe), backbone, corpus, problems, trains, ignore_devices)
+    if inputs.evaluates and recipe.policy and not problems.are_sound("env", "backbone", "decoding"):
+        attempt(partial(checks.check_policy_alone, recipe.policy), "policy")
+    if backbone is None:
+        raise problems.error
 
-    codec, decoding, finetune = backbone.codec, recipe.decoding, recipe.finetune or Finetune()
-    check_options(backbone, recipe.backbone.quantize, recipe.backbone.compile, recipe.backbone.cuda_graphs)
-    if trains:
-        checks.check_backbone_training(recipe, splits, backbone, ignore_devices)
-    check_decoding(decoding, codec, backbone.is_decoder, gains_head=finetunes and finetune.trains_weight_head)
-    check_tasks(splits.all, codec, decoding)
-    if corpus:
-        decoding.check_steps(codec.canvas(Hole("", ""), decoding.length).length)
-        if finetunes and finetune.group_by_length and corpus.streams:
-            raise InputError("finetune.group_by_length needs all rows at hand. Set finetune.data.stream=false.")
-    rows = TrainingRows(finetune, recipe.anchortree.decay, codec, decoding.length, splits.train, corpus)
+    decoding, finetune = recipe.decoding, recipe.finetune or Finetune()
+    make_rows = partial(TrainingRows, finetune, recipe.anchortree.decay, backbone.codec, decoding.length)
+    rows = attempt(partial(make_rows, splits.train, corpus), "env", "data", "decoding", "finetune")
+    measurer = longest_row = None
+    if rows is not None and measures:
+        measurer = attempt(partial(Measurer, measures, recipe.evaluation, rows, splits, decoding, recipe.seed))
+    if rows is not None and finetunes:
+        longest_row = attempt(rows.check)
+    if rows is None or problems.errors:
+        raise problems.error
     return Plan(
         recipe=recipe,
         splits=splits,
@@ -223,9 +239,59 @@ def _resolve(inputs: BasePlan, measures: Measures | None, trains: bool, ignore_d
         data_digest=corpus.identity if corpus else None,
         backbone=held_out.with_record(recipe, splits, corpus, backbone),
         rows=rows,
-        measurer=Measurer(measures, recipe.evaluation, rows, splits, decoding, recipe.seed) if measures else None,
-        longest_row=rows.check() if finetunes else 0,
+        measurer=measurer,
+        longest_row=longest_row or 0,
     )
+
+
+def _with_defaults_of(backbone: BackboneSpec, recipe: Recipe) -> Recipe:
+    changes: dict[str, Any] = {"decoding": recipe.decoding.over(backbone.decoding)}
+    if recipe.finetune and "objective" not in recipe.finetune.model_fields_set:
+        changes["finetune.objective"] = default_objective(backbone)
+    return with_changes(recipe, changes)
+
+
+def _with_resolved_policy(inputs: BasePlan, problems: Problems, ignore_devices: bool) -> Recipe:
+    """Settle the policy's kind, which may depend on the tasks, and check that its trainer can follow `grpo`."""
+    recipe, splits = inputs.recipe, inputs.splits
+    assert recipe.policy is not None
+    if not problems.are_sound("env"):
+        return recipe
+    resolve = partial(resolve_settings, recipe.policy, splits.all, recipe.templates)
+    if (policy := problems.attempt(resolve, "policy", gives="policy")) is None:
+        return recipe
+    changes: dict[str, Any] = {"policy": policy}
+    if policy.kind == REVISER and "arms" not in recipe.evaluation.model_fields_set:
+        changes["evaluation.arms"] = reviser_arms(EnvSpec("", splits, recipe.evaluation))
+    if inputs.evaluates:
+        problems.attempt(partial(policy_trainer(policy).check_grpo, inputs.stage_run("grpo", Path()), ignore_devices))
+    return with_changes(recipe, changes)
+
+
+def _check_with_backbone(
+    inputs: BasePlan,
+    backbone: BackboneSpec,
+    corpus: Corpus | None,
+    problems: Problems,
+    trains: bool,
+    ignore_devices: bool,
+) -> None:
+    """Check the resolved recipe against the backbone: its options, its training, the decoding and the policy."""
+    recipe, splits, codec, attempt = inputs.recipe, inputs.splits, backbone.codec, problems.attempt
+    options, decoding, finetune = recipe.backbone, recipe.decoding, recipe.finetune if trains else None
+    attempt(partial(check_options, backbone, options.quantize, options.compile, options.cuda_graphs))
+    if trains:
+        training = partial(checks.check_backbone_training, recipe, splits, backbone, ignore_devices)
+        attempt(training, "env", "decoding", "finetune", "reinforce", gives="finetune")
+    gains_head = finetune is not None and finetune.trains_weight_head
+    attempt(partial(check_decoding, decoding, codec, backbone.is_decoder, gains_head=gains_head), "decoding")
+    attempt(partial(check_tasks, splits.all, codec, decoding), "decoding", gives="decoding")
+    if corpus:
+        attempt(lambda: decoding.check_steps(codec.canvas(Hole("", ""), decoding.length).length), "decoding")
+        if finetune and finetune.group_by_length and corpus.streams:
+            problems.add(InputError("finetune.group_by_length needs all rows at hand. Set finetune.data.stream=false."))
+    if inputs.evaluates and recipe.policy:
+        checks.check_policy_and_arms(recipe, splits, backbone, problems)
 
 
 def _starting_backbone(recipe: Recipe, splits: Splits, corpus: Corpus | None) -> BackboneSpec:

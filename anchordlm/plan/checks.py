@@ -1,17 +1,22 @@
 """Refuse a recipe that can't run, and estimate the memory of one that can, before any weights load."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from transformers.integrations import get_available_reporting_integrations, get_reporting_integration_callbacks
 
+from anchordlm.backbones.settings import SCRATCH
 from anchordlm.backbones.spec import BackboneSpec
+from anchordlm.causal_lm.local import describe_causal_lm
 from anchordlm.core.fingerprint import fingerprint
 from anchordlm.core.task import Splits, Task, name_task_in_errors
 from anchordlm.evaluation.arm import check_arms
 from anchordlm.evaluation.arms import find_arms
 from anchordlm.policy.card import read_policy_card
-from anchordlm.policy.loading import find_policy, prompt_checker
+from anchordlm.policy.loading import find_policy, policy_class, prompt_checker
+from anchordlm.policy.settings import GUESSER, REVISER, SCORER, WRITER, PolicySettings
 from anchordlm.recipes.schema import Recipe
+from anchordlm.rewards.execution import require_sandbox
 from anchordlm.rewards.grader import Grader
 from anchordlm.rewards.verifiers import is_patch_task
 from anchordlm.training.policy_trainer import policy_trainer
@@ -19,27 +24,32 @@ from anchordlm.training.settings import ORACLE
 from anchordlm.training.starting_model import backbone_memory, check_training, rollout_memory
 from anchordlm.utils import distributed
 from anchordlm.utils.errors import InputError
+from anchordlm.utils.problems import Problems
 
 _RUNTIME_BYTES = 2**30  # CUDA's own
 
 
-def check_inputs(recipe: Recipe, splits: Splits, grader: Grader, with_policy: bool) -> None:
-    """Check all that needs no model's files, since reading those may take a while."""
-    check_judgeable(splits)
-    check_trackers(recipe.logging.report_to)
-    if with_policy or recipe.reinforce or not recipe.data:
-        require_split(splits, "train", "to train on")
+def check_inputs(recipe: Recipe, splits: Splits, grader: Grader, with_policy: bool, problems: Problems) -> None:
+    """Check all that needs no model's files."""
+    problems.attempt(partial(check_judgeable, splits), "env", gives="env")
+    problems.attempt(partial(check_trackers, recipe.logging.report_to))
     if with_policy:
-        if recipe.alongside:
-            require_split(splits, "validation", "to measure each round on")
-            if not all(task.has_verdict for task in splits.all):
-                raise InputError(
-                    "alongside learns from rollouts that succeed, so it needs tasks with tests or answers."
-                )
-        require_split(splits, recipe.evaluation.split, "to evaluate on")
-        grader.check_tasks(splits.all)
-    elif recipe.reinforce:
-        grader.check_tasks(splits.train)
+        problems.attempt(partial(_check_held_out, recipe, splits), "env", "evaluation", gives="evaluation")
+    if with_policy or recipe.reinforce:
+        graded = splits.all if with_policy else splits.train
+        problems.attempt(partial(grader.check_tasks, graded), "env", "rewards", gives="rewards")
+        problems.attempt(partial(require_sandbox, graded), "env", gives="sandbox")
+    if with_policy or recipe.reinforce or not recipe.data:
+        needs = ["env"] if with_policy else ["env", "finetune"]
+        problems.attempt(partial(require_split, splits, "train", "to train on"), *needs, gives="env")
+
+
+def _check_held_out(recipe: Recipe, splits: Splits) -> None:
+    if recipe.alongside:
+        require_split(splits, "validation", "to measure each round on")
+        if not all(task.has_verdict for task in splits.all):
+            raise InputError("alongside learns from rollouts that succeed, so it needs tasks with tests or answers.")
+    require_split(splits, recipe.evaluation.split, "to evaluate on")
 
 
 def check_judgeable(splits: Splits) -> None:
@@ -91,11 +101,24 @@ def check_backbone_training(recipe: Recipe, splits: Splits, backbone: BackboneSp
                 check_prompt(backbone.codec.prompt(task), recipe.decoding.length)
 
 
-def check_policy_and_arms(recipe: Recipe, splits: Splits, backbone: BackboneSpec) -> None:
-    assert recipe.policy is not None
-    arms = find_arms(recipe.evaluation.arms, recipe.templates)
-    check_arms(arms, recipe.templates, splits, recipe.evaluation.split, backbone.codec, recipe.decoding)
-    policy_trainer(recipe.policy).check(splits.all, backbone.codec, recipe.decoding.length, backbone.config)
+def check_policy_and_arms(recipe: Recipe, splits: Splits, backbone: BackboneSpec, problems: Problems) -> None:
+    def arms() -> None:
+        found = find_arms(recipe.evaluation.arms, recipe.templates)
+        check_arms(found, recipe.templates, splits, recipe.evaluation.split, backbone.codec, recipe.decoding)
+
+    def policy() -> None:
+        assert recipe.policy is not None
+        policy_trainer(recipe.policy).check(splits.all, backbone.codec, recipe.decoding.length, backbone.config)
+
+    problems.attempt(arms, "env", "decoding", "evaluation", "templates")
+    problems.attempt(policy, "env", "decoding", "policy")
+
+
+def check_policy_alone(settings: PolicySettings) -> None:
+    """Check what can be known of a policy without the tasks and the backbone: its kind, and its causal LM."""
+    policy_class(settings.kind)
+    if settings.model != SCRATCH and settings.kind in (None, WRITER, GUESSER, SCORER, REVISER):
+        describe_causal_lm(settings.model)
 
 
 def estimate_memory(recipe: Recipe, tasks: Sequence[Task], backbone: BackboneSpec, longest_row: int) -> dict[str, int]:

@@ -39,9 +39,10 @@ from anchordlm.recipes.comparison import Comparison, EnvConfig, PolicyConfig
 from anchordlm.rewards.grader import Grader
 from anchordlm.utils import digests, distributed
 from anchordlm.utils.devices import dtype_name, pick_device, pick_dtype
-from anchordlm.utils.errors import ContextError, InputError
+from anchordlm.utils.errors import ContextError, InputError, UnreachableError
 from anchordlm.utils.hub import explain_load_errors, model_digest, model_digests
 from anchordlm.utils.logging import log
+from anchordlm.utils.problems import Problems
 from anchordlm.utils.validation import validate
 
 _REFERENCES_CHECKED = 50  # for whether a tokenizer can spell them
@@ -66,16 +67,24 @@ def plan_comparison(
     folder: Path = Path(),
     arms_left_out: Collection[str] = (),
     first_rewards: Mapping[str, Any] | None = None,
+    problems: Problems | None = None,
 ) -> ComparisonPlan:
     """Check a recipe against its tasks, policies and models, and list the cells. A model's faults go in its `errors`.
 
-    A stored comparison gives the last two arguments. The `arms_left_out` run only if the recipe names them, and
-    `first_rewards` are part of its cells' names.
+    A stored comparison gives `arms_left_out`, which run only if the recipe names them, and `first_rewards`, which are
+    part of its cells' names. Other faults are raised together, with any `problems` found before.
     """
-    arms = find_arms([arm for arm in recipe.all_arms if recipe.arms or arm not in arms_left_out], recipe.templates)
-    policies = distributed.on_each(lambda: dict(_read_policy(recipe, config) for config in recipe.policies))
+    problems = problems or Problems()
+    names = [arm for arm in recipe.all_arms if recipe.arms or arm not in arms_left_out]
+    arms = problems.attempt(partial(find_arms, names, recipe.templates)) or []
+    read = (partial(distributed.on_each, partial(_read_policy, recipe, config)) for config in recipe.policies)
+    policies = dict(filter(None, map(problems.attempt, read)))
     distributed.check_same(list(policies.values()), "policies")
-    envs = [_load_env(recipe, *point, policies, grader) for config in recipe.envs for point in config.points()]
+    loads = (partial(_load_env, recipe, *point, policies, grader) for env in recipe.envs for point in env.points())
+    envs = [env for env in map(problems.attempt, loads) if env is not None]
+    if problems.errors:
+        _note_faults_of_models(recipe, problems)
+        raise problems.error
     planner = _CellPlanner(recipe, arms, envs, policies, folder / "cells", first_rewards or migrations.first_rewards())
     models, titles = planner.plan_models(), [env.title for env in envs]
     published = {env for model in recipe.backbones for paper in model.published for env in paper.scores}
@@ -84,6 +93,17 @@ def plan_comparison(
     if recipe.probes and (any(env.has_drafts for env in envs) or any(policy.card.revises for policy in policies)):
         log.info("The probes leave out revisers and tasks with drafts, because they ask about single anchors.")
     return ComparisonPlan(recipe, tuple(envs), tuple(policies), models, planner.oracle_limits)
+
+
+def _note_faults_of_models(recipe: Comparison, problems: Problems) -> None:
+    """Add the models' own faults to those that stop a comparison. A model that the hub can't supply has none."""
+    for config in recipe.backbones:
+        try:
+            _read_model(config, pick_device("cpu"))
+        except UnreachableError:
+            continue
+        except InputError as error:
+            problems.add(InputError(f"{config.title}: {error}"))
 
 
 def _read_policy(recipe: Comparison, config: PolicyConfig) -> tuple[PolicySpec, str]:

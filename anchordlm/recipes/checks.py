@@ -15,6 +15,7 @@ from anchordlm.recipes.schema import Recipe
 from anchordlm.rewards.grader import Grader
 from anchordlm.training.settings import Finetune
 from anchordlm.utils.errors import InputError
+from anchordlm.utils.problems import gathering
 
 _LOOP = ["loop_start", "loop_end", "loop_visible"]
 
@@ -24,14 +25,15 @@ def check_plugin_options(recipe: Recipe | Comparison) -> None:
         named = {"": recipe.env, "evaluation.env: ": recipe.evaluation.env}
     else:
         named = {f"The env {env.title}: ": env for env in recipe.all_envs}
-    for opening, env in named.items():
-        try:
-            if env:
-                check_options(env.name, dict(env.model_extra or {}))
-        except InputError as error:
-            cause = str(error) if isinstance(recipe, Recipe) else str(error).replace("env.data", "envs.N.data")
-            raise InputError(opening + cause) from None
-    Grader(recipe.rewards)
+    with gathering() as problems:
+        for opening, env in named.items():
+            try:
+                if env:
+                    check_options(env.name, dict(env.model_extra or {}))
+            except InputError as error:
+                cause = str(error) if isinstance(recipe, Recipe) else str(error).replace("env.data", "envs.N.data")
+                problems.add(InputError(opening + cause))
+        Grader(recipe.rewards)
 
 
 class UnusedKey(NamedTuple):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from copy import deepcopy
+from difflib import get_close_matches
 from importlib.resources import files
 from itertools import accumulate
 from numbers import Integral, Real
@@ -18,8 +19,9 @@ from anchordlm.recipes.comparison import Comparison
 from anchordlm.recipes.schema import Recipe
 from anchordlm.utils.errors import InputError, suggest
 from anchordlm.utils.plugins import name_of
+from anchordlm.utils.problems import Problems
 from anchordlm.utils.storage import CARD
-from anchordlm.utils.validation import Settings, validate
+from anchordlm.utils.validation import Settings, find_faults, validate
 
 MAX_BYTES = 100_000
 MAX_DEPTH = 20
@@ -83,22 +85,52 @@ def load_comparison(recipe: Source, overrides: Iterable[str] = ()) -> Comparison
     return loaded
 
 
-def load_any(recipe: Source, overrides: Iterable[str]) -> Recipe | Comparison:
+def load_any(recipe: Source, overrides: Iterable[str], problems: Problems | None = None) -> Recipe | Comparison:
+    """Load a recipe of either kind. Given `problems`, note faulty keys there and go on without them, where possible."""
     versions = _with_ancestors(recipe)
     settings, overrides = deepcopy(versions[-1]), list(overrides)
     if "backbone" in settings and any(change.startswith("seed=") for change in overrides):
         settings.pop("seeds", None)
     _locate(apply_overrides(settings, overrides), Path.cwd())
-    loaded = _validate(settings)
+    found = problems or Problems()
+    try:
+        loaded = _validate(settings)
+    except InputError:
+        if problems is None:
+            raise
+        return _without_faulty_keys(settings, problems)
     for unused in unused_keys(loaded):
         if not any(_is_left_over(unused, recipe, earlier) for earlier in versions):
-            raise InputError(f"{unused.key} would have no effect: it needs {unused.needs}. Set that, or leave it out.")
+            fault = f"{unused.key} would have no effect: it needs {unused.needs}. Set that, or leave it out."
+            found.add(InputError(fault))
+    if problems is None:
+        found.raise_any()
     return loaded
 
 
+def _schema(settings: Fields) -> type[Recipe] | type[Comparison]:
+    return Comparison if "backbone" not in settings and {"backbones", "envs"} & settings.keys() else Recipe
+
+
 def _validate(settings: Fields) -> Recipe | Comparison:
-    is_comparison = "backbone" not in settings and {"backbones", "envs"} & settings.keys()
-    return validate(Comparison, settings) if is_comparison else validate(Recipe, settings)
+    return validate(_schema(settings), settings)
+
+
+def _without_faulty_keys(settings: Fields, problems: Problems) -> Recipe | Comparison:
+    """Note each faulty key, put its section in doubt, and return the rest. Raise if the rest is no recipe."""
+    schema = _schema(settings)
+    for path, error in find_faults(schema, settings):
+        name = str(path[0]) if path else ""
+        # An unknown section is most likely a known one, misspelt, which then has only its defaults.
+        problems.add(error, next(iter(get_close_matches(name, schema.model_fields, n=1)), None))
+        if len(path) > 1 and isinstance(section := settings.get(name), dict):
+            section.pop(path[1], None)
+        else:
+            settings.pop(name, None)
+    try:
+        return validate(schema, settings)
+    except InputError:
+        raise problems.error from None
 
 
 def _is_left_over(unused: UnusedKey, source: Source, earlier: Fields) -> bool:

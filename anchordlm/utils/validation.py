@@ -58,6 +58,15 @@ def validate(schema: type[Model], data: Mapping[str, Any], prefix: str = "") -> 
         raise InputError("\n".join(_explain(schema, fault, prefix) for fault in error.errors())) from None
 
 
+def find_faults(schema: type[BaseModel], data: Mapping[str, Any]) -> list[tuple[tuple[str | int, ...], InputError]]:
+    """Return each fault that `validate` would raise, with the path of keys that leads to it."""
+    try:
+        schema.model_validate(data)
+    except ValidationError as error:
+        return [(fault["loc"], InputError(_explain(schema, fault, ""))) for fault in error.errors()]
+    return []
+
+
 def as_fields(parameters: Iterable[Parameter]) -> dict[str, Any]:
     """Turn a function's parameters into fields for pydantic's `create_model`, to check options against them."""
     return {

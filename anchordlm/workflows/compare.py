@@ -1,19 +1,17 @@
-"""The `compare` command, and `check` on its recipes."""
+"""The `compare` command."""
 
 from contextlib import nullcontext
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from anchordlm import migrations
-from anchordlm.causal_lm.endpoint import api_key
-from anchordlm.evaluation.evaluator import Evaluator, ModelSpec
+from anchordlm.evaluation.evaluator import Evaluator
 from anchordlm.evaluation.gathering import collect_results
 from anchordlm.evaluation.results import load_results
 from anchordlm.plan.comparison import ComparisonPlan, plan_comparison
 from anchordlm.plan.held_out import unchecked
-from anchordlm.plan.reward_checks import Audit, audit, check_signal
+from anchordlm.plan.reward_checks import check_signal
 from anchordlm.recipes.comparison import Comparison
 from anchordlm.recipes.loading import Source, load_comparison
 from anchordlm.report.page import write_report
@@ -96,24 +94,3 @@ def _write_results(store: Store, evaluator: Evaluator, plan: ComparisonPlan) -> 
     write_versioned(folder / PROBES, "results", {"probes": evaluator.probe_results()})
     collect_results(evaluator, folder, overlap).save(folder)
     write_report(folder)
-
-
-@own_modules.frozen()
-def check(recipe: Comparison) -> tuple[ComparisonPlan, list[Audit]]:
-    """Plan a comparison and audit each env's grading. It loads no weights, and sends nothing to an endpoint."""
-    if recipe.device == "cuda":  # the recipe may be meant for another machine
-        recipe = recipe.model_copy(update={"device": "auto"})
-    grader = Grader(recipe.rewards)
-    plan = plan_comparison(recipe, grader)
-    plan = replace(plan, models=tuple(map(_with_api_key_checked, plan.models)))
-    require_sandbox([task for env in plan.envs for task in env.tasks])
-    return plan, [audit(env.tasks, grader) for env in plan.envs]
-
-
-def _with_api_key_checked(spec: ModelSpec) -> ModelSpec:
-    try:
-        if spec.config.endpoint:
-            api_key(spec.config.endpoint)
-    except InputError as error:
-        return replace(spec, errors=(*spec.errors, error))
-    return spec

@@ -1,25 +1,22 @@
-"""The functions behind `train`, `train-backbone`, `measure` and `check`. Each makes a plan, and then follows it."""
+"""The functions behind `train`, `train-backbone` and `measure`. Each makes a plan, and then follows it."""
 
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from anchordlm.backbones.settings import SCRATCH
-from anchordlm.core.task import Splits
-from anchordlm.plan import plan_backbone_training, plan_measures, plan_run, plan_training, read_inputs
-from anchordlm.plan.reward_checks import Audit, audit
+from anchordlm.plan import plan_backbone_training, plan_measures, plan_training
 from anchordlm.plan.stages import BACKBONE
 from anchordlm.recipes.loading import Source, load_recipe
 from anchordlm.recipes.schema import Recipe, with_changes
 from anchordlm.report.page import write_report
-from anchordlm.rewards.execution import require_sandbox
 from anchordlm.store.results import SeedGroup, is_finished, provenance, regrade_run
 from anchordlm.store.run import RunStore
 from anchordlm.utils import distributed, own_modules
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.logging import log
 from anchordlm.utils.storage import REPORT, RESULTS, read_versioned
-from anchordlm.workflows.acot import plan_reasoners, train_reasoners
+from anchordlm.workflows.acot import train_reasoners
 from anchordlm.workflows.runner import StageRunner
 
 
@@ -133,18 +130,3 @@ def measure(recipe: Recipe) -> dict[str, Any]:
     plan = plan_measures(recipe)
     assert plan.measurer is not None
     return plan.measurer.run(plan.load_engine())
-
-
-@own_modules.frozen()
-def check(recipe: Recipe) -> tuple[Splits, Audit, dict[str, int]]:
-    """Validate a recipe without loading weights. Return its tasks, the audit of its rewards, and the bytes it needs."""
-    inputs = read_inputs(recipe)
-    splits, memory, encode = inputs.splits, {}, None
-    if recipe.acot:
-        plan_reasoners(inputs)
-    elif splits.train or recipe.data or not splits.test:  # a set with only a test split can still be checked
-        plan = plan_run(inputs, with_policy=recipe.policy is not None, ignore_devices=True)
-        memory, encode = plan.memory(), plan.backbone.codec.encode
-    require_sandbox(splits.all)
-    rewarded = splits.all if recipe.policy or recipe.reinforce else [task for task in splits.all if task.has_verdict]
-    return splits, audit(rewarded, inputs.grader, encode), memory

@@ -14,13 +14,10 @@ from transformers import TrainerCallback
 
 from anchordlm.backbones.settings import SCRATCH
 from anchordlm.core.fingerprint import fingerprint
-from anchordlm.denoising import diffusion_of
-from anchordlm.evaluation.arm import UnitCosts, estimate_seconds, revising_mismatch
-from anchordlm.evaluation.arms import Untrained, find_arms
 from anchordlm.evaluation.records import Meter
 from anchordlm.evaluation.statistics import FEWEST_PROBLEMS
-from anchordlm.evaluation.tasks import EnvSpec
 from anchordlm.plan import Plan, plan_training
+from anchordlm.plan.forecast import policy_seconds
 from anchordlm.policy.candidates import source_identity
 from anchordlm.policy.loading import load_policy, policy_class, untrained_scorer
 from anchordlm.policy.scorer import menu_code
@@ -30,7 +27,7 @@ from anchordlm.report.formatting import points, reward_text
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.store import Store
 from anchordlm.training.loop import StageRun
-from anchordlm.training.policy_trainer import PolicyTimes, Trials, Workload, policy_trainer
+from anchordlm.training.policy_trainer import PolicyTimes, Trials, policy_trainer
 from anchordlm.training.trl_grpo import GrpoRun
 from anchordlm.training.validation import Validation
 from anchordlm.utils import own_modules
@@ -113,7 +110,8 @@ def _measure(plan: Plan, trained: Path | None, out: Path, start: float, budget: 
     if trained:
         metrics, left_out = read_lines(trained.parent / "metrics.jsonl"), []
         seconds["backbone"] = sum(line.get("train_runtime", 0) for line in metrics)
-    seconds |= _seconds_by_stage(plan, engine, headroom, times)
+    rollout_flops = fmean(max(1, trial["flops"]["none"]) for trial in headroom.trials)
+    seconds |= policy_seconds(plan, cast(Trials, headroom), times, rollout_flops)
     hours = {stage: value * len(recipe.seeds or [recipe.seed]) / 3600 for stage, value in seconds.items() if value}
     report = {
         "tasks": len(headroom.trials),
@@ -198,6 +196,9 @@ def _time_policy(plan: Plan, engine: RolloutEngine, seconds: float, out: Path) -
             return PolicyTimes(perf_counter() - start - warming.total, warming.step)
         learning, valid = _Stopwatch(seconds / 2), [1.0]
         if plan.recipe.grpo.steps:
+            # As in a run, GRPO starts from a saved policy, since TRL loads any reference model from the same folder.
+            policy.save(folder / "start")
+            policy = load_policy(folder / "start", engine.backbone.device, trainable=True, backbone=engine.backbone)
             stage = _timed(plan.stage_run("grpo", folder), learning, validate_every=0)
             trainer.run_grpo(GrpoRun(stage, engine, policy, tasks, Validation(stage, engine, policy, [])))
             valid = [line["anchors/valid"] for line in read_lines(folder / "metrics.jsonl") if "anchors/valid" in line]
@@ -212,40 +213,6 @@ def _timed(stage: StageRun[Any], stopwatch: _Stopwatch, **changes: Any) -> Stage
     logging = {"report_to": [], "every": 1} if stage.name == "grpo" else {"report_to": []}
     settings = with_changes(stage.settings, changes)
     return replace(stage, settings=settings, logging=with_changes(stage.logging, logging), callbacks=[stopwatch])
-
-
-def _seconds_by_stage(plan: Plan, engine: RolloutEngine, headroom: Headroom, times: PolicyTimes) -> dict[str, float]:
-    """Estimate the policy's training and its evaluation. The trainer and the arms each know their own costs."""
-    recipe, grpo, splits = plan.recipe, plan.recipe.grpo, plan.splits
-    assert recipe.policy is not None
-    validations = 1 + math.ceil(grpo.steps / grpo.validate_every) if grpo.steps and grpo.validate_every else 0
-    validation_tasks = min(len(splits.validation), grpo.validation_tasks) if validations else 0
-    work = Workload(recipe.warm_start, grpo, recipe.decoding, len(splits.train), validation_tasks, validations)
-    forecast = policy_trainer(recipe.policy).forecast(work, times, cast(Trials, headroom))
-
-    unit, rollout = headroom.seconds, headroom.seconds["rollout"]
-    rollout_flops = fmean(max(1, trial["flops"]["none"]) for trial in headroom.trials)
-    slowest = max(rollout, unit["more_steps"] - max(0, unit["none"] - rollout))  # at one token a step
-    costs = UnitCosts(
-        rollout=rollout,
-        no_anchor=unit["none"],
-        full_steps=unit["more_steps"],
-        matched=min(rollout * (1 + forecast.proposal_flops / rollout_flops), slowest),
-        proposal=times.proposal + forecast.proposal,
-        decoding=recipe.decoding,
-        other_decodings=len(diffusion_of(engine.backbone.codec).decodings_to_try()),
-        menu_choices=forecast.menu_choices,
-    )
-    env, arms = EnvSpec("", splits, recipe.evaluation), find_arms(recipe.evaluation.arms, recipe.templates)
-    arms = [arm for arm in arms if not revising_mismatch(arm, env, recipe.policy.kind == REVISER)]
-    evaluation = len(env.tasks) * forecast.preparation + estimate_seconds(arms, env, costs)
-    if "rules" in unit and Untrained in arms:
-        evaluation += len(env.tuning_tasks) * unit["rules"] + len(env.tasks) * unit["rule"]
-    return {
-        "warm_start": forecast.warm_start,
-        "grpo": forecast.grpo * (recipe.alongside.rounds if recipe.alongside else 1),
-        "evaluation": evaluation,
-    }
 
 
 class Advice(NamedTuple):
