@@ -217,7 +217,8 @@ class Job:
 @pytest.fixture(scope="session")
 def fork_server(own_cache):
     models = [f"transformers.models.{name}.modeling_{name}" for name in ("llama", "modernbert")]
-    multiprocessing.set_forkserver_preload(["anchordlm.workflows.train", "anchordlm.cli", *models])
+    ours = ["anchordlm.workflows.train", "anchordlm.training.trl_grpo", "anchordlm.cli"]
+    multiprocessing.set_forkserver_preload([*ours, *models])
     forkserver.ensure_running()
 
 

@@ -3,10 +3,12 @@
 Imports wait inside each command until its arguments are checked, so that `--help` and a typo don't wait for torch.
 """
 
+import gc
 import json
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -156,8 +158,9 @@ def check(
 
     problems = Problems()
     settings = load_any(recipe, overrides or [], problems)
-    from anchordlm.cli.output import show_check, show_comparison_check
-    from anchordlm.workflows import check as workflow
+    with _collector_paused():
+        from anchordlm.cli.output import show_check, show_comparison_check
+        from anchordlm.workflows import check as workflow
 
     if isinstance(settings, Recipe):
         checked = workflow.check(settings, problems, gpu, grades_all)
@@ -445,6 +448,17 @@ def _env_options(data: str | None, overrides: list[str] | None) -> dict[str, Any
     from anchordlm.recipes.loading import apply_overrides
 
     return apply_overrides({"data": data} if data else {}, [each.removeprefix("env.") for each in overrides or []])
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Collect no garbage during the imports of torch and transformers, whose objects all live on."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _hide_library_bars() -> None:

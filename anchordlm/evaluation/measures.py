@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from scipy.stats import entropy
+from scipy.special import entr
 from torch.nn.functional import cross_entropy
 
 from anchordlm.backbones.backbone import Backbone
@@ -221,7 +221,7 @@ def _entropy(backbone: Backbone, answers: Sequence[str]) -> float | None:
 
 def mean_entropy(samples: Sequence[Sequence[int]]) -> float:
     """Return the mean entropy of each sample's tokens, in nats. Repetition, which flatters perplexity, lowers it."""
-    return fmean(float(entropy(list(Counter(ids).values()))) for ids in samples)
+    return fmean(float(entr(np.array(list(Counter(ids).values())) / len(ids)).sum()) for ids in samples)
 
 
 class Judge:

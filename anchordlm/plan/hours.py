@@ -20,7 +20,9 @@ from anchordlm.plan import Plan
 from anchordlm.plan.forecast import policy_seconds
 from anchordlm.plan.hardware import Hardware, Speed
 from anchordlm.plan.stages import FinetuneStage, MeasureBackbone, MeasureRound, ReinforceStage
-from anchordlm.policy.settings import GUESSER, REVISER, SCORER, WRITER
+from anchordlm.policy.base import LanguageModelPolicy
+from anchordlm.policy.loading import policy_class
+from anchordlm.policy.settings import GUESSER, REVISER, SCORER, PolicySettings
 from anchordlm.training.estimators import find_estimator
 from anchordlm.training.policy_trainer import PolicyTimes
 from anchordlm.training.settings import Grpo, Reinforce, Tuning
@@ -117,19 +119,23 @@ def _backbone(plan: Plan) -> _Model:
 def _causal_lm(plan: Plan) -> _Model | None:
     """Return the policy's causal LM, if it has one."""
     settings = plan.recipe.policy
-    if settings is None or (settings.model == SCRATCH and settings.kind not in (WRITER, GUESSER)):
+    if settings is None:
+        return None
+    if not _writes(settings) and (settings.model == SCRATCH or settings.kind not in (SCORER, REVISER)):
         return None
     config: PreTrainedConfig
     if settings.model == SCRATCH:
         config = scratch.decoder_config("llama", settings.size, plan.backbone.codec.tokenizer)
     else:
         config = read_model_files(settings.model)[0]
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:  # a user's own kind may name any model
-        return None
     model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     model, text = without_weights(model_class, config), config.get_text_config()
     model.config = text
     return _Model(Cost.of(model), text.num_hidden_layers, text.hidden_size)
+
+
+def _writes(settings: PolicySettings) -> bool:
+    return policy_class(settings.kind) is LanguageModelPolicy
 
 
 def _rows(plan: Plan) -> _Rows:
@@ -260,10 +266,10 @@ class _Prices:
         return self.reading() + self.unknown.written_tokens * token
 
     def proposal(self) -> float:
-        """Return the time of one proposal or menu. A kind of the user's own is priced as a scorer."""
+        """Return the time of one proposal or menu. A kind of the user's own is priced as a writer or a scorer."""
         settings, look, unknown = self.plan.recipe.policy, self.look(), self.unknown
         assert settings is not None
-        if settings.kind == WRITER:
+        if _writes(settings) and settings.kind != GUESSER:
             return self.writing()
         if settings.kind == REVISER:
             whole = self.forward(self.causal_lm, self.size, self.size, self.rows.filled) if self.causal_lm else 0

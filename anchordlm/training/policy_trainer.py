@@ -1,4 +1,7 @@
-"""Train a policy: make its start, and improve that by GRPO. `policy_trainer` picks the trainer for its kind."""
+"""Train a policy: make its start, and improve that by GRPO. `policy_trainer` picks the trainer for its kind.
+
+trl_grpo.py is imported where it is used, since TRL is slow to import and `check` needs none of it.
+"""
 
 import random
 from abc import ABC, abstractmethod
@@ -7,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -31,14 +34,6 @@ from anchordlm.rollouts.ranking import known_mean, ranking, scored
 from anchordlm.training.estimators import advantages
 from anchordlm.training.loop import Examples, MetricsTrainer, StageRun, on_one_device
 from anchordlm.training.settings import Grpo, WarmStart
-from anchordlm.training.trl_grpo import (
-    GrpoRun,
-    batch_metrics,
-    check_triton,
-    grpo_config,
-    penalised_rewards,
-    run_trl_grpo,
-)
 from anchordlm.training.validation import Validation
 from anchordlm.training.warm_start import warm_start
 from anchordlm.utils import distributed
@@ -46,6 +41,9 @@ from anchordlm.utils.digests import derive_seed
 from anchordlm.utils.errors import InputError, RewardError
 from anchordlm.utils.hub import read_model_files
 from anchordlm.utils.logging import log
+
+if TYPE_CHECKING:
+    from anchordlm.training.trl_grpo import GrpoRun
 
 _FITTED_TASKS = 256  # a new network is scaled to this many training tasks, and picks its starting rule on them
 EARLY_SAMPLES = 32  # `pilot` times this many of a reviser's samples for one task, and then as many again
@@ -138,7 +136,7 @@ class PolicyTrainer(ABC):
         """Do anything else that a new policy needs before GRPO."""
 
     @abstractmethod
-    def run_grpo(self, run: GrpoRun) -> None:
+    def run_grpo(self, run: "GrpoRun") -> None:
         """Train a loaded policy by GRPO."""
 
     @property
@@ -180,6 +178,8 @@ class PolicyTrainer(ABC):
 
         With `successes`, the rollouts that succeed are saved in that folder.
         """
+        from anchordlm.training.trl_grpo import GrpoRun
+
         policy = _load_for_run(engine, splits, start)
         engine = replace(engine, limits=policy.card.limits)
         validation = Validation(stage, engine, policy, validation_tasks)
@@ -207,15 +207,21 @@ def _load_for_run(engine: RolloutEngine, splits: Splits, start: Path) -> Policy:
 class LanguageModelTrainer(PolicyTrainer):
     """Trains a causal LM: a supervised warm start, and then TRL's GRPO."""
 
-    run_grpo = staticmethod(run_trl_grpo)
+    def run_grpo(self, run: "GrpoRun") -> None:
+        from anchordlm.training.trl_grpo import run_trl_grpo
+
+        run_trl_grpo(run)
 
     def check_grpo(self, stage: StageRun[Grpo], ignore_devices: bool = False) -> None:
         grpo = stage.settings
         if grpo.vllm and not find_spec("vllm"):
             raise InputError("grpo.vllm needs vLLM. Install anchordlm's extra `vllm`, or set grpo.vllm=null.")
-        if grpo.steps and not ignore_devices:
-            check_triton(stage.device)
-        if grpo.trl and grpo.steps and not ignore_devices:
+        if ignore_devices or not grpo.steps:
+            return
+        from anchordlm.training.trl_grpo import check_triton, grpo_config
+
+        check_triton(stage.device)
+        if grpo.trl:
             grpo_config(stage, 1, 1)
 
     def memory(self, codec: Codec, prompt_tokens: int, warm: WarmStart, grpo: Grpo) -> int:
@@ -266,7 +272,7 @@ class SamplingTrainer(PolicyTrainer):
         set_seed(stage.seed)
         return policy_class(self.settings.kind).new(self.settings, engine.backbone, engine.decoding)
 
-    def run_grpo(self, run: GrpoRun) -> None:
+    def run_grpo(self, run: "GrpoRun") -> None:
         run.validation.train_with(_OnPolicyGrpo(run))
 
     def best_rule(
@@ -419,7 +425,7 @@ class _OnPolicyGrpo(MetricsTrainer):
     are empty, and only count the steps.
     """
 
-    def __init__(self, run: GrpoRun) -> None:
+    def __init__(self, run: "GrpoRun") -> None:
         self.run, self.tasks = run, [run.tasks[index] for index in run.task_order()]
         self.sample = run.policy.sampler(run.engine.context, self.tasks)
         arguments = run.stage.arguments(None)
@@ -445,6 +451,8 @@ class _OnPolicyGrpo(MetricsTrainer):
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
+        from anchordlm.training.trl_grpo import batch_metrics, penalised_rewards
+
         run, step = self.run, self.state.global_step
         settings, seed = run.stage.settings, run.stage.seed
         groups = settings.batch_size // settings.group_size
