@@ -1,4 +1,4 @@
-"""How fast a GPU or this CPU may run a model, at best and at worst. docs/scale.md gives the sources."""
+"""How fast a GPU or this CPU may run a model, at best and at worst. The measured figures are from docs/speed.md."""
 
 import math
 import re
@@ -9,7 +9,7 @@ import torch
 from anchordlm.utils.devices import cpu_has_bfloat16
 from anchordlm.utils.errors import InputError
 
-# The makers' peak figures: dense TFLOPS in bfloat16, and GB/s of memory bandwidth.
+# Nominal peak figures: dense TFLOPS in bfloat16, and GB/s of memory bandwidth.
 GPUS = {
     "b200": (2250, 8000),
     "h200": (989, 4800),

@@ -58,6 +58,7 @@ class _Unknowns(NamedTuple):
     candidates: float  # on a scorer's menu, besides the lengths
     choices: float  # of those, how many GRPO ever picks
     edit_passes: float  # for a reviser's menu, of the backbone and of any causal LM
+    gap_passes: float  # to write the chosen edit, which the menu may have written already
     small_update: float  # seconds that one sample adds to a small network's update
     start_up: float  # seconds for imports, loading and the report
 
@@ -73,6 +74,7 @@ _ENDS: dict[str, tuple[float, float]] = {  # the cheapest and the dearest
     "candidates": (3, 16),
     "choices": (2, 6),
     "edit_passes": (2, 16),
+    "gap_passes": (0, 2),
     "small_update": (5e-5, 1e-3),
     "start_up": (10, 60),
 }
@@ -313,9 +315,10 @@ class _Prices:
         """A draft that passes its examples costs no more. A failed try of any other may need another menu."""
         unknown, tries, have_drafts = self.unknown, self.plan.recipe.decoding.tries, self.rows.have_drafts
         failing, draft = (1, 0.0) if have_drafts else (unknown.failing_drafts, rollout)
-        edit = unknown.grading + self.look()
+        edit = unknown.grading + unknown.gap_passes * self.look()
         rule = failing * (edit + max(0, tries - 1) * unknown.new_rollouts * (edit + menu / 2))
-        return {
+        as_it_is = {"none": unknown.grading, "more_steps": menu + rule} if have_drafts else {}
+        return as_it_is | {
             "menu": draft + failing * menu,
             "rule": rule,
             "rules": 2 * rule,
