@@ -410,9 +410,10 @@ class TunedDecoding(TunedArm):
     def with_higher_threshold(self, choice: Choice) -> Choice | None:
         """Where a choice's threshold ends it short of the policy's passes, raise that until it reaches them."""
         threshold, raised = choice.get("threshold", self.engine.decoding.threshold), None
-        for higher in _THRESHOLDS:
-            if threshold and threshold < higher and self.mean_passes(raised or choice) < self.budget:
-                raised = choice | {"threshold": higher}
+        for higher in (each for each in _THRESHOLDS if threshold and each > threshold):
+            if self.mean_passes(raised or choice) >= self.budget:
+                break
+            raised = choice | {"threshold": higher}
         return raised
 
 

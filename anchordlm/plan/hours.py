@@ -7,9 +7,8 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
-from anchordlm.backbones import scratch
 from anchordlm.backbones.cost import FULL_BATCH, Cost, without_weights
 from anchordlm.backbones.settings import SCRATCH
 from anchordlm.core.canvas import canvas_lengths
@@ -24,9 +23,8 @@ from anchordlm.policy.base import LanguageModelPolicy
 from anchordlm.policy.loading import policy_class
 from anchordlm.policy.settings import GUESSER, REVISER, SCORER, PolicySettings
 from anchordlm.training.estimators import find_estimator
-from anchordlm.training.policy_trainer import PolicyTimes
+from anchordlm.training.policy_trainer import PolicyTimes, causal_lm_config
 from anchordlm.training.settings import Grpo, Reinforce, Tuning
-from anchordlm.utils.hub import read_model_files
 
 _TASKS_MEASURED = 100  # for the mean size of a canvas
 _TRAINING = 3  # a step of training takes this many times the FLOPs of a forward pass
@@ -125,11 +123,7 @@ def _causal_lm(plan: Plan) -> _Model | None:
         return None
     if not _writes(settings) and (settings.model == SCRATCH or settings.kind not in (SCORER, REVISER)):
         return None
-    config: PreTrainedConfig
-    if settings.model == SCRATCH:
-        config = scratch.decoder_config("llama", settings.size, plan.backbone.codec.tokenizer)
-    else:
-        config = read_model_files(settings.model)[0]
+    config = causal_lm_config(settings, plan.backbone.codec)
     model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     model, text = without_weights(model_class, config), config.get_text_config()
     model.config = text

@@ -15,10 +15,7 @@ from anchordlm.core.canvas import Anchor, Canvas, Hole, Prompt, Rollout, canvas_
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.task import Constraint
 from anchordlm.denoising.diffusion import Start
-from anchordlm.denoising.first_passes import (
-    TokenLogProbs,
-    token_log_probs,
-)
+from anchordlm.denoising.first_passes import TokenLogProbs, token_log_probs
 from anchordlm.policy.guesses import Guesses, surprising_spans
 from anchordlm.policy.proposals import Candidate
 from anchordlm.policy.settings import SourceSettings
@@ -54,7 +51,7 @@ class PromptView:
         decoding: Decoding,
         limits: AnchorLimits,
         guesses: Guesses | None,
-        passes: "SharedPasses | None" = None,
+        passes: SharedPasses | None = None,
     ) -> None:
         self.prompt, self.constraints, self.limits, self.codec = prompt, constraints, limits, backbone.codec
         self.lengths = canvas_lengths(prompt, decoding.length)

@@ -67,8 +67,8 @@ class SharedPasses:
 
     def stats(self, starts: Sequence[Start]) -> list[ForwardStats]:
         """Return what a pass over each start gives. No pass is made twice."""
-        if self.confidences:  # the empty canvases go first, since their states are kept
-            self._run(starts, None)
+        _ = self.confidences  # the empty canvases go first, since their states are kept
+        self._run(starts, None)
         return [self._stats[start] for start in starts]
 
     def drafts(self, decoding: Decoding) -> dict[Prompt, Rollout]:

@@ -10,11 +10,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
-import torch
-from torch import Tensor
-from transformers import PreTrainedConfig, TrainingArguments, set_seed
+from transformers import PreTrainedConfig, set_seed
 
 from anchordlm.backbones import scratch
 from anchordlm.backbones.codec import Codec
@@ -28,22 +26,18 @@ from anchordlm.policy.proposals import Proposal
 from anchordlm.policy.reviser.policy import ReviserPolicy
 from anchordlm.policy.scorer import RULES, ScorerPolicy
 from anchordlm.policy.settings import PolicySettings
-from anchordlm.rewards.grader import Grade
 from anchordlm.rollouts.engine import RolloutEngine
-from anchordlm.rollouts.ranking import known_mean, ranking, scored
-from anchordlm.training.estimators import advantages
-from anchordlm.training.loop import Examples, MetricsTrainer, StageRun, on_one_device
+from anchordlm.rollouts.ranking import ranking, scored
+from anchordlm.training.grpo import GrpoRun
+from anchordlm.training.loop import StageRun
+from anchordlm.training.on_policy_grpo import OnPolicyGrpo, roll_out_proposals
 from anchordlm.training.settings import Grpo, WarmStart
 from anchordlm.training.validation import Validation
 from anchordlm.training.warm_start import warm_start
 from anchordlm.utils import distributed
-from anchordlm.utils.digests import derive_seed
-from anchordlm.utils.errors import InputError, RewardError
+from anchordlm.utils.errors import InputError
 from anchordlm.utils.hub import read_model_files
 from anchordlm.utils.logging import log
-
-if TYPE_CHECKING:
-    from anchordlm.training.trl_grpo import GrpoRun
 
 _FITTED_TASKS = 256  # a new network is scaled to this many training tasks, and picks its starting rule on them
 EARLY_SAMPLES = 32  # `pilot` times this many of a reviser's samples for one task, and then as many again
@@ -136,7 +130,7 @@ class PolicyTrainer(ABC):
         """Do anything else that a new policy needs before GRPO."""
 
     @abstractmethod
-    def run_grpo(self, run: "GrpoRun") -> None:
+    def run_grpo(self, run: GrpoRun) -> None:
         """Train a loaded policy by GRPO."""
 
     @property
@@ -178,8 +172,6 @@ class PolicyTrainer(ABC):
 
         With `successes`, the rollouts that succeed are saved in that folder.
         """
-        from anchordlm.training.trl_grpo import GrpoRun
-
         policy = _load_for_run(engine, splits, start)
         engine = replace(engine, limits=policy.card.limits)
         validation = Validation(stage, engine, policy, validation_tasks)
@@ -204,10 +196,17 @@ def _load_for_run(engine: RolloutEngine, splits: Splits, start: Path) -> Policy:
     return policy
 
 
+def causal_lm_config(settings: PolicySettings, codec: Codec) -> PreTrainedConfig:
+    """Return the shape of a policy's causal LM. One from scratch has no tokenizer yet, so the backbone's stands in."""
+    if settings.model == SCRATCH:
+        return scratch.decoder_config("llama", settings.size, codec.tokenizer)
+    return read_model_files(settings.model)[0]
+
+
 class LanguageModelTrainer(PolicyTrainer):
     """Trains a causal LM: a supervised warm start, and then TRL's GRPO."""
 
-    def run_grpo(self, run: "GrpoRun") -> None:
+    def run_grpo(self, run: GrpoRun) -> None:
         from anchordlm.training.trl_grpo import run_trl_grpo
 
         run_trl_grpo(run)
@@ -226,10 +225,7 @@ class LanguageModelTrainer(PolicyTrainer):
 
     def memory(self, codec: Codec, prompt_tokens: int, warm: WarmStart, grpo: Grpo) -> int:
         settings = self.settings
-        if settings.model == SCRATCH:
-            config = scratch.decoder_config("llama", settings.size, codec.tokenizer)
-        else:
-            config = read_model_files(settings.model)[0]
+        config = causal_lm_config(settings, codec)
         tokens = prompt_tokens + text_format_of(settings).token_budget("", 0)
         activations = config.num_hidden_layers * training_bytes_per_token(config)
         rollouts, examples = (stage.batch_size // stage.accumulation for stage in (grpo, warm))
@@ -272,8 +268,8 @@ class SamplingTrainer(PolicyTrainer):
         set_seed(stage.seed)
         return policy_class(self.settings.kind).new(self.settings, engine.backbone, engine.decoding)
 
-    def run_grpo(self, run: "GrpoRun") -> None:
-        run.validation.train_with(_OnPolicyGrpo(run))
+    def run_grpo(self, run: GrpoRun) -> None:
+        run.validation.train_with(OnPolicyGrpo(run))
 
     def best_rule(
         self, engine: RolloutEngine, tasks: Sequence[Task], proposals: Mapping[str, Sequence[Proposal]], seed: int
@@ -281,7 +277,7 @@ class SamplingTrainer(PolicyTrainer):
         """Return the fixed rule whose proposals for these training tasks earn the highest reward."""
         rules = {}
         for rule, own in proposals.items():
-            _, _, grades = _roll_out(engine, tasks, own, (seed, "rules"))
+            _, _, grades = roll_out_proposals(engine, tasks, own, (seed, "rules"))
             rules[rule] = scored(reward=[grade.reward for grade in grades])
         best, kind = max(rules, key=lambda rule: ranking("reward")(rules[rule])), self.settings.kind
         reward = "unknown" if rules[best]["reward"] is None else f"{rules[best]['reward']:.3f}"
@@ -399,87 +395,3 @@ def policy_trainer(settings: PolicySettings) -> PolicyTrainer:
     if policy is ReviserPolicy:
         return ReviserTrainer(settings)
     return ScorerTrainer(settings) if issubclass(policy, ScorerPolicy) else SamplingTrainer(settings)
-
-
-def _roll_out(
-    engine: RolloutEngine, tasks: Sequence[Task], proposals: Sequence[Proposal], noise_key: Any
-) -> tuple[Sequence[Proposal], Sequence[str], Sequence[Grade]]:
-    """Share rollouts among the processes, and return all their proposals as pinned, their texts and their grades.
-
-    The rollouts of one task share their noise, which is drawn from `noise_key`.
-    """
-
-    def run(pairs: Sequence[tuple[Task, Proposal]]) -> list[tuple[Proposal, str, Grade]]:
-        seeds = [derive_seed(noise_key, task.task_id) for task, _ in pairs]
-        batch = engine.run([task for task, _ in pairs], seeds, lambda _: [proposal for _, proposal in pairs])
-        return list(zip(batch.proposals, (rollout.text for rollout in batch.rollouts), batch.grades, strict=True))
-
-    pinned, texts, grades = zip(*distributed.share_out(run, list(zip(tasks, proposals, strict=True))), strict=True)
-    return pinned, texts, grades
-
-
-class _OnPolicyGrpo(MetricsTrainer):
-    """GRPO in which each batch is used once, so that the loss is the plain policy gradient and nothing is clipped.
-
-    Every process computes the whole update, which is cheap. Only the rollouts are shared out. Trainer's own batches
-    are empty, and only count the steps.
-    """
-
-    def __init__(self, run: "GrpoRun") -> None:
-        self.run, self.tasks = run, [run.tasks[index] for index in run.task_order()]
-        self.sample = run.policy.sampler(run.engine.context, self.tasks)
-        arguments = run.stage.arguments(None)
-        arguments.update(gradient_accumulation_steps=1, per_device_train_batch_size=1)
-        super().__init__(
-            run.policy.network,
-            on_one_device(TrainingArguments(**arguments)),
-            data_collator=lambda _: {"unused": torch.zeros(1)},
-            train_dataset=Examples(lambda _: {}, run.stage.settings),
-        )
-
-    def training_step(self, model: Any, *args: Any, **kwargs: Any) -> Tensor:
-        """Average the gradients over the processes. The policy calls its network directly, so DDP doesn't.
-
-        The gradients differ only by rounding, but that would be enough for the processes' weights to drift apart.
-        """
-        loss = super().training_step(model, *args, **kwargs)
-        for weight in model.parameters():
-            if weight.grad is not None:
-                weight.grad = self.accelerator.reduce(weight.grad, "mean")
-        return loss
-
-    def compute_loss(
-        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
-    ) -> Any:
-        from anchordlm.training.trl_grpo import batch_metrics, penalised_rewards
-
-        run, step = self.run, self.state.global_step
-        settings, seed = run.stage.settings, run.stage.seed
-        groups = settings.batch_size // settings.group_size
-        tasks = self.tasks[step * groups : (step + 1) * groups]
-        rng = random.Random(derive_seed(seed, "choices", step))
-        samples = self.sample(tasks, settings.group_size, settings.temperature, rng)
-        rows = [task for task in tasks for _ in range(settings.group_size)]
-        try:
-            proposals, texts, grades = _roll_out(run.engine.during(self.state), rows, samples.proposals, (seed, step))
-        except RewardError as error:
-            run.validation.guard.stop_after_step(error, step)
-            return 0 * samples.log_probs.sum().to(self.args.device)
-        # Every process has all the rollouts, so only one hands them in.
-        run.keep_successes(step, zip(rows, texts, grades, strict=True) if distributed.is_main() else [])
-        rewards = penalised_rewards(proposals, grades, settings.invalid_penalty)
-        by_group = torch.tensor([torch.nan if reward is None else reward for reward in rewards]).view(groups, -1)
-        advantage = advantages(by_group, settings.scale_rewards)
-        metrics = {
-            "reward": known_mean(rewards),
-            "kl": samples.kl.item(),
-            "entropy": samples.entropy,
-            "frac_reward_zero_std": (advantage.abs() < 1e-6).all(1).float().mean().item(),
-        }
-        self.note(**batch_metrics([task.task_id for task in rows], proposals, grades) | metrics)
-        loss = settings.beta * samples.kl - (advantage.to(samples.log_probs.device) * samples.log_probs).mean()
-        return loss.to(self.args.device)  # Trainer needs it there, and a policy may choose on the CPU
-
-    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        """Add the notes to every line, so that the run's summary has those of any steps after the last logged loss."""
-        super().log(logs | self.pop_means(), start_time)

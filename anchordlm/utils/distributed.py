@@ -71,7 +71,7 @@ def on_main(action: Callable[[], Any], share: bool = False) -> Any:
 def on_each(action: Callable[[], Any]) -> Any:
     """Run `action` on every process, and return this one's result. If it fails on one, all of them raise."""
     results = []
-    _run_and_gather(lambda: results.append(action()), share=False)
+    _run_and_gather(lambda: results.append(action()))  # it returns None, so no result is sent
     return results[0]
 
 
@@ -95,11 +95,11 @@ def share_out(work: Callable[[Sequence[Item]], list[Result]], items: Sequence[It
     """Split the items among the processes, and give every process all the results, in the items' order."""
     count = size()
     ours = items[rank() :: count] if count > 1 else items
-    parts = _run_and_gather(lambda: work(ours) if ours else [], share=True)
+    parts = _run_and_gather(lambda: work(ours) if ours else [])
     return [parts[index % count][index // count] for index in range(len(items))]
 
 
-def _run_and_gather(action: Callable[[], Any], share: bool) -> list[Any]:
+def _run_and_gather(action: Callable[[], Any]) -> list[Any]:
     """Run `action` on every process and gather the results. A failure is raised on all, so none is left waiting."""
     result, failure = None, None
     try:
@@ -107,7 +107,7 @@ def _run_and_gather(action: Callable[[], Any], share: bool) -> list[Any]:
     except Exception as error:
         failure = error
     kind = type(failure) if isinstance(failure, RewardError | StorageError) else InputError
-    outcomes = gather((result if share else None, failure and kind(str(failure))))
+    outcomes = gather((result, failure and kind(str(failure))))
     if failure:
         raise failure
     if theirs := next((each for _, each in outcomes if each), None):

@@ -26,9 +26,9 @@ from anchordlm.recipes.schema import Recipe, with_changes
 from anchordlm.report.formatting import points, reward_text
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.store import Store
+from anchordlm.training.grpo import GrpoRun
 from anchordlm.training.loop import StageRun
 from anchordlm.training.policy_trainer import PolicyTimes, Trials, policy_trainer
-from anchordlm.training.trl_grpo import GrpoRun
 from anchordlm.training.validation import Validation
 from anchordlm.utils import own_modules
 from anchordlm.utils.digests import derive_seed, digest
