@@ -91,6 +91,8 @@ def public_data():
 def model_folder(tmp_path_factory):
     """model_folder("bert") is a masked LM that frames its text in special tokens; "llama" and "gpt2" are causal."""
     root = tmp_path_factory.mktemp("models")
+    # Taken now, since the first test to ask for a model may have `no_weights`, which replaces these.
+    causal_lm, masked_lm = AutoModelForCausalLM.from_config, AutoModelForMaskedLM.from_config
 
     def make(kind):
         if not (root / kind).exists():
@@ -113,7 +115,7 @@ def model_folder(tmp_path_factory):
                 **tokens,
             )
             torch.manual_seed(0)
-            (AutoModelForCausalLM if causal else AutoModelForMaskedLM).from_config(config).save_pretrained(root / kind)
+            (causal_lm if causal else masked_lm)(config).save_pretrained(root / kind)
             tokenizer.save_pretrained(root / kind)
         return str(root / kind)
 
