@@ -57,12 +57,13 @@ class TextReader:
         self.caches = [DynamicCache() for _ in range(self._window(len(self.ids) - 1) + 1)]
         parts = []
         for window in range(len(self.caches)):
-            log_probs = self._feed(window, self.ids[window * self.stride : (window + 3) * self.stride])
-            parts.append(log_probs[2 * self.stride :] if window else log_probs)
-        self.log_probs = torch.cat(parts)  # row i predicts token i + 1
-        own = self.log_probs[torch.arange(len(self.ids) - 1), self.ids[1:]]
+            logits = self._feed(window, self.ids[window * self.stride : (window + 3) * self.stride])
+            parts.append(logits[2 * self.stride :] if window else logits)
+        self.logits = torch.cat(parts)  # row i predicts token i + 1; they are large, so they keep the model's dtype
+        log_probs = self.logits[: len(self.ids) - 1].log_softmax(-1, dtype=torch.float32)
+        own = log_probs[torch.arange(len(log_probs)), self.ids[1:]]
         self.surprises = [0.0, *(-own).tolist()]
-        self.doubts = [0.0, *(self.log_probs[: len(own)].amax(-1) - own).tolist()]
+        self.doubts = [0.0, *(log_probs.amax(-1) - own).tolist()]
 
     def _window(self, token: int) -> int:
         """Return the window that predicts the token with this index."""
@@ -85,7 +86,8 @@ class TextReader:
     def first_token_gain(self, change: Change) -> float:
         """Return the log-probability of a variant's first new token, less that of the token which it replaces."""
         token = change.new[0] if change.new else self.ids[change.end]
-        return self.log_probs[change.start - 1, token].item() + self.surprises[change.start]
+        new, old = self.logits[change.start - 1, [token, self.ids[change.start]]].tolist()
+        return new - old
 
     @torch.inference_mode()
     def gains(self, changes: Sequence[Change]) -> list[float]:
@@ -115,7 +117,8 @@ class TextReader:
                 [token for branch in branches for token in branch[part]] for part in (slice(-1), slice(1, None))
             )
             positions = (starts + own.sum(1) - 1).clamp(max=4 * self.stride - 1).to(device)
-            log_probs = self._feed(window, fed, attention_mask=mask[None, None], position_ids=positions[None])
+            logits = self._feed(window, fed, attention_mask=mask[None, None], position_ids=positions[None])
+            log_probs = logits.log_softmax(-1, dtype=torch.float32)
             cache.crop(-len(fed))
             totals.index_add_(0, owners, log_probs[torch.arange(len(fed)), wanted].cpu())
         return totals.tolist()
@@ -131,5 +134,4 @@ class TextReader:
     def _feed(self, window: int, ids: Sequence[int], **inputs: Tensor) -> Tensor:
         self.flops += self.cost.forward(len(ids), min(len(self.ids), 3 * self.stride), len(ids))
         cache = {cache_keyword(self.model): self.caches[window], "use_cache": True}
-        logits = self.model(input_ids=torch.tensor([ids], device=self.model.device), **inputs, **cache).logits
-        return logits[0].float().log_softmax(-1)
+        return self.model(input_ids=torch.tensor([ids], device=self.model.device), **inputs, **cache).logits[0]

@@ -13,10 +13,10 @@ from anchordlm.backbones.backbone import Backbone
 from anchordlm.backbones.codec import Codec
 from anchordlm.core.canvas import Anchor, Canvas, Gap, Prompt, Revision, Rollout
 from anchordlm.core.decoding import Decoding
-from anchordlm.denoising.batch import in_batches
 from anchordlm.denoising.diffusion import Start
 from anchordlm.denoising.first_passes import first_states
 from anchordlm.denoising.sampler import RolloutCache, stream
+from anchordlm.denoising.scheduler import in_batches
 
 _LIKELIEST = 6  # tokens that are kept of each prediction
 _FLOOR = -30.0  # the least log-probability, since a token that the backbone may not write has none
@@ -140,7 +140,7 @@ class GapPrediction(NamedTuple):
     tokens: Tensor  # [position, rank]: the likeliest tokens
     log_probs: Tensor  # [position, rank]
     entropy: Tensor
-    table: Tensor  # [position, column]: the log-probabilities of the draft's own tokens
+    table: Tensor  # [position, column]: the log-probabilities of some tokens, among them all the draft's own
     columns: dict[int, int]  # each of those tokens' column
 
     def log_prob(self, ids: Sequence[int]) -> float:
@@ -149,27 +149,34 @@ class GapPrediction(NamedTuple):
 
 
 @torch.inference_mode()
-def predict_gaps(backbone: Backbone, draft: Draft, rows: Sequence[Sequence[Gap]]) -> list[dict[Gap, GapPrediction]]:
-    """Make one pass for each row of gaps, and return the prediction in each gap."""
-    starts, own = list(map(draft.start, rows)), sorted(set(draft.ids))
-    columns = {token: column for column, token in enumerate(own)}
+def predict_gaps(backbone: Backbone, rows: Sequence[tuple[Draft, Sequence[Gap]]]) -> list[dict[Gap, GapPrediction]]:
+    """Make one pass for each row of a draft's gaps, and return the prediction in each gap. All rows share batches."""
+    starts = [draft.start(gaps) for draft, gaps in rows]
 
-    def predict(index: int, hidden: Tensor) -> dict[Gap, GapPrediction]:
-        masked = hidden[[place for place, token in enumerate(starts[index][1]) if token is None]]
-        in_text = torch.ones(len(masked), dtype=torch.bool, device=masked.device)
-        log_probs = torch.cat([*backbone.predictions(masked, in_text)]).log_softmax(-1)
-        top, lengths = log_probs.topk(_LIKELIEST), [gap.length for gap in rows[index]]
-        parts = top.indices, top.values, torch.special.entr(log_probs.exp()).sum(-1), log_probs[:, own]
-        by_gap = zip(rows[index], *(part.cpu().split(lengths) for part in parts), strict=True)
-        return {gap: GapPrediction._make([*fields, columns]) for gap, *fields in by_gap}
+    def work(indices: list[int]) -> list[dict[Gap, GapPrediction]]:
+        return _predict_batch(backbone, [rows[index] for index in indices], [starts[index] for index in indices])
 
-    def work(indices: list[int]) -> dict[int, dict[Gap, GapPrediction]]:
-        states = first_states(backbone, [starts[index] for index in indices], None)
-        return dict(zip(indices, map(predict, indices, states), strict=True))
-
-    batches = in_batches(backbone, [canvas for canvas, _ in starts], work, None)
-    done = {index: predictions for _, batch in batches for index, predictions in batch.items()}
+    done: dict[int, dict[Gap, GapPrediction]] = {}
+    for indices, predictions in in_batches(backbone, [canvas for canvas, _ in starts], work, None):
+        done |= zip(indices, predictions, strict=True)
     return [done[index] for index in range(len(rows))]
+
+
+def _predict_batch(
+    backbone: Backbone, rows: Sequence[tuple[Draft, Sequence[Gap]]], starts: Sequence[Start]
+) -> list[dict[Gap, GapPrediction]]:
+    """Run the vocabulary head on all the rows' masks together."""
+    masks = [place for place, token in enumerate(token for _, pins in starts for token in pins) if token is None]
+    masked = torch.cat(first_states(backbone, starts, None))[masks]
+    tokens = sorted({token for draft, _ in rows for token in draft.ids})
+    columns, parts = {token: column for column, token in enumerate(tokens)}, []
+    for logits in backbone.predictions(masked, torch.ones(len(masked), dtype=torch.bool, device=masked.device)):
+        log_probs = logits.log_softmax(-1)
+        top = log_probs.topk(_LIKELIEST)
+        parts.append((top.indices, top.values, torch.special.entr(log_probs.exp()).sum(-1), log_probs[:, tokens]))
+    lengths = [gap.length for _, gaps in rows for gap in gaps]
+    by_gap = zip(*(torch.cat(field).cpu().split(lengths) for field in zip(*parts, strict=True)), strict=True)
+    return [{gap: GapPrediction._make([*next(by_gap), columns]) for gap in gaps} for _, gaps in rows]
 
 
 def denoise_gaps(

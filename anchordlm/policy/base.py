@@ -1,13 +1,14 @@
 """The interface of every policy, and the policy that is a causal LM."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, partial, wraps
 from pathlib import Path
-from typing import Any, Self
-from weakref import WeakSet
+from typing import Any, Self, TypeVar
+from weakref import WeakSet, WeakValueDictionary
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
@@ -37,6 +38,7 @@ from anchordlm.policy.kinds import PolicyKind, load_kind
 from anchordlm.policy.proposals import Proposal, Proposer
 from anchordlm.policy.settings import COMPOSER, DEFAULT_GUESSES, GUESSER, REVISER, SCORER, WRITER, PolicySettings
 from anchordlm.utils import distributed
+from anchordlm.utils.digests import digest
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.hub import read_model_files
 from anchordlm.utils.logging import log
@@ -48,25 +50,47 @@ PROMPTS_AT_ONCE = 16  # how many prompts a policy's causal LM reads together, an
 BACKBONE_OPTION = "load_policy's `backbone=` (in a command, --backbone)"
 PromptCheck = Callable[[Prompt, int], object]  # given a prompt and the response's length; raises an InputError
 MakeRecords = Callable[[Sequence[Task]], list[dict[str, Any]]]  # a JSON record for each task, with its `task_id`
+Decode = Callable[[dict[str, Any]], Any]  # turns such a record into what the policy works with, such as a menu
+Decoded = TypeVar("Decoded")
+_RECORDS_AT_ONCE = 64  # that one process makes before they are decoded
 
 
-def _uncached(name: str, identity: str, tasks: Sequence[Task], make: MakeRecords) -> list[dict[str, Any]]:
-    return distributed.share_out(make, tasks)
+def uncached(name: str, identity: str, tasks: Sequence[Task], make: MakeRecords, decode: Decode) -> list[Any]:
+    """Do as `Context.cached` does, where there is no folder to save the records in."""
+    size = _RECORDS_AT_ONCE * distributed.size()
+    chunks = (tasks[first : first + size] for first in range(0, len(tasks), size))
+    return [decode(record) for chunk in chunks for record in distributed.share_out(make, chunk)]
+
+
+def decoded_once(decode: Callable[..., Decoded]) -> Callable[..., Decoded]:
+    """Make a function of JSON values return the same object for equal values, for as long as anything holds it.
+
+    So all who load a menu share one copy, and it is freed when the last of them is done.
+    """
+    held: WeakValueDictionary[str, Any] = WeakValueDictionary()
+
+    @wraps(decode)
+    def shared(*values: Any) -> Decoded:
+        key = digest([json.dumps(values).encode()])
+        held[key] = decoded = held.get(key) or decode(*values)
+        return decoded
+
+    return shared
 
 
 @dataclass(frozen=True)
 class Context:
     """What a policy proposes for: the backbone, how it denoises, and the limits on anchors.
 
-    `cached(name, identity, tasks, make)` returns a record for each task, and calls `make` only for those that no
-    earlier call with the same name and identity has saved. Every process must call it.
+    `cached(name, identity, tasks, make, decode)` returns what `decode` makes of each task's record. It calls `make`
+    only for the tasks that no earlier call with the same name and identity has saved. Every process must call it.
     """
 
     backbone: Backbone
     decoding: Decoding
     limits: AnchorLimits
     cache: RolloutCache | None = None
-    cached: Callable[[str, str, Sequence[Task], MakeRecords], list[dict[str, Any]]] = _uncached
+    cached: Callable[[str, str, Sequence[Task], MakeRecords, Decode], list[Any]] = uncached
     seed: int = 0
 
     def noise(self, task: Task) -> int:

@@ -23,7 +23,14 @@ from anchordlm.core.canvas import Anchor, Prompt
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.task import Task
 from anchordlm.denoising.sampler import sampler_code
-from anchordlm.policy.base import PROMPTS_AT_ONCE, Context, LanguageModelPolicy, PromptCheck, why_no_guesses
+from anchordlm.policy.base import (
+    PROMPTS_AT_ONCE,
+    Context,
+    LanguageModelPolicy,
+    PromptCheck,
+    decoded_once,
+    why_no_guesses,
+)
 from anchordlm.policy.candidates import PromptView, load_source, source_identity
 from anchordlm.policy.card import PolicyCard
 from anchordlm.policy.choices import Distribution, Sampler, SamplingPolicy, sample_from
@@ -303,8 +310,8 @@ class ScorerPolicy(SamplingPolicy):
         codec = context.backbone.codec
         keys = {task: digest([codec.prompt(task), task.constraints, task.answer]) for task in dict.fromkeys(tasks)}
         distinct = {key: replace(task, task_id=key) for task, key in keys.items()}
-        records = context.cached("menus", self._menu_identity, list(distinct.values()), build)
-        menus = {record["task_id"]: _menu_from_record(record) for record in records}
+        decoded = context.cached("menus", self._menu_identity, list(distinct.values()), build, _menu_from_record)
+        menus = dict(zip(distinct, decoded, strict=True))
         return {task: menus[key] for task, key in keys.items()}
 
     @property
@@ -352,6 +359,7 @@ def _menu_as_record(task: Task, menu: Menu, seconds: float) -> dict[str, Any]:
     }
 
 
+@decoded_once
 def _menu_from_record(record: dict[str, Any]) -> Menu:
     choices = []
     for fields in record["choices"]:

@@ -18,7 +18,7 @@ from anchordlm.core.decoding import Decoding
 from anchordlm.core.task import Task, with_hole_length
 from anchordlm.denoising.first_passes import first_pass_flops, sharing_first_passes
 from anchordlm.denoising.sampler import RolloutCache, stream
-from anchordlm.policy.base import Context, MakeRecords, Policy
+from anchordlm.policy.base import Context, Decode, MakeRecords, Policy, uncached
 from anchordlm.policy.proposals import (
     Proposal,
     Proposer,
@@ -202,14 +202,15 @@ class RolloutEngine:
         """What a policy needs in order to propose for this engine, as in `policy.proposer(engine.context, tasks)`."""
         return Context(self.backbone, self.decoding, self.limits, self.cache, self._cached, self.seed)
 
-    def _cached(self, name: str, identity: str, tasks: Sequence[Task], make: MakeRecords) -> list[dict[str, Any]]:
-        """Return a policy's record for each task. They are saved beside the cached rollouts, if those are."""
+    def _cached(self, name: str, identity: str, tasks: Sequence[Task], make: MakeRecords, decode: Decode) -> list[Any]:
+        """Decode a policy's record for each task. They are saved beside the cached rollouts, if those are."""
         if self.cache:
             self.cache.follow(self.backbone)  # it drops its file if the backbone's weights have changed
         if not (self.cache and self.cache.journal):
-            return distributed.share_out(make, tasks)
+            return uncached(name, identity, tasks, make, decode)
         key = digest([self.identity, self.decoding.without_tries(), self.limits.model_dump(), identity])
-        return fill_records(self.cache.journal.parent / f"{name}-{key}.jsonl", tasks, name, lambda: make, _CACHE_CHUNK)
+        path = self.cache.journal.parent / f"{name}-{key}.jsonl"
+        return fill_records(path, tasks, name, lambda: make, _CACHE_CHUNK, decode)
 
     def policy_proposer(self, policy: Policy) -> Proposer:
         """Return a proposer for any prompts, which does no work in advance and saves none."""

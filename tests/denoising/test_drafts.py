@@ -134,7 +134,7 @@ def test_every_masked_family_predicts_gaps_as_a_whole_pass_does_and_fills_them(c
     backbone = backbone if family == "modernbert" else conformance(family)
     codec, rows = backbone.codec, [[Gap(4, 7, 1), Gap(9, 9, 2), Gap(11, 12, 0), Gap(28, 29, 4)], [Gap(0, 3, 2)]]
     draft = Draft(codec, "x:", CODE)
-    for gaps, predictions in zip(rows, predict_gaps(backbone, draft, rows), strict=True):
+    for gaps, predictions in zip(rows, predict_gaps(backbone, [(draft, gaps) for gaps in rows]), strict=True):
         ids = list(codec.canvas("x:", 1).before)
         for earlier, gap in pairwise([Gap(0, 0, 0), *gaps]):
             ids += codec.encode(CODE[earlier.end : gap.start]) + [codec.mask_id] * gap.length

@@ -50,8 +50,10 @@ def cells(**settings):
 def test_given_drafts_get_their_arms_at_the_policys_costs_and_each_menu_is_built_once(
     envs, model_folder, tmp_path, monkeypatch
 ):
-    built, build = [], reviser.build_edit_menu
-    monkeypatch.setattr(reviser, "build_edit_menu", lambda *args: built.append(args[-1].text) or build(*args))
+    built, build = [], reviser.build_edit_menus
+    monkeypatch.setattr(
+        reviser, "build_edit_menus", lambda *args: built.extend(draft.text for draft in args[-1]) or build(*args)
+    )
     shared, backbone = {"device": "cpu", "cache": str(tmp_path / "cache")}, model_folder("modernbert")
     recipe = {"env": envs[0], "backbone": {"model": backbone}, "policy": {"kind": "reviser"}, "grpo": {"steps": 0}}
     trained = train(load_recipe(recipe | shared), tmp_path / "a")

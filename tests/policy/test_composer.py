@@ -118,6 +118,18 @@ def test_a_fixed_rule_keeps_its_order_and_gaps_and_cached_passes_still_count(bac
     assert rule([task]) == [proposal] and proposal.passes == 3
 
 
+def test_the_passes_of_many_prompts_share_batches(backbone, monkeypatch):
+    tasks = [replace(task_with("use phrase y", "use phrase x"), task_id=name, prompt=name) for name in "abcdef"]
+    batches, real = [], backbone.masked_lm_states
+    monkeypatch.setattr(backbone, "masked_lm_states", lambda ids, *rest: batches.append(len(ids)) or real(ids, *rest))
+    policy, context = composer(backbone)
+    policy.greedy_proposals(context, tasks)
+    assert batches == [6, 6, 6]
+    batches.clear()
+    policy.sampler(replace(context, cache=None), tasks)(tasks, 4, 1.0, random.Random(0))
+    assert len(batches) == 3 and batches[:2] == [6, 6 * 4]
+
+
 def test_a_word_that_the_backbone_would_lengthen_is_guarded(backbone):
     task = task_with("use phrase x", "use phrase n", length=(8, 16))
     proposals = sampled(backbone, task, 40).proposals

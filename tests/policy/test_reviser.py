@@ -6,6 +6,7 @@ import shutil
 from copy import copy
 from dataclasses import replace
 from pathlib import Path
+from weakref import WeakSet, ref
 
 import pytest
 import torch
@@ -13,16 +14,19 @@ from safetensors.torch import load_file
 
 from anchordlm import Decoding, Hole, InputError, Task, load_backbone, load_policy, revise
 from anchordlm.backbones.backbone import Backbone
+from anchordlm.causal_lm.variants import TextReader
 from anchordlm.core.anchor_settings import AnchorLimits
+from anchordlm.denoising.drafts import Draft
 from anchordlm.policy.base import Context
 from anchordlm.policy.reviser.attempts import Edit
 from anchordlm.policy.reviser.network import INPUTS
 from anchordlm.policy.reviser.policy import ReviserPolicy, check_can_revise
 from anchordlm.policy.reviser.sources import _insertions
 from anchordlm.policy.reviser.spans import deletions, lexemes, operands
-from anchordlm.policy.reviser.view import DraftLines, DraftView, cut_into_sections
+from anchordlm.policy.reviser.view import DraftLines, DraftView, cut_into_sections, read_words
 from anchordlm.policy.settings import PolicySettings
 from anchordlm.rewards import execution
+from anchordlm.rollouts.engine import RolloutEngine
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "repair_policy"
 ALL = ["deletions", "words", "lengths", "lines", "tails"]
@@ -109,6 +113,70 @@ def test_tries_and_passes_are_counted_exactly(backbone, runs, rows, menu, task, 
     assert rollout.tries == tries or task is TWO_FAULTS
 
 
+@pytest.fixture
+def batches(monkeypatch):
+    """The number of rows in each pass of a backbone's trunk."""
+    sizes, real = [], Backbone.trunk
+    monkeypatch.setattr(
+        Backbone, "trunk", lambda self, **given: sizes.append(len(given["input_ids"])) or real(self, **given)
+    )
+    return sizes
+
+
+def variants(task, count):
+    return [replace(task, task_id=name, draft=task.draft.replace("x", name)) for name in "abcdexyz"[:count]]
+
+
+def test_menus_that_share_batches_are_those_built_alone(backbone, model_folder, batches):
+    policy = reviser(backbone, ALL, model=model_folder("llama"))
+    tasks = [TWO_FAULTS, *variants(HOPELESS, 4), replace(WRONG, draft="")]
+    alone = [menu_of(policy, backbone, task) for task in tasks]
+    apart = batches.copy()
+    batches.clear()
+    drafts = policy.drafts(context_of(backbone), tasks)
+    assert sum(batches) == sum(apart) and max(apart) <= 8 and max(batches) >= 4 * 5
+    for task, expected in zip(tasks, alone, strict=True):
+        menu = drafts.menus[drafts.versions[task]]
+        assert (menu.edits, menu.passes, menu.flops) == (expected.edits, expected.passes, expected.flops)
+        torch.testing.assert_close(menu.features, expected.features, atol=0.02, rtol=0.002)
+
+
+def test_the_menus_of_first_and_of_later_drafts_share_batches_in_revise_and_in_grpo(backbone, batches):
+    tasks, policy = variants(TWO_FAULTS, 4), reviser(backbone)
+    assert [each.forward_passes for each in revise(backbone, tasks, policy, tries=30)] == [10] * 4
+    assert batches == [4 * 5, 4 * 5]
+    batches.clear()
+    policy.sampler(context_of(backbone, tries=2), tasks)(tasks, 32, 9.0, random.Random(0))
+    first, later = batches
+    assert first == 4 * 5 and later > 2 * 5
+
+
+def test_the_causal_lm_holds_its_readings_of_only_one_batch_of_drafts(backbone, model_folder, monkeypatch):
+    readers, most = WeakSet(), []
+
+    def reader(*arguments):
+        readers.add(made := TextReader(*arguments))
+        most.append(len(readers))
+        return made
+
+    size = Draft(backbone.codec, HOPELESS.prompt, HOPELESS.draft).size
+    monkeypatch.setattr("anchordlm.policy.reviser.menu.FULL_BATCH", {"cpu": 13 * size})
+    monkeypatch.setattr("anchordlm.policy.reviser.view.TextReader", reader)
+    revise(backbone, variants(HOPELESS, 8), reviser(backbone, ALL[:3], model=model_folder("llama")))
+    assert most == [1, 2] * 4
+
+
+def test_all_who_load_a_menu_share_one_copy_which_goes_with_the_last(backbone, tmp_path):
+    engine, policy = RolloutEngine(backbone, DECODING), reviser(backbone)
+    engine.keep_cache_in(tmp_path)
+    (made,) = policy.drafts(engine.context, [WRONG]).menus.values()
+    loaded, other = reviser(backbone).drafts(engine.context, [WRONG, TWO_FAULTS]).menus.values()
+    assert loaded is made and other is not made
+    held = ref(made)
+    del made, loaded
+    assert held() is None
+
+
 def test_it_goes_on_from_a_better_draft_and_repairs_two_faults(backbone):
     (rollout,) = revise(backbone, [TWO_FAULTS], reviser(backbone), tries=30)
     assert rollout.text == "def f(x):\n    return x\ndef g(x):\n    return x\n"
@@ -143,6 +211,7 @@ def test_a_line_of_import_is_offered_below_the_docstring_and_future_imports(back
     task = replace(WRONG, draft=f"{top}def f(x):\n    return math.sqrt(x)\n")
     (version,) = reviser(backbone).drafts(context_of(backbone), [task]).versions.values()
     view = DraftView(backbone, None, DraftLines(version), (0, len(task.draft)))
+    read_words([view])
     _, _, (gap,) = max(_insertions(view))
     assert gap.start == gap.end == len(top)
 

@@ -1,20 +1,23 @@
 """A reviser's menu: the edits of one draft that are worth a try, with the features of each."""
 
 from base64 import b64decode, b64encode
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from math import log
 from time import perf_counter
-from typing import Any, Self
+from typing import Any
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
 from anchordlm.backbones.backbone import Backbone
+from anchordlm.backbones.cost import FULL_BATCH
 from anchordlm.core.canvas import Gap, Revision
 from anchordlm.core.decoding import Decoding
+from anchordlm.policy.base import decoded_once
 from anchordlm.policy.menu import FAULTS
 from anchordlm.policy.reviser.attempts import Edit, Version
 from anchordlm.policy.reviser.features import (
@@ -25,8 +28,8 @@ from anchordlm.policy.reviser.features import (
     fault_features,
     reader_features,
 )
-from anchordlm.policy.reviser.sources import SOURCES, Offer
-from anchordlm.policy.reviser.view import DraftLines, DraftView
+from anchordlm.policy.reviser.sources import Offer, gather_offers
+from anchordlm.policy.reviser.view import READING_PASSES, DraftLines, DraftView
 
 _SHORTLIST = 56  # written edits of one section that stay on the menu
 _MOST_COMPILED = 600  # written edits of one section that are looked at
@@ -42,7 +45,7 @@ class EditMenu:
     features: Tensor  # [edit, feature]
     passes: int  # of the backbone, to make the menu
     flops: int
-    seconds: float
+    seconds: float = 0.0
 
     @property
     def is_of_sound_draft(self) -> bool:
@@ -54,7 +57,7 @@ class EditMenu:
         return torch.tensor([(gaps[0].start, gaps[-1].end) if gaps else (-1, -1) for gaps, _ in self.edits])
 
     @cached_property
-    def outcomes(self) -> list[object]:
+    def outcomes(self) -> list[int | None]:
         return [outcome(self.draft, edit) for edit in self.edits]
 
     def as_record(self) -> dict[str, Any]:
@@ -62,41 +65,77 @@ class EditMenu:
         costs = {"passes": self.passes, "flops": self.flops, "seconds": self.seconds}
         return {"edits": self.edits, "features": features, **costs}
 
-    @classmethod
-    def from_record(cls, draft: str, record: dict[str, Any]) -> Self:
-        edits = [
-            Edit(tuple(map(Gap._make, gaps)), None if fillings is None else tuple(fillings))
-            for gaps, fillings in record["edits"]
-        ]
-        features = safetensors.torch.load(b64decode(record["features"]))["features"].float()
-        return cls(draft, edits, features, record["passes"], record["flops"], record["seconds"])
+
+@decoded_once
+def menu_from_record(draft: str, record: dict[str, Any]) -> EditMenu:
+    edits = [
+        Edit(tuple(map(Gap._make, gaps)), None if fillings is None else tuple(fillings))
+        for gaps, fillings in record["edits"]
+    ]
+    features = safetensors.torch.load(b64decode(record["features"]))["features"].float()
+    return EditMenu(draft, edits, features, record["passes"], record["flops"], record["seconds"])
 
 
-def outcome(draft: str, edit: Edit) -> object:
-    """Return what is equal for two edits that lead to the same text, even from different drafts."""
+def outcome(draft: str, edit: Edit) -> int | None:
+    """Return the hash of the text that an edit leads to, since a menu's texts would be many copies of its draft."""
     fillings = edit.fillings or tuple(f"\0{gap.length}\0" for gap in edit.gaps)
-    return Revision(draft, edit.gaps, fillings).text if edit.gaps else None
+    return hash(Revision(draft, edit.gaps, fillings).text) if edit.gaps else None
+
+
+def reading_size(version: Version) -> int:
+    """Return the characters of a draft and its prompt. Only drafts of about the same size can share a batch."""
+    return len(str(version.task.shown)) + len(version.text)
 
 
 @torch.no_grad()
-def build_edit_menu(
-    backbone: Backbone, causal_lm: tuple[Any, Any] | None, decoding: Decoding, sources: Sequence[str], version: Version
-) -> EditMenu:
-    """Gather and describe the sources' edits. `causal_lm` is a model with its tokenizer, which reads the draft too."""
-    began, lines = perf_counter(), DraftLines(version)
+def build_edit_menus(
+    backbone: Backbone,
+    causal_lm: tuple[Any, Any] | None,
+    decoding: Decoding,
+    sources: Sequence[str],
+    versions: Sequence[Version],
+) -> Iterator[tuple[Version, EditMenu]]:
+    """Yield each draft with its menu. `causal_lm` is a model with its tokenizer, which reads the drafts too."""
+    for group in _groups(backbone, causal_lm, versions):
+        began = perf_counter()
+        offers = gather_offers([view for views in group.values() for view in views], sources, decoding)
+        menus = {lines: _menu(lines, {view: offers.pop(view) for view in group[lines]}) for lines in group}
+        seconds = (perf_counter() - began) / len(group)
+        yield from ((lines.version, replace(menu, seconds=seconds)) for lines, menu in menus.items())
+
+
+def _groups(
+    backbone: Backbone, causal_lm: tuple[Any, Any] | None, versions: Sequence[Version]
+) -> Iterator[dict[DraftLines, list[DraftView]]]:
+    """Yield the sections of drafts of about the same size, enough at a time for their words to fill a batch.
+
+    A larger group would take more memory, since the causal LM's reading of each draft is held until the group's end.
+    """
+    full = FULL_BATCH.get(backbone.device.type, FULL_BATCH["cpu"])
+    group: dict[DraftLines, list[DraftView]] = {}
+    for lines in map(DraftLines, sorted(versions, key=reading_size)):
+        views = [DraftView(backbone, causal_lm, lines, span) for span in lines.sections()]
+        if group and READING_PASSES * sum(view.draft.size for view in chain(views, *group.values())) > full:
+            yield group
+            group = {}
+        group[lines] = views
+    if group:
+        yield group
+
+
+def _menu(lines: DraftLines, by_section: Mapping[DraftView, Sequence[Offer]]) -> EditMenu:
+    """Describe the edits that are offered for the sections of one draft."""
     facts = DraftFacts(lines)
-    views = [DraftView(backbone, causal_lm, lines, span) for span in lines.sections()]
     rows = [(Edit(), facts.of_keeping())]
-    for view in views:
-        offers = [offer for name, source in SOURCES.items() if name in sources for offer in source(view, decoding)]
+    for view, offers in by_section.items():
         described = _shortlist(view, facts, [offer for offer in offers if offer.edit.fillings is not None])
         for offer in offers:
             if offer.edit.fillings is None:
                 described.append((offer, backbone_features(view, offer) if view.passes else {}))
         rows += [(offer.edit, facts.common | facts.of_place(view, offer) | features) for offer, features in described]
     table = torch.tensor([[features.get(name, 0) for name in FEATURES] for _, features in rows], dtype=torch.half)
-    passes, flops = sum(view.passes for view in views), sum(view.flops for view in views)
-    return EditMenu(version.text, [edit for edit, _ in rows], table.float(), passes, flops, perf_counter() - began)
+    passes, flops = sum(view.passes for view in by_section), sum(view.flops for view in by_section)
+    return EditMenu(lines.text, [edit for edit, _ in rows], table.float(), passes, flops)
 
 
 def _shortlist(view: DraftView, facts: DraftFacts, offers: Sequence[Offer]) -> list[tuple[Offer, Features]]:

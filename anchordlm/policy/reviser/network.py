@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from anchordlm.policy.menu import FAULTS
 from anchordlm.policy.reviser.features import FEATURES
+from anchordlm.policy.reviser.sources import UNWRITTEN
 
 # These follow from an attempt's earlier choices, and come after a menu's own features.
 HISTORY = ("edits_so_far", "tried_here", "before_last_edit")
@@ -49,7 +50,7 @@ def rules_for(sources: Sequence[str], has_causal_lm: bool) -> list[str]:
     """Return the rules that suit a menu. The first is the one to follow where there are no tasks to choose on."""
     models = ("both", "causal_lm", "backbone") if has_causal_lm else ("backbone",)
     for_written = [rule for name in models for rule in _FOR_WRITTEN if rule.startswith(name)]
-    has_written, has_unwritten = set(sources) - {"lines", "tails"}, set(sources) & {"lines", "tails"}
+    has_written, has_unwritten = set(sources) - UNWRITTEN, set(sources) & UNWRITTEN
     return [*(for_written if has_written else ()), *(_FOR_UNWRITTEN if has_unwritten else ())]
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from anchordlm.policy.reviser.attempts import Attempt, Choice, Share, Version
-from anchordlm.policy.reviser.menu import EditMenu, outcome
+from anchordlm.policy.reviser.menu import EditMenu, menu_from_record, outcome
 
 Score = Callable[[Tensor], Tensor]  # [edit, input] -> each edit's logit
 
@@ -43,7 +43,7 @@ class Menus:
     def options(self, attempts: Sequence[Attempt]) -> list[Options]:
         missing = list(dict.fromkeys(attempt.best for attempt in attempts if attempt.best not in self.known))
         for version, record in zip(missing, self.share(self.build, missing), strict=True):
-            self.known[version] = EditMenu.from_record(version.text, record)
+            self.known[version] = menu_from_record(version.text, record)
         by_history: dict[object, Options] = {}  # the attempts of a group share their options until they part ways
         for attempt in attempts:
             if (attempt, attempt.best) not in self.paid:
@@ -58,7 +58,8 @@ class Menus:
         """Passing one more example may be luck, so the edits of earlier drafts stay open beside the best one's."""
         versions = attempt.versions if attempt.best.tried.results else [attempt.best]
         menus = [(version, self.known[version]) for version in versions]
-        made = {outcome(version.text, edit) for version, edit in attempt.choices} | {each.text for each in versions}
+        made = {outcome(version.text, edit) for version, edit in attempt.choices}
+        made |= {hash(each.text) for each in versions}
         is_open = [
             version is attempt.best if result is None else result not in made
             for version, menu in menus

@@ -28,9 +28,10 @@ from anchordlm.policy.card import PolicyCard
 from anchordlm.policy.choices import Sampler, Samples, SamplingPolicy
 from anchordlm.policy.proposals import Proposal, Proposer
 from anchordlm.policy.reviser.attempts import Attempt, Choice, Version, first_versions, here, run_attempts, visible
-from anchordlm.policy.reviser.menu import EditMenu, build_edit_menu
+from anchordlm.policy.reviser.menu import EditMenu, build_edit_menus, menu_from_record, reading_size
 from anchordlm.policy.reviser.network import EditRanker, rule_weights, rules_for
 from anchordlm.policy.reviser.options import Menus, Score
+from anchordlm.policy.reviser.sources import UNWRITTEN
 from anchordlm.policy.reviser.view import cut_into_sections
 from anchordlm.policy.scorer import menu_code
 from anchordlm.policy.settings import PolicySettings, ReviserSettings
@@ -49,6 +50,10 @@ class Drafts:
 
     versions: Mapping[Task, Version]
     menus: Mapping[Version, EditMenu]
+
+    def menus_of(self, tasks: Sequence[Task]) -> dict[Version, EditMenu]:
+        versions = (self.versions[task] for task in tasks)
+        return {version: self.menus[version] for version in versions if version in self.menus}
 
 
 class ReviserPolicy(SamplingPolicy):
@@ -94,7 +99,7 @@ class ReviserPolicy(SamplingPolicy):
             raise InputError(f"A reviser has no policy.{min(unused)}. Leave it out.")
         is_given = all(task.draft is not None for task in tasks)
         menu = settings.reviser.menu or (["deletions", "words", "lengths"] if is_given else ["lines", "tails"])
-        if settings.model != SCRATCH and set(menu) <= {"lines", "tails"}:
+        if settings.model != SCRATCH and UNWRITTEN.issuperset(menu):
             raise InputError("A reviser's policy.model reads only written edits, and this menu has none. Leave it out.")
         language = settings.reviser.language or (tasks[0].language if tasks and tasks[0].is_code else TEXT)
         reviser = settings.reviser.model_copy(update={"menu": menu, "language": language})
@@ -156,7 +161,7 @@ class ReviserPolicy(SamplingPolicy):
     def _greedily(self, context: Context, drafts: Drafts, rule: str | None, tasks: Sequence[Task]) -> list[Proposal]:
         score: Score = partial(torch.mv, vec=rule_weights(rule)) if rule else self._logits
         attempts = [Attempt.start(drafts.versions[task]) for task in tasks]
-        menus = Menus(partial(self._menu_records, context), here, dict(drafts.menus))
+        menus = Menus(partial(self._menu_records, context), here, drafts.menus_of(tasks))
 
         def choose(live: Sequence[Attempt]) -> list[Choice]:
             return [options.choice(int(options.log_probs(score).argmax())) for options in menus.options(live)]
@@ -170,7 +175,7 @@ class ReviserPolicy(SamplingPolicy):
 
         def sample(batch: Sequence[Task], group_size: int, temperature: float, rng: random.Random) -> Samples:
             attempts = [Attempt.start(drafts.versions[task]) for task in batch for _ in range(group_size)]
-            menus = Menus(partial(self._menu_records, context), distributed.share_out, dict(drafts.menus))
+            menus = Menus(partial(self._menu_records, context), distributed.share_out, drafts.menus_of(batch))
             nothing = 0 * self.network.linear.sum().cpu()  # so that a batch of right drafts has a gradient too
             totals, divergences, entropies = dict.fromkeys(attempts, nothing), [], []
 
@@ -202,34 +207,37 @@ class ReviserPolicy(SamplingPolicy):
             return [(each.rollout, each.tried, (perf_counter() - began) / len(share)) for each in versions]
 
         def build(chunk: Sequence[Task]) -> list[dict[str, Any]]:
-            return [{"task_id": task.task_id} | self._build(context, by_key[task.task_id]) for task in chunk]
+            records = self._build(context, [by_key[task.task_id] for task in chunk])
+            return [{"task_id": task.task_id} | record for task, record in zip(chunk, records, strict=True)]
+
+        def decode(record: dict[str, Any]) -> EditMenu:
+            return menu_from_record(by_key[record["task_id"]].text, record)
 
         tasks = list(dict.fromkeys(tasks))
         check_can_revise(context.backbone.codec, tasks, self.sources)
         written = zip(tasks, distributed.share_out(write, tasks), strict=True)
         versions = {task: Version(visible(task), *parts) for task, parts in written}
         keys = {version: self._key(context, version) for version in versions.values() if not version.is_accepted}
-        by_key = {key: version for version, key in keys.items()}
+        by_key = {keys[version]: version for version in sorted(keys, key=reading_size)}
         named = [replace(version.task, task_id=key) for key, version in by_key.items()]
-        records = {each["task_id"]: each for each in context.cached("edits", self._identity, named, build)}
-        menus = {version: EditMenu.from_record(version.text, records[key]) for version, key in keys.items()}
-        return Drafts(versions, menus)
+        menus = dict(zip(by_key, context.cached("edits", self._identity, named, build, decode), strict=True))
+        return Drafts(versions, {version: menus[key] for version, key in keys.items()})
 
-    def _build(self, context: Context, version: Version) -> dict[str, Any]:
+    def _build(self, context: Context, versions: Sequence[Version]) -> list[dict[str, Any]]:
         causal_lm = (self.model, self.tokenizer) if self.model else None
-        return build_edit_menu(context.backbone, causal_lm, context.decoding, self.sources, version).as_record()
+        menus = build_edit_menus(context.backbone, causal_lm, context.decoding, self.sources, versions)
+        records = {version: menu.as_record() for version, menu in menus}
+        return [records[version] for version in versions]
 
     def _menu_records(self, context: Context, versions: Sequence[Version]) -> list[dict[str, Any]]:
         """Build the menus of later drafts. One that took passes is kept among the cached rollouts."""
-        records = []
-        for version in versions:
-            key = self._key(context, version)
-            if not (record := context.cache and context.cache.get(key)):
-                record = self._build(context, version)
-                if context.cache and record["passes"]:
-                    context.cache.add({key: record})
-            records.append(record)
-        return records
+        keys, cache = [self._key(context, version) for version in versions], context.cache
+        known = {key: record for key in keys if cache and (record := cache.get(key))}
+        missing = {key: version for key, version in zip(keys, versions, strict=True) if key not in known}
+        made = dict(zip(missing, self._build(context, list(missing.values())), strict=True))
+        if cache:
+            cache.add({key: record for key, record in made.items() if record["passes"]})
+        return [known.get(key) or made[key] for key in keys]
 
     def _key(self, context: Context, version: Version) -> str:
         """Digest all that a menu depends on. Two envs may use the same task id, so that isn't enough."""
@@ -253,7 +261,7 @@ def check_can_revise(codec: Codec, tasks: Sequence[Task] = (), sources: Sequence
         raise InputError("Revising masks a draft's gaps, and this backbone's noise has no masks. Use a masked one.")
     if not codec.tokenizer.is_fast:
         raise InputError("Revising needs each token's place in the draft. Use a backbone that has a tokenizer.json.")
-    whole = sorted({"lines", "tails"}.intersection(sources))  # the sampler writes these with all the draft in view
+    whole = sorted(UNWRITTEN.intersection(sources))  # the sampler writes these with all the draft in view
     for task in tasks:
         if task.draft:
             with name_task_in_errors(task):

@@ -14,8 +14,9 @@ from anchordlm.core.decoding import Decoding
 from anchordlm.denoising.drafts import GapPrediction
 from anchordlm.policy.reviser.attempts import Edit
 from anchordlm.policy.reviser.spans import deletions, operands
-from anchordlm.policy.reviser.view import DraftView
+from anchordlm.policy.reviser.view import DraftView, predict, read_words
 
+UNWRITTEN = frozenset({"lines", "tails"})  # the sources whose edits the sampler writes
 RESIZING_PASSES = 8
 _APART = 6  # tokens between two gaps of other lengths that share a pass
 _FILLINGS = 8  # that are offered for a gap, at most
@@ -81,15 +82,28 @@ def deleted(view: DraftView, decoding: Decoding) -> Iterator[Offer]:
         levels.append(indent)
 
 
-def lengths(view: DraftView, decoding: Decoding) -> Iterator[Offer]:
+def lengths(views: Sequence[DraftView], decoding: Decoding) -> list[list[Offer]]:
     """Offer gaps that are longer or shorter than what they replace, where the models have the most doubt."""
+    wished = {view: _wished(view) for view in views}
+    predicted = predict({view: view.draft.pack(sorts, _APART, RESIZING_PASSES) for view, sorts in wished.items()})
+    return [
+        [
+            offer
+            for predictions in predicted[view]
+            for gaps, sort in sorts.items()
+            if all(gap in predictions for gap in gaps)
+            for offer in _written(view, sort, gaps, [predictions[gap] for gap in gaps])
+        ]
+        for view, sorts in wished.items()
+    ]
+
+
+def _wished(view: DraftView) -> dict[tuple[Gap, ...], str]:
+    """Return the gaps that `lengths` would like to have written, with their sorts. The most wanted come first."""
     sorts: dict[tuple[Gap, ...], str] = {}
     for _, sort, gaps in sorted([*_resizings(view), *_insertions(view)], key=lambda wish: -wish[0]):
         sorts.setdefault(gaps, sort)
-    for predictions in view.predict(view.draft.pack(sorts, _APART, RESIZING_PASSES)):
-        for gaps, sort in sorts.items():
-            if all(gap in predictions for gap in gaps):
-                yield from _written(view, sort, gaps, [predictions[gap] for gap in gaps])
+    return sorts
 
 
 Wish = tuple[float, str, tuple[Gap, ...]]  # gaps, with their priority and their sort
@@ -177,10 +191,26 @@ def tails(view: DraftView, decoding: Decoding) -> Iterator[Offer]:
         yield Offer(Edit((Gap(cut, len(view.text), max(1, room - before - view.draft.place(cut))),)), "tail")
 
 
-SOURCES: dict[str, Callable[[DraftView, Decoding], Iterator[Offer]]] = {
-    "deletions": deleted,
-    "words": words,
+Source = Callable[[Sequence[DraftView], Decoding], list[list[Offer]]]  # gives the offers for each view
+
+
+def _one_by_one(source: Callable[[DraftView, Decoding], Iterator[Offer]]) -> Source:
+    """A source that makes no passes of its own needs to see only one view at a time."""
+    return lambda views, decoding: [list(source(view, decoding)) for view in views]
+
+
+SOURCES: dict[str, Source] = {
+    "deletions": _one_by_one(deleted),
+    "words": _one_by_one(words),
     "lengths": lengths,
-    "lines": lines,
-    "tails": tails,
+    "lines": _one_by_one(lines),
+    "tails": _one_by_one(tails),
 }
+
+
+def gather_offers(views: Sequence[DraftView], names: Sequence[str], decoding: Decoding) -> dict[DraftView, list[Offer]]:
+    """Return what the named sources offer for each view. The views' passes share batches."""
+    if not UNWRITTEN.issuperset(names):
+        read_words(views)
+    by_source = [source(views, decoding) for name, source in SOURCES.items() if name in names]
+    return {view: [offer for offers in by_source for offer in offers[row]] for row, view in enumerate(views)}

@@ -4,7 +4,7 @@ import ast
 import math
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate, groupby, islice, pairwise, takewhile
 from typing import Any
@@ -130,9 +130,10 @@ class DraftLines:
 
 
 class DraftView:
-    """One section of a draft, as the backbone and any causal LM read it. Each reading is made when it is first used.
+    """One section of a draft, as the backbone and any causal LM read it. The causal LM reads when it is first used.
 
     Attributes:
+        predictions: What the backbone would write in the place of each word, once `read_words` has asked it.
         passes: The backbone's passes so far.
     """
 
@@ -145,6 +146,7 @@ class DraftView:
             for number, line in lines.editable.items()
             if (inside := [each for each in line if span[0] <= each.start and each.end <= span[1]])
         }
+        self.predictions: dict[Gap, GapPrediction] = {}
         self.passes = self._backbone_flops = 0
         self._around = lines.around(span)
 
@@ -158,16 +160,10 @@ class DraftView:
         reader = vars(self).get("reader")
         return self._backbone_flops + (reader.flops if reader else 0)
 
-    def predict(self, rows: Sequence[Sequence[Gap]]) -> list[dict[Gap, GapPrediction]]:
-        """Make a pass for each row of gaps, and count its cost. A row that outgrows the context takes several."""
-        parts = list(map(self.draft.split, rows))
-        passes = [gaps for row in parts for gaps in row]
-        for gaps in passes:
-            size = self.draft.start(gaps)[0].size
-            self._backbone_flops += self.backbone.cost.forward(size, size, sum(gap.length for gap in gaps))
-        self.passes += len(passes)
-        made = iter(predict_gaps(self.backbone, self.draft, passes))
-        return [{gap: each for part in islice(made, len(row)) for gap, each in part.items()} for row in parts]
+    def count_pass(self, gaps: Sequence[Gap]) -> None:
+        size = self.draft.start(gaps)[0].size
+        self._backbone_flops += self.backbone.cost.forward(size, size, sum(gap.length for gap in gaps))
+        self.passes += 1
 
     @cached_property
     def words(self) -> list[Gap]:
@@ -185,12 +181,6 @@ class DraftView:
         """Return the words that overlap a span of characters."""
         first = bisect_right(self.words, start, key=lambda word: word.end)
         return self.words[first : bisect_left(self.words, end, key=lambda word: word.start)]
-
-    @cached_property
-    def predictions(self) -> dict[Gap, GapPrediction]:
-        """What the backbone would write in the place of each word."""
-        rows = [self.words[first::READING_PASSES] for first in range(min(READING_PASSES, len(self.words)))]
-        return {word: prediction for row in self.predict(rows) for word, prediction in row.items()}
 
     @cached_property
     def log_probs(self) -> dict[Gap, float]:
@@ -215,3 +205,29 @@ class DraftView:
         """Return how much the backbone and the causal LM together doubt a span of characters."""
         backbone = max((self.doubts[word] for word in self.words_in(start, end)), default=0)
         return min(backbone, _MOST_DOUBT) + min(self.reader.doubt(start, end) if self.reader else backbone, _MOST_DOUBT)
+
+
+def predict(rows: Mapping[DraftView, Sequence[Sequence[Gap]]]) -> dict[DraftView, list[dict[Gap, GapPrediction]]]:
+    """Make a pass for each row of gaps, in batches that all the views share, and count it towards its view's cost.
+
+    A row that outgrows the context takes several passes.
+    """
+    parts = {view: list(map(view.draft.split, own)) for view, own in rows.items()}
+    passes = [(view, gaps) for view, own in parts.items() for row in own for gaps in row]
+    for view, gaps in passes:
+        view.count_pass(gaps)
+    made = iter(predict_gaps(passes[0][0].backbone, [(view.draft, gaps) for view, gaps in passes]) if passes else ())
+    return {
+        view: [{gap: each for part in islice(made, len(row)) for gap, each in part.items()} for row in own]
+        for view, own in parts.items()
+    }
+
+
+def read_words(views: Sequence[DraftView]) -> None:
+    """Give each view its `predictions`."""
+    rows = {
+        view: [view.words[first::READING_PASSES] for first in range(min(READING_PASSES, len(view.words)))]
+        for view in views
+    }
+    for view, predicted in predict(rows).items():
+        view.predictions = {word: prediction for row in predicted for word, prediction in row.items()}
