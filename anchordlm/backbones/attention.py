@@ -3,6 +3,7 @@
 It applies whatever mask it is given and adds no causal one. It can cache keys and values at any columns.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -26,11 +27,7 @@ class KVCache:
 
     def update(self, layer: int, *fresh: Tensor) -> list[Tensor]:
         """Store a layer's new keys and values, and return all that the pass attends to."""
-        if layer not in self._layers:
-            self._layers[layer] = [
-                states.new_zeros(self._size[0], states.shape[1], self._size[1], states.shape[3]) for states in fresh
-            ]
-        for cached, new in zip(self._layers[layer], fresh, strict=True):
+        for cached, new in zip(self._layer(layer, fresh), fresh, strict=True):
             if self.rows is None:
                 cached.scatter_(2, self.columns[:, None, :, None].expand_as(new), new)
             else:
@@ -38,10 +35,25 @@ class KVCache:
         visible = [cached[:, :, : self.width] for cached in self._layers[layer]]
         return visible if self.rows is None else [states[self.rows] for states in visible]
 
-    def copy_rows(self, sources: Tensor) -> None:
-        """Give each row the keys and values of the row that `sources` names for it."""
-        for layer, pair in self._layers.items():
-            self._layers[layer] = [states[sources] for states in pair]
+    def copy_rows(self, sources: Tensor, targets: Tensor) -> None:
+        """Give each row in `targets` the keys and values of its row in `sources`."""
+        for pair in self._layers.values():
+            for states in pair:
+                states[targets] = states[sources]
+
+    def take_over(self, old: "KVCache", rows: Tensor) -> None:
+        """Make these rows of another cache the first of this one. It is emptied layer by layer, to save memory."""
+        width = min(self._size[1], old._size[1]) - 1
+        while old._layers:
+            layer, pair = old._layers.popitem()
+            for cached, states in zip(self._layer(layer, pair), pair, strict=True):
+                cached[: len(rows), :, :width] = states[rows, :, :width]
+
+    def _layer(self, layer: int, like: Sequence[Tensor]) -> list[Tensor]:
+        if layer not in self._layers:
+            rows, width = self._size
+            self._layers[layer] = [states.new_zeros(rows, states.shape[1], width, states.shape[3]) for states in like]
+        return self._layers[layer]
 
 
 @torch.compiler.disable  # so that one compiled layer serves for all, whatever its index

@@ -1,8 +1,8 @@
-"""Group canvases into batches that fit in memory, pad them into tensors, and run the backbone's trunk on them."""
+"""Pad a batch of canvases into tensors, and run the backbone's trunk on them."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,15 +12,10 @@ from torch import Tensor
 from anchordlm.backbones.attention import KVCache, block_mask
 from anchordlm.backbones.backbone import Backbone, States
 from anchordlm.backbones.codec import Codec
-from anchordlm.backbones.cost import FULL_BATCH, HEAD_BYTES
 from anchordlm.core.canvas import Canvas
 from anchordlm.core.decoding import Decoding
-from anchordlm.utils.errors import InputError
-from anchordlm.utils.logging import log
 
 Numbers = NDArray[np.int64]  # on the host, so that reading them never waits for the device
-Result = TypeVar("Result")
-_MAX_PADDING = 1.25  # the longest row of a batch over its shortest
 _PREFILL = 2048  # tokens of a block model's prompt in one pass, so that no attention mask is a long prompt squared
 _RUNS_BEFORE_RECORDING = 2  # recording a CUDA graph costs about two runs, so it waits until a pass proves to repeat
 _SMALL_BATCH = 2048  # tokens; an 8B model waits for kernel launches at 320, and not at 12,288
@@ -40,6 +35,10 @@ class View(NamedTuple):
     run: Callable[[Tensor], States] | None = None  # a decoder's trunk, given token ids; None for a masked LM
     last: Tensor | None = None  # under a causal context, each row's last token, which also predicts the one after it
 
+    def places_of(self, rows: Tensor) -> Tensor:
+        """Return where these rows of the batch lie among the view's."""
+        return rows if self.rows is None else torch.searchsorted(self.rows, rows.contiguous())
+
 
 class Batch:
     """Canvases as one tensor. Rows are padded on the right, which leaves each token's position unchanged."""
@@ -51,7 +50,7 @@ class Batch:
         pins: Sequence[Sequence[int | None]],
         has_kv_cache: bool = False,
     ) -> None:
-        self.backbone, self.device = backbone, backbone.device
+        self.backbone, self.device, self.canvases = backbone, backbone.device, canvases
         codec = backbone.codec
         rows = [
             [*canvas.before, *(codec.mask_id if token is None else token for token in pinned), *canvas.after]
@@ -86,35 +85,31 @@ class Batch:
     def whole(self) -> View:
         return self.view(np.arange(len(self.sizes)), 0 * self.sizes, self.sizes, self.sizes)
 
-    @property
-    def prefill_chunk(self) -> int:
-        """How many tokens of a block model's prompt one pass reads."""
-        size = self.backbone.codec.block or 1
-        return max(size, _PREFILL // size * size)
+    def read_prompts(self, first_new: int = 0) -> Numbers:
+        """Cache the keys and values of a block model's prompts, and return how many columns of each row that covers.
 
-    def after_prompts(self, canvases: Sequence[Canvas]) -> View:
-        """Return a view with the same states in the response as `whole` has.
-
-        A block model's prompt doesn't see what follows it. So each distinct one is read once, a chunk at a time, and
-        the view feeds only the rest of each row.
+        Such a prompt doesn't see what follows it, so each distinct one is read once, a chunk at a time. The rows before
+        `first_new` have theirs cached already. Where nothing would be saved, the prompts are left to the next pass.
         """
-        codec = self.backbone.codec
+        codec, read = self.backbone.codec, 0 * self.starts
         if not codec.block:
-            return self.whole()
-        begin = self.starts
+            return read
+        final, chunk = self.starts, max(codec.block, _PREFILL // codec.block * codec.block)
         if not codec.causal_context:  # the block in which the response's first prediction is made isn't final
-            begin = (begin - codec.shift).clip(0) // codec.block * codec.block
-        prompts, first = [tuple(canvas.before) for canvas in canvases], dict[tuple[int, ...], int]()
-        sources = np.array([first.setdefault(prompt, row) for row, prompt in enumerate(prompts)])
-        if len(first) == len(canvases) and begin.max() <= self.prefill_chunk:
-            return self.whole()
-        self.kv_cache, readers, read = KVCache(*self.ids.shape), np.unique(sources), 0 * begin
-        while len(rows := readers[read[readers] < begin[readers]]):
-            end = np.minimum(read + self.prefill_chunk, begin)
+            final = (final - codec.shift).clip(0) // codec.block * codec.block
+        first = dict[tuple[int, ...], int]()
+        sources = np.array([first.setdefault(tuple(canvas.before), row) for row, canvas in enumerate(self.canvases)])
+        if not first_new and len(first) == len(sources) and final.max() <= chunk:
+            return read
+        self.kv_cache = self.kv_cache or KVCache(*self.ids.shape)
+        readers = np.unique(sources[sources >= first_new])
+        while len(rows := readers[read[readers] < final[readers]]):
+            end = np.minimum(read + chunk, final)
             self.feed(self.view(rows, read, end, end))
             read = end
-        self.kv_cache.copy_rows(self.upload(sources))
-        return self.view(np.arange(len(begin)), begin, self.sizes, self.sizes)
+        copies = first_new + np.flatnonzero(sources[first_new:] != np.arange(first_new, len(sources)))
+        self.kv_cache.copy_rows(self.upload(sources[copies]), self.upload(copies))
+        return final
 
     def _make_view(self, live: Numbers, begin: Numbers, end: Numbers, seen: Numbers, context: Numbers) -> View:
         width, tokens = int(seen.max()), int((end - begin).max())
@@ -147,7 +142,7 @@ class Batch:
 
     def states(self, view: View, rows: Tensor, positions: Tensor) -> States:
         """Run the trunk once, and return its states at these positions of the response."""
-        index = rows if view.rows is None else torch.searchsorted(view.rows, rows.contiguous())
+        index = view.places_of(rows)
         wanted = (self.columns[rows, positions] - int(self.backbone.codec.shift)).clamp(min=0) - view.columns[index, 0]
         if view.last is not None:
             wanted = wanted.minimum(view.last[index])
@@ -212,57 +207,3 @@ class CudaGraph:
         self._input.copy_(given)
         self._graph.replay()
         return self._output
-
-
-def in_batches(
-    backbone: Backbone,
-    canvases: Sequence[Canvas],
-    work: Callable[[list[int]], Result],
-    batch_size: int | None,
-    has_kv_cache: bool = False,
-) -> Iterator[tuple[list[int], Result]]:
-    """Yield each batch's indices and `work(indices)`. A batch that runs out of memory is halved and run again."""
-    order = sorted(range(len(canvases)), key=lambda index: canvases[index].size)
-    has_kv_cache = has_kv_cache or bool(backbone.codec.block)
-    planned = 2**62 if batch_size and backbone.device.type == "cpu" else _batch_tokens(backbone, has_kv_cache)
-    start = 0
-    while start < len(order):
-        budget, end = min(planned, backbone.max_batch_tokens or planned), start + 1
-        while end < len(order) and end - start != batch_size:
-            size = canvases[order[end]].size
-            if size > _MAX_PADDING * canvases[order[start]].size or size * (end + 1 - start) > budget:
-                break
-            end += 1
-        indices = order[start:end]
-        try:
-            result = work(indices)
-        except RuntimeError as error:
-            if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
-                raise
-        else:
-            yield indices, result
-            start = end
-            continue
-        _shrink(backbone, len(indices), canvases[indices[-1]].size)  # outside `except`, its tensors are freed
-
-
-def _shrink(backbone: Backbone, rows: int, size: int) -> None:
-    if rows == 1:
-        raise InputError(
-            f"One row of {size} tokens doesn't fit on {backbone.device}. Shorten it, or set backbone.quantize."
-        )
-    backbone.max_batch_tokens = -(-rows // 2) * size
-    log.warning("%d rows ran out of memory. Later batches hold at most %d tokens.", rows, backbone.max_batch_tokens)
-    torch.cuda.empty_cache()
-
-
-def _batch_tokens(backbone: Backbone, has_kv_cache: bool) -> int:
-    """Return as many tokens as keep the device busy and fit in half of its free memory."""
-    device = backbone.device
-    if device.type != "cuda":
-        return FULL_BATCH["cpu"]
-    free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    each = backbone.bytes_per_token(backbone.model.config, backbone.dtype.itemsize, has_kv_cache, backbone.is_decoder)
-    fitting = max(1, (free - HEAD_BYTES) // (2 * each))
-    # A power of two, so that small changes in free memory don't regroup the rows.
-    return min(FULL_BATCH["cuda"], 2 ** (fitting.bit_length() - 1))

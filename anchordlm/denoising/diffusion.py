@@ -2,7 +2,7 @@
 
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
@@ -15,6 +15,7 @@ from anchordlm.backbones.codec import Codec
 from anchordlm.core.canvas import Anchor, Canvas
 from anchordlm.core.decoding import Decoding
 from anchordlm.denoising.batch import Batch
+from anchordlm.denoising.scheduler import Queue
 from anchordlm.utils.errors import InputError
 
 Pins = tuple[int | None, ...]  # for each position of a response, an anchor's token or None
@@ -96,6 +97,17 @@ class Diffusion(ABC):
         Draw a row's random numbers from its own seed alone, so that it doesn't depend on its neighbours.
         """
 
+    def stream(
+        self, backbone: Backbone, rows: Sequence[PinnedCanvas], queue: Queue, decoding: Decoding, options: FillOptions
+    ) -> Iterator[Mapping[int, tuple[Any, ...]]]:
+        """Denoise the rows that the queue hands out, and yield their results by index as they finish.
+
+        By default one batch follows another. Override this to take new rows while others are still running.
+        """
+        while indices := queue.take():
+            results = self.fill(backbone, [rows[index] for index in indices], decoding, options)
+            yield dict(zip(indices, results, strict=True))
+
     @abstractmethod
     def corrupt(self, row: TrainingRow, rng: random.Random) -> Any:
         """Return one noisy training example. Draw only from `rng`, so that a run resumes exactly."""
@@ -160,7 +172,8 @@ class Diffusion(ABC):
         canvases, pins = zip(*starts, strict=True)
         batch, lengths = Batch(backbone, canvases, pins), np.array([canvas.length for canvas in canvases])
         places = np.nonzero(np.arange(lengths.max()) < lengths[:, None])
-        states = batch.states(batch.after_prompts(canvases), *(batch.upload(indices.copy()) for indices in places))
+        view = batch.view(np.arange(len(starts)), batch.read_prompts(), batch.sizes, batch.sizes)
+        states = batch.states(view, *(batch.upload(indices.copy()) for indices in places))
         return [states.at(slice(end - length, end)) for length, end in zip(lengths, lengths.cumsum(), strict=True)]
 
     def recovery_logits(

@@ -4,7 +4,7 @@ A mask may become the expand token, which is two masks, or the delete token, whi
 tokens around them. The rows change shape at every step, so they are kept on the host.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import NamedTuple
@@ -18,6 +18,7 @@ from anchordlm.core.decoding import Decoding
 from anchordlm.denoising.batch import Batch
 from anchordlm.denoising.diffusion import FilledCanvas, PinnedCanvas
 from anchordlm.denoising.predictions import TokenPredictor
+from anchordlm.denoising.scheduler import Queue
 
 
 class Slot(NamedTuple):
@@ -105,33 +106,34 @@ class ResizableHole:
 
 
 def fill_resizing(
-    backbone: Backbone, rows: Sequence[PinnedCanvas], decoding: Decoding, trace: bool
-) -> list[FilledCanvas]:
+    backbone: Backbone, rows: Sequence[PinnedCanvas], queue: Queue, decoding: Decoding, trace: bool
+) -> Iterator[dict[int, FilledCanvas]]:
     """Denoise holes that may resize. A step sets one mask, or with `steps` an even share of those left."""
-    holes = [ResizableHole(row, backbone.codec) for row in rows]
-    while live := [hole for hole in holes if hole.masks]:
-        _step(backbone, live, decoding, live[0].passes)
-    return [hole.filled(trace) for hole in holes]
+    holes: dict[int, ResizableHole] = {}
+    while holes := holes | {index: ResizableHole(rows[index], backbone.codec) for index in queue.take()}:
+        while not (finished := [index for index, hole in holes.items() if not hole.masks]):
+            _step(backbone, list(holes.values()), decoding)
+        yield {index: holes.pop(index).filled(trace) for index in finished}
 
 
-def _step(backbone: Backbone, holes: Sequence[ResizableHole], decoding: Decoding, done: int) -> None:
+def _step(backbone: Backbone, holes: Sequence[ResizableHole], decoding: Decoding) -> None:
     canvases = [replace(hole.row.canvas, length=len(hole.slots)) for hole in holes]
     batch = Batch(backbone, canvases, [[slot.token for slot in hole.slots] for hole in holes])
     view, masks = batch.whole(), np.array([hole.masks for hole in holes])
-    steps_left = decoding.steps - done if decoding.steps else None
-    quotas = -(-masks // steps_left) if steps_left else np.ones_like(masks)
+    done = np.array([hole.passes for hole in holes])
+    quotas = -(-masks // (decoding.steps - done)) if decoding.steps else np.ones_like(masks)
     predictions = TokenPredictor(batch, decoding, [hole.row for hole in holes]).predict(
         view,
         batch.free,
         int(masks.sum()),
-        batch.upload(np.full((len(holes), 1), done)),
+        batch.upload(done[:, None]),
         batch.upload((1 - masks / [canvas.length for canvas in canvases]).astype(np.float32)),
-        batch.upload(np.array([hole.may_grow and steps_left != 1 for hole in holes])),
+        batch.upload(np.array([hole.may_grow and hole.passes + 1 != decoding.steps for hole in holes])),
     )
     chosen = predictions.choose(batch.free, batch.upload(quotas)[:, None], decoding.sure_from).cpu().numpy()
     tokens, log_probs = predictions.tokens.tolist(), predictions.log_prob.tolist()
     flops = backbone.cost.forward(view.fed, view.seen, masks).tolist()
     for row, hole in enumerate(holes):
-        hole.passes, hole.flops = done + 1, hole.flops + flops[row]
+        hole.passes, hole.flops = hole.passes + 1, hole.flops + flops[row]
         positions = np.flatnonzero(chosen[row]).tolist()
         hole.write({at: Slot(tokens[row][at], hole.passes, log_probs[row][at]) for at in positions})

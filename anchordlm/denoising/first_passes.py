@@ -15,8 +15,8 @@ from torch import Tensor
 from anchordlm.backbones.backbone import Backbone, States
 from anchordlm.core.canvas import Anchor, Canvas
 from anchordlm.denoising import diffusion_of
-from anchordlm.denoising.batch import in_batches
 from anchordlm.denoising.diffusion import Start
+from anchordlm.denoising.scheduler import in_batches
 from anchordlm.utils.digests import digest
 
 FirstPasses = dict[Start, States]

@@ -40,14 +40,10 @@ class TokenPredictions(NamedTuple):
 class TokenPredictor:
     """Runs the backbone on a batch, and predicts tokens under the decoding's rules for end tokens."""
 
-    def __init__(
-        self, batch: Batch, decoding: Decoding, rows: Sequence[PinnedCanvas], first_pass: Sequence[States] | None = None
-    ) -> None:
-        """`first_pass` holds each row's states before the first step, if that pass is already made."""
+    def __init__(self, batch: Batch, decoding: Decoding, rows: Sequence[PinnedCanvas]) -> None:
         self.batch, self.decoding = batch, decoding
         self.seeds = batch.upload(np.array([row.seed for row in rows], dtype=np.int64))[:, None]
         self.min_lengths = batch.upload(np.array([row.min_length for row in rows]))
-        self.first_pass = _stacked(first_pass) if first_pass else None
 
     def predict(
         self,
@@ -57,11 +53,13 @@ class TokenPredictor:
         passes: Tensor,
         elapsed: Tensor | None = None,
         may_expand: Tensor | None = None,
+        first_pass: Sequence[States] = (),
     ) -> TokenPredictions:
         """Predict at the `count` positions where `asked` is true. That and the results are [row, position].
 
         For each row, `passes` counts its passes so far, `elapsed` is the share of its time that has gone, and
-        `may_expand` says whether it may write DreamOn's expand token.
+        `may_expand` says whether it may write DreamOn's expand token. `first_pass` holds the states of the view's rows,
+        if the pass is made already.
         """
         batch, backbone, decoding = self.batch, self.batch.backbone, self.decoding
         rows, positions = asked.nonzero_static(size=count).unbind(1)
@@ -69,8 +67,10 @@ class TokenPredictor:
         if decoding.is_random:
             draws = 2 * passes[rows] + torch.arange(2, device=batch.device)
             noise = uniform(self.seeds[rows], draws, positions[:, None])
-        states = self.first_pass.at(rows, positions) if self.first_pass else batch.states(view, rows, positions)
-        self.first_pass = None
+        if first_pass:
+            states = _stacked(first_pass).at(view.places_of(rows), positions)
+        else:
+            states = batch.states(view, rows, positions)
         text_only = batch.is_hole[rows] | (positions < self.min_lengths[rows])
         parts = []
         for chunk in backbone.chunks(count):

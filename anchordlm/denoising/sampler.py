@@ -20,7 +20,7 @@ from anchordlm.core.canvas import Anchor, Canvas, Prompt, ProposedAnchors, Rollo
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.task import Task
 from anchordlm.denoising import diffusion_of
-from anchordlm.denoising.batch import in_batches, uses_kv_cache
+from anchordlm.denoising.batch import uses_kv_cache
 from anchordlm.denoising.diffusion import FilledCanvas, FillOptions, PinnedCanvas, Start
 from anchordlm.denoising.dreamon import final_anchors, starting_length
 from anchordlm.denoising.first_passes import (
@@ -31,6 +31,7 @@ from anchordlm.denoising.first_passes import (
     mean_confidences,
     snap,
 )
+from anchordlm.denoising.scheduler import Queue
 from anchordlm.utils.digests import derive_seed, digest, packages_digest
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.plugins import code_of
@@ -89,7 +90,7 @@ def stream(
     stop_early: bool = False,
     cache: "RolloutCache | None" = None,
 ) -> Iterator[dict[int, Rollout]]:
-    """Denoise as `denoise` does, but yield each batch's rollouts as it finishes, by their prompts' indices.
+    """Denoise as `denoise` does, but yield rollouts as they finish, by their prompts' indices.
 
     The rollouts that `cache` holds aren't made again, and come first.
     """
@@ -217,7 +218,7 @@ class _Job:
         confidences = {trial: self._recall(key) for trial, key in keys.items()}
         missing, began = [trial for trial in keys if confidences[trial] is None], perf_counter()
         confidences |= mean_confidences(self.backbone, missing, self.batch_size, self.first_passes)
-        self._remember({keys[trial]: confidences[trial] for trial in missing}, began)
+        self._remember({keys[trial]: confidences[trial] for trial in missing}, perf_counter() - began)
         for request, row in zip(requests, trials, strict=True):
             scores = above_trend({trial.length: confidences[trial] for trial in row})
             fitting = [trial for trial in row if self.codec.fits(request.anchors, trial.length)]
@@ -232,7 +233,7 @@ class _Job:
         snapped = snap(self.backbone, canvases, anchors, radius, self.batch_size, self.first_passes)
         for row, moved in zip(missing, snapped, strict=True):
             places[row] = [int(anchor.position) for anchor in moved]
-        self._remember({keys[row]: places[row] for row in missing}, began)
+        self._remember({keys[row]: places[row] for row in missing}, perf_counter() - began)
         for request, positions in zip(requests, places, strict=True):
             request.anchors = [Anchor(old.text, at) for old, at in zip(request.anchors, positions, strict=True)]
 
@@ -243,26 +244,25 @@ class _Job:
         return PinnedCanvas(canvas, pinned, seed, self.diffusion.min_length(anchors, canvas.length), request.bounds)
 
     def _fill(self, rows: Sequence[PinnedCanvas]) -> Iterator[dict[PinnedCanvas, FilledCanvas]]:
-        """Yield the results of these distinct rows, batch by batch."""
+        """Yield the results of these distinct rows as they finish."""
         keys = self._cache_keys(rows) if self.cache else {}
         if cached := {row: FilledCanvas(*fields) for row, key in keys.items() if (fields := self._recall(key))}:
             yield cached
         rows = [row for row in rows if row not in cached]
         shared = partial(self._shared_first_passes, Counter(row.start for row in rows))
         options = FillOptions(self.trace, self.stop_early, shared)
-
-        def fill(group: list[PinnedCanvas], indices: list[int]) -> dict[PinnedCanvas, FilledCanvas]:
-            batch, began = [group[index] for index in indices], perf_counter()
-            results = self.diffusion.fill(self.backbone, batch, self.decoding, options)
-            filled = {row: FilledCanvas(*fields) for row, fields in zip(batch, results, strict=True)}
-            self._remember({keys[row]: filled[row] for row in batch if row in keys}, began)
-            return filled
-
-        has_kv_cache = uses_kv_cache(self.codec, self.decoding)
-        for group in ([row for row in rows if not row.bounds], [row for row in rows if row.bounds]):
+        for group in filter(None, ([row for row in rows if not row.bounds], [row for row in rows if row.bounds])):
             largest = [replace(row.canvas, length=row.bounds[1]) if row.bounds else row.canvas for row in group]
-            for _, filled in in_batches(self.backbone, largest, partial(fill, group), self.batch_size, has_kv_cache):
+            queue = Queue(self.backbone, largest, self.batch_size, uses_kv_cache(self.codec, self.decoding))
+            work = partial(self.diffusion.stream, self.backbone, group, decoding=self.decoding, options=options)
+            made, seconds, began = dict[PinnedCanvas, FilledCanvas](), 0.0, perf_counter()
+            for results in queue.run(work):
+                filled = {group[index]: FilledCanvas(*fields) for index, fields in results.items()}
+                made |= filled
+                seconds += perf_counter() - began
                 yield filled
+                began = perf_counter()
+            self._remember({keys[row]: made[row] for row in group if row in keys}, seconds)
 
     def _shared_first_passes(self, uses: Counter[Start], starts: Sequence[Start]) -> list[States] | None:
         if any(uses[start] > 1 or start in self.first_passes for start in starts):
@@ -298,10 +298,9 @@ class _Job:
         settings = repr((self.decoding.model_dump(exclude={*_KEYED_BY_ROW, "tries"}), self.stop_early, own_code))
         return {row: digest([row, self.diffusion.cache_key(row, self.decoding), settings]) for row in rows}
 
-    def _remember(self, values: Mapping[str, Any], began: float) -> None:
-        """Note values for the cache, each with its share of the seconds since `began`."""
-        seconds = (perf_counter() - began) / max(1, len(values))
-        self.made |= {key: (value, seconds) for key, value in values.items()}
+    def _remember(self, values: Mapping[str, Any], seconds: float) -> None:
+        """Note values for the cache, each with its share of the seconds that they took."""
+        self.made |= {key: (value, seconds / len(values)) for key, value in values.items()}
 
     def _recall(self, key: str) -> Any:
         if not self.cache or not (entry := self.cache.get(key)):

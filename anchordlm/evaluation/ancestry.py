@@ -19,7 +19,8 @@ from anchordlm.backbones.backbone import Backbone
 from anchordlm.backbones.codec import Codec
 from anchordlm.core.canvas import Hole
 from anchordlm.core.task import Task
-from anchordlm.denoising.batch import Batch, in_batches
+from anchordlm.denoising.batch import Batch
+from anchordlm.denoising.scheduler import in_batches
 from anchordlm.evaluation.statistics import estimate_limits, interval
 from anchordlm.utils.digests import derive_seed
 from anchordlm.utils.errors import InputError

@@ -14,10 +14,10 @@ from torch import Tensor
 from anchordlm.backbones.backbone import Backbone
 from anchordlm.backbones.codec import Codec
 from anchordlm.core.canvas import Canvas
-from anchordlm.denoising.batch import in_batches
 from anchordlm.denoising.diffusion import Pins
 from anchordlm.denoising.first_passes import first_pass_flops, first_states
 from anchordlm.denoising.sampler import RolloutCache
+from anchordlm.denoising.scheduler import in_batches
 from anchordlm.policy.layouts import QUOTED, Layout, Move
 from anchordlm.utils.digests import digest
 

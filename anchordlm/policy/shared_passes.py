@@ -12,10 +12,10 @@ from anchordlm.backbones.backbone import Backbone
 from anchordlm.core.canvas import Canvas, Prompt, Rollout
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.task import with_hole_length
-from anchordlm.denoising.batch import in_batches
 from anchordlm.denoising.diffusion import Start
 from anchordlm.denoising.first_passes import FirstPasses, above_trend, confidence_key, first_states
 from anchordlm.denoising.sampler import RolloutCache, denoise
+from anchordlm.denoising.scheduler import in_batches
 from anchordlm.utils.digests import derive_seed
 
 _LEAST_LOG_PROB = -50.0  # in place of -inf, which would make the entropy NaN

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from time import perf_counter
@@ -99,20 +99,24 @@ class RolloutEngine:
     def denoise(
         self, tasks: Sequence[Any], anchors: Sequence[Sequence[Anchor]], seeds: int | Sequence[int]
     ) -> list[Rollout]:
-        """Denoise each task. On a GPU a batch's tests run during the next batch, and `grade` reuses their verdicts."""
+        """Denoise each task. Finished rows are tested while the others go on, and `grade` reuses the verdicts."""
         if self.best_of > 1:
             return [group[0] for group in self.samples(tasks, anchors, seeds)]
         done: dict[int, Rollout] = {}
-        testing = []
-        halved = max(_FEWEST_ROWS, -(-len(tasks) // 2)) if self.overlaps else None
-        for batch in replace(self, batch_size=self.batch_size or halved).stream(tasks, anchors, seeds):
-            done |= batch
-            if self.overlaps and len(done) < len(tasks):
-                texts = {index: rollout.text for index, rollout in batch.items() if tasks[index].has_verdict}
-                graded = [tasks[index] for index in texts]
-                testing.append(_TEST_THREAD.submit(rewards.verdicts, graded, [*texts.values()]))
-        for future in testing:
-            future.exception()  # waits; `grade` meets any error again, and reports it
+        untested: list[int] = []
+        testing: Future[Any] | None = None
+        batch_size = self.batch_size
+        if self.grader and not batch_size and self.backbone.device.type != "cpu":  # or all might finish at once
+            batch_size = max(_FEWEST_ROWS, -(-len(tasks) // 2))
+        for finished in replace(self, batch_size=batch_size).stream(tasks, anchors, seeds):
+            done |= finished
+            untested += [index for index in finished if self.grader and tasks[index].has_verdict]
+            if untested and len(done) < len(tasks) and (testing is None or testing.done()):
+                texts = [tasks[index].until_stop(done[index].text) for index in untested]
+                testing = _TEST_THREAD.submit(rewards.verdicts, [tasks[index] for index in untested], texts)
+                untested = []
+        if testing:
+            testing.exception()  # waits; `grade` meets any error again, and reports it
         return [done[index] for index in range(len(tasks))]
 
     def samples(
@@ -151,7 +155,7 @@ class RolloutEngine:
         anchors: Sequence[Sequence[Anchor]],
         seeds: int | Sequence[int],
     ) -> Iterator[dict[int, Rollout]]:
-        """Yield each batch's rollouts as it finishes, by their prompts' indices."""
+        """Yield rollouts as they finish, by their prompts' indices."""
         savings: dict[str, Any] = {"stop_early": self.stop_early, "cache": self.cache}
         return stream(self.backbone, prompts, self.decoding, anchors, seeds, self.batch_size, **savings)
 
@@ -180,11 +184,6 @@ class RolloutEngine:
         """Return this engine for one training step, whose `TrainerState` a reward written for TRL may read."""
         assert self.grader is not None
         return replace(self, grader=self.grader.during(trainer_state))
-
-    @property
-    def overlaps(self) -> bool:
-        """Whether tests run while the backbone denoises. On a CPU they would only take its cores."""
-        return self.grader is not None and self.backbone.device.type != "cpu"
 
     def with_decoding(self, **changes: Any) -> Self:
         return replace(self, decoding=validate(Decoding, self.decoding.model_dump(exclude_unset=True) | changes))

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from anchordlm import Anchor, Decoding, Hole, InputError, denoise, load_backbone
 from anchordlm.backbones import backbone as backbone_module
-from anchordlm.denoising import masked
+from anchordlm.denoising import masked_sampler
 
 FAMILIES = ["llada", "dream", "llada_moe", "llada2", "a2d_qwen3", "nemotron"]
 MODES = [
@@ -185,7 +185,7 @@ def test_remasking_keeps_the_papers_share_of_masks_at_every_step(conformance, sc
 
 
 def test_confidence_remasking_prefers_unsure_tokens():
-    shares = masked.remask_shares(
+    shares = masked_sampler.remask_shares(
         torch.tensor([[0.9, 0.1, 0.0], [0.0] * 3]), torch.tensor([[True, True, False], [False] * 3])
     )
     torch.testing.assert_close(shares, torch.tensor([[0.31003, 0.68997, 0], [0, 0, 0]]))
@@ -206,7 +206,7 @@ class Operations(TorchDispatchMode):
 @pytest.mark.parametrize("mode", [{}, {"cache": "dual", "top_p": 0.9}, {"remask": "confidence"}])
 def test_a_step_reads_nothing_back_and_its_work_does_not_loop_over_rows(conformance, monkeypatch, mode):
     backbone, counts = conformance("llada"), []
-    monkeypatch.setattr(masked.MaskedSampler, "_count_masks", None)
+    monkeypatch.setattr(masked_sampler.MaskedSampler, "_count_masks", None)
     for rows in (2, 2, 9):
         prompts = ["a prompt" + "!" * (row % 2) + str(row) for row in range(rows)]
         with Operations() as seen:
@@ -268,7 +268,7 @@ def test_modes_that_cannot_work_are_refused(backbone):
 @pytest.mark.cuda
 @pytest.mark.parametrize("family", ["llada", "dream"])
 def test_on_a_gpu_a_step_never_waits_and_graphs_change_nothing(conformance, monkeypatch, family):
-    backbone, fill = conformance(family, "cuda"), masked.MaskedSampler._fill_block
+    backbone, fill = conformance(family, "cuda"), masked_sampler.MaskedSampler._step
 
     def strictly(*arguments):
         torch.cuda.set_sync_debug_mode("error")
@@ -286,5 +286,5 @@ def test_on_a_gpu_a_step_never_waits_and_graphs_change_nothing(conformance, monk
         expected = denoise(backbone, *job)
         assert denoise(replace(backbone, cuda_graphs=True), *job) == expected
         with monkeypatch.context() as patch:
-            patch.setattr(masked.MaskedSampler, "_fill_block", strictly)
+            patch.setattr(masked_sampler.MaskedSampler, "_step", strictly)
             assert denoise(backbone, *job) == expected

@@ -1,11 +1,11 @@
 import random
 
 from anchordlm import Decoding
-from anchordlm.denoising import masked
+from anchordlm.denoising import blocks
 
 
 def plan(*arguments):
-    return [(block.end, count) for block in masked.plan(*arguments) for count in block.counts]
+    return [(block.end, count) for block in blocks.plan(*arguments) for count in block.counts]
 
 
 def test_every_plan_fills_each_block_within_the_steps():

@@ -25,7 +25,7 @@ from lm_eval.api.model import CachingLM
 from lm_eval.tasks import TaskManager
 
 from anchordlm import Decoding, InputError, denoise, load_backbone
-from anchordlm.denoising.masked import MaskedSampler
+from anchordlm.denoising.masked_sampler import MaskedSampler
 from anchordlm.harness import inputs
 from anchordlm.harness.inputs import Layout
 from anchordlm.harness.model import HarnessModel
@@ -284,7 +284,7 @@ def test_repeats_differ_and_follow_the_seed_whatever_the_batch(model_folder):
 
 def test_a_stopped_run_keeps_its_finished_batches_in_the_cache(tmp_path, monkeypatch):
     model = CachingLM(build(V1 / "backbone", length=4), str(tmp_path / "cache.db"))
-    run, batches = MaskedSampler.run, []
+    run, batches = MaskedSampler._results, []
 
     def stop_at_second(self):
         batches.append(self)
@@ -292,7 +292,7 @@ def test_a_stopped_run_keeps_its_finished_batches_in_the_cache(tmp_path, monkeyp
             raise KeyboardInterrupt
         return run(self)
 
-    monkeypatch.setattr(MaskedSampler, "run", stop_at_second)
+    monkeypatch.setattr(MaskedSampler, "_results", stop_at_second)
     with pytest.raises(KeyboardInterrupt):
         ask(model, "generate_until", ("a", {}), ("b", {}))
     assert len(ask(model, "generate_until", ("a", {}), ("b", {}))) == 2
