@@ -9,9 +9,10 @@ import gc
 import marshal
 import os
 import pickle
+import socket
 import sys
 import warnings
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
@@ -19,72 +20,95 @@ from importlib.machinery import ModuleSpec
 from types import CodeType, ModuleType
 from typing import Any
 
-from .protocol import PROJECT_ROOT, SOLUTION, Channel, Module, loads
-from .rpc import FORWARDED, Connection
+from .protocol import ANSWER_FILE, PROJECT_ROOT, SOLUTION, Channel, Module, dumps, loads
+from .rpc import FORWARDED, Connection, ConnectionLost
 from .tracing import TracedConnection
 
 OUT_OF_MEMORY = 12  # the exit code of a script that raised MemoryError
 # The handles by which the judge looks up a name, calls `random.seed`, and gets or sets a module's attribute.
 LOOK_UP, SEED, MODULE = range(3)
+_WARM_UP_JOBS = 20  # Python specializes a function after it has run about eight times
 _originals: dict[tuple[str, str], Any] = {}  # what `patch` has replaced, by module and attribute
 
 
-def serve(channel: Channel) -> int:
-    """Run the answer in the mode that the judge asks for, and return the exit code.
+class Answer:
+    """The answer's side of a job. The server makes one and never uses it, so each fork starts with a blank copy."""
 
-    A "script" runs to its end. For "calls", one function is called on each input. With "serve", the process answers the
-    judge's requests until it is killed.
-    """
-    mode, codes, *details = loads(channel.receive())
-    modules: list[Module] = details[0] if mode == "serve" else []
-    if any(b"random" in code for code in codes) or any("random" in source for _, _, source in modules):
-        import_module("random").seed(0)
-    name = "__main__" if mode == "script" else "answer"  # so that a function's demo under a main guard stays idle
-    sys.modules[name] = ModuleType(name)
-    names = vars(sys.modules[name])
+    def __init__(self, channel: Channel) -> None:
+        self._link, self._module = Connection(channel, is_judge=False), ModuleType("answer")
+        self._names, self._aliases = vars(self._module), {SOLUTION: "answer"}
+        self._sent: dict[str, Any] = {}  # by name: the value that the judge last got
+        self._link.exported |= {
+            LOOK_UP: self._look_up,
+            MODULE: self._access_module,
+            SEED: lambda *given: import_module("random").seed(*given),
+        }
 
-    def load() -> None:
-        nonlocal names
+    def serve(self) -> int:
+        """Run the answer in the mode that the judge asks for, and return the exit code.
+
+        A "script" runs to its end. For "calls", one function is called on each input. With "serve", the process answers
+        the judge's requests until it is killed.
+        """
+        link = self._link
+        mode, codes, *details = loads(link.channel.receive())
+        modules, has_tests, traced_file = details if mode == "serve" else ((), False, "")
+        if b"random" in b"".join(codes) or (modules and any("random" in source for _, _, source in modules)):
+            import_module("random").seed(0)
+        name = "__main__" if mode == "script" else "answer"  # so that a function's demo under a main guard stays idle
+        self._names["__name__"], sys.modules[name] = name, self._module
+        if mode == "script":
+            return _run_script(partial(self._load, codes), self._names)
+        if traced_file:
+            link = tracing = TracedConnection(link.channel, traced_file)
+            link.exported = self._link.exported
+            link.reply(tracing.traced, self._load, codes, modules, has_tests)
+        else:
+            link.reply(self._load, codes, modules, has_tests)
+        if mode == "calls":
+            link.copies_only = True
+            function, inputs = compile(details[0], "<function>", "eval"), details[1]
+            for arguments in inputs:
+                link.reply(lambda data: eval(function, self._names)(*pickle.loads(data)), arguments)
+        link.wait()
+        return 0
+
+    def _load(self, codes: list[bytes], modules: Sequence[Module] = (), has_tests: bool = False) -> None:
         if modules:
+            self._aliases = {}
             MemoryImporter(modules).install()
-        if modules and details[1]:  # for doctests; pytest's own hooks may have to run before any import
-            names = vars(import_module(modules[0][0]))
+        if modules and has_tests:  # for doctests; pytest's own hooks may have to run before any import
+            self._names = vars(import_module(modules[0][0]))
         for code in codes:
-            exec(marshal.loads(code), names)
+            exec(marshal.loads(code), self._names)
 
-    if mode == "script":
-        return _run_script(load, names)
-    if traced_file := mode == "serve" and details[2]:
-        link: Connection = (tracing := TracedConnection(channel, traced_file))
-        link.reply(tracing.traced, load)
-    else:
-        link = Connection(channel, is_judge=False)
-        link.reply(load)
-    if mode == "calls":
-        link.copies_only = True
-        function, inputs = compile(details[0], "<function>", "eval"), details[1]
-        for arguments in inputs:
-            link.reply(lambda data: eval(function, names)(*pickle.loads(data)), arguments)
-    link.exported[LOOK_UP] = partial(_look_up, names, {})
-    link.exported[MODULE] = partial(_access_module, {} if modules else {SOLUTION: name})
-    link.exported[SEED] = lambda *given: import_module("random").seed(*given)
-    link.wait()
-    return 0
+    def _access_module(self, action: str, name: str, *given: Any) -> Any:
+        """Import a module and, if arguments are given, do `action` on it, such as "getattr"."""
+        module = import_module(self._aliases.get(name, name))
+        return FORWARDED[action](module, *given) if given else None
+
+    def _look_up(self, name: str) -> tuple[Any, ...]:
+        """Return a tuple of the value, or an empty one if the name still means the object that was last sent."""
+        value = self._names[name] if name in self._names else eval(name, self._names)
+        if name in self._sent and self._sent[name] is value:
+            return ()
+        self._sent[name] = value
+        return (value,)
 
 
-def _access_module(aliases: dict[str, str], action: str, name: str, *given: Any) -> Any:
-    """Import a module and, if arguments are given, do `action` on it, such as "getattr"."""
-    module = import_module(aliases.get(name, name))
-    return FORWARDED[action](module, *given) if given else None
-
-
-def _look_up(names: dict[str, Any], sent: dict[str, Any], name: str) -> tuple[Any, ...]:
-    """Return a tuple of the value, or an empty one if the name still means the object that was last sent."""
-    value = eval(name, names)
-    if name in sent and sent[name] is value:
-        return ()
-    sent[name] = value
-    return (value,)
+def warm_up() -> None:
+    """Serve a made-up job a few times, in the server, so that Python needn't specialize this code in each fork."""
+    code = marshal.dumps(compile("def pair(item): return [item, 1]", ANSWER_FILE, "exec"))
+    for _ in range(_WARM_UP_JOBS):
+        judges, answers = socket.socketpair()
+        with judges, answers, suppress(ConnectionLost):
+            judge = Connection(Channel(judges.fileno(), judges.fileno()), is_judge=True)
+            judge.channel.send(dumps(("serve", [code], (), True, "")))
+            for given in ("pair", "pair([])", ["a list, which is shared and makes the call fail"]):
+                judge.send(("call", LOOK_UP, ((given,), (), False, False)))
+            judges.shutdown(socket.SHUT_WR)
+            Answer(Channel(answers.fileno(), answers.fileno())).serve()
+    del sys.modules["answer"]
 
 
 def _run_script(load: Callable[[], None], names: dict[str, Any]) -> int:

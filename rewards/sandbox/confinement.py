@@ -10,6 +10,7 @@ import ctypes
 import errno
 import math
 import os
+import posix  # it keeps the real functions that `install_emulation` replaces in `os`
 import resource
 import signal
 import socket
@@ -17,8 +18,9 @@ import stat
 import struct
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,79 +33,100 @@ _LINUX = sys.platform == "linux"
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _MAX_SCRATCH_BYTES, _MAX_SCRATCH_ENTRIES = 64 * 2**20, 1000
 _ATTRIBUTE_REQUEST = struct.Struct("?qq")  # (True, access time, modification time) or (False, mode, 0)
+Step = Callable[[], object]  # something that a fork does to itself, which the server prepares beforehand
 
 
 class _FilterProgram(ctypes.Structure):
-    _fields_ = (("length", ctypes.c_ushort), ("instructions", ctypes.c_char_p))
+    _fields_ = (("length", ctypes.c_ushort), ("instructions", ctypes.c_void_p))
 
 
 class Confinement:
-    """Applies the Landlock ruleset and the seccomp filters.
+    """Prepares the steps by which a fork enters the Landlock ruleset and its seccomp filter.
 
-    The main process builds them, since importing the libraries that do so would slow each fork by a third.
+    The main process builds those, since importing the libraries that do so would slow each fork by a third.
     """
 
     def __init__(self, ruleset: int | None, filters: dict[str, bytes]) -> None:
-        self._ruleset, self._filters = ruleset, filters
-        self.has_filters = bool(filters)
+        self._ruleset, self._filters = ruleset, {kind: _Filter(program) for kind, program in filters.items()}
         if _LINUX:  # all of this is inherited
-            _call_libc(_LIBC.prctl, _PR_SET_NO_NEW_PRIVS, 1)
+            _libc_call("prctl", _PR_SET_NO_NEW_PRIVS, 1)()
             # Without Landlock, this keeps an answer out of the judge's memory.
-            _call_libc(_LIBC.prctl, _PR_SET_DUMPABLE, 0)
-            self._load_filter("server")
+            _libc_call("prctl", _PR_SET_DUMPABLE, 0)()
+        if filters:
+            self._filters["server"].load()
 
-    def enter(self, kind: str) -> None:
-        """Confine this process, and any that it starts, for good."""
-        if self._ruleset is not None:
-            _call_libc(_LIBC.syscall, _LANDLOCK_RESTRICT_SELF, self._ruleset)
-        self._load_filter(kind)
-
-    def _load_filter(self, kind: str) -> None:
-        if program := self._filters.get(kind):
-            program = program.replace(OWN_PID.to_bytes(4, sys.byteorder), os.getpid().to_bytes(4, sys.byteorder))
-            loaded = _FilterProgram(len(program) // 8, program)
-            _call_libc(_LIBC.prctl, _PR_SET_SECCOMP, _MODE_FILTER, ctypes.addressof(loaded))
+    def steps(self, kind: str) -> list[Step]:
+        """Return the steps that confine a process, and any that it starts, for good."""
+        steps = [] if self._ruleset is None else [_libc_call("syscall", _LANDLOCK_RESTRICT_SELF, self._ruleset)]
+        return [*steps, self._filters[kind].load] if self._filters else steps
 
 
-def die_with(parent: int) -> None:
-    """Have the kernel kill this process when its parent dies."""
-    if _LINUX:
-        _call_libc(_LIBC.prctl, _PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:  # it died before the line above
-        os._exit(1)
+class _Filter:
+    """A seccomp filter that lacks only the id of the process that loads it."""
+
+    def __init__(self, program: bytes) -> None:
+        self._words = (ctypes.c_uint32 * (len(program) // 4)).from_buffer_copy(program)
+        self._own_pids = [index for index, word in enumerate(self._words) if word == OWN_PID]
+        self._program = _FilterProgram(len(program) // 8, ctypes.addressof(self._words))
+        self._load = _libc_call("prctl", _PR_SET_SECCOMP, _MODE_FILTER, ctypes.addressof(self._program))
+
+    def load(self) -> None:
+        for index in self._own_pids:
+            self._words[index] = os.getpid()
+        self._load()
 
 
-def set_limits(launch: Launch) -> None:
-    """Set this process's resource limits.
+def dying_with(parent: int) -> list[Step]:
+    """Return the steps that have the kernel kill a process when its parent dies."""
+
+    def exit_if_orphaned() -> None:
+        if os.getppid() != parent:
+            os._exit(1)
+
+    return [_libc_call("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL), exit_if_orphaned] if _LINUX else [exit_if_orphaned]
+
+
+def resource_limits(launch: Launch) -> list[Step]:
+    """Return the steps that set a process's resource limits.
 
     It is the server that enforces the CPU time. The kernel's timers are inexact under load, so they are only a
     backstop.
     """
     backstop = 2 * launch.cpu_seconds + 0.1
-    set_rlimit(resource.RLIMIT_CPU, math.ceil(backstop) + 1)  # for a process that ignores the timer below
-    set_rlimit(resource.RLIMIT_FSIZE, launch.file_bytes)
+    steps = [
+        rlimit(resource.RLIMIT_CPU, math.ceil(backstop) + 1),  # for a process that ignores the timer below
+        rlimit(resource.RLIMIT_FSIZE, launch.file_bytes),
+    ]
     if launch.kind == "python":
-        limit_memory(launch.memory_mb)
-        signal.setitimer(signal.ITIMER_PROF, backstop)
-    else:  # the JVM, Go and Node reserve far more address space than they use
-        set_rlimit(resource.RLIMIT_DATA, launch.memory_mb * 2**20)
+        return [*steps, *_memory_limit(launch.memory_mb), partial(signal.setitimer, signal.ITIMER_PROF, backstop)]
+    # The JVM, Go and Node reserve far more address space than they use.
+    return [*steps, rlimit(resource.RLIMIT_DATA, launch.memory_mb * 2**20)]
 
 
 def limit_memory(megabytes: int) -> None:
-    if _LINUX:  # macOS doesn't enforce it
-        set_rlimit(resource.RLIMIT_AS, megabytes * 2**20)
+    for step in _memory_limit(megabytes):
+        step()
 
 
-def set_rlimit(kind: int, value: int) -> None:
-    """Set both the soft and the hard limit of a resource, to at most its present hard limit."""
+def _memory_limit(megabytes: int) -> list[Step]:
+    return [rlimit(resource.RLIMIT_AS, megabytes * 2**20)] if _LINUX else []  # macOS doesn't enforce it
+
+
+def rlimit(kind: int, value: int) -> Step:
+    """Return the step that sets both the soft and the hard limit of a resource, to at most its present hard limit."""
     _, ceiling = resource.getrlimit(kind)
     value = value if ceiling == resource.RLIM_INFINITY else min(value, ceiling)
-    resource.setrlimit(kind, (value, value))
+    return partial(resource.setrlimit, kind, (value, value))
 
 
-def _call_libc(function: Any, *args: int) -> None:
-    if function(*map(ctypes.c_ulong, (*args, 0, 0, 0))):
-        raise OSError(ctypes.get_errno(), f"{function.__name__}({args[0]}) failed")
+def _libc_call(name: str, *args: int) -> Step:
+    call = partial(getattr(_LIBC, name), *map(ctypes.c_ulong, (*args, 0, 0, 0)))
+
+    def step() -> None:
+        if call():
+            raise OSError(ctypes.get_errno(), f"{name}({args[0]}) failed")
+
+    return step
 
 
 def is_overfull(folder: str) -> bool:
@@ -136,10 +159,10 @@ def empty_folder(folder: str) -> None:
             if entry.is_symlink() or not entry.is_dir():
                 entry.unlink()
                 continue
-            entry.chmod(0o700)
+            posix.chmod(entry, 0o700)
             for inner in list(entry.iterdir()):
                 if inner.is_dir() and not inner.is_symlink():
-                    inner.chmod(0o700)
+                    posix.chmod(inner, 0o700)
                 inner.rename(root / os.urandom(8).hex())
             entry.rmdir()
 
@@ -163,15 +186,15 @@ class FileAttributeService:
             if _is_within(file, self._folder):
                 link = Path(f"/proc/self/fd/{file}")
                 if sets_times:
-                    os.utime(link, ns=(first, second))
+                    posix.utime(link, ns=(first, second))
                 else:
-                    link.chmod(first & 0o777)
+                    posix.chmod(link, first & 0o777)
         for descriptor in descriptors:
             os.close(descriptor)
 
 
 def install_emulation(service_fd: int) -> None:
-    """Replace the functions that this confined process can't use. `service_fd` leads to `FileAttributeService`."""
+    """Replace the functions that confined forks can't use. In those, `service_fd` leads to `FileAttributeService`."""
     folder = Path.cwd()
 
     def ask(path: Any, dir_fd: int | None, follows: bool, *request: Any) -> None:

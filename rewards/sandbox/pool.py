@@ -21,6 +21,7 @@ POOL_SIZE = min(math.ceil(_CORES / _RANKS), 32)
 _ENVIRONMENT = {
     "PYTHONHASHSEED": "0",
     "PYTHONUTF8": "1",
+    "LD_BIND_NOW": "1",  # or each fork would look up the same C functions again
     "MALLOC_ARENA_MAX": "1",  # an arena for each thread would use up the address space
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",

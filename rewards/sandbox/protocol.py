@@ -13,6 +13,8 @@ from typing import Any, NamedTuple, NoReturn
 
 JUDGE_RETIRED = 75  # the exit code by which a judge asks to be replaced with a fresh one
 KILLED = "killed from outside"  # the detail of a grader fault that the job didn't cause
+# The judge's requests to the server besides a `Launch`: await the process, kill it, and empty the scratch folder.
+WAIT, STOP, CLEAN = b"wait", b"stop", b"clean"
 SECRET = "@SECRET@"  # the judge replaces this in the files of `Commands` with a fresh random word
 SOLUTION = "solution"  # the module by which tests import an answer
 STAR_IMPORT = re.compile(rf"\bfrom\s+{SOLUTION}\s+import\s*\*")

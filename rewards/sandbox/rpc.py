@@ -198,8 +198,10 @@ class Connection:
 
     def receive(self) -> bytes:
         if not self.lost:
-            with suppress(OSError, EOFError):
+            try:
                 return self.channel.receive(_MAX_MESSAGE_BYTES)
+            except (OSError, EOFError):
+                pass
         self.lost = True
         raise ConnectionLost
 
@@ -262,24 +264,30 @@ class Connection:
         self, function: Any, given: Sequence[Any], keywords: Sequence[str], captures_stdout: bool, captures_stderr: bool
     ) -> tuple[Any, ...]:
         """Call a function for the other side, and return what `call` unpacks."""
+        if captures_stdout or captures_stderr:
+            with (
+                redirect_stdout(io.StringIO()) if captures_stdout else nullcontext() as out,
+                redirect_stderr(io.StringIO()) if captures_stderr else nullcontext() as err,
+            ):
+                outcome = self._call(function, given, keywords, False, False)[:3]
+            return *outcome, out and out.getvalue(), err and err.getvalue()
         if not self.is_judge:
             self._recent_arguments.append(tuple(filter(is_large, given)))
         first_keyword = len(given) - len(keywords)
         result = error = None
-        with (
-            redirect_stdout(io.StringIO()) if captures_stdout else nullcontext() as out,
-            redirect_stderr(io.StringIO()) if captures_stderr else nullcontext() as err,
-        ):
-            try:
-                result = function(*given[:first_keyword], **dict(zip(keywords, given[first_keyword:], strict=True)))
-            except (Exception, SystemExit) as raised:
-                error = raised.with_traceback(None)
-                error.__context__ = None  # frees what a program that ran out of memory holds
+        try:
+            named = dict(zip(keywords, given[first_keyword:], strict=True)) if keywords else {}
+            result = function(*given[:first_keyword], **named)
+        except (Exception, SystemExit) as raised:
+            error = raised.with_traceback(None)
+            error.__context__ = None  # frees what a program that ran out of memory holds
         if isinstance(error, MemoryError):
             raise error
-        same = (index for index, value in enumerate(given) if value is result and type(value) not in values.SCALARS)
-        same_as = next(same, None)
-        return result if same_as is None else None, same_as, error, out and out.getvalue(), err and err.getvalue()
+        if type(result) not in values.SCALARS:
+            for index, value in enumerate(given):
+                if value is result:
+                    return None, index, None, None, None
+        return result, None, error, None, None
 
     def _pack(self, value: Any, names_shared: bool = False, has_frozenset: bool = False) -> bytes:
         try:

@@ -1,6 +1,10 @@
 """The fork server. It starts a process when the judge asks, enforces its limits, and reports how it ended.
 
 It never reads a job, so no test or expected value is in the memory that an answer inherits.
+
+A fork pays for each page of memory that it touches, and in Python each new function or object that it uses touches a
+few. So whatever is the same for every answer is done here, once: the steps that confine it are prepared, its side of
+the connection is built, and its code is warmed up.
 """
 
 import ctypes
@@ -15,6 +19,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache, partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
@@ -23,15 +28,16 @@ from . import answer
 from .confinement import (
     Confinement,
     FileAttributeService,
-    die_with,
+    Step,
+    dying_with,
     empty_folder,
     install_emulation,
     is_overfull,
     limit_memory,
-    set_limits,
-    set_rlimit,
+    resource_limits,
+    rlimit,
 )
-from .protocol import JUDGE_RETIRED, KILLED, Channel, Launch, Status, dumps, loads
+from .protocol import CLEAN, JUDGE_RETIRED, KILLED, STOP, WAIT, Channel, Launch, Status, dumps, loads
 
 MAX_THREADS = 64
 _TICK = 0.05  # seconds between two checks of a running process
@@ -121,7 +127,9 @@ class Child:
 
 class Server:
     def __init__(self, folder: str, cores: CoreAffinity, confinement: Confinement) -> None:
-        self.folder, self.cores, self.confinement, self.pid = folder, cores, confinement, os.getpid()
+        self.folder, self.cores, self.confinement = folder, cores, confinement
+        self.first_steps: list[Step] = [partial(signal.set_wakeup_fd, -1), *dying_with(os.getpid())]
+        self.prepare = lru_cache(maxsize=16)(self._prepare)  # most jobs ask for the same limits
         self.child: Child | None = None
         self.judge_was_killed = False
         self.attributes = FileAttributeService(folder)
@@ -131,11 +139,12 @@ class Server:
             os.set_blocking(descriptor, False)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
+        self.answer = answer.Answer(Channel(3, 3))  # in a fork, that descriptor leads to the judge
 
     def serve(self) -> bool:
         """Fork a judge and serve it until it ends. Return whether to go on with another judge."""
         ours, theirs = socket.socketpair()
-        judge_pid = self._fork(lambda: self._become_judge(theirs))
+        judge_pid = self._fork(self.first_steps, self._become_judge, theirs)
         theirs.close()
         stuck = False
         try:
@@ -178,7 +187,7 @@ class Server:
                 message, descriptors, _, _ = socket.recv_fds(line, 2**16, 4)
                 if not message:
                     return False
-                self._handle(line, judge_pid, descriptors, *loads(message))
+                self._handle(line, judge_pid, descriptors, message)
             if self.child and self.child.is_awaited and (ending := self._reap(self.child)):
                 self.child = None
                 self.cores.release(0, judge_pid)
@@ -190,23 +199,29 @@ class Server:
                 if self.child.blocked_seconds > 2 * self.child.patience:
                     return True
 
-    def _handle(self, line: socket.socket, judge_pid: int, descriptors: list[int], request: str, *details: Any) -> None:
-        """Act on one request. The reply to "wait" or "stop" is sent later, once the child has ended."""
-        if request == "start":
-            launch = Launch(*details)
+    def _handle(self, line: socket.socket, judge_pid: int, descriptors: list[int], message: bytes) -> None:
+        """Act on one request. The reply to `WAIT` or `STOP` is sent later, once the child has ended."""
+        if message == CLEAN:
+            empty_folder(self.folder)
+            line.sendall(b".")
+        elif message not in (WAIT, STOP):
+            launch, steps = self.prepare(message)
             if launch.kind == "python":
                 self.cores.hold(0, judge_pid)
-            self.child = Child(self._fork(lambda: self._become_child(launch, descriptors)), launch)
+            self.child = Child(self._fork(steps, self._become_child, launch, descriptors), launch)
             for descriptor in descriptors:
                 os.close(descriptor)
             line.sendall(b".")
-        elif request == "clean":
-            empty_folder(self.folder)
-            line.sendall(b".")
         elif self.child:
-            self.child.is_awaited, self.child.is_stopped = True, request == "stop"
+            self.child.is_awaited, self.child.is_stopped = True, message == STOP
             if self.child.is_stopped:
                 self.child.kill()
+
+    def _prepare(self, message: bytes) -> tuple[Launch, list[Step]]:
+        """Read a request for a process, and return it with the steps that limit and confine that process."""
+        launch = Launch(*loads(message))
+        own_group = partial(os.setpgid, 0, 0)
+        return launch, [*self.first_steps, own_group, *resource_limits(launch), *self.confinement.steps(launch.kind)]
 
     def _reap(self, child: Child) -> bytes | None:
         """Return the message with the limit that the child exceeded, its exit code and CPU time. None while it runs."""
@@ -227,15 +242,15 @@ class Server:
             exceeded = (Status.GRADER_FAULT.value, os.read(self.alarm, 500).decode(errors="replace"))
         return dumps((exceeded, code, seconds))
 
-    def _fork(self, become: Callable[[], int]) -> int:
-        """Fork a process that runs `become` and exits with its result. Return the process's id."""
+    def _fork(self, steps: list[Step], become: Callable[..., int], *args: Any) -> int:
+        """Fork a process that takes the steps, runs `become` and exits with its result. Return the process's id."""
         if pid := os.fork():
             return pid
         code = 1
         try:
-            signal.set_wakeup_fd(-1)
-            die_with(self.pid)
-            code = become()
+            for step in steps:
+                step()
+            code = become(*args)
         except Exception as error:
             os.write(self.raise_alarm, repr(error).encode())  # closed by the time that an answer runs
         finally:
@@ -245,23 +260,17 @@ class Server:
         from . import judge  # imported only here, because whatever the server holds slows every fork
 
         limit_memory(_JUDGE_MEMORY_MB)
-        self.confinement.enter("python")
+        for step in self.confinement.steps("python"):
+            step()
         null = os.open(os.devnull, os.O_RDWR)
-        _keep_only([null, null, null, line.fileno(), 0, 1, self.attributes.client_end.fileno()])
-        if self.confinement.has_filters:
-            install_emulation(service_fd=6)
-        return judge.serve(socket.socket(fileno=3), Channel(4, 5))
+        _keep_only([null, null, null, line.fileno(), self.attributes.client_end.fileno(), 0, 1])
+        return judge.serve(socket.socket(fileno=3), Channel(5, 6))
 
     def _become_child(self, launch: Launch, descriptors: list[int]) -> int:
-        os.setpgid(0, 0)
-        set_limits(launch)
-        self.confinement.enter(launch.kind)
         _keep_only(descriptors if launch.command else [*descriptors, self.attributes.client_end.fileno()])
         if launch.command:
             os.execve(launch.command[0], launch.command, {**os.environ, **dict(launch.environment)})
-        if self.confinement.has_filters:
-            install_emulation(service_fd=4)
-        return answer.serve(Channel(3, 3))
+        return self.answer.serve()
 
 
 def _keep_only(descriptors: list[int]) -> None:
@@ -291,14 +300,18 @@ def main() -> NoReturn:
     try:
         os.chdir(folder)
         os.environ["HOME"] = os.environ["TMPDIR"] = folder
-        set_rlimit(resource.RLIMIT_CORE, 0)
-        set_rlimit(resource.RLIMIT_NOFILE, 256)
+        del os.environ["LD_BIND_NOW"]  # it would only slow the start of a compiler
+        rlimit(resource.RLIMIT_CORE, 0)()
+        rlimit(resource.RLIMIT_NOFILE, 256)()
         site.setquit()
         for name in _PRELOADED:
             import_module(name)
         if with_runners:
             # A judge that has run pytest is replaced, and the next one shouldn't have to import these again.
             from . import judge, runners  # noqa: F401
+        answer.warm_up()
+        if filters:
+            install_emulation(service_fd=4)
         server = Server(folder, CoreAffinity(), Confinement(ruleset, filters))
         main_process.send(b"")  # only now is a job sent, so none was read along with the settings
         gc.freeze()

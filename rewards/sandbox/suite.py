@@ -11,7 +11,20 @@ from traceback import walk_tb
 from types import FrameType
 from typing import Any, NamedTuple
 
-from .protocol import ANSWER_FILE, SETUP_FILE, Channel, Job, Launch, Observation, Status, dumps, loads
+from .protocol import (
+    ANSWER_FILE,
+    CLEAN,
+    SETUP_FILE,
+    STOP,
+    WAIT,
+    Channel,
+    Job,
+    Launch,
+    Observation,
+    Status,
+    dumps,
+    loads,
+)
 from .rpc import Connection, ConnectionLost
 
 MAX_DETAIL = 300  # characters of an error that a verdict shows
@@ -47,7 +60,7 @@ class Launcher:
         self._line, theirs = socket.socketpair()
         descriptors = [self._null if stream is None else stream for stream in streams]
         with theirs:
-            self._request(("start", *launch), descriptors if launch.command else [*descriptors, theirs.fileno()])
+            self._request(dumps(tuple(launch)), descriptors if launch.command else [*descriptors, theirs.fileno()])
         self.running = True
         # If the tests themselves loop, this timer ends the judge, and the server reports the timeout.
         self._allowance = 1 + 2 * launch.cpu_seconds
@@ -57,7 +70,7 @@ class Launcher:
     def start_python(
         self, launch: Launch, task: tuple[Any, ...], streams: Sequence[int | None] = (None,) * 3
     ) -> Connection:
-        """Start a Python process, and send it `task`, which `answer.serve` reads."""
+        """Start a Python process, and send it `task`, which `Answer.serve` reads."""
         link = Connection(self.start(launch, streams), is_judge=True)
         try:
             link.channel.send(dumps(task))
@@ -67,7 +80,7 @@ class Launcher:
 
     def end(self, kill: bool) -> Ending:
         """Kill the process, or wait for it to end."""
-        exceeded, code, seconds = loads(self._request(("stop" if kill else "wait",)))
+        exceeded, code, seconds = loads(self._request(STOP if kill else WAIT))
         assert self._line
         self._line.close()
         self.running = False
@@ -80,10 +93,10 @@ class Launcher:
         """Have the server empty the scratch folder. An answer can leave files that the judge may not remove."""
         signal.setitimer(signal.ITIMER_PROF, 0)
         if os.listdir():  # noqa: PTH208
-            self._request(("clean",))
+            self._request(CLEAN)
 
-    def _request(self, message: tuple[Any, ...], descriptors: Sequence[int] = ()) -> bytes:
-        socket.send_fds(self._server, [dumps(message)], descriptors)
+    def _request(self, message: bytes, descriptors: Sequence[int] = ()) -> bytes:
+        socket.send_fds(self._server, [message], descriptors)
         if not (reply := self._server.recv(4096)):
             os._exit(1)
         return reply

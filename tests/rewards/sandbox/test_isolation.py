@@ -135,12 +135,22 @@ def test_threads_and_scratch_space_are_limited(level):
     assert run("import os\nassert not os.listdir()").status == "passed"
 
 
+def test_each_program_gets_its_own_limits_and_may_signal_only_itself(level):
+    text = "import os, resource\nos.kill(os.getpid(), 0)\nlimits = resource.getrlimit(resource.RLIMIT_AS)"
+    for megabytes in (256, 512, 256):
+        task = Task("t", "p", f"assert limits == ({megabytes} * 2**20,) * 2", memory_mb=megabytes)
+        assert run(text, task).status == "passed"
+        assert "PermissionError" in run("import os\nos.kill(os.getppid(), 0)", task).detail
+
+
 def test_each_program_starts_clean(level, monkeypatch):
     monkeypatch.setenv("A_TOKEN", "secret")
     close_pools()
     text = """
 import builtins, os, sys, tempfile
 assert "A_TOKEN" not in os.environ and "torch" not in sys.modules and not hasattr(builtins, "seen") and not os.listdir()
+assert "LD_BIND_NOW" not in os.environ
+assert {name for name in globals() if name[0] != "_"} == {"builtins", "os", "sys", "tempfile"}
 builtins.seen = tempfile.mkstemp(dir=tempfile.mkdtemp())
 """
     assert [run(text).status for _ in range(3)] == ["passed"] * 3
