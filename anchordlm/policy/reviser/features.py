@@ -26,7 +26,7 @@ _ERRORS = ("NameError", "UnboundLocalError", "TypeError", "AttributeError", "Ind
 _STATEMENTS = ("return", "if", "elif", "for", "while")
 _CLIP = 15.0  # nats
 # A saved reviser's weights are in this order, so it must not change.
-FEATURES = (
+FEATURES: tuple[str, ...] = (
     *("keeps_sound", "keeps_faulty", *SORTS),
     # The backbone.
     *("log_prob", "sureness", "rank", "entropy", "old_log_prob", "old_sureness", "old_entropy", "margin"),
