@@ -1,6 +1,6 @@
 """The `Arm` interface: what a row of the results table needs, what it costs and how it is shown.
 
-Recipes and reports read arms' attributes, so this module and arms.py don't import torch.
+Recipes and reports read arms' attributes, so this module, arms.py and tuned_arms.py don't import torch.
 """
 
 from __future__ import annotations

@@ -4,8 +4,9 @@ import math
 
 from anchordlm.denoising import diffusion_of
 from anchordlm.evaluation.arm import UnitCosts, estimate_seconds, revising_mismatch
-from anchordlm.evaluation.arms import Untrained, find_arms
+from anchordlm.evaluation.arms import find_arms
 from anchordlm.evaluation.tasks import EnvSpec
+from anchordlm.evaluation.tuned_arms import Untrained
 from anchordlm.plan import Plan
 from anchordlm.policy.settings import REVISER
 from anchordlm.training.policy_trainer import PolicyTimes, Trials, Workload, policy_trainer

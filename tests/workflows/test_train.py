@@ -193,7 +193,7 @@ def test_a_gpu_recipe_never_falls_back_to_the_cpu(tmp_path, monkeypatch, no_weig
 @pytest.mark.parametrize("name", GPU_RECIPES)
 def test_a_gpu_recipe_passes_check_and_runs_a_step(name, model_folder, tmp_path, monkeypatch, jsonl):
     """With a conformance checkpoint, a tiny policy and three short tasks in the set's own layout."""
-    monkeypatch.setattr("anchordlm.evaluation.arms._SPAN_DRAWS", 20)
+    monkeypatch.setattr("anchordlm.evaluation.tuned_arms._SPAN_DRAWS", 20)
     is_code = load_recipe(name).env.name == "mbpp"
     code = [{"task_id": n, "text": f"{n}", "code": "x = 1", "test_list": ["assert x == 1"]} for n in (11, 511, 601)]
     for split, count in (("train", 10), ("test", 1)):

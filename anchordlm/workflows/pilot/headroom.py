@@ -17,8 +17,9 @@ from numpy.typing import ArrayLike
 from anchordlm.core.canvas import Rollout
 from anchordlm.core.task import Task, noise_seed
 from anchordlm.denoising import diffusion_of
-from anchordlm.evaluation.arms import ONE_TOKEN_A_STEP, Choice, with_choice
+from anchordlm.evaluation.arms import ONE_TOKEN_A_STEP
 from anchordlm.evaluation.statistics import SHARE, Limits, estimate_limits, interval
+from anchordlm.evaluation.tuned_arms import Choice, with_choice
 from anchordlm.policy.menu import FEATURES, Menu
 from anchordlm.policy.proposals import Proposal
 from anchordlm.policy.scorer import RULES, ScorerPolicy

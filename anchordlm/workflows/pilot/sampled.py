@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from time import perf_counter
 
 from anchordlm.core.task import Task
-from anchordlm.evaluation.arms import Choice
 from anchordlm.evaluation.statistics import SHARE
+from anchordlm.evaluation.tuned_arms import Choice
 from anchordlm.policy.choices import SamplingPolicy
 from anchordlm.policy.reviser.attempts import Attempt, run_attempts
 from anchordlm.policy.reviser.policy import ReviserPolicy
