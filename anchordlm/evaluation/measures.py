@@ -4,12 +4,13 @@ import heapq
 import math
 import random
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
-from itertools import islice
+from itertools import accumulate, islice
+from operator import itemgetter
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from numpy.typing import NDArray
 from scipy.special import entr
 from torch.nn.functional import cross_entropy
 
-from anchordlm.backbones.backbone import Backbone
+from anchordlm.backbones.backbone import Backbone, logits_at
 from anchordlm.backbones.cost import LOGITS_AT_ONCE
 from anchordlm.causal_lm.local import describe_causal_lm, load_causal_lm
 from anchordlm.core.canvas import Hole
@@ -25,7 +26,7 @@ from anchordlm.core.decoding import Decoding
 from anchordlm.core.task import Splits, Task
 from anchordlm.denoising import diffusion_of
 from anchordlm.denoising.diffusion import TrainingRow
-from anchordlm.denoising.masked import MaskedDiffusion, loss_terms
+from anchordlm.denoising.masked import MaskedDiffusion
 from anchordlm.evaluation.metrics import ar_ness, mean_ar_ness, pass_at_k
 from anchordlm.evaluation.settings import Measures
 from anchordlm.evaluation.statistics import estimate_limits, interval
@@ -36,7 +37,7 @@ from anchordlm.rewards.grader import Grade
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.training.rows import TrainingRows, fitting, solutions, unlabelled
 from anchordlm.utils import distributed
-from anchordlm.utils.digests import derive_seed
+from anchordlm.utils.digests import derive_seed, digest
 from anchordlm.utils.errors import InputError
 
 _ROWS_READ_PER_ROW = 20  # the measured rows of a corpus are a sample of this many times as many
@@ -176,24 +177,51 @@ def _perplexity(nats: float) -> float:
     return math.exp(min(nats, 700))  # a float holds no more
 
 
+class _Draw(NamedTuple):
+    row: int
+    number: int
+    hidden: NDArray[np.int64]  # the tokens under its masks
+
+
 @torch.inference_mode()
 def estimate_nats(backbone: Backbone, rows: Sequence[TrainingRow], draws: int) -> list[list[float]]:
-    """Return, for each row, independent estimates of the NELBO of its whole canvas."""
+    """Return, for each row, independent estimates of the NELBO of its whole canvas.
+
+    Draws that show the model the same input share one pass. A short text has few masks to draw from, and answers of one
+    length to one question look alike once they are wholly masked.
+    """
     diffusion, estimates = MaskedDiffusion(backbone.codec), np.zeros((len(rows), draws))
-    jobs = sorted(np.ndindex(estimates.shape), key=lambda job: -len(rows[job[0]]["ids"]))
+
+    def corrupted(row: int, draw: int) -> dict[str, torch.Tensor]:
+        return diffusion.corrupt(rows[row], random.Random(derive_seed(rows[row]["ids"], draw)))
+
+    alike: dict[str, list[_Draw]] = defaultdict(list)
+    for row, draw in np.ndindex(estimates.shape):
+        ids, masked, targets = map(np.asarray, itemgetter("input_ids", "masked", "targets")(corrupted(row, draw)))
+        alike[digest([ids.tobytes(), masked.tobytes()])].append(_Draw(row, draw, targets[masked]))
+    groups = sorted(alike.values(), key=lambda group: -len(rows[group[0].row]["ids"]))
     tokens, start = min(_BATCH_TOKENS, 2 * LOGITS_AT_ONCE // backbone.model.config.vocab_size), 0
-    while start < len(jobs):
-        longest = len(rows[jobs[start][0]]["ids"])
-        part = jobs[start : start + max(1, tokens // longest)]
-        masked = [
-            diffusion.corrupt(rows[row], random.Random(derive_seed(rows[row]["ids"], draw))) for row, draw in part
-        ]
-        batch = {name: each.to(backbone.device) for name, each in diffusion.collate(masked).items()}
-        batch["weights"].zero_()  # no anchor logits are needed
-        for (row, draw), nelbo in zip(part, loss_terms(backbone.model, **batch).nelbo.tolist(), strict=True):
-            estimates[row, draw] = nelbo * len(rows[row]["weights"])
+    while start < len(groups):
+        part = groups[start : start + max(1, tokens // len(rows[groups[start][0].row]["ids"]))]
+        batch = diffusion.collate([corrupted(group[0].row, group[0].number) for group in part])
+        for each, loss in _mean_losses(backbone, batch, part):
+            estimates[each.row, each.number] = loss * len(rows[each.row]["weights"])
         start += len(part)
     return estimates.tolist()
+
+
+def _mean_losses(
+    backbone: Backbone, batch: dict[str, torch.Tensor], groups: Sequence[Sequence[_Draw]]
+) -> Iterator[tuple[_Draw, float]]:
+    """Yield each draw with the mean cross-entropy of its hidden tokens. Each row of the batch is one group's input."""
+    inputs = (batch["input_ids"], batch["attention_mask"], *batch["masked"].nonzero(as_tuple=True))
+    log_probs = logits_at(backbone.model, *(each.to(backbone.device) for each in inputs)).float().log_softmax(-1)
+    starts = accumulate((len(group[0].hidden) for group in groups), initial=0)
+    draws = [(each, start) for group, start in zip(groups, starts, strict=False) for each in group]
+    pairs = np.hstack([[start + np.arange(len(each.hidden)), each.hidden] for each, start in draws])
+    places, targets = torch.from_numpy(pairs).to(backbone.device)
+    found = iter(log_probs[places, targets].tolist())
+    return ((each, -fmean(islice(found, len(each.hidden)))) for each, _ in draws)
 
 
 def _rates(tasks: Sequence[Task], grades: Sequence[Grade], samples: int) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 import json
 import math
+import random
 
 import numpy as np
 import pytest
@@ -7,7 +8,9 @@ import torch
 from typer.testing import CliRunner
 
 from anchordlm.cli import app
-from anchordlm.evaluation.measures import Judge, mauve, mean_entropy
+from anchordlm.denoising.masked import MaskedDiffusion, loss_terms
+from anchordlm.evaluation.measures import Judge, estimate_nats, mauve, mean_entropy
+from anchordlm.utils.digests import derive_seed
 
 
 def run(*words):
@@ -16,6 +19,21 @@ def run(*words):
 
 def test_entropy_by_hand():
     assert mean_entropy([[1, 1, 1, 1], [1, 1, 2, 3]]) == pytest.approx(1.5 * math.log(2) / 2)
+
+
+@pytest.mark.parametrize("family", ["llada", "dream"])
+def test_draws_with_the_same_input_share_a_pass_and_keep_their_own_losses(conformance, family):
+    backbone, answers, passes = conformance(family), [[20], [21], [20, 22], [23, 24]], []
+    rows = [{"ids": [10, 11, *ids], "start": 2, "tokens": len(ids), "weights": [0.0] * len(ids)} for ids in answers]
+    with backbone.model.get_input_embeddings().register_forward_hook(lambda *call: passes.extend(call[2])):
+        found = estimate_nats(backbone, rows, 30)
+    assert len(passes) == 6  # each length wholly masked, and each longer answer with either of its tokens shown
+
+    diffusion = MaskedDiffusion(backbone.codec)
+    for row, nats in zip(rows, found, strict=True):
+        draws = [diffusion.corrupt(row, random.Random(derive_seed(row["ids"], draw))) for draw in range(30)]
+        alone = loss_terms(backbone.model, **diffusion.collate(draws)).nelbo * row["tokens"]
+        assert nats == pytest.approx(alone.tolist(), rel=1e-4)
 
 
 def test_generative_perplexity_pools_the_judges_own_loss(model_folder):
