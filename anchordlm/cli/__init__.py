@@ -1,7 +1,5 @@
 """The `anchordlm` program: it sets up the process, runs a command, and prints a user's mistake as one line."""
 
-import atexit
-import gc
 import logging
 import os
 import signal
@@ -12,17 +10,13 @@ from tqdm import tqdm
 from anchordlm.cli.commands import app
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.logging import is_main_process, visible
+from anchordlm.utils.process import set_up_process
 
 __all__ = ["app", "main"]
 
 
 def main() -> None:
-    # Torch's idle threads spin 300,000 times by default, and so hold a core that a waiting thread could use.
-    if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
-    # Torch and transformers create many long-lived objects, and collecting over them costs seconds at start and exit.
-    gc.set_threshold(20_000)
-    atexit.register(gc.freeze)
+    set_up_process()
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # a model may write any character
     log = logging.getLogger("anchordlm")
     log.addHandler(_TqdmHandler())

@@ -3,7 +3,6 @@
 Imports wait inside each command until its arguments are checked, so that `--help` and a typo don't wait for torch.
 """
 
-import gc
 import json
 import re
 import sys
@@ -18,6 +17,7 @@ import anchordlm
 from anchordlm.utils import storage
 from anchordlm.utils.errors import InputError, UnreachableError
 from anchordlm.utils.logging import is_main_process
+from anchordlm.utils.process import collector_paused
 from anchordlm.utils.storage import BEFORE_RL, COMPARISON, MEASURES, read_versioned
 
 app = typer.Typer(
@@ -66,10 +66,10 @@ def pilot(
 ) -> None:
     """Find out, on validation tasks, whether a policy is worth training and what the run would cost."""
     settings = _load(anchordlm.load_recipe, recipe, overrides)
-    from anchordlm.cli.output import show_pilot
-    from anchordlm.workflows.pilot import pilot as workflow
+    with _importing_models():
+        from anchordlm.cli.output import show_pilot
+        from anchordlm.workflows.pilot import pilot as workflow
 
-    _hide_library_bars()
     show_pilot(workflow(settings, out, minutes), out)
 
 
@@ -77,10 +77,11 @@ def pilot(
 def train(recipe: RecipeName, out: Out, overrides: Overrides = None) -> None:
     """Train an anchor policy, then evaluate it."""
     settings = _load(anchordlm.load_recipe, recipe, overrides)
-    from anchordlm.cli import display
+    with _importing_models():
+        from anchordlm.cli import display
+        from anchordlm.workflows import train as workflow
 
-    _hide_library_bars()
-    anchordlm.train(settings, out)
+    workflow.train(settings, out)
     if is_main_process():
         display.show_results(anchordlm.load_results(out), out)
 
@@ -89,10 +90,11 @@ def train(recipe: RecipeName, out: Out, overrides: Overrides = None) -> None:
 def train_backbone(recipe: RecipeName, out: Out, overrides: Overrides = None) -> None:
     """Train a backbone, and print the folder that holds it."""
     settings = _load(anchordlm.load_recipe, recipe, overrides)
-    from anchordlm.cli import display
+    with _importing_models():
+        from anchordlm.cli import display
+        from anchordlm.workflows import train as workflow
 
-    _hide_library_bars()
-    folder = anchordlm.train_backbone(settings, out)
+    folder = workflow.train_backbone(settings, out)
     if is_main_process():
         if settings.acot:
             display.show_comparison(anchordlm.load_results(out / COMPARISON), out / COMPARISON)
@@ -107,10 +109,10 @@ def train_backbone(recipe: RecipeName, out: Out, overrides: Overrides = None) ->
 def measure(recipe: RecipeName, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Measure a backbone on a recipe's held-out data: perplexity, syntax, pass@k and sample quality."""
     settings = _load(anchordlm.load_recipe, recipe, overrides)
-    from anchordlm.cli import display
-    from anchordlm.workflows import train as workflow
+    with _importing_models():
+        from anchordlm.cli import display
+        from anchordlm.workflows import train as workflow
 
-    _hide_library_bars()
     measures = workflow.measure(settings)
     if not is_main_process():
         return
@@ -124,10 +126,11 @@ def measure(recipe: RecipeName, overrides: Overrides = None, as_json: AsJson = F
 def compare(recipe: RecipeName, out: Out, overrides: Overrides = None) -> None:
     """Run backbones, arms and settings on the same tasks, and write a report."""
     settings = _load(anchordlm.load_comparison, recipe, overrides)
-    from anchordlm.cli import display
+    with _importing_models():
+        from anchordlm.cli import display
+        from anchordlm.workflows import compare as workflow
 
-    _hide_library_bars()
-    results = anchordlm.compare(settings, out)
+    results = workflow.compare(settings, out)
     if is_main_process():
         display.show_comparison(anchordlm.load_results(out), out)
     raise typer.Exit(1 if results["failures"] else 0)
@@ -158,7 +161,7 @@ def check(
 
     problems = Problems()
     settings = load_any(recipe, overrides or [], problems)
-    with _collector_paused():
+    with collector_paused():
         from anchordlm.cli.output import show_check, show_comparison_check
         from anchordlm.workflows import check as workflow
 
@@ -250,10 +253,10 @@ def generate(
     if out and not data:
         raise InputError("--out is for the lines of --input. To keep one prompt's text, add > FILE.")
     prompt, decoding, hint = _prompt_and_decoding(prompt, overrides or [], has_other_source=bool(sources))
-    from anchordlm.cli.generate import generate_many, generate_one, parse_anchor, read_prompt
-    from anchordlm.workflows.generate import Request
+    with _importing_models():
+        from anchordlm.cli.generate import generate_many, generate_one, parse_anchor, read_prompt
+        from anchordlm.workflows.generate import Request
 
-    _hide_library_bars()
     options = {key: value for key, value in (("family", family), ("quantize", quantize), ("dtype", dtype)) if value}
     anchors = list(map(parse_anchor, anchor or []))
     request = Request(decoding, backbone, options, policy, anchors, system, any_length, complete, seed)
@@ -311,9 +314,9 @@ def revise(
     from anchordlm.cli.revise import revise_file
 
     def models() -> Any:
-        from anchordlm.workflows.revise import Models
+        with _importing_models():
+            from anchordlm.workflows.revise import Models
 
-        _hide_library_bars()
         return Models(policy, backbone, causal_lm)
 
     raise typer.Exit(0 if revise_file(file.expanduser(), tests, cpu_seconds, tries, write, models) else 1)
@@ -348,10 +351,10 @@ def verify(
     decoding = _decoding(overrides or [])
     if data and not env:
         raise InputError("--data holds the tasks of an env. Name that with --env, such as code or text.")
-    from anchordlm.cli.output import show_verify
-    from anchordlm.workflows import verify as workflow
+    with _importing_models():
+        from anchordlm.cli.output import show_verify
+        from anchordlm.workflows import verify as workflow
 
-    _hide_library_bars()
     samples = workflow.samples_of(anchordlm.load_env(env, **_env_options(data, None))) if env else workflow.GENERAL
     options = {"family": family, "quantize": quantize, "dtype": dtype, "chat": chat}
     setup, findings = workflow.verify_checkpoint(model, options, samples, decoding)
@@ -406,12 +409,12 @@ def ancestry(
     record, picture = out / "ancestry.json", out / "ancestry.png"
     if record.exists() or picture.exists():
         raise InputError(f"{out} already holds an ancestry probe. Choose another --out.")
-    from anchordlm.backbones.spec import describe
-    from anchordlm.cli.output import show_ancestry
-    from anchordlm.denoising import diffusion_of
-    from anchordlm.evaluation.ancestry import find_targets, plot, probe
+    with _importing_models():
+        from anchordlm.backbones.spec import describe
+        from anchordlm.cli.output import show_ancestry
+        from anchordlm.denoising import diffusion_of
+        from anchordlm.evaluation.ancestry import find_targets, plot, probe
 
-    _hide_library_bars()
     codec = describe(backbone, family).codec
     if not diffusion_of(codec).has_masks:
         raise InputError("The ancestry probe reveals masked tokens, and this backbone has no masks.")
@@ -451,20 +454,12 @@ def _env_options(data: str | None, overrides: list[str] | None) -> dict[str, Any
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Collect no garbage during the imports of torch and transformers, whose objects all live on."""
-    gc.disable()
-    try:
+def _importing_models() -> Iterator[None]:
+    """Import what runs models, then turn off the bars that its libraries draw, which would break up ours."""
+    with collector_paused():
         yield
-    finally:
-        gc.freeze()
-        gc.enable()
+        from transformers.utils import logging as transformers_logging
 
-
-def _hide_library_bars() -> None:
-    """Turn off the bars that libraries draw at each save and load, which would break up ours."""
-    from datasets import disable_progress_bars
-    from transformers.utils import logging as transformers_logging
-
-    disable_progress_bars()
     transformers_logging.disable_progress_bar()
+    if datasets := sys.modules.get("datasets"):  # a command that doesn't need it shouldn't wait for it
+        datasets.disable_progress_bars()

@@ -4,15 +4,18 @@ import sys
 from importlib.util import find_spec
 
 from anchordlm.utils.errors import InputError
+from anchordlm.utils.process import collector_paused, set_up_process
 
 
 def main() -> None:
+    set_up_process()
     try:
         if not find_spec("lm_eval"):
             raise InputError("This needs lm-evaluation-harness. Install anchordlm's extra `lm-eval`.")
-        from lm_eval.__main__ import cli_evaluate
+        with collector_paused():
+            from lm_eval.__main__ import cli_evaluate
 
-        import anchordlm.harness.model  # noqa: F401  (registers it)
+            import anchordlm.harness.model  # noqa: F401  (registers it)
 
         cli_evaluate()
     except InputError as error:

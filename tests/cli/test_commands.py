@@ -70,6 +70,17 @@ anchordlm.cli.main()
     assert python(code, tmp_path, **given).stdout.splitlines()[-1] == f"{spins} False"
 
 
+def test_generate_imports_no_library_for_training_or_plots(tmp_path, model_folder):
+    code = f"""
+import gc, sys, anchordlm.cli
+arguments = ["generate", "a<hole>", "length=1", "--backbone", "{model_folder("modernbert")}"]
+anchordlm.cli.app(arguments, standalone_mode=False)
+assert gc.isenabled() and not {{"datasets", "trl", "matplotlib"}} & set(sys.modules)
+"""
+    result = python(code, tmp_path)
+    assert result.returncode == 0, result.stderr
+
+
 def test_a_mistake_is_one_line_on_standard_error(tmp_path):
     command = [sys.executable, "-m", "anchordlm", "quickstart", "grpo.stpes=1", "--out", "run"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
