@@ -29,7 +29,7 @@ COMMANDS = {
             *("sampler", "groups", "gemma", "accuracy"),
             *("recipe", "finetune", "estimators", "ancoder"),
             *("grading", "soak", "fuzz"),
-            *("busy", "scaling", "report", "statistics"),
+            *("interfaces", "busy", "report", "statistics"),
         ],
     ),
     "check_against": Command("Compare our verdicts with a peer's.", "PEER", "peers", ["evalplus", "python"]),

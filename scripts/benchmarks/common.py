@@ -1,7 +1,8 @@
 """The options, timing and printing that the suites share. Nothing here imports torch."""
 
 from argparse import ArgumentParser, ArgumentTypeError
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain
 from statistics import median
 from time import perf_counter
 from typing import TypeVar
@@ -57,8 +58,8 @@ def print_times(title: str, times: Mapping[str, Sequence[float]], notes: Mapping
         print(line, flush=True)
 
 
-def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    """Print a Markdown table, as the docs hold it."""
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Print a Markdown table, as the docs hold it. Each row is printed as soon as it is made."""
     print()
-    for cells in (header, ["---"] * len(header), *rows):
-        print(f"| {' | '.join(cells)} |")
+    for cells in chain([header, ["---"] * len(header)], rows):
+        print(f"| {' | '.join(cells)} |", flush=True)
