@@ -4,11 +4,12 @@ It never reads a job, so no test or expected value is in the memory that an answ
 
 A fork pays for each page of memory that it touches, and in Python each new function or object that it uses touches a
 few. So whatever is the same for every answer is done here, once: the steps that confine it are prepared, its side of
-the connection is built, and its code is warmed up.
+the connection is built, and its code is warmed up. After each fork the server pays for the pages that it touches too.
 """
 
 import ctypes
 import gc
+import marshal
 import os
 import resource
 import select
@@ -75,8 +76,10 @@ class CoreAffinity:
 
 def _set_affinity(pids: tuple[int, ...], cores: set[int]) -> None:
     for pid in pids:
-        with suppress(OSError, ValueError):  # it has ended, or the host forbids it
+        try:
             os.sched_setaffinity(pid, cores)
+        except (OSError, ValueError):  # it has ended, or the host forbids it
+            continue
 
 
 class Child:
@@ -92,8 +95,10 @@ class Child:
     def kill(self, reason: tuple[str, str] | None = None) -> None:
         self.exceeded = self.exceeded or reason
         for send in (os.kill, os.killpg):
-            with suppress(ProcessLookupError, PermissionError):
+            try:
                 send(self.pid, signal.SIGKILL)
+            except (ProcessLookupError, PermissionError):
+                continue
 
     def enforce_limits(self, folder: str, judge_pid: int) -> None:
         """Kill the process if it is over a limit. Waiting for a core isn't being blocked, so load can't fail it."""
@@ -238,9 +243,10 @@ class Server:
             exceeded = exceeded or _OVERFULL
         if code == -signal.SIGKILL and not child.is_stopped:
             exceeded = exceeded or (Status.GRADER_FAULT.value, KILLED)
-        with suppress(BlockingIOError):
-            exceeded = (Status.GRADER_FAULT.value, os.read(self.alarm, 500).decode(errors="replace"))
-        return dumps((exceeded, code, seconds))
+        if code == 1:  # as `_fork` exits after raising the alarm
+            with suppress(BlockingIOError):
+                exceeded = (Status.GRADER_FAULT.value, os.read(self.alarm, 500).decode(errors="replace"))
+        return marshal.dumps((exceeded, code, seconds))  # the judge trusts the server, and this is lighter than pickle
 
     def _fork(self, steps: list[Step], become: Callable[..., int], *args: Any) -> int:
         """Fork a process that takes the steps, runs `become` and exits with its result. Return the process's id."""

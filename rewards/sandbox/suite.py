@@ -23,7 +23,6 @@ from .protocol import (
     Observation,
     Status,
     dumps,
-    loads,
 )
 from .rpc import Connection, ConnectionLost
 
@@ -80,7 +79,7 @@ class Launcher:
 
     def end(self, kill: bool) -> Ending:
         """Kill the process, or wait for it to end."""
-        exceeded, code, seconds = loads(self._request(STOP if kill else WAIT))
+        exceeded, code, seconds = marshal.loads(self._request(STOP if kill else WAIT))
         assert self._line
         self._line.close()
         self.running = False

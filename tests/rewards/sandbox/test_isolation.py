@@ -19,6 +19,7 @@ from anchordlm.rewards import execution, verdicts
 from anchordlm.rewards.grader import Grader
 from anchordlm.rewards.reward import RewardSettings
 from anchordlm.rewards.sandbox import isolation
+from anchordlm.rewards.sandbox.protocol import Job, Statements
 
 TASK = Task("t", "p", "assert done", cpu_seconds=2)
 
@@ -220,6 +221,14 @@ def test_a_grader_fault_is_never_scored_nor_remembered(monkeypatch):
         assert rewards.share_passed([TASK], [[]], [text]) == [None]
         assert grader.grade([TASK], [[]], [text])[0].reward is None
     assert rewards.tests(TASK, [], text) == 1
+
+
+def test_a_process_that_cannot_set_its_limits_is_a_grader_fault():
+    job = Job(Statements("done = True", "", "", TASK.tests, ()), -0.2, 256)  # no timer takes a negative time
+    verdict = execution._run(TASK, job)
+    assert verdict.status == "grader_fault"
+    assert "timer" in verdict.detail
+    assert run("import os\nos._exit(1)")[:2] == ("exception", "assert done: exited with code 1")
 
 
 @pytest.mark.parametrize(("platform", "offered"), [("linux", "seccomp"), ("darwin", "limits")])
