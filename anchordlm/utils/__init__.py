@@ -4,6 +4,17 @@ import logging
 import os
 
 _CPU_KERNEL = "kernels-community/quantization-bitsandbytes"
+_KERNELS_KEPT = "64"  # several times the shapes of one pass
+
+
+def limit_cpu_kernels() -> None:
+    """Keep few of the kernels that torch compiles on a CPU. This must run before the first product in bfloat16.
+
+    Each shape of a product gets a kernel of half a megabyte, and two caches keep the last 1,024. The rows of our
+    passes vary, so the kernels pile up between freed tensors, and the heap can neither reuse that room nor shrink.
+    """
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, _KERNELS_KEPT)
 
 
 def stop_unasked_requests() -> None:
