@@ -48,6 +48,13 @@ class FilledCanvas(NamedTuple):
     score: float = 0.0
 
 
+class TopTokens(NamedTuple):
+    """The likeliest token at each position of a hole before its first step, and that token's probability."""
+
+    tokens: list[int]
+    probabilities: list[float]
+
+
 class FillOptions(NamedTuple):
     """What the caller of `Diffusion.fill` asks for and offers. None of it changes a row's text."""
 
@@ -55,6 +62,7 @@ class FillOptions(NamedTuple):
     stop_early: bool
     # Gives the first pass over each of these starts, or None if no other row, policy or snapping shares any of them.
     shared_first_passes: Callable[[Sequence[Start]], list[States] | None]
+    top_tokens: Callable[[Start], TopTokens | None] = lambda _: None  # from an earlier job's pass over a start, if any
 
 
 class TrainingRow(TypedDict):

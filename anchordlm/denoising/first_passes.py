@@ -15,7 +15,7 @@ from torch import Tensor
 from anchordlm.backbones.backbone import Backbone, States
 from anchordlm.core.canvas import Anchor, Canvas
 from anchordlm.denoising import diffusion_of
-from anchordlm.denoising.diffusion import Start
+from anchordlm.denoising.diffusion import Start, TopTokens
 from anchordlm.denoising.scheduler import in_batches
 from anchordlm.utils.digests import digest
 
@@ -57,28 +57,34 @@ def first_pass_flops(backbone: Backbone, canvas: Canvas, lengths: Sequence[int])
 
 def _empty_logits(backbone: Backbone, canvases: Sequence[Canvas], known: FirstPasses | None) -> Iterator[Tensor]:
     """Yield, in chunks, the logits at every position of these canvases when nothing is pinned."""
-    states = torch.cat(first_states(backbone, [(canvas, (None,) * canvas.length) for canvas in canvases], known))
+    states = torch.cat(first_states(backbone, list(map(empty, canvases)), known))
     in_hole = torch.tensor([canvas.is_hole for canvas in canvases for _ in range(canvas.length)], device=states.device)
     return backbone.predictions(states, in_hole)
 
 
-def confidence_key(hole: Canvas) -> str:
-    """Return the key under which a `RolloutCache` holds an empty hole's confidence and the seconds that it took."""
-    return digest([hole, "confidence"])
+def empty(canvas: Canvas) -> Start:
+    return canvas, (None,) * canvas.length
 
 
-def mean_confidences(
+def top_tokens_key(start: Start) -> str:
+    """Return the key under which a `RolloutCache` holds a hole's `TopTokens` and the seconds that they took."""
+    return digest([start, "top tokens"])
+
+
+def top_tokens(
     backbone: Backbone, holes: Sequence[Canvas], batch_size: int | None, known: FirstPasses | None
-) -> dict[Canvas, float]:
-    """Return, for each empty hole, the mean over its positions of the likeliest token's probability."""
+) -> dict[Canvas, TopTokens]:
+    """Return the likeliest tokens on each empty hole."""
 
-    def measure(indices: list[int]) -> dict[Canvas, float]:
+    def measure(indices: list[int]) -> dict[Canvas, TopTokens]:
         batch = [holes[index] for index in indices]
-        top = torch.cat([logits.softmax(-1).amax(-1) for logits in _empty_logits(backbone, batch, known)]).cpu()
-        by_hole = top.split([hole.length for hole in batch])
-        return {hole: part.mean().item() for hole, part in zip(batch, by_hole, strict=True)}
+        parts = [logits.softmax(-1).max(-1) for logits in _empty_logits(backbone, batch, known)]
+        columns = (
+            torch.cat(column).cpu().split([hole.length for hole in batch]) for column in zip(*parts, strict=True)
+        )
+        return {hole: TopTokens(ids.tolist(), top.tolist()) for hole, top, ids in zip(batch, *columns, strict=True)}
 
-    return {hole: mean for _, means in in_batches(backbone, holes, measure, batch_size) for hole, mean in means.items()}
+    return {hole: top for _, tops in in_batches(backbone, holes, measure, batch_size) for hole, top in tops.items()}
 
 
 def above_trend(confidences: Mapping[int, float]) -> dict[int, float]:

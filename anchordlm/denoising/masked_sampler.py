@@ -17,8 +17,8 @@ from anchordlm.backbones.backbone import Backbone, States
 from anchordlm.core.decoding import Decoding
 from anchordlm.denoising.batch import Batch, Numbers, View, uses_kv_cache
 from anchordlm.denoising.blocks import Block, clock, plan_blocks
-from anchordlm.denoising.diffusion import FilledCanvas, FillOptions, PinnedCanvas, Trace
-from anchordlm.denoising.predictions import TokenPredictions, TokenPredictor, uniform
+from anchordlm.denoising.diffusion import FilledCanvas, FillOptions, PinnedCanvas, TopTokens, Trace
+from anchordlm.denoising.predictions import TokenPredictions, TokenPredictor, needs_only_top_tokens, uniform
 from anchordlm.denoising.scheduler import Queue
 
 _KEPT_ENDS = 8  # tokens that `trim` leaves after an end token, since a model never saw a canvas stop right at it
@@ -44,6 +44,7 @@ class Row:
     flops: int = 0
     settled: int = 0  # the columns whose cached keys are final
     first_pass: States | None = None  # if it is made already
+    top_tokens: TopTokens | None = None  # of that pass, if they are remembered and the first step needs no more
     times: Sequence[float] = ()  # the block's `clock`, where `eos_penalty` follows it
     trace: Trace = field(default_factory=list)
 
@@ -122,6 +123,10 @@ class MaskedSampler:
                 row.settled = columns
             return
         unfilled = [row for row in new if None in row.given.pinned]  # a row that anchors fill needs no pass
+        if needs_only_top_tokens(self.decoding):
+            for row in unfilled:
+                row.top_tokens = self.options.top_tokens(row.given.start)
+            unfilled = [row for row in unfilled if not row.top_tokens]
         shared = self.options.shared_first_passes([row.given.start for row in unfilled]) or ()
         for row, states in zip(unfilled, shared, strict=False):
             row.first_pass = states
@@ -144,8 +149,8 @@ class MaskedSampler:
     def _step(self) -> None:
         """Take one step of each row that is in a block. Rows whose first pass is made go alone, and need no pass."""
         batch, decoding, rows = self.batch, self.decoding, self.rows
-        is_ready = np.array([row.first_pass is not None for row in rows])
-        is_live = is_ready if is_ready.any() else np.array([row.asking > 0 for row in rows])
+        kinds = np.array([(bool(row.top_tokens), bool(row.first_pass), row.asking > 0) for row in rows]).T
+        is_live = next(kind for kind in kinds if kind.any()).copy()
         live, active = np.flatnonzero(is_live), batch.upload(is_live)[:, None]
         stepping = [rows[at] for at in live]
         table = np.array([(row.block.start, row.block.end, row.passes, row.quota) for row in rows])
@@ -153,13 +158,17 @@ class MaskedSampler:
         inside = (batch.positions >= begin) & (batch.positions < end)
         asked = (self.editable if self.revises else batch.free) & inside & active
         view, count = self._view(live), sum(row.asking for row in stepping)
-        made = [row.first_pass for row in stepping if row.first_pass]
-        predictions = self.predictor.predict(view, asked, count, self.passes, self._elapsed(), None, made)
+        if tops := [row.top_tokens for row in stepping if row.top_tokens]:
+            predictions = self.predictor.from_top_tokens(view, asked, count, tops)
+        else:
+            made = [row.first_pass for row in stepping if row.first_pass]
+            predictions = self.predictor.predict(view, asked, count, self.passes, self._elapsed(), None, made)
         self.passes = self.passes + active
         for row, fed, seen in zip(stepping, view.fed.tolist(), view.seen.tolist(), strict=True):
             # A first pass counts the whole prompt, so that a row's cost doesn't depend on which rows it shares with.
             row.flops += self.backbone.cost.forward(fed if row.passes else seen, seen, row.asking)
-            row.passes, row.budget, row.first_pass = row.passes + 1, row.budget - (row.masks > 0), None
+            row.passes, row.budget = row.passes + 1, row.budget - (row.masks > 0)
+            row.first_pass = row.top_tokens = None
         before = batch.response() if self.options.trace else None
         if decoding.remask:
             self._remask_step(predictions, asked)
@@ -288,15 +297,16 @@ class MaskedSampler:
 
         With `trim` it also cuts each row short after its end token, unless tokens must follow its response.
         """
-        batch, counts = self.batch, [(self.batch.free & inside).sum(1)]
-        if self.decoding.trim:
-            counts.append((~self._past_end()).sum(1))
-        masks, *before_end = torch.stack(counts).cpu().numpy()
-        for at in np.flatnonzero(before_end[0] < len(batch.positions)) if before_end else ():
-            self.rows[at].blocks.clear()
-            if not batch.canvases[at].after:
-                batch.sizes[at] = min(batch.sizes[at], batch.starts[at] + before_end[0][at] + _KEPT_ENDS)
-        return masks
+        batch, masks = self.batch, (self.batch.free & inside).sum(1)
+        if not self.decoding.trim:
+            return masks.cpu().numpy()
+        counts, ends = torch.stack([masks, (~self._past_end()).sum(1)]).cpu().numpy()
+        for at, end in enumerate(ends.tolist()):
+            if end < len(batch.positions):
+                self.rows[at].blocks.clear()
+                if not batch.canvases[at].after:
+                    batch.sizes[at] = min(batch.sizes[at], batch.starts[at] + end + _KEPT_ENDS)
+        return counts
 
     def _trace(self, before: Tensor) -> None:
         """Note each token that differs from `before`. This waits for the device."""

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from anchordlm.backbones.backbone import States
 from anchordlm.core.decoding import Decoding, Order
 from anchordlm.denoising.batch import Batch, View
-from anchordlm.denoising.diffusion import PinnedCanvas
+from anchordlm.denoising.diffusion import PinnedCanvas, TopTokens
 
 # SplitMix64's constants (Steele, Lea and Flood, 2014), as signed 64-bit integers.
 _GAMMA, _FIRST, _SECOND = (value - 2**64 for value in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
@@ -79,8 +79,17 @@ class TokenPredictor:
             self._discourage_end(logits, elapsed, rows[chunk])
             parts.append(predict_tokens(logits, decoding, positions[chunk], noise[chunk]))
         flat = TokenPredictions(*map(torch.cat, zip(*parts, strict=True)))
-        flat = self._ranked(flat, states, view, rows, positions)
-        return TokenPredictions(*(each.new_zeros(asked.shape).index_put_((rows, positions), each) for each in flat))
+        return self._ranked(flat, states.anchor_weights, view, rows, positions)
+
+    def from_top_tokens(self, view: View, asked: Tensor, count: int, tops: Sequence[TopTokens]) -> TokenPredictions:
+        """Return what `predict` would for the first step of the view's rows, where `needs_only_top_tokens` holds."""
+        rows, positions = asked.nonzero_static(size=count).unbind(1)
+        tables = (pad_sequence(list(map(torch.tensor, column)), batch_first=True) for column in zip(*tops, strict=True))
+        tokens, confidence = (self.batch.upload(table.numpy())[view.places_of(rows), positions] for table in tables)
+        priority = _priority(self.decoding.order, confidence[:, None], confidence, positions, confidence)
+        return self._ranked(
+            TokenPredictions(tokens, confidence, priority, confidence.log()), None, view, rows, positions
+        )
 
     def _discourage_end(self, logits: Tensor, elapsed: Tensor | None, rows: Tensor) -> None:
         decoding, end = self.decoding, self.batch.backbone.codec.end_id
@@ -92,27 +101,34 @@ class TokenPredictor:
             logits[:, end] += decoding.eos_penalty * ((1 - _LAST_TIME) * elapsed[rows] + _LAST_TIME).log()
 
     def _ranked(
-        self, predictions: TokenPredictions, states: States, view: View, rows: Tensor, positions: Tensor
+        self, predictions: TokenPredictions, weights: Tensor | None, view: View, rows: Tensor, positions: Tensor
     ) -> TokenPredictions:
-        """Apply the orders that need more than the logits."""
+        """Apply the orders that need more than the logits, and lay the predictions out as [row, position]."""
         tokens, confidence, priority, log_prob = predictions
         if self.decoding.order in ("anchors", "uncertain_anchors"):
             priority = priority + self.batch.backbone.anchor_tokens[tokens]
         elif self.decoding.order == "anchor_weights":
-            assert states.anchor_weights is not None
-            priority = states.anchor_weights.float()
+            assert weights is not None
+            priority = weights.float()
         elif self.decoding.order == "context":
             priority = priority + context_bonus(self.batch.free, self._visible(view))[rows, positions]
         if self.decoding.suppress_end == "last":
             is_end = self.batch.is_end(tokens)
             confidence, priority = confidence.masked_fill(is_end, 0), priority.masked_fill(is_end, -1e30)
-        return TokenPredictions(tokens, confidence, priority, log_prob)
+        flat, shape = (tokens, confidence, priority, log_prob), self.batch.free.shape
+        return TokenPredictions(*(each.new_zeros(shape).index_put_((rows, positions), each) for each in flat))
 
     def _visible(self, view: View) -> Tensor:
         """Return how far each row's pass sees, counted from the start of its response. A suffix lies past the end."""
         batch = self.batch
         seen, starts = batch.upload(view.seen), batch.columns[:, 0]
         return (seen if view.rows is None else starts.index_put((view.rows,), seen)) - starts
+
+
+def needs_only_top_tokens(decoding: Decoding) -> bool:
+    """Return whether a step reads nothing of a position but its likeliest token and that token's probability."""
+    changes_logits = decoding.tempered or decoding.suppress_end or decoding.eos_penalty
+    return not (decoding.is_random or changes_logits or decoding.order in ("margin", "entropy", "anchor_weights"))
 
 
 def context_bonus(free: Tensor, visible: Tensor) -> Tensor:

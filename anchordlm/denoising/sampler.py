@@ -8,6 +8,7 @@ from functools import partial
 from importlib.metadata import version
 from numbers import Integral
 from pathlib import Path
+from statistics import fmean
 from time import perf_counter
 from typing import Any
 
@@ -21,15 +22,16 @@ from anchordlm.core.decoding import Decoding
 from anchordlm.core.task import Task
 from anchordlm.denoising import diffusion_of
 from anchordlm.denoising.batch import uses_kv_cache
-from anchordlm.denoising.diffusion import FilledCanvas, FillOptions, PinnedCanvas, Start
+from anchordlm.denoising.diffusion import FilledCanvas, FillOptions, PinnedCanvas, Start, TopTokens
 from anchordlm.denoising.dreamon import final_anchors, starting_length
 from anchordlm.denoising.first_passes import (
     above_trend,
-    confidence_key,
+    empty,
     first_pass_flops,
     first_passes,
-    mean_confidences,
     snap,
+    top_tokens,
+    top_tokens_key,
 )
 from anchordlm.denoising.scheduler import Queue
 from anchordlm.utils.digests import derive_seed, digest, packages_digest
@@ -214,15 +216,19 @@ class _Job:
     def _choose_lengths(self, requests: Sequence[_Request]) -> None:
         """Give each hole the best of its lengths that holds its anchors."""
         trials = [[replace(request.canvas, length=length) for length in request.lengths] for request in requests]
-        keys = {trial: confidence_key(trial) for row in trials for trial in row}
-        confidences = {trial: self._recall(key) for trial, key in keys.items()}
-        missing, began = [trial for trial in keys if confidences[trial] is None], perf_counter()
-        confidences |= mean_confidences(self.backbone, missing, self.batch_size, self.first_passes)
-        self._remember({keys[trial]: confidences[trial] for trial in missing}, perf_counter() - began)
+        distinct = dict.fromkeys(trial for row in trials for trial in row)
+        tops = {trial: top for trial in distinct if (top := self._top_tokens(empty(trial)))}
+        missing, began = [trial for trial in distinct if trial not in tops], perf_counter()
+        tops |= top_tokens(self.backbone, missing, self.batch_size, self.first_passes)
+        self._remember({top_tokens_key(empty(trial)): tops[trial] for trial in missing}, perf_counter() - began)
         for request, row in zip(requests, trials, strict=True):
-            scores = above_trend({trial.length: confidences[trial] for trial in row})
+            scores = above_trend({trial.length: fmean(tops[trial].probabilities) for trial in row})
             fitting = [trial for trial in row if self.codec.fits(request.anchors, trial.length)]
             request.canvas = max(fitting, key=lambda trial: scores[trial.length])
+
+    def _top_tokens(self, start: Start) -> TopTokens | None:
+        fields = self.cache and start[0].is_hole and self._recall(top_tokens_key(start))
+        return TopTokens(*fields) if fields else None
 
     def _snap(self, requests: Sequence[_Request]) -> None:
         radius = self.decoding.snap
@@ -250,7 +256,7 @@ class _Job:
             yield cached
         rows = [row for row in rows if row not in cached]
         shared = partial(self._shared_first_passes, Counter(row.start for row in rows))
-        options = FillOptions(self.trace, self.stop_early, shared)
+        options = FillOptions(self.trace, self.stop_early, shared, self._top_tokens)
         for group in filter(None, ([row for row in rows if not row.bounds], [row for row in rows if row.bounds])):
             largest = [replace(row.canvas, length=row.bounds[1]) if row.bounds else row.canvas for row in group]
             queue = Queue(self.backbone, largest, self.batch_size, uses_kv_cache(self.codec, self.decoding))

@@ -273,7 +273,9 @@ class _Prices:
         guessing = self.writing(settings.beam_width) if settings.beam_width else 0
         if settings.kind == GUESSER:
             return guessing + look
-        return guessing + (self.rows.lengths + unknown.candidates) * look
+        listed = settings.scorer.lengths  # about half of the other candidates bring a length of their own
+        lengths = self.rows.lengths if listed is None else min(self.rows.lengths, len(listed) + unknown.candidates / 2)
+        return guessing + (lengths + unknown.candidates) * look
 
     def policy_times(self) -> PolicyTimes:
         recipe, unknown = self.plan.recipe, self.unknown

@@ -1,8 +1,8 @@
 """The sources of a scorer's candidates, and the view of a prompt that each is given."""
 
 import inspect
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -25,6 +25,7 @@ from anchordlm.utils.errors import InputError
 from anchordlm.utils.plugins import check_name, code_of, import_object
 from anchordlm.utils.validation import Settings, as_fields, validate
 
+_GUESSES = 4
 _KEYWORDS = {"comprehension": "for", "loop": "for", "recursion": ""}  # for a construct that isn't its own keyword
 _FORMAT_OPENINGS = {"boxed": "\\boxed{", "hashes": "####", "sentence": "The answer is", "tags": "<answer>"}
 
@@ -37,7 +38,8 @@ class PromptView:
     Attributes:
         prompt: What the backbone is shown.
         constraints: The constraints that the task states.
-        lengths: The numbers of tokens that may be filled. There are several only for a hole of unknown length.
+        lengths: The numbers of tokens that may be filled. There are several only for a hole of unknown length, and
+            `policy.scorer.lengths` may leave some of those out.
         limits: How many anchors a candidate may have, and how long each may be.
         codec: The backbone's codec, with `encode` and `decode`.
         guesses: The guesses of the policy's causal LM, if it has one and the prompt is a hole.
@@ -52,9 +54,11 @@ class PromptView:
         limits: AnchorLimits,
         guesses: Guesses | None,
         passes: SharedPasses | None = None,
+        shortlist: Container[int] = (),
     ) -> None:
         self.prompt, self.constraints, self.limits, self.codec = prompt, constraints, limits, backbone.codec
-        self.lengths = canvas_lengths(prompt, decoding.length)
+        allowed = canvas_lengths(prompt, decoding.length)
+        self.lengths = [length for length in allowed if length in shortlist] or allowed
         self.guesses = guesses
         self.flops, self.passes = guesses.flops if guesses else 0, 0
         self._backbone, self._decoding = backbone, decoding
@@ -72,7 +76,7 @@ class PromptView:
 
     @cached_property
     def length(self) -> int:
-        """The length that the sampler would choose."""
+        """The length that the sampler would choose among `lengths`."""
         return best_length(self.confidences)
 
     def starts(self, candidates: Sequence[Candidate]) -> list[Start]:
@@ -131,11 +135,11 @@ def lengths(view: PromptView) -> Iterator[Candidate]:
     return (Candidate(length=length) for length in view.lengths)
 
 
-def guesses(view: PromptView, count: PositiveInt = 4) -> Iterator[Candidate]:
+def guesses(view: PromptView, count: PositiveInt = _GUESSES) -> Iterator[Candidate]:
     """Offer the causal LM's likeliest guesses at a hole: each one's length, with its most surprising spans."""
     if not view.guesses:
         return
-    for text, log_prob in Counter(view.guesses.scores).most_common(count):
+    for text, log_prob in view.guesses.best(count):
         ids = view.codec.encode(text)
         predicted = view.token_log_probs(ids, len(ids))
         anchors = surprising_spans(ids, predicted.best - predicted.of(ids).diagonal(), view.codec, view.limits)
@@ -210,6 +214,11 @@ def load_source(settings: SourceSettings) -> Source:
         schema = create_model("Options", __base__=Settings, **as_fields(parameters))
         validate(schema, settings.options, f"The source of candidates {name}, options.")
     return partial(source, **settings.options)
+
+
+def offered_guesses(sources: Sequence[SourceSettings]) -> int:
+    """Return how many of the likeliest guesses the built-in sources put on a menu."""
+    return max((source.options.get("count", _GUESSES) for source in sources if source.name == "guesses"), default=0)
 
 
 def source_identity(settings: SourceSettings) -> str:

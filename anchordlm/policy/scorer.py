@@ -31,7 +31,7 @@ from anchordlm.policy.base import (
     decoded_once,
     why_no_guesses,
 )
-from anchordlm.policy.candidates import PromptView, load_source, source_identity
+from anchordlm.policy.candidates import PromptView, load_source, offered_guesses, source_identity
 from anchordlm.policy.card import PolicyCard
 from anchordlm.policy.choices import Distribution, Sampler, SamplingPolicy, sample_from
 from anchordlm.policy.guesses import Guesses
@@ -222,8 +222,7 @@ class ScorerPolicy(SamplingPolicy):
 
     def new_network(self, menus: Sequence[Menu]) -> Scorer:
         """Return an untrained network that is scaled to these menus."""
-        assert self.card.scorer is not None
-        return Scorer.fit(menus, self.card.scorer)
+        return Scorer.fit(menus, self._settings)
 
     def greedy_proposals(self, context: Context, prompts: Sequence[Prompt | Task]) -> list[Proposal]:
         return [self.choose(menu) for menu in self._build_menus(context, prompts)]
@@ -275,16 +274,23 @@ class ScorerPolicy(SamplingPolicy):
         backbone, limits, passes = context.backbone, context.limits, SharedPasses(context.backbone, context.cache)
         sources = list(map(load_source, self.card.sources))
         tasks = [given if isinstance(given, Task) else None for given in prompts]
-        views = [
-            PromptView(backbone, shown, task.constraints if task else (), context.decoding, limits, guessed, passes)
-            for shown, task, guessed in zip(backbone.codec.prompts(prompts), tasks, guesses, strict=True)
-        ]
+        views = []
+        for shown, task, own in zip(backbone.codec.prompts(prompts), tasks, guesses, strict=True):
+            constraints, shortlist = task.constraints if task else (), self._shortlist(backbone.codec, own)
+            views.append(PromptView(backbone, shown, constraints, context.decoding, limits, own, passes, shortlist))
         offers = {
             view: gather_offers(view, sources, partial(is_barred, task, limits=limits) if task else lambda _: False)
             for view, task in zip(views, tasks, strict=True)
         }
         passes.stats([start for view in views for start in view.starts(list(offers[view].offered_by))])
         return [build_menu(view, offers[view]) for view in views]
+
+    def _shortlist(self, codec: Codec, guesses: Guesses | None) -> list[int]:
+        """Return the lengths that are worth a pass: the listed ones and the guesses'. With none, all are."""
+        if self._settings.lengths is None:
+            return []
+        best = guesses.best(offered_guesses(self.card.sources)) if guesses else []
+        return [*self._settings.lengths, *(len(codec.encode(text)) for text, _ in best)]
 
     def _guesses(self, backbone: Backbone, prompts: Sequence[Prompt | Task], length: int) -> dict[int, Guesses]:
         if not (self.guesser and self.card.makes_guesses):
@@ -302,7 +308,7 @@ class ScorerPolicy(SamplingPolicy):
             start = perf_counter()
             menus = list(self._build_menus(context, chunk))
             seconds = (perf_counter() - start) / len(chunk)
-            if not self._reads_states:  # they are nearly all of a menu's size
+            if not self._settings.states:  # they are nearly all of a menu's size
                 menus = [replace(menu, states=menu.states[:, :0]) for menu in menus]
             return [_menu_as_record(task, menu, seconds) for task, menu in zip(chunk, menus, strict=True)]
 
@@ -315,15 +321,16 @@ class ScorerPolicy(SamplingPolicy):
         return {task: menus[key] for task, key in keys.items()}
 
     @property
-    def _reads_states(self) -> bool:
+    def _settings(self) -> ScorerSettings:
         assert self.card.scorer is not None
-        return self.card.scorer.states
+        return self.card.scorer
 
     @cached_property
     def _menu_identity(self) -> str:
         """A digest of everything in the policy, and in our code, that its menus depend on."""
         card = self.card
-        parts: list[Any] = [menu_code(), self._reads_states, *map(source_identity, card.sources)]
+        parts: list[Any] = [menu_code(), self._settings.states, self._settings.lengths]
+        parts += map(source_identity, card.sources)
         if self.guesser:
             parts.append((model_digest(card.base_model), card.base_revision, self.model.dtype, card.guesses))
         if card.lora:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, PositiveInt, model_validator
 
 from anchordlm.backbones.settings import SCRATCH, Lora, Size
 from anchordlm.core.anchor_settings import AnchorLimits
@@ -45,6 +45,7 @@ class ScorerSettings(Settings):
     menu: list[SourceSettings] = Field(
         default=[SourceSettings(name=name) for name in ("lengths", "guesses", "constraints", "tokens")], min_length=1
     )
+    lengths: list[PositiveInt] | None = None  # the only lengths of a hole that it looks at, besides its guesses'
     states: bool = True  # whether it reads the backbone's hidden states, besides its confidences
     hidden: int = Field(default=0, ge=0, le=4096)  # the width of a hidden layer; with 0 the scorer is linear
 

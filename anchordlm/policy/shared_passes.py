@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from statistics import fmean
 from time import perf_counter
 from typing import NamedTuple
 
@@ -12,8 +13,8 @@ from anchordlm.backbones.backbone import Backbone
 from anchordlm.core.canvas import Canvas, Prompt, Rollout
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.task import with_hole_length
-from anchordlm.denoising.diffusion import Start
-from anchordlm.denoising.first_passes import FirstPasses, above_trend, confidence_key, first_states
+from anchordlm.denoising.diffusion import Start, TopTokens
+from anchordlm.denoising.first_passes import FirstPasses, above_trend, empty, first_states, top_tokens_key
 from anchordlm.denoising.sampler import RolloutCache, denoise
 from anchordlm.denoising.scheduler import in_batches
 from anchordlm.utils.digests import derive_seed
@@ -29,6 +30,10 @@ class ForwardStats(NamedTuple):
     probabilities: Tensor  # [position, rank]: their probabilities
     entropy: Tensor
     states: Tensor  # the hidden states that the vocabulary head reads
+
+    @property
+    def top(self) -> TopTokens:
+        return TopTokens(self.tokens[:, 0].tolist(), self.probabilities[:, 0].tolist())
 
 
 def best_length(confidences: Mapping[int, float]) -> int:
@@ -51,18 +56,14 @@ class SharedPasses:
 
     def add_prompt(self, prompt: Prompt, canvases: Sequence[Canvas]) -> None:
         """Add a prompt, with its canvas at each length that it may have."""
-        self._empty[prompt] = [(canvas, (None,) * canvas.length) for canvas in canvases]
+        self._empty[prompt] = list(map(empty, canvases))
 
     @cached_property
     def confidences(self) -> dict[Prompt, dict[int, float]]:
-        """Each prompt's mean top probability on the empty canvas, by length. They are cached for the sampler."""
-        starts, began = [start for row in self._empty.values() for start in row], perf_counter()
+        """Each prompt's mean top probability on the empty canvas, by length."""
+        starts = [start for row in self._empty.values() for start in row]
         self._run(starts, self.empty_states)
-        means = {start[0]: self._stats[start].probabilities[:, 0].mean().item() for start in starts}
-        if self.cache:
-            seconds = (perf_counter() - began) / len(starts)
-            holes = [canvas for row in self._empty.values() if len(row) > 1 for canvas, _ in row]
-            self.cache.add({confidence_key(hole): (means[hole], seconds) for hole in holes})
+        means = {start[0]: fmean(self._stats[start].top.probabilities) for start in starts}
         return {prompt: {canvas.length: means[canvas] for canvas, _ in row} for prompt, row in self._empty.items()}
 
     def stats(self, starts: Sequence[Start]) -> list[ForwardStats]:
@@ -81,7 +82,8 @@ class SharedPasses:
         return self._drafts[key]
 
     def _run(self, starts: Sequence[Start], kept: FirstPasses | None) -> None:
-        new = [start for start in dict.fromkeys(starts) if start not in self._stats]
+        """Make the passes that are missing. A hole's top tokens are cached, for the sampler's first step."""
+        new, began = [start for start in dict.fromkeys(starts) if start not in self._stats], perf_counter()
 
         def work(indices: list[int]) -> dict[Start, ForwardStats]:
             batch = [new[index] for index in indices]
@@ -89,15 +91,20 @@ class SharedPasses:
 
         for _, stats in in_batches(self.backbone, [canvas for canvas, _ in new], work, None):
             self._stats |= stats
+        if self.cache and (holes := [start for start in new if start[0].is_hole]):
+            seconds = (perf_counter() - began) / len(new)
+            self.cache.add({top_tokens_key(start): (self._stats[start].top, seconds) for start in holes})
 
     def _summarise(self, starts: Sequence[Start], by_start: list[Tensor]) -> list[ForwardStats]:
         states = torch.cat(by_start)
         in_hole = [canvas.is_hole for canvas, _ in starts for _ in range(canvas.length)]
         parts = []
         for logits in self.backbone.predictions(states, torch.tensor(in_hole, device=states.device)):
-            log_probs = logits.log_softmax(-1).clamp_(min=_LEAST_LOG_PROB)
-            top = log_probs.topk(_TOP_TOKENS)
-            parts.append((top.indices, top.values.exp(), -log_probs.exp().mul_(log_probs).sum(-1)))
+            probabilities = logits.softmax(-1)
+            top = probabilities.topk(_TOP_TOKENS)
+            # A token's log-probability is the top one's, less its logit's distance from the top one's.
+            distances = logits.sub_(logits.gather(1, top.indices[:, :1])).clamp_(min=_LEAST_LOG_PROB)
+            parts.append((top.indices, top.values, -top.values[:, 0].log() - distances.mul_(probabilities).sum(-1)))
         columns = (*map(torch.cat, zip(*parts, strict=True)), states.float())
         by_canvas = (column.cpu().split(list(map(len, by_start))) for column in columns)
         return [ForwardStats(*fields) for fields in zip(*by_canvas, strict=True)]

@@ -180,3 +180,16 @@ def test_a_block_models_first_passes_read_each_prompt_once_and_in_chunks(conform
         torch.testing.assert_close(hidden, expected, atol=1e-4, rtol=1e-4)
     assert max(width for _, width in shapes) <= 64
     assert sum(rows * width for rows, width in shapes) < 0.6 * sum(canvas.size for canvas, _ in starts)
+
+
+@pytest.mark.parametrize("order", ["confidence", "left_to_right", "context", "anchors", "margin"])
+def test_a_holes_first_step_takes_no_pass_if_its_top_tokens_are_remembered(backbone, order):
+    engine = RolloutEngine(backbone, Decoding(steps=3, order=order))
+    engine.denoise([Hole("for x in ", ": pass", (1, 8))], [[Anchor("q", 0)]], 0)  # it looks at each length
+    holes = [Hole("for x in ", ": pass", length) for length in (1, 5, 8)]
+    with rows_fed(backbone) as rows:
+        made = engine.denoise(holes, [[]] * 3, 0)
+    assert sum(rows) == (7 if order == "margin" else 4)
+    plain = denoise(backbone, holes, engine.decoding)
+    assert [replace(rollout, score=0) for rollout in made] == [replace(rollout, score=0) for rollout in plain]
+    assert [rollout.score for rollout in made] == pytest.approx([rollout.score for rollout in plain], abs=1e-4)

@@ -127,9 +127,9 @@ def test_runs_with_one_cache_make_each_menu_once_and_learn_the_same(recipe, tmp_
 
 
 def test_a_menus_looks_at_the_lengths_serve_the_arm_with_no_anchor(recipe, tmp_path, monkeypatch, jsonl):
-    looked, look = [], anchordlm.denoising.sampler.mean_confidences
+    looked, look = [], anchordlm.denoising.sampler.top_tokens
     monkeypatch.setattr(
-        anchordlm.denoising.sampler, "mean_confidences", lambda *given: looked.extend(given[1]) or look(*given)
+        anchordlm.denoising.sampler, "top_tokens", lambda *given: looked.extend(given[1]) or look(*given)
     )
     settings = load_recipe(recipe, ["grpo.steps=0"])
     train(settings, tmp_path)
@@ -238,3 +238,15 @@ def test_the_example_policy_fills_a_line_of_unknown_length():
     )
     (rollout,) = denoise(backbone, [hole], policy.decoding, policy.propose(backbone, [hole]))
     assert rollout.text == "    for n in numbers:"
+
+
+def test_a_shortlist_spares_the_passes_of_the_other_lengths(recipe, tmp_path):
+    settings = load_recipe(recipe, ["grpo.steps=0", "policy.scorer.lengths=[2, 4, 9]", "evaluation.arms=[policy]"])
+    train(settings, tmp_path)
+    backbone = load_backbone(settings.backbone.model, "cpu")
+    holes = [Hole("y = ", "\n", lengths) for lengths in ((1, 5), (5, 7), 3)]
+    shortlisted, outside, fixed = load_policy(tmp_path).menus(backbone, holes)
+    assert {choice.length for choice in shortlisted.choices} == {2, 4}
+    assert shortlisted.choices[0].passes == len(shortlisted.choices)
+    assert {choice.length for choice in outside.choices} == {5, 6, 7}
+    assert {choice.length for choice in fixed.choices} == {None}
