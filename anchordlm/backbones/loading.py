@@ -3,16 +3,17 @@
 from copy import deepcopy
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers import BitsAndBytesConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from anchordlm.backbones.backbone import ADDED_FILES, Backbone, add_denoiser, add_weight_head
 from anchordlm.backbones.families import Family
-from anchordlm.backbones.settings import SCRATCH, Switch
+from anchordlm.backbones.quantizing import TORCHAO, check_quantize, limit_packed_kernel, quantization_config
+from anchordlm.backbones.settings import SCRATCH, Quantize, Switch
 from anchordlm.backbones.spec import BackboneSpec, describe
 from anchordlm.backbones.training_record import save_record
 from anchordlm.utils.devices import can_build_triton_kernels, dtype_name, pick_device, pick_dtype
@@ -21,7 +22,6 @@ from anchordlm.utils.hub import NO_REMOTE_CODE, ModelFiles, explain_load_errors,
 from anchordlm.utils.logging import log
 from anchordlm.utils.storage import CARD, atomic, write_versioned
 
-Quantize = Literal["4bit", "8bit"] | None
 _PEFT_PREFIX = "base_model.model."
 _WORTH_COMPILING = 10**9  # parameters; a smaller model's job may be over before compiling has paid
 _DENSE = ("llama", "mistral", "ministral3", "qwen2", "qwen3")
@@ -36,7 +36,7 @@ def load_backbone(
     adapter: str | Path | None = None,
     chat: bool | None = None,
     revision: str | None = None,
-    quantize: Quantize = None,
+    quantize: Quantize | None = None,
     compile: Switch = False,
     cuda_graphs: Switch = "auto",
 ) -> Backbone:
@@ -65,7 +65,7 @@ def load_backbone(
     dtype = pick_dtype(device, dtype, spec.config)
     check_options(spec, quantize, compile, cuda_graphs)
     model = load_model(spec, device, dtype, quantize)
-    compiles, graphs = choose_speedups(spec, device, model.num_parameters(), bool(quantize), compile, cuda_graphs)
+    compiles, graphs = choose_speedups(spec, device, model.num_parameters(), quantize, compile, cuda_graphs)
     backbone = spec.architecture.backbone_class(model, spec.codec, spec.decoding, name, spec.revision, graphs)
     options = {"family": family, "adapter": adapter, "chat": chat, "quantize": quantize}
     backbone.options = {key: value for key, value in options.items() if isinstance(value, str | bool)}
@@ -79,22 +79,23 @@ def load_backbone(
     return backbone
 
 
-def check_options(spec: BackboneSpec, quantize: Quantize, compile: Switch, cuda_graphs: Switch) -> None:
+def check_options(spec: BackboneSpec, quantize: str | None, compile: Switch, cuda_graphs: Switch) -> None:
     """Refuse options of `load_backbone` that are misspelled, or that this backbone can't have."""
-    if quantize not in (None, "4bit", "8bit"):
-        raise InputError(f"quantize must be '4bit' or '8bit', not {quantize!r}.")
     for name, switch in (("compile", compile), ("cuda_graphs", cuda_graphs)):
         if switch not in (True, False, None, "auto"):
             raise InputError(f"{name} must be True, False or 'auto', not {switch!r}.")
     spec.architecture.check_options(quantize=quantize, compile=compile is True, cuda_graphs=cuda_graphs is True)
-    if quantize and not find_spec("bitsandbytes"):
-        raise InputError("Quantized loading needs bitsandbytes. Install it, or anchordlm's extra `quantize`.")
+    check_quantize(quantize)
     if cuda_graphs is True and (quantize or "moe" in spec.config.model_type):
         raise InputError("cuda_graphs can't record expert routing or quantized layers. Turn it off.")
 
 
 def load_model(
-    spec: BackboneSpec, device: torch.device, dtype: torch.dtype, quantize: Quantize = None, to_train: bool = False
+    spec: BackboneSpec,
+    device: torch.device,
+    dtype: torch.dtype,
+    quantize: Quantize | None = None,
+    to_train: bool = False,
 ) -> PreTrainedModel:
     """Load the model with any adapter, denoiser and weight head. With `to_train`, those three are kept in float32.
 
@@ -103,19 +104,17 @@ def load_model(
     name = spec.weights
     if name == SCRATCH:  # made on the CPU, so that a seed gives the same weights everywhere
         return spec.architecture.build(spec.config).to(device, dtype)
+    quantized = {"quantization_config": quantization_config(quantize, device, dtype)} if quantize else {}
     files = ModelFiles(name, spec.revision)
     files.fetch_weights()
-    options: dict[str, Any] = {"dtype": dtype, "device_map": device, **files.from_cache, **NO_REMOTE_CODE}
-    if quantize:
-        bits = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": dtype}
-        options["quantization_config"] = BitsAndBytesConfig(**(bits if quantize == "4bit" else {"load_in_8bit": True}))
+    options: dict[str, Any] = {"dtype": dtype, "device_map": device, **quantized, **files.from_cache, **NO_REMOTE_CODE}
     with explain_load_errors(f"the weights of '{name}'"):
         model, report = spec.architecture.load(
             name, spec.config, to_train, output_loading_info=True, ignore_mismatched_sizes=True, **options
         )
     _check_tensors(name, spec.family, report)
     if quantize == "4bit":
-        _limit_packed_kernel(model, dtype)
+        limit_packed_kernel(model, dtype)
     if spec.is_causal_lm:
         _add_mask_token(model, spec.codec.mask_id)
     dtype = torch.float32 if to_train else dtype
@@ -148,15 +147,6 @@ def _check_tensors(name: str, family: Family | None, report: dict[str, Any]) -> 
     for fault, keys in faults.items():
         if keys:
             raise InputError(f"'{name}' {fault.format(len(keys), min(keys))}. {fix}")
-
-
-def _limit_packed_kernel(model: PreTrainedModel, dtype: torch.dtype) -> None:
-    """Turn off bitsandbytes' AVX512-BF16 kernel where it doesn't apply: it needs bfloat16 and whole tiles."""
-    layer: Any
-    for layer in model.modules():
-        if getattr(layer, "support_avx512bf16_for_cpu", False):
-            has_whole_tiles = layer.out_features % 32 == layer.in_features % layer.weight.blocksize == 0
-            layer.support_avx512bf16_for_cpu = has_whole_tiles and dtype == torch.bfloat16
 
 
 @torch.no_grad()
@@ -208,7 +198,12 @@ def _add_adapter(model: PreTrainedModel, files: ModelFiles, family: Family | Non
 
 
 def choose_speedups(
-    spec: BackboneSpec, device: torch.device, parameters: int, is_quantized: bool, compile: Switch, cuda_graphs: Switch
+    spec: BackboneSpec,
+    device: torch.device,
+    parameters: int,
+    quantize: str | None,
+    compile: Switch,
+    cuda_graphs: Switch,
 ) -> tuple[bool, Switch]:
     """Decide whether to compile the layers and record CUDA graphs. docs/speed.md has the figures.
 
@@ -217,10 +212,10 @@ def choose_speedups(
     # Expert routing, and rotary frequencies that depend on the length, wait for the device within a pass.
     is_dense = spec.is_decoder and spec.config.model_type in _DENSE
     never_waits = is_dense and spec.config.rope_parameters["rope_type"] not in ("dynamic", "longrope")
-    can_gain = device.type == "cuda" and not is_quantized and never_waits
-    if compile == "auto":
-        compile = can_gain and parameters >= _WORTH_COMPILING and _has_compiler(device)
-    if device.type != "cuda" or (cuda_graphs == "auto" and not can_gain):
+    can_gain = device.type == "cuda" and never_waits
+    if compile == "auto":  # torchao gains only where its rounding is fused with the layer's other work
+        compile = can_gain and quantize in (None, *TORCHAO) and parameters >= _WORTH_COMPILING and _has_compiler(device)
+    if device.type != "cuda" or (cuda_graphs == "auto" and (quantize or not can_gain)):
         cuda_graphs = False
     return bool(compile), cuda_graphs
 

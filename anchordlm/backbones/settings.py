@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from anchordlm.utils.validation import Settings
 
 SCRATCH = "scratch"  # in place of a model's name: random weights, and a tokenizer trained on the tasks
+Quantize = Literal["4bit", "8bit", "int8", "fp8"]
 Switch = bool | Literal["auto"]
 
 
@@ -34,7 +35,7 @@ class BackboneSettings(Settings):
     family: str | None = None
     adapter: str | None = None
     chat: bool | None = None
-    quantize: Literal["4bit", "8bit"] | None = None
+    quantize: Quantize | None = None
     compile: Switch = "auto"
     cuda_graphs: Switch = "auto"
 

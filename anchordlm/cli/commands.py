@@ -44,7 +44,7 @@ DecodingOptions = Annotated[
 ]
 Data = Annotated[str | None, typer.Option(metavar="FILE", help="The env's tasks. By default they come from the hub.")]
 Family = Annotated[str | None, typer.Option(help="The backbone's family, if it isn't recognised.")]
-Quantized = Annotated[str | None, typer.Option(metavar="4bit|8bit", help="Load the backbone in fewer bits.")]
+Quantized = Annotated[str | None, typer.Option(metavar="4bit|8bit|int8|fp8", help="Load the backbone in fewer bits.")]
 Dtype = Annotated[
     Literal["auto", "float32", "bfloat16", "float16"], typer.Option(help="The dtype of the backbone's weights.")
 ]

@@ -337,7 +337,8 @@ class RolloutCache:
         updates = sum(weight._version for weight in model.parameters() if not weight.is_inference())
         by_device = defaultdict(list)  # a model may be spread over several, and each is read once
         for weight in model.parameters():
-            by_device[weight.device].append(weight.data.flatten()[:4].float())
+            stored = getattr(weight, "qdata", weight.data)  # torchao keeps its 8 bits there
+            by_device[weight.device].append(stored.flatten()[:4].float())
         values = [torch.cat(parts).tolist() for parts in by_device.values()]
         weights = id(model), backbone.dtype, backbone.device, updates, values
         if self._weights not in (None, weights):

@@ -28,7 +28,7 @@ from anchordlm.utils.errors import InputError, errors_at
 from anchordlm.utils.hub import ModelFiles
 
 _BY_ANCHOR_WEIGHTS = Decoding(order="anchor_weights", schedule="adaptive")
-_QUANTIZED_BYTES = {"4bit": 0.5625, "8bit": 1}  # 4 bits, and a float32 scale for each 64 weights
+_QUANTIZED_BYTES = {"4bit": 0.5625, "8bit": 1, "int8": 1, "fp8": 1}  # 4 bits, and a float32 scale for each 64 weights
 
 
 def default_objective(spec: BackboneSpec) -> str:

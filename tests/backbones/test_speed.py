@@ -72,12 +72,13 @@ def test_a_comparison_keeps_its_dtype_after_a_visit_to_a_cpu_without_it(tmp_path
 @pytest.mark.parametrize(
     ("device", "size", "quantized", "switches", "expected"),
     [
-        (GPU, 8e9, False, ("auto", "auto"), (True, "auto")),
-        (GPU, 1e8, False, ("auto", "auto"), (False, "auto")),
-        (GPU, 8e9, True, ("auto", "auto"), (False, False)),
-        (GPU, 8e9, False, (False, False), (False, False)),
-        (GPU, 1e8, False, (True, True), (True, True)),
-        (CPU, 8e9, False, ("auto", "auto"), (False, False)),
+        (GPU, 8e9, None, ("auto", "auto"), (True, "auto")),
+        (GPU, 1e8, None, ("auto", "auto"), (False, "auto")),
+        (GPU, 8e9, "4bit", ("auto", "auto"), (False, False)),
+        (GPU, 8e9, "fp8", ("auto", "auto"), (True, False)),
+        (GPU, 8e9, None, (False, False), (False, False)),
+        (GPU, 1e8, None, (True, True), (True, True)),
+        (CPU, 8e9, None, ("auto", "auto"), (False, False)),
     ],
 )
 def test_compiling_and_graphs_are_chosen_for_dense_models_on_a_gpu(
