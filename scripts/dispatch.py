@@ -26,7 +26,7 @@ COMMANDS = {
         "SUITE",
         "benchmarks",
         [
-            *("sampler", "groups", "gemma", "accuracy"),
+            *("sampler", "groups", "menus", "gemma", "accuracy"),
             *("recipe", "finetune", "estimators", "ancoder"),
             *("grading", "soak", "fuzz"),
             *("interfaces", "busy", "report", "statistics"),

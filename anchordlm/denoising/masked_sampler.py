@@ -57,6 +57,11 @@ class Row:
         """How many tokens the schedule sets in its next step."""
         return self.block.counts[self.step] if self.step < len(self.block.counts) else 0
 
+    @property
+    def pinned_end(self) -> int:
+        """The position after its last anchor."""
+        return max((position + 1 for position, token in enumerate(self.given.pinned) if token is not None), default=0)
+
     def stop(self) -> None:
         self.asking = 0
         self.blocks.clear()
@@ -121,6 +126,8 @@ class MaskedSampler:
             first = len(self.rows) - len(new)
             for row, columns in zip(new, self.batch.read_prompts(first)[first:].tolist(), strict=True):
                 row.settled = columns
+            return
+        if self.decoding.window is not None:  # the first step doesn't see the whole canvas, as a shared pass does
             return
         unfilled = [row for row in new if None in row.given.pinned]  # a row that anchors fill needs no pass
         if needs_only_top_tokens(self.decoding):
@@ -211,14 +218,20 @@ class MaskedSampler:
                 rows[at].settled = int(begin[at])
             seen = np.minimum(seen, batch.sizes)
             return batch.view(live, np.minimum(settled, begin), seen, seen, context)
+        seen = batch.sizes if self.decoding.window is None else np.minimum(batch.sizes, self._window_ends(end))
         # Fast-dLLM's caches (Wu et al., 2025) feed all at a block's first step, and then only from the block's start.
         if not (cache and step[live].all()):
-            return batch.view(live, 0 * begin, batch.sizes, batch.sizes)
-        return batch.view(live, begin, np.minimum(end, batch.sizes) if cache == "dual" else batch.sizes, batch.sizes)
+            return batch.view(live, 0 * begin, seen, seen)
+        return batch.view(live, begin, np.minimum(end, seen) if cache == "dual" else seen, seen)
+
+    def _window_ends(self, block_ends: Numbers) -> Numbers:
+        """Return the column at which each row's `window` ends. It hides only masks: no anchor and no suffix."""
+        given = [row.given.canvas.size if row.given.canvas.after else row.pinned_end for row in self.rows]
+        return np.maximum(block_ends, self.batch.starts + given) + (self.decoding.window or 0)
 
     def _repeats(self, row: Row) -> int:
-        """Return about how many more passes feed this row the same columns. With a cache, each block has its own."""
-        later = 0 if self.has_kv_cache else row.given.canvas.length - row.block.end
+        """Return about how many more passes feed this row the same columns. A cache or window moves with the block."""
+        later = 0 if self.has_kv_cache or self.decoding.window is not None else row.given.canvas.length - row.block.end
         return row.block.steps - row.step + later * row.block.steps // (row.block.end - row.block.start)
 
     def _elapsed(self) -> Tensor | None:

@@ -38,7 +38,7 @@ _MIN_ACCURACY, _MIN_TIMES_CHANCE = 0.25, 2
 _MARGIN_SHARE, _MARGIN_NATS = 0.15, 0.05  # two losses differ if their gap exceeds both; the share is of the lower one
 _OTHER_MASKS = 6
 _ROTARY_POWERS = (1 / 2, 3 / 4, 4 / 3, 2)  # a base of 10,000 becomes 100, 1,000, 215,000 and 100 million
-_EXACT: dict[str, Any] = {"threshold": None, "cache": None, "trim": False, "edit_threshold": None}
+_EXACT: dict[str, Any] = {"threshold": None, "cache": None, "trim": False, "window": None, "edit_threshold": None}
 _APPROXIMATE = [("threshold", 0.9), ("cache", "prefix"), ("cache", "dual"), ("trim", True)]
 
 

@@ -39,14 +39,15 @@ def run(options: Namespace) -> None:
         group = (given["input_ids"][:, :1] == prompts[:, 0]).int().argmax(1)
         output.last_hidden_state[given["position_ids"] >= ends[group, None]] = predicts_end
 
-    def roll_out(work: Workload) -> None:
+    def roll_out(work: Workload, window: int | None = None) -> None:
         texts = [text for text in as_prompts(prompts) for _ in range(GROUP_SIZE)][: work.rows]
         anchors = [[Anchor(str(10 + row), row)] for row in range(work.rows)]
-        decoding = Decoding(length=work.length, block=work.block, steps=work.steps)
+        decoding = Decoding(length=work.length, block=work.block, steps=work.steps, window=window)
         with backbone.model.base_model.register_forward_hook(end_replies, with_kwargs=True):
             replies[:] = [rollout.text for rollout in denoise(backbone, texts, decoding, anchors, stop_early=True)]
 
     jobs: dict[str, Callable[[Workload], None]] = {"trunk": partial(run_trunk, backbone), "ours": roll_out}
+    jobs["ours, with a window of one block"] = partial(roll_out, window=WORK.block)
     for job in jobs.values():
         job(WORK._replace(rows=2, length=WORK.block, steps=1))  # a warm-up
     timed = {name: partial(seconds_of, partial(job, WORK)) for name, job in jobs.items()}

@@ -288,3 +288,20 @@ def test_on_a_gpu_a_step_never_waits_and_graphs_change_nothing(conformance, monk
         with monkeypatch.context() as patch:
             patch.setattr(masked_sampler.MaskedSampler, "_step", strictly)
             assert denoise(backbone, *job) == expected
+
+
+def test_a_window_hides_far_masks_but_no_anchor_and_no_suffix(conformance):
+    backbone, decoding = conformance("llada"), Decoding(length=16, block=4, steps=4, window=2)
+    start = len(backbone.codec.canvas("a prompt", 16).before)
+
+    def fed(prompt, anchors):
+        with trunk_inputs(backbone) as shapes:
+            (rollout,) = denoise(backbone, [prompt], decoding, [anchors])
+        return rollout, [width for _, width in shapes]
+
+    rollout, widths = fed("a prompt", [])
+    assert widths == [start + seen for seen in (6, 10, 14, 16)]
+    (short,) = denoise(backbone, ["a prompt"], Decoding(length=6, block=4, steps=2))
+    assert rollout.token_ids[:4] == short.token_ids[:4]
+    assert fed("a prompt", [Anchor("x", 10)])[1] == [start + seen for seen in (13, 13, 14, 16)]
+    assert len(set(fed(Hole("a", "b", 16), [])[1])) == 1

@@ -14,6 +14,7 @@ from anchordlm.denoising.sampler import stream
 from .test_savings import MODES, rows_fed, with_ends
 
 MORE_MODES = [{"edit_threshold": 0.02, "edit_steps": 2}, {"schedule": "proportional", "eos_penalty": 2.0}]
+MORE_MODES += [{"window": 2}, {"window": 0, "cache": "dual"}]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

@@ -21,3 +21,11 @@ def test_the_replies_of_groups_end_at_two_fifths_of_the_canvas(benchmark):
 
 def test_both_losses_of_finetuning_are_timed(benchmark, debug_recipe):
     assert "anchored / plain" in benchmark("finetune", debug_recipe)
+
+
+def test_menus_are_profiled(benchmark, debug_recipe, model_folder):
+    frozen = f"backbone={{model: {model_folder('modernbert')}}}", "finetune=null", "policy={kind: scorer}"
+    header, _, figures = benchmark("menus", debug_recipe, *frozen, "warm_start={}", "--tasks=3").splitlines()[-3:]
+    figures = dict(zip(header.strip("| ").split(" | "), figures.strip("| ").split(" | "), strict=True))
+    assert float(figures["rows in a pass"]) > 1
+    assert 0 < int(figures["of the rest, linear layers"].rstrip("%")) < 100
