@@ -12,9 +12,8 @@ from typing import Any
 from anchordlm.core.task import Task
 from anchordlm.migrations import records_with_costs
 from anchordlm.utils import distributed
-from anchordlm.utils.errors import InputError
 from anchordlm.utils.logging import bar
-from anchordlm.utils.storage import write_lines, writing
+from anchordlm.utils.storage import each_line, write_lines, writing
 
 Record = dict[str, Any]  # it has at least a `task_id` and `flops`
 Work = Callable[[Sequence[Task]], list[Record]]  # makes a record for each task
@@ -65,14 +64,9 @@ def fill_records(
 
 def _read(path: Path) -> Iterator[Record]:
     """Yield a file's records one at a time. A missing file has none, and an unfinished last line is left out."""
-    if not path.exists():
-        return
-    try:
-        with path.open(encoding="utf-8") as lines:
-            for line in lines:
-                yield from records_with_costs([json.loads(line)] if line.endswith("\n") else [])
-    except ValueError as error:
-        raise InputError(f"{path} is damaged ({error}). Delete the damaged line, or the file.") from None
+    if path.exists():
+        for record in each_line(path):
+            yield from records_with_costs([record])
 
 
 def _shared(records: Iterator[Record]) -> Iterator[Record]:

@@ -103,10 +103,14 @@ def write_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
+    return list(each_line(path))
+
+
+def each_line(path: Path) -> Iterator[dict[str, Any]]:
     """Read a JSON Lines file that we wrote. A last line that a killed process left unfinished is dropped."""
     try:
         with path.open(encoding="utf-8") as lines:
-            return [json.loads(line) for line in lines if line.endswith("\n")]
+            yield from (json.loads(line) for line in lines if line.endswith("\n"))
     except ValueError as error:
         raise InputError(f"{path} is damaged ({error}). Delete the damaged line, or the file.") from None
 
