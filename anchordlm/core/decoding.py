@@ -109,8 +109,11 @@ class Decoding(Settings):
         return validate(Decoding, inherited | self.model_dump(exclude_unset=True, exclude=unset))
 
     def without_tries(self) -> dict[str, Any]:
-        """Return the settings that the sampler reads, for the key of anything that it has made."""
-        return self.model_dump(exclude={"tries"})
+        """Return the settings that the sampler reads, for the key of anything that it has made.
+
+        Stored keys have no `window`, so it counts only where it is set.
+        """
+        return self.model_dump(exclude={"tries"} if self.window is not None else {"tries", "window"})
 
     @property
     def is_random(self) -> bool:

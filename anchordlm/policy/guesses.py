@@ -6,7 +6,6 @@ policy never has to count the backbone's tokens, and a guess that tells the back
 """
 
 import re
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -64,7 +63,7 @@ class Guesses:
         return max(self.scores, key=self.scores.__getitem__, default="")
 
     def best(self, count: int) -> list[tuple[str, float]]:
-        return Counter(self.scores).most_common(count)
+        return sorted(self.scores.items(), key=lambda guess: -guess[1])[:count]
 
     def offer(self, written: str, score: float, ended_score: float, codec: Codec) -> bool:
         """Keep a beam's text if it fills the hole, and return whether the beam is worth extending."""
