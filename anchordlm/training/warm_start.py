@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
-from functools import cache
+from functools import cache, lru_cache
 from itertools import islice
 from pathlib import Path
 
@@ -29,6 +29,7 @@ from anchordlm.utils.logging import log
 Spans = tuple[Anchor, ...]  # the anchors of one proposal
 Answers = tuple[Sequence[Task], Callable[[Task], list[str]]]  # the tasks that have answers, and a function to get them
 _TOKENIZER_EXAMPLES = 5000
+_KEPT_EXAMPLES = 4096  # after rejection sampling the same few examples recur, so their tokens are kept
 _DRAFTED_TASKS = 256  # the backbone drafts answers to this many tasks, where no task has a reference
 
 
@@ -48,13 +49,13 @@ def warm_start(
         policy = LanguageModelPolicy.new(settings, engine.backbone, engine.decoding)
         tokenizer = policy.tokenizer
 
-    def example(index: int) -> Example:
-        prompt, target = dataset[index]
+    @lru_cache(_KEPT_EXAMPLES)
+    def example(prompt: str, target: str) -> Example:
         written = tokenizer.encode(target, add_special_tokens=False)
         return continuation(tokenizer(prompt)["input_ids"], [*written, tokenizer.eos_token_id])
 
     if stage.settings.steps:
-        supervise(stage, policy.model, example)
+        supervise(stage, policy.model, lambda index: example(*dataset[index]))
     return policy
 
 
