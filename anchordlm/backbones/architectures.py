@@ -25,6 +25,7 @@ from anchordlm.backbones import attention, scratch
 from anchordlm.backbones.backbone import Backbone, logits_at
 from anchordlm.backbones.codec import Codec
 from anchordlm.backbones.families import CAUSAL, Config, Family
+from anchordlm.backbones.quantizing import TORCHAO
 from anchordlm.backbones.settings import Size
 from anchordlm.core.decoding import Decoding
 from anchordlm.utils.errors import InputError
@@ -137,6 +138,13 @@ class StockDecoder(Architecture):
         ours = {"config": deepcopy(config), "key_mapping": dict(self.family.keys)}
         with self._splitting_qkv():
             return AutoModelForCausalLM.from_pretrained(name, attn_implementation=attention.NAME, **ours, **options)
+
+    def check_options(self, **options: object) -> None:
+        if self.family.fused_qkv and options.get("quantize") in TORCHAO:
+            raise InputError(
+                f"torchao can't load the family {self.family.name}, whose checkpoints join the queries, keys and "
+                "values in one tensor. Use quantize=8bit or 4bit."
+            )
 
     @torch.no_grad()
     def check_runs(self, backbone: Backbone) -> None:

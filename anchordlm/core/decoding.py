@@ -44,7 +44,7 @@ class Decoding(Settings):
     threshold: float | None = Field(default=None, gt=0, le=1)  # also set each token that is at least this likely
     cache: Literal["prefix", "dual"] | None = None
     trim: bool = False  # drop the canvas past an end token
-    window: int | None = Field(default=None, ge=0)  # feed only so many masks past the open block and the last anchor
+    window: int | None = Field(default=None, ge=0, le=2**20)  # feed only so many masks past the block and the anchors
     # ReMDM.
     remask: Literal["cap", "rescale", "confidence", "loop"] | None = None
     remask_rate: float | None = Field(default=None, ge=0, le=1)  # the paper's eta; None: its value for the schedule

@@ -89,7 +89,7 @@ class Batch:
         """Cache the keys and values of a block model's prompts, and return how many columns of each row that covers.
 
         Such a prompt doesn't see what follows it, so each distinct one is read once, a chunk at a time. The rows before
-        `first_new` have theirs cached already. Where nothing would be saved, the prompts are left to the next pass.
+        `first_new` have theirs cached already.
         """
         codec, read = self.backbone.codec, 0 * self.starts
         if not codec.block:
@@ -99,8 +99,6 @@ class Batch:
             final = (final - codec.shift).clip(0) // codec.block * codec.block
         first = dict[tuple[int, ...], int]()
         sources = np.array([first.setdefault(tuple(canvas.before), row) for row, canvas in enumerate(self.canvases)])
-        if not first_new and len(first) == len(sources) and final.max() <= chunk:
-            return read
         self.kv_cache = self.kv_cache or KVCache(*self.ids.shape)
         readers = np.unique(sources[sources >= first_new])
         while len(rows := readers[read[readers] < final[readers]]):

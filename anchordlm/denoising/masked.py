@@ -40,6 +40,7 @@ class MaskedDiffusion(Diffusion):
     def fill(
         self, backbone: Backbone, rows: Sequence[PinnedCanvas], decoding: Decoding, options: FillOptions
     ) -> list[FilledCanvas]:
+        """Gather all that `stream` yields. The sampler calls `stream`, so that is the method to override."""
         queue = Queue(backbone, [row.canvas for row in rows], None)
         work = partial(self.stream, backbone, rows, decoding=decoding, options=options)
         done = {index: row for finished in queue.run(work) for index, row in finished.items()}

@@ -211,8 +211,10 @@ def _contradicted_key(stated: PolicySettings, saved: PolicySettings) -> str | No
         and stated.composer not in (PolicySettings().composer, saved.composer),
         **{f"reviser.{key}": value != getattr(saved.reviser, key) for key, value in reviser.items() if value},
         "scorer.menu": "menu" in scorer_keys and menu(stated) != menu(saved),
-        "scorer.states": "states" in scorer_keys and stated.scorer.states != saved.scorer.states,
-        "scorer.hidden": "hidden" in scorer_keys and stated.scorer.hidden != saved.scorer.hidden,
+        **{
+            f"scorer.{key}": key in scorer_keys and getattr(stated.scorer, key) != getattr(saved.scorer, key)
+            for key in ("lengths", "states", "hidden")
+        },
     }
     return next((key for key, differs in differences.items() if differs), None)
 

@@ -102,9 +102,12 @@ class SharedPasses:
         for logits in self.backbone.predictions(states, torch.tensor(in_hole, device=states.device)):
             probabilities = logits.softmax(-1)
             top = probabilities.topk(_TOP_TOKENS)
+            # topk orders a tie as it likes, and bfloat16 has many. The first token must be the sampler's.
+            first = logits.argmax(-1, keepdim=True)
+            tokens = torch.cat([first, top.indices.where(top.indices != first, top.indices[:, :1])[:, 1:]], 1)
             # A token's log-probability is the top one's, less its logit's distance from the top one's.
-            distances = logits.sub_(logits.gather(1, top.indices[:, :1])).clamp_(min=_LEAST_LOG_PROB)
-            parts.append((top.indices, top.values, -top.values[:, 0].log() - distances.mul_(probabilities).sum(-1)))
+            distances = logits.sub_(logits.gather(1, first)).clamp_(min=_LEAST_LOG_PROB)
+            parts.append((tokens, top.values, -top.values[:, 0].log() - distances.mul_(probabilities).sum(-1)))
         columns = (*map(torch.cat, zip(*parts, strict=True)), states.float())
         by_canvas = (column.cpu().split(list(map(len, by_start))) for column in columns)
         return [ForwardStats(*fields) for fields in zip(*by_canvas, strict=True)]

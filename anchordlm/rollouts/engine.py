@@ -82,7 +82,7 @@ class RolloutEngine:
                 shown, anchors = list(map(hint, shown, anchors)), [()] * len(tasks)
             proposed = perf_counter()
             own = [proposal.rollout for proposal in proposals if proposal.rollout]
-            rollouts = own or self.denoise(shown, anchors, seeds)
+            rollouts = own or self.denoise(shown, anchors, seeds, tasks if self.grader else ())
         denoised = perf_counter()
         grades = self.grade(tasks, rollouts) if self.grader else []
         seconds = {"propose": proposed - start, "denoise": denoised - proposed, "rewards": perf_counter() - denoised}
@@ -97,26 +97,32 @@ class RolloutEngine:
         ]
 
     def denoise(
-        self, tasks: Sequence[Any], anchors: Sequence[Sequence[Anchor]], seeds: int | Sequence[int]
+        self,
+        tasks: Sequence[Any],
+        anchors: Sequence[Sequence[Anchor]],
+        seeds: int | Sequence[int],
+        graded: Sequence[Task] = (),
     ) -> list[Rollout]:
-        """Denoise each task. Finished rows are tested while the others go on, and `grade` reuses the verdicts."""
+        """Denoise each task.
+
+        `graded` are the tasks that `grade` will be given with these rollouts. Their tests then start as rows finish,
+        while the others go on, and `grade` reuses the verdicts.
+        """
         if self.best_of > 1:
             return [group[0] for group in self.samples(tasks, anchors, seeds)]
         done: dict[int, Rollout] = {}
         untested: list[int] = []
         testing: Future[Any] | None = None
         batch_size = self.batch_size
-        if self.grader and not batch_size and self.backbone.device.type != "cpu":  # or all might finish at once
+        if graded and not batch_size and self.backbone.device.type != "cpu":  # or all might finish at once
             batch_size = max(_FEWEST_ROWS, -(-len(tasks) // 2))
         for finished in replace(self, batch_size=batch_size).stream(tasks, anchors, seeds):
             done |= finished
-            untested += [index for index in finished if self.grader and tasks[index].has_verdict]
+            untested += [index for index in finished if graded and graded[index].has_verdict]
             if untested and len(done) < len(tasks) and (testing is None or testing.done()):
-                texts = [tasks[index].until_stop(done[index].text) for index in untested]
-                testing = _TEST_THREAD.submit(rewards.verdicts, [tasks[index] for index in untested], texts)
+                texts = [graded[index].until_stop(done[index].text) for index in untested]
+                testing = _TEST_THREAD.submit(rewards.verdicts, [graded[index] for index in untested], texts)
                 untested = []
-        if testing:
-            testing.exception()  # waits; `grade` meets any error again, and reports it
         return [done[index] for index in range(len(tasks))]
 
     def samples(
@@ -129,7 +135,7 @@ class RolloutEngine:
         rows = [row for row in range(len(tasks)) for _ in range(self.best_of)]
         if not isinstance(seeds, int):
             seeds = [derive_seed(seed, sample) for seed in seeds for sample in range(self.best_of)]
-        sampler = replace(self, best_of=1, grader=None)
+        sampler = replace(self, best_of=1)
         samples = sampler.denoise([tasks[row] for row in rows], [anchors[row] for row in rows], seeds)
         groups = (samples[start : start + self.best_of] for start in range(0, len(rows), self.best_of))
         ranked = []
@@ -176,6 +182,7 @@ class RolloutEngine:
 
     def grade(self, tasks: Sequence[Task], rollouts: Sequence[Rollout]) -> list[Grade]:
         assert self.grader is not None
+        _TEST_THREAD.submit(bool).result()  # waits for tests that `denoise` started; any error of theirs comes up again
         anchors, texts = [rollout.anchors for rollout in rollouts], [rollout.text for rollout in rollouts]
         written = [self.backbone.codec.written(rollout.token_ids) for rollout in rollouts]
         return self.grader.grade(tasks, anchors, texts, written)

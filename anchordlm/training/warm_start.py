@@ -142,7 +142,7 @@ class WarmStartDataset:
         groups = [list(dict.fromkeys([(), *self._spans_to_try(task)])) for task in tasks]
         rows = [task for task, choices in zip(tasks, groups, strict=True) for _ in choices]
         seeds = [derive_seed(self.seed, "search", task.task_id) for task in rows]
-        rollouts = self.engine.denoise(rows, [choice for choices in groups for choice in choices], seeds)
+        rollouts = self.engine.denoise(rows, [choice for choices in groups for choice in choices], seeds, rows)
         outcomes = zip(rollouts, self.engine.grade(rows, rollouts), strict=True)
         records = []
         for task, choices in zip(tasks, groups, strict=True):

@@ -243,7 +243,7 @@ class Server:
             exceeded = exceeded or _OVERFULL
         if code == -signal.SIGKILL and not child.is_stopped:
             exceeded = exceeded or (Status.GRADER_FAULT.value, KILLED)
-        if code == 1:  # as `_fork` exits after raising the alarm
+        if code:  # after raising the alarm, a fork exits with 1 or is killed
             with suppress(BlockingIOError):
                 exceeded = (Status.GRADER_FAULT.value, os.read(self.alarm, 500).decode(errors="replace"))
         return marshal.dumps((exceeded, code, seconds))  # the judge trusts the server, and this is lighter than pickle

@@ -50,3 +50,8 @@ def test_an_adapter_goes_on_eight_bits(conformance, tmp_path, fp8_on_the_cpu, qu
 def test_fp8_is_refused_where_it_cannot_run(conformance):
     with pytest.raises(InputError, match="On another device, use int8"):
         load_backbone(conformance("llada").name, "cpu", quantize="fp8")
+
+
+def test_a_family_with_a_fused_tensor_is_refused(conformance):
+    with pytest.raises(InputError, match="Use quantize=8bit or 4bit"):
+        load_backbone(conformance("llada2").name, "cpu", quantize="int8")

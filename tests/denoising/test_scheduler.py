@@ -85,3 +85,12 @@ def test_fill_gives_its_rows_in_order(conformance):
     options = FillOptions(trace=False, stop_early=False, shared_first_passes=lambda starts: None)
     filled = diffusion_of(backbone.codec).fill(backbone, rows, decoding.over(backbone.decoding), options)
     assert [row.token_ids for row in filled] == [row.token_ids for row in denoise(backbone, prompts, decoding)]
+
+
+@pytest.mark.parametrize("name", ["sdar", "nemotron"])
+def test_a_prompt_is_shared_rightly_when_a_row_leaves_before_any_step(conformance, name):
+    first, second = "def add(a, b): return a + b", "for x in xs: print(x + 1);"
+    holes = [Hole(first, "", 4), Hole(second, "", 8), Hole(second, "", 16)]
+    job = conformance(name), holes, Decoding(), [[Anchor("QQQQ", 0)], [], []]
+    alone, together = denoise(*job, batch_size=1), denoise(*job)
+    assert [row.score for row in together] == pytest.approx([row.score for row in alone], abs=1e-4)

@@ -10,6 +10,7 @@ from anchordlm import (
     InputError,
     PromptView,
     Task,
+    denoise,
 )
 from anchordlm.core.anchor_settings import AnchorLimits
 from anchordlm.policy import candidates
@@ -166,3 +167,13 @@ def test_a_runner_up_token_is_offered_where_the_backbone_ranks_it(backbone):
     assert len({anchor.position for anchor in offered}) > 1
     for anchor in offered:
         assert anchor.text in [view.codec.continuation([token]) for token in stats.tokens[anchor.position, 1:].tolist()]
+
+
+def test_a_tie_for_the_top_token_goes_as_the_samplers_does(backbone, monkeypatch):
+    head = backbone.head
+    monkeypatch.setattr(backbone, "head", lambda hidden: head(hidden).clamp(max=0))
+    hole = Hole("x = ", "\n", 9)
+    (stats,) = PromptView(backbone, hole, (), Decoding(), AnchorLimits(), None).forward_stats([Candidate()])
+    assert (stats.probabilities[:, 0] == stats.probabilities[:, 1]).any()
+    assert stats.tokens[:, 0].tolist() == denoise(backbone, [hole], Decoding(steps=1))[0].token_ids
+    assert all(len(set(row)) == len(row) for row in stats.tokens.tolist())

@@ -2,7 +2,8 @@
 
 import threading
 
-from anchordlm import Decoding, Task, denoise
+from anchordlm import Decoding, Hole, Task, denoise
+from anchordlm.policy.proposals import Proposal
 from anchordlm.rewards.grader import Grader
 from anchordlm.rewards.reward import RewardSettings
 from anchordlm.rollouts.engine import RolloutEngine
@@ -15,7 +16,7 @@ def test_a_batch_is_graded_while_the_next_is_denoised(conformance):
     with backbone.model.model.norm.register_forward_hook(
         lambda *_: overlapped.append(bool(overlapped) and graded.wait(10))
     ):
-        rollouts = engine.denoise(tasks, [[], []], [0, 1])
+        rollouts = engine.denoise(tasks, [[], []], [0, 1], tasks)
     assert overlapped == [False, True]
     assert [grade.reward for grade in engine.grade(tasks, rollouts)] == [0, 0]
 
@@ -30,3 +31,12 @@ def test_an_answer_that_is_cut_at_a_stop_string_is_graded_once(conformance):
     ]
     RolloutEngine(backbone, decoding, Grader([RewardSettings(name="tests")]), batch_size=1).run(tasks, 0)
     assert sorted(seen) == sorted(text[: text.index(text[-1])] for text in texts)
+
+
+def test_a_hole_whose_length_a_policy_chose_is_graded_once(conformance):
+    seen, grader = [], Grader([RewardSettings(name="tests")])
+    holes = [Hole(f"x{n} = ", "\n", (1, 4)) for n in range(4)]
+    tasks = [Task(hole.prefix, "", hole=hole, verifier=lambda task, text: seen.append(text)) for hole in holes]
+    engine = RolloutEngine(conformance("llada"), Decoding(), grader, batch_size=1)
+    engine.run(tasks, 0, lambda tasks: [Proposal("", length=2)] * len(tasks))
+    assert len(seen) == 4
