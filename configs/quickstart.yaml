@@ -9,12 +9,11 @@ backbone:
 finetune:  # AnCoder, whose loss stresses a program's key tokens; nothing is pinned in this stage
   objective: anchored
   denoiser_layers: 1
-  steps: 800
-  batch_size: 32
+  steps: 900
+  batch_size: 48
   optimizer: muon
-  learning_rate: 1.5e-2
-  embedding_rate: 3e-3  # at a higher rate, the backbone may never learn to copy its prompt's numbers
-  save_every: 200
+  learning_rate: 1e-2
+  save_every: 100
 decoding:
   length: 44
   steps: 5
@@ -25,20 +24,19 @@ policy:
 warm_start:
   search_tasks: 600
   no_anchor_share: 0.01
-  steps: 500
+  steps: 900
   batch_size: 32
   optimizer: muon
-  learning_rate: 2e-2
-  save_every: 250
+  learning_rate: 1e-2
+  save_every: 100
 grpo:
-  validate_every: 12
-  steps: 60
-  batch_size: 48
+  validate_every: 14
+  steps: 70
+  batch_size: 64
   group_size: 4
   temperature: 0.7
-  optimizer: muon
-  learning_rate: 3e-3
-  save_every: 30
+  learning_rate: 1e-3
+  save_every: 35
 rewards:
   - {name: success, weight: 1.0}
   - {name: syntax, weight: 0.1}

@@ -68,7 +68,7 @@ class StageRun(Generic[SettingsType]):
         is_spread = len(set(getattr(model, "hf_device_map", {}).values())) > 1
         if not is_spread:
             model = model.to(pick_device(self.device))
-        return Muon(model, self.settings.learning_rate, _BETAS, self.settings.embedding_rate), None
+        return Muon(model, self.settings.learning_rate, _BETAS), None
 
     def arguments(self, model: Any) -> dict[str, Any]:
         """Return keywords for TrainingArguments or a subclass. With no `model`, mixed precision is off."""
@@ -149,14 +149,12 @@ def _hide_harmless_missing_keys(model: Any) -> Iterator[None]:
 class Muon(torch.optim.AdamW):
     """Muon (Jordan et al., 2024) on hidden weight matrices and AdamW on the rest, as one optimizer.
 
-    `embedding_rate`, if given, is the learning rate of that rest: embeddings, the vocabulary head, norms and biases.
     torch.optim.Muon won't do here: it takes matrices only, and always works in bfloat16, which many CPUs only emulate.
     """
 
-    def __init__(self, model: Any, lr: float, betas: tuple[float, float], embedding_rate: float | None = None) -> None:
+    def __init__(self, model: Any, lr: float, betas: tuple[float, float]) -> None:
         self._model = model
         super().__init__(self._groups(model.modules()), lr=lr, betas=betas, weight_decay=0.0)
-        self.param_groups[1]["lr"] = embedding_rate or lr
 
     def _groups(self, layers: Iterable[torch.nn.Module]) -> list[dict[str, Any]]:
         """Return two groups: these layers' trained hidden matrices, or stacks of them, and all other weights."""

@@ -62,7 +62,6 @@ class StageSettings(Settings):
     accumulation: int = Field(default=1, gt=0)
     optimizer: Literal["adamw", "muon"] = "adamw"
     learning_rate: float = Field(default=1e-4, gt=0)
-    embedding_rate: float | None = Field(default=None, gt=0)
     warmup_share: float = Field(default=0.05, ge=0, lt=1)
     save_every: int = Field(default=50, gt=0)
 

@@ -2,8 +2,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from anchordlm.training.loop import Muon, StageRun, orthogonalise
-from anchordlm.training.settings import StageSettings
+from anchordlm.training.loop import Muon, orthogonalise
 
 
 def test_orthogonalising_keeps_the_singular_vectors_and_evens_the_values():
@@ -28,21 +27,6 @@ def tiny(kind):
 @pytest.mark.parametrize(("kind", "matrices"), [("gpt2", 4), ("llama", 7), ("mixtral", 7)])
 def test_every_hidden_matrix_gets_muon_whatever_its_layers_class(kind, matrices):
     assert len(Muon(tiny(kind), 0.1, (0.9, 0.9)).param_groups[0]["params"]) == matrices
-
-
-def test_the_embedding_rate_changes_the_steps_of_all_but_the_hidden_matrices(tmp_path):
-    def first_step(embedding_rate):
-        torch.manual_seed(0)
-        model, settings = tiny("llama"), StageSettings(optimizer="muon", embedding_rate=embedding_rate)
-        before = {name: weight.detach().clone() for name, weight in model.named_parameters()}
-        optimizer, _ = StageRun("stage", settings, tmp_path, device="cpu").optimizers(model)
-        model(torch.tensor([[1, 2]])).logits.sum().backward()
-        optimizer.step()
-        return {name: weight.detach() - before[name] for name, weight in model.named_parameters()}
-
-    plain, faster = first_step(None), first_step(10 * StageSettings().learning_rate)
-    for name, step in plain.items():
-        torch.testing.assert_close(faster[name], step * (1 if "_proj" in name else 10), atol=2e-6, rtol=0)
 
 
 def test_a_run_that_began_with_adamw_on_gpt2s_layers_resumes():
