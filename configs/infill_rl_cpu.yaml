@@ -11,7 +11,6 @@ decoding:
 policy:
   scorer:
     menu: [lengths, guesses]
-    lengths: [3, 4, 5, 6, 7]  # the backbone seldom fills a longer line without a guess, which brings its own length
 evaluation:
   arms: [fixed_length, true_length, untrained, warm_start, guess_alone, policy]
   fixed_tasks: 120
