@@ -7,6 +7,7 @@ stopping early, editing and the adaptive modes make that depend on the predictio
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -27,7 +28,7 @@ _REMASK_RATES = {"cap": 0.008, "rescale": 0.015, "confidence": 1.0, "loop": 0.02
 _NO_BLOCK = Block(0, 0, 0, ())
 
 
-@dataclass(slots=True)
+@dataclass
 class Row:
     """How far one row has come. It is kept on the host."""
 
@@ -57,7 +58,7 @@ class Row:
         """How many tokens the schedule sets in its next step."""
         return self.block.counts[self.step] if self.step < len(self.block.counts) else 0
 
-    @property
+    @cached_property
     def pinned_end(self) -> int:
         """The position after its last anchor."""
         return max((position + 1 for position, token in enumerate(self.given.pinned) if token is not None), default=0)
