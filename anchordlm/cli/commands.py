@@ -52,6 +52,33 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON Lines.")]
 
 
 @app.command()
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The project's folder. It is made if it is missing.")],
+    kind: Annotated[
+        str, typer.Option("--for", metavar="text|code|maths|repair|pytest", help="The kind of task to train on.")
+    ] = "text",
+) -> None:
+    """Write a small project that trains on a CPU: a recipe, tasks and a reward.
+
+    The kind of task decides the kind of policy. With `--for pytest`, a folder that already has pytest tests gets only
+    the recipe and the reward, and the tasks come from its code. No file is ever overwritten.
+    """
+    from anchordlm.cli.starting import show_project
+    from anchordlm.workflows.init import write_project
+
+    show_project(write_project(folder, kind))
+
+
+@app.command()
+def recipes() -> None:
+    """List the shipped recipes, each with its purpose, hardware and time."""
+    from anchordlm.cli.starting import show_recipes
+    from anchordlm.recipes.catalogue import shipped_recipes
+
+    show_recipes(shipped_recipes())
+
+
+@app.command()
 def quickstart(out: Out, overrides: Overrides = None) -> None:
     """Run the whole loop on generated tasks, with no download."""
     train("quickstart", out, overrides)
