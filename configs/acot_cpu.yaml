@@ -1,5 +1,9 @@
-# GPT-2 with an anchored chain of thought, a plain one and none, for train-backbone. It is sized for 2 CPU cores, so the
-# tasks are generated, and shorter than ProsQA's own. To test on those, add
+# Purpose: Train GPT-2 with an anchored chain of thought, a plain one and none, and compare the three.
+# Command: train-backbone
+# Hardware: 1 CPU core
+# Time: 26 minutes
+#
+# The logic tasks are generated, and are shorter than ProsQA's own. To test on ProsQA's files, add
 # env.data=FOLDER env.hops=4 env.distractors=14 decoding.length=128.
 seed: 0
 env:
@@ -10,7 +14,7 @@ env:
 backbone:
   model: openai-community/gpt2
 acot:
-  slots: 4  # a name and three concepts
+  slots: 4  # room for a name and three concepts
   steps: 100
   batch_size: 4
   learning_rate: 1e-4

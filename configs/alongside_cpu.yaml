@@ -1,6 +1,10 @@
-# A tiny backbone and policy, trained in turns: in each round the policy trains over the frozen
-# backbone, and then the backbone takes AnCoder updates on the rollouts that succeeded. One denoising step and
-# short anchors make the tasks hard for a policy alone.
+# Purpose: Train a tiny backbone and its policy in turns.
+# Command: train
+# Hardware: 1 CPU core
+# Time: 6 minutes
+#
+# In each round the policy trains over the frozen backbone. The backbone is then fine-tuned, with AnCoder's objective,
+# on the rollouts that succeeded. One denoising step and short anchors make the tasks too hard for a policy alone.
 extends: coupled_grpo_cpu  # for its tasks, its backbone and its rewards
 reinforce: null
 measures: null
@@ -23,7 +27,7 @@ warm_start:
   learning_rate: 1e-2
   save_every: 200
 grpo:
-  validate_every: 0  # each round is measured anyway, and its last policy goes on
+  validate_every: 0  # every round is measured anyway, and the next round starts from its last policy
   steps: 32
   batch_size: 64
   group_size: 8

@@ -1,5 +1,10 @@
-# AnCoder from scratch on the generated tasks, for train-backbone: two stages, with AnchorTree's labels.
-# The anchor network also learns to predict those labels, and the backbone decodes by them, with the adaptive schedule.
+# Purpose: Train a tiny AnCoder backbone from scratch on generated programs.
+# Command: train-backbone
+# Hardware: 1 CPU core
+# Time: 4 minutes
+#
+# The model has two stages, and AnchorTree weights each token by its place in the syntax tree. The first stage also
+# learns to predict those weights, so that the sampler can fill the heaviest tokens first.
 env:
   name: generated
 backbone:

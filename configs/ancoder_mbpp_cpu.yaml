@@ -1,5 +1,10 @@
-# AnCoder on real weights and real Python, for train-backbone: ModernBERT-base, with LoRA and a denoiser, learns the
-# lines of MBPP's training solutions. MBPP comes from the hub; for a copy on disk, add env.data=path/to/mbpp.jsonl.
+# Purpose: Fine-tune ModernBERT-base with AnCoder's objective on the lines of MBPP's solutions.
+# Command: train-backbone
+# Hardware: 1 CPU core
+# Time: 13 minutes
+#
+# It trains a LoRA adapter and a new denoiser layer.
+# MBPP is downloaded from the hub. To use a copy on disk, add env.data=path/to/mbpp.jsonl.
 env:
   name: infill
   source: mbpp
@@ -21,7 +26,7 @@ measures:
   rows: 100
   draws: 2
 evaluation:
-  overlap: drop  # one training line is also a test line
+  overlap: drop  # drops the one training line that is also a test line
   tasks: 150
 logging:
   every: 20

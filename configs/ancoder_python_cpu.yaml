@@ -1,5 +1,10 @@
-# AnCoder from scratch on real Python functions, for train-backbone. It writes a function's whole body under its def line.
-# The functions are the standard library's; for more, set env.data=[stdlib, FOLDER].
+# Purpose: Train a small AnCoder backbone from scratch to write the bodies of Python functions.
+# Command: train-backbone
+# Hardware: 1 CPU core
+# Time: about 33 minutes
+#
+# The functions come from the standard library. To add your own, set env.data=[stdlib, FOLDER].
+# The time is an estimate from the measured time of one step.
 extends: ancoder_cpu
 env:
   name: python_functions
@@ -14,7 +19,7 @@ decoding:
   length: 256
   steps: 16
   schedule: even
-  order: confidence  # on real code it is far better than anchor_weights
+  order: confidence  # on real code this order is far better than anchor_weights
   temperature: 1.0
 measures:
   rows: 1000

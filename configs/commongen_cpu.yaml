@@ -1,10 +1,15 @@
-# Several anchors, on real weights and one CPU core. Frozen ModernBERT-base writes a sentence around three to five
-# words, and a composer chooses their order, forms and gaps, and the sentence's length. No reward reads a reference.
-# CommonGen comes from the hub; for a copy on disk, add env.data=path/to/folder.
+# Purpose: Train a composer to place required words, so that ModernBERT-base writes a sentence around them.
+# Command: train
+# Hardware: 1 CPU core
+# Time: 29 minutes
+#
+# Each task has three to five words. The composer chooses their order, their forms, the gaps between them and the
+# sentence's length. No reward reads a reference.
+# CommonGen is downloaded from the hub. To use a copy on disk, add env.data=path/to/folder.
 seed: 0
 env:
   name: commongen
-  train: 160  # few, so that later epochs and other seeds find most passes cached
+  train: 160  # with few tasks, later epochs and other seeds find most passes in the cache
 backbone:
   model: answerdotai/ModernBERT-base
 decoding:

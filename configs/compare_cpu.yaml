@@ -1,5 +1,9 @@
-# Five masked LMs and a left-to-right baseline fill one line of an MBPP solution, sized for 2 CPU cores.
-# MBPP comes from the hub; for a copy on disk, add envs.0.data=path/to/mbpp.jsonl.
+# Purpose: Compare five masked LMs and a left-to-right model at filling one line of an MBPP solution.
+# Command: compare
+# Hardware: 2 CPU cores
+# Time: 30 minutes
+#
+# MBPP is downloaded from the hub. To use a copy on disk, add envs.0.data=path/to/mbpp.jsonl.
 seeds: [0]
 envs:
   - {name: infill, source: mbpp, max_program_chars: 250}
@@ -12,7 +16,7 @@ backbones:
   - {model: HuggingFaceTB/SmolLM2-135M-Instruct, engine: transformers}
 arms: [none]
 decoding:
-  length: 32  # the baseline's limit; a backbone is told the line's length
+  length: 32  # the most tokens that the left-to-right model may write; a backbone is told the line's length
   steps: 4
 sweeps:
   order: [confidence, random]

@@ -1,6 +1,11 @@
-# The open models of Li et al.'s study of diffusion LMs for code, for GPUs of 40 GB or more. IT HAS NOT BEEN RUN.
-# The study's exact prompts and settings aren't known, so expect our scores to differ from those shown beside them.
-# Its MBPP is the 500-problem test split. It gives no "+" scores; those here are from DiffuCoder's paper.
+# Purpose: Run ten open models on HumanEval and MBPP, and show their published scores beside ours.
+# Command: compare
+# Hardware: GPUs, 40 GB
+# Time: not run
+#
+# The models are those of Li et al.'s study of diffusion LMs for code. The study's exact prompts and settings aren't
+# known, so expect the scores to differ. Its MBPP is the test split of 500 problems. It gives no scores for HumanEval+
+# or MBPP+, so those come from DiffuCoder's paper.
 device: cuda
 envs:
   - {name: humaneval}
@@ -25,7 +30,7 @@ backbones:
     published:
       - {source: "Li et al., arXiv 2509.11252, earlier version", scores: {humaneval: 76.2, mbpp: 65.8}}
   - model: Dream-org/DreamOn-v0-7B
-    family: dream  # on a canvas of fixed length, without its own growing and shrinking
+    family: dream  # runs it on a canvas of fixed length, which DreamOn would otherwise grow and shrink
     published:
       - {source: "Li et al., arXiv 2509.11252, earlier version", scores: {humaneval: 51.2, mbpp: 53.0}}
   - model: apple/DiffuCoder-7B-cpGRPO

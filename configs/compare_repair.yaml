@@ -1,6 +1,11 @@
-# Repair on HumanEvalFix with one try and with ten: a masked LM's arms beside a left-to-right model that rewrites the
-# function. Add a trained reviser with policies=[runs/repair]. Tuned arms choose on faults planted in MBPP.
-# Both sets come from the hub; for copies on disk, add envs.0.data=... and envs.0.tune_on.data=path/to/mbpp.jsonl.
+# Purpose: Compare ways to repair HumanEvalFix's programs, with one try and with ten.
+# Command: compare
+# Hardware: 1 CPU core
+# Time: over 2 hours
+#
+# A masked LM edits each program, and a left-to-right model rewrites it. The time is summed from runs of its parts.
+# To add a trained reviser, set policies=[runs/repair]. Arms that need tuning are tuned on faults planted in MBPP.
+# Both sets are downloaded from the hub. To use copies on disk, set envs.0.data and envs.0.tune_on.data.
 seeds: [0]
 envs:
   - name: repair

@@ -1,4 +1,7 @@
-# Coupled-GRPO on the generated tasks, for train-backbone: train a tiny backbone, and then RL on its own rollouts.
+# Purpose: Train a tiny backbone, and then improve it with coupled-GRPO on its own rollouts.
+# Command: train-backbone
+# Hardware: 1 CPU core
+# Time: 8 minutes
 seed: 0
 env:
   name: generated
@@ -20,7 +23,7 @@ reinforce:
   group_size: 8
   iterations: 1
   learning_rate: 1.5e-4
-  beta: 0  # at such a rate the KL estimate spikes, and drowns the gradient
+  beta: 0  # no KL penalty, since at this learning rate its estimate spikes and swamps the gradient
   rollout_steps: 11  # at 5 steps only one sample in a hundred succeeds, which is too few to learn from
 decoding:
   length: 44

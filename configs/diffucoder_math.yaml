@@ -1,5 +1,9 @@
-# DiffuCoder on GSM8K, for 1 to 8 GPUs of 40 GB or more.
-# The settings are a starting point: it has not been run on the real weights.
+# Purpose: Train a writer to steer DiffuCoder 7B on GSM8K.
+# Command: train
+# Hardware: 1 to 8 GPUs, 40 GB
+# Time: not run
+#
+# The settings are untuned, since this recipe has not been run on the real weights.
 device: cuda
 env: {name: gsm8k}
 backbone: {model: apple/DiffuCoder-7B-cpGRPO}

@@ -1,4 +1,7 @@
-# The quickstart on a tiny DiffusionGemma: train it from scratch with its own objective, freeze it, and train a policy.
+# Purpose: Run the quickstart with a tiny DiffusionGemma, whose noise is random tokens and not masks.
+# Command: train
+# Hardware: 1 CPU core
+# Time: 14 minutes
 extends: quickstart
 backbone:
   family: diffusion_gemma

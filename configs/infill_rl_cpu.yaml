@@ -1,6 +1,11 @@
-# GRPO from tests alone, on real weights and 2 CPU cores. Frozen ModernBERT-base fills one line of an MBPP solution,
-# and isn't told its length. A scorer chooses the length, and whether to pin a span that frozen SmolLM2 suggests.
-# MBPP comes from the hub; for a copy on disk, add env.data=path/to/mbpp.jsonl.
+# Purpose: Train a scorer from tests alone to help ModernBERT-base fill a line of code of unknown length.
+# Command: train
+# Hardware: 1 CPU core
+# Time: 53 minutes
+#
+# The line comes from an MBPP solution. The scorer chooses its length, and whether to pin a span that frozen SmolLM2
+# suggests. The time is for a CPU with bfloat16. In float32 it is about 4 hours.
+# MBPP is downloaded from the hub. To use a copy on disk, add env.data=path/to/mbpp.jsonl.
 extends: mbpp_infill_cpu
 env:
   length: unknown

@@ -1,5 +1,9 @@
-# The paper's design: a causal LM writes an anchor for LLaDA-1.5 on MBPP. For 1 to 8 GPUs of 40 GB or more.
-# The settings are a starting point: it has not been run on the real weights.
+# Purpose: Train a writer to steer LLaDA-1.5 on MBPP. This is the paper's design.
+# Command: train
+# Hardware: 1 to 8 GPUs, 40 GB
+# Time: not run
+#
+# The settings are untuned, since this recipe has not been run on the real weights.
 device: cuda
 env: {name: mbpp}
 backbone: {model: GSAI-ML/LLaDA-1.5}

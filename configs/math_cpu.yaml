@@ -1,5 +1,9 @@
-# Generated word problems, with no download: train a tiny backbone, freeze it, and train a policy whose anchors may
-# not hold the final answer.
+# Purpose: Train a tiny backbone and a writer on generated word problems, with no download.
+# Command: train
+# Hardware: 1 CPU core
+# Time: 8 minutes
+#
+# An anchor may not hold the final answer, so the backbone still has to write it.
 seed: 0
 env:
   name: word_problems
@@ -28,7 +32,7 @@ warm_start:
   learning_rate: 1e-2
   save_every: 200
 grpo:
-  validate_every: 1000  # so only at the start and the end
+  validate_every: 1000  # more than grpo.steps, so it validates only at the start and the end
   steps: 100
   batch_size: 64
   group_size: 8

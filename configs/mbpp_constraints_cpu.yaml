@@ -1,5 +1,11 @@
-# mbpp_guesser_cpu with a constraint on each hidden line, such as "Call sorted.", which every arm's prompt states.
-# Constraints on names go to test tasks only. For MBPP on disk, add env.data=path/to/mbpp.jsonl.
+# Purpose: Train a guesser to help ModernBERT-base fill a line of code that must meet a constraint.
+# Command: train
+# Hardware: 1 CPU core
+# Time: 15 minutes
+#
+# This is mbpp_guesser_cpu with a constraint on each hidden line, such as "Call sorted." Every arm's prompt states it.
+# Only test tasks get constraints on names, so the policy never trains on that kind.
+# MBPP is downloaded from the hub. To use a copy on disk, add env.data=path/to/mbpp.jsonl.
 seed: 0
 env:
   name: infill

@@ -1,5 +1,10 @@
-# Real weights and real tasks, sized for 2 CPU cores: frozen ModernBERT-base fills one line of an MBPP solution,
-# steered by SmolLM2 with LoRA. MBPP comes from the hub; for a copy on disk, add env.data=path/to/mbpp.jsonl.
+# Purpose: Train SmolLM2 as a guesser, without RL, to help ModernBERT-base fill a line of code.
+# Command: train
+# Hardware: 1 CPU core
+# Time: over 30 minutes
+#
+# The line comes from an MBPP solution. Training takes 7 minutes, and evaluating the arms none and policy takes 23.
+# MBPP is downloaded from the hub. To use a copy on disk, add env.data=path/to/mbpp.jsonl.
 seed: 0
 env:
   name: infill
@@ -19,7 +24,7 @@ warm_start:
   learning_rate: 5e-4
   save_every: 25
 grpo:
-  steps: 0  # 2 cores afford too few rollouts for GRPO to learn from here; docs/results.md says why
+  steps: 0  # no GRPO, since a CPU can't make enough rollouts for it to learn from here
   batch_size: 16
   accumulation: 2
   learning_rate: 1e-4
@@ -29,7 +34,7 @@ rewards:
   - {name: syntax, weight: 0.1}
 evaluation:
   arms: [none_matched, none_tuned, policy_alone, guess_alone, policy]
-  overlap: drop  # one training line is also a test line
+  overlap: drop  # drops the one training line that is also a test line
   tasks: 500
   fixed_candidates: 4
   fixed_tasks: 25

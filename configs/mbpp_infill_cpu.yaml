@@ -1,5 +1,10 @@
-# Frozen ModernBERT-base fills one line of an MBPP solution, and is told its length. A scorer chooses whether to pin a
-# span of one of frozen SmolLM2's guesses. MBPP comes from the hub; for a copy on disk, add env.data=mbpp.jsonl.
+# Purpose: Train a scorer from tests alone to help ModernBERT-base fill a line of code of known length.
+# Command: train
+# Hardware: 1 CPU core
+# Time: about 3 hours
+#
+# The line comes from an MBPP solution. The scorer chooses whether to pin a span of one of frozen SmolLM2's guesses.
+# MBPP is downloaded from the hub. To use a copy on disk, add env.data=path/to/mbpp.jsonl.
 seed: 0
 env:
   name: infill
@@ -24,7 +29,7 @@ rewards:
   - {name: tests, weight: 1.0}
 evaluation:
   arms: [none_tuned, untrained, warm_start, guess_alone, policy]
-  overlap: drop  # one training line is also a test line
+  overlap: drop  # drops the one training line that is also a test line
   tasks: 500
   fixed_tasks: 60
 logging:

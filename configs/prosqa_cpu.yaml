@@ -1,5 +1,10 @@
-# A small causal LM learns a plain chain of thought from scratch, for train-backbone. Add env.data=FOLDER, with ProsQA's
-# validation and test files. The training tasks are generated to match them, and easy ones come first.
+# Purpose: Train a small causal LM from scratch to solve ProsQA with a plain chain of thought.
+# Command: train-backbone
+# Hardware: 1 CPU core
+# Time: 14 minutes
+#
+# Add env.data=FOLDER, a folder with ProsQA's validation and test files.
+# The training tasks are generated to match those files, and the easy ones come first.
 extends: prontoqa_cpu
 env:
   name: prosqa

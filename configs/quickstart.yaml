@@ -1,4 +1,9 @@
-# The whole loop on generated tasks, with no download: train a tiny backbone, freeze it, train a policy over it.
+# Purpose: See the whole loop with no download: train a tiny backbone, freeze it, and train a writer to steer it.
+# Command: train
+# Hardware: 2 CPU cores
+# Time: 2.5 minutes
+#
+# The tasks are small generated programs. Both models are trained from scratch.
 seed: 0
 env:
   name: generated
@@ -6,7 +11,7 @@ backbone:
   model: scratch
   size: {layers: 2, width: 64, heads: 4, window: 2}
   batch_size: 64
-finetune:  # AnCoder, whose loss stresses a program's key tokens; nothing is pinned in this stage
+finetune:  # trains the backbone with AnCoder's loss, which stresses a program's key tokens
   objective: anchored
   denoiser_layers: 1
   steps: 900

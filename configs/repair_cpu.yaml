@@ -1,6 +1,11 @@
-# GRPO from tests alone teaches a reviser to repair programs, on real weights and 2 CPU cores. Frozen ModernBERT-large
-# writes the gaps, and frozen SmolLM2 reads the edits. The faults are planted in MBPP's solutions.
-# MBPP comes from the hub; for a copy on disk, add env.data=path/to/mbpp.jsonl.
+# Purpose: Train a reviser from tests alone to repair programs with ModernBERT-large.
+# Command: train
+# Hardware: 2 CPU cores
+# Time: about 90 minutes
+#
+# The faults are planted in MBPP's solutions. The frozen backbone writes each edit, and frozen SmolLM2 rates it.
+# A run has needed up to 13 GiB of memory.
+# MBPP is downloaded from the hub. To use a copy on disk, add env.data=path/to/mbpp.jsonl.
 seed: 0
 env:
   name: repair
@@ -21,7 +26,7 @@ grpo:
   steps: 300
   batch_size: 1024
   group_size: 32
-  beta: 0.2  # with no KL penalty it soon stops exploring, and does worse on kinds of fault that it never saw
+  beta: 0.2  # with no KL penalty, the policy soon stops exploring, and does worse on new kinds of fault
   validate_every: 100
 evaluation:
   arms: [mutations, untrained, warm_start, policy]

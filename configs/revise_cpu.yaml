@@ -1,4 +1,9 @@
-# The quickstart's backbone revises its own drafts. The policy sees no reference, and may run no test.
+# Purpose: Train a reviser to improve a tiny backbone's own drafts, with no download.
+# Command: train
+# Hardware: 1 CPU core
+# Time: 4 minutes
+#
+# The backbone is the quickstart's. The policy sees no reference, and may run no test.
 seed: 0
 env:
   name: generated

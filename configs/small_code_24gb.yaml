@@ -1,5 +1,10 @@
-# A reviser mends a 0.5B backbone's own drafts on MBPP, for one card of 24 GB. It may run the test in the prompt.
-# The settings are a starting point: it has not been run on the real weights.
+# Purpose: Train a reviser to repair a 0.5B diffusion LM's own drafts on MBPP.
+# Command: train
+# Hardware: 1 GPU, 24 GB
+# Time: not run
+#
+# The reviser may run the test that the prompt shows.
+# The settings are untuned, since this recipe has not been run on the real weights.
 device: cuda
 env: {name: mbpp, examples: true}
 backbone: {model: dllm-hub/Qwen2.5-Coder-0.5B-Instruct-diffusion-mdlm-v0.1}

@@ -1,5 +1,10 @@
-# The quickstart with the references hidden from the policy: its warm start takes spans from the backbone's own rollouts
-# that pass. For a backbone that opens with a sentence and a fence, add env.fenced=true decoding.length=64.
+# Purpose: Run the quickstart with the reference solutions hidden from the policy.
+# Command: train
+# Hardware: 1 CPU core
+# Time: 7 minutes
+#
+# The warm start takes its spans from those of the backbone's own rollouts that pass their tests.
+# To try a backbone that opens with a sentence and a code fence, add env.fenced=true decoding.length=64.
 extends: quickstart
 warm_start:
   source: rollouts
