@@ -1,8 +1,4 @@
-"""Benchmarks of writing one function or script: HumanEval and its variants, MBPP, MBPP+ and LiveCodeBench.
-
-A HumanEval task is a function's signature and docstring, to be completed. With the option `instruct` the prompt is a
-request, for chat models. Without it, the prompt is the bare code, to be continued.
-"""
+"""Benchmarks of writing one function or script: HumanEval and its variants, MBPP, MBPP+ and LiveCodeBench."""
 
 import ast
 import base64
@@ -36,7 +32,14 @@ _HUMANEVAL_COLUMNS = ("task_id", "prompt", "canonical_solution", "test")
 
 
 def humaneval(data: str | None = None, instruct: bool = True) -> Splits:
-    """Load HumanEval (Chen et al., 2021)."""
+    """HumanEval (Chen et al., 2021): complete a Python function from its docstring.
+
+    All 164 tasks are test tasks. Each assert counts as one test.
+
+    Args:
+        data: A copy of `openai/openai_humaneval`, or the publisher's file.
+        instruct: Ask for the whole function. If false, the prompt is the bare code, for a base model to continue.
+    """
     rows = load_rows(data, HubSet("openai/openai_humaneval"), _HUMANEVAL_COLUMNS)
     expected = f"a HumanEval record, with {', '.join(_HUMANEVAL_COLUMNS)}"
     return Splits([], [], convert_rows(rows, lambda row: humaneval_task(row.fields, instruct), expected))
@@ -91,7 +94,15 @@ _IS_ROOT = "abs(sum(term * math.pow(result, power) for power, term in enumerate(
 
 
 def humaneval_plus(data: str | None = None, instruct: bool = True) -> Splits:
-    """Load HumanEval+ (Liu et al., 2023), which has many more inputs, and expects the reference's results."""
+    """HumanEval+ (Liu et al., 2023): HumanEval's 164 test tasks, with many more inputs.
+
+    The expected outputs come from running the reference. Floats may differ by 1e-6, or by the task's own tolerance. The
+    memory limit is 4 GiB.
+
+    Args:
+        data: A copy of `evalplus/humanevalplus`, or the publisher's file.
+        instruct: As in `humaneval`.
+    """
 
     def read(row: Row) -> Task:
         record = row.fields
@@ -136,7 +147,12 @@ def _evalplus_tolerance(record: Record) -> float:
 
 
 def humaneval_infilling(data: str, length: HoleLength = "unknown") -> Splits:
-    """Load a file in the layout of HumanEval-Infilling (Bavarian et al., 2022), which hides a part of a solution."""
+    """HumanEval-Infilling (Bavarian et al., 2022): fill a gap in a HumanEval solution. All tasks are test tasks.
+
+    Args:
+        data: A file from `openai/human-eval-infilling` on GitHub.
+        length: As in `infill`.
+    """
     columns = ("task_id", "prompt", "suffix", "canonical_solution", "test")
     expected = f"a HumanEval-Infilling record, with {', '.join(columns)}"
     rows = load_rows(data, HubSet(data), columns)
@@ -183,7 +199,17 @@ Language = Annotated[Literal["python", "javascript", "cpp", "java", "go", "rust"
 
 
 def humaneval_x(data: str | None = None, language: Language = None, instruct: bool = True) -> Splits:
-    """Load HumanEval-X (Zheng et al., 2023). The hub needs `language`, while a file's task ids give theirs."""
+    """HumanEval-X (Zheng et al., 2023): HumanEval's 164 test tasks in six languages.
+
+    Languages other than Python need `node` 17 or newer, `g++`, `javac`, `go` or `rustc` on the PATH. Answers may use
+    only the standard library. Rust/32 has no test and is left out. So are CPP/22, 137 and 162 if their Boost or OpenSSL
+    headers are missing.
+
+    Args:
+        data: A copy of `THUDM/humaneval-x`. By default, Rust comes from `bigcode/humanevalpack`.
+        language: `python`, `javascript`, `cpp`, `java`, `go` or `rust`. Required without `data`.
+        instruct: As in `humaneval`.
+    """
     if not data and not language:
         raise InputError(f"Set env.language to one of {', '.join(_TITLES)}, or name a file in env.data.")
     if language and language != "python":
@@ -275,9 +301,15 @@ _SHAPES = {int(number): (argument, depths) for argument, depths, numbers in _TUP
 
 
 def mbpp(data: str | None = None, subset: Literal["full", "sanitized"] = "full", examples: bool = False) -> Splits:
-    """Load MBPP (Austin et al., 2021): mbpp.jsonl or sanitized-mbpp.json, or with no `data` the hub's `subset`.
+    """MBPP (Austin et al., 2021; CC BY 4.0): write a short Python function from a description.
 
-    With `examples`, a reviser may run the test that the prompt shows.
+    The prompt shows the first assert, and all the asserts are run. The splits are the published ones: 374 training, 90
+    validation and 500 test tasks in the full set.
+
+    Args:
+        data: A copy of `google-research-datasets/mbpp`, or the publisher's file.
+        subset: Which of the Hub's sets to load: `full` or `sanitized`.
+        examples: Let a reviser run the assert that the prompt shows.
     """
     expected = "an MBPP record, with task_id, text or prompt, code and test_list"
     rows = load_rows(data, HubSet("google-research-datasets/mbpp", subset), ["test_list"])
@@ -316,7 +348,15 @@ def _mbpp_task(row: Row) -> Task:
 
 
 def mbpp_plus(data: str | None = None) -> Splits:
-    """Load MBPP+ (Liu et al., 2023), which has many more inputs, and expects the reference's results."""
+    """MBPP+ (Liu et al., 2023): 378 MBPP problems with many more inputs, all for testing.
+
+    It is graded like `humaneval_plus`, with EvalPlus's special rules for some tasks. Unlike in EvalPlus, repeated items
+    count in Mbpp/232. Many problems are in MBPP's training or validation split, so set `evaluation.overlap=drop` if you
+    train on `mbpp`.
+
+    Args:
+        data: A copy of `evalplus/mbppplus`, or the publisher's file.
+    """
     expected = "an MBPP+ record, with task_id, prompt, and either code and test or canonical_solution and plus_input"
     rows = load_rows(data, HubSet("evalplus/mbppplus"), ["prompt"])
     return Splits([], [], convert_rows(rows, _mbpp_plus_task, expected, keep_columns=False))
@@ -388,10 +428,17 @@ def livecodebench(
     until: date | None = None,
     public_tests_only: bool = False,
 ) -> Splits:
-    """Load LiveCodeBench (Jain et al., 2024): scripts that read standard input, and LeetCode methods.
+    """LiveCodeBench (Jain et al., 2024): contest problems, as scripts or LeetCode methods.
 
-    The problems are those of the hub's `release`, from the contests between the days `since` and `until`, inclusive.
-    `public_tests_only` accepts a copy of the data from which the private tests were removed.
+    All tasks are test tasks, with no references. Output must match word for word, with decimals within 1e-6. The limits
+    are 6 seconds and 2 GiB. This env has been run on only a small sample of the real problems.
+
+    Args:
+        data: A copy of `livecodebench/code_generation_lite`.
+        release: Which release to load from the Hub.
+        since: The first contest date to include.
+        until: The last contest date to include.
+        public_tests_only: Accept data without private tests. An answer that only repeats the examples then passes.
     """
     files = ["test.jsonl", *(f"test{n}.jsonl" for n in range(2, release + 1))]
     hub = HubSet("livecodebench/code_generation_lite", files=files)

@@ -27,10 +27,18 @@ def commongen(
     opening: str = "Photo caption:",
     hole: bool = True,
 ) -> Splits:
-    """Load CommonGen. Its dev set is our test set, and only those tasks have references.
+    """CommonGen (Lin et al., 2020): write an everyday sentence that uses three to five given words.
 
-    A task is a hole between `opening` and a full stop, whose length is to be chosen. With `hole` off it is a prompt,
-    for a chat model.
+    Each word is a `use lemma` constraint. The tasks have no verdict, so use rewards such as `constraints` and
+    `fluency`. The public dev set is our test split, and only its tasks have references. Training and validation tasks
+    come from the published training set, starting with those most like the dev set.
+
+    Args:
+        data: A copy of `allenai/common_gen`, or a folder of the publishers' `src_alpha` and `tgt` files.
+        train: The number of training tasks.
+        validation: The number of validation tasks.
+        opening: The text before the hole.
+        hole: Make a task of k words a hole of 2k to 3k + 2 tokens. If false, it is a prompt for a chat model.
     """
     sentences: dict[str | None, dict[Words, list[str]]] = defaultdict(dict)
 

@@ -35,9 +35,17 @@ def countdown(
     numbers: Annotated[int, Field(ge=2, le=4)] = 3,
     train: Annotated[int, Field(ge=0)] = 10_000,
 ) -> Splits:
-    """Load Countdown. A file is the test split, and the other two splits are generated to be like it.
+    """Countdown: reach a target with `+`, `-`, `*` and `/`, using each given number once.
 
-    The hub's set, or a file with "train" in its name, gives all three, from its puzzles with this many `numbers`.
+    Any valid expression passes. The references come from our own solver. A held-out split has up to 500 puzzles, unless
+    a file supplies it.
+
+    Args:
+        data: A file of test puzzles, with `nums` and `target` or with `input` and `output`. The other splits are then
+            generated. The default, `Jiayi-Pan/Countdown-Tasks-3to4`, supplies all three splits. So does a file with
+            `train` in its name.
+        numbers: How many numbers a puzzle has. A test file overrides this.
+        train: The number of training puzzles.
     """
     rows = load_rows(data, HubSet("Jiayi-Pan/Countdown-Tasks-3to4"), ["input", "output", "nums", "target"])
     read = convert_rows(rows, _read_puzzle, "a Countdown record, with nums and target or with input and output")

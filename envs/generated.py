@@ -113,11 +113,17 @@ def generated(
     fenced: bool = False,
     examples: Annotated[int, Field(ge=0, le=100)] = 0,
 ) -> Splits:
-    """Generate the tasks. The options count functions, and `train` takes the rest by default.
+    """Small Python functions from our own generator, such as "f: sum of numbers above 3, each times 2".
 
-    No function is in two splits, and the run's seed changes nothing. With `fenced`, each answer is a sentence and then
-    a fenced block, as a chat model would write it. Each task has `examples` asserts that a policy may run, on inputs
-    that its tests don't have.
+    Each task has tests, one constraint such as "Use a while loop", and up to eight right answers. There are 2,880
+    functions, and none is in two splits. A training function makes two tasks. `cpu_seconds` is 0.05.
+
+    Args:
+        test: The number of test functions.
+        validation: The number of validation functions.
+        train: The number of training functions. The default is all the rest.
+        fenced: Write each answer as a chat model would: a sentence, then a code fence.
+        examples: How many extra asserts each task offers a policy to run.
     """
     functions = list(product(GATHER, CONDITIONS, CHANGES))
     random.Random(0).shuffle(functions)

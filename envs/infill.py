@@ -36,10 +36,23 @@ def infill(
     length: HoleLength = "known",
     **source_options: Any,
 ) -> Splits:
-    """Cut holes in the references of the env `source`, which takes any other options. A problem keeps its split.
+    """Fill in one hidden line of another env's Python reference. The task's tests run on the filled program.
 
-    Every eligible line of a training problem is a task. A held-out problem gives `holes_per_problem` of them.
-    `constraints` apply to the whole program. With `line_constraints`, a line is a task only if it can be given one.
+    The task's description stands above the code as a comment. Comments, docstrings, and `def` and `class` lines are
+    never hidden. A problem's holes stay in its split, and count as one problem in the statistics.
+
+    Args:
+        source: An env with Python references, such as `mbpp`.
+        holes_per_problem: The holes for each held-out problem. A training problem gives all its lines.
+        min_line_chars: The shortest line to hide, without its indent.
+        max_line_chars: The longest line to hide.
+        max_program_chars: Longer references are left out.
+        constraints: The common option, applied to the whole program.
+        line_constraints: Like `constraints`, but each requires a construct, call or name that only the hidden line has.
+            Lines with none are left out.
+        length: With `known`, every arm is told the hidden text's length in tokens. `unknown` or `auto` allows any
+            length up to `decoding.length`, and `[3, 16]` any in that range.
+        **source_options: Other options go to `source`.
     """
     problems = load_env(source, constraints=constraints, **source_options)
     if any(task.project for task in problems.all):

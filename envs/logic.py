@@ -1,9 +1,4 @@
-"""Deduction over made-up words: ProntoQA (Saparov and He, 2023) and ProsQA (Hao et al., 2024).
-
-Files come in Coconut's form, or for ProntoQA in Logic-LM's. Any split that `data` doesn't give is generated: by
-default as simple tasks, and with `like_data` in the published files' size and form, and in the words of `data`.
-`easy_share` of the generated training tasks are smaller, for a curriculum. All four generators are ours.
-"""
+"""Deduction over made-up words: ProntoQA and ProsQA. All four generators are our own."""
 
 import random
 import re
@@ -62,7 +57,20 @@ def prontoqa(
     like_data: bool = False,
     easy_share: Share = 0,
 ) -> Splits:
-    """Load ProntoQA: is a claim true, after a chain of `hops` rules? `distractors` shapes only the simple tasks."""
+    """ProntoQA (Saparov and He, 2023): decide whether a claim follows from rules about made-up words.
+
+    A reply passes if its conclusion names the right option and not the other. Our own generator makes each split that
+    `data` doesn't supply, with 200 validation and 500 test tasks. Its default wording is simpler than the published
+    files', so set `like_data` to train for those.
+
+    Args:
+        data: Published files in Coconut's or Logic-LM's format.
+        train: The number of training tasks to generate.
+        hops: The reasoning steps in a generated task. With `like_data`, Coconut's words allow 6 and Logic-LM's 3.
+        distractors: The number of irrelevant rules. Ignored with `like_data`.
+        like_data: Generate tasks in the published form, with the words of `data`.
+        easy_share: The share of generated training tasks that are smaller, for a curriculum.
+    """
     given = _read_splits(data, like_data)
     if like_data:
         return _fill_splits("prontoqa", given, train, partial(_like_prontoqa, _words(given), hops), easy_share)
@@ -77,7 +85,19 @@ def prosqa(
     like_data: bool = False,
     easy_share: Share = 0,
 ) -> Splits:
-    """Load ProsQA: which of two concepts do the rules lead to? `hops` and `distractors` shape the simple tasks."""
+    """ProsQA (Hao et al., 2024): decide which of two concepts a graph of rules leads to.
+
+    Grading and splits are as in `prontoqa`. The generator for `like_data` is our own, fitted to the published
+    validation file.
+
+    Args:
+        data: Published files in Coconut's format.
+        train: The number of training tasks to generate.
+        hops: The reasoning steps in a generated task. Ignored with `like_data`.
+        distractors: The number of irrelevant rules. Ignored with `like_data`.
+        like_data: As in `prontoqa`.
+        easy_share: As in `prontoqa`.
+    """
     given = _read_splits(data, like_data)
     draw = partial(_like_prosqa, _words(given)) if like_data else _with_sizes(_simple_prosqa, hops, distractors)
     return _fill_splits("prosqa", given, train, draw, easy_share)

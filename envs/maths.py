@@ -22,7 +22,15 @@ _GSM8K_VALIDATION = 500  # taken from the end of its training problems
 
 
 def gsm8k(data: str | None = None, instruction: str = INSTRUCTION) -> Splits:
-    """Load GSM8K (Cobbe et al., 2021). A single file is the test split, unless "train" is in its name."""
+    """GSM8K (Cobbe et al., 2021): grade-school maths problems, graded by their final answers.
+
+    There are 6,973 training and 1,319 test tasks. The last 500 problems of the published training set are the
+    validation split.
+
+    Args:
+        data: A copy of `openai/gsm8k`. A single file is the test split, unless its name has `train` in it.
+        instruction: The text that follows each question.
+    """
     splits: dict[str, list[Task]] = defaultdict(list)
 
     def read(row: Row) -> None:
@@ -41,7 +49,12 @@ def gsm8k(data: str | None = None, instruction: str = INSTRUCTION) -> Splits:
 
 
 def math500(data: str | None = None, instruction: str = INSTRUCTION) -> Splits:
-    """Load the 500 problems of MATH (Hendrycks et al., 2021) that Lightman et al., 2023, test on."""
+    """MATH-500 (Lightman et al., 2023): 500 test problems of MATH (Hendrycks et al., 2021), graded by final answer.
+
+    Args:
+        data: A copy of `HuggingFaceH4/MATH-500`.
+        instruction: The text that follows each question.
+    """
 
     def read(row: Row) -> Task:
         fields = row.fields
@@ -87,10 +100,16 @@ def word_problems(
     train: Count = 1400,
     steps: Annotated[int, Field(ge=2, le=6)] = 3,
 ) -> Splits:
-    """Generate arithmetic word problems. No calculation is in two splits, and the run's seed changes nothing.
+    """Arithmetic word problems from our own generator, graded by their final answers.
 
-    Each has many right solutions, which differ in wording and layout. Its final answer appears nowhere else in the
-    problem or its working, so an anchor that is barred from holding the answer can still hold anything else.
+    An example is "Kim has 7 apples, loses 2, gets 1 and loses 2. How many now?" Each has six worked solutions. The
+    final answer appears nowhere else in the problem or its working. No calculation is in two splits.
+
+    Args:
+        test: The number of test problems.
+        validation: The number of validation problems.
+        train: The number of training problems.
+        steps: The number of operations in a problem.
     """
     wanted = test + validation + train
     tasks = list(islice(_word_problems(steps), wanted))

@@ -30,9 +30,18 @@ def python_functions(
     test_share: Share = 0.1,
     validation_share: Share = 0.05,
 ) -> Splits:
-    """Make a hole of each function's body, of its true length, under its `def` line. A file stays in one split.
+    """Real Python functions with no tests, for training a backbone and measuring its syntax and perplexity.
 
-    `data` holds folders, and is by default `stdlib`. Comments, docstrings and decorators are removed.
+    Each body becomes a hole of its true length. Comments, docstrings and decorators are removed. A file stays in one
+    split, and repeated functions are left out.
+
+    Args:
+        data: Folders of Python files. The default, `stdlib`, is the running Python's standard library.
+        min_body_chars: Shorter bodies are left out.
+        max_program_chars: Longer functions are left out.
+        exclude: Patterns of files and folders to skip.
+        test_share: The share of files for testing.
+        validation_share: The share of files for validation.
     """
     tasks: dict[str, Task] = {}  # by body, so that a function that was copied counts once
     for label, folder in _folders(data or [STDLIB]).items():

@@ -16,10 +16,42 @@ from anchordlm.utils.errors import InputError
 def repair(
     source: str | None = None, cpu_seconds: Annotated[float, Field(gt=0, le=3600)] | None = None, **options: Any
 ) -> Splits:
-    """Load tasks with drafts. `source`, or else the columns of `data`, choose the loader that takes the options.
+    """Repair a wrong Python program. A task has a `draft`, `examples` that a policy may run, and hidden `tests`.
 
-    A loader runs the drafts to choose among them, so it is given `cpu_seconds` too.
+    The drafts come from one of five places:
+
+    - **Your own file**, in `data`. It has the fields and options of `code`, plus `draft` and optional `examples`.
+    - **Planted faults**, with a `source` such as `mbpp`. Our own mutations change a value, operator, variable, function
+      or indent, or add or remove code. A draft is kept if it fails both its examples and its tests. Each problem keeps
+      its split.
+    - **HumanEvalFix** (Muennighoff et al., 2023), with `source: humanevalfix`. People wrote the faults in its 164 test
+      tasks. `data` defaults to `bigcode/humanevalpack`.
+    - **Replies to an env's tasks**, with `source` and `replies`. `replies` names files with `task_id` and `text` or
+      `completion`, such as a run's `rollouts.jsonl`.
+    - **Saved programs**, in `data`, all for testing. Records have HumanEval's fields, the examples in `given_tests`,
+      and the draft in `solution`. `data` may be a list or a glob pattern.
+
+    For the last two, `drafts` selects the `wrong` ones (the default), the `right` ones or `all`, by running the tests.
+    In HumanEvalFix and saved programs, a reference that fails its tests is dropped, and so is an example that the
+    reference fails. The task stays, and `metadata["flaws"]` says what was wrong.
+
+    Except in your own file, the description moves into the draft's docstring where possible. Drafts of one problem
+    count once in the statistics. Planted faults take these options:
+
+    - `faults_per_problem` (4) is the number of drafts for each training problem.
+    - `validation` and `test` count tasks. The default is one for each problem.
+    - `validation_kinds` lists the kinds of fault used only in validation. The defaults are `wrong_initial_value`,
+      `wrong_assignment`, `wrong_target`, `wrong_method`, `missing_clause`, `excess_clause` and `over_indented`. With
+      `[]`, every split has every kind. A task's kind is in `metadata["kind"]`.
+    - `two_faults` (0) is the share of drafts with two faults.
+    - `max_program_chars` (2000) leaves out longer references.
+
+    Args:
+        source: An env of whole Python programs with tests, or `humanevalfix`.
+        cpu_seconds: The default is 5 for your own file, 0.1 for planted faults, and otherwise 1.
+        **options: The options above. Any others go to `source`.
     """
+    # A loader runs the drafts to choose among them, so it needs the limit too.
     options |= {"cpu_seconds": cpu_seconds} if cpu_seconds else {}
     if source == "humanevalfix":
         return _load(humanevalfix, options)

@@ -66,9 +66,19 @@ def repoqa(
     threshold: Annotated[float, Field(ge=0, le=1)] = 0.8,
     tokenizer: str | None = None,
 ) -> Splits:
-    """Load RepoQA (Liu et al., 2024): given a description, find that function, the needle, in a repository's code.
+    """RepoQA (Liu et al., 2024): find a described function, the needle, in a repository's code, and copy it.
 
-    `context` counts the tokens of code around and in the needle. The tasks are the same at every length.
+    All tasks are test tasks. A reply passes if its first function is closest to the right needle by BLEU, and reaches
+    `threshold`. The request's wording, the cutting of the context and the search for code blocks are our own, so scores
+    may differ from published ones. This env has not been run on the real data.
+
+    Args:
+        data: Required. The file from the releases of `evalplus/repoqa_release` on GitHub.
+        context: How many tokens of code to show. The tasks are the same at every length.
+        languages: Any of `python`, `cpp`, `java`, `typescript`, `rust` and `go`. The default is all.
+        threshold: The lowest BLEU that passes.
+        tokenizer: A Hub id or folder for counting tokens, so that all backbones get the same text. Without one, four
+            characters count as a token.
     """
     if data is None:
         raise InputError(
@@ -173,10 +183,20 @@ def repobench(
     instruct: bool = True,
     tokenizer: str | None = None,
 ) -> Splits:
-    """Load RepoBench (Liu et al., 2023): write a file's next line, given pieces of other files.
+    """RepoBench (Liu et al., 2023): write a file's next line, given snippets of other files.
 
-    `language` and `subset` choose the hub's set and split. `levels` keeps records by their whole length, and `context`
-    cuts them to a length.
+    All tasks are test tasks. The reply's first line of code must match the reference once both are split on white
+    space. Edit similarity is also reported, using difflib. Unlike RepoBench, this env may cut the file itself to fit,
+    and has no date filter or CodeBLEU. It has not been run on the real data.
+
+    Args:
+        data: A copy of `tianyang/repobench_python_v1.1` or its Java counterpart.
+        language: `python` or `java`.
+        subset: The Hub split: `cross_file_first`, `cross_file_random` or `in_file`.
+        context: How many tokens of code to show. The other files are cut first.
+        levels: Keep only records of these full lengths, such as `[16k]`.
+        instruct: Ask for the line in a code fence. If false, use RepoBench's own prompt.
+        tokenizer: As in `repoqa`.
     """
     if suffix(Path(data or "")) in (".csv", ".tsv"):
         raise InputError(f"{data} is a table, which keeps neither lists nor indents. Use JSON Lines or Parquet.")
@@ -231,9 +251,21 @@ _DIFF_REQUEST = (
 
 
 def swebench(data: str | None = None, results: str | None = None, errors_fail: bool = False) -> Splits:
-    """Load SWE-bench (Jimenez et al., 2024): write a patch for an issue, which the official harness judges elsewhere.
+    """SWE-bench (Jimenez et al., 2024): write a patch for a GitHub issue. All tasks are test tasks.
 
-    `results` is where the harness left its verdicts. With `errors_fail`, an error of the harness counts as a failure.
+    Only the official harness judges patches, so `train` refuses this env. `compare` writes the patches to its
+    `predictions` folder. Run the harness on them, then run `compare` again with `results`. Until then the rollouts are
+    `unjudged`. This has been tested only with a mock container.
+
+    The prompt shows code only if the record has a `text` field, as in `princeton-nlp/SWE-bench_oracle`. That set goes
+    beyond Verified, so give the harness `--dataset_name SWE-bench/SWE-bench` for it. A reply's diffs together make its
+    patch. An empty patch, or one that doesn't apply, gets the status `syntax_error`.
+
+    Args:
+        data: The default is `SWE-bench/SWE-bench_Verified`.
+        results: The harness's summary, `MODEL.RUN_ID.json`, or a folder of summaries and logs. The run id must have no
+            dot. Keep the summary, because only it lists empty patches.
+        errors_fail: Count a harness error as a failure, as the harness does, instead of as `unjudged`.
     """
     harness = Harness(results, errors_fail)
 

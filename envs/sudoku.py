@@ -24,7 +24,15 @@ _GROUPS = [  # the cells of each row, column and box
 
 
 def sudoku(data: str | None = None, train: Annotated[int, Field(ge=0, le=1_000_000)] = 10_000) -> Splits:
-    """Load Sudoku. `data` is the test split, except a file with "train" in its name. The rest is generated."""
+    """Sudoku on a 4x4 grid. Any valid grid that keeps the clues passes.
+
+    Our own generator makes each split that `data` doesn't supply, with 500 puzzles in a held-out split.
+
+    Args:
+        data: A file whose `puzzle` column has 16 digits, with 0 for a blank. It is the test split, unless its name has
+            `train` in it.
+        train: The number of training puzzles.
+    """
     expected = "a Sudoku record, with a puzzle"
     read = convert_rows(load_rows(data, HubSet(data), ["puzzle", "solution"]), _read_puzzle, expected) if data else []
     test = [puzzle for split, puzzle in read if split != "train"]

@@ -1,7 +1,4 @@
-"""The environments for a user's own tasks: `code` has tests, `math` has final answers, and `text` has neither.
-
-In all three, `fields` maps our field names to the data's, and `config` picks one of a hub set's configurations.
-"""
+"""The environments for a user's own tasks: `code` has tests, `math` has final answers, and `text` has neither."""
 
 import ast
 import re
@@ -66,9 +63,22 @@ def code(
     config: str | None = None,
     skip_empty: bool = False,
 ) -> Splits:
-    """Load Python tasks, and refuse tests that any answer would pass or that none could.
+    """Your own Python tasks, graded by their tests in the sandbox.
 
-    The columns `draft` and `examples` are read only if `fields` names them, and are otherwise metadata like any other.
+    Each prompt should name the function that the tests call. Besides the common fields, a task has these:
+
+    - `tests` is one test or a list. A test is assert statements, a doctest, or a pytest or unittest file. Give a file
+      as its text, or as a path from the data's folder. A test that could never fail is refused.
+    - `setup` is optional code that runs after the answer and before the tests.
+    - `draft` and `examples` are as in `repair`. They are read only if `fields` names them, as in `{draft: draft}`.
+
+    Args:
+        data: A file, folder or Hub id.
+        test_share: The share of tasks for testing.
+        validation_share: The share of tasks for validation.
+        fields: Maps the field names to your column names.
+        config: The Hub data set's configuration.
+        skip_empty: Skip records with no prompt or tests, instead of refusing the file.
     """
     fields = fields or {}
     schema = _DraftRecord if "draft" in fields else _ExamplesRecord if "examples" in fields else _CodeRecord
@@ -228,9 +238,21 @@ def math(
     commas: Commas = None,
     skip_unclear: bool = False,
 ) -> Splits:
-    """Load maths problems with final answers.
+    r"""Your own maths problems, graded by their final answers.
 
-    `commas` says how to read an answer such as 14,16. `skip_unclear` leaves out the answers that have two readings.
+    The field `answer` holds the final answer, or a worked solution that marks it with `####` or `\boxed`. In verl's
+    layout, `reward_model.ground_truth` is the answer. An answer with two readings is refused as unclear. Examples are
+    `14,16`, `1 250` and a spreadsheet's `2-Jan`. So is an answer of several lines.
+
+    Args:
+        data: A file, folder or Hub id.
+        test_share: The share of tasks for testing.
+        validation_share: The share of tasks for validation.
+        fields: Maps the field names to your column names.
+        config: The Hub data set's configuration.
+        skip_empty: Skip records with no prompt or answer, instead of refusing the file.
+        commas: Read `14,16` as a `list` of two numbers, or as the `decimal` 14.16.
+        skip_unclear: Skip records whose answers are still unclear.
     """
     rows = list(read_user_data(data, _MathRecord, fields or {}, config, skip_empty))
     answers, unclear = _read_answers(rows, commas)
@@ -272,7 +294,11 @@ def _commas_make_lists(written: list[Written]) -> bool:
 
 
 def _read_answer(checked: CheckedRow[_MathRecord], commas: Commas) -> str:
-    """Return the final answer, or raise `_UnclearAnswer`. OlympiadBench marks its lists with `is_multiple_answer`."""
+    """Return the final answer, or raise `_UnclearAnswer`.
+
+    With no `commas`, 14,16 is a list if it stands between dollar signs, or if its record has `is_multiple_answer`, as
+    in OlympiadBench. `math` also reads it as a list if `_commas_make_lists` holds for the whole file.
+    """
     written = checked.record.answer
     is_marked_list = str(checked.metadata.get("is_multiple_answer")).lower() == "true"
     if isinstance(written, list):
@@ -333,7 +359,22 @@ def text(
     fields: dict[str, str] | None = None,
     config: str | None = None,
 ) -> Splits:
-    """Load prompts or holes with no verdict, for the recipe's rewards to judge. A .txt file has a prompt a line."""
+    """Your own prompts with no tests or answers. Only the recipe's rewards judge the replies.
+
+    A `.txt` file has one prompt on each line. Other formats have the common fields and these:
+
+    - `<hole>` in a `prompt` marks a gap to fill. Leave no space before it, because tokens carry their leading space.
+      You can give `prefix` and `suffix` instead.
+    - `length` is the gap's length in tokens. The default is the reference's length, or else `decoding.length`.
+    - Tasks with the same `problem` stay in one split, and count once in the statistics.
+
+    Args:
+        data: A file, folder or Hub id.
+        test_share: The share of tasks for testing.
+        validation_share: The share of tasks for validation.
+        fields: Maps the field names to your column names.
+        config: The Hub data set's configuration.
+    """
     lines = _read_lines(Path(data)) if suffix(Path(data)) == ".txt" else None
     rows = read_user_data(data, _TextRecord, fields or {}, config, optional=("problem", "length"), rows=lines)
     return make_splits(data, rows, _text_task, test_share, validation_share)

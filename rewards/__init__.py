@@ -1,4 +1,30 @@
-"""The built-in rewards. Like a user's own, each is a plain function of the task, the anchors and the denoised text."""
+"""A reward is a function that scores a rollout. Training uses the weighted sum of the recipe's rewards.
+
+Each reward is also reported separately, under its `label` if it has one. With `weight: 0` it is only measured. Rewards
+are tried on up to 20 tasks before the backbone loads. Name your own as `file.py:function`, as `module:function`, or by
+an entry point in the group `anchordlm.rewards`.
+
+**Arguments.** A reward takes `(task, anchors, text)`: the `Task`, the list of `Anchor`s as they were pinned, and the
+response or the hole's text, anchors included. If the first parameter is called `tasks`, it takes three lists and
+returns a list. It may be `async`.
+
+**Results.** Return a number, or `None` to leave the rollout out of the update. In a dict, `score` is the reward, and
+other numbers are reported as `NAME/KEY`. An exception or NaN stops the run at a checkpoint, and the same command
+resumes it. Keep rewards free of state, or a resumed run will differ from an unbroken one.
+
+**Options.** A reward's `options` are passed as keywords. If you name a class, or a function that returns the reward, it
+is called once in each process with the options. Load any model there. An option that starts with `./` or `../` is a
+path from the recipe's folder.
+
+**Running code.** Rewards run outside the sandbox. Run model-written code only through `run_tests`, `run_all` or
+`verdicts` from `anchordlm.rewards`. `run_tests(task, text)` returns a status such as `"passed"`. The other two take
+lists, and grade in parallel. For tests of your own, pass `dataclasses.replace(task, tests=[...])`. `program` and
+`final_answer` extract an answer without running it.
+
+**Tasks with no verdict.** A task without tests, an answer or a verifier has no verdict of right or wrong. Its total
+reward takes the place of success in the results. `tests`, `share_passed`, `success` and the `score` command refuse such
+tasks.
+"""
 
 from collections.abc import Sequence
 
@@ -30,7 +56,10 @@ __all__ = [
 
 
 def tests(task: Task, anchors: Sequence[Anchor], text: str) -> float | None:
-    """Return 1 if every test passes or the final answer is right, and else 0. None means that it wasn't judged."""
+    """Return 1 if every test passes or the final answer is right, and otherwise 0.
+
+    The result is `None` if the answer couldn't be judged, as after a fault in the grader.
+    """
     status = run_tests(task, text)
     return float(status is Status.PASSED) if status.is_judged else None
 
@@ -38,7 +67,11 @@ def tests(task: Task, anchors: Sequence[Anchor], text: str) -> float | None:
 def share_passed(
     tasks: Sequence[Task], anchors: Sequence[Sequence[Anchor]], texts: Sequence[str]
 ) -> list[float | None]:
-    """Return the share of each task's tests that pass. This reward is batched."""
+    """Return the share of each task's tests that pass.
+
+    After three timeouts or crashes, the remaining tests count as failed. A wrong answer gets its edit similarity in
+    `repobench`, and its BLEU in `repoqa` if it is closest to the right function.
+    """
     results = verdicts(tasks, texts)
     failed = [row for row, verdict in enumerate(results) if verdict.status is not Status.PASSED]
     again = verdicts([tasks[row] for row in failed], [texts[row] for row in failed], every=True)
@@ -48,7 +81,10 @@ def share_passed(
 
 
 def syntax(task: Task, anchors: Sequence[Anchor], text: str) -> float | None:
-    """Return 1 if the program compiles or, for a task that isn't code, if a final answer is marked as one. Else 0."""
+    """Return 1 if the program compiles, and otherwise 0.
+
+    In maths and puzzles, the reply must mark a final answer. In the repository benchmarks, it must contain an answer.
+    """
     source = program(task, text)
     if task.is_python:
         return float(is_valid(source))
@@ -70,6 +106,9 @@ def constraints(task: Task, anchors: Sequence[Anchor], text: str) -> float:
 
 
 def success(task: Task, anchors: Sequence[Anchor], text: str) -> float | None:
-    """Return 1 if the tests pass and every constraint holds, and else 0. None means that it wasn't judged."""
+    """Return 1 if the tests pass and every constraint holds, and otherwise 0.
+
+    Prefer this to the sum of `tests` and `constraints`, since an anchor can meet a constraint just by pasting it.
+    """
     passed = tests(task, anchors, text)
     return passed and float(constraints(task, anchors, text) == 1)

@@ -1,6 +1,20 @@
-"""The calling conventions of reward functions: anchordlm's own, TRL's and verl's.
+"""Reward functions written for TRL or verl work unchanged. Their parameter names decide how they are called.
 
-A function's parameter names say which convention it follows, and the convention says what it is called with.
+**TRL.** A function with `completions`, `prompts` or `completion_ids` can take those three, `trainer_state`,
+`log_metric`, `log_extra`, and any column of the task file.
+
+- A completion is text. It is a list of one message if the prompt is a chat, or if the type annotation asks for
+  messages.
+- Columns keep their names and values, so a CSV file's are text. A task's `metadata`, `task_id`, `answer`, `reference`
+  and `tests` are columns too.
+- `completion_ids` include the end token. Replies from an endpoint have none.
+- `None` or NaN adds nothing to the total. The rollout is left out if no reward has a value.
+- In evaluations, `trainer_state.global_step` is the run's last step, or 1 in `compare`.
+- Logged values are saved in the rollout's `extras`.
+
+**verl.** A function with `solution_str` can also take `data_source`, `ground_truth` and `extra_info`. With
+`solution_strs`, the names are plural and the values are lists. `ground_truth` is the first that exists of
+`reward_model.ground_truth`, `ground_truth`, `answer`, `reference` and `solution`.
 """
 
 import inspect

@@ -1,4 +1,22 @@
-"""Find the program that a reply stands for. Nothing is run. docs/rewards.md gives the rules."""
+"""Before a reply is tested, its program is extracted by these rules, which are our own design.
+
+For a hole, the program is the whole filled text. A reply that is already valid code is used directly. Any other reply
+is read as Markdown:
+
+- Thinking, such as the text before `</think>`, is dropped. So is anything after an end token such as `<|eot_id|>`.
+- Code is taken from fences, or from `<answer>` or `<code>` tags. Failing that, unfenced code is used, and then inline
+  code. Markup inside a string or comment is left alone.
+- A later definition replaces an earlier one, unless its block was cut off or it has no body.
+- Only the blocks that the tests need are kept. For a script, that is the last block that reads input, with the blocks
+  that it needs.
+
+A continuation is appended to the task's starter code. A reply that restates the function keeps the starter's imports
+and helpers. Other missing imports are not supplied, except LeetCode's usual ones in `livecodebench`. Broken code is not
+repaired, except for a function's closing braces.
+
+In Python, top-level lines that only demonstrate the code, such as a `print` or an `assert`, are removed. An answer that
+then fails is tried again with them. A script keeps all its lines.
+"""
 
 import ast
 import builtins

@@ -25,11 +25,15 @@ def fluency(
     judge: str = "distilbert/distilgpt2",
     token_bonus: float = 3.0,
 ) -> list[float]:
-    """Return each answer's log-probability under a frozen causal LM, which doesn't read the prompt.
+    """Return each answer's log-probability in nats under a frozen causal LM, adjusted for length and repeats.
 
-    Each token earns `token_bonus` nats, since the shortest answer would otherwise win, and with a mean over tokens the
-    most padded would. Such a model also finds lists and repeats easy. So 4 nats are taken off for each word that occurs
-    again, bar articles, and for each line break or punctuation mark before the last.
+    Name it as `anchordlm.rewards.prose:fluency`. The adjustments are our own design. Each repeated word costs 4 nats,
+    except articles. So does each line break or punctuation mark before the end. An answer with no words gets -100.
+    Short answers still score well, so pair this with `constraints`.
+
+    Args:
+        judge: The causal LM. It runs on the CPU and doesn't read the prompt.
+        token_bonus: Nats added for each token, so that the shortest answer doesn't always win.
     """
     sentences = list(map(_sentence, tasks, texts))
     worded = [sentence for sentence in dict.fromkeys(sentences) if re.search(r"\w", sentence)]
@@ -41,7 +45,14 @@ def fluency(
 
 
 def bleu(task: Task, anchors: Sequence[Anchor], text: str, missing: float | None = None) -> float | None:
-    """Return sacreBLEU's sentence BLEU-4 in lower case, from 0 to 1, or `missing` if the task has no reference."""
+    """Return sacreBLEU's sentence BLEU-4 in lower case, from 0 to 1.
+
+    Name it as `anchordlm.rewards.prose:bleu`. It compares with `metadata["references"]`, or else the task's right
+    answers.
+
+    Args:
+        missing: The value for a task with no reference.
+    """
     if not (references := task.metadata.get("references") or task.solutions):
         return missing
     return min(1.0, _SENTENCE_BLEU.sentence_score(_sentence(task, text), list(references)).score / 100)
@@ -55,6 +66,7 @@ def _sentence(task: Task, text: str) -> str:
 
 
 def _faults(sentence: str) -> int:
+    """Count repeated words and inner punctuation, since a causal LM finds repeats and lists too easy."""
     words = [word for word in re.findall(r"\w+", sentence.lower()) if word not in _ARTICLES]
     return len(words) - len(set(words)) + len(re.findall(r"[^\w\s'-]|\n", sentence[:-1]))
 

@@ -47,11 +47,18 @@ Module = tuple[str, str, str]  # the name that it is imported by, its path in th
 
 @dataclass(frozen=True)
 class Constraint:
-    """Something the answer must do, such as `Constraint("avoid", "call", "sorted")` or `("max", "words", "80")`."""
+    """A requirement on an answer, such as `Constraint("avoid", "call", "sorted")`.
+
+    Attributes:
+        rule: `use` or `avoid`. For a length, `min` or `max`.
+        kind: `construct`, `call`, `name`, `phrase`, `lemma`, `json_keys`, `format`, or one of the lengths `steps`,
+            `words`, `lines` and `characters`.
+        value: What to use or avoid, or the bound on the length.
+    """
 
     _stored_name = "Constraint"  # in fingerprints, which must survive a renaming
 
-    rule: str  # use or avoid; min or max for a kind that is counted
+    rule: str
     kind: str
     value: str
 
@@ -127,7 +134,16 @@ def _unquoted(text: str) -> str:
 
 @dataclass(frozen=True)
 class Cases:
-    """Tests given as inputs and outputs, of a function or a script. Make them with `Cases.of`."""
+    """Tests given as the inputs and outputs of a function or script. Build them with `Cases.of`.
+
+    Attributes:
+        count: The number of cases.
+        inputs: The compressed inputs.
+        outputs: The compressed outputs, or `None` to use the reference's.
+        function: The function to call. It is empty for a script.
+        tolerance: How far floats may differ.
+        rule: An optional expression that replaces the usual comparison.
+    """
 
     _stored_name = "Cases"  # in fingerprints, which must survive a renaming
 
@@ -195,41 +211,62 @@ class Project:
 
 @dataclass(frozen=True)
 class Task:
-    """One problem to answer. With a `hole`, the answer is the text that fills it.
+    """One problem to answer.
 
-    Code is graded by `tests` or `cases`. Other text is graded by its final `answer`, or by a `verifier`. A task with
-    none of these has no verdict, and only the rewards judge it. For prose, set `language="text"`.
+    A task is graded by at most one of `tests`, `cases`, `answer` and `verifier`. With none, only the rewards judge it.
 
-    `prompt` is a string, or chat messages: a list of `{"role": ..., "content": ...}`.
+    Attributes:
+        task_id: A name that is unique across the splits.
+        prompt: A string, or a list of chat messages.
+        tests: Python statements that raise on a wrong answer, doctests, or whole test files. In another language, a
+            test program in HumanEval-X's layout.
+        reference: A right answer.
+        setup: Code that runs after the answer, in its process, before the tests.
+        constraints: `Constraint`s, or strings such as `"max words 80"`.
+        alternatives: Other right answers.
+        hole: A gap to fill. The answer is then the gap's text.
+        cpu_seconds: The CPU limit. It is raised to five times the reference's time if that is more.
+        memory_mb: The memory limit.
+        metadata: Any other data, for your rewards.
+        language: `python`, `javascript`, `cpp`, `java`, `go`, `rust`, or `text` for prose.
+        starter: Code in the prompt that ends in an unfinished function. A reply may continue or restate it.
+        harness: Python that runs before the tests, where the answer can't reach it.
+        cases: Tests given as inputs and outputs.
+        answer: The right final answer.
+        verifier: A function `(task, text)` that returns a bool or a `Verdict`. It runs outside the sandbox.
+        problem: A name shared by tasks made from one problem. The statistics resample them together.
+        stop: A reply is graded up to the first of these strings.
+        project: The files around a hole, set by `python_project`.
+        columns: The original data row, for TRL and verl rewards.
+        row_number: That row's number, if it had no `task_id`.
+        draft: An answer for a reviser to start from.
+        examples: Tests that a policy may run, in the form of `tests`. It never sees `tests` themselves.
     """
 
     task_id: str
     prompt: str | Messages
-    tests: tuple[str, ...] = ()  # statements that raise when the answer is wrong, doctests, or whole test files
+    tests: tuple[str, ...] = ()
     reference: str | None = None
-    setup: str = ""  # runs after the answer and before the tests
+    setup: str = ""
     constraints: tuple[Constraint, ...] = ()
-    alternatives: tuple[str, ...] = ()  # right answers besides the reference
+    alternatives: tuple[str, ...] = ()
     hole: Hole | None = None
-    cpu_seconds: float = 5.0  # a minimum, which is raised where the reference is slow
+    cpu_seconds: float = 5.0
     memory_mb: int = 1024
     metadata: Mapping[str, Any] = field(default_factory=dict, hash=False)
     language: str = "python"
-    starter: str = ""  # code that the prompt shows, up to an open function; a reply may continue or restate it
-    harness: str = ""  # runs before the tests, out of the answer's reach
+    starter: str = ""
+    harness: str = ""
     cases: Cases | None = None
     answer: str | None = None
-    # A function of the task and the whole reply, which returns a bool or a Verdict.
     verifier: Callable[["Task", str], Any] | None = field(default=None, hash=False)
-    problem: str = ""  # shared by tasks that are cut from one problem; the statistics resample them together
-    stop: tuple[str, ...] = ()  # a reply is judged up to the first of these
-    project: Project | None = None  # the files that a hole's answer runs among
-    # The unchanged row that a built-in env read the task from, for rewards that were written for TRL or verl.
+    problem: str = ""
+    stop: tuple[str, ...] = ()
+    project: Project | None = None
     columns: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
-    # The number of that row, if it has no task_id, so that the number was used in place of one.
     row_number: int | None = field(default=None, repr=False, compare=False)
-    draft: str | None = None  # an answer to start from, which a reviser changes
-    examples: tuple[str, ...] = ()  # tests that a policy may run, in the form of `tests`, which stay hidden from it
+    draft: str | None = None
+    examples: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         """Turn lists and lone strings into tuples, parse written constraints, and check the fields."""
@@ -325,12 +362,19 @@ class Task:
 
 @dataclass(frozen=True)
 class Splits:
-    """What an environment returns: tasks to learn from, to choose on, and to report on."""
+    """The tasks that an environment returns.
+
+    Attributes:
+        train: Tasks to learn from.
+        validation: Tasks for choosing checkpoints and settings.
+        test: Tasks to report results on.
+        spare: Tasks in no split, such as few-shot examples. `check` and `score` still accept them.
+    """
 
     train: Sequence[Task]
     validation: Sequence[Task]
     test: Sequence[Task]
-    spare: Sequence[Task] = ()  # in no split, such as few-shot examples; `check` and `score` know them
+    spare: Sequence[Task] = ()
 
     def __post_init__(self) -> None:
         seen: dict[str, str] = {}

@@ -42,7 +42,31 @@ def python_project(
     test_share: Share = 0.2,
     validation_share: Share = 0.1,
 ) -> Splits:
-    """Make tasks of a project's functions. `exclude` holds patterns of paths, such as `scripts` or `*_old.py`."""
+    """Your own Python project. Each tested function becomes a hole, graded by the project's tests.
+
+    A function is a task if a doctest covers it, or if a pytest test runs it and the test code names it. The prompt
+    shows the function with the imports, constants and helpers that it uses from its file. Doctests are hidden. No
+    prompt shows another split's answer, and files stay in one split where the shares allow it.
+
+    pytest runs in the sandbox, with your conftests and settings. By default it collects `test_*.py`, `*_test.py`,
+    `test.py` and `tests.py`. Options for plug-ins that aren't loaded, such as `--cov`, are ignored. Install the
+    project's dependencies beside `anchordlm`. Tests can't read the project's data files. A task's id is `PATH::NAME`,
+    with `:N` added for a line.
+
+    Loading runs every test, which can take hours in a large project. It leaves out tests that fail, are skipped or
+    can't fail. It also leaves out holes that pass when empty, holes with over 1,000 tests, and the holes of files over
+    200,000 characters. Exclude flaky tests: they change the tasks between loads, and a run then can't resume.
+
+    Args:
+        data: The project's folder, with at most 20,000 Python files.
+        unit: Hide the whole `body` after the docstring, or each `line` in turn.
+        length: As in `infill`.
+        max_program_chars: The limit on a prompt and its reference together.
+        exclude: Patterns to skip, such as `scripts` or `*_old.py`. Hidden folders, virtual environments and build
+            output are always skipped.
+        test_share: The share of tasks for testing.
+        validation_share: The share of tasks for validation.
+    """
     folder = Path(data).expanduser()
     if not folder.is_dir():
         hint = " Unpack it, or name the folder that holds it." if folder.exists() else ""
