@@ -15,18 +15,28 @@ from anchordlm.utils.validation import Settings, as_fields, validate
 
 
 class EnvSettings(Settings):
-    """Keys besides `name` are the environment's own options, and are checked against its signature."""
+    """The environment, which supplies the training, validation and test tasks.
+
+    Every key besides those listed here is one of the environment's options, as in `env: {name: text, data:
+    prompts.jsonl}`.
+    """
 
     model_config = ConfigDict(extra="allow")
     name: str
+    """A built-in environment, an installed entry point, or your own as `file.py:function`."""
 
 
 class _CommonOptions(Settings):
-    """Options that every environment takes. The limits and stop strings replace the tasks' own."""
+    """Every environment takes these options, your own included. They replace the tasks' own values."""
 
     cpu_seconds: float | None = Field(default=None, gt=0, le=3600)
+    """The CPU time that one answer's tests may take in the sandbox. Most environments default to 5."""
     memory_mb: int | None = Field(default=None, ge=64)
+    """The memory that they may take, in MB. Most environments default to 1024."""
     stop: list[str] | str | None = None
+    """A reply is judged only up to the first of these strings. Use it for a base model that runs on
+    after its answer.
+    """
     constraints: ConstraintSettings | None = None
 
 

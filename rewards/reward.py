@@ -25,10 +25,21 @@ RewardValues = dict[str, float | None]  # a reward under its name, and each numb
 
 
 class RewardSettings(Settings):
+    """A list of rewards, whose weighted sum is a rollout's reward. One with no options can be given by its name alone.
+
+    Each reward is also logged by itself, and has its own mean, interval and paired test in the results.
+    """
+
     name: str
+    """A built-in reward, an installed entry point, or your own as `file.py:function` or `module:function`."""
     weight: float = 1.0
-    options: dict[str, Any] = Field(default_factory=dict)  # keywords for the function, or for what builds it
-    label: str | None = Field(default=None, min_length=1)  # its name in logs and results; by default the function's
+    """Its weight in the sum. With 0 it is only measured."""
+    options: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments for the function, or for the class or factory that builds it. A value that starts with `./` or
+    `../` is a path from the recipe's folder.
+    """
+    label: str | None = Field(default=None, min_length=1)
+    """Its name in logs and results, by default the function's name. Set it to use one function twice."""
 
 
 RewardLike = RewardSettings | str | Callable[..., Any] | Mapping[str, Any]

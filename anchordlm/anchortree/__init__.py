@@ -199,9 +199,18 @@ Offsets = Sequence[tuple[int, int]]  # the first character of each token, and th
 
 
 class AnchorTree(Settings):
-    """`decay` says how quickly a keyword's or an identifier's weight falls with its depth in the tree."""
+    """Weights for the tokens of code, by their place in its syntax tree, as in AnCoder (Xue et al., arXiv 2602.17688).
+
+    `finetune.labels` and `warm_start.spans` can use them. A keyword or an identifier weighs `depth ** -decay`, where a
+    top-level statement's own words have depth 1. All else weighs 0, comments and strings included. The paper only asks
+    that weights never rise with depth, so this formula is ours. A token takes the greatest weight among its characters.
+
+    The languages are Python, JavaScript, C++, Java, Go and Rust. In a reply with fences, only the fenced code counts.
+    Code with syntax errors keeps the words that tree-sitter recovers.
+    """
 
     decay: float = Field(default=0.5, ge=0, le=4)
+    """How quickly the weight falls with depth, from 0 (not at all) to 4."""
 
 
 def weight(leaf: Leaf, decay: float) -> float:

@@ -44,16 +44,32 @@ class LeftToRightModel(Protocol):
 
 
 class Endpoint(Settings):
-    """How to reach a model behind an OpenAI-compatible API."""
+    """How to reach a baseline behind an OpenAI-compatible API, with `engine: endpoint`.
+
+    A request that still fails after its retries ends that row until the next run. A reply with no text, as when a model
+    spends its `length` on thinking, gets the status `no_reply`.
+    """
 
     url: str
+    """The API's base address, such as `https://host/v1`. Requests go to `/chat/completions`, or with `chat: false` to
+    `/completions`.
+    """
     key_variable: str | None = None
+    """The environment variable that holds the API key. No other variable is read, and the key is never saved."""
     concurrency: int = Field(default=4, gt=0, le=256)
+    """The most requests that each process has open at once."""
     requests_per_minute: float | None = Field(default=None, gt=0)
-    retries: int = Field(default=7, ge=0)  # they span two minutes
+    """A rate limit for each process, retries included. By default there is none."""
+    retries: int = Field(default=7, ge=0)
+    """How often a request is sent again after a broken connection, a rate limit or a server error. The default spans
+    two minutes, or longer if `Retry-After` asks for it.
+    """
     timeout: float = Field(default=300.0, gt=0)
+    """The seconds to wait for a reply."""
     length_field: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
+    """The field that carries `decoding.length`. OpenAI's reasoning models need `max_completion_tokens`."""
     body: dict[str, Any] = Field(default_factory=dict)
+    """More fields for each request. A value of `null` removes that field."""
 
     @model_validator(mode="after")
     def _holds_no_secret(self) -> Self:

@@ -10,12 +10,20 @@ from anchordlm.utils.validation import Settings
 
 
 class AnchorLimits(Settings):
-    """How many anchors a policy may propose, how long and where each may be, and whether it may hold the answer."""
+    """Limits on the number, length and content of anchors."""
 
     max_anchors: int = Field(default=1, gt=0)
+    """The most anchors in one proposal. A composer's default is 32."""
     max_tokens: int = Field(default=6, gt=0)
+    """The longest anchor, in the backbone's tokens. A composer's default is 32."""
     bar_answer: bool = False
-    grid: int = Field(default=1, gt=0)  # an anchor starts at a multiple of this, unless it counts from the end
+    """Treat a proposal that holds the task's final answer as invalid, in training and in every arm. A number is matched
+    whole, so some of its digits can still be pinned.
+    """
+    grid: int = Field(default=1, gt=0)
+    """Anchors start at multiples of this position, and one that is proposed elsewhere moves left. It doesn't apply to a
+    guesser, or to an anchor that counts from the end.
+    """
 
 
 def _check_template(given: Any) -> dict[str, str]:

@@ -25,42 +25,110 @@ LEFT_TO_RIGHT_KEYS = {"length", "temperature", "top_p"}  # all that a left-to-ri
 
 
 class Decoding(Settings):
-    """How a canvas is filled. What the caller leaves out takes the backbone's recommended value."""
+    """How the backbone fills a canvas.
 
-    length: int = Field(default=64, gt=0)  # tokens in a response
-    steps: int | None = Field(default=None, gt=0)  # None: as many as tokens
-    block: int | None = Field(default=None, gt=0)  # None: the whole response or hole
+    A key that you leave out takes the value that the backbone's family recommends, or the length that `train-backbone`
+    trained it with. The defaults below apply only after those.
+
+    `threshold`, `cache`, `trim` and `window` are approximate: they save time, and may change the text. DiffusionGemma
+    has no masks, so it takes only `length`, `steps`, `temperature`, `snap` and the four keys from `entropy_bound` on.
+    Their defaults come from its generation_config.json.
+    """
+
+    length: int = Field(default=64, gt=0)
+    """The number of tokens in a response. A hole may have a length of its own."""
+    steps: int | None = Field(default=None, gt=0)
+    """The most denoising steps, by default one for each token. A step is one forward pass, and is skipped if it would
+    set no token. Snapping and editing add passes of their own.
+    """
+    block: int | None = Field(default=None, gt=0)
+    """Fill the canvas from left to right in blocks of this many tokens, which share the steps. By default the whole
+    canvas is one block.
+    """
     order: Order = "confidence"
+    """Which masks are filled first.
+
+    - `confidence`: those whose chosen token has the highest probability.
+    - `margin`: those with the largest gap between the best and the second-best token.
+    - `entropy`: those with the lowest entropy.
+    - `random`, `left_to_right`: as the names say.
+    - `anchors`: those predicted to be keywords, names or content words, the most confident first.
+    - `uncertain_anchors`: the same, but the least confident first. It is meant for the `adaptive` schedule.
+    - `anchor_weights`: those with the highest predicted anchor weight. The backbone must have been trained with
+      `finetune.predict_weights`.
+    - `context`: confident positions that lie near set tokens and towards the left. The score is our own design:
+      `probability + 0.25 * 0.7^(near - 1) + 0.5 * 0.7^(far - 1) - 0.01 * position`. `near` and `far` are the smaller
+      and the larger of the distances to a set token on either side.
+    """
     schedule: Schedule = "even"
+    """How many tokens each step sets. `even` is LLaDA's schedule, and `proportional` is Dream's.
+
+    With `adaptive`, `steps` is a budget. Each step sets every token whose probability is at least `threshold` (by
+    default 0.95), and the next one in `order`. A block's last step sets all that remain. This suits a backbone that
+    becomes sure of most tokens once a few are set.
+    """
     temperature: float = Field(default=0.0, ge=0, le=1e6)
+    """The sampling temperature. At 0 the likeliest token is taken."""
     top_p: float = Field(default=1.0, gt=0, le=1)
-    tempered: bool = False  # rank positions by the distribution that tokens are drawn from, not by the model's own
+    """Sample only from the likeliest tokens that together hold this much probability."""
+    tempered: bool = False
+    """Rank the positions after applying `temperature` and `top_p`, as Dream does. LLaDA ranks them before."""
     suppress_end: Literal["last", "ban"] | None = None
-    eos_penalty: float = Field(default=0.0, ge=0, le=1e6)  # Dream-Coder's; it fades as the canvas fills
-    snap: int = Field(default=0, ge=0)  # how many tokens an anchor may move; True means 2
-    # How often a reviser or its baselines may run a task's examples. The sampler itself doesn't read it.
+    """`last` sets end tokens after all other tokens. `ban` forbids the token that pads a response."""
+    eos_penalty: float = Field(default=0.0, ge=0, le=1e6)
+    """Dream-Coder's penalty on ending early, which its makers set to 3. It adds this value times `log(1.001 - t)` to
+    the padding token's logit, where the time `t` falls from 1 to 0 as the canvas fills.
+    """
+    snap: int = Field(default=0, ge=0)
+    """Let an anchor move by up to this many tokens, to where the backbone finds it likeliest. `true` means 2. Snapping
+    costs a forward pass.
+    """
     tries: int = Field(default=1, ge=0, le=1000)
-    # Approximate savings.
-    threshold: float | None = Field(default=None, gt=0, le=1)  # also set each token that is at least this likely
+    """How many times a reviser or its baselines may run a task's examples. The sampler doesn't read it."""
+    threshold: float | None = Field(default=None, gt=0, le=1)
+    """Besides the scheduled tokens, set every token that is at least this likely, before any temperature."""
     cache: Literal["prefix", "dual"] | None = None
-    trim: bool = False  # drop the canvas past an end token
-    window: int | None = Field(default=None, ge=0, le=2**20)  # feed only so many masks past the block and the anchors
-    # ReMDM.
+    """After a block's first step, reuse the keys and values before the block (`prefix`) or on both sides of it
+    (`dual`). Masked LMs don't support it, and block models always have an exact cache.
+    """
+    trim: bool = False
+    """Once an end token is set, fill the masks after it with end tokens, and feed the model only 8 of them."""
+    window: int | None = Field(default=None, ge=0, le=2**20)
+    """Feed the model only this many masks past the open block, or past the last anchor if that lies further on. It
+    saves time only with `block`. It saves none in a block model, or where a suffix or `[SEP]` follows the masks.
+    """
     remask: Literal["cap", "rescale", "confidence", "loop"] | None = None
-    remask_rate: float | None = Field(default=None, ge=0, le=1)  # the paper's eta; None: its value for the schedule
+    """Let set tokens become masks again, with one of ReMDM's schedules, which replaces `schedule`. Anchors stay pinned.
+    The paper uses `order: random`. It can't be combined with `threshold` or `trim`.
+    """
+    remask_rate: float | None = Field(default=None, ge=0, le=1)
+    """ReMDM's eta. The defaults are 0.008 for `cap`, 0.015 for `rescale`, 1 for `confidence` and 0.02 for `loop`. They
+    are meant for 1,024 steps, so raise them for fewer.
+    """
     loop_start: float = Field(default=0.55, gt=0, lt=1)
+    """The time at which `remask: loop` starts remasking. Time runs from 1 down to 0."""
     loop_end: float = Field(default=0.05, gt=0, lt=1)
+    """The time at which it stops."""
     loop_visible: float = Field(default=0.9, gt=0, lt=1)
-    # LLaDA2.1's editing.
-    edit_threshold: float | None = Field(default=None, ge=0, lt=1)  # a token likelier than this replaces a set one
-    edit_steps: int = Field(default=16, ge=0)  # passes that only edit, at most, once a block has no mask
-    # DreamOn's rule for a hole of unknown length.
-    resize: int | None = Field(default=None, gt=0)  # it begins with this many masks, and grows or shrinks
-    # For uniform noise, as DiffusionGemma has. None takes the backbone's own value.
-    entropy_bound: float | None = Field(default=None, gt=0)  # a step keeps the surest tokens within this many nats
-    final_temperature: float | None = Field(default=None, gt=0, le=1e6)  # `temperature` falls towards it
-    stop_entropy: float | None = Field(default=None, ge=0)  # a canvas is done when its mean entropy is below this,
-    stable_steps: int | None = Field(default=None, ge=0)  # and its likeliest tokens have stood for this many steps
+    """The share of tokens that it keeps visible in between."""
+    edit_threshold: float | None = Field(default=None, ge=0, lt=1)
+    """LLaDA2.1's editing: at each step, a set token is replaced by another whose probability is above this. Only the
+    open block is edited, and never an anchor. Its makers' speed mode is `threshold: 0.5` with `edit_threshold: 0`.
+    """
+    edit_steps: int = Field(default=16, ge=0)
+    """Once a block has no masks, up to this many more passes only edit. They stop when one changes nothing."""
+    resize: int | None = Field(default=None, gt=0)
+    """DreamOn's resizing: a hole of unknown length starts with this many masks, and grows or shrinks as it is filled.
+    Anchors shift with the tokens around them. `block` and `cache` don't apply to such a hole.
+    """
+    entropy_bound: float | None = Field(default=None, gt=0)
+    """For DiffusionGemma: each step keeps its most certain tokens, up to this total entropy in nats."""
+    final_temperature: float | None = Field(default=None, gt=0, le=1e6)
+    """For DiffusionGemma: the temperature falls from `temperature` towards this value over a canvas's steps."""
+    stop_entropy: float | None = Field(default=None, ge=0)
+    """For DiffusionGemma: a canvas is done once its mean entropy is below this and its tokens are stable."""
+    stable_steps: int | None = Field(default=None, ge=0)
+    """For DiffusionGemma: the likeliest tokens count as stable when they haven't changed for this many steps."""
 
     @model_validator(mode="before")
     @classmethod

@@ -1,4 +1,4 @@
-"""The recipe sections that configure an evaluation. docs/recipes.md and docs/compare.md explain their keys."""
+"""The recipe sections that configure an evaluation."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -24,21 +24,32 @@ def without_templates(arms: Any, templates: Any) -> Any:
 
 
 class Evaluation(EvalSplit):
-    """How a training run's policy is evaluated."""
+    """How the trained policy is compared with its baselines, on held-out tasks."""
 
     arms: list[ArmName] = Field(default=[arm.name for arm in TRAINING_ARMS])
+    """The arms to run. Give your own as `file.py:Class`. The arm `none` always runs."""
     env: EnvSettings | None = None
+    """Another environment, with its options, whose tasks are reported on in place of those of `env`."""
 
 
 class Measures(Settings):
-    """How a backbone is measured by itself."""
+    """Measure the backbone by itself, after training or with `anchordlm measure`. Training writes `DIR/measures.json`.
+
+    The measures use the recipe's `decoding`, `evaluation.split` and `evaluation.tasks`.
+    """
 
     rows: int = Field(default=500, gt=0)
+    """The held-out rows on which the perplexity bound is computed."""
     draws: int = Field(default=8, ge=2)
+    """The random masks for each of those rows."""
     samples: int = Field(default=1, ge=0)
+    """The replies to each task, for the syntax rate, pass@k and the success rate."""
     texts: int = Field(default=0, ge=0)
+    """The unconditional samples, for generative perplexity and entropy."""
     judge: str = "openai-community/gpt2-large"
+    """The causal LM that scores those samples."""
     mauve: bool = False
+    """Also compute MAUVE on the judge's features. It needs the extra `mauve`, and at least 20 `texts`."""
 
     @model_validator(mode="after")
     def _mauve_needs_texts(self) -> Self:
@@ -48,27 +59,55 @@ class Measures(Settings):
 
 
 class Probes(Settings):
-    """The sizes of a comparison's probes."""
+    """Analyses of how anchors affect each backbone. `probes: null` turns them off.
+
+    - The **entropy sink** is the first step's confidence and entropy at each position, with no anchor. It is from
+      DiffuCoder (arXiv 2506.20639).
+    - The **flow** is the total variation between the first step's predictions with and without an anchor, by distance
+      from it. The anchors are the first policy's, or else spans of the references.
+    - The **reward map** is one task's reward with a few spans pinned at each of several positions.
+
+    The last two are our own design. The probes leave out revisers and tasks with drafts.
+    """
 
     tasks: int = Field(default=32, gt=0)
+    """The number of tasks that are probed."""
     spans: int = Field(default=4, ge=0)
+    """The number of spans in the reward map."""
     positions: int = Field(default=12, gt=0)
+    """The number of positions at which each span is tried."""
 
 
 class Published(Settings):
-    """A paper's scores for a model, to show beside ours."""
+    """A paper's scores for this model. They are shown beside ours only if the whole split is run."""
 
     source: str
-    scores: dict[str, float]  # by env, in percent
+    """Where the scores were published."""
+    scores: dict[str, float]
+    """The scores in percent, by environment."""
 
 
 class ModelConfig(BackboneSettings):
-    """One model of a comparison: a diffusion backbone, or a left-to-right baseline."""
+    """A diffusion backbone or a left-to-right baseline. One with no options can be given by its `model` alone.
+
+    A baseline has only the arm `none`, and reads only `length`, `temperature`, `top_p` and `tries` of the decoding.
+    With no `length`, it gets the longest of the diffusion backbones' lengths.
+
+    At a hole, a baseline continues the text before it and doesn't see what follows, so it has less to go on than a
+    backbone. Only a chat endpoint is shown both sides. On a task with a draft, a baseline is shown the draft and the
+    first failing example. Its first try is greedy, and later ones are sampled at its `temperature`, or at 0.8 if that
+    is 0.
+    """
 
     label: str | None = None
+    """Its name in the tables, by default the last part of `model`."""
     engine: Literal["diffusion", "transformers", "vllm", "endpoint"] = "diffusion"
+    """`diffusion` for a backbone. The others run a left-to-right baseline. Under torchrun, `vllm` needs a run of its
+    own, into the same folder.
+    """
     endpoint: Endpoint | None = None
     decoding: Decoding = Decoding()
+    """The decoding keys that differ for this model."""
     published: list[Published] = Field(default_factory=list)
 
     @property

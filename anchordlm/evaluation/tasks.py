@@ -20,13 +20,27 @@ from anchordlm.utils.validation import Settings
 
 
 class EvalSplit(Settings):
-    """The recipe keys that choose the held-out tasks, and size the searches of tuned arms."""
+    """Which held-out tasks are evaluated, and how widely the tuned arms search."""
 
     split: Literal["test", "validation"] = "test"
+    """The split to report on. Use `validation` while you are tuning."""
     tasks: int | None = Field(default=None, gt=0)
+    """Evaluate at most this many tasks, the same ones for every seed. By default all are evaluated."""
     fixed_candidates: int = Field(default=16, gt=0)
-    fixed_tasks: int = Field(default=100, gt=0)  # the validation tasks that every tuned arm chooses on
+    """The number of anchors that the arm `fixed` tries."""
+    fixed_tasks: int = Field(default=100, gt=0)
+    """The number of validation tasks on which each tuned arm makes its choice."""
     overlap: Literal["refuse", "drop", "keep"] = "refuse"
+    """What to do if a held-out task is also in the training data: `refuse` to run, `drop` the overlap, or `keep` it
+    with a warning. Case and spacing are ignored, but paraphrases go unseen.
+
+    A training task overlaps if it has the same prompt or `metadata["problem"]`. Between two environments, the same
+    description or reference counts too. A document of `finetune.data` overlaps if it contains the task's prompt,
+    reference, description or starter code. Text under 40 characters usually doesn't count.
+
+    A backbone that was trained here keeps digests of its data in `training_record.npy`, so later runs check it too.
+    There, `drop` leaves out the held-out tasks. Other backbones' data can't be checked.
+    """
 
 
 @dataclass(frozen=True, eq=False)

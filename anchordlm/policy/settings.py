@@ -30,10 +30,12 @@ _COMPOSER_LIMITS = {"max_anchors": 32, "max_tokens": 32}  # so that it pins all 
 
 
 class SourceSettings(Settings):
-    """A source of candidates. A recipe may give just its name."""
+    """A source of candidates for a scorer's menu. One with no options can be given by its name alone."""
 
     name: str
+    """A built-in source, or your own as `file.py:function`."""
     options: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments for the source."""
 
     @model_validator(mode="before")
     @classmethod
@@ -42,39 +44,74 @@ class SourceSettings(Settings):
 
 
 class ScorerSettings(Settings):
+    """The settings of a scorer, which chooses among a menu of candidate anchors."""
+
     menu: list[SourceSettings] = Field(
         default=[SourceSettings(name=name) for name in ("lengths", "guesses", "constraints", "tokens")], min_length=1
     )
-    lengths: list[PositiveInt] | None = None  # the only lengths of a hole that it looks at, besides its guesses'
-    states: bool = True  # whether it reads the backbone's hidden states, besides its confidences
-    hidden: int = Field(default=0, ge=0, le=4096)  # the width of a hidden layer; with 0 the scorer is linear
+    """The sources of candidates that fill the menu."""
+    lengths: list[PositiveInt] | None = None
+    """A shortlist of lengths for a hole of unknown length, such as `[3, 4, 5]`. The menu then looks only at these and
+    at the lengths of its guesses, which saves passes and may cost accuracy. By default it looks at every length.
+    """
+    states: bool = True
+    """Whether the scorer reads the backbone's hidden states. If it does, it fits only backbones of that width."""
+    hidden: int = Field(default=0, ge=0, le=4096)
+    """The width of the scorer's hidden layer. With 0 the scorer is linear."""
 
 
 class ComposerSettings(Settings):
-    max_gap: int = Field(default=4, gt=0, le=256)  # the most masks before an anchor, and before the end of the text
-    ending: str | None = Field(default=None, min_length=1)  # a text to pin after the last anchor, such as a full stop
+    """The settings of a composer, which places the words or JSON keys that a task requires."""
+
+    max_gap: int = Field(default=4, gt=0, le=256)
+    """The most masks that it leaves before an anchor, or before the end of the text. Raise it for longer
+    JSON values.
+    """
+    ending: str | None = Field(default=None, min_length=1)
+    """A text to pin after the last anchor, such as a full stop."""
 
 
 class ReviserSettings(Settings):
-    """`resolve_settings` fills in what is left out, from the tasks."""
+    """The settings of a reviser, which chooses the spans of a draft that the backbone writes again."""
 
     menu: list[Literal["deletions", "words", "lengths", "lines", "tails"]] | None = Field(default=None, min_length=1)
-    language: str | None = None  # of the answer to a bare prompt, which isn't a task that could say so
-    hidden: int = Field(default=32, gt=0, le=4096)  # the width of the network's hidden layer
+    """The sources of edits. The default is `deletions`, `words` and `lengths` if the tasks have drafts, and otherwise
+    `lines` and `tails`.
+    """
+    language: str | None = None
+    """The language of the answer to a bare prompt, as in `generate`. By default it is the training tasks' language."""
+    hidden: int = Field(default=32, gt=0, le=4096)
+    """The width of the network's hidden layer."""
 
 
 class PolicySettings(AnchorLimits):
-    """The `policy` section. `resolve_settings` fills in `kind`, which may depend on the tasks."""
+    """The policy, which proposes anchors for each task. Write `policy: {}` for a scorer with the default settings."""
 
     kind: str | None = None
+    """`scorer`, `writer`, `guesser`, `composer`, `reviser`, or your own as `file.py:Class`.
+
+    With no `model`, the default is `scorer`. With one, it is `guesser` if every task is a hole and the tasks have tests
+    or references, and otherwise `writer`.
+    """
     guesses: int = Field(default=DEFAULT_GUESSES, gt=0, le=256)
+    """The width of the beam search that guesses at a hole's text."""
     model: str = SCRATCH
-    start: str | None = None  # a saved policy to train further
+    """A causal LM's hub id or folder. A writer or a guesser needs this key, and there `scratch` makes a small Llama
+    with random weights. A scorer uses a model only for its source `guesses`.
+    """
+    start: str | None = None
+    """A saved policy to train further, in place of the warm start: its folder, its run's folder or a hub id. That
+    policy decides the kind, the model, any adapter and the menu. It is evaluated as the arm `warm_start`.
+    """
     scorer: ScorerSettings = ScorerSettings()
     composer: ComposerSettings = ComposerSettings()
     reviser: ReviserSettings = ReviserSettings()
     size: Size = Size()
+    """The shape of a writer or a guesser, if `model` is `scratch`."""
     lora: Lora | None = None
+    """Train a LoRA adapter on `model`. Without one, a writer or a guesser trains all its weights, and a scorer leaves
+    its model frozen.
+    """
 
     @property
     def resolved_kind(self) -> str:

@@ -1,4 +1,4 @@
-"""Every key of a recipe for `compare`. docs/compare.md explains them."""
+"""The keys of a recipe for `compare`."""
 
 from collections.abc import Iterator
 from itertools import product
@@ -20,11 +20,18 @@ _MOST_SETTINGS = 1000
 
 
 class EnvConfig(EnvSettings):
-    """One environment of a comparison."""
+    """An environment of a comparison. One with no options can be given by its name alone."""
 
     label: str | None = None
-    sweeps: dict[str, list[Any]] = Field(default_factory=dict)  # values for one of the env's options
-    tune_on: EnvSettings | None = None  # gives the training and validation tasks on which tuned arms choose
+    """Its name in the tables."""
+    sweeps: dict[str, list[Any]] = Field(default_factory=dict)
+    """Values for one of the environment's options, as in `{context: [1024, 4096]}`. Each value becomes an environment
+    of its own, and is tested against the first.
+    """
+    tune_on: EnvSettings | None = None
+    """Another environment, on whose training and validation tasks the tuned arms make their choices. Use it for a
+    benchmark that has only test tasks.
+    """
 
     @property
     def title(self) -> str:
@@ -53,11 +60,20 @@ class EnvConfig(EnvSettings):
 
 
 class PolicyConfig(Settings):
-    """One saved policy of a comparison."""
+    """A trained policy, which runs on every backbone of the comparison. One with no options can be given by its folder
+    alone.
+
+    A writer can steer a backbone that has another tokenizer. Positions then count that backbone's tokens, so set
+    `decoding.snap`. A scorer fits only backbones as wide as its own, unless it was trained with
+    `policy.scorer.states=false`.
+    """
 
     folder: str
+    """The policy's folder, its run's folder or a hub id."""
     label: str | None = None
-    backbone: str | None = None  # stands in for the policy's own backbone, if that has moved or been retrained
+    """Its name in the tables, by default the run's name."""
+    backbone: str | None = None
+    """Stands in for the policy's own backbone, if that has moved or been retrained."""
 
     @property
     def title(self) -> str:
@@ -65,21 +81,39 @@ class PolicyConfig(Settings):
 
 
 class Comparison(Settings):
-    """The checked settings of a comparison. Make one with `load_comparison`, and give it to `compare`."""
+    """The settings of `compare`. In Python, make them with `load_comparison`.
+
+    A comparison runs each combination of backbone, environment, decoding setting, arm and seed on the same tasks.
+    Overrides, `extends` and paths work as in a training recipe.
+    """
 
     seeds: list[int] = Field(default=[0], min_length=1)
+    """Each task is sampled once with each seed. Where nothing is random, one rollout stands for all seeds."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    """Where the models run. `auto` takes the first visible GPU, or the CPU if there is none."""
     cache: str | None = None
+    """A folder that keeps rollouts and menus. A training run's cache is reused if the backbone and the
+    decoding match.
+    """
     envs: list[EnvConfig] = Field(min_length=1)
     backbones: list[ModelConfig] = Field(min_length=1)
     policies: list[PolicyConfig] = Field(default_factory=list)
     arms: list[ArmName] | None = None
+    """The arms to run, by default all that can. Give your own as `file.py:Class`. The arm `none` always runs."""
     templates: dict[str, Template] = Field(default_factory=dict)
+    """Anchors that you write yourself, as in a training recipe. Each template is an arm."""
     anchors: AnchorLimits = AnchorLimits()
+    """Limits on the anchors of the arm `oracle` and of the probes. By default they are the first policy's."""
     decoding: Decoding = Decoding()
+    """The decoding for all backbones, over what each recommends. A policy's own decoding is not applied, and a warning
+    says where it differs.
+    """
     sweeps: dict[str, list[Any]] = Field(default_factory=dict)
+    """Values for any decoding keys, as in `{steps: [2, 8], order: [random]}`. One key is varied at a time."""
     grid: bool = False
+    """Run every combination of the swept values instead, up to 1,000."""
     sweep_arms: list[ArmName] = Field(default=[BASELINE, POLICY])
+    """Which of the `arms` also run at the swept settings."""
     rewards: list[RewardSettings] = Field(default=[RewardSettings(name="success")], min_length=1)
     evaluation: EvalSplit = EvalSplit()
     probes: Probes | None = Probes()

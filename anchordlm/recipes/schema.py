@@ -1,4 +1,4 @@
-"""Every key of a recipe. docs/recipes.md explains them."""
+"""The keys of a recipe. Their docstrings, here and in each section's class, are the reference's text."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -38,22 +38,64 @@ def with_changes(settings: Section, changes: Mapping[str, Any]) -> Section:
 
 
 class Alongside(Settings):
-    """Rounds of GRPO and backbone updates. An update takes its other settings from `finetune`."""
+    """Train the policy and the backbone in turns. This scheme is our own design.
+
+    `train` runs `finetune`, which may have 0 steps, then the warm start, and then the rounds. In each round, GRPO
+    trains the policy for `grpo.steps` over the frozen backbone. Then the backbone is fine-tuned on a mix of the
+    references and that round's successful rollouts. Each turn starts a new optimizer, and is kept in `DIR/rounds/N`.
+    """
 
     rounds: int = Field(default=3, gt=0)
+    """The number of rounds."""
     steps: int = Field(default=100, ge=0)
+    """The steps of each backbone update, which takes its other settings from `finetune`. With 0, only the policy
+    trains.
+    """
     learning_rate: float | None = Field(default=None, gt=0)
+    """The learning rate of those updates, by default `finetune`'s. Lower it if the policy's success
+    falls after them.
+    """
     rollout_share: float = Field(default=0.5, ge=0, le=1)
+    """The share of an update's examples that come from rollouts."""
     tasks: int = Field(default=200, gt=0)
+    """The number of validation tasks on which each turn is measured."""
 
 
 class Recipe(Settings):
-    """The checked settings of a run, section by section. Make one with `load_recipe`, and give it to `train`."""
+    """The settings of a training run. In Python, make one with `load_recipe` and give it to `train`.
+
+    A recipe is a YAML file. `backbone.model` is required, and so is `env.name` unless the backbone trains on
+    `finetune.data`. `train` also needs a `policy` section. The stages run in this order: `finetune`, `reinforce`,
+    `warm_start`, `grpo`, and then the evaluation.
+
+    **Overrides.** On the command line, `KEY=VALUE` changes one key. The key is dotted and the value is YAML, as in
+    `grpo.steps=100`, `rewards.1.weight=0` or `'evaluation.arms=[policy, fixed]'`. `off` and `none` also mean `null`.
+
+    **Extending.** `extends: NAME` starts from a shipped recipe or another file. Sections are merged key by key. A list,
+    a template, `null` or an `env` with another `name` replaces what was there, and `seed` replaces inherited `seeds`.
+
+    **Paths.** A relative path is looked for beside the file that holds it, and then in the current folder. A path in an
+    override starts at the current folder.
+
+    **Errors.** Unknown keys, repeated keys, wrong types and YAML aliases are refused, and so is a file over 100 kB or
+    nested more than 20 deep. A key that would have no effect is refused too, unless it lost its effect through an
+    override or an extending recipe.
+    """
 
     seed: int = Field(default=0, ge=0, lt=2**32)
+    """Seeds the weights, the examples, sampling and denoising. It doesn't change the tasks or their splits."""
     seeds: list[Annotated[int, Field(ge=0, lt=2**32)]] | None = Field(default=None, min_length=1)
+    """Train once with each seed, in `DIR/seed-N`, and pool the results in `DIR`. You can add more seeds later.
+
+    The pooled interval is for the mean of these trained policies on new problems. The standard deviation over seeds
+    shows how much another training run may differ.
+    """
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    """Where the models run. `auto` takes the first visible GPU, or the CPU if there is none."""
     cache: str | None = None
+    """A folder that keeps the frozen backbone's rollouts, menus and passes, so that later runs such as other seeds
+    reuse them. Only one run can use it at a time, and it is safe to delete. Entries that other code made are ignored.
+    """
     env: EnvSettings | None = None
     backbone: BackboneSettings
     finetune: Finetune | None = None
@@ -64,6 +106,12 @@ class Recipe(Settings):
     measures: Measures | None = None
     decoding: Decoding = Decoding()
     templates: dict[str, Template] = Field(default_factory=dict)
+    """Anchors that you write yourself, by name, as in `{tagged: {0: "<answer>", -1: "</answer>"}}`.
+
+    A template gives text by its position in tokens. A negative position counts from the end of the canvas. Each
+    template is evaluated as an arm, with no snapping, and is also a choice on a scorer's menu. The policy's limits
+    don't apply to it. A hole that is too short for a template gets no anchor.
+    """
     policy: PolicySettings | None = None
     warm_start: WarmStart = WarmStart()
     grpo: Grpo = Grpo()

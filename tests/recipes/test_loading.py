@@ -1,16 +1,12 @@
 import dataclasses
 import re
-from pathlib import Path
-from typing import get_args
 
 import numpy as np
 import pytest
 import yaml
-from pydantic import BaseModel
 from trl import GRPOConfig
 
 from anchordlm import Decoding, InputError, Recipe, load_comparison, load_recipe, rewards
-from anchordlm.recipes import comparison, schema
 from anchordlm.recipes.loading import load_any, shipped_recipes
 
 PLAIN = "env: {name: generated}\nbackbone: {model: some/model}\n"
@@ -97,19 +93,6 @@ def test_paths_start_at_the_recipe_and_those_in_overrides_at_the_current_folder(
 def test_a_mistyped_recipe_name():
     with pytest.raises(InputError, match="Did you mean 'quickstart'"):
         load_recipe("quikstart")
-
-
-def test_every_key_is_documented():
-    names = ("recipes", "decoding", "finetuning", "reasoning", "compare")
-    page = "".join((Path(__file__).parents[2] / f"docs/{name}.md").read_text() for name in names)
-
-    def keys(annotation):
-        if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-            return [name for key, field in annotation.model_fields.items() for name in (key, *keys(field.annotation))]
-        return [name for inner in get_args(annotation) for name in keys(inner)]
-
-    assert len(every := {*keys(schema.Recipe), *keys(comparison.Comparison)}) > 100
-    assert [key for key in every if not re.search(rf"[`.]{key}[`.]", page)] == []
 
 
 def test_a_mapping_gives_what_its_file_does_and_is_left_alone(debug_recipe, monkeypatch):
