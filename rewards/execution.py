@@ -1,10 +1,13 @@
 """Judge answers: run a task's tests in the sandbox, check the final answer, or ask the task's verifier."""
 
+import pickle
 import threading
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import Any, ClassVar
 
 from anchordlm.core.chat import as_text
 from anchordlm.core.task import Task
@@ -19,12 +22,14 @@ from anchordlm.rewards.sandbox.protocol import (
     KILLED,
     Calls,
     Commands,
+    Invocation,
     Job,
     Statements,
     Status,
     Streams,
     Verdict,
     is_doctest,
+    loads,
 )
 from anchordlm.rewards.shadowing import requested_names, shadowed_names, starter_helpers
 from anchordlm.utils.errors import RewardError
@@ -36,7 +41,7 @@ _MAX_KILLS = 50  # kills from outside are counted apart from faults, since a lon
 _CACHE_SIZE = 50_000  # verdicts; GRPO meets the same programs again and again
 _verdicts: dict[tuple[object, ...], Verdict] = {}
 _references: dict[Job, Verdict] = {}
-_pools: dict[tuple[str, str, bool], Pool] = {}
+_pools: dict[tuple[str, str, tuple[str, ...]], Pool] = {}
 _reference_locks = [threading.Lock() for _ in range(256)]
 
 
@@ -49,6 +54,15 @@ class Verifier(ABC):
     @abstractmethod
     def answer(self, text: str) -> str:
         """Return the part of a reply that is judged."""
+
+    @abstractmethod
+    def __call__(self, task: Task, text: str) -> Verdict: ...
+
+
+class SandboxedVerifier(ABC):
+    """A task's `verifier` that may run a reply as code, and so does its work through `call_in_sandbox`."""
+
+    module: ClassVar[str]  # the module of the sandbox's package that it calls
 
     @abstractmethod
     def __call__(self, task: Task, text: str) -> Verdict: ...
@@ -73,7 +87,7 @@ def verdicts(
     answer that was graded before isn't graded again. With `traced`, its `outputs` hold what `try_examples` reads.
     """
     pairs = list(zip(tasks, texts, strict=True))
-    keys = [(*_cache_key(*pair), every, traced) if remember else (row,) for row, pair in enumerate(pairs)]
+    keys = [_cache_key(*pair, every, traced) if remember else (row,) for row, pair in enumerate(pairs)]
     grade = partial(_verdict, every=every, traced=traced)
     known = {key: verdict for key in keys if remember and (verdict := _verdicts.get(key))}
     fresh = {key: pair for key, pair in zip(keys, pairs, strict=True) if key not in known}
@@ -98,19 +112,39 @@ def run_survey(suite: Statements) -> Verdict:
     return _run(task, Job(suite._replace(survey=True), _REFERENCE_SECONDS, task.memory_mb))
 
 
+def call_in_sandbox(
+    module: str, function: str, arguments: tuple[Any, ...], cpu_seconds: float, memory_mb: int
+) -> tuple[Verdict, Any]:
+    """Call a function of a module in the sandbox's package, in a fresh confined process.
+
+    Each server imports the module once. Return the verdict, which is `passed` if the function returned, and its result.
+    """
+    job = Job(Invocation(module, function, pickle.dumps(arguments)), cpu_seconds, memory_mb)
+    verdict = _run(Task(function, ""), job)
+    if verdict.status is not Status.PASSED or verdict.outputs is None:
+        return verdict, None
+    (result,) = loads(zlib.decompress(verdict.outputs))
+    return verdict, loads(result)
+
+
+def needs_sandbox(task: Task) -> bool:
+    """Return whether an answer to this task is graded in the sandbox."""
+    return (task.is_code and task.has_verdict) or isinstance(task.verifier, SandboxedVerifier)
+
+
 def require_sandbox(tasks: Sequence[Task]) -> None:
     """Raise an `InputError` if the sandbox, or a toolchain that these tasks need, is missing."""
-    for language in {task.language for task in tasks if task.is_code and task.has_verdict}:
+    for language in {task.language if task.is_code else "python" for task in tasks if needs_sandbox(task)}:
         _pool(language)
 
 
-def _cache_key(task: Task, text: str) -> tuple[object, ...]:
+def _cache_key(task: Task, text: str, every: bool, traced: bool) -> tuple[object, ...]:
     """Return all that a verdict depends on. Code tasks that differ only in their ids or constraints share verdicts."""
     if not task.is_code:
         return task, text
     program_parts = (text, task.stop, task.hole, task.project, task.starter, task.language, as_text(task.prompt))
     test_parts = (task.tests, task.setup, task.harness, task.cases, task.reference, task.cpu_seconds, task.memory_mb)
-    return *program_parts, *test_parts
+    return *program_parts, *test_parts, every, traced
 
 
 def _verdict(task: Task, text: str, *, every: bool, traced: bool) -> Verdict:
@@ -229,7 +263,7 @@ def _verify(task: Task, text: str) -> Verdict:
 
 def _run(task: Task, job: Job) -> Verdict:
     """Send a job to the sandbox, and send it again after a grader fault."""
-    pool = _pool(task.language, isinstance(job.suite, Statements) and job.suite.needs_runners)
+    pool = _pool(task.language, _server_modules(job))
     faults = kills = 0
     while faults < _MAX_FAULTS and kills < _MAX_KILLS:
         try:
@@ -248,9 +282,17 @@ def _run(task: Task, job: Job) -> Verdict:
     return verdict
 
 
-def _pool(language: str, with_runners: bool = False) -> Pool:
+def _server_modules(job: Job) -> tuple[str, ...]:
+    """Return the slow modules of the sandbox's package that a server for this job loads as it starts."""
+    if isinstance(job.suite, Invocation):
+        return (job.suite.module,)
+    # A judge that has run pytest is replaced, and the next one shouldn't have to import these again.
+    return ("judge", "runners") if isinstance(job.suite, Statements) and job.suite.needs_runners else ()
+
+
+def _pool(language: str, modules: tuple[str, ...] = ()) -> Pool:
     level = isolation()
-    if (key := (level, language, with_runners)) not in _pools:
+    if (key := (level, language, modules)) not in _pools:
         tools = () if language == "python" else languages.toolchain(language).folders
-        _pools.setdefault(key, Pool(partial(start_server, level, tools, with_runners)))
+        _pools.setdefault(key, Pool(partial(start_server, level, tools, modules)))
     return _pools[key]

@@ -134,10 +134,10 @@ def _failure_of(level: str) -> str | None:
     return None if status == Status.PASSED else detail
 
 
-def start_server(level: str, tools: Iterable[str] = (), with_runners: bool = False) -> Worker:
+def start_server(level: str, tools: Iterable[str] = (), modules: tuple[str, ...] = ()) -> Worker:
     """Start a sandbox server, whose processes can read Python, the system's libraries and the paths in `tools`.
 
-    With `with_runners`, it loads doctest and pytest.
+    It first loads these `modules` of this package, so that none of its forks has to import them.
     """
     filters = _seccomp_filters() if level != "limits" else {}
     user_packages = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
@@ -148,14 +148,14 @@ def start_server(level: str, tools: Iterable[str] = (), with_runners: bool = Fal
     command = [python, "-P", "-S", "-B", "-c", _BOOT, str(_PACKAGE.parent), *packages]
     if level == "bubblewrap":
         worker = Worker([*_bubblewrap_command([*readable, python, str(_PACKAGE)]), *command])
-        worker.ask((_INNER_SCRATCH, None, filters, with_runners))
+        worker.ask((_INNER_SCRATCH, None, filters, modules))
         return worker
     with ExitStack() as failed, ExitStack() as cleanup:
         folder = tempfile.mkdtemp(prefix="anchordlm-")
         failed.callback(shutil.rmtree, folder, ignore_errors=True)
         ruleset = _landlock_ruleset(readable, folder, cleanup) if level == "landlock" else None
         worker = Worker(command, folder, [] if ruleset is None else [ruleset])
-        worker.ask((folder, ruleset, filters, with_runners))
+        worker.ask((folder, ruleset, filters, modules))
         failed.pop_all()
     return worker
 

@@ -28,6 +28,7 @@ from .protocol import (
     Calls,
     Channel,
     Commands,
+    Invocation,
     Job,
     Launch,
     Observation,
@@ -239,7 +240,32 @@ class CommandSuite(Suite):
             return self.launcher.end(kill=False), _read(output), _read(errors)
 
 
-_SUITES = {Statements: StatementSuite, Calls: CallSuite, Streams: StreamSuite, Commands: CommandSuite}
+class InvocationSuite(Suite):
+    """Calls a function of this package in a process of its own, and records the result, which must be plain data."""
+
+    def run(self, first: int) -> Iterator[Outcome]:
+        suite = self.job.suite
+        assert isinstance(suite, Invocation)
+        program = compile_answer(f"from {__package__}.{suite.module} import {suite.function}")
+        link = self.launcher.start_python(self.launch, ("calls", program, suite.function, [suite.arguments]))
+
+        def record() -> None:
+            link.wait()  # for the import
+            self.recorded.append(dumps(link.wait()))
+
+        yield attempt(link, record)
+
+    def name(self, index: int) -> str:
+        return ""
+
+
+_SUITES = {
+    Statements: StatementSuite,
+    Calls: CallSuite,
+    Streams: StreamSuite,
+    Commands: CommandSuite,
+    Invocation: InvocationSuite,
+}
 
 
 def _temporary_file(text: str = "") -> IO[bytes]:

@@ -98,10 +98,18 @@ class Commands(NamedTuple):
     error_statuses: tuple[tuple[str, str], ...]  # phrases on standard error, each with the status that it means
 
 
+class Invocation(NamedTuple):
+    """One call of a function in a module of this package that the server has loaded. Its result is recorded."""
+
+    module: str
+    function: str
+    arguments: bytes  # a pickle, which only the answer's process loads
+
+
 class Job(NamedTuple):
     """One answer with its tests and its limits."""
 
-    suite: Statements | Calls | Streams | Commands
+    suite: Statements | Calls | Streams | Commands | Invocation
     cpu_seconds: float
     memory_mb: int
     every: bool = False  # whether to go on after a test fails

@@ -302,7 +302,7 @@ def _thread_stats(pid: int) -> list[tuple[str, float, float]]:
 
 def main() -> NoReturn:
     main_process = Channel(0, 1)
-    folder, ruleset, filters, with_runners = loads(main_process.receive())
+    folder, ruleset, filters, modules = loads(main_process.receive())
     try:
         os.chdir(folder)
         os.environ["HOME"] = os.environ["TMPDIR"] = folder
@@ -312,9 +312,9 @@ def main() -> NoReturn:
         site.setquit()
         for name in _PRELOADED:
             import_module(name)
-        if with_runners:
-            # A judge that has run pytest is replaced, and the next one shouldn't have to import these again.
-            from . import judge, runners  # noqa: F401
+        for name in modules:
+            import_module(f".{name}", __package__)
+        empty_folder(folder)  # a library may have written its cache there
         answer.warm_up()
         if filters:
             install_emulation(service_fd=4)
