@@ -1,6 +1,19 @@
 """Read what earlier releases stored, as today's code expects it. No other module knows an older format.
 
-Each function takes stored data of any version, and returns it in today's form. docs/architecture.md lists the formats.
+Each function takes stored data of any version, and returns it in today's form. `utils.storage.FORMAT_VERSIONS` has the
+current versions, and a newer one is refused. An optional field is added without a new version. No stored key depends on
+the package's version. The labels given to `derive_seed`, and the order of the policies' `FEATURES`, `INPUTS` and the
+scorer's `RULES`, are part of the formats.
+
+- A backbone is a transformers or PEFT folder with a card, anchordlm.json. Version 2 added adapters and the denoiser.
+  Version 3 added the coupling `logits` and the weight head. Older ones load as they are.
+- A policy is a card with a transformers or PEFT folder, or with its network's safetensors file. The version also covers
+  the text that it reads and writes. Version 1 is a writer, and version 2 is a guesser if it has guesses. Only version 4
+  can be an export, which names its own files as `./NAME`.
+- Runs of versions 1 to 3 identify their tasks by digests that leave out some fields. Up to version 4, `guesses: 0` may
+  name a writer. Resuming an older run rewrites its card as version 5.
+
+tests/stored keeps a small run of each version, which every later release must open.
 """
 
 import hashlib

@@ -58,7 +58,15 @@ class States(NamedTuple):
 
 @dataclass(repr=False, eq=False)
 class Backbone:
-    """A model with its codec and recommended decoding. Building one freezes the model."""
+    """A frozen diffusion LM with its tokenizer. Get one from `load_backbone`.
+
+    Attributes:
+        model: The transformers model.
+        codec: Converts between text and tokens, with `encode` and `decode`.
+        decoding: The recommended `Decoding`.
+        name: Its hub id or folder.
+        revision: Its commit on the hub, if any.
+    """
 
     model: PreTrainedModel
     codec: Codec
@@ -95,9 +103,9 @@ class Backbone:
 
     @torch.no_grad()
     def logits(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
-        """Return [batch, length, vocabulary], in which row i predicts token i.
+        """Return logits of shape [batch, length, vocabulary]. Position i predicts token i, even in a shifted family.
 
-        For a model with a causal context, that context is all before the first mask.
+        A family with `causal_context` reads everything before the first mask causally.
         """
         ids = torch.as_tensor(input_ids, device=self.device)
         mask = None if attention_mask is None else attention_mask.to(self.device)

@@ -1,4 +1,22 @@
-"""Families of backbones: what a `Family` says, and the published ones. docs/backbones.md says how each was verified."""
+"""A family says how to run a group of checkpoints on a stock transformers class. No code from the hub is run.
+
+**No published diffusion LM has been run here on its real weights**, so run `anchordlm verify` first. Each family was
+checked in some of these ways:
+
+- *Logits* or *samples*: on a tiny random checkpoint in float32, ours match those of the makers' code.
+- *Layout*: a relabelled tiny checkpoint loads and attends as described.
+- *Files*: a published checkpoint's config, tensor names, size, special tokens and chat template were checked.
+
+A masked LM needs no family. ModernBERT and roberta-base were run on their real weights.
+
+The family is recognised from config.json. Where configs are alike, the name of the repository or folder decides, so set
+`backbone.family` if you rename one.
+
+With *shifted logits*, the output at position i - 1 predicts token i.
+
+Some families attend in blocks. **There an anchor can't steer earlier blocks**, and neither can the text after a hole.
+`train-backbone` can't train these families.
+"""
 
 import re
 from collections.abc import Callable, Mapping
@@ -18,40 +36,70 @@ _CHATML = (
     "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content | trim }}\n<|im_end|>\n{% endfor %}"
     "<|im_start|>assistant\n{{ '' }}"
 )
-CAUSAL = "causal"  # any causal LM, to be converted by `finetune`
+CAUSAL = "causal"
+"""Any causal LM, which `finetune` converts into a diffusion LM. It gains a mask token and has shifted logits."""
+
 _QWEN_ENDS = ("<|im_end|>", "<|endoftext|>")
 
 
 @dataclass(frozen=True)
 class Family:
-    """All that must be known to run a family's checkpoints on a stock transformers class."""
+    """Describes how to run a group of checkpoints on a stock transformers class.
+
+    Name your own as `backbone.family=file.py:object`, or register it in the entry point group `anchordlm.families`.
+
+    Attributes:
+        name: The family's name.
+        stock_type: The transformers `model_type` that runs it, such as `llama`.
+        model_type: The `model_type` in its config.json. Without one, the family must be chosen by name.
+        named: A regular expression that its hub id, folder name or `architectures` must also match.
+        config: A function from its config.json to the stock config's fields.
+        requires: Values that its config must have, because the stock class can't vary them.
+        keys: Renamings of its tensors, from regular expression to replacement.
+        fused_qkv: The renamed tensor that holds the query, key and value weights together.
+        tokenizer: The tokenizer class, if there is no tokenizer.json.
+        mask_token: The mask token or its id, if the files don't declare it.
+        end_tokens: Further tokens that end a response.
+        filler: The token that pads a response, if it isn't the end-of-text token.
+        shift: Whether the output at position i - 1 predicts token i.
+        block: The size of its attention blocks. Attention is full within a block and causal between blocks.
+        causal_context: Whether the prompt and finished blocks attend causally, as in Nemotron.
+        expand_token: The token that becomes two masks. It turns on DreamOn's rules.
+        framed: Whether to add start and end tokens around the text.
+        context: Its true context length, if the config overstates it.
+        chat: Whether prompts go through the chat template.
+        template: A chat template, for a tokenizer that has none.
+        thinking: Whether the template's `enable_thinking` stays on.
+        decoding: The recommended `Decoding`.
+        diffusion: Your own noise process, as a subclass of `Diffusion` or `file.py:Class`.
+    """
 
     name: str
-    stock_type: str  # the transformers model_type that runs it, such as llama
-    # How its checkpoints are recognised. With no model_type, it is used only where it is asked for by name.
-    model_type: str | None = None  # in their config.json
-    named: str = ""  # a pattern that their hub id, folder name or `architectures` must also hold
+    stock_type: str
+    # How its checkpoints are recognised.
+    model_type: str | None = None
+    named: str = ""
     # How they are read.
-    config: Callable[[Config], Config] = dict  # their config.json -> the stock config's fields
-    requires: Mapping[str, Any] = field(default_factory=dict)  # settings that the stock class can't vary
-    keys: Mapping[str, str] = field(default_factory=dict)  # regular expression in a tensor's name -> its replacement
-    fused_qkv: str | None = None  # a tensor that holds the query, key and value weights, after renaming
-    tokenizer: str = "PreTrainedTokenizerFast"  # the class for a checkpoint with no tokenizer.json
+    config: Callable[[Config], Config] = dict
+    requires: Mapping[str, Any] = field(default_factory=dict)
+    keys: Mapping[str, str] = field(default_factory=dict)
+    fused_qkv: str | None = None
+    tokenizer: str = "PreTrainedTokenizerFast"
     # How they are run.
-    mask_token: str | int | None = None  # where neither the tokenizer nor the config declares it
-    end_tokens: tuple[str, ...] = ()  # besides the tokenizer's own; those that it lacks are ignored
-    filler: str | None = None  # what follows a response to the end of the canvas, if not the end-of-text token
-    shift: bool = False  # the output at position i - 1 predicts token i
-    block: int | None = None  # attention is full within blocks of this size, and causal between them
-    causal_context: bool = False  # with `block`: the prompt and finished blocks attend causally, and seed the next
-    expand_token: str | None = None  # it stands for two masks; such a model's end token deletes its own position
-    framed: bool = False  # text stands between the start and end tokens, though the tokenizer adds neither
-    context: int | None = None  # where the config overstates it
-    chat: bool = True  # False for a base model, whose tokenizer may have inherited a template
-    template: str | None = None  # a chat template, for a tokenizer that has none
-    thinking: bool = False  # leave the template's enable_thinking on; turning it off adds an empty thought
+    mask_token: str | int | None = None
+    end_tokens: tuple[str, ...] = ()
+    filler: str | None = None
+    shift: bool = False
+    block: int | None = None
+    causal_context: bool = False
+    expand_token: str | None = None
+    framed: bool = False
+    context: int | None = None
+    chat: bool = True
+    template: str | None = None
+    thinking: bool = False
     decoding: Decoding = field(default_factory=Decoding)
-    diffusion: type | str | None = None  # a noise process of your own: a subclass of `Diffusion`, or `file.py:Class`
+    diffusion: type | str | None = None
 
     def __post_init__(self) -> None:
         if self.causal_context and (self.shift or not self.block):
@@ -143,6 +191,11 @@ LLADA = Family(
     end_tokens=("<|eot_id|>",),
     decoding=Decoding(length=256, block=32),
 )
+"""LLaDA-8B and LLaDA-1.5, run as Llama with full attention. Verified: logits, samples, and files except the vocabulary.
+
+In bfloat16 the results differ slightly, because the makers compute rotary embeddings in float32.
+"""
+
 ILLADA = Family(
     "illada",
     "llama",
@@ -151,6 +204,12 @@ ILLADA = Family(
     mask_token=5,  # <[MASK]>, which neither its config nor its tokenizer declares
     decoding=Decoding(length=256, block=32),
 )
+"""iLLaDA-8B, run as Llama with full attention. Verified: layout only.
+
+Its files were not seen. The details come from its makers' README and from other projects, which also report that its
+template refuses system messages.
+"""
+
 LLADA_MOE = Family(
     "llada_moe",
     "qwen3_moe",
@@ -166,6 +225,8 @@ LLADA_MOE = Family(
     end_tokens=("<|role_end|>",),
     decoding=Decoding(length=256, block=64),
 )
+"""LLaDA-MoE, run as Qwen3Moe with full attention. Verified: logits."""
+
 LLADA2 = Family(
     "llada2",
     "glm4_moe",
@@ -186,6 +247,13 @@ LLADA2 = Family(
     block=32,
     decoding=Decoding(length=256, block=32),
 )
+"""LLaDA2.0, run as Glm4Moe in blocks of 32. Verified: logits, and files except the vocabulary and token ids.
+
+`llada2_1` is LLaDA2.1, which also edits tokens that it has set. It defaults to its makers' quality mode, and its
+samples match a copy of their sampler. Anchors are never edited. LLaDA2.2 is refused, because no stock class routes
+experts by block.
+"""
+
 DREAM = Family(
     "dream",
     "qwen2",
@@ -196,6 +264,12 @@ DREAM = Family(
     shift=True,
     decoding=Decoding(length=256, order="entropy", schedule="proportional", tempered=True),
 )
+"""Dream-Coder and DiffuCoder, run as Qwen2 with full attention and shifted logits. Verified: logits and samples.
+
+`dream_v0` is Dream-v0, with a context of 2,048. Its files were checked too. `diffucoder_chat` is DiffuCoder's Instruct
+and cpGRPO, which get a chat template if they have none.
+"""
+
 OPEN_DCODER = Family(
     "open_dcoder",
     "qwen2",
@@ -208,6 +282,8 @@ OPEN_DCODER = Family(
     chat=False,
     decoding=Decoding(length=128),
 )
+"""Open-dCoder, run as Qwen2 with full attention, shifted logits and no chat template. Verified: layout only."""
+
 A2D_QWEN2 = replace(
     OPEN_DCODER,
     name="a2d_qwen2",
@@ -218,7 +294,17 @@ A2D_QWEN2 = replace(
     chat=True,
     decoding=Decoding(length=256),
 )
+"""The mdlm version of dllm-hub's Qwen2.5-Coder, run as Qwen2 with full attention. Verified: layout only.
+
+`a2d_qwen2_block` is the bd3lm version, in blocks of 32. It has not been run.
+"""
+
 A2D_QWEN3 = replace(A2D_QWEN2, name="a2d_qwen3", stock_type="qwen3", model_type="a2d-qwen3")
+"""The mdlm version of dllm-hub's Qwen3, run as Qwen3 with full attention. Verified: logits.
+
+`a2d_qwen3_block` is the bd3lm version, in blocks of 32. Only its layout was verified.
+"""
+
 SDAR = replace(
     A2D_QWEN3,
     name="sdar",
@@ -229,7 +315,17 @@ SDAR = replace(
     thinking=True,  # its template is Qwen3's, and its makers never turn that off
     decoding=Decoding(length=256, block=4),
 )
+"""SDAR and TraDo, run as Qwen3 in blocks of 4. Verified: logits, samples and SDAR's files.
+
+`sdar_b8`, `sdar_b16`, `sdar_b32` and `sdar_b64` have larger blocks. Only their layout was verified.
+"""
+
 SDAR_MOE = replace(SDAR, name="sdar_moe", stock_type="qwen3_moe", model_type="sdar_moe")
+"""SDAR with experts, run as Qwen3Moe in blocks of 4. Verified: logits and samples.
+
+`sdar_moe_b8` to `sdar_moe_b64` have larger blocks. Only their layout was verified.
+"""
+
 STABLE_DIFFCODER = Family(
     "stable_diffcoder",
     "llama",
@@ -240,6 +336,8 @@ STABLE_DIFFCODER = Family(
     context=8192,
     decoding=Decoding(length=256, block=4),
 )
+"""Stable-DiffCoder, run as Llama in blocks of 4. Verified: logits and samples, against a copy of its makers' code."""
+
 NEMOTRON = Family(
     "nemotron",
     "ministral3",
@@ -251,6 +349,13 @@ NEMOTRON = Family(
     causal_context=True,
     decoding=Decoding(length=256, block=32),
 )
+"""Nemotron-Labs-Diffusion, run as Ministral3. Verified: samples, against a copy of its sampler on the stock class.
+
+It reads the prompt and finished blocks causally. Only the open block, of up to 32 tokens, attends both ways. A block's
+first step sets its first token as a causal LM would. We skip that step if the block holds an anchor or a hole's suffix,
+or has only one step.
+"""
+
 DREAMON = replace(
     DREAM,
     name="dreamon",
@@ -261,6 +366,11 @@ DREAMON = replace(
     chat=False,
     decoding=Decoding(order="entropy", tempered=True, resize=4),
 )
+"""DreamOn, run like `dream` with a context of 2,048 and no chat template. Verified: logits and samples.
+
+It grows and shrinks a hole of unknown length while filling it, unless a policy has chosen the length. Anchors move with
+the tokens around them. Unlike in its makers' sampler, a deletion stops at an anchor.
+"""
 
 
 def _in_blocks(family: Family, suffix: str, named: str, size: int) -> Family:

@@ -162,7 +162,19 @@ class GemmaBackbone(Backbone):
 
 @dataclass(frozen=True)
 class DiffusionGemma(Architecture):
-    """DiffusionGemma's architecture, which runs on transformers' own class, unchanged."""
+    """DiffusionGemma, run on transformers' own class. Verified: samples.
+
+    It has no mask token. A causal encoder reads the prompt, and a decoder refines random tokens, 256 at a time. So
+    rollouts are random even at temperature 0, and an anchor can't steer an earlier canvas.
+
+    The anchors are our own design. They are written into the decoder's input at every step, and no end token may
+    precede the last one. We end the prompt with an empty thought, so position 0 is the answer's first token.
+
+    `finetune` follows the makers' recipe, as TRL's example gives it. The router and the vision tower stay frozen. It
+    can't be quantized, compiled, sharded by FSDP, or used for anything that needs masks: revisers, `reinforce`, the
+    anchored objective and likelihoods. Weights that don't fit on one GPU are spread over several, which has not been
+    run on GPUs.
+    """
 
     family: Family
     backbone_class = GemmaBackbone

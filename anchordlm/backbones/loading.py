@@ -40,22 +40,30 @@ def load_backbone(
     compile: Switch = False,
     cuda_graphs: Switch = "auto",
 ) -> Backbone:
-    """Load a diffusion LM or a masked LM, frozen, by hub id or from a folder. No remote code is run.
+    """Load a diffusion LM or a masked LM, frozen. No remote code is run, and a cached model loads if the hub is down.
 
     Args:
-        name: A hub id or a folder.
+        name: The hub id or folder of a model, or of a LoRA adapter.
         device: By default a GPU, if there is one.
-        dtype: By default bfloat16 on a GPU or CPU that has it natively, and otherwise float32. On a CPU a model under
-            512 wide stays in float32, unless you give "auto" as recipes do.
-        family: How the model is run. By default it is read from the checkpoint.
+        dtype: By default bfloat16 where the hardware supports it, and otherwise float32. On a CPU, a model under 512
+            wide stays in float32 unless you give "auto".
+        family: A `Family`, its name or `file.py:object`. By default it is recognised from the checkpoint.
         adapter: The hub id or folder of a LoRA adapter.
-        chat: Whether prompts go through the chat template. By default the family decides.
-        revision: A branch, tag or commit of a model on the hub. With an adapter, it is that of the base model.
-        quantize, compile, cuda_graphs: Trade memory or start-up time for speed, as docs/backbones.md explains. The last
-            two take "auto". Compiling pays only in a long job, so recipes choose it and this function doesn't.
+        chat: Whether prompts go through the chat template. By default the family decides. Give False for a base model
+            that has inherited a template.
+        revision: A branch, tag or commit on the hub. With an adapter, it is that of the base model.
+        quantize: "4bit" or "8bit" saves memory, and needs the extra `quantize`. "int8" or "fp8" also multiplies in 8
+            bits, and needs the extra `torchao`.
+        compile: Whether to compile each layer, which pays only in a long job. "auto" compiles large dense models on a
+            GPU.
+        cuda_graphs: Whether to replay repeated passes as CUDA graphs. "auto" does so for small batches of a dense,
+            unquantized model.
 
     Returns:
         A `Backbone`, for `denoise`, `Policy.propose` and `AnchorReward`.
+
+    Raises:
+        InputError: If the checkpoint would run wrongly, as with missing tensors or another model's tokenizer.
 
     Example:
         >>> backbone = load_backbone("answerdotai/ModernBERT-base")
@@ -205,7 +213,7 @@ def choose_speedups(
     compile: Switch,
     cuda_graphs: Switch,
 ) -> tuple[bool, Switch]:
-    """Decide whether to compile the layers and record CUDA graphs. docs/speed.md has the figures.
+    """Decide whether to compile the layers and record CUDA graphs.
 
     Graphs that stay `auto` are recorded for small batches only.
     """

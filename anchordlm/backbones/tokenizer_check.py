@@ -1,4 +1,7 @@
-"""Refuse a tokenizer that isn't its model's. The model would load without complaint, and then read and write noise."""
+"""Refuse a tokenizer that isn't its model's. The model would load without complaint, and then read and write noise.
+
+Only the size and the special ids are compared, so another tokenizer of about the same size can go unnoticed.
+"""
 
 from collections.abc import Mapping
 from typing import Any

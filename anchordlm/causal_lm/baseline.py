@@ -1,4 +1,8 @@
-"""The interface of a left-to-right baseline, the settings of a remote one, and how a baseline fills a hole."""
+"""The interface of a left-to-right baseline, the settings of a remote one, and how a baseline fills a hole.
+
+At a hole, a baseline continues the text before it. It sees neither the suffix nor the length, so it has less to go on
+than a backbone. Only a chat endpoint is shown both sides.
+"""
 
 import re
 from collections.abc import Sequence

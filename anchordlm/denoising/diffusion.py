@@ -73,13 +73,17 @@ class TrainingRow(TypedDict):
 
 
 class Diffusion(ABC):
-    """A noise process. For one of your own, define `fill`, `corrupt` and `loss`, and give the class to a `Family`.
+    """A noise process: how text is corrupted in training and restored in sampling.
+
+    Subclass it, define `corrupt`, `loss` and `fill`, and give the class as a `Family`'s `diffusion`. A saved backbone
+    names the class's file by its full path. A backbone on the hub that names such code is refused until you copy it to
+    a local folder.
 
     Attributes:
-        codec: The backbone's, with its `tokenizer`, `vocab_size` and special tokens.
+        codec: The backbone's codec, with its `tokenizer`, `vocab_size` and special tokens.
         objectives: The values of `finetune.objective` that it takes. The first is the default.
         decoding_keys: The fields of `Decoding` that it reads. Setting any other is an error.
-        has_masks: Whether its noise is a mask token, which RL on the backbone and the ancestry probe need.
+        has_masks: Whether its noise is a mask token. Revisers, `reinforce` and the ancestry probe need that.
     """
 
     objectives: tuple[str, ...] = ("custom",)
@@ -100,9 +104,10 @@ class Diffusion(ABC):
     def fill(
         self, backbone: Backbone, rows: Sequence[PinnedCanvas], decoding: Decoding, options: FillOptions
     ) -> Sequence[tuple[Any, ...]]:
-        """Denoise a batch around its pinned tokens. Return a `FilledCanvas`, or a tuple of its fields, for each row.
+        """Denoise a batch, and return `(token_ids, set_at, passes)` or a `FilledCanvas` for each row.
 
-        Draw a row's random numbers from its own seed alone, so that it doesn't depend on its neighbours.
+        Each row has a `canvas`, a `seed`, and `pinned`, which holds an anchor's token or None for each position.
+        `set_at` holds the step that set each token, with 0 for an anchor. Draw a row's noise only from its own seed.
         """
 
     def stream(
@@ -118,11 +123,15 @@ class Diffusion(ABC):
 
     @abstractmethod
     def corrupt(self, row: TrainingRow, rng: random.Random) -> Any:
-        """Return one noisy training example. Draw only from `rng`, so that a run resumes exactly."""
+        """Return one noisy training example, as a dict of 1-D tensors.
+
+        `row["ids"]` holds the clean tokens, and the answer begins at `row["start"]`. Draw only from `rng`, so that a
+        run resumes exactly.
+        """
 
     @abstractmethod
     def loss(self, model: Any, batch: Any) -> dict[str, Tensor]:
-        """Return the terms of a collated batch's loss, each a mean. They are logged by name, and summed."""
+        """Return the terms of a batch's loss by name, each as a mean. They are logged and summed."""
 
     def loss_weights(self, anchor_weight: float, trains_weight_head: bool) -> dict[str, Any]:
         """Return the weight of each term of the loss that doesn't count once, or None for one that is left out."""

@@ -4,7 +4,8 @@ The loss is the negative evidence lower bound (NELBO), in the low-variance form 
 k of a response's L tokens, with k uniform on 1..L, and take the mean cross-entropy of those k. In expectation that is
 the usual bound, the integral over t of (1/t) times the masked tokens' cross-entropy, divided by L.
 
-The anchored NELBO (ADLM, AnCoder) adds the anchor network's cross-entropy on labelled tokens, under the same 1/k.
+The anchored NELBO (ADLM: Rout et al., arXiv 2505.18456; AnCoder) adds the anchor network's cross-entropy on labelled
+tokens. We weigh it by the same 1/k, where the paper has 1/(tL). The variant with one stage is our own.
 """
 
 import random

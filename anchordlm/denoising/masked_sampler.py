@@ -2,6 +2,9 @@
 
 The host knows from the schedule how many masks each row has, so a step needs nothing back from the device. Only
 stopping early, editing and the adaptive modes make that depend on the predictions, and they read a small table a step.
+
+A row's result doesn't depend on its neighbours, since its noise is a hash of its seed, the step and the position. Only
+rounding can differ between batches. That may tip a near tie, more often in bfloat16.
 """
 
 from collections import deque

@@ -1,6 +1,7 @@
 """AnCoder's ancestry probe: how well a token is predicted, under heavy noise, as its ancestors are revealed.
 
-The paper gives the set-up but not the measure. The measure, and what counts as an ancestor, are ours.
+The paper gives the set-up, and two choices are ours. The measure is the log-probability of the target's first token. An
+ancestor is the first keyword or identifier among an enclosing node's own leaves, such as `return` or `def`.
 """
 
 import random

@@ -1,4 +1,8 @@
-"""The probes of a comparison: the first step's entropy sink (DiffuCoder), and the effects of an anchor."""
+"""The probes of a comparison: the first step's entropy sink (DiffuCoder), and the effects of an anchor.
+
+The two probes of anchors are our own design. The flow is how far an anchor shifts the first step's predictions, by
+distance. The reward map is one task's reward with each of a few spans at several positions.
+"""
 
 import random
 from collections import defaultdict

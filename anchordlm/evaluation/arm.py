@@ -46,10 +46,18 @@ class UnitCosts:
 
 
 class Arm:
-    """One way to answer the held-out tasks: a row of the results table. All arms share their tasks and noise.
+    """One way to answer the held-out tasks, which is a row of the results table.
 
-    Subclass it, and list the class among the arms as `file.py:Class`. Override `anchors`, `decoding` or both. With
-    `borrows_anchors`, `self.policy_anchors[task.task_id]` holds what the policy pinned, and the row bears its cost.
+    Subclass it, override `anchors`, `decoding` or both, and list it among the arms as `file.py:Class`. It gets the same
+    tasks and noise as the other arms, and paired tests against `none` and `policy`.
+
+    Attributes:
+        name: The row's name. The default is the class's name.
+        description: The row's explanation in the report.
+        borrows_anchors: Set it to get the policy's anchors in `self.policy_anchors[task.task_id]`. The row's cost then
+            includes the policy's.
+        is_tuned: Set it if the arm reads validation tasks, so that `compare` knows when to run it again.
+        sees_all_tasks: Set it if one task's answer depends on the other held-out tasks, for the same reason.
 
     Example:
         >>> class Opening(Arm):
@@ -59,7 +67,7 @@ class Arm:
         ...         return [Anchor("def", 0)]
     """
 
-    name: ClassVar[str] = ""  # a subclass that sets none goes by its class's name
+    name: ClassVar[str] = ""
     description: ClassVar[str] = ""
 
     # What it needs. Most of these are part of the name under which a comparison saves its rollouts.
@@ -67,7 +75,7 @@ class Arm:
     needs_policy: ClassVar[bool] = False
     borrows_anchors: ClassVar[bool] = False
     is_tuned: ClassVar[bool] = False  # it chooses on validation tasks, and may use the policy if there is one
-    sees_all_tasks: ClassVar[bool] = False  # its rollout of a task depends on which other tasks are evaluated
+    sees_all_tasks: ClassVar[bool] = False
     is_random: ClassVar[bool] = True  # it depends on the seed, even where denoising doesn't
     depends_on_limits: ClassVar[bool] = True  # on the number and length of anchors
     pins_exactly: ClassVar[bool] = False  # it asks about the very position that it names, so its anchors don't snap
@@ -154,11 +162,11 @@ class Arm:
         return limits.model_copy(update=most)
 
     def decoding(self) -> dict[str, Any]:
-        """Return the arm's changes to `self.runner.engine.decoding`."""
+        """Return changes to the decoding, such as `{"steps": 8}`. The recipe's own is `self.runner.engine.decoding`."""
         return {"snap": 0} if self.pins_exactly else {}
 
     def anchors(self, task: Task, rng: random.Random) -> Sequence[Anchor]:
-        """Return the anchors to pin for this task. `rng` depends only on the seed and the task."""
+        """Return the anchors to pin, within the policy's limits. `rng` depends only on the seed and the task."""
         return ()
 
     def length(self, task: Task) -> int | None:

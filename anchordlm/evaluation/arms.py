@@ -1,6 +1,13 @@
-"""The built-in arms, and their lookup by name. Each control rules out one wrong reason for a policy to look good.
+"""An arm is one way to answer the held-out tasks. Each control arm rules out one reason for a policy to look good.
 
-The arms that choose on validation tasks are in tuned_arms.py.
+All arms share their tasks and denoising noise. Each costs one rollout for each task, unless its entry says otherwise.
+An arm that can't run is left out, and the log says why.
+
+A *tuned* arm first runs each of its candidates on validation tasks. It keeps the one with the most successes, and the
+reward breaks ties.
+
+The arms that revise drafts get a reviser's tries, and keep a *sound* draft unchanged. A draft is sound if it meets its
+constraints and passes its examples. Without examples, it must compile and define its names instead.
 """
 
 from __future__ import annotations
@@ -50,6 +57,8 @@ def _needs_references(env: EnvSpec) -> str | None:
 
 
 class NoAnchor(Arm):
+    """Decodes with no anchor. If a task has a draft, that draft is the answer. Every other arm is tested against it."""
+
     name, description = BASELINE, "no anchor"
     question = "It is the baseline."
     is_random = depends_on_limits = False
@@ -70,6 +79,11 @@ class NoAnchor(Arm):
 
 
 class FullSteps(Arm):
+    """Decodes with no anchor and one token a step, to show what more steps would gain. It costs a pass for each token.
+
+    DiffusionGemma uses its own limit on steps.
+    """
+
     name, description = "none_full", "no anchor, one token a step"
     question = "What do more steps buy?"
     is_random = depends_on_limits = False
@@ -84,6 +98,12 @@ class FullSteps(Arm):
 
 
 class MatchedCompute(Arm):
+    """Decodes with no anchor, and with enough extra steps to match the policy's FLOPs.
+
+    It shows whether the policy wins by compute alone. A rollout can't use more than one step for each token, and the
+    report says if the arm falls short.
+    """
+
     name, description = "none_matched", "no anchor, with the policy's compute"
     question = "Is the anchor worth its cost?"
     is_random = False
@@ -98,6 +118,8 @@ class MatchedCompute(Arm):
 
 
 class TrueLength(Arm):
+    """Gives each hole of unknown length its reference's length and no anchor, to show what the length is worth."""
+
     name, description = "true_length", "no anchor, and the reference's length"
     question = "What is the right length worth?"
     is_random = depends_on_limits = False
@@ -112,6 +134,8 @@ class TrueLength(Arm):
 
 
 class TrainedPolicy(Arm):
+    """Runs the trained policy greedily. Its cost includes the policy's own FLOPs and passes."""
+
     name, description = POLICY, "the trained policy"
     question = "It is the method under study."
     is_random = False
@@ -130,6 +154,8 @@ class TrainedPolicy(Arm):
 
 
 class WarmStartPolicy(TrainedPolicy):
+    """Runs the policy as it was before GRPO, to show what reinforcement learning added."""
+
     name, description = "warm_start", "the policy before GRPO"
     question = "Did reinforcement learning add anything?"
     is_warm_start = True
@@ -140,6 +166,8 @@ class WarmStartPolicy(TrainedPolicy):
 
 
 class Shuffled(Arm):
+    """Pins the policy's anchors for another task, to show whether an anchor must suit its task."""
+
     name, description = "shuffled", "another task's anchor"
     question = "Does the anchor's content matter?"
     borrows_anchors = sees_all_tasks = True
@@ -162,6 +190,8 @@ class Shuffled(Arm):
 
 
 class RandomPosition(Arm):
+    """Pins the policy's text at another, uniformly drawn position, to show whether the position matters."""
+
     name, description = "random_position", "the policy's span somewhere else"
     question = "Does the anchor's position matter?"
     borrows_anchors = pins_exactly = True
@@ -184,6 +214,11 @@ def move_at_random(anchors: Sequence[Anchor], codec: Codec, length: int, rng: ra
 
 
 class InPrompt(Arm):
+    """Adds the policy's text to the prompt and pins nothing, to show whether a hint would do as well.
+
+    For a hole, the hint is a comment on the first line. A tiny backbone that never saw such prompts fails on them.
+    """
+
     name, description = "in_prompt", "the policy's span in the prompt"
     question = "Must the words be pinned in the answer?"
     borrows_anchors, is_random = True, False
@@ -208,6 +243,8 @@ def _with_hint(task: Task, anchors: Sequence[Anchor]) -> Task:
 
 
 class PolicyAlone(Arm):
+    """Has the policy's pretrained base model answer by itself, to show whether the backbone is needed."""
+
     name, description = "policy_alone", "the policy's base model alone"
     question = "Is the backbone needed?"
     needs_policy = tests_anchors = True
@@ -227,6 +264,8 @@ class PolicyAlone(Arm):
 
 
 class GuessAlone(Arm):
+    """Takes the policy's likeliest guess at a hole as the answer, to show what the backbone adds."""
+
     name, description = "guess_alone", "the policy's own guess as the whole answer"
     question = "Does the backbone add to what the policy knows?"
     borrows_anchors, is_random = True, False
@@ -244,6 +283,11 @@ class GuessAlone(Arm):
 
 
 class Oracle(Arm):
+    """Pins random spans of the reference at their true positions, to show what a correct hint is worth.
+
+    A hole gets its true length too. This is no upper bound, since a policy can pick a more useful span.
+    """
+
     name, description = "oracle", "a span of the reference at its true place"
     question = "What is a random hint from a known right answer worth? It is no upper bound on the policy."
     note_if_below_policy = (

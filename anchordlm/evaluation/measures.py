@@ -1,4 +1,20 @@
-"""Measure a backbone by itself on held-out data. docs/finetuning.md explains each measure."""
+"""Measure a backbone by itself on held-out data. measures.json holds these figures.
+
+- `perplexity`: an upper bound, estimated from random masks. Compare it only between models with the same tokenizer.
+  Block models and DiffusionGemma have none.
+- `perplexity_error`: its standard error over masks. Use it to compare backbones on the same rows.
+- `perplexity_interval`: its 95% interval over rows and masks. It is null with fewer than 10 rows.
+- `syntax_rate`, `success_rate`, `pass_at_k`: the results on the env's tasks with no anchor. `passes` counts each task's
+  passing samples.
+- `ar_ness`: how close the order of denoising is to left to right, as in DiffuCoder.
+- `answer_entropy`: the `entropy` of answers to Python holes with no tests. Read it beside `syntax_rate`, since
+  repetition is often valid syntax.
+- `generative_perplexity`: the perplexity of unconditional samples under the causal LM `measures.judge`.
+- `entropy`: the mean entropy of each sample's token frequencies, in nats. Repetition lowers it.
+- `mauve`: the MAUVE similarity of the samples to held-out text.
+
+The last three follow ADLM. A name that begins with `real_` is the same measure on the held-out text.
+"""
 
 import heapq
 import math

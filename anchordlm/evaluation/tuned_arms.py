@@ -106,6 +106,15 @@ class TunedArm(Arm, ABC):
 
 
 class TunedDecoding(TunedArm):
+    """Decodes with no anchor and tuned settings, to show whether better decoding would do as well.
+
+    It has the steps of `none_matched`. It tries the recipe's decoding and 13 others at temperature 0. Those vary the
+    order, the schedule (`even` or `adaptive`) and the threshold (0.95 or 0.8). A backbone that predicts anchor weights
+    adds three more. DiffusionGemma tries entropy bounds and temperatures instead.
+
+    Beside a reviser, each candidate's steps and threshold are raised until it uses the policy's mean passes.
+    """
+
     name, description = "none_tuned", "no anchor, with the best decoding for the policy's compute"
     question = "Would better decoding do as well?"
     sees_all_tasks = is_tuned_to_policy = only_changes_decoding = is_tuned_baseline = ignores_drafts = True
@@ -181,6 +190,13 @@ def with_choice(engine: RolloutEngine, choice: Choice) -> RolloutEngine:
 
 
 class BestOfN(TunedDecoding):
+    """Splits the policy's compute among several unanchored samples, to show whether sampling would do as well.
+
+    It keeps the sample with the highest `Rollout.score`, or tests the samples in turn if the task has examples. On a
+    draft, it samples everything after the tested function's docstring. It is tuned over 2, 4 or 8 samples, as far as
+    the steps allow, and temperatures of 0.2, 0.6 and 1.
+    """
+
     name, description = "best_of_n", "no anchor, the likeliest of several samples that share the policy's compute"
     question = "Would sampling again do as well?"
     is_random = True
@@ -229,6 +245,12 @@ class BestOfN(TunedDecoding):
 
 
 class Resample(TunedDecoding):
+    """Samples whole new answers until one is sound, to show whether starting again would do as well as revising.
+
+    It runs only beside a reviser of the backbone's own drafts. It is tuned over decodings, and over temperatures from
+    0.1 to 0.8. Its tries are halved until it is within the policy's mean passes.
+    """
+
     name, description = "resample", "no anchor, and sampling again until an answer passes the policy's free checks"
     question = "Would starting again do as well as revising?"
     is_random = needs_policy = revises = True
@@ -265,6 +287,13 @@ class Resample(TunedDecoding):
 
 
 class RandomSpans(TunedArm):
+    """Has the backbone rewrite random spans of a draft, to show whether the spans must be chosen.
+
+    It favours the lines that failed examples ran. It writes edits until it has used the policy's mean passes, and tries
+    them in order of lint and `Rollout.score`. It is tuned over the span: up to 1, 2 or 4 words, a line, or the rest of
+    the draft.
+    """
+
     name, description = "random_spans", "random spans of the draft, written again by the backbone"
     question = "Must the spans be chosen?"
     is_random = sees_all_tasks = is_tuned_to_policy = revises = True
@@ -289,6 +318,12 @@ class RandomSpans(TunedArm):
 
 
 class Mutations(TunedArm):
+    """Tries small rule-based changes to a Python draft, to show whether a model is needed.
+
+    The changes are those with which the env `repair` plants faults, and they cost no passes. It is tuned over their
+    order: at random, by suspicious lines, by lint, or by how often each kind repairs a training draft.
+    """
+
     name, description = "mutations", "a search over small changes to the draft, with no model"
     question = "Is a model needed?"
     is_random = revises = True
@@ -315,6 +350,8 @@ class Mutations(TunedArm):
 
 
 class FixedLength(TunedArm):
+    """Gives every hole of unknown length one tuned length and no anchor, to show whether lengths must be chosen."""
+
     name, description = "fixed_length", "no anchor, and the best single length for every hole"
     question = "Must the length be chosen?"
     depends_on_limits, ignores_drafts = False, True
@@ -341,6 +378,11 @@ class FixedLength(TunedArm):
 
 
 class Untrained(TunedArm):
+    """Chooses from the policy's menu by a fixed rule, to show whether the choice must be learned.
+
+    It is tuned over all the rules of a scorer, composer or reviser. It pays for the menu as the policy does.
+    """
+
     name, description = "untrained", "the best fixed rule over the scorer's menu"
     question = "Must the choice be learned?"
     needs_policy = is_tuned_to_policy = shares_menu_rollouts = True
@@ -367,6 +409,12 @@ class Untrained(TunedArm):
 
 
 class Fixed(TunedArm):
+    """Pins the same tuned anchor for every task, to show whether a policy is needed.
+
+    Up to half of its candidates are the policy's commonest anchors. The rest are common spans of the training
+    references or, for tasks with no references and no verdict, of the backbone's answers.
+    """
+
     name, description = "fixed", "the best single anchor"
     question = "Would one anchor for all tasks do as well?"
     is_random = tests_anchors = True

@@ -39,7 +39,28 @@ _GREEDY = Decoding(**Decoding().model_dump())  # every key is set, so none comes
 
 @register_model("anchordlm")
 class HarnessModel(LM):
-    """The harness's model `anchordlm`, built from model_args. Weights load once the first request is checked."""
+    """The model `anchordlm` of lm-evaluation-harness: a backbone, with or without a policy.
+
+    **Generation.** A setting comes from `model_args`, or else from the task, the policy or the backbone, in that order.
+    A task's `max_gen_toks` is the canvas's `length`, so time grows with it however short the answer is. The chat
+    template is used only with `--apply_chat_template`, so give that flag for a policy that was trained with one.
+    Composers are refused, because requests have no constraints.
+
+    **Likelihood.** It is LLaDA's Monte Carlo estimate of a lower bound, and a policy plays no part. The harness's
+    standard errors leave out its noise. A continuation of one token is exact. Perplexities are upper bounds, so they
+    don't compare evenly with a left-to-right model's. Block models and DiffusionGemma can only generate.
+
+    It has not been run on a GPU, on real weights or on the harness's own tasks.
+
+    Other Parameters:
+        pretrained (str): The backbone's hub id or folder. The default is the policy's backbone.
+        policy (str): A policy's folder, its run's folder or a hub id.
+        draws (int): The random masks for each likelihood. The default is 128.
+        max_length (int): The most tokens in a row. The default is the backbone's context, or at most 2,048 for
+            perplexity.
+        truncate (bool): Whether to cut the start of a longer prompt instead of refusing it.
+        **settings (Any): Any key of a recipe's `decoding`, and any of its `backbone` except `model` and `size`.
+    """
 
     def __init__(self, **model_args: Any) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""How fast a GPU or this CPU may run a model, at best and at worst. The measured figures are from docs/speed.md."""
+"""How fast a GPU or this CPU may run a model, at best and at worst."""
 
 import math
 import re

@@ -101,9 +101,6 @@ class Context:
 class Policy(ABC):
     """A model that proposes anchors for a prompt. Get one from `load_policy` or `Policy.from_model`.
 
-    Each class of policy owns all that is particular to it. Its class methods settle and check its settings before any
-    weights load, and make or load it. Its other methods propose and save. A proposal carries its own cost.
-
     Attributes:
         model: The policy's causal LM, or a `PeftModel` around one. It is None for a policy that has none.
         tokenizer: That model's tokenizer.
@@ -122,18 +119,16 @@ class Policy(ABC):
     def from_model(
         model: Any, backbone: Backbone, decoding: Decoding | None = None, *, tokenizer: Any = None, **settings: Any
     ) -> "LanguageModelPolicy":
-        """Make a policy of a causal LM, to train in a script of your own.
+        """Make a policy from a causal LM, to train in your own script.
 
         Args:
-            model: A hub id, a folder, or a loaded causal LM, which may be a `PeftModel`. A loaded one is used as it is,
-                except that its publisher's sampling settings are dropped, and that it counts positions from a row's
-                first real token. If it has an adapter, or gets one by `lora`, its other weights must be those that its
-                hub id or folder holds.
-            backbone: The frozen backbone that the policy is to steer.
-            decoding: How the backbone denoises. What is left out takes the backbone's recommended value.
+            model: A hub id, a folder or a loaded causal LM, which may be a `PeftModel`. With an adapter, the base
+                weights must be unchanged, since only the adapter is saved.
+            backbone: The frozen backbone to steer.
+            decoding: How the backbone denoises. Unset keys take the backbone's recommended values.
             tokenizer: By default the model's own.
-            **settings: Keys of a recipe's `policy` section: `kind`, `lora`, `max_anchors`, `max_tokens`, `bar_answer`
-                and `guesses`. The kind is `writer`, unless another is named or there are `guesses`.
+            **settings: Keys of a recipe's `policy` section, such as `kind`, `lora` and `max_tokens`. The default kind
+                is `writer`, or `guesser` if you give `guesses`.
 
         Returns:
             A `Policy`. Give its `model` and `tokenizer` to TRL's trainers, and then `save` it.
@@ -233,19 +228,19 @@ class Policy(ABC):
     def propose(
         self, backbone: Backbone, prompts: Sequence[Prompt | Task], decoding: Decoding | None = None
     ) -> list[ProposedAnchors]:
-        """Propose anchors, greedily.
+        """Propose anchors greedily. For a reviser, call `revise` instead.
 
         Args:
-            backbone: The backbone that they are for.
+            backbone: The backbone to steer.
             prompts: Strings, chats, `Hole`s or `Task`s, as for `denoise`.
             decoding: By default the policy's own.
 
-        Raises:
-            InputError: If it is the policy's own backbone, but retrained since or at another revision.
-
         Returns:
-            The `anchors` for `denoise`: a sequence for each prompt, which is empty where the proposal was invalid.
-            At a hole of unknown length it also has the `length` that the policy chose, and `denoise` uses that.
+            The `anchors` for `denoise`, with one sequence for each prompt. An invalid proposal gives an empty one. Each
+                also carries any length that the policy chose for a hole.
+
+        Raises:
+            InputError: If the policy's own backbone has been retrained, or is at another revision.
         """
         self.check_backbone(backbone)
         proposals = self.proposals(backbone, prompts, decoding)
@@ -272,10 +267,10 @@ class Policy(ABC):
         return self.greedy_proposals(Context(backbone, decoding, limits or self.card.limits, seed=seed), prompts)
 
     def save(self, folder: str | Path) -> None:
-        """Write the policy to a new or empty folder, for `load_policy`, `compare` and `generate`.
+        """Write the policy to a new or empty folder. With several processes, call this in only one.
 
-        A policy that was made with LoRA stores only its adapter. An adapter that came later is merged into a copy of
-        the weights, since those may have been trained too. With several processes, call it on one.
+        A policy that was made with LoRA stores only its adapter. If you gave a trainer a `peft_config` instead, first
+        set `policy.model = trainer.model`. That adapter is merged into the saved weights.
         """
         if Path(folder).is_file() or any(Path(folder).glob("*")):
             raise InputError(f"{folder} isn't an empty folder. Save the policy to a new one.")

@@ -31,15 +31,15 @@ _FORMAT_OPENINGS = {"boxed": "\\boxed{", "hashes": "####", "sentence": "The answ
 
 
 class PromptView:
-    """What a source of candidates may know about a prompt, and ask of the backbone.
+    """What a scorer's source of candidates may know about a prompt, and ask of the backbone.
 
-    It holds no reference and no tests, so a source can't read them. Each of its passes counts in the policy's cost.
+    A source is a function that takes a view and its own options, and returns `Candidate`s. Those that break the limits
+    are left off the menu. The view holds no reference and no tests. Its passes count in the policy's cost.
 
     Attributes:
         prompt: What the backbone is shown.
-        constraints: The constraints that the task states.
-        lengths: The numbers of tokens that may be filled. There are several only for a hole of unknown length, and
-            `policy.scorer.lengths` may leave some of those out.
+        constraints: The task's constraints.
+        lengths: The possible numbers of tokens to fill. Only a hole of unknown length has several.
         limits: How many anchors a candidate may have, and how long each may be.
         codec: The backbone's codec, with `encode` and `decode`.
         guesses: The guesses of the policy's causal LM, if it has one and the prompt is a hole.
@@ -131,12 +131,16 @@ Source = Callable[[PromptView], Iterable[Candidate]]
 
 
 def lengths(view: PromptView) -> Iterator[Candidate]:
-    """Offer no anchor, at each length that a hole may have."""
+    """Offer "no anchor" at each length that a hole may have, so that the scorer chooses the length."""
     return (Candidate(length=length) for length in view.lengths)
 
 
 def guesses(view: PromptView, count: PositiveInt = _GUESSES) -> Iterator[Candidate]:
-    """Offer the causal LM's likeliest guesses at a hole: each one's length, with its most surprising spans."""
+    """Offer the likeliest guesses of `policy.model` at a hole. Each gives a length and its most surprising spans.
+
+    Args:
+        count: How many guesses to offer.
+    """
     if not view.guesses:
         return
     for text, log_prob in view.guesses.best(count):
@@ -147,7 +151,11 @@ def guesses(view: PromptView, count: PositiveInt = _GUESSES) -> Iterator[Candida
 
 
 def tokens(view: PromptView, count: PositiveInt = 4) -> Iterator[Candidate]:
-    """Offer the likeliest tokens that the backbone ranks second or third. It would write its first choices anyway."""
+    """Offer single tokens that the backbone ranks second or third. It would write its first choices anyway.
+
+    Args:
+        count: How many tokens to offer, likeliest first.
+    """
     (stats,) = view.forward_stats([Candidate()])
     others, width = stats.tokens[:, 1:].flatten().tolist(), stats.tokens.shape[1] - 1
     ranked = stats.probabilities[:, 1:].flatten().argsort(descending=True, stable=True).tolist()
@@ -156,7 +164,12 @@ def tokens(view: PromptView, count: PositiveInt = 4) -> Iterator[Candidate]:
 
 
 def drafts(view: PromptView, count: PositiveInt = 4, steps: PositiveInt | None = None) -> Iterator[Candidate]:
-    """Offer spans of the backbone's own draft, spread evenly over it."""
+    """Offer evenly spaced spans of the backbone's own answer. This costs one more rollout.
+
+    Args:
+        count: How many spans to offer.
+        steps: The denoising steps for that answer. The default is `decoding.steps`.
+    """
     ids = view.draft(steps).token_ids
     ids = [token for token in view.codec.written(ids) if token not in view.codec.end_ids]
     size = min(view.limits.max_tokens, len(ids))
@@ -165,7 +178,11 @@ def drafts(view: PromptView, count: PositiveInt = 4, steps: PositiveInt | None =
 
 
 def constraints(view: PromptView, places: PositiveInt = 2) -> Iterator[Candidate]:
-    """Offer what a constraint asks to be used, with and without a space before it."""
+    """Offer the text that each `use` constraint requires. To pin several such texts at once, use a composer.
+
+    Args:
+        places: How many of each text's likeliest positions to offer.
+    """
     for text in filter(None, map(required_text, view.constraints)):
         yield from templates(view, [f" {text}", text], places)
 
@@ -179,7 +196,11 @@ def required_text(constraint: Constraint) -> str:
 
 
 def closings(view: PromptView, texts: Sequence[str] = (")", ":", "]", "):")) -> Iterator[Candidate]:
-    """Offer each text at the end of a hole."""
+    """Offer texts at the end of a hole.
+
+    Args:
+        texts: The texts to offer.
+    """
     if isinstance(view.prompt, Hole):
         for text in texts:
             yield Candidate([Anchor(text, view.length - len(view.codec.encode(text)))])
@@ -188,7 +209,13 @@ def closings(view: PromptView, texts: Sequence[str] = (")", ":", "]", "):")) -> 
 def templates(
     view: PromptView, texts: Sequence[str] = (), places: PositiveInt = 2, anchors: Sequence[Template] = ()
 ) -> Iterator[Candidate]:
-    """Offer each text where the backbone finds it likeliest, and each template in `anchors` as it is."""
+    """Offer your own texts and templates.
+
+    Args:
+        texts: Texts to offer where the backbone finds them likeliest.
+        places: How many positions to offer for each text.
+        anchors: Templates to offer unchanged, whatever the limits on anchors. The recipe's `templates` replace them.
+    """
     yield from (Candidate([anchor]) for text in texts for anchor in view.places(text, places))
     yield from (Candidate(anchors_of(template), ignores_limits=True) for template in anchors)
 

@@ -43,8 +43,8 @@ Sampler = Callable[[Sequence[Task], int, float, random.Random], Samples]  # (tas
 class SamplingPolicy(Policy):
     """A policy that samples its own proposals in GRPO, and gives their log-probabilities.
 
-    Subclass `ChoicePolicy` if a proposal is one choice among candidates. Subclass this for anything else, such as a
-    proposal that takes several steps.
+    Subclass it if a proposal takes several choices, and define `sampler`, `greedy_proposals`, `new`, `load` and
+    `write_weights`. For a single choice, `ChoicePolicy` is simpler.
 
     Attributes:
         network: The module that holds every weight that GRPO trains.
@@ -54,10 +54,10 @@ class SamplingPolicy(Policy):
 
     @abstractmethod
     def sampler(self, context: Context, tasks: Sequence[Task]) -> Sampler:
-        """Return the function that samples in each step of GRPO, for any of these tasks.
+        """Return `sample(batch, group_size, temperature, rng)`, which GRPO calls at each step with some of these tasks.
 
-        Every process calls this once, while the policy still has its starting weights. The function must draw only
-        from the `rng` that it is given, so that all processes agree and a run resumes exactly.
+        That function returns `anchordlm.policy.choices.Samples`. It must draw only from `rng`, so that all processes
+        agree and a run resumes exactly. Each process calls `sampler` once, before the weights change.
         """
 
     @classmethod
@@ -96,10 +96,11 @@ def sample_from(
 
 
 class ChoicePolicy(SamplingPolicy):
-    """A policy that picks one of several candidates for each prompt, by logits that its network gives.
+    """A policy that picks one of several candidates for each prompt, by the logits of your own network.
 
-    Subclass it, and name the class in `policy.kind` as `file.py:Class`. GRPO, saving and loading are done for you. A
-    candidate that breaks the limits on anchors is an invalid proposal.
+    Subclass it, define `new_network` and `choices`, and name the class in `policy.kind` as `file.py:Class`. GRPO,
+    saving and loading are done for you. Set `grpo.learning_rate`, whose default suits a language model. It has no warm
+    start, and takes no `policy.model` and none of TRL's options.
 
     Example:
         >>> class Opening(ChoicePolicy):
@@ -116,7 +117,7 @@ class ChoicePolicy(SamplingPolicy):
 
     @abstractmethod
     def choices(self, backbone: Backbone, prompt: Prompt) -> tuple[Sequence[Candidate], Tensor]:
-        """Return the candidates for a prompt, and a finite logit for each that is computed by `self.network`."""
+        """Return a prompt's candidates, and a 1-D tensor from `self.network` with a finite logit for each."""
 
     def flops(self, backbone: Backbone, prompt: Prompt) -> int:
         """Return the cost of one call of `choices`, for the results. By default it is two FLOPs for each weight."""

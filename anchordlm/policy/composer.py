@@ -164,10 +164,19 @@ def _unstated(given: Prompt | Task) -> Prompt | Task:
 
 
 class ComposerPolicy(SamplingPolicy):
-    """A policy that pins a task's required words, phrases or JSON keys from left to right.
+    """A small network that pins everything a task's constraints require. Choose it for several words or JSON keys.
 
-    With the earlier anchors on the canvas, it chooses what comes next, in which form, and after how many masks. Its
-    last choice is where the text ends.
+    It places the anchors from left to right. Each move chooses the next item, its form and the gap before it. The four
+    best moves get one pass of the backbone each, and the network picks one of them. So k anchors cost at most 1 + 4k
+    passes. The last move chooses where the text ends.
+
+    - For `use lemma catch`, it pins the word, or an English inflection that is a single token.
+    - For `use json_keys city, country`, it pins the keys and the punctuation, with a gap for each value. The backbone
+      can still break the object with a stray quote. The task's other constraints are left to the backbone.
+    - For other `use` constraints, it pins the phrase, name or keyword.
+
+    It starts from a fixed rule, and GRPO trains it from there. It needs `Task`s with constraints, and pins nothing for
+    a bare prompt. Items that don't fit the canvas are left to the backbone. The method is our own design.
     """
 
     network: Composer

@@ -23,10 +23,14 @@ from anchordlm.utils.plugins import find_class
 
 
 class PolicyKind(ABC):
-    """What a policy's causal LM reads, and how the text that it writes becomes anchors. A kind holds no weights.
+    """Defines what a policy's causal LM reads, and how the text that it writes becomes anchors.
 
-    Subclass it, and name the class in `policy.kind` as `file.py:Class`. Only `write` and `parse` are required. The
-    warm start, GRPO, the arms and `generate` all go through these methods.
+    Subclass it, define `write` and `parse`, and name the class in `policy.kind` as `file.py:Class`. The limits on
+    anchors are checked for you. A saved policy runs that file from its full path, so keep the file in place or export
+    the policy.
+
+    Attributes:
+        learns_answers: Set it to have the warm start teach whole answers, through `write_answer`, instead of spans.
 
     Example:
         >>> class Opening(PolicyKind):
@@ -37,25 +41,25 @@ class PolicyKind(ABC):
         ...         return [Anchor(text, 0)] if text else []
     """
 
-    learns_answers: ClassVar[bool] = False  # if true, the warm start teaches whole answers in place of spans
+    learns_answers: ClassVar[bool] = False
 
     def __init__(self, limits: AnchorLimits) -> None:
         self.limits = limits
 
     @abstractmethod
     def write(self, anchors: Sequence[Anchor]) -> str:
-        """Return the text by which the warm start teaches these anchors. The list may be empty."""
+        """Return the text that the warm start teaches for these anchors. The list may be empty."""
 
     @abstractmethod
     def parse(self, text: str) -> Sequence[Anchor]:
         """Return the anchors that the policy's text stands for. Raise a ValueError if it is malformed."""
 
     def write_answer(self, task: Task, answer: str) -> str:
-        """Return the text by which the warm start teaches a whole answer, if `learns_answers` is set."""
+        """Return the text that the warm start teaches for a whole answer, if `learns_answers` is set."""
         return answer
 
     def prompt(self, prompt: Prompt, length: int) -> str:
-        """Return what the policy reads when the backbone is shown `prompt` and a response has `length` tokens."""
+        """Return the text that the policy reads for a string, chat or `Hole`. `length` is the response's length."""
         if isinstance(prompt, Hole):
             longest = canvas_length(prompt, length)
             size = f"up to {longest}" if prompt.is_open else longest
@@ -113,7 +117,19 @@ class PolicyKind(ABC):
 
 
 class Writer(PolicyKind):
-    """A policy that writes each anchor with its position, as in `@12 "while"`."""
+    """A causal LM that writes each anchor with its position. Choose it when a model should compose the anchor's text.
+
+    It reads the prompt, with no chat template, and then the line `Anchors:`. It writes `no anchor`, or anchors such as
+    `@12 "while"`. Other text is invalid, and is rolled out with no anchor. With a `policy.model`, it is the default
+    wherever a guesser doesn't apply.
+
+    The warm start is rejection sampling and then supervised training. The backbone answers training tasks with no
+    anchor and with random spans of their references, and the writer is taught the choices with the highest reward.
+    Without references, the spans come from the backbone's own answers. TRL's `GRPOTrainer` then trains it.
+
+    A writer never sees the backbone's answer, so it must learn where text belongs in the backbone's tokens. The format
+    and the warm start are our own design.
+    """
 
     def write(self, anchors: Sequence[Anchor]) -> str:
         return write_anchors(anchors)
@@ -123,9 +139,19 @@ class Writer(PolicyKind):
 
 
 class Guesser(Writer):
-    """A policy that guesses a hole's text: it reads what follows the hole, and continues what precedes it.
+    """A causal LM that guesses the text of a hole. Choose it for holes that a pretrained model can often fill.
 
-    For a prompt that isn't a hole, it acts as a writer.
+    1. It reads the text after the hole and then the text before it. A beam search finds the likeliest fillings.
+    2. Guesses of the wrong length are dropped. A hole of unknown length takes the length of the likeliest guess.
+       Guesses that meet the task's constraints are preferred. No test is run.
+    3. One pass of the backbone helps to rank the guesses.
+    4. The span of the best guess that most surprises the backbone is pinned. If the backbone would have written the
+       same text, nothing is pinned.
+
+    It is the default with a `policy.model` if every task is a hole, the tasks have tests or references, and
+    `policy.grid` is 1. The warm start teaches the references' fillings. In GRPO, most sampled guesses have the wrong
+    length and are invalid. Its positions are exact, so leave `decoding.snap` off. Its model needs full attention in
+    every layer. The method is our own design.
     """
 
     learns_answers = True

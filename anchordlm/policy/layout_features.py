@@ -151,9 +151,13 @@ def _token_kinds(codec: Codec, size: int) -> Tensor:
 
 
 def features(layout: Layout, query: Query, reading: Reading, verbs: dict[int | None, float]) -> Tensor:
-    """Return [move, feature] for a layout's moves. docs/composing.md explains the features.
+    """Return [move, feature] for a layout's moves.
 
-    `verbs` says how much of a verb each item is, from 0 to 1. It is filled in from the pass over the empty canvas.
+    The log-probability of a move's first token is split into that of the item, of the form given the item, and of the
+    gap given both. `earliness` is higher the sooner the backbone expects the item.
+
+    `verbs` says how much of a verb each item is, from 0 to 1, by its probability on -ing and past forms. It is filled
+    in from the pass over the empty canvas.
     """
     if not layout.moves:
         return torch.zeros(0, len(FEATURES))
@@ -181,7 +185,12 @@ def features(layout: Layout, query: Query, reading: Reading, verbs: dict[int | N
 
 
 def outlook(reading: Reading, next_moves: Tensor) -> Tensor:
-    """Return a move's features of OUTLOOK, from the pass with it made and the features of the moves that follow."""
+    """Return a move's features of OUTLOOK, from the pass with it made and the features of the moves that follow.
+
+    `gap_confidence` sums the top log-probabilities in the gap, and `punctuation` sums the chances of punctuation there.
+    `plausibility` says how sure the backbone is of the pinned token. `next_log_prob` is that of the likeliest next
+    item.
+    """
     values = torch.zeros(len(FEATURES))
     easiest = next_moves[:, FEATURES.index("item_log_prob")].max().item() if len(next_moves) else 0.0
     values[list(map(FEATURES.index, OUTLOOK))] = torch.tensor([*reading.newest, easiest])

@@ -59,14 +59,18 @@ def load_policy(
 ) -> Policy:
     """Load a saved policy. With LoRA, its base model is loaded too, at the revision that it was trained from.
 
+    A local policy runs any code that its anchordlm.json names, so load only folders that you trust.
+
     Args:
-        folder: What `Policy.save` or `anchordlm export` wrote, a finished run's folder, or a hub id.
+        folder: A policy's folder, a finished run's folder or a hub id.
         device: By default a GPU, if there is one.
-        trainable: Whether a LoRA adapter is to be trained further.
-        backbone: The hub id or folder to give as the policy's `backbone`, in place of one that has moved. Without
-            it, a backbone that has been retrained in place is refused.
+        trainable: Whether a LoRA adapter will be trained further.
+        backbone: A hub id or folder to replace the policy's `backbone`. Give it if that has moved or been retrained.
         revision: A branch, tag or commit of the hub id.
         trust_remote_code: Whether a policy from the hub may run its own kind, source of candidates or family.
+
+    Returns:
+        A `Policy`, with the `backbone`, `backbone_options` and `decoding` that it was trained for.
 
     Example:
         >>> policy = load_policy("runs/quickstart")

@@ -1,4 +1,10 @@
-"""A scorer's menu: a prompt's valid candidates, with the features of each. docs/policy.md explains the features."""
+"""A scorer's menu: a prompt's valid candidates, with the features of each.
+
+A candidate's *draft* is its anchors with the backbone's first choices around them, from one pass. The features say how
+confident the backbone is on the empty canvas and with the anchors pinned, what the candidate is, how likely its source
+finds it, and what is wrong with its draft. `surprise` is how far the span's log-probability lies below that of the
+backbone's first choices. `votes` counts the candidates with the same draft.
+"""
 
 import ast
 import builtins

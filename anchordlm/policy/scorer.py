@@ -151,9 +151,21 @@ def _fitted_rules(features: Tensor, centred: Tensor) -> Tensor:
 
 
 class ScorerPolicy(SamplingPolicy):
-    """A policy that builds a menu of valid candidates for each prompt, and lets a `Scorer` choose among them.
+    """A small network that picks from a menu of candidate anchors. Choose it to train quickly from a reward alone.
 
-    It may also have a frozen causal LM, the `guesser`, whose guesses at a hole are one source of candidates.
+    It is the default when there is no `policy.model`. The sources in `policy.scorer.menu` fill the menu, which always
+    includes "no anchor". Every choice is valid, so there is no format to learn. The scorer can pin only what a source
+    offers.
+
+    Each choice costs one pass of the backbone, and a menu holds at most 256 anchored choices. The network reads the
+    backbone's confidence and hidden states in that pass. At a hole in Python it also reads lint findings. A scorer that
+    reads hidden states fits only backbones of the same width.
+
+    For its warm start, it takes the best of 14 fixed rules on 256 training tasks. One such rule is "take the most
+    confident choice". GRPO then learns what to add to that rule's scores. TRL's options don't apply.
+
+    A `policy.model` only supplies the source `guesses`. It stays frozen, unless `policy.lora` gives it a guesser's warm
+    start. The method is our own design.
     """
 
     network: Scorer  # a new policy has none until its trainer fits one to the training tasks' menus

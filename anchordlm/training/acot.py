@@ -4,6 +4,9 @@
 
 Slot j is taught to predict the reasoning's j-th important token. Slots are never decoded, so they go in the saved
 model's chat template, and any tool then prompts it correctly.
+
+The paper leaves three things open, which we settle as follows. A slot's input is a learned embedding. Its loss weighs
+as much as any token's. Its label is a word's first token.
 """
 
 import re

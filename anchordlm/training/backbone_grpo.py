@@ -1,4 +1,8 @@
-"""Train a backbone by GRPO on its own rollouts, with DiffuCoder's, d1's or ESPO's estimate of their likelihood."""
+"""Train a backbone by GRPO on its own rollouts, with DiffuCoder's, d1's or ESPO's estimate of their likelihood.
+
+The old and reference scores share the update's masks. Unlike in DiffuCoder, the reference stays the starting weights.
+Rollouts with anchors are our own addition.
+"""
 
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence

@@ -2,6 +2,10 @@
 
 A score is a weighted sum of a token's log-probabilities on a few masked views of its canvas. An anchor's tokens are
 given, like the prompt's: they are never masked, and have no score.
+
+`coupled` follows DiffuCoder (Gong et al., arXiv 2506.20639), and `independent` is its ablation. `d1` follows Zhao et
+al. (arXiv 2504.12216). `espo` follows the code of ESPO (Ou et al., arXiv 2512.03759), except that each rollout draws
+the size of its masks by itself. ESPO spreads the sizes evenly over the batch.
 """
 
 import random

@@ -1,4 +1,40 @@
-"""What both of a policy's GRPO trainers share: the stage that they run, its rewards and its metrics."""
+"""The numbers in the training logs. This module computes them for both of a policy's GRPO trainers.
+
+Each line of metrics.jsonl has `stage`, `step`, `loss`, `grad_norm`, `learning_rate` and the means since the line
+before. Trackers get the same names.
+
+**GRPO on a policy.** The loss stays near 0 and says little, so watch these instead. Other names are TRL's own.
+
+- `reward`: the weighted sum of the rewards, minus the penalty for invalid proposals. It should rise.
+- `reward/NAME`: one reward, unweighted. If a shaping reward rises alone, the policy is exploiting it.
+- `pass_rate`, `success_rate`: the share of rollouts that pass their tests, and that also meet their constraints.
+- `validation/success_rate`, `validation/reward`: the greedy policy on validation tasks, saved in validation.jsonl. If
+  they fall while `reward` rises, the policy is overfitting.
+- `anchors/valid`: the share of valid proposals. If a writer starts below 0.9, lengthen its warm start.
+- `anchors/malformed`, `too_many`, `too_long`, `out_of_range`, `overlapping`, `barred`, `wrong_length`: the share that
+  is invalid for each reason.
+- `anchors/none`: the share that propose no anchor. Near 1, anchors aren't helping.
+- `anchors/share`, `anchors/holds_answer`: the share of the output that anchors supplied, and how often one holds the
+  final answer. If these rise with the reward, the policy is writing the answer itself.
+- `anchors/distinct`: the number of different proposals for one task. Near 1, exploration has ended.
+- `anchors/distinct_in_batch`: the same for the whole batch. Near 1, the policy ignores the task.
+- `entropy`: the policy's entropy in nats. If it falls fast, set `grpo.beta` or lower the learning rate.
+- `kl`: the KL divergence from the starting policy.
+- `frac_reward_zero_std` (`flat` on the console): the share of groups with equal rewards, which teach nothing. If it is
+  high, the tasks are too easy or too hard, or the policy has collapsed.
+- `unscored`: the share of rollouts with no reward, as after a grader fault. It should be 0.
+- `time/propose`, `denoise`, `rewards`, `update`: the seconds for each part of a writer's or guesser's step.
+
+**Supervised stages.** In the warm start and `acot`, `loss` is the next-token cross-entropy. `finetune` logs its terms:
+
+- `bound`: an upper bound on the negative log-likelihood, in nats for each canvas token.
+- `anchor_loss`: the cross-entropy weighted by the anchor labels, before `finetune.anchor_weight` scales it.
+- `weight_loss`: the mean squared error of the predicted anchor weights.
+- `denoising_loss`, `encoder_loss`: the cross-entropies of DiffusionGemma's decoder and encoder.
+
+**`reinforce`** logs `reward`, `pass_rate`, `success_rate`, `unscored`, `frac_reward_zero_std` and `kl` for the
+backbone. `clipped` is the share of tokens whose probability ratio is out of bounds. With `espo` it counts rollouts.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -27,7 +63,7 @@ def penalised_rewards(proposals: Sequence[Proposal], grades: Sequence[Grade], pe
 
 
 def batch_metrics(groups: Sequence[str], proposals: Sequence[Proposal], grades: Sequence[Grade]) -> dict[str, float]:
-    """Return the metrics of a batch of rollouts, given each one's task id. docs/metrics.md explains them."""
+    """Return the metrics of a batch of rollouts, given each one's task id."""
     choices = defaultdict(set)
     for group, proposal in zip(groups, proposals, strict=True):
         choices[group].add((proposal.anchors, proposal.length))

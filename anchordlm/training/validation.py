@@ -1,4 +1,8 @@
-"""Measure a policy on validation tasks while GRPO trains it, and keep the best."""
+"""Measure a policy on validation tasks while GRPO trains it, and keep the best.
+
+The start is measured too, so the kept policy is never worse than it on these tasks. Choosing the best flatters the
+validation figures, so report the test split.
+"""
 
 import shutil
 from collections.abc import Sequence

@@ -9,14 +9,18 @@ _KEPT = 350  # characters at each end of a longer message
 
 
 class InputError(ValueError):
-    """A recipe, file or argument is wrong. The message names the cause and the fix."""
+    """A `ValueError` for a wrong recipe, file or argument. The message names the cause and the fix."""
 
     def __str__(self) -> str:
         return shortened(super().__str__())
 
 
 class AnchorError(InputError):
-    """Anchors can't be pinned. `reason` is malformed, too_many, too_long, out_of_range or overlapping."""
+    """An `InputError` for anchors that can't be pinned.
+
+    Attributes:
+        reason: `malformed`, `out_of_range` or `overlapping`.
+    """
 
     def __init__(self, reason: str, message: str) -> None:
         super().__init__(message)

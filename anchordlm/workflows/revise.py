@@ -37,23 +37,23 @@ def revise(
     seed: int = 0,
     on_edit: OnEdit | None = None,
 ) -> list[Rollout]:
-    """Revise each task's draft: unpin some spans, and have the frozen backbone write the gaps.
+    """Revise each task's draft, by having the frozen backbone rewrite some of its spans.
 
-    A draft that passes its `examples` is kept. Otherwise each try shows one edit to be right or wrong, and the last
-    edit is returned with no try. A task's `tests` are never read.
+    A draft that passes its `examples` and meets its constraints is kept. Otherwise edits are tested until one passes.
+    The last edit is returned untested, so it may be wrong. A task's `tests` are never read.
 
     Args:
-        backbone: A backbone with masked noise, from `load_backbone`.
-        tasks: `Task`s. One with no `draft` starts from the backbone's own first rollout.
-        policy: A reviser, from `load_policy`. By default a fixed rule chooses, by the backbone's doubts.
-        tries: How often each task's `examples` may be run. The first run is of the draft itself.
-        decoding: How the backbone denoises. By default as the policy was trained.
+        backbone: A backbone with masks, from `load_backbone`.
+        tasks: The `Task`s. One with no `draft` starts from the backbone's own answer.
+        policy: A reviser, from `load_policy`. By default a fixed rule chooses the edits.
+        tries: How often each task's `examples` may be run. The first run tests the draft itself.
+        decoding: How the backbone denoises. By default the policy's own.
         seed: The seed of the noise, if the decoding is random.
-        on_edit: Is called with each edit's `Revision`, and whether the next edits go on from it, to show progress.
+        on_edit: A callback for progress. It gets each edit's `Revision`, and whether that became the new draft.
 
     Returns:
         A `Rollout` for each task. Its `text` is the whole revised draft, its `anchors` are the spans that stayed, and
-        its `revisions` are the changes. `forward_passes`, `flops` and `tries` count all that was spent.
+            its `revisions` are the changes. `forward_passes`, `flops` and `tries` count all that was spent.
 
     Example:
         >>> draft = "def largest(numbers):\\n    return min(numbers)\\n"

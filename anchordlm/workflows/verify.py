@@ -2,6 +2,10 @@
 
 A checkpoint recovers hidden tokens best with the settings that it was trained with. So a changed setting that
 recovers them better shows a fault, and one that does worse shows that such a fault would have been found.
+
+A change that does about as well is `unclear`, which is no fault. So a slightly wrong rotary base goes unnoticed, as
+does a wrong template that still beats none. The checks are our own design, and their thresholds have not been tried on
+a large model.
 """
 
 import platform

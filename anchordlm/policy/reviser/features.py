@@ -1,4 +1,8 @@
-"""What a reviser's network reads of each edit. docs/revising.md describes the groups of features."""
+"""What a reviser's network reads of each edit. `FEATURES` lists the inputs in groups. None is a hidden state.
+
+A masked LM must fill every mask, so it can hardly say that some words should go. A causal LM can, which is why its
+`gain` in log-probability is a feature.
+"""
 
 import ast
 import builtins

@@ -57,9 +57,23 @@ class Drafts:
 
 
 class ReviserPolicy(SamplingPolicy):
-    """A policy that builds a menu of edits for each draft, and lets an `EditRanker` choose among them.
+    """A small network that chooses which spans of a draft the backbone writes again. Choose it to repair small faults.
 
-    It may also have a frozen causal LM, whose opinion of each edit is among the network's inputs.
+    The draft is the task's `draft`, or else the backbone's own first answer. The sources in `policy.reviser.menu` offer
+    edits, and "keep the draft" is always a choice. Text outside an edit stays exactly as it is.
+
+    A *try* is one run of the task's `examples`, and `decoding.tries` is the budget. The first try tests the draft. Each
+    later try tests an edit. An edit that passes is the answer, and one that passes more examples becomes the new draft.
+    The last edit is returned untested. The reviser never sees the task's `tests` or reference.
+
+    The network reads the backbone's probabilities, lint findings, and what failed on which lines. It also reads the
+    probabilities of any `policy.model`, which stays frozen and helps to judge deletions. It reads no hidden states, so
+    it can run on any backbone with masks. It starts from the best fixed rule on 256 training tasks. GRPO rewards the
+    final text.
+
+    Without examples it finds only lint faults and broken constraints. It never edits inside comments or docstrings.
+    After an example fails, it also leaves signatures and unexecuted lines of functions alone. A long draft is cut into
+    sections of 3,000 characters, and at most three are edited. The method is our own design.
     """
 
     network: EditRanker

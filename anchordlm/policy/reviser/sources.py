@@ -1,7 +1,8 @@
-"""The sources of a reviser's menu. Each offers edits of one sort, and docs/revising.md describes them.
+"""The sources of a reviser's menu. Each offers edits of one sort.
 
-`words`, `deletions` and `lengths` are small, and are written as they are offered, many to a pass. `lines` and `tails`
-are large. They cost nothing to offer, and the sampler writes only the one that is chosen.
+`words`, `deletions` and `lengths` make small edits, and are the default where tasks have drafts. Their text is written
+as they are offered, so the reviser sees each result before it chooses. `lines` and `tails` make large edits, and are
+the default otherwise. They cost nothing to offer, and the sampler writes only the one that is chosen.
 """
 
 import re
@@ -49,7 +50,10 @@ SORTS = (
 
 
 def words(view: DraftView, decoding: Decoding) -> Iterator[Offer]:
-    """Offer what the backbone would write for each word, and the draft's other words that it finds likely there."""
+    """Offer replacements for each word: the backbone's own choices, and likely words from elsewhere in the draft.
+
+    Reading the draft costs 5 passes, each with every fifth word masked. `deletions` and `lengths` share those passes.
+    """
     spellings = dict.fromkeys(tuple(view.draft.tokens(word.start, word.end)) for word in view.words if word.length > 1)
     for word, prediction in view.predictions.items():
         others = [(ids, prediction.log_prob(ids)) for ids in spellings if len(ids) == word.length]
@@ -57,7 +61,10 @@ def words(view: DraftView, decoding: Decoding) -> Iterator[Offer]:
 
 
 def deleted(view: DraftView, decoding: Decoding) -> Iterator[Offer]:
-    """Offer empty gaps: for a part of a line, a line with its block, the head of a block, or a level of indent."""
+    """Offer deletions.
+
+    It can delete part of a line, a call around its argument, a line with its block, a block's first line or an indent.
+    """
 
     def offer(sort: str, spans: Sequence[tuple[int, int]]) -> Offer:
         return Offer(Edit(tuple(Gap(*span, 0) for span in spans), ("",) * len(spans)), sort)
@@ -83,7 +90,10 @@ def deleted(view: DraftView, decoding: Decoding) -> Iterator[Offer]:
 
 
 def lengths(views: Sequence[DraftView], decoding: Decoding) -> list[list[Offer]]:
-    """Offer gaps that are longer or shorter than what they replace, where the models have the most doubt."""
+    """Offer longer or shorter text where the models have the most doubt. This costs up to 8 more passes.
+
+    It also offers to wrap a value in a call, and to add an import after a `NameError`.
+    """
     wished = {view: _wished(view) for view in views}
     predicted = predict({view: view.draft.pack(sorts, _APART, RESIZING_PASSES) for view, sorts in wished.items()})
     return [
@@ -169,7 +179,7 @@ def _written(
 
 
 def lines(view: DraftView, decoding: Decoding) -> Iterator[Offer]:
-    """Offer to write each line again: a little shorter, as long as it is, and longer."""
+    """Offer to rewrite one of up to 12 lines, at one of four lengths. Only the chosen edit is denoised."""
     suspicious = sorted(view.editable, key=lambda number: -view.lines.suspicion(number))
     for number in sorted(suspicious[: _MOST_UNWRITTEN // 4]):
         start, end = view.editable[number][0].start, view.editable[number][-1].end
@@ -180,7 +190,7 @@ def lines(view: DraftView, decoding: Decoding) -> Iterator[Offer]:
 
 
 def tails(view: DraftView, decoding: Decoding) -> Iterator[Offer]:
-    """Offer to keep a beginning, and to write all the rest again. A long draft is cut only where a line begins."""
+    """Offer to keep the start of the draft and rewrite all the rest. Only the chosen edit is denoised."""
     cuts = [word.start for word in view.words] or [view.span[0]]
     if len(cuts) > _MOST_UNWRITTEN and len(view.editable) > _MOST_UNWRITTEN // 4:
         cuts = [view.lines.starts[number - 1] for number in view.editable]

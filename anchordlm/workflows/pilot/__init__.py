@@ -257,7 +257,16 @@ class _Figures:
 
 
 def advise(report: dict[str, Any], score_range: float) -> Advice:
-    """Turn pilot.json's figures into advice. The thresholds are our own, and docs/pilot.md states them."""
+    """Turn pilot.json's figures into advice. The first rule that holds gives the verdict. The thresholds are our own.
+
+    1. With too few problems, it is `unclear`.
+    2. If 90% of the tasks succeed with no anchor, it is `already_succeeds`, or `tune_decoding` if that takes tuning.
+    3. If each task's best choice gains 5% of the scores' range over tuned decoding, and the gain's interval lies above
+       0, it is `train`.
+    4. If all tasks were tried and the scores are flat, it is `anchors_wont_help`, or `unclear` if rewards still differ.
+    5. If the gain's interval reaches that 5%, it is `unclear`.
+    6. Otherwise it is `anchors_wont_help`, or `tune_decoding` if tuning gains that much.
+    """
     figures, has_untried = _Figures(report, score_range), report["tasks"] < report["validation_tasks"]
     add_tasks = "Run it again for more tasks, or give it more --minutes." if has_untried else "Add validation tasks."
     if report["problems"] < FEWEST_PROBLEMS:

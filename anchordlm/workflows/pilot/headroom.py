@@ -1,4 +1,9 @@
-"""Measure the headroom: try validation tasks in every way that a policy or a better decoding could, and compare."""
+"""Measure the headroom: try validation tasks in every way that a policy or a better decoding could, and compare.
+
+A row that takes each task's best choice is a ceiling, because it includes luck that no policy can learn. `tuned` and
+`rule` are chosen on the tasks that score them, so their intervals have Bonferroni's correction. A group carries a
+*signal* when its rewards differ.
+"""
 
 import math
 import random
