@@ -1,0 +1,1 @@
+"""Examples, and the templates that `anchordlm init` copies."""

@@ -1,0 +1,21 @@
+env:
+  name: infill
+  source: code
+  data: tasks.jsonl
+  holes_per_problem: 2
+  test_share: 0.4
+  validation_share: 0.2
+backbone:
+  model: answerdotai/ModernBERT-base
+decoding:
+  steps: 4
+policy:
+  kind: scorer
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
+  scorer: {menu: [guesses], states: false}
+grpo: {steps: 20, batch_size: 64, scale_rewards: none, validate_every: 10}
+rewards:
+  - {name: success, weight: 1.0}
+  - {name: rewards.py:backbone_share, weight: 0.1}
+evaluation:
+  arms: [none, untrained, guess_alone, policy]
