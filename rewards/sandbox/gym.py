@@ -14,6 +14,8 @@ from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import replace
 from enum import Enum
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -26,15 +28,17 @@ from sympy.parsing import sympy_parser
 # Where the kinds with no stored answer keep one right answer in their metadata.
 _EXAMPLE_KEYS = ("example_answer", "example_correct_answer", "possible_answer")
 _DATA_NODES = (ast.Expression, ast.Constant, ast.List, ast.Tuple, ast.Set, ast.Dict, ast.Subscript, ast.Slice, ast.Load)
-_FORMULA_NODES = (ast.BinOp, ast.UnaryOp, ast.Compare, ast.Call, ast.Name, ast.operator, ast.unaryop, ast.cmpop)
+_FORMULA_NODES = (ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.IfExp, ast.Call, ast.Name)
+_OPERATORS = (ast.operator, ast.unaryop, ast.boolop, ast.cmpop)
 # The functions that a formula may call, besides SymPy's classes such as `sin`.
 _FUNCTIONS = (abs, pow, round, sympy.sqrt, sympy.cbrt, sympy.root, sympy.real_root)
-_NAME_OR_NUMBER = re.compile(r"[\w.+-]+")
+_NAME_OR_NUMBER = re.compile(r"'[\w.+-]+'")
+_TODAY = datetime.datetime(2025, 1, 1)
 
 
 def generate(kind: str, config: Any, indices: range, non_answer: str) -> list[dict[str, Any]]:
     """Return the items at these indices as plain data. An item that can't be used has only a `fault`."""
-    time_intervals.date = _FixedDate
+    _fix_todays_date()
     dataset, items = _dataset(kind, replace(config, size=indices.stop)), []
     for index in indices:
         for seed in (random.seed, np.random.seed, sympy_random.seed):  # some kinds draw from the global generators
@@ -112,16 +116,16 @@ def _evaluate(source: str, global_names: dict[str, Any] | None = None, local_nam
     nodes = list(ast.walk(tree))
     has_calls = any(isinstance(node, ast.Call) for node in nodes)
     for node in nodes:
-        if not isinstance(node, _DATA_NODES + _FORMULA_NODES):
+        if not isinstance(node, _DATA_NODES + _FORMULA_NODES + _OPERATORS):
             raise ValueError(f"{type(node).__name__} isn't part of a formula")
         if isinstance(node, ast.Name):
             used[node.id] = names.get(node.id)
             if not _is_mathematical(used[node.id]):
                 raise NameError(node.id)
         # SymPy's parser writes Symbol('x') and Float('1.5'). Other text could end up in code that SymPy generates.
-        elif has_calls and isinstance(node, ast.Constant) and isinstance(node.value, str | bytes):
-            if not (isinstance(node.value, str) and _NAME_OR_NUMBER.fullmatch(node.value)):
-                raise ValueError("text isn't part of a formula")
+        is_text = isinstance(node, ast.Constant) and isinstance(node.value, str | bytes)
+        if is_text and has_calls and not _NAME_OR_NUMBER.fullmatch(ast.unparse(node)):
+            raise ValueError("text isn't part of a formula")
     return eval(compile(tree, "<reply>", "eval"), {"__builtins__": {}}, used)
 
 
@@ -131,9 +135,11 @@ def _is_mathematical(value: Any) -> bool:
     return isinstance(value, sympy.Basic) or any(value is function for function in _FUNCTIONS)
 
 
-class _FixedDate(datetime.date):
-    """The kind `time_intervals` puts today's date in its items, which would then change overnight."""
+def _fix_todays_date() -> None:
+    """The kind `time_intervals` puts today's date in its items, which would otherwise change overnight."""
 
-    @classmethod
-    def today(cls) -> "_FixedDate":
-        return cls(2025, 1, 1)
+    class Date(datetime.date):
+        today = staticmethod(_TODAY.date)  # type: ignore[assignment]
+
+    time_intervals.date = Date
+    time_intervals.parser = SimpleNamespace(parse=partial(time_intervals.parser.parse, default=_TODAY))
