@@ -27,16 +27,11 @@ class EnvSettings(Settings):
 
 
 class _CommonOptions(Settings):
-    """Every environment takes these options, your own included. They replace the tasks' own values."""
+    """Options that every environment takes. The limits and stop strings replace the tasks' own."""
 
     cpu_seconds: float | None = Field(default=None, gt=0, le=3600)
-    """The CPU time that one answer's tests may take in the sandbox. Most environments default to 5."""
     memory_mb: int | None = Field(default=None, ge=64)
-    """The memory that they may take, in MB. Most environments default to 1024."""
     stop: list[str] | str | None = None
-    """A reply is judged only up to the first of these strings. Use it for a base model that runs on
-    after its answer.
-    """
     constraints: ConstraintSettings | None = None
 
 

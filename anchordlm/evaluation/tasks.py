@@ -34,12 +34,11 @@ class EvalSplit(Settings):
     """What to do if a held-out task is also in the training data: `refuse` to run, `drop` the overlap, or `keep` it
     with a warning. Case and spacing are ignored, but paraphrases go unseen.
 
-    A training task overlaps if it has the same prompt or `metadata["problem"]`. Between two environments, the same
-    description or reference counts too. A document of `finetune.data` overlaps if it contains the task's prompt,
-    reference, description or starter code. Text under 40 characters usually doesn't count.
+    This covers training tasks and `finetune.data`. A document overlaps if it contains a task's prompt, reference,
+    description or starter code. Text under 40 characters usually doesn't count.
 
-    A backbone that was trained here keeps digests of its data in `training_record.npy`, so later runs check it too.
-    There, `drop` leaves out the held-out tasks. Other backbones' data can't be checked.
+    A backbone that was trained here keeps digests of its data in `training_record.npy`, so later runs check it too. For
+    them, `drop` leaves out the held-out tasks. Other backbones' data can't be checked.
     """
 
 
