@@ -261,7 +261,7 @@ def verify(
     | Check | It finds a fault if |
     |---|---|
     | `recovery` | Under 25% of the hidden tokens are recovered, or under twice the share of the commonest token. |
-    | `shift`, `mask token`, `rotary base`, `template` | Changing that setting lowers the loss by 15% and by 0.05 nats. |
+    | `shift`, `mask token`, `rotary base`, `template` | Changing it lowers the loss by 15% and by 0.05 nats. |
     | `batching` | Over 2% of a step's tokens differ between a row alone and in a batch, or over 20% in 16 bits. |
     | `anchors` | An opening or a closing anchor is missing from the reply. |
     | `replies end` | With a chat template, no reply ends, although a reference would fit. |

@@ -97,7 +97,8 @@ class PolicySettings(AnchorLimits):
     """The width of the beam search that guesses at a hole's text."""
     model: str = SCRATCH
     """A causal LM's hub id or folder. A writer or a guesser needs this key, and there `scratch` makes a small Llama
-    with random weights. A scorer uses a model only for its source `guesses`.
+    with random weights. It is optional for a scorer, which takes its `guesses` from it, and for a reviser, which asks
+    it how likely a draft's words are.
     """
     start: str | None = None
     """A saved policy to train further, in place of the warm start: its folder, its run's folder or a hub id. That
