@@ -89,7 +89,7 @@ def on_shutdown() -> None:
 
 def on_page_markdown(markdown: str, page: Page, **_: Any) -> str:
     if page.file.src_uri == "reference/python.md":
-        for name in anchordlm.__all__:
+        for name in vars(anchordlm)["__all__"]:
             is_listed = f"::: anchordlm.{name}" in markdown.splitlines()
             _required(is_listed and _own_docstring(getattr(anchordlm, name)), f"anchordlm.{name}, in python.md,")
 
@@ -253,7 +253,7 @@ def _keys(model: Model, prefix: str, anchors: Mapping[Model, str], shown: dict[A
             is_same = default == _field_default(first.model_fields[name])
             shared.setdefault(first, []).append(f"`{name}`" if is_same else f"`{name}` ({_default(default)})")
             continue
-        text = _member_docs(owner).get(name) or (inner and _own_docstring(inner).split("\n\n")[0])
+        text = _member_docs(owner).get(name) or (_own_docstring(inner).split("\n\n")[0] if inner else "")
         text = _required(text, f"The key {prefix}{name}")
         link = f" See {_SEE_ALSO[prefix + name]}." if prefix + name in _SEE_ALSO else ""
         kind = _type(field.annotation, anchors)
