@@ -62,9 +62,9 @@ def reasoning_gym(
     **Safety.** Some scorers evaluate the reply as Python. So each reply is scored in a fresh sandboxed process, where
     it can't reach your files or affect another reply's score. A scorer that raises, or exceeds `cpu_seconds` or
     `memory_mb`, fails that reply with a score of 0. To keep a reply from forging its own score, the scorer may evaluate
-    only literals, operators and mathematical functions. Other code, such as a method call or a comprehension, is scored
-    as an answer that doesn't parse, even if the library would give it credit. This filter is our own design. It relies
-    on SymPy's classes running no code of the reply's. A reply that got past it could forge its own score, and no more.
+    only literals, operators and mathematical functions. Other code, such as a comprehension or a call of SymPy's
+    `expand`, is scored as an answer that doesn't parse, even if the library would give it credit. This filter is our
+    own design, and isn't proven complete. A reply that got past it could forge its own score, but no other.
 
     **What is left out.** An item is left out if its generator raises, if its scorer rejects the stored answer, or if
     "I don't know." scores 1. A warning counts these items. A kind is refused if that is true of most of its items, as

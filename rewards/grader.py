@@ -15,6 +15,7 @@ from anchordlm import rewards as built_in
 from anchordlm.core.canvas import Anchor, in_order
 from anchordlm.core.task import Task
 from anchordlm.rewards.conventions import RewardInput, finished_state
+from anchordlm.rewards.gym import GymScorer
 from anchordlm.rewards.maths.parser import plain_latex, read_number, read_quantity
 from anchordlm.rewards.reward import Reward, RewardLike, RewardValues
 from anchordlm.rewards.sandbox.protocol import Status, Verdict
@@ -180,18 +181,23 @@ def anchor_share(anchors: Sequence[Anchor], text: str) -> float:
     return 1 - len(rest) / len(whole) if whole else 0.0
 
 
+def known_answer(task: Task) -> str | None:
+    """Return a task's final answer, if it has one. A reasoning-gym task keeps it in its metadata."""
+    return task.metadata.get("answer") if isinstance(task.verifier, GymScorer) else task.answer
+
+
 def holds_answer(task: Task, anchors: Sequence[Anchor], text: str, passed: bool) -> bool | None:
     """Return whether the anchors contain the right final answer, or None for code, which has no final answer."""
     if task.is_code:
         return None
-    answer = task.answer
+    answer = known_answer(task)
     if answer is None and passed:
         answer = built_in.final_answer(text)
     if not answer or not anchors:
         return False
     gold, pieces = _without_unit(answer), [anchor.text for anchor in in_order(anchors)]
     number = read_number(gold)
-    if number is None or not re.fullmatch(r"[-+\d.]+", gold) or task.verifier:
+    if number is None or not re.fullmatch(r"[-+\d.]+", gold) or (task.verifier and not known_answer(task)):
         return _without_spaces(gold) in _without_spaces(_without_unit("".join(pieces)))
     numerals = re.findall(r"(?:(?<![\w)])-)?\d+(?:\.\d+)?", " ".join(map(_without_unit, pieces)))
     return number in map(read_number, numerals)

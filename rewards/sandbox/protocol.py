@@ -1,6 +1,8 @@
 """What the sandbox's processes send each other: jobs, verdicts and requests for a process, and how they are encoded.
 
-A message holds built-in data only, so reading one never runs code.
+A message is its length in eight bytes, and then a pickle of built-in data only, so reading one never runs code. The
+main process sends the judge a `Job`. The judge sends the server a `Launch` for each process that it needs, and later
+asks how that process ended. It then replies to the main process with a `Verdict`.
 """
 
 import io
@@ -26,7 +28,21 @@ _HEADER_BYTES = 8
 
 
 class Status(StrEnum):
-    """The outcome of grading one answer."""
+    """The outcome of grading one answer.
+
+    Attributes:
+        PASSED: Every test finished, or the final answer is right.
+        WRONG_ANSWER: An assert failed, or an output or the final answer differs.
+        SYNTAX_ERROR: The program doesn't compile, is empty, or is too large to compile safely.
+        EXCEPTION: The program raised another error, exited, crashed, or used too many threads or files.
+        TIMEOUT: The program exceeded its CPU limit, or was blocked for a second longer than that limit. Waiting for a
+            core doesn't count. The limit covers all tests together, but each input of a script separately.
+        OUT_OF_MEMORY: The program exceeded `env.memory_mb`.
+        GRADER_FAULT: The sandbox failed repeatedly, or the task can't be graded. Training, `score` and evaluations
+            leave the rollout out.
+        NO_REPLY: An endpoint sent no text, or the task is too long for the model. The answer doesn't pass.
+        UNJUDGED: A patch waits for SWE-bench's harness, or the task has nothing to judge a text by.
+    """
 
     PASSED = "passed"
     WRONG_ANSWER = "wrong_answer"
@@ -35,8 +51,8 @@ class Status(StrEnum):
     TIMEOUT = "timeout"
     OUT_OF_MEMORY = "out_of_memory"
     GRADER_FAULT = "grader_fault"
-    NO_REPLY = "no_reply"  # an endpoint sent no text to grade
-    UNJUDGED = "unjudged"  # a patch that waits for SWE-bench's harness, or text that has nothing to be judged by
+    NO_REPLY = "no_reply"
+    UNJUDGED = "unjudged"
 
     @property
     def is_judged(self) -> bool:
@@ -124,14 +140,24 @@ class Job(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """The result of grading one answer."""
+    """The result of grading one answer.
 
-    status: Status  # of the first test that failed, if any did
-    detail: str = ""  # that test, and what went wrong
-    share: float = 0.0  # of the tests that passed; complete only if every test was run
+    Attributes:
+        status: The status of the first test that failed, or else `passed`.
+        detail: That test, and what went wrong.
+        share: The share of the tests that passed, which is complete only if every test was run. A verifier may put
+            partial credit here.
+        cpu_seconds: The CPU time that the answer used.
+        outputs: What the job recorded, if it had no expected outputs.
+        measures: A verifier's own numbers by name, each from 0 to 1.
+    """
+
+    status: Status
+    detail: str = ""
+    share: float = 0.0
     cpu_seconds: float = 0.0
-    outputs: bytes | None = None  # what the job recorded, where it had no expected outputs
-    measures: dict[str, float] | None = None  # a verifier's own numbers by name, each from 0 to 1
+    outputs: bytes | None = None
+    measures: dict[str, float] | None = None
 
 
 class Launch(NamedTuple):
