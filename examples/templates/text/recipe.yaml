@@ -1,25 +1,46 @@
+# A small policy learns to pin a few words, called an anchor, and a frozen model writes the rest.
+# Here each sentence must mention its task's topic: a colour, a price or an age.
+# First put your own prompts in tasks.jsonl, and your own function in rewards.py. This file needs no change for that.
+
+# The tasks. Each line of tasks.jsonl has a "prompt", which is text or a list of chat messages, and any other columns.
+# <hole> marks a gap to fill. Without it, the reply follows the prompt. Twenty tasks will run, and hundreds are better.
 env:
   name: text
   data: tasks.jsonl
-  test_share: 0.3
-  validation_share: 0.15
+  test_share: 0.3  # held out for the final table; tasks with the same "problem" column stay together
+  validation_share: 0.15  # held out to choose the best checkpoint
+
+# The frozen model. This one suits a CPU, but it writes only short phrases well.
 backbone:
   model: answerdotai/ModernBERT-base
 decoding:
-  length: 6
-  steps: 2
+  length: 6  # the tokens in a reply; raise it if your reward needs longer text
+  steps: 2  # denoising steps; more give better text, and take longer
+
+# The model that is trained. A writer is a language model that writes an anchor and its position.
 policy:
   kind: writer
   model: distilbert/distilgpt2
   lora: {rank: 16}
-  max_tokens: 3
+  max_tokens: 3  # in an anchor
+
+# Training has two stages. The warm start imitates the best spans of the backbone's own drafts.
 warm_start: {steps: 60, batch_size: 8, learning_rate: 3e-3, search_tasks: 100, search_spans: 3, draft_steps: 6}
-grpo: {steps: 20, batch_size: 24, group_size: 6, learning_rate: 5e-4, scale_rewards: batch, validate_every: 10, validation_tasks: 30}
+# GRPO, a kind of reinforcement learning, then raises the reward.
+grpo:
+  steps: 40  # raise this if the reward is still rising at the end
+  batch_size: 24
+  group_size: 6
+  learning_rate: 5e-4
+  scale_rewards: batch
+  validate_every: 10
+  validation_tasks: 60
 rewards:
   - name: rewards.py:reward
-evaluation:
-  arms: [none, fixed, warm_start, policy]
-  tasks: 100
-  fixed_candidates: 8
-  fixed_tasks: 30
-logging: {every: 5}
+
+# The rows of the final table: no anchor, the best single anchor for all tasks, and the trained policy.
+evaluation: {arms: [none, fixed, policy], tasks: 200, fixed_candidates: 8, fixed_tasks: 30}
+
+# For a real diffusion LM on a GPU of 40 GB, add these untuned settings to the command, with a new --out folder:
+#   backbone.model=GSAI-ML/LLaDA-1.5 policy.model=Qwen/Qwen2.5-0.5B-Instruct
+#   decoding.length=128 decoding.steps=32 warm_start.draft_steps=128 grpo.steps=300 grpo.learning_rate=2e-5
