@@ -1,24 +1,31 @@
 """The records that go into and come out of the sampler."""
 
 from collections import UserList
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 from anchordlm.core.chat import Messages
+from anchordlm.core.colouring import ANCHOR, Picture, Span, draw
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.files import HOLE
+
+_MOST_SHOWN = 10  # rollouts of a list, in a notebook
 
 
 @dataclass(frozen=True)
 class Anchor:
-    """Text to pin, at a position counted in the backbone's tokens from the start of the response or hole.
+    """Text that is pinned in a response or a hole before denoising. The backbone writes around it and can't change it.
 
-    At the position -n its last token is the nth from the end, and the response can't end before it.
+    Example:
+        >>> Anchor(" while", 12)
     """
 
     text: str
+    """The text. Include the space before a word, which most tokenizers make part of its token."""
     position: int
+    """Where its first token goes, counted from 0 in the backbone's tokens. At the position -n, its last token is the
+    nth from the end, and the response can't end before it."""
 
 
 def in_order(anchors: Iterable[Anchor]) -> list[Anchor]:
@@ -40,17 +47,21 @@ class ProposedAnchors(UserList[Anchor]):
 
 @dataclass(frozen=True)
 class Hole:
-    """A prompt with a gap to fill, between a prefix and a suffix.
+    """A prompt with a gap for the backbone to fill.
 
-    The gap is `length` tokens long, or with no length as long as `Decoding.length`. Where its length is unknown, give
-    `(shortest, longest)`, or `"auto"` for any up to `Decoding.length`. A policy or the sampler then chooses one.
+    Example:
+        >>> Hole("She lives in", ", in the United States.", length=2)
     """
 
     _stored_name = "Hole"  # in fingerprints, which must survive a renaming
 
     prefix: str
+    """The text before the gap."""
     suffix: str
+    """The text after the gap."""
     length: int | tuple[int, int] | Literal["auto"] | None = None
+    """The gap's length in tokens, by default `Decoding.length`. If you don't know it, give `(shortest, longest)`, or
+    `"auto"` for any up to `Decoding.length`. A policy or the sampler then chooses."""
 
     def __post_init__(self) -> None:
         match self.length:
@@ -130,20 +141,110 @@ class Canvas:
         return len(self.before) + self.length + len(self.after)
 
 
+class Speller(Protocol):
+    """The part of a backbone's codec that turns tokens into text."""
+
+    special_ids: frozenset[int]
+
+    def pieces(self, token_ids: Sequence[int], follows_text: bool = False) -> list[str | None]: ...
+
+
 @dataclass(frozen=True)
 class Rollout:
-    """What the backbone wrote on one canvas."""
+    """One answer of the backbone, from `denoise` or `revise`.
 
-    text: str  # cut at the end token
-    token_ids: list[int]  # the whole response or hole
-    anchors: list[Anchor]  # the anchors in the text, at their positions after any snapping
-    set_at: list[int]  # for each token the step that last set it, counted from 1; 0 for an anchor's tokens
-    forward_passes: int  # including those that snap anchors or choose a length
-    # On request, each change as (step, position, token). The token is the mask where one was taken back.
+    A notebook shows its anchors boxed in yellow, and the rest shaded and numbered by the step that wrote it.
+    """
+
+    text: str
+    """The response up to its end token, the hole's filling, or the whole revised draft."""
+    token_ids: list[int]
+    """Every token of the response or hole, including those after the end token."""
+    anchors: list[Anchor]
+    """The anchors in `text`, at their final positions. In a revised draft, they are the spans that stayed."""
+    set_at: list[int]
+    """For each token, the step that last set it, counted from 1. An anchor's tokens have 0."""
+    forward_passes: int
+    """The backbone's passes, including those that move anchors or choose a length."""
     trace: list[tuple[int, int, int]] | None = None
-    flops: int = field(default=0, compare=False)  # as if it were denoised alone, with all those passes
-    # The backbone's mean log-probability of the tokens that it set, each when it was set, up to the first end token.
+    """With `trace=True`, each change as `(step, position, token)`. The mask token means that one was taken back."""
+    flops: int = field(default=0, compare=False)
+    """The cost of those passes, as if this rollout were denoised alone."""
     score: float = field(default=0.0, compare=False)
-    cut_off: list[Anchor] = field(default_factory=list)  # anchors that lie after the end token, and so not in the text
-    revisions: tuple[Revision, ...] = ()  # the changes that led from a draft to this text, in their order
-    tries: int = 0  # how often the task's examples were run on the way
+    """The mean log-probability of the tokens that the backbone set, up to the first end token."""
+    cut_off: list[Anchor] = field(default_factory=list)
+    """Anchors that lie after the end token, and so aren't in `text`."""
+    revisions: tuple[Revision, ...] = ()
+    """The edits that led from a draft to `text`. Each has its `draft`, `gaps` and `fillings`."""
+    tries: int = 0
+    """How often the task's example tests were run."""
+
+    def spelled_by(self, codec: Speller, hole: Hole | None = None) -> Self:
+        """Note how to show the tokens in a notebook, and return this rollout. Nothing is decoded until it is shown."""
+        vars(self)["_spelling"] = codec, hole
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave the tokenizer out of a pickle."""
+        return {name: value for name, value in vars(self).items() if name != "_spelling"}
+
+    def _repr_html_(self) -> str:
+        return draw([_picture(self)])
+
+
+class Rollouts(list[Rollout]):
+    """An ordinary list of rollouts, which a notebook shows in colour."""
+
+    def __getitem__(self, index: Any) -> Any:
+        item = super().__getitem__(index)
+        return Rollouts(item) if isinstance(index, slice) else item
+
+    def _repr_html_(self) -> str | None:
+        return draw(list(map(_picture, self[:_MOST_SHOWN])), len(self)) if self else None
+
+
+def _picture(rollout: Rollout) -> Picture:
+    codec, hole = vars(rollout).get("_spelling", (None, None))
+    spans = list(_token_spans(rollout, codec, hole is not None)) if codec else []
+    if not spans or (rollout.revisions and "".join(span.text for span in spans) != rollout.text):
+        spans = [span for span in _text_spans(rollout) if span.text]
+    facts = [f"{rollout.forward_passes} forward pass{'' if rollout.forward_passes == 1 else 'es'}"]
+    if not rollout.text:
+        facts.append("no text")
+    facts += [f"the anchor {anchor.text!r} lies after the end" for anchor in rollout.cut_off]
+    edits = [
+        (revision.draft[gap.start : gap.end], filling)
+        for revision in rollout.revisions
+        for gap, filling in zip(revision.gaps, revision.fillings, strict=True)
+    ]
+    return Picture(spans, facts, hole.prefix if hole else "", hole.suffix if hole else "", edits)
+
+
+def _token_spans(rollout: Rollout, codec: Speller, is_hole: bool) -> Iterator[Span]:
+    """Yield each token's text up to the end token. A character of several tokens gets the last of their steps."""
+    pieces, step, spelled = codec.pieces(rollout.token_ids, is_hole), ANCHOR, ""
+    for token, piece, set_at in zip(rollout.token_ids, pieces, rollout.set_at, strict=True):
+        if piece is None or spelled == rollout.text:  # some chat models end a turn with plain text
+            return
+        if token not in codec.special_ids:  # such as DreamOn's deletions, which spell nothing
+            step = max(step, set_at)
+        if piece:
+            yield Span(piece, step)
+            step, spelled = ANCHOR, spelled + piece
+
+
+def _text_spans(rollout: Rollout) -> Iterator[Span]:
+    """Tell the anchors from the rest without a tokenizer, and so without the steps."""
+    if rollout.revisions:
+        (draft, gaps, fillings), at = rollout.revisions[-1], 0
+        for gap, filling in zip(gaps, fillings, strict=True):
+            yield from (Span(draft[at : gap.start], ANCHOR), Span(filling, None))
+            at = gap.end
+        yield Span(draft[at:], ANCHOR)
+        return
+    rest = rollout.text
+    for anchor in in_order(rollout.anchors):
+        if rest.count(anchor.text) == 1:  # otherwise its place isn't known
+            before, _, rest = rest.partition(anchor.text)
+            yield from (Span(before, None), Span(anchor.text, ANCHOR))
+    yield Span(rest, None)

@@ -17,7 +17,7 @@ from cachetools import FIFOCache
 
 from anchordlm.backbones.backbone import Backbone, States
 from anchordlm.backbones.codec import Codec
-from anchordlm.core.canvas import Anchor, Canvas, Prompt, ProposedAnchors, Rollout, canvas_lengths
+from anchordlm.core.canvas import Anchor, Canvas, Prompt, ProposedAnchors, Rollout, Rollouts, canvas_lengths
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.task import Task
 from anchordlm.denoising import diffusion_of
@@ -68,7 +68,11 @@ def denoise(
             that are left become end tokens.
 
     Returns:
-        A `Rollout` for each prompt, in order.
+        A list with a `Rollout` for each prompt, in order. A notebook shows it in colour.
+
+    Raises:
+        AnchorError: An anchor lies outside its canvas, overlaps another, or can't be spelled by the tokenizer.
+        InputError: A prompt is too long for the context, or the backbone can't follow `decoding`.
 
     Example:
         >>> hole = Hole("She lives in", ", in the United States.", length=2)
@@ -77,7 +81,7 @@ def denoise(
     """
     batches = stream(backbone, prompts, decoding, anchors, seed, batch_size, trace, stop_early)
     done = {index: rollout for batch in batches for index, rollout in batch.items()}
-    return [done[index] for index in range(len(done))]
+    return Rollouts(done[index] for index in range(len(done)))
 
 
 @torch.inference_mode()
@@ -297,7 +301,7 @@ class _Job:
             flops + first_pass_flops(self.backbone, canvas, extra_passes),
             filled.score,
             cut_off,
-        )
+        ).spelled_by(codec, canvas.hole)
 
     def _cache_keys(self, rows: Sequence[PinnedCanvas]) -> dict[PinnedCanvas, str]:
         own_code = code_of(self.codec.diffusion) if ":" in self.codec.diffusion else None
