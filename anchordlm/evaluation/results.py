@@ -1,4 +1,25 @@
-"""`Results`, the typed contents of results.json. docs/metrics.md explains each field. Nothing here imports torch."""
+"""A run or a comparison writes its figures to results.json, and its answers to rollouts.jsonl.
+
+`load_results` reads the figures. Rates are fractions. A row's *score* is its success rate or, where only rewards judge
+the tasks, its mean total reward.
+
+Each line of rollouts.jsonl is one arm's answer to one task:
+
+| Keys | Meaning |
+|---|---|
+| `backbone`, `env`, `setting`, `arm`, `policy`, `task_id`, `problem`, `seed` | which rollout it is |
+| `prompt`, `noise_seed` | what `denoise` was given |
+| `proposal`, `invalid`, `guess` | what the policy proposed, why that was refused, and its own best guess |
+| `anchors`, `cut_off` | the anchors as pinned, and any that lie after the end token |
+| `text`, `token_ids`, `kept`, `length` | the answer, its tokens, their count, and the canvas's size |
+| `tokens`, `set_at`, `ar_ness` | each position's text, the step that set it (0 for an anchor), and the AR-ness |
+| `revisions`, `tries`, `score` | as in `Rollout` |
+| `status`, `passed`, `success`, `valid_syntax`, `constraints`, `constraints_met` | the verdicts and the constraints |
+| `detail`, `no_reply` | the first failing test, or why there is no text |
+| `rewards`, `reward`, `extras` | each reward, their weighted sum, and whatever they logged |
+| `anchor_share`, `anchor_holds_answer`, `measures`, `revision`, `device`, `dtype` | as in a row |
+| `forward_passes`, `flops`, `seconds`, `peak_memory` | its cost, of which `policy_*` keys give the policy's part |
+"""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -57,46 +78,78 @@ class Stored(BaseModel):
 
 
 class PairedTest(Stored):
+    """A two-sided paired test over tasks."""
+
     p_value: float | None = None
-    p_adjusted: float | None = None  # after Holm's correction
+    """The uncorrected p-value."""
+    p_adjusted: float | None = None
+    """The p-value after Holm's correction."""
 
 
 class RateEstimate(Stored):
+    """A rate with its uncertainty."""
+
     rate: float | None = None
+    """The mean."""
     interval: Interval | None = None
-    tasks: int | None = None  # those that have a value in every row
+    """Its 95% interval."""
+    tasks: int | None = None
+    """How many tasks it covers."""
 
 
 class RewardEstimate(PairedTest):
+    """One reward's mean, tested against `none`."""
+
     mean: float | None = None
+    """The mean."""
     interval: Interval | None = None
-    tasks: int | None = None  # those that have a value in every row
+    """Its 95% interval."""
+    tasks: int | None = None
+    """How many tasks it covers."""
 
 
 class ConstraintRate(Stored):
+    """Success on tasks with one kind of constraint."""
+
     tasks: int | None = None
+    """How many there are."""
     success_rate: float | None = None
+    """The share that succeeded."""
 
 
 class PublishedScore(Stored):
+    """A paper's score, as the recipe gives it."""
+
     rate: float
+    """The score."""
     source: str = ""
+    """Where it was published."""
 
 
 class EnvSweep(PairedTest):
-    """A row's value of its env's swept option, and its test against the row at the first value."""
+    """One value of an env's swept option, tested against the first value."""
 
     env: str
+    """The env."""
     option: str
+    """The swept option."""
     value: Any = None
+    """This row's value."""
 
 
 class Named(Stored):
+    """The names that identify a row."""
+
     backbone: str
+    """The backbone's label."""
     env: str = ""
-    setting: str = ""  # what a sweep changed in the decoding
+    """The env's label, in a comparison."""
+    setting: str = ""
+    """The swept decoding, such as `steps=8`."""
     arm: str
+    """The arm."""
     policy: str | None = None
+    """The policy's label, in a comparison."""
 
     @property
     def arm_class(self) -> type[Arm]:
@@ -108,64 +161,117 @@ class Row(Named):
     """The figures of one arm, for one backbone, env, decoding setting and policy."""
 
     model: str = ""
+    """The backbone's hub id or folder."""
     kind: str = "diffusion"
+    """`diffusion`, `autoregressive` or `endpoint`."""
     backbone_options: dict[str, Any] = {}
+    """How the backbone was loaded."""
     revision: str | None = None
+    """Its commit on the hub."""
     device: str | None = None
+    """Where it ran."""
     dtype: str | None = None
-    description: str = ""  # of the arm
-    chosen: dict[str, Any] = {}  # what a tuned arm chose, on the first seed
-    decoding_changes: dict[str, Any] = {}  # what the arm changed in `decoding`, on the first seed
+    """Its precision."""
+    description: str = ""
+    """The arm in plain words."""
+    chosen: dict[str, Any] = {}
+    """What a tuned arm chose on validation tasks, with the first seed."""
+    decoding_changes: dict[str, Any] = {}
+    """What the arm changed in `decoding`, with the first seed."""
     sweep: dict[str, Any] = {}
+    """The keys and values of `setting`."""
     env_sweep: EnvSweep | None = None
+    """The value of the env's swept option."""
     decoding: dict[str, Any] = {}
+    """The decoding at this setting."""
     prompt_template: Any = ""
+    """The template around each prompt."""
     published: PublishedScore | None = None
+    """A paper's score for comparison."""
     samples: str | None = None
+    """The file of answers for EvalPlus."""
     predictions: list[str] = []
+    """The files for SWE-bench's harness."""
 
     tasks: int
+    """How many tasks were run."""
     problems: int | None = None
+    """How many independent problems they come from."""
     seeds: int = 1
-    unscored: int = 0  # this row's rollouts that have no value
+    """How many rollouts each task has."""
+    unscored: int = 0
+    """How many of this row's rollouts have no value."""
     statuses: dict[str, int] = {}
+    """A count of rollouts for each test status."""
     no_replies: dict[str, int] = {}
+    """A count of missing replies for each cause."""
     anchored_rate: float | None = None
+    """The share of rollouts with an anchor."""
     anchor_share: float | None = None
+    """The share of the output's characters that anchors supplied, ignoring white space."""
     anchor_answer_rate: float | None = None
+    """The share of rollouts whose anchor holds the right final answer. It is null for code."""
     invalid_rate: float | None = None
+    """The share of proposals that couldn't be pinned, and so ran with no anchor."""
     forward_passes: float | None = None
-    tries: float | None = None  # runs of a task's examples; None in a row that made none
+    """The backbone's mean passes per rollout, including those that place or rank anchors."""
+    tries: float | None = None
+    """The mean runs of a task's example tests."""
     flops: float | None = None
+    """FLOPs per rollout, including the policy's. They are counted from the model's shape, without padding."""
     flops_per_token: float | None = None
+    """The same per token of the answer."""
     seconds: float | None = None
+    """Seconds per rollout, with the policy and without grading. The first arm's include any compiling."""
     peak_memory: int | float | None = None
+    """Peak bytes: torch's on a GPU, and the whole process's on a CPU."""
     ar_ness: dict[str, dict[str, float | None] | None] = {}
+    """How close the order of denoising is to left-to-right, as DiffuCoder's `local` and `global` AR-ness@k."""
 
-    scored_tasks: int  # the tasks behind the score: those that have a value in every row of the env
+    scored_tasks: int
+    """How many tasks the score covers."""
     pass_rate: float | None = None
-    success_rate: float | None = None  # None where the tasks have no verdict
+    """The share of rollouts whose tests pass."""
+    success_rate: float | None = None
+    """The share whose tests pass and whose constraints all hold. It is null where only rewards judge the tasks."""
     constraint_rate: float | None = None
+    """The share whose constraints all hold."""
     syntax_rate: float | None = None
+    """The share with valid syntax."""
     success_interval: Interval | None = None
+    """The 95% interval of `success_rate`."""
     intervals: dict[str, Interval | None] = {}
+    """The 95% intervals of the other rates."""
     pass_at_k: dict[str, RateEstimate] = {}
+    """pass@k for each k."""
     by_constraint: dict[str, ConstraintRate] = {}
+    """Success for each kind of constraint."""
     rewards: dict[str, RewardEstimate] = {}
+    """Each reward before weighting, and their weighted `total`."""
     mean_reward: float | None = None
+    """The weighted total, without the penalty for invalid proposals."""
     measures: dict[str, RateEstimate] = {}
+    """A benchmark's own measures, such as edit similarity."""
     by_seed: dict[str, float | None] = {}
+    """Each training seed's score."""
     seed_sd: float | None = None
+    """The sample standard deviation of those scores."""
 
     p_value: float | None = None
+    """The paired test of the score against `none`."""
     p_adjusted: float | None = None
+    """The same after Holm's correction."""
     gained: list[str] | None = None
+    """The tasks on which this row beats `none`."""
     lost: list[str] | None = None
+    """The tasks on which `none` beats it."""
     against_policy: PairedTest = PairedTest()
+    """A control's test against `policy`."""
 
-    # `Results` sets these two, and they aren't stored.
     key: RowKey = Field((), exclude=True, repr=False)
-    baseline: "Row | None" = Field(None, exclude=True, repr=False)  # the row that this one is tested against
+    """The row's names as a tuple. It isn't stored."""
+    baseline: "Row | None" = Field(None, exclude=True, repr=False)
+    """The `none` row that this one is tested against. It isn't stored."""
 
     @model_validator(mode="after")
     def _check_has_score(self) -> Self:
@@ -229,50 +335,81 @@ class Pair(PairedTest):
     """The test of one backbone against another."""
 
     env: str = ""
+    """The env."""
     setting: str = ""
+    """The swept decoding."""
     arm: str
+    """`none` or `policy`."""
     policy: str | None = None
+    """The policy's label."""
     first: str
+    """One backbone."""
     second: str
-    # A backbone whose own decoding is the pair's setting has no swept row there, so another of its rows stands in.
+    """The other."""
     first_setting: str
+    """The setting of the first's row. It differs from `setting` if the backbone's own decoding has that value."""
     second_setting: str
+    """The same for the second."""
     only_first: int
+    """On how many tasks the first does better."""
     only_second: int
+    """On how many the second does."""
     tasks: int | None = None
+    """How many were compared."""
 
 
 class UnjudgedRow(Named):
     """A row that waits for SWE-bench's harness, and so has counts but no rate."""
 
     resolved: int
+    """Patches that passed."""
     unresolved: int
+    """Patches that failed."""
     unjudged: int
+    """Patches that still wait."""
     reason: str = ""
+    """Why they wait."""
     predictions: list[str] = []
+    """The files for the harness."""
 
 
 class Failure(Stored):
+    """A backbone that couldn't run some or all of its rows."""
+
     backbone: str
+    """Its label."""
     error: str = ""
+    """The error message."""
 
 
 class Round(Stored):
-    """Success on validation tasks, with no anchor and with the policy, after one stage of an alternating run."""
+    """Validation after one stage of a run with `alongside`."""
 
     round: int
+    """The round's number."""
     after: str
+    """The stage that had just ended."""
     perplexity: float | None = None
+    """The backbone's perplexity bound."""
     none: float | None = None
+    """Success with no anchor."""
     policy: float | None = None
+    """Success with the policy."""
 
 
 class ValidationPoint(Stored):
+    """The policy on validation tasks, at one step of GRPO."""
+
     step: int = 0
+    """The step. Step 0 is the warm start."""
     success_rate: float | None = None
+    """The share that succeeded."""
     reward: float | None = None
-    tasks: int | None = None  # those that have a value
+    """The mean total reward."""
+    tasks: int | None = None
+    """How many tasks have a value at every step."""
     round: int | None = None
+    """The round, with `alongside`."""
 
     @property
     def score(self) -> float:
@@ -281,50 +418,86 @@ class ValidationPoint(Stored):
 
 
 class Validation(Stored):
+    """The validation curve of GRPO."""
+
     points: list[ValidationPoint] = []
+    """Its points."""
     conclusion: str = ""
+    """What GRPO gained, and which step's policy was kept."""
 
 
 class RewardChange(Stored):
-    """An edit to the rewards' code during training. `step` is the last step with the earlier code."""
+    """An edit to the rewards' code during training."""
 
     stage: str = "grpo"
+    """The stage that was running."""
     step: int
+    """The last step with the earlier code."""
     names: list[str] = []
+    """What was edited."""
     round: int | None = None
+    """The round, with `alongside`."""
     seed: int | None = None
+    """The training seed."""
 
 
 class Results(Stored):
-    """Every figure of a run, a seed group or a comparison. Its attributes are the keys of results.json."""
+    """Every figure of a run, a group of seeds or a comparison. Its attributes are the keys of results.json."""
 
     seed: int | None = None
+    """A single run's seed."""
     backbone_revision: str | None = None
+    """A run's backbone's commit on the hub."""
     device: str | None = None
+    """The run's device."""
     dtype: str | None = None
+    """Its backbone's precision."""
     backbone_options: dict[str, Any] = {}
+    """How its backbone was loaded."""
     decoding: dict[str, Any] = {}
+    """Its decoding."""
     unseen_constraints: list[str] = []
+    """Kinds of constraint that no training task has."""
     validation: Validation = Validation()
+    """GRPO's validation curve."""
     rounds: list[Round] = []
+    """Validation after each stage, with `alongside`."""
     date: str = ""
-    version: str = ""  # AnchorDLM's
+    """When the results were written."""
+    version: str = ""
+    """AnchorDLM's version."""
     seeds: list[int] = []
-    training_seeds: list[int] = []  # of the runs that the rows are pooled over
+    """The seeds of the rollouts."""
+    training_seeds: list[int] = []
+    """The seeds of the pooled runs."""
     split: str = ""
+    """`test` or `validation`."""
     processes: int | None = None
+    """How many processes ran."""
     isolation: str | None = None
+    """How the sandbox confined code."""
     statistics_version: int = STATISTICS_VERSION
+    """2, or 1 for older results, which have bootstrap intervals and count a grader fault as a failure."""
     reward_weights: dict[str, float] = {}
+    """Each reward's weight in the total."""
     rows: list[Row] = []
+    """The figures of each arm."""
     pairs: list[Pair] = []
+    """Tests between backbones."""
     unjudged: list[UnjudgedRow] = []
+    """Rows that wait for SWE-bench's harness."""
     failures: list[Failure] = []
+    """Backbones that failed."""
     rewards_digest: str | None = None
+    """A digest of the rewards' code."""
     graded_by: str | None = None
-    trained_with_rewards: list[str] = []  # given only if the rollouts were regraded with other rewards
+    """A digest of the tasks, rewards and graders. If it changes, a rerun grades the saved rollouts again."""
+    trained_with_rewards: list[str] = []
+    """The rewards of training, if other ones graded these rollouts."""
     reward_changes: list[RewardChange] = []
-    overlap_unchecked: list[str] = []  # models that have no record of their training tasks
+    """Edits to rewards during training."""
+    overlap_unchecked: list[str] = []
+    """Models with no record of their training tasks, which may therefore have seen these."""
 
     @model_validator(mode="after")
     def _link_baselines(self) -> Self:
@@ -337,6 +510,11 @@ class Results(Stored):
             baseline = by_key.get((row.backbone, row.env, setting, BASELINE, ""))
             row.baseline = None if baseline is row else baseline
         return self
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        """Read a results.json."""
+        return cls.from_dict(read_versioned(path, "results"), path.with_name(ROLLOUTS))
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any], rollouts: Path | None = None) -> Self:
@@ -392,16 +570,12 @@ class Results(Stored):
 
 
 def load_results(folder: str | Path) -> Results:
-    """Load the results of a run, a seed group or a comparison. This doesn't import torch.
+    """Load the results in a folder. The public function of this name also lets a notebook show them."""
+    return Results.read(results_file(folder))
 
-    Args:
-        folder: The `--out` folder of `train` or `compare`, or the path of its results.json.
 
-    Example:
-        >>> results = load_results("runs/quickstart")
-        >>> scores = {row.arm: row.score for row in results.rows}
-        >>> table = results.to_pandas()
-    """
+def results_file(folder: str | Path) -> Path:
+    """Return the results.json that a folder holds, or that is named directly."""
     path = Path(folder).expanduser()
     if not path.is_file() and path.name != RESULTS:
         path /= RESULTS
@@ -410,7 +584,7 @@ def load_results(folder: str | Path) -> Results:
             f"{path.parent} has no results.json. Name the --out folder of a finished train or compare; "
             "if the run was cut short, the same command resumes it."
         )
-    return Results.from_dict(read_versioned(path, "results"), path.with_name("rollouts.jsonl"))
+    return path
 
 
 def read_rollouts(folder: Path, results: Results) -> list[Record]:

@@ -1,8 +1,28 @@
-"""Confidence intervals and paired tests. `scripts/benchmark statistics` measures their coverage and false alarms.
+"""Intervals and tests treat the *problem* as the unit. Neither a task's seeds nor one program's holes count as more.
 
-The unit is the problem, however many tasks and seeds it has. A sample can miss the rare problems that would move a
-mean most, so each bound and test adds one made-up problem that counts against the finding. For yes-or-no outcomes, that
-gives exactly the Clopper-Pearson interval and McNemar's exact test.
+A sample can miss the rare problems that would move a mean most. So each bound and each test adds one imaginary problem
+that counts against the finding.
+
+**Intervals** are 95%, and cover the mean that the same models would score on new problems. They use Gaffke's method
+(Learned-Miller and Thomas, arXiv 1905.06208): a Bayesian bootstrap, with the extra problem at the lowest or highest
+possible score. We approximate its draws by a beta distribution. With one yes-or-no outcome per problem, this is
+exactly the Clopper-Pearson interval.
+
+The range of your own reward is estimated, by a rule of our own. That needs 10 problems and values that differ, or
+there is no interval. If rare, huge values drive the mean, the interval is too narrow, so scale such a reward to lie
+from 0 to 1.
+
+**Tests** are paired and two-sided. With one yes-or-no outcome per problem, the test is McNemar's exact test. The other
+cases are our own design. For graded rewards, p is twice the chance that the bootstrap reverses the lead. For success
+with several seeds or holes, p is the larger of that chance and the exact sign-flip test's p.
+
+**Holm's correction** limits the chance of any false finding in a table, so adding rows can raise a p-value. A
+difference is *significant* if its corrected p-value is below 0.05.
+
+**pass@k** is the unbiased estimate of Chen et al. (2021), with one sample for each seed.
+
+**With several training seeds**, intervals and tests are about the mean of those trained policies. They don't say what
+another training run would score. `by_seed` and `seed_sd` show that.
 """
 
 import math

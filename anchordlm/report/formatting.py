@@ -95,5 +95,11 @@ def tasks_text(row: Row) -> str:
     return tasks if row.scored_tasks == row.tasks else f"{row.scored_tasks:,} of {tasks}"
 
 
+def p_cell(p: float | None) -> str:
+    """Format a p-value for a table. A very small one says no more than that it is small."""
+    return "<0.001" if p is not None and p < 0.001 else number(p, ".2g")
+
+
 def p_text(p: float | None) -> str:
-    return f"p = {p:.2g}" if p and p >= 0.001 else "p < 0.001"
+    cell = p_cell(p or 0)
+    return f"p < {cell[1:]}" if cell.startswith("<") else f"p = {cell}"

@@ -1,4 +1,16 @@
-"""Write report.html and the files of its tables."""
+"""`train` and `compare` write report.html, and `anchordlm report DIR` writes it again from the folder's files.
+
+It is one page that works offline and explains its own terms. It holds prompts, answers, failing tests, paths and the
+recipe, so read it before you share a private run. Settings with names such as `api_key` or `token` are hidden.
+
+Its viewer replays a rollout step by step beside the baseline's. The arrow keys change the step and the task, and Space
+plays. The search finds rollouts that hold all your words, or a phrase in double quotes. The page's address keeps your
+place, so you can share it. A large run's viewer holds a sample of about 8 MB, but tables and figures use every rollout.
+
+Each figure can be saved as SVG or PNG. Each table is also written to `DIR/tables` as Markdown, CSV and LaTeX, with
+rates as percentages. The LaTeX needs `booktabs`, and scripts other than Latin need XeLaTeX or LuaLaTeX. In a CSV, text
+that could be read as a formula gets a leading `'`. Tables round their figures, and results.json keeps full precision.
+"""
 
 from base64 import b64encode
 from collections.abc import Sequence

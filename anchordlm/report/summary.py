@@ -63,11 +63,18 @@ def findings(view: ResultsView, seed_findings: Sequence[str] = ()) -> list[str]:
         *_env_trends(view),
         *_comparisons(view, others, "the other arms"),
         " ".join(_comparisons(view, [row for row in swept if row.arm_class.is_baseline], "other decoding settings")),
-        *_what_is_counted(view),
+        *_how_seeds_count(view),
+        *_missing_values(view),
         *_cautions(view),
         *_failures(view),
     ]
     return [one_line(sentence) for sentence in sentences if sentence]
+
+
+def caveats(view: ResultsView) -> Iterator[str]:
+    """Yield the findings that change how the figures must be read, and so go wherever those are shown."""
+    for sentences in (reward_changes, _missing_values, _cautions, _failures, earlier_releases):
+        yield from sentences(view)
 
 
 def earlier_releases(view: ResultsView) -> Iterator[str]:
@@ -245,14 +252,14 @@ def _total_rewards(view: ResultsView) -> Iterator[str]:
 
 def _standings(view: ResultsView) -> Iterator[str]:
     """Rank the backbones with no anchor, and then with each policy."""
-    for rankings in _rankings(view):
-        if contests := [ranking for ranking in rankings if len(ranking.rows) > 1]:
+    for group in rankings(view):
+        if contests := [ranking for ranking in group if len(ranking.rows) > 1]:
             yield from _contests(view, contests)
-        elif rankings[0].rows[0].arm_class.is_baseline and not view.policy_rows:
-            yield _standing(view, rankings[0])
+        elif group[0].rows[0].arm_class.is_baseline and not view.policy_rows:
+            yield _standing(view, group[0])
 
 
-def _rankings(view: ResultsView) -> list[list[Ranking]]:
+def rankings(view: ResultsView) -> list[list[Ranking]]:
     """Return, for each arm, policy and env, a ranking at each setting. The values of a swept env count as settings."""
     contestants: dict[tuple[str | None, ...], dict[str, Row]] = defaultdict(dict)
     for row in sorted(view.rows, key=lambda row: (not row.arm_class.is_baseline, bool(row.setting))):
@@ -336,14 +343,17 @@ def _env_trends(view: ResultsView) -> Iterator[str]:
             )
 
 
-def _what_is_counted(view: ResultsView) -> Iterator[str]:
-    """Say how several seeds are counted, and which rollouts are left out because some have no value."""
+def _how_seeds_count(view: ResultsView) -> Iterator[str]:
     if view.has_several_seeds:
         seeds = " or ".join(map(str, sorted({row.seeds for row in view.rows})))
         yield (
             f"Each task has {seeds} rollouts, one for each seed. Scores are means over rollouts, while the intervals "
             "and p-values count each task once."
         )
+
+
+def _missing_values(view: ResultsView) -> Iterator[str]:
+    """Say which rollouts are left out because some have no value."""
     if empty := [view.label(row) for row in view.rows if row.unscored == row.tasks * row.seeds]:
         yield f"No rollout has a value in {_first_few(empty)}, so there is no score."
     for env in view.envs:
@@ -365,8 +375,15 @@ def _cautions(view: ResultsView) -> Iterator[str]:
     if view.trained_with_rewards:
         yield (
             f"Caution: the policy was trained with other rewards ({', '.join(view.trained_with_rewards)}), and its "
-            "rollouts were then graded again with the rewards on this page."
+            "rollouts were then graded again with the present ones."
         )
+    if view.split == "validation" and any(row.arm_class.depends_on_policy for row in view.rows):
+        yield (
+            "Caution: these are validation tasks, on which checkpoints and tuned settings are chosen, so their scores "
+            "may be too high."
+        )
+    if view.keeps_overlap:
+        yield "Caution: evaluation.overlap is keep, so these tasks may include some that were seen in training."
     if count := sum(row.unjudged for row in view.unjudged):
         rows = counted(len(view.unjudged), "row")
         yield f"The SWE-bench harness has yet to judge {counted(count, 'prediction')}, so there is no score for {rows}."

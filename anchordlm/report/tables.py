@@ -14,16 +14,20 @@ from functools import wraps
 from itertools import chain
 from typing import NamedTuple, ParamSpec
 
-from anchordlm.evaluation.results import RateEstimate, RewardEstimate, Row
+from anchordlm.evaluation.results import ConstraintRate, RateEstimate, RewardEstimate, Row
 from anchordlm.report.formatting import (
     cell_text,
     clip,
+    counted,
     distinct,
     interval_text,
+    joined,
     number,
     one_line,
+    p_cell,
     points,
     reward_text,
+    score_text,
     task_count,
     with_interval,
 )
@@ -37,7 +41,7 @@ _EXAMPLES = 3  # of tasks or anchors in a cell
 _LONGEST_ANCHOR = 40  # characters
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")  # an underscore inside a word is no markup
 _NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?(e[+-]?[0-9]+)?")
-_POWER = re.compile(r"(<?)([+-]?[0-9.]+)e([+-][0-9]+)")
+_POWER = re.compile(r"([+-]?[0-9.]+)e([+-][0-9]+)")
 _LATEX_ESCAPES = str.maketrans(
     {
         **{character: "\\" + character for character in "#$%&_{}"},
@@ -109,7 +113,27 @@ def _table(lines_of: Callable[Arguments, Iterable[Line]]) -> Callable[Arguments,
 def all_tables(view: ResultsView, runs: Sequence[TrainingRun], index: RolloutIndex) -> list[Table]:
     """Return every table of the report, with those that have no rows."""
     of_results = [results, rewards, rates, costs, sweeps, env_sweeps, transfer, overlap, pairs, failures, unjudged]
-    return [*(build(view) for build in of_results), backbones(view), rounds(runs), anchors(view, index)]
+    others = [constraints(view), backbones(view), rounds(runs), anchors(view, index)]
+    return [*(build(view) for build in of_results), *others]
+
+
+@_table
+def brief(view: ResultsView, rows: Sequence[Row]) -> Iterator[Line]:
+    """Tabulate only what a newcomer needs, for the terminal and for notebooks. Each line says what its arm is."""
+    for row in rows:
+        names = view.names(row)
+        name = {"arm": joined([row.arm, names["policy"]])}
+        if view.compares_only_backbones:
+            name = {"backbone": row.backbone}
+        cells = {
+            "success": score_text(row) if row.has_verdict else "",
+            "reward": "" if row.has_verdict else score_text(row),
+            "95% interval": interval_text(row),
+            "SD of seeds": cell_text(row, row.seed_sd),
+            "forward passes": number(row.forward_passes, ".1f"),
+            "test runs": view.tries_text(row),
+        }
+        yield Line(name | {"what it is": ", ".join(filter(None, [view.in_brief(row), row.setting]))}, cells)
 
 
 @_table
@@ -124,7 +148,7 @@ def sweeps(view: ResultsView) -> Iterator[Line]:
     """Tabulate the sweeps. `change` has one baseline for all settings, and `gain at setting` each row's own."""
     for row in view.swept_rows:
         change, p = (None, None) if row.arm_class.is_baseline else (row.change, row.p_adjusted)
-        gain = {"gain at setting": cell_text(row, change, "+"), "p of gain (Holm)": _p(p)}
+        gain = {"gain at setting": cell_text(row, change, "+"), "p of gain (Holm)": p_cell(p)}
         names = view.names(row) | {"setting": row.setting or "recipe's own"}
         yield Line(names, _score_cells(view, rebased(view, row), gain))
 
@@ -142,7 +166,7 @@ def env_sweeps(view: ResultsView) -> Iterator[Line]:
     for row in chain.from_iterable(view.env_sweeps.values()):
         assert row.env_sweep
         cells = {"tasks": task_count(row), **_headline_cells(row), "95% CI": interval_text(row)}
-        cells |= {"p vs first (Holm)": _p(row.env_sweep.p_adjusted), **_measure_cells(view, row)}
+        cells |= {"p vs first (Holm)": p_cell(row.env_sweep.p_adjusted), **_measure_cells(view, row)}
         yield Line(view.names(row), cells | {"seconds": number(row.seconds)})
 
 
@@ -165,7 +189,7 @@ def rewards(view: ResultsView) -> Iterator[Line]:
             cells[name] = reward_text(reward.mean)
             cells[f"{name}: tasks"] = task_count(row, reward.tasks or 0) if name in partial else ""
             cells[f"{name}: 95% CI"] = " to ".join(map(reward_text, reward.interval or ()))
-            cells[f"{name}: p (Holm)"] = _p(reward.p_adjusted)
+            cells[f"{name}: p (Holm)"] = p_cell(reward.p_adjusted)
         if cells:
             yield Line(view.names(row), cells)
 
@@ -183,6 +207,21 @@ def rates(view: ResultsView) -> Iterator[Line]:
         cells |= {f"pass@{k} %": with_tasks(row, row.pass_at_k.get(k, RateEstimate())) for k in ks}
         cells |= {f"{name} %": with_tasks(row, row.measures.get(name, RateEstimate())) for name in view.measure_names}
         if row.has_verdict or row.constraint_rate is not None:
+            yield Line(view.names(row), cells)
+
+
+@_table
+def constraints(view: ResultsView) -> Iterator[Line]:
+    """Tabulate success by the kind of constraint, if some kind was in no training task."""
+    if not (view.unseen_constraints and view.has_verdicts):
+        return
+    for row in view.rows:
+        cells = {}
+        for kind, first in view.rows[0].by_constraint.items():
+            note = ", unseen in training" if kind in view.unseen_constraints else ""
+            rate = row.by_constraint.get(kind, ConstraintRate()).success_rate
+            cells[f"{kind} % ({counted(first.tasks or 0, 'task')}{note})"] = points(rate)
+        if cells:
             yield Line(view.names(row), cells)
 
 
@@ -230,7 +269,11 @@ def overlap(view: ResultsView) -> Iterator[Line]:
     for row in view.rows:
         if row.baseline and row.gained is not None:
             gained, lost = row.gained, row.lost or []
-            counts = {"tasks gained": str(len(gained)), "tasks lost": str(len(lost)), "p (Holm)": _p(row.p_adjusted)}
+            counts = {
+                "tasks gained": str(len(gained)),
+                "tasks lost": str(len(lost)),
+                "p (Holm)": p_cell(row.p_adjusted),
+            }
             yield Line(view.names(row), counts, {"first gained": examples(gained), "first lost": examples(lost)})
 
 
@@ -243,7 +286,7 @@ def pairs(view: ResultsView) -> Iterator[Line]:
         names = view.names(first) | {"backbone": "", "setting": setting, "first": pair.first, "second": pair.second}
         numbers = {
             "difference": cell_text(first, first.lead_over(second), "+"),
-            "p (Holm)": _p(pair.p_adjusted),
+            "p (Holm)": p_cell(pair.p_adjusted),
             f"first{unit}": cell_text(first, first.score),
             f"second{unit}": cell_text(second, second.score),
             "tasks": task_count(first, pair.tasks),
@@ -264,6 +307,7 @@ def failures(view: ResultsView) -> Iterator[Line]:
 @_table
 def anchors(view: ResultsView, index: RolloutIndex) -> Iterator[Line]:
     has_invalid = any(row.invalid_rate for row in view.rows)
+    has_answers = any(row.anchor_answer_rate for row in view.rows)
     for row in view.rows:
         counts = index[row.key].anchors
         commonest = [
@@ -272,6 +316,7 @@ def anchors(view: ResultsView, index: RolloutIndex) -> Iterator[Line]:
         ]
         invalid = row.invalid_rate if has_invalid else None
         shares = {"anchored %": row.anchored_rate, "invalid %": invalid, "of output %": row.anchor_share}
+        shares["holds answer %"] = row.anchor_answer_rate if has_answers else None
         cells = {heading: points(share) for heading, share in shares.items()} | {"distinct": str(len(counts))}
         if counts or row.invalid_rate:
             yield Line(view.names(row), cells, {"commonest": ", ".join(commonest)})
@@ -302,9 +347,9 @@ def _score_cells(view: ResultsView, row: Row, more_tests: Cells | None = None) -
         **{f"seed {seed}": cell_text(row, row.by_seed.get(str(seed))) for seed in seeds},
         "95% CI": interval_text(row),
         "change": cell_text(row, row.change, "+"),
-        "p (Holm)": _p(row.p_adjusted),
+        "p (Holm)": p_cell(row.p_adjusted),
         **(more_tests or {}),
-        "p vs policy": _p(row.against_policy.p_adjusted),
+        "p vs policy": p_cell(row.against_policy.p_adjusted),
         "tests %": "" if repeats_a_measure(row, row.pass_rate) else points(row.pass_rate),
         **_measure_cells(view, row),
         "published %": points(row.published.rate) if row.published else "",
@@ -319,10 +364,6 @@ def _headline_cells(row: Row) -> Cells:
 
 def _measure_cells(view: ResultsView, row: Row) -> Cells:
     return {f"{name} %": points(row.measures.get(name, RateEstimate()).rate) for name in view.measure_names}
-
-
-def _p(p: float | None) -> str:
-    return "<1e-300" if p is not None and p < 1e-300 else number(p, ".2g")
 
 
 def as_markdown(table: Table) -> str:
@@ -432,11 +473,10 @@ def _tabulars(part: Part) -> Iterator[str]:
 
 def _typeset_number(cell: str) -> str:
     def power(match: re.Match[str]) -> str:
-        bound = "{<}" if match[1] else ""
-        factor = "" if match[2] == "1" else match[2] + r"{\times}"
-        return f"${bound}{factor}10^{{{int(match[3])}}}$"
+        factor = "" if match[1] == "1" else match[1] + r"{\times}"
+        return f"${factor}10^{{{int(match[2])}}}$"
 
-    typeset = _POWER.sub(power, cell.replace("*", "{*}"))
+    typeset = _POWER.sub(power, cell.replace("*", "{*}").replace("<", "${<}$"))
     typeset = re.sub(r"(?<![{$])-", "$-$", typeset)
     return typeset if "-" in cell else typeset.replace(" to ", "--")
 

@@ -10,17 +10,43 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+import yaml
+
 from anchordlm.evaluation.arm import BASELINE, POLICY
 from anchordlm.evaluation.results import Pair, Results, RewardEstimate, Row, RowKey, Stored, is_significant, row_key
 from anchordlm.report.formatting import clip, distinct, joined, one_line, p_text
 from anchordlm.rewards.grader import TOTAL
 from anchordlm.utils.logging import visible
+from anchordlm.utils.storage import RECIPE
 
 KEPT = "keep the draft"  # the proposal of a rollout that is its draft
 NO_ANCHOR, AS_IT_IS = "no anchor", "the draft as it is"  # what the baseline is, for tasks without and with drafts
 _MOST_FEATURED_ROWS = 14  # more than this crowd a figure
 _LONGEST_NAME = 32  # characters
 _PATH = re.compile(r"[\w./~-]+")
+_IN_BRIEF = {  # the built-in arms, in words that need no manual and fit one line of the terminal's table
+    "none": "no anchors",
+    "none_full": "no anchors, one token a step",
+    "none_matched": "no anchors, the policy's compute",
+    "none_tuned": "no anchors, tuned decoding",
+    "best_of_n": "the best of several samples",
+    "resample": "resample until checks pass",
+    "random_spans": "rewrite random spans",
+    "mutations": "small edits, no model",
+    "fixed_length": "no anchors, one hole length",
+    "true_length": "told the answer's length",
+    "untrained": "an untrained fixed rule",
+    "warm_start": "the policy before RL",
+    "fixed": "the same anchor for every task",
+    "shuffled": "another task's anchor",
+    "random_position": "the policy's anchor, misplaced",
+    "in_prompt": "the anchor put in the prompt",
+    "policy_alone": "the policy's base model alone",
+    "guess_alone": "the policy's own guess alone",
+    "policy": "the trained policy",
+    "oracle": "given a piece of the answer",
+}
+_LONGEST_BRIEF = 60  # characters of the description of a user's own arm
 
 
 class Sink(Stored):
@@ -57,12 +83,17 @@ class ResultsView(Results):
 
     probes: Sequence[Probe] = ()
     draft_rows: frozenset[RowKey] = frozenset()  # the rows whose rollouts keep or revise a draft
+    keeps_overlap: bool = False  # whether the recipe keeps held-out tasks that were trained on
 
     @classmethod
     def of(cls, results: Results, probes: Sequence[Any] | None = None, rollouts: Path | None = None) -> Self:
-        """Prepare results for showing. Only their file of `rollouts` tells which rows start from a draft."""
+        """Prepare results for showing.
+
+        Only their file of `rollouts` tells which rows start from a draft. The recipe is read from beside it.
+        """
         view = cls._validated(_printable(results.as_dict() | {"probes": probes}))
         view.draft_rows = _draft_rows(rollouts) if rollouts and rollouts.exists() else frozenset()
+        view.keeps_overlap = bool(rollouts and _keeps_overlap(rollouts.with_name(RECIPE)))
         names = [
             *((entry, "backbone") for entry in (*view.rows, *view.probes, *view.unjudged)),
             *((pair, side) for pair in view.pairs for side in ("first", "second")),
@@ -85,6 +116,18 @@ class ResultsView(Results):
     def baseline_of(self, row: Row) -> str:
         """Say what a row's baseline is, or the row itself if it is one."""
         return AS_IT_IS if self.is_draft(row.baseline or row) else NO_ANCHOR
+
+    def in_brief(self, row: Row) -> str:
+        """Say in a few words what a row's arm is."""
+        if self.is_draft(row):
+            return AS_IT_IS
+        if row.kind != "diffusion":
+            return "a left-to-right model"
+        return _IN_BRIEF.get(row.arm) or clip(row.description, _LONGEST_BRIEF)
+
+    @cached_property
+    def compares_only_backbones(self) -> bool:
+        return len(self.backbones) > 1 and all(row.arm_class.is_baseline for row in self.rows)
 
     @cached_property
     def baseline_name(self) -> str:
@@ -264,6 +307,12 @@ def _draft_rows(path: Path) -> frozenset[RowKey]:
                     if starts_from_draft(record := json.loads(line)):
                         keys.add(tuple(map(visible, row_key(record))))
     return frozenset(keys)
+
+
+def _keeps_overlap(recipe: Path) -> bool:
+    with suppress(OSError, ValueError, yaml.YAMLError, LookupError, TypeError):  # the report names a damaged recipe
+        return bool(yaml.safe_load(recipe.read_bytes())["evaluation"]["overlap"] == "keep")
+    return False
 
 
 def _printable(value: Any) -> Any:

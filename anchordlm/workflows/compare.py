@@ -14,6 +14,7 @@ from anchordlm.plan.held_out import unchecked
 from anchordlm.plan.reward_checks import check_signal
 from anchordlm.recipes.comparison import Comparison
 from anchordlm.recipes.loading import Source, load_comparison
+from anchordlm.report.notebook import ResultsDict
 from anchordlm.report.page import write_report
 from anchordlm.rewards.execution import require_sandbox
 from anchordlm.rewards.grader import Grader
@@ -21,19 +22,26 @@ from anchordlm.store import Store, free_names, keep_earlier, lock
 from anchordlm.utils import distributed, own_modules
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.logging import log
-from anchordlm.utils.storage import PROBES, RECIPE, RESULTS, ROLLOUTS, read_lines, read_versioned, write_versioned
+from anchordlm.utils.storage import PROBES, RECIPE, RESULTS, ROLLOUTS, read_lines, write_versioned
 
 
 @own_modules.frozen()
 def compare(recipe: Source, out: str | Path) -> dict[str, Any]:
     """Evaluate backbones and policies on the same tasks, test each difference, and write the report.
 
+    Nothing is trained. A second call makes only the rollouts that `out` lacks, so it resumes a stopped comparison, and
+    you can add backbones, arms or seeds later. If a backbone fails, the others still run, and the results list the
+    error under `failures`.
+
     Args:
-        recipe: From `load_comparison`, or what that takes.
-        out: The comparison's folder. Rollouts that it already holds are not made again.
+        recipe: A recipe from `load_comparison`, or the name, path or dict that it takes.
+        out: The comparison's folder. It must be new, empty, or an earlier comparison's.
 
     Returns:
-        What results.json holds.
+        What results.json holds, as a dict that a notebook shows as a table. `load_results(out)` gives it with types.
+
+    Raises:
+        InputError: The recipe or its tasks can't be used, or no backbone can be run.
 
     Example:
         >>> recipe = {"envs": ["generated"], "backbones": ["runs/x/backbone"], "policies": ["runs/x"]}
@@ -55,7 +63,7 @@ def compare(recipe: Source, out: str | Path) -> dict[str, Any]:
             distributed.on_main(partial(_set_outdated_probes_aside, evaluator, first_rewards))
             finished = evaluator.run()
             distributed.on_main(partial(_write_results, store, finished, plan))
-            return read_versioned(store.folder / RESULTS, "results")
+            return ResultsDict.read(store.folder)
 
 
 def _first_rewards(store: Store, grader: Grader) -> dict[str, Any]:

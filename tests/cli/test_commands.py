@@ -151,12 +151,10 @@ def test_check_lists_references_that_fail(debug_recipe, tmp_path, no_weights, js
     assert (result.exit_code, "total: constraint broken" in result.stdout) == (1, True)
 
 
-def test_model_text_stays_text_in_the_terminal(finished_run, tmp_path, capsys, jsonl):
-    records = [
-        {**record, "text": "[/red]\x1b[2J", "proposal": "[/x]"} for record in jsonl(finished_run / "rollouts.jsonl")
-    ]
-    (tmp_path / "rollouts.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
-    display.show_results(load_results(finished_run), tmp_path)
+def test_a_users_text_stays_text_in_the_terminal(finished_run, tmp_path, capsys):
+    results = load_results(finished_run)
+    results.rows[1].arm, results.rows[1].description = "[/x]", "[/red]\x1b[2J"
+    display.show_results(results, tmp_path)
     assert "[/red]\\x1b[2J" in capsys.readouterr().out
 
 

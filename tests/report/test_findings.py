@@ -41,7 +41,7 @@ def test_backbones_are_compared_at_each_setting(visit, evaluate, cell):
     assert (own["setting"], own["difference"]) == ("recipe's setting (steps=5)", "+3.3")
     assert (swept["setting"], swept["first %"], swept["second %"]) == ("steps=12", "55.0", "20.0")
     assert swept["tasks first wins"] == "21"
-    assert float(swept["p (Holm)"]) == pytest.approx(3 * 2 * 0.5**21, rel=0.02)  # the second smallest of four
+    assert swept["p (Holm)"] == "<0.001"
     assert page.is_visible("#table-pairs") and "at the recipe's setting (steps=5)" in page.inner_text("#results")
 
 

@@ -58,5 +58,5 @@ def test_the_page_speaks_of_drafts_and_tries_and_not_of_placing_anchors(visit, r
 def test_the_terminal_shows_them_too(revised_run, capsys):
     show_results(load_results(revised_run), revised_run)
     printed = " ".join(capsys.readouterr().out.split())
-    assert "passes tries" in printed and "13.0 2.5" in printed and "against the draft as it is" in printed
-    assert "the draft is kept" in printed and "no anchor" not in printed and "share" not in printed
+    assert "passes runs" in printed and "13.0 2.5" in printed and "none the draft as it is" in printed
+    assert "no anchor" not in printed and "no-anchor" not in printed

@@ -71,7 +71,7 @@ def test_the_terminal_and_the_page_show_an_earlier_releases_figures_alike(tmp_pa
     low, high = (
         f"{100 * bound:.1f}" for bound in stored(STORED / version / "results.json")["rows"][0]["success_interval"]
     )
-    assert f"{low}-{high}" in terminal and f"{low} to {high}" in page
+    assert f"{low} to {high}" in terminal and f"{low} to {high}" in page
     assert all("an earlier release made this table" in text for text in (terminal, page))
 
 

@@ -54,7 +54,8 @@ def test_a_run_compares_its_arms_on_the_tasks_that_all_have_a_reward_for(model_f
     assert "added nothing" in results["validation"]["conclusion"]
     show_results(load_results(run), run)
     printed = capsys.readouterr().out
-    assert re.search(r"none +8 +-6.000", printed) and "4 in Opening" in " ".join(printed.split())
+    assert re.search(r"no anchors +-6.000", printed) and "on 8 of 12 held-out" in printed
+    assert "4 in Opening" in " ".join(printed.split())
     for path in run.rglob("*.json*"):
         texts = path.read_text().splitlines() if path.suffix == ".jsonl" else [path.read_text()]
         assert None not in map(strict_json, texts)

@@ -94,7 +94,7 @@ def test_several_seeds_give_one_table(brief, debug_recipe, tmp_path):
     (tmp_path / "seeds.yaml").write_text(yaml.safe_dump(recipe.model_dump(exclude_unset=True)))
     command = ["train", str(tmp_path / "seeds.yaml"), "--out", str(tmp_path / "out")]
     printed = CliRunner().invoke(app, command, catch_exceptions=False)
-    assert "seeds 0, 5" in printed.stdout and "standard deviation" in printed.stdout
+    assert "2 training seeds" in printed.stdout and "SD of" in printed.stdout
     pooled, *runs = (
         json.loads((tmp_path / "out" / name / "results.json").read_text()) for name in ("", "seed-0", "seed-5")
     )
