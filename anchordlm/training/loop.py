@@ -14,6 +14,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
+from transformers.integrations import TensorBoardCallback
 
 from anchordlm import migrations
 from anchordlm.causal_lm.local import takes
@@ -30,6 +31,7 @@ SettingsType = TypeVar("SettingsType", bound=StageSettings, covariant=True)
 Arguments = TypeVar("Arguments", bound=TrainingArguments)
 Example = dict[str, list[int]]  # input_ids and labels, of equal length; each label is predicted one position earlier
 IGNORED = -100  # the label of a position that has no loss
+TENSORBOARD = "tensorboard"  # the tracker, and the folder of its files among a stage's checkpoints
 _BETAS = (0.9, 0.98)
 _MUON_MOMENTUM = 0.9
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # the polynomial's coefficients
@@ -106,6 +108,9 @@ class StageRun(Generic[SettingsType]):
         step, metrics = distributed.on_main(self._rewind, share=True), self.folder / "metrics.jsonl"
         with bar(self.name, trainer.args.max_steps, step) as progress, _hide_harmless_missing_keys(trainer.model):
             trainer.remove_callback(PrinterCallback)
+            for tracker in trainer.callback_handler.callbacks:
+                if isinstance(tracker, TensorBoardCallback):  # by itself it would start a new run on each resumption
+                    tracker.logging_dir = tracker.logging_dir or str(self.checkpoints / TENSORBOARD)
             termination = Termination(self.name, period)
             for callback in (_Recorder(self, metrics, progress), *self.callbacks, termination):
                 trainer.add_callback(callback)

@@ -100,13 +100,19 @@ class AnchorReward:
 
     A group shares its denoising noise. The reward keeps no state, so a resumed run matches an unbroken one.
 
+    Warm the policy up first, on `anchor_dataset`'s demonstrations. Otherwise it writes no valid anchor, and GRPO learns
+    nothing. In `GRPOConfig`, set `disable_dropout=True`, so that the policy is updated as it was sampled. Keep
+    `max_completion_length` small, since anchors are short. For LoRA, give `Policy.from_model` a `lora`. If you give the
+    trainer a `peft_config` instead, set `policy.model = trainer.model` before you save. Import `anchordlm` before `trl`
+    to keep TRL's telemetry off.
+
     Args:
         backbone: The frozen backbone, from `load_backbone`.
         policy: The policy that is trained. Its kind, limits and decoding are used.
         tasks: All that were given to `anchor_dataset`, for training and for evaluation.
         rewards: One reward or a list. Each is a function, a name as in a recipe, or a mapping with that as its `name`,
             and a `weight`, `options` or `label`. A function takes `(task, anchors, text)`, or is written for TRL or
-            verl; its completions are then the backbone's texts.
+            verl; its completions are then the backbone's texts, and it gets the data set's columns.
         invalid_penalty: Taken off the reward of a proposal that can't be pinned, which is rolled out with no anchor.
         seed: The seed of the denoising noise.
         batch_size: The most rows that are denoised at once. By default batches are sized to memory.

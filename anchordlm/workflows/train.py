@@ -1,5 +1,6 @@
 """The functions behind `train`, `train-backbone` and `measure`. Each makes a plan, and then follows it."""
 
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,31 +10,42 @@ from anchordlm.plan import plan_backbone_training, plan_measures, plan_training
 from anchordlm.plan.stages import BACKBONE
 from anchordlm.recipes.loading import Source, load_recipe
 from anchordlm.recipes.schema import Recipe, with_changes
+from anchordlm.report.notebook import ResultsDict
 from anchordlm.report.page import write_report
 from anchordlm.store.results import SeedGroup, is_finished, provenance, regrade_run
 from anchordlm.store.run import RunStore
 from anchordlm.utils import distributed, own_modules
 from anchordlm.utils.errors import InputError
 from anchordlm.utils.logging import log
-from anchordlm.utils.storage import REPORT, RESULTS, read_versioned
+from anchordlm.utils.storage import REPORT, RESULTS
 from anchordlm.workflows.acot import train_reasoners
 from anchordlm.workflows.runner import StageRunner
+from anchordlm.workflows.tracking import Trackers
 
 
 @own_modules.frozen()
 def train(recipe: Source, out: str | Path) -> dict[str, Any]:
-    """Train an anchor policy, evaluate it, and write the report. A second call with the same arguments resumes.
+    """Train an anchor policy, evaluate it against its controls, and write the report.
 
     With a `finetune` section the backbone is trained first, and with `alongside` between rounds of GRPO too.
-    With `seeds`, each seed is a run in a folder of its own, and the results pool them. On a finished run, more
-    `grpo.steps` extend it, and other or edited `rewards` grade its saved rollouts again.
+    With `seeds`, each seed is a whole run in `out/seed-N`, and the results in `out` pool them.
+
+    A second call with the same arguments resumes the run. On a finished run, more `grpo.steps` extend it, and other or
+    edited `rewards` grade its saved rollouts again.
+
+    Trackers in `logging.report_to` get the training curves. TensorBoard and W&B also get the evaluation, under names
+    such as `eval/test/policy/success_rate`. It is sent again only if it changes. Each seed has its own tracker run, and
+    so do the pooled results. If you have opened a W&B run, it is used and left open.
 
     Args:
-        recipe: From `load_recipe`, or what that takes.
-        out: The run folder, which is new, empty or this same run's.
+        recipe: A recipe from `load_recipe`, or the name, path or dict that it takes.
+        out: The run's folder. It must be new, empty, or this same run's.
 
     Returns:
-        What results.json holds. `load_results(out)` gives the same with types.
+        What results.json holds, as a dict that a notebook shows as a table. `load_results(out)` gives it with types.
+
+    Raises:
+        InputError: The recipe or its tasks can't be used, or `out` holds another run.
 
     Example:
         >>> rows = train(load_recipe("quickstart"), "runs/quickstart")["rows"]
@@ -48,13 +60,14 @@ def train(recipe: Source, out: str | Path) -> dict[str, Any]:
         _train_each_seed(recipe, SeedGroup(Path(out), recipe.seeds))
     else:
         _train(recipe, RunStore(out))
-    return read_versioned(Path(out) / RESULTS, "results")
+    return ResultsDict.read(Path(out))
 
 
-def _train(recipe: Recipe, store: RunStore) -> None:
+def _train(recipe: Recipe, store: RunStore, is_seed: bool = False) -> None:
     plan = plan_training(store.resumed(recipe))
     plan.try_rewards()
-    with store.open_run(plan):
+    trackers = Trackers(recipe.logging.report_to, store.folder, is_seed)
+    with store.open_run(plan), ExitStack() as held:
         runner = StageRunner(plan, store)
         if distributed.on_main(partial(is_finished, store, plan), share=True):
             distributed.on_main(partial(regrade_run, store, plan))
@@ -62,10 +75,12 @@ def _train(recipe: Recipe, store: RunStore) -> None:
         else:
             distributed.on_main(partial((store.folder / REPORT).unlink, missing_ok=True))
             facts = distributed.on_main(partial(provenance, store, plan), share=True) | plan.overlap_unchecked()
+            held.enter_context(trackers.training())
             runner.run(plan.stages)
             runner.evaluate(facts)
         if not store.has(REPORT):
             distributed.on_main(partial(write_report, store.folder))
+        distributed.on_main(partial(trackers.send_results, plan.stages))
 
 
 def _train_each_seed(recipe: Recipe, group: SeedGroup) -> None:
@@ -77,23 +92,29 @@ def _train_each_seed(recipe: Recipe, group: SeedGroup) -> None:
     # Runs that have begun go first, so that they refuse another recipe before a new folder is made.
     for seed, store in sorted(group.runs.items(), key=lambda item: item[1].card is None):
         log.info("Seed %d, in %s.", seed, store.folder)
-        _train(recipes[seed], store)
+        _train(recipes[seed], store, is_seed=True)
     distributed.on_main(group.pool)
     distributed.on_main(partial(write_report, group.folder))
+    distributed.on_main(Trackers(recipe.logging.report_to, group.folder).send_results)
 
 
 @own_modules.frozen()
 def train_backbone(recipe: Source, out: str | Path) -> Path:
-    """Train a backbone. A second call with the same arguments resumes.
+    """Train a backbone, with no policy. A second call with the same arguments resumes the run.
 
-    With a `measures` section, the backbone's held-out measures are written to measures.json.
+    A `finetune` section trains it on examples, and a `reinforce` section then trains it on the rewards. With a
+    `measures` section, its scores on held-out data are written to measures.json. An `acot` section trains left-to-right
+    models instead, and compares them in `out/comparison`.
 
     Args:
         recipe: As for `train`, with a `finetune`, `reinforce` or `acot` section.
-        out: The run folder, which is new, empty or this same run's.
+        out: The run's folder. It must be new, empty, or this same run's.
 
     Returns:
         The folder that `load_backbone` takes or, with `acot`, that of a left-to-right model.
+
+    Raises:
+        InputError: The recipe has none of those sections, has `seeds` or `alongside`, or can't be used.
 
     Example:
         >>> backbone = load_backbone(train_backbone(load_recipe("ancoder_cpu"), "runs/ancoder"))
