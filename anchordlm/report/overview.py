@@ -170,11 +170,11 @@ def _several_policies(view: ResultsView, policies: Sequence[Row]) -> str:
 
 def _tally(outcomes: Counter[_Outcome]) -> str:
     def parts() -> Iterator[str]:
-        yield f"won {outcomes[_Outcome.WON]} of {counted(outcomes.total(), 'comparison')}"
+        yield f"was significantly better in {outcomes[_Outcome.WON]} of {counted(outcomes.total(), 'comparison')}"
         if lost := outcomes[_Outcome.LOST]:
-            yield f"lost {lost}"
+            yield f"worse in {lost}"
         if untested := outcomes[_Outcome.UNTESTED]:
-            yield f"was not tested in {untested}"
+            yield f"untested in {untested}"
 
     return " and ".join(parts())
 

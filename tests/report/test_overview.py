@@ -66,8 +66,8 @@ def test_a_comparison_gets_one_sentence_too(sentence, cell):
     assert sentence(b, c, *swept) == "In 2 comparisons of backbones, c has a significant lead in 1."
     steered = [cell("policy", 40, policy="p"), cell("policy", 10, "c", policy="p"), cell("none_full", 41)]
     assert sentence(b, c, *steered) == (
-        "Against no anchors, a policy won 1 of 2 comparisons and lost 1; against the strongest control, it won 0 of 1 "
-        "comparison."
+        "Against no anchors, a policy was significantly better in 1 of 2 comparisons and worse in 1; against the "
+        "strongest control, it was significantly better in 0 of 1 comparison."
     )
 
 

@@ -149,8 +149,8 @@ def test_grpo_moves_the_policy_towards_the_reward_and_leaves_the_backbone_alone(
     stored, after = load_file(finished_run / "backbone/model.safetensors"), used[0].model.state_dict()
     assert all(torch.equal(after[name], tensor) for name, tensor in stored.items())
     assert all(parameter.grad is None for parameter in used[0].model.parameters())
-    (events,) = (tmp_path / "run/checkpoints/grpo").rglob("events.out.tfevents.*")
-    assert all(name in events.read_bytes() for name in (b"reward/early", b"anchors/valid", b"time/denoise"))
+    events = b"".join(path.read_bytes() for path in (tmp_path / "run/checkpoints/grpo/tensorboard").iterdir())
+    assert all(name in events for name in (b"reward/early", b"anchors/valid", b"time/denoise"))
 
 
 def test_a_saved_policy_knows_its_backbone_and_repeats_the_evaluation(finished_run, tmp_path, jsonl):
