@@ -29,6 +29,7 @@ from pydantic_core import to_jsonable_python
 
 import anchordlm
 from anchordlm.backbones import families as backbone_families
+from anchordlm.backbones.gemma import DiffusionGemma
 from anchordlm.cli import app
 from anchordlm.evaluation import results
 from anchordlm.evaluation.arms import ARMS
@@ -59,7 +60,7 @@ _SEE_ALSO = {
     "evaluation.overlap": "[Environments](envs.md)",
     "arms": "[Arms](arms.md)",
 }
-_FAMILY_MODULES = {"diffusion_gemma": "anchordlm.denoising.uniform"}  # these have no constant to describe them
+_FAMILY_CLASSES = {"diffusion_gemma": DiffusionGemma}  # a family with no constant is described by its class
 _TYPE_WORDS = {bool: "true or false", int: "integer", float: "number", str: "string", Path: "path"}
 _PROSE_ONLY = {
     **dict.fromkeys(["members", "show_root_heading", "show_root_toc_entry", "separate_signature"], False),
@@ -78,8 +79,6 @@ def on_config(config: MkDocsConfig) -> None:
     package, caches = Path(_layout.name, "anchordlm"), shutil.ignore_patterns("__pycache__")
     for name, target in {"anchordlm": package, "envs": package / "envs", "rewards": package / "rewards"}.items():
         shutil.copytree(ROOT / name, target, ignore=caches, dirs_exist_ok=True)
-    for file in package.rglob("*.py"):  # griffe shows a section as code only if its title is plural
-        file.write_bytes(file.read_bytes().replace(b" Example:\n", b" Examples:\n"))
     config.plugins["mkdocstrings"].config["handlers"]["python"]["paths"] = [_layout.name]
 
 
@@ -413,8 +412,8 @@ def families() -> Iterator[str]:
         is_variant = f"{family.name}_".startswith(tuple(f"{name}_" for name in names))
         if not is_variant and f"`{family.name}`" not in "".join(texts):
             yield _heading(2, family.name)
-            if module := _required(_FAMILY_MODULES.get(family.name), f"The family {family.name}"):
-                yield from docstring(module)
+            if _required(family.name in _FAMILY_CLASSES and family.name, f"The family {family.name}"):
+                yield _prose(_FAMILY_CLASSES[family.name])
 
 
 @generator

@@ -80,7 +80,6 @@ class Reader:
     def __init__(self, publish, finished, is_listed):
         self.publish, self.finished, self.is_listed = publish, finished, is_listed
         self.names = {"load_policy": anchordlm.load_policy, "my_reward": my_reward}  # which blocks take for granted
-        self.printed = ""
         self.uncalled = set()
 
     def define(self, text, file):
@@ -181,7 +180,6 @@ class Reader:
             shutil.copytree(self.finished[kind], out)
             return
         result = CliRunner().invoke(app, words, catch_exceptions=False)
-        self.printed += result.stdout
         finds_a_fault = words[0] == "verify" and "FAULT" in result.stdout  # as it should, in random weights
         assert result.exit_code == int(finds_a_fault), f"anchordlm {' '.join(words)}\n{result.output}"
         if is_new_run:  # a copy, since a later command may extend the run

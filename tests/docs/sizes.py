@@ -8,6 +8,7 @@ DATA_FILES = {
     "commongen": "commongen",
     "gsm8k": "gsm8k",
     "humaneval": "HumanEval.jsonl",
+    "humanevalfix": "humanevalfix.jsonl.gz",
     "humaneval_plus": "HumanEvalPlus.jsonl",
     "mbpp": "mbpp.jsonl",
     "mbpp_plus": "MbppPlus.jsonl",
@@ -75,7 +76,7 @@ def shrinking(recipe, names_arms=False):
         changes["envs"] = [{"name": "generated"}]
     if keys.get("policy.scorer.menu.0.name") == "guesses":  # random weights make no valid guess to choose from
         changes["policy.scorer.menu"] = ["guesses", "tokens"]
-    for env in ("env", "evaluation.env", "envs.0"):
+    for env in ("env", "evaluation.env", "envs.0", "envs.0.tune_on"):
         name = keys.get(f"{env}.source") or keys.get(f"{env}.name")
         changes |= {f"{env}.{key}": value for key, value in _ENV_OPTIONS.get(name, {}).items()}
         if name in DATA_FILES and not keys.get(f"{env}.data"):

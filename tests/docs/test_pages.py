@@ -21,7 +21,7 @@ NOT_RUN = {
     r"engine: endpoint": "It needs a server.",
     r"sbatch ": "It needs Slurm.",
     r"swebench\.harness": "It is another project's command, and needs Docker.",
-    r"pip install|-m venv|source \.venv": "It needs a package index. test_install.py installs the package without one.",
+    r"pip install": "It needs a package index. test_install.py installs the package without one.",
     r"scripts/(test|benchmark|check_against)": "It is for contributors, and takes minutes or hours. See tests/scripts.",
 }
 
@@ -29,36 +29,21 @@ QUICKSTART = "anchordlm quickstart --out runs/quickstart\n"
 SCORER = "echo '{env: {name: generated}, backbone: {model: models/masked}, decoding: {length: 16}, policy: {}}' >"
 # What a page takes for granted. Its JSON blocks are in 1.jsonl, 2.jsonl and so on.
 BEFORE = {
-    "architecture.md": QUICKSTART,
-    "backbone_results.md": "anchordlm train-backbone ancoder_cpu --out runs/ablation/ancoder/seed-0",
     "compare.md": QUICKSTART,
-    "diffusion_gemma.md": """
-        anchordlm train gemma_cpu --out runs/tiny
-        hf upload google/diffusiongemma-26B-A4B-it runs/tiny/backbone""",
-    "environments.md": """
-        cat 2.jsonl >> prompts.jsonl
-        echo 'def score(task, anchors, text): return len(text) * len(task.metadata["mood"])' > my_rewards.py""",
-    "lm_eval.md": QUICKSTART,
-    "metrics.md": QUICKSTART,
-    "pilot.md": f"{SCORER} RECIPE",
-    "recipes.md": f"{QUICKSTART} {SCORER} recipe.yaml; anchordlm train recipe.yaml --out runs/first",
-    "repositories.md": "echo '{envs: [swebench], backbones: [MODEL], arms: [none], probes: null}' > recipe.yaml",
-    "rewards.md": f"{SCORER} RECIPE",
+    "evaluating.md": QUICKSTART,
+    "rewards.md": f"{SCORER} recipe.yaml",
+    "tasks.md": """
+        cat 1.jsonl >> prompts.jsonl
+        echo 'def reward(completions, mood, **kwargs): return list(map(len, completions))' > rewards.py
+        read -r row < 3.jsonl; for n in {1..10}; do echo "${row/Photo/Photo $n}"; done > captions.jsonl""",
+    "training.md": f"{SCORER} recipe.yaml; anchordlm train recipe.yaml --out runs/first",
     "using.md": """
-        anchordlm train infill_rl_cpu --out runs/variety
-        anchordlm export runs/variety --out earlier; hf upload my-org/my-policy earlier
-        cp -r models/masked models/moved; echo '{"prompt": "A<hole>."}' > prompts.jsonl""",
-    "verify.md": QUICKSTART,
+        anchordlm init mine; anchordlm train mine/recipe.yaml --out mine/run
+        echo '{"prompt": "A<hole>."}' > prompts.jsonl""",
 }
-# Commands that use a page's plug-ins and data. A plug-in whose block names no file is in mine.py, or my_rewards.py.
+# Commands that use a page's plug-ins and data.
 AFTER = {
     "backbones.md": "anchordlm generate 'def f' --backbone models/mine --family mine.py:MINE length=4 steps=2",
-    "environments.md": f"""
-        {SCORER} own.yaml; anchordlm train own.yaml 'env={{name: mine.py:adders, count: 22}}' --out runs/adders
-        echo '{{"task_id": "total", "completion": "total = sum"}}' > replies.jsonl
-        anchordlm score replies.jsonl --env code --data 1.jsonl
-        echo '{{"task_id": 0, "completion": "4"}}' > replies.jsonl
-        anchordlm score replies.jsonl --env math --data 3.jsonl""",
     "extending.md": f"""
         {SCORER} own.yaml
         anchordlm train own.yaml 'policy={{kind: my_kind.py:Opening, model: models/llama}}' --out runs/kind \\
@@ -67,19 +52,22 @@ AFTER = {
         anchordlm train own.yaml 'policy.scorer.menu=[my_sources.py:keywords]' --out runs/menu
         anchordlm train-backbone own.yaml policy=null reinforce.estimator=my_estimator.py:halves --out runs/halves""",
     "finetuning.md": """
-        anchordlm train-backbone ancoder_cpu finetune.labels=mine.py:numbers measures=null --out runs/numbers""",
-    "using.md": "anchordlm generate --input 1.jsonl --backbone MODEL length=4",
-    "rewards.md": "anchordlm check RECIPE 'rewards=[success, my_rewards.py:calm]'",
+        anchordlm train-backbone ancoder_cpu finetune.labels=my_labels.py:numbers measures=null --out runs/numbers""",
+    "rewards.md": "anchordlm check recipe.yaml 'rewards=[success, trl_rewards.py:has_digit]'",
+    "tasks.md": f"""
+        {SCORER} own.yaml; anchordlm train own.yaml 'env={{name: my_env.py:adders, count: 22}}' --out runs/adders
+        echo '{{"task_id": "total", "completion": "total = sum"}}' > replies.jsonl
+        anchordlm score replies.jsonl --env code --data 2.jsonl""",
 }
-# What a page says that its commands print, and the files that they leave.
-PRINTED = {"tutorial.md": [r"(\d+) of \1 references pass", r'def double\(number\):\n    """Twice']}
+# The files that a page says its commands leave, with a pattern that each must hold.
 WRITTEN = {
-    "tutorial.md": {
+    "training.md": {
         "runs/pilot/pilot.json": "advice",
-        "runs/lines/report.html": "guess_alone",
-        "colleague/filled.jsonl": r'"id": "count".*\n.*"id": "title".*\n$',
+        "runs/quickstart/results-1.json": "rows",
+        "runs/three/seed-2/results.json": "rows",
     },
-    "recipes.md": {"runs/quickstart/results-1.json": "rows", "runs/three/seed-2/results.json": "rows"},
+    "tutorial.md": {"mine/run/report.html": "fixed", "mine/long_words/results.json": "rows"},
+    "using.md": {"replies.jsonl": "anchors", "my-policy/README.md": "ModernBERT"},
 }
 
 
@@ -88,8 +76,7 @@ def is_listed(text):
 
 
 def is_a_file(block):
-    defines = block.language == "python" and re.search(r"(?m)^(def |class |[A-Z]+ = )", block.text)
-    return block.file_name or defines or block.language == "json"
+    return block.file_name or block.language == "json"
 
 
 def save_files(page, reader):
@@ -97,7 +84,7 @@ def save_files(page, reader):
     data_files = 0
     for block in filter(is_a_file, PAGES[page]):
         if block.language == "python":
-            reader.define(block.text, block.file_name or ("my_rewards.py" if page == "rewards.md" else "mine.py"))
+            reader.define(block.text, block.file_name)
         elif block.language == "json":
             data_files += 1
             Path(f"{data_files}.jsonl").write_text(block.text)
@@ -130,8 +117,6 @@ def test_the_page_runs(page, folder, stand_in_hub, finished_runs, monkeypatch):
     reader.bash(AFTER.get(page, ""))
 
     assert not reader.uncalled, "Add a command that uses these to AFTER."
-    for pattern in PRINTED.get(page, ()):
-        assert re.search(pattern, reader.printed)
     for name, pattern in WRITTEN.get(page, {}).items():
         assert re.search(pattern, (folder / name).read_text())
 
@@ -139,6 +124,12 @@ def test_the_page_runs(page, folder, stand_in_hub, finished_runs, monkeypatch):
 @pytest.mark.parametrize("pattern", NOT_RUN)
 def test_the_docs_still_hold_what_is_listed_as_not_run(pattern):
     assert any(re.search(pattern, block.text) for blocks in PAGES.values() for block in blocks)
+
+
+def test_the_manual_stays_short():
+    pages = [ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/**/*.md")]
+    words = [len(page.read_text().split()) for page in pages]
+    assert words[0] <= 700 and sum(words) <= 16_000
 
 
 def test_each_script_that_a_block_names_exists():
