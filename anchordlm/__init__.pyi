@@ -14,7 +14,6 @@ from .denoising.sampler import denoise as denoise
 from .envs.loading import load_env as load_env
 from .evaluation.arm import Arm as Arm
 from .evaluation.results import Results as Results
-from .evaluation.results import load_results as load_results
 from .policy.base import Policy as Policy
 from .policy.candidates import PromptView as PromptView
 from .policy.choices import ChoicePolicy as ChoicePolicy
@@ -25,6 +24,7 @@ from .policy.proposals import Candidate as Candidate
 from .recipes.loading import load_comparison as load_comparison
 from .recipes.loading import load_recipe as load_recipe
 from .recipes.schema import Recipe as Recipe
+from .report.notebook import load_results as load_results
 from .training.trl_grpo import AnchorReward as AnchorReward
 from .training.trl_grpo import anchor_dataset as anchor_dataset
 from .utils.errors import AnchorError as AnchorError

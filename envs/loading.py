@@ -45,7 +45,7 @@ def load_env(name: str, **options: Any) -> Splits:
     Returns:
         `Splits`, with the `train`, `validation` and `test` tasks.
 
-    Example:
+    Examples:
         >>> tasks = load_env("text", data="prompts.jsonl").train
     """
     build, checked, limits = check_options(name, options)

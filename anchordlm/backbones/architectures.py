@@ -176,7 +176,7 @@ class StockDecoder(Architecture):
             if published.get(key) is not None and published[key] != value and (published[key] or value):
                 raise InputError(
                     f"'{name}' has {key}={published[key]!r}, and the family {family.name} needs {value!r}. If another "
-                    "family in docs/backbones.md fits it, name that in backbone.family."
+                    "family fits it, name that in backbone.family."
                 )
         if published.get("use_sliding_window"):
             raise InputError(f"'{name}' has use_sliding_window=True, which isn't supported.")

@@ -65,7 +65,7 @@ def load_backbone(
     Raises:
         InputError: If the checkpoint would run wrongly, as with missing tensors or another model's tokenizer.
 
-    Example:
+    Examples:
         >>> backbone = load_backbone("answerdotai/ModernBERT-base")
     """
     name, adapter, device = str(name), str(adapter) if adapter else None, pick_device(device)

@@ -17,7 +17,7 @@ _MOST_SHOWN = 10  # rollouts of a list, in a notebook
 class Anchor:
     """Text that is pinned in a response or a hole before denoising. The backbone writes around it and can't change it.
 
-    Example:
+    Examples:
         >>> Anchor(" while", 12)
     """
 
@@ -49,7 +49,7 @@ class ProposedAnchors(UserList[Anchor]):
 class Hole:
     """A prompt with a gap for the backbone to fill.
 
-    Example:
+    Examples:
         >>> Hole("She lives in", ", in the United States.", length=2)
     """
 

@@ -74,7 +74,7 @@ def denoise(
         AnchorError: An anchor lies outside its canvas, overlaps another, or can't be spelled by the tokenizer.
         InputError: A prompt is too long for the context, or the backbone can't follow `decoding`.
 
-    Example:
+    Examples:
         >>> hole = Hole("She lives in", ", in the United States.", length=2)
         >>> denoise(backbone, [hole], anchors=[[Anchor(" Angeles", 1)]])[0].text
         ' Los Angeles'

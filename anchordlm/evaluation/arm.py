@@ -59,7 +59,7 @@ class Arm:
         is_tuned: Set it if the arm reads validation tasks, so that `compare` knows when to run it again.
         sees_all_tasks: Set it if one task's answer depends on the other held-out tasks, for the same reason.
 
-    Example:
+    Examples:
         >>> class Opening(Arm):
         ...     description = "every answer opens with def"
         ...

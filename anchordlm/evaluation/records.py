@@ -295,7 +295,7 @@ class ArmRunner:
         trials = distributed.saved_lines(path)
         if trials and saved_records(self.file):
             candidates = candidates[: len(trials)]  # a release may add candidates, but saved rollouts fix the choice
-        with bar(f"{arm} (search)", len(candidates), len(trials)) as progress:
+        with bar(f"tuning {arm}", len(candidates), len(trials)) as progress:
             for candidate in candidates[len(trials) :]:
                 records = distributed.share_out(partial(run, candidate), self.env.tuning_tasks)
                 trials.append({key: candidate} | _trial_fields(records, self.env, self.grader))

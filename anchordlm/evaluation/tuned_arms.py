@@ -383,7 +383,7 @@ class Untrained(TunedArm):
     It is tuned over all the rules of a scorer, composer or reviser. It pays for the menu as the policy does.
     """
 
-    name, description = "untrained", "the best fixed rule over the scorer's menu"
+    name, description = "untrained", "the best fixed rule over the policy's choices"
     question = "Must the choice be learned?"
     needs_policy = is_tuned_to_policy = shares_menu_rollouts = True
     searches = "rule"

@@ -133,7 +133,7 @@ class Policy(ABC):
         Returns:
             A `Policy`. Give its `model` and `tokenizer` to TRL's trainers, and then `save` it.
 
-        Example:
+        Examples:
             >>> backbone = load_backbone("answerdotai/ModernBERT-base")
             >>> policy = Policy.from_model("openai-community/gpt2", backbone, Decoding(length=8), lora={"rank": 8})
         """

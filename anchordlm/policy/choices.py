@@ -102,7 +102,7 @@ class ChoicePolicy(SamplingPolicy):
     saving and loading are done for you. Set `grpo.learning_rate`, whose default suits a language model. It has no warm
     start, and takes no `policy.model` and none of TRL's options.
 
-    Example:
+    Examples:
         >>> class Opening(ChoicePolicy):
         ...     def new_network(self):
         ...         return torch.nn.Embedding(1, 2)

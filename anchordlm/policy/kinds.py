@@ -32,7 +32,7 @@ class PolicyKind(ABC):
     Attributes:
         learns_answers: Set it to have the warm start teach whole answers, through `write_answer`, instead of spans.
 
-    Example:
+    Examples:
         >>> class Opening(PolicyKind):
         ...     def write(self, anchors):
         ...         return "".join(anchor.text for anchor in anchors)

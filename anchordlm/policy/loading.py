@@ -72,7 +72,7 @@ def load_policy(
     Returns:
         A `Policy`, with the `backbone`, `backbone_options` and `decoding` that it was trained for.
 
-    Example:
+    Examples:
         >>> policy = load_policy("runs/quickstart")
         >>> anchors = policy.propose(load_backbone(policy.backbone), ["f: sum of numbers above 3, each times 2"])
     """

@@ -68,7 +68,7 @@ def load_recipe(recipe: Source, overrides: Iterable[str] = ()) -> Recipe:
     Returns:
         A `Recipe`.
 
-    Example:
+    Examples:
         >>> load_recipe({"env": {"name": "text", "data": "prompts.txt"}, "backbone": {"model": "runs/x/backbone"}})
     """
     if isinstance(loaded := load_any(recipe, overrides), Comparison):

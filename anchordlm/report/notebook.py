@@ -52,7 +52,7 @@ def load_results(folder: str | Path) -> Results:
     Returns:
         Every figure, with types. A notebook shows them as a short table.
 
-    Example:
+    Examples:
         >>> results = load_results("runs/quickstart")
         >>> scores = {row.arm: row.score for row in results.rows}
         >>> table = results.to_pandas()

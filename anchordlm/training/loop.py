@@ -45,6 +45,10 @@ _SHOWN = {
     "entropy": "entropy",
     "frac_reward_zero_std": "flat",
 }
+_LEGEND = (
+    "In these lines, reward should rise. valid is the share of proposals that can be pinned, distinct is the number "
+    "of different proposals for a task, and flat is the share of tasks on which they all earn the same."
+)
 
 
 @dataclass(frozen=True)
@@ -250,6 +254,7 @@ class _Recorder(TrainerCallback):
     def __init__(self, stage: StageRun[StageSettings], metrics: Path, progress: Any) -> None:
         self.stage, self.metrics, self.progress = stage, metrics, progress
         self.last_signal: float = progress.n  # the last logged step at which some group's rewards differed
+        self.has_shown_legend = False
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """Recompute the learning rate. A finished stage saved a rate of 0, which is wrong once it is extended."""
@@ -275,6 +280,9 @@ class _Recorder(TrainerCallback):
             return
         with self.metrics.open("a", encoding="utf-8") as lines:
             lines.write(as_json({**logs, "stage": self.stage.name, "step": state.global_step}) + "\n")
+        if "anchors/valid" in logs and not self.has_shown_legend:
+            log.info(_LEGEND)
+            self.has_shown_legend = True
         if "loss" in logs:
             log.info("%s %d: %s", self.stage.name, state.global_step, _summary(logs))
         if logs.get("frac_reward_zero_std", 0) < 1:

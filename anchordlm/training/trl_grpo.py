@@ -57,7 +57,7 @@ def anchor_dataset(
     Returns:
         A `Dataset` with `prompt` and `task_id`, for `GRPOTrainer`; or with `prompt` and `completion`, for `SFTTrainer`.
 
-    Example:
+    Examples:
         >>> anchor_dataset(backbone, policy, ["The film was"])["prompt"][0]
         'The film was\\nAnchors:\\n'
     """
@@ -117,7 +117,7 @@ class AnchorReward:
         seed: The seed of the denoising noise.
         batch_size: The most rows that are denoised at once. By default batches are sized to memory.
 
-    Example:
+    Examples:
         >>> trainer = GRPOTrainer(
         ...     policy.model,
         ...     reward_funcs=AnchorReward(backbone, policy, tasks, my_reward),

@@ -121,10 +121,10 @@ class WarmStartDataset:
         tasks = self.shuffled[: self.settings.search_tasks]
         best = {
             record["task_id"]: [tuple(Anchor(**anchor) for anchor in choice) for choice in record["helpful"]]
-            for record in fill_records(path, tasks, "search", lambda: self._try_spans)
+            for record in fill_records(path, tasks, "trying anchors", lambda: self._try_spans)
         }
         helped = sum(map(any, best.values()))
-        log.info("Rejection sampling found a best span for %d of %d tasks.", helped, len(best))
+        log.info("The warm start found a best anchor to imitate for %d of %d tasks.", helped, len(best))
         if 2 * helped < len(best):
             return [(task, best[task.task_id] or self._spans_to_try(task)) for task in tasks]
         return [(task, best[task.task_id]) for task in tasks]

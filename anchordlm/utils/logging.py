@@ -46,5 +46,5 @@ def bar(name: str, total: int, done: int = 0) -> tqdm:
         smoothing=0.05,
         mininterval=0.2 if sys.stderr.isatty() else 30,
         maxinterval=60,
-        bar_format="{desc:<16}{percentage:3.0f}%|{bar}| {n}/{total} [{elapsed} spent, {remaining} left]",
+        bar_format="{desc:<15} {percentage:3.0f}%|{bar}| {n}/{total} [{elapsed} spent, {remaining} left]",
     )

@@ -43,7 +43,7 @@ def compare(recipe: Source, out: str | Path) -> dict[str, Any]:
     Raises:
         InputError: The recipe or its tasks can't be used, or no backbone can be run.
 
-    Example:
+    Examples:
         >>> recipe = {"envs": ["generated"], "backbones": ["runs/x/backbone"], "policies": ["runs/x"]}
         >>> rows = compare(load_comparison(recipe), "runs/comparison")["rows"]
     """

@@ -17,7 +17,7 @@ from anchordlm.evaluation.results import load_results
 from anchordlm.plan.identity import by_role_and_name, edited, names_of
 from anchordlm.policy.card import PolicyCard, portable, read_policy_card
 from anchordlm.policy.loading import check_fit, find_policy, policy_plugins
-from anchordlm.report.formatting import interval_text, number, score_text
+from anchordlm.report.formatting import interval_text, number, p_cell, score_text
 from anchordlm.report.training_findings import reward_changes
 from anchordlm.report.view import ResultsView
 from anchordlm.utils.errors import InputError
@@ -299,7 +299,7 @@ def _results_table(results: ResultsView, has_new_backbone: bool) -> str:
     lines.append("|---|---|--:|--:|--:|--:|")
     for row in results.rows:
         cells = [_code(row.arm), _escaped(row.description), score_text(row), interval_text(row)]
-        lines.append(f"| {' | '.join([*cells, number(row.p_adjusted, '.2g'), number(row.forward_passes, '.1f')])} |")
+        lines.append(f"| {' | '.join([*cells, p_cell(row.p_adjusted), number(row.forward_passes, '.1f')])} |")
     notes = [f"These are {first.tasks:,} {results.split} tasks, and one training seed."]
     if unscored := ", ".join(f"{row.unscored:,} in {_code(row.arm)}" for row in results.rows if row.unscored):
         shared = max(row.scored_tasks for row in results.rows)

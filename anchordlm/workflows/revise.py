@@ -8,7 +8,7 @@ from functools import partial
 from anchordlm.backbones.backbone import Backbone
 from anchordlm.backbones.loading import load_backbone
 from anchordlm.backbones.settings import SCRATCH
-from anchordlm.core.canvas import Rollout
+from anchordlm.core.canvas import Rollout, Rollouts
 from anchordlm.core.decoding import Decoding
 from anchordlm.core.task import Task
 from anchordlm.denoising.drafts import Draft
@@ -55,7 +55,7 @@ def revise(
         A `Rollout` for each task. Its `text` is the whole revised draft, its `anchors` are the spans that stayed, and
             its `revisions` are the changes. `forward_passes`, `flops` and `tries` count all that was spent.
 
-    Example:
+    Examples:
         >>> draft = "def largest(numbers):\\n    return min(numbers)\\n"
         >>> task = Task("largest", "", draft=draft, examples=["assert largest([1, 2]) == 2"])
         >>> revise(backbone, [task], tries=3)[0].text
@@ -71,11 +71,11 @@ def revise(
     policy.check_backbone(backbone)
     context = copy_context()
     context.run(ON_EDIT.set, on_edit)
-    return [
-        replace(proposal.rollout, forward_passes=proposal.passes, flops=proposal.flops)
+    return Rollouts(
+        replace(proposal.rollout, forward_passes=proposal.passes, flops=proposal.flops).spelled_by(backbone.codec)
         for proposal in context.run(policy.proposals, backbone, tasks, decoding, seed=seed)
         if proposal.rollout
-    ]
+    )
 
 
 def untrained_reviser(backbone: Backbone, tasks: Sequence[Task], model: str = SCRATCH) -> ReviserPolicy:

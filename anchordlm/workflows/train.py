@@ -47,7 +47,7 @@ def train(recipe: Source, out: str | Path) -> dict[str, Any]:
     Raises:
         InputError: The recipe or its tasks can't be used, or `out` holds another run.
 
-    Example:
+    Examples:
         >>> rows = train(load_recipe("quickstart"), "runs/quickstart")["rows"]
     """
     recipe = recipe if isinstance(recipe, Recipe) else load_recipe(recipe)
@@ -116,7 +116,7 @@ def train_backbone(recipe: Source, out: str | Path) -> Path:
     Raises:
         InputError: The recipe has none of those sections, has `seeds` or `alongside`, or can't be used.
 
-    Example:
+    Examples:
         >>> backbone = load_backbone(train_backbone(load_recipe("ancoder_cpu"), "runs/ancoder"))
     """
     recipe = recipe if isinstance(recipe, Recipe) else load_recipe(recipe)
