@@ -16,7 +16,7 @@ backbone:
 finetune: {steps: 1600, batch_size: 32, optimizer: muon, learning_rate: 1e-2}
 decoding:
   length: 28  # the most tokens in a reply
-  steps: 3  # denoising steps; change this first, to see that anchors help most when there are few
+  steps: 1  # denoising steps; change this first: with 3, this backbone needs no anchor
 
 # The model that is trained. A writer is a language model that writes an anchor and its position.
 policy:
