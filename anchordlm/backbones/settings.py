@@ -60,7 +60,9 @@ class BackboneSettings(Settings):
     adapter: str | None = None
     """A PEFT LoRA adapter to apply, as a folder or a hub id."""
     chat: bool | None = None
-    """Whether prompts go through the tokenizer's chat template. Set it to false for a base model that inherited one."""
+    """Whether prompts go through the tokenizer's chat template. Set it to false for a base model whose tokenizer has a
+    template that the model wasn't trained with.
+    """
     quantize: Quantize | None = None
     """Load the weights in fewer bits. `4bit` (NF4) and `8bit` save memory, and need the extra `quantize`. `int8` and
     `fp8` also multiply in 8 bits, and need the extra `torchao`. `fp8` needs bfloat16 and compute capability 8.9.
@@ -71,8 +73,8 @@ class BackboneSettings(Settings):
     at least a billion parameters, unless it is loaded as `4bit` or `8bit`.
     """
     cuda_graphs: Switch = "auto"
-    """Replay repeated forward passes as CUDA graphs. `auto` does so for those architectures at any size, if they aren't
-    quantized, in passes of up to 2,048 tokens. A CPU ignores it.
+    """Replay repeated forward passes as CUDA graphs. `auto` does so for an unquantized, dense Llama, Mistral or Qwen of
+    any size. It covers passes of up to 2,048 tokens. A CPU ignores it.
     """
 
     @property

@@ -23,9 +23,9 @@ def init(
 ) -> None:
     """Write a small project that trains on a CPU.
 
-    The project has a recipe, tasks and a reward. The kind of task decides the kind of policy. With `--for pytest`, a
-    folder that already has pytest tests gets only the recipe and the reward, and the tasks come from its code. No file
-    is ever overwritten.
+    The project has a recipe, tasks and a reward. The kind of task decides the kind of policy. With `--for pytest`, DIR
+    may be your own tested project. Then only the recipe and the reward are written, and the tasks come from your code.
+    No file is ever overwritten.
     """
     from anchordlm.cli.starting import show_project
     from anchordlm.workflows.init import write_project
@@ -57,19 +57,21 @@ def check(
         str | None,
         typer.Option(metavar="NAME", help="The GPU to estimate for, such as h100, or its dense bfloat16 TFLOPS."),
     ] = None,
-    grades_all: Annotated[bool, typer.Option("--all", help="For the env `generated`, grade all tasks.")] = False,
+    grades_all: Annotated[
+        bool, typer.Option("--all", help="Grade every task of the env `generated`, not just a sample.")
+    ] = False,
 ) -> None:
     """Check a recipe, and estimate its memory and hours.
 
     It lists every problem with the keys, data, rewards and models. Fixing one can reveal another. It loads no weights,
     except those that your rewards load.
 
-    It also grades each reference and a do-nothing answer. It exits with 1 if a reference fails, if doing nothing passes
-    a task, or if the total reward never tells the two apart.
+    It also grades each task's reference answer, and a dummy answer such as `pass`. It exits with 1 if a reference
+    fails, if a dummy passes, or if the total reward never tells the two apart.
 
-    The hours are a range for one process, computed from the models' FLOPs. They leave out downloads, slow rewards and a
-    warm cache. No whole recipe has been timed on a GPU, so use `pilot` to time your own. Comparisons and `acot` get no
-    estimate.
+    The hours are a range for one process, computed from the models' FLOPs. They ignore downloads, slow rewards and any
+    time that `cache` saves. No whole recipe has been timed on a GPU, so use `pilot` to time your own. Comparisons and
+    `acot` get no estimate.
     """
     from anchordlm.recipes.loading import load_any
     from anchordlm.recipes.schema import Recipe
@@ -103,12 +105,13 @@ def pilot(
 ) -> None:
     """Find out whether a policy is worth training.
 
-    It tries anchors on validation tasks until its time is spent, and then estimates the run's hours. It compares each
-    task's best anchor with tuned decoding. That best is a ceiling, since it includes luck that no policy can learn.
+    It tries anchors on validation tasks until its time is spent, and then estimates the run's hours. The *ceiling* is
+    the score if each task gets the best anchor that was tried on it. It includes luck, so expect less from a policy.
+    The baseline is the best decoding with no anchor.
 
-    It advises training if the ceiling is 5 points higher and the interval of that gain lies above 0. It advises against
-    training if 90% of the tasks already succeed, or if the interval rules out such a gain. With fewer than 10 problems
-    it gives no advice. These thresholds are our own.
+    It advises training if the ceiling beats the baseline by 5 points, and that gain's 95% interval is above 0. It
+    advises against training if 90% of the tasks already succeed, or if the interval rules out such a gain. With fewer
+    than 10 problems it gives no advice. These thresholds are our own.
 
     A backbone from `scratch` is trained first, outside the time budget. Any other is tried as it is.
     \f
@@ -121,11 +124,12 @@ def pilot(
     | `tuned` | No anchor, with the best decoding at the recipe's steps. |
     | `menu`, `menu/SOURCE` | Each task's best candidate, from the whole menu or from one source. |
     | `rule`, `rule/NAME` | The best fixed rule, and each rule of a reviser or a composer. |
-    | `spans` | Each task's best span of the backbone's own answer, as a writer would learn it. |
+    | `spans` | Each task's best anchor, cut from the backbone's own answer. A writer could learn these. |
 
-    Where tasks bring drafts, `none` is the unchanged draft, and gains are over `none`. Where tasks have no verdict, 5
-    points are a twentieth of the rewards' range. `signal` is the share of GRPO's groups whose rewards would differ.
-    `hours` is for one process on this device, and tends to be too high for a reviser, a composer or your own policy.
+    If tasks have drafts, `none` is the unchanged draft, and gains are over `none`. If tasks have only a reward, with no
+    pass or fail, 5 points means 5% of the range of rewards seen. `signal` is the share of GRPO's groups whose rewards
+    would differ. `hours` is for one process on this device, and tends to be too high for a reviser, a composer or your
+    own policy.
     """
     settings = _load(anchordlm.load_recipe, recipe, overrides)
     with importing_models():
@@ -142,7 +146,7 @@ def train(recipe: RecipeName, out: Out, overrides: Overrides = None) -> None:
     and `DIR/report.html` has the details.
 
     Ctrl-C loses only the work since the last checkpoint. On SIGTERM, a training stage first finishes its step and saves
-    it. The same command then resumes. On a finished run it prints the table again, and with more `grpo.steps` it trains
+    it. The same command then resumes. Repeating a finished run prints its table again. Raise `grpo.steps` to train it
     further.
 
     A folder is refused if it holds other files, or a run with other settings, tasks or models. To try a finished policy
@@ -170,9 +174,9 @@ def train(recipe: RecipeName, out: Out, overrides: Overrides = None) -> None:
     `grpo.validate_every` may change if it stays above 0. A run can't be extended if it has `alongside` or if its
     rewards have changed.
 
-    **Edits to your code** are noticed in a plug-in's file and in every module of yours that it imports. Rollouts are
-    also graded again when a data file changes that a reward names in a string or in its `options`. If a reward builds a
-    path at run time, give that path as an option.
+    **If you edit your code**, a rerun notices. It checks each Python file that the recipe names, and your modules that
+    those import. If a reward's data file changes, the rollouts are graded again. For that, its path must be in the
+    reward's `options`, or be a string literal in its code.
     """
     settings = _load(anchordlm.load_recipe, recipe, overrides)
     with importing_models():
@@ -190,9 +194,9 @@ def train_backbone(recipe: RecipeName, out: Out, overrides: Overrides = None) ->
     This runs the recipe's `finetune` and `reinforce` sections, or its `acot` section, and trains no policy. The folder
     can then be used wherever a backbone is named. The run resumes and can be extended as with `train`.
 
-    With a `measures` section, the measures are printed and saved in `DIR/measures.json`. With `reinforce`,
-    `DIR/before_rl` keeps the measures and any fine-tuned backbone from before RL. With `acot`, `DIR/comparison`
-    compares the methods, and the first method's folder is printed.
+    With a `measures` section, the measures are printed and saved in `DIR/measures.json`. Before `reinforce` starts, the
+    measures and any fine-tuned backbone are saved in `DIR/before_rl`. With `acot`, `DIR/comparison` compares the
+    methods, and the first method's folder is printed.
     """
     settings = _load(anchordlm.load_recipe, recipe, overrides)
     with importing_models():
@@ -248,12 +252,12 @@ def compare(recipe: RecipeName, out: Out, overrides: Overrides = None) -> None:
     |---|---|
     | `report.html`, `tables/` | The report and its tables. |
     | `results.json`, `rollouts.jsonl`, `probes.json` | The present recipe's figures and rollouts. |
-    | `samples/` | Each row's programs for a code env, in the format of EvalPlus and `score`. |
+    | `samples/` | The generated programs, in the format that EvalPlus and `score` read. |
     | `predictions/` | The patches for SWE-bench's harness. |
     | `cells/` | Every rollout so far, including those that the recipe no longer asks for. |
 
-    A task that is too long for a model's context fails with the status `no_reply`. If that is true of over a tenth of
-    an env's tasks, the row is left out.
+    A task that is too long for a model's context fails with the status `no_reply`. If over 10% of an env's tasks are
+    too long, that model's result is left out.
     """
     settings = _load(anchordlm.load_comparison, recipe, overrides)
     with importing_models():

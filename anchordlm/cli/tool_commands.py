@@ -32,7 +32,7 @@ def generate(
     ] = None,
     overrides: DecodingOptions = None,
     backbone: Annotated[str | None, typer.Option(help="A hub id or folder. By default the policy's own.")] = None,
-    policy: Annotated[str | None, typer.Option(help="A trained policy: its folder, its run's or a hub id.")] = None,
+    policy: Annotated[str | None, typer.Option(help="A trained policy's folder, run folder or hub id.")] = None,
     anchor: Annotated[
         list[str] | None,
         typer.Option(
@@ -50,7 +50,8 @@ def generate(
         typer.Option("--any-length", help="Let the policy or the sampler choose the hole's length, up to `length`."),
     ] = False,
     literal: Annotated[
-        str | None, typer.Option("--prompt", metavar="TEXT", help="A prompt that looks like a setting or an option.")
+        str | None,
+        typer.Option("--prompt", metavar="TEXT", help="Use this for a prompt that looks like KEY=VALUE or an option."),
     ] = None,
     file: Annotated[str | None, typer.Option("--file", metavar="FILE", help="Read the prompt from this file.")] = None,
     complete: Annotated[bool, typer.Option("--complete", help="Print the whole text, with its hole filled.")] = False,
@@ -67,12 +68,12 @@ def generate(
     For one prompt, the canvas is drawn on standard error as it fills, and the text goes to standard output. A `<hole>`
     in the prompt is a gap of `length` tokens. The decoding is the policy's own, or else the backbone's.
 
-    An anchor's position counts the backbone's tokens from the start. At position -n, its last token is the nth from the
-    end, and the reply fills the canvas up to it.
+    An anchor's position counts the backbone's tokens from the start. A negative position counts from the end, so -1
+    puts the anchor's last token in the canvas's last place. The reply can't stop before such an anchor.
 
     The rows of `--input` have the fields of the env `text`, and may have `anchors`. A hole's `length` may be `"auto"`
-    or `[shortest, longest]`. Each row gets a JSON line, in order, with `text`, `anchors`, any id and any anchors that
-    were `cut_off`.
+    or `[shortest, longest]`. One JSON line is printed for each row, in order, with `text`, `anchors` and any id.
+    `cut_off` lists any anchors that lie after the reply's end.
     \f
 
     For example, `--input` can hold these rows:
@@ -132,7 +133,7 @@ def revise(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A Python file that fails its tests.")],
     tests: Annotated[str, typer.Option(metavar="FILE", help="A pytest file that imports FILE, or one FILE::TEST.")],
     policy: Annotated[
-        str | None, typer.Option(help="A trained reviser: its folder, its run's or a hub id. By default a fixed rule.")
+        str | None, typer.Option(help="A trained reviser's folder, run folder or hub id. By default a fixed rule.")
     ] = None,
     tries: Annotated[int, typer.Option(min=1, max=1000, help="How many edits may be tested.")] = 20,
     write: Annotated[bool, typer.Option("--write", help="Also apply the diff to FILE.")] = False,
@@ -140,7 +141,8 @@ def revise(
         str | None, typer.Option(help="A hub id or folder. By default the policy's own, or ModernBERT-large.")
     ] = None,
     causal_lm: Annotated[
-        str | None, typer.Option(help="The model that the fixed rule also asks, or none. By default SmolLM2-360M.")
+        str | None,
+        typer.Option(help="A causal LM that helps the fixed rule to rank edits, or `none`. By default SmolLM2-360M."),
     ] = None,
     cpu_seconds: Annotated[int, typer.Option(min=1, max=3600, help="The limit for one run of all the tests.")] = 5,
 ) -> None:
@@ -153,7 +155,7 @@ def revise(
 
     The tests run in the sandbox, with your project's modules, conftests and pytest configuration. The sandbox has the
     packages that are installed beside AnchorDLM, but no network and none of your data files. FILE and its tests may
-    each have up to 150,000 bytes. Of a long file, only the three sections that the failures point to are read.
+    each have up to 150,000 bytes. In a long file, it edits only the three sections most likely to hold the fault.
     \f
 
     The project is the nearest folder above both files that has a `pyproject.toml`, `setup.py`, `setup.cfg`,
@@ -174,18 +176,18 @@ def revise(
 
 
 def export(
-    policy: Annotated[str, typer.Argument(metavar="POLICY", help="A trained policy's folder, or its run's.")],
+    policy: Annotated[str, typer.Argument(metavar="POLICY", help="A trained policy's folder or run folder.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
     backbone: Annotated[str | None, typer.Option(help="The backbone's hub id or folder, if it has moved.")] = None,
 ) -> None:
     """Write a policy to a folder that is ready to upload.
 
-    The folder works anywhere, and names none of your paths. Hub models stay as names. A local backbone, base model or
-    adapter is copied in, and so is your own code for a kind of policy, a source of candidates or a family. If that code
-    has changed since the run, first repeat `train` to evaluate it again.
+    The folder works anywhere, and names none of your paths. It refers to hub models by id, and holds copies of local
+    models and adapters. It also holds your code for any custom policy, candidate source or family. If that code has
+    changed since the run, first repeat `train` to evaluate it again.
 
     The model card gives the backbone, the decoding and an example. For a run's final policy it also gives the rewards
-    and the results. It holds no task's text and no licence, so add one that your models and data allow.
+    and the results. It quotes no tasks. Add a licence yourself, one that your models and data allow.
     """
     from anchordlm.workflows import export as workflow
 
@@ -212,8 +214,8 @@ def score(
     program). SWE-bench's `instance_id` and `model_patch` work too, and a run's `rollouts.jsonl` is scored by arm. Tasks
     may repeat or be absent. An id may be written as `Mbpp/2`, `mbpp/2` or `2`.
 
-    pass@k is the unbiased estimate of Chen et al. (2021), over the tasks that have samples. It is printed for each k
-    that they all reach.
+    pass@k is the unbiased estimate of Chen et al. (2021), over the tasks that have samples. It is printed only if each
+    of those tasks has at least k samples.
 
     With `--json`, each sample gets a line with `task_id`, `passed`, `status`, `success` and `detail`.
     """
@@ -245,11 +247,11 @@ def verify(
     data: Data = None,
     chat: Annotated[bool | None, typer.Option(help="Whether prompts go through its chat template.")] = None,
 ) -> None:
-    """Check that a backbone runs as it was trained to.
+    """Check that a backbone is loaded and run correctly.
 
-    It hides a quarter of some replies' tokens, and has the backbone recover them. If a changed setting, such as another
-    mask token, recovers them better, that shows a fault. It also checks batching, anchors and that replies end. It then
-    times the approximate decoding modes.
+    It hides a quarter of some replies' tokens, and has the backbone recover them. It repeats this with other settings,
+    such as another mask token. If one does clearly better, the present setting is wrong. It also checks batching,
+    anchors and that replies end. It then times the approximate decoding modes.
 
     It prints plain text for a bug report, and exits with 1 on a fault. A result of `unclear` is no fault. The
     thresholds are our own and have not been tried on a large model, so read the replies that it shows too.
@@ -260,9 +262,9 @@ def verify(
 
     | Check | It finds a fault if |
     |---|---|
-    | `recovery` | Under 25% of the hidden tokens are recovered, or under twice the share of the commonest token. |
+    | `recovery` | Accuracy is under 25%, or under twice that of always guessing the commonest token. |
     | `shift`, `mask token`, `rotary base`, `template` | Changing it lowers the loss by 15% and by 0.05 nats. |
-    | `batching` | Over 2% of a step's tokens differ between a row alone and in a batch, or over 20% in 16 bits. |
+    | `batching` | Batching changes over 2% of one step's tokens, or over 20% with a 16-bit dtype. |
     | `anchors` | An opening or a closing anchor is missing from the reply. |
     | `replies end` | With a chat template, no reply ends, although a reference would fit. |
     """
@@ -286,10 +288,11 @@ def anchortree(
     decay: Annotated[float, typer.Option(help="How fast weights fall with depth; 0 for not at all.")] = 0.5,
     as_json: AsJson = False,
 ) -> None:
-    """Show a file coloured by its anchor weights.
+    """Show the syntax-tree weight of each word in a program.
 
-    The weights are AnchorTree's, which `finetune` can train with. The languages are python, javascript, cpp, java, go
-    and rust. With markdown, only fenced code counts. Where there is no colour, each weight is printed in brackets.
+    Keywords and identifiers weigh more the nearer they are to the root. `finetune` can use these weights in its loss.
+    The languages are python, javascript, cpp, java, go and rust. With markdown, only fenced code counts. Where there is
+    no colour, each weight is printed in brackets.
 
     With `--json`, each leaf of the syntax tree gets a line with `text`, `start`, `end` and `weight`. The offsets count
     characters. A file may have up to 2,000,000 characters.
@@ -326,9 +329,9 @@ def ancestry(
 ) -> None:
     """Plot how a token's syntactic ancestors help to predict it.
 
-    The set-up is AnCoder's. A target is a keyword or an identifier in a test task's reference. The target, its
-    ancestors in the syntax tree and 85% or 95% of the other tokens are masked. The ancestors are then revealed one by
-    one, nearest first or outermost first. A control reveals as many random tokens.
+    The experiment follows the AnCoder paper. A target is a keyword or an identifier in a test task's reference. The
+    target, its ancestors in the syntax tree and 85% or 95% of the other tokens are masked. The ancestors are then
+    revealed one by one, nearest first or outermost first. A control reveals as many random tokens.
 
     Two choices are our own. An ancestor is the first keyword or identifier of an enclosing node, such as `return` or
     `def`. The measure is the log-probability of the target's first token. Error bars are 95% intervals, and need at

@@ -17,12 +17,12 @@ class AnchorLimits(Settings):
     max_tokens: int = Field(default=6, gt=0)
     """The longest anchor, in the backbone's tokens. A composer's default is 32."""
     bar_answer: bool = False
-    """Treat a proposal that holds the task's final answer as invalid, in training and in every arm. A number is matched
-    whole, so some of its digits can still be pinned.
+    """Treat a proposal that holds the task's final answer as invalid, in training and in every arm. Only the complete
+    number counts: if the answer is 125, `12` is still allowed.
     """
     grid: int = Field(default=1, gt=0)
-    """Anchors start at multiples of this position, and one that is proposed elsewhere moves left. It doesn't apply to a
-    guesser, or to an anchor that counts from the end.
+    """Round each anchor's position down to a multiple of this number. It doesn't apply to a guesser, or to an anchor
+    that counts from the end.
     """
 
 

@@ -27,8 +27,8 @@ LEFT_TO_RIGHT_KEYS = {"length", "temperature", "top_p"}  # all that a left-to-ri
 class Decoding(Settings):
     """How the backbone fills a canvas.
 
-    A key that you leave out takes the value that the backbone's family recommends, or the length that `train-backbone`
-    trained it with. The defaults below apply only after those.
+    If you leave a key out, the backbone's recommended value is used, or else the default below. A backbone from
+    `train-backbone` recommends the `length` that it was trained with.
 
     `threshold`, `cache`, `trim` and `window` are approximate: they save time, and may change the text. DiffusionGemma
     has no masks, so it takes only `length`, `steps`, `temperature`, `snap` and the four keys from `entropy_bound` on.
@@ -74,7 +74,9 @@ class Decoding(Settings):
     tempered: bool = False
     """Rank the positions after applying `temperature` and `top_p`, as Dream does. LLaDA ranks them before."""
     suppress_end: Literal["last", "ban"] | None = None
-    """`last` sets end tokens after all other tokens. `ban` forbids the token that pads a response."""
+    """Discourage short responses. `last` sets end tokens after all other tokens. `ban` forbids the end token that pads
+    a response.
+    """
     eos_penalty: float = Field(default=0.0, ge=0, le=1e6)
     """Dream-Coder's penalty on ending early, which its makers set to 3. It adds this value times `log(1.001 - t)` to
     the padding token's logit, where the time `t` falls from 1 to 0 as the canvas fills.
@@ -84,36 +86,38 @@ class Decoding(Settings):
     costs a forward pass.
     """
     tries: int = Field(default=1, ge=0, le=1000)
-    """How many times a reviser or its baselines may run a task's examples. The sampler doesn't read it."""
+    """How many times a reviser or its baselines may run a task's example tests. Denoising ignores it."""
     threshold: float | None = Field(default=None, gt=0, le=1)
     """Besides the scheduled tokens, set every token that is at least this likely, before any temperature."""
     cache: Literal["prefix", "dual"] | None = None
     """After a block's first step, reuse the keys and values before the block (`prefix`) or on both sides of it
-    (`dual`). Masked LMs don't support it, and block models always have an exact cache.
+    (`dual`). Masked LMs don't support it. *Block models*, such as SDAR, never attend to later blocks, so they always
+    use an exact cache.
     """
     trim: bool = False
     """Once an end token is set, fill the masks after it with end tokens, and feed the model only 8 of them."""
     window: int | None = Field(default=None, ge=0, le=2**20)
-    """Feed the model only this many masks past the open block, or past the last anchor if that lies further on. It
-    saves time only with `block`. It saves none in a block model, or where a suffix or `[SEP]` follows the masks.
+    """Cut the model's input this many masks after the block that is being filled. If an anchor lies further on, count
+    from there. It saves time only with `block`. It saves none in a block model, or where a suffix or `[SEP]` follows
+    the masks.
     """
     remask: Literal["cap", "rescale", "confidence", "loop"] | None = None
     """Let set tokens become masks again, with one of ReMDM's schedules, which replaces `schedule`. Anchors stay pinned.
     The paper uses `order: random`. It can't be combined with `threshold` or `trim`.
     """
     remask_rate: float | None = Field(default=None, ge=0, le=1)
-    """ReMDM's eta. The defaults are 0.008 for `cap`, 0.015 for `rescale`, 1 for `confidence` and 0.02 for `loop`. They
-    are meant for 1,024 steps, so raise them for fewer.
+    """How readily set tokens are masked again, which ReMDM calls eta. The defaults are 0.008 for `cap`, 0.015 for
+    `rescale`, 1 for `confidence` and 0.02 for `loop`. They are meant for 1,024 steps, so raise them for fewer.
     """
     loop_start: float = Field(default=0.55, gt=0, lt=1)
     """The time at which `remask: loop` starts remasking. Time runs from 1 down to 0."""
     loop_end: float = Field(default=0.05, gt=0, lt=1)
     """The time at which it stops."""
     loop_visible: float = Field(default=0.9, gt=0, lt=1)
-    """The share of tokens that it keeps visible in between."""
+    """The share of tokens that stay unmasked between those two times."""
     edit_threshold: float | None = Field(default=None, ge=0, lt=1)
     """LLaDA2.1's editing: at each step, a set token is replaced by another whose probability is above this. Only the
-    open block is edited, and never an anchor. Its makers' speed mode is `threshold: 0.5` with `edit_threshold: 0`.
+    current block is edited, and never an anchor. Its makers' speed mode is `threshold: 0.5` with `edit_threshold: 0`.
     """
     edit_steps: int = Field(default=16, ge=0)
     """Once a block has no masks, up to this many more passes only edit. They stop when one changes nothing."""

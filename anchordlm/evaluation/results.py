@@ -1,7 +1,7 @@
 """A run or a comparison writes its figures to results.json, and its answers to rollouts.jsonl.
 
-`load_results` reads the figures. Rates are fractions. A row's *score* is its success rate or, where only rewards judge
-the tasks, its mean total reward.
+`load_results` reads the figures. Rates are fractions. A *row* holds one arm's figures. Its *score* is the success rate,
+or the mean total reward if tasks have no pass or fail.
 
 Each line of rollouts.jsonl is one arm's answer to one task:
 
@@ -9,15 +9,15 @@ Each line of rollouts.jsonl is one arm's answer to one task:
 |---|---|
 | `backbone`, `env`, `setting`, `arm`, `policy`, `task_id`, `problem`, `seed` | which rollout it is |
 | `prompt`, `noise_seed` | what `denoise` was given |
-| `proposal`, `invalid`, `guess` | what the policy proposed, why that was refused, and its own best guess |
+| `proposal`, `invalid`, `guess` | the policy's proposal, why it was invalid, and its guess at the hole |
 | `anchors`, `cut_off` | the anchors as pinned, and any that lie after the end token |
 | `text`, `token_ids`, `kept`, `length` | the answer, its tokens, their count, and the canvas's size |
-| `tokens`, `set_at`, `ar_ness` | each position's text, the step that set it (0 for an anchor), and the AR-ness |
-| `revisions`, `tries`, `score` | as in `Rollout` |
+| `tokens`, `set_at` | each position's text, and the step that set it (0 for an anchor) |
+| `revisions`, `tries`, `score` | a draft's edits, the runs of example tests, and the mean token log-probability |
 | `status`, `passed`, `success`, `valid_syntax`, `constraints`, `constraints_met` | the verdicts and the constraints |
 | `detail`, `no_reply` | the first failing test, or why there is no text |
 | `rewards`, `reward`, `extras` | each reward, their weighted sum, and whatever they logged |
-| `anchor_share`, `anchor_holds_answer`, `measures`, `revision`, `device`, `dtype` | as in a row |
+| `anchor_share`, `anchor_holds_answer`, `ar_ness`, `measures`, `revision`, `device`, `dtype` | see `Row` below |
 | `forward_passes`, `flops`, `seconds`, `peak_memory` | its cost, of which `policy_*` keys give the policy's part |
 """
 
@@ -175,11 +175,11 @@ class Row(Named):
     description: str = ""
     """The arm in plain words."""
     chosen: dict[str, Any] = {}
-    """What a tuned arm chose on validation tasks, with the first seed."""
+    """What tuning chose for this arm, such as its anchor, on the first seed."""
     decoding_changes: dict[str, Any] = {}
     """What the arm changed in `decoding`, with the first seed."""
     sweep: dict[str, Any] = {}
-    """The keys and values of `setting`."""
+    """`setting` as a mapping, such as `{"steps": 8}`."""
     env_sweep: EnvSweep | None = None
     """The value of the env's swept option."""
     decoding: dict[str, Any] = {}
@@ -200,7 +200,7 @@ class Row(Named):
     seeds: int = 1
     """How many rollouts each task has."""
     unscored: int = 0
-    """How many of this row's rollouts have no value."""
+    """How many rollouts couldn't be scored, as after a grader fault."""
     statuses: dict[str, int] = {}
     """A count of rollouts for each test status."""
     no_replies: dict[str, int] = {}
@@ -222,7 +222,7 @@ class Row(Named):
     flops_per_token: float | None = None
     """The same per token of the answer."""
     seconds: float | None = None
-    """Seconds per rollout, with the policy and without grading. The first arm's include any compiling."""
+    """Seconds per rollout, with the policy and without grading. Compile time counts towards the first arm."""
     peak_memory: int | float | None = None
     """Peak bytes: torch's on a GPU, and the whole process's on a CPU."""
     ar_ness: dict[str, dict[str, float | None] | None] = {}
@@ -266,7 +266,7 @@ class Row(Named):
     lost: list[str] | None = None
     """The tasks on which `none` beats it."""
     against_policy: PairedTest = PairedTest()
-    """A control's test against `policy`."""
+    """The paired test against the arm `policy`."""
 
     key: RowKey = Field((), exclude=True, repr=False)
     """The row's names as a tuple. It isn't stored."""
@@ -347,7 +347,7 @@ class Pair(PairedTest):
     second: str
     """The other."""
     first_setting: str
-    """The setting of the first's row. It differs from `setting` if the backbone's own decoding has that value."""
+    """The `setting` of `first`'s row. It can be empty if that backbone uses the swept value by default."""
     second_setting: str
     """The same for the second."""
     only_first: int
@@ -407,7 +407,7 @@ class ValidationPoint(Stored):
     reward: float | None = None
     """The mean total reward."""
     tasks: int | None = None
-    """How many tasks have a value at every step."""
+    """How many tasks were scored in every validation."""
     round: int | None = None
     """The round, with `alongside`."""
 
@@ -447,7 +447,7 @@ class Results(Stored):
     seed: int | None = None
     """A single run's seed."""
     backbone_revision: str | None = None
-    """A run's backbone's commit on the hub."""
+    """The hub commit of the run's backbone."""
     device: str | None = None
     """The run's device."""
     dtype: str | None = None
@@ -493,11 +493,11 @@ class Results(Stored):
     graded_by: str | None = None
     """A digest of the tasks, rewards and graders. If it changes, a rerun grades the saved rollouts again."""
     trained_with_rewards: list[str] = []
-    """The rewards of training, if other ones graded these rollouts."""
+    """The rewards used in training, if the evaluation used different ones."""
     reward_changes: list[RewardChange] = []
     """Edits to rewards during training."""
     overlap_unchecked: list[str] = []
-    """Models with no record of their training tasks, which may therefore have seen these."""
+    """Models whose training tasks are unknown, so they may have seen the held-out tasks."""
 
     @model_validator(mode="after")
     def _link_baselines(self) -> Self:

@@ -1,11 +1,11 @@
-"""Each row's score is tested against `none` at the same setting, and each control's against `policy`.
+"""Each arm is tested against `none` at the same setting. Arms other than `none` are also tested against `policy`.
 
-Backbones are tested against each other, and a swept `none` row against the recipe's own setting. All these tests share
-one Holm correction. Each reward is also tested against `none`, with a correction of its own.
+Backbones are tested against each other. In a sweep, `none` at each setting is tested against `none` at the recipe's
+own. All these tests share one Holm correction. Each reward is also tested against `none`, with a correction of its own.
 
-A rollout has *no value* after a grader fault or an endpoint's failure, and a reward has none where it returns `None`.
-That never counts as a failure or as 0. The same task and seed are left out of every row of the env, so that all rows
-are compared on the same tasks. A reply that is cut off, and a task too long for the context, count as failures.
+A score is missing if the grader or an API endpoint breaks, or if a reward returns `None`. A missing score never counts
+as a failure or as 0. The same task and seed are left out of every row of the env, so that all rows are compared on the
+same tasks. A reply that is cut off, and a task too long for the context, count as failures.
 """
 
 from collections import Counter, defaultdict

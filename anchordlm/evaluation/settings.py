@@ -29,7 +29,7 @@ class Evaluation(EvalSplit):
     arms: list[ArmName] = Field(default=[arm.name for arm in TRAINING_ARMS])
     """The arms to run. Give your own as `file.py:Class`. The arm `none` always runs."""
     env: EnvSettings | None = None
-    """Another environment, with its options, whose tasks are reported on in place of those of `env`."""
+    """Evaluate on this environment in place of the one that is used for training."""
 
 
 class Measures(Settings):
@@ -61,11 +61,11 @@ class Measures(Settings):
 class Probes(Settings):
     """Analyses of how anchors affect each backbone. `probes: null` turns them off.
 
-    - The **entropy sink** is the first step's confidence and entropy at each position, with no anchor. It is from
-      DiffuCoder (arXiv 2506.20639).
-    - The **flow** is the total variation between the first step's predictions with and without an anchor, by distance
-      from it. The anchors are the first policy's, or else spans of the references.
-    - The **reward map** is one task's reward with a few spans pinned at each of several positions.
+    - The **entropy sink** plot shows how sure the backbone is of each position at the first step, with no anchor. It is
+      from DiffuCoder (arXiv 2506.20639).
+    - The **flow** plot shows how much an anchor changes the first step's predictions at each distance from it, in total
+      variation. The anchors are the first policy's, or else spans of the references.
+    - The **reward map** shows how one task's reward depends on which span is pinned, and where.
 
     The last two are our own design. The probes leave out revisers and tasks with drafts.
     """
@@ -88,7 +88,7 @@ class Published(Settings):
 
 
 class ModelConfig(BackboneSettings):
-    """A diffusion backbone or a left-to-right baseline. One with no options can be given by its `model` alone.
+    """Diffusion backbones or left-to-right baselines. One with no options can be given by its `model` alone.
 
     A baseline has only the arm `none`, and reads only `length`, `temperature`, `top_p` and `tries` of the decoding.
     With no `length`, it gets the longest of the diffusion backbones' lengths.

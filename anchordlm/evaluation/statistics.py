@@ -1,20 +1,20 @@
-"""Intervals and tests treat the *problem* as the unit. Neither a task's seeds nor one program's holes count as more.
+"""The sample size is the number of *problems*. All the seeds of a task, and all the holes of a program, count as one.
 
-A sample can miss the rare problems that would move a mean most. So each bound and each test adds one imaginary problem
-that counts against the finding.
+A sample can miss the rare problems that would move a mean most. To be safe, each bound and each test adds one imaginary
+worst-case problem.
 
-**Intervals** are 95%, and cover the mean that the same models would score on new problems. They use Gaffke's method
+**Intervals** are 95% confidence intervals for these models' mean score on new problems. They use Gaffke's method
 (Learned-Miller and Thomas, arXiv 1905.06208): a Bayesian bootstrap, with the extra problem at the lowest or highest
-possible score. We approximate its draws by a beta distribution. With one yes-or-no outcome per problem, this is
-exactly the Clopper-Pearson interval.
+possible score. We approximate its draws by a beta distribution. With one yes-or-no outcome per problem, this is exactly
+the Clopper-Pearson interval.
 
-The range of your own reward is estimated, by a rule of our own. That needs 10 problems and values that differ, or
-there is no interval. If rare, huge values drive the mean, the interval is too narrow, so scale such a reward to lie
-from 0 to 1.
+For a custom reward, we estimate those two extremes from its values, by our own rule. With fewer than 10 problems, or if
+all values are equal, there is no interval. If rare, huge values drive the mean, the interval is too narrow, so scale
+such a reward to lie from 0 to 1.
 
 **Tests** are paired and two-sided. With one yes-or-no outcome per problem, the test is McNemar's exact test. The other
-cases are our own design. For graded rewards, p is twice the chance that the bootstrap reverses the lead. For success
-with several seeds or holes, p is the larger of that chance and the exact sign-flip test's p.
+cases are our own design. For continuous rewards, p is twice the chance that the leading arm loses in a bootstrap draw.
+For success with several seeds or holes, p is the larger of that chance and the exact sign-flip test's p.
 
 **Holm's correction** limits the chance of any false finding in a table, so adding rows can raise a p-value. A
 difference is *significant* if its corrected p-value is below 0.05.

@@ -20,7 +20,7 @@ from anchordlm.utils.validation import Settings
 
 
 class EvalSplit(Settings):
-    """Which held-out tasks are evaluated, and how widely the tuned arms search."""
+    """Which held-out tasks are evaluated, and how the baseline arms are tuned."""
 
     split: Literal["test", "validation"] = "test"
     """The split to report on. Use `validation` while you are tuning."""
@@ -29,7 +29,7 @@ class EvalSplit(Settings):
     fixed_candidates: int = Field(default=16, gt=0)
     """The number of anchors that the arm `fixed` tries."""
     fixed_tasks: int = Field(default=100, gt=0)
-    """The number of validation tasks on which each tuned arm makes its choice."""
+    """The number of validation tasks on which arms such as `fixed` and `none_tuned` are tuned."""
     overlap: Literal["refuse", "drop", "keep"] = "refuse"
     """What to do if a held-out task is also in the training data: `refuse` to run, `drop` the overlap, or `keep` it
     with a warning. Case and spacing are ignored, but paraphrases go unseen.
@@ -37,8 +37,9 @@ class EvalSplit(Settings):
     This covers training tasks and `finetune.data`. A document overlaps if it contains a task's prompt, reference,
     description or starter code. Text under 40 characters usually doesn't count.
 
-    A backbone that was trained here keeps digests of its data in `training_record.npy`, so later runs check it too. For
-    them, `drop` leaves out the held-out tasks. Other backbones' data can't be checked.
+    A backbone that was trained here keeps digests of its data in `training_record.npy`, so later runs check it too.
+    Since it is already trained, `drop` then removes the overlapping held-out tasks. Other backbones' data can't be
+    checked.
     """
 
 

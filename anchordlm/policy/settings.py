@@ -51,8 +51,8 @@ class ScorerSettings(Settings):
     )
     """The sources of candidates that fill the menu."""
     lengths: list[PositiveInt] | None = None
-    """A shortlist of lengths for a hole of unknown length, such as `[3, 4, 5]`. The menu then looks only at these and
-    at the lengths of its guesses, which saves passes and may cost accuracy. By default it looks at every length.
+    """A shortlist of lengths for a hole of unknown length, such as `[3, 4, 5]`. Only these lengths and those of the
+    model's guesses are tried. That is faster, but may cost accuracy. By default every length is tried.
     """
     states: bool = True
     """Whether the scorer reads the backbone's hidden states. If it does, it fits only backbones of that width."""
@@ -79,7 +79,9 @@ class ReviserSettings(Settings):
     `lines` and `tails`.
     """
     language: str | None = None
-    """The language of the answer to a bare prompt, as in `generate`. By default it is the training tasks' language."""
+    """The programming language to assume for a prompt that comes without a task, as in `generate`. By default it is the
+    training tasks' language.
+    """
     hidden: int = Field(default=32, gt=0, le=4096)
     """The width of the network's hidden layer."""
 
@@ -90,15 +92,15 @@ class PolicySettings(AnchorLimits):
     kind: str | None = None
     """`scorer`, `writer`, `guesser`, `composer`, `reviser`, or your own as `file.py:Class`.
 
-    With no `model`, the default is `scorer`. With one, it is `guesser` if every task is a hole and the tasks have tests
-    or references, and otherwise `writer`.
+    With no `model`, the default is `scorer`. With a `model`, the default is `writer`, or `guesser` if all tasks are
+    holes with tests or references.
     """
     guesses: int = Field(default=DEFAULT_GUESSES, gt=0, le=256)
     """The width of the beam search that guesses at a hole's text."""
     model: str = SCRATCH
     """A causal LM's hub id or folder. A writer or a guesser needs this key, and there `scratch` makes a small Llama
-    with random weights. It is optional for a scorer, which takes its `guesses` from it, and for a reviser, which asks
-    it how likely a draft's words are.
+    with random weights. Other built-in kinds don't need it. A scorer uses the model to guess a hole's text, and a
+    reviser uses it to rate a draft's words.
     """
     start: str | None = None
     """A saved policy to train further, in place of the warm start: its folder, its run's folder or a hub id. That

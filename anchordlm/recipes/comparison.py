@@ -20,7 +20,7 @@ _MOST_SETTINGS = 1000
 
 
 class EnvConfig(EnvSettings):
-    """An environment of a comparison. One with no options can be given by its name alone."""
+    """The environments to evaluate on. One with no options can be given by its name alone."""
 
     label: str | None = None
     """Its name in the tables."""
@@ -60,8 +60,7 @@ class EnvConfig(EnvSettings):
 
 
 class PolicyConfig(Settings):
-    """A trained policy, which runs on every backbone of the comparison. One with no options can be given by its folder
-    alone.
+    """Trained policies, which each run on every backbone. One with no options can be given by its folder alone.
 
     A writer can steer a backbone that has another tokenizer. Positions then count that backbone's tokens, so set
     `decoding.snap`. A scorer fits only backbones as wide as its own, unless it was trained with
@@ -88,7 +87,7 @@ class Comparison(Settings):
     """
 
     seeds: list[int] = Field(default=[0], min_length=1)
-    """Each task is sampled once with each seed. Where nothing is random, one rollout stands for all seeds."""
+    """Each task is sampled once with each seed. A deterministic rollout is run only once."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """Where the models run. `auto` takes the first visible GPU, or the CPU if there is none."""
     cache: str | None = None
@@ -105,8 +104,8 @@ class Comparison(Settings):
     anchors: AnchorLimits = AnchorLimits()
     """Limits on the anchors of the arm `oracle` and of the probes. By default they are the first policy's."""
     decoding: Decoding = Decoding()
-    """The decoding for all backbones, over what each recommends. A policy's own decoding is not applied, and a warning
-    says where it differs.
+    """Decoding settings for all backbones, which override each one's recommended settings. A policy's own decoding is
+    not applied, and a warning says where it differs.
     """
     sweeps: dict[str, list[Any]] = Field(default_factory=dict)
     """Values for any decoding keys, as in `{steps: [2, 8], order: [random]}`. One key is varied at a time."""

@@ -71,15 +71,16 @@ class Recipe(Settings):
     **Overrides.** On the command line, `KEY=VALUE` changes one key. The key is dotted and the value is YAML, as in
     `grpo.steps=100`, `rewards.1.weight=0` or `'evaluation.arms=[policy, fixed]'`. `off` and `none` also mean `null`.
 
-    **Extending.** `extends: NAME` starts from a shipped recipe or another file. Sections are merged key by key. A list,
-    a template, `null` or an `env` with another `name` replaces what was there, and `seed` replaces inherited `seeds`.
+    **Extending.** `extends: NAME` starts from a shipped recipe or another file. Sections are merged key by key. Lists,
+    templates and `null` replace the inherited value whole. So does an `env` with a different `name`. Setting `seed`
+    drops any inherited `seeds`.
 
     **Paths.** A relative path is looked for beside the file that holds it, and then in the current folder. A path in an
     override starts at the current folder.
 
     **Errors.** Unknown keys, repeated keys, wrong types and YAML aliases are refused, and so is a file over 100 kB or
-    nested more than 20 deep. A key that would have no effect is refused too, unless it lost its effect through an
-    override or an extending recipe.
+    nested more than 20 deep. So is a key with no effect, such as `decoding.remask_rate` without `remask`. Such a key
+    may stay if an override or an extending recipe turned its feature off.
     """
 
     seed: int = Field(default=0, ge=0, lt=2**32)
@@ -87,14 +88,15 @@ class Recipe(Settings):
     seeds: list[Annotated[int, Field(ge=0, lt=2**32)]] | None = Field(default=None, min_length=1)
     """Train once with each seed, in `DIR/seed-N`, and pool the results in `DIR`. You can add more seeds later.
 
-    The pooled interval is for the mean of these trained policies on new problems. The standard deviation over seeds
-    shows how much another training run may differ.
+    The pooled confidence interval describes the mean score of these particular policies. The standard deviation over
+    seeds shows how much another training run may differ.
     """
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """Where the models run. `auto` takes the first visible GPU, or the CPU if there is none."""
     cache: str | None = None
-    """A folder that keeps the frozen backbone's rollouts, menus and passes, so that later runs such as other seeds
-    reuse them. Only one run can use it at a time, and it is safe to delete. Entries that other code made are ignored.
+    """A folder that caches the frozen backbone's rollouts, menus and forward passes. Later runs, such as other seeds,
+    reuse them. Only one run can use it at a time, and it is safe to delete. Entries from another version of the code
+    are ignored.
     """
     env: EnvSettings | None = None
     backbone: BackboneSettings
@@ -109,8 +111,8 @@ class Recipe(Settings):
     """Anchors that you write yourself, by name, as in `{tagged: {0: "<answer>", -1: "</answer>"}}`.
 
     A template gives text by its position in tokens. A negative position counts from the end of the canvas. Each
-    template is evaluated as an arm, with no snapping, and is also a choice on a scorer's menu. The policy's limits
-    don't apply to it. A hole that is too short for a template gets no anchor.
+    template is evaluated as an arm, where `decoding.snap` doesn't move it. It is also a choice on a scorer's menu. The
+    policy's limits don't apply to it. A hole that is too short for a template gets no anchor.
     """
     policy: PolicySettings | None = None
     warm_start: WarmStart = WarmStart()

@@ -1,4 +1,4 @@
-"""The numbers in the training logs. This module computes them for both of a policy's GRPO trainers.
+"""The numbers in the training logs.
 
 Each line of metrics.jsonl has `stage`, `step`, `loss`, `grad_norm`, `learning_rate` and the means since the line
 before. Trackers get the same names.
@@ -13,7 +13,7 @@ before. Trackers get the same names.
 - `anchors/valid`: the share of valid proposals. If a writer starts below 0.9, lengthen its warm start.
 - `anchors/malformed`, `too_many`, `too_long`, `out_of_range`, `overlapping`, `barred`, `wrong_length`: the share that
   is invalid for each reason.
-- `anchors/none`: the share that propose no anchor. Near 1, anchors aren't helping.
+- `anchors/none`: the share of proposals with no anchor. If it nears 1, anchors aren't helping.
 - `anchors/share`, `anchors/holds_answer`: the share of the output that anchors supplied, and how often one holds the
   final answer. If these rise with the reward, the policy is writing the answer itself.
 - `anchors/distinct`: the number of different proposals for one task. Near 1, exploration has ended.

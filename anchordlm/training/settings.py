@@ -99,8 +99,8 @@ class Data(Settings):
     - A `text`, `content` or `code` field is a document. So is a source or Markdown file, and each paragraph of a `.txt`
       file. Documents are packed into rows of `decoding.length` tokens.
 
-    A hub data set keeps its splits, and so do files with train, validation or test in their paths. A missing split
-    takes one training document in 50.
+    A hub data set keeps its splits, and so do files with train, validation or test in their paths. If the validation or
+    test split is missing, 2% of the training documents are held out for it.
     """
 
     train: str
@@ -114,7 +114,7 @@ class Data(Settings):
     fields: dict[Literal["text", "prompt", "response"], str] = Field(default_factory=dict)
     """The columns that hold `text`, or `prompt` and `response`, if they have other names than those above."""
     language: str | None = None
-    """The programming language of text that has neither code fences nor a telling file suffix."""
+    """The programming language to assume where no code fence or file suffix names one."""
     stream: bool | None = None
     """Read rows as they are needed, shuffled in a buffer of 10,000. By default, data is streamed if it is over 1 GiB or
     its size is unknown.
@@ -156,15 +156,17 @@ class Finetune(Tuning):
         (sum over masks of -log p_denoiser + anchor_weight * sum over tokens of mu * -log p_anchor) / k
 
     The first term is the usual diffusion bound, in LLaDA's form. The second is the anchor term of ADLM (Rout et al.,
-    arXiv 2505.18456), where `mu` is a token's anchor weight. ADLM has two stages: an anchor network, then a denoiser.
-    With `denoiser_layers: 0`, which is our own variant, one prediction serves both terms and only masked tokens count.
+    arXiv 2505.18456). Here "anchor" means an important token, not a pinned one, and the *anchor weight* `mu` is a
+    token's importance. In ADLM, a first network predicts `p_anchor`, and a second predicts `p_denoiser`. With
+    `denoiser_layers: 0`, our own variant, one network predicts both, and only masked tokens count.
 
     The start can be `scratch`, a masked LM, a diffusion model with full attention, or a causal LM with
-    `backbone.family: causal`. Block models and quantized models can't be trained.
+    `backbone.family: causal`. Quantized models, and block models such as SDAR, can't be trained.
     """
 
     objective: Literal["masked_diffusion", "anchored", "uniform_diffusion", "custom"] = "masked_diffusion"
-    """`masked_diffusion` is the first term alone, and `anchored` is both. `custom` is for your own noise process.
+    """`masked_diffusion` is the first term alone, and `anchored` is both. `custom` uses the loss of your own
+    `Diffusion` subclass.
 
     `uniform_diffusion` is DiffusionGemma's fine-tuning recipe. It replaces a random share of a canvas with random
     tokens, and adds the encoder's next-token loss to the denoising loss.
@@ -175,13 +177,13 @@ class Finetune(Tuning):
 
     - `anchortree`: its weight in the syntax tree, as in AnCoder.
     - `keywords`, `identifiers`: the same, for that kind of word alone.
-    - `rare`: 1 if its row holds it at most `rare_count` times, as in ADLM.
+    - `rare`: 1 if the token occurs at most `rare_count` times in its row, as in ADLM.
     - `none`: 0.
     - `file.py:function`: your function takes a passage with `text`, `ids`, `offsets`, `language` and the whole `row`.
       It returns a weight of 0 or more for each of the `ids`.
     """
     anchor_weight: float = Field(default=0.03, ge=0)
-    """The weight of the anchor term, which the papers call gamma. The default was chosen for two stages."""
+    """The weight of the anchor term, which the papers call gamma. The default was chosen with a separate denoiser."""
     ramp_share: float = Field(default=0.0, ge=0, le=1)
     """`anchor_weight` rises from 0 over this share of the steps."""
     predict_weights: bool = False
@@ -293,9 +295,9 @@ class Acot(StageSettings):
     `scratch` makes a new Qwen3. A task's reference must give its reasoning, and then the final answer on a line of its
     own.
 
-    The model reads a row of slots after the question, and slot j learns to predict the reasoning's j-th important word.
-    The important words are those in `task.metadata["important"]`, or else the numbers. The paper leaves some details
-    open: here a slot's input is a learned embedding, and its label is the word's first token.
+    Extra tokens, called *slots*, are inserted after the question. Slot j learns to predict the j-th important word of
+    the reasoning. The important words are those in `task.metadata["important"]`, or else the numbers. The paper leaves
+    some details open: here a slot's input is a learned embedding, and its label is the word's first token.
     """
 
     steps: int = Field(default=1000, gt=0)
@@ -317,14 +319,14 @@ class WarmStart(StageSettings):
     """Supervised training of a writer or a guesser, before GRPO. The method is our own design.
 
     For a writer, the frozen backbone tries several spans of each task's solution as anchors. The policy is taught the
-    spans with the highest reward, or "no anchor" if none helps. A guesser is taught the references' own fillings. The
+    spans with the highest reward, or "no anchor" if none helps. A guesser is taught each hole's reference text. The
     other built-in kinds start from a fixed rule instead.
     """
 
     no_anchor_share: float = Field(default=0.05, ge=0, le=1)
     """The share of examples that teach "no anchor", whatever the search found."""
     spans: Literal["uniform", "anchortree"] = "uniform"
-    """Draw spans uniformly, or in proportion to the AnchorTree weight that they cover."""
+    """How spans are drawn. `anchortree` draws them in proportion to their tokens' syntax-tree weights."""
     search_tasks: int = Field(default=1000, ge=0)
     """The training tasks on which spans are tried. With 0, spans are taught as they are drawn, and no
     reward is used.
@@ -332,10 +334,10 @@ class WarmStart(StageSettings):
     search_spans: int = Field(default=8, gt=0)
     """The spans that are tried for each task. Each costs a rollout."""
     source: Literal["references", "rollouts"] = "references"
-    """Where spans come from. Where no task has a reference, the backbone's own drafts stand in for `references`.
+    """Where spans come from. If no task has a reference, `references` uses drafts that the backbone writes.
 
-    `rollouts` uses the backbone's successful replies and reads no reference. Choose it for a chat model, whose reply
-    often opens with a sentence that moves every position.
+    `rollouts` uses the backbone's successful replies and reads no reference. Choose it for a chat model, which often
+    adds an opening sentence, so that the reference's positions don't fit.
     """
     draft_steps: int | None = Field(default=None, gt=0)
     """The denoising steps of those drafts and replies, by default `decoding.steps`. More steps give better spans."""
@@ -368,8 +370,8 @@ class Grpo(Grouped):
     noise.
 
     A writer or a guesser is trained by TRL's `GRPOTrainer`. For these, any further key goes to TRL's `GRPOConfig`, as
-    in `grpo.loss_type=dr_grpo`. If TRL reuses a batch, as with `num_iterations`, `save_every` must put the checkpoints
-    between batches.
+    in `grpo.loss_type=dr_grpo`. If you set `num_iterations` or `steps_per_generation`, their product must divide
+    `save_every * accumulation`.
 
     The small networks have their own defaults:
 
