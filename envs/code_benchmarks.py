@@ -202,8 +202,8 @@ def humaneval_x(data: str | None = None, language: Language = None, instruct: bo
     """HumanEval-X (Zheng et al., 2023): HumanEval's 164 test tasks in six languages.
 
     Languages other than Python need `node` 17 or newer, `g++`, `javac`, `go` or `rustc` on the PATH. Answers may use
-    only the standard library. Rust/32 has no test and is left out. So are CPP/22, 137 and 162 if their Boost or OpenSSL
-    headers are missing.
+    only the standard library. The task Rust/32 is left out, because it has no test. The C++ tasks 22, 137 and 162 are
+    left out if their Boost or OpenSSL headers are missing.
 
     Args:
         data: A copy of `THUDM/humaneval-x`. By default, Rust comes from `bigcode/humanevalpack`.
@@ -350,9 +350,9 @@ def _mbpp_task(row: Row) -> Task:
 def mbpp_plus(data: str | None = None) -> Splits:
     """MBPP+ (Liu et al., 2023): 378 MBPP problems with many more inputs, all for testing.
 
-    It is graded like `humaneval_plus`, with EvalPlus's special rules for some tasks. Unlike in EvalPlus, repeated items
-    count in Mbpp/232. Many problems are in MBPP's training or validation split, so set `evaluation.overlap=drop` if you
-    train on `mbpp`.
+    It is graded like `humaneval_plus`, with EvalPlus's special rules for some tasks. We are stricter on Mbpp/232: the
+    returned list must have the right number of each item. Many problems are in MBPP's training or validation split, so
+    set `evaluation.overlap=drop` if you train on `mbpp`.
 
     Args:
         data: A copy of `evalplus/mbppplus`, or the publisher's file.

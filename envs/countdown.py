@@ -37,13 +37,13 @@ def countdown(
 ) -> Splits:
     """Countdown: reach a target with `+`, `-`, `*` and `/`, using each given number once.
 
-    Any valid expression passes. The references come from our own solver. A held-out split has up to 500 puzzles, unless
-    a file supplies it.
+    Any valid expression passes. The references come from our own solver. The validation and test splits have up to 500
+    puzzles each, but a test file is used whole.
 
     Args:
         data: A file of test puzzles, with `nums` and `target` or with `input` and `output`. The other splits are then
-            generated. The default, `Jiayi-Pan/Countdown-Tasks-3to4`, supplies all three splits. So does a file with
-            `train` in its name.
+            generated. A file with `train` in its name is divided into all three splits, as is the default,
+            `Jiayi-Pan/Countdown-Tasks-3to4`.
         numbers: How many numbers a puzzle has. A test file overrides this.
         train: The number of training puzzles.
     """

@@ -116,14 +116,15 @@ def generated(
     """Small Python functions from our own generator, such as "f: sum of numbers above 3, each times 2".
 
     Each task has tests, one constraint such as "Use a while loop", and up to eight right answers. There are 2,880
-    functions, and none is in two splits. A training function makes two tasks. `cpu_seconds` is 0.05.
+    functions, and none is in two splits. Each training function appears in two tasks, with different constraints.
+    `cpu_seconds` is 0.05.
 
     Args:
         test: The number of test functions.
         validation: The number of validation functions.
         train: The number of training functions. The default is all the rest.
         fenced: Write each answer as a chat model would: a sentence, then a code fence.
-        examples: How many extra asserts each task offers a policy to run.
+        examples: The number of example asserts in each task. A reviser may run these, unlike the tests.
     """
     functions = list(product(GATHER, CONDITIONS, CHANGES))
     random.Random(0).shuffle(functions)

@@ -36,20 +36,21 @@ def infill(
     length: HoleLength = "known",
     **source_options: Any,
 ) -> Splits:
-    """Fill in one hidden line of another env's Python reference. The task's tests run on the filled program.
+    """Fill in one hidden line of a Python solution from another env. That env's tests grade the filled program.
 
     The task's description stands above the code as a comment. Comments, docstrings, and `def` and `class` lines are
     never hidden. A problem's holes stay in its split, and count as one problem in the statistics.
 
     Args:
         source: An env with Python references, such as `mbpp`.
-        holes_per_problem: The holes for each held-out problem. A training problem gives all its lines.
+        holes_per_problem: The number of tasks made from each validation or test problem. In training, every line that
+            may be hidden becomes a task.
         min_line_chars: The shortest line to hide, without its indent.
         max_line_chars: The longest line to hide.
         max_program_chars: Longer references are left out.
-        constraints: The common option, applied to the whole program.
-        line_constraints: Like `constraints`, but each requires a construct, call or name that only the hidden line has.
-            Lines with none are left out.
+        constraints: As in every env. The constraints apply to the whole program.
+        line_constraints: Adds constraints that only the hidden line meets, such as `use call sorted`. It takes the same
+            keys as `constraints`. Lines that allow no such constraint are left out.
         length: With `known`, every arm is told the hidden text's length in tokens. `unknown` or `auto` allows any
             length up to `decoding.length`, and `[3, 16]` any in that range.
         **source_options: Other options go to `source`.

@@ -60,15 +60,16 @@ def prontoqa(
     """ProntoQA (Saparov and He, 2023): decide whether a claim follows from rules about made-up words.
 
     A reply passes if its conclusion names the right option and not the other. Our own generator makes each split that
-    `data` doesn't supply, with 200 validation and 500 test tasks. Its default wording is simpler than the published
-    files', so set `like_data` to train for those.
+    `data` doesn't supply, with 200 validation and 500 test tasks. The generated wording is simpler than the published
+    wording, so set `like_data` if you test on the published files.
 
     Args:
         data: Published files in Coconut's or Logic-LM's format.
         train: The number of training tasks to generate.
-        hops: The reasoning steps in a generated task. With `like_data`, Coconut's words allow 6 and Logic-LM's 3.
+        hops: The reasoning steps in a generated task. With `like_data`, the vocabulary limits this to 6 for Coconut's
+            files and 3 for Logic-LM's.
         distractors: The number of irrelevant rules. Ignored with `like_data`.
-        like_data: Generate tasks in the published form, with the words of `data`.
+        like_data: Make generated tasks imitate those in `data`, and use their vocabulary.
         easy_share: The share of generated training tasks that are smaller, for a curriculum.
     """
     given = _read_splits(data, like_data)
@@ -87,8 +88,7 @@ def prosqa(
 ) -> Splits:
     """ProsQA (Hao et al., 2024): decide which of two concepts a graph of rules leads to.
 
-    Grading and splits are as in `prontoqa`. The generator for `like_data` is our own, fitted to the published
-    validation file.
+    Grading and splits are as in `prontoqa`. With `like_data`, our own generator imitates the published validation file.
 
     Args:
         data: Published files in Coconut's format.

@@ -26,20 +26,20 @@ def repair(
       its split.
     - **HumanEvalFix** (Muennighoff et al., 2023), with `source: humanevalfix`. People wrote the faults in its 164 test
       tasks. `data` defaults to `bigcode/humanevalpack`.
-    - **Replies to an env's tasks**, with `source` and `replies`. `replies` names files with `task_id` and `text` or
-      `completion`, such as a run's `rollouts.jsonl`.
-    - **Saved programs**, in `data`, all for testing. Records have HumanEval's fields, the examples in `given_tests`,
-      and the draft in `solution`. `data` may be a list or a glob pattern.
+    - **A model's replies** to the tasks of the env `source`. The option `replies` names files with `task_id` and `text`
+      or `completion`, such as a run's `rollouts.jsonl`.
+    - **Programs saved with their problems**, in `data`. All become test tasks. Each record has HumanEval's fields, the
+      examples in `given_tests`, and the draft in `solution`. `data` may be a list or a glob pattern.
 
     For the last two, `drafts` selects the `wrong` ones (the default), the `right` ones or `all`, by running the tests.
-    In HumanEvalFix and saved programs, a reference that fails its tests is dropped, and so is an example that the
-    reference fails. The task stays, and `metadata["flaws"]` says what was wrong.
+    In HumanEvalFix and saved programs, the reference is checked. If it fails the tests, it is dropped. If it fails an
+    example, that example is dropped. The task stays, and `metadata["flaws"]` says what was wrong.
 
     Except in your own file, the description moves into the draft's docstring where possible. Drafts of one problem
     count once in the statistics. Planted faults take these options:
 
     - `faults_per_problem` (4) is the number of drafts for each training problem.
-    - `validation` and `test` count tasks. The default is one for each problem.
+    - `validation` and `test` are the numbers of tasks in those splits. The default is one for each problem.
     - `validation_kinds` lists the kinds of fault used only in validation. The defaults are `wrong_initial_value`,
       `wrong_assignment`, `wrong_target`, `wrong_method`, `missing_clause`, `excess_clause` and `over_indented`. With
       `[]`, every split has every kind. A task's kind is in `metadata["kind"]`.

@@ -68,9 +68,10 @@ def repoqa(
 ) -> Splits:
     """RepoQA (Liu et al., 2024): find a described function, the needle, in a repository's code, and copy it.
 
-    All tasks are test tasks. A reply passes if its first function is closest to the right needle by BLEU, and reaches
-    `threshold`. The request's wording, the cutting of the context and the search for code blocks are our own, so scores
-    may differ from published ones. This env has not been run on the real data.
+    All tasks are test tasks. The reply's first function is compared by BLEU with each of the repository's needles. It
+    passes if the right needle scores highest, and at least `threshold`. The request's wording, the cutting of the
+    context and the search for code blocks are our own, so scores may differ from published ones. This env has not been
+    run on the real data.
 
     Args:
         data: Required. The file from the releases of `evalplus/repoqa_release` on GitHub.
@@ -186,15 +187,15 @@ def repobench(
     """RepoBench (Liu et al., 2023): write a file's next line, given snippets of other files.
 
     All tasks are test tasks. The reply's first line of code must match the reference once both are split on white
-    space. Edit similarity is also reported, using difflib. Unlike RepoBench, this env may cut the file itself to fit,
-    and has no date filter or CodeBLEU. It has not been run on the real data.
+    space. Edit similarity is also reported, using difflib. Unlike RepoBench, this env may shorten the file being
+    completed to fit `context`. It has no date filter or CodeBLEU. It has not been run on the real data.
 
     Args:
         data: A copy of `tianyang/repobench_python_v1.1` or its Java counterpart.
         language: `python` or `java`.
         subset: The Hub split: `cross_file_first`, `cross_file_random` or `in_file`.
         context: How many tokens of code to show. The other files are cut first.
-        levels: Keep only records of these full lengths, such as `[16k]`.
+        levels: Keep only records whose `level`, their length before any cut, is in this list.
         instruct: Ask for the line in a code fence. If false, use RepoBench's own prompt.
         tokenizer: As in `repoqa`.
     """
@@ -257,9 +258,9 @@ def swebench(data: str | None = None, results: str | None = None, errors_fail: b
     `predictions` folder. Run the harness on them, then run `compare` again with `results`. Until then the rollouts are
     `unjudged`. This has been tested only with a mock container.
 
-    The prompt shows code only if the record has a `text` field, as in `princeton-nlp/SWE-bench_oracle`. That set goes
-    beyond Verified, so give the harness `--dataset_name SWE-bench/SWE-bench` for it. A reply's diffs together make its
-    patch. An empty patch, or one that doesn't apply, gets the status `syntax_error`.
+    The prompt shows code only if the record has a `text` field, as in `princeton-nlp/SWE-bench_oracle`. That set has
+    tasks that SWE-bench Verified lacks, so give the harness `--dataset_name SWE-bench/SWE-bench` for it. A reply's
+    diffs together make its patch. An empty patch, or one that doesn't apply, gets the status `syntax_error`.
 
     Args:
         data: The default is `SWE-bench/SWE-bench_Verified`.

@@ -70,7 +70,7 @@ def code(
     - `tests` is one test or a list. A test is assert statements, a doctest, or a pytest or unittest file. Give a file
       as its text, or as a path from the data's folder. A test that could never fail is refused.
     - `setup` is optional code that runs after the answer and before the tests.
-    - `draft` and `examples` are as in `repair`. They are read only if `fields` names them, as in `{draft: draft}`.
+    - `draft` and `examples` are as in `repair`. To use them, set `fields`, as in `{draft: draft}`.
 
     Args:
         data: A file, folder or Hub id.
@@ -241,8 +241,8 @@ def math(
     r"""Your own maths problems, graded by their final answers.
 
     The field `answer` holds the final answer, or a worked solution that marks it with `####` or `\boxed`. In verl's
-    layout, `reward_model.ground_truth` is the answer. An answer with two readings is refused as unclear. Examples are
-    `14,16`, `1 250` and a spreadsheet's `2-Jan`. So is an answer of several lines.
+    layout, `reward_model.ground_truth` is the answer. An answer is refused as unclear if it has several lines or is
+    ambiguous, like `14,16`, `1 250` or a spreadsheet's `2-Jan`.
 
     Args:
         data: A file, folder or Hub id.

@@ -1,29 +1,27 @@
 """A reward is a function that scores a rollout. Training uses the weighted sum of the recipe's rewards.
 
-Each reward is also reported separately, under its `label` if it has one. With `weight: 0` it is only measured. Rewards
-are tried on up to 20 tasks before the backbone loads. Name your own as `file.py:function`, as `module:function`, or by
-an entry point in the group `anchordlm.rewards`.
+Each reward is also reported separately, under its `label` if it has one. With `weight: 0` it is only measured. To catch
+errors early, each reward is run on up to 20 tasks before the backbone loads. Name your own as `file.py:function`, as
+`module:function`, or by an entry point in the group `anchordlm.rewards`.
 
 **Arguments.** A reward takes `(task, anchors, text)`: the `Task`, the list of `Anchor`s as they were pinned, and the
 response or the hole's text, anchors included. If the first parameter is called `tasks`, it takes three lists and
 returns a list. It may be `async`.
 
 **Results.** Return a number, or `None` to leave the rollout out of the update. In a dict, `score` is the reward, and
-other numbers are reported as `NAME/KEY`. An exception or NaN stops the run at a checkpoint, and the same command
-resumes it. Keep rewards free of state, or a resumed run will differ from an unbroken one.
+other numbers are reported as `NAME/KEY`. If a reward raises or returns NaN, the run stops at a checkpoint. Repeat the
+command to resume it. Keep rewards free of state, or a resumed run will differ from an unbroken one.
 
-**Options.** A reward's `options` are passed as keywords. If you name a class, or a function that returns the reward, it
-is called once in each process with the options. Load any model there. An option that starts with `./` or `../` is a
-path from the recipe's folder.
+**Options.** A reward's `options` are passed as keywords. If your reward needs a model, name a class or a factory
+function that loads it. Each process calls that once with the options, and uses the result as the reward. An option that
+starts with `./` or `../` is a path from the recipe's folder.
 
 **Running code.** Rewards run outside the sandbox. Run model-written code only through `run_tests`, `run_all` or
-`verdicts` from `anchordlm.rewards`. `run_tests(task, text)` returns a status such as `"passed"`. The other two take
-lists, and grade in parallel. For tests of your own, pass `dataclasses.replace(task, tests=[...])`. `program` and
-`final_answer` extract an answer without running it.
+`verdicts` from `anchordlm.rewards`. For tests of your own, pass them `dataclasses.replace(task, tests=[...])`.
 
-**Tasks with no verdict.** A task without tests, an answer or a verifier has no verdict of right or wrong. Its total
-reward takes the place of success in the results. `tests`, `share_passed`, `success` and the `score` command refuse such
-tasks.
+**Tasks with no verdict.** A task without tests, an answer or a verifier has no verdict of right or wrong. The results
+then report the total reward instead of a success rate. `tests`, `share_passed`, `success` and the `score` command
+refuse such tasks.
 """
 
 from collections.abc import Sequence
@@ -69,8 +67,8 @@ def share_passed(
 ) -> list[float | None]:
     """Return the share of each task's tests that pass.
 
-    After three timeouts or crashes, the remaining tests count as failed. A wrong answer gets its edit similarity in
-    `repobench`, and its BLEU in `repoqa` if it is closest to the right function.
+    After three timeouts or crashes, the remaining tests count as failed. In the env `repobench`, a wrong answer scores
+    its edit similarity. In `repoqa`, it scores its BLEU if it is closest to the right function.
     """
     results = verdicts(tasks, texts)
     failed = [row for row, verdict in enumerate(results) if verdict.status is not Status.PASSED]
@@ -83,7 +81,8 @@ def share_passed(
 def syntax(task: Task, anchors: Sequence[Anchor], text: str) -> float | None:
     """Return 1 if the program compiles, and otherwise 0.
 
-    In maths and puzzles, the reply must mark a final answer. In the repository benchmarks, it must contain an answer.
+    In maths and puzzles, a reply gets 1 if it marks its final answer, as with `####`. In `repobench`, `repoqa` and
+    `swebench`, it gets 1 if it contains an answer, right or wrong.
     """
     source = program(task, text)
     if task.is_python:

@@ -1,24 +1,24 @@
-"""A constraint is a rule, a kind and a value, such as `avoid call sorted`. Every arm's prompt states it.
+"""A constraint has three parts. In `avoid call sorted`, the rule is `avoid`, the kind `call` and the value `sorted`.
 
-The rule is `min` or `max` for a length, and otherwise `use` or `avoid`. An empty answer or invalid Python meets no
-constraint.
+Every arm's prompt states the constraints. The rule is `min` or `max` for a length, and otherwise `use` or `avoid`. An
+empty answer or invalid Python meets no constraint.
 
 | Example | Holds when |
 |---|---|
 | `use construct while` | The Python construct occurs. |
-| `avoid call sorted` | No function or method of that name is called. `math.sqrt` names one more narrowly. |
+| `avoid call sorted` | No function or method of that name is called. A dotted name, such as `math.sqrt`, works too. |
 | `use name total` | The Python identifier occurs. |
 | `avoid phrase it is clear` | The phrase doesn't occur as whole words, in any case or spacing. |
 | `use lemma catch` | The word or an English inflection occurs, such as "caught" but not "catcher". |
 | `use json_keys city, country` | The reply is a JSON object with at least these keys, fenced or not. Only with `use`. |
 | `use format boxed` | The final answer is marked that way: `boxed`, `hashes` (`####`), `tags` or `sentence`. |
-| `max steps 4` | At most that many lines hold more than the final answer. |
+| `max steps 4` | The reasoning has at most that many lines, not counting a marked final answer. |
 | `max words 80`, `max characters 500` | The answer is at most that long. |
 | `min lines 3` | At least that many lines aren't blank. |
 
 The constructs are `class`, `comprehension`, `for`, `if`, `import`, `lambda`, `loop` (`for` or `while`), `recursion`
-(direct), `try`, `while`, `with` and `yield`. The first three kinds are checked on the syntax tree, so comments and
-strings don't count, but dead code does. Aliasing a function or passing it on, as in `map(sorted, rows)`, counts as
+(direct), `try`, `while`, `with` and `yield`. `construct`, `call` and `name` are checked on the syntax tree, so comments
+and strings don't count, but dead code does. Aliasing a function or passing it on, as in `map(sorted, rows)`, counts as
 calling it.
 """
 

@@ -5,9 +5,10 @@
 
 - A completion is text. It is a list of one message if the prompt is a chat, or if the type annotation asks for
   messages.
-- Columns keep their names and values, so a CSV file's are text. A task's `metadata`, `task_id`, `answer`, `reference`
-  and `tests` are columns too.
-- `completion_ids` include the end token. Replies from an endpoint have none.
+- Columns are passed unchanged, so values from a CSV file are strings. A task's `metadata`, `task_id`, `answer`,
+  `reference` and `tests` are columns too.
+- `completion_ids` include the end token. A model that is called over an API gives no token ids, so a reward that
+  requires them is refused there.
 - `None` or NaN adds nothing to the total. The rollout is left out if no reward has a value.
 - In evaluations, `trainer_state.global_step` is the run's last step, or 1 in `compare`.
 - Logged values are saved in the rollout's `extras`.

@@ -69,7 +69,7 @@ class SandboxedVerifier(ABC):
 
 
 def run_tests(task: Task, text: str) -> Status:
-    """Return the status of one answer."""
+    """Grade one answer, and return its `Status`, such as `"passed"`. Code runs in the sandbox."""
     return verdicts([task], [text])[0].status
 
 
@@ -84,7 +84,7 @@ def verdicts(
     """Return the verdicts of many answers, which are graded in parallel.
 
     With `every`, the tests go on after one fails, so that each verdict's `share` is complete. With `remember`, an
-    answer that was graded before isn't graded again. With `traced`, its `outputs` hold what `try_examples` reads.
+    answer that was graded before isn't graded again. `traced` is for internal use.
     """
     pairs = list(zip(tasks, texts, strict=True))
     keys = [_cache_key(*pair, every, traced) if remember else (row,) for row, pair in enumerate(pairs)]

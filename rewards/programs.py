@@ -7,12 +7,12 @@ is read as Markdown:
 - Code is taken from fences, or from `<answer>` or `<code>` tags. Failing that, unfenced code is used, and then inline
   code. Markup inside a string or comment is left alone.
 - A later definition replaces an earlier one, unless its block was cut off or it has no body.
-- Only the blocks that the tests need are kept. For a script, that is the last block that reads input, with the blocks
-  that it needs.
+- Only the blocks that the tests need are kept. If the task is a script that reads standard input, the last block that
+  reads input is kept, with the blocks that it needs.
 
-A continuation is appended to the task's starter code. A reply that restates the function keeps the starter's imports
-and helpers. Other missing imports are not supplied, except LeetCode's usual ones in `livecodebench`. Broken code is not
-repaired, except for a function's closing braces.
+A prompt may end in *starter* code, such as a function's signature. A reply that continues it is appended to it. A reply
+that restates the function keeps the starter's imports and helpers. Other missing imports are not supplied, except
+LeetCode's usual ones in `livecodebench`. Broken code is not repaired, except for a function's closing braces.
 
 In Python, top-level lines that only demonstrate the code, such as a `print` or an `assert`, are removed. An answer that
 then fails is tried again with them. A script keeps all its lines.

@@ -105,7 +105,7 @@ class Backbone:
     def logits(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         """Return logits of shape [batch, length, vocabulary]. Position i predicts token i, even in a shifted family.
 
-        A family with `causal_context` reads everything before the first mask causally.
+        In a family with `causal_context`, such as Nemotron, tokens before the first mask attend only to their left.
         """
         ids = torch.as_tensor(input_ids, device=self.device)
         mask = None if attention_mask is None else attention_mask.to(self.device)

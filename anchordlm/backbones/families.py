@@ -4,7 +4,7 @@
 checked in some of these ways:
 
 - *Logits* or *samples*: on a tiny random checkpoint in float32, ours match those of the makers' code.
-- *Layout*: a relabelled tiny checkpoint loads and attends as described.
+- *Layout*: a tiny checkpoint, renamed to look like the family's, loads and has the attention described.
 - *Files*: a published checkpoint's config, tensor names, size, special tokens and chat template were checked.
 
 A masked LM needs no family. ModernBERT and roberta-base were run on their real weights.
@@ -14,7 +14,8 @@ The family is recognised from config.json. Where configs are alike, the name of 
 
 With *shifted logits*, the output at position i - 1 predicts token i.
 
-Some families attend in blocks. **There an anchor can't steer earlier blocks**, and neither can the text after a hole.
+In a family that runs *in blocks*, a token sees only its own block and earlier ones. **So an anchor can't steer earlier
+blocks**, and neither can the text after a hole.
 `train-backbone` can't train these families.
 """
 
@@ -52,7 +53,8 @@ class Family:
         name: The family's name.
         stock_type: The transformers `model_type` that runs it, such as `llama`.
         model_type: The `model_type` in its config.json. Without one, the family must be chosen by name.
-        named: A regular expression that its hub id, folder name or `architectures` must also match.
+        named: A regular expression for telling apart families with one `model_type`. It is searched for in the hub id
+            or folder name, and in the config's `architectures`.
         config: A function from its config.json to the stock config's fields.
         requires: Values that its config must have, because the stock class can't vary them.
         keys: Renamings of its tensors, from regular expression to replacement.
@@ -249,9 +251,9 @@ LLADA2 = Family(
 )
 """LLaDA2.0, run as Glm4Moe in blocks of 32. Verified: logits, and files except the vocabulary and token ids.
 
-`llada2_1` is LLaDA2.1, which also edits tokens that it has set. It defaults to its makers' quality mode, and its
-samples match a copy of their sampler. Anchors are never edited. LLaDA2.2 is refused, because no stock class routes
-experts by block.
+`llada2_1` is LLaDA2.1, which also edits tokens that it has set. Its default thresholds are those of its makers'
+"quality mode". Its samples match a copy of their sampler. Anchors are never edited. LLaDA2.2 is refused, because no
+stock class routes experts by block.
 """
 
 DREAM = Family(
@@ -266,8 +268,8 @@ DREAM = Family(
 )
 """Dream-Coder and DiffuCoder, run as Qwen2 with full attention and shifted logits. Verified: logits and samples.
 
-`dream_v0` is Dream-v0, with a context of 2,048. Its files were checked too. `diffucoder_chat` is DiffuCoder's Instruct
-and cpGRPO, which get a chat template if they have none.
+`dream_v0` is Dream-v0, with a context of 2,048. Its files were checked too. `diffucoder_chat` runs DiffuCoder's
+Instruct and cpGRPO checkpoints, which get a chat template if they have none.
 """
 
 OPEN_DCODER = Family(
@@ -349,11 +351,11 @@ NEMOTRON = Family(
     causal_context=True,
     decoding=Decoding(length=256, block=32),
 )
-"""Nemotron-Labs-Diffusion, run as Ministral3. Verified: samples, against a copy of its sampler on the stock class.
+"""Nemotron-Labs-Diffusion, run as Ministral3. Verified: samples, with a copy of its makers' sampler run on Ministral3.
 
-It reads the prompt and finished blocks causally. Only the open block, of up to 32 tokens, attends both ways. A block's
-first step sets its first token as a causal LM would. We skip that step if the block holds an anchor or a hole's suffix,
-or has only one step.
+It reads the prompt and finished blocks causally. Only the block being filled, of up to 32 tokens, attends both ways.
+Each block's first token is predicted causally, in a step of its own. Blocks that hold an anchor or a hole's suffix, or
+get only one step, skip this.
 """
 
 DREAMON = replace(

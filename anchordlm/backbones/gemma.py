@@ -165,15 +165,15 @@ class DiffusionGemma(Architecture):
     """DiffusionGemma, run on transformers' own class. Verified: samples.
 
     It has no mask token. A causal encoder reads the prompt, and a decoder refines random tokens, 256 at a time. So
-    rollouts are random even at temperature 0, and an anchor can't steer an earlier canvas.
+    rollouts are random even at temperature 0. An anchor can't steer an earlier block of 256.
 
     The anchors are our own design. They are written into the decoder's input at every step, and no end token may
-    precede the last one. We end the prompt with an empty thought, so position 0 is the answer's first token.
+    precede the last one. We append an empty thinking section to the prompt, so position 0 is the answer's first token.
 
     `finetune` follows the makers' recipe, as TRL's example gives it. The router and the vision tower stay frozen. It
-    can't be quantized, compiled, sharded by FSDP, or used for anything that needs masks: revisers, `reinforce`, the
-    anchored objective and likelihoods. Weights that don't fit on one GPU are spread over several, which has not been
-    run on GPUs.
+    can't be quantized, compiled, sharded by FSDP, or used for anything that needs masks: revisers, `reinforce`,
+    `finetune.objective=anchored` or likelihoods. Weights that don't fit on one GPU are spread over several, which has
+    not been run on GPUs.
     """
 
     family: Family

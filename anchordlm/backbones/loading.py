@@ -45,15 +45,15 @@ def load_backbone(
     Args:
         name: The hub id or folder of a model, or of a LoRA adapter.
         device: By default a GPU, if there is one.
-        dtype: By default bfloat16 where the hardware supports it, and otherwise float32. On a CPU, a model under 512
-            wide stays in float32 unless you give "auto".
+        dtype: By default bfloat16 where the hardware supports it, and otherwise float32. On a CPU, a model with a
+            hidden size under 512 stays in float32. "auto" lowers that limit, and suits a model that you won't train.
         family: A `Family`, its name or `file.py:object`. By default it is recognised from the checkpoint.
         adapter: The hub id or folder of a LoRA adapter.
         chat: Whether prompts go through the chat template. By default the family decides. Give False for a base model
             that has inherited a template.
         revision: A branch, tag or commit on the hub. With an adapter, it is that of the base model.
-        quantize: "4bit" or "8bit" saves memory, and needs the extra `quantize`. "int8" or "fp8" also multiplies in 8
-            bits, and needs the extra `torchao`.
+        quantize: "4bit" and "8bit" save memory, and need `anchordlm[quantize]`. "int8" and "fp8" also run the matrix
+            multiplications in 8 bits, and need `anchordlm[torchao]`.
         compile: Whether to compile each layer, which pays only in a long job. "auto" compiles large dense models on a
             GPU.
         cuda_graphs: Whether to replay repeated passes as CUDA graphs. "auto" does so for small batches of a dense,

@@ -24,8 +24,8 @@ class Anchor:
     text: str
     """The text. Include the space before a word, which most tokenizers make part of its token."""
     position: int
-    """Where its first token goes, counted from 0 in the backbone's tokens. At the position -n, its last token is the
-    nth from the end, and the response can't end before it."""
+    """Where its first token goes, counted from 0 in the backbone's tokens. A negative position places its last token
+    instead, so -1 puts the anchor at the very end. The response then can't stop before the anchor."""
 
 
 def in_order(anchors: Iterable[Anchor]) -> list[Anchor]:
@@ -165,9 +165,9 @@ class Rollout:
     set_at: list[int]
     """For each token, the step that last set it, counted from 1. An anchor's tokens have 0."""
     forward_passes: int
-    """The backbone's passes, including those that move anchors or choose a length."""
+    """The backbone's forward passes, including any for `decoding.snap` or for choosing a hole's length."""
     trace: list[tuple[int, int, int]] | None = None
-    """With `trace=True`, each change as `(step, position, token)`. The mask token means that one was taken back."""
+    """With `trace=True`, each change as `(step, position, token)`. Masking a position again is a change too."""
     flops: int = field(default=0, compare=False)
     """The cost of those passes, as if this rollout were denoised alone."""
     score: float = field(default=0.0, compare=False)

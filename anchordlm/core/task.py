@@ -230,7 +230,7 @@ class Task:
         metadata: Any other data, for your rewards.
         language: `python`, `javascript`, `cpp`, `java`, `go`, `rust`, or `text` for prose.
         starter: Code in the prompt that ends in an unfinished function. A reply may continue or restate it.
-        harness: Python that runs before the tests, where the answer can't reach it.
+        harness: Helper code for the tests. It runs before them in their process, so the answer can't change it.
         cases: Tests given as inputs and outputs.
         answer: The right final answer.
         verifier: A function `(task, text)` that returns a bool or a `Verdict`. It runs outside the sandbox.
@@ -238,7 +238,7 @@ class Task:
         stop: A reply is graded up to the first of these strings.
         project: The files around a hole, set by `python_project`.
         columns: The original data row, for TRL and verl rewards.
-        row_number: That row's number, if it had no `task_id`.
+        row_number: The number of the data row, if that row had no `task_id`.
         draft: An answer for a reviser to start from.
         examples: Tests that a policy may run, in the form of `tests`. It never sees `tests` themselves.
     """

@@ -83,7 +83,7 @@ class Diffusion(ABC):
         codec: The backbone's codec, with its `tokenizer`, `vocab_size` and special tokens.
         objectives: The values of `finetune.objective` that it takes. The first is the default.
         decoding_keys: The fields of `Decoding` that it reads. Setting any other is an error.
-        has_masks: Whether its noise is a mask token. Revisers, `reinforce` and the ancestry probe need that.
+        has_masks: Whether its noise is a mask token. Revisers, `reinforce` and `anchordlm probe ancestry` need that.
     """
 
     objectives: tuple[str, ...] = ("custom",)
@@ -134,11 +134,11 @@ class Diffusion(ABC):
         """Return the terms of a batch's loss by name, each as a mean. They are logged and summed."""
 
     def loss_weights(self, anchor_weight: float, trains_weight_head: bool) -> dict[str, Any]:
-        """Return the weight of each term of the loss that doesn't count once, or None for one that is left out."""
+        """Return weights for the terms of `loss`, by name. A term's default weight is 1, and None leaves it out."""
         return {}
 
     def is_random(self, decoding: Decoding) -> bool:
-        """Return whether a row's result depends on its seed. If it doesn't, rows that differ only there are one."""
+        """Return whether results depend on the seed. If not, rows that differ only in seed are denoised once."""
         return True
 
     def collate(self, examples: Sequence[Any]) -> Any:
@@ -182,9 +182,9 @@ class Diffusion(ABC):
         return decoding.steps, decoding.block
 
     def first_pass(self, backbone: Backbone, starts: Sequence[Start]) -> list[States]:
-        """Return the states at each start's positions, before any step. By default the free ones hold masks.
+        """Run the backbone once on each canvas with its anchors pinned, and return the hidden states.
 
-        A scorer, snapping and the choice of a hole's length read these.
+        By default the other positions hold masks. A scorer, `decoding.snap` and the choice of a hole's length use this.
         """
         canvases, pins = zip(*starts, strict=True)
         batch, lengths = Batch(backbone, canvases, pins), np.array([canvas.length for canvas in canvases])

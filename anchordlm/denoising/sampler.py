@@ -61,11 +61,11 @@ def denoise(
         prompts: Strings or lists of chat messages to respond to, `Hole`s to fill, or `Task`s to answer.
         decoding: The sampler's settings. By default the backbone's own.
         anchors: A list of `Anchor`s for each prompt.
-        seed: One number, from which each row gets its own, or a list with one for each row.
+        seed: A list with a seed for each prompt, or one number from which those seeds are derived.
         batch_size: The most rows that are denoised at once. By default batches are sized to memory.
         trace: Whether each rollout lists every change to its canvas.
-        stop_early: Whether a row stops once all before its first end token is set. Its text is the same, and the masks
-            that are left become end tokens.
+        stop_early: Whether to stop a reply as soon as it has an end token with no masks before it. The text is the
+            same, and the remaining masks become end tokens.
 
     Returns:
         A list with a `Rollout` for each prompt, in order. A notebook shows it in colour.

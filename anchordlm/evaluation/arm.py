@@ -56,8 +56,9 @@ class Arm:
         description: The row's explanation in the report.
         borrows_anchors: Set it to get the policy's anchors in `self.policy_anchors[task.task_id]`. The row's cost then
             includes the policy's.
-        is_tuned: Set it if the arm reads validation tasks, so that `compare` knows when to run it again.
-        sees_all_tasks: Set it if one task's answer depends on the other held-out tasks, for the same reason.
+        is_tuned: Set it if the arm reads validation tasks. `compare` then runs it again if those tasks change.
+        sees_all_tasks: Set it if one task's answer depends on the other held-out tasks. `compare` then runs the whole
+            arm again if you add tasks.
 
     Examples:
         >>> class Opening(Arm):
@@ -135,7 +136,7 @@ class Arm:
         return [] if cls.is_builtin else [digests.code_digest(cls), env.fingerprint]
 
     def __init__(self, runner: ArmRunner) -> None:
-        """Every process builds the arm, and is then given its share of the tasks."""
+        """In a run with several processes, each one builds the arm and answers its own share of the tasks."""
         self.runner = runner
         self.borrowed: dict[str, Record] = {}
         if self.borrows_anchors:
@@ -170,7 +171,10 @@ class Arm:
         return ()
 
     def length(self, task: Task) -> int | None:
-        """Choose a length for a hole that has none. None lets the sampler choose; a borrower keeps the policy's."""
+        """Return a length for a hole of unknown length, or None to let the sampler choose.
+
+        With `borrows_anchors`, the default is the length that the policy chose.
+        """
         return self.borrowed[task.task_id]["length"] if self.borrowed else None
 
     def propose(self, tasks: Sequence[Task]) -> list[Proposal]:

@@ -57,7 +57,7 @@ def _needs_references(env: EnvSpec) -> str | None:
 
 
 class NoAnchor(Arm):
-    """Decodes with no anchor. If a task has a draft, that draft is the answer. Every other arm is tested against it."""
+    """Decodes with no anchor, or returns the task's draft if it has one. All other arms are compared with this one."""
 
     name, description = BASELINE, "no anchor"
     question = "It is the baseline."
@@ -81,7 +81,7 @@ class NoAnchor(Arm):
 class FullSteps(Arm):
     """Decodes with no anchor and one token a step, to show what more steps would gain. It costs a pass for each token.
 
-    DiffusionGemma uses its own limit on steps.
+    DiffusionGemma instead takes its default number of steps.
     """
 
     name, description = "none_full", "no anchor, one token a step"
@@ -100,8 +100,8 @@ class FullSteps(Arm):
 class MatchedCompute(Arm):
     """Decodes with no anchor, and with enough extra steps to match the policy's FLOPs.
 
-    It shows whether the policy wins by compute alone. A rollout can't use more than one step for each token, and the
-    report says if the arm falls short.
+    It shows whether the policy wins by compute alone. Steps are limited to one for each token, and the report says if
+    that leaves it with fewer FLOPs.
     """
 
     name, description = "none_matched", "no anchor, with the policy's compute"
@@ -166,7 +166,7 @@ class WarmStartPolicy(TrainedPolicy):
 
 
 class Shuffled(Arm):
-    """Pins the policy's anchors for another task, to show whether an anchor must suit its task."""
+    """Gives each task another task's anchors from the policy, to show whether an anchor must suit its task."""
 
     name, description = "shuffled", "another task's anchor"
     question = "Does the anchor's content matter?"

@@ -108,11 +108,12 @@ class TunedArm(Arm, ABC):
 class TunedDecoding(TunedArm):
     """Decodes with no anchor and tuned settings, to show whether better decoding would do as well.
 
-    It has the steps of `none_matched`. It tries the recipe's decoding and 13 others at temperature 0. Those vary the
-    order, the schedule (`even` or `adaptive`) and the threshold (0.95 or 0.8). A backbone that predicts anchor weights
-    adds three more. DiffusionGemma tries entropy bounds and temperatures instead.
+    It has the steps of `none_matched`. On validation tasks, it picks the best of the recipe's decoding and 13 others at
+    temperature 0. Those vary the order, the schedule (`even` or `adaptive`) and the threshold (0.95 or 0.8). If the
+    backbone supports `order: anchor_weights`, three more use that. DiffusionGemma tries entropy bounds and temperatures
+    instead.
 
-    Beside a reviser, each candidate's steps and threshold are raised until it uses the policy's mean passes.
+    If the policy is a reviser, steps and thresholds are raised until each decoding uses as many passes as the policy.
     """
 
     name, description = "none_tuned", "no anchor, with the best decoding for the policy's compute"
@@ -192,9 +193,9 @@ def with_choice(engine: RolloutEngine, choice: Choice) -> RolloutEngine:
 class BestOfN(TunedDecoding):
     """Splits the policy's compute among several unanchored samples, to show whether sampling would do as well.
 
-    It keeps the sample with the highest `Rollout.score`, or tests the samples in turn if the task has examples. On a
-    draft, it samples everything after the tested function's docstring. It is tuned over 2, 4 or 8 samples, as far as
-    the steps allow, and temperatures of 0.2, 0.6 and 1.
+    It keeps the sample with the highest `Rollout.score`, or tests the samples in turn if the task has examples. Given a
+    draft, it rewrites everything after the tested function's docstring. On validation tasks, it tunes the temperature
+    (0.2, 0.6 or 1) and the number of samples (2, 4 or 8, if there are enough steps).
     """
 
     name, description = "best_of_n", "no anchor, the likeliest of several samples that share the policy's compute"
@@ -245,10 +246,10 @@ class BestOfN(TunedDecoding):
 
 
 class Resample(TunedDecoding):
-    """Samples whole new answers until one is sound, to show whether starting again would do as well as revising.
+    """Samples new answers until one passes the reviser's checks, to show whether starting again would do as well.
 
-    It runs only beside a reviser of the backbone's own drafts. It is tuned over decodings, and over temperatures from
-    0.1 to 0.8. Its tries are halved until it is within the policy's mean passes.
+    It runs only if the policy is a reviser and the tasks have no drafts. On validation tasks, it tunes the decoding and
+    the temperature (0.1 to 0.8). It gets fewer tries if it would otherwise use more passes than the policy.
     """
 
     name, description = "resample", "no anchor, and sampling again until an answer passes the policy's free checks"
@@ -289,9 +290,9 @@ class Resample(TunedDecoding):
 class RandomSpans(TunedArm):
     """Has the backbone rewrite random spans of a draft, to show whether the spans must be chosen.
 
-    It favours the lines that failed examples ran. It writes edits until it has used the policy's mean passes, and tries
-    them in order of lint and `Rollout.score`. It is tuned over the span: up to 1, 2 or 4 words, a line, or the rest of
-    the draft.
+    It favours lines that ran in a failing example, and uses as many passes as the policy. Edits are tested in order of
+    `Rollout.score`, less a penalty for lint errors. It tunes the span's size: up to 1, 2 or 4 words, a line, or
+    the rest of the draft.
     """
 
     name, description = "random_spans", "random spans of the draft, written again by the backbone"
@@ -320,8 +321,8 @@ class RandomSpans(TunedArm):
 class Mutations(TunedArm):
     """Tries small rule-based changes to a Python draft, to show whether a model is needed.
 
-    The changes are those with which the env `repair` plants faults, and they cost no passes. It is tuned over their
-    order: at random, by suspicious lines, by lint, or by how often each kind repairs a training draft.
+    The changes are those with which the env `repair` plants faults, and they cost no passes. It tunes their order:
+    random, or ranked by failing lines, lint errors, or how often each kind repairs a training draft.
     """
 
     name, description = "mutations", "a search over small changes to the draft, with no model"
@@ -380,7 +381,7 @@ class FixedLength(TunedArm):
 class Untrained(TunedArm):
     """Chooses from the policy's menu by a fixed rule, to show whether the choice must be learned.
 
-    It is tuned over all the rules of a scorer, composer or reviser. It pays for the menu as the policy does.
+    On validation tasks, it picks the best rule of a scorer, composer or reviser. Its cost includes building the menu.
     """
 
     name, description = "untrained", "the best fixed rule over the policy's choices"
@@ -411,8 +412,8 @@ class Untrained(TunedArm):
 class Fixed(TunedArm):
     """Pins the same tuned anchor for every task, to show whether a policy is needed.
 
-    Up to half of its candidates are the policy's commonest anchors. The rest are common spans of the training
-    references or, for tasks with no references and no verdict, of the backbone's answers.
+    On validation tasks, it picks the best of the policy's commonest anchors and common spans of the training
+    references. If tasks have no references, tests or answers, the spans come from the backbone's replies.
     """
 
     name, description = "fixed", "the best single anchor"

@@ -105,7 +105,7 @@ class Policy(ABC):
         model: The policy's causal LM, or a `PeftModel` around one. It is None for a policy that has none.
         tokenizer: That model's tokenizer.
         card: What the policy was trained from, and for which backbone.
-        training_tasks: Digests of the tasks that it has learned from.
+        training_tasks: Hashes of the tasks that it has learned from.
     """
 
     model: Any = None
@@ -128,7 +128,7 @@ class Policy(ABC):
             decoding: How the backbone denoises. Unset keys take the backbone's recommended values.
             tokenizer: By default the model's own.
             **settings: Keys of a recipe's `policy` section, such as `kind`, `lora` and `max_tokens`. The default kind
-                is `writer`, or `guesser` if you give `guesses`.
+                is `writer`. Setting the key `guesses` makes it `guesser`.
 
         Returns:
             A `Policy`. Give its `model` and `tokenizer` to TRL's trainers, and then `save` it.

@@ -31,7 +31,7 @@ _FORMAT_OPENINGS = {"boxed": "\\boxed{", "hashes": "####", "sentence": "The answ
 
 
 class PromptView:
-    """What a scorer's source of candidates may know about a prompt, and ask of the backbone.
+    """The first argument of a scorer's source of candidates. It holds a prompt, and can run the backbone on it.
 
     A source is a function that takes a view and its own options, and returns `Candidate`s. Those that break the limits
     are left off the menu. The view holds no reference and no tests. Its passes count in the policy's cost.
@@ -70,7 +70,7 @@ class PromptView:
 
     @cached_property
     def confidences(self) -> dict[int, float]:
-        """The mean top probability on the empty canvas, by length."""
+        """For each possible length, the mean probability of the backbone's top tokens when all are masked."""
         self.forward_stats([Candidate(length=length) for length in self.lengths])
         return self._shared.confidences[self.prompt]
 
@@ -136,7 +136,7 @@ def lengths(view: PromptView) -> Iterator[Candidate]:
 
 
 def guesses(view: PromptView, count: PositiveInt = _GUESSES) -> Iterator[Candidate]:
-    """Offer the likeliest guesses of `policy.model` at a hole. Each gives a length and its most surprising spans.
+    """Offer the guesses of `policy.model` at a hole, each as a length and the spans that the backbone least expects.
 
     Args:
         count: How many guesses to offer.
@@ -196,7 +196,7 @@ def required_text(constraint: Constraint) -> str:
 
 
 def closings(view: PromptView, texts: Sequence[str] = (")", ":", "]", "):")) -> Iterator[Candidate]:
-    """Offer texts at the end of a hole.
+    """Offer anchors that end a hole, such as a closing bracket.
 
     Args:
         texts: The texts to offer.
@@ -209,12 +209,13 @@ def closings(view: PromptView, texts: Sequence[str] = (")", ":", "]", "):")) -> 
 def templates(
     view: PromptView, texts: Sequence[str] = (), places: PositiveInt = 2, anchors: Sequence[Template] = ()
 ) -> Iterator[Candidate]:
-    """Offer your own texts and templates.
+    """Offer your own texts and anchors.
 
     Args:
         texts: Texts to offer where the backbone finds them likeliest.
         places: How many positions to offer for each text.
-        anchors: Templates to offer unchanged, whatever the limits on anchors. The recipe's `templates` replace them.
+        anchors: Fixed anchors, each with its text and position. They may exceed the policy's limits. A recipe's
+            `templates` section overrides this option.
     """
     yield from (Candidate([anchor]) for text in texts for anchor in view.places(text, places))
     yield from (Candidate(anchors_of(template), ignores_limits=True) for template in anchors)

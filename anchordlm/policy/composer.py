@@ -166,9 +166,9 @@ def _unstated(given: Prompt | Task) -> Prompt | Task:
 class ComposerPolicy(SamplingPolicy):
     """A small network that pins everything a task's constraints require. Choose it for several words or JSON keys.
 
-    It places the anchors from left to right. Each move chooses the next item, its form and the gap before it. The four
-    best moves get one pass of the backbone each, and the network picks one of them. So k anchors cost at most 1 + 4k
-    passes. The last move chooses where the text ends.
+    It places the anchors from left to right. Each move chooses the next word or key, its spelling, and how many masks
+    come before it. The four best moves get one pass of the backbone each, and the network picks one of them. So k
+    anchors cost at most 1 + 4k passes. The last move chooses where the text ends.
 
     - For `use lemma catch`, it pins the word, or an English inflection that is a single token.
     - For `use json_keys city, country`, it pins the keys and the punctuation, with a gap for each value. The backbone

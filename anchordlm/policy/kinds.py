@@ -26,8 +26,8 @@ class PolicyKind(ABC):
     """Defines what a policy's causal LM reads, and how the text that it writes becomes anchors.
 
     Subclass it, define `write` and `parse`, and name the class in `policy.kind` as `file.py:Class`. The limits on
-    anchors are checked for you. A saved policy runs that file from its full path, so keep the file in place or export
-    the policy.
+    anchors are checked for you. A saved policy imports that file by its absolute path. Leave the file in place, or run
+    `anchordlm export` to bundle it with the policy.
 
     Attributes:
         learns_answers: Set it to have the warm start teach whole answers, through `write_answer`, instead of spans.
@@ -69,7 +69,7 @@ class PolicyKind(ABC):
     def token_budget(self, prompt: Prompt, length: int) -> int:
         """Return the most tokens that the policy may write.
 
-        In the policy's tokenizer, and with JSON's escapes, a span may take three times its tokens in the backbone's.
+        The default allows three of the policy's tokens for each token of an anchor, and a few more for its position.
         """
         return self.limits.max_anchors * (3 * self.limits.max_tokens + 8) + 1
 
@@ -120,15 +120,15 @@ class Writer(PolicyKind):
     """A causal LM that writes each anchor with its position. Choose it when a model should compose the anchor's text.
 
     It reads the prompt, with no chat template, and then the line `Anchors:`. It writes `no anchor`, or anchors such as
-    `@12 "while"`. Other text is invalid, and is rolled out with no anchor. With a `policy.model`, it is the default
-    wherever a guesser doesn't apply.
+    `@12 "while"`. Other text is invalid, and is rolled out with no anchor. If you set `policy.model`, the default kind
+    is a writer, except in the case described under `guesser`.
 
-    The warm start is rejection sampling and then supervised training. The backbone answers training tasks with no
-    anchor and with random spans of their references, and the writer is taught the choices with the highest reward.
-    Without references, the spans come from the backbone's own answers. TRL's `GRPOTrainer` then trains it.
+    In the warm start, the backbone answers each training task several times: with no anchor, and with random spans of
+    the reference pinned. The writer is fine-tuned on the choices with the highest reward. Without references, the spans
+    come from the backbone's own answers. TRL's `GRPOTrainer` then trains it.
 
-    A writer never sees the backbone's answer, so it must learn where text belongs in the backbone's tokens. The format
-    and the warm start are our own design.
+    A writer must choose positions, counted in the backbone's tokens, without seeing the answer. The format and the warm
+    start are our own design.
     """
 
     def write(self, anchors: Sequence[Anchor]) -> str:
@@ -145,13 +145,13 @@ class Guesser(Writer):
     2. Guesses of the wrong length are dropped. A hole of unknown length takes the length of the likeliest guess.
        Guesses that meet the task's constraints are preferred. No test is run.
     3. One pass of the backbone helps to rank the guesses.
-    4. The span of the best guess that most surprises the backbone is pinned. If the backbone would have written the
-       same text, nothing is pinned.
+    4. From the best guess, it pins the span that the backbone finds least likely. If the backbone would have written
+       the same text, nothing is pinned.
 
-    It is the default with a `policy.model` if every task is a hole, the tasks have tests or references, and
-    `policy.grid` is 1. The warm start teaches the references' fillings. In GRPO, most sampled guesses have the wrong
-    length and are invalid. Its positions are exact, so leave `decoding.snap` off. Its model needs full attention in
-    every layer. The method is our own design.
+    It is the default if you set `policy.model`, leave `policy.grid` at 1, and have only holes, with tests or
+    references. The warm start teaches the references' fillings. Most guesses that GRPO samples have the wrong length,
+    and so count as invalid. Leave `decoding.snap` off, since it would move anchors that are already in place. Its model
+    needs full attention in every layer. The method is our own design.
     """
 
     learns_answers = True

@@ -67,7 +67,7 @@ def load_policy(
         trainable: Whether a LoRA adapter will be trained further.
         backbone: A hub id or folder to replace the policy's `backbone`. Give it if that has moved or been retrained.
         revision: A branch, tag or commit of the hub id.
-        trust_remote_code: Whether a policy from the hub may run its own kind, source of candidates or family.
+        trust_remote_code: Whether a policy from the hub may run Python code that comes with it, such as a custom kind.
 
     Returns:
         A `Policy`, with the `backbone`, `backbone_options` and `decoding` that it was trained for.

@@ -153,19 +153,19 @@ def _fitted_rules(features: Tensor, centred: Tensor) -> Tensor:
 class ScorerPolicy(SamplingPolicy):
     """A small network that picks from a menu of candidate anchors. Choose it to train quickly from a reward alone.
 
-    It is the default when there is no `policy.model`. The sources in `policy.scorer.menu` fill the menu, which always
-    includes "no anchor". Every choice is valid, so there is no format to learn. The scorer can pin only what a source
-    offers.
+    It is the default when there is no `policy.model`. A *source* is a function that offers candidates, and
+    `policy.scorer.menu` lists the sources to use. "No anchor" is always on the menu. Every choice is valid, so there is
+    no format to learn. The scorer can pin only what a source offers.
 
     Each choice costs one pass of the backbone, and a menu holds at most 256 anchored choices. The network reads the
     backbone's confidence and hidden states in that pass. At a hole in Python it also reads lint findings. A scorer that
-    reads hidden states fits only backbones of the same width.
+    reads hidden states works only with backbones of the same hidden size.
 
     For its warm start, it takes the best of 14 fixed rules on 256 training tasks. One such rule is "take the most
     confident choice". GRPO then learns what to add to that rule's scores. TRL's options don't apply.
 
-    A `policy.model` only supplies the source `guesses`. It stays frozen, unless `policy.lora` gives it a guesser's warm
-    start. The method is our own design.
+    Only the source `guesses` uses `policy.model`. That model stays frozen, unless you set `policy.lora` to fine-tune it
+    on the references first. The method is our own design.
     """
 
     network: Scorer  # a new policy has none until its trainer fits one to the training tasks' menus

@@ -49,7 +49,8 @@ def anchor_dataset(
     Args:
         backbone: The frozen backbone, in whose tokens a hole's length is counted.
         policy: The policy that is trained.
-        tasks: `Task`s; or bare strings, chats, `Hole`s or a data set's rows, which become tasks with no verdict.
+        tasks: A list of `Task`s. You can also give strings, chats, `Hole`s or a data set's rows. Those have no tests,
+            so only your rewards judge them.
         demonstrations: If above 0, the data set has this many rows for a supervised warm start, which teaches a new
             policy its format. Their anchors are random spans of the references, or else of the backbone's drafts.
         seed: The seed of the demonstrations.
@@ -98,7 +99,8 @@ def _by_id(tasks: Sequence[Task]) -> dict[str, Task]:
 class AnchorReward:
     """A reward for TRL's `GRPOTrainer`: read each completion as anchors, denoise around them, and score the result.
 
-    A group shares its denoising noise. The reward keeps no state, so a resumed run matches an unbroken one.
+    All completions in a GRPO group are denoised with the same seed. The reward keeps no state, so a resumed run matches
+    an unbroken one.
 
     Warm the policy up first, on `anchor_dataset`'s demonstrations. Otherwise it writes no valid anchor, and GRPO learns
     nothing. In `GRPOConfig`, set `disable_dropout=True`, so that the policy is updated as it was sampled. Keep
@@ -109,10 +111,10 @@ class AnchorReward:
     Args:
         backbone: The frozen backbone, from `load_backbone`.
         policy: The policy that is trained. Its kind, limits and decoding are used.
-        tasks: All that were given to `anchor_dataset`, for training and for evaluation.
-        rewards: One reward or a list. Each is a function, a name as in a recipe, or a mapping with that as its `name`,
-            and a `weight`, `options` or `label`. A function takes `(task, anchors, text)`, or is written for TRL or
-            verl; its completions are then the backbone's texts, and it gets the data set's columns.
+        tasks: Every task that you gave to `anchor_dataset`, for training or for evaluation.
+        rewards: One reward or a list. Each is a function, a name, or a mapping as in a recipe, such as
+            `{"name": my_reward, "weight": 0.5}`. A function takes `(task, anchors, text)`, or is written for TRL or
+            verl. One for TRL or verl gets the backbone's texts as its completions, and the data set's columns.
         invalid_penalty: Taken off the reward of a proposal that can't be pinned, which is rolled out with no anchor.
         seed: The seed of the denoising noise.
         batch_size: The most rows that are denoised at once. By default batches are sized to memory.

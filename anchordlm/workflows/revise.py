@@ -40,7 +40,8 @@ def revise(
     """Revise each task's draft, by having the frozen backbone rewrite some of its spans.
 
     A draft that passes its `examples` and meets its constraints is kept. Otherwise edits are tested until one passes.
-    The last edit is returned untested, so it may be wrong. A task's `tests` are never read.
+    When the tries run out, one more edit is returned untested, if it compiles. So the result may be wrong. A task's
+    `tests` are never read.
 
     Args:
         backbone: A backbone with masks, from `load_backbone`.

@@ -25,17 +25,17 @@ from anchordlm.workflows.tracking import Trackers
 
 @own_modules.frozen()
 def train(recipe: Source, out: str | Path) -> dict[str, Any]:
-    """Train an anchor policy, evaluate it against its controls, and write the report.
+    """Train an anchor policy, compare it with the other arms, and write the report.
 
-    With a `finetune` section the backbone is trained first, and with `alongside` between rounds of GRPO too.
-    With `seeds`, each seed is a whole run in `out/seed-N`, and the results in `out` pool them.
+    A `finetune` section trains the backbone first. An `alongside` section trains it between rounds of GRPO. With
+    `seeds`, each seed is a whole run in `out/seed-N`, and the results in `out` pool them.
 
-    A second call with the same arguments resumes the run. On a finished run, more `grpo.steps` extend it, and other or
-    edited `rewards` grade its saved rollouts again.
+    A second call with the same arguments resumes the run. To extend a finished run, raise `grpo.steps`. If you change a
+    finished run's `rewards`, its saved rollouts are graded again.
 
     Trackers in `logging.report_to` get the training curves. TensorBoard and W&B also get the evaluation, under names
-    such as `eval/test/policy/success_rate`. It is sent again only if it changes. Each seed has its own tracker run, and
-    so do the pooled results. If you have opened a W&B run, it is used and left open.
+    such as `eval/test/policy/success_rate`. It is sent again only if it changes. Each seed is logged as a separate run,
+    and the pooled results as one more. If you have opened a W&B run, it is used and left open.
 
     Args:
         recipe: A recipe from `load_recipe`, or the name, path or dict that it takes.
@@ -103,15 +103,16 @@ def train_backbone(recipe: Source, out: str | Path) -> Path:
     """Train a backbone, with no policy. A second call with the same arguments resumes the run.
 
     A `finetune` section trains it on examples, and a `reinforce` section then trains it on the rewards. With a
-    `measures` section, its scores on held-out data are written to measures.json. An `acot` section trains left-to-right
-    models instead, and compares them in `out/comparison`.
+    `measures` section, its scores on held-out data are written to measures.json. An `acot` section (anchored chain of
+    thought) trains no diffusion LM. It trains a left-to-right model by each of several methods, and compares them in
+    `out/comparison`.
 
     Args:
         recipe: As for `train`, with a `finetune`, `reinforce` or `acot` section.
         out: The run's folder. It must be new, empty, or this same run's.
 
     Returns:
-        The folder that `load_backbone` takes or, with `acot`, that of a left-to-right model.
+        The trained backbone's folder, for `load_backbone`. With `acot`, the folder holds a left-to-right model.
 
     Raises:
         InputError: The recipe has none of those sections, has `seeds` or `alongside`, or can't be used.

@@ -45,13 +45,13 @@ def python_project(
     """Your own Python project. Each tested function becomes a hole, graded by the project's tests.
 
     A function is a task if a doctest covers it, or if a pytest test runs it and the test code names it. The prompt
-    shows the function with the imports, constants and helpers that it uses from its file. Doctests are hidden. No
-    prompt shows another split's answer, and files stay in one split where the shares allow it.
+    shows the function with the imports, constants and helpers that it uses from its file. Doctests are hidden. A prompt
+    never shows a function from another split. A file's functions share a split, if the splits' sizes allow it.
 
     pytest runs in the sandbox, with your conftests and settings. By default it collects `test_*.py`, `*_test.py`,
     `test.py` and `tests.py`. Options for plug-ins that aren't loaded, such as `--cov`, are ignored. Install the
     project's dependencies beside `anchordlm`. Tests can't read the project's data files. A task's id is `PATH::NAME`,
-    with `:N` added for a line.
+    or `PATH::NAME:N` for the function's Nth line.
 
     Loading runs every test, which can take hours in a large project. It leaves out tests that fail, are skipped or
     can't fail. It also leaves out holes that pass when empty, holes with over 1,000 tests, and the holes of files over

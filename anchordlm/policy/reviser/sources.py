@@ -1,8 +1,8 @@
 """The sources of a reviser's menu. Each offers edits of one sort.
 
-`words`, `deletions` and `lengths` make small edits, and are the default where tasks have drafts. Their text is written
-as they are offered, so the reviser sees each result before it chooses. `lines` and `tails` make large edits, and are
-the default otherwise. They cost nothing to offer, and the sampler writes only the one that is chosen.
+`words`, `deletions` and `lengths` make small edits, and are the default where tasks have drafts. The reviser sees the
+new text of each such edit before it chooses. `lines` and `tails` make large edits, and are the default otherwise. They
+cost nothing to offer, and the sampler writes only the one that is chosen.
 """
 
 import re
@@ -63,7 +63,8 @@ def words(view: DraftView, decoding: Decoding) -> Iterator[Offer]:
 def deleted(view: DraftView, decoding: Decoding) -> Iterator[Offer]:
     """Offer deletions.
 
-    It can delete part of a line, a call around its argument, a line with its block, a block's first line or an indent.
+    It can delete part of a line, a line with its block, a block's first line or an indent. It can also turn `f(x)` into
+    `x`.
     """
 
     def offer(sort: str, spans: Sequence[tuple[int, int]]) -> Offer:
@@ -90,7 +91,7 @@ def deleted(view: DraftView, decoding: Decoding) -> Iterator[Offer]:
 
 
 def lengths(views: Sequence[DraftView], decoding: Decoding) -> list[list[Offer]]:
-    """Offer longer or shorter text where the models have the most doubt. This costs up to 8 more passes.
+    """Offer longer or shorter replacements for the draft's least likely words. This costs up to 8 more passes.
 
     It also offers to wrap a value in a call, and to add an import after a `NameError`.
     """
