@@ -10,7 +10,8 @@ env:
   test_share: 0.3  # held out for the final table; tasks with the same "problem" column stay together
   validation_share: 0.15  # held out to choose the best checkpoint
 
-# The frozen model. This one suits a CPU, but it writes only short phrases well.
+# The frozen model. This one suits a CPU, but it writes only short phrases, and it doesn't follow instructions well.
+# It does best when the prompt begins the sentence.
 backbone:
   model: answerdotai/ModernBERT-base
 decoding:
@@ -24,8 +25,17 @@ policy:
   lora: {rank: 16}
   max_tokens: 3  # in an anchor
 
-# Training has two stages. The warm start imitates the best spans of the backbone's own drafts.
-warm_start: {steps: 60, batch_size: 8, learning_rate: 3e-3, search_tasks: 100, search_spans: 3, draft_steps: 6}
+# Training has two stages. The warm start samples replies, and teaches the policy the spans that earn the most reward.
+warm_start:
+  source: rollouts
+  draft_tasks: 40
+  draft_samples: 8  # replies for each task; raise this if your reward is rarely earned
+  draft_temperature: 1.0
+  draft_steps: 6
+  search_spans: 6
+  steps: 60
+  batch_size: 8
+  learning_rate: 3e-3
 # GRPO, a kind of reinforcement learning, then raises the reward.
 grpo:
   steps: 40  # raise this if the reward is still rising at the end

@@ -10,7 +10,7 @@ SIGNS = {
 
 
 def reward(completions, topic, **kwargs):
-    """Return a number for each completion. Higher is better.
+    """Return a number for each completion. Higher is better. Partial credit helps the policy to learn.
 
     A completion is a string or, if the prompt is a chat, a list with one message.
     `prompts` and each column of tasks.jsonl, such as `topic`, arrive as lists.
