@@ -41,7 +41,7 @@ class ShippedRecipe:
 
 def shipped_recipes() -> list[ShippedRecipe]:
     """Return every shipped recipe, grouped by command. In each group, the best ones to start from come first."""
-    return sorted((_read_head(name, path) for name, path in loading.shipped_recipes().items()), key=_rank)
+    return sorted((_read_head(name, path) for name, path in loading.shipped_paths().items()), key=_rank)
 
 
 def _read_head(name: str, path: Path) -> ShippedRecipe:

@@ -49,7 +49,7 @@ _PLUGIN_KEYS = (
 _SHORT_FORMS = {"envs": "name", "backbones": "model", "policies": "folder", "rewards": "name"}
 
 
-def shipped_recipes() -> dict[str, Path]:
+def shipped_paths() -> dict[str, Path]:
     return {
         Path(item.name).stem: Path(str(item))
         for item in files("anchordlm.configs").iterdir()
@@ -190,7 +190,7 @@ def _extended(parent: Fields, child: Fields) -> Fields:
 
 def _find(name: str | Path, folder: Path) -> Path:
     """Look for a recipe in the folder, then among the shipped ones, and then in the current folder."""
-    path, shipped = Path(name).expanduser(), shipped_recipes()
+    path, shipped = Path(name).expanduser(), shipped_paths()
     for candidate in (folder / path, shipped.get(str(name), path), path):
         if candidate.is_file():
             return candidate

@@ -140,7 +140,7 @@ class RunStore(Store):
         if differences:
             raise InputError(
                 f"{folder} holds another run: {'; '.join(differences[:3])}. Choose another --out, or go on with that "
-                f"run by giving {folder / 'recipe.yaml'} as the recipe."
+                f"run by giving {folder / 'recipe.yaml'} as the recipe, with no overrides."
             )
 
     def _check_edits(self, plan: BasePlan, stored: RunIdentity) -> None:

@@ -9,7 +9,7 @@ from anchordlm.recipes.comparison import Comparison
 
 def test_every_recipe_is_listed_with_the_command_and_the_device_that_its_settings_need():
     recipes = shipped_recipes()
-    assert sorted(recipe.name for recipe in recipes) == sorted(loading.shipped_recipes())
+    assert sorted(recipe.name for recipe in recipes) == sorted(loading.shipped_paths())
     assert recipes[0].name == "quickstart"
     for recipe in recipes:
         settings = loading.load_any(recipe.name, [])
@@ -29,6 +29,6 @@ def test_the_listing_fits_the_terminal_and_cuts_nothing(width):
 
 def test_a_file_with_no_head_is_named(tmp_path, monkeypatch):
     (tmp_path / "new.yaml").write_text("# Purpose: Nothing else is said.\nseed: 0\n")
-    monkeypatch.setattr(loading, "shipped_recipes", lambda: {"new": tmp_path / "new.yaml"})
+    monkeypatch.setattr(loading, "shipped_paths", lambda: {"new": tmp_path / "new.yaml"})
     with pytest.raises(ValueError, match=r"new\.yaml must begin with four comment lines"):
         shipped_recipes()

@@ -7,14 +7,14 @@ import yaml
 from trl import GRPOConfig
 
 from anchordlm import Decoding, InputError, Recipe, load_comparison, load_recipe, rewards
-from anchordlm.recipes.loading import load_any, shipped_recipes
+from anchordlm.recipes.loading import load_any, shipped_paths
 
 PLAIN = "env: {name: generated}\nbackbone: {model: some/model}\n"
 
 
 def test_shipped_recipes_load_by_name():
     assert load_recipe("mbpp_guesser_cpu").policy.lora.rank == 16
-    assert all(load_any(name, []) == load_any(path, []) for name, path in shipped_recipes().items())
+    assert all(load_any(name, []) == load_any(path, []) for name, path in shipped_paths().items())
 
 
 def test_overrides():

@@ -8,7 +8,7 @@ import yaml
 
 from anchordlm import InputError, load_comparison, load_recipe, train_backbone
 from anchordlm.recipes.checks import unused_keys
-from anchordlm.recipes.loading import apply_overrides, load_any, shipped_recipes
+from anchordlm.recipes.loading import apply_overrides, load_any, shipped_paths
 
 BASE = {"env": {"name": "generated"}, "backbone": {"model": "scratch"}, "finetune": {}, "policy": {"model": "scratch"}}
 PRETRAINED = "backbone.model=org/model"
@@ -79,6 +79,6 @@ def test_an_adapter_that_is_trained_further_keeps_its_rank(model_folder, tmp_pat
         train_backbone(load_recipe(recipe, [f"backbone.model={folder}", "finetune.lora.rank=4"]), tmp_path / "second")
 
 
-@pytest.mark.parametrize("name", shipped_recipes())
+@pytest.mark.parametrize("name", shipped_paths())
 def test_a_shipped_recipe_uses_all_its_keys(name):
     assert unused_keys(load_any(name, [])) == []

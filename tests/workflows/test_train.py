@@ -15,13 +15,13 @@ from typer.testing import CliRunner
 
 from anchordlm import InputError, load_backbone, load_policy, load_recipe, load_results, train
 from anchordlm.cli import app
-from anchordlm.recipes.loading import shipped_recipes
+from anchordlm.recipes.loading import shipped_paths
 
 EXAMPLE = Path(__file__).parents[2] / "examples/own_tasks"
 
 CONFORMANCE = Path(__file__).parents[1] / "conformance"
 
-GPU_RECIPES = sorted(name for name in shipped_recipes() if name.endswith(("_code", "_math", "_24gb", "_writer")))
+GPU_RECIPES = sorted(name for name in shipped_paths() if name.endswith(("_code", "_math", "_24gb", "_writer")))
 
 
 def weights(folder):

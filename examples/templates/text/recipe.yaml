@@ -48,8 +48,8 @@ grpo:
 rewards:
   - name: rewards.py:reward
 
-# The rows of the final table: no anchor, the best single anchor for all tasks, and the trained policy.
-evaluation: {arms: [none, fixed, policy], tasks: 200, fixed_candidates: 8, fixed_tasks: 30}
+# The rows of the final table: no anchor, one anchor for all tasks, and the policy before and after GRPO.
+evaluation: {arms: [none, fixed, warm_start, policy], tasks: 200, fixed_candidates: 8, fixed_tasks: 30}
 
 # For a real diffusion LM on a GPU of 40 GB, add these untuned settings to the command, with a new --out folder:
 #   backbone.model=GSAI-ML/LLaDA-1.5 policy.model=Qwen/Qwen2.5-0.5B-Instruct
