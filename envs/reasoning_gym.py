@@ -23,6 +23,10 @@ _SMALLEST_BATCH, _LARGEST_BATCH = 20, 200  # items that one sandboxed process ge
 _BATCH_SECONDS, _BATCH_MEMORY_MB = 600, 4096
 _DRAWS_PER_TASK = 20  # the most items that are drawn for each task that was asked for
 _FEWEST_TASKS = 3  # one for each split
+_UNSUPPORTED = {
+    "codeio": "some of its programs read the clock or unseeded random numbers, so its tasks change from run to run",
+    "composite": "it is a mix of other kinds",
+}
 
 
 def reasoning_gym(
@@ -68,7 +72,8 @@ def reasoning_gym(
 
     **What is left out.** An item is left out if its generator raises, if its scorer rejects the stored answer, or if
     "I don't know." scores 1. A warning counts these items. A kind is refused if that is true of most of its items, as
-    it is of `game_of_life_halting`. The library's `composite`, which mixes kinds, isn't supported.
+    it is of `game_of_life_halting`. `composite` is refused because it mixes kinds, and `codeio` because its tasks
+    change from run to run.
 
     Args:
         dataset: The kind of puzzle, by the library's name for it, such as `chain_sum` or `knights_knaves`.
@@ -89,10 +94,10 @@ def reasoning_gym(
         raise InputError(
             f"The env reasoning_gym needs its library ({error}). Run: pip install 'anchordlm[reasoning-gym]'"
         ) from None
-    if dataset == "composite":
-        raise InputError("env.dataset=composite mixes several kinds, which isn't supported. Name one kind.")
+    if dataset in _UNSUPPORTED:
+        raise InputError(f"env.dataset={dataset} isn't supported, since {_UNSUPPORTED[dataset]}. Name another kind.")
     if dataset not in DATASETS:
-        raise InputError(f"Unknown env.dataset '{dataset}'. {suggest(dataset, DATASETS.keys() - {'composite'})}")
+        raise InputError(f"Unknown env.dataset '{dataset}'. {suggest(dataset, DATASETS.keys() - _UNSUPPORTED)}")
     if system_prompt is not None and system_prompt not in SYSTEM_PROMPTS:
         choices = [*SYSTEM_PROMPTS, "none"]
         raise InputError(f"Unknown env.system_prompt '{system_prompt}'. {suggest(system_prompt, choices)}")

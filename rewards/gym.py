@@ -20,7 +20,7 @@ class GymScorer(SandboxedVerifier):
     module = "gym"
 
     kind: str
-    config: Any  # the library's dataclass, since some scorers read it
+    config: Any = field(hash=False)  # the library's dataclass, since some scorers read it
     version: str  # the library's, so that saved grades aren't reused after an upgrade
     entry: bytes = field(repr=False)  # the item's pickle, which only the sandbox loads
 
@@ -30,6 +30,7 @@ class GymScorer(SandboxedVerifier):
         verdict, score = call_in_sandbox(self.module, "score", arguments, task.cpu_seconds, task.memory_mb)
         if verdict.status is Status.GRADER_FAULT:
             return verdict
+        status: Status
         if verdict.status is not Status.PASSED:
             status, detail, score = verdict.status, f"the scorer failed: {verdict.detail}", 0.0
         elif not (isinstance(score, float) and math.isfinite(score)):

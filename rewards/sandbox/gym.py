@@ -1,6 +1,7 @@
 """Generate and score reasoning-gym's items inside the sandbox. Only the servers for that library load this module.
 
-Both jobs run code that can't be trusted: some scorers evaluate the reply, and the kind `codeio` runs sample programs.
+Scoring happens here because some scorers evaluate the reply. Generating happens here because some kinds depend on the
+order of sets, and the sandbox fixes Python's hash seed.
 """
 
 import ast

@@ -13,7 +13,7 @@ from functools import cache
 import pytest
 from typer.testing import CliRunner
 
-from anchordlm import Anchor, InputError, load_env, load_recipe, rewards, train
+from anchordlm import Anchor, InputError, compare, load_comparison, load_env, load_recipe, rewards, train
 from anchordlm.cli import app
 from anchordlm.core.fingerprint import fingerprint
 from anchordlm.rewards import execution
@@ -27,7 +27,11 @@ EVALUATING += ["spiral_matrix", "string_insertion"]
 WITH_NO_STORED_ANSWER = ["boxnet", "graph_color", "propositional_logic", "rubiks_cube", "rush_hour"]
 OTHERS = ["base_conversion", "calendar_arithmetic", "chain_sum", "complex_arithmetic", "gsm_symbolic", "knights_knaves"]
 OTHERS += ["letter_jumble", "mini_sudoku", "palindrome_generation", "prime_factorization", "word_sorting"]
-CONFIGS = {"n_queens": {"n": 6, "max_remove": 4}, "countdown": {"max_numbers": 4}, "polynomial_multiplication": {"max_terms": 2}}
+CONFIGS = {
+    "n_queens": {"n": 6, "max_remove": 4},
+    "countdown": {"max_numbers": 4},
+    "polynomial_multiplication": {"max_terms": 2},
+}
 
 
 @cache
@@ -175,7 +179,8 @@ def test_tasks_are_the_same_in_every_process():
     ("options", "message"),
     [
         ({"dataset": "chain_sums"}, "Did you mean 'chain_sum'"),
-        ({"dataset": "composite"}, "Name one kind"),
+        ({"dataset": "composite"}, "Name another kind"),
+        ({"dataset": "codeio"}, "change from run to run"),
         ({"dataset": "game_of_life_halting", "size": 3}, "full marks"),
         ({"config": {"max_term": 3}}, "Did you mean 'max_terms'"),
         ({"config": {"max_terms": "3"}}, "env.config.max_terms: .* integer"),
@@ -222,3 +227,17 @@ def test_a_run_is_checked_trained_and_extended(debug_recipe, tmp_path, jsonl):
     assert max(row["step"] for row in jsonl(tmp_path / "metrics.jsonl") if row["stage"] == "grpo") == 4
     records = jsonl(tmp_path / "rollouts.jsonl")
     assert {record["rewards"]["share_passed"] == record["measures"]["score"] for record in records} == {True}
+
+
+def test_a_comparison_is_regraded_with_other_rewards(model_folder, tmp_path, jsonl):
+    env = {"name": "reasoning_gym", "dataset": "countdown", "size": 10, "system_prompt": "none"}
+    backbone = {"model": str(model_folder("bert")), "decoding": {"length": 4, "steps": 2}}
+    (recipe := tmp_path / "recipe.yaml").write_text(json.dumps({"envs": [env], "backbones": [backbone]}))
+    runs = []
+    for reward in ("success", "share_passed"):
+        compare(load_comparison(recipe, [f"rewards=[{{name: {reward}}}]"]), tmp_path / "out")
+        runs.append(jsonl(tmp_path / "out/rollouts.jsonl"))
+    first, second = runs
+    assert [record["text"] for record in first] == [record["text"] for record in second]
+    assert {record["reward"] for record in first} == {0}
+    assert all(record["reward"] == record["measures"]["score"] > 0 for record in second)
