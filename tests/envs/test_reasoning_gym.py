@@ -236,7 +236,7 @@ def test_a_comparison_is_regraded_with_other_rewards(model_folder, tmp_path, jso
     runs = []
     for reward in ("success", "share_passed"):
         compare(load_comparison(recipe, [f"rewards=[{{name: {reward}}}]"]), tmp_path / "out")
-        runs.append(jsonl(tmp_path / "out/rollouts.jsonl"))
+        runs.append([record for record in jsonl(tmp_path / "out/rollouts.jsonl") if record["arm"] == "none"])
     first, second = runs
     assert [record["text"] for record in first] == [record["text"] for record in second]
     assert {record["reward"] for record in first} == {0}
