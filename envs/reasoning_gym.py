@@ -53,8 +53,8 @@ def reasoning_gym(
     splits. One puzzle in two wordings counts as two questions. The items are generated in the sandbox with fixed random
     seeds, so the same options and library version always give the same tasks.
 
-    A task's id is the kind and the item's index, such as `chain_sum/17`. Its reference is the library's answer. Where
-    the library stores none, it is the library's example solution, if there is one that scores 1. Your own rewards can
+    A task's id is the kind and the item's index, such as `chain_sum/17`. Its reference is the library's answer. Some
+    kinds store no answer, and there we use the library's example solution if it scores 1. Your own rewards can
     read `answer` and the item's `metadata` in `task.metadata`.
 
     **Grading.** The answer is the text in the last `<answer>` and `</answer>` tags, as in the library. A reply with no
@@ -71,8 +71,8 @@ def reasoning_gym(
     own design, and isn't proven complete. A reply that got past it could forge its own score, but no other.
 
     **What is left out.** An item is left out if its generator raises, if its scorer rejects the stored answer, or if
-    "I don't know." scores 1. A warning counts these items. A kind is refused if that is true of most of its items, as
-    it is of `game_of_life_halting`. `composite` is refused because it mixes kinds, and `codeio` because its tasks
+    "I don't know." scores 1. A warning counts these items. A kind is refused if most of its items would be left out,
+    as with `game_of_life_halting`. `composite` is refused because it mixes kinds, and `codeio` because its tasks
     change from run to run.
 
     Args:

@@ -68,7 +68,8 @@ def share_passed(
     """Return the share of each task's tests that pass.
 
     After three timeouts or crashes, the remaining tests count as failed. In the env `repobench`, a wrong answer scores
-    its edit similarity. In `repoqa`, it scores its BLEU if it is closest to the right function.
+    its edit similarity. In `repoqa`, it scores its BLEU if it is closest to the right function. In
+    `reasoning_gym`, it is the library's score, with any partial credit.
     """
     results = verdicts(tasks, texts)
     failed = [row for row, verdict in enumerate(results) if verdict.status is not Status.PASSED]

@@ -1,4 +1,8 @@
-"""A try: one run of a task's examples on a draft, in the sandbox, and what a reviser may read of it."""
+"""A try: one run of a task's examples on a draft, in the sandbox, and what a reviser may read of it.
+
+A try never reads the task's tests or reference. Only the main thread of Python is traced, up to a limit on steps.
+The traced lines come from the draft's own process, so a draft could falsify them, though not its status.
+"""
 
 import re
 from collections.abc import Sequence

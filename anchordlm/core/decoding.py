@@ -31,8 +31,8 @@ class Decoding(Settings):
     `train-backbone` recommends the `length` that it was trained with.
 
     `threshold`, `cache`, `trim` and `window` are approximate: they save time, and may change the text. DiffusionGemma
-    has no masks, so it takes only `length`, `steps`, `temperature`, `snap` and the four keys from `entropy_bound` on.
-    Their defaults come from its generation_config.json.
+    has no masks, so it takes only `length`, `steps`, `temperature`, `snap`, `entropy_bound`, `final_temperature`,
+    `stop_entropy` and `stable_steps`. Their defaults come from its generation_config.json.
     """
 
     length: int = Field(default=64, gt=0)

@@ -14,7 +14,7 @@ from anchordlm.evaluation.evaluator import Cell, Evaluator, ModelSpec
 from anchordlm.evaluation.records import regrade
 from anchordlm.evaluation.results import NAMES, Record, Results, load_results, with_problems
 from anchordlm.evaluation.results_builder import Fields, ResultsBuilder
-from anchordlm.rewards.execution import Verifier
+from anchordlm.rewards.execution import Verifier, needs_sandbox
 from anchordlm.rewards.grader import Grader
 from anchordlm.rewards.verifiers import extract_patch, is_patch_task, with_prediction
 from anchordlm.utils import distributed
@@ -63,7 +63,7 @@ def collect_results(
 
 def _evaluation_facts(evaluator: Evaluator) -> Fields:
     envs = list(dict.fromkeys(cell.env for spec in evaluator.models for cell in spec.cells))
-    runs_code = any(task.is_code and task.has_verdict for env in envs for task in env.tasks)
+    runs_code = any(needs_sandbox(task) for env in envs for task in env.tasks)
     return {
         "date": date.today().isoformat(),
         "version": version("anchordlm"),

@@ -541,9 +541,9 @@ class Results(Stored):
         write_versioned(folder / RESULTS, "results", self.as_dict())
 
     def to_pandas(self) -> "pandas.DataFrame":
-        """Return a line for each row. Its names and headline come first, and then every other field.
+        """Return the results as a table, with a line for each arm and a column for each field.
 
-        The headline is `metric`, `score`, its 95% interval from `score_low` to `score_high`, `change` and `p_adjusted`.
+        The main columns are `metric`, `score`, its 95% interval (`score_low`, `score_high`), `change` and `p_adjusted`.
         Nested fields have columns such as `rewards.total.mean`. A value that is missing is NaN.
         """
         import pandas  # slow to import

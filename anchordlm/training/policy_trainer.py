@@ -26,6 +26,7 @@ from anchordlm.policy.proposals import Proposal
 from anchordlm.policy.reviser.policy import ReviserPolicy
 from anchordlm.policy.scorer import RULES, ScorerPolicy
 from anchordlm.policy.settings import PolicySettings
+from anchordlm.rewards.grader import known_answer
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.rollouts.ranking import ranking, scored
 from anchordlm.training.grpo import GrpoRun
@@ -103,7 +104,7 @@ class PolicyTrainer(ABC):
     def check(self, tasks: Sequence[Task], codec: Codec, length: int, backbone: PreTrainedConfig) -> None:
         """Refuse a policy that can't work on these tasks and this backbone. No weights are loaded."""
         settings = self.settings
-        if settings.bar_answer and (unanswered := [task for task in tasks if task.answer is None]):
+        if settings.bar_answer and (unanswered := [task for task in tasks if known_answer(task) is None]):
             raise InputError(
                 f"policy.bar_answer needs final answers, and task {unanswered[0].task_id} has none. Leave it out."
             )

@@ -86,7 +86,7 @@ Rule = tuple[Any, ...]  # a call's name, then conditions on its arguments
 
 
 def isolation() -> str:
-    """Return the isolation level in use, which is a key of `LEVELS`.
+    """Return the isolation level in use, which is `landlock`, `bubblewrap`, `seccomp` or `limits`.
 
     Each level is tried with a real program. A weak level is used only if ANCHORDLM_SANDBOX names it.
     """

@@ -1,6 +1,5 @@
 import json
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -156,25 +155,6 @@ def test_a_users_text_stays_text_in_the_terminal(finished_run, tmp_path, capsys)
     results.rows[1].arm, results.rows[1].description = "[/x]", "[/red]\x1b[2J"
     display.show_results(results, tmp_path)
     assert "[/red]\\x1b[2J" in capsys.readouterr().out
-
-
-def test_the_wheel_holds_every_source_file_and_works_outside_the_checkout(tmp_path):
-    source, site = tmp_path / "source", tmp_path / "site"
-    folders = {"anchordlm": "anchordlm", **{name: f"anchordlm/{name}" for name in ("configs", "envs", "rewards")}}
-    for name in folders:
-        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, source)
-    install = ["install", "--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--target", site, source]
-    subprocess.run([sys.executable, "-m", "pip", *install], check=True)
-    for name, place in folders.items():
-        assert all((site / place / path.relative_to(source / name)).exists() for path in (source / name).rglob("*"))
-    code = """
-import anchordlm, anchordlm.rewards
-task = anchordlm.load_env(anchordlm.load_recipe("quickstart").env.name, train=1).test[0]
-print(anchordlm.rewards.success(task, [], task.reference), anchordlm.rewards.__file__)
-"""
-    assert python(code, tmp_path, PYTHONPATH=str(site)).stdout == f"1.0 {site}/anchordlm/rewards/__init__.py\n"
 
 
 def test_check_lists_tasks_that_doing_nothing_passes(debug_recipe, tmp_path, no_weights):

@@ -19,6 +19,7 @@ _MODULES_LEFT_OUT = ("money", "names", "numbers", "sets", "stats", "tables", "te
 _ENV_OPTIONS = {
     "code": {"cpu_seconds": 0.2},  # a random line may loop for ever
     "generated": {"train": 2, "validation": 2, "test": 2},
+    "reasoning_gym": {"size": 20, "test_share": 0.25, "validation_share": 0.25},
     "word_problems": {"train": 2, "validation": 2, "test": 2},
     "prontoqa": {"data": "logic", "train": 2},
     "prosqa": {"data": "logic", "train": 2},

@@ -219,11 +219,12 @@ def test_a_run_is_checked_trained_and_extended(debug_recipe, tmp_path, jsonl):
     changes = [
         "env={name: reasoning_gym, dataset: chain_sum, size: 12, system_prompt: none}",
         *("rewards=[{name: success}, {name: share_passed}]", "evaluation.arms=[policy]", "decoding.length=8"),
-        *("warm_start.steps=2", "warm_start.search_tasks=0"),
+        *("warm_start.steps=2", "warm_start.search_tasks=0", "policy.bar_answer=true"),
     ]
     assert CliRunner().invoke(app, ["check", str(debug_recipe), *changes]).exit_code == 0
     for steps in (2, 4):
-        train(load_recipe(debug_recipe, [*changes, f"grpo.steps={steps}"]), tmp_path)
+        results = train(load_recipe(debug_recipe, [*changes, f"grpo.steps={steps}"]), tmp_path)
+    assert results["isolation"]
     assert max(row["step"] for row in jsonl(tmp_path / "metrics.jsonl") if row["stage"] == "grpo") == 4
     records = jsonl(tmp_path / "rollouts.jsonl")
     assert {record["rewards"]["share_passed"] == record["measures"]["score"] for record in records} == {True}
