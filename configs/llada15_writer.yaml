@@ -1,4 +1,4 @@
-# Purpose: Train a writer to steer LLaDA-1.5 on MBPP. This is the paper's design.
+# Purpose: Train a writer to steer LLaDA-1.5 on MBPP, following Qu et al. (arXiv 2610.15097).
 # Command: train
 # Hardware: 1 to 8 GPUs, 40 GB
 # Time: not run

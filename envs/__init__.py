@@ -34,9 +34,9 @@ backbone continues it. Files in TRL's and verl's layouts load unchanged. In a `m
 the reference.
 
 **Splits.** If your data names no splits, or has only a training split, tasks are assigned by a hash of the prompt.
-Tasks with the same prompt go to the same split. They may be separated only if their constraints and references differ,
-and they have no `answer` or `problem`. Adding tasks can move a few between splits, so give a growing file a `split`
-field.
+Tasks with the same prompt go to the same split. The exception is a prompt that is repeated with different constraints.
+Its tasks count as unrelated, unless they share a reference or have an `answer` or `problem`. Adding tasks can move a
+few between splits, so give a growing file a `split` field.
 
 **Overlap with the test set.** A run is refused if a training or validation task repeats a test task. Two tasks match if
 they have the same `metadata["problem"]`, the same prompt and constraints, or the same prompt and answer. If the test

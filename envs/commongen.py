@@ -31,16 +31,16 @@ def commongen(
 
     Each word becomes a constraint, such as `use lemma catch`. The tasks have no tests, so use rewards such as
     `constraints` and `anchordlm.rewards.prose:fluency`. The public dev set is our test split, and only its tasks have
-    references. Training and validation tasks come from the published training set, starting with those most like the
-    dev set.
+    references. Training and validation tasks come from the published training set. We prefer its everyday actions in
+    short words, since those resemble the dev set.
 
     Args:
         data: A copy of `allenai/common_gen`, or a folder of the publishers' `src_alpha` and `tgt` files.
         train: The number of training tasks.
         validation: The number of validation tasks.
         opening: The text before the hole.
-        hole: If true, the sentence fills a hole, which has 2k to 3k + 2 tokens for k words. If false, each task is a
-            prompt for a chat model.
+        hole: If true, the sentence fills a hole. For `n` words, the hole has from `2n` to `3n + 2` tokens. If false,
+            each task is a prompt for a chat model.
     """
     sentences: dict[str | None, dict[Words, list[str]]] = defaultdict(dict)
 

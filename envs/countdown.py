@@ -42,7 +42,7 @@ def countdown(
 
     Args:
         data: A file of test puzzles, with `nums` and `target` or with `input` and `output`. The other splits are then
-            generated. A file with `train` in its name is divided into all three splits, as is the default,
+            generated. A file with `train` in its name is divided into all three splits. So is the default data set,
             `Jiayi-Pan/Countdown-Tasks-3to4`.
         numbers: How many numbers a puzzle has. A test file overrides this.
         train: The number of training puzzles.

@@ -28,15 +28,15 @@ def repair(
       tasks. `data` defaults to `bigcode/humanevalpack`.
     - **A model's replies** to the tasks of the env `source`. The option `replies` names files with `task_id` and `text`
       or `completion`, such as a run's `rollouts.jsonl`.
-    - **Programs saved with their problems**, in `data`. All become test tasks. Each record has HumanEval's fields, the
-      examples in `given_tests`, and the draft in `solution`. `data` may be a list or a glob pattern.
+    - **Solutions to HumanEval-style problems**, in `data`. All become test tasks. Each record has HumanEval's fields,
+      the examples in `given_tests`, and the draft in `solution`. `data` may be a list or a glob pattern.
 
     For the last two, `drafts` selects the `wrong` ones (the default), the `right` ones or `all`, by running the tests.
-    In HumanEvalFix and saved programs, the reference is checked. If it fails the tests, it is dropped. If it fails an
-    example, that example is dropped. The task stays, and `metadata["flaws"]` says what was wrong.
+    References from HumanEvalFix or HumanEval-style records are checked. One that fails the tests is dropped. If it
+    fails an example, that example is dropped. The task stays, and `metadata["flaws"]` says what was wrong.
 
-    Except in your own file, the description moves into the draft's docstring where possible. Drafts of one problem
-    count once in the statistics. Planted faults take these options:
+    Where possible, the problem's description becomes the draft's docstring. Drafts from your own file are left
+    unchanged. Drafts of one problem count once in the statistics. Planted faults take these options:
 
     - `faults_per_problem` (4) is the number of drafts for each training problem.
     - `validation` and `test` are the numbers of tasks in those splits. The default is one for each problem.

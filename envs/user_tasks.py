@@ -70,7 +70,7 @@ def code(
     - `tests` is one test or a list. A test is assert statements, a doctest, or a pytest or unittest file. Give a file
       as its text, or as a path from the data's folder. A test that could never fail is refused.
     - `setup` is optional code that runs after the answer and before the tests.
-    - `draft` and `examples` are as in `repair`. To use them, set `fields`, as in `{draft: draft}`.
+    - `draft` and `examples` are as in `repair`. They are read only if `fields` names them, as in `{draft: draft}`.
 
     Args:
         data: A file, folder or Hub id.

@@ -27,9 +27,9 @@ def fluency(
 ) -> list[float]:
     """Return each answer's log-probability in nats under a frozen causal LM, adjusted for length and repeats.
 
-    Name it as `anchordlm.rewards.prose:fluency`. The adjustments are our own design. Each repeated word costs 4 nats,
-    except articles. So does each line break or punctuation mark before the end. An answer with no words gets -100.
-    Short answers still score well, so pair this with `constraints`.
+    Name it as `anchordlm.rewards.prose:fluency`. The adjustments are our own design. It subtracts 4 nats for each
+    repeated word other than an article, and for each line break or punctuation mark inside the sentence. An answer with
+    no words gets -100. Short answers still score well, so pair this with `constraints`.
 
     Args:
         judge: The causal LM. It runs on the CPU and doesn't read the prompt.

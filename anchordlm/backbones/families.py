@@ -16,7 +16,7 @@ With *shifted logits*, the output at position i - 1 predicts token i.
 
 In a family that runs *in blocks*, a token sees only its own block and earlier ones. **So an anchor can't steer earlier
 blocks**, and neither can the text after a hole.
-`train-backbone` can't train these families.
+`train-backbone` can't train a family that runs in blocks.
 """
 
 import re
@@ -58,7 +58,7 @@ class Family:
         config: A function from its config.json to the stock config's fields.
         requires: Values that its config must have, because the stock class can't vary them.
         keys: Renamings of its tensors, from regular expression to replacement.
-        fused_qkv: The renamed tensor that holds the query, key and value weights together.
+        fused_qkv: If one tensor holds the query, key and value weights, its name after `keys` has renamed it.
         tokenizer: The tokenizer class, if there is no tokenizer.json.
         mask_token: The mask token or its id, if the files don't declare it.
         end_tokens: Further tokens that end a response.
@@ -193,7 +193,8 @@ LLADA = Family(
     end_tokens=("<|eot_id|>",),
     decoding=Decoding(length=256, block=32),
 )
-"""LLaDA-8B and LLaDA-1.5, run as Llama with full attention. Verified: logits, samples, and files except the vocabulary.
+"""LLaDA-8B and LLaDA-1.5, run as Llama with full attention. Verified: logits, samples and files (but not the
+vocabulary).
 
 In bfloat16 the results differ slightly, because the makers compute rotary embeddings in float32.
 """
@@ -354,8 +355,8 @@ NEMOTRON = Family(
 """Nemotron-Labs-Diffusion, run as Ministral3. Verified: samples, with a copy of its makers' sampler run on Ministral3.
 
 It reads the prompt and finished blocks causally. Only the block being filled, of up to 32 tokens, attends both ways.
-Each block's first token is predicted causally, in a step of its own. Blocks that hold an anchor or a hole's suffix, or
-get only one step, skip this.
+Each block's first token is predicted causally, in a step of its own. That step is skipped if the block holds an anchor
+or the text after a hole, or if the block gets only one step.
 """
 
 DREAMON = replace(

@@ -50,8 +50,8 @@ class LeftToRightModel(Protocol):
 class Endpoint(Settings):
     """How to reach a baseline behind an OpenAI-compatible API, with `engine: endpoint`.
 
-    A request that still fails after its retries ends that row until the next run. A reply with no text, as when a model
-    spends its `length` on thinking, gets the status `no_reply`.
+    If a request fails on every retry, that row of the results is left unfinished. Run `compare` again to resume it. A
+    reply with no text, as when a model spends its `length` on thinking, gets the status `no_reply`.
     """
 
     url: str

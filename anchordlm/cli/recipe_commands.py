@@ -105,9 +105,9 @@ def pilot(
 ) -> None:
     """Find out whether a policy is worth training.
 
-    It tries anchors on validation tasks until its time is spent, and then estimates the run's hours. The *ceiling* is
-    the score if each task gets the best anchor that was tried on it. It includes luck, so expect less from a policy.
-    The baseline is the best decoding with no anchor.
+    It tries anchors on validation tasks until its time is spent, and then estimates the run's hours. It keeps each
+    task's best anchor, and calls their mean score the *ceiling*. The ceiling includes luck, so expect less from a
+    policy. The baseline is the best decoding with no anchor.
 
     It advises training if the ceiling beats the baseline by 5 points, and that gain's 95% interval is above 0. It
     advises against training if 90% of the tasks already succeed, or if the interval rules out such a gain. With fewer
@@ -124,12 +124,12 @@ def pilot(
     | `tuned` | No anchor, with the best decoding at the recipe's steps. |
     | `menu`, `menu/SOURCE` | Each task's best candidate, from the whole menu or from one source. |
     | `rule`, `rule/NAME` | The best fixed rule, and each rule of a reviser or a composer. |
-    | `spans` | Each task's best anchor, cut from the backbone's own answer. A writer could learn these. |
+    | `spans` | Spans of the backbone's own answer, as a writer might propose. Each task's best one counts. |
 
     If tasks have drafts, `none` is the unchanged draft, and gains are over `none`. If tasks have only a reward, with no
-    pass or fail, 5 points means 5% of the range of rewards seen. `signal` is the share of GRPO's groups whose rewards
-    would differ. `hours` is for one process on this device, and tends to be too high for a reviser, a composer or your
-    own policy.
+    pass or fail, 5 points means 5% of the range of rewards seen. GRPO learns only from groups whose rewards differ, and
+    `signal` estimates the share of such groups. `hours` is for one process on this device, and tends to be too high for
+    a reviser, a composer or your own policy.
     """
     settings = _load(anchordlm.load_recipe, recipe, overrides)
     with importing_models():
@@ -174,9 +174,10 @@ def train(recipe: RecipeName, out: Out, overrides: Overrides = None) -> None:
     `grpo.validate_every` may change if it stays above 0. A run can't be extended if it has `alongside` or if its
     rewards have changed.
 
-    **If you edit your code**, a rerun notices. It checks each Python file that the recipe names, and your modules that
-    those import. If a reward's data file changes, the rollouts are graded again. For that, its path must be in the
-    reward's `options`, or be a string literal in its code.
+    **If you edit your code**, a rerun redoes the part of the evaluation that depends on it, but repeats no training.
+    This covers each Python file that the recipe names, and your modules that those import. An edit to code that trained
+    the backbone can stop the run from resuming. If a reward's data file changes, the rollouts are graded again. For
+    that, its path must be in the reward's `options`, or be a string literal in its code.
     """
     settings = _load(anchordlm.load_recipe, recipe, overrides)
     with importing_models():
@@ -194,8 +195,8 @@ def train_backbone(recipe: RecipeName, out: Out, overrides: Overrides = None) ->
     This runs the recipe's `finetune` and `reinforce` sections, or its `acot` section, and trains no policy. The folder
     can then be used wherever a backbone is named. The run resumes and can be extended as with `train`.
 
-    With a `measures` section, the measures are printed and saved in `DIR/measures.json`. Before `reinforce` starts, the
-    measures and any fine-tuned backbone are saved in `DIR/before_rl`. With `acot`, `DIR/comparison` compares the
+    With a `measures` section, the measures are printed and saved in `DIR/measures.json`. `DIR/before_rl` keeps the
+    measures and any fine-tuned backbone as they were before `reinforce`. With `acot`, `DIR/comparison` compares the
     methods, and the first method's folder is printed.
     """
     settings = _load(anchordlm.load_recipe, recipe, overrides)

@@ -66,10 +66,12 @@ def generate(
     """Generate text for one prompt, or for a file of prompts.
 
     For one prompt, the canvas is drawn on standard error as it fills, and the text goes to standard output. A `<hole>`
-    in the prompt is a gap of `length` tokens. The decoding is the policy's own, or else the backbone's.
+    in the prompt is a gap of `length` tokens. Decoding settings default to the policy's, or to the backbone's if there
+    is no policy.
 
     An anchor's position counts the backbone's tokens from the start. A negative position counts from the end, so -1
-    puts the anchor's last token in the canvas's last place. The reply can't stop before such an anchor.
+    puts the anchor's last token in the canvas's last place. A negative position also stops the reply from ending before
+    the anchor.
 
     The rows of `--input` have the fields of the env `text`, and may have `anchors`. A hole's `length` may be `"auto"`
     or `[shortest, longest]`. One JSON line is printed for each row, in order, with `text`, `anchors` and any id.
@@ -263,10 +265,10 @@ def verify(
     | Check | It finds a fault if |
     |---|---|
     | `recovery` | Accuracy is under 25%, or under twice that of always guessing the commonest token. |
-    | `shift`, `mask token`, `rotary base`, `template` | Changing it lowers the loss by 15% and by 0.05 nats. |
+    | `shift`, `mask token`, `rotary base`, `template` | The loss is 15% and 0.05 nats worse than with another value. |
     | `batching` | Batching changes over 2% of one step's tokens, or over 20% with a 16-bit dtype. |
     | `anchors` | An opening or a closing anchor is missing from the reply. |
-    | `replies end` | With a chat template, no reply ends, although a reference would fit. |
+    | `replies end` | No chat reply has an end token, although `length` is enough for a reference answer. |
     """
     decoding = read_decoding(overrides or [])
     if data and not env:

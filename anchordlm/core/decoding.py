@@ -64,8 +64,8 @@ class Decoding(Settings):
     """How many tokens each step sets. `even` is LLaDA's schedule, and `proportional` is Dream's.
 
     With `adaptive`, `steps` is a budget. Each step sets every token whose probability is at least `threshold` (by
-    default 0.95), and the next one in `order`. A block's last step sets all that remain. This suits a backbone that
-    becomes sure of most tokens once a few are set.
+    default 0.95). It also sets one more token, chosen by `order`. A block's last step sets all that remain. This suits
+    a backbone that becomes sure of most tokens once a few are set.
     """
     temperature: float = Field(default=0.0, ge=0, le=1e6)
     """The sampling temperature. At 0 the likeliest token is taken."""
@@ -74,8 +74,8 @@ class Decoding(Settings):
     tempered: bool = False
     """Rank the positions after applying `temperature` and `top_p`, as Dream does. LLaDA ranks them before."""
     suppress_end: Literal["last", "ban"] | None = None
-    """Discourage short responses. `last` sets end tokens after all other tokens. `ban` forbids the end token that pads
-    a response.
+    """Discourage short responses. `last` sets end tokens after all other tokens. `ban` forbids the end token that is
+    used as padding, but allows any other end token.
     """
     eos_penalty: float = Field(default=0.0, ge=0, le=1e6)
     """Dream-Coder's penalty on ending early, which its makers set to 3. It adds this value times `log(1.001 - t)` to
@@ -95,11 +95,10 @@ class Decoding(Settings):
     use an exact cache.
     """
     trim: bool = False
-    """Once an end token is set, fill the masks after it with end tokens, and feed the model only 8 of them."""
+    """Once an end token is set, turn all later masks into padding. The model reads only 8 of those padding tokens."""
     window: int | None = Field(default=None, ge=0, le=2**20)
-    """Cut the model's input this many masks after the block that is being filled. If an anchor lies further on, count
-    from there. It saves time only with `block`. It saves none in a block model, or where a suffix or `[SEP]` follows
-    the masks.
+    """Show the model only this many masks beyond the current block, or beyond the last anchor if that comes later. It
+    saves time only with `block`. It saves none in a block model, or where a suffix or `[SEP]` follows the masks.
     """
     remask: Literal["cap", "rescale", "confidence", "loop"] | None = None
     """Let set tokens become masks again, with one of ReMDM's schedules, which replaces `schedule`. Anchors stay pinned.

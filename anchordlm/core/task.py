@@ -225,7 +225,7 @@ class Task:
         constraints: `Constraint`s, or strings such as `"max words 80"`.
         alternatives: Other right answers.
         hole: A gap to fill. The answer is then the gap's text.
-        cpu_seconds: The CPU limit. It is raised to five times the reference's time if that is more.
+        cpu_seconds: The CPU limit. An answer always gets at least five times as long as a passing reference takes.
         memory_mb: The memory limit.
         metadata: Any other data, for your rewards.
         language: `python`, `javascript`, `cpp`, `java`, `go`, `rust`, or `text` for prose.

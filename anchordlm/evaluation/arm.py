@@ -122,7 +122,7 @@ class Arm:
 
     @classmethod
     def skip_reason(cls, env: EnvSpec, policy: PolicySpec | None) -> str | None:
-        """Return why the arm can't run, or None if it can. With no `policy`, only the env is judged."""
+        """Return why the arm can't run, or None if it can. If `policy` is None, check only that the env suits it."""
         return next(filter(None, (requirement(env) for requirement in cls.requirements)), None)
 
     @classmethod

@@ -6,8 +6,8 @@ An arm that can't run is left out, and the log says why.
 A *tuned* arm first runs each of its candidates on validation tasks. It keeps the one with the most successes, and the
 reward breaks ties.
 
-The arms that revise drafts get a reviser's tries, and keep a *sound* draft unchanged. A draft is sound if it meets its
-constraints and passes its examples. Without examples, it must compile and define its names instead.
+Arms that revise drafts may run the example tests as often as a reviser may. They don't edit a draft that meets its
+constraints and passes its examples. If there are no examples, the draft must instead compile and use no undefined name.
 """
 
 from __future__ import annotations

@@ -7,8 +7,8 @@
 - `syntax_rate`, `success_rate`, `pass_at_k`: the results on the env's tasks with no anchor. `passes` counts each task's
   passing samples.
 - `ar_ness`: how close the order of denoising is to left to right, as in DiffuCoder.
-- `answer_entropy`: `entropy` (below) for the text that fills Python holes, if they have no tests. Read it beside
-  `syntax_rate`, since repetition is often valid syntax.
+- `answer_entropy`: the token entropy of the backbone's answers, given for Python holes that have no tests. Read it
+  beside `syntax_rate`, since repetition is often valid syntax.
 - `generative_perplexity`: the perplexity of unconditional samples under the causal LM `measures.judge`.
 - `entropy`: the mean entropy of each sample's token frequencies, in nats. Repetition lowers it.
 - `mauve`: the MAUVE similarity of the samples to held-out text.

@@ -13,7 +13,8 @@ Each line of rollouts.jsonl is one arm's answer to one task:
 | `anchors`, `cut_off` | the anchors as pinned, and any that lie after the end token |
 | `text`, `token_ids`, `kept`, `length` | the answer, its tokens, their count, and the canvas's size |
 | `tokens`, `set_at` | each position's text, and the step that set it (0 for an anchor) |
-| `revisions`, `tries`, `score` | a draft's edits, the runs of example tests, and the mean token log-probability |
+| `revisions`, `tries` | a draft's edits, and how often the example tests were run |
+| `score` | the answer's mean token log-probability, which is unrelated to a row's score |
 | `status`, `passed`, `success`, `valid_syntax`, `constraints`, `constraints_met` | the verdicts and the constraints |
 | `detail`, `no_reply` | the first failing test, or why there is no text |
 | `rewards`, `reward`, `extras` | each reward, their weighted sum, and whatever they logged |
@@ -179,7 +180,7 @@ class Row(Named):
     decoding_changes: dict[str, Any] = {}
     """What the arm changed in `decoding`, with the first seed."""
     sweep: dict[str, Any] = {}
-    """`setting` as a mapping, such as `{"steps": 8}`."""
+    """The decoding keys that a sweep set for this row, such as `{"steps": 8}`."""
     env_sweep: EnvSweep | None = None
     """The value of the env's swept option."""
     decoding: dict[str, Any] = {}
@@ -347,7 +348,7 @@ class Pair(PairedTest):
     second: str
     """The other."""
     first_setting: str
-    """The `setting` of `first`'s row. It can be empty if that backbone uses the swept value by default."""
+    """The `setting` that identifies the first backbone's row. It can be empty if the swept value is its default."""
     second_setting: str
     """The same for the second."""
     only_first: int
@@ -407,7 +408,7 @@ class ValidationPoint(Stored):
     reward: float | None = None
     """The mean total reward."""
     tasks: int | None = None
-    """How many tasks were scored in every validation."""
+    """How many tasks these figures cover. A task that went unscored at any step is left out at all steps."""
     round: int | None = None
     """The round, with `alongside`."""
 

@@ -1,7 +1,8 @@
 """Each arm is tested against `none` at the same setting. Arms other than `none` are also tested against `policy`.
 
-Backbones are tested against each other. In a sweep, `none` at each setting is tested against `none` at the recipe's
-own. All these tests share one Holm correction. Each reward is also tested against `none`, with a correction of its own.
+Backbones are tested against each other. In a sweep, the arm `none` at each swept setting is tested against `none` with
+the unchanged decoding. All these tests share one Holm correction. Each reward is also tested against `none`, with a
+correction of its own.
 
 A score is missing if the grader or an API endpoint breaks, or if a reward returns `None`. A missing score never counts
 as a failure or as 0. The same task and seed are left out of every row of the env, so that all rows are compared on the

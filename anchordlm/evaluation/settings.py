@@ -90,8 +90,9 @@ class Published(Settings):
 class ModelConfig(BackboneSettings):
     """Diffusion backbones or left-to-right baselines. One with no options can be given by its `model` alone.
 
-    A baseline has only the arm `none`, and reads only `length`, `temperature`, `top_p` and `tries` of the decoding.
-    With no `length`, it gets the longest of the diffusion backbones' lengths.
+    Here a *baseline* is a left-to-right model. It takes no anchors, so it runs only the arm `none`. It uses only the
+    decoding keys `length`, `temperature`, `top_p` and `tries`. With no `length`, it gets the longest of the diffusion
+    backbones' lengths.
 
     At a hole, a baseline continues the text before it and doesn't see what follows, so it has less to go on than a
     backbone. Only a chat endpoint is shown both sides. On a task with a draft, a baseline is shown the draft and the

@@ -5,12 +5,12 @@ worst-case problem.
 
 **Intervals** are 95% confidence intervals for these models' mean score on new problems. They use Gaffke's method
 (Learned-Miller and Thomas, arXiv 1905.06208): a Bayesian bootstrap, with the extra problem at the lowest or highest
-possible score. We approximate its draws by a beta distribution. With one yes-or-no outcome per problem, this is exactly
-the Clopper-Pearson interval.
+possible score. We approximate the bootstrap with a beta distribution. With one yes-or-no outcome per problem, this is
+exactly the Clopper-Pearson interval.
 
-For a custom reward, we estimate those two extremes from its values, by our own rule. With fewer than 10 problems, or if
-all values are equal, there is no interval. If rare, huge values drive the mean, the interval is too narrow, so scale
-such a reward to lie from 0 to 1.
+A custom reward has no known lowest or highest score, so our own rule estimates them from the values seen. With fewer
+than 10 problems, or if all values are equal, there is no interval. If rare, huge values drive the mean, the interval is
+too narrow, so scale such a reward to lie from 0 to 1.
 
 **Tests** are paired and two-sided. With one yes-or-no outcome per problem, the test is McNemar's exact test. The other
 cases are our own design. For continuous rewards, p is twice the chance that the leading arm loses in a bootstrap draw.

@@ -108,10 +108,10 @@ class TunedArm(Arm, ABC):
 class TunedDecoding(TunedArm):
     """Decodes with no anchor and tuned settings, to show whether better decoding would do as well.
 
-    It has the steps of `none_matched`. On validation tasks, it picks the best of the recipe's decoding and 13 others at
-    temperature 0. Those vary the order, the schedule (`even` or `adaptive`) and the threshold (0.95 or 0.8). If the
-    backbone supports `order: anchor_weights`, three more use that. DiffusionGemma tries entropy bounds and temperatures
-    instead.
+    Like `none_matched`, it gets extra steps to match the policy's FLOPs. On validation tasks, it picks the best of the
+    recipe's decoding and 13 others at temperature 0. Those vary the order, the schedule (`even` or `adaptive`) and the
+    threshold (0.95 or 0.8). If the backbone supports `order: anchor_weights`, three more use that. DiffusionGemma tries
+    entropy bounds and temperatures instead.
 
     If the policy is a reviser, steps and thresholds are raised until each decoding uses as many passes as the policy.
     """
@@ -288,7 +288,7 @@ class Resample(TunedDecoding):
 
 
 class RandomSpans(TunedArm):
-    """Has the backbone rewrite random spans of a draft, to show whether the spans must be chosen.
+    """Has the backbone rewrite random spans of a draft, to show whether the choice of span matters.
 
     It favours lines that ran in a failing example, and uses as many passes as the policy. Edits are tested in order of
     `Rollout.score`, less a penalty for lint errors. It tunes the span's size: up to 1, 2 or 4 words, a line, or
@@ -321,8 +321,9 @@ class RandomSpans(TunedArm):
 class Mutations(TunedArm):
     """Tries small rule-based changes to a Python draft, to show whether a model is needed.
 
-    The changes are those with which the env `repair` plants faults, and they cost no passes. It tunes their order:
-    random, or ranked by failing lines, lint errors, or how often each kind repairs a training draft.
+    The changes are those with which the env `repair` plants faults, and they cost no passes. It tunes the order in
+    which they are tried. The order can be random, or can favour changes that lie on failing lines, that avoid lint
+    errors, or that often repair training drafts.
     """
 
     name, description = "mutations", "a search over small changes to the draft, with no model"
@@ -351,7 +352,7 @@ class Mutations(TunedArm):
 
 
 class FixedLength(TunedArm):
-    """Gives every hole of unknown length one tuned length and no anchor, to show whether lengths must be chosen."""
+    """Gives all holes of unknown length the same tuned length and no anchor, to show whether one length is enough."""
 
     name, description = "fixed_length", "no anchor, and the best single length for every hole"
     question = "Must the length be chosen?"

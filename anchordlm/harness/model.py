@@ -41,7 +41,7 @@ _GREEDY = Decoding(**Decoding().model_dump())  # every key is set, so none comes
 class HarnessModel(LM):
     """The model `anchordlm` of lm-evaluation-harness: a backbone, with or without a policy.
 
-    **Generation.** A setting comes from `model_args`, or else from the task, the policy or the backbone, in that order.
+    **Generation.** `model_args` overrides the task's settings, which override the policy's and then the backbone's.
     A task's `max_gen_toks` is the canvas's `length`, so time grows with it however short the answer is. The chat
     template is used only with `--apply_chat_template`, so give that flag for a policy that was trained with one.
     Composers are refused, because requests have no constraints.

@@ -180,7 +180,7 @@ class Policy(ABC):
     @classmethod
     @abstractmethod
     def new(cls, settings: PolicySettings, backbone: Backbone, decoding: Decoding) -> Self:
-        """Return an untrained policy with these resolved settings."""
+        """Return an untrained policy. `settings` is the recipe's `policy` section, with its defaults filled in."""
 
     @classmethod
     @abstractmethod
@@ -236,8 +236,8 @@ class Policy(ABC):
             decoding: By default the policy's own.
 
         Returns:
-            The `anchors` for `denoise`, with one sequence for each prompt. An invalid proposal gives an empty one. Each
-                also carries any length that the policy chose for a hole.
+            The `anchors` for `denoise`, with one sequence for each prompt. It is empty if the proposal was invalid. If
+                the policy chose a hole's length, the sequence passes that on to `denoise`.
 
         Raises:
             InputError: If the policy's own backbone has been retrained, or is at another revision.

@@ -136,7 +136,9 @@ def lengths(view: PromptView) -> Iterator[Candidate]:
 
 
 def guesses(view: PromptView, count: PositiveInt = _GUESSES) -> Iterator[Candidate]:
-    """Offer the guesses of `policy.model` at a hole, each as a length and the spans that the backbone least expects.
+    """Offer anchors from the texts that `policy.model` guesses for a hole.
+
+    Each candidate gives the hole the length of one guess, and pins the spans of it that the backbone least expects.
 
     Args:
         count: How many guesses to offer.

@@ -157,9 +157,9 @@ class ScorerPolicy(SamplingPolicy):
     `policy.scorer.menu` lists the sources to use. "No anchor" is always on the menu. Every choice is valid, so there is
     no format to learn. The scorer can pin only what a source offers.
 
-    Each choice costs one pass of the backbone, and a menu holds at most 256 anchored choices. The network reads the
-    backbone's confidence and hidden states in that pass. At a hole in Python it also reads lint findings. A scorer that
-    reads hidden states works only with backbones of the same hidden size.
+    A menu holds at most 256 candidates with anchors. The backbone makes one forward pass for each candidate. The
+    network reads the backbone's confidence and hidden states in that pass. At a hole in Python it also reads lint
+    findings. A scorer that reads hidden states works only with backbones of the same hidden size.
 
     For its warm start, it takes the best of 14 fixed rules on 256 training tasks. One such rule is "take the most
     confident choice". GRPO then learns what to add to that rule's scores. TRL's options don't apply.

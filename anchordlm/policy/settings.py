@@ -103,8 +103,8 @@ class PolicySettings(AnchorLimits):
     reviser uses it to rate a draft's words.
     """
     start: str | None = None
-    """A saved policy to train further, in place of the warm start: its folder, its run's folder or a hub id. That
-    policy decides the kind, the model, any adapter and the menu. It is evaluated as the arm `warm_start`.
+    """A saved policy to train further, in place of the warm start: its folder, its run's folder or a hub id. It keeps
+    its own kind, model, adapter and menu. The arm `warm_start` evaluates it as it was saved.
     """
     scorer: ScorerSettings = ScorerSettings()
     composer: ComposerSettings = ComposerSettings()

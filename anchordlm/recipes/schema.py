@@ -79,8 +79,8 @@ class Recipe(Settings):
     override starts at the current folder.
 
     **Errors.** Unknown keys, repeated keys, wrong types and YAML aliases are refused, and so is a file over 100 kB or
-    nested more than 20 deep. So is a key with no effect, such as `decoding.remask_rate` without `remask`. Such a key
-    may stay if an override or an extending recipe turned its feature off.
+    nested more than 20 deep. So is a key with no effect, such as `decoding.remask_rate` without `remask`. But you can
+    turn a feature off with an override or `extends`, and leave its other keys in place.
     """
 
     seed: int = Field(default=0, ge=0, lt=2**32)
@@ -111,8 +111,8 @@ class Recipe(Settings):
     """Anchors that you write yourself, by name, as in `{tagged: {0: "<answer>", -1: "</answer>"}}`.
 
     A template gives text by its position in tokens. A negative position counts from the end of the canvas. Each
-    template is evaluated as an arm, where `decoding.snap` doesn't move it. It is also a choice on a scorer's menu. The
-    policy's limits don't apply to it. A hole that is too short for a template gets no anchor.
+    template is evaluated as its own arm, which ignores `decoding.snap`. A template is also a choice on a scorer's menu.
+    The policy's limits don't apply to it. A hole that is too short for a template gets no anchor.
     """
     policy: PolicySettings | None = None
     warm_start: WarmStart = WarmStart()

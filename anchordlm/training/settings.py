@@ -160,7 +160,7 @@ class Finetune(Tuning):
     token's importance. In ADLM, a first network predicts `p_anchor`, and a second predicts `p_denoiser`. With
     `denoiser_layers: 0`, our own variant, one network predicts both, and only masked tokens count.
 
-    The start can be `scratch`, a masked LM, a diffusion model with full attention, or a causal LM with
+    `backbone.model` can be `scratch`, a masked LM, a diffusion model with full attention, or a causal LM with
     `backbone.family: causal`. Quantized models, and block models such as SDAR, can't be trained.
     """
 
@@ -183,15 +183,15 @@ class Finetune(Tuning):
       It returns a weight of 0 or more for each of the `ids`.
     """
     anchor_weight: float = Field(default=0.03, ge=0)
-    """The weight of the anchor term, which the papers call gamma. The default was chosen with a separate denoiser."""
+    """The weight of the anchor term, which the papers call gamma. The default was tuned with `denoiser_layers` > 0."""
     ramp_share: float = Field(default=0.0, ge=0, le=1)
     """`anchor_weight` rises from 0 over this share of the steps."""
     predict_weights: bool = False
     """Also train a linear head to predict `mu` at each mask, for `decoding.order: anchor_weights`. This is our own
     design, and no gradient reaches the backbone from it.
 
-    That order, with the `adaptive` schedule, becomes the backbone's recommended decoding unless the recipe names
-    another. Check it on validation tasks, since other orders can do better.
+    The trained backbone then defaults to `order: anchor_weights` and `schedule: adaptive`, unless the recipe sets those
+    keys. Check that order on validation tasks, since other orders can do better.
     """
     rare_count: int = Field(default=5, gt=0)
     """With `labels: rare`, the most times that a rare token may occur in its row."""
@@ -240,9 +240,9 @@ class Finetune(Tuning):
 class Reinforce(Grouped, Tuning):
     """GRPO on the backbone itself, with the recipe's rewards, after any `finetune`.
 
-    The method and its defaults are DiffuCoder's coupled-GRPO (Gong et al., arXiv 2506.20639), except that the KL
-    penalty's reference stays the starting weights. Advantages are not divided by their spread. Each process holds the
-    whole model, so a large one needs `lora`.
+    The method and its defaults are DiffuCoder's coupled-GRPO (Gong et al., arXiv 2506.20639). Unlike there, the KL
+    penalty is always measured against the starting model. Advantages are not divided by their spread. Each process
+    holds the whole model, so a large one needs `lora`.
     """
 
     steps: int = Field(default=200, gt=0)
@@ -334,7 +334,7 @@ class WarmStart(StageSettings):
     search_spans: int = Field(default=8, gt=0)
     """The spans that are tried for each task. Each costs a rollout."""
     source: Literal["references", "rollouts"] = "references"
-    """Where spans come from. If no task has a reference, `references` uses drafts that the backbone writes.
+    """Where spans come from. `references` uses the tasks' references, or the backbone's drafts if there are none.
 
     `rollouts` uses the backbone's successful replies and reads no reference. Choose it for a chat model, which often
     adds an opening sentence, so that the reference's positions don't fit.

@@ -114,7 +114,8 @@ class AnchorReward:
         tasks: Every task that you gave to `anchor_dataset`, for training or for evaluation.
         rewards: One reward or a list. Each is a function, a name, or a mapping as in a recipe, such as
             `{"name": my_reward, "weight": 0.5}`. A function takes `(task, anchors, text)`, or is written for TRL or
-            verl. One for TRL or verl gets the backbone's texts as its completions, and the data set's columns.
+            verl. A TRL or verl function scores the backbone's text, not the policy's, and can read the data set's
+            columns.
         invalid_penalty: Taken off the reward of a proposal that can't be pinned, which is rolled out with no anchor.
         seed: The seed of the denoising noise.
         batch_size: The most rows that are denoised at once. By default batches are sized to memory.

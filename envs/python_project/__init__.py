@@ -54,8 +54,8 @@ def python_project(
     or `PATH::NAME:N` for the function's Nth line.
 
     Loading runs every test, which can take hours in a large project. It leaves out tests that fail, are skipped or
-    can't fail. It also leaves out holes that pass when empty, holes with over 1,000 tests, and the holes of files over
-    200,000 characters. Exclude flaky tests: they change the tasks between loads, and a run then can't resume.
+    can't fail. A hole is left out if its tests pass with nothing in it, if it has over 1,000 tests, or if its file has
+    over 200,000 characters. Exclude flaky tests: they change the tasks between loads, and a run then can't resume.
 
     Args:
         data: The project's folder, with at most 20,000 Python files.

@@ -1,9 +1,9 @@
 r"""A maths reply is graded by its final answer. The rules for finding and comparing it are our own design.
 
 **Finding it.** The last marked answer counts. Marks include `\boxed{}`, `####`, `<answer>` tags, `A:`, and "The answer
-is" in several languages. Without a mark, the answer comes from the last sentence that has a value. A bold value is
-preferred, and a number that the question also contains is chosen last. Only the reply's last 20,000 characters are
-searched, and an answer may have at most 1,000 characters.
+is" in several languages. Without a mark, the answer comes from the last sentence that has a value. If that sentence has
+several, a bold one wins, and numbers repeated from the question rank lowest. Only the reply's last 20,000 characters
+are searched, and an answer may have at most 1,000 characters.
 
 **Comparing it.** The right answer's type decides the comparison. Formulas go to math-verify and SymPy, with a time
 limit of `env.cpu_seconds`. No text is evaluated as Python.

@@ -5,24 +5,25 @@ confined process, called the judge, and calls the answer's functions across a so
 to its end, so an answer gains nothing by exiting early or printing "passed". In the other languages the tests share
 the answer's process, and pass only if their last line prints a random secret. Equal answers are run only once.
 
-**What a test sees.** Built-in data reaches a test as a copy. So do the containers of `collections`, decimals,
-fractions, dates, paths and NumPy arrays. If the test or the answer later changes a list, dict, set or array, the
-other sees the change. Any other object arrives as a proxy, which forwards attributes, calls and operators but never
-equals a plain value. A test can catch the answer's exceptions as usual.
+**What a test sees.** Values of built-in types are copied between the answer and the test. So are the containers of
+`collections`, decimals, fractions, dates, paths and NumPy arrays. The two copies of a list, dict, set or array are kept
+in sync, so changes in place work. Any other object arrives as a proxy, which forwards attributes, calls and operators
+but never equals a plain value. A test can catch the answer's exceptions as usual.
 
 Tests can pass functions, capture printing, call `random.seed` for both sides, and share a scratch folder with the
 answer. Their environment variables, their working folder, and patches such as `mock.patch("time.sleep")` reach the
 answer. Each call is a round trip between two processes, so very many calls are slow.
 
-A test sees the answer's names as in plain Python. If an answer replaces a built-in or a standard module that the task
-didn't ask for, it must also pass with the real one. If the prompt supplies a helper that the tests call, an answer
-can't replace it, unless the reference does so too.
+A test sees the answer's names as in plain Python. An answer can't cheat by redefining a built-in, such as `abs`, or a
+standard module. Unless the task asked for that name, the tests must also pass with the original. If the prompt supplies
+a helper that the tests call, an answer can't replace it, unless the reference does so too.
 
 **pytest and doctest.** A test that begins with `>>>` is run by doctest, where `...` stands for any text. A test file is
 run by pytest itself, from memory, so an answer can't read or change it. The answer is the module `solution`. anyio,
 pytest-asyncio and pytest-mock are loaded if they are installed and the tests use them. Every collected test must reach
-the end of its teardown, and at least one must pass. Skipped tests and expected failures count neither way. A test fails
-if it calls the answer and then skips on a condition, since the answer could have caused that skip. Use `skipif`.
+the end of its teardown, and at least one must pass. Skipped tests and expected failures count neither way. However, a
+conditional `pytest.skip()` after a call to the answer is a failure, because the answer could have triggered it. Use
+`skipif` instead.
 """
 
 # Each CPU core gets a server, which starts on first use and stops with the main process.

@@ -36,7 +36,7 @@ class Status(StrEnum):
         SYNTAX_ERROR: The program doesn't compile, is empty, or is too large to compile safely.
         EXCEPTION: The program raised another error, exited, crashed, or used too many threads or files.
         TIMEOUT: The program exceeded its CPU limit, or was blocked for a second longer than that limit. Waiting for a
-            core doesn't count. The limit covers all tests together, but each input of a script separately.
+            core doesn't count. A task's tests share one limit, but a script gets the whole limit for each input.
         OUT_OF_MEMORY: The program exceeded `env.memory_mb`.
         GRADER_FAULT: The sandbox failed repeatedly, or the task can't be graded. Training, `score` and evaluations
             leave the rollout out.
@@ -148,7 +148,7 @@ class Verdict(NamedTuple):
         share: The share of the tests that passed, which is complete only if every test was run. A verifier may put
             partial credit here.
         cpu_seconds: The CPU time that the answer used.
-        outputs: What the job recorded, if it had no expected outputs.
+        outputs: For internal use: a reference's outputs, recorded for `Cases` that give only inputs.
         measures: A verifier's own numbers by name, each from 0 to 1.
     """
 

@@ -63,9 +63,9 @@ class ReviserPolicy(SamplingPolicy):
     edits, and "keep the draft" is always a choice. Text outside an edit stays exactly as it is.
 
     A *try* is one run of the task's `examples`, and `decoding.tries` is the budget. The first try tests the draft. Each
-    later try tests an edit. An edit that passes all the examples is the answer. One that passes more than the draft
-    replaces it. When the tries run out, one more edit is returned untested, if it compiles. The reviser never sees the
-    task's `tests` or reference.
+    later try tests an edit. An edit that passes all the examples is the answer. An edit that passes more examples than
+    the draft does becomes the new draft. When the tries run out, one more edit is returned untested, if it compiles.
+    The reviser never sees the task's `tests` or reference.
 
     The network reads the backbone's probabilities, lint findings, and what failed on which lines. If you set
     `policy.model`, it also reads that frozen model's probabilities, which help to judge deletions. It reads no hidden
@@ -73,8 +73,8 @@ class ReviserPolicy(SamplingPolicy):
     rewards the final text.
 
     Without examples, it notices only lint errors and unmet constraints. It never edits inside comments or docstrings.
-    After an example fails, it also leaves signatures and unexecuted lines of functions alone. A long draft is cut into
-    sections of 3,000 characters, and at most three are edited. The method is our own design.
+    If an example fails, it also skips function signatures, and any lines in a function that no example ran. A long
+    draft is cut into sections of 3,000 characters, and at most three are edited. The method is our own design.
     """
 
     network: EditRanker

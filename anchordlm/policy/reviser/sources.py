@@ -180,7 +180,7 @@ def _written(
 
 
 def lines(view: DraftView, decoding: Decoding) -> Iterator[Offer]:
-    """Offer to rewrite one of up to 12 lines, at one of four lengths. Only the chosen edit is denoised."""
+    """Offer to rewrite any of the 12 most suspect lines, at its own length or with 2 fewer, 2 more or 6 more tokens."""
     suspicious = sorted(view.editable, key=lambda number: -view.lines.suspicion(number))
     for number in sorted(suspicious[: _MOST_UNWRITTEN // 4]):
         start, end = view.editable[number][0].start, view.editable[number][-1].end
