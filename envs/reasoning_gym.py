@@ -61,7 +61,7 @@ def reasoning_gym(
     such tags is taken whole, after any thinking. Only a score of 1 counts as success. The reward `share_passed` is the
     library's score with its partial credit, and results show its mean as the measure `score`. Many scorers give partial
     credit to a reply that merely contains the answer. Some also give 1 to a wrong answer: `puzzle24` doesn't check that
-    the given numbers are used.
+    the given numbers are used. We make one correction: in `complex_arithmetic`, the answer `nan` scores 0, not 1.
 
     **Safety.** Some scorers evaluate the reply as Python. So each reply is scored in a fresh sandboxed process, where
     it can't reach your files or affect another reply's score. A scorer that raises, or exceeds `cpu_seconds` or

@@ -35,6 +35,8 @@ class GymScorer(SandboxedVerifier):
             status, detail, score = verdict.status, f"the scorer failed: {verdict.detail}", 0.0
         elif not (isinstance(score, float) and math.isfinite(score)):
             status, detail, score = Status.EXCEPTION, f"the scorer returned {score!r:.100}", 0.0
+        elif self.kind == "complex_arithmetic" and "nan" in answer.lower():  # its scorer gives NaN full marks
+            status, detail, score = Status.WRONG_ANSWER, f"{answer!r:.100} is not a number", 0.0
         elif score == 1:
             status, detail = Status.PASSED, ""
         else:

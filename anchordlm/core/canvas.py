@@ -149,8 +149,17 @@ class Speller(Protocol):
     def pieces(self, token_ids: Sequence[int], follows_text: bool = False) -> list[str | None]: ...
 
 
+class _Spelled:
+    """Keeps the tokenizer in a slot, so that `vars` and a pickle of a rollout hold only its data."""
+
+    __slots__ = ("_spelling",)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
+
+
 @dataclass(frozen=True)
-class Rollout:
+class Rollout(_Spelled):
     """One answer of the backbone, from `denoise` or `revise`.
 
     A notebook shows its anchors boxed in yellow, and the rest shaded and numbered by the step that wrote it.
@@ -181,12 +190,8 @@ class Rollout:
 
     def spelled_by(self, codec: Speller, hole: Hole | None = None) -> Self:
         """Note how to show the tokens in a notebook, and return this rollout. Nothing is decoded until it is shown."""
-        vars(self)["_spelling"] = codec, hole
+        object.__setattr__(self, "_spelling", (codec, hole))
         return self
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Leave the tokenizer out of a pickle."""
-        return {name: value for name, value in vars(self).items() if name != "_spelling"}
 
     def _repr_html_(self) -> str:
         return draw([_picture(self)])
@@ -200,11 +205,14 @@ class Rollouts(list[Rollout]):
         return Rollouts(item) if isinstance(index, slice) else item
 
     def _repr_html_(self) -> str | None:
-        return draw(list(map(_picture, self[:_MOST_SHOWN])), len(self)) if self else None
+        shown = self[:_MOST_SHOWN]
+        if not shown or not all(isinstance(each, Rollout) for each in shown):
+            return None  # the notebook then shows it as any list
+        return draw(list(map(_picture, shown)), len(self))
 
 
 def _picture(rollout: Rollout) -> Picture:
-    codec, hole = vars(rollout).get("_spelling", (None, None))
+    codec, hole = getattr(rollout, "_spelling", (None, None))
     spans = list(_token_spans(rollout, codec, hole is not None)) if codec else []
     if not spans or (rollout.revisions and "".join(span.text for span in spans) != rollout.text):
         spans = [span for span in _text_spans(rollout) if span.text]

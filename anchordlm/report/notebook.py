@@ -1,9 +1,11 @@
 """Results that a notebook shows as the table and the sentence that end a command."""
 
+from collections import OrderedDict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import yaml
 from pydantic import PrivateAttr
 
 from anchordlm.evaluation import results as stored
@@ -41,6 +43,14 @@ class ResultsDict(dict[str, Any]):
 
     def _repr_html_(self) -> str:
         return _as_html(Results.from_dict(self), self._folder)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle as an `OrderedDict`, which `torch.load` accepts. It refuses our own classes."""
+        return OrderedDict, (), None, None, iter(self.items())
+
+
+for _dumper in (yaml.Dumper, yaml.SafeDumper):
+    _dumper.add_representer(ResultsDict, _dumper.represent_dict)
 
 
 def load_results(folder: str | Path) -> Results:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -14,6 +14,8 @@ from anchordlm.report.view import ResultsView
 
 _MOST_ROWS = 20
 _OTHER_COST = 1.5  # the ratio of forward passes from which the sentence gives a control's cost
+_SIMILAR_COST = 2  # a control with at most this many times the policy's FLOPs is a fair rival
+_FEW_PROBLEMS = 30
 
 
 class _Outcome(StrEnum):
@@ -42,6 +44,12 @@ def overview(view: ResultsView) -> Overview:
     notes = list(caveats(view))
     if len(view.training_seeds) > 1:
         notes.insert(0, "The intervals and tests cover the choice of tasks, not another training run.")
+    fewest = min((row.problems or row.tasks for row in view.policy_rows if _is_unclear(row)), default=_FEW_PROBLEMS)
+    if fewest < _FEW_PROBLEMS:
+        notes.append(
+            f"With only {counted(fewest, 'independent problem')}, even a large difference may not be "
+            "significant. Add more tasks to find out."
+        )
     if left_out := len(view.rows) - len(rows):
         notes.insert(0, f"The report has {counted(left_out, 'more row')}.")
     return Overview(
@@ -121,6 +129,10 @@ def _against_baseline(row: Row) -> _Outcome:
     return _outcome(row, row.baseline, row.p_adjusted)
 
 
+def _is_unclear(row: Row) -> bool:
+    return _against_baseline(row) in (_Outcome.UNCLEAR, _Outcome.UNTESTED)
+
+
 def _result(view: ResultsView, row: Row) -> str:
     """Say how a row did against its baseline."""
     assert row.baseline
@@ -131,8 +143,8 @@ def _result(view: ResultsView, row: Row) -> str:
     return f"{_against_baseline(row)} {_scored(name, row.baseline)}"
 
 
-def _strongest_control(view: ResultsView, policy: Row) -> Row | None:
-    """Return the control with the highest score. An arm that reads the reference answer is no rival."""
+def _controls(view: ResultsView, policy: Row) -> list[Row]:
+    """Return the policy's controls, strongest first. An arm that reads the reference answer is no rival."""
     controls = [
         row
         for row in view.unswept_rows
@@ -140,18 +152,30 @@ def _strongest_control(view: ResultsView, policy: Row) -> Row | None:
         and row.policy in (None, policy.policy)
         and not (row.arm_class.is_main or row.arm_class.reads_reference or math.isnan(row.score))
     ]
-    return max(controls, key=lambda row: row.score, default=None)
+    return sorted(controls, key=lambda row: -row.score)
+
+
+def _rival(view: ResultsView, policy: Row) -> Row | None:
+    """Return the strongest control that costs about as much as the policy or less, or else the strongest of all."""
+    controls = _controls(view, policy)
+    affordable = [row for row in controls if (row.flops or 0) <= _SIMILAR_COST * (policy.flops or math.inf)]
+    return next(iter(affordable or controls), None)
+
+
+def _rival_name(view: ResultsView, policies: Sequence[Row]) -> str:
+    is_strongest = all(_rival(view, policy) is row for policy in policies for row in _controls(view, policy)[:1])
+    return "the strongest control" if is_strongest else "the strongest control of similar or lower cost"
 
 
 def _one_policy(view: ResultsView, policy: Row) -> str:
     names = view.names(policy)
     place = " and ".join(filter(None, [names["backbone"], names["env"]]))
     opening = f"{f'on {place}, ' if place else ''}{_scored('the policy', policy)} {_result(view, policy)}"
-    if not (control := _strongest_control(view, policy)):
+    if not (control := _rival(view, policy)):
         return f"{opening}; no control was run to check for a simpler explanation"
     outcome = _outcome(policy, control, control.against_policy.p_adjusted)
     link = "but" if (outcome == _Outcome.WON) != (_against_baseline(policy) == _Outcome.WON) else "and"
-    text = f"{opening}, {link} {outcome} the strongest control, {_scored(control.arm, control)}"
+    text = f"{opening}, {link} {outcome} {_rival_name(view, [policy])}, {_scored(control.arm, control)}"
     ours, theirs = policy.forward_passes, control.forward_passes
     if ours and theirs and control.arm_class.uses_backbone and max(ours / theirs, theirs / ours) >= _OTHER_COST:
         text += f", which takes {theirs:.1f} forward passes to the policy's {ours:.1f}"
@@ -161,22 +185,23 @@ def _one_policy(view: ResultsView, policy: Row) -> str:
 def _several_policies(view: ResultsView, policies: Sequence[Row]) -> str:
     baseline = view.baseline_name.replace("no anchor", "no anchors")
     text = f"against {baseline}, a policy {_tally(Counter(map(_against_baseline, policies)))}"
-    pairs = [(policy, control) for policy in policies if (control := _strongest_control(view, policy))]
+    pairs = [(policy, control) for policy in policies if (control := _rival(view, policy))]
     if not pairs:
         return f"{text}; no control was run"
     outcomes = Counter(_outcome(policy, control, control.against_policy.p_adjusted) for policy, control in pairs)
-    return f"{text}; against the strongest control, it {_tally(outcomes)}"
+    return f"{text}; against {_rival_name(view, policies)}, it {_tally(outcomes)}"
 
 
 def _tally(outcomes: Counter[_Outcome]) -> str:
-    def parts() -> Iterator[str]:
-        yield f"was significantly better in {outcomes[_Outcome.WON]} of {counted(outcomes.total(), 'comparison')}"
-        if lost := outcomes[_Outcome.LOST]:
-            yield f"worse in {lost}"
-        if untested := outcomes[_Outcome.UNTESTED]:
-            yield f"untested in {untested}"
-
-    return " and ".join(parts())
+    untested = outcomes[_Outcome.UNTESTED]
+    if not (tested := outcomes.total() - untested):
+        return "was not tested"
+    parts = [f"was significantly better in {outcomes[_Outcome.WON]} of {counted(tested, 'comparison')}"]
+    if lost := outcomes[_Outcome.LOST]:
+        parts.append(f"worse in {lost}")
+    if untested:
+        parts.append(f"untested in {untested} more")
+    return " and ".join(parts)
 
 
 def _one_contest(view: ResultsView, ranking: Ranking) -> str:

@@ -43,12 +43,12 @@ class Project:
 
 def write_project(folder: Path, kind: str) -> Project:
     """Write the template for one of `KINDS` into a folder. If any file can't be written, nothing is."""
-    folder, kind = folder.expanduser(), _read_kind(kind)
+    folder, kind = Path(os.path.expanduser(folder)), _read_kind(kind)  # noqa: PTH111  (Path's raises on ~name)
     examples = Path(str(files("anchordlm.examples")))
     sources = _files_in(examples / "templates" / kind)
     sources |= {Path(name): examples / source for name, source in _BORROWED.get(kind, {}).items()}
     _refuse_to_overwrite(folder, sources)
-    if kind == "pytest" and not _has_tests(folder):
+    if kind == "pytest" and not _is_tested_project(folder):
         sources |= _files_in(examples / "small_project")
         _refuse_to_overwrite(folder, sources)
     _copy_all({folder / name: source for name, source in sources.items()})
@@ -69,11 +69,17 @@ def _files_in(folder: Path) -> dict[Path, Path]:
     return {name: path for name, path in found.items() if _CACHES.isdisjoint(name.parts)}
 
 
-def _has_tests(folder: Path) -> bool:
-    """Return whether the env `python_project` would find a file of tests in the folder. Nothing is run."""
+def _is_tested_project(folder: Path) -> bool:
+    """Return whether the folder holds Python code with tests, and refuse code that has none. Nothing is run."""
     from anchordlm.envs.python_project.files import ProjectFiles
 
-    return folder.is_dir() and any(file.has_tests for file in ProjectFiles(folder, ()).by_path.values())
+    found = ProjectFiles(folder, ()).by_path.values() if folder.is_dir() else ()
+    if found and not any(file.has_tests for file in found):
+        raise InputError(
+            f"{folder} has Python files but no tests, and tests are what judges the policy. Nothing was written. "
+            "Add some, or name a new folder to get an example project."
+        )
+    return bool(found)
 
 
 def _refuse_to_overwrite(folder: Path, sources: Mapping[Path, Path]) -> None:
@@ -102,5 +108,5 @@ def _copy_all(sources: Mapping[Path, Path]) -> None:
 
 
 def _train_command(folder: Path) -> str:
-    place = f"./{folder}" if str(folder).startswith("-") else str(folder)  # or else it would be read as an option
+    place = f"./{folder}" if str(folder).startswith(("-", "~")) else str(folder)  # not an option or a home
     return shlex.join(["anchordlm", "train", f"{place}/recipe.yaml", "--out", f"{place}/run"])

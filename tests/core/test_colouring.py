@@ -61,7 +61,10 @@ def test_denoise_returns_a_list_that_shows_its_rollouts(conformance, family, pro
     assert "first 10 of 12" in rollouts._repr_html_() and rollouts[10:]._repr_html_().count("<pre") == 2
     assert ("a &lt;i&gt; " in rollouts._repr_html_()) == isinstance(prompt, Hole)
     assert isinstance(rollouts, list) and pickle.loads(pickle.dumps(rollouts)) == list(rollouts)
-    assert len(pickle.dumps(rollouts[0])) < 1000 and "_spelling" not in asdict(rollouts[0])
+    assert len(pickle.dumps(rollouts[0])) < 1000 and Rollout(**vars(rollouts[0])) == rollouts[0]
+    assert vars(rollouts[0]).keys() == asdict(rollouts[0]).keys()
+    rollouts[0] = rollouts[0].text
+    assert rollouts._repr_html_() is None
 
 
 def test_a_revised_draft_shows_what_stayed_and_what_was_replaced(backbone):

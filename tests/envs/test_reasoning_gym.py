@@ -72,6 +72,11 @@ def test_rewards_equal_the_librarys_scores(kind):
     assert (scores[0] == 1) == (task.reference is not None) == (kind not in ("boxnet", "rush_hour"))
 
 
+def test_nan_is_no_answer_to_complex_arithmetic():
+    task = tasks_of("complex_arithmetic")[0]
+    assert [each.share for each in grade(task, "nan", "NaN + 2i", task.reference)] == [0, 0, 1]
+
+
 def test_other_right_answers_pass_and_partial_credit_is_no_success():
     task = next(task for task in tasks_of("palindrome_generation") if len(set(task.metadata["answer"])) > 2)
     word = task.metadata["answer"]

@@ -1,10 +1,11 @@
 """The table and the sentence that end a command, in the terminal and in a notebook."""
 
 import json
-import pickle
 import re
 
 import pytest
+import torch
+import yaml
 
 from anchordlm.cli.display import show_comparison, show_results
 from anchordlm.evaluation.arms import ARMS
@@ -55,6 +56,28 @@ def test_the_sentence_gives_a_controls_other_cost_and_says_when_there_is_none(se
             record["forward_passes"] = passes
     assert sentence(*cells).endswith("none_full (91.7%), which takes 44.0 forward passes to the policy's 5.0.")
     assert "; no control was run" in sentence(*cells[:2], cell("oracle", 1))
+
+
+def test_a_costly_control_hides_no_loss_at_the_policys_own_cost(sentence, cell):
+    cells = [cell("none", 2), cell("policy", 25), cell("none_tuned", 50), cell("none_full", 58)]
+    for (_, records), flops in zip(cells, (10, 11, 15, 90), strict=True):
+        for record in records:
+            record["flops"] = flops
+    assert sentence(*cells).endswith("but lost to the strongest control of similar or lower cost, none_tuned (83.3%).")
+
+
+def test_too_few_problems_are_named_as_the_cause_of_an_unclear_result(results_of, cell):
+    cells = [cell("none", 0), cell("policy", 60)]
+    assert overview(ResultsView.of(results_of(cells))).notes == []
+    for _, records in cells:
+        for task, record in enumerate(records):
+            record["problem"] = str(task % 3)
+    assert "With only 3 independent problems" in overview(ResultsView.of(results_of(cells))).notes[-1]
+
+
+def test_an_untested_comparison_is_not_counted_as_a_failure_to_win(sentence, cell):
+    policies = cell("policy", 40, policy="p"), cell("policy", 30, policy="q")
+    assert sentence(cell("none", 2), cell("none_full", 58), *policies).endswith("strongest control, it was not tested.")
 
 
 def test_a_comparison_gets_one_sentence_too(sentence, cell):
@@ -135,9 +158,11 @@ def test_a_notebook_shows_names_as_text(hostile_run, shared_page):
     assert {"</script><b>x", "$x_1$ & 50%"} <= set(shared_page.locator("th").all_inner_texts())
 
 
-def test_what_a_notebook_shows_is_still_a_dict_or_results(seeds_run):
+def test_what_a_notebook_shows_is_still_a_dict_or_results(seeds_run, tmp_path):
     stored, loaded = ResultsDict.read(seeds_run), load_results(seeds_run / "results.json")
     assert json.loads(json.dumps(stored)) == stored == json.loads((seeds_run / "results.json").read_text())
     assert isinstance(loaded, Results) and len(loaded.to_pandas()) == 4
-    assert pickle.loads(pickle.dumps(stored))._repr_html_() == loaded._repr_html_()
+    assert stored._repr_html_() == loaded._repr_html_()
+    torch.save(stored, tmp_path / "results.pt")
+    assert torch.load(tmp_path / "results.pt") == stored == yaml.safe_load(yaml.safe_dump(stored))
     assert "the trained policy" in loaded._repr_html_()

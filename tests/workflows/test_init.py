@@ -71,7 +71,7 @@ def test_a_shell_reads_the_command_as_it_is_meant(typed, place):
         ({"p/rewards.py/a": "", "p/recipe.yaml": ""}, ["p"], "has recipe.yaml, rewards.py"),
         ({"p": "a file"}, ["p"], "p exists and is not a folder"),
         ({"p": "a file"}, ["p/inner"], "p exists and is not a folder"),
-        ({"p/helpers/text.py": "x = 1"}, ["p", "--for", "pytest"], "has helpers/text.py"),
+        ({"p/helpers/text.py": "x = 1"}, ["p", "--for", "pytest"], "has Python files but no tests"),
         ({"p/tests": "a file"}, ["p", "--for", "pytest"], "p/tests exists and is not a folder"),
         ({}, ["p", "--for", "repiar"], "Did you mean 'repair'"),
         ({}, ["p", "--for", "../own_tasks"], "no kind of task"),
@@ -83,6 +83,10 @@ def test_a_refusal_changes_nothing(files, arguments, message):
     with pytest.raises(InputError, match=message):
         init(*arguments)
     assert contents() == before
+
+
+def test_a_tilde_that_names_no_user_is_a_folders_name():
+    assert "./~no such user/recipe.yaml" in init("~no such user") and Path("~no such user/recipe.yaml").exists()
 
 
 def test_a_broken_link_is_not_written_through():
