@@ -82,9 +82,9 @@ def load_backbone(
     if compiles:
         compile_layers(model)
     role = f" as the family {spec.family.name}" if spec.family else ""
-    speed = "compiled" if compiles else "not compiled"
-    replays = {True: "CUDA graphs", "auto": "CUDA graphs for small batches"}.get(graphs, "no CUDA graphs")
-    log.info("%s runs%s on %s in %s, %s, with %s.", name, role, device, dtype_name(dtype), speed, replays)
+    speed = ", compiled" if compiles else ""
+    replays = {True: ", with CUDA graphs", "auto": ", with CUDA graphs for small batches"}.get(graphs, "")
+    log.info("%s runs%s on %s in %s%s%s.", name, role, device, dtype_name(dtype), speed, replays)
     return backbone
 
 

@@ -20,7 +20,6 @@ from anchordlm.evaluation.tasks import EnvSpec, sample
 from anchordlm.policy.proposals import Proposal, Proposer
 from anchordlm.utils.digests import derive_seed
 from anchordlm.utils.logging import log
-from anchordlm.utils.validation import as_overrides
 
 if TYPE_CHECKING:
     from anchordlm.evaluation.records import ArmRunner, PolicySpec
@@ -91,7 +90,8 @@ class TunedArm(Arm, ABC):
     def __init__(self, runner: ArmRunner) -> None:
         super().__init__(runner)
         self.chosen = runner.best_on_validation(self.name, self.searches, self.candidates(), self.roll_out) or {}
-        log.info("%s chose %s.", self.name, as_overrides(self.chosen))
+        choice = ", ".join(f"{key} {value!r}" for key, value in self.chosen.items())
+        log.info("The arm %s chose %s on validation tasks.", self.name, choice)
 
     @abstractmethod
     def candidates(self) -> list[Choice]:

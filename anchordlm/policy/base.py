@@ -377,6 +377,7 @@ class LanguageModelPolicy(Policy):
     def write_weights(self, folder: Path) -> None:
         if self._saves_adapter_only:
             self.model.save_pretrained(folder, selected_adapters=["default"])
+            (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank model card; `export` writes a real one
         elif isinstance(self.model, PeftModel):
             deepcopy(self.model).merge_and_unload().save_pretrained(folder)
         elif any(isinstance(layer, BaseTunerLayer) for layer in self.model.modules()):

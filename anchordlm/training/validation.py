@@ -15,6 +15,8 @@ from typing import Any
 from transformers import TrainerCallback
 
 from anchordlm import migrations
+from anchordlm.core.canvas import Rollout
+from anchordlm.core.chat import as_text
 from anchordlm.core.task import Task
 from anchordlm.policy.base import Policy
 from anchordlm.rollouts.engine import RolloutEngine
@@ -38,6 +40,7 @@ from anchordlm.utils.storage import VALIDATION, atomic, write_lines
 
 Point = dict[str, Any]  # a line of validation.jsonl
 _SHOWN = 3  # proposals that each validation logs
+_PROMPT_END = 50  # characters of a prompt that the log shows
 
 
 def best_point(points: Sequence[Point]) -> Point:
@@ -97,6 +100,21 @@ def _in_words(name: str, value: float | None) -> str:
     return f"a reward of {value:.3f}" if name == "reward" else f"{value:.1%} success"
 
 
+def _example(task: Task, rollout: Rollout) -> str:
+    """Describe an answer in one line of the log, so that the user sees early on what the reward pays for."""
+    if task.draft or rollout.revisions:
+        edits = [
+            f"{revision.draft[gap.start : gap.end]!r:.40} -> {filling!r:.40}"
+            for revision in rollout.revisions
+            for gap, filling in zip(revision.gaps, revision.fillings, strict=True)
+        ]
+        return f"{task.task_id:.60}: {', '.join(edits) or 'the draft was kept'}"
+    prompt = f"{task.hole.prefix}<hole>" if task.hole else as_text(task.prompt)
+    shown = prompt if len(prompt) <= _PROMPT_END else f"...{prompt[-_PROMPT_END:]}"
+    anchors = ", ".join(repr(anchor.text) for anchor in rollout.anchors)
+    return f"{shown!r} -> {rollout.text[:100]!r}, with {f'{anchors} pinned' if anchors else 'no anchor'}"
+
+
 class Validation(TrainerCallback):
     """Validates a policy during GRPO, keeps the best one, and makes each of Trainer's checkpoints load as a policy.
 
@@ -110,6 +128,7 @@ class Validation(TrainerCallback):
         self.proposer = policy.proposer(engine.context, self.tasks)
         self.guard = RewardErrorGuard(stage.checkpoints)
         self.failure: RewardError | None = None
+        self.examples: list[str] = []  # a few answers from the last measurement, until they are logged
         assert engine.grader is not None
         self.rewards = digest(code_digest(reward.source) for reward in engine.grader.rewards)
         without_imports = digest(file_digest(reward.source) for reward in engine.grader.rewards)
@@ -171,8 +190,8 @@ class Validation(TrainerCallback):
         values = task_values(point, headline)
         where = f" on {count_known(values)} of {len(values)} tasks" if None in values else ""
         log.info("validation %d: %s%s", step, _in_words(headline, point[headline]), where)
-        for name, text in point["proposals"].items():
-            log.info("  %.60r -> %.100r", name, text)
+        while self.examples:
+            log.info("  %s", self.examples.pop(0))
         logs = {f"validation/{key}": point[key] for key in ("success_rate", "reward") if point[key] is not None}
         # Tell the trackers directly, since `Trainer.log` would flush the step's own metrics.
         if logs:
@@ -182,9 +201,11 @@ class Validation(TrainerCallback):
         def run(tasks: Sequence[Task]) -> list[Any]:
             seeds = [derive_seed(self.stage.seed, "validation", task.task_id) for task in tasks]
             batch = self.engine.run(tasks, seeds, self.proposer)
-            return list(zip(batch.proposals, batch.grades, strict=True))
+            examples = map(_example, tasks, batch.rollouts)
+            return list(zip(batch.proposals, batch.grades, examples, strict=True))
 
-        proposals, grades = zip(*distributed.share_out(run, self.tasks), strict=True)
+        proposals, grades, examples = zip(*distributed.share_out(run, self.tasks), strict=True)
+        self.examples = list(examples[:_SHOWN])
         successes = [if_judged(grade.status, grade.success) for grade in grades]
         scores = scored(success_rate=successes, reward=[grade.reward for grade in grades])
         return {

@@ -124,4 +124,4 @@ def test_automatic_graphs_are_for_small_passes_that_repeat():
 def test_the_choices_are_logged(model_folder, caplog):
     with caplog.at_level(logging.INFO, "anchordlm"):
         load_backbone(model_folder("bert"), "cpu", "bfloat16")
-    assert "runs on cpu in bfloat16, not compiled, with no CUDA graphs." in caplog.text
+    assert "runs on cpu in bfloat16." in caplog.text

@@ -1,11 +1,12 @@
 import shutil
 
-from anchordlm import Decoding, Task, load_backbone, load_policy, load_recipe, migrations, train
+from anchordlm import Anchor, Decoding, Hole, Rollout, Task, load_backbone, load_policy, load_recipe, migrations, train
+from anchordlm.core.canvas import Gap, Revision
 from anchordlm.rewards.grader import Grader
 from anchordlm.rollouts.engine import RolloutEngine
 from anchordlm.rollouts.ranking import scored
 from anchordlm.training.settings import WarmStart
-from anchordlm.training.validation import Validation, best_point, summary
+from anchordlm.training.validation import Validation, _example, best_point, summary
 from anchordlm.training.warm_start import own_answers
 from anchordlm.utils.storage import write_lines
 
@@ -99,3 +100,12 @@ def test_own_answers_succeed_and_a_solved_task_is_not_sampled_again(backbone, tm
     answers = own_answers(engine, WarmStart(draft_samples=5, draft_temperature=5.0), tasks, 0, tmp_path / "a.jsonl")
     assert [(len(answers[task.task_id]), asked.count(task.task_id)) for task in tasks] == [(1, 1), (1, 3), (0, 5)]
     assert answers["easy"] == [engine.denoise(tasks[:1], [[]], 0)[0].text]
+
+
+def test_the_log_shows_what_was_written_or_edited():
+    hole = Task("t", "", hole=Hole("x" * 80 + " The farm was", "."))
+    line = _example(hole, Rollout(" old\n", [], [Anchor(" old", 0)], [], 1))
+    assert line.startswith("'...xxx") and line.endswith("The farm was<hole>' -> ' old\\n', with ' old' pinned")
+    draft, edit = Task("t", "", draft="min(x)"), Revision("min(x)", (Gap(0, 3, 1),), ("max",))
+    assert _example(draft, Rollout("max(x)", [], [], [], 1, revisions=(edit,))) == "t: 'min' -> 'max'"
+    assert _example(draft, Rollout("min(x)", [], [], [], 1)) == "t: the draft was kept"

@@ -1,6 +1,6 @@
 # A small policy learns to pin a few words, called an anchor, and a frozen model writes the rest.
 # Here each sentence must mention its task's topic: a colour, a price or an age.
-# First put your own prompts in tasks.jsonl, and your own function in rewards.py. This file needs no change for that.
+# First put your own prompts in tasks.jsonl, and your own function in rewards.py. Then check `decoding` below.
 
 # The tasks. Each line of tasks.jsonl has a "prompt", which is text or a list of chat messages, and any other columns.
 # <hole> marks a gap to fill. Without it, the reply follows the prompt. Twenty tasks will run, and hundreds are better.
@@ -16,7 +16,7 @@ backbone:
   model: answerdotai/ModernBERT-base
 decoding:
   length: 6  # the tokens in a reply; raise it if your reward needs longer text
-  steps: 2  # denoising steps; more give better text, and take longer
+  steps: 2  # denoising steps; raise them with the length, since few steps give poor text
 
 # The model that is trained. A writer is a language model that writes an anchor and its position.
 policy:
@@ -45,8 +45,8 @@ grpo:
   scale_rewards: batch
   validate_every: 10
   validation_tasks: 60
-rewards:
-  - name: rewards.py:reward
+rewards:  # to add another, add a line such as `- {name: rewards.py:brevity, weight: 0.5}`
+  - {name: rewards.py:reward, weight: 1.0}
 
 # The rows of the final table: no anchor, one anchor for all tasks, and the policy before and after GRPO.
 evaluation: {arms: [none, fixed, warm_start, policy], tasks: 200, fixed_candidates: 8, fixed_tasks: 30}
