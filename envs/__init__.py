@@ -35,8 +35,8 @@ the reference.
 
 **Splits.** If your data names no splits, or has only a training split, tasks are assigned by a hash of the prompt.
 Tasks with the same prompt go to the same split. The exception is a prompt that is repeated with different constraints.
-Its tasks count as unrelated, unless they share a reference or have an `answer` or `problem`. Adding tasks can move a
-few between splits, so give a growing file a `split` field.
+Those tasks may go to different splits. They stay together if they share a reference, or have an `answer` or `problem`
+field. Adding tasks can move a few between splits, so give a growing file a `split` field.
 
 **Overlap with the test set.** A run is refused if a training or validation task repeats a test task. Two tasks match if
 they have the same `metadata["problem"]`, the same prompt and constraints, or the same prompt and answer. If the test

@@ -31,8 +31,8 @@ def commongen(
 
     Each word becomes a constraint, such as `use lemma catch`. The tasks have no tests, so use rewards such as
     `constraints` and `anchordlm.rewards.prose:fluency`. The public dev set is our test split, and only its tasks have
-    references. Training and validation tasks come from the published training set. We prefer its everyday actions in
-    short words, since those resemble the dev set.
+    references. Training and validation tasks come from the published training set. We first take the word lists that
+    describe everyday actions, since those resemble the dev set.
 
     Args:
         data: A copy of `allenai/common_gen`, or a folder of the publishers' `src_alpha` and `tgt` files.

@@ -32,8 +32,9 @@ def repair(
       the examples in `given_tests`, and the draft in `solution`. `data` may be a list or a glob pattern.
 
     For the last two, `drafts` selects the `wrong` ones (the default), the `right` ones or `all`, by running the tests.
-    References from HumanEvalFix or HumanEval-style records are checked. One that fails the tests is dropped. If it
-    fails an example, that example is dropped. The task stays, and `metadata["flaws"]` says what was wrong.
+    References from HumanEvalFix or HumanEval-style records are checked. A reference that fails the tests is removed. If
+    it fails only an example, the example is removed. In both cases the task is kept, and `metadata["flaws"]` says what
+    was wrong.
 
     Where possible, the problem's description becomes the draft's docstring. Drafts from your own file are left
     unchanged. Drafts of one problem count once in the statistics. Planted faults take these options:

@@ -3,8 +3,8 @@
 **TRL.** A function with `completions`, `prompts` or `completion_ids` can take those three, `trainer_state`,
 `log_metric`, `log_extra`, and any column of the task file.
 
-- A completion is text. It is a list of one message if the prompt is a chat, or if the type annotation asks for
-  messages.
+- A completion is normally a string. It is instead a list with one message if the prompt is a chat, or if `completions`
+  is annotated as messages.
 - Columns are passed unchanged, so values from a CSV file are strings. A task's `metadata`, `task_id`, `answer`,
   `reference` and `tests` are columns too.
 - `completion_ids` include the end token. A model that is called over an API gives no token ids, so a reward that

@@ -4,7 +4,7 @@
 checked in some of these ways:
 
 - *Logits* or *samples*: on a tiny random checkpoint in float32, ours match those of the makers' code.
-- *Layout*: a tiny checkpoint, renamed to look like the family's, loads and has the attention described.
+- *Layout*: we gave a tiny checkpoint the family's config and name, and checked that it loads and attends as described.
 - *Files*: a published checkpoint's config, tensor names, size, special tokens and chat template were checked.
 
 A masked LM needs no family. ModernBERT and roberta-base were run on their real weights.
@@ -372,7 +372,8 @@ DREAMON = replace(
 """DreamOn, run like `dream` with a context of 2,048 and no chat template. Verified: logits and samples.
 
 It grows and shrinks a hole of unknown length while filling it, unless a policy has chosen the length. Anchors move with
-the tokens around them. Unlike in its makers' sampler, a deletion stops at an anchor.
+the tokens around them. To shrink a hole, its makers' sampler deletes all masks to the right. Ours deletes them only up
+to the next anchor.
 """
 
 

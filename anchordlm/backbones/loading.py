@@ -46,8 +46,8 @@ def load_backbone(
         name: The hub id or folder of a model, or of a LoRA adapter.
         device: By default a GPU, if there is one.
         dtype: By default bfloat16 where the hardware supports it, and otherwise float32. On a CPU, a model with a
-            hidden size under 512 stays in float32. "auto" lowers that size to 64, so use it if you won't train the
-            model.
+            hidden size under 512 stays in float32. With "auto", only a model under 64 does. That is faster for
+            inference, but not for training.
         family: A `Family`, its name or `file.py:object`. By default it is recognised from the checkpoint.
         adapter: The hub id or folder of a LoRA adapter.
         chat: Whether prompts go through the chat template. By default the family decides. Give False for a base model

@@ -65,8 +65,8 @@ class Endpoint(Settings):
     requests_per_minute: float | None = Field(default=None, gt=0)
     """A rate limit for each process, retries included. By default there is none."""
     retries: int = Field(default=7, ge=0)
-    """How often a request is sent again after a broken connection, a rate limit or a server error. The default spans
-    two minutes, or longer if `Retry-After` asks for it.
+    """How often a request is sent again after a broken connection, a rate limit or a server error. Seven retries take
+    about two minutes, or longer if the server's `Retry-After` asks for it.
     """
     timeout: float = Field(default=300.0, gt=0)
     """The seconds to wait for a reply."""

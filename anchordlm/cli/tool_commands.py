@@ -265,7 +265,7 @@ def verify(
     | Check | It finds a fault if |
     |---|---|
     | `recovery` | Accuracy is under 25%, or under twice that of always guessing the commonest token. |
-    | `shift`, `mask token`, `rotary base`, `template` | The loss is 15% and 0.05 nats worse than with another value. |
+    | `shift`, `mask token`, `rotary base`, `template` | Another value lowers the loss by about 15%, and by 0.05 nats. |
     | `batching` | Batching changes over 2% of one step's tokens, or over 20% with a 16-bit dtype. |
     | `anchors` | An opening or a closing anchor is missing from the reply. |
     | `replies end` | No chat reply has an end token, although `length` is enough for a reference answer. |

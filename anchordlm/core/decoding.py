@@ -74,8 +74,8 @@ class Decoding(Settings):
     tempered: bool = False
     """Rank the positions after applying `temperature` and `top_p`, as Dream does. LLaDA ranks them before."""
     suppress_end: Literal["last", "ban"] | None = None
-    """Discourage short responses. `last` sets end tokens after all other tokens. `ban` forbids the end token that is
-    used as padding, but allows any other end token.
+    """Discourage short responses. `last` sets end tokens after all other tokens. `ban` forbids the token that pads a
+    finished response. If the model has a separate token to end its turn, that stays allowed.
     """
     eos_penalty: float = Field(default=0.0, ge=0, le=1e6)
     """Dream-Coder's penalty on ending early, which its makers set to 3. It adds this value times `log(1.001 - t)` to

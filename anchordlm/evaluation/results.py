@@ -348,7 +348,8 @@ class Pair(PairedTest):
     second: str
     """The other."""
     first_setting: str
-    """The `setting` that identifies the first backbone's row. It can be empty if the swept value is its default."""
+    """The `setting` that identifies the first backbone's row. It is empty if that backbone uses the swept value anyway.
+    """
     second_setting: str
     """The same for the second."""
     only_first: int

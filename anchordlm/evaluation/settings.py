@@ -103,8 +103,8 @@ class ModelConfig(BackboneSettings):
     label: str | None = None
     """Its name in the tables, by default the last part of `model`."""
     engine: Literal["diffusion", "transformers", "vllm", "endpoint"] = "diffusion"
-    """`diffusion` for a backbone. The others run a left-to-right baseline. Under torchrun, `vllm` needs a run of its
-    own, into the same folder.
+    """`diffusion` for a backbone. The others run a left-to-right baseline. `vllm` does not work under torchrun, so run
+    those baselines in a separate command with the same `--out`.
     """
     endpoint: Endpoint | None = None
     decoding: Decoding = Decoding()

@@ -1,7 +1,7 @@
 """The sample size is the number of *problems*. All the seeds of a task, and all the holes of a program, count as one.
 
-A sample can miss the rare problems that would move a mean most. To be safe, each bound and each test adds one imaginary
-worst-case problem.
+A sample can miss the rare problems that would move a mean most. To be safe, each confidence interval and significance
+test is computed as if there were one more problem, with the least favourable score.
 
 **Intervals** are 95% confidence intervals for these models' mean score on new problems. They use Gaffke's method
 (Learned-Miller and Thomas, arXiv 1905.06208): a Bayesian bootstrap, with the extra problem at the lowest or highest
@@ -14,7 +14,8 @@ too narrow, so scale such a reward to lie from 0 to 1.
 
 **Tests** are paired and two-sided. With one yes-or-no outcome per problem, the test is McNemar's exact test. The other
 cases are our own design. For continuous rewards, p is twice the chance that the leading arm loses in a bootstrap draw.
-For success with several seeds or holes, p is the larger of that chance and the exact sign-flip test's p.
+For success with several seeds or holes, we take that chance without doubling it. We also run an exact sign-flip test,
+and report the larger of the two.
 
 **Holm's correction** limits the chance of any false finding in a table, so adding rows can raise a p-value. A
 difference is *significant* if its corrected p-value is below 0.05.

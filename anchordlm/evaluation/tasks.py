@@ -38,8 +38,8 @@ class EvalSplit(Settings):
     description or starter code. Text under 40 characters usually doesn't count.
 
     A backbone that was trained here keeps digests of its data in `training_record.npy`, so later runs check it too.
-    Since it is already trained, `drop` then removes the overlapping held-out tasks. Other backbones' data can't be
-    checked.
+    Its training can't be undone, so in that case `drop` removes the held-out tasks, not the training data. Other
+    backbones' data can't be checked.
     """
 
 

@@ -56,8 +56,8 @@ class HarnessModel(LM):
         pretrained (str): The backbone's hub id or folder. The default is the policy's backbone.
         policy (str): A policy's folder, its run's folder or a hub id.
         draws (int): The random masks for each likelihood. The default is 128.
-        max_length (int): The most tokens in a row. The default is the backbone's context, or at most 2,048 for
-            perplexity.
+        max_length (int): The most tokens in a prompt and its continuation. The default is the backbone's context, or at
+            most 2,048 for perplexity.
         truncate (bool): Whether to cut the start of a longer prompt instead of refusing it.
         **settings (Any): Any key of a recipe's `decoding`, and any of its `backbone` except `model` and `size`.
     """

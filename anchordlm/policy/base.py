@@ -236,8 +236,8 @@ class Policy(ABC):
             decoding: By default the policy's own.
 
         Returns:
-            The `anchors` for `denoise`, with one sequence for each prompt. It is empty if the proposal was invalid. If
-                the policy chose a hole's length, the sequence passes that on to `denoise`.
+            The `anchors` for `denoise`, with one sequence for each prompt. It is empty if the proposal was invalid.
+                Each sequence also carries any hole length that the policy chose, and `denoise` uses that length.
 
         Raises:
             InputError: If the policy's own backbone has been retrained, or is at another revision.

@@ -151,7 +151,7 @@ class Guesser(Writer):
     It is the default if you set `policy.model`, leave `policy.grid` at 1, and have only holes, with tests or
     references. The warm start teaches each hole's reference text. GRPO has little to learn from, since most sampled
     guesses have the wrong length and are invalid. Leave `decoding.snap` off, since it would move anchors that are
-    already in place. Its model needs full attention in every layer. The method is our own design.
+    already in place. Its model must have no sliding-window, recurrent or ALiBi layers. The method is our own design.
     """
 
     learns_answers = True

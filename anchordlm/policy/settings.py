@@ -98,7 +98,7 @@ class PolicySettings(AnchorLimits):
     guesses: int = Field(default=DEFAULT_GUESSES, gt=0, le=256)
     """The width of the beam search that guesses at a hole's text."""
     model: str = SCRATCH
-    """A causal LM's hub id or folder. A writer or a guesser needs this key, and there `scratch` makes a small Llama
+    """A causal LM's hub id or folder. You must set it for a writer or a guesser. `scratch` gives those a small Llama
     with random weights. Other built-in kinds don't need it. A scorer uses the model to guess a hole's text, and a
     reviser uses it to rate a draft's words.
     """

@@ -336,8 +336,8 @@ class WarmStart(StageSettings):
     source: Literal["references", "rollouts"] = "references"
     """Where spans come from. `references` uses the tasks' references, or the backbone's drafts if there are none.
 
-    `rollouts` uses the backbone's successful replies and reads no reference. Choose it for a chat model, which often
-    adds an opening sentence, so that the reference's positions don't fit.
+    `rollouts` uses the backbone's successful replies and reads no reference. Choose it for a chat model. Such a model
+    often opens with an extra sentence, which shifts its answer away from the reference's positions.
     """
     draft_steps: int | None = Field(default=None, gt=0)
     """The denoising steps of those drafts and replies, by default `decoding.steps`. More steps give better spans."""

@@ -15,8 +15,9 @@ answer. Their environment variables, their working folder, and patches such as `
 answer. Each call is a round trip between two processes, so very many calls are slow.
 
 A test sees the answer's names as in plain Python. An answer can't cheat by redefining a built-in, such as `abs`, or a
-standard module. Unless the task asked for that name, the tests must also pass with the original. If the prompt supplies
-a helper that the tests call, an answer can't replace it, unless the reference does so too.
+standard module. If it redefines one, the tests must also pass with the real one, unless the task asked for a function
+of that name. If the prompt supplies a helper that the tests call, an answer can't replace it, unless the reference does
+so too.
 
 **pytest and doctest.** A test that begins with `>>>` is run by doctest, where `...` stands for any text. A test file is
 run by pytest itself, from memory, so an answer can't read or change it. The answer is the module `solution`. anyio,

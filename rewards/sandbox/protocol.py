@@ -35,8 +35,9 @@ class Status(StrEnum):
         WRONG_ANSWER: An assert failed, or an output or the final answer differs.
         SYNTAX_ERROR: The program doesn't compile, is empty, or is too large to compile safely.
         EXCEPTION: The program raised another error, exited, crashed, or used too many threads or files.
-        TIMEOUT: The program exceeded its CPU limit, or was blocked for a second longer than that limit. Waiting for a
-            core doesn't count. A task's tests share one limit, but a script gets the whole limit for each input.
+        TIMEOUT: The program exceeded its CPU limit, or slept or waited for longer than that limit plus one second.
+            Waiting for a core doesn't count. A task's tests share one limit, but a script gets the whole limit for each
+            input.
         OUT_OF_MEMORY: The program exceeded `env.memory_mb`.
         GRADER_FAULT: The sandbox failed repeatedly, or the task can't be graded. Training, `score` and evaluations
             leave the rollout out.

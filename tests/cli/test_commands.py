@@ -109,7 +109,7 @@ for command in {list(typos)}:
 def test_generate_takes_a_dtype(model_folder, caplog):
     with caplog.at_level("INFO", "anchordlm"):
         run("generate", "a<hole>b", "length=2", "--backbone", model_folder("bert"), "--dtype", "bfloat16")
-    assert " in bfloat16, " in caplog.text
+    assert " in bfloat16." in caplog.text
 
 
 def test_generate_chooses_a_length_on_request(model_folder):

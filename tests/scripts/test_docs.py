@@ -34,8 +34,8 @@ def build_site(folder, **pages):
 def site(tmp_path_factory):
     """The build is strict, so this fails if anything in the reference has no description."""
     folder = tmp_path_factory.mktemp("manual")
-    shutil.copytree(ROOT / "docs/reference", folder / "docs/reference")
-    return build_site(folder)
+    shutil.copytree(ROOT / "docs", folder / "docs")
+    return build_site(folder, **{"docs/index.md": (ROOT / "docs/index.md").read_text()})
 
 
 def keys_of(annotation):

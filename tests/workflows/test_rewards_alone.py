@@ -103,10 +103,9 @@ def test_the_reward_is_the_headline_and_nothing_speaks_of_tests_or_syntax(run):
     assert checked.exit_code == 0 and "Mean reward letters" in checked.stdout
     tables = "".join(path.read_text() for path in run.glob("tables/*.csv"))
     assert "letters,letters: 95% CI,letters: p (Holm),pinned," in tables
-    assert re.search(rf"policy +{after} .* {rows[-1]['p_adjusted']:.2g} ", printed)
+    assert re.search(rf"policy +the trained policy +{after} ", printed) and f"baseline ({before})" in printed
     assert re.search(rf"policy 10 {after} \S+ to \S+ \S+ {rows[-1]['p_adjusted']:.2g} ", " ".join(page.split()))
-    assert rows[-1]["p_adjusted"] > 2 * rows[-1]["p_value"] and f"{rows[-1]['p_value']:.2g}" not in printed.split()
-    assert all(word in printed for word in (before, after, "letters", "pinned", "system: for x"))
+    assert rows[-1]["p_adjusted"] > 2 * rows[-1]["p_value"]
     for text in (printed, checked.stdout, page, tables):
         assert not re.findall(r"(?i)\btests\b|syntax|succe|solve|pass@|sandbox", text)
 

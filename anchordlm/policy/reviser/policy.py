@@ -73,8 +73,9 @@ class ReviserPolicy(SamplingPolicy):
     rewards the final text.
 
     Without examples, it notices only lint errors and unmet constraints. It never edits inside comments or docstrings.
-    If an example fails, it also skips function signatures, and any lines in a function that no example ran. A long
-    draft is cut into sections of 3,000 characters, and at most three are edited. The method is our own design.
+    Once an example has failed, the reviser also leaves alone all signatures, and any line of a function that the
+    examples never reached. A long draft is cut into sections of 3,000 characters, and at most three are edited. The
+    method is our own design.
     """
 
     network: EditRanker
