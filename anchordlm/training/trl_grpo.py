@@ -124,6 +124,7 @@ class AnchorReward:
         >>> trainer = GRPOTrainer(
         ...     policy.model,
         ...     reward_funcs=AnchorReward(backbone, policy, tasks, my_reward),
+        ...     args=GRPOConfig("runs/trl", max_completion_length=12, disable_dropout=True, bf16=False),
         ...     train_dataset=anchor_dataset(backbone, policy, tasks),
         ...     processing_class=policy.tokenizer,
         ... )

@@ -1,6 +1,7 @@
 """A reader who types in the blocks of a page, with every recipe made tiny and every command run in this process."""
 
 import ast
+import doctest
 import os
 import re
 import runpy
@@ -62,12 +63,22 @@ class Block(NamedTuple):
         return named and named[1]
 
 
-def blocks_of(page):
-    text = page.read_text()
+def blocks_of(text):
     return [
         Block(match[2], dedent(match[3]), text.count("\n", 0, match.start()) + 1)
         for match in re.finditer(r"(?ms)^( *)```(\S*)\n(.*?)^\1```", text)
     ]
+
+
+def docstring_blocks():
+    """Return the examples in the source's docstrings, which the reference shows."""
+    blocks = []
+    for file in sorted(file for folder in ("anchordlm", "envs", "rewards") for file in (ROOT / folder).rglob("*.py")):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and (text := ast.get_docstring(node)):
+                typed = "".join(example.source for example in doctest.DocTestParser().get_examples(text))
+                blocks += [Block("python", typed, getattr(node, "lineno", 1))] if typed else blocks_of(text)
+    return blocks
 
 
 def my_reward(task, anchors, text):
@@ -79,7 +90,7 @@ class Reader:
 
     def __init__(self, publish, finished, is_listed):
         self.publish, self.finished, self.is_listed = publish, finished, is_listed
-        self.names = {"load_policy": anchordlm.load_policy, "my_reward": my_reward}  # which blocks take for granted
+        self.names = {"my_reward": my_reward}  # which blocks take for granted
         self.uncalled = set()
 
     def define(self, text, file):
@@ -93,13 +104,15 @@ class Reader:
             print(ast.unparse(tree), file=opened)
 
     def python(self, text):
-        real_train = anchordlm.train
+        def tiny(run, load):
+            return lambda recipe, out: run(load(recipe, shrinking(recipe)), out)
 
-        def train(recipe, out):
-            tiny = anchordlm.load_recipe(recipe, shrinking(recipe))
-            return real_train(tiny, out)
-
-        with patch.object(anchordlm, "train", train):
+        runs = {
+            "train": tiny(anchordlm.train, anchordlm.load_recipe),
+            "train_backbone": tiny(anchordlm.train_backbone, anchordlm.load_recipe),
+            "compare": tiny(anchordlm.compare, anchordlm.load_comparison),
+        }
+        with patch.multiple(anchordlm, **runs):
             exec(text, self.names)
 
     def yaml(self, text, name):

@@ -1,4 +1,4 @@
-"""Every command, recipe and Python block in README.md and docs/ runs, as it is written there, at a tiny size.
+"""Every code block in README.md, docs/ and the docstrings runs, as it is written there, at a tiny size.
 
 A new block needs no change here unless it takes something for granted (BEFORE), defines a plug-in that its page doesn't
 go on to use (AFTER), or can't run on a CPU without a network (NOT_RUN). Only public names are used.
@@ -10,9 +10,18 @@ from pathlib import Path
 
 import pytest
 
-from .reader import ROOT, Reader, blocks_of
+from .reader import ROOT, Block, Reader, blocks_of, docstring_blocks
 
-PAGES = {page.name: blocks_of(page) for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {page.name: blocks_of(page.read_text()) for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+# The reference's examples leave out their imports, and the objects that they are called on.
+REFERENCE_SETUP = """
+import torch
+from anchordlm import *
+from trl import GRPOConfig, GRPOTrainer
+backbone = load_backbone("answerdotai/ModernBERT-base")
+policy, tasks = Policy.from_model("openai-community/gpt2", backbone, Decoding(length=8)), ["The film was"]
+"""
+PAGES["reference"] = [Block("python", REFERENCE_SETUP, 0), *docstring_blocks()]
 PROSE = ("", "text", "latex")
 
 # What is not run, by a pattern in the command or YAML block. Any recipe in it is still loaded, and its options parsed.
@@ -31,6 +40,7 @@ SCORER = "echo '{env: {name: generated}, backbone: {model: models/masked}, decod
 BEFORE = {
     "compare.md": QUICKSTART,
     "evaluating.md": QUICKSTART,
+    "reference": f"{QUICKSTART} cp -r runs/quickstart runs/x",
     "rewards.md": f"{SCORER} recipe.yaml",
     "tasks.md": """
         cat 1.jsonl >> prompts.jsonl
@@ -53,6 +63,7 @@ AFTER = {
         anchordlm train-backbone own.yaml policy=null reinforce.estimator=my_estimator.py:halves --out runs/halves""",
     "finetuning.md": """
         anchordlm train-backbone ancoder_cpu finetune.labels=my_labels.py:numbers measures=null --out runs/numbers""",
+    "reference": "anchordlm generate --input 1.jsonl --backbone MODEL length=4",
     "rewards.md": "anchordlm check recipe.yaml 'rewards=[success, trl_rewards.py:has_digit]'",
     "tasks.md": f"""
         {SCORER} own.yaml; anchordlm train own.yaml 'env={{name: my_env.py:adders, count: 22}}' --out runs/adders
