@@ -141,8 +141,8 @@ def _show_audit(audit: Audit) -> None:
         if not checked:
             return
     if audit.do_nothing and all(grade.status is None for grade in audit.do_nothing.values()):
-        _say("These tasks have no verdict, so the rewards are their whole judgement.")
-        _say(f"To do nothing is to answer {NO_ANSWER!r}")
+        _say("These tasks have no right answer to check, so only your rewards judge a reply.")
+        _say(f"Below, doing nothing means replying {NO_ANSWER!r} to every task.")
     else:
         _say(f"{checked - len(audit.failing)} of {checked} references pass their tests and meet their constraints.")
         failures = []
@@ -175,7 +175,7 @@ def _show_mean_rewards(audit: Audit) -> None:
     grades = [*audit.references.values(), *audit.do_nothing.values()]
     for name in dict.fromkeys(name for grade in grades for name in grade.rewards):
         of_references = f"{mean(name, audit.references)} for references, " if audit.references else ""
-        _say(f"Mean reward {name}: {of_references}{mean(name, audit.do_nothing)} for doing nothing.")
+        _say(f"Mean of {name!r}: {of_references}{mean(name, audit.do_nothing)} for doing nothing.")
 
 
 def show_pilot(report: dict[str, Any], folder: Path) -> None:

@@ -100,7 +100,7 @@ def test_the_reward_is_the_headline_and_nothing_speaks_of_tests_or_syntax(run):
     checked = CliRunner().invoke(app, ["check", str(run / "recipe.yaml")])
     page = visible_text((run / "report.html").read_text())
     assert f"The policy raises the reward from {before} to {after} on 10 tasks" in page
-    assert checked.exit_code == 0 and "Mean reward letters" in checked.stdout
+    assert checked.exit_code == 0 and "Mean of 'letters'" in checked.stdout
     tables = "".join(path.read_text() for path in run.glob("tables/*.csv"))
     assert "letters,letters: 95% CI,letters: p (Holm),pinned," in tables
     assert re.search(rf"policy +the trained policy +{after} ", printed) and f"baseline ({before})" in printed
