@@ -1,7 +1,7 @@
 # Purpose: Train a scorer from tests alone to help ModernBERT-base fill a line of code of unknown length.
 # Command: train
 # Hardware: 1 CPU core
-# Time: 53 minutes
+# Time: 45 minutes
 #
 # The line comes from an MBPP solution. The scorer chooses its length, and whether to pin a span that frozen SmolLM2
 # suggests. The time is for a CPU with bfloat16. In float32 it is about 4 hours.
