@@ -118,6 +118,11 @@ class Revision(NamedTuple):
     fillings: tuple[str, ...]
 
     @property
+    def edits(self) -> list[tuple[str, str]]:
+        """The text that each gap held in the draft, and the text that took its place."""
+        return [(self.draft[gap.start : gap.end], new) for gap, new in zip(self.gaps, self.fillings, strict=True)]
+
+    @property
     def text(self) -> str:
         """The revised draft. All that lies outside the gaps stays as it is."""
         text = self.draft
@@ -220,11 +225,7 @@ def _picture(rollout: Rollout) -> Picture:
     if not rollout.text:
         facts.append("no text")
     facts += [f"the anchor {anchor.text!r} lies after the end" for anchor in rollout.cut_off]
-    edits = [
-        (revision.draft[gap.start : gap.end], filling)
-        for revision in rollout.revisions
-        for gap, filling in zip(revision.gaps, revision.fillings, strict=True)
-    ]
+    edits = [edit for revision in rollout.revisions for edit in revision.edits]
     return Picture(spans, facts, hole.prefix if hole else "", hole.suffix if hole else "", edits)
 
 

@@ -35,6 +35,7 @@ from anchordlm.training.settings import Grpo
 from anchordlm.utils import distributed
 from anchordlm.utils.digests import code_digest, derive_seed, digest, file_digest
 from anchordlm.utils.errors import RewardError
+from anchordlm.utils.files import HOLE
 from anchordlm.utils.logging import log
 from anchordlm.utils.storage import VALIDATION, atomic, write_lines
 
@@ -103,13 +104,9 @@ def _in_words(name: str, value: float | None) -> str:
 def _example(task: Task, rollout: Rollout) -> str:
     """Describe an answer in one line of the log, so that the user sees early on what the reward pays for."""
     if task.draft or rollout.revisions:
-        edits = [
-            f"{revision.draft[gap.start : gap.end]!r:.40} -> {filling!r:.40}"
-            for revision in rollout.revisions
-            for gap, filling in zip(revision.gaps, revision.fillings, strict=True)
-        ]
+        edits = [f"{old!r:.40} -> {new!r:.40}" for revision in rollout.revisions for old, new in revision.edits]
         return f"{task.task_id:.60}: {', '.join(edits) or 'the draft was kept'}"
-    prompt = f"{task.hole.prefix}<hole>" if task.hole else as_text(task.prompt)
+    prompt = f"{task.hole.prefix}{HOLE}" if task.hole else as_text(task.prompt)
     shown = prompt if len(prompt) <= _PROMPT_END else f"...{prompt[-_PROMPT_END:]}"
     anchors = ", ".join(repr(anchor.text) for anchor in rollout.anchors)
     return f"{shown!r} -> {rollout.text[:100]!r}, with {f'{anchors} pinned' if anchors else 'no anchor'}"

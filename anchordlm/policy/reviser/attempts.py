@@ -109,11 +109,7 @@ class Attempt:
         """The finished attempt, as a proposal that brings its rollout along and bears all of its cost."""
         assert self.answer is not None
         rollout = replace(self.answer, forward_passes=0, flops=0, tries=self.tries)
-        changes = (
-            f"{revision.draft[gap.start : gap.end]!r} -> {filling!r}"
-            for revision in rollout.revisions
-            for gap, filling in zip(revision.gaps, revision.fillings, strict=True)
-        )
+        changes = (f"{old!r} -> {new!r}" for revision in rollout.revisions for old, new in revision.edits)
         costs: dict[str, Any] = {"flops": self.flops, "passes": self.passes, "seconds": self.seconds}
         return Proposal(", ".join(changes) or KEEP, tuple(rollout.anchors), rollout=rollout, **costs)
 
