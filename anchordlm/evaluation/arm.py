@@ -91,6 +91,7 @@ class Arm:
     revises: ClassVar[bool] = False  # it runs only where tasks have drafts, or beside a reviser
 
     # How a report shows it. Results hold only an arm's name and description, so these are read of built-in arms alone.
+    in_brief: ClassVar[str] = ""  # what it is, in words that need no manual and fit the terminal's table
     question: ClassVar[str] = ""  # what a comparison with it answers
     note_if_below_policy: ClassVar[str] = ""
     only_changes_decoding: ClassVar[bool] = False

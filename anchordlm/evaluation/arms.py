@@ -60,6 +60,7 @@ class NoAnchor(Arm):
     """Decodes with no anchor, or returns the task's draft if it has one. All other arms are compared with this one."""
 
     name, description = BASELINE, "no anchor"
+    in_brief = "no anchors"
     question = "It is the baseline."
     is_random = depends_on_limits = False
     only_changes_decoding = shares_menu_rollouts = True
@@ -85,6 +86,7 @@ class FullSteps(Arm):
     """
 
     name, description = "none_full", "no anchor, one token a step"
+    in_brief = "no anchors, one token a step"
     question = "What do more steps buy?"
     is_random = depends_on_limits = False
     only_changes_decoding = ignores_drafts = True
@@ -105,6 +107,7 @@ class MatchedCompute(Arm):
     """
 
     name, description = "none_matched", "no anchor, with the policy's compute"
+    in_brief = "no anchors, the policy's compute"
     question = "Is the anchor worth its cost?"
     is_random = False
     needs_policy = sees_all_tasks = only_changes_decoding = spends_policy_compute = ignores_drafts = True
@@ -121,6 +124,7 @@ class TrueLength(Arm):
     """Gives each hole of unknown length its reference's length and no anchor, to show what the length is worth."""
 
     name, description = "true_length", "no anchor, and the reference's length"
+    in_brief = "told the answer's length"
     question = "What is the right length worth?"
     is_random = depends_on_limits = False
     reads_reference = shares_menu_rollouts = ignores_drafts = True
@@ -137,6 +141,7 @@ class TrainedPolicy(Arm):
     """Runs the trained policy greedily. Its cost includes the policy's own FLOPs and passes."""
 
     name, description = POLICY, "the trained policy"
+    in_brief = "the trained policy"
     question = "It is the method under study."
     is_random = False
     needs_policy = shares_menu_rollouts = True
@@ -157,6 +162,7 @@ class WarmStartPolicy(TrainedPolicy):
     """Runs the policy as it was before GRPO, to show what reinforcement learning added."""
 
     name, description = "warm_start", "the policy before GRPO"
+    in_brief = "the policy before RL"
     question = "Did reinforcement learning add anything?"
     is_warm_start = True
 
@@ -169,6 +175,7 @@ class Shuffled(Arm):
     """Gives each task another task's anchors from the policy, to show whether an anchor must suit its task."""
 
     name, description = "shuffled", "another task's anchor"
+    in_brief = "another task's anchor"
     question = "Does the anchor's content matter?"
     borrows_anchors = sees_all_tasks = True
 
@@ -193,6 +200,7 @@ class RandomPosition(Arm):
     """Pins the policy's text at another, uniformly drawn position, to show whether the position matters."""
 
     name, description = "random_position", "the policy's span somewhere else"
+    in_brief = "the policy's anchor, misplaced"
     question = "Does the anchor's position matter?"
     borrows_anchors = pins_exactly = True
 
@@ -220,6 +228,7 @@ class InPrompt(Arm):
     """
 
     name, description = "in_prompt", "the policy's span in the prompt"
+    in_brief = "the anchor put in the prompt"
     question = "Must the words be pinned in the answer?"
     borrows_anchors, is_random = True, False
 
@@ -246,6 +255,7 @@ class PolicyAlone(Arm):
     """Has the policy's pretrained base model answer by itself, to show whether the backbone is needed."""
 
     name, description = "policy_alone", "the policy's base model alone"
+    in_brief = "the policy's base model alone"
     question = "Is the backbone needed?"
     needs_policy = tests_anchors = True
     depends_on_limits = uses_backbone = False
@@ -267,6 +277,7 @@ class GuessAlone(Arm):
     """Takes the policy's likeliest guess at a hole as the answer, to show what the backbone adds."""
 
     name, description = "guess_alone", "the policy's own guess as the whole answer"
+    in_brief = "the policy's own guess alone"
     question = "Does the backbone add to what the policy knows?"
     borrows_anchors, is_random = True, False
 
@@ -289,6 +300,7 @@ class Oracle(Arm):
     """
 
     name, description = "oracle", "a span of the reference at its true place"
+    in_brief = "given a piece of the answer"
     question = "What is a random hint from a known right answer worth? It is no upper bound on the policy."
     note_if_below_policy = (
         "It is no upper bound: it pins a random span of one known right answer, whether or not that span helps the "

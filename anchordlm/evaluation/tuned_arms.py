@@ -117,6 +117,7 @@ class TunedDecoding(TunedArm):
     """
 
     name, description = "none_tuned", "no anchor, with the best decoding for the policy's compute"
+    in_brief = "no anchors, tuned decoding"
     question = "Would better decoding do as well?"
     sees_all_tasks = is_tuned_to_policy = only_changes_decoding = is_tuned_baseline = ignores_drafts = True
     searches = "decoding"
@@ -199,6 +200,7 @@ class BestOfN(TunedDecoding):
     """
 
     name, description = "best_of_n", "no anchor, the likeliest of several samples that share the policy's compute"
+    in_brief = "the best of several samples"
     question = "Would sampling again do as well?"
     is_random = True
     only_changes_decoding = is_tuned_baseline = ignores_drafts = False
@@ -253,6 +255,7 @@ class Resample(TunedDecoding):
     """
 
     name, description = "resample", "no anchor, and sampling again until an answer passes the policy's free checks"
+    in_brief = "resample until checks pass"
     question = "Would starting again do as well as revising?"
     is_random = needs_policy = revises = True
     only_changes_decoding = is_tuned_baseline = False
@@ -296,6 +299,7 @@ class RandomSpans(TunedArm):
     """
 
     name, description = "random_spans", "random spans of the draft, written again by the backbone"
+    in_brief = "rewrite random spans"
     question = "Must the spans be chosen?"
     is_random = sees_all_tasks = is_tuned_to_policy = revises = True
     searches = "span"
@@ -327,6 +331,7 @@ class Mutations(TunedArm):
     """
 
     name, description = "mutations", "a search over small changes to the draft, with no model"
+    in_brief = "small edits, no model"
     question = "Is a model needed?"
     is_random = revises = True
     depends_on_limits = False
@@ -355,6 +360,7 @@ class FixedLength(TunedArm):
     """Gives all holes of unknown length the same tuned length and no anchor, to show whether one length is enough."""
 
     name, description = "fixed_length", "no anchor, and the best single length for every hole"
+    in_brief = "no anchors, one hole length"
     question = "Must the length be chosen?"
     depends_on_limits, ignores_drafts = False, True
     searches = "length"
@@ -386,6 +392,7 @@ class Untrained(TunedArm):
     """
 
     name, description = "untrained", "the best fixed rule over the policy's choices"
+    in_brief = "an untrained fixed rule"
     question = "Must the choice be learned?"
     needs_policy = is_tuned_to_policy = shares_menu_rollouts = True
     searches = "rule"
@@ -418,6 +425,7 @@ class Fixed(TunedArm):
     """
 
     name, description = "fixed", "the best single anchor"
+    in_brief = "the same anchor for every task"
     question = "Would one anchor for all tasks do as well?"
     is_random = tests_anchors = True
     searches = "anchor"

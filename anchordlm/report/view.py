@@ -24,28 +24,6 @@ NO_ANCHOR, AS_IT_IS = "no anchor", "the draft as it is"  # what the baseline is,
 _MOST_FEATURED_ROWS = 14  # more than this crowd a figure
 _LONGEST_NAME = 32  # characters
 _PATH = re.compile(r"[\w./~-]+")
-_IN_BRIEF = {  # the built-in arms, in words that need no manual and fit one line of the terminal's table
-    "none": "no anchors",
-    "none_full": "no anchors, one token a step",
-    "none_matched": "no anchors, the policy's compute",
-    "none_tuned": "no anchors, tuned decoding",
-    "best_of_n": "the best of several samples",
-    "resample": "resample until checks pass",
-    "random_spans": "rewrite random spans",
-    "mutations": "small edits, no model",
-    "fixed_length": "no anchors, one hole length",
-    "true_length": "told the answer's length",
-    "untrained": "an untrained fixed rule",
-    "warm_start": "the policy before RL",
-    "fixed": "the same anchor for every task",
-    "shuffled": "another task's anchor",
-    "random_position": "the policy's anchor, misplaced",
-    "in_prompt": "the anchor put in the prompt",
-    "policy_alone": "the policy's base model alone",
-    "guess_alone": "the policy's own guess alone",
-    "policy": "the trained policy",
-    "oracle": "given a piece of the answer",
-}
 _LONGEST_BRIEF = 60  # characters of the description of a user's own arm
 
 
@@ -123,7 +101,7 @@ class ResultsView(Results):
             return AS_IT_IS
         if row.kind != "diffusion":
             return "a left-to-right model"
-        return _IN_BRIEF.get(row.arm) or clip(row.description, _LONGEST_BRIEF)
+        return row.arm_class.in_brief or clip(row.description, _LONGEST_BRIEF)
 
     @cached_property
     def compares_only_backbones(self) -> bool:
