@@ -29,7 +29,7 @@ from anchordlm.report.formatting import cell_text, counted, distinct, joined
 from anchordlm.report.rollouts import RolloutIndex, index_rollouts, sample_rollouts
 from anchordlm.report.run_setup import Setup, TrainingRun
 from anchordlm.report.summary import earlier_releases, findings
-from anchordlm.report.tables import FORMATS, split_columns
+from anchordlm.report.table_formats import FORMATS, split_columns
 from anchordlm.report.training_findings import grpo_effects, reward_changes, run_findings, run_setbacks
 from anchordlm.report.view import ResultsView, env_title
 from anchordlm.utils.logging import visible

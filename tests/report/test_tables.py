@@ -10,7 +10,8 @@ import pytest
 from markdown_it import MarkdownIt
 
 from anchordlm.report import tables
-from anchordlm.report.tables import Table, as_csv, as_latex, as_markdown, split_columns
+from anchordlm.report.table_formats import as_csv, as_latex, as_markdown, split_columns
+from anchordlm.report.tables import Table
 from anchordlm.report.view import short_names
 
 
